@@ -1,0 +1,1 @@
+"""Internal: the GCS, which alone allocates and alone writes the log."""

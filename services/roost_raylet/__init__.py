@@ -1,0 +1,1 @@
+"""Internal: the raylet, which runs workers, holds objects and is home to drivers."""

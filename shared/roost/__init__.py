@@ -1,0 +1,1 @@
+"""Roost: a cluster control plane with Ray's Python API."""

@@ -1,0 +1,1 @@
+"""Internal: readers that turn a cluster file into a cluster spec."""

@@ -1,0 +1,1 @@
+"""Internal: generated code for reports, events and calls between services."""

@@ -1,0 +1,1 @@
+"""Internal: the driver's and the worker's side of a raylet."""

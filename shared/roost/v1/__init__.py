@@ -1,0 +1,1 @@
+"""Generated code for the public gRPC API."""
