@@ -1,0 +1,1 @@
+"""Internal: every decision of the cluster, with no I/O, clock or randomness."""

@@ -1,0 +1,92 @@
+"""What demand asks for, and the checks on it that the SDK and the GCS share."""
+
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import NamedTuple, Self
+
+from roost.core.errors import InvalidInput
+from roost.core.labels import Requirement, parse_selector
+from roost.core.quantities import (
+    CPU,
+    DEVICE_RESOURCES,
+    ONE,
+    checked_amounts,
+    format_amounts,
+    format_units,
+    to_amounts,
+)
+from roost.internal import types_pb2
+
+MAX_BUNDLES = 10_000
+ANY_BUNDLE = -1
+
+
+class Strategy(StrEnum):
+    PACK = "PACK"
+    SPREAD = "SPREAD"
+    STRICT_PACK = "STRICT_PACK"
+    STRICT_SPREAD = "STRICT_SPREAD"
+
+    @classmethod
+    def parse(cls, name: object) -> Self:
+        if name not in list(cls):
+            raise InvalidInput(f"unknown strategy {name!r}; choose one of {', '.join(cls)}")
+        return cls(str(name))
+
+
+class Shape(NamedTuple):
+    """Resource amounts and a label selector, both sorted so that equal shapes compare equal."""
+
+    amounts: tuple[tuple[str, int], ...] = ()
+    selector: tuple[Requirement, ...] = ()
+
+    @classmethod
+    def parse(
+        cls, resources: Mapping[str, object], selector: Mapping[str, str] | None = None
+    ) -> Self:
+        """From a user's numbers."""
+        return cls.of(to_amounts(resources), selector)
+
+    @classmethod
+    def of(cls, amounts: Mapping[str, int], selector: Mapping[str, str] | None = None) -> Self:
+        """From units."""
+        checked = checked_amounts(amounts)
+        for name in DEVICE_RESOURCES.intersection(checked):
+            if checked[name] > ONE and checked[name] % ONE:
+                raise InvalidInput(
+                    f"{name} is {format_units(checked[name])}: ask for a share of one device "
+                    "(below 1), or for whole devices"
+                )
+        return cls(tuple(checked.items()), () if selector is None else parse_selector(selector))
+
+    @classmethod
+    def from_proto(cls, shape: types_pb2.Shape) -> Self:
+        return cls.of(shape.amounts, shape.selector)
+
+    def to_proto(self) -> types_pb2.Shape:
+        return types_pb2.Shape(amounts=dict(self.amounts), selector=self.selector_text())
+
+    def selector_text(self) -> dict[str, str]:
+        return {requirement.key: requirement.text for requirement in self.selector}
+
+    def amount(self, name: str) -> int:
+        return next((units for key, units in self.amounts if key == name), 0)
+
+    def with_placement_cpu(self) -> "Shape":
+        """What an actor that states no resources needs in order to be placed."""
+        amounts = {CPU: ONE} | dict(self.amounts)
+        return Shape(tuple(sorted(amounts.items())), self.selector)
+
+    def __str__(self) -> str:
+        where = f" where {', '.join(map(str, self.selector))}" if self.selector else ""
+        return format_amounts(self.amounts) + where
+
+
+def check_bundles(bundles: Sequence[Shape]) -> None:
+    if not bundles:
+        raise InvalidInput("a group needs at least one bundle")
+    if len(bundles) > MAX_BUNDLES:
+        raise InvalidInput(f"a group has at most {MAX_BUNDLES:,} bundles, not {len(bundles):,}")
+    for index, bundle in enumerate(bundles):
+        if not bundle.amounts:
+            raise InvalidInput(f"bundle {index} is empty: it needs some resource above zero")
