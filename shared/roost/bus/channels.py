@@ -1,0 +1,47 @@
+"""What every gRPC client needs: channel options, the token's header, and errors in plain words."""
+
+from typing import Any
+
+import grpc
+
+from roost.bus.errors import ClusterError, Unavailable
+from roost.bus.home import TOKEN
+
+MAX_MESSAGE_BYTES = 64 * 2**20
+WRONG_TOKEN = "the token is missing or wrong"
+
+MESSAGE_OPTIONS: list[tuple[str, Any]] = [
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+]
+CHANNEL_OPTIONS: list[tuple[str, Any]] = [
+    *MESSAGE_OPTIONS,
+    # A proxy named in the environment is for the internet, and must not see the token.
+    ("grpc.enable_http_proxy", 0),
+    # Otherwise a new channel inherits the back-off of an old one to the same address.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+
+def token_metadata(token: str) -> tuple[tuple[str, str]]:
+    if not (token.isascii() and token.isprintable()):
+        raise ClusterError(f"{TOKEN.variable} must be printable ASCII")
+    return (("authorization", f"Bearer {token}"),)
+
+
+def in_plain_words(error: grpc.RpcError, address: str) -> ClusterError:
+    code, details = error.code(), error.details() or ""
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        return ClusterError(
+            f"the cluster at {address} refused the token: set {TOKEN.variable} to the content of "
+            f"the `{TOKEN.file}` file in its home"
+        )
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return Unavailable(f"the cluster at {address} did not answer in time")
+    if code == grpc.StatusCode.UNAVAILABLE:
+        if "failed to connect" in details:
+            return Unavailable(f"no cluster answers at {address}")
+        return Unavailable(f"the cluster at {address} is not available: {details}")
+    return ClusterError(details or code.name)

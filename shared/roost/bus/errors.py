@@ -1,0 +1,13 @@
+"""Failures of the cluster's plumbing. Their messages are for people, and hold no secret."""
+
+
+class ClusterError(Exception):
+    """Something that the user can mend: a wrong token, a taken port, no cluster."""
+
+
+class Unavailable(ClusterError):
+    """Redis or a service does not answer. It may later."""
+
+
+class Fenced(Exception):
+    """The append was refused: there is another leader, or the log is not where this one left it."""

@@ -1,0 +1,85 @@
+"""Where a local cluster keeps its state, and how a process finds its cluster."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from roost.bus.errors import ClusterError
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A value that comes from the environment if it is set there, and else from the home."""
+
+    variable: str
+    file: str
+
+
+# Of the head raylet, which relays the control plane.
+ADDRESS = Setting("ROOST_ADDRESS", "address")
+TOKEN = Setting("ROOST_TOKEN", "token")
+REDIS_URL = Setting("ROOST_REDIS_URL", "redis-url")
+# Prefixes the cluster's Redis keys and tags its instances.
+CLUSTER_ID = Setting("ROOST_CLUSTER_ID", "cluster-id")
+
+HOME_VARIABLE = "ROOST_HOME"
+DEFAULT_CLUSTER_ID = "default"
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    @classmethod
+    def current(cls) -> Self:
+        if named := os.environ.get(HOME_VARIABLE):
+            return cls(Path(named).expanduser().absolute())
+        from platformdirs import user_state_path
+
+        return cls(user_state_path("roost"))
+
+    @property
+    def spec_file(self) -> Path:
+        """The serialised cluster spec that a GCS applies to an empty log."""
+        return self.path / "spec.pb"
+
+    def folder(self, name: str) -> Path:
+        """A private folder inside the home, made if need be."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (self.path / name).mkdir(mode=0o700, exist_ok=True)
+        return self.path / name
+
+    def stored(self, setting: Setting) -> str | None:
+        try:
+            return (self.path / setting.file).read_text().strip() or None
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise ClusterError(f"cannot read {error.filename}: {error.strerror}") from None
+
+    def get(self, setting: Setting) -> str | None:
+        return os.environ.get(setting.variable, "").strip() or self.stored(setting)
+
+    def require(self, setting: Setting) -> str:
+        if (value := self.get(setting)) is None:
+            raise ClusterError(
+                f"{setting.variable} is not set, and there is no {self.path / setting.file}: "
+                "set it, or start a cluster with `roost up`"
+            )
+        return value
+
+    def store(self, setting: Setting, value: str) -> None:
+        self.write(setting.file, value.encode())
+
+    def forget(self, setting: Setting) -> None:
+        (self.path / setting.file).unlink(missing_ok=True)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Write a file with mode 0600, so that a reader sees all of it or none."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        target = self.path / name
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(content)
+        draft.replace(target)

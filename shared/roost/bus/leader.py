@@ -1,0 +1,186 @@
+"""A raylet's way to the GCS leader: its own calls, and the relay for everyone else's."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator
+from typing import Any, NoReturn
+
+import grpc
+import structlog
+
+from roost.bus.channels import CHANNEL_OPTIONS, in_plain_words, token_metadata
+from roost.bus.errors import ClusterError, Unavailable
+from roost.bus.presence import leader_address
+from roost.bus.server import Context
+from roost.bus.service import first_to_end, pauses
+from roost.bus.streams import Bus
+from roost.core.errors import Refused
+from roost.internal import calls_pb2, calls_pb2_grpc
+from roost.internal.calls_pb2 import Answer, Call, CallBatch
+from roost.v1 import control_plane_pb2
+
+CONTROL_PLANE = control_plane_pb2.DESCRIPTOR.services_by_name["ControlPlane"].full_name
+GCS = calls_pb2.DESCRIPTOR.services_by_name["Gcs"].full_name
+
+MAX_OPEN_CALLS = 200_000
+_BATCH_BYTES = 2**20
+_RELAY_PATIENCE_S = 10.0
+_CHECK_LEADER_S = 1.0
+
+log = structlog.get_logger()
+
+
+class LeaderClient:
+    """Calls are sent in order on one stream, and again to each new leader until answered."""
+
+    def __init__(self, bus: Bus, token: str) -> None:
+        self._bus = bus
+        self._metadata = token_metadata(token)
+        self._numbers = itertools.count(1)
+        self._open: dict[int, tuple[Call, asyncio.Future[Answer]]] = {}
+        self._unsent: list[Call] = []
+        self._more = asyncio.Event()
+        self._channel: grpc.aio.Channel | None = None
+        self._connected = asyncio.Event()
+
+    def call(self, call: Call) -> asyncio.Future[Answer]:
+        """Queue a call now. Its future raises `Refused`; cancelling it forgets the call."""
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        if len(self._open) >= MAX_OPEN_CALLS:
+            message = f"this node already waits on {MAX_OPEN_CALLS:,} calls to the GCS"
+            future.set_exception(Refused("RESOURCE_EXHAUSTED", message))
+            return future
+        number = call.number = next(self._numbers)
+        self._open[number] = call, future
+        future.add_done_callback(lambda _: self._open.pop(number))
+        if self._connected.is_set():
+            self._unsent.append(call)
+            self._more.set()
+        return future
+
+    def relay(self) -> grpc.GenericRpcHandler:
+        """A handler that passes the control plane's calls on to the leader, byte for byte."""
+        return _Relay(self)
+
+    async def run(self) -> NoReturn:
+        """Follow the leader until cancelled. Raises `ClusterError` if it refuses the token."""
+        retry = pauses()
+        while True:
+            with contextlib.suppress(Unavailable):
+                await self._talk_to(await leader_address(self._bus))
+                retry = pauses()
+            await asyncio.sleep(next(retry))
+
+    async def forward(self, method: str, requests: Any, context: Context) -> AsyncIterator[bytes]:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RELAY_PATIENCE_S):
+                await self._connected.wait()
+        if self._channel is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "no GCS leads the cluster")
+        replies: Any = self._channel.stream_stream(method)(requests, metadata=self._metadata)
+        try:
+            async for reply in replies:
+                yield reply
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                await context.abort(error.code(), "the GCS leader has gone away")
+            await context.abort(error.code(), error.details() or "")
+        except asyncio.CancelledError:
+            # Closing the channel to an old leader cancels its calls, but not this handler.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the GCS leader has gone away")
+        finally:
+            replies.cancel()
+
+    async def _talk_to(self, address: str) -> None:
+        """Returns when a leader that had answered is lost, and raises if it never did."""
+        async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+            stream = calls_pb2_grpc.GcsStub(channel).Calls(metadata=self._metadata)
+            try:
+                await first_to_end(self._exchange(channel, stream), self._until_replaced(address))
+            except grpc.aio.AioRpcError as error:
+                if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                    raise in_plain_words(error, address) from None
+            finally:
+                was_connected, self._channel = self._connected.is_set(), None
+                self._connected.clear()
+        if not was_connected:
+            raise Unavailable(f"the GCS at {address} does not answer")
+        log.warning("lost the GCS leader", address=address)
+
+    async def _exchange(self, channel: grpc.aio.Channel, stream: Any) -> None:
+        # A leader opens with an empty batch; a GCS that does not lead refuses the stream.
+        if await stream.read() is grpc.aio.EOF:
+            return
+        self._channel = channel
+        self._unsent = [call for call, _ in self._open.values()]
+        self._connected.set()
+        self._more.set()
+        await first_to_end(self._send(stream), self._receive(stream))
+
+    async def _send(self, stream: Any) -> None:
+        # A write to a stream that has ended fails in several ways; the reader learns why.
+        with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.InternalError):
+            while await self._more.wait():
+                self._more.clear()
+                calls, self._unsent = self._unsent, []
+                batch, size = CallBatch(), 0
+                for call in calls:
+                    batch.calls.append(call)
+                    if (size := size + call.ByteSize()) >= _BATCH_BYTES:
+                        await stream.write(batch)
+                        batch, size = CallBatch(), 0
+                if batch.calls:
+                    await stream.write(batch)
+
+    async def _receive(self, stream: Any) -> None:
+        while (batch := await stream.read()) is not grpc.aio.EOF:
+            for answer in batch.answers:
+                _, future = self._open.get(answer.number, (None, None))
+                if future is None or future.done():
+                    continue
+                if answer.HasField("refusal"):
+                    future.set_exception(Refused(answer.refusal.code, answer.refusal.message))
+                else:
+                    future.set_result(answer)
+
+    async def _until_replaced(self, address: str) -> None:
+        """A paused leader keeps its connections open, so only its key shows that it has gone."""
+        while True:
+            await asyncio.sleep(_CHECK_LEADER_S)
+            with contextlib.suppress(ClusterError):
+                if await leader_address(self._bus) != address:
+                    return
+
+
+class _Relay(grpc.GenericRpcHandler):
+    def __init__(self, client: LeaderClient) -> None:
+        self._client = client
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        method = handler_call_details.method
+        if not method.startswith((f"/{CONTROL_PLANE}/", f"/{GCS}/")):
+            return None
+
+        # On the wire every kind of call is a stream each way, so one handler serves them all.
+        async def forward(requests: Any, context: Context) -> AsyncIterator[bytes]:
+            async for reply in self._client.forward(method, requests, context):
+                yield reply
+
+        return grpc.stream_stream_rpc_method_handler(forward)
+
+
+async def discover(address: str, token: str) -> Bus:
+    """Reach a cluster's streams, knowing only the address of one of its raylets."""
+    async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        try:
+            found = await calls_pb2_grpc.GcsStub(channel).Discover(
+                calls_pb2.DiscoverRequest(),
+                metadata=token_metadata(token),
+                timeout=2 * _RELAY_PATIENCE_S,
+            )
+        except grpc.aio.AioRpcError as error:
+            raise in_plain_words(error, address) from None
+    return await Bus.connect(found.redis_url, found.cluster_id)

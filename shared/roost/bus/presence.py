@@ -1,0 +1,103 @@
+"""Who is there: the GCS leader's expiring key, and the list of running services."""
+
+import asyncio
+import contextlib
+import os
+import re
+import socket
+from typing import NamedTuple, NoReturn
+
+from roost.bus.errors import Unavailable
+from roost.bus.streams import Bus
+from roost.v1.status_pb2 import Service
+
+LEADERSHIP_MS = 1500
+_ANNOUNCE_S = 1.0
+_FORGET_AFTER_MS = 4000
+
+# KEYS: leader, epoch. ARGV: address, lifetime.
+_TAKE = """
+if redis.call('EXISTS', KEYS[1]) == 1 then return 0 end
+local epoch = redis.call('INCR', KEYS[2])
+redis.call('SET', KEYS[1], epoch .. ' ' .. ARGV[1], 'PX', ARGV[2])
+return epoch
+"""
+# A leader whose key expired may carry on as long as nobody has raised the epoch since.
+# KEYS: leader, epoch. ARGV: claim, epoch, lifetime.
+_RENEW = """
+if redis.call('GET', KEYS[2]) ~= ARGV[2] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[3])
+return 1
+"""
+_RESIGN = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
+# Entries are scored by Redis' own clock, as the services' clocks may differ.
+# KEYS: services. ARGV: lifetime, and the entry to refresh if any.
+_SERVICES = """
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+if not ARGV[2] then return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf') end
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
+redis.call('ZADD', KEYS[1], now + ARGV[1], ARGV[2])
+"""
+
+
+class Leadership(NamedTuple):
+    epoch: int
+    address: str
+
+    @property
+    def claim(self) -> str:
+        """The value of the leader key, which the append checks."""
+        return f"{self.epoch} {self.address}"
+
+
+async def take_leadership(bus: Bus, address: str) -> Leadership | None:
+    epoch = await bus.redis.command(
+        "EVAL", _TAKE, 2, bus.key("leader"), bus.key("epoch"), address, LEADERSHIP_MS
+    )
+    return Leadership(epoch, address) if epoch else None
+
+
+async def renew_leadership(bus: Bus, leadership: Leadership) -> bool:
+    keys = bus.key("leader"), bus.key("epoch")
+    values = leadership.claim, leadership.epoch, LEADERSHIP_MS
+    return bool(await bus.redis.command("EVAL", _RENEW, 2, *keys, *values))
+
+
+async def resign(bus: Bus, leadership: Leadership) -> None:
+    await bus.redis.command("EVAL", _RESIGN, 1, bus.key("leader"), leadership.claim)
+
+
+async def leader_address(bus: Bus) -> str:
+    claim: bytes | None = await bus.redis.command("GET", bus.key("leader"))
+    if claim is None:
+        raise Unavailable("no GCS leads the cluster")
+    return claim.decode().partition(" ")[2]
+
+
+async def announce(bus: Bus, role: str, address: str) -> NoReturn:
+    """Keep this process in the list of services until cancelled."""
+    key = bus.key("services")
+    service = Service(role=role, address=address, pid=os.getpid(), hostname=socket.gethostname())
+    entry = service.SerializeToString()
+    try:
+        while True:
+            with contextlib.suppress(Unavailable):
+                await bus.redis.command("EVAL", _SERVICES, 1, key, _FORGET_AFTER_MS, entry)
+            await asyncio.sleep(_ANNOUNCE_S)
+    finally:
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(_ANNOUNCE_S):
+                await bus.redis.command("ZREM", key, entry)
+
+
+async def list_services(bus: Bus, leader: str) -> list[Service]:
+    redis = Service(role="redis", address=bus.redis.place)
+    with contextlib.suppress(Unavailable):  # A managed Redis may forbid INFO.
+        if pid := re.search(rb"process_id:(\d+)", await bus.redis.command("INFO", "server")):
+            redis.pid = int(pid[1])
+    entries = await bus.redis.command("EVAL", _SERVICES, 1, bus.key("services"), _FORGET_AFTER_MS)
+    services = [Service.FromString(entry) for entry in entries]
+    for service in services:
+        service.leader = service.role == "gcs" and service.address == leader
+    return [redis, *sorted(services, key=lambda s: (s.role != "gcs", not s.leader, s.address))]

@@ -1,0 +1,97 @@
+"""What the three services share as processes: logging, signals, and how they fail."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any
+
+import structlog
+
+from roost.bus.errors import ClusterError
+from roost.core.errors import InvalidInput
+
+LOG_LEVEL_VARIABLE = "ROOST_LOG_LEVEL"
+_LEVELS = ("debug", "info", "warning", "error")
+
+
+def run_service(role: str, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run `main` until it returns. SIGTERM and Ctrl-C cancel it, so its `finally` blocks run."""
+
+    async def until_signal() -> None:
+        task = asyncio.ensure_future(main())
+
+        def stop() -> None:
+            # A second signal must not cut the clean-up short.
+            if not task.cancelling():
+                task.cancel()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    try:
+        configure_logging(role)
+        asyncio.run(until_signal())
+    except (ClusterError, InvalidInput) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidInput) else 1)
+
+
+def configure_logging(role: str) -> None:
+    """One line an entry on stderr: coloured for a terminal, and JSON otherwise."""
+    level = os.environ.get(LOG_LEVEL_VARIABLE, "info").lower()
+    if level not in _LEVELS:
+        raise InvalidInput(f"{LOG_LEVEL_VARIABLE} is {level!r}; choose one of {', '.join(_LEVELS)}")
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            # A plain traceback: one that shows local variables could show a secret.
+            structlog.processors.format_exc_info,
+            structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
+            if sys.stderr.isatty()
+            else structlog.processors.JSONRenderer(),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    structlog.contextvars.bind_contextvars(service=role)
+
+
+async def first_to_end(*jobs: Awaitable[object]) -> None:
+    """Run side by side until one returns or raises, and cancel the rest.
+
+    Unlike a TaskGroup, it raises that one error as it is.
+    """
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
+    """Whether the event was set in time. It is left clear."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+    was_set = event.is_set()
+    event.clear()
+    return was_set
+
+
+def pauses(first_s: float = 0.02, longest_s: float = 0.5) -> Iterator[float]:
+    """How long to wait before each new try."""
+    pause = first_s
+    while True:
+        yield pause
+        pause = min(pause * 2, longest_s)
