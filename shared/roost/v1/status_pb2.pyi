@@ -538,8 +538,8 @@ Global___Bundle: _TypeAlias = Bundle  # noqa: Y015
 
 @_typing.final
 class Waiting(_message.Message):
-    """Work that is not running. Where nodes are starting for only some of a backlog's tasks, the
-    backlog has two entries: those tasks, and the rest.
+    """Work that is not running. A backlog whose tasks wait for different reasons has one entry for
+    each reason, in the order of its tasks.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -1,0 +1,56 @@
+"""Why a demand is not running."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Outlook(StrEnum):
+    """Worst first."""
+
+    NEVER = "never"
+    STUCK = "stuck"
+    QUEUED = "queued"
+    COMING = "coming"
+
+
+class Code(StrEnum):
+    NO_NODE_TYPE = "NO_NODE_TYPE"
+    MAX_WORKERS = "MAX_WORKERS"
+    SUSPENDED = "SUSPENDED"
+    LAUNCH_FAILING = "LAUNCH_FAILING"
+    AUTOSCALER_DOWN = "AUTOSCALER_DOWN"
+    SEARCH_LIMIT = "SEARCH_LIMIT"
+    BUSY = "BUSY"
+    BUNDLE_FULL = "BUNDLE_FULL"
+    PLANNING = "PLANNING"
+    RATE_LIMITED = "RATE_LIMITED"
+    NODE_LAUNCHING = "NODE_LAUNCHING"
+    STARTING = "STARTING"
+    WAITING_FOR_GROUP = "WAITING_FOR_GROUP"
+    WAITING_FOR_INPUT = "WAITING_FOR_INPUT"
+
+    @property
+    def outlook(self) -> Outlook:
+        """The two WAITING_FOR codes take their cause's outlook where it is known."""
+        return _OUTLOOKS.get(self, Outlook.QUEUED)
+
+
+_OUTLOOKS = {
+    Code.NO_NODE_TYPE: Outlook.NEVER,
+    Code.MAX_WORKERS: Outlook.NEVER,
+    Code.SUSPENDED: Outlook.NEVER,
+    Code.LAUNCH_FAILING: Outlook.STUCK,
+    Code.AUTOSCALER_DOWN: Outlook.STUCK,
+    Code.SEARCH_LIMIT: Outlook.STUCK,
+    Code.PLANNING: Outlook.COMING,
+    Code.RATE_LIMITED: Outlook.COMING,
+    Code.NODE_LAUNCHING: Outlook.COMING,
+    Code.STARTING: Outlook.COMING,
+}
+
+
+class Wording(NamedTuple):
+    """Names and numbers, and the smallest change that would make the demand run."""
+
+    detail: str
+    fix: str = ""
