@@ -1,0 +1,142 @@
+"""Bytes of YAML or JSON to values, within limits that refuse a runaway file quickly."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+
+from roost.config.findings import Unreadable
+from roost.config.value import Value
+
+MAX_BYTES = 2 * 2**20
+MAX_DEPTH = 64
+# An alias counts as all the values that it stands for.
+MAX_VALUES = 200_000
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_YAML_TAGS = "tag:yaml.org,2002:"
+_KNOWN_TAGS = ("str", "int", "float", "bool", "null", "map", "seq", "merge")
+
+
+def parse_documents(content: bytes, source: str) -> list[Value]:
+    """Every document that is not empty."""
+    if len(content) > MAX_BYTES:
+        raise Unreadable(source, None, f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
+    text = _decode(content, source)
+    try:
+        return _Builder(YAML(typ="safe", pure=True).parse(text), source).documents()
+    except MarkedYAMLError as error:
+        cause = f"this is not valid YAML: {error.problem}"
+        if "'\\t'" in cause:
+            cause = "this is not valid YAML: it has a tab where spaces are needed"
+        elif error.context_mark and error.context_mark.line != error.problem_mark.line:
+            cause += f", {error.context} that starts on line {error.context_mark.line + 1}"
+        raise Unreadable(source, error.problem_mark.line + 1, cause) from None
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        cause = f"YAML does not allow the character U+{error.character:04X}"
+        raise Unreadable(source, line, cause) from None
+    except (AssertionError, OverflowError, ValueError) as error:
+        # The library's own checks, of a %YAML directive or an escape such as \UFFFFFFFF.
+        if isinstance(error, Unreadable):
+            raise
+        raise Unreadable(source, None, f"this is not valid YAML: {error}") from None
+
+
+def _decode(content: bytes, source: str) -> str:
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise Unreadable(source, line, "this is not UTF-8 text: save the file as UTF-8") from None
+
+
+class _Anchored(NamedTuple):
+    value: Value
+    values: int
+    depth: int
+
+
+class _Builder:
+    """Works on the parser's events, as a loader would drop lines and expand aliases unchecked."""
+
+    def __init__(self, stream: Iterator[Any], source: str) -> None:
+        self._events = stream
+        self._source = source
+        self._anchors: dict[str, _Anchored] = {}
+        self._values = 0
+        self._deepest = 0
+
+    def documents(self) -> list[Value]:
+        found = [
+            self._value(next(self._events), depth=1)
+            for event in self._events
+            if isinstance(event, events.DocumentStartEvent)
+        ]
+        return [document for document in found if document.given]
+
+    def _value(self, event: Any, depth: int) -> Value:
+        value = Value(self._source, event.start_mark.line + 1, None)
+        if isinstance(event, events.AliasEvent):
+            if (anchored := self._anchors.get(event.anchor)) is None:
+                raise value.error(f"no complete value above has the anchor &{event.anchor}")
+            self._admit(value, anchored.values, depth + anchored.depth)
+            return anchored.value
+        if event.tag and event.tag.removeprefix(_YAML_TAGS) not in _KNOWN_TAGS:
+            tag = event.tag.replace(_YAML_TAGS, "!!")
+            raise value.error(f"{tag} is a YAML tag, which Roost does not read: put it in quotes")
+        values_before, deepest_before, self._deepest = self._values, self._deepest, depth
+        self._admit(value, 1, depth)
+        if isinstance(event, events.MappingStartEvent):
+            value = replace(value, content=self._mapping(depth + 1))
+        elif isinstance(event, events.SequenceStartEvent):
+            value = replace(value, content=list(self._until_end(depth + 1)))
+        elif event.style or event.tag == f"{_YAML_TAGS}str":
+            # JSON writes an emoji as two escapes, which the parser leaves apart.
+            text = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            value = replace(value, content=text, quoted=True)
+        elif event.value not in _NULLS:
+            value = replace(value, content=event.value)
+        if event.anchor:
+            size = self._values - values_before
+            self._anchors[event.anchor] = _Anchored(value, size, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest_before)
+        return value
+
+    def _admit(self, place: Value, values: int, depth: int) -> None:
+        self._values += values
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise place.error(f"values are nested deeper than the limit of {MAX_DEPTH}")
+        if self._values > MAX_VALUES:
+            raise place.error(
+                f"with aliases expanded, it passes the limit of {MAX_VALUES:,} values"
+            )
+
+    def _until_end(self, depth: int) -> Iterator[Value]:
+        while not isinstance(event := next(self._events), events.CollectionEndEvent):
+            yield self._value(event, depth)
+
+    def _mapping(self, depth: int) -> dict[str, Value]:
+        own: dict[str, Value] = {}
+        merged: dict[str, Value] = {}
+        values = self._until_end(depth)
+        for key, value in zip(values, values, strict=True):
+            if not isinstance(key.content, str):
+                raise key.error("a key must be some text")
+            if key.content == "<<" and not key.quoted:
+                for part in value.content if isinstance(value.content, list) else [value]:
+                    if not isinstance(part.content, dict):
+                        raise key.error("<< merges a mapping, or a list of mappings")
+                    merged = part.content | merged
+            elif key.content in own:
+                first = own[key.content].line
+                raise key.error(f"the key {key.content} is given twice: also on line {first}")
+            else:
+                own[key.content] = replace(value, line=key.line)
+        return merged | own

@@ -1,0 +1,33 @@
+"""Warnings about keys that a reader will not use."""
+
+import difflib
+from collections.abc import Collection, Iterator, Mapping
+
+from roost.config.findings import Finding, Severity
+from roost.config.value import Value
+
+
+def warning(place: Value, message: str, fix: str) -> Finding:
+    return Finding(Severity.WARNING, place.line, message, fix)
+
+
+def closest(word: str, known: Collection[str], cutoff: float = 0.75) -> str | None:
+    by_lower = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def unused_keys(
+    section: Value, known: Collection[str], without_effect: Mapping[str, str]
+) -> Iterator[Finding]:
+    """`without_effect` maps the keys that people expect to work here to their fixes."""
+    for key, value in section.entries().items():
+        if key in known:
+            continue
+        if key in without_effect:
+            if value.given and value.content != {}:
+                yield warning(value, f"{value.name} has no effect", without_effect[key])
+        elif meant := closest(key, known):
+            yield warning(value, f"{value.name} is not a known key", f"Rename it to {meant}.")
+        elif not key.startswith(("x-", ".")):
+            yield warning(value, f"{value.name} is not a known key", "Remove it.")

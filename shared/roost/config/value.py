@@ -1,0 +1,140 @@
+"""A YAML value that knows its place, so that every complaint about it can name the line."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from decimal import Decimal
+
+from roost.config.findings import Unreadable
+from roost.config.quantity import NUMBER, parse_quantity
+from roost.core.errors import InvalidInput
+
+# Ray reads YAML 1.1, which has these words for truth and lets digits be grouped as 1_000.
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_DIGIT_GROUPS = re.compile(r"(?<=[0-9])_(?=[0-9])")
+_NOT_FINITE = re.compile(r"[+-]?\.?(?:inf|infinity|nan)", re.IGNORECASE)
+_INTEGER = re.compile(r"[+-]?(?:0|[1-9][0-9]{0,30})")
+_FLOAT = re.compile(r"[+-]?[0-9]{1,30}\.[0-9]*")
+_SHOWN_CHARACTERS = 60
+
+
+@dataclass(frozen=True)
+class Value:
+    """Scalars stay text until a reader says what it expects.
+
+    So "4" and 4 are the same number, and a label of 1.10 keeps its zero. An empty value reads as
+    one that was left out.
+    """
+
+    source: str
+    line: int
+    content: "str | list[Value] | dict[str, Value] | None"
+    quoted: bool = False
+    # The keys that lead here.
+    path: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.path or "the file"
+
+    @property
+    def given(self) -> bool:
+        return self.content is not None and self.content != ""
+
+    def __getitem__(self, key: str) -> "Value":
+        """One entry of a mapping, which is empty if the key is not there."""
+        entry = self._mapping().get(key) or Value(self.source, self.line, None)
+        return replace(entry, path=f"{self.path}.{key}" if self.path else key)
+
+    def entries(self) -> dict[str, "Value"]:
+        return {key: self[key] for key in self._mapping()}
+
+    def text(self, default: str = "") -> str:
+        if not self.given:
+            return default
+        if not isinstance(self.content, str):
+            raise self._wrong("text")
+        return self.content
+
+    def flag(self, default: bool = False) -> bool:
+        if not self.given:
+            return default
+        if not isinstance(self.content, str) or self.content.lower() not in _FLAGS:
+            raise self._wrong("true or false")
+        return _FLAGS[self.content.lower()]
+
+    def number(self, default: int = 0) -> Decimal:
+        """A finite number that is not negative."""
+        if not self.given:
+            return Decimal(default)
+        if not NUMBER.fullmatch(digits := self._digits("a number")):
+            raise self._wrong("a number")
+        return self._not_negative(Decimal(digits))
+
+    def quantity(self) -> Decimal:
+        """A number that may have a suffix, as in 64Gi."""
+        digits = self._digits("a quantity")
+        with self.blamed():
+            return self._not_negative(parse_quantity(digits, self.name))
+
+    def count(self, default: int, limit: int) -> int:
+        if (number := self.number(default)) > limit:
+            raise self._wrong(f"at most {limit:,}")
+        if number != int(number):
+            raise self._wrong("a whole number")
+        return int(number)
+
+    def plain(self) -> object:
+        """As JSON would have it, for the parts of a file that are passed on unread."""
+        if isinstance(self.content, dict):
+            return {key: entry.plain() for key, entry in self.content.items()}
+        if isinstance(self.content, list):
+            return [item.plain() for item in self.content]
+        if self.content is None or self.quoted:
+            return self.content
+        if _INTEGER.fullmatch(self.content):
+            return int(self.content)
+        if _FLOAT.fullmatch(self.content):
+            return float(self.content)
+        return _FLAGS.get(self.content.lower(), self.content)
+
+    def error(self, cause: str) -> Unreadable:
+        return Unreadable(self.source, self.line, cause)
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Give this value's place to a refusal from the core, which knows no files."""
+        try:
+            yield
+        except Unreadable:
+            raise
+        except InvalidInput as error:
+            raise self.error(str(error)) from None
+
+    def _mapping(self) -> dict[str, "Value"]:
+        if isinstance(self.content, dict):
+            return self.content
+        if self.given:
+            raise self._wrong("a mapping of `key: value` entries")
+        return {}
+
+    def _digits(self, expected: str) -> str:
+        if not isinstance(self.content, str):
+            raise self._wrong(expected)
+        if _NOT_FINITE.fullmatch(self.content):
+            raise self._wrong("finite")
+        return _DIGIT_GROUPS.sub("", self.content.strip())
+
+    def _not_negative(self, number: Decimal) -> Decimal:
+        if number < 0:
+            raise self.error(f"{self.name} cannot be negative, but is {self.content}")
+        return number
+
+    def _wrong(self, expected: str) -> Unreadable:
+        if isinstance(self.content, str):
+            cut = "..." if len(self.content) > _SHOWN_CHARACTERS else ""
+            found = repr(self.content[:_SHOWN_CHARACTERS] + cut)
+        else:
+            found = "a list" if isinstance(self.content, list) else "a mapping"
+        return self.error(f"{self.name} must be {expected}, not {found}")
