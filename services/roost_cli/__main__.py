@@ -1,0 +1,3 @@
+from roost_cli.main import main
+
+main()

@@ -1,0 +1,122 @@
+"""The commands' way to a cluster: one address, and patience while its leader changes."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
+
+import grpc
+
+from roost.bus.channels import CHANNEL_OPTIONS, in_plain_words, token_metadata
+from roost.bus.errors import ClusterError
+from roost.bus.home import ADDRESS, TOKEN, Home
+from roost.core.errors import InvalidInput
+from roost.internal import calls_pb2, calls_pb2_grpc, types_pb2
+from roost.v1 import control_plane_pb2 as api
+from roost.v1 import control_plane_pb2_grpc
+from roost.v1.status_pb2 import Job, Waiting
+
+CALL_TIMEOUT_S = 20.0
+PATIENCE_S = 20.0
+# For an address where nothing has ever answered: a restart of the head takes about this long.
+FIRST_CONTACT_S = 2.0
+_PAUSE_S = 0.1
+
+Reply = TypeVar("Reply")
+
+
+class Client:
+    def __init__(self, address: str, token: str) -> None:
+        self.address = address
+        self._metadata = token_metadata(token)
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._api = control_plane_pb2_grpc.ControlPlaneStub(self._channel)
+        self._reached = False
+
+    @classmethod
+    def find(cls) -> Self:
+        """The cluster that the environment names, or else the home's."""
+        home = Home.current()
+        if (address := home.get(ADDRESS)) is None:
+            raise ClusterError(
+                f"no cluster is running under {home.path}: start one with `roost up FILE`, "
+                f"or set {ADDRESS.variable} to reach one elsewhere"
+            )
+        return cls(address, home.require(TOKEN))
+
+    @classmethod
+    def of_home(cls, home: Home) -> Self:
+        """The home's own cluster, whatever the environment says."""
+        address, token = home.stored(ADDRESS), home.stored(TOKEN)
+        if not address or not token:
+            raise ClusterError("the cluster has stopped")
+        return cls(address, token)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def status(self) -> api.GetStatusResponse:
+        return self._call(self._api.GetStatus, api.GetStatusRequest())
+
+    def why(self, id: str = "") -> list[Waiting]:
+        return list(self._call(self._api.Why, api.WhyRequest(id=id)).waiting)
+
+    def submit(self, request: api.SubmitJobRequest) -> Job:
+        return self._call(self._api.SubmitJob, request).job
+
+    def cancel(self, job_id: str) -> Job:
+        return self._call(self._api.CancelJob, api.CancelJobRequest(job_id=job_id)).job
+
+    def apply(self, spec: types_pb2.ClusterSpec) -> None:
+        def exchange(call: calls_pb2.Call, **options: Any) -> calls_pb2.Answer:
+            batches = iter([calls_pb2.CallBatch(calls=[call])])
+            stream = calls_pb2_grpc.GcsStub(self._channel).Calls(batches, **options)
+            try:
+                for batch in stream:
+                    if batch.answers:
+                        return batch.answers[0]
+            finally:
+                stream.cancel()
+            raise ClusterError("the GCS closed the call without an answer")
+
+        answer = self._call(exchange, calls_pb2.Call(number=1, apply_spec=spec))
+        if answer.HasField("refusal"):
+            raise InvalidInput(answer.refusal.message)
+
+    def read_output(self, job_id: str, follow: bool) -> Iterator[api.ReadJobOutputResponse]:
+        """Each chunk once, across changes of leader. The last message carries the job."""
+        request = api.ReadJobOutputRequest(job_id=job_id, follow=follow)
+        while True:
+            try:
+                for reply in self._api.ReadJobOutput(request, metadata=self._metadata):
+                    self._reached = True
+                    request.after_cursor = reply.cursor or request.after_cursor
+                    yield reply
+                return
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                    raise self._translated(error) from None
+            # A silent job gives no sign that a stream works, so another call sets the bound.
+            time.sleep(_PAUSE_S)
+            self.status()
+
+    def _call(self, method: Callable[..., Reply], request: object) -> Reply:
+        started = time.monotonic()
+        while True:
+            try:
+                reply = method(request, metadata=self._metadata, timeout=CALL_TIMEOUT_S)
+            except grpc.RpcError as error:
+                # A raylet that relays for an absent GCS was reached, and says so.
+                self._reached |= "GCS" in (error.details() or "")
+                patience_s = PATIENCE_S if self._reached else FIRST_CONTACT_S
+                patient = time.monotonic() - started < patience_s
+                if error.code() != grpc.StatusCode.UNAVAILABLE or not patient:
+                    raise self._translated(error) from None
+                time.sleep(_PAUSE_S)
+            else:
+                self._reached = True
+                return reply
+
+    def _translated(self, error: grpc.RpcError) -> Exception:
+        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+            return InvalidInput(error.details())
+        return in_plain_words(error, self.address)

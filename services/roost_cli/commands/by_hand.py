@@ -1,0 +1,63 @@
+"""gcs, raylet and autoscaler: one service, in the foreground."""
+
+import os
+from pathlib import Path
+from typing import NoReturn
+
+from roost.bus.home import ADDRESS, Home
+from roost.config.quantity import parse_quantity
+from roost.core.errors import InvalidInput
+from roost.core.quantities import ONE, to_units
+from roost_cli import cluster_file, ledger, services
+from roost_cli.signals import become
+
+
+def gcs(file: Path | None, rehearse: bool, **flags: object) -> NoReturn:
+    if file:
+        spec = cluster_file.startable(cluster_file.read(file).spec, file, rehearse)
+        services.store_spec(Home.current(), spec)
+    _become(services.GCS, _arguments(flags))
+
+
+def autoscaler(**flags: object) -> NoReturn:
+    _become(services.AUTOSCALER, _arguments(flags))
+
+
+def raylet(
+    file: Path | None, node_type: str | None, head: bool, memory: str | None, **flags: object
+) -> NoReturn:
+    if memory is not None:
+        flags["memory"] = to_units(parse_quantity(memory, "--memory"), "--memory") // ONE
+    arguments = _arguments({"head": head, "node_type": node_type})
+    if file:
+        spec = cluster_file.read(file).spec
+        name = node_type or (spec.head_type if head else "")
+        if name not in spec.types:
+            raise InvalidInput(
+                f"with --cluster, give --head, or --node-type and one of {', '.join(spec.types)}"
+            )
+        for flag in ("num_cpus", "num_gpus", "memory", "resources", "labels"):
+            if flags.get(flag) is not None:
+                raise InvalidInput(f"--cluster says what the node offers, so drop {_flag(flag)}")
+        arguments = _arguments({"head": head}) + services.node_arguments(spec.types[name])
+    joins_elsewhere = flags["address"] or os.environ.get(ADDRESS.variable)
+    _become(services.RAYLET, arguments + _arguments(flags), of_this_home=not joins_elsewhere)
+
+
+def _arguments(flags: dict[str, object]) -> list[str]:
+    return [
+        _flag(name) if value is True else f"{_flag(name)}={value}"
+        for name, value in flags.items()
+        if value is not None and value is not False
+    ]
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _become(role: str, arguments: list[str], of_this_home: bool = True) -> NoReturn:
+    # The service keeps this pid, so that `roost down` finds it.
+    if of_this_home:
+        ledger.record(Home.current(), role, os.getpid())
+    become(services.command(role, *arguments))

@@ -1,0 +1,75 @@
+"""up, down and apply."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+from roost.bus.errors import ClusterError
+from roost.bus.home import ADDRESS, REDIS_URL, Home
+from roost_cli import cluster_file, local, progress, services, views
+from roost_cli.client import Client
+from roost_cli.display import show, text
+from roost_cli.messages import print_json, warn
+
+
+def up(file: Path, *, rehearse: bool, gcs_replicas: int, host: str, port: int, json: bool) -> None:
+    reading, home = cluster_file.read(file), Home.current()
+    spec = cluster_file.startable(reading.spec, file, rehearse)
+    if url := os.environ.get(REDIS_URL.variable, "").strip():
+        from roost_cli.outside_redis import durability_warning
+
+        if message := durability_warning(url):
+            warn(message)
+    options = [f"--gcs-replicas={gcs_replicas}", f"--host={host}", f"--port={port}"]
+    cluster = local.LocalCluster(home, options)
+    with cluster.started(spec):
+        with progress.spinner("Starting Redis, the GCS, the head and the autoscaler"):
+            cluster.wait_until_ready()
+        client = Client.of_home(home)
+        try:
+            status = progress.wait_for_workers(cluster, client, gcs_replicas)
+        except progress.WorkersFailed as error:
+            cluster.detach()
+            raise ClusterError(
+                f"{error}. The cluster runs and keeps trying: see `roost status` and the logs in "
+                f"{home.path / services.LOGS}, or stop it with `roost down`."
+            ) from None
+        cluster.detach()
+    if (named := home.get(ADDRESS)) != client.address:
+        warn(f"{ADDRESS.variable} is set, so commands go to {named} until you unset it")
+    if json:
+        findings = [asdict(finding) for finding in reading.findings]
+        place = {"address": client.address, "home": str(home.path), "findings": findings}
+        print_json(place | views.status_json(status))
+        return
+    show(views.headline(status, client.address), "", views.node_types_table(status), "")
+    show("It is ready. Next: `roost run SCRIPT`, `roost status`, and `roost down` to stop it.")
+
+
+def down(*, json: bool) -> None:
+    home = Home.current()
+    if (named := home.get(ADDRESS)) != (own := home.stored(ADDRESS)):
+        raise ClusterError(
+            f"{ADDRESS.variable} names the cluster at {named}, which was not started under "
+            f"{home.path}: run `roost down` where it was started"
+            + (f", or unset {ADDRESS.variable} to stop the one at {own}" if own else "")
+        )
+    with progress.spinner("Stopping the cluster"):
+        stopped = local.stop(home)
+    if json:
+        print_json({"stopped": stopped})
+    elif stopped:
+        show("Stopped the cluster and every instance that it launched.")
+    else:
+        show(text(f"No cluster is running under {home.path}."))
+
+
+def apply(file: Path, *, json: bool) -> None:
+    reading, client = cluster_file.read(file), Client.find()
+    client.apply(reading.spec.to_proto())
+    status = client.status()
+    if json:
+        print_json({"findings": list(map(asdict, reading.findings))} | views.status_json(status))
+    else:
+        show(text(f"Applied {file}."), views.headline(status, client.address))
+        show("", views.node_types_table(status))

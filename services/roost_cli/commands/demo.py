@@ -1,0 +1,219 @@
+"""demo: a tour of a real cluster. The narration is fixed; all else is read from the cluster."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rich.console import RenderableType
+
+from roost.bus.errors import ClusterError
+from roost.config.reader import read_cluster
+from roost.core.spec import ClusterSpec
+from roost.v1.control_plane_pb2 import GetStatusResponse as Status
+from roost_cli import local, progress, services, views
+from roost_cli.client import Client
+from roost_cli.display import console, counted, show, text
+from roost_cli.messages import print_json
+
+CLUSTER_FILE = b"""
+cluster_name: demo
+max_workers: 4
+head_node_type: head
+available_node_types:
+  head: {resources: {CPU: 0}}
+  cpu: {resources: {CPU: 2}, max_workers: 3, price: 0.10}
+  gpu: {resources: {CPU: 4, GPU: 2}, max_workers: 1, price: 1.50}
+"""
+_STEP_TIMEOUT_S = 45
+_READING_PAUSE_S = 2.5
+_IDLE_TIMEOUT_S = 2
+
+
+class _Stage:
+    """Where the narration goes, and the cluster that it is about."""
+
+    def __init__(self, client: Client, spec: ClusterSpec, stderr: bool) -> None:
+        self.client = client
+        self.spec = spec
+        self._stderr = stderr
+        self._news = progress.NodeNews()
+
+    def begin(self, title: str) -> None:
+        if console(self._stderr).is_terminal:
+            time.sleep(_READING_PAUSE_S)
+        show("", text(title, "bold"), stderr=self._stderr)
+
+    def say(self, narration: str, *code: str) -> None:
+        self.show(text(narration))
+        show(*(text(f">>> {line}", "cyan") for line in code), stderr=self._stderr, indent=3)
+
+    def show(self, *parts: RenderableType) -> None:
+        show(*parts, stderr=self._stderr, indent=3)
+
+    def show_workers(self, status: Status, node_type: str) -> None:
+        self.show("", views.nodes_table([node for node in status.nodes if node.type == node_type]))
+
+    def until(self, what: str, condition: Callable[[Status], object]) -> Status:
+        """Follow the cluster, and tell of nodes as they come and go."""
+        deadline = time.monotonic() + _STEP_TIMEOUT_S
+        while time.monotonic() < deadline:
+            status = self.client.status()
+            self.show(*(text(f"* {line}", "green") for line in self._news.lines(status)))
+            if condition(status):
+                return status
+            time.sleep(progress.POLL_S / 2)
+        raise ClusterError(f"the demo waited {_STEP_TIMEOUT_S} s for {what}, in vain")
+
+    def explain(self, *outlooks: str) -> Status:
+        status = self.until("a reason", lambda s: any(w.outlook in outlooks for w in s.waiting))
+        self.show("", views.waiting_list(status.waiting))
+        return status
+
+
+def tour(*, json: bool) -> None:
+    spec = read_cluster(CLUSTER_FILE, "the demo's cluster file").spec
+    steps = (_scale_up, _group, _shares, _impossible, _scale_down)
+    seen = []
+    with local.throwaway(spec) as cluster:
+        import roost
+
+        with progress.spinner("Starting a throw-away cluster"):
+            cluster.wait_until_ready()
+        # From here on this process is a driver like any other, of this cluster alone.
+        environment = services.environment(cluster.home)
+        os.environ.clear()
+        os.environ.update(environment)
+        stage = _Stage(Client.of_home(cluster.home), spec, stderr=json)
+        _introduce(stage, json)
+        roost.init()
+        try:
+            for number, step in enumerate(steps, 1):
+                stage.begin(f"{number}. {step.__doc__}")
+                seen.append({"title": step.__doc__, "status": views.status_json(step(stage))})
+        finally:
+            roost.shutdown()
+    show("", "The cluster is gone. For one of your own, see `roost up --help`.", stderr=json)
+    if json:
+        print_json({"steps": seen})
+
+
+def _introduce(stage: _Stage, stderr: bool) -> None:
+    show(text("Roost: work that can run, runs; work that cannot says why.", "bold"), stderr=stderr)
+    stage.say(
+        "This is a real cluster. Its nodes are processes on this machine, with logical "
+        "resources, so you need no GPU and the prices cost you nothing."
+    )
+    stage.show("", views.node_types_table(stage.client.status()))
+
+
+def _scale_up(stage: _Stage) -> Status:
+    """A head with no CPU scales up"""
+    import roost
+
+    @roost.remote(num_cpus=1)
+    def work() -> str:
+        time.sleep(2)
+        return str(roost.get_runtime_context().get_node_id())
+
+    stage.say(
+        "Five tasks need a CPU each, and the cluster has none. Roost launches the cheapest "
+        "nodes that hold them.",
+        "results = [work.remote() for _ in range(5)]",
+    )
+    results = [work.remote() for _ in range(5)]
+    status = stage.until("the tasks to start", lambda s: views.workers(s) and not s.waiting)
+    stage.show_workers(status, "cpu")
+    nodes = roost.get(results, timeout=_STEP_TIMEOUT_S)
+    stage.show(
+        "", text(f"{counted(len(nodes), 'task')} ran on {counted(len(set(nodes)), 'node')}.")
+    )
+    return status
+
+
+def _group(stage: _Stage) -> Status:
+    """A group is placed when its node arrives"""
+    from roost.util import placement_group, remove_placement_group
+
+    stage.say(
+        "A placement group reserves all of its bundles or none. No node can hold this one yet.",
+        'placement_group([{"CPU": 1, "GPU": 1}] * 2, "STRICT_PACK", name="train")',
+    )
+    group = placement_group([{"CPU": 1, "GPU": 1}] * 2, "STRICT_PACK", name="train")
+    status = stage.until(
+        "a launch", lambda s: _placed(s) or any(w.reason == "NODE_LAUNCHING" for w in s.waiting)
+    )
+    if status.waiting:
+        stage.show("", views.waiting_list(status.waiting), "")
+    status = stage.until("the group", _placed)
+    stage.show("", views.groups_table(status.groups))
+    remove_placement_group(group)
+    return status
+
+
+def _placed(status: Status) -> bool:
+    return any(group.state == "CREATED" for group in status.groups)
+
+
+def _model() -> Any:
+    import roost
+
+    @roost.remote(num_cpus=0)
+    class Model:
+        def gpu(self) -> str:
+            return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    return Model
+
+
+def _shares(stage: _Stage) -> Status:
+    """Shares of GPUs are counted device by device"""
+    import roost
+
+    shares = (0.6, 0.6, 0.25)
+    stage.say(
+        "With the group removed, three actors share that node's two GPUs.",
+        f"[Model.options(num_gpus=share).remote() for share in {shares}]",
+    )
+    models = [_model().options(num_gpus=share).remote() for share in shares]
+    devices = roost.get([model.gpu.remote() for model in models], timeout=_STEP_TIMEOUT_S)
+    stage.show(*(text(f"{s} sees GPU {d}") for s, d in zip(shares, devices, strict=True)))
+    stage.show_workers(stage.client.status(), "gpu")
+    stage.show("")
+    stage.say(
+        "The free shares add up to more than half a GPU, but lie on two devices.",
+        "Model.options(num_gpus=0.5).remote()",
+    )
+    models.append(_model().options(num_gpus=0.5).remote())
+    status = stage.explain("queued")
+    for model in reversed(models):
+        roost.kill(model)
+    return status
+
+
+def _impossible(stage: _Stage) -> Status:
+    """An impossible request is explained"""
+    import roost
+
+    stage.say(
+        "This actor can never run here. Roost buys nothing for it, and `roost why` says what "
+        "would help.",
+        "Model.options(num_gpus=4).remote()",
+    )
+    model = _model().options(num_gpus=4).remote()
+    status = stage.explain("never")
+    roost.kill(model)
+    return status
+
+
+def _scale_down(stage: _Stage) -> Status:
+    """Idle nodes leave"""
+    stage.say(
+        f"The work is done. As `roost apply` would, we cut the idle timeout from "
+        f"{stage.spec.idle_timeout_ms // 60_000} minutes to {_IDLE_TIMEOUT_S} seconds."
+    )
+    stage.client.apply(replace(stage.spec, idle_timeout_ms=_IDLE_TIMEOUT_S * 1000).to_proto())
+    status = stage.until("the nodes to leave", lambda s: not views.workers(s))
+    stage.show("", views.node_types_table(status))
+    return status

@@ -1,0 +1,143 @@
+"""submit, logs and cancel."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+from roost.bus.errors import ClusterError
+from roost.bus.ids import new_id
+from roost.config.quantity import parse_quantity
+from roost.core.errors import InvalidInput
+from roost.core.quantities import CPU, GPU, MEMORY, to_numbers
+from roost.core.shapes import Shape
+from roost.v1 import control_plane_pb2 as api
+from roost.v1.status_pb2 import Job
+from roost_cli import options, progress, views
+from roost_cli.client import Client
+from roost_cli.display import show, text
+from roost_cli.messages import print_json, to_json
+from roost_cli.signals import Terminated, exit_status
+
+_LONGEST_POLL_S = 1.0
+
+
+def job_shape(cpu: str | None, gpu: str | None, memory: str | None, others: Sequence[str]) -> Shape:
+    resources = options.resources(others)
+    for name, flag, given in (
+        (CPU, "--cpu", cpu),
+        (GPU, "--gpu", gpu),
+        (MEMORY, "--memory", memory),
+    ):
+        if given is not None:
+            if name in resources:
+                raise InvalidInput(f"{name} is given twice: by {flag} and by --resource")
+            parse = parse_quantity if name == MEMORY else options.number
+            resources[name] = parse(given, flag)
+    return Shape.parse(resources)
+
+
+def submit(
+    command: Sequence[str], shape: Shape, *, name: str, priority: int, detach: bool, json: bool
+) -> int:
+    client = Client.find()
+    request = api.SubmitJobRequest(
+        job_id=new_id(),
+        command=command,
+        shape=api.Shape(resources=to_numbers(shape.amounts)),
+        name=name,
+        priority=priority,
+        working_dir=os.getcwd(),
+    )
+    if detach:
+        job = client.submit(request)
+        if json:
+            print_json(to_json(job))
+        else:
+            print(job.id)
+            progress.note(f"follow it with `roost logs --follow {job.id}`")
+        return 0
+    try:
+        client.submit(request)
+        _wait_until_started(client, request.job_id)
+        job = _read_output(client, request.job_id, True, _writer(keep_stdout_clear=json))
+    except (KeyboardInterrupt, Terminated, BrokenPipeError):
+        _cancel_on_the_way_out(client, request.job_id)
+        raise
+    if json:
+        print_json(to_json(job))
+    if job.state == "SUCCEEDED":
+        return 0
+    progress.note(_outcome(job))
+    return exit_status(job.exit_code) or 1
+
+
+def logs(job_id: str, *, follow: bool, json: bool) -> None:
+    client = Client.find()
+    if not json:
+        job = _read_output(client, job_id, follow, _writer(keep_stdout_clear=False))
+        if job.state == "PENDING":
+            progress.note(f"job {job.id} has not started: see `roost why {job.id}`")
+        return
+    streams = {False: bytearray(), True: bytearray()}
+    job = _read_output(client, job_id, follow, lambda data, stderr: streams[stderr].extend(data))
+    stdout, stderr = (streams[key].decode(errors="replace") for key in (False, True))
+    print_json(to_json(job) | {"stdout": stdout, "stderr": stderr})
+
+
+def cancel(job_id: str, *, json: bool) -> None:
+    job = Client.find().cancel(job_id)
+    if json:
+        print_json(to_json(job))
+    elif job.state == "CANCELLED":
+        show(text(f"Cancelled job {job.id}."))
+    else:
+        show(text(f"Job {job.id} had already ended: {job.state}."))
+
+
+def _wait_until_started(client: Client, job_id: str) -> None:
+    """Say why the job waits, each time that the reason changes."""
+    told, pause_s = "", progress.POLL_S / 4
+    with progress.spinner(f"Job {job_id} is submitted") as say:
+        while waiting := client.why(job_id):
+            entry = waiting[0]
+            if entry.reason != told and entry.outlook != "coming":
+                show(views.waiting_list([entry]), stderr=True)
+            elif entry.reason != told and entry.reason == "NODE_LAUNCHING":
+                progress.note(f"{entry.reason}: {entry.detail}")
+            told = entry.reason
+            say(entry.detail if entry.outlook == "coming" else "Waiting; Ctrl-C cancels the job")
+            time.sleep(pause_s := min(pause_s * 1.2, _LONGEST_POLL_S))
+
+
+def _read_output(
+    client: Client, job_id: str, follow: bool, write: Callable[[bytes, bool], None]
+) -> Job:
+    job = Job()
+    for reply in client.read_output(job_id, follow):
+        write(reply.data, reply.stderr)
+        if reply.HasField("job"):
+            job = reply.job
+    return job
+
+
+def _writer(keep_stdout_clear: bool) -> Callable[[bytes, bool], None]:
+    def write(data: bytes, stderr: bool) -> None:
+        stream = sys.stderr if stderr or keep_stdout_clear else sys.stdout
+        stream.buffer.write(data)
+        stream.buffer.flush()
+
+    return write
+
+
+def _cancel_on_the_way_out(client: Client, job_id: str) -> None:
+    try:
+        progress.note(_outcome(client.cancel(job_id)))
+    except ClusterError as error:
+        progress.note(f"could not cancel job {job_id}: {error}")
+
+
+def _outcome(job: Job) -> str:
+    cause = job.detail or (f"exit status {job.exit_code}" if job.exit_code else "")
+    verb = "was cancelled" if job.state == "CANCELLED" else job.state.lower()
+    return f"job {job.id} {verb}" + (f": {cause}" if cause and job.state != "CANCELLED" else "")

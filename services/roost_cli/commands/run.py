@@ -1,0 +1,79 @@
+"""run: a script, on the current cluster or on one of its own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from roost.bus.home import Home
+from roost.core.errors import InvalidInput
+from roost_cli.signals import Terminated, become, exit_status
+
+
+def run(script: str, arguments: Sequence[str], *, file: Path | None, as_ray: bool) -> int:
+    if not os.path.exists(script):
+        raise InvalidInput(f"there is no script {script}")
+    wrapper = ["-m", "roost.sdk.as_ray"] if as_ray else []
+    command = [sys.executable, *wrapper, f"./{script}" if script[0] == "-" else script, *arguments]
+    if file is None:
+        become(command)
+    return _run_on_own_cluster(command, file)
+
+
+def _run_on_own_cluster(command: list[str], file: Path) -> int:
+    from roost_cli import cluster_file, local
+
+    spec = cluster_file.startable(cluster_file.read(file).spec, file, local=True)
+    has_minimum = any(bounds.minimum for bounds in spec.bounds.values())
+    with local.throwaway(spec) as cluster, contextlib.ExitStack() as stack:
+        # Otherwise nothing here talks to the cluster, and gRPC need not be imported.
+        if not (has_minimum or sys.stderr.isatty()):
+            cluster.wait_until_ready()
+            return _run_script(command, cluster.home)
+        from roost_cli import progress
+        from roost_cli.client import Client
+
+        with progress.spinner("Starting a throw-away cluster"):
+            cluster.wait_until_ready()
+        client = Client.of_home(cluster.home)
+        if has_minimum:
+            progress.wait_for_workers(cluster, client, quiet=not sys.stderr.isatty())
+        if sys.stderr.isatty():
+            stack.enter_context(progress.node_news(client))
+        return _run_script(command, cluster.home)
+
+
+def _run_script(command: list[str], home: Home) -> int:
+    from roost_cli import ledger, services
+    from roost_cli.teardown import GRACE_S
+
+    environment = services.environment(home)
+    # The script can call `roost`, even if its environment was never activated.
+    scripts_folder = os.path.dirname(sys.executable)
+    environment["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts_folder])
+    # On a terminal the script must share this process's group in order to read it, and so gets
+    # Ctrl-C by itself. Elsewhere it has its own, so that a signal to ours reaches it only once.
+    terminal = next((fd for fd in (0, 1, 2) if os.isatty(fd)), None)
+    script = subprocess.Popen(
+        command, env=environment, process_group=0 if terminal is None else None
+    )
+    # The supervisor ends the script if this process is killed.
+    ledger.record(home, services.SCRIPT, script.pid)
+
+    def interrupt(number: int, frame: object) -> None:
+        with contextlib.suppress(OSError):
+            if terminal is not None and os.tcgetpgrp(terminal) == os.getpgrp():
+                return
+        script.send_signal(number)
+
+    previous = signal.signal(signal.SIGINT, interrupt)
+    try:
+        return exit_status(script.wait())
+    except Terminated:
+        ledger.stop_with_descendants(ledger.running(home, services.SCRIPT), GRACE_S)
+        return exit_status(script.wait())
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,143 @@
+"""Starting and stopping a cluster on this machine, from the side of the command that does it."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from roost.bus.errors import ClusterError
+from roost.bus.home import CLUSTER_ID, Home
+from roost.core.spec import ClusterSpec
+from roost_cli import ledger, services
+from roost_cli.supervisor import DETACH, READY
+from roost_cli.teardown import GRACE_S, STOP_INSTANCES_TIMEOUT_S, stop_cluster
+
+_SUPERVISOR_GRACE_S = STOP_INSTANCES_TIMEOUT_S + 6 * GRACE_S
+_LOCK_POLL_S = 0.05
+
+
+class LocalCluster:
+    """A supervisor on its lifeline. The cluster ends with the `with` block unless detached."""
+
+    def __init__(
+        self, home: Home, arguments: Sequence[str], environment: dict[str, str] | None = None
+    ) -> None:
+        self.home = home
+        self._command = [sys.executable, "-P", "-m", "roost_cli.supervisor", *arguments]
+        self._environment = environment
+        self._detached = False
+
+    @contextlib.contextmanager
+    def started(self, spec: ClusterSpec) -> Iterator[None]:
+        """Enters while the services start, so that the caller's own imports overlap with theirs."""
+        with _lock(self.home, wait_s=0) as lock:
+            self._clear_home()
+            services.store_spec(self.home, spec)
+            # The supervisor inherits the lock, and holds it for as long as it lives.
+            self._supervisor = subprocess.Popen(
+                self._command,
+                env=self._environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                pass_fds=[lock],
+                start_new_session=True,
+            )
+        try:
+            yield
+        finally:
+            if not self._detached:
+                self._supervisor.communicate()
+                if self._supervisor.returncode < 0:
+                    stop(self.home)
+
+    def wait_until_ready(self) -> None:
+        if (line := self._read_line()) != READY:
+            raise self._failure(line)
+
+    def check(self) -> None:
+        """Raises if the supervisor has given up."""
+        if self._supervisor.poll() is not None:
+            raise self._failure(self._read_line())
+
+    def detach(self) -> None:
+        self.check()
+        if self._supervisor.stdin:
+            self._supervisor.stdin.write(DETACH)
+        self._detached = True
+
+    def _clear_home(self) -> None:
+        if any(process.role != services.SUPERVISOR for process in ledger.running(self.home)):
+            raise _already_running(self.home)
+        # After a reboot, or when every service was killed, instances may still be about.
+        if self.home.stored(CLUSTER_ID):
+            stop_cluster(self.home)
+        for log in (self.home.path / services.LOGS).glob("*.log"):
+            log.unlink()
+
+    def _read_line(self) -> str:
+        output = self._supervisor.stdout
+        return output.readline().decode(errors="replace").strip() if output else ""
+
+    def _failure(self, line: str) -> ClusterError:
+        return ClusterError(line.removeprefix("error: ") or "the cluster was stopped as it started")
+
+
+@contextlib.contextmanager
+def throwaway(spec: ClusterSpec) -> Iterator[LocalCluster]:
+    """A starting cluster in a home of its own, which no setting of the user's can redirect."""
+    home = Home(Path(tempfile.mkdtemp(prefix="roost-")))
+    cluster = LocalCluster(home, ["--throwaway"], services.environment(home))
+    try:
+        with cluster.started(spec):
+            yield cluster
+    finally:
+        if not ledger.running(home, services.SUPERVISOR):
+            shutil.rmtree(home.path, ignore_errors=True)
+
+
+def stop(home: Home) -> bool:
+    """Stop the home's cluster, and say whether there was one."""
+    if not (ledger.running(home) or home.stored(CLUSTER_ID) or home.spec_file.exists()):
+        return False
+    # The supervisor does the work if it can. What it leaves, if it was killed, is stopped here.
+    with _lock(home, _SUPERVISOR_GRACE_S):
+        stop_cluster(home)
+    return True
+
+
+@contextlib.contextmanager
+def _lock(home: Home, wait_s: float) -> Iterator[int]:
+    """One cluster a home. With time to wait, it also stops the supervisor that holds the lock."""
+    try:
+        home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(home.path / "lock", os.O_CREAT | os.O_RDWR, 0o600)
+    except OSError as error:
+        raise ClusterError(f"cannot use {home.path} as a home: {error.strerror}") from None
+    try:
+        deadline = time.monotonic() + wait_s
+        while True:
+            if wait_s:
+                ledger.stop(ledger.running(home, services.SUPERVISOR), wait_s)
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() >= deadline:
+                raise _already_running(home)
+            time.sleep(_LOCK_POLL_S)
+        yield lock
+    finally:
+        os.close(lock)
+
+
+def _already_running(home: Home) -> ClusterError:
+    return ClusterError(
+        f"a cluster is already running under {home.path}: change it with `roost apply`, stop it "
+        "with `roost down`, or set ROOST_HOME to another folder for a second one"
+    )

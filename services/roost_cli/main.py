@@ -1,0 +1,279 @@
+"""The `roost` command: every name and option, in one place.
+
+Each command imports its own code only when it is run, which keeps all of them quick to start.
+"""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from roost.bus.errors import ClusterError
+from roost.core.errors import InvalidInput
+from roost_cli.messages import printable, report_error
+from roost_cli.services import LOOPBACK
+from roost_cli.signals import exit_status, raise_on_terminate
+
+MAX_GCS_REPLICAS = 9
+_INT32 = 2**31 - 1
+
+_START = "Start here"
+_CLUSTERS = "Clusters"
+_JOBS = "Jobs"
+_SERVICES = "One service, in the foreground"
+# Whatever follows the first word that is not an option belongs to the user's program.
+_REST_IS_THEIRS = {"allow_interspersed_args": False}
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+File = Annotated[Path, Argument(metavar="FILE", help="A cluster file.", readable=False)]
+JobId = Annotated[str, Argument(metavar="ID", help="A job's id, the start of one, or its name.")]
+Json = Annotated[bool, Option("--json", help="Write only JSON to stdout.")]
+Local = Annotated[
+    bool, Option("--local", help="Run the nodes as local processes, whatever the provider.")
+]
+Host = Annotated[str, Option(metavar="HOST", help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535, metavar="PORT", help="0 picks a free port.")]
+
+
+def _cluster_option(help: str) -> object:
+    return Option("--cluster", metavar="FILE", help=help, readable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"roost {version('roost')}")
+        raise typer.Exit
+
+
+@app.callback()
+def roost(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """A cluster for Python: work that can run, runs; work that cannot says why."""
+
+
+@app.command(rich_help_panel=_START)
+def demo(json: Json = False) -> None:
+    """Take a short tour on a throw-away cluster."""
+    from roost_cli.commands import demo
+
+    demo.tour(json=json)
+
+
+@app.command(rich_help_panel=_START, context_settings=_REST_IS_THEIRS)
+def run(
+    script: Annotated[str, Argument(metavar="SCRIPT", help="A Python script.")],
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[ARG]...", help="Passed to it as they are.")
+    ] = None,
+    file: Annotated[
+        Path | None, _cluster_option("Use a throw-away local cluster with these node types.")
+    ] = None,
+    as_ray: Annotated[
+        bool, Option("--as-ray", help="Make `import ray` give Roost, in workers too.")
+    ] = False,
+) -> None:
+    """Run a Python script, and exit with its status."""
+    from roost_cli.commands import run
+
+    raise typer.Exit(run.run(script, arguments or [], file=file, as_ray=as_ray))
+
+
+@app.command(rich_help_panel=_CLUSTERS)
+def up(
+    file: File,
+    local: Local = False,
+    gcs_replicas: Annotated[
+        int, Option(min=1, max=MAX_GCS_REPLICAS, metavar="N", help="One leads; the rest stand by.")
+    ] = 1,
+    host: Host = LOOPBACK,
+    port: Port = 0,
+    json: Json = False,
+) -> None:
+    """Start a cluster, and leave it running."""
+    from roost_cli.commands import cluster
+
+    cluster.up(file, rehearse=local, gcs_replicas=gcs_replicas, host=host, port=port, json=json)
+
+
+@app.command(rich_help_panel=_CLUSTERS)
+def down(json: Json = False) -> None:
+    """Stop the cluster and every instance that it launched."""
+    from roost_cli.commands import cluster
+
+    cluster.down(json=json)
+
+
+@app.command(rich_help_panel=_CLUSTERS)
+def apply(file: File, json: Json = False) -> None:
+    """Change the running cluster's node types, limits and suspension."""
+    from roost_cli.commands import cluster
+
+    cluster.apply(file, json=json)
+
+
+@app.command(rich_help_panel=_CLUSTERS)
+def status(
+    everything: Annotated[
+        bool, Option("--all", help="Include what has ended, and cut no list short.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Show nodes, their usage, and the work that runs or waits."""
+    from roost_cli.commands import state
+
+    state.status(everything=everything, json=json)
+
+
+@app.command(rich_help_panel=_CLUSTERS)
+def why(
+    id: Annotated[
+        str,
+        Argument(metavar="[ID]", help="An id, the start of one, or a name.", show_default=False),
+    ] = "",
+    json: Json = False,
+) -> None:
+    """Say why work waits, and what would fix it."""
+    from roost_cli.commands import state
+
+    state.why(id, json=json)
+
+
+@app.command(rich_help_panel=_JOBS, context_settings=_REST_IS_THEIRS)
+def submit(
+    command: Annotated[
+        list[str], Argument(metavar="-- COMMAND...", help="Run as it is, with no shell.")
+    ],
+    cpu: Annotated[str | None, Option(metavar="N", help="CPUs; may be a fraction.")] = None,
+    gpu: Annotated[str | None, Option(metavar="N", help="Whole GPUs, or a share of one.")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Bytes, or as in 8Gi.")] = None,
+    resource: Annotated[
+        list[str] | None, Option(metavar="NAME=N", help="Any other resource; may be repeated.")
+    ] = None,
+    name: Annotated[
+        str,
+        Option("--name", metavar="NAME", help="Works wherever its id does.", show_default=False),
+    ] = "",
+    priority: Annotated[
+        int, Option(min=-_INT32, max=_INT32, metavar="N", help="Higher goes first.")
+    ] = 0,
+    detach: Annotated[bool, Option("--detach", help="Print the job's id and return.")] = False,
+    json: Json = False,
+) -> None:
+    """Run a command as a job, stream its output, and exit with its status."""
+    from roost_cli.commands import jobs
+
+    shape = jobs.job_shape(cpu, gpu, memory, resource or [])
+    raise typer.Exit(
+        jobs.submit(command, shape, name=name, priority=priority, detach=detach, json=json)
+    )
+
+
+@app.command(rich_help_panel=_JOBS)
+def logs(
+    id: JobId,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    json: Json = False,
+) -> None:
+    """Show what a submitted job wrote."""
+    from roost_cli.commands import jobs
+
+    jobs.logs(id, follow=follow, json=json)
+
+
+@app.command(rich_help_panel=_JOBS)
+def cancel(id: JobId, json: Json = False) -> None:
+    """End a job and all that it owns."""
+    from roost_cli.commands import jobs
+
+    jobs.cancel(id, json=json)
+
+
+@app.command(rich_help_panel=_SERVICES)
+def gcs(
+    file: Annotated[Path | None, _cluster_option("The node types of a new cluster.")] = None,
+    local: Local = False,
+    host: Host = LOOPBACK,
+    port: Port = 0,
+) -> None:
+    """Run a GCS, which decides what runs where.
+
+    It needs ROOST_REDIS_URL and ROOST_TOKEN. A second one waits as a standby.
+    """
+    from roost_cli.commands import by_hand
+
+    by_hand.gcs(file, local, host=host, port=port)
+
+
+@app.command(rich_help_panel=_SERVICES)
+def raylet(
+    address: Annotated[
+        str | None, Option(metavar="HEAD", help="Join the cluster whose head is at HOST:PORT.")
+    ] = None,
+    head: Annotated[bool, Option("--head", help="Be the head, which commands talk to.")] = False,
+    file: Annotated[
+        Path | None, _cluster_option("Offer just what this file declares for the node's type.")
+    ] = None,
+    node_type: Annotated[str | None, Option(metavar="TYPE", help="The node's type.")] = None,
+    num_cpus: Annotated[str | None, Option(metavar="N", help="In place of those found.")] = None,
+    num_gpus: Annotated[str | None, Option(metavar="N", help="In place of those found.")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Bytes, or as in 64Gi.")] = None,
+    resources: Annotated[str | None, Option(metavar="JSON", help='As in {"licence": 2}.')] = None,
+    labels: Annotated[str | None, Option(metavar="JSON", help='As in {"zone": "a"}.')] = None,
+    no_detect: Annotated[
+        bool, Option("--no-detect", help="Offer only what the options give.")
+    ] = False,
+    host: Host = LOOPBACK,
+    port: Port = 0,
+) -> None:
+    """Run a raylet, which makes this machine a node.
+
+    It needs ROOST_TOKEN, and either --address or ROOST_REDIS_URL.
+    """
+    from roost_cli.commands import by_hand
+
+    offer = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "labels": labels}
+    place = {"address": address, "host": host, "port": port}
+    by_hand.raylet(file, node_type, head, memory, no_detect=no_detect, **offer, **place)
+
+
+@app.command(rich_help_panel=_SERVICES)
+def autoscaler(host: Host = LOOPBACK, port: Port = 0) -> None:
+    """Run the autoscaler, which launches and ends nodes.
+
+    It needs ROOST_REDIS_URL and ROOST_TOKEN, and takes the node types from the GCS.
+    """
+    from roost_cli.commands import by_hand
+
+    by_hand.autoscaler(host=host, port=port)
+
+
+def main() -> None:
+    """Exits 2 for input that cannot be used, and 1 for a cluster that cannot do as asked."""
+    raise_on_terminate()
+    try:
+        app(prog_name="roost")
+    except (ClusterError, InvalidInput) as error:
+        report_error(str(error))
+        sys.exit(2 if isinstance(error, InvalidInput) else 1)
+    except UnicodeEncodeError as error:
+        report_error(f"{printable(ascii(error.object))} is not {error.encoding} text")
+        sys.exit(2)
+    except OSError as error:
+        report_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(exit_status(-signal.SIGINT))

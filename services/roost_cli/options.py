@@ -1,0 +1,27 @@
+"""Amounts as the command line writes them."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+
+from roost.config.quantity import NUMBER, parse_quantity
+from roost.core.errors import InvalidInput
+from roost.core.quantities import BYTE_RESOURCES
+
+
+def number(text: str, what: str) -> Decimal:
+    if not NUMBER.fullmatch(text):
+        raise InvalidInput(f"{what} must be a finite number, not {text!r}")
+    return Decimal(text)
+
+
+def resources(pairs: Sequence[str]) -> dict[str, Decimal]:
+    found: dict[str, Decimal] = {}
+    for pair in pairs:
+        name, _, amount = pair.rpartition("=")
+        if not name:
+            raise InvalidInput(f"--resource takes NAME=AMOUNT, as in licence=1, not {pair!r}")
+        if name in found:
+            raise InvalidInput(f"--resource gives {name} twice")
+        parse = parse_quantity if name in BYTE_RESOURCES else number
+        found[name] = parse(amount, f"--resource {name}")
+    return found

@@ -1,0 +1,233 @@
+"""The process that starts a local cluster's services, restarts them, and stops them.
+
+It prints one line, `ready` or `error: ...`. Its stdin is a lifeline: when that closes, however its
+starter ended, it stops the cluster, unless the starter first wrote `DETACH`. It runs before every
+first task, so it imports little.
+"""
+
+import argparse
+import contextlib
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from roost.bus.errors import ClusterError
+from roost.bus.home import ADDRESS, CLUSTER_ID, REDIS_URL, TOKEN, Home
+from roost.bus.ids import new_id
+from roost_cli import ledger, services
+from roost_cli.redis_server import RedisServer
+from roost_cli.teardown import GRACE_S, last_words, stop_cluster
+
+READY = "ready"
+DETACH = b"detach\n"
+START_TIMEOUT_S = 60.0
+
+_START_POLL_S = 0.004
+_FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = 10.0
+# A service that ran this long starts again without the pause that its earlier deaths earned.
+_HEALTHY_S = 10.0
+_LOG_TAIL_BYTES = 8192
+
+
+class _Stop(Exception):
+    """The supervisor was told to stop, or its lifeline closed."""
+
+
+@dataclass
+class _Service:
+    role: str
+    # Also names its log.
+    name: str
+    command: list[str]
+    process: subprocess.Popen[bytes] | None = None
+    started_at: float = 0.0
+    restart_at: float = 0.0
+    pause_s: float = 0.0
+
+
+class Supervisor:
+    def __init__(self, home: Home, options: argparse.Namespace) -> None:
+        self._home = home
+        self._options = options
+        self._services: list[_Service] = []
+        # Until someone relies on the cluster, a service that dies is a failure to start.
+        self._restarting = False
+        self._signals = _signal_pipe()
+        self._watched = [self._signals, sys.stdin.fileno()]
+        self.abandoned = False
+
+    def start(self) -> None:
+        home, options = self._home, self._options
+        home.forget(ADDRESS)
+        home.store(CLUSTER_ID, new_id())
+        home.store(TOKEN, home.get(TOKEN) or os.urandom(24).hex())
+        self._start_redis()
+        host = f"--host={options.host}"
+        for replica in range(1, options.gcs_replicas + 1):
+            self._add(services.GCS, services.command(services.GCS, host), f"gcs-{replica}")
+        spec = services.stored_spec(home)
+        node = services.node_arguments(spec.types[spec.head_type]) if spec else options.raylet
+        arguments = "--head", host, *node, f"--port={options.port}"
+        head = self._add(services.RAYLET, services.command(services.RAYLET, *arguments), "head")
+        if spec:
+            self._add(services.AUTOSCALER, services.command(services.AUTOSCALER, host))
+        self._wait_until(lambda: home.stored(ADDRESS) is not None, head)
+        # Whoever was given the address must find a restarted head there too.
+        head.command[-1] = f"--port={str(home.stored(ADDRESS)).rpartition(':')[2]}"
+        self._restarting = options.throwaway
+
+    def supervise(self) -> None:
+        while True:
+            due = [service.restart_at for service in self._services if service.process is None]
+            self._step(max(min(due) - time.monotonic(), 0) if due else None)
+
+    def collect_children(self) -> None:
+        for service in self._services:
+            if service.process:
+                service.process.poll()
+
+    def _start_redis(self) -> None:
+        outside = os.environ.get(REDIS_URL.variable, "").strip()
+        if outside and not self._options.throwaway:
+            self._home.store(REDIS_URL, outside)
+            return
+        redis = RedisServer(self._home, self._options.host)
+        self._home.store(REDIS_URL, redis.url)
+        self._wait_until(redis.answers, self._add(services.REDIS, redis.command))
+
+    def _add(self, role: str, command: list[str], name: str = "") -> _Service:
+        self._services.append(service := _Service(role, name or role, command))
+        self._launch(service)
+        return service
+
+    def _launch(self, service: _Service) -> None:
+        with open(self._log_of(service), "ab") as log:
+            service.process = subprocess.Popen(
+                service.command,
+                cwd=self._home.path if service.role == services.REDIS else None,
+                env=services.environment(self._home),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        service.started_at = time.monotonic()
+        ledger.record(self._home, service.role, service.process.pid)
+
+    def _wait_until(self, condition: Callable[[], bool], service: _Service) -> None:
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while not condition():
+            if time.monotonic() > deadline:
+                raise self._failure(service, f"was not ready within {START_TIMEOUT_S:.0f} s")
+            self._step(_START_POLL_S)
+
+    def _step(self, timeout_s: float | None) -> None:
+        """Sleep until something happens, and deal with it."""
+        for source in select.select(self._watched, [], [], timeout_s)[0]:
+            data = os.read(source, 4096)
+            if source == self._signals:
+                if set(data) != {signal.SIGCHLD}:
+                    raise _Stop
+            elif data == DETACH:
+                self._watched.remove(source)
+                self._restarting = True
+            elif not data:
+                self.abandoned = True
+                raise _Stop
+        for service in self._services:
+            if service.process is None:
+                if time.monotonic() >= service.restart_at:
+                    self._restart(service)
+            elif (status := service.process.poll()) is not None:
+                ledger.forget(self._home, service.process.pid)
+                if not self._restarting:
+                    raise self._failure(service, "did not start")
+                self._schedule_restart(service, f"it ended with status {status}")
+
+    def _restart(self, service: _Service) -> None:
+        try:
+            self._launch(service)
+        except OSError as error:
+            if service.process is None:
+                service.started_at = time.monotonic()
+                self._schedule_restart(service, str(error))
+
+    def _schedule_restart(self, service: _Service, cause: str) -> None:
+        healthy = time.monotonic() - service.started_at > _HEALTHY_S
+        doubled = min(max(2 * service.pause_s, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
+        service.pause_s = _FIRST_PAUSE_S if healthy else doubled
+        service.process, service.restart_at = None, time.monotonic() + service.pause_s
+        _log(f"starting {service.name} again in {service.pause_s:g} s: {cause}")
+
+    def _failure(self, service: _Service, what: str) -> ClusterError:
+        with open(self._log_of(service), "rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
+            words = last_words(log.read().decode(errors="replace"))
+        return ClusterError(f"{service.name} {what}: {words}")
+
+    def _log_of(self, service: _Service) -> str:
+        return str(self._home.folder(services.LOGS) / f"{service.name}.log")
+
+
+def _signal_pipe() -> int:
+    """Signals arrive as bytes on a pipe, so that none can cut a start or a stop in half."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
+        signal.signal(number, lambda *_: None)
+    return reader
+
+
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):  # The starter may be gone.
+        os.write(sys.stdout.fileno(), f"{line}\n".encode(errors="replace"))
+
+
+def _log(line: str) -> None:
+    with contextlib.suppress(OSError):  # The disk may be full.
+        print(time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), line, file=sys.stderr)
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Internal: runs a local cluster's services.")
+    parser.add_argument("--throwaway", action="store_true", help="remove the home at the end")
+    parser.add_argument("--gcs-replicas", type=int, default=1)
+    parser.add_argument("--host", default=services.LOOPBACK)
+    parser.add_argument("--port", type=int, default=0, help="of the head")
+    parser.add_argument("raylet", nargs="*", help="after --, for a head with no cluster file")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options, home = _parse_arguments(), Home.current()
+    supervisor = Supervisor(home, options)
+    try:
+        with open(home.folder(services.LOGS) / "supervisor.log", "ab") as log:
+            os.dup2(log.fileno(), sys.stderr.fileno())
+        ledger.record(home, services.SUPERVISOR, os.getpid())
+        supervisor.start()
+        _say(READY)
+        supervisor.supervise()
+    except _Stop:
+        pass
+    except (ClusterError, OSError) as error:
+        _say(f"error: {error}")
+        sys.exit(1)
+    finally:
+        if supervisor.abandoned:
+            ledger.stop_with_descendants(ledger.running(home, services.SCRIPT), GRACE_S)
+        stop_cluster(home)
+        supervisor.collect_children()
+        if options.throwaway:
+            shutil.rmtree(home.path, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Stopping a home's cluster. It needs only the home, so it works whatever has died."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+
+from roost.bus.errors import ClusterError
+from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, Home
+from roost_cli import ledger, services
+from roost_cli.redis_server import DATA_FOLDER
+
+GRACE_S = 5.0
+STOP_INSTANCES_TIMEOUT_S = 60.0
+
+
+def stop_cluster(home: Home) -> None:
+    """Raises if instances may be left, and then keeps what a second try needs."""
+    processes = [p for p in ledger.running(home) if p.role in _STOPPED]
+    # Found first, as a process whose parent has ended can no longer be traced to it.
+    descendants = [child for process in processes for child in process.descendants()]
+    try:
+        # While the autoscaler runs, it would replace each instance that ends.
+        ledger.stop(ledger.running(home, services.AUTOSCALER), GRACE_S)
+        if home.spec_file.exists() or any(p.role == services.AUTOSCALER for p in processes):
+            _stop_instances(home)
+    finally:
+        for role in _STOPPED:
+            ledger.stop(ledger.running(home, role), GRACE_S)
+        ledger.stop([child for child in descendants if child.pid != os.getpid()], grace_s=0)
+        if processes or home.stored(CLUSTER_ID):
+            home.forget(ADDRESS)
+    if home.stored(CLUSTER_ID):
+        _forget_state(home)
+    home.spec_file.unlink(missing_ok=True)
+
+
+# Each needs the later ones in order to end cleanly.
+_STOPPED = (services.AUTOSCALER, services.RAYLET, services.GCS, services.REDIS)
+
+
+def _stop_instances(home: Home) -> None:
+    # Services that were started by hand may have had their cluster's id from the environment.
+    by_hand = {**os.environ, HOME_VARIABLE: str(home.path)}
+    try:
+        done = subprocess.run(
+            services.command(services.AUTOSCALER, "--stop-instances"),
+            env=services.environment(home) if home.stored(CLUSTER_ID) else by_hand,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=STOP_INSTANCES_TIMEOUT_S,
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        cause = f"they did not end within {STOP_INSTANCES_TIMEOUT_S:.0f} s"
+    else:
+        if not done.returncode:
+            return
+        cause = last_words(done.stderr)
+    raise ClusterError(f"some instances may still run, so try `roost down` again: {cause}")
+
+
+def last_words(output: str) -> str:
+    """Why a process failed, from what it wrote."""
+    lines = [line for line in output.splitlines() if line.strip()]
+    errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+    if errors:
+        return errors[-1]
+    return " / ".join(line.strip() for line in lines[-3:]) or "it gave no reason"
+
+
+def _forget_state(home: Home) -> None:
+    url, cluster_id = home.stored(REDIS_URL), home.stored(CLUSTER_ID)
+    if (home.path / DATA_FOLDER).exists():
+        shutil.rmtree(home.path / DATA_FOLDER, ignore_errors=True)
+    elif url and cluster_id:
+        from roost_cli.outside_redis import delete_keys
+
+        with contextlib.suppress(ClusterError):
+            delete_keys(url, cluster_id)
+    home.forget(REDIS_URL)
+    home.forget(CLUSTER_ID)

@@ -1,0 +1,211 @@
+"""A cluster's status, as tables for people and as JSON for machines."""
+
+import shlex
+import socket
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from roost.v1.control_plane_pb2 import GetStatusResponse as Status
+from roost.v1.status_pb2 import Node, NodeType, Waiting
+from roost_cli import services
+from roost_cli.display import (
+    Cell,
+    amount,
+    amounts,
+    bar,
+    counted,
+    duration,
+    in_order,
+    state,
+    table,
+    text,
+)
+from roost_cli.messages import to_json
+
+MAX_ROWS = 20
+LIVE_JOB_STATES = ("PENDING", "RUNNING")
+_RECENT_JOBS = 5
+_COMMAND_CHARACTERS = 60
+
+
+def status_json(status: Status) -> dict[str, Any]:
+    content = to_json(status)
+    for entry in content["services"] + content["nodes"]:
+        # Another machine's pid would name some other process here.
+        if not entry["pid"] or entry["hostname"] not in ("", socket.gethostname()):
+            del entry["pid"]
+    return content
+
+
+def status_page(status: Status, address: str, everything: bool) -> Iterator[RenderableType]:
+    """Unless asked for everything, it leaves out what has ended and cuts long lists."""
+    yield headline(status, address)
+    yield services_line(status)
+    yield from ("", node_types_table(status))
+    ended_jobs = [job for job in status.jobs if job.state not in LIVE_JOB_STATES]
+    ended_jobs.sort(key=lambda job: job.age_s)
+    if not everything:
+        ended_jobs = [job for job in ended_jobs if job.command][:_RECENT_JOBS]
+    sections: list[tuple[Any, list[Any], tuple[str, ...]]] = [
+        (nodes_table, sorted(status.nodes, key=lambda node: not node.head), ("DEAD",)),
+        (_instances_table, list(status.instances), ("RUNNING", "ENDED")),
+        (_jobs_table, [j for j in status.jobs if j.state in LIVE_JOB_STATES] + ended_jobs, ()),
+        (_actors_table, list(status.actors), ("DEAD",)),
+        (groups_table, list(status.groups), ("REMOVED",)),
+    ]
+    for layout, entries, hidden in sections:
+        if shown := [entry for entry in entries if everything or entry.state not in hidden]:
+            yield from ("", layout(shown if everything else shown[:MAX_ROWS]))
+            if not everything and len(shown) > MAX_ROWS:
+                yield text(f"and {len(shown) - MAX_ROWS:,} more: add --all to see them", "dim")
+    yield from ("", waiting_list(status.waiting if everything else status.waiting[:MAX_ROWS]))
+    if not everything and len(status.waiting) > MAX_ROWS:
+        yield text(f"and {len(status.waiting) - MAX_ROWS:,} more: see `roost why`", "dim")
+
+
+def workers(status: Status) -> Counter[str]:
+    """How many nodes of each type run beside the head."""
+    return Counter(node.type for node in status.nodes if node.state != "DEAD" and not node.head)
+
+
+def headline(status: Status, address: str) -> Text:
+    summary = f"{counted(workers(status).total(), 'worker')} (max_workers {status.max_workers:,})"
+    if status.price_per_hour:
+        summary += f", {_price(status.price_per_hour)} an hour"
+    return Text.assemble("Cluster ", text(status.cluster_name, "bold"), f" at {address}: {summary}")
+
+
+def services_line(status: Status) -> Text:
+    roles = Counter(service.role for service in status.services)
+    names = [
+        f"{role} (1 leader, {count - 1} standby)" if role == services.GCS and count > 1 else role
+        for role, count in roles.items()
+    ]
+    line = text(f"Services: {', '.join(names)}")
+    if status.max_workers and services.AUTOSCALER not in roles:
+        line.append("; no autoscaler answers", "red")
+    return line
+
+
+def node_types_table(status: Status) -> RenderableType:
+    running = workers(status)
+    heads = {node.type for node in status.nodes if node.head}
+    priced = any(node_type.HasField("price") for node_type in status.node_types)
+
+    def row(node_type: NodeType) -> list[Cell]:
+        limits = f"{node_type.min_workers:,} to {node_type.max_workers:,}"
+        counts = [f"{running[node_type.name]:,}", "suspended" if node_type.suspended else limits]
+        if node_type.name in heads and not node_type.max_workers:
+            counts = ["head", ""]
+        price = _price(node_type.price) if node_type.HasField("price") else ""
+        offers = amounts(node_type.resources) or "nothing"
+        return [node_type.name, *counts, *[price] * priced, offers]
+
+    headings = ["NODE TYPE", "WORKERS", "LIMITS", *["PER HOUR"] * priced, "EACH OFFERS"]
+    errors = [
+        text(f"Launches of {node_type.name} fail: {node_type.launch_error}", "red")
+        for node_type in status.node_types
+        if node_type.launch_error
+    ]
+    rows = map(row, status.node_types)
+    return Group(table(headings, rows, free=("NODE TYPE", "EACH OFFERS")), *errors)
+
+
+def nodes_table(nodes: Sequence[Node]) -> RenderableType:
+    rows: list[list[Cell]] = []
+    for node in nodes:
+        condition = state(node.state)
+        if node.state == "ALIVE" and node.HasField("idle_s") and not node.head:
+            condition = text(f"idle {duration(node.idle_s)}", "dim")
+        first: list[Cell] = [node.id, node.type or "(by hand)", condition]
+        for usage in list(_usage(node)) or [["", "", ""]]:
+            rows.append([*first, *usage])
+            first = ["", "", ""]
+    headings = "NODE", "TYPE", "STATE", "RESOURCE", "IN USE", ""
+    details = [text(f"{node.id}: {node.detail}", "dim") for node in nodes if node.detail]
+    return Group(table(headings, rows, free=("TYPE", "RESOURCE")), *details)
+
+
+def _usage(node: Node) -> Iterator[list[Cell]]:
+    for name in in_order(node.total) if node.state != "DEAD" else ():
+        devices = [
+            (f"{name} {device.index}", device.total, device.available)
+            for device in node.devices
+            if device.resource == name
+        ]
+        whole = [(name, node.total[name], node.available.get(name, 0))]
+        for label, total, available in devices or whole:
+            used = total - available
+            yield [label, bar(used, total), f"{amount(name, used)}/{amount(name, total)}"]
+
+
+def _instances_table(instances: Sequence[Any]) -> Table:
+    rows = ([i.id, i.type, state(i.state), duration(i.age_s), i.detail] for i in instances)
+    return table(("INSTANCE", "TYPE", "STATE", "AGE", ""), rows, free=("TYPE", ""))
+
+
+def _jobs_table(jobs: Sequence[Any]) -> Table:
+    def row(job: Any) -> list[Cell]:
+        command = shlex.join(job.command) or "(a driver)"
+        if len(command) > _COMMAND_CHARACTERS:
+            command = command[:_COMMAND_CHARACTERS] + "..."
+        condition = state(job.state)
+        if job.state == "FAILED" and job.HasField("exit_code"):
+            condition.append(f" ({job.exit_code})")
+        return [job.id, job.name, condition, duration(job.age_s), command]
+
+    return table(("JOB", "NAME", "STATE", "AGE", "COMMAND"), map(row, jobs), ("NAME", "COMMAND"))
+
+
+def _actors_table(actors: Sequence[Any]) -> Table:
+    rows = ([a.id, a.class_name, a.name, state(a.state), a.node_id] for a in actors)
+    return table(("ACTOR", "CLASS", "NAME", "STATE", "NODE"), rows, free=("CLASS", "NAME"))
+
+
+def groups_table(groups: Sequence[Any]) -> Table:
+    def row(group: Any) -> list[Cell]:
+        nodes = [bundle.node_id for bundle in group.bundles if bundle.node_id]
+        placed = f"{len(nodes):,} of {len(group.bundles):,}"
+        if nodes:
+            placed += f", on {counted(len(set(nodes)), 'node')}"
+        return [group.id, group.name, state(group.state), group.strategy, placed]
+
+    headings = "GROUP", "NAME", "STATE", "STRATEGY", "BUNDLES PLACED"
+    return table(headings, map(row, groups), free=("NAME", "BUNDLES PLACED"))
+
+
+def waiting_list(entries: Sequence[Waiting]) -> RenderableType:
+    if not entries:
+        return text("Nothing is waiting.")
+    parts: list[RenderableType] = []
+    for entry in entries:
+        parts += ["", _waiting_entry(entry)]
+    return Group(*parts[1:])
+
+
+def _waiting_entry(entry: Waiting) -> RenderableType:
+    many = entry.count > 1
+    subject = f"{counted(entry.count, entry.kind) if many else entry.kind} {entry.name}".strip()
+    lines = Table.grid(padding=(0, 1))
+    lines.add_column(style="dim", no_wrap=True)
+    lines.add_column(overflow="fold")
+    lines.add_row("  why:", text(entry.detail))
+    if entry.fix:
+        lines.add_row("  fix:", text(entry.fix))
+    title = Text.assemble(
+        state(entry.reason, entry.outlook),
+        text(f" ({entry.outlook}): "),
+        text(subject, "bold"),
+        text(f", for {duration(entry.waiting_s)}"),
+        text(f"  {entry.id}", "dim"),
+    )
+    return Group(title, lines)
+
+
+def _price(per_hour: float) -> str:
+    return f"${per_hour:,.2f}" if round(per_hour, 2) == per_hour else f"${per_hour:,.3f}"
