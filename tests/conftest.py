@@ -1,0 +1,55 @@
+"""Fixtures for tests on real processes. Each fails at teardown if a process is left."""
+
+import contextlib
+import os
+
+import pytest
+
+from tests.support.redis import running_redis
+from tests.support.sandbox import Cluster, Sandbox
+
+
+def pytest_configure():
+    # No test may reach the cluster of whoever runs it.
+    for name in [name for name in os.environ if name.startswith("ROOST_")]:
+        del os.environ[name]
+
+
+def _cluster_starter():
+    with contextlib.ExitStack() as stack:
+
+        def start(file, *options, env=None):
+            """`file` is a cluster file's text, or a dict. `options` go to `roost up`."""
+            cluster = Cluster()
+            stack.callback(cluster.close)
+            # pytest shows this only when the test has failed.
+            stack.callback(lambda: print(cluster.logs()))
+            cluster.up(file, *options, env=env)
+            return cluster
+
+        yield start
+
+
+@pytest.fixture
+def start_cluster():
+    """Starts clusters that end with the test."""
+    yield from _cluster_starter()
+
+
+@pytest.fixture(scope="module")
+def start_module_cluster():
+    """The same, for a fixture whose cluster a module's tests share."""
+    yield from _cluster_starter()
+
+
+@pytest.fixture
+def sandbox():
+    """An empty home, with no cluster in it."""
+    with contextlib.closing(Sandbox()) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def redis_url():
+    with running_redis() as url:
+        yield url

@@ -1,0 +1,33 @@
+"""A Redis of the test's own, as a user with ROOST_REDIS_URL has."""
+
+import contextlib
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+from roost.bus.home import Home
+from roost_cli.redis_server import RedisServer
+from tests.support.waiting import wait_until
+
+
+@contextlib.contextmanager
+def running_redis(*settings):
+    """Gives its URL. Settings are as on its command line: "--appendfsync", "no"."""
+    with tempfile.TemporaryDirectory(prefix="rt-redis-") as folder:
+        server = RedisServer(Home(Path(folder)), "127.0.0.1")
+        command = [*server.command, *settings]
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
+            try:
+                wait_until(server.answers, interval_s=0.01)
+                yield server.url
+            finally:
+                process.kill()
+
+
+@contextlib.contextmanager
+def taken_port():
+    """A loopback port that is bound, and where nothing answers."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]

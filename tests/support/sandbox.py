@@ -1,0 +1,122 @@
+"""A private home, temporary folder and environment, and the processes started in them."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support.waiting import wait_until
+
+ROOST = (sys.executable, "-m", "roost_cli")
+# Every descendant inherits it, whatever home or session it moves to.
+_MARK = "TEST_SANDBOX"
+_DISPLAY_SETTINGS = ("FORCE_COLOR", "TTY_COMPATIBLE", "GITHUB_ACTIONS", "COLUMNS")
+
+
+class Sandbox:
+    def __init__(self):
+        # Not under pytest's tmp_path, which is too long for the path of a unix socket.
+        self.folder = Path(tempfile.mkdtemp(prefix="rt-"))
+        self.home = self.folder / "home"
+        self.temporary = self.folder / "tmp"
+        self.temporary.mkdir()
+        self.env = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("ROOST_") and name not in _DISPLAY_SETTINGS
+        }
+        self.env |= {"ROOST_HOME": str(self.home), "TMPDIR": str(self.temporary)}
+        self.env[_MARK] = self.folder.name
+        self._spawned = []
+
+    def write(self, name, content):
+        """Write text, or a dict as JSON, and return the path."""
+        path = self.folder / name
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return path
+
+    def run(self, *command, env=None, timeout=90, **options):
+        """Run to the end. `env` is added to the sandbox's own."""
+        options = {"cwd": self.folder, "text": True, "capture_output": True} | options
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        environment = self.env | (env or {})
+        return subprocess.run(list(map(str, command)), env=environment, timeout=timeout, **options)
+
+    def spawn(self, *command, env=None, **options):
+        """Start in a session of its own, with pipes for its output."""
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        options = {"cwd": self.folder, "text": True, "start_new_session": True} | pipes | options
+        process = subprocess.Popen(list(map(str, command)), env=self.env | (env or {}), **options)
+        self._spawned.append(process)
+        return process
+
+    def roost(self, *arguments, **options):
+        return self.run(*ROOST, *arguments, **options)
+
+    def spawn_roost(self, *arguments, **options):
+        return self.spawn(*ROOST, *arguments, **options)
+
+    def json(self, command, *arguments, **options):
+        """The parsed output of a command that must succeed."""
+        done = self.roost(command, "--json", *arguments, **options)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def status(self):
+        return self.json("status")
+
+    def processes(self):
+        """Every live process that was started from here."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_MARK) == self.folder.name:
+                    found.append(process)
+        return found
+
+    def close(self):
+        """Stop the cluster as a user would, and fail if that leaves any process."""
+        try:
+            for process in self._spawned:
+                process.terminate()
+            if self.processes():
+                self.roost("down")
+            with contextlib.suppress(AssertionError):
+                wait_until(lambda: not self.processes(), timeout_s=15)
+        finally:
+            left = []
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    left.append(" ".join(process.cmdline()))
+                    process.kill()
+            for process in self._spawned:
+                with process:
+                    process.kill()
+            shutil.rmtree(self.folder, ignore_errors=True)
+        assert not left, f"left running: {left}"
+
+
+class Cluster(Sandbox):
+    """A sandbox whose home holds a cluster from `roost up`."""
+
+    def up(self, file, *options, env=None):
+        self.env |= env or {}
+        self.file = self.write("cluster.yaml", file)
+        self.address = self.json("up", self.file, *options)["address"]
+        self.token = (self.home / "token").read_text()
+
+    def logs(self):
+        """The end of each service's log, for a failure's report."""
+        files = sorted((self.home / "logs").glob("*"))
+        return "\n".join(
+            f"--- {file.name}\n{file.read_text(errors='replace')[-2000:]}"
+            for file in files
+            if file.is_file()
+        )
