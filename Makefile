@@ -1,0 +1,54 @@
+# Each target sets up all that it needs. `make PYTHON=python3.12 ...` picks the interpreter.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: help demo test lint protos lock redis
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s%s\n", $$1, $$2 }' Makefile
+
+demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
+	@$(BIN)/roost demo
+
+test: $(VENV)/.dev redis ## Run the tests; ARGS="-k up" goes to pytest
+	$(BIN)/python -m compileall -q shared services
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev ## Check style, types, imports, protos and generated code
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+	sh scripts/check-breaking.sh
+	$(BIN)/python scripts/generate.py --check
+
+protos: $(VENV)/.dev ## Generate Python code from protos/
+	$(BIN)/python scripts/generate.py
+
+lock: $(VENV)/.dev ## Pin the dependencies in pyproject.toml; ARGS=--upgrade moves the pins
+	$(LOCK) $(ARGS) pyproject.toml -o requirements.lock
+	$(LOCK) $(ARGS) pyproject.toml --extra dev -c requirements.lock -o requirements-dev.lock
+
+redis: $(VENV)/.roost
+	@sh scripts/install-redis.sh
+
+$(BIN)/pip:
+	@$(PYTHON) scripts/make_venv.py $(VENV)
+
+$(VENV)/.roost: requirements.lock pyproject.toml | $(BIN)/pip
+	@echo "Installing Roost into $(VENV)"
+	@$(PIP) -r requirements.lock -e .
+	@$(BIN)/python -m compileall -q shared services
+	@touch $@
+
+$(VENV)/.dev: requirements-dev.lock $(VENV)/.roost
+	@echo "Installing the development tools into $(VENV)"
+	@$(PIP) -r requirements-dev.lock
+	@touch $@
