@@ -16,6 +16,8 @@ MAX_BYTES = 2 * 2**20
 MAX_DEPTH = 64
 # An alias counts as all the values that it stands for.
 MAX_VALUES = 200_000
+# Long text counts as several, or its aliases could expand to gigabytes.
+_CHARACTERS_A_VALUE = 100
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _YAML_TAGS = "tag:yaml.org,2002:"
@@ -35,16 +37,22 @@ def parse_documents(content: bytes, source: str) -> list[Value]:
             cause = "this is not valid YAML: it has a tab where spaces are needed"
         elif error.context_mark and error.context_mark.line != error.problem_mark.line:
             cause += f", {error.context} that starts on line {error.context_mark.line + 1}"
+        # Text pasted from a web page has these, and they cannot be seen.
+        if (at := text.find("\N{NO-BREAK SPACE}")) >= 0:
+            cause += f" (line {_line_at(text, at)} has a no-break space: retype it)"
         raise Unreadable(source, error.problem_mark.line + 1, cause) from None
     except ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
         cause = f"YAML does not allow the character U+{error.character:04X}"
-        raise Unreadable(source, line, cause) from None
+        raise Unreadable(source, _line_at(text, error.position), cause) from None
     except (AssertionError, OverflowError, ValueError) as error:
         # The library's own checks, of a %YAML directive or an escape such as \UFFFFFFFF.
         if isinstance(error, Unreadable):
             raise
         raise Unreadable(source, None, f"this is not valid YAML: {error}") from None
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def _decode(content: bytes, source: str) -> str:
@@ -91,7 +99,7 @@ class _Builder:
             tag = event.tag.replace(_YAML_TAGS, "!!")
             raise value.error(f"{tag} is a YAML tag, which Roost does not read: put it in quotes")
         values_before, deepest_before, self._deepest = self._values, self._deepest, depth
-        self._admit(value, 1, depth)
+        self._admit(value, 1 + len(getattr(event, "value", "")) // _CHARACTERS_A_VALUE, depth)
         if isinstance(event, events.MappingStartEvent):
             value = replace(value, content=self._mapping(depth + 1))
         elif isinstance(event, events.SequenceStartEvent):
@@ -103,6 +111,7 @@ class _Builder:
         elif event.value not in _NULLS:
             value = replace(value, content=event.value)
         if event.anchor:
+            value = replace(value, anchored=True)
             size = self._values - values_before
             self._anchors[event.anchor] = _Anchored(value, size, self._deepest - depth)
         self._deepest = max(self._deepest, deepest_before)

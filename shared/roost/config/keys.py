@@ -29,5 +29,11 @@ def unused_keys(
                 yield warning(value, f"{value.name} has no effect", without_effect[key])
         elif meant := closest(key, known):
             yield warning(value, f"{value.name} is not a known key", f"Rename it to {meant}.")
-        elif not key.startswith(("x-", ".")):
+        # A key may be there only to hold anchors for use below.
+        elif not _holds_anchor(value):
             yield warning(value, f"{value.name} is not a known key", "Remove it.")
+
+
+def _holds_anchor(value: Value) -> bool:
+    inner = value.content.values() if isinstance(value.content, dict) else ()
+    return value.anchored or any(entry.anchored for entry in inner)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 
 from roost.config.findings import Finding
@@ -63,7 +64,7 @@ def read(document: Value) -> tuple[ClusterSpec, list[Finding]]:
 def _cluster(document: Value) -> ClusterSpec:
     declared = document["available_node_types"]
     if not (types := declared.entries()):
-        near = closest("available_node_types", document.entries().keys() - {declared.path})
+        near = closest(declared.path, document.entries().keys() - set(_CLUSTER_KEYS))
         if near:
             raise document[near].error(f"{near} is not a known key: write available_node_types")
         raise declared.error("available_node_types must list the node types, the head's included")
@@ -116,7 +117,9 @@ def _node_type(name: str, entry: Value, default_max: int) -> NodeType:
             f"{default_max} when left out (0 for the head's type, else the cluster's max_workers)"
         )
     resources, labels = _resources(entry["resources"]), _labels(entry["labels"])
-    with (minimum if min_workers else entry["hosts"]).blamed():
+    hosts = entry["hosts"].count(1, MAX_WORKERS)
+    # The type's own checks: that it has a host, and then that its minimum fits its maximum.
+    with (minimum if hosts else entry["hosts"]).blamed():
         return NodeType(
             name=name,
             resources=resources,
@@ -124,7 +127,7 @@ def _node_type(name: str, entry: Value, default_max: int) -> NodeType:
             min_workers=min_workers,
             max_workers=maximum.count(default_max, MAX_WORKERS),
             initial_workers=min_workers,
-            hosts=entry["hosts"].count(1, MAX_WORKERS),
+            hosts=hosts,
             suspended=entry["suspend"].flag(),
             price_micros=_scaled(entry["price"], MICROS),
             idle_timeout_ms=_scaled(entry["idle_timeout_s"], 1000),
@@ -135,6 +138,11 @@ def _node_type(name: str, entry: Value, default_max: int) -> NodeType:
 def _resources(section: Value) -> dict[str, int]:
     amounts: dict[str, int] = {}
     for name, value in section.entries().items():
+        # In {braces}, YAML reads each of these slips as a key with no value.
+        if not value.given and name.isdigit():
+            raise value.error(f"{section.name} has a decimal comma before {name}: write a point")
+        if not value.given and re.search(r":[0-9.]+[A-Za-z]{0,2}$", name):
+            raise value.error(f"{value.name} has no amount: put a space after the colon")
         if value.given:
             number = value.quantity() if name in BYTE_RESOURCES else value.number()
             with value.blamed():
@@ -177,23 +185,31 @@ def _warnings(document: Value, spec: ClusterSpec) -> Iterator[Finding]:
             yield warning(value, f"{value.name} is not a known key", f"Rename it to {meant}.")
     for name, entry in document["available_node_types"].entries().items():
         yield from unused_keys(entry, _TYPE_KEYS, _TYPE_KEYS_WITHOUT_EFFECT)
-        yield from _resource_warnings(entry["resources"], spec.types[name], name == spec.head_type)
+        yield from _resource_warnings(entry, spec.types[name], name == spec.head_type)
         yield from _cap_warnings(entry, spec.types[name], spec, document["max_workers"].given)
 
 
-def _resource_warnings(section: Value, node_type: NodeType, head: bool) -> Iterator[Finding]:
-    written = {name: value for name, value in section.entries().items() if value.given}
-    if not node_type.resources and not (head and written):
+def _resource_warnings(entry: Value, node_type: NodeType, head: bool) -> Iterator[Finding]:
+    section, instance_type = entry["resources"], entry["node_config"]["InstanceType"]
+    if instance_type.given and not section[CPU].given:
+        yield warning(
+            section,
+            f"node type {node_type.name} offers no CPU, as Roost does not look up InstanceType",
+            "List the machine's CPU, GPU and memory under resources.",
+        )
+    elif not node_type.resources and not (head and section.entries()):
         yield warning(
             section,
             f"node type {node_type.name} offers no resources",
             "List them under resources, as in {CPU: 4}"
             + (", or write {CPU: 0} for a head that runs no work." if head else "."),
         )
-    for name, value in written.items():
+    for name, value in section.entries().items():
         plain = name.lower().removeprefix("num_").removeprefix("nvidia.com/").removesuffix("s")
         meant = closest(plain, (CPU, GPU, MEMORY), cutoff=1)
-        if meant and meant != name:
+        if not value.given:
+            yield warning(value, f"{value.name} has no amount", "Give it one, or remove it.")
+        elif meant and meant != name:
             message = f"{value.name} is a custom resource, not {meant}"
             yield warning(value, message, f"Rename it to {meant}.")
         elif name in BYTE_RESOURCES and 0 < value.quantity() < _LEAST_LIKELY_BYTES:

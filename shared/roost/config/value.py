@@ -31,6 +31,7 @@ class Value:
     line: int
     content: "str | list[Value] | dict[str, Value] | None"
     quoted: bool = False
+    anchored: bool = False
     # The keys that lead here.
     path: str = ""
 

@@ -1,0 +1,136 @@
+"""However a file was saved it reads the same, and a runaway one is refused."""
+
+import codecs
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from roost.config.documents import MAX_BYTES, MAX_DEPTH, parse_documents
+from roost.config.findings import Unreadable
+from roost.config.reader import read_cluster, read_cluster_file
+
+CLEAN = """\
+cluster_name: café 🐦
+max_workers: 1000
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}
+  small:
+    resources: {CPU: 4, GPU: 0.5}
+    max_workers: 3
+    suspend: true
+  large:
+    resources: {CPU: 4, GPU: 0.5}
+    max_workers: 5
+"""
+AS_DATA = {
+    "cluster_name": "café 🐦",
+    "max_workers": 1000,
+    "head_node_type": "head",
+    "available_node_types": {
+        "head": {"resources": {"CPU": 0}},
+        "small": {"resources": {"CPU": 4, "GPU": 0.5}, "max_workers": 3, "suspend": True},
+        "large": {"resources": {"CPU": 4, "GPU": 0.5}, "max_workers": 5},
+    },
+}
+MERGED = CLEAN.replace("  small:\n", "  small: &small\n").partition("  large:")[0] + (
+    "  large:\n    max_workers: 5\n    <<: [{suspend: false}, *small]\n"
+)
+SAVED = {
+    "bom": codecs.BOM_UTF8 + CLEAN.encode(),
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "utf-16-le": codecs.BOM_UTF16_LE + CLEAN.replace("\n", "\r\n").encode("utf-16-le"),
+    "utf-16-be": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+    "json": json.dumps(AS_DATA).encode(),
+    "json-tabs": json.dumps(AS_DATA, indent="\t").encode(),
+    "json-compact": json.dumps(AS_DATA, separators=(",", ":")).encode(),
+    "quoted": CLEAN.replace("4", '"4"').replace("0.5", "'0.5'").replace("true", '"true"').encode(),
+    "yaml-1.1": CLEAN.replace("true", "Yes").replace("1000", "1_000").encode(),
+    "whole-floats": CLEAN.replace("3\n", "3.0\n").replace("1000", "1e3").encode(),
+    "empty": (CLEAN + "    labels:\n    price: ~\n    hosts: ''\nprovider: null\n").encode(),
+    "markers": f"---\n{CLEAN}...\n---\n# nothing\n".encode(),
+    "merge-keys": MERGED.encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_reads_as_the_clean_file_does(form):
+    clean = read_cluster(CLEAN.encode(), "c.yaml")
+    assert (clean.spec.name, clean.findings) == ("café 🐦", [])
+    assert read_cluster(SAVED[form], "c.yaml") == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "cause"),
+    [
+        (b"a: 1\nb: [1, 2\nc: 3\n", 3, "not valid YAML.*starts on line 2"),
+        (b"a:\n\tb: 1\n", 2, "a tab"),
+        ("a:\u00a01\nb: 2\n".encode(), 2, "line 1 has a no-break space"),
+        (b"a: 1\nb: 2\na: 3\n", 3, "key a is given twice: also on line 1"),
+        (b'{"a": 1,\n "a": 2}', 2, "given twice"),
+        (b"a: 1\nb: *missing\n", 2, "&missing"),
+        (b"a: &loop\n  b: *loop\n", 2, "&loop"),
+        (b"a:\n  <<: 3\n", 2, "merges a mapping"),
+        (b"a: 1\n[1]: 2\n", 2, "a key must be"),
+        (b"a: 1\nb: !!python/name:os.system\n", 2, "YAML tag"),
+        (b"a: 1\nb: caf\xe9\n", 2, "not UTF-8"),
+        (b"a: 1\nb: \x00\n", 2, r"U\+0000"),
+        (b"available_node_types: {head: }\n---\na: 1\n", 3, "second document"),
+        (b"- a\n- b\n", 1, "the file must be a mapping"),
+        (b"# nothing\n", None, "empty"),
+        (b"apiVersion: ray.io/v1\nkind: RayCluster\n", 1, "Kubernetes manifest"),
+        (b"podTypes: {}\n", 1, "Helm values"),
+        (b"head_node: {InstanceType: m5.large}\n", 1, r"before Ray 2\.0"),
+    ],
+)
+def test_refuses_with_the_line_and_the_cause(content, line, cause):
+    with pytest.raises(Unreadable, match=cause) as refusal:
+        read_cluster(content, "c.yaml")
+    assert str(refusal.value).startswith(f"c.yaml:{line}: " if line else "c.yaml: ")
+
+
+def test_a_missing_file_and_a_folder_are_named(tmp_path):
+    with pytest.raises(Unreadable, match=r"gone\.yaml: .*No such file"):
+        read_cluster_file(tmp_path / "gone.yaml")
+    with pytest.raises(Unreadable, match="is a folder"):
+        read_cluster_file(tmp_path)
+
+
+def aliases(levels, wrap):
+    lines = [f"a{n}: &a{n} {wrap(f'*a{n - 1}')}" for n in range(1, levels)]
+    return "\n".join(["a0: &a0 x", *lines]).encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "limit"),
+    [
+        pytest.param(b"#" * (MAX_BYTES + 1), "2 MiB", id="size"),
+        pytest.param(b"[" * 100_000, "nested deeper", id="depth"),
+        pytest.param(aliases(100, lambda a: f"[{a}]"), "nested deeper", id="depth by alias"),
+        pytest.param(aliases(20, lambda a: f"[{', '.join([a] * 9)}]"), "200,000", id="expansion"),
+        pytest.param(
+            b"a: &a " + b"x" * 100_000 + b"\nb: [" + b"*a, " * 1000 + b"]", "200,000", id="text"
+        ),
+    ],
+)
+def test_limits(content, limit):
+    with pytest.raises(Unreadable, match=limit):
+        parse_documents(content, "c.yaml")
+
+
+def test_nesting_up_to_the_limit_is_read():
+    content = "[" * MAX_DEPTH + "]" * MAX_DEPTH
+    assert parse_documents(content.encode(), "c.yaml")[0].plain() == json.loads(content)
+
+
+@given(st.integers(0, len(CLEAN)), st.integers(0, 8), st.text(" \n\t:-,[]{}&*!%#'\"\\<?|>019e.U"))
+def test_any_edit_is_read_or_refused_by_name(at, length, insert):
+    try:
+        reading = read_cluster((CLEAN[:at] + insert + CLEAN[at + length :]).encode(), "c.yaml")
+    except Unreadable as refusal:
+        assert str(refusal).startswith("c.yaml:")
+    else:
+        assert reading.spec.from_proto(reading.spec.to_proto()) == reading.spec
