@@ -4,6 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
@@ -26,10 +27,13 @@ lint: $(VENV)/.dev ## Check style, types, imports, protos and generated code
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
-	sh scripts/check-breaking.sh
+	$(BIN)/buf breaking --against $(BASELINE)
 	$(BIN)/python scripts/generate.py --check
 
-protos: $(VENV)/.dev ## Generate Python code from protos/
+# The baseline moves only by compatible steps. For a break that you mean, delete it first.
+protos: $(VENV)/.dev ## Generate Python code from protos/, and move their baseline forward
+	[ ! -f $(BASELINE) ] || $(BIN)/buf breaking --against $(BASELINE)
+	$(BIN)/buf build --exclude-source-info -o $(BASELINE)
 	$(BIN)/python scripts/generate.py
 
 lock: $(VENV)/.dev ## Pin the dependencies in pyproject.toml; ARGS=--upgrade moves the pins

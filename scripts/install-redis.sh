@@ -29,8 +29,8 @@ from_the_extra() {
 
 found && exit
 mkdir -p .tools/bin
+echo "Installing Redis"
 for way in from_debian from_conda_forge from_the_extra; do
-    echo "Installing Redis $way" | tr _ ' '
     $way >>.tools/redis.log 2>&1 && found && exit
 done
 echo "Could not install Redis (see .tools/redis.log). Put redis-server on PATH." >&2
