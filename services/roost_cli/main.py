@@ -3,6 +3,7 @@
 Each command imports its own code only when it is run, which keeps all of them quick to start.
 """
 
+import io
 import signal
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from roost import __version__
 from roost.bus.errors import ClusterError
 from roost.core.errors import InvalidInput
 from roost_cli.messages import printable, report_error
@@ -18,17 +20,13 @@ from roost_cli.services import LOOPBACK
 from roost_cli.signals import exit_status, raise_on_terminate
 
 MAX_GCS_REPLICAS = 9
-_INT32 = 2**31 - 1
 
-_START = "Start here"
-_CLUSTERS = "Clusters"
-_JOBS = "Jobs"
-_SERVICES = "One service, in the foreground"
 # Whatever follows the first word that is not an option belongs to the user's program.
 _REST_IS_THEIRS = {"allow_interspersed_args": False}
 
 app = typer.Typer(
     add_completion=False,
+    rich_markup_mode=None,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -50,9 +48,7 @@ def _cluster_option(help: str) -> object:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"roost {version('roost')}")
+        print(f"roost {__version__}")
         raise typer.Exit
 
 
@@ -65,7 +61,7 @@ def roost(
     """A cluster for Python: work that can run, runs; work that cannot says why."""
 
 
-@app.command(rich_help_panel=_START)
+@app.command()
 def demo(json: Json = False) -> None:
     """Take a short tour on a throw-away cluster."""
     from roost_cli.commands import demo
@@ -73,11 +69,11 @@ def demo(json: Json = False) -> None:
     demo.tour(json=json)
 
 
-@app.command(rich_help_panel=_START, context_settings=_REST_IS_THEIRS)
+@app.command(context_settings=_REST_IS_THEIRS)
 def run(
     script: Annotated[str, Argument(metavar="SCRIPT", help="A Python script.")],
     arguments: Annotated[
-        list[str] | None, Argument(metavar="[ARG]...", help="Passed to it as they are.")
+        list[str] | None, Argument(metavar="ARG", help="Passed to it as they are.")
     ] = None,
     file: Annotated[
         Path | None, _cluster_option("Use a throw-away local cluster with these node types.")
@@ -92,7 +88,7 @@ def run(
     raise typer.Exit(run.run(script, arguments or [], file=file, as_ray=as_ray))
 
 
-@app.command(rich_help_panel=_CLUSTERS)
+@app.command()
 def up(
     file: File,
     local: Local = False,
@@ -109,7 +105,7 @@ def up(
     cluster.up(file, rehearse=local, gcs_replicas=gcs_replicas, host=host, port=port, json=json)
 
 
-@app.command(rich_help_panel=_CLUSTERS)
+@app.command()
 def down(json: Json = False) -> None:
     """Stop the cluster and every instance that it launched."""
     from roost_cli.commands import cluster
@@ -117,15 +113,15 @@ def down(json: Json = False) -> None:
     cluster.down(json=json)
 
 
-@app.command(rich_help_panel=_CLUSTERS)
+@app.command()
 def apply(file: File, json: Json = False) -> None:
-    """Change the running cluster's node types, limits and suspension."""
+    """Change the running cluster's node types and limits."""
     from roost_cli.commands import cluster
 
     cluster.apply(file, json=json)
 
 
-@app.command(rich_help_panel=_CLUSTERS)
+@app.command()
 def status(
     everything: Annotated[
         bool, Option("--all", help="Include what has ended, and cut no list short.")
@@ -138,11 +134,11 @@ def status(
     state.status(everything=everything, json=json)
 
 
-@app.command(rich_help_panel=_CLUSTERS)
+@app.command()
 def why(
     id: Annotated[
         str,
-        Argument(metavar="[ID]", help="An id, the start of one, or a name.", show_default=False),
+        Argument(metavar="ID", help="An id, the start of one, or a name.", show_default=False),
     ] = "",
     json: Json = False,
 ) -> None:
@@ -152,10 +148,10 @@ def why(
     state.why(id, json=json)
 
 
-@app.command(rich_help_panel=_JOBS, context_settings=_REST_IS_THEIRS)
+@app.command(context_settings=_REST_IS_THEIRS)
 def submit(
     command: Annotated[
-        list[str], Argument(metavar="-- COMMAND...", help="Run as it is, with no shell.")
+        list[str], Argument(metavar="COMMAND", help="Put it after --. No shell reads it.")
     ],
     cpu: Annotated[str | None, Option(metavar="N", help="CPUs; may be a fraction.")] = None,
     gpu: Annotated[str | None, Option(metavar="N", help="Whole GPUs, or a share of one.")] = None,
@@ -167,13 +163,14 @@ def submit(
         str,
         Option("--name", metavar="NAME", help="Works wherever its id does.", show_default=False),
     ] = "",
-    priority: Annotated[
-        int, Option(min=-_INT32, max=_INT32, metavar="N", help="Higher goes first.")
-    ] = 0,
+    priority: Annotated[int, Option(metavar="N", help="Higher goes first.")] = 0,
     detach: Annotated[bool, Option("--detach", help="Print the job's id and return.")] = False,
     json: Json = False,
 ) -> None:
-    """Run a command as a job, stream its output, and exit with its status."""
+    """Run any command as a job.
+
+    It says why the job waits, streams its output, and exits with its status. Ctrl-C cancels it.
+    """
     from roost_cli.commands import jobs
 
     shape = jobs.job_shape(cpu, gpu, memory, resource or [])
@@ -182,7 +179,7 @@ def submit(
     )
 
 
-@app.command(rich_help_panel=_JOBS)
+@app.command()
 def logs(
     id: JobId,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
@@ -194,7 +191,7 @@ def logs(
     jobs.logs(id, follow=follow, json=json)
 
 
-@app.command(rich_help_panel=_JOBS)
+@app.command()
 def cancel(id: JobId, json: Json = False) -> None:
     """End a job and all that it owns."""
     from roost_cli.commands import jobs
@@ -202,7 +199,7 @@ def cancel(id: JobId, json: Json = False) -> None:
     jobs.cancel(id, json=json)
 
 
-@app.command(rich_help_panel=_SERVICES)
+@app.command()
 def gcs(
     file: Annotated[Path | None, _cluster_option("The node types of a new cluster.")] = None,
     local: Local = False,
@@ -218,7 +215,7 @@ def gcs(
     by_hand.gcs(file, local, host=host, port=port)
 
 
-@app.command(rich_help_panel=_SERVICES)
+@app.command()
 def raylet(
     address: Annotated[
         str | None, Option(metavar="HEAD", help="Join the cluster whose head is at HOST:PORT.")
@@ -250,7 +247,7 @@ def raylet(
     by_hand.raylet(file, node_type, head, memory, no_detect=no_detect, **offer, **place)
 
 
-@app.command(rich_help_panel=_SERVICES)
+@app.command()
 def autoscaler(host: Host = LOOPBACK, port: Port = 0) -> None:
     """Run the autoscaler, which launches and ends nodes.
 
@@ -264,6 +261,8 @@ def autoscaler(host: Host = LOOPBACK, port: Port = 0) -> None:
 def main() -> None:
     """Exits 2 for input that cannot be used, and 1 for a cluster that cannot do as asked."""
     raise_on_terminate()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="roost")
     except (ClusterError, InvalidInput) as error:

@@ -81,7 +81,7 @@ def wait_for_workers(
             for node_type in short:
                 if node_type.launch_error:
                     raise WorkersFailed(
-                        f"the {node_type.name} workers did not start: {node_type.launch_error}"
+                        f"the {node_type.name} nodes did not start: {node_type.launch_error}"
                     )
             if any(instance.state == "LAUNCHING" for instance in status.instances):
                 last_sign_of_life = time.monotonic()

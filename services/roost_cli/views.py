@@ -33,8 +33,8 @@ _RECENT_JOBS = 5
 _COMMAND_CHARACTERS = 60
 
 
-def status_json(status: Status) -> dict[str, Any]:
-    content = to_json(status)
+def status_json(status: Status, address: str) -> dict[str, Any]:
+    content: dict[str, Any] = {"address": address} | to_json(status)
     for entry in content["services"] + content["nodes"]:
         # Another machine's pid would name some other process here.
         if not entry["pid"] or entry["hostname"] not in ("", socket.gethostname()):

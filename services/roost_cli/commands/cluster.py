@@ -38,9 +38,8 @@ def up(file: Path, *, rehearse: bool, gcs_replicas: int, host: str, port: int, j
     if (named := home.get(ADDRESS)) != client.address:
         warn(f"{ADDRESS.variable} is set, so commands go to {named} until you unset it")
     if json:
-        findings = [asdict(finding) for finding in reading.findings]
-        place = {"address": client.address, "home": str(home.path), "findings": findings}
-        print_json(place | views.status_json(status))
+        extras = {"home": str(home.path), "findings": list(map(asdict, reading.findings))}
+        print_json(views.status_json(status, client.address) | extras)
         return
     show(views.headline(status, client.address), "", views.node_types_table(status), "")
     show("It is ready. Next: `roost run SCRIPT`, `roost status`, and `roost down` to stop it.")
@@ -69,7 +68,8 @@ def apply(file: Path, *, json: bool) -> None:
     client.apply(reading.spec.to_proto())
     status = client.status()
     if json:
-        print_json({"findings": list(map(asdict, reading.findings))} | views.status_json(status))
+        extras = {"findings": list(map(asdict, reading.findings))}
+        print_json(views.status_json(status, client.address) | extras)
     else:
         show(text(f"Applied {file}."), views.headline(status, client.address))
         show("", views.node_types_table(status))

@@ -8,9 +8,11 @@ from typing import Any
 
 from rich.console import RenderableType
 
+import roost
 from roost.bus.errors import ClusterError
 from roost.config.reader import read_cluster
 from roost.core.spec import ClusterSpec
+from roost.util import placement_group, remove_placement_group
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli import local, progress, services, views
 from roost_cli.client import Client
@@ -77,8 +79,6 @@ def tour(*, json: bool) -> None:
     steps = (_scale_up, _group, _shares, _impossible, _scale_down)
     seen = []
     with local.throwaway(spec) as cluster:
-        import roost
-
         with progress.spinner("Starting a throw-away cluster"):
             cluster.wait_until_ready()
         # From here on this process is a driver like any other, of this cluster alone.
@@ -91,7 +91,8 @@ def tour(*, json: bool) -> None:
         try:
             for number, step in enumerate(steps, 1):
                 stage.begin(f"{number}. {step.__doc__}")
-                seen.append({"title": step.__doc__, "status": views.status_json(step(stage))})
+                status = views.status_json(step(stage), stage.client.address)
+                seen.append({"title": step.__doc__, "status": status})
         finally:
             roost.shutdown()
     show("", "The cluster is gone. For one of your own, see `roost up --help`.", stderr=json)
@@ -110,12 +111,12 @@ def _introduce(stage: _Stage, stderr: bool) -> None:
 
 def _scale_up(stage: _Stage) -> Status:
     """A head with no CPU scales up"""
-    import roost
 
-    @roost.remote(num_cpus=1)
-    def work() -> str:
+    def where() -> str:
         time.sleep(2)
         return str(roost.get_runtime_context().get_node_id())
+
+    work = roost.remote(num_cpus=1, name="work")(where)
 
     stage.say(
         "Five tasks need a CPU each, and the cluster has none. Roost launches the cheapest "
@@ -134,8 +135,6 @@ def _scale_up(stage: _Stage) -> Status:
 
 def _group(stage: _Stage) -> Status:
     """A group is placed when its node arrives"""
-    from roost.util import placement_group, remove_placement_group
-
     stage.say(
         "A placement group reserves all of its bundles or none. No node can hold this one yet.",
         'placement_group([{"CPU": 1, "GPU": 1}] * 2, "STRICT_PACK", name="train")',
@@ -157,8 +156,6 @@ def _placed(status: Status) -> bool:
 
 
 def _model() -> Any:
-    import roost
-
     @roost.remote(num_cpus=0)
     class Model:
         def gpu(self) -> str:
@@ -169,8 +166,6 @@ def _model() -> Any:
 
 def _shares(stage: _Stage) -> Status:
     """Shares of GPUs are counted device by device"""
-    import roost
-
     shares = (0.6, 0.6, 0.25)
     stage.say(
         "With the group removed, three actors share that node's two GPUs.",
@@ -194,8 +189,6 @@ def _shares(stage: _Stage) -> Status:
 
 def _impossible(stage: _Stage) -> Status:
     """An impossible request is explained"""
-    import roost
-
     stage.say(
         "This actor can never run here. Roost buys nothing for it, and `roost why` says what "
         "would help.",

@@ -19,6 +19,7 @@ from roost_cli.display import show, text
 from roost_cli.messages import print_json, to_json
 from roost_cli.signals import Terminated, exit_status
 
+MAX_PRIORITY = 2**31 - 1
 _LONGEST_POLL_S = 1.0
 
 
@@ -40,6 +41,8 @@ def job_shape(cpu: str | None, gpu: str | None, memory: str | None, others: Sequ
 def submit(
     command: Sequence[str], shape: Shape, *, name: str, priority: int, detach: bool, json: bool
 ) -> int:
+    if abs(priority) > MAX_PRIORITY:
+        raise InvalidInput(f"--priority must lie within {MAX_PRIORITY:,} of zero")
     client = Client.find()
     request = api.SubmitJobRequest(
         job_id=new_id(),

@@ -10,7 +10,7 @@ def status(*, everything: bool, json: bool) -> None:
     client = Client.find()
     current = client.status()
     if json:
-        print_json({"address": client.address} | views.status_json(current))
+        print_json(views.status_json(current, client.address))
     else:
         show(*views.status_page(current, client.address, everything))
 
