@@ -1,0 +1,150 @@
+"""Answers to calls and questions, read from state that is already in the log."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TypeVar
+
+from roost.core import views
+from roost.core.demands import Actor, ActorState, Demand, Group, Job
+from roost.core.errors import InvalidInput, Refused
+from roost.core.state import State, Table
+from roost.core.why.explain import Reason, explain
+from roost.core.why.phrases import listed
+from roost.internal.calls_pb2 import ActorAnswer, Answer, Call, Name
+from roost.v1.control_plane_pb2 import GetStatusResponse
+from roost.v1.status_pb2 import Waiting
+
+D = TypeVar("D", bound=Demand)
+
+
+class Reader:
+    """Good until the state next changes. Its methods raise `Refused`."""
+
+    def __init__(self, state: State, now_ms: int) -> None:
+        self.state, self.now_ms = state, now_ms
+
+    def answer(self, call: Call) -> Answer | None:
+        """None while the call waits. Ask again after an event about `awaited(call)`."""
+        state = self.state
+        match kind := call.WhichOneof("kind"):
+            case "start_job" | "end_job":
+                job = _get(state.jobs, getattr(call, kind).id, Job)
+                return Answer(job=views.job(job, self.now_ms))
+            case "create_actor" | "kill_actor":
+                return self._actor(getattr(call, kind).id)
+            case "schedule_actor":
+                return self._actor(call.schedule_actor)
+            case "wait_actor":
+                actor = _get(state.actors, call.wait_actor.id, Actor)
+                newer = actor.incarnation > call.wait_actor.after_incarnation
+                over = actor.state is ActorState.DEAD or (actor.state is ActorState.ALIVE and newer)
+                return self._actor(actor.id) if over else None
+            case "find_actor":
+                answer = self._actor(self._named(Actor, call.find_actor))
+                answer.actor.spec.CopyFrom(state.actors[answer.actor.actor.id].spec)
+                return answer
+            case "create_group":
+                return self._group(call.create_group.id)
+            case "remove_group" | "get_group":
+                return self._group(getattr(call, kind))
+            case "find_group":
+                return self._group(self._named(Group, call.find_group))
+            case "wait_group":
+                waits = _get(state.groups, call.wait_group, Group).unmet
+                return None if waits else self._group(call.wait_group)
+            case "list_nodes":
+                nodes = [*state.nodes.live.values(), *state.nodes.past.values()]
+                return Answer(
+                    status=GetStatusResponse(nodes=[views.node(n, self.now_ms) for n in nodes])
+                )
+            case "list_groups":
+                groups = [*state.groups.live.values(), *state.groups.past.values()]
+                return Answer(status=GetStatusResponse(groups=map(views.group, groups)))
+            case "why":
+                demand = state.demand(call.why)
+                return Answer(
+                    status=GetStatusResponse(waiting=self._why([demand] if demand else []))
+                )
+            case "request_resources" | "apply_spec":
+                return Answer()
+        raise Refused("UNIMPLEMENTED", "this GCS does not know that call")
+
+    def status(self) -> GetStatusResponse:
+        return views.status(self.state, self.now_ms)
+
+    def why(self, query: str) -> list[Waiting]:
+        """About all that a user's id, start of an id or name may mean; a job means its work too."""
+        state, demands = self.state, views.everything(self.state)
+        if not query:
+            return self._why(demands)
+        ended = [
+            *state.jobs.past.values(),
+            *state.actors.past.values(),
+            *state.groups.past.values(),
+        ]
+        ids = {demand.id for demand in _matching([*demands, *ended], query)}
+        if not ids:
+            raise Refused("NOT_FOUND", f"no task, actor, job or group is known as {query!r}")
+        return self._why(d for d in demands if d.id in ids or d.job_id in ids)
+
+    def find_job(self, query: str) -> Job:
+        return _one(self.state.jobs, query, Job)
+
+    def find_group(self, query: str) -> Group:
+        return _one(self.state.groups, query, Group)
+
+    @cached_property
+    def _reasons(self) -> dict[str, list[Reason]]:
+        return explain(self.state, self.now_ms)
+
+    def _why(self, demands: Iterable[Demand]) -> list[Waiting]:
+        return views.why(self.state, demands, self._reasons, self.now_ms)
+
+    def _actor(self, id: str) -> Answer:
+        actor = _get(self.state.actors, id, Actor)
+        node = self.state.nodes.live.get(actor.node_id)
+        answer = ActorAnswer(
+            actor=views.actor(actor),
+            incarnation=actor.incarnation,
+            node_address=node.info.address if node else "",
+        )
+        return Answer(actor=answer)
+
+    def _group(self, id: str) -> Answer:
+        return Answer(group=views.group(_get(self.state.groups, id, Group)))
+
+    def _named(self, kind: type[Demand], name: Name) -> str:
+        id = self.state.names.get((kind.kind, name.namespace, name.name))
+        if id is None:
+            raise Refused("NOT_FOUND", f"no {kind.kind} is named {name.name!r} in this namespace")
+        return id
+
+
+def awaited(call: Call) -> str:
+    return call.wait_group or call.wait_actor.id
+
+
+def _get(table: Table[D], id: str, kind: type[D]) -> D:
+    found = table.get(id)
+    if found is None:
+        raise Refused("NOT_FOUND", f"there is no {kind.kind} {id!r}")
+    return found
+
+
+def _one(table: Table[D], query: str, kind: type[D]) -> D:
+    """The one record that a user means. A live one goes before those that have ended."""
+    if not query:
+        raise InvalidInput(f"name a {kind.kind} by its id")
+    if exact := table.get(query):
+        return exact
+    found = _matching(table.live.values(), query) or _matching(table.past.values(), query)
+    if len(found) > 1:
+        ids = listed([each.id for each in found], last=" or ")
+        raise InvalidInput(f"{query!r} could be more than one {kind.kind}: {ids}")
+    return _get(table, found[0].id if found else query, kind)
+
+
+def _matching(demands: Iterable[D], query: str) -> list[D]:
+    """A whole id or name goes before the start of an id."""
+    near = [each for each in demands if each.name == query or each.id.startswith(query)]
+    return [each for each in near if query in (each.id, each.name)] or near

@@ -1,0 +1,199 @@
+"""Calls that change state. Each checks all before its first event, and is safe to repeat."""
+
+import re
+from dataclasses import replace
+
+from roost.core.decide.drains import shed_excess
+from roost.core.decide.endings import end_actor, end_job, remove_group
+from roost.core.decide.turn import Turn
+from roost.core.demands import Actor, Group, GroupState, Job, JobState
+from roost.core.errors import InvalidInput, Refused
+from roost.core.fit import check_fits_group
+from roost.core.fold.demands import ask_of
+from roost.core.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
+from roost.core.spec import NO_FILE, ClusterSpec
+from roost.core.state import State
+from roost.internal import calls_pb2 as calls
+from roost.internal import types_pb2 as types
+from roost.internal.calls_pb2 import Call
+from roost.internal.events_pb2 import Event, FloorSet, Subject
+
+# These are logged, so they are kept small.
+MAX_SPEC_BYTES = 2**20
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
+
+
+def on_call(turn: Turn, call: Call) -> None:
+    """Raises `Refused` or `InvalidInput`, and has then changed nothing."""
+    if call.ByteSize() > MAX_SPEC_BYTES:
+        raise InvalidInput(f"the request is {call.ByteSize():,} bytes; at most {MAX_SPEC_BYTES:,}")
+    match call.WhichOneof("kind"):
+        case "start_job":
+            _start_job(turn, call.start_job)
+        case "end_job":
+            _end_job(turn, call.end_job)
+        case "create_actor":
+            _create_actor(turn, call.create_actor)
+        case "schedule_actor":
+            _schedule_actor(turn, call.schedule_actor)
+        case "kill_actor":
+            _kill_actor(turn, call.kill_actor)
+        case "create_group":
+            _create_group(turn, call.create_group)
+        case "remove_group":
+            _remove_group(turn, call.remove_group)
+        case "request_resources":
+            _request_resources(turn, call.request_resources)
+        case "apply_spec":
+            _apply_spec(turn, call.apply_spec)
+
+
+def check_ask(state: State, id: str, wanted: types.TaskClass | types.ActorSpec) -> None:
+    """A removed group is the one FAILED_PRECONDITION."""
+    _check_new_id(state, id)
+    _check_job(state, wanted.job_id)
+    ask = ask_of(wanted)
+    if ask.bundle:
+        group = state.groups.get(ask.bundle.group_id)
+        if group is None or group.state is GroupState.REMOVED:
+            title = group.title if group else f"group {ask.bundle.group_id}"
+            raise Refused("FAILED_PRECONDITION", f"{title} was removed")
+        check_fits_group(ask.place, group.bundles, ask.bundle.position)
+
+
+def _start_job(turn: Turn, spec: types.JobSpec) -> None:
+    state, turn.cause = turn.state, spec.id
+    if known := state.jobs.get(spec.id):
+        _check_repeated(known, known.spec == spec)
+        return
+    _check_new_id(state, spec.id)
+    Shape.from_proto(spec.shape)
+    if spec.home_id:
+        _check_home(state, spec.home_id)
+    if bool(spec.home_id) == bool(spec.command):
+        raise InvalidInput("a job needs a command")
+    if any("\0" in text for text in (*spec.command, *spec.env, *spec.env.values())):
+        raise InvalidInput("a job's command and environment cannot hold a NUL character")
+    if bad := sorted(name for name in spec.env if not name or "=" in name):
+        raise InvalidInput(f"{bad[0]!r} cannot be the name of an environment variable")
+    turn.emit(Event(job_started=spec))
+
+
+def _end_job(turn: Turn, request: calls.EndJob) -> None:
+    turn.cause = request.id
+    if job := turn.state.jobs.live.get(request.id):
+        if request.cancelled:
+            end_job(turn, job, JobState.CANCELLED, "it was cancelled")
+        else:
+            end_job(turn, job, JobState.ENDED, "its driver left")
+
+
+def _create_actor(turn: Turn, spec: types.ActorSpec) -> None:
+    state, turn.cause = turn.state, spec.job_id
+    if state.actors.get(spec.id):
+        return
+    check_ask(state, spec.id, spec)
+    _check_home(state, spec.home_id)
+    _check_name(state, Actor.kind, spec.namespace, spec.name)
+    if spec.detached:
+        creator = state.jobs.live[spec.job_id].spec
+        own_job = types.JobSpec(
+            id=spec.id, name=spec.class_name, namespace=spec.namespace, payload=creator.payload
+        )
+        turn.emit(Event(job_started=own_job))
+    turn.emit(Event(actor_created=spec))
+
+
+def _schedule_actor(turn: Turn, id: str) -> None:
+    actor, turn.cause = turn.state.actors.live.get(id), id
+    if actor and actor.awaits_inputs:
+        turn.emit(Event(actor_scheduled=Subject(id=id)))
+
+
+def _kill_actor(turn: Turn, request: calls.KillActor) -> None:
+    actor, turn.cause = turn.state.actors.live.get(request.id), request.id
+    if actor is None:
+        return
+    detail = request.detail or "it was killed"
+    if not request.restart_incarnation:
+        end_actor(turn, actor, detail)
+    elif actor.leases and actor.incarnation == request.restart_incarnation:
+        end_actor(turn, actor, detail, may_restart=True)
+
+
+def _create_group(turn: Turn, spec: types.GroupSpec) -> None:
+    state, turn.cause = turn.state, spec.creator_id or spec.id
+    if known := state.groups.get(spec.id):
+        _check_repeated(known, known.spec == spec)
+        return
+    _check_new_id(state, spec.id)
+    check_bundles([Shape.from_proto(bundle) for bundle in spec.bundles])
+    Strategy.parse(spec.strategy)
+    if spec.job_id:
+        _check_job(state, spec.job_id)
+    _check_name(state, Group.kind, spec.namespace, spec.name)
+    turn.emit(Event(group_created=spec))
+
+
+def _remove_group(turn: Turn, id: str) -> None:
+    group, turn.cause = turn.state.groups.live.get(id), id
+    if group:
+        remove_group(turn, group, "it was removed")
+
+
+def _request_resources(turn: Turn, floor: calls.Floor) -> None:
+    turn.cause = floor.job_id
+    if floor.job_id:
+        _check_job(turn.state, floor.job_id)
+    if len(floor.shapes) > MAX_BUNDLES:
+        raise InvalidInput(f"a request has at most {MAX_BUNDLES:,} different shapes")
+    shapes = [each for each in floor.shapes if Shape.from_proto(each.shape).amounts and each.count]
+    turn.emit(Event(floor_set=FloorSet(job_id=floor.job_id, shapes=shapes)))
+
+
+def _apply_spec(turn: Turn, message: types.ClusterSpec) -> None:
+    state, turn.cause = turn.state, "apply"
+    new, old = ClusterSpec.from_proto(message), state.spec
+    if state.sequence:
+        # Instances are found through their provider, so changing it would lose them.
+        new = replace(new, provider=old.provider, provider_config_json=old.provider_config_json)
+        head, wanted = old.types[old.head_type], new.types[new.head_type]
+        same_head = (head.resources, head.labels) == (wanted.resources, wanted.labels)
+        if old != NO_FILE and not same_head:
+            raise Refused(
+                "FAILED_PRECONDITION",
+                f"the resources and labels of the head ({old.head_type}) cannot change while it "
+                "runs: leave them as they were, or use `roost down` and `roost up`",
+            )
+        if new == old:
+            return
+    turn.emit(Event(spec_applied=new.to_proto()))
+    shed_excess(turn)
+
+
+def _check_new_id(state: State, id: str) -> None:
+    if not _ID.fullmatch(id):
+        raise InvalidInput(f"{id!r} is not an id: use at most 128 letters, digits and '_.:-'")
+    if id in state.backlogs or state.jobs.get(id) or state.actors.get(id) or state.groups.get(id):
+        raise Refused("ALREADY_EXISTS", f"the id {id} is taken")
+
+
+def _check_repeated(known: Job | Group, same: bool) -> None:
+    if not same:
+        raise Refused("ALREADY_EXISTS", f"the id {known.id} belongs to a different {known.kind}")
+
+
+def _check_name(state: State, kind: str, namespace: str, name: str) -> None:
+    if (kind, namespace, name) in state.names:
+        raise Refused("ALREADY_EXISTS", f"the {kind} name {name!r} is taken in its namespace")
+
+
+def _check_home(state: State, node_id: str) -> None:
+    if node_id not in state.nodes.live:
+        raise Refused("NOT_FOUND", f"node {node_id} is not in the cluster")
+
+
+def _check_job(state: State, id: str) -> None:
+    if id not in state.jobs.live:
+        what = f"job {id} has ended" if state.jobs.get(id) else f"there is no job {id}"
+        raise Refused("NOT_FOUND", what)

@@ -1,0 +1,31 @@
+"""What the passing of time decides: dead nodes, a silent autoscaler, launches that never arrive."""
+
+from roost.core.decide.endings import end_node
+from roost.core.decide.launches import fail_launch
+from roost.core.decide.turn import Turn
+from roost.core.nodes import InstanceState
+from roost.core.state import Heard
+from roost.core.why.phrases import duration
+from roost.internal.events_pb2 import AutoscalerChanged, Event
+
+SILENCE_MS = 5_000
+# After a longer gap between ticks it is the leader that was away, and nobody's silence counts.
+LONGEST_TICK_GAP_MS = 2_000
+
+
+def on_tick(turn: Turn) -> None:
+    state, pulse, now_ms, turn.cause = turn.state, turn.state.pulse, turn.now_ms, "timer"
+    if pulse.tick_ms is None or now_ms - pulse.tick_ms > LONGEST_TICK_GAP_MS:
+        pulse.autoscaler_ms = now_ms
+        for id in state.nodes.live:
+            pulse.nodes.setdefault(id, Heard(now_ms)).time_ms = now_ms
+    pulse.tick_ms = now_ms
+    for id in [id for id in state.nodes.live if now_ms - pulse.nodes[id].time_ms > SILENCE_MS]:
+        if node := state.nodes.live.get(id):
+            end_node(turn, node, f"it sent no report for {duration(SILENCE_MS)}")
+    if state.autoscaler_up and now_ms - pulse.autoscaler_ms > SILENCE_MS:
+        turn.emit(Event(autoscaler_changed=AutoscalerChanged(up=False)))
+    timeout_ms = state.spec.launch_timeout_ms
+    for instance in list(state.instances.live.values()):
+        if instance.state is InstanceState.LAUNCHING and now_ms - instance.launched_ms > timeout_ms:
+            fail_launch(turn, instance, f"{instance.id} did not join in {duration(timeout_ms)}")

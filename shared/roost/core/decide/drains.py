@@ -1,0 +1,80 @@
+"""How workers leave on purpose: a drain stops grants, and ends the node once its raylet agrees."""
+
+from collections.abc import Sequence
+
+from roost.core.decide.endings import end_node, stop_instance
+from roost.core.decide.turn import Turn
+from roost.core.nodes import Instance, InstanceState, Node
+from roost.core.scaling.caps import Headroom
+from roost.core.state import State
+from roost.internal.events_pb2 import DrainStarted, Ended, Event
+
+
+def start_drain(turn: Turn, replica: Sequence[Instance], detail: str, idle: bool) -> None:
+    for node in _nodes(turn.state, replica):
+        if node.drain is None or node.drain.idle != idle:
+            turn.emit(Event(drain_started=DrainStarted(id=node.id, detail=detail, idle=idle)))
+
+
+def follow_drain(turn: Turn, node: Node, idle: bool) -> None:
+    """The raylet has applied its drain, so no grant is still on its way there."""
+    state = turn.state
+    replica = state.replica(state.instances.live[node.info.instance_id].replica_id)
+    if node.in_use:
+        if idle:
+            _call_off(turn, replica, f"{node.title} is in use")
+        return
+    state.pulse.nodes[node.id].cleared = True
+    if all(_cleared(state, host) for host in _nodes(state, replica)):
+        end_node(turn, node, node.detail)
+
+
+def shed_excess(turn: Turn) -> None:
+    """After a change of spec: let go of the workers that it does not allow, and keep the rest."""
+    state, spec = turn.state, turn.state.spec
+    replicas = [state.replica(id) for id in state.replicas]
+    replicas = [r for r in replicas if r[0].state is not InstanceState.STOPPING]
+    kept = Headroom(spec)
+    for replica in sorted(replicas, key=lambda replica: _dispensability(state, replica)):
+        if objection := _objection(kept, replica[0]):
+            if any(host.state is InstanceState.LAUNCHING for host in replica):
+                stop_instance(turn, replica[0], objection)
+            else:
+                start_drain(turn, replica, objection, idle=False)
+        else:
+            kept.add(replica[0].node_type.name, len(replica))
+            _call_off(turn, replica, "the cluster file allows it")
+
+
+def _objection(kept: Headroom, instance: Instance) -> str:
+    name = instance.node_type.name
+    node_type = kept.spec.types.get(name)
+    if node_type is None:
+        return f"node type {name} was removed"
+    if node_type.suspended:
+        return f"node type {name} is suspended"
+    if not node_type.same_machine(instance.node_type):
+        return f"node type {name} has changed"
+    return "" if kept.may_launch(name) else "max_workers was lowered"
+
+
+def _dispensability(state: State, replica: Sequence[Instance]) -> tuple[bool, bool, bool]:
+    nodes = _nodes(state, replica)
+    return len(nodes) < len(replica), not any(n.in_use for n in nodes), any(n.drain for n in nodes)
+
+
+def _call_off(turn: Turn, replica: Sequence[Instance], detail: str) -> None:
+    for node in _nodes(turn.state, replica):
+        if node.drain:
+            turn.emit(Event(drain_called_off=Ended(id=node.id, detail=detail)))
+            if heard := turn.state.pulse.nodes.get(node.id):
+                heard.cleared = False
+
+
+def _cleared(state: State, node: Node) -> bool:
+    heard = state.pulse.nodes.get(node.id)
+    return heard is not None and heard.cleared and not node.in_use
+
+
+def _nodes(state: State, replica: Sequence[Instance]) -> list[Node]:
+    return [state.nodes.live[host.node_id] for host in replica if host.node_id in state.nodes.live]

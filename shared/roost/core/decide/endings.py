@@ -1,0 +1,150 @@
+"""Everything has an owner and ends with it. Each function ends what its subject owns, then it."""
+
+from roost.core.decide.turn import Turn
+from roost.core.demands import (
+    Actor,
+    Backlog,
+    BundleKey,
+    Demand,
+    Floor,
+    Group,
+    GroupState,
+    Job,
+    JobState,
+    Leasing,
+)
+from roost.core.nodes import Instance, InstanceState, Lease, LeaseState, Node
+from roost.internal import events_pb2 as events
+from roost.internal.events_pb2 import Ended, Event, LeaseChanged
+from roost.internal.types_pb2 import BundleRef
+
+
+def revoke_lease(turn: Turn, lease_id: int, detail: str) -> None:
+    turn.emit(Event(lease_revoked=LeaseChanged(id=lease_id, detail=detail)))
+
+
+def end_lease(
+    turn: Turn, lease: Lease, detail: str, exit_code: int | None = None, final: bool = False
+) -> None:
+    """Its processes are gone. Unless the GCS asked for that, its actor or job has ended too."""
+    state = turn.state
+    revoked = lease.state is LeaseState.REVOKED
+    turn.emit(Event(lease_ended=LeaseChanged(id=lease.id, detail="" if revoked else detail)))
+    demand = None if revoked else state.leasing(lease.demand_id)
+    if isinstance(demand, Actor):
+        end_actor(turn, demand, detail, may_restart=not final)
+    elif isinstance(demand, Job):
+        outcome = JobState.SUCCEEDED if exit_code == 0 else JobState.FAILED
+        end_job(turn, demand, outcome, detail, exit_code)
+    group = state.groups.live.get(lease.bundle.group_id) if lease.bundle else None
+    if lease.bundle and group and group.state is GroupState.REMOVED:
+        _free_if_empty(turn, group, lease.bundle.position)
+
+
+def end_backlog(
+    turn: Turn, backlog: Backlog, refusal: str = "", group_removed: bool = False
+) -> None:
+    _let_go(turn, backlog, refusal or "its tasks are done")
+    ended = events.BacklogEnded(
+        id=backlog.id, home_id=backlog.home_id, refusal=refusal, group_removed=group_removed
+    )
+    turn.emit(Event(backlog_ended=ended))
+
+
+def end_actor(turn: Turn, actor: Actor, detail: str, may_restart: bool = False) -> None:
+    _let_go(turn, actor, detail)
+    if may_restart and actor.may_restart:
+        turn.emit(Event(actor_restarting=Ended(id=actor.id, detail=detail)))
+        return
+    turn.emit(Event(actor_died=Ended(id=actor.id, detail=detail)))
+    if own_job := turn.state.jobs.live.get(actor.id):
+        end_job(turn, own_job, JobState.ENDED, detail)
+
+
+def end_job(
+    turn: Turn, job: Job, outcome: JobState, detail: str, exit_code: int | None = None
+) -> None:
+    state, because = turn.state, f"its job ended: {detail}" if detail else "its job ended"
+    for id in sorted(job.owned):
+        _end_demand(turn, state.demand(id), because)
+    # Ending a detached actor has just ended its job.
+    if job.id in state.jobs.live:
+        _let_go(turn, job, detail)
+        ended = events.JobEnded(id=job.id, state=outcome, exit_code=exit_code, detail=detail)
+        turn.emit(Event(job_ended=ended))
+
+
+def remove_group(turn: Turn, group: Group, detail: str) -> None:
+    for id in sorted(group.members):
+        _end_demand(turn, turn.state.demand(id), f"{group.title} was removed", group_removed=True)
+    if group.state is GroupState.REMOVED:  # It belonged to a detached actor inside it.
+        return
+    _let_go(turn, group, detail)
+    turn.emit(Event(group_removed=Ended(id=group.id, detail=detail)))
+    for position in sorted(group.placed):
+        _free_if_empty(turn, group, position)
+
+
+def end_node(turn: Turn, node: Node, detail: str) -> None:
+    """Only this node's bundles are lost: their groups keep the rest."""
+    state, because = turn.state, f"{node.title} is gone: {detail}"
+    for id in sorted(node.drivers):
+        end_job(turn, state.jobs.live[id], JobState.FAILED, because)
+    for id in sorted(node.backlogs):
+        _end_demand(turn, state.backlogs.get(id), because)
+    for id in sorted(node.actors):
+        actor = state.actors.live.get(id)
+        if actor and not actor.spec.name and not actor.spec.detached:
+            end_actor(turn, actor, f"its owner was lost, as {because}")
+    for lease_id in sorted(node.leases):
+        end_lease(turn, state.leases[lease_id], because)
+    for bundle in sorted(node.bundles):
+        _free_bundle(turn, bundle)
+    turn.emit(Event(node_died=Ended(id=node.id, detail=detail)))
+    if instance := state.instances.live.get(node.info.instance_id):
+        stop_instance(turn, instance, detail)
+
+
+def stop_instance(turn: Turn, instance: Instance, detail: str) -> None:
+    """The hosts of a replica go together."""
+    stopped = []
+    for host in turn.state.replica(instance.replica_id):
+        if host.state is not InstanceState.STOPPING:
+            because = detail if host is instance else f"it goes with {instance.id}: {detail}"
+            turn.emit(Event(instance_stopping=Ended(id=host.id, detail=because)))
+            stopped.append(host)
+    for host in stopped:
+        if node := turn.state.nodes.live.get(host.node_id):
+            end_node(turn, node, host.detail)
+
+
+def _end_demand(
+    turn: Turn, demand: Demand | None, detail: str, group_removed: bool = False
+) -> None:
+    """None, or a removed group, is one that an earlier ending in this turn took with it."""
+    if isinstance(demand, Backlog):
+        end_backlog(turn, demand, detail, group_removed)
+    elif isinstance(demand, Actor):
+        end_actor(turn, demand, detail)
+    elif isinstance(demand, Group):
+        remove_group(turn, demand, detail)
+    elif isinstance(demand, Floor):
+        _let_go(turn, demand, detail)
+        turn.emit(Event(floor_set=events.FloorSet(job_id=demand.job_id)))
+
+
+def _let_go(turn: Turn, demand: Demand, detail: str) -> None:
+    if demand.reasons:
+        turn.emit(Event(reason_changed=events.ReasonChanged(id=demand.id)))
+    if isinstance(demand, Leasing):
+        for lease_id in sorted(demand.leases):
+            revoke_lease(turn, lease_id, detail)
+
+
+def _free_if_empty(turn: Turn, group: Group, position: int) -> None:
+    if position in group.placed and not group.placed[position].leases:
+        _free_bundle(turn, BundleKey(group.id, position))
+
+
+def _free_bundle(turn: Turn, bundle: BundleKey) -> None:
+    turn.emit(Event(bundle_freed=BundleRef(group_id=bundle.group_id, index=bundle.position)))

@@ -1,0 +1,125 @@
+"""The autoscaler's report: check each proposal against current state, and log what it observed."""
+
+import re
+from collections.abc import Iterable
+
+from roost.core.decide.drains import start_drain
+from roost.core.decide.endings import end_node, stop_instance
+from roost.core.decide.turn import Turn
+from roost.core.nodes import Instance, InstanceState
+from roost.core.scaling.caps import Headroom, Pace, backed_off, stays
+from roost.core.state import State
+from roost.internal import events_pb2 as events
+from roost.internal.events_pb2 import Ended, Event
+from roost.internal.reports_pb2 import AutoscalerReport, Launch, Observation, Proposal
+from roost.internal.types_pb2 import Earmark
+
+FIRST_BACK_OFF_MS = 5_000
+LONGEST_BACK_OFF_MS = 300_000
+# A launch that was slow to fail would waste that time again, so other types go first for longer.
+AVOIDED_PER_WASTED = 10
+_MAX_ERROR_CHARS = 1000
+
+
+def on_autoscaler_report(turn: Turn, report: AutoscalerReport) -> None:
+    state, turn.cause = turn.state, "autoscaler"
+    state.pulse.autoscaler_ms = turn.now_ms
+    if not state.autoscaler_up:
+        turn.emit(Event(autoscaler_changed=events.AutoscalerChanged(up=True)))
+    for observation in report.observations:
+        if instance := state.instances.live.get(observation.instance_id):
+            _observe(turn, instance, observation)
+    # A repeated proposal, or one from a second autoscaler, was planned before the last launch.
+    if report.HasField("proposal") and report.proposal.sequence >= state.launch_sequence:
+        _consider(turn, report.proposal)
+
+
+def fail_launch(turn: Turn, instance: Instance, error: str) -> None:
+    """Free the instance's place, and set its type aside for a time."""
+    state, name, now_ms = turn.state, instance.node_type.name, turn.now_ms
+    earlier = state.back_offs.get(name)
+    # Launches that were made together and fail together count as one failure.
+    if earlier is None or instance.launched_ms > earlier.failed_ms:
+        doublings = min(earlier.failures if earlier else 0, 16)
+        retry_at_ms = now_ms + min(FIRST_BACK_OFF_MS << doublings, LONGEST_BACK_OFF_MS)
+        avoid_until_ms = retry_at_ms + AVOIDED_PER_WASTED * (now_ms - instance.launched_ms)
+        event = events.TypeBackedOff(
+            node_type=name, error=error, retry_at_ms=retry_at_ms, avoid_until_ms=avoid_until_ms
+        )
+        turn.emit(Event(type_backed_off=event))
+    stop_instance(turn, instance, f"its launch failed: {error}")
+
+
+def _observe(turn: Turn, instance: Instance, observation: Observation) -> None:
+    kind, error = observation.WhichOneof("kind"), observation.failed[:_MAX_ERROR_CHARS]
+    if kind == "stop_failed":
+        error = observation.stop_failed[:_MAX_ERROR_CHARS]
+        if instance.state is InstanceState.STOPPING and not instance.stop_error:
+            turn.emit(Event(instance_stop_failed=Ended(id=instance.id, detail=error)))
+        return
+    error = error or "the provider no longer lists it"
+    if instance.state is InstanceState.LAUNCHING:
+        fail_launch(turn, instance, error)
+    elif instance.state is InstanceState.RUNNING:
+        end_node(turn, turn.state.nodes.live[instance.node_id], error)
+    if kind == "gone":
+        turn.emit(Event(instance_ended=events.Subject(id=instance.id)))
+
+
+def _consider(turn: Turn, proposal: Proposal) -> None:
+    state, headroom = turn.state, Headroom.of(turn.state)
+    for purpose in proposal.purposes:
+        instance = state.instances.live.get(purpose.instance_id)
+        if instance and instance.state is InstanceState.LAUNCHING:
+            event = events.InstanceEarmarked(id=instance.id, earmarks=purpose.earmarks)
+            turn.emit(Event(instance_earmarked=event))
+    for replica in map(state.replica, (*proposal.cancels, *proposal.drains)):
+        if _is_spare(state, replica, headroom):
+            headroom.staying[replica[0].node_type.name] -= len(replica)
+            if any(host.state is InstanceState.LAUNCHING for host in replica):
+                stop_instance(turn, replica[0], "its launch was cancelled, as nothing needs it")
+            elif replica[0].replica_id in proposal.drains:
+                start_drain(turn, replica, "it was idle", idle=True)
+    pace = Pace.of(state)
+    for launch in proposal.launches:
+        if _is_due(turn, launch, headroom) and pace.allows(len(launch.hosts)):
+            headroom.add(launch.node_type, len(launch.hosts))
+            pace.pending += len(launch.hosts)
+            _launch(turn, launch)
+
+
+def _is_spare(state: State, replica: list[Instance], headroom: Headroom) -> bool:
+    nodes = (state.nodes.live.get(host.node_id) for host in replica)
+    return (
+        bool(replica)
+        and all(stays(state, host) for host in replica)
+        and not any(node and node.in_use for node in nodes)
+        and headroom.may_lose(replica[0].node_type.name, len(replica))
+    )
+
+
+def _is_due(turn: Turn, launch: Launch, headroom: Headroom) -> bool:
+    state, name = turn.state, launch.node_type
+    if name not in state.spec.types or len(launch.hosts) != state.spec.types[name].hosts:
+        return False
+    earmarks = [earmark for host in launch.hosts for earmark in host.earmarks]
+    wanted = not earmarks or _any_waits(state, earmarks) or headroom.owed(name) > 0
+    return wanted and headroom.may_launch(name) and not backed_off(state, name, turn.now_ms)
+
+
+def _any_waits(state: State, earmarks: Iterable[Earmark]) -> bool:
+    return any((demand := state.demand(e.demand_id)) and demand.unmet for e in earmarks)
+
+
+def _launch(turn: Turn, launch: Launch) -> None:
+    # The id ends up in file names and in providers' tags.
+    stem = re.sub(r"[^A-Za-z0-9_.]+", "-", launch.node_type).strip("-.")[:40] or "node"
+    replica_id = f"{stem}-{turn.state.launches + 1}"
+    for host in launch.hosts:
+        event = events.InstanceLaunched(
+            id=f"{stem}-{turn.state.launches + 1}",
+            node_type=launch.node_type,
+            replica_id=replica_id,
+            earmarks=host.earmarks,
+        )
+        turn.emit(Event(instance_launched=event))

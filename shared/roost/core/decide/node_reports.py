@@ -1,0 +1,159 @@
+"""A raylet's report: bring the state in line with the levels that it states."""
+
+from roost.core.decide.calls import check_ask
+from roost.core.decide.drains import follow_drain
+from roost.core.decide.endings import (
+    end_backlog,
+    end_job,
+    end_lease,
+    end_node,
+    revoke_lease,
+)
+from roost.core.decide.turn import Turn
+from roost.core.demands import Actor, ActorState, Backlog, JobState
+from roost.core.errors import InvalidInput, Refused
+from roost.core.labels import NODE_ID_LABEL, NODE_TYPE_LABEL, checked_labels
+from roost.core.nodes import InstanceState, Lease, LeaseState, Node
+from roost.core.quantities import checked_offer
+from roost.core.state import Heard
+from roost.internal import events_pb2 as events
+from roost.internal import reports_pb2 as reports
+from roost.internal.events_pb2 import Ended, Event
+from roost.internal.reports_pb2 import HostedLease, NodeReport
+from roost.internal.types_pb2 import NodeInfo
+
+MAX_DETAIL_CHARS = 16_000
+
+
+def on_node_report(turn: Turn, report: NodeReport) -> None:
+    state, turn.cause = turn.state, report.info.id
+    node = state.nodes.live.get(report.info.id) or _join(turn, report)
+    if node is None:
+        return
+    last = state.pulse.nodes.get(node.id)
+    if last and report.number <= last.number:
+        return
+    state.pulse.nodes[node.id] = Heard(turn.now_ms, report.number)
+    if report.leaving:
+        end_node(turn, node, "its raylet shut down")
+        return
+    _follow_drivers(turn, node, report)
+    _follow_backlogs(turn, node, report)
+    _follow_hosted(turn, node, report)
+    pinned = bool(report.holds_objects or report.drivers or report.backlogs)
+    if pinned != node.pinned:
+        turn.emit(Event(node_use_changed=events.NodeUseChanged(id=node.id, pinned=pinned)))
+    if node.drain and report.applied_sequence >= node.drain.sequence:
+        follow_drain(turn, node, idle=node.drain.idle)
+
+
+def _join(turn: Turn, report: NodeReport) -> Node | None:
+    if report.leaving or not report.info.id:
+        return None
+    try:
+        info = _admit(turn, report)
+    except InvalidInput as error:
+        turn.emit(Event(node_refused=Ended(id=report.info.id, detail=str(error))))
+        return None
+    turn.emit(Event(node_joined=info))
+    return turn.state.nodes.live[info.id]
+
+
+def _admit(turn: Turn, report: NodeReport) -> NodeInfo:
+    state, info = turn.state, NodeInfo()
+    info.CopyFrom(report.info)
+    if dead := state.nodes.get(info.id):
+        raise InvalidInput(dead.detail)
+    if report.applied_sequence:
+        raise InvalidInput("the cluster no longer knows this node")
+    if info.instance_id:
+        instance = state.instances.get(info.instance_id)
+        if instance is None or instance.state is not InstanceState.LAUNCHING:
+            raise InvalidInput(f"the cluster does not expect instance {info.instance_id}")
+        info.node_type = instance.node_type.name
+    resources, labels = checked_offer(info.resources), checked_labels(info.labels)
+    implied = {NODE_TYPE_LABEL: info.node_type} if info.node_type else {}
+    info.resources.clear()
+    info.resources.update(resources)
+    info.labels.update(implied | labels | {NODE_ID_LABEL: info.id})
+    return info
+
+
+def _follow_drivers(turn: Turn, node: Node, report: NodeReport) -> None:
+    for id in sorted(node.drivers.difference(report.drivers)):
+        job = turn.state.jobs.live[id]
+        if job.sequence <= report.applied_sequence:
+            end_job(turn, job, JobState.ENDED, "its driver left")
+
+
+def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
+    state, held = turn.state, set(report.held_leases)
+    stated = {reported.id: reported for reported in report.backlogs}
+    for id in sorted(node.backlogs):
+        backlog = state.backlogs[id]
+        for lease_id in sorted(backlog.leases - held):
+            if state.leases[lease_id].sequence <= report.applied_sequence:
+                revoke_lease(turn, lease_id, "its home gave it up")
+        if id in stated:
+            _update_backlog(turn, backlog, stated.pop(id))
+        elif backlog.leases:
+            # The report is older than these grants, and may be older than the backlog itself.
+            _update_backlog(turn, backlog, reports.Backlog(id=id, name=backlog.name))
+        else:
+            end_backlog(turn, backlog)
+    for reported in stated.values():
+        _add_backlog(turn, node, reported)
+
+
+def _add_backlog(turn: Turn, node: Node, reported: reports.Backlog) -> None:
+    try:
+        check_ask(turn.state, reported.id, reported.task_class)
+    except (InvalidInput, Refused) as error:
+        # Under an id that is taken, the event would end somebody else's backlog.
+        if reported.id not in turn.state.backlogs:
+            removed = isinstance(error, Refused) and error.code == "FAILED_PRECONDITION"
+            ended = events.BacklogEnded(
+                id=reported.id, home_id=node.id, refusal=str(error), group_removed=removed
+            )
+            turn.emit(Event(backlog_ended=ended))
+        return
+    changed = _changed(reported)
+    changed.home_id = node.id
+    changed.task_class.CopyFrom(reported.task_class)
+    turn.emit(Event(backlog_changed=changed))
+
+
+def _update_backlog(turn: Turn, backlog: Backlog, reported: reports.Backlog) -> None:
+    before = backlog.wanted, backlog.name, backlog.depth
+    if before != (reported.wanted, reported.name, reported.depth):
+        turn.emit(Event(backlog_changed=_changed(reported)))
+
+
+def _changed(reported: reports.Backlog) -> events.BacklogChanged:
+    return events.BacklogChanged(
+        id=reported.id, wanted=reported.wanted, name=reported.name, depth=reported.depth
+    )
+
+
+def _follow_hosted(turn: Turn, node: Node, report: NodeReport) -> None:
+    hosted = {entry.id: entry for entry in report.hosted}
+    for lease_id in sorted(node.leases):
+        lease = turn.state.leases[lease_id]
+        if entry := hosted.get(lease_id):
+            _follow_lease(turn, lease, entry)
+        elif lease.sequence <= report.applied_sequence:
+            end_lease(turn, lease, "its process is gone")
+
+
+def _follow_lease(turn: Turn, lease: Lease, entry: HostedLease) -> None:
+    if entry.phase == reports.LEASE_PHASE_EXITED:
+        end_lease(turn, lease, entry.detail[-MAX_DETAIL_CHARS:], entry.exit_code, entry.final)
+        return
+    if lease.state is LeaseState.REVOKED:
+        return
+    if lease.kind == Actor.kind:
+        actor = turn.state.actors.live[lease.demand_id]
+        if actor.state is ActorState.STARTING and entry.phase != reports.LEASE_PHASE_STARTING:
+            turn.emit(Event(actor_started=events.Subject(id=actor.id)))
+    elif lease.cpu and lease.lent != (entry.phase == reports.LEASE_PHASE_BLOCKED):
+        turn.emit(Event(lease_lent=events.LeaseLent(id=lease.id, lent=not lease.lent)))

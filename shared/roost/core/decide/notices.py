@@ -1,0 +1,117 @@
+"""What a batch means for each raylet. Raylets do not fold the log, so a notice stands alone."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from roost.core import views
+from roost.core.decide.scheduler import device_shares
+from roost.core.demands import Actor, Backlog, Demand, Group
+from roost.core.nodes import Lease, LeaseState, NodeState
+from roost.core.state import State
+from roost.internal import notices_pb2 as notices
+from roost.internal.events_pb2 import Event
+from roost.internal.notices_pb2 import NodeBatch, Notice
+
+_LEASE_EVENTS = ("lease_granted", "lease_recalled", "lease_revoked", "lease_ended")
+_NODE_EVENTS = ("node_joined", "drain_started", "drain_called_off", "node_died")
+_LEASE_STATES = {
+    LeaseState.GRANTED: notices.LEASE_STATE_GRANTED,
+    LeaseState.RECALLED: notices.LEASE_STATE_RECALLED,
+    LeaseState.REVOKED: notices.LEASE_STATE_REVOKED,
+    LeaseState.ENDED: notices.LEASE_STATE_ENDED,
+}
+
+Addressed = tuple[Iterable[str], Notice]
+
+
+def notices_for(state: State, events: Sequence[Event]) -> tuple[dict[str, NodeBatch], set[str]]:
+    """By node id, given the state after the events; and the ids of those that get their last."""
+    dead = {e.node_died.id or e.node_refused.id for e in events} - {""}
+    batches: dict[str, NodeBatch] = {}
+    for node_ids, notice in _addressed(state, events):
+        for id in node_ids:
+            if id in state.nodes.live or id in dead:
+                if id not in batches:
+                    batches[id] = NodeBatch(sequence=state.sequence)
+                batches[id].notices.append(notice)
+    # A report's applied sequence shows that its raylet knows of a job only if a batch told it.
+    for event in events:
+        if (home_id := event.job_started.home_id) in state.nodes.live:
+            batches.setdefault(home_id, NodeBatch(sequence=state.sequence))
+    return batches, dead
+
+
+def _addressed(state: State, events: Sequence[Event]) -> Iterator[Addressed]:
+    told: set[int] = set()
+    for event in events:
+        kind = event.WhichOneof("kind")
+        if kind in _LEASE_EVENTS:
+            if (id := getattr(event, kind).id) not in told:
+                told.add(id)
+                yield _lease(state, state.leases.get(id) or state.ended_leases[id])
+        elif kind in _NODE_EVENTS:
+            yield _node(state, getattr(event, kind).id, everyone=kind == "node_died")
+        elif kind == "node_refused":
+            refused = event.node_refused
+            notice = notices.NodeNotice(id=refused.id, state=NodeState.DEAD, detail=refused.detail)
+            yield [refused.id], Notice(node=notice)
+        elif kind == "job_ended":
+            job = state.jobs[event.job_ended.id]
+            ended = notices.JobEndedNotice(id=job.id, detail=job.detail)
+            yield {job.home_id, *job.visited}, Notice(job_ended=ended)
+        elif kind == "backlog_ended" and event.backlog_ended.refusal:
+            gone = event.backlog_ended
+            refusal = notices.BacklogRefusedNotice(
+                id=gone.id, detail=gone.refusal, group_removed=gone.group_removed
+            )
+            yield [gone.home_id], Notice(backlog_refused=refusal)
+        elif kind == "reason_changed":
+            id = event.reason_changed.id
+            if demand := state.demand(id) or state.actors.get(id) or state.groups.get(id):
+                yield _reason(state, demand)
+
+
+def _node(state: State, id: str, everyone: bool) -> Addressed:
+    node = state.nodes[id]
+    notice = notices.NodeNotice(
+        id=id, state=node.state, detail=node.detail, address=node.info.address
+    )
+    return [id, *(state.nodes.live if everyone else ())], Notice(node=notice)
+
+
+def _lease(state: State, lease: Lease) -> Addressed:
+    is_task = lease.kind == Backlog.kind
+    notice = notices.LeaseNotice(
+        id=lease.id,
+        state=_LEASE_STATES[lease.state],
+        kind=lease.kind,
+        demand_id=lease.demand_id,
+        node_id=lease.node_id,
+        node_address=state.nodes[lease.node_id].info.address,
+        home_id=lease.home_id if is_task else "",
+        detail=lease.detail,
+    )
+    demand = state.leasing(lease.demand_id)
+    if demand and lease.id in demand.leases:
+        notice.amounts.update(dict(lease.allocation.amounts))
+        notice.devices.extend(device_shares(lease.allocation))
+        notice.job.CopyFrom(state.jobs.live[demand.job_id].spec)
+        if lease.bundle:
+            notice.bundle.group_id, notice.bundle.index = lease.bundle
+        if isinstance(demand, Actor):
+            notice.actor.CopyFrom(demand.spec)
+            notice.incarnation = demand.incarnation
+        elif isinstance(demand, Backlog):
+            notice.environment = demand.environment
+    return {lease.node_id, notice.home_id}, Notice(lease=notice)
+
+
+def _reason(state: State, demand: Demand) -> Addressed:
+    job_id = demand.job_id
+    if isinstance(demand, Group):
+        job_id = demand.spec.creator_id or job_id
+    elif isinstance(demand, Actor):
+        job_id = demand.spec.job_id or job_id
+    job = state.jobs.get(job_id)
+    waiting = [views.waiting(demand, reason, state.time_ms) for reason in demand.reasons]
+    notice = notices.ReasonNotice(demand_id=demand.id, job_id=job_id, waiting=waiting)
+    return {demand.home_id, job.home_id if job else ""}, Notice(reason=notice)

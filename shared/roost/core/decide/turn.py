@@ -1,0 +1,22 @@
+"""One turn of the leader: the events of one batch, each applied as soon as it is decided."""
+
+from roost.core.fold import apply, open_batch
+from roost.core.state import State
+from roost.internal.events_pb2 import Event
+
+
+class Turn:
+    def __init__(self, state: State, now_ms: int) -> None:
+        self.state = state
+        # The log's times never go backwards, even if a clock does.
+        self.now_ms = max(now_ms, state.time_ms)
+        self.events: list[Event] = []
+        # The subject of the input being decided.
+        self.cause = ""
+
+    def emit(self, event: Event) -> None:
+        if not self.events:
+            open_batch(self.state, self.state.sequence + 1, self.now_ms)
+        event.cause = self.cause
+        apply(self.state, event)
+        self.events.append(event)

@@ -1,0 +1,237 @@
+"""The records of things that need resources. Only the fold changes them."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import ClassVar, NamedTuple
+
+from roost.core.fit import Allocation, Room
+from roost.core.shapes import ANY_BUNDLE, Shape, Strategy
+from roost.internal.events_pb2 import LoggedReason
+from roost.internal.types_pb2 import ActorSpec, GroupSpec, JobSpec
+
+
+class BundleKey(NamedTuple):
+    group_id: str
+    position: int
+
+
+class Ask(NamedTuple):
+    """What one lease takes. `place` must be free, and `hold` is taken: they differ only in CPU."""
+
+    place: Shape
+    hold: Shape
+    bundle: BundleKey | None = None
+
+
+class GroupAsk(NamedTuple):
+    """A group's unplaced bundles, and the nodes that hold the others."""
+
+    bundles: tuple[Shape, ...]
+    strategy: Strategy
+    kept: tuple[str, ...] = ()
+
+
+class Rank(NamedTuple):
+    """Lowest is served first."""
+
+    minus_priority: int
+    unbroken: bool
+    minus_depth: int
+    age: int
+
+
+class Queued(NamedTuple):
+    ask: Ask | GroupAsk
+    rank: Rank
+
+
+@dataclass(slots=True, kw_only=True)
+class Demand:
+    kind: ClassVar[str]
+
+    id: str
+    name: str
+    # The job that it ends with; empty for a detached group or request.
+    job_id: str
+    home_id: str = ""
+    priority: int = 0
+    # An ordinal, not a time, so that no two demands are equally old.
+    age: int = 0
+    waiting_since_ms: int = 0
+    queued: Queued | None = None
+    reasons: list[LoggedReason] = field(default_factory=list)
+
+    @property
+    def unmet(self) -> int:
+        """How many leases it still waits for; for a group, 1 or 0."""
+        return 0
+
+    @property
+    def ask(self) -> Ask | GroupAsk:
+        raise NotImplementedError
+
+    @property
+    def rank(self) -> Rank:
+        return Rank(-self.priority, True, 0, self.age)
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} {self.name or self.id[:8]}"
+
+
+@dataclass(slots=True, kw_only=True)
+class Leasing(Demand):
+    """A demand that is served with leases."""
+
+    lease_ask: Ask
+    # Those not yet revoked.
+    leases: set[int] = field(default_factory=set)
+
+    @property
+    def ask(self) -> Ask:
+        return self.lease_ask
+
+
+@dataclass(slots=True, kw_only=True)
+class Backlog(Leasing):
+    kind = "task"
+
+    environment: str
+    wanted: int = 0
+    depth: int = 0
+
+    @property
+    def unmet(self) -> int:
+        return max(self.wanted - len(self.leases), 0)
+
+    @property
+    def rank(self) -> Rank:
+        return Rank(-self.priority, True, -self.depth, self.age)
+
+
+class ActorState(StrEnum):
+    PENDING = "PENDING"
+    STARTING = "STARTING"
+    ALIVE = "ALIVE"
+    RESTARTING = "RESTARTING"
+    DEAD = "DEAD"
+
+
+@dataclass(slots=True, kw_only=True)
+class Actor(Leasing):
+    kind = "actor"
+
+    spec: ActorSpec
+    awaits_inputs: bool
+    state: ActorState = ActorState.PENDING
+    incarnation: int = 0
+    restarts: int = 0
+    node_id: str = ""
+    detail: str = ""
+
+    @property
+    def unmet(self) -> int:
+        unplaced = self.state in (ActorState.PENDING, ActorState.RESTARTING)
+        return int(unplaced and not self.awaits_inputs)
+
+    @property
+    def may_restart(self) -> bool:
+        return self.spec.max_restarts < 0 or self.restarts < self.spec.max_restarts
+
+
+class JobState(StrEnum):
+    PENDING = "PENDING"
+    RUNNING = "RUNNING"
+    SUCCEEDED = "SUCCEEDED"
+    FAILED = "FAILED"
+    CANCELLED = "CANCELLED"
+    ENDED = "ENDED"
+
+
+@dataclass(slots=True, kw_only=True)
+class Job(Leasing):
+    """A driver, a submitted command, or the owner of what a detached actor creates."""
+
+    kind = "job"
+
+    spec: JobSpec
+    state: JobState
+    sequence: int
+    created_ms: int
+    node_id: str = ""
+    exit_code: int | None = None
+    detail: str = ""
+    # The ids of the demands that end with it.
+    owned: set[str] = field(default_factory=set)
+    # Where it may have left idle workers.
+    visited: set[str] = field(default_factory=set)
+
+    @property
+    def unmet(self) -> int:
+        return int(self.state is JobState.PENDING)
+
+
+class GroupState(StrEnum):
+    PENDING = "PENDING"
+    CREATED = "CREATED"
+    RESCHEDULING = "RESCHEDULING"
+    REMOVED = "REMOVED"
+
+
+@dataclass(slots=True)
+class Reservation:
+    """A placed bundle: what it took from its node, and how much of that is free inside it."""
+
+    node_id: str
+    allocation: Allocation
+    room: Room
+    leases: set[int] = field(default_factory=set)
+
+
+@dataclass(slots=True, kw_only=True)
+class Group(Demand):
+    kind = "group"
+
+    spec: GroupSpec
+    bundles: tuple[Shape, ...]
+    strategy: Strategy
+    created_ms: int
+    state: GroupState = GroupState.PENDING
+    placed_ms: int | None = None
+    placed: dict[int, Reservation] = field(default_factory=dict)
+    # The ids of the demands that name one of its bundles.
+    members: set[str] = field(default_factory=set)
+
+    @property
+    def unmet(self) -> int:
+        return int(self.state in (GroupState.PENDING, GroupState.RESCHEDULING))
+
+    @property
+    def unplaced(self) -> list[int]:
+        return [index for index in range(len(self.bundles)) if index not in self.placed]
+
+    @property
+    def ask(self) -> GroupAsk:
+        kept = sorted(reservation.node_id for reservation in self.placed.values())
+        return GroupAsk(tuple(self.bundles[i] for i in self.unplaced), self.strategy, tuple(kept))
+
+    @property
+    def rank(self) -> Rank:
+        return Rank(-self.priority, self.state is not GroupState.RESCHEDULING, 0, self.age)
+
+    def named(self, position: int) -> range:
+        """The bundles that a request for this index may use."""
+        return range(len(self.bundles)) if position == ANY_BUNDLE else range(position, position + 1)
+
+
+@dataclass(slots=True, kw_only=True)
+class Floor(Demand):
+    """A `request_resources` call. It keeps nodes and reserves nothing, so it is never queued."""
+
+    kind = "request"
+
+    shapes: tuple[tuple[Shape, int], ...]
+
+    @staticmethod
+    def id_of(job_id: str) -> str:
+        return f"request/{job_id}"

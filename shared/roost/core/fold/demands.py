@@ -1,0 +1,233 @@
+"""Events that start, change and end jobs, backlogs, actors, groups and floors."""
+
+from roost.core.demands import (
+    Actor,
+    ActorState,
+    Ask,
+    Backlog,
+    BundleKey,
+    Demand,
+    Floor,
+    Group,
+    GroupState,
+    Job,
+    JobState,
+    Leasing,
+)
+from roost.core.errors import InvariantError
+from roost.core.fold.table import applies
+from roost.core.shapes import Shape, Strategy
+from roost.core.state import State
+from roost.internal import events_pb2 as events
+from roost.internal import types_pb2 as types
+
+
+def ask_of(wanted: types.TaskClass | types.ActorSpec) -> Ask:
+    hold = place = Shape.from_proto(wanted.shape)
+    if isinstance(wanted, types.ActorSpec) and wanted.needs_cpu_to_place:
+        place = hold.with_placement_cpu()
+    bundle = wanted.bundle
+    return Ask(place, hold, BundleKey(bundle.group_id, bundle.index) if bundle.group_id else None)
+
+
+@applies
+def job_started(state: State, spec: types.JobSpec) -> None:
+    shape = Shape.from_proto(spec.shape)
+    job = state.jobs.live[spec.id] = Job(
+        id=spec.id,
+        name=spec.name,
+        job_id=spec.id,
+        home_id=spec.home_id,
+        priority=spec.priority,
+        lease_ask=Ask(shape, shape),
+        spec=spec,
+        state=JobState.PENDING if spec.command else JobState.RUNNING,
+        sequence=state.sequence,
+        created_ms=state.time_ms,
+        node_id=spec.home_id,
+        age=state.ordinal(),
+    )
+    if spec.home_id:
+        state.nodes.live[spec.home_id].drivers.add(job.id)
+    state.requeue(job)
+
+
+@applies
+def job_ended(state: State, event: events.JobEnded) -> None:
+    job = state.jobs.live[event.id]
+    if job.owned:
+        raise InvariantError(f"{job.title} ended before what it owns: {sorted(job.owned)}")
+    job.state, job.detail = JobState(event.state), event.detail
+    job.exit_code = event.exit_code if event.HasField("exit_code") else None
+    if job.home_id:
+        state.nodes.live[job.home_id].drivers.remove(job.id)
+    _end(state, job)
+    state.jobs.retire(job.id)
+
+
+@applies
+def floor_set(state: State, event: events.FloorSet) -> None:
+    id = Floor.id_of(event.job_id)
+    if old := state.floors.pop(id, None):
+        _end(state, old)
+    if event.shapes:
+        state.floors[id] = Floor(
+            id=id,
+            name="request_resources",
+            job_id=event.job_id,
+            waiting_since_ms=state.time_ms,
+            shapes=tuple((Shape.from_proto(each.shape), each.count) for each in event.shapes),
+        )
+        _start(state, state.floors[id])
+
+
+@applies
+def backlog_changed(state: State, event: events.BacklogChanged) -> None:
+    if event.id not in state.backlogs:
+        state.backlogs[event.id] = Backlog(
+            id=event.id,
+            name=event.name,
+            job_id=event.task_class.job_id,
+            home_id=event.home_id,
+            priority=event.task_class.priority,
+            lease_ask=ask_of(event.task_class),
+            environment=event.task_class.environment,
+        )
+        state.nodes.live[event.home_id].backlogs.add(event.id)
+        _start(state, state.backlogs[event.id])
+    backlog = state.backlogs[event.id]
+    # Its age is that of its present wait, or a long-lived class would always be the oldest.
+    if not backlog.queued:
+        backlog.age = state.ordinal()
+    backlog.wanted, backlog.name, backlog.depth = event.wanted, event.name, event.depth
+    state.requeue(backlog)
+
+
+@applies
+def backlog_ended(state: State, event: events.BacklogEnded) -> None:
+    # A backlog that is refused at its first report was never in the state.
+    if backlog := state.backlogs.pop(event.id, None):
+        backlog.wanted = 0
+        state.nodes.live[backlog.home_id].backlogs.remove(backlog.id)
+        _end(state, backlog)
+
+
+@applies
+def reason_changed(state: State, event: events.ReasonChanged) -> None:
+    demand = state.demand(event.id)
+    if demand is None:
+        raise InvariantError(f"a reason for {event.id}, which is no live demand")
+    demand.reasons = list(event.reasons)
+    if event.reasons:
+        state.explained.add(demand.id)
+    else:
+        state.explained.discard(demand.id)
+
+
+@applies
+def actor_created(state: State, spec: types.ActorSpec) -> None:
+    actor = state.actors.live[spec.id] = Actor(
+        id=spec.id,
+        name=spec.name or spec.class_name,
+        job_id=spec.id if spec.detached else spec.job_id,
+        home_id=spec.home_id,
+        priority=spec.priority,
+        lease_ask=ask_of(spec),
+        spec=spec,
+        awaits_inputs=spec.awaits_inputs,
+        waiting_since_ms=state.time_ms,
+    )
+    state.nodes.live[spec.home_id].actors.add(actor.id)
+    if spec.name:
+        state.names[actor.kind, spec.namespace, spec.name] = actor.id
+    _start(state, actor)
+
+
+@applies
+def actor_scheduled(state: State, event: events.Subject) -> None:
+    actor = state.actors.live[event.id]
+    actor.awaits_inputs = False
+    state.requeue(actor)
+
+
+@applies
+def actor_started(state: State, event: events.Subject) -> None:
+    state.actors.live[event.id].state = ActorState.ALIVE
+
+
+@applies
+def actor_restarting(state: State, event: events.Ended) -> None:
+    actor = state.actors.live[event.id]
+    actor.state, actor.node_id, actor.detail = ActorState.RESTARTING, "", event.detail
+    actor.restarts += 1
+    state.requeue(actor)
+
+
+@applies
+def actor_died(state: State, event: events.Ended) -> None:
+    actor = state.actors.live[event.id]
+    actor.state, actor.detail = ActorState.DEAD, event.detail
+    if home := state.nodes.live.get(actor.home_id):
+        home.actors.remove(actor.id)
+    state.names.pop((actor.kind, actor.spec.namespace, actor.spec.name), None)
+    # The payload can be large, and nothing will start this actor again.
+    actor.spec = types.ActorSpec(class_name=actor.spec.class_name, name=actor.spec.name)
+    _end(state, actor)
+    state.actors.retire(actor.id)
+
+
+@applies
+def group_created(state: State, spec: types.GroupSpec) -> None:
+    group = state.groups.live[spec.id] = Group(
+        id=spec.id,
+        name=spec.name,
+        job_id=spec.job_id,
+        priority=spec.priority,
+        spec=spec,
+        bundles=tuple(Shape.from_proto(bundle) for bundle in spec.bundles),
+        strategy=Strategy(spec.strategy),
+        created_ms=state.time_ms,
+    )
+    if spec.name:
+        state.names[group.kind, spec.namespace, spec.name] = group.id
+    _start(state, group)
+
+
+@applies
+def group_removed(state: State, event: events.Ended) -> None:
+    group = state.groups.live[event.id]
+    if group.members:
+        raise InvariantError(f"{group.title} was removed before its members were ended")
+    group.state = GroupState.REMOVED
+    state.names.pop((group.kind, group.spec.namespace, group.name), None)
+    _end(state, group)
+    retire_if_freed(state, group)
+
+
+def retire_if_freed(state: State, group: Group) -> None:
+    """A removed group stays live until its last bundle is freed."""
+    if group.state is GroupState.REMOVED and not group.placed:
+        state.groups.retire(group.id)
+        state.agenda.groups.discard(group.id)
+
+
+def _start(state: State, demand: Demand) -> None:
+    demand.age = state.ordinal()
+    if demand.job_id:
+        state.jobs.live[demand.job_id].owned.add(demand.id)
+    if isinstance(demand, Leasing) and demand.ask.bundle:
+        state.groups.live[demand.ask.bundle.group_id].members.add(demand.id)
+    state.requeue(demand)
+
+
+def _end(state: State, demand: Demand) -> None:
+    if isinstance(demand, Leasing):
+        if demand.leases:
+            raise InvariantError(f"{demand.title} ended with leases that were not revoked")
+        if demand.ask.bundle:
+            state.groups.live[demand.ask.bundle.group_id].members.remove(demand.id)
+    if demand.job_id:
+        state.jobs.live[demand.job_id].owned.discard(demand.id)
+    demand.reasons = []
+    state.explained.discard(demand.id)
+    state.requeue(demand)

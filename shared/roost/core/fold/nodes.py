@@ -1,0 +1,138 @@
+"""Events about the spec, nodes and instances."""
+
+from roost.core.errors import InvariantError
+from roost.core.fit import Room
+from roost.core.fold.table import applies
+from roost.core.nodes import BackOff, Drain, Instance, InstanceState, Node, NodeState
+from roost.core.spec import ClusterSpec
+from roost.core.state import State
+from roost.internal import events_pb2 as events
+from roost.internal import types_pb2 as types
+
+
+def use_changed(state: State, node: Node) -> None:
+    """Only work that was granted, or an object that is needed, stops a node's idle clock."""
+    if node.in_use:
+        node.idle_since_ms = None
+    elif node.idle_since_ms is None:
+        node.idle_since_ms = state.time_ms
+
+
+@applies
+def spec_applied(state: State, event: types.ClusterSpec) -> None:
+    old, new = state.spec, ClusterSpec.from_proto(event)
+    state.spec, state.launch_sequence = new, state.sequence
+    # A changed node type may be the cure, so it gets a fresh start.
+    state.back_offs = {
+        name: back_off
+        for name, back_off in state.back_offs.items()
+        if name in new.types and new.types[name].same_machine(old.types[name])
+    }
+    state.impossible.clear()
+
+
+@applies
+def autoscaler_changed(state: State, event: events.AutoscalerChanged) -> None:
+    state.autoscaler_up = event.up
+
+
+@applies
+def node_joined(state: State, info: types.NodeInfo) -> None:
+    empty = Room.of(dict(sorted(info.resources.items())), dict(info.labels))
+    state.nodes.live[info.id] = Node(info, state.ordinal(), empty, empty.copy(), state.time_ms)
+    state.agenda.nodes.add(info.id)
+    if not info.instance_id:
+        state.impossible.clear()
+        return
+    instance = state.instances.live[info.instance_id]
+    instance.state, instance.node_id = InstanceState.RUNNING, info.id
+    state.agenda.arrivals.add(info.id)
+    back_off = state.back_offs.get(instance.node_type.name)
+    if back_off and instance.launched_ms > back_off.failed_ms:
+        del state.back_offs[instance.node_type.name]
+
+
+@applies
+def node_refused(state: State, event: events.Ended) -> None:
+    """It is logged for the notice that it sends, and changes nothing."""
+
+
+@applies
+def node_use_changed(state: State, event: events.NodeUseChanged) -> None:
+    node = state.nodes.live[event.id]
+    node.pinned = event.pinned
+    use_changed(state, node)
+
+
+@applies
+def drain_started(state: State, event: events.DrainStarted) -> None:
+    node = state.nodes.live[event.id]
+    node.state, node.detail = NodeState.DRAINING, event.detail
+    node.drain = Drain(state.sequence, event.idle)
+
+
+@applies
+def drain_called_off(state: State, event: events.Ended) -> None:
+    node = state.nodes.live[event.id]
+    node.state, node.detail, node.drain = NodeState.ALIVE, "", None
+    state.agenda.nodes.add(node.id)
+
+
+@applies
+def node_died(state: State, event: events.Ended) -> None:
+    node = state.nodes.live[event.id]
+    if node.leases or node.bundles or node.drivers or node.backlogs:
+        raise InvariantError(f"{node.title} died before all that it held was ended")
+    node.state, node.detail, node.drain = NodeState.DEAD, event.detail, None
+    state.nodes.retire(node.id)
+    state.agenda.nodes.discard(node.id)
+    state.agenda.arrivals.discard(node.id)
+    state.pulse.nodes.pop(node.id, None)
+    if not node.info.instance_id:
+        state.impossible.clear()
+
+
+@applies
+def instance_launched(state: State, event: events.InstanceLaunched) -> None:
+    node_type = state.spec.types[event.node_type]
+    state.instances.live[event.id] = Instance(
+        event.id, node_type, event.replica_id, state.time_ms, list(event.earmarks)
+    )
+    state.replicas.setdefault(event.replica_id, []).append(event.id)
+    state.launches += 1
+    state.launch_sequence = state.sequence
+
+
+@applies
+def instance_earmarked(state: State, event: events.InstanceEarmarked) -> None:
+    state.instances.live[event.id].earmarks = list(event.earmarks)
+
+
+@applies
+def instance_stopping(state: State, event: events.Ended) -> None:
+    instance = state.instances.live[event.id]
+    instance.state, instance.detail, instance.earmarks = InstanceState.STOPPING, event.detail, []
+
+
+@applies
+def instance_stop_failed(state: State, event: events.Ended) -> None:
+    state.instances.live[event.id].stop_error = event.detail
+
+
+@applies
+def instance_ended(state: State, event: events.Subject) -> None:
+    instance = state.instances.live[event.id]
+    instance.state, instance.stop_error = InstanceState.ENDED, ""
+    state.instances.retire(instance.id)
+    state.replicas[instance.replica_id].remove(instance.id)
+    if not state.replicas[instance.replica_id]:
+        del state.replicas[instance.replica_id]
+
+
+@applies
+def type_backed_off(state: State, event: events.TypeBackedOff) -> None:
+    earlier = state.back_offs.get(event.node_type)
+    failures = earlier.failures + 1 if earlier else 1
+    state.back_offs[event.node_type] = BackOff(
+        failures, event.error, state.time_ms, event.retry_at_ms, event.avoid_until_ms
+    )

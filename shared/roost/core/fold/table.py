@@ -1,0 +1,40 @@
+"""Which function applies which event."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from roost.core.errors import InvariantError
+from roost.core.state import State
+from roost.internal.events_pb2 import Batch, Event
+
+Handler = TypeVar("Handler", bound=Callable[[State, Any], None])
+
+HANDLERS: dict[str, Callable[[State, Any], None]] = {}
+
+
+def applies(handler: Handler) -> Handler:
+    """Register a function for the kind of event that it is named after."""
+    HANDLERS[handler.__name__] = handler
+    return handler
+
+
+def apply(state: State, event: Event) -> None:
+    kind = event.WhichOneof("kind")
+    if kind is None:
+        raise InvariantError(f"batch {state.sequence} has an event that this Roost does not know")
+    HANDLERS[kind](state, getattr(event, kind))
+
+
+def open_batch(state: State, sequence: int, time_ms: int) -> None:
+    if sequence != state.sequence + 1:
+        raise InvariantError(f"batch {sequence} follows batch {state.sequence}")
+    state.sequence, state.time_ms = sequence, time_ms
+    state.ended_leases.clear()
+    for table in (state.nodes, state.instances, state.jobs, state.actors, state.groups):
+        table.prune()
+
+
+def apply_batch(state: State, batch: Batch) -> None:
+    open_batch(state, batch.sequence, batch.time_ms)
+    for event in batch.events:
+        apply(state, event)

@@ -1,0 +1,125 @@
+"""The records of nodes, of the instances behind them, and of the leases on them."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from roost.core.demands import BundleKey
+from roost.core.fit import Allocation, Room
+from roost.core.quantities import CPU
+from roost.core.shapes import Shape
+from roost.core.spec import NodeType
+from roost.internal.types_pb2 import Earmark, NodeInfo
+
+
+class NodeState(StrEnum):
+    ALIVE = "ALIVE"
+    DRAINING = "DRAINING"
+    DEAD = "DEAD"
+
+
+class Drain(NamedTuple):
+    sequence: int
+    idle: bool
+
+
+@dataclass(slots=True)
+class Node:
+    info: NodeInfo
+    # When it joined, as an ordinal.
+    order: int
+    # Never changed: the node as it would be with nothing on it.
+    empty: Room
+    room: Room
+    idle_since_ms: int | None
+    state: NodeState = NodeState.ALIVE
+    drain: Drain | None = None
+    pinned: bool = False
+    detail: str = ""
+    leases: set[int] = field(default_factory=set)
+    bundles: set[BundleKey] = field(default_factory=set)
+    # The ids of what it is home to.
+    drivers: set[str] = field(default_factory=set)
+    backlogs: set[str] = field(default_factory=set)
+    actors: set[str] = field(default_factory=set)
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
+    def title(self) -> str:
+        return "the head" if self.info.head else f"node {self.info.instance_id or self.id[:8]}"
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.leases or self.bundles or self.pinned)
+
+    def preference(self, shape: Shape) -> tuple[bool, bool, int]:
+        """Lowest is tried first: GPUs are left to work that uses them, and idle nodes to leave."""
+        wastes_devices = any(not shape.amount(name) for name in self.empty.devices)
+        could_leave = bool(self.info.instance_id) and not self.in_use
+        return wastes_devices and bool(shape.amounts), could_leave, self.order
+
+
+class LeaseState(StrEnum):
+    GRANTED = "GRANTED"
+    RECALLED = "RECALLED"
+    REVOKED = "REVOKED"
+    ENDED = "ENDED"
+
+
+@dataclass(slots=True)
+class Lease:
+    """A revoked lease outlives its demand, so it keeps its own copy of what it needs."""
+
+    id: int
+    sequence: int
+    node_id: str
+    allocation: Allocation
+    bundle: BundleKey | None
+    demand_id: str
+    kind: str
+    home_id: str
+    state: LeaseState = LeaseState.GRANTED
+    lent: bool = False
+    detail: str = ""
+
+    @property
+    def cpu(self) -> int:
+        return dict(self.allocation.amounts).get(CPU, 0)
+
+    def give_back(self, room: Room) -> None:
+        room.lend(CPU, -self.cpu * self.lent)
+        room.give(self.allocation)
+
+
+class InstanceState(StrEnum):
+    LAUNCHING = "LAUNCHING"
+    RUNNING = "RUNNING"
+    STOPPING = "STOPPING"
+    ENDED = "ENDED"
+
+
+@dataclass(slots=True)
+class Instance:
+    id: str
+    # As it was at the launch; the spec may have changed since.
+    node_type: NodeType
+    replica_id: str
+    launched_ms: int
+    earmarks: list[Earmark]
+    state: InstanceState = InstanceState.LAUNCHING
+    node_id: str = ""
+    detail: str = ""
+    stop_error: str = ""
+
+
+class BackOff(NamedTuple):
+    """A node type whose launches fail. It is forgotten when a later launch succeeds."""
+
+    failures: int
+    error: str
+    failed_ms: int
+    retry_at_ms: int
+    avoid_until_ms: int

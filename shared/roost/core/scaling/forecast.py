@@ -1,0 +1,226 @@
+"""What the waiting demand can look forward to. Scaling acts on it, and the reasons report it.
+
+Each stage plans what the stage before left unseated, with one more obstacle taken away.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+from roost.core.demands import Ask, Demand, GroupAsk, GroupState
+from roost.core.fit import UNLIMITED, Room
+from roost.core.nodes import Instance, InstanceState, LeaseState, Node, NodeState
+from roost.core.scaling.caps import Headroom, backed_off, empty_room, stays
+from roost.core.scaling.plans import Lot, Origin, Plan, Planner, Problem, Want
+from roost.core.search import Stock
+from roost.core.shapes import Shape
+from roost.core.spec import NodeType
+from roost.core.state import State
+
+
+class Line(NamedTuple):
+    """Waiting demands with one ask and one priority, oldest first."""
+
+    ask: Ask | GroupAsk
+    demands: list[Demand]
+
+
+class Stage(NamedTuple):
+    """A plan, and the counts of workers once it is carried out."""
+
+    plan: Plan
+    headroom: Headroom
+
+
+def waiting_lines(state: State) -> list[Line]:
+    """The demand that more nodes could serve, in the order in which it is served."""
+    lines = [
+        Line(ask, list(demands))
+        for ask, queue in state.queues.items()
+        if isinstance(ask, GroupAsk) or not ask.bundle
+        for _, demands in groupby(queue, key=lambda demand: demand.priority)
+    ]
+    return sorted(lines, key=lambda line: line.demands[0].rank)
+
+
+def floor_wants(shapes: Iterable[tuple[Shape, int]]) -> list[Want]:
+    """Requests add up. The largest shapes go first, so that the small ones fill the gaps."""
+    total: Counter[Shape] = Counter()
+    for shape, count in shapes:
+        total[shape] += count
+    order = sorted(total, key=lambda s: (len(s.amounts), s.amounts, s.selector), reverse=True)
+    return [Want(Ask(shape, shape), total[shape]) for shape in order]
+
+
+class Forecast:
+    def __init__(self, state: State, now_ms: int, planner: Planner, lines: Sequence[Line]) -> None:
+        self.state, self.now_ms, self.lines = state, now_ms, lines
+        self._planner = planner
+        self._available = [
+            t for t in state.spec.node_types if not backed_off(state, t.name, now_ms)
+        ]
+
+    @cached_property
+    def now(self) -> Stage:
+        """On the nodes that run or start, and those that may be launched at once."""
+        lots = [Lot(Origin.RUNNING, n.info.node_type, self._room(n), n.id) for n in self._nodes]
+        lots += [
+            Lot(Origin.STARTING, each.node_type.name, empty_room(each.node_type), each.id)
+            for each in self.state.instances.live.values()
+            if each.state is InstanceState.LAUNCHING
+        ]
+        counts = [sum(demand.unmet for demand in line.demands) for line in self.lines]
+        return self._plan(lots, Headroom.of(self.state), self._available, self._wants(counts))
+
+    @cached_property
+    def spare(self) -> list[list[Instance]]:
+        """The replicas that no work uses or is planned on. A minimum may still need them."""
+        seated = {lot.id for lot in self.now.plan.lots if lot.seats}
+        replicas = [
+            replica
+            for replica in map(self.state.replica, reversed(self.state.replicas))
+            if all(self._unused(host) and lot_id(host) not in seated for host in replica)
+        ]
+        # Those still starting go first, and then those idle longest.
+        return sorted(replicas, key=lambda replica: idle_since_ms(self.state, replica) or 0)
+
+    @cached_property
+    def displaced(self) -> list[list[Instance]]:
+        """The spare replicas that `after_leaving` does without."""
+        headroom, replicas = self.now.headroom.copy(), []
+        for replica in self.spare:
+            if headroom.may_lose(replica[0].node_type.name, len(replica)):
+                headroom.add(replica[0].node_type.name, -len(replica))
+                replicas.append(replica)
+        return replicas
+
+    @cached_property
+    def after_leaving(self) -> Stage:
+        """Once spare and leaving nodes have given up their places under the caps."""
+        headroom = self.now.headroom.copy()
+        for replica in self.displaced:
+            headroom.add(replica[0].node_type.name, -len(replica))
+        headroom.existing.subtract(instance.node_type.name for instance in self.leaving)
+        gone = {lot_id(host) for replica in self.displaced for host in replica}
+        lots = [lot for lot in self.now.plan.lots if lot.id not in gone]
+        return self._plan(lots, headroom, self._available, self._wants(self.now.plan.unseated))
+
+    @cached_property
+    def after_back_off(self) -> Stage:
+        """Once the types whose launches fail may be tried again."""
+        plan, headroom = self.after_leaving
+        node_types = self.state.spec.node_types
+        return self._plan(plan.lots, headroom.copy(), node_types, self._wants(plan.unseated))
+
+    @cached_property
+    def uncapped(self) -> Stage:
+        """If the caps were raised, and for choice only the cluster's own."""
+        plan, headroom = self.after_back_off
+        usable = [t for t in self.state.spec.node_types if self.state.spec.bounds[t.name].maximum]
+        supplies = headroom.stock(usable).supplies
+        beyond = tuple(supply._replace(replicas=UNLIMITED, reluctance=1) for supply in supplies)
+        stock = Stock(supplies + beyond, UNLIMITED)
+        return self._solve(plan.lots, headroom.copy(), stock, self._wants(plan.unseated))
+
+    @cached_property
+    def floors(self) -> Stage:
+        """`request_resources`, on all the capacity of `now` as if none of it were in use."""
+        spec, nodes = self.state.spec, self.state.nodes.live
+        spare = {lot_id(host) for replica in self.spare for host in replica}
+        lots = [
+            lot._replace(
+                room=nodes[lot.id].empty
+                if lot.origin is Origin.RUNNING
+                else empty_room(spec.types[lot.node_type])
+            )
+            for lot in sorted(self.now.plan.lots, key=lambda lot: lot.id in spare)
+        ]
+        wants = floor_wants(s for floor in self.state.floors.values() for s in floor.shapes)
+        return self._plan(lots, self.now.headroom.copy(), self._available, wants)
+
+    @cached_property
+    def leaving(self) -> list[Instance]:
+        """The instances that will go without waiting for any work to end."""
+        return [
+            instance
+            for instance in self.state.instances.live.values()
+            if not stays(self.state, instance)
+            and not any(self._in_use(host) for host in self.state.replica(instance.replica_id))
+        ]
+
+    def _wants(self, counts: Sequence[int]) -> list[Want]:
+        return [Want(line.ask, count) for line, count in zip(self.lines, counts, strict=True)]
+
+    def _plan(
+        self, lots: list[Lot], headroom: Headroom, node_types: Sequence[NodeType], wants: list[Want]
+    ) -> Stage:
+        lots = lots + minimum_lots(headroom, node_types)
+        stock = headroom.stock(node_types)
+        supplies = tuple(s._replace(reluctance=self._distrust(s.node_type)) for s in stock.supplies)
+        return self._solve(lots, headroom, stock._replace(supplies=supplies), wants)
+
+    def _solve(self, lots: list[Lot], headroom: Headroom, stock: Stock, wants: list[Want]) -> Stage:
+        lots = [lot._replace(seats=()) if lot.seats else lot for lot in lots]
+        plan = self._planner(Problem(lots, stock, wants))
+        for name, nodes in (new_nodes(plan.lots) - new_nodes(lots)).items():
+            headroom.add(name, nodes)
+        return Stage(plan, headroom)
+
+    def _distrust(self, name: str) -> int:
+        """Of the types that failed not long ago, the one that failed first is tried first."""
+        back_off = self.state.back_offs.get(name)
+        return back_off.failed_ms if back_off and self.now_ms < back_off.avoid_until_ms else 0
+
+    @property
+    def _nodes(self) -> list[Node]:
+        alive = (node for node in self.state.nodes.live.values() if node.state is NodeState.ALIVE)
+        return sorted(alive, key=lambda node: node.preference(Shape()))
+
+    def _room(self, node: Node) -> Room:
+        """A node's room, counting as free what is on its way back."""
+        room = node.room.copy()
+        for lease in (self.state.leases[id] for id in node.leases):
+            if lease.state is LeaseState.REVOKED and not lease.bundle:
+                lease.give_back(room)
+        for bundle in node.bundles:
+            if self.state.groups.live[bundle.group_id].state is GroupState.REMOVED:
+                room.give(self.state.reservation(bundle).allocation)
+        return room
+
+    def _in_use(self, instance: Instance) -> bool:
+        node = self.state.nodes.live.get(instance.node_id)
+        return node is not None and node.in_use
+
+    def _unused(self, instance: Instance) -> bool:
+        return stays(self.state, instance) and not self._in_use(instance)
+
+
+def minimum_lots(headroom: Headroom, node_types: Iterable[NodeType]) -> list[Lot]:
+    """The nodes that the minimums call for, which it adds to the headroom."""
+    lots = []
+    for node_type in node_types:
+        if nodes := headroom.replicas_due(node_type.name) * node_type.hosts:
+            headroom.add(node_type.name, nodes)
+            lots.append(Lot(Origin.NEW, node_type.name, empty_room(node_type), nodes=nodes))
+    return lots
+
+
+def new_nodes(lots: Iterable[Lot]) -> Counter[str]:
+    count: Counter[str] = Counter()
+    for lot in lots:
+        if lot.origin is Origin.NEW:
+            count[lot.node_type] += lot.nodes
+    return count
+
+
+def lot_id(instance: Instance) -> str:
+    return instance.node_id or instance.id
+
+
+def idle_since_ms(state: State, replica: Sequence[Instance]) -> int | None:
+    """When the last of an unused replica's hosts fell idle; None while one is still starting."""
+    if any(host.state is InstanceState.LAUNCHING for host in replica):
+        return None
+    return max(state.nodes.live[host.node_id].idle_since_ms or 0 for host in replica)

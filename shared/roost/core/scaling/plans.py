@@ -1,0 +1,68 @@
+"""The planner's interface: a problem in shapes and counts, and a plan for it."""
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from roost.core.demands import Ask, GroupAsk
+from roost.core.fit import Room
+from roost.core.search import Stock
+
+
+class Origin(IntEnum):
+    """Soonest first."""
+
+    RUNNING = 0
+    STARTING = 1
+    NEW = 2
+
+
+class Want(NamedTuple):
+    """So many equal leases, or so many copies of one group."""
+
+    ask: Ask | GroupAsk
+    times: int
+
+
+class Seat(NamedTuple):
+    """What a node holds of one want: some leases, or some bundles of one copy of a group."""
+
+    want: int
+    leases: int = 0
+    copy: int = 0
+    bundles: tuple[int, ...] = ()
+
+
+class Lot(NamedTuple):
+    """Equal nodes with equal seats. `room` is what each has left, and is never changed in place."""
+
+    origin: Origin
+    node_type: str
+    room: Room
+    # Of the running node or the starting instance, of which a lot has just one.
+    id: str = ""
+    nodes: int = 1
+    seats: tuple[Seat, ...] = ()
+
+
+class Problem(NamedTuple):
+    """Earlier lots are filled first. Where the stock runs out, earlier wants come first."""
+
+    lots: Sequence[Lot]
+    stock: Stock
+    wants: Sequence[Want]
+
+
+class Plan(NamedTuple):
+    """The problem's lots, perhaps split, then those bought. A group is seated whole or not at all.
+
+    `unseated` has a count for each want. `gave_up` names those that were not proved unseatable.
+    """
+
+    lots: list[Lot]
+    unseated: list[int]
+    gave_up: set[int]
+
+
+# It must be deterministic, and confirm every seat with the fit function.
+Planner = Callable[[Problem], Plan]

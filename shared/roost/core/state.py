@@ -1,0 +1,169 @@
+"""The cluster's state: a fold of the log, with the indexes that the fold keeps."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Generic, TypeVar
+
+from roost.core.demands import (
+    Actor,
+    Ask,
+    Backlog,
+    BundleKey,
+    Demand,
+    Floor,
+    Group,
+    GroupAsk,
+    Job,
+    Leasing,
+    Queued,
+    Rank,
+    Reservation,
+)
+from roost.core.errors import InvariantError
+from roost.core.fit import Room
+from roost.core.nodes import BackOff, Instance, Lease, Node
+from roost.core.reasons import Code, Wording
+from roost.core.spec import NO_FILE, ClusterSpec
+
+# Of each kind. They answer late questions, and make a repeated call harmless.
+ENDED_RECORDS_KEPT = 5000
+
+T = TypeVar("T")
+
+
+@dataclass
+class Table(Generic[T]):
+    live: dict[str, T] = field(default_factory=dict)
+    past: dict[str, T] = field(default_factory=dict)
+
+    def get(self, id: str) -> T | None:
+        return self.live.get(id) or self.past.get(id)
+
+    def __getitem__(self, id: str) -> T:
+        return self.live.get(id) or self.past[id]
+
+    def retire(self, id: str) -> None:
+        self.past[id] = self.live.pop(id)
+
+    def prune(self) -> None:
+        for id in list(islice(self.past, max(len(self.past) - ENDED_RECORDS_KEPT, 0))):
+            del self.past[id]
+
+
+@dataclass
+class Agenda:
+    """What changed since the scheduler's last pass, after which nothing queued could be placed."""
+
+    asks: set[Ask | GroupAsk] = field(default_factory=set)
+    nodes: set[str] = field(default_factory=set)
+    groups: set[str] = field(default_factory=set)
+    arrivals: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class Heard:
+    time_ms: int
+    number: int = 0
+    # It has applied its drain, and reports nothing that needs it.
+    cleared: bool = False
+
+
+@dataclass
+class Pulse:
+    """What only the leader knows, because heartbeats are never logged."""
+
+    tick_ms: int | None = None
+    autoscaler_ms: int = 0
+    nodes: dict[str, Heard] = field(default_factory=dict)
+
+
+@dataclass
+class State:
+    sequence: int = 0
+    time_ms: int = 0
+    spec: ClusterSpec = NO_FILE
+    autoscaler_up: bool = True
+
+    nodes: Table[Node] = field(default_factory=Table)
+    instances: Table[Instance] = field(default_factory=Table)
+    jobs: Table[Job] = field(default_factory=Table)
+    actors: Table[Actor] = field(default_factory=Table)
+    groups: Table[Group] = field(default_factory=Table)
+    backlogs: dict[str, Backlog] = field(default_factory=dict)
+    floors: dict[str, Floor] = field(default_factory=dict)
+    leases: dict[int, Lease] = field(default_factory=dict)
+    back_offs: dict[str, BackOff] = field(default_factory=dict)
+
+    last_ordinal: int = 0
+    last_lease: int = 0
+    launches: int = 0
+    # A plan made before this batch did not know of the last launch or the current spec.
+    launch_sequence: int = 0
+
+    # Waiting demand by what it asks for, best rank first.
+    queues: dict[Ask | GroupAsk, list[Demand]] = field(default_factory=dict)
+    # (kind, namespace, name) to id.
+    names: dict[tuple[str, str, str], str] = field(default_factory=dict)
+    replicas: dict[str, list[str]] = field(default_factory=dict)
+    # The demands that have a logged reason.
+    explained: set[str] = field(default_factory=set)
+    # Kept until the next batch opens, for its notices.
+    ended_leases: dict[int, Lease] = field(default_factory=dict)
+
+    # None of these is a fact of the log: losing them costs only time.
+    agenda: Agenda = field(default_factory=Agenda, compare=False)
+    pulse: Pulse = field(default_factory=Pulse, compare=False)
+    impossible: dict[Ask | GroupAsk, tuple[Code, Wording] | None] = field(
+        default_factory=dict, compare=False
+    )
+
+    def demand(self, id: str) -> Demand | None:
+        return self.leasing(id) or self.groups.live.get(id) or self.floors.get(id)
+
+    def leasing(self, id: str) -> Leasing | None:
+        # A detached actor shares its id with its job, so actors come first.
+        return self.backlogs.get(id) or self.actors.live.get(id) or self.jobs.live.get(id)
+
+    def reservation(self, bundle: BundleKey) -> Reservation:
+        return self.groups.live[bundle.group_id].placed[bundle.position]
+
+    def room_of(self, lease: Lease) -> Room:
+        """The room that a lease was taken from."""
+        if lease.bundle:
+            return self.reservation(lease.bundle).room
+        return self.nodes.live[lease.node_id].room
+
+    def replica(self, replica_id: str) -> list[Instance]:
+        return [self.instances.live[id] for id in self.replicas.get(replica_id, ())]
+
+    def ordinal(self) -> int:
+        self.last_ordinal += 1
+        return self.last_ordinal
+
+    def requeue(self, demand: Demand) -> None:
+        """Bring the queues in line with a demand that has changed."""
+        before = demand.queued
+        now = Queued(demand.ask, demand.rank) if demand.unmet else None
+        if before == now:
+            return
+        if before:
+            queue = self.queues[before.ask]
+            del queue[bisect_left(queue, before.rank, key=_queued_rank)]
+        else:
+            demand.waiting_since_ms = self.time_ms
+        demand.queued = now
+        if now:
+            if now.ask not in self.queues:
+                self.agenda.asks.add(now.ask)
+            insort(self.queues.setdefault(now.ask, []), demand, key=_queued_rank)
+        if before and not self.queues[before.ask]:
+            del self.queues[before.ask]
+            self.agenda.asks.discard(before.ask)
+            self.impossible.pop(before.ask, None)
+
+
+def _queued_rank(demand: Demand) -> Rank:
+    if demand.queued is None:
+        raise InvariantError(f"{demand.title} is in a queue and does not know it")
+    return demand.queued.rank

@@ -1,0 +1,188 @@
+"""The state as the public API shows it."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import TypeVar
+
+from roost.core.demands import Actor, Demand, Group, Job
+from roost.core.nodes import Instance, Node, NodeState
+from roost.core.quantities import to_number, to_numbers
+from roost.core.reasons import Outlook
+from roost.core.spec import MICROS, NodeType
+from roost.core.state import State, Table
+from roost.core.why.explain import Reason, explain, outside_the_queues
+from roost.internal.events_pb2 import LoggedReason
+from roost.v1 import status_pb2 as v1
+from roost.v1.control_plane_pb2 import GetStatusResponse
+
+ENDED_RECORDS_SHOWN = 50
+
+T = TypeVar("T")
+
+
+def status(state: State, now_ms: int) -> GetStatusResponse:
+    spec = state.spec
+    paid_for = [spec.types[spec.head_type], *(i.node_type for i in state.instances.live.values())]
+    return GetStatusResponse(
+        cluster_name=spec.name,
+        sequence=state.sequence,
+        nodes=[node(each, now_ms) for each in _recent(state.nodes)],
+        node_types=[_node_type(state, each) for each in spec.node_types],
+        instances=[_instance(each, now_ms) for each in _recent(state.instances)],
+        jobs=[job(each, now_ms) for each in _recent(state.jobs) if not state.actors.get(each.id)],
+        actors=[actor(each) for each in _recent(state.actors)],
+        groups=[group(each) for each in _recent(state.groups)],
+        waiting=why(state, everything(state), explain(state, now_ms), now_ms),
+        max_workers=spec.max_workers,
+        price_per_hour=sum(node_type.price_micros or 0 for node_type in paid_for) / MICROS,
+    )
+
+
+def everything(state: State) -> list[Demand]:
+    jobs = (job for job in state.jobs.live.values() if job.id not in state.actors.live)
+    tables = (state.backlogs, state.actors.live, state.groups.live, state.floors)
+    return [*jobs, *(demand for table in tables for demand in table.values())]
+
+
+def why(
+    state: State, demands: Iterable[Demand], reasons: Mapping[str, list[Reason]], now_ms: int
+) -> list[v1.Waiting]:
+    """Worst outlook first, then oldest. One demand's entries stay together, in their order."""
+    found = [(d, reasons.get(d.id) or outside_the_queues(state, d)) for d in demands]
+    found = [(demand, its) for demand, its in found if its]
+    order = list(Outlook)
+    found.sort(key=lambda pair: (min(order.index(r.outlook) for r in pair[1]), pair[0].rank))
+    return [waiting(demand, logged(r), now_ms) for demand, its in found for r in its]
+
+
+def logged(reason: Reason) -> LoggedReason:
+    detail, fix = reason.wording()
+    return LoggedReason(
+        code=reason.code, outlook=reason.outlook, detail=detail, fix=fix, count=reason.times
+    )
+
+
+def waiting(demand: Demand, reason: LoggedReason, now_ms: int) -> v1.Waiting:
+    return v1.Waiting(
+        id=demand.id,
+        kind=demand.kind,
+        name=demand.name,
+        count=reason.count,
+        reason=reason.code,
+        outlook=reason.outlook,
+        detail=reason.detail,
+        fix=reason.fix,
+        waiting_s=_seconds(now_ms - demand.waiting_since_ms),
+        job_id=demand.job_id,
+    )
+
+
+def node(node: Node, now_ms: int) -> v1.Node:
+    info, alive = node.info, node.state is not NodeState.DEAD
+    idle_since_ms = node.idle_since_ms if alive else None
+    return v1.Node(
+        id=info.id,
+        type=info.node_type,
+        state=node.state,
+        head=info.head,
+        pid=info.pid,
+        address=info.address,
+        hostname=info.hostname,
+        instance_id=info.instance_id,
+        total=to_numbers(node.empty.free.items()),
+        available=to_numbers((name, max(u, 0) * alive) for name, u in node.room.free.items()),
+        labels=info.labels,
+        devices=[
+            v1.Device(
+                resource=name,
+                index=index,
+                total=to_number(units),
+                available=to_number(node.room.devices[name][index] * alive),
+            )
+            for name, row in node.empty.devices.items()
+            for index, units in row.items()
+        ],
+        idle_s=None if idle_since_ms is None else _seconds(now_ms - idle_since_ms),
+        detail=node.detail,
+    )
+
+
+def job(job: Job, now_ms: int) -> v1.Job:
+    return v1.Job(
+        id=job.id,
+        name=job.name,
+        state=job.state,
+        command=job.spec.command,
+        node_id=job.node_id,
+        exit_code=job.exit_code,
+        detail=job.detail,
+        age_s=_seconds(now_ms - job.created_ms),
+    )
+
+
+def actor(actor: Actor) -> v1.Actor:
+    return v1.Actor(
+        id=actor.id,
+        class_name=actor.spec.class_name,
+        name=actor.spec.name,
+        state=actor.state,
+        job_id=actor.job_id,
+        node_id=actor.node_id,
+        restarts=actor.restarts,
+        detail=actor.detail,
+    )
+
+
+def group(group: Group) -> v1.Group:
+    placed_ms = group.placed_ms
+    return v1.Group(
+        id=group.id,
+        name=group.name,
+        state=group.state,
+        strategy=group.strategy,
+        job_id=group.job_id,
+        bundles=[
+            v1.Bundle(
+                resources=to_numbers(shape.amounts),
+                label_selector=shape.selector_text(),
+                node_id=group.placed[index].node_id if index in group.placed else "",
+            )
+            for index, shape in enumerate(group.bundles)
+        ],
+        namespace=group.spec.namespace,
+        placed_after_s=None if placed_ms is None else _seconds(placed_ms - group.created_ms),
+    )
+
+
+def _node_type(state: State, node_type: NodeType) -> v1.NodeType:
+    bounds, back_off = state.spec.bounds[node_type.name], state.back_offs.get(node_type.name)
+    return v1.NodeType(
+        name=node_type.name,
+        resources=to_numbers(node_type.resources.items()),
+        labels=node_type.labels,
+        min_workers=bounds.minimum,
+        max_workers=bounds.maximum,
+        hosts=node_type.hosts,
+        suspended=node_type.suspended,
+        price=None if node_type.price_micros is None else node_type.price_micros / MICROS,
+        launch_error=back_off.error if back_off else "",
+    )
+
+
+def _instance(instance: Instance, now_ms: int) -> v1.Instance:
+    return v1.Instance(
+        id=instance.id,
+        type=instance.node_type.name,
+        state=instance.state,
+        node_id=instance.node_id,
+        age_s=_seconds(now_ms - instance.launched_ms),
+        detail="; ".join(filter(None, [instance.detail, instance.stop_error])),
+    )
+
+
+def _recent(table: Table[T]) -> list[T]:
+    return [*table.live.values(), *islice(reversed(table.past.values()), ENDED_RECORDS_SHOWN)]
+
+
+def _seconds(ms: int) -> float:
+    return max(ms, 0) / 1000

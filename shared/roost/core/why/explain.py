@@ -1,0 +1,191 @@
+"""A reason for everything that waits. Codes are worked out at once, and words only when asked."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import NamedTuple
+
+from roost.core.demands import Actor, ActorState, Ask, BundleKey, Demand, Group
+from roost.core.fit import Room, copies
+from roost.core.reasons import Code, Outlook, Wording
+from roost.core.scaling.caps import Pace
+from roost.core.scaling.forecast import Forecast, waiting_lines
+from roost.core.scaling.greedy import plan_greedily
+from roost.core.scaling.plans import Lot, Origin, Plan
+from roost.core.shapes import Shape
+from roost.core.state import State
+from roost.core.why import growth, holders
+from roost.core.why.impossible import Verdict, impossible, impossible_floor
+from roost.core.why.phrases import needs
+
+
+class Reason(NamedTuple):
+    """Why `times` leases of a demand, or one group, wait."""
+
+    code: Code
+    outlook: Outlook
+    times: int
+    wording: Callable[[], Wording]
+
+
+class _Part(NamedTuple):
+    """The next so many of a line, and the lots that the forecast seats them on."""
+
+    code: Code
+    times: int
+    lots: tuple[Lot, ...] = ()
+
+
+def explain(state: State, now_ms: int) -> dict[str, list[Reason]]:
+    """By demand id, for all that the scheduler has yet to serve, and floors that cannot be met."""
+    reasons: dict[str, list[Reason]] = {}
+    lines = []
+    for line in waiting_lines(state):
+        if verdict := impossible(state, line.ask):
+            reasons |= {demand.id: [_never(verdict, demand.unmet)] for demand in line.demands}
+        else:
+            lines.append(line)
+    if lines:
+        reasons |= _Explainer(Forecast(state, now_ms, plan_greedily, lines)).reasons()
+    for ask, queue in state.queues.items():
+        if isinstance(ask, Ask) and ask.bundle:
+            reason = _inside_group(state, ask, ask.bundle, reasons)
+            reasons |= {demand.id: [reason._replace(times=demand.unmet)] for demand in queue}
+    for floor in state.floors.values():
+        if verdict := impossible_floor(state, floor):
+            reasons[floor.id] = [_never(verdict, 1)]
+    return reasons
+
+
+def outside_the_queues(state: State, demand: Demand) -> list[Reason]:
+    """For an actor that is not running, and yet wants nothing of the scheduler."""
+    if not isinstance(demand, Actor):
+        return []
+    if demand.awaits_inputs:
+        code = Code.WAITING_FOR_INPUT
+        words = Wording(
+            "An argument of its constructor is not ready.",
+            "See why the task that makes that argument waits.",
+        )
+    elif demand.state is ActorState.STARTING:
+        code, node = Code.STARTING, state.nodes.live[demand.node_id]
+        words = Wording(f"It has its resources on {node.title}; its constructor has not returned.")
+    else:
+        return []
+    return [Reason(code, code.outlook, 1, lambda: words)]
+
+
+def _never(verdict: Verdict, times: int) -> Reason:
+    return Reason(verdict[0], Outlook.NEVER, times, lambda: verdict[1])
+
+
+def _inside_group(
+    state: State, ask: Ask, bundle: BundleKey, reasons: dict[str, list[Reason]]
+) -> Reason:
+    group = state.groups.live[bundle.group_id]
+    large_enough = [
+        index
+        for index in group.named(bundle.position)
+        if copies(Room.of(dict(group.bundles[index].amounts), {}), Shape(ask.place.amounts))
+    ]
+    if any(index not in group.placed for index in large_enough):
+        cause = reasons[group.id][0]
+        wording = cache(partial(_waiting_for, group, cause))
+        return Reason(Code.WAITING_FOR_GROUP, cause.outlook, 1, wording)
+    selector = Shape(selector=ask.place.selector)
+    if not any(copies(group.placed[index].room, selector) for index in large_enough):
+        detail = f"{needs(ask)} Its bundle in {group.title} is on a node without those labels."
+        fix = "Move the selector to the group's bundle_label_selector."
+        return _never((Code.NO_NODE_TYPE, Wording(detail, fix)), 1)
+    wording = cache(partial(holders.bundle_full, state, ask, group, bundle.position))
+    return Reason(Code.BUNDLE_FULL, Outlook.QUEUED, 1, wording)
+
+
+def _waiting_for(group: Group, cause: Reason) -> Wording:
+    detail, fix = cause.wording()
+    return Wording(f"It waits for {group.title}, whose reason is {cause.code}. {detail}", fix)
+
+
+class _Explainer:
+    """Reads the reasons off the same forecast that the autoscaler acts on."""
+
+    def __init__(self, forecast: Forecast) -> None:
+        self.forecast, self.state = forecast, forecast.state
+        self.pace = Pace.of(self.state)
+        self.parts: list[deque[_Part]] = [deque() for _ in forecast.lines]
+        self.busy = cache(partial(holders.busy, forecast))
+
+    def reasons(self) -> dict[str, list[Reason]]:
+        forecast = self.forecast
+        plan = forecast.now.plan
+        self._add(plan, self._code_now)
+        gave_up = set(plan.gave_up)
+        if any(plan.unseated):
+            self._add(forecast.after_leaving.plan, self._code_after_leaving)
+            plan = forecast.after_back_off.plan
+            self._add(plan, lambda lots: self._unless_down(Code.LAUNCH_FAILING))
+            gave_up |= plan.gave_up
+        reasons = {}
+        for want, line in enumerate(forecast.lines):
+            rest = Code.SEARCH_LIMIT if want in gave_up else Code.BUSY
+            self.parts[want].append(_Part(rest, plan.unseated[want]))
+            for demand in line.demands:
+                reasons[demand.id] = self._take(want, demand.unmet)
+        return reasons
+
+    def _add(self, plan: Plan, code_of: Callable[[tuple[Lot, ...]], Code]) -> None:
+        for want, times, lots in _seatings(plan):
+            self.parts[want].append(_Part(code_of(lots), times, lots))
+
+    def _code_now(self, lots: tuple[Lot, ...]) -> Code:
+        latest = max(lots, key=lambda lot: lot.origin)
+        if latest.origin is Origin.RUNNING:
+            return Code.BUSY
+        if latest.origin is Origin.STARTING:
+            return Code.NODE_LAUNCHING
+        paced = not self.pace.allows(self.state.spec.types[latest.node_type].hosts)
+        return self._unless_down(Code.RATE_LIMITED if paced else Code.PLANNING)
+
+    def _code_after_leaving(self, lots: tuple[Lot, ...]) -> Code:
+        stuck = any(instance.stop_error for instance in self.forecast.leaving)
+        return self._unless_down(Code.LAUNCH_FAILING if stuck else Code.PLANNING)
+
+    def _unless_down(self, code: Code) -> Code:
+        return code if self.state.autoscaler_up else Code.AUTOSCALER_DOWN
+
+    def _take(self, want: int, times: int) -> list[Reason]:
+        """The reasons of the next so many of a line, one for each code."""
+        counts: Counter[Code] = Counter()
+        lots: dict[Code, list[Lot]] = {}
+        while times:
+            part = self.parts[want].popleft()
+            taken = min(part.times, times)
+            if part.times > taken:
+                self.parts[want].appendleft(part._replace(times=part.times - taken))
+            counts[part.code] += taken
+            lots.setdefault(part.code, []).extend(part.lots)
+            times -= taken
+        return [
+            Reason(code, code.outlook, count, partial(self._word, code, want, lots[code]))
+            for code, count in counts.items()
+        ]
+
+    def _word(self, code: Code, want: int, lots: list[Lot]) -> Wording:
+        ask = self.forecast.lines[want].ask
+        if code is Code.BUSY:
+            freed = lots and not self.forecast.after_back_off.plan.unseated[want]
+            return holders.being_freed(ask) if freed else self.busy(want)
+        return growth.WORDINGS[code](self.forecast, ask, lots)
+
+
+def _seatings(plan: Plan) -> Iterator[tuple[int, int, tuple[Lot, ...]]]:
+    """(want, how many, where), in the order in which each want's demands are served."""
+    groups: dict[tuple[int, int], list[Lot]] = {}
+    for lot in plan.lots:
+        for seat in lot.seats:
+            if seat.bundles:
+                groups.setdefault((seat.want, seat.copy), []).append(lot)
+            else:
+                yield seat.want, seat.leases * lot.nodes, (lot,)
+    for want, copy in sorted(groups):
+        yield want, 1, tuple(groups[want, copy])

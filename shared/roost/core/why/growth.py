@@ -1,0 +1,85 @@
+"""The *coming* and *stuck* reasons in words: how the cluster is growing, or why it cannot."""
+
+from collections.abc import Callable, Sequence
+
+from roost.core.demands import Ask, GroupAsk
+from roost.core.reasons import Code, Wording
+from roost.core.scaling.caps import Pace, backed_off
+from roost.core.scaling.forecast import Forecast, new_nodes
+from roost.core.scaling.plans import Lot, Origin
+from roost.core.search import STEP_BUDGET
+from roost.core.why.phrases import counted, duration, listed, needs, sentence
+
+AnyAsk = Ask | GroupAsk
+
+
+def _planning(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
+    detail = f"{needs(ask)} The autoscaler is about to launch {_types(lots)}"
+    if not any(lot in forecast.now.plan.lots for lot in lots):
+        detail += ", once a node that is not needed has left"
+    return Wording(detail + ".")
+
+
+def _rate_limited(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
+    pace = Pace.of(forecast.state)
+    return Wording(
+        f"{needs(ask)} A launch of {_types(lots)} waits for the {counted(pace.pending, 'node')} "
+        f"now starting, as upscaling_speed allows {pace.limit} at a time."
+    )
+
+
+def _node_launching(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
+    state = forecast.state
+    instances = [state.instances.live[lot.id] for lot in lots if lot.origin is Origin.STARTING]
+    age = duration(forecast.now_ms - min(instance.launched_ms for instance in instances))
+    names = listed([instance.id for instance in instances])
+    detail = f"{needs(ask)} It waits for {names}, starting for {age}."
+    for name in sorted({instance.node_type.name for instance in instances} & set(state.back_offs)):
+        detail += " " + sentence(f"the last launch of {name} failed: {state.back_offs[name].error}")
+    return Wording(detail)
+
+
+def _launch_failing(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
+    state, now_ms = forecast.state, forecast.now_ms
+    failing = [name for name in new_nodes(lots) if backed_off(state, name, now_ms)]
+    parts = [needs(ask)]
+    for name in failing:
+        back_off = state.back_offs[name]
+        times = counted(back_off.failures, "time")
+        parts.append(sentence(f"launching {name} has failed {times}: {back_off.error}"))
+        parts.append(f"The next try is in {duration(back_off.retry_at_ms - now_ms)}.")
+    if not failing:
+        for instance in [each for each in forecast.leaving if each.stop_error][:1]:
+            problem = f"its place is taken by {instance.id}, which the provider fails to stop"
+            parts.append(sentence(f"{problem}: {instance.stop_error}"))
+    fix = "Mend what the provider reports, or add another node type that can hold it."
+    return Wording(" ".join(parts), fix)
+
+
+def _autoscaler_down(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
+    return Wording(
+        f"{needs(ask)} That takes a launch of {_types(lots)}, and no autoscaler answers.",
+        "Start one with `roost autoscaler`.",
+    )
+
+
+def _search_limit(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
+    return Wording(
+        f"{needs(ask)} After {STEP_BUDGET:,} steps the search had found neither a placement nor "
+        "proof that there is none.",
+        "Use fewer different bundle sizes, split the group, or give the cluster more room.",
+    )
+
+
+def _types(lots: Sequence[Lot]) -> str:
+    return listed(list(new_nodes(lots))) or "the nodes planned for earlier work"
+
+
+WORDINGS: dict[Code, Callable[[Forecast, AnyAsk, Sequence[Lot]], Wording]] = {
+    Code.PLANNING: _planning,
+    Code.RATE_LIMITED: _rate_limited,
+    Code.NODE_LAUNCHING: _node_launching,
+    Code.LAUNCH_FAILING: _launch_failing,
+    Code.AUTOSCALER_DOWN: _autoscaler_down,
+    Code.SEARCH_LIMIT: _search_limit,
+}

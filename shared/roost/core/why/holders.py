@@ -1,0 +1,132 @@
+"""The *queued* reasons in words: who holds what a demand needs, and which cap stops growth."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from roost.core.demands import Ask, BundleKey, Group, GroupAsk, GroupState
+from roost.core.fit import Misfit, Room, copies, fit
+from roost.core.nodes import Lease, LeaseState, Node
+from roost.core.quantities import DEVICE_RESOURCES, ONE, format_units
+from roost.core.reasons import Wording
+from roost.core.scaling.forecast import Forecast, new_nodes
+from roost.core.shapes import ANY_BUNDLE, Shape
+from roost.core.state import State
+from roost.core.why.phrases import listed, needs, sentence
+from roost.core.why.remedies import Changes
+
+
+def busy(forecast: Forecast, want: int) -> Wording:
+    state, ask = forecast.state, forecast.lines[want].ask
+    shapes = {ask.place} if isinstance(ask, Ask) else set(ask.bundles)
+    nodes = [n for n in state.nodes.live.values() if any(copies(n.empty, s) for s in shapes)]
+    if holders := _holders(state, nodes, {name for s in shapes for name, _ in s.amounts}):
+        held = f"The nodes that could hold it are in use by {holders}."
+    elif holders := _holders(state, [n for n in state.nodes.live.values() if n.info.instance_id]):
+        held = f"The cluster's places are taken by nodes in use by {holders}."
+    else:
+        held = "The nodes that could hold it are promised to earlier work, or hold needed objects."
+    changes = _raised_caps(forecast, want)
+    detail = [needs(ask), held, _largest_share(shapes, [n.room for n in nodes])]
+    fix = "wait for that work to end"
+    if changes:
+        detail.append(_caps_reached(state, changes))
+        fix += f", or {listed(changes.steps(state.spec))}"
+    else:
+        detail.append("No node type can add room for it.")
+        fix += ", or join another node"
+    return Wording(" ".join(filter(None, detail)), sentence(fix))
+
+
+def being_freed(ask: Ask | GroupAsk) -> Wording:
+    return Wording(
+        f"{needs(ask)} The work that holds it has been told to end.",
+        "Wait for its processes to exit.",
+    )
+
+
+def bundle_full(state: State, ask: Ask, group: Group, position: int) -> Wording:
+    placed = [group.placed[index] for index in group.named(position) if index in group.placed]
+    leases = (state.leases[id] for reservation in placed for id in sorted(reservation.leases))
+    holders = _count(_title(state, lease) for lease in leases)
+    where = "The bundles" if position == ANY_BUNDLE else f"Bundle {position}"
+    share = _largest_share([ask.place], [reservation.room for reservation in placed])
+    verb = "are" if position == ANY_BUNDLE else "is"
+    return Wording(
+        f"{needs(ask)} {where} of {group.title} {verb} in use by {holders}. {share}".strip(),
+        "Wait for that work to end, or reserve more in the group.",
+    )
+
+
+def _holders(state: State, nodes: Iterable[Node], resources: set[str] | None = None) -> str:
+    def matters(amounts: Iterable[tuple[str, int]]) -> bool:
+        return resources is None or any(name in resources for name, _ in amounts)
+
+    titles: list[str] = []
+    bundles: list[BundleKey] = []
+    for node in nodes:
+        leases = (state.leases[id] for id in sorted(node.leases))
+        titles += [
+            _title(state, lease)
+            for lease in leases
+            if not lease.bundle and matters(lease.allocation.amounts)
+        ]
+        bundles += [b for b in node.bundles if matters(state.reservation(b).allocation.amounts)]
+    for group in (state.groups.live[id] for id in sorted({b.group_id for b in bundles})):
+        titles.append(group.title + " (ending)" * (group.state is GroupState.REMOVED))
+    return _count(titles)
+
+
+def _title(state: State, lease: Lease) -> str:
+    demand = state.leasing(lease.demand_id)
+    if demand is None or lease.state is LeaseState.REVOKED:
+        return f"{lease.kind} (ending)"
+    return demand.title
+
+
+def _count(titles: Iterable[str]) -> str:
+    counts = Counter(titles).most_common()
+    return listed([title if count == 1 else f"{count:,} x {title}" for title, count in counts])
+
+
+def _largest_share(shapes: Iterable[Shape], rooms: Sequence[Room]) -> str:
+    """Leftovers on separate devices look like enough when they are added up."""
+    shares = {
+        (name, units)
+        for shape in shapes
+        for name, units in shape.amounts
+        if name in DEVICE_RESOURCES
+    }
+    for name, units in sorted(shares):
+        found = [fit(room, Shape(((name, min(units, ONE)),))) for room in rooms]
+        if found and all(isinstance(each, Misfit) for each in found):
+            largest = max(max(room.devices.get(name, {0: 0}).values()) for room in rooms)
+            if largest:
+                return f"The largest free share of one {name} is {format_units(largest)}."
+    return ""
+
+
+def _raised_caps(forecast: Forecast, want: int) -> Changes | None:
+    """The caps under which the planner seats this want, and all that are ahead of it."""
+    spec, plan = forecast.state.spec, forecast.uncapped.plan
+    if plan.unseated[want]:
+        return None
+    before, headroom = forecast.after_back_off
+    needed = (lot for lot in plan.lots if not lot.seats or lot.seats[0].want <= want)
+    earlier = new_nodes(before.lots)
+    more = new_nodes(needed) - earlier
+    more = Counter({name: spec.types[name].whole_replicas(nodes) for name, nodes in more.items()})
+    totals = {name: headroom.existing[name] + nodes for name, nodes in more.items()}
+    caps = {name: nodes for name, nodes in totals.items() if nodes > spec.bounds[name].maximum}
+    cluster_cap = spec.max_workers + max(more.total() - headroom.nodes_left(), 0)
+    changes = Changes(frozenset(), caps, cluster_cap)
+    return changes if changes.raises_a_cap(spec) else None
+
+
+def _caps_reached(state: State, changes: Changes) -> str:
+    spec = state.spec
+    if not spec.autoscaling:
+        return "Autoscaling is off."
+    caps = [f"max_workers of {name} is {spec.bounds[name].maximum}" for name in changes.type_caps]
+    if changes.cluster_cap > spec.max_workers:
+        caps.append(f"the cluster's max_workers is {spec.max_workers}")
+    return f"The cluster cannot grow enough, because {listed(caps)}."

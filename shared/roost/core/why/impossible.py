@@ -1,0 +1,175 @@
+"""The three *never* reasons: demand that would not fit an empty cluster grown to its caps."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from roost.core.demands import Ask, Floor, GroupAsk
+from roost.core.errors import InvalidInput
+from roost.core.fit import Room, copies, fill
+from roost.core.quantities import DEVICE_RESOURCES, ONE
+from roost.core.reasons import Code, Wording
+from roost.core.scaling.caps import Headroom, empty_room
+from roost.core.scaling.forecast import floor_wants, minimum_lots
+from roost.core.scaling.greedy import plan_greedily
+from roost.core.scaling.plans import Lot, Origin, Plan, Problem, Want
+from roost.core.shapes import Shape, Strategy
+from roost.core.spec import ClusterSpec, NodeType
+from roost.core.state import State
+from roost.core.why.near_misses import Offer, advice, gaps
+from roost.core.why.phrases import counted, listed, needs, sentence
+from roost.core.why.remedies import Changes, smallest_changes
+
+Verdict = tuple[Code, Wording]
+
+_MAX_NEW_TYPES = 4
+
+
+def impossible(state: State, ask: Ask | GroupAsk) -> Verdict | None:
+    """None unless it is proved that the ask can never be placed."""
+    if ask not in state.impossible:
+        if isinstance(ask, Ask):
+            case = _Case(state, [Want(ask, 1)], [ask.place], needs(ask))
+        else:
+            whole = ask._replace(kept=())
+            case = _Case(state, [Want(whole, 1)], ask.bundles, needs(ask), ask.strategy)
+        state.impossible[ask] = case.verdict()
+    return state.impossible[ask]
+
+
+def impossible_floor(state: State, floor: Floor) -> Verdict | None:
+    wants = floor_wants(floor.shapes)
+    asked = listed([f"{count:,} x {shape}" for shape, count in floor.shapes])
+    return _Case(state, wants, [s for s, _ in floor.shapes], f"It asks for {asked}.").verdict()
+
+
+class _Case:
+    def __init__(
+        self,
+        state: State,
+        wants: list[Want],
+        shapes: Sequence[Shape],
+        needs: str,
+        strategy: Strategy = Strategy.PACK,
+    ) -> None:
+        self.spec, self.wants, self.shapes = state.spec, wants, shapes
+        self.needs, self.strategy = needs, strategy
+        self.most_nodes = max(len(shapes), sum(want.times for want in wants))
+        # The nodes that the file's caps do not cover: the head, and those joined by hand.
+        fixed = [node for node in state.nodes.live.values() if not node.info.instance_id]
+        self.fixed = [Offer(node.title, node.empty) for node in fixed]
+        if not any(node.info.head for node in fixed):
+            self.fixed.append(Offer("the head", empty_room(self.spec.types[self.spec.head_type])))
+
+    def verdict(self) -> Verdict | None:
+        if self._fits(self.spec, in_doubt=True):
+            return None
+        changes = smallest_changes(self.spec, self._fits, self.most_nodes)
+        if changes is None:
+            return Code.NO_NODE_TYPE, self._no_node_type()
+        fix = sentence(f"in the cluster file, {listed(changes.steps(self.spec))}")
+        code = Code.MAX_WORKERS if changes.raises_a_cap(self.spec) else Code.SUSPENDED
+        return code, Wording(f"{self.needs} {self._obstacles(changes)}", fix)
+
+    def _fits(self, spec: ClusterSpec, in_doubt: bool = False) -> bool:
+        plan = self._plan(spec, self.wants)
+        return not any(plan.unseated) or (in_doubt and bool(plan.gave_up))
+
+    def _plan(self, spec: ClusterSpec, wants: list[Want]) -> Plan:
+        headroom = Headroom(spec)
+        lots = [Lot(Origin.RUNNING, "", offer.room) for offer in self.fixed]
+        lots += minimum_lots(headroom, spec.node_types)
+        return plan_greedily(Problem(lots, headroom.stock(spec.node_types), wants))
+
+    def _obstacles(self, changes: Changes) -> str:
+        spec = self.spec
+        parts = [f"node type {name} is suspended" for name in sorted(changes.resumed)]
+        for name in changes.type_caps:
+            if spec.autoscaling:
+                parts.append(f"max_workers of {name} is {spec.types[name].max_workers}")
+            else:
+                parts.append(f"autoscaling is off, with {spec.bounds[name].maximum} of {name}")
+        if changes.cluster_cap > spec.max_workers:
+            minimum = sum(bounds.minimum for bounds in spec.bounds.values())
+            taken = f" (min_workers take {minimum})" if minimum else ""
+            parts.append(f"the cluster's max_workers is {spec.max_workers}{taken}")
+        return f"It would not fit even an empty cluster, because {listed(parts)}."
+
+    def _no_node_type(self) -> Wording:
+        types = [t for t in self.spec.node_types if t.name != self.spec.head_type or t.max_workers]
+        offers = [Offer(t.name, empty_room(t)) for t in types] + self.fixed
+        shapes = list(dict.fromkeys(self.shapes))
+        too_large = [s for s in shapes if not any(copies(offer.room, s) for offer in offers)]
+        if too_large:
+            shape, fix = too_large[0], advice(too_large[0], offers)
+            subject = "it" if len(shapes) == 1 else f"the bundle {shape}"
+            problem = f"No node type can hold {subject}: {gaps(shape, offers)}."
+        elif self.strategy is Strategy.STRICT_PACK:
+            fix = "use the PACK strategy" if self._fits_if_split() else ""
+            problem = f"No node type can hold them together: {gaps(self._together(), offers)}."
+        else:
+            fix, some = "", listed([offer.name for offer in self.fixed])
+            problem = f"That is more than fits on {some}, and no node type can take the rest."
+        options = list(filter(None, [fix, self._new_types(offers[: len(types)])]))
+        return Wording(f"{self.needs} {problem}", sentence(", or ".join(options)))
+
+    def _fits_if_split(self) -> bool:
+        split = Want(GroupAsk(tuple(self.shapes), Strategy.PACK), 1)
+        return not any(self._plan(self.spec, [split]).unseated)
+
+    def _together(self) -> Shape:
+        """One shape with room for all the bundles at once."""
+        total: dict[str, int] = {}
+        for shape in self.shapes:
+            for name, units in shape.amounts:
+                total[name] = total.get(name, 0) + units
+        for name in DEVICE_RESOURCES.intersection(total):
+            total[name] = _devices_for(name, [shape.amount(name) for shape in self.shapes]) * ONE
+        selector = {requirement for shape in self.shapes for requirement in shape.selector}
+        return Shape(tuple(sorted(total.items())), tuple(sorted(selector)))
+
+    def _new_types(self, types: Sequence[Offer]) -> str:
+        shapes = list(dict.fromkeys(self.shapes))
+        if self.strategy is Strategy.STRICT_PACK:
+            shapes = [self._together()]
+        missing = [s for s in shapes if not any(copies(offer.room, s) for offer in types)] or shapes
+        if len(missing) > _MAX_NEW_TYPES:
+            return f"add node types that hold {listed([str(shape) for shape in missing])}"
+        try:
+            added = [_type_for(f"<new {index}>", shape) for index, shape in enumerate(missing)]
+        except InvalidInput as error:
+            return f"ask for less ({error})"
+        spec = replace(self.spec, node_types=(*self.spec.node_types, *added))
+        changes = smallest_changes(spec, self._fits, self.most_nodes)
+        if changes is None:
+            return "change the request, as no node could meet all of its selectors"
+        if not types and not self.spec.max_workers:
+            nodes = counted(sum(changes.type_caps.values()), "node")
+            return f"join {nodes} with {listed([str(shape) for shape in missing], last=' or ')}"
+        caps = dict(changes.type_caps)
+        steps = [
+            f"add a node type with {shape} and max_workers {caps.pop(node_type.name)}"
+            for node_type, shape in zip(added, missing, strict=True)
+            if node_type.name in caps
+        ]
+        return listed(steps + changes._replace(type_caps=caps).steps(spec))
+
+
+def _devices_for(name: str, amounts: Sequence[int]) -> int:
+    """How many devices some amounts take, when the largest are placed first."""
+    devices = sum(-(-units // ONE) for units in amounts)
+    room = Room.of({name: devices * ONE}, {})
+    for units, count in sorted(Counter(filter(None, amounts)).items(), reverse=True):
+        fill(room, Shape(((name, units),)), count)
+    return sum(free < ONE for free in room.devices[name].values())
+
+
+def _type_for(name: str, shape: Shape) -> NodeType:
+    """The least node type that holds a shape."""
+    labels = {}
+    for wanted in shape.selector:
+        same_key = [other for other in shape.selector if other.key == wanted.key]
+        for value in wanted.values:
+            if all(other.matches({wanted.key: value}) for other in same_key):
+                labels[wanted.key] = value
+    return NodeType(name, dict(shape.amounts), labels)

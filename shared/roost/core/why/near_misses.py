@@ -1,0 +1,97 @@
+"""For a shape that no node can hold: how far each falls short, and what the user may have meant."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from roost.core.fit import Misfit, Room, Shortfall, copies, fit
+from roost.core.labels import Requirement
+from roost.core.quantities import MEMORY, ONE, format_amount, format_amounts
+from roost.core.shapes import Shape
+from roost.core.why.phrases import listed
+
+# No real node has less than this, so the file's number must have been meant as GiB or MiB.
+_IMPLAUSIBLE_MEMORY = 2**20 * ONE
+
+
+class Offer(NamedTuple):
+    """A node type, or a node that belongs to none, as it is with nothing on it."""
+
+    name: str
+    room: Room
+
+
+def gaps(shape: Shape, offers: Sequence[Offer]) -> str:
+    """What each offer lacks, the closest first."""
+    parts = []
+    for offer, misfit in _closest_first(shape, offers):
+        lacks = [_shortfall(shortfall) for shortfall in misfit.shortfalls]
+        lacks += [_unmatched(requirement, offer) for requirement in misfit.unmatched]
+        parts.append(f"{offer.name} has {listed(lacks)}")
+    return listed(parts, "; ", "; ") or "their shares do not fit its devices"
+
+
+def advice(shape: Shape, offers: Sequence[Offer]) -> str:
+    """A change to the request, or a slip in the file, that would let some offer hold it."""
+    respelt, changes = _respelt(shape, offers)
+    if changes and any(copies(offer.room, respelt) for offer in offers):
+        return f"ask for {listed(changes)}"
+    offer, misfit = _closest_first(shape, offers)[0]
+    if misfit.unmatched:
+        labels = listed([requirement.key for requirement in misfit.unmatched])
+        return "" if misfit.shortfalls else f"drop {labels} from the selector"
+    for name, _, usable in misfit.shortfalls:
+        if name == MEMORY and 0 < usable < _IMPLAUSIBLE_MEMORY:
+            written = format_amount("", usable)
+            return f"write the memory of {offer.name} as {written}Gi, if {written} bytes is a slip"
+    if not all(shortfall.usable for shortfall in misfit.shortfalls):
+        return ""
+    most = format_amounts((name, usable) for name, _, usable in misfit.shortfalls)
+    slip = any(name == MEMORY and need >= 1000 * has for name, need, has in misfit.shortfalls)
+    return f"ask for at most {most}" + (" (memory is in bytes)" if slip else "")
+
+
+def _closest_first(shape: Shape, offers: Iterable[Offer]) -> list[tuple[Offer, Misfit]]:
+    def distance(pair: tuple[Offer, Misfit]) -> float:
+        shortfalls, unmatched = pair[1]
+        return len(unmatched) + sum(1 - usable / needed for _, needed, usable in shortfalls)
+
+    found = [(offer, fit(offer.room, shape)) for offer in offers]
+    return sorted(((offer, f) for offer, f in found if isinstance(f, Misfit)), key=distance)
+
+
+def _shortfall(shortfall: Shortfall) -> str:
+    name, needed, usable = shortfall
+    if not usable:
+        return f"no {name}"
+    return f"{name} {format_amount(name, usable)} ({format_amount(name, needed - usable)} short)"
+
+
+def _unmatched(requirement: Requirement, offer: Offer) -> str:
+    value = offer.room.labels.get(requirement.key)
+    return f"no label {requirement.key}" if value is None else f"{requirement.key}={value}"
+
+
+def _respelt(shape: Shape, offers: Sequence[Offer]) -> tuple[Shape, list[str]]:
+    """The shape with each unknown name replaced by a known one that looks like it."""
+    changes = []
+
+    def respell(word: str, known: Iterable[str]) -> str:
+        by_lower = {each.lower(): each for each in sorted(known)}
+        close = get_close_matches(word.lower(), by_lower, 1, cutoff=0.75)
+        if word in by_lower.values() or not close:
+            return word
+        changes.append(f"`{by_lower[close[0]]}` instead of `{word}`")
+        return by_lower[close[0]]
+
+    resources = {name for offer in offers for name in offer.room.free}
+    labels = {pair for offer in offers for pair in offer.room.labels.items()}
+    amounts = {respell(name, resources): units for name, units in shape.amounts}
+    selector = []
+    for key, values, negated in shape.selector:
+        if not negated:
+            key = respell(key, {known for known, _ in labels})
+            known = {value for label, value in labels if label == key}
+            values = tuple(respell(value, known) for value in values)
+        selector.append(Requirement(key, values, negated))
+    return Shape(tuple(sorted(amounts.items())), tuple(selector)), changes

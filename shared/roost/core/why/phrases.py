@@ -1,0 +1,36 @@
+"""Small pieces of English that the reasons share."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from roost.core.demands import Ask, GroupAsk
+
+_LISTED = 4
+
+
+def listed(items: Sequence[str], joiner: str = ", ", last: str = " and ") -> str:
+    """`a, b and c`, cut short so that a reason stays readable in a large cluster."""
+    if len(items) > _LISTED + 1:
+        items = [*items[:_LISTED], f"{len(items) - _LISTED:,} more"]
+    return last.join(filter(None, [joiner.join(items[:-1]), *items[-1:]]))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(ms: int) -> str:
+    seconds = max(round(ms / 1000), 0)
+    return f"{seconds} s" if seconds < 120 else f"{seconds // 60} min"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "!", "?")) else ".")
+
+
+def needs(ask: Ask | GroupAsk) -> str:
+    if isinstance(ask, Ask):
+        return f"It needs {ask.place}."
+    runs = [(len(list(run)), shape) for shape, run in groupby(sorted(ask.bundles))]
+    bundles = listed([f"{count:,} x {shape}" if count > 1 else str(shape) for count, shape in runs])
+    return f"It needs {bundles}" + (f" ({ask.strategy})." if len(ask.bundles) > 1 else ".")
