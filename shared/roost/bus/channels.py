@@ -1,13 +1,16 @@
 """What every gRPC client needs: channel options, the token's header, and errors in plain words."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.home import TOKEN
 
 MAX_MESSAGE_BYTES = 64 * 2**20
+BATCH_BYTES = 2**20
 WRONG_TOKEN = "the token is missing or wrong"
 
 MESSAGE_OPTIONS: list[tuple[str, Any]] = [
@@ -23,6 +26,19 @@ CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
+
+M = TypeVar("M", bound=Message)
+
+
+def in_batches(messages: Iterable[M]) -> Iterator[list[M]]:
+    batch, size = [], 0
+    for message in messages:
+        batch.append(message)
+        if (size := size + message.ByteSize()) >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def token_metadata(token: str) -> tuple[tuple[str, str]]:

@@ -23,6 +23,7 @@ REDIS_URL = Setting("ROOST_REDIS_URL", "redis-url")
 # Prefixes the cluster's Redis keys and tags its instances.
 CLUSTER_ID = Setting("ROOST_CLUSTER_ID", "cluster-id")
 
+LOOPBACK = "127.0.0.1"
 HOME_VARIABLE = "ROOST_HOME"
 DEFAULT_CLUSTER_ID = "default"
 

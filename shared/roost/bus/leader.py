@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import grpc
 import structlog
 
-from roost.bus.channels import CHANNEL_OPTIONS, in_plain_words, token_metadata
+from roost.bus.channels import CHANNEL_OPTIONS, in_batches, in_plain_words, token_metadata
 from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.presence import leader_address
 from roost.bus.server import Context
@@ -24,7 +24,6 @@ CONTROL_PLANE = control_plane_pb2.DESCRIPTOR.services_by_name["ControlPlane"].fu
 GCS = calls_pb2.DESCRIPTOR.services_by_name["Gcs"].full_name
 
 MAX_OPEN_CALLS = 200_000
-_BATCH_BYTES = 2**20
 _RELAY_PATIENCE_S = 10.0
 _CHECK_LEADER_S = 1.0
 
@@ -126,14 +125,8 @@ class LeaderClient:
             while await self._more.wait():
                 self._more.clear()
                 calls, self._unsent = self._unsent, []
-                batch, size = CallBatch(), 0
-                for call in calls:
-                    batch.calls.append(call)
-                    if (size := size + call.ByteSize()) >= _BATCH_BYTES:
-                        await stream.write(batch)
-                        batch, size = CallBatch(), 0
-                if batch.calls:
-                    await stream.write(batch)
+                for batch in in_batches(calls):
+                    await stream.write(CallBatch(calls=batch))
 
     async def _receive(self, stream: Any) -> None:
         while (batch := await stream.read()) is not grpc.aio.EOF:

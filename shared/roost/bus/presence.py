@@ -47,7 +47,7 @@ class Leadership(NamedTuple):
 
     @property
     def claim(self) -> str:
-        """The value of the leader key, which the append checks."""
+        """The value of the leader key."""
         return f"{self.epoch} {self.address}"
 
 

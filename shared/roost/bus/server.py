@@ -11,9 +11,9 @@ from grpc_reflection.v1alpha import reflection
 
 from roost.bus.channels import MESSAGE_OPTIONS, WRONG_TOKEN, token_metadata
 from roost.bus.errors import ClusterError
+from roost.bus.home import LOOPBACK
 from roost.core.errors import InvalidInput
 
-LOOPBACK = "127.0.0.1"
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 _STOP_GRACE_S = 0.2
 

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import sys
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
@@ -87,6 +88,11 @@ async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
     was_set = event.is_set()
     event.clear()
     return was_set
+
+
+def now_ms() -> int:
+    """The time that the core is told."""
+    return time.time_ns() // 1_000_000
 
 
 def pauses(first_s: float = 0.02, longest_s: float = 0.5) -> Iterator[float]:

@@ -26,7 +26,7 @@ _PAGE = 500
 _TRIM_EVERY = 200
 
 # Lua does not roll back, so every check comes before the first write.
-# KEYS: leader, log, node streams. ARGV: leader's claim, sequence, batch, then for each node its
+# KEYS: epoch, log, node streams. ARGV: the leader's epoch, sequence, batch, then for each node its
 # notices and how long to keep its stream (0 is for ever).
 _APPEND = """
 local id = ARGV[2] .. '-0'
@@ -108,11 +108,11 @@ class Bus:
                 untrimmed = 0
 
     async def append(
-        self, claim: str, batch: Batch, notices: Mapping[str, NodeBatch], dead: Collection[str] = ()
+        self, batch: Batch, notices: Mapping[str, NodeBatch], dead: Collection[str] = ()
     ) -> None:
         """Store a batch and its notices, all or none. Repeating a stored batch writes nothing."""
-        keys = [self.key("leader"), self.key("log"), *(self.key(f"node:{n}") for n in notices)]
-        values: list[str | bytes | int] = [claim, batch.sequence, batch.SerializeToString()]
+        keys = [self.key("epoch"), self.key("log"), *(self.key(f"node:{n}") for n in notices)]
+        values: list[str | bytes | int] = [batch.epoch, batch.sequence, batch.SerializeToString()]
         for node_id, node_batch in notices.items():
             kept_s = DEAD_NODE_STREAM_KEPT_S if node_id in dead else 0
             values += [node_batch.SerializeToString(), kept_s]

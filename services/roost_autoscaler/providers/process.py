@@ -1,0 +1,137 @@
+"""Nodes as raylet processes on this machine, with the resources that their type declares."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from roost.bus.home import Home
+from roost.core.quantities import format_units
+from roost.core.scaling.reconcile import Presence, Sighting
+from roost.core.spec import NodeType
+from roost_autoscaler.providers.interface import ProviderError
+
+STOP_GRACE_S = 3.0
+ENDED_LOGS_KEPT = 100
+_START_TIME_SLACK_S = 1.0
+
+
+class ProcessProvider:
+    """An instance's tag is its record in the home, which outlives the autoscaler as it does."""
+
+    poll_s = 0.25
+
+    def __init__(self, home: Home, host: str) -> None:
+        self._home, self._host = home, host
+        self._records = home.path / "instances"
+        # Only a parent learns an exit status, and it must collect it.
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+
+    async def instances(self) -> dict[str, Sighting]:
+        return {record.stem: self._sighting(record.stem) for record in self._records.glob("*.json")}
+
+    async def launch(self, instance_id: str, node_type: NodeType) -> None:
+        if self._record(instance_id).exists():
+            return
+        try:
+            self._home.folder(self._records.name)
+            with self._log_file(instance_id).open("wb") as log:
+                child = self._children[instance_id] = subprocess.Popen(
+                    self._command(instance_id, node_type),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            record = {"pid": child.pid, "started": psutil.Process(child.pid).create_time()}
+            self._home.write(
+                f"{self._records.name}/{instance_id}.json", json.dumps(record).encode()
+            )
+        except OSError as error:
+            if unrecorded := self._children.pop(instance_id, None):
+                unrecorded.kill()
+                unrecorded.wait()
+            raise ProviderError(f"cannot start a raylet: {error}") from None
+
+    async def terminate(self, instance_id: str) -> None:
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if (pid := self._live_pid(instance_id)) is None:
+                break
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(STOP_GRACE_S):
+                    while self._live_pid(instance_id):
+                        await asyncio.sleep(0.02)
+        if pid := self._live_pid(instance_id):
+            raise ProviderError(f"process {pid} does not end")
+        if child := self._children.pop(instance_id, None):
+            child.wait()
+        self._record(instance_id).unlink(missing_ok=True)
+        self._prune_logs()
+
+    def _command(self, instance_id: str, node_type: NodeType) -> list[str]:
+        # Written out by hand, because a float could not carry every amount exactly.
+        amounts = (f"{json.dumps(n)}: {format_units(u)}" for n, u in node_type.resources.items())
+        return [
+            sys.executable,
+            # Keeps the working folder off the path, where a user's file could shadow a module.
+            "-P",
+            "-m",
+            "roost_raylet",
+            f"--instance-id={instance_id}",
+            f"--node-type={node_type.name}",
+            f"--resources={{{', '.join(amounts)}}}",
+            f"--labels={json.dumps(node_type.labels)}",
+            f"--host={self._host}",
+            "--no-detect",
+        ]
+
+    def _sighting(self, instance_id: str) -> Sighting:
+        if self._live_pid(instance_id):
+            return Sighting(Presence.UP)
+        child = self._children.get(instance_id)
+        status = child.poll() if child else None
+        detail = "its raylet exited"
+        if status is not None:
+            detail += f" on signal {-status}" if status < 0 else f" with status {status}"
+        if (status is None or status > 0) and (words := self._last_words(instance_id)):
+            detail += f": {words}"
+        return Sighting(Presence.EXITED, detail)
+
+    def _live_pid(self, instance_id: str) -> int | None:
+        """The start time shows whether the pid has gone to another process since."""
+        try:
+            record = json.loads(self._record(instance_id).read_bytes())
+            process = psutil.Process(record["pid"])
+            same = abs(process.create_time() - record["started"]) < _START_TIME_SLACK_S
+            return process.pid if same and process.status() != psutil.STATUS_ZOMBIE else None
+        except (FileNotFoundError, ValueError, psutil.NoSuchProcess):
+            return None
+
+    def _last_words(self, instance_id: str) -> str:
+        """The last line of its log, unless that is an ordinary entry."""
+        with contextlib.suppress(OSError), self._log_file(instance_id).open("rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - 1000, 0))
+            line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            return "" if line.endswith("}") else line.removeprefix("error: ")
+        return ""
+
+    def _prune_logs(self) -> None:
+        with contextlib.suppress(OSError):
+            logs = (self._home.path / "logs").glob("node-*.log")
+            ended = [log for log in logs if not self._record(log.stem[len("node-") :]).exists()]
+            for log in sorted(ended, key=lambda log: log.stat().st_mtime)[:-ENDED_LOGS_KEPT]:
+                log.unlink()
+
+    def _record(self, instance_id: str) -> Path:
+        return self._records / f"{instance_id}.json"
+
+    def _log_file(self, instance_id: str) -> Path:
+        return self._home.folder("logs") / f"node-{instance_id}.log"

@@ -1,0 +1,104 @@
+"""The autoscaler: fold the log, propose what the demand calls for, and carry out what is logged."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import structlog
+
+from roost.bus.errors import Unavailable
+from roost.bus.home import TOKEN, Home
+from roost.bus.presence import announce
+from roost.bus.server import Server
+from roost.bus.service import first_to_end, now_ms, wait_for_event
+from roost.bus.streams import Bus
+from roost.core.fold import apply_batch
+from roost.core.scaling.propose import propose
+from roost.core.spec import ClusterSpec
+from roost.core.state import State
+from roost.internal.events_pb2 import Batch
+from roost.internal.reports_pb2 import AutoscalerReport, Report
+from roost_autoscaler.providers import provider_for
+from roost_autoscaler.providers.interface import Provider
+from roost_autoscaler.reconciler import Reconciler
+
+BURST_PAUSE_S = 0.05
+LONGEST_BURST_S = 1.0
+HEARTBEAT_S = 0.5
+# A proposal that led to no event was lost, or came too early for the GCS's clock.
+PROPOSE_AGAIN_S = 1.0
+_LONGEST_SLEEP_S = 60.0
+
+log = structlog.get_logger()
+
+
+async def serve(host: str, port: int) -> None:
+    home = Home.current()
+    server = Server(home.require(TOKEN), host, port)
+    bus = await Bus.of_home(home)
+    try:
+        await server.start()
+        autoscaler = Autoscaler(bus, lambda spec: provider_for(spec, home, host))
+        await first_to_end(autoscaler.run(), announce(bus, "autoscaler", server.address))
+    finally:
+        await server.stop()
+        await bus.close()
+
+
+class Autoscaler:
+    def __init__(self, bus: Bus, provider_for: Callable[[ClusterSpec], Provider]) -> None:
+        self._bus, self._provider_for = bus, provider_for
+        self._state = State()
+        self._changed = asyncio.Event()
+
+    async def run(self) -> None:
+        # Acting on part of the log would end the instances that the rest of it accounts for.
+        while (batches := await self._next_page()) or not self._state.sequence:
+            self._fold(batches)
+        log.info("following the log", sequence=self._state.sequence)
+        reconciler = Reconciler(self._state, self._provider_for(self._state.spec), self._send)
+        await first_to_end(self._follow(reconciler), self._plan(), self._beat(), reconciler.run())
+
+    async def _next_page(self) -> list[Batch]:
+        sequence = self._state.sequence
+        return await self._bus.read_log(sequence, block_ms=0 if sequence else 1000)
+
+    def _fold(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            apply_batch(self._state, batch)
+
+    async def _follow(self, reconciler: Reconciler) -> None:
+        async for batches in self._bus.follow_log(self._state.sequence):
+            self._fold(batches)
+            kinds = {event.WhichOneof("kind") for batch in batches for event in batch.events}
+            if kinds - {"reason_changed"}:
+                self._changed.set()
+            if kinds & {"instance_launched", "instance_stopping"}:
+                reconciler.wake()
+
+    async def _plan(self) -> NoReturn:
+        while True:
+            proposal, again_ms = propose(self._state, now_ms())
+            sleep_s = _LONGEST_SLEEP_S if again_ms is None else (again_ms - now_ms()) / 1000
+            if proposal:
+                await self._send(AutoscalerReport(proposal=proposal))
+            longest_s = PROPOSE_AGAIN_S if proposal else _LONGEST_SLEEP_S
+            if await wait_for_event(self._changed, min(sleep_s, longest_s)):
+                await self._until_burst_pauses()
+
+    async def _until_burst_pauses(self) -> None:
+        deadline = time.monotonic() + LONGEST_BURST_S
+        while await wait_for_event(self._changed, BURST_PAUSE_S) and time.monotonic() < deadline:
+            pass
+
+    async def _beat(self) -> NoReturn:
+        while True:
+            await self._send(AutoscalerReport())
+            await asyncio.sleep(HEARTBEAT_S)
+
+    async def _send(self, report: AutoscalerReport) -> None:
+        # Whatever it says is worked out again, and sent again, until the log shows it.
+        with contextlib.suppress(Unavailable):
+            await self._bus.send_report(Report(autoscaler=report))

@@ -1,0 +1,83 @@
+"""The internal `Gcs` service: each raylet's batched stream of calls."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import grpc
+
+from roost.bus.channels import in_batches
+from roost.bus.leader import MAX_OPEN_CALLS
+from roost.bus.server import Context
+from roost.bus.service import first_to_end
+from roost.bus.streams import Bus
+from roost.internal import calls_pb2 as calls
+from roost.internal.calls_pb2 import Answer, AnswerBatch, CallBatch
+from roost.internal.calls_pb2_grpc import GcsServicer
+from roost_gcs.callers import Caller
+from roost_gcs.leader import NOT_LEADING, Leader
+from roost_gcs.refusals import as_status
+from roost_gcs.replica import Replica
+
+
+class CallStreams(GcsServicer):
+    def __init__(self, bus: Bus, replica: Replica) -> None:
+        self._bus, self._replica = bus, replica
+
+    async def Calls(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[CallBatch], context: Context
+    ) -> None:
+        async with as_status(context):
+            leader = self._replica.leader
+        stream = _Stream(leader, context)
+        try:
+            await first_to_end(
+                stream.receive(request_iterator), stream.send(), asyncio.shield(leader.ended)
+            )
+        finally:
+            leader.forget(stream.caller)
+        if leader.ended.done():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, NOT_LEADING)
+
+    async def Discover(
+        self, request: calls.DiscoverRequest, context: Context
+    ) -> calls.DiscoverResponse:
+        return calls.DiscoverResponse(redis_url=self._bus.url, cluster_id=self._bus.cluster_id)
+
+
+class _Stream:
+    def __init__(self, leader: Leader, context: Context) -> None:
+        self._leader, self._context = leader, context
+        self.caller = Caller(self._queue)
+        self._unsent: list[Answer] = []
+        self._unanswered = 0
+        self._more, self._sent = asyncio.Event(), asyncio.Event()
+
+    async def receive(self, batches: AsyncIterator[CallBatch]) -> None:
+        """Returns once the caller has sent its last call and had its last answer."""
+        async for batch in batches:
+            self._unanswered += len(batch.calls)
+            await self._leader.submit(self.caller, batch.calls)
+            # A caller that does not read its answers is not read from.
+            while len(self._unsent) > MAX_OPEN_CALLS:
+                await self._next_send()
+        while self._unanswered:
+            await self._next_send()
+
+    async def send(self) -> None:
+        """The one writer: concurrent writes would kill the stream."""
+        await self._context.write(AnswerBatch())
+        while await self._more.wait():
+            self._more.clear()
+            answers, self._unsent = self._unsent, []
+            for batch in in_batches(answers):
+                await self._context.write(AnswerBatch(answers=batch))
+            self._unanswered -= len(answers)
+            self._sent.set()
+
+    def _queue(self, answer: Answer) -> None:
+        self._unsent.append(answer)
+        self._more.set()
+
+    async def _next_send(self) -> None:
+        self._sent.clear()
+        await self._sent.wait()

@@ -1,0 +1,69 @@
+"""Who is owed an answer, and the calls that wait for an actor or a group to be ready."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from roost.bus.leader import MAX_OPEN_CALLS
+from roost.core.answers import Reader, awaited
+from roost.core.decide import Decision, refusal_of
+from roost.core.descriptions import subject_of
+from roost.core.errors import Refused
+from roost.internal.calls_pb2 import Answer, Call, Refusal
+
+
+@dataclass(eq=False)
+class Caller:
+    send: Callable[[Answer], None]
+    gone: bool = False
+    # The subject of each of its waiting calls, by the call's number.
+    awaited: dict[int, str] = field(default_factory=dict)
+
+
+class OpenCall(NamedTuple):
+    call: Call
+    caller: Caller
+
+    def reply(self, answer: Answer) -> None:
+        answer.number = self.call.number
+        self.caller.send(answer)
+
+
+class WaitingCalls:
+    def __init__(self) -> None:
+        self._by_subject: dict[str, list[OpenCall]] = {}
+
+    def answer(self, reader: Reader, calls: Sequence[OpenCall], decision: Decision) -> None:
+        """Answer a turn's calls, and the waiting ones that its events concern."""
+        woken: list[OpenCall] = []
+        for event in decision.events if self._by_subject else ():
+            woken += self._by_subject.pop(subject_of(event), ())
+        for position, each in enumerate(calls):
+            if refusal := decision.refusals.get(position):
+                each.reply(Answer(refusal=refusal))
+            else:
+                self._try(reader, each)
+        for each in woken:
+            each.caller.awaited.pop(each.call.number, None)
+            self._try(reader, each)
+
+    def forget(self, caller: Caller) -> None:
+        caller.gone = True
+        for subject in set(caller.awaited.values()):
+            if others := [w for w in self._by_subject.pop(subject, ()) if w.caller is not caller]:
+                self._by_subject[subject] = others
+
+    def _try(self, reader: Reader, each: OpenCall) -> None:
+        call, caller = each
+        try:
+            answer = reader.answer(call)
+        except Refused as error:
+            answer = Answer(refusal=refusal_of(error))
+        if answer is not None:
+            each.reply(answer)
+        elif len(caller.awaited) >= MAX_OPEN_CALLS:
+            message = f"this node already waits on {MAX_OPEN_CALLS:,} calls"
+            each.reply(Answer(refusal=Refusal(code="RESOURCE_EXHAUSTED", message=message)))
+        elif not caller.gone:
+            caller.awaited[call.number] = awaited(call)
+            self._by_subject.setdefault(awaited(call), []).append(each)

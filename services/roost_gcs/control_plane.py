@@ -1,0 +1,172 @@
+"""The public `ControlPlane` service. It turns users' numbers into calls, and decides nothing."""
+
+import contextlib
+import re
+import shlex
+from collections.abc import AsyncIterator, Iterator
+
+from roost.bus.ids import new_id
+from roost.bus.presence import list_services
+from roost.bus.server import Context
+from roost.bus.streams import Bus
+from roost.core import views
+from roost.core.answers import Reader
+from roost.core.demands import JobState
+from roost.core.descriptions import describe
+from roost.core.errors import InvalidInput, Refused
+from roost.core.shapes import Shape, Strategy
+from roost.internal import types_pb2 as types
+from roost.internal.calls_pb2 import Call, EndJob, Floor
+from roost.v1 import control_plane_pb2 as v1
+from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
+from roost.v1.status_pb2 import Job
+from roost_gcs.refusals import as_status
+from roost_gcs.replica import Replica
+
+# Each holds a connection to Redis.
+MAX_FOLLOWERS = 256
+_OUTPUT_POLL_MS = 100
+_CURSOR = re.compile(r"([0-9]{1,18}-[0-9]{1,18})?")
+_MAX_NAME_CHARS = 40
+
+
+class ControlPlane(ControlPlaneServicer):
+    def __init__(self, bus: Bus, replica: Replica) -> None:
+        self._bus, self._replica = bus, replica
+        self._followers = 0
+
+    async def SubmitJob(
+        self, request: v1.SubmitJobRequest, context: Context
+    ) -> v1.SubmitJobResponse:
+        async with as_status(context):
+            spec = types.JobSpec(
+                id=request.job_id or new_id(),
+                name=request.name or shlex.join(request.command)[:_MAX_NAME_CHARS],
+                command=request.command,
+                shape=_shape(request.shape),
+                priority=request.priority,
+                env=request.env,
+                working_dir=request.working_dir,
+            )
+            answer = await self._replica.leader.call(Call(start_job=spec))
+        return v1.SubmitJobResponse(job=answer.job)
+
+    async def CancelJob(
+        self, request: v1.CancelJobRequest, context: Context
+    ) -> v1.CancelJobResponse:
+        async with as_status(context):
+            job = await self._job(request.job_id)
+            answer = await self._replica.leader.call(
+                Call(end_job=EndJob(id=job.id, cancelled=True))
+            )
+        return v1.CancelJobResponse(job=answer.job)
+
+    async def ReadJobOutput(
+        self, request: v1.ReadJobOutputRequest, context: Context
+    ) -> AsyncIterator[v1.ReadJobOutputResponse]:
+        async with as_status(context):
+            job, cursor = await self._job(request.job_id), request.after_cursor
+            if not _CURSOR.fullmatch(cursor):
+                raise InvalidInput(f"{cursor!r} is not a cursor that ReadJobOutput gave")
+            if not job.command:
+                message = f"job {job.id} is a driver, whose output goes to where it was started"
+                raise Refused("FAILED_PRECONDITION", message)
+            with self._following():
+                while True:
+                    # The job is read first: all of its output is stored before it is seen to end.
+                    more = request.follow and job.state in (JobState.PENDING, JobState.RUNNING)
+                    chunks = await self._bus.read_output(job.id, cursor, _OUTPUT_POLL_MS * more)
+                    for cursor, data, stderr in chunks:
+                        yield v1.ReadJobOutputResponse(data=data, stderr=stderr, cursor=cursor)
+                    if not chunks and not more:
+                        break
+                    job = await self._job(job.id)
+            yield v1.ReadJobOutputResponse(cursor=cursor, job=job)
+
+    async def CreateGroup(
+        self, request: v1.CreateGroupRequest, context: Context
+    ) -> v1.CreateGroupResponse:
+        async with as_status(context):
+            spec = types.GroupSpec(
+                id=request.group_id or new_id(),
+                job_id=request.job_id,
+                name=request.name,
+                namespace=request.namespace,
+                bundles=[_shape(b, f"bundle {index}: ") for index, b in enumerate(request.bundles)],
+                strategy=request.strategy or Strategy.PACK,
+                priority=request.priority,
+            )
+            answer = await self._replica.leader.call(Call(create_group=spec))
+        return v1.CreateGroupResponse(group=answer.group)
+
+    async def RemoveGroup(
+        self, request: v1.RemoveGroupRequest, context: Context
+    ) -> v1.RemoveGroupResponse:
+        async with as_status(context):
+            leader = self._replica.leader
+            id = await leader.read(lambda reader: reader.find_group(request.group_id).id)
+            answer = await leader.call(Call(remove_group=id))
+        return v1.RemoveGroupResponse(group=answer.group)
+
+    async def RequestResources(
+        self, request: v1.RequestResourcesRequest, context: Context
+    ) -> v1.RequestResourcesResponse:
+        async with as_status(context):
+            shapes = [
+                types.ShapeCount(shape=_shape(each.shape), count=each.count or 1)
+                for each in request.shapes
+            ]
+            floor = Floor(job_id=request.job_id, shapes=shapes)
+            await self._replica.leader.call(Call(request_resources=floor))
+        return v1.RequestResourcesResponse()
+
+    async def GetStatus(
+        self, request: v1.GetStatusRequest, context: Context
+    ) -> v1.GetStatusResponse:
+        async with as_status(context):
+            status = await self._replica.leader.read(Reader.status)
+            status.services.extend(await list_services(self._bus, self._replica.address))
+        return status
+
+    async def Why(self, request: v1.WhyRequest, context: Context) -> v1.WhyResponse:
+        async with as_status(context):
+            waiting = await self._replica.leader.read(lambda reader: reader.why(request.id))
+        return v1.WhyResponse(waiting=waiting)
+
+    async def WatchEvents(
+        self, request: v1.WatchEventsRequest, context: Context
+    ) -> AsyncIterator[v1.WatchEventsResponse]:
+        async with as_status(context):
+            last = await self._replica.leader.read(lambda reader: reader.state.sequence)
+            if request.after_sequence > last:
+                message = f"after_sequence is {request.after_sequence}, but the log ends at {last}"
+                raise Refused("OUT_OF_RANGE", message)
+            with self._following():
+                # Each watcher reads the log at its own pace, so a slow one holds nothing up.
+                async for batches in self._bus.follow_log(request.after_sequence):
+                    for batch in batches:
+                        yield v1.WatchEventsResponse(
+                            sequence=batch.sequence,
+                            time_ms=batch.time_ms,
+                            events=map(describe, batch.events),
+                        )
+
+    async def _job(self, query: str) -> Job:
+        return await self._replica.leader.read(lambda r: views.job(r.find_job(query), r.now_ms))
+
+    @contextlib.contextmanager
+    def _following(self) -> Iterator[None]:
+        if self._followers >= MAX_FOLLOWERS:
+            raise Refused("RESOURCE_EXHAUSTED", f"{MAX_FOLLOWERS} streams are open already")
+        self._followers += 1
+        try:
+            yield
+        finally:
+            self._followers -= 1
+
+
+def _shape(shape: v1.Shape, place: str = "") -> types.Shape:
+    try:
+        return Shape.parse(shape.resources, shape.label_selector).to_proto()
+    except InvalidInput as error:
+        raise InvalidInput(f"{place}{error}") from None

@@ -1,0 +1,178 @@
+"""The leader's loop: gather reports and calls, decide, append, and only then answer."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import structlog
+
+from roost.bus.errors import Fenced
+from roost.bus.presence import Leadership, renew_leadership
+from roost.bus.service import first_to_end, now_ms
+from roost.bus.streams import LOG_FORMAT, Bus
+from roost.core.answers import Reader
+from roost.core.decide import Chore, Decision, Input, decide
+from roost.core.descriptions import describe
+from roost.core.errors import Refused
+from roost.core.spec import ClusterSpec
+from roost.core.state import State
+from roost.internal.calls_pb2 import Answer, Call
+from roost.internal.events_pb2 import Batch
+from roost.internal.reports_pb2 import Report
+from roost_gcs.callers import Caller, OpenCall, WaitingCalls
+
+NOT_LEADING = "this GCS is not the leader"
+
+TICK_S = 0.25
+REVIEW_PAUSE_S = 0.02
+# In a large cluster reviews come less often, so that they take at most a tenth of the time.
+_PAUSE_PER_REVIEW_TIME = 9
+_INBOX_SIZE = 256
+# The rest are too many for a service's own log; WatchEvents has them all.
+_NOTABLE = ("node_joined", "node_died", "node_refused", "type_backed_off", "autoscaler_changed")
+
+T = TypeVar("T")
+
+log = structlog.get_logger()
+
+
+class _Question(NamedTuple):
+    read: Callable[[Reader], Any]
+    future: asyncio.Future[Any]
+
+
+_Item = Report | OpenCall | Chore | _Question
+
+
+class Leader:
+    """Only the loop touches the state: while an append is under way, it is ahead of the log."""
+
+    def __init__(self, bus: Bus, state: State, leadership: Leadership) -> None:
+        self._bus, self._state, self._leadership = bus, state, leadership
+        self._inbox: asyncio.Queue[Sequence[_Item]] = asyncio.Queue(_INBOX_SIZE)
+        self._waiting = WaitingCalls()
+        self._review_due = asyncio.Event()
+        self._review_s = 0.0
+        self.stored = state.sequence
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def run(self, first_spec: ClusterSpec) -> None:
+        try:
+            if not self._state.sequence:
+                first = Call(apply_spec=first_spec.to_proto())
+                await self._append(decide(self._state, [first], now_ms()))
+            self._review_due.set()
+            await first_to_end(self._loop(), self._read_reports(), self._tick(), self._review())
+        finally:
+            self.ended.set_result(None)
+
+    async def submit(self, caller: Caller, calls: Sequence[Call]) -> None:
+        """Waits while the inbox is full. Cancel it when `ended` is done."""
+        await self._inbox.put([OpenCall(call, caller) for call in calls])
+
+    def forget(self, caller: Caller) -> None:
+        self._waiting.forget(caller)
+
+    async def call(self, call: Call) -> Answer:
+        """One call that does not wait. Raises `Refused`."""
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        caller = Caller(lambda answer: None if future.done() else future.set_result(answer))
+        answer = await self._ask(OpenCall(call, caller), future)
+        if answer.HasField("refusal"):
+            raise Refused(answer.refusal.code, answer.refusal.message)
+        return answer
+
+    async def read(self, read: Callable[[Reader], T]) -> T:
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        return await self._ask(_Question(read, future), future)
+
+    async def _ask(self, item: _Item, future: asyncio.Future[T]) -> T:
+        async def exchange() -> None:
+            await self._inbox.put([item])
+            await future
+
+        await first_to_end(exchange(), asyncio.shield(self.ended))
+        if future.cancelled() or not future.done():
+            raise Refused("UNAVAILABLE", NOT_LEADING)
+        return future.result()
+
+    async def _loop(self) -> NoReturn:
+        while True:
+            items = await self._gather()
+            calls = [item for item in items if isinstance(item, OpenCall)]
+            decision = self._decide(calls, items)
+            await self._append(decision)
+            reader = Reader(self._state, now_ms())
+            self._waiting.answer(reader, calls, decision)
+            _answer_questions(reader, [item for item in items if isinstance(item, _Question)])
+
+    async def _gather(self) -> list[_Item]:
+        """All that came during the last append, so that one fsync serves it all."""
+        items = list(await self._inbox.get())
+        while not self._inbox.empty():
+            items += self._inbox.get_nowait()
+        return items
+
+    def _decide(self, calls: list[OpenCall], items: list[_Item]) -> Decision:
+        chores = [item for item in items if isinstance(item, Chore)]
+        reports = _latest([item for item in items if isinstance(item, Report)])
+        inputs: list[Input] = [*(each.call for each in calls), *reports, *chores]
+        started = time.monotonic()
+        decision = decide(self._state, inputs, now_ms())
+        if Chore.REVIEW in chores:
+            self._review_s = time.monotonic() - started
+        # Apart from events, only the end of a back-off changes a reason.
+        elif decision.events or (Chore.TICK in chores and self._state.back_offs):
+            self._review_due.set()
+        return decision
+
+    async def _append(self, decision: Decision) -> None:
+        if not decision.events:
+            return
+        batch = Batch(
+            format=LOG_FORMAT,
+            sequence=self._state.sequence,
+            epoch=self._leadership.epoch,
+            time_ms=self._state.time_ms,
+            events=decision.events,
+        )
+        await self._bus.append(batch, decision.notices, decision.dead)
+        self.stored = batch.sequence
+        for event in decision.events:
+            if event.WhichOneof("kind") in _NOTABLE:
+                described = describe(event)
+                log.info(described.description, subject=described.subject, sequence=self.stored)
+
+    async def _read_reports(self) -> None:
+        async for reports in self._bus.read_reports():
+            await self._inbox.put(reports)
+
+    async def _tick(self) -> NoReturn:
+        # Ticks stop when Redis does, so that its outage is not taken for the nodes' silence.
+        while await renew_leadership(self._bus, self._leadership):
+            await self._inbox.put([Chore.TICK])
+            await asyncio.sleep(TICK_S)
+        raise Fenced("another GCS has taken the lead, or Redis has lost data")
+
+    async def _review(self) -> NoReturn:
+        while True:
+            await self._review_due.wait()
+            await asyncio.sleep(max(REVIEW_PAUSE_S, self._review_s * _PAUSE_PER_REVIEW_TIME))
+            self._review_due.clear()
+            await self._inbox.put([Chore.REVIEW])
+
+
+def _latest(reports: list[Report]) -> list[Report]:
+    """A node's report states levels, so its newest says all that the earlier ones do."""
+    nodes = {report.node.info.id: report for report in reports if report.HasField("node")}
+    return [*nodes.values(), *(report for report in reports if not report.HasField("node"))]
+
+
+def _answer_questions(reader: Reader, questions: list[_Question]) -> None:
+    for read, future in questions:
+        if not future.done():
+            try:
+                future.set_result(read(reader))
+            except Exception as error:  # It is the asker's to handle, and must not stop the loop.
+                future.set_exception(error)

@@ -1,0 +1,25 @@
+"""Turn a refusal into a standard gRPC status."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import grpc
+
+from roost.bus.errors import Unavailable
+from roost.bus.server import Context
+from roost.core.decide import refusal_of
+from roost.core.errors import InvalidInput, Refused
+
+# A status travels in a header, and gRPC drops one that is larger than 8 KiB.
+_MAX_MESSAGE_CHARS = 600
+
+
+@contextlib.asynccontextmanager
+async def as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except (Refused, InvalidInput) as error:
+        refusal = refusal_of(error)
+        await context.abort(grpc.StatusCode[refusal.code], refusal.message[:_MAX_MESSAGE_CHARS])
+    except Unavailable as error:
+        await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
