@@ -14,9 +14,9 @@ from typer import Argument, Option
 
 from roost import __version__
 from roost.bus.errors import ClusterError
+from roost.bus.home import LOOPBACK
 from roost.core.errors import InvalidInput
 from roost_cli.messages import printable, report_error
-from roost_cli.services import LOOPBACK
 from roost_cli.signals import exit_status, raise_on_terminate
 
 MAX_GCS_REPLICAS = 9

@@ -1,6 +1,5 @@
 """How the services are run: their command lines and their environment."""
 
-import json
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING
 from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, TOKEN, Home
 
 if TYPE_CHECKING:
-    from roost.core.spec import ClusterSpec, NodeType
+    from roost.core.spec import ClusterSpec
 
 # The roles of a home's processes.
 REDIS = "redis"
@@ -18,7 +17,6 @@ AUTOSCALER = "autoscaler"
 SUPERVISOR = "supervisor"
 SCRIPT = "script"
 
-LOOPBACK = "127.0.0.1"
 LOGS = "logs"
 
 
@@ -34,28 +32,15 @@ def environment(home: Home) -> dict[str, str]:
     return kept | {HOME_VARIABLE: str(home.path)}
 
 
-def stored_spec(home: Home) -> "ClusterSpec | None":
-    if not home.spec_file.exists():
-        return None
+def head_flags(home: Home) -> list[str]:
+    """For the head of the home's cluster file."""
+    from roost.config.raylet_flags import raylet_flags
     from roost.core.spec import ClusterSpec
     from roost.internal import types_pb2
 
-    return ClusterSpec.from_proto(types_pb2.ClusterSpec.FromString(home.spec_file.read_bytes()))
+    spec = ClusterSpec.from_proto(types_pb2.ClusterSpec.FromString(home.spec_file.read_bytes()))
+    return raylet_flags(spec.types[spec.head_type])
 
 
 def store_spec(home: Home, spec: "ClusterSpec") -> None:
     home.write(home.spec_file.name, spec.to_proto().SerializeToString())
-
-
-def node_arguments(node_type: "NodeType") -> list[str]:
-    """What makes a raylet offer just what its type declares."""
-    from roost.core.quantities import format_units
-
-    # Written by hand, as a float would round a large amount.
-    amounts = [f"{json.dumps(name)}: {format_units(n)}" for name, n in node_type.resources.items()]
-    return [
-        f"--node-type={node_type.name}",
-        "--no-detect",
-        f"--resources={{{', '.join(amounts)}}}",
-        f"--labels={json.dumps(node_type.node_labels)}",
-    ]

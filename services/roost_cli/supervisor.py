@@ -18,7 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, CLUSTER_ID, REDIS_URL, TOKEN, Home
+from roost.bus.home import ADDRESS, CLUSTER_ID, LOOPBACK, REDIS_URL, TOKEN, Home
 from roost.bus.ids import new_id
 from roost_cli import ledger, services
 from roost_cli.redis_server import RedisServer
@@ -72,11 +72,11 @@ class Supervisor:
         host = f"--host={options.host}"
         for replica in range(1, options.gcs_replicas + 1):
             self._add(services.GCS, services.command(services.GCS, host), f"gcs-{replica}")
-        spec = services.stored_spec(home)
-        node = services.node_arguments(spec.types[spec.head_type]) if spec else options.raylet
+        has_file = home.spec_file.exists()
+        node = services.head_flags(home) if has_file else options.raylet
         arguments = "--head", host, *node, f"--port={options.port}"
         head = self._add(services.RAYLET, services.command(services.RAYLET, *arguments), "head")
-        if spec:
+        if has_file:
             self._add(services.AUTOSCALER, services.command(services.AUTOSCALER, host))
         self._wait_until(lambda: home.stored(ADDRESS) is not None, head)
         # Whoever was given the address must find a restarted head there too.
@@ -199,7 +199,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Internal: runs a local cluster's services.")
     parser.add_argument("--throwaway", action="store_true", help="remove the home at the end")
     parser.add_argument("--gcs-replicas", type=int, default=1)
-    parser.add_argument("--host", default=services.LOOPBACK)
+    parser.add_argument("--host", default=LOOPBACK)
     parser.add_argument("--port", type=int, default=0, help="of the head")
     parser.add_argument("raylet", nargs="*", help="after --, for a head with no cluster file")
     return parser.parse_args()

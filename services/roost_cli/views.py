@@ -1,17 +1,17 @@
 """A cluster's status, as tables for people and as JSON for machines."""
 
-import shlex
 import socket
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rich.console import Group, RenderableType
+from rich.console import Group as Stack
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
-from roost.v1.status_pb2 import Node, NodeType, Waiting
+from roost.v1.status_pb2 import Actor, Group, Instance, Job, Node, NodeType, Waiting
 from roost_cli import services
 from roost_cli.display import (
     Cell,
@@ -30,7 +30,6 @@ from roost_cli.messages import to_json
 MAX_ROWS = 20
 LIVE_JOB_STATES = ("PENDING", "RUNNING")
 _RECENT_JOBS = 5
-_COMMAND_CHARACTERS = 60
 
 
 def status_json(status: Status, address: str) -> dict[str, Any]:
@@ -113,7 +112,7 @@ def node_types_table(status: Status) -> RenderableType:
         if node_type.launch_error
     ]
     rows = map(row, status.node_types)
-    return Group(table(headings, rows, free=("NODE TYPE", "EACH OFFERS")), *errors)
+    return Stack(table(headings, rows, free=("NODE TYPE", "EACH OFFERS")), *errors)
 
 
 def nodes_table(nodes: Sequence[Node]) -> RenderableType:
@@ -128,7 +127,7 @@ def nodes_table(nodes: Sequence[Node]) -> RenderableType:
             first = ["", "", ""]
     headings = "NODE", "TYPE", "STATE", "RESOURCE", "IN USE", ""
     details = [text(f"{node.id}: {node.detail}", "dim") for node in nodes if node.detail]
-    return Group(table(headings, rows, free=("TYPE", "RESOURCE")), *details)
+    return Stack(table(headings, rows, free=("TYPE", "RESOURCE")), *details)
 
 
 def _usage(node: Node) -> Iterator[list[Cell]]:
@@ -144,31 +143,33 @@ def _usage(node: Node) -> Iterator[list[Cell]]:
             yield [label, bar(used, total), f"{amount(name, used)}/{amount(name, total)}"]
 
 
-def _instances_table(instances: Sequence[Any]) -> Table:
+def _instances_table(instances: Sequence[Instance]) -> Table:
     rows = ([i.id, i.type, state(i.state), duration(i.age_s), i.detail] for i in instances)
     return table(("INSTANCE", "TYPE", "STATE", "AGE", ""), rows, free=("TYPE", ""))
 
 
-def _jobs_table(jobs: Sequence[Any]) -> Table:
-    def row(job: Any) -> list[Cell]:
-        command = shlex.join(job.command) or "(a driver)"
-        if len(command) > _COMMAND_CHARACTERS:
-            command = command[:_COMMAND_CHARACTERS] + "..."
+def _jobs_table(jobs: Sequence[Job]) -> Table:
+    def row(job: Job) -> list[Cell]:
         condition = state(job.state)
         if job.state == "FAILED" and job.HasField("exit_code"):
             condition.append(f" ({job.exit_code})")
-        return [job.id, job.name, condition, duration(job.age_s), command]
+        return [
+            job.id,
+            condition,
+            duration(job.age_s),
+            job.name + " (a driver)" * (not job.command),
+        ]
 
-    return table(("JOB", "NAME", "STATE", "AGE", "COMMAND"), map(row, jobs), ("NAME", "COMMAND"))
+    return table(("JOB", "STATE", "AGE", "NAME"), map(row, jobs), free=("NAME",))
 
 
-def _actors_table(actors: Sequence[Any]) -> Table:
+def _actors_table(actors: Sequence[Actor]) -> Table:
     rows = ([a.id, a.class_name, a.name, state(a.state), a.node_id] for a in actors)
     return table(("ACTOR", "CLASS", "NAME", "STATE", "NODE"), rows, free=("CLASS", "NAME"))
 
 
-def groups_table(groups: Sequence[Any]) -> Table:
-    def row(group: Any) -> list[Cell]:
+def groups_table(groups: Sequence[Group]) -> Table:
+    def row(group: Group) -> list[Cell]:
         nodes = [bundle.node_id for bundle in group.bundles if bundle.node_id]
         placed = f"{len(nodes):,} of {len(group.bundles):,}"
         if nodes:
@@ -185,7 +186,7 @@ def waiting_list(entries: Sequence[Waiting]) -> RenderableType:
     parts: list[RenderableType] = []
     for entry in entries:
         parts += ["", _waiting_entry(entry)]
-    return Group(*parts[1:])
+    return Stack(*parts[1:])
 
 
 def _waiting_entry(entry: Waiting) -> RenderableType:
@@ -204,7 +205,7 @@ def _waiting_entry(entry: Waiting) -> RenderableType:
         text(f", for {duration(entry.waiting_s)}"),
         text(f"  {entry.id}", "dim"),
     )
-    return Group(title, lines)
+    return Stack(title, lines)
 
 
 def _price(per_hour: float) -> str:

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from roost.bus.home import ADDRESS, Home
 from roost.config.quantity import parse_quantity
+from roost.config.raylet_flags import raylet_flags
 from roost.core.errors import InvalidInput
 from roost.core.quantities import ONE, to_units
 from roost_cli import cluster_file, ledger, services
@@ -39,7 +40,7 @@ def raylet(
         for flag in ("num_cpus", "num_gpus", "memory", "resources", "labels"):
             if flags.get(flag) is not None:
                 raise InvalidInput(f"--cluster says what the node offers, so drop {_flag(flag)}")
-        arguments = _arguments({"head": head}) + services.node_arguments(spec.types[name])
+        arguments = _arguments({"head": head}) + raylet_flags(spec.types[name])
     joins_elsewhere = flags["address"] or os.environ.get(ADDRESS.variable)
     _become(services.RAYLET, arguments + _arguments(flags), of_this_home=not joins_elsewhere)
 

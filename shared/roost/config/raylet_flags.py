@@ -1,0 +1,18 @@
+"""A node type, as the command line of a raylet."""
+
+import json
+
+from roost.core.quantities import format_units
+from roost.core.spec import NodeType
+
+
+def raylet_flags(node_type: NodeType) -> list[str]:
+    """What makes a raylet offer just what its type declares."""
+    # Written out by hand, because a float could not carry every amount exactly.
+    amounts = (f"{json.dumps(name)}: {format_units(n)}" for name, n in node_type.resources.items())
+    return [
+        f"--node-type={node_type.name}",
+        f"--resources={{{', '.join(amounts)}}}",
+        f"--labels={json.dumps(node_type.labels)}",
+        "--no-detect",
+    ]
