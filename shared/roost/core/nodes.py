@@ -108,7 +108,7 @@ class Instance:
     node_type: NodeType
     replica_id: str
     launched_ms: int
-    earmarks: list[Earmark]
+    earmarks: list[Earmark] = field(default_factory=list)
     state: InstanceState = InstanceState.LAUNCHING
     node_id: str = ""
     detail: str = ""

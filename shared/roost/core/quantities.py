@@ -87,9 +87,9 @@ def format_units(units: int) -> str:
 def format_amount(name: str, units: int) -> str:
     """An exact amount. Bytes get a suffix only where nothing is lost, so near misses show."""
     if name in BYTE_RESOURCES:
-        for suffix, size in _BINARY_UNITS:
-            if units >= size * ONE and units * 100 % (size * ONE) == 0:
-                return format_units(units // size) + suffix
+        suffix, size = next((u for u in _BINARY_UNITS if units >= u[1] * ONE), ("", 1))
+        if units * 100 % (size * ONE) == 0:
+            return format_units(units // size) + suffix
     return format_units(units)
 
 

@@ -59,6 +59,8 @@ class Agenda:
     nodes: set[str] = field(default_factory=set)
     groups: set[str] = field(default_factory=set)
     arrivals: set[str] = field(default_factory=set)
+    # The (node, group) pairs that were held. A hold that lapses frees capacity with no event.
+    held: set[tuple[str, str]] = field(default_factory=set)
 
 
 @dataclass(slots=True)
@@ -106,6 +108,8 @@ class State:
     # (kind, namespace, name) to id.
     names: dict[tuple[str, str, str], str] = field(default_factory=dict)
     replicas: dict[str, list[str]] = field(default_factory=dict)
+    # For each waiting group, the instances that are earmarked for it.
+    gathering: dict[str, set[str]] = field(default_factory=dict)
     # The demands that have a logged reason.
     explained: set[str] = field(default_factory=set)
     # Kept until the next batch opens, for its notices.
@@ -154,9 +158,11 @@ class State:
             demand.waiting_since_ms = self.time_ms
         demand.queued = now
         if now:
-            if now.ask not in self.queues:
+            queue = self.queues.setdefault(now.ask, [])
+            insort(queue, demand, key=_queued_rank)
+            # Behind another, it cannot fit either. In front, it may outrank a hold.
+            if queue[0] is demand:
                 self.agenda.asks.add(now.ask)
-            insort(self.queues.setdefault(now.ask, []), demand, key=_queued_rank)
         if before and not self.queues[before.ask]:
             del self.queues[before.ask]
             self.agenda.asks.discard(before.ask)

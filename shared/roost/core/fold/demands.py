@@ -199,6 +199,7 @@ def group_removed(state: State, event: events.Ended) -> None:
     if group.members:
         raise InvariantError(f"{group.title} was removed before its members were ended")
     group.state = GroupState.REMOVED
+    state.gathering.pop(group.id, None)
     state.names.pop((group.kind, group.spec.namespace, group.name), None)
     _end(state, group)
     retire_if_freed(state, group)

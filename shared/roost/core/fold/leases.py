@@ -30,6 +30,7 @@ def group_placed(state: State, event: events.GroupPlaced) -> None:
     group.state = GroupState.CREATED
     if group.placed_ms is None:
         group.placed_ms = state.time_ms
+    state.gathering.pop(group.id, None)
     state.agenda.groups.add(group.id)
     state.requeue(group)
 

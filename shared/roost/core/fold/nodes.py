@@ -1,5 +1,7 @@
 """Events about the spec, nodes and instances."""
 
+from collections.abc import Iterable
+
 from roost.core.errors import InvariantError
 from roost.core.fit import Room
 from roost.core.fold.table import applies
@@ -95,9 +97,9 @@ def node_died(state: State, event: events.Ended) -> None:
 @applies
 def instance_launched(state: State, event: events.InstanceLaunched) -> None:
     node_type = state.spec.types[event.node_type]
-    state.instances.live[event.id] = Instance(
-        event.id, node_type, event.replica_id, state.time_ms, list(event.earmarks)
-    )
+    instance = Instance(event.id, node_type, event.replica_id, state.time_ms)
+    state.instances.live[event.id] = instance
+    _earmark(state, instance, event.earmarks)
     state.replicas.setdefault(event.replica_id, []).append(event.id)
     state.launches += 1
     state.launch_sequence = state.sequence
@@ -105,13 +107,18 @@ def instance_launched(state: State, event: events.InstanceLaunched) -> None:
 
 @applies
 def instance_earmarked(state: State, event: events.InstanceEarmarked) -> None:
-    state.instances.live[event.id].earmarks = list(event.earmarks)
+    _earmark(state, state.instances.live[event.id], event.earmarks)
 
 
 @applies
 def instance_stopping(state: State, event: events.Ended) -> None:
     instance = state.instances.live[event.id]
-    instance.state, instance.detail, instance.earmarks = InstanceState.STOPPING, event.detail, []
+    instance.state, instance.detail = InstanceState.STOPPING, event.detail
+    # A group's holds lapse with any of its launches.
+    for earmark in instance.earmarks:
+        if instance.id in state.gathering.get(earmark.demand_id, ()):
+            del state.gathering[earmark.demand_id]
+    instance.earmarks = []
 
 
 @applies
@@ -136,3 +143,12 @@ def type_backed_off(state: State, event: events.TypeBackedOff) -> None:
     state.back_offs[event.node_type] = BackOff(
         failures, event.error, state.time_ms, event.retry_at_ms, event.avoid_until_ms
     )
+
+
+def _earmark(state: State, instance: Instance, earmarks: Iterable[types.Earmark]) -> None:
+    for earmark in instance.earmarks:
+        state.gathering.get(earmark.demand_id, set()).discard(instance.id)
+    instance.earmarks = list(earmarks)
+    for earmark in instance.earmarks:
+        if (group := state.groups.live.get(earmark.demand_id)) and group.unmet:
+            state.gathering.setdefault(group.id, set()).add(instance.id)

@@ -6,25 +6,18 @@ Each stage plans what the stage before left unseated, with one more obstacle tak
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import groupby
 from typing import NamedTuple
 
-from roost.core.demands import Ask, Demand, GroupAsk, GroupState
-from roost.core.fit import UNLIMITED, Room
-from roost.core.nodes import Instance, InstanceState, LeaseState, Node, NodeState
+from roost.core.demands import Ask
+from roost.core.fit import UNLIMITED
+from roost.core.nodes import Instance, InstanceState
 from roost.core.scaling.caps import Headroom, backed_off, empty_room, stays
 from roost.core.scaling.plans import Lot, Origin, Plan, Planner, Problem, Want
+from roost.core.scaling.present import Present
 from roost.core.search import Stock
 from roost.core.shapes import Shape
 from roost.core.spec import NodeType
 from roost.core.state import State
-
-
-class Line(NamedTuple):
-    """Waiting demands with one ask and one priority, oldest first."""
-
-    ask: Ask | GroupAsk
-    demands: list[Demand]
 
 
 class Stage(NamedTuple):
@@ -32,17 +25,6 @@ class Stage(NamedTuple):
 
     plan: Plan
     headroom: Headroom
-
-
-def waiting_lines(state: State) -> list[Line]:
-    """The demand that more nodes could serve, in the order in which it is served."""
-    lines = [
-        Line(ask, list(demands))
-        for ask, queue in state.queues.items()
-        if isinstance(ask, GroupAsk) or not ask.bundle
-        for _, demands in groupby(queue, key=lambda demand: demand.priority)
-    ]
-    return sorted(lines, key=lambda line: line.demands[0].rank)
 
 
 def floor_wants(shapes: Iterable[tuple[Shape, int]]) -> list[Want]:
@@ -55,8 +37,8 @@ def floor_wants(shapes: Iterable[tuple[Shape, int]]) -> list[Want]:
 
 
 class Forecast:
-    def __init__(self, state: State, now_ms: int, planner: Planner, lines: Sequence[Line]) -> None:
-        self.state, self.now_ms, self.lines = state, now_ms, lines
+    def __init__(self, state: State, now_ms: int, planner: Planner, present: Present) -> None:
+        self.state, self.now_ms, self.present, self.lines = state, now_ms, present, present.lines
         self._planner = planner
         self._available = [
             t for t in state.spec.node_types if not backed_off(state, t.name, now_ms)
@@ -65,19 +47,14 @@ class Forecast:
     @cached_property
     def now(self) -> Stage:
         """On the nodes that run or start, and those that may be launched at once."""
-        lots = [Lot(Origin.RUNNING, n.info.node_type, self._room(n), n.id) for n in self._nodes]
-        lots += [
-            Lot(Origin.STARTING, each.node_type.name, empty_room(each.node_type), each.id)
-            for each in self.state.instances.live.values()
-            if each.state is InstanceState.LAUNCHING
-        ]
+        lots = self.present.lots
         counts = [sum(demand.unmet for demand in line.demands) for line in self.lines]
         return self._plan(lots, Headroom.of(self.state), self._available, self._wants(counts))
 
     @cached_property
     def spare(self) -> list[list[Instance]]:
         """The replicas that no work uses or is planned on. A minimum may still need them."""
-        seated = {lot.id for lot in self.now.plan.lots if lot.seats}
+        seated = {lot.id for lot in self.now.plan.lots if lot.seats} | self.present.held.keys()
         replicas = [
             replica
             for replica in map(self.state.replica, reversed(self.state.replicas))
@@ -151,7 +128,7 @@ class Forecast:
         ]
 
     def _wants(self, counts: Sequence[int]) -> list[Want]:
-        return [Want(line.ask, count) for line, count in zip(self.lines, counts, strict=True)]
+        return [Want(line.to_plan, count) for line, count in zip(self.lines, counts, strict=True)]
 
     def _plan(
         self, lots: list[Lot], headroom: Headroom, node_types: Sequence[NodeType], wants: list[Want]
@@ -172,22 +149,6 @@ class Forecast:
         """Of the types that failed not long ago, the one that failed first is tried first."""
         back_off = self.state.back_offs.get(name)
         return back_off.failed_ms if back_off and self.now_ms < back_off.avoid_until_ms else 0
-
-    @property
-    def _nodes(self) -> list[Node]:
-        alive = (node for node in self.state.nodes.live.values() if node.state is NodeState.ALIVE)
-        return sorted(alive, key=lambda node: node.preference(Shape()))
-
-    def _room(self, node: Node) -> Room:
-        """A node's room, counting as free what is on its way back."""
-        room = node.room.copy()
-        for lease in (self.state.leases[id] for id in node.leases):
-            if lease.state is LeaseState.REVOKED and not lease.bundle:
-                lease.give_back(room)
-        for bundle in node.bundles:
-            if self.state.groups.live[bundle.group_id].state is GroupState.REMOVED:
-                room.give(self.state.reservation(bundle).allocation)
-        return room
 
     def _in_use(self, instance: Instance) -> bool:
         node = self.state.nodes.live.get(instance.node_id)

@@ -1,22 +1,19 @@
 """The autoscaler's decision: which launches, cancellations and drains to propose."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from roost.core.demands import Group
-from roost.core.nodes import Instance
+from roost.core.demands import Group, GroupAsk
 from roost.core.scaling.caps import Pace
 from roost.core.scaling.forecast import (
     Forecast,
-    Line,
     idle_since_ms,
     lot_id,
     new_nodes,
-    waiting_lines,
 )
 from roost.core.scaling.greedy import plan_greedily
-from roost.core.scaling.plans import Lot, Origin, Planner, Seat
+from roost.core.scaling.plans import Origin, Planner, Seat
+from roost.core.scaling.present import Line, present
 from roost.core.state import State
 from roost.internal.reports_pb2 import Launch, Proposal, Purpose
 from roost.internal.types_pb2 import Earmark
@@ -33,22 +30,23 @@ class Advice(NamedTuple):
 
 
 def propose(state: State, now_ms: int, planner: Planner = plan_greedily) -> Advice:
-    forecast = Forecast(state, now_ms, planner, waiting_lines(state))
+    forecast = Forecast(state, now_ms, planner, present(state))
     proposal = Proposal(sequence=state.sequence)
-    _add_launches(proposal, forecast)
-    times = _add_departures(proposal, forecast)
+    awaited = _awaited(forecast)
+    _add_launches(proposal, forecast, awaited)
+    times = _add_departures(proposal, forecast, awaited)
     times += [b.retry_at_ms for b in state.back_offs.values() if b.retry_at_ms > now_ms]
     changes = proposal.launches or proposal.purposes or proposal.cancels or proposal.drains
     return Advice(proposal if changes else None, min(times, default=None))
 
 
-def _add_launches(proposal: Proposal, forecast: Forecast) -> None:
+def _add_launches(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> None:
     state, lots = forecast.state, forecast.now.plan.lots
     dealer = _Dealer(forecast.lines)
     for lot in lots:
         if lot.origin is Origin.RUNNING:
             dealer.deal(lot.seats)
-        elif lot.origin is Origin.STARTING:
+        elif lot.origin is Origin.STARTING and lot.id not in awaited:
             earmarks = dealer.deal(lot.seats)
             if earmarks != state.instances.live[lot.id].earmarks:
                 proposal.purposes.append(Purpose(instance_id=lot.id, earmarks=earmarks))
@@ -76,67 +74,66 @@ def _replicas(
                 yield Launch(node_type=name, hosts=gathering.pop(name))
 
 
-def _add_departures(proposal: Proposal, forecast: Forecast) -> list[int]:
+def _add_departures(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> list[int]:
     """Returns when each replica that is only waiting out its idle timeout will be due."""
-    state, headroom, due_ms = forecast.state, forecast.now.headroom.copy(), []
+    state, headroom, later_ms = forecast.state, forecast.now.headroom.copy(), []
     planned, in_the_way = _make_way(forecast)
-    # While its other launches are tried again, a group keeps those that are under way.
-    awaited = _bought_again(forecast, new_nodes(_seated(forecast.after_back_off.plan.lots)))
-    floored = {lot.id for lot in _seated(forecast.floors.plan.lots)}
+    needed = awaited | {lot.id for lot in forecast.floors.plan.lots if lot.seats}
     for replica in sorted(forecast.spare, key=lambda r: r[0].replica_id not in in_the_way):
-        id, node_type = replica[0].replica_id, replica[0].node_type
-        idle_ms = idle_since_ms(state, replica)
-        if id in planned or not headroom.may_lose(node_type.name, len(replica)):
+        id, name = replica[0].replica_id, replica[0].node_type.name
+        if id in planned or not headroom.may_lose(name, len(replica)):
             continue
+        idle_ms = idle_since_ms(state, replica)
         if id not in in_the_way:
-            if any(lot_id(host) in floored for host in replica):
+            if any(lot_id(host) in needed for host in replica):
                 continue
-            if idle_ms is None:
-                if id in awaited:
-                    continue
-            else:
-                timeout_ms = state.spec.idle_timeout_of(state.spec.types[node_type.name])
-                if idle_ms + timeout_ms > forecast.now_ms:
-                    due_ms.append(idle_ms + timeout_ms)
-                    continue
-        headroom.add(node_type.name, -len(replica))
+            timeout_ms = state.spec.idle_timeout_of(state.spec.types[name])
+            if idle_ms is not None and idle_ms + timeout_ms > forecast.now_ms:
+                later_ms.append(idle_ms + timeout_ms)
+                continue
+        headroom.add(name, -len(replica))
         (proposal.cancels if idle_ms is None else proposal.drains).append(id)
-    return due_ms
+    return later_ms
+
+
+def _awaited(forecast: Forecast) -> set[str]:
+    """Starting instances whose group cannot be completed just now, but still waits.
+
+    Cancelling them would let a brief task, or one failed launch, undo minutes of start-up.
+    """
+    blocked = {
+        demand.id
+        for line, unseated in zip(forecast.lines, forecast.now.plan.unseated, strict=True)
+        if unseated and isinstance(line.ask, GroupAsk)
+        for demand in line.demands[-unseated:]
+    }
+    instances = forecast.state.instances.live
+    return {
+        lot.id
+        for lot in forecast.now.plan.lots
+        if lot.origin is Origin.STARTING and not lot.seats
+        if any(earmark.demand_id in blocked for earmark in instances[lot.id].earmarks)
+    }
 
 
 def _make_way(forecast: Forecast) -> tuple[set[str], set[str]]:
     """Where spare replicas fill a cap: those that waiting work will use, and those that must go."""
+    planned: set[str] = set()
+    in_the_way: set[str] = set()
     plan, headroom = forecast.after_leaving
-    if not any(lot.seats for lot in plan.lots):
-        return set(), set()
-    planned = _bought_again(forecast, new_nodes(plan.lots) - new_nodes(forecast.now.plan.lots))
-    in_the_way, places = set(), headroom.nodes_left()
-    for replica in reversed(forecast.displaced):
-        if replica[0].replica_id in planned:
-            continue
-        if places >= len(replica):
-            places -= len(replica)
-        else:
-            in_the_way.add(replica[0].replica_id)
+    if any(lot.seats for lot in plan.lots):
+        bought = new_nodes(plan.lots) - new_nodes(forecast.now.plan.lots)
+        places = headroom.nodes_left()
+        for replica in reversed(forecast.displaced):
+            id, name = replica[0].replica_id, replica[0].node_type.name
+            if bought[name] > 0:
+                bought[name] -= len(replica)
+                planned.add(id)
+            elif places >= len(replica):
+                places -= len(replica)
+            else:
+                in_the_way.add(id)
     return planned, in_the_way
-
-
-def _bought_again(forecast: Forecast, bought: Counter[str]) -> set[str]:
-    """The displaced replicas that a later stage would only have to launch anew."""
-    ids = set()
-    for replica in reversed(forecast.displaced):
-        if bought[name := _type_of(replica)] > 0:
-            bought[name] -= len(replica)
-            ids.add(replica[0].replica_id)
-    return ids
-
-
-def _type_of(replica: Sequence[Instance]) -> str:
-    return replica[0].node_type.name
-
-
-def _seated(lots: Iterable[Lot]) -> list[Lot]:
-    return [lot for lot in lots if lot.seats]
 
 
 class _Dealer:
@@ -151,9 +148,9 @@ class _Dealer:
         return [earmark for seat in seats for earmark in self._earmarks(seat)]
 
     def _earmarks(self, seat: Seat) -> Iterator[Earmark]:
-        demands = self._lines[seat.want].demands
+        _, demands, _, held = self._lines[seat.want]
         if isinstance(group := demands[seat.copy], Group):
-            unplaced = group.unplaced
+            unplaced = [position for position in group.unplaced if position not in held]
             yield Earmark(demand_id=group.id, bundles=[unplaced[index] for index in seat.bundles])
         left = seat.leases
         while left:

@@ -9,9 +9,10 @@ from roost.core.demands import Actor, ActorState, Ask, BundleKey, Demand, Group
 from roost.core.fit import Room, copies
 from roost.core.reasons import Code, Outlook, Wording
 from roost.core.scaling.caps import Pace
-from roost.core.scaling.forecast import Forecast, waiting_lines
+from roost.core.scaling.forecast import Forecast
 from roost.core.scaling.greedy import plan_greedily
 from roost.core.scaling.plans import Lot, Origin, Plan
+from roost.core.scaling.present import present
 from roost.core.shapes import Shape
 from roost.core.state import State
 from roost.core.why import growth, holders
@@ -38,15 +39,7 @@ class _Part(NamedTuple):
 
 def explain(state: State, now_ms: int) -> dict[str, list[Reason]]:
     """By demand id, for all that the scheduler has yet to serve, and floors that cannot be met."""
-    reasons: dict[str, list[Reason]] = {}
-    lines = []
-    for line in waiting_lines(state):
-        if verdict := impossible(state, line.ask):
-            reasons |= {demand.id: [_never(verdict, demand.unmet)] for demand in line.demands}
-        else:
-            lines.append(line)
-    if lines:
-        reasons |= _Explainer(Forecast(state, now_ms, plan_greedily, lines)).reasons()
+    reasons = _outside_groups(state, now_ms) if state.queues else {}
     for ask, queue in state.queues.items():
         if isinstance(ask, Ask) and ask.bundle:
             reason = _inside_group(state, ask, ask.bundle, reasons)
@@ -73,6 +66,20 @@ def outside_the_queues(state: State, demand: Demand) -> list[Reason]:
     else:
         return []
     return [Reason(code, code.outlook, 1, lambda: words)]
+
+
+def _outside_groups(state: State, now_ms: int) -> dict[str, list[Reason]]:
+    reasons: dict[str, list[Reason]] = {}
+    start, lines = present(state), []
+    for line in start.lines:
+        if verdict := impossible(state, line.ask):
+            reasons |= {demand.id: [_never(verdict, demand.unmet)] for demand in line.demands}
+        else:
+            lines.append(line)
+    if lines:
+        forecast = Forecast(state, now_ms, plan_greedily, start._replace(lines=lines))
+        reasons |= _Explainer(forecast).reasons()
+    return reasons
 
 
 def _never(verdict: Verdict, times: int) -> Reason:
@@ -128,6 +135,8 @@ class _Explainer:
         reasons = {}
         for want, line in enumerate(forecast.lines):
             rest = Code.SEARCH_LIMIT if want in gave_up else Code.BUSY
+            if plan.unseated[want] and holders.held_from(forecast, line.ask):
+                rest = Code.HELD_FOR_OTHER
             self.parts[want].append(_Part(rest, plan.unseated[want]))
             for demand in line.demands:
                 reasons[demand.id] = self._take(want, demand.unmet)
@@ -175,6 +184,8 @@ class _Explainer:
         if code is Code.BUSY:
             freed = lots and not self.forecast.after_back_off.plan.unseated[want]
             return holders.being_freed(ask) if freed else self.busy(want)
+        if code is Code.HELD_FOR_OTHER:
+            return holders.held_for_other(self.forecast, ask)
         return growth.WORDINGS[code](self.forecast, ask, lots)
 
 

@@ -14,10 +14,9 @@ AnyAsk = Ask | GroupAsk
 
 
 def _planning(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
-    detail = f"{needs(ask)} The autoscaler is about to launch {_types(lots)}"
-    if not any(lot in forecast.now.plan.lots for lot in lots):
-        detail += ", once a node that is not needed has left"
-    return Wording(detail + ".")
+    if lots[-1] in forecast.now.plan.lots:
+        return Wording(f"{needs(ask)} The autoscaler is about to launch {_types(lots)}.")
+    return Wording(f"{needs(ask)} A node that is not needed must leave first, to make room.")
 
 
 def _rate_limited(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:

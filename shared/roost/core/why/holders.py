@@ -44,6 +44,26 @@ def being_freed(ask: Ask | GroupAsk) -> Wording:
     )
 
 
+def held_from(forecast: Forecast, ask: Ask | GroupAsk) -> list[str]:
+    """The groups whose holds alone keep an ask from fitting."""
+    nodes = forecast.state.nodes.live
+    titles = {
+        hold.group.title
+        for id, holds in forecast.present.held.items()
+        if isinstance(ask, Ask) and copies(nodes[id].room, ask.place)
+        for hold in holds
+    }
+    return sorted(titles)
+
+
+def held_for_other(forecast: Forecast, ask: Ask | GroupAsk) -> Wording:
+    return Wording(
+        f"{needs(ask)} The room for it is held for {listed(held_from(forecast, ask))}, whose "
+        "other nodes are starting.",
+        "Wait for that work to end, or give this a higher priority.",
+    )
+
+
 def bundle_full(state: State, ask: Ask, group: Group, position: int) -> Wording:
     placed = [group.placed[index] for index in group.named(position) if index in group.placed]
     leases = (state.leases[id] for reservation in placed for id in sorted(reservation.leases))

@@ -97,7 +97,8 @@ class _Case:
 
     def _no_node_type(self) -> Wording:
         types = [t for t in self.spec.node_types if t.name != self.spec.head_type or t.max_workers]
-        offers = [Offer(t.name, empty_room(t)) for t in types] + self.fixed
+        offers = [Offer(t.name, empty_room(t), self.spec.bounds[t.name].maximum > 0) for t in types]
+        offers += self.fixed
         shapes = list(dict.fromkeys(self.shapes))
         too_large = [s for s in shapes if not any(copies(offer.room, s) for offer in offers)]
         if too_large:
@@ -145,10 +146,10 @@ class _Case:
             return "change the request, as no node could meet all of its selectors"
         if not types and not self.spec.max_workers:
             nodes = counted(sum(changes.type_caps.values()), "node")
-            return f"join {nodes} with {listed([str(shape) for shape in missing], last=' or ')}"
+            return f"join {nodes} that can hold {listed([str(shape) for shape in missing])}"
         caps = dict(changes.type_caps)
         steps = [
-            f"add a node type with {shape} and max_workers {caps.pop(node_type.name)}"
+            f"add a node type that holds {shape} (max_workers {caps.pop(node_type.name)})"
             for node_type, shape in zip(added, missing, strict=True)
             if node_type.name in caps
         ]

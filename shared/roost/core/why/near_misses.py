@@ -19,15 +19,21 @@ class Offer(NamedTuple):
 
     name: str
     room: Room
+    # Not suspended, nor capped at zero.
+    usable: bool = True
 
 
 def gaps(shape: Shape, offers: Sequence[Offer]) -> str:
     """What each offer lacks, the closest first."""
-    parts = []
+    lacking: dict[str, list[str]] = {}
     for offer, misfit in _closest_first(shape, offers):
         lacks = [_shortfall(shortfall) for shortfall in misfit.shortfalls]
         lacks += [_unmatched(requirement, offer) for requirement in misfit.unmatched]
-        parts.append(f"{offer.name} has {listed(lacks)}")
+        lacking.setdefault(listed(lacks), []).append(offer.name)
+    parts = [
+        f"{listed(names)} {'has' if len(names) == 1 else 'have'} {lacks}"
+        for lacks, names in lacking.items()
+    ]
     return listed(parts, "; ", "; ") or "their shares do not fit its devices"
 
 
@@ -36,7 +42,7 @@ def advice(shape: Shape, offers: Sequence[Offer]) -> str:
     respelt, changes = _respelt(shape, offers)
     if changes and any(copies(offer.room, respelt) for offer in offers):
         return f"ask for {listed(changes)}"
-    offer, misfit = _closest_first(shape, offers)[0]
+    offer, misfit = _closest_first(shape, (offer for offer in offers if offer.usable))[0]
     if misfit.unmatched:
         labels = listed([requirement.key for requirement in misfit.unmatched])
         return "" if misfit.shortfalls else f"drop {labels} from the selector"

@@ -1,0 +1,141 @@
+"""The commands of a transcript. Each returns, or yields, the lines that it prints."""
+
+import json
+import textwrap
+from itertools import groupby
+
+from roost.config.reader import read_cluster
+from roost.core.demands import GroupState
+from roost.core.quantities import format_amount
+from tests.virtual.cluster import VirtualCluster
+
+_WIDTH = 96
+# What a transcript tells of the log: kind of event to verb, and whether its detail is shown.
+_TOLD = {
+    "instance_launched": ("launch", False),
+    "node_joined": ("join", False),
+    "instance_stopping": ("stop", True),
+    "instance_stop_failed": ("cannot stop", True),
+    "drain_called_off": ("keep", True),
+    "group_placed": ("place", False),
+    "actor_started": ("start", False),
+    "actor_restarting": ("restart", True),
+}
+
+
+class Commands:
+    def __init__(self):
+        self.file = {"head_node_type": "head", "available_node_types": {"head": {}}}
+        self.cluster = None
+        self.told = 0
+
+    def up(self, types, head=None, **top):
+        """A cluster file. The head has no CPU unless `head` gives its resources."""
+        types["head"] = {"resources": head or {"CPU": 0}}
+        self.cluster = VirtualCluster(self._read(types, {"max_workers": 1000} | top))
+        self.told = len(self.cluster.log)
+
+    def apply(self, types=None, **top):
+        """Change only the keys that are given."""
+        self.cluster.apply(self._read(types or {}, top))
+
+    def provider(self, start=None, **settings):
+        if start is not None:
+            settings["start_ms"] = start * 1000
+        for name, value in settings.items():
+            assert hasattr(self.cluster.provider, name)
+            setattr(self.cluster.provider, name, value)
+
+    def wait(self, seconds):
+        self.cluster.wait(int(seconds))
+
+    def stream(self, name, seconds, **options):
+        """One new task every second."""
+        for _ in range(seconds):
+            self.cluster.tasks(name, **options)
+            self.cluster.wait(1)
+
+    def cut(self, node):
+        """The node hears nothing, and is not heard."""
+        self.cluster.raylets[node].cut_off = True
+
+    def heal(self, node):
+        self.cluster.raylets[node].cut_off = False
+
+    def pin(self, node, objects=True):
+        self.cluster.raylets[node].holds_objects = objects
+
+    def vanish(self, instance):
+        self.cluster.provider.vanish(instance)
+        self.cluster.crash(instance)
+
+    def autoscaler(self, runs):
+        self.cluster.autoscaler_runs = runs
+
+    def reasons(self):
+        entries = [f"{w.count} x {w.name}: {w.reason}" for w in self.cluster.why()]
+        return entries or ["nothing waits"]
+
+    def why(self, name=""):
+        for each in self.cluster.why(name):
+            yield f"{each.count} x {each.name}: {each.reason} ({each.outlook})"
+            for text in filter(None, [each.detail, each.fix and f"Fix: {each.fix}"]):
+                yield from textwrap.wrap(text, _WIDTH, initial_indent="  ", subsequent_indent="  ")
+
+    def nodes(self):
+        def usage(node):
+            used = (
+                f"{name} {format_amount(name, units - node.room.free[name])}"
+                f"/{format_amount(name, units)}"
+                for name, units in node.empty.free.items()
+            )
+            return ", ".join(used) + " (draining)" * bool(node.drain)
+
+        nodes = [n for n in self.cluster.state.nodes.live.values() if n.empty.free]
+        lines = [f"{_fold([n.id for n in run])}: {text}" for text, run in groupby(nodes, usage)]
+        return lines or ["no workers"]
+
+    def groups(self):
+        for group in self.cluster.state.groups.live.values():
+            where = [
+                group.placed[index].node_id if index in group.placed else "-"
+                for index in range(len(group.bundles))
+            ]
+            if group.state is not GroupState.PENDING:
+                yield f"{group.name}: {group.state} on {' '.join(where)}"
+
+    def finished(self, name):
+        return [f"{self.cluster.head.tasks[name].finished} finished"]
+
+    def news(self):
+        """What the log has gained since the last command, with like events on one line."""
+        batches, self.told = self.cluster.log[self.told :], len(self.cluster.log)
+        entries = [
+            (batch.time_ms // 1000, verb, body.detail if detailed else "", body.id)
+            for batch in batches
+            for event in batch.events
+            if (kind := event.WhichOneof("kind")) in _TOLD
+            for body, (verb, detailed) in [(getattr(event, kind), _TOLD[kind])]
+        ]
+        for (seconds, verb, detail), run in groupby(entries, lambda entry: entry[:3]):
+            ids = _fold([entry[3] for entry in run])
+            yield f"{seconds:4} s  {verb} {ids}" + f": {detail}" * bool(detail)
+
+    def _read(self, types, top):
+        self.file |= top
+        for name, keys in types.items():
+            self.file["available_node_types"].setdefault(name, {}).update(keys)
+        return read_cluster(json.dumps(self.file).encode(), "transcript").spec
+
+
+def _fold(ids):
+    """w-1 w-2 w-3 as w-1..3."""
+    split = [id.rpartition("-") for id in ids]
+    if not all(number.isdigit() for _, _, number in split):
+        return " ".join(ids)
+    numbered = sorted((int(number), stem) for stem, _, number in split)
+    parts = []
+    for (stem, _), run in groupby(enumerate(numbered), lambda e: (e[1][1], e[1][0] - e[0])):
+        first, *rest = (number for _, (number, _) in run)
+        parts.append(f"{stem}-{first}" + (f"..{rest[-1]}" if rest else ""))
+    return " ".join(parts)

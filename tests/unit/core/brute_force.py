@@ -1,0 +1,48 @@
+"""Every assignment, tried one by one, with none of the core's code."""
+
+from itertools import product
+
+ONE = 10_000
+
+
+def holds(resources, labels, shapes):
+    """Whether one empty node can hold all the shapes at once."""
+    for shape in shapes:
+        for key, values, negated in shape.selector:
+            if (labels.get(key) in values) == negated:
+                return False
+    for name in {name for shape in shapes for name, _ in shape.amounts}:
+        amounts = [dict(shape.amounts).get(name, 0) for shape in shapes]
+        have = resources.get(name, 0)
+        if name == "GPU":
+            devices = have if isinstance(have, list) else [ONE] * (have // ONE)
+            pieces = [p for a in amounts for p in ([a] if a < ONE else [ONE] * (a // ONE)) if p]
+            if not _packs(pieces, devices):
+                return False
+        elif sum(amounts) > max(have, 0):
+            return False
+    return True
+
+
+def fits(bundles, strategy, nodes):
+    """`nodes` are (resources, labels) pairs."""
+    for assignment in product(range(len(nodes)), repeat=len(bundles)):
+        used = set(assignment)
+        if {"STRICT_PACK": 1, "STRICT_SPREAD": len(bundles)}.get(strategy, len(used)) != len(used):
+            continue
+        shares = {
+            n: [b for b, at in zip(bundles, assignment, strict=True) if at == n] for n in used
+        }
+        if all(holds(*nodes[n], shapes) for n, shapes in shares.items()):
+            return True
+    return False
+
+
+def _packs(pieces, devices):
+    if not pieces:
+        return True
+    return any(
+        _packs(pieces[1:], [*devices[:i], free - pieces[0], *devices[i + 1 :]])
+        for i, free in enumerate(devices)
+        if free >= pieces[0]
+    )

@@ -1,0 +1,1 @@
+"""A whole cluster on the production core, with virtual raylets, provider and clock."""

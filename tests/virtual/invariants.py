@@ -1,0 +1,93 @@
+"""What must hold after every batch, recomputed from the records without the fold's indexes."""
+
+from collections import Counter
+
+from roost.core.demands import Actor, GroupState, Leasing
+from roost.core.nodes import InstanceState, LeaseState
+from roost.core.quantities import CPU
+from roost.core.shapes import Strategy
+from roost.core.views import everything
+
+
+def check(state):
+    _nothing_is_allocated_twice_or_leaked(state)
+    _everything_has_a_live_owner(state)
+    _queues_hold_just_what_waits(state)
+    _groups_keep_their_strategies(state)
+    for instance in state.instances.live.values():
+        running = instance.state is InstanceState.RUNNING
+        assert running == (instance.node_id in state.nodes.live), instance
+
+
+def _nothing_is_allocated_twice_or_leaked(state):
+    taken = {id: [] for id in state.nodes.live}
+    for group in state.groups.live.values():
+        for position, placed in group.placed.items():
+            inside = [x for x in state.leases.values() if x.bundle == (group.id, position)]
+            assert all(lease.node_id == placed.node_id for lease in inside)
+            assert inside or group.state is not GroupState.REMOVED, "a removed bundle is kept"
+            pinned = {(name, device): units for name, device, units in placed.allocation.shares}
+            held = [(lease.allocation, lease.lent) for lease in inside]
+            _balances(dict(placed.allocation.amounts), pinned, held, placed.room)
+            taken[placed.node_id].append((placed.allocation, False))
+    for lease in state.leases.values():
+        if not lease.bundle:
+            taken[lease.node_id].append((lease.allocation, lease.lent))
+    for id, node in state.nodes.live.items():
+        _balances(dict(node.info.resources), _devices(node.empty), taken[id], node.room)
+        assert (node.idle_since_ms is None) == bool(taken[id] or node.pinned)
+
+
+def _balances(total, devices, held, room):
+    free, free_devices = Counter(total), Counter(devices)
+    for allocation, lent in held:
+        free.subtract({n: u for n, u in allocation.amounts if not (lent and n == CPU)})
+        for name, device, units in allocation.shares:
+            free_devices[name, device] -= units
+    assert dict(free) == room.free
+    assert dict(free_devices) == _devices(room)
+    # A task that resumes takes its CPU back at once: the one overdraft.
+    assert all(units >= 0 for name, units in free.items() if name != CPU)
+    assert all(units >= 0 for units in free_devices.values())
+    for name, row in room.devices.items():
+        assert sum(row.values()) == room.free[name]
+
+
+def _devices(room):
+    return {(name, d): units for name, row in room.devices.items() for d, units in row.items()}
+
+
+def _everything_has_a_live_owner(state):
+    for demand in everything(state):
+        if getattr(demand, "state", None) is not GroupState.REMOVED:
+            assert not demand.job_id or demand.job_id in state.jobs.live, demand
+        if isinstance(demand, Leasing):
+            mine = {
+                lease.id
+                for lease in state.leases.values()
+                if lease.demand_id == demand.id and lease.state is not LeaseState.REVOKED
+            }
+            assert mine == demand.leases
+            assert not isinstance(demand, Actor) or len(mine) <= 1
+    for lease in state.leases.values():
+        assert lease.state is LeaseState.REVOKED or state.leasing(lease.demand_id), lease
+
+
+def _queues_hold_just_what_waits(state):
+    expected = {}
+    for demand in sorted(everything(state), key=lambda demand: demand.rank):
+        if demand.unmet:
+            expected.setdefault(demand.ask, []).append(demand.id)
+    assert {ask: [d.id for d in queue] for ask, queue in state.queues.items()} == expected
+
+
+def _groups_keep_their_strategies(state):
+    for group in state.groups.live.values():
+        nodes = [placed.node_id for placed in group.placed.values()]
+        assert group.state is not GroupState.CREATED or len(nodes) == len(group.bundles)
+        assert group.state is not GroupState.PENDING or not nodes
+        assert group.strategy is not Strategy.STRICT_PACK or len(set(nodes)) <= 1
+        assert group.strategy is not Strategy.STRICT_SPREAD or len(set(nodes)) == len(nodes)
+        for position, placed in group.placed.items():
+            labels = state.nodes.live[placed.node_id].info.labels
+            assert all(wanted.matches(labels) for wanted in group.bundles[position].selector)

@@ -1,0 +1,108 @@
+"""A raylet's side of the protocol, with tasks that are only durations."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from roost.internal import notices_pb2 as notices
+from roost.internal import reports_pb2 as reports
+from roost.internal.types_pb2 import TaskClass
+
+
+@dataclass
+class Tasks:
+    """The unfinished tasks of one class, at their home."""
+
+    name: str
+    task_class: TaskClass
+    takes_ms: int
+    queued: int = 0
+    finished: int = 0
+    refusal: str = ""
+    # Lease id to when its task ends.
+    running: dict = field(default_factory=dict)
+    recalled: set = field(default_factory=set)
+
+
+class Raylet:
+    def __init__(self, info):
+        self.info = info
+        self.inbox = deque()
+        self.applied = 0
+        self.number = 0
+        self.hosted = {}
+        self.tasks = {}
+        self.drivers = set()
+        self.holds_objects = False
+        # It neither reads its notices nor reports.
+        self.cut_off = False
+        self.dead = False
+
+    def step(self, now_ms):
+        while self.inbox and not self.cut_off:
+            batch = self.inbox.popleft()
+            for notice in batch.notices:
+                self._apply(notice, now_ms)
+            self.applied = batch.sequence
+        for tasks in self.tasks.values():
+            for lease, ends_ms in list(tasks.running.items()):
+                if ends_ms <= now_ms:
+                    del tasks.running[lease]
+                    tasks.finished += 1
+                    if lease not in tasks.recalled:
+                        self._start_task(tasks, lease, now_ms)
+
+    def report(self):
+        self.number += 1
+        backlogs = [
+            reports.Backlog(id=id, task_class=tasks.task_class, wanted=wanted, name=tasks.name)
+            for id, tasks in self.tasks.items()
+            if (wanted := tasks.queued + len(tasks.running))
+        ]
+        report = reports.NodeReport(
+            info=self.info,
+            number=self.number,
+            applied_sequence=self.applied,
+            hosted=[reports.HostedLease(id=id, phase=phase) for id, phase in self.hosted.items()],
+            backlogs=backlogs,
+            held_leases=[lease for tasks in self.tasks.values() for lease in tasks.running],
+            drivers=sorted(self.drivers),
+            holds_objects=self.holds_objects,
+        )
+        return reports.Report(node=report)
+
+    def end_job(self, job_id):
+        self.drivers.discard(job_id)
+        self.tasks = {id: t for id, t in self.tasks.items() if t.task_class.job_id != job_id}
+
+    def _apply(self, notice, now_ms):
+        match notice.WhichOneof("kind"):
+            case "node" if notice.node.id == self.info.id:
+                self.dead = notice.node.state == "DEAD"
+            case "lease":
+                self._lease(notice.lease, now_ms)
+            case "job_ended":
+                self.end_job(notice.job_ended.id)
+            case "backlog_refused" if tasks := self.tasks.get(notice.backlog_refused.id):
+                tasks.queued, tasks.running, tasks.refusal = 0, {}, notice.backlog_refused.detail
+
+    def _lease(self, lease, now_ms):
+        live = lease.state in (notices.LEASE_STATE_GRANTED, notices.LEASE_STATE_RECALLED)
+        if lease.node_id == self.info.id:
+            if live:
+                self.hosted.setdefault(lease.id, reports.LEASE_PHASE_RUNNING)
+            else:
+                self.hosted.pop(lease.id, None)
+        tasks = self.tasks.get(lease.demand_id) if lease.home_id == self.info.id else None
+        if tasks is None:
+            return
+        if lease.state == notices.LEASE_STATE_GRANTED:
+            self._start_task(tasks, lease.id, now_ms)
+        elif live:
+            tasks.recalled.add(lease.id)
+        elif tasks.running.pop(lease.id, None) is not None:
+            tasks.queued += 1
+
+    def _start_task(self, tasks, lease, now_ms):
+        if tasks.queued:
+            tasks.queued -= 1
+            tasks.running[lease] = now_ms + tasks.takes_ms
