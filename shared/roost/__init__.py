@@ -1,1 +1,75 @@
-"""Roost: a cluster control plane with Ray's Python API."""
+"""Roost: a cluster control plane with Ray's Python API.
+
+Every service imports this package, so each name is loaded at its first use.
+"""
+
+import importlib
+
+__version__ = "0.1.0"
+
+_NAMES = {
+    "sdk.actors": ("get_actor", "kill", "method"),
+    "sdk.cluster": (
+        "available_resources",
+        "cluster_resources",
+        "get_gpu_ids",
+        "get_runtime_context",
+        "nodes",
+        "why",
+    ),
+    "sdk.driver": ("init", "is_initialized", "shutdown"),
+    "sdk.functions": ("remote",),
+    "sdk.objects": ("cancel", "get", "put", "wait"),
+    "sdk.refs": ("ObjectRef",),
+}
+_MODULES = ("actor", "autoscaler", "exceptions", "remote_function", "runtime_context", "util")
+
+__all__ = [
+    "ObjectRef",
+    "available_resources",
+    "cancel",
+    "cluster_resources",
+    "get",
+    "get_actor",
+    "get_gpu_ids",
+    "get_runtime_context",
+    "init",
+    "is_initialized",
+    "kill",
+    "method",
+    "nodes",
+    "put",
+    "remote",
+    "shutdown",
+    "wait",
+    "why",
+]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from roost.sdk.actors import get_actor, kill, method
+    from roost.sdk.cluster import (
+        available_resources,
+        cluster_resources,
+        get_gpu_ids,
+        get_runtime_context,
+        nodes,
+        why,
+    )
+    from roost.sdk.driver import init, is_initialized, shutdown
+    from roost.sdk.functions import remote
+    from roost.sdk.objects import cancel, get, put, wait
+    from roost.sdk.refs import ObjectRef
+else:
+
+    def __getattr__(name):
+        if name in _MODULES:
+            return importlib.import_module(f"roost.{name}")
+        for module, names in _NAMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"roost.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"Roost does not support {name!r}")
+
+    def __dir__():
+        return [*__all__, *_MODULES]

@@ -1,0 +1,231 @@
+"""As home: the way from this node's callers to each actor."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Collection
+
+from roost.bus.leader import LeaderClient
+from roost.core.errors import Refused
+from roost.internal.calls_pb2 import ActorAnswer, Call, KillActor, WaitActor
+from roost.internal.types_pb2 import TaskClass
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
+from roost_raylet.background import Background
+from roost_raylet.objects import Objects
+from roost_raylet.peers import Peers
+from roost_raylet.tasks import CANCELLED, Pending, Tasks
+from roost_raylet.verdicts import Verdicts
+
+# A route is kept while it is used, since a new one must ask the GCS for the way.
+_IDLE_ROUTE_S = 300.0
+
+
+class Route:
+    """Calls pass from their caller's line to `_unsent`, and from there to the actor's host."""
+
+    def __init__(self, first: Pending, tasks: Tasks) -> None:
+        self.actor = first.task.actor
+        self.id = p.hex_of(self.actor)
+        self.job = first.job
+        self.group_id = TaskClass.FromString(first.task.task_class).bundle.group_id
+        self.incarnation = 0
+        # Empty until this incarnation is known to be alive, and once it is known to be gone.
+        self.node: NodeRef = ""
+        self.death: Value | None = None
+        self.used = True
+        self._tasks = tasks
+        self._callers: dict[str, OrderedDict[ObjectId, Pending]] = {}
+        self._unsent: OrderedDict[ObjectId, Pending] = OrderedDict()
+        self._pushed: dict[ObjectId, Pending] = {}
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._callers or self._unsent or self._pushed)
+
+    def ahead_of(self, pending: Pending) -> Pending:
+        """The first of its caller's calls that lacks an input, or else the call itself."""
+        line = self._callers.get(pending.caller)
+        return next(iter(line.values())) if line and pending.task.id in line else pending
+
+    def enter(self, pending: Pending) -> None:
+        """Take its place in its caller's order. One caller's wait never holds up another."""
+        pending.line, self.used = self, True
+        if pending.task.ordered and (pending.missing or pending.caller in self._callers):
+            self._callers.setdefault(pending.caller, OrderedDict())[pending.task.id] = pending
+
+    def add(self, pending: Pending) -> None:
+        if self.death:
+            self._tasks.withdraw(pending, self.death)
+        elif pending.task.ordered and pending.caller in self._callers:
+            self._advance(pending.caller)
+        else:
+            self._send(pending)
+
+    def remove(self, pending: Pending) -> None:
+        key = pending.task.id
+        self._unsent.pop(key, None)
+        self._pushed.pop(key, None)
+        if (line := self._callers.get(pending.caller)) and line.pop(key, None):
+            self._advance(pending.caller)
+
+    def found(self, node: NodeRef, incarnation: int) -> None:
+        self.lose("it was restarted")
+        self.node, self.incarnation = node, incarnation
+        while self._unsent:
+            self._send(self._unsent.popitem(last=False)[1])
+
+    def died(self, failure: Value) -> None:
+        self.node, self.death = "", failure
+        waiting = [each for line in self._callers.values() for each in line.values()]
+        calls = [*self._pushed.values(), *self._unsent.values(), *waiting]
+        self._callers, self._unsent, self._pushed = {}, OrderedDict(), {}
+        for pending in calls:
+            self._tasks.fail(pending, failure)
+
+    def on_done(self, done: p.Done) -> bool:
+        finished = done.finished
+        pending = self._pushed.pop(finished.task, None) if done.grant == self.incarnation else None
+        if pending is None:
+            return False
+        if finished.retry and pending.use_retry():
+            self._send(pending)
+        else:
+            self._tasks.finish(pending, finished.values)
+        return True
+
+    def on_lost(self, lost: p.Lost) -> None:
+        if lost.grant == self.incarnation:
+            self.lose(lost.detail, set(lost.begun))
+
+    def lose(self, detail: str, begun: Collection[ObjectId] | None = None) -> None:
+        """Unless the host has said which calls reached the actor, any of them may have."""
+        self.node, pushed, self._pushed = "", self._pushed, {}
+        over = []
+        for key, pending in reversed(pushed.items()):
+            pending.push = None
+            spared = begun is not None and key not in begun and not pending.cancelled
+            if spared or pending.use_retry():
+                self._unsent[key] = pending
+                self._unsent.move_to_end(key, last=False)
+            else:
+                over.append(pending)
+        for pending in reversed(over):
+            self._tasks.fail(pending, CANCELLED if pending.cancelled else _died(pending, detail))
+
+    def _advance(self, caller: str) -> None:
+        line = self._callers[caller]
+        while line and not next(iter(line.values())).missing:
+            self._send(line.popitem(last=False)[1])
+        if not line:
+            del self._callers[caller]
+
+    def _send(self, pending: Pending) -> None:
+        if self.node:
+            self._pushed[pending.task.id] = pending
+            self._tasks.push(pending, self, self.node, self.incarnation, 0)
+        else:
+            self._unsent[pending.task.id] = pending
+
+
+class ActorCalls:
+    def __init__(
+        self,
+        peers: Peers,
+        leader: LeaderClient,
+        objects: Objects,
+        tasks: Tasks,
+        verdicts: Verdicts,
+        background: Background,
+    ) -> None:
+        self._peers = peers
+        self._leader = leader
+        self._objects = objects
+        self._tasks = tasks
+        self._verdicts = verdicts
+        self._background = background
+        self._routes: dict[ObjectId, Route] = {}
+        peers.on_death(self._on_death)
+
+    def submit(self, pending: Pending) -> None:
+        if not self._tasks.admit(pending):
+            return
+        if (route := self._routes.get(pending.task.actor)) is None:
+            route = Route(pending, self._tasks)
+            self._routes[route.actor] = self._tasks.lines[route.id] = route
+            self._background.spawn(self._follow(route))
+        if route.death:
+            self._tasks.fail(pending, route.death)
+        else:
+            route.enter(pending)
+            self._tasks.await_inputs(pending, route.add)
+
+    async def kill(self, request: p.KillActor) -> p.Answer:
+        """Once this returns, no later call from this node reaches that incarnation."""
+        await self._objects.ready(request.actor)
+        actor_id, incarnation = p.hex_of(request.actor), 0
+        try:
+            if request.restart:
+                # One that is not running has nothing to restart.
+                found = (await self._leader.call(Call(why=actor_id))).status.waiting
+                if found:
+                    return p.Answer()
+                waiting = Call(wait_actor=WaitActor(id=actor_id))
+                incarnation = (await self._leader.call(waiting)).actor.incarnation
+            detail = "it was killed by kill()"
+            kill = KillActor(id=actor_id, detail=detail, restart_incarnation=incarnation)
+            answer = (await self._leader.call(Call(kill_actor=kill))).actor
+        except Refused:
+            # The GCS never took it, or has forgotten it since its death.
+            return p.Answer()
+        if route := self._routes.get(request.actor):
+            if answer.actor.state == "DEAD":
+                route.died(await self._death(route, answer))
+            elif route.incarnation == incarnation:
+                route.lose(detail)
+        return p.Answer()
+
+    async def _follow(self, route: Route) -> None:
+        # The handle may have got here before its actor was created: its object tells when.
+        created = await self._objects.ready(route.actor)
+        try:
+            if created.failure is Failure.ACTOR_DIED or created.failure is Failure.IMPOSSIBLE:
+                route.died(created)
+            while not route.death and (answer := await self._next_news(route)):
+                if answer.actor.state == "DEAD":
+                    route.died(await self._death(route, answer))
+                elif not route.death:
+                    node = p.node_ref(answer.actor.node_id, answer.node_address)
+                    route.found("" if self._peers.death_of(node) else node, answer.incarnation)
+        except Refused as refusal:
+            route.died(failed(Failure.ACTOR_DIED, f"the actor is gone: {refusal}"))
+        finally:
+            del self._routes[route.actor], self._tasks.lines[route.id]
+
+    async def _next_news(self, route: Route) -> ActorAnswer | None:
+        """None once the route has been idle for long."""
+        call = Call(wait_actor=WaitActor(id=route.id, after_incarnation=route.incarnation))
+        news = self._leader.call(call)
+        try:
+            while route.used or route.has_calls:
+                route.used = False
+                await asyncio.wait([news], timeout=_IDLE_ROUTE_S)
+                if news.done():
+                    route.used = True
+                    return news.result().actor
+            return None
+        finally:
+            news.cancel()
+
+    async def _death(self, route: Route, answer: ActorAnswer) -> Value:
+        verdict = await self._verdicts.failure(route.job, [route.id, route.group_id])
+        actor = answer.actor
+        detail = f"the actor {actor.class_name} died: {actor.detail}"
+        return verdict or failed(Failure.ACTOR_DIED, detail)
+
+    def _on_death(self, node: NodeRef, detail: str) -> None:
+        for route in [route for route in self._routes.values() if route.node == node]:
+            route.lose(detail)
+
+
+def _died(pending: Pending, detail: str) -> Value:
+    return failed(Failure.ACTOR_DIED, f"the actor died during {pending.task.name}(): {detail}")

@@ -1,0 +1,266 @@
+"""As home: the tasks of one class that have their inputs, and the leases held for them."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator
+
+from roost.bus.ids import new_id
+from roost.internal import reports_pb2
+from roost.internal.types_pb2 import TaskClass
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
+from roost_raylet.reporter import Reporter
+from roost_raylet.tasks import CANCELLED, Pending, Tasks
+
+# An idle lease is kept this long, as the next task is often on its way.
+LINGER_S = 0.1
+# A worker is sent about this much work ahead, going by how long its last task took.
+_PIPELINE_S = 0.01
+MAX_PIPELINED = 128
+
+
+class Lease:
+    __slots__ = ("id", "idle_since_s", "node", "pushed", "recalled", "sequence", "window")
+
+    def __init__(self, lease_id: int, node: NodeRef, sequence: int) -> None:
+        self.id = lease_id
+        self.node = node
+        self.sequence = sequence
+        self.pushed: dict[ObjectId, Pending] = {}
+        # How many tasks it may have at once.
+        self.window = 1
+        self.recalled = False
+        self.idle_since_s = 0.0
+
+
+class Queue:
+    """Deeper tasks go first, as their parents wait for them; then older ones."""
+
+    def __init__(self) -> None:
+        self._by_depth: dict[int, OrderedDict[ObjectId, Pending]] = {}
+        self.count = 0
+
+    def __iter__(self) -> Iterator[Pending]:
+        for depth in sorted(self._by_depth, reverse=True):
+            yield from self._by_depth[depth].values()
+
+    def add(self, pending: Pending, first: bool = False) -> None:
+        task = pending.task
+        if (tasks := self._by_depth.get(task.depth)) is None:
+            tasks = self._by_depth[task.depth] = OrderedDict()
+        tasks[task.id] = pending
+        if first:
+            tasks.move_to_end(task.id, last=False)
+        self.count += 1
+
+    def pop(self) -> Pending:
+        pending = next(iter(self._by_depth[max(self._by_depth)].values()))
+        self.remove(pending)
+        return pending
+
+    def remove(self, pending: Pending) -> None:
+        tasks = self._by_depth[pending.task.depth]
+        del tasks[pending.task.id]
+        if not tasks:
+            del self._by_depth[pending.task.depth]
+        self.count -= 1
+
+
+class Backlog:
+    """It ends when it has neither tasks nor leases, and its class then starts under a new id."""
+
+    def __init__(
+        self, first: Pending, tasks: Tasks, reporter: Reporter, on_end: Callable[["Backlog"], None]
+    ) -> None:
+        self.id = new_id()
+        self.job = first.job
+        self.key = first.task.task_class
+        self.task_class = TaskClass.FromString(self.key)
+        self.name = first.task.name
+        self.queue = Queue()
+        self.leases: dict[int, Lease] = {}
+        # Every task that has its inputs and has not finished, whether queued here or pushed.
+        self.wanted = 0
+        self._loop = asyncio.get_running_loop()
+        self.progress_s = self._loop.time()
+        self._tasks = tasks
+        self._reporter = reporter
+        self._on_end = on_end
+        self._idle: dict[int, Lease] = {}
+        # Busy, with room in their windows.
+        self._open: dict[int, Lease] = {}
+        self._linger: asyncio.TimerHandle | None = None
+        self._ended = False
+
+    def describe(self) -> reports_pb2.Backlog:
+        first = next(iter(self.queue), None)
+        if first:
+            self.name = first.task.name
+        return reports_pb2.Backlog(
+            id=self.id,
+            task_class=self.task_class,
+            wanted=self.wanted,
+            name=self.name,
+            depth=first.task.depth if first else 0,
+        )
+
+    def add(self, pending: Pending) -> None:
+        pending.line = self
+        self.wanted += 1
+        self.queue.add(pending)
+        self._dispatch()
+        if self.queue.count == 1 and self.wanted == len(self.leases) + 1:
+            self._reporter.urgent()
+
+    def remove(self, pending: Pending) -> None:
+        self.wanted -= 1
+        if pending.push:
+            lease = self.leases[pending.push[1]]
+            del lease.pushed[pending.task.id]
+            self._review(lease)
+        else:
+            self.queue.remove(pending)
+        self._dispatch()
+
+    def grant(self, lease_id: int, node: NodeRef, sequence: int) -> None:
+        if lease_id not in self.leases:
+            self.leases[lease_id] = Lease(lease_id, node, sequence)
+            self.progress_s = self._loop.time()
+            self._review(self.leases[lease_id])
+            self._dispatch()
+
+    def recall(self, lease_id: int) -> None:
+        if lease := self.leases.get(lease_id):
+            lease.recalled = True
+            self._review(lease)
+            self._dispatch()
+        self._reporter.urgent()
+
+    def on_done(self, done: p.Done) -> bool:
+        lease, finished = self.leases.get(done.grant), done.finished
+        pending = lease.pushed.pop(finished.task, None) if lease else None
+        if lease is None or pending is None:
+            return False
+        self.progress_s = self._loop.time()
+        affordable = int(_PIPELINE_S / max(finished.duration_s, 1e-6))
+        lease.window = max(1, min(lease.window + 1, affordable, MAX_PIPELINED))
+        self._review(lease)
+        if finished.retry and pending.use_retry():
+            self._requeue([pending])
+        else:
+            self.wanted -= 1
+            self._tasks.finish(pending, finished.values)
+        self._dispatch()
+        return True
+
+    def on_returned(self, returned: p.Returned) -> None:
+        if lease := self.leases.get(returned.grant):
+            lease.window = 1
+            taken = [lease.pushed.pop(key) for key in returned.tasks if key in lease.pushed]
+            self._review(lease)
+            self._requeue(taken)
+            self._dispatch()
+
+    def on_lost(self, lost: p.Lost) -> None:
+        self.lose(lost.grant, lost.detail, lost.begun)
+
+    def lose(self, lease_id: int, detail: str, begun: Collection[ObjectId] | None = None) -> None:
+        """Unless the host has said which tasks had begun, any of them may have."""
+        if (lease := self.leases.get(lease_id)) is None:
+            return
+        self._give_up(lease)
+        again: list[Pending] = []
+        crashed: list[Pending] = []
+        for key, pending in lease.pushed.items():
+            spared = begun is not None and key not in begun
+            (again if spared or pending.use_retry() else crashed).append(pending)
+        self._requeue(again, crashed, detail)
+        self._dispatch()
+
+    def fail_all(self, failure: Value) -> None:
+        unfinished = [each for lease in self.leases.values() for each in lease.pushed.values()]
+        unfinished += self.queue
+        self._end()
+        self._fail([(pending, failure) for pending in unfinished])
+
+    def fail_waiting(self, failure: Value) -> None:
+        """Those that run, on a node that has since stopped taking such work, may finish."""
+        waiting, self.queue = list(self.queue), Queue()
+        self._fail([(pending, failure) for pending in waiting])
+        self._dispatch()
+
+    def _requeue(
+        self, again: list[Pending], crashed: Collection[Pending] = (), detail: str = ""
+    ) -> None:
+        failures = [(pending, _crashed(pending, detail)) for pending in crashed]
+        for pending in reversed(again):
+            pending.push = None
+            if pending.cancelled:
+                failures.append((pending, CANCELLED))
+            else:
+                self.queue.add(pending, first=True)
+        self._fail(failures)
+
+    def _fail(self, failures: list[tuple[Pending, Value]]) -> None:
+        self.wanted -= len(failures)
+        for pending, _ in failures:
+            pending.line = None
+        for pending, failure in failures:
+            self._tasks.fail(pending, failure)
+
+    def _dispatch(self) -> None:
+        if self._ended:
+            return
+        while self.queue.count and (leases := self._idle or self._open):
+            # The lease that idled last, so that spare ones expire; or else each open one in turn.
+            lease = leases.popitem()[1] if self._idle else leases.pop(next(iter(leases)))
+            pending = self.queue.pop()
+            lease.pushed[pending.task.id] = pending
+            self._tasks.push(pending, self, lease.node, lease.id, lease.sequence)
+            if len(lease.pushed) < lease.window:
+                self._open[lease.id] = lease
+        if self._idle and self._linger is None:
+            self._linger = self._loop.call_later(LINGER_S, self._give_up_idle)
+        if not self.wanted and not self.leases:
+            self._end()
+        self._reporter.changed()
+
+    def _review(self, lease: Lease) -> None:
+        """File a lease by what it can take now."""
+        self._open.pop(lease.id, None)
+        if lease.recalled:
+            if not lease.pushed:
+                self._give_up(lease)
+        elif not lease.pushed:
+            lease.idle_since_s = self._loop.time()
+            self._idle[lease.id] = lease
+        elif len(lease.pushed) < lease.window:
+            self._open[lease.id] = lease
+
+    def _give_up_idle(self) -> None:
+        self._linger = None
+        for lease in list(self._idle.values()):
+            if (left_s := lease.idle_since_s + LINGER_S - self._loop.time()) > 0:
+                self._linger = self._loop.call_later(left_s, self._give_up_idle)
+                break
+            self._give_up(lease)
+        self._dispatch()
+
+    def _give_up(self, lease: Lease) -> None:
+        for leases in (self.leases, self._idle, self._open):
+            leases.pop(lease.id, None)
+        self._reporter.urgent()
+
+    def _end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            if self._linger:
+                self._linger.cancel()
+            self._on_end(self)
+            self._reporter.urgent()
+
+
+def _crashed(pending: Pending, detail: str) -> Value:
+    task = pending.task
+    tries = f" in {task.retries + 1} tries" if task.retries > 0 else ", and has no retries"
+    return failed(Failure.WORKER_CRASHED, f"{task.name}() did not finish{tries}: {detail}")

@@ -1,0 +1,146 @@
+"""One driver or worker, as its home sees it: what it asks for, and the objects that it holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from roost.bus.ids import new_id
+from roost.bus.leader import LeaderClient
+from roost.core.errors import Refused
+from roost.internal.calls_pb2 import Call
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Message, NodeRef, ObjectId, Value
+from roost_raylet.actor_calls import ActorCalls
+from roost_raylet.background import Background
+from roost_raylet.backlogs import Backlogs
+from roost_raylet.blobs import Blobs
+from roost_raylet.creations import Creations
+from roost_raylet.links import Link
+from roost_raylet.objects import Objects
+from roost_raylet.tasks import Pending, Tasks
+from roost_raylet.why import Why
+
+
+@dataclass(frozen=True)
+class Home:
+    """The parts of a node that serve its drivers and workers."""
+
+    me: NodeRef
+    labels: dict[str, str]
+    leader: LeaderClient
+    background: Background
+    blobs: Blobs
+    objects: Objects
+    tasks: Tasks
+    backlogs: Backlogs
+    actor_calls: ActorCalls
+    creations: Creations
+    why: Why
+
+
+class Client:
+    def __init__(self, home: Home, link: Link, job: p.Job) -> None:
+        self.link = link
+        self.job = job
+        self._home = home
+        self._prefix = new_id()
+        self._held: set[ObjectId] = set()
+        # A worker's host adds its own.
+        self.handlers: dict[type, Callable[[Any], object]] = {
+            p.Submit: self._submit,
+            p.CreateActor: self._create_actor,
+            p.Put: self._put,
+            p.WatchGroup: self._watch_group,
+            p.Hold: self._hold,
+            p.Release: self._release,
+            p.Watch: self._watch,
+            p.Cancel: home.tasks.cancel,
+            p.Ask: self._ask,
+        }
+        link.on_messages = self._on_messages
+
+    def welcome(self, variables: dict[str, str]) -> None:
+        home, folder = self._home, str(self._home.blobs.folder)
+        self.link.send(p.Welcome(self.job, home.me, self._prefix, folder, home.labels, variables))
+
+    def leave(self) -> None:
+        """The process is gone. The tasks that it submitted are its home's, and go on."""
+        held, self._held = self._held, set()
+        self._home.objects.release(held)
+        self._home.blobs.remove_drafts(self._prefix)
+        self.handlers.clear()
+
+    def _on_messages(self, messages: list[Message]) -> None:
+        for message in messages:
+            self.handlers[type(message)](message)
+
+    def _submit(self, submit: p.Submit) -> None:
+        pending = Pending(submit.task, self.job, self._prefix)
+        self._held.update(submit.task.result_ids())
+        (self._home.actor_calls if submit.task.actor else self._home.backlogs).submit(pending)
+
+    def _create_actor(self, request: p.CreateActor) -> None:
+        self._held.add(request.actor)
+        self._home.creations.create_actor(request, self.job)
+
+    def _watch_group(self, request: p.WatchGroup) -> None:
+        self._held.add(request.id)
+        self._home.creations.watch_group(request, self.job)
+
+    def _put(self, put: p.Put) -> None:
+        self._held.add(put.id)
+        if put.value.blob:
+            self._home.blobs.adopt(put.value.blob)
+        self._home.objects.create(put.id)
+        self._home.objects.fulfil(put.id, put.value)
+
+    def _hold(self, hold: p.Hold) -> None:
+        self._held.add(hold.id)
+        self._home.objects.hold([hold.id])
+
+    def _release(self, release: p.Release) -> None:
+        # A call that Ctrl-C cut short may have made a reference that was never sent.
+        held = self._held.intersection(release.ids)
+        self._held -= held
+        self._home.objects.release(held)
+
+    def _watch(self, watch: p.Watch) -> None:
+        on_ready = self._fetch if watch.fetch else self._send_value
+        for object_id in watch.ids:
+            self._home.objects.when_ready(object_id, on_ready)
+
+    def _send_value(self, object_id: ObjectId, value: Value) -> None:
+        self.link.send(p.Ready(object_id, self._home.blobs.at_hand(value) or value))
+
+    def _fetch(self, object_id: ObjectId, value: Value) -> None:
+        async def fetch() -> None:
+            self._send_value(object_id, await self._home.blobs.fetch(value))
+
+        if self._home.blobs.at_hand(value):
+            self._send_value(object_id, value)
+        elif object_id in self._held:
+            self._home.background.spawn(fetch())
+
+    def _ask(self, ask: p.Ask) -> None:
+        home, question = self._home, ask.question
+        if isinstance(question, p.Ping):
+            self.link.send(p.Reply(ask.number, p.Answer()))
+            return
+        # Queued here and now, so that one process's calls take effect in its order.
+        call = isinstance(question, p.CallGcs) and home.leader.call(Call.FromString(question.call))
+
+        async def reply() -> None:
+            try:
+                if call:
+                    answer = p.Answer((await call).SerializeToString())
+                elif isinstance(question, p.KillActor):
+                    answer = await home.actor_calls.kill(question)
+                elif isinstance(question, p.WhyObject | p.WhyActor | p.WhyGroup):
+                    answer = await home.why.answer(question)
+                else:
+                    raise Refused("UNIMPLEMENTED", "only a raylet may ask that")
+            except Refused as refusal:
+                answer = p.Answer(refusal=(refusal.code, str(refusal)))
+            self.link.send(p.Reply(ask.number, answer))
+
+        home.background.spawn(reply())

@@ -1,0 +1,146 @@
+"""As owner: the actors that this node's processes create, and the groups that they wait for."""
+
+import asyncio
+import contextlib
+
+from roost.bus.leader import LeaderClient
+from roost.core.errors import Refused
+from roost.internal import calls_pb2 as calls
+from roost.internal.calls_pb2 import Call
+from roost.internal.types_pb2 import ActorSpec
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, ObjectId, Value, failed
+from roost_raylet.background import Background
+from roost_raylet.objects import Objects
+from roost_raylet.reporter import Reporter
+from roost_raylet.verdicts import Verdicts
+
+
+class OwnedActor:
+    """The maker of the object that an actor's handles refer to."""
+
+    def __init__(self, request: p.CreateActor, leader: LeaderClient) -> None:
+        self.request = request
+        self.spec = ActorSpec.FromString(request.spec)
+        self.over = False
+        self._leader = leader
+
+    def unwanted(self) -> None:
+        if not (self.spec.name or self.spec.detached or self.over):
+            kill = calls.KillActor(id=self.spec.id, detail="no handle to it was left")
+            self._leader.call(Call(kill_actor=kill)).add_done_callback(_ignore_refusal)
+
+
+class GroupWait:
+    """The maker of the object that `ready()` returns."""
+
+    def __init__(self, group_id: str, answer: asyncio.Future[calls.Answer]) -> None:
+        self.group_id = group_id
+        self.answer = answer
+
+    def unwanted(self) -> None:
+        self.answer.cancel()
+
+
+class Creations:
+    def __init__(
+        self,
+        leader: LeaderClient,
+        objects: Objects,
+        verdicts: Verdicts,
+        reporter: Reporter,
+        background: Background,
+    ) -> None:
+        self._leader = leader
+        self._objects = objects
+        self._verdicts = verdicts
+        self._reporter = reporter
+        self._background = background
+        # Those that die with this node, or whose constructors it must keep.
+        self.actors: dict[ObjectId, OwnedActor] = {}
+
+    def create_actor(self, request: p.CreateActor, job: p.Job) -> None:
+        actor = self.actors[request.actor] = OwnedActor(request, self._leader)
+        self._objects.create(request.actor, actor)
+        self._objects.hold([request.constructor, *request.inputs])
+        actor.spec.awaits_inputs = any(not self._objects.value_of(key) for key in request.inputs)
+        # Queued here and now, so that it is ahead of any call to kill this actor.
+        created = self._leader.call(Call(create_actor=actor.spec))
+        self._background.spawn(self._own(actor, job, created))
+        self._reporter.changed()
+
+    def watch_group(self, request: p.WatchGroup, job: p.Job) -> None:
+        wait = GroupWait(request.group_id, self._leader.call(Call(wait_group=request.group_id)))
+        self._objects.create(request.id, wait)
+        self._background.spawn(self._fulfil_when_placed(request, job, wait))
+
+    async def _own(
+        self, actor: OwnedActor, job: p.Job, created: asyncio.Future[calls.Answer]
+    ) -> None:
+        request, spec = actor.request, actor.spec
+        held = [request.constructor, *request.inputs]
+        try:
+            try:
+                await created
+            except Refused as refusal:
+                actor.over = True
+                self._objects.fulfil(request.actor, await self._refused(spec, job, refusal))
+                return
+            self._objects.fulfil(request.actor, Value(), keep_maker=True)
+            if spec.awaits_inputs:
+                self._schedule_when_ready(actor)
+            incarnation = 0
+            while incarnation := await self._next_incarnation(spec.id, incarnation):
+                if not spec.max_restarts:
+                    self._objects.release(held)
+                    held = []
+                    if spec.name or spec.detached:
+                        return
+            actor.over = True
+        finally:
+            self._objects.release(held)
+            del self.actors[request.actor]
+            self._reporter.changed()
+
+    async def _next_incarnation(self, actor_id: str, after: int) -> int:
+        """0 once it is dead."""
+        with contextlib.suppress(Refused):
+            call = Call(wait_actor=calls.WaitActor(id=actor_id, after_incarnation=after))
+            answer = (await self._leader.call(call)).actor
+            return 0 if answer.actor.state == "DEAD" else answer.incarnation
+        return 0
+
+    def _schedule_when_ready(self, actor: OwnedActor) -> None:
+        """An input that failed is ready too: the constructor then fails with its error."""
+        missing = set(actor.request.inputs)
+
+        def on_ready(input_id: ObjectId, value: Value) -> None:
+            missing.remove(input_id)
+            if not missing:
+                scheduled = self._leader.call(Call(schedule_actor=actor.spec.id))
+                scheduled.add_done_callback(_ignore_refusal)
+
+        for input_id in list(missing):
+            self._objects.when_ready(input_id, on_ready)
+
+    async def _refused(self, spec: ActorSpec, job: p.Job, refusal: Refused) -> Value:
+        if refusal.code == "ALREADY_EXISTS":
+            return failed(Failure.NAME_TAKEN, str(refusal))
+        detail = f"the actor {spec.class_name} could not be created: {refusal}"
+        verdict = await self._verdicts.failure(job, [spec.bundle.group_id])
+        return verdict or failed(Failure.ACTOR_DIED, detail)
+
+    async def _fulfil_when_placed(self, request: p.WatchGroup, job: p.Job, wait: GroupWait) -> None:
+        value: Value | None = None
+        with contextlib.suppress(Refused):
+            if (await wait.answer).group.state != "REMOVED":
+                value = request.value
+        value = value or await self._verdicts.failure(job, [request.group_id])
+        removed = failed(Failure.GROUP_REMOVED, f"group {request.group_id} was removed")
+        self._objects.fulfil(request.id, value or removed)
+
+
+def _ignore_refusal(answer: asyncio.Future[calls.Answer]) -> None:
+    """It is refused only if the actor has ended already."""
+    if not answer.cancelled():
+        answer.exception()

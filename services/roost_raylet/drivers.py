@@ -1,0 +1,135 @@
+"""The drivers attached to this node. Each is a job, which ends when its link does."""
+
+import contextlib
+import hmac
+
+import structlog
+from msgspec import msgpack
+
+from roost.bus.channels import WRONG_TOKEN
+from roost.bus.ids import new_id
+from roost.core.errors import Refused
+from roost.core.reasons import Outlook
+from roost.internal.calls_pb2 import Call, EndJob
+from roost.internal.types_pb2 import JobSpec
+from roost.sdk import protocol as p
+from roost.sdk.wire import VERSIONS
+from roost_raylet.client import Client, Home
+from roost_raylet.links import Link
+from roost_raylet.output import MAX_UNSENT_BYTES
+from roost_raylet.peers import Peers
+from roost_raylet.reporter import Reporter
+
+_MAX_TOLD = 1000
+
+log = structlog.get_logger()
+
+
+class Driver:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.told: set[tuple[str, ...]] = set()
+        self.lines_dropped = 0
+
+
+class Drivers:
+    def __init__(self, home: Home, peers: Peers, reporter: Reporter, token: str) -> None:
+        self._home = home
+        self._reporter = reporter
+        self._token = token.encode()
+        self._drivers: dict[str, Driver] = {}
+        peers.handle(p.Output, self._on_output)
+        peers.handle(p.Tell, self._on_tell)
+
+    @property
+    def job_ids(self) -> list[str]:
+        return list(self._drivers)
+
+    def job(self, job_id: str) -> p.Job | None:
+        return driver.client.job if (driver := self._drivers.get(job_id)) else None
+
+    def accept(self, link: Link) -> None:
+        def on_first(messages: list[p.Message]) -> None:
+            if not messages:
+                return
+            hello = messages[0]
+            if not (
+                isinstance(hello, p.Attach)
+                and hmac.compare_digest(hello.token.encode(), self._token)
+            ):
+                _dismiss(link, p.Goodbye(WRONG_TOKEN, wrong_token=True))
+            elif hello.versions != VERSIONS:
+                detail = f"the driver runs {hello.versions}, but the cluster runs {VERSIONS}"
+                _dismiss(link, p.Goodbye(detail))
+            else:
+                self._attach(link, hello)
+
+        link.on_messages = on_first
+
+    def dismiss(self, job_id: str, detail: str) -> None:
+        if driver := self._drivers.get(job_id):
+            _dismiss(driver.client.link, p.Goodbye(detail))
+
+    def _attach(self, link: Link, hello: p.Attach) -> None:
+        me = self._home.me
+        job = p.Job(new_id(), hello.namespace, me, hello.options)
+        self._drivers[job.id] = Driver(Client(self._home, link, job))
+        link.on_close = lambda: self._detach(job.id)
+        spec = JobSpec(
+            id=job.id,
+            name=hello.name,
+            namespace=job.namespace,
+            home_id=p.id_of(me),
+            home_address=p.address_of(me),
+            payload=msgpack.encode(job.options),
+        )
+        started = self._home.leader.call(Call(start_job=spec))
+        self._reporter.changed()
+
+        async def welcome() -> None:
+            try:
+                await started
+            except Refused as refusal:
+                self.dismiss(job.id, f"the cluster refused the job: {refusal}")
+            if driver := self._drivers.get(job.id):
+                log.info("a driver attached", job=job.id, name=hello.name)
+                driver.client.welcome({})
+
+        self._home.background.spawn(welcome())
+
+    def _detach(self, job_id: str) -> None:
+        async def end_job() -> None:
+            with contextlib.suppress(Refused):
+                await self._home.leader.call(Call(end_job=EndJob(id=job_id)))
+
+        log.info("a driver left", job=job_id)
+        self._home.background.spawn(end_job())
+        self._home.tasks.end_job(job_id, "its driver left")
+        self._drivers.pop(job_id).client.leave()
+        self._reporter.urgent()
+
+    def _on_output(self, host: p.NodeRef, output: p.Output) -> None:
+        if (driver := self._drivers.get(output.job_id)) is None:
+            return
+        link = driver.client.link
+        if len(link.unsent) > MAX_UNSENT_BYTES:
+            driver.lines_dropped += output.text.count("\n") + 1
+            return
+        if driver.lines_dropped:
+            text = f"{driver.lines_dropped:,} lines were dropped, as the driver did not read them"
+            link.send(p.Output(output.job_id, "roost", text, stderr=True))
+            driver.lines_dropped = 0
+        link.send(output)
+
+    def _on_tell(self, sender: p.NodeRef, tell: p.Tell) -> None:
+        """Only a *never* is told again when its words change: the others' numbers always do."""
+        reason, driver = tell.reason, self._drivers.get(tell.job_id)
+        key = tell.subject, reason.reason, reason.detail if reason.outlook == Outlook.NEVER else ""
+        if driver and key not in driver.told and len(driver.told) < _MAX_TOLD:
+            driver.told.add(key)
+            driver.client.link.send(tell)
+
+
+def _dismiss(link: Link, goodbye: p.Goodbye) -> None:
+    link.send(goodbye)
+    link.close()

@@ -1,0 +1,186 @@
+"""A raylet's life under one node id: its parts, the notices that it applies, and its reports."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from roost.bus.leader import LeaderClient
+from roost.bus.service import first_to_end
+from roost.bus.streams import Bus
+from roost.core.labels import NODE_ID_LABEL, NODE_TYPE_LABEL
+from roost.core.quantities import CPU, ONE
+from roost.internal.notices_pb2 import NodeBatch, NodeNotice, Notice
+from roost.internal.reports_pb2 import NodeReport
+from roost.internal.types_pb2 import NodeInfo
+from roost.sdk import protocol as p
+from roost_raylet.actor_calls import ActorCalls
+from roost_raylet.advice import Advice
+from roost_raylet.background import Background
+from roost_raylet.backlogs import Backlogs
+from roost_raylet.blobs import Blobs
+from roost_raylet.client import Home
+from roost_raylet.creations import Creations
+from roost_raylet.drivers import Drivers
+from roost_raylet.forks import Forks
+from roost_raylet.host import Host
+from roost_raylet.hosted import Site
+from roost_raylet.objects import Objects
+from roost_raylet.peers import Peers
+from roost_raylet.reporter import Reporter
+from roost_raylet.tasks import Tasks
+from roost_raylet.verdicts import Verdicts
+from roost_raylet.why import Why
+from roost_raylet.workers import Workers
+
+_MIN_IDLE_WORKERS = 4
+_LAST_REPORT_PATIENCE_S = 1.0
+# Within a batch, a lease's end must not pass for a crash when a later notice has its cause.
+_FIRST_NOTICES = ("job_ended", "backlog_refused")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What outlasts a node id."""
+
+    bus: Bus
+    leader: LeaderClient
+    forks: Forks
+    folder: Path
+    token: str
+    gpu_ids: list[str] | None
+
+
+class Node:
+    def __init__(self, info: NodeInfo, machine: Machine) -> None:
+        self.info = info
+        self.joined = False
+        self._machine = machine
+        self._applied_sequence = 0
+        self._death: str | None = None
+        self._reporter = reporter = Reporter(machine.bus, self._describe)
+        self._background = background = Background()
+        me, leader = p.node_ref(info.id, info.address), machine.leader
+        self.peers = peers = Peers(me, machine.token, leader, background)
+        self.blobs = blobs = Blobs(machine.folder, peers, reporter, background)
+        objects = Objects(peers, blobs, reporter, background)
+        tasks, verdicts = Tasks(peers, objects), Verdicts(peers)
+        backlogs = Backlogs(peers, tasks, verdicts, reporter, background)
+        calls = ActorCalls(peers, leader, objects, tasks, verdicts, background)
+        creations = Creations(leader, objects, verdicts, reporter, background)
+        why = Why(peers, leader, objects, creations)
+        self._home = home = Home(
+            me,
+            _labels(info),
+            leader,
+            background,
+            blobs,
+            objects,
+            tasks,
+            backlogs,
+            calls,
+            creations,
+            why,
+        )
+        self.drivers = Drivers(home, peers, reporter, machine.token)
+        self._advice = Advice(peers, leader, backlogs, why, verdicts, background, self.drivers.job)
+        max_idle = max(info.resources.get(CPU, 0) // ONE, _MIN_IDLE_WORKERS)
+        self._workers = Workers(home, peers, machine.forks, max_idle)
+        self._host = Host(
+            Site(home, peers, reporter, self._workers, machine.bus, machine.token, machine.gpu_ids)
+        )
+
+    async def live(self, on_joined: Callable[[], None], on_leaving: Callable[[], None]) -> str:
+        """Serve until the GCS declares this node dead, and return its words."""
+        try:
+            await first_to_end(self._reporter.run(), self._follow(on_joined))
+        finally:
+            on_leaving()
+            await self._stop()
+        return self._death or ""
+
+    async def _follow(self, on_joined: Callable[[], None]) -> None:
+        async for batch in self._machine.bus.follow_node(self.info.id):
+            was_joined = self.joined
+            self._apply(batch)
+            if self._death is not None:
+                return
+            if self.joined and not was_joined:
+                on_joined()
+
+    def _apply(self, batch: NodeBatch) -> None:
+        for notice in sorted(
+            batch.notices, key=lambda n: n.WhichOneof("kind") not in _FIRST_NOTICES
+        ):
+            self._apply_notice(notice, batch.sequence)
+        self._applied_sequence = batch.sequence
+        self._host.applied(batch.sequence)
+        # Last, since the leases that ended with a job have just made its workers idle.
+        for notice in batch.notices:
+            if notice.HasField("job_ended"):
+                self._workers.end_job(notice.job_ended.id)
+
+    def _apply_notice(self, notice: Notice, sequence: int) -> None:
+        match notice.WhichOneof("kind"):
+            case "node":
+                self._on_node(notice.node)
+            case "lease":
+                if notice.lease.node_id == self.info.id:
+                    self._host.on_lease(notice.lease)
+                if notice.lease.home_id == self.info.id:
+                    self._home.backlogs.on_lease(notice.lease, sequence)
+            case "job_ended":
+                job_id, detail = notice.job_ended.id, notice.job_ended.detail
+                self._home.tasks.end_job(job_id, detail)
+                self.drivers.dismiss(job_id, f"this job has ended: {detail}")
+            case "reason":
+                self._advice.on_reason(notice.reason)
+            case "backlog_refused":
+                self._home.backlogs.on_refused(notice.backlog_refused)
+
+    def _on_node(self, notice: NodeNotice) -> None:
+        if notice.id != self.info.id:
+            if notice.state == "DEAD":
+                self.peers.died(p.node_ref(notice.id, notice.address), notice.detail)
+        elif notice.state == "DEAD":
+            self._death = notice.detail
+        else:
+            self.joined = True
+            # A drain ends only when a report shows that it has been applied.
+            self._reporter.urgent()
+
+    def _describe(self) -> NodeReport:
+        home, backlogs = self._home, list(self._home.backlogs)
+        return NodeReport(
+            info=self.info,
+            applied_sequence=self._applied_sequence,
+            hosted=self._host.describe(),
+            backlogs=[backlog.describe() for backlog in backlogs],
+            held_leases=[lease_id for backlog in backlogs for lease_id in backlog.leases],
+            drivers=self.drivers.job_ids,
+            holds_objects=home.objects.needed_elsewhere
+            or home.blobs.needed_elsewhere
+            or home.tasks.any_unfinished
+            or bool(home.creations.actors),
+        )
+
+    async def _stop(self) -> None:
+        cause = "its raylet was stopped" if self._death is None else self._death
+        self.peers.stop()
+        for job_id in self.drivers.job_ids:
+            self.drivers.dismiss(
+                job_id, f"the cluster's node at {self.info.address} is gone: {cause}"
+            )
+        await self._background.stop()
+        await self._machine.forks.end_children()
+        self.blobs.remove_all()
+        if self._death is None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_REPORT_PATIENCE_S):
+                    await self._reporter.send(NodeReport(info=self.info, leaving=True))
+
+
+def _labels(info: NodeInfo) -> dict[str, str]:
+    implied = {NODE_TYPE_LABEL: info.node_type} if info.node_type else {}
+    return implied | dict(info.labels) | {NODE_ID_LABEL: info.id}

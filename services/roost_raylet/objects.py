@@ -1,0 +1,233 @@
+"""The objects that this node owns or borrows, and what keeps each of them alive.
+
+An entry counts this node's holds: its processes, its unfinished tasks, the values that contain
+the object, and pins. Another node with any hold is one more at the owner.
+"""
+
+import asyncio
+import contextlib
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, Message, NodeRef, ObjectId, Value, failed
+from roost_raylet.background import Background
+from roost_raylet.blobs import Blobs
+from roost_raylet.peers import NodeGone, Peers
+from roost_raylet.reporter import Reporter
+
+OnReady = Callable[[ObjectId, Value], None]
+
+
+class Maker(Protocol):
+    """What will give an object its value."""
+
+    def unwanted(self) -> None:
+        """The object has been freed."""
+
+
+class Entry:
+    __slots__ = ("count", "maker", "value", "waiters")
+
+    def __init__(self, maker: Maker | None) -> None:
+        self.count = 1
+        self.maker = maker
+        self.value: Value | None = None
+        self.waiters: list[OnReady] = []
+
+
+class Objects:
+    def __init__(
+        self, peers: Peers, blobs: Blobs, reporter: Reporter, background: Background
+    ) -> None:
+        self._peers = peers
+        self._blobs = blobs
+        self._reporter = reporter
+        self._background = background
+        self._mine = f"{peers.me}/"
+        self._entries: dict[ObjectId, Entry] = {}
+        self._borrowed_by: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
+        self._pins: dict[int, tuple[NodeRef, tuple[ObjectId, ...]]] = {}
+        self._numbers = itertools.count(1)
+        self._to_tell: deque[tuple[list[OnReady], ObjectId, Value]] = deque()
+        peers.handle(p.Borrow, self._on_borrow)
+        peers.handle(p.Unborrow, self._on_unborrow)
+        peers.handle(p.Want, self._on_want)
+        peers.handle(p.Ready, lambda _, ready: self.fulfil(ready.id, ready.value))
+        peers.handle(p.Pinned, self._on_pinned)
+        peers.handle(p.Unpin, lambda _, unpin: self._unpin(unpin.number))
+        peers.on_death(self._on_death)
+
+    @property
+    def needed_elsewhere(self) -> bool:
+        return bool(self._pins) or any(self._borrowed_by.values())
+
+    def owns(self, object_id: ObjectId) -> bool:
+        return object_id.startswith(self._mine)
+
+    def value_of(self, object_id: ObjectId) -> Value | None:
+        return entry.value if (entry := self._entries.get(object_id)) else None
+
+    def maker_of(self, object_id: ObjectId) -> Maker | None:
+        return entry.maker if (entry := self._entries.get(object_id)) else None
+
+    def create(self, object_id: ObjectId, maker: Maker | None = None) -> None:
+        """With one hold, which is its creator's."""
+        self._entries[object_id] = Entry(maker)
+
+    def hold(self, ids: Iterable[ObjectId]) -> None:
+        for object_id in ids:
+            if entry := self._entries.get(object_id):
+                entry.count += 1
+                continue
+            entry = self._entries[object_id] = Entry(None)
+            if self.owns(object_id):
+                entry.value = failed(
+                    Failure.OBJECT_LOST,
+                    "the object was freed: the last process that referred to it ended before "
+                    "this one took its reference",
+                )
+            elif death := self._peers.death_of(p.owner_of(object_id)):
+                entry.value = _owner_died(death)
+            else:
+                self._peers.send(p.owner_of(object_id), p.Borrow(object_id))
+
+    def release(self, ids: Iterable[ObjectId]) -> None:
+        left = list(ids)
+        while left:
+            entry = self._entries[object_id := left.pop()]
+            entry.count -= 1
+            if entry.count:
+                continue
+            del self._entries[object_id]
+            if not self.owns(object_id):
+                self._peers.send(p.owner_of(object_id), p.Unborrow(object_id))
+            elif entry.value and entry.value.blob:
+                self._blobs.free(entry.value)
+            if entry.value:
+                left += entry.value.refs
+            if entry.maker:
+                entry.maker.unwanted()
+
+    def fulfil(self, object_id: ObjectId, value: Value, keep_maker: bool = False) -> None:
+        entry = self._entries.get(object_id)
+        wanted = entry is not None and entry.value is None
+        if value.blob and self.owns(object_id):
+            (self._blobs.own if wanted else self._blobs.free)(value)
+        if entry is None or not wanted:
+            return
+        if value.refs:
+            self.hold(value.refs)
+        entry.value = value
+        if not keep_maker:
+            entry.maker = None
+        if entry.waiters:
+            self._tell(entry.waiters, object_id, value)
+            entry.waiters = []
+
+    def discard(self, values: Iterable[Value]) -> None:
+        """Results that came too late to count."""
+        for value in values:
+            if value.blob:
+                self._blobs.free(value)
+
+    def when_ready(self, object_id: ObjectId, on_ready: OnReady) -> None:
+        """The caller holds the object. If it has a value, `on_ready` is called at once."""
+        entry = self._entries[object_id]
+        if entry.value is not None:
+            on_ready(object_id, entry.value)
+            return
+        if not entry.waiters and not self.owns(object_id):
+            self._peers.send(p.owner_of(object_id), p.Want(object_id))
+        entry.waiters.append(on_ready)
+
+    async def ready(self, object_id: ObjectId) -> Value:
+        """Holds the object while it waits, so something else must hold it at the start."""
+        found: asyncio.Future[Value] = asyncio.get_running_loop().create_future()
+
+        def on_ready(_: ObjectId, value: Value) -> None:
+            if not found.done():
+                found.set_result(value)
+
+        self.hold([object_id])
+        try:
+            self.when_ready(object_id, on_ready)
+            return await found
+        finally:
+            self.release([object_id])
+
+    def send(self, node: NodeRef, message: Message, refs: tuple[ObjectId, ...]) -> None:
+        """Send a message that carries references, and pin them until the receiver's holds count.
+
+        Otherwise this node's release could reach an owner before the receiver's Borrow does.
+        """
+        self._peers.send(node, message)
+        if refs and not self._peers.death_of(node):
+            self.hold(refs)
+            self._pins[number := next(self._numbers)] = node, refs
+            self._peers.send(node, p.Pinned(number, refs))
+
+    async def settle(self, refs: Iterable[ObjectId]) -> None:
+        """Returns when the owners have heard of this node's holds so far."""
+        for owner in set(map(p.owner_of, refs)) - {self._peers.me}:
+            with contextlib.suppress(NodeGone):
+                await self._peers.ask(owner, p.Ping())
+
+    def _tell(self, waiters: list[OnReady], object_id: ObjectId, value: Value) -> None:
+        """By a queue, as a failure runs down a whole chain of tasks, which may be long."""
+        self._to_tell.append((waiters, object_id, value))
+        if len(self._to_tell) > 1:
+            return
+        try:
+            while self._to_tell:
+                waiters, object_id, value = self._to_tell[0]
+                for on_ready in waiters:
+                    on_ready(object_id, value)
+                self._to_tell.popleft()
+        finally:
+            self._to_tell.clear()
+
+    def _on_borrow(self, node: NodeRef, borrow: p.Borrow) -> None:
+        self.hold([borrow.id])
+        self._borrowed_by[node].add(borrow.id)
+        self._reporter.changed()
+
+    def _on_unborrow(self, node: NodeRef, unborrow: p.Unborrow) -> None:
+        self._borrowed_by[node].remove(unborrow.id)
+        self.release([unborrow.id])
+        self._reporter.changed()
+
+    def _on_want(self, node: NodeRef, want: p.Want) -> None:
+        self.when_ready(
+            want.id, lambda _, value: self.send(node, p.Ready(want.id, value), value.refs)
+        )
+
+    def _on_pinned(self, node: NodeRef, pinned: p.Pinned) -> None:
+        # A Borrow for the sender itself is ahead of the Unpin on the same link.
+        others = [ref for ref in pinned.refs if p.owner_of(ref) not in (node, self._peers.me)]
+
+        async def unpin_later() -> None:
+            await self.settle(others)
+            self._peers.send(node, p.Unpin(pinned.number))
+
+        if others and node != self._peers.me:
+            self._background.spawn(unpin_later())
+        else:
+            self._peers.send(node, p.Unpin(pinned.number))
+
+    def _unpin(self, number: int) -> None:
+        self.release(self._pins.pop(number)[1])
+
+    def _on_death(self, node: NodeRef, detail: str) -> None:
+        self.release(self._borrowed_by.pop(node, ()))
+        for number in [n for n, (receiver, _) in self._pins.items() if receiver == node]:
+            self._unpin(number)
+        for object_id in [key for key in self._entries if key.startswith(node + "/")]:
+            self.fulfil(object_id, _owner_died(detail))
+        self._reporter.changed()
+
+
+def _owner_died(detail: str) -> Value:
+    return failed(Failure.OWNER_DIED, f"the object's owner is gone: {detail}")

@@ -1,0 +1,57 @@
+"""When a raylet reports: at once on a change, coalesced under load, and else as a heartbeat."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import NoReturn
+
+import structlog
+
+from roost.bus.errors import Unavailable
+from roost.bus.service import wait_for_event
+from roost.bus.streams import Bus
+from roost.internal.reports_pb2 import NodeReport, Report
+
+HEARTBEAT_S = 0.5
+_COALESCE_S = 0.02
+_URGENT_COALESCE_S = 0.001
+
+log = structlog.get_logger()
+
+
+class Reporter:
+    def __init__(self, bus: Bus, describe: Callable[[], NodeReport]) -> None:
+        self._bus = bus
+        self._describe = describe
+        self._numbers = itertools.count(1)
+        self._changed = asyncio.Event()
+        self._urgent = asyncio.Event()
+        self._redis_away = False
+
+    def changed(self) -> None:
+        self._changed.set()
+
+    def urgent(self) -> None:
+        """For a change that other work waits on, and that does not come with every task."""
+        self._changed.set()
+        self._urgent.set()
+
+    async def run(self) -> NoReturn:
+        while True:
+            self._changed.clear()
+            self._urgent.clear()
+            await self.send(self._describe())
+            await asyncio.sleep(_URGENT_COALESCE_S)
+            await wait_for_event(self._urgent, _COALESCE_S)
+            await wait_for_event(self._changed, HEARTBEAT_S - _COALESCE_S)
+
+    async def send(self, report: NodeReport) -> None:
+        report.number = next(self._numbers)
+        try:
+            await self._bus.send_report(Report(node=report))
+        except Unavailable as error:
+            if not self._redis_away:
+                log.warning("cannot report; running work goes on", error=str(error))
+            self._redis_away = True
+        else:
+            self._redis_away = False

@@ -1,0 +1,134 @@
+"""The raylet process: find the cluster, join it, and join again after being declared dead."""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import os
+import resource
+import socket
+from dataclasses import dataclass
+
+import structlog
+
+from roost.bus.errors import ClusterError
+from roost.bus.home import ADDRESS, REDIS_URL, TOKEN, Home
+from roost.bus.ids import new_id
+from roost.bus.leader import CONTROL_PLANE, GCS, LeaderClient, discover
+from roost.bus.server import Server
+from roost.bus.service import first_to_end
+from roost.bus.streams import Bus
+from roost.core.quantities import format_amounts
+from roost.internal.calls_pb2 import Call
+from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
+from roost.internal.types_pb2 import NodeInfo
+from roost_raylet.detect import Offer
+from roost_raylet.folder import private_folder
+from roost_raylet.forks import Forks
+from roost_raylet.node import Machine, Node
+from roost_raylet.servicer import RAYLET, Servicer
+
+_MAX_OPEN_FILES = 65_536
+_LEADER_PATIENCE_S = 3.0
+# A queued task is several objects in no cycle, so frequent collections only cost time.
+_GC_THRESHOLDS = (50_000, 20, 100)
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Settings:
+    head: bool
+    node_type: str
+    instance_id: str
+    labels: dict[str, str]
+    offer: Offer
+    host: str
+    port: int
+    join_through: str | None
+
+
+async def serve(settings: Settings) -> None:
+    _tune_process()
+    home = Home.current()
+    token = home.require(TOKEN)
+    server, servicer = Server(token, settings.host, settings.port), Servicer()
+    async with contextlib.AsyncExitStack() as stack:
+        folder, listener = stack.enter_context(private_folder(server.address))
+        # First, so that it loads while the raylet joins.
+        forks = Forks(folder)
+        stack.push_async_callback(forks.close)
+        bus = await _find_bus(home, settings.join_through, token)
+        stack.push_async_callback(bus.close)
+        leader = LeaderClient(bus, token)
+        add_RayletServicer_to_server(servicer, server.grpc)  # type: ignore[arg-type]
+        server.grpc.add_generic_rpc_handlers([leader.relay()])
+        await server.start(RAYLET, CONTROL_PLANE, GCS)
+        stack.push_async_callback(server.stop)
+        machine = Machine(bus, leader, forks, folder, token, settings.offer.gpu_ids)
+        await first_to_end(
+            leader.run(),
+            _live(settings, machine, servicer, server.address, home),
+            *([servicer.accept_drivers(listener)] if listener else []),
+        )
+
+
+async def _find_bus(home: Home, join_through: str | None, token: str) -> Bus:
+    if not join_through and not home.get(REDIS_URL):
+        join_through = os.environ.get(ADDRESS.variable, "").strip()
+    return await (discover(join_through, token) if join_through else Bus.of_home(home))
+
+
+async def _live(
+    settings: Settings, machine: Machine, servicer: Servicer, address: str, home: Home
+) -> None:
+    def on_joined(node: Node) -> None:
+        offer = format_amounts(settings.offer.resources.items())
+        log.info("joined the cluster", node=node.info.id, address=address, resources=offer)
+        servicer.serve_for(node)
+        if settings.head:
+            home.store(ADDRESS, address)
+
+    await _reach_leader(machine.leader)
+    while True:
+        node = Node(_info(settings, address), machine)
+        detail = await node.live(
+            functools.partial(on_joined, node), lambda: servicer.serve_for(None)
+        )
+        if not node.joined:
+            raise ClusterError(f"the cluster refused this node: {detail}")
+        log.warning("declared dead; its workers have been ended", node=node.info.id, detail=detail)
+        if settings.instance_id:
+            return
+
+
+async def _reach_leader(leader: LeaderClient) -> None:
+    """Reports carry no token, so a wrong one must be found out before the first."""
+    answered = leader.call(Call(why="-"))
+    if not (await asyncio.wait([answered], timeout=_LEADER_PATIENCE_S))[0]:
+        log.warning("waiting for a GCS to lead the cluster")
+    await answered
+
+
+def _info(settings: Settings, address: str) -> NodeInfo:
+    return NodeInfo(
+        id=new_id(),
+        address=address,
+        hostname=socket.gethostname(),
+        pid=os.getpid(),
+        head=settings.head,
+        node_type=settings.node_type,
+        instance_id=settings.instance_id,
+        resources=settings.offer.resources,
+        labels=settings.labels,
+    )
+
+
+def _tune_process() -> None:
+    gc.freeze()
+    gc.set_threshold(*_GC_THRESHOLDS)
+    # Each worker takes five descriptors here, and one of its own for each blob that it maps.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,149 @@
+"""Worker processes, and the pool of idle ones."""
+
+import asyncio
+import functools
+import itertools
+import os
+import socket
+from typing import NamedTuple, Protocol
+
+from roost.sdk import protocol as p
+from roost.sdk import tickets
+from roost_raylet.client import Client, Home
+from roost_raylet.forks import Forks, describe_exit
+from roost_raylet.output import MAX_UNSENT_BYTES, Lines
+from roost_raylet.peers import Peers
+
+_IDLE_KEPT_S = 60.0
+
+
+class Kind(NamedTuple):
+    """Workers of one kind can stand in for each other."""
+
+    job_id: str
+    variables: tuple[tuple[str, str], ...]
+
+
+class Employer(Protocol):
+    """The lease that a worker runs under."""
+
+    def on_message(self, message: p.Message) -> None: ...
+
+    def on_exit(self, exit_code: int, detail: str) -> None: ...
+
+
+class Worker:
+    def __init__(self, workers: "Workers", job: p.Job, kind: Kind) -> None:
+        self.kind = kind
+        self.employer: Employer | None = None
+        # What its output is put down to.
+        self.title = "worker"
+        self.tasks_finished = 0
+        self.killed = False
+        self._workers = workers
+        self._job = job
+        self._tickets = itertools.count(1)
+        self._child = child = workers.forks.fork()
+        self._client = Client(workers.home, child.link, job)
+        self._output = [
+            Lines(child.stdout, functools.partial(self._forward, stderr=False)),
+            Lines(child.stderr, functools.partial(self._forward, stderr=True)),
+        ]
+        for message in (p.Started, p.Constructed, p.Finished, p.Blocked, p.Exiting):
+            self._client.handlers[message] = self._tell_employer
+        self._on_messages = child.link.on_messages
+        child.link.on_messages = self._read_output_first
+        child.link.on_close = lambda: workers.forks.signal(child)
+        child.on_forked, child.on_exit = self._follow_output, self._on_exit
+        self.send = child.link.send
+        self._client.welcome(dict(kind.variables))
+
+    def issue_ticket(self) -> int:
+        tickets.issue(self._child.tickets_in, ticket := next(self._tickets))
+        return ticket
+
+    def take_tickets_back(self) -> list[int]:
+        return tickets.take(self._child.tickets_out, tickets.MAX_TICKETS)
+
+    def kill(self) -> None:
+        self.killed = True
+        self._workers.forks.signal(self._child)
+
+    def _follow_output(self) -> None:
+        for lines in self._output:
+            lines.follow()
+
+    def _read_output_first(self, messages: list[p.Message]) -> None:
+        """What a task printed must be ahead of its result, as the script may end on that."""
+        if any(type(message) is p.Finished for message in messages):
+            for lines in self._output:
+                lines.drain()
+        self._on_messages(messages)
+
+    def _forward(self, text: str, stderr: bool) -> None:
+        job, peers = self._job, self._workers.peers
+        if not (job.home and job.options.log_to_driver):
+            return
+        host = self._workers.hostname
+        where = "" if host == job.options.hostname else f", host={host}"
+        if peers.unsent_bytes(job.home) <= MAX_UNSENT_BYTES:
+            source = f"{self.title} pid={self._child.pid}{where}"
+            peers.send(job.home, p.Output(job.id, source, text, stderr))
+
+    def _tell_employer(self, message: p.Message) -> None:
+        if self.employer:
+            self.employer.on_message(message)
+
+    def _on_exit(self, exit_code: int) -> None:
+        for lines in self._output:
+            lines.close()
+        self._workers.forget(self)
+        if self.employer:
+            node_id = p.id_of(self._workers.peers.me)
+            process = f"its worker (pid {self._child.pid} on node {node_id})"
+            self.employer.on_exit(exit_code, f"{process} {describe_exit(exit_code)}")
+        self._client.leave()
+        os.close(self._child.tickets_in)
+        os.close(self._child.tickets_out)
+
+
+class Workers:
+    def __init__(self, home: Home, peers: Peers, forks: Forks, max_idle: int) -> None:
+        self.home = home
+        self.peers = peers
+        self.forks = forks
+        self.hostname = socket.gethostname()
+        self._max_idle = max_idle
+        # The longest idle comes first.
+        self._idle: dict[Worker, asyncio.TimerHandle] = {}
+
+    def start(self, job: p.Job, kind: Kind) -> Worker:
+        """Raises OSError if there can be no more."""
+        if job.home:
+            # Its output then has a link ready, and does not fall behind its results.
+            self.peers.connect(job.home)
+        return Worker(self, job, kind)
+
+    def take_idle(self, kind: Kind) -> Worker | None:
+        worker = next((each for each in reversed(self._idle) if each.kind == kind), None)
+        if worker:
+            self.forget(worker)
+        return worker
+
+    def keep_idle(self, worker: Worker) -> None:
+        worker.employer = None
+        self._idle[worker] = asyncio.get_running_loop().call_later(_IDLE_KEPT_S, self._end, worker)
+        if len(self._idle) > self._max_idle:
+            self._end(next(iter(self._idle)))
+
+    def end_job(self, job_id: str) -> None:
+        for worker in [each for each in self._idle if each.kind.job_id == job_id]:
+            self._end(worker)
+
+    def forget(self, worker: Worker) -> None:
+        if expiry := self._idle.pop(worker, None):
+            expiry.cancel()
+
+    def _end(self, worker: Worker) -> None:
+        self.forget(worker)
+        worker.kill()

@@ -1,0 +1,139 @@
+"""The errors that Roost raises. They have Ray's names, so that existing handlers catch them."""
+
+import contextlib
+import types
+from typing import Any
+
+__all__ = [
+    "ActorAlreadyExistsError",
+    "ActorDiedError",
+    "ActorUnschedulableError",
+    "GetTimeoutError",
+    "ImpossibleError",
+    "ObjectLostError",
+    "ObjectStoreFullError",
+    "OwnerDiedError",
+    "RayActorError",
+    "RayError",
+    "RaySystemError",
+    "RayTaskError",
+    "TaskCancelledError",
+    "TaskPlacementGroupRemoved",
+    "TaskUnschedulableError",
+    "WorkerCrashedError",
+]
+
+
+class RayError(Exception):
+    """The base of them all."""
+
+
+class RayTaskError(RayError):
+    """A task raised `cause`. What `get` raises is an instance of the cause's class as well."""
+
+    def __init__(self, function_name: str, traceback_str: str, cause: BaseException) -> None:
+        self.function_name = function_name
+        self.traceback_str = traceback_str
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return self.traceback_str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _task_error, (self.function_name, self.traceback_str, self.cause)
+
+    def as_instanceof_cause(self) -> "RayTaskError":
+        """An equal error that `except` for the cause's class catches too, if that can be made."""
+        kind = type(self.cause)
+        # A remote KeyboardInterrupt must not read as the caller's own.
+        if isinstance(self, kind) or not issubclass(kind, Exception):
+            return self
+        try:
+            both: Any = type(f"RayTaskError({kind.__name__})", (RayTaskError, kind), {})
+            both.__module__ = __name__
+            error: RayTaskError = kind.__new__(both, *self.cause.args)
+            _copy_fields(self.cause, error)
+            RayTaskError.__init__(error, self.function_name, self.traceback_str, self.cause)
+        except Exception:
+            return self
+        return error
+
+
+def _task_error(function_name: str, traceback_str: str, cause: BaseException) -> RayTaskError:
+    return RayTaskError(function_name, traceback_str, cause).as_instanceof_cause()
+
+
+def _copy_fields(source: BaseException, target: BaseException) -> None:
+    """Built-in errors keep fields such as `errno` outside their dict."""
+    target.args = source.args
+    vars(target).update(vars(source))
+    for kind in type(source).__mro__:
+        for name, field in vars(kind).items():
+            if isinstance(field, types.MemberDescriptorType) and not name.startswith("__"):
+                with contextlib.suppress(AttributeError):
+                    setattr(target, name, getattr(source, name))
+
+
+class WorkerCrashedError(RayError):
+    """A task's worker or node died, and the task had no retry left."""
+
+
+class RayActorError(RayError):
+    """An actor could not answer a call."""
+
+
+class ActorDiedError(RayActorError):
+    """It was killed, it crashed, its node died, or its constructor raised."""
+
+
+class ActorAlreadyExistsError(ValueError, RayError):
+    """Another actor in the namespace has that name."""
+
+
+class TaskCancelledError(RayError):
+    """The task was cancelled, or its job ended."""
+
+
+class TaskPlacementGroupRemoved(RayError):
+    """The group that it needed was removed."""
+
+
+class TaskUnschedulableError(RayError):
+    """The cluster will not run the task."""
+
+
+class ActorUnschedulableError(RayError):
+    """The cluster will not run the actor."""
+
+
+class ImpossibleError(TaskUnschedulableError, ActorUnschedulableError):
+    """With `init(fail_impossible=True)`: this cluster can never run the task, actor or group."""
+
+    def __init__(self, reason: str, detail: str, fix: str) -> None:
+        super().__init__(reason, detail, fix)
+        self.reason = reason
+        self.detail = detail
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}\n  Fix: {self.fix}"
+
+
+class GetTimeoutError(RayError, TimeoutError):
+    """`get` ran out of time. The task carries on."""
+
+
+class ObjectLostError(RayError):
+    """The last copy of an object is gone."""
+
+
+class OwnerDiedError(ObjectLostError):
+    """The node that owned an object died."""
+
+
+class ObjectStoreFullError(RayError):
+    """A node has no room to store a large value."""
+
+
+class RaySystemError(RayError):
+    """The cluster has gone away, or has ended this job."""

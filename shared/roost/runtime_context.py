@@ -1,0 +1,5 @@
+"""Where the calling code runs."""
+
+from roost.sdk.cluster import RuntimeContext, get_runtime_context
+
+__all__ = ["RuntimeContext", "get_runtime_context"]

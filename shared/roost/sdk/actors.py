@@ -1,0 +1,274 @@
+"""Actor classes, handles and methods."""
+
+import copy
+import inspect
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+
+from msgspec import msgpack
+
+from roost.bus.ids import new_id
+from roost.exceptions import ActorAlreadyExistsError
+from roost.internal.calls_pb2 import Call, Name
+from roost.internal.types_pb2 import ActorSpec, TaskClass
+from roost.sdk import calls, objects, options, runtime, values
+from roost.sdk import protocol as p
+from roost.sdk.options import Options
+from roost.sdk.refs import ObjectRef
+from roost.sdk.session import Session
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+DEFAULT_ASYNC_CONCURRENCY = 1000
+# Every actor answers this call, once its constructor has returned.
+READY_METHOD = "__ray_ready__"
+_METHOD_OPTIONS = "__roost_options__"
+
+
+class ExitActor(SystemExit):
+    """Raised by `exit_actor`."""
+
+
+class MethodInfo(NamedTuple):
+    parameters: calls.Parameters
+    options: Options
+    is_generator: bool
+
+
+class HandleInfo(NamedTuple):
+    class_name: str
+    methods: dict[str, MethodInfo]
+    task_class: bytes
+    max_task_retries: int
+    ordered: bool
+
+
+class ActorClass:
+    """Each `.remote(...)` creates an actor."""
+
+    def __init__(self, cls: type, given: Options) -> None:
+        self.__name__, self.__doc__ = cls.__name__, cls.__doc__
+        self._code = calls.Code(cls)
+        self._parameters = calls.Parameters(cls)
+        self._methods = _methods_of(cls)
+        self._is_async = any(
+            inspect.iscoroutinefunction(getattr(cls, name, None)) for name in self._methods
+        )
+        self._configure({}, given)
+
+    def options(self, **given: Any) -> Self:
+        """The same class with other options."""
+        other = copy.copy(self)
+        other._configure(self._options, given)
+        return other
+
+    def remote(self, *args: Any, **kwargs: Any) -> "ActorHandle":
+        """Create an actor. Its handle takes calls at once, which wait until it runs."""
+        self._parameters.check(self.__name__, args, kwargs)
+        if not self._options.get("get_if_exists"):
+            return self._create(args, kwargs)
+        if "name" not in self._options:
+            raise ValueError("get_if_exists needs the option name")
+        try:
+            return self._create(args, kwargs)
+        except ActorAlreadyExistsError:
+            return get_actor(self._options["name"], self._options.get("namespace"))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"an actor class is not called directly: use {self.__name__}.remote()")
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        raise TypeError(
+            f"cannot inherit from the actor class {self.__name__}: inherit from the plain class, "
+            "and put @remote on the subclass"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        """Constants and static methods, which the class's own code reaches through its name."""
+        if name.startswith("__") or "_code" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._code.target, name)
+
+    def _configure(self, base: Options, given: Options) -> None:
+        self._options = options.merged(base, given, options.ACTOR)
+        self._holds_cpu = options.states_resources(self._options)
+        self._shape = options.shape_of(self._options, default_cpus=int(self._holds_cpu))
+
+    def _create(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "ActorHandle":
+        session, chosen = runtime.session(), self._options
+        to_place = self._shape if self._holds_cpu else self._shape.with_placement_cpu()
+        placing = options.placing_of(chosen, session.job.id, self._shape, to_place)
+        code, digest = self._code.stored(session)
+        arguments = calls.pack_arguments(session, self.__name__, args, kwargs)
+        actor = f"{session.home}/{new_id()}"
+        task = p.Task(
+            actor,
+            self.__name__,
+            placing.task_class,
+            0,
+            arguments.data,
+            arguments.inputs,
+            arguments.refs,
+            code._id,
+            digest,
+            capture_children=placing.capture_children,
+            environment=placing.environment,
+        )
+        default_concurrency = DEFAULT_ASYNC_CONCURRENCY if self._is_async else 1
+        concurrency = chosen.get("max_concurrency", default_concurrency)
+        ordered = concurrency == 1 and not self._is_async
+        retries = chosen.get("max_task_retries", 0)
+        info = HandleInfo(self.__name__, self._methods, placing.task_class, retries, ordered)
+        # It names the actor without referring to it, or the actor would keep itself alive.
+        handle = values.dump((actor, info), "a handle").data
+        encoded = msgpack.encode(p.Constructor(task, concurrency, self._is_async, handle))
+        constructor = objects.put_value(session, p.Value(encoded, (code._id, *arguments.refs)))
+        payload = p.ActorPayload(constructor._id, handle if "name" in chosen else b"")
+        spec = self._spec(session, task, payload)
+        ref = session.new_ref(actor)
+        session.send(p.CreateActor(actor, spec.SerializeToString(), constructor._id, task.inputs))
+        if spec.name:
+            # Raises if the name is taken.
+            objects.get_all([ref], None, lend=False)
+        return ActorHandle(ref, info)
+
+    def _spec(self, session: Session, task: p.Task, payload: p.ActorPayload) -> ActorSpec:
+        chosen, task_class = self._options, TaskClass.FromString(task.task_class)
+        return ActorSpec(
+            id=p.hex_of(task.id),
+            job_id=session.job.id,
+            home_id=p.id_of(session.home),
+            class_name=self.__name__,
+            name=chosen.get("name", ""),
+            namespace=chosen.get("namespace", session.job.namespace),
+            detached=chosen.get("lifetime") == "detached",
+            shape=task_class.shape,
+            needs_cpu_to_place=not self._holds_cpu,
+            bundle=task_class.bundle if task_class.HasField("bundle") else None,
+            priority=task_class.priority,
+            max_restarts=chosen.get("max_restarts", 0),
+            payload=msgpack.encode(payload),
+        )
+
+
+class ActorHandle:
+    """Reaches one actor. An actor with no name ends when its last handle and call are gone."""
+
+    def __init__(self, ref: ObjectRef[Any], info: HandleInfo) -> None:
+        self._roost_ref = ref
+        self._roost_info = info
+
+    def __getattr__(self, name: str) -> "ActorMethod":
+        if name not in self._roost_info.methods:
+            raise AttributeError(f"the actor {self._roost_info.class_name} has no method {name!r}")
+        return ActorMethod(self, name, self._roost_info.methods[name].options)
+
+    def __dir__(self) -> list[str]:
+        return list(self._roost_info.methods)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorHandle, (self._roost_ref, self._roost_info)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorHandle) and other._roost_ref == self._roost_ref
+
+    def __hash__(self) -> int:
+        return hash(self._roost_ref)
+
+    def __repr__(self) -> str:
+        return f"Actor({self._roost_info.class_name}, {self._roost_ref.hex()})"
+
+
+class ActorMethod:
+    def __init__(self, handle: ActorHandle, name: str, chosen: Options) -> None:
+        self._handle = handle
+        self._name = name
+        self._options = chosen
+
+    def options(self, **given: Any) -> "ActorMethod":
+        chosen = options.merged(self._options, given, options.METHOD)
+        return ActorMethod(self._handle, self._name, chosen)
+
+    def remote(self, *args: Any, **kwargs: Any) -> Any:
+        """Submit a call. One caller's calls run in the order in which it made them."""
+        info, chosen = self._handle._roost_info, self._options
+        method, name = info.methods[self._name], f"{info.class_name}.{self._name}"
+        method.parameters.check(name, args, kwargs)
+        calls.check_not_generator(name, method.is_generator, chosen)
+        session = runtime.session()
+        arguments = calls.pack_arguments(session, name, args, kwargs)
+        task = p.Task(
+            session.new_id(),
+            chosen.get("name") or name,
+            info.task_class,
+            chosen.get("num_returns", 1),
+            arguments.data,
+            arguments.inputs,
+            arguments.refs,
+            actor=session.id_of(self._handle._roost_ref),
+            method=self._name,
+            ordered=info.ordered,
+            retries=chosen.get("max_task_retries", info.max_task_retries),
+            retry_on=calls.retry_on(chosen),
+        )
+        return calls.submit(session, task)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"an actor's method is not called directly: use .{self._name}.remote()")
+
+
+def method(**given: Any) -> Callable[[F], F]:
+    """Give one method of an actor its own options."""
+    chosen = options.merged({}, given, options.METHOD)
+
+    def decorate(function: F) -> F:
+        setattr(function, _METHOD_OPTIONS, chosen)
+        return function
+
+    return decorate
+
+
+def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
+    """The actor of that name. Raises ValueError if there is none."""
+    options.merged({}, {"name": name or "", "namespace": namespace}, options.ACTOR)
+    session = runtime.session()
+    wanted = Name(name=name, namespace=namespace or session.job.namespace)
+    spec = session.call(Call(find_actor=wanted)).actor.spec
+    return handle_from(msgpack.decode(spec.payload, type=p.ActorPayload).handle)
+
+
+def handle_from(pickled: bytes) -> ActorHandle:
+    actor, info = pickle.loads(pickled)
+    return ActorHandle(runtime.session().hold(actor), info)
+
+
+def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
+    """End an actor at once. Without `no_restart` it counts as a crash, so it may restart."""
+    if not isinstance(actor, ActorHandle):
+        raise ValueError(f"kill takes an actor's handle, not {actor!r}; for a task, use cancel")
+    session = runtime.session()
+    session.ask(p.KillActor(session.id_of(actor._roost_ref), restart=not no_restart))
+
+
+def exit_actor() -> NoReturn:
+    """End the actor that calls this, for good."""
+    if runtime.process.actor is None:
+        raise TypeError("exit_actor can be called only inside an actor")
+    raise ExitActor
+
+
+def _methods_of(cls: type) -> dict[str, MethodInfo]:
+    methods = {READY_METHOD: MethodInfo(calls.Parameters(lambda: None), {}, False)}
+    for name in dir(cls):
+        function = getattr(cls, name, None)
+        if inspect.isroutine(function) and hasattr(inspect.unwrap(function), "__code__"):
+            unbound = not inspect.ismethod(function) and not isinstance(
+                inspect.getattr_static(cls, name), staticmethod
+            )
+            methods[name] = MethodInfo(
+                calls.Parameters(function, skip_first=unbound),
+                getattr(function, _METHOD_OPTIONS, {}),
+                inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function),
+            )
+    return methods

@@ -1,0 +1,147 @@
+"""What the calls of functions, constructors and methods share: code, arguments and results."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from roost.sdk import objects, runtime, values
+from roost.sdk.options import Options
+from roost.sdk.protocol import ObjectId, Submit, Task
+from roost.sdk.refs import ObjectRef
+from roost.sdk.session import Session
+
+
+class Code:
+    """A function or class. It is pickled at its first call, and stored as an object."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        self._stored: tuple[ObjectRef[Any], bytes] | None = None
+
+    def stored(self, session: Session) -> tuple[ObjectRef[Any], bytes]:
+        """The object, and a digest of its value."""
+        if self._stored is None or self._stored[0]._session is not session:
+            pickled = values.dump(self.target, name_of(self.target))
+            digest = hashlib.blake2b(pickled.data, digest_size=16)
+            for buffer in pickled.buffers:
+                digest.update(buffer)
+            self._stored = objects.put_pickled(session, pickled), digest.digest()
+        return self._stored
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"target": self.target, "_stored": None}
+
+
+class Parameters:
+    """Checks a call's arguments where it is made. It pickles without defaults or annotations."""
+
+    def __init__(self, function: Callable[..., Any], skip_first: bool = False) -> None:
+        try:
+            found = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):
+            found = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
+        if skip_first and found and found[0].kind != inspect.Parameter.VAR_POSITIONAL:
+            del found[0]
+        self._listed = tuple((p.name, int(p.kind), p.default is p.empty) for p in found)
+
+    def check(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if problem := _binding_problem(self._listed, len(args), tuple(kwargs)):
+            raise TypeError(f"{name}(): {problem}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _binding_problem(
+    listed: tuple[tuple[str, Any, bool], ...], positional: int, keywords: tuple[str, ...]
+) -> str | None:
+    make = inspect.Parameter
+    parameters = [
+        make(name, kind, default=make.empty if required else None)
+        for name, kind, required in listed
+    ]
+    try:
+        inspect.Signature(parameters).bind(*[None] * positional, **dict.fromkeys(keywords))
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+class Input(NamedTuple):
+    """Stands for a reference that was given as an argument, and which the worker resolves."""
+
+    position: int
+
+
+class Arguments(NamedTuple):
+    data: bytes
+    inputs: tuple[ObjectId, ...]
+    refs: tuple[ObjectId, ...]
+    # Keeps those objects until the task has been sent.
+    alive: list[ObjectRef[Any]]
+
+
+def pack_arguments(
+    session: Session, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Arguments:
+    inputs: list[ObjectRef[Any]] = []
+
+    def replaced(argument: object) -> object:
+        if not isinstance(argument, ObjectRef):
+            return argument
+        inputs.append(argument)
+        return Input(len(inputs) - 1)
+
+    plain = values.PLAIN_TYPES.issuperset(map(type, (*args, *kwargs.values())))
+    if not plain:
+        args = [replaced(argument) for argument in args]
+        kwargs = {key: replaced(argument) for key, argument in kwargs.items()}
+    pickled = values.dump((args, kwargs), f"an argument of {name}()", plain)
+    if pickled.is_small:
+        if plain:
+            return Arguments(pickled.data, (), (), [])
+        data, alive = pickled.data, inputs + pickled.refs
+    else:
+        inputs.append(objects.put_pickled(session, pickled))
+        data, alive = b"", inputs
+    refs = tuple({session.id_of(ref) for ref in alive})
+    return Arguments(data, tuple(ref._id for ref in inputs), refs, alive)
+
+
+def unpack_arguments(packed: Any, inputs: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    args, kwargs = packed
+    if not inputs:
+        return args, kwargs
+    return (
+        [inputs[a.position] if type(a) is Input else a for a in args],
+        {key: inputs[a.position] if type(a) is Input else a for key, a in kwargs.items()},
+    )
+
+
+def submit(session: Session, task: Task) -> Any:
+    """Send a task, and return what `.remote()` does: a reference, a list of them, or None."""
+    if parent := runtime.current():
+        task.depth = parent.task.depth + 1
+        parent.children.append(task.id)
+    refs = [session.new_ref(result_id) for result_id in task.result_ids()]
+    session.send(Submit(task))
+    return refs[0] if len(refs) == 1 else refs or None
+
+
+def retry_on(options: Options) -> bytes:
+    kinds = options.get("retry_exceptions")
+    if not kinds:
+        return b""
+    return values.dump((Exception,) if kinds is True else tuple(kinds), "retry_exceptions").data
+
+
+def check_not_generator(name: str, is_generator: bool, options: Options) -> None:
+    if is_generator and options.get("num_returns", 1) < 2:
+        raise NotImplementedError(
+            f"{name}() is a generator, which Roost does not support: return a list, or set "
+            "num_returns to the number of values that it yields"
+        )
+
+
+def name_of(target: object) -> str:
+    return getattr(target, "__name__", type(target).__name__)

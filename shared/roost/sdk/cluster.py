@@ -1,0 +1,168 @@
+"""Questions about the cluster and about this process's place in it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from roost.core.quantities import CPU, DEVICE_RESOURCES, GPU, to_amounts, to_numbers
+from roost.core.shapes import Shape
+from roost.internal.calls_pb2 import Call, Floor
+from roost.internal.types_pb2 import ShapeCount
+from roost.sdk import options, runtime
+from roost.sdk import protocol as p
+from roost.sdk.actors import ActorHandle, handle_from
+from roost.sdk.groups import PlacementGroup
+from roost.sdk.refs import ObjectRef
+from roost.v1.status_pb2 import Node
+
+
+def why(demand: ObjectRef[Any] | ActorHandle | PlacementGroup) -> p.Reason | None:
+    """Why a task, actor or group is not running, or None if it does not wait."""
+    session = runtime.session()
+    question: p.Question
+    if isinstance(demand, ObjectRef):
+        question = p.WhyObject(session.id_of(demand))
+    elif isinstance(demand, ActorHandle):
+        question = p.WhyActor(session.id_of(demand._roost_ref))
+    elif isinstance(demand, PlacementGroup):
+        question = p.WhyGroup(demand.id.hex())
+    else:
+        raise TypeError(f"why takes an ObjectRef, an actor's handle or a group, not {demand!r}")
+    return session.ask(question).reason
+
+
+def nodes() -> list[dict[str, Any]]:
+    """The cluster's nodes, those that died lately included."""
+    return [_row(node) for node in _nodes()]
+
+
+def cluster_resources() -> dict[str, float]:
+    """What the living nodes offer in all."""
+    return _total(node.total for node in _nodes() if node.state != "DEAD")
+
+
+def available_resources() -> dict[str, float]:
+    """What is free at this moment. A resource with nothing free is left out."""
+    return _total(node.available for node in _nodes() if node.state == "ALIVE")
+
+
+def request_resources(
+    num_cpus: int | None = None,
+    bundles: list[dict[str, float]] | None = None,
+    bundle_label_selectors: list[dict[str, str]] | None = None,
+) -> None:
+    """Keep the cluster large enough to hold these, until the job ends or asks again."""
+    counts: Counter[Shape] = Counter()
+    if num_cpus is not None:
+        options.whole_number(0)("num_cpus", num_cpus)
+        counts[Shape.parse({CPU: 1})] = int(num_cpus)
+    if not isinstance(bundles, list | None):
+        raise TypeError(f"bundles must be a list of dicts, not {bundles!r}")
+    selectors = bundle_label_selectors or [{}] * len(bundles or [])
+    if len(selectors) != len(bundles or []):
+        raise ValueError("bundle_label_selectors must have one selector for each of the bundles")
+    counts.update(map(Shape.parse, bundles or [], selectors))
+    shapes = [ShapeCount(shape=s.to_proto(), count=n) for s, n in counts.items() if n and any(s)]
+    session = runtime.session()
+    session.call(Call(request_resources=Floor(job_id=session.job.id, shapes=shapes)))
+
+
+def get_gpu_ids() -> list[int | str]:
+    """The GPUs of the running task or actor: the ones in its CUDA_VISIBLE_DEVICES."""
+    return list(runtime.process.assigned.devices.get(GPU, []))
+
+
+class RuntimeContext:
+    """Where the calling code runs."""
+
+    def get_job_id(self) -> str:
+        return runtime.session().job.id
+
+    def get_node_id(self) -> str:
+        return p.id_of(runtime.session().home)
+
+    def get_node_labels(self) -> dict[str, str]:
+        return dict(runtime.session().labels)
+
+    def get_worker_id(self) -> str:
+        return runtime.session().prefix
+
+    def get_task_id(self) -> str | None:
+        running = runtime.current()
+        return p.hex_of(running.task.id) if running else None
+
+    def get_task_name(self) -> str | None:
+        running = runtime.current()
+        return running.task.name if running else None
+
+    def get_actor_id(self) -> str | None:
+        actor = runtime.process.actor
+        return p.hex_of(actor.constructor.task.id) if actor else None
+
+    def get_actor_name(self) -> str | None:
+        actor = runtime.process.actor
+        return actor.name if actor else None
+
+    def get_placement_group_id(self) -> str | None:
+        return runtime.process.assigned.group_id or None
+
+    def get_assigned_resources(self) -> dict[str, float]:
+        return dict(runtime.process.assigned.resources)
+
+    def get_accelerator_ids(self) -> dict[str, list[str]]:
+        devices = runtime.process.assigned.devices
+        return {name: list(map(str, devices.get(name, []))) for name in sorted(DEVICE_RESOURCES)}
+
+    @property
+    def namespace(self) -> str:
+        return runtime.session().job.namespace
+
+    @property
+    def runtime_env(self) -> dict[str, Any]:
+        environment = runtime.process.environment
+        return {"env_vars": dict(environment.env_vars)} if environment else {}
+
+    @property
+    def was_current_actor_reconstructed(self) -> bool:
+        return bool(runtime.process.actor and runtime.process.actor.restarted)
+
+    @property
+    def current_actor(self) -> ActorHandle:
+        actor = runtime.process.actor
+        if actor is None:
+            raise RuntimeError("current_actor is available only inside an actor")
+        return handle_from(actor.constructor.handle)
+
+
+def get_runtime_context() -> RuntimeContext:
+    runtime.session()
+    return RuntimeContext()
+
+
+def _nodes() -> Iterable[Node]:
+    return runtime.session().call(Call(list_nodes=True)).status.nodes
+
+
+def _total(offers: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    units: Counter[str] = Counter()
+    for offer in offers:
+        units.update(to_amounts({name: max(amount, 0) for name, amount in offer.items()}))
+    return to_numbers(units.items())
+
+
+def _row(node: Node) -> dict[str, Any]:
+    host, _, port = node.address.rpartition(":")
+    alive = node.state != "DEAD"
+    return {
+        "NodeID": node.id,
+        "NodeType": node.type,
+        "Alive": alive,
+        "alive": alive,
+        "NodeManagerAddress": host.strip("[]"),
+        "NodeManagerHostname": node.hostname,
+        "NodeManagerPort": int(port),
+        "NodeName": host.strip("[]"),
+        "DeathReasonMessage": "" if alive else node.detail,
+        "Resources": dict(node.total) if alive else {},
+        "Labels": dict(node.labels),
+    }

@@ -1,0 +1,193 @@
+"""get, put, wait and cancel."""
+
+import functools
+import math
+import queue
+import time
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from roost.exceptions import GetTimeoutError
+from roost.sdk import protocol as p
+from roost.sdk import runtime, values
+from roost.sdk.refs import ObjectRef
+from roost.sdk.session import Need, Session, Waiter
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+T = TypeVar("T")
+
+# A wait that is over by then is not worth lending a CPU for.
+_LEND_AFTER_S = 0.002
+_LONGEST_WAIT_S = 10**9
+
+
+@overload
+def get(object_refs: ObjectRef[T], *, timeout: float | None = None) -> T: ...
+@overload
+def get(object_refs: Sequence[ObjectRef[T]], *, timeout: float | None = None) -> list[T]: ...
+def get(object_refs: Any, *, timeout: float | None = None) -> Any:
+    """Wait for an object, or a list of them, and return the value or values.
+
+    Raises the error of the first one that failed, or GetTimeoutError after `timeout` seconds.
+    """
+    if isinstance(object_refs, ObjectRef):
+        return get_all([object_refs], _checked_timeout(timeout))[0]
+    if not isinstance(object_refs, list):
+        raise ValueError(
+            f"get takes an ObjectRef or a list of them, not {type(object_refs).__name__}"
+        )
+    _check_refs("get", object_refs)
+    return get_all(object_refs, _checked_timeout(timeout))
+
+
+def get_all(refs: list[ObjectRef[Any]], timeout_s: float | None, lend: bool = True) -> list[Any]:
+    if not refs:
+        return []
+    session = runtime.session()
+    ids = [session.id_of(ref) for ref in refs]
+    distinct = list(dict.fromkeys(ids))
+    _block(session, distinct, Need(len(distinct), fetch=True, or_failure=True), timeout_s, lend)
+    found = [session.value_of(object_id, fetch=True) for object_id in ids]
+    for value in found:
+        if value is not None and value.failure:
+            raise values.error_of(value)
+    if missing := sum(value is None for value in found):
+        raise GetTimeoutError(
+            f"{missing} of {len(ids)} objects were not ready after {timeout_s} s; "
+            "roost.why(ref) says whether a task is waiting to run"
+        )
+    return [values.load(session, value) for value in found if value is not None]
+
+
+def put(value: T) -> ObjectRef[T]:
+    """Store a value in the cluster."""
+    if isinstance(value, ObjectRef):
+        raise TypeError("put does not take an ObjectRef; to store one, put it in a list")
+    return put_pickled(runtime.session(), values.dump(value, "the value to put"))
+
+
+def put_pickled(session: Session, pickled: values.Pickled) -> ObjectRef[Any]:
+    return put_value(session, values.store(session, pickled, session.home))
+
+
+def put_value(session: Session, value: p.Value) -> ObjectRef[Any]:
+    ref = session.new_ref(session.new_id())
+    session.send(p.Put(ref._id, value))
+    return ref
+
+
+def wait(
+    ray_waitables: list[ObjectRef[T]],
+    *,
+    num_returns: int = 1,
+    timeout: float | None = None,
+    fetch_local: bool = True,
+) -> tuple[list[ObjectRef[T]], list[ObjectRef[T]]]:
+    """Wait until `num_returns` objects are ready. Returns those and the rest, each in order.
+
+    With `fetch_local`, a large object is ready only once it has been copied to this node.
+    """
+    if not isinstance(ray_waitables, list):
+        raise TypeError(f"wait takes a list of ObjectRefs, not {type(ray_waitables).__name__}")
+    _check_refs("wait", ray_waitables)
+    timeout_s = _checked_timeout(timeout)
+    if not ray_waitables:
+        return [], []
+    session = runtime.session()
+    ids = [session.id_of(ref) for ref in ray_waitables]
+    if len(set(ids)) != len(ids):
+        raise ValueError("wait takes a list in which no ObjectRef is repeated")
+    if not isinstance(num_returns, Integral) or not 1 <= num_returns <= len(ids):
+        raise ValueError(f"num_returns is {num_returns!r}; it must be from 1 to {len(ids)}")
+    _block(session, ids, Need(num_returns, fetch_local), timeout_s, lend=True)
+    ready: list[ObjectRef[T]] = []
+    rest: list[ObjectRef[T]] = []
+    for ref in ray_waitables:
+        taken = len(ready) < num_returns and session.value_of(ref._id, fetch_local) is not None
+        (ready if taken else rest).append(ref)
+    return ready, rest
+
+
+def cancel(ray_waitable: ObjectRef[Any], *, force: bool = False, recursive: bool = True) -> None:
+    """Cancel the task that makes this object, and with `recursive` those that it submitted.
+
+    A running task gets a KeyboardInterrupt, or with `force` its worker is killed. A method that
+    has begun is interrupted only in an async actor.
+    """
+    _check_refs("cancel", [ray_waitable])
+    session = runtime.session()
+    session.send(p.Cancel(session.id_of(ray_waitable), force, recursive))
+
+
+def as_future(ref: ObjectRef[T]) -> "Future[T]":
+    from concurrent.futures import Future
+
+    future: Future[T] = Future()
+    session = runtime.session()
+
+    def resolve() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(get_all([ref], 0, lend=False)[0])
+            except Exception as error:
+                future.set_exception(error)
+
+    # Unpickling runs users' code, which must not hold up the thread that reads.
+    waiter = Waiter(Need(1, fetch=True), lambda: _resolver().submit(resolve))
+    session.watch([session.id_of(ref)], waiter)
+    return future
+
+
+@functools.cache
+def _resolver() -> "ThreadPoolExecutor":
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(1, "roost-futures")
+
+
+def _block(
+    session: Session, ids: list[p.ObjectId], need: Need, timeout_s: float | None, lend: bool
+) -> None:
+    began = time.monotonic()
+    woken: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    waiter = Waiter(need, lambda: woken.put(True))
+    left_s = _LONGEST_WAIT_S if timeout_s is None else timeout_s
+    try:
+        asked = session.watch(ids, waiter)
+        if _take(woken, min(left_s, _LEND_AFTER_S) if lend else left_s):
+            return
+        if lend and left_s > _LEND_AFTER_S:
+            with runtime.lending(session):
+                if _take(woken, max(0, began + left_s - time.monotonic())):
+                    return
+        if asked:
+            # However short the timeout, what the home already has counts as ready.
+            session.ask(p.Ping())
+    finally:
+        session.unwatch(waiter)
+        if waiter.missing:
+            session.check_open()
+
+
+def _take(woken: queue.SimpleQueue[bool], timeout_s: float) -> bool:
+    try:
+        return woken.get(timeout=timeout_s)
+    except queue.Empty:
+        return False
+
+
+def _check_refs(function: str, refs: list[Any]) -> None:
+    for ref in refs:
+        if not isinstance(ref, ObjectRef):
+            raise TypeError(f"{function} takes ObjectRefs, but was given {type(ref).__name__}")
+
+
+def _checked_timeout(timeout: float | None) -> float | None:
+    if timeout is None:
+        return None
+    if not isinstance(timeout, Real) or math.isnan(timeout) or timeout < 0:
+        raise ValueError(f"timeout is {timeout!r}; it must be None, or seconds from 0 up")
+    return min(float(timeout), _LONGEST_WAIT_S)

@@ -1,0 +1,258 @@
+"""The options of tasks and actors: their checks, and the demand that they amount to."""
+
+import difflib
+import hashlib
+from collections.abc import Callable, Collection, Mapping
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from msgspec import msgpack
+
+from roost.core.fit import check_fits_group
+from roost.core.quantities import CPU, GPU, MEMORY, to_units
+from roost.core.shapes import ANY_BUNDLE, Shape
+from roost.internal import types_pb2
+from roost.sdk import runtime
+from roost.sdk.groups import (
+    PlacementGroup,
+    PlacementGroupSchedulingStrategy,
+    get_current_placement_group,
+)
+from roost.sdk.protocol import Environment
+
+Options = dict[str, Any]
+Check = Callable[[str, Any], object]
+
+MAX_RETURNS = 100_000
+_INT32 = 2**31 - 1
+_ACCELERATOR_SHARE = 0.001
+_AMOUNT_OPTIONS = {CPU: "num_cpus", GPU: "num_gpus", MEMORY: "memory"}
+# Ray has these, and Roost does not.
+_UNSUPPORTED = frozenset(
+    {
+        "_generator_backpressure_num_objects",
+        "_labels",
+        "_metadata",
+        "allow_out_of_order_execution",
+        "concurrency_group",
+        "concurrency_groups",
+        "enable_task_events",
+        "enable_tensor_transport",
+        "fallback_strategy",
+        "max_pending_calls",
+        "object_store_memory",
+        "tensor_transport",
+    }
+)
+
+
+def whole_number(least: int, most: int = _INT32) -> Check:
+    def check(name: str, value: Any) -> None:
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{name} must be an int, not {value!r}")
+        if not least <= int(value) <= most:
+            raise ValueError(f"{name} is {value}; it must be from {least} to {most}")
+
+    return check
+
+
+def _of_type(kind: type) -> Check:
+    def check(name: str, value: Any) -> None:
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}")
+
+    return check
+
+
+def _check_amount(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    to_units(value, name)
+
+
+def _check_resources(name: str, value: Any) -> None:
+    _of_type(dict)(name, value)
+    for resource, option in _AMOUNT_OPTIONS.items():
+        if resource in value:
+            raise ValueError(f"{name} cannot hold {resource!r}: use the option {option}")
+
+
+def _check_name(name: str, value: Any) -> None:
+    _of_type(str)(name, value)
+    if not value:
+        raise ValueError(f"{name} cannot be empty")
+
+
+def _check_num_returns(name: str, value: Any) -> None:
+    if value in ("streaming", "dynamic"):
+        raise NotImplementedError(f"Roost does not support generators ({name}={value!r})")
+    whole_number(0, MAX_RETURNS)(name, value)
+
+
+def _check_retry_exceptions(name: str, value: Any) -> None:
+    if not isinstance(value, bool) and not (
+        isinstance(value, list | tuple)
+        and all(isinstance(kind, type) and issubclass(kind, Exception) for kind in value)
+    ):
+        raise TypeError(f"{name} must be a bool or a list of exception classes, not {value!r}")
+
+
+def _check_strategy(name: str, value: Any) -> None:
+    if value == "SPREAD":
+        raise NotImplementedError(f"Roost does not support {name}='SPREAD'")
+    if value != "DEFAULT" and not isinstance(value, PlacementGroupSchedulingStrategy):
+        raise ValueError(
+            f"unknown {name} {value!r}; use 'DEFAULT' or a PlacementGroupSchedulingStrategy"
+        )
+
+
+def _check_group(name: str, value: Any) -> None:
+    if value != "default":
+        _of_type(PlacementGroup)(name, value)
+
+
+def _check_lifetime(name: str, value: Any) -> None:
+    if value not in ("detached", "non_detached"):
+        raise ValueError(f"{name} is {value!r}; it must be None, 'detached' or 'non_detached'")
+
+
+def check_runtime_env(name: str, value: Any) -> None:
+    _of_type(dict)(name, value)
+    for key in value:
+        if key != "env_vars":
+            raise NotImplementedError(f"Roost does not support {name}[{key!r}], only 'env_vars'")
+    variables = value.get("env_vars") or {}
+    _of_type(dict)(f"{name}['env_vars']", variables)
+    for variable, text in variables.items():
+        if not isinstance(variable, str) or not isinstance(text, str):
+            raise TypeError(f"env_vars must map str to str, which {variable!r} does not")
+        if not variable or "=" in variable or "\0" in variable + text:
+            raise ValueError(f"env_vars has {variable!r}, which an environment cannot hold")
+
+
+_PLACING: dict[str, Check] = {
+    "num_cpus": _check_amount,
+    "num_gpus": _check_amount,
+    "memory": _check_amount,
+    "resources": _check_resources,
+    "accelerator_type": _check_name,
+    "label_selector": _of_type(dict),
+    "priority": whole_number(-_INT32),
+    "scheduling_strategy": _check_strategy,
+    "placement_group": _check_group,
+    "placement_group_bundle_index": whole_number(ANY_BUNDLE),
+    "placement_group_capture_child_tasks": _of_type(bool),
+    "runtime_env": check_runtime_env,
+}
+_CALLING: dict[str, Check] = {
+    "name": _of_type(str),
+    "num_returns": _check_num_returns,
+    "retry_exceptions": _check_retry_exceptions,
+}
+TASK = _PLACING | _CALLING | {"max_retries": whole_number(-1), "max_calls": whole_number(0)}
+METHOD = _CALLING | {"max_task_retries": whole_number(-1)}
+ACTOR = _PLACING | {
+    "name": _check_name,
+    "namespace": _check_name,
+    "lifetime": _check_lifetime,
+    "get_if_exists": _of_type(bool),
+    "max_restarts": whole_number(-1),
+    "max_task_retries": whole_number(-1),
+    "max_concurrency": whole_number(1),
+}
+
+
+def merged(base: Options, given: Mapping[str, Any], checks: Mapping[str, Check]) -> Options:
+    """Checked options on top of earlier ones. None restores an option's default."""
+    for name, value in given.items():
+        if name not in checks:
+            refuse_option(name, checks, _UNSUPPORTED, ValueError)
+        if value is not None:
+            checks[name](name, value)
+    # Here alone, None says something: that a captured task leaves its parent's group.
+    return {
+        name: int(value) if isinstance(value, Integral) and not isinstance(value, int) else value
+        for name, value in (base | dict(given)).items()
+        if value is not None or name == "placement_group"
+    }
+
+
+def refuse_option(
+    name: str, known: Collection[str], unsupported: Collection[str], error: type[Exception]
+) -> None:
+    if name in unsupported:
+        raise NotImplementedError(f"Roost does not support the option {name}")
+    if close := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
+        raise error(f"unknown option {name}; did you mean {close[0]}?")
+    raise error(f"unknown option {name}; the options here are {', '.join(sorted(known))}")
+
+
+def states_resources(options: Options) -> bool:
+    return any(
+        name in options for name in ("num_cpus", "num_gpus", "resources", "accelerator_type")
+    )
+
+
+def shape_of(options: Options, default_cpus: int) -> Shape:
+    amounts = {CPU: default_cpus, **options.get("resources", {})}
+    amounts |= {name: options[key] for name, key in _AMOUNT_OPTIONS.items() if key in options}
+    if "accelerator_type" in options:
+        amounts[f"accelerator_type:{options['accelerator_type']}"] = _ACCELERATOR_SHARE
+    return Shape.parse(amounts, options.get("label_selector"))
+
+
+def environment_of(runtime_env: Mapping[str, Any] | None) -> Environment | None:
+    """What this process's own environment becomes with `runtime_env` on top."""
+    inherited = runtime.process.environment
+    if not runtime_env or not runtime_env.get("env_vars"):
+        return inherited
+    variables = (inherited.env_vars if inherited else {}) | runtime_env["env_vars"]
+    return Environment(dict(sorted(variables.items())))
+
+
+class Placing(NamedTuple):
+    task_class: bytes
+    environment: Environment | None
+    capture_children: bool
+
+
+def placing_of(options: Options, job_id: str, shape: Shape, to_place: Shape) -> Placing:
+    """Refuses a request that can never fit the bundle that it names."""
+    environment = environment_of(options.get("runtime_env"))
+    task_class = types_pb2.TaskClass(
+        job_id=job_id, shape=shape.to_proto(), priority=options.get("priority", 0)
+    )
+    if environment:
+        task_class.environment = hashlib.sha256(msgpack.encode(environment)).hexdigest()[:32]
+    capture = False
+    if (strategy := _strategy_of(options)) and (group := strategy.placement_group):
+        index = strategy.placement_group_bundle_index
+        check_fits_group(to_place, group._bundles(), index)
+        task_class.bundle.group_id, task_class.bundle.index = group.id.hex(), index
+        capture = strategy.placement_group_capture_child_tasks or False
+        if strategy.placement_group_capture_child_tasks is None:
+            capture = captured_by() == group.id.hex()
+    return Placing(task_class.SerializeToString(deterministic=True), environment, capture)
+
+
+def captured_by() -> str:
+    """The id of the group that takes the running task's children, if there is one."""
+    if not (group_id := runtime.process.assigned.group_id):
+        return ""
+    running = runtime.process.actor.constructor if runtime.process.actor else runtime.current()
+    return group_id if running and running.task.capture_children else ""
+
+
+def _strategy_of(options: Options) -> PlacementGroupSchedulingStrategy | None:
+    strategy, group = options.get("scheduling_strategy"), options.get("placement_group", "default")
+    index = options.get("placement_group_bundle_index", ANY_BUNDLE)
+    capture = options.get("placement_group_capture_child_tasks")
+    if strategy is not None and isinstance(group, PlacementGroup):
+        raise ValueError("give scheduling_strategy or placement_group, and not both")
+    if strategy is None and group == "default":
+        group = get_current_placement_group() if captured_by() else None
+    if strategy is None and group is not None:
+        return PlacementGroupSchedulingStrategy(group, index, capture)
+    if index != ANY_BUNDLE or capture:
+        raise ValueError("the options placement_group_* need the option placement_group")
+    return strategy if isinstance(strategy, PlacementGroupSchedulingStrategy) else None

@@ -1,0 +1,81 @@
+"""What this process is to Roost at the moment: its session, and the task that it runs."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from roost.sdk import protocol as p
+from roost.sdk.session import Session
+
+
+@dataclass(slots=True)
+class Running:
+    task: p.Task
+    # The tasks that it has submitted, for a recursive cancel.
+    children: list[p.ObjectId] = field(default_factory=list)
+    cancel: p.Cancel | None = None
+
+
+@dataclass
+class Process:
+    session: Session | None = None
+    as_ray: bool = False
+    is_worker: bool = False
+    # The job's in a driver; in a worker, that of its tasks.
+    environment: p.Environment | None = None
+    assigned: p.Assign = field(default_factory=lambda: p.Assign({}, {}, ""))
+    actor: p.Construct | None = None
+    # What a thread that a task started sees, as it inherits no context.
+    latest: Running | None = None
+    blocked_threads: int = 0
+
+
+process = Process()
+running: ContextVar[Running | None] = ContextVar("running", default=None)
+_counting = threading.Lock()
+
+
+def session() -> Session:
+    """Connects on first use, as `init()` with no arguments does."""
+    if process.session is None:
+        from roost.sdk.driver import init
+
+        init(ignore_reinit_error=True)
+    if process.session is None:
+        raise RuntimeError("roost.shutdown() was called while another thread was connecting")
+    return process.session
+
+
+def current() -> Running | None:
+    return running.get() or process.latest
+
+
+@contextlib.contextmanager
+def lending(link: Session) -> Iterator[None]:
+    """While a task waits, its CPU may go to other work. An actor keeps what it holds."""
+    if not process.is_worker or process.actor:
+        yield
+        return
+    try:
+        _count_blocked(link, 1)
+        yield
+    finally:
+        _count_blocked(link, -1)
+
+
+def _count_blocked(link: Session, change: int) -> None:
+    with _counting:
+        process.blocked_threads += change
+        link.send(p.Blocked(process.blocked_threads > 0))
+
+
+def _disown() -> None:
+    if link := process.session:
+        link.ended = "a forked process cannot use its parent's connection to Roost"
+        link.transport.disown()
+
+
+os.register_at_fork(after_in_child=_disown)

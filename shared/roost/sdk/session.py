@@ -1,0 +1,269 @@
+"""A driver's or worker's link to its home raylet, and the objects that the process refers to."""
+
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from roost.core.errors import Refused
+from roost.exceptions import RaySystemError
+from roost.internal import calls_pb2
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Message, ObjectId, Value
+from roost.sdk.refs import ObjectRef
+from roost.sdk.transport import Transport
+from roost.sdk.wire import Unpacker, pack
+
+GCS_PATIENCE_S = 120.0
+_RELEASE_EVERY_S = 0.01
+
+
+class Slot:
+    """What this process knows of one object."""
+
+    __slots__ = ("count", "fetching", "value", "waiters", "watching")
+
+    def __init__(self) -> None:
+        self.count = 1
+        self.value: Value | None = None
+        self.watching = False
+        self.fetching = False
+        self.waiters: list[Waiter] = []
+
+
+class Need(NamedTuple):
+    values: int
+    # A blob counts only once the home stores it.
+    fetch: bool
+    # One failure is enough.
+    or_failure: bool = False
+
+
+class Waiter:
+    """Calls `wake` once its need is met, or when the session ends."""
+
+    __slots__ = ("missing", "need", "slots", "wake")
+
+    def __init__(self, need: Need, wake: Callable[[], object]) -> None:
+        self.need = need
+        self.missing = need.values
+        self.wake = wake
+        self.slots: list[Slot] = []
+
+    def count(self, value: Value) -> None:
+        if self.missing:
+            self.missing = 0 if value.failure and self.need.or_failure else self.missing - 1
+            if not self.missing:
+                self.wake()
+
+
+class Session:
+    """Any thread may call it. One thread of its own reads, and one releases references.
+
+    A Hold is queued under the lock that counts it, and so reaches the home before the release of
+    whatever the reference came in.
+    """
+
+    def __init__(self, transport: Transport, welcome: p.Welcome) -> None:
+        self.transport = transport
+        transport.folder = welcome.folder
+        self.job = welcome.job
+        self.home = welcome.home
+        self.labels = welcome.labels
+        self.prefix = welcome.prefix
+        # Why the session is over, once it is.
+        self.ended: str | None = None
+        # Written by ObjectRef.__del__, which may run anywhere, and so must take no lock.
+        self.dropped: queue.SimpleQueue[ObjectId] = queue.SimpleQueue()
+        self._numbers = itertools.count(1)
+        self._slots: dict[ObjectId, Slot] = {}
+        self._kept: set[ObjectRef[Any]] = set()
+        self._questions: dict[int, queue.SimpleQueue[p.Answer | None]] = {}
+        self._outbox: list[Message] = []
+        # The reader takes only the first, so it never waits for a write to finish.
+        self._lock = threading.RLock()
+        self._writing = threading.RLock()
+
+    def start(self, messages: Iterable[Message], on_message: Callable[[Message], None]) -> None:
+        """`on_message` gets what is not about objects or questions, and last a Goodbye."""
+        reader = threading.Thread(
+            target=self._read, args=(messages, on_message), name="roost-reader", daemon=True
+        )
+        reader.start()
+        threading.Thread(target=self._release, name="roost-releaser", daemon=True).start()
+
+    def close(self, why: str) -> None:
+        self._end(why)
+        self.transport.close()
+
+    def check_open(self) -> None:
+        if self.ended is not None:
+            raise RaySystemError(self.ended)
+
+    def send(self, *messages: Message) -> None:
+        with self._writing:
+            with self._lock:
+                batch, self._outbox = self._outbox, []
+            self.check_open()
+            batch += messages
+            if batch:
+                self.transport.send(pack(batch))
+
+    def new_id(self) -> ObjectId:
+        return f"{self.home}/{self.prefix}{next(self._numbers):012x}"
+
+    def new_ref(self, object_id: ObjectId) -> ObjectRef[Any]:
+        """For an object that the next message makes."""
+        self._slots[object_id] = Slot()
+        return ObjectRef(object_id, self)
+
+    def hold(self, object_id: ObjectId) -> ObjectRef[Any]:
+        """For an object that something else keeps alive at this moment."""
+        with self._lock:
+            if slot := self._slots.get(object_id):
+                slot.count += 1
+            else:
+                self._slots[object_id] = Slot()
+                self._outbox.append(p.Hold(object_id))
+        return ObjectRef(object_id, self)
+
+    def keep(self, ref: ObjectRef[Any]) -> None:
+        self._kept.add(ref)
+
+    def id_of(self, ref: ObjectRef[Any]) -> ObjectId:
+        if ref._session is not self:
+            raise ValueError(f"{ref} was made before the last shutdown(), and ended with its job")
+        return ref._id
+
+    def value_of(self, object_id: ObjectId, fetch: bool) -> Value | None:
+        value = self._slots[object_id].value
+        if value is not None and fetch and value.blob and value.node != self.home:
+            return None
+        return value
+
+    def watch(self, ids: Iterable[ObjectId], waiter: Waiter) -> bool:
+        """Register a waiter, and say whether the home had to be asked about any of the objects."""
+        new, fetch = [], waiter.need.fetch
+        with self._lock:
+            self.check_open()
+            for object_id in ids:
+                if (value := self.value_of(object_id, fetch)) is not None:
+                    waiter.count(value)
+                    continue
+                slot = self._slots[object_id]
+                slot.waiters.append(waiter)
+                waiter.slots.append(slot)
+                if not (slot.fetching if fetch else slot.watching):
+                    slot.watching = True
+                    slot.fetching |= fetch
+                    new.append(object_id)
+        if new:
+            self.send(p.Watch(new, fetch))
+        return bool(new)
+
+    def unwatch(self, waiter: Waiter) -> None:
+        with self._lock:
+            for slot in waiter.slots:
+                if waiter in slot.waiters:
+                    slot.waiters.remove(waiter)
+
+    def ask(self, question: p.Question, timeout_s: float = GCS_PATIENCE_S) -> p.Answer:
+        number = next(self._numbers)
+        answers = self._questions[number] = queue.SimpleQueue()
+        try:
+            self.send(p.Ask(number, question))
+            answer = answers.get(timeout=timeout_s)
+        except queue.Empty:
+            raise RaySystemError(
+                f"the cluster at {p.address_of(self.home)} gave no answer in {timeout_s:.0f} s: "
+                "its GCS or Redis may be down"
+            ) from None
+        finally:
+            del self._questions[number]
+        if answer is None:
+            raise RaySystemError(self.ended)
+        if answer.refusal:
+            raise Refused(*answer.refusal)
+        return answer
+
+    def call(self, call: calls_pb2.Call, timeout_s: float = GCS_PATIENCE_S) -> calls_pb2.Answer:
+        """Call the GCS. Raises ValueError if it refuses."""
+        try:
+            answer = self.ask(p.CallGcs(call.SerializeToString()), timeout_s)
+        except Refused as refusal:
+            raise ValueError(str(refusal)) from refusal
+        return calls_pb2.Answer.FromString(answer.data)
+
+    def _read(self, messages: Iterable[Message], on_message: Callable[[Message], None]) -> None:
+        goodbye = p.Goodbye(f"the cluster at {p.address_of(self.home)} has gone away")
+        try:
+            for message in messages:
+                if type(message) is p.Ready:
+                    self._fill(message.id, message.value)
+                elif type(message) is p.Reply:
+                    if answers := self._questions.get(message.number):
+                        answers.put(message.answer)
+                elif type(message) is p.Goodbye:
+                    goodbye = message
+                    break
+                else:
+                    on_message(message)
+        finally:
+            self._end(goodbye.detail)
+            on_message(goodbye)
+
+    def _fill(self, object_id: ObjectId, value: Value) -> None:
+        with self._lock:
+            slot = self._slots.get(object_id)
+            if slot is None or self.value_of(object_id, fetch=True) is not None:
+                return
+            slot.value = value
+            usable = not value.blob or value.node == self.home
+            waiters, slot.waiters = slot.waiters, []
+            for waiter in waiters:
+                if usable or not waiter.need.fetch:
+                    waiter.count(value)
+                else:
+                    slot.waiters.append(waiter)
+
+    def _end(self, why: str) -> None:
+        with self._lock:
+            if self.ended is not None:
+                return
+            self.ended = why
+            waiters = {waiter for slot in list(self._slots.values()) for waiter in slot.waiters}
+            for waiter in waiters:
+                waiter.wake()
+        for answers in list(self._questions.values()):
+            answers.put(None)
+        self.dropped.put("")
+
+    def _release(self) -> None:
+        while self.ended is None:
+            dropped = [self.dropped.get()]
+            time.sleep(_RELEASE_EVERY_S)
+            dropped += [self.dropped.get() for _ in range(self.dropped.qsize())]
+            with self._lock:
+                if self.ended is not None:
+                    return
+                if released := [object_id for object_id in dropped if self._uncount(object_id)]:
+                    self._outbox.append(p.Release(released))
+            try:
+                self.send()
+            except RaySystemError:
+                return
+
+    def _uncount(self, object_id: ObjectId) -> bool:
+        slot = self._slots[object_id]
+        slot.count -= 1
+        if not slot.count:
+            del self._slots[object_id]
+        return not slot.count
+
+
+def incoming(transport: Transport) -> Iterator[Message]:
+    unpacker = Unpacker()
+    while data := transport.receive():
+        yield from unpacker.feed(data)

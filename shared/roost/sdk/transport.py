@@ -1,0 +1,91 @@
+"""How bytes and blobs pass between a process and its home raylet."""
+
+import contextlib
+import mmap
+import os
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol, Self
+
+from roost.sdk.protocol import ObjectId, hex_of
+from roost.sdk.wire import READ_BYTES, SOCKET_NAME, is_private, raylet_folder
+
+# A mapping keeps a file descriptor open, which smaller blobs are not worth.
+_MAP_FROM_BYTES = 4 * 2**20
+
+
+class Transport(Protocol):
+    folder: str
+
+    def send(self, data: bytes) -> None:
+        """A broken link shows in `receive`, and not here."""
+
+    def receive(self) -> bytes:
+        """Empty once the link has ended."""
+
+    def write_blob(self, blob: ObjectId, parts: Iterable[bytes | memoryview]) -> None: ...
+
+    def read_blob(self, blob: ObjectId) -> memoryview:
+        """Of a blob that the home stores. Raises FileNotFoundError if it no longer does."""
+
+    def close(self) -> None: ...
+
+    def disown(self) -> None:
+        """In a forked child: let go, so that the link ends when the parent does."""
+
+
+class SocketTransport:
+    """For processes on the raylet's machine, which share its folder of blobs."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self.folder = ""
+
+    @classmethod
+    def find(cls, address: str) -> Self | None:
+        folder = raylet_folder(address)
+        if not is_private(folder):
+            return None
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(None)
+        try:
+            connection.connect(str(folder / SOCKET_NAME))
+        except OSError:
+            connection.close()
+            return None
+        return cls(connection)
+
+    def send(self, data: bytes) -> None:
+        # A script may have restored SIGPIPE's default, which would end it without a word.
+        with contextlib.suppress(ConnectionError):
+            self._socket.sendall(data, getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def receive(self) -> bytes:
+        try:
+            return self._socket.recv(READ_BYTES)
+        except OSError:
+            return b""
+
+    def write_blob(self, blob: ObjectId, parts: Iterable[bytes | memoryview]) -> None:
+        path = Path(self.folder, hex_of(blob))
+        try:
+            with path.open("xb") as file:
+                file.writelines(parts)
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+
+    def read_blob(self, blob: ObjectId) -> memoryview:
+        with Path(self.folder, hex_of(blob)).open("rb") as file:
+            if os.fstat(file.fileno()).st_size < _MAP_FROM_BYTES:
+                return memoryview(file.read())
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def disown(self) -> None:
+        self._socket.close()

@@ -1,0 +1,185 @@
+"""Python values and errors, to and from the form in which they travel."""
+
+import os
+import pickle
+import socket
+import struct
+import traceback
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import cloudpickle
+from msgspec import msgpack
+
+from roost import exceptions
+from roost.exceptions import RayError, RayTaskError
+from roost.sdk.protocol import INLINE_BYTES, Failure, Reason, Value
+from roost.sdk.refs import ObjectRef, pickling
+from roost.sdk.session import Session
+from roost.sdk.wire import printable
+
+# The standard pickler is faster than cloudpickle, and gives the same for these.
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+
+_PROTOCOL = 5
+_ALIGNMENT = 64
+_SIZE = struct.Struct("<Q")
+_SDK_FOLDER = os.path.dirname(__file__)
+_ERRORS: dict[Failure, type[RayError]] = {
+    Failure.WORKER_CRASHED: exceptions.WorkerCrashedError,
+    Failure.ACTOR_DIED: exceptions.ActorDiedError,
+    Failure.NAME_TAKEN: exceptions.ActorAlreadyExistsError,
+    Failure.CANCELLED: exceptions.TaskCancelledError,
+    Failure.GROUP_REMOVED: exceptions.TaskPlacementGroupRemoved,
+    Failure.REFUSED: exceptions.TaskUnschedulableError,
+    Failure.OBJECT_LOST: exceptions.ObjectLostError,
+    Failure.OWNER_DIED: exceptions.OwnerDiedError,
+    Failure.STORE_FULL: exceptions.ObjectStoreFullError,
+}
+
+
+class Pickled(NamedTuple):
+    """Keep it until its message is sent, as `refs` may be the last references to their objects."""
+
+    data: bytes
+    # Large arrays, which are neither copied into `data` nor out of the blob.
+    buffers: list[memoryview]
+    refs: list[ObjectRef[Any]]
+
+    @property
+    def is_small(self) -> bool:
+        return not self.buffers and len(self.data) <= INLINE_BYTES
+
+
+def dump(value: object, what: str, plain: bool = False) -> Pickled:
+    if plain or type(value) in PLAIN_TYPES:
+        return Pickled(pickle.dumps(value, _PROTOCOL), [], [])
+    buffers: list[memoryview] = []
+    found: list[ObjectRef[Any]] = []
+
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes <= INLINE_BYTES:
+            return True
+        buffers.append(raw)
+        return False
+
+    outer, pickling.found = pickling.found, found
+    try:
+        return Pickled(cloudpickle.dumps(value, _PROTOCOL, keep_in_band), buffers, found)
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(f"could not serialize {what}: {error}") from error
+    finally:
+        pickling.found = outer
+
+
+def store(session: Session, pickled: Pickled, owner: str) -> Value:
+    """A large value is written to the home's folder, as a blob that `owner` will free."""
+    refs = tuple({session.id_of(ref) for ref in pickled.refs})
+    if pickled.is_small:
+        return Value(pickled.data, refs)
+    blob = f"{owner}/{session.prefix}{os.urandom(8).hex()}"
+    try:
+        session.transport.write_blob(blob, _blob_parts([pickled.data, *pickled.buffers]))
+    except OSError as error:
+        session.check_open()
+        raise exceptions.ObjectStoreFullError(
+            f"cannot store a large value in {session.transport.folder}: {error.strerror}"
+        ) from None
+    return Value(refs=refs, blob=blob, node=session.home)
+
+
+def load(session: Session, value: Value) -> Any:
+    """The value, or else raise the error that stands in its place."""
+    if value.failure:
+        raise error_of(value)
+    if not value.blob:
+        return pickle.loads(value.data)
+    try:
+        content = session.transport.read_blob(value.blob)
+    except (FileNotFoundError, ConnectionError):
+        session.check_open()
+        raise exceptions.ObjectLostError(
+            "the object's copy on this node is gone, as its owner or this node has died"
+        ) from None
+    data, *buffers = _split_blob(content)
+    return pickle.loads(data, buffers=buffers)
+
+
+def error_of(value: Value) -> BaseException:
+    if value.failure is Failure.IMPOSSIBLE:
+        reason = msgpack.decode(value.data, type=Reason)
+        return exceptions.ImpossibleError(reason.reason, reason.detail, reason.fix)
+    if value.failure in _ERRORS:
+        return _ERRORS[value.failure](value.data.decode())
+    name, text, summary, pickled_cause = pickle.loads(value.data)
+    try:
+        cause = pickle.loads(pickled_cause)
+    except Exception:
+        cause = RayError(summary)
+    return RayTaskError(name, text, cause).as_instanceof_cause()
+
+
+def raised(name: str, error: BaseException) -> tuple[Value, list[ObjectRef[Any]]]:
+    """The value of a task that raised, and the references to keep until it is sent."""
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    summary = printable("".join(traceback.format_exception_only(cause)).strip())
+    pickled = _dump_error(cause)
+    data = pickle.dumps((name, describe(name, error), summary, pickled.data))
+    return Value(data, tuple({ref._id for ref in pickled.refs}), Failure.RAISED), pickled.refs
+
+
+def describe(name: str, error: BaseException) -> str:
+    """The traceback from the user's first frame on, under a line that says where it happened."""
+    frames = error.__traceback__
+    while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == _SDK_FOLDER:
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    return printable(f"{name}() raised (pid={os.getpid()}, host={socket.gethostname()})\n{text}")
+
+
+class _Rebuilt(NamedTuple):
+    """Pickle calls an error's class with its `args`, which many constructors do not take."""
+
+    error: BaseException
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self.error), self.error.args, vars(self.error))
+
+
+def _rebuild(kind: type[BaseException], args: tuple[Any, ...], fields: dict[str, Any]) -> Any:
+    error = kind.__new__(kind, *args)
+    error.args = args
+    vars(error).update(fields)
+    return error
+
+
+def _dump_error(error: BaseException) -> Pickled:
+    """Empty if it cannot travel. The caller then gets its text alone."""
+    for form in (error, _Rebuilt(error)):
+        try:
+            pickled = dump(form, "an error")
+            if pickle.loads(pickled.data).args == error.args:
+                return pickled
+        except Exception:
+            continue
+    try:
+        return dump(error, "an error")
+    except Exception:
+        return Pickled(b"", [], [])
+
+
+def _blob_parts(parts: list[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    """Each part follows its size, and starts on a boundary that suits any array."""
+    for part in parts:
+        yield _SIZE.pack(len(part)).ljust(_ALIGNMENT, b"\0")
+        yield part
+        yield bytes(-len(part) % _ALIGNMENT)
+
+
+def _split_blob(content: memoryview) -> Iterator[memoryview]:
+    at = 0
+    while at < len(content):
+        (size,) = _SIZE.unpack_from(content, at)
+        at += _ALIGNMENT
+        yield content[at : at + size]
+        at += size + -size % _ALIGNMENT

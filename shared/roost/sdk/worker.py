@@ -1,0 +1,274 @@
+"""A worker process: it runs one job's tasks one after another, or is one actor."""
+
+import contextlib
+import functools
+import inspect
+import os
+import pickle
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from roost.sdk import as_ray, calls, objects, runtime, tickets, values
+from roost.sdk import protocol as p
+from roost.sdk.actors import READY_METHOD, ExitActor
+from roost.sdk.runtime import Running, process
+from roost.sdk.session import Session
+from roost.sdk.transport import Transport
+
+_MAX_KEPT_FUNCTIONS = 256
+# It goes into the log, as the cause of an actor's death.
+_MAX_DETAIL_CHARACTERS = 8000
+_CANCELLED = p.failed(p.Failure.CANCELLED, "the task was cancelled")
+
+
+def run_worker(
+    transport: Transport, welcome: p.Welcome, messages: Iterator[p.Message], ticket_pipe: int
+) -> NoReturn:
+    os.environ.update(welcome.variables)
+    job = welcome.job.options
+    if job.hostname == socket.gethostname():
+        sys.path[:] = dict.fromkeys([*job.sys_path, *sys.path])
+        with contextlib.suppress(OSError):
+            os.chdir(job.cwd)
+    if job.as_ray:
+        as_ray.install()
+    process.is_worker = True
+    process.session = Session(transport, welcome)
+    worker = Worker(process.session, ticket_pipe)
+    process.session.start(messages, worker.receive)
+    worker.serve()
+
+
+class Worker:
+    def __init__(self, session: Session, ticket_pipe: int) -> None:
+        self._session = session
+        self._ticket_pipe = ticket_pipe
+        self._ticket = 0
+        self._inbox: queue.SimpleQueue[p.Message] = queue.SimpleQueue()
+        # What has been received and has not finished, for Interrupt to find.
+        self._unfinished: dict[p.ObjectId, Running] = {}
+        self._code: OrderedDict[bytes, Any] = OrderedDict()
+        self._call_counts: Counter[bytes] = Counter()
+        self._instance: Any = None
+        self._interruptible: Running | None = None
+        self._begin: Callable[[p.Run, Running], object] = self.execute
+        self._on_cancel: Callable[[Running], object] = self._interrupt
+
+    def receive(self, message: p.Message) -> None:
+        """On the thread that reads."""
+        if isinstance(message, p.Goodbye):
+            os._exit(1)
+        if isinstance(message, p.Cancel):
+            if running := self._unfinished.get(message.id):
+                running.cancel = message
+                self._on_cancel(running)
+            return
+        if isinstance(message, p.Run):
+            self._unfinished[message.task.id] = Running(message.task)
+        self._inbox.put(message)
+
+    def serve(self) -> NoReturn:
+        signal.signal(signal.SIGINT, self._on_sigint)
+        while True:
+            message = self._inbox.get()
+            if isinstance(message, p.Run):
+                self._take(message)
+            elif isinstance(message, p.Assign):
+                process.assigned = message
+                self._session.send(p.Started())
+            elif isinstance(message, p.Construct):
+                self._construct(message)
+            # Its arguments must not stay alive while the worker idles.
+            del message
+
+    def execute(self, run: p.Run, running: Running) -> None:
+        began_s, result, error = time.perf_counter(), None, None
+        self.enter(running)
+        try:
+            if not running.cancel:
+                function, args, kwargs = self.prepare(run)
+                # An actor's state must not be left half changed.
+                self._interruptible = None if process.actor else running
+                try:
+                    if not running.cancel:
+                        began_s = time.perf_counter()
+                        result = function(*args, **kwargs)
+                finally:
+                    self._interruptible = None
+        except BaseException as caught:
+            error = caught
+        self.finish(running, result, error, time.perf_counter() - began_s)
+        # Its traceback refers to this frame, and the cycle would keep the arguments alive.
+        del error
+
+    def enter(self, running: Running) -> None:
+        runtime.running.set(running)
+        process.latest = running
+        if not process.actor:
+            process.environment = running.task.environment
+
+    def prepare(self, run: p.Run) -> tuple[Any, list[Any], dict[str, Any]]:
+        """What to call, and with what. It blocks if an input was not at hand."""
+        task = run.task
+        inputs = self._inputs(task, run.values) if task.inputs else []
+        packed = pickle.loads(task.arguments) if task.arguments else inputs.pop()
+        if task.method == READY_METHOD:
+            return (lambda: True), [], {}
+        function = getattr(self._instance, task.method) if task.method else self._load_code(task)
+        return function, *calls.unpack_arguments(packed, inputs)
+
+    def finish(
+        self, running: Running, result: Any, error: BaseException | None, duration_s: float
+    ) -> None:
+        task = running.task
+        # The last references to the objects inside a result must outlive its message.
+        alive: list[Any] = []
+        if isinstance(error, SystemExit):
+            self._exit(error)
+        finished = p.Finished(task.id, [], duration_s)
+        if error is None and not running.cancel:
+            try:
+                alive = [
+                    values.dump(v, f"the result of {task.name}()") for v in _split(task, result)
+                ]
+                owner = p.owner_of(task.id)
+                finished.values = [values.store(self._session, one, owner) for one in alive]
+            except Exception as caught:
+                error = caught
+        if running.cancel:
+            finished.values = [_CANCELLED] * task.num_returns
+        elif error is not None:
+            value, alive = values.raised(task.name, error)
+            finished.values = [value] * task.num_returns
+            finished.retry = bool(task.retry_on) and isinstance(error, pickle.loads(task.retry_on))
+        _flush_output()
+        self._forget(running)
+        self._session.send(finished)
+        del alive, error
+        if task.max_calls:
+            self._call_counts[task.digest] += 1
+            if self._call_counts[task.digest] >= task.max_calls:
+                os._exit(0)
+
+    def _take(self, run: p.Run) -> None:
+        running = self._unfinished.get(run.task.id)
+        # A task that was taken back may come again, and `running` is then that later one's.
+        if running is None or running.task is not run.task:
+            return
+        if self._ticket < run.ticket:
+            self._ticket = max(tickets.take(self._ticket_pipe, 1), default=self._ticket)
+        if run.ticket in (0, self._ticket):
+            self._begin(run, running)
+        else:
+            self._forget(running)
+
+    def _forget(self, running: Running) -> None:
+        if self._unfinished.get(running.task.id) is running:
+            del self._unfinished[running.task.id]
+        if process.latest is running:
+            process.latest = None
+
+    def _inputs(self, task: p.Task, at_hand: dict[p.ObjectId, p.Value]) -> list[Any]:
+        found = {key: values.load(self._session, value) for key, value in at_hand.items()}
+        missing = [key for key in dict.fromkeys(task.inputs) if key not in found]
+        refs = [self._session.hold(key) for key in missing]
+        found.update(zip(missing, objects.get_all(refs, None, lend=False), strict=True))
+        return [found[key] for key in task.inputs]
+
+    def _load_code(self, task: p.Task) -> Any:
+        if task.digest not in self._code:
+            ref = self._session.hold(task.code)
+            (self._code[task.digest],) = objects.get_all([ref], None, lend=False)
+            if len(self._code) > _MAX_KEPT_FUNCTIONS:
+                self._code.popitem(last=False)
+        self._code.move_to_end(task.digest)
+        return self._code[task.digest]
+
+    def _construct(self, construct: p.Construct) -> None:
+        constructor = construct.constructor
+        process.actor, process.environment = construct, constructor.task.environment
+        build = functools.partial(self._build, constructor.task)
+        if constructor.is_async:
+            from roost.sdk.async_actor import AsyncActor
+
+            actor = AsyncActor(self, constructor.max_concurrency, build)
+            self._begin, self._on_cancel = actor.begin, actor.cancel
+            return
+        build()
+        if constructor.max_concurrency > 1:
+            from concurrent.futures import ThreadPoolExecutor
+
+            threads = ThreadPoolExecutor(constructor.max_concurrency, "roost-actor")
+            self._begin = lambda run, running: threads.submit(self.execute, run, running)
+
+    def _build(self, task: p.Task) -> None:
+        self.enter(Running(task))
+        try:
+            cls, args, kwargs = self.prepare(p.Run(task, {}, 0))
+            self._instance = cls(*args, **kwargs)
+        except SystemExit as request:
+            self._exit(request)
+        except BaseException as error:
+            text = values.describe(f"{task.name}.__init__", error)
+            if len(text) > _MAX_DETAIL_CHARACTERS:
+                half = _MAX_DETAIL_CHARACTERS // 2
+                text = f"{text[:half]}\n...\n{text[-half:]}"
+            self._session.send(p.Exiting(text))
+            self._exit(SystemExit(1))
+        _flush_output()
+        self._session.send(p.Constructed())
+
+    def _interrupt(self, running: Running) -> None:
+        if self._interruptible is running:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        self.cancel_children(running)
+
+    def cancel_children(self, running: Running) -> None:
+        if running.cancel and running.cancel.recursive and running.children:
+            cancels = [p.Cancel(child, running.cancel.force, True) for child in running.children]
+            # The thread that reads must never wait for a write.
+            threading.Thread(target=self._session.send, args=cancels, daemon=True).start()
+
+    def _on_sigint(self, number: int, frame: object) -> None:
+        """The task may have ended since the signal was sent."""
+        if self._interruptible and self._interruptible.cancel:
+            self._interruptible = None
+            raise KeyboardInterrupt
+
+    def _exit(self, request: SystemExit) -> NoReturn:
+        if isinstance(request, ExitActor):
+            self._session.send(p.Exiting("it called exit_actor()"))
+        if not isinstance(request.code, int | None):
+            print(request.code, file=sys.stderr)
+        _flush_output()
+        os._exit(request.code & 0xFF if isinstance(request.code, int) else int(bool(request.code)))
+
+
+def _split(task: p.Task, result: Any) -> list[Any]:
+    if task.num_returns < 2:
+        return [result] * task.num_returns
+    if not (hasattr(result, "__len__") or inspect.isgenerator(result)):
+        raise ValueError(
+            f"{task.name}() has num_returns={task.num_returns}, but returned one value"
+        )
+    results = list(result)
+    if len(results) != task.num_returns:
+        raise ValueError(
+            f"{task.name}() has num_returns={task.num_returns}, but returned {len(results)} values"
+        )
+    return results
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105 (`suppress` costs more than the flush)
+            stream.flush()
+        except Exception:
+            pass

@@ -1,0 +1,19 @@
+"""Placement groups. As in Ray, `placement_group` here is the function, and a module path too."""
+
+from roost.util import scheduling_strategies
+from roost.util.placement_group import (
+    get_current_placement_group,
+    get_placement_group,
+    placement_group,
+    placement_group_table,
+    remove_placement_group,
+)
+
+__all__ = [
+    "get_current_placement_group",
+    "get_placement_group",
+    "placement_group",
+    "placement_group_table",
+    "remove_placement_group",
+    "scheduling_strategies",
+]
