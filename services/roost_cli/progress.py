@@ -55,7 +55,8 @@ class NodeNews:
                 ages[instance.type] = instance.age_s
             elif instance.state in ("STOPPING", "ENDED") and was not in ("STOPPING", "ENDED"):
                 verb = "left" if instance.node_id or was == "RUNNING" else "did not join"
-                changes[instance.type, f"{verb}: {instance.detail}".removesuffix(": ")] += 1
+                cause = instance.detail.removeprefix("it was ")  # A line may be about several.
+                changes[instance.type, f"{verb} ({cause})" if cause else verb] += 1
         return [
             f"{counted(count, f'{name} node')} {change}"
             + (f" after {duration(ages[name])}" if change == "joined" else "")

@@ -144,7 +144,9 @@ def _usage(node: Node) -> Iterator[list[Cell]]:
 
 
 def _instances_table(instances: Sequence[Instance]) -> Table:
-    rows = ([i.id, i.type, state(i.state), duration(i.age_s), i.detail] for i in instances)
+    rows: Iterator[list[Cell]] = (
+        [i.id, i.type, state(i.state), duration(i.age_s), i.detail] for i in instances
+    )
     return table(("INSTANCE", "TYPE", "STATE", "AGE", ""), rows, free=("TYPE", ""))
 
 
@@ -164,7 +166,9 @@ def _jobs_table(jobs: Sequence[Job]) -> Table:
 
 
 def _actors_table(actors: Sequence[Actor]) -> Table:
-    rows = ([a.id, a.class_name, a.name, state(a.state), a.node_id] for a in actors)
+    rows: Iterator[list[Cell]] = (
+        [a.id, a.class_name, a.name, state(a.state), a.node_id] for a in actors
+    )
     return table(("ACTOR", "CLASS", "NAME", "STATE", "NODE"), rows, free=("CLASS", "NAME"))
 
 

@@ -64,10 +64,11 @@ def _run_script(command: list[str], home: Home) -> int:
     ledger.record(home, services.SCRIPT, script.pid)
 
     def interrupt(number: int, frame: object) -> None:
-        with contextlib.suppress(OSError):
-            if terminal is not None and os.tcgetpgrp(terminal) == os.getpgrp():
-                return
-        script.send_signal(number)
+        if terminal is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(script.pid, number)
+        elif not _in_foreground(terminal):
+            script.send_signal(number)
 
     previous = signal.signal(signal.SIGINT, interrupt)
     try:
@@ -77,3 +78,10 @@ def _run_script(command: list[str], home: Home) -> int:
         return exit_status(script.wait())
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def _in_foreground(terminal: int) -> bool:
+    try:
+        return os.tcgetpgrp(terminal) == os.getpgrp()
+    except OSError:  # It is not this session's terminal.
+        return False
