@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from roost.bus.home import Home
-from roost.core.quantities import format_units
+from roost.config.raylet_flags import raylet_flags
 from roost.core.scaling.reconcile import Presence, Sighting
 from roost.core.spec import NodeType
 from roost_autoscaler.providers.interface import ProviderError
@@ -77,21 +77,9 @@ class ProcessProvider:
         self._prune_logs()
 
     def _command(self, instance_id: str, node_type: NodeType) -> list[str]:
-        # Written out by hand, because a float could not carry every amount exactly.
-        amounts = (f"{json.dumps(n)}: {format_units(u)}" for n, u in node_type.resources.items())
-        return [
-            sys.executable,
-            # Keeps the working folder off the path, where a user's file could shadow a module.
-            "-P",
-            "-m",
-            "roost_raylet",
-            f"--instance-id={instance_id}",
-            f"--node-type={node_type.name}",
-            f"--resources={{{', '.join(amounts)}}}",
-            f"--labels={json.dumps(node_type.labels)}",
-            f"--host={self._host}",
-            "--no-detect",
-        ]
+        # -P keeps the working folder off the path, where a user's file could shadow a module.
+        raylet = [sys.executable, "-P", "-m", "roost_raylet", f"--host={self._host}"]
+        return [*raylet, f"--instance-id={instance_id}", *raylet_flags(node_type)]
 
     def _sighting(self, instance_id: str) -> Sighting:
         if self._live_pid(instance_id):

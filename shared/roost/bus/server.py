@@ -9,12 +9,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from roost.bus.addresses import advertised_address, join_address
 from roost.bus.channels import MESSAGE_OPTIONS, WRONG_TOKEN, token_metadata
 from roost.bus.errors import ClusterError
 from roost.bus.home import LOOPBACK
 from roost.core.errors import InvalidInput
 
-_EVERY_INTERFACE = ("0.0.0.0", "::")
 _STOP_GRACE_S = 0.2
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -29,10 +29,10 @@ class Server:
         self.grpc = grpc.aio.server(interceptors=[_TokenCheck(token)], options=options)
         _check_free(host, port)
         try:
-            port = self.grpc.add_insecure_port(_join(host, port))
+            port = self.grpc.add_insecure_port(join_address(host, port))
         except RuntimeError:
-            raise ClusterError(f"cannot listen on {_join(host, port)}") from None
-        self.address = _join(socket.gethostname() if host in _EVERY_INTERFACE else host, port)
+            raise ClusterError(f"cannot listen on {join_address(host, port)}") from None
+        self.address = advertised_address(host, port)
         self._health = health.aio.HealthServicer()
 
     async def start(self, *service_names: str) -> None:
@@ -80,10 +80,5 @@ def _check_free(host: str, port: int) -> None:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((host, port))
     except OSError as error:
-        raise ClusterError(
-            f"cannot listen on {_join(host, port)}: {error.strerror}. Choose another host or port."
-        ) from None
-
-
-def _join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        problem = f"cannot listen on {join_address(host, port)}: {error.strerror}"
+        raise ClusterError(f"{problem}. Choose another host or port.") from None

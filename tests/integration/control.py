@@ -1,0 +1,47 @@
+"""A client of the public gRPC API, as a user would write one."""
+
+import grpc
+
+from roost.v1 import control_plane_pb2 as v1
+from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
+
+
+class Control:
+    """`control.GetStatus(**fields)` calls that method with a request made of those fields."""
+
+    def __init__(self, address, token):
+        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        self.metadata = [("authorization", f"Bearer {token}")] if token else []
+
+    def __getattr__(self, method):
+        call, request = (
+            getattr(ControlPlaneStub(self.channel), method),
+            getattr(v1, f"{method}Request"),
+        )
+        return lambda **fields: call(request(**fields), metadata=self.metadata, timeout=60)
+
+    def status(self):
+        """None while there is no leader."""
+        try:
+            return self.GetStatus()
+        except grpc.RpcError as error:
+            if error.code() is not grpc.StatusCode.UNAVAILABLE:
+                raise
+
+    def workers(self):
+        return [node for node in self.GetStatus().nodes if node.state == "ALIVE" and not node.head]
+
+    def group(self, id):
+        return next(group for group in self.GetStatus().groups if group.id == id)
+
+    def reasons(self):
+        return [waiting.reason for waiting in self.Why().waiting]
+
+
+def shape(**resources):
+    return v1.Shape(resources=resources)
+
+
+def cluster_file(worker, **top):
+    types = {"head": {"resources": {"CPU": 0}}, "worker": worker}
+    return {"max_workers": 4, "head_node_type": "head", "available_node_types": types} | top

@@ -1,0 +1,73 @@
+"""The reconciler against a provider that misbehaves in ways that local processes cannot."""
+
+import asyncio
+
+import pytest
+
+from roost.core.nodes import Instance, InstanceState
+from roost.core.scaling.reconcile import Presence, Sighting
+from roost.core.spec import NodeType
+from roost.core.state import State
+from roost_autoscaler.reconciler import Reconciler
+
+
+class AwkwardProvider:
+    poll_s = 0.01
+
+    def __init__(self):
+        self.listed = {"orphan", "clinging"}
+        self.launches = []
+        self.list_error = None
+
+    async def instances(self):
+        if self.list_error:
+            raise self.list_error
+        return dict.fromkeys(self.listed, Sighting(Presence.UP))
+
+    async def launch(self, instance_id, node_type):
+        self.launches.append(instance_id)
+        if instance_id == "hanging":
+            await asyncio.Event().wait()
+        if instance_id == "buggy":
+            raise KeyError("subnet")
+        self.listed.add(instance_id)
+
+    async def terminate(self, instance_id):
+        if instance_id == "clinging":
+            raise OSError("no route")
+        self.listed.remove(instance_id)
+
+
+@pytest.fixture
+async def running():
+    state, provider, reports = State(), AwkwardProvider(), asyncio.Queue()
+    states = dict.fromkeys(["hanging", "buggy", "good"], InstanceState.LAUNCHING)
+    states |= {"clinging": InstanceState.STOPPING, "vanished": InstanceState.RUNNING}
+    for id, each in states.items():
+        state.instances.live[id] = Instance(id, NodeType("w"), id, 0, state=each)
+    task = asyncio.create_task(Reconciler(state, provider, reports.put).run())
+
+    async def observed(count):
+        while len((report := await reports.get()).observations) != count:
+            pass
+        return {o.instance_id: getattr(o, o.WhichOneof("kind")) for o in report.observations}
+
+    yield provider, observed
+    task.cancel()
+
+
+async def test_one_bad_instance_holds_up_no_other(running):
+    provider, observed = running
+    expected = {"buggy": "KeyError: 'subnet'", "clinging": "OSError: no route", "vanished": True}
+    # It repeats what it saw until the log shows it, and does not launch again meanwhile.
+    assert [await observed(3), await observed(3)] == [expected, expected]
+    assert provider.listed == {"good", "clinging"}
+    assert provider.launches == ["hanging", "buggy", "good"]
+
+
+async def test_a_provider_that_cannot_list_fails_launches_and_kills_no_node(running):
+    provider, observed = running
+    provider.list_error = PermissionError("denied")
+    found = await observed(4)
+    assert "vanished" not in found
+    assert found["good"] == "cannot list instances: PermissionError: denied"
