@@ -1,6 +1,7 @@
 """The pieces that output for people is made of."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
 from rich.console import Console, RenderableType
@@ -44,6 +45,22 @@ def show(*parts: RenderableType, stderr: bool = False, indent: int = 0) -> None:
                 line[-1] = Segment(line[-1].text.rstrip(), line[-1].style)
             segments += [*line, Segment.line()]
         target.print(Segments(segments), end="")
+
+
+def note(line: str) -> None:
+    """A remark of Roost's own, on stderr. It stays one line in a log."""
+    target = console(stderr=True)
+    target.print(text(f"roost: {line}", "dim"), soft_wrap=not target.is_terminal)
+
+
+@contextlib.contextmanager
+def spinner(line: str) -> Iterator[Callable[[str], None]]:
+    """Shows on a terminal alone, and leaves nothing behind. Gives a way to change its text."""
+    if not console(stderr=True).is_terminal:
+        yield lambda _: None
+        return
+    with console(stderr=True).status(text(line)) as status:
+        yield lambda line: status.update(text(line))
 
 
 def text(content: str, style: str = "") -> Text:

@@ -20,6 +20,8 @@ from roost_cli.teardown import GRACE_S, STOP_INSTANCES_TIMEOUT_S, stop_cluster
 
 _SUPERVISOR_GRACE_S = STOP_INSTANCES_TIMEOUT_S + 6 * GRACE_S
 _LOCK_POLL_S = 0.05
+# A home may be a folder that already had logs of the user's in it.
+_OWN_LOGS = ("supervisor", "redis", "gcs-[0-9]", "head", "autoscaler", "node-*")
 
 
 class LocalCluster:
@@ -78,8 +80,9 @@ class LocalCluster:
         # After a reboot, or when every service was killed, instances may still be about.
         if self.home.stored(CLUSTER_ID):
             stop_cluster(self.home)
-        for log in (self.home.path / services.LOGS).glob("*.log"):
-            log.unlink()
+        for pattern in _OWN_LOGS:
+            for log in (self.home.path / services.LOGS).glob(f"{pattern}.log"):
+                log.unlink()
 
     def _read_line(self) -> str:
         output = self._supervisor.stdout

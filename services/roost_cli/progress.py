@@ -1,46 +1,39 @@
-"""Telling the user about nodes as they come and go."""
+"""Telling the user about nodes as they come and go.
+
+Run as a program, it does so on stderr until its stdin closes.
+"""
 
 import contextlib
+import os
+import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
 
 from roost.bus.errors import ClusterError
+from roost.core.errors import InvalidInput
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli import services, views
 from roost_cli.client import Client
-from roost_cli.display import console, counted, duration, text
+from roost_cli.display import counted, duration, note, spinner
 from roost_cli.local import LocalCluster
 from roost_cli.supervisor import START_TIMEOUT_S
 
 POLL_S = 0.1
-_BACKGROUND_POLL_S = 0.3
+_WATCH_POLL_S = 0.3
 
 
 class WorkersFailed(ClusterError):
     """The cluster runs, but its minimum workers did not start."""
 
 
-def note(line: str) -> None:
-    console(stderr=True).print(text(f"roost: {line}", "dim"), soft_wrap=True)
-
-
-@contextlib.contextmanager
-def spinner(line: str) -> Iterator[Callable[[str], None]]:
-    """Shows on a terminal alone, and leaves nothing behind. Gives a way to change its text."""
-    if not console(stderr=True).is_terminal:
-        yield lambda _: None
-        return
-    with console(stderr=True).status(text(line)) as status:
-        yield lambda line: status.update(text(line))
-
-
 class NodeNews:
     """Turns one status after another into lines about what changed."""
 
     def __init__(self, known: Status | None = None) -> None:
-        self._states = {i.id: i.state for i in known.instances} if known else {}
+        """What is `known` is no news, unless it is still starting."""
+        instances = known.instances if known else ()
+        self._states = {i.id: i.state for i in instances if i.state != "LAUNCHING"}
 
     def lines(self, status: Status) -> list[str]:
         before, self._states = self._states, {i.id: i.state for i in status.instances}
@@ -71,8 +64,10 @@ def wait_for_workers(
     news, last_sign_of_life = NodeNews(), time.monotonic()
     with spinner("Waiting for the autoscaler") as say:
         while True:
-            cluster.check()
-            status = client.status()
+            try:
+                status = client.status()
+            finally:
+                cluster.check()  # A service's own words say more than a failed call does.
             for line in [] if quiet else news.lines(status):
                 note(line)
             running, roles = views.workers(status), Counter(s.role for s in status.services)
@@ -93,24 +88,18 @@ def wait_for_workers(
             time.sleep(POLL_S)
 
 
-@contextlib.contextmanager
-def node_news(client: Client) -> Iterator[None]:
-    """Note each change in the background. Plain lines, as a script shares the terminal."""
-    done = threading.Event()
+def _watch() -> None:
+    """Plain lines, as a script shares the terminal. It has its own errors for a lost cluster."""
+    with contextlib.suppress(ClusterError, InvalidInput):
+        client = Client.find()
+        news = NodeNews(client.status())
+        while True:
+            for line in news.lines(client.status()):
+                note(line)
+            time.sleep(_WATCH_POLL_S)
 
-    def watch() -> None:
-        # The script has its own errors for a cluster that is gone. A closed client is a ValueError.
-        with contextlib.suppress(ClusterError, ValueError):
-            news = NodeNews(client.status())
-            while not done.wait(_BACKGROUND_POLL_S):
-                for line in news.lines(client.status()):
-                    note(line)
 
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        done.set()
-        client.close()
-        watcher.join()
+if __name__ == "__main__":
+    threading.Thread(target=_watch, daemon=True).start()
+    sys.stdin.read()
+    os._exit(0)

@@ -6,11 +6,11 @@ import socket
 from importlib.util import find_spec
 from pathlib import Path
 
+from roost.bus.addresses import advertised_address
 from roost.bus.errors import ClusterError
 from roost.bus.home import REDIS_URL, Home
 
 DATA_FOLDER = "redis-data"
-_EVERY_INTERFACE = ("0.0.0.0", "::")
 
 
 def find_program() -> str:
@@ -50,8 +50,7 @@ class RedisServer:
 
     @property
     def url(self) -> str:
-        host = socket.gethostname() if self._host in _EVERY_INTERFACE else self._host
-        return f"redis://:{self._password}@{f'[{host}]' if ':' in host else host}:{self._port}"
+        return f"redis://:{self._password}@{advertised_address(self._host, self._port)}"
 
     def answers(self) -> bool:
         """Asked over a bare socket: importing a client would take longer than Redis' start."""

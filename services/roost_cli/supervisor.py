@@ -67,7 +67,7 @@ class Supervisor:
         home, options = self._home, self._options
         home.forget(ADDRESS)
         home.store(CLUSTER_ID, new_id())
-        home.store(TOKEN, home.get(TOKEN) or os.urandom(24).hex())
+        home.store(TOKEN, os.environ.get(TOKEN.variable, "").strip() or os.urandom(24).hex())
         self._start_redis()
         host = f"--host={options.host}"
         for replica in range(1, options.gcs_replicas + 1):

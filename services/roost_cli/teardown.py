@@ -6,17 +6,19 @@ import shutil
 import subprocess
 
 from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, Home
+from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, TOKEN, Home
 from roost_cli import ledger, services
 from roost_cli.redis_server import DATA_FOLDER
 
 GRACE_S = 5.0
 STOP_INSTANCES_TIMEOUT_S = 60.0
+# Each needs the later ones in order to end cleanly.
+_STOPPED = (services.AUTOSCALER, services.RAYLET, services.GCS, services.REDIS)
 
 
 def stop_cluster(home: Home) -> None:
     """Raises if instances may be left, and then keeps what a second try needs."""
-    processes = [p for p in ledger.running(home) if p.role in _STOPPED]
+    processes = ledger.running(home, *_STOPPED)
     # Found first, as a process whose parent has ended can no longer be traced to it.
     descendants = [child for process in processes for child in process.descendants()]
     try:
@@ -33,10 +35,6 @@ def stop_cluster(home: Home) -> None:
     if home.stored(CLUSTER_ID):
         _forget_state(home)
     home.spec_file.unlink(missing_ok=True)
-
-
-# Each needs the later ones in order to end cleanly.
-_STOPPED = (services.AUTOSCALER, services.RAYLET, services.GCS, services.REDIS)
 
 
 def _stop_instances(home: Home) -> None:
@@ -79,5 +77,5 @@ def _forget_state(home: Home) -> None:
 
         with contextlib.suppress(ClusterError):
             delete_keys(url, cluster_id)
-    home.forget(REDIS_URL)
-    home.forget(CLUSTER_ID)
+    for setting in (REDIS_URL, TOKEN, CLUSTER_ID):
+        home.forget(setting)

@@ -206,8 +206,7 @@ def _waiting_entry(entry: Waiting) -> RenderableType:
         state(entry.reason, entry.outlook),
         text(f" ({entry.outlook}): "),
         text(subject, "bold"),
-        text(f", for {duration(entry.waiting_s)}"),
-        text(f"  {entry.id}", "dim"),
+        text(f", for {duration(entry.waiting_s)}, id {entry.id}", "dim"),
     )
     return Stack(title, lines)
 

@@ -101,7 +101,9 @@ def test_up_clears_away_a_cluster_whose_services_were_all_killed(start_cluster):
     for role in ("supervisor", "autoscaler", "raylet", "gcs", "redis"):
         os.kill(pid_of(cluster, role), signal.SIGKILL)
     wait_until(lambda: not ledger.running(Home(cluster.home)))
+    users_log = cluster.write("home/logs/training.log", "kept")
     cluster.up(HEAD_ONLY)
+    assert users_log.read_text() == "kept"
     assert [node["type"] for node in cluster.status()["nodes"]] == ["head"]
     assert orphan not in [process.pid for process in cluster.processes()]
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.redis import taken_port
+from tests.support.sandbox import ROOST
 from tests.support.waiting import wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "deploy" / "examples"
@@ -91,11 +92,14 @@ def test_run_cleans_up_after_a_supervisor_that_was_killed(sandbox):
     assert_nothing_is_left(sandbox)
 
 
-def test_on_a_terminal_run_tells_of_nodes_and_ctrl_c_ends_it(sandbox):
+@pytest.mark.parametrize("throwaway", [True, False])
+def test_on_a_terminal_run_tells_of_nodes_and_ctrl_c_ends_it(sandbox, throwaway):
     file, script = sandbox.write("c.yaml", FILE), sandbox.write("s.py", BUSY)
+    if not throwaway:
+        sandbox.json("up", file)
     keyboard, terminal = pty.openpty()
     take_terminal = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
-    command = sys.executable, "-m", "roost_cli", "run", "--cluster", file, script
+    command = *ROOST, "run", *["--cluster", file] * throwaway, script
     run = sandbox.spawn(
         sys.executable, "-c", take_terminal, *command, stdin=terminal, start_new_session=False
     )
@@ -108,8 +112,9 @@ def test_on_a_terminal_run_tells_of_nodes_and_ctrl_c_ends_it(sandbox):
         with contextlib.suppress(OSError):  # The terminal closes.
             while chunk := device.read(4096):
                 screen += chunk
-    assert run.wait() == 130
+    assert run.wait() == (130 if throwaway else -signal.SIGINT)
     assert screen.count(b"KeyboardInterrupt") == 1
+    assert sandbox.json("down") == {"stopped": not throwaway}
     assert_nothing_is_left(sandbox)
 
 

@@ -1,4 +1,7 @@
-"""up, down and apply."""
+"""up, down and apply.
+
+gRPC is imported late: `down` never needs it, and `up` loads it while the services start.
+"""
 
 import os
 from dataclasses import asdict
@@ -6,9 +9,8 @@ from pathlib import Path
 
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, REDIS_URL, Home
-from roost_cli import cluster_file, local, progress, services, views
-from roost_cli.client import Client
-from roost_cli.display import show, text
+from roost_cli import cluster_file, local, services, views
+from roost_cli.display import show, spinner, text
 from roost_cli.messages import print_json, warn
 
 
@@ -23,7 +25,10 @@ def up(file: Path, *, rehearse: bool, gcs_replicas: int, host: str, port: int, j
     options = [f"--gcs-replicas={gcs_replicas}", f"--host={host}", f"--port={port}"]
     cluster = local.LocalCluster(home, options)
     with cluster.started(spec):
-        with progress.spinner("Starting Redis, the GCS, the head and the autoscaler"):
+        from roost_cli import progress
+        from roost_cli.client import Client
+
+        with spinner("Starting Redis, the GCS, the head and the autoscaler"):
             cluster.wait_until_ready()
         client = Client.of_home(home)
         try:
@@ -42,7 +47,7 @@ def up(file: Path, *, rehearse: bool, gcs_replicas: int, host: str, port: int, j
         print_json(views.status_json(status, client.address) | extras)
         return
     show(views.headline(status, client.address), "", views.node_types_table(status), "")
-    show("It is ready. Next: `roost run SCRIPT`, `roost status`, and `roost down` to stop it.")
+    show("Ready. Try `roost run SCRIPT` or `roost status`; `roost down` stops it.")
 
 
 def down(*, json: bool) -> None:
@@ -53,7 +58,7 @@ def down(*, json: bool) -> None:
             f"{home.path}: run `roost down` where it was started"
             + (f", or unset {ADDRESS.variable} to stop the one at {own}" if own else "")
         )
-    with progress.spinner("Stopping the cluster"):
+    with spinner("Stopping the cluster"):
         stopped = local.stop(home)
     if json:
         print_json({"stopped": stopped})
@@ -64,6 +69,8 @@ def down(*, json: bool) -> None:
 
 
 def apply(file: Path, *, json: bool) -> None:
+    from roost_cli.client import Client
+
     reading, client = cluster_file.read(file), Client.find()
     client.apply(reading.spec.to_proto())
     status = client.status()

@@ -16,7 +16,7 @@ from roost.util import placement_group, remove_placement_group
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli import local, progress, services, views
 from roost_cli.client import Client
-from roost_cli.display import console, counted, show, text
+from roost_cli.display import console, counted, show, spinner, text
 from roost_cli.messages import print_json
 
 CLUSTER_FILE = b"""
@@ -79,7 +79,7 @@ def tour(*, json: bool) -> None:
     steps = (_scale_up, _group, _shares, _impossible, _scale_down)
     seen = []
     with local.throwaway(spec) as cluster:
-        with progress.spinner("Starting a throw-away cluster"):
+        with spinner("Starting a throw-away cluster"):
             cluster.wait_until_ready()
         # From here on this process is a driver like any other, of this cluster alone.
         environment = services.environment(cluster.home)

@@ -15,7 +15,7 @@ from roost.v1 import control_plane_pb2 as api
 from roost.v1.status_pb2 import Job
 from roost_cli import options, progress, views
 from roost_cli.client import Client
-from roost_cli.display import show, text
+from roost_cli.display import note, show, spinner, text
 from roost_cli.messages import print_json, to_json
 from roost_cli.signals import Terminated, exit_status
 
@@ -58,7 +58,7 @@ def submit(
             print_json(to_json(job))
         else:
             print(job.id)
-            progress.note(f"follow it with `roost logs --follow {job.id}`")
+            note(f"follow it with `roost logs --follow {job.id}`")
         return 0
     try:
         client.submit(request)
@@ -71,7 +71,7 @@ def submit(
         print_json(to_json(job))
     if job.state == "SUCCEEDED":
         return 0
-    progress.note(_outcome(job))
+    note(_outcome(job))
     return exit_status(job.exit_code) or 1
 
 
@@ -80,7 +80,7 @@ def logs(job_id: str, *, follow: bool, json: bool) -> None:
     if not json:
         job = _read_output(client, job_id, follow, _writer(keep_stdout_clear=False))
         if job.state == "PENDING":
-            progress.note(f"job {job.id} has not started: see `roost why {job.id}`")
+            note(f"job {job.id} has not started: see `roost why {job.id}`")
         return
     streams = {False: bytearray(), True: bytearray()}
     job = _read_output(client, job_id, follow, lambda data, stderr: streams[stderr].extend(data))
@@ -101,13 +101,13 @@ def cancel(job_id: str, *, json: bool) -> None:
 def _wait_until_started(client: Client, job_id: str) -> None:
     """Say why the job waits, each time that the reason changes."""
     told, pause_s = "", progress.POLL_S / 4
-    with progress.spinner(f"Job {job_id} is submitted") as say:
-        while waiting := client.why(job_id):
-            entry = waiting[0]
+    with spinner(f"Job {job_id} is submitted") as say:
+        # Once it runs, the answer is about its own tasks, which its output tells of.
+        while entry := next((found for found in client.why(job_id) if found.id == job_id), None):
             if entry.reason != told and entry.outlook != "coming":
                 show(views.waiting_list([entry]), stderr=True)
             elif entry.reason != told and entry.reason == "NODE_LAUNCHING":
-                progress.note(f"{entry.reason}: {entry.detail}")
+                note(f"{entry.reason}: {entry.detail}")
             told = entry.reason
             say(entry.detail if entry.outlook == "coming" else "Waiting; Ctrl-C cancels the job")
             time.sleep(pause_s := min(pause_s * 1.2, _LONGEST_POLL_S))
@@ -135,9 +135,9 @@ def _writer(keep_stdout_clear: bool) -> Callable[[bytes, bool], None]:
 
 def _cancel_on_the_way_out(client: Client, job_id: str) -> None:
     try:
-        progress.note(_outcome(client.cancel(job_id)))
+        note(_outcome(client.cancel(job_id)))
     except ClusterError as error:
-        progress.note(f"could not cancel job {job_id}: {error}")
+        note(f"could not cancel job {job_id}: {error}")
 
 
 def _outcome(job: Job) -> str:

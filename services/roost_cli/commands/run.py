@@ -5,11 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from roost.bus.home import Home
 from roost.core.errors import InvalidInput
+from roost_cli import services
 from roost_cli.signals import Terminated, become, exit_status
 
 
@@ -19,7 +20,8 @@ def run(script: str, arguments: Sequence[str], *, file: Path | None, as_ray: boo
     wrapper = ["-m", "roost.sdk.as_ray"] if as_ray else []
     command = [sys.executable, *wrapper, f"./{script}" if script[0] == "-" else script, *arguments]
     if file is None:
-        become(command)
+        with _node_news(dict(os.environ)):
+            become(command)
     return _run_on_own_cluster(command, file)
 
 
@@ -27,27 +29,42 @@ def _run_on_own_cluster(command: list[str], file: Path) -> int:
     from roost_cli import cluster_file, local
 
     spec = cluster_file.startable(cluster_file.read(file).spec, file, local=True)
-    has_minimum = any(bounds.minimum for bounds in spec.bounds.values())
-    with local.throwaway(spec) as cluster, contextlib.ExitStack() as stack:
-        # Otherwise nothing here talks to the cluster, and gRPC need not be imported.
-        if not (has_minimum or sys.stderr.isatty()):
-            cluster.wait_until_ready()
-            return _run_script(command, cluster.home)
-        from roost_cli import progress
-        from roost_cli.client import Client
+    with local.throwaway(spec) as cluster:
+        from roost_cli.display import spinner
 
-        with progress.spinner("Starting a throw-away cluster"):
+        with spinner("Starting a throw-away cluster"):
             cluster.wait_until_ready()
-        client = Client.of_home(cluster.home)
-        if has_minimum:
+        if any(bounds.minimum for bounds in spec.bounds.values()):
+            from roost_cli import progress
+            from roost_cli.client import Client
+
+            client = Client.of_home(cluster.home)
             progress.wait_for_workers(cluster, client, quiet=not sys.stderr.isatty())
-        if sys.stderr.isatty():
-            stack.enter_context(progress.node_news(client))
-        return _run_script(command, cluster.home)
+            client.close()
+        with _node_news(services.environment(cluster.home)):
+            return _run_script(command, cluster.home)
+
+
+@contextlib.contextmanager
+def _node_news(environment: dict[str, str]) -> Iterator[None]:
+    """On a terminal, tell of nodes until the block ends, or what this process becomes does."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "roost_cli.progress"],
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as watcher:
+        if watcher.stdin:
+            os.set_inheritable(watcher.stdin.fileno(), True)
+        yield
 
 
 def _run_script(command: list[str], home: Home) -> int:
-    from roost_cli import ledger, services
+    from roost_cli import ledger
     from roost_cli.teardown import GRACE_S
 
     environment = services.environment(home)
