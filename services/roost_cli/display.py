@@ -1,6 +1,7 @@
 """The pieces that output for people is made of."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
@@ -29,7 +30,9 @@ Cell = str | Text
 
 @cache
 def console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return Console(
+        file=sys.stderr if stderr else sys.stdout, markup=False, emoji=False, highlight=False
+    )
 
 
 def show(*parts: RenderableType, stderr: bool = False, indent: int = 0) -> None:

@@ -32,13 +32,23 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+
+def _checked_host(host: str) -> str:
+    # A socket reads an empty host as every interface, which an unset variable must not bring about.
+    if not host.strip():
+        raise InvalidInput("--host is empty: give an address of this machine")
+    return host
+
+
 File = Annotated[Path, Argument(metavar="FILE", help="A cluster file.", readable=False)]
 JobId = Annotated[str, Argument(metavar="ID", help="A job's id, the start of one, or its name.")]
 Json = Annotated[bool, Option("--json", help="Write only JSON to stdout.")]
 Local = Annotated[
     bool, Option("--local", help="Run the nodes as local processes, whatever the provider.")
 ]
-Host = Annotated[str, Option(metavar="HOST", help="The address to listen on.")]
+Host = Annotated[
+    str, Option(metavar="HOST", callback=_checked_host, help="The address to listen on.")
+]
 Port = Annotated[int, Option(min=0, max=65535, metavar="PORT", help="0 picks a free port.")]
 
 

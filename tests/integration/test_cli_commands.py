@@ -171,6 +171,7 @@ def test_the_address_comes_before_the_home(cluster, sandbox):
         ("cancel nobody", 1, "nobody"),
         ("why nobody", 1, "nobody"),
         ("up gone.yaml", 2, "gone.yaml: cannot read it"),
+        ("gcs --host=", 2, "--host is empty"),
         ("apply .", 2, "is a folder"),
         ("run gone.py", 2, "no script gone.py"),
         ("raylet --cluster cluster.yaml", 2, "one of head, worker"),

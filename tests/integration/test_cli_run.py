@@ -132,6 +132,7 @@ def test_the_demo_shows_each_step_on_a_cluster_of_its_own(sandbox):
     assert [entry["reason"] for entry in impossible["waiting"]] == ["NO_NODE_TYPE"]
     assert [node["type"] for node in down["nodes"] if node["state"] != "DEAD"] == ["head"]
     assert impossible["waiting"][0]["fix"] in " ".join(done.stderr.split())
+    assert done.stderr.count("NO_NODE_TYPE") == 1
     assert not sandbox.home.exists()
     assert_nothing_is_left(sandbox)
 

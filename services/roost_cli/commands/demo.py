@@ -1,5 +1,7 @@
 """demo: a tour of a real cluster. The narration is fixed; all else is read from the cluster."""
 
+import contextlib
+import io
 import os
 import time
 from collections.abc import Callable
@@ -12,6 +14,7 @@ import roost
 from roost.bus.errors import ClusterError
 from roost.config.reader import read_cluster
 from roost.core.spec import ClusterSpec
+from roost.exceptions import RayError
 from roost.util import placement_group, remove_placement_group
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli import local, progress, services, views
@@ -91,8 +94,12 @@ def tour(*, json: bool) -> None:
         try:
             for number, step in enumerate(steps, 1):
                 stage.begin(f"{number}. {step.__doc__}")
-                status = views.status_json(step(stage), stage.client.address)
+                # The driver's own notice of waiting work would only repeat what the step shows.
+                with contextlib.redirect_stderr(io.StringIO()):
+                    status = views.status_json(step(stage), stage.client.address)
                 seen.append({"title": step.__doc__, "status": status})
+        except RayError as error:
+            raise ClusterError(f"the demo's work failed: {error}") from None
         finally:
             roost.shutdown()
     show("", "The cluster is gone. For one of your own, see `roost up --help`.", stderr=json)
