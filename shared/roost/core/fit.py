@@ -112,9 +112,14 @@ def choices(room: Room, shape: Shape) -> Iterator[Allocation]:
 
 def copies(room: Room, shape: Shape) -> int:
     """How many times over the shape fits."""
-    if not all(requirement.matches(room.labels) for requirement in shape.selector):
-        return 0
-    return min((_times(room, name, units) for name, units in shape.amounts), default=UNLIMITED)
+    count = UNLIMITED
+    for name, units in shape.amounts:
+        if not (count := min(count, _times(room, name, units))):
+            return 0
+    for requirement in shape.selector:
+        if not requirement.matches(room.labels):
+            return 0
+    return count
 
 
 def fill(room: Room, shape: Shape, count: int) -> None:

@@ -41,6 +41,12 @@ def parse_selector(selector: Mapping[str, str]) -> tuple[Requirement, ...]:
     return tuple(sorted(_parse_requirement(key, text) for key, text in selector.items()))
 
 
+def node_labels(own: Mapping[str, str], node_type: str, node_id: str = "") -> dict[str, str]:
+    """A node's own labels, and those that its type and its id imply."""
+    of_type = {NODE_TYPE_LABEL: node_type} if node_type else {}
+    return of_type | dict(own) | ({NODE_ID_LABEL: node_id} if node_id else {})
+
+
 def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
     for key, value in labels.items():
         _check_key(key)

@@ -18,6 +18,8 @@ from roost.core.quantities import (
 from roost.internal import types_pb2
 
 MAX_BUNDLES = 10_000
+# In one group or one request for capacity. The search takes time in proportion to them.
+MAX_SHAPES = 1000
 ANY_BUNDLE = -1
 
 
@@ -87,6 +89,8 @@ def check_bundles(bundles: Sequence[Shape]) -> None:
         raise InvalidInput("a group needs at least one bundle")
     if len(bundles) > MAX_BUNDLES:
         raise InvalidInput(f"a group has at most {MAX_BUNDLES:,} bundles, not {len(bundles):,}")
+    if len(set(bundles)) > MAX_SHAPES:
+        raise InvalidInput(f"a group's bundles have at most {MAX_SHAPES:,} different shapes")
     for index, bundle in enumerate(bundles):
         if not bundle.amounts:
             raise InvalidInput(f"bundle {index} is empty: it needs some resource above zero")

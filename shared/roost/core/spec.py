@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from google.protobuf.message import Message
 
 from roost.core.errors import InvalidInput
-from roost.core.labels import NODE_TYPE_LABEL, checked_labels
+from roost.core.labels import checked_labels
 from roost.core.quantities import ONE, checked_offer
 from roost.internal import types_pb2
 
@@ -58,11 +58,6 @@ class NodeType:
                 f"node type {self.name}: no multiple of hosts ({self.hosts}) lies between "
                 f"min_workers ({self.min_workers}) and max_workers ({self.max_workers})"
             )
-
-    @property
-    def node_labels(self) -> dict[str, str]:
-        """The labels that a node of this type has once it joins."""
-        return {NODE_TYPE_LABEL: self.name, **self.labels}
 
     def whole_replicas(self, nodes: int) -> int:
         """Round a number of nodes up to hosts that come and go together."""

@@ -86,5 +86,7 @@ def test_bad_groups_are_refused():
         check_bundles([])
     with pytest.raises(InvalidInput, match="bundle 1 is empty"):
         check_bundles([Shape.parse({"CPU": 1}), Shape.parse({"CPU": 0})])
+    with pytest.raises(InvalidInput, match="at most 1,000 different shapes"):
+        check_bundles([Shape.parse({"CPU": n}) for n in range(1, 1002)])
     with pytest.raises(InvalidInput, match="unknown strategy 'pack'; choose one of PACK"):
         Strategy.parse("pack")

@@ -1,6 +1,7 @@
 """Calls that change state. Each checks all before its first event, and is safe to repeat."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 
 from roost.core.decide.drains import shed_excess
@@ -10,8 +11,8 @@ from roost.core.demands import Actor, Group, GroupState, Job, JobState
 from roost.core.errors import InvalidInput, Refused
 from roost.core.fit import check_fits_group
 from roost.core.fold.demands import ask_of
-from roost.core.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
-from roost.core.spec import NO_FILE, ClusterSpec
+from roost.core.shapes import MAX_SHAPES, Shape, Strategy, check_bundles
+from roost.core.spec import MAX_WORKERS, NO_FILE, ClusterSpec
 from roost.core.state import State
 from roost.internal import calls_pb2 as calls
 from roost.internal import types_pb2 as types
@@ -145,9 +146,15 @@ def _request_resources(turn: Turn, floor: calls.Floor) -> None:
     turn.cause = floor.job_id
     if floor.job_id:
         _check_job(turn.state, floor.job_id)
-    if len(floor.shapes) > MAX_BUNDLES:
-        raise InvalidInput(f"a request has at most {MAX_BUNDLES:,} different shapes")
-    shapes = [each for each in floor.shapes if Shape.from_proto(each.shape).amounts and each.count]
+    counts: Counter[Shape] = Counter()
+    for each in floor.shapes:
+        if (shape := Shape.from_proto(each.shape)).amounts and each.count:
+            counts[shape] += each.count
+    if len(counts) > MAX_SHAPES:
+        raise InvalidInput(f"a request has at most {MAX_SHAPES:,} different shapes")
+    if counts.total() > MAX_WORKERS:
+        raise InvalidInput(f"a request is for at most {MAX_WORKERS:,} shapes in all")
+    shapes = [types.ShapeCount(shape=shape.to_proto(), count=n) for shape, n in counts.items()]
     turn.emit(Event(floor_set=FloorSet(job_id=floor.job_id, shapes=shapes)))
 
 

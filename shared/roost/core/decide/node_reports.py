@@ -12,7 +12,7 @@ from roost.core.decide.endings import (
 from roost.core.decide.turn import Turn
 from roost.core.demands import Actor, ActorState, Backlog, JobState
 from roost.core.errors import InvalidInput, Refused
-from roost.core.labels import NODE_ID_LABEL, NODE_TYPE_LABEL, checked_labels
+from roost.core.labels import checked_labels, node_labels
 from roost.core.nodes import InstanceState, Lease, LeaseState, Node
 from roost.core.quantities import checked_offer
 from roost.core.state import Heard
@@ -72,10 +72,9 @@ def _admit(turn: Turn, report: NodeReport) -> NodeInfo:
             raise InvalidInput(f"the cluster does not expect instance {info.instance_id}")
         info.node_type = instance.node_type.name
     resources, labels = checked_offer(info.resources), checked_labels(info.labels)
-    implied = {NODE_TYPE_LABEL: info.node_type} if info.node_type else {}
     info.resources.clear()
     info.resources.update(resources)
-    info.labels.update(implied | labels | {NODE_ID_LABEL: info.id})
+    info.labels.update(node_labels(labels, info.node_type, info.id))
     return info
 
 

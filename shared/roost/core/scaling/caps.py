@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from roost.core.fit import Room
+from roost.core.labels import node_labels
 from roost.core.nodes import Instance, InstanceState, NodeState
 from roost.core.quantities import CPU, DEVICE_RESOURCES, MEMORY, ONE
 from roost.core.search import Stock, Supply
@@ -112,7 +113,7 @@ def backed_off(state: State, name: str, now_ms: int) -> bool:
 
 
 def empty_room(node_type: NodeType) -> Room:
-    return Room.of(node_type.resources, node_type.node_labels)
+    return Room.of(node_type.resources, node_labels(node_type.labels, node_type.name))
 
 
 def size_of(node_type: NodeType) -> int:

@@ -76,6 +76,8 @@ class Forecast:
     @cached_property
     def after_leaving(self) -> Stage:
         """Once spare and leaving nodes have given up their places under the caps."""
+        if not any(self.now.plan.unseated) or not (self.displaced or self.leaving):
+            return _unchanged(self.now)
         headroom = self.now.headroom.copy()
         for replica in self.displaced:
             headroom.add(replica[0].node_type.name, -len(replica))
@@ -89,6 +91,8 @@ class Forecast:
         """Once the types whose launches fail may be tried again."""
         plan, headroom = self.after_leaving
         node_types = self.state.spec.node_types
+        if len(node_types) == len(self._available):
+            return _unchanged(self.after_leaving)
         return self._plan(plan.lots, headroom.copy(), node_types, self._wants(plan.unseated))
 
     @cached_property
@@ -139,7 +143,7 @@ class Forecast:
         return self._solve(lots, headroom, stock._replace(supplies=supplies), wants)
 
     def _solve(self, lots: list[Lot], headroom: Headroom, stock: Stock, wants: list[Want]) -> Stage:
-        lots = [lot._replace(seats=()) if lot.seats else lot for lot in lots]
+        lots = _without_seats(lots)
         plan = self._planner(Problem(lots, stock, wants))
         for name, nodes in (new_nodes(plan.lots) - new_nodes(lots)).items():
             headroom.add(name, nodes)
@@ -156,6 +160,16 @@ class Forecast:
 
     def _unused(self, instance: Instance) -> bool:
         return stays(self.state, instance) and not self._in_use(instance)
+
+
+def _unchanged(stage: Stage) -> Stage:
+    """The next stage, where there is no obstacle for it to take away."""
+    return stage._replace(plan=stage.plan._replace(lots=_without_seats(stage.plan.lots)))
+
+
+def _without_seats(lots: Iterable[Lot]) -> list[Lot]:
+    """A stage's seats are its own; what earlier ones took shows only in the rooms."""
+    return [lot._replace(seats=()) if lot.seats else lot for lot in lots]
 
 
 def minimum_lots(headroom: Headroom, node_types: Iterable[NodeType]) -> list[Lot]:

@@ -83,9 +83,14 @@ class _Packing:
 
     def seat_groups(self, want: int, ask: GroupAsk, times: int) -> int:
         """Returns how many copies are left without seats."""
+        shapes = set(ask.bundles)
         for copy in range(times):
             self._single_out(len(ask.bundles))
-            singles = [at for at, lot in enumerate(self.lots) if lot.nodes == 1]
+            singles = [
+                at
+                for at, lot in enumerate(self.lots)
+                if lot.nodes == 1 and any(copies(lot.room, shape) for shape in shapes)
+            ]
             kept = Counter(ask.kept)
             candidates = [Candidate(self.lots[at].room, kept[self.lots[at].id]) for at in singles]
             # The greedy pass would buy a node where backtracking could do without.

@@ -82,7 +82,8 @@ def _lowest_caps(spec: ClusterSpec, changes: Changes, works: Callable[[Changes],
 
     for name in changes.type_caps:
         changes = with_cap(name, lowest_cap(name))
-    low, high = spec.max_workers, changes.cluster_cap
+    every_worker = sum(bounds.maximum for bounds in changes.applied_to(spec).bounds.values())
+    low, high = spec.max_workers, max(min(changes.cluster_cap, every_worker), spec.max_workers)
     cap = _lowest(low, high, lambda cap: works(changes._replace(cluster_cap=cap)))
     return changes._replace(cluster_cap=cap)
 
@@ -94,7 +95,9 @@ def _wide_open(node_type: NodeType, most_nodes: int) -> int:
 
 def _lowest(low: int, high: int, works: Callable[[int], bool]) -> int:
     """`high` is known to work, so the answer has always been checked."""
+    # Trying a large group is slow where it fits, and `high` is often the answer already.
+    middle = high - 1
     while low < high:
-        middle = (low + high) // 2
         low, high = (low, middle) if works(middle) else (middle + 1, high)
+        middle = (low + high) // 2
     return high
