@@ -1,23 +1,26 @@
 """As home: the way from this node's callers to each actor."""
 
 import asyncio
+import contextlib
 from collections import OrderedDict
 from collections.abc import Collection
 
 from roost.bus.leader import LeaderClient
 from roost.core.errors import Refused
-from roost.internal.calls_pb2 import ActorAnswer, Call, KillActor, WaitActor
+from roost.internal.calls_pb2 import ActorAnswer, Call, KillActor
 from roost.internal.types_pb2 import TaskClass
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import Background
 from roost_raylet.objects import Objects
-from roost_raylet.peers import Peers
-from roost_raylet.tasks import CANCELLED, Pending, Tasks
+from roost_raylet.peers import NodeGone, Peers
+from roost_raylet.tasks import Pending, Tasks
 from roost_raylet.verdicts import Verdicts
+from roost_raylet.waits import Waits
 
 # A route is kept while it is used, since a new one must ask the GCS for the way.
 _IDLE_ROUTE_S = 300.0
+_LAST_RESULTS_PATIENCE_S = 1.0
 
 
 class Route:
@@ -34,6 +37,7 @@ class Route:
         self.death: Value | None = None
         self.used = True
         self._tasks = tasks
+        # By caller: the calls that lack an input, and in an ordered actor all those behind them.
         self._callers: dict[str, OrderedDict[ObjectId, Pending]] = {}
         self._unsent: OrderedDict[ObjectId, Pending] = OrderedDict()
         self._pushed: dict[ObjectId, Pending] = {}
@@ -44,13 +48,13 @@ class Route:
 
     def ahead_of(self, pending: Pending) -> Pending:
         """The first of its caller's calls that lacks an input, or else the call itself."""
-        line = self._callers.get(pending.caller)
+        line = self._callers.get(pending.caller) if pending.task.ordered else None
         return next(iter(line.values())) if line and pending.task.id in line else pending
 
     def enter(self, pending: Pending) -> None:
         """Take its place in its caller's order. One caller's wait never holds up another."""
         pending.line, self.used = self, True
-        if pending.task.ordered and (pending.missing or pending.caller in self._callers):
+        if pending.missing or (pending.task.ordered and pending.caller in self._callers):
             self._callers.setdefault(pending.caller, OrderedDict())[pending.task.id] = pending
 
     def add(self, pending: Pending) -> None:
@@ -59,6 +63,7 @@ class Route:
         elif pending.task.ordered and pending.caller in self._callers:
             self._advance(pending.caller)
         else:
+            self.remove(pending)
             self._send(pending)
 
     def remove(self, pending: Pending) -> None:
@@ -79,8 +84,7 @@ class Route:
         waiting = [each for line in self._callers.values() for each in line.values()]
         calls = [*self._pushed.values(), *self._unsent.values(), *waiting]
         self._callers, self._unsent, self._pushed = {}, OrderedDict(), {}
-        for pending in calls:
-            self._tasks.fail(pending, failure)
+        self._tasks.fail_each([(pending, failure) for pending in calls])
 
     def on_done(self, done: p.Done) -> bool:
         finished = done.finished
@@ -109,8 +113,7 @@ class Route:
                 self._unsent.move_to_end(key, last=False)
             else:
                 over.append(pending)
-        for pending in reversed(over):
-            self._tasks.fail(pending, CANCELLED if pending.cancelled else _died(pending, detail))
+        self._tasks.fail_each([(pending, _died(pending, detail)) for pending in reversed(over)])
 
     def _advance(self, caller: str) -> None:
         line = self._callers[caller]
@@ -132,6 +135,7 @@ class ActorCalls:
         self,
         peers: Peers,
         leader: LeaderClient,
+        waits: Waits,
         objects: Objects,
         tasks: Tasks,
         verdicts: Verdicts,
@@ -139,6 +143,7 @@ class ActorCalls:
     ) -> None:
         self._peers = peers
         self._leader = leader
+        self._waits = waits
         self._objects = objects
         self._tasks = tasks
         self._verdicts = verdicts
@@ -169,8 +174,7 @@ class ActorCalls:
                 found = (await self._leader.call(Call(why=actor_id))).status.waiting
                 if found:
                     return p.Answer()
-                waiting = Call(wait_actor=WaitActor(id=actor_id))
-                incarnation = (await self._leader.call(waiting)).actor.incarnation
+                incarnation = (await self._waits.actor(actor_id, 0)).actor.incarnation
             detail = "it was killed by kill()"
             kill = KillActor(id=actor_id, detail=detail, restart_incarnation=incarnation)
             answer = (await self._leader.call(Call(kill_actor=kill))).actor
@@ -191,6 +195,7 @@ class ActorCalls:
             if created.failure is Failure.ACTOR_DIED or created.failure is Failure.IMPOSSIBLE:
                 route.died(created)
             while not route.death and (answer := await self._next_news(route)):
+                await self._last_results(route)
                 if answer.actor.state == "DEAD":
                     route.died(await self._death(route, answer))
                 elif not route.death:
@@ -203,8 +208,7 @@ class ActorCalls:
 
     async def _next_news(self, route: Route) -> ActorAnswer | None:
         """None once the route has been idle for long."""
-        call = Call(wait_actor=WaitActor(id=route.id, after_incarnation=route.incarnation))
-        news = self._leader.call(call)
+        news = self._waits.actor(route.id, route.incarnation)
         try:
             while route.used or route.has_calls:
                 route.used = False
@@ -215,6 +219,13 @@ class ActorCalls:
             return None
         finally:
             news.cancel()
+
+    async def _last_results(self, route: Route) -> None:
+        """The GCS's word of an incarnation's end can overtake what its host sent before that."""
+        if route.node and route.has_calls:
+            with contextlib.suppress(NodeGone, TimeoutError):
+                async with asyncio.timeout(_LAST_RESULTS_PATIENCE_S):
+                    await self._peers.ask(route.node, p.Ping())
 
     async def _death(self, route: Route, answer: ActorAnswer) -> Value:
         verdict = await self._verdicts.failure(route.job, [route.id, route.group_id])

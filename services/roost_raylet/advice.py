@@ -5,7 +5,7 @@ decides for the job's actors and groups.
 """
 
 import asyncio
-from collections.abc import Callable
+from typing import NoReturn
 
 from roost.bus.leader import LeaderClient
 from roost.core.reasons import Outlook
@@ -16,9 +16,11 @@ from roost.v1.status_pb2 import Waiting
 from roost_raylet.background import Background
 from roost_raylet.backlog import Backlog
 from roost_raylet.backlogs import Backlogs
+from roost_raylet.drivers import Drivers
 from roost_raylet.peers import Peers
 from roost_raylet.verdicts import Verdicts, impossible
-from roost_raylet.why import Why, reason_of
+from roost_raylet.waits import ignore_refusal
+from roost_raylet.why import NO_DEMAND, NO_GCS, Why, reason_of
 
 PATIENCE_S = 10.0
 _ALARMING = (Outlook.NEVER, Outlook.STUCK)
@@ -33,7 +35,7 @@ class Advice:
         why: Why,
         verdicts: Verdicts,
         background: Background,
-        attached_job: Callable[[str], p.Job | None],
+        drivers: Drivers,
     ) -> None:
         self._peers = peers
         self._leader = leader
@@ -41,7 +43,7 @@ class Advice:
         self._why = why
         self._verdicts = verdicts
         self._background = background
-        self._attached_job = attached_job
+        self._drivers = drivers
         self._watches: dict[str, asyncio.Task[None]] = {}
 
     def on_reason(self, notice: ReasonNotice) -> None:
@@ -50,7 +52,7 @@ class Advice:
             if watch := self._watches.pop(demand_id, None):
                 watch.cancel()
             return
-        job = backlog.job if backlog else self._attached_job(notice.job_id)
+        job = backlog.job if backlog else self._drivers.job(notice.job_id)
         if job is None or (backlog is None and notice.waiting[0].kind == "task"):
             return
         never = next((entry for entry in notice.waiting if entry.outlook == Outlook.NEVER), None)
@@ -62,6 +64,14 @@ class Advice:
         if demand_id not in self._watches:
             watch = self._background.spawn(self._tell_when_stalled(demand_id, job, backlog))
             self._watches[demand_id] = watch
+
+    async def watch_gcs(self) -> NoReturn:
+        """A GCS that is away sends no reasons, so that one must come from here."""
+        while True:
+            await asyncio.sleep(PATIENCE_S / 2)
+            if self._drivers.job_ids and await self._why.waiting(NO_DEMAND) is None:
+                for job_id in self._drivers.job_ids:
+                    self._peers.send(self._peers.me, p.Tell(job_id, "new work", NO_GCS))
 
     def _withdraw(self, entry: Waiting, backlog: Backlog | None) -> bool:
         reason = reason_of(entry)
@@ -75,7 +85,7 @@ class Advice:
         else:
             return False
         self._verdicts.record(entry.id, reason)
-        self._background.spawn(asyncio.wait([self._leader.call(call)]))
+        self._leader.call(call).add_done_callback(ignore_refusal)
         return True
 
     async def _tell_when_stalled(self, demand_id: str, job: p.Job, backlog: Backlog | None) -> None:

@@ -1,10 +1,14 @@
 """Coroutines that run beside the handling of messages, and end with their node."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
 import structlog
+
+T = TypeVar("T")
+
+_SLICE = 5000
 
 log = structlog.get_logger()
 
@@ -21,6 +25,18 @@ class Background:
         if self._stopped:
             task.cancel()
         return task
+
+    def in_slices(self, items: Sequence[T], handle: Callable[[Sequence[T]], None]) -> None:
+        """Handle some now and the rest in later turns, as a million would stall the heartbeat."""
+
+        async def handle_rest() -> None:
+            for start in range(_SLICE, len(items), _SLICE):
+                handle(items[start : start + _SLICE])
+                await asyncio.sleep(0)
+
+        handle(items[:_SLICE])
+        if len(items) > _SLICE:
+            self.spawn(handle_rest())
 
     async def stop(self) -> None:
         self._stopped = True

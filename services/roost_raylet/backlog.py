@@ -203,10 +203,7 @@ class Backlog:
 
     def _fail(self, failures: list[tuple[Pending, Value]]) -> None:
         self.wanted -= len(failures)
-        for pending, _ in failures:
-            pending.line = None
-        for pending, failure in failures:
-            self._tasks.fail(pending, failure)
+        self._tasks.fail_each(failures)
 
     def _dispatch(self) -> None:
         if self._ended:

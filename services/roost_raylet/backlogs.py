@@ -50,10 +50,9 @@ class Backlogs:
         if notice.state == notices.LEASE_STATE_GRANTED:
             if not self._peers.death_of(node):
                 backlog.grant(notice.id, node, sequence)
-        elif notice.state == notices.LEASE_STATE_RECALLED:
-            backlog.recall(notice.id)
         else:
-            backlog.lose(notice.id, notice.detail or "its lease ended")
+            # Even if it has ended, its host or that node's death will account for each task on it.
+            backlog.recall(notice.id)
 
     def on_refused(self, notice: notices.BacklogRefusedNotice) -> None:
         if (backlog := self.get(notice.id)) is None:

@@ -65,8 +65,8 @@ class Client:
 
     def leave(self) -> None:
         """The process is gone. The tasks that it submitted are its home's, and go on."""
-        held, self._held = self._held, set()
-        self._home.objects.release(held)
+        held, self._held = list(self._held), set()
+        self._home.background.in_slices(held, self._home.objects.release)
         self._home.blobs.remove_drafts(self._prefix)
         self.handlers.clear()
 

@@ -14,6 +14,7 @@ from roost_raylet.background import Background
 from roost_raylet.objects import Objects
 from roost_raylet.reporter import Reporter
 from roost_raylet.verdicts import Verdicts
+from roost_raylet.waits import Waits, ignore_refusal
 
 
 class OwnedActor:
@@ -28,7 +29,7 @@ class OwnedActor:
     def unwanted(self) -> None:
         if not (self.spec.name or self.spec.detached or self.over):
             kill = calls.KillActor(id=self.spec.id, detail="no handle to it was left")
-            self._leader.call(Call(kill_actor=kill)).add_done_callback(_ignore_refusal)
+            self._leader.call(Call(kill_actor=kill)).add_done_callback(ignore_refusal)
 
 
 class GroupWait:
@@ -46,12 +47,14 @@ class Creations:
     def __init__(
         self,
         leader: LeaderClient,
+        waits: Waits,
         objects: Objects,
         verdicts: Verdicts,
         reporter: Reporter,
         background: Background,
     ) -> None:
         self._leader = leader
+        self._waits = waits
         self._objects = objects
         self._verdicts = verdicts
         self._reporter = reporter
@@ -70,7 +73,7 @@ class Creations:
         self._reporter.changed()
 
     def watch_group(self, request: p.WatchGroup, job: p.Job) -> None:
-        wait = GroupWait(request.group_id, self._leader.call(Call(wait_group=request.group_id)))
+        wait = GroupWait(request.group_id, self._waits.group(request.group_id))
         self._objects.create(request.id, wait)
         self._background.spawn(self._fulfil_when_placed(request, job, wait))
 
@@ -105,8 +108,7 @@ class Creations:
     async def _next_incarnation(self, actor_id: str, after: int) -> int:
         """0 once it is dead."""
         with contextlib.suppress(Refused):
-            call = Call(wait_actor=calls.WaitActor(id=actor_id, after_incarnation=after))
-            answer = (await self._leader.call(call)).actor
+            answer = (await self._waits.actor(actor_id, after)).actor
             return 0 if answer.actor.state == "DEAD" else answer.incarnation
         return 0
 
@@ -118,7 +120,7 @@ class Creations:
             missing.remove(input_id)
             if not missing:
                 scheduled = self._leader.call(Call(schedule_actor=actor.spec.id))
-                scheduled.add_done_callback(_ignore_refusal)
+                scheduled.add_done_callback(ignore_refusal)
 
         for input_id in list(missing):
             self._objects.when_ready(input_id, on_ready)
@@ -138,9 +140,3 @@ class Creations:
         value = value or await self._verdicts.failure(job, [request.group_id])
         removed = failed(Failure.GROUP_REMOVED, f"group {request.group_id} was removed")
         self._objects.fulfil(request.id, value or removed)
-
-
-def _ignore_refusal(answer: asyncio.Future[calls.Answer]) -> None:
-    """It is refused only if the actor has ended already."""
-    if not answer.cancelled():
-        answer.exception()

@@ -9,7 +9,7 @@ from pathlib import Path
 from roost.bus.leader import LeaderClient
 from roost.bus.service import first_to_end
 from roost.bus.streams import Bus
-from roost.core.labels import NODE_ID_LABEL, NODE_TYPE_LABEL
+from roost.core.labels import node_labels
 from roost.core.quantities import CPU, ONE
 from roost.internal.notices_pb2 import NodeBatch, NodeNotice, Notice
 from roost.internal.reports_pb2 import NodeReport
@@ -31,13 +31,12 @@ from roost_raylet.peers import Peers
 from roost_raylet.reporter import Reporter
 from roost_raylet.tasks import Tasks
 from roost_raylet.verdicts import Verdicts
+from roost_raylet.waits import Waits
 from roost_raylet.why import Why
 from roost_raylet.workers import Workers
 
 _MIN_IDLE_WORKERS = 4
 _LAST_REPORT_PATIENCE_S = 1.0
-# Within a batch, a lease's end must not pass for a crash when a later notice has its cause.
-_FIRST_NOTICES = ("job_ended", "backlog_refused")
 
 
 @dataclass(frozen=True)
@@ -65,14 +64,15 @@ class Node:
         self.peers = peers = Peers(me, machine.token, leader, background)
         self.blobs = blobs = Blobs(machine.folder, peers, reporter, background)
         objects = Objects(peers, blobs, reporter, background)
-        tasks, verdicts = Tasks(peers, objects), Verdicts(peers)
+        tasks, verdicts = Tasks(peers, objects, background), Verdicts(peers)
+        self._waits = waits = Waits(leader)
         backlogs = Backlogs(peers, tasks, verdicts, reporter, background)
-        calls = ActorCalls(peers, leader, objects, tasks, verdicts, background)
-        creations = Creations(leader, objects, verdicts, reporter, background)
+        calls = ActorCalls(peers, leader, waits, objects, tasks, verdicts, background)
+        creations = Creations(leader, waits, objects, verdicts, reporter, background)
         why = Why(peers, leader, objects, creations)
         self._home = home = Home(
             me,
-            _labels(info),
+            node_labels(info.labels, info.node_type, info.id),
             leader,
             background,
             blobs,
@@ -84,7 +84,7 @@ class Node:
             why,
         )
         self.drivers = Drivers(home, peers, reporter, machine.token)
-        self._advice = Advice(peers, leader, backlogs, why, verdicts, background, self.drivers.job)
+        self._advice = Advice(peers, leader, backlogs, why, verdicts, background, self.drivers)
         max_idle = max(info.resources.get(CPU, 0) // ONE, _MIN_IDLE_WORKERS)
         self._workers = Workers(home, peers, machine.forks, max_idle)
         self._host = Host(
@@ -94,7 +94,9 @@ class Node:
     async def live(self, on_joined: Callable[[], None], on_leaving: Callable[[], None]) -> str:
         """Serve until the GCS declares this node dead, and return its words."""
         try:
-            await first_to_end(self._reporter.run(), self._follow(on_joined))
+            await first_to_end(
+                self._reporter.run(), self._follow(on_joined), self._advice.watch_gcs()
+            )
         finally:
             on_leaving()
             await self._stop()
@@ -110,16 +112,18 @@ class Node:
                 on_joined()
 
     def _apply(self, batch: NodeBatch) -> None:
-        for notice in sorted(
-            batch.notices, key=lambda n: n.WhichOneof("kind") not in _FIRST_NOTICES
-        ):
+        ended = [notice.job_ended for notice in batch.notices if notice.HasField("job_ended")]
+        # First, so that a driver hears of the cause and not of what followed from it.
+        for job in ended:
+            self.drivers.dismiss(job.id, f"this job has ended: {job.detail}")
+            self._home.tasks.end_job(job.id, job.detail)
+        for notice in batch.notices:
             self._apply_notice(notice, batch.sequence)
+        # Last, since the leases that ended with a job have just made its workers idle.
+        for job in ended:
+            self._workers.end_job(job.id)
         self._applied_sequence = batch.sequence
         self._host.applied(batch.sequence)
-        # Last, since the leases that ended with a job have just made its workers idle.
-        for notice in batch.notices:
-            if notice.HasField("job_ended"):
-                self._workers.end_job(notice.job_ended.id)
 
     def _apply_notice(self, notice: Notice, sequence: int) -> None:
         match notice.WhichOneof("kind"):
@@ -130,10 +134,6 @@ class Node:
                     self._host.on_lease(notice.lease)
                 if notice.lease.home_id == self.info.id:
                     self._home.backlogs.on_lease(notice.lease, sequence)
-            case "job_ended":
-                job_id, detail = notice.job_ended.id, notice.job_ended.detail
-                self._home.tasks.end_job(job_id, detail)
-                self.drivers.dismiss(job_id, f"this job has ended: {detail}")
             case "reason":
                 self._advice.on_reason(notice.reason)
             case "backlog_refused":
@@ -173,14 +173,10 @@ class Node:
                 job_id, f"the cluster's node at {self.info.address} is gone: {cause}"
             )
         await self._background.stop()
+        self._waits.cancel_all()
         await self._machine.forks.end_children()
         self.blobs.remove_all()
         if self._death is None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_REPORT_PATIENCE_S):
                     await self._reporter.send(NodeReport(info=self.info, leaving=True))
-
-
-def _labels(info: NodeInfo) -> dict[str, str]:
-    implied = {NODE_TYPE_LABEL: info.node_type} if info.node_type else {}
-    return implied | dict(info.labels) | {NODE_ID_LABEL: info.id}

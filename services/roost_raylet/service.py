@@ -27,6 +27,7 @@ from roost_raylet.folder import private_folder
 from roost_raylet.forks import Forks
 from roost_raylet.node import Machine, Node
 from roost_raylet.servicer import RAYLET, Servicer
+from roost_raylet.why import NO_DEMAND
 
 _MAX_OPEN_FILES = 65_536
 _LEADER_PATIENCE_S = 3.0
@@ -104,7 +105,7 @@ async def _live(
 
 async def _reach_leader(leader: LeaderClient) -> None:
     """Reports carry no token, so a wrong one must be found out before the first."""
-    answered = leader.call(Call(why="-"))
+    answered = leader.call(Call(why=NO_DEMAND))
     if not (await asyncio.wait([answered], timeout=_LEADER_PATIENCE_S))[0]:
         log.warning("waiting for a GCS to lead the cluster")
     await answered

@@ -1,10 +1,11 @@
 """As home: each task from its submission to its result, whichever line it waits in."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
+from roost_raylet.background import Background
 from roost_raylet.objects import Objects
 from roost_raylet.peers import Peers
 
@@ -57,9 +58,10 @@ class Line(Protocol):
 
 
 class Tasks:
-    def __init__(self, peers: Peers, objects: Objects) -> None:
+    def __init__(self, peers: Peers, objects: Objects, background: Background) -> None:
         self._peers = peers
         self._objects = objects
+        self._background = background
         self.lines: dict[str, Line] = {}
         self._unfinished: dict[ObjectId, Pending] = {}
         peers.handle(p.Done, self._on_done)
@@ -119,6 +121,15 @@ class Tasks:
             pending, [CANCELLED if pending.cancelled else failure] * pending.task.num_returns
         )
 
+    def fail_each(self, failures: list[tuple[Pending, Value]]) -> None:
+        def fail(some: Sequence[tuple[Pending, Value]]) -> None:
+            for pending, failure in some:
+                self.fail(pending, failure)
+
+        for pending, _ in failures:
+            pending.over = True
+        self._background.in_slices(failures, fail)
+
     def withdraw(self, pending: Pending, failure: Value) -> None:
         """Fail a task that may still be in a line."""
         if not pending.over:
@@ -132,7 +143,7 @@ class Tasks:
             self._peers.send(p.owner_of(cancel.id), cancel)
             return
         pending = self._unfinished.get(cancel.id) or self._objects.maker_of(cancel.id)
-        if not isinstance(pending, Pending):
+        if not isinstance(pending, Pending) or pending.over:
             return
         pending.cancelled = True
         if pending.push and pending.line:
@@ -142,13 +153,22 @@ class Tasks:
         else:
             self.withdraw(pending, CANCELLED)
 
+    def cancel_children(self, cancel: p.Cancel) -> None:
+        """Of a task that runs on this node, which is therefore their home."""
+        children = [key for key, each in self._unfinished.items() if each.task.parent == cancel.id]
+        for child in children:
+            self.cancel(p.Cancel(child, cancel.force, recursive=True))
+
     def end_job(self, job_id: str, detail: str) -> None:
-        """The youngest go first, so that none is pushed because an older one left its line."""
         failure = failed(Failure.CANCELLED, f"the task's job ended: {detail}")
-        for pending in [
-            each for each in reversed(self._unfinished.values()) if each.job.id == job_id
-        ]:
-            self.withdraw(pending, failure)
+
+        def withdraw(some: Sequence[Pending]) -> None:
+            for pending in some:
+                if pending.job.id == job_id:
+                    self.withdraw(pending, failure)
+
+        # The youngest go first, so that none is pushed because an older one left its line.
+        self._background.in_slices(list(reversed(self._unfinished.values())), withdraw)
 
     def _on_done(self, host: NodeRef, done: p.Done) -> None:
         line = self.lines.get(done.demand)

@@ -18,6 +18,8 @@ from roost_raylet.objects import Objects
 from roost_raylet.peers import NodeGone, Peers
 from roost_raylet.tasks import Pending
 
+# Asking why this waits changes nothing, and shows whether the GCS answers.
+NO_DEMAND = "-"
 _PATIENCE_S = 5.0
 _MAX_INPUTS_FOLLOWED = 100_000
 
@@ -30,7 +32,7 @@ def coming(code: Code, detail: str, fix: str = "") -> Reason:
     return Reason(code.value, code.outlook.value, detail, fix)
 
 
-_NO_GCS = coming(
+NO_GCS = coming(
     Code.PLANNING, "the GCS does not answer", "see that the cluster's GCS and Redis are running"
 )
 
@@ -62,7 +64,7 @@ class Why:
 
     async def _demand(self, demand_id: str) -> Reason | None:
         if (found := await self.waiting(demand_id)) is None:
-            return _NO_GCS
+            return NO_GCS
         return reason_of(found[0]) if found else None
 
     async def _object(self, object_id: ObjectId) -> Reason | None:
@@ -111,7 +113,7 @@ class Why:
 
     async def _queued(self, pending: Pending, backlog: Backlog) -> Reason:
         if (entries := await self.waiting(backlog.id)) is None:
-            return _NO_GCS
+            return NO_GCS
         # The GCS also counts the tasks that are queued on workers, which are ahead of these.
         place = max(backlog.wanted - backlog.queue.count - len(backlog.leases), 0)
         if len(entries) > 1:

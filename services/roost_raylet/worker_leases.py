@@ -44,6 +44,8 @@ class WorkerLease(Hosted):
     def interrupt(self, cancel: p.Cancel) -> None:
         if self.worker and cancel.id in self.visits:
             self.worker.send(cancel)
+            if cancel.recursive:
+                self.site.home.tasks.cancel_children(cancel)
 
     def on_message(self, message: p.Message) -> None:
         raise NotImplementedError
@@ -122,10 +124,9 @@ class TaskLease(WorkerLease):
     def interrupt(self, cancel: p.Cancel) -> None:
         if self.worker and cancel.id in self.visits:
             self._take_back(self.worker, keep_first=False)
-        if self.worker and cancel.id in self.visits:
-            self.worker.send(cancel)
-            if cancel.force:
-                self.worker.kill()
+        super().interrupt(cancel)
+        if self.worker and cancel.id in self.visits and cancel.force:
+            self.worker.kill()
 
     def stop(self) -> None:
         worker = self.worker

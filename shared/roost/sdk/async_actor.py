@@ -31,18 +31,17 @@ class AsyncActor:
 
     def cancel(self, running: Running) -> None:
         def cancel_call() -> None:
-            # One that has not begun would never reach its `except`. It sees `running.cancel`.
+            # One that has not begun would never reach its `except`. It sees `running.cancelled`.
             if running.task.id in self._begun:
                 self._calls[running.task.id].cancel()
 
         self._loop.call_soon_threadsafe(cancel_call)
-        self._worker.cancel_children(running)
 
     async def _execute(self, run: p.Run, running: Running) -> None:
         worker, task, result, error = self._worker, run.task, None, None
         self._begun.add(task.id)
         try:
-            if not running.cancel:
+            if not running.cancelled:
                 async with self._places:
                     worker.enter(running)
                     if all(key in run.values for key in task.inputs):

@@ -121,8 +121,7 @@ def unpack_arguments(packed: Any, inputs: list[Any]) -> tuple[list[Any], dict[st
 def submit(session: Session, task: Task) -> Any:
     """Send a task, and return what `.remote()` does: a reference, a list of them, or None."""
     if parent := runtime.current():
-        task.depth = parent.task.depth + 1
-        parent.children.append(task.id)
+        task.parent, task.depth = parent.task.id, parent.task.depth + 1
     refs = [session.new_ref(result_id) for result_id in task.result_ids()]
     session.send(Submit(task))
     return refs[0] if len(refs) == 1 else refs or None

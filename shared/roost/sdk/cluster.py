@@ -18,17 +18,16 @@ from roost.v1.status_pb2 import Node
 
 def why(demand: ObjectRef[Any] | ActorHandle | PlacementGroup) -> p.Reason | None:
     """Why a task, actor or group is not running, or None if it does not wait."""
-    session = runtime.session()
     question: p.Question
     if isinstance(demand, ObjectRef):
-        question = p.WhyObject(session.id_of(demand))
+        question = p.WhyObject(runtime.session().id_of(demand))
     elif isinstance(demand, ActorHandle):
-        question = p.WhyActor(session.id_of(demand._roost_ref))
+        question = p.WhyActor(runtime.session().id_of(demand._roost_ref))
     elif isinstance(demand, PlacementGroup):
         question = p.WhyGroup(demand.id.hex())
     else:
         raise TypeError(f"why takes an ObjectRef, an actor's handle or a group, not {demand!r}")
-    return session.ask(question).reason
+    return runtime.session().ask(question).reason
 
 
 def nodes() -> list[dict[str, Any]]:

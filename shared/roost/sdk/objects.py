@@ -3,8 +3,9 @@
 import functools
 import math
 import queue
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -15,7 +16,7 @@ from roost.sdk.refs import ObjectRef
 from roost.sdk.session import Need, Session, Waiter
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
 def get_all(refs: list[ObjectRef[Any]], timeout_s: float | None, lend: bool = True) -> list[Any]:
     if not refs:
         return []
-    session = runtime.session()
+    session = _session_of(refs[0])
     ids = [session.id_of(ref) for ref in refs]
     distinct = list(dict.fromkeys(ids))
     _block(session, distinct, Need(len(distinct), fetch=True, or_failure=True), timeout_s, lend)
@@ -96,7 +97,7 @@ def wait(
     timeout_s = _checked_timeout(timeout)
     if not ray_waitables:
         return [], []
-    session = runtime.session()
+    session = _session_of(ray_waitables[0])
     ids = [session.id_of(ref) for ref in ray_waitables]
     if len(set(ids)) != len(ids):
         raise ValueError("wait takes a list in which no ObjectRef is repeated")
@@ -118,7 +119,7 @@ def cancel(ray_waitable: ObjectRef[Any], *, force: bool = False, recursive: bool
     has begun is interrupted only in an async actor.
     """
     _check_refs("cancel", [ray_waitable])
-    session = runtime.session()
+    session = _session_of(ray_waitable)
     session.send(p.Cancel(session.id_of(ray_waitable), force, recursive))
 
 
@@ -126,7 +127,7 @@ def as_future(ref: ObjectRef[T]) -> "Future[T]":
     from concurrent.futures import Future
 
     future: Future[T] = Future()
-    session = runtime.session()
+    session = _session_of(ref)
 
     def resolve() -> None:
         if future.set_running_or_notify_cancel():
@@ -135,17 +136,27 @@ def as_future(ref: ObjectRef[T]) -> "Future[T]":
             except Exception as error:
                 future.set_exception(error)
 
-    # Unpickling runs users' code, which must not hold up the thread that reads.
-    waiter = Waiter(Need(1, fetch=True), lambda: _resolver().submit(resolve))
-    session.watch([session.id_of(ref)], waiter)
+    resolver = _resolver()
+    session.watch([session.id_of(ref)], Waiter(Need(1, fetch=True), lambda: resolver.put(resolve)))
     return future
 
 
 @functools.cache
-def _resolver() -> "ThreadPoolExecutor":
-    from concurrent.futures import ThreadPoolExecutor
+def _resolver() -> queue.SimpleQueue[Callable[[], None]]:
+    """Unpickling runs users' code, which must not hold up the thread that reads."""
+    jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
-    return ThreadPoolExecutor(1, "roost-futures")
+    def run() -> None:
+        while True:
+            jobs.get()()
+
+    threading.Thread(target=run, name="roost-futures", daemon=True).start()
+    return jobs
+
+
+def _session_of(ref: ObjectRef[Any]) -> Session:
+    """A reference that outlived `shutdown()` must raise, and not start a new cluster."""
+    return runtime.process.session or ref._session
 
 
 def _block(

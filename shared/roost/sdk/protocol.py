@@ -142,6 +142,8 @@ class Task(Record):
     retry_on: bytes = b""
     # The worker exits once it has run this function that often. 0 is never.
     max_calls: int = 0
+    # The task that submitted it, and how deeply that is nested.
+    parent: ObjectId = ""
     depth: int = 0
     capture_children: bool = False
     environment: Environment | None = None

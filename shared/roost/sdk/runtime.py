@@ -14,9 +14,7 @@ from roost.sdk.session import Session
 @dataclass(slots=True)
 class Running:
     task: p.Task
-    # The tasks that it has submitted, for a recursive cancel.
-    children: list[p.ObjectId] = field(default_factory=list)
-    cancel: p.Cancel | None = None
+    cancelled: bool = False
 
 
 @dataclass

@@ -18,6 +18,8 @@ from roost.sdk.wire import Unpacker, pack
 
 GCS_PATIENCE_S = 120.0
 _RELEASE_EVERY_S = 0.01
+# In one message, so that a million do not stall the raylet.
+_MAX_IDS = 5000
 
 
 class Slot:
@@ -96,6 +98,7 @@ class Session:
 
     def close(self, why: str) -> None:
         self._end(why)
+        self.ended = why
         self.transport.close()
 
     def check_open(self) -> None:
@@ -103,10 +106,10 @@ class Session:
             raise RaySystemError(self.ended)
 
     def send(self, *messages: Message) -> None:
+        self.check_open()
         with self._writing:
             with self._lock:
                 batch, self._outbox = self._outbox, []
-            self.check_open()
             batch += messages
             if batch:
                 self.transport.send(pack(batch))
@@ -159,8 +162,8 @@ class Session:
                     slot.watching = True
                     slot.fetching |= fetch
                     new.append(object_id)
-        if new:
-            self.send(p.Watch(new, fetch))
+        for start in range(0, len(new), _MAX_IDS):
+            self.send(p.Watch(new[start : start + _MAX_IDS], fetch))
         return bool(new)
 
     def unwatch(self, waiter: Waiter) -> None:
@@ -243,8 +246,9 @@ class Session:
     def _release(self) -> None:
         while self.ended is None:
             dropped = [self.dropped.get()]
-            time.sleep(_RELEASE_EVERY_S)
-            dropped += [self.dropped.get() for _ in range(self.dropped.qsize())]
+            if self.dropped.qsize() < _MAX_IDS:
+                time.sleep(_RELEASE_EVERY_S)
+            dropped += [self.dropped.get() for _ in range(min(self.dropped.qsize(), _MAX_IDS))]
             with self._lock:
                 if self.ended is not None:
                     return

@@ -93,7 +93,8 @@ def load(session: Session, value: Value) -> Any:
     if value.failure:
         raise error_of(value)
     if not value.blob:
-        return pickle.loads(value.data)
+        # The object behind an actor's handles has no data.
+        return pickle.loads(value.data) if value.data else None
     try:
         content = session.transport.read_blob(value.blob)
     except (FileNotFoundError, ConnectionError):

@@ -67,7 +67,7 @@ class Worker:
             os._exit(1)
         if isinstance(message, p.Cancel):
             if running := self._unfinished.get(message.id):
-                running.cancel = message
+                running.cancelled = True
                 self._on_cancel(running)
             return
         if isinstance(message, p.Run):
@@ -92,12 +92,12 @@ class Worker:
         began_s, result, error = time.perf_counter(), None, None
         self.enter(running)
         try:
-            if not running.cancel:
+            if not running.cancelled:
                 function, args, kwargs = self.prepare(run)
                 # An actor's state must not be left half changed.
                 self._interruptible = None if process.actor else running
                 try:
-                    if not running.cancel:
+                    if not running.cancelled:
                         began_s = time.perf_counter()
                         result = function(*args, **kwargs)
                 finally:
@@ -133,7 +133,7 @@ class Worker:
         if isinstance(error, SystemExit):
             self._exit(error)
         finished = p.Finished(task.id, [], duration_s)
-        if error is None and not running.cancel:
+        if error is None and not running.cancelled:
             try:
                 alive = [
                     values.dump(v, f"the result of {task.name}()") for v in _split(task, result)
@@ -142,7 +142,7 @@ class Worker:
                 finished.values = [values.store(self._session, one, owner) for one in alive]
             except Exception as caught:
                 error = caught
-        if running.cancel:
+        if running.cancelled:
             finished.values = [_CANCELLED] * task.num_returns
         elif error is not None:
             value, alive = values.raised(task.name, error)
@@ -228,17 +228,10 @@ class Worker:
     def _interrupt(self, running: Running) -> None:
         if self._interruptible is running:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-        self.cancel_children(running)
-
-    def cancel_children(self, running: Running) -> None:
-        if running.cancel and running.cancel.recursive and running.children:
-            cancels = [p.Cancel(child, running.cancel.force, True) for child in running.children]
-            # The thread that reads must never wait for a write.
-            threading.Thread(target=self._session.send, args=cancels, daemon=True).start()
 
     def _on_sigint(self, number: int, frame: object) -> None:
         """The task may have ended since the signal was sent."""
-        if self._interruptible and self._interruptible.cancel:
+        if self._interruptible and self._interruptible.cancelled:
             self._interruptible = None
             raise KeyboardInterrupt
 

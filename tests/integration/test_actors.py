@@ -1,0 +1,247 @@
+import asyncio
+import os
+import threading
+
+import pytest
+
+import roost
+from roost import exceptions
+from tests.integration.driving import (
+    Caller,
+    call,
+    cluster_of,
+    driving,
+    is_all_free,
+    is_gone,
+    reason_of,
+    until_exists,
+)
+from tests.support.waiting import wait_until
+
+FAR = {"resources": {"far": 0.01}, "num_cpus": 0}
+
+
+@pytest.fixture(scope="module")
+def cluster(start_module_cluster):
+    return start_module_cluster(cluster_of({"CPU": 2}, worker={"CPU": 1, "far": 1}))
+
+
+@pytest.fixture
+def job(cluster):
+    with driving(cluster):
+        wait_until(lambda: roost.available_resources().get("CPU") == 3)
+        yield
+
+
+@roost.remote
+class Log:
+    def __init__(self, *first):
+        self.items = list(first)
+
+    def add(self, item):
+        self.items.append(item)
+        return list(self.items)
+
+    def call(self, function, *args):
+        return function(*args)
+
+    @roost.method(num_returns=2)
+    def ends(self):
+        return self.items[0], self.items[-1]
+
+    @staticmethod
+    def double(n):
+        return 2 * n
+
+
+def test_calls_keep_their_order_even_when_an_earlier_one_waits_for_its_input(job, tmp_path):
+    log = Log.options(**FAR).remote()
+    late = call.remote(lambda: until_exists(tmp_path / "go") or "late")
+    calls = [log.add.remote(late), *(log.add.remote(n) for n in range(200))]
+    wait_until(lambda: reason_of(calls[-1]) == "WAITING_FOR_INPUT")
+    # Another caller on the same node is not held up.
+    other = call.options(label_selector={"ray.io/node-group": "head"})
+    assert roost.get(other.remote(lambda: roost.get(log.add.remote("other")))) == ["other"]
+    (tmp_path / "go").touch()
+    assert roost.get(calls[-1]) == ["other", "late", *range(200)]
+
+
+def test_methods_of_every_kind(job):
+    log = Log.remote(1, 2, 3)
+    assert roost.get([*log.ends.remote(), log.double.remote(4)]) == [1, 3, 8]
+    assert roost.get(log.__ray_ready__.remote()) is True
+    with pytest.raises(ZeroDivisionError):
+        roost.get(log.call.remote(divmod, 1, 0))
+    assert roost.get(log.add.remote(4)) == [1, 2, 3, 4]
+    with pytest.raises(TypeError, match=r"Log.add\(\): missing a required argument"):
+        log.add.remote()
+    with pytest.raises(AttributeError, match="no method 'nothing'"):
+        log.nothing.remote()
+
+
+def test_an_actor_holds_a_cpu_only_if_it_states_resources(job):
+    actors = [Log.remote() for _ in range(5)] + [Log.options(resources={"far": 1}).remote()]
+    roost.get([actor.add.remote(1) for actor in actors])
+    assert roost.available_resources() == {"CPU": 2}
+
+
+def test_an_actor_takes_no_resources_until_its_arguments_are_ready(job, tmp_path):
+    late = call.options(num_cpus=0).remote(lambda: until_exists(tmp_path / "go") or "late")
+    log = Log.options(num_cpus=1).remote(late)
+    assert "the result of call()" in roost.why(log).detail
+    assert reason_of(log.add.remote(1)) == "WAITING_FOR_INPUT"
+    assert is_all_free()
+    (tmp_path / "go").touch()
+    assert roost.get(log.add.remote(2)) == ["late", 1, 2]
+
+
+def test_a_constructor_that_raises_is_final_and_shows_its_traceback(job, tmp_path):
+    @roost.remote(max_restarts=5)
+    class Broken:
+        def __init__(self):
+            with (tmp_path / "tries").open("a") as file:
+                file.write("x")
+            raise LookupError("no model")
+
+    with pytest.raises(exceptions.ActorDiedError, match=r"(?s)in __init__.*LookupError: no model"):
+        roost.get(Broken.remote().__ray_ready__.remote())
+    assert (tmp_path / "tries").read_text() == "x"
+    with pytest.raises(exceptions.ActorDiedError, match="ZeroDivisionError"):
+        roost.get(Log.remote(call.remote(divmod, 1, 0)).add.remote(1))
+
+
+def test_kill_fails_running_and_later_calls_and_frees_the_resources(job, tmp_path):
+    log = Log.options(num_cpus=1).remote()
+    pid, running = (
+        roost.get(log.call.remote(os.getpid)),
+        log.call.remote(until_exists, tmp_path / "x"),
+    )
+    roost.kill(log)
+    for ref in (running, log.add.remote(1)):
+        with pytest.raises(exceptions.RayActorError, match="killed"):
+            roost.get(ref)
+    wait_until(is_all_free)
+    assert is_gone(pid)
+
+
+def test_an_actor_lives_while_any_handle_or_call_does(job):
+    assert roost.get(Log.remote().add.remote(1)) == [1]
+    keeper, log = Log.options(**FAR).remote(), Log.remote()
+    pid = roost.get(log.call.remote(os.getpid))
+    keeper.add.remote(log)
+    del log
+    for n in range(20):
+        assert roost.get(roost.get(keeper.add.remote(0))[0].add.remote(n))[-1] == n
+    del keeper
+    wait_until(lambda: is_gone(pid))
+
+
+def test_a_handle_can_be_used_elsewhere_before_its_actor_exists(job):
+    far = Caller.options(**FAR).remote()
+    for n in range(10):
+        used = far.call.remote(lambda log, n: roost.get(log.add.remote(n)), Log.remote(), n)
+        assert roost.get(used) == [n]
+
+
+def test_an_actor_outlives_the_task_that_made_it(job):
+    log = roost.get(call.options(max_calls=1, **FAR).remote(lambda: Log.remote("made")))
+    assert roost.get(log.add.remote(1)) == ["made", 1]
+
+
+def test_restarts_start_from_the_constructor_until_they_run_out(job):
+    def restarted():
+        return roost.get_runtime_context().was_current_actor_reconstructed
+
+    log = Log.options(max_restarts=2, **FAR).remote(roost.put("first"))
+    assert roost.get([log.call.remote(restarted), log.add.remote(1)]) == [False, ["first", 1]]
+    with pytest.raises(exceptions.ActorDiedError, match="exited with code 7"):
+        roost.get(log.call.remote(os._exit, 7))
+    assert roost.get([log.call.remote(restarted), log.add.remote(2)]) == [True, ["first", 2]]
+    roost.kill(log, no_restart=False)
+    assert roost.get(log.add.remote(3)) == ["first", 3]
+    roost.kill(log, no_restart=False)
+    with pytest.raises(exceptions.ActorDiedError):
+        roost.get(log.add.remote(4))
+
+
+def test_retried_calls_keep_their_order_across_a_restart(job, tmp_path):
+    def crash_once():
+        if not (tmp_path / "crashed").exists():
+            (tmp_path / "crashed").touch()
+            os._exit(1)
+
+    log = Log.options(max_restarts=1, max_task_retries=1).remote()
+    calls = [log.call.remote(crash_once), *(log.add.remote(n) for n in range(100))]
+    assert roost.get(calls)[-1] == list(range(100))
+
+
+def test_exit_actor_is_final_and_keeps_earlier_results(job):
+    log = Log.options(max_restarts=-1, **FAR).remote()
+    before, leaving = log.add.remote(1), log.call.remote(roost.actor.exit_actor)
+    for ref in (leaving, log.add.remote(2)):
+        with pytest.raises(exceptions.ActorDiedError, match="exit_actor"):
+            roost.get(ref)
+    assert roost.get(before) == [1]
+
+
+def test_names(job):
+    Log.options(name="log").remote("first")
+    assert roost.get(call.remote(lambda: roost.get(roost.get_actor("log").add.remote(1))))
+    with pytest.raises(ValueError, match="taken"):
+        Log.options(name="log").remote()
+    same = Log.options(name="log", get_if_exists=True).remote()
+    assert roost.get(same.add.remote(2)) == ["first", 1, 2]
+    assert roost.get(same.call.remote(lambda: roost.get_runtime_context().current_actor)) == same
+    with pytest.raises(ValueError, match="no actor is named"):
+        roost.get_actor("log", namespace="other")
+    roost.kill(same)
+    assert roost.get(Log.options(name="log").remote().add.remote(3)) == [3]
+
+
+def test_only_a_detached_actor_outlives_its_job(cluster):
+    with driving(cluster, namespace="shared"):
+        Log.options(name="kept", lifetime="detached", max_restarts=1).remote("first")
+        pid = roost.get(Log.options(name="owned").remote().call.remote(os.getpid))
+    with driving(cluster, namespace="shared"):
+        wait_until(lambda: is_gone(pid))
+        kept = roost.get_actor("kept")
+        assert roost.get(kept.call.remote(lambda: roost.get(call.remote(abs, -1)))) == 1
+        roost.kill(kept, no_restart=False)
+        assert roost.get(kept.add.remote(1)) == ["first", 1]
+        roost.kill(kept)
+
+
+def test_an_async_actor_interleaves_its_calls_and_cancels_them(job):
+    @roost.remote
+    class Gate:
+        def __init__(self):
+            self.loop, self.event = asyncio.get_running_loop(), asyncio.Event()
+
+        async def wait(self, refs):
+            await self.event.wait()
+            return await refs[0]
+
+        def open(self, _):
+            self.event.set()
+
+    gate = Gate.options(**FAR).remote()
+    waiting, cancelled = (gate.wait.remote([roost.put(n)]) for n in (1, 2))
+    roost.get(gate.__ray_ready__.remote())
+    roost.cancel(cancelled)
+    with pytest.raises(exceptions.TaskCancelledError):
+        roost.get(cancelled)
+    gate.open.remote(call.remote(bytes, 10**6))
+    assert roost.get(waiting) == 1
+
+
+def test_a_threaded_actor_runs_calls_side_by_side(job):
+    @roost.remote(max_concurrency=3)
+    class Meeting:
+        def __init__(self):
+            self.barrier = threading.Barrier(3)
+
+        def meet(self):
+            return self.barrier.wait(30)
+
+    meeting = Meeting.remote()
+    assert sorted(roost.get([meeting.meet.remote() for _ in range(3)])) == [0, 1, 2]

@@ -1,0 +1,228 @@
+"""Scripts as users run them: how they start, what they print, and what is left when they end."""
+
+import os
+import signal
+import sys
+from unittest import mock
+
+import pytest
+
+import roost
+from roost.autoscaler.sdk import request_resources
+from roost.exceptions import RaySystemError
+from tests.integration.driving import call, cluster_of, driving, is_gone, script, stored_blobs
+from tests.support.waiting import wait_until
+
+HOLDS_ALL_KINDS = """
+    import os, subprocess, time, roost
+
+    @roost.remote(num_cpus=0.5)
+    class Holder:
+        def pids(self):
+            return os.getpid(), subprocess.Popen(["sleep", "600"], start_new_session=True).pid
+
+    @roost.remote
+    def nap():
+        time.sleep(600)
+
+    holder, blob = Holder.remote(), roost.put(bytes(10**6))
+    group = roost.util.placement_group([{"CPU": 0.5}])
+    pids = roost.get(holder.pids.remote())
+    naps = [nap.remote() for _ in range(50)]
+    print(roost.get_runtime_context().get_job_id(), *pids)
+    roost.get(naps)
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(start_module_cluster):
+    return start_module_cluster(cluster_of({"CPU": 1}, worker={"CPU": 1, "far": 1}))
+
+
+def is_empty(cluster):
+    status = cluster.status()
+    free = all(node["available"] == node["total"] for node in status["nodes"])
+    return free and not status["waiting"] and not stored_blobs(cluster)
+
+
+def by_grpc(cluster):
+    return {"TMPDIR": str(cluster.folder)}
+
+
+def test_output_arrives_though_the_script_ends_right_after_get(cluster):
+    cluster.write("neighbour.py", "WORD = 'caf\\u00e9'")
+    source = """
+        import os, sys, roost
+
+        @roost.remote(resources={"far": 1})
+        def speak():
+            import neighbour
+            print("\\n".join(map(str, range(20000))))
+            os.system("echo from a child >&2")
+            print(neighbour.WORD, end="")
+            return os.getpid()
+
+        pid = roost.get(speak.remote())
+        print(pid, flush=True)
+        os._exit(0)
+    """
+    done = cluster.run(*script(cluster, source), cwd="/")
+    *lines, pid = done.stdout.splitlines()
+    assert lines == [f"(speak pid={pid}) {text}" for text in [*range(20000), "café"]]
+    assert done.stderr == f"(speak pid={pid}) from a child\n"
+
+
+def test_log_to_driver_can_be_turned_off(cluster, capsys):
+    with driving(cluster, log_to_driver=False):
+        roost.get(call.remote(print, "hush"))
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("number", "grpc"), [(signal.SIGINT, False), (signal.SIGKILL, False), (signal.SIGKILL, True)]
+)
+def test_nothing_of_a_job_is_left_after_its_driver_is_stopped(cluster, number, grpc):
+    driver = cluster.spawn(*script(cluster, HOLDS_ALL_KINDS), env=by_grpc(cluster) if grpc else {})
+    _, *pids = driver.stdout.readline().split()
+    assert len(pids) == 2
+    driver.send_signal(number)
+    driver.wait()
+    wait_until(lambda: is_empty(cluster) and all(is_gone(int(pid)) for pid in pids))
+
+
+def test_a_driver_whose_job_is_cancelled_gets_an_error(cluster):
+    driver = cluster.spawn(*script(cluster, HOLDS_ALL_KINDS))
+    assert cluster.roost("cancel", driver.stdout.readline().split()[0]).returncode == 0
+    assert "RaySystemError: this job has ended: it was cancelled" in driver.communicate()[1]
+    wait_until(lambda: is_empty(cluster))
+
+
+def test_drivers_whose_cluster_goes_away_get_an_error(start_cluster):
+    cluster = start_cluster(cluster_of({"CPU": 4}))
+    command = script(
+        cluster, HOLDS_ALL_KINDS.replace("@roost.remote\n", "@roost.remote(num_gpus=1)\n")
+    )
+    drivers = [cluster.spawn(*command, env=env) for env in ({}, by_grpc(cluster))]
+    assert all(driver.stdout.readline() for driver in drivers)
+    cluster.roost("down")
+    for driver in drivers:
+        assert "RaySystemError: the cluster" in driver.communicate()[1]
+
+
+def test_init_twice_and_again_after_shutdown(cluster):
+    with driving(cluster, runtime_env={"env_vars": {"STEP": "1"}}):
+        old, first_pid = (
+            roost.put(1),
+            roost.get(call.options(resources={"far": 1}).remote(os.getpid)),
+        )
+        assert roost.get(call.remote(os.getenv, "STEP")) == "1"
+        with pytest.raises(RuntimeError, match="called twice"):
+            roost.init()
+        assert roost.init(ignore_reinit_error=True)["address"] == cluster.address
+    assert not roost.is_initialized()
+    with pytest.raises(RaySystemError, match="shutdown"):
+        roost.get(old)
+    with driving(cluster):
+        assert roost.get(call.remote(os.getenv, "STEP")) is None
+        with pytest.raises(ValueError, match="before the last shutdown"):
+            call.remote(abs, old)
+        wait_until(lambda: is_gone(first_pid))
+
+
+def test_init_names_what_is_wrong(cluster, sandbox):
+    with mock.patch.dict(os.environ, ROOST_HOME=str(sandbox.home), ROOST_TOKEN="wrong"):
+        with pytest.raises(ConnectionError, match="refused the token"):
+            roost.init(cluster.address)
+        with pytest.raises(ConnectionError, match="no cluster was found"):
+            roost.init("auto")
+    with mock.patch.dict(os.environ, ROOST_HOME=str(cluster.home)):
+        with pytest.raises(ValueError, match="are for a new cluster"):
+            roost.init(num_cpus=1)
+        with (
+            mock.patch("roost.sdk.driver.VERSIONS", "Roost 0 on Python 2.7"),
+            pytest.raises(ConnectionError, match=r"Python 2\.7, but the cluster runs Roost"),
+        ):
+            roost.init()
+    assert not roost.is_initialized()
+
+
+def test_init_starts_a_cluster_that_ends_even_if_its_driver_is_killed(sandbox):
+    source = """
+        import os, time, roost
+
+        roost.init(num_cpus=3, num_gpus=0, resources={"licence": 0.5})
+        found = roost.cluster_resources()
+        assert found.pop("memory") and found == {"CPU": 3, "licence": 0.5}, found
+        if (child := os.fork()) == 0:
+            time.sleep(600)
+        print(roost.get(roost.remote(os.getpid).remote()) and child)
+        time.sleep(600)
+    """
+    driver = sandbox.spawn(*script(sandbox, source))
+    child = int(driver.stdout.readline() or pytest.fail(driver.stderr.read()))
+    driver.kill()
+    wait_until(lambda: [process.pid for process in sandbox.processes()] == [child])
+    os.kill(child, signal.SIGKILL)
+    assert not list(sandbox.temporary.iterdir())
+
+
+def test_as_ray_holds_in_workers_and_names_what_is_missing(cluster):
+    source = """
+        import sys
+        import ray.util.placement_group
+        from ray.util.placement_group import placement_group
+
+        @ray.remote
+        def inside():
+            import ray.util
+            try:
+                import ray.data
+            except ImportError as error:
+                return ray.__name__, callable(ray.util.placement_group), str(error)
+
+        print(__name__, sys.argv[1:], ray.get(inside.remote()))
+        raise KeyError("last")
+    """
+    path = script(cluster, source)[-1]
+    done = cluster.run(sys.executable, "-m", "roost.sdk.as_ray", path, "-x")
+    found = ("roost", True, "Roost does not support the module ray.data")
+    assert (done.returncode, done.stdout) == (1, f"__main__ ['-x'] {found}\n")
+    assert done.stderr.count("File ") == 1
+    assert done.stderr.endswith("KeyError: 'last'\n")
+
+
+def test_request_resources_is_the_jobs_and_each_call_replaces_the_last(cluster):
+    def requests():
+        return [
+            entry["reason"] for entry in cluster.status()["waiting"] if entry["kind"] == "request"
+        ]
+
+    with driving(cluster):
+        request_resources(bundles=[{"GPU": 1}])
+        assert requests() == ["NO_NODE_TYPE"]
+        request_resources(num_cpus=50)
+        assert requests() == ["MAX_WORKERS"]
+    assert not requests()
+
+
+def test_a_submitted_command_gets_its_environment_and_can_attach(cluster):
+    source = """
+        import os, sys, roost
+        print(os.getcwd(), os.getpgid(0) == os.getpid(), sys.argv[1])
+        print(roost.get_runtime_context().get_node_id(), file=sys.stderr)
+        sys.exit(5)
+    """
+    worker = next(node["id"] for node in cluster.status()["nodes"] if node["type"] == "worker")
+    done = cluster.roost("submit", "--resource", "far=1", "--", *script(cluster, source), "$HOME *")
+    assert (done.returncode, done.stdout) == (5, f"{cluster.folder} True $HOME *\n")
+    assert worker in done.stderr.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("program", "code", "cause"),
+    [("no-such-program", 127, "No such file"), ("/dev/null", 126, "Permission denied")],
+)
+def test_a_command_that_cannot_start_says_why(cluster, program, code, cause):
+    done = cluster.roost("submit", "--", program)
+    assert done.returncode == code
+    assert f"cannot run '{program}': {cause}" in done.stderr

@@ -1,0 +1,200 @@
+"""Nodes that join by hand, leave, stall and die, under work that is running."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import roost
+from roost import exceptions
+from roost.util import placement_group, placement_group_table
+from tests.integration.driving import (
+    Caller,
+    call,
+    cluster_of,
+    driving,
+    is_gone,
+    node_id,
+    raylet_pid,
+    until_exists,
+)
+from tests.support.waiting import wait_until
+
+LARGE = 10**6
+
+
+@pytest.fixture(scope="module")
+def cluster(start_module_cluster):
+    return start_module_cluster(cluster_of({"CPU": 0}))
+
+
+def alive():
+    return {node["NodeID"] for node in roost.nodes() if node["Alive"]}
+
+
+def raylet_command(cluster, *flags):
+    return sys.executable, "-m", "roost_raylet", "--address", cluster.address, *flags
+
+
+@pytest.fixture
+def join(cluster, sandbox):
+    """Joins a node from another home, knowing only the address and the token."""
+
+    def start(resources='{"CPU": 2}'):
+        before = alive()
+        command = raylet_command(cluster, "--no-detect", "--resources", resources)
+        raylet = sandbox.spawn(*command, env={"ROOST_TOKEN": cluster.token}, stderr=None)
+        (raylet.id,) = wait_until(lambda: alive() - before)
+        return raylet
+
+    with driving(cluster):
+        wait_until(lambda: len(alive()) == 1)
+        yield start
+
+
+def on(raylet):
+    return {"label_selector": {"ray.io/node-id": raylet.id}, "num_cpus": 0}
+
+
+def start_children():
+    stray = subprocess.Popen(
+        ["sh", "-c", "sleep 600 & echo $!"], stdout=subprocess.PIPE, start_new_session=True
+    )
+    return os.getpid(), subprocess.Popen(["sleep", "600"]).pid, int(stray.stdout.readline())
+
+
+def test_a_raylet_with_the_wrong_token_or_a_bad_flag_does_not_join(cluster, sandbox):
+    before = len(cluster.status()["nodes"])
+    for flags, token, code, message in (
+        ((), "wrong", 1, "refused the token"),
+        (("--port", cluster.address.rpartition(":")[2]), cluster.token, 1, "cannot listen on"),
+        (("--instance-id", "nobody"), cluster.token, 1, "does not expect instance nobody"),
+        (("--num-cpus", "-1"), cluster.token, 2, "--num-cpus cannot be negative"),
+    ):
+        done = sandbox.run(*raylet_command(cluster, *flags), env={"ROOST_TOKEN": token})
+        assert (done.returncode, message in done.stderr) == (code, True), done.stderr
+        assert "Traceback" not in done.stderr
+    # With Redis's URL at hand, only the GCS can tell that the token is wrong.
+    done = cluster.run(sys.executable, "-m", "roost_raylet", env={"ROOST_TOKEN": "wrong"})
+    assert "refused the token" in done.stderr
+    assert len(cluster.status()["nodes"]) == before
+    assert not list(sandbox.temporary.iterdir())
+
+
+def test_when_a_raylet_is_killed_its_processes_end_and_its_work_moves(join, sandbox, tmp_path):
+    doomed = join()
+    running = call.options(num_cpus=0.5).remote(lambda: until_exists(tmp_path / "go") or node_id())
+    once = call.options(max_retries=0, num_cpus=0.5).remote(until_exists, tmp_path / "go")
+    fixed, moving = Caller.remote(), Caller.options(max_restarts=1, max_task_retries=1).remote()
+    pids = roost.get(fixed.call.remote(start_children))
+    roost.get(moving.call.remote(int))
+    wait_until(lambda: not (roost.why(running) or roost.why(once)))
+    survivor = join()
+    group = placement_group([{"CPU": 1}] * 2, "STRICT_SPREAD")
+    assert group.wait(30)
+    before = placement_group_table(group)["bundles_to_node_id"]
+
+    doomed.kill()
+    wait_until(lambda: all(map(is_gone, pids)))
+    (tmp_path / "go").touch()
+    assert roost.get([running, moving.call.remote(node_id)]) == [survivor.id] * 2
+    with pytest.raises(exceptions.WorkerCrashedError, match=f"node {doomed.id} died"):
+        roost.get(once)
+    with pytest.raises(exceptions.ActorDiedError):
+        roost.get(fixed.call.remote(int))
+    assert placement_group_table(group)["state"] == "RESCHEDULING"
+    spare = join()
+    assert group.wait(30)
+    after = {index: spare.id if node == doomed.id else node for index, node in before.items()}
+    assert placement_group_table(group)["bundles_to_node_id"] == after
+    assert len(list(sandbox.temporary.iterdir())) == 2
+
+
+def test_objects_of_a_node_that_left_raise_typed_errors_unless_another_copy_exists(join):
+    leaving, staying = join(), join()
+    there = call.options(**on(leaving))
+    only_there, copied, small = (there.remote(bytes, size) for size in (LARGE, LARGE, 5))
+    owned_there = roost.get(there.remote(lambda: roost.put(5)))
+    made_there = roost.get(there.remote(Caller.options(**on(staying)).remote))
+    assert roost.get(made_there.call.remote(int)) == 0
+    assert roost.get(call.options(**on(staying)).remote(len, copied)) == LARGE
+    roost.wait([only_there, small], num_returns=2, fetch_local=False)
+    pid = roost.get(there.remote(os.getpid))
+
+    leaving.terminate()
+    assert leaving.wait() == 0
+    assert is_gone(pid)
+    assert list(map(len, roost.get([copied, small]))) == [LARGE, 5]
+    with pytest.raises(exceptions.ObjectLostError, match="last copy is gone"):
+        roost.get(only_there)
+    with pytest.raises(exceptions.ObjectLostError):
+        roost.get(call.remote(len, only_there))
+    with pytest.raises(exceptions.OwnerDiedError, match=leaving.id):
+        roost.get(owned_there)
+    with pytest.raises(exceptions.ActorDiedError, match="owner"):
+        wait_until(lambda: roost.get(made_there.call.remote(int)))
+
+
+def test_a_node_declared_dead_ends_its_workers_and_rejoins_under_a_new_id(join):
+    raylet = join()
+    actor = Caller.options(max_restarts=1, max_task_retries=1).remote()
+    old_pid = roost.get(actor.call.remote(os.getpid))
+    raylet.send_signal(signal.SIGSTOP)
+    try:
+        asked = actor.call.remote(lambda: (os.getpid(), node_id()))
+        wait_until(lambda: raylet.id not in alive())
+    finally:
+        raylet.send_signal(signal.SIGCONT)
+    new_pid, new_node = roost.get(asked)
+    assert new_pid != old_pid
+    assert new_node in alive() - {raylet.id}
+    assert is_gone(old_pid)
+
+
+def test_a_raylet_replaces_its_fork_server(join):
+    raylet, actor = join(), Caller.options(max_restarts=1, max_task_retries=1).remote()
+    old_pid = roost.get(actor.call.remote(os.getpid))
+    (fork_server,) = psutil.Process(raylet.pid).children()
+    fork_server.kill()
+    wait_until(lambda: is_gone(old_pid))
+    assert roost.get(actor.call.remote(lambda: "grpc" in sys.modules)) is False
+
+
+def test_work_goes_on_while_the_gcs_is_away(join, cluster):
+    join()
+    actor = Caller.remote()
+    pid = roost.get(actor.call.remote(os.getpid))
+    gcs = next(each["pid"] for each in cluster.status()["services"] if each["role"] == "gcs")
+    os.kill(gcs, signal.SIGSTOP)
+    try:
+        task = call.remote(abs, -1)
+        assert roost.get(actor.call.remote(os.getpid)) == pid
+    finally:
+        os.kill(gcs, signal.SIGCONT)
+    assert roost.get(task) == 1
+
+
+def test_a_node_stays_for_a_needed_object_and_leaves_once_it_is_freed(start_cluster):
+    file = cluster_of({"CPU": 0}, stores={"stores": 1}, owns={"owns": 1}, idle={"idle": 1})
+    for name in ("stores", "owns", "idle"):
+        file["available_node_types"][name]["min_workers"] = 0
+    cluster = start_cluster(file | {"idle_timeout_minutes": 0.005})
+
+    def run_on(name, *args):
+        return call.options(num_cpus=0, resources={name: 1}).remote(*args)
+
+    def types():
+        return {node["NodeType"] for node in roost.nodes() if node["Alive"]}
+
+    with driving(cluster):
+        stored, owned = run_on("stores", bytes, LARGE), run_on("owns", lambda: [roost.put(5)])
+        roost.wait([stored, owned], num_returns=2, fetch_local=False)
+        idle_pid = raylet_pid(cluster, roost.get(run_on("idle", node_id)))
+        wait_until(lambda: is_gone(idle_pid))
+        assert types() == {"head", "stores", "owns"}
+        assert (len(roost.get(stored)), roost.get(roost.get(owned))) == (LARGE, [5])
+        del stored, owned
+        wait_until(lambda: types() == {"head"})

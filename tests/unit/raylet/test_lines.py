@@ -1,0 +1,125 @@
+"""A home's backlogs and routes, against messages that come late, twice or out of turn."""
+
+import itertools
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from roost.sdk import protocol as p
+from roost_raylet.actor_calls import Route
+from roost_raylet.background import Background
+from roost_raylet.backlog import Backlog
+from roost_raylet.objects import Objects
+from roost_raylet.tasks import Pending, Tasks
+
+ME, HOST = "me@here", "host@there"
+JOB = p.Job("job", "", ME, p.JobOptions())
+
+
+@pytest.fixture
+async def home():
+    peers = mock.Mock(me=ME, **{"death_of.return_value": None})
+    objects = Objects(peers, mock.Mock(), mock.Mock(), Background())
+    tasks, numbers = Tasks(peers, objects, Background()), itertools.count()
+
+    def admit(name, **fields):
+        task = p.Task(f"{ME}/{next(numbers)}", name, b"", 1, b"", (), (), f"{ME}/code", **fields)
+        tasks.admit(pending := Pending(task, JOB, "caller"))
+        return pending
+
+    def pushed():
+        """Since the last call: each task's name and grant."""
+        sent = [each.args[1] for each in peers.send.call_args_list]
+        peers.send.reset_mock()
+        return [(push.task.name, push.grant) for push in sent if isinstance(push, p.Push)]
+
+    def backlog(*pendings):
+        made = Backlog(pendings[0], tasks, mock.Mock(), mock.Mock())
+        for pending in pendings:
+            made.add(pending)
+        return made
+
+    def value(pending):
+        return objects.value_of(pending.task.id)
+
+    return SimpleNamespace(tasks=tasks, admit=admit, pushed=pushed, backlog=backlog, value=value)
+
+
+def done(line, grant, pending, duration_s=0.0001, data=b""):
+    finished = p.Finished(pending.task.id, [p.Value(data)], duration_s)
+    return line.on_done(p.Done(line.id, grant, finished))
+
+
+async def test_deeper_tasks_go_first_and_name_the_backlog(home):
+    backlog = home.backlog(home.admit("old"), home.admit("deep", depth=2), home.admit("new"))
+    report = backlog.describe()
+    assert (report.wanted, report.name, report.depth) == (3, "deep", 2)
+    for lease_id in (1, 2, 3):
+        backlog.grant(lease_id, HOST, 1)
+    assert home.pushed() == [("deep", 1), ("old", 2), ("new", 3)]
+
+
+async def test_tasks_queue_on_a_worker_only_while_they_prove_short_and_stay_wanted(home):
+    a, b, c, d, _ = pendings = [home.admit(name) for name in "abcde"]
+    backlog = home.backlog(*pendings)
+    backlog.grant(1, HOST, 1)
+    done(backlog, 1, a, duration_s=1)
+    assert home.pushed() == [("a", 1), ("b", 1)]
+    done(backlog, 1, b)
+    assert (home.pushed(), backlog.wanted) == ([("c", 1), ("d", 1)], 3)
+    backlog.on_returned(p.Returned(backlog.id, 1, [d.task.id]))
+    assert (home.pushed(), backlog.wanted) == ([], 3)
+    backlog.grant(2, HOST, 2)
+    assert home.pushed() == [("d", 2)]
+    assert not done(backlog, 1, d)
+    assert done(backlog, 1, c)
+
+
+async def test_a_recalled_lease_is_held_until_its_task_ends_and_takes_no_other(home):
+    backlog = home.backlog(first := home.admit("first"), home.admit("second"))
+    backlog.grant(1, HOST, 1)
+    backlog.recall(1)
+    assert list(backlog.leases) == [1]
+    done(backlog, 1, first)
+    assert (list(backlog.leases), home.pushed()) == ([], [("first", 1)])
+
+
+async def test_a_result_from_a_lost_lease_does_not_count(home):
+    backlog = home.backlog(pending := home.admit("task", retries=1))
+    backlog.grant(1, HOST, 1)
+    backlog.lose(1, "its node died")
+    backlog.grant(2, HOST, 2)
+    assert not done(backlog, 1, pending, data=b"late")
+    backlog.lose(2, "its node died")
+    assert home.value(pending).failure is p.Failure.WORKER_CRASHED
+    assert backlog.wanted == 0
+
+
+async def test_a_superseded_incarnation_cannot_answer(home):
+    pending = home.admit("call", actor=f"{ME}/actor", retries=1)
+    route = Route(pending, home.tasks)
+    route.enter(pending)
+    route.add(pending)
+    route.found(HOST, 1)
+    route.found("other@there", 2)
+    assert home.pushed() == [("call", 1), ("call", 2)]
+    assert not done(route, 1, pending, data=b"old")
+    route.on_lost(p.Lost(route.id, 1, [pending.task.id], "late news"))
+    assert done(route, 2, pending, data=b"new")
+    assert home.value(pending).data == b"new"
+
+
+async def test_calls_that_never_reached_a_crashed_actor_go_to_the_next_one_in_order(home):
+    calls = [home.admit(name, actor=f"{ME}/actor") for name in ("crash", "b", "c", "d")]
+    route = Route(calls[0], home.tasks)
+    route.found(HOST, 1)
+    for pending in calls:
+        if pending.task.name == "d":
+            route.on_lost(p.Lost(route.id, 1, [calls[0].task.id], "it crashed"))
+        route.enter(pending)
+        route.add(pending)
+    home.pushed()
+    route.found(HOST, 2)
+    assert home.pushed() == [("b", 2), ("c", 2), ("d", 2)]
+    assert home.value(calls[0]).failure is p.Failure.ACTOR_DIED

@@ -1,0 +1,84 @@
+"""Two raylets' messaging over real gRPC, through a loopback proxy that cuts connections."""
+
+import asyncio
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from roost.bus.server import Server
+from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
+from roost.sdk import protocol as p
+from roost_raylet.background import Background
+from roost_raylet.peers import NodeGone, Peers
+from roost_raylet.servicer import RAYLET, Servicer
+
+TOKEN = "token"
+CUT_AFTER_BYTES = 1_500_000
+
+
+class SilentLeader:
+    def call(self, call):
+        return asyncio.get_running_loop().create_future()
+
+
+@contextlib.asynccontextmanager
+async def cutting_proxy(target, cuts):
+    async def copy(reader, writer):
+        copied = 0
+        with contextlib.suppress(ConnectionError), contextlib.closing(writer):
+            while copied < CUT_AFTER_BYTES and (data := await reader.read(2**16)):
+                writer.write(data)
+                copied += len(data)
+        if copied >= CUT_AFTER_BYTES:
+            cuts.append(copied)
+
+    async def serve(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(*target.split(":"))
+        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+    with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", 0)) as proxy:
+        yield f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+
+
+@pytest.fixture
+async def pair():
+    background, cuts, nodes = Background(), [], []
+    async with contextlib.AsyncExitStack() as stack:
+        for name in "ab":
+            server, servicer = Server(TOKEN), Servicer()
+            add_RayletServicer_to_server(servicer, server.grpc)
+            await server.start(RAYLET)
+            stack.push_async_callback(server.stop)
+            address = await stack.enter_async_context(cutting_proxy(server.address, cuts))
+            nodes.append(Peers(p.node_ref(name, address), TOKEN, SilentLeader(), background))
+            servicer.serve_for(SimpleNamespace(peers=nodes[-1]))
+        stack.push_async_callback(background.stop)
+        yield *nodes, cuts
+
+
+async def test_messages_arrive_once_and_in_order_across_cut_connections(pair):
+    a, b, cuts = pair
+    received = []
+    b.handle(p.Put, lambda sender, put: received.append(int(put.id)))
+    for n in range(600):
+        a.send(b.me, p.Put(str(n), p.Value(bytes(10_000))))
+        if n % 7 == 0:
+            await asyncio.sleep(0)
+    await a.ask(b.me, p.Ping())
+    assert received == list(range(600))
+    assert len(cuts) >= 3
+
+
+async def test_a_later_node_at_the_same_address_gets_nothing_meant_for_an_earlier_one(pair):
+    a, b, _ = pair
+    earlier, received = p.node_ref("earlier", p.address_of(b.me)), []
+    b.handle(p.Borrow, lambda sender, borrow: received.append(borrow))
+    a.send(earlier, p.Borrow("x"))
+    asked = asyncio.ensure_future(a.ask(earlier, p.Ping()))
+    for _ in range(5):
+        await a.ask(b.me, p.Ping())
+    a.died(earlier, "it was silent")
+    with pytest.raises(NodeGone, match="node earlier died: it was silent"):
+        await asked
+    assert not received

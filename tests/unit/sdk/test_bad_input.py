@@ -1,0 +1,109 @@
+"""What is refused before any cluster is looked for."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+import roost
+from roost.autoscaler.sdk import request_resources
+from roost.util import placement_group
+
+
+@pytest.fixture(autouse=True)
+def no_cluster():
+    with mock.patch("roost.sdk.driver._find_or_start", side_effect=AssertionError("connected")):
+        yield
+
+
+@roost.remote
+def task(x):
+    return x
+
+
+@roost.remote
+class Actor:
+    def __init__(self, x):
+        pass
+
+
+@pytest.mark.parametrize("target", [task, Actor])
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"num_cpus": -1}, ValueError, "num_cpus cannot be negative"),
+        ({"num_cpus": "1"}, TypeError, "num_cpus must be a number"),
+        ({"memory": float("inf")}, ValueError, "memory must be finite"),
+        ({"num_gpus": float("nan")}, ValueError, "num_gpus must be finite"),
+        ({"num_gpus": 1.5}, ValueError, "GPU is 1.5"),
+        ({"resources": {"x": 1e-6}}, ValueError, "smallest amount"),
+        ({"resources": {"CPU": 1}}, ValueError, "use the option num_cpus"),
+        ({"label_selector": {"zone": "in(a"}}, ValueError, "selector for label zone"),
+        ({"num_cpu": 1}, ValueError, "did you mean num_cpus"),
+        ({"priority": 2**31}, ValueError, "priority is"),
+        ({"scheduling_strategy": "PACK"}, ValueError, "unknown scheduling_strategy 'PACK'"),
+        ({"scheduling_strategy": "SPREAD"}, NotImplementedError, "SPREAD"),
+        ({"runtime_env": {"pip": ["x"]}}, NotImplementedError, "pip"),
+        ({"runtime_env": {"env_vars": {"A": 1}}}, TypeError, "str to str"),
+        ({"object_store_memory": 1}, NotImplementedError, "object_store_memory"),
+    ],
+)
+def test_options(target, options, error, message):
+    with pytest.raises(error, match=message):
+        target.options(**options)
+
+
+def generator():
+    yield 1
+
+
+async def coroutine():
+    pass
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "message"),
+    [
+        (lambda: task(1), TypeError, r"task.remote\(\)"),
+        (lambda: Actor(1), TypeError, r"Actor.remote\(\)"),
+        (lambda: task.remote(), TypeError, "missing a required argument: 'x'"),
+        (lambda: Actor.remote(1, y=2), TypeError, "unexpected keyword argument 'y'"),
+        (lambda: task.options(max_restarts=1), ValueError, "unknown option max_restarts"),
+        (lambda: task.options(max_retries=-2), ValueError, "max_retries is -2"),
+        (lambda: task.options(num_returns="streaming"), NotImplementedError, "generators"),
+        (lambda: Actor.options(lifetime="long"), ValueError, "lifetime is 'long'"),
+        (lambda: Actor.options(get_if_exists=True).remote(1), ValueError, "needs the option name"),
+        (lambda: roost.remote(generator).remote(), NotImplementedError, "is a generator"),
+        (lambda: roost.remote(coroutine), ValueError, "is async"),
+        (lambda: roost.remote(task), TypeError, "plain function or class"),
+        (lambda: roost.get(1), ValueError, "not int"),
+        (lambda: roost.get([1]), TypeError, "given int"),
+        (lambda: roost.get([], timeout=-1), ValueError, "timeout is -1"),
+        (lambda: roost.kill(1), ValueError, "actor's handle"),
+        (lambda: roost.why(1), TypeError, "why takes"),
+        (lambda: placement_group([]), ValueError, "at least one bundle"),
+        (lambda: placement_group([{"CPU": 1}, {"CPU": 0}]), ValueError, "bundle 1 is empty"),
+        (lambda: placement_group([{"GPU": 1.5}]), ValueError, "bundle 0: GPU is 1.5"),
+        (lambda: placement_group([{"CPU": 1}], "TIGHT"), ValueError, "unknown strategy 'TIGHT'"),
+        (
+            lambda: placement_group([{"CPU": 1}], bundle_label_selector=[{}, {}]),
+            ValueError,
+            "list of 1",
+        ),
+        (lambda: request_resources(num_cpus=1.5), TypeError, "num_cpus must be an int"),
+        (lambda: roost.init(num_cpus=-1), ValueError, "num_cpus cannot be negative"),
+        (lambda: roost.init(num_cpu=1), TypeError, "did you mean num_cpus"),
+        (lambda: roost.init(local_mode=True), NotImplementedError, "local_mode"),
+        (lambda: roost.timeline, AttributeError, "does not support 'timeline'"),
+    ],
+)
+def test_calls(action, error, message):
+    with pytest.raises(error, match=message):
+        action()
+
+
+def test_every_public_name_exists_and_importing_the_package_loads_none_of_them():
+    assert all(getattr(roost, name) for name in dir(roost))
+    code = "import sys, roost; print([m for m in sys.modules if m.startswith('roost.')])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
