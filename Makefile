@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 BASELINE := protos/baseline.binpb
 
-export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help demo test lint protos lock redis
 .NOTPARALLEL:

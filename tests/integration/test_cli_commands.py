@@ -114,6 +114,18 @@ def test_submit_says_why_it_waits_and_cancels_when_interrupted(cluster, number):
     assert job(cluster, name)["state"] == "CANCELLED"
 
 
+def test_the_more_urgent_job_goes_first(cluster):
+    for name, priority in (("first", 0), ("older", 0), ("urgent", 5)):
+        options = "--name", name, "--priority", priority, "--gpu", 2
+        cluster.json("submit", "--detach", *options, "--", "sleep", 600)
+    cluster.json("cancel", "first")
+    wait_until(lambda: job(cluster, "urgent")["state"] == "RUNNING")
+    assert "has not started" in cluster.roost("logs", "older").stderr
+    for name in ("older", "urgent"):
+        cluster.json("cancel", name)
+    assert cluster.roost("logs", "--follow", "urgent").returncode == 0
+
+
 def test_apply_lets_waiting_work_run(cluster):
     suspended = FILE + "  rare: {resources: {rare: 1}, suspend: true}\nprovider: {type: aws}"
     assert cluster.roost("apply", cluster.write("new.yaml", suspended)).returncode == 0
