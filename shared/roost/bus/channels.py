@@ -13,12 +13,18 @@ MAX_MESSAGE_BYTES = 64 * 2**20
 BATCH_BYTES = 2**20
 WRONG_TOKEN = "the token is missing or wrong"
 
-MESSAGE_OPTIONS: list[tuple[str, Any]] = [
+COMMON_OPTIONS: list[tuple[str, Any]] = [
+    # A peer that vanishes without closing, like a laptop, is noticed within half a minute.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
 CHANNEL_OPTIONS: list[tuple[str, Any]] = [
-    *MESSAGE_OPTIONS,
+    *COMMON_OPTIONS,
     # A proxy named in the environment is for the internet, and must not see the token.
     ("grpc.enable_http_proxy", 0),
     # Otherwise a new channel inherits the back-off of an old one to the same address.

@@ -10,7 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from roost.bus.addresses import advertised_address, join_address
-from roost.bus.channels import MESSAGE_OPTIONS, WRONG_TOKEN, token_metadata
+from roost.bus.channels import COMMON_OPTIONS, WRONG_TOKEN, token_metadata
 from roost.bus.errors import ClusterError
 from roost.bus.home import LOOPBACK
 from roost.core.errors import InvalidInput
@@ -25,7 +25,7 @@ class Server:
 
     def __init__(self, token: str, host: str = LOOPBACK, port: int = 0) -> None:
         # Without so_reuseport off, a second server would share a taken port in silence.
-        options = [*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0)]
+        options = [*COMMON_OPTIONS, ("grpc.so_reuseport", 0)]
         self.grpc = grpc.aio.server(interceptors=[_TokenCheck(token)], options=options)
         _check_free(host, port)
         try:
