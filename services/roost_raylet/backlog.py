@@ -144,6 +144,7 @@ class Backlog:
         self.progress_s = self._loop.time()
         affordable = int(_PIPELINE_S / max(finished.duration_s, 1e-6))
         lease.window = max(1, min(lease.window + 1, affordable, MAX_PIPELINED))
+        lease.recalled |= done.lent
         self._review(lease)
         if finished.retry and pending.use_retry():
             self._requeue([pending])

@@ -14,7 +14,7 @@ import signal
 import socket
 import sys
 import traceback
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import psutil
 
@@ -106,6 +106,8 @@ class ForkServer:
                 signal.signal(number, signal.SIG_DFL)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
+            # The old streams take their descriptors for files, and would try to seek in them.
+            sys.stdout, sys.stderr = _text_stream(1), _text_stream(2)
             for descriptor in (stdout, stderr, self._woken, self._wake, self._raylet.detach()):
                 os.close(descriptor)
             for descriptor in (link, tickets):
@@ -171,6 +173,10 @@ def _execute(command: p.Command, transport: SocketTransport) -> NoReturn:
         os._exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
 
 
+def _text_stream(descriptor: int) -> TextIO:
+    return open(descriptor, "w", 1, encoding="utf-8", errors="backslashreplace", closefd=False)
+
+
 def _set(option: int, value: int) -> None:
     if _prctl:
         _prctl(option, value, 0, 0, 0)
@@ -185,8 +191,6 @@ def main() -> None:
     descriptor, folder = int(sys.argv[1]), sys.argv[2]
     for name in as_ray.PUBLIC_MODULES:
         __import__(name)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     # Otherwise each worker's first collection would copy every page that it shares with this one.
     gc.freeze()
     server = ForkServer(socket.socket(fileno=descriptor))

@@ -69,7 +69,7 @@ class Node:
         backlogs = Backlogs(peers, tasks, verdicts, reporter, background)
         calls = ActorCalls(peers, leader, waits, objects, tasks, verdicts, background)
         creations = Creations(leader, waits, objects, verdicts, reporter, background)
-        why = Why(peers, leader, objects, creations)
+        why = Why(peers, leader, objects, creations, reporter)
         self._home = home = Home(
             me,
             node_labels(info.labels, info.node_type, info.id),

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ from roost.internal.reports_pb2 import NodeReport, Report
 HEARTBEAT_S = 0.5
 _COALESCE_S = 0.02
 _URGENT_COALESCE_S = 0.001
+_CUT_OFF_AFTER_S = 5.0
 
 log = structlog.get_logger()
 
@@ -27,6 +29,12 @@ class Reporter:
         self._changed = asyncio.Event()
         self._urgent = asyncio.Event()
         self._redis_away = False
+        self._stored_at_s = time.monotonic()
+
+    @property
+    def is_cut_off(self) -> bool:
+        """No report has been stored for long, so the GCS knows nothing of new work here."""
+        return time.monotonic() - self._stored_at_s > _CUT_OFF_AFTER_S
 
     def changed(self) -> None:
         self._changed.set()
@@ -54,4 +62,4 @@ class Reporter:
                 log.warning("cannot report; running work goes on", error=str(error))
             self._redis_away = True
         else:
-            self._redis_away = False
+            self._redis_away, self._stored_at_s = False, time.monotonic()

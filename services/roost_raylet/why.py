@@ -16,6 +16,7 @@ from roost_raylet.backlog import Backlog
 from roost_raylet.creations import Creations, GroupWait
 from roost_raylet.objects import Objects
 from roost_raylet.peers import NodeGone, Peers
+from roost_raylet.reporter import Reporter
 from roost_raylet.tasks import Pending
 
 # Asking why this waits changes nothing, and shows whether the GCS answers.
@@ -32,19 +33,23 @@ def coming(code: Code, detail: str, fix: str = "") -> Reason:
     return Reason(code.value, code.outlook.value, detail, fix)
 
 
-NO_GCS = coming(
-    Code.PLANNING, "the GCS does not answer", "see that the cluster's GCS and Redis are running"
-)
+NO_GCS = coming(Code.PLANNING, "the GCS or Redis does not answer", "see that both are running")
 
 
 class Why:
     def __init__(
-        self, peers: Peers, leader: LeaderClient, objects: Objects, creations: Creations
+        self,
+        peers: Peers,
+        leader: LeaderClient,
+        objects: Objects,
+        creations: Creations,
+        reporter: Reporter,
     ) -> None:
         self._peers = peers
         self._leader = leader
         self._objects = objects
         self._creations = creations
+        self._reporter = reporter
         peers.answer(p.WhyObject, self.answer)
         peers.answer(p.WhyActor, self.answer)
 
@@ -56,7 +61,9 @@ class Why:
         return p.Answer(reason=await self._demand(question.id))
 
     async def waiting(self, demand_id: str) -> Sequence[Waiting] | None:
-        """What the GCS says, or None if it says nothing in time."""
+        """What the GCS says, or None if it cannot be reached."""
+        if self._reporter.is_cut_off:
+            return None
         with contextlib.suppress(TimeoutError, Refused):
             async with asyncio.timeout(_PATIENCE_S):
                 return (await self._leader.call(Call(why=demand_id))).status.waiting

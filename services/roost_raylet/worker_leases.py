@@ -71,14 +71,14 @@ class WorkerLease(Hosted):
                     values[input_id] = value
         worker.send(p.Run(task, values, ticket))
 
-    def _finished(self, finished: p.Finished) -> None:
+    def _finished(self, finished: p.Finished, lent: bool = False) -> None:
         objects, visit = self.site.home.objects, self.visits.pop(finished.task)
         refs: tuple[ObjectId, ...] = ()
         for value in finished.values:
             refs += value.refs
             if value.blob:
                 self.site.home.blobs.adopt(value.blob)
-        objects.send(visit.home, p.Done(self.demand_id, self.grant, finished), refs)
+        objects.send(visit.home, p.Done(self.demand_id, self.grant, finished, lent), refs)
         if visit.task.refs:
             objects.release(visit.task.refs)
 
@@ -97,6 +97,7 @@ class TaskLease(WorkerLease):
     def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
         super().__init__(site, notice, on_freed)
         self._started = False
+        self._lent = False
         self._timer: asyncio.TimerHandle | None = None
 
     def run(self, home: NodeRef, task: p.Task) -> None:
@@ -144,7 +145,7 @@ class TaskLease(WorkerLease):
             return
         if type(message) is p.Finished:
             worker.tasks_finished += 1
-            self._finished(message)
+            self._finished(message, self._lent)
             self._set_blocked(False)
             if self.visits:
                 worker.title = next(iter(self.visits.values())).task.name
@@ -153,6 +154,7 @@ class TaskLease(WorkerLease):
         elif type(message) is p.Blocked and self.visits:
             self._set_blocked(message.blocked)
             if message.blocked:
+                self._lent = CPU in self.notice.amounts
                 self._take_back(worker)
         elif type(message) is p.Started:
             self._started = True

@@ -36,7 +36,7 @@ HOLDS_ALL_KINDS = """
 
 @pytest.fixture(scope="module")
 def cluster(start_module_cluster):
-    return start_module_cluster(cluster_of({"CPU": 1}, worker={"CPU": 1, "far": 1}))
+    return start_module_cluster(cluster_of({"CPU": 1}, worker={"CPU": 1, "GPU": 2, "far": 1}))
 
 
 def is_empty(cluster):
@@ -57,6 +57,7 @@ def test_output_arrives_though_the_script_ends_right_after_get(cluster):
         @roost.remote(resources={"far": 1})
         def speak():
             import neighbour
+            sys.stdout.reconfigure(encoding="utf-8")
             print("\\n".join(map(str, range(20000))))
             os.system("echo from a child >&2")
             print(neighbour.WORD, end="")
@@ -135,6 +136,8 @@ def test_init_names_what_is_wrong(cluster, sandbox):
             roost.init(cluster.address)
         with pytest.raises(ConnectionError, match="no cluster was found"):
             roost.init("auto")
+        with pytest.raises(ValueError, match="is not HOST:PORT"):
+            roost.init(f"ray://{cluster.address}")
     with mock.patch.dict(os.environ, ROOST_HOME=str(cluster.home)):
         with pytest.raises(ValueError, match="are for a new cluster"):
             roost.init(num_cpus=1)
@@ -198,7 +201,7 @@ def test_request_resources_is_the_jobs_and_each_call_replaces_the_last(cluster):
         ]
 
     with driving(cluster):
-        request_resources(bundles=[{"GPU": 1}])
+        request_resources(bundles=[{"GPU": 3}])
         assert requests() == ["NO_NODE_TYPE"]
         request_resources(num_cpus=50)
         assert requests() == ["MAX_WORKERS"]
@@ -209,12 +212,13 @@ def test_a_submitted_command_gets_its_environment_and_can_attach(cluster):
     source = """
         import os, sys, roost
         print(os.getcwd(), os.getpgid(0) == os.getpid(), sys.argv[1])
+        print(os.environ["CUDA_VISIBLE_DEVICES"])
         print(roost.get_runtime_context().get_node_id(), file=sys.stderr)
         sys.exit(5)
     """
     worker = next(node["id"] for node in cluster.status()["nodes"] if node["type"] == "worker")
-    done = cluster.roost("submit", "--resource", "far=1", "--", *script(cluster, source), "$HOME *")
-    assert (done.returncode, done.stdout) == (5, f"{cluster.folder} True $HOME *\n")
+    done = cluster.roost("submit", "--gpu", "2", "--", *script(cluster, source), "$HOME *")
+    assert (done.returncode, done.stdout) == (5, f"{cluster.folder} True $HOME *\n0,1\n")
     assert worker in done.stderr.splitlines()
 
 

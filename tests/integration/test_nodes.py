@@ -163,18 +163,20 @@ def test_a_raylet_replaces_its_fork_server(join):
     assert roost.get(actor.call.remote(lambda: "grpc" in sys.modules)) is False
 
 
-def test_work_goes_on_while_the_gcs_is_away(join, cluster):
+@pytest.mark.parametrize("role", ["gcs", "redis"])
+def test_work_goes_on_while_a_service_is_away_and_new_work_says_so(join, cluster, role):
     join()
     actor = Caller.remote()
     pid = roost.get(actor.call.remote(os.getpid))
-    gcs = next(each["pid"] for each in cluster.status()["services"] if each["role"] == "gcs")
-    os.kill(gcs, signal.SIGSTOP)
+    away = next(each["pid"] for each in cluster.status()["services"] if each["role"] == role)
+    os.kill(away, signal.SIGSTOP)
     try:
         task = call.remote(abs, -1)
+        wait_until(lambda: "does not answer" in roost.why(task).detail)
         assert roost.get(actor.call.remote(os.getpid)) == pid
     finally:
-        os.kill(gcs, signal.SIGCONT)
-    assert roost.get(task) == 1
+        os.kill(away, signal.SIGCONT)
+    assert roost.get([task, actor.call.remote(os.getpid)]) == [1, pid]
 
 
 def test_a_node_stays_for_a_needed_object_and_leaves_once_it_is_freed(start_cluster):

@@ -185,6 +185,26 @@ def test_a_blocked_task_lends_its_cpu_and_keeps_its_gpu(tmp_path):
     assert roost.get(blocked) == [None]
 
 
+def test_an_overdraft_ends_with_the_tasks_that_caused_it(tmp_path):
+    def wait_for(refs, n):
+        (tmp_path / str(n)).touch()
+        roost.get(refs)
+
+    def span():
+        began = time.monotonic()
+        time.sleep(0.05)
+        return began, time.monotonic()
+
+    gate = call.options(num_cpus=0).remote(until_exists, tmp_path / "go")
+    parents = [call.remote(wait_for, [gate], n) for n in range(6)]
+    wait_until(lambda: len(list(tmp_path.iterdir())) == 6)
+    wait_until(lambda: roost.available_resources().get("CPU") == 2)
+    (tmp_path / "go").touch()
+    roost.get(parents)
+    spans = roost.get([call.remote(span) for _ in range(12)])
+    assert max(sum(a <= began < b for a, b in spans) for began, _ in spans) <= 2
+
+
 def test_short_tasks_never_wait_behind_one_that_holds_the_interpreter():
     def spin_in_c():
         return sum(range(10**13))

@@ -1,3 +1,4 @@
+import psutil
 import pytest
 
 import roost
@@ -8,6 +9,8 @@ from tests.integration.driving import (
     call,
     cluster_of,
     driving,
+    node_id,
+    raylet_pid,
     reason_of,
     script,
     until_exists,
@@ -48,6 +51,19 @@ def test_only_the_tasks_that_do_not_run_have_a_reason(cluster, tmp_path):
         (tmp_path / "go").touch()
         roost.get(refs)
         assert not any(map(roost.why, refs))
+
+
+def test_a_task_whose_worker_has_not_started_says_so(cluster):
+    with driving(cluster):
+        (fork_server,) = psutil.Process(raylet_pid(cluster, node_id())).children()
+        fork_server.suspend()
+        try:
+            ref = call.options(label_selector={"ray.io/node-id": node_id()}).remote(int)
+            wait_until(lambda: "a worker is starting" in roost.why(ref).detail)
+            assert reason_of(ref) == "STARTING"
+        finally:
+            fork_server.resume()
+        assert roost.get(ref) == 0
 
 
 def test_fail_impossible_raises_one_typed_error_and_withdraws_the_demand(cluster):

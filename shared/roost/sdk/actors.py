@@ -53,7 +53,8 @@ class ActorClass:
         self._parameters = calls.Parameters(cls)
         self._methods = _methods_of(cls)
         self._is_async = any(
-            inspect.iscoroutinefunction(getattr(cls, name, None)) for name in self._methods
+            inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+            for function in (getattr(cls, name, None) for name in self._methods)
         )
         self._configure({}, given)
 

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import json
 import os
+import re
 import socket
 import sys
 import threading
@@ -172,32 +173,43 @@ def _job_options(log_to_driver: bool, fail_impossible: bool) -> p.JobOptions:
 
 
 def _find_or_start(address: str | None, head: list[str], hello: p.Attach) -> Session:
-    if not isinstance(address, str | None):
-        raise TypeError(f"address must be a str such as 'HOST:PORT', not {address!r}")
-    if address and "://" in address:
-        raise ValueError(f"the address {address!r} has a scheme; write the head's HOST:PORT")
     home = Home.current()
-    named = address if address not in (None, "", "auto") else os.environ.get(ADDRESS.variable)
-    found = (named or "").strip() or home.stored(ADDRESS)
-    if found and found != "local":
-        try:
-            session = _attach(found, home.require(TOKEN), hello)
-        except Unavailable:
-            # An address left in the home by a cluster that has since died does not count.
-            if named or address == "auto":
-                raise
-        else:
-            if head:
-                session.close("init() failed")
-                raise ValueError(
-                    f"num_cpus, num_gpus, resources and labels are for a new cluster, but one runs "
-                    f"at {found}: leave them out, or pass address='local'"
-                )
-            return session
-    elif address == "auto":
+    named = _named_address(address)
+    found = named if named not in ("", "auto") else home.stored(ADDRESS)
+    if named == "local" or not (found or named):
+        return _start(head, hello)
+    if not found:
         raise Unavailable(
             f"no cluster was found: {ADDRESS.variable} is not set, and none runs in {home.path}"
         )
+    try:
+        session = _attach(found, home.require(TOKEN), hello)
+    except Unavailable:
+        if named:
+            raise
+        # The address was left in the home by a cluster that has since died.
+        return _start(head, hello)
+    if head:
+        session.close("init() failed")
+        raise ValueError(
+            f"num_cpus, num_gpus, resources and labels are for a new cluster, but one runs at "
+            f"{found}: leave them out, or pass address='local'"
+        )
+    return session
+
+
+def _named_address(address: str | None) -> str:
+    """HOST:PORT, "auto", "local", or empty."""
+    if not isinstance(address, str | None):
+        raise TypeError(f"address must be a str such as 'HOST:PORT', not {address!r}")
+    if address in (None, "", "auto"):
+        address = os.environ.get(ADDRESS.variable, "").strip() or address
+    if address and not re.fullmatch(r"auto|local|[^/\s]+:\d+", address):
+        raise ValueError(f"the address {address!r} is not HOST:PORT, 'auto' or 'local'")
+    return address or ""
+
+
+def _start(head: list[str], hello: p.Attach) -> Session:
     from roost.sdk.throwaway import ThrowawayCluster
 
     cluster = ThrowawayCluster(head)

@@ -426,6 +426,8 @@ class Done(Message):
     demand: str
     grant: int
     finished: Finished
+    # The task lent out its CPU, which may now be granted twice, so the lease must not be reused.
+    lent: bool = False
 
 
 class Returned(Message):
