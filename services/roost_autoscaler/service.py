@@ -15,6 +15,7 @@ from roost.bus.server import Server
 from roost.bus.service import first_to_end, now_ms, wait_for_event
 from roost.bus.streams import Bus
 from roost.core.fold import apply_batch
+from roost.core.scaling.earmarks import Intent
 from roost.core.scaling.propose import propose
 from roost.core.spec import ClusterSpec
 from roost.core.state import State
@@ -52,6 +53,8 @@ class Autoscaler:
         self._bus, self._provider_for = bus, provider_for
         self._state = State()
         self._changed = asyncio.Event()
+        # The planner reads the state from another thread, so the fold waits for it.
+        self._planning = asyncio.Lock()
 
     async def run(self) -> None:
         # Acting on part of the log would end the instances that the rest of it accounts for.
@@ -71,7 +74,8 @@ class Autoscaler:
 
     async def _follow(self, reconciler: Reconciler) -> None:
         async for batches in self._bus.follow_log(self._state.sequence):
-            self._fold(batches)
+            async with self._planning:
+                self._fold(batches)
             kinds = {event.WhichOneof("kind") for batch in batches for event in batch.events}
             if kinds - {"reason_changed"}:
                 self._changed.set()
@@ -79,8 +83,11 @@ class Autoscaler:
                 reconciler.wake()
 
     async def _plan(self) -> NoReturn:
+        intents: list[Intent] = []
         while True:
-            proposal, again_ms = propose(self._state, now_ms())
+            async with self._planning:
+                advice = await asyncio.to_thread(propose, self._state, now_ms(), intents)
+            proposal, again_ms, intents = advice
             sleep_s = _LONGEST_SLEEP_S if again_ms is None else (again_ms - now_ms()) / 1000
             if proposal:
                 await self._send(AutoscalerReport(proposal=proposal))

@@ -37,6 +37,7 @@ class VirtualCluster:
         self.autoscaler_runs = True
         # The autoscaler's own fold of the log.
         self.followed = State()
+        self.intents = []
         self.apply(spec)
         head = spec.types[spec.head_type]
         self.head = self.join("head", head.resources, head.labels, head=True)
@@ -129,7 +130,9 @@ class VirtualCluster:
             id=name,
             name=name,
             job_id=self.job(job),
-            bundles=[Shape.parse(bundle, where).to_proto() for bundle in bundles],
+            bundles=[
+                (b if isinstance(b, Shape) else Shape.parse(b, where)).to_proto() for b in bundles
+            ],
             strategy=strategy,
             priority=priority,
         )
@@ -157,7 +160,7 @@ class VirtualCluster:
             batches = len(self.log)
             if self.autoscaler_runs:
                 self.turn(Report(autoscaler=AutoscalerReport(observations=self._reconcile())))
-                proposal = propose(self.followed, self.now_ms).proposal
+                proposal, _, self.intents = propose(self.followed, self.now_ms, self.intents)
                 self.turn(Report(autoscaler=AutoscalerReport(proposal=proposal)))
             if len(self.log) == batches:
                 return

@@ -122,17 +122,19 @@ def copies(room: Room, shape: Shape) -> int:
     return count
 
 
-def fill(room: Room, shape: Shape, count: int) -> None:
+def fill(room: Room, shape: Shape, count: int) -> Allocation:
     """Take a shape `count` times, in a time that does not grow with the count."""
     shares: list[Share] = []
     for name, units in shape.amounts:
         if name in DEVICE_RESOURCES:
             piece, pieces = min(units, ONE), count * max(units // ONE, 1)
             for device, free in _snuggest_first(room, name, piece):
-                taken = min(pieces, free // piece)
-                shares.append(Share(name, device, taken * piece))
-                pieces -= taken
-    room.take(Allocation(tuple((n, u * count) for n, u in shape.amounts), tuple(shares)))
+                if taken := min(pieces, free // piece):
+                    shares.append(Share(name, device, taken * piece))
+                    pieces -= taken
+    allocation = Allocation(tuple((n, u * count) for n, u in shape.amounts), tuple(shares))
+    room.take(allocation)
+    return allocation
 
 
 def check_fits_group(shape: Shape, bundles: Sequence[Shape], index: int) -> None:

@@ -17,24 +17,29 @@ class Hold(NamedTuple):
     position: int
 
 
-def current_holds(state: State) -> dict[str, list[Hold]]:
-    """By node id."""
+def current_holds(state: State, complete_too: bool = False) -> dict[str, list[Hold]]:
+    """By node id. `complete_too` keeps those of groups whose last node has just come."""
     holds: dict[str, list[Hold]] = {}
     for group_id, instance_ids in state.gathering.items():
         group = state.groups.live[group_id]
-        instances = [state.instances.live[id] for id in sorted(instance_ids)]
-        if not any(instance.state is InstanceState.LAUNCHING for instance in instances):
-            continue
-        # Earmarks on starting nodes are planned again each round, so a bundle may have two.
-        unheld = set(group.unplaced)
-        for instance in instances:
-            node = state.nodes.live.get(instance.node_id)
-            if node and node.state is NodeState.ALIVE:
-                earmarks = [each for each in instance.earmarks if each.demand_id == group_id]
-                for position in sorted(unheld & {p for each in earmarks for p in each.bundles}):
-                    unheld.remove(position)
-                    holds.setdefault(node.id, []).append(Hold(group, position))
+        states = {state.instances.live[id].state for id in instance_ids}
+        if complete_too or InstanceState.LAUNCHING in states:
+            for position, node_id in _arrived(state, group).items():
+                holds.setdefault(node_id, []).append(Hold(group, position))
     return holds
+
+
+def _arrived(state: State, group: Group) -> dict[int, str]:
+    """For each unplaced bundle whose node has come, that node's id."""
+    nodes: dict[int, str] = {}
+    for id in sorted(state.gathering.get(group.id, ())):
+        instance = state.instances.live[id]
+        node = state.nodes.live.get(instance.node_id)
+        if node and node.state is NodeState.ALIVE:
+            earmarks = (each for each in instance.earmarks if each.demand_id == group.id)
+            # Earmarks on starting nodes are planned again each round, so a bundle may have two.
+            nodes = {p: node.id for earmark in earmarks for p in earmark.bundles} | nodes
+    return {position: nodes[position] for position in group.unplaced if position in nodes}
 
 
 def set_aside(room: Room, holds: Iterable[Hold]) -> list[Hold]:

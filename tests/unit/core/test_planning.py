@@ -8,9 +8,8 @@ from roost.core.errors import InvalidInput
 from roost.core.nodes import InstanceState
 from roost.core.quantities import ONE, to_amounts
 from roost.core.scaling.caps import Headroom
-from roost.core.scaling.forecast import new_nodes
-from roost.core.scaling.greedy import plan_greedily
-from roost.core.scaling.plans import Problem, Want
+from roost.core.scaling.packing import plan_greedily
+from roost.core.scaling.plans import Problem, Want, new_nodes
 from roost.core.scaling.reconcile import STEPS, Presence
 from roost.core.shapes import Shape
 from roost.core.spec import Bounds, ClusterSpec, NodeType

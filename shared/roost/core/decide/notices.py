@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from roost.core import views
-from roost.core.decide.scheduler import device_shares
+from roost.core.decide.placer import device_shares
 from roost.core.demands import Actor, Backlog, Demand, Group
 from roost.core.nodes import Lease, LeaseState, NodeState
 from roost.core.state import State

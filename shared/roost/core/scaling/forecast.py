@@ -9,10 +9,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from roost.core.demands import Ask
-from roost.core.fit import UNLIMITED
+from roost.core.fit import UNLIMITED, Room
 from roost.core.nodes import Instance, InstanceState
 from roost.core.scaling.caps import Headroom, backed_off, empty_room, stays
-from roost.core.scaling.plans import Lot, Origin, Plan, Planner, Problem, Want
+from roost.core.scaling.earmarks import Intent, Seater
+from roost.core.scaling.packing import plan_greedily
+from roost.core.scaling.plans import Lot, Origin, Plan, Planner, Problem, Want, new_nodes
 from roost.core.scaling.present import Present
 from roost.core.search import Stock
 from roost.core.shapes import Shape
@@ -37,9 +39,18 @@ def floor_wants(shapes: Iterable[tuple[Shape, int]]) -> list[Want]:
 
 
 class Forecast:
-    def __init__(self, state: State, now_ms: int, planner: Planner, present: Present) -> None:
+    """Only `now` leads to launches for waiting work, so the other stages make do with greed."""
+
+    def __init__(
+        self,
+        state: State,
+        now_ms: int,
+        present: Present,
+        planner: Planner = plan_greedily,
+        intents: Sequence[Intent] = (),
+    ) -> None:
         self.state, self.now_ms, self.present, self.lines = state, now_ms, present, present.lines
-        self._planner = planner
+        self._planner, self._intents = planner, intents
         self._available = [
             t for t in state.spec.node_types if not backed_off(state, t.name, now_ms)
         ]
@@ -47,9 +58,10 @@ class Forecast:
     @cached_property
     def now(self) -> Stage:
         """On the nodes that run or start, and those that may be launched at once."""
-        lots = self.present.lots
         counts = [sum(demand.unmet for demand in line.demands) for line in self.lines]
-        return self._plan(lots, Headroom.of(self.state), self._available, self._wants(counts))
+        headroom = Headroom.of(self.state)
+        problem = self._problem(self.present.lots, headroom, self._available, self._wants(counts))
+        return _solve(self._planner, problem._replace(earmarked=self._earmarked()), headroom)
 
     @cached_property
     def spare(self) -> list[list[Instance]]:
@@ -103,21 +115,15 @@ class Forecast:
         supplies = headroom.stock(usable).supplies
         beyond = tuple(supply._replace(replicas=UNLIMITED, reluctance=1) for supply in supplies)
         stock = Stock(supplies + beyond, UNLIMITED)
-        return self._solve(plan.lots, headroom.copy(), stock, self._wants(plan.unseated))
+        problem = Problem(_without_seats(plan.lots), stock, self._wants(plan.unseated))
+        return _solve(plan_greedily, problem, headroom.copy())
 
     @cached_property
     def floors(self) -> Stage:
         """`request_resources`, on all the capacity of `now` as if none of it were in use."""
-        spec, nodes = self.state.spec, self.state.nodes.live
         spare = {lot_id(host) for replica in self.spare for host in replica}
-        lots = [
-            lot._replace(
-                room=nodes[lot.id].empty
-                if lot.origin is Origin.RUNNING
-                else empty_room(spec.types[lot.node_type])
-            )
-            for lot in sorted(self.now.plan.lots, key=lambda lot: lot.id in spare)
-        ]
+        ordered = sorted(self.now.plan.lots, key=lambda lot: lot.id in spare)
+        lots = [lot._replace(room=self.empty_room(lot)) for lot in ordered]
         wants = floor_wants(s for floor in self.state.floors.values() for s in floor.shapes)
         return self._plan(lots, self.now.headroom.copy(), self._available, wants)
 
@@ -131,23 +137,41 @@ class Forecast:
             and not any(self._in_use(host) for host in self.state.replica(instance.replica_id))
         ]
 
+    def empty_room(self, lot: Lot) -> Room:
+        if lot.origin is Origin.RUNNING:
+            return self.state.nodes.live[lot.id].empty
+        return empty_room(self.state.spec.types[lot.node_type])
+
     def _wants(self, counts: Sequence[int]) -> list[Want]:
         return [Want(line.to_plan, count) for line, count in zip(self.lines, counts, strict=True)]
+
+    def _earmarked(self) -> list[Lot]:
+        types, instances = self.state.spec.types, self.state.instances.live
+        marked = [
+            (lot, instances[lot.id].earmarks)
+            for lot in self.present.lots
+            if lot.origin is Origin.STARTING
+        ]
+        marked += [
+            (Lot(Origin.NEW, name, empty_room(types[name]), nodes=nodes), earmarks)
+            for name, nodes, earmarks in self._intents
+            if name in types
+        ]
+        seater = Seater(self.lines if marked else ())
+        return [lot._replace(seats=seater.seats(earmarks)) for lot, earmarks in marked if earmarks]
 
     def _plan(
         self, lots: list[Lot], headroom: Headroom, node_types: Sequence[NodeType], wants: list[Want]
     ) -> Stage:
-        lots = lots + minimum_lots(headroom, node_types)
+        return _solve(plan_greedily, self._problem(lots, headroom, node_types, wants), headroom)
+
+    def _problem(
+        self, lots: list[Lot], headroom: Headroom, node_types: Sequence[NodeType], wants: list[Want]
+    ) -> Problem:
+        lots = _without_seats(lots) + minimum_lots(headroom, node_types)
         stock = headroom.stock(node_types)
         supplies = tuple(s._replace(reluctance=self._distrust(s.node_type)) for s in stock.supplies)
-        return self._solve(lots, headroom, stock._replace(supplies=supplies), wants)
-
-    def _solve(self, lots: list[Lot], headroom: Headroom, stock: Stock, wants: list[Want]) -> Stage:
-        lots = _without_seats(lots)
-        plan = self._planner(Problem(lots, stock, wants))
-        for name, nodes in (new_nodes(plan.lots) - new_nodes(lots)).items():
-            headroom.add(name, nodes)
-        return Stage(plan, headroom)
+        return Problem(lots, stock._replace(supplies=supplies), wants)
 
     def _distrust(self, name: str) -> int:
         """Of the types that failed not long ago, the one that failed first is tried first."""
@@ -160,6 +184,13 @@ class Forecast:
 
     def _unused(self, instance: Instance) -> bool:
         return stays(self.state, instance) and not self._in_use(instance)
+
+
+def _solve(planner: Planner, problem: Problem, headroom: Headroom) -> Stage:
+    plan = planner(problem)
+    for name, nodes in (new_nodes(plan.lots) - new_nodes(problem.lots)).items():
+        headroom.add(name, nodes)
+    return Stage(plan, headroom)
 
 
 def _unchanged(stage: Stage) -> Stage:
@@ -180,14 +211,6 @@ def minimum_lots(headroom: Headroom, node_types: Iterable[NodeType]) -> list[Lot
             headroom.add(node_type.name, nodes)
             lots.append(Lot(Origin.NEW, node_type.name, empty_room(node_type), nodes=nodes))
     return lots
-
-
-def new_nodes(lots: Iterable[Lot]) -> Counter[str]:
-    count: Counter[str] = Counter()
-    for lot in lots:
-        if lot.origin is Origin.NEW:
-            count[lot.node_type] += lot.nodes
-    return count
 
 
 def lot_id(instance: Instance) -> str:

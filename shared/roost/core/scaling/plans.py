@@ -1,11 +1,12 @@
 """The planner's interface: a problem in shapes and counts, and a plan for it."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from roost.core.demands import Ask, GroupAsk
-from roost.core.fit import Room
+from roost.core.demands import Ask, Demand, GroupAsk
+from roost.core.fit import Room, Share
 from roost.core.search import Stock
 
 
@@ -15,6 +16,18 @@ class Origin(IntEnum):
     RUNNING = 0
     STARTING = 1
     NEW = 2
+
+
+class Line(NamedTuple):
+    """Waiting demands with one ask and one priority, oldest first.
+
+    A group for which nodes are held is a line of its own, and only its other bundles are planned.
+    """
+
+    ask: Ask | GroupAsk
+    demands: list[Demand]
+    to_plan: Ask | GroupAsk
+    held: frozenset[int] = frozenset()
 
 
 class Want(NamedTuple):
@@ -31,6 +44,7 @@ class Seat(NamedTuple):
     leases: int = 0
     copy: int = 0
     bundles: tuple[int, ...] = ()
+    shares: tuple[Share, ...] = ()
 
 
 class Lot(NamedTuple):
@@ -51,6 +65,8 @@ class Problem(NamedTuple):
     lots: Sequence[Lot]
     stock: Stock
     wants: Sequence[Want]
+    # What earlier plans meant to seat, on starting nodes and on new ones not yet launched.
+    earmarked: Sequence[Lot] = ()
 
 
 class Plan(NamedTuple):
@@ -66,3 +82,11 @@ class Plan(NamedTuple):
 
 # It must be deterministic, and confirm every seat with the fit function.
 Planner = Callable[[Problem], Plan]
+
+
+def new_nodes(lots: Iterable[Lot]) -> Counter[str]:
+    count: Counter[str] = Counter()
+    for lot in lots:
+        if lot.origin is Origin.NEW:
+            count[lot.node_type] += lot.nodes
+    return count

@@ -8,21 +8,12 @@ from roost.core.fit import Room
 from roost.core.holds import Hold, current_holds, set_aside
 from roost.core.nodes import InstanceState, LeaseState, Node, NodeState
 from roost.core.scaling.caps import empty_room
-from roost.core.scaling.plans import Lot, Origin
+from roost.core.scaling.plans import Line, Lot, Origin
 from roost.core.shapes import Shape
 from roost.core.state import State
 
-
-class Line(NamedTuple):
-    """Waiting demands with one ask and one priority, oldest first.
-
-    A group for which nodes are held is a line of its own, and only its other bundles are planned.
-    """
-
-    ask: Ask | GroupAsk
-    demands: list[Demand]
-    to_plan: Ask | GroupAsk
-    held: frozenset[int] = frozenset()
+# Past this, equal demands are planned together at the place of their oldest.
+MAX_LINES_IN_ORDER = 128
 
 
 class Present(NamedTuple):
@@ -67,12 +58,21 @@ def _lines(state: State, held: dict[str, list[Hold]]) -> list[Line]:
         for group, position in holds:
             held_on.setdefault(group.id, {})[position] = node_id
     lines = [_gathering(state.groups.live[id], nodes) for id, nodes in held_on.items()]
-    for ask, queue in state.queues.items():
-        if isinstance(ask, GroupAsk) or not ask.bundle:
-            others = (demand for demand in queue if demand.id not in held_on)
-            runs = groupby(others, key=lambda demand: demand.priority)
-            lines += [Line(ask, list(demands), ask) for _, demands in runs]
+    waiting = [
+        (number, ask, demand)
+        for number, (ask, queue) in enumerate(state.queues.items())
+        if isinstance(ask, GroupAsk) or not ask.bundle
+        for demand in queue
+        if demand.id not in held_on
+    ]
+    exact = _runs(sorted(waiting, key=lambda entry: entry[2].rank))
+    lines += exact if len(exact) <= MAX_LINES_IN_ORDER else _runs(waiting)
     return sorted(lines, key=lambda x: (-x.demands[0].priority, not x.held, x.demands[0].rank))
+
+
+def _runs(waiting: list[tuple[int, Ask | GroupAsk, Demand]]) -> list[Line]:
+    runs = (list(run) for _, run in groupby(waiting, key=lambda e: (e[0], e[2].priority)))
+    return [Line(run[0][1], [demand for _, _, demand in run], run[0][1]) for run in runs]
 
 
 def _gathering(group: Group, nodes: dict[int, str]) -> Line:

@@ -1,77 +1,85 @@
 """The autoscaler's decision: which launches, cancellations and drains to propose."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from roost.core.demands import Group, GroupAsk
+from roost.core.demands import GroupAsk
 from roost.core.scaling.caps import Pace
+from roost.core.scaling.cheapest import plan_cheapest
+from roost.core.scaling.earmarks import Earmarker, Intent
 from roost.core.scaling.forecast import (
     Forecast,
     idle_since_ms,
     lot_id,
-    new_nodes,
 )
-from roost.core.scaling.greedy import plan_greedily
-from roost.core.scaling.plans import Origin, Planner, Seat
-from roost.core.scaling.present import Line, present
+from roost.core.scaling.plans import Origin, new_nodes
+from roost.core.scaling.present import present
 from roost.core.state import State
 from roost.internal.reports_pb2 import Launch, Proposal, Purpose
-from roost.internal.types_pb2 import Earmark
 
 # Bounds one report. The rest follows in the next round, which these launches set off.
 MAX_LAUNCHES_PROPOSED = 2000
 
 
 class Advice(NamedTuple):
-    """`proposal` is None if all is well. Unless an event comes first, plan again at `again_ms`."""
+    """`proposal` is None if all is well. Unless an event comes first, plan again at `again_ms`.
+
+    `intents` is the part of the plan that the pace held back. Pass it to the next round, which then
+    carries that plan on. Losing it costs only a new plan.
+    """
 
     proposal: Proposal | None
     again_ms: int | None
+    intents: list[Intent]
 
 
-def propose(state: State, now_ms: int, planner: Planner = plan_greedily) -> Advice:
-    forecast = Forecast(state, now_ms, planner, present(state))
+def propose(state: State, now_ms: int, intents: Sequence[Intent] = ()) -> Advice:
+    forecast = Forecast(state, now_ms, present(state), plan_cheapest, intents)
     proposal = Proposal(sequence=state.sequence)
     awaited = _awaited(forecast)
-    _add_launches(proposal, forecast, awaited)
+    later = _add_launches(proposal, state, _add_purposes(proposal, forecast, awaited))
     times = _add_departures(proposal, forecast, awaited)
     times += [b.retry_at_ms for b in state.back_offs.values() if b.retry_at_ms > now_ms]
     changes = proposal.launches or proposal.purposes or proposal.cancels or proposal.drains
-    return Advice(proposal if changes else None, min(times, default=None))
+    return Advice(proposal if changes else None, min(times, default=None), later)
 
 
-def _add_launches(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> None:
-    state, lots = forecast.state, forecast.now.plan.lots
-    dealer = _Dealer(forecast.lines)
+def _add_purposes(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> list[Intent]:
+    """Earmark the starting nodes anew, and return the nodes to launch."""
+    lots, earmarker, wanted = forecast.now.plan.lots, Earmarker(forecast.lines), []
+    instances = forecast.state.instances.live
+    open_to_change = {lot.id for lot in lots if lot.origin is Origin.STARTING} - awaited
     for lot in lots:
-        if lot.origin is Origin.RUNNING:
-            dealer.deal(lot.seats)
-        elif lot.origin is Origin.STARTING and lot.id not in awaited:
-            earmarks = dealer.deal(lot.seats)
-            if earmarks != state.instances.live[lot.id].earmarks:
-                proposal.purposes.append(Purpose(instance_id=lot.id, earmarks=earmarks))
-    wanted = [(lot.node_type, lot.nodes, lot.seats) for lot in lots if lot.origin is Origin.NEW]
+        for intent in earmarker.intents(lot):
+            if lot.origin is Origin.NEW:
+                wanted.append(intent)
+            elif lot.id in open_to_change and intent.earmarks != instances[lot.id].earmarks:
+                proposal.purposes.append(Purpose(instance_id=lot.id, earmarks=intent.earmarks))
     # A floor must not take the places that are being cleared for waiting work.
     if not any(lot.seats for lot in forecast.after_leaving.plan.lots):
         for_floors = new_nodes(forecast.floors.plan.lots) - new_nodes(lots)
-        wanted += [(name, nodes, ()) for name, nodes in for_floors.items()]
-    pace = Pace.of(state)
-    for launch in _replicas(state, wanted, dealer):
-        if not pace.allows(len(launch.hosts)) or len(proposal.launches) >= MAX_LAUNCHES_PROPOSED:
+        wanted += [Intent(name, nodes, []) for name, nodes in for_floors.items()]
+    return wanted
+
+
+def _add_launches(proposal: Proposal, state: State, wanted: list[Intent]) -> list[Intent]:
+    """Launch in order, as far as the pace allows, and return the rest."""
+    pace, rest = Pace.of(state), deque(wanted)
+    gathering: dict[str, list[Intent]] = {}
+    while rest and len(proposal.launches) < MAX_LAUNCHES_PROPOSED:
+        name, nodes, earmarks = rest[0]
+        hosts, replica = state.spec.types[name].hosts, gathering.setdefault(name, [])
+        if len(replica) + 1 == hosts and not pace.allows(hosts):
             break
-        pace.pending += len(launch.hosts)
-        proposal.launches.append(launch)
-
-
-def _replicas(
-    state: State, wanted: Iterable[tuple[str, int, Sequence[Seat]]], dealer: "_Dealer"
-) -> Iterator[Launch]:
-    gathering: dict[str, list[Purpose]] = {}
-    for name, nodes, seats in wanted:
-        for _ in range(nodes):
-            gathering.setdefault(name, []).append(Purpose(earmarks=dealer.deal(seats)))
-            if len(gathering[name]) == state.spec.types[name].hosts:
-                yield Launch(node_type=name, hosts=gathering.pop(name))
+        replica.append(rest.popleft()._replace(nodes=1))
+        if nodes > 1:
+            rest.appendleft(Intent(name, nodes - 1, earmarks))
+        if len(replica) == hosts:
+            pace.pending += hosts
+            purposes = [Purpose(earmarks=host.earmarks) for host in gathering.pop(name)]
+            proposal.launches.append(Launch(node_type=name, hosts=purposes))
+    return [*(host for replica in gathering.values() for host in replica), *rest]
 
 
 def _add_departures(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> list[int]:
@@ -134,29 +142,3 @@ def _make_way(forecast: Forecast) -> tuple[set[str], set[str]]:
             else:
                 in_the_way.add(id)
     return planned, in_the_way
-
-
-class _Dealer:
-    """Turns seats into earmarks, giving each line's oldest demand the soonest node."""
-
-    def __init__(self, lines: Sequence[Line]) -> None:
-        self._lines = lines
-        # For each line: the demand that is next, and how many of its leases are dealt.
-        self._next = [(0, 0)] * len(lines)
-
-    def deal(self, seats: Iterable[Seat]) -> list[Earmark]:
-        return [earmark for seat in seats for earmark in self._earmarks(seat)]
-
-    def _earmarks(self, seat: Seat) -> Iterator[Earmark]:
-        _, demands, _, held = self._lines[seat.want]
-        if isinstance(group := demands[seat.copy], Group):
-            unplaced = [position for position in group.unplaced if position not in held]
-            yield Earmark(demand_id=group.id, bundles=[unplaced[index] for index in seat.bundles])
-        left = seat.leases
-        while left:
-            at, dealt = self._next[seat.want]
-            count = min(left, demands[at].unmet - dealt)
-            done = dealt + count == demands[at].unmet
-            self._next[seat.want] = (at + 1, 0) if done else (at, dealt + count)
-            left -= count
-            yield Earmark(demand_id=demands[at].id, count=count)

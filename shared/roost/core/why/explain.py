@@ -10,8 +10,8 @@ from roost.core.fit import Room, copies
 from roost.core.reasons import Code, Outlook, Wording
 from roost.core.scaling.caps import Pace
 from roost.core.scaling.forecast import Forecast
-from roost.core.scaling.greedy import plan_greedily
-from roost.core.scaling.plans import Lot, Origin, Plan
+from roost.core.scaling.packing import plan_greedily
+from roost.core.scaling.plans import Lot, Origin, Plan, Planner
 from roost.core.scaling.present import present
 from roost.core.shapes import Shape
 from roost.core.state import State
@@ -39,7 +39,7 @@ class _Part(NamedTuple):
 
 def explain(state: State, now_ms: int) -> dict[str, list[Reason]]:
     """By demand id, for all that the scheduler has yet to serve, and floors that cannot be met."""
-    reasons = _outside_groups(state, now_ms) if state.queues else {}
+    reasons = foresee(state, now_ms)[1] if state.queues else {}
     for ask, queue in state.queues.items():
         if isinstance(ask, Ask) and ask.bundle:
             reason = _inside_group(state, ask, ask.bundle, reasons)
@@ -68,7 +68,10 @@ def outside_the_queues(state: State, demand: Demand) -> list[Reason]:
     return [Reason(code, code.outlook, 1, lambda: words)]
 
 
-def _outside_groups(state: State, now_ms: int) -> dict[str, list[Reason]]:
+def foresee(
+    state: State, now_ms: int, planner: Planner = plan_greedily
+) -> tuple[Forecast, dict[str, list[Reason]]]:
+    """The forecast for all that is possible, and the reasons of the demand outside groups."""
     reasons: dict[str, list[Reason]] = {}
     start, lines = present(state), []
     for line in start.lines:
@@ -76,10 +79,8 @@ def _outside_groups(state: State, now_ms: int) -> dict[str, list[Reason]]:
             reasons |= {demand.id: [_never(verdict, demand.unmet)] for demand in line.demands}
         else:
             lines.append(line)
-    if lines:
-        forecast = Forecast(state, now_ms, plan_greedily, start._replace(lines=lines))
-        reasons |= _Explainer(forecast).reasons()
-    return reasons
+    forecast = Forecast(state, now_ms, start._replace(lines=lines), planner)
+    return forecast, reasons | (_Explainer(forecast).reasons() if lines else {})
 
 
 def _never(verdict: Verdict, times: int) -> Reason:

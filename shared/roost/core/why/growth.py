@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from roost.core.demands import Ask, GroupAsk
 from roost.core.reasons import Code, Wording
 from roost.core.scaling.caps import Pace, backed_off
-from roost.core.scaling.forecast import Forecast, new_nodes
-from roost.core.scaling.plans import Lot, Origin
+from roost.core.scaling.forecast import Forecast
+from roost.core.scaling.plans import Lot, Origin, new_nodes
 from roost.core.search import STEP_BUDGET
 from roost.core.why.phrases import counted, duration, listed, needs, sentence
 

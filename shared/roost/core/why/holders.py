@@ -8,7 +8,8 @@ from roost.core.fit import Misfit, Room, copies, fit
 from roost.core.nodes import Lease, LeaseState, Node
 from roost.core.quantities import DEVICE_RESOURCES, ONE, format_units
 from roost.core.reasons import Wording
-from roost.core.scaling.forecast import Forecast, new_nodes
+from roost.core.scaling.forecast import Forecast
+from roost.core.scaling.plans import Lot, new_nodes
 from roost.core.shapes import ANY_BUNDLE, Shape
 from roost.core.state import State
 from roost.core.why.phrases import listed, needs, sentence
@@ -21,12 +22,14 @@ def busy(forecast: Forecast, want: int) -> Wording:
     nodes = [n for n in state.nodes.live.values() if any(copies(n.empty, s) for s in shapes)]
     if holders := _holders(state, nodes, {name for s in shapes for name, _ in s.amounts}):
         held = f"The nodes that could hold it are in use by {holders}."
+    elif holders := _planned(forecast, shapes):
+        held = f"The nodes that could hold it go to {holders}."
     elif holders := _holders(state, [n for n in state.nodes.live.values() if n.info.instance_id]):
         held = f"The cluster's places are taken by nodes in use by {holders}."
     else:
-        held = "The nodes that could hold it are promised to earlier work, or hold needed objects."
+        held = "The cluster's places are taken by nodes for other work, or with needed objects."
     changes = _raised_caps(forecast, want)
-    detail = [needs(ask), held, _largest_share(shapes, [n.room for n in nodes])]
+    detail = [needs(ask), held, _largest_share(shapes, _rooms(forecast, shapes))]
     fix = "wait for that work to end"
     if changes:
         detail.append(_caps_reached(state, changes))
@@ -96,6 +99,28 @@ def _holders(state: State, nodes: Iterable[Node], resources: set[str] | None = N
     return _count(titles)
 
 
+def _suitable(forecast: Forecast, shapes: set[Shape]) -> list[Lot]:
+    """The forecast's nodes that could hold one of the shapes if they were empty."""
+    return [
+        lot
+        for lot in forecast.now.plan.lots
+        if any(copies(forecast.empty_room(lot), shape) for shape in shapes)
+    ]
+
+
+def _rooms(forecast: Forecast, shapes: set[Shape]) -> list[Room]:
+    return [lot.room for lot in _suitable(forecast, shapes)]
+
+
+def _planned(forecast: Forecast, shapes: set[Shape]) -> str:
+    counts: Counter[str] = Counter()
+    for lot in _suitable(forecast, shapes):
+        for seat in lot.seats:
+            title = forecast.lines[seat.want].demands[seat.copy].title
+            counts[title] = counts[title] + seat.leases * lot.nodes or 1
+    return _count(counts)
+
+
 def _title(state: State, lease: Lease) -> str:
     demand = state.leasing(lease.demand_id)
     if demand is None or lease.state is LeaseState.REVOKED:
@@ -103,7 +128,7 @@ def _title(state: State, lease: Lease) -> str:
     return demand.title
 
 
-def _count(titles: Iterable[str]) -> str:
+def _count(titles: Iterable[str] | Counter[str]) -> str:
     counts = Counter(titles).most_common()
     return listed([title if count == 1 else f"{count:,} x {title}" for title, count in counts])
 

@@ -11,7 +11,7 @@ from roost.core.quantities import DEVICE_RESOURCES, ONE
 from roost.core.reasons import Code, Wording
 from roost.core.scaling.caps import Headroom, empty_room
 from roost.core.scaling.forecast import floor_wants, minimum_lots
-from roost.core.scaling.greedy import plan_greedily
+from roost.core.scaling.packing import plan_greedily
 from roost.core.scaling.plans import Lot, Origin, Plan, Problem, Want
 from roost.core.shapes import Shape, Strategy
 from roost.core.spec import ClusterSpec, NodeType
