@@ -14,31 +14,17 @@ from roost.core.scaling.cheapest import plan_cheapest
 from roost.core.scaling.earmarks import Earmarker
 from roost.core.scaling.forecast import Forecast
 from roost.core.scaling.plans import Lot, Origin, new_nodes
-from roost.core.shapes import Shape, Strategy, check_bundles
+from roost.core.shapes import check_bundles
 from roost.core.spec import ClusterSpec
 from roost.core.state import State
 from roost.core.why.explain import foresee
+from roost.core.workload import MAX_WORKLOAD_BUNDLES, Groups, Tasks
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 from roost.internal.events_pb2 import Event
 
-# In all the copies of all the groups of a workload.
-MAX_WORKLOAD_BUNDLES = 100_000
 _HEAD = "head"
 _JOB = "workload"
-
-
-class Tasks(NamedTuple):
-    name: str
-    shape: Shape
-    times: int = 1
-
-
-class Groups(NamedTuple):
-    name: str
-    bundles: tuple[Shape, ...]
-    strategy: Strategy = Strategy.PACK
-    times: int = 1
 
 
 class Held(NamedTuple):
