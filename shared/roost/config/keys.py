@@ -11,6 +11,11 @@ def warning(place: Value, message: str, fix: str) -> Finding:
     return Finding(Severity.WARNING, place.line, message, fix)
 
 
+def mistake(place: Value, message: str, fix: str) -> Finding:
+    """A finding of severity error."""
+    return Finding(Severity.ERROR, place.line, message, fix)
+
+
 def closest(word: str, known: Collection[str], cutoff: float = 0.75) -> str | None:
     by_lower = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)

@@ -1,63 +1,75 @@
-"""From a file to a cluster spec: finds the format, and hands the file to its reader."""
+"""From a file to cluster specs: finds the format, and hands the file to its reader."""
 
-from collections.abc import Callable
+import sys
 from pathlib import Path
-from typing import NamedTuple
 
 from roost.config import launcher
 from roost.config.documents import MAX_BYTES, parse_documents
-from roost.config.findings import Finding, Unreadable
+from roost.config.findings import Severity, Unreadable
+from roost.config.reading import Cluster, Reading
 from roost.config.value import Value
-from roost.core.spec import ClusterSpec
+
+STDIN = "-"
 
 
-class Reading(NamedTuple):
-    spec: ClusterSpec
-    # In the order of their lines.
-    findings: list[Finding]
+def source_name(path: Path) -> str:
+    return "stdin" if str(path) == STDIN else str(path)
 
 
-class _Format(NamedTuple):
-    name: str
-    # Any one of these at the top level gives the format away.
-    keys: tuple[str, ...]
-    read: Callable[[Value], tuple[ClusterSpec, list[Finding]]] | None = None
-
-
-_LAUNCHER = _Format("Ray's cluster-launcher YAML", ("available_node_types",), launcher.read)
-_FORMATS = (
-    _LAUNCHER,
-    _Format("a Kubernetes manifest", ("apiVersion", "kind")),
-    _Format("Helm values", ("podTypes", "headPodType", "head", "worker", "additionalWorkerGroups")),
-    _Format("a launcher file from before Ray 2.0", ("head_node", "worker_nodes")),
-)
-
-
-def read_cluster_file(path: Path) -> Reading:
+def read_content(path: Path) -> bytes:
+    """A file, or stdin for `-`. It stops one byte past the limit, which is enough to refuse it."""
+    source = source_name(path)
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+        if str(path) != STDIN:
+            with path.open("rb") as file:
+                return file.read(MAX_BYTES + 1)
+        if sys.stdin is None:
+            raise Unreadable(source, None, "cannot read it: it is closed")
+        return sys.stdin.buffer.read(MAX_BYTES + 1)
     except IsADirectoryError:
-        raise Unreadable(str(path), None, "this is a folder: name the cluster file in it") from None
+        raise Unreadable(source, None, "this is a folder: name the file in it") from None
     except OSError as error:
-        raise Unreadable(str(path), None, f"cannot read it: {error.strerror}") from None
-    return read_cluster(content, str(path))
+        raise Unreadable(source, None, f"cannot read it: {error.strerror}") from None
 
 
-def read_cluster(content: bytes, source: str) -> Reading:
-    """`source` names the content in errors."""
+def read_clusters_file(path: Path) -> Reading:
+    return read_clusters(read_content(path), source_name(path))
+
+
+def read_clusters(content: bytes, source: str) -> Reading:
+    """`source` names the content in errors. Findings come in the order of their lines."""
     documents = parse_documents(content, source)
     if not documents:
-        raise Unreadable(source, None, "it is empty: a cluster file needs available_node_types")
+        raise Unreadable(source, None, "it is empty")
     first, *others = documents
-    keys = first.entries().keys()
-    found = next((form for form in _FORMATS if not keys.isdisjoint(form.keys)), _LAUNCHER)
-    if found.read is None:
-        raise first.error(
-            f"this looks like {found.name}, which Roost does not read: give it "
-            f"{_LAUNCHER.name}, with available_node_types"
-        )
     if others:
         raise others[0].error("a second document starts here, but a cluster file holds one")
-    spec, findings = found.read(first)
-    return Reading(spec, sorted(findings, key=lambda finding: finding.line))
+    clusters, findings = _read_launcher(first)
+    return Reading(clusters, sorted(dict.fromkeys(findings), key=lambda finding: finding.line))
+
+
+def read_cluster(content: bytes, source: str) -> Cluster:
+    """The one cluster of a file that has no error."""
+    clusters, findings = read_clusters(content, source)
+    for finding in findings:
+        if finding.severity is Severity.ERROR:
+            raise Unreadable(source, finding.line, finding.message)
+    if len(clusters) != 1:
+        raise Unreadable(source, None, f"it has {len(clusters)} clusters, where one is needed")
+    return clusters[0]
+
+
+def _read_launcher(document: Value) -> Reading:
+    # Until launcher.read gives a Reading.
+    found = launcher.read(document)
+    if isinstance(found, Reading):
+        return found
+    return Reading([Cluster(found[0], document.line, "Ray cluster launcher")], found[1])
+
+
+def read_cluster_file(path: Path):  # type: ignore[no-untyped-def]
+    # Until the CLI calls read_clusters_file.
+    from types import SimpleNamespace
+
+    reading = read_clusters_file(path)
+    return SimpleNamespace(spec=reading.clusters[0].spec, findings=reading.findings)

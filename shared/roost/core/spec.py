@@ -27,7 +27,7 @@ class Bounds(NamedTuple):
 
 @dataclass(frozen=True)
 class NodeType:
-    """Worker counts are as the file wrote them. Only `ClusterSpec.bounds` interprets them."""
+    """Worker counts are as the file wrote them. Only `ClusterSpec.ranges` interprets them."""
 
     name: str
     resources: Mapping[str, int] = field(default_factory=dict)
@@ -101,9 +101,16 @@ class ClusterSpec:
         return {node_type.name: node_type for node_type in self.node_types}
 
     @cached_property
-    def bounds(self) -> dict[str, Bounds]:
+    def ranges(self) -> dict[str, Bounds]:
         """The one expansion: suspension, hosts and clamping are applied here and nowhere else."""
         return {node_type.name: self._expand(node_type) for node_type in self.node_types}
+
+    @cached_property
+    def bounds(self) -> dict[str, Bounds]:
+        """What the cluster keeps to: its ranges, or with autoscaling off its initial workers."""
+        if self.autoscaling:
+            return self.ranges
+        return {name: Bounds(*[each.initial] * 3) for name, each in self.ranges.items()}
 
     def _expand(self, node_type: NodeType) -> Bounds:
         if node_type.suspended:
@@ -111,7 +118,9 @@ class ClusterSpec:
         minimum = node_type.whole_replicas(node_type.min_workers)
         maximum = node_type.max_workers // node_type.hosts * node_type.hosts
         initial = min(max(node_type.whole_replicas(node_type.initial_workers), minimum), maximum)
-        return Bounds(minimum, maximum, initial) if self.autoscaling else Bounds(*[initial] * 3)
+        # A count that has saturated means "no limit", whatever the hosts.
+        unlimited = node_type.max_workers == MAX_WORKERS
+        return Bounds(minimum, MAX_WORKERS if unlimited else maximum, initial)
 
     def idle_timeout_of(self, node_type: NodeType) -> int:
         own = node_type.idle_timeout_ms
