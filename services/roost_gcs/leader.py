@@ -28,6 +28,7 @@ TICK_S = 0.25
 REVIEW_PAUSE_S = 0.02
 # In a large cluster reviews come less often, so that they take at most a tenth of the time.
 _PAUSE_PER_REVIEW_TIME = 9
+_REVIEW_S_AFTER_FAULT = 1.0
 _INBOX_SIZE = 256
 # The rest are too many for a service's own log; WatchEvents has them all.
 _NOTABLE = ("node_joined", "node_died", "node_refused", "type_backed_off", "autoscaler_changed")
@@ -63,7 +64,9 @@ class Leader:
                 first = Call(apply_spec=first_spec.to_proto())
                 await self._append(decide(self._state, [first], now_ms()))
             self._review_due.set()
-            await first_to_end(self._loop(), self._read_reports(), self._tick(), self._review())
+            await first_to_end(
+                self._loop(), self._read_reports(), self._tick(), self._pace_reviews()
+            )
         finally:
             self.ended.set_result(None)
 
@@ -106,6 +109,8 @@ class Leader:
             reader = Reader(self._state, now_ms())
             self._waiting.answer(reader, calls, decision)
             _answer_questions(reader, [item for item in items if isinstance(item, _Question)])
+            if any(item is Chore.REVIEW for item in items):
+                await self._review_now()
 
     async def _gather(self) -> list[_Item]:
         """All that came during the last append, so that one fsync serves it all."""
@@ -115,17 +120,28 @@ class Leader:
         return items
 
     def _decide(self, calls: list[OpenCall], items: list[_Item]) -> Decision:
-        chores = [item for item in items if isinstance(item, Chore)]
+        ticks = [item for item in items if item is Chore.TICK]
         reports = _latest([item for item in items if isinstance(item, Report)])
-        inputs: list[Input] = [*(each.call for each in calls), *reports, *chores]
-        started = time.monotonic()
+        inputs: list[Input] = [*(each.call for each in calls), *reports, *ticks]
         decision = decide(self._state, inputs, now_ms())
-        if Chore.REVIEW in chores:
-            self._review_s = time.monotonic() - started
         # Apart from events, only the end of a back-off changes a reason.
-        elif decision.events or (Chore.TICK in chores and self._state.back_offs):
+        if decision.events or (ticks and self._state.back_offs):
             self._review_due.set()
         return decision
+
+    async def _review_now(self) -> None:
+        started, sequence = time.monotonic(), self._state.sequence
+        try:
+            decision = decide(self._state, [Chore.REVIEW], now_ms())
+        except Exception:
+            if self._state.sequence != sequence:
+                raise
+            # Every new leader would meet the same fault, and a lost reason must not stop all work.
+            log.exception("cannot work out the reasons")
+            self._review_s = _REVIEW_S_AFTER_FAULT
+            return
+        self._review_s = time.monotonic() - started
+        await self._append(decision)
 
     async def _append(self, decision: Decision) -> None:
         if not decision.events:
@@ -155,7 +171,7 @@ class Leader:
             await asyncio.sleep(TICK_S)
         raise Fenced("another GCS has taken the lead, or Redis has lost data")
 
-    async def _review(self) -> NoReturn:
+    async def _pace_reviews(self) -> NoReturn:
         while True:
             await self._review_due.wait()
             await asyncio.sleep(max(REVIEW_PAUSE_S, self._review_s * _PAUSE_PER_REVIEW_TIME))

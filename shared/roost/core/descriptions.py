@@ -59,6 +59,8 @@ def _particulars(event: Event) -> str:
             return "blocked" if event.lease_lent.lent else "resumed"
         case "instance_launched":
             return event.instance_launched.node_type
+        case "launches_deferred":
+            return ", ".join(event.launches_deferred.group_ids) or "none"
         case "type_backed_off":
             return event.type_backed_off.error
     return ""

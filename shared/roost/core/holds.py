@@ -23,7 +23,8 @@ def current_holds(state: State, complete_too: bool = False) -> dict[str, list[Ho
     for group_id, instance_ids in state.gathering.items():
         group = state.groups.live[group_id]
         states = {state.instances.live[id].state for id in instance_ids}
-        if complete_too or InstanceState.LAUNCHING in states:
+        more_to_launch = group_id in state.deferred and state.autoscaler_up
+        if complete_too or more_to_launch or InstanceState.LAUNCHING in states:
             for position, node_id in _arrived(state, group).items():
                 holds.setdefault(node_id, []).append(Hold(group, position))
     return holds

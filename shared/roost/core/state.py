@@ -110,6 +110,8 @@ class State:
     replicas: dict[str, list[str]] = field(default_factory=dict)
     # For each waiting group, the instances that are earmarked for it.
     gathering: dict[str, set[str]] = field(default_factory=dict)
+    # Those of them that will get more instances once the pace allows.
+    deferred: frozenset[str] = frozenset()
     # The demands that have a logged reason.
     explained: set[str] = field(default_factory=set)
     # Kept until the next batch opens, for its notices.

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from roost.internal import types_pb2 as roost_dot_internal_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1broost/internal/events.proto\x12\x0eroost.internal\x1a\x1aroost/internal/types.proto\"p\n\x05\x42\x61tch\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0f\n\x07time_ms\x18\x04 \x01(\x03\x12%\n\x06\x65vents\x18\x05 \x03(\x0b\x32\x15.roost.internal.Event\"\xa9\x0e\n\x05\x45vent\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x33\n\x0cspec_applied\x18\x02 \x01(\x0b\x32\x1b.roost.internal.ClusterSpecH\x00\x12?\n\x12\x61utoscaler_changed\x18\x03 \x01(\x0b\x32!.roost.internal.AutoscalerChangedH\x00\x12/\n\x0bnode_joined\x18\n \x01(\x0b\x32\x18.roost.internal.NodeInfoH\x00\x12-\n\x0cnode_refused\x18\x0b \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12:\n\x10node_use_changed\x18\x0c \x01(\x0b\x32\x1e.roost.internal.NodeUseChangedH\x00\x12\x35\n\rdrain_started\x18\r \x01(\x0b\x32\x1c.roost.internal.DrainStartedH\x00\x12\x31\n\x10\x64rain_called_off\x18\x0e \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12*\n\tnode_died\x18\x0f \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12.\n\x0bjob_started\x18\x14 \x01(\x0b\x32\x17.roost.internal.JobSpecH\x00\x12-\n\tjob_ended\x18\x15 \x01(\x0b\x32\x18.roost.internal.JobEndedH\x00\x12-\n\tfloor_set\x18\x16 \x01(\x0b\x32\x18.roost.internal.FloorSetH\x00\x12\x39\n\x0f\x62\x61\x63klog_changed\x18\x1e \x01(\x0b\x32\x1e.roost.internal.BacklogChangedH\x00\x12\x35\n\rbacklog_ended\x18\x1f \x01(\x0b\x32\x1c.roost.internal.BacklogEndedH\x00\x12\x37\n\x0ereason_changed\x18  \x01(\x0b\x32\x1d.roost.internal.ReasonChangedH\x00\x12\x32\n\ractor_created\x18( \x01(\x0b\x32\x19.roost.internal.ActorSpecH\x00\x12\x32\n\x0f\x61\x63tor_scheduled\x18) \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x30\n\ractor_started\x18* \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x31\n\x10\x61\x63tor_restarting\x18+ \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12+\n\nactor_died\x18, \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x32\n\rgroup_created\x18\x32 \x01(\x0b\x32\x19.roost.internal.GroupSpecH\x00\x12\x33\n\x0cgroup_placed\x18\x33 \x01(\x0b\x32\x1b.roost.internal.GroupPlacedH\x00\x12.\n\rgroup_removed\x18\x34 \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x31\n\x0c\x62undle_freed\x18\x35 \x01(\x0b\x32\x19.roost.internal.BundleRefH\x00\x12\x35\n\rlease_granted\x18< \x01(\x0b\x32\x1c.roost.internal.LeaseGrantedH\x00\x12/\n\nlease_lent\x18= \x01(\x0b\x32\x19.roost.internal.LeaseLentH\x00\x12\x36\n\x0elease_recalled\x18> \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12\x35\n\rlease_revoked\x18? \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12\x33\n\x0blease_ended\x18@ \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12=\n\x11instance_launched\x18\x46 \x01(\x0b\x32 .roost.internal.InstanceLaunchedH\x00\x12?\n\x12instance_earmarked\x18G \x01(\x0b\x32!.roost.internal.InstanceEarmarkedH\x00\x12\x32\n\x11instance_stopping\x18H \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x35\n\x14instance_stop_failed\x18I \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x31\n\x0einstance_ended\x18J \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x38\n\x0ftype_backed_off\x18K \x01(\x0b\x32\x1d.roost.internal.TypeBackedOffH\x00\x42\x06\n\x04kind\"\x15\n\x07Subject\x12\n\n\x02id\x18\x01 \x01(\t\"#\n\x05\x45nded\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"\x1f\n\x11\x41utoscalerChanged\x12\n\n\x02up\x18\x01 \x01(\x08\",\n\x0eNodeUseChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\"8\n\x0c\x44rainStarted\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x0c\n\x04idle\x18\x03 \x01(\x08\"[\n\x08JobEnded\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\tB\x0c\n\n_exit_code\"F\n\x08\x46loorSet\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12*\n\x06shapes\x18\x02 \x03(\x0b\x32\x1a.roost.internal.ShapeCount\"\x89\x01\n\x0e\x42\x61\x63klogChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07home_id\x18\x02 \x01(\t\x12-\n\ntask_class\x18\x03 \x01(\x0b\x32\x19.roost.internal.TaskClass\x12\x0e\n\x06wanted\x18\x04 \x01(\x04\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x06 \x01(\r\"S\n\x0c\x42\x61\x63klogEnded\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07home_id\x18\x02 \x01(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\x12\x15\n\rgroup_removed\x18\x04 \x01(\x08\"J\n\rReasonChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x07reasons\x18\x02 \x03(\x0b\x32\x1c.roost.internal.LoggedReason\"Y\n\x0cLoggedReason\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07outlook\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x0b\n\x03\x66ix\x18\x04 \x01(\t\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\"H\n\x0bGroupPlaced\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x07\x62undles\x18\x02 \x03(\x0b\x32\x1c.roost.internal.BundlePlaced\"\\\n\x0c\x42undlePlaced\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12,\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x1b.roost.internal.DeviceShare\"\x97\x01\n\x0cLeaseGranted\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tdemand_id\x18\x02 \x01(\t\x12\x0f\n\x07node_id\x18\x03 \x01(\t\x12,\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\x1b.roost.internal.DeviceShare\x12)\n\x06\x62undle\x18\x05 \x01(\x0b\x32\x19.roost.internal.BundleRef\"%\n\tLeaseLent\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04lent\x18\x02 \x01(\x08\"*\n\x0cLeaseChanged\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"p\n\x10InstanceLaunched\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tnode_type\x18\x02 \x01(\t\x12\x12\n\nreplica_id\x18\x03 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x04 \x03(\x0b\x32\x17.roost.internal.Earmark\"J\n\x11InstanceEarmarked\x12\n\n\x02id\x18\x01 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x02 \x03(\x0b\x32\x17.roost.internal.Earmark\"^\n\rTypeBackedOff\x12\x11\n\tnode_type\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x13\n\x0bretry_at_ms\x18\x03 \x01(\x03\x12\x16\n\x0e\x61void_until_ms\x18\x04 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1broost/internal/events.proto\x12\x0eroost.internal\x1a\x1aroost/internal/types.proto\"p\n\x05\x42\x61tch\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0f\n\x07time_ms\x18\x04 \x01(\x03\x12%\n\x06\x65vents\x18\x05 \x03(\x0b\x32\x15.roost.internal.Event\"\xe8\x0e\n\x05\x45vent\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x33\n\x0cspec_applied\x18\x02 \x01(\x0b\x32\x1b.roost.internal.ClusterSpecH\x00\x12?\n\x12\x61utoscaler_changed\x18\x03 \x01(\x0b\x32!.roost.internal.AutoscalerChangedH\x00\x12/\n\x0bnode_joined\x18\n \x01(\x0b\x32\x18.roost.internal.NodeInfoH\x00\x12-\n\x0cnode_refused\x18\x0b \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12:\n\x10node_use_changed\x18\x0c \x01(\x0b\x32\x1e.roost.internal.NodeUseChangedH\x00\x12\x35\n\rdrain_started\x18\r \x01(\x0b\x32\x1c.roost.internal.DrainStartedH\x00\x12\x31\n\x10\x64rain_called_off\x18\x0e \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12*\n\tnode_died\x18\x0f \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12.\n\x0bjob_started\x18\x14 \x01(\x0b\x32\x17.roost.internal.JobSpecH\x00\x12-\n\tjob_ended\x18\x15 \x01(\x0b\x32\x18.roost.internal.JobEndedH\x00\x12-\n\tfloor_set\x18\x16 \x01(\x0b\x32\x18.roost.internal.FloorSetH\x00\x12\x39\n\x0f\x62\x61\x63klog_changed\x18\x1e \x01(\x0b\x32\x1e.roost.internal.BacklogChangedH\x00\x12\x35\n\rbacklog_ended\x18\x1f \x01(\x0b\x32\x1c.roost.internal.BacklogEndedH\x00\x12\x37\n\x0ereason_changed\x18  \x01(\x0b\x32\x1d.roost.internal.ReasonChangedH\x00\x12\x32\n\ractor_created\x18( \x01(\x0b\x32\x19.roost.internal.ActorSpecH\x00\x12\x32\n\x0f\x61\x63tor_scheduled\x18) \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x30\n\ractor_started\x18* \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x31\n\x10\x61\x63tor_restarting\x18+ \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12+\n\nactor_died\x18, \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x32\n\rgroup_created\x18\x32 \x01(\x0b\x32\x19.roost.internal.GroupSpecH\x00\x12\x33\n\x0cgroup_placed\x18\x33 \x01(\x0b\x32\x1b.roost.internal.GroupPlacedH\x00\x12.\n\rgroup_removed\x18\x34 \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x31\n\x0c\x62undle_freed\x18\x35 \x01(\x0b\x32\x19.roost.internal.BundleRefH\x00\x12\x35\n\rlease_granted\x18< \x01(\x0b\x32\x1c.roost.internal.LeaseGrantedH\x00\x12/\n\nlease_lent\x18= \x01(\x0b\x32\x19.roost.internal.LeaseLentH\x00\x12\x36\n\x0elease_recalled\x18> \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12\x35\n\rlease_revoked\x18? \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12\x33\n\x0blease_ended\x18@ \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12=\n\x11instance_launched\x18\x46 \x01(\x0b\x32 .roost.internal.InstanceLaunchedH\x00\x12?\n\x12instance_earmarked\x18G \x01(\x0b\x32!.roost.internal.InstanceEarmarkedH\x00\x12\x32\n\x11instance_stopping\x18H \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x35\n\x14instance_stop_failed\x18I \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x31\n\x0einstance_ended\x18J \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x38\n\x0ftype_backed_off\x18K \x01(\x0b\x32\x1d.roost.internal.TypeBackedOffH\x00\x12=\n\x11launches_deferred\x18L \x01(\x0b\x32 .roost.internal.LaunchesDeferredH\x00\x42\x06\n\x04kind\"\x15\n\x07Subject\x12\n\n\x02id\x18\x01 \x01(\t\"#\n\x05\x45nded\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"\x1f\n\x11\x41utoscalerChanged\x12\n\n\x02up\x18\x01 \x01(\x08\",\n\x0eNodeUseChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\"8\n\x0c\x44rainStarted\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x0c\n\x04idle\x18\x03 \x01(\x08\"[\n\x08JobEnded\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\tB\x0c\n\n_exit_code\"F\n\x08\x46loorSet\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12*\n\x06shapes\x18\x02 \x03(\x0b\x32\x1a.roost.internal.ShapeCount\"\x89\x01\n\x0e\x42\x61\x63klogChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07home_id\x18\x02 \x01(\t\x12-\n\ntask_class\x18\x03 \x01(\x0b\x32\x19.roost.internal.TaskClass\x12\x0e\n\x06wanted\x18\x04 \x01(\x04\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x06 \x01(\r\"S\n\x0c\x42\x61\x63klogEnded\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07home_id\x18\x02 \x01(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\x12\x15\n\rgroup_removed\x18\x04 \x01(\x08\"J\n\rReasonChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x07reasons\x18\x02 \x03(\x0b\x32\x1c.roost.internal.LoggedReason\"Y\n\x0cLoggedReason\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07outlook\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x0b\n\x03\x66ix\x18\x04 \x01(\t\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\"H\n\x0bGroupPlaced\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x07\x62undles\x18\x02 \x03(\x0b\x32\x1c.roost.internal.BundlePlaced\"\\\n\x0c\x42undlePlaced\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12,\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x1b.roost.internal.DeviceShare\"\x97\x01\n\x0cLeaseGranted\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tdemand_id\x18\x02 \x01(\t\x12\x0f\n\x07node_id\x18\x03 \x01(\t\x12,\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\x1b.roost.internal.DeviceShare\x12)\n\x06\x62undle\x18\x05 \x01(\x0b\x32\x19.roost.internal.BundleRef\"%\n\tLeaseLent\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04lent\x18\x02 \x01(\x08\"*\n\x0cLeaseChanged\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"p\n\x10InstanceLaunched\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tnode_type\x18\x02 \x01(\t\x12\x12\n\nreplica_id\x18\x03 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x04 \x03(\x0b\x32\x17.roost.internal.Earmark\"J\n\x11InstanceEarmarked\x12\n\n\x02id\x18\x01 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x02 \x03(\x0b\x32\x17.roost.internal.Earmark\"^\n\rTypeBackedOff\x12\x11\n\tnode_type\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x13\n\x0bretry_at_ms\x18\x03 \x01(\x03\x12\x16\n\x0e\x61void_until_ms\x18\x04 \x01(\x03\"%\n\x10LaunchesDeferred\x12\x11\n\tgroup_ids\x18\x01 \x03(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,43 +35,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BATCH']._serialized_start=75
   _globals['_BATCH']._serialized_end=187
   _globals['_EVENT']._serialized_start=190
-  _globals['_EVENT']._serialized_end=2023
-  _globals['_SUBJECT']._serialized_start=2025
-  _globals['_SUBJECT']._serialized_end=2046
-  _globals['_ENDED']._serialized_start=2048
-  _globals['_ENDED']._serialized_end=2083
-  _globals['_AUTOSCALERCHANGED']._serialized_start=2085
-  _globals['_AUTOSCALERCHANGED']._serialized_end=2116
-  _globals['_NODEUSECHANGED']._serialized_start=2118
-  _globals['_NODEUSECHANGED']._serialized_end=2162
-  _globals['_DRAINSTARTED']._serialized_start=2164
-  _globals['_DRAINSTARTED']._serialized_end=2220
-  _globals['_JOBENDED']._serialized_start=2222
-  _globals['_JOBENDED']._serialized_end=2313
-  _globals['_FLOORSET']._serialized_start=2315
-  _globals['_FLOORSET']._serialized_end=2385
-  _globals['_BACKLOGCHANGED']._serialized_start=2388
-  _globals['_BACKLOGCHANGED']._serialized_end=2525
-  _globals['_BACKLOGENDED']._serialized_start=2527
-  _globals['_BACKLOGENDED']._serialized_end=2610
-  _globals['_REASONCHANGED']._serialized_start=2612
-  _globals['_REASONCHANGED']._serialized_end=2686
-  _globals['_LOGGEDREASON']._serialized_start=2688
-  _globals['_LOGGEDREASON']._serialized_end=2777
-  _globals['_GROUPPLACED']._serialized_start=2779
-  _globals['_GROUPPLACED']._serialized_end=2851
-  _globals['_BUNDLEPLACED']._serialized_start=2853
-  _globals['_BUNDLEPLACED']._serialized_end=2945
-  _globals['_LEASEGRANTED']._serialized_start=2948
-  _globals['_LEASEGRANTED']._serialized_end=3099
-  _globals['_LEASELENT']._serialized_start=3101
-  _globals['_LEASELENT']._serialized_end=3138
-  _globals['_LEASECHANGED']._serialized_start=3140
-  _globals['_LEASECHANGED']._serialized_end=3182
-  _globals['_INSTANCELAUNCHED']._serialized_start=3184
-  _globals['_INSTANCELAUNCHED']._serialized_end=3296
-  _globals['_INSTANCEEARMARKED']._serialized_start=3298
-  _globals['_INSTANCEEARMARKED']._serialized_end=3372
-  _globals['_TYPEBACKEDOFF']._serialized_start=3374
-  _globals['_TYPEBACKEDOFF']._serialized_end=3468
+  _globals['_EVENT']._serialized_end=2086
+  _globals['_SUBJECT']._serialized_start=2088
+  _globals['_SUBJECT']._serialized_end=2109
+  _globals['_ENDED']._serialized_start=2111
+  _globals['_ENDED']._serialized_end=2146
+  _globals['_AUTOSCALERCHANGED']._serialized_start=2148
+  _globals['_AUTOSCALERCHANGED']._serialized_end=2179
+  _globals['_NODEUSECHANGED']._serialized_start=2181
+  _globals['_NODEUSECHANGED']._serialized_end=2225
+  _globals['_DRAINSTARTED']._serialized_start=2227
+  _globals['_DRAINSTARTED']._serialized_end=2283
+  _globals['_JOBENDED']._serialized_start=2285
+  _globals['_JOBENDED']._serialized_end=2376
+  _globals['_FLOORSET']._serialized_start=2378
+  _globals['_FLOORSET']._serialized_end=2448
+  _globals['_BACKLOGCHANGED']._serialized_start=2451
+  _globals['_BACKLOGCHANGED']._serialized_end=2588
+  _globals['_BACKLOGENDED']._serialized_start=2590
+  _globals['_BACKLOGENDED']._serialized_end=2673
+  _globals['_REASONCHANGED']._serialized_start=2675
+  _globals['_REASONCHANGED']._serialized_end=2749
+  _globals['_LOGGEDREASON']._serialized_start=2751
+  _globals['_LOGGEDREASON']._serialized_end=2840
+  _globals['_GROUPPLACED']._serialized_start=2842
+  _globals['_GROUPPLACED']._serialized_end=2914
+  _globals['_BUNDLEPLACED']._serialized_start=2916
+  _globals['_BUNDLEPLACED']._serialized_end=3008
+  _globals['_LEASEGRANTED']._serialized_start=3011
+  _globals['_LEASEGRANTED']._serialized_end=3162
+  _globals['_LEASELENT']._serialized_start=3164
+  _globals['_LEASELENT']._serialized_end=3201
+  _globals['_LEASECHANGED']._serialized_start=3203
+  _globals['_LEASECHANGED']._serialized_end=3245
+  _globals['_INSTANCELAUNCHED']._serialized_start=3247
+  _globals['_INSTANCELAUNCHED']._serialized_end=3359
+  _globals['_INSTANCEEARMARKED']._serialized_start=3361
+  _globals['_INSTANCEEARMARKED']._serialized_end=3435
+  _globals['_TYPEBACKEDOFF']._serialized_start=3437
+  _globals['_TYPEBACKEDOFF']._serialized_end=3531
+  _globals['_LAUNCHESDEFERRED']._serialized_start=3533
+  _globals['_LAUNCHESDEFERRED']._serialized_end=3570
 # @@protoc_insertion_point(module_scope)

@@ -95,6 +95,7 @@ class Event(_message.Message):
     INSTANCE_STOP_FAILED_FIELD_NUMBER: _builtins.int
     INSTANCE_ENDED_FIELD_NUMBER: _builtins.int
     TYPE_BACKED_OFF_FIELD_NUMBER: _builtins.int
+    LAUNCHES_DEFERRED_FIELD_NUMBER: _builtins.int
     cause: _builtins.str
     """The id of the node, job or other subject whose report or call led to this."""
     @_builtins.property
@@ -165,6 +166,8 @@ class Event(_message.Message):
     def instance_ended(self) -> Global___Subject: ...
     @_builtins.property
     def type_backed_off(self) -> Global___TypeBackedOff: ...
+    @_builtins.property
+    def launches_deferred(self) -> Global___LaunchesDeferred: ...
     def __init__(
         self,
         *,
@@ -203,12 +206,13 @@ class Event(_message.Message):
         instance_stop_failed: Global___Ended | None = ...,
         instance_ended: Global___Subject | None = ...,
         type_backed_off: Global___TypeBackedOff | None = ...,
+        launches_deferred: Global___LaunchesDeferred | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "cause", b"cause", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "cause", b"cause", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "backlog_changed", "backlog_ended", "reason_changed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "group_created", "group_placed", "group_removed", "bundle_freed", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "backlog_changed", "backlog_ended", "reason_changed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "group_created", "group_placed", "group_removed", "bundle_freed", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -703,3 +707,25 @@ class TypeBackedOff(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TypeBackedOff: _TypeAlias = TypeBackedOff  # noqa: Y015
+
+@_typing.final
+class LaunchesDeferred(_message.Message):
+    """All the groups that have some of their nodes launched, and others waiting for the pace."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def group_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        group_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_ids", b"group_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LaunchesDeferred: _TypeAlias = LaunchesDeferred  # noqa: Y015

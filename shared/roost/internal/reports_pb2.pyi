@@ -247,6 +247,7 @@ class Proposal(_message.Message):
     PURPOSES_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
     DRAINS_FIELD_NUMBER: _builtins.int
+    DEFERRED_GROUPS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Of the state that it was planned on."""
     @_builtins.property
@@ -261,6 +262,10 @@ class Proposal(_message.Message):
 
     @_builtins.property
     def drains(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def deferred_groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in LaunchesDeferred, once these launches are made."""
+
     def __init__(
         self,
         *,
@@ -269,10 +274,11 @@ class Proposal(_message.Message):
         purposes: _abc.Iterable[Global___Purpose] | None = ...,
         cancels: _abc.Iterable[_builtins.str] | None = ...,
         drains: _abc.Iterable[_builtins.str] | None = ...,
+        deferred_groups: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "drains", b"drains", "launches", b"launches", "purposes", b"purposes", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "deferred_groups", b"deferred_groups", "drains", b"drains", "launches", b"launches", "purposes", b"purposes", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

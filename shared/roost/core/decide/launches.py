@@ -86,6 +86,9 @@ def _consider(turn: Turn, proposal: Proposal) -> None:
             headroom.add(launch.node_type, len(launch.hosts))
             pace.pending += len(launch.hosts)
             _launch(turn, launch)
+    if set(proposal.deferred_groups) != state.deferred:
+        deferred = events.LaunchesDeferred(group_ids=proposal.deferred_groups)
+        turn.emit(Event(launches_deferred=deferred))
 
 
 def _is_spare(state: State, replica: list[Instance], headroom: Headroom) -> bool:

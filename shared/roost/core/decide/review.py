@@ -1,5 +1,7 @@
 """A look at all that still waits: log the reasons that changed, and ask leases back."""
 
+from collections.abc import Iterator
+
 from roost.core import views
 from roost.core.decide.turn import Turn
 from roost.core.demands import Ask, Backlog, Demand, GroupAsk
@@ -13,13 +15,22 @@ from roost.internal.events_pb2 import Event, LeaseChanged, ReasonChanged
 
 
 def review(turn: Turn) -> None:
+    """It works everything out before its first event, so that a fault here changes nothing."""
     state, turn.cause = turn.state, "review"
     reasons = explain(state, turn.now_ms)
+    for event in [*_changed_reasons(state, reasons), *_recalls(state, reasons)]:
+        turn.emit(event)
+
+
+def _changed_reasons(state: State, reasons: dict[str, list[Reason]]) -> Iterator[Event]:
     for id in [*reasons, *sorted(state.explained - reasons.keys())]:
         demand = state.demand(id)
         if demand and _differs(demand, reasons.get(id, [])):
             logged = [views.logged(reason) for reason in reasons.get(id, [])]
-            turn.emit(Event(reason_changed=ReasonChanged(id=id, reasons=logged)))
+            yield Event(reason_changed=ReasonChanged(id=id, reasons=logged))
+
+
+def _recalls(state: State, reasons: dict[str, list[Reason]]) -> Iterator[Event]:
     queued = {
         ask: queue[0]
         for ask, queue in state.queues.items()
@@ -28,7 +39,7 @@ def review(turn: Turn) -> None:
     for backlog in state.backlogs.values():
         for lease in (state.leases[id] for id in sorted(backlog.leases)):
             if lease.state is LeaseState.GRANTED and (why := _claim(state, backlog, lease, queued)):
-                turn.emit(Event(lease_recalled=LeaseChanged(id=lease.id, detail=why)))
+                yield Event(lease_recalled=LeaseChanged(id=lease.id, detail=why))
 
 
 def _differs(demand: Demand, reasons: list[Reason]) -> bool:

@@ -111,6 +111,11 @@ def instance_earmarked(state: State, event: events.InstanceEarmarked) -> None:
 
 
 @applies
+def launches_deferred(state: State, event: events.LaunchesDeferred) -> None:
+    state.deferred = frozenset(event.group_ids)
+
+
+@applies
 def instance_stopping(state: State, event: events.Ended) -> None:
     instance = state.instances.live[event.id]
     instance.state, instance.detail = InstanceState.STOPPING, event.detail

@@ -1,5 +1,6 @@
 """Where planning starts: the demand that waits, and the nodes that run or are starting."""
 
+from collections import Counter
 from itertools import groupby
 from typing import NamedTuple
 
@@ -27,9 +28,12 @@ class Present(NamedTuple):
 def present(state: State) -> Present:
     alive = (node for node in state.nodes.live.values() if node.state is NodeState.ALIVE)
     holds, held, lots = current_holds(state), {}, []
+    # A group with all of its bundles held has nothing left to plan, yet waits: plan it whole.
+    counts = Counter(hold.group.id for each in holds.values() for hold in each)
+    whole = {id for id, count in counts.items() if count == len(state.groups.live[id].unplaced)}
     for node in sorted(alive, key=lambda node: node.preference(Shape())):
         room = _room_soon(state, node)
-        if kept := set_aside(room, holds.get(node.id, ())):
+        if kept := set_aside(room, (h for h in holds.get(node.id, ()) if h.group.id not in whole)):
             held[node.id] = kept
         lots.append(Lot(Origin.RUNNING, node.info.node_type, room, node.id))
     lots += [

@@ -41,8 +41,10 @@ def propose(state: State, now_ms: int, intents: Sequence[Intent] = ()) -> Advice
     later = _add_launches(proposal, state, _add_purposes(proposal, forecast, awaited))
     times = _add_departures(proposal, forecast, awaited)
     times += [b.retry_at_ms for b in state.back_offs.values() if b.retry_at_ms > now_ms]
+    proposal.deferred_groups.extend(sorted(_deferred(state, proposal, later)))
     changes = proposal.launches or proposal.purposes or proposal.cancels or proposal.drains
-    return Advice(proposal if changes else None, min(times, default=None), later)
+    news = changes or set(proposal.deferred_groups) != state.deferred
+    return Advice(proposal if news else None, min(times, default=None), later)
 
 
 def _add_purposes(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> list[Intent]:
@@ -80,6 +82,16 @@ def _add_launches(proposal: Proposal, state: State, wanted: list[Intent]) -> lis
             purposes = [Purpose(earmarks=host.earmarks) for host in gathering.pop(name)]
             proposal.launches.append(Launch(node_type=name, hosts=purposes))
     return [*(host for replica in gathering.values() for host in replica), *rest]
+
+
+def _deferred(state: State, proposal: Proposal, later: list[Intent]) -> set[str]:
+    purposes = [
+        *proposal.purposes,
+        *(host for launch in proposal.launches for host in launch.hosts),
+    ]
+    begun = {earmark.demand_id for purpose in purposes for earmark in purpose.earmarks}
+    groups = {e.demand_id for intent in later for e in intent.earmarks if e.bundles}
+    return groups & (begun | state.gathering.keys())
 
 
 def _add_departures(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> list[int]:

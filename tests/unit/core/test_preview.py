@@ -1,0 +1,220 @@
+"""The price-aware planner, through `preview` and on a live virtual cluster."""
+
+from collections import Counter
+from itertools import product
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from roost.core.preview import preview
+from roost.core.quantities import to_amounts, to_numbers
+from roost.core.shapes import Shape, Strategy
+from roost.core.spec import ClusterSpec, NodeType
+from roost.core.workload import Groups, Tasks
+from tests.unit.core import brute_force
+from tests.virtual.cluster import VirtualCluster
+
+quick = settings(derandomize=True, deadline=None, database=None, max_examples=120)
+
+
+def spec_of(*node_types, max_workers=10**6):
+    return ClusterSpec("c", "head", (NodeType("head"), *node_types), max_workers)
+
+
+def priced(name, price, max_workers=10**6, hosts=1, labels=None, min_workers=0, **resources):
+    return NodeType(
+        name, to_amounts(resources), labels or {}, min_workers, max_workers, 0, hosts, False, price
+    )
+
+
+def tasks(name, count, **resources):
+    return Tasks(name, Shape.parse(resources), count)
+
+
+def group(name, strategy, *cpus, count=1):
+    return Groups(name, tuple(Shape.parse({"CPU": each}) for each in cpus), strategy, count)
+
+
+shapes = st.builds(
+    lambda cpu, gpu, selector: Shape.parse({"CPU": cpu, "GPU": gpu}, selector),
+    st.sampled_from([0.5, 1, 2, 3, 5]),
+    st.sampled_from([0, 0, 0, 0, 0.3, 0.6, 0.7, 1, 2]),
+    st.sampled_from([None] * 6 + [{"zone": "a"}]),
+)
+
+
+@st.composite
+def specs(draw, caps=(1, 2, 4, 100, 100), most=4):
+    node_types = []
+    for number in range(draw(st.integers(1, most))):
+        hosts = draw(st.sampled_from([1, 1, 1, 2]))
+        node_types.append(
+            priced(
+                f"t{number}",
+                draw(st.integers(1, 30)),
+                draw(st.sampled_from(caps)) * hosts,
+                hosts,
+                {"zone": draw(st.sampled_from("ab"))},
+                min_workers=draw(st.sampled_from([0, 0, 0, hosts])),
+                CPU=draw(st.sampled_from([2, 4, 7, 10])),
+                GPU=draw(st.sampled_from([0, 0, 1, 2])),
+            )
+        )
+    least = sum(node_type.min_workers for node_type in node_types)
+    return spec_of(*node_types, max_workers=least + draw(st.sampled_from(caps)) + 1)
+
+
+@st.composite
+def workloads(draw, entries=5, most=12, bundles=3):
+    workload = []
+    for number in range(draw(st.integers(1, entries))):
+        if draw(st.integers(0, 2)):
+            workload.append(Tasks(f"d{number}", draw(shapes), draw(st.integers(1, most))))
+        else:
+            members = tuple(draw(st.lists(shapes, min_size=1, max_size=bundles)))
+            copies = draw(st.integers(1, min(most, 3)))
+            workload.append(Groups(f"d{number}", members, draw(st.sampled_from(Strategy)), copies))
+    return workload
+
+
+def assert_sound(spec, workload, planned):
+    entries = {entry.name: entry for entry in workload}
+    nodes = [each for each in planned.nodes for _ in range(each.nodes)]
+    assert Counter(each.node_type for each in nodes[1:]) == planned.launch
+    assert len(nodes) - 1 <= spec.max_workers
+    for name, (least, most, _) in spec.bounds.items():
+        assert least <= planned.launch.get(name, 0) <= most
+        assert planned.launch.get(name, 0) % spec.types[name].hosts == 0
+    served, places = Counter({w.demand: w.times for w in planned.waiting}), {}
+    for number, node in enumerate(nodes):
+        here = []
+        for name, times, copy, bundle in node.holds:
+            if copy is None:
+                here += [entries[name].shape] * times
+                served[name] += times
+            else:
+                here.append(entries[name].bundles[bundle])
+                places.setdefault((name, copy), []).append((bundle, number))
+        node_type = spec.types[node.node_type]
+        assert brute_force.holds(node_type.resources, node_type.labels, here)
+    for (name, _), found in places.items():
+        size, spread = len(entries[name].bundles), len({number for _, number in found})
+        assert sorted(bundle for bundle, _ in found) == list(range(size))
+        assert spread == {"STRICT_PACK": 1, "STRICT_SPREAD": size}.get(
+            entries[name].strategy, spread
+        )
+        served[name] += 1
+    assert served == {entry.name: entry.times for entry in workload}
+    assert all(w.outlook in ("never", "queued") and w.detail and w.fix for w in planned.waiting)
+
+
+@quick
+@given(specs(), workloads())
+def test_every_plan_is_sound_and_repeatable(spec, workload):
+    planned = preview(spec, workload)
+    assert_sound(spec, workload, planned)
+    assert preview(spec, workload) == planned
+
+
+@quick
+@given(specs(caps=(1, 2, 3), most=3), st.lists(shapes, min_size=1, max_size=5))
+def test_a_small_plan_is_the_cheapest_that_brute_force_finds(spec, needs):
+    node_types, prices = spec.node_types[1:], []
+    ranges = [range(t.min_workers, t.max_workers + 1, t.hosts) for t in node_types]
+    options = [
+        [t for t, n in zip(node_types, c, strict=True) for _ in range(n)] for c in product(*ranges)
+    ]
+    for nodes in sorted(options, key=lambda nodes: sum(t.price_micros for t in nodes)):
+        offers = [(node_type.resources, node_type.labels) for node_type in nodes]
+        if len(nodes) <= spec.max_workers and brute_force.fits(needs, "PACK", offers):
+            prices.append(sum(node_type.price_micros for node_type in nodes))
+            break
+    planned = preview(spec, [Groups("g", tuple(needs))])
+    assert ([] if planned.waiting else [planned.price_micros]) == prices
+
+
+@settings(quick, max_examples=60)
+@given(specs(caps=(100,)), workloads(), st.randoms(use_true_random=False))
+def test_a_live_cluster_launches_just_what_was_planned(spec, workload, rng):
+    cluster = VirtualCluster(spec)
+    for entry in workload:
+        if isinstance(entry, Tasks):
+            needs, where = to_numbers(entry.shape.amounts), entry.shape.selector_text()
+            cluster.tasks(entry.name, needs, entry.times, where=where)
+            cluster.settle()
+        else:
+            for copy in range(entry.times):
+                cluster.group(f"{entry.name}-{copy}", entry.bundles, entry.strategy)
+    planned, provider = preview(spec, workload), cluster.provider
+    # The nodes arrive one at a time, in any order, and the pace holds most launches back.
+    provider.start_ms = 10**9
+    cluster.wait(0)
+    while starting := sorted(provider.launched.keys() - provider.started):
+        id = rng.choice(starting)
+        provider.launched[id] = provider.launched[id][0], -provider.start_ms
+        cluster.wait(0)
+    launched = Counter(node_type.name for node_type, _ in provider.launched.values())
+    assert all(entry.outlook == "never" for entry in cluster.why())
+    assert launched == planned.launch
+    assert cluster.state.launches == launched.total()
+
+
+def test_shares_land_on_a_new_node_as_they_were_planned():
+    cluster = VirtualCluster(spec_of(priced("gpu", 1, GPU=2)))
+    for number, share in enumerate([0.3, 0.3, 0.7, 0.7]):
+        cluster.actor(f"a{number}", {"GPU": share})
+    cluster.wait(30)
+    assert (cluster.state.launches, cluster.why()) == (1, [])
+
+
+def test_a_group_keeps_its_first_nodes_while_the_pace_holds_the_rest_back():
+    cluster = VirtualCluster(spec_of(priced("w", 1, max_workers=8, CPU=1)))
+    cluster.group("wide", [{"CPU": 1}] * 8)
+    cluster.tasks("small", {"CPU": 1}, count=3)
+    cluster.wait(30)
+    assert cluster.state.groups["wide"].state == "CREATED"
+
+
+def test_shapes_are_mixed_on_the_type_that_suits_the_mix():
+    spec = spec_of(
+        priced("compute", 10, CPU=16, memory=16),
+        priced("memory", 10, CPU=4, memory=64),
+        priced("balanced", 14, CPU=16, memory=64),
+    )
+    workload = [tasks("a", 30, CPU=4, memory=1), tasks("b", 10, CPU=1, memory=60)]
+    assert preview(spec, workload).launch == {"balanced": 10}
+
+
+def test_at_the_cap_a_tighter_packing_seats_what_greed_leaves_over():
+    workload = [tasks(f"t{n}", 1, CPU=cpus) for n, cpus in enumerate([5, 4, 3, 3, 3, 2])]
+    planned = preview(spec_of(priced("w", 1, max_workers=2, CPU=10)), workload)
+    assert (planned.launch, planned.waiting) == ({"w": 2}, [])
+
+
+def test_at_the_cap_older_work_goes_first():
+    workload = [tasks("a", 1, CPU=2), tasks("b", 1, CPU=1), tasks("c", 1, CPU=2)]
+    planned = preview(spec_of(priced("w", 1, max_workers=1, CPU=4)), workload)
+    ((name, count, code, _, detail, fix),) = planned.waiting
+    assert (name, count, code) == ("c", 1, "BUSY")
+    assert "go to task a and task b" in detail
+    assert "raise max_workers of w to 2" in fix
+
+
+def test_a_tight_cap_does_not_buy_gpus_for_work_that_uses_none():
+    spec = spec_of(priced("cpu", 1, CPU=8), priced("gpu", 90, CPU=96, GPU=8), max_workers=2)
+    assert preview(spec, [tasks("a", 100, CPU=1), tasks("b", 10, CPU=2)]).launch == {"cpu": 2}
+
+
+def test_copies_of_a_strictly_spread_group_share_nodes():
+    spec = spec_of(priced("small", 2, CPU=1), priced("large", 5, CPU=4))
+    workload = [group("ring", Strategy.STRICT_SPREAD, 1, 1, 1, count=4)]
+    planned = preview(spec, workload)
+    assert_sound(spec, workload, planned)
+    assert planned.launch == {"large": 3}
+
+
+def test_a_million_tasks_are_a_few_kinds_of_node():
+    spec = spec_of(priced("a", 3, CPU=16), priced("b", 2, CPU=10))
+    planned = preview(spec, [tasks("x", 10**6, CPU=3), tasks("y", 10**6, CPU=1)])
+    assert planned.price_micros == 4 * 10**6 // 16 * 3
+    assert len(planned.nodes) < 10
