@@ -76,7 +76,7 @@ def fillings(free, tasks):
 
 
 def optimum(spec, tasks):
-    """By an integer program over all fillings, solved to the end. It shares no code with plans."""
+    """By an integer program over all fillings, solved to the end. It shares only HiGHS with plans."""
     model = Model(mip_rel_gap=0.0)
     rows = [model.row(low=each.times) for each in tasks]
     prices = []
