@@ -76,7 +76,7 @@ def fillings(free, tasks):
 
 
 def optimum(spec, tasks):
-    """By an integer program over all fillings, solved to the end. It shares only HiGHS with plans."""
+    """By an integer program over all fillings, which shares only HiGHS with the planner."""
     model = Model(mip_rel_gap=0.0)
     rows = [model.row(low=each.times) for each in tasks]
     prices = []
