@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import os
+import pickle
 import sys
 import threading
 import time
@@ -91,6 +92,37 @@ def test_an_error_has_the_remote_traceback_and_is_an_instance_of_its_cause():
         assert isinstance(caught.value, exceptions.RayTaskError)
         assert caught.value.errno == errno.ENOENT
         assert type(caught.value.cause) is FileNotFoundError
+
+
+def test_a_remote_traceback_shows_files_and_source_lines():
+    with pytest.raises(ZeroDivisionError) as caught:
+        roost.get(call.remote(lambda: 41 // 0))
+    assert f'File "{__file__}"' in str(caught.value)
+    assert "41 // 0" in str(caught.value)
+
+
+def test_an_error_that_carries_an_array_keeps_its_class():
+    class Array:
+        def __init__(self, data):
+            self.data = data
+
+        def __eq__(self, other):
+            raise ValueError("ambiguous")
+
+        def __reduce__(self):
+            return Array, (pickle.PickleBuffer(self.data),)
+
+    class Diverged(Exception):
+        def __init__(self, weights, step):
+            super().__init__(weights)
+            self.step = step
+
+    def train():
+        raise Diverged(Array(bytes(10**6)), 3)
+
+    with pytest.raises(Diverged) as caught:
+        roost.get(call.remote(train))
+    assert (len(caught.value.args[0].data), caught.value.step) == (10**6, 3)
 
 
 def test_errors_that_pickle_badly_still_arrive():
@@ -299,3 +331,11 @@ def test_references_can_be_awaited():
     one, error = asyncio.run(both())
     assert one == 1
     assert isinstance(error, ZeroDivisionError)
+
+
+def test_awaiting_a_task_that_raised_stop_iteration_raises():
+    async def first_of_nothing():
+        return await call.remote(lambda: next(iter([])))
+
+    with pytest.raises(exceptions.RayTaskError, match="StopIteration"):
+        asyncio.run(first_of_nothing())

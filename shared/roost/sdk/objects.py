@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from roost.exceptions import GetTimeoutError
+from roost.exceptions import GetTimeoutError, RayTaskError
 from roost.sdk import protocol as p
 from roost.sdk import runtime, values
 from roost.sdk.refs import ObjectRef
@@ -134,11 +134,18 @@ def as_future(ref: ObjectRef[T]) -> "Future[T]":
             try:
                 future.set_result(get_all([ref], 0, lend=False)[0])
             except Exception as error:
-                future.set_exception(error)
+                future.set_exception(_awaitable(error))
 
     resolver = _resolver()
     session.watch([session.id_of(ref)], Waiter(Need(1, fetch=True), lambda: resolver.put(resolve)))
     return future
+
+
+def _awaitable(error: Exception) -> Exception:
+    """`await` would take a StopIteration for the end of the wait, and return its value."""
+    if isinstance(error, RayTaskError) and isinstance(error, StopIteration):
+        return RayTaskError(error.function_name, error.traceback_str, error.cause)
+    return error
 
 
 @functools.cache

@@ -1,12 +1,17 @@
 """Python values and errors, to and from the form in which they travel."""
 
+import contextlib
+import io
+import marshal
 import os
 import pickle
 import socket
 import struct
 import traceback
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from types import CodeType
+from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 from msgspec import msgpack
@@ -51,21 +56,31 @@ class Pickled(NamedTuple):
         return not self.buffers and len(self.data) <= INLINE_BYTES
 
 
-def dump(value: object, what: str, plain: bool = False) -> Pickled:
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle drops the file's name from code, which a remote traceback must show."""
+
+    dispatch_table: ClassVar[Mapping[type, Any]] = ChainMap(
+        {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))},
+        *cloudpickle.Pickler.dispatch_table.maps,
+    )
+
+
+def dump(value: object, what: str, plain: bool = False, in_one_piece: bool = False) -> Pickled:
     if plain or type(value) in PLAIN_TYPES:
         return Pickled(pickle.dumps(value, _PROTOCOL), [], [])
     buffers: list[memoryview] = []
     found: list[ObjectRef[Any]] = []
 
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-        if (raw := buffer.raw()).nbytes <= INLINE_BYTES:
+        if in_one_piece or (raw := buffer.raw()).nbytes <= INLINE_BYTES:
             return True
         buffers.append(raw)
         return False
 
     outer, pickling.found = pickling.found, found
     try:
-        return Pickled(cloudpickle.dumps(value, _PROTOCOL, keep_in_band), buffers, found)
+        _Pickler(file := io.BytesIO(), _PROTOCOL, keep_in_band).dump(value)
+        return Pickled(file.getvalue(), buffers, found)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"could not serialize {what}: {error}") from error
     finally:
@@ -156,17 +171,16 @@ def _rebuild(kind: type[BaseException], args: tuple[Any, ...], fields: dict[str,
 
 def _dump_error(error: BaseException) -> Pickled:
     """Empty if it cannot travel. The caller then gets its text alone."""
+    loadable = []
     for form in (error, _Rebuilt(error)):
-        try:
-            pickled = dump(form, "an error")
-            if pickle.loads(pickled.data).args == error.args:
+        # Comparing may raise too, as it does for arrays.
+        with contextlib.suppress(Exception):
+            pickled = dump(form, "an error", in_one_piece=True)
+            args = pickle.loads(pickled.data).args
+            loadable.append(pickled)
+            if args == error.args:
                 return pickled
-        except Exception:
-            continue
-    try:
-        return dump(error, "an error")
-    except Exception:
-        return Pickled(b"", [], [])
+    return loadable[0] if loadable else Pickled(b"", [], [])
 
 
 def _blob_parts(parts: list[bytes | memoryview]) -> Iterator[bytes | memoryview]:
