@@ -339,3 +339,17 @@ def test_awaiting_a_task_that_raised_stop_iteration_raises():
 
     with pytest.raises(exceptions.RayTaskError, match="StopIteration"):
         asyncio.run(first_of_nothing())
+
+
+def test_cancel_ends_a_task_that_is_busy_talking_to_its_raylet(tmp_path):
+    def put_for_ever(begun):
+        begun.touch()
+        while True:
+            roost.put(bytes(99_000))
+
+    for n in range(10):
+        putting = call.remote(put_for_ever, tmp_path / str(n))
+        wait_until((tmp_path / str(n)).exists)
+        roost.cancel(putting)
+        with pytest.raises(exceptions.TaskCancelledError):
+            roost.get(putting, timeout=30)

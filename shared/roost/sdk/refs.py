@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Generator
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from roost.sdk.protocol import ObjectId, hex_of
@@ -25,12 +26,15 @@ pickling = _Pickling()
 class ObjectRef(Generic[T]):
     """Stands for a value that may not exist yet, and keeps it alive."""
 
-    __slots__ = ("__weakref__", "_id", "_session")
+    # Python swallows a KeyboardInterrupt that lands in a `__del__` written in Python, which would
+    # lose a Ctrl-C or a `cancel`. So each reference has a finaliser that runs no bytecode.
+    __slots__ = ("__del__", "__weakref__", "_id", "_session")
 
     def __init__(self, object_id: ObjectId, session: "Session") -> None:
         """Internal. The session has counted this reference already."""
         self._id = object_id
         self._session = session
+        self.__del__ = MethodType(session.dropped.put, object_id)
 
     def hex(self) -> str:
         return hex_of(self._id)
@@ -70,9 +74,6 @@ class ObjectRef(Generic[T]):
         else:
             pickling.found.append(self)
         return _restore, (self._id,)
-
-    def __del__(self) -> None:
-        self._session.dropped.put(self._id)
 
 
 def _restore(object_id: ObjectId) -> ObjectRef[Any]:

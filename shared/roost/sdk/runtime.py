@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -28,7 +28,7 @@ class Process:
     actor: p.Construct | None = None
     # What a thread that a task started sees, as it inherits no context.
     latest: Running | None = None
-    blocked_threads: int = 0
+    blocked_threads: set[int] = field(default_factory=set)
 
 
 process = Process()
@@ -58,16 +58,17 @@ def lending(link: Session) -> Iterator[None]:
         yield
         return
     try:
-        _count_blocked(link, 1)
+        _report_blocked(link, process.blocked_threads.add)
         yield
     finally:
-        _count_blocked(link, -1)
+        _report_blocked(link, process.blocked_threads.discard)
 
 
-def _count_blocked(link: Session, change: int) -> None:
+def _report_blocked(link: Session, change: Callable[[int], None]) -> None:
+    """By a set, as a count would stay wrong once `cancel` had interrupted one of the two calls."""
     with _counting:
-        process.blocked_threads += change
-        link.send(p.Blocked(process.blocked_threads > 0))
+        change(threading.get_ident())
+        link.send(p.Blocked(bool(process.blocked_threads)))
 
 
 def _disown() -> None:

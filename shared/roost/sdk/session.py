@@ -109,10 +109,11 @@ class Session:
         self.check_open()
         with self._writing:
             with self._lock:
-                batch, self._outbox = self._outbox, []
-            batch += messages
-            if batch:
-                self.transport.send(pack(batch))
+                # A message that cannot be packed must not take the queued ones with it.
+                data = pack([*self._outbox, *messages]) if messages or self._outbox else b""
+                self._outbox = []
+            if data:
+                self.transport.send(data)
 
     def new_id(self) -> ObjectId:
         return f"{self.home}/{self.prefix}{next(self._numbers):012x}"
@@ -159,11 +160,14 @@ class Session:
                 slot.waiters.append(waiter)
                 waiter.slots.append(slot)
                 if not (slot.fetching if fetch else slot.watching):
-                    slot.watching = True
-                    slot.fetching |= fetch
                     new.append(object_id)
         for start in range(0, len(new), _MAX_IDS):
             self.send(p.Watch(new[start : start + _MAX_IDS], fetch))
+        # Only now, so that a wait that Ctrl-C cut short asks again. Asking twice does no harm.
+        for object_id in new:
+            slot = self._slots[object_id]
+            slot.watching = True
+            slot.fetching = slot.fetching or fetch
         return bool(new)
 
     def unwatch(self, waiter: Waiter) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import socket
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol, Self
@@ -13,6 +14,8 @@ from roost.sdk.wire import READ_BYTES, SOCKET_NAME, is_private, raylet_folder
 
 # A mapping keeps a file descriptor open, which smaller blobs are not worth.
 _MAP_FROM_BYTES = 4 * 2**20
+# A script may have restored SIGPIPE's default, which would end it without a word.
+_NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Transport(Protocol):
@@ -40,6 +43,8 @@ class SocketTransport:
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
+        # Each with the sizes of the pieces of it that have been sent.
+        self._unsent: deque[tuple[memoryview, list[int]]] = deque()
         self.folder = ""
 
     @classmethod
@@ -57,9 +62,18 @@ class SocketTransport:
         return cls(connection)
 
     def send(self, data: bytes) -> None:
-        # A script may have restored SIGPIPE's default, which would end it without a word.
-        with contextlib.suppress(ConnectionError):
-            self._socket.sendall(data, getattr(socket, "MSG_NOSIGNAL", 0))
+        """If a KeyboardInterrupt cuts this short, the next call sends the rest first."""
+        self._unsent.append((memoryview(data), []))
+        try:
+            while self._unsent:
+                view, sizes = self._unsent[0]
+                if rest := view[sum(sizes) :]:
+                    # One call into C sends and counts, so no interrupt can come between the two.
+                    sizes.extend(map(self._socket.send, [rest], [_NO_SIGPIPE]))
+                else:
+                    self._unsent.popleft()
+        except ConnectionError:
+            self._unsent.clear()
 
     def receive(self) -> bytes:
         try:

@@ -1,0 +1,74 @@
+"""Ctrl-C and `cancel` raise KeyboardInterrupt wherever the main thread happens to be."""
+
+import contextlib
+import signal
+import socket
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from roost.sdk import protocol as p
+from roost.sdk.session import Need, Session, Waiter, incoming
+from roost.sdk.transport import SocketTransport
+
+
+@pytest.fixture
+def ends():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        job = p.Job("job", "namespace", "home@here", p.JobOptions())
+        yield Session(SocketTransport(ours), p.Welcome(job, job.home, "0", "", {})), theirs
+
+
+def received(session, theirs, last):
+    with ThreadPoolExecutor() as threads:
+        messages = threads.submit(lambda: list(incoming(SocketTransport(theirs))))
+        session.send(last)
+        session.close("done")
+        return messages.result()
+
+
+def test_a_message_that_was_cut_short_still_arrives_whole(ends):
+    session, theirs = ends
+    large, main = p.Put("large", p.Value(bytes(2**24))), threading.get_ident()
+
+    def interrupt_once_it_has_begun():
+        theirs.recv(1, socket.MSG_PEEK)
+        signal.pthread_kill(main, signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    threading.Thread(target=interrupt_once_it_has_begun).start()
+    with pytest.raises(KeyboardInterrupt):
+        session.send(large)
+    signal.signal(signal.SIGUSR1, before)
+    assert received(session, theirs, p.Ping()) == [large, p.Ping()]
+
+
+def test_dropping_a_reference_runs_no_code_that_would_swallow_an_interrupt(ends):
+    session, _ = ends
+    ref, events = session.new_ref("id"), []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    del ref
+    sys.setprofile(None)
+    assert "call" not in events
+    assert session.dropped.get_nowait() == "id"
+
+
+def test_a_wait_that_was_cut_short_asks_again(ends, monkeypatch):
+    session, _ = ends
+    session.new_ref("id")
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(session, "send", lambda message: signal.default_int_handler(0, None))
+        session.watch(["id"], Waiter(Need(1, fetch=True), int))
+    assert session.watch(["id"], Waiter(Need(1, fetch=True), int))
+    assert not session.watch(["id"], Waiter(Need(1, fetch=True), int))
+
+
+def test_a_message_that_cannot_be_sent_loses_no_other(ends):
+    session, theirs = ends
+    session.hold("id")
+    with pytest.raises(UnicodeEncodeError):
+        session.send(p.Exiting("\udc80"))
+    assert received(session, theirs, p.Ping()) == [p.Hold("id"), p.Ping()]
