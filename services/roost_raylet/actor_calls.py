@@ -11,6 +11,7 @@ from roost.internal.calls_pb2 import ActorAnswer, Call, KillActor
 from roost.internal.types_pb2 import TaskClass
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
+from roost_raylet import kills
 from roost_raylet.background import Background
 from roost_raylet.objects import Objects
 from roost_raylet.peers import NodeGone, Peers
@@ -36,6 +37,7 @@ class Route:
         self.node: NodeRef = ""
         self.death: Value | None = None
         self.used = True
+        self._max_restarts = first.task.max_restarts
         self._tasks = tasks
         # By caller: the calls that lack an input, and in an ordered actor all those behind them.
         self._callers: dict[str, OrderedDict[ObjectId, Pending]] = {}
@@ -99,9 +101,11 @@ class Route:
 
     def on_lost(self, lost: p.Lost) -> None:
         if lost.grant == self.incarnation:
-            self.lose(lost.detail, set(lost.begun))
+            self.lose(lost.detail, set(lost.begun), lost.final)
 
-    def lose(self, detail: str, begun: Collection[ObjectId] | None = None) -> None:
+    def lose(
+        self, detail: str, begun: Collection[ObjectId] | None = None, final: bool = False
+    ) -> None:
         """Unless the host has said which calls reached the actor, any of them may have."""
         self.node, pushed, self._pushed = "", self._pushed, {}
         over = []
@@ -113,7 +117,8 @@ class Route:
                 self._unsent.move_to_end(key, last=False)
             else:
                 over.append(pending)
-        self._tasks.fail_each([(pending, _died(pending, detail)) for pending in reversed(over)])
+        restarts = not final and not 0 <= self._max_restarts < self.incarnation
+        self._tasks.fail_each([(each, _lost(each, detail, restarts)) for each in reversed(over)])
 
     def _advance(self, caller: str) -> None:
         line = self._callers[caller]
@@ -175,7 +180,7 @@ class ActorCalls:
                 if found:
                     return p.Answer()
                 incarnation = (await self._waits.actor(actor_id, 0)).actor.incarnation
-            detail = "it was killed by kill()"
+            detail = kills.RESTARTED if request.restart else kills.KILLED
             kill = KillActor(id=actor_id, detail=detail, restart_incarnation=incarnation)
             answer = (await self._leader.call(Call(kill_actor=kill))).actor
         except Refused:
@@ -238,5 +243,8 @@ class ActorCalls:
             route.lose(detail)
 
 
-def _died(pending: Pending, detail: str) -> Value:
-    return failed(Failure.ACTOR_DIED, f"the actor died during {pending.task.name}(): {detail}")
+def _lost(pending: Pending, detail: str, restarts: bool) -> Value:
+    what = f"the actor died during {pending.task.name}()"
+    if restarts:
+        return failed(Failure.ACTOR_UNAVAILABLE, f"{what}, and is being restarted: {detail}")
+    return failed(Failure.ACTOR_DIED, f"{what}: {detail}")

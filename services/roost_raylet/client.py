@@ -135,12 +135,14 @@ class Client:
                     answer = p.Answer((await call).SerializeToString())
                 elif isinstance(question, p.KillActor):
                     answer = await home.actor_calls.kill(question)
+                elif isinstance(question, p.ForceCancel):
+                    answer = await home.tasks.force_cancel(question)
                 elif isinstance(question, p.WhyObject | p.WhyActor | p.WhyGroup):
                     answer = await home.why.answer(question)
                 else:
                     raise Refused("UNIMPLEMENTED", "only a raylet may ask that")
             except Refused as refusal:
-                answer = p.Answer(refusal=(refusal.code, str(refusal)))
+                answer = p.Answer(refusal=str(refusal) or refusal.code)
             self.link.send(p.Reply(ask.number, answer))
 
         home.background.spawn(reply())

@@ -10,6 +10,7 @@ from roost.internal.calls_pb2 import Call
 from roost.internal.types_pb2 import ActorSpec
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Failure, ObjectId, Value, failed
+from roost_raylet import kills
 from roost_raylet.background import Background
 from roost_raylet.objects import Objects
 from roost_raylet.reporter import Reporter
@@ -28,7 +29,7 @@ class OwnedActor:
 
     def unwanted(self) -> None:
         if not (self.spec.name or self.spec.detached or self.over):
-            kill = calls.KillActor(id=self.spec.id, detail="no handle to it was left")
+            kill = calls.KillActor(id=self.spec.id, detail=kills.UNWANTED)
             self._leader.call(Call(kill_actor=kill)).add_done_callback(ignore_refusal)
 
 

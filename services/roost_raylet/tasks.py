@@ -7,7 +7,7 @@ from roost.sdk import protocol as p
 from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import Background
 from roost_raylet.objects import Objects
-from roost_raylet.peers import Peers
+from roost_raylet.peers import NodeGone, Peers
 
 MAX_UNFINISHED_TASKS = 5_000_000
 CANCELLED = failed(Failure.CANCELLED, "the task was cancelled")
@@ -67,6 +67,7 @@ class Tasks:
         peers.handle(p.Done, self._on_done)
         peers.handle(p.Lost, self._on_lost)
         peers.handle(p.Cancel, lambda _, cancel: self.cancel(cancel))
+        peers.answer(p.ForceCancel, self.force_cancel)
 
     @property
     def any_unfinished(self) -> bool:
@@ -142,8 +143,7 @@ class Tasks:
         if not self._objects.owns(cancel.id):
             self._peers.send(p.owner_of(cancel.id), cancel)
             return
-        pending = self._unfinished.get(cancel.id) or self._objects.maker_of(cancel.id)
-        if not isinstance(pending, Pending) or pending.over:
+        if (pending := self._maker_of(cancel.id)) is None:
             return
         pending.cancelled = True
         if pending.push and pending.line:
@@ -152,6 +152,20 @@ class Tasks:
             self._peers.send(node, p.Interrupt(pending.line.id, grant, cancel))
         else:
             self.withdraw(pending, CANCELLED)
+
+    async def force_cancel(self, request: p.ForceCancel) -> p.Answer:
+        if not self._objects.owns(request.id):
+            try:
+                return await self._peers.ask(p.owner_of(request.id), request)
+            except NodeGone:
+                return p.Answer()
+        if (pending := self._maker_of(request.id)) and pending.task.actor:
+            return p.Answer(
+                refusal=f"force=True cannot cancel {pending.task.name}(), which is a call of an "
+                "actor: leave it out, or end the actor with kill"
+            )
+        self.cancel(p.Cancel(request.id, True, request.recursive))
+        return p.Answer()
 
     def cancel_children(self, cancel: p.Cancel) -> None:
         """Of a task that runs on this node, which is therefore their home."""
@@ -169,6 +183,10 @@ class Tasks:
 
         # The youngest go first, so that none is pushed because an older one left its line.
         self._background.in_slices(list(reversed(self._unfinished.values())), withdraw)
+
+    def _maker_of(self, result_id: ObjectId) -> Pending | None:
+        pending = self._unfinished.get(result_id) or self._objects.maker_of(result_id)
+        return pending if isinstance(pending, Pending) and not pending.over else None
 
     def _on_done(self, host: NodeRef, done: p.Done) -> None:
         line = self.lines.get(done.demand)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from roost.internal import reports_pb2 as reports
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.sdk import protocol as p
 from roost.sdk.protocol import NodeRef, ObjectId, Reason
+from roost_raylet import kills
 from roost_raylet.hosted import Hosted, Site
 from roost_raylet.why import coming
 from roost_raylet.workers import Kind, Worker
@@ -20,6 +22,7 @@ from roost_raylet.workers import Kind, Worker
 # Queued tasks go back to their home once the one ahead of them has run this long.
 _SLOW_S = 0.02
 _THREADS_VARIABLE = "OMP_NUM_THREADS"
+_UNSET_VARIABLE = re.compile(r"\$\{[A-Z0-9_]+\}")
 
 
 class Visit(NamedTuple):
@@ -54,7 +57,9 @@ class WorkerLease(Hosted):
         # Numerical libraries would otherwise start a thread for each of the machine's CPUs.
         threads = max(self.notice.amounts.get(CPU, 0) // ONE, 1)
         variables = {_THREADS_VARIABLE: os.environ.get(_THREADS_VARIABLE, str(threads))}
-        variables |= (environment.env_vars if environment else {}) | self.gpu_variables()
+        if environment:
+            variables |= {name: _expanded(text) for name, text in environment.env_vars.items()}
+        variables |= self.gpu_variables()
         return Kind(self.notice.job.id, tuple(variables.items()))
 
     def _send(self, worker: Worker, home: NodeRef, task: p.Task, ticket: int) -> None:
@@ -82,10 +87,10 @@ class WorkerLease(Hosted):
         if visit.task.refs:
             objects.release(visit.task.refs)
 
-    def _lose(self, begun: list[Visit], detail: str) -> None:
+    def _lose(self, begun: list[Visit], detail: str, final: bool = False) -> None:
         for home in {visit.home for visit in self.visits.values()}:
             ids = [visit.task.id for visit in begun if visit.home == home]
-            self.site.peers.send(home, p.Lost(self.demand_id, self.grant, ids, detail))
+            self.site.peers.send(home, p.Lost(self.demand_id, self.grant, ids, detail, final))
         for visit in self.visits.values():
             self.site.home.objects.release(visit.task.refs)
         self.visits.clear()
@@ -224,15 +229,18 @@ class ActorLease(WorkerLease):
 
     def stop(self) -> None:
         self._starting.cancel()
-        if self.worker:
-            self.worker.kill()
-        else:
+        if self.worker is None:
             self.end()
+        elif self.revoked == kills.UNWANTED and self._constructed.is_set():
+            self.site.workers.retire(self.worker)
+        else:
+            self.worker.kill()
 
     def on_message(self, message: p.Message) -> None:
         if type(message) is p.Finished:
             self._finished(message)
-        elif type(message) is p.Constructed:
+        elif type(message) is p.Constructed and self.worker:
+            self.worker.title = message.title
             self._constructed.set()
         elif type(message) is p.Exiting:
             self._last_word, self.status.final = message.detail, True
@@ -240,7 +248,8 @@ class ActorLease(WorkerLease):
     def on_exit(self, exit_code: int, detail: str) -> None:
         self.worker, detail = None, self.revoked or self._last_word or detail
         self._starting.cancel()
-        self._lose(list(self.visits.values()), detail)
+        final = self.status.final or self.revoked not in (None, kills.RESTARTED)
+        self._lose(list(self.visits.values()), detail, final)
         self.end(exit_code, detail)
 
     async def _start(self) -> None:
@@ -267,5 +276,11 @@ class ActorLease(WorkerLease):
         kind = self._kind(constructor.task.environment)
         worker = self.worker = self.site.workers.start(self.job(), kind)
         worker.employer, worker.title = self, constructor.task.name
+        worker.send_output_to(constructor.creator)
         worker.send(self.assignment())
         worker.send(p.Construct(constructor, self.notice.actor.name, restarted=self.grant > 1))
+
+
+def _expanded(text: str) -> str:
+    """As in Ray, a value of `env_vars` may refer to the node's own variables."""
+    return _UNSET_VARIABLE.sub("", os.path.expandvars(text))

@@ -15,6 +15,7 @@ from roost_raylet.output import MAX_UNSENT_BYTES, Lines
 from roost_raylet.peers import Peers
 
 _IDLE_KEPT_S = 60.0
+_RETIRE_PATIENCE_S = 30.0
 
 
 class Kind(NamedTuple):
@@ -41,7 +42,6 @@ class Worker:
         self.tasks_finished = 0
         self.killed = False
         self._workers = workers
-        self._job = job
         self._tickets = itertools.count(1)
         self._child = child = workers.forks.fork()
         self._client = Client(workers.home, child.link, job)
@@ -57,6 +57,13 @@ class Worker:
         child.on_forked, child.on_exit = self._follow_output, self._on_exit
         self.send = child.link.send
         self._client.welcome(dict(kind.variables))
+        self.send_output_to(job)
+
+    def send_output_to(self, job: p.Job) -> None:
+        self._audience = job
+        if job.home:
+            # Its output then has a link ready, and does not fall behind its results.
+            self._workers.peers.connect(job.home)
 
     def issue_ticket(self) -> int:
         tickets.issue(self._child.tickets_in, ticket := next(self._tickets))
@@ -81,7 +88,7 @@ class Worker:
         self._on_messages(messages)
 
     def _forward(self, text: str, stderr: bool) -> None:
-        job, peers = self._job, self._workers.peers
+        job, peers = self._audience, self._workers.peers
         if not (job.home and job.options.log_to_driver):
             return
         host = self._workers.hostname
@@ -116,12 +123,10 @@ class Workers:
         self._max_idle = max_idle
         # The longest idle comes first.
         self._idle: dict[Worker, asyncio.TimerHandle] = {}
+        self._retiring: dict[Worker, asyncio.TimerHandle] = {}
 
     def start(self, job: p.Job, kind: Kind) -> Worker:
         """Raises OSError if there can be no more."""
-        if job.home:
-            # Its output then has a link ready, and does not fall behind its results.
-            self.peers.connect(job.home)
         return Worker(self, job, kind)
 
     def take_idle(self, kind: Kind) -> Worker | None:
@@ -136,12 +141,20 @@ class Workers:
         if len(self._idle) > self._max_idle:
             self._end(next(iter(self._idle)))
 
+    def retire(self, worker: Worker) -> None:
+        """Give an actor time to clean up."""
+        worker.send(p.Retire())
+        loop = asyncio.get_running_loop()
+        self._retiring[worker] = loop.call_later(_RETIRE_PATIENCE_S, self._end, worker)
+
     def end_job(self, job_id: str) -> None:
-        for worker in [each for each in self._idle if each.kind.job_id == job_id]:
+        for worker in [
+            each for each in (*self._idle, *self._retiring) if each.kind.job_id == job_id
+        ]:
             self._end(worker)
 
     def forget(self, worker: Worker) -> None:
-        if expiry := self._idle.pop(worker, None):
+        if expiry := self._idle.pop(worker, None) or self._retiring.pop(worker, None):
             expiry.cancel()
 
     def _end(self, worker: Worker) -> None:

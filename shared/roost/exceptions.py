@@ -7,6 +7,7 @@ from typing import Any
 __all__ = [
     "ActorAlreadyExistsError",
     "ActorDiedError",
+    "ActorUnavailableError",
     "ActorUnschedulableError",
     "GetTimeoutError",
     "ImpossibleError",
@@ -83,7 +84,11 @@ class RayActorError(RayError):
 
 
 class ActorDiedError(RayActorError):
-    """It was killed, it crashed, its node died, or its constructor raised."""
+    """It is gone for good: it was killed or lost, or its constructor raised."""
+
+
+class ActorUnavailableError(RayActorError):
+    """It crashed during the call, which may or may not have run, and is being restarted."""
 
 
 class ActorAlreadyExistsError(ValueError, RayError):

@@ -1,4 +1,5 @@
 import asyncio
+import atexit
 import os
 import threading
 
@@ -154,7 +155,7 @@ def test_restarts_start_from_the_constructor_until_they_run_out(job):
 
     log = Log.options(max_restarts=2, **FAR).remote(roost.put("first"))
     assert roost.get([log.call.remote(restarted), log.add.remote(1)]) == [False, ["first", 1]]
-    with pytest.raises(exceptions.ActorDiedError, match="exited with code 7"):
+    with pytest.raises(exceptions.ActorUnavailableError, match="exited with code 7"):
         roost.get(log.call.remote(os._exit, 7))
     assert roost.get([log.call.remote(restarted), log.add.remote(2)]) == [True, ["first", 2]]
     roost.kill(log, no_restart=False)
@@ -245,3 +246,94 @@ def test_a_threaded_actor_runs_calls_side_by_side(job):
 
     meeting = Meeting.remote()
     assert sorted(roost.get([meeting.meet.remote() for _ in range(3)])) == [0, 1, 2]
+
+
+def test_a_crash_reads_as_death_only_when_no_restart_is_left(job, tmp_path):
+    log = Log.options(max_restarts=2, **FAR).remote()
+    with pytest.raises(exceptions.ActorUnavailableError):
+        roost.get(log.call.remote(os._exit, 1))
+    running = log.call.remote(lambda: (tmp_path / "begun").touch() or until_exists(tmp_path / "x"))
+    wait_until((tmp_path / "begun").exists)
+    roost.kill(log, no_restart=False)
+    with pytest.raises(exceptions.ActorUnavailableError):
+        roost.get(running)
+    with pytest.raises(exceptions.ActorDiedError):
+        roost.get(log.call.remote(os._exit, 1))
+
+
+def test_force_is_refused_for_a_call_on_any_node_and_leaves_it_running(job, tmp_path):
+    running = Log.remote().call.remote(until_exists, tmp_path / "go")
+    with pytest.raises(ValueError, match="force=True"):
+        roost.cancel(running, force=True)
+    with pytest.raises(ValueError, match="force=True"):
+        roost.get(call.options(**FAR).remote(lambda r: roost.cancel(r[0], force=True), [running]))
+    (tmp_path / "go").touch()
+    assert roost.get(running) is None
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+@pytest.mark.parametrize("end", ["drop", "terminate", "kill"])
+def test_an_actor_cleans_up_unless_it_is_killed(job, tmp_path, end, concurrency):
+    @roost.remote(max_concurrency=concurrency)
+    class Writer:
+        def __init__(self):
+            self.file = (tmp_path / "written").open("w")
+            atexit.register(lambda: self.file.write("atexit "))
+
+        def __ray_shutdown__(self):
+            self.file.write("shutdown ")
+            raise OSError("this stops nothing")
+
+        def __del__(self):
+            self.file.write("del")
+
+    writer = Writer.remote()
+    pid = roost.get(writer.__ray_call__.remote(lambda self: os.getpid()))
+    if end == "terminate":
+        writer.__ray_terminate__.remote()
+    elif end == "kill":
+        roost.kill(writer)
+    else:
+        del writer
+    wait_until(lambda: is_gone(pid))
+    assert (tmp_path / "written").read_text() == ("" if end == "kill" else "shutdown atexit del")
+
+
+def test_an_actor_that_is_cleaning_up_ends_with_its_job(cluster, tmp_path):
+    @roost.remote
+    class Slow:
+        def __ray_shutdown__(self):
+            (tmp_path / "begun").touch()
+            until_exists(tmp_path / "never")
+
+    with driving(cluster):
+        pid = roost.get(Slow.remote().__ray_call__.remote(lambda self: os.getpid()))
+        wait_until((tmp_path / "begun").exists)
+    wait_until(lambda: is_gone(pid), 15)
+
+
+def test_a_detached_actor_prints_at_its_creator_under_its_repr(job, capsys):
+    @roost.remote(lifetime="detached", **FAR)
+    class Shard:
+        def __repr__(self):
+            return "Shard 7"
+
+    shard = Shard.remote()
+    pid = roost.get(shard.__ray_call__.remote(lambda self: print("loaded") or os.getpid()))
+    roost.kill(shard)
+    assert f"(Shard 7 pid={pid}) loaded" in capsys.readouterr().out
+
+
+def test_actors_can_be_annotated(job):
+    class Plain:
+        @roost.method
+        def host(self):
+            return roost.util.get_node_ip_address()
+
+    @roost.remote
+    def ask(actor: roost.actor.ActorProxy[Plain]) -> roost.ObjectRef[str]:
+        return actor.host.remote()
+
+    remote_class: roost.actor.ActorClass[Plain] = roost.remote(Plain)
+    assert roost.actor.ActorClass[Plain].__args__ == (Plain,)
+    assert roost.get(roost.get(ask.remote(remote_class.remote()))) == "127.0.0.1"

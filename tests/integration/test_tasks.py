@@ -353,3 +353,12 @@ def test_cancel_ends_a_task_that_is_busy_talking_to_its_raylet(tmp_path):
         roost.cancel(putting)
         with pytest.raises(exceptions.TaskCancelledError):
             roost.get(putting, timeout=30)
+
+
+def test_env_vars_can_extend_the_nodes_variables_and_the_import_path(tmp_path):
+    (tmp_path / "found_by_path.py").write_text("answer = 42")
+    variables = {"PYTHONPATH": str(tmp_path), "GPUS": "${CUDA_VISIBLE_DEVICES},${NOT_SET}x"}
+    found = call.options(runtime_env={"env_vars": variables}).remote(
+        lambda: (__import__("found_by_path").answer, os.environ["GPUS"])
+    )
+    assert roost.get(found) == (42, "GPU-aa,GPU-bb,x")

@@ -4,7 +4,7 @@ import copy
 import inspect
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar, overload
 
 from msgspec import msgpack
 
@@ -19,10 +19,15 @@ from roost.sdk.refs import ObjectRef
 from roost.sdk.session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 DEFAULT_ASYNC_CONCURRENCY = 1000
-# Every actor answers this call, once its constructor has returned.
-READY_METHOD = "__ray_ready__"
+# The methods that every actor has.
+BUILT_IN_METHODS: dict[str, Callable[..., Any]] = {
+    "__ray_ready__": lambda self: True,
+    "__ray_call__": lambda self, fn, *args, **kwargs: fn(self, *args, **kwargs),
+    "__ray_terminate__": lambda self: exit_actor(),
+}
 _METHOD_OPTIONS = "__roost_options__"
 
 
@@ -40,14 +45,15 @@ class HandleInfo(NamedTuple):
     class_name: str
     methods: dict[str, MethodInfo]
     task_class: bytes
+    max_restarts: int
     max_task_retries: int
     ordered: bool
 
 
-class ActorClass:
+class ActorClass(Generic[T]):
     """Each `.remote(...)` creates an actor."""
 
-    def __init__(self, cls: type, given: Options) -> None:
+    def __init__(self, cls: type[T], given: Options) -> None:
         self.__name__, self.__doc__ = cls.__name__, cls.__doc__
         self._code = calls.Code(cls)
         self._parameters = calls.Parameters(cls)
@@ -64,7 +70,7 @@ class ActorClass:
         other._configure(self._options, given)
         return other
 
-    def remote(self, *args: Any, **kwargs: Any) -> "ActorHandle":
+    def remote(self, *args: Any, **kwargs: Any) -> "ActorHandle[T]":
         """Create an actor. Its handle takes calls at once, which wait until it runs."""
         self._parameters.check(self.__name__, args, kwargs)
         if not self._options.get("get_if_exists"):
@@ -96,7 +102,7 @@ class ActorClass:
         self._holds_cpu = options.states_resources(self._options)
         self._shape = options.shape_of(self._options, default_cpus=int(self._holds_cpu))
 
-    def _create(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "ActorHandle":
+    def _create(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "ActorHandle[T]":
         session, chosen = runtime.session(), self._options
         to_place = self._shape if self._holds_cpu else self._shape.with_placement_cpu()
         placing = options.placing_of(chosen, session.job.id, self._shape, to_place)
@@ -119,11 +125,15 @@ class ActorClass:
         default_concurrency = DEFAULT_ASYNC_CONCURRENCY if self._is_async else 1
         concurrency = chosen.get("max_concurrency", default_concurrency)
         ordered = concurrency == 1 and not self._is_async
-        retries = chosen.get("max_task_retries", 0)
-        info = HandleInfo(self.__name__, self._methods, placing.task_class, retries, ordered)
+        restarts, retries = chosen.get("max_restarts", 0), chosen.get("max_task_retries", 0)
+        info = HandleInfo(
+            self.__name__, self._methods, placing.task_class, restarts, retries, ordered
+        )
         # It names the actor without referring to it, or the actor would keep itself alive.
         handle = values.dump((actor, info), "a handle").data
-        encoded = msgpack.encode(p.Constructor(task, concurrency, self._is_async, handle))
+        encoded = msgpack.encode(
+            p.Constructor(task, concurrency, self._is_async, handle, session.job)
+        )
         constructor = objects.put_value(session, p.Value(encoded, (code._id, *arguments.refs)))
         payload = p.ActorPayload(constructor._id, handle if "name" in chosen else b"")
         spec = self._spec(session, task, payload)
@@ -153,7 +163,7 @@ class ActorClass:
         )
 
 
-class ActorHandle:
+class ActorHandle(Generic[T]):
     """Reaches one actor. An actor with no name ends when its last handle and call are gone."""
 
     def __init__(self, ref: ObjectRef[Any], info: HandleInfo) -> None:
@@ -182,7 +192,7 @@ class ActorHandle:
 
 
 class ActorMethod:
-    def __init__(self, handle: ActorHandle, name: str, chosen: Options) -> None:
+    def __init__(self, handle: ActorHandle[Any], name: str, chosen: Options) -> None:
         self._handle = handle
         self._name = name
         self._options = chosen
@@ -210,6 +220,7 @@ class ActorMethod:
             actor=session.id_of(self._handle._roost_ref),
             method=self._name,
             ordered=info.ordered,
+            max_restarts=info.max_restarts,
             retries=chosen.get("max_task_retries", info.max_task_retries),
             retry_on=calls.retry_on(chosen),
         )
@@ -219,18 +230,24 @@ class ActorMethod:
         raise TypeError(f"an actor's method is not called directly: use .{self._name}.remote()")
 
 
-def method(**given: Any) -> Callable[[F], F]:
-    """Give one method of an actor its own options."""
+@overload
+def method(function: F, /) -> F: ...
+@overload
+def method(**given: Any) -> Callable[[F], F]: ...
+def method(function: Any = None, /, **given: Any) -> Any:
+    """Give one method of an actor its own options. A bare `@method` gives it none."""
+    if function is not None and not callable(function):
+        raise TypeError("write @method, or @method(option=value, ...) with keywords alone")
     chosen = options.merged({}, given, options.METHOD)
 
     def decorate(function: F) -> F:
         setattr(function, _METHOD_OPTIONS, chosen)
         return function
 
-    return decorate
+    return decorate if function is None else decorate(function)
 
 
-def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
+def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     """The actor of that name. Raises ValueError if there is none."""
     options.merged({}, {"name": name or "", "namespace": namespace}, options.ACTOR)
     session = runtime.session()
@@ -239,12 +256,12 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle:
     return handle_from(msgpack.decode(spec.payload, type=p.ActorPayload).handle)
 
 
-def handle_from(pickled: bytes) -> ActorHandle:
+def handle_from(pickled: bytes) -> ActorHandle[Any]:
     actor, info = pickle.loads(pickled)
     return ActorHandle(runtime.session().hold(actor), info)
 
 
-def kill(actor: ActorHandle, *, no_restart: bool = True) -> None:
+def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
     """End an actor at once. Without `no_restart` it counts as a crash, so it may restart."""
     if not isinstance(actor, ActorHandle):
         raise ValueError(f"kill takes an actor's handle, not {actor!r}; for a task, use cancel")
@@ -260,7 +277,10 @@ def exit_actor() -> NoReturn:
 
 
 def _methods_of(cls: type) -> dict[str, MethodInfo]:
-    methods = {READY_METHOD: MethodInfo(calls.Parameters(lambda: None), {}, False)}
+    methods = {
+        name: MethodInfo(calls.Parameters(function, skip_first=True), {}, False)
+        for name, function in BUILT_IN_METHODS.items()
+    }
     for name in dir(cls):
         function = getattr(cls, name, None)
         if inspect.isroutine(function) and hasattr(inspect.unwrap(function), "__code__"):

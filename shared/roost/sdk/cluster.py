@@ -16,7 +16,7 @@ from roost.sdk.refs import ObjectRef
 from roost.v1.status_pb2 import Node
 
 
-def why(demand: ObjectRef[Any] | ActorHandle | PlacementGroup) -> p.Reason | None:
+def why(demand: ObjectRef[Any] | ActorHandle[Any] | PlacementGroup) -> p.Reason | None:
     """Why a task, actor or group is not running, or None if it does not wait."""
     question: p.Question
     if isinstance(demand, ObjectRef):
@@ -69,6 +69,11 @@ def request_resources(
 def get_gpu_ids() -> list[int | str]:
     """The GPUs of the running task or actor: the ones in its CUDA_VISIBLE_DEVICES."""
     return list(runtime.process.assigned.devices.get(GPU, []))
+
+
+def get_node_ip_address() -> str:
+    """The host at which the other nodes reach this process's node."""
+    return _host_and_port(p.address_of(runtime.session().home))[0]
 
 
 class RuntimeContext:
@@ -126,7 +131,7 @@ class RuntimeContext:
         return bool(runtime.process.actor and runtime.process.actor.restarted)
 
     @property
-    def current_actor(self) -> ActorHandle:
+    def current_actor(self) -> ActorHandle[Any]:
         actor = runtime.process.actor
         if actor is None:
             raise RuntimeError("current_actor is available only inside an actor")
@@ -149,18 +154,23 @@ def _total(offers: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return to_numbers(units.items())
 
 
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def _row(node: Node) -> dict[str, Any]:
-    host, _, port = node.address.rpartition(":")
+    host, port = _host_and_port(node.address)
     alive = node.state != "DEAD"
     return {
         "NodeID": node.id,
         "NodeType": node.type,
         "Alive": alive,
         "alive": alive,
-        "NodeManagerAddress": host.strip("[]"),
+        "NodeManagerAddress": host,
         "NodeManagerHostname": node.hostname,
-        "NodeManagerPort": int(port),
-        "NodeName": host.strip("[]"),
+        "NodeManagerPort": port,
+        "NodeName": host,
         "DeathReasonMessage": "" if alive else node.detail,
         "Resources": dict(node.total) if alive else {},
         "Labels": dict(node.labels),

@@ -21,7 +21,7 @@ def remote(*args: Any, **kwargs: Any) -> Any:
     Write `@remote`, or `@remote(num_cpus=2)` with options.
     """
 
-    def decorate(target: Any) -> RemoteFunction | ActorClass:
+    def decorate(target: Any) -> RemoteFunction | ActorClass[Any]:
         if isinstance(target, RemoteFunction | ActorClass) or not callable(target):
             raise TypeError(f"remote takes a plain function or class, not {target!r}")
         return (

@@ -116,11 +116,14 @@ def cancel(ray_waitable: ObjectRef[Any], *, force: bool = False, recursive: bool
     """Cancel the task that makes this object, and with `recursive` those that it submitted.
 
     A running task gets a KeyboardInterrupt, or with `force` its worker is killed. A method that
-    has begun is interrupted only in an async actor.
+    has begun is interrupted only in an async actor, and `force` raises ValueError for its call.
     """
     _check_refs("cancel", [ray_waitable])
     session = _session_of(ray_waitable)
-    session.send(p.Cancel(session.id_of(ray_waitable), force, recursive))
+    if force:
+        session.ask(p.ForceCancel(session.id_of(ray_waitable), bool(recursive)))
+    else:
+        session.send(p.Cancel(session.id_of(ray_waitable), False, bool(recursive)))
 
 
 def as_future(ref: ObjectRef[T]) -> "Future[T]":

@@ -53,6 +53,7 @@ class Failure(StrEnum):
     IMPOSSIBLE = "impossible"
     WORKER_CRASHED = "worker_crashed"
     ACTOR_DIED = "actor_died"
+    ACTOR_UNAVAILABLE = "actor_unavailable"
     NAME_TAKEN = "name_taken"
     CANCELLED = "cancelled"
     GROUP_REMOVED = "group_removed"
@@ -136,7 +137,8 @@ class Task(Record):
     method: str = ""
     # Whether a method's call waits for its caller's earlier ones to have their inputs.
     ordered: bool = True
-    # -1 is unlimited.
+    # Its actor's. Here and in `retries`, -1 is unlimited.
+    max_restarts: int = 0
     retries: int = 0
     # The pickled exception types that are retried too.
     retry_on: bytes = b""
@@ -169,6 +171,8 @@ class Constructor(Record):
     is_async: bool
     # The actor's own handle, pickled.
     handle: bytes
+    # Gets the actor's output. A detached actor's own job has no driver to show it.
+    creator: Job
 
 
 # Questions: from a driver or worker to its home, or from one raylet to another.
@@ -187,6 +191,13 @@ class CallGcs(Message):
 class KillActor(Message):
     actor: ObjectId
     restart: bool
+
+
+class ForceCancel(Message):
+    """Cancel, with force. It is a question, as the owner refuses it for a method's call."""
+
+    id: ObjectId
+    recursive: bool
 
 
 class WhyObject(Message):
@@ -223,6 +234,7 @@ Question = (
     Ping
     | CallGcs
     | KillActor
+    | ForceCancel
     | WhyObject
     | WhyActor
     | WhyGroup
@@ -236,8 +248,8 @@ class Answer(Record):
     data: bytes = b""
     reason: Reason | None = None
     nodes: tuple[NodeRef, ...] = ()
-    # The name of a gRPC status code, and a message.
-    refusal: tuple[str, str] | None = None
+    # Why the question was refused, if it was.
+    refusal: str = ""
 
 
 class Ask(Message):
@@ -383,6 +395,13 @@ class Started(Message):
 class Constructed(Message):
     """Answers Construct, when the actor's constructor has returned."""
 
+    # What the actor's output is put down to.
+    title: str
+
+
+class Retire(Message):
+    """No handle to the actor is left: it cleans up and exits."""
+
 
 class Finished(Message):
     task: ObjectId
@@ -445,6 +464,8 @@ class Lost(Message):
     grant: int
     begun: list[ObjectId]
     detail: str
+    # The actor does not restart, though it may have restarts left.
+    final: bool = False
 
 
 class Interrupt(Message):

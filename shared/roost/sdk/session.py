@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from roost.core.errors import Refused
 from roost.exceptions import RaySystemError
 from roost.internal import calls_pb2
 from roost.sdk import protocol as p
@@ -177,6 +176,7 @@ class Session:
                     slot.waiters.remove(waiter)
 
     def ask(self, question: p.Question, timeout_s: float = GCS_PATIENCE_S) -> p.Answer:
+        """Raises ValueError if it is refused."""
         number = next(self._numbers)
         answers = self._questions[number] = queue.SimpleQueue()
         try:
@@ -192,15 +192,11 @@ class Session:
         if answer is None:
             raise RaySystemError(self.ended)
         if answer.refusal:
-            raise Refused(*answer.refusal)
+            raise ValueError(answer.refusal)
         return answer
 
     def call(self, call: calls_pb2.Call, timeout_s: float = GCS_PATIENCE_S) -> calls_pb2.Answer:
-        """Call the GCS. Raises ValueError if it refuses."""
-        try:
-            answer = self.ask(p.CallGcs(call.SerializeToString()), timeout_s)
-        except Refused as refusal:
-            raise ValueError(str(refusal)) from refusal
+        answer = self.ask(p.CallGcs(call.SerializeToString()), timeout_s)
         return calls_pb2.Answer.FromString(answer.data)
 
     def _read(self, messages: Iterable[Message], on_message: Callable[[Message], None]) -> None:

@@ -33,6 +33,7 @@ _SDK_FOLDER = os.path.dirname(__file__)
 _ERRORS: dict[Failure, type[RayError]] = {
     Failure.WORKER_CRASHED: exceptions.WorkerCrashedError,
     Failure.ACTOR_DIED: exceptions.ActorDiedError,
+    Failure.ACTOR_UNAVAILABLE: exceptions.ActorUnavailableError,
     Failure.NAME_TAKEN: exceptions.ActorAlreadyExistsError,
     Failure.CANCELLED: exceptions.TaskCancelledError,
     Failure.GROUP_REMOVED: exceptions.TaskPlacementGroupRemoved,

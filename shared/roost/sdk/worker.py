@@ -1,7 +1,9 @@
 """A worker process: it runs one job's tasks one after another, or is one actor."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import inspect
 import os
 import pickle
@@ -11,20 +13,24 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, NoReturn
 
 from roost.sdk import as_ray, calls, objects, runtime, tickets, values
 from roost.sdk import protocol as p
-from roost.sdk.actors import READY_METHOD, ExitActor
+from roost.sdk.actors import BUILT_IN_METHODS, ExitActor
 from roost.sdk.runtime import Running, process
 from roost.sdk.session import Session
 from roost.sdk.transport import Transport
+from roost.sdk.wire import printable
 
 _MAX_KEPT_FUNCTIONS = 256
 # It goes into the log, as the cause of an actor's death.
 _MAX_DETAIL_CHARACTERS = 8000
+_MAX_TITLE_CHARACTERS = 100
 _CANCELLED = p.failed(p.Failure.CANCELLED, "the task was cancelled")
 
 
@@ -37,6 +43,9 @@ def run_worker(
         sys.path[:] = dict.fromkeys([*job.sys_path, *sys.path])
         with contextlib.suppress(OSError):
             os.chdir(job.cwd)
+    # The interpreter read this variable before the fork.
+    if folders := welcome.variables.get("PYTHONPATH"):
+        sys.path[:0] = filter(None, folders.split(os.pathsep))
     if job.as_ray:
         as_ray.install()
     process.is_worker = True
@@ -57,6 +66,7 @@ class Worker:
         self._code: OrderedDict[bytes, Any] = OrderedDict()
         self._call_counts: Counter[bytes] = Counter()
         self._instance: Any = None
+        self._leaving = threading.Lock()
         self._interruptible: Running | None = None
         self._begin: Callable[[p.Run, Running], object] = self.execute
         self._on_cancel: Callable[[Running], object] = self._interrupt
@@ -85,6 +95,8 @@ class Worker:
                 self._session.send(p.Started())
             elif isinstance(message, p.Construct):
                 self._construct(message)
+            elif isinstance(message, p.Retire):
+                self._exit(ExitActor())
             # Its arguments must not stay alive while the worker idles.
             del message
 
@@ -119,9 +131,7 @@ class Worker:
         task = run.task
         inputs = self._inputs(task, run.values) if task.inputs else []
         packed = pickle.loads(task.arguments) if task.arguments else inputs.pop()
-        if task.method == READY_METHOD:
-            return (lambda: True), [], {}
-        function = getattr(self._instance, task.method) if task.method else self._load_code(task)
+        function = self._method(task.method) if task.method else self._load_code(task)
         return function, *calls.unpack_arguments(packed, inputs)
 
     def finish(
@@ -150,7 +160,9 @@ class Worker:
             finished.retry = bool(task.retry_on) and isinstance(error, pickle.loads(task.retry_on))
         _flush_output()
         self._forget(running)
-        self._session.send(finished)
+        # An actor that is being taken apart gives no more answers.
+        if not self._leaving.locked():
+            self._session.send(finished)
         del alive, error
         if task.max_calls:
             self._call_counts[task.digest] += 1
@@ -181,6 +193,11 @@ class Worker:
         refs = [self._session.hold(key) for key in missing]
         found.update(zip(missing, objects.get_all(refs, None, lend=False), strict=True))
         return [found[key] for key in task.inputs]
+
+    def _method(self, name: str) -> Any:
+        if name in BUILT_IN_METHODS:
+            return MethodType(BUILT_IN_METHODS[name], self._instance)
+        return getattr(self._instance, name)
 
     def _load_code(self, task: p.Task) -> Any:
         if task.digest not in self._code:
@@ -223,7 +240,7 @@ class Worker:
             self._session.send(p.Exiting(text))
             self._exit(SystemExit(1))
         _flush_output()
-        self._session.send(p.Constructed())
+        self._session.send(p.Constructed(_title_of(self._instance, task.name)))
 
     def _interrupt(self, running: Running) -> None:
         if self._interruptible is running:
@@ -237,7 +254,10 @@ class Worker:
 
     def _exit(self, request: SystemExit) -> NoReturn:
         if isinstance(request, ExitActor):
+            # A second thread that exits waits here for the process to end.
+            self._leaving.acquire()
             self._session.send(p.Exiting("it called exit_actor()"))
+            _clean_up(self._instance)
         if not isinstance(request.code, int | None):
             print(request.code, file=sys.stderr)
         _flush_output()
@@ -257,6 +277,33 @@ def _split(task: p.Task, result: Any) -> list[Any]:
             f"{task.name}() has num_returns={task.num_returns}, but returned {len(results)} values"
         )
     return results
+
+
+def _title_of(instance: object, class_name: str) -> str:
+    """An actor with a `__repr__` of its own prints under that."""
+    with contextlib.suppress(Exception):
+        if type(instance).__repr__ is not object.__repr__:
+            return printable(repr(instance)[:_MAX_TITLE_CHARACTERS].partition("\n")[0])
+    return class_name
+
+
+def _clean_up(instance: object) -> None:
+    """What the interpreter would do at exit, which a forked process cannot wait for.
+
+    Tracebacks and other threads may still refer to the actor, so it is finalised by hand.
+    """
+    for step in (
+        getattr(instance, "__ray_shutdown__", None),
+        atexit._run_exitfuncs,
+        getattr(instance, "__del__", None),
+        getattr(instance, "__dict__", {}).clear,
+        gc.collect,
+    ):
+        try:
+            if step:
+                step()
+        except BaseException:
+            traceback.print_exc()
 
 
 def _flush_output() -> None:

@@ -1,5 +1,6 @@
 """Placement groups. As in Ray, `placement_group` here is the function, and a module path too."""
 
+from roost.sdk.cluster import get_node_ip_address
 from roost.util import scheduling_strategies
 from roost.util.placement_group import (
     get_current_placement_group,
@@ -11,6 +12,7 @@ from roost.util.placement_group import (
 
 __all__ = [
     "get_current_placement_group",
+    "get_node_ip_address",
     "get_placement_group",
     "placement_group",
     "placement_group_table",
