@@ -19,7 +19,7 @@ def ends():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         job = p.Job("job", "namespace", "home@here", p.JobOptions())
-        yield Session(SocketTransport(ours), p.Welcome(job, job.home, "0", "", {})), theirs
+        yield Session(SocketTransport(ours), p.Welcome(job, job.home, "0", "", {}, {})), theirs
 
 
 def received(session, theirs, last):

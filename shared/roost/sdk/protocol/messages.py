@@ -1,0 +1,266 @@
+"""Messages that get no reply, by the two parties that they pass between."""
+
+from roost.sdk.protocol.records import (
+    Constructor,
+    Job,
+    JobOptions,
+    Message,
+    NodeRef,
+    ObjectId,
+    Reason,
+    Task,
+    Value,
+)
+
+# Between a driver or worker and its home. Whoever makes an object holds it from then on.
+
+
+class Attach(Message):
+    """A driver's first message."""
+
+    token: str
+    versions: str
+    name: str
+    namespace: str
+    options: JobOptions
+
+
+class Welcome(Message):
+    """A raylet's first message."""
+
+    job: Job
+    home: NodeRef
+    # Starts the hex part of every id that this process makes.
+    prefix: str
+    folder: str
+    labels: dict[str, str]
+    # For a worker to set in its environment.
+    variables: dict[str, str]
+
+
+class Goodbye(Message):
+    detail: str
+    wrong_token: bool = False
+
+
+class Submit(Message):
+    task: Task
+
+
+class CreateActor(Message):
+    actor: ObjectId
+    # A serialised ActorSpec.
+    spec: bytes
+    constructor: ObjectId
+    inputs: tuple[ObjectId, ...]
+
+
+class Put(Message):
+    id: ObjectId
+    value: Value
+
+
+class WatchGroup(Message):
+    """Make an object that takes this value once the group is placed."""
+
+    id: ObjectId
+    group_id: str
+    value: Value
+
+
+class Hold(Message):
+    id: ObjectId
+
+
+class Release(Message):
+    ids: list[ObjectId]
+
+
+class Watch(Message):
+    """Send each value when it is ready. With `fetch`, first copy its blob to this node."""
+
+    ids: list[ObjectId]
+    fetch: bool
+
+
+class Ready(Message):
+    id: ObjectId
+    value: Value
+
+
+class Cancel(Message):
+    """Travels to the object's owner, which sends Interrupt if the task has been pushed."""
+
+    id: ObjectId
+    force: bool
+    recursive: bool
+
+
+class Output(Message):
+    job_id: str
+    # Such as `train pid=41`.
+    source: str
+    text: str
+    stderr: bool
+
+
+class Tell(Message):
+    """A reason for a job's driver to print, unless it has been told already."""
+
+    job_id: str
+    subject: str
+    reason: Reason
+
+
+# Between a host and its worker.
+
+
+class Assign(Message):
+    """What the worker's lease holds. A pooled worker gets another with each new lease."""
+
+    resources: dict[str, float]
+    # By resource: each device's index, or its id where the raylet was limited to some.
+    devices: dict[str, list[int | str]]
+    group_id: str
+
+
+class Construct(Message):
+    constructor: Constructor
+    name: str
+    restarted: bool
+
+
+class Run(Message):
+    task: Task
+    # The inputs that were at hand. The worker gets the others itself.
+    values: dict[ObjectId, Value]
+    # Unless 0, the task runs only if the worker can take this ticket.
+    ticket: int
+
+
+class Started(Message):
+    """Answers Assign."""
+
+
+class Constructed(Message):
+    """Answers Construct, when the actor's constructor has returned."""
+
+    # What the actor's output is put down to.
+    title: str
+
+
+class Retire(Message):
+    """No handle to the actor is left: it cleans up and exits."""
+
+
+class Finished(Message):
+    task: ObjectId
+    values: list[Value]
+    duration_s: float
+    # It raised one of its `retry_on`.
+    retry: bool = False
+
+
+class Blocked(Message):
+    blocked: bool
+
+
+class Exiting(Message):
+    """The last word of an actor that must not restart, or of a command that cannot start."""
+
+    detail: str
+
+
+class Command(Message):
+    """In place of Welcome: become a submitted job's command."""
+
+    words: list[str]
+    variables: dict[str, str]
+    working_dir: str
+
+
+# Between a home and a host. A place to run is a demand's id with a grant: a backlog's lease,
+# or an actor's incarnation.
+
+
+class Push(Message):
+    demand: str
+    grant: int
+    # Of the batch that granted the lease, which the host may not have applied yet.
+    sequence: int
+    task: Task
+
+
+class Done(Message):
+    demand: str
+    grant: int
+    finished: Finished
+    # The task lent out its CPU, which may now be granted twice, so the lease must not be reused.
+    lent: bool = False
+
+
+class Returned(Message):
+    """These tasks were queued behind a slow one, and will not run here."""
+
+    demand: str
+    grant: int
+    tasks: list[ObjectId]
+
+
+class Lost(Message):
+    """Nothing more runs under this grant. Unfinished tasks that are not listed never began."""
+
+    demand: str
+    grant: int
+    begun: list[ObjectId]
+    detail: str
+    # The actor does not restart, though it may have restarts left.
+    final: bool = False
+
+
+class Interrupt(Message):
+    demand: str
+    grant: int
+    cancel: Cancel
+
+
+# Between an object's owner and other raylets.
+
+
+class Borrow(Message):
+    id: ObjectId
+
+
+class Unborrow(Message):
+    id: ObjectId
+
+
+class Want(Message):
+    """The owner answers with Ready."""
+
+    id: ObjectId
+
+
+class Pinned(Message):
+    """Follows a message that carries references, which its sender holds until Unpin."""
+
+    number: int
+    refs: tuple[ObjectId, ...]
+
+
+class Unpin(Message):
+    number: int
+
+
+class Copied(Message):
+    blob: ObjectId
+
+
+class KeepCopy(Message):
+    """This copy is now the one that keeps its node."""
+
+    blob: ObjectId
+
+
+class DropCopy(Message):
+    blob: ObjectId

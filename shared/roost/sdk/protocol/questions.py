@@ -1,0 +1,87 @@
+"""Questions: from a driver or worker to its home, or from one raylet to another."""
+
+from roost.sdk.protocol.records import Message, NodeRef, ObjectId, Reason, Record
+
+
+class Ping(Message):
+    """Its reply shows that every earlier message was handled."""
+
+
+class CallGcs(Message):
+    """Takes a serialised Call, and replies with its Answer as `data`."""
+
+    call: bytes
+
+
+class KillActor(Message):
+    actor: ObjectId
+    restart: bool
+
+
+class ForceCancel(Message):
+    """Cancel, with force. It is a question, as the owner refuses it for a method's call."""
+
+    id: ObjectId
+    recursive: bool
+
+
+class WhyObject(Message):
+    id: ObjectId
+
+
+class WhyActor(Message):
+    actor: ObjectId
+
+
+class WhyGroup(Message):
+    id: str
+
+
+class WhyPushed(Message):
+    """To a host: has this task begun?"""
+
+    demand: str
+    grant: int
+    task: ObjectId
+
+
+class FindVerdict(Message):
+    """To a job's home: did it withdraw one of these demands as impossible, and why?"""
+
+    demands: tuple[str, ...]
+
+
+class FindCopies(Message):
+    blob: ObjectId
+
+
+Question = (
+    Ping
+    | CallGcs
+    | KillActor
+    | ForceCancel
+    | WhyObject
+    | WhyActor
+    | WhyGroup
+    | WhyPushed
+    | FindVerdict
+    | FindCopies
+)
+
+
+class Answer(Record):
+    data: bytes = b""
+    reason: Reason | None = None
+    nodes: tuple[NodeRef, ...] = ()
+    # Why the question was refused, if it was.
+    refusal: str = ""
+
+
+class Ask(Message):
+    number: int
+    question: Question
+
+
+class Reply(Message):
+    number: int
+    answer: Answer
