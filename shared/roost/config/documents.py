@@ -1,7 +1,7 @@
 """Bytes of YAML or JSON to values, within limits that refuse a runaway file quickly."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -24,26 +24,49 @@ _YAML_TAGS = "tag:yaml.org,2002:"
 _KNOWN_TAGS = ("str", "int", "float", "bool", "null", "map", "seq", "merge")
 
 
-def parse_documents(content: bytes, source: str) -> list[Value]:
-    """Every document that is not empty."""
+def parse_documents(
+    content: bytes, source: str, unread: Callable[[Value], bool] = lambda _: False
+) -> list[Value]:
+    """Every document that is not empty.
+
+    A mapping that will go `unread` may have any keys and tags, as long as it is YAML.
+    """
     if len(content) > MAX_BYTES:
         raise Unreadable(source, None, f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    text = _decode(content, source)
+    return _parse(_decode(content, source), _Builder(source, lambda line: line + 1, unread))
+
+
+def parse_embedded(holder: Value) -> Value:
+    """The YAML document inside a string, with the lines of the file that holds it."""
+    text = holder.text()
     try:
-        return _Builder(YAML(typ="safe", pure=True).parse(text), source).documents()
+        documents = _parse(text, _Builder(holder.source, holder.line_of))
+    except Unreadable as error:
+        cause = f"in {holder.name}, {error.cause}"
+        raise Unreadable(holder.source, error.line or holder.line, cause) from None
+    if len(documents) > 1:
+        raise documents[1].error(f"a second document starts here, but {holder.name} holds one")
+    content = documents[0].content if documents else None
+    return Value(holder.source, holder.line, content, path=holder.path)
+
+
+def _parse(text: str, builder: "_Builder") -> list[Value]:
+    source, line_of = builder.source, builder.line_of
+    try:
+        return builder.documents(YAML(typ="safe", pure=True).parse(text))
     except MarkedYAMLError as error:
         cause = f"this is not valid YAML: {error.problem}"
         if "'\\t'" in cause:
             cause = "this is not valid YAML: it has a tab where spaces are needed"
         elif error.context_mark and error.context_mark.line != error.problem_mark.line:
-            cause += f", {error.context} that starts on line {error.context_mark.line + 1}"
+            cause += f", {error.context} that starts on line {line_of(error.context_mark.line)}"
         # Text pasted from a web page has these, and they cannot be seen.
         if (at := text.find("\N{NO-BREAK SPACE}")) >= 0:
-            cause += f" (line {_line_at(text, at)} has a no-break space: retype it)"
-        raise Unreadable(source, error.problem_mark.line + 1, cause) from None
+            cause += f" (line {line_of(_lines_before(text, at))} has a no-break space: retype it)"
+        raise Unreadable(source, line_of(error.problem_mark.line), cause) from None
     except ReaderError as error:
         cause = f"YAML does not allow the character U+{error.character:04X}"
-        raise Unreadable(source, _line_at(text, error.position), cause) from None
+        raise Unreadable(source, line_of(_lines_before(text, error.position)), cause) from None
     except (AssertionError, OverflowError, ValueError) as error:
         # The library's own checks, of a %YAML directive or an escape such as \UFFFFFFFF.
         if isinstance(error, Unreadable):
@@ -51,8 +74,8 @@ def parse_documents(content: bytes, source: str) -> list[Value]:
         raise Unreadable(source, None, f"this is not valid YAML: {error}") from None
 
 
-def _line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
+def _lines_before(text: str, position: int) -> int:
+    return text.count("\n", 0, position)
 
 
 def _decode(content: bytes, source: str) -> str:
@@ -73,23 +96,35 @@ class _Anchored(NamedTuple):
 class _Builder:
     """Works on the parser's events, as a loader would drop lines and expand aliases unchecked."""
 
-    def __init__(self, stream: Iterator[Any], source: str) -> None:
-        self._events = stream
-        self._source = source
+    def __init__(
+        self,
+        source: str,
+        line_of: Callable[[int], int],
+        unread: Callable[[Value], bool] = lambda _: False,
+    ) -> None:
+        self.source = source
+        self.line_of = line_of
+        self._unread = unread
+        self._events: Iterator[Any] = iter(())
+        # Held back until it is known whether the mappings around them will be read.
+        self._faults: list[Unreadable] = []
         self._anchors: dict[str, _Anchored] = {}
         self._values = 0
         self._deepest = 0
 
-    def documents(self) -> list[Value]:
+    def documents(self, stream: Iterator[Any]) -> list[Value]:
+        self._events = stream
         found = [
             self._value(next(self._events), depth=1)
             for event in self._events
             if isinstance(event, events.DocumentStartEvent)
         ]
+        if self._faults:
+            raise self._faults[0]
         return [document for document in found if document.given]
 
     def _value(self, event: Any, depth: int) -> Value:
-        value = Value(self._source, event.start_mark.line + 1, None)
+        value = Value(self.source, self.line_of(event.start_mark.line), None)
         if isinstance(event, events.AliasEvent):
             if (anchored := self._anchors.get(event.anchor)) is None:
                 raise value.error(f"no complete value above has the anchor &{event.anchor}")
@@ -97,17 +132,21 @@ class _Builder:
             return anchored.value
         if event.tag and event.tag.removeprefix(_YAML_TAGS) not in _KNOWN_TAGS:
             tag = event.tag.replace(_YAML_TAGS, "!!")
-            raise value.error(f"{tag} is a YAML tag, which Roost does not read: put it in quotes")
+            self._fault(value, f"{tag} is a YAML tag, which Roost does not read: put it in quotes")
         values_before, deepest_before, self._deepest = self._values, self._deepest, depth
         self._admit(value, 1 + len(getattr(event, "value", "")) // _CHARACTERS_A_VALUE, depth)
         if isinstance(event, events.MappingStartEvent):
+            faults_before = len(self._faults)
             value = replace(value, content=self._mapping(depth + 1))
+            if len(self._faults) > faults_before and self._unread(value):
+                del self._faults[faults_before:]
         elif isinstance(event, events.SequenceStartEvent):
             value = replace(value, content=list(self._until_end(depth + 1)))
         elif event.style or event.tag == f"{_YAML_TAGS}str":
             # JSON writes an emoji as two escapes, which the parser leaves apart.
             text = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            value = replace(value, content=text, quoted=True)
+            block_line = self.line_of(event.start_mark.line + 1) if event.style == "|" else None
+            value = replace(value, content=text, quoted=True, block_line=block_line)
         elif event.value not in _NULLS:
             value = replace(value, content=event.value)
         if event.anchor:
@@ -116,6 +155,9 @@ class _Builder:
             self._anchors[event.anchor] = _Anchored(value, size, self._deepest - depth)
         self._deepest = max(self._deepest, deepest_before)
         return value
+
+    def _fault(self, place: Value, cause: str) -> None:
+        self._faults.append(place.error(cause))
 
     def _admit(self, place: Value, values: int, depth: int) -> None:
         self._values += values
@@ -137,15 +179,15 @@ class _Builder:
         values = self._until_end(depth)
         for key, value in zip(values, values, strict=True):
             if not isinstance(key.content, str):
-                raise key.error("a key must be some text")
-            if key.content == "<<" and not key.quoted:
+                self._fault(key, "a key must be some text (render {{ templates }} first)")
+            elif key.content == "<<" and not key.quoted:
                 for part in value.content if isinstance(value.content, list) else [value]:
                     if not isinstance(part.content, dict):
                         raise key.error("<< merges a mapping, or a list of mappings")
                     merged = part.content | merged
             elif key.content in own:
                 first = own[key.content].line
-                raise key.error(f"the key {key.content} is given twice: also on line {first}")
+                self._fault(key, f"the key {key.content} is given twice: also on line {first}")
             else:
                 own[key.content] = replace(value, line=key.line)
         return merged | own

@@ -39,6 +39,21 @@ def unused_keys(
             yield warning(value, f"{value.name} is not a known key", "Remove it.")
 
 
+def misspelt_keys(section: Value, known: Collection[str]) -> Iterator[Finding]:
+    """For a section that may rightly have keys beyond the known ones."""
+    for key, value in section.entries().items():
+        if key not in known and (meant := closest(key, known, cutoff=0.85)):
+            yield warning(value, f"{value.name} is not a known key", f"Rename it to {meant}.")
+
+
+def required(section: Value, key: str) -> Value:
+    if (value := section[key]).given:
+        return value
+    if near := closest(key, section.entries().keys() - {key}, cutoff=0.85):
+        raise section[near].error(f"{section[near].name} is not a known key: write {key}")
+    raise value.error(f"{value.name} is missing")
+
+
 def _holds_anchor(value: Value) -> bool:
     inner = value.content.values() if isinstance(value.content, dict) else ()
     return value.anchored or any(entry.anchored for entry in inner)

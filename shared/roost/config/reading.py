@@ -1,10 +1,11 @@
 """What reading a cluster file gives, whatever its format."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from roost.config.findings import Finding
 from roost.core.gang import Gang
-from roost.core.spec import ClusterSpec
+from roost.core.spec import MAX_WORKERS, ClusterSpec
 from roost.core.workload import Groups, Tasks
 
 
@@ -16,6 +17,15 @@ class Cluster(NamedTuple):
     gang: Gang | None = None
     # What the file itself runs: Serve replicas, or a job's entrypoint. Names are unique.
     workload: tuple[Tasks | Groups, ...] = ()
+    # The line that declares each node type.
+    type_lines: Mapping[str, int] = {}
+
+    @property
+    def max_workers(self) -> int:
+        """The cap to show. KubeRay has none of its own: it is what the groups add up to."""
+        if self.gang is None:
+            return self.spec.max_workers
+        return min(sum(each.maximum for each in self.spec.ranges.values()), MAX_WORKERS)
 
 
 class Reading(NamedTuple):

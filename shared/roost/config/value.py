@@ -10,11 +10,12 @@ from roost.config.findings import Unreadable
 from roost.config.quantity import NUMBER, parse_quantity
 from roost.core.errors import InvalidInput
 
-# Ray reads YAML 1.1, which has these words for truth and lets digits be grouped as 1_000.
+# Ray reads YAML 1.1, which has these words for truth, groups digits as 1_000 and has octal.
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DIGIT_GROUPS = re.compile(r"(?<=[0-9])_(?=[0-9])")
 _NOT_FINITE = re.compile(r"[+-]?\.?(?:inf|infinity|nan)", re.IGNORECASE)
 _INTEGER = re.compile(r"[+-]?(?:0|[1-9][0-9]{0,30})")
+_OCTAL = re.compile(r"0[0-7]{1,30}")
 _FLOAT = re.compile(r"[+-]?[0-9]{1,30}\.[0-9]*")
 _SHOWN_CHARACTERS = 60
 
@@ -32,8 +33,10 @@ class Value:
     content: "str | list[Value] | dict[str, Value] | None"
     quoted: bool = False
     anchored: bool = False
-    # The keys that lead here.
+    # The keys that lead here. A value that is moved into another tree keeps its own.
     path: str = ""
+    # Where the text of a `|` block starts. Only there is each line of text a line of the file.
+    block_line: int | None = None
 
     @property
     def name(self) -> str:
@@ -46,10 +49,27 @@ class Value:
     def __getitem__(self, key: str) -> "Value":
         """One entry of a mapping, which is empty if the key is not there."""
         entry = self._mapping().get(key) or Value(self.source, self.line, None)
-        return replace(entry, path=f"{self.path}.{key}" if self.path else key)
+        return replace(entry, path=entry.path or (f"{self.path}.{key}" if self.path else key))
 
     def entries(self) -> dict[str, "Value"]:
         return {key: self[key] for key in self._mapping()}
+
+    def items(self, limit: int | None = None) -> list["Value"]:
+        """The items of a list."""
+        if not isinstance(self.content, list):
+            if self.given and self.content != {}:
+                raise self._wrong("a list of `- item` entries")
+            return []
+        if limit is not None and len(self.content) > limit:
+            raise self.error(f"{self.name} has more entries than the limit of {limit:,}")
+        return [
+            replace(item, path=item.path or f"{self.path}[{index}]")
+            for index, item in enumerate(self.content)
+        ]
+
+    def line_of(self, text_line: int) -> int:
+        """Where in the file a line of this value's text is, counting the text's lines from 0."""
+        return self.line if self.block_line is None else self.block_line + text_line
 
     def text(self, default: str = "") -> str:
         if not self.given:
@@ -96,6 +116,8 @@ class Value:
             return self.content
         if _INTEGER.fullmatch(self.content):
             return int(self.content)
+        if _OCTAL.fullmatch(self.content):
+            return int(self.content, 8)
         if _FLOAT.fullmatch(self.content):
             return float(self.content)
         return _FLAGS.get(self.content.lower(), self.content)
@@ -116,7 +138,7 @@ class Value:
     def _mapping(self) -> dict[str, "Value"]:
         if isinstance(self.content, dict):
             return self.content
-        if self.given:
+        if self.given and self.content != []:
             raise self._wrong("a mapping of `key: value` entries")
         return {}
 

@@ -44,8 +44,11 @@ def gang_of(
 ) -> Gang:
     """`requests` has what one pod of each node type asks of Kubernetes."""
 
+    # A suspended cluster has no head either, and reserves nothing.
+    running = not spec.types[spec.head_type].suspended
+
     def totals(workers: Mapping[str, int]) -> Totals:
-        pods = {name: count + (name == spec.head_type) for name, count in workers.items()}
+        pods = {**workers, spec.head_type: workers[spec.head_type] + running}
         resources: Counter[str] = Counter()
         for name, count in pods.items():
             resources.update({key: units * count for key, units in requests[name].items()})
@@ -56,5 +59,5 @@ def gang_of(
         maximum=totals({name: each.maximum for name, each in spec.ranges.items()}),
         desired=totals({name: each.initial for name, each in spec.ranges.items()}),
         reserved=totals({name: each.minimum for name, each in spec.bounds.items()}),
-        submitter=submitter or {},
+        submitter=submitter if submitter and running else {},
     )
