@@ -8,7 +8,7 @@ BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test lint protos lock redis
+.PHONY: help demo test bench lint protos lock redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -20,6 +20,11 @@ demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
 test: $(VENV)/.dev redis ## Run the tests; ARGS="-k up" goes to pytest
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/pytest $(ARGS)
+
+bench: $(VENV)/.dev redis ## Measure the planner, and calls on a real cluster
+	$(BIN)/python -m compileall -q shared services
+	$(BIN)/python -m tests.bench.planner
+	$(BIN)/python tests/bench/calls.py
 
 lint: $(VENV)/.dev ## Check style, types, imports, protos and generated code
 	$(BIN)/ruff check

@@ -1,29 +1,129 @@
-"""Reading a cluster file for a command."""
+"""Reading a cluster file, with its prices, for a command."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from roost.config.reader import Reading, read_cluster_file
+from roost.config.findings import Finding, Severity
+from roost.config.prices import Prices
+from roost.config.reader import STDIN, read_clusters_file, read_content, source_name
+from roost.config.reading import Cluster
+from roost.config.review import review
 from roost.core.errors import InvalidInput
 from roost.core.spec import PROCESS_PROVIDER, ClusterSpec
-from roost_cli.messages import warn
+from roost_cli.messages import report_error, warn
+from roost_cli.source import Source
 
 
-def read(file: Path) -> Reading:
-    """Findings go to stderr."""
-    reading = read_cluster_file(file)
-    for finding in reading.findings:
-        warn(f"{file}:{finding.line}: {finding.message}. {finding.fix}")
-    return reading
+class Found(NamedTuple):
+    file: str
+    finding: Finding
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.finding.line}"
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self.finding) | {"file": self.file}
 
 
-def startable(spec: ClusterSpec, file: Path, local: bool) -> ClusterSpec:
+class Loaded(NamedTuple):
+    file: str
+    clusters: list[Cluster]
+    findings: list[Found]
+
+    def cluster(self) -> Cluster:
+        """The one that a command acts on."""
+        if not self.clusters:
+            raise InvalidInput(f"{self.file} describes no cluster")
+        if len(self.clusters) > 1:
+            raise InvalidInput(
+                f"{self.file} has {len(self.clusters)} clusters: choose with --pick and a name or "
+                f"number from {_listed(self.clusters)}"
+            )
+        return self.clusters[0]
+
+
+def load(source: Source) -> Loaded:
+    check_stdin_is_read_once(source.file, source.prices)
+    file = source_name(source.file)
+    clusters, findings = read_clusters_file(source.file)
+    about_prices = []
+    if source.prices:
+        prices_file = source_name(source.prices)
+        prices = Prices.read(read_content(source.prices), prices_file)
+        specs = [cluster.spec for cluster in clusters]
+        about_prices = [Found(prices_file, finding) for finding in prices.warnings(specs)]
+        clusters = [cluster._replace(spec=prices.applied_to(cluster.spec)) for cluster in clusters]
+    if source.pick is not None and clusters:
+        picked = _pick(clusters, source.pick, file)
+        findings, clusters = _findings_of(picked, clusters, findings), [picked]
+    findings += (finding for cluster in clusters for finding in review(cluster))
+    findings.sort(key=lambda finding: finding.line)
+    return Loaded(file, clusters, [Found(file, finding) for finding in findings] + about_prices)
+
+
+def load_to_run(source: Source) -> Loaded:
+    """Findings go to stderr, and a file that has an error is refused."""
+    loaded = load(source)
+    report(loaded.findings)
+    if errors := count_errors(loaded.findings):
+        them = "the error" if errors == 1 else f"the {errors} errors"
+        raise InvalidInput(f"{loaded.file} cannot be used until you fix {them} above")
+    return loaded
+
+
+def startable(loaded: Loaded, local: bool) -> ClusterSpec:
+    spec = loaded.cluster().spec
     if spec.provider == PROCESS_PROVIDER:
         return spec
     if not local:
         raise InvalidInput(
-            f"{file} names the provider {spec.provider}, but Roost launches only local processes. "
-            "Add --local to rehearse its nodes on this machine. Machines of your own can then "
-            "join by hand with `roost raylet --address HEAD`."
+            f"{loaded.file} names the provider {spec.provider}, but Roost launches only local "
+            "processes. Add --local to rehearse its nodes on this machine. Machines of your own "
+            "can then join by hand with `roost raylet --address HEAD`."
         )
     return replace(spec, provider=PROCESS_PROVIDER, provider_config_json="")
+
+
+def report(findings: Iterable[Found]) -> None:
+    for found in findings:
+        say = report_error if found.finding.severity is Severity.ERROR else warn
+        say(f"{found.place}: {found.finding.message}. {found.finding.fix}")
+
+
+def count_errors(findings: Iterable[Found]) -> int:
+    return sum(found.finding.severity is Severity.ERROR for found in findings)
+
+
+def check_stdin_is_read_once(*paths: Path | None) -> None:
+    if sum(str(path) == STDIN for path in paths) > 1:
+        raise InvalidInput(f"only one file can be {STDIN}, which is stdin")
+
+
+def _pick(clusters: Sequence[Cluster], wanted: str, file: str) -> Cluster:
+    matches = [cluster for cluster in clusters if cluster.spec.name == wanted] or [
+        cluster for number, cluster in enumerate(clusters, 1) if str(number) == wanted
+    ]
+    if len(matches) != 1:
+        raise InvalidInput(
+            f"{file} has {len(matches) or 'no'} clusters named {wanted}: give --pick a "
+            f"{'number' if matches else 'name or number'} from {_listed(clusters)}"
+        )
+    return matches[0]
+
+
+def _findings_of(
+    picked: Cluster, clusters: Sequence[Cluster], findings: list[Finding]
+) -> list[Finding]:
+    """Leave out what lies in another cluster's part of the file."""
+
+    def owner_line(finding: Finding) -> int:
+        return max((c.line for c in clusters if c.line <= finding.line), default=picked.line)
+
+    return [finding for finding in findings if owner_line(finding) == picked.line]
+
+
+def _listed(clusters: Sequence[Cluster]) -> str:
+    return ", ".join(f"{number} ({each.spec.name})" for number, each in enumerate(clusters, 1))

@@ -5,7 +5,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.console import Group as Stack
+from rich.measure import Measurement
 from rich.padding import Padding
 from rich.segment import Segment, Segments
 from rich.table import Table
@@ -15,17 +17,20 @@ from roost.core.quantities import BYTE_RESOURCES, CPU, GPU, MEMORY, ONE, format_
 from roost_cli.messages import printable
 
 BAR_WIDTH = 12
+MAX_ROWS = 20
 
-_FIRST = (CPU, GPU, MEMORY)
+_FIRST = (CPU, "cpu", GPU, MEMORY)
+# Kubernetes counts these in bytes too.
+_BYTE_PREFIXES = ("ephemeral-storage", "hugepages-")
 _STYLES = {
     **dict.fromkeys(("ALIVE", "RUNNING", "CREATED", "SUCCEEDED"), "green"),
     **dict.fromkeys(("LAUNCHING", "STARTING", "coming"), "cyan"),
     **dict.fromkeys(("PENDING", "DRAINING", "STOPPING", "queued"), "yellow"),
-    **dict.fromkeys(("RESCHEDULING", "RESTARTING"), "yellow"),
-    **dict.fromkeys(("FAILED", "DEAD", "never", "stuck"), "red"),
+    **dict.fromkeys(("RESCHEDULING", "RESTARTING", "warning"), "yellow"),
+    **dict.fromkeys(("FAILED", "DEAD", "never", "stuck", "error"), "red"),
 }
 
-Cell = str | Text
+Cell = RenderableType
 
 
 @cache
@@ -84,6 +89,37 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], free: Sequenc
     return grid
 
 
+class Phrases:
+    """A list with commas that wraps only after them, so that an amount stays with its name."""
+
+    def __init__(self, line: str, style: str = "") -> None:
+        self._line = text(line, style)
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, self._line)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        line, *rest = self._line.split(", ", include_separator=True)
+        for phrase in rest:
+            if line.cell_len + phrase.cell_len > options.max_width:
+                yield line
+                line = phrase
+            else:
+                line += phrase
+        yield line
+
+
+def labelled(title: Text, lines: Mapping[str, str]) -> RenderableType:
+    """A title, and under it each line that is not empty, wrapped beside its label."""
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, line in lines.items():
+        if line:
+            grid.add_row(f"  {label}:", text(line))
+    return Stack(title, grid)
+
+
 def bar(used: float, total: float) -> Text:
     """Looks empty only when nothing is used, and full only when nothing is free."""
     filled = BAR_WIDTH
@@ -106,6 +142,31 @@ def in_order(resources: Iterable[str]) -> list[str]:
 
 def amounts(resources: Mapping[str, float]) -> str:
     return ", ".join(f"{amount(name, resources[name])} {name}" for name in in_order(resources))
+
+
+def exact_amount(resource: str, units: int) -> str:
+    """Bytes that must be rounded to be read get a ~, so that a near miss never looks equal."""
+    if resource not in BYTE_RESOURCES and not resource.startswith(_BYTE_PREFIXES):
+        return format_amount(resource, units)
+    exact = format_amount(MEMORY, units)
+    if exact.endswith("i") or units < 2**20 * ONE:
+        return exact
+    for size, suffix in ((10**9, "G"), (10**6, "M")):
+        if units % (size * ONE) == 0:
+            return f"{units // (size * ONE)}{suffix}"
+    size, suffix = (2**30, "Gi") if units >= 2**30 * ONE else (2**20, "Mi")
+    return f"~{round(units / ONE / size, 2):g}{suffix}"
+
+
+def exact_amounts(resources: Mapping[str, int]) -> str:
+    """From units."""
+    return ", ".join(
+        f"{exact_amount(name, resources[name])} {name}" for name in in_order(resources)
+    )
+
+
+def price(per_hour: float) -> str:
+    return f"${per_hour:,.2f}" if round(per_hour, 2) == per_hour else f"${per_hour:,.3f}"
 
 
 def duration(seconds: float) -> str:

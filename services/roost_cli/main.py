@@ -18,6 +18,7 @@ from roost.bus.home import LOOPBACK
 from roost.core.errors import InvalidInput
 from roost_cli.messages import printable, report_error
 from roost_cli.signals import exit_status, raise_on_terminate
+from roost_cli.source import Source, optional_source
 
 MAX_GCS_REPLICAS = 9
 
@@ -40,7 +41,21 @@ def _checked_host(host: str) -> str:
     return host
 
 
-File = Annotated[Path, Argument(metavar="FILE", help="A cluster file.", readable=False)]
+File = Annotated[
+    Path,
+    Argument(
+        metavar="FILE",
+        help="A Ray launcher file, a KubeRay manifest or Helm values; - is stdin.",
+        readable=False,
+    ),
+]
+Prices = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Prices per hour, by node type or instance type.", readable=False),
+]
+Pick = Annotated[
+    str | None, Option(metavar="NAME", help="One of the file's clusters, by name or number.")
+]
 JobId = Annotated[str, Argument(metavar="ID", help="A job's id, the start of one, or its name.")]
 Json = Annotated[bool, Option("--json", help="Write only JSON to stdout.")]
 Local = Annotated[
@@ -79,6 +94,44 @@ def demo(json: Json = False) -> None:
     demo.tour(json=json)
 
 
+@app.command()
+def check(file: File, prices: Prices = None, pick: Pick = None, json: Json = False) -> None:
+    """Show what a cluster file means, and find its mistakes.
+
+    It needs no cluster. It exits 1 if a finding is an error, and 2 if the file cannot be read.
+    """
+    from roost_cli.commands import check
+
+    raise typer.Exit(check.check(Source(file, prices, pick), json=json))
+
+
+@app.command()
+def plan(
+    file: File,
+    workload: Annotated[
+        Path | None,
+        Argument(
+            metavar="WORKLOAD",
+            help="Tasks and groups. Without it: the file's own work, or else its minimum.",
+            readable=False,
+        ),
+    ] = None,
+    prices: Prices = None,
+    pick: Pick = None,
+    everything: Annotated[bool, Option("--all", help="Cut no list short.")] = False,
+    json: Json = False,
+) -> None:
+    """Show what would launch, at what price, and what would wait.
+
+    It needs no cluster. It exits 1 if work would wait or a finding is an error, and 2 if a file
+    cannot be read.
+    """
+    from roost_cli.commands import plan
+
+    source = Source(file, prices, pick)
+    raise typer.Exit(plan.plan(source, workload, everything=everything, json=json))
+
+
 @app.command(context_settings=_REST_IS_THEIRS)
 def run(
     script: Annotated[str, Argument(metavar="SCRIPT", help="A Python script.")],
@@ -91,17 +144,22 @@ def run(
     as_ray: Annotated[
         bool, Option("--as-ray", help="Make `import ray` give Roost, in workers too.")
     ] = False,
+    prices: Prices = None,
+    pick: Pick = None,
 ) -> None:
     """Run a Python script, and exit with its status."""
     from roost_cli.commands import run
 
-    raise typer.Exit(run.run(script, arguments or [], file=file, as_ray=as_ray))
+    source = optional_source(file, prices, pick)
+    raise typer.Exit(run.run(script, arguments or [], source=source, as_ray=as_ray))
 
 
 @app.command()
 def up(
     file: File,
     local: Local = False,
+    prices: Prices = None,
+    pick: Pick = None,
     gcs_replicas: Annotated[
         int, Option(min=1, max=MAX_GCS_REPLICAS, metavar="N", help="One leads; the rest stand by.")
     ] = 1,
@@ -112,7 +170,8 @@ def up(
     """Start a cluster, and leave it running."""
     from roost_cli.commands import cluster
 
-    cluster.up(file, rehearse=local, gcs_replicas=gcs_replicas, host=host, port=port, json=json)
+    source = Source(file, prices, pick)
+    cluster.up(source, rehearse=local, gcs_replicas=gcs_replicas, host=host, port=port, json=json)
 
 
 @app.command()
@@ -124,11 +183,11 @@ def down(json: Json = False) -> None:
 
 
 @app.command()
-def apply(file: File, json: Json = False) -> None:
+def apply(file: File, prices: Prices = None, pick: Pick = None, json: Json = False) -> None:
     """Change the running cluster's node types and limits."""
     from roost_cli.commands import cluster
 
-    cluster.apply(file, json=json)
+    cluster.apply(Source(file, prices, pick), json=json)
 
 
 @app.command()
@@ -213,6 +272,8 @@ def cancel(id: JobId, json: Json = False) -> None:
 def gcs(
     file: Annotated[Path | None, _cluster_option("The node types of a new cluster.")] = None,
     local: Local = False,
+    prices: Prices = None,
+    pick: Pick = None,
     host: Host = LOOPBACK,
     port: Port = 0,
 ) -> None:
@@ -222,7 +283,7 @@ def gcs(
     """
     from roost_cli.commands import by_hand
 
-    by_hand.gcs(file, local, host=host, port=port)
+    by_hand.gcs(optional_source(file, prices, pick), local, host=host, port=port)
 
 
 @app.command()
@@ -234,6 +295,7 @@ def raylet(
     file: Annotated[
         Path | None, _cluster_option("Offer just what this file declares for the node's type.")
     ] = None,
+    pick: Pick = None,
     node_type: Annotated[str | None, Option(metavar="TYPE", help="The node's type.")] = None,
     num_cpus: Annotated[str | None, Option(metavar="N", help="In place of those found.")] = None,
     num_gpus: Annotated[str | None, Option(metavar="N", help="In place of those found.")] = None,
@@ -254,7 +316,8 @@ def raylet(
 
     offer = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "labels": labels}
     place = {"address": address, "host": host, "port": port}
-    by_hand.raylet(file, node_type, head, memory, no_detect=no_detect, **offer, **place)
+    source = optional_source(file, None, pick)
+    by_hand.raylet(source, node_type, head, memory, no_detect=no_detect, **offer, **place)
 
 
 @app.command()

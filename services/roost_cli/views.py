@@ -14,6 +14,7 @@ from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost.v1.status_pb2 import Actor, Group, Instance, Job, Node, NodeType, Waiting
 from roost_cli import services
 from roost_cli.display import (
+    MAX_ROWS,
     Cell,
     amount,
     amounts,
@@ -21,13 +22,14 @@ from roost_cli.display import (
     counted,
     duration,
     in_order,
+    labelled,
+    price,
     state,
     table,
     text,
 )
 from roost_cli.messages import to_json
 
-MAX_ROWS = 20
 LIVE_JOB_STATES = ("PENDING", "RUNNING")
 _RECENT_JOBS = 5
 
@@ -75,7 +77,7 @@ def workers(status: Status) -> Counter[str]:
 def headline(status: Status, address: str) -> Text:
     summary = f"{counted(workers(status).total(), 'worker')} (max_workers {status.max_workers:,})"
     if status.price_per_hour:
-        summary += f", {_price(status.price_per_hour)} an hour"
+        summary += f", {price(status.price_per_hour)} an hour"
     return Text.assemble("Cluster ", text(status.cluster_name, "bold"), f" at {address}: {summary}")
 
 
@@ -101,9 +103,9 @@ def node_types_table(status: Status) -> RenderableType:
         counts = [f"{running[node_type.name]:,}", "suspended" if node_type.suspended else limits]
         if node_type.name in heads and not node_type.max_workers:
             counts = ["head", ""]
-        price = _price(node_type.price) if node_type.HasField("price") else ""
+        cost = price(node_type.price) if node_type.HasField("price") else ""
         offers = amounts(node_type.resources) or "nothing"
-        return [node_type.name, *counts, *[price] * priced, offers]
+        return [node_type.name, *counts, *[cost] * priced, offers]
 
     headings = ["NODE TYPE", "WORKERS", "LIMITS", *["PER HOUR"] * priced, "EACH OFFERS"]
     errors = [
@@ -196,20 +198,10 @@ def waiting_list(entries: Sequence[Waiting]) -> RenderableType:
 def _waiting_entry(entry: Waiting) -> RenderableType:
     many = entry.count > 1
     subject = f"{counted(entry.count, entry.kind) if many else entry.kind} {entry.name}".strip()
-    lines = Table.grid(padding=(0, 1))
-    lines.add_column(style="dim", no_wrap=True)
-    lines.add_column(overflow="fold")
-    lines.add_row("  why:", text(entry.detail))
-    if entry.fix:
-        lines.add_row("  fix:", text(entry.fix))
     title = Text.assemble(
         state(entry.reason, entry.outlook),
         text(f" ({entry.outlook}): "),
         text(subject, "bold"),
         text(f", for {duration(entry.waiting_s)}, id {entry.id}", "dim"),
     )
-    return Stack(title, lines)
-
-
-def _price(per_hour: float) -> str:
-    return f"${per_hour:,.2f}" if round(per_hour, 2) == per_hour else f"${per_hour:,.3f}"
+    return labelled(title, {"why": entry.detail, "fix": entry.fix})

@@ -1,7 +1,6 @@
 """gcs, raylet and autoscaler: one service, in the foreground."""
 
 import os
-from pathlib import Path
 from typing import NoReturn
 
 from roost.bus.home import ADDRESS, Home
@@ -11,11 +10,12 @@ from roost.core.errors import InvalidInput
 from roost.core.quantities import ONE, to_units
 from roost_cli import cluster_file, ledger, services
 from roost_cli.signals import become
+from roost_cli.source import Source
 
 
-def gcs(file: Path | None, rehearse: bool, **flags: object) -> NoReturn:
-    if file:
-        spec = cluster_file.startable(cluster_file.read(file).spec, file, rehearse)
+def gcs(source: Source | None, rehearse: bool, **flags: object) -> NoReturn:
+    if source:
+        spec = cluster_file.startable(cluster_file.load_to_run(source), rehearse)
         services.store_spec(Home.current(), spec)
     _become(services.GCS, _arguments(flags))
 
@@ -25,13 +25,13 @@ def autoscaler(**flags: object) -> NoReturn:
 
 
 def raylet(
-    file: Path | None, node_type: str | None, head: bool, memory: str | None, **flags: object
+    source: Source | None, node_type: str | None, head: bool, memory: str | None, **flags: object
 ) -> NoReturn:
     if memory is not None:
         flags["memory"] = to_units(parse_quantity(memory, "--memory"), "--memory") // ONE
     arguments = _arguments({"head": head, "node_type": node_type})
-    if file:
-        spec = cluster_file.read(file).spec
+    if source:
+        spec = cluster_file.load_to_run(source).cluster().spec
         name = node_type or (spec.head_type if head else "")
         if name not in spec.types:
             raise InvalidInput(

@@ -4,19 +4,20 @@ gRPC is imported late: `down` never needs it, and `up` loads it while the servic
 """
 
 import os
-from dataclasses import asdict
-from pathlib import Path
 
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, REDIS_URL, Home
 from roost_cli import cluster_file, local, services, views
 from roost_cli.display import show, spinner, text
 from roost_cli.messages import print_json, warn
+from roost_cli.source import Source
 
 
-def up(file: Path, *, rehearse: bool, gcs_replicas: int, host: str, port: int, json: bool) -> None:
-    reading, home = cluster_file.read(file), Home.current()
-    spec = cluster_file.startable(reading.spec, file, rehearse)
+def up(
+    source: Source, *, rehearse: bool, gcs_replicas: int, host: str, port: int, json: bool
+) -> None:
+    loaded, home = cluster_file.load_to_run(source), Home.current()
+    spec = cluster_file.startable(loaded, rehearse)
     if url := os.environ.get(REDIS_URL.variable, "").strip():
         from roost_cli.outside_redis import durability_warning
 
@@ -43,7 +44,10 @@ def up(file: Path, *, rehearse: bool, gcs_replicas: int, host: str, port: int, j
     if (named := home.get(ADDRESS)) != client.address:
         warn(f"{ADDRESS.variable} is set, so commands go to {named} until you unset it")
     if json:
-        extras = {"home": str(home.path), "findings": list(map(asdict, reading.findings))}
+        extras = {
+            "home": str(home.path),
+            "findings": [found.to_json() for found in loaded.findings],
+        }
         print_json(views.status_json(status, client.address) | extras)
         return
     show(views.headline(status, client.address), "", views.node_types_table(status), "")
@@ -68,15 +72,16 @@ def down(*, json: bool) -> None:
         show(text(f"No cluster is running under {home.path}."))
 
 
-def apply(file: Path, *, json: bool) -> None:
+def apply(source: Source, *, json: bool) -> None:
     from roost_cli.client import Client
 
-    reading, client = cluster_file.read(file), Client.find()
-    client.apply(reading.spec.to_proto())
+    loaded = cluster_file.load_to_run(source)
+    spec, client = loaded.cluster().spec, Client.find()
+    client.apply(spec.to_proto())
     status = client.status()
     if json:
-        extras = {"findings": list(map(asdict, reading.findings))}
+        extras = {"findings": [found.to_json() for found in loaded.findings]}
         print_json(views.status_json(status, client.address) | extras)
     else:
-        show(text(f"Applied {file}."), views.headline(status, client.address))
+        show(text(f"Applied {loaded.file}."), views.headline(status, client.address))
         show("", views.node_types_table(status))

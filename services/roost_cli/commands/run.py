@@ -6,29 +6,29 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from roost.bus.home import Home
 from roost.core.errors import InvalidInput
 from roost_cli import services
 from roost_cli.signals import Terminated, become, exit_status
+from roost_cli.source import Source
 
 
-def run(script: str, arguments: Sequence[str], *, file: Path | None, as_ray: bool) -> int:
+def run(script: str, arguments: Sequence[str], *, source: Source | None, as_ray: bool) -> int:
     if not os.path.exists(script):
         raise InvalidInput(f"there is no script {script}")
     wrapper = ["-m", "roost.sdk.as_ray"] if as_ray else []
     command = [sys.executable, *wrapper, f"./{script}" if script[0] == "-" else script, *arguments]
-    if file is None:
+    if source is None:
         with _node_news(dict(os.environ)):
             become(command)
-    return _run_on_own_cluster(command, file)
+    return _run_on_own_cluster(command, source)
 
 
-def _run_on_own_cluster(command: list[str], file: Path) -> int:
+def _run_on_own_cluster(command: list[str], source: Source) -> int:
     from roost_cli import cluster_file, local
 
-    spec = cluster_file.startable(cluster_file.read(file).spec, file, local=True)
+    spec = cluster_file.startable(cluster_file.load_to_run(source), local=True)
     with local.throwaway(spec) as cluster:
         from roost_cli.display import spinner
 

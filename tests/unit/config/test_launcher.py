@@ -1,12 +1,13 @@
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from roost.config.findings import Unreadable
-from roost.config.reader import read_cluster, read_cluster_file
+from roost.config.reader import read_clusters, read_clusters_file
 from roost.core.quantities import ONE
-from roost.core.spec import PROCESS_PROVIDER, Bounds
+from roost.core.spec import PROCESS_PROVIDER, Bounds, ClusterSpec
 
 TEMPLATE = """\
 {top}
@@ -19,9 +20,15 @@ available_node_types:
 TOP_LINE, RESOURCES_LINE, WORKER_LINE = 1, 5, 6
 
 
+class Read(NamedTuple):
+    spec: ClusterSpec
+    findings: list
+
+
 def read(top="", resources="{CPU: 1}", worker=""):
     content = TEMPLATE.format(top=top, resources=resources, worker=worker)
-    return read_cluster(content.encode(), "c.yaml")
+    (cluster,), findings = read_clusters(content.encode(), "c.yaml")
+    return Read(cluster.spec, findings)
 
 
 def test_what_is_left_out_has_rays_default():
@@ -66,7 +73,8 @@ def test_labels_keep_their_spelling():
 
 def test_the_providers_settings_are_passed_on():
     spec, findings = read(
-        top="provider: {type: aws, region: eu-west-1, launch_timeout_s: 9}\nauth: {ssh_user: me}",
+        top="provider: {type: aws, region: eu-west-1, launch_timeout_s: 9}\nauth: {ssh_user: me}\n"
+        "head_node_type: head",
         worker="node_config: {Disks: [{Size: 256, Boot: True}], Account: '12'}",
     )
     assert (spec.provider, findings) == ("aws", [])
@@ -93,15 +101,12 @@ def test_the_providers_settings_are_passed_on():
         ("resources", "{memory: 8GB}", "not a quantity: write 8Gi"),
         ("resources", "{memory: -8Gi}", "cannot be negative"),
         ("resources", "[CPU]", "must be a mapping"),
-        ("worker", "min_workers: 2\n    max_workers: 1", r"min_workers \(2\) is above max_w"),
-        ("worker", "min_workers: 3", "which is 2 when left out"),
         ("worker", "max_workers: 1.5", "whole number"),
         ("worker", "max_workers: 99999999999", "at most 2,147,483,647"),
         ("worker", "hosts: 0\n    min_workers: 1", "hosts must be at least 1"),
         ("worker", "price: $1", "price must be a number"),
         ("worker", "suspend: maybe", "true or false"),
         ("worker", "labels: {zone: a b}", "label zone has the value"),
-        ("top", "head_node_type: haed", "'haed', which is not among the node types: head, worker"),
         ("top", "idle_timeout_minutes: -1", "cannot be negative"),
         ("top", "idle_timeout_minutes: 1e30", "past the limit"),
         ("top", "provider: aws", "provider must be a mapping"),
@@ -116,9 +121,27 @@ def test_a_wrong_value_is_refused_at_its_line(part, content, cause):
     assert refusal.value.line == lines[part]
 
 
-def test_minimums_above_the_clusters_cap_blame_the_cap():
-    with pytest.raises(Unreadable, match=r"c\.yaml:2: .*add up to 3"):
-        read(top="\nmax_workers: 2", worker="min_workers: 3\n    max_workers: 3")
+@pytest.mark.parametrize(
+    ("top", "worker", "line", "message", "fix"),
+    [
+        ("", "min_workers: 2\n    max_workers: 1", WORKER_LINE, "max_workers (1)", "at least 2"),
+        ("", "min_workers: 3", WORKER_LINE, "is 2 when left out", "max_workers: 3"),
+        ("max_workers: 2", "min_workers: 3\n    max_workers: 3", TOP_LINE, "add up to 3", ": 3"),
+        (
+            "max_workers: 9",
+            "min_workers: 1\n    max_workers: 3\n    hosts: 4",
+            WORKER_LINE,
+            "4 in whole sets of hosts",
+            "at least 4",
+        ),
+        ("head_node_type: haed", "", TOP_LINE, "among the node types: head, worker", "as head."),
+    ],
+)
+def test_a_readable_mistake_is_one_error_and_still_gives_a_spec(top, worker, line, message, fix):
+    spec, (finding,) = read(top=top, worker=worker)
+    assert (finding.severity, finding.line, spec.head_type) == ("error", line, "head")
+    assert message in finding.message
+    assert fix in finding.fix
 
 
 @pytest.mark.parametrize(
@@ -126,12 +149,12 @@ def test_minimums_above_the_clusters_cap_blame_the_cap():
     [
         (b"cluster_name: a\n", "available_node_types must list"),
         (b"cluster_name: a\navailable_nodes_types: {}", ":2: .*write available_node_types"),
-        (b"available_node_types: {a: , b: }", "head_node_type is missing: set it to one of a, b"),
+        (b"available_node_types: {head: {price: 0,53}}", "comma before 53"),
     ],
 )
 def test_a_missing_part_is_named(content, cause):
     with pytest.raises(Unreadable, match=cause):
-        read_cluster(content, "c.yaml")
+        read_clusters(content, "c.yaml")
 
 
 @pytest.mark.parametrize(
@@ -146,9 +169,10 @@ def test_a_missing_part_is_named(content, cause):
         ("worker", "suspended: true", "not a known key", "Rename it to suspend"),
         ("worker", "GPU: 1", "no effect", "under resources"),
         ("worker", "max_workers: 10", "max_workers is 2 when left out", "max_workers: 10"),
-        ("worker", "hosts: 4", "can never launch", "at least 4"),
+        ("top", "setup_commands: [ls, pip -q install a]", "delays every new node", "image"),
+        ("worker", "worker_setup_commands: [apt-get install a]", "new worker node", "image"),
+        ("top", "head_start_ray_commands: [ray start --num-cpus=0]", "no effect", "resources"),
         ("resources", "{}", "worker offers no resources", "under resources"),
-        ("resources", "{a: 1}\n    node_config: {InstanceType: x}", "no CPU", "under resources"),
         ("resources", "{cpu: 4}", "custom resource, not CPU", "Rename it to CPU"),
         ("resources", "{num_gpus: 1}", "custom resource, not GPU", "Rename it to GPU"),
         ("resources", "{memory: 512m}", "only 0.512 bytes", "Mi or Gi"),
@@ -163,11 +187,16 @@ def test_a_likely_mistake_draws_one_warning(part, content, message, fix):
     assert fix in finding.fix
 
 
+def test_an_install_that_runs_only_where_it_is_missing_draws_none():
+    assert read(top="setup_commands: [which ray || pip install ray]").findings == []
+
+
 def test_a_key_that_only_holds_an_anchor_draws_none():
     spec, findings = read(top="defaults: &big {max_workers: 1}", worker="<<: *big")
     assert (spec.types["worker"].max_workers, findings) == (1, [])
 
 
 def test_the_example_is_clean():
-    spec, findings = read_cluster_file(Path(__file__).parents[3] / "deploy/examples/cluster.yaml")
-    assert (spec.types["head"].resources, findings) == ({}, [])
+    example = Path(__file__).parents[3] / "deploy/examples/cluster.yaml"
+    (cluster,), findings = read_clusters_file(example)
+    assert (cluster.spec.types["head"].resources, findings) == ({}, [])

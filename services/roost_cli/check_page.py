@@ -1,0 +1,99 @@
+"""A cluster file's meaning and findings, for people."""
+
+from collections.abc import Iterator
+
+from rich.console import Group as Stack
+from rich.console import RenderableType
+from rich.text import Text
+
+from roost.config.reading import Cluster
+from roost.core.gang import Gang
+from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
+from roost_cli.cluster_file import Found, Loaded, count_errors
+from roost_cli.display import (
+    Cell,
+    Phrases,
+    counted,
+    duration,
+    exact_amounts,
+    labelled,
+    price,
+    state,
+    table,
+    text,
+)
+
+
+def check_page(loaded: Loaded) -> Iterator[RenderableType]:
+    for cluster in loaded.clusters:
+        place = f" at {loaded.file}:{cluster.line}" * (len(loaded.clusters) > 1)
+        yield Text.assemble(
+            "Cluster ", text(cluster.spec.name, "bold"), text(f" ({cluster.format}){place}")
+        )
+        yield from (text(_scaling(cluster.spec)), "", _node_types(cluster), "")
+        if cluster.gang:
+            yield from (_gang(cluster.gang), "")
+    for found in loaded.findings:
+        yield from (_finding(found), "")
+    errors = count_errors(loaded.findings)
+    counts = {"error": errors, "warning": len(loaded.findings) - errors}
+    summary = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+    yield text(f"{summary or 'No mistakes found'}.", "bold")
+
+
+def _scaling(spec: ClusterSpec) -> str:
+    if not spec.autoscaling:
+        workers = sum(bounds.initial for bounds in spec.bounds.values())
+        return f"Autoscaling is off: it stays at {counted(workers, 'worker')}."
+    most = min(sum(bounds.maximum for bounds in spec.bounds.values()), spec.max_workers)
+    if not most:
+        return "It has no workers."
+    limit = "with no limit" if most == MAX_WORKERS else f"up to {counted(most, 'worker')}"
+    return f"It scales {limit}. Idle workers leave after {duration(spec.idle_timeout_ms / 1000)}."
+
+
+def _node_types(cluster: Cluster) -> RenderableType:
+    spec = cluster.spec
+    priced = any(node_type.price_micros is not None for node_type in spec.node_types)
+
+    def row(node_type: NodeType) -> list[Cell]:
+        offers = [Phrases(exact_amounts(node_type.resources) or "nothing")]
+        if labels := ", ".join(f"{key}={value}" for key, value in node_type.labels.items()):
+            offers.append(Phrases(f"labels: {labels}", "dim"))
+        cost = "" if node_type.price_micros is None else price(node_type.price_micros / MICROS)
+        return [node_type.name, _workers(node_type, spec), *[cost] * priced, Stack(*offers)]
+
+    head_first = sorted(spec.node_types, key=lambda node_type: node_type.name != spec.head_type)
+    headings = ["NODE TYPE", "WORKERS", *["PER HOUR"] * priced, "EACH OFFERS"]
+    return table(headings, map(row, head_first), free=("NODE TYPE", "EACH OFFERS"))
+
+
+def _workers(node_type: NodeType, spec: ClusterSpec) -> Text:
+    least, most, _ = spec.bounds[node_type.name]
+    span = f"{least:,} or more" if most == MAX_WORKERS else f"{least:,} to {most:,}"
+    if least == most:
+        span = f"{most:,}"
+    if node_type.name == spec.head_type:
+        span = f"head + {span}" if most else "head"
+    if node_type.suspended:
+        span = "suspended"
+    return text(span).append(f"\nin sets of {node_type.hosts}" * (node_type.hosts > 1), "dim")
+
+
+def _gang(gang: Gang) -> RenderableType:
+    rows: list[list[Cell]] = []
+    named = {"minimum": gang.minimum, "desired": gang.desired, "maximum": gang.maximum}
+    for name, totals in named.items():
+        if totals.members == MAX_WORKERS:
+            rows.append([name, "no limit", ""])
+        else:
+            rows.append([name, f"{totals.members:,}", Phrases(exact_amounts(totals.resources))])
+    reserved = exact_amounts(gang.min_resources) + " (with the submitter)" * bool(gang.submitter)
+    rows.append(["PodGroup", f"{gang.min_member:,}", Phrases(reserved)])
+    return table(("GANG", "PODS", "THEY REQUEST"), rows, free=("THEY REQUEST",))
+
+
+def _finding(found: Found) -> RenderableType:
+    place, finding = text(f"{found.place}: ", "bold"), found.finding
+    title = Text.assemble(place, state(finding.severity), text(f": {finding.message}."))
+    return labelled(title, {"fix": finding.fix})

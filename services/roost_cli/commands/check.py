@@ -1,0 +1,72 @@
+"""check: what a cluster file means, and its mistakes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from roost.config.reading import Cluster
+from roost.core.gang import Gang, Totals
+from roost.core.quantities import ONE, to_number
+from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
+from roost_cli import cluster_file
+from roost_cli.messages import print_json
+from roost_cli.source import Source
+
+
+def check(source: Source, *, json: bool) -> int:
+    loaded = cluster_file.load(source)
+    if json:
+        findings = [found.to_json() for found in loaded.findings]
+        print_json({"clusters": list(map(_cluster_json, loaded.clusters)), "findings": findings})
+    else:
+        from roost_cli.check_page import check_page
+        from roost_cli.display import show
+
+        show(*check_page(loaded))
+    return 1 if cluster_file.count_errors(loaded.findings) else 0
+
+
+def _cluster_json(cluster: Cluster) -> dict[str, Any]:
+    spec = cluster.spec
+    content = {
+        "name": spec.name,
+        "line": cluster.line,
+        "autoscaling": spec.autoscaling,
+        "max_workers": cluster.max_workers,
+        "head": spec.head_type,
+        "node_types": {each.name: _node_type_json(each, spec) for each in spec.node_types},
+    }
+    return content | ({"gang": _gang_json(cluster.gang)} if cluster.gang else {})
+
+
+def _node_type_json(node_type: NodeType, spec: ClusterSpec) -> dict[str, Any]:
+    workers, price = spec.ranges[node_type.name], node_type.price_micros
+    return {
+        "resources": _numbers(node_type.resources),
+        "labels": node_type.labels,
+        "hosts": node_type.hosts,
+        "suspended": node_type.suspended,
+        "min_workers": workers.minimum,
+        "max_workers": workers.maximum,
+        "initial_workers": workers.initial,
+        "price": None if price is None else price / MICROS,
+    }
+
+
+def _gang_json(gang: Gang) -> dict[str, Any]:
+    def totals(each: Totals) -> dict[str, Any] | None:
+        if each.members == MAX_WORKERS:
+            return None
+        return {"members": each.members, "pods": each.pods, "resources": _numbers(each.resources)}
+
+    return {
+        "min_member": gang.min_member,
+        "min_resources": _numbers(gang.min_resources),
+        "minimum": totals(gang.minimum),
+        "desired": totals(gang.desired),
+        "maximum": totals(gang.maximum),
+    }
+
+
+def _numbers(amounts: Mapping[str, int]) -> dict[str, float]:
+    """Whole amounts stay integers, as a float could not hold every sum of bytes."""
+    return {name: to_number(n) if n % ONE else n // ONE for name, n in amounts.items()}

@@ -1,0 +1,80 @@
+"""plan: what a cluster file would launch for a workload, with no cluster."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from json import dumps
+from pathlib import Path
+
+from roost.config.reader import read_content, source_name
+from roost.config.workload import read_workload
+from roost.core.errors import InvalidInput
+from roost.core.preview import Held, Preview, Waits, preview
+from roost.core.spec import MICROS
+from roost_cli import cluster_file
+from roost_cli.cluster_file import Found
+from roost_cli.source import Source
+
+MAX_JSON_WORKERS = 1_000_000
+_NODES_A_WRITE = 1000
+
+
+def plan(source: Source, workload_file: Path | None, *, everything: bool, json: bool) -> int:
+    cluster_file.check_stdin_is_read_once(source.file, source.prices, workload_file)
+    loaded = cluster_file.load(source)
+    cluster_file.report(findings := loaded.findings)
+    cluster = loaded.cluster()
+    workload = list(cluster.workload)
+    if workload_file is not None:
+        name = source_name(workload_file)
+        workload, about_workload = read_workload(read_content(workload_file), name)
+        cluster_file.report(more := [Found(name, finding) for finding in about_workload])
+        findings = findings + more
+    result, errors = preview(cluster.spec, workload), cluster_file.count_errors(findings)
+    if json:
+        if (workers := sum(result.launch.values())) > MAX_JSON_WORKERS:
+            raise InvalidInput(
+                f"the plan has {workers:,} workers, and --json lists at most "
+                f"{MAX_JSON_WORKERS:,}: leave --json out to see equal nodes folded together"
+            )
+        sys.stdout.writelines(_json(result, findings))
+    else:
+        from roost_cli.display import show
+        from roost_cli.plan_page import PlanPage
+
+        page = PlanPage(cluster.spec, workload, result, everything)
+        show(*page.parts(own_workload=workload_file is None, errors=errors))
+    return 1 if errors or result.waiting else 0
+
+
+def _json(result: Preview, findings: Sequence[Found]) -> Iterator[str]:
+    """A node to a line. Equal nodes are encoded once, so a million cost only their writing."""
+    fields = {
+        "launch": result.launch,
+        "price_per_hour": None if result.price_micros is None else result.price_micros / MICROS,
+        "waiting": list(map(_waiting_json, result.waiting)),
+        "findings": [found.to_json() for found in findings],
+    }
+    yield dumps(fields, indent=2).removesuffix("\n}") + ',\n  "nodes": [\n    '
+    for equal in result.nodes:
+        line = dumps({"type": equal.node_type, "holds": list(map(_held_json, equal.holds))})
+        # The head comes first, alone.
+        line = line if equal.head else f",\n    {line}"
+        for written in range(0, equal.nodes, _NODES_A_WRITE):
+            yield line * min(equal.nodes - written, _NODES_A_WRITE)
+    yield "\n  ]\n}\n"
+
+
+def _held_json(held: Held) -> dict[str, object]:
+    place = {} if held.bundle is None else {"copy": held.copy, "bundle": held.bundle}
+    return {"demand": held.demand, **place, "count": held.times}
+
+
+def _waiting_json(waits: Waits) -> dict[str, object]:
+    return {
+        "demand": waits.demand,
+        "count": waits.times,
+        "reason": waits.code,
+        "outlook": waits.outlook,
+        "detail": waits.detail,
+        "fix": waits.fix,
+    }

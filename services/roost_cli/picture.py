@@ -1,0 +1,114 @@
+"""What sits on each node and device of a plan, with nodes that look the same folded together."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from roost.core.fit import Share
+from roost.core.preview import Nodes
+from roost.core.quantities import CPU, MEMORY
+from roost.core.shapes import Shape
+from roost.core.workload import Groups, Tasks
+from roost_cli.display import in_order
+
+Demands = Mapping[str, Tasks | Groups]
+# Some demands by name, each with a number.
+Tally = tuple[tuple[str, int], ...]
+
+
+class Gauge(NamedTuple):
+    """One resource of a node, or some equal devices: the units that each demand takes of each."""
+
+    resource: str
+    total: int
+    taken: Tally
+    devices: range | None = None
+
+
+class Drawing(NamedTuple):
+    node_type: str
+    head: bool
+    # Tasks, or bundles.
+    holds: Tally
+    gauges: tuple[Gauge, ...]
+
+
+def drawings(nodes: Iterable[Nodes], demands: Demands) -> Counter[Drawing]:
+    """How many nodes look like each. Which copy of a group a node holds does not show."""
+    drawn: dict[object, Drawing] = {}
+    found: Counter[Drawing] = Counter()
+    for equal in nodes:
+        holds = tuple(held._replace(copy=None) for held in equal.holds)
+        key = equal.node_type, equal.head, holds, tuple(equal.shares)
+        if key not in drawn:
+            drawn[key] = _draw(equal, demands)
+        found[drawn[key]] += equal.nodes
+    return found
+
+
+def cells(gauge: Gauge, width: int) -> list[tuple[str, int]]:
+    """Each demand's part of a bar. All of them show if they can, and so does any free room."""
+    used = sum(units for _, units in gauge.taken)
+    room = width - (used < gauge.total)
+    parts, edge, so_far = [], 0, 0
+    for later, (name, units) in zip(range(len(gauge.taken))[::-1], gauge.taken, strict=True):
+        so_far += units
+        end = min(max(round(width * so_far / gauge.total), edge + 1), max(room - later, edge))
+        parts.append((name, end - edge))
+        edge = end
+    return parts
+
+
+def _draw(node: Nodes, demands: Demands) -> Drawing:
+    holds: Counter[str] = Counter()
+    taken: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for held in node.holds:
+        demand = demands[held.demand]
+        shape = demand.shape if isinstance(demand, Tasks) else demand.bundles[held.bundle or 0]
+        holds[held.demand] += held.times
+        for resource, units in shape.amounts:
+            taken[resource][held.demand] += units * held.times
+    on_device: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+    for name, share in _owned_shares(node, demands):
+        on_device[share.resource, share.device][name] += share.units
+    gauges: list[Gauge] = []
+    for resource in in_order(node.empty.free):
+        if row := node.empty.devices.get(resource):
+            each = [Gauge(resource, row[i], _tally(on_device[resource, i])) for i in row]
+            gauges += _folded(each)
+        elif resource in (CPU, MEMORY) or resource in taken:
+            gauges.append(Gauge(resource, node.empty.free[resource], _tally(taken[resource])))
+    return Drawing(node.node_type, node.head, _tally(holds), tuple(gauges))
+
+
+def _owned_shares(node: Nodes, demands: Demands) -> Iterator[tuple[str, Share]]:
+    """A plan pools the shares of tasks with equal shapes, so deal them out by name."""
+    pools: defaultdict[tuple[Shape, str], deque[Share]] = defaultdict(deque)
+    for name, share in node.shares:
+        if isinstance(demand := demands[name], Tasks):
+            pools[demand.shape, share.resource].append(share)
+        else:
+            yield name, share
+    for held in node.holds:
+        if isinstance(demand := demands[held.demand], Tasks):
+            for resource, units in demand.shape.amounts:
+                pool, owed = pools[demand.shape, resource], units * held.times
+                while owed and pool:
+                    if (share := pool.popleft()).units > owed:
+                        pool.appendleft(share._replace(units=share.units - owed))
+                        share = share._replace(units=owed)
+                    owed -= share.units
+                    yield held.demand, share
+
+
+def _folded(devices: Sequence[Gauge]) -> Iterator[Gauge]:
+    """A node's devices are interchangeable, so equal ones are drawn side by side, fullest first."""
+    start = 0
+    fullest_first = sorted(devices, key=lambda g: (-sum(n for _, n in g.taken), g.taken))
+    for gauge, count in Counter(fullest_first).items():
+        yield gauge._replace(devices=range(start, start + count))
+        start += count
+
+
+def _tally(counts: Counter[str]) -> Tally:
+    return tuple(sorted(counts.items()))

@@ -1,0 +1,212 @@
+"""A plan, for people. Each demand has a letter in the bars, so that no colour is needed."""
+
+import string
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+
+from rich.console import Group as Stack
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from roost.core.preview import Preview, Waits
+from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec
+from roost.core.workload import Groups, Tasks
+from roost_cli.display import (
+    MAX_ROWS,
+    Cell,
+    counted,
+    exact_amount,
+    exact_amounts,
+    labelled,
+    price,
+    state,
+    table,
+    text,
+)
+from roost_cli.picture import Drawing, Gauge, Tally, cells, drawings
+
+_BAR_WIDTH = 24
+_MOST_NAMES = 6
+_COLOURS = ("cyan", "magenta", "green", "yellow", "blue")
+
+
+class PlanPage:
+    def __init__(
+        self,
+        spec: ClusterSpec,
+        workload: Sequence[Tasks | Groups],
+        result: Preview,
+        everything: bool,
+    ) -> None:
+        self._spec, self._result = spec, result
+        self._demands = {demand.name: demand for demand in workload}
+        self._marks = _marks(list(self._demands))
+        self._most = None if everything else MAX_ROWS
+
+    def parts(self, own_workload: bool, errors: int) -> Iterator[RenderableType]:
+        yield self._headline()
+        if errors:
+            yield text("The file has errors, so this plan may change once you fix them.", "red")
+        if own_workload and self._demands:
+            yield text("The workload is the one in the file.")
+        elif own_workload:
+            yield text("With no workload, this is its minimum.")
+        if self._result.launch:
+            yield from ("", self._launches())
+        if self._demands:
+            yield from ("", self._legend())
+            yield from self._rest(len(self._demands), "demand")
+        yield from self._picture()
+        for waits in self._result.waiting[: self._most]:
+            yield from ("", self._waiting(waits))
+        yield from self._rest(len(self._result.waiting), "waiting demand")
+        if self._demands and not self._result.waiting:
+            yield from ("", text("Nothing would wait.", "bold"))
+
+    def _picture(self) -> Iterator[RenderableType]:
+        drawn = drawings(self._result.nodes, self._demands)
+        order = {name: index for index, name in enumerate(self._spec.types)}
+        commonest = sorted(drawn, key=lambda each: (not each.head, -drawn[each]))[: self._most]
+        commonest.sort(key=lambda each: (not each.head, order[each.node_type]))
+        labels = [_label(gauge) for drawing in commonest for gauge in drawing.gauges]
+        label_width = min(max(map(len, labels), default=0), _BAR_WIDTH)
+        for drawing in commonest:
+            yield from ("", self._node(drawing, drawn[drawing], label_width))
+        if hidden := drawn.total() - sum(drawn[drawing] for drawing in commonest):
+            yield from ("", _more(hidden, "node"))
+
+    def _headline(self) -> Text:
+        workers, micros = sum(self._result.launch.values()), self._result.price_micros
+        summary = f" would launch {counted(workers, 'worker') if workers else 'no worker'}"
+        if micros is not None and any(t.price_micros is not None for t in self._spec.node_types):
+            summary += f", and cost {price(micros / MICROS)} an hour"
+        return Text.assemble("Cluster ", text(self._spec.name, "bold"), f"{summary}.")
+
+    def _launches(self) -> RenderableType:
+        spec, rows = self._spec, []
+        priced = any(node_type.price_micros is not None for node_type in spec.node_types)
+
+        def costs(name: str, nodes: int) -> list[str]:
+            if (each := spec.types[name].price_micros) is None:
+                return ["", ""] * priced
+            return [price(each / MICROS), price(each * nodes / MICROS)]
+
+        if spec.types[spec.head_type].price_micros:
+            rows.append([spec.head_type, "head", "", *costs(spec.head_type, 1)])
+        for name, nodes in self._result.launch.items():
+            most = spec.bounds[name].maximum
+            limit = "none" if most == MAX_WORKERS else f"{most:,}"
+            rows.append([name, f"{nodes:,}", limit, *costs(name, nodes)])
+        headings = ["NODE TYPE", "LAUNCH", "LIMIT", *["EACH", "PER HOUR"] * priced]
+        launches = table(headings, rows, free=("NODE TYPE",))
+        if self._result.price_micros is None:
+            hint = "For the price of an hour, give every type one with --prices FILE."
+            return Stack(launches, text(hint, "dim"))
+        return launches
+
+    def _legend(self) -> Table:
+        waiting = {waits.demand: waits.times for waits in self._result.waiting}
+
+        def row(demand: Tasks | Groups) -> list[Cell]:
+            placed = f"{demand.times - waiting.get(demand.name, 0):,} of {demand.times:,}"
+            mark = self._marks[demand.name]
+            return [Text.assemble(mark, "  ", text(demand.name)), placed, _needs(demand)]
+
+        rows = map(row, list(self._demands.values())[: self._most])
+        return table(("   DEMAND", "PLACED", "EACH NEEDS"), rows, free=("   DEMAND", "EACH NEEDS"))
+
+    def _node(self, drawing: Drawing, nodes: int, label_width: int) -> RenderableType:
+        title = text(f"{nodes:,} x {drawing.node_type}", "bold")
+        if drawing.head:
+            title = text("The head", "bold")
+        holds = self._held(drawing.holds) or "nothing"
+        title = Text.assemble(title, text(f"{' each hold' if nodes > 1 else ' holds'} {holds}"))
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(width=label_width, overflow="fold")
+        grid.add_column(no_wrap=True)
+        grid.add_column(overflow="fold")
+        for gauge in drawing.gauges:
+            grid.add_row(text(_label(gauge)), self._bar(gauge), _usage(gauge))
+        return Stack(title, Padding(grid, (0, 0, 0, 2), expand=False)) if drawing.gauges else title
+
+    def _held(self, holds: Tally) -> str:
+        return _listed(
+            [
+                f"{count:,} {name}"
+                if isinstance(self._demands[name], Tasks)
+                else f"{counted(count, 'bundle')} of {name}"
+                for name, count in holds
+            ]
+        )
+
+    def _bar(self, gauge: Gauge) -> Text:
+        bar = Text("[")
+        for name, width in cells(gauge, _BAR_WIDTH):
+            bar.append(self._marks[name].plain * width, self._marks[name].style)
+        return bar.append("." * (_BAR_WIDTH + 1 - len(bar)), "dim").append("]")
+
+    def _waiting(self, waits: Waits) -> RenderableType:
+        demand = self._demands[waits.demand]
+        title = Text.assemble(
+            state(waits.code, waits.outlook),
+            f" ({waits.outlook}): {waits.times:,} of {demand.times:,} ",
+            text(waits.demand, "bold"),
+            " would wait",
+        )
+        return labelled(title, {"why": waits.detail, "fix": waits.fix})
+
+    def _rest(self, count: int, noun: str) -> list[Text]:
+        return [_more(count - self._most, noun)] if self._most and count > self._most else []
+
+
+def _marks(names: Sequence[str]) -> dict[str, Text]:
+    """A letter of its own name where one is free. Once the alphabet runs out, they share #."""
+    free, marks = dict.fromkeys(string.ascii_letters), {}
+    for name, colour in zip(names, cycle(_COLOURS)):
+        own = name.rpartition("/")[2].lower()
+        letter = next((c for c in (own[:1], own[:1].upper(), *own, *free) if c in free), "#")
+        free.pop(letter, None)
+        marks[name] = Text(letter, colour)
+    return marks
+
+
+def _needs(demand: Tasks | Groups) -> str:
+    shapes = Counter([demand.shape] if isinstance(demand, Tasks) else demand.bundles)
+    described = {
+        (exact_amounts(dict(shape.amounts)) or "nothing")
+        + f" where {', '.join(map(str, shape.selector))}" * bool(shape.selector): count
+        for shape, count in shapes.items()
+    }
+    if isinstance(demand, Tasks):
+        return next(iter(described))
+    return f"{demand.strategy} of " + _listed([f"{n:,} x ({s})" for s, n in described.items()])
+
+
+def _label(gauge: Gauge) -> str:
+    if gauge.devices is None:
+        return gauge.resource
+    first, last = gauge.devices[0], gauge.devices[-1]
+    return f"{gauge.resource} {first}" + f"-{last}" * (last > first)
+
+
+def _usage(gauge: Gauge) -> Text:
+    used = exact_amount(gauge.resource, sum(units for _, units in gauge.taken))
+    usage = text(f"{used}/{exact_amount(gauge.resource, gauge.total)}")
+    if gauge.devices and len(gauge.devices) > 1:
+        usage.append(" each")
+    if gauge.devices and gauge.taken:
+        parts = [f"{name} {exact_amount(gauge.resource, units)}" for name, units in gauge.taken]
+        usage.append_text(text(f": {_listed(parts) if parts[1:] else gauge.taken[0][0]}", "dim"))
+    return usage
+
+
+def _listed(parts: Sequence[str]) -> str:
+    more = len(parts) - _MOST_NAMES
+    return ", ".join(parts[:_MOST_NAMES]) + f" and {more:,} more" * (more > 0)
+
+
+def _more(count: int, noun: str) -> Text:
+    return text(f"and {counted(count, f'more {noun}')}: add --all to see them", "dim")

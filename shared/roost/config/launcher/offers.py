@@ -1,0 +1,97 @@
+"""What a node type offers: what its instance type implies, overridden by what the file writes."""
+
+from collections.abc import Iterator
+from functools import reduce
+
+from roost.config.amounts import amount_warnings, read_amounts
+from roost.config.findings import Finding
+from roost.config.keys import closest, mistake, warning
+from roost.config.launcher.forms import LOCAL_TYPE, Declared
+from roost.config.machines import CATALOGUES, gcp
+from roost.config.machines.machine import Machine
+from roost.config.value import Value
+from roost.core.quantities import CPU, MAX_DEVICES, MEMORY, checked_offer
+
+
+def read_offer(name: str, declared: Declared, head: bool) -> tuple[dict[str, int], list[Finding]]:
+    section, written = declared.resources, read_amounts(declared.resources)
+    findings = list(amount_warnings(section))
+    place, instance_type, machine, guess = _look_up(declared.node_config)
+    implied = {}
+    if machine:
+        machine = _with_attached_gpus(machine, declared.node_config["guestAccelerators"])
+        implied = machine.offer(head)
+        findings += _machine_warnings(declared, place, instance_type, machine, written)
+    with section.blamed():
+        offer = checked_offer(implied | written)
+    if instance_type and not machine:
+        findings += _unknown_type(place, instance_type, guess, written, head)
+    elif not offer and not (head and section.entries()):
+        findings.append(_offers_nothing(name, section, head))
+    return offer, findings
+
+
+def _look_up(node_config: Value) -> tuple[Value, str, Machine | None, str | None]:
+    """Where the instance type is named, its name, and its machine or else a name close to it."""
+    for catalogue in CATALOGUES:
+        place = reduce(Value.__getitem__, catalogue.path, node_config)
+        if name := place.text():
+            machine = catalogue.find(name)
+            return place, name, machine, None if machine else closest(name, catalogue.names(), 0.85)
+    place = node_config["acceleratorConfig"]
+    name = gcp.tpu_type(place["type"].text(), place["topology"].text())
+    return place, name, gcp.find_tpu(name), None
+
+
+def _with_attached_gpus(machine: Machine, attached: Value) -> Machine:
+    for gpus in attached.items():
+        machine = machine._replace(
+            devices=gpus["acceleratorCount"].count(1, MAX_DEVICES),
+            model=gcp.gpu_model(gpus["acceleratorType"].text()),
+        )
+    return machine
+
+
+def _machine_warnings(
+    declared: Declared, place: Value, name: str, machine: Machine, written: dict[str, int]
+) -> Iterator[Finding]:
+    if machine.hosts > 1 and not declared.entry["hosts"].given:
+        yield warning(
+            place,
+            f"{name} is a slice of {machine.hosts} hosts, but counts as one worker with one "
+            "host's resources, as it does for Ray's autoscaler",
+            f"To plan with every host, add hosts: {machine.hosts}; min_workers and max_workers "
+            "then count hosts.",
+        )
+    real = machine.offer(head=True).get(resource := machine.device_resource, 0)
+    if written.get(resource, 0) > real:
+        yield warning(
+            declared.resources[resource],
+            f"{declared.resources[resource].name} is more than {name} has: {machine.devices}",
+            f"Remove it, or choose an instance type with more of {resource}.",
+        )
+
+
+def _unknown_type(
+    place: Value, name: str, guess: str | None, written: dict[str, int], head: bool
+) -> Iterator[Finding]:
+    message = f"{place.name} is {name}, which Roost does not know"
+    opening = f"If you meant {guess}, write that. Otherwise list" if guess else "List"
+    fix = f"{opening} what it has under resources, as in {{CPU: 8, GPU: 1, memory: 32Gi}}."
+    if CPU not in written:
+        yield mistake(place, message, fix)
+    elif MEMORY not in written and not head:
+        yield warning(place, f"{message}, so the type offers no memory", fix)
+
+
+def _offers_nothing(name: str, section: Value, head: bool) -> Finding:
+    message = f"node type {name} offers no resources"
+    if name == LOCAL_TYPE:
+        return warning(
+            section,
+            f"{message}: Ray finds them on each machine, which a file cannot show",
+            f"Add available_node_types: {{{LOCAL_TYPE}: {{resources: {{CPU: 4}}}}}}, with the "
+            "amounts of one machine.",
+        )
+    ending = ", or write {CPU: 0} for a head that runs no work." if head else "."
+    return warning(section, message, f"List them under resources, as in {{CPU: 4}}{ending}")

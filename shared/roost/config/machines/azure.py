@@ -1,0 +1,57 @@
+"""Azure's common VM sizes: D, E and F by Azure's naming convention, and the N series by list."""
+
+import re
+from collections.abc import Collection
+
+from roost.config.machines.machine import MIB_PER_GIB, Machine
+
+# Before v3, the number in a D or E size's name was not its vCPUs.
+_NAME = re.compile(r"standard_([def])([0-9]{1,2})([abdlps]*)_v([2-6])")
+# The memory of larger sizes varies from one version to the next.
+_SIZES = {
+    "d": (2, 4, 8, 16, 32, 48, 64, 96),
+    "e": (2, 4, 8, 16, 20, 32, 48),
+    "f": (2, 4, 8, 16, 32, 48, 64, 72),
+}
+_GIB_A_CPU = {"d": 4, "e": 8, "f": 2}
+# Arm sizes of v5 stop at this much memory.
+_MOST_ARM_GIB = 208
+
+# vCPUs, GiB, GPUs and their model.
+_WITH_GPUS = {
+    "Standard_NC6s_v3": (6, 112, 1, "V100"),
+    "Standard_NC12s_v3": (12, 224, 2, "V100"),
+    "Standard_NC24s_v3": (24, 448, 4, "V100"),
+    "Standard_NC4as_T4_v3": (4, 28, 1, "T4"),
+    "Standard_NC8as_T4_v3": (8, 56, 1, "T4"),
+    "Standard_NC16as_T4_v3": (16, 110, 1, "T4"),
+    "Standard_NC64as_T4_v3": (64, 440, 4, "T4"),
+    "Standard_NC24ads_A100_v4": (24, 220, 1, "A100"),
+    "Standard_NC48ads_A100_v4": (48, 440, 2, "A100"),
+    "Standard_NC96ads_A100_v4": (96, 880, 4, "A100"),
+    "Standard_ND96amsr_A100_v4": (96, 1900, 8, "A100"),
+    "Standard_NC40ads_H100_v5": (40, 320, 1, "H100"),
+    "Standard_NC80adis_H100_v5": (80, 640, 2, "H100"),
+    "Standard_ND96isr_H100_v5": (96, 1900, 8, "H100"),
+    "Standard_NV36ads_A10_v5": (36, 440, 1, "A10"),
+    "Standard_NV72ads_A10_v5": (72, 880, 2, "A10"),
+}
+
+
+def find(name: str) -> Machine | None:
+    for listed, (cpus, gib, gpus, model) in _WITH_GPUS.items():
+        if listed.lower() == name.lower():
+            return Machine(cpus, gib * MIB_PER_GIB, gpus, model)
+    if not (match := _NAME.fullmatch(name.lower())):
+        return None
+    family, cpus, features, version = match[1], int(match[2]), match[3], int(match[4])
+    if cpus not in _SIZES[family] or (family == "f") != (version == 2):
+        return None
+    gib = cpus * _GIB_A_CPU[family] // (2 if "l" in features else 1)
+    if "p" in features and version == 5:
+        gib = min(gib, _MOST_ARM_GIB)
+    return Machine(cpus, gib * MIB_PER_GIB)
+
+
+def names() -> Collection[str]:
+    return _WITH_GPUS.keys()

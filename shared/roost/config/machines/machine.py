@@ -1,0 +1,33 @@
+"""One cloud machine, and what Ray would make of it."""
+
+from typing import NamedTuple
+
+from roost.core.quantities import CPU, GPU, MEMORY, ONE
+
+MIB_PER_GIB = 1024
+# Ray sets the rest aside for its object store.
+_MEMORY_PERCENT = 70
+
+
+class Machine(NamedTuple):
+    cpus: int
+    memory_mib: int
+    devices: int = 0
+    model: str = ""
+    device_resource: str = GPU
+    # For one host of a TPU slice: the slice's type, and how many hosts it has.
+    tpu_slice: str = ""
+    hosts: int = 1
+
+    def offer(self, head: bool) -> dict[str, int]:
+        """In units. As under Ray, the head's memory is not counted on."""
+        amounts = {CPU: self.cpus}
+        if not head:
+            amounts[MEMORY] = self.memory_mib * 2**20 * _MEMORY_PERCENT // 100
+        if self.devices:
+            amounts[self.device_resource] = self.devices
+        if self.devices and self.model:
+            amounts[f"accelerator_type:{self.model}"] = 1
+        if self.tpu_slice:
+            amounts[f"TPU-{self.tpu_slice}-head"] = 1
+        return {name: amount * ONE for name, amount in amounts.items()}

@@ -1,0 +1,59 @@
+"""A prices file: the price of an hour, by node type or by instance type."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+from roost.config.amounts import refuse_split_numbers
+from roost.config.documents import parse_documents
+from roost.config.findings import Finding, Unreadable
+from roost.config.keys import closest, warning
+from roost.config.launcher.cluster import read_price
+from roost.config.machines import instance_type, is_instance_type
+from roost.config.value import Value
+from roost.core.spec import ClusterSpec, NodeType
+
+
+class Prices(NamedTuple):
+    document: Value
+    micros: dict[str, int]
+
+    @classmethod
+    def read(cls, content: bytes, source: str) -> Self:
+        documents = parse_documents(content, source)
+        if not documents:
+            raise Unreadable(source, None, "it is empty: write lines such as `m5.large: 0.096`")
+        first, *others = documents
+        if others:
+            raise others[0].error("a second document starts here, but a prices file holds one")
+        refuse_split_numbers(first)
+        micros = {}
+        for name, value in first.entries().items():
+            if (price := read_price(value)) is not None:
+                micros[name] = price
+        return cls(first, micros)
+
+    def applied_to(self, spec: ClusterSpec) -> ClusterSpec:
+        """A node type's own name comes first, then its instance type, then the cluster file."""
+
+        def priced(node_type: NodeType) -> NodeType:
+            prices = (self.micros[name] for name in _names(node_type) if name in self.micros)
+            return replace(node_type, price_micros=next(prices, node_type.price_micros))
+
+        return replace(spec, node_types=tuple(map(priced, spec.node_types)))
+
+    def warnings(self, specs: Sequence[ClusterSpec]) -> Iterator[Finding]:
+        """One list may serve many clusters, so an instance type that none uses is no mistake."""
+        used = {name for spec in specs for each in spec.node_types for name in _names(each)}
+        unpriced = sorted(used - self.micros.keys())
+        for name, value in self.document.entries().items():
+            if name not in used and not is_instance_type(name):
+                meant = closest(name, unpriced)
+                fix = f"Rename it to {meant}." if meant else "Remove it."
+                yield warning(value, f"{name} is neither a node type nor an instance type", fix)
+
+
+def _names(node_type: NodeType) -> list[str]:
+    machine = instance_type(json.loads(node_type.node_config_json or "{}"))
+    return [node_type.name, *filter(None, [machine])]
