@@ -103,5 +103,6 @@ class Advice:
 
     def _tell(self, job: p.Job, entry: Waiting) -> None:
         if job.home:
-            subject = f"{entry.kind} {entry.name or entry.id}"
+            name = entry.name or entry.id
+            subject = name if entry.kind == "request" else f"{entry.kind} {name}"
             self._peers.send(job.home, p.Tell(job.id, subject, reason_of(entry)))

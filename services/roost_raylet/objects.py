@@ -29,13 +29,14 @@ class Maker(Protocol):
 
 
 class Entry:
-    __slots__ = ("count", "maker", "value", "waiters")
+    __slots__ = ("count", "maker", "on_unread", "value", "waiters")
 
     def __init__(self, maker: Maker | None) -> None:
         self.count = 1
         self.maker = maker
         self.value: Value | None = None
         self.waiters: list[OnReady] = []
+        self.on_unread: Callable[[], None] | None = None
 
 
 class Objects:
@@ -110,6 +111,8 @@ class Objects:
                 left += entry.value.refs
             if entry.maker:
                 entry.maker.unwanted()
+            if entry.on_unread:
+                entry.on_unread()
 
     def fulfil(self, object_id: ObjectId, value: Value, keep_maker: bool = False) -> None:
         entry = self._entries.get(object_id)
@@ -127,6 +130,13 @@ class Objects:
             self._tell(entry.waiters, object_id, value)
             entry.waiters = []
 
+    def if_never_read(self, object_id: ObjectId, then: Callable[[], None]) -> None:
+        """For an object that is about to get its value: `then` runs if it is freed unread."""
+        if (entry := self._entries.get(object_id)) is None:
+            then()
+        elif not entry.waiters:
+            entry.on_unread = then
+
     def discard(self, values: Iterable[Value]) -> None:
         """Results that came too late to count."""
         for value in values:
@@ -137,6 +147,7 @@ class Objects:
         """The caller holds the object. If it has a value, `on_ready` is called at once."""
         entry = self._entries[object_id]
         if entry.value is not None:
+            entry.on_unread = None
             on_ready(object_id, entry.value)
             return
         if not entry.waiters and not self.owns(object_id):

@@ -1,7 +1,10 @@
 """As home: each task from its submission to its result, whichever line it waits in."""
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Protocol
+
+from msgspec import msgpack
 
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
@@ -11,6 +14,7 @@ from roost_raylet.peers import NodeGone, Peers
 
 MAX_UNFINISHED_TASKS = 5_000_000
 CANCELLED = failed(Failure.CANCELLED, "the task was cancelled")
+_WORTH_TELLING = (Failure.RAISED, Failure.WORKER_CRASHED)
 
 
 class Pending:
@@ -109,10 +113,13 @@ class Tasks:
         pending.push = node, grant
         self._objects.send(node, p.Push(line.id, grant, sequence, pending.task), pending.task.refs)
 
-    def finish(self, pending: Pending, values: Iterable[Value]) -> None:
+    def finish(self, pending: Pending, values: Sequence[Value]) -> None:
         """Its line has let go of it."""
         task, pending.over = pending.task, True
         if self._unfinished.pop(task.id, None):
+            if values and values[0].failure in _WORTH_TELLING:
+                tell = functools.partial(self._tell_unread, pending.job, values[0])
+                self._objects.if_never_read(task.id, tell)
             for result_id, value in zip(task.result_ids(), values, strict=True):
                 self._objects.fulfil(result_id, value)
             self._objects.release((task.code or task.actor, *task.refs))
@@ -183,6 +190,17 @@ class Tasks:
 
         # The youngest go first, so that none is pushed because an older one left its line.
         self._background.in_slices(list(reversed(self._unfinished.values())), withdraw)
+
+    def _tell_unread(self, job: p.Job, error: Value) -> None:
+        """Otherwise a call whose result is dropped would fail in silence."""
+        if job.home and job.options.log_to_driver:
+            raised = error.failure is Failure.RAISED
+            text = (
+                msgpack.decode(error.data, type=p.Raised).traceback
+                if raised
+                else error.data.decode()
+            )
+            self._peers.send(job.home, p.Output(job.id, "roost", f"Unhandled error: {text}", True))
 
     def _maker_of(self, result_id: ObjectId) -> Pending | None:
         pending = self._unfinished.get(result_id) or self._objects.maker_of(result_id)

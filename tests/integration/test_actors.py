@@ -337,3 +337,13 @@ def test_actors_can_be_annotated(job):
     remote_class: roost.actor.ActorClass[Plain] = roost.remote(Plain)
     assert roost.actor.ActorClass[Plain].__args__ == (Plain,)
     assert roost.get(roost.get(ask.remote(remote_class.remote()))) == "127.0.0.1"
+
+
+def test_a_constructors_error_is_shown_though_nobody_calls_the_actor(job, capsys):
+    @roost.remote
+    class Broken:
+        def __init__(self):
+            raise LookupError("no weights")
+
+    _kept = Broken.remote()
+    wait_until(lambda: "LookupError: no weights" in capsys.readouterr().err)

@@ -194,7 +194,7 @@ def test_as_ray_holds_in_workers_and_names_what_is_missing(cluster):
     assert done.stderr.endswith("KeyError: 'last'\n")
 
 
-def test_request_resources_is_the_jobs_and_each_call_replaces_the_last(cluster):
+def test_request_resources_is_the_jobs_and_each_call_replaces_the_last(cluster, capsys):
     def requests():
         return [
             entry["reason"] for entry in cluster.status()["waiting"] if entry["kind"] == "request"
@@ -203,6 +203,7 @@ def test_request_resources_is_the_jobs_and_each_call_replaces_the_last(cluster):
     with driving(cluster):
         request_resources(bundles=[{"GPU": 3}])
         assert requests() == ["NO_NODE_TYPE"]
+        wait_until(lambda: "roost: request_resources is waiting" in capsys.readouterr().err)
         request_resources(num_cpus=50)
         assert requests() == ["MAX_WORKERS"]
     assert not requests()

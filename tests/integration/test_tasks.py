@@ -1,10 +1,13 @@
 import asyncio
 import errno
+import gc
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -362,3 +365,45 @@ def test_env_vars_can_extend_the_nodes_variables_and_the_import_path(tmp_path):
         lambda: (__import__("found_by_path").answer, os.environ["GPUS"])
     )
     assert roost.get(found) == (42, "GPU-aa,GPU-bb,x")
+
+
+def test_an_error_that_nobody_reads_is_shown_at_the_driver(capsys):
+    def throw(text):
+        raise LookupError(text)
+
+    with pytest.raises(LookupError):
+        roost.get(call.remote(str, call.remote(throw, "was read")))
+    kept = call.remote(throw, "was dropped later")
+    call.remote(throw, "was dropped at once")
+    call.options(max_retries=0).remote(crash)
+    shown = []
+
+    def is_shown(text):
+        shown.append(capsys.readouterr().err)
+        return text in "".join(shown)
+
+    wait_until(lambda: is_shown("LookupError: was dropped at once") and is_shown("with code 3"))
+    wait_until(is_all_free)
+    assert not is_shown("LookupError: was dropped later")
+    del kept
+    wait_until(lambda: is_shown("LookupError: was dropped later"))
+    assert "".join(shown).count("Unhandled error") == 3
+
+
+def test_cancel_works_after_an_earlier_task_took_over_sigint(tmp_path):
+    here = call.options(resources={"head": 1})
+    roost.get(here.remote(lambda: signal.signal(signal.SIGINT, signal.SIG_IGN) and None))
+    running = here.remote(lambda: (tmp_path / "begun").touch() or until_exists(tmp_path / "never"))
+    wait_until((tmp_path / "begun").exists)
+    roost.cancel(running)
+    with pytest.raises(exceptions.TaskCancelledError):
+        roost.get(running, timeout=30)
+
+
+def test_a_future_that_is_cancelled_is_not_kept(tmp_path):
+    running = call.remote(until_exists, tmp_path / "never")
+    future = running.future()
+    future.cancel()
+    future = weakref.ref(future)
+    gc.collect()
+    assert future() is None

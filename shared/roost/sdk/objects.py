@@ -140,7 +140,10 @@ def as_future(ref: ObjectRef[T]) -> "Future[T]":
                 future.set_exception(_awaitable(error))
 
     resolver = _resolver()
-    session.watch([session.id_of(ref)], Waiter(Need(1, fetch=True), lambda: resolver.put(resolve)))
+    waiter = Waiter(Need(1, fetch=True), lambda: resolver.put(resolve))
+    session.watch([session.id_of(ref)], waiter)
+    # It may be cancelled, as by each `asyncio.wait_for` that runs out of time.
+    future.add_done_callback(lambda _: session.unwatch(waiter))
     return future
 
 

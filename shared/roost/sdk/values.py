@@ -18,7 +18,7 @@ from msgspec import msgpack
 
 from roost import exceptions
 from roost.exceptions import RayError, RayTaskError
-from roost.sdk.protocol import INLINE_BYTES, Failure, Reason, Value
+from roost.sdk.protocol import INLINE_BYTES, Failure, Raised, Reason, Value
 from roost.sdk.refs import ObjectRef, pickling
 from roost.sdk.session import Session
 from roost.sdk.wire import printable
@@ -128,12 +128,12 @@ def error_of(value: Value) -> BaseException:
         return exceptions.ImpossibleError(reason.reason, reason.detail, reason.fix)
     if value.failure in _ERRORS:
         return _ERRORS[value.failure](value.data.decode())
-    name, text, summary, pickled_cause = pickle.loads(value.data)
+    error = msgpack.decode(value.data, type=Raised)
     try:
-        cause = pickle.loads(pickled_cause)
+        cause = pickle.loads(error.cause)
     except Exception:
-        cause = RayError(summary)
-    return RayTaskError(name, text, cause).as_instanceof_cause()
+        cause = RayError(error.summary)
+    return RayTaskError(error.function_name, error.traceback, cause).as_instanceof_cause()
 
 
 def raised(name: str, error: BaseException) -> tuple[Value, list[ObjectRef[Any]]]:
@@ -141,7 +141,7 @@ def raised(name: str, error: BaseException) -> tuple[Value, list[ObjectRef[Any]]
     cause = error.cause if isinstance(error, RayTaskError) else error
     summary = printable("".join(traceback.format_exception_only(cause)).strip())
     pickled = _dump_error(cause)
-    data = pickle.dumps((name, describe(name, error), summary, pickled.data))
+    data = msgpack.encode(Raised(name, describe(name, error), summary, pickled.data))
     return Value(data, tuple({ref._id for ref in pickled.refs}), Failure.RAISED), pickled.refs
 
 

@@ -176,6 +176,9 @@ class Worker:
             return
         if self._ticket < run.ticket:
             self._ticket = max(tickets.take(self._ticket_pipe, 1), default=self._ticket)
+        if not process.actor:
+            # An earlier task may have set a handler of its own.
+            signal.signal(signal.SIGINT, self._on_sigint)
         if run.ticket in (0, self._ticket):
             self._begin(run, running)
         else:
@@ -234,6 +237,9 @@ class Worker:
             self._exit(request)
         except BaseException as error:
             text = values.describe(f"{task.name}.__init__", error)
+            # Nobody may ever call it, and so see the error.
+            with contextlib.suppress(Exception):
+                print(text, file=sys.stderr)
             if len(text) > _MAX_DETAIL_CHARACTERS:
                 half = _MAX_DETAIL_CHARACTERS // 2
                 text = f"{text[:half]}\n...\n{text[-half:]}"

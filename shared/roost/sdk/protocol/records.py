@@ -45,7 +45,7 @@ class Message(Struct, array_like=True, gc=False, tag=True):
 class Failure(StrEnum):
     """Why an object has an error in place of a value."""
 
-    # The data is pickled for RAISED, a Reason for IMPOSSIBLE, and text for the others.
+    # The data is a Raised for RAISED, a Reason for IMPOSSIBLE, and text for the others.
     RAISED = "raised"
     IMPOSSIBLE = "impossible"
     WORKER_CRASHED = "worker_crashed"
@@ -72,6 +72,14 @@ class Value(Record):
 
 def failed(failure: Failure, detail: str) -> Value:
     return Value(detail.encode(errors="replace"), failure=failure)
+
+
+class Raised(Record):
+    function_name: str
+    traceback: str
+    # The traceback's last line, for a reader that cannot unpickle the cause.
+    summary: str
+    cause: bytes
 
 
 class Reason(Record):
