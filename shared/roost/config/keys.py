@@ -1,10 +1,14 @@
 """Warnings about keys that a reader will not use."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterator, Mapping
 
 from roost.config.findings import Finding, Severity
 from roost.config.value import Value
+from roost.core.quantities import CPU, GPU, MEMORY
+
+_RESOURCE_AFFIXES = re.compile(r"^(?:num[-_]|nvidia\.com/|google\.com/)|s$")
 
 
 def warning(place: Value, message: str, fix: str) -> Finding:
@@ -20,6 +24,13 @@ def closest(word: str, known: Collection[str], cutoff: float = 0.75) -> str | No
     by_lower = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
     return by_lower[matches[0]] if matches else None
+
+
+def meant_resource(name: str) -> str | None:
+    """The built-in resource that a name such as cpus or nvidia.com/gpu is a slip for."""
+    plain = _RESOURCE_AFFIXES.sub("", name.strip().lower())
+    meant = closest(plain, (CPU, GPU, MEMORY, "TPU"), cutoff=0.9)
+    return meant if meant != name else None
 
 
 def unused_keys(

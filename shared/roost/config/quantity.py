@@ -5,6 +5,9 @@ from decimal import Decimal
 
 from roost.core.errors import InvalidInput
 
+# Any less memory than this is a slip of units.
+LEAST_LIKELY_BYTES = 2**20
+
 _SUFFIXES = {
     "": Decimal(1),
     **{suffix: Decimal(1000) ** -power for power, suffix in enumerate("mun", 1)},

@@ -1,15 +1,18 @@
 """From a file to cluster specs: finds the format, and hands the file to its reader."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from roost.config import launcher
 from roost.config.documents import MAX_BYTES, parse_documents
 from roost.config.findings import Severity, Unreadable
+from roost.config.kuberay import helm, legacy_helm, manifests
 from roost.config.reading import Cluster, Reading
 from roost.config.value import Value
 
 STDIN = "-"
+_LAUNCHER_MARKS = {"available_node_types", "head_node_type", "cluster_name", "provider"}
 
 
 def source_name(path: Path) -> str:
@@ -38,13 +41,15 @@ def read_clusters_file(path: Path) -> Reading:
 
 def read_clusters(content: bytes, source: str) -> Reading:
     """`source` names the content in errors. Findings come in the order of their lines."""
-    documents = parse_documents(content, source)
+    documents = parse_documents(content, source, unread=manifests.is_foreign)
     if not documents:
         raise Unreadable(source, None, "it is empty")
-    first, *others = documents
-    if others:
-        raise others[0].error("a second document starts here, but a cluster file holds one")
-    clusters, findings = _read_launcher(first)
+    if any(map(manifests.is_manifest, documents)):
+        clusters, findings = manifests.read(documents)
+    elif len(documents) > 1:
+        raise documents[1].error("a second document starts here, but this kind of file holds one")
+    else:
+        clusters, findings = _reader_of(documents[0])(documents[0])
     return Reading(clusters, sorted(dict.fromkeys(findings), key=lambda finding: finding.line))
 
 
@@ -57,6 +62,20 @@ def read_cluster(content: bytes, source: str) -> Cluster:
     if len(clusters) != 1:
         raise Unreadable(source, None, f"it has {len(clusters)} clusters, where one is needed")
     return clusters[0]
+
+
+def _reader_of(document: Value) -> Callable[[Value], Reading]:
+    """Launcher files and Helm values may leave out almost anything, so any one key can tell."""
+    keys = document.entries().keys()
+    if keys & _LAUNCHER_MARKS:
+        return _read_launcher
+    if keys & set(legacy_helm.MARKS):
+        return legacy_helm.read
+    if keys & set(helm.MARKS):
+        return helm.read
+    if keys & {"spec", "headGroupSpec", "workerGroupSpecs"}:
+        raise document.error("this looks like part of a manifest: it needs a kind, with a spec")
+    return _read_launcher
 
 
 def _read_launcher(document: Value) -> Reading:

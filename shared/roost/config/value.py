@@ -9,6 +9,7 @@ from decimal import Decimal
 from roost.config.findings import Unreadable
 from roost.config.quantity import NUMBER, parse_quantity
 from roost.core.errors import InvalidInput
+from roost.core.labels import checked_labels
 
 # Ray reads YAML 1.1, which has these words for truth, groups digits as 1_000 and has octal.
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -17,6 +18,8 @@ _NOT_FINITE = re.compile(r"[+-]?\.?(?:inf|infinity|nan)", re.IGNORECASE)
 _INTEGER = re.compile(r"[+-]?(?:0|[1-9][0-9]{0,30})")
 _OCTAL = re.compile(r"0[0-7]{1,30}")
 _FLOAT = re.compile(r"[+-]?[0-9]{1,30}\.[0-9]*")
+_AFTER_A_COMMA = re.compile(r"[0-9]+[A-Za-z]{0,2}")
+_WITHOUT_A_SPACE = re.compile(r":[0-9.]+[A-Za-z]{0,2}$")
 _SHOWN_CHARACTERS = 60
 
 
@@ -53,6 +56,24 @@ class Value:
 
     def entries(self) -> dict[str, "Value"]:
         return {key: self[key] for key in self._mapping()}
+
+    def amounts(self) -> dict[str, "Value"]:
+        """The entries of a mapping of resources that have an amount."""
+        for name, value in self.entries().items():
+            # In {braces}, YAML reads each of these slips as a key with no value.
+            if not value.given and _AFTER_A_COMMA.fullmatch(name):
+                raise value.error(f"{self.name} has a decimal comma before {name}: write a point")
+            if not value.given and _WITHOUT_A_SPACE.search(name):
+                raise value.error(f"{value.name} has no amount: put a space after the colon")
+        return {name: value for name, value in self.entries().items() if value.given}
+
+    def labels(self) -> dict[str, str]:
+        labels: dict[str, str] = {}
+        for key, value in self.entries().items():
+            if value.content is not None:
+                with value.blamed():
+                    labels |= checked_labels({key: value.text()})
+        return labels
 
     def items(self, limit: int | None = None) -> list["Value"]:
         """The items of a list."""

@@ -1,0 +1,154 @@
+"""The cluster that every KubeRay kind holds, and that Helm values render."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+from roost.config.findings import Finding
+from roost.config.keys import closest, mistake, required, unused_keys, warning
+from roost.config.kuberay import KUBERNETES_PROVIDER, MAX_ENTRIES
+from roost.config.kuberay.groups import (
+    HEAD_GROUP,
+    Group,
+    group_findings,
+    node_type,
+    read_head,
+    read_workers,
+)
+from roost.config.kuberay.offers import read_offer
+from roost.config.kuberay.pods import pod_findings
+from roost.config.kuberay.reservation import reservation_findings
+from roost.config.kuberay.startup import command_installs, version_findings
+from roost.config.reading import Cluster
+from roost.config.value import Value
+from roost.core.gang import gang_of
+from roost.core.quantities import ONE
+from roost.core.spec import MAX_WORKERS, ClusterSpec, NodeType
+
+CLUSTER_KEYS = (
+    *("headGroupSpec", "workerGroupSpecs", "enableInTreeAutoscaling", "autoscalerOptions"),
+    *("rayVersion", "suspend"),
+    # These have no bearing on what is scheduled where.
+    *("authOptions", "gcsFaultToleranceOptions", "headServiceAnnotations", "historyServerOptions"),
+    *("managedBy", "networkPolicy", "tlsOptions", "upgradeStrategy"),
+)
+_CLUSTER_KEYS_WITHOUT_EFFECT = {
+    **dict.fromkeys(
+        ("replicas", "minReplicas", "maxReplicas", "numOfHosts", "rayStartParams", "resources"),
+        "Move it into a group.",
+    ),
+    **dict.fromkeys(("idleTimeoutSeconds", "upscalingMode"), "Move it under autoscalerOptions."),
+    **dict.fromkeys(("maxWorkers", "max_workers"), "Set maxReplicas on each worker group."),
+}
+_OPTION_KEYS = (
+    *("idleTimeoutSeconds", "upscalingMode", "version", "args", "command", "env", "envFrom"),
+    *("image", "imagePullPolicy", "resources", "securityContext", "volumeMounts"),
+)
+_OPTION_KEYS_WITHOUT_EFFECT = {
+    **dict.fromkeys(("minReplicas", "maxReplicas"), "Move it into a worker group."),
+    "enableInTreeAutoscaling": "Move it up, beside autoscalerOptions.",
+    "idleTimeoutMinutes": "Use idleTimeoutSeconds.",
+    "upscalingSpeed": "Use upscalingMode.",
+}
+_SPEEDS = {"Default": 1000, "Aggressive": 1000, "Conservative": 1}
+_IDLE_TIMEOUT_S = 60
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+def read_cluster(
+    owner: Value, section: Value, format: str, submitter: Mapping[str, int] | None = None
+) -> tuple[Cluster, list[Finding]]:
+    """`owner` is the whole object, and `section` the part of it that describes the cluster."""
+    groups, findings = _groups(section)
+    options, autoscaling = section["autoscalerOptions"], section["enableInTreeAutoscaling"].flag()
+    suspended, version_2 = section["suspend"].flag(), _has_autoscaler_v2(options, groups[0])
+    node_types = []
+    for group in groups:
+        resources, found = read_offer(group)
+        idle_timeout_ms = _own_idle_timeout_ms(group) if version_2 else None
+        node_types.append(node_type(group, resources, suspended, idle_timeout_ms))
+        findings += [*found, *group_findings(group, autoscaling), *command_installs(group)]
+        findings += pod_findings(group.pod, group.owner)
+    spec = _spec(owner["metadata"], section, node_types)
+    findings += [
+        *unused_keys(section, CLUSTER_KEYS, _CLUSTER_KEYS_WITHOUT_EFFECT),
+        *_option_findings(options, groups, autoscaling, version_2),
+        *version_findings(section["rayVersion"], groups),
+        *reservation_findings(owner["metadata"], section, groups, spec),
+    ]
+    gang = gang_of(spec, {group.name: group.pod.reserved for group in groups}, submitter)
+    lines = {group.name: group.section.line for group in groups}
+    return Cluster(spec, owner.line, format, gang, type_lines=lines), findings
+
+
+def _groups(section: Value) -> tuple[list[Group], list[Finding]]:
+    groups, findings = {HEAD_GROUP: read_head(required(section, "headGroupSpec"))}, []
+    for entry in section["workerGroupSpecs"].items(MAX_ENTRIES):
+        group = read_workers(entry)
+        if (first := groups.setdefault(group.name, group)) is not group:
+            message = f"the group on line {first.section.line} is also called {group.name}"
+            findings.append(mistake(entry["groupName"], message, "Give it a name of its own."))
+    return list(groups.values()), findings
+
+
+def _spec(metadata: Value, section: Value, node_types: list[NodeType]) -> ClusterSpec:
+    options = section["autoscalerOptions"]
+    annotations = metadata["annotations"].entries()
+    provider_config = {
+        "namespace": metadata["namespace"].text(),
+        "labels": metadata["labels"].plain() or {},
+        "annotations": {k: v.plain() for k, v in annotations.items() if k != _LAST_APPLIED},
+    }
+    with section["workerGroupSpecs"].blamed():
+        return ClusterSpec(
+            name=name_of(metadata),
+            head_type=HEAD_GROUP,
+            node_types=tuple(node_types),
+            # Suspended groups keep their room, so that resuming one needs no other change.
+            max_workers=min(sum(each.max_workers for each in node_types), MAX_WORKERS),
+            autoscaling=section["enableInTreeAutoscaling"].flag(),
+            upscaling_speed=_SPEEDS.get(options["upscalingMode"].text(), _SPEEDS["Default"]) * ONE,
+            idle_timeout_ms=options["idleTimeoutSeconds"].count(_IDLE_TIMEOUT_S, MAX_WORKERS)
+            * 1000,
+            provider=KUBERNETES_PROVIDER,
+            provider_config_json=json.dumps(provider_config, sort_keys=True),
+        )
+
+
+def name_of(metadata: Value) -> str:
+    return metadata["name"].text() or metadata["generateName"].text().rstrip("-") or "default"
+
+
+def _own_idle_timeout_ms(group: Group) -> int | None:
+    seconds = group.section["idleTimeoutSeconds"]
+    return seconds.count(0, MAX_WORKERS) * 1000 if seconds.given else None
+
+
+def _has_autoscaler_v2(options: Value, head: Group) -> bool:
+    return options["version"].text() == "v2" or any(
+        variable["name"].content == "RAY_enable_autoscaler_v2"
+        and variable["value"].text().lower() in ("1", "true")
+        for variable in head.pod.ray.section["env"].items()
+    )
+
+
+def _option_findings(
+    options: Value, groups: list[Group], autoscaling: bool, version_2: bool
+) -> Iterator[Finding]:
+    yield from unused_keys(options, _OPTION_KEYS, _OPTION_KEYS_WITHOUT_EFFECT)
+    for key, choices in (("upscalingMode", tuple(_SPEEDS)), ("version", ("v1", "v2"))):
+        if (choice := options[key].text(choices[0])) not in choices:
+            message = f"{options[key].name} is {choice!r}, which Kubernetes would refuse"
+            meant = closest(choice, choices) or f"one of {', '.join(choices)}"
+            yield mistake(options[key], message, f"Write {meant}.")
+    turn_on = "Set enableInTreeAutoscaling to true, or remove it."
+    if options.content and not autoscaling:
+        yield warning(options, f"{options.name} has no effect, as autoscaling is off", turn_on)
+    for group in groups[1:]:
+        if _own_idle_timeout_ms(group) is None:
+            continue
+        place, what = group.section["idleTimeoutSeconds"], f"{group.owner}: idleTimeoutSeconds"
+        if not autoscaling:
+            yield warning(place, f"{what} has no effect, as autoscaling is off", turn_on)
+        elif not version_2:
+            message = f"{what} has no effect without version 2 of Ray's autoscaler"
+            yield warning(place, message, "Set autoscalerOptions.version to v2.")

@@ -1,0 +1,97 @@
+"""What a RayService or RayJob runs by itself, and whether its cluster can hold that."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from roost.config.findings import Finding
+from roost.config.keys import mistake, warning
+from roost.config.value import Value
+from roost.core.quantities import MEMORY, to_units
+from roost.core.reasons import Code, Outlook
+from roost.core.shapes import Shape
+from roost.core.spec import ClusterSpec
+from roost.core.workload import Groups, Tasks
+
+# Ray's nodes find these for themselves as they start, so a manifest cannot rule them out.
+_DETECTED_PREFIXES = ("accelerator_type:", "node:", "TPU-", "object_store_memory")
+_DETECTED_LABELS = "ray.io/"
+
+
+class Demand(NamedTuple):
+    # `times` is 0 for a deployment that starts with no replica.
+    entry: Tasks | Groups
+    place: Value
+    # For people, as in "a replica of app/Model".
+    what: str
+    # False where the file is silent, and the application's code may ask for less.
+    stated: bool = True
+
+
+def units_of(value: Value, default: int = 0) -> int:
+    with value.blamed():
+        return to_units(value.number(default), value.name)
+
+
+def fit_findings(spec: ClusterSpec, demands: Sequence[Demand]) -> Iterator[Finding]:
+    asking = [d for d in demands if any(s.amounts or s.selector for s in _shapes(d.entry))]
+    if not asking or spec.types[spec.head_type].suspended:
+        return
+    # The planner is slow to import, and most files have no workload.
+    from roost.core.preview import preview
+
+    # What starts with no replica is still tried once, last, to see that it ever could.
+    asking.sort(key=lambda demand: not demand.entry.times)
+    with asking[0].place.blamed():
+        outcome = preview(spec, [d.entry._replace(times=d.entry.times or 1) for d in asking])
+    by_name = {demand.entry.name: demand for demand in asking}
+    for waits in outcome.waiting:
+        demand = by_name[waits.demand]
+        if waits.code is Code.NO_NODE_TYPE:
+            yield _fits_no_type(spec, demand, waits.detail, waits.fix)
+        elif waits.outlook is Outlook.NEVER or demand.entry.times:
+            count = f" ({waits.times:,} of {demand.entry.times:,})" * (demand.entry.times > 1)
+            message = f"{demand.what} would wait{count}: {waits.detail.rstrip('.')}"
+            yield warning(demand.place, message, _more_room(spec, waits.code, waits.fix))
+
+
+def _shapes(entry: Tasks | Groups) -> Sequence[Shape]:
+    return entry.bundles if isinstance(entry, Groups) else [entry.shape]
+
+
+def _fits_no_type(spec: ClusterSpec, demand: Demand, detail: str, fix: str) -> Finding:
+    message = f"{demand.what} fits no node type: {detail.rstrip('.')}"
+    if not demand.stated:
+        return warning(demand.place, message, "State what it needs under ray_actor_options.")
+    if detected := _left_to_detection(spec, set(_shapes(demand.entry))):
+        return warning(
+            demand.place,
+            f"{message}. A running Ray node may detect {detected}, but no group declares it, so "
+            "none is started for it",
+            f"Declare {detected} on the group that has it.",
+        )
+    return mistake(demand.place, message, fix)
+
+
+def _left_to_detection(spec: ClusterSpec, shapes: set[Shape]) -> str | None:
+    types = spec.node_types
+    names = {name for shape in shapes for name, _ in shape.amounts}
+    keys = {requirement.key for shape in shapes for requirement in shape.selector}
+    undeclared = [
+        *(n for n in names - {n for t in types for n in t.resources} if _is_detected(n)),
+        *(k for k in keys - {k for t in types for k in t.labels} if k.startswith(_DETECTED_LABELS)),
+        *({MEMORY} & names if any(MEMORY not in t.resources for t in types) else ()),
+    ]
+    return min(undeclared, default=None)
+
+
+def _is_detected(resource: str) -> bool:
+    return resource.startswith(_DETECTED_PREFIXES)
+
+
+def _more_room(spec: ClusterSpec, code: Code, fix: str) -> str:
+    """The planner's fix for a cap is in the launcher's keys, which a manifest does not have."""
+    if code not in (Code.BUSY, Code.MAX_WORKERS):
+        return fix
+    if spec.autoscaling:
+        return "Raise maxReplicas of a group that can hold it, or ask for less."
+    return "Raise replicas of a group that can hold it, or set enableInTreeAutoscaling to true."

@@ -1,0 +1,125 @@
+"""The head group or a worker group, as a manifest declares it."""
+
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from roost.config.findings import Finding
+from roost.config.keys import mistake, required, unused_keys, warning
+from roost.config.kuberay.pods import Pod, read_pod
+from roost.config.value import Value
+from roost.core.spec import MAX_WORKERS, NodeType
+
+HEAD_GROUP = "headgroup"
+
+_SHARED_KEYS = ("template", "rayStartParams", "resources", "labels")
+_HEAD_KEYS = (*_SHARED_KEYS, "serviceType", "headService", "enableIngress", "ingressOptions")
+_COUNT_KEYS = ("replicas", "minReplicas", "maxReplicas", "numOfHosts")
+_WORKER_KEYS = (
+    *(*_SHARED_KEYS, *_COUNT_KEYS),
+    *("groupName", "suspend", "idleTimeoutSeconds", "scaleStrategy"),
+)
+_MISPLACED = {
+    **dict.fromkeys(
+        ("enableInTreeAutoscaling", "autoscalerOptions", "rayVersion"),
+        "Move it up, beside headGroupSpec.",
+    ),
+    **dict.fromkeys(
+        ("nodeSelector", "tolerations", "affinity", "containers"), "Move it under template.spec."
+    ),
+    **dict.fromkeys(("num-cpus", "num-gpus"), "Move it under rayStartParams."),
+}
+_HEAD_KEYS_WITHOUT_EFFECT = _MISPLACED | dict.fromkeys(
+    (*_COUNT_KEYS, "groupName", "suspend", "idleTimeoutSeconds"),
+    "Remove it: a cluster has exactly one head.",
+)
+_WORKER_KEYS_WITHOUT_EFFECT = _MISPLACED | {
+    "priority": "Give prices with --prices: Roost launches the cheapest nodes that fit.",
+    **dict.fromkeys(("minWorkers", "min_workers"), "Use minReplicas."),
+    **dict.fromkeys(("maxWorkers", "max_workers"), "Use maxReplicas."),
+}
+
+
+class Counts(NamedTuple):
+    """In replicas, as written."""
+
+    replicas: int = 0
+    minimum: int = 0
+    maximum: int = 0
+    hosts: int = 1
+    suspended: bool = False
+
+
+class Group(NamedTuple):
+    name: str
+    section: Value
+    pod: Pod
+    counts: Counts
+
+    @property
+    def owner(self) -> str:
+        """How findings name it."""
+        return f"group {self.name}"
+
+
+def read_head(section: Value) -> Group:
+    return Group(HEAD_GROUP, section, read_pod(required(section, "template")), Counts())
+
+
+def read_workers(section: Value) -> Group:
+    counts = Counts(
+        replicas=section["replicas"].count(0, MAX_WORKERS),
+        minimum=section["minReplicas"].count(0, MAX_WORKERS),
+        maximum=section["maxReplicas"].count(MAX_WORKERS, MAX_WORKERS),
+        hosts=section["numOfHosts"].count(1, MAX_WORKERS),
+        suspended=section["suspend"].flag(),
+    )
+    name = required(section, "groupName").text()
+    return Group(name, section, read_pod(required(section, "template")), counts)
+
+
+def node_type(
+    group: Group, resources: dict[str, int], suspended: bool, idle_timeout_ms: int | None
+) -> NodeType:
+    """Replicas become nodes. A count that would overflow saturates, in whole replicas."""
+    counts = group.counts
+    hosts = max(counts.hosts, 1)
+    most = MAX_WORKERS // hosts * hosts
+    with group.section.blamed():
+        return NodeType(
+            name=group.name,
+            resources=resources,
+            labels=group.section["labels"].labels(),
+            min_workers=min(min(counts.minimum, counts.maximum) * counts.hosts, most),
+            max_workers=min(counts.maximum * counts.hosts, MAX_WORKERS),
+            initial_workers=min(counts.replicas * counts.hosts, most),
+            hosts=hosts,
+            suspended=suspended or counts.suspended,
+            idle_timeout_ms=idle_timeout_ms,
+            node_config_json=json.dumps({"template": group.pod.template.plain()}, sort_keys=True),
+        )
+
+
+def group_findings(group: Group, autoscaling: bool) -> Iterator[Finding]:
+    section, counts = group.section, group.counts
+    if group.name == HEAD_GROUP:
+        yield from unused_keys(section, _HEAD_KEYS, _HEAD_KEYS_WITHOUT_EFFECT)
+        return
+    yield from unused_keys(section, _WORKER_KEYS, _WORKER_KEYS_WITHOUT_EFFECT)
+    if counts.minimum > counts.maximum:
+        yield mistake(
+            section["minReplicas"],
+            f"{group.owner}: minReplicas ({counts.minimum}) is above maxReplicas "
+            f"({counts.maximum}), which the operator refuses",
+            f"Lower minReplicas to {counts.maximum}, or raise maxReplicas to {counts.minimum}.",
+        )
+    if not counts.hosts:
+        message = f"{group.owner}: numOfHosts is 0, so its replicas have no pods"
+        yield warning(section["numOfHosts"], message, "Set it to 1, or remove it.")
+    if counts.suspended and autoscaling:
+        yield warning(
+            section["suspend"],
+            f"{group.owner} is suspended while autoscaling is on: Roost counts it as empty, but "
+            "KubeRay's operator refuses the two together",
+            "For KubeRay, set its minReplicas and maxReplicas to 0 instead.",
+        )

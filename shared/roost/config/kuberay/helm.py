@@ -1,0 +1,204 @@
+"""Values for KubeRay's ray-cluster chart, rendered as the RayCluster that the chart would make.
+
+Each value keeps its own line and name, so every rule for manifests applies to them as it is.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from roost.config.findings import Finding
+from roost.config.keys import misspelt_keys, unused_keys, warning
+from roost.config.kuberay.cluster import read_cluster
+from roost.config.reading import Reading
+from roost.config.value import Value
+from roost.core.spec import MAX_WORKERS
+
+_Defaults = Mapping[str, "str | _Defaults"]
+
+
+def _resources(memory: str) -> _Defaults:
+    amounts = {"cpu": "1", "memory": memory}
+    return {"resources": {"limits": amounts, "requests": amounts}}
+
+
+_BUILT_IN_GROUP = "smallGroup"
+_DEFAULTS: _Defaults = {
+    "image": {"repository": "rayproject/ray", "tag": "2.52.0"},
+    "nameOverride": "kuberay",
+    "head": _resources("5Gi"),
+    "worker": {
+        "groupName": "workergroup",
+        "replicas": "1",
+        "minReplicas": "1",
+        "maxReplicas": "5",
+        **_resources("1Gi"),
+    },
+    "additionalWorkerGroups": {_BUILT_IN_GROUP: {"disabled": "true", "maxReplicas": "5"}},
+}
+
+# The name of the chart, which is the key of its values where it is part of another chart.
+_CHART = "ray-cluster"
+# Any one of these at the top level gives the format away.
+MARKS = (
+    *(_CHART, "head", "worker", "additionalWorkerGroups", "image", "nameOverride", "common"),
+    *("fullnameOverride", "imagePullSecrets", "gcsFaultTolerance", "service"),
+)
+_TOP_KEYS = (
+    *(*MARKS, "annotations", "labels", "global"),
+    # The heading that `helm get values` prints.
+    *("USER-SUPPLIED VALUES", "COMPUTED VALUES"),
+)
+_CLUSTER_KEYS = ("rayVersion", "enableInTreeAutoscaling", "autoscalerOptions")
+_COUNT_KEYS = ("replicas", "minReplicas", "maxReplicas", "numOfHosts")
+_CONTAINER_KEYS = (
+    *("resources", "command", "args", "lifecycle", "envFrom", "ports", "volumeMounts"),
+    "securityContext",
+)
+_POD_KEYS = (
+    *("initContainers", "nodeSelector", "tolerations", "affinity", "volumes", "resourceClaims"),
+    *("serviceAccountName", "restartPolicy", "runtimeClassName", "topologySpreadConstraints"),
+    *("dnsConfig", "dnsPolicy", "priority", "priorityClassName", "shareProcessNamespace"),
+)
+_GROUP_KEYS = (
+    *(*_CONTAINER_KEYS, *_POD_KEYS, "rayStartParams", "initArgs", "image", "containerEnv"),
+    *("labels", "annotations", "sidecarContainers", "podSecurityContext"),
+)
+_WORKER_KEYS = (*_GROUP_KEYS, *_COUNT_KEYS, "disabled")
+_UNDER_HEAD = dict.fromkeys(_CLUSTER_KEYS, "Move it under head.")
+_TOP_KEYS_WITHOUT_EFFECT = {
+    **_UNDER_HEAD,
+    **dict.fromkeys((*_COUNT_KEYS, "resources", "rayStartParams"), "Move it under worker."),
+    **dict.fromkeys(("workers", "workerGroupSpecs"), "Use worker or additionalWorkerGroups."),
+}
+_HEAD_KEYS_WITHOUT_EFFECT = dict.fromkeys(
+    (*_COUNT_KEYS, "groupName"), "Remove it: a cluster has exactly one head."
+)
+_WORKER_KEYS_WITHOUT_EFFECT = {
+    **_UNDER_HEAD,
+    "suspend": "Use disabled: true.",
+    "idleTimeoutSeconds": "Move it under head.autoscalerOptions.",
+    "groupName": "Remove it: the group's key is its name.",
+}
+
+
+def read(document: Value) -> Reading:
+    written = document[_CHART] if document[_CHART].given else document
+    values = _merged(written, _DEFAULTS)
+    head = values["head"]
+    groups = {
+        name: (_leaf(section, name), _merged(section, _resources("1Gi")))
+        for name, section in values["additionalWorkerGroups"].entries().items()
+    }
+    workers = [(values["worker"]["groupName"], values["worker"]), *groups.values()]
+    workers = [(name, section) for name, section in workers if not section["disabled"].flag()]
+    spec = _mapping(
+        values,
+        **{key: head[key] for key in _CLUSTER_KEYS},
+        headGroupSpec=_group(values, head, "ray-head"),
+        workerGroupSpecs=replace(values, content=[_workers(values, *each) for each in workers]),
+    )
+    name = values["fullnameOverride"].text(f"raycluster-{values['nameOverride'].text()}")
+    metadata = _mapping(
+        values, name=_leaf(values, name), labels=values["labels"], annotations=values["annotations"]
+    )
+    cluster, findings = read_cluster(_mapping(document, metadata=metadata), spec, "Helm values")
+    return Reading([cluster], [*findings, *_findings(written, [each for _, each in workers])])
+
+
+def _merged(written: Value, defaults: _Defaults, removable: bool = False) -> Value:
+    """A default takes the line of the nearest key that is written.
+
+    An empty value reads as one that is left out, but for a limit or request, which it removes.
+    """
+    entries = written.entries()
+    for key, default in defaults.items():
+        value = written[key]
+        if removable and key in entries and not value.given:
+            continue
+        if not isinstance(default, str):
+            entries[key] = _merged(value, default, removable or key == "resources")
+        elif not value.given:
+            entries[key] = replace(value, content=default)
+    return replace(written, content=entries)
+
+
+def _leaf(place: Value, text: str) -> Value:
+    return replace(place, content=text, quoted=True)
+
+
+def _mapping(place: Value, /, **entries: Value) -> Value:
+    return replace(place, content={key: value for key, value in entries.items() if value.given})
+
+
+def _workers(values: Value, name: Value, section: Value) -> Value:
+    counts = {key: section[key] for key in _COUNT_KEYS}
+    for key in ("maxReplicas", "numOfHosts"):
+        if _is_zero(section[key]):
+            del counts[key]
+    group = _group(values, section, "ray-worker")
+    return _mapping(section, **group.entries(), **counts, groupName=name)
+
+
+def _is_zero(count: Value) -> bool:
+    """The chart takes a zero for a value that is left out."""
+    return count.count(1, MAX_WORKERS) == 0
+
+
+def _group(values: Value, section: Value, container_name: str) -> Value:
+    params = section["rayStartParams"].entries() | section["initArgs"].entries()
+    quoted = {key: replace(value, quoted=True) for key, value in params.items()}
+    containers = [
+        _container(values, section, container_name),
+        *section["sidecarContainers"].items(),
+    ]
+    pod = _mapping(
+        section,
+        **{key: section[key] for key in _POD_KEYS},
+        containers=replace(section, content=containers),
+        securityContext=section["podSecurityContext"],
+        imagePullSecrets=values["imagePullSecrets"],
+    )
+    metadata = _mapping(section, labels=section["labels"], annotations=section["annotations"])
+    return _mapping(
+        section,
+        rayStartParams=replace(section["rayStartParams"], content=quoted),
+        template=_mapping(section, metadata=metadata, spec=pod),
+    )
+
+
+def _container(values: Value, section: Value, name: str) -> Value:
+    image = section["image"] if section["image"].content else values["image"]
+    variables = [*values["common"]["containerEnv"].items(), *section["containerEnv"].items()]
+    return _mapping(
+        section,
+        **{key: section[key] for key in _CONTAINER_KEYS},
+        name=_leaf(section, name),
+        image=_leaf(image["tag"], f"{image['repository'].text()}:{image['tag'].text()}"),
+        imagePullPolicy=image["pullPolicy"],
+        env=replace(section["containerEnv"], content=variables),
+    )
+
+
+def _findings(written: Value, enabled: list[Value]) -> Iterator[Finding]:
+    yield from unused_keys(written, _TOP_KEYS, _TOP_KEYS_WITHOUT_EFFECT)
+    yield from misspelt_keys(written["image"], ("repository", "tag"))
+    head_keys = (*_GROUP_KEYS, *_CLUSTER_KEYS, "headService")
+    yield from unused_keys(written["head"], head_keys, _HEAD_KEYS_WITHOUT_EFFECT)
+    worker_keys = (*_WORKER_KEYS, "groupName")
+    yield from unused_keys(written["worker"], worker_keys, _WORKER_KEYS_WITHOUT_EFFECT)
+    for name, section in written["additionalWorkerGroups"].entries().items():
+        yield from unused_keys(section, _WORKER_KEYS, _WORKER_KEYS_WITHOUT_EFFECT)
+        if name == _BUILT_IN_GROUP and section.content and not section["disabled"].given:
+            message = f"{section.name} has no effect, as the chart disables that group"
+            yield warning(section, message, "Add disabled: false, or give the group another name.")
+    for section in enabled:
+        if _is_zero(maximum := section["maxReplicas"]):
+            message = f"{maximum.name} is 0, which the chart renders as {MAX_WORKERS}: no limit"
+            yield warning(maximum, message, "For no workers, add disabled: true.")
+    for section in (written["head"], *enabled):
+        for key, label in section["labels"].entries().items():
+            if key.startswith("ray.io/"):
+                message = f"{label.name} labels the pod and not the node, so no selector matches it"
+                yield warning(
+                    label, message, "Use a RayCluster manifest, whose groups have labels."
+                )

@@ -1,0 +1,60 @@
+"""A RayJob's entrypoint and its submitter."""
+
+from collections.abc import Iterator, Mapping
+
+from roost.config.documents import parse_embedded
+from roost.config.findings import Finding
+from roost.config.keys import closest, mistake, warning
+from roost.config.kuberay.demands import Demand, units_of
+from roost.config.kuberay.pods import pod_findings, read_pod
+from roost.config.kuberay.start_params import json_amounts
+from roost.config.kuberay.startup import environment_installs
+from roost.config.value import Value
+from roost.core.quantities import CPU, GPU, ONE
+from roost.core.shapes import Shape
+from roost.core.workload import Tasks
+
+JOB_KEYS = (
+    *("rayClusterSpec", "clusterSelector", "entrypoint", "entrypointNumCpus", "entrypointNumGpus"),
+    *("entrypointResources", "runtimeEnvYAML", "runtimeEnv", "submissionMode", "suspend"),
+    *("submitterPodTemplate", "submitterConfig", "shutdownAfterJobFinishes", "backoffLimit"),
+    *("ttlSecondsAfterFinished", "activeDeadlineSeconds", "preRunningDeadlineSeconds", "jobId"),
+    *("metadata", "managedBy", "deletionStrategy", "deletionPolicy"),
+)
+_DEFAULT_SUBMITTER = {"cpu": ONE // 2, "memory": 200 * 2**20 * ONE}
+_OWN_POD, _SIDECAR = "K8sJobMode", "SidecarMode"
+_MODES = (_OWN_POD, _SIDECAR, "HTTPMode", "InteractiveMode")
+
+
+def submitter(job: Value) -> Mapping[str, int]:
+    """What the container that submits the job asks of Kubernetes. Two modes have none."""
+    mode, template = job["submissionMode"].text(_OWN_POD), job["submitterPodTemplate"]
+    if mode == _OWN_POD and template.content:
+        return read_pod(template).reserved
+    return _DEFAULT_SUBMITTER if mode in (_OWN_POD, _SIDECAR) else {}
+
+
+def entrypoint(job: Value) -> Demand:
+    cpus, gpus, custom = (job[f"entrypoint{key}"] for key in ("NumCpus", "NumGpus", "Resources"))
+    amounts = {name: each.units for name, each in json_amounts(custom, custom.text()).items()}
+    amounts |= {name: units_of(value) for name, value in ((CPU, cpus), (GPU, gpus)) if value.given}
+    place = next((value for value in (cpus, gpus, custom) if value.given), job["entrypoint"])
+    with (gpus if gpus.given else place).blamed():
+        return Demand(Tasks("entrypoint", Shape.of(amounts)), place, "the job's entrypoint")
+
+
+def job_findings(job: Value) -> Iterator[Finding]:
+    yield from environment_installs(parse_embedded(job["runtimeEnvYAML"]), "the job's work")
+    if (mode := job["submissionMode"].text(_OWN_POD)) not in _MODES:
+        meant = closest(mode, _MODES) or f"one of {', '.join(_MODES)}"
+        message = f"submissionMode is {mode!r}, which the operator does not know"
+        yield mistake(job["submissionMode"], message, f"Write {meant}.")
+    if job["submitterPodTemplate"].content:
+        yield from pod_findings(read_pod(job["submitterPodTemplate"]), "the submitter")
+    if job["clusterSelector"].content and job["rayClusterSpec"].given:
+        yield warning(
+            job["clusterSelector"],
+            "with a clusterSelector, KubeRay runs the job on that cluster, and not on the one "
+            "under rayClusterSpec",
+            "Remove one of the two.",
+        )

@@ -1,0 +1,115 @@
+"""Values for the chart that came before KubeRay, which has podTypes."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from roost.config.findings import Finding
+from roost.config.keys import meant_resource, mistake, required, unused_keys, warning
+from roost.config.kuberay import KUBERNETES_PROVIDER, MAX_ENTRIES
+from roost.config.kuberay.demands import units_of
+from roost.config.kuberay.offers import rounding_warning
+from roost.config.kuberay.pods import read_amount, read_amounts, rounded_up, unit_slips
+from roost.config.reading import Cluster, Reading
+from roost.config.value import Value
+from roost.core.quantities import CPU, GPU, MEMORY, ONE
+from roost.core.spec import MAX_WORKERS, ClusterSpec, NodeType
+
+MARKS = ("podTypes", "headPodType")
+
+_TOP_KEYS = (
+    *(*MARKS, "upscalingSpeed", "idleTimeoutMinutes", "image", "operatorOnly", "clusterOnly"),
+    *("namespacedOperator", "operatorNamespace", "operatorImage"),
+)
+_TYPE_KEYS = (
+    *("minWorkers", "maxWorkers", CPU, GPU, "numCPU", "numGPU", MEMORY, "rayResources"),
+    *("nodeSelector", "tolerations"),
+)
+_TOP_KEYS_WITHOUT_EFFECT = dict.fromkeys(_TYPE_KEYS, "Move it into an entry of podTypes.")
+_DEFAULT_HEAD = "rayHeadType"
+# The rest of a pod's memory goes to the object store.
+_MEMORY_PERCENT = 70
+_DECIMAL_SUFFIX = re.compile(r"(?<=[0-9.])[kMGTPE]$")
+_MAX_MINUTES = 10**9
+
+
+def read(document: Value) -> Reading:
+    sections = required(document, "podTypes").entries()
+    if len(sections) > MAX_ENTRIES:
+        raise document["podTypes"].error(f"podTypes passes the limit of {MAX_ENTRIES:,} entries")
+    if (head := document["headPodType"].text(_DEFAULT_HEAD)) not in sections:
+        raise document["headPodType"].error(
+            f"headPodType must name an entry of podTypes: one of {', '.join(sections)}"
+        )
+    node_types = [_node_type(name, section) for name, section in sections.items()]
+    if (minutes := document["idleTimeoutMinutes"].number(default=5)) > _MAX_MINUTES:
+        raise document["idleTimeoutMinutes"].error(f"idleTimeoutMinutes passes {_MAX_MINUTES:,}")
+    with document["podTypes"].blamed():
+        spec = ClusterSpec(
+            name="default",
+            head_type=head,
+            node_types=tuple(node_types),
+            max_workers=min(sum(each.max_workers for each in node_types), MAX_WORKERS),
+            upscaling_speed=units_of(document["upscalingSpeed"], default=1),
+            idle_timeout_ms=math.ceil(minutes * 60_000),
+            provider=KUBERNETES_PROVIDER,
+        )
+    findings = list(unused_keys(document, _TOP_KEYS, _TOP_KEYS_WITHOUT_EFFECT))
+    for name, section in sections.items():
+        findings += _findings(section, spec.types[name])
+    lines = {name: section.line for name, section in sections.items()}
+    return Reading([Cluster(spec, document.line, "legacy Helm values", type_lines=lines)], findings)
+
+
+def _sizes(section: Value) -> dict[str, Value]:
+    """The pod's size, under either of the names that the chart has had for each part."""
+    sizes = {name: section[f"num{name}"] for name in (CPU, GPU) if section[f"num{name}"].given}
+    return sizes | {name: section[name] for name in (CPU, GPU, MEMORY) if section[name].given}
+
+
+def _node_type(name: str, section: Value) -> NodeType:
+    sizes = _sizes(section)
+    resources = {key: rounded_up(read_amount(value).units) for key, value in sizes.items()}
+    if memory := sizes.get(MEMORY):
+        # That operator read G as Gi, and likewise the other suffixes.
+        binary = _DECIMAL_SUFFIX.sub(lambda suffix: f"{suffix[0].upper()}i", memory.text())
+        units = read_amount(replace(memory, content=binary)).units
+        resources[MEMORY] = units * _MEMORY_PERCENT // 100 // ONE * ONE
+    resources |= {key: each.units for key, each in read_amounts(section["rayResources"]).items()}
+    maximum = section["maxWorkers"].count(0, MAX_WORKERS)
+    minimum = min(section["minWorkers"].count(0, MAX_WORKERS), maximum)
+    pod = {key: value.text() for key, value in sizes.items()}
+    placement = {key: section[key].plain() for key in ("nodeSelector", "tolerations")}
+    with section.blamed():
+        return NodeType(
+            name=name,
+            resources=resources,
+            min_workers=minimum,
+            max_workers=maximum,
+            initial_workers=minimum,
+            node_config_json=json.dumps({"podType": pod | placement}, sort_keys=True),
+        )
+
+
+def _findings(section: Value, node_type: NodeType) -> Iterator[Finding]:
+    owner, sizes, declared = f"pod type {node_type.name}", _sizes(section), section["rayResources"]
+    yield from unused_keys(section, _TYPE_KEYS, {})
+    if (minimum := section["minWorkers"].count(0, MAX_WORKERS)) > node_type.max_workers:
+        yield mistake(
+            section["minWorkers"],
+            f"{owner}: minWorkers ({minimum}) is above maxWorkers ({node_type.max_workers})",
+            f"Set maxWorkers to at least {minimum}.",
+        )
+    if CPU not in sizes and not declared[CPU].given:
+        yield mistake(section, f"{owner} has no CPU", "Set CPU to its pod's number of cores.")
+    for name, value in sizes.items():
+        yield from unit_slips(name.lower(), value, f"{owner}: {name}")
+        amount = read_amount(value)
+        if name != MEMORY and amount.units % ONE and not declared[name].given:
+            yield rounding_warning(name, amount, f"{owner}: {name}")
+    for key, value in declared.entries().items():
+        if meant := meant_resource(key):
+            message = f"{value.name} is a custom resource, not {meant}"
+            yield warning(value, message, f"Rename it to {meant}.")

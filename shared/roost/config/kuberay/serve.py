@@ -1,0 +1,232 @@
+"""The replicas that a RayService's serveConfigV2 starts with."""
+
+from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Decimal
+
+from roost.config.documents import parse_embedded
+from roost.config.findings import Finding
+from roost.config.keys import misspelt_keys, mistake, required, unused_keys, warning
+from roost.config.kuberay import MAX_ENTRIES
+from roost.config.kuberay.demands import Demand, units_of
+from roost.config.kuberay.startup import environment_installs
+from roost.config.quantity import LEAST_LIKELY_BYTES
+from roost.config.value import Value
+from roost.core.errors import InvalidInput
+from roost.core.fit import check_fits_group
+from roost.core.quantities import CPU, GPU, MEMORY, ONE
+from roost.core.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
+from roost.core.spec import MAX_WORKERS
+from roost.core.workload import Groups, Tasks
+
+_CONFIG_KEYS = (
+    *("applications", "target_capacity", "proxy_location", "http_options", "grpc_options"),
+    *("controller_options", "logging_config", "tracing_config"),
+)
+_APPLICATION_KEYS = (
+    *("name", "deployments", "runtime_env", "route_prefix", "import_path", "host", "port", "args"),
+    *("autoscaling_policy", "logging_config", "external_scaler_enabled"),
+)
+_DEPLOYMENT_KEYS = (
+    *("name", "num_replicas", "autoscaling_config", "ray_actor_options", "max_replicas_per_node"),
+    *("placement_group_bundles", "placement_group_strategy"),
+    "placement_group_bundle_label_selector",
+    # These have no bearing on where replicas start.
+    *("max_ongoing_requests", "max_concurrent_queries", "max_queued_requests", "user_config"),
+    *("backpressure_config", "graceful_shutdown_wait_loop_s", "graceful_shutdown_timeout_s"),
+    *("health_check_period_s", "health_check_timeout_s", "logging_config", "route_prefix"),
+    *("request_router_config", "rolling_update_percentage", "max_surge_percent"),
+)
+_ACTOR_KEYS = (
+    *("num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "label_selector"),
+    "runtime_env",
+)
+_SCALING_KEYS = ("min_replicas", "max_replicas", "initial_replicas")
+_INTO_A_DEPLOYMENT = dict.fromkeys(
+    ("num_replicas", "autoscaling_config", "ray_actor_options", "placement_group_bundles"),
+    "Move it into an entry of the application's deployments.",
+)
+_NOT_PLANNED = "Roost plans without it: check by hand what it needs."
+_DEPLOYMENT_KEYS_WITHOUT_EFFECT = {
+    **dict.fromkeys(_ACTOR_KEYS, "Move it under ray_actor_options."),
+    **dict.fromkeys(_SCALING_KEYS, "Move it under autoscaling_config."),
+    **dict.fromkeys(("gang_scheduling_config", "deployment_actors"), _NOT_PLANNED),
+}
+_ACTOR_KEYS_WITHOUT_EFFECT = {
+    **dict.fromkeys(_DEPLOYMENT_KEYS, "Move it up, beside ray_actor_options."),
+    **dict.fromkeys(("fallback_strategy", "object_store_memory"), _NOT_PLANNED),
+}
+_ACCELERATOR_SHARE = ONE // 1000
+_AUTO_MAX_REPLICAS = 100
+_MOST_PER_NODE = 100
+
+
+def read_serve_config(holder: Value) -> tuple[list[Demand], list[Finding]]:
+    config = parse_embedded(holder)
+    if (capacity := config["target_capacity"].number(default=100)) > 100:
+        raise config["target_capacity"].error("target_capacity is a percentage, of at most 100")
+    demands: dict[str, Demand] = {}
+    findings = list(
+        unused_keys(config, _CONFIG_KEYS, {"deployments": "Move it into an application."})
+    )
+    for application in config["applications"].items(MAX_ENTRIES):
+        prefix = application["name"].text("default")
+        findings += _application_findings(application, prefix)
+        for section in application["deployments"].items(MAX_ENTRIES):
+            name = f"{prefix}/{required(section, 'name').text()}"
+            deployment = _Deployment(name, section)
+            demand = deployment.demand(capacity)
+            findings += deployment.findings
+            if (first := demands.setdefault(name, demand)) is not demand:
+                message = f"the deployment on line {first.place.line} is also called {name}"
+                findings.append(mistake(section, message, "Give it a name of its own."))
+            if len(demands) > MAX_ENTRIES:
+                raise section.error(f"there are more deployments than the limit of {MAX_ENTRIES:,}")
+    return list(demands.values()), findings
+
+
+def _application_findings(application: Value, name: str) -> Iterator[Finding]:
+    yield from unused_keys(application, _APPLICATION_KEYS, _INTO_A_DEPLOYMENT)
+    yield from environment_installs(application["runtime_env"], f"a replica of {name}")
+    if not application["deployments"].items():
+        yield warning(
+            application,
+            f"application {name} lists no deployments, so what it needs is known only to its "
+            "code, and is left out of the plan",
+            "List them under deployments with their ray_actor_options, or give a workload file.",
+        )
+
+
+class _Deployment:
+    def __init__(self, name: str, section: Value) -> None:
+        self._name = name
+        self._section = section
+        self._options = options = section["ray_actor_options"]
+        self.findings = [
+            *unused_keys(section, _DEPLOYMENT_KEYS, _DEPLOYMENT_KEYS_WITHOUT_EFFECT),
+            *unused_keys(options, _ACTOR_KEYS, _ACTOR_KEYS_WITHOUT_EFFECT),
+            *misspelt_keys(section["autoscaling_config"], _SCALING_KEYS),
+            *environment_installs(options["runtime_env"], f"a replica of {name}"),
+        ]
+
+    def demand(self, capacity: Decimal) -> Demand:
+        replicas = _scaled(self._replicas(), capacity)
+        actor, bundles = self._actor(), self._bundles()
+        entry: Tasks | Groups
+        if bundles:
+            self._check_bundles(actor, bundles)
+            with (strategy := self._section["placement_group_strategy"]).blamed():
+                entry = Groups(self._name, bundles, Strategy.parse(strategy.text("PACK")), replicas)
+        elif self._one_to_a_node(actor, replicas):
+            entry = Groups(self._name, (actor,) * replicas, Strategy.STRICT_SPREAD)
+        else:
+            entry = Tasks(self._name, actor, replicas)
+        stated = bool(bundles or self._options.content)
+        return Demand(entry, self._section, f"a replica of {self._name}", stated)
+
+    def _replicas(self) -> int:
+        number, scaling = self._section["num_replicas"], self._section["autoscaling_config"]
+        auto = number.content == "auto"
+        if number.given and not auto:
+            if scaling.content:
+                fix = "Remove one of the two, or write num_replicas: auto."
+                self._refuse(number, "a number for num_replicas beside autoscaling_config", fix)
+            return number.count(1, MAX_WORKERS)
+        least = scaling["min_replicas"].count(1, MAX_WORKERS)
+        most = scaling["max_replicas"].count(_AUTO_MAX_REPLICAS if auto else 1, MAX_WORKERS)
+        initial = scaling["initial_replicas"].count(least, MAX_WORKERS)
+        if least > most:
+            what = f"min_replicas ({least}) above max_replicas ({most})"
+            self._refuse(scaling["min_replicas"], what, f"Set max_replicas to at least {least}.")
+        elif not least <= initial <= most:
+            what = f"initial_replicas ({initial}) outside min_replicas and max_replicas"
+            self._refuse(scaling["initial_replicas"], what, f"Keep it from {least} to {most}.")
+        return min(max(initial, least), most)
+
+    def _actor(self) -> Shape:
+        options = self._options
+        amounts = self._amounts(options["resources"])
+        amounts[CPU] = units_of(options["num_cpus"], default=1)
+        if options["num_gpus"].given:
+            amounts[GPU] = units_of(options["num_gpus"])
+        if options["memory"].given:
+            amounts[MEMORY] = self._memory(options["memory"])
+        if model := options["accelerator_type"].text():
+            amounts[f"accelerator_type:{model}"] = _ACCELERATOR_SHARE
+        return _shape(amounts, options, options["label_selector"])
+
+    def _bundles(self) -> tuple[Shape, ...]:
+        section = self._section["placement_group_bundles"]
+        labels = self._section["placement_group_bundle_label_selector"]
+        if not (entries := section.items(MAX_BUNDLES)):
+            return ()
+        selectors = labels.items() or [self._options["label_selector"]]
+        if len(selectors) == 1:
+            selectors *= len(entries)
+        if len(selectors) != len(entries):
+            raise labels.error(f"{labels.name} needs one selector, or one for each bundle")
+        bundles = tuple(
+            _shape(self._amounts(entry), entry, selector)
+            for entry, selector in zip(entries, selectors, strict=True)
+        )
+        with section.blamed():
+            check_bundles(bundles)
+        return bundles
+
+    def _check_bundles(self, actor: Shape, bundles: tuple[Shape, ...]) -> None:
+        if (per_node := self._section["max_replicas_per_node"]).given:
+            what = "max_replicas_per_node beside placement_group_bundles"
+            self._refuse(per_node, what, "Remove one of the two.")
+        try:
+            check_fits_group(actor, bundles, 0)
+        except InvalidInput as error:
+            # With no options here, the application's code may set ones that fit.
+            finding = mistake if self._options.content else warning
+            place = self._section["placement_group_bundles"]
+            fix = "Enlarge the first bundle, or ask for less under ray_actor_options."
+            self.findings.append(finding(place, f"a replica of {self._name}: {error}", fix))
+
+    def _one_to_a_node(self, actor: Shape, replicas: int) -> bool:
+        """Whether max_replicas_per_node binds, and a STRICT_SPREAD group can stand for it."""
+        if not (place := self._section["max_replicas_per_node"]).given:
+            return False
+        if not (most := place.count(1, _MOST_PER_NODE)):
+            raise place.error(f"{place.name} must be at least 1")
+        if replicas <= most:
+            return False
+        if most == 1 and actor.amounts and replicas <= MAX_BUNDLES:
+            return True
+        message = f"the plan for {self._name} leaves out max_replicas_per_node"
+        fix = f"See that the cluster can have {-(-replicas // most):,} nodes that hold a replica."
+        self.findings.append(warning(place, message, fix))
+        return False
+
+    def _amounts(self, section: Value) -> dict[str, int]:
+        return {
+            name: self._memory(value) if name == MEMORY else units_of(value)
+            for name, value in section.amounts().items()
+        }
+
+    def _memory(self, value: Value) -> int:
+        """Serve takes only a number of bytes."""
+        if 0 < (units := units_of(value)) < LEAST_LIKELY_BYTES * ONE:
+            message = f"{self._name}: memory is only {value.content} bytes"
+            self.findings.append(warning(value, message, "Write it in bytes: 1Gi is 1073741824."))
+        return units
+
+    def _refuse(self, place: Value, what: str, fix: str) -> None:
+        self.findings.append(mistake(place, f"{self._name} has {what}, which Serve refuses", fix))
+
+
+def _shape(amounts: dict[str, int], place: Value, selector: Value) -> Shape:
+    texts = {key: value.text() for key, value in selector.entries().items()}
+    with selector.blamed():
+        requirements = Shape.of({}, texts).selector
+    with place.blamed():
+        return Shape.of(amounts)._replace(selector=requirements)
+
+
+def _scaled(replicas: int, percent: Decimal) -> int:
+    """Half rounds up, and only zero gives zero."""
+    if not replicas or not percent:
+        return 0
+    return max(int((replicas * percent / 100).to_integral_value(ROUND_HALF_UP)), 1)
