@@ -7,6 +7,7 @@ from dataclasses import replace
 from roost.core.demands import Ask, Floor, GroupAsk
 from roost.core.errors import InvalidInput
 from roost.core.fit import Room, copies, fill
+from roost.core.labels import NODE_ID_LABEL
 from roost.core.quantities import DEVICE_RESOURCES, ONE
 from roost.core.reasons import Code, Wording
 from roost.core.scaling.caps import Headroom, empty_room
@@ -27,12 +28,14 @@ _MAX_NEW_TYPES = 4
 
 def impossible(state: State, ask: Ask | GroupAsk) -> Verdict | None:
     """None unless it is proved that the ask can never be placed."""
-    if ask not in state.impossible:
+    # Workers come and go without clearing these verdicts, so one about a named node is not reused.
+    shapes = [ask.place] if isinstance(ask, Ask) else ask.bundles
+    if ask not in state.impossible or _named_nodes(shapes):
         if isinstance(ask, Ask):
-            case = _Case(state, [Want(ask, 1)], [ask.place], needs(ask))
+            case = _Case(state, [Want(ask, 1)], shapes, needs(ask))
         else:
             whole = ask._replace(kept=())
-            case = _Case(state, [Want(whole, 1)], ask.bundles, needs(ask), ask.strategy)
+            case = _Case(state, [Want(whole, 1)], shapes, needs(ask), ask.strategy)
         state.impossible[ask] = case.verdict()
     return state.impossible[ask]
 
@@ -41,6 +44,11 @@ def impossible_floor(state: State, floor: Floor) -> Verdict | None:
     wants = floor_wants(floor.shapes)
     asked = listed([f"{count:,} x {shape}" for shape, count in floor.shapes])
     return _Case(state, wants, [s for s, _ in floor.shapes], f"It asks for {asked}.").verdict()
+
+
+def _named_nodes(shapes: Sequence[Shape]) -> set[str]:
+    wanted = (r for shape in shapes for r in shape.selector if r.key == NODE_ID_LABEL)
+    return {id for requirement in wanted if not requirement.negated for id in requirement.values}
 
 
 class _Case:
@@ -55,8 +63,9 @@ class _Case:
         self.spec, self.wants, self.shapes = state.spec, wants, shapes
         self.needs, self.strategy = needs, strategy
         self.most_nodes = max(len(shapes), sum(want.times for want in wants))
-        # The nodes that the file's caps do not cover: the head, and those joined by hand.
-        fixed = [node for node in state.nodes.live.values() if not node.info.instance_id]
+        # The nodes that no launch could replace: the head, those joined by hand, and those named.
+        named = _named_nodes(shapes)
+        fixed = [n for n in state.nodes.live.values() if not n.info.instance_id or n.id in named]
         self.fixed = [Offer(node.title, node.empty) for node in fixed]
         if not any(node.info.head for node in fixed):
             self.fixed.append(Offer("the head", empty_room(self.spec.types[self.spec.head_type])))
@@ -111,6 +120,9 @@ class _Case:
         else:
             fix, some = "", listed([offer.name for offer in self.fixed])
             problem = f"That is more than fits on {some}, and no node type can take the rest."
+        if _named_nodes(too_large or shapes):
+            other = f"name a node that is in the cluster and has room, or drop {NODE_ID_LABEL}"
+            return Wording(f"{self.needs} {problem}", sentence(other))
         options = list(filter(None, [fix, self._new_types(offers[: len(types)])]))
         return Wording(f"{self.needs} {problem}", sentence(", or ".join(options)))
 

@@ -29,7 +29,7 @@ def gaps(shape: Shape, offers: Sequence[Offer]) -> str:
     for offer, misfit in _closest_first(shape, offers):
         lacks = [_shortfall(shortfall) for shortfall in misfit.shortfalls]
         lacks += [_unmatched(requirement, offer) for requirement in misfit.unmatched]
-        lacking.setdefault(listed(lacks), []).append(offer.name)
+        lacking.setdefault(listed(list(dict.fromkeys(lacks))), []).append(offer.name)
     parts = [
         f"{listed(names)} {'has' if len(names) == 1 else 'have'} {lacks}"
         for lacks, names in lacking.items()
