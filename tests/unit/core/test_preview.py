@@ -3,6 +3,7 @@
 from collections import Counter
 from itertools import product
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -218,3 +219,16 @@ def test_a_million_tasks_are_a_few_kinds_of_node():
     planned = preview(spec, [tasks("x", 10**6, CPU=3), tasks("y", 10**6, CPU=1)])
     assert planned.price_micros == 4 * 10**6 // 16 * 3
     assert len(planned.nodes) < 10
+
+
+def test_a_suspended_type_needs_no_price():
+    off = NodeType("off", max_workers=1, suspended=True)
+    spec = spec_of(priced("snug", 3, CPU=8), priced("roomy", 1, CPU=16), off)
+    assert preview(spec, [tasks("a", 1, CPU=8)]).launch == {"roomy": 1}
+
+
+@pytest.mark.parametrize("price", [None, 1])
+@pytest.mark.parametrize("extra", ["GPU", "licence"])
+def test_a_tie_goes_to_the_type_with_nothing_to_waste(price, extra):
+    spec = spec_of(priced("rare", price, CPU=4, **{extra: 1}), priced("plain", price, CPU=4))
+    assert preview(spec, [tasks("a", 8, CPU=1)]).launch == {"plain": 2}

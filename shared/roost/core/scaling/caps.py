@@ -8,7 +8,7 @@ from typing import Self
 from roost.core.fit import Room
 from roost.core.labels import node_labels
 from roost.core.nodes import Instance, InstanceState, NodeState
-from roost.core.quantities import CPU, DEVICE_RESOURCES, MEMORY, ONE
+from roost.core.quantities import BYTE_RESOURCES, CPU, DEVICE_RESOURCES, MEMORY, ONE
 from roost.core.search import Stock, Supply
 from roost.core.spec import ClusterSpec, NodeType
 from roost.core.state import State
@@ -70,7 +70,9 @@ class Headroom:
         return self.staying[name] - nodes >= self.spec.bounds[name].minimum
 
     def stock(self, node_types: Iterable[NodeType]) -> Stock:
-        priced = all(t.price_micros is not None for t in self.spec.node_types if t.max_workers)
+        """Smallest first, which settles a tie in price."""
+        usable = (t for t in self.spec.node_types if self.spec.bounds[t.name].maximum)
+        priced = all(node_type.price_micros is not None for node_type in usable)
         supplies = [
             Supply(
                 node_type.name,
@@ -79,7 +81,7 @@ class Headroom:
                 node_type.hosts,
                 (node_type.price_micros or 0) if priced else size_of(node_type),
             )
-            for node_type in node_types
+            for node_type in sorted(node_types, key=size_of)
         ]
         return Stock(tuple(supplies), max(self.nodes_left(), 0))
 
@@ -117,8 +119,12 @@ def empty_room(node_type: NodeType) -> Room:
 
 
 def size_of(node_type: NodeType) -> int:
-    """The stand-in for a price, in CPUs: 1 for the node, 1 for 8 GiB, and 1,000 for a device."""
+    """The stand-in for a price, in CPUs: 1 for the node, 1 for 8 GiB, and 1,000 for a device.
+
+    A custom resource adds a trifle, so that work which has no use for it goes to a plain type.
+    """
     offered = node_type.resources
     devices = sum(units for name, units in offered.items() if name in DEVICE_RESOURCES)
     memory = offered.get(MEMORY, 0) // _BYTES_PER_CPU
-    return ONE + offered.get(CPU, 0) + memory + devices * _CPUS_PER_DEVICE
+    custom = len(offered.keys() - {CPU} - BYTE_RESOURCES - DEVICE_RESOURCES)
+    return ONE + offered.get(CPU, 0) + memory + devices * _CPUS_PER_DEVICE + custom
