@@ -232,3 +232,10 @@ def test_a_suspended_type_needs_no_price():
 def test_a_tie_goes_to_the_type_with_nothing_to_waste(price, extra):
     spec = spec_of(priced("rare", price, CPU=4, **{extra: 1}), priced("plain", price, CPU=4))
     assert preview(spec, [tasks("a", 8, CPU=1)]).launch == {"plain": 2}
+
+
+def test_busy_names_a_type_that_is_capped_at_zero():
+    head = NodeType("head", to_amounts({"CPU": 4}))
+    spec = ClusterSpec("c", "head", (head, priced("w", 1, max_workers=0, CPU=4)))
+    (waits,) = preview(spec, [tasks("a", 2, CPU=4)]).waiting
+    assert (waits.code, "raise max_workers of w to 1" in waits.fix) == ("BUSY", True)

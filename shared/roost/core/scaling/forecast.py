@@ -111,9 +111,14 @@ class Forecast:
     def uncapped(self) -> Stage:
         """If the caps were raised, and for choice only the cluster's own."""
         plan, headroom = self.after_back_off
-        usable = [t for t in self.state.spec.node_types if self.state.spec.bounds[t.name].maximum]
-        supplies = headroom.stock(usable).supplies
-        beyond = tuple(supply._replace(replicas=UNLIMITED, reluctance=1) for supply in supplies)
+        spec = self.state.spec
+        workers = [t for t in spec.node_types if t.name != spec.head_type or t.max_workers]
+        supplies = headroom.stock(t for t in workers if not t.suspended).supplies
+        # A type that is capped at zero is the last choice.
+        beyond = tuple(
+            s._replace(replicas=UNLIMITED, reluctance=1 if spec.bounds[s.node_type].maximum else 2)
+            for s in supplies
+        )
         stock = Stock(supplies + beyond, UNLIMITED)
         problem = Problem(_without_seats(plan.lots), stock, self._wants(plan.unseated))
         return _solve(plan_greedily, problem, headroom.copy())
