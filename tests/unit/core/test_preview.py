@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from roost.core.preview import preview
 from roost.core.quantities import to_amounts, to_numbers
+from roost.core.scaling import packing
+from roost.core.search import search
 from roost.core.shapes import Shape, Strategy
 from roost.core.spec import ClusterSpec, NodeType
 from roost.core.workload import Groups, Tasks
@@ -219,6 +221,60 @@ def test_a_million_tasks_are_a_few_kinds_of_node():
     planned = preview(spec, [tasks("x", 10**6, CPU=3), tasks("y", 10**6, CPU=1)])
     assert planned.price_micros == 4 * 10**6 // 16 * 3
     assert len(planned.nodes) < 10
+
+
+@pytest.mark.parametrize(
+    ("devices", "shares", "nodes"),
+    [
+        (2, {0.4: 2, 0.3: 4}, 1),
+        (4, {0.4: 20, 0.3: 40}, 5),
+        (4, {0.25: 11, 0.2: 1, 0.7: 16}, 4),
+        (2, {0.4: 19, 0.3: 18, 0.25: 13}, 9),
+    ],
+)
+def test_shares_are_mixed_on_devices_where_largest_first_wastes_room(devices, shares, nodes):
+    spec = spec_of(priced("gpu", 1, GPU=devices))
+    workload = [tasks(f"t{n}", count, GPU=share) for n, (share, count) in enumerate(shares.items())]
+    planned = preview(spec, workload)
+    assert_sound(spec, workload, planned)
+    assert planned.launch == {"gpu": nodes}
+    cluster = VirtualCluster(spec)
+    for entry in workload:
+        cluster.tasks(entry.name, to_numbers(entry.shape.amounts), entry.times)
+    cluster.wait(30)
+    assert (cluster.state.launches, cluster.why()) == (nodes, [])
+
+
+def test_at_the_cap_groups_get_larger_nodes_rather_than_cheaper_ones():
+    spec = spec_of(priced("small", 1, CPU=4), priced("large", 5, CPU=16), max_workers=10)
+    planned = preview(spec, [group("g", Strategy.PACK, 1, 3, count=100)])
+    assert (planned.launch, planned.waiting[0].times) == ({"large": 10}, 60)
+
+
+def test_at_the_cap_the_node_for_the_oldest_work_also_suits_the_next():
+    spec = spec_of(priced("small", 1, CPU=2), priced("large", 5, CPU=8), max_workers=1)
+    planned = preview(spec, [tasks("a", 1, CPU=1), tasks("b", 3, CPU=4)])
+    assert (planned.launch, planned.waiting[0].times) == ({"large": 1}, 2)
+
+
+def test_a_tight_cap_buys_gpus_for_work_that_fits_nothing_else():
+    spec = spec_of(priced("cpu", 1, CPU=8), priced("gpu", 90, CPU=96, GPU=8), max_workers=1)
+    planned = preview(spec, [tasks("a", 1, CPU=1), tasks("b", 1, CPU=64)])
+    assert (planned.launch, planned.waiting) == ({"gpu": 1}, [])
+
+
+def test_many_copies_of_a_group_are_each_searched_among_few_nodes(monkeypatch):
+    sizes = []
+
+    def counting(bundles, strategy, candidates, *more):
+        sizes.append(len(candidates))
+        return search(bundles, strategy, candidates, *more)
+
+    monkeypatch.setattr(packing, "search", counting)
+    bundles = Shape.parse({"CPU": 1}), Shape.parse({"GPU": 1})
+    planned = preview(spec_of(priced("w", 1, CPU=8, GPU=1)), [Groups("g", bundles, times=200)])
+    assert planned.launch == {"w": 200}
+    assert max(sizes) < 50
 
 
 def test_a_suspended_type_needs_no_price():
