@@ -68,27 +68,11 @@ def _reader_of(document: Value) -> Callable[[Value], Reading]:
     """Launcher files and Helm values may leave out almost anything, so any one key can tell."""
     keys = document.entries().keys()
     if keys & _LAUNCHER_MARKS:
-        return _read_launcher
+        return launcher.read
     if keys & set(legacy_helm.MARKS):
         return legacy_helm.read
     if keys & set(helm.MARKS):
         return helm.read
     if keys & {"spec", "headGroupSpec", "workerGroupSpecs"}:
         raise document.error("this looks like part of a manifest: it needs a kind, with a spec")
-    return _read_launcher
-
-
-def _read_launcher(document: Value) -> Reading:
-    # Until launcher.read gives a Reading.
-    found = launcher.read(document)
-    if isinstance(found, Reading):
-        return found
-    return Reading([Cluster(found[0], document.line, "Ray cluster launcher")], found[1])
-
-
-def read_cluster_file(path: Path):  # type: ignore[no-untyped-def]
-    # Until the CLI calls read_clusters_file.
-    from types import SimpleNamespace
-
-    reading = read_clusters_file(path)
-    return SimpleNamespace(spec=reading.clusters[0].spec, findings=reading.findings)
+    return launcher.read

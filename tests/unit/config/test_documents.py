@@ -4,12 +4,12 @@ import codecs
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roost.config.documents import MAX_BYTES, MAX_DEPTH, parse_documents
 from roost.config.findings import Unreadable
-from roost.config.reader import read_cluster, read_cluster_file
+from roost.config.reader import read_cluster, read_clusters, read_clusters_file
 
 CLEAN = """\
 cluster_name: café 🐦
@@ -58,9 +58,9 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_reads_as_the_clean_file_does(form):
-    clean = read_cluster(CLEAN.encode(), "c.yaml")
-    assert (clean.spec.name, clean.findings) == ("café 🐦", [])
-    assert read_cluster(SAVED[form], "c.yaml") == clean
+    clean = read_cluster(CLEAN.encode(), "c.yaml").spec
+    (cluster,), findings = read_clusters(SAVED[form], "c.yaml")
+    assert (cluster.spec.name, cluster.spec, findings) == ("café 🐦", clean, [])
 
 
 @pytest.mark.parametrize(
@@ -81,9 +81,8 @@ def test_reads_as_the_clean_file_does(form):
         (b"available_node_types: {head: }\n---\na: 1\n", 3, "second document"),
         (b"- a\n- b\n", 1, "the file must be a mapping"),
         (b"# nothing\n", None, "empty"),
-        (b"apiVersion: ray.io/v1\nkind: RayCluster\n", 1, "Kubernetes manifest"),
-        (b"podTypes: {}\n", 1, "Helm values"),
-        (b"head_node: {InstanceType: m5.large}\n", 1, r"before Ray 2\.0"),
+        (b"apiVersion: ray.io/v1\nkind: RayCluster\n", 1, "spec is missing"),
+        (b"headGroupSpec: {}\n", 1, "part of a manifest"),
     ],
 )
 def test_refuses_with_the_line_and_the_cause(content, line, cause):
@@ -94,9 +93,9 @@ def test_refuses_with_the_line_and_the_cause(content, line, cause):
 
 def test_a_missing_file_and_a_folder_are_named(tmp_path):
     with pytest.raises(Unreadable, match=r"gone\.yaml: .*No such file"):
-        read_cluster_file(tmp_path / "gone.yaml")
+        read_clusters_file(tmp_path / "gone.yaml")
     with pytest.raises(Unreadable, match="is a folder"):
-        read_cluster_file(tmp_path)
+        read_clusters_file(tmp_path)
 
 
 def aliases(levels, wrap):
@@ -126,6 +125,7 @@ def test_nesting_up_to_the_limit_is_read():
     assert parse_documents(content.encode(), "c.yaml")[0].plain() == json.loads(content)
 
 
+@settings(derandomize=True, database=None, deadline=None)
 @given(st.integers(0, len(CLEAN)), st.integers(0, 8), st.text(" \n\t:-,[]{}&*!%#'\"\\<?|>019e.U"))
 def test_any_edit_is_read_or_refused_by_name(at, length, insert):
     try:

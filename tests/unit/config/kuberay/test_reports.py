@@ -1,0 +1,75 @@
+"""Faults that KubeRay's users have reported, from the manifest to a cluster that scales."""
+
+from collections import Counter
+
+import pytest
+
+from roost.core.preview import preview
+from roost.core.reasons import Code
+from roost.core.shapes import Shape
+from roost.core.workload import Tasks
+from tests.unit.config.kuberay.files import GI, Read, group, ray_cluster, workers
+from tests.virtual.cluster import VirtualCluster
+
+
+def pods(cluster):
+    """How many of each group are up, beside the head."""
+    return Counter(each.node_type.name for each in cluster.state.instances.live.values())
+
+
+def half_cpu_pods(**params):
+    half = {"limits": {"cpu": "500m"}, "params": params}
+    return Read(ray_cluster(workers(minReplicas=1, maxReplicas=10, **half), head=group(**half)))
+
+
+def test_half_cpu_pods_round_up_and_are_warned_of():
+    found = half_cpu_pods().says(*["warning | cpu: 500m | ...overcommits the 0.5"] * 2)
+    cluster = VirtualCluster(found.spec)
+    cluster.request({"CPU": 1}, 4)
+    cluster.wait(120)
+    assert pods(cluster) == {"w": 3}
+
+
+@pytest.mark.parametrize("written", ["0.5", "500m"])
+def test_a_start_parameter_of_half_a_cpu_is_exactly_half(written):
+    found = half_cpu_pods(**{"num-cpus": written}).says(*["warning | num-cpus"] * 2)
+    cluster = VirtualCluster(found.spec)
+    cluster.request({"CPU": 0.5}, 8)
+    cluster.wait(120)
+    assert pods(cluster) == {"w": 7}
+    cluster.tasks("whole", {"CPU": 1})
+    cluster.wait(1)
+    assert [each.reason for each in cluster.why()] == ["NO_NODE_TYPE"]
+
+
+def test_a_cpu_request_without_a_limit_is_the_nodes_cpu():
+    head = group(limits={"memory": "4Gi"}, requests={"cpu": 2, "memory": "4Gi"})
+    assert Read(ray_cluster(head=head)).says().offers("headgroup") == {"CPU": 2, "memory": 4 * GI}
+
+
+def test_no_cpu_anywhere_is_an_error_that_names_the_field():
+    found = Read(ray_cluster(head=group(limits={"memory": "4Gi"})))
+    found.says("error | resources: | group headgroup has no CPU in resources.limits.cpu")
+
+
+def test_the_cap_counts_hosts_and_replicas_come_and_go_whole():
+    slices = workers(maxReplicas=2, numOfHosts=4, limits={"cpu": 1, "google.com/tpu": 4})
+    spec = Read(ray_cluster(slices)).spec
+    assert spec.max_workers == 8
+    cluster = VirtualCluster(spec)
+    cluster.group("first", [{"TPU": 4}] * 4)
+    cluster.wait(200)
+    assert (pods(cluster), list(cluster.why())) == ({"w": 4}, [])
+    cluster.group("second", [{"TPU": 4}])
+    cluster.wait(200)
+    assert pods(cluster) == {"w": 8}
+    cluster.exit()
+    cluster.wait(200)
+    assert pods(cluster) == {}
+
+
+def test_work_that_only_a_suspended_group_can_run_names_the_suspension():
+    paused = workers("a", minReplicas=2, maxReplicas=5, suspend=True, resources={"a": "1"})
+    spec = Read(ray_cluster(paused)).spec
+    (waits,) = preview(spec, [Tasks("t", Shape.parse({"a": 1}))]).waiting
+    assert waits.code is Code.SUSPENDED

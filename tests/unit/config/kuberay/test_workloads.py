@@ -1,0 +1,133 @@
+"""What a RayService or RayJob runs by itself."""
+
+import json
+
+import pytest
+
+from roost.core.preview import preview
+from roost.core.shapes import Shape, Strategy
+from roost.core.workload import Groups, Tasks
+from tests.unit.config.kuberay.files import GI, Read, cluster_spec, ray_job, ray_service, workers
+
+ONE_CPU = Shape.parse({"CPU": 1})
+
+
+def serve(**deployment):
+    return Read(ray_service({"name": "Model", **deployment}))
+
+
+@pytest.mark.parametrize(
+    ("deployment", "capacity", "replicas"),
+    [
+        ({}, None, 1),
+        ({"num_replicas": 3}, None, 3),
+        ({"num_replicas": "auto"}, None, 1),
+        ({"num_replicas": "auto", "autoscaling_config": {"min_replicas": 50}}, None, 50),
+        ({"autoscaling_config": {"initial_replicas": 4, "max_replicas": 9}}, None, 4),
+        ({"autoscaling_config": {"min_replicas": 0}}, None, 0),
+        ({"num_replicas": 5}, 50, 3),
+        ({"num_replicas": 5}, 1, 1),
+        ({"num_replicas": 5}, 0, 0),
+    ],
+)
+def test_the_replicas_that_a_deployment_starts_with(deployment, capacity, replicas):
+    found = Read(ray_service({"name": "Model", **deployment}, target_capacity=capacity)).says()
+    assert found.cluster.workload == (Tasks("app/Model", ONE_CPU, replicas),) * bool(replicas)
+
+
+def test_actor_options_make_the_shape():
+    options = {"num_cpus": 0, "num_gpus": 0.5, "memory": GI, "resources": {"a": 2}}
+    options |= {"accelerator_type": "L4", "label_selector": {"zone": "in(a,b)"}}
+    (entry,) = serve(ray_actor_options=options).cluster.workload
+    amounts = {"GPU": 0.5, "memory": GI, "a": 2, "accelerator_type:L4": 0.001}
+    assert entry.shape == Shape.parse(amounts, {"zone": "in(a,b)"})
+
+
+def test_bundles_make_one_group_for_each_replica():
+    bundles = [{"CPU": 1}, {"CPU": 4}]
+    found = serve(num_replicas=2, placement_group_bundles=bundles).says()
+    shapes = tuple(map(Shape.parse, bundles))
+    assert found.cluster.workload == (Groups("app/Model", shapes, Strategy.PACK, 2),)
+
+
+def test_one_replica_to_a_node_is_planned_and_a_larger_limit_is_named():
+    found = serve(num_replicas=3, max_replicas_per_node=1).says()
+    assert preview(found.spec, found.cluster.workload).launch == {"w": 2}
+    serve(num_replicas=2, max_replicas_per_node=2).says()
+    serve(num_replicas=5, max_replicas_per_node=2).says("max_replicas_per_node: 2 | ...3 nodes")
+
+
+@pytest.mark.parametrize(
+    ("deployment", "finding"),
+    [
+        ({"ray_actor_options": {"num_cpus": 9}}, "error | name: Model | ...fits no node type"),
+        (
+            {"ray_actor_options": {"num_gpus": 1}, "autoscaling_config": {"min_replicas": 0}},
+            "error | name: Model | ...fits no node type",
+        ),
+        (
+            {
+                "placement_group_bundles": [{"CPU": 5}] * 2,
+                "placement_group_strategy": "STRICT_PACK",
+            },
+            "error | name: Model | ...fits no node type",
+        ),
+        (
+            {"ray_actor_options": {"accelerator_type": "L4"}},
+            "warning...Declare accelerator_type:L4",
+        ),
+        ({"ray_actor_options": {"memory": GI}}, "warning...Declare memory"),
+        (
+            {"placement_group_bundles": [{"CPU": 1}], "ray_actor_options": {"num_cpus": 2}},
+            "error | placement_group_bundles: | ...bundle 0",
+        ),
+        (
+            {"placement_group_bundles": [{"CPU": 1}], "max_replicas_per_node": 1},
+            "error | max_replicas_per_node: 1 | ...Serve refuses",
+        ),
+        ({"num_replicas": 2, "autoscaling_config": {"max_replicas": 3}}, "error | num_replicas: 2"),
+        (
+            {"autoscaling_config": {"min_replicas": 2}},
+            "error | min_replicas: 2 | ...max_replicas (1)",
+        ),
+        ({"num_cpus": 2}, "warning | num_cpus: 2 | ...under ray_actor_options"),
+        ({"ray_actor_options": {"num_gpu": 1}}, "warning | num_gpu: 1 | ...Rename it to num_gpus"),
+        ({"ray_actor_options": {"runtime_env": {"uv": ["a"]}}}, "warning | uv: | ...installs"),
+    ],
+)
+def test_findings_point_at_the_files_own_lines(deployment, finding):
+    serve(**deployment).says(finding)
+
+
+def test_replicas_beyond_the_cluster_are_told_in_kuberays_words():
+    fixed = cluster_spec(workers(replicas=1), autoscaling=False)
+    found = Read(ray_service({"name": "Model", "num_replicas": 5}, cluster=fixed))
+    found.says("warning | name: Model | ...would wait (3 of 5)...Raise replicas")
+
+
+def test_an_application_without_deployments_is_unknowable():
+    assert Read(ray_service()).says("warning | name: app | ...its code").cluster.workload == ()
+
+
+def test_a_string_on_one_line_has_its_findings_there():
+    file = ray_service({"name": "Model"}, application={"runtime_env": {"pip": ["a"]}})
+    Read(json.dumps(file, indent=1)).says('warning | "serveConfigV2": ...installs the pip list')
+
+
+def test_a_job_runs_its_entrypoint():
+    asks = {"entrypointNumCpus": 2, "entrypointNumGpus": 0.5, "entrypointResources": '{"a": 1}'}
+    big = cluster_spec(workers(resources={"CPU": "2", "GPU": "1", "a": "1"}))
+    shape = Shape.parse({"CPU": 2, "GPU": 0.5, "a": 1})
+    assert Read(ray_job(big, **asks)).says().cluster.workload == (Tasks("entrypoint", shape),)
+    Read(ray_job(**asks)).says("error | entrypointNumCpus: 2 | the job's entrypoint fits no")
+
+
+def test_an_entrypoint_that_asks_for_nothing_runs_on_the_head():
+    found = Read(ray_job(cluster_spec(workers()))).says()
+    planned = preview(found.spec, found.cluster.workload)
+    assert (planned.launch, planned.waiting) == ({}, [])
+
+
+def test_a_conda_environment_that_is_already_there_installs_nothing():
+    Read(ray_job(runtimeEnvYAML="conda: base")).says()
+    Read(ray_job(runtimeEnvYAML="conda: {dependencies: [a]}")).says("installs the conda list")
