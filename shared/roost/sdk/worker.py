@@ -1,5 +1,6 @@
 """A worker process: it runs one job's tasks one after another, or is one actor."""
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
 import functools
@@ -177,8 +178,8 @@ class Worker:
         if self._ticket < run.ticket:
             self._ticket = max(tickets.take(self._ticket_pipe, 1), default=self._ticket)
         if not process.actor:
-            # An earlier task may have set a handler of its own.
-            signal.signal(signal.SIGINT, self._on_sigint)
+            # An earlier task may have set its own. The wrapper in `signal` is slow for each task.
+            _signal.signal(signal.SIGINT, self._on_sigint)
         if run.ticket in (0, self._ticket):
             self._begin(run, running)
         else:
