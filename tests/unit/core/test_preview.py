@@ -295,3 +295,9 @@ def test_busy_names_a_type_that_is_capped_at_zero():
     spec = ClusterSpec("c", "head", (head, priced("w", 1, max_workers=0, CPU=4)))
     (waits,) = preview(spec, [tasks("a", 2, CPU=4)]).waiting
     assert (waits.code, "raise max_workers of w to 1" in waits.fix) == ("BUSY", True)
+
+
+def test_busy_names_the_caps_that_stop_the_next_launch():
+    types = priced("cpu", 1, max_workers=3, CPU=2), priced("gpu", 9, max_workers=2, CPU=4, GPU=2)
+    (waits,) = preview(spec_of(*types, max_workers=6), [tasks("a", 30, CPU=1)]).waiting
+    assert waits.detail.endswith("because max_workers of cpu is 3 and max_workers of gpu is 2.")

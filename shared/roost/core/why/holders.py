@@ -8,6 +8,7 @@ from roost.core.fit import Misfit, Room, copies, fit
 from roost.core.nodes import Lease, LeaseState, Node
 from roost.core.quantities import DEVICE_RESOURCES, ONE, format_units
 from roost.core.reasons import Wording
+from roost.core.scaling.caps import empty_room
 from roost.core.scaling.forecast import Forecast
 from roost.core.scaling.plans import Lot, new_nodes
 from roost.core.shapes import ANY_BUNDLE, Shape
@@ -32,7 +33,7 @@ def busy(forecast: Forecast, want: int) -> Wording:
     detail = [needs(ask), held, _largest_share(shapes, _rooms(forecast, shapes))]
     fix = "wait for that work to end"
     if changes:
-        detail.append(_caps_reached(state, changes))
+        detail.append(_caps_reached(forecast, shapes, changes))
         fix += f", or {listed(changes.steps(state.spec))}"
     else:
         detail.append("No node type can add room for it.")
@@ -167,11 +168,18 @@ def _raised_caps(forecast: Forecast, want: int) -> Changes | None:
     return changes if changes.raises_a_cap(spec) else None
 
 
-def _caps_reached(state: State, changes: Changes) -> str:
-    spec = state.spec
+def _caps_reached(forecast: Forecast, shapes: set[Shape], changes: Changes) -> str:
+    """The caps that stop the next launch; or if one could be made, those that make it too few."""
+    spec, headroom = forecast.state.spec, forecast.after_back_off.headroom
     if not spec.autoscaling:
         return "Autoscaling is off."
-    caps = [f"max_workers of {name} is {spec.bounds[name].maximum}" for name in changes.type_caps]
-    if changes.cluster_cap > spec.max_workers:
+    full, cluster_is_full = list(changes.type_caps), changes.cluster_cap > spec.max_workers
+    usable = [t for t in spec.node_types if spec.bounds[t.name].maximum]
+    suitable = [t for t in usable if any(copies(empty_room(t), shape) for shape in shapes)]
+    if suitable and not any(headroom.may_launch(t.name) for t in suitable):
+        full = [t.name for t in suitable if not headroom.replicas_left(t.name)]
+        cluster_is_full = any(headroom.nodes_left() < t.hosts for t in suitable)
+    caps = [f"max_workers of {name} is {spec.bounds[name].maximum}" for name in full]
+    if cluster_is_full:
         caps.append(f"the cluster's max_workers is {spec.max_workers}")
     return f"The cluster cannot grow enough, because {listed(caps)}."
