@@ -1,12 +1,13 @@
 """Bytes of YAML or JSON to values, within limits that refuse a runaway file quickly."""
 
 import codecs
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML, events
-from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from roost.config.findings import Unreadable
@@ -33,14 +34,14 @@ def parse_documents(
     """
     if len(content) > MAX_BYTES:
         raise Unreadable(source, None, f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    return _parse(_decode(content, source), _Builder(source, lambda line: line + 1, unread))
+    return _parse(_decode(content, source), source, lambda line: line + 1, unread)
 
 
 def parse_embedded(holder: Value) -> Value:
     """The YAML document inside a string, with the lines of the file that holds it."""
     text = holder.text()
     try:
-        documents = _parse(text, _Builder(holder.source, holder.line_of))
+        documents = _parse(text, holder.source, holder.line_of, lambda _: False)
     except Unreadable as error:
         cause = f"in {holder.name}, {error.cause}"
         raise Unreadable(holder.source, error.line or holder.line, cause) from None
@@ -50,10 +51,18 @@ def parse_embedded(holder: Value) -> Value:
     return Value(holder.source, holder.line, content, path=holder.path)
 
 
-def _parse(text: str, builder: "_Builder") -> list[Value]:
-    source, line_of = builder.source, builder.line_of
+def _parse(
+    text: str, source: str, line_of: Callable[[int], int], unread: Callable[[Value], bool]
+) -> list[Value]:
+    def documents(pure: bool) -> list[Value]:
+        stream = YAML(typ="safe", pure=pure).parse(text)
+        return _Builder(stream, source, line_of, unread).documents()
+
     try:
-        return builder.documents(YAML(typ="safe", pure=True).parse(text))
+        # The C parser is several times faster. Python's reads more, and names causes better.
+        with contextlib.suppress(YAMLError):
+            return documents(pure=False)
+        return documents(pure=True)
     except MarkedYAMLError as error:
         cause = f"this is not valid YAML: {error.problem}"
         if "'\\t'" in cause:
@@ -98,22 +107,22 @@ class _Builder:
 
     def __init__(
         self,
+        stream: Iterator[Any],
         source: str,
         line_of: Callable[[int], int],
-        unread: Callable[[Value], bool] = lambda _: False,
+        unread: Callable[[Value], bool],
     ) -> None:
-        self.source = source
-        self.line_of = line_of
+        self._source = source
+        self._line_of = line_of
         self._unread = unread
-        self._events: Iterator[Any] = iter(())
+        self._events = stream
         # Held back until it is known whether the mappings around them will be read.
         self._faults: list[Unreadable] = []
         self._anchors: dict[str, _Anchored] = {}
         self._values = 0
         self._deepest = 0
 
-    def documents(self, stream: Iterator[Any]) -> list[Value]:
-        self._events = stream
+    def documents(self) -> list[Value]:
         found = [
             self._value(next(self._events), depth=1)
             for event in self._events
@@ -124,7 +133,7 @@ class _Builder:
         return [document for document in found if document.given]
 
     def _value(self, event: Any, depth: int) -> Value:
-        value = Value(self.source, self.line_of(event.start_mark.line), None)
+        value = Value(self._source, self._line_of(event.start_mark.line), None)
         if isinstance(event, events.AliasEvent):
             if (anchored := self._anchors.get(event.anchor)) is None:
                 raise value.error(f"no complete value above has the anchor &{event.anchor}")
@@ -145,10 +154,10 @@ class _Builder:
         elif event.style or event.tag == f"{_YAML_TAGS}str":
             # JSON writes an emoji as two escapes, which the parser leaves apart.
             text = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            block_line = self.line_of(event.start_mark.line + 1) if event.style == "|" else None
+            block_line = self._line_of(event.start_mark.line + 1) if event.style == "|" else None
             value = replace(value, content=text, quoted=True, block_line=block_line)
         elif event.value not in _NULLS:
-            value = replace(value, content=event.value)
+            value = Value(value.source, value.line, event.value)
         if event.anchor:
             value = replace(value, anchored=True)
             size = self._values - values_before
@@ -189,5 +198,7 @@ class _Builder:
                 first = own[key.content].line
                 self._fault(key, f"the key {key.content} is given twice: also on line {first}")
             else:
-                own[key.content] = replace(value, line=key.line)
+                own[key.content] = (
+                    value if value.line == key.line else replace(value, line=key.line)
+                )
         return merged | own
