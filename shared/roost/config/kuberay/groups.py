@@ -17,7 +17,7 @@ _HEAD_KEYS = (*_SHARED_KEYS, "serviceType", "headService", "enableIngress", "ing
 _COUNT_KEYS = ("replicas", "minReplicas", "maxReplicas", "numOfHosts")
 _WORKER_KEYS = (
     *(*_SHARED_KEYS, *_COUNT_KEYS),
-    *("groupName", "suspend", "idleTimeoutSeconds", "scaleStrategy"),
+    *("groupName", "suspend", "idleTimeoutSeconds", "scaleStrategy", "priority"),
 )
 _MISPLACED = {
     **dict.fromkeys(
@@ -34,7 +34,6 @@ _HEAD_KEYS_WITHOUT_EFFECT = _MISPLACED | dict.fromkeys(
     "Remove it: a cluster has exactly one head.",
 )
 _WORKER_KEYS_WITHOUT_EFFECT = _MISPLACED | {
-    "priority": "Give prices with --prices: Roost launches the cheapest nodes that fit.",
     **dict.fromkeys(("minWorkers", "min_workers"), "Use minReplicas."),
     **dict.fromkeys(("maxWorkers", "max_workers"), "Use maxReplicas."),
 }
@@ -113,6 +112,10 @@ def group_findings(group: Group, autoscaling: bool) -> Iterator[Finding]:
             f"({counts.maximum}), which the operator refuses",
             f"Lower minReplicas to {counts.maximum}, or raise maxReplicas to {counts.minimum}.",
         )
+    # Kubernetes fills in a priority of 0.
+    if (priority := section["priority"]).text("0") != "0":
+        fix = "Give prices with --prices: Roost launches the cheapest nodes that fit."
+        yield warning(priority, f"{group.owner}: priority has no effect in Roost", fix)
     if not counts.hosts:
         message = f"{group.owner}: numOfHosts is 0, so its replicas have no pods"
         yield warning(section["numOfHosts"], message, "Set it to 1, or remove it.")

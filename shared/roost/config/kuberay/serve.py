@@ -1,6 +1,7 @@
 """The replicas that a RayService's serveConfigV2 starts with."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from decimal import ROUND_HALF_UP, Decimal
 
 from roost.config.documents import parse_embedded
@@ -159,8 +160,11 @@ class _Deployment:
         labels = self._section["placement_group_bundle_label_selector"]
         if not (entries := section.items(MAX_BUNDLES)):
             return ()
-        selectors = labels.items() or [self._options["label_selector"]]
-        if len(selectors) == 1:
+        if not (selectors := labels.items()):
+            # The replica itself runs in the first bundle, and its selector binds no other.
+            anywhere = replace(labels, content=None)
+            selectors = [self._options["label_selector"], *[anywhere] * (len(entries) - 1)]
+        elif len(selectors) == 1:
             selectors *= len(entries)
         if len(selectors) != len(entries):
             raise labels.error(f"{labels.name} needs one selector, or one for each bundle")

@@ -29,7 +29,7 @@ def version_findings(ray_version: Value, groups: Sequence[Group]) -> Iterator[Fi
     stated = re.match(r"v?([0-9]+\.[0-9]+(?:\.[0-9]+)?)", ray_version.text())
     for tag in dict.fromkeys(tags.values()):
         names = [name for name in tags if tags[name] == tag]
-        found = f"the image of {' and '.join(names)} is tagged {tag}"
+        found = f"the image in {' and '.join(names)} has the tag {tag}"
         first, first_tag = next(iter(tags.items()))
         if stated and not f"{tag}.".startswith(f"{stated[1]}."):
             yield warning(
@@ -40,7 +40,7 @@ def version_findings(ray_version: Value, groups: Sequence[Group]) -> Iterator[Fi
         elif not stated and tag != first_tag:
             yield warning(
                 images[names[0]],
-                f"{found} and that of {first} {first_tag}, but Ray's nodes must share a version",
+                f"{found} and that in {first} {first_tag}, but Ray's nodes must share a version",
                 f"Use images of {first_tag} throughout.",
             )
 

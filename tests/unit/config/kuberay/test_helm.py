@@ -75,7 +75,7 @@ def test_the_built_in_group_stays_disabled_until_told_otherwise():
             "requests: {memory: 512m} | ...512Mi",
         ),
         ("worker:\n  resources:\n    limits: {cpu: 2}\n  args: [pip install a]", "args: ...delays"),
-        ("image: {tag: 2.8.0}\nhead:\n  rayVersion: 2.9.0", "rayVersion: 2.9.0 | ...tagged 2.8.0"),
+        ("image: {tag: 2.8.0}\nhead:\n  rayVersion: 2.9.0", "rayVersion: 2.9.0 | ...the tag 2.8.0"),
         ("head:\n  labels: {ray.io/region: a}", "labels the pod and not the node"),
     ],
 )

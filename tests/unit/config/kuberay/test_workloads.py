@@ -50,6 +50,19 @@ def test_bundles_make_one_group_for_each_replica():
     assert found.cluster.workload == (Groups("app/Model", shapes, Strategy.PACK, 2),)
 
 
+@pytest.mark.parametrize(
+    ("keys", "zones"),
+    [
+        ({"ray_actor_options": {"label_selector": {"zone": "a"}}}, ["a", None]),
+        ({"placement_group_bundle_label_selector": [{"zone": "a"}]}, ["a", "a"]),
+        ({"placement_group_bundle_label_selector": [{}, {"zone": "b"}]}, [None, "b"]),
+    ],
+)
+def test_selectors_bind_their_own_bundles(keys, zones):
+    (entry,) = serve(placement_group_bundles=[{"CPU": 1}] * 2, **keys).cluster.workload
+    assert [bundle.selector_text().get("zone") for bundle in entry.bundles] == zones
+
+
 def test_one_replica_to_a_node_is_planned_and_a_larger_limit_is_named():
     found = serve(num_replicas=3, max_replicas_per_node=1).says()
     assert preview(found.spec, found.cluster.workload).launch == {"w": 2}
