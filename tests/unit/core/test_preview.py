@@ -301,3 +301,9 @@ def test_busy_names_the_caps_that_stop_the_next_launch():
     types = priced("cpu", 1, max_workers=3, CPU=2), priced("gpu", 9, max_workers=2, CPU=4, GPU=2)
     (waits,) = preview(spec_of(*types, max_workers=6), [tasks("a", 30, CPU=1)]).waiting
     assert waits.detail.endswith("because max_workers of cpu is 3 and max_workers of gpu is 2.")
+
+
+def test_the_fix_for_busy_counts_planned_nodes_that_younger_work_would_share():
+    spec = spec_of(priced("gpu", 1, max_workers=1, GPU=1))
+    workload = [tasks("a", 2, GPU=0.6), Groups("g", (Shape.parse({"GPU": 0.25}),) * 2)]
+    assert "raise max_workers of gpu to 2" in preview(spec, workload).waiting[0].fix

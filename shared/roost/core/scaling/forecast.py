@@ -120,7 +120,9 @@ class Forecast:
             for s in supplies
         )
         stock = Stock(supplies + beyond, UNLIMITED)
-        problem = Problem(_without_seats(plan.lots), stock, self._wants(plan.unseated))
+        # Only what this stage buys is new in it.
+        lots = [lot._replace(origin=min(lot.origin, Origin.STARTING)) for lot in plan.lots]
+        problem = Problem(_without_seats(lots), stock, self._wants(plan.unseated))
         return _solve(plan_greedily, problem, headroom.copy())
 
     @cached_property

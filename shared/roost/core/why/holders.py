@@ -156,10 +156,8 @@ def _raised_caps(forecast: Forecast, want: int) -> Changes | None:
     spec, plan = forecast.state.spec, forecast.uncapped.plan
     if plan.unseated[want]:
         return None
-    before, headroom = forecast.after_back_off
-    needed = (lot for lot in plan.lots if not lot.seats or lot.seats[0].want <= want)
-    earlier = new_nodes(before.lots)
-    more = new_nodes(needed) - earlier
+    headroom = forecast.after_back_off.headroom
+    more = new_nodes(lot for lot in plan.lots if lot.seats and lot.seats[0].want <= want)
     more = Counter({name: spec.types[name].whole_replicas(nodes) for name, nodes in more.items()})
     totals = {name: headroom.existing[name] + nodes for name, nodes in more.items()}
     caps = {name: nodes for name, nodes in totals.items() if nodes > spec.bounds[name].maximum}
