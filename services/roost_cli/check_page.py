@@ -94,6 +94,5 @@ def _gang(gang: Gang) -> RenderableType:
 
 
 def _finding(found: Found) -> RenderableType:
-    place, finding = text(f"{found.place}: ", "bold"), found.finding
-    title = Text.assemble(place, state(finding.severity), text(f": {finding.message}."))
-    return labelled(title, {"fix": finding.fix})
+    title = Text.assemble(text(f"{found.place}: ", "bold"), state(found.finding.severity))
+    return labelled(title, {"what": f"{found.finding.message}.", "fix": found.finding.fix})

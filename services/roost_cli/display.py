@@ -112,7 +112,7 @@ class Phrases:
 def labelled(title: Text, lines: Mapping[str, str]) -> RenderableType:
     """A title, and under it each line that is not empty, wrapped beside its label."""
     grid = Table.grid(padding=(0, 1))
-    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(style="dim", no_wrap=True, justify="right")
     grid.add_column(overflow="fold")
     for label, line in lines.items():
         if line:
@@ -166,7 +166,9 @@ def exact_amounts(resources: Mapping[str, int]) -> str:
 
 
 def price(per_hour: float) -> str:
-    return f"${per_hour:,.2f}" if round(per_hour, 2) == per_hour else f"${per_hour:,.3f}"
+    """Cents, and below $10 as many more digits as it has, up to four."""
+    digits = next((n for n in (2, 3) if per_hour >= 10 or round(per_hour, n) == per_hour), 4)
+    return f"${per_hour:,.{digits}f}"
 
 
 def duration(seconds: float) -> str:

@@ -30,6 +30,7 @@ from roost_cli.picture import Drawing, Gauge, Tally, cells, drawings
 
 _BAR_WIDTH = 24
 _MOST_NAMES = 6
+_LETTERS = string.ascii_letters
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue")
 
 
@@ -43,8 +44,16 @@ class PlanPage:
     ) -> None:
         self._spec, self._result = spec, result
         self._demands = {demand.name: demand for demand in workload}
-        self._marks = _marks(list(self._demands))
         self._most = None if everything else MAX_ROWS
+        self._counts = drawings(result.nodes, self._demands)
+        commonest = sorted(self._counts, key=lambda each: (not each.head, -self._counts[each]))
+        self._drawings = commonest[: self._most]
+        # What is drawn comes first, both for a letter and for a row in the legend.
+        drawn = {name for drawing in self._drawings for name, _ in drawing.holds}
+        names = sorted(self._demands, key=lambda name: name not in drawn)
+        self._marks = _marks(names)
+        rows = self._most and max(self._most, min(len(drawn), len(_LETTERS)))
+        self._in_legend = set(names[:rows])
 
     def parts(self, own_workload: bool, errors: int) -> Iterator[RenderableType]:
         yield self._headline()
@@ -58,24 +67,24 @@ class PlanPage:
             yield from ("", self._launches())
         if self._demands:
             yield from ("", self._legend())
-            yield from self._rest(len(self._demands), "demand")
+        if hidden := len(self._demands) - len(self._in_legend):
+            yield _more(hidden, "demand")
         yield from self._picture()
         for waits in self._result.waiting[: self._most]:
             yield from ("", self._waiting(waits))
-        yield from self._rest(len(self._result.waiting), "waiting demand")
+        if self._most and (hidden := len(self._result.waiting) - self._most) > 0:
+            yield from ("", _more(hidden, "waiting demand"))
         if self._demands and not self._result.waiting:
             yield from ("", text("Nothing would wait.", "bold"))
 
     def _picture(self) -> Iterator[RenderableType]:
-        drawn = drawings(self._result.nodes, self._demands)
         order = {name: index for index, name in enumerate(self._spec.types)}
-        commonest = sorted(drawn, key=lambda each: (not each.head, -drawn[each]))[: self._most]
-        commonest.sort(key=lambda each: (not each.head, order[each.node_type]))
-        labels = [_label(gauge) for drawing in commonest for gauge in drawing.gauges]
+        shown = sorted(self._drawings, key=lambda each: (not each.head, order[each.node_type]))
+        labels = [_label(gauge) for drawing in shown for gauge in drawing.gauges]
         label_width = min(max(map(len, labels), default=0), _BAR_WIDTH)
-        for drawing in commonest:
-            yield from ("", self._node(drawing, drawn[drawing], label_width))
-        if hidden := drawn.total() - sum(drawn[drawing] for drawing in commonest):
+        for drawing in shown:
+            yield from ("", self._node(drawing, self._counts[drawing], label_width))
+        if hidden := self._counts.total() - sum(self._counts[drawing] for drawing in shown):
             yield from ("", _more(hidden, "node"))
 
     def _headline(self) -> Text:
@@ -115,7 +124,7 @@ class PlanPage:
             mark = self._marks[demand.name]
             return [Text.assemble(mark, "  ", text(demand.name)), placed, _needs(demand)]
 
-        rows = map(row, list(self._demands.values())[: self._most])
+        rows = (row(demand) for name, demand in self._demands.items() if name in self._in_legend)
         return table(("   DEMAND", "PLACED", "EACH NEEDS"), rows, free=("   DEMAND", "EACH NEEDS"))
 
     def _node(self, drawing: Drawing, nodes: int, label_width: int) -> RenderableType:
@@ -158,16 +167,13 @@ class PlanPage:
         )
         return labelled(title, {"why": waits.detail, "fix": waits.fix})
 
-    def _rest(self, count: int, noun: str) -> list[Text]:
-        return [_more(count - self._most, noun)] if self._most and count > self._most else []
-
 
 def _marks(names: Sequence[str]) -> dict[str, Text]:
     """A letter of its own name where one is free. Once the alphabet runs out, they share #."""
-    free, marks = dict.fromkeys(string.ascii_letters), {}
+    free, marks = dict.fromkeys(_LETTERS), {}
     for name, colour in zip(names, cycle(_COLOURS)):
         own = name.rpartition("/")[2].lower()
-        letter = next((c for c in (own[:1], own[:1].upper(), *own, *free) if c in free), "#")
+        letter = next((c for c in (*own, *free) if c in free), "#")
         free.pop(letter, None)
         marks[name] = Text(letter, colour)
     return marks

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from roost.config.amounts import refuse_split_numbers
 from roost.config.documents import parse_documents
 from roost.config.findings import Finding, Unreadable
 from roost.config.keys import closest, warning
@@ -27,12 +26,7 @@ class Prices(NamedTuple):
         first, *others = documents
         if others:
             raise others[0].error("a second document starts here, but a prices file holds one")
-        refuse_split_numbers(first)
-        micros = {}
-        for name, value in first.entries().items():
-            if (price := read_price(value)) is not None:
-                micros[name] = price
-        return cls(first, micros)
+        return cls(first, {name: read_price(value) or 0 for name, value in first.amounts().items()})
 
     def applied_to(self, spec: ClusterSpec) -> ClusterSpec:
         """A node type's own name comes first, then its instance type, then the cluster file."""

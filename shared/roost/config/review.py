@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from roost.config.findings import Finding, Severity
+from roost.config.kuberay import KUBERNETES_PROVIDER
 from roost.config.reading import Cluster
 from roost.core.scaling.caps import Headroom
 from roost.core.spec import NodeType
-
-_KUBERNETES = "kubernetes"
 
 
 def review(cluster: Cluster) -> Iterator[Finding]:
@@ -37,7 +36,7 @@ def _barrier(cluster: Cluster, node_type: NodeType, nodes_left: int) -> tuple[st
         return None
     if name == spec.head_type and not node_type.max_workers:
         return None
-    if not node_type.max_workers and spec.provider == _KUBERNETES:
+    if not node_type.max_workers and spec.provider == KUBERNETES_PROVIDER:
         # There the cluster's cap is the sum of its groups' maximums, and rises with them.
         return "its maximum is 0", f"Raise {'maxReplicas' if cluster.gang else 'maxWorkers'}."
     if not spec.autoscaling:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from roost.config.amounts import amount_warnings, read_amounts, refuse_split_numbers
+from roost.config.amounts import amount_warnings, read_amounts
 from roost.config.documents import parse_documents
 from roost.config.findings import Finding, Unreadable
 from roost.config.keys import closest, unused_keys, warning
@@ -49,7 +49,7 @@ def read_workload(content: bytes, source: str) -> Workload:
     lines: dict[str, int] = {}
     bundles = 0
     for kind, item in _items(document):
-        refuse_split_numbers(item)
+        item.amounts()  # Refuses {count: 1,000}, which YAML reads as a count of 1.
         name, times = _name(item, lines), item["count"].count(1, MAX_COUNT)
         findings += unused_keys(item, _KEYS[kind], _KEYS_WITHOUT_EFFECT[kind])
         entry: Tasks | Groups

@@ -95,7 +95,7 @@ def test_the_providers_settings_are_passed_on():
         ("resources", "{CPU: four}", "must be a number, not 'four'"),
         ("resources", "{CPU: true}", "must be a number"),
         ("resources", "{CPU: [1]}", "must be a number, not a list"),
-        ("resources", "{CPU: 1,5}", "decimal comma"),
+        ("resources", "{CPU: 1,5}", "comma before 5"),
         ("resources", "{CPU:4}", "space after"),
         ("resources", "{GPU: 5000}", "at most 1024"),
         ("resources", "{memory: 8GB}", "not a quantity: write 8Gi"),

@@ -62,7 +62,7 @@ def test_a_count_of_zero_leaves_an_entry_out():
         ("tasks", "{name: b, count: 1,000}", "comma"),
         ("tasks", "{name: b, count:12}", "space after the colon"),
         ("tasks", "{name: b, resources: {GPU: 1.5}}", "whole devices"),
-        ("tasks", "{name: b, resources: {GPU: 0,5}}", "decimal comma"),
+        ("tasks", "{name: b, resources: {GPU: 0,5}}", "comma before 5"),
         ("tasks", "{name: b, resources: {memory: 8GB}}", "write 8Gi"),
         ("tasks", "{name: b, label_selector: {zone: in(a,b)}}", r"write v, !v, in\(a,b\)"),
         ("groups", "{name: b}", "at least one bundle"),

@@ -3,7 +3,6 @@
 import json
 import math
 
-from roost.config.amounts import refuse_split_numbers
 from roost.config.findings import Finding
 from roost.config.keys import mistake, warning
 from roost.config.launcher.advice import advice
@@ -11,7 +10,6 @@ from roost.config.launcher.forms import Declared, Form, form_of
 from roost.config.launcher.offers import read_offer
 from roost.config.reading import Cluster, Reading
 from roost.config.value import Value
-from roost.core.labels import checked_labels
 from roost.core.quantities import to_units
 from roost.core.spec import MAX_WORKERS, MICROS, PROCESS_PROVIDER, ClusterSpec, NodeType
 
@@ -59,7 +57,7 @@ def read_price(value: Value) -> int | None:
 
 def _node_type(name: str, form: Form, findings: list[Finding]) -> NodeType:
     declared, entry = form.types[name], form.types[name].entry
-    refuse_split_numbers(entry)
+    entry.amounts()  # Refuses {price: 0,53}, which YAML reads as a price of 0.
     if not (hosts := entry["hosts"].count(1, MAX_WORKERS)):
         raise entry["hosts"].error(f"node type {name}: hosts must be at least 1")
     resources, about_resources = read_offer(name, declared, head=name == form.head)
@@ -73,7 +71,7 @@ def _node_type(name: str, form: Form, findings: list[Finding]) -> NodeType:
         return NodeType(
             name=name,
             resources=resources,
-            labels=_labels(entry["labels"]),
+            labels=entry["labels"].labels(),
             min_workers=minimum,
             max_workers=maximum,
             initial_workers=minimum,
@@ -120,15 +118,6 @@ def _cluster_cap(
             fix = f"Set max_workers: {most} at the top level, or lower the type's."
             findings.append(warning(declared.max_workers, message, fix))
     return form.max_workers
-
-
-def _labels(section: Value) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    for key, value in section.entries().items():
-        if value.content is not None:
-            with value.blamed():
-                labels |= checked_labels({key: value.text()})
-    return labels
 
 
 def _scaled(value: Value, factor: int) -> int | None:
