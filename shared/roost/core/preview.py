@@ -80,8 +80,9 @@ def preview(spec: ClusterSpec, workload: Sequence[Tasks | Groups]) -> Preview:
     waiting = []
     for index, entry in enumerate(workload):
         if left[entry.name]:
-            # Those that wait are the last in line.
-            last = reasons[_id(index, entry.times - 1 if isinstance(entry, Groups) else 0)][-1]
+            # Those that wait are the last in line. What is coming is in the plan.
+            its = reasons[_id(index, entry.times - 1 if isinstance(entry, Groups) else 0)]
+            last = next(reason for reason in its if reason.outlook is not Outlook.COMING)
             waiting.append(
                 Waits(entry.name, left[entry.name], last.code, last.outlook, *last.wording())
             )

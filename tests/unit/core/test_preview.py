@@ -307,3 +307,11 @@ def test_the_fix_for_busy_counts_planned_nodes_that_younger_work_would_share():
     spec = spec_of(priced("gpu", 1, max_workers=1, GPU=1))
     workload = [tasks("a", 2, GPU=0.6), Groups("g", (Shape.parse({"GPU": 0.25}),) * 2)]
     assert "raise max_workers of gpu to 2" in preview(spec, workload).waiting[0].fix
+
+
+def test_work_that_overflows_the_head_and_the_workers_is_busy():
+    head = NodeType("head", to_amounts({"CPU": 2}))
+    spec = ClusterSpec("c", "head", (head, priced("w", 1, max_workers=1, CPU=4)))
+    (waits,) = preview(spec, [tasks("a", 10, CPU=1)]).waiting
+    assert (waits.times, waits.code) == (4, "BUSY")
+    assert "raise max_workers of w to 2" in waits.fix
