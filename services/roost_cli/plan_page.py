@@ -11,9 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from roost.config.kuberay import KUBERNETES_PROVIDER
 from roost.core.preview import Preview, Waits
-from roost.core.reasons import Code
 from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec
 from roost.core.workload import Groups, Tasks
 from roost_cli.display import (
@@ -34,10 +32,6 @@ _BAR_WIDTH = 24
 _MOST_NAMES = 6
 _LETTERS = string.ascii_letters
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue")
-_IN_KUBERAYS_KEYS = (
-    "In a KubeRay file, max_workers is maxReplicas and initial_workers is replicas, each times "
-    "numOfHosts. The cluster's max_workers follows from them."
-)
 
 
 class PlanPage:
@@ -80,9 +74,6 @@ class PlanPage:
             yield from ("", self._waiting(waits))
         if self._most and (hidden := len(self._result.waiting) - self._most) > 0:
             yield from ("", _more(hidden, "waiting demand"))
-        capped = any(waits.code in (Code.BUSY, Code.MAX_WORKERS) for waits in self._result.waiting)
-        if capped and self._spec.provider == KUBERNETES_PROVIDER:
-            yield from ("", text(_IN_KUBERAYS_KEYS, "dim"))
         if self._demands and not self._result.waiting:
             yield from ("", text("Nothing would wait.", "bold"))
 

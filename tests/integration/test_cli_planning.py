@@ -192,8 +192,8 @@ def test_the_picture_shows_each_device_and_folds_copies_of_a_group(plan):
 def test_a_cap_of_a_kuberay_file_is_explained_in_its_own_keys(plan):
     status, page = plan(manifest("a"), tasks(a=({"CPU": 2}, 4)))
     assert status == 1
-    assert "raise max_workers of small to 4" in page
-    assert "max_workers is maxReplicas" in page
+    assert "raise maxReplicas of small to 4." in " ".join(page.split())
+    assert "max_workers" not in page
 
 
 def test_names_cannot_act_on_the_terminal(plan):

@@ -59,6 +59,11 @@ def checked_amounts(amounts: Mapping[str, int]) -> dict[str, int]:
             raise InvalidInput(f"a resource's name must be some text, not {name!r}")
         if units < 0:
             raise InvalidInput(f"{name} cannot be negative, but is {format_units(units)}")
+        if name in DEVICE_RESOURCES and units > ONE and units % ONE:
+            raise InvalidInput(
+                f"{name} is {format_units(units)}: use a share of one device (below 1), or whole "
+                "devices"
+            )
     return {name: units for name, units in sorted(amounts.items()) if units}
 
 

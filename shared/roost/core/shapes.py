@@ -8,11 +8,9 @@ from roost.core.errors import InvalidInput
 from roost.core.labels import Requirement, parse_selector
 from roost.core.quantities import (
     CPU,
-    DEVICE_RESOURCES,
     ONE,
     checked_amounts,
     format_amounts,
-    format_units,
     to_amounts,
 )
 from roost.internal import types_pb2
@@ -53,12 +51,6 @@ class Shape(NamedTuple):
     def of(cls, amounts: Mapping[str, int], selector: Mapping[str, str] | None = None) -> Self:
         """From units."""
         checked = checked_amounts(amounts)
-        for name in DEVICE_RESOURCES.intersection(checked):
-            if checked[name] > ONE and checked[name] % ONE:
-                raise InvalidInput(
-                    f"{name} is {format_units(checked[name])}: ask for a share of one device "
-                    "(below 1), or for whole devices"
-                )
         return cls(tuple(checked.items()), () if selector is None else parse_selector(selector))
 
     @classmethod

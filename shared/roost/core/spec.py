@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +16,14 @@ from roost.internal import types_pb2
 PROCESS_PROVIDER = "process"
 MAX_WORKERS = 2**31 - 1
 MICROS = 1_000_000
+
+
+class Dialect(StrEnum):
+    """The form of file that a spec was read from, as far as the names of its caps go."""
+
+    LAUNCHER = ""
+    KUBERAY = "kuberay"
+    LEGACY_HELM = "legacy-helm"
 
 
 class Bounds(NamedTuple):
@@ -81,6 +90,7 @@ class ClusterSpec:
     launch_timeout_ms: int = 600_000
     provider: str = PROCESS_PROVIDER
     provider_config_json: str = ""
+    dialect: str = Dialect.LAUNCHER
 
     def __post_init__(self) -> None:
         if len(self.types) != len(self.node_types):

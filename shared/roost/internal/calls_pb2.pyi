@@ -297,7 +297,10 @@ class Floor(_message.Message):
 
     JOB_ID_FIELD_NUMBER: _builtins.int
     SHAPES_FIELD_NUMBER: _builtins.int
+    CPUS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
+    cpus: _builtins.int
+    """More, in units: as single CPUs, or smaller pieces if no worker has a whole one."""
     @_builtins.property
     def shapes(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.ShapeCount]: ...
     def __init__(
@@ -305,10 +308,11 @@ class Floor(_message.Message):
         *,
         job_id: _builtins.str = ...,
         shapes: _abc.Iterable[_types_pb2.ShapeCount] | None = ...,
+        cpus: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpus", b"cpus", "job_id", b"job_id", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -186,7 +186,9 @@ class Backlog(_message.Message):
     id: _builtins.str
     """Made by the raylet, and unique in the cluster."""
     wanted: _builtins.int
-    """Leases wanted, held ones included: one for each task that has its inputs and has not finished."""
+    """Leases wanted, held ones included: one for each task that has its inputs and has not finished.
+    Tasks that take no resources, and so need no launch, may ask for fewer.
+    """
     name: _builtins.str
     """The function of the first task in line."""
     depth: _builtins.int

@@ -611,6 +611,7 @@ class ClusterSpec(_message.Message):
     LAUNCH_TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     PROVIDER_FIELD_NUMBER: _builtins.int
     PROVIDER_CONFIG_JSON_FIELD_NUMBER: _builtins.int
+    DIALECT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     head_type: _builtins.str
     max_workers: _builtins.int
@@ -621,6 +622,8 @@ class ClusterSpec(_message.Message):
     launch_timeout_ms: _builtins.int
     provider: _builtins.str
     provider_config_json: _builtins.str
+    dialect: _builtins.str
+    """The form of file whose keys a fix should name; empty for the launcher's."""
     @_builtins.property
     def node_types(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeType]: ...
     def __init__(
@@ -636,10 +639,11 @@ class ClusterSpec(_message.Message):
         launch_timeout_ms: _builtins.int = ...,
         provider: _builtins.str = ...,
         provider_config_json: _builtins.str = ...,
+        dialect: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "head_type", b"head_type", "idle_timeout_ms", b"idle_timeout_ms", "launch_timeout_ms", b"launch_timeout_ms", "max_workers", b"max_workers", "name", b"name", "node_types", b"node_types", "provider", b"provider", "provider_config_json", b"provider_config_json", "upscaling_speed", b"upscaling_speed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "dialect", b"dialect", "head_type", b"head_type", "idle_timeout_ms", b"idle_timeout_ms", "launch_timeout_ms", b"launch_timeout_ms", "max_workers", b"max_workers", "name", b"name", "node_types", b"node_types", "provider", b"provider", "provider_config_json", b"provider_config_json", "upscaling_speed", b"upscaling_speed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

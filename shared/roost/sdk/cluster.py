@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from roost.core.quantities import CPU, DEVICE_RESOURCES, GPU, to_amounts, to_numbers
+from roost.core.quantities import DEVICE_RESOURCES, GPU, to_amounts, to_numbers, to_units
 from roost.core.shapes import Shape
 from roost.internal.calls_pb2 import Call, Floor
 from roost.internal.types_pb2 import ShapeCount
@@ -54,7 +54,7 @@ def request_resources(
     counts: Counter[Shape] = Counter()
     if num_cpus is not None:
         options.whole_number(0)("num_cpus", num_cpus)
-        counts[Shape.parse({CPU: 1})] = int(num_cpus)
+    cpus = to_units(num_cpus or 0, "num_cpus")
     if not isinstance(bundles, list | None):
         raise TypeError(f"bundles must be a list of dicts, not {bundles!r}")
     selectors = bundle_label_selectors or [{}] * len(bundles or [])
@@ -63,7 +63,7 @@ def request_resources(
     counts.update(map(Shape.parse, bundles or [], selectors))
     shapes = [ShapeCount(shape=s.to_proto(), count=n) for s, n in counts.items() if n and any(s)]
     session = runtime.session()
-    session.call(Call(request_resources=Floor(job_id=session.job.id, shapes=shapes)))
+    session.call(Call(request_resources=Floor(job_id=session.job.id, shapes=shapes, cpus=cpus)))
 
 
 def get_gpu_ids() -> list[int | str]:

@@ -35,7 +35,7 @@ def test_amounts_are_exact(value, units):
         ({"CPU": 0.00001}, "smallest amount above zero is 0.0001"),
         ({"CPU": "2"}, "CPU must be a number"),
         ({"CPU": True}, "CPU must be a number"),
-        ({"GPU": 1.5}, "GPU is 1.5: ask for a share of one device"),
+        ({"GPU": 1.5}, "GPU is 1.5: use a share of one device"),
         ({"TPU": 2.25}, "TPU is 2.25"),
         ({"": 1}, "name must be some text"),
         ({1: 1, "CPU": 1}, "name must be some text"),

@@ -22,7 +22,7 @@ from roost.config.reading import Cluster
 from roost.config.value import Value
 from roost.core.gang import gang_of
 from roost.core.quantities import ONE
-from roost.core.spec import MAX_WORKERS, ClusterSpec, NodeType
+from roost.core.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
 
 CLUSTER_KEYS = (
     *("headGroupSpec", "workerGroupSpecs", "enableInTreeAutoscaling", "autoscalerOptions"),
@@ -110,6 +110,7 @@ def _spec(metadata: Value, section: Value, node_types: list[NodeType]) -> Cluste
             idle_timeout_ms=options["idleTimeoutSeconds"].count(_IDLE_TIMEOUT_S, MAX_WORKERS)
             * 1000,
             provider=KUBERNETES_PROVIDER,
+            dialect=Dialect.KUBERAY,
             provider_config_json=json.dumps(provider_config, sort_keys=True),
         )
 

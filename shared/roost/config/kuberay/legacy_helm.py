@@ -15,7 +15,7 @@ from roost.config.kuberay.pods import read_amount, read_amounts, rounded_up, uni
 from roost.config.reading import Cluster, Reading
 from roost.config.value import Value
 from roost.core.quantities import CPU, GPU, MEMORY, ONE
-from roost.core.spec import MAX_WORKERS, ClusterSpec, NodeType
+from roost.core.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
 
 MARKS = ("podTypes", "headPodType")
 
@@ -55,6 +55,7 @@ def read(document: Value) -> Reading:
             upscaling_speed=units_of(document["upscalingSpeed"], default=1),
             idle_timeout_ms=math.ceil(minutes * 60_000),
             provider=KUBERNETES_PROVIDER,
+            dialect=Dialect.LEGACY_HELM,
         )
     findings = list(unused_keys(document, _TOP_KEYS, _TOP_KEYS_WITHOUT_EFFECT))
     for name, section in sections.items():

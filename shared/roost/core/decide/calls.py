@@ -11,6 +11,7 @@ from roost.core.demands import Actor, Group, GroupState, Job, JobState
 from roost.core.errors import InvalidInput, Refused
 from roost.core.fit import check_fits_group
 from roost.core.fold.demands import ask_of
+from roost.core.quantities import CPU, ONE
 from roost.core.shapes import MAX_SHAPES, Shape, Strategy, check_bundles
 from roost.core.spec import MAX_WORKERS, NO_FILE, ClusterSpec
 from roost.core.state import State
@@ -147,6 +148,9 @@ def _request_resources(turn: Turn, floor: calls.Floor) -> None:
     if floor.job_id:
         _check_job(turn.state, floor.job_id)
     counts: Counter[Shape] = Counter()
+    if floor.cpus > 0:
+        piece = _cpu_piece(turn.state.spec)
+        counts[Shape.of({CPU: piece})] = -(-floor.cpus // piece)
     for each in floor.shapes:
         if (shape := Shape.from_proto(each.shape)).amounts and each.count:
             counts[shape] += each.count
@@ -156,6 +160,11 @@ def _request_resources(turn: Turn, floor: calls.Floor) -> None:
         raise InvalidInput(f"a request is for at most {MAX_WORKERS:,} shapes in all")
     shapes = [types.ShapeCount(shape=shape.to_proto(), count=n) for shape, n in counts.items()]
     turn.emit(Event(floor_set=FloorSet(job_id=floor.job_id, shapes=shapes)))
+
+
+def _cpu_piece(spec: ClusterSpec) -> int:
+    workers = (t for t in spec.node_types if spec.bounds[t.name].maximum)
+    return min(max((t.resources.get(CPU, 0) for t in workers), default=0) or ONE, ONE)
 
 
 def _apply_spec(turn: Turn, message: types.ClusterSpec) -> None:

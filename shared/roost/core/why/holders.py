@@ -13,6 +13,7 @@ from roost.core.scaling.forecast import Forecast
 from roost.core.scaling.plans import Lot, new_nodes
 from roost.core.shapes import ANY_BUNDLE, Shape
 from roost.core.state import State
+from roost.core.why import keys
 from roost.core.why.phrases import listed, needs, sentence
 from roost.core.why.remedies import Changes
 
@@ -177,7 +178,7 @@ def _caps_reached(forecast: Forecast, shapes: set[Shape], changes: Changes) -> s
     if suitable and not any(headroom.may_launch(t.name) for t in suitable):
         full = [t.name for t in suitable if not headroom.replicas_left(t.name)]
         cluster_is_full = any(headroom.nodes_left() < t.hosts for t in suitable)
-    caps = [f"max_workers of {name} is {spec.bounds[name].maximum}" for name in full]
-    if cluster_is_full:
+    caps = [keys.type_cap(spec, name) for name in full]
+    if cluster_is_full and (keys.is_launcher(spec) or not caps):
         caps.append(f"the cluster's max_workers is {spec.max_workers}")
     return f"The cluster cannot grow enough, because {listed(caps)}."

@@ -17,6 +17,7 @@ from roost.core.scaling.plans import Lot, Origin, Plan, Problem, Want
 from roost.core.shapes import Shape, Strategy
 from roost.core.spec import ClusterSpec, NodeType
 from roost.core.state import State
+from roost.core.why import keys
 from roost.core.why.near_misses import Offer, advice, gaps
 from roost.core.why.phrases import counted, listed, needs, sentence
 from roost.core.why.remedies import Changes, smallest_changes
@@ -93,12 +94,8 @@ class _Case:
     def _obstacles(self, changes: Changes) -> str:
         spec = self.spec
         parts = [f"node type {name} is suspended" for name in sorted(changes.resumed)]
-        for name in changes.type_caps:
-            if spec.autoscaling:
-                parts.append(f"max_workers of {name} is {spec.types[name].max_workers}")
-            else:
-                parts.append(f"autoscaling is off, with {spec.bounds[name].maximum} of {name}")
-        if changes.cluster_cap > spec.max_workers:
+        parts += [keys.type_cap(spec, name) for name in changes.type_caps]
+        if changes.cluster_cap > spec.max_workers and keys.is_launcher(spec):
             minimum = sum(bounds.minimum for bounds in spec.bounds.values())
             taken = f" (min_workers take {minimum})" if minimum else ""
             parts.append(f"the cluster's max_workers is {spec.max_workers}{taken}")
@@ -159,9 +156,9 @@ class _Case:
         if not types and not self.spec.max_workers:
             nodes = counted(sum(changes.type_caps.values()), "node")
             return f"join {nodes} that can hold {listed([str(shape) for shape in missing])}"
-        caps = dict(changes.type_caps)
+        caps, key = dict(changes.type_caps), keys.maximum_key(spec)
         steps = [
-            f"add a node type that holds {shape} (max_workers {caps.pop(node_type.name)})"
+            f"add a node type that holds {shape} ({key} {caps.pop(node_type.name)})"
             for node_type, shape in zip(added, missing, strict=True)
             if node_type.name in caps
         ]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from roost.core.errors import InvalidInput
 from roost.core.scaling.caps import size_of
 from roost.core.spec import MAX_WORKERS, ClusterSpec, NodeType
+from roost.core.why import keys
 
 Fits = Callable[[ClusterSpec], bool]
 
@@ -34,10 +35,9 @@ class Changes(NamedTuple):
         return bool(self.type_caps) or self.cluster_cap > spec.max_workers
 
     def steps(self, spec: ClusterSpec) -> list[str]:
-        key = "max_workers" if spec.autoscaling else "initial_workers"
         steps = [f"remove `suspend` from {name}" for name in sorted(self.resumed)]
-        steps += [f"raise {key} of {name} to {cap}" for name, cap in self.type_caps.items()]
-        if self.cluster_cap > spec.max_workers:
+        steps += [keys.raise_type_cap(spec, name, cap) for name, cap in self.type_caps.items()]
+        if self.cluster_cap > spec.max_workers and keys.is_launcher(spec):
             steps.append(f"raise the cluster's max_workers to {self.cluster_cap}")
         return steps
 
@@ -59,7 +59,8 @@ def smallest_changes(spec: ClusterSpec, fits: Fits, most_nodes: int) -> Changes 
     resumed = frozenset(t.name for t in order if t.suspended)
     changes = Changes(resumed, {}, spec.max_workers)
     if not works(changes):
-        caps = {t.name: _wide_open(t, most_nodes) for t in order}
+        workers = [t for t in order if t.name != spec.head_type or keys.is_launcher(spec)]
+        caps = {t.name: _wide_open(t, most_nodes) for t in workers}
         changes = Changes(resumed, caps, min(spec.max_workers + sum(caps.values()), MAX_WORKERS))
         if not works(changes):
             return None

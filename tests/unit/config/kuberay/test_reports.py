@@ -1,13 +1,14 @@
 """Faults that KubeRay's users have reported, from the manifest to a cluster that scales."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from roost.core.preview import preview
 from roost.core.reasons import Code
 from roost.core.shapes import Shape
-from roost.core.workload import Tasks
+from roost.core.workload import Groups, Tasks
 from tests.unit.config.kuberay.files import GI, Read, group, ray_cluster, workers
 from tests.virtual.cluster import VirtualCluster
 
@@ -25,7 +26,7 @@ def half_cpu_pods(**params):
 def test_half_cpu_pods_round_up_and_are_warned_of():
     found = half_cpu_pods().says(*["warning | cpu: 500m | ...overcommits the 0.5"] * 2)
     cluster = VirtualCluster(found.spec)
-    cluster.request({"CPU": 1}, 4)
+    cluster.request_cpus(4)
     cluster.wait(120)
     assert pods(cluster) == {"w": 3}
 
@@ -34,7 +35,7 @@ def test_half_cpu_pods_round_up_and_are_warned_of():
 def test_a_start_parameter_of_half_a_cpu_is_exactly_half(written):
     found = half_cpu_pods(**{"num-cpus": written}).says(*["warning | num-cpus"] * 2)
     cluster = VirtualCluster(found.spec)
-    cluster.request({"CPU": 0.5}, 8)
+    cluster.request_cpus(4)
     cluster.wait(120)
     assert pods(cluster) == {"w": 7}
     cluster.tasks("whole", {"CPU": 1})
@@ -73,3 +74,16 @@ def test_work_that_only_a_suspended_group_can_run_names_the_suspension():
     spec = Read(ray_cluster(paused)).spec
     (waits,) = preview(spec, [Tasks("t", Shape.parse({"a": 1}))]).waiting
     assert waits.code is Code.SUSPENDED
+
+
+def test_a_fix_counts_replicas_and_never_adds_heads():
+    slices = workers(maxReplicas=2, numOfHosts=4, limits={"cpu": 1, "google.com/tpu": 4})
+    spec, wide = Read(ray_cluster(slices)).spec, Groups("g", (Shape.parse({"TPU": 4}),) * 9)
+    (waits,) = preview(spec, [wide]).waiting
+    assert waits.detail.endswith("because maxReplicas of w is 2.")
+    assert waits.fix == "In the cluster file, raise maxReplicas of w to 3."
+    (waits,) = preview(replace(spec, autoscaling=False), [wide]).waiting
+    assert waits.fix == "In the cluster file, raise replicas and maxReplicas of w to 3."
+    head_only = Read(ray_cluster(head=group(limits={"cpu": 1}))).spec
+    (waits,) = preview(head_only, [Groups("g", (Shape.parse({"CPU": 1}),) * 2)]).waiting
+    assert waits.code is Code.NO_NODE_TYPE
