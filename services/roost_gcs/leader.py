@@ -12,7 +12,7 @@ from roost.bus.presence import Leadership, renew_leadership
 from roost.bus.service import first_to_end, now_ms
 from roost.bus.streams import LOG_FORMAT, Bus
 from roost.core.answers import Reader
-from roost.core.decide import Chore, Decision, Input, decide
+from roost.core.decide import Decision, Input, Tick, decide, review
 from roost.core.descriptions import describe
 from roost.core.errors import Refused
 from roost.core.spec import ClusterSpec
@@ -43,7 +43,11 @@ class _Question(NamedTuple):
     future: asyncio.Future[Any]
 
 
-_Item = Report | OpenCall | Chore | _Question
+class _Review:
+    """The reasons are due to be brought up to date."""
+
+
+_Item = Report | OpenCall | Tick | _Review | _Question
 
 
 class Leader:
@@ -109,7 +113,7 @@ class Leader:
             reader = Reader(self._state, now_ms())
             self._waiting.answer(reader, calls, decision)
             _answer_questions(reader, [item for item in items if isinstance(item, _Question)])
-            if any(item is Chore.REVIEW for item in items):
+            if any(isinstance(item, _Review) for item in items):
                 await self._review_now()
 
     async def _gather(self) -> list[_Item]:
@@ -120,7 +124,7 @@ class Leader:
         return items
 
     def _decide(self, calls: list[OpenCall], items: list[_Item]) -> Decision:
-        ticks = [item for item in items if item is Chore.TICK]
+        ticks = [item for item in items if isinstance(item, Tick)]
         reports = _latest([item for item in items if isinstance(item, Report)])
         inputs: list[Input] = [*(each.call for each in calls), *reports, *ticks]
         decision = decide(self._state, inputs, now_ms())
@@ -132,7 +136,7 @@ class Leader:
     async def _review_now(self) -> None:
         started, sequence = time.monotonic(), self._state.sequence
         try:
-            decision = decide(self._state, [Chore.REVIEW], now_ms())
+            decision = review(self._state, now_ms())
         except Exception:
             if self._state.sequence != sequence:
                 raise
@@ -167,7 +171,7 @@ class Leader:
     async def _tick(self) -> NoReturn:
         # Ticks stop when Redis does, so that its outage is not taken for the nodes' silence.
         while await renew_leadership(self._bus, self._leadership):
-            await self._inbox.put([Chore.TICK])
+            await self._inbox.put([Tick()])
             await asyncio.sleep(TICK_S)
         raise Fenced("another GCS has taken the lead, or Redis has lost data")
 
@@ -176,7 +180,7 @@ class Leader:
             await self._review_due.wait()
             await asyncio.sleep(max(REVIEW_PAUSE_S, self._review_s * _PAUSE_PER_REVIEW_TIME))
             self._review_due.clear()
-            await self._inbox.put([Chore.REVIEW])
+            await self._inbox.put([_Review()])
 
 
 def _latest(reports: list[Report]) -> list[Report]:

@@ -3,10 +3,11 @@
 from collections import Counter
 
 from roost.core.answers import Reader
-from roost.core.decide import Chore, decide
+from roost.core.decide import Tick, decide, review
 from roost.core.errors import Refused
 from roost.core.fold import apply_batch
 from roost.core.nodes import InstanceState
+from roost.core.quantities import ONE
 from roost.core.scaling.propose import propose
 from roost.core.scaling.reconcile import Step, reconcile
 from roost.core.shapes import Shape
@@ -44,7 +45,10 @@ class VirtualCluster:
 
     def turn(self, *inputs):
         before = Counter(each.node_type.name for each in self.state.instances.live.values())
-        decision = decide(self.state, inputs, self.now_ms)
+        self._store(decide(self.state, inputs, self.now_ms))
+        self._check_no_launch_passed_a_cap(before)
+
+    def _store(self, decision):
         if decision.events:
             batch = Batch(
                 sequence=self.state.sequence, time_ms=self.state.time_ms, events=decision.events
@@ -52,7 +56,6 @@ class VirtualCluster:
             self.log.append(Batch.FromString(batch.SerializeToString()))
             apply_batch(self.followed, self.log[-1])
             invariants.check(self.state)
-            self._check_no_launch_passed_a_cap(before)
         for id, batch in decision.notices.items():
             if id in self.raylets:
                 self.raylets[id].inbox.append(batch)
@@ -66,7 +69,8 @@ class VirtualCluster:
             for raylet in self.raylets.values():
                 raylet.step(self.now_ms)
             self.raylets = {id: r for id, r in self.raylets.items() if not r.dead}
-            self.turn(*(r.report() for r in self.raylets.values() if not r.cut_off), Chore.REVIEW)
+            self.turn(*(r.report() for r in self.raylets.values() if not r.cut_off))
+            self._store(review(self.state, self.now_ms))
             if len(self.log) == batches:
                 return
         raise AssertionError("the cluster does not settle")
@@ -76,13 +80,13 @@ class VirtualCluster:
         for _ in range(seconds * 1000 // STEP_MS):
             self.now_ms += STEP_MS
             self._scale()
-            self.turn(Chore.TICK)
+            self.turn(Tick())
 
     def restart_gcs(self):
         self.state = State()
         for batch in self.log:
             apply_batch(self.state, batch)
-        self.turn(Chore.TICK)
+        self.turn(Tick())
 
     def why(self, query=""):
         return Reader(self.state, self.now_ms).why(query)
@@ -137,6 +141,9 @@ class VirtualCluster:
             priority=priority,
         )
         self.turn(Call(create_group=spec))
+
+    def request_cpus(self, cpus, job="main"):
+        self.turn(Call(request_resources=Floor(job_id=self.job(job), cpus=cpus * ONE)))
 
     def request(self, needs, count, job="main"):
         shapes = [types.ShapeCount(shape=Shape.parse(needs).to_proto(), count=count)]

@@ -3,7 +3,7 @@
 import pytest
 
 from roost.core import search
-from roost.core.decide import Chore
+from roost.core.decide import Tick
 from roost.core.descriptions import describe
 from roost.core.errors import Refused
 from roost.core.fold.table import HANDLERS
@@ -125,7 +125,7 @@ def test_the_leaders_own_absence_is_not_the_nodes_silence():
     cluster = cluster_of()
     cluster.wait(2)
     cluster.now_ms += 60_000
-    cluster.turn(Chore.TICK)
+    cluster.turn(Tick())
     assert "head" in cluster.state.nodes.live
 
 

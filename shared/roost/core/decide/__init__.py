@@ -1,7 +1,6 @@
-"""`decide`: inputs in, events out. The GCS and the tests run this one function."""
+"""`decide`: inputs in, events out. The GCS and the tests run this, and `review`."""
 
 from collections.abc import Sequence
-from enum import Enum, auto
 from typing import NamedTuple
 
 from roost.core.decide.calls import on_call
@@ -9,9 +8,9 @@ from roost.core.decide.deadlines import on_tick
 from roost.core.decide.launches import on_autoscaler_report
 from roost.core.decide.node_reports import on_node_report
 from roost.core.decide.notices import notices_for
-from roost.core.decide.review import review
 from roost.core.decide.scheduler import schedule
 from roost.core.decide.turn import Turn
+from roost.core.decide.waiting import review_waiting
 from roost.core.errors import InvalidInput, Refused
 from roost.core.state import State
 from roost.internal.calls_pb2 import Call, Refusal
@@ -20,14 +19,11 @@ from roost.internal.notices_pb2 import NodeBatch
 from roost.internal.reports_pb2 import Report
 
 
-class Chore(Enum):
-    # Check the deadlines. Due a few times a second.
-    TICK = auto()
-    # Bring the logged reasons up to date. Due soon after any change.
-    REVIEW = auto()
+class Tick:
+    """Time has passed, so check the deadlines. Due a few times a second."""
 
 
-Input = Report | Call | Chore
+Input = Report | Call | Tick
 
 
 class Decision(NamedTuple):
@@ -58,13 +54,20 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
                 on_node_report(turn, each.node)
             elif each.HasField("autoscaler"):
                 on_autoscaler_report(turn, each.autoscaler)
-    chores = {each for each in inputs if isinstance(each, Chore)}
-    if Chore.TICK in chores:
+    if any(isinstance(each, Tick) for each in inputs):
         on_tick(turn)
     schedule(turn)
-    if Chore.REVIEW in chores:
-        review(turn)
     return Decision(turn.events, *notices_for(state, turn.events), refusals)
+
+
+def review(state: State, now_ms: int) -> Decision:
+    """Bring the logged reasons up to date, and ask leases back. Due soon after any change.
+
+    It has a batch of its own: a lease granted and asked back in one would never run a task.
+    """
+    turn = Turn(state, now_ms)
+    review_waiting(turn)
+    return Decision(turn.events, *notices_for(state, turn.events), {})
 
 
 def refusal_of(error: Refused | InvalidInput) -> Refusal:

@@ -14,7 +14,7 @@ from roost.core.why.explain import Reason, explain
 from roost.internal.events_pb2 import Event, LeaseChanged, ReasonChanged
 
 
-def review(turn: Turn) -> None:
+def review_waiting(turn: Turn) -> None:
     """It works everything out before its first event, so that a fault here changes nothing."""
     state, turn.cause = turn.state, "review"
     reasons = explain(state, turn.now_ms)
