@@ -17,6 +17,10 @@ LINGER_S = 0.1
 # A worker is sent about this much work ahead, going by how long its last task took.
 _PIPELINE_S = 0.01
 MAX_PIPELINED = 128
+# Nothing limits the leases of tasks that take no resources, and each lease is a process. So they
+# ask for this many more at a time, and only while none of them has proved short for this long.
+FREE_LEASES_STEP = 8
+_FREE_LEASES_PAUSE_S = 0.1
 
 
 class Lease:
@@ -91,6 +95,8 @@ class Backlog:
         self._open: dict[int, Lease] = {}
         self._linger: asyncio.TimerHandle | None = None
         self._ended = False
+        self._free_leases = FREE_LEASES_STEP
+        self._free_leases_due_s = self.progress_s + _FREE_LEASES_PAUSE_S
 
     def describe(self) -> reports_pb2.Backlog:
         first = next(iter(self.queue), None)
@@ -99,10 +105,17 @@ class Backlog:
         return reports_pb2.Backlog(
             id=self.id,
             task_class=self.task_class,
-            wanted=self.wanted,
+            wanted=self.wanted if self.task_class.shape.amounts else self._free_leases_wanted(),
             name=self.name,
             depth=first.task.depth if first else 0,
         )
+
+    def _free_leases_wanted(self) -> int:
+        if self.wanted > self._free_leases and self._loop.time() >= self._free_leases_due_s:
+            self._free_leases = len(self.leases) + FREE_LEASES_STEP
+            self._free_leases_due_s = self._loop.time() + _FREE_LEASES_PAUSE_S
+            self._loop.call_at(self._free_leases_due_s, self._reporter.changed)
+        return min(self.wanted, self._free_leases)
 
     def add(self, pending: Pending) -> None:
         pending.line = self
@@ -143,6 +156,8 @@ class Backlog:
             return False
         self.progress_s = self._loop.time()
         affordable = int(_PIPELINE_S / max(finished.duration_s, 1e-6))
+        if affordable > 1:
+            self._free_leases_due_s = self.progress_s + _FREE_LEASES_PAUSE_S
         lease.window = max(1, min(lease.window + 1, affordable, MAX_PIPELINED))
         lease.recalled |= done.lent
         self._review(lease)

@@ -407,3 +407,16 @@ def test_a_future_that_is_cancelled_is_not_kept(tmp_path):
     future = weakref.ref(future)
     gc.collect()
     assert future() is None
+
+
+def test_tasks_that_take_no_resources_share_workers_yet_can_all_run_at_once(tmp_path):
+    free = call.options(num_cpus=0)
+    assert len(set(roost.get([free.remote(os.getpid) for _ in range(2000)]))) < 200
+
+    def meet(number):
+        (tmp_path / str(number)).touch()
+        while len(os.listdir(tmp_path)) < 30:
+            time.sleep(0.02)
+        return number
+
+    assert roost.get([free.remote(meet, n) for n in range(30)], timeout=60) == list(range(30))
