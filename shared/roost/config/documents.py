@@ -1,6 +1,5 @@
 """Bytes of YAML or JSON to values, within limits that refuse a runaway file quickly."""
 
-import codecs
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,6 +9,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
+from roost.config.encodings import decode, without_idle_tabs
 from roost.config.findings import Unreadable
 from roost.config.value import Value
 
@@ -34,7 +34,7 @@ def parse_documents(
     """
     if len(content) > MAX_BYTES:
         raise Unreadable(source, None, f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    return _parse(_decode(content, source), source, lambda line: line + 1, unread)
+    return _parse(decode(content, source), source, lambda line: line + 1, unread)
 
 
 def parse_embedded(holder: Value) -> Value:
@@ -54,15 +54,16 @@ def parse_embedded(holder: Value) -> Value:
 def _parse(
     text: str, source: str, line_of: Callable[[int], int], unread: Callable[[Value], bool]
 ) -> list[Value]:
-    def documents(pure: bool) -> list[Value]:
+    def documents(text: str, pure: bool) -> list[Value]:
         stream = YAML(typ="safe", pure=pure).parse(text)
         return _Builder(stream, source, line_of, unread).documents()
 
     try:
         # The C parser is several times faster. Python's reads more, and names causes better.
-        with contextlib.suppress(YAMLError):
-            return documents(pure=False)
-        return documents(pure=True)
+        for attempt in dict.fromkeys((text, without_idle_tabs(text))):
+            with contextlib.suppress(YAMLError):
+                return documents(attempt, pure=False)
+        return documents(attempt, pure=True)
     except MarkedYAMLError as error:
         cause = f"this is not valid YAML: {error.problem}"
         if "'\\t'" in cause:
@@ -85,15 +86,6 @@ def _parse(
 
 def _lines_before(text: str, position: int) -> int:
     return text.count("\n", 0, position)
-
-
-def _decode(content: bytes, source: str) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise Unreadable(source, line, "this is not UTF-8 text: save the file as UTF-8") from None
 
 
 class _Anchored(NamedTuple):
