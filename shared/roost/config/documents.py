@@ -1,6 +1,7 @@
 """Bytes of YAML or JSON to values, within limits that refuse a runaway file quickly."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ _CHARACTERS_A_VALUE = 100
 _NULLS = ("", "~", "null", "Null", "NULL")
 _YAML_TAGS = "tag:yaml.org,2002:"
 _KNOWN_TAGS = ("str", "int", "float", "bool", "null", "map", "seq", "merge")
+_WITH_A_COMMA = re.compile(r"([0-9]+),([0-9]+)([A-Za-z]{0,2})")
 
 
 def parse_documents(
@@ -86,6 +88,21 @@ def _parse(
 
 def _lines_before(text: str, position: int) -> int:
     return text.count("\n", 0, position)
+
+
+def _comma_in_a_number(value: Value, next_key: Value) -> str | None:
+    """In {braces} a comma ends the entry, so YAML reads {a: 1,000} as 1 and an empty key."""
+    if not (isinstance(value.content, str) and isinstance(next_key.content, str)):
+        return None
+    number = _WITH_A_COMMA.fullmatch(f"{value.content},{next_key.content}")
+    if not number or value.line != next_key.line:
+        return None
+    whole, rest, suffix = number.groups()
+    if len(rest) == 3 and not whole.startswith("0"):
+        return (
+            f"{number[0]} has a comma between thousands: leave it out, as in {whole}{rest}{suffix}"
+        )
+    return f"{number[0]} has a decimal comma before {rest}: write {whole}.{rest}{suffix}"
 
 
 class _Anchored(NamedTuple):
@@ -178,7 +195,11 @@ class _Builder:
         own: dict[str, Value] = {}
         merged: dict[str, Value] = {}
         values = self._until_end(depth)
+        last: Value | None = None
         for key, value in zip(values, values, strict=True):
+            if last and not value.given and (cause := _comma_in_a_number(last, key)):
+                self._fault(key, cause)
+            last = value
             if not isinstance(key.content, str):
                 self._fault(key, "a key must be some text (render {{ templates }} first)")
             elif key.content == "<<" and not key.quoted:

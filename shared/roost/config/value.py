@@ -18,7 +18,6 @@ _NOT_FINITE = re.compile(r"[+-]?\.?(?:inf|infinity|nan)", re.IGNORECASE)
 _INTEGER = re.compile(r"[+-]?(?:0|[1-9][0-9]{0,30})")
 _OCTAL = re.compile(r"0[0-7]{1,30}")
 _FLOAT = re.compile(r"[+-]?[0-9]{1,30}\.[0-9]*")
-_AFTER_A_COMMA = re.compile(r"[0-9]+[A-Za-z]{0,2}")
 _WITHOUT_A_SPACE = re.compile(r":[0-9.]+[A-Za-z]{0,2}$")
 _SHOWN_CHARACTERS = 60
 
@@ -60,9 +59,7 @@ class Value:
     def amounts(self) -> dict[str, "Value"]:
         """The entries of a mapping of resources that have an amount."""
         for name, value in self.entries().items():
-            # In {braces}, YAML reads each of these slips as a key with no value.
-            if not value.given and _AFTER_A_COMMA.fullmatch(name):
-                raise value.error(f"{self.name} has a decimal comma before {name}: write a point")
+            # In {braces}, YAML reads this slip as a key with no value.
             if not value.given and _WITHOUT_A_SPACE.search(name):
                 raise value.error(f"{value.name} has no amount: put a space after the colon")
         return {name: value for name, value in self.entries().items() if value.given}

@@ -49,7 +49,7 @@ def read_workload(content: bytes, source: str) -> Workload:
     lines: dict[str, int] = {}
     bundles = 0
     for kind, item in _items(document):
-        item.amounts()  # Refuses {count: 1,000}, which YAML reads as a count of 1.
+        item.amounts()  # Refuses {count:5}, which YAML reads as no count.
         name, times = _name(item, lines), item["count"].count(1, MAX_COUNT)
         findings += unused_keys(item, _KEYS[kind], _KEYS_WITHOUT_EFFECT[kind])
         entry: Tasks | Groups

@@ -57,7 +57,7 @@ def read_price(value: Value) -> int | None:
 
 def _node_type(name: str, form: Form, findings: list[Finding]) -> NodeType:
     declared, entry = form.types[name], form.types[name].entry
-    entry.amounts()  # Refuses {price: 0,53}, which YAML reads as a price of 0.
+    entry.amounts()  # Refuses {price:2}, which YAML reads as no price.
     if not (hosts := entry["hosts"].count(1, MAX_WORKERS)):
         raise entry["hosts"].error(f"node type {name}: hosts must be at least 1")
     resources, about_resources = read_offer(name, declared, head=name == form.head)
