@@ -33,7 +33,9 @@ _DEFAULTS: _Defaults = {
         "maxReplicas": "5",
         **_resources("1Gi"),
     },
-    "additionalWorkerGroups": {_BUILT_IN_GROUP: {"disabled": "true", "maxReplicas": "5"}},
+    "additionalWorkerGroups": {
+        _BUILT_IN_GROUP: {"disabled": "true", "maxReplicas": "5", **_resources("1Gi")}
+    },
 }
 
 # The name of the chart, which is the key of its values where it is part of another chart.
@@ -86,7 +88,7 @@ def read(document: Value) -> Reading:
     values = _merged(written, _DEFAULTS)
     head = values["head"]
     groups = {
-        name: (_leaf(section, name), _merged(section, _resources("1Gi")))
+        name: (_leaf(section, name), _additional(section))
         for name, section in values["additionalWorkerGroups"].entries().items()
     }
     workers = [(values["worker"]["groupName"], values["worker"]), *groups.values()]
@@ -120,6 +122,11 @@ def _merged(written: Value, defaults: _Defaults, removable: bool = False) -> Val
         elif not value.given:
             entries[key] = replace(value, content=default)
     return replace(written, content=entries)
+
+
+def _additional(section: Value) -> Value:
+    """The chart has no values to merge such a group over: its defaults stand in whole, or not."""
+    return section if section["resources"].content else _merged(section, _resources("1Gi"))
 
 
 def _leaf(place: Value, text: str) -> Value:

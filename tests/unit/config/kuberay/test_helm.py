@@ -30,7 +30,7 @@ worker:
   sidecarContainers: [{name: logs, resources: {requests: {cpu: 1}}}]
   labels: {team: a}
 additionalWorkerGroups:
-  gpu: {numOfHosts: 2, resources: {limits: {nvidia.com/gpu: 1}}}
+  gpu: {numOfHosts: 2, resources: {limits: {cpu: 1, nvidia.com/gpu: 1}}}
   unused: {disabled: true, minReplicas: 9}
 """).says()
     assert found.spec.bounds == {
@@ -40,11 +40,26 @@ additionalWorkerGroups:
     }
     assert found.offers("headgroup") == {"memory": 5 * GI}
     assert found.offers("big") == {"CPU": 8, "memory": GI}
-    assert found.offers("gpu") == {"CPU": 1, "GPU": 1, "memory": GI}
+    assert found.offers("gpu") == {"CPU": 1, "GPU": 1}
     assert found.cluster.gang.min_resources == {"cpu": 3 * ONE, "memory": 6 * GI * ONE}
     big = found.spec.types["big"]
     template = json.loads(big.node_config_json)["template"]
     assert (big.labels, template["metadata"]["labels"]) == ({}, {"team": "a"})
+
+
+def test_an_additional_groups_resources_replace_the_defaults_whole():
+    found = Read("""
+worker: {disabled: true}
+additionalWorkerGroups:
+  big: {replicas: 2, resources: {limits: {cpu: 8, memory: 32Gi}}}
+  asking: {resources: {requests: {cpu: 4}}}
+  plain: {resources: {}}
+  smallGroup: {disabled: false, resources: {limits: {cpu: 2}}}
+""").says()
+    assert found.cluster.gang.min_resources == {"cpu": 17 * ONE, "memory": 69 * GI * ONE}
+    assert found.offers("asking") == {"CPU": 4}
+    assert found.offers("plain") == {"CPU": 1, "memory": GI}
+    assert found.offers("smallGroup") == {"CPU": 2, "memory": GI}
 
 
 def test_null_removes_a_default_limit():
