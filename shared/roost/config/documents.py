@@ -1,6 +1,5 @@
 """Bytes of YAML or JSON to values, within limits that refuse a runaway file quickly."""
 
-import contextlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,6 +19,13 @@ MAX_DEPTH = 64
 MAX_VALUES = 200_000
 # Long text counts as several, or its aliases could expand to gigabytes.
 _CHARACTERS_A_VALUE = 100
+
+# Python's parser takes about a second for this many characters.
+_MOST_TO_PARSE_TWICE = 100_000
+# Sound YAML: {a:b: 1}, {a: b?c}, an emoji in JSON, a point in an anchor, a tab in a block.
+_ONLY_C_REFUSES = re.compile(
+    r"unexpected ':'|expected ',' or|invalid Unicode|alphabetic or numeric|indentation space"
+)
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _YAML_TAGS = "tag:yaml.org,2002:"
@@ -63,12 +69,16 @@ def _parse(
     try:
         # The C parser is several times faster. Python's reads more, and names causes better.
         for attempt in dict.fromkeys((text, without_idle_tabs(text))):
-            with contextlib.suppress(YAMLError):
+            try:
                 return documents(attempt, pure=False)
+            except YAMLError as error:
+                refusal = error
+        if len(text) > _MOST_TO_PARSE_TWICE and not _ONLY_C_REFUSES.search(str(refusal)):
+            raise refusal
         return documents(attempt, pure=True)
     except MarkedYAMLError as error:
         cause = f"this is not valid YAML: {error.problem}"
-        if "'\\t'" in cause:
+        if "'\\t'" in cause or "a tab" in cause:
             cause = "this is not valid YAML: it has a tab where spaces are needed"
         elif error.context_mark and error.context_mark.line != error.problem_mark.line:
             cause += f", {error.context} that starts on line {line_of(error.context_mark.line)}"
@@ -78,7 +88,9 @@ def _parse(
         raise Unreadable(source, line_of(error.problem_mark.line), cause) from None
     except ReaderError as error:
         cause = f"YAML does not allow the character U+{error.character:04X}"
-        raise Unreadable(source, line_of(_lines_before(text, error.position)), cause) from None
+        # One parser's position counts bytes, and the other's characters.
+        at = text.find(chr(error.character))
+        raise Unreadable(source, line_of(_lines_before(text, at)), cause) from None
     except (AssertionError, OverflowError, ValueError) as error:
         # The library's own checks, of a %YAML directive or an escape such as \UFFFFFFFF.
         if isinstance(error, Unreadable):

@@ -147,3 +147,17 @@ def test_any_edit_is_read_or_refused_by_name(at, length, insert):
         assert str(refusal).startswith("c.yaml:")
     else:
         assert reading.spec.from_proto(reading.spec.to_proto()) == reading.spec
+
+
+@pytest.mark.parametrize("padding", ["", "#é" * 100_000], ids=["small", "large"])
+def test_size_changes_neither_what_is_read_nor_the_line_of_a_refusal(padding):
+    def parse(text):
+        return parse_documents(f"{padding}\n{text}".encode(), "c.yaml")[0].plain()
+
+    assert parse("{a:b: 1}") == {"a:b": 1}
+    assert parse("{a: b?c}") == {"a": "b?c"}
+    assert parse(json.dumps(["🐦"])) == ["🐦"]
+    assert parse("a: &x.y 1\nb: *x.y") == {"a": 1, "b": 1}
+    for broken in ("a: 1\n\tb: 2", "a: 1\nb: c: d", "a: 1\nb: \x00\nc: 3"):
+        with pytest.raises(Unreadable, match=r"^c\.yaml:3: "):
+            parse(broken)
