@@ -20,9 +20,13 @@ SCRIPT = "script"
 LOGS = "logs"
 
 
+def module(role: str) -> str:
+    return f"roost_{role}"
+
+
 def command(role: str, *arguments: str) -> list[str]:
     # -P keeps a user's own `random.py` or `roost.py` in the current folder from being imported.
-    return [sys.executable, "-P", "-m", f"roost_{role}", *arguments]
+    return [sys.executable, "-P", "-m", module(role), *arguments]
 
 
 def environment(home: Home) -> dict[str, str]:

@@ -193,11 +193,13 @@ def test_a_cluster_can_be_put_together_by_hand(sandbox, redis_url):
     secrets = {"ROOST_REDIS_URL": redis_url, "ROOST_TOKEN": "by-hand"}
     sandbox.env |= secrets
     quiet = {"stdout": sys.stderr, "stderr": sys.stderr}
-    sandbox.spawn_roost("gcs", "--cluster", file, **quiet)
+    prices = sandbox.write("prices.yaml", {"head": 0.5, "worker": 0.5})
+    sandbox.spawn_roost("gcs", "--cluster", file, "--prices", prices, **quiet)
     sandbox.spawn_roost("raylet", "--head", "--cluster", file, **quiet)
     sandbox.spawn_roost("autoscaler", **quiet)
     wait_until((sandbox.home / "address").exists)
     assert sandbox.roost("submit", "--cpu", 1, "--", "echo", "launched").stdout == "launched\n"
+    assert {node_type["price"] for node_type in sandbox.status()["node_types"]} == {0.5}
 
     elsewhere = {"ROOST_HOME": str(sandbox.folder / "elsewhere"), "ROOST_REDIS_URL": ""}
     offer = "--no-detect", "--memory", "1Gi", "--resources", '{"scanner": 1}'
@@ -211,3 +213,12 @@ def test_a_cluster_can_be_put_together_by_hand(sandbox, redis_url):
     assert joiner.wait() == 0
     assert sandbox.json("down") == {"stopped": True}
     assert sandbox.processes() == []
+
+
+def test_a_service_that_cannot_start_leaves_no_sign_of_a_cluster(sandbox):
+    file = sandbox.write("c.yaml", ONE_WORKER)
+    for service in (("gcs", "--cluster", file), ("raylet", "--head"), ("autoscaler",)):
+        done = sandbox.roost(*service)
+        assert (done.returncode, "is not set" in done.stderr) == (1, True), done.stderr
+        assert not list(sandbox.home.glob("processes/*"))
+    assert sandbox.json("down") == {"stopped": False}

@@ -1,32 +1,36 @@
 """gcs, raylet and autoscaler: one service, in the foreground."""
 
 import os
-from typing import NoReturn
+import runpy
+import sys
 
-from roost.bus.home import ADDRESS, Home
+from roost.bus.home import ADDRESS, REDIS_URL, TOKEN, Home
 from roost.config.quantity import parse_quantity
 from roost.config.raylet_flags import raylet_flags
 from roost.core.errors import InvalidInput
 from roost.core.quantities import ONE, to_units
 from roost_cli import cluster_file, ledger, services
-from roost_cli.signals import become
 from roost_cli.source import Source
 
 
-def gcs(source: Source | None, rehearse: bool, **flags: object) -> NoReturn:
+def gcs(source: Source | None, rehearse: bool, **flags: object) -> None:
     if source:
         spec = cluster_file.startable(cluster_file.load_to_run(source), rehearse)
-        services.store_spec(Home.current(), spec)
-    _become(services.GCS, _arguments(flags))
+        home = Home.current()
+        # A spec that is left behind would be taken for a cluster's.
+        for setting in (TOKEN, REDIS_URL):
+            home.require(setting)
+        services.store_spec(home, spec)
+    _serve(services.GCS, _arguments(flags))
 
 
-def autoscaler(**flags: object) -> NoReturn:
-    _become(services.AUTOSCALER, _arguments(flags))
+def autoscaler(**flags: object) -> None:
+    _serve(services.AUTOSCALER, _arguments(flags))
 
 
 def raylet(
     source: Source | None, node_type: str | None, head: bool, memory: str | None, **flags: object
-) -> NoReturn:
+) -> None:
     if memory is not None:
         flags["memory"] = to_units(parse_quantity(memory, "--memory"), "--memory") // ONE
     arguments = _arguments({"head": head, "node_type": node_type})
@@ -42,7 +46,7 @@ def raylet(
                 raise InvalidInput(f"--cluster says what the node offers, so drop {_flag(flag)}")
         arguments = _arguments({"head": head}) + raylet_flags(spec.types[name])
     joins_elsewhere = flags["address"] or os.environ.get(ADDRESS.variable)
-    _become(services.RAYLET, arguments + _arguments(flags), of_this_home=not joins_elsewhere)
+    _serve(services.RAYLET, arguments + _arguments(flags), of_this_home=not joins_elsewhere)
 
 
 def _arguments(flags: dict[str, object]) -> list[str]:
@@ -57,8 +61,14 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _become(role: str, arguments: list[str], of_this_home: bool = True) -> NoReturn:
-    # The service keeps this pid, so that `roost down` finds it.
+def _serve(role: str, arguments: list[str], of_this_home: bool = True) -> None:
+    """In this process, so that `roost down` finds it and its entry goes when it ends."""
+    home = Home.current()
     if of_this_home:
-        ledger.record(Home.current(), role, os.getpid())
-    become(services.command(role, *arguments))
+        ledger.record(home, role, os.getpid())
+    sys.argv[1:] = arguments
+    try:
+        runpy.run_module(services.module(role), run_name="__main__")
+    finally:
+        if of_this_home:
+            ledger.forget(home, os.getpid())
