@@ -21,6 +21,7 @@ from roost_cli.display import (
     state,
     table,
     text,
+    worker_range,
 )
 
 
@@ -70,9 +71,7 @@ def _node_types(cluster: Cluster) -> RenderableType:
 
 def _workers(node_type: NodeType, spec: ClusterSpec) -> Text:
     least, most, _ = spec.bounds[node_type.name]
-    span = f"{least:,} or more" if most == MAX_WORKERS else f"{least:,} to {most:,}"
-    if least == most:
-        span = f"{most:,}"
+    span = worker_range(least, most)
     if node_type.name == spec.head_type:
         span = f"head + {span}" if most else "head"
     if node_type.suspended:

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from roost.core.quantities import BYTE_RESOURCES, CPU, GPU, MEMORY, ONE, format_amount
+from roost.core.spec import MAX_WORKERS
 from roost_cli.messages import printable
 
 BAR_WIDTH = 12
@@ -176,6 +177,12 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds // size:.0f} {unit}"
     return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def worker_range(least: int, most: int) -> str:
+    if most == MAX_WORKERS:
+        return f"{least:,} or more"
+    return f"{most:,}" if least == most else f"{least:,} to {most:,}"
 
 
 def counted(count: int, noun: str) -> str:

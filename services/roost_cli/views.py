@@ -10,6 +10,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from roost.core.spec import MAX_WORKERS
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost.v1.status_pb2 import Actor, Group, Instance, Job, Node, NodeType, Waiting
 from roost_cli import services
@@ -27,6 +28,7 @@ from roost_cli.display import (
     state,
     table,
     text,
+    worker_range,
 )
 from roost_cli.messages import to_json
 
@@ -75,7 +77,8 @@ def workers(status: Status) -> Counter[str]:
 
 
 def headline(status: Status, address: str) -> Text:
-    summary = f"{counted(workers(status).total(), 'worker')} (max_workers {status.max_workers:,})"
+    cap = "no limit" if status.max_workers == MAX_WORKERS else f"max_workers {status.max_workers:,}"
+    summary = f"{counted(workers(status).total(), 'worker')} ({cap})"
     if status.price_per_hour:
         summary += f", {price(status.price_per_hour)} an hour"
     return Text.assemble("Cluster ", text(status.cluster_name, "bold"), f" at {address}: {summary}")
@@ -99,7 +102,7 @@ def node_types_table(status: Status) -> RenderableType:
     priced = any(node_type.HasField("price") for node_type in status.node_types)
 
     def row(node_type: NodeType) -> list[Cell]:
-        limits = f"{node_type.min_workers:,} to {node_type.max_workers:,}"
+        limits = worker_range(node_type.min_workers, node_type.max_workers)
         counts = [f"{running[node_type.name]:,}", "suspended" if node_type.suspended else limits]
         if node_type.name in heads and not node_type.max_workers:
             counts = ["head", ""]

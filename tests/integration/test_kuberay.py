@@ -1,5 +1,6 @@
 """A manifest, rehearsed as local processes."""
 
+from tests.support.waiting import wait_until
 from tests.unit.config.kuberay.files import dump, group, ray_cluster, workers
 
 SCRIPT = """
@@ -20,3 +21,12 @@ def test_a_manifest_runs_a_script_on_a_group_that_it_scales_up(sandbox):
     file = sandbox.write("c.yaml", dump(ray_cluster(disks, head=group(params={"num-cpus": "0"}))))
     done = sandbox.roost("run", "--cluster", file, sandbox.write("script.py", SCRIPT))
     assert (done.returncode, done.stdout) == (0, "['disks', 'headgroup']\n")
+
+
+def test_helm_values_start_a_cluster_and_change_it(start_cluster):
+    values = {"head": {"enableInTreeAutoscaling": True}, "additionalWorkerGroups": {"open": {}}}
+    cluster = start_cluster(values | {"worker": {"disabled": True}}, "--local")
+    shown = cluster.roost("apply", cluster.write("new.yaml", values)).stdout
+    assert "(no limit)" in shown
+    assert "0 or more" in shown
+    wait_until(lambda: "workergroup" in [node["type"] for node in cluster.status()["nodes"]])
