@@ -120,3 +120,29 @@ def test_a_slice_counts_as_one_worker_until_its_hosts_are_written():
     assert (offered["TPU"], offered["TPU-v4-16-head"]) == (4, 1)
     assert "add hosts: 2" in finding.fix
     assert read("{acceleratorType: v4-16}", extra="hosts: 2")[1] == []
+
+
+def test_attached_gpus_count_on_a_machine_type_that_is_not_known():
+    gpus = "guestAccelerators: [{acceleratorType: nvidia-l4, acceleratorCount: 2}]"
+    offered, findings = read(f"{{machineType: x9-new-4, {gpus}}}", "{CPU: 4, memory: 1Gi}")
+    assert (offered, findings) == (
+        {"CPU": 4, "GPU": 2, "accelerator_type:L4": 1, "memory": GIB},
+        [],
+    )
+
+
+@pytest.mark.parametrize(
+    ("node_config", "extra", "fix"),
+    [
+        ("{instanceType: g5.xlarge}", "", "Rename it to InstanceType."),
+        ("{machine_type: n1-standard-4}", "", "Rename it to machineType."),
+        ("{}", "InstanceType: g5.xlarge", "Move it under node_config."),
+    ],
+)
+def test_an_instance_type_under_the_wrong_key_is_named(node_config, extra, fix):
+    assert [finding.fix for finding in read(node_config, "{CPU: 4}", extra)[1]] == [fix]
+
+
+def test_a_clouds_other_keys_draw_no_warning():
+    others = "InstanceMarketOptions: {}, InstanceName: a, IamInstanceProfile: {}, ImageId: a"
+    assert read(f"{{InstanceType: m5.large, {others}}}")[1] == []

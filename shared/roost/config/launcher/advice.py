@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from roost.config.findings import Finding
 from roost.config.keys import closest, unused_keys, warning
 from roost.config.launcher.forms import LEGACY_KEYS, Form
+from roost.config.machines import CATALOGUES
 from roost.config.value import Value
 from roost.core.quantities import CPU, GPU, MEMORY
 
@@ -36,6 +37,7 @@ _CLUSTER_KEYS_WITHOUT_EFFECT = {
 }
 _TYPE_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys((CPU, GPU, MEMORY), "Move it under resources."),
+    **dict.fromkeys((each.path[0] for each in CATALOGUES), "Move it under node_config."),
     "priority": "Give the node types a price: Roost launches the cheapest that fit.",
     "idle_timeout_minutes": "Use idle_timeout_s here.",
     "initial_workers": "Use min_workers.",

@@ -5,23 +5,28 @@ from functools import reduce
 
 from roost.config.amounts import amount_warnings, read_amounts
 from roost.config.findings import Finding
-from roost.config.keys import closest, mistake, warning
+from roost.config.keys import closest, misspelt_keys, mistake, warning
 from roost.config.launcher.forms import LOCAL_TYPE, Declared
 from roost.config.machines import CATALOGUES, gcp
 from roost.config.machines.machine import Machine
 from roost.config.value import Value
 from roost.core.quantities import CPU, MAX_DEVICES, MEMORY, checked_offer
 
+_MACHINE_KEYS = (*(each.path[0] for each in CATALOGUES), "acceleratorConfig", "guestAccelerators")
+
 
 def read_offer(name: str, declared: Declared, head: bool) -> tuple[dict[str, int], list[Finding]]:
     section, written = declared.resources, read_amounts(declared.resources)
     findings = list(amount_warnings(section))
     place, instance_type, machine, guess = _look_up(declared.node_config)
-    implied = {}
+    # Attached GPUs are known even where the machine is not.
+    fitted = _with_attached_gpus(
+        machine or Machine(0, 0), declared.node_config["guestAccelerators"]
+    )
+    implied = fitted.offer(head)
     if machine:
-        machine = _with_attached_gpus(machine, declared.node_config["guestAccelerators"])
-        implied = machine.offer(head)
-        findings += _machine_warnings(declared, place, instance_type, machine, written)
+        findings += _machine_warnings(declared, place, instance_type, fitted, written)
+    findings += misspelt_keys(declared.node_config, _MACHINE_KEYS)
     with section.blamed():
         offer = checked_offer(implied | written)
     if instance_type and not machine:
