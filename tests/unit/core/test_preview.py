@@ -315,3 +315,19 @@ def test_work_that_overflows_the_head_and_the_workers_is_busy():
     (waits,) = preview(spec, [tasks("a", 10, CPU=1)]).waiting
     assert (waits.times, waits.code) == (4, "BUSY")
     assert "raise max_workers of w to 2" in waits.fix
+
+
+def test_a_group_is_placed_on_its_held_nodes_though_an_equal_one_ahead_of_it_waits():
+    cluster = VirtualCluster(spec_of(priced("w", 1, max_workers=4, CPU=2)))
+    cluster.provider.start_ms = 10**9
+    for name in ("first", "second"):
+        cluster.group(name, [{"CPU": 2}, {"CPU": 1}], "STRICT_SPREAD")
+    cluster.wait(0)
+    (large,) = (
+        instance
+        for instance in cluster.state.instances.live.values()
+        if [(e.demand_id, list(e.bundles)) for e in instance.earmarks] == [("second", [0])]
+    )
+    cluster.join(large.id, large.node_type.resources, instance_id=large.id)
+    cluster.join("extra", to_amounts({"CPU": 1}))
+    assert [group.state for group in cluster.state.groups.live.values()] == ["PENDING", "CREATED"]

@@ -45,6 +45,13 @@ class _Round:
             _, ask = heapq.heappop(heads)
             if self._serve(queues[ask][0]) and ask in queues:
                 heapq.heappush(heads, (queues[ask][0].rank, ask))
+        # A group may use what is held for it, so it can fit where an equal one ahead of it did not.
+        holding = {
+            hold.group.id: hold.group for each in self.placer.holds.values() for hold in each
+        }
+        for group in sorted(holding.values(), key=lambda group: group.rank):
+            if group.unmet and self._worth_trying(group.ask):
+                self.placer.place_group(group)
 
     def _worth_trying(self, ask: Ask | GroupAsk) -> bool:
         if ask in self.agenda.asks:
