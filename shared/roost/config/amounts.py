@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from roost.config.findings import Finding
 from roost.config.keys import meant_resource, warning
-from roost.config.quantity import LEAST_LIKELY_BYTES
+from roost.config.quantity import LEAST_LIKELY_BYTES, without_suffix
 from roost.config.value import Value
 from roost.core.quantities import BYTE_RESOURCES, to_units
 
@@ -26,6 +26,17 @@ def amount_warnings(section: Value) -> Iterator[Finding]:
         elif meant := meant_resource(name):
             message = f"{value.name} is a custom resource, not {meant}"
             yield warning(value, message, f"Rename it to {meant}.")
-        elif name in BYTE_RESOURCES and 0 < value.quantity() < LEAST_LIKELY_BYTES:
-            message = f"{value.name} is only {float(value.quantity()):g} bytes"
-            yield warning(value, message, "Give it a suffix such as Mi or Gi.")
+        elif name in BYTE_RESOURCES:
+            yield from too_few_bytes(value, value.name)
+
+
+def too_few_bytes(place: Value, what: str) -> Iterator[Finding]:
+    text, quantity = place.text().strip(), place.quantity()
+    if not 0 < quantity < LEAST_LIKELY_BYTES:
+        return
+    number = without_suffix(text)
+    message = f"{what} is {text}, which is only {quantity.normalize():f} bytes"
+    if text.endswith("m"):
+        yield warning(place, f"{message}, as m means a thousandth", f"Write {number}Mi.")
+    else:
+        yield warning(place, message, f"Give it a unit, as in {number}Mi or {number}Gi.")

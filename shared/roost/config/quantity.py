@@ -38,3 +38,7 @@ def parse_quantity(text: str, what: str) -> Decimal:
                 f" for powers of 1024, or {number}{prefix.replace('K', 'k')} for powers of 1000"
             )
     raise InvalidInput(f"{what} is {text!r}, which is not a quantity: {advice}")
+
+
+def without_suffix(quantity: str) -> str:
+    return quantity.rstrip("".join(_SUFFIXES))

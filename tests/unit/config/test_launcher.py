@@ -175,7 +175,7 @@ def test_a_missing_part_is_named(content, cause):
         ("resources", "{}", "worker offers no resources", "under resources"),
         ("resources", "{cpu: 4}", "custom resource, not CPU", "Rename it to CPU"),
         ("resources", "{num_gpus: 1}", "custom resource, not GPU", "Rename it to GPU"),
-        ("resources", "{memory: 512m}", "only 0.512 bytes", "Mi or Gi"),
+        ("resources", "{memory: 512m}", "only 0.512 bytes", "Write 512Mi"),
         ("resources", "{CPU: 1, GPU: }", "has no amount", "Give it one"),
     ],
 )

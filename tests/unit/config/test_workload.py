@@ -107,7 +107,7 @@ def test_a_wrong_file_is_refused(content, cause):
         ("resources: {CPU: 1}, num_gpus: 1", "under resources"),
         ("resources: {CPU: 1}, strategy: PACK", "under groups"),
         ("resources: {cpu: 1}", "Rename it to CPU"),
-        ("resources: {memory: 512m}", "Mi or Gi"),
+        ("resources: {memory: 512m}", "Write 512Mi"),
         ("count: 3", "Add resources"),
     ],
 )

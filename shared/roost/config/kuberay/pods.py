@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import NamedTuple
 
+from roost.config.amounts import too_few_bytes
 from roost.config.findings import Finding
 from roost.config.keys import closest, misspelt_keys, mistake, required, unused_keys, warning
-from roost.config.quantity import LEAST_LIKELY_BYTES
+from roost.config.quantity import without_suffix
 from roost.config.value import Value
 from roost.core.quantities import ONE, format_units, to_units
 
@@ -148,14 +149,11 @@ def _name_slips(name: str, place: Value, what: str) -> Iterator[Finding]:
 
 def unit_slips(name: str, place: Value, what: str) -> Iterator[Finding]:
     """`name` is the resource's, in lower case."""
-    text, quantity = place.text().strip(), place.quantity()
-    number = text.rstrip("numkKMGTPEi")
-    if name in ("memory", "ephemeral-storage") and 0 < quantity < LEAST_LIKELY_BYTES:
-        message = f"{what} is {text}, which is only {quantity.normalize():f} bytes"
-        if text.endswith("m"):
-            yield warning(place, f"{message}, as m means a thousandth", f"Write {number}Mi.")
-        else:
-            yield warning(place, message, f"Give it a unit, as in {number}Mi or {number}Gi.")
-    elif name == "cpu" and quantity >= _MOST_LIKELY_CORES:
-        message = f"{what} is {text}, which is {int(quantity):,} cores"
-        yield warning(place, message, f"Write {number}m, if you mean thousandths of a core.")
+    if name in ("memory", "ephemeral-storage"):
+        yield from too_few_bytes(place, what)
+    elif name == "cpu" and (cores := place.quantity()) >= _MOST_LIKELY_CORES:
+        number = without_suffix(text := place.text().strip())
+        fix = f"Write {number}m, if you mean thousandths of a core."
+        if number != text and not text.endswith(("M", "Mi")):
+            fix = f"Write {number}, with no suffix."
+        yield warning(place, f"{what} is {text}, which is {int(cores):,} cores", fix)

@@ -177,3 +177,8 @@ def test_memory_as_kubernetes_rewrites_it_is_no_slip():
 def test_a_bad_value_is_refused_with_its_line(group, cause):
     with pytest.raises(Unreadable, match=rf"^c\.yaml:\d+: .*{cause}"):
         read(**group)
+
+
+@pytest.mark.parametrize(("cpu", "fix"), [("4Gi", "Write 4, "), ("500M", "Write 500m")])
+def test_a_suffix_of_memory_on_a_cpu_gets_the_likely_number(cpu, fix):
+    Read(ray_cluster(workers(limits={"cpu": cpu}))).says(f"cores | {fix}")
