@@ -51,7 +51,8 @@ def fit_findings(spec: ClusterSpec, demands: Sequence[Demand]) -> Iterator[Findi
         elif waits.outlook is Outlook.NEVER or demand.entry.times:
             count = f" ({waits.times:,} of {demand.entry.times:,})" * (demand.entry.times > 1)
             message = f"{demand.what} would wait{count}: {waits.detail.rstrip('.')}"
-            yield warning(demand.place, message, _more_room(spec, waits.code, waits.fix))
+            fix = _more_room(spec) if waits.code is Code.BUSY else waits.fix
+            yield warning(demand.place, message, fix)
 
 
 def _shapes(entry: Tasks | Groups) -> Sequence[Shape]:
@@ -88,10 +89,8 @@ def _is_detected(resource: str) -> bool:
     return resource.startswith(_DETECTED_PREFIXES)
 
 
-def _more_room(spec: ClusterSpec, code: Code, fix: str) -> str:
-    """The planner's fix for a cap is in the launcher's keys, which a manifest does not have."""
-    if code not in (Code.BUSY, Code.MAX_WORKERS):
-        return fix
+def _more_room(spec: ClusterSpec) -> str:
+    """The planner's fix for BUSY is to wait, but a replica never ends."""
     if spec.autoscaling:
         return "Raise maxReplicas of a group that can hold it, or ask for less."
     return "Raise replicas of a group that can hold it, or set enableInTreeAutoscaling to true."

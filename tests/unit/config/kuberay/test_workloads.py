@@ -144,3 +144,10 @@ def test_an_entrypoint_that_asks_for_nothing_runs_on_the_head():
 def test_a_conda_environment_that_is_already_there_installs_nothing():
     Read(ray_job(runtimeEnvYAML="conda: base")).says()
     Read(ray_job(runtimeEnvYAML="conda: {dependencies: [a]}")).says("installs the conda list")
+
+
+def test_a_cap_that_keeps_a_replica_out_is_named_with_its_new_value():
+    cluster = cluster_spec(workers(limits={"cpu": 8}, maxReplicas=2))
+    spread = {"num_replicas": 3, "max_replicas_per_node": 1, "ray_actor_options": {"num_cpus": 2}}
+    found = Read(ray_service({"name": "Model", **spread}, cluster=cluster))
+    found.says("warning | name: Model | ...raise maxReplicas of w to 3")
