@@ -45,6 +45,16 @@ def parse_documents(
     return _parse(decode(content, source), source, lambda line: line + 1, unread)
 
 
+def parse_document(content: bytes, source: str, kind: str, if_empty: str) -> Value:
+    """The one document of a file of this kind. `if_empty` says what it should have."""
+    documents = parse_documents(content, source)
+    if not documents:
+        raise Unreadable(source, None, f"it is empty: {if_empty}")
+    if len(documents) > 1:
+        raise documents[1].error(f"a second document starts here, but a {kind} file holds one")
+    return documents[0]
+
+
 def parse_embedded(holder: Value) -> Value:
     """The YAML document inside a string, with the lines of the file that holds it."""
     text = holder.text()

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from roost.config.documents import parse_documents
-from roost.config.findings import Finding, Unreadable
+from roost.config.documents import parse_document
+from roost.config.findings import Finding
 from roost.config.keys import closest, warning
 from roost.config.launcher.cluster import read_price
 from roost.config.machines import instance_type, is_instance_type
@@ -20,13 +20,11 @@ class Prices(NamedTuple):
 
     @classmethod
     def read(cls, content: bytes, source: str) -> Self:
-        documents = parse_documents(content, source)
-        if not documents:
-            raise Unreadable(source, None, "it is empty: write lines such as `m5.large: 0.096`")
-        first, *others = documents
-        if others:
-            raise others[0].error("a second document starts here, but a prices file holds one")
-        return cls(first, {name: read_price(value) or 0 for name, value in first.amounts().items()})
+        document = parse_document(
+            content, source, "prices", "write lines such as `m5.large: 0.096`"
+        )
+        amounts = document.amounts()
+        return cls(document, {name: read_price(value) or 0 for name, value in amounts.items()})
 
     def applied_to(self, spec: ClusterSpec) -> ClusterSpec:
         """A node type's own name comes first, then its instance type, then the cluster file."""

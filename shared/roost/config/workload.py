@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from roost.config.amounts import amount_warnings, read_amounts
-from roost.config.documents import parse_documents
-from roost.config.findings import Finding, Unreadable
+from roost.config.documents import parse_document
+from roost.config.findings import Finding
 from roost.config.keys import closest, unused_keys, warning
 from roost.config.value import Value
 from roost.core.labels import parse_selector
@@ -67,21 +67,16 @@ def read_workload(content: bytes, source: str) -> Workload:
 
 
 def _the_document(content: bytes, source: str) -> Value:
-    documents = parse_documents(content, source)
-    if not documents:
-        raise Unreadable(source, None, "it is empty: a workload lists tasks, groups or both")
-    first, *others = documents
-    if others:
-        raise others[0].error("a second document starts here, but a workload file holds one")
-    if not isinstance(first.content, dict):
-        raise first.error("a workload is a mapping, with lists under `tasks:` and `groups:`")
+    document = parse_document(content, source, "workload", "a workload lists tasks, groups or both")
+    if not isinstance(document.content, dict):
+        raise document.error("a workload is a mapping, with lists under `tasks:` and `groups:`")
     # A warning is too little for a key that would leave all its work out of the plan.
-    for key, value in first.entries().items():
+    for key, value in document.entries().items():
         if key not in _KEYS and not value.anchored and (meant := closest(key, _KEYS)):
             raise value.error(f"{key} is not a known key: write {meant}")
-    if first.content.keys().isdisjoint(_KEYS):
-        raise first.error("this is not a workload: it has neither tasks nor groups")
-    return first
+    if document.content.keys().isdisjoint(_KEYS):
+        raise document.error("this is not a workload: it has neither tasks nor groups")
+    return document
 
 
 def _items(document: Value) -> Iterator[tuple[str, Value]]:
