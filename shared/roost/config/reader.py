@@ -75,4 +75,6 @@ def _reader_of(document: Value) -> Callable[[Value], Reading]:
         return helm.read
     if keys & {"spec", "headGroupSpec", "workerGroupSpecs"}:
         raise document.error("this looks like part of a manifest: it needs a kind, with a spec")
+    if keys & {"tasks", "groups"}:
+        raise document.error("this is a workload: give it to `roost plan`, after the cluster file")
     return launcher.read

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from roost.config.amounts import amount_warnings, read_amounts
 from roost.config.documents import parse_document
 from roost.config.findings import Finding
-from roost.config.keys import closest, unused_keys, warning
+from roost.config.keys import closest, required, unused_keys, warning
 from roost.config.value import Value
 from roost.core.labels import parse_selector
 from roost.core.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
@@ -101,15 +101,17 @@ def _shape(resources: Value, selector: Value) -> Shape:
     requirements = {}
     for key, value in selector.entries().items():
         if value.content is not None:
-            requirements[key] = value.text()
+            requirements[key] = text = value.text()
+            if "(" in text and ")" not in text and not value.quoted:
+                raise value.error(f"{value.name} ends at a comma in {{braces}}: put it in quotes")
             with value.blamed():
-                parse_selector({key: value.text()})
+                parse_selector({key: text})
     with resources.blamed():
         return Shape.of(read_amounts(resources), requirements)
 
 
 def _bundles(item: Value) -> tuple[Shape, ...]:
-    section, selectors = item["bundles"], item["bundle_label_selector"]
+    section, selectors = required(item, "bundles"), item["bundle_label_selector"]
     listed = section.items(MAX_BUNDLES)
     each = selectors.items() or [Value(item.source, item.line, None)] * len(listed)
     if listed and len(each) != len(listed):

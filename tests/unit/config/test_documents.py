@@ -95,6 +95,7 @@ def test_reads_as_the_clean_file_does(form):
         (b"- a\n- b\n", 1, "the file must be a mapping"),
         (b"# nothing\n", None, "empty"),
         (b"apiVersion: ray.io/v1\nkind: RayCluster\n", 1, "spec is missing"),
+        (b"tasks: []\n", 1, "this is a workload"),
         (b"headGroupSpec: {}\n", 1, "part of a manifest"),
     ],
 )
