@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 
 from roost.config.findings import Finding, Severity
 from roost.config.value import Value
@@ -26,6 +27,8 @@ def closest(word: str, known: Collection[str], cutoff: float = 0.75) -> str | No
     return by_lower[matches[0]] if matches else None
 
 
+# A large workload names the same few resources thousands of times.
+@lru_cache(maxsize=1024)
 def meant_resource(name: str) -> str | None:
     """The built-in resource that a name such as cpus or nvidia.com/gpu is a slip for."""
     plain = _RESOURCE_AFFIXES.sub("", name.strip().lower())

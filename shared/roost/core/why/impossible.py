@@ -152,11 +152,13 @@ class _Case:
         spec = replace(self.spec, node_types=(*self.spec.node_types, *added))
         changes = smallest_changes(spec, self._fits, self.most_nodes)
         if changes is None:
-            return "change the request, as no node could meet all of its selectors"
+            if any(shape.selector for shape in shapes):
+                return "change the request, as no node could meet all of its selectors"
+            return "ask for less, as no cluster could be large enough"
         if not types and not self.spec.max_workers:
             nodes = counted(sum(changes.type_caps.values()), "node")
             return f"join {nodes} that can hold {listed([str(shape) for shape in missing])}"
-        caps, key = dict(changes.type_caps), keys.maximum_key(spec)
+        caps, key = dict(changes.type_caps), keys.size_key(spec)
         steps = [
             f"add a node type that holds {shape} ({key} {caps.pop(node_type.name)})"
             for node_type, shape in zip(added, missing, strict=True)

@@ -13,6 +13,11 @@ def maximum_key(spec: ClusterSpec) -> str:
     return _MAXIMUM[Dialect(spec.dialect)]
 
 
+def size_key(spec: ClusterSpec) -> str:
+    """What a new node type needs in order to have workers."""
+    return maximum_key(spec) if spec.autoscaling else "replicas"
+
+
 def is_launcher(spec: ClusterSpec) -> bool:
     """Only that form has a cap of the cluster's own, or workers of the head's type."""
     return spec.dialect == Dialect.LAUNCHER

@@ -90,8 +90,8 @@ def _lowest_caps(spec: ClusterSpec, changes: Changes, works: Callable[[Changes],
 
 
 def _wide_open(node_type: NodeType, most_nodes: int) -> int:
-    nodes = node_type.whole_replicas(node_type.min_workers + most_nodes)
-    return min(max(nodes, node_type.max_workers), MAX_WORKERS)
+    kept = max(node_type.min_workers, min(node_type.initial_workers, node_type.max_workers))
+    return min(node_type.whole_replicas(kept + most_nodes), MAX_WORKERS)
 
 
 def _lowest(low: int, high: int, works: Callable[[int], bool]) -> int:

@@ -87,3 +87,16 @@ def test_a_fix_counts_replicas_and_never_adds_heads():
     head_only = Read(ray_cluster(head=group(limits={"cpu": 1}))).spec
     (waits,) = preview(head_only, [Groups("g", (Shape.parse({"CPU": 1}),) * 2)]).waiting
     assert waits.code is Code.NO_NODE_TYPE
+
+
+def test_with_autoscaling_off_and_no_maximum_a_fix_adds_replicas():
+    spec = replace(
+        Read(ray_cluster(workers(replicas=1, limits={"cpu": 1}))).spec, autoscaling=False
+    )
+    wide, large = Groups("g", (Shape.parse({"CPU": 1}),) * 4), Tasks("t", Shape.parse({"GPU": 1}))
+    too_wide, too_large = preview(spec, [wide, large]).waiting
+    assert (too_wide.code, too_wide.fix) == (
+        Code.MAX_WORKERS,
+        "In the cluster file, raise replicas of w to 3.",
+    )
+    assert too_large.fix == "Add a node type that holds {GPU: 1} (replicas 1)."
