@@ -26,6 +26,13 @@ GCS = calls_pb2.DESCRIPTOR.services_by_name["Gcs"].full_name
 MAX_OPEN_CALLS = 200_000
 _RELAY_PATIENCE_S = 10.0
 _CHECK_LEADER_S = 1.0
+_LOST_LEADER = "the GCS leader has gone away"
+# gRPC gives any of these when a connection breaks, by what the call was doing at that moment.
+_LOST_LEADER_CODES = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.CANCELLED,
+)
 
 log = structlog.get_logger()
 
@@ -82,14 +89,14 @@ class LeaderClient:
             async for reply in replies:
                 yield reply
         except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.UNAVAILABLE:
-                await context.abort(error.code(), "the GCS leader has gone away")
+            if error.code() in _LOST_LEADER_CODES:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, _LOST_LEADER)
             await context.abort(error.code(), error.details() or "")
         except asyncio.CancelledError:
             # Closing the channel to an old leader cancels its calls, but not this handler.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the GCS leader has gone away")
+            await context.abort(grpc.StatusCode.UNAVAILABLE, _LOST_LEADER)
         finally:
             replies.cancel()
 
