@@ -11,6 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from roost.bus.home import Home
+from roost.bus.processes import start_time_s
 
 _FOLDER = "processes"
 _POLL_S = 0.005
@@ -26,7 +27,7 @@ class Process(NamedTuple):
 
     @property
     def alive(self) -> bool:
-        return _start_time_s(self.pid) == self.started_s
+        return start_time_s(self.pid) == self.started_s
 
     def signal(self, number: int) -> None:
         if self.alive:
@@ -90,18 +91,5 @@ def _wait(processes: Iterable[Process], timeout_s: float) -> None:
 
 
 def _identify(role: str, pid: int) -> Process | None:
-    started_s = _start_time_s(pid)
+    started_s = start_time_s(pid)
     return None if started_s is None else Process(role, pid, started_s)
-
-
-def _start_time_s(pid: int) -> float | None:
-    """None for a process that has ended, even if nobody has collected its status yet."""
-    try:
-        process = psutil.Process(pid)
-        # A zombie whose other threads are still ending keeps its files and ports until they have.
-        if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1:
-            return None
-        # Linux counts from the boot, whose date moves whenever the clock is set.
-        return round(process.create_time() - (psutil.boot_time() if psutil.LINUX else 0), 2)
-    except psutil.Error:
-        return None

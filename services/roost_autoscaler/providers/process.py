@@ -9,9 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
-
 from roost.bus.home import Home
+from roost.bus.processes import start_time_s
 from roost.config.raylet_flags import raylet_flags
 from roost.core.scaling.reconcile import Presence, Sighting
 from roost.core.spec import NodeType
@@ -19,7 +18,6 @@ from roost_autoscaler.providers.interface import ProviderError
 
 STOP_GRACE_S = 3.0
 ENDED_LOGS_KEPT = 100
-_START_TIME_SLACK_S = 1.0
 
 
 class ProcessProvider:
@@ -49,7 +47,7 @@ class ProcessProvider:
                     stderr=log,
                     start_new_session=True,
                 )
-            record = {"pid": child.pid, "started": psutil.Process(child.pid).create_time()}
+            record = {"pid": child.pid, "started": start_time_s(child.pid)}
             self._home.write(
                 f"{self._records.name}/{instance_id}.json", json.dumps(record).encode()
             )
@@ -97,11 +95,10 @@ class ProcessProvider:
         """The start time shows whether the pid has gone to another process since."""
         try:
             record = json.loads(self._record(instance_id).read_bytes())
-            process = psutil.Process(record["pid"])
-            same = abs(process.create_time() - record["started"]) < _START_TIME_SLACK_S
-            return process.pid if same and process.status() != psutil.STATUS_ZOMBIE else None
-        except (FileNotFoundError, ValueError, psutil.NoSuchProcess):
+        except (FileNotFoundError, ValueError):
             return None
+        started_s = start_time_s(record["pid"])
+        return record["pid"] if started_s is not None and started_s == record["started"] else None
 
     def _last_words(self, instance_id: str) -> str:
         """The last line of its log, unless that is an ordinary entry."""
