@@ -1,6 +1,5 @@
 """Warnings about keys that a reader will not use."""
 
-import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
@@ -8,6 +7,7 @@ from functools import lru_cache
 from roost.config.findings import Finding, Severity
 from roost.config.value import Value
 from roost.core.quantities import CPU, GPU, MEMORY
+from roost.core.spelling import closest
 
 _RESOURCE_AFFIXES = re.compile(r"^(?:num[-_]|nvidia\.com/|google\.com/)|s$")
 
@@ -19,12 +19,6 @@ def warning(place: Value, message: str, fix: str) -> Finding:
 def mistake(place: Value, message: str, fix: str) -> Finding:
     """A finding of severity error."""
     return Finding(Severity.ERROR, place.line, message, fix)
-
-
-def closest(word: str, known: Collection[str], cutoff: float = 0.75) -> str | None:
-    by_lower = {name.lower(): name for name in known}
-    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
-    return by_lower[matches[0]] if matches else None
 
 
 # A large workload names the same few resources thousands of times.

@@ -7,11 +7,12 @@ from typing import NamedTuple, Self
 
 from roost.config.documents import parse_document
 from roost.config.findings import Finding
-from roost.config.keys import closest, warning
+from roost.config.keys import warning
 from roost.config.launcher.cluster import read_price
 from roost.config.machines import instance_type, is_instance_type
 from roost.config.value import Value
 from roost.core.spec import ClusterSpec, NodeType
+from roost.core.spelling import closest
 
 
 class Prices(NamedTuple):

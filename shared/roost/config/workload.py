@@ -6,10 +6,11 @@ from typing import NamedTuple
 from roost.config.amounts import amount_warnings, read_amounts
 from roost.config.documents import parse_document
 from roost.config.findings import Finding
-from roost.config.keys import closest, required, unused_keys, warning
+from roost.config.keys import required, unused_keys, warning
 from roost.config.value import Value
 from roost.core.labels import parse_selector
 from roost.core.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
+from roost.core.spelling import closest
 from roost.core.workload import MAX_WORKLOAD_BUNDLES, Groups, Tasks
 
 MAX_COUNT = 10**12

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from roost.config.findings import Finding
-from roost.config.keys import closest, mistake, required, unused_keys, warning
+from roost.config.keys import mistake, required, unused_keys, warning
 from roost.config.kuberay import KUBERNETES_PROVIDER, MAX_ENTRIES
 from roost.config.kuberay.groups import (
     HEAD_GROUP,
@@ -23,6 +23,7 @@ from roost.config.value import Value
 from roost.core.gang import gang_of
 from roost.core.quantities import ONE
 from roost.core.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
+from roost.core.spelling import closest
 
 CLUSTER_KEYS = (
     *("headGroupSpec", "workerGroupSpecs", "enableInTreeAutoscaling", "autoscalerOptions"),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from roost.config.documents import parse_embedded
 from roost.config.findings import Finding
-from roost.config.keys import closest, mistake, warning
+from roost.config.keys import mistake, warning
 from roost.config.kuberay.demands import Demand, units_of
 from roost.config.kuberay.pods import pod_findings, read_pod
 from roost.config.kuberay.start_params import json_amounts
@@ -12,6 +12,7 @@ from roost.config.kuberay.startup import environment_installs
 from roost.config.value import Value
 from roost.core.quantities import CPU, GPU, ONE
 from roost.core.shapes import Shape
+from roost.core.spelling import closest
 from roost.core.workload import Tasks
 
 JOB_KEYS = (

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from roost.config.findings import Finding, Unreadable
-from roost.config.keys import closest, misspelt_keys, required, unused_keys, warning
+from roost.config.keys import misspelt_keys, required, unused_keys, warning
 from roost.config.kuberay import job
 from roost.config.kuberay.cluster import CLUSTER_KEYS, name_of, read_cluster
 from roost.config.kuberay.demands import Demand, fit_findings
 from roost.config.kuberay.serve import read_serve_config
 from roost.config.reading import Cluster, Reading
 from roost.config.value import Value
+from roost.core.spelling import closest
 
 _OBJECT_KEYS = ("apiVersion", "kind", "metadata", "spec", "status")
 _SERVICE_KEYS = (

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from roost.config.amounts import too_few_bytes
 from roost.config.findings import Finding
-from roost.config.keys import closest, misspelt_keys, mistake, required, unused_keys, warning
+from roost.config.keys import misspelt_keys, mistake, required, unused_keys, warning
 from roost.config.quantity import without_suffix
 from roost.config.value import Value
 from roost.core.quantities import ONE, format_units, to_units
+from roost.core.spelling import closest
 
 # From here on, a bare number is more likely to be millicores.
 _MOST_LIKELY_CORES = 500

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 
 from roost.config.findings import Finding
-from roost.config.keys import closest, unused_keys, warning
+from roost.config.keys import unused_keys, warning
 from roost.config.launcher.forms import LEGACY_KEYS, Form
 from roost.config.machines import CATALOGUES
 from roost.config.value import Value
 from roost.core.quantities import CPU, GPU, MEMORY
+from roost.core.spelling import closest
 
 _CLUSTER_KEYS = (
     *("cluster_name", "max_workers", "upscaling_speed", "idle_timeout_minutes", "provider"),

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from roost.config.findings import Finding
-from roost.config.keys import closest, mistake, warning
+from roost.config.keys import mistake, warning
 from roost.config.value import Value
 from roost.core.spec import MAX_WORKERS, ClusterSpec
+from roost.core.spelling import closest
 
 MAX_NODE_TYPES = 1000
 LOCAL_TYPE = "local.cluster.node"

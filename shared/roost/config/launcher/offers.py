@@ -5,12 +5,13 @@ from functools import reduce
 
 from roost.config.amounts import amount_warnings, read_amounts
 from roost.config.findings import Finding
-from roost.config.keys import closest, misspelt_keys, mistake, warning
+from roost.config.keys import misspelt_keys, mistake, warning
 from roost.config.launcher.forms import LOCAL_TYPE, Declared
 from roost.config.machines import CATALOGUES, gcp
 from roost.config.machines.machine import Machine
 from roost.config.value import Value
 from roost.core.quantities import CPU, MAX_DEVICES, MEMORY, checked_offer
+from roost.core.spelling import closest
 
 _MACHINE_KEYS = (*(each.path[0] for each in CATALOGUES), "acceleratorConfig", "guestAccelerators")
 

@@ -1,13 +1,13 @@
 """For a shape that no node can hold: how far each falls short, and what the user may have meant."""
 
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
 from typing import NamedTuple
 
 from roost.core.fit import Misfit, Room, Shortfall, copies, fit
 from roost.core.labels import Requirement
 from roost.core.quantities import MEMORY, ONE, format_amount, format_amounts
 from roost.core.shapes import Shape
+from roost.core.spelling import closest
 from roost.core.why.phrases import listed
 
 # No real node has less than this, so the file's number must have been meant as GiB or MiB.
@@ -82,13 +82,11 @@ def _respelt(shape: Shape, offers: Sequence[Offer]) -> tuple[Shape, list[str]]:
     """The shape with each unknown name replaced by a known one that looks like it."""
     changes = []
 
-    def respell(word: str, known: Iterable[str]) -> str:
-        by_lower = {each.lower(): each for each in sorted(known)}
-        close = get_close_matches(word.lower(), by_lower, 1, cutoff=0.75)
-        if word in by_lower.values() or not close:
+    def respell(word: str, known: set[str]) -> str:
+        if word in known or (meant := closest(word, sorted(known))) is None:
             return word
-        changes.append(f"`{by_lower[close[0]]}` instead of `{word}`")
-        return by_lower[close[0]]
+        changes.append(f"`{meant}` instead of `{word}`")
+        return meant
 
     resources = {name for offer in offers for name in offer.room.free}
     labels = {pair for offer in offers for pair in offer.room.labels.items()}
