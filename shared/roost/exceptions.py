@@ -140,5 +140,13 @@ class ObjectStoreFullError(RayError):
     """A node has no room to store a large value."""
 
 
+class RuntimeEnvSetupError(RayError):
+    """The runtime environment could not be built. The message ends with the installer's log."""
+
+
+class OutOfMemoryError(RayError):
+    """The worker was killed because its node ran out of memory."""
+
+
 class RaySystemError(RayError):
     """The cluster has gone away, or has ended this job."""

@@ -75,20 +75,27 @@ class Event(_message.Message):
     BACKLOG_CHANGED_FIELD_NUMBER: _builtins.int
     BACKLOG_ENDED_FIELD_NUMBER: _builtins.int
     REASON_CHANGED_FIELD_NUMBER: _builtins.int
+    PREFERENCE_DROPPED_FIELD_NUMBER: _builtins.int
+    HOLD_STARTED_FIELD_NUMBER: _builtins.int
+    HOLD_ENDED_FIELD_NUMBER: _builtins.int
     ACTOR_CREATED_FIELD_NUMBER: _builtins.int
     ACTOR_SCHEDULED_FIELD_NUMBER: _builtins.int
     ACTOR_STARTED_FIELD_NUMBER: _builtins.int
     ACTOR_RESTARTING_FIELD_NUMBER: _builtins.int
     ACTOR_DIED_FIELD_NUMBER: _builtins.int
+    ACTOR_ADOPTED_FIELD_NUMBER: _builtins.int
     GROUP_CREATED_FIELD_NUMBER: _builtins.int
     GROUP_PLACED_FIELD_NUMBER: _builtins.int
     GROUP_REMOVED_FIELD_NUMBER: _builtins.int
     BUNDLE_FREED_FIELD_NUMBER: _builtins.int
+    GROUP_YIELDED_FIELD_NUMBER: _builtins.int
     LEASE_GRANTED_FIELD_NUMBER: _builtins.int
     LEASE_LENT_FIELD_NUMBER: _builtins.int
     LEASE_RECALLED_FIELD_NUMBER: _builtins.int
     LEASE_REVOKED_FIELD_NUMBER: _builtins.int
     LEASE_ENDED_FIELD_NUMBER: _builtins.int
+    LEASE_PREPARING_FIELD_NUMBER: _builtins.int
+    LEASE_BLOCKED_FIELD_NUMBER: _builtins.int
     INSTANCE_LAUNCHED_FIELD_NUMBER: _builtins.int
     INSTANCE_EARMARKED_FIELD_NUMBER: _builtins.int
     INSTANCE_STOPPING_FIELD_NUMBER: _builtins.int
@@ -127,15 +134,23 @@ class Event(_message.Message):
     @_builtins.property
     def reason_changed(self) -> Global___ReasonChanged: ...
     @_builtins.property
+    def preference_dropped(self) -> Global___Ended: ...
+    @_builtins.property
+    def hold_started(self) -> Global___HoldStarted: ...
+    @_builtins.property
+    def hold_ended(self) -> Global___HoldEnded: ...
+    @_builtins.property
     def actor_created(self) -> _types_pb2.ActorSpec: ...
     @_builtins.property
     def actor_scheduled(self) -> Global___Subject: ...
     @_builtins.property
     def actor_started(self) -> Global___Subject: ...
     @_builtins.property
-    def actor_restarting(self) -> Global___Ended: ...
+    def actor_restarting(self) -> Global___ActorStopped: ...
     @_builtins.property
-    def actor_died(self) -> Global___Ended: ...
+    def actor_died(self) -> Global___ActorStopped: ...
+    @_builtins.property
+    def actor_adopted(self) -> Global___ActorAdopted: ...
     @_builtins.property
     def group_created(self) -> _types_pb2.GroupSpec: ...
     @_builtins.property
@@ -144,6 +159,8 @@ class Event(_message.Message):
     def group_removed(self) -> Global___Ended: ...
     @_builtins.property
     def bundle_freed(self) -> _types_pb2.BundleRef: ...
+    @_builtins.property
+    def group_yielded(self) -> Global___Ended: ...
     @_builtins.property
     def lease_granted(self) -> Global___LeaseGranted: ...
     @_builtins.property
@@ -154,6 +171,10 @@ class Event(_message.Message):
     def lease_revoked(self) -> Global___LeaseChanged: ...
     @_builtins.property
     def lease_ended(self) -> Global___LeaseChanged: ...
+    @_builtins.property
+    def lease_preparing(self) -> Global___LeasePreparing: ...
+    @_builtins.property
+    def lease_blocked(self) -> Global___LeaseBlocked: ...
     @_builtins.property
     def instance_launched(self) -> Global___InstanceLaunched: ...
     @_builtins.property
@@ -186,20 +207,27 @@ class Event(_message.Message):
         backlog_changed: Global___BacklogChanged | None = ...,
         backlog_ended: Global___BacklogEnded | None = ...,
         reason_changed: Global___ReasonChanged | None = ...,
+        preference_dropped: Global___Ended | None = ...,
+        hold_started: Global___HoldStarted | None = ...,
+        hold_ended: Global___HoldEnded | None = ...,
         actor_created: _types_pb2.ActorSpec | None = ...,
         actor_scheduled: Global___Subject | None = ...,
         actor_started: Global___Subject | None = ...,
-        actor_restarting: Global___Ended | None = ...,
-        actor_died: Global___Ended | None = ...,
+        actor_restarting: Global___ActorStopped | None = ...,
+        actor_died: Global___ActorStopped | None = ...,
+        actor_adopted: Global___ActorAdopted | None = ...,
         group_created: _types_pb2.GroupSpec | None = ...,
         group_placed: Global___GroupPlaced | None = ...,
         group_removed: Global___Ended | None = ...,
         bundle_freed: _types_pb2.BundleRef | None = ...,
+        group_yielded: Global___Ended | None = ...,
         lease_granted: Global___LeaseGranted | None = ...,
         lease_lent: Global___LeaseLent | None = ...,
         lease_recalled: Global___LeaseChanged | None = ...,
         lease_revoked: Global___LeaseChanged | None = ...,
         lease_ended: Global___LeaseChanged | None = ...,
+        lease_preparing: Global___LeasePreparing | None = ...,
+        lease_blocked: Global___LeaseBlocked | None = ...,
         instance_launched: Global___InstanceLaunched | None = ...,
         instance_earmarked: Global___InstanceEarmarked | None = ...,
         instance_stopping: Global___Ended | None = ...,
@@ -208,11 +236,11 @@ class Event(_message.Message):
         type_backed_off: Global___TypeBackedOff | None = ...,
         launches_deferred: Global___LaunchesDeferred | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "cause", b"cause", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "cause", b"cause", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "backlog_changed", "backlog_ended", "reason_changed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "group_created", "group_placed", "group_removed", "bundle_freed", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -286,7 +314,7 @@ class NodeUseChanged(_message.Message):
     PINNED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     pinned: _builtins.bool
-    """It has a driver, or an object that is still needed."""
+    """It has a driver, or something else that cannot be handed over."""
     def __init__(
         self,
         *,
@@ -308,22 +336,31 @@ class DrainStarted(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     IDLE_FIELD_NUMBER: _builtins.int
+    REQUESTED_FIELD_NUMBER: _builtins.int
+    DEADLINE_MS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     detail: _builtins.str
     idle: _builtins.bool
     """An idle drain is called off if the node turns out to be in use; any other waits."""
+    requested: _builtins.bool
+    """A user or the node itself asked for it, so nothing calls it off."""
+    deadline_ms: _builtins.int
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         detail: _builtins.str = ...,
         idle: _builtins.bool = ...,
+        requested: _builtins.bool = ...,
+        deadline_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "id", b"id", "idle", b"idle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "detail", b"detail", "id", b"id", "idle", b"idle", "requested", b"requested"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__deadline_ms: _TypeAlias = _typing.Literal["deadline_ms"]  # noqa: Y015
+    _WhichOneofArgType__deadline_ms: _TypeAlias = _typing.Literal["_deadline_ms", b"_deadline_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline_ms) -> _WhichOneofReturnType__deadline_ms | None: ...
 
 Global___DrainStarted: _TypeAlias = DrainStarted  # noqa: Y015
 
@@ -500,6 +537,107 @@ class LoggedReason(_message.Message):
 Global___LoggedReason: _TypeAlias = LoggedReason  # noqa: Y015
 
 @_typing.final
+class HoldStarted(_message.Message):
+    """Capacity that frees on these nodes is kept for one demand."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PLACES_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    @_builtins.property
+    def places(self) -> _containers.RepeatedCompositeFieldContainer[Global___BundlePlaced]:
+        """For a group, one for each unplaced bundle. For other demand, one with index 0."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        places: _abc.Iterable[Global___BundlePlaced] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "places", b"places"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HoldStarted: _TypeAlias = HoldStarted  # noqa: Y015
+
+@_typing.final
+class HoldEnded(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    LAPSED_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    detail: _builtins.str
+    lapsed: _builtins.bool
+    """It made no progress, so its demand gets no other hold for a time."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        detail: _builtins.str = ...,
+        lapsed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "id", b"id", "lapsed", b"lapsed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HoldEnded: _TypeAlias = HoldEnded  # noqa: Y015
+
+@_typing.final
+class ActorStopped(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    detail: _builtins.str
+    failure: _builtins.str
+    """As in ActorAnswer."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        detail: _builtins.str = ...,
+        failure: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "failure", b"failure", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ActorStopped: _TypeAlias = ActorStopped  # noqa: Y015
+
+@_typing.final
+class ActorAdopted(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    HOME_ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    home_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        home_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["home_id", b"home_id", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ActorAdopted: _TypeAlias = ActorAdopted  # noqa: Y015
+
+@_typing.final
 class GroupPlaced(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -603,6 +741,55 @@ class LeaseLent(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LeaseLent: _TypeAlias = LeaseLent  # noqa: Y015
+
+@_typing.final
+class LeasePreparing(_message.Message):
+    """The installer's words are not logged: they change all the time, and may hold a secret."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PREPARING_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    preparing: _builtins.bool
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        preparing: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "preparing", b"preparing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LeasePreparing: _TypeAlias = LeasePreparing  # noqa: Y015
+
+@_typing.final
+class LeaseBlocked(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    AWAITED_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    @_builtins.property
+    def awaited(self) -> _types_pb2.Awaited:
+        """Empty once it runs again."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        awaited: _types_pb2.Awaited | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LeaseBlocked: _TypeAlias = LeaseBlocked  # noqa: Y015
 
 @_typing.final
 class LeaseChanged(_message.Message):

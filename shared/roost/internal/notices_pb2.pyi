@@ -129,11 +129,22 @@ class NodeNotice(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    HEIR_ID_FIELD_NUMBER: _builtins.int
+    HEIR_ADDRESS_FIELD_NUMBER: _builtins.int
+    DEADLINE_IN_MS_FIELD_NUMBER: _builtins.int
+    IDLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     state: _builtins.str
     """ALIVE, DRAINING or DEAD. A node that may not join is told that it is DEAD."""
     detail: _builtins.str
     address: _builtins.str
+    heir_id: _builtins.str
+    """The rest is for DRAINING. The head, which takes what the node hands over; empty if it is dead."""
+    heir_address: _builtins.str
+    deadline_in_ms: _builtins.int
+    """When this time is up the raylet ends its workers, hands over the rest, and leaves."""
+    idle: _builtins.bool
+    """The drain may be called off. After any other, a raylet that is declared dead does not rejoin."""
     def __init__(
         self,
         *,
@@ -141,12 +152,18 @@ class NodeNotice(_message.Message):
         state: _builtins.str = ...,
         detail: _builtins.str = ...,
         address: _builtins.str = ...,
+        heir_id: _builtins.str = ...,
+        heir_address: _builtins.str = ...,
+        deadline_in_ms: _builtins.int | None = ...,
+        idle: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "deadline_in_ms", b"deadline_in_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "detail", b"detail", "id", b"id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "address", b"address", "deadline_in_ms", b"deadline_in_ms", "detail", b"detail", "heir_address", b"heir_address", "heir_id", b"heir_id", "id", b"id", "idle", b"idle", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__deadline_in_ms: _TypeAlias = _typing.Literal["deadline_in_ms"]  # noqa: Y015
+    _WhichOneofArgType__deadline_in_ms: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline_in_ms) -> _WhichOneofReturnType__deadline_in_ms | None: ...
 
 Global___NodeNotice: _TypeAlias = NodeNotice  # noqa: Y015
 

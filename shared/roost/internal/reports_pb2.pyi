@@ -34,6 +34,8 @@ class _LeasePhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_LeasePhase
     """Its task waits in `get` or `wait`, and lends out its CPU."""
     LEASE_PHASE_EXITED: _LeasePhase.ValueType  # 4
     """Its processes ended by themselves. Repeated until the notice that the lease has ended."""
+    LEASE_PHASE_PREPARING: _LeasePhase.ValueType  # 5
+    """Its runtime environment is being built."""
 
 class LeasePhase(_LeasePhase, metaclass=_LeasePhaseEnumTypeWrapper): ...
 
@@ -45,6 +47,8 @@ LEASE_PHASE_BLOCKED: LeasePhase.ValueType  # 3
 """Its task waits in `get` or `wait`, and lends out its CPU."""
 LEASE_PHASE_EXITED: LeasePhase.ValueType  # 4
 """Its processes ended by themselves. Repeated until the notice that the lease has ended."""
+LEASE_PHASE_PREPARING: LeasePhase.ValueType  # 5
+"""Its runtime environment is being built."""
 Global___LeasePhase: _TypeAlias = LeasePhase  # noqa: Y015
 
 @_typing.final
@@ -92,14 +96,22 @@ class NodeReport(_message.Message):
     DRIVERS_FIELD_NUMBER: _builtins.int
     HOLDS_OBJECTS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    PREEMPTED_WITHIN_MS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Rises with each report, so that a late one is dropped."""
     applied_sequence: _builtins.int
     """Of the last NodeBatch applied. The report says nothing about later grants or jobs."""
     holds_objects: _builtins.bool
-    """It owns or stores an object or an actor that is still needed, so it is not idle."""
+    """It owns or stores an object or an actor that is still needed, and has yet to hand it over.
+    That does not stop a drain from starting, but the drain waits for it.
+    """
     leaving: _builtins.bool
     """The raylet is shutting down, and its workers are gone."""
+    pinned: _builtins.bool
+    """It has something that cannot be handed over now, such as unfinished tasks, so it is not idle."""
+    preempted_within_ms: _builtins.int
+    """It got SIGTERM, and asks to be drained. It will leave within this time whatever happens."""
     @_builtins.property
     def info(self) -> _types_pb2.NodeInfo: ...
     @_builtins.property
@@ -132,12 +144,16 @@ class NodeReport(_message.Message):
         drivers: _abc.Iterable[_builtins.str] | None = ...,
         holds_objects: _builtins.bool = ...,
         leaving: _builtins.bool = ...,
+        pinned: _builtins.bool = ...,
+        preempted_within_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "info", b"info", "preempted_within_ms", b"preempted_within_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "held_leases", b"held_leases", "holds_objects", b"holds_objects", "hosted", b"hosted", "info", b"info", "leaving", b"leaving", "number", b"number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "held_leases", b"held_leases", "holds_objects", b"holds_objects", "hosted", b"hosted", "info", b"info", "leaving", b"leaving", "number", b"number", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__preempted_within_ms: _TypeAlias = _typing.Literal["preempted_within_ms"]  # noqa: Y015
+    _WhichOneofArgType__preempted_within_ms: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__preempted_within_ms) -> _WhichOneofReturnType__preempted_within_ms | None: ...
 
 Global___NodeReport: _TypeAlias = NodeReport  # noqa: Y015
 
@@ -150,13 +166,22 @@ class HostedLease(_message.Message):
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     FINAL_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    AWAITED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     phase: Global___LeasePhase.ValueType
     exit_code: _builtins.int
-    """The rest is for LEASE_PHASE_EXITED. Negative for a signal."""
+    """For LEASE_PHASE_EXITED. Negative for a signal."""
     detail: _builtins.str
+    """Why it exited; or while it prepares, the step and the installer's last line."""
     final: _builtins.bool
     """An actor that must not restart: its constructor raised, or it chose to exit."""
+    failure: _builtins.str
+    """The kind of error that an exited actor's callers get. The GCS only passes it on."""
+    @_builtins.property
+    def awaited(self) -> _types_pb2.Awaited:
+        """Set once a task or an actor has been blocked for a while."""
+
     def __init__(
         self,
         *,
@@ -165,10 +190,12 @@ class HostedLease(_message.Message):
         exit_code: _builtins.int = ...,
         detail: _builtins.str = ...,
         final: _builtins.bool = ...,
+        failure: _builtins.str = ...,
+        awaited: _types_pb2.Awaited | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "exit_code", b"exit_code", "final", b"final", "id", b"id", "phase", b"phase"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "detail", b"detail", "exit_code", b"exit_code", "failure", b"failure", "final", b"final", "id", b"id", "phase", b"phase"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

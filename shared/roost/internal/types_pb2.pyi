@@ -160,6 +160,36 @@ class BundleRef(_message.Message):
 Global___BundleRef: _TypeAlias = BundleRef  # noqa: Y015
 
 @_typing.final
+class Preference(_message.Message):
+    """Where a lease should go if it can. A hard pin is a selector on `ray.io/node-id` instead."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPREAD_FIELD_NUMBER: _builtins.int
+    NODE_ID_FIELD_NUMBER: _builtins.int
+    SPILLS_FIELD_NUMBER: _builtins.int
+    spread: _builtins.bool
+    """To the node with the fewest such leases, and among those to each in turn."""
+    node_id: _builtins.str
+    """It waits for this node, unless the node is gone, is leaving or could never hold it."""
+    spills: _builtins.bool
+    """It does not wait for `node_id` when that is full."""
+    def __init__(
+        self,
+        *,
+        spread: _builtins.bool = ...,
+        node_id: _builtins.str = ...,
+        spills: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_id", b"node_id", "spills", b"spills", "spread", b"spread"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Preference: _TypeAlias = Preference  # noqa: Y015
+
+@_typing.final
 class TaskClass(_message.Message):
     """What makes tasks interchangeable."""
 
@@ -170,6 +200,7 @@ class TaskClass(_message.Message):
     BUNDLE_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
+    PREFERENCE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     priority: _builtins.int
     environment: _builtins.str
@@ -178,6 +209,8 @@ class TaskClass(_message.Message):
     def shape(self) -> Global___Shape: ...
     @_builtins.property
     def bundle(self) -> Global___BundleRef: ...
+    @_builtins.property
+    def preference(self) -> Global___Preference: ...
     def __init__(
         self,
         *,
@@ -186,14 +219,49 @@ class TaskClass(_message.Message):
         bundle: Global___BundleRef | None = ...,
         priority: _builtins.int = ...,
         environment: _builtins.str = ...,
+        preference: Global___Preference | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "preference", b"preference", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "environment", b"environment", "job_id", b"job_id", "priority", b"priority", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "environment", b"environment", "job_id", b"job_id", "preference", b"preference", "priority", b"priority", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TaskClass: _TypeAlias = TaskClass  # noqa: Y015
+
+@_typing.final
+class Awaited(_message.Message):
+    """What a process waits for in `get` or `wait`, traced to the work that has to run first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEMAND_IDS_FIELD_NUMBER: _builtins.int
+    LEASE_IDS_FIELD_NUMBER: _builtins.int
+    UNTIMED_FIELD_NUMBER: _builtins.int
+    untimed: _builtins.bool
+    """It does nothing more until all of them have finished: there is no timeout and no other thread."""
+    @_builtins.property
+    def demand_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Backlogs in which such a task is queued, groups, and actors whether placed or not."""
+
+    @_builtins.property
+    def lease_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The leases under which such a task runs."""
+
+    def __init__(
+        self,
+        *,
+        demand_ids: _abc.Iterable[_builtins.str] | None = ...,
+        lease_ids: _abc.Iterable[_builtins.int] | None = ...,
+        untimed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_ids", b"demand_ids", "lease_ids", b"lease_ids", "untimed", b"untimed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Awaited: _TypeAlias = Awaited  # noqa: Y015
 
 @_typing.final
 class NodeInfo(_message.Message):
@@ -308,6 +376,26 @@ class JobSpec(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class MaxResourcesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
@@ -319,6 +407,8 @@ class JobSpec(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
     WORKING_DIR_FIELD_NUMBER: _builtins.int
+    MAX_RESOURCES_FIELD_NUMBER: _builtins.int
+    PARENT_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     namespace: _builtins.str
@@ -328,12 +418,20 @@ class JobSpec(_message.Message):
     """What raylets need in order to start the job's workers. The GCS never reads it."""
     priority: _builtins.int
     working_dir: _builtins.str
+    parent_id: _builtins.str
+    """The job whose command started this driver, or that made this detached actor. While that job
+    lasts, its cap covers this one too.
+    """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def shape(self) -> Global___Shape: ...
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def max_resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The most of each resource that it may hold at once, with its tasks, actors and groups."""
+
     def __init__(
         self,
         *,
@@ -348,10 +446,12 @@ class JobSpec(_message.Message):
         priority: _builtins.int = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         working_dir: _builtins.str = ...,
+        max_resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        parent_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "home_address", b"home_address", "home_id", b"home_id", "id", b"id", "name", b"name", "namespace", b"namespace", "payload", b"payload", "priority", b"priority", "shape", b"shape", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "home_address", b"home_address", "home_id", b"home_id", "id", b"id", "max_resources", b"max_resources", "name", b"name", "namespace", b"namespace", "parent_id", b"parent_id", "payload", b"payload", "priority", b"priority", "shape", b"shape", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -375,6 +475,7 @@ class ActorSpec(_message.Message):
     MAX_RESTARTS_FIELD_NUMBER: _builtins.int
     AWAITS_INPUTS_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
+    PREFERENCE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     job_id: _builtins.str
     home_id: _builtins.str
@@ -399,6 +500,8 @@ class ActorSpec(_message.Message):
 
     @_builtins.property
     def bundle(self) -> Global___BundleRef: ...
+    @_builtins.property
+    def preference(self) -> Global___Preference: ...
     def __init__(
         self,
         *,
@@ -416,10 +519,11 @@ class ActorSpec(_message.Message):
         max_restarts: _builtins.int = ...,
         awaits_inputs: _builtins.bool = ...,
         payload: _builtins.bytes = ...,
+        preference: Global___Preference | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "preference", b"preference", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_inputs", b"awaits_inputs", "bundle", b"bundle", "class_name", b"class_name", "detached", b"detached", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "namespace", b"namespace", "needs_cpu_to_place", b"needs_cpu_to_place", "payload", b"payload", "priority", b"priority", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_inputs", b"awaits_inputs", "bundle", b"bundle", "class_name", b"class_name", "detached", b"detached", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "namespace", b"namespace", "needs_cpu_to_place", b"needs_cpu_to_place", "payload", b"payload", "preference", b"preference", "priority", b"priority", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

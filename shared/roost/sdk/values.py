@@ -41,6 +41,8 @@ _ERRORS: dict[Failure, type[RayError]] = {
     Failure.OBJECT_LOST: exceptions.ObjectLostError,
     Failure.OWNER_DIED: exceptions.OwnerDiedError,
     Failure.STORE_FULL: exceptions.ObjectStoreFullError,
+    Failure.ENVIRONMENT_FAILED: exceptions.RuntimeEnvSetupError,
+    Failure.OUT_OF_MEMORY: exceptions.OutOfMemoryError,
 }
 
 

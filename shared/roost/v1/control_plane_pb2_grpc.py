@@ -66,6 +66,11 @@ class ControlPlaneStub:
                 request_serializer=roost_dot_v1_dot_control__plane__pb2.RequestResourcesRequest.SerializeToString,
                 response_deserializer=roost_dot_v1_dot_control__plane__pb2.RequestResourcesResponse.FromString,
                 _registered_method=True)
+        self.DrainNode = channel.unary_unary(
+                '/roost.v1.ControlPlane/DrainNode',
+                request_serializer=roost_dot_v1_dot_control__plane__pb2.DrainNodeRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_control__plane__pb2.DrainNodeResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/roost.v1.ControlPlane/GetStatus',
                 request_serializer=roost_dot_v1_dot_control__plane__pb2.GetStatusRequest.SerializeToString,
@@ -130,6 +135,14 @@ class ControlPlaneServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DrainNode(self, request, context):
+        """Starts to remove a node: it takes no new work, and hands its objects over. The call returns at
+        once, and the node is DEAD when it has left.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -182,6 +195,11 @@ def add_ControlPlaneServicer_to_server(servicer, server):
                     servicer.RequestResources,
                     request_deserializer=roost_dot_v1_dot_control__plane__pb2.RequestResourcesRequest.FromString,
                     response_serializer=roost_dot_v1_dot_control__plane__pb2.RequestResourcesResponse.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=roost_dot_v1_dot_control__plane__pb2.DrainNodeRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_control__plane__pb2.DrainNodeResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -363,6 +381,33 @@ class ControlPlane:
             '/roost.v1.ControlPlane/RequestResources',
             roost_dot_v1_dot_control__plane__pb2.RequestResourcesRequest.SerializeToString,
             roost_dot_v1_dot_control__plane__pb2.RequestResourcesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/DrainNode',
+            roost_dot_v1_dot_control__plane__pb2.DrainNodeRequest.SerializeToString,
+            roost_dot_v1_dot_control__plane__pb2.DrainNodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

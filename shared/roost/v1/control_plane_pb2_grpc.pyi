@@ -47,6 +47,10 @@ class ControlPlaneStub:
     """Frees a group's bundles and ends the work inside them."""
     RequestResources: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.RequestResourcesRequest, _control_plane_pb2.RequestResourcesResponse]
     """Sets a floor on the cluster's total capacity, in place of the same owner's last one."""
+    DrainNode: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.DrainNodeRequest, _control_plane_pb2.DrainNodeResponse]
+    """Starts to remove a node: it takes no new work, and hands its objects over. The call returns at
+    once, and the node is DEAD when it has left.
+    """
     GetStatus: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetStatusRequest, _control_plane_pb2.GetStatusResponse]
     Why: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.WhyRequest, _control_plane_pb2.WhyResponse]
     """Says why work waits, worst outlook first."""
@@ -72,6 +76,10 @@ class ControlPlaneAsyncStub(ControlPlaneStub):
     """Frees a group's bundles and ends the work inside them."""
     RequestResources: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.RequestResourcesRequest, _control_plane_pb2.RequestResourcesResponse]  # type: ignore[assignment]
     """Sets a floor on the cluster's total capacity, in place of the same owner's last one."""
+    DrainNode: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.DrainNodeRequest, _control_plane_pb2.DrainNodeResponse]  # type: ignore[assignment]
+    """Starts to remove a node: it takes no new work, and hands its objects over. The call returns at
+    once, and the node is DEAD when it has left.
+    """
     GetStatus: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetStatusRequest, _control_plane_pb2.GetStatusResponse]  # type: ignore[assignment]
     Why: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.WhyRequest, _control_plane_pb2.WhyResponse]  # type: ignore[assignment]
     """Says why work waits, worst outlook first."""
@@ -130,6 +138,16 @@ class ControlPlaneServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_plane_pb2.RequestResourcesResponse, _abc.Awaitable[_control_plane_pb2.RequestResourcesResponse]]:
         """Sets a floor on the cluster's total capacity, in place of the same owner's last one."""
+
+    @_abc_1.abstractmethod
+    def DrainNode(
+        self,
+        request: _control_plane_pb2.DrainNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_plane_pb2.DrainNodeResponse, _abc.Awaitable[_control_plane_pb2.DrainNodeResponse]]:
+        """Starts to remove a node: it takes no new work, and hands its objects over. The call returns at
+        once, and the node is DEAD when it has left.
+        """
 
     @_abc_1.abstractmethod
     def GetStatus(

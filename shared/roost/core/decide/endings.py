@@ -54,9 +54,9 @@ def end_backlog(
 def end_actor(turn: Turn, actor: Actor, detail: str, may_restart: bool = False) -> None:
     _let_go(turn, actor, detail)
     if may_restart and actor.may_restart:
-        turn.emit(Event(actor_restarting=Ended(id=actor.id, detail=detail)))
+        turn.emit(Event(actor_restarting=events.ActorStopped(id=actor.id, detail=detail)))
         return
-    turn.emit(Event(actor_died=Ended(id=actor.id, detail=detail)))
+    turn.emit(Event(actor_died=events.ActorStopped(id=actor.id, detail=detail)))
     if own_job := turn.state.jobs.live.get(actor.id):
         end_job(turn, own_job, JobState.ENDED, detail)
 

@@ -156,7 +156,7 @@ def actor_started(state: State, event: events.Subject) -> None:
 
 
 @applies
-def actor_restarting(state: State, event: events.Ended) -> None:
+def actor_restarting(state: State, event: events.ActorStopped) -> None:
     actor = state.actors.live[event.id]
     actor.state, actor.node_id, actor.detail = ActorState.RESTARTING, "", event.detail
     actor.restarts += 1
@@ -164,7 +164,7 @@ def actor_restarting(state: State, event: events.Ended) -> None:
 
 
 @applies
-def actor_died(state: State, event: events.Ended) -> None:
+def actor_died(state: State, event: events.ActorStopped) -> None:
     actor = state.actors.live[event.id]
     actor.state, actor.detail = ActorState.DEAD, event.detail
     if home := state.nodes.live.get(actor.home_id):

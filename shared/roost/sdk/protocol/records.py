@@ -58,6 +58,8 @@ class Failure(StrEnum):
     OBJECT_LOST = "object_lost"
     OWNER_DIED = "owner_died"
     STORE_FULL = "store_full"
+    ENVIRONMENT_FAILED = "environment_failed"
+    OUT_OF_MEMORY = "out_of_memory"
 
 
 class Value(Record):
