@@ -7,17 +7,27 @@ from typing import Any
 __all__ = [
     "ActorAlreadyExistsError",
     "ActorDiedError",
+    "ActorPlacementGroupRemoved",
     "ActorUnavailableError",
     "ActorUnschedulableError",
     "GetTimeoutError",
     "ImpossibleError",
+    "LocalRayletDiedError",
+    "NodeDiedError",
+    "ObjectFetchTimedOutError",
     "ObjectLostError",
+    "ObjectReconstructionFailedError",
+    "ObjectRefStreamEndOfStreamError",
     "ObjectStoreFullError",
+    "OutOfDiskError",
+    "OutOfMemoryError",
     "OwnerDiedError",
+    "PendingCallsLimitExceeded",
     "RayActorError",
     "RayError",
     "RaySystemError",
     "RayTaskError",
+    "RuntimeEnvSetupError",
     "TaskCancelledError",
     "TaskPlacementGroupRemoved",
     "TaskUnschedulableError",
@@ -80,11 +90,30 @@ class WorkerCrashedError(RayError):
 
 
 class RayActorError(RayError):
-    """An actor could not answer a call."""
+    """An actor could not answer a call.
+
+    `actor_init_failed` says that its constructor raised, and `preempted` that its node was.
+    """
+
+    def __init__(
+        self,
+        message: str = "the actor could not answer",
+        actor_id: str | None = None,
+        actor_init_failed: bool = False,
+        preempted: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.error_msg = message
+        self.actor_id = actor_id
+        self.actor_init_failed = actor_init_failed
+        self.preempted = preempted
 
 
 class ActorDiedError(RayActorError):
     """It is gone for good: it was killed or lost, or its constructor raised."""
+
+    # What the constructor raised, where that is known.
+    cause: BaseException | None = None
 
 
 class ActorUnavailableError(RayActorError):
@@ -101,6 +130,10 @@ class TaskCancelledError(RayError):
 
 class TaskPlacementGroupRemoved(RayError):
     """The group that it needed was removed."""
+
+
+class ActorPlacementGroupRemoved(RayError):
+    """The group that the actor needed was removed."""
 
 
 class TaskUnschedulableError(RayError):
@@ -150,3 +183,34 @@ class OutOfMemoryError(RayError):
 
 class RaySystemError(RayError):
     """The cluster has gone away, or has ended this job."""
+
+
+class OutOfDiskError(RayError):
+    """A node's disk has no room for a value that memory cannot hold."""
+
+
+class NodeDiedError(RayError):
+    """A task's node died, and the task had no retry left."""
+
+
+class ObjectRefStreamEndOfStreamError(RayError):
+    """A generator has no more values."""
+
+
+class PendingCallsLimitExceeded(RayError):
+    """An actor's handle has as many unfinished calls as `max_pending_calls` allows."""
+
+
+# Roost never raises the rest. They are here for the handlers that name them.
+
+
+class LocalRayletDiedError(RayError):
+    """Roost raises RaySystemError."""
+
+
+class ObjectFetchTimedOutError(ObjectLostError):
+    """A copy has no time limit."""
+
+
+class ObjectReconstructionFailedError(ObjectLostError):
+    """A lost result is not made again."""

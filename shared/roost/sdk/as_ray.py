@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 import types
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import NoReturn
 
 PUBLIC_MODULES = (
@@ -16,26 +16,51 @@ PUBLIC_MODULES = (
     "roost.remote_function",
     "roost.runtime_context",
     "roost.util",
+    "roost.util.actor_pool",
     "roost.util.placement_group",
+    "roost.util.queue",
     "roost.util.scheduling_strategies",
 )
+_ALIASES = {"ray" + name.removeprefix("roost"): name for name in PUBLIC_MODULES}
 
 
-class _Unsupported:
-    """Only the modules that Roost lacks get this far. An installed Ray must not supply them."""
+class _Aliases:
+    """Comes first, as an installed Ray must not supply what Roost lacks."""
 
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name in _ALIASES:
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
         if name.startswith("ray."):
             raise ModuleNotFoundError(f"Roost does not support the module {name}", name=name)
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python makes a stand-in, and afterwards takes whatever has replaced it."""
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        importlib.import_module(_ALIASES[module.__name__])
+        _alias_loaded_modules()
+
+
+class _Missing:
+    """Comes last. `from ray import tune` looks for `roost.tune`, and ends up here."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name.startswith("roost."):
+            raise ImportError(f"Roost does not support ray.{name.removeprefix('roost.')}")
 
 
 def install() -> None:
-    # Importing an alias later would rebind `util.placement_group` from the function to its module.
-    for name in PUBLIC_MODULES:
-        sys.modules["ray" + name.removeprefix("roost")] = importlib.import_module(name)
-    sys.meta_path.insert(0, _Unsupported)
+    _alias_loaded_modules()
+    sys.meta_path[:] = [_Aliases(), *sys.meta_path, _Missing()]
     importlib.import_module("roost.sdk.runtime").process.as_ray = True
+
+
+def _alias_loaded_modules() -> None:
+    """All at once: importing one later would rebind the function `util.placement_group`."""
+    sys.modules.update(
+        {alias: sys.modules[name] for alias, name in _ALIASES.items() if name in sys.modules}
+    )
 
 
 def _fail(message: str) -> NoReturn:

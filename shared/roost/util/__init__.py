@@ -2,6 +2,7 @@
 
 from roost.sdk.cluster import get_node_ip_address
 from roost.util import scheduling_strategies
+from roost.util.actor_pool import ActorPool
 from roost.util.placement_group import (
     get_current_placement_group,
     get_placement_group,
@@ -11,6 +12,7 @@ from roost.util.placement_group import (
 )
 
 __all__ = [
+    "ActorPool",
     "get_current_placement_group",
     "get_node_ip_address",
     "get_placement_group",

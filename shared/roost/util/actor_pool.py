@@ -1,0 +1,125 @@
+"""Shares a stream of work among a set of actors."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from roost.exceptions import ActorDiedError, RayTaskError
+from roost.sdk import objects
+from roost.sdk.actors import ActorHandle
+from roost.sdk.refs import ObjectRef
+
+__all__ = ["ActorPool"]
+
+V = TypeVar("V")
+
+
+class _Call(NamedTuple):
+    actor: ActorHandle[Any]
+    # A list, for a method with several results.
+    result: ObjectRef[Any] | list[ObjectRef[Any]]
+
+    @property
+    def ref(self) -> ObjectRef[Any]:
+        return self.result[0] if isinstance(self.result, list) else self.result
+
+
+class ActorPool:
+    """Each actor has one call at a time, and gets the next when that one's result is taken.
+
+    Work is given as `fn(actor, value)`, which makes the call and returns its reference. An actor
+    that is found dead leaves the pool.
+    """
+
+    def __init__(self, actors: Iterable[ActorHandle[Any]]) -> None:
+        self._idle = list(actors)
+        self._queued: deque[tuple[Callable[[Any, Any], Any], Any]] = deque()
+        # Oldest first.
+        self._calls: deque[_Call] = deque()
+
+    def map(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> Iterator[Any]:
+        """The results, in the order of `values`. Earlier results that were not taken are lost."""
+        self._start_over(fn, values)
+        return self._results(self.get_next)
+
+    def map_unordered(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> Iterator[Any]:
+        """As `map`, in the order in which the results are ready."""
+        self._start_over(fn, values)
+        return self._results(self.get_next_unordered)
+
+    def submit(self, fn: Callable[[Any, V], Any], value: V) -> None:
+        """Call `fn(actor, value)` now, or as soon as an actor is free."""
+        if not self._idle:
+            self._queued.append((fn, value))
+            return
+        # Should `fn` raise, the actor is still in the pool.
+        result = fn(self._idle[-1], value)
+        self._calls.append(_Call(self._idle.pop(), result))
+
+    def has_next(self) -> bool:
+        return bool(self._calls)
+
+    def get_next(self, timeout: float | None = None, ignore_if_timedout: bool = False) -> Any:
+        """The oldest result. Raises StopIteration if none is due, or TimeoutError.
+
+        With `ignore_if_timedout`, a timeout also gives that result up, and frees its actor.
+        """
+        return self._take(self._due()[:1], timeout, ignore_if_timedout)
+
+    def get_next_unordered(
+        self, timeout: float | None = None, ignore_if_timedout: bool = False
+    ) -> Any:
+        """As `get_next`, for whichever result is ready first."""
+        return self._take(self._due(), timeout, ignore_if_timedout)
+
+    def has_free(self) -> bool:
+        return bool(self._idle) and not self._queued
+
+    def pop_idle(self) -> ActorHandle[Any] | None:
+        """Take an idle actor out of the pool, if there is one."""
+        return self._idle.pop() if self.has_free() else None
+
+    def push(self, actor: ActorHandle[Any]) -> None:
+        """Add an actor."""
+        if actor in self._idle or any(call.actor == actor for call in self._calls):
+            raise ValueError(f"{actor} is in this pool already")
+        self._free(actor)
+
+    def _start_over(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> None:
+        while self._calls:
+            self._free(self._calls.popleft().actor)
+        for value in values:
+            self.submit(fn, value)
+
+    def _results(self, take: Callable[[], Any]) -> Iterator[Any]:
+        while self._calls:
+            yield take()
+
+    def _due(self) -> list[_Call]:
+        if not self._calls:
+            raise StopIteration("the pool has no more results")
+        return list(self._calls)
+
+    def _take(self, calls: list[_Call], timeout_s: float | None, give_up: bool) -> Any:
+        ready, _ = objects.wait([call.ref for call in calls], timeout=timeout_s)
+        if not ready and not give_up:
+            raise TimeoutError(f"no result was ready after {timeout_s} s")
+        call = next((call for call in calls if call.ref in ready), calls[0])
+        self._calls.remove(call)
+        alive = True
+        try:
+            if not ready:
+                raise TimeoutError(f"no result was ready after {timeout_s} s: gave up {call.ref}")
+            return objects.get(call.result)
+        except ActorDiedError as error:
+            # The method may only have passed on the death of another actor.
+            alive = isinstance(error, RayTaskError)
+            raise
+        finally:
+            if alive:
+                self._free(call.actor)
+
+    def _free(self, actor: ActorHandle[Any]) -> None:
+        self._idle.append(actor)
+        if self._queued:
+            self.submit(*self._queued.popleft())
