@@ -8,7 +8,7 @@ from roost.core.quantities import DEVICE_RESOURCES, GPU, to_amounts, to_numbers,
 from roost.core.shapes import Shape
 from roost.internal.calls_pb2 import Call, Floor
 from roost.internal.types_pb2 import ShapeCount
-from roost.sdk import options, runtime
+from roost.sdk import options, pins, runtime
 from roost.sdk import protocol as p
 from roost.sdk.actors import ActorHandle, handle_from
 from roost.sdk.groups import PlacementGroup
@@ -37,12 +37,12 @@ def nodes() -> list[dict[str, Any]]:
 
 def cluster_resources() -> dict[str, float]:
     """What the living nodes offer in all."""
-    return _total(node.total for node in _nodes() if node.state != "DEAD")
+    return _total(_with_pins(node.total, node) for node in _nodes() if node.state != "DEAD")
 
 
 def available_resources() -> dict[str, float]:
     """What is free at this moment. A resource with nothing free is left out."""
-    return _total(node.available for node in _nodes() if node.state == "ALIVE")
+    return _total(_with_pins(node.available, node) for node in _nodes() if node.state == "ALIVE")
 
 
 def request_resources(
@@ -73,7 +73,7 @@ def get_gpu_ids() -> list[int | str]:
 
 def get_node_ip_address() -> str:
     """The host at which the other nodes reach this process's node."""
-    return _host_and_port(p.address_of(runtime.session().home))[0]
+    return pins.host_and_port(p.address_of(runtime.session().home))[0]
 
 
 class RuntimeContext:
@@ -154,13 +154,14 @@ def _total(offers: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return to_numbers(units.items())
 
 
-def _host_and_port(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
+def _with_pins(amounts: Mapping[str, float], node: Node) -> dict[str, float]:
+    """Programs written for Ray look among a node's resources for the name to pin to."""
+    listed = pins.names_of(node) if runtime.process.as_ray else []
+    return dict(amounts) | dict.fromkeys(listed, 1.0)
 
 
 def _row(node: Node) -> dict[str, Any]:
-    host, port = _host_and_port(node.address)
+    host, port = pins.host_and_port(node.address)
     alive = node.state != "DEAD"
     return {
         "NodeID": node.id,
@@ -172,6 +173,6 @@ def _row(node: Node) -> dict[str, Any]:
         "NodeManagerPort": port,
         "NodeName": host,
         "DeathReasonMessage": "" if alive else node.detail,
-        "Resources": dict(node.total) if alive else {},
+        "Resources": _with_pins(node.total, node) if alive else {},
         "Labels": dict(node.labels),
     }

@@ -12,7 +12,7 @@ from roost.core.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
 from roost.exceptions import GetTimeoutError, TaskPlacementGroupRemoved
 from roost.internal.calls_pb2 import Call, Name
 from roost.internal.types_pb2 import GroupSpec
-from roost.sdk import objects, runtime, values
+from roost.sdk import objects, pins, runtime, values
 from roost.sdk.protocol import Value, WatchGroup
 from roost.sdk.refs import ObjectRef
 from roost.v1.status_pb2 import Group
@@ -171,11 +171,18 @@ def _parse_bundles(bundles: object, selectors: object) -> list[Shape]:
         if not isinstance(bundle, Mapping):
             raise ValueError(f"bundle {index} must map resources to amounts, not be {bundle!r}")
         try:
-            shapes.append(Shape.parse(bundle, selector))
+            shapes.append(_bundle_of(Shape.parse(bundle, selector)))
         except ValueError as error:
             raise ValueError(f"bundle {index}: {error}") from None
     check_bundles(shapes)
     return shapes
+
+
+def _bundle_of(shape: Shape) -> Shape:
+    bundle = pins.resolved(shape)
+    if shape.amounts and not bundle.amounts:
+        raise ValueError(f"{shape} only picks a node: add a resource for the bundle to reserve")
+    return bundle
 
 
 def _check_group(group: object) -> None:

@@ -12,7 +12,7 @@ from roost.core.fit import check_fits_group
 from roost.core.quantities import CPU, GPU, MEMORY, to_units
 from roost.core.shapes import ANY_BUNDLE, Shape
 from roost.internal import types_pb2
-from roost.sdk import runtime
+from roost.sdk import pins, runtime, strategies
 from roost.sdk.groups import (
     PlacementGroup,
     PlacementGroupSchedulingStrategy,
@@ -27,6 +27,11 @@ MAX_RETURNS = 100_000
 _INT32 = 2**31 - 1
 _ACCELERATOR_SHARE = 0.001
 _AMOUNT_OPTIONS = {CPU: "num_cpus", GPU: "num_gpus", MEMORY: "memory"}
+_STRATEGIES = (
+    PlacementGroupSchedulingStrategy,
+    strategies.NodeAffinitySchedulingStrategy,
+    strategies.NodeLabelSchedulingStrategy,
+)
 # Ray has these, and Roost does not.
 _UNSUPPORTED = frozenset(
     {
@@ -98,12 +103,9 @@ def _check_retry_exceptions(name: str, value: Any) -> None:
 
 
 def _check_strategy(name: str, value: Any) -> None:
-    if value == "SPREAD":
-        raise NotImplementedError(f"Roost does not support {name}='SPREAD'")
-    if value != "DEFAULT" and not isinstance(value, PlacementGroupSchedulingStrategy):
-        raise ValueError(
-            f"unknown {name} {value!r}; use 'DEFAULT' or a PlacementGroupSchedulingStrategy"
-        )
+    if value not in ("DEFAULT", strategies.SPREAD) and not isinstance(value, _STRATEGIES):
+        kinds = ", ".join(kind.__name__ for kind in _STRATEGIES)
+        raise ValueError(f"unknown {name} {value!r}; use 'DEFAULT', 'SPREAD' or one of {kinds}")
 
 
 def _check_group(name: str, value: Any) -> None:
@@ -219,15 +221,20 @@ class Placing(NamedTuple):
 def placing_of(options: Options, job_id: str, shape: Shape, to_place: Shape) -> Placing:
     """Refuses a request that can never fit the bundle that it names."""
     environment = environment_of(options.get("runtime_env"))
+    chosen = options.get("scheduling_strategy")
+    shape = pins.narrowed(pins.resolved(shape), strategies.requirements_of(chosen))
     task_class = types_pb2.TaskClass(
-        job_id=job_id, shape=shape.to_proto(), priority=options.get("priority", 0)
+        job_id=job_id,
+        shape=shape.to_proto(),
+        priority=options.get("priority", 0),
+        preference=strategies.preference_of(chosen),
     )
     if environment:
         task_class.environment = hashlib.sha256(msgpack.encode(environment)).hexdigest()[:32]
     capture = False
     if (strategy := _strategy_of(options)) and (group := strategy.placement_group):
         index = strategy.placement_group_bundle_index
-        check_fits_group(to_place, group._bundles(), index)
+        check_fits_group(pins.resolved(to_place), group._bundles(), index)
         task_class.bundle.group_id, task_class.bundle.index = group.id.hex(), index
         capture = strategy.placement_group_capture_child_tasks or False
         if strategy.placement_group_capture_child_tasks is None:

@@ -1,5 +1,21 @@
-"""Values for the option `scheduling_strategy`."""
+"""Values for the option `scheduling_strategy`, which also takes "DEFAULT" and "SPREAD"."""
 
 from roost.sdk.groups import PlacementGroupSchedulingStrategy
+from roost.sdk.strategies import (
+    DoesNotExist,
+    Exists,
+    In,
+    NodeAffinitySchedulingStrategy,
+    NodeLabelSchedulingStrategy,
+    NotIn,
+)
 
-__all__ = ["PlacementGroupSchedulingStrategy"]
+__all__ = [
+    "DoesNotExist",
+    "Exists",
+    "In",
+    "NodeAffinitySchedulingStrategy",
+    "NodeLabelSchedulingStrategy",
+    "NotIn",
+    "PlacementGroupSchedulingStrategy",
+]
