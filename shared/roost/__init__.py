@@ -13,16 +13,25 @@ _NAMES = {
         "available_resources",
         "cluster_resources",
         "get_gpu_ids",
-        "get_runtime_context",
         "nodes",
         "why",
     ),
+    "sdk.context": ("get_runtime_context",),
     "sdk.driver": ("init", "is_initialized", "shutdown"),
     "sdk.functions": ("remote",),
     "sdk.objects": ("cancel", "get", "put", "wait"),
     "sdk.refs": ("ObjectRef",),
 }
-_MODULES = ("actor", "autoscaler", "exceptions", "remote_function", "runtime_context", "util")
+_MODULES = (
+    "actor",
+    "autoscaler",
+    "cloudpickle",
+    "exceptions",
+    "remote_function",
+    "runtime_context",
+    "types",
+    "util",
+)
 
 __all__ = [
     "ObjectRef",
@@ -52,10 +61,10 @@ if TYPE_CHECKING:
         available_resources,
         cluster_resources,
         get_gpu_ids,
-        get_runtime_context,
         nodes,
         why,
     )
+    from roost.sdk.context import get_runtime_context
     from roost.sdk.driver import init, is_initialized, shutdown
     from roost.sdk.functions import remote
     from roost.sdk.objects import cancel, get, put, wait

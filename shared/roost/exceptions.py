@@ -112,9 +112,6 @@ class RayActorError(RayError):
 class ActorDiedError(RayActorError):
     """It is gone for good: it was killed or lost, or its constructor raised."""
 
-    # What the constructor raised, where that is known.
-    cause: BaseException | None = None
-
 
 class ActorUnavailableError(RayActorError):
     """It crashed during the call, which may or may not have run, and is being restarted."""

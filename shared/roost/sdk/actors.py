@@ -9,11 +9,12 @@ from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar, overload
 from msgspec import msgpack
 
 from roost.bus.ids import new_id
-from roost.exceptions import ActorAlreadyExistsError
+from roost.exceptions import ActorAlreadyExistsError, PendingCallsLimitExceeded
 from roost.internal.calls_pb2 import Call, Name
 from roost.internal.types_pb2 import ActorSpec, TaskClass
 from roost.sdk import calls, objects, options, runtime, values
 from roost.sdk import protocol as p
+from roost.sdk.ids import ActorID
 from roost.sdk.options import Options
 from roost.sdk.refs import ObjectRef
 from roost.sdk.session import Session
@@ -48,6 +49,8 @@ class HandleInfo(NamedTuple):
     max_restarts: int
     max_task_retries: int
     ordered: bool
+    # Through one handle. Unless it is above 0, there is no limit.
+    max_pending_calls: int
 
 
 class ActorClass(Generic[T]):
@@ -124,11 +127,7 @@ class ActorClass(Generic[T]):
         )
         default_concurrency = DEFAULT_ASYNC_CONCURRENCY if self._is_async else 1
         concurrency = chosen.get("max_concurrency", default_concurrency)
-        ordered = concurrency == 1 and not self._is_async
-        restarts, retries = chosen.get("max_restarts", 0), chosen.get("max_task_retries", 0)
-        info = HandleInfo(
-            self.__name__, self._methods, placing.task_class, restarts, retries, ordered
-        )
+        info = self._handle_info(placing.task_class, concurrent=concurrency > 1 or self._is_async)
         # It names the actor without referring to it, or the actor would keep itself alive.
         handle = values.dump((actor, info), "a handle").data
         encoded = msgpack.encode(
@@ -143,6 +142,21 @@ class ActorClass(Generic[T]):
             # Raises if the name is taken.
             objects.get_all([ref], None, lend=False)
         return ActorHandle(ref, info)
+
+    def _handle_info(self, task_class: bytes, concurrent: bool) -> HandleInfo:
+        chosen = self._options
+        out_of_order = chosen.get("allow_out_of_order_execution", concurrent)
+        if concurrent and not out_of_order:
+            raise ValueError("an async or threaded actor needs allow_out_of_order_execution=True")
+        return HandleInfo(
+            self.__name__,
+            self._methods,
+            task_class,
+            chosen.get("max_restarts", 0),
+            chosen.get("max_task_retries", 0),
+            not out_of_order,
+            chosen.get("max_pending_calls", -1),
+        )
 
     def _spec(self, session: Session, task: p.Task, payload: p.ActorPayload) -> ActorSpec:
         chosen, task_class = self._options, TaskClass.FromString(task.task_class)
@@ -165,11 +179,17 @@ class ActorClass(Generic[T]):
 
 
 class ActorHandle(Generic[T]):
-    """Reaches one actor. An actor with no name ends when its last handle and call are gone."""
+    """Reaches one actor. Unless detached, that ends when its last handle and call are gone."""
 
     def __init__(self, ref: ObjectRef[Any], info: HandleInfo) -> None:
         self._roost_ref = ref
         self._roost_info = info
+        # Kept only under `max_pending_calls`.
+        self._roost_pending: list[ObjectRef[Any]] = []
+
+    @property
+    def _actor_id(self) -> ActorID:
+        return ActorID(self._roost_ref.hex())
 
     def __getattr__(self, name: str) -> "ActorMethod":
         if name not in self._roost_info.methods:
@@ -208,6 +228,8 @@ class ActorMethod:
         method, name = info.methods[self._name], f"{info.class_name}.{self._name}"
         method.parameters.check(name, args, kwargs)
         calls.check_not_generator(name, method.is_generator, chosen)
+        if info.max_pending_calls > 0:
+            _check_pending(self._handle)
         session = runtime.session()
         arguments = calls.pack_arguments(session, name, args, kwargs)
         task = p.Task(
@@ -225,7 +247,10 @@ class ActorMethod:
             retries=chosen.get("max_task_retries", info.max_task_retries),
             retry_on=calls.retry_on(chosen),
         )
-        return calls.submit(session, task)
+        returned = calls.submit(session, task)
+        if info.max_pending_calls > 0 and task.num_returns > 0:
+            self._handle._roost_pending.append(session.hold(task.id))
+        return returned
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"an actor's method is not called directly: use .{self._name}.remote()")
@@ -257,6 +282,15 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     return handle_from(msgpack.decode(spec.payload, type=p.ActorPayload).handle)
 
 
+def list_named_actors(all_namespaces: bool = False) -> list[Any]:
+    """The names of the live actors in this namespace, or dicts of `name` and `namespace`."""
+    session = runtime.session()
+    names = session.call(Call(list_named_actors=True)).names.names
+    if all_namespaces:
+        return [{"name": each.name, "namespace": each.namespace} for each in names]
+    return [each.name for each in names if each.namespace == session.job.namespace]
+
+
 def handle_from(pickled: bytes) -> ActorHandle[Any]:
     actor, info = pickle.loads(pickled)
     return ActorHandle(runtime.session().hold(actor), info)
@@ -275,6 +309,18 @@ def exit_actor() -> NoReturn:
     if runtime.process.actor is None:
         raise TypeError("exit_actor can be called only inside an actor")
     raise ExitActor
+
+
+def _check_pending(handle: ActorHandle[Any]) -> None:
+    pending, limit = handle._roost_pending, handle._roost_info.max_pending_calls
+    if len(pending) >= limit:
+        pending[:] = objects.wait(pending, num_returns=len(pending), timeout=0, fetch_local=False)[
+            1
+        ]
+    if len(pending) >= limit:
+        raise PendingCallsLimitExceeded(
+            f"{handle} has {len(pending)} unfinished calls, and its max_pending_calls is {limit}"
+        )
 
 
 def _methods_of(cls: type) -> dict[str, MethodInfo]:

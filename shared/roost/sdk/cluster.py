@@ -1,16 +1,16 @@
-"""Questions about the cluster and about this process's place in it."""
+"""Questions about the cluster, and requests to it."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from roost.core.quantities import DEVICE_RESOURCES, GPU, to_amounts, to_numbers, to_units
+from roost.core.quantities import GPU, to_amounts, to_numbers, to_units
 from roost.core.shapes import Shape
 from roost.internal.calls_pb2 import Call, Floor
 from roost.internal.types_pb2 import ShapeCount
 from roost.sdk import options, pins, runtime
 from roost.sdk import protocol as p
-from roost.sdk.actors import ActorHandle, handle_from
+from roost.sdk.actors import ActorHandle
 from roost.sdk.groups import PlacementGroup
 from roost.sdk.refs import ObjectRef
 from roost.v1.status_pb2 import Node
@@ -74,73 +74,6 @@ def get_gpu_ids() -> list[int | str]:
 def get_node_ip_address() -> str:
     """The host at which the other nodes reach this process's node."""
     return pins.host_and_port(p.address_of(runtime.session().home))[0]
-
-
-class RuntimeContext:
-    """Where the calling code runs."""
-
-    def get_job_id(self) -> str:
-        return runtime.session().job.id
-
-    def get_node_id(self) -> str:
-        return p.id_of(runtime.session().home)
-
-    def get_node_labels(self) -> dict[str, str]:
-        return dict(runtime.session().labels)
-
-    def get_worker_id(self) -> str:
-        return runtime.session().prefix
-
-    def get_task_id(self) -> str | None:
-        running = runtime.current()
-        return p.hex_of(running.task.id) if running else None
-
-    def get_task_name(self) -> str | None:
-        running = runtime.current()
-        return running.task.name if running else None
-
-    def get_actor_id(self) -> str | None:
-        actor = runtime.process.actor
-        return p.hex_of(actor.constructor.task.id) if actor else None
-
-    def get_actor_name(self) -> str | None:
-        actor = runtime.process.actor
-        return actor.name if actor else None
-
-    def get_placement_group_id(self) -> str | None:
-        return runtime.process.assigned.group_id or None
-
-    def get_assigned_resources(self) -> dict[str, float]:
-        return dict(runtime.process.assigned.resources)
-
-    def get_accelerator_ids(self) -> dict[str, list[str]]:
-        devices = runtime.process.assigned.devices
-        return {name: list(map(str, devices.get(name, []))) for name in sorted(DEVICE_RESOURCES)}
-
-    @property
-    def namespace(self) -> str:
-        return runtime.session().job.namespace
-
-    @property
-    def runtime_env(self) -> dict[str, Any]:
-        environment = runtime.process.environment
-        return {"env_vars": dict(environment.env_vars)} if environment else {}
-
-    @property
-    def was_current_actor_reconstructed(self) -> bool:
-        return bool(runtime.process.actor and runtime.process.actor.restarted)
-
-    @property
-    def current_actor(self) -> ActorHandle[Any]:
-        actor = runtime.process.actor
-        if actor is None:
-            raise RuntimeError("current_actor is available only inside an actor")
-        return handle_from(actor.constructor.handle)
-
-
-def get_runtime_context() -> RuntimeContext:
-    runtime.session()
-    return RuntimeContext()
 
 
 def _nodes() -> Iterable[Node]:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -13,22 +12,12 @@ from roost.exceptions import GetTimeoutError, TaskPlacementGroupRemoved
 from roost.internal.calls_pb2 import Call, Name
 from roost.internal.types_pb2 import GroupSpec
 from roost.sdk import objects, pins, runtime, values
+from roost.sdk.ids import PlacementGroupID
 from roost.sdk.protocol import Value, WatchGroup
 from roost.sdk.refs import ObjectRef
 from roost.v1.status_pb2 import Group
 
 _SCHEDULING_STATES = {"CREATED": "FINISHED", "REMOVED": "REMOVED"}
-
-
-@dataclass(frozen=True)
-class PlacementGroupID:
-    _hex: str
-
-    def hex(self) -> str:
-        return self._hex
-
-    def __repr__(self) -> str:
-        return f"PlacementGroupID({self._hex})"
 
 
 class PlacementGroup:

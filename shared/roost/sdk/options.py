@@ -38,13 +38,10 @@ _UNSUPPORTED = frozenset(
         "_generator_backpressure_num_objects",
         "_labels",
         "_metadata",
-        "allow_out_of_order_execution",
         "concurrency_group",
         "concurrency_groups",
-        "enable_task_events",
         "enable_tensor_transport",
         "fallback_strategy",
-        "max_pending_calls",
         "object_store_memory",
         "tensor_transport",
     }
@@ -150,6 +147,8 @@ _CALLING: dict[str, Check] = {
     "name": _of_type(str),
     "num_returns": _check_num_returns,
     "retry_exceptions": _check_retry_exceptions,
+    # Either value holds: Roost keeps no record of single tasks, and has nothing that shows one.
+    "enable_task_events": _of_type(bool),
 }
 TASK = _PLACING | _CALLING | {"max_retries": whole_number(-1), "max_calls": whole_number(0)}
 METHOD = _CALLING | {"max_task_retries": whole_number(-1)}
@@ -161,6 +160,9 @@ ACTOR = _PLACING | {
     "max_restarts": whole_number(-1),
     "max_task_retries": whole_number(-1),
     "max_concurrency": whole_number(1),
+    "max_pending_calls": whole_number(-1),
+    "allow_out_of_order_execution": _of_type(bool),
+    "enable_task_events": _CALLING["enable_task_events"],
 }
 
 

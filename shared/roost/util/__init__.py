@@ -1,7 +1,15 @@
-"""Placement groups. As in Ray, `placement_group` here is the function, and a module path too."""
+"""Groups, pools and helpers. As in Ray, `placement_group` is a function and a module path too."""
 
+import importlib
+
+from roost.sdk.actors import list_named_actors
 from roost.sdk.cluster import get_node_ip_address
-from roost.util import scheduling_strategies
+from roost.sdk.serializers import (
+    deregister_serializer,
+    inspect_serializability,
+    register_serializer,
+)
+from roost.util import accelerators, scheduling_strategies
 from roost.util.actor_pool import ActorPool
 from roost.util.placement_group import (
     get_current_placement_group,
@@ -13,11 +21,25 @@ from roost.util.placement_group import (
 
 __all__ = [
     "ActorPool",
+    "accelerators",
+    "deregister_serializer",
     "get_current_placement_group",
     "get_node_ip_address",
     "get_placement_group",
+    "inspect_serializability",
+    "list_named_actors",
     "placement_group",
     "placement_group_table",
+    "register_serializer",
     "remove_placement_group",
     "scheduling_strategies",
 ]
+
+TYPE_CHECKING = False
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        # It brings in asyncio, which most workers never need.
+        if name == "queue":
+            return importlib.import_module("roost.util.queue")
+        raise AttributeError(f"Roost does not support 'util.{name}'")

@@ -1,0 +1,5 @@
+"""Ray's other path to `ObjectRef`, which annotations use."""
+
+from roost.sdk.refs import ObjectRef
+
+__all__ = ["ObjectRef"]
