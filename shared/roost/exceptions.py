@@ -170,6 +170,10 @@ class ObjectStoreFullError(RayError):
     """A node has no room to store a large value."""
 
 
+class OutOfDiskError(ObjectStoreFullError):
+    """A value is past a node's memory cap, and the disk has no room for it either."""
+
+
 class RuntimeEnvSetupError(RayError):
     """The runtime environment could not be built. The message ends with the installer's log."""
 
@@ -180,10 +184,6 @@ class OutOfMemoryError(RayError):
 
 class RaySystemError(RayError):
     """The cluster has gone away, or has ended this job."""
-
-
-class OutOfDiskError(RayError):
-    """A node's disk has no room for a value that memory cannot hold."""
 
 
 class NodeDiedError(RayError):

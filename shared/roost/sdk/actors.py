@@ -314,9 +314,7 @@ def exit_actor() -> NoReturn:
 def _check_pending(handle: ActorHandle[Any]) -> None:
     pending, limit = handle._roost_pending, handle._roost_info.max_pending_calls
     if len(pending) >= limit:
-        pending[:] = objects.wait(pending, num_returns=len(pending), timeout=0, fetch_local=False)[
-            1
-        ]
+        _, pending[:] = objects.wait(pending, num_returns=limit, timeout=0, fetch_local=False)
     if len(pending) >= limit:
         raise PendingCallsLimitExceeded(
             f"{handle} has {len(pending)} unfinished calls, and its max_pending_calls is {limit}"
