@@ -1,0 +1,141 @@
+"""The zip files in which folders travel: what goes into one, and what may come out."""
+
+import io
+import os
+import shutil
+import stat
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from roost.config.encodings import decode
+
+MAX_BYTES = 512 * 2**20
+MAX_FILES = 100_000
+_IGNORE_FILES = (".gitignore", ".rayignore")
+_ENCRYPTED = 0x1
+
+# Takes a name inside the archive. A folder's ends with a slash.
+Excluded = Callable[[str], bool]
+
+
+class TooLarge(ValueError):
+    pass
+
+
+class Member(NamedTuple):
+    """A file or folder to pack. Equal members are taken to have equal content."""
+
+    name: str
+    path: str
+    size_bytes: int
+    mode: int
+    version: tuple[int, ...]
+
+
+def member(name: str, path: str) -> Member:
+    found = os.stat(path)
+    version = found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+    if stat.S_ISDIR(found.st_mode):
+        return Member(f"{name}/", path, 0, found.st_mode, version[:2])
+    return Member(name, path, found.st_size, found.st_mode, version)
+
+
+def walk(folder: str, excludes: Sequence[str], prefix: str = "") -> Iterator[Member]:
+    """All that `excludes` and the ignore files leave. Links are followed, but not in a circle."""
+    top = member(prefix.rstrip("/"), folder)
+    if prefix:
+        yield top
+    yield from _walk(folder, prefix, [_matcher(excludes, prefix)], {top.version})
+
+
+def within_limits(
+    members: Iterable[Member], what: str, max_bytes: int = MAX_BYTES, max_files: int = MAX_FILES
+) -> tuple[Member, ...]:
+    """Stops at the first file past a limit, so a huge folder is refused at once."""
+    listed: list[Member] = []
+    total_bytes = 0
+    for each in members:
+        listed.append(each)
+        total_bytes += each.size_bytes
+        if len(listed) > max_files:
+            raise TooLarge(f"{what} has more than the limit of {max_files:,} files")
+        if total_bytes > max_bytes:
+            largest = max(listed, key=lambda one: one.size_bytes)
+            raise TooLarge(
+                f"{what} is larger than the limit of {max_bytes // 2**20} MiB "
+                f"({largest.name} alone has {largest.size_bytes / 2**20:,.1f} MiB)"
+            )
+    return tuple(listed)
+
+
+def pack(members: Iterable[Member]) -> memoryview:
+    """With no dates in it, so that the same content gives the same bytes."""
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for each in members:
+            info = zipfile.ZipInfo(each.name)
+            executable = 0o755 if each.mode & stat.S_IXUSR else 0o644
+            info.external_attr = (stat.S_IFMT(each.mode) | executable) << 16
+            if info.is_dir():
+                archive.writestr(info, b"")
+                continue
+            with open(each.path, "rb") as source, archive.open(info, "w") as target:
+                shutil.copyfileobj(source, target)
+    return content.getbuffer()
+
+
+def check(archive: zipfile.ZipFile, what: str) -> None:
+    """Refuse an archive that would write outside its folder, or expand past the limits.
+
+    The stated sizes can be trusted, because zipfile reads no further than they say.
+    """
+    for info in archive.infolist():
+        path = PurePosixPath(info.filename.replace("\\", "/"))
+        if path.is_absolute() or ".." in path.parts:
+            raise ValueError(f"{what} holds {info.filename!r}, which is outside its folder")
+        if stat.S_ISLNK(info.external_attr >> 16):
+            raise ValueError(f"{what} holds the link {info.filename!r}: pack the file itself")
+        if info.flag_bits & _ENCRYPTED:
+            raise ValueError(f"{what} is encrypted")
+    within_limits((Member(i.filename, "", i.file_size, 0, ()) for i in archive.infolist()), what)
+
+
+def unpack(content: bytes | memoryview, folder: Path, what: str) -> None:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        check(archive, what)
+        folder.mkdir()
+        for info in archive.infolist():
+            path = archive.extract(info, folder)
+            if info.external_attr >> 16 & stat.S_IXUSR:
+                os.chmod(path, 0o755)
+
+
+def _walk(
+    folder: str, prefix: str, rules: list[Excluded], above: set[tuple[int, ...]]
+) -> Iterator[Member]:
+    rules = rules + [
+        _matcher(decode(path.read_bytes(), str(path)).splitlines(), prefix)
+        for path in (Path(folder, name) for name in _IGNORE_FILES)
+        if path.is_file()
+    ]
+    with os.scandir(folder) as entries:
+        # Sockets, pipes and links to nothing have no content to carry.
+        found = [each for each in entries if os.path.isfile(each) or os.path.isdir(each)]
+    for entry in sorted(found, key=lambda each: each.name):
+        name = prefix + entry.name
+        if any(excluded(f"{name}/" if entry.is_dir() else name) for excluded in rules):
+            continue
+        each = member(name, entry.path)
+        if not entry.is_dir():
+            yield each
+        elif each.version not in above:
+            yield each
+            yield from _walk(entry.path, each.name, rules, above | {each.version})
+
+
+def _matcher(patterns: Iterable[str], prefix: str) -> Excluded:
+    from pathspec import GitIgnoreSpec
+
+    spec = GitIgnoreSpec.from_lines(patterns)
+    return lambda name: spec.match_file(name.removeprefix(prefix))

@@ -1,0 +1,101 @@
+"""The modules beside a driver's script, which it uploads when another machine needs them."""
+
+import contextlib
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from importlib.machinery import all_suffixes
+
+from roost.exceptions import RayError
+from roost.sdk import runtime
+from roost.sdk.protocol.environments import Archive
+from roost.sdk.protocol.preparing import Neighbours, WantNeighbours
+from roost.sdk.session import Session
+
+MAX_BYTES = 32 * 2**20
+MAX_FILES = 5000
+
+
+def answer(request: WantNeighbours) -> None:
+    """Called on the thread that reads results, which must not wait for a disk or a write."""
+
+    def send(session: Session) -> None:
+        archive = None
+        with contextlib.suppress(RayError):
+            try:
+                archive = upload(session)
+            finally:
+                session.send(Neighbours(request.job_id, request.host, archive))
+
+    if session := runtime.process.session:
+        threading.Thread(target=send, args=[session], name="roost-uploader", daemon=True).start()
+
+
+def upload(session: Session) -> Archive | None:
+    """The script's folder may be a whole home, so only what can be imported from it goes."""
+    from roost.sdk import archives, uploads
+
+    if (folder := script_folder(session.job.options.sys_path, session.job.options.cwd)) is None:
+        return None
+    members: list[archives.Member] = []
+    for path in _modules_in(folder):
+        name = os.path.basename(path)
+        try:
+            if os.path.isdir(path):
+                found = archives.walk(path, [".*", "__pycache__", "venv"], f"{name}/")
+            else:
+                found = iter([archives.member(name, path)])
+            name.encode()
+            members += archives.within_limits(
+                (each for each in found if each.name.endswith(("/", *all_suffixes()))),
+                "it",
+                MAX_BYTES - sum(each.size_bytes for each in members),
+                MAX_FILES - len(members),
+            )
+        except archives.TooLarge:
+            _warn(path, f"the limit is {MAX_FILES:,} files and {MAX_BYTES // 2**20} MiB in all")
+        except (OSError, ValueError) as error:
+            _warn(path, str(error))
+    try:
+        return uploads.upload(session, "the script's modules", members) if members else None
+    except (OSError, ValueError, RayError) as error:
+        _warn(folder, str(error))
+        return None
+
+
+def script_folder(sys_path: tuple[str, ...], cwd: str) -> str | None:
+    """With `python -m`, `-c` or a notebook, it is the folder that the driver started in."""
+    main = sys.modules.get("__main__")
+    script = None if getattr(main, "__spec__", None) else getattr(main, "__file__", None)
+    beside = os.path.dirname(os.path.realpath(script)) if script else cwd
+    return next((folder for folder in (beside, cwd) if folder in sys_path), None)
+
+
+def _modules_in(folder: str) -> Iterator[str]:
+    """What the driver has imported comes first, so that it is the last to be left out."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError:
+        return
+    for name in sorted(names, key=lambda name: name.partition(".")[0] not in sys.modules):
+        path, module = os.path.join(folder, name), name.partition(".")[0]
+        if not module.isidentifier() or module == "roost":
+            continue
+        if os.path.isfile(path):
+            wanted = name.removeprefix(module) in all_suffixes()
+        else:
+            # Any folder could be a namespace package, so one counts only once it is imported.
+            imported = getattr(sys.modules.get(name), "__path__", ())
+            wanted = os.path.isfile(os.path.join(path, "__init__.py")) or path in imported
+        if wanted:
+            yield path
+
+
+def _warn(path: str, cause: str) -> None:
+    warnings.warn(
+        f"{path} was not sent to other machines: {cause}. If workers import it, name it in "
+        "py_modules or give a working_dir",
+        stacklevel=1,
+    )

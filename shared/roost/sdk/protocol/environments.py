@@ -1,0 +1,50 @@
+"""A runtime environment as it travels with a task. It never enters the log."""
+
+from msgspec import Struct
+
+DEFAULT_SETUP_TIMEOUT_S = 600
+
+
+class Archive(Struct, array_like=True, gc=False, frozen=True):
+    """A zip file that has been uploaded."""
+
+    # The id of the object that holds it.
+    object_id: str
+    digest: str
+    # Of the folder or file that it was made from.
+    name: str
+
+    @property
+    def is_wheel(self) -> bool:
+        return self.name.endswith(".whl")
+
+
+class Packages(Struct, array_like=True, gc=False, frozen=True):
+    # The key that it was given under: `pip` or `uv`.
+    tool: str = "pip"
+    # As the lines of a requirements file.
+    requirements: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    check: bool = False
+
+
+class Environment(Struct, array_like=True, gc=False, frozen=True):
+    """A runtime environment, with what it inherits merged in."""
+
+    env_vars: dict[str, str] = {}
+    working_dir: Archive | None = None
+    py_modules: tuple[Archive, ...] = ()
+    packages: Packages | None = None
+    # -1 is unlimited.
+    setup_timeout_s: int = DEFAULT_SETUP_TIMEOUT_S
+    # A job's working_dir takes the place of the modules beside its script.
+    has_neighbours: bool = True
+    # Those modules, for a detached actor. Other work gets them from its driver.
+    neighbours: Archive | None = None
+
+    def archives(self) -> list[Archive]:
+        return [each for each in (self.working_dir, *self.py_modules, self.neighbours) if each]
+
+    def refs(self) -> tuple[str, ...]:
+        """The objects that work in this environment must refer to."""
+        return tuple([archive.object_id for archive in self.archives()])
