@@ -82,6 +82,9 @@ class Drivers:
             home_id=p.id_of(me),
             home_address=p.address_of(me),
             payload=msgpack.encode(job.options),
+            priority=job.options.priority,
+            max_resources=hello.max_resources,
+            parent_id=hello.parent_id,
         )
         started = self._home.leader.call(Call(start_job=spec))
         self._reporter.changed()

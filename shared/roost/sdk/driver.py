@@ -3,54 +3,58 @@
 import atexit
 import contextlib
 import inspect
-import json
 import os
-import re
 import socket
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.home import ADDRESS, TOKEN, Home
 from roost.bus.ids import new_id
-from roost.core.labels import checked_labels
-from roost.core.quantities import CPU, GPU, checked_offer, to_amounts, to_numbers
+from roost.core.quantities import to_units
 from roost.exceptions import RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
-from roost.sdk import options
+from roost.sdk import options, pins
 from roost.sdk import protocol as p
+from roost.sdk.attach import attach, named_address
+from roost.sdk.head import Head
 from roost.sdk.runtime import process
-from roost.sdk.session import Session, incoming
-from roost.sdk.transport import SocketTransport, Transport
-from roost.sdk.wire import VERSIONS, pack, printable
+from roost.sdk.session import Session
+from roost.sdk.wire import VERSIONS, printable
 
 if TYPE_CHECKING:
     from roost.sdk.throwaway import ThrowawayCluster
 
-_ATTACH_PATIENCE_S = 30.0
 _END_JOB_PATIENCE_S = 2.0
-# Ray's init has these, and Roost's does not.
+# Ray's init has these, and Roost's takes only None or False for them.
 _UNSUPPORTED = frozenset(
     {
-        "configure_logging",
-        "dashboard_host",
-        "dashboard_port",
+        "cgroup_path",
+        "enable_resource_isolation",
         "job_config",
         "local_mode",
         "logging_config",
-        "logging_format",
-        "logging_level",
-        "object_store_memory",
-        "_memory",
-        "_node_ip_address",
+        "proxy_server_url",
+        "system_reserved_cpu",
+        "system_reserved_memory",
+        "_driver_object_store_memory",
+        "_enable_object_reconstruction",
+        "_metrics_export_port",
+        "_node_name",
+        "_plasma_directory",
+        "_redis_password",
+        "_redis_username",
         "_system_config",
-        "_temp_dir",
+        "_tracing_startup_hook",
     }
 )
+# A submitted job's command finds these in its environment.
+_JOB_ID_VARIABLE = "ROOST_JOB_ID"
+_JOB_PRIORITY_VARIABLE = "ROOST_JOB_PRIORITY"
 
 
 @dataclass
@@ -67,11 +71,14 @@ _connecting = threading.RLock()
 class Context:
     """What `init` returns. As a context manager, it calls `shutdown` at the end."""
 
-    address_info: dict[str, str]
+    address_info: dict[str, Any]
     dashboard_url: str | None = None
 
-    def __getitem__(self, key: str) -> str:
+    def __getitem__(self, key: str) -> Any:
         return self.address_info[key]
+
+    def disconnect(self) -> None:
+        shutdown()
 
     def __enter__(self) -> Self:
         return self
@@ -87,33 +94,54 @@ def init(
     num_gpus: float | None = None,
     resources: dict[str, float] | None = None,
     labels: dict[str, str] | None = None,
+    object_store_memory: int | None = None,
+    object_spilling_directory: str | None = None,
     namespace: str | None = None,
     runtime_env: dict[str, Any] | None = None,
-    log_to_driver: bool = True,
+    log_to_driver: bool | None = None,
     ignore_reinit_error: bool = False,
-    include_dashboard: bool | None = None,
     fail_impossible: bool = False,
+    priority: int | None = None,
+    max_resources: Mapping[str, float] | None = None,
+    include_dashboard: bool | None = None,
+    dashboard_host: str | None = None,
+    dashboard_port: int | None = None,
+    configure_logging: bool = True,
+    logging_level: int | str | None = None,
+    logging_format: str | None = None,
+    _memory: int | None = None,
+    _node_ip_address: str | None = None,
+    _temp_dir: str | None = None,
     **others: Any,
 ) -> Context:
     """Join the cluster at `address`, at ROOST_ADDRESS or in ROOST_HOME, or else start one.
 
-    The address "auto" never starts one, and "local" always does. `num_cpus`, `num_gpus`,
-    `resources` and `labels` describe the node of a cluster that is started. With
-    `fail_impossible`, work that the cluster can never run raises ImpossibleError.
+    The address "auto" never starts one, and "local" always does. The arguments from `num_cpus` to
+    `object_spilling_directory` describe the node of a cluster that is started. With
+    `fail_impossible`, work that the cluster can never run raises ImpossibleError. `priority` is
+    the default for the job's work, and `max_resources` the most that it may hold at once. The
+    logging arguments set up the library's own logger, as in Ray, and Roost's writes nothing.
     """
-    for name in others:
-        options.refuse_option(
-            name, inspect.getfullargspec(init).kwonlyargs, _UNSUPPORTED, TypeError
-        )
-    options.merged({}, {"namespace": namespace, "runtime_env": runtime_env}, options.ACTOR)
-    head = _raylet_arguments(num_cpus, num_gpus, resources, labels)
-    if include_dashboard:
-        warnings.warn("include_dashboard has no effect: Roost has no dashboard", stacklevel=2)
+    _refuse(others)
+    given = {"namespace": namespace, "runtime_env": runtime_env, "priority": priority}
+    options.merged({}, given, options.ACTOR)
+    head = Head(
+        num_cpus,
+        num_gpus,
+        resources,
+        labels,
+        object_store_memory,
+        object_spilling_directory,
+        _memory,
+        _node_ip_address,
+        _temp_dir,
+    )
+    job = _job_options(log_to_driver in (None, True), bool(fail_impossible), priority)
+    hello = _hello(namespace, job, max_resources)
+    if include_dashboard or dashboard_host or dashboard_port:
+        warnings.warn("Roost has no dashboard, so its arguments have no effect", stacklevel=2)
     with _connecting:
         if process.session is None:
-            job = _job_options(bool(log_to_driver), bool(fail_impossible))
-            name = printable(os.path.basename(sys.argv[0] if sys.argv else "")) or "python"
-            hello = p.Attach("", VERSIONS, name, namespace or new_id(), job)
             try:
                 process.session = _find_or_start(address, head, hello)
             except ClusterError as error:
@@ -124,11 +152,9 @@ def init(
             raise RuntimeError(
                 "init() was called twice: call shutdown() first, or pass ignore_reinit_error=True"
             )
-        home = process.session.home
-    return Context({"address": p.address_of(home), "node_id": p.id_of(home)})
+        return _context(process.session.home)
 
 
-@atexit.register
 def shutdown() -> None:
     """End this job, and the cluster too if `init` started it. `init` may then be called again."""
     if _driver.pid != os.getpid():
@@ -148,33 +174,83 @@ def shutdown() -> None:
                 cluster.stop()
 
 
+@atexit.register
+def _shutdown_at_exit() -> None:
+    # Whoever presses Ctrl-C now will not wait. The job and its cluster end with this process.
+    with contextlib.suppress(KeyboardInterrupt):
+        shutdown()
+
+
 def is_initialized() -> bool:
     return process.session is not None
 
 
-def _raylet_arguments(cpus: object, gpus: object, resources: Any, labels: Any) -> list[str]:
-    given = {"num_cpus": cpus, "num_gpus": gpus, "resources": resources}
-    options.merged({}, given, options.TASK)
-    offer = {name: n for name, n in ((CPU, cpus), (GPU, gpus)) if n is not None} | (resources or {})
-    # A zero is an override too.
-    numbers = dict.fromkeys(offer, 0.0) | to_numbers(checked_offer(to_amounts(offer)).items())
-    arguments = ["--resources", json.dumps(numbers)] if numbers else []
-    return arguments + (["--labels", json.dumps(checked_labels(labels))] if labels else [])
+def _refuse(others: Mapping[str, Any]) -> None:
+    for name, value in others.items():
+        if not (name in _UNSUPPORTED and (value is None or value is False)):
+            known = inspect.getfullargspec(init).kwonlyargs
+            options.refuse_option(name, known, _UNSUPPORTED, TypeError)
 
 
-def _job_options(log_to_driver: bool, fail_impossible: bool) -> p.JobOptions:
+def _context(home: p.NodeRef) -> Context:
+    address = p.address_of(home)
+    return Context(
+        {
+            "address": address,
+            "gcs_address": address,
+            "node_id": p.id_of(home),
+            "node_ip_address": pins.host_and_port(address)[0],
+            "webui_url": None,
+        }
+    )
+
+
+def _hello(namespace: str | None, job: p.JobOptions, max_resources: object) -> p.Attach:
+    name = printable(os.path.basename(sys.argv[0] if sys.argv else "")) or "python"
+    parent_id = printable(os.environ.get(_JOB_ID_VARIABLE, ""))
+    return p.Attach("", VERSIONS, name, namespace or new_id(), job, _cap(max_resources), parent_id)
+
+
+def _cap(max_resources: object) -> dict[str, int]:
+    """In units. A zero stays: it forbids that resource."""
+    if max_resources is None:
+        return {}
+    if not isinstance(max_resources, Mapping) or not all(
+        isinstance(name, str) and name for name in max_resources
+    ):
+        raise TypeError(f"max_resources must map resources to amounts, not be {max_resources!r}")
+    return {name: to_units(n, f"max_resources[{name!r}]") for name, n in max_resources.items()}
+
+
+def _submitted_priority() -> int:
+    text = os.environ.get(_JOB_PRIORITY_VARIABLE) or "0"
+    try:
+        priority = int(text)
+    except ValueError:
+        raise ValueError(f"{_JOB_PRIORITY_VARIABLE} must be a whole number, not {text!r}") from None
+    options.TASK["priority"](_JOB_PRIORITY_VARIABLE, priority)
+    return priority
+
+
+def _job_options(log_to_driver: bool, fail_impossible: bool, priority: int | None) -> p.JobOptions:
     cwd, folders = "", []
     with contextlib.suppress(FileNotFoundError):
         cwd = printable(os.getcwd())
         folders = [printable(os.path.abspath(folder)) for folder in sys.path]
     return p.JobOptions(
-        socket.gethostname(), tuple(folders), cwd, process.as_ray, log_to_driver, fail_impossible
+        socket.gethostname(),
+        tuple(folders),
+        cwd,
+        process.as_ray,
+        log_to_driver,
+        fail_impossible,
+        priority=_submitted_priority() if priority is None else int(priority),
     )
 
 
-def _find_or_start(address: str | None, head: list[str], hello: p.Attach) -> Session:
+def _find_or_start(address: str | None, head: Head, hello: p.Attach) -> Session:
     home = Home.current()
-    named = _named_address(address)
+    named = named_address(address)
     found = named if named not in ("", "auto") else home.stored(ADDRESS)
     if named == "local" or not (found or named):
         return _start(head, hello)
@@ -183,96 +259,30 @@ def _find_or_start(address: str | None, head: list[str], hello: p.Attach) -> Ses
             f"no cluster was found: {ADDRESS.variable} is not set, and none runs in {home.path}"
         )
     try:
-        session = _attach(found, home.require(TOKEN), hello)
+        session = attach(found, home.require(TOKEN), hello, head.temporary)
     except Unavailable:
         if named:
             raise
         # The address was left in the home by a cluster that has since died.
         return _start(head, hello)
-    if head:
+    if head.given:
         session.close("init() failed")
         raise ValueError(
-            f"num_cpus, num_gpus, resources and labels are for a new cluster, but one runs at "
-            f"{found}: leave them out, or pass address='local'"
+            f"{', '.join(head.given)}: these are for a new cluster, but one runs at {found}: "
+            "leave them out, or pass address='local'"
         )
     return session
 
 
-def _named_address(address: str | None) -> str:
-    """HOST:PORT, "auto", "local", or empty."""
-    if not isinstance(address, str | None):
-        raise TypeError(f"address must be a str such as 'HOST:PORT', not {address!r}")
-    if address in (None, "", "auto"):
-        address = os.environ.get(ADDRESS.variable, "").strip() or address
-    if address and not re.fullmatch(r"auto|local|[^/\s]+:\d+", address):
-        raise ValueError(f"the address {address!r} is not HOST:PORT, 'auto' or 'local'")
-    return address or ""
-
-
-def _start(head: list[str], hello: p.Attach) -> Session:
+def _start(head: Head, hello: p.Attach) -> Session:
     from roost.sdk.throwaway import ThrowawayCluster
 
-    cluster = ThrowawayCluster(head)
+    hello.parent_id = ""
+    cluster = ThrowawayCluster(head.flags, head.temporary)
     try:
-        session = _attach(cluster.address, cluster.token, hello)
+        session = attach(cluster.address, cluster.token, hello, head.temporary)
     except BaseException:
         cluster.stop()
         raise
     _driver.cluster = cluster
     return session
-
-
-def _attach(address: str, token: str, hello: p.Attach) -> Session:
-    """By the raylet's unix socket if it is on this machine, and otherwise by gRPC."""
-    hello.token = token
-    for transport in _transports(address, token):
-        messages = incoming(transport)
-        deadline = threading.Timer(_ATTACH_PATIENCE_S, transport.close)
-        try:
-            deadline.start()
-            transport.send(pack([hello]))
-            first = next(messages, None)
-        except BaseException:
-            transport.close()
-            raise
-        finally:
-            deadline.cancel()
-        if isinstance(first, p.Welcome):
-            session = Session(transport, first)
-            session.start(messages, _show)
-            return session
-        transport.close()
-        if not isinstance(first, p.Goodbye):
-            break
-        # The socket may be another cluster's, in another network namespace: gRPC will tell.
-        if not first.wrong_token:
-            raise ClusterError(first.detail)
-    raise ClusterError(f"the cluster at {address} did not start a job: is its GCS running?")
-
-
-def _transports(address: str, token: str) -> Iterator[Transport]:
-    if transport := SocketTransport.find(address):
-        yield transport
-    from roost.sdk.grpc_transport import GrpcTransport
-
-    yield GrpcTransport(address, token)
-
-
-def _show(message: p.Message) -> None:
-    if isinstance(message, p.Output):
-        stream = sys.stderr if message.stderr else sys.stdout
-        prefix = f"({message.source})"
-        with contextlib.suppress(AttributeError, ValueError):
-            if stream.isatty() and not os.environ.get("NO_COLOR"):
-                prefix = f"\x1b[36m{prefix}\x1b[0m"
-        _write(stream, "".join(f"{prefix} {line}\n" for line in message.text.split("\n")))
-    elif isinstance(message, p.Tell):
-        _write(sys.stderr, f"roost: {message.subject} is waiting. {message.reason}\n")
-
-
-def _write(stream: Any, text: str) -> None:
-    """A closed or missing stream must not stop the thread that reads results."""
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()

@@ -94,7 +94,7 @@ def placement_group(
     lifetime: str | None = None,
     *,
     bundle_label_selector: list[dict[str, str]] | None = None,
-    priority: int = 0,
+    priority: int | None = None,
 ) -> PlacementGroup:
     """Ask for a group. It ends with its job, unless `lifetime` is "detached"."""
     shapes = _parse_bundles(bundles, bundle_label_selector)
@@ -102,17 +102,17 @@ def placement_group(
         raise ValueError(f"lifetime is {lifetime!r}; it must be None or 'detached'")
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a str, not {name!r}")
-    if not isinstance(priority, Integral):
+    if not isinstance(priority, Integral | None):
         raise TypeError(f"priority must be an int, not {priority!r}")
     spec = GroupSpec(
         id=new_id(),
         name=name,
         bundles=[shape.to_proto() for shape in shapes],
         strategy=Strategy.parse(strategy),
-        priority=priority,
     )
     session = runtime.session()
     spec.namespace, spec.creator_id = session.job.namespace, session.job.id
+    spec.priority = session.job.options.priority if priority is None else priority
     spec.job_id = "" if lifetime else session.job.id
     session.call(Call(create_group=spec))
     return PlacementGroup(PlacementGroupID(spec.id), shapes)

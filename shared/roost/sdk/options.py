@@ -228,7 +228,7 @@ def placing_of(options: Options, job_id: str, shape: Shape, to_place: Shape) -> 
     task_class = types_pb2.TaskClass(
         job_id=job_id,
         shape=shape.to_proto(),
-        priority=options.get("priority", 0),
+        priority=options.get("priority", runtime.session().job.options.priority),
         preference=strategies.preference_of(chosen),
     )
     if environment:

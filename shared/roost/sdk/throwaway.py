@@ -17,10 +17,11 @@ _STOP_PATIENCE_S = 30.0
 class ThrowawayCluster:
     """The supervisor stops everything when its stdin closes, which even `kill -9` brings about."""
 
-    def __init__(self, raylet_arguments: list[str]) -> None:
-        home = Home(Path(tempfile.mkdtemp(prefix="roost-")))
+    def __init__(self, raylet_arguments: list[str], temporary: str | None) -> None:
+        home = Home(Path(tempfile.mkdtemp(prefix="roost-", dir=temporary)))
         foreign = {setting.variable for setting in (ADDRESS, TOKEN, REDIS_URL, CLUSTER_ID)}
         environment = {name: value for name, value in os.environ.items() if name not in foreign}
+        environment |= {"TMPDIR": temporary} if temporary else {}
         # -P keeps the modules beside a user's script from standing in for the supervisor's own.
         command = [sys.executable, "-P", "-m", "roost_cli.supervisor", "--throwaway"]
         reading, lifeline = os.pipe()

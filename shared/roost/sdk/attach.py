@@ -1,0 +1,92 @@
+"""A driver's side of its raylet: the address, the first exchange, and what is printed."""
+
+import contextlib
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from roost.bus.errors import ClusterError
+from roost.bus.home import ADDRESS
+from roost.sdk import protocol as p
+from roost.sdk.runtime import process
+from roost.sdk.session import Session, incoming
+from roost.sdk.transport import SocketTransport, Transport
+from roost.sdk.wire import pack
+
+_ATTACH_PATIENCE_S = 30.0
+
+
+def named_address(address: str | None) -> str:
+    """HOST:PORT, "auto", "local", or empty."""
+    if not isinstance(address, str | None):
+        raise TypeError(f"address must be a str such as 'HOST:PORT', not {address!r}")
+    source = "the address"
+    if address in (None, "", "auto"):
+        for variable in (ADDRESS.variable, *["RAY_ADDRESS"] * process.as_ray):
+            if value := os.environ.get(variable, "").strip():
+                address, source = value, variable
+                break
+    # Ray has a second protocol for drivers on other machines. Here one serves all.
+    plain = (address or "").removeprefix("ray://")
+    if address and not re.fullmatch(r"auto|local|[^/\s]+:\d+", plain):
+        raise ValueError(f"{source} {address!r} is not HOST:PORT, 'auto' or 'local'")
+    return plain
+
+
+def attach(address: str, token: str, hello: p.Attach, temporary: str | None) -> Session:
+    """By the raylet's unix socket if it is on this machine, and otherwise by gRPC."""
+    hello.token = token
+    for transport in _transports(address, token, temporary):
+        messages = incoming(transport)
+        deadline = threading.Timer(_ATTACH_PATIENCE_S, transport.close)
+        try:
+            deadline.start()
+            transport.send(pack([hello]))
+            first = next(messages, None)
+        except BaseException:
+            transport.close()
+            raise
+        finally:
+            deadline.cancel()
+        if isinstance(first, p.Welcome):
+            session = Session(transport, first)
+            session.start(messages, _show)
+            return session
+        transport.close()
+        if not isinstance(first, p.Goodbye):
+            break
+        # The socket may be another cluster's, in another network namespace: gRPC will tell.
+        if not first.wrong_token:
+            raise ClusterError(first.detail)
+    raise ClusterError(f"the cluster at {address} did not start a job: is its GCS running?")
+
+
+def _transports(address: str, token: str, temporary: str | None) -> Iterator[Transport]:
+    if transport := SocketTransport.find(address):
+        yield transport
+    from roost.sdk.grpc_transport import GrpcTransport
+
+    yield GrpcTransport(address, token)
+
+
+def _show(message: p.Message) -> None:
+    if isinstance(message, p.Output):
+        stream = sys.stderr if message.stderr else sys.stdout
+        prefix = f"({message.source})"
+        with contextlib.suppress(AttributeError, ValueError):
+            if stream.isatty() and not os.environ.get("NO_COLOR"):
+                prefix = f"\x1b[36m{prefix}\x1b[0m"
+        _write(stream, "".join(f"{prefix} {line}\n" for line in message.text.split("\n")))
+    elif isinstance(message, p.Tell):
+        _write(sys.stderr, f"roost: {message.subject} is waiting. {message.reason}\n")
+
+
+def _write(stream: Any, text: str) -> None:
+    """A closed or missing stream must not stop the thread that reads results."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
