@@ -1,5 +1,6 @@
 """As home: each task from its submission to its result, whichever line it waits in."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -11,6 +12,7 @@ from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import Background
 from roost_raylet.objects import Objects
 from roost_raylet.peers import NodeGone, Peers
+from roost_raylet.streams import Stream
 
 MAX_UNFINISHED_TASKS = 5_000_000
 CANCELLED = failed(Failure.CANCELLED, "the task was cancelled")
@@ -20,7 +22,18 @@ _WORTH_TELLING = (Failure.RAISED, Failure.WORKER_CRASHED)
 class Pending:
     """A task that has not finished."""
 
-    __slots__ = ("caller", "cancelled", "job", "line", "missing", "over", "push", "retries", "task")
+    __slots__ = (
+        "caller",
+        "cancelled",
+        "job",
+        "line",
+        "missing",
+        "over",
+        "push",
+        "retries",
+        "stream",
+        "task",
+    )
 
     def __init__(self, task: p.Task, job: p.Job, caller: str) -> None:
         self.task = task
@@ -33,6 +46,7 @@ class Pending:
         self.push: tuple[NodeRef, int] | None = None
         self.cancelled = False
         self.over = False
+        self.stream: Stream | None = None
 
     def unwanted(self) -> None:
         """A task runs even if nobody keeps its result."""
@@ -71,7 +85,9 @@ class Tasks:
         peers.handle(p.Done, self._on_done)
         peers.handle(p.Lost, self._on_lost)
         peers.handle(p.Cancel, lambda _, cancel: self.cancel(cancel))
+        peers.handle(p.Yielded, self._on_yielded)
         peers.answer(p.ForceCancel, self.force_cancel)
+        peers.answer(p.AwaitRoom, self.await_room)
 
     @property
     def any_unfinished(self) -> bool:
@@ -82,6 +98,8 @@ class Tasks:
         task = pending.task
         for result_id in task.result_ids():
             self._objects.create(result_id, pending)
+        if task.yields and task.yields.returns is p.Returns.STREAMING:
+            pending.stream = self._open_stream(pending, task.yields)
         self._objects.hold((task.code or task.actor, *task.refs))
         self._unfinished[task.id] = pending
         if len(self._unfinished) > MAX_UNFINISHED_TASKS:
@@ -113,21 +131,27 @@ class Tasks:
         pending.push = node, grant
         self._objects.send(node, p.Push(line.id, grant, sequence, pending.task), pending.task.refs)
 
-    def finish(self, pending: Pending, values: Sequence[Value]) -> None:
+    def finish(self, pending: Pending, values: Sequence[Value], ran: bool = True) -> None:
         """Its line has let go of it."""
         task, pending.over = pending.task, True
         if self._unfinished.pop(task.id, None):
+            if stream := pending.stream:
+                # What a generator raises is its last item, and the task itself succeeds.
+                if ran and values[0].failure is Failure.RAISED:
+                    self._tell_if_never_read(pending, stream.next_id, values[0])
+                    stream.add(stream.count, values[0])
+                    values = [Value()]
+                stream.end()
+                pending.stream = None
             if values and values[0].failure in _WORTH_TELLING:
-                tell = functools.partial(self._tell_unread, pending.job, values[0])
-                self._objects.if_never_read(task.id, tell)
+                self._tell_if_never_read(pending, task.id, values[0])
             for result_id, value in zip(task.result_ids(), values, strict=True):
                 self._objects.fulfil(result_id, value)
             self._objects.release((task.code or task.actor, *task.refs))
 
     def fail(self, pending: Pending, failure: Value) -> None:
-        self.finish(
-            pending, [CANCELLED if pending.cancelled else failure] * pending.task.num_returns
-        )
+        failure = CANCELLED if pending.cancelled else failure
+        self.finish(pending, [failure] * pending.task.num_returns, ran=False)
 
     def fail_each(self, failures: list[tuple[Pending, Value]]) -> None:
         def fail(some: Sequence[tuple[Pending, Value]]) -> None:
@@ -157,6 +181,8 @@ class Tasks:
             node, grant = pending.push
             cancel = p.Cancel(pending.task.id, cancel.force, cancel.recursive)
             self._peers.send(node, p.Interrupt(pending.line.id, grant, cancel))
+            if pending.stream:
+                pending.stream.stop_pausing()
         else:
             self.withdraw(pending, CANCELLED)
 
@@ -173,6 +199,14 @@ class Tasks:
             )
         self.cancel(p.Cancel(request.id, True, request.recursive))
         return p.Answer()
+
+    async def await_room(self, request: p.AwaitRoom) -> p.Answer:
+        if not self._objects.owns(request.task):
+            with contextlib.suppress(NodeGone):
+                return await self._peers.ask(p.owner_of(request.task), request)
+        elif (pending := self._unfinished.get(request.task)) and pending.stream:
+            return p.Answer(count=await pending.stream.room(request.index))
+        return p.Answer(count=request.index + p.WINDOW_ITEMS)
 
     def cancel_children(self, cancel: p.Cancel) -> None:
         """Of a task that runs on this node, which is therefore their home."""
@@ -191,16 +225,34 @@ class Tasks:
         # The youngest go first, so that none is pushed because an older one left its line.
         self._background.in_slices(list(reversed(self._unfinished.values())), withdraw)
 
+    def _open_stream(self, pending: Pending, yields: p.Yields) -> Stream:
+        task, job, objects = pending.task, pending.job, self._objects
+        release = functools.partial(self._background.in_slices, handle=objects.release)
+        text = f"{task.name}() has too many unread items, and is paused until some are read"
+        on_full = functools.partial(self._print, job, text)
+        return Stream(task.id, yields, pending, objects, release, on_full)
+
+    def _on_yielded(self, host: NodeRef, item: p.Yielded) -> None:
+        pending = self._unfinished.get(item.task)
+        stream = pending.stream if pending and pending.push and pending.push[0] == host else None
+        if not (stream and stream.add(item.index, item.value)):
+            self._objects.discard([item.value])
+
+    def _tell_if_never_read(self, pending: Pending, result_id: ObjectId, error: Value) -> None:
+        tell = functools.partial(self._tell_unread, pending.job, error)
+        self._objects.if_never_read(result_id, tell)
+
     def _tell_unread(self, job: p.Job, error: Value) -> None:
         """Otherwise a call whose result is dropped would fail in silence."""
+        raised = error.failure is Failure.RAISED
+        text = (
+            msgpack.decode(error.data, type=p.Raised).traceback if raised else error.data.decode()
+        )
+        self._print(job, f"Unhandled error: {text}")
+
+    def _print(self, job: p.Job, text: str) -> None:
         if job.home and job.options.log_to_driver:
-            raised = error.failure is Failure.RAISED
-            text = (
-                msgpack.decode(error.data, type=p.Raised).traceback
-                if raised
-                else error.data.decode()
-            )
-            self._peers.send(job.home, p.Output(job.id, "roost", f"Unhandled error: {text}", True))
+            self._peers.send(job.home, p.Output(job.id, "roost", text, True))
 
     def _maker_of(self, result_id: ObjectId) -> Pending | None:
         pending = self._unfinished.get(result_id) or self._objects.maker_of(result_id)

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 
 class AsyncActor:
-    def __init__(self, worker: "Worker", max_concurrency: int, build: Callable[[], None]) -> None:
+    def __init__(self, worker: "Worker", limits: dict[str, int], build: Callable[[], None]) -> None:
         self._worker = worker
-        self._places = asyncio.Semaphore(max_concurrency)
+        self._places = {group: asyncio.Semaphore(most) for group, most in limits.items()}
         self._calls: dict[p.ObjectId, asyncio.Task[None]] = {}
         self._begun: set[p.ObjectId] = set()
         self._loop = asyncio.new_event_loop()
@@ -42,7 +42,7 @@ class AsyncActor:
         self._begun.add(task.id)
         try:
             if not running.cancelled:
-                async with self._places:
+                async with self._places[task.concurrency_group]:
                     worker.enter(running)
                     if all(key in run.values for key in task.inputs):
                         function, args, kwargs = worker.prepare(run)
@@ -51,8 +51,9 @@ class AsyncActor:
                     result = function(*args, **kwargs)
                     if inspect.iscoroutine(result):
                         result = await result
-                    elif inspect.isasyncgen(result):
-                        result = [item async for item in result]
+                    elif task.yields:
+                        generator, result = result, worker.yielding(running, task.yields)
+                        await result.run_async(generator)
         except BaseException as caught:
             error = caught
         self._begun.discard(task.id)

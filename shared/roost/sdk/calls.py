@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from roost.sdk import objects, runtime, values
+from roost.sdk.generators import ObjectRefGenerator
 from roost.sdk.options import Options
-from roost.sdk.protocol import ObjectId, Submit, Task
+from roost.sdk.protocol import ObjectId, Returns, Submit, Task, Yields, stream_id
 from roost.sdk.refs import ObjectRef
 from roost.sdk.session import Session
 
@@ -119,11 +120,15 @@ def unpack_arguments(packed: Any, inputs: list[Any]) -> tuple[list[Any], dict[st
 
 
 def submit(session: Session, task: Task) -> Any:
-    """Send a task, and return what `.remote()` does: a reference, a list of them, or None."""
+    """Send a task, and return what `.remote()` does: a reference, a list of them, or a generator."""
     if parent := runtime.current():
         task.parent, task.depth = parent.task.id, parent.task.depth + 1
     refs = [session.new_ref(result_id) for result_id in task.result_ids()]
+    streams = task.yields and task.yields.returns is Returns.STREAMING
+    stream = session.new_ref(stream_id(task.id)) if streams else None
     session.send(Submit(task))
+    if stream:
+        return ObjectRefGenerator(refs[0], stream)
     return refs[0] if len(refs) == 1 else refs or None
 
 
@@ -132,6 +137,21 @@ def retry_on(options: Options) -> bytes:
     if not kinds:
         return b""
     return values.dump((Exception,) if kinds is True else tuple(kinds), "retry_exceptions").data
+
+
+def returns_of(name: str, is_generator: bool, options: Options) -> tuple[int, Yields | None]:
+    """A task's `num_returns` and `yields`."""
+    count = options.get("num_returns", Returns.STREAMING if is_generator else 1)
+    if not isinstance(count, str):
+        return count, Yields(Returns.COUNTED) if is_generator else None
+    if not is_generator:
+        raise ValueError(f"num_returns={count!r} needs a generator, and {name}() has no yield")
+    max_unread = max(options.get("_generator_backpressure_num_objects", 0), 0)
+    return 1, Yields(Returns(count), max_unread)
+
+
+def is_generator(function: object) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
 def check_not_generator(name: str, is_generator: bool, options: Options) -> None:

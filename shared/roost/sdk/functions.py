@@ -42,7 +42,7 @@ class RemoteFunction:
 
     def __init__(self, function: Callable[..., Any], given: Options) -> None:
         self._name = calls.name_of(function)
-        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        if inspect.iscoroutinefunction(function):
             raise ValueError(
                 f"{self._name}() is async, which only an actor's methods can be: "
                 "call it with asyncio.run from a plain function"
@@ -50,7 +50,7 @@ class RemoteFunction:
         functools.update_wrapper(self, function, updated=())
         self._code = calls.Code(function)
         self._parameters = calls.Parameters(function)
-        self._is_generator = inspect.isgeneratorfunction(function)
+        self._is_generator = calls.is_generator(function)
         self._configure({}, given)
 
     def options(self, **given: Any) -> Self:
@@ -60,10 +60,9 @@ class RemoteFunction:
         return other
 
     def remote(self, *args: Any, **kwargs: Any) -> Any:
-        """Submit a task. Returns a reference to its result, or a list for several results."""
+        """Submit a task. Returns a reference, a list for several results, or a generator of them."""
         chosen = self._options
         self._parameters.check(self._name, args, kwargs)
-        calls.check_not_generator(self._name, self._is_generator, chosen)
         session = runtime.session()
         placing = self._placing(session.job.id)
         code, digest = self._code.stored(session)
@@ -72,7 +71,7 @@ class RemoteFunction:
             session.new_id(),
             chosen.get("name") or self._name,
             placing.task_class,
-            chosen.get("num_returns", 1),
+            self._num_returns,
             arguments.data,
             arguments.inputs,
             arguments.refs,
@@ -83,6 +82,7 @@ class RemoteFunction:
             max_calls=self._max_calls,
             capture_children=placing.capture_children,
             environment=placing.environment,
+            yields=self._yields,
         )
         return calls.submit(session, task)
 
@@ -95,6 +95,9 @@ class RemoteFunction:
     def _configure(self, base: Options, given: Options) -> None:
         self._options = options.merged(base, given, options.TASK)
         self._shape = options.shape_of(self._options, default_cpus=1)
+        self._num_returns, self._yields = calls.returns_of(
+            self._name, self._is_generator, self._options
+        )
         self._retry_on = calls.retry_on(self._options)
         # Only the end of a process gives back the GPU memory that libraries keep.
         self._max_calls = self._options.get("max_calls", 1 if self._shape.amount(GPU) else 0)

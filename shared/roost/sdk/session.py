@@ -1,9 +1,9 @@
 """A driver's or worker's link to its home raylet, and the objects that the process refers to."""
 
+import contextlib
 import itertools
 import queue
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -77,11 +77,12 @@ class Session:
         # Why the session is over, once it is.
         self.ended: str | None = None
         # Written by ObjectRef.__del__, which may run anywhere, and so must take no lock.
-        self.dropped: queue.SimpleQueue[ObjectId] = queue.SimpleQueue()
+        self.dropped: queue.SimpleQueue[ObjectId | threading.Event] = queue.SimpleQueue()
+        self._hurry = threading.Event()
         self._numbers = itertools.count(1)
         self._slots: dict[ObjectId, Slot] = {}
         self._kept: set[ObjectRef[Any]] = set()
-        self._questions: dict[int, queue.SimpleQueue[p.Answer | None]] = {}
+        self._questions: dict[int, Callable[[p.Answer | None], object]] = {}
         self._outbox: list[Message] = []
         # The reader takes only the first, so it never waits for a write to finish.
         self._lock = threading.RLock()
@@ -132,6 +133,13 @@ class Session:
                 self._outbox.append(p.Hold(object_id))
         return ObjectRef(object_id, self)
 
+    def release_now(self) -> None:
+        """Returns once the home has been sent the release of every reference dropped so far."""
+        self.dropped.put(sent := threading.Event())
+        self._hurry.set()
+        while not sent.wait(_RELEASE_EVERY_S):
+            self.check_open()
+
     def keep(self, ref: ObjectRef[Any]) -> None:
         self._kept.add(ref)
 
@@ -175,20 +183,30 @@ class Session:
                 if waiter in slot.waiters:
                     slot.waiters.remove(waiter)
 
-    def ask(self, question: p.Question, timeout_s: float = GCS_PATIENCE_S) -> p.Answer:
-        """Raises ValueError if it is refused."""
+    @contextlib.contextmanager
+    def asking(
+        self, question: p.Question, on_answer: Callable[[p.Answer | None], object]
+    ) -> Iterator[None]:
+        """Within it, the thread that reads passes on the answer, or None if the session ends."""
         number = next(self._numbers)
-        answers = self._questions[number] = queue.SimpleQueue()
+        self._questions[number] = on_answer
         try:
             self.send(p.Ask(number, question))
-            answer = answers.get(timeout=timeout_s)
+            yield
+        finally:
+            del self._questions[number]
+
+    def ask(self, question: p.Question, timeout_s: float | None = GCS_PATIENCE_S) -> p.Answer:
+        """Raises ValueError if it is refused."""
+        answers: queue.SimpleQueue[p.Answer | None] = queue.SimpleQueue()
+        try:
+            with self.asking(question, answers.put):
+                answer = answers.get(timeout=timeout_s)
         except queue.Empty:
             raise RaySystemError(
                 f"the cluster at {p.address_of(self.home)} gave no answer in {timeout_s:.0f} s: "
                 "its GCS or Redis may be down"
             ) from None
-        finally:
-            del self._questions[number]
         if answer is None:
             raise RaySystemError(self.ended)
         if answer.refusal:
@@ -206,8 +224,8 @@ class Session:
                 if type(message) is p.Ready:
                     self._fill(message.id, message.value)
                 elif type(message) is p.Reply:
-                    if answers := self._questions.get(message.number):
-                        answers.put(message.answer)
+                    if on_answer := self._questions.get(message.number):
+                        on_answer(message.answer)
                 elif type(message) is p.Goodbye:
                     goodbye = message
                     break
@@ -239,25 +257,29 @@ class Session:
             waiters = {waiter for slot in list(self._slots.values()) for waiter in slot.waiters}
             for waiter in waiters:
                 waiter.wake()
-        for answers in list(self._questions.values()):
-            answers.put(None)
+        for on_answer in list(self._questions.values()):
+            on_answer(None)
         self.dropped.put("")
 
     def _release(self) -> None:
         while self.ended is None:
             dropped = [self.dropped.get()]
             if self.dropped.qsize() < _MAX_IDS:
-                time.sleep(_RELEASE_EVERY_S)
+                self._hurry.wait(_RELEASE_EVERY_S)
+            self._hurry.clear()
             dropped += [self.dropped.get() for _ in range(min(self.dropped.qsize(), _MAX_IDS))]
             with self._lock:
                 if self.ended is not None:
                     return
-                if released := [object_id for object_id in dropped if self._uncount(object_id)]:
+                if released := [key for key in dropped if type(key) is str and self._uncount(key)]:
                     self._outbox.append(p.Release(released))
             try:
                 self.send()
             except RaySystemError:
                 return
+            for each in dropped:
+                if isinstance(each, threading.Event):
+                    each.set()
 
     def _uncount(self, object_id: ObjectId) -> bool:
         slot = self._slots[object_id]

@@ -27,6 +27,7 @@ from roost.sdk.runtime import Running, process
 from roost.sdk.session import Session
 from roost.sdk.transport import Transport
 from roost.sdk.wire import printable
+from roost.sdk.yielding import Stored, Yielding
 
 _MAX_KEPT_FUNCTIONS = 256
 # It goes into the log, as the cause of an actor's death.
@@ -113,6 +114,9 @@ class Worker:
                     if not running.cancelled:
                         began_s = time.perf_counter()
                         result = function(*args, **kwargs)
+                        if run.task.yields:
+                            generator, result = result, self.yielding(running, run.task.yields)
+                            result.run(generator)
                 finally:
                     self._interruptible = None
         except BaseException as caught:
@@ -126,6 +130,10 @@ class Worker:
         process.latest = running
         if not process.actor:
             process.environment = running.task.environment
+
+    def yielding(self, running: Running, yields: p.Yields) -> Yielding:
+        """It stands for the result of a generator."""
+        return Yielding(self._session, running, yields)
 
     def prepare(self, run: p.Run) -> tuple[Any, list[Any], dict[str, Any]]:
         """What to call, and with what. It blocks if an input was not at hand."""
@@ -144,20 +152,20 @@ class Worker:
         if isinstance(error, SystemExit):
             self._exit(error)
         finished = p.Finished(task.id, [], duration_s)
-        if error is None and not running.cancelled:
+        if not running.cancelled:
             try:
-                alive = [
-                    values.dump(v, f"the result of {task.name}()") for v in _split(task, result)
-                ]
-                owner = p.owner_of(task.id)
-                finished.values = [values.store(self._session, one, owner) for one in alive]
+                if type(result) is Yielding:
+                    finished.values, alive = result.results(error)
+                elif error is None:
+                    finished.values, alive = self._store(task, result)
             except Exception as caught:
                 error = caught
         if running.cancelled:
             finished.values = [_CANCELLED] * task.num_returns
         elif error is not None:
-            value, alive = values.raised(task.name, error)
-            finished.values = [value] * task.num_returns
+            value, refs = values.raised(task.name, error)
+            alive.append(refs)
+            finished.values += [value] * (task.num_returns - len(finished.values))
             finished.retry = bool(task.retry_on) and isinstance(error, pickle.loads(task.retry_on))
         _flush_output()
         self._forget(running)
@@ -169,6 +177,11 @@ class Worker:
             self._call_counts[task.digest] += 1
             if self._call_counts[task.digest] >= task.max_calls:
                 os._exit(0)
+
+    def _store(self, task: p.Task, result: Any) -> Stored:
+        alive = [values.dump(v, f"the result of {task.name}()") for v in _split(task, result)]
+        owner = p.owner_of(task.id)
+        return Stored([values.store(self._session, one, owner) for one in alive], alive)
 
     def _take(self, run: p.Run) -> None:
         running = self._unfinished.get(run.task.id)
@@ -216,18 +229,21 @@ class Worker:
         constructor = construct.constructor
         process.actor, process.environment = construct, constructor.task.environment
         build = functools.partial(self._build, constructor.task)
+        limits = {"": constructor.max_concurrency, **constructor.concurrency_groups}
         if constructor.is_async:
             from roost.sdk.async_actor import AsyncActor
 
-            actor = AsyncActor(self, constructor.max_concurrency, build)
+            actor = AsyncActor(self, limits, build)
             self._begin, self._on_cancel = actor.begin, actor.cancel
             return
         build()
-        if constructor.max_concurrency > 1:
+        if sum(limits.values()) > 1:
             from concurrent.futures import ThreadPoolExecutor
 
-            threads = ThreadPoolExecutor(constructor.max_concurrency, "roost-actor")
-            self._begin = lambda run, running: threads.submit(self.execute, run, running)
+            pools = {name: ThreadPoolExecutor(most, "roost-actor") for name, most in limits.items()}
+            self._begin = lambda run, running: pools[run.task.concurrency_group].submit(
+                self.execute, run, running
+            )
 
     def _build(self, task: p.Task) -> None:
         self.enter(Running(task))
@@ -244,8 +260,9 @@ class Worker:
             if len(text) > _MAX_DETAIL_CHARACTERS:
                 half = _MAX_DETAIL_CHARACTERS // 2
                 text = f"{text[:half]}\n...\n{text[-half:]}"
-            self._session.send(p.Exiting(text))
-            self._exit(SystemExit(1))
+            self._session.send(p.Exiting(text, p.Failure.ACTOR_INIT_FAILED))
+            _flush_output()
+            os._exit(1)
         _flush_output()
         self._session.send(p.Constructed(_title_of(self._instance, task.name)))
 
@@ -260,10 +277,11 @@ class Worker:
             raise KeyboardInterrupt
 
     def _exit(self, request: SystemExit) -> NoReturn:
-        if isinstance(request, ExitActor):
+        if process.actor and not request.code:
             # A second thread that exits waits here for the process to end.
             self._leaving.acquire()
-            self._session.send(p.Exiting("it called exit_actor()"))
+            called = "exit_actor()" if isinstance(request, ExitActor) else "sys.exit()"
+            self._session.send(p.Exiting(f"it called {called}"))
             _clean_up(self._instance)
         if not isinstance(request.code, int | None):
             print(request.code, file=sys.stderr)

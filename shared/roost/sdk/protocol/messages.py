@@ -2,6 +2,7 @@
 
 from roost.sdk.protocol.records import (
     Constructor,
+    Failure,
     Job,
     JobOptions,
     Message,
@@ -11,6 +12,10 @@ from roost.sdk.protocol.records import (
     Task,
     Value,
 )
+
+# A worker says that it is stalled after this long, and names at most this many of the objects.
+STALLED_AFTER_S = 0.3
+MAX_AWAITED_IDS = 256
 
 # Between a driver or worker and its home. Whoever makes an object holds it from then on.
 
@@ -23,6 +28,9 @@ class Attach(Message):
     name: str
     namespace: str
     options: JobOptions
+    # As in JobSpec.
+    max_resources: dict[str, int] = {}  # noqa: RUF012
+    parent_id: str = ""
 
 
 class Welcome(Message):
@@ -165,10 +173,17 @@ class Blocked(Message):
     blocked: bool
 
 
+class Stalled(Message):
+    """The worker can do nothing until all of these are ready. There may be more; none ends it."""
+
+    ids: list[ObjectId]
+
+
 class Exiting(Message):
     """The last word of an actor that must not restart, or of a command that cannot start."""
 
     detail: str
+    failure: Failure | None = None
 
 
 class Command(Message):
@@ -216,6 +231,8 @@ class Lost(Message):
     detail: str
     # The actor does not restart, though it may have restarts left.
     final: bool = False
+    # What the tasks that had begun fail with, if it was not a plain crash.
+    failure: Failure | None = None
 
 
 class Interrupt(Message):

@@ -1,5 +1,6 @@
 """Questions: from a driver or worker to its home, or from one raylet to another."""
 
+from roost.sdk.protocol.objects import Bequeath, Reserve, TakeCopy
 from roost.sdk.protocol.records import Message, NodeRef, ObjectId, Reason, Record
 
 
@@ -55,6 +56,19 @@ class FindCopies(Message):
     blob: ObjectId
 
 
+class AwaitRoom(Message):
+    """To a stream's owner. Once this item may be yielded, `count` says how many may be in all."""
+
+    task: ObjectId
+    index: int
+
+
+class TraceObjects(Message):
+    """To their owner: what has to run before these are ready? It gives one trace for each list."""
+
+    lists: list[list[ObjectId]]
+
+
 Question = (
     Ping
     | CallGcs
@@ -66,7 +80,20 @@ Question = (
     | WhyPushed
     | FindVerdict
     | FindCopies
+    | Reserve
+    | TakeCopy
+    | Bequeath
+    | AwaitRoom
+    | TraceObjects
 )
+
+
+class Trace(Record):
+    """As in the message Awaited, with the objects that only other owners can trace."""
+
+    demands: set[str] = set()
+    leases: set[int] = set()
+    elsewhere: set[ObjectId] = set()
 
 
 class Answer(Record):
@@ -75,6 +102,8 @@ class Answer(Record):
     nodes: tuple[NodeRef, ...] = ()
     # Why the question was refused, if it was.
     refusal: str = ""
+    count: int = 0
+    traces: tuple[Trace, ...] = ()
 
 
 class Ask(Message):

@@ -50,6 +50,9 @@ class Failure(StrEnum):
     IMPOSSIBLE = "impossible"
     WORKER_CRASHED = "worker_crashed"
     ACTOR_DIED = "actor_died"
+    ACTOR_INIT_FAILED = "actor_init_failed"
+    ACTOR_REFUSED = "actor_refused"
+    ACTOR_PREEMPTED = "actor_preempted"
     ACTOR_UNAVAILABLE = "actor_unavailable"
     NAME_TAKEN = "name_taken"
     CANCELLED = "cancelled"
@@ -58,6 +61,7 @@ class Failure(StrEnum):
     OBJECT_LOST = "object_lost"
     OWNER_DIED = "owner_died"
     STORE_FULL = "store_full"
+    OUT_OF_DISK = "out_of_disk"
     ENVIRONMENT_FAILED = "environment_failed"
     OUT_OF_MEMORY = "out_of_memory"
 
@@ -70,10 +74,12 @@ class Value(Record):
     # For a large value, in place of `data`: its name, and a node that stores it.
     blob: ObjectId = ""
     node: NodeRef = ""
+    # With a failure: the actor that could not answer.
+    actor_id: str = ""
 
 
-def failed(failure: Failure, detail: str) -> Value:
-    return Value(detail.encode(errors="replace"), failure=failure)
+def failed(failure: Failure, detail: str, actor_id: str = "") -> Value:
+    return Value(detail.encode(errors="replace"), failure=failure, actor_id=actor_id)
 
 
 class Raised(Record):
@@ -111,6 +117,8 @@ class JobOptions(Record):
     as_ray: bool = False
     log_to_driver: bool = True
     fail_impossible: bool = False
+    # The default of its tasks, actors and groups.
+    priority: int = 0
 
 
 class Job(Record):
@@ -119,6 +127,23 @@ class Job(Record):
     # Where its driver is attached. Empty for a detached actor's job.
     home: NodeRef
     options: JobOptions
+
+
+class Returns(StrEnum):
+    """What a generator's items become."""
+
+    # Objects that reach the caller as they are yielded.
+    STREAMING = "streaming"
+    # Objects that the task's one result lists.
+    DYNAMIC = "dynamic"
+    # The task's `num_returns` results.
+    COUNTED = "counted"
+
+
+class Yields(Record):
+    returns: Returns
+    # A stream pauses when this many items are unread. 0 leaves that to its owner.
+    max_unread: int = 0
 
 
 class Task(Record):
@@ -156,6 +181,9 @@ class Task(Record):
     depth: int = 0
     capture_children: bool = False
     environment: Environment | None = None
+    # Set if it is a generator.
+    yields: Yields | None = None
+    concurrency_group: str = ""
 
     def result_ids(self) -> list[ObjectId]:
         if self.num_returns == 1:
@@ -180,3 +208,5 @@ class Constructor(Record):
     handle: bytes
     # Gets the actor's output. A detached actor's own job has no driver to show it.
     creator: Job
+    # How many calls of each group may run at once.
+    concurrency_groups: dict[str, int] = {}

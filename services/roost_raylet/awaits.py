@@ -1,0 +1,165 @@
+"""As host: keeps `HostedLease.awaited` true for each worker that waits for objects.
+
+A false DEADLOCK would need an old trace to meet a new stall. A worker says that it is stalled
+only after more than one round of tracing, so by then every trace is newer than the stall.
+"""
+
+import asyncio
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from roost.internal.reports_pb2 import HostedLease
+from roost.internal.types_pb2 import Awaited
+from roost.sdk import protocol as p
+from roost.sdk.protocol import NodeRef, ObjectId
+from roost_raylet.background import Background
+from roost_raylet.objects import Objects
+from roost_raylet.peers import NodeGone, Peers
+from roost_raylet.reporter import Reporter
+from roost_raylet.tracing import trace_each
+
+_ROUND_S = 0.8 * p.STALLED_AFTER_S
+# Shared among the workers that wait, each of which gets at least the second.
+_MAX_IDS_IN_ROUND = 4096
+_MIN_IDS = 4
+# How many owners deep a chain of inputs is followed.
+_MAX_HOPS = 8
+_OWNER_PATIENCE_S = 1.0
+# Of each kind, in one lease's report.
+_MAX_REPORTED = 64
+
+
+class Awaiting:
+    """What one worker waits for."""
+
+    def __init__(self, awaits: "Awaits", status: Callable[[], HostedLease | None]) -> None:
+        self._awaits = awaits
+        self._status = status
+        # What it has asked for and not been sent, oldest first, with the round in which it asked.
+        # A wait that has timed out stays here, so a worker that polls shows what it polls.
+        self._watched: dict[ObjectId, int] = {}
+        self.stalled: list[ObjectId] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._watched or self.stalled)
+
+    def watch(self, ids: list[ObjectId]) -> None:
+        self._watched.update(dict.fromkeys(ids, self._awaits.round))
+        self._awaits.follow(self)
+
+    def unwatch(self, ids: Iterable[ObjectId]) -> None:
+        if self._watched:
+            for object_id in ids:
+                self._watched.pop(object_id, None)
+            if not self._watched:
+                self.show(None)
+
+    def on_stalled(self, stalled: p.Stalled) -> None:
+        self.stalled = stalled.ids
+        if stalled.ids:
+            self._awaits.follow(self)
+        else:
+            self.show(None)
+
+    def leave(self) -> None:
+        self._watched, self.stalled = {}, []
+        self.show(None)
+
+    def sample(self, most: int) -> list[ObjectId]:
+        if self.stalled:
+            missing = [key for key in self.stalled if key in self._watched]
+            return missing[:: len(missing) // most + 1]
+        watched, half = self._watched.items(), most // 2
+        ends = (*itertools.islice(watched, half), *itertools.islice(reversed(watched), half))
+        return [key for key, asked in dict(ends).items() if asked < self._awaits.round - 1]
+
+    def show(self, awaited: Awaited | None) -> None:
+        if (status := self._status()) is None:
+            return
+        if awaited is None:
+            if status.HasField("awaited"):
+                status.ClearField("awaited")
+                self._awaits.reporter.urgent()
+        elif awaited != status.awaited:
+            status.awaited.CopyFrom(awaited)
+            self._awaits.reporter.changed()
+
+
+class Awaits:
+    def __init__(
+        self, peers: Peers, objects: Objects, reporter: Reporter, background: Background
+    ) -> None:
+        self.reporter = reporter
+        self.round = 0
+        self._peers = peers
+        self._objects = objects
+        self._background = background
+        self._followed: set[Awaiting] = set()
+        self._running = False
+        peers.answer(p.TraceObjects, self._answer)
+
+    def follow(self, awaiting: Awaiting) -> None:
+        self._followed.add(awaiting)
+        if not self._running:
+            self._running = True
+            self._background.spawn(self._run())
+
+    async def trace(self, lists: list[list[ObjectId]]) -> list[p.Trace]:
+        """One trace for each list, with one question to each owner at each hop."""
+        traces = [p.Trace(elsewhere=set(ids)) for ids in lists]
+        for _ in range(_MAX_HOPS):
+            by_owner: defaultdict[NodeRef, dict[int, list[ObjectId]]] = defaultdict(dict)
+            for index, trace in enumerate(traces):
+                for object_id in sorted(trace.elsewhere)[: p.MAX_AWAITED_IDS]:
+                    by_owner[p.owner_of(object_id)].setdefault(index, []).append(object_id)
+                trace.elsewhere.clear()
+            if not by_owner:
+                break
+            await asyncio.gather(*(self._ask(*each, traces) for each in by_owner.items()))
+        return traces
+
+    async def _run(self) -> None:
+        try:
+            while self._followed:
+                await asyncio.gather(self._refresh(), asyncio.sleep(_ROUND_S))
+        finally:
+            self._running = False
+
+    async def _refresh(self) -> None:
+        self.round += 1
+        self._followed = {each for each in self._followed if not each.is_idle}
+        followed = [(each, each.stalled) for each in self._followed]
+        share = _MAX_IDS_IN_ROUND // max(len(followed), 1)
+        most = min(max(share, _MIN_IDS), p.MAX_AWAITED_IDS)
+        traces = await self.trace([each.sample(most) for each, _ in followed])
+        for (awaiting, stalled), trace in zip(followed, traces, strict=True):
+            # Otherwise it woke while the owners were asked.
+            if awaiting.stalled is stalled and not awaiting.is_idle:
+                awaiting.show(_awaited(trace, untimed=bool(stalled)))
+
+    async def _ask(
+        self, owner: NodeRef, lists: dict[int, list[ObjectId]], traces: list[p.Trace]
+    ) -> None:
+        with contextlib.suppress(NodeGone, TimeoutError):
+            async with asyncio.timeout(_OWNER_PATIENCE_S):
+                answer = await self._peers.ask(owner, p.TraceObjects(list(lists.values())))
+            for index, found in zip(lists, answer.traces, strict=True):
+                traces[index].demands |= found.demands
+                traces[index].leases |= found.leases
+                traces[index].elsewhere |= found.elsewhere
+
+    async def _answer(self, question: p.TraceObjects) -> p.Answer:
+        return p.Answer(traces=trace_each(self._objects, question.lists))
+
+
+def _awaited(trace: p.Trace, untimed: bool) -> Awaited | None:
+    if not (trace.demands or trace.leases):
+        return None
+    return Awaited(
+        demand_ids=sorted(trace.demands)[:_MAX_REPORTED],
+        lease_ids=sorted(trace.leases)[:_MAX_REPORTED],
+        untimed=untimed,
+    )

@@ -1,0 +1,135 @@
+"""In a worker: runs a generator, and stores each item before it asks for the next."""
+
+import contextlib
+import sys
+from collections.abc import AsyncGenerator, Generator
+from typing import Any, NamedTuple
+
+from roost.sdk import objects, values
+from roost.sdk import protocol as p
+from roost.sdk.generators import DynamicObjectRefGenerator
+from roost.sdk.refs import ObjectRef
+from roost.sdk.runtime import Running
+from roost.sdk.session import Session
+
+
+class Stored(NamedTuple):
+    """The first results of a task that may then have raised."""
+
+    values: list[p.Value]
+    # The last references to the objects inside them, which must outlive their message.
+    alive: list[Any]
+
+
+class Yielding:
+    def __init__(self, session: Session, running: Running, yields: p.Yields) -> None:
+        self._session = session
+        self._running = running
+        self._task = running.task
+        self._returns = yields.returns
+        self._count = 0
+        self._allowed = p.first_allowance(yields)
+        self._refs: list[ObjectRef[Any]] = []
+        self._stored = Stored([], [])
+
+    def run(self, generator: Generator[Any] | AsyncGenerator[Any]) -> None:
+        if isinstance(generator, AsyncGenerator):
+            import asyncio
+
+            asyncio.run(self.run_async(generator))
+            return
+        with contextlib.closing(generator):
+            for item in generator:
+                self._add(item)
+                del item
+                if question := self._room_needed():
+                    self._allowed = self._session.ask(question, timeout_s=None).count
+                if self._must_stop():
+                    return
+        self._check_count()
+
+    async def run_async(self, generator: Generator[Any] | AsyncGenerator[Any]) -> None:
+        items = generator if isinstance(generator, AsyncGenerator) else _as_async(generator)
+        async with contextlib.aclosing(items):
+            async for item in items:
+                self._add(item)
+                del item
+                if question := self._room_needed():
+                    self._allowed = await _await_room(self._session, question)
+                if self._must_stop():
+                    return
+        self._check_count()
+
+    def results(self, error: BaseException | None) -> Stored:
+        """With `error`, the task's remaining results fail with it."""
+        if self._returns is p.Returns.DYNAMIC:
+            if error is not None:
+                value, _alive = values.raised(self._task.name, error)
+                self._refs.append(objects.put_value(self._session, value))
+            self._store(DynamicObjectRefGenerator(self._refs))
+        elif self._returns is p.Returns.STREAMING and error is None:
+            self._store(None)
+        return self._stored
+
+    def _add(self, item: object) -> None:
+        session, task, index = self._session, self._task, self._count
+        if self._returns is p.Returns.COUNTED:
+            if index < task.num_returns:
+                self._store(item)
+            elif task.num_returns:
+                print(
+                    f"{task.name}() yielded more than num_returns={task.num_returns} values, "
+                    "and was stopped",
+                    file=sys.stderr,
+                )
+        else:
+            pickled = values.dump(item, f"item {index} of {task.name}()")
+            if self._returns is p.Returns.DYNAMIC:
+                self._refs.append(objects.put_pickled(session, pickled))
+            else:
+                value = values.store(session, pickled, p.owner_of(task.id))
+                session.send(p.Yielded(task.id, index, value))
+        self._count += 1
+
+    def _store(self, result: object) -> None:
+        pickled = values.dump(result, f"the result of {self._task.name}()")
+        self._stored.values.append(values.store(self._session, pickled, p.owner_of(self._task.id)))
+        self._stored.alive.append(pickled.refs)
+
+    def _room_needed(self) -> p.AwaitRoom | None:
+        paused = self._returns is p.Returns.STREAMING and self._count >= self._allowed
+        return p.AwaitRoom(self._task.id, self._count) if paused else None
+
+    def _must_stop(self) -> bool:
+        surplus = self._returns is p.Returns.COUNTED and 0 < self._task.num_returns < self._count
+        return surplus or self._running.cancelled
+
+    def _check_count(self) -> None:
+        task = self._task
+        if self._returns is p.Returns.COUNTED and self._count < task.num_returns:
+            raise ValueError(
+                f"{task.name}() has num_returns={task.num_returns}, "
+                f"but yielded {self._count} values"
+            )
+
+
+async def _as_async(generator: Generator[Any]) -> AsyncGenerator[Any]:
+    with contextlib.closing(generator):
+        for item in generator:
+            yield item
+
+
+async def _await_room(session: Session, question: p.AwaitRoom) -> int:
+    import asyncio
+
+    loop, answers = asyncio.get_running_loop(), asyncio.Queue[p.Answer | None](maxsize=2)
+
+    def on_answer(answer: p.Answer | None) -> None:
+        # The loop may have closed.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(answers.put_nowait, answer)
+
+    with session.asking(question, on_answer):
+        answer = await answers.get()
+    session.check_open()
+    return answer.count if answer else 0
