@@ -13,7 +13,7 @@ from roost.core.errors import InvalidInput
 from roost.internal import calls_pb2, calls_pb2_grpc, types_pb2
 from roost.v1 import control_plane_pb2 as api
 from roost.v1 import control_plane_pb2_grpc
-from roost.v1.status_pb2 import Job, Waiting
+from roost.v1.status_pb2 import Job, Node, Waiting
 
 CALL_TIMEOUT_S = 20.0
 PATIENCE_S = 20.0
@@ -65,6 +65,9 @@ class Client:
 
     def cancel(self, job_id: str) -> Job:
         return self._call(self._api.CancelJob, api.CancelJobRequest(job_id=job_id)).job
+
+    def drain(self, request: api.DrainNodeRequest) -> Node:
+        return self._call(self._api.DrainNode, request).node
 
     def apply(self, spec: types_pb2.ClusterSpec) -> None:
         def exchange(call: calls_pb2.Call, **options: Any) -> calls_pb2.Answer:

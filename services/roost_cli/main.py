@@ -191,6 +191,23 @@ def apply(file: File, prices: Prices = None, pick: Pick = None, json: Json = Fal
 
 
 @app.command()
+def drain(
+    node: Annotated[
+        str, Argument(metavar="NODE", help="Its id, the start of that, or its instance's id.")
+    ],
+    deadline: Annotated[
+        str | None, Option(metavar="SECONDS", help="End the work that still runs after this long.")
+    ] = None,
+    detach: Annotated[bool, Option("--detach", help="Do not wait until it has left.")] = False,
+    json: Json = False,
+) -> None:
+    """Move a node's objects, wait for its work, and remove it."""
+    from roost_cli.commands import drain
+
+    drain.drain(node, deadline, detach=detach, json=json)
+
+
+@app.command()
 def status(
     everything: Annotated[
         bool, Option("--all", help="Include what has ended, and cut no list short.")
@@ -233,6 +250,10 @@ def submit(
         Option("--name", metavar="NAME", help="Works wherever its id does.", show_default=False),
     ] = "",
     priority: Annotated[int, Option(metavar="N", help="Higher goes first.")] = 0,
+    max_resource: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=N", help="A cap on it and all the work it starts; may be repeated."),
+    ] = None,
     detach: Annotated[bool, Option("--detach", help="Print the job's id and return.")] = False,
     json: Json = False,
 ) -> None:
@@ -243,8 +264,9 @@ def submit(
     from roost_cli.commands import jobs
 
     shape = jobs.job_shape(cpu, gpu, memory, resource or [])
+    cap = max_resource or []
     raise typer.Exit(
-        jobs.submit(command, shape, name=name, priority=priority, detach=detach, json=json)
+        jobs.submit(command, shape, name=name, priority=priority, cap=cap, detach=detach, json=json)
     )
 
 
@@ -305,6 +327,13 @@ def raylet(
     no_detect: Annotated[
         bool, Option("--no-detect", help="Offer only what the options give.")
     ] = False,
+    object_store_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Memory for objects; the rest goes to disk.")
+    ] = None,
+    spill_dir: Annotated[str | None, Option(metavar="FOLDER", help="Where that rest goes.")] = None,
+    preemption_grace: Annotated[
+        str | None, Option(metavar="SECONDS", help="How long it may take to leave after SIGTERM.")
+    ] = None,
     host: Host = LOOPBACK,
     port: Port = 0,
 ) -> None:
@@ -315,9 +344,10 @@ def raylet(
     from roost_cli.commands import by_hand
 
     offer = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "labels": labels}
-    place = {"address": address, "host": host, "port": port}
+    place = {"address": address, "host": host, "port": port, "preemption_grace": preemption_grace}
+    store = {"object_store_memory": object_store_memory, "spill_dir": spill_dir}
     source = optional_source(file, None, pick)
-    by_hand.raylet(source, node_type, head, memory, no_detect=no_detect, **offer, **place)
+    by_hand.raylet(source, node_type, head, memory, no_detect=no_detect, **offer, **place, **store)
 
 
 @app.command()

@@ -14,14 +14,14 @@ def number(text: str, what: str) -> Decimal:
     return Decimal(text)
 
 
-def resources(pairs: Sequence[str]) -> dict[str, Decimal]:
+def resources(pairs: Sequence[str], flag: str = "--resource") -> dict[str, Decimal]:
     found: dict[str, Decimal] = {}
     for pair in pairs:
         name, _, amount = pair.rpartition("=")
         if not name:
-            raise InvalidInput(f"--resource takes NAME=AMOUNT, as in licence=1, not {pair!r}")
+            raise InvalidInput(f"{flag} takes NAME=AMOUNT, as in licence=1, not {pair!r}")
         if name in found:
-            raise InvalidInput(f"--resource gives {name} twice")
+            raise InvalidInput(f"{flag} gives {name} twice")
         parse = parse_quantity if name in BYTE_RESOURCES else number
-        found[name] = parse(amount, f"--resource {name}")
+        found[name] = parse(amount, f"{flag} {name}")
     return found

@@ -14,9 +14,10 @@ from roost.core.answers import Reader
 from roost.core.demands import JobState
 from roost.core.descriptions import describe
 from roost.core.errors import InvalidInput, Refused
+from roost.core.quantities import to_cap
 from roost.core.shapes import Shape, Strategy
 from roost.internal import types_pb2 as types
-from roost.internal.calls_pb2 import Call, EndJob, Floor
+from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
 from roost.v1.status_pb2 import Job
@@ -28,6 +29,7 @@ MAX_FOLLOWERS = 256
 _OUTPUT_POLL_MS = 100
 _CURSOR = re.compile(r"([0-9]{1,18}-[0-9]{1,18})?")
 _MAX_NAME_CHARS = 40
+_MAX_DEADLINE_S = 10**9
 
 
 class ControlPlane(ControlPlaneServicer):
@@ -47,6 +49,7 @@ class ControlPlane(ControlPlaneServicer):
                 priority=request.priority,
                 env=request.env,
                 working_dir=request.working_dir,
+                max_resources=to_cap(request.max_resources),
             )
             answer = await self._replica.leader.call(Call(start_job=spec))
         return v1.SubmitJobResponse(job=answer.job)
@@ -119,6 +122,19 @@ class ControlPlane(ControlPlaneServicer):
             floor = Floor(job_id=request.job_id, shapes=shapes)
             await self._replica.leader.call(Call(request_resources=floor))
         return v1.RequestResourcesResponse()
+
+    async def DrainNode(
+        self, request: v1.DrainNodeRequest, context: Context
+    ) -> v1.DrainNodeResponse:
+        async with as_status(context):
+            if not 0 <= request.deadline_s <= _MAX_DEADLINE_S:
+                raise InvalidInput(f"a deadline is from 0 to {_MAX_DEADLINE_S:,} seconds")
+            leader = self._replica.leader
+            drain = DrainNode(id=await leader.read(lambda r: r.find_node(request.node_id).id))
+            if request.HasField("deadline_s"):
+                drain.deadline_in_ms = round(request.deadline_s * 1000)
+            answer = await leader.call(Call(drain_node=drain))
+        return v1.DrainNodeResponse(node=answer.status.nodes[0])
 
     async def GetStatus(
         self, request: v1.GetStatusRequest, context: Context

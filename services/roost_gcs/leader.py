@@ -12,7 +12,7 @@ from roost.bus.presence import Leadership, renew_leadership
 from roost.bus.service import first_to_end, now_ms
 from roost.bus.streams import LOG_FORMAT, Bus
 from roost.core.answers import Reader
-from roost.core.decide import Decision, Input, Tick, decide, review
+from roost.core.decide import Decision, Input, Tick, decide, review, review_is_due
 from roost.core.descriptions import describe
 from roost.core.errors import Refused
 from roost.core.spec import ClusterSpec
@@ -128,8 +128,7 @@ class Leader:
         reports = _latest([item for item in items if isinstance(item, Report)])
         inputs: list[Input] = [*(each.call for each in calls), *reports, *ticks]
         decision = decide(self._state, inputs, now_ms())
-        # Apart from events, only the end of a back-off changes a reason.
-        if decision.events or (ticks and self._state.back_offs):
+        if decision.events or (ticks and review_is_due(self._state, now_ms())):
             self._review_due.set()
         return decision
 

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from roost.config.reader import read_cluster
 from roost.core.demands import GroupState
-from roost.core.quantities import format_amount
+from roost.core.quantities import format_amount, to_amounts
 from tests.virtual.cluster import VirtualCluster
 
 _WIDTH = 96
@@ -20,6 +20,10 @@ _TOLD = {
     "group_placed": ("place", False),
     "actor_started": ("start", False),
     "actor_restarting": ("restart", True),
+    "preference_dropped": ("unpin", True),
+    "hold_started": ("hold for", False),
+    "hold_ended": ("end the hold for", True),
+    "group_yielded": ("let go", True),
 }
 
 
@@ -62,8 +66,23 @@ class Commands:
     def heal(self, node):
         self.cluster.raylets[node].cut_off = False
 
-    def pin(self, node, objects=True):
-        self.cluster.raylets[node].holds_objects = objects
+    def pin(self, node, pinned=True):
+        """The node has something that it cannot hand over."""
+        self.cluster.raylets[node].pinned = pinned
+
+    def objects(self, node, count):
+        self.cluster.raylets[node].objects = count
+
+    def preempt(self, node):
+        self.cluster.raylets[node].preempted = True
+
+    def join(self, node, resources, labels=None):
+        """A raylet started by hand."""
+        self.cluster.join(node, to_amounts(resources), labels)
+
+    def leases(self, name):
+        state = self.cluster.state
+        return [" ".join(state.leases[id].node_id for id in sorted(state.leasing(name).leases))]
 
     def vanish(self, instance):
         self.cluster.provider.vanish(instance)
@@ -103,6 +122,10 @@ class Commands:
             ]
             if group.state is not GroupState.PENDING:
                 yield f"{group.name}: {group.state} on {' '.join(where)}"
+
+    def fate(self, name):
+        actor = self.cluster.state.actors.get(name)
+        return [actor.detail if actor else self.cluster.head.tasks[name].refusal]
 
     def finished(self, name):
         return [f"{self.cluster.head.tasks[name].finished} finished"]

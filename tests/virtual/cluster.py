@@ -7,15 +7,21 @@ from roost.core.decide import Tick, decide, review
 from roost.core.errors import Refused
 from roost.core.fold import apply_batch
 from roost.core.nodes import InstanceState
-from roost.core.quantities import ONE
+from roost.core.quantities import ONE, to_cap
 from roost.core.scaling.propose import propose
 from roost.core.scaling.reconcile import Step, reconcile
 from roost.core.shapes import Shape
 from roost.core.state import State
 from roost.internal import types_pb2 as types
-from roost.internal.calls_pb2 import Call, Floor, KillActor
+from roost.internal.calls_pb2 import Call, DrainNode, Floor, KillActor
 from roost.internal.events_pb2 import Batch
-from roost.internal.reports_pb2 import AutoscalerReport, Observation, Report
+from roost.internal.reports_pb2 import (
+    LEASE_PHASE_BLOCKED,
+    LEASE_PHASE_RUNNING,
+    AutoscalerReport,
+    Observation,
+    Report,
+)
 from tests.virtual import invariants
 from tests.virtual.provider import Provider, Refusal
 from tests.virtual.raylet import Raylet, Tasks
@@ -103,15 +109,21 @@ class VirtualCluster:
     def crash(self, id):
         self.raylets.pop(id, None)
 
-    def job(self, id):
+    def job(self, id, cap=None, parent=""):
         if not self.state.jobs.get(id):
             self.head.drivers.add(id)
-            self.turn(Call(start_job=types.JobSpec(id=id, home_id=self.head.info.id)))
+            spec = types.JobSpec(
+                id=id, home_id=self.head.info.id, max_resources=to_cap(cap or {}), parent_id=parent
+            )
+            self.turn(Call(start_job=spec))
         return id
 
     def tasks(self, name, needs, count=1, takes=FOR_EVER_S, job="main", home=None, **more):
-        task_class = types.TaskClass(job_id=self.job(job), **_ask(needs, **more))
-        tasks = Tasks(name, task_class, int(takes * 1000))
+        setup_s = more.pop("setup", 0)
+        task_class = types.TaskClass(
+            job_id=self.job(job), environment=str(setup_s or ""), **_ask(needs, **more)
+        )
+        tasks = Tasks(name, task_class, int((setup_s + takes) * 1000))
         tasks = (self.raylets[home] if home else self.head).tasks.setdefault(name, tasks)
         tasks.queued += count
         return tasks
@@ -125,6 +137,7 @@ class VirtualCluster:
             needs_cpu_to_place=needs is None,
             max_restarts=restarts,
             detached=detached,
+            payload=str(more.pop("setup", "")).encode(),
             **_ask(needs or {}, **more),
         )
         self.turn(Call(create_actor=spec))
@@ -154,6 +167,23 @@ class VirtualCluster:
 
     def remove(self, name):
         self.turn(Call(remove_group=name))
+
+    def drain(self, node, deadline=None):
+        deadline_in_ms = None if deadline is None else deadline * 1000
+        self.turn(Call(drain_node=DrainNode(id=node, deadline_in_ms=deadline_in_ms)))
+
+    def block(self, name, on=(), on_running=(), timed=False):
+        """All that runs for a demand calls `get` on other demands' waiting or running work."""
+        state = self.state
+        awaited = types.Awaited(
+            demand_ids=on,
+            lease_ids=sorted(id for each in on_running for id in state.leasing(each).leases),
+            untimed=not timed,
+        )
+        for lease in (state.leases[id] for id in state.leasing(name).leases):
+            host, blocked = self.raylets[lease.node_id], bool(on or on_running)
+            host.awaited[lease.id] = awaited
+            host.hosted[lease.id] = LEASE_PHASE_BLOCKED if blocked else LEASE_PHASE_RUNNING
 
     def exit(self, job="main"):
         """As when the driver is killed: its raylet just stops listing it."""
@@ -199,8 +229,9 @@ class VirtualCluster:
             assert after.total() <= spec.max_workers
 
 
-def _ask(needs, where=None, inside=None, bundle=-1, priority=0):
+def _ask(needs, where=None, inside=None, bundle=-1, priority=0, **preference):
     return {
+        "preference": types.Preference(**preference) if preference else None,
         "shape": Shape.parse(needs, where).to_proto(),
         "bundle": types.BundleRef(group_id=inside, index=bundle) if inside else None,
         "priority": priority,

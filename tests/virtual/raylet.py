@@ -7,6 +7,8 @@ from roost.internal import notices_pb2 as notices
 from roost.internal import reports_pb2 as reports
 from roost.internal.types_pb2 import TaskClass
 
+PREEMPTION_GRACE_MS = 25_000
+
 
 @dataclass
 class Tasks:
@@ -29,10 +31,19 @@ class Raylet:
         self.inbox = deque()
         self.applied = 0
         self.number = 0
+        self.now_ms = 0
         self.hosted = {}
         self.tasks = {}
         self.drivers = set()
-        self.holds_objects = False
+        # Handing them over takes a step for each.
+        self.objects = 0
+        self.pinned = False
+        self.preempted = False
+        self.drain = None
+        self.leave_ms = None
+        # By lease id.
+        self.awaited = {}
+        self.ready_ms = {}
         # It neither reads its notices nor reports.
         self.cut_off = False
         self.dead = False
@@ -43,12 +54,17 @@ class Raylet:
             for notice in batch.notices:
                 self._apply(notice, now_ms)
             self.applied = batch.sequence
+        for lease in [id for id, ready_ms in self.ready_ms.items() if ready_ms <= now_ms]:
+            del self.ready_ms[lease]
+        self.now_ms, was_ms = now_ms, self.now_ms
+        if self.drain and self.objects and now_ms > was_ms:
+            self.objects -= 1
         for tasks in self.tasks.values():
             for lease, ends_ms in list(tasks.running.items()):
                 if ends_ms <= now_ms:
                     del tasks.running[lease]
                     tasks.finished += 1
-                    if lease not in tasks.recalled:
+                    if lease not in tasks.recalled and not tasks.task_class.preference.spread:
                         self._start_task(tasks, lease, now_ms)
 
     def report(self):
@@ -62,13 +78,22 @@ class Raylet:
             info=self.info,
             number=self.number,
             applied_sequence=self.applied,
-            hosted=[reports.HostedLease(id=id, phase=phase) for id, phase in self.hosted.items()],
+            hosted=[self._hosted(id, phase) for id, phase in self.hosted.items()],
             backlogs=backlogs,
             held_leases=[lease for tasks in self.tasks.values() for lease in tasks.running],
             drivers=sorted(self.drivers),
-            holds_objects=self.holds_objects,
+            holds_objects=self.objects > 0,
+            pinned=self.pinned,
+            preempted_within_ms=PREEMPTION_GRACE_MS if self.preempted else None,
+            leaving=self.leave_ms is not None and self.leave_ms <= self.now_ms and not self.objects,
         )
         return reports.Report(node=report)
+
+    def _hosted(self, id, phase):
+        if id in self.ready_ms:
+            phase = reports.LEASE_PHASE_PREPARING
+            return reports.HostedLease(id=id, phase=phase, detail="installing: Building torch")
+        return reports.HostedLease(id=id, phase=phase, awaited=self.awaited.get(id))
 
     def end_job(self, job_id):
         self.drivers.discard(job_id)
@@ -78,6 +103,9 @@ class Raylet:
         match notice.WhichOneof("kind"):
             case "node" if notice.node.id == self.info.id:
                 self.dead = notice.node.state == "DEAD"
+                self.drain = notice.node if notice.node.state == "DRAINING" else None
+                if notice.node.HasField("deadline_in_ms"):
+                    self.leave_ms = now_ms + notice.node.deadline_in_ms
             case "lease":
                 self._lease(notice.lease, now_ms)
             case "job_ended":
@@ -88,9 +116,12 @@ class Raylet:
     def _lease(self, lease, now_ms):
         live = lease.state in (notices.LEASE_STATE_GRANTED, notices.LEASE_STATE_RECALLED)
         if lease.node_id == self.info.id:
-            if live:
-                self.hosted.setdefault(lease.id, reports.LEASE_PHASE_RUNNING)
-            else:
+            if live and lease.id not in self.hosted:
+                self.hosted[lease.id] = reports.LEASE_PHASE_RUNNING
+                # Here an environment is the time that it takes to build, in seconds.
+                if setup_s := lease.environment or lease.actor.payload:
+                    self.ready_ms[lease.id] = now_ms + int(setup_s) * 1000
+            elif not live:
                 self.hosted.pop(lease.id, None)
         tasks = self.tasks.get(lease.demand_id) if lease.home_id == self.info.id else None
         if tasks is None:

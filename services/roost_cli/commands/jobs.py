@@ -9,7 +9,7 @@ from roost.bus.errors import ClusterError
 from roost.bus.ids import new_id
 from roost.config.quantity import parse_quantity
 from roost.core.errors import InvalidInput
-from roost.core.quantities import CPU, GPU, MEMORY, to_numbers
+from roost.core.quantities import CPU, GPU, MEMORY, to_cap, to_numbers
 from roost.core.shapes import Shape
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.status_pb2 import Job
@@ -39,10 +39,18 @@ def job_shape(cpu: str | None, gpu: str | None, memory: str | None, others: Sequ
 
 
 def submit(
-    command: Sequence[str], shape: Shape, *, name: str, priority: int, detach: bool, json: bool
+    command: Sequence[str],
+    shape: Shape,
+    *,
+    name: str,
+    priority: int,
+    cap: Sequence[str],
+    detach: bool,
+    json: bool,
 ) -> int:
     if abs(priority) > MAX_PRIORITY:
         raise InvalidInput(f"--priority must lie within {MAX_PRIORITY:,} of zero")
+    max_resources = to_cap(options.resources(cap, "--max-resource"))
     client = Client.find()
     request = api.SubmitJobRequest(
         job_id=new_id(),
@@ -51,6 +59,7 @@ def submit(
         name=name,
         priority=priority,
         working_dir=os.getcwd(),
+        max_resources=to_numbers(max_resources.items()),
     )
     if detach:
         job = client.submit(request)

@@ -7,10 +7,11 @@ from typing import TypeVar
 from roost.core import views
 from roost.core.demands import Actor, ActorState, Demand, Group, Job
 from roost.core.errors import InvalidInput, Refused
+from roost.core.nodes import Node
 from roost.core.state import State, Table
 from roost.core.why.explain import Reason, explain
 from roost.core.why.phrases import listed
-from roost.internal.calls_pb2 import ActorAnswer, Answer, Call, Name
+from roost.internal.calls_pb2 import ActorAnswer, Answer, Call, Name, Names
 from roost.v1.control_plane_pb2 import GetStatusResponse
 from roost.v1.status_pb2 import Waiting
 
@@ -65,7 +66,13 @@ class Reader:
                 return Answer(
                     status=GetStatusResponse(waiting=self._why([demand] if demand else []))
                 )
-            case "request_resources" | "apply_spec":
+            case "drain_node":
+                node = views.node(self.find_node(call.drain_node.id), self.now_ms)
+                return Answer(status=GetStatusResponse(nodes=[node]))
+            case "list_named_actors":
+                names = [key for key in state.names if key[0] == Actor.kind]
+                return Answer(names=Names(names=[Name(namespace=s, name=n) for _, s, n in names]))
+            case "request_resources" | "apply_spec" | "adopt_actors":
                 return Answer()
         raise Refused("UNIMPLEMENTED", "this GCS does not know that call")
 
@@ -93,6 +100,21 @@ class Reader:
     def find_group(self, query: str) -> Group:
         return _one(self.state.groups, query, Group)
 
+    def find_node(self, query: str) -> Node:
+        """By its id, the start of that, or its instance's id."""
+        nodes = self.state.nodes
+        if not query:
+            raise InvalidInput("name a node by its id")
+        for table in (nodes.live.values(), nodes.past.values()):
+            found = [node for node in table if query in (node.id, node.info.instance_id)]
+            found = found or [node for node in table if node.id.startswith(query)]
+            if len(found) > 1:
+                ids = listed([node.id for node in found], last=" or ")
+                raise InvalidInput(f"{query!r} could be more than one node: {ids}")
+            if found:
+                return found[0]
+        raise Refused("NOT_FOUND", f"there is no node {query!r}; `roost status` lists them")
+
     @cached_property
     def _reasons(self) -> dict[str, list[Reason]]:
         return explain(self.state, self.now_ms)
@@ -107,6 +129,7 @@ class Reader:
             actor=views.actor(actor),
             incarnation=actor.incarnation,
             node_address=node.info.address if node else "",
+            failure=actor.failure,
         )
         return Answer(actor=answer)
 

@@ -21,6 +21,15 @@ class Ask(NamedTuple):
     place: Shape
     hold: Shape
     bundle: BundleKey | None = None
+    # The capped jobs that it counts against.
+    accounts: tuple[str, ...] = ()
+    spread: bool = False
+    # The id of the node to try first.
+    favourite: str = ""
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return (self.place,)
 
 
 class GroupAsk(NamedTuple):
@@ -29,6 +38,11 @@ class GroupAsk(NamedTuple):
     bundles: tuple[Shape, ...]
     strategy: Strategy
     kept: tuple[str, ...] = ()
+    accounts: tuple[str, ...] = ()
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return self.bundles
 
 
 class Rank(NamedTuple):
@@ -38,6 +52,11 @@ class Rank(NamedTuple):
     unbroken: bool
     minus_depth: int
     age: int
+
+
+class Moment(NamedTuple):
+    sequence: int = 0
+    time_ms: int = 0
 
 
 class Queued(NamedTuple):
@@ -58,6 +77,8 @@ class Demand:
     # An ordinal, not a time, so that no two demands are equally old.
     age: int = 0
     waiting_since_ms: int = 0
+    # Since when others have passed it: the start of its wait, its last lease, or its lapsed hold.
+    passed_since: Moment = field(default_factory=Moment)
     queued: Queued | None = None
     reasons: list[LoggedReason] = field(default_factory=list)
 
@@ -84,6 +105,8 @@ class Leasing(Demand):
     """A demand that is served with leases."""
 
     lease_ask: Ask
+    # While `lease_ask` has a soft pin: the same without it.
+    fallback: Ask | None = None
     # Those not yet revoked.
     leases: set[int] = field(default_factory=set)
 
@@ -128,6 +151,7 @@ class Actor(Leasing):
     restarts: int = 0
     node_id: str = ""
     detail: str = ""
+    failure: str = ""
 
     @property
     def unmet(self) -> int:
@@ -165,6 +189,12 @@ class Job(Leasing):
     owned: set[str] = field(default_factory=set)
     # Where it may have left idle workers.
     visited: set[str] = field(default_factory=set)
+    # What its cap leaves, if it has one.
+    allowance: Room | None = None
+
+    @property
+    def accounts(self) -> tuple[str, ...]:
+        return self.lease_ask.accounts
 
     @property
     def unmet(self) -> int:
@@ -185,7 +215,11 @@ class Reservation:
     node_id: str
     allocation: Allocation
     room: Room
+    # Of the batch that placed it.
+    sequence: int
     leases: set[int] = field(default_factory=set)
+    # Its group was removed or has let go, so it is freed with its last lease.
+    ending: bool = False
 
 
 @dataclass(slots=True, kw_only=True)
@@ -196,6 +230,7 @@ class Group(Demand):
     bundles: tuple[Shape, ...]
     strategy: Strategy
     created_ms: int
+    accounts: tuple[str, ...] = ()
     state: GroupState = GroupState.PENDING
     placed_ms: int | None = None
     placed: dict[int, Reservation] = field(default_factory=dict)
@@ -213,7 +248,16 @@ class Group(Demand):
     @property
     def ask(self) -> GroupAsk:
         kept = sorted(reservation.node_id for reservation in self.placed.values())
-        return GroupAsk(tuple(self.bundles[i] for i in self.unplaced), self.strategy, tuple(kept))
+        bundles = tuple(self.bundles[index] for index in self.unplaced)
+        return GroupAsk(bundles, self.strategy, tuple(kept), self.accounts)
+
+    @property
+    def is_letting_go(self) -> bool:
+        return any(reservation.ending for reservation in self.placed.values())
+
+    def usable(self, position: int) -> Reservation | None:
+        reservation = self.placed.get(position)
+        return None if reservation is None or reservation.ending else reservation
 
     @property
     def rank(self) -> Rank:

@@ -2,6 +2,7 @@
 
 from roost.core.quantities import format_amounts
 from roost.core.shapes import Shape
+from roost.core.why.phrases import listed
 from roost.internal.events_pb2 import Event
 from roost.v1 import control_plane_pb2 as v1
 
@@ -57,6 +58,18 @@ def _particulars(event: Event) -> str:
             return f"to {event.lease_granted.demand_id} on {event.lease_granted.node_id}"
         case "lease_lent":
             return "blocked" if event.lease_lent.lent else "resumed"
+        case "lease_preparing":
+            return "its environment is " + (
+                "building" if event.lease_preparing.preparing else "built"
+            )
+        case "lease_blocked":
+            awaited = event.lease_blocked.awaited
+            names = [*awaited.demand_ids, *(f"lease {id}" for id in awaited.lease_ids)]
+            return f"on {listed(names)}" if names else "no longer"
+        case "hold_started":
+            return ", ".join(dict.fromkeys(place.node_id for place in event.hold_started.places))
+        case "actor_adopted":
+            return f"by {event.actor_adopted.home_id}"
         case "instance_launched":
             return event.instance_launched.node_type
         case "launches_deferred":

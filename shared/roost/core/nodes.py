@@ -20,7 +20,11 @@ class NodeState(StrEnum):
 
 class Drain(NamedTuple):
     sequence: int
+    # It is called off if the node turns out to be needed.
     idle: bool
+    # A user or the node asked for it, so nothing calls it off.
+    requested: bool
+    deadline_ms: int | None
 
 
 @dataclass(slots=True)
@@ -36,6 +40,9 @@ class Node:
     drain: Drain | None = None
     pinned: bool = False
     detail: str = ""
+    # How many SPREAD leases it has, and the id of the last that it got.
+    spread_leases: int = 0
+    last_spread: int = 0
     leases: set[int] = field(default_factory=set)
     bundles: set[BundleKey] = field(default_factory=set)
     # The ids of what it is home to.
@@ -81,6 +88,8 @@ class Lease:
     demand_id: str
     kind: str
     home_id: str
+    accounts: tuple[str, ...]
+    spread: bool
     state: LeaseState = LeaseState.GRANTED
     lent: bool = False
     detail: str = ""
@@ -88,6 +97,11 @@ class Lease:
     @property
     def cpu(self) -> int:
         return dict(self.allocation.amounts).get(CPU, 0)
+
+    @property
+    def held(self) -> tuple[tuple[str, int], ...]:
+        """Its amounts, less a CPU that it has lent out."""
+        return tuple(each for each in self.allocation.amounts if not self.lent or each[0] != CPU)
 
     def give_back(self, room: Room) -> None:
         room.lend(CPU, -self.cpu * self.lent)

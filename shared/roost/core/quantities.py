@@ -54,17 +54,32 @@ def to_amounts(resources: Mapping[str, object]) -> dict[str, int]:
 
 def checked_amounts(amounts: Mapping[str, int]) -> dict[str, int]:
     """Check amounts that are already in units, and drop the zeros."""
+    check_cap(amounts)
     for name, units in amounts.items():
-        if not isinstance(name, str) or not name:
-            raise InvalidInput(f"a resource's name must be some text, not {name!r}")
-        if units < 0:
-            raise InvalidInput(f"{name} cannot be negative, but is {format_units(units)}")
         if name in DEVICE_RESOURCES and units > ONE and units % ONE:
             raise InvalidInput(
                 f"{name} is {format_units(units)}: use a share of one device (below 1), or whole "
                 "devices"
             )
     return {name: units for name, units in sorted(amounts.items()) if units}
+
+
+def to_cap(resources: Mapping[str, object]) -> dict[str, int]:
+    """Convert a job's `max_resources` to units. A zero is kept: it forbids that resource."""
+    if not isinstance(resources, Mapping):
+        raise InvalidInput(f"max_resources must map names to amounts, not be {resources!r}")
+    cap = {name: to_units(amount, f"max_resources[{name!r}]") for name, amount in resources.items()}
+    check_cap(cap)
+    return cap
+
+
+def check_cap(amounts: Mapping[str, int]) -> None:
+    """A cap is a sum, so 1.5 GPUs is a sound one."""
+    for name, units in amounts.items():
+        if not isinstance(name, str) or not name:
+            raise InvalidInput(f"a resource's name must be some text, not {name!r}")
+        if units < 0:
+            raise InvalidInput(f"{name} cannot be negative, but is {format_units(units)}")
 
 
 def checked_offer(amounts: Mapping[str, int]) -> dict[str, int]:

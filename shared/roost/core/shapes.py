@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple, Self
 
 from roost.core.errors import InvalidInput
-from roost.core.labels import Requirement, parse_selector
+from roost.core.labels import NODE_ID_LABEL, Requirement, parse_selector
 from roost.core.quantities import (
     CPU,
     ONE,
@@ -65,6 +65,16 @@ class Shape(NamedTuple):
 
     def amount(self, name: str) -> int:
         return next((units for key, units in self.amounts if key == name), 0)
+
+    @property
+    def named_nodes(self) -> tuple[str, ...]:
+        """The ids of the nodes that it is pinned to, if it is."""
+        pins = (r.values for r in self.selector if r.key == NODE_ID_LABEL and not r.negated)
+        return min(pins, key=len, default=())
+
+    def pinned_to(self, node_id: str) -> "Shape":
+        pin = parse_selector({NODE_ID_LABEL: node_id})
+        return Shape(self.amounts, tuple(sorted({*self.selector, *pin})))
 
     def with_placement_cpu(self) -> "Shape":
         """What an actor that states no resources needs in order to be placed."""

@@ -16,15 +16,17 @@ from roost.core.demands import (
     GroupAsk,
     Job,
     Leasing,
+    Moment,
     Queued,
     Rank,
     Reservation,
 )
 from roost.core.errors import InvariantError
-from roost.core.fit import Room
+from roost.core.fit import Allocation, Room
 from roost.core.nodes import BackOff, Instance, Lease, Node
 from roost.core.reasons import Code, Wording
 from roost.core.spec import NO_FILE, ClusterSpec
+from roost.internal.types_pb2 import Awaited
 
 # Of each kind. They answer late questions, and make a repeated call harmless.
 ENDED_RECORDS_KEPT = 5000
@@ -59,6 +61,10 @@ class Agenda:
     nodes: set[str] = field(default_factory=set)
     groups: set[str] = field(default_factory=set)
     arrivals: set[str] = field(default_factory=set)
+    # The capped jobs that have given something back.
+    accounts: set[str] = field(default_factory=set)
+    # A node died or began to drain, or work ended on one that drains.
+    departures: bool = False
     # The (node, group) pairs that were held. A hold that lapses frees capacity with no event.
     held: set[tuple[str, str]] = field(default_factory=set)
 
@@ -69,6 +75,8 @@ class Heard:
     number: int = 0
     # It has applied its drain, and reports nothing that needs it.
     cleared: bool = False
+    # By lease id: the step that each environment being built there has reached.
+    steps: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -77,7 +85,21 @@ class Pulse:
 
     tick_ms: int | None = None
     autoscaler_ms: int = 0
+    # When a review is due even if no event comes.
+    review_ms: int | None = None
     nodes: dict[str, Heard] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class BusyHold:
+    """Capacity that frees on some nodes is kept for one demand, which others kept passing."""
+
+    demand_id: str
+    # By node id.
+    allocations: dict[str, list[Allocation]]
+    started: Moment
+    # When work that was there before the hold last ended.
+    progress_ms: int
 
 
 @dataclass
@@ -96,6 +118,10 @@ class State:
     floors: dict[str, Floor] = field(default_factory=dict)
     leases: dict[int, Lease] = field(default_factory=dict)
     back_offs: dict[str, BackOff] = field(default_factory=dict)
+    busy_hold: BusyHold | None = None
+    # By lease id: since when its environment has been building, and what its process waits for.
+    preparing: dict[int, int] = field(default_factory=dict)
+    awaited: dict[int, Awaited] = field(default_factory=dict)
 
     last_ordinal: int = 0
     last_lease: int = 0
@@ -124,6 +150,13 @@ class State:
         default_factory=dict, compare=False
     )
 
+    @property
+    def moment(self) -> Moment:
+        return Moment(self.sequence, self.time_ms)
+
+    def head(self) -> Node | None:
+        return next((node for node in self.nodes.live.values() if node.info.head), None)
+
     def demand(self, id: str) -> Demand | None:
         return self.leasing(id) or self.groups.live.get(id) or self.floors.get(id)
 
@@ -147,6 +180,11 @@ class State:
         self.last_ordinal += 1
         return self.last_ordinal
 
+    def drop_hold(self, demand_id: str) -> None:
+        if self.busy_hold and self.busy_hold.demand_id == demand_id:
+            self.agenda.nodes.update(self.busy_hold.allocations)
+            self.busy_hold = None
+
     def requeue(self, demand: Demand) -> None:
         """Bring the queues in line with a demand that has changed."""
         before = demand.queued
@@ -157,7 +195,9 @@ class State:
             queue = self.queues[before.ask]
             del queue[bisect_left(queue, before.rank, key=_queued_rank)]
         else:
-            demand.waiting_since_ms = self.time_ms
+            demand.waiting_since_ms, demand.passed_since = self.time_ms, self.moment
+        if before and (now is None or now.ask != before.ask):
+            self.drop_hold(demand.id)
         demand.queued = now
         if now:
             queue = self.queues.setdefault(now.ask, [])

@@ -744,7 +744,7 @@ Global___LeaseLent: _TypeAlias = LeaseLent  # noqa: Y015
 
 @_typing.final
 class LeasePreparing(_message.Message):
-    """The installer's words are not logged: they change all the time, and may hold a secret."""
+    """The installer's lines are not logged, as they change all the time."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

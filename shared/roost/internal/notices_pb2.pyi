@@ -139,10 +139,10 @@ class NodeNotice(_message.Message):
     detail: _builtins.str
     address: _builtins.str
     heir_id: _builtins.str
-    """The rest is for DRAINING. The head, which takes what the node hands over; empty if it is dead."""
+    """The head, which takes what a node hands over; empty if it is dead."""
     heir_address: _builtins.str
     deadline_in_ms: _builtins.int
-    """When this time is up the raylet ends its workers, hands over the rest, and leaves."""
+    """The rest is for DRAINING. When this time is up the raylet ends its workers, and leaves."""
     idle: _builtins.bool
     """The drain may be called off. After any other, a raylet that is declared dead does not rejoin."""
     def __init__(

@@ -316,6 +316,7 @@ class NodeInfo(_message.Message):
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     """Of the raylet's gRPC server."""
@@ -325,6 +326,8 @@ class NodeInfo(_message.Message):
     node_type: _builtins.str
     instance_id: _builtins.str
     """Empty unless the autoscaler launched it."""
+    versions: _builtins.str
+    """Of Roost and Python. Pickled code runs only where they are the head's."""
     @_builtins.property
     def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
@@ -341,10 +344,11 @@ class NodeInfo(_message.Message):
         instance_id: _builtins.str = ...,
         resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        versions: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "head", b"head", "hostname", b"hostname", "id", b"id", "instance_id", b"instance_id", "labels", b"labels", "node_type", b"node_type", "pid", b"pid", "resources", b"resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "head", b"head", "hostname", b"hostname", "id", b"id", "instance_id", b"instance_id", "labels", b"labels", "node_type", b"node_type", "pid", b"pid", "resources", b"resources", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,7 @@ from roost.core.decide.deadlines import on_tick
 from roost.core.decide.launches import on_autoscaler_report
 from roost.core.decide.node_reports import on_node_report
 from roost.core.decide.notices import notices_for
+from roost.core.decide.pins import follow_pins
 from roost.core.decide.scheduler import schedule
 from roost.core.decide.turn import Turn
 from roost.core.decide.waiting import review_waiting
@@ -56,6 +57,7 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
                 on_autoscaler_report(turn, each.autoscaler)
     if any(isinstance(each, Tick) for each in inputs):
         on_tick(turn)
+    follow_pins(turn)
     schedule(turn)
     return Decision(turn.events, *notices_for(state, turn.events), refusals)
 
@@ -68,6 +70,12 @@ def review(state: State, now_ms: int) -> Decision:
     turn = Turn(state, now_ms)
     review_waiting(turn)
     return Decision(turn.events, *notices_for(state, turn.events), {})
+
+
+def review_is_due(state: State, now_ms: int) -> bool:
+    """Even with no event: a back-off may have ended, or a demand have waited long enough."""
+    due_ms = state.pulse.review_ms
+    return bool(state.back_offs) or (due_ms is not None and due_ms <= now_ms)
 
 
 def refusal_of(error: Refused | InvalidInput) -> Refusal:

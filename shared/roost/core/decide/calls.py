@@ -4,21 +4,23 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from roost.core.decide.drains import shed_excess
+from roost.core.allowances import accounts_of, cost_of
+from roost.core.decide.drains import request_drain, shed_excess
 from roost.core.decide.endings import end_actor, end_job, remove_group
 from roost.core.decide.turn import Turn
-from roost.core.demands import Actor, Group, GroupState, Job, JobState
+from roost.core.demands import Actor, Ask, Group, GroupAsk, GroupState, Job, JobState
 from roost.core.errors import InvalidInput, Refused
 from roost.core.fit import check_fits_group
 from roost.core.fold.demands import ask_of
-from roost.core.quantities import CPU, ONE
+from roost.core.quantities import CPU, ONE, check_cap, format_amount
+from roost.core.reasons import Code
 from roost.core.shapes import MAX_SHAPES, Shape, Strategy, check_bundles
 from roost.core.spec import MAX_WORKERS, NO_FILE, ClusterSpec
 from roost.core.state import State
 from roost.internal import calls_pb2 as calls
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call
-from roost.internal.events_pb2 import Event, FloorSet, Subject
+from roost.internal.events_pb2 import ActorAdopted, Event, FloorSet, Subject
 
 # These are logged, so they are kept small.
 MAX_SPEC_BYTES = 2**20
@@ -48,13 +50,20 @@ def on_call(turn: Turn, call: Call) -> None:
             _request_resources(turn, call.request_resources)
         case "apply_spec":
             _apply_spec(turn, call.apply_spec)
+        case "adopt_actors":
+            _adopt_actors(turn, call.adopt_actors)
+        case "drain_node":
+            _drain_node(turn, call.drain_node)
 
 
 def check_ask(state: State, id: str, wanted: types.TaskClass | types.ActorSpec) -> None:
     """A removed group is the one FAILED_PRECONDITION."""
     _check_new_id(state, id)
     _check_job(state, wanted.job_id)
-    ask = ask_of(wanted)
+    ask = ask_of(state, wanted)
+    _check_under_caps(state, ask)
+    if wanted.preference.node_id:
+        ask.place.pinned_to(wanted.preference.node_id)
     if ask.bundle:
         group = state.groups.get(ask.bundle.group_id)
         if group is None or group.state is GroupState.REMOVED:
@@ -69,7 +78,10 @@ def _start_job(turn: Turn, spec: types.JobSpec) -> None:
         _check_repeated(known, known.spec == spec)
         return
     _check_new_id(state, spec.id)
-    Shape.from_proto(spec.shape)
+    shape = Shape.from_proto(spec.shape)
+    check_cap(spec.max_resources)
+    _check_under_cap(Ask(shape, shape), spec)
+    _check_under_caps(state, Ask(shape, shape, accounts=accounts_of(state, spec.parent_id)))
     if spec.home_id:
         _check_home(state, spec.home_id)
     if bool(spec.home_id) == bool(spec.command):
@@ -100,7 +112,11 @@ def _create_actor(turn: Turn, spec: types.ActorSpec) -> None:
     if spec.detached:
         creator = state.jobs.live[spec.job_id].spec
         own_job = types.JobSpec(
-            id=spec.id, name=spec.class_name, namespace=spec.namespace, payload=creator.payload
+            id=spec.id,
+            name=spec.class_name,
+            namespace=spec.namespace,
+            payload=creator.payload,
+            parent_id=creator.id,
         )
         turn.emit(Event(job_started=own_job))
     turn.emit(Event(actor_created=spec))
@@ -123,14 +139,33 @@ def _kill_actor(turn: Turn, request: calls.KillActor) -> None:
         end_actor(turn, actor, detail, may_restart=True)
 
 
+def _adopt_actors(turn: Turn, request: calls.AdoptActors) -> None:
+    state, turn.cause = turn.state, request.home_id
+    _check_home(state, request.home_id)
+    for id in request.actor_ids:
+        if (actor := state.actors.live.get(id)) and actor.home_id != request.home_id:
+            turn.emit(Event(actor_adopted=ActorAdopted(id=id, home_id=request.home_id)))
+
+
+def _drain_node(turn: Turn, request: calls.DrainNode) -> None:
+    node, turn.cause = turn.state.nodes.live.get(request.id), request.id
+    if node and node.info.head:
+        raise Refused("FAILED_PRECONDITION", "the head cannot be drained; `roost down` stops it")
+    if node:
+        within_ms = request.deadline_in_ms if request.HasField("deadline_in_ms") else None
+        request_drain(turn, node, "it was drained on request", within_ms)
+
+
 def _create_group(turn: Turn, spec: types.GroupSpec) -> None:
     state, turn.cause = turn.state, spec.creator_id or spec.id
     if known := state.groups.get(spec.id):
         _check_repeated(known, known.spec == spec)
         return
     _check_new_id(state, spec.id)
-    check_bundles([Shape.from_proto(bundle) for bundle in spec.bundles])
-    Strategy.parse(spec.strategy)
+    bundles = tuple(Shape.from_proto(bundle) for bundle in spec.bundles)
+    check_bundles(bundles)
+    accounts = accounts_of(state, spec.creator_id or spec.job_id)
+    _check_under_caps(state, GroupAsk(bundles, Strategy.parse(spec.strategy), (), accounts))
     if spec.job_id:
         _check_job(state, spec.job_id)
     _check_name(state, Group.kind, spec.namespace, spec.name)
@@ -185,6 +220,21 @@ def _apply_spec(turn: Turn, message: types.ClusterSpec) -> None:
             return
     turn.emit(Event(spec_applied=new.to_proto()))
     shed_excess(turn)
+
+
+def _check_under_caps(state: State, ask: Ask | GroupAsk) -> None:
+    for id in ask.accounts:
+        _check_under_cap(ask, state.jobs.live[id].spec)
+
+
+def _check_under_cap(ask: Ask | GroupAsk, job: types.JobSpec) -> None:
+    """A cap never changes, so there would be nothing to wait for."""
+    for name, units in cost_of(ask):
+        if units > job.max_resources.get(name, units):
+            raise InvalidInput(
+                f"{Code.JOB_LIMIT}: it needs {format_amount(name, units)} of {name}, and the "
+                f"max_resources of its job allow {format_amount(name, job.max_resources[name])}"
+            )
 
 
 def _check_new_id(state: State, id: str) -> None:

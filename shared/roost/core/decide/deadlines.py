@@ -11,6 +11,8 @@ from roost.internal.events_pb2 import AutoscalerChanged, Event
 SILENCE_MS = 5_000
 # After a longer gap between ticks it is the leader that was away, and nobody's silence counts.
 LONGEST_TICK_GAP_MS = 2_000
+# A raylet leaves by itself at its drain's deadline. It has this long for its last objects.
+LAST_HAND_OVER_MS = 60_000
 
 
 def on_tick(turn: Turn) -> None:
@@ -23,6 +25,10 @@ def on_tick(turn: Turn) -> None:
     for id in [id for id in state.nodes.live if now_ms - pulse.nodes[id].time_ms > SILENCE_MS]:
         if node := state.nodes.live.get(id):
             end_node(turn, node, f"it sent no report for {duration(SILENCE_MS)}")
+    for node in list(state.nodes.live.values()):
+        deadline_ms = node.drain.deadline_ms if node.drain else None
+        if deadline_ms is not None and now_ms > deadline_ms + LAST_HAND_OVER_MS:
+            end_node(turn, node, node.detail)
     if state.autoscaler_up and now_ms - pulse.autoscaler_ms > SILENCE_MS:
         turn.emit(Event(autoscaler_changed=AutoscalerChanged(up=False)))
     timeout_ms = state.spec.launch_timeout_ms

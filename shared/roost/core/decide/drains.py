@@ -9,6 +9,8 @@ from roost.core.scaling.caps import Headroom
 from roost.core.state import State
 from roost.internal.events_pb2 import DrainStarted, Ended, Event
 
+PREEMPTED = "it was preempted"
+
 
 def start_drain(turn: Turn, replica: Sequence[Instance], detail: str, idle: bool) -> None:
     for node in _nodes(turn.state, replica):
@@ -16,24 +18,48 @@ def start_drain(turn: Turn, replica: Sequence[Instance], detail: str, idle: bool
             turn.emit(Event(drain_started=DrainStarted(id=node.id, detail=detail, idle=idle)))
 
 
-def follow_drain(turn: Turn, node: Node, idle: bool) -> None:
+def request_drain(turn: Turn, node: Node, detail: str, within_ms: int | None) -> None:
+    """A deadline only ever comes closer, so a repeated request has no second effect."""
+    for host in _hosts(turn.state, node):
+        drain, why = host.drain, detail if host is node else f"it goes with {node.title}: {detail}"
+        deadlines = [
+            drain.deadline_ms if drain else None,
+            None if within_ms is None else turn.now_ms + max(within_ms, 0),
+        ]
+        deadline_ms = min((each for each in deadlines if each is not None), default=None)
+        if host.detail == PREEMPTED:
+            why = PREEMPTED
+        if not (
+            drain and drain.requested and (drain.deadline_ms, host.detail) == (deadline_ms, why)
+        ):
+            started = DrainStarted(id=host.id, detail=why, requested=True, deadline_ms=deadline_ms)
+            turn.emit(Event(drain_started=started))
+
+
+def follow_drain(turn: Turn, node: Node, holds_objects: bool) -> None:
     """The raylet has applied its drain, so no grant is still on its way there."""
     state = turn.state
-    replica = state.replica(state.instances.live[node.info.instance_id].replica_id)
-    if node.in_use:
-        if idle:
-            _call_off(turn, replica, f"{node.title} is in use")
-        return
-    state.pulse.nodes[node.id].cleared = True
-    if all(_cleared(state, host) for host in _nodes(state, replica)):
-        end_node(turn, node, node.detail)
+    if node.in_use and node.drain and node.drain.idle:
+        call_off_drain(turn, node, f"{node.title} is in use")
+    elif not node.in_use and not holds_objects:
+        state.pulse.nodes[node.id].cleared = True
+        if all(_cleared(state, host) for host in _hosts(state, node)):
+            end_node(turn, node, node.detail)
+
+
+def call_off_drain(turn: Turn, node: Node, detail: str) -> None:
+    for host in _hosts(turn.state, node):
+        if host.drain:
+            turn.emit(Event(drain_called_off=Ended(id=host.id, detail=detail)))
+            if heard := turn.state.pulse.nodes.get(host.id):
+                heard.cleared = False
 
 
 def shed_excess(turn: Turn) -> None:
     """After a change of spec: let go of the workers that it does not allow, and keep the rest."""
     state, spec = turn.state, turn.state.spec
     replicas = [state.replica(id) for id in state.replicas]
-    replicas = [r for r in replicas if r[0].state is not InstanceState.STOPPING]
+    replicas = [r for r in replicas if not _is_leaving_for_good(state, r)]
     kept = Headroom(spec)
     for replica in sorted(replicas, key=lambda replica: _dispensability(state, replica)):
         if objection := _objection(kept, replica[0]):
@@ -43,7 +69,8 @@ def shed_excess(turn: Turn) -> None:
                 start_drain(turn, replica, objection, idle=False)
         else:
             kept.add(replica[0].node_type.name, len(replica))
-            _call_off(turn, replica, "the cluster file allows it")
+            for node in _nodes(state, replica)[:1]:
+                call_off_drain(turn, node, "the cluster file allows it")
 
 
 def _objection(kept: Headroom, instance: Instance) -> str:
@@ -63,14 +90,6 @@ def _dispensability(state: State, replica: Sequence[Instance]) -> tuple[bool, bo
     return len(nodes) < len(replica), not any(n.in_use for n in nodes), any(n.drain for n in nodes)
 
 
-def _call_off(turn: Turn, replica: Sequence[Instance], detail: str) -> None:
-    for node in _nodes(turn.state, replica):
-        if node.drain:
-            turn.emit(Event(drain_called_off=Ended(id=node.id, detail=detail)))
-            if heard := turn.state.pulse.nodes.get(node.id):
-                heard.cleared = False
-
-
 def _cleared(state: State, node: Node) -> bool:
     heard = state.pulse.nodes.get(node.id)
     return heard is not None and heard.cleared and not node.in_use
@@ -78,3 +97,14 @@ def _cleared(state: State, node: Node) -> bool:
 
 def _nodes(state: State, replica: Sequence[Instance]) -> list[Node]:
     return [state.nodes.live[host.node_id] for host in replica if host.node_id in state.nodes.live]
+
+
+def _hosts(state: State, node: Node) -> list[Node]:
+    """The node, and those that come and go with it."""
+    instance = state.instances.live.get(node.info.instance_id)
+    return _nodes(state, state.replica(instance.replica_id)) if instance else [node]
+
+
+def _is_leaving_for_good(state: State, replica: Sequence[Instance]) -> bool:
+    requested = (node.drain and node.drain.requested for node in _nodes(state, replica))
+    return replica[0].state is InstanceState.STOPPING or any(requested)

@@ -18,13 +18,22 @@ from roost.internal import events_pb2 as events
 from roost.internal.events_pb2 import Ended, Event, LeaseChanged
 from roost.internal.types_pb2 import BundleRef
 
+# The GCS's own values of an actor's `failure`.
+GROUP_REMOVED = "group_removed"
+REFUSED = "refused"
+
 
 def revoke_lease(turn: Turn, lease_id: int, detail: str) -> None:
     turn.emit(Event(lease_revoked=LeaseChanged(id=lease_id, detail=detail)))
 
 
 def end_lease(
-    turn: Turn, lease: Lease, detail: str, exit_code: int | None = None, final: bool = False
+    turn: Turn,
+    lease: Lease,
+    detail: str,
+    exit_code: int | None = None,
+    final: bool = False,
+    failure: str = "",
 ) -> None:
     """Its processes are gone. Unless the GCS asked for that, its actor or job has ended too."""
     state = turn.state
@@ -32,12 +41,12 @@ def end_lease(
     turn.emit(Event(lease_ended=LeaseChanged(id=lease.id, detail="" if revoked else detail)))
     demand = None if revoked else state.leasing(lease.demand_id)
     if isinstance(demand, Actor):
-        end_actor(turn, demand, detail, may_restart=not final)
+        end_actor(turn, demand, detail, may_restart=not final, failure=failure)
     elif isinstance(demand, Job):
         outcome = JobState.SUCCEEDED if exit_code == 0 else JobState.FAILED
         end_job(turn, demand, outcome, detail, exit_code)
     group = state.groups.live.get(lease.bundle.group_id) if lease.bundle else None
-    if lease.bundle and group and group.state is GroupState.REMOVED:
+    if lease.bundle and group:
         _free_if_empty(turn, group, lease.bundle.position)
 
 
@@ -51,12 +60,15 @@ def end_backlog(
     turn.emit(Event(backlog_ended=ended))
 
 
-def end_actor(turn: Turn, actor: Actor, detail: str, may_restart: bool = False) -> None:
+def end_actor(
+    turn: Turn, actor: Actor, detail: str, may_restart: bool = False, failure: str = ""
+) -> None:
     _let_go(turn, actor, detail)
+    stopped = events.ActorStopped(id=actor.id, detail=detail, failure=failure)
     if may_restart and actor.may_restart:
-        turn.emit(Event(actor_restarting=events.ActorStopped(id=actor.id, detail=detail)))
+        turn.emit(Event(actor_restarting=stopped))
         return
-    turn.emit(Event(actor_died=events.ActorStopped(id=actor.id, detail=detail)))
+    turn.emit(Event(actor_died=stopped))
     if own_job := turn.state.jobs.live.get(actor.id):
         end_job(turn, own_job, JobState.ENDED, detail)
 
@@ -81,6 +93,21 @@ def remove_group(turn: Turn, group: Group, detail: str) -> None:
         return
     _let_go(turn, group, detail)
     turn.emit(Event(group_removed=Ended(id=group.id, detail=detail)))
+    for position in sorted(group.placed):
+        _free_if_empty(turn, group, position)
+
+
+def yield_group(turn: Turn, group: Group, detail: str) -> None:
+    """It gives up the bundles that it has, as if their nodes had died, and waits for all again."""
+    state, because = turn.state, f"{group.title} let go of its bundles, as {detail}"
+    turn.emit(Event(group_yielded=Ended(id=group.id, detail=detail)))
+    for id in sorted(group.members):
+        member = state.leasing(id)
+        if isinstance(member, Actor) and member.leases:
+            end_actor(turn, member, because, may_restart=True)
+        elif member:
+            for lease_id in sorted(member.leases):
+                revoke_lease(turn, lease_id, because)
     for position in sorted(group.placed):
         _free_if_empty(turn, group, position)
 
@@ -125,7 +152,7 @@ def _end_demand(
     if isinstance(demand, Backlog):
         end_backlog(turn, demand, detail, group_removed)
     elif isinstance(demand, Actor):
-        end_actor(turn, demand, detail)
+        end_actor(turn, demand, detail, failure=GROUP_REMOVED if group_removed else "")
     elif isinstance(demand, Group):
         remove_group(turn, demand, detail)
     elif isinstance(demand, Floor):
@@ -142,7 +169,8 @@ def _let_go(turn: Turn, demand: Demand, detail: str) -> None:
 
 
 def _free_if_empty(turn: Turn, group: Group, position: int) -> None:
-    if position in group.placed and not group.placed[position].leases:
+    reservation = group.placed.get(position)
+    if reservation and reservation.ending and not reservation.leases:
         _free_bundle(turn, BundleKey(group.id, position))
 
 

@@ -1,7 +1,7 @@
 """A raylet's report: bring the state in line with the levels that it states."""
 
 from roost.core.decide.calls import check_ask
-from roost.core.decide.drains import follow_drain
+from roost.core.decide.drains import PREEMPTED, follow_drain, request_drain
 from roost.core.decide.endings import (
     end_backlog,
     end_job,
@@ -23,6 +23,8 @@ from roost.internal.reports_pb2 import HostedLease, NodeReport
 from roost.internal.types_pb2 import NodeInfo
 
 MAX_DETAIL_CHARS = 16_000
+_MAX_STEP_CHARS = 500
+_UNDER_WAY = (reports.LEASE_PHASE_PREPARING, reports.LEASE_PHASE_STARTING)
 
 
 def on_node_report(turn: Turn, report: NodeReport) -> None:
@@ -33,18 +35,23 @@ def on_node_report(turn: Turn, report: NodeReport) -> None:
     last = state.pulse.nodes.get(node.id)
     if last and report.number <= last.number:
         return
-    state.pulse.nodes[node.id] = Heard(turn.now_ms, report.number)
+    preparing = (each for each in report.hosted if each.phase == reports.LEASE_PHASE_PREPARING)
+    steps = {each.id: each.detail[:_MAX_STEP_CHARS] for each in preparing}
+    state.pulse.nodes[node.id] = Heard(turn.now_ms, report.number, steps=steps)
+    preempted = report.HasField("preempted_within_ms")
     if report.leaving:
-        end_node(turn, node, "its raylet shut down")
+        end_node(turn, node, PREEMPTED if preempted else node.detail or "its raylet shut down")
         return
+    if preempted and not node.info.head and node.detail != PREEMPTED:
+        request_drain(turn, node, PREEMPTED, report.preempted_within_ms)
     _follow_drivers(turn, node, report)
     _follow_backlogs(turn, node, report)
     _follow_hosted(turn, node, report)
-    pinned = bool(report.holds_objects or report.drivers or report.backlogs)
+    pinned = bool(report.pinned or report.drivers or report.backlogs)
     if pinned != node.pinned:
         turn.emit(Event(node_use_changed=events.NodeUseChanged(id=node.id, pinned=pinned)))
     if node.drain and report.applied_sequence >= node.drain.sequence:
-        follow_drain(turn, node, idle=node.drain.idle)
+        follow_drain(turn, node, report.holds_objects)
 
 
 def _join(turn: Turn, report: NodeReport) -> Node | None:
@@ -66,6 +73,8 @@ def _admit(turn: Turn, report: NodeReport) -> NodeInfo:
         raise InvalidInput(dead.detail)
     if report.applied_sequence:
         raise InvalidInput("the cluster no longer knows this node")
+    if (head := state.head()) and info.versions != head.info.versions:
+        raise InvalidInput(f"it runs {info.versions}, and the head runs {head.info.versions}")
     if info.instance_id:
         instance = state.instances.get(info.instance_id)
         if instance is None or instance.state is not InstanceState.LAUNCHING:
@@ -146,13 +155,20 @@ def _follow_hosted(turn: Turn, node: Node, report: NodeReport) -> None:
 
 def _follow_lease(turn: Turn, lease: Lease, entry: HostedLease) -> None:
     if entry.phase == reports.LEASE_PHASE_EXITED:
-        end_lease(turn, lease, entry.detail[-MAX_DETAIL_CHARS:], entry.exit_code, entry.final)
+        detail = entry.detail[-MAX_DETAIL_CHARS:]
+        end_lease(turn, lease, detail, entry.exit_code, entry.final, entry.failure)
         return
     if lease.state is LeaseState.REVOKED:
         return
+    state, preparing = turn.state, entry.phase == reports.LEASE_PHASE_PREPARING
+    if preparing != (lease.id in state.preparing):
+        turn.emit(Event(lease_preparing=events.LeasePreparing(id=lease.id, preparing=preparing)))
+    awaited = entry.awaited if entry.awaited.demand_ids or entry.awaited.lease_ids else None
+    if awaited != state.awaited.get(lease.id):
+        turn.emit(Event(lease_blocked=events.LeaseBlocked(id=lease.id, awaited=awaited)))
     if lease.kind == Actor.kind:
-        actor = turn.state.actors.live[lease.demand_id]
-        if actor.state is ActorState.STARTING and entry.phase != reports.LEASE_PHASE_STARTING:
+        actor = state.actors.live[lease.demand_id]
+        if actor.state is ActorState.STARTING and entry.phase not in _UNDER_WAY:
             turn.emit(Event(actor_started=events.Subject(id=actor.id)))
     elif lease.cpu and lease.lent != (entry.phase == reports.LEASE_PHASE_BLOCKED):
         turn.emit(Event(lease_lent=events.LeaseLent(id=lease.id, lent=not lease.lent)))

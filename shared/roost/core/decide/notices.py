@@ -75,6 +75,12 @@ def _node(state: State, id: str, everyone: bool) -> Addressed:
     notice = notices.NodeNotice(
         id=id, state=node.state, detail=node.detail, address=node.info.address
     )
+    if node.drain:
+        notice.idle = node.drain.idle
+        if node.drain.deadline_ms is not None:
+            notice.deadline_in_ms = max(node.drain.deadline_ms - state.time_ms, 0)
+    if heir := state.head():
+        notice.heir_id, notice.heir_address = heir.id, heir.info.address
     return [id, *(state.nodes.live if everyone else ())], Notice(node=notice)
 
 

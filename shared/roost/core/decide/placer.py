@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from roost.core.allowances import allows
 from roost.core.decide.turn import Turn
 from roost.core.demands import BundleKey, Demand, Group, Leasing
 from roost.core.fit import Allocation, Room, fit
@@ -45,9 +46,11 @@ class Placer:
         shapes, place = [demand.ask.hold for demand in demands], Place(node.id, node.room)
         found = search(shapes + held, Strategy.STRICT_PACK, [Candidate(node.room)])
         for index, demand in enumerate(demands):
-            if demand.unmet and isinstance(found, Placed):
+            if not demand.unmet or not allows(self.state, demand.ask):
+                continue
+            if isinstance(found, Placed):
                 self._grant(demand, place, found.spots[index].allocation)
-            elif demand.unmet:
+            else:
                 self.grant(demand, place)
 
     def _grant(self, demand: Leasing, place: Place, allocation: Allocation) -> None:
@@ -63,6 +66,8 @@ class Placer:
 
     def place_group(self, group: Group) -> bool:
         ask, nodes = group.ask, open_nodes(self.state, self.state.nodes.live)
+        if group.is_letting_go or not allows(self.state, ask):
+            return False
         nodes.sort(key=lambda node: node.preference(ask.bundles[0]))
         kept = Counter(ask.kept)
         candidates = [Candidate(self._room_for(group, node.id), kept[node.id]) for node in nodes]

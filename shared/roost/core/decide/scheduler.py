@@ -1,8 +1,10 @@
 """The scheduler: serve waiting demand by rank, looking only at what changed since the last pass."""
 
 import heapq
+from bisect import insort
 from collections import deque
 
+from roost.core.allowances import allows
 from roost.core.decide.placer import Place, Placer, open_nodes
 from roost.core.decide.turn import Turn
 from roost.core.demands import Ask, BundleKey, Demand, Group, GroupAsk, Leasing
@@ -21,6 +23,10 @@ def schedule(turn: Turn) -> None:
         agenda, placer = state.agenda, Placer(turn, current_holds(state))
         held = {(id, hold.group.id) for id, holds in placer.holds.items() for hold in holds}
         agenda.nodes.update(id for id, _ in agenda.held - held if id in state.nodes.live)
+        if agenda.accounts:
+            agenda.asks.update(
+                a for a in state.queues if not agenda.accounts.isdisjoint(a.accounts)
+            )
         state.agenda = Agenda(held=held)
         if not (agenda.asks or agenda.nodes or agenda.groups):
             return
@@ -61,6 +67,8 @@ class _Round:
         return any(_has_use_for(ask, node) for node in self.freed)
 
     def _serve(self, demand: Demand) -> bool:
+        if not allows(self.state, demand.ask):
+            return False
         if not isinstance(demand, Leasing):
             return isinstance(demand, Group) and self.placer.place_group(demand)
         if demand.ask not in self.places:
@@ -68,6 +76,8 @@ class _Round:
         places = self.places[demand.ask]
         while places:
             if self.placer.grant(demand, places[0]):
+                if demand.ask.spread:
+                    insort(places, places.popleft(), key=lambda place: self._turn(place.node_id))
                 return True
             places.popleft()
         return False
@@ -78,12 +88,18 @@ class _Round:
             return [
                 Place(placed.node_id, placed.room, BundleKey(group.id, position))
                 for position in group.named(ask.bundle.position)
-                if (placed := group.placed.get(position))
+                if (placed := group.usable(position))
             ]
         new = ask in self.agenda.asks
         nodes = open_nodes(self.state, self.state.nodes.live) if new else self.freed
-        nodes = sorted(nodes, key=lambda node: node.preference(ask.place))
+        nodes = sorted(nodes, key=lambda n: (n.id != ask.favourite, n.preference(ask.place)))
+        if ask.spread:
+            nodes.sort(key=lambda node: self._turn(node.id))
         return [Place(node.id, node.room) for node in nodes]
+
+    def _turn(self, node_id: str) -> tuple[int, int]:
+        node = self.state.nodes.live[node_id]
+        return node.spread_leases, node.last_spread
 
 
 def _honour_earmarks(turn: Turn, nodes: list[Node]) -> None:
@@ -107,7 +123,7 @@ def _honour_earmarks(turn: Turn, nodes: list[Node]) -> None:
 
 def _outranked(state: State, demand: Demand, node: Node) -> bool:
     return any(
-        queue[0].priority > demand.priority and _has_use_for(ask, node)
+        queue[0].priority > demand.priority and _has_use_for(ask, node) and allows(state, ask)
         for ask, queue in state.queues.items()
     )
 

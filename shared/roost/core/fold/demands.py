@@ -1,5 +1,6 @@
 """Events that start, change and end jobs, backlogs, actors, groups and floors."""
 
+from roost.core.allowances import accounts_of
 from roost.core.demands import (
     Actor,
     ActorState,
@@ -15,6 +16,7 @@ from roost.core.demands import (
     Leasing,
 )
 from roost.core.errors import InvariantError
+from roost.core.fit import Room
 from roost.core.fold.table import applies
 from roost.core.shapes import Shape, Strategy
 from roost.core.state import State
@@ -22,24 +24,37 @@ from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 
 
-def ask_of(wanted: types.TaskClass | types.ActorSpec) -> Ask:
+def ask_of(state: State, wanted: types.TaskClass | types.ActorSpec) -> Ask:
+    """Without its soft pin."""
     hold = place = Shape.from_proto(wanted.shape)
     if isinstance(wanted, types.ActorSpec) and wanted.needs_cpu_to_place:
         place = hold.with_placement_cpu()
-    bundle = wanted.bundle
-    return Ask(place, hold, BundleKey(bundle.group_id, bundle.index) if bundle.group_id else None)
+    bundle, preference = wanted.bundle, wanted.preference
+    if bundle.group_id:
+        return Ask(place, hold, BundleKey(bundle.group_id, bundle.index))
+    favourite = preference.node_id if preference.spills else ""
+    return Ask(place, hold, None, accounts_of(state, wanted.job_id), preference.spread, favourite)
+
+
+def _pin_softly(demand: Leasing, preference: types.Preference) -> None:
+    ask, id = demand.lease_ask, preference.node_id
+    if id and not preference.spills and not ask.bundle:
+        demand.fallback = ask
+        demand.lease_ask = ask._replace(place=ask.place.pinned_to(id), hold=ask.hold.pinned_to(id))
 
 
 @applies
 def job_started(state: State, spec: types.JobSpec) -> None:
-    shape = Shape.from_proto(spec.shape)
+    shape, cap = Shape.from_proto(spec.shape), dict(sorted(spec.max_resources.items()))
+    accounts = accounts_of(state, spec.parent_id) + (spec.id,) * bool(cap)
     job = state.jobs.live[spec.id] = Job(
         id=spec.id,
         name=spec.name,
         job_id=spec.id,
         home_id=spec.home_id,
         priority=spec.priority,
-        lease_ask=Ask(shape, shape),
+        lease_ask=Ask(shape, shape, accounts=accounts),
+        allowance=Room(cap, {}, {}) if cap else None,
         spec=spec,
         state=JobState.PENDING if spec.command else JobState.RUNNING,
         sequence=state.sequence,
@@ -63,6 +78,8 @@ def job_ended(state: State, event: events.JobEnded) -> None:
         state.nodes.live[job.home_id].drivers.remove(job.id)
     _end(state, job)
     state.jobs.retire(job.id)
+    if job.allowance:
+        state.agenda.accounts.add(job.id)
 
 
 @applies
@@ -90,9 +107,10 @@ def backlog_changed(state: State, event: events.BacklogChanged) -> None:
             job_id=event.task_class.job_id,
             home_id=event.home_id,
             priority=event.task_class.priority,
-            lease_ask=ask_of(event.task_class),
+            lease_ask=ask_of(state, event.task_class),
             environment=event.task_class.environment,
         )
+        _pin_softly(state.backlogs[event.id], event.task_class.preference)
         state.nodes.live[event.home_id].backlogs.add(event.id)
         _start(state, state.backlogs[event.id])
     backlog = state.backlogs[event.id]
@@ -125,6 +143,15 @@ def reason_changed(state: State, event: events.ReasonChanged) -> None:
 
 
 @applies
+def preference_dropped(state: State, event: events.Ended) -> None:
+    demand = state.leasing(event.id)
+    if demand is None or demand.fallback is None:
+        raise InvariantError(f"{event.id} has no soft pin to drop")
+    demand.lease_ask, demand.fallback = demand.fallback, None
+    state.requeue(demand)
+
+
+@applies
 def actor_created(state: State, spec: types.ActorSpec) -> None:
     actor = state.actors.live[spec.id] = Actor(
         id=spec.id,
@@ -132,11 +159,12 @@ def actor_created(state: State, spec: types.ActorSpec) -> None:
         job_id=spec.id if spec.detached else spec.job_id,
         home_id=spec.home_id,
         priority=spec.priority,
-        lease_ask=ask_of(spec),
+        lease_ask=ask_of(state, spec),
         spec=spec,
         awaits_inputs=spec.awaits_inputs,
         waiting_since_ms=state.time_ms,
     )
+    _pin_softly(actor, spec.preference)
     state.nodes.live[spec.home_id].actors.add(actor.id)
     if spec.name:
         state.names[actor.kind, spec.namespace, spec.name] = actor.id
@@ -159,14 +187,14 @@ def actor_started(state: State, event: events.Subject) -> None:
 def actor_restarting(state: State, event: events.ActorStopped) -> None:
     actor = state.actors.live[event.id]
     actor.state, actor.node_id, actor.detail = ActorState.RESTARTING, "", event.detail
-    actor.restarts += 1
+    actor.restarts, actor.failure = actor.restarts + 1, event.failure
     state.requeue(actor)
 
 
 @applies
 def actor_died(state: State, event: events.ActorStopped) -> None:
     actor = state.actors.live[event.id]
-    actor.state, actor.detail = ActorState.DEAD, event.detail
+    actor.state, actor.detail, actor.failure = ActorState.DEAD, event.detail, event.failure
     if home := state.nodes.live.get(actor.home_id):
         home.actors.remove(actor.id)
     state.names.pop((actor.kind, actor.spec.namespace, actor.spec.name), None)
@@ -174,6 +202,15 @@ def actor_died(state: State, event: events.ActorStopped) -> None:
     actor.spec = types.ActorSpec(class_name=actor.spec.class_name, name=actor.spec.name)
     _end(state, actor)
     state.actors.retire(actor.id)
+
+
+@applies
+def actor_adopted(state: State, event: events.ActorAdopted) -> None:
+    actor = state.actors.live[event.id]
+    if home := state.nodes.live.get(actor.home_id):
+        home.actors.remove(actor.id)
+    actor.home_id = event.home_id
+    state.nodes.live[actor.home_id].actors.add(actor.id)
 
 
 @applies
@@ -187,6 +224,7 @@ def group_created(state: State, spec: types.GroupSpec) -> None:
         bundles=tuple(Shape.from_proto(bundle) for bundle in spec.bundles),
         strategy=Strategy(spec.strategy),
         created_ms=state.time_ms,
+        accounts=accounts_of(state, spec.creator_id or spec.job_id),
     )
     if spec.name:
         state.names[group.kind, spec.namespace, spec.name] = group.id
@@ -199,10 +237,18 @@ def group_removed(state: State, event: events.Ended) -> None:
     if group.members:
         raise InvariantError(f"{group.title} was removed before its members were ended")
     group.state = GroupState.REMOVED
+    for reservation in group.placed.values():
+        reservation.ending = True
     state.gathering.pop(group.id, None)
     state.names.pop((group.kind, group.spec.namespace, group.name), None)
     _end(state, group)
     retire_if_freed(state, group)
+
+
+@applies
+def group_yielded(state: State, event: events.Ended) -> None:
+    for reservation in state.groups.live[event.id].placed.values():
+        reservation.ending = True
 
 
 def retire_if_freed(state: State, group: Group) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from roost.core.allowances import Amounts, allowances, charge
 from roost.core.demands import Actor, ActorState, BundleKey, GroupState, Job, JobState, Reservation
 from roost.core.errors import InvariantError
 from roost.core.fit import Allocation, Room, Share
@@ -11,7 +12,7 @@ from roost.core.fold.table import applies
 from roost.core.nodes import Lease, LeaseState
 from roost.core.quantities import CPU
 from roost.core.shapes import Shape
-from roost.core.state import State
+from roost.core.state import BusyHold, State
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 
@@ -26,7 +27,8 @@ def group_placed(state: State, event: events.GroupPlaced) -> None:
         node.bundles.add(BundleKey(group.id, placed.index))
         use_changed(state, node)
         room = Room.within(allocation, node.room.labels)
-        group.placed[placed.index] = Reservation(node.id, allocation, room)
+        group.placed[placed.index] = Reservation(node.id, allocation, room, state.sequence)
+        _charge(state, group.accounts, allocation.amounts)
     group.state = GroupState.CREATED
     if group.placed_ms is None:
         group.placed_ms = state.time_ms
@@ -45,6 +47,8 @@ def bundle_freed(state: State, bundle: types.BundleRef) -> None:
     node.room.give(reservation.allocation)
     node.bundles.remove(BundleKey(group.id, bundle.index))
     use_changed(state, node)
+    _charge(state, group.accounts, reservation.allocation.amounts, -1)
+    _note_progress(state, node.id, reservation.sequence)
     state.agenda.nodes.add(node.id)
     if group.state is not GroupState.REMOVED:
         group.state = GroupState.RESCHEDULING
@@ -69,14 +73,21 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
         demand.id,
         demand.kind,
         demand.home_id,
+        demand.ask.accounts,
+        demand.ask.spread,
     )
     state.room_of(lease).take(allocation)
+    _charge(state, lease.accounts, lease.held)
+    if lease.spread:
+        node.spread_leases, node.last_spread = node.spread_leases + 1, lease.id
     state.leases[lease.id], state.last_lease = lease, lease.id
     if bundle:
         state.reservation(bundle).leases.add(lease.id)
     node.leases.add(lease.id)
     use_changed(state, node)
     demand.leases.add(lease.id)
+    demand.passed_since = state.moment
+    state.drop_hold(demand.id)
     state.jobs.live[demand.job_id].visited.add(node.id)
     if isinstance(demand, Actor):
         demand.state, demand.node_id = ActorState.STARTING, node.id
@@ -90,9 +101,45 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
 def lease_lent(state: State, event: events.LeaseLent) -> None:
     lease = state.leases[event.id]
     state.room_of(lease).lend(CPU, lease.cpu * (event.lent - lease.lent))
+    _charge(state, lease.accounts, [(CPU, lease.cpu)], lease.lent - event.lent)
     lease.lent = event.lent
     if lease.lent:
         _capacity_appeared(state, lease)
+
+
+@applies
+def lease_preparing(state: State, event: events.LeasePreparing) -> None:
+    if event.preparing:
+        state.preparing[event.id] = state.time_ms
+    else:
+        del state.preparing[event.id]
+
+
+@applies
+def lease_blocked(state: State, event: events.LeaseBlocked) -> None:
+    if not event.HasField("awaited"):
+        del state.awaited[event.id]
+        return
+    state.awaited[event.id] = event.awaited
+    # What it waits for may now be exempt from the hold.
+    if state.busy_hold:
+        state.agenda.nodes.update(state.busy_hold.allocations)
+
+
+@applies
+def hold_started(state: State, event: events.HoldStarted) -> None:
+    if state.busy_hold or (demand := state.demand(event.id)) is None:
+        raise InvariantError(f"a hold for {event.id}, which does not wait or is not the only one")
+    hold = state.busy_hold = BusyHold(demand.id, {}, state.moment, state.time_ms)
+    for place, shape in zip(event.places, demand.ask.shapes, strict=True):
+        hold.allocations.setdefault(place.node_id, []).append(_allocation(shape, place.devices))
+
+
+@applies
+def hold_ended(state: State, event: events.HoldEnded) -> None:
+    state.drop_hold(event.id)
+    if event.lapsed and (demand := state.demand(event.id)):
+        demand.passed_since = state.moment
 
 
 @applies
@@ -114,6 +161,11 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
         state.reservation(lease.bundle).leases.remove(lease.id)
     node = state.nodes.live[lease.node_id]
     node.leases.remove(lease.id)
+    node.spread_leases -= lease.spread
+    state.agenda.departures |= node.drain is not None
+    _charge(state, lease.accounts, lease.held, -1)
+    if not lease.bundle:
+        _note_progress(state, node.id, lease.sequence)
     use_changed(state, node)
     _capacity_appeared(state, lease)
     _detach(state, lease, LeaseState.ENDED, event.detail or lease.detail)
@@ -121,6 +173,8 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
 
 def _detach(state: State, lease: Lease, to: LeaseState, detail: str) -> None:
     lease.state, lease.detail = to, detail
+    state.preparing.pop(lease.id, None)
+    state.awaited.pop(lease.id, None)
     if demand := state.leasing(lease.demand_id):
         demand.leases.discard(lease.id)
         state.requeue(demand)
@@ -131,6 +185,19 @@ def _capacity_appeared(state: State, lease: Lease) -> None:
         state.agenda.groups.add(lease.bundle.group_id)
     else:
         state.agenda.nodes.add(lease.node_id)
+
+
+def _charge(state: State, accounts: tuple[str, ...], amounts: Amounts, times: int = 1) -> None:
+    if accounts:
+        charge(allowances(state, accounts), amounts, times)
+        if times < 0:
+            state.agenda.accounts.update(accounts)
+
+
+def _note_progress(state: State, node_id: str, sequence: int) -> None:
+    hold = state.busy_hold
+    if hold and node_id in hold.allocations and sequence < hold.started.sequence:
+        hold.progress_ms = state.time_ms
 
 
 def _allocation(shape: Shape, devices: Iterable[types.DeviceShare]) -> Allocation:

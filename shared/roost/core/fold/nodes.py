@@ -13,7 +13,7 @@ from roost.internal import types_pb2 as types
 
 
 def use_changed(state: State, node: Node) -> None:
-    """Only work that was granted, or an object that is needed, stops a node's idle clock."""
+    """Only granted work, or something that cannot be handed over, stops a node's idle clock."""
     if node.in_use:
         node.idle_since_ms = None
     elif node.idle_since_ms is None:
@@ -70,7 +70,9 @@ def node_use_changed(state: State, event: events.NodeUseChanged) -> None:
 def drain_started(state: State, event: events.DrainStarted) -> None:
     node = state.nodes.live[event.id]
     node.state, node.detail = NodeState.DRAINING, event.detail
-    node.drain = Drain(state.sequence, event.idle)
+    deadline_ms = event.deadline_ms if event.HasField("deadline_ms") else None
+    node.drain = Drain(state.sequence, event.idle, event.requested, deadline_ms)
+    _note_departure(state, node)
 
 
 @applies
@@ -86,6 +88,7 @@ def node_died(state: State, event: events.Ended) -> None:
     if node.leases or node.bundles or node.drivers or node.backlogs:
         raise InvariantError(f"{node.title} died before all that it held was ended")
     node.state, node.detail, node.drain = NodeState.DEAD, event.detail, None
+    _note_departure(state, node)
     state.nodes.retire(node.id)
     state.agenda.nodes.discard(node.id)
     state.agenda.arrivals.discard(node.id)
@@ -148,6 +151,12 @@ def type_backed_off(state: State, event: events.TypeBackedOff) -> None:
     state.back_offs[event.node_type] = BackOff(
         failures, event.error, state.time_ms, event.retry_at_ms, event.avoid_until_ms
     )
+
+
+def _note_departure(state: State, node: Node) -> None:
+    state.agenda.departures = True
+    if state.busy_hold and node.id in state.busy_hold.allocations:
+        state.drop_hold(state.busy_hold.demand_id)
 
 
 def _earmark(state: State, instance: Instance, earmarks: Iterable[types.Earmark]) -> None:

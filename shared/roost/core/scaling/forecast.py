@@ -58,7 +58,7 @@ class Forecast:
     @cached_property
     def now(self) -> Stage:
         """On the nodes that run or start, and those that may be launched at once."""
-        counts = [sum(demand.unmet for demand in line.demands) for line in self.lines]
+        counts = [sum(line.counts) for line in self.lines]
         headroom = Headroom.of(self.state)
         problem = self._problem(self.present.lots, headroom, self._available, self._wants(counts))
         return _solve(self._planner, problem._replace(earmarked=self._earmarked()), headroom)

@@ -26,6 +26,8 @@ class Line(NamedTuple):
 
     ask: Ask | GroupAsk
     demands: list[Demand]
+    # How much of each is planned: all that it waits for, but for what its job's cap rules out.
+    counts: list[int]
     to_plan: Ask | GroupAsk
     held: frozenset[int] = frozenset()
 

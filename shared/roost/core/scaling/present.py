@@ -1,10 +1,11 @@
 """Where planning starts: the demand that waits, and the nodes that run or are starting."""
 
 from collections import Counter
+from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple
 
-from roost.core.demands import Ask, Demand, Group, GroupAsk, GroupState
+from roost.core.demands import Ask, Demand, Group, GroupAsk
 from roost.core.fit import Room
 from roost.core.holds import Hold, current_holds, set_aside
 from roost.core.nodes import InstanceState, LeaseState, Node, NodeState
@@ -25,12 +26,14 @@ class Present(NamedTuple):
     held: dict[str, list[Hold]]
 
 
-def present(state: State) -> Present:
+def present(state: State, admitted: Mapping[str, int]) -> Present:
+    """`admitted` says how much of each capped demand to plan."""
     alive = (node for node in state.nodes.live.values() if node.state is NodeState.ALIVE)
     holds, held, lots = current_holds(state), {}, []
     # A group with all of its bundles held has nothing left to plan, yet waits: plan it whole.
     counts = Counter(hold.group.id for each in holds.values() for hold in each)
     whole = {id for id, count in counts.items() if count == len(state.groups.live[id].unplaced)}
+    whole |= {id for id in counts if not admitted.get(id, 1)}
     for node in sorted(alive, key=lambda node: node.preference(Shape())):
         room = _room_soon(state, node)
         if kept := set_aside(room, (h for h in holds.get(node.id, ()) if h.group.id not in whole)):
@@ -41,7 +44,7 @@ def present(state: State) -> Present:
         for instance in state.instances.live.values()
         if instance.state is InstanceState.LAUNCHING
     ]
-    return Present(_lines(state, held), lots, held)
+    return Present(_lines(state, held, admitted), lots, held)
 
 
 def _room_soon(state: State, node: Node) -> Room:
@@ -50,13 +53,13 @@ def _room_soon(state: State, node: Node) -> Room:
     for lease in (state.leases[id] for id in node.leases):
         if lease.state is LeaseState.REVOKED and not lease.bundle:
             lease.give_back(room)
-    for bundle in node.bundles:
-        if state.groups.live[bundle.group_id].state is GroupState.REMOVED:
-            room.give(state.reservation(bundle).allocation)
+    for reservation in map(state.reservation, node.bundles):
+        if reservation.ending:
+            room.give(reservation.allocation)
     return room
 
 
-def _lines(state: State, held: dict[str, list[Hold]]) -> list[Line]:
+def _lines(state: State, held: dict[str, list[Hold]], admitted: Mapping[str, int]) -> list[Line]:
     held_on: dict[str, dict[int, str]] = {}
     for node_id, holds in held.items():
         for group, position in holds:
@@ -67,20 +70,26 @@ def _lines(state: State, held: dict[str, list[Hold]]) -> list[Line]:
         for number, (ask, queue) in enumerate(state.queues.items())
         if isinstance(ask, GroupAsk) or not ask.bundle
         for demand in queue
-        if demand.id not in held_on
+        if demand.id not in held_on and admitted.get(demand.id, 1)
     ]
-    exact = _runs(sorted(waiting, key=lambda entry: entry[2].rank))
-    lines += exact if len(exact) <= MAX_LINES_IN_ORDER else _runs(waiting)
+    exact = _runs(sorted(waiting, key=lambda entry: entry[2].rank), admitted)
+    lines += exact if len(exact) <= MAX_LINES_IN_ORDER else _runs(waiting, admitted)
     return sorted(lines, key=lambda x: (-x.demands[0].priority, not x.held, x.demands[0].rank))
 
 
-def _runs(waiting: list[tuple[int, Ask | GroupAsk, Demand]]) -> list[Line]:
-    runs = (list(run) for _, run in groupby(waiting, key=lambda e: (e[0], e[2].priority)))
-    return [Line(run[0][1], [demand for _, _, demand in run], run[0][1]) for run in runs]
+def _runs(
+    waiting: list[tuple[int, Ask | GroupAsk, Demand]], admitted: Mapping[str, int]
+) -> list[Line]:
+    lines = []
+    for _, entries in groupby(waiting, key=lambda entry: (entry[0], entry[2].priority)):
+        run = list(entries)
+        ask, demands = run[0][1], [demand for _, _, demand in run]
+        lines.append(Line(ask, demands, [admitted.get(d.id, d.unmet) for d in demands], ask))
+    return lines
 
 
 def _gathering(group: Group, nodes: dict[int, str]) -> Line:
     ask = group.ask
     rest = tuple(group.bundles[position] for position in group.unplaced if position not in nodes)
     to_plan = GroupAsk(rest, ask.strategy, (*ask.kept, *nodes.values()))
-    return Line(ask, [group], to_plan, frozenset(nodes))
+    return Line(ask, [group], [1], to_plan, frozenset(nodes))

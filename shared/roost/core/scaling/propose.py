@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from roost.core.allowances import admitted
 from roost.core.demands import GroupAsk
 from roost.core.scaling.caps import Pace
 from roost.core.scaling.cheapest import plan_cheapest
@@ -16,6 +17,7 @@ from roost.core.scaling.forecast import (
 from roost.core.scaling.plans import Origin, new_nodes
 from roost.core.scaling.present import present
 from roost.core.state import State
+from roost.core.why.impossible import impossible
 from roost.internal.reports_pb2 import Launch, Proposal, Purpose
 
 # Bounds one report. The rest follows in the next round, which these launches set off.
@@ -35,7 +37,8 @@ class Advice(NamedTuple):
 
 
 def propose(state: State, now_ms: int, intents: Sequence[Intent] = ()) -> Advice:
-    forecast = Forecast(state, now_ms, present(state), plan_cheapest, intents)
+    start = present(state, admitted(state, lambda ask: not impossible(state, ask)))
+    forecast = Forecast(state, now_ms, start, plan_cheapest, intents)
     proposal = Proposal(sequence=state.sequence)
     awaited = _awaited(forecast)
     later = _add_launches(proposal, state, _add_purposes(proposal, forecast, awaited))

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
+from roost.core.allowances import admitted
 from roost.core.demands import Actor, ActorState, Ask, BundleKey, Demand, Group
 from roost.core.fit import Room, copies
+from roost.core.nodes import Lease
 from roost.core.reasons import Code, Outlook, Wording
 from roost.core.scaling.caps import Pace
 from roost.core.scaling.forecast import Forecast
@@ -17,7 +19,9 @@ from roost.core.shapes import Shape
 from roost.core.state import State
 from roost.core.why import growth, holders
 from roost.core.why.impossible import Verdict, impossible, impossible_floor
+from roost.core.why.limits import job_limit
 from roost.core.why.phrases import needs
+from roost.core.why.preparing import preparing_env
 
 
 class Reason(NamedTuple):
@@ -47,7 +51,19 @@ def explain(state: State, now_ms: int) -> dict[str, list[Reason]]:
     for floor in state.floors.values():
         if verdict := impossible_floor(state, floor):
             reasons[floor.id] = [_never(verdict, 1)]
+    _add_preparing(state, reasons, now_ms)
     return reasons
+
+
+def _add_preparing(state: State, reasons: dict[str, list[Reason]], now_ms: int) -> None:
+    """These tasks have their leases, so they come before the rest of their backlog."""
+    by_demand: dict[str, list[Lease]] = {}
+    for lease in (state.leases[id] for id in state.preparing):
+        by_demand.setdefault(lease.demand_id, []).append(lease)
+    for id, leases in by_demand.items():
+        wording = partial(preparing_env, state, leases, now_ms)
+        first = Reason(Code.PREPARING_ENV, Outlook.COMING, len(leases), wording)
+        reasons[id] = [first, *reasons.get(id, ())]
 
 
 def outside_the_queues(state: State, demand: Demand) -> list[Reason]:
@@ -73,14 +89,22 @@ def foresee(
 ) -> tuple[Forecast, dict[str, list[Reason]]]:
     """The forecast for all that is possible, and the reasons of the demand outside groups."""
     reasons: dict[str, list[Reason]] = {}
-    start, lines = present(state), []
+    allowed = admitted(state, lambda ask: not impossible(state, ask))
+    start, lines = present(state, allowed), []
     for line in start.lines:
         if verdict := impossible(state, line.ask):
             reasons |= {demand.id: [_never(verdict, demand.unmet)] for demand in line.demands}
         else:
             lines.append(line)
     forecast = Forecast(state, now_ms, start._replace(lines=lines), planner)
-    return forecast, reasons | (_Explainer(forecast).reasons() if lines else {})
+    reasons |= _Explainer(forecast).reasons() if lines else {}
+    for ask, queue in state.queues.items() if allowed else ():
+        wording = cache(partial(job_limit, state, ask))
+        for demand in queue:
+            if left := demand.unmet - allowed.get(demand.id, demand.unmet):
+                capped = Reason(Code.JOB_LIMIT, Outlook.QUEUED, left, wording)
+                reasons.setdefault(demand.id, []).append(capped)
+    return forecast, reasons
 
 
 def _never(verdict: Verdict, times: int) -> Reason:
@@ -96,7 +120,7 @@ def _inside_group(
         for index in group.named(bundle.position)
         if copies(Room.of(dict(group.bundles[index].amounts), {}), Shape(ask.place.amounts))
     ]
-    if any(index not in group.placed for index in large_enough):
+    if any(not group.usable(index) for index in large_enough):
         cause = reasons[group.id][0]
         wording = cache(partial(_waiting_for, group, cause))
         return Reason(Code.WAITING_FOR_GROUP, cause.outlook, 1, wording)
@@ -139,8 +163,8 @@ class _Explainer:
             if plan.unseated[want] and holders.held_from(forecast, line.ask):
                 rest = Code.HELD_FOR_OTHER
             self.parts[want].append(_Part(rest, plan.unseated[want]))
-            for demand in line.demands:
-                reasons[demand.id] = self._take(want, demand.unmet)
+            for demand, count in zip(line.demands, line.counts, strict=True):
+                reasons[demand.id] = self._take(want, count)
         return reasons
 
     def _add(self, plan: Plan, code_of: Callable[[tuple[Lot, ...]], Code]) -> None:

@@ -20,7 +20,7 @@ from roost.core.why.remedies import Changes
 
 def busy(forecast: Forecast, want: int) -> Wording:
     state, ask = forecast.state, forecast.lines[want].ask
-    shapes = {ask.place} if isinstance(ask, Ask) else set(ask.bundles)
+    shapes = set(ask.shapes)
     nodes = [n for n in state.nodes.live.values() if any(copies(n.empty, s) for s in shapes)]
     if holders := _holders(state, nodes, {name for s in shapes for name, _ in s.amounts}):
         held = f"The nodes that could hold it are in use by {holders}."
@@ -29,7 +29,7 @@ def busy(forecast: Forecast, want: int) -> Wording:
     elif holders := _holders(state, [n for n in state.nodes.live.values() if n.info.instance_id]):
         held = f"The cluster's places are taken by nodes in use by {holders}."
     else:
-        held = "The cluster's places are taken by nodes for other work, or with needed objects."
+        held = "The cluster's places are taken by nodes for other work."
     changes = _raised_caps(forecast, want)
     detail = [needs(ask), held, _largest_share(shapes, _rooms(forecast, shapes))]
     fix = "wait for that work to end"
@@ -72,7 +72,7 @@ def held_for_other(forecast: Forecast, ask: Ask | GroupAsk) -> Wording:
 def bundle_full(state: State, ask: Ask, group: Group, position: int) -> Wording:
     placed = [group.placed[index] for index in group.named(position) if index in group.placed]
     leases = (state.leases[id] for reservation in placed for id in sorted(reservation.leases))
-    holders = _count(_title(state, lease) for lease in leases)
+    holders = tally(lease_title(state, lease) for lease in leases)
     where = "The bundles" if position == ANY_BUNDLE else f"Bundle {position}"
     share = _largest_share([ask.place], [reservation.room for reservation in placed])
     verb = "are" if position == ANY_BUNDLE else "is"
@@ -91,14 +91,14 @@ def _holders(state: State, nodes: Iterable[Node], resources: set[str] | None = N
     for node in nodes:
         leases = (state.leases[id] for id in sorted(node.leases))
         titles += [
-            _title(state, lease)
+            lease_title(state, lease)
             for lease in leases
             if not lease.bundle and matters(lease.allocation.amounts)
         ]
         bundles += [b for b in node.bundles if matters(state.reservation(b).allocation.amounts)]
     for group in (state.groups.live[id] for id in sorted({b.group_id for b in bundles})):
         titles.append(group.title + " (ending)" * (group.state is GroupState.REMOVED))
-    return _count(titles)
+    return tally(titles)
 
 
 def _suitable(forecast: Forecast, shapes: set[Shape]) -> list[Lot]:
@@ -120,17 +120,17 @@ def _planned(forecast: Forecast, shapes: set[Shape]) -> str:
         for seat in lot.seats:
             title = forecast.lines[seat.want].demands[seat.copy].title
             counts[title] = counts[title] + seat.leases * lot.nodes or 1
-    return _count(counts)
+    return tally(counts)
 
 
-def _title(state: State, lease: Lease) -> str:
+def lease_title(state: State, lease: Lease) -> str:
     demand = state.leasing(lease.demand_id)
     if demand is None or lease.state is LeaseState.REVOKED:
         return f"{lease.kind} (ending)"
     return demand.title
 
 
-def _count(titles: Iterable[str] | Counter[str]) -> str:
+def tally(titles: Iterable[str] | Counter[str]) -> str:
     counts = Counter(titles).most_common()
     return listed([title if count == 1 else f"{count:,} x {title}" for title, count in counts])
 

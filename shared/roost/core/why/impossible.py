@@ -18,6 +18,7 @@ from roost.core.shapes import Shape, Strategy
 from roost.core.spec import ClusterSpec, NodeType
 from roost.core.state import State
 from roost.core.why import keys
+from roost.core.why.departed import last_that_could
 from roost.core.why.near_misses import Offer, advice, gaps
 from roost.core.why.phrases import counted, listed, needs, sentence
 from roost.core.why.remedies import Changes, smallest_changes
@@ -30,7 +31,7 @@ _MAX_NEW_TYPES = 4
 def impossible(state: State, ask: Ask | GroupAsk) -> Verdict | None:
     """None unless it is proved that the ask can never be placed."""
     # Workers come and go without clearing these verdicts, so one about a named node is not reused.
-    shapes = [ask.place] if isinstance(ask, Ask) else ask.bundles
+    shapes = ask.shapes
     if ask not in state.impossible or _named_nodes(shapes):
         if isinstance(ask, Ask):
             case = _Case(state, [Want(ask, 1)], shapes, needs(ask))
@@ -48,8 +49,7 @@ def impossible_floor(state: State, floor: Floor) -> Verdict | None:
 
 
 def _named_nodes(shapes: Sequence[Shape]) -> set[str]:
-    wanted = (r for shape in shapes for r in shape.selector if r.key == NODE_ID_LABEL)
-    return {id for requirement in wanted if not requirement.negated for id in requirement.values}
+    return {id for shape in shapes for id in shape.named_nodes}
 
 
 class _Case:
@@ -61,7 +61,7 @@ class _Case:
         needs: str,
         strategy: Strategy = Strategy.PACK,
     ) -> None:
-        self.spec, self.wants, self.shapes = state.spec, wants, shapes
+        self.state, self.spec, self.wants, self.shapes = state, state.spec, wants, shapes
         self.needs, self.strategy = needs, strategy
         self.most_nodes = max(len(shapes), sum(want.times for want in wants))
         # The nodes that no launch could replace: the head, those joined by hand, and those named.
@@ -111,6 +111,8 @@ class _Case:
             shape, fix = too_large[0], advice(too_large[0], offers)
             subject = "it" if len(shapes) == 1 else f"the bundle {shape}"
             problem = f"No node type can hold {subject}: {gaps(shape, offers)}."
+            if departed := last_that_could(self.state, too_large):
+                problem += f" {sentence(departed)}"
         elif self.strategy is Strategy.STRICT_PACK:
             fix = "use the PACK strategy" if self._fits_if_split() else ""
             problem = f"No node type can hold them together: {gaps(self._together(), offers)}."

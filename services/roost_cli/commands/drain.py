@@ -1,0 +1,61 @@
+"""drain: remove one node, and say meanwhile what it waits for."""
+
+import time
+
+from roost.core.why.phrases import listed
+from roost.v1.control_plane_pb2 import DrainNodeRequest, GetStatusResponse
+from roost.v1.status_pb2 import Node
+from roost_cli import options, progress
+from roost_cli.client import Client
+from roost_cli.display import note, show, spinner, text
+from roost_cli.messages import print_json, to_json
+from roost_cli.signals import Terminated
+
+_LONGEST_POLL_S = 1.0
+_TELL_AFTER_S = 2.0
+
+
+def drain(node_id: str, deadline: str | None, *, detach: bool, json: bool) -> None:
+    request = DrainNodeRequest(node_id=node_id)
+    if deadline is not None:
+        request.deadline_s = float(options.number(deadline, "--deadline"))
+    client = Client.find()
+    node = client.drain(request)
+    try:
+        node = node if detach else _wait_until_gone(client, node)
+    except (KeyboardInterrupt, Terminated):
+        note(f"node {node.id} goes on draining")
+        raise
+    if json:
+        print_json(to_json(node))
+    elif node.state == "DEAD":
+        show(text(f"Node {node.id} has left: {node.detail}."))
+    else:
+        show(text(f"Node {node.id} is draining."))
+
+
+def _wait_until_gone(client: Client, node: Node) -> Node:
+    started, told, pause_s = time.monotonic(), "", progress.POLL_S / 4
+    with spinner(f"Draining node {node.id}"):
+        while node.state != "DEAD":
+            time.sleep(pause_s := min(pause_s * 1.2, _LONGEST_POLL_S))
+            status = client.status()
+            # Status lists only the last nodes to have died.
+            gone = Node(id=node.id, type=node.type, state="DEAD", detail=node.detail)
+            node = next((each for each in status.nodes if each.id == node.id), gone)
+            lasting = _lasting_work(status, node)
+            if lasting and lasting != told and time.monotonic() - started > _TELL_AFTER_S:
+                note(f"node {node.id} waits for {(told := lasting)}")
+    return node
+
+
+def _lasting_work(status: GetStatusResponse, node: Node) -> str:
+    """What keeps the node, and may not end by itself."""
+    actors = (a for a in status.actors if a.node_id == node.id and a.state != "DEAD")
+    jobs = (j for j in status.jobs if j.node_id == node.id and j.state == "RUNNING")
+    groups = (g for g in status.groups if any(b.node_id == node.id for b in g.bundles))
+    return listed(
+        [f"actor {actor.name or actor.class_name}" for actor in actors]
+        + [f"job {job.name or job.id}" for job in jobs]
+        + [f"group {group.name or group.id}" for group in groups]
+    )

@@ -1,0 +1,71 @@
+"""A job's cap is a room that its leases and bundles are taken from, beside their node's.
+
+A demand's *accounts* are the capped jobs that it counts against: its own, and those that started
+it. Work inside a bundle has none, as the bundle is counted whole.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+from roost.core.demands import Ask, GroupAsk
+from roost.core.fit import UNLIMITED, Room, copies
+from roost.core.shapes import Shape
+from roost.core.state import State
+
+Amounts = Iterable[tuple[str, int]]
+# By job id.
+Allowances = Mapping[str, Room]
+
+
+def accounts_of(state: State, job_id: str) -> tuple[str, ...]:
+    job = state.jobs.live.get(job_id)
+    return tuple(allowances(state, job.accounts)) if job else ()
+
+
+def allowances(state: State, accounts: Iterable[str]) -> dict[str, Room]:
+    """What is left under each cap. A job that has ended caps nothing."""
+    jobs = (state.jobs.live.get(id) for id in accounts)
+    return {job.id: job.allowance for job in jobs if job and job.allowance}
+
+
+def charge(rooms: Allowances, amounts: Amounts, times: int = 1) -> None:
+    """A negative `times` gives back. Only a task that resumes ever overdraws."""
+    for name, units in amounts if rooms else ():
+        for room in rooms.values():
+            if name in room.free:
+                room.lend(name, -units * times)
+
+
+def cost_of(ask: Ask | GroupAsk) -> tuple[tuple[str, int], ...]:
+    if isinstance(ask, Ask):
+        return ask.hold.amounts
+    total: Counter[str] = Counter()
+    for shape, count in Counter(ask.bundles).items():
+        total.update({name: units * count for name, units in shape.amounts})
+    return tuple(sorted(total.items()))
+
+
+def times_allowed(rooms: Allowances, ask: Ask | GroupAsk) -> int:
+    cost = cost_of(ask) if rooms else ()
+    capped = (
+        (room, tuple(each for each in cost if each[0] in room.free)) for room in rooms.values()
+    )
+    return min((copies(room, Shape(amounts)) for room, amounts in capped), default=UNLIMITED)
+
+
+def allows(state: State, ask: Ask | GroupAsk) -> bool:
+    return not ask.accounts or times_allowed(allowances(state, ask.accounts), ask) > 0
+
+
+def admitted(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dict[str, int]:
+    """For each waiting demand under a cap: how much of it the cap leaves room for, in turn."""
+    asks = [ask for ask in state.queues if ask.accounts and possible(ask)]
+    accounts = {id for ask in asks for id in ask.accounts}
+    left = {id: room.copy() for id, room in allowances(state, accounts).items()}
+    waiting = [(demand, ask) for ask in asks for demand in state.queues[ask]]
+    counts = {}
+    for demand, ask in sorted(waiting, key=lambda pair: pair[0].rank):
+        rooms = {id: left[id] for id in ask.accounts if id in left}
+        counts[demand.id] = min(demand.unmet, times_allowed(rooms, ask))
+        charge(rooms, cost_of(ask), counts[demand.id])
+    return counts

@@ -1,0 +1,40 @@
+"""JOB_LIMIT in words."""
+
+from roost.core.allowances import allowances, cost_of
+from roost.core.demands import Ask, GroupAsk, Job
+from roost.core.quantities import format_amounts
+from roost.core.reasons import Wording
+from roost.core.state import State
+from roost.core.why.holders import lease_title, tally
+from roost.core.why.phrases import listed, needs, sentence
+
+
+def job_limit(state: State, ask: Ask | GroupAsk) -> Wording:
+    cost = dict(cost_of(ask))
+    jobs = [state.jobs.live[id] for id in allowances(state, ask.accounts)]
+    jobs = [job for job in jobs if cost.keys() & job.spec.max_resources.keys()]
+    caps = [
+        f"{job.title} may hold at most {format_amounts(sorted(job.spec.max_resources.items()))}, "
+        f"which goes to {_users(state, job, set(cost))}"
+        for job in jobs
+    ]
+    return Wording(
+        f"{needs(ask)} {sentence(listed(caps, '; ', '; '))}",
+        "Wait for that work to end, or start the job with a larger max_resources.",
+    )
+
+
+def _users(state: State, job: Job, resources: set[str]) -> str:
+    capped = resources & job.spec.max_resources.keys()
+    titles = [
+        lease_title(state, lease)
+        for lease in state.leases.values()
+        if job.id in lease.accounts and capped & dict(lease.held).keys()
+    ]
+    titles += [
+        group.title
+        for group in state.groups.live.values()
+        if job.id in group.accounts
+        if any(group.bundles[index].amount(name) for index in group.placed for name in capped)
+    ]
+    return tally(titles) or "its work that is ahead in line"
