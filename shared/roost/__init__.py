@@ -19,6 +19,7 @@ _NAMES = {
     "sdk.context": ("get_runtime_context",),
     "sdk.driver": ("init", "is_initialized", "shutdown"),
     "sdk.functions": ("remote",),
+    "sdk.generators": ("DynamicObjectRefGenerator", "ObjectRefGenerator"),
     "sdk.objects": ("cancel", "get", "put", "wait"),
     "sdk.refs": ("ObjectRef",),
 }
@@ -34,7 +35,9 @@ _MODULES = (
 )
 
 __all__ = [
+    "DynamicObjectRefGenerator",
     "ObjectRef",
+    "ObjectRefGenerator",
     "available_resources",
     "cancel",
     "cluster_resources",
@@ -67,6 +70,7 @@ if TYPE_CHECKING:
     from roost.sdk.context import get_runtime_context
     from roost.sdk.driver import init, is_initialized, shutdown
     from roost.sdk.functions import remote
+    from roost.sdk.generators import DynamicObjectRefGenerator, ObjectRefGenerator
     from roost.sdk.objects import cancel, get, put, wait
     from roost.sdk.refs import ObjectRef
 else:

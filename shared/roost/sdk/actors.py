@@ -51,6 +51,7 @@ class HandleInfo(NamedTuple):
     ordered: bool
     # Through one handle. Unless it is above 0, there is no limit.
     max_pending_calls: int
+    concurrency_groups: tuple[str, ...]
 
 
 class ActorClass(Generic[T]):
@@ -107,6 +108,9 @@ class ActorClass(Generic[T]):
 
     def _create(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "ActorHandle[T]":
         session, chosen = runtime.session(), self._options
+        if "name" in chosen:
+            # The name is free if its actor's last handle has just been dropped.
+            session.release_now()
         to_place = self._shape if self._holds_cpu else self._shape.with_placement_cpu()
         placing = options.placing_of(chosen, session.job.id, self._shape, to_place)
         code, digest = self._code.stored(session)
@@ -130,8 +134,9 @@ class ActorClass(Generic[T]):
         info = self._handle_info(placing.task_class, concurrent=concurrency > 1 or self._is_async)
         # It names the actor without referring to it, or the actor would keep itself alive.
         handle = values.dump((actor, info), "a handle").data
+        groups = {name: int(most) for name, most in chosen.get("concurrency_groups", {}).items()}
         encoded = msgpack.encode(
-            p.Constructor(task, concurrency, self._is_async, handle, session.job)
+            p.Constructor(task, concurrency, self._is_async, handle, session.job, groups)
         )
         constructor = objects.put_value(session, p.Value(encoded, (code._id, *arguments.refs)))
         payload = p.ActorPayload(constructor._id, handle if "name" in chosen else b"")
@@ -156,6 +161,7 @@ class ActorClass(Generic[T]):
             chosen.get("max_task_retries", 0),
             not out_of_order,
             chosen.get("max_pending_calls", -1),
+            tuple(chosen.get("concurrency_groups", ())),
         )
 
     def _spec(self, session: Session, task: p.Task, payload: p.ActorPayload) -> ActorSpec:
@@ -227,7 +233,9 @@ class ActorMethod:
         info, chosen = self._handle._roost_info, self._options
         method, name = info.methods[self._name], f"{info.class_name}.{self._name}"
         method.parameters.check(name, args, kwargs)
-        calls.check_not_generator(name, method.is_generator, chosen)
+        num_returns, yields = calls.returns_of(name, method.is_generator, chosen)
+        if (group := chosen.get("concurrency_group", "")) and group not in info.concurrency_groups:
+            raise ValueError(f"{name}(): {group!r} is not among the actor's concurrency_groups")
         if info.max_pending_calls > 0:
             _check_pending(self._handle)
         session = runtime.session()
@@ -236,7 +244,7 @@ class ActorMethod:
             session.new_id(),
             chosen.get("name") or name,
             info.task_class,
-            chosen.get("num_returns", 1),
+            num_returns,
             arguments.data,
             arguments.inputs,
             arguments.refs,
@@ -246,9 +254,11 @@ class ActorMethod:
             max_restarts=info.max_restarts,
             retries=chosen.get("max_task_retries", info.max_task_retries),
             retry_on=calls.retry_on(chosen),
+            yields=yields,
+            concurrency_group=group,
         )
         returned = calls.submit(session, task)
-        if info.max_pending_calls > 0 and task.num_returns > 0:
+        if info.max_pending_calls > 0 and task.num_returns:
             self._handle._roost_pending.append(session.hold(task.id))
         return returned
 
@@ -277,6 +287,8 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     """The actor of that name. Raises ValueError if there is none."""
     options.merged({}, {"name": name or "", "namespace": namespace}, options.ACTOR)
     session = runtime.session()
+    # Or an actor whose last handle has just been dropped could be found, and then die.
+    session.release_now()
     wanted = Name(name=name, namespace=namespace or session.job.namespace)
     spec = session.call(Call(find_actor=wanted)).actor.spec
     return handle_from(msgpack.decode(spec.payload, type=p.ActorPayload).handle)
@@ -335,6 +347,6 @@ def _methods_of(cls: type) -> dict[str, MethodInfo]:
             methods[name] = MethodInfo(
                 calls.Parameters(function, skip_first=unbound),
                 getattr(function, _METHOD_OPTIONS, {}),
-                inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function),
+                calls.is_generator(function),
             )
     return methods

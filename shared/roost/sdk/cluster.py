@@ -11,16 +11,19 @@ from roost.internal.types_pb2 import ShapeCount
 from roost.sdk import options, pins, runtime
 from roost.sdk import protocol as p
 from roost.sdk.actors import ActorHandle
+from roost.sdk.generators import ObjectRefGenerator, awaited_ref
 from roost.sdk.groups import PlacementGroup
 from roost.sdk.refs import ObjectRef
 from roost.v1.status_pb2 import Node
 
 
-def why(demand: ObjectRef[Any] | ActorHandle[Any] | PlacementGroup) -> p.Reason | None:
+def why(
+    demand: ObjectRef[Any] | ObjectRefGenerator[Any] | ActorHandle[Any] | PlacementGroup,
+) -> p.Reason | None:
     """Why a task, actor or group is not running, or None if it does not wait."""
     question: p.Question
-    if isinstance(demand, ObjectRef):
-        question = p.WhyObject(runtime.session().id_of(demand))
+    if isinstance(demand, ObjectRef | ObjectRefGenerator):
+        question = p.WhyObject(runtime.session().id_of(awaited_ref(demand)))
     elif isinstance(demand, ActorHandle):
         question = p.WhyActor(runtime.session().id_of(demand._roost_ref))
     elif isinstance(demand, PlacementGroup):

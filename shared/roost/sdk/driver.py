@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Any, Self
 from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.home import ADDRESS, TOKEN, Home
 from roost.bus.ids import new_id
-from roost.core.quantities import to_units
+from roost.core.quantities import to_cap
 from roost.exceptions import RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
 from roost.sdk import options, pins
 from roost.sdk import protocol as p
 from roost.sdk.attach import attach, named_address
 from roost.sdk.head import Head
+from roost.sdk.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
 from roost.sdk.runtime import process
 from roost.sdk.session import Session
 from roost.sdk.wire import VERSIONS, printable
@@ -52,9 +53,6 @@ _UNSUPPORTED = frozenset(
         "_tracing_startup_hook",
     }
 )
-# A submitted job's command finds these in its environment.
-_JOB_ID_VARIABLE = "ROOST_JOB_ID"
-_JOB_PRIORITY_VARIABLE = "ROOST_JOB_PRIORITY"
 
 
 @dataclass
@@ -205,30 +203,20 @@ def _context(home: p.NodeRef) -> Context:
     )
 
 
-def _hello(namespace: str | None, job: p.JobOptions, max_resources: object) -> p.Attach:
+def _hello(namespace: str | None, job: p.JobOptions, max_resources: Any) -> p.Attach:
     name = printable(os.path.basename(sys.argv[0] if sys.argv else "")) or "python"
-    parent_id = printable(os.environ.get(_JOB_ID_VARIABLE, ""))
-    return p.Attach("", VERSIONS, name, namespace or new_id(), job, _cap(max_resources), parent_id)
-
-
-def _cap(max_resources: object) -> dict[str, int]:
-    """In units. A zero stays: it forbids that resource."""
-    if max_resources is None:
-        return {}
-    if not isinstance(max_resources, Mapping) or not all(
-        isinstance(name, str) and name for name in max_resources
-    ):
-        raise TypeError(f"max_resources must map resources to amounts, not be {max_resources!r}")
-    return {name: to_units(n, f"max_resources[{name!r}]") for name, n in max_resources.items()}
+    parent_id = printable(os.environ.get(JOB_ID_VARIABLE, ""))
+    cap = {} if max_resources is None else to_cap(max_resources)
+    return p.Attach("", VERSIONS, name, namespace or new_id(), job, cap, parent_id)
 
 
 def _submitted_priority() -> int:
-    text = os.environ.get(_JOB_PRIORITY_VARIABLE) or "0"
+    text = os.environ.get(JOB_PRIORITY_VARIABLE) or "0"
     try:
         priority = int(text)
     except ValueError:
-        raise ValueError(f"{_JOB_PRIORITY_VARIABLE} must be a whole number, not {text!r}") from None
-    options.TASK["priority"](_JOB_PRIORITY_VARIABLE, priority)
+        raise ValueError(f"{JOB_PRIORITY_VARIABLE} must be a whole number, not {text!r}") from None
+    options.TASK["priority"](JOB_PRIORITY_VARIABLE, priority)
     return priority
 
 

@@ -35,11 +35,8 @@ _STRATEGIES = (
 # Ray has these, and Roost does not.
 _UNSUPPORTED = frozenset(
     {
-        "_generator_backpressure_num_objects",
         "_labels",
         "_metadata",
-        "concurrency_group",
-        "concurrency_groups",
         "enable_tensor_transport",
         "fallback_strategy",
         "object_store_memory",
@@ -86,9 +83,21 @@ def _check_name(name: str, value: Any) -> None:
 
 
 def _check_num_returns(name: str, value: Any) -> None:
-    if value in ("streaming", "dynamic"):
-        raise NotImplementedError(f"Roost does not support generators ({name}={value!r})")
-    whole_number(0, MAX_RETURNS)(name, value)
+    if value not in ("streaming", "dynamic"):
+        whole_number(0, MAX_RETURNS)(name, value)
+
+
+def _check_backpressure(name: str, value: Any) -> None:
+    whole_number(-1)(name, value)
+    if not value:
+        raise ValueError(f"{name} cannot be 0: with 1, each item is made once the last is read")
+
+
+def _check_concurrency_groups(name: str, value: Any) -> None:
+    _of_type(dict)(name, value)
+    for group, limit in value.items():
+        _check_name(f"a name in {name}", group)
+        whole_number(1)(f"{name}[{group!r}]", limit)
 
 
 def _check_retry_exceptions(name: str, value: Any) -> None:
@@ -146,12 +155,13 @@ _PLACING: dict[str, Check] = {
 _CALLING: dict[str, Check] = {
     "name": _of_type(str),
     "num_returns": _check_num_returns,
+    "_generator_backpressure_num_objects": _check_backpressure,
     "retry_exceptions": _check_retry_exceptions,
     # Either value holds: Roost keeps no record of single tasks, and has nothing that shows one.
     "enable_task_events": _of_type(bool),
 }
 TASK = _PLACING | _CALLING | {"max_retries": whole_number(-1), "max_calls": whole_number(0)}
-METHOD = _CALLING | {"max_task_retries": whole_number(-1)}
+METHOD = _CALLING | {"max_task_retries": whole_number(-1), "concurrency_group": _check_name}
 ACTOR = _PLACING | {
     "name": _check_name,
     "namespace": _check_name,
@@ -160,6 +170,7 @@ ACTOR = _PLACING | {
     "max_restarts": whole_number(-1),
     "max_task_retries": whole_number(-1),
     "max_concurrency": whole_number(1),
+    "concurrency_groups": _check_concurrency_groups,
     "max_pending_calls": whole_number(-1),
     "allow_out_of_order_execution": _of_type(bool),
     "enable_task_events": _CALLING["enable_task_events"],
