@@ -32,6 +32,8 @@ def command(role: str, *arguments: str) -> list[str]:
 def environment(home: Home) -> dict[str, str]:
     """This process's environment, less whatever could name a cluster other than the home's."""
     settings = {setting.variable for setting in (ADDRESS, TOKEN, REDIS_URL, CLUSTER_ID)}
+    # Under --as-ray, `init()` reads this one too.
+    settings.add("RAY_ADDRESS")
     kept = {name: value for name, value in os.environ.items() if name not in settings}
     return kept | {HOME_VARIABLE: str(home.path)}
 

@@ -12,7 +12,7 @@ from roost.internal.reports_pb2 import HostedLease
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Message, NodeRef, ObjectId, Value
 from roost_raylet.actor_calls import ActorCalls
-from roost_raylet.awaits import Awaiting
+from roost_raylet.awaits import Awaiting, Awaits
 from roost_raylet.background import Background
 from roost_raylet.backlogs import Backlogs
 from roost_raylet.blobs import Blobs
@@ -39,6 +39,7 @@ class Home:
     actor_calls: ActorCalls
     creations: Creations
     why: Why
+    awaits: Awaits
 
 
 class Client:
@@ -73,8 +74,6 @@ class Client:
 
     def show_waits_in(self, status: Callable[[], HostedLease | None]) -> None:
         """For a worker. `status` gives that of the lease which it runs under at the moment."""
-        if not hasattr(self._home, "awaits"):
-            return
         self._awaiting = Awaiting(self._home.awaits, status)
         self.handlers[p.Stalled] = self._awaiting.on_stalled
 

@@ -28,7 +28,7 @@ class OwnedActor:
         self._leader = leader
 
     def unwanted(self) -> None:
-        if not (self.spec.name or self.spec.detached or self.over):
+        if not (self.spec.detached or self.over):
             kill = calls.KillActor(id=self.spec.id, detail=kills.UNWANTED)
             self._leader.call(Call(kill_actor=kill)).add_done_callback(ignore_refusal)
 
@@ -98,7 +98,7 @@ class Creations:
                 if not spec.max_restarts:
                     self._objects.release(held)
                     held = []
-                    if spec.name or spec.detached:
+                    if spec.detached:
                         return
             actor.over = True
         finally:

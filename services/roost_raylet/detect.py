@@ -56,10 +56,10 @@ def count_cpus(root: Path) -> int:
     """A container's share of a CPU is rounded up, so that a task of one CPU can run there."""
     affinity = getattr(os, "sched_getaffinity", None)
     counts = [len(affinity(0)) if affinity else os.cpu_count() or 1]
-    for folder in _cgroup_folders(root, "cpu"):
-        limit = _numbers(folder / "cpu.max") or [
-            *_numbers(folder / "cpu.cfs_quota_us"),
-            *_numbers(folder / "cpu.cfs_period_us"),
+    for folder in cgroup_folders(root, "cpu"):
+        limit = read_numbers(folder / "cpu.max") or [
+            *read_numbers(folder / "cpu.cfs_quota_us"),
+            *read_numbers(folder / "cpu.cfs_period_us"),
         ]
         if len(limit) == 2 and min(limit) > 0:
             counts.append(-(-limit[0] // limit[1]))
@@ -68,8 +68,10 @@ def count_cpus(root: Path) -> int:
 
 def memory_bytes(root: Path) -> int:
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for folder in _cgroup_folders(root, "memory"):
-        limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
+    for folder in cgroup_folders(root, "memory"):
+        limits += read_numbers(folder / "memory.max") + read_numbers(
+            folder / "memory.limit_in_bytes"
+        )
     return min(limit for limit in limits if limit > 0)
 
 
@@ -112,13 +114,13 @@ def _visible_ids() -> list[str] | None:
     return list(itertools.takewhile(re.compile(r"\d+$|GPU-|MIG-").match, entries))
 
 
-def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and all above it, since each one's limit applies.
 
     A container may see only its own, mounted at the top. The others then do not exist.
     """
     mount = root / "sys/fs/cgroup"
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers:
             tops = [mount]
@@ -130,15 +132,15 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
         yield from (top / folder for top in tops for folder in (own, *own.parents))
 
 
-def _numbers(file: Path) -> list[int]:
+def read_numbers(file: Path) -> list[int]:
     """Empty if the file is missing or says `max`."""
     try:
-        return [int(word) for word in _text(file).split()]
+        return [int(word) for word in read_text(file).split()]
     except ValueError:
         return []
 
 
-def _text(file: Path) -> str:
+def read_text(file: Path) -> str:
     try:
         return file.read_text(errors="replace")
     except OSError:

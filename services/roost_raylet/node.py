@@ -17,6 +17,7 @@ from roost.internal.types_pb2 import NodeInfo
 from roost.sdk import protocol as p
 from roost_raylet.actor_calls import ActorCalls
 from roost_raylet.advice import Advice
+from roost_raylet.awaits import Awaits
 from roost_raylet.background import Background
 from roost_raylet.backlogs import Backlogs
 from roost_raylet.blobs import Blobs
@@ -82,6 +83,7 @@ class Node:
             calls,
             creations,
             why,
+            Awaits(peers, objects, reporter, background),
         )
         self.drivers = Drivers(home, peers, reporter, machine.token)
         self._advice = Advice(peers, leader, backlogs, why, verdicts, background, self.drivers)

@@ -22,6 +22,7 @@ from roost.core.quantities import format_amounts
 from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
 from roost.internal.types_pb2 import NodeInfo
+from roost.sdk.wire import VERSIONS
 from roost_raylet.detect import Offer
 from roost_raylet.folder import private_folder
 from roost_raylet.forks import Forks
@@ -122,6 +123,7 @@ def _info(settings: Settings, address: str) -> NodeInfo:
         instance_id=settings.instance_id,
         resources=settings.offer.resources,
         labels=settings.labels,
+        versions=VERSIONS,
     )
 
 

@@ -4,7 +4,6 @@ import functools
 import math
 import queue
 import threading
-import time
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -12,6 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from roost.exceptions import GetTimeoutError, RayTaskError
 from roost.sdk import protocol as p
 from roost.sdk import runtime, values
+from roost.sdk.blocking import LONGEST_WAIT_S, block
+from roost.sdk.generators import ObjectRefGenerator, awaited_ref
 from roost.sdk.refs import ObjectRef
 from roost.sdk.session import Need, Session, Waiter
 
@@ -19,10 +20,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 T = TypeVar("T")
-
-# A wait that is over by then is not worth lending a CPU for.
-_LEND_AFTER_S = 0.002
-_LONGEST_WAIT_S = 10**9
+W = TypeVar("W", bound=ObjectRef[Any] | ObjectRefGenerator[Any])
 
 
 @overload
@@ -36,6 +34,8 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     """
     if isinstance(object_refs, ObjectRef):
         return get_all([object_refs], _checked_timeout(timeout))[0]
+    if isinstance(object_refs, ObjectRefGenerator):
+        return object_refs
     if not isinstance(object_refs, list):
         raise ValueError(
             f"get takes an ObjectRef or a list of them, not {type(object_refs).__name__}"
@@ -50,7 +50,7 @@ def get_all(refs: list[ObjectRef[Any]], timeout_s: float | None, lend: bool = Tr
     session = _session_of(refs[0])
     ids = [session.id_of(ref) for ref in refs]
     distinct = list(dict.fromkeys(ids))
-    _block(session, distinct, Need(len(distinct), fetch=True, or_failure=True), timeout_s, lend)
+    block(session, distinct, Need(len(distinct), fetch=True, or_failure=True), timeout_s, lend)
     found = [session.value_of(object_id, fetch=True) for object_id in ids]
     for value in found:
         if value is not None and value.failure:
@@ -81,43 +81,52 @@ def put_value(session: Session, value: p.Value) -> ObjectRef[Any]:
 
 
 def wait(
-    ray_waitables: list[ObjectRef[T]],
+    ray_waitables: list[W],
     *,
     num_returns: int = 1,
     timeout: float | None = None,
     fetch_local: bool = True,
-) -> tuple[list[ObjectRef[T]], list[ObjectRef[T]]]:
+) -> tuple[list[W], list[W]]:
     """Wait until `num_returns` objects are ready. Returns those and the rest, each in order.
 
     With `fetch_local`, a large object is ready only once it has been copied to this node.
+    A generator is ready when its next item is, or when it has no more.
     """
     if not isinstance(ray_waitables, list):
         raise TypeError(f"wait takes a list of ObjectRefs, not {type(ray_waitables).__name__}")
-    _check_refs("wait", ray_waitables)
+    refs = list(map(awaited_ref, ray_waitables))
+    _check_refs("wait", refs)
     timeout_s = _checked_timeout(timeout)
     if not ray_waitables:
         return [], []
-    session = _session_of(ray_waitables[0])
-    ids = [session.id_of(ref) for ref in ray_waitables]
+    session = _session_of(refs[0])
+    ids = [session.id_of(ref) for ref in refs]
     if len(set(ids)) != len(ids):
         raise ValueError("wait takes a list in which no ObjectRef is repeated")
     if not isinstance(num_returns, Integral) or not 1 <= num_returns <= len(ids):
         raise ValueError(f"num_returns is {num_returns!r}; it must be from 1 to {len(ids)}")
-    _block(session, ids, Need(num_returns, fetch_local), timeout_s, lend=True)
-    ready: list[ObjectRef[T]] = []
-    rest: list[ObjectRef[T]] = []
-    for ref in ray_waitables:
-        taken = len(ready) < num_returns and session.value_of(ref._id, fetch_local) is not None
-        (ready if taken else rest).append(ref)
+    block(session, ids, Need(num_returns, fetch_local), timeout_s, lend=True)
+    ready: list[W] = []
+    rest: list[W] = []
+    for waitable, object_id in zip(ray_waitables, ids, strict=True):
+        taken = len(ready) < num_returns and session.value_of(object_id, fetch_local) is not None
+        (ready if taken else rest).append(waitable)
     return ready, rest
 
 
-def cancel(ray_waitable: ObjectRef[Any], *, force: bool = False, recursive: bool = True) -> None:
+def cancel(
+    ray_waitable: ObjectRef[Any] | ObjectRefGenerator[Any],
+    *,
+    force: bool = False,
+    recursive: bool = True,
+) -> None:
     """Cancel the task that makes this object, and with `recursive` those that it submitted.
 
     A running task gets a KeyboardInterrupt, or with `force` its worker is killed. A method that
     has begun is interrupted only in an async actor, and `force` raises ValueError for its call.
     """
+    if isinstance(ray_waitable, ObjectRefGenerator):
+        ray_waitable = ray_waitable._cancel()
     _check_refs("cancel", [ray_waitable])
     session = _session_of(ray_waitable)
     if force:
@@ -172,37 +181,6 @@ def _session_of(ref: ObjectRef[Any]) -> Session:
     return runtime.process.session or ref._session
 
 
-def _block(
-    session: Session, ids: list[p.ObjectId], need: Need, timeout_s: float | None, lend: bool
-) -> None:
-    began = time.monotonic()
-    woken: queue.SimpleQueue[bool] = queue.SimpleQueue()
-    waiter = Waiter(need, lambda: woken.put(True))
-    left_s = _LONGEST_WAIT_S if timeout_s is None else timeout_s
-    try:
-        asked = session.watch(ids, waiter)
-        if _take(woken, min(left_s, _LEND_AFTER_S) if lend else left_s):
-            return
-        if lend and left_s > _LEND_AFTER_S:
-            with runtime.lending(session):
-                if _take(woken, max(0, began + left_s - time.monotonic())):
-                    return
-        if asked:
-            # However short the timeout, what the home already has counts as ready.
-            session.ask(p.Ping())
-    finally:
-        session.unwatch(waiter)
-        if waiter.missing:
-            session.check_open()
-
-
-def _take(woken: queue.SimpleQueue[bool], timeout_s: float) -> bool:
-    try:
-        return woken.get(timeout=timeout_s)
-    except queue.Empty:
-        return False
-
-
 def _check_refs(function: str, refs: list[Any]) -> None:
     for ref in refs:
         if not isinstance(ref, ObjectRef):
@@ -214,4 +192,4 @@ def _checked_timeout(timeout: float | None) -> float | None:
         return None
     if not isinstance(timeout, Real) or math.isnan(timeout) or timeout < 0:
         raise ValueError(f"timeout is {timeout!r}; it must be None, or seconds from 0 up")
-    return min(float(timeout), _LONGEST_WAIT_S)
+    return min(float(timeout), LONGEST_WAIT_S)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from roost.sdk.protocol import ObjectId, hex_of
 
 if TYPE_CHECKING:
+    import asyncio
     from concurrent.futures import Future
 
     from roost.sdk.session import Session
@@ -47,10 +48,13 @@ class ObjectRef(Generic[T]):
 
         return as_future(self)
 
-    def __await__(self) -> Generator[Any, None, T]:
+    def as_future(self) -> "asyncio.Future[T]":
         import asyncio
 
-        return asyncio.wrap_future(self.future()).__await__()
+        return asyncio.wrap_future(self.future())
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self.as_future().__await__()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ObjectRef) and other._id == self._id

@@ -48,8 +48,8 @@ class SocketTransport:
         self.folder = ""
 
     @classmethod
-    def find(cls, address: str) -> Self | None:
-        folder = raylet_folder(address)
+    def find(cls, address: str, temporary: str | None = None) -> Self | None:
+        folder = raylet_folder(address, temporary)
         if not is_private(folder):
             return None
         connection = socket.socket(socket.AF_UNIX)

@@ -30,10 +30,16 @@ _PROTOCOL = 5
 _ALIGNMENT = 64
 _SIZE = struct.Struct("<Q")
 _SDK_FOLDER = os.path.dirname(__file__)
+_ACTOR_ERRORS: dict[Failure, type[exceptions.RayActorError]] = {
+    Failure.NODE_DIED: exceptions.NodeDiedError,
+    Failure.ACTOR_DIED: exceptions.ActorDiedError,
+    Failure.ACTOR_INIT_FAILED: exceptions.ActorDiedError,
+    Failure.ACTOR_PREEMPTED: exceptions.ActorDiedError,
+    Failure.ACTOR_UNAVAILABLE: exceptions.ActorUnavailableError,
+}
 _ERRORS: dict[Failure, type[RayError]] = {
     Failure.WORKER_CRASHED: exceptions.WorkerCrashedError,
-    Failure.ACTOR_DIED: exceptions.ActorDiedError,
-    Failure.ACTOR_UNAVAILABLE: exceptions.ActorUnavailableError,
+    Failure.ACTOR_REFUSED: exceptions.ActorUnschedulableError,
     Failure.NAME_TAKEN: exceptions.ActorAlreadyExistsError,
     Failure.CANCELLED: exceptions.TaskCancelledError,
     Failure.GROUP_REMOVED: exceptions.TaskPlacementGroupRemoved,
@@ -41,6 +47,7 @@ _ERRORS: dict[Failure, type[RayError]] = {
     Failure.OBJECT_LOST: exceptions.ObjectLostError,
     Failure.OWNER_DIED: exceptions.OwnerDiedError,
     Failure.STORE_FULL: exceptions.ObjectStoreFullError,
+    Failure.OUT_OF_DISK: exceptions.OutOfDiskError,
     Failure.ENVIRONMENT_FAILED: exceptions.RuntimeEnvSetupError,
     Failure.OUT_OF_MEMORY: exceptions.OutOfMemoryError,
 }
@@ -128,6 +135,13 @@ def error_of(value: Value) -> BaseException:
     if value.failure is Failure.IMPOSSIBLE:
         reason = msgpack.decode(value.data, type=Reason)
         return exceptions.ImpossibleError(reason.reason, reason.detail, reason.fix)
+    if value.failure in _ACTOR_ERRORS:
+        return _ACTOR_ERRORS[value.failure](
+            value.data.decode(),
+            value.actor_id or None,
+            actor_init_failed=value.failure is Failure.ACTOR_INIT_FAILED,
+            preempted=value.failure is Failure.ACTOR_PREEMPTED,
+        )
     if value.failure in _ERRORS:
         return _ERRORS[value.failure](value.data.decode())
     error = msgpack.decode(value.data, type=Raised)

@@ -60,10 +60,10 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def raylet_folder(address: str) -> Path:
+def raylet_folder(address: str, temporary: str | None = None) -> Path:
     """Follows from the address, so that a driver finds the socket with no gRPC call."""
     name = f"roost-{os.getuid()}-{hashlib.sha256(address.encode()).hexdigest()[:12]}"
-    folder = Path(tempfile.gettempdir(), name)
+    folder = Path(temporary or tempfile.gettempdir(), name)
     if len(os.fsencode(folder / SOCKET_NAME)) > _MAX_SOCKET_PATH_BYTES:
         return Path("/tmp", name)
     return folder
