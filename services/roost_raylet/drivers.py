@@ -35,11 +35,13 @@ class Driver:
 class Drivers:
     def __init__(self, home: Home, peers: Peers, reporter: Reporter, token: str) -> None:
         self._home = home
+        self._peers = peers
         self._reporter = reporter
         self._token = token.encode()
         self._drivers: dict[str, Driver] = {}
         peers.handle(p.Output, self._on_output)
         peers.handle(p.Tell, self._on_tell)
+        peers.handle(p.WantNeighbours, self._on_want_neighbours)
 
     @property
     def job_ids(self) -> list[str]:
@@ -73,7 +75,9 @@ class Drivers:
     def _attach(self, link: Link, hello: p.Attach) -> None:
         me = self._home.me
         job = p.Job(new_id(), hello.namespace, me, hello.options)
-        self._drivers[job.id] = Driver(Client(self._home, link, job))
+        client = Client(self._home, link, job)
+        client.handlers[p.Neighbours] = lambda found: self._peers.send(found.host, found)
+        self._drivers[job.id] = Driver(client)
         link.on_close = lambda: self._detach(job.id)
         spec = JobSpec(
             id=job.id,
@@ -123,6 +127,12 @@ class Drivers:
             link.send(p.Output(output.job_id, "roost", text, stderr=True))
             driver.lines_dropped = 0
         link.send(output)
+
+    def _on_want_neighbours(self, host: p.NodeRef, want: p.WantNeighbours) -> None:
+        if driver := self._drivers.get(want.job_id):
+            driver.client.link.send(want)
+        else:
+            self._peers.send(host, p.Neighbours(want.job_id, host, None))
 
     def _on_tell(self, sender: p.NodeRef, tell: p.Tell) -> None:
         """Only a *never* is told again when its words change: the others' numbers always do."""

@@ -30,6 +30,7 @@ _MODULES = (
     "exceptions",
     "remote_function",
     "runtime_context",
+    "runtime_env",
     "types",
     "util",
 )

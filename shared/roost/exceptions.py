@@ -186,7 +186,7 @@ class RaySystemError(RayError):
     """The cluster has gone away, or has ended this job."""
 
 
-class NodeDiedError(RayError):
+class NodeDiedError(WorkerCrashedError):
     """A task's node died, and the task had no retry left."""
 
 

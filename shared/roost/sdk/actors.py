@@ -138,7 +138,9 @@ class ActorClass(Generic[T]):
         encoded = msgpack.encode(
             p.Constructor(task, concurrency, self._is_async, handle, session.job, groups)
         )
-        constructor = objects.put_value(session, p.Value(encoded, (code._id, *arguments.refs)))
+        archives = placing.environment.refs() if placing.environment else ()
+        needed = (code._id, *arguments.refs, *archives)
+        constructor = objects.put_value(session, p.Value(encoded, needed))
         payload = p.ActorPayload(constructor._id, handle if "name" in chosen else b"")
         spec = self._spec(session, task, payload)
         ref = session.new_ref(actor)

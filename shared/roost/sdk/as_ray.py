@@ -16,6 +16,7 @@ PUBLIC_MODULES = (
     "roost.exceptions",
     "roost.remote_function",
     "roost.runtime_context",
+    "roost.runtime_env",
     "roost.types",
     "roost.util",
     "roost.util.accelerators",

@@ -10,6 +10,7 @@ from typing import Any
 
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS
+from roost.sdk import neighbours
 from roost.sdk import protocol as p
 from roost.sdk.runtime import process
 from roost.sdk.session import Session, incoming
@@ -53,7 +54,7 @@ def attach(address: str, token: str, hello: p.Attach, temporary: str | None) -> 
             deadline.cancel()
         if isinstance(first, p.Welcome):
             session = Session(transport, first)
-            session.start(messages, _show)
+            session.start(messages, _on_message)
             return session
         transport.close()
         if not isinstance(first, p.Goodbye):
@@ -72,7 +73,7 @@ def _transports(address: str, token: str, temporary: str | None) -> Iterator[Tra
     yield GrpcTransport(address, token)
 
 
-def _show(message: p.Message) -> None:
+def _on_message(message: p.Message) -> None:
     if isinstance(message, p.Output):
         stream = sys.stderr if message.stderr else sys.stdout
         prefix = f"({message.source})"
@@ -82,6 +83,8 @@ def _show(message: p.Message) -> None:
         _write(stream, "".join(f"{prefix} {line}\n" for line in message.text.split("\n")))
     elif isinstance(message, p.Tell):
         _write(sys.stderr, f"roost: {message.subject} is waiting. {message.reason}\n")
+    elif isinstance(message, p.WantNeighbours):
+        neighbours.answer(message)
 
 
 def _write(stream: Any, text: str) -> None:

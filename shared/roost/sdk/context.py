@@ -3,7 +3,7 @@
 from typing import Any
 
 from roost.core.quantities import DEVICE_RESOURCES
-from roost.sdk import ids, options, runtime
+from roost.sdk import environments, ids, options, runtime
 from roost.sdk import protocol as p
 from roost.sdk.actors import ActorHandle, handle_from
 
@@ -86,9 +86,8 @@ class RuntimeContext:
         return runtime.session().job.namespace
 
     @property
-    def runtime_env(self) -> dict[str, Any]:
-        environment = runtime.process.environment
-        return {"env_vars": dict(environment.env_vars)} if environment else {}
+    def runtime_env(self) -> environments.RuntimeEnv:
+        return environments.describe(runtime.process.environment)
 
     @property
     def was_current_actor_reconstructed(self) -> bool:

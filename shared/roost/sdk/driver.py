@@ -18,7 +18,7 @@ from roost.bus.ids import new_id
 from roost.core.quantities import to_cap
 from roost.exceptions import RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
-from roost.sdk import options, pins
+from roost.sdk import environments, options, pins
 from roost.sdk import protocol as p
 from roost.sdk.attach import attach, named_address
 from roost.sdk.head import Head
@@ -144,8 +144,8 @@ def init(
                 process.session = _find_or_start(address, head, hello)
             except ClusterError as error:
                 raise ConnectionError(str(error)) from None
-            process.environment = options.environment_of(runtime_env)
             _driver.pid = os.getpid()
+            _set_environment(runtime_env)
         elif not ignore_reinit_error:
             raise RuntimeError(
                 "init() was called twice: call shutdown() first, or pass ignore_reinit_error=True"
@@ -188,6 +188,15 @@ def _refuse(others: Mapping[str, Any]) -> None:
         if not (name in _UNSUPPORTED and (value is None or value is False)):
             known = inspect.getfullargspec(init).kwonlyargs
             options.refuse_option(name, known, _UNSUPPORTED, TypeError)
+
+
+def _set_environment(runtime_env: dict[str, Any] | None) -> None:
+    """It uploads files, so it needs the job, and can still fail."""
+    try:
+        process.environment = environments.job_environment(runtime_env)
+    except BaseException:
+        shutdown()
+        raise
 
 
 def _context(home: p.NodeRef) -> Context:

@@ -13,6 +13,7 @@ from roost.core.quantities import CPU, GPU, MEMORY, to_units
 from roost.core.shapes import ANY_BUNDLE, Shape
 from roost.internal import types_pb2
 from roost.sdk import pins, runtime, strategies
+from roost.sdk.environments import check_runtime_env, environment_of
 from roost.sdk.groups import (
     PlacementGroup,
     PlacementGroupSchedulingStrategy,
@@ -21,6 +22,7 @@ from roost.sdk.groups import (
 from roost.sdk.protocol import Environment
 
 Options = dict[str, Any]
+# It raises, or returns None, or returns what to keep in the value's place.
 Check = Callable[[str, Any], object]
 
 MAX_RETURNS = 100_000
@@ -124,20 +126,6 @@ def _check_lifetime(name: str, value: Any) -> None:
         raise ValueError(f"{name} is {value!r}; it must be None, 'detached' or 'non_detached'")
 
 
-def check_runtime_env(name: str, value: Any) -> None:
-    _of_type(dict)(name, value)
-    for key in value:
-        if key != "env_vars":
-            raise NotImplementedError(f"Roost does not support {name}[{key!r}], only 'env_vars'")
-    variables = value.get("env_vars") or {}
-    _of_type(dict)(f"{name}['env_vars']", variables)
-    for variable, text in variables.items():
-        if not isinstance(variable, str) or not isinstance(text, str):
-            raise TypeError(f"env_vars must map str to str, which {variable!r} does not")
-        if not variable or "=" in variable or "\0" in variable + text:
-            raise ValueError(f"env_vars has {variable!r}, which an environment cannot hold")
-
-
 _PLACING: dict[str, Check] = {
     "num_cpus": _check_amount,
     "num_gpus": _check_amount,
@@ -179,15 +167,16 @@ ACTOR = _PLACING | {
 
 def merged(base: Options, given: Mapping[str, Any], checks: Mapping[str, Check]) -> Options:
     """Checked options on top of earlier ones. None restores an option's default."""
+    chosen = base | dict(given)
     for name, value in given.items():
         if name not in checks:
             refuse_option(name, checks, _UNSUPPORTED, ValueError)
-        if value is not None:
-            checks[name](name, value)
+        if value is not None and (kept := checks[name](name, value)) is not None:
+            chosen[name] = kept
     # Here alone, None says something: that a captured task leaves its parent's group.
     return {
         name: int(value) if isinstance(value, Integral) and not isinstance(value, int) else value
-        for name, value in (base | dict(given)).items()
+        for name, value in chosen.items()
         if value is not None or name == "placement_group"
     }
 
@@ -216,15 +205,6 @@ def shape_of(options: Options, default_cpus: int) -> Shape:
     return Shape.parse(amounts, options.get("label_selector"))
 
 
-def environment_of(runtime_env: Mapping[str, Any] | None) -> Environment | None:
-    """What this process's own environment becomes with `runtime_env` on top."""
-    inherited = runtime.process.environment
-    if not runtime_env or not runtime_env.get("env_vars"):
-        return inherited
-    variables = (inherited.env_vars if inherited else {}) | runtime_env["env_vars"]
-    return Environment(dict(sorted(variables.items())))
-
-
 class Placing(NamedTuple):
     task_class: bytes
     environment: Environment | None
@@ -233,7 +213,7 @@ class Placing(NamedTuple):
 
 def placing_of(options: Options, job_id: str, shape: Shape, to_place: Shape) -> Placing:
     """Refuses a request that can never fit the bundle that it names."""
-    environment = environment_of(options.get("runtime_env"))
+    environment = environment_of(options.get("runtime_env"), options.get("lifetime") == "detached")
     chosen = options.get("scheduling_strategy")
     shape = pins.narrowed(pins.resolved(shape), strategies.requirements_of(chosen))
     task_class = types_pb2.TaskClass(
