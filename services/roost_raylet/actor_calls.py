@@ -5,6 +5,8 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from roost.bus.leader import LeaderClient
 from roost.core.errors import Refused
 from roost.internal.calls_pb2 import ActorAnswer, Call, KillActor
@@ -22,6 +24,15 @@ from roost_raylet.waits import Waits
 # A route is kept while it is used, since a new one must ask the GCS for the way.
 _IDLE_ROUTE_S = 300.0
 _LAST_RESULTS_PATIENCE_S = 1.0
+_NEVER_CREATED = (Failure.ACTOR_DIED, Failure.ACTOR_REFUSED, Failure.IMPOSSIBLE)
+# By `ActorAnswer.failure`. Any other death is ACTOR_DIED.
+_DEATHS: dict[str, Failure] = {
+    "refused": Failure.ACTOR_REFUSED,
+    "preempted": Failure.ACTOR_PREEMPTED,
+    Failure.ACTOR_INIT_FAILED: Failure.ACTOR_INIT_FAILED,
+    Failure.ENVIRONMENT_FAILED: Failure.ENVIRONMENT_FAILED,
+    Failure.OUT_OF_MEMORY: Failure.OUT_OF_MEMORY,
+}
 
 
 class Route:
@@ -82,6 +93,7 @@ class Route:
             self._send(self._unsent.popitem(last=False)[1])
 
     def died(self, failure: Value) -> None:
+        failure = replace(failure, actor_id=self.id)
         self.node, self.death = "", failure
         waiting = [each for line in self._callers.values() for each in line.values()]
         calls = [*self._pushed.values(), *self._unsent.values(), *waiting]
@@ -94,6 +106,7 @@ class Route:
         if pending is None:
             return False
         if finished.retry and pending.use_retry():
+            self._tasks.discard(finished)
             self._send(pending)
         else:
             self._tasks.finish(pending, finished.values)
@@ -101,10 +114,14 @@ class Route:
 
     def on_lost(self, lost: p.Lost) -> None:
         if lost.grant == self.incarnation:
-            self.lose(lost.detail, set(lost.begun), lost.final)
+            self.lose(lost.detail, set(lost.begun), lost.final, lost.failure)
 
     def lose(
-        self, detail: str, begun: Collection[ObjectId] | None = None, final: bool = False
+        self,
+        detail: str,
+        begun: Collection[ObjectId] | None = None,
+        final: bool = False,
+        failure: Failure | None = None,
     ) -> None:
         """Unless the host has said which calls reached the actor, any of them may have."""
         self.node, pushed, self._pushed = "", self._pushed, {}
@@ -118,7 +135,9 @@ class Route:
             else:
                 over.append(pending)
         restarts = not final and not 0 <= self._max_restarts < self.incarnation
-        self._tasks.fail_each([(each, _lost(each, detail, restarts)) for each in reversed(over)])
+        self._tasks.fail_each(
+            [(each, _lost(each.task, detail, restarts, failure)) for each in reversed(over)]
+        )
 
     def _advance(self, caller: str) -> None:
         line = self._callers[caller]
@@ -197,7 +216,7 @@ class ActorCalls:
         # The handle may have got here before its actor was created: its object tells when.
         created = await self._objects.ready(route.actor)
         try:
-            if created.failure is Failure.ACTOR_DIED or created.failure is Failure.IMPOSSIBLE:
+            if created.failure in _NEVER_CREATED:
                 route.died(created)
             while not route.death and (answer := await self._next_news(route)):
                 await self._last_results(route)
@@ -234,17 +253,19 @@ class ActorCalls:
 
     async def _death(self, route: Route, answer: ActorAnswer) -> Value:
         verdict = await self._verdicts.failure(route.job, [route.id, route.group_id])
-        actor = answer.actor
-        detail = f"the actor {actor.class_name} died: {actor.detail}"
-        return verdict or failed(Failure.ACTOR_DIED, detail)
+        actor, kind = answer.actor, _DEATHS.get(answer.failure, Failure.ACTOR_DIED)
+        fate = (
+            "cannot run" if kind in (Failure.ACTOR_REFUSED, Failure.ENVIRONMENT_FAILED) else "died"
+        )
+        return verdict or failed(kind, f"the actor {actor.class_name} {fate}: {actor.detail}")
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
         for route in [route for route in self._routes.values() if route.node == node]:
             route.lose(detail)
 
 
-def _lost(pending: Pending, detail: str, restarts: bool) -> Value:
-    what = f"the actor died during {pending.task.name}()"
+def _lost(task: p.Task, detail: str, restarts: bool, failure: Failure | None) -> Value:
+    what, kind = f"the actor died during {task.name}()", failure or Failure.ACTOR_DIED
     if restarts:
-        return failed(Failure.ACTOR_UNAVAILABLE, f"{what}, and is being restarted: {detail}")
-    return failed(Failure.ACTOR_DIED, f"{what}: {detail}")
+        what, kind = f"{what}, and is being restarted", Failure.ACTOR_UNAVAILABLE
+    return failed(kind, f"{what}: {detail}", p.hex_of(task.actor))

@@ -15,6 +15,7 @@ from roost.internal.types_pb2 import Awaited
 from roost.sdk import protocol as p
 from roost.sdk.protocol import NodeRef, ObjectId
 from roost_raylet.background import Background
+from roost_raylet.call_cycles import find_call_cycle
 from roost_raylet.objects import Objects
 from roost_raylet.peers import NodeGone, Peers
 from roost_raylet.reporter import Reporter
@@ -34,17 +35,25 @@ _MAX_REPORTED = 64
 class Awaiting:
     """What one worker waits for."""
 
-    def __init__(self, awaits: "Awaits", status: Callable[[], HostedLease | None]) -> None:
+    def __init__(
+        self, awaits: "Awaits", job: p.Job, status: Callable[[], HostedLease | None]
+    ) -> None:
+        self.job = job
         self._awaits = awaits
         self._status = status
         # What it has asked for and not been sent, oldest first, with the round in which it asked.
         # A wait that has timed out stays here, so a worker that polls shows what it polls.
         self._watched: dict[ObjectId, int] = {}
-        self.stalled: list[ObjectId] = []
+        self.stall: p.Stalled | None = None
+        self.stalled_rounds = 0
 
     @property
     def is_idle(self) -> bool:
-        return not (self._watched or self.stalled)
+        return not (self._watched or self.stall)
+
+    def is_stalled_as(self, runner: str) -> bool:
+        status = self._status()
+        return bool(self.stall and status and runner == (self.stall.actor_id or str(status.id)))
 
     def watch(self, ids: list[ObjectId]) -> None:
         self._watched.update(dict.fromkeys(ids, self._awaits.round))
@@ -58,19 +67,19 @@ class Awaiting:
                 self.show(None)
 
     def on_stalled(self, stalled: p.Stalled) -> None:
-        self.stalled = stalled.ids
+        self.stall, self.stalled_rounds = stalled if stalled.ids else None, 0
         if stalled.ids:
             self._awaits.follow(self)
         else:
             self.show(None)
 
     def leave(self) -> None:
-        self._watched, self.stalled = {}, []
+        self._watched, self.stall = {}, None
         self.show(None)
 
     def sample(self, most: int) -> list[ObjectId]:
-        if self.stalled:
-            missing = [key for key in self.stalled if key in self._watched]
+        if self.stall:
+            missing = [key for key in self.stall.ids if key in self._watched]
             return missing[:: len(missing) // most + 1]
         watched, half = self._watched.items(), most // 2
         ends = (*itertools.islice(watched, half), *itertools.islice(reversed(watched), half))
@@ -100,6 +109,7 @@ class Awaits:
         self._followed: set[Awaiting] = set()
         self._running = False
         peers.answer(p.TraceObjects, self._answer)
+        peers.answer(p.FindStall, self._find_stall)
 
     def follow(self, awaiting: Awaiting) -> None:
         self._followed.add(awaiting)
@@ -107,7 +117,7 @@ class Awaits:
             self._running = True
             self._background.spawn(self._run())
 
-    async def trace(self, lists: list[list[ObjectId]]) -> list[p.Trace]:
+    async def _trace(self, lists: list[list[ObjectId]]) -> list[p.Trace]:
         """One trace for each list, with one question to each owner at each hop."""
         traces = [p.Trace(elsewhere=set(ids)) for ids in lists]
         for _ in range(_MAX_HOPS):
@@ -131,14 +141,32 @@ class Awaits:
     async def _refresh(self) -> None:
         self.round += 1
         self._followed = {each for each in self._followed if not each.is_idle}
-        followed = [(each, each.stalled) for each in self._followed]
+        followed = [(each, each.stall) for each in self._followed]
         share = _MAX_IDS_IN_ROUND // max(len(followed), 1)
         most = min(max(share, _MIN_IDS), p.MAX_AWAITED_IDS)
-        traces = await self.trace([each.sample(most) for each, _ in followed])
-        for (awaiting, stalled), trace in zip(followed, traces, strict=True):
+        traces = await self._trace([each.sample(most) for each, _ in followed])
+        for (awaiting, stall), trace in zip(followed, traces, strict=True):
             # Otherwise it woke while the owners were asked.
-            if awaiting.stalled is stalled and not awaiting.is_idle:
-                awaiting.show(_awaited(trace, untimed=bool(stalled)))
+            if awaiting.stall is stall and not awaiting.is_idle:
+                awaiting.show(_awaited(trace, untimed=stall is not None))
+                if stall and stall.actor_id and trace.runners:
+                    awaiting.stalled_rounds += 1
+                    # Ever less often, as a long stall is seldom a cycle.
+                    if awaiting.stalled_rounds.bit_count() == 1:
+                        self._background.spawn(self._tell_of_cycle(awaiting.job, stall))
+
+    async def _tell_of_cycle(self, job: p.Job, stall: p.Stalled) -> None:
+        peers = self._peers
+        if job.home and (reason := await find_call_cycle(peers, peers.me, stall.actor_id)):
+            peers.send(job.home, p.Tell(job.id, f"task {stall.task_name}", reason))
+
+    async def _find_stall(self, question: p.FindStall) -> p.Answer:
+        found = next((each for each in self._followed if each.is_stalled_as(question.runner)), None)
+        if found and (stall := found.stall):
+            traces = await self._trace([found.sample(p.MAX_AWAITED_IDS)])
+            if found.stall is stall:
+                return p.Answer(stall.task_name.encode(), traces=tuple(traces))
+        return p.Answer()
 
     async def _ask(
         self, owner: NodeRef, lists: dict[int, list[ObjectId]], traces: list[p.Trace]
@@ -149,6 +177,7 @@ class Awaits:
             for index, found in zip(lists, answer.traces, strict=True):
                 traces[index].demands |= found.demands
                 traces[index].leases |= found.leases
+                traces[index].runners |= found.runners
                 traces[index].elsewhere |= found.elsewhere
 
     async def _answer(self, question: p.TraceObjects) -> p.Answer:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from roost.bus.ids import new_id
 from roost.internal import reports_pb2
@@ -159,15 +159,22 @@ class Backlog:
         if affordable > 1:
             self._free_leases_due_s = self.progress_s + _FREE_LEASES_PAUSE_S
         lease.window = max(1, min(lease.window + 1, affordable, MAX_PIPELINED))
-        lease.recalled |= done.lent
+        lease.recalled |= done.lent or not self._reuses(lease)
         self._review(lease)
         if finished.retry and pending.use_retry():
+            self._tasks.discard(finished)
             self._requeue([pending])
         else:
             self.wanted -= 1
             self._tasks.finish(pending, finished.values)
         self._dispatch()
         return True
+
+    def _reuses(self, lease: Lease) -> bool:
+        """The GCS chooses a node only when it grants a lease."""
+        preference = self.task_class.preference
+        spilled = preference.spills and p.id_of(lease.node) != preference.node_id
+        return not (preference.spread or spilled)
 
     def on_returned(self, returned: p.Returned) -> None:
         if lease := self.leases.get(returned.grant):
@@ -178,20 +185,31 @@ class Backlog:
             self._dispatch()
 
     def on_lost(self, lost: p.Lost) -> None:
-        self.lose(lost.grant, lost.detail, lost.begun)
-
-    def lose(self, lease_id: int, detail: str, begun: Collection[ObjectId] | None = None) -> None:
-        """Unless the host has said which tasks had begun, any of them may have."""
-        if (lease := self.leases.get(lease_id)) is None:
+        if (lease := self.leases.get(lost.grant)) is None:
             return
         self._give_up(lease)
-        again: list[Pending] = []
-        crashed: list[Pending] = []
+        if lost.failure is Failure.ENVIRONMENT_FAILED:
+            # The queued tasks have the same environment, and would each build it again.
+            failure = failed(lost.failure, f"{self.name}() cannot run: {lost.detail}")
+            self._fail([(pending, failure) for pending in lease.pushed.values()])
+            self.fail_waiting(failure)
+            return
+        again, crashed, begun = [], [], set(lost.begun)
         for key, pending in lease.pushed.items():
-            spared = begun is not None and key not in begun
-            (again if spared or pending.use_retry() else crashed).append(pending)
-        self._requeue(again, crashed, detail)
+            if key not in begun or (not lost.final and pending.use_retry()):
+                again.append(pending)
+            else:
+                crashed.append((pending, _crashed(pending.task, lost)))
+        self._requeue(again)
+        self._fail(crashed)
         self._dispatch()
+
+    def on_death(self, node: NodeRef, detail: str) -> None:
+        """Any task that was pushed there may have begun."""
+        for lease in [lease for lease in self.leases.values() if lease.node == node]:
+            self.on_lost(
+                p.Lost(self.id, lease.id, list(lease.pushed), detail, failure=Failure.NODE_DIED)
+            )
 
     def fail_all(self, failure: Value) -> None:
         unfinished = [each for lease in self.leases.values() for each in lease.pushed.values()]
@@ -205,10 +223,8 @@ class Backlog:
         self._fail([(pending, failure) for pending in waiting])
         self._dispatch()
 
-    def _requeue(
-        self, again: list[Pending], crashed: Collection[Pending] = (), detail: str = ""
-    ) -> None:
-        failures = [(pending, _crashed(pending, detail)) for pending in crashed]
+    def _requeue(self, again: list[Pending]) -> None:
+        failures = []
         for pending in reversed(again):
             pending.push = None
             if pending.cancelled:
@@ -273,7 +289,7 @@ class Backlog:
             self._reporter.urgent()
 
 
-def _crashed(pending: Pending, detail: str) -> Value:
-    task = pending.task
+def _crashed(task: p.Task, lost: p.Lost) -> Value:
     tries = f" in {task.retries + 1} tries" if task.retries > 0 else ", and has no retries"
-    return failed(Failure.WORKER_CRASHED, f"{task.name}() did not finish{tries}: {detail}")
+    detail = f"{task.name}() did not finish{'' if lost.final else tries}: {lost.detail}"
+    return failed(lost.failure or Failure.WORKER_CRASHED, detail)

@@ -86,5 +86,4 @@ class Backlogs:
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
         for backlog in self:
-            for lease in [lease for lease in backlog.leases.values() if lease.node == node]:
-                backlog.lose(lease.id, detail)
+            backlog.on_death(node, detail)

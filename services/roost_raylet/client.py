@@ -74,7 +74,7 @@ class Client:
 
     def show_waits_in(self, status: Callable[[], HostedLease | None]) -> None:
         """For a worker. `status` gives that of the lease which it runs under at the moment."""
-        self._awaiting = Awaiting(self._home.awaits, status)
+        self._awaiting = Awaiting(self._home.awaits, self.job, status)
         self.handlers[p.Stalled] = self._awaiting.on_stalled
 
     def leave(self) -> None:

@@ -16,7 +16,15 @@ from roost_raylet.streams import Stream
 
 MAX_UNFINISHED_TASKS = 5_000_000
 CANCELLED = failed(Failure.CANCELLED, "the task was cancelled")
-_WORTH_TELLING = (Failure.RAISED, Failure.WORKER_CRASHED)
+_WORTH_TELLING = frozenset(
+    {
+        Failure.RAISED,
+        Failure.WORKER_CRASHED,
+        Failure.NODE_DIED,
+        Failure.ENVIRONMENT_FAILED,
+        Failure.OUT_OF_MEMORY,
+    }
+)
 
 
 class Pending:
@@ -149,6 +157,10 @@ class Tasks:
                 self._objects.fulfil(result_id, value)
             self._objects.release((task.code or task.actor, *task.refs))
 
+    def discard(self, finished: p.Finished) -> None:
+        """Of a try that does not count."""
+        self._objects.discard(finished.values)
+
     def fail(self, pending: Pending, failure: Value) -> None:
         failure = CANCELLED if pending.cancelled else failure
         self.finish(pending, [failure] * pending.task.num_returns, ran=False)
@@ -261,7 +273,7 @@ class Tasks:
     def _on_done(self, host: NodeRef, done: p.Done) -> None:
         line = self.lines.get(done.demand)
         if line is None or not line.on_done(done):
-            self._objects.discard(done.finished.values)
+            self.discard(done.finished)
 
     def _on_lost(self, host: NodeRef, lost: p.Lost) -> None:
         if line := self.lines.get(lost.demand):

@@ -43,8 +43,10 @@ def _note(objects: Objects, object_id: ObjectId, trace: p.Trace) -> list[ObjectI
             trace.demands.add(line.id)
             if not maker.push:
                 return [line.actor, *_missing(objects, line.ahead_of(maker).task.inputs)]
+            trace.runners[line.id] = maker.push[0]
         elif maker.push:
             trace.leases.add(maker.push[1])
+            trace.runners[str(maker.push[1])] = maker.push[0]
         elif line:
             trace.demands.add(line.id)
         else:

@@ -13,6 +13,7 @@ from roost.sdk.protocol import NodeRef, ObjectId, Reason
 from roost.v1.status_pb2 import Waiting
 from roost_raylet.actor_calls import Route
 from roost_raylet.backlog import Backlog
+from roost_raylet.call_cycles import find_call_cycle
 from roost_raylet.creations import Creations, GroupWait
 from roost_raylet.objects import Objects
 from roost_raylet.peers import NodeGone, Peers
@@ -97,7 +98,10 @@ class Why:
 
     async def _task(self, pending: Pending) -> Reason | None:
         line = pending.line
-        if isinstance(line, Route) and not pending.push:
+        if isinstance(line, Route) and pending.push:
+            reason = await find_call_cycle(self._peers, pending.push[0], line.id)
+            return None if pending.over else reason
+        if isinstance(line, Route):
             if reason := await self._actor(line.actor):
                 return reason
             if not (pending.push or pending.over or line.ahead_of(pending).missing):
@@ -121,6 +125,8 @@ class Why:
     async def _queued(self, pending: Pending, backlog: Backlog) -> Reason:
         if (entries := await self.waiting(backlog.id)) is None:
             return NO_GCS
+        # Those are about the tasks that have been pushed.
+        entries = [entry for entry in entries if entry.reason != Code.PREPARING_ENV]
         # The GCS also counts the tasks that are queued on workers, which are ahead of these.
         place = max(backlog.wanted - backlog.queue.count - len(backlog.leases), 0)
         if len(entries) > 1:

@@ -144,8 +144,13 @@ def test_errors_that_pickle_badly_still_arrive():
         roost.get(call.remote(throw, lambda: KeyError(threading.Lock())))
     with pytest.raises(TypeError, match="could not serialize the result"):
         roost.get(call.remote(threading.Lock))
-    with pytest.raises(TypeError, match="could not serialize an argument of call"):
+    with pytest.raises(TypeError, match=r"serialize argument 2 of call\(\), of type lock"):
         call.remote(str, threading.Lock())
+    with pytest.raises(TypeError, match="serialize argument 'guard' of call"):
+        call.remote(dict, size=1, guard=[threading.Lock()])
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match="serialize the captured variable 'lock' of <lambda>"):
+        roost.remote(lambda: lock.locked()).remote()
 
 
 def test_a_failure_runs_down_a_long_chain(tmp_path):

@@ -58,10 +58,16 @@ def _wait_untimed(session: Session, ids: list[p.ObjectId], waiter: Waiter, woken
             sample = ids[:: len(ids) // p.MAX_AWAITED_IDS + 1] if stalled else []
             if sample != told:
                 told = sample
-                session.send(p.Stalled(sample))
+                session.send(_stalled(sample))
     finally:
         if told:
             session.send(p.Stalled([]))
+
+
+def _stalled(ids: list[p.ObjectId]) -> p.Stalled:
+    running, actor = runtime.current(), runtime.process.actor
+    actor_id = p.hex_of(actor.constructor.task.id) if actor else ""
+    return p.Stalled(ids, running.task.name if running else "", actor_id)
 
 
 def _nothing_else_can_act() -> bool:

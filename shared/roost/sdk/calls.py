@@ -1,5 +1,6 @@
 """What the calls of functions, constructors and methods share: code, arguments and results."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -24,7 +25,11 @@ class Code:
     def stored(self, session: Session) -> tuple[ObjectRef[Any], bytes]:
         """The object, and a digest of its value."""
         if self._stored is None or self._stored[0]._session is not session:
-            pickled = values.dump(self.target, name_of(self.target))
+            try:
+                pickled = values.dump(self.target, name_of(self.target))
+            except Exception:
+                _raise_for_culprit(_captured_by(self.target), name_of(self.target))
+                raise
             digest = hashlib.blake2b(pickled.data, digest_size=16)
             for buffer in pickled.buffers:
                 digest.update(buffer)
@@ -97,7 +102,12 @@ def pack_arguments(
     if not plain:
         args = [replaced(argument) for argument in args]
         kwargs = {key: replaced(argument) for key, argument in kwargs.items()}
-    pickled = values.dump((args, kwargs), f"an argument of {name}()", plain)
+    try:
+        pickled = values.dump((args, kwargs), f"an argument of {name}()", plain)
+    except Exception:
+        named = {f"argument {number}": each for number, each in enumerate(args, 1)}
+        _raise_for_culprit(named | {f"argument {key!r}": kwargs[key] for key in kwargs}, name)
+        raise
     if pickled.is_small:
         if plain:
             return Arguments(pickled.data, (), (), [])
@@ -107,6 +117,30 @@ def pack_arguments(
         data, alive = b"", inputs
     refs = tuple({session.id_of(ref) for ref in alive})
     return Arguments(data, tuple(ref._id for ref in inputs), refs, alive)
+
+
+def _raise_for_culprit(parts: Mapping[str, object], name: str) -> None:
+    """The whole could not be pickled. Name the first part that cannot."""
+    for part, value in parts.items():
+        what = f"{part} of {name}(), of type {type(value).__name__}"
+        try:
+            values.dump(value, what)
+        except TypeError as error:
+            raise error from None
+        except Exception as error:
+            error.add_note(f"could not serialize {what}")
+            raise error from None
+
+
+def _captured_by(target: object) -> dict[str, object]:
+    captured: dict[str, object] = {}
+    for member in vars(target).values() if inspect.isclass(target) else [target]:
+        if inspect.isfunction(member):
+            # A variable of an enclosing function may have no value yet.
+            with contextlib.suppress(ValueError):
+                found = inspect.getclosurevars(member)
+                captured |= {**found.globals, **found.nonlocals}
+    return {f"the captured variable {key!r}": value for key, value in captured.items()}
 
 
 def unpack_arguments(packed: Any, inputs: list[Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -120,9 +154,11 @@ def unpack_arguments(packed: Any, inputs: list[Any]) -> tuple[list[Any], dict[st
 
 
 def submit(session: Session, task: Task) -> Any:
-    """Send a task, and return what `.remote()` does: a reference, a list of them, or a generator."""
+    """Send a task, and return what `.remote()` does: one reference, several, or a generator."""
     if parent := runtime.current():
         task.parent, task.depth = parent.task.id, parent.task.depth + 1
+    if task.environment:
+        task.refs += task.environment.refs()
     refs = [session.new_ref(result_id) for result_id in task.result_ids()]
     streams = task.yields and task.yields.returns is Returns.STREAMING
     stream = session.new_ref(stream_id(task.id)) if streams else None
@@ -152,14 +188,6 @@ def returns_of(name: str, is_generator: bool, options: Options) -> tuple[int, Yi
 
 def is_generator(function: object) -> bool:
     return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-
-
-def check_not_generator(name: str, is_generator: bool, options: Options) -> None:
-    if is_generator and options.get("num_returns", 1) < 2:
-        raise NotImplementedError(
-            f"{name}() is a generator, which Roost does not support: return a list, or set "
-            "num_returns to the number of values that it yields"
-        )
 
 
 def name_of(target: object) -> str:

@@ -60,7 +60,7 @@ class RemoteFunction:
         return other
 
     def remote(self, *args: Any, **kwargs: Any) -> Any:
-        """Submit a task. Returns a reference, a list for several results, or a generator of them."""
+        """Submit a task. Returns a reference to its result, a list of them, or a generator."""
         chosen = self._options
         self._parameters.check(self._name, args, kwargs)
         session = runtime.session()

@@ -88,11 +88,11 @@ async def test_a_recalled_lease_is_held_until_its_task_ends_and_takes_no_other(h
 async def test_a_result_from_a_lost_lease_does_not_count(home):
     backlog = home.backlog(pending := home.admit("task", retries=1))
     backlog.grant(1, HOST, 1)
-    backlog.lose(1, "its node died")
+    backlog.on_death(HOST, "its node died")
     backlog.grant(2, HOST, 2)
     assert not done(backlog, 1, pending, data=b"late")
-    backlog.lose(2, "its node died")
-    assert home.value(pending).failure is p.Failure.WORKER_CRASHED
+    backlog.on_death(HOST, "its node died")
+    assert home.value(pending).failure is p.Failure.NODE_DIED
     assert backlog.wanted == 0
 
 

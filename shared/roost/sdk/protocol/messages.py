@@ -174,9 +174,12 @@ class Blocked(Message):
 
 
 class Stalled(Message):
-    """The worker can do nothing until all of these are ready. There may be more; none ends it."""
+    """The worker can do nothing until all of these are ready. With no ids, it has woken."""
 
+    # A sample, if there are many.
     ids: list[ObjectId]
+    task_name: str = ""
+    actor_id: str = ""
 
 
 class Exiting(Message):

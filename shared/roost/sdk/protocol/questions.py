@@ -1,5 +1,7 @@
 """Questions: from a driver or worker to its home, or from one raylet to another."""
 
+from msgspec import field
+
 from roost.sdk.protocol.objects import Bequeath, Reserve, TakeCopy
 from roost.sdk.protocol.records import Message, NodeRef, ObjectId, Reason, Record
 
@@ -69,6 +71,12 @@ class TraceObjects(Message):
     lists: list[list[ObjectId]]
 
 
+class FindStall(Message):
+    """To a host. If this runner is stalled: the trace of that, with its task's name as `data`."""
+
+    runner: str
+
+
 Question = (
     Ping
     | CallGcs
@@ -85,15 +93,18 @@ Question = (
     | Bequeath
     | AwaitRoom
     | TraceObjects
+    | FindStall
 )
 
 
 class Trace(Record):
     """As in the message Awaited, with the objects that only other owners can trace."""
 
-    demands: set[str] = set()
-    leases: set[int] = set()
-    elsewhere: set[ObjectId] = set()
+    demands: set[str] = field(default_factory=set)
+    leases: set[int] = field(default_factory=set)
+    # Where the tasks among them have been pushed, by runner: an actor's id, or a lease's.
+    runners: dict[str, NodeRef] = field(default_factory=dict)
+    elsewhere: set[ObjectId] = field(default_factory=set)
 
 
 class Answer(Record):

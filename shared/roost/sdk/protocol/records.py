@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from roost.sdk.protocol.environments import Environment
+
 # A value above this size is a blob: a file that stays on the node where it was made.
 INLINE_BYTES = 100 * 1024
 CHUNK_BYTES = 2**20
@@ -49,6 +51,7 @@ class Failure(StrEnum):
     RAISED = "raised"
     IMPOSSIBLE = "impossible"
     WORKER_CRASHED = "worker_crashed"
+    NODE_DIED = "node_died"
     ACTOR_DIED = "actor_died"
     ACTOR_INIT_FAILED = "actor_init_failed"
     ACTOR_REFUSED = "actor_refused"
@@ -100,12 +103,6 @@ class Reason(Record):
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}" + (f"\n  Fix: {self.fix}" if self.fix else "")
-
-
-class Environment(Record):
-    """A runtime environment, with what it inherits merged in."""
-
-    env_vars: dict[str, str] = {}
 
 
 class JobOptions(Record):
