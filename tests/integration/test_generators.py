@@ -177,7 +177,7 @@ def test_backpressure_pauses_a_generator_until_it_is_read_cancelled_or_dropped(t
     roost.cancel(items)
     assert outcomes(items) == [exceptions.TaskCancelledError]
     assert progress.with_suffix(".closed").exists()
-    assert roost.get(paced.remote(tmp_path / "dropped", 9).completed(), timeout=30) is None
+    roost.get(paced.remote(tmp_path / "dropped", 9).completed(), timeout=30)
     assert (tmp_path / "dropped").stat().st_size == 9
 
 

@@ -14,7 +14,9 @@ import pytest
 
 import roost
 from roost import exceptions
+from roost.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tests.integration.driving import (
+    Caller,
     call,
     cluster_of,
     driving,
@@ -425,3 +427,57 @@ def test_tasks_that_take_no_resources_share_workers_yet_can_all_run_at_once(tmp_
         return number
 
     assert roost.get([free.remote(meet, n) for n in range(30)], timeout=60) == list(range(30))
+
+
+def test_spread_tasks_take_turns_on_the_nodes_even_when_they_are_short():
+    spread = call.options(scheduling_strategy="SPREAD", num_cpus=0.1)
+    nodes = [roost.get(spread.remote(node_id)) for _ in range(8)]
+    assert sorted(map(nodes.count, set(nodes))) == [4, 4]
+
+
+def test_work_pinned_to_a_node_that_cannot_hold_it_is_unschedulable():
+    pinned = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id(), soft=False)}
+    with pytest.raises(exceptions.TaskUnschedulableError, match=r"call\(\) cannot run: .*GPU"):
+        roost.get(call.options(**pinned, num_gpus=1).remote(int), timeout=30)
+    with pytest.raises(exceptions.ActorUnschedulableError, match=r"Caller cannot run: .*GPU"):
+        roost.get(Caller.options(**pinned, num_gpus=1).remote().call.remote(int), timeout=30)
+
+
+def test_an_actors_error_has_its_id_and_says_whether_the_constructor_raised():
+    @roost.remote
+    class Broken:
+        def __init__(self):
+            raise KeyError
+
+    broken, crashing = Broken.remote(), Caller.remote()
+    leaving = Caller.options(max_restarts=1).remote()
+    for actor, ref in (
+        (broken, broken.__ray_ready__.remote()),
+        (crashing, crashing.call.remote(os._exit, 1)),
+        (leaving, leaving.call.remote(sys.exit, 0)),
+    ):
+        with pytest.raises(exceptions.ActorDiedError) as caught:
+            roost.get(ref, timeout=30)
+        assert caught.value.actor_id == actor._actor_id.hex()
+        assert caught.value.actor_init_failed == (actor is broken)
+
+
+def test_a_full_concurrency_group_holds_up_only_its_own_calls(tmp_path):
+    @roost.remote(concurrency_groups={"io": 1})
+    class Threaded:
+        def read(self, path):
+            until_exists(path)
+
+    @roost.remote(concurrency_groups={"io": 1})
+    class Async:
+        async def read(self, path):
+            while not os.path.exists(path):
+                await asyncio.sleep(0.01)
+
+    for actor, path in ((Threaded.remote(), tmp_path / "a"), (Async.remote(), tmp_path / "b")):
+        in_group = actor.read.options(concurrency_group="io")
+        refs = [in_group.remote(path), in_group.remote(tmp_path)]
+        roost.get(actor.read.remote(tmp_path), timeout=30)
+        assert roost.wait(refs, timeout=0)[0] == []
+        path.touch()
+        roost.get(refs, timeout=30)

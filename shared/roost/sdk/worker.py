@@ -10,7 +10,6 @@ import os
 import pickle
 import queue
 import signal
-import socket
 import sys
 import threading
 import time
@@ -39,16 +38,7 @@ _CANCELLED = p.failed(p.Failure.CANCELLED, "the task was cancelled")
 def run_worker(
     transport: Transport, welcome: p.Welcome, messages: Iterator[p.Message], ticket_pipe: int
 ) -> NoReturn:
-    os.environ.update(welcome.variables)
-    job = welcome.job.options
-    if job.hostname == socket.gethostname():
-        sys.path[:] = dict.fromkeys([*job.sys_path, *sys.path])
-        with contextlib.suppress(OSError):
-            os.chdir(job.cwd)
-    # The interpreter read this variable before the fork.
-    if folders := welcome.variables.get("PYTHONPATH"):
-        sys.path[:0] = filter(None, folders.split(os.pathsep))
-    if job.as_ray:
+    if welcome.job.options.as_ray:
         as_ray.install()
     process.is_worker = True
     process.session = Session(transport, welcome)

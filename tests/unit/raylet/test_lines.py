@@ -1,12 +1,15 @@
 """A home's backlogs and routes, against messages that come late, twice or out of turn."""
 
+import asyncio
 import itertools
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
+from roost.internal.types_pb2 import Preference, TaskClass
 from roost.sdk import protocol as p
+from roost_raylet import streams
 from roost_raylet.actor_calls import Route
 from roost_raylet.background import Background
 from roost_raylet.backlog import Backlog
@@ -43,7 +46,9 @@ async def home():
     def value(pending):
         return objects.value_of(pending.task.id)
 
-    return SimpleNamespace(tasks=tasks, admit=admit, pushed=pushed, backlog=backlog, value=value)
+    return SimpleNamespace(
+        peers=peers, tasks=tasks, admit=admit, pushed=pushed, backlog=backlog, value=value
+    )
 
 
 def done(line, grant, pending, duration_s=0.0001, data=b""):
@@ -123,3 +128,46 @@ async def test_calls_that_never_reached_a_crashed_actor_go_to_the_next_one_in_or
     route.found(HOST, 2)
     assert home.pushed() == [("b", 2), ("c", 2), ("d", 2)]
     assert home.value(calls[0]).failure is p.Failure.ACTOR_DIED
+
+
+@pytest.mark.parametrize(
+    ("preference", "reused"),
+    [
+        (Preference(spread=True), False),
+        (Preference(node_id="other", spills=True), False),
+        (Preference(node_id="host", spills=True), True),
+        (Preference(node_id="gone"), True),
+    ],
+)
+async def test_a_lease_is_reused_unless_the_gcs_might_choose_a_better_node(
+    home, preference, reused
+):
+    first, second = home.admit("first"), home.admit("second")
+    first.task.task_class = TaskClass(preference=preference).SerializeToString()
+    backlog = home.backlog(first, second)
+    backlog.grant(1, HOST, 1)
+    done(backlog, 1, first)
+    assert (("second", 1) in home.pushed(), 1 in backlog.leases) == (reused, reused)
+
+
+async def test_a_failed_environment_fails_the_queue_with_no_retry_and_spares_running_tasks(home):
+    running, *others = [home.admit(name, retries=3) for name in "abc"]
+    backlog = home.backlog(running, *others)
+    backlog.grant(1, HOST, 1)
+    backlog.grant(2, HOST, 1)
+    backlog.on_lost(p.Lost(backlog.id, 2, [], "no such", failure=p.Failure.ENVIRONMENT_FAILED))
+    assert [home.value(each).failure for each in others] == [p.Failure.ENVIRONMENT_FAILED] * 2
+    assert (home.value(running), backlog.wanted) == (None, 1)
+
+
+async def test_a_stream_pauses_at_its_cap_and_the_driver_is_told(home, monkeypatch):
+    monkeypatch.setattr(streams, "MAX_UNREAD_BYTES", 10)
+    stream = home.admit("endless", yields=p.Yields(p.Returns.STREAMING)).stream
+    assert await stream.room(0) == p.WINDOW_ITEMS
+    assert [stream.add(index, p.Value(b"12345")) for index in (0, 0, 1)] == [True, False, True]
+    room = asyncio.ensure_future(stream.room(2))
+    await asyncio.sleep(0)
+    assert not room.done()
+    assert "endless() has too many unread items" in home.peers.send.call_args.args[1].text
+    stream.read(1)
+    assert await room == 2 + p.WINDOW_ITEMS
