@@ -12,6 +12,7 @@ import psutil
 
 from roost.bus.home import Home
 from roost.bus.processes import start_time_s
+from roost_cli.services import RAYLET
 
 _FOLDER = "processes"
 _POLL_S = 0.005
@@ -68,6 +69,9 @@ def running(home: Home, *roles: str) -> list[Process]:
 def stop(processes: Collection[Process], grace_s: float) -> None:
     """Ask them to end, and kill those that have not within the grace."""
     for process in processes:
+        if process.role == RAYLET:
+            # SIGTERM alone would start a drain.
+            process.signal(signal.SIGINT)
         process.signal(signal.SIGTERM)
         process.signal(signal.SIGCONT)
     _wait(processes, grace_s)

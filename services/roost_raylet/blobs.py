@@ -1,55 +1,81 @@
-"""Large values: files in the node's folder, copied in chunks to the nodes that read them.
+"""Large values: files in the node's store, copied in chunks to the nodes that read them.
 
-A blob's owner knows every copy, and drops them all when its object is freed. Only the first
-copy keeps its node from leaving. If that node dies, the next copy takes its place.
+A blob's owner knows every copy, and drops them all when its object is freed. One node *keeps*
+the blob, at first its maker: it passes that duty on before it leaves, and if it dies the owner
+gives the duty to the next copy.
 """
 
 import asyncio
 import contextlib
-import re
-from collections.abc import AsyncIterator
-from pathlib import Path
+import os
+from collections.abc import AsyncIterable, AsyncIterator
 
 import grpc
 from msgspec.structs import replace
 
 from roost.bus.service import pauses
 from roost.internal.raylet_pb2 import BlobChunk
+from roost.sdk import blob_files
 from roost.sdk import protocol as p
 from roost.sdk.protocol import CHUNK_BYTES, Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import Background
 from roost_raylet.peers import NodeGone, Peers
 from roost_raylet.reporter import Reporter
+from roost_raylet.store import Store
 
-_HEX = re.compile("[0-9a-f]+")
+_CLAIMS_PATIENCE_S = 10.0
+_LEAVING = p.Answer(refusal="it is leaving too")
+
+
+def owner_died(detail: str) -> Value:
+    return failed(Failure.OWNER_DIED, f"the object's owner is gone: {detail}")
 
 
 class Blobs:
     def __init__(
-        self, folder: Path, peers: Peers, reporter: Reporter, background: Background
+        self, store: Store, peers: Peers, reporter: Reporter, background: Background
     ) -> None:
-        self.folder = folder
+        self.folder = store.folder
+        self.store = store
+        # The blobs that this node keeps. While it is leaving it takes no more from others.
+        self.kept: set[ObjectId] = set()
+        self.leaving = False
+        # As heir, by departed node: ends when every node has said which of its blobs it stores.
+        self.claims: dict[NodeRef, asyncio.Task[None]] = {}
         self._peers = peers
         self._reporter = reporter
         self._background = background
-        self._stored: dict[str, ObjectId] = {}
-        # First copies that other nodes own.
-        self._needed: set[ObjectId] = set()
+        self._stored: set[ObjectId] = set()
+        # Reserved by a process, and not yet named in a message.
+        self._drafts: set[ObjectId] = set()
         self._copies: dict[ObjectId, list[NodeRef]] = {}
         self._pulls: dict[ObjectId, asyncio.Task[Value]] = {}
         peers.handle(p.Copied, self._on_copied)
         peers.handle(p.KeepCopy, lambda _, keep: self._keep(keep.blob))
         peers.handle(p.DropCopy, lambda _, drop: self._drop(drop.blob))
         peers.answer(p.FindCopies, self._find_copies)
+        peers.answer(p.TakeCopy, self._take_copy)
         peers.on_death(self._on_death)
 
-    @property
-    def needed_elsewhere(self) -> bool:
-        return bool(self._needed)
+    def reserve(self, request: p.Reserve) -> p.Answer:
+        self._drafts.add(request.blob)
+        in_memory = self.store.reserve(request.blob, request.size_bytes)
+        return p.Answer(blob_files.MEMORY.encode() if in_memory else b"")
+
+    def unreserve(self, blob: ObjectId) -> None:
+        if blob in self._drafts:
+            self._drafts.remove(blob)
+            self.store.remove(blob)
+
+    def remove_drafts(self, prefix: str) -> None:
+        """Of a process that ended between reserving a blob and naming it in a message."""
+        for blob in [blob for blob in self._drafts if p.hex_of(blob).startswith(prefix)]:
+            self.unreserve(blob)
 
     def adopt(self, blob: ObjectId) -> None:
         """A driver or worker has written it."""
-        self._stored[p.hex_of(blob)] = blob
+        self._drafts.discard(blob)
+        self._add(blob)
         self._keep(blob)
         if self._peers.death_of(p.owner_of(blob)):
             self._drop(blob)
@@ -57,15 +83,22 @@ class Blobs:
     def own(self, value: Value) -> None:
         self._copies[value.blob] = [value.node]
 
+    def inherit(self, value: Value) -> None:
+        """The nodes that store it each say so, on hearing that its owner has gone."""
+        self._copies[value.blob] = []
+
     def free(self, value: Value) -> None:
         for node in self._copies.pop(value.blob, [value.node]):
             self._peers.send(node, p.DropCopy(value.blob))
+
+    def has(self, blob: ObjectId) -> bool:
+        return blob in self._stored
 
     def at_hand(self, value: Value) -> Value | None:
         """The value as this node's processes can read it, if they can."""
         if not value.blob:
             return value
-        return replace(value, node=self._peers.me) if p.hex_of(value.blob) in self._stored else None
+        return replace(value, node=self._peers.me) if value.blob in self._stored else None
 
     async def fetch(self, value: Value) -> Value:
         """The value once it is at hand, or else a failure."""
@@ -74,60 +107,59 @@ class Blobs:
         if value.blob not in self._pulls:
             pull = self._pulls[value.blob] = self._background.spawn(self._pull(value))
             pull.add_done_callback(lambda _: self._pulls.pop(value.blob))
-        return await asyncio.shield(self._pulls[value.blob])
-
-    def remove_drafts(self, prefix: str) -> None:
-        """Of a process that ended between writing a blob and naming it in a message."""
-        for path in self.folder.glob(f"{prefix}*"):
-            if path.name not in self._stored:
-                self._unlink(path)
-
-    def remove_all(self) -> None:
-        for blob in list(self._stored.values()):
-            self._drop(blob)
+        pulled: Value = await asyncio.shield(self._pulls[value.blob])
+        return pulled if pulled.failure else replace(value, node=self._peers.me)
 
     async def read(self, blob: ObjectId) -> AsyncIterator[BlobChunk]:
         """Files are read and written off the loop, as a slow disk must not stop the heartbeat."""
-        with self._path(blob).open("rb", buffering=0) as file:
+        with blob_files.open_blob(self.folder, blob) as file:
+            size_bytes = os.fstat(file.fileno()).st_size
             while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
-                yield BlobChunk(data=data)
+                yield BlobChunk(blob=blob, data=data, size_bytes=size_bytes)
 
-    async def write(self, chunks: AsyncIterator[BlobChunk], blob: ObjectId = "") -> None:
-        """Unless it is given, the first chunk names the blob."""
-        with contextlib.ExitStack() as on_error, contextlib.ExitStack() as always:
-            file = None
-            async for chunk in chunks:
-                if file is None:
-                    path = self._path(blob or chunk.blob)
-                    file = always.enter_context(path.open("xb"))
-                    on_error.callback(path.unlink, missing_ok=True)
-                await asyncio.to_thread(file.write, chunk.data)
-            always.close()
-            on_error.pop_all()
+    async def write_draft(self, chunks: AsyncIterable[BlobChunk]) -> None:
+        """For a driver on another machine, which may leave before this ends."""
+        if (blob := await self._write(chunks)) not in self._drafts and not self.has(blob):
+            self.store.remove(blob)
+
+    async def _write(self, chunks: AsyncIterable[BlobChunk]) -> ObjectId:
+        blob = ""
+        try:
+            with contextlib.ExitStack() as stack:
+                async for chunk in chunks:
+                    if not blob:
+                        blob, size_bytes = chunk.blob, chunk.size_bytes
+                        where = self.folder, blob, size_bytes, self.store.reserve(blob, size_bytes)
+                        file = stack.enter_context(
+                            await asyncio.to_thread(blob_files.create, *where)
+                        )
+                    await asyncio.to_thread(file.write, chunk.data)
+        except BaseException:
+            await self.store.remove(blob)
+            raise
+        return blob
 
     async def _pull(self, value: Value) -> Value:
-        blob, owner, sources = value.blob, p.owner_of(value.blob), [value.node]
-        retry = pauses()
+        blob, sources, retry = value.blob, [value.node], pauses()
         try:
             while not await self._copy_from_any(sources, blob):
                 await asyncio.sleep(next(retry))
-                sources = list((await self._peers.ask(owner, p.FindCopies(blob))).nodes)
-                if not sources:
+                found = await self._peers.ask_owner(blob, p.FindCopies(blob))
+                if found.refusal:
+                    return owner_died(found.refusal)
+                if not (sources := list(found.nodes)):
                     cause = self._peers.death_of(value.node) or "it was freed"
                     return failed(Failure.OBJECT_LOST, f"the object's last copy is gone: {cause}")
         except NodeGone as death:
-            return failed(Failure.OWNER_DIED, f"the object's owner is gone: {death}")
-        except FileNotFoundError as error:
+            return owner_died(str(death))
+        except _FileGone as error:
             return failed(Failure.OBJECT_LOST, f"the object's file is gone: {error}")
         except OSError as error:
-            detail = f"cannot copy a large object to {self.folder}: {error.strerror}"
-            return failed(Failure.STORE_FULL, detail)
-        self._stored[p.hex_of(blob)] = blob
-        if cause_of_death := self._peers.death_of(owner):
-            self._drop(blob)
-            return failed(Failure.OWNER_DIED, f"the object's owner is gone: {cause_of_death}")
-        self._peers.send(owner, p.Copied(blob))
-        return replace(value, node=self._peers.me)
+            return blob_files.not_stored(error, p.id_of(self._peers.me), self.folder)
+        self._add(blob)
+        if cause_of_death := self._tell_owner(blob):
+            return owner_died(cause_of_death)
+        return value
 
     async def _copy_from_any(self, sources: list[NodeRef], blob: ObjectId) -> bool:
         missing = 0
@@ -136,7 +168,7 @@ class Blobs:
                 continue
             chunks = peer.stub.ReadBlob(BlobChunk(blob=blob), metadata=self._peers.metadata)
             try:
-                await self.write(chunks, blob)
+                await self._write(chunks)
             except grpc.aio.AioRpcError as error:
                 missing += error.code() == grpc.StatusCode.DATA_LOSS
             except asyncio.CancelledError:
@@ -148,14 +180,38 @@ class Blobs:
             finally:
                 chunks.cancel()
         if missing == len(sources):
-            raise FileNotFoundError(f"it was removed from the folder of node {p.id_of(sources[0])}")
+            raise _FileGone(f"it was removed from the folder of node {p.id_of(sources[0])}")
         return False
 
-    def has(self, blob: ObjectId) -> bool:
-        return p.hex_of(blob) in self._stored
+    def _tell_owner(self, blob: ObjectId) -> str | None:
+        """Of the copy here. With no owner left it is dropped, and this returns the cause."""
+        if death := self._peers.death_of(self._peers.owner_of(blob)):
+            self._drop(blob)
+        else:
+            self._peers.send_to_owner(blob, p.Copied(blob))
+        return death
 
     async def _find_copies(self, question: p.FindCopies) -> p.Answer:
-        return p.Answer(nodes=tuple(self._copies.get(question.blob, ())))
+        blob, maker = question.blob, p.owner_of(question.blob)
+        if self._copies.get(blob) == [] and (claims := self.claims.get(maker)):
+            await asyncio.wait([claims], timeout=_CLAIMS_PATIENCE_S)
+        if blob not in self._copies and (death := self._peers.death_of(maker)):
+            return p.Answer(refusal=death)
+        return p.Answer(nodes=tuple(self._copies.get(blob, ())))
+
+    async def _take_copy(self, request: p.TakeCopy) -> p.Answer:
+        if self.leaving:
+            return _LEAVING
+        value = await self.fetch(Value(blob=request.blob, node=request.source))
+        if value.failure:
+            return p.Answer(refusal=value.data.decode())
+        # The owner must know of this copy before the other is gone.
+        with contextlib.suppress(NodeGone):
+            await self._peers.ask_owner(request.blob, p.Ping())
+        if self.leaving:
+            return _LEAVING
+        self._keep(request.blob)
+        return p.Answer()
 
     def _on_copied(self, node: NodeRef, copied: p.Copied) -> None:
         if (copies := self._copies.get(copied.blob)) is None:
@@ -163,33 +219,36 @@ class Blobs:
             return
         if not copies:
             self._peers.send(node, p.KeepCopy(copied.blob))
-        copies.append(node)
+        if node not in copies:
+            copies.append(node)
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
-        for blob in [blob for blob in self._stored.values() if p.owner_of(blob) == node]:
-            self._drop(blob)
+        makers = self._peers.estate_of(node)
+        for blob in [blob for blob in self._stored if p.owner_of(blob) in makers]:
+            self._tell_owner(blob)
         for blob, copies in self._copies.items():
             if node in copies:
-                was_first = copies[0] == node
                 copies.remove(node)
-                if was_first and copies:
+                # The owner is not told when the duty passes on, so it may have been this node's.
+                if copies:
                     self._peers.send(copies[0], p.KeepCopy(blob))
 
+    def _add(self, blob: ObjectId) -> None:
+        self._stored.add(blob)
+        self.store.written(blob)
+
     def _keep(self, blob: ObjectId) -> None:
-        if p.owner_of(blob) != self._peers.me and self.has(blob):
-            self._needed.add(blob)
+        if self.has(blob):
+            self.kept.add(blob)
             self._reporter.changed()
 
     def _drop(self, blob: ObjectId) -> None:
-        if self._stored.pop(p.hex_of(blob), None):
-            self._needed.discard(blob)
+        if self.has(blob):
+            self._stored.remove(blob)
+            self.kept.discard(blob)
             self._reporter.changed()
-            self._unlink(self._path(blob))
+            self.store.remove(blob)
 
-    def _unlink(self, path: Path) -> None:
-        asyncio.get_running_loop().run_in_executor(None, lambda: path.unlink(missing_ok=True))
 
-    def _path(self, blob: ObjectId) -> Path:
-        if not _HEX.fullmatch(name := p.hex_of(blob)):
-            raise FileNotFoundError(f"{blob!r} is not the name of a blob")
-        return self.folder / name
+class _FileGone(Exception):
+    """Something other than Roost removed every copy."""

@@ -21,11 +21,18 @@ from roost_raylet.waits import Waits, ignore_refusal
 class OwnedActor:
     """The maker of the object that an actor's handles refer to."""
 
-    def __init__(self, request: p.CreateActor, leader: LeaderClient) -> None:
+    def __init__(self, request: p.CreateActor, job: p.Job, leader: LeaderClient) -> None:
         self.request = request
+        self.job = job
+        # What it needs in order to start, until it has started for the last time.
+        self.held: tuple[ObjectId, ...] = (request.constructor, *request.inputs)
+        self.created = False
         self.spec = ActorSpec.FromString(request.spec)
         self.over = False
         self._leader = leader
+
+    def willed(self) -> p.WilledActor:
+        return p.WilledActor(self.request, self.job, self.held)
 
     def unwanted(self) -> None:
         if not (self.spec.detached or self.over):
@@ -64,47 +71,60 @@ class Creations:
         self.actors: dict[ObjectId, OwnedActor] = {}
 
     def create_actor(self, request: p.CreateActor, job: p.Job) -> None:
-        actor = self.actors[request.actor] = OwnedActor(request, self._leader)
+        actor = self.actors[request.actor] = OwnedActor(request, job, self._leader)
         self._objects.create(request.actor, actor)
-        self._objects.hold([request.constructor, *request.inputs])
-        actor.spec.awaits_inputs = any(not self._objects.value_of(key) for key in request.inputs)
+        self._objects.hold(actor.held)
+        actor.spec.awaits_inputs = not all(map(self._objects.has_value, request.inputs))
         # Queued here and now, so that it is ahead of any call to kill this actor.
         created = self._leader.call(Call(create_actor=actor.spec))
-        self._background.spawn(self._own(actor, job, created))
+        self._background.spawn(self._own(actor, created))
         self._reporter.changed()
+
+    def inherit(self, willed: p.WilledActor) -> None:
+        request = willed.request
+        actor = self.actors[request.actor] = OwnedActor(request, willed.job, self._leader)
+        actor.held, actor.created = willed.refs, True
+        actor.spec.awaits_inputs = bool(actor.held and request.inputs)
+        self._objects.set_maker(request.actor, actor)
+        self._objects.hold(actor.held)
+        self._background.spawn(self._own(actor, None))
 
     def watch_group(self, request: p.WatchGroup, job: p.Job) -> None:
         wait = GroupWait(request.group_id, self._waits.group(request.group_id))
         self._objects.create(request.id, wait)
         self._background.spawn(self._fulfil_when_placed(request, job, wait))
 
-    async def _own(
-        self, actor: OwnedActor, job: p.Job, created: asyncio.Future[calls.Answer]
-    ) -> None:
-        request, spec = actor.request, actor.spec
-        held = [request.constructor, *request.inputs]
+    async def _own(self, actor: OwnedActor, creation: asyncio.Future[calls.Answer] | None) -> None:
+        spec = actor.spec
         try:
-            try:
-                await created
-            except Refused as refusal:
-                actor.over = True
-                self._objects.fulfil(request.actor, await self._refused(spec, job, refusal))
+            if creation and not await self._is_created(actor, creation):
                 return
-            self._objects.fulfil(request.actor, Value(), keep_maker=True)
             if spec.awaits_inputs:
                 self._schedule_when_ready(actor)
             incarnation = 0
             while incarnation := await self._next_incarnation(spec.id, incarnation):
                 if not spec.max_restarts:
-                    self._objects.release(held)
-                    held = []
+                    self._objects.release(actor.held)
+                    actor.held = ()
                     if spec.detached:
                         return
             actor.over = True
         finally:
-            self._objects.release(held)
-            del self.actors[request.actor]
+            self._objects.release(actor.held)
+            del self.actors[actor.request.actor]
             self._reporter.changed()
+
+    async def _is_created(self, actor: OwnedActor, creation: asyncio.Future[calls.Answer]) -> bool:
+        try:
+            await creation
+        except Refused as refusal:
+            actor.over = True
+            failure = await self._refused(actor.spec, actor.job, refusal)
+            self._objects.fulfil(actor.request.actor, failure)
+        else:
+            actor.created = True
+            self._objects.fulfil(actor.request.actor, Value(), keep_maker=True)
+        return actor.created
 
     async def _next_incarnation(self, actor_id: str, after: int) -> int:
         """0 once it is dead."""

@@ -23,17 +23,22 @@ from roost_raylet.backlogs import Backlogs
 from roost_raylet.blobs import Blobs
 from roost_raylet.client import Home
 from roost_raylet.creations import Creations
+from roost_raylet.departure import Departure
 from roost_raylet.drivers import Drivers
 from roost_raylet.forks import Forks
+from roost_raylet.handover import Handover
+from roost_raylet.heir import Heir
 from roost_raylet.host import Host
 from roost_raylet.hosted import Site
 from roost_raylet.objects import Objects
 from roost_raylet.peers import Peers
 from roost_raylet.reporter import Reporter
+from roost_raylet.store import Store
 from roost_raylet.tasks import Tasks
 from roost_raylet.verdicts import Verdicts
 from roost_raylet.waits import Waits
 from roost_raylet.why import Why
+from roost_raylet.will import Will
 from roost_raylet.workers import Workers
 
 _MIN_IDLE_WORKERS = 4
@@ -50,6 +55,7 @@ class Machine:
     folder: Path
     token: str
     gpu_ids: list[str] | None
+    store_cap_bytes: int
 
 
 class Node:
@@ -63,13 +69,16 @@ class Node:
         self._background = background = Background()
         me, leader = p.node_ref(info.id, info.address), machine.leader
         self.peers = peers = Peers(me, machine.token, leader, background)
-        self.blobs = blobs = Blobs(machine.folder, peers, reporter, background)
+        self.blobs = blobs = Blobs(
+            Store(machine.folder, machine.store_cap_bytes), peers, reporter, background
+        )
         objects = Objects(peers, blobs, reporter, background)
         tasks, verdicts = Tasks(peers, objects, background), Verdicts(peers)
         self._waits = waits = Waits(leader)
         backlogs = Backlogs(peers, tasks, verdicts, reporter, background)
         calls = ActorCalls(peers, leader, waits, objects, tasks, verdicts, background)
         creations = Creations(leader, waits, objects, verdicts, reporter, background)
+        Heir(peers, leader, blobs, objects, creations, background)
         why = Why(peers, leader, objects, creations, reporter)
         self._home = home = Home(
             me,
@@ -92,12 +101,18 @@ class Node:
         self._host = Host(
             Site(home, peers, reporter, self._workers, machine.bus, machine.token, machine.gpu_ids)
         )
+        self.departure = Departure(
+            home, self._host, peers, machine.forks, reporter, self._start_handover
+        )
 
     async def live(self, on_joined: Callable[[], None], on_leaving: Callable[[], None]) -> str:
-        """Serve until the GCS declares this node dead, and return its words."""
+        """Serve until this node leaves, or the GCS declares it dead. Returns the GCS's words."""
         try:
             await first_to_end(
-                self._reporter.run(), self._follow(on_joined), self._advice.watch_gcs()
+                self._reporter.run(),
+                self._follow(on_joined),
+                self._advice.watch_gcs(),
+                self.departure.until_left(),
             )
         finally:
             on_leaving()
@@ -142,30 +157,36 @@ class Node:
                 self._home.backlogs.on_refused(notice.backlog_refused)
 
     def _on_node(self, notice: NodeNotice) -> None:
+        heir = p.node_ref(notice.heir_id, notice.heir_address) if notice.heir_id else ""
+        self.peers.heir = heir
         if notice.id != self.info.id:
             if notice.state == "DEAD":
-                self.peers.died(p.node_ref(notice.id, notice.address), notice.detail)
+                self.peers.died(p.node_ref(notice.id, notice.address), notice.detail, heir)
         elif notice.state == "DEAD":
             self._death = notice.detail
         else:
             self.joined = True
+            self.departure.on_notice(notice)
             # A drain ends only when a report shows that it has been applied.
             self._reporter.urgent()
 
+    def _start_handover(self) -> Handover:
+        home, peers = self._home, self.peers
+        will = Will(peers, home.leader, home.objects, home.creations)
+        return Handover(will, peers, home.blobs, home.objects, self._reporter, home.background)
+
     def _describe(self) -> NodeReport:
-        home, backlogs = self._home, list(self._home.backlogs)
-        return NodeReport(
+        backlogs = list(self._home.backlogs)
+        report = NodeReport(
             info=self.info,
             applied_sequence=self._applied_sequence,
             hosted=self._host.describe(),
             backlogs=[backlog.describe() for backlog in backlogs],
             held_leases=[lease_id for backlog in backlogs for lease_id in backlog.leases],
             drivers=self.drivers.job_ids,
-            holds_objects=home.objects.needed_elsewhere
-            or home.blobs.needed_elsewhere
-            or home.tasks.any_unfinished
-            or bool(home.creations.actors),
         )
+        self.departure.describe(report)
+        return report
 
     async def _stop(self) -> None:
         cause = "its raylet was stopped" if self._death is None else self._death
@@ -177,8 +198,10 @@ class Node:
         await self._background.stop()
         self._waits.cancel_all()
         await self._machine.forks.end_children()
-        self.blobs.remove_all()
         if self._death is None:
+            last = NodeReport(info=self.info, leaving=True)
+            self.departure.describe(last)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_REPORT_PATIENCE_S):
-                    await self._reporter.send(NodeReport(info=self.info, leaving=True))
+                    await self._reporter.send(last)
+        await asyncio.to_thread(self.blobs.store.clear)

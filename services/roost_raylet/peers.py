@@ -22,7 +22,7 @@ from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2 import Frame
 from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.sdk import protocol as p
-from roost.sdk.protocol import Message, NodeRef
+from roost.sdk.protocol import Message, NodeRef, ObjectId
 from roost.sdk.wire import Unpacker
 from roost_raylet.background import Background
 from roost_raylet.links import StreamLink
@@ -38,6 +38,13 @@ log = structlog.get_logger()
 
 class NodeGone(Exception):
     """The node that was asked has died. The message says how."""
+
+
+class _Death:
+    def __init__(self, node: NodeRef, cause: str, heir: NodeRef) -> None:
+        self.news = p.Departed(node, cause, heir)
+        self.detail = f"node {p.id_of(node)} died: {cause}"
+        self.heir_is_told = False
 
 
 class _Outbound:
@@ -63,6 +70,8 @@ class Peers:
         self, me: NodeRef, token: str, leader: LeaderClient, background: Background
     ) -> None:
         self.me = me
+        # The head as last heard of, which takes what a leaving node hands over. Empty if it died.
+        self.heir: NodeRef = ""
         self.metadata = token_metadata(token)
         self._leader = leader
         self._background = background
@@ -70,13 +79,14 @@ class Peers:
         self._handlers: dict[type, Callable[[NodeRef, Any], None]] = {
             p.Ask: self._on_ask,
             p.Reply: self._on_reply,
+            p.Departed: lambda _, news: self.died(news.node, news.cause, news.heir),
         }
         self._answerers: dict[type, Callable[[Any], Awaitable[p.Answer]]] = {p.Ping: _pong}
         self._death_listeners: list[Callable[[NodeRef, str], None]] = []
         self._outbound: dict[NodeRef, _Outbound] = {}
         self._inbound: dict[NodeRef, _Inbound] = {}
         self._local: list[Message] = []
-        self._deaths: dict[NodeRef, str] = {}
+        self._deaths: dict[NodeRef, _Death] = {}
         self._numbers = itertools.count(1)
         self._questions: dict[int, tuple[NodeRef, asyncio.Future[p.Answer]]] = {}
         self._stopped = False
@@ -87,11 +97,38 @@ class Peers:
     def answer(self, kind: type[Message], answerer: Callable[[Any], Awaitable[p.Answer]]) -> None:
         self._answerers[kind] = answerer
 
-    def on_death(self, listener: Callable[[NodeRef, str], None]) -> None:
-        self._death_listeners.append(listener)
+    def on_death(self, listener: Callable[[NodeRef, str], None], first: bool = False) -> None:
+        self._death_listeners.insert(0 if first else len(self._death_listeners), listener)
 
     def death_of(self, node: NodeRef) -> str | None:
-        return self._deaths.get(node)
+        return death.detail if (death := self._deaths.get(node)) else None
+
+    def owner_of(self, object_id: ObjectId) -> NodeRef:
+        """The node that its id names, or once that is dead its heir, if it has one."""
+        maker = p.owner_of(object_id)
+        return (death.news.heir or maker) if (death := self._deaths.get(maker)) else maker
+
+    def estate_of(self, node: NodeRef) -> set[NodeRef]:
+        """The nodes named in the ids of what it owned: itself, and those that it was heir to."""
+        return {node, *(key for key, death in self._deaths.items() if death.news.heir == node)}
+
+    def tell_of_death(self, node: NodeRef, dead: NodeRef) -> None:
+        """The GCS's notice may reach that node later than this one's next message does."""
+        self.send(node, self._deaths[dead].news)
+
+    def send_to_owner(self, object_id: ObjectId, message: Message) -> None:
+        self.send(self._informed_owner_of(object_id), message)
+
+    async def ask_owner(self, object_id: ObjectId, question: p.Question) -> p.Answer:
+        """If the owner dies first, its heir is asked."""
+        with contextlib.suppress(NodeGone):
+            return await self.ask(self._informed_owner_of(object_id), question)
+        return await self.ask(self._informed_owner_of(object_id), question)
+
+    async def flush(self) -> None:
+        """Returns when every live peer has handled all that it was sent."""
+        pings = [self.ask(node, p.Ping()) for node in self._outbound]
+        await asyncio.gather(*pings, return_exceptions=True)
 
     def send(self, node: NodeRef, message: Message) -> None:
         if node == self.me:
@@ -112,8 +149,8 @@ class Peers:
         return len(outbound.link.unsent) if (outbound := self._outbound.get(node)) else 0
 
     async def ask(self, node: NodeRef, question: p.Question) -> p.Answer:
-        if node in self._deaths:
-            raise NodeGone(self._deaths[node])
+        if death := self.death_of(node):
+            raise NodeGone(death)
         number, answered = next(self._numbers), self._loop.create_future()
         self._questions[number] = node, answered
         try:
@@ -140,10 +177,13 @@ class Peers:
                 acknowledged = inbound.offset
                 yield Frame(offset=acknowledged)
 
-    def died(self, node: NodeRef, cause: str) -> None:
-        if node in self._deaths:
+    def died(self, node: NodeRef, cause: str, heir: NodeRef = "") -> None:
+        if node in self._deaths or node == self.me:
             return
-        detail = self._deaths[node] = f"node {p.id_of(node)} died: {cause}"
+        if node == self.heir:
+            self.heir = ""
+        death = self._deaths[node] = _Death(node, cause, heir)
+        detail = death.detail
         if len(self._deaths) > _MAX_DEATHS_KEPT:
             del self._deaths[next(iter(self._deaths))]
         self._inbound.pop(node, None)
@@ -160,6 +200,13 @@ class Peers:
         self._stopped = True
         for outbound in self._outbound.values():
             outbound.link.close()
+
+    def _informed_owner_of(self, object_id: ObjectId) -> NodeRef:
+        death = self._deaths.get(maker := p.owner_of(object_id))
+        if death and death.news.heir and not death.heir_is_told:
+            death.heir_is_told = True
+            self.tell_of_death(death.news.heir, maker)
+        return self.owner_of(object_id)
 
     def _deliver_local(self) -> None:
         messages, self._local = self._local, []
@@ -206,9 +253,12 @@ class Peers:
         with contextlib.suppress(Refused, TimeoutError):
             async with asyncio.timeout(_CHECK_ALIVE_EVERY_S):
                 answer = await self._leader.call(Call(list_nodes=True))
-            found = next((n for n in answer.status.nodes if n.id == p.id_of(node)), None)
+            nodes = answer.status.nodes
+            found = next((n for n in nodes if n.id == p.id_of(node)), None)
             if found is None or found.state == "DEAD":
-                self.died(node, found.detail if found else "it is no longer in the cluster")
+                heads = (p.node_ref(n.id, n.address) for n in nodes if n.head and n.state != "DEAD")
+                cause = found.detail if found else "it is no longer in the cluster"
+                self.died(node, cause, heir=next(heads, ""))
             elif node not in self._deaths:
                 log.warning("cannot reach a node that the GCS holds to be alive", node=node)
 

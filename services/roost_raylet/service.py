@@ -6,8 +6,10 @@ import functools
 import gc
 import os
 import resource
+import signal
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 
 import structlog
 
@@ -48,15 +50,41 @@ class Settings:
     host: str
     port: int
     join_through: str | None
+    store_cap_bytes: int
+    spill_dir: Path | None
+    preemption_grace_s: float
+
+
+class _Preemption:
+    """The first SIGTERM to a worker node drains it. Any other stops the raylet at once."""
+
+    def __init__(self, grace_s: float) -> None:
+        # Set while it is a worker node that has joined.
+        self.node: Node | None = None
+        self._grace_s = grace_s
+        self._signalled = False
+        self._serving = asyncio.current_task()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._on_sigterm)
+
+    def _on_sigterm(self) -> None:
+        if self._serving is None or self._serving.cancelling():
+            return
+        if self.node and not self._signalled:
+            log.warning("preempted; signal again to stop at once", grace_s=self._grace_s)
+            self.node.departure.preempt(self._grace_s)
+        else:
+            self._serving.cancel()
+        self._signalled = True
 
 
 async def serve(settings: Settings) -> None:
     _tune_process()
+    preemption = _Preemption(settings.preemption_grace_s)
     home = Home.current()
     token = home.require(TOKEN)
     server, servicer = Server(token, settings.host, settings.port), Servicer()
     async with contextlib.AsyncExitStack() as stack:
-        folder, listener = stack.enter_context(private_folder(server.address))
+        folder, listener = stack.enter_context(private_folder(server.address, settings.spill_dir))
         # First, so that it loads while the raylet joins.
         forks = Forks(folder)
         stack.push_async_callback(forks.close)
@@ -67,10 +95,12 @@ async def serve(settings: Settings) -> None:
         server.grpc.add_generic_rpc_handlers([leader.relay()])
         await server.start(RAYLET, CONTROL_PLANE, GCS)
         stack.push_async_callback(server.stop)
-        machine = Machine(bus, leader, forks, folder, token, settings.offer.gpu_ids)
+        machine = Machine(
+            bus, leader, forks, folder, token, settings.offer.gpu_ids, settings.store_cap_bytes
+        )
         await first_to_end(
             leader.run(),
-            _live(settings, machine, servicer, server.address, home),
+            _live(settings, machine, servicer, preemption, server.address),
             *([servicer.accept_drivers(listener)] if listener else []),
         )
 
@@ -82,23 +112,30 @@ async def _find_bus(home: Home, join_through: str | None, token: str) -> Bus:
 
 
 async def _live(
-    settings: Settings, machine: Machine, servicer: Servicer, address: str, home: Home
+    settings: Settings, machine: Machine, servicer: Servicer, preemption: _Preemption, address: str
 ) -> None:
     def on_joined(node: Node) -> None:
         offer = format_amounts(settings.offer.resources.items())
         log.info("joined the cluster", node=node.info.id, address=address, resources=offer)
         servicer.serve_for(node)
         if settings.head:
-            home.store(ADDRESS, address)
+            Home.current().store(ADDRESS, address)
+        else:
+            preemption.node = node
+
+    def on_leaving() -> None:
+        servicer.serve_for(None)
+        preemption.node = None
 
     await _reach_leader(machine.leader)
     while True:
         node = Node(_info(settings, address), machine)
-        detail = await node.live(
-            functools.partial(on_joined, node), lambda: servicer.serve_for(None)
-        )
+        detail = await node.live(functools.partial(on_joined, node), on_leaving)
         if not node.joined:
             raise ClusterError(f"the cluster refused this node: {detail}")
+        if node.departure.is_final:
+            log.info("left the cluster", node=node.info.id, detail=detail)
+            return
         log.warning("declared dead; its workers have been ended", node=node.info.id, detail=detail)
         if settings.instance_id:
             return
@@ -130,7 +167,7 @@ def _info(settings: Settings, address: str) -> NodeInfo:
 def _tune_process() -> None:
     gc.freeze()
     gc.set_threshold(*_GC_THRESHOLDS)
-    # Each worker takes five descriptors here, and one of its own for each blob that it maps.
+    # Each worker takes five descriptors here.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
     with contextlib.suppress(ValueError, OSError):

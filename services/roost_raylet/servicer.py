@@ -1,7 +1,6 @@
 """The two doors to a raylet: its gRPC service, and its unix socket for this machine's drivers."""
 
 import asyncio
-import errno
 import socket
 from collections.abc import AsyncIterator
 from typing import Any, NoReturn
@@ -12,6 +11,7 @@ import structlog
 from roost.bus.server import Context
 from roost.internal import raylet_pb2
 from roost.internal.raylet_pb2 import BlobChunk, Frame
+from roost.sdk.blob_files import NO_ROOM
 from roost_raylet.links import SocketLink, StreamLink
 from roost_raylet.node import Node
 from roost_raylet.peers import RECEIVER_HEADER, SENDER_HEADER
@@ -84,9 +84,9 @@ class Servicer:
 
     async def WriteBlob(self, chunks: AsyncIterator[BlobChunk], context: Context) -> BlobChunk:
         try:
-            await (await self._joined(context)).blobs.write(chunks)
+            await (await self._joined(context)).blobs.write_draft(chunks)
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            full = error.errno in NO_ROOM
             code = grpc.StatusCode.RESOURCE_EXHAUSTED if full else grpc.StatusCode.INVALID_ARGUMENT
             await context.abort(code, error.strerror or str(error))
         return BlobChunk()

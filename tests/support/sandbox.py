@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -85,7 +86,9 @@ class Sandbox:
         """Stop the cluster as a user would, and fail if that leaves any process."""
         try:
             for process in self._spawned:
-                process.terminate()
+                # On SIGTERM a raylet would wait for its work.
+                is_raylet = any(word.endswith("raylet") for word in process.args)
+                process.send_signal(signal.SIGINT if is_raylet else signal.SIGTERM)
             if self.processes():
                 self.roost("down")
             with contextlib.suppress(AssertionError):

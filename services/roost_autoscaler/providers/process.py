@@ -16,6 +16,8 @@ from roost.core.scaling.reconcile import Presence, Sighting
 from roost.core.spec import NodeType
 from roost_autoscaler.providers.interface import ProviderError
 
+# SIGTERM alone would start a drain. A raylet that is still starting may ignore SIGINT.
+STOP_AT_ONCE = (signal.SIGINT, signal.SIGTERM)
 STOP_GRACE_S = 3.0
 ENDED_LOGS_KEPT = 100
 
@@ -58,11 +60,12 @@ class ProcessProvider:
             raise ProviderError(f"cannot start a raylet: {error}") from None
 
     async def terminate(self, instance_id: str) -> None:
-        for number in (signal.SIGTERM, signal.SIGKILL):
+        for numbers in (STOP_AT_ONCE, [signal.SIGKILL]):
             if (pid := self._live_pid(instance_id)) is None:
                 break
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+                for number in numbers:
+                    os.kill(pid, number)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(STOP_GRACE_S):
                     while self._live_pid(instance_id):

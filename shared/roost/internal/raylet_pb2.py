@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1broost/internal/raylet.proto\x12\x0eroost.internal\"%\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\'\n\tBlobChunk\x12\x0c\n\x04\x62lob\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x32\x8a\x02\n\x06Raylet\x12:\n\x06\x41ttach\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12;\n\x07\x44\x65liver\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12\x42\n\x08ReadBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk0\x01\x12\x43\n\tWriteBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1broost/internal/raylet.proto\x12\x0eroost.internal\"%\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\";\n\tBlobChunk\x12\x0c\n\x04\x62lob\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x32\x8a\x02\n\x06Raylet\x12:\n\x06\x41ttach\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12;\n\x07\x44\x65liver\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12\x42\n\x08ReadBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk0\x01\x12\x43\n\tWriteBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,7 +34,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FRAME']._serialized_start=47
   _globals['_FRAME']._serialized_end=84
   _globals['_BLOBCHUNK']._serialized_start=86
-  _globals['_BLOBCHUNK']._serialized_end=125
-  _globals['_RAYLET']._serialized_start=128
-  _globals['_RAYLET']._serialized_end=394
+  _globals['_BLOBCHUNK']._serialized_end=145
+  _globals['_RAYLET']._serialized_start=148
+  _globals['_RAYLET']._serialized_end=414
 # @@protoc_insertion_point(module_scope)

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import grpc
 
@@ -12,6 +12,7 @@ from roost.bus.channels import CHANNEL_OPTIONS, in_plain_words, token_metadata
 from roost.internal.raylet_pb2 import BlobChunk, Frame
 from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.sdk.protocol import CHUNK_BYTES, ObjectId
+from roost.sdk.transport import Parts
 
 _MAX_UNSENT = 1000
 _CHECK_ENDED_S = 0.2
@@ -49,9 +50,12 @@ class GrpcTransport:
             self._ended.set()
         return data
 
-    def write_blob(self, blob: ObjectId, parts: Iterable[bytes | memoryview]) -> None:
+    def write_blob(self, blob: ObjectId, parts: Parts, in_memory: bool) -> None:
+        size_bytes = sum(map(len, parts))
         chunks = (
-            BlobChunk(blob=blob, data=bytes(part[start : start + CHUNK_BYTES]))
+            BlobChunk(
+                blob=blob, data=bytes(part[start : start + CHUNK_BYTES]), size_bytes=size_bytes
+            )
             for part in parts
             for start in range(0, len(part), CHUNK_BYTES)
         )

@@ -1,21 +1,20 @@
 """How bytes and blobs pass between a process and its home raylet."""
 
 import contextlib
-import mmap
-import os
 import socket
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol, Self
 
-from roost.sdk.protocol import ObjectId, hex_of
+from roost.sdk import blob_files
+from roost.sdk.protocol import ObjectId
 from roost.sdk.wire import READ_BYTES, SOCKET_NAME, is_private, raylet_folder
 
-# A mapping keeps a file descriptor open, which smaller blobs are not worth.
-_MAP_FROM_BYTES = 4 * 2**20
 # A script may have restored SIGPIPE's default, which would end it without a word.
 _NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
+
+Parts = Sequence[bytes | memoryview]
 
 
 class Transport(Protocol):
@@ -27,7 +26,8 @@ class Transport(Protocol):
     def receive(self) -> bytes:
         """Empty once the link has ended."""
 
-    def write_blob(self, blob: ObjectId, parts: Iterable[bytes | memoryview]) -> None: ...
+    def write_blob(self, blob: ObjectId, parts: Parts, in_memory: bool) -> None:
+        """Of a blob that has been reserved. Raises OSError."""
 
     def read_blob(self, blob: ObjectId) -> memoryview:
         """Of a blob that the home stores. Raises FileNotFoundError if it no longer does."""
@@ -81,20 +81,12 @@ class SocketTransport:
         except OSError:
             return b""
 
-    def write_blob(self, blob: ObjectId, parts: Iterable[bytes | memoryview]) -> None:
-        path = Path(self.folder, hex_of(blob))
-        try:
-            with path.open("xb") as file:
-                file.writelines(parts)
-        except BaseException:
-            path.unlink(missing_ok=True)
-            raise
+    def write_blob(self, blob: ObjectId, parts: Parts, in_memory: bool) -> None:
+        with blob_files.create(Path(self.folder), blob, sum(map(len, parts)), in_memory) as file:
+            file.writelines(parts)
 
     def read_blob(self, blob: ObjectId) -> memoryview:
-        with Path(self.folder, hex_of(blob)).open("rb") as file:
-            if os.fstat(file.fileno()).st_size < _MAP_FROM_BYTES:
-                return memoryview(file.read())
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return blob_files.view(Path(self.folder), blob)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

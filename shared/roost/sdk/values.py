@@ -9,7 +9,8 @@ import socket
 import struct
 import traceback
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from types import CodeType
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,7 +19,17 @@ from msgspec import msgpack
 
 from roost import exceptions
 from roost.exceptions import RayError, RayTaskError
-from roost.sdk.protocol import INLINE_BYTES, Failure, Raised, Reason, Value
+from roost.sdk import blob_files
+from roost.sdk.protocol import (
+    INLINE_BYTES,
+    Failure,
+    Raised,
+    Reason,
+    Reserve,
+    Unreserve,
+    Value,
+    id_of,
+)
 from roost.sdk.refs import ObjectRef, pickling
 from roost.sdk.session import Session
 from roost.sdk.wire import printable
@@ -81,8 +92,16 @@ def dump(value: object, what: str, plain: bool = False, in_one_piece: bool = Fal
     buffers: list[memoryview] = []
     found: list[ObjectRef[Any]] = []
 
+    in_band_bytes = 0
+
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-        if in_one_piece or (raw := buffer.raw()).nbytes <= INLINE_BYTES:
+        """Once a value is bound to be a blob, even its small arrays are worth reading in place."""
+        nonlocal in_band_bytes
+        if in_one_piece:
+            return True
+        raw = buffer.raw()
+        if not buffers and in_band_bytes + raw.nbytes <= INLINE_BYTES:
+            in_band_bytes += raw.nbytes
             return True
         buffers.append(raw)
         return False
@@ -103,14 +122,23 @@ def store(session: Session, pickled: Pickled, owner: str) -> Value:
     if pickled.is_small:
         return Value(pickled.data, refs)
     blob = f"{owner}/{session.prefix}{os.urandom(8).hex()}"
+    value = Value(refs=refs, blob=blob, node=session.home)
+    parts = list(_blob_parts([pickled.data, *pickled.buffers]))
     try:
-        session.transport.write_blob(blob, _blob_parts([pickled.data, *pickled.buffers]))
-    except OSError as error:
-        session.check_open()
-        raise exceptions.ObjectStoreFullError(
-            f"cannot store a large value in {session.transport.folder}: {error.strerror}"
-        ) from None
-    return Value(refs=refs, blob=blob, node=session.home)
+        in_memory = bool(session.ask(Reserve(blob, sum(map(len, parts)))).data)
+        session.transport.write_blob(blob, parts, in_memory)
+    except BaseException as error:
+        discard(session, [value])
+        if not isinstance(error, OSError):
+            raise
+        folder = Path(session.transport.folder)
+        raise error_of(blob_files.not_stored(error, id_of(session.home), folder)) from None
+    return value
+
+
+def discard(session: Session, values: Iterable[Value]) -> None:
+    """Give back the room of values that were stored, and will not be sent."""
+    session.send(*(Unreserve(value.blob) for value in values if value.blob))
 
 
 def load(session: Session, value: Value) -> Any:

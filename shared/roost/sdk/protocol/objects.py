@@ -1,5 +1,8 @@
 """Messages about room for large values, and about a node that hands its objects over."""
 
+from msgspec import field
+
+from roost.sdk.protocol.messages import CreateActor
 from roost.sdk.protocol.records import Job, Message, NodeRef, ObjectId, Record, Value
 
 # Between a driver or worker and its home.
@@ -29,31 +32,26 @@ class TakeCopy(Message):
 
 
 class WilledActor(Record):
-    actor: ObjectId
-    # A serialised ActorSpec.
-    spec: bytes
+    request: CreateActor
     job: Job
-    # Its constructor and then its inputs, unless it will never need them again.
-    held: tuple[ObjectId, ...]
+    # Its constructor and inputs, unless it will never need them again.
+    refs: tuple[ObjectId, ...]
 
 
 class Bequeath(Message):
-    """A question to the heir: add these to what it takes over when `node` has gone."""
+    """A question to the heir: change what it takes over when `node` has gone."""
 
     node: NodeRef
-    values: dict[ObjectId, Value]
-    actors: list[WilledActor]
+    # Forget all that came before.
+    anew: bool
+    freed: list[ObjectId] = field(default_factory=list)
+    ended: list[ObjectId] = field(default_factory=list)
+    values: dict[ObjectId, Value] = field(default_factory=dict)
+    actors: list[WilledActor] = field(default_factory=list)
 
-
-class Revoke(Message):
-    """To the heir: these objects have been freed, and these actors have ended."""
-
-    ids: list[ObjectId]
-    actors: list[ObjectId]
-
-
-class RevokeAll(Message):
-    """To the heir: the sender is staying after all."""
+    def refs(self) -> list[ObjectId]:
+        holders: list[Value | WilledActor] = [*self.values.values(), *self.actors]
+        return [ref for holder in holders for ref in holder.refs]
 
 
 class Departed(Message):
