@@ -186,23 +186,50 @@ def test_exit_actor_is_final_and_keeps_earlier_results(job):
 
 
 def test_names(job):
-    Log.options(name="log").remote("first")
+    first = Log.options(name="log").remote("first")
     assert roost.get(call.remote(lambda: roost.get(roost.get_actor("log").add.remote(1))))
     with pytest.raises(ValueError, match="taken"):
         Log.options(name="log").remote()
     same = Log.options(name="log", get_if_exists=True).remote()
     assert roost.get(same.add.remote(2)) == ["first", 1, 2]
-    assert roost.get(same.call.remote(lambda: roost.get_runtime_context().current_actor)) == same
+    assert roost.get(same.call.remote(lambda: roost.get_runtime_context().current_actor)) == first
     with pytest.raises(ValueError, match="no actor is named"):
         roost.get_actor("log", namespace="other")
     roost.kill(same)
     assert roost.get(Log.options(name="log").remote().add.remote(3)) == [3]
 
 
+def test_a_named_actor_ends_with_its_last_handle_and_frees_its_name_at_once(job):
+    for round_ in range(8):
+        log = Log.options(name="log", get_if_exists=bool(round_ % 2)).remote()
+        assert roost.get(log.add.remote(round_)) == [round_]
+        del log
+    made = Log.options(name="log", namespace="other").remote()
+    found = roost.get_actor("log", namespace="other")
+    del made
+    assert roost.util.list_named_actors(all_namespaces=True) == [
+        {"name": "log", "namespace": "other"}
+    ]
+    pid = roost.get(found.call.remote(os.getpid))
+    del found
+    wait_until(lambda: is_gone(pid))
+
+
+def test_max_pending_calls_counts_only_unfinished_ones(job, tmp_path):
+    log = Log.options(max_pending_calls=2).remote()
+    pending = [log.call.remote(until_exists, tmp_path / "go"), log.add.remote(1)]
+    with pytest.raises(exceptions.PendingCallsLimitExceeded, match="2 unfinished calls"):
+        log.add.remote(2)
+    (tmp_path / "go").touch()
+    roost.get(pending)
+    assert roost.get([log.add.remote(3), log.add.remote(4)])[-1] == [1, 3, 4]
+
+
 def test_only_a_detached_actor_outlives_its_job(cluster):
     with driving(cluster, namespace="shared"):
         Log.options(name="kept", lifetime="detached", max_restarts=1).remote("first")
-        pid = roost.get(Log.options(name="owned").remote().call.remote(os.getpid))
+        owned = Log.options(name="owned").remote()
+        pid = roost.get(owned.call.remote(os.getpid))
     with driving(cluster, namespace="shared"):
         wait_until(lambda: is_gone(pid))
         kept = roost.get_actor("kept")

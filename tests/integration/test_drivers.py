@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from unittest import mock
 
 import pytest
@@ -10,9 +11,19 @@ import pytest
 import roost
 from roost.autoscaler.sdk import request_resources
 from roost.exceptions import RaySystemError
-from tests.integration.driving import call, cluster_of, driving, is_gone, script, stored_blobs
+from tests.integration.driving import (
+    Caller,
+    call,
+    cluster_of,
+    driving,
+    is_gone,
+    reason_of,
+    script,
+    stored_blobs,
+)
 from tests.support.waiting import wait_until
 
+FAR = {"far": 1}
 HOLDS_ALL_KINDS = """
     import os, subprocess, time, roost
 
@@ -137,9 +148,9 @@ def test_init_names_what_is_wrong(cluster, sandbox):
         with pytest.raises(ConnectionError, match="no cluster was found"):
             roost.init("auto")
         with pytest.raises(ValueError, match="is not HOST:PORT"):
-            roost.init(f"ray://{cluster.address}")
+            roost.init(f"http://{cluster.address}")
     with mock.patch.dict(os.environ, ROOST_HOME=str(cluster.home)):
-        with pytest.raises(ValueError, match="are for a new cluster"):
+        with pytest.raises(ValueError, match="num_cpus: these are for a new cluster"):
             roost.init(num_cpus=1)
         with (
             mock.patch("roost.sdk.driver.VERSIONS", "Roost 0 on Python 2.7"),
@@ -192,6 +203,80 @@ def test_as_ray_holds_in_workers_and_names_what_is_missing(cluster):
     assert (done.returncode, done.stdout) == (1, f"__main__ ['-x'] {found}\n")
     assert done.stderr.count("File ") == 1
     assert done.stderr.endswith("KeyError: 'last'\n")
+
+
+def test_as_ray_reads_rays_address_and_names_what_cannot_be_imported(cluster, sandbox):
+    source = """
+        import ray
+        print(ray.init(local_mode=False, logging_level="ERROR")["gcs_address"])
+        from ray import tune
+    """
+    env = {"RAY_ADDRESS": f"ray://{cluster.address}", "ROOST_TOKEN": cluster.token}
+    done = sandbox.roost("run", "--as-ray", script(sandbox, source)[-1], env=env)
+    assert done.stdout == f"{cluster.address}\n"
+    assert done.stderr.endswith("ImportError: Roost does not support ray.tune\n")
+
+
+def test_ctrl_c_while_the_script_exits_prints_nothing(cluster):
+    source = """
+        import os, signal, roost
+        from roost.sdk import runtime
+
+        roost.init()
+        runtime.session().call = lambda *request: os.kill(os.getpid(), signal.SIGINT)
+    """
+    assert cluster.run(*script(cluster, source)).stderr == ""
+    wait_until(lambda: is_empty(cluster))
+
+
+def test_a_jobs_priority_is_the_default_of_all_its_work(cluster):
+    """Work that states a priority just below the job's is older, and still goes last."""
+
+    def overtakes(make):
+        holder = Caller.options(resources=FAR, num_cpus=0).remote()
+        roost.get(holder.call.remote(int))
+        older = Caller.options(resources=FAR, num_cpus=0, priority=4).remote()
+        wait_until(lambda: reason_of(older) == "BUSY")
+        urgent = make()
+        wait_until(lambda: reason_of(urgent) == "BUSY")
+        roost.kill(holder)
+        wait_until(lambda: reason_of(urgent) is None)
+        assert reason_of(older)
+        roost.kill(older)
+        return urgent
+
+    def make_actor():
+        return Caller.options(resources=FAR, num_cpus=0).remote()
+
+    with driving(cluster, priority=5):
+        roost.kill(overtakes(lambda: roost.get(call.remote(make_actor))))
+        roost.util.remove_placement_group(overtakes(lambda: roost.util.placement_group([FAR])))
+        overtakes(lambda: call.options(resources=FAR).remote(time.sleep, 600))
+
+
+def test_a_jobs_cap_holds_its_work_back(cluster):
+    with driving(cluster, max_resources={"GPU": 1}):
+        first = Caller.options(num_cpus=0, num_gpus=1).remote()
+        roost.get(first.call.remote(int))
+        second = call.options(num_gpus=1).remote(int)
+        wait_until(lambda: reason_of(second) == "JOB_LIMIT")
+        roost.kill(first)
+        assert roost.get(second) == 0
+
+
+def test_a_submitted_jobs_driver_has_its_priority_and_is_under_its_cap(cluster):
+    source = """
+        import roost
+        from roost.sdk import runtime
+
+        ref = roost.remote(num_gpus=1)(lambda: 0).remote()
+        while (found := roost.why(ref)) and found.outlook == "coming":
+            pass
+        print(runtime.session().job.options.priority, found.reason)
+    """
+    limits = "--priority", "3", "--gpu", "1", "--cpu", "0", "--max-resource", "GPU=1"
+    done = cluster.roost("submit", *limits, "--", *script(cluster, source))
+    assert done.stdout == "3 JOB_LIMIT\n", done.stderr
 
 
 def test_request_resources_is_the_jobs_and_each_call_replaces_the_last(cluster, capsys):

@@ -66,7 +66,7 @@ def attach(address: str, token: str, hello: p.Attach, temporary: str | None) -> 
 
 
 def _transports(address: str, token: str, temporary: str | None) -> Iterator[Transport]:
-    if transport := SocketTransport.find(address):
+    if transport := SocketTransport.find(address, temporary):
         yield transport
     from roost.sdk.grpc_transport import GrpcTransport
 

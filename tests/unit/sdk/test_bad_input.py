@@ -9,6 +9,7 @@ import pytest
 import roost
 from roost.autoscaler.sdk import request_resources
 from roost.util import placement_group
+from roost.util import scheduling_strategies as strategies
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +44,8 @@ class Actor:
         ({"num_cpu": 1}, ValueError, "did you mean num_cpus"),
         ({"priority": 2**31}, ValueError, "priority is"),
         ({"scheduling_strategy": "PACK"}, ValueError, "unknown scheduling_strategy 'PACK'"),
-        ({"scheduling_strategy": "SPREAD"}, NotImplementedError, "SPREAD"),
-        ({"runtime_env": {"pip": ["x"]}}, NotImplementedError, "pip"),
+        ({"fallback_strategy": []}, NotImplementedError, "fallback_strategy"),
+        ({"runtime_env": {"conda": "x"}}, NotImplementedError, "conda"),
         ({"runtime_env": {"env_vars": {"A": 1}}}, TypeError, "str to str"),
         ({"object_store_memory": 1}, NotImplementedError, "object_store_memory"),
     ],
@@ -52,10 +53,6 @@ class Actor:
 def test_options(target, options, error, message):
     with pytest.raises(error, match=message):
         target.options(**options)
-
-
-def generator():
-    yield 1
 
 
 async def coroutine():
@@ -71,10 +68,9 @@ async def coroutine():
         (lambda: Actor.remote(1, y=2), TypeError, "unexpected keyword argument 'y'"),
         (lambda: task.options(max_restarts=1), ValueError, "unknown option max_restarts"),
         (lambda: task.options(max_retries=-2), ValueError, "max_retries is -2"),
-        (lambda: task.options(num_returns="streaming"), NotImplementedError, "generators"),
+        (lambda: task.options(num_returns="many"), TypeError, "num_returns must be an int"),
         (lambda: Actor.options(lifetime="long"), ValueError, "lifetime is 'long'"),
         (lambda: Actor.options(get_if_exists=True).remote(1), ValueError, "needs the option name"),
-        (lambda: roost.remote(generator).remote(), NotImplementedError, "is a generator"),
         (lambda: roost.remote(coroutine), ValueError, "is async"),
         (lambda: roost.remote(task), TypeError, "plain function or class"),
         (lambda: roost.get(1), ValueError, "not int"),
@@ -95,6 +91,16 @@ async def coroutine():
         (lambda: roost.init(num_cpus=-1), ValueError, "num_cpus cannot be negative"),
         (lambda: roost.init(num_cpu=1), TypeError, "did you mean num_cpus"),
         (lambda: roost.init(local_mode=True), NotImplementedError, "local_mode"),
+        (lambda: roost.init(_system_config={"a": 1}), NotImplementedError, "_system_config"),
+        (lambda: roost.init(_node_ip_address="192.0.2.1"), NotImplementedError, "_node_ip_address"),
+        (lambda: roost.init(_temp_dir="/dev/null/x"), ValueError, "_temp_dir: cannot make"),
+        (lambda: roost.init(object_store_memory="1"), TypeError, "object_store_memory must be"),
+        (lambda: roost.init(priority=0.5), TypeError, "priority must be an int"),
+        (lambda: roost.init(max_resources={"GPU": -1}), ValueError, "cannot be negative"),
+        (lambda: strategies.NodeAffinitySchedulingStrategy("head", False), ValueError, "node's id"),
+        (lambda: strategies.NodeLabelSchedulingStrategy({"a": "b"}), ValueError, "In or NotIn"),
+        (lambda: strategies.Exists(), NotImplementedError, "Exists"),
+        (lambda: roost.util.metrics, AttributeError, "does not support 'util.metrics'"),
         (lambda: roost.timeline, AttributeError, "does not support 'timeline'"),
     ],
 )
