@@ -124,7 +124,9 @@ class Awaits:
             by_owner: defaultdict[NodeRef, dict[int, list[ObjectId]]] = defaultdict(dict)
             for index, trace in enumerate(traces):
                 for object_id in sorted(trace.elsewhere)[: p.MAX_AWAITED_IDS]:
-                    by_owner[p.owner_of(object_id)].setdefault(index, []).append(object_id)
+                    by_owner[self._peers.owner_of(object_id)].setdefault(index, []).append(
+                        object_id
+                    )
                 trace.elsewhere.clear()
             if not by_owner:
                 break

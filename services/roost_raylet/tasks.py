@@ -184,7 +184,7 @@ class Tasks:
 
     def cancel(self, cancel: p.Cancel) -> None:
         if not self._objects.owns(cancel.id):
-            self._peers.send(p.owner_of(cancel.id), cancel)
+            self._peers.send_to_owner(cancel.id, cancel)
             return
         if (pending := self._maker_of(cancel.id)) is None:
             return
@@ -201,7 +201,7 @@ class Tasks:
     async def force_cancel(self, request: p.ForceCancel) -> p.Answer:
         if not self._objects.owns(request.id):
             try:
-                return await self._peers.ask(p.owner_of(request.id), request)
+                return await self._peers.ask_owner(request.id, request)
             except NodeGone:
                 return p.Answer()
         if (pending := self._maker_of(request.id)) and pending.task.actor:

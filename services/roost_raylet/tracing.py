@@ -55,4 +55,4 @@ def _note(objects: Objects, object_id: ObjectId, trace: p.Trace) -> list[ObjectI
 
 
 def _missing(objects: Objects, inputs: tuple[ObjectId, ...]) -> list[ObjectId]:
-    return [key for key in inputs[: _MAX_STEPS // 10] if objects.value_of(key) is None]
+    return [key for key in inputs[: _MAX_STEPS // 10] if not objects.has_value(key)]

@@ -76,10 +76,10 @@ class Why:
         return reason_of(found[0]) if found else None
 
     async def _object(self, object_id: ObjectId) -> Reason | None:
-        if self._objects.value_of(object_id):
+        if self._objects.has_value(object_id):
             return None
         if not self._objects.owns(object_id):
-            return await self._ask(p.owner_of(object_id), p.WhyObject(object_id))
+            return await self._ask(self._peers.owner_of(object_id), p.WhyObject(object_id))
         maker = self._objects.maker_of(object_id)
         if isinstance(maker, GroupWait):
             return await self._demand(maker.group_id)
@@ -87,7 +87,7 @@ class Why:
 
     async def _actor(self, actor: ObjectId) -> Reason | None:
         """Its owner asks the GCS behind `create_actor` on one stream, so is never too early."""
-        owner = p.owner_of(actor)
+        owner = self._peers.owner_of(actor)
         if owner != self._peers.me and not self._peers.death_of(owner):
             return await self._ask(owner, p.WhyActor(actor))
         reason = await self._demand(p.hex_of(actor))
@@ -159,7 +159,7 @@ class Why:
         return Reason(Code.WAITING_FOR_INPUT.value, cause.outlook, detail, cause.fix)
 
     def _first_missing(self, inputs: Sequence[ObjectId]) -> ObjectId | None:
-        return next((key for key in inputs if not self._objects.value_of(key)), None)
+        return next((key for key in inputs if not self._objects.has_value(key)), None)
 
     def _name(self, object_id: ObjectId) -> str:
         maker = self._objects.maker_of(object_id)

@@ -71,7 +71,8 @@ def raylet_pid(cluster, node):
 
 
 def stored_blobs(cluster):
-    return [path for path in cluster.temporary.glob("roost-*/*") if path.is_file()]
+    tiers = (cluster.temporary.glob(f"roost-*/{tier}/*") for tier in ("memory", "disk"))
+    return [path for tier in tiers for path in tier]
 
 
 def is_all_free():

@@ -26,7 +26,7 @@ from roost.sdk.runtime import Running, process
 from roost.sdk.session import Session
 from roost.sdk.transport import Transport
 from roost.sdk.wire import printable
-from roost.sdk.yielding import Stored, Yielding
+from roost.sdk.yielding import Yielding
 
 _MAX_KEPT_FUNCTIONS = 256
 # It goes into the log, as the cause of an actor's death.
@@ -142,15 +142,20 @@ class Worker:
         if isinstance(error, SystemExit):
             self._exit(error)
         finished = p.Finished(task.id, [], duration_s)
-        if not running.cancelled:
-            try:
-                if type(result) is Yielding:
-                    finished.values, alive = result.results(error)
-                elif error is None:
-                    finished.values, alive = self._store(task, result)
-            except Exception as caught:
-                error = caught
+        try:
+            if type(result) is Yielding:
+                finished.values = result.results
+                if not running.cancelled:
+                    result.end(error)
+            elif error is None and not running.cancelled:
+                what, owner = f"the result of {task.name}()", p.owner_of(task.id)
+                alive = [values.dump(each, what) for each in _split(task, result)]
+                for pickled in alive:
+                    finished.values.append(values.store(self._session, pickled, owner))
+        except Exception as caught:
+            error = caught
         if running.cancelled:
+            values.discard(self._session, finished.values)
             finished.values = [_CANCELLED] * task.num_returns
         elif error is not None:
             value, refs = values.raised(task.name, error)
@@ -167,11 +172,6 @@ class Worker:
             self._call_counts[task.digest] += 1
             if self._call_counts[task.digest] >= task.max_calls:
                 os._exit(0)
-
-    def _store(self, task: p.Task, result: Any) -> Stored:
-        alive = [values.dump(v, f"the result of {task.name}()") for v in _split(task, result)]
-        owner = p.owner_of(task.id)
-        return Stored([values.store(self._session, one, owner) for one in alive], alive)
 
     def _take(self, run: p.Run) -> None:
         running = self._unfinished.get(run.task.id)

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import AsyncGenerator, Generator
-from typing import Any, NamedTuple
+from typing import Any
 
 from roost.sdk import objects, values
 from roost.sdk import protocol as p
@@ -11,14 +11,6 @@ from roost.sdk.generators import DynamicObjectRefGenerator
 from roost.sdk.refs import ObjectRef
 from roost.sdk.runtime import Running
 from roost.sdk.session import Session
-
-
-class Stored(NamedTuple):
-    """The first results of a task that may then have raised."""
-
-    values: list[p.Value]
-    # The last references to the objects inside them, which must outlive their message.
-    alive: list[Any]
 
 
 class Yielding:
@@ -30,7 +22,9 @@ class Yielding:
         self._count = 0
         self._allowed = p.first_allowance(yields)
         self._refs: list[ObjectRef[Any]] = []
-        self._stored = Stored([], [])
+        # The task's first results, and the references in them, which must outlive their message.
+        self.results: list[p.Value] = []
+        self._alive: list[ObjectRef[Any]] = []
 
     def run(self, generator: Generator[Any] | AsyncGenerator[Any]) -> None:
         if isinstance(generator, AsyncGenerator):
@@ -60,8 +54,8 @@ class Yielding:
                     return
         self._check_count()
 
-    def results(self, error: BaseException | None) -> Stored:
-        """With `error`, the task's remaining results fail with it."""
+    def end(self, error: BaseException | None) -> None:
+        """Add the task's own result. Those that it then still lacks fail with `error`."""
         if self._returns is p.Returns.DYNAMIC:
             if error is not None:
                 value, _alive = values.raised(self._task.name, error)
@@ -69,7 +63,6 @@ class Yielding:
             self._store(DynamicObjectRefGenerator(self._refs))
         elif self._returns is p.Returns.STREAMING and error is None:
             self._store(None)
-        return self._stored
 
     def _add(self, item: object) -> None:
         session, task, index = self._session, self._task, self._count
@@ -93,8 +86,8 @@ class Yielding:
 
     def _store(self, result: object) -> None:
         pickled = values.dump(result, f"the result of {self._task.name}()")
-        self._stored.values.append(values.store(self._session, pickled, p.owner_of(self._task.id)))
-        self._stored.alive.append(pickled.refs)
+        self.results.append(values.store(self._session, pickled, p.owner_of(self._task.id)))
+        self._alive += pickled.refs
 
     def _room_needed(self) -> p.AwaitRoom | None:
         paused = self._returns is p.Returns.STREAMING and self._count >= self._allowed
