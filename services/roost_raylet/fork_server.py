@@ -1,4 +1,4 @@
-"""The process that forks every worker and job command, and ends them all when the raylet ends.
+"""The process that forks every worker, installer and command, and ends them with the raylet.
 
 It has the SDK loaded, so a worker starts in milliseconds. It has no gRPC and no threads, which
 a fork would not survive. It needs no signal to learn of the raylet's death: its socket closes.
@@ -9,24 +9,20 @@ import ctypes
 import gc
 import os
 import select
-import shutil
 import signal
 import socket
 import sys
 import traceback
-from typing import NoReturn, TextIO
+from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
 from roost.sdk import as_ray
-from roost.sdk import protocol as p
-from roost.sdk.session import incoming
-from roost.sdk.transport import SocketTransport
-from roost.sdk.wire import pack, printable
-from roost.sdk.worker import run_worker
+from roost.sdk.blob_files import remove_folder
+from roost_raylet import launch
 from roost_raylet.fork_protocol import CHILD_DESCRIPTORS, EXITED, FORK, FORKED, REPLY, REQUEST
 
-_NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
@@ -106,15 +102,10 @@ class ForkServer:
                 signal.signal(number, signal.SIG_DFL)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
-            # The old streams take their descriptors for files, and would try to seek in them.
-            sys.stdout, sys.stderr = _text_stream(1), _text_stream(2)
+            launch.open_output()
             for descriptor in (stdout, stderr, self._woken, self._wake, self._raylet.detach()):
                 os.close(descriptor)
-            for descriptor in (link, tickets):
-                os.set_inheritable(descriptor, False)
-            connection = socket.socket(fileno=link)
-            connection.settimeout(None)
-            _run(SocketTransport(connection), tickets)
+            launch.become(link, tickets)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -147,36 +138,6 @@ class ForkServer:
                 os.waitpid(pid, 0)
 
 
-def _run(transport: SocketTransport, tickets: int) -> None:
-    messages = incoming(transport)
-    first = next(messages, None)
-    if isinstance(first, p.Welcome):
-        run_worker(transport, first, messages, tickets)
-    if isinstance(first, p.Command):
-        _execute(first, transport)
-
-
-def _execute(command: p.Command, transport: SocketTransport) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT):
-        signal.signal(number, signal.SIG_DFL)
-    variables = os.environ | command.variables
-    try:
-        if os.path.isdir(command.working_dir):
-            os.chdir(command.working_dir)
-            variables["PWD"] = os.getcwd()
-        os.execvpe(command.words[0], command.words, variables)
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else str(error)
-        detail = printable(f"cannot run {command.words[0]!r}: {cause}")
-        print(detail, file=sys.stderr, flush=True)
-        transport.send(pack([p.Exiting(detail)]))
-        os._exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
-
-
-def _text_stream(descriptor: int) -> TextIO:
-    return open(descriptor, "w", 1, encoding="utf-8", errors="backslashreplace", closefd=False)
-
-
 def _set(option: int, value: int) -> None:
     if _prctl:
         _prctl(option, value, 0, 0, 0)
@@ -199,7 +160,7 @@ def main() -> None:
     finally:
         server.end_all()
     if raylet_ended:
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_folder(Path(folder))
     os._exit(0)
 
 

@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 
 class Child:
-    """A process that becomes a worker or a command, by the first message on its link."""
+    """A process that becomes a worker, an installer or a command, by its first message."""
 
     def __init__(self, link: SocketLink, stdout: int, stderr: int, tickets: Sequence[int]) -> None:
         self.link = link
@@ -42,7 +42,7 @@ class Forks:
     """If the fork server dies, its children do too, and the next request starts another."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
         self._children: dict[int, Child] = {}
@@ -100,7 +100,7 @@ class Forks:
             # -P keeps the modules in the current folder from standing in for Roost's own.
             command = [sys.executable, "-P", "-m", "roost_raylet.fork_server"]
             self._server = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(self._folder)],
+                [*command, str(theirs.fileno()), str(self.folder)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -186,8 +186,7 @@ def describe_exit(exit_code: int) -> str:
         name = signal.Signals(-exit_code).name
     except ValueError:
         name = f"signal {-exit_code}"
-    hint = ", perhaps for lack of memory" if -exit_code == signal.SIGKILL else ""
-    return f"was killed by {name}{hint}"
+    return f"was killed by {name}"
 
 
 def _close(descriptors: Sequence[int]) -> None:

@@ -5,10 +5,12 @@ from roost.internal import notices_pb2 as notices
 from roost.internal.reports_pb2 import HostedLease
 from roost.sdk import protocol as p
 from roost.sdk.protocol import NodeRef
+from roost_raylet.actor_lease import ActorLease
 from roost_raylet.hosted import Hosted, Site
 from roost_raylet.job_lease import JobLease
+from roost_raylet.task_lease import TaskLease
 from roost_raylet.why import coming
-from roost_raylet.worker_leases import ActorLease, TaskLease, WorkerLease
+from roost_raylet.worker_leases import WorkerLease
 
 _KINDS: dict[str, type[Hosted]] = {"task": TaskLease, "actor": ActorLease, "job": JobLease}
 _IN_FORCE = (notices.LEASE_STATE_GRANTED, notices.LEASE_STATE_RECALLED)
@@ -20,11 +22,23 @@ class Host:
         self._leases: dict[int, Hosted] = {}
         self._grants: dict[tuple[str, int], WorkerLease] = {}
         self._applied_sequence = 0
+        self._eviction = ""
         # Pushes under a lease that their home heard of first, by lease. Their references are held.
         self._early: dict[int, list[tuple[NodeRef, p.Push]]] = {}
         site.peers.handle(p.Push, self._on_push)
         site.peers.handle(p.Interrupt, self._on_interrupt)
         site.peers.answer(p.WhyPushed, self._why)
+
+    @property
+    def is_busy(self) -> bool:
+        """An idle actor or lease does not count."""
+        return bool(self._early) or any(lease.is_busy for lease in self._leases.values())
+
+    def evict(self, detail: str) -> None:
+        """End all work as a crash would, with this as the cause, and start no more."""
+        self._eviction = detail
+        for lease in list(self._leases.values()):
+            lease.evict(detail)
 
     def describe(self) -> list[HostedLease]:
         return [lease.status for lease in self._leases.values()]
@@ -39,6 +53,8 @@ class Host:
             lease = self._leases[notice.id] = _KINDS[notice.kind](self._site, notice, self._free)
             if isinstance(lease, WorkerLease):
                 self._grants[lease.demand_id, lease.grant] = lease
+            if self._eviction:
+                lease.evict(self._eviction)
 
     def applied(self, sequence: int) -> None:
         self._applied_sequence = sequence

@@ -39,11 +39,28 @@ class Hosted:
         self.status = reports.HostedLease(id=notice.id, phase=reports.LEASE_PHASE_RUNNING)
         # Why the GCS revoked it, once it has.
         self.revoked: str | None = None
+        # Why this node ended it, at a drain's deadline.
+        self.evicted = ""
         self._on_freed = on_freed
 
     @property
     def exited(self) -> bool:
         return self.status.phase == reports.LEASE_PHASE_EXITED
+
+    @property
+    def is_busy(self) -> bool:
+        return not self.exited
+
+    @property
+    def ending(self) -> str:
+        """Why Roost has stopped it, or empty."""
+        return self.evicted or self.revoked or ""
+
+    def evict(self, detail: str) -> None:
+        """End it as a crash would, so that its work runs again elsewhere."""
+        if not (self.evicted or self.exited):
+            self.evicted = detail
+            self.stop()
 
     def revoke(self, detail: str) -> None:
         if self.revoked is None:

@@ -12,7 +12,8 @@ from roost.bus.service import pauses
 from roost.bus.streams import OUTPUT_CHUNK_BYTES
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.sdk import protocol as p
-from roost_raylet.forks import Child, describe_exit
+from roost.sdk.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
+from roost_raylet.forks import Child
 from roost_raylet.hosted import Hosted, Site
 
 _GRACE_S = 3.0
@@ -33,8 +34,8 @@ class JobLease(Hosted):
             asyncio.get_running_loop().call_later(_GRACE_S, forks.signal, child)
 
     async def _run(self) -> None:
-        if self.revoked is not None:
-            self.end()
+        if self.ending:
+            self.end(_COULD_NOT_START if self.evicted else 0, self.evicted)
             return
         try:
             child = self._child = self.site.workers.forks.fork()
@@ -51,12 +52,14 @@ class JobLease(Hosted):
         # All the output is stored before the exit is reported, which ends `roost submit`.
         await asyncio.gather(self._copy(child.stdout, False), self._copy(child.stderr, True))
         exit_code = await exits.get()
-        detail = f"its command {describe_exit(exit_code)}" if exit_code else ""
-        self.end(exit_code, self._last_word or detail)
+        how = self.site.workers.describe_exit(exit_code, killed=bool(self.ending))[0]
+        detail = self.evicted or self._last_word or f"its command {how}"
+        self.end(exit_code, detail if exit_code else "")
 
     def _command(self) -> p.Command:
         job = self.notice.job
         cluster = {ADDRESS.variable: self.notice.node_address, TOKEN.variable: self.site.token}
+        cluster |= {JOB_ID_VARIABLE: job.id, JOB_PRIORITY_VARIABLE: str(job.priority)}
         # Python holds back what it writes to a pipe, and `roost logs` would show nothing for long.
         variables = {"PYTHONUNBUFFERED": "1", **job.env, **cluster, **self.gpu_variables()}
         return p.Command(list(job.command), variables, job.working_dir)

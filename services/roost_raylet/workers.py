@@ -4,13 +4,17 @@ import asyncio
 import functools
 import itertools
 import os
+import signal
 import socket
 from typing import NamedTuple, Protocol
 
+from roost.internal.reports_pb2 import HostedLease
 from roost.sdk import protocol as p
 from roost.sdk import tickets
 from roost_raylet.client import Client, Home
+from roost_raylet.environments import Environments, Prepared
 from roost_raylet.forks import Forks, describe_exit
+from roost_raylet.memory import Memory, Monitor, Shortage, Stake
 from roost_raylet.output import MAX_UNSENT_BYTES, Lines
 from roost_raylet.peers import Peers
 
@@ -22,25 +26,40 @@ class Kind(NamedTuple):
     """Workers of one kind can stand in for each other."""
 
     job_id: str
+    # Its digest.
+    environment: str
     variables: tuple[tuple[str, str], ...]
+
+
+class Exit(NamedTuple):
+    code: int
+    detail: str
+    # Set if the cause is known to be more than a crash.
+    failure: p.Failure | None
 
 
 class Employer(Protocol):
     """The lease that a worker runs under."""
 
+    status: HostedLease
+
+    def stake(self) -> tuple[Stake, float]: ...
+
     def on_message(self, message: p.Message) -> None: ...
 
-    def on_exit(self, exit_code: int, detail: str) -> None: ...
+    def on_exit(self, ended: Exit) -> None: ...
 
 
 class Worker:
-    def __init__(self, workers: "Workers", job: p.Job, kind: Kind) -> None:
+    def __init__(self, workers: "Workers", job: p.Job, kind: Kind, prepared: Prepared) -> None:
         self.kind = kind
         self.employer: Employer | None = None
         # What its output is put down to.
         self.title = "worker"
         self.tasks_finished = 0
         self.killed = False
+        self.shortage: Shortage | None = None
+        self._parts = prepared.parts
         self._workers = workers
         self._tickets = itertools.count(1)
         self._child = child = workers.forks.fork()
@@ -56,8 +75,18 @@ class Worker:
         child.link.on_close = lambda: workers.forks.signal(child)
         child.on_forked, child.on_exit = self._follow_output, self._on_exit
         self.send = child.link.send
+        self.send(prepared.launch)
         self._client.welcome(dict(kind.variables))
+        self._client.show_waits_in(lambda: self.employer.status if self.employer else None)
         self.send_output_to(job)
+
+    @property
+    def pid(self) -> int:
+        """0 until it has been forked."""
+        return self._child.pid
+
+    def stake(self) -> tuple[Stake, float]:
+        return self.employer.stake() if self.employer else (Stake.NOTHING, 0.0)
 
     def send_output_to(self, job: p.Job) -> None:
         self._audience = job
@@ -75,6 +104,12 @@ class Worker:
     def kill(self) -> None:
         self.killed = True
         self._workers.forks.signal(self._child)
+
+    def kill_for(self, shortage: Shortage) -> None:
+        if not self.killed:
+            self.shortage = shortage
+            self._workers.forget(self)
+            self.kill()
 
     def _follow_output(self) -> None:
         for lines in self._output:
@@ -105,10 +140,15 @@ class Worker:
         for lines in self._output:
             lines.close()
         self._workers.forget(self)
+        self._workers.alive.remove(self)
+        self._workers.environments.parts.release(self._parts)
         if self.employer:
             node_id = p.id_of(self._workers.peers.me)
             process = f"its worker (pid {self._child.pid} on node {node_id})"
-            self.employer.on_exit(exit_code, f"{process} {describe_exit(exit_code)}")
+            how, failure = self._workers.describe_exit(exit_code, self.killed)
+            if self.shortage:
+                how, failure = self.shortage.detail, p.Failure.OUT_OF_MEMORY
+            self.employer.on_exit(Exit(exit_code, f"{process} {how}", failure))
         self._client.leave()
         os.close(self._child.tickets_in)
         os.close(self._child.tickets_out)
@@ -120,14 +160,36 @@ class Workers:
         self.peers = peers
         self.forks = forks
         self.hostname = socket.gethostname()
+        self.environments = Environments(home, peers, forks)
+        self.alive: set[Worker] = set()
+        self._monitor = Monitor(lambda: self.alive, Memory())
+        home.background.spawn(self._monitor.run())
         self._max_idle = max_idle
         # The longest idle comes first.
         self._idle: dict[Worker, asyncio.TimerHandle] = {}
         self._retiring: dict[Worker, asyncio.TimerHandle] = {}
 
-    def start(self, job: p.Job, kind: Kind) -> Worker:
-        """Raises OSError if there can be no more."""
-        return Worker(self, job, kind)
+    def start(self, job: p.Job, kind: Kind, prepared: Prepared) -> Worker:
+        """It takes over what was prepared. Raises OSError if there can be no more workers."""
+        try:
+            self.alive.add(worker := Worker(self, job, kind, prepared))
+        except OSError:
+            self.environments.parts.release(prepared.parts)
+            raise
+        return worker
+
+    def describe_exit(self, exit_code: int, killed: bool) -> tuple[str, p.Failure | None]:
+        """`killed` is whether Roost did it."""
+        how = describe_exit(exit_code)
+        if killed or exit_code != -signal.SIGKILL:
+            return how, None
+        if self._monitor.kernel_has_just_killed():
+            return "was killed by the kernel for lack of memory", p.Failure.OUT_OF_MEMORY
+        return f"{how}, which Roost did not send: a likely cause is lack of memory", None
+
+    def close(self) -> None:
+        """Once no process is left."""
+        self.environments.parts.remove_all()
 
     def take_idle(self, kind: Kind) -> Worker | None:
         worker = next((each for each in reversed(self._idle) if each.kind == kind), None)
@@ -148,6 +210,7 @@ class Workers:
         self._retiring[worker] = loop.call_later(_RETIRE_PATIENCE_S, self._end, worker)
 
     def end_job(self, job_id: str) -> None:
+        self.environments.end_job(job_id)
         for worker in [
             each for each in (*self._idle, *self._retiring) if each.kind.job_id == job_id
         ]:

@@ -1,0 +1,110 @@
+"""As host: a lease that runs an actor."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from msgspec import msgpack
+
+from roost.internal import reports_pb2 as reports
+from roost.internal.notices_pb2 import LeaseNotice
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, NodeRef, ObjectId
+from roost_raylet import kills
+from roost_raylet.environments import SetupFailed
+from roost_raylet.hosted import Site
+from roost_raylet.memory import Stake
+from roost_raylet.worker_leases import WorkerLease
+from roost_raylet.workers import Exit
+
+
+class ActorLease(WorkerLease):
+    """One incarnation of an actor, always in a new worker."""
+
+    def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
+        super().__init__(site, notice, on_freed)
+        self.status.phase = reports.LEASE_PHASE_STARTING
+        self._last_word = ""
+        self._began_s = time.monotonic()
+        # Its environment's archives, which the work that it submits inherits.
+        self._archives: tuple[ObjectId, ...] = ()
+        self._constructor = msgpack.decode(notice.actor.payload, type=p.ActorPayload).constructor
+        self._constructed = asyncio.Event()
+        self._starting = site.home.background.spawn(self._start())
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.visits) or not (self.exited or self._constructed.is_set())
+
+    def run(self, home: NodeRef, task: p.Task) -> None:
+        if self.worker:
+            self._send(self.worker, home, task, 0)
+
+    def stake(self) -> tuple[Stake, float]:
+        return Stake.ACTOR, self._began_s
+
+    def stop(self) -> None:
+        self._starting.cancel()
+        if self.worker is None:
+            self.end(0, self.ending)
+        elif self.revoked == kills.UNWANTED and self._constructed.is_set() and not self.evicted:
+            self.site.workers.retire(self.worker)
+        else:
+            self.worker.kill()
+
+    def on_message(self, message: p.Message) -> None:
+        if type(message) is p.Finished:
+            self._finished(message)
+        elif type(message) is p.Constructed and self.worker:
+            self.worker.title = message.title
+            self._constructed.set()
+        elif type(message) is p.Exiting:
+            self._last_word, self.status.final = message.detail, True
+            self.status.failure = message.failure or ""
+
+    def on_exit(self, ended: Exit) -> None:
+        known_cause = self.ending or self._last_word
+        self.worker, detail = None, known_cause or ended.detail
+        self._starting.cancel()
+        if failure := None if known_cause else ended.failure:
+            self.status.failure = failure
+        final = self.status.final or self.revoked not in (None, kills.RESTARTED)
+        self._lose(list(self.visits.values()), detail, final, failure)
+        self.site.home.objects.release(self._archives)
+        self.end(ended.code, detail)
+
+    async def _start(self) -> None:
+        objects = self.site.home.objects
+        objects.hold([self._constructor])
+        try:
+            value = await objects.ready(self._constructor)
+            if value.failure:
+                self.status.final = True
+                self.end(1, f"its class and arguments are lost: {value.data.decode()}")
+                return
+            await self._construct(msgpack.decode(value.data, type=p.Constructor))
+            await self._constructed.wait()
+            # The owner lets go of the arguments when it hears that the actor is alive.
+            await objects.settle(value.refs)
+            self.status.phase = reports.LEASE_PHASE_RUNNING
+            self.site.reporter.urgent()
+        except SetupFailed as error:
+            self.status.final, self.status.failure = True, Failure.ENVIRONMENT_FAILED
+            self.end(1, str(error))
+        except OSError as error:
+            self.end(1, f"its worker could not start: {error.strerror}")
+        finally:
+            objects.release([self._constructor])
+
+    async def _construct(self, constructor: p.Constructor) -> None:
+        environment, workers = constructor.task.environment, self.site.workers
+        # A detached actor's own job has no driver, to be asked for the modules of its script.
+        prepared = workers.environments.at_once(constructor.creator, environment)
+        prepared = prepared or await self._prepare(constructor.creator, environment)
+        worker = self.worker = workers.start(self.job(), self._kind(environment), prepared)
+        self._archives = environment.refs() if environment else ()
+        self.site.home.objects.hold(self._archives)
+        worker.employer, worker.title = self, constructor.task.name
+        worker.send_output_to(constructor.creator)
+        worker.send(self.assignment())
+        worker.send(p.Construct(constructor, self.notice.actor.name, restarted=self.grant > 1))

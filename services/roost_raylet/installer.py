@@ -1,0 +1,99 @@
+"""In a process of its own: build one part of a runtime environment. What it prints is the log."""
+
+import importlib.metadata
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+import venv
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+import uv
+
+from roost.exceptions import RayError
+from roost.sdk import archives, objects
+from roost.sdk import protocol as p
+from roost.sdk.runtime import process
+from roost.sdk.session import Session
+from roost.sdk.transport import Transport
+from roost_raylet.indexes import uv_settings
+from roost_raylet.launch import site_packages
+
+_STAND_IN = "ROOST_STAND_IN"
+# One odd version, as some systems' own packages have, would make uv refuse them all.
+_SOUND_VERSION = re.compile(r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9.]+)?")
+
+
+def run(
+    order: p.Unpack | p.Install,
+    transport: Transport,
+    welcome: p.Welcome,
+    messages: Iterator[p.Message],
+) -> NoReturn:
+    try:
+        if isinstance(order, p.Unpack):
+            process.session = session = Session(transport, welcome)
+            session.start(messages, lambda _: None)
+            (content,) = objects.get_all([session.hold(order.archive.object_id)], None, lend=False)
+            archives.unpack(content, Path(order.folder), order.archive.name)
+        else:
+            _install(order)
+    except subprocess.CalledProcessError:
+        os._exit(1)
+    except (OSError, ValueError, RuntimeError, RayError, zipfile.BadZipFile, zlib.error) as error:
+        print(error, flush=True)
+        os._exit(1)
+    os._exit(0)
+
+
+def _install(order: p.Install) -> None:
+    venv.create(order.folder, symlinks=True)
+    packages = Path(site_packages(order.folder))
+    node_sites = site.getsitepackages() + [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)
+    # It is read last, so the node's packages come behind all of the environment's.
+    (packages / "~node.pth").write_text(
+        "".join(f"import site; site.addsitedir({folder!a})\n" for folder in node_sites)
+    )
+    _add_stand_ins(packages)
+    with tempfile.TemporaryDirectory(dir=order.folder) as scratch:
+        options, settings = uv_settings(order.packages, os.environ)
+        # uv's cache would outgrow any limit, so it goes with this build unless the user has one.
+        variables = {"UV_CACHE_DIR": scratch, **os.environ, **settings, "TMPDIR": scratch}
+        python = ["--python", f"{order.folder}/bin/python", "--color", "never", "--no-progress"]
+
+        def call_uv(*words: str, given: str = "") -> None:
+            command = [uv.find_uv_bin(), "pip", *words, *python]
+            subprocess.run(command, input=given.encode(), cwd=order.cwd, env=variables, check=True)
+
+        # A requirement may hold a password, so it goes on no command line and into no file.
+        call_uv("install", "-r", "-", *options, given="\n".join(order.packages.requirements))
+        if order.packages.check:
+            call_uv("check")
+    for mark in list(packages.glob(f"*.dist-info/{_STAND_IN}")):
+        shutil.rmtree(mark.parent)
+
+
+def _add_stand_ins(packages: Path) -> None:
+    """uv sees only this folder. With their metadata here, it takes the node's packages as given.
+
+    It then fetches just those that are missing, or of which another version is wanted.
+    """
+    seen = set()
+    for found in importlib.metadata.distributions(path=sys.path):
+        text = found.read_text("METADATA")
+        if not text or not (name := found.name) or not _SOUND_VERSION.fullmatch(found.version):
+            continue
+        if (name := re.sub(r"[-_.]+", "_", name).lower()) not in seen:
+            seen.add(name)
+            (folder := packages / f"{name}-{found.version}.dist-info").mkdir()
+            files = {"METADATA": text, _STAND_IN: ""}
+            files["RECORD"] = "".join(f"{folder.name}/{file},,\n" for file in (*files, "RECORD"))
+            for file, content in files.items():
+                (folder / file).write_text(content, encoding="utf-8")
