@@ -145,6 +145,7 @@ class Leader:
             return
         self._review_s = time.monotonic() - started
         await self._append(decision)
+        self._waiting.answer(Reader(self._state, now_ms()), [], decision)
 
     async def _append(self, decision: Decision) -> None:
         if not decision.events:

@@ -172,18 +172,13 @@ class VirtualCluster:
         deadline_in_ms = None if deadline is None else deadline * 1000
         self.turn(Call(drain_node=DrainNode(id=node, deadline_in_ms=deadline_in_ms)))
 
-    def block(self, name, on=(), on_running=(), timed=False):
-        """All that runs for a demand calls `get` on other demands' waiting or running work."""
-        state = self.state
-        awaited = types.Awaited(
-            demand_ids=on,
-            lease_ids=sorted(id for each in on_running for id in state.leasing(each).leases),
-            untimed=not timed,
-        )
+    def block(self, name, on=(), timed=False):
+        """All that runs for a demand calls `get` on other demands' work."""
+        state, awaited = self.state, types.Awaited(demand_ids=on, untimed=not timed)
         for lease in (state.leases[id] for id in state.leasing(name).leases):
-            host, blocked = self.raylets[lease.node_id], bool(on or on_running)
-            host.awaited[lease.id] = awaited
-            host.hosted[lease.id] = LEASE_PHASE_BLOCKED if blocked else LEASE_PHASE_RUNNING
+            if (host := self.raylets.get(lease.node_id)) and lease.id in host.hosted:
+                host.awaited[lease.id] = awaited
+                host.hosted[lease.id] = LEASE_PHASE_BLOCKED if on else LEASE_PHASE_RUNNING
 
     def exit(self, job="main"):
         """As when the driver is killed: its raylet just stops listing it."""

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from roost.core.demands import Actor, GroupState, Leasing
+from roost.core.fit import Allocation
 from roost.core.nodes import InstanceState, LeaseState
 from roost.core.quantities import CPU
 from roost.core.shapes import Strategy
@@ -13,6 +14,7 @@ def check(state):
     _nothing_is_allocated_twice_or_leaked(state)
     _everything_has_a_live_owner(state)
     _queues_hold_just_what_waits(state)
+    _caps_are_kept(state)
     _groups_keep_their_strategies(state)
     for instance in state.instances.live.values():
         running = instance.state is InstanceState.RUNNING
@@ -25,7 +27,8 @@ def _nothing_is_allocated_twice_or_leaked(state):
         for position, placed in group.placed.items():
             inside = [x for x in state.leases.values() if x.bundle == (group.id, position)]
             assert all(lease.node_id == placed.node_id for lease in inside)
-            assert inside or group.state is not GroupState.REMOVED, "a removed bundle is kept"
+            assert placed.ending or group.state is not GroupState.REMOVED
+            assert inside or not placed.ending, "a bundle that was given up is kept"
             pinned = {(name, device): units for name, device, units in placed.allocation.shares}
             held = [(lease.allocation, lease.lent) for lease in inside]
             _balances(dict(placed.allocation.amounts), pinned, held, placed.room)
@@ -55,6 +58,18 @@ def _balances(total, devices, held, room):
 
 def _devices(room):
     return {(name, d): units for name, row in room.devices.items() for d, units in row.items()}
+
+
+def _caps_are_kept(state):
+    for job in (job for job in state.jobs.live.values() if job.allowance):
+        held = [(x.allocation, x.lent) for x in state.leases.values() if job.id in x.accounts]
+        for group in (group for group in state.groups.live.values() if job.id in group.accounts):
+            held += [(placed.allocation, False) for placed in group.placed.values()]
+        cap = dict(job.spec.max_resources)
+        capped = [
+            (Allocation(tuple(x for x in a.amounts if x[0] in cap)), lent) for a, lent in held
+        ]
+        _balances(cap, {}, capped, job.allowance)
 
 
 def _everything_has_a_live_owner(state):

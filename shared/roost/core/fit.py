@@ -80,6 +80,21 @@ class Room:
                 raise InvariantError(f"{name} {device} allocated twice: {allocation} from {self}")
             self.devices[name][device] -= units
 
+    def take_what_is_free(self, allocation: Allocation) -> set[str]:
+        """Take as much of it as there is, and return the resources that fell short."""
+        short = set()
+        for name, device, units in allocation.shares:
+            taken = min(self.devices[name][device], units)
+            self.devices[name][device] -= taken
+            self.free[name] -= taken
+            short |= {name} if taken < units else set()
+        for name, units in allocation.amounts:
+            if name not in self.devices:
+                taken = min(max(self.free[name], 0), units)
+                self.free[name] -= taken
+                short |= {name} if taken < units else set()
+        return short
+
     def give(self, allocation: Allocation) -> None:
         for name, units in allocation.amounts:
             self.free[name] += units

@@ -484,7 +484,7 @@ class ActorAnswer(_message.Message):
     node_address: _builtins.str
     failure: _builtins.str
     """Why it died or last restarted: its host's `failure`, or else `group_removed`, `refused` (no
-    node will ever take it), or empty.
+    node will ever take it), `preempted` (its node left in a drain), or empty.
     """
     @_builtins.property
     def actor(self) -> _status_pb2.Actor: ...

@@ -8,9 +8,12 @@ from hypothesis import assume, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from roost.core.allowances import allows
+from roost.core.busy_hold import Held
 from roost.core.demands import Group
 from roost.core.errors import InvalidInput, Refused
 from roost.core.holds import current_holds
+from roost.core.labels import NODE_ID_LABEL
 from roost.core.nodes import NodeState
 from roost.core.quantities import ONE
 from roost.core.shapes import Strategy
@@ -28,6 +31,7 @@ needs = st.fixed_dictionaries(
 where = st.sampled_from([None] * 4 + [{"zone": "a"}, {"zone": "!a"}])
 jobs = st.integers(0, 1)
 priorities = st.sampled_from([0, 0, 0, 1])
+caps = st.sampled_from([None, {"CPU": 4}, {"CPU": 12, "GPU": 2}])
 picks = st.integers(0, 100)
 
 
@@ -58,12 +62,12 @@ def specs(draw):
 class Promise(RuleBasedStateMachine):
     cluster = None
 
-    @initialize(spec=specs())
-    def up(self, spec):
+    @initialize(spec=specs(), cap=caps)
+    def up(self, spec, cap):
         self.cluster = VirtualCluster(spec)
         self.cluster.provider.start_ms = 2000
         self.names = (f"d{n}" for n in range(10**6))
-        self.jobs = [next(self.names), next(self.names)]
+        self.jobs = [next(self.names), self.cluster.job(next(self.names), cap)]
 
     @rule(
         needs=needs,
@@ -72,9 +76,31 @@ class Promise(RuleBasedStateMachine):
         takes=st.sampled_from([1, 4, 10**6]),
         job=jobs,
         priority=priorities,
+        spread=st.booleans(),
     )
     def tasks(self, job, **options):
         self.cluster.tasks(next(self.names), job=self.jobs[job], **options)
+
+    @rule(pick=picks, needs=needs, kind=st.sampled_from(["hard", "soft", "spills"]), job=jobs)
+    def pinned(self, pick, kind, job, needs):
+        node_id = _pick(self.cluster.state.nodes.live, pick)
+        pin = {"node_id": node_id, "spills": kind == "spills"}
+        pin = {"where": {NODE_ID_LABEL: node_id}} if kind == "hard" else pin
+        self.cluster.tasks(next(self.names), needs, count=2, job=self.jobs[job], **pin)
+
+    @rule(pick=picks, other=picks, timed=st.booleans())
+    def block(self, pick, other, timed):
+        state = self.cluster.state
+        held = (lease for lease in state.leases.values() if lease.node_id in self.cluster.raylets)
+        running = {lease.demand_id for lease in held if state.leasing(lease.demand_id)}
+        waiting = [demand.id for demand in everything(state) if demand.unmet]
+        if running and waiting:
+            self.cluster.block(_pick(running, pick), [_pick(waiting, other)], timed=timed)
+
+    @rule(pick=picks, deadline=st.sampled_from([0, 5]))
+    def drain(self, pick, deadline):
+        if id := _pick(self.cluster.state.nodes.live.keys() - {"head"}, pick):
+            self.cluster.drain(id, deadline)
 
     @rule(
         needs=st.none() | needs,
@@ -94,7 +120,8 @@ class Promise(RuleBasedStateMachine):
         priority=priorities,
     )
     def group(self, job, **options):
-        self.cluster.group(next(self.names), job=self.jobs[job], **options)
+        with contextlib.suppress(Refused):  # It is larger than its job's cap.
+            self.cluster.group(next(self.names), job=self.jobs[job], **options)
 
     @rule(pick=picks, needs=needs, bundle=st.integers(-1, 1), as_actor=st.booleans(), job=jobs)
     def member(self, pick, as_actor, job, **options):
@@ -169,15 +196,16 @@ class Promise(RuleBasedStateMachine):
             assert [entry.reason for entry in its] == [reason.code for reason in demand.reasons]
             assert all(e.detail and bool(e.fix) == (e.outlook != "coming") for e in its), its
             if not getattr(demand.ask, "bundle", None):
-                assert current_holds(state) or not _fits_now(state, demand), its
-                assert (its[0].outlook == "never") != _fits_ever(state.spec, demand), its
+                assert _is_excused(state, demand) or not _fits_now(state, demand), its
+                if not demand.ask.shapes[0].named_nodes:
+                    assert (its[0].outlook == "never") != _fits_ever(state.spec, demand), its
 
     def teardown(self):
         if cluster := self.cluster:
             self._heal()
             cluster.wait(self._until_launches_are_retried() + 25)
             for entry in cluster.why():
-                assert entry.outlook in ("never", "queued"), entry
+                assert entry.outlook in ("never", "queued") or "DEADLOCK" in str(entry), entry
                 in_use = any(n.leases or n.bundles for n in cluster.state.nodes.live.values())
                 assert entry.outlook == "never" or in_use, entry
             for job in self.jobs:
@@ -201,6 +229,7 @@ class Promise(RuleBasedStateMachine):
     def _assert_nothing_is_left(self):
         state = self.cluster.state
         assert not (everything(state) or state.leases or state.queues or state.gathering)
+        assert not (state.busy_hold or state.awaited or state.preparing)
         assert not (state.explained or state.impossible or state.names)
         assert all(node.room == node.empty for node in state.nodes.live.values())
         launched = sorted(
@@ -211,6 +240,12 @@ class Promise(RuleBasedStateMachine):
 
 def _pick(ids, pick):
     return sorted(ids)[pick % len(ids)] if ids else None
+
+
+def _is_excused(state, demand):
+    letting_go = isinstance(demand, Group) and demand.is_letting_go
+    held = current_holds(state) or Held(state).binds(demand)
+    return held or letting_go or not allows(state, demand.ask)
 
 
 def _request(demand):

@@ -63,7 +63,7 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
 
 
 def review(state: State, now_ms: int) -> Decision:
-    """Bring the logged reasons up to date, and ask leases back. Due soon after any change.
+    """Bring the logged reasons up to date, and clear a way for what waits. Due after any change.
 
     It has a batch of its own: a lease granted and asked back in one would never run a task.
     """

@@ -20,6 +20,7 @@ from roost.internal.types_pb2 import BundleRef
 
 # The GCS's own values of an actor's `failure`.
 GROUP_REMOVED = "group_removed"
+NODE_PREEMPTED = "preempted"
 REFUSED = "refused"
 
 
@@ -123,8 +124,9 @@ def end_node(turn: Turn, node: Node, detail: str) -> None:
         actor = state.actors.live.get(id)
         if actor and not actor.spec.name and not actor.spec.detached:
             end_actor(turn, actor, f"its owner was lost, as {because}")
+    failure = NODE_PREEMPTED if node.drain else ""
     for lease_id in sorted(node.leases):
-        end_lease(turn, state.leases[lease_id], because)
+        end_lease(turn, state.leases[lease_id], because, failure=failure)
     for bundle in sorted(node.bundles):
         _free_bundle(turn, bundle)
     turn.emit(Event(node_died=Ended(id=node.id, detail=detail)))

@@ -1,18 +1,18 @@
 """Turns a fit into a lease, or a search into a placed group."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from roost.core.allowances import allows
+from roost.core.busy_hold import Held
 from roost.core.decide.turn import Turn
 from roost.core.demands import BundleKey, Demand, Group, Leasing
 from roost.core.fit import Allocation, Room, fit
 from roost.core.holds import Hold, set_aside
-from roost.core.nodes import Node, NodeState
+from roost.core.nodes import Node
+from roost.core.placement import open_nodes, search_on
 from roost.core.search import Candidate, Placed, search
 from roost.core.shapes import Strategy
-from roost.core.state import State
 from roost.internal import events_pb2 as events
 from roost.internal.events_pb2 import Event
 from roost.internal.types_pb2 import BundleRef, DeviceShare
@@ -31,6 +31,7 @@ class Placer:
 
     def __init__(self, turn: Turn, holds: dict[str, list[Hold]]) -> None:
         self.turn, self.state, self.holds = turn, turn.state, holds
+        self.held = Held(turn.state)
 
     def grant(self, demand: Leasing, place: Place) -> bool:
         room = place.room if place.bundle else self._room_for(demand, place.node_id)
@@ -69,9 +70,7 @@ class Placer:
         if group.is_letting_go or not allows(self.state, ask):
             return False
         nodes.sort(key=lambda node: node.preference(ask.bundles[0]))
-        kept = Counter(ask.kept)
-        candidates = [Candidate(self._room_for(group, node.id), kept[node.id]) for node in nodes]
-        found = search(ask.bundles, ask.strategy, candidates)
+        found = search_on(ask, nodes, [self._room_for(group, node.id) for node in nodes])
         if not isinstance(found, Placed):
             return False
         bundles = [
@@ -93,13 +92,10 @@ class Placer:
         ]:
             room = room.copy()
             set_aside(room, binding)
+        if self.state.busy_hold and node_id in self.held.allocations and self.held.binds(demand):
+            room = self.held.left_of(room, node_id)
         return room
 
 
 def device_shares(allocation: Allocation) -> Sequence[DeviceShare]:
     return [DeviceShare(resource=r, index=d, units=u) for r, d, u in allocation.shares]
-
-
-def open_nodes(state: State, ids: Iterable[str]) -> list[Node]:
-    nodes = (state.nodes.live[id] for id in ids)
-    return sorted((n for n in nodes if n.state is NodeState.ALIVE), key=lambda node: node.order)

@@ -5,12 +5,13 @@ from bisect import insort
 from collections import deque
 
 from roost.core.allowances import allows
-from roost.core.decide.placer import Place, Placer, open_nodes
+from roost.core.decide.placer import Place, Placer
 from roost.core.decide.turn import Turn
 from roost.core.demands import Ask, BundleKey, Demand, Group, GroupAsk, Leasing
 from roost.core.fit import copies
 from roost.core.holds import current_holds
 from roost.core.nodes import Node
+from roost.core.placement import open_nodes
 from roost.core.state import Agenda, State
 
 
@@ -58,6 +59,12 @@ class _Round:
         for group in sorted(holding.values(), key=lambda group: group.rank):
             if group.unmet and self._worth_trying(group.ask):
                 self.placer.place_group(group)
+        # So can the demand that capacity is held for, and what the work on its nodes waits for.
+        for demand in sorted(self.placer.held.exempt.values(), key=lambda demand: demand.rank):
+            if demand.unmet and self._worth_trying(demand.ask):
+                self.places.clear()
+                while demand.unmet and self._serve(demand):
+                    pass
 
     def _worth_trying(self, ask: Ask | GroupAsk) -> bool:
         if ask in self.agenda.asks:

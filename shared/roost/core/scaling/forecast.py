@@ -66,7 +66,8 @@ class Forecast:
     @cached_property
     def spare(self) -> list[list[Instance]]:
         """The replicas that no work uses or is planned on. A minimum may still need them."""
-        seated = {lot.id for lot in self.now.plan.lots if lot.seats} | self.present.held.keys()
+        seated = {lot.id for lot in self.now.plan.lots if lot.seats}
+        seated.update(self.present.held, self.present.busy.allocations)
         replicas = [
             replica
             for replica in map(self.state.replica, reversed(self.state.replicas))

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple
 
+from roost.core.busy_hold import Held
 from roost.core.demands import Ask, Demand, Group, GroupAsk
 from roost.core.fit import Room
 from roost.core.holds import Hold, current_holds, set_aside
 from roost.core.nodes import InstanceState, LeaseState, Node, NodeState
-from roost.core.scaling.caps import empty_room
-from roost.core.scaling.plans import Line, Lot, Origin
+from roost.core.scaling.caps import Headroom, empty_room
+from roost.core.scaling.packing import plan_greedily
+from roost.core.scaling.plans import Line, Lot, Origin, Problem, Want
 from roost.core.shapes import Shape
 from roost.core.state import State
 
@@ -24,6 +26,8 @@ class Present(NamedTuple):
     lots: list[Lot]
     # By node id. They are already taken out of the lots' rooms.
     held: dict[str, list[Hold]]
+    # The same goes for what this holds for a BUSY demand.
+    busy: Held
 
 
 def present(state: State, admitted: Mapping[str, int]) -> Present:
@@ -44,7 +48,16 @@ def present(state: State, admitted: Mapping[str, int]) -> Present:
         for instance in state.instances.live.values()
         if instance.state is InstanceState.LAUNCHING
     ]
-    return Present(_lines(state, held, admitted), lots, held)
+    busy = Held(state)
+    # If a launch could serve the holder, it is planned like any other demand, and its hold ends.
+    if busy.holder and not _could_be_seated(state, busy.holder.ask, lots):
+        lots = [lot._replace(room=busy.left_of(lot.room, lot.id)) for lot in lots]
+    return Present(_lines(state, held, admitted), lots, held, busy)
+
+
+def _could_be_seated(state: State, ask: Ask | GroupAsk, lots: list[Lot]) -> bool:
+    stock = Headroom.of(state).stock(state.spec.node_types)
+    return not any(plan_greedily(Problem(lots, stock, [Want(ask, 1)])).unseated)
 
 
 def _room_soon(state: State, node: Node) -> Room:

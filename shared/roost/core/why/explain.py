@@ -8,6 +8,7 @@ from typing import NamedTuple
 from roost.core.allowances import admitted
 from roost.core.demands import Actor, ActorState, Ask, BundleKey, Demand, Group
 from roost.core.fit import Room, copies
+from roost.core.knot import Knot, half_placed
 from roost.core.nodes import Lease
 from roost.core.reasons import Code, Outlook, Wording
 from roost.core.scaling.caps import Pace
@@ -18,6 +19,7 @@ from roost.core.scaling.present import present
 from roost.core.shapes import Shape
 from roost.core.state import State
 from roost.core.why import growth, holders
+from roost.core.why.deadlock import deadlock
 from roost.core.why.impossible import Verdict, impossible, impossible_floor
 from roost.core.why.limits import job_limit
 from roost.core.why.phrases import needs
@@ -43,16 +45,40 @@ class _Part(NamedTuple):
 
 def explain(state: State, now_ms: int) -> dict[str, list[Reason]]:
     """By demand id, for all that the scheduler has yet to serve, and floors that cannot be met."""
-    reasons = foresee(state, now_ms)[1] if state.queues else {}
-    for ask, queue in state.queues.items():
-        if isinstance(ask, Ask) and ask.bundle:
-            reason = _inside_group(state, ask, ask.bundle, reasons)
-            reasons |= {demand.id: [reason._replace(times=demand.unmet)] for demand in queue}
+    reasons: dict[str, list[Reason]] = {}
+    if state.queues:
+        reasons = foresee(state, now_ms)[1]
+        reasons |= _inside_groups(state, reasons)
+        if stuck := _deadlocks(state, reasons):
+            # Work inside a group takes its outlook from the group's.
+            reasons |= _inside_groups(state, reasons | stuck) | stuck
     for floor in state.floors.values():
         if verdict := impossible_floor(state, floor):
             reasons[floor.id] = [_never(verdict, 1)]
     _add_preparing(state, reasons, now_ms)
     return reasons
+
+
+def _deadlocks(state: State, reasons: dict[str, list[Reason]]) -> dict[str, list[Reason]]:
+    if not state.awaited and not half_placed(state):
+        return {}
+    firsts = {ask: reasons[queue[0].id][0] for ask, queue in state.queues.items()}
+    knot = Knot(state, [ask for ask, first in firsts.items() if first.outlook is Outlook.QUEUED])
+    return {
+        each.id: [Reason(Code.DEADLOCK, Outlook.STUCK, each.unmet, partial(deadlock, knot, each))]
+        for ask, queue in state.queues.items()
+        if ask in knot.asks and firsts[ask].code is not Code.WAITING_FOR_GROUP
+        for each in queue
+    }
+
+
+def _inside_groups(state: State, reasons: dict[str, list[Reason]]) -> dict[str, list[Reason]]:
+    found: dict[str, list[Reason]] = {}
+    for ask, queue in state.queues.items():
+        if isinstance(ask, Ask) and ask.bundle:
+            reason = _inside_group(state, ask, ask.bundle, reasons)
+            found |= {demand.id: [reason._replace(times=demand.unmet)] for demand in queue}
+    return found
 
 
 def _add_preparing(state: State, reasons: dict[str, list[Reason]], now_ms: int) -> None:
@@ -160,7 +186,7 @@ class _Explainer:
         reasons = {}
         for want, line in enumerate(forecast.lines):
             rest = Code.SEARCH_LIMIT if want in gave_up else Code.BUSY
-            if plan.unseated[want] and holders.held_from(forecast, line.ask):
+            if plan.unseated[want] and holders.held_from(forecast, line):
                 rest = Code.HELD_FOR_OTHER
             self.parts[want].append(_Part(rest, plan.unseated[want]))
             for demand, count in zip(line.demands, line.counts, strict=True):
@@ -210,7 +236,7 @@ class _Explainer:
             freed = lots and not self.forecast.after_back_off.plan.unseated[want]
             return holders.being_freed(ask) if freed else self.busy(want)
         if code is Code.HELD_FOR_OTHER:
-            return holders.held_for_other(self.forecast, ask)
+            return holders.held_for_other(self.forecast, self.forecast.lines[want])
         return growth.WORDINGS[code](self.forecast, ask, lots)
 
 

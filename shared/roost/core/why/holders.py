@@ -6,15 +6,17 @@ from collections.abc import Iterable, Sequence
 from roost.core.demands import Ask, BundleKey, Group, GroupAsk, GroupState
 from roost.core.fit import Misfit, Room, copies, fit
 from roost.core.nodes import Lease, LeaseState, Node
+from roost.core.placement import open_nodes, search_on
 from roost.core.quantities import DEVICE_RESOURCES, ONE, format_units
 from roost.core.reasons import Wording
 from roost.core.scaling.caps import empty_room
 from roost.core.scaling.forecast import Forecast
-from roost.core.scaling.plans import Lot, new_nodes
+from roost.core.scaling.plans import Line, Lot, new_nodes
+from roost.core.search import Placed
 from roost.core.shapes import ANY_BUNDLE, Shape
 from roost.core.state import State
 from roost.core.why import keys
-from roost.core.why.phrases import listed, needs, sentence
+from roost.core.why.phrases import duration, listed, needs, sentence
 from roost.core.why.remedies import Changes
 
 
@@ -32,6 +34,9 @@ def busy(forecast: Forecast, want: int) -> Wording:
         held = "The cluster's places are taken by nodes for other work."
     changes = _raised_caps(forecast, want)
     detail = [needs(ask), held, _largest_share(shapes, _rooms(forecast, shapes))]
+    if (busy := forecast.present.busy).holder is forecast.lines[want].demands[0]:
+        titles = [state.nodes.live[id].title for id in busy.allocations]
+        detail.append(f"What frees on {listed(titles)} is held for it.")
     fix = "wait for that work to end"
     if changes:
         detail.append(_caps_reached(forecast, shapes, changes))
@@ -49,22 +54,26 @@ def being_freed(ask: Ask | GroupAsk) -> Wording:
     )
 
 
-def held_from(forecast: Forecast, ask: Ask | GroupAsk) -> list[str]:
-    """The groups whose holds alone keep an ask from fitting."""
-    nodes = forecast.state.nodes.live
+def held_from(forecast: Forecast, line: Line) -> list[str]:
+    """The demands whose holds alone keep a line from fitting."""
+    state, busy, ask = forecast.state, forecast.present.busy, line.ask
     titles = {
-        hold.group.title
+        f"{hold.group.title}, whose other nodes are starting"
         for id, holds in forecast.present.held.items()
-        if isinstance(ask, Ask) and copies(nodes[id].room, ask.place)
+        if isinstance(ask, Ask) and copies(state.nodes.live[id].room, ask.place)
         for hold in holds
     }
+    if busy.holder and busy.binds(line.demands[0]):
+        nodes = open_nodes(state, busy.allocations if isinstance(ask, Ask) else state.nodes.live)
+        if isinstance(search_on(ask, nodes, [node.room for node in nodes]), Placed):
+            waited = duration(forecast.now_ms - busy.holder.waiting_since_ms)
+            titles.add(f"{busy.holder.title}, which has waited for {waited}")
     return sorted(titles)
 
 
-def held_for_other(forecast: Forecast, ask: Ask | GroupAsk) -> Wording:
+def held_for_other(forecast: Forecast, line: Line) -> Wording:
     return Wording(
-        f"{needs(ask)} The room for it is held for {listed(held_from(forecast, ask))}, whose "
-        "other nodes are starting.",
+        f"{needs(line.ask)} The room for it is held for {listed(held_from(forecast, line))}.",
         "Wait for that work to end, or give this a higher priority.",
     )
 

@@ -1,0 +1,135 @@
+"""Finds the work that is in a deadlock, or waits behind one.
+
+It starts by taking everything that waits for stuck. Then it lets go of whatever could move if all
+that is not stuck were to end, until nothing more can. What is left never moves.
+"""
+
+from collections.abc import Collection, Iterable
+
+from roost.core.allowances import charge, times_allowed
+from roost.core.awaited import awaited_by
+from roost.core.demands import Ask, BundleKey, Demand, Group, GroupAsk
+from roost.core.fit import Room, copies
+from roost.core.nodes import Lease, NodeState
+from roost.core.scaling.caps import Headroom
+from roost.core.scaling.forecast import minimum_lots
+from roost.core.scaling.packing import plan_greedily
+from roost.core.scaling.plans import Lot, Origin, Problem, Want
+from roost.core.spec import ClusterSpec
+from roost.core.state import State
+
+
+def half_placed(state: State) -> list[Group]:
+    """Groups that have lost a bundle, and keep the others."""
+    queues = (q for ask, q in state.queues.items() if isinstance(ask, GroupAsk) and ask.kept)
+    groups = (state.groups.live[demand.id] for queue in queues for demand in queue)
+    return sorted((g for g in groups if not g.is_letting_go), key=lambda group: group.rank)
+
+
+class Knot:
+    """`asks` are the queues that may be stuck. The node types in `failing` cannot be launched."""
+
+    def __init__(
+        self, state: State, asks: Iterable[Ask | GroupAsk], failing: Collection[str] = ()
+    ) -> None:
+        self.state, self._failing = state, failing
+        self.asks = set(asks)
+        self.leases = {id: state.leases[id] for id, each in state.awaited.items() if each.untimed}
+        self.groups: dict[str, Group] = {}
+        self._half_placed = half_placed(state)
+        while self.asks:
+            self._settle_holders()
+            if not (self.leases or self.groups):
+                self.asks.clear()
+            if not (free := {ask for ask in self.asks if self.could_run(ask)}):
+                break
+            self.asks -= free
+
+    def is_stuck(self, each: Demand | Lease) -> bool:
+        if isinstance(each, Lease):
+            return each.id in self.leases
+        return each.queued is not None and each.queued.ask in self.asks
+
+    def blockers(self, lease: Lease) -> list[Demand | Lease]:
+        return [each for each in awaited_by(self.state, lease.id) if self.is_stuck(each)]
+
+    def could_run(self, ask: Ask | GroupAsk, without: Collection[str] = ()) -> bool:
+        """Once all has ended but the stuck holders. The groups in `without` have let go too."""
+        if isinstance(ask, Ask) and ask.bundle:
+            return self._could_run_inside(ask, ask.bundle)
+        groups = [group for id, group in self.groups.items() if id not in without]
+        return self.is_under_caps(ask, groups) and self.has_room(ask, groups, self.state.spec)
+
+    def is_under_caps(self, ask: Ask | GroupAsk, groups: Iterable[Group]) -> bool:
+        jobs = (job for id in ask.accounts if (job := self.state.jobs.live.get(id)))
+        rooms = {job.id: Room(dict(job.spec.max_resources), {}, {}) for job in jobs}
+        if rooms:
+            held = [(lease.accounts, lease.held) for lease in self.leases.values()]
+            held += [(g.accounts, r.allocation.amounts) for g in groups for r in g.placed.values()]
+            for accounts, amounts in held:
+                charge({id: rooms[id] for id in accounts if id in rooms}, amounts)
+        return times_allowed(rooms, ask) > 0
+
+    def _settle_holders(self) -> None:
+        # The youngest first, as children come after their parents.
+        changed = True
+        while changed:
+            changed = False
+            for id in sorted(self.leases, reverse=True):
+                if not self.blockers(self.leases[id]):
+                    del self.leases[id]
+                    changed = True
+        groups = self.state.groups.live
+        inside = sorted({x.bundle.group_id for x in self.leases.values() if x.bundle})
+        self.groups = {group.id: group for group in self._half_placed if self.is_stuck(group)}
+        for group in (groups[id] for id in inside):
+            if all(self.leases.keys() >= each.leases for each in group.placed.values()):
+                self.groups[group.id] = group
+
+    def _could_run_inside(self, ask: Ask, bundle: BundleKey) -> bool:
+        group = self.state.groups.live[bundle.group_id]
+        for position in group.named(bundle.position):
+            if reservation := group.usable(position):
+                room = reservation.room.copy()
+                for id in reservation.leases - self.leases.keys():
+                    self.state.leases[id].give_back(room)
+                if copies(room, ask.place):
+                    return True
+            elif not self.is_stuck(group):
+                return True
+        return False
+
+    def has_room(self, ask: Ask | GroupAsk, groups: Collection[Group], spec: ClusterSpec) -> bool:
+        """A worker with no stuck holder may stay or make way, so it counts as a launch to come."""
+        state, headroom = self.state, Headroom(spec)
+        node_types = [each for each in spec.node_types if each.name not in self._failing]
+        rooms = self._rooms(groups)
+        kept = {id for shape in ask.shapes for id in shape.named_nodes}
+        kept.update(ask.kept if isinstance(ask, GroupAsk) else ())
+        launchable, lots = {node_type.name for node_type in node_types}, []
+        for node in state.nodes.live.values():
+            replaceable = node.info.instance_id and node.info.node_type in launchable
+            if node.id in rooms or node.id in kept or not replaceable:
+                if node.info.instance_id:
+                    headroom.add(node.info.node_type, 1)
+                if node.state is NodeState.ALIVE:
+                    room = rooms.get(node.id, node.empty)
+                    lots.append(Lot(Origin.RUNNING, node.info.node_type, room, node.id))
+        lots += minimum_lots(headroom, node_types)
+        plan = plan_greedily(Problem(lots, headroom.stock(node_types), [Want(ask, 1)]))
+        return not any(plan.unseated) or bool(plan.gave_up)
+
+    def _rooms(self, groups: Collection[Group]) -> dict[str, Room]:
+        """Of the nodes that have a stuck holder, with nothing else on them."""
+        nodes, rooms = self.state.nodes.live, {}
+        held = [
+            (lease.node_id, lease.allocation._replace(amounts=lease.held))
+            for lease in self.leases.values()
+            if not lease.bundle
+        ]
+        held += [(r.node_id, r.allocation) for group in groups for r in group.placed.values()]
+        for node_id, allocation in held:
+            if node_id not in rooms:
+                rooms[node_id] = nodes[node_id].empty.copy()
+            rooms[node_id].take_what_is_free(allocation)
+        return rooms

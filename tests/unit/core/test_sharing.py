@@ -1,0 +1,87 @@
+"""No stream of smaller work starves a demand, and no DEADLOCK is false."""
+
+import random
+
+import pytest
+
+from roost.core.errors import Refused
+from roost.core.quantities import ONE
+from roost.core.spec import ClusterSpec, NodeType
+from tests.virtual.cluster import VirtualCluster
+
+
+def fixed_cluster(nodes):
+    offer = {"CPU": 4 * ONE, "GPU": 2 * ONE}
+    worker = NodeType("w", offer, min_workers=nodes, max_workers=nodes)
+    cluster = VirtualCluster(ClusterSpec("c", "head", (NodeType("head", {}), worker), nodes))
+    cluster.wait(10)
+    return cluster
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_large_demand_runs_however_smaller_work_keeps_coming(seed):
+    pick = random.Random(seed)
+    nodes, longest_s = pick.randint(1, 3), pick.choice([3, 10, 45])
+    cluster, small = fixed_cluster(nodes), [{"CPU": 1}, {"CPU": 0.5, "GPU": 0.4}, {"CPU": 2}]
+    ends = {}
+    for second in range(12 * longest_s + 40):
+        if second == longest_s:
+            cluster.group("large", [{"CPU": 4, "GPU": 2}] * pick.randint(1, nodes))
+        if len(cluster.state.queues) < 4:
+            kind, takes = pick.randrange(3), pick.randint(1, longest_s)
+            cluster.tasks(f"tasks{kind}", small[kind], count=8, takes=takes)
+            cluster.actor(f"actor{second}", pick.choice(small))
+        for actor in list(cluster.state.actors.live.values()):
+            if actor.leases and second >= ends.setdefault(actor.id, second + longest_s):
+                cluster.kill(actor.id)
+        cluster.wait(1)
+        if second >= longest_s and not cluster.state.groups["large"].unmet:
+            return
+    pytest.fail(f"it still waits: {cluster.why('large')}")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_deadlock_is_said_just_when_letting_all_other_work_end_does_not_help(seed):
+    pick = random.Random(seed)
+    cluster, holders = fixed_cluster(2), [f"holder{n}" for n in range(4)]
+    for name in holders:
+        cluster.actor(name, {"GPU": 1})
+    cluster.actor("wanted", {"GPU": pick.choice([1, 2])})
+    cluster.settle()
+    waits = {name: pick.choice([None, "wanted", "wanted", *holders]) for name in holders}
+    for name, other in waits.items():
+        cluster.block(name, [other] if other else [])
+    cluster.settle()
+    said = cluster.why("wanted")[0].reason
+    for _ in holders:
+        for name, other in waits.items():
+            if other is None or (other != "wanted" and other not in cluster.state.actors.live):
+                cluster.kill(name)
+    cluster.settle()
+    assert (said == "DEADLOCK") == bool(cluster.state.actors["wanted"].unmet)
+
+
+def test_what_is_larger_than_a_cap_is_refused_by_name():
+    cluster = fixed_cluster(1)
+    cluster.job("capped", {"GPU": 0, "CPU": 3})
+    with pytest.raises(Refused, match=r"JOB_LIMIT: it needs 0\.5 of GPU.* allow 0"):
+        cluster.actor("a", {"GPU": 0.5}, job="capped")
+    with pytest.raises(Refused, match="it needs 4 of CPU"):
+        cluster.group("g", [{"CPU": 2}] * 2, job="capped")
+
+
+def test_a_cap_ends_with_the_job_that_set_it():
+    cluster = fixed_cluster(1)
+    cluster.job("capped", {"CPU": 1})
+    for name in ("first", "second"):
+        cluster.actor(name, {"CPU": 1}, job="capped", detached=True)
+    cluster.settle()
+    assert [(each.name, each.reason) for each in cluster.why()] == [("second", "JOB_LIMIT")]
+    cluster.exit("capped")
+    cluster.settle()
+    assert not cluster.why()
+
+
+def test_the_head_is_not_drained():
+    with pytest.raises(Refused, match="roost down"):
+        fixed_cluster(1).drain("head")
