@@ -268,6 +268,8 @@ class Tasks:
 
     def _maker_of(self, result_id: ObjectId) -> Pending | None:
         pending = self._unfinished.get(result_id) or self._objects.maker_of(result_id)
+        if (yielder := self._unfinished.get(p.task_of(result_id))) and yielder.stream:
+            pending = yielder
         return pending if isinstance(pending, Pending) and not pending.over else None
 
     def _on_done(self, host: NodeRef, done: p.Done) -> None:

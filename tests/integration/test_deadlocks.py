@@ -1,5 +1,7 @@
 """Real workers that block on each other, from `get` to the reason that the driver sees."""
 
+import threading
+
 import pytest
 
 import roost
@@ -49,9 +51,9 @@ def handed(box):
     return wait_until(lambda: roost.get(box.take.remote()))[0]
 
 
-def get_child(box, submit, **options):
+def get_child(box, submit):
     box.put.remote([child := submit()])
-    return roost.get(child, **options)
+    return roost.get(child)
 
 
 def deadlock_of(demand):
@@ -102,27 +104,24 @@ def test_a_holder_may_be_deadlocked_on_a_group_an_actor_or_a_stream(kind):
 
 
 @pytest.mark.usefixtures("job")
-def test_a_holder_that_can_still_wake_is_only_busy(tmp_path):
-    def submit():
-        return on_gpu.remote(int)
+@pytest.mark.parametrize("way", ["timeout", "either", "threaded", "timer"])
+def test_a_holder_that_can_still_wake_is_only_busy(way, tmp_path):
+    def block(box):
+        box.put.remote([child := on_gpu.remote(int)])
+        if way == "either":
+            roost.wait([child, call.options(num_cpus=0).remote(until_exists, tmp_path / "never")])
+        if way == "timer":
+            threading.Timer(600, roost.cancel, [child]).start()
+        roost.get(child, timeout=600 if way == "timeout" else None)
 
-    def wait_for_either(box):
-        other = call.options(num_cpus=0).remote(until_exists, tmp_path / "never")
-        box.put.remote([child := submit()])
-        roost.wait([child, other])
-
-    third = {"num_gpus": 0.3, "num_cpus": 0}
-    boxes = [Box.remote() for _ in range(3)]
-    call.options(**third).remote(get_child, boxes[0], submit, timeout=600)
-    call.options(**third).remote(wait_for_either, boxes[1])
-    threaded = Caller.options(**third, max_concurrency=2).remote()
-    threaded.call.remote(get_child, boxes[2], submit)
-    children = [handed(box) for box in boxes]
-    # By the time that this later deadlock shows, those waits have been reported too.
+    holder = Caller.options(num_gpus=1, num_cpus=0, max_concurrency=1 + (way == "threaded"))
+    holder.remote().call.remote(block, box := Box.remote())
+    child = handed(box)
+    # By the time that this later deadlock shows, that wait has been reported too.
     stuck = Caller.options(num_cpus=1).remote()
     stuck.call.remote(get_child, box := Box.remote(), lambda: call.remote(int))
     deadlock_of(handed(box))
-    assert list(map(reason_of, children)) == ["BUSY"] * 3
+    assert reason_of(child) == "BUSY"
 
 
 @pytest.mark.usefixtures("job")

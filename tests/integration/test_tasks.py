@@ -481,3 +481,17 @@ def test_a_full_concurrency_group_holds_up_only_its_own_calls(tmp_path):
         assert roost.wait(refs, timeout=0)[0] == []
         path.touch()
         roost.get(refs, timeout=30)
+
+
+def test_a_task_that_catches_its_cancellation_returns_its_result(tmp_path):
+    def tidy():
+        try:
+            (tmp_path / "begun").touch()
+            until_exists(tmp_path / "never")
+        except KeyboardInterrupt:
+            return "so far"
+
+    ref = call.remote(tidy)
+    wait_until((tmp_path / "begun").exists)
+    roost.cancel(ref)
+    assert roost.get(ref, timeout=30) == "so far"

@@ -51,7 +51,9 @@ class AsyncActor:
                     result = function(*args, **kwargs)
                     if inspect.iscoroutine(result):
                         result = await result
-                    elif task.yields:
+                        # It may have caught the CancelledError, and its result then counts.
+                        running.cancelled &= task.yields is not None
+                    if task.yields:
                         generator, result = result, worker.yielding(running, task.yields)
                         await result.run_async(generator)
         except BaseException as caught:

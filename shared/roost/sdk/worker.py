@@ -107,6 +107,9 @@ class Worker:
                         if run.task.yields:
                             generator, result = result, self.yielding(running, run.task.yields)
                             result.run(generator)
+                        elif not process.actor:
+                            # It may have caught the KeyboardInterrupt, and its result then counts.
+                            running.cancelled = False
                 finally:
                     self._interruptible = None
         except BaseException as caught:

@@ -26,13 +26,13 @@ class Yielding:
         self.results: list[p.Value] = []
         self._alive: list[ObjectRef[Any]] = []
 
-    def run(self, generator: Generator[Any] | AsyncGenerator[Any]) -> None:
+    def run(self, generator: Any) -> None:
         if isinstance(generator, AsyncGenerator):
             import asyncio
 
             asyncio.run(self.run_async(generator))
             return
-        with contextlib.closing(generator):
+        with contextlib.closing(self._checked(generator)):
             for item in generator:
                 self._add(item)
                 del item
@@ -42,8 +42,9 @@ class Yielding:
                     return
         self._check_count()
 
-    async def run_async(self, generator: Generator[Any] | AsyncGenerator[Any]) -> None:
-        items = generator if isinstance(generator, AsyncGenerator) else _as_async(generator)
+    async def run_async(self, generator: Any) -> None:
+        is_async = isinstance(generator, AsyncGenerator)
+        items = generator if is_async else _as_async(self._checked(generator))
         async with contextlib.aclosing(items):
             async for item in items:
                 self._add(item)
@@ -63,6 +64,14 @@ class Yielding:
             self._store(DynamicObjectRefGenerator(self._refs))
         elif self._returns is p.Returns.STREAMING and error is None:
             self._store(None)
+
+    def _checked(self, result: object) -> Generator[Any]:
+        if not isinstance(result, Generator):
+            raise TypeError(
+                f"{self._task.name}() is a generator, but its decorator returned "
+                f"a {type(result).__name__}"
+            )
+        return result
 
     def _add(self, item: object) -> None:
         session, task, index = self._session, self._task, self._count

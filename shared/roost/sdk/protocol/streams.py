@@ -17,6 +17,10 @@ def item_id(task: ObjectId, index: int) -> ObjectId:
     return f"{task}{index + 1:012x}"
 
 
+def task_of(item: ObjectId) -> ObjectId:
+    return item[:-12]
+
+
 def first_allowance(yields: Yields) -> int:
     """How many items a generator may yield before it has to ask for room."""
     return min(yields.max_unread or WINDOW_ITEMS, WINDOW_ITEMS)
