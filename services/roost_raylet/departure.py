@@ -91,16 +91,15 @@ class Departure:
 
     def describe(self, report: NodeReport) -> None:
         home, handover = self._home, self._handover
-        report.pinned = home.tasks.any_unfinished or self._now_s() < self._pinned_until_s
         if handover:
             report.holds_objects = not handover.is_complete
-            report.pinned |= bool(handover.failure) or handover.awaits_values
+            stuck = bool(handover.failure) or handover.awaits_values
         else:
-            report.holds_objects = (
-                home.objects.needed_elsewhere
-                or not all(map(home.objects.owns, home.blobs.kept))
-                or bool(home.creations.actors)
+            report.holds_objects = bool(
+                home.blobs.kept or home.creations.actors or home.objects.needed_elsewhere
             )
+            stuck = report.holds_objects and self._now_s() < self._pinned_until_s
+        report.pinned = stuck or home.tasks.any_unfinished
         if self._grace_ends_s is not None:
             report.preempted_within_ms = max(int(1000 * (self._grace_ends_s - self._now_s())), 0)
 

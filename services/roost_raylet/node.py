@@ -198,6 +198,7 @@ class Node:
         await self._background.stop()
         self._waits.cancel_all()
         await self._machine.forks.end_children()
+        self._workers.close()
         if self._death is None:
             last = NodeReport(info=self.info, leaving=True)
             self.departure.describe(last)

@@ -1,5 +1,6 @@
 """Nodes that join by hand, leave, stall and die, under work that is running."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -18,9 +19,9 @@ from tests.integration.driving import (
     driving,
     is_gone,
     node_id,
-    raylet_pid,
     until_exists,
 )
+from tests.integration.joining import alive, join_node, on, raylet_command
 from tests.support.waiting import wait_until
 
 LARGE = 10**6
@@ -31,32 +32,11 @@ def cluster(start_module_cluster):
     return start_module_cluster(cluster_of({"CPU": 0}))
 
 
-def alive():
-    return {node["NodeID"] for node in roost.nodes() if node["Alive"]}
-
-
-def raylet_command(cluster, *flags):
-    return sys.executable, "-m", "roost_raylet", "--address", cluster.address, *flags
-
-
 @pytest.fixture
 def join(cluster, sandbox):
-    """Joins a node from another home, knowing only the address and the token."""
-
-    def start(resources='{"CPU": 2}'):
-        before = alive()
-        command = raylet_command(cluster, "--no-detect", "--resources", resources)
-        raylet = sandbox.spawn(*command, env={"ROOST_TOKEN": cluster.token}, stderr=None)
-        (raylet.id,) = wait_until(lambda: alive() - before)
-        return raylet
-
     with driving(cluster):
         wait_until(lambda: len(alive()) == 1)
-        yield start
-
-
-def on(raylet):
-    return {"label_selector": {"ray.io/node-id": raylet.id}, "num_cpus": 0}
+        yield functools.partial(join_node, cluster, sandbox)
 
 
 def start_children():
@@ -113,7 +93,7 @@ def test_when_a_raylet_is_killed_its_processes_end_and_its_work_moves(join, sand
     assert len(list(sandbox.temporary.iterdir())) == 2
 
 
-def test_objects_of_a_node_that_left_raise_typed_errors_unless_another_copy_exists(join):
+def test_objects_of_a_node_that_stopped_raise_typed_errors_unless_another_copy_exists(join):
     leaving, staying = join(), join()
     there = call.options(**on(leaving))
     only_there, copied, small = (there.remote(bytes, size) for size in (LARGE, LARGE, 5))
@@ -124,7 +104,7 @@ def test_objects_of_a_node_that_left_raise_typed_errors_unless_another_copy_exis
     roost.wait([only_there, small], num_returns=2, fetch_local=False)
     pid = roost.get(there.remote(os.getpid))
 
-    leaving.terminate()
+    leaving.send_signal(signal.SIGINT)
     assert leaving.wait() == 0
     assert is_gone(pid)
     assert list(map(len, roost.get([copied, small]))) == [LARGE, 5]
@@ -177,26 +157,3 @@ def test_work_goes_on_while_a_service_is_away_and_new_work_says_so(join, cluster
     finally:
         os.kill(away, signal.SIGCONT)
     assert roost.get([task, actor.call.remote(os.getpid)]) == [1, pid]
-
-
-def test_a_node_stays_for_a_needed_object_and_leaves_once_it_is_freed(start_cluster):
-    file = cluster_of({"CPU": 0}, stores={"stores": 1}, owns={"owns": 1}, idle={"idle": 1})
-    for name in ("stores", "owns", "idle"):
-        file["available_node_types"][name]["min_workers"] = 0
-    cluster = start_cluster(file | {"idle_timeout_minutes": 0.005})
-
-    def run_on(name, *args):
-        return call.options(num_cpus=0, resources={name: 1}).remote(*args)
-
-    def types():
-        return {node["NodeType"] for node in roost.nodes() if node["Alive"]}
-
-    with driving(cluster):
-        stored, owned = run_on("stores", bytes, LARGE), run_on("owns", lambda: [roost.put(5)])
-        roost.wait([stored, owned], num_returns=2, fetch_local=False)
-        idle_pid = raylet_pid(cluster, roost.get(run_on("idle", node_id)))
-        wait_until(lambda: is_gone(idle_pid))
-        assert types() == {"head", "stores", "owns"}
-        assert (len(roost.get(stored)), roost.get(roost.get(owned))) == (LARGE, [5])
-        del stored, owned
-        wait_until(lambda: types() == {"head"})

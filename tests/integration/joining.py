@@ -1,0 +1,27 @@
+"""Nodes that a test joins to its cluster by hand."""
+
+import sys
+
+import roost
+from tests.support.waiting import wait_until
+
+
+def alive():
+    return {node["NodeID"] for node in roost.nodes() if node["Alive"]}
+
+
+def raylet_command(cluster, *flags):
+    return sys.executable, "-m", "roost_raylet", "--address", cluster.address, *flags
+
+
+def join_node(cluster, sandbox, *flags, resources='{"CPU": 2}', **options):
+    """From another home, knowing only the address and the token. The result has the node's `id`."""
+    before = alive()
+    command = raylet_command(cluster, "--no-detect", "--resources", resources, *flags)
+    raylet = sandbox.spawn(*command, env={"ROOST_TOKEN": cluster.token}, stderr=None, **options)
+    (raylet.id,) = wait_until(lambda: alive() - before)
+    return raylet
+
+
+def on(raylet):
+    return {"label_selector": {"ray.io/node-id": raylet.id}, "num_cpus": 0}

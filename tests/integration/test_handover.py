@@ -1,0 +1,227 @@
+"""Nodes that leave on purpose, and what they leave behind."""
+
+import functools
+import os
+import resource
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+import roost
+from roost import exceptions
+from tests.integration.driving import (
+    Caller,
+    call,
+    cluster_of,
+    driving,
+    is_gone,
+    node_id,
+    raylet_pid,
+    stored_blobs,
+    until_exists,
+)
+from tests.integration.joining import alive, join_node, on
+from tests.support.waiting import wait_until
+
+LARGE = 10**6
+DATA = b"x" * LARGE
+
+
+@pytest.fixture(scope="module")
+def cluster(start_module_cluster):
+    return start_module_cluster(cluster_of({"CPU": 0, "head": 1}))
+
+
+@pytest.fixture
+def join(cluster, sandbox):
+    with driving(cluster):
+        wait_until(lambda: len(alive()) == 1)
+        yield functools.partial(join_node, cluster, sandbox)
+    wait_until(lambda: not stored_blobs(cluster))
+
+
+def drain(cluster, raylet, *options):
+    done = cluster.roost("drain", raylet.id, *options)
+    assert done.returncode == 0, done.stderr
+
+
+def state_of(cluster, node):
+    return next(each["state"] for each in cluster.status()["nodes"] if each["id"] == node)
+
+
+def gated(folder, name):
+    """What a task runs to show that it has begun, and then to wait for the test."""
+
+    def run():
+        (folder / f"{name}-begun").touch()
+        until_exists(folder / name)
+        return [roost.put(b"x" * LARGE)], node_id()
+
+    return run
+
+
+def make_things(elsewhere):
+    there = call.options(**elsewhere)
+    nested = there.remote(lambda: b"x" * LARGE)
+    roost.wait([nested], fetch_local=False)
+    return {
+        "small": roost.put(5),
+        "large": roost.put(DATA),
+        "box": roost.put([roost.put([roost.put(DATA)])]),
+        "nested": nested,
+        "error": there.remote(divmod, 1, 0),
+        "actor": Caller.options(**elsewhere, max_restarts=1, max_task_retries=1).remote(),
+    }
+
+
+def read_things(things):
+    with pytest.raises(ZeroDivisionError):
+        roost.get(things["error"])
+    innermost = roost.get(roost.get(things["box"])[0])[0]
+    found = roost.get([things["small"], things["large"], innermost, things["nested"]])
+    assert found == [5, DATA, DATA, DATA]
+    return roost.get(things["actor"].call.remote(os.getpid))
+
+
+@pytest.mark.parametrize("how", ["drain", "sigterm"])
+def test_what_a_node_made_outlives_it_everywhere_and_is_still_freed(join, cluster, sandbox, how):
+    leaving, staying = join(), join()
+    result = call.options(**on(leaving)).remote(lambda: DATA)
+    things = roost.get(call.options(**on(leaving)).remote(make_things, on(staying)))
+    roost.wait([result], fetch_local=False)
+    if how == "drain":
+        drain(cluster, leaving)
+    else:
+        leaving.terminate()
+    assert leaving.wait(20) == 0
+    wait_until(lambda: leaving.id not in alive())
+
+    late = join()
+    first_pid = roost.get(call.options(**on(late)).remote(read_things, things))
+    assert roost.why(things["small"]) is None
+    os.kill(first_pid, signal.SIGKILL)
+    second_pid = read_things(things)
+    assert second_pid != first_pid
+    assert roost.get(result) == DATA
+
+    del things, result
+    wait_until(lambda: is_gone(second_pid) and not stored_blobs(cluster) + stored_blobs(sandbox))
+
+
+def test_references_that_are_passed_around_while_nodes_leave_stay_valid(join, cluster, sandbox):
+    makers, staying = [join(), join()], join()
+    refs = []
+    for maker, other in zip(makers, reversed(makers), strict=True):
+        make = call.options(**on(maker)).remote
+        refs += roost.get(make(lambda: [roost.put(b"x" * size) for size in (1, LARGE) * 10]))
+        # Each of the two also stores what the other owns.
+        refs += roost.get(
+            make(lambda there: [call.options(**there).remote(bytes, LARGE)], on(other))
+        )
+    roost.wait(refs, num_returns=len(refs), fetch_local=False)
+    echo = call.options(**on(staying)).remote
+    for maker in makers:
+        maker.terminate()
+    while len(alive()) > 2:
+        # Only the messages on their way refer to them.
+        refs = echo(list, refs)
+        refs = roost.get(refs)
+    assert sum(map(len, roost.get(refs))) == 20 + 22 * LARGE
+    del refs
+    wait_until(lambda: not stored_blobs(cluster) + stored_blobs(sandbox))
+
+
+def test_a_preempted_node_finishes_its_tasks_but_does_not_wait_for_idle_actors(join, tmp_path):
+    leaving = join("--preemption-grace=600")
+    made = call.options(**on(leaving)).remote(
+        lambda: Caller.options(name="kept", lifetime="detached", max_restarts=1).remote()
+    )
+    actor = roost.get(made)
+    assert roost.get(actor.call.remote(node_id)) == leaving.id
+    running = call.options(max_retries=0).remote(gated(tmp_path, "go"))
+    wait_until((tmp_path / "go-begun").exists)
+    leaving.terminate()
+    spare = join()
+    (tmp_path / "go").touch()
+    assert leaving.wait(20) == 0
+    (inner,), where = roost.get(running)
+    assert (roost.get(inner), where) == (DATA, leaving.id)
+    del actor, made
+    assert roost.get(roost.get_actor("kept").call.remote(node_id)) == spare.id
+    roost.kill(roost.get_actor("kept"))
+
+
+@pytest.mark.parametrize("how", ["drain", "sigterm"])
+def test_at_the_deadline_tasks_move_and_objects_are_kept(join, cluster, tmp_path, how):
+    leaving = join("--preemption-grace=2")
+    (kept,) = roost.get(call.remote(lambda: [roost.put(DATA)]))
+    (unmade,) = roost.get(call.remote(lambda: [call.options(resources={"no": 1}).remote(int)]))
+    retried, once = (call.options(max_retries=n).remote(gated(tmp_path, f"go{n}")) for n in (1, 0))
+    wait_until(lambda: len(list(tmp_path.glob("*-begun"))) == 2)
+    if how == "drain":
+        drain(cluster, leaving, "--deadline=0.1", "--detach")
+    else:
+        leaving.terminate()
+    spare = join()
+    assert leaving.wait(20) == 0
+    (tmp_path / "go1").touch()
+    assert (roost.get(retried)[1], roost.get(kept)) == (spare.id, DATA)
+    with pytest.raises(
+        exceptions.WorkerCrashedError, match=f"{leaving.id} was (drained|preempted)"
+    ):
+        roost.get(once)
+    with pytest.raises(exceptions.OwnerDiedError, match=leaving.id):
+        roost.get(unmade)
+
+
+def test_a_second_signal_stops_a_preempted_raylet_at_once(join, cluster, tmp_path):
+    leaving = join("--preemption-grace=600")
+    call.options(max_retries=0).remote(gated(tmp_path, "never"))
+    wait_until((tmp_path / "never-begun").exists)
+    leaving.terminate()
+    wait_until(lambda: state_of(cluster, leaving.id) == "DRAINING")
+    leaving.terminate()
+    assert leaving.wait(20) == 0
+
+
+def test_a_preempted_node_hands_over_while_the_gcs_is_away(join, cluster):
+    leaving = join("--preemption-grace=600")
+    (ref,) = roost.get(call.remote(lambda: [roost.put(DATA)]))
+    gcs = next(each["pid"] for each in cluster.status()["services"] if each["role"] == "gcs")
+    os.kill(gcs, signal.SIGSTOP)
+    try:
+        leaving.terminate()
+        assert leaving.wait(20) == 0
+    finally:
+        os.kill(gcs, signal.SIGCONT)
+    assert roost.get(ref) == DATA
+
+
+def test_an_idle_node_hands_over_and_leaves_unless_there_is_no_room(start_cluster):
+    file = cluster_of({"CPU": 0}, small={"small": 1}, large={"large": 1})
+    for name in ("small", "large"):
+        file["available_node_types"][name]["min_workers"] = 0
+    cluster = start_cluster(file | {"idle_timeout_minutes": 0.005})
+
+    def run_on(name, *args):
+        return call.options(num_cpus=0, resources={name: 1}).remote(*args)
+
+    def types():
+        return {node["NodeType"] for node in roost.nodes() if node["Alive"]}
+
+    with driving(cluster):
+        head = psutil.Process(raylet_pid(cluster, node_id()))
+        head.rlimit(resource.RLIMIT_FSIZE, (2 * LARGE, resource.RLIM_INFINITY))
+        stored, owned = run_on("small", bytes, LARGE), run_on("small", lambda: [roost.put(5)])
+        too_large = run_on("large", bytes, 3 * LARGE)
+        roost.wait([stored, owned, too_large], num_returns=3, fetch_local=False)
+        wait_until(lambda: types() == {"head", "large"})
+        assert (len(roost.get(stored)), roost.get(roost.get(owned))) == (LARGE, [5])
+
+        logs = Path(cluster.home, "logs")
+        wait_until(lambda: any("the disk is full" in log.read_text() for log in logs.iterdir()))
+        assert roost.get(run_on("large", len, too_large)) == 3 * LARGE
+        del too_large
+        wait_until(lambda: types() == {"head"})
