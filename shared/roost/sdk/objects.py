@@ -50,6 +50,8 @@ def get_all(refs: list[ObjectRef[Any]], timeout_s: float | None, lend: bool = Tr
     session = _session_of(refs[0])
     ids = [session.id_of(ref) for ref in refs]
     distinct = list(dict.fromkeys(ids))
+    if timeout_s != 0:
+        session.retry_unstored(distinct)
     block(session, distinct, Need(len(distinct), fetch=True, or_failure=True), timeout_s, lend)
     found = [session.value_of(object_id, fetch=True) for object_id in ids]
     for value in found:

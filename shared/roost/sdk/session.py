@@ -81,6 +81,8 @@ class Session:
         self._hurry = threading.Event()
         self._numbers = itertools.count(1)
         self._slots: dict[ObjectId, Slot] = {}
+        # Their values say that the home had no room, which may have changed since.
+        self._unstored: set[ObjectId] = set()
         self._kept: set[ObjectRef[Any]] = set()
         self._questions: dict[int, Callable[[p.Answer | None], object]] = {}
         self._outbox: list[Message] = []
@@ -177,6 +179,15 @@ class Session:
             slot.fetching = slot.fetching or fetch
         return bool(new)
 
+    def retry_unstored(self, ids: Iterable[ObjectId]) -> None:
+        """Have the next wait ask again for those that the home had no room for."""
+        if self._unstored:
+            with self._lock:
+                for object_id in self._unstored.intersection(ids):
+                    self._unstored.remove(object_id)
+                    slot = self._slots[object_id]
+                    slot.value, slot.watching, slot.fetching = None, False, False
+
     def unwatch(self, waiter: Waiter) -> None:
         with self._lock:
             for slot in waiter.slots:
@@ -241,6 +252,8 @@ class Session:
             if slot is None or self.value_of(object_id, fetch=True) is not None:
                 return
             slot.value = value
+            if value.failure is p.Failure.OUT_OF_DISK:
+                self._unstored.add(object_id)
             usable = not value.blob or value.node == self.home
             waiters, slot.waiters = slot.waiters, []
             for waiter in waiters:
@@ -286,6 +299,7 @@ class Session:
         slot.count -= 1
         if not slot.count:
             del self._slots[object_id]
+            self._unstored.discard(object_id)
         return not slot.count
 
 
