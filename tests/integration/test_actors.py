@@ -81,7 +81,8 @@ def test_methods_of_every_kind(job):
 
 
 def test_an_actor_holds_a_cpu_only_if_it_states_resources(job):
-    actors = [Log.remote() for _ in range(5)] + [Log.options(resources={"far": 1}).remote()]
+    actors = [Log.remote() for _ in range(5)]
+    actors += [Log.options(resources=stated).remote() for stated in ({}, {"far": 1})]
     roost.get([actor.add.remote(1) for actor in actors])
     assert roost.available_resources() == {"CPU": 2}
 

@@ -217,6 +217,86 @@ def test_as_ray_reads_rays_address_and_names_what_cannot_be_imported(cluster, sa
     assert done.stderr.endswith("ImportError: Roost does not support ray.tune\n")
 
 
+def test_a_driver_elsewhere_needs_only_the_address_and_the_token(cluster, sandbox):
+    """Under another host name, so that workers get nothing from its folders but by upload."""
+    sandbox.write("beside.py", "def twice(data): return data * 2")
+    (sandbox.folder / "project").mkdir()
+    sandbox.write("project/notes.txt", "shipped")
+    source = """
+        import pathlib, socket, beside, roost
+
+        socket.gethostname = lambda: "laptop"
+        twice = roost.remote(resources={"far": 1})(lambda data: beside.twice(data))
+        print(roost.get(twice.remote(roost.put(b"x" * 3_000_000))) == b"x" * 6_000_000)
+
+        @roost.remote(runtime_env={"working_dir": "project"})
+        def read():
+            yield pathlib.Path("notes.txt").read_text()
+
+        print(roost.get(next(read.remote())))
+    """
+    env = {"ROOST_ADDRESS": cluster.address, "ROOST_TOKEN": cluster.token}
+    done = sandbox.run(*script(sandbox, source), env=env)
+    assert done.stdout == "True\nshipped\n", done.stderr
+
+
+def test_a_raylet_of_another_version_is_refused_by_name(cluster, sandbox):
+    source = """
+        import roost
+        roost.__version__ = "0.0.1"
+        from roost_raylet.__main__ import main
+        main()
+    """
+    env = {"ROOST_TOKEN": cluster.token}
+    done = sandbox.run(*script(sandbox, source), "--address", cluster.address, env=env)
+    assert done.returncode != 0
+    assert "Roost 0.0.1 on Python" in done.stderr
+    assert f"Roost {roost.__version__} on Python" in done.stderr
+
+
+def test_init_passes_on_what_it_is_told_of_a_new_node(sandbox):
+    source = """
+        import os, roost
+        from roost.sdk import runtime
+
+        context = roost.init(
+            object_store_memory=0, object_spilling_directory="spill", _temp_dir="t", _memory=10**9
+        )
+        ref = roost.put(bytes(10**6))
+        spilled = [name for _, _, names in os.walk("spill") for name in names]
+        link = type(runtime.session().transport).__name__
+        print(bool(spilled), link, roost.cluster_resources()["memory"])
+        context.disconnect()
+        print(roost.is_initialized(), os.listdir("t"))
+    """
+    done = sandbox.run(*script(sandbox, source))
+    assert done.stdout == "True SocketTransport 1000000000.0\nFalse []\n", done.stderr
+
+
+def test_the_subprocesses_of_a_ray_script_import_roost_and_find_its_cluster(sandbox):
+    source = """
+        import multiprocessing, subprocess, sys
+        import ray.util.queue
+
+        def send(address):
+            ray.init(address, namespace="family")
+            ray.get(ray.get_actor("inbox").put.remote(address == "auto", None))
+
+        if sys.argv[1:]:
+            send(sys.argv[1])
+        elif __name__ == "__main__":
+            address = ray.init(num_cpus=1, namespace="family").address_info["address"]
+            inbox = ray.util.queue.Queue(actor_options={"name": "inbox"})
+            subprocess.run([sys.executable, __file__, address])
+            child = multiprocessing.get_context("spawn").Process(target=send, args=["auto"])
+            child.start()
+            child.join()
+            print(inbox.get_nowait_batch(2))
+    """
+    done = sandbox.roost("run", "--as-ray", script(sandbox, source)[-1])
+    assert done.stdout == "[False, True]\n", done.stderr
+
+
 def test_ctrl_c_while_the_script_exits_prints_nothing(cluster):
     source = """
         import os, signal, roost

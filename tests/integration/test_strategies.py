@@ -80,7 +80,7 @@ def test_a_pin_waits_for_its_full_node_unless_it_spills(nodes):
 
 def test_only_a_soft_pin_leaves_a_node_that_is_too_small(nodes):
     assert place_of(num_cpus=2, **on(nodes["spot"], soft=True)) != nodes["spot"]
-    with pytest.raises(TaskUnschedulableError, match="can never hold it: node spot.* has CPU 1"):
+    with pytest.raises(TaskUnschedulableError, match=r"can never hold it: node spot.* has CPU 1"):
         place_of(num_cpus=2, **on(nodes["spot"]))
 
 

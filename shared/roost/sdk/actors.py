@@ -349,6 +349,6 @@ def _methods_of(cls: type) -> dict[str, MethodInfo]:
             methods[name] = MethodInfo(
                 calls.Parameters(function, skip_first=unbound),
                 getattr(function, _METHOD_OPTIONS, {}),
-                calls.is_generator(function),
+                calls.is_generator(inspect.unwrap(function)),
             )
     return methods

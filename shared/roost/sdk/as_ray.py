@@ -67,6 +67,13 @@ def _alias_loaded_modules() -> None:
     )
 
 
+def _pass_on_to_subprocesses() -> None:
+    """By both paths, as a child of `multiprocessing` takes its parent's `sys.path`."""
+    folder = os.path.join(os.path.dirname(__file__), "as_ray_path")
+    sys.path.insert(0, folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+
+
 def _fail(message: str) -> NoReturn:
     print(f"error: {message}", file=sys.stderr)
     sys.exit(2)
@@ -85,6 +92,7 @@ def main() -> None:
     if not sys.flags.safe_path:
         del sys.path[0]
     install()
+    _pass_on_to_subprocesses()
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     # Unlike with runpy, the script stays `__main__` for its threads and exit handlers.
     script = sys.modules["__main__"] = types.ModuleType("__main__")

@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.home import ADDRESS, TOKEN, Home
@@ -25,10 +25,8 @@ from roost.sdk.head import Head
 from roost.sdk.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
 from roost.sdk.runtime import process
 from roost.sdk.session import Session
+from roost.sdk.throwaway import ThrowawayCluster, inherited_home
 from roost.sdk.wire import VERSIONS, printable
-
-if TYPE_CHECKING:
-    from roost.sdk.throwaway import ThrowawayCluster
 
 _END_JOB_PATIENCE_S = 2.0
 # Ray's init has these, and Roost's takes only None or False for them.
@@ -58,7 +56,7 @@ _UNSUPPORTED = frozenset(
 @dataclass
 class _Driver:
     pid: int = 0
-    cluster: "ThrowawayCluster | None" = None
+    cluster: ThrowawayCluster | None = None
 
 
 _driver = _Driver()
@@ -246,8 +244,11 @@ def _job_options(log_to_driver: bool, fail_impossible: bool, priority: int | Non
 
 
 def _find_or_start(address: str | None, head: Head, hello: p.Attach) -> Session:
-    home = Home.current()
-    named = named_address(address)
+    home, named = Home.current(), named_address(address)
+    token = None
+    inherited = inherited_home()
+    if inherited and (running := inherited.stored(ADDRESS)) and named in ("auto", running):
+        named, token = running, inherited.stored(TOKEN)
     found = named if named not in ("", "auto") else home.stored(ADDRESS)
     if named == "local" or not (found or named):
         return _start(head, hello)
@@ -256,7 +257,7 @@ def _find_or_start(address: str | None, head: Head, hello: p.Attach) -> Session:
             f"no cluster was found: {ADDRESS.variable} is not set, and none runs in {home.path}"
         )
     try:
-        session = attach(found, home.require(TOKEN), hello, head.temporary)
+        session = attach(found, token or home.require(TOKEN), hello, head.temporary)
     except Unavailable:
         if named:
             raise
@@ -272,8 +273,6 @@ def _find_or_start(address: str | None, head: Head, hello: p.Attach) -> Session:
 
 
 def _start(head: Head, hello: p.Attach) -> Session:
-    from roost.sdk.throwaway import ThrowawayCluster
-
     hello.parent_id = ""
     cluster = ThrowawayCluster(head.flags, head.temporary)
     try:

@@ -192,9 +192,8 @@ def refuse_option(
 
 
 def states_resources(options: Options) -> bool:
-    return any(
-        name in options for name in ("num_cpus", "num_gpus", "resources", "accelerator_type")
-    )
+    stated = options.keys() & {"num_cpus", "num_gpus", "accelerator_type"}
+    return bool(stated or options.get("resources"))
 
 
 def shape_of(options: Options, default_cpus: int) -> Shape:

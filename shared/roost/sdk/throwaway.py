@@ -12,6 +12,13 @@ from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, TOKEN, Home
 
 _STOP_PATIENCE_S = 30.0
+# Names the home to the script's subprocesses. ROOST_HOME would draw in those that want their own.
+_INHERITED_HOME = "ROOST_INHERITED_HOME"
+
+
+def inherited_home() -> Home | None:
+    """Of a cluster that `init` started in a process that this one descends from."""
+    return Home(Path(path)) if (path := os.environ.get(_INHERITED_HOME)) else None
 
 
 class ThrowawayCluster:
@@ -38,6 +45,7 @@ class ThrowawayCluster:
         )
         os.close(reading)
         self._home = home
+        self._outer_home = os.environ.get(_INHERITED_HOME, "")
         try:
             self._wait_until_ready()
         except BaseException:
@@ -45,8 +53,10 @@ class ThrowawayCluster:
             raise
         self.address = home.stored(ADDRESS) or ""
         self.token = home.stored(TOKEN) or ""
+        os.environ[_INHERITED_HOME] = str(home.path)
 
     def stop(self) -> None:
+        os.environ[_INHERITED_HOME] = self._outer_home
         self._lifeline.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._supervisor.communicate(timeout=_STOP_PATIENCE_S)
