@@ -53,7 +53,6 @@ def _reason(path: Path) -> Reason:
     first, *between, last = (name for _, name in path)
     steps = "".join(f"{name}(), which waits for " for name in between)
     detail = (
-        f"{first}() waits with no timeout for {steps}a call that cannot begin "
-        f"until {last}() returns"
+        f"{first}() waits with no timeout for {steps}work that cannot finish until {last}() returns"
     )
     return Reason(Code.DEADLOCK.value, Code.DEADLOCK.outlook.value, detail, _FIX)

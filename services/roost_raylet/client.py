@@ -62,7 +62,6 @@ class Client:
             p.Watch: self._watch,
             p.Yielded: self._yielded,
             p.ItemsRead: self._items_read,
-            p.Stalled: lambda _: None,
             p.Cancel: home.tasks.cancel,
             p.Ask: self._ask,
         }

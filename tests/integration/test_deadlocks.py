@@ -141,7 +141,7 @@ def test_actors_that_get_each_others_calls_are_deadlocked_and_a_slow_one_is_not(
     )
     assert deadlock_of(ref).detail == (
         "outer() waits with no timeout for inner(), which waits for between(), which waits for "
-        "a call that cannot begin until outer() returns"
+        "work that cannot finish until outer() returns"
     )
     assert roost.why(waiting) is None
 

@@ -495,3 +495,18 @@ def test_a_task_that_catches_its_cancellation_returns_its_result(tmp_path):
     wait_until((tmp_path / "begun").exists)
     roost.cancel(ref)
     assert roost.get(ref, timeout=30) == "so far"
+
+
+def test_an_async_constructor_is_awaited_before_any_call():
+    @roost.remote
+    class Late:
+        async def __init__(self, divisor):
+            self.value = await call.remote(lambda: 6) / divisor
+
+        def read(self):
+            return self.value
+
+    assert roost.get(Late.remote(2).read.remote(), timeout=30) == 3
+    with pytest.raises(exceptions.ActorDiedError, match="ZeroDivisionError") as caught:
+        roost.get(Late.remote(0).read.remote(), timeout=30)
+    assert "contextlib" not in str(caught.value)

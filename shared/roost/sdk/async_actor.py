@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Coroutine
 from typing import TYPE_CHECKING
 
 from roost.sdk import protocol as p
@@ -14,13 +14,16 @@ if TYPE_CHECKING:
 
 
 class AsyncActor:
-    def __init__(self, worker: "Worker", limits: dict[str, int], build: Callable[[], None]) -> None:
+    def __init__(
+        self, worker: "Worker", limits: dict[str, int], build: Coroutine[None, None, None]
+    ) -> None:
         self._worker = worker
         self._places = {group: asyncio.Semaphore(most) for group, most in limits.items()}
         self._calls: dict[p.ObjectId, asyncio.Task[None]] = {}
         self._begun: set[p.ObjectId] = set()
         self._loop = asyncio.new_event_loop()
-        self._loop.call_soon(build)
+        # No call is sent here before this has finished.
+        self._build = self._loop.create_task(build)
         threading.Thread(target=self._loop.run_forever, name="roost-actor", daemon=True).start()
 
     def begin(self, run: p.Run, running: Running) -> None:

@@ -76,10 +76,6 @@ class ObjectRefGenerator(Generic[T]):
     def __repr__(self) -> str:
         return f"ObjectRefGenerator({self._completed.hex()})"
 
-    def _awaited(self) -> ObjectRef[Any]:
-        """What `wait` and `why` look at."""
-        return self._completed if self._cancelled else self._next
-
     def _cancel(self) -> ObjectRef[None]:
         """What `cancel` acts on. If that takes effect, the unread items are skipped."""
         self._cancelled = True
@@ -138,7 +134,7 @@ class DynamicObjectRefGenerator(Generic[T]):
 
 def awaited_ref(waitable: Any) -> Any:
     """For a generator, the reference that is ready when it has something new."""
-    return waitable._awaited() if type(waitable) is ObjectRefGenerator else waitable
+    return waitable._next if type(waitable) is ObjectRefGenerator else waitable
 
 
 async def _until_ready(ref: ObjectRef[Any]) -> None:

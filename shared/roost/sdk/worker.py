@@ -3,7 +3,6 @@
 import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
-import functools
 import gc
 import inspect
 import os
@@ -221,15 +220,16 @@ class Worker:
     def _construct(self, construct: p.Construct) -> None:
         constructor = construct.constructor
         process.actor, process.environment = construct, constructor.task.environment
-        build = functools.partial(self._build, constructor.task)
         limits = {"": constructor.max_concurrency, **constructor.concurrency_groups}
         if constructor.is_async:
             from roost.sdk.async_actor import AsyncActor
 
-            actor = AsyncActor(self, limits, build)
+            actor = AsyncActor(self, limits, self._build_async(constructor.task))
             self._begin, self._on_cancel = actor.begin, actor.cancel
             return
-        build()
+        with self._building(constructor.task):
+            cls, args, kwargs = self.prepare(p.Run(constructor.task, {}, 0))
+            self._instance = cls(*args, **kwargs)
         if sum(limits.values()) > 1:
             from concurrent.futures import ThreadPoolExecutor
 
@@ -238,11 +238,21 @@ class Worker:
                 self.execute, run, running
             )
 
-    def _build(self, task: p.Task) -> None:
+    async def _build_async(self, task: p.Task) -> None:
+        with self._building(task):
+            cls, args, kwargs = self.prepare(p.Run(task, {}, 0))
+            if inspect.iscoroutinefunction(cls.__init__):
+                self._instance = cls.__new__(cls)
+                await self._instance.__init__(*args, **kwargs)
+            else:
+                self._instance = cls(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _building(self, task: p.Task) -> Iterator[None]:
+        """Tells the host how the constructor within it went. If that raises, the process ends."""
         self.enter(Running(task))
         try:
-            cls, args, kwargs = self.prepare(p.Run(task, {}, 0))
-            self._instance = cls(*args, **kwargs)
+            yield
         except SystemExit as request:
             self._exit(request)
         except BaseException as error:
