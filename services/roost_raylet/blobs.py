@@ -7,6 +7,7 @@ gives the duty to the next copy.
 
 import asyncio
 import contextlib
+import errno
 import os
 from collections.abc import AsyncIterable, AsyncIterator
 
@@ -123,17 +124,21 @@ class Blobs:
             self.store.remove(blob)
 
     async def _write(self, chunks: AsyncIterable[BlobChunk]) -> ObjectId:
-        blob = ""
+        blob, left_bytes = "", 0
         try:
             with contextlib.ExitStack() as stack:
                 async for chunk in chunks:
                     if not blob:
-                        blob, size_bytes = chunk.blob, chunk.size_bytes
-                        where = self.folder, blob, size_bytes, self.store.reserve(blob, size_bytes)
-                        file = stack.enter_context(
-                            await asyncio.to_thread(blob_files.create, *where)
+                        blob, left_bytes = chunk.blob, chunk.size_bytes
+                        in_memory = self.store.reserve(blob, left_bytes)
+                        creating = asyncio.to_thread(
+                            blob_files.create, self.folder, blob, left_bytes, in_memory
                         )
-                    await asyncio.to_thread(file.write, chunk.data)
+                        file = stack.enter_context(await creating)
+                    left_bytes -= await asyncio.to_thread(file.write, chunk.data)
+            # The file has its full size from the start, so nothing later would notice.
+            if left_bytes or not blob:
+                raise ConnectionResetError(errno.ECONNRESET, "the value did not arrive whole")
         except BaseException:
             await self.store.remove(blob)
             raise
@@ -171,6 +176,8 @@ class Blobs:
                 await self._write(chunks)
             except grpc.aio.AioRpcError as error:
                 missing += error.code() == grpc.StatusCode.DATA_LOSS
+            except ConnectionResetError:
+                missing += 1
             except asyncio.CancelledError:
                 # The source's death closes its channel, which cancels the call but not this task.
                 if (task := asyncio.current_task()) and task.cancelling():
@@ -180,7 +187,9 @@ class Blobs:
             finally:
                 chunks.cancel()
         if missing == len(sources):
-            raise _FileGone(f"it was removed from the folder of node {p.id_of(sources[0])}")
+            raise _FileGone(
+                f"it was removed or damaged in the folder of node {p.id_of(sources[0])}"
+            )
         return False
 
     def _tell_owner(self, blob: ObjectId) -> str | None:

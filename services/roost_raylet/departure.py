@@ -65,6 +65,11 @@ class Departure:
         self._pinned_until_s = 0.0
         self._begun = asyncio.Event()
 
+    @property
+    def cause(self) -> str:
+        """For a node that leaves by itself."""
+        return self._deadline.cause or "was stopped"
+
     def on_notice(self, notice: NodeNotice) -> None:
         """This node's own, while it is not dead."""
         if notice.state == "DRAINING":
@@ -108,7 +113,7 @@ class Departure:
         while not ((handover := self._handover) and self._is_due(handover)):
             await self._begun.wait()
             await asyncio.sleep(POLL_S)
-        self._host.evict(f"node {id_of(self._peers.me)} {self._deadline.cause}")
+        self._host.evict(f"node {id_of(self._peers.me)} {self.cause}")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(self._deadline.leave_at_s):
                 await self._forks.end_children()

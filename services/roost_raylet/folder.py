@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from roost.sdk.transport import SocketTransport
 from roost.sdk.wire import SOCKET_NAME, is_private, raylet_folder
 
 SHARED_MEMORY = Path("/dev/shm")
-_TIER_PREFIX = "roost-objects-"
+# Machines may share a spill folder without sharing its locks.
+_TIER_PREFIX = f"roost-objects-{zlib.crc32(socket.gethostname().encode()):08x}-"
 
 
 @contextlib.contextmanager

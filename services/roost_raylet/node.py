@@ -189,7 +189,7 @@ class Node:
         return report
 
     async def _stop(self) -> None:
-        cause = "its raylet was stopped" if self._death is None else self._death
+        cause = f"it {self.departure.cause}" if self._death is None else self._death
         self.peers.stop()
         for job_id in self.drivers.job_ids:
             self.drivers.dismiss(

@@ -98,7 +98,7 @@ def test_a_full_disk_is_named_and_the_cluster_carries_on(join, cluster, sandbox)
         there.remote(bytes, 3 * MB),
         there.remote(lambda: roost.put(bytes(3 * MB))),
         there.remote(len, large),
-        there.options(num_returns=2).remote(lambda: (bytes(MB), bytes(3 * MB)))[0],
+        there.options(num_returns=2).remote(lambda: (bytes(MB), bytes(3 * MB)))[1],
     ):
         with pytest.raises(exceptions.OutOfDiskError, match=named):
             roost.get(failing)
