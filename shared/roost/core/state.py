@@ -26,6 +26,7 @@ from roost.core.fit import Allocation, Room
 from roost.core.nodes import BackOff, Instance, Lease, Node
 from roost.core.reasons import Code, Wording
 from roost.core.spec import NO_FILE, ClusterSpec
+from roost.internal.reports_pb2 import HostedLease
 from roost.internal.types_pb2 import Awaited
 
 # Of each kind. They answer late questions, and make a repeated call harmless.
@@ -75,8 +76,8 @@ class Heard:
     number: int = 0
     # It has applied its drain, and reports nothing that needs it.
     cleared: bool = False
-    # By lease id: the step that each environment being built there has reached.
-    steps: dict[int, str] = field(default_factory=dict)
+    # What its leases are doing, in words that change too often for the log.
+    hosted: dict[int, HostedLease] = field(default_factory=dict)
 
 
 @dataclass
@@ -88,6 +89,10 @@ class Pulse:
     # When a review is due even if no event comes.
     review_ms: int | None = None
     nodes: dict[str, Heard] = field(default_factory=dict)
+
+    def of(self, lease: Lease) -> HostedLease:
+        heard = self.nodes.get(lease.node_id)
+        return (heard.hosted.get(lease.id) if heard else None) or HostedLease()
 
 
 @dataclass(slots=True)

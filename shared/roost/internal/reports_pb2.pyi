@@ -168,6 +168,7 @@ class HostedLease(_message.Message):
     FINAL_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     AWAITED_FIELD_NUMBER: _builtins.int
+    TASK_NAME_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     phase: Global___LeasePhase.ValueType
     exit_code: _builtins.int
@@ -178,6 +179,8 @@ class HostedLease(_message.Message):
     """An actor that must not restart: its constructor raised, or it chose to exit."""
     failure: _builtins.str
     """The kind of error that an exited actor's callers get. The GCS only passes it on."""
+    task_name: _builtins.str
+    """The function that runs under it now. Tasks of one class may have many."""
     @_builtins.property
     def awaited(self) -> _types_pb2.Awaited:
         """Set once a task or an actor has been blocked for a while."""
@@ -192,10 +195,11 @@ class HostedLease(_message.Message):
         final: _builtins.bool = ...,
         failure: _builtins.str = ...,
         awaited: _types_pb2.Awaited | None = ...,
+        task_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "detail", b"detail", "exit_code", b"exit_code", "failure", b"failure", "final", b"final", "id", b"id", "phase", b"phase"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "detail", b"detail", "exit_code", b"exit_code", "failure", b"failure", "final", b"final", "id", b"id", "phase", b"phase", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,7 +23,6 @@ from roost.internal.reports_pb2 import HostedLease, NodeReport
 from roost.internal.types_pb2 import NodeInfo
 
 MAX_DETAIL_CHARS = 16_000
-_MAX_STEP_CHARS = 500
 _UNDER_WAY = (reports.LEASE_PHASE_PREPARING, reports.LEASE_PHASE_STARTING)
 
 
@@ -35,9 +34,8 @@ def on_node_report(turn: Turn, report: NodeReport) -> None:
     last = state.pulse.nodes.get(node.id)
     if last and report.number <= last.number:
         return
-    preparing = (each for each in report.hosted if each.phase == reports.LEASE_PHASE_PREPARING)
-    steps = {each.id: each.detail[:_MAX_STEP_CHARS] for each in preparing}
-    state.pulse.nodes[node.id] = Heard(turn.now_ms, report.number, steps=steps)
+    hosted = {entry.id: entry for entry in report.hosted}
+    state.pulse.nodes[node.id] = Heard(turn.now_ms, report.number, hosted=hosted)
     preempted = report.HasField("preempted_within_ms")
     if report.leaving:
         end_node(turn, node, PREEMPTED if preempted else node.detail or "its raylet shut down")
@@ -144,7 +142,7 @@ def _changed(reported: reports.Backlog) -> events.BacklogChanged:
 
 
 def _follow_hosted(turn: Turn, node: Node, report: NodeReport) -> None:
-    hosted = {entry.id: entry for entry in report.hosted}
+    hosted = turn.state.pulse.nodes[node.id].hosted
     for lease_id in sorted(node.leases):
         lease = turn.state.leases[lease_id]
         if entry := hosted.get(lease_id):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from roost.core.demands import Ask, BundleKey, Group, GroupAsk, GroupState
+from roost.core.demands import Ask, Backlog, BundleKey, Group, GroupAsk, GroupState
 from roost.core.fit import Misfit, Room, copies, fit
 from roost.core.nodes import Lease, LeaseState, Node
 from roost.core.placement import open_nodes, search_on
@@ -136,7 +136,8 @@ def lease_title(state: State, lease: Lease) -> str:
     demand = state.leasing(lease.demand_id)
     if demand is None or lease.state is LeaseState.REVOKED:
         return f"{lease.kind} (ending)"
-    return demand.title
+    name = state.pulse.of(lease).task_name
+    return f"{lease.kind} {name}" if name and isinstance(demand, Backlog) else demand.title
 
 
 def tally(titles: Iterable[str] | Counter[str]) -> str:
