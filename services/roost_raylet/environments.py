@@ -87,7 +87,8 @@ class Environments:
     def is_drivers_machine(self, job: p.Job) -> bool:
         """Containers may share a name, and then have different files."""
         options = job.options
-        return options.hostname == self._hostname and os.path.isdir(options.cwd or "/")
+        folders = (options.cwd or "/", *options.sys_path[:1])
+        return options.hostname == self._hostname and any(map(os.path.isdir, folders))
 
     def neighbours_of(self, job: p.Job) -> asyncio.Future[p.Archive | None]:
         if job.id not in self._neighbours:

@@ -18,7 +18,6 @@ from typing import NoReturn
 
 import psutil
 
-from roost.sdk import as_ray
 from roost.sdk.blob_files import remove_folder
 from roost_raylet import launch
 from roost_raylet.fork_protocol import CHILD_DESCRIPTORS, EXITED, FORK, FORKED, REPLY, REQUEST
@@ -150,8 +149,7 @@ def _signal_group(pid: int, number: int) -> None:
 
 def main() -> None:
     descriptor, folder = int(sys.argv[1]), sys.argv[2]
-    for name in as_ray.PUBLIC_MODULES:
-        __import__(name)
+    launch.preload()
     # Otherwise each worker's first collection would copy every page that it shares with this one.
     gc.freeze()
     server = ForkServer(socket.socket(fileno=descriptor))

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from importlib.machinery import all_suffixes
 from typing import NoReturn
 
+from roost.sdk import as_ray
 from roost.sdk import protocol as p
 from roost.sdk.transport import SocketTransport
 from roost.sdk.wire import Unpacker, pack, printable
@@ -25,17 +26,9 @@ _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 _READ_AT_START = re.compile(
     r"(DY)?LD_|MALLOC_|GLIBC_TUNABLES$|LANG$|LC_|PROTOCOL_BUFFERS_|PYTHON(?!(PATH|UNBUFFERED)$)"
 )
-# Pickles name its functions, so a process cannot have two versions of it, as it can of others.
+# Pickles name its functions, so a worker must have the version that can read its driver's.
 _PICKLER = "cloudpickle"
 _NEVER_REPLACED = {"__main__", "roost", "roost_raylet", _PICKLER, *sys.stdlib_module_names}
-_RESUME = f"""
-import sys
-sys.path[:0] = ahead = sys.argv[4:]
-import {_PICKLER}
-del sys.path[:len(ahead)]
-from roost_raylet.launch import resume
-resume(*map(int, sys.argv[1:4]))
-"""
 
 
 def become(link: int, tickets: int, read_before: bytes | None = None) -> None:
@@ -57,8 +50,8 @@ def become(link: int, tickets: int, read_before: bytes | None = None) -> None:
     rest = itertools.chain.from_iterable(map(unpacker.feed, iter(transport.receive, b"")))
     order, messages = first[0], itertools.chain(first[2:], rest)
     if isinstance(order, p.Launch):
-        if read_before is None:
-            _exec_if_needed(order, welcome.variables, link, tickets, read)
+        if read_before is None and any(map(_READ_AT_START.match, welcome.variables)):
+            _start_again(welcome.variables, link, tickets, read)
         _enter(order, welcome.variables)
         del first, read
         run_worker(transport, welcome, messages, tickets)
@@ -69,13 +62,20 @@ def become(link: int, tickets: int, read_before: bytes | None = None) -> None:
         installer.run(order, transport, welcome, messages)
 
 
-def resume(link: int, tickets: int, handover: int) -> NoReturn:
+def _resume(link: int, tickets: int, handover: int) -> NoReturn:
     with open(handover, "rb") as file:
         read_before = file.read()
     del sys.argv[1:]
+    preload()
     open_output()
     become(link, tickets, read_before)
     os._exit(1)
+
+
+def preload() -> None:
+    """Also so that all of Roost has the node's packages, before an environment replaces any."""
+    for name in as_ray.PUBLIC_MODULES:
+        __import__(name)
 
 
 def open_output() -> None:
@@ -90,20 +90,15 @@ def site_packages(venv: str) -> str:
     return sysconfig.get_path("purelib", "venv", {"base": venv})
 
 
-def _exec_if_needed(
-    launch: p.Launch, variables: dict[str, str], link: int, tickets: int, read: bytearray
-) -> None:
-    """A new interpreter costs some 20 times what a fork does, so it is only for those in need."""
-    picklers = [place for place in _places(launch, variables) if _PICKLER in _loaded_from(place)]
-    if not (picklers or any(map(_READ_AT_START.match, variables))):
-        return
+def _start_again(variables: dict[str, str], link: int, tickets: int, read: bytearray) -> NoReturn:
+    """A new interpreter costs many times what a fork does, so it is only for those in need."""
     with tempfile.TemporaryFile() as handover:
         handover.write(read)
         handover.seek(0)
         descriptors = (link, tickets, handover.fileno())
         for descriptor in descriptors:
             os.set_inheritable(descriptor, True)
-        words = [sys.executable, "-P", "-c", _RESUME, *map(str, descriptors), *picklers[:1]]
+        words = [sys.executable, "-P", "-m", __name__, *map(str, descriptors)]
         early = {name: text for name, text in variables.items() if name != "PYTHONPATH"}
         os.execve(sys.executable, words, os.environ | early)
 
@@ -118,15 +113,19 @@ def _enter(launch: p.Launch, variables: dict[str, str]) -> None:
         os.environ["PWD"] = launch.cwd
     if launch.folders:
         _prepend("PYTHONPATH", *launch.folders)
-    ahead = [*launch.folders, *_python_path(variables)]
+    own = [*launch.folders, *filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))]
+    ahead = own.copy()
     if launch.venv:
         _activate(launch.venv)
         # The driver's packages must not hide the environment's. Its script's folder still may.
         ahead += [*launch.driver_path[:1], *sys.path]
     sys.path[:] = dict.fromkeys([*ahead, *launch.driver_path, *sys.path])
-    for place in _places(launch, variables):
-        for module in set(_loaded_from(place)) - _NEVER_REPLACED:
-            _forget(module)
+    packages = [site_packages(launch.venv)] if launch.venv else []
+    replaced = {module for place in (*own, *packages) for module in _loaded_from(place)}
+    if _PICKLER in replaced:
+        print(f"roost: the node's {_PICKLER} is used, not the environment's", file=sys.stderr)
+    for module in replaced - _NEVER_REPLACED:
+        _forget(module)
 
 
 def _activate(venv: str) -> None:
@@ -139,15 +138,6 @@ def _activate(venv: str) -> None:
     sys.prefix = sys.exec_prefix = os.environ["VIRTUAL_ENV"] = venv
     sys.executable = os.path.join(venv, "bin", "python")
     _prepend("PATH", os.path.dirname(sys.executable))
-
-
-def _places(launch: p.Launch, variables: dict[str, str]) -> list[str]:
-    packages = [site_packages(launch.venv)] if launch.venv else []
-    return [*launch.folders, *_python_path(variables), *packages]
-
-
-def _python_path(variables: dict[str, str]) -> list[str]:
-    return list(filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)))
 
 
 def _prepend(variable: str, *folders: str) -> None:
@@ -195,3 +185,7 @@ def _execute(command: p.Command, transport: SocketTransport) -> NoReturn:
         print(detail, file=sys.stderr, flush=True)
         transport.send(pack([p.Exiting(detail)]))
         os._exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
+
+
+if __name__ == "__main__":
+    _resume(*map(int, sys.argv[1:]))

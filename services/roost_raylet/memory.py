@@ -181,7 +181,9 @@ def _private_bytes(pid: int) -> int:
         parent = psutil.Process(pid)
         for process in (parent, *parent.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
-                total += process.memory_full_info().uss
+                info = process.memory_full_info()
+                # A mapped file or object is not freed, even if no other process has it.
+                total += min(info.uss, info.rss - getattr(info, "shared", 0))
     return total
 
 

@@ -7,12 +7,16 @@ import threading
 import warnings
 from collections.abc import Iterator
 from importlib.machinery import all_suffixes
+from typing import TYPE_CHECKING
 
 from roost.exceptions import RayError
 from roost.sdk import runtime
 from roost.sdk.protocol.environments import Archive
 from roost.sdk.protocol.preparing import Neighbours, WantNeighbours
 from roost.sdk.session import Session
+
+if TYPE_CHECKING:
+    from roost.sdk.archives import Member
 
 MAX_BYTES = 32 * 2**20
 MAX_FILES = 5000
@@ -37,27 +41,30 @@ def upload(session: Session) -> Archive | None:
     """The script's folder may be a whole home, so only what can be imported from it goes."""
     from roost.sdk import archives, uploads
 
-    if (folder := script_folder(session.job.options.sys_path, session.job.options.cwd)) is None:
+    if (folder := _script_folder(session.job.options.sys_path, session.job.options.cwd)) is None:
         return None
     members: list[archives.Member] = []
+
+    def add(more: list[archives.Member]) -> None:
+        left_bytes = MAX_BYTES - sum(each.size_bytes for each in members)
+        members.extend(archives.within_limits(more, "it", left_bytes, MAX_FILES - len(members)))
+
+    # All the code comes before any package's data.
+    data: list[list[archives.Member]] = []
     for path in _modules_in(folder):
-        name = os.path.basename(path)
         try:
-            if os.path.isdir(path):
-                found = archives.walk(path, [".*", "__pycache__", "venv"], f"{name}/")
-            else:
-                found = iter([archives.member(name, path)])
-            name.encode()
-            members += archives.within_limits(
-                (each for each in found if each.name.endswith(("/", *all_suffixes()))),
-                "it",
-                MAX_BYTES - sum(each.size_bytes for each in members),
-                MAX_FILES - len(members),
-            )
+            found = _files_of(path)
+            add([each for each in found if _is_code(each.name)])
+            data.append([each for each in found if not _is_code(each.name)])
         except archives.TooLarge:
             _warn(path, f"the limit is {MAX_FILES:,} files and {MAX_BYTES // 2**20} MiB in all")
         except (OSError, ValueError) as error:
             _warn(path, str(error))
+    for files in data:
+        try:
+            add(files)
+        except archives.TooLarge:
+            _warn(f"the data in {files[0].name.partition('/')[0]}", "it is too large")
     try:
         return uploads.upload(session, "the script's modules", members) if members else None
     except (OSError, ValueError, RayError) as error:
@@ -65,7 +72,7 @@ def upload(session: Session) -> Archive | None:
         return None
 
 
-def script_folder(sys_path: tuple[str, ...], cwd: str) -> str | None:
+def _script_folder(sys_path: tuple[str, ...], cwd: str) -> str | None:
     """With `python -m`, `-c` or a notebook, it is the folder that the driver started in."""
     main = sys.modules.get("__main__")
     script = None if getattr(main, "__spec__", None) else getattr(main, "__file__", None)
@@ -91,6 +98,20 @@ def _modules_in(folder: str) -> Iterator[str]:
             wanted = os.path.isfile(os.path.join(path, "__init__.py")) or path in imported
         if wanted:
             yield path
+
+
+def _files_of(path: str) -> "list[Member]":
+    from roost.sdk import archives
+
+    name = os.path.basename(path)
+    if not os.path.isdir(path):
+        return [archives.member(name, path)]
+    found = archives.walk(path, [".*", "__pycache__", "venv"], f"{name}/")
+    return list(archives.within_limits(found, path, sys.maxsize, 4 * MAX_FILES))
+
+
+def _is_code(name: str) -> bool:
+    return name.endswith(("/", *all_suffixes()))
 
 
 def _warn(path: str, cause: str) -> None:

@@ -10,6 +10,7 @@ from roost.sdk.protocol.environments import Packages
 
 MAX_FILE_BYTES = 2**20
 _MAX_FILES = 100
+_OPTIONS = {"pip": "pip_install_options", "uv": "uv_pip_install_options"}
 _INCLUDE = re.compile(r"(?:-r\s*|--requirement[\s=]+)([^$:]+)")
 _COMMENT = re.compile(r"(^|\s)#.*")
 
@@ -18,7 +19,7 @@ def checked(tool: str, given: Any) -> dict[str, Any]:
     """In the form of a dict, with any requirements file read."""
     where = f"runtime_env[{tool!r}]"
     entry = dict(given) if isinstance(given, Mapping) else {"packages": given}
-    kinds = {f"{tool}_check": bool, f"{tool}_install_options": list, "pip_version": str}
+    kinds = {f"{tool}_check": bool, _OPTIONS[tool]: list, f"{tool}_version": str}
     for key, value in entry.items():
         if key == "uv_version":
             raise NotImplementedError(f"Roost does not support {where}[{key!r}]: it has its own uv")
@@ -34,7 +35,7 @@ def checked(tool: str, given: Any) -> dict[str, Any]:
     if not isinstance(packages, list | tuple):
         kind = type(packages).__name__
         raise TypeError(f"{where} takes a list of packages or a file's path, not a {kind}")
-    for word in (*packages, *entry.get(f"{tool}_install_options", ())):
+    for word in (*packages, *entry.get(_OPTIONS[tool], ())):
         if not isinstance(word, str):
             raise TypeError(f"{where} holds {word!r}, which is not a str")
         if "\0" in word or word.encode(errors="replace").decode() != word:
@@ -46,14 +47,14 @@ def to_packages(tool: str, entry: Mapping[str, Any]) -> Packages | None:
     if not (lines := entry["packages"]):
         return None
     pinned = [f"pip{entry['pip_version']}"] if "pip_version" in entry else []
-    options = tuple(entry.get(f"{tool}_install_options", ()))
+    options = tuple(entry.get(_OPTIONS[tool], ()))
     return Packages(tool, (*lines, *pinned), options, entry.get(f"{tool}_check", False))
 
 
 def to_entry(packages: Packages) -> dict[str, Any]:
     entry = {"packages": list(packages.requirements), f"{packages.tool}_check": packages.check}
     if packages.options:
-        entry[f"{packages.tool}_install_options"] = list(packages.options)
+        entry[_OPTIONS[packages.tool]] = list(packages.options)
     return entry
 
 

@@ -1,0 +1,90 @@
+"""When a raylet kills for memory, and whom."""
+
+import os
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+
+from roost_raylet import memory
+from roost_raylet.memory import Memory, Monitor, Stake, Usage, choose_victim
+from tests.integration.packages import tree
+
+GIB = 2**30
+MACHINE = {"proc/meminfo": f"MemTotal: {64 * 2**20} kB\nMemAvailable: {60 * 2**20} kB"}
+V2 = MACHINE | {
+    "proc/self/cgroup": "0::/pod/box",
+    "sys/fs/cgroup/pod/box/memory.max": "max",
+    "sys/fs/cgroup/pod/box/memory.events": "oom 5\noom_kill 2",
+    "sys/fs/cgroup/pod/memory.max": str(8 * GIB),
+    "sys/fs/cgroup/pod/memory.current": str(8 * GIB),
+    "sys/fs/cgroup/pod/memory.stat": f"active_file {GIB}\ninactive_file {GIB}\nshmem {GIB}",
+}
+V1 = MACHINE | {
+    "proc/self/cgroup": "4:memory:/",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": str(8 * GIB),
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": str(8 * GIB),
+    "sys/fs/cgroup/memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {2 * GIB}",
+    "sys/fs/cgroup/memory/memory.oom_control": "under_oom 0\noom_kill 2",
+}
+
+
+@dataclass(eq=False)
+class Worker:
+    at_stake: Stake = Stake.RETRIED_TASK
+    began_s: float = 0.0
+    pid: int = os.getpid()
+    shortage: object = None
+
+    def stake(self):
+        return self.at_stake, self.began_s
+
+    def kill_for(self, shortage):
+        self.shortage = shortage
+
+
+@pytest.mark.parametrize(
+    ("files", "used_gib", "limit_gib"),
+    [(V2, 6, 8), (V1, 6, 8), (MACHINE | {"proc/vmstat": "oom_kill 2"}, 4, 64)],
+)
+def test_the_nearest_limit_counts_and_cached_files_do_not(tmp_path, files, used_gib, limit_gib):
+    found = Memory(tree(tmp_path, files))
+    assert found.usage() == Usage(used_gib * GIB, limit_gib * GIB)
+    assert found.kernel_kills() == 2
+
+
+def test_a_kill_by_the_kernel_is_certain_once_its_count_has_risen(tmp_path):
+    monitor = Monitor(list, Memory(tree(tmp_path, V2)))
+    assert not monitor.kernel_has_just_killed()
+    tree(tmp_path, {"sys/fs/cgroup/pod/box/memory.events": "oom_kill 3"})
+    assert monitor.kernel_has_just_killed()
+
+
+def test_the_victim_holds_much_and_has_the_least_at_stake():
+    actor, old, young, small = (
+        Worker(Stake.ACTOR, 9),
+        Worker(),
+        Worker(began_s=1),
+        Worker(began_s=2),
+    )
+    assert choose_victim({actor: 90, old: 50, young: 40, small: 1}) == (young, True)
+    assert choose_victim({actor: 90, old: 50, small: 1}) == (old, False)
+    assert choose_victim({actor: 90, small: 1}) == (actor, False)
+    assert choose_victim({Worker(Stake.BLOCKED_TASK): 50, old: 50}) == (old, False)
+
+
+@pytest.mark.parametrize(
+    ("held_gib", "at_once", "later"), [(5, True, True), (1, False, True), (0.1, False, False)]
+)
+async def test_workers_are_killed_as_far_as_they_are_the_cause(
+    tmp_path, monkeypatch, held_gib, at_once, later
+):
+    monkeypatch.setenv("ROOST_MEMORY_THRESHOLD", "0.7")
+    worker = Worker()
+    monitor = Monitor(lambda: [worker], Memory(tree(tmp_path, V2)))
+    with mock.patch.object(memory, "_private_bytes", return_value=int(held_gib * GIB)):
+        await monitor.check()
+        assert bool(worker.shortage) == at_once
+        monkeypatch.setattr(memory, "_OTHERS_FIRST_S", 0)
+        await monitor.check()
+    assert bool(worker.shortage) == later
