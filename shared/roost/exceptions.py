@@ -17,7 +17,6 @@ __all__ = [
     "ObjectFetchTimedOutError",
     "ObjectLostError",
     "ObjectReconstructionFailedError",
-    "ObjectRefStreamEndOfStreamError",
     "ObjectStoreFullError",
     "OutOfDiskError",
     "OutOfMemoryError",
@@ -89,6 +88,10 @@ class WorkerCrashedError(RayError):
     """A task's worker or node died, and the task had no retry left."""
 
 
+class NodeDiedError(WorkerCrashedError):
+    """It was the node that died."""
+
+
 class RayActorError(RayError):
     """An actor could not answer a call.
 
@@ -127,10 +130,6 @@ class TaskCancelledError(RayError):
 
 class TaskPlacementGroupRemoved(RayError):
     """The group that it needed was removed."""
-
-
-class ActorPlacementGroupRemoved(RayError):
-    """The group that the actor needed was removed."""
 
 
 class TaskUnschedulableError(RayError):
@@ -186,19 +185,15 @@ class RaySystemError(RayError):
     """The cluster has gone away, or has ended this job."""
 
 
-class NodeDiedError(WorkerCrashedError):
-    """A task's node died, and the task had no retry left."""
-
-
-class ObjectRefStreamEndOfStreamError(RayError):
-    """A generator has no more values."""
-
-
 class PendingCallsLimitExceeded(RayError):
     """An actor's handle has as many unfinished calls as `max_pending_calls` allows."""
 
 
 # Roost never raises the rest. They are here for the handlers that name them.
+
+
+class ActorPlacementGroupRemoved(RayError):
+    """Roost raises ActorDiedError."""
 
 
 class LocalRayletDiedError(RayError):

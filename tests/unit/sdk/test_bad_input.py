@@ -1,13 +1,17 @@
 """What is refused before any cluster is looked for."""
 
+import re
 import subprocess
 import sys
+from importlib import import_module
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import roost
 from roost.autoscaler.sdk import request_resources
+from roost.sdk.as_ray import PUBLIC_MODULES
 from roost.util import placement_group
 from roost.util import scheduling_strategies as strategies
 
@@ -113,3 +117,11 @@ def test_every_public_name_exists_and_importing_the_package_loads_none_of_them()
     assert all(getattr(roost, name) for name in dir(roost))
     code = "import sys, roost; print([m for m in sys.modules if m.startswith('roost.')])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_the_manual_has_every_public_name():
+    page = (Path(__file__).parents[3] / "docs/python-api.md").read_text()
+    summarised = {"roost.cloudpickle", "roost.util.accelerators"}
+    modules = [import_module(name) for name in PUBLIC_MODULES if name not in summarised]
+    names = {name for module in modules for name in module.__all__}
+    assert names - set(re.findall(r"\w+", page)) == set()
