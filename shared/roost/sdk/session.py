@@ -114,8 +114,13 @@ class Session:
                 # A message that cannot be packed must not take the queued ones with it.
                 data = pack([*self._outbox, *messages]) if messages or self._outbox else b""
                 self._outbox = []
-            if data:
-                self.transport.send(data)
+            try:
+                if data:
+                    self.transport.send(data)
+            except OSError:
+                # Another thread may have closed the link since the check above.
+                self.check_open()
+                raise
 
     def new_id(self) -> ObjectId:
         return f"{self.home}/{self.prefix}{next(self._numbers):012x}"
