@@ -9,7 +9,8 @@ import asyncio
 import contextlib
 import errno
 import os
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from typing import BinaryIO, TypeVar
 
 import grpc
 from msgspec.structs import replace
@@ -18,12 +19,17 @@ from roost.bus.service import pauses
 from roost.internal.raylet_pb2 import BlobChunk
 from roost.sdk import blob_files
 from roost.sdk import protocol as p
-from roost.sdk.protocol import CHUNK_BYTES, Failure, NodeRef, ObjectId, Value, failed
+from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import Background
 from roost_raylet.peers import NodeGone, Peers
 from roost_raylet.reporter import Reporter
 from roost_raylet.store import Store
 
+A = TypeVar("A")
+T = TypeVar("T")
+
+# gRPC copies a chunk several times, which is faster while it fits in the CPU's cache.
+_BLOB_CHUNK_BYTES = 256 * 1024
 _CLAIMS_PATIENCE_S = 10.0
 _LEAVING = p.Answer(refusal="it is leaving too")
 
@@ -112,10 +118,9 @@ class Blobs:
         return pulled if pulled.failure else replace(value, node=self._peers.me)
 
     async def read(self, blob: ObjectId) -> AsyncIterator[BlobChunk]:
-        """Files are read and written off the loop, as a slow disk must not stop the heartbeat."""
         with blob_files.open_blob(self.folder, blob) as file:
             size_bytes = os.fstat(file.fileno()).st_size
-            while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
+            while data := await _without_stalling(file, file.read, _BLOB_CHUNK_BYTES):
                 yield BlobChunk(blob=blob, data=data, size_bytes=size_bytes)
 
     async def write_draft(self, chunks: AsyncIterable[BlobChunk]) -> None:
@@ -135,7 +140,7 @@ class Blobs:
                             blob_files.create, self.folder, blob, left_bytes, in_memory
                         )
                         file = stack.enter_context(await creating)
-                    left_bytes -= await asyncio.to_thread(file.write, chunk.data)
+                    left_bytes -= await _without_stalling(file, file.write, chunk.data)
             # The file has its full size from the start, so nothing later would notice.
             if left_bytes or not blob:
                 raise ConnectionResetError(errno.ECONNRESET, "the value did not arrive whole")
@@ -257,6 +262,13 @@ class Blobs:
             self.kept.discard(blob)
             self._reporter.changed()
             self.store.remove(blob)
+
+
+async def _without_stalling(file: BinaryIO, action: Callable[[A], T], argument: A) -> T:
+    """A slow disk must not stop the heartbeat. For memory, a thread is not worth its cost."""
+    if os.path.basename(os.path.dirname(file.name)) == blob_files.MEMORY:
+        return action(argument)
+    return await asyncio.to_thread(action, argument)
 
 
 class _FileGone(Exception):

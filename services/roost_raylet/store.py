@@ -65,6 +65,7 @@ class Store:
         if self._used_bytes + size_bytes <= self._cap_bytes:
             self._used_bytes += size_bytes
             return value
+        blob_files.check_disk(self.folder, size_bytes)
         name = f"small-{next(self._numbers)}"
         spilled = replace(Spilled(*astuple(value)), data=name.encode())
         try:

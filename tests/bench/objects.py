@@ -102,8 +102,8 @@ def task_figures(cluster):
             short.remote()
         roost.get(short.remote())
         if done % (TASKS // 10) == 0:
-            used = memory_bytes(cluster, [psutil.Process(), *cluster.processes()])
-            show(f"memory after {done:,} tasks, MB", used / MB)
+            processes = [psutil.Process(), *cluster.processes()]
+            show(f"memory after {done:,} tasks, MB", memory_bytes(cluster, processes) / MB)
 
 
 def show(name, figure):

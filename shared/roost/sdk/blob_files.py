@@ -21,6 +21,7 @@ from roost.sdk.protocol import Failure, ObjectId, Value, failed, hex_of
 MEMORY, DISK = "memory", "disk"
 SPILL_VARIABLE = "ROOST_SPILL_DIR"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_SHARE_LEFT, _DISK_LEFT_BYTES = 0.05, 2**29
 # Linux allows a process 65,530 mappings. Past this many, blobs are copied.
 _MAX_MAPPINGS = 30_000
 
@@ -39,7 +40,18 @@ def create(folder: Path, blob: ObjectId, size_bytes: int, in_memory: bool) -> Bu
     if in_memory:
         with contextlib.suppress(OSError):
             return _allocate(path_of(folder, MEMORY, blob), size_bytes)
+    check_disk(folder, size_bytes)
     return _allocate(path_of(folder, DISK, blob), size_bytes)
+
+
+def check_disk(folder: Path, size_bytes: int) -> None:
+    """Raises OSError unless there is room to spare, since Redis and the logs may share the disk."""
+    disk = shutil.disk_usage(folder / DISK)
+    if disk.free - size_bytes < min(disk.total * _DISK_SHARE_LEFT, _DISK_LEFT_BYTES):
+        raise OSError(
+            errno.ENOSPC,
+            f"{disk.free:,} bytes are left, too few for {size_bytes:,} more and a reserve",
+        )
 
 
 def open_blob(folder: Path, blob: ObjectId) -> BufferedReader:
