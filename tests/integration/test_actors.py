@@ -216,6 +216,15 @@ def test_a_named_actor_ends_with_its_last_handle_and_frees_its_name_at_once(job)
     wait_until(lambda: is_gone(pid))
 
 
+def test_get_if_exists_never_gives_an_actor_that_another_node_has_just_let_go(job):
+    def use_and_drop():
+        shared = Log.options(name="shared", get_if_exists=True)
+        return [roost.get(shared.remote().double.remote(n)) for n in range(15)]
+
+    users = [call.options(**where).remote(use_and_drop) for where in ({}, FAR)]
+    assert roost.get(users) == [list(range(0, 30, 2))] * 2
+
+
 def test_max_pending_calls_counts_only_unfinished_ones(job, tmp_path):
     log = Log.options(max_pending_calls=2).remote()
     pending = [log.call.remote(until_exists, tmp_path / "go"), log.add.remote(1)]

@@ -1,5 +1,6 @@
 """Actor classes, handles and methods."""
 
+import contextlib
 import copy
 import inspect
 import pickle
@@ -9,7 +10,12 @@ from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar, overload
 from msgspec import msgpack
 
 from roost.bus.ids import new_id
-from roost.exceptions import ActorAlreadyExistsError, PendingCallsLimitExceeded
+from roost.exceptions import (
+    ActorAlreadyExistsError,
+    ObjectLostError,
+    OwnerDiedError,
+    PendingCallsLimitExceeded,
+)
 from roost.internal.calls_pb2 import Call, Name
 from roost.internal.types_pb2 import ActorSpec, TaskClass
 from roost.sdk import calls, objects, options, runtime, values
@@ -29,6 +35,7 @@ BUILT_IN_METHODS: dict[str, Callable[..., Any]] = {
     "__ray_call__": lambda self, fn, *args, **kwargs: fn(self, *args, **kwargs),
     "__ray_terminate__": lambda self: exit_actor(),
 }
+_GET_IF_EXISTS_TRIES = 100
 _METHOD_OPTIONS = "__roost_options__"
 
 
@@ -81,10 +88,13 @@ class ActorClass(Generic[T]):
             return self._create(args, kwargs)
         if "name" not in self._options:
             raise ValueError("get_if_exists needs the option name")
-        try:
-            return self._create(args, kwargs)
-        except ActorAlreadyExistsError:
-            return get_actor(self._options["name"], self._options.get("namespace"))
+        # Its actor may end between the two steps, and the name is then free again.
+        for _ in range(_GET_IF_EXISTS_TRIES):
+            with contextlib.suppress(ActorAlreadyExistsError):
+                return self._create(args, kwargs)
+            with contextlib.suppress(ValueError):
+                return get_actor(self._options["name"], self._options.get("namespace"))
+        return self._create(args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"an actor class is not called directly: use {self.__name__}.remote()")
@@ -293,7 +303,10 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     session.release_now()
     wanted = Name(name=name, namespace=namespace or session.job.namespace)
     spec = session.call(Call(find_actor=wanted)).actor.spec
-    return handle_from(msgpack.decode(spec.payload, type=p.ActorPayload).handle)
+    handle = handle_from(msgpack.decode(spec.payload, type=p.ActorPayload).handle)
+    if not spec.detached and _came_too_late(handle):
+        raise ValueError(f"no actor is named {name!r} any more: its last handle has gone")
+    return handle
 
 
 def list_named_actors(all_namespaces: bool = False) -> list[Any]:
@@ -323,6 +336,15 @@ def exit_actor() -> NoReturn:
     if runtime.process.actor is None:
         raise TypeError("exit_actor can be called only inside an actor")
     raise ExitActor
+
+
+def _came_too_late(handle: ActorHandle[Any]) -> bool:
+    """Whether the owner let the actor go before it heard of this handle."""
+    try:
+        objects.get_all([handle._roost_ref], None, lend=False)
+    except ObjectLostError as error:
+        return not isinstance(error, OwnerDiedError)
+    return False
 
 
 def _check_pending(handle: ActorHandle[Any]) -> None:
