@@ -41,7 +41,7 @@ class Host:
             lease.evict(detail)
 
     def describe(self) -> list[HostedLease]:
-        return [lease.status for lease in self._leases.values()]
+        return [lease.describe() for lease in self._leases.values()]
 
     def on_lease(self, notice: notices.LeaseNotice) -> None:
         lease = self._leases.get(notice.id)

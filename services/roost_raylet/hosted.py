@@ -56,6 +56,9 @@ class Hosted:
         """Why Roost has stopped it, or empty."""
         return self.evicted or self.revoked or ""
 
+    def describe(self) -> reports.HostedLease:
+        return self.status
+
     def evict(self, detail: str) -> None:
         """End it as a crash would, so that its work runs again elsewhere."""
         if not (self.evicted or self.exited):

@@ -25,10 +25,13 @@ def uv_settings(
     packages: Packages, variables: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
     """Options and variables. An address goes in a variable, as it may hold a password."""
-    parser = argparse.ArgumentParser("the install options", add_help=False, allow_abbrev=False)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for names, variable, _ in _SETTINGS:
         parser.add_argument(*names, dest=variable, action="append", default=[])
-    given, options = parser.parse_known_args(packages.options)
+    try:
+        given, options = parser.parse_known_args(packages.options)
+    except argparse.ArgumentError as error:
+        raise ValueError(f"in the install options, {error}") from None
     pip = _pip_settings(variables) if packages.tool == "pip" else {}
     settings = {}
     for names, variable, separator in _SETTINGS:

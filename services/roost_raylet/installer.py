@@ -27,6 +27,7 @@ from roost_raylet.indexes import uv_settings
 from roost_raylet.launch import site_packages
 
 _STAND_IN = "ROOST_STAND_IN"
+_ANY_WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 # One odd version, as some systems' own packages have, would make uv refuse them all.
 _SOUND_VERSION = re.compile(r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9.]+)?")
 
@@ -47,7 +48,10 @@ def run(
             _install(order)
     except subprocess.CalledProcessError:
         os._exit(1)
-    except (OSError, ValueError, RuntimeError, RayError, zipfile.BadZipFile, zlib.error) as error:
+    except OSError as error:
+        print(f"{error.filename or order.folder}: {error.strerror}", flush=True)
+        os._exit(1)
+    except (ValueError, RuntimeError, RayError, zipfile.BadZipFile, zlib.error) as error:
         print(error, flush=True)
         os._exit(1)
     os._exit(0)
@@ -93,7 +97,7 @@ def _add_stand_ins(packages: Path) -> None:
         if (name := re.sub(r"[-_.]+", "_", name).lower()) not in seen:
             seen.add(name)
             (folder := packages / f"{name}-{found.version}.dist-info").mkdir()
-            files = {"METADATA": text, _STAND_IN: ""}
+            files = {"METADATA": text, "WHEEL": _ANY_WHEEL, _STAND_IN: ""}
             files["RECORD"] = "".join(f"{folder.name}/{file},,\n" for file in (*files, "RECORD"))
             for file, content in files.items():
                 (folder / file).write_text(content, encoding="utf-8")

@@ -52,6 +52,7 @@ def become(link: int, tickets: int, read_before: bytes | None = None) -> None:
     if isinstance(order, p.Launch):
         if read_before is None and any(map(_READ_AT_START.match, welcome.variables)):
             _start_again(welcome.variables, link, tickets, read)
+        _volunteer_for_oom_kills()
         _enter(order, welcome.variables)
         del first, read
         run_worker(transport, welcome, messages, tickets)
@@ -101,6 +102,12 @@ def _start_again(variables: dict[str, str], link: int, tickets: int, read: bytea
         words = [sys.executable, "-P", "-m", __name__, *map(str, descriptors)]
         early = {name: text for name, text in variables.items() if name != "PYTHONPATH"}
         os.execve(sys.executable, words, os.environ | early)
+
+
+def _volunteer_for_oom_kills() -> None:
+    """If memory runs out too fast for the raylet, the kernel must take a worker and not it."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", 0) as score:
+        score.write(b"1000")
 
 
 def _enter(launch: p.Launch, variables: dict[str, str]) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
 from enum import IntEnum
 from pathlib import Path
@@ -24,6 +24,7 @@ _LEAST_GAIN = 0.25
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _CALM_S = 0.5, 16.0, 60.0
 _KERNEL_KILL_SEEN_FOR_S = 2.0
 _MIB = 2**20
+_LARGE_BYTES = 512 * _MIB
 
 log = structlog.get_logger()
 
@@ -136,7 +137,7 @@ class Monitor:
             return
         self._short_since_s = self._short_since_s or time.monotonic()
         workers = [worker for worker in self._workers() if worker.pid]
-        sizes = await asyncio.to_thread(lambda: [_private_bytes(each.pid) for each in workers])
+        sizes = await asyncio.to_thread(private_bytes, [worker.pid for worker in workers])
         held = {w: size for w, size in zip(workers, sizes, strict=True) if w in self._workers()}
         total_bytes, short_s = sum(held.values()), time.monotonic() - self._short_since_s
         if total_bytes >= _LEAST_CAUSE * allowed_bytes and (
@@ -172,19 +173,30 @@ def choose_victim(held: Mapping[K, int]) -> tuple[K, bool]:
     return victim, any(stake in running for stake, _ in stakes.values())
 
 
-def _private_bytes(pid: int) -> int:
-    """What the end of a process and its descendants would free."""
+def private_bytes(pids: list[int]) -> list[int]:
+    """For each process, what its end and that of its descendants would free."""
     import psutil
 
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        parent = psutil.Process(pid)
-        for process in (parent, *parent.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                info = process.memory_full_info()
-                # A mapped file or object is not freed, even if no other process has it.
-                total += min(info.uss, info.rss - getattr(info, "shared", 0))
-    return total
+    children = defaultdict(list)
+    for process in psutil.process_iter(["ppid"]):
+        children[process.info["ppid"]].append(process.pid)
+
+    def of_one(pid: int) -> int:
+        with contextlib.suppress(psutil.Error):
+            info = (process := psutil.Process(pid)).memory_info()
+            # A mapped file or object is not freed, even if no other process has it.
+            size: int = info.rss - getattr(info, "shared", 0)
+            # Nor is what a fork still shares, but counting that is slow for a large process.
+            return size if size > _LARGE_BYTES else min(size, process.memory_full_info().uss)
+        return 0
+
+    def of_family(pid: int) -> int:
+        family = [pid]
+        for member in family:
+            family += children.pop(member, ())
+        return sum(map(of_one, family))
+
+    return list(map(of_family, pids))
 
 
 def _counts(file: Path) -> dict[str, int]:

@@ -19,6 +19,7 @@ from roost_raylet.workers import Exit, Kind, Worker
 
 # Queued tasks go back to their home once the one ahead of them has run this long.
 _SLOW_S = 0.02
+_MAX_NAME_CHARACTERS = 100
 
 
 class TaskLease(WorkerLease):
@@ -50,6 +51,11 @@ class TaskLease(WorkerLease):
         elif self._timer is None:
             self._watch_first()
         self._send(worker, home, task, worker.issue_ticket())
+
+    def describe(self) -> reports.HostedLease:
+        first = next(iter(self.visits.values()), None)
+        self.status.task_name = first.task.name[:_MAX_NAME_CHARACTERS] if first else ""
+        return self.status
 
     def why(self, task_id: ObjectId) -> Reason | None:
         node_id = self.notice.node_id

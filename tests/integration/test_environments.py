@@ -146,6 +146,13 @@ def test_packages_go_on_top_of_the_nodes_own(job, tmp_path):
         within(None, attribute, "top")
 
 
+def test_pip_check_finds_what_is_missing(job, tmp_path):
+    entry = {"packages": [wheel(tmp_path, "needy", requires=["absent"])], "pip_check": True}
+    with pytest.raises(RuntimeEnvSetupError, match="`needy` requires `absent`") as caught:
+        within({"pip": entry | {"pip_install_options": ["--no-deps"]}}, os.getpid)
+    assert "broken or incomplete" not in str(caught.value)
+
+
 def test_requirements_may_name_files_in_the_working_dir(job, tmp_path):
     tree(tmp_path, {"requirements.txt": f"./{Path(wheel(tmp_path, 'near')).name}"})
     packages = ["-r ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/requirements.txt"]

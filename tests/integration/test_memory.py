@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -51,6 +52,12 @@ def test_a_task_that_is_too_large_alone_fails_at_once_and_others_carry_on():
         roost.get(call.options(max_retries=-1).remote(hog), timeout=50)
     assert roost.get(bystander.call.remote(os.getpid)) == pid
     wait_until(is_all_free)
+
+
+def test_what_a_workers_child_holds_counts_as_its_own():
+    command = [sys.executable, "-c", f"import time; held = b'x' * {200 * MIB}; time.sleep(60)"]
+    with pytest.raises(OutOfMemoryError):
+        roost.get(call.remote(subprocess.run, command), timeout=50)
 
 
 def test_an_actors_calls_name_the_cause():

@@ -115,7 +115,7 @@ def _walk(
     folder: str, prefix: str, rules: list[Excluded], above: set[tuple[int, ...]]
 ) -> Iterator[Member]:
     rules = rules + [
-        _matcher(decode(path.read_bytes(), str(path)).splitlines(), prefix)
+        _matcher(filter(_is_pattern, decode(path.read_bytes(), str(path)).splitlines()), prefix)
         for path in (Path(folder, name) for name in _IGNORE_FILES)
         if path.is_file()
     ]
@@ -132,6 +132,15 @@ def _walk(
         elif each.version not in above:
             yield each
             yield from _walk(entry.path, each.name, rules, above | {each.version})
+
+
+def _is_pattern(line: str) -> bool:
+    """To git, a broken line of an ignore file matches nothing."""
+    try:
+        _matcher([line], "")
+    except ValueError:
+        return False
+    return True
 
 
 def _matcher(patterns: Iterable[str], prefix: str) -> Excluded:

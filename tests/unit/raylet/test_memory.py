@@ -82,7 +82,7 @@ async def test_workers_are_killed_as_far_as_they_are_the_cause(
     monkeypatch.setenv("ROOST_MEMORY_THRESHOLD", "0.7")
     worker = Worker()
     monitor = Monitor(lambda: [worker], Memory(tree(tmp_path, V2)))
-    with mock.patch.object(memory, "_private_bytes", return_value=int(held_gib * GIB)):
+    with mock.patch.object(memory, "private_bytes", return_value=[int(held_gib * GIB)]):
         await monitor.check()
         assert bool(worker.shortage) == at_once
         monkeypatch.setattr(memory, "_OTHERS_FIRST_S", 0)

@@ -88,7 +88,9 @@ def test_a_folder_past_the_limit_is_refused_without_being_read(tmp_path):
 
 
 def test_the_same_content_packs_to_the_same_bytes(tmp_path):
-    one, two = (tree(tmp_path / name, {"a/b.py": "x", ".rayignore": "c"}) for name in "12")
+    one, two = (
+        tree(tmp_path / name, {"a/b.py": "x", ".rayignore": "broken\\\nc"}) for name in "12"
+    )
     os.utime(one / "a/b.py", (0, 0))
     os.mkfifo(two / "pipe")
     (two / "c").touch()
