@@ -21,6 +21,9 @@ MAX_PIPELINED = 128
 # ask for this many more at a time, and only while none of them has proved short for this long.
 FREE_LEASES_STEP = 8
 _FREE_LEASES_PAUSE_S = 0.1
+# Behind a longer queue the class has all the room that there is, so a new grant could only choose
+# the node that has just come free.
+SATURATING_QUEUE = 100
 
 
 class Lease:
@@ -159,7 +162,10 @@ class Backlog:
         if affordable > 1:
             self._free_leases_due_s = self.progress_s + _FREE_LEASES_PAUSE_S
         lease.window = max(1, min(lease.window + 1, affordable, MAX_PIPELINED))
-        lease.recalled |= done.lent or not self._reuses(lease)
+        lease.recalled |= done.lent
+        if self._wants_new_choice(lease):
+            lease.window = 1
+            lease.recalled |= self.queue.count <= SATURATING_QUEUE
         self._review(lease)
         if finished.retry and pending.use_retry():
             self._tasks.discard(finished)
@@ -170,11 +176,11 @@ class Backlog:
         self._dispatch()
         return True
 
-    def _reuses(self, lease: Lease) -> bool:
+    def _wants_new_choice(self, lease: Lease) -> bool:
         """The GCS chooses a node only when it grants a lease."""
         preference = self.task_class.preference
         spilled = preference.spills and p.id_of(lease.node) != preference.node_id
-        return not (preference.spread or spilled)
+        return preference.spread or spilled
 
     def on_returned(self, returned: p.Returned) -> None:
         if lease := self.leases.get(returned.grant):

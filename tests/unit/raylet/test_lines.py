@@ -12,7 +12,7 @@ from roost.sdk import protocol as p
 from roost_raylet import streams
 from roost_raylet.actor_calls import Route
 from roost_raylet.background import Background
-from roost_raylet.backlog import Backlog
+from roost_raylet.backlog import SATURATING_QUEUE, Backlog
 from roost_raylet.objects import Objects
 from roost_raylet.tasks import Pending, Tasks
 
@@ -148,6 +148,16 @@ async def test_a_lease_is_reused_unless_the_gcs_might_choose_a_better_node(
     backlog.grant(1, HOST, 1)
     done(backlog, 1, first)
     assert (("second", 1) in home.pushed(), 1 in backlog.leases) == (reused, reused)
+
+
+async def test_a_long_spread_queue_reuses_its_leases_one_task_at_a_time(home):
+    pendings = [home.admit(str(n)) for n in range(SATURATING_QUEUE + 2)]
+    pendings[0].task.task_class = TaskClass(preference={"spread": True}).SerializeToString()
+    backlog = home.backlog(*pendings)
+    backlog.grant(1, HOST, 1)
+    done(backlog, 1, pendings[0])
+    done(backlog, 1, pendings[1])
+    assert (home.pushed(), backlog.leases) == ([("0", 1), ("1", 1)], {})
 
 
 async def test_a_failed_environment_fails_the_queue_with_no_retry_and_spares_running_tasks(home):
