@@ -225,6 +225,28 @@ def test_get_if_exists_never_gives_an_actor_that_another_node_has_just_let_go(jo
     assert roost.get(users) == [list(range(0, 30, 2))] * 2
 
 
+def test_an_actor_may_let_a_call_pass_one_that_waits_for_its_input(job, tmp_path):
+    log = Log.options(allow_out_of_order_execution=True).remote()
+    late = log.add.remote(call.remote(until_exists, tmp_path / "go"))
+    assert roost.get(log.add.remote("early")) == ["early"]
+    (tmp_path / "go").touch()
+    assert roost.get(late) == ["early", None]
+
+
+def test_a_method_can_see_its_actors_id_and_that_it_is_cancelled(job, tmp_path):
+    def until_cancelled():
+        context = roost.get_runtime_context()
+        (tmp_path / "begun").touch()
+        wait_until(context.is_canceled)
+        (tmp_path / context.actor_id.hex()).touch()
+
+    log = Log.remote()
+    running = log.call.remote(until_cancelled)
+    until_exists(tmp_path / "begun")
+    roost.cancel(running)
+    wait_until((tmp_path / log._actor_id.hex()).exists)
+
+
 def test_max_pending_calls_counts_only_unfinished_ones(job, tmp_path):
     log = Log.options(max_pending_calls=2).remote()
     pending = [log.call.remote(until_exists, tmp_path / "go"), log.add.remote(1)]
