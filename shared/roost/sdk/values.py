@@ -42,7 +42,6 @@ _ALIGNMENT = 64
 _SIZE = struct.Struct("<Q")
 _SDK_FOLDER = os.path.dirname(__file__)
 _ACTOR_ERRORS: dict[Failure, type[exceptions.RayActorError]] = {
-    Failure.NODE_DIED: exceptions.NodeDiedError,
     Failure.ACTOR_DIED: exceptions.ActorDiedError,
     Failure.ACTOR_INIT_FAILED: exceptions.ActorDiedError,
     Failure.ACTOR_PREEMPTED: exceptions.ActorDiedError,
@@ -51,6 +50,7 @@ _ACTOR_ERRORS: dict[Failure, type[exceptions.RayActorError]] = {
 _ERRORS: dict[Failure, type[RayError]] = {
     Failure.WORKER_CRASHED: exceptions.WorkerCrashedError,
     Failure.ACTOR_REFUSED: exceptions.ActorUnschedulableError,
+    Failure.NODE_DIED: exceptions.NodeDiedError,
     Failure.NAME_TAKEN: exceptions.ActorAlreadyExistsError,
     Failure.CANCELLED: exceptions.TaskCancelledError,
     Failure.GROUP_REMOVED: exceptions.TaskPlacementGroupRemoved,
