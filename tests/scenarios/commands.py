@@ -84,6 +84,11 @@ class Commands:
         state = self.cluster.state
         return [" ".join(state.leases[id].node_id for id in sorted(state.leasing(name).leases))]
 
+    def recalls(self):
+        """How many leases were asked back in the last 10 s."""
+        recent = (b for b in self.cluster.log if b.time_ms > self.cluster.now_ms - 10_000)
+        return [f"{sum(e.HasField('lease_recalled') for b in recent for e in b.events)} recalls"]
+
     def vanish(self, instance):
         self.cluster.provider.vanish(instance)
         self.cluster.crash(instance)

@@ -5,7 +5,7 @@ it. Work inside a bundle has none, as the bundle is counted whole.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from roost.core.demands import Ask, GroupAsk
 from roost.core.fit import UNLIMITED, Room, copies
@@ -26,6 +26,16 @@ def allowances(state: State, accounts: Iterable[str]) -> dict[str, Room]:
     """What is left under each cap. A job that has ended caps nothing."""
     jobs = (state.jobs.live.get(id) for id in accounts)
     return {job.id: job.allowance for job in jobs if job and job.allowance}
+
+
+def allowances_after(
+    state: State, accounts: Iterable[str], ended: Iterable[tuple[tuple[str, ...], Amounts]]
+) -> dict[str, Room]:
+    """What would be left if some (accounts, amounts) were given back."""
+    rooms = {id: room.copy() for id, room in allowances(state, accounts).items()}
+    for charged, amounts in ended if rooms else ():
+        charge({id: rooms[id] for id in charged if id in rooms}, amounts, -1)
+    return rooms
 
 
 def charge(rooms: Allowances, amounts: Amounts, times: int = 1) -> None:
@@ -55,17 +65,3 @@ def times_allowed(rooms: Allowances, ask: Ask | GroupAsk) -> int:
 
 def allows(state: State, ask: Ask | GroupAsk) -> bool:
     return not ask.accounts or times_allowed(allowances(state, ask.accounts), ask) > 0
-
-
-def admitted(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dict[str, int]:
-    """For each waiting demand under a cap: how much of it the cap leaves room for, in turn."""
-    asks = [ask for ask in state.queues if ask.accounts and possible(ask)]
-    accounts = {id for ask in asks for id in ask.accounts}
-    left = {id: room.copy() for id, room in allowances(state, accounts).items()}
-    waiting = [(demand, ask) for ask in asks for demand in state.queues[ask]]
-    counts = {}
-    for demand, ask in sorted(waiting, key=lambda pair: pair[0].rank):
-        rooms = {id: left[id] for id in ask.accounts if id in left}
-        counts[demand.id] = min(demand.unmet, times_allowed(rooms, ask))
-        charge(rooms, cost_of(ask), counts[demand.id])
-    return counts

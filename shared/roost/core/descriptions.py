@@ -67,7 +67,8 @@ def _particulars(event: Event) -> str:
             names = [*awaited.demand_ids, *(f"lease {id}" for id in awaited.lease_ids)]
             return f"on {listed(names)}" if names else "no longer"
         case "hold_started":
-            return ", ".join(dict.fromkeys(place.node_id for place in event.hold_started.places))
+            node_ids = dict.fromkeys(place.node_id for place in event.hold_started.places)
+            return ", ".join(node_ids) or "under its job's cap"
         case "actor_adopted":
             return f"by {event.actor_adopted.home_id}"
         case "instance_launched":

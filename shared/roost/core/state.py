@@ -100,8 +100,10 @@ class BusyHold:
     """Capacity that frees on some nodes is kept for one demand, which others kept passing."""
 
     demand_id: str
-    # By node id.
+    # By node id. Empty if only its job's caps keep the demand waiting.
     allocations: dict[str, list[Allocation]]
+    # The capped jobs under which its cost is held as well.
+    accounts: tuple[str, ...]
     started: Moment
     # When work that was there before the hold last ended.
     progress_ms: int
@@ -185,9 +187,14 @@ class State:
         self.last_ordinal += 1
         return self.last_ordinal
 
+    def retry_what_is_held(self) -> None:
+        if self.busy_hold:
+            self.agenda.nodes.update(self.busy_hold.allocations)
+            self.agenda.accounts.update(self.busy_hold.accounts)
+
     def drop_hold(self, demand_id: str) -> None:
         if self.busy_hold and self.busy_hold.demand_id == demand_id:
-            self.agenda.nodes.update(self.busy_hold.allocations)
+            self.retry_what_is_held()
             self.busy_hold = None
 
     def requeue(self, demand: Demand) -> None:

@@ -8,7 +8,6 @@ from hypothesis import assume, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from roost.core.allowances import allows
 from roost.core.busy_hold import Held
 from roost.core.demands import Group
 from roost.core.errors import InvalidInput, Refused
@@ -245,7 +244,7 @@ def _pick(ids, pick):
 def _is_excused(state, demand):
     letting_go = isinstance(demand, Group) and demand.is_letting_go
     held = current_holds(state) or Held(state).binds(demand)
-    return held or letting_go or not allows(state, demand.ask)
+    return held or letting_go or not Held(state).allows(demand)
 
 
 def _request(demand):

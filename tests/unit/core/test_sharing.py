@@ -23,6 +23,7 @@ def test_a_large_demand_runs_however_smaller_work_keeps_coming(seed):
     pick = random.Random(seed)
     nodes, longest_s = pick.randint(1, 3), pick.choice([3, 10, 45])
     cluster, small = fixed_cluster(nodes), [{"CPU": 1}, {"CPU": 0.5, "GPU": 0.4}, {"CPU": 2}]
+    cluster.job("main", pick.choice([None, {"CPU": 4 * nodes}, {"CPU": 4 * nodes, "GPU": 6}]))
     ends = {}
     for second in range(12 * longest_s + 40):
         if second == longest_s:
@@ -30,7 +31,9 @@ def test_a_large_demand_runs_however_smaller_work_keeps_coming(seed):
         if len(cluster.state.queues) < 4:
             kind, takes = pick.randrange(3), pick.randint(1, longest_s)
             cluster.tasks(f"tasks{kind}", small[kind], count=8, takes=takes)
-            cluster.actor(f"actor{second}", pick.choice(small))
+            # Those that are older than the group are served before it, so there are few.
+            if second > longest_s - 3:
+                cluster.actor(f"actor{second}", pick.choice(small))
         for actor in list(cluster.state.actors.live.values()):
             if actor.leases and second >= ends.setdefault(actor.id, second + longest_s):
                 cluster.kill(actor.id)
@@ -59,6 +62,32 @@ def test_deadlock_is_said_just_when_letting_all_other_work_end_does_not_help(see
                 cluster.kill(name)
     cluster.settle()
     assert (said == "DEADLOCK") == bool(cluster.state.actors["wanted"].unmet)
+
+
+def test_older_demands_that_no_hold_can_help_do_not_hide_a_starved_group():
+    cluster = fixed_cluster(1)
+    cluster.actor("lasting", {"GPU": 2})
+    for number in range(1, 21):
+        cluster.actor(f"waiting{number}", {"GPU": number / 100})
+    cluster.tasks("small", {"CPU": 1}, count=1000, takes=2)
+    cluster.wait(1)
+    cluster.group("large", [{"CPU": 4}])
+    cluster.wait(10)
+    assert not cluster.state.groups["large"].unmet
+
+
+@pytest.mark.parametrize("takes", [1, 10**6])
+def test_a_hold_under_a_cap_does_not_come_and_go_while_launches_fail(takes):
+    worker = NodeType("w", {"CPU": 4 * ONE, "GPU": ONE}, max_workers=1)
+    head = NodeType("head", {"CPU": 2 * ONE})
+    cluster = VirtualCluster(ClusterSpec("c", "head", (head, worker), 1))
+    cluster.provider.refuses = {"w": "sold out"}
+    cluster.job("main", {"CPU": 4})
+    cluster.tasks("small", {"CPU": 1}, count=1000, takes=takes)
+    cluster.settle()
+    cluster.actor("trainer", {"CPU": 2, "GPU": 1})
+    cluster.wait(30)
+    assert sum(e.hold_started.id == "trainer" for b in cluster.log for e in b.events) <= 30 // 5
 
 
 def test_what_is_larger_than_a_cap_is_refused_by_name():

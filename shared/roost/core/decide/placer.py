@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from roost.core.allowances import allows
 from roost.core.busy_hold import Held
 from roost.core.decide.turn import Turn
 from roost.core.demands import BundleKey, Demand, Group, Leasing
@@ -47,7 +46,7 @@ class Placer:
         shapes, place = [demand.ask.hold for demand in demands], Place(node.id, node.room)
         found = search(shapes + held, Strategy.STRICT_PACK, [Candidate(node.room)])
         for index, demand in enumerate(demands):
-            if not demand.unmet or not allows(self.state, demand.ask):
+            if not demand.unmet or not self.held.allows(demand):
                 continue
             if isinstance(found, Placed):
                 self._grant(demand, place, found.spots[index].allocation)
@@ -67,7 +66,7 @@ class Placer:
 
     def place_group(self, group: Group) -> bool:
         ask, nodes = group.ask, open_nodes(self.state, self.state.nodes.live)
-        if group.is_letting_go or not allows(self.state, ask):
+        if group.is_letting_go or not self.held.allows(group):
             return False
         nodes.sort(key=lambda node: node.preference(ask.bundles[0]))
         found = search_on(ask, nodes, [self._room_for(group, node.id) for node in nodes])
@@ -92,7 +91,7 @@ class Placer:
         ]:
             room = room.copy()
             set_aside(room, binding)
-        if self.state.busy_hold and node_id in self.held.allocations and self.held.binds(demand):
+        if node_id in self.held.allocations and self.held.binds(demand):
             room = self.held.left_of(room, node_id)
         return room
 

@@ -1,13 +1,16 @@
 """When a home must stop reusing a lease. The task that runs on it always finishes."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache, partial
 
-from roost.core.allowances import allowances, allows, charge, times_allowed
+from roost.core.allowances import allowances, allowances_after, allows, cost_of, times_allowed
 from roost.core.busy_hold import Held, comes_after
 from roost.core.demands import Ask, Backlog, Demand, GroupAsk
 from roost.core.fit import UNLIMITED, copies
 from roost.core.nodes import Lease, LeaseState
+from roost.core.placement import open_nodes, search_on
 from roost.core.reasons import Outlook
+from roost.core.search import Placed
 from roost.core.shapes import ANY_BUNDLE
 from roost.core.state import State
 from roost.core.why.explain import Reason
@@ -29,6 +32,7 @@ class _Claims:
         self, state: State, reasons: Mapping[str, list[Reason]], passed_over: list[Demand]
     ) -> None:
         self.state, self.passed_over, self.held = state, passed_over, Held(state)
+        self._fits_now = cache(partial(_fits_now, state))
         self.wanting_room: dict[Ask | GroupAsk, Demand] = {}
         self.capped: dict[Ask | GroupAsk, Demand] = {}
         for ask, queue in state.queues.items():
@@ -50,12 +54,16 @@ class _Claims:
         return f"{demand.title} waits for it" if demand else ""
 
     def _is_held(self, backlog: Backlog, lease: Lease) -> bool:
-        """Whether it has some of what the hold on its node still lacks."""
-        allocations = self.held.allocations.get(lease.node_id)
-        if not allocations or lease.bundle or not self.held.binds(backlog):
+        """Whether it has some of what the hold still lacks, on its node or under its caps."""
+        held, lacking = self.held, set()
+        if held.holder is None or lease.bundle or not held.binds(backlog):
             return False
-        room = self.state.nodes.live[lease.node_id].room.copy()
-        lacking = {name for each in allocations for name in room.take_what_is_free(each)}
+        if allocations := held.allocations.get(lease.node_id):
+            room = self.state.nodes.live[lease.node_id].room.copy()
+            lacking = {name for each in allocations for name in room.take_what_is_free(each)}
+        for left in allowances(self.state, held.accounts.intersection(lease.accounts)).values():
+            cost = cost_of(held.holder.ask)
+            lacking |= {name for name, units in cost if left.free.get(name, units) < units}
         return any(name in lacking for name, _ in lease.held)
 
     def _for_room(self, backlog: Backlog, lease: Lease) -> Demand | None:
@@ -75,9 +83,9 @@ class _Claims:
     def _for_cap(self, backlog: Backlog, lease: Lease) -> Demand | None:
         for ask, demand in self.capped.items() if lease.accounts else ():
             if demand is not backlog and _is_ahead(demand, backlog):
-                rooms = {id: r.copy() for id, r in allowances(self.state, ask.accounts).items()}
-                charge({id: rooms[id] for id in lease.accounts if id in rooms}, lease.held, -1)
-                if times_allowed(rooms, ask):
+                rooms = allowances_after(self.state, ask.accounts, [(lease.accounts, lease.held)])
+                freed = times_allowed(rooms, ask)
+                if freed and (self._would_fit(ask, lease) or self._fits_now(ask)):
                     return demand
         return None
 
@@ -90,10 +98,17 @@ class _Claims:
         for demand in () if lease.bundle else self.passed_over:
             older = lease.sequence < demand.passed_since.sequence
             if older and comes_after(backlog, demand):
-                shapes = (shape for shape in set(demand.ask.shapes) if copies(empty, shape))
+                ask = demand.ask
+                same_cap = any(id in ask.accounts for id in lease.accounts)
+                shapes = (shape for shape in set(ask.shapes) if same_cap or copies(empty, shape))
                 if any(shape.amount(name) for shape in shapes for name, _ in lease.held):
                     return demand
         return None
+
+
+def _fits_now(state: State, ask: Ask | GroupAsk) -> bool:
+    nodes = open_nodes(state, state.nodes.live)
+    return isinstance(search_on(ask, nodes, [node.room for node in nodes]), Placed)
 
 
 def _shares_room(ask: Ask | GroupAsk, lease: Lease) -> bool:
@@ -107,5 +122,8 @@ def _shares_room(ask: Ask | GroupAsk, lease: Lease) -> bool:
 
 
 def _is_ahead(demand: Demand, backlog: Backlog) -> bool:
+    # Age takes no last lease from one class for another that has some: both are to make progress.
+    if len(backlog.leases) == 1 and isinstance(demand, Backlog) and demand.leases:
+        return (demand.priority, demand.depth) > (backlog.priority, backlog.depth)
     # A backlog with nothing queued would reuse its lease for a task that is younger than any.
     return demand.rank < (backlog.rank if backlog.queued else backlog.rank._replace(age=UNLIMITED))

@@ -59,7 +59,7 @@ class _Round:
         for group in sorted(holding.values(), key=lambda group: group.rank):
             if group.unmet and self._worth_trying(group.ask):
                 self.placer.place_group(group)
-        # So can the demand that capacity is held for, and what the work on its nodes waits for.
+        # So can the demand that capacity is held for, and what the work in its way waits for.
         for demand in sorted(self.placer.held.exempt.values(), key=lambda demand: demand.rank):
             if demand.unmet and self._worth_trying(demand.ask):
                 self.places.clear()
@@ -74,7 +74,7 @@ class _Round:
         return any(_has_use_for(ask, node) for node in self.freed)
 
     def _serve(self, demand: Demand) -> bool:
-        if not allows(self.state, demand.ask):
+        if not self.placer.held.allows(demand):
             return False
         if not isinstance(demand, Leasing):
             return isinstance(demand, Group) and self.placer.place_group(demand)

@@ -1,19 +1,23 @@
-"""Smaller work may pass a demand for a time. Then the capacity that frees is held for it.
+"""Other work may pass a demand for a time. Then the capacity that frees is held for it.
 
 Work that was ahead of the demand is expected to stay, so nothing is held while such work is in the
-way: the capacity would only idle. The hold clears the nodes of what has passed the demand.
+way: the capacity would only idle. The hold clears what has passed the demand, from the nodes of
+one placement and from under its job's caps.
 """
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from heapq import nsmallest
 
+from roost.core.allowances import allowances_after, allows, times_allowed
 from roost.core.busy_hold import comes_after
 from roost.core.decide.placer import device_shares
-from roost.core.demands import Ask, Demand, Leasing
+from roost.core.demands import Ask, Backlog, BundleKey, Demand
 from roost.core.fit import Room, copies
-from roost.core.nodes import LeaseState, Node
+from roost.core.nodes import Lease, LeaseState, Node
 from roost.core.placement import open_nodes, search_on
-from roost.core.reasons import Code
+from roost.core.reasons import Code, Outlook
+from roost.core.scaling.plans import Want
+from roost.core.scaling.present import running_and_starting, seatable
 from roost.core.search import Placed
 from roost.core.state import BusyHold, State
 from roost.core.why.explain import Reason
@@ -24,14 +28,26 @@ MAY_BE_PASSED_MS = 5_000
 # Or as long as the demand had waited, so that it outlasts work of any length in the end.
 LEAST_PATIENCE_MS = 20_000
 # Each costs a search.
-_CANDIDATES = 8
+MAX_CANDIDATES = 64
 
 
 def passed_over(state: State, reasons: Mapping[str, list[Reason]]) -> list[Demand]:
-    """The first BUSY demands that have no lease to work through their tasks with."""
-    heads = (queue[0] for queue in state.queues.values())
-    busy = (d for d in heads if _is_busy(reasons, d) and not (isinstance(d, Leasing) and d.leases))
-    return list(islice(sorted(busy, key=lambda demand: demand.rank), _CANDIDATES))
+    """The demands that a hold might help: the most urgent, then the longest passed, first."""
+    running = (backlog.priority for backlog in state.backlogs.values() if backlog.leases)
+    least_priority, found = min(running, default=0), []
+    for queue in state.queues.values():
+        first = queue[0]
+        urgent = _leases(first) and first.priority > least_priority
+        if urgent and reasons[first.id][0].code is Code.BUSY:
+            found.append(first)
+        unserved = next((demand for demand in queue if not _leases(demand)), None)
+        # A job's actors must not take the last lease of its older tasks: they may need the results.
+        if unserved is None or (_leases(first) == 1 and first.job_id == unserved.job_id):
+            continue
+        if reasons[unserved.id][0].code in (Code.BUSY, Code.JOB_LIMIT):
+            found.append(unserved)
+    # Not by age, or old classes of tasks could hand the one hold round among themselves.
+    return nsmallest(MAX_CANDIDATES, found, key=lambda d: (-d.priority, d.passed_since, d.rank))
 
 
 def hold_events(
@@ -39,21 +55,18 @@ def hold_events(
 ) -> Iterator[Event]:
     hold = state.busy_hold
     holder = state.demand(hold.demand_id) if hold else None
-    if hold and holder and now_ms >= (lapse_ms := _lapse_ms(hold, holder)):
-        detail = f"nothing ended there for {duration(lapse_ms - hold.progress_ms)}"
-        yield Event(hold_ended=HoldEnded(id=holder.id, detail=detail, lapsed=True))
-        return
-    if holder and not _is_busy(reasons, holder):
-        yield Event(hold_ended=HoldEnded(id=holder.id, detail="it is no longer BUSY"))
+    if hold and holder and (events := _follow(state, hold, holder, reasons[holder.id][0], now_ms)):
+        yield from events
         return
     for demand in candidates:
         if holder and demand.priority <= holder.priority:
             return
-        if now_ms >= _due_ms(demand) and (places := _placement(state, demand)):
+        reason = reasons[demand.id][0]
+        if now_ms >= _due_ms(demand) and (started := _hold_for(state, demand, reason)):
             if holder:
                 detail = f"{demand.title} is more urgent"
                 yield Event(hold_ended=HoldEnded(id=holder.id, detail=detail))
-            yield Event(hold_started=HoldStarted(id=demand.id, places=places))
+            yield Event(hold_started=started)
             return
 
 
@@ -64,8 +77,8 @@ def hold_times(state: State, candidates: list[Demand]) -> list[int]:
     return [*map(_due_ms, candidates), *([_lapse_ms(hold, holder)] if hold and holder else ())]
 
 
-def _is_busy(reasons: Mapping[str, list[Reason]], demand: Demand) -> bool:
-    return reasons[demand.id][0].code is Code.BUSY
+def _leases(demand: Demand) -> int:
+    return len(demand.leases) if isinstance(demand, Backlog) else 0
 
 
 def _due_ms(demand: Demand) -> int:
@@ -74,6 +87,37 @@ def _due_ms(demand: Demand) -> int:
 
 def _lapse_ms(hold: BusyHold, holder: Demand) -> int:
     return hold.progress_ms + max(hold.started.time_ms - holder.waiting_since_ms, LEAST_PATIENCE_MS)
+
+
+def _follow(
+    state: State, hold: BusyHold, holder: Demand, reason: Reason, now_ms: int
+) -> list[Event]:
+    """End the hold that there is, or extend it from a cap to nodes. Empty if it stays as it is."""
+    # Otherwise the cap would fill again while the node that was bought for the demand starts.
+    if not hold.allocations and reason.outlook is Outlook.COMING:
+        return []
+    if now_ms >= (lapse_ms := _lapse_ms(hold, holder)):
+        detail = f"nothing ended there for {duration(lapse_ms - hold.progress_ms)}"
+        return [Event(hold_ended=HoldEnded(id=holder.id, detail=detail, lapsed=True))]
+    if reason.code is Code.JOB_LIMIT or (hold.allocations and reason.code is Code.BUSY):
+        return []
+    ended = HoldEnded(id=holder.id, detail=f"its reason is now {reason.code}")
+    if reason.code is Code.BUSY and (extended := _hold_for(state, holder, reason)):
+        return [Event(hold_ended=ended), Event(hold_started=extended)]
+    # Without the hold it may read JOB_LIMIT again, and would get the next at once.
+    ended.lapsed = bool(hold.accounts)
+    return [Event(hold_ended=ended)]
+
+
+def _hold_for(state: State, demand: Demand, reason: Reason) -> HoldStarted | None:
+    """None if the demand would not run even once all that has passed it had ended."""
+    if not allows(state, demand.ask) and not _is_under_cleared_caps(state, demand):
+        return None
+    capped = reason.code is Code.JOB_LIMIT
+    if capped and seatable(state, Want(demand.ask, 1), running_and_starting(state)):
+        return HoldStarted(id=demand.id)
+    places = _placement(state, demand)
+    return HoldStarted(id=demand.id, places=places) if places else None
 
 
 def _placement(state: State, demand: Demand) -> list[BundlePlaced]:
@@ -93,17 +137,37 @@ def _placement(state: State, demand: Demand) -> list[BundlePlaced]:
 
 
 def _cleared(state: State, node: Node, demand: Demand) -> Room:
-    """A node's room without the work that is ending, or has passed a demand."""
+    """A node's room without the work that makes way for a demand."""
     room = node.room.copy()
-    for lease in (state.leases[id] for id in node.leases if not state.leases[id].bundle):
-        holder = state.leasing(lease.demand_id) if lease.state is not LeaseState.REVOKED else None
-        if holder is None or _has_passed(holder, lease.sequence, demand):
+    for lease in (state.leases[id] for id in node.leases):
+        if _lease_makes_way(state, lease, demand):
             lease.give_back(room)
     for bundle in node.bundles:
-        group, reservation = state.groups.live[bundle.group_id], state.reservation(bundle)
-        if reservation.ending or _has_passed(group, reservation.sequence, demand):
-            room.give(reservation.allocation)
+        if _bundle_makes_way(state, bundle, demand):
+            room.give(state.reservation(bundle).allocation)
     return room
+
+
+def _is_under_cleared_caps(state: State, demand: Demand) -> bool:
+    leases = (lease for lease in state.leases.values() if lease.accounts)
+    ended = [(x.accounts, x.held) for x in leases if _lease_makes_way(state, x, demand)]
+    ended += [
+        (group.accounts, reservation.allocation.amounts)
+        for group in state.groups.live.values()
+        for position, reservation in group.placed.items()
+        if group.accounts and _bundle_makes_way(state, BundleKey(group.id, position), demand)
+    ]
+    return times_allowed(allowances_after(state, demand.ask.accounts, ended), demand.ask) > 0
+
+
+def _lease_makes_way(state: State, lease: Lease, demand: Demand) -> bool:
+    holder = state.leasing(lease.demand_id) if lease.state is not LeaseState.REVOKED else None
+    return not lease.bundle and (holder is None or _has_passed(holder, lease.sequence, demand))
+
+
+def _bundle_makes_way(state: State, bundle: BundleKey, demand: Demand) -> bool:
+    group, reservation = state.groups.live[bundle.group_id], state.reservation(bundle)
+    return reservation.ending or _has_passed(group, reservation.sequence, demand)
 
 
 def _has_passed(holder: Demand, since_sequence: int, demand: Demand) -> bool:

@@ -28,7 +28,8 @@ def review_waiting(turn: Turn) -> None:
     state.pulse.review_ms = min((time for time in times if time > now_ms), default=None)
     due = yielding if yielding and yielding.due_ms <= now_ms else None
     if due:
-        for group in due.groups:
+        # One may end with a detached actor inside another.
+        for group in (each for each in due.groups if each.unmet):
             yield_group(turn, group, f"it and {due.to.title} blocked each other")
     if holds or due:
         schedule(turn)

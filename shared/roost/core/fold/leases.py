@@ -48,7 +48,7 @@ def bundle_freed(state: State, bundle: types.BundleRef) -> None:
     node.bundles.remove(BundleKey(group.id, bundle.index))
     use_changed(state, node)
     _charge(state, group.accounts, reservation.allocation.amounts, -1)
-    _note_progress(state, node.id, reservation.sequence)
+    _note_progress(state, node.id, group.accounts, reservation.sequence)
     state.agenda.nodes.add(node.id)
     if group.state is not GroupState.REMOVED:
         group.state = GroupState.RESCHEDULING
@@ -122,16 +122,16 @@ def lease_blocked(state: State, event: events.LeaseBlocked) -> None:
         return
     state.awaited[event.id] = event.awaited
     # What it waits for may now be exempt from the hold.
-    if state.busy_hold:
-        state.agenda.nodes.update(state.busy_hold.allocations)
+    state.retry_what_is_held()
 
 
 @applies
 def hold_started(state: State, event: events.HoldStarted) -> None:
     if state.busy_hold or (demand := state.demand(event.id)) is None:
         raise InvariantError(f"a hold for {event.id}, which does not wait or is not the only one")
-    hold = state.busy_hold = BusyHold(demand.id, {}, state.moment, state.time_ms)
-    for place, shape in zip(event.places, demand.ask.shapes, strict=True):
+    ask = demand.ask
+    hold = state.busy_hold = BusyHold(demand.id, {}, ask.accounts, state.moment, state.time_ms)
+    for place, shape in zip(event.places, ask.shapes, strict=bool(event.places)):
         hold.allocations.setdefault(place.node_id, []).append(_allocation(shape, place.devices))
 
 
@@ -165,7 +165,7 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
     state.agenda.departures |= node.drain is not None
     _charge(state, lease.accounts, lease.held, -1)
     if not lease.bundle:
-        _note_progress(state, node.id, lease.sequence)
+        _note_progress(state, node.id, lease.accounts, lease.sequence)
     use_changed(state, node)
     _capacity_appeared(state, lease)
     _detach(state, lease, LeaseState.ENDED, event.detail or lease.detail)
@@ -194,9 +194,11 @@ def _charge(state: State, accounts: tuple[str, ...], amounts: Amounts, times: in
             state.agenda.accounts.update(accounts)
 
 
-def _note_progress(state: State, node_id: str, sequence: int) -> None:
+def _note_progress(state: State, node_id: str, accounts: tuple[str, ...], sequence: int) -> None:
     hold = state.busy_hold
-    if hold and node_id in hold.allocations and sequence < hold.started.sequence:
+    if hold is None or sequence >= hold.started.sequence:
+        return
+    if node_id in hold.allocations or any(id in hold.accounts for id in accounts):
         hold.progress_ms = state.time_ms
 
 

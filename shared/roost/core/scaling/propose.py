@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from roost.core.allowances import admitted
 from roost.core.demands import GroupAsk
 from roost.core.scaling.caps import Pace
 from roost.core.scaling.cheapest import plan_cheapest
@@ -15,7 +14,7 @@ from roost.core.scaling.forecast import (
     lot_id,
 )
 from roost.core.scaling.plans import Origin, new_nodes
-from roost.core.scaling.present import present
+from roost.core.scaling.present import admitted, present
 from roost.core.state import State
 from roost.core.why.impossible import impossible
 from roost.internal.reports_pb2 import Launch, Proposal, Purpose

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
-from roost.core.allowances import admitted
 from roost.core.demands import Actor, ActorState, Ask, BundleKey, Demand, Group
 from roost.core.fit import Room, copies
 from roost.core.knot import Knot, half_placed
@@ -15,7 +14,7 @@ from roost.core.scaling.caps import Pace
 from roost.core.scaling.forecast import Forecast
 from roost.core.scaling.packing import plan_greedily
 from roost.core.scaling.plans import Lot, Origin, Plan, Planner
-from roost.core.scaling.present import present
+from roost.core.scaling.present import admitted, present
 from roost.core.shapes import Shape
 from roost.core.state import State
 from roost.core.why import growth, holders

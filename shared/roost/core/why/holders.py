@@ -34,9 +34,12 @@ def busy(forecast: Forecast, want: int) -> Wording:
         held = "The cluster's places are taken by nodes for other work."
     changes = _raised_caps(forecast, want)
     detail = [needs(ask), held, _largest_share(shapes, _rooms(forecast, shapes))]
-    if (busy := forecast.present.busy).holder is forecast.lines[want].demands[0]:
+    busy = forecast.present.busy
+    if busy.allocations and any(each is busy.holder for each in forecast.lines[want].demands):
         titles = [state.nodes.live[id].title for id in busy.allocations]
-        detail.append(f"What frees on {listed(titles)} is held for it.")
+        alone = len(forecast.lines[want].demands) == 1
+        holder = busy.holder.title if busy.holder and not alone else "it"
+        detail.append(f"What frees on {listed(titles)} is held for {holder}.")
     fix = "wait for that work to end"
     if changes:
         detail.append(_caps_reached(forecast, shapes, changes))

@@ -1,6 +1,7 @@
 """JOB_LIMIT in words."""
 
-from roost.core.allowances import allowances, cost_of
+from roost.core.allowances import allowances, allows, cost_of
+from roost.core.busy_hold import Held
 from roost.core.demands import Ask, GroupAsk, Job
 from roost.core.quantities import format_amounts
 from roost.core.reasons import Wording
@@ -15,17 +16,20 @@ def job_limit(state: State, ask: Ask | GroupAsk) -> Wording:
     jobs = [job for job in jobs if cost.keys() & job.spec.max_resources.keys()]
     caps = [
         f"{job.title} may hold at most {format_amounts(sorted(job.spec.max_resources.items()))}, "
-        f"which goes to {_users(state, job, set(cost))}"
+        f"which goes to {_users(state, job, ask)}"
         for job in jobs
     ]
+    detail, held = f"{needs(ask)} {sentence(listed(caps, '; ', '; '))}", Held(state)
+    if held.holder and any(job.id in held.accounts for job in jobs):
+        detail += f" What frees under the cap is held for {held.holder.title}."
     return Wording(
-        f"{needs(ask)} {sentence(listed(caps, '; ', '; '))}",
+        detail,
         "Wait for that work to end, or start the job with a larger max_resources.",
     )
 
 
-def _users(state: State, job: Job, resources: set[str]) -> str:
-    capped = resources & job.spec.max_resources.keys()
+def _users(state: State, job: Job, ask: Ask | GroupAsk) -> str:
+    capped = dict(cost_of(ask)).keys() & job.spec.max_resources.keys()
     titles = [
         lease_title(state, lease)
         for lease in state.leases.values()
@@ -37,4 +41,7 @@ def _users(state: State, job: Job, resources: set[str]) -> str:
         if job.id in group.accounts
         if any(group.bundles[index].amount(name) for index in group.placed for name in capped)
     ]
-    return tally(titles) or "its work that is ahead in line"
+    ahead = "its work that is ahead in line"
+    if not titles:
+        return ahead
+    return f"{tally(titles)}, and to {ahead}" if allows(state, ask) else tally(titles)
