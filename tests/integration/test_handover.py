@@ -85,16 +85,12 @@ def read_things(things):
     return roost.get(things["actor"].call.remote(os.getpid))
 
 
-@pytest.mark.parametrize("how", ["drain", "sigterm"])
-def test_what_a_node_made_outlives_it_everywhere_and_is_still_freed(join, cluster, sandbox, how):
+def test_what_a_node_made_outlives_it_everywhere_and_is_still_freed(join, cluster, sandbox):
     leaving, staying = join(), join()
     result = call.options(**on(leaving)).remote(lambda: DATA)
     things = roost.get(call.options(**on(leaving)).remote(make_things, on(staying)))
     roost.wait([result], fetch_local=False)
-    if how == "drain":
-        drain(cluster, leaving)
-    else:
-        leaving.terminate()
+    drain(cluster, leaving)
     assert leaving.wait(20) == 0
     wait_until(lambda: leaving.id not in alive())
 

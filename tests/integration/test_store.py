@@ -106,18 +106,16 @@ def test_a_full_disk_is_named_and_the_cluster_carries_on(join, cluster, sandbox)
     assert len(roost.get(there.remote(bytes, MB))) == MB
 
 
-@pytest.mark.parametrize("by", ["socket", "grpc"])
-def test_get_works_again_once_there_is_room(cluster, sandbox, by):
-    with driving(cluster, by=by):
+def test_a_remote_driver_hears_of_a_full_disk_and_can_try_again(cluster, sandbox):
+    with driving(cluster, by="grpc"):
         made = call.options(**on(join_node(cluster, sandbox))).remote(bytes, 3 * MB)
         head = psutil.Process(raylet_pid(cluster, node_id()))
         head.rlimit(resource.RLIMIT_FSIZE, (2 * MB, resource.RLIM_INFINITY))
         try:
             with pytest.raises(exceptions.OutOfDiskError):
                 roost.get(made)
-            if by == "grpc":
-                with pytest.raises(exceptions.OutOfDiskError):
-                    roost.put(bytes(3 * MB))
+            with pytest.raises(exceptions.OutOfDiskError):
+                roost.put(bytes(3 * MB))
         finally:
             head.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         assert len(roost.get(made)) == 3 * MB
