@@ -8,9 +8,9 @@ from roost.bus.ids import new_id
 from roost.internal import reports_pb2
 from roost.internal.types_pb2 import TaskClass
 from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
+from roost.sdk.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.reporter import Reporter
-from roost_raylet.tasks import CANCELLED, Pending, Tasks
+from roost_raylet.tasks import Pending, Tasks
 
 # An idle lease is kept this long, as the next task is often on its way.
 LINGER_S = 0.1

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
+from roost.sdk.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import Background
 from roost_raylet.objects import Objects
 from roost_raylet.peers import NodeGone, Peers
 from roost_raylet.streams import Stream
 
 MAX_UNFINISHED_TASKS = 5_000_000
-CANCELLED = failed(Failure.CANCELLED, "the task was cancelled")
 _WORTH_TELLING = frozenset(
     {
         Failure.RAISED,
@@ -125,6 +125,8 @@ class Tasks:
             if pending.over:
                 return
             if value.failure:
+                if value.failure is not Failure.RAISED and not value.needed_by:
+                    value = replace(value, needed_by=pending.task.name)
                 self.withdraw(pending, value)
                 return
             pending.missing -= 1

@@ -165,6 +165,19 @@ def test_a_failure_runs_down_a_long_chain(tmp_path):
         roost.get(ref)
 
 
+def test_a_task_whose_input_crashed_or_was_cancelled_raises_a_task_error_of_that_kind():
+    roost.cancel(cancelled := call.options(resources={"absent": 1}).remote(int))
+    crashed = call.options(max_retries=0).remote(crash)
+    kinds = {cancelled: exceptions.TaskCancelledError, crashed: exceptions.WorkerCrashedError}
+    for failed, kind in kinds.items():
+        second = call.options(name="second").remote(abs, failed)
+        for ref in (second, call.remote(abs, second), Caller.remote().call.remote(abs, second)):
+            with pytest.raises(exceptions.RayTaskError, match=r"^second\(\) did not run") as caught:
+                roost.get(ref, timeout=30)
+            assert isinstance(caught.value, kind)
+            assert type(caught.value.cause) is kind
+
+
 def test_get_raises_a_failure_without_waiting_for_the_rest(tmp_path):
     with pytest.raises(ZeroDivisionError):
         roost.get([call.remote(until_exists, tmp_path / "never"), call.remote(divmod, 1, 0)])

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from roost import exceptions
 from roost.exceptions import RayError, RayTaskError
@@ -160,6 +161,10 @@ def load(session: Session, value: Value) -> Any:
 
 
 def error_of(value: Value) -> BaseException:
+    if value.needed_by:
+        first = error_of(replace(value, needed_by=""))
+        text = f"{value.needed_by}() did not run, as its input failed: {first}"
+        return RayTaskError(value.needed_by, text, first).as_instanceof_cause()
     if value.failure is Failure.IMPOSSIBLE:
         reason = msgpack.decode(value.data, type=Reason)
         return exceptions.ImpossibleError(reason.reason, reason.detail, reason.fix)

@@ -31,7 +31,6 @@ _MAX_KEPT_FUNCTIONS = 256
 # It goes into the log, as the cause of an actor's death.
 _MAX_DETAIL_CHARACTERS = 8000
 _MAX_TITLE_CHARACTERS = 100
-_CANCELLED = p.failed(p.Failure.CANCELLED, "the task was cancelled")
 
 
 def run_worker(
@@ -158,7 +157,7 @@ class Worker:
             error = caught
         if running.cancelled:
             values.discard(self._session, finished.values)
-            finished.values = [_CANCELLED] * task.num_returns
+            finished.values = [p.CANCELLED] * task.num_returns
         elif error is not None:
             value, refs = values.raised(task.name, error)
             alive.append(refs)

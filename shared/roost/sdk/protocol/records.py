@@ -79,10 +79,15 @@ class Value(Record):
     node: NodeRef = ""
     # With a failure: the actor that could not answer.
     actor_id: str = ""
+    # With a failure other than RAISED: the first task that did not run for want of this value.
+    needed_by: str = ""
 
 
 def failed(failure: Failure, detail: str, actor_id: str = "") -> Value:
     return Value(detail.encode(errors="replace"), failure=failure, actor_id=actor_id)
+
+
+CANCELLED = failed(Failure.CANCELLED, "the task was cancelled")
 
 
 class Raised(Record):
