@@ -13,6 +13,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from roost.sdk import protocol as p
+from roost.sdk.requirements import expand
+from roost_raylet import local_packages
 from roost_raylet.builds import Build, without_secrets
 from roost_raylet.client import Home
 from roost_raylet.forks import Forks
@@ -22,12 +24,9 @@ from roost_raylet.peers import Peers
 
 WORKING_DIR_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
 _MAX_JOBS_KEPT = 1000
+_MAX_FINGERPRINTS_KEPT = 1000
 _MAX_NAMES_CHARACTERS = 100
 _UNSET_VARIABLE = re.compile(r"\$\{[A-Z0-9_]+\}")
-# A requirement or option that may name a file in the working_dir.
-_RELATIVE = re.compile(
-    r"\$|^(-[rcef]|--(req|constr|edit|find|overr)|\.|[\w.-]+/|[^/]+\.(whl|zip|gz)\b)|file:(?!/)"
-)
 
 # Takes the step that is under way, with the installer's last line.
 OnStep = Callable[[str], None]
@@ -48,12 +47,13 @@ class Environments:
     def __init__(self, home: Home, peers: Peers, forks: Forks) -> None:
         self.home = home
         self.forks = forks
-        folder = forks.folder / "environments" / p.id_of(home.me)
-        self.parts = Parts(folder, environment_cache_bytes(), home.background)
+        self._folder = forks.folder / "environments" / p.id_of(home.me)
+        self.parts = Parts(self._folder, environment_cache_bytes(), home.background)
         self._peers = peers
         self._hostname = socket.gethostname()
         # By job: its driver's answer, with the node that was asked.
         self._neighbours: dict[str, tuple[p.NodeRef, asyncio.Future[p.Archive | None]]] = {}
+        self._fingerprints: dict[int, asyncio.Future[str]] = {}
         peers.handle(p.Neighbours, lambda _, found: self._answered(found.job_id, found.archive))
         peers.on_death(self._on_death)
 
@@ -89,6 +89,16 @@ class Environments:
         options = job.options
         folders = (options.cwd or "/", *options.sys_path[:1])
         return options.hostname == self._hostname and any(map(os.path.isdir, folders))
+
+    async def fingerprint(self, job: p.Job, words: tuple[str, ...], cwd: str) -> str:
+        """Taken once for each job, as its own work may write beside a local package."""
+        if (key := hash((job.id, words, cwd))) not in self._fingerprints:
+            if len(self._fingerprints) >= _MAX_FINGERPRINTS_KEPT:
+                del self._fingerprints[next(iter(self._fingerprints))]
+            self._fingerprints[key] = asyncio.get_running_loop().run_in_executor(
+                None, local_packages.fingerprint, words, cwd, self._folder
+            )
+        return await asyncio.shield(self._fingerprints[key])
 
     def neighbours_of(self, job: p.Job) -> asyncio.Future[p.Archive | None]:
         if job.id not in self._neighbours:
@@ -166,7 +176,7 @@ class _Setup:
 
     async def _install(self, wheels: list[str], cwd: str) -> str:
         given = self.environment.packages or p.Packages()
-        words = [*given.requirements, *given.options]
+        words = [*given.requirements, *given.constraints, *given.options]
         packages = replace(given, requirements=(*given.requirements, *wheels))
         variables = variables_of(self.environment)
         if self.environment.working_dir:
@@ -177,15 +187,20 @@ class _Setup:
             for name, text in variables.items()
             if name.startswith(("UV_", "PIP_")) or any(f"${{{name}}}" in word for word in words)
         }
-        start = cwd if any(map(_RELATIVE.search, words)) else ""
-        key = hashlib.sha256(msgpack.encode((packages, relevant, start))).hexdigest()
+        known = {**os.environ, **variables}
+        expanded = tuple(expand(word, known) for word in words)
+        self._step, self._build = "looking for local packages", None
+        files = await self._node.fingerprint(self._job, expanded, cwd)
+        as_ray = self._job.options.as_ray
+        key = hashlib.sha256(msgpack.encode((packages, relevant, files, as_ray))).hexdigest()
         names = without_secrets(
             ", ".join([*given.requirements, *map(os.path.basename, wheels)]), variables
         )
         if len(names) > _MAX_NAMES_CHARACTERS:
             names = f"{len(packages.requirements)} requirement(s)"
+        step = f"installing {names}"
         return await self._part(
-            f"installing {names}", key, lambda to: p.Install(to, packages, cwd or to), variables
+            step, key, lambda to: p.Install(to, packages, cwd or to, as_ray), variables
         )
 
     async def _part(

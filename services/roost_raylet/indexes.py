@@ -3,10 +3,15 @@
 import argparse
 import configparser
 import os
+import re
+import shlex
 import sys
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from roost.sdk.protocol import Packages
+from roost.sdk.requirements import expand
 
 # An option's names, uv's variable for it, and what separates several values there.
 _SETTINGS = [
@@ -19,6 +24,18 @@ _SETTINGS = [
     (("--default-index",), "UV_DEFAULT_INDEX", ""),
 ]
 _TRUE = ("1", "true", "yes", "on")
+# In a requirements file, uv passes over some of these, and lets the node's settings beat the rest.
+_OPTION_LINE = re.compile(
+    "|".join([*(name for names, _, _ in _SETTINGS for name in names), "--pre$", "--require-hashes"])
+)
+
+
+def with_options_lifted(packages: Packages, variables: Mapping[str, str]) -> Packages:
+    """Those among its requirements join its other options, which still have the last word."""
+    lifted = [line for line in packages.requirements if _OPTION_LINE.match(line)]
+    rest = tuple(line for line in packages.requirements if not _OPTION_LINE.match(line))
+    words = [expand(word, variables) for line in lifted for word in shlex.split(line)]
+    return replace(packages, requirements=rest, options=(*words, *packages.options))
 
 
 def uv_settings(

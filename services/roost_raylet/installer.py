@@ -18,16 +18,18 @@ from typing import NoReturn
 import uv
 
 from roost.exceptions import RayError
-from roost.sdk import archives, objects
+from roost.sdk import archives, objects, requirements
 from roost.sdk import protocol as p
 from roost.sdk.runtime import process
 from roost.sdk.session import Session
 from roost.sdk.transport import Transport
-from roost_raylet.indexes import uv_settings
+from roost_raylet.indexes import uv_settings, with_options_lifted
 from roost_raylet.launch import site_packages
 
 _STAND_IN = "ROOST_STAND_IN"
 _ANY_WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+# The release whose API Roost has. A Ray program's requirements often name it.
+_RAY = "ray", "2.60.0", "Metadata-Version: 2.1\nName: ray\nVersion: 2.60.0\n"
 # One odd version, as some systems' own packages have, would make uv refuse them all.
 _SOUND_VERSION = re.compile(r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9.]+)?")
 
@@ -65,9 +67,16 @@ def _install(order: p.Install) -> None:
     (packages / "~node.pth").write_text(
         "".join(f"import site; site.addsitedir({folder!a})\n" for folder in node_sites)
     )
-    _add_stand_ins(packages)
+    _add_stand_ins(packages, order.as_ray)
+    wanted = requirements.with_included(order.packages, order.cwd, os.environ)
+    wanted = with_options_lifted(wanted, os.environ)
     with tempfile.TemporaryDirectory(dir=order.folder) as scratch:
-        options, settings = uv_settings(order.packages, os.environ)
+        options, settings = uv_settings(wanted, os.environ)
+        if wanted.constraints:
+            (constraints := Path(scratch, "constraints.txt")).write_text(
+                "\n".join(wanted.constraints), encoding="utf-8"
+            )
+            options += ["--constraint", str(constraints)]
         # uv's cache would outgrow any limit, so it goes with this build unless the user has one.
         variables = {"UV_CACHE_DIR": scratch, **os.environ, **settings, "TMPDIR": scratch}
         python = ["--python", f"{order.folder}/bin/python", "--color", "never", "--no-progress"]
@@ -76,28 +85,33 @@ def _install(order: p.Install) -> None:
             command = [uv.find_uv_bin(), "pip", *words, *python]
             subprocess.run(command, input=given.encode(), cwd=order.cwd, env=variables, check=True)
 
-        # A requirement may hold a password, so it goes on no command line and into no file.
-        call_uv("install", "-r", "-", *options, given="\n".join(order.packages.requirements))
-        if order.packages.check:
+        # A requirement may hold a password, so it goes on no command line.
+        call_uv("install", "-r", "-", *options, given="\n".join(wanted.requirements))
+        if wanted.check:
             call_uv("check")
     for mark in list(packages.glob(f"*.dist-info/{_STAND_IN}")):
         shutil.rmtree(mark.parent)
 
 
-def _add_stand_ins(packages: Path) -> None:
+def _add_stand_ins(packages: Path, as_ray: bool) -> None:
     """uv sees only this folder. With their metadata here, it takes the node's packages as given.
 
     It then fetches just those that are missing, or of which another version is wanted.
     """
     seen = set()
-    for found in importlib.metadata.distributions(path=sys.path):
-        text = found.read_text("METADATA")
-        if not text or not (name := found.name) or not _SOUND_VERSION.fullmatch(found.version):
-            continue
+    for name, version, text in [_RAY] * as_ray + list(_node_packages()):
         if (name := re.sub(r"[-_.]+", "_", name).lower()) not in seen:
             seen.add(name)
-            (folder := packages / f"{name}-{found.version}.dist-info").mkdir()
+            (folder := packages / f"{name}-{version}.dist-info").mkdir()
             files = {"METADATA": text, "WHEEL": _ANY_WHEEL, _STAND_IN: ""}
             files["RECORD"] = "".join(f"{folder.name}/{file},,\n" for file in (*files, "RECORD"))
             for file, content in files.items():
                 (folder / file).write_text(content, encoding="utf-8")
+
+
+def _node_packages() -> Iterator[tuple[str, str, str]]:
+    """The name, version and metadata of each."""
+    for found in importlib.metadata.distributions(path=sys.path):
+        text = found.read_text("METADATA")
+        if text and found.name and _SOUND_VERSION.fullmatch(found.version):
+            yield found.name, found.version, text

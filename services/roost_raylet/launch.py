@@ -100,7 +100,7 @@ def _start_again(variables: dict[str, str], link: int, tickets: int, read: bytea
         for descriptor in descriptors:
             os.set_inheritable(descriptor, True)
         words = [sys.executable, "-P", "-m", __name__, *map(str, descriptors)]
-        early = {name: text for name, text in variables.items() if name != "PYTHONPATH"}
+        early = {name: text for name, text in variables.items() if _READ_AT_START.match(name)}
         os.execve(sys.executable, words, os.environ | early)
 
 

@@ -15,6 +15,7 @@ import pytest
 import roost
 from roost.exceptions import RuntimeEnvSetupError, TaskCancelledError
 from roost.runtime_env import RuntimeEnv
+from roost.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tests.integration.driving import (
     Caller,
     call,
@@ -161,6 +162,48 @@ def test_requirements_may_name_files_in_the_working_dir(job, tmp_path):
     assert within({"working_dir": archive, "uv": entry}, attribute, "near") == "1"
 
 
+def test_a_local_package_is_installed_again_only_if_it_has_changed(cluster, tmp_path):
+    runtime_env = {"pip": [f"near @ file://{tmp_path}/near-1-py3-none-any.whl"]}
+
+    def in_a_new_job():
+        with driving(cluster):
+            return within(runtime_env, lambda: (attribute("near"), sys.prefix))
+
+    wheel(tmp_path, "near", files={"near.py": "VERSION = 'old'"})
+    assert in_a_new_job() == in_a_new_job()
+    wheel(tmp_path, "near", files={"near.py": "VERSION = 'new'"})
+    assert in_a_new_job()[0] == "new"
+
+
+def test_the_same_relative_path_in_two_working_dirs_is_two_packages(job, tmp_path):
+    for name in ("one", "two"):
+        wheel(tree(tmp_path / name, {"x": ""}), "near", files={"near.py": f"VERSION = {name!r}"})
+        runtime_env = {"working_dir": tmp_path / name, "pip": ["near @ ./near-1-py3-none-any.whl"]}
+        assert within(runtime_env, attribute, "near") == name
+
+
+@pytest.mark.parametrize("read_by", ["driver", "node"])
+def test_the_options_and_constraints_in_requirements_files_count(job, tmp_path, read_by):
+    files = {"needs/all.txt": '--pre\n-c "my limits.txt"\n-f ../wheels\n-f absent\nnear'}
+    tree(tmp_path, files | {"needs/my limits.txt": "near<3\nunwanted==1", "wheels/x": ""})
+    for version in ("1", "2rc1", "3"):
+        wheel(tmp_path / "wheels", "near", version)
+    packages = tmp_path / "needs/all.txt" if read_by == "driver" else ["-r needs/all.txt"]
+    assert within({"working_dir": tmp_path, "pip": packages}, attribute, "near") == "2rc1"
+
+
+def test_a_ray_programs_requirements_may_name_ray(cluster, sandbox, tmp_path):
+    packages = ["ray[default]>=2.9", wheel(tmp_path, "library", requires=["ray"])]
+    source = f"""
+        import ray
+        ray.init(runtime_env={{"pip": {packages}}})
+        print(ray.get(ray.remote(lambda: __import__("library").VERSION).remote()))
+    """
+    env = {"ROOST_ADDRESS": cluster.address, "ROOST_TOKEN": cluster.token}
+    python, _, path = script(sandbox, source)
+    assert sandbox.run(python, "-m", "roost.sdk.as_ray", path, env=env).stdout.endswith("1\n")
+
+
 def test_a_package_wins_over_one_that_roost_itself_has_loaded(job, tmp_path):
     wheels = [
         wheel(tmp_path, "msgspec", "99"),
@@ -184,6 +227,8 @@ def test_variables_that_only_a_new_process_reads_take_effect(job):
     def seen(large):
         return hash("a"), psutil.Process().environ()["LD_LIBRARY_PATH"], len(large)
 
+    # It is more than a new process can be given.
+    variables["LARGE"] = "x" * 200_000
     assert within({"env_vars": variables}, seen, bytes(90_000)) == (expected, "/nowhere", 90_000)
 
 
@@ -200,6 +245,16 @@ def test_a_burst_that_is_being_set_up_buys_no_node_and_builds_once(cluster, job,
         within(None, attribute, "slow")
     assert within(slow.runtime_env | {"env_vars": {"OTHER": "1"}}, attribute, "slow") == "1"
     assert len(slow.builds()) == 1
+
+
+def test_work_behind_a_setup_reads_its_own_reason_and_names_the_holder(job, slow):
+    alone = NodeAffinitySchedulingStrategy(roost.get(call.remote(node_id)), soft=False)
+    options = {"runtime_env": slow.runtime_env, "num_cpus": 4, "scheduling_strategy": alone}
+    first, queued = (call.options(name=name, **options).remote(int) for name in ("ahead", "behind"))
+    wait_until(lambda: reason_of(first) == "PREPARING_ENV" and slow.builds())
+    wait_until(lambda: reason_of(queued) == "BUSY" and "ahead" in roost.why(queued).detail)
+    slow.finish()
+    assert roost.get([first, queued]) == [0, 0]
 
 
 def test_a_slow_setup_is_named_as_such_and_has_a_deadline(cluster, job, slow):

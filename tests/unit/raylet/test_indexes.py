@@ -2,7 +2,7 @@
 
 from roost.sdk.protocol import Packages
 from roost_raylet.builds import without_secrets
-from roost_raylet.indexes import uv_settings
+from roost_raylet.indexes import uv_settings, with_options_lifted
 
 
 def test_an_address_stays_off_the_command_line():
@@ -23,6 +23,14 @@ def test_pips_own_settings_count_unless_uv_has_its_own(tmp_path):
     assert settings["UV_FIND_LINKS"] == str(tmp_path)
     _, settings = uv_settings(Packages("pip"), variables | {"UV_INDEX_URL": "https://b.invalid"})
     assert settings["UV_INDEX_URL"] == "https://b.invalid"
+
+
+def test_an_index_among_the_requirements_beats_the_nodes():
+    given = Packages("pip", ("--index-url https://${HOST}/simple", "one", "--prefer-binary"))
+    variables = {"HOST": "a.invalid", "PIP_INDEX_URL": "https://b.invalid"}
+    lifted = with_options_lifted(given, variables)
+    assert lifted.requirements == ("one", "--prefer-binary")
+    assert uv_settings(lifted, variables)[1]["UV_INDEX_URL"] == "https://a.invalid/simple"
 
 
 def test_secrets_are_hidden_in_a_log():

@@ -26,6 +26,8 @@ class Packages(Struct, array_like=True, gc=False, frozen=True):
     requirements: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     check: bool = False
+    # The lines of the constraints files that a requirements file named.
+    constraints: tuple[str, ...] = ()
 
 
 class Environment(Struct, array_like=True, gc=False, frozen=True):

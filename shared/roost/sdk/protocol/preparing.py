@@ -32,6 +32,8 @@ class Install(Message):
     packages: Packages
     # Where relative paths start.
     cwd: str
+    # Whether Roost stands in for Ray, which then counts as installed.
+    as_ray: bool
 
 
 # From a host on another machine, through a job's home, to its driver; and back.
