@@ -20,6 +20,7 @@ _NAMES = {
     "sdk.driver": ("init", "is_initialized", "shutdown"),
     "sdk.functions": ("remote",),
     "sdk.generators": ("DynamicObjectRefGenerator", "ObjectRefGenerator"),
+    "sdk.ids": ("ActorID", "JobID", "NodeID", "PlacementGroupID", "TaskID"),
     "sdk.objects": ("cancel", "get", "put", "wait"),
     "sdk.refs": ("ObjectRef",),
 }
@@ -36,9 +37,14 @@ _MODULES = (
 )
 
 __all__ = [
+    "ActorID",
     "DynamicObjectRefGenerator",
+    "JobID",
+    "NodeID",
     "ObjectRef",
     "ObjectRefGenerator",
+    "PlacementGroupID",
+    "TaskID",
     "available_resources",
     "cancel",
     "cluster_resources",
@@ -72,6 +78,7 @@ if TYPE_CHECKING:
     from roost.sdk.driver import init, is_initialized, shutdown
     from roost.sdk.functions import remote
     from roost.sdk.generators import DynamicObjectRefGenerator, ObjectRefGenerator
+    from roost.sdk.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID
     from roost.sdk.objects import cancel, get, put, wait
     from roost.sdk.refs import ObjectRef
 else:
@@ -83,7 +90,7 @@ else:
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"roost.{module}"), name)
                 return globals()[name]
-        raise AttributeError(f"Roost does not support {name!r}")
+        raise AttributeError(f"Roost does not support ray.{name}")
 
     def __dir__():
         return [*__all__, *_MODULES]

@@ -225,6 +225,26 @@ def test_get_if_exists_never_gives_an_actor_that_another_node_has_just_let_go(jo
     assert roost.get(users) == [list(range(0, 30, 2))] * 2
 
 
+def test_get_if_exists_needs_no_arguments_for_an_actor_that_exists(job):
+    @roost.remote
+    class Box:
+        def __init__(self, item):
+            self.item = item
+
+        def read(box, self):
+            return box.item, self
+
+    class Plain(Box.__ray_actor_class__):
+        pass
+
+    shared = roost.remote(Plain).options(name="box", get_if_exists=True)
+    with pytest.raises(TypeError, match="item"):
+        shared.remote()
+    first = shared.remote(1)
+    assert shared.remote() == shared.remote(threading.Lock()) == first
+    assert roost.get(first.read.remote(self=2)) == (1, 2)
+
+
 def test_an_actor_may_let_a_call_pass_one_that_waits_for_its_input(job, tmp_path):
     log = Log.options(allow_out_of_order_execution=True).remote()
     late = log.add.remote(call.remote(until_exists, tmp_path / "go"))

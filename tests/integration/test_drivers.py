@@ -205,6 +205,30 @@ def test_as_ray_holds_in_workers_and_names_what_is_missing(cluster):
     assert done.stderr.endswith("KeyError: 'last'\n")
 
 
+def test_as_ray_has_rays_logger_and_other_paths_and_reaches_a_workers_subprocess(cluster):
+    source = """
+        import logging, subprocess, sys, ray
+        from ray._raylet import ObjectRefGenerator
+        from ray.util.serialization import register_serializer
+
+        @ray.remote
+        def inside():
+            logging.getLogger("ray").info("from the worker")
+            yield subprocess.check_output([sys.executable, "-c", "import ray; print(ray.__name__)"])
+
+        ray.init(logging_level="warning", logging_format="[%(message)s]")
+        logging.getLogger("ray.app").info("hidden")
+        logging.getLogger("ray.app").warning("shown")
+        found = inside.remote()
+        print(isinstance(found, ObjectRefGenerator), ray.get(list(found)))
+    """
+    done = cluster.run(sys.executable, "-m", "roost.sdk.as_ray", script(cluster, source)[-1])
+    assert done.stdout == "True [b'roost\\n']\n", done.stderr
+    shown, forwarded = done.stderr.splitlines()
+    assert shown == "[shown]"
+    assert forwarded.endswith("from the worker")
+
+
 def test_as_ray_reads_rays_address_and_names_what_cannot_be_imported(cluster, sandbox):
     source = """
         import ray

@@ -84,6 +84,14 @@ def test_only_a_soft_pin_leaves_a_node_that_is_too_small(nodes):
         place_of(num_cpus=2, **on(nodes["spot"]))
 
 
+def test_only_a_soft_pin_leaves_a_random_id(nodes):
+    nowhere = roost.NodeID.from_random()
+    assert roost.NodeID.from_hex(nowhere.hex()) == nowhere
+    assert place_of(**on(nowhere.hex(), soft=True)) in nodes.values()
+    with pytest.raises(TaskUnschedulableError):
+        place_of(**on(nowhere))
+
+
 def test_a_label_strategy_and_a_selector_both_hold(nodes):
     workers = NodeLabelSchedulingStrategy({TYPE: In("near", "spot")})
     assert place_of(scheduling_strategy=workers, label_selector={TYPE: "!near"}) == nodes["spot"]

@@ -1,4 +1,4 @@
-"""The corners of ActorPool and Queue. tests/programs shows their everyday use."""
+"""The corners of the helpers in `util`. tests/programs shows their everyday use."""
 
 import os
 
@@ -56,6 +56,24 @@ def test_map_drops_earlier_results_and_takes_methods_with_several():
     pool.submit(run, (abs, -2))
     pairs = pool.map(lambda it, n: it.call.options(num_returns=2).remote(divmod, n, 2), [5, 6])
     assert list(pairs) == [[2, 1], [3, 0]]
+
+
+def test_as_completed_does_not_wait_for_an_earlier_call(tmp_path):
+    slow, quick = Caller.remote(), Caller.remote()
+    refs = [run(slow, (until_exists, tmp_path / "go")), run(quick, (abs, -1))]
+    assert next(roost.util.as_completed(refs, chunk_size=1)) == 1
+    found = roost.util.as_completed(refs, yield_obj_refs=True, timeout=0.01)
+    assert next(found) == refs[1]
+    (tmp_path / "go").touch()
+    assert list(found) == refs[:1]
+
+
+def test_map_unordered_reads_its_items_only_as_results_are_taken():
+    items = iter(range(-10, 0))
+    results = roost.util.map_unordered(roost.remote(abs), items, backpressure_size=3, chunk_size=2)
+    first = next(results)
+    assert next(items) == -7
+    assert sorted([first, *results]) == [1, 2, 3, 4, 5, 6, 8, 9, 10]
 
 
 def test_a_queue_loses_nothing_to_a_timeout_or_a_batch_that_fails():

@@ -66,6 +66,8 @@ class ActorClass(Generic[T]):
 
     def __init__(self, cls: type[T], given: Options) -> None:
         self.__name__, self.__doc__ = cls.__name__, cls.__doc__
+        # The plain class, to inherit from or to test without a cluster.
+        self.__ray_actor_class__ = cls
         self._code = calls.Code(cls)
         self._parameters = calls.Parameters(cls)
         self._methods = _methods_of(cls)
@@ -81,19 +83,18 @@ class ActorClass(Generic[T]):
         other._configure(self._options, given)
         return other
 
-    def remote(self, *args: Any, **kwargs: Any) -> "ActorHandle[T]":
+    def remote(self, /, *args: Any, **kwargs: Any) -> "ActorHandle[T]":
         """Create an actor. Its handle takes calls at once, which wait until it runs."""
-        self._parameters.check(self.__name__, args, kwargs)
         if not self._options.get("get_if_exists"):
             return self._create(args, kwargs)
         if "name" not in self._options:
             raise ValueError("get_if_exists needs the option name")
-        # Its actor may end between the two steps, and the name is then free again.
+        # Between two steps another caller may take the name, or its actor may end and free it.
         for _ in range(_GET_IF_EXISTS_TRIES):
-            with contextlib.suppress(ActorAlreadyExistsError):
-                return self._create(args, kwargs)
             with contextlib.suppress(ValueError):
                 return get_actor(self._options["name"], self._options.get("namespace"))
+            with contextlib.suppress(ActorAlreadyExistsError):
+                return self._create(args, kwargs)
         return self._create(args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -102,7 +103,7 @@ class ActorClass(Generic[T]):
     def __mro_entries__(self, bases: object) -> NoReturn:
         raise TypeError(
             f"cannot inherit from the actor class {self.__name__}: inherit from the plain class, "
-            "and put @remote on the subclass"
+            f"{self.__name__}.__ray_actor_class__, and put @remote on the subclass"
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -117,6 +118,7 @@ class ActorClass(Generic[T]):
         self._shape = options.shape_of(self._options, default_cpus=int(self._holds_cpu))
 
     def _create(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "ActorHandle[T]":
+        self._parameters.check(self.__name__, args, kwargs)
         session, chosen = runtime.session(), self._options
         if "name" in chosen:
             # The name is free if its actor's last handle has just been dropped.
@@ -240,7 +242,7 @@ class ActorMethod:
         chosen = options.merged(self._options, given, options.METHOD)
         return ActorMethod(self._handle, self._name, chosen)
 
-    def remote(self, *args: Any, **kwargs: Any) -> Any:
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Submit a call. One caller's calls run in the order in which it made them."""
         info, chosen = self._handle._roost_info, self._options
         method, name = info.methods[self._name], f"{info.class_name}.{self._name}"

@@ -7,6 +7,8 @@ import types
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import NoReturn
 
+from roost.sdk.logger import configure_logger
+
 PUBLIC_MODULES = (
     "roost",
     "roost.actor",
@@ -26,6 +28,12 @@ PUBLIC_MODULES = (
     "roost.util.scheduling_strategies",
 )
 _ALIASES = {"ray" + name.removeprefix("roost"): name for name in PUBLIC_MODULES}
+# Other paths by which programs import public names, the first as Ray's own manual does.
+_ALIASES |= {
+    "ray._raylet": "roost",
+    "ray.util.check_serialize": "roost.util",
+    "ray.util.serialization": "roost.util",
+}
 
 
 class _Aliases:
@@ -58,6 +66,8 @@ def install() -> None:
     _alias_loaded_modules()
     sys.meta_path[:] = [_Aliases(), *sys.meta_path, _Missing()]
     importlib.import_module("roost.sdk.runtime").process.as_ray = True
+    configure_logger()
+    _pass_on_to_subprocesses()
 
 
 def _alias_loaded_modules() -> None:
@@ -70,8 +80,10 @@ def _alias_loaded_modules() -> None:
 def _pass_on_to_subprocesses() -> None:
     """By both paths, as a child of `multiprocessing` takes its parent's `sys.path`."""
     folder = os.path.join(os.path.dirname(__file__), "as_ray_path")
-    sys.path.insert(0, folder)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    if folder not in (inherited := os.environ.get("PYTHONPATH", "")).split(os.pathsep):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, inherited]))
 
 
 def _fail(message: str) -> NoReturn:
@@ -92,7 +104,6 @@ def main() -> None:
     if not sys.flags.safe_path:
         del sys.path[0]
     install()
-    _pass_on_to_subprocesses()
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     # Unlike with runpy, the script stays `__main__` for its threads and exit handlers.
     script = sys.modules["__main__"] = types.ModuleType("__main__")

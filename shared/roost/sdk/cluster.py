@@ -13,6 +13,7 @@ from roost.sdk import protocol as p
 from roost.sdk.actors import ActorHandle
 from roost.sdk.generators import ObjectRefGenerator, awaited_ref
 from roost.sdk.groups import PlacementGroup
+from roost.sdk.plain_errors import plain_errors
 from roost.sdk.refs import ObjectRef
 from roost.v1.status_pb2 import Node
 
@@ -48,6 +49,7 @@ def available_resources() -> dict[str, float]:
     return _total(_with_pins(node.available, node) for node in _nodes() if node.state == "ALIVE")
 
 
+@plain_errors()
 def request_resources(
     num_cpus: int | None = None,
     bundles: list[dict[str, float]] | None = None,

@@ -23,6 +23,8 @@ from roost.sdk import protocol as p
 from roost.sdk.attach import attach, named_address
 from roost.sdk.head import Head
 from roost.sdk.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
+from roost.sdk.logger import configure_logger
+from roost.sdk.plain_errors import plain_errors
 from roost.sdk.runtime import process
 from roost.sdk.session import Session
 from roost.sdk.throwaway import ThrowawayCluster, inherited_home
@@ -83,6 +85,7 @@ class Context:
         shutdown()
 
 
+@plain_errors()
 def init(
     address: str | None = None,
     *,
@@ -116,7 +119,7 @@ def init(
     `object_spilling_directory` describe the node of a cluster that is started. With
     `fail_impossible`, work that the cluster can never run raises ImpossibleError. `priority` is
     the default for the job's work, and `max_resources` the most that it may hold at once. The
-    logging arguments set up the library's own logger, as in Ray, and Roost's writes nothing.
+    logging arguments set up this process's logger named "ray".
     """
     _refuse(others)
     given = {"namespace": namespace, "runtime_env": runtime_env, "priority": priority}
@@ -134,8 +137,10 @@ def init(
     )
     job = _job_options(log_to_driver in (None, True), bool(fail_impossible), priority)
     hello = _hello(namespace, job, max_resources)
-    if include_dashboard or dashboard_host or dashboard_port:
-        warnings.warn("Roost has no dashboard, so its arguments have no effect", stacklevel=2)
+    if configure_logging:
+        configure_logger(logging_level, logging_format)
+    if include_dashboard or (include_dashboard is None and (dashboard_host or dashboard_port)):
+        warnings.warn("Roost has no dashboard, so its arguments have no effect", stacklevel=3)
     with _connecting:
         if process.session is None:
             try:
@@ -183,9 +188,8 @@ def is_initialized() -> bool:
 
 def _refuse(others: Mapping[str, Any]) -> None:
     for name, value in others.items():
-        if not (name in _UNSUPPORTED and (value is None or value is False)):
-            known = inspect.getfullargspec(init).kwonlyargs
-            options.refuse_option(name, known, _UNSUPPORTED, TypeError)
+        known = inspect.getfullargspec(inspect.unwrap(init)).kwonlyargs
+        options.check_unknown(name, value, known, _UNSUPPORTED, TypeError)
 
 
 def _set_environment(runtime_env: dict[str, Any] | None) -> None:

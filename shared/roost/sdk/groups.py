@@ -13,6 +13,7 @@ from roost.internal.calls_pb2 import Call, Name
 from roost.internal.types_pb2 import GroupSpec
 from roost.sdk import objects, pins, runtime, values
 from roost.sdk.ids import PlacementGroupID
+from roost.sdk.plain_errors import plain_errors
 from roost.sdk.protocol import Value, WatchGroup
 from roost.sdk.refs import ObjectRef
 from roost.v1.status_pb2 import Group
@@ -87,6 +88,7 @@ class PlacementGroupSchedulingStrategy:
         self.placement_group_capture_child_tasks: bool | None = placement_group_capture_child_tasks
 
 
+@plain_errors()
 def placement_group(
     bundles: list[dict[str, float]],
     strategy: str = "PACK",

@@ -19,6 +19,7 @@ from roost.sdk.groups import (
     PlacementGroupSchedulingStrategy,
     get_current_placement_group,
 )
+from roost.sdk.plain_errors import plain_errors
 from roost.sdk.protocol import Environment
 
 Options = dict[str, Any]
@@ -34,7 +35,7 @@ _STRATEGIES = (
     strategies.NodeAffinitySchedulingStrategy,
     strategies.NodeLabelSchedulingStrategy,
 )
-# Ray has these, and Roost does not.
+# Ray has these, and Roost takes only None or False for them.
 _UNSUPPORTED = frozenset(
     {
         "_labels",
@@ -65,10 +66,13 @@ def _of_type(kind: type) -> Check:
     return check
 
 
-def _check_amount(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__float__"):
+def _check_amount(name: str, value: Any) -> Any:
+    if not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    to_units(value, name)
+    # Programs write `num_gpus=use_gpu`.
+    amount = int(value) if isinstance(value, bool) else value
+    to_units(amount, name)
+    return amount
 
 
 def _check_resources(name: str, value: Any) -> None:
@@ -165,13 +169,15 @@ ACTOR = _PLACING | {
 }
 
 
+@plain_errors()
 def merged(base: Options, given: Mapping[str, Any], checks: Mapping[str, Check]) -> Options:
     """Checked options on top of earlier ones. None restores an option's default."""
     chosen = base | dict(given)
     for name, value in given.items():
         if name not in checks:
-            refuse_option(name, checks, _UNSUPPORTED, ValueError)
-        if value is not None and (kept := checks[name](name, value)) is not None:
+            check_unknown(name, value, checks, _UNSUPPORTED, ValueError)
+            del chosen[name]
+        elif value is not None and (kept := checks[name](name, value)) is not None:
             chosen[name] = kept
     # Here alone, None says something: that a captured task leaves its parent's group.
     return {
@@ -181,10 +187,17 @@ def merged(base: Options, given: Mapping[str, Any], checks: Mapping[str, Check])
     }
 
 
-def refuse_option(
-    name: str, known: Collection[str], unsupported: Collection[str], error: type[Exception]
+def check_unknown(
+    name: str,
+    value: object,
+    known: Collection[str],
+    unsupported: Collection[str],
+    error: type[Exception],
 ) -> None:
+    """Raises, unless the option is one of Ray's and its value leaves the feature off."""
     if name in unsupported:
+        if value is None or value is False:
+            return
         raise NotImplementedError(f"Roost does not support the option {name}")
     if close := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
         raise error(f"unknown option {name}; did you mean {close[0]}?")
@@ -196,6 +209,7 @@ def states_resources(options: Options) -> bool:
     return bool(stated or options.get("resources"))
 
 
+@plain_errors()
 def shape_of(options: Options, default_cpus: int) -> Shape:
     amounts = {CPU: default_cpus, **options.get("resources", {})}
     amounts |= {name: options[key] for name, key in _AMOUNT_OPTIONS.items() if key in options}
@@ -210,6 +224,7 @@ class Placing(NamedTuple):
     capture_children: bool
 
 
+@plain_errors()
 def placing_of(options: Options, job_id: str, shape: Shape, to_place: Shape) -> Placing:
     """Refuses a request that can never fit the bundle that it names."""
     environment = environment_of(options.get("runtime_env"), options.get("lifetime") == "detached")

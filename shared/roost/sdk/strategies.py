@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from roost.core.labels import NODE_ID_LABEL, Requirement, checked_labels
 from roost.internal.types_pb2 import Preference
+from roost.sdk.plain_errors import plain_errors
 
 SPREAD = "SPREAD"
 
@@ -97,6 +98,7 @@ def preference_of(strategy: object) -> Preference | None:
     return Preference(spread=True) if strategy == SPREAD else None
 
 
+@plain_errors()
 def _requirement(key: str, operator: object) -> Requirement:
     if not isinstance(operator, _Operator):
         raise ValueError(f"the label {key} must map to In or NotIn, not to {operator!r}")

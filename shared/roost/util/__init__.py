@@ -4,6 +4,7 @@ import importlib
 
 from roost.sdk.actors import list_named_actors
 from roost.sdk.cluster import get_node_ip_address
+from roost.sdk.completion import as_completed, map_unordered
 from roost.sdk.serializers import (
     deregister_serializer,
     inspect_serializability,
@@ -22,12 +23,14 @@ from roost.util.placement_group import (
 __all__ = [
     "ActorPool",
     "accelerators",
+    "as_completed",
     "deregister_serializer",
     "get_current_placement_group",
     "get_node_ip_address",
     "get_placement_group",
     "inspect_serializability",
     "list_named_actors",
+    "map_unordered",
     "placement_group",
     "placement_group_table",
     "register_serializer",
@@ -42,4 +45,4 @@ if not TYPE_CHECKING:
         # It brings in asyncio, which most workers never need.
         if name == "queue":
             return importlib.import_module("roost.util.queue")
-        raise AttributeError(f"Roost does not support 'util.{name}'")
+        raise AttributeError(f"Roost does not support ray.util.{name}")

@@ -55,8 +55,16 @@ class Actor:
     ],
 )
 def test_options(target, options, error, message):
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as raised:
         target.options(**options)
+    assert raised.type is error
+
+
+@pytest.mark.parametrize("target", [task, Actor])
+def test_an_unsupported_option_may_be_left_off_and_a_flag_may_count_gpus(target):
+    given = target.options(object_store_memory=None, enable_tensor_transport=False, num_gpus=True)
+    assert given._options == {"num_gpus": 1}
+    assert given._shape == target.options(num_gpus=1)._shape
 
 
 async def coroutine():
@@ -103,14 +111,20 @@ async def coroutine():
         (lambda: roost.init(max_resources={"GPU": -1}), ValueError, "cannot be negative"),
         (lambda: strategies.NodeAffinitySchedulingStrategy("head", False), ValueError, "node's id"),
         (lambda: strategies.NodeLabelSchedulingStrategy({"a": "b"}), ValueError, "In or NotIn"),
+        (lambda: request_resources(bundles=[{"CPU": -1}]), ValueError, "cannot be negative"),
         (lambda: strategies.Exists(), NotImplementedError, "Exists"),
-        (lambda: roost.util.metrics, AttributeError, "does not support 'util.metrics'"),
-        (lambda: roost.timeline, AttributeError, "does not support 'timeline'"),
+        (lambda: roost.util.metrics, AttributeError, "does not support ray.util.metrics"),
+        (lambda: roost.timeline, AttributeError, "does not support ray.timeline"),
+        (lambda: roost.init(logging_level="LOUD"), ValueError, "logging_level is 'LOUD'"),
+        (lambda: roost.init(logging_format="%(name"), ValueError, "logging_format is"),
+        (lambda: next(roost.util.as_completed([], chunk_size=0)), ValueError, "chunk_size is 0"),
+        (lambda: roost.util.map_unordered(task, [], backpressure_size=0), ValueError, "size is 0"),
     ],
 )
 def test_calls(action, error, message):
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as raised:
         action()
+    assert raised.type is error
 
 
 def test_every_public_name_exists_and_importing_the_package_loads_none_of_them():
