@@ -26,6 +26,7 @@ WORKING_DIR_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
 _MAX_JOBS_KEPT = 1000
 _MAX_FINGERPRINTS_KEPT = 1000
 _MAX_NAMES_CHARACTERS = 100
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{([^}]*)\})", re.ASCII)
 _UNSET_VARIABLE = re.compile(r"\$\{[A-Z0-9_]+\}")
 
 # Takes the step that is under way, with the installer's last line.
@@ -234,8 +235,13 @@ class _Setup:
 
 
 def variables_of(environment: p.Environment) -> dict[str, str]:
-    """As in Ray, a value may refer to the node's own variables."""
-    return {
-        name: _UNSET_VARIABLE.sub("", os.path.expandvars(text))
-        for name, text in environment.env_vars.items()
-    }
+    """As in Ray, a value may refer to those before it, and to the node's own variables."""
+    variables: dict[str, str] = {}
+
+    def value_of(found: re.Match[str]) -> str:
+        name = found[1] or found[2]
+        return variables.get(name, os.environ.get(name, found[0]))
+
+    for name, text in environment.env_vars.items():
+        variables[name] = _UNSET_VARIABLE.sub("", _VARIABLE.sub(value_of, text))
+    return variables

@@ -98,6 +98,11 @@ def test_variables_merge_and_other_keys_replace_what_is_inherited(cluster, tmp_p
     assert found == (*[("outer", "task", "b")] * 3, ("inner", "task", "child"))
 
 
+def test_a_variable_may_refer_to_one_that_it_inherits(job):
+    child = {"env_vars": {"A": "${Z}2$Z$absent${ABSENT}${}"}}
+    assert within({"env_vars": {"Z": "1"}}, within, child, os.getenv, "A") == "121$absent${}"
+
+
 def test_a_working_dir_is_the_current_folder_less_what_is_excluded(job, tmp_path):
     kept = {
         "run.sh": "echo ran",

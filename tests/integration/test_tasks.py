@@ -61,6 +61,11 @@ def test_references_as_arguments_are_resolved_and_those_in_containers_are_not():
     assert roost.get(call.remote(lambda refs: refs == [one], [one])) is True
 
 
+def test_a_parameter_may_be_named_self_and_the_plain_function_is_at_hand():
+    double = roost.remote(lambda self: 2 * self)
+    assert roost.get(double.remote(self=2)) == double._function(2) == 4
+
+
 def test_num_returns():
     assert roost.get(call.options(num_returns=2).remote(divmod, 7, 2)) == [3, 1]
     assert call.options(num_returns=0).remote(int) is None

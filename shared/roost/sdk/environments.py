@@ -104,7 +104,7 @@ def environment_of(
     if not runtime_env and not detached:
         return inherited
     given, base = check_runtime_env("runtime_env", runtime_env or {}), inherited or Environment()
-    changes: dict[str, Any] = {"env_vars": dict(sorted((base.env_vars | given.env_vars()).items()))}
+    changes: dict[str, Any] = {"env_vars": base.env_vars | given.env_vars()}
     if "working_dir" in given:
         changes["working_dir"] = _archive(given["working_dir"], "working_dir", given, base)
     if "py_modules" in given:

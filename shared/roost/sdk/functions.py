@@ -48,6 +48,8 @@ class RemoteFunction:
                 "call it with asyncio.run from a plain function"
             )
         functools.update_wrapper(self, function, updated=())
+        # Ray's name for it, by which programs' own tests call it directly.
+        self._function = function
         self._code = calls.Code(function)
         self._parameters = calls.Parameters(function)
         self._is_generator = calls.is_generator(function)
@@ -59,7 +61,7 @@ class RemoteFunction:
         other._configure(self._options, given)
         return other
 
-    def remote(self, *args: Any, **kwargs: Any) -> Any:
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Submit a task. Returns a reference to its result, a list of them, or a generator."""
         chosen = self._options
         self._parameters.check(self._name, args, kwargs)
@@ -86,7 +88,7 @@ class RemoteFunction:
         )
         return calls.submit(session, task)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"a remote function is not called directly: use {self._name}.remote()")
 
     def __getstate__(self) -> dict[str, Any]:
