@@ -29,6 +29,7 @@ _NEVER_CREATED = (Failure.ACTOR_DIED, Failure.ACTOR_REFUSED, Failure.IMPOSSIBLE)
 _DEATHS: dict[str, Failure] = {
     "refused": Failure.ACTOR_REFUSED,
     "preempted": Failure.ACTOR_PREEMPTED,
+    Failure.ACTOR_PREEMPTED: Failure.ACTOR_PREEMPTED,
     Failure.ACTOR_INIT_FAILED: Failure.ACTOR_INIT_FAILED,
     Failure.ENVIRONMENT_FAILED: Failure.ENVIRONMENT_FAILED,
     Failure.OUT_OF_MEMORY: Failure.OUT_OF_MEMORY,

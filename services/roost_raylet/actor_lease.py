@@ -66,7 +66,10 @@ class ActorLease(WorkerLease):
         known_cause = self.ending or self._last_word
         self.worker, detail = None, known_cause or ended.detail
         self._starting.cancel()
-        if failure := None if known_cause else ended.failure:
+        failure = None if known_cause else ended.failure
+        if self.evicted and self.revoked is None and not self._last_word:
+            failure = Failure.ACTOR_PREEMPTED
+        if failure:
             self.status.failure = failure
         final = self.status.final or self.revoked not in (None, kills.RESTARTED)
         self._lose(list(self.visits.values()), detail, final, failure)

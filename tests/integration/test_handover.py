@@ -155,7 +155,9 @@ def test_at_the_deadline_tasks_move_and_objects_are_kept(join, cluster, tmp_path
     (kept,) = roost.get(call.remote(lambda: [roost.put(DATA)]))
     (unmade,) = roost.get(call.remote(lambda: [call.options(resources={"no": 1}).remote(int)]))
     retried, once = (call.options(max_retries=n).remote(gated(tmp_path, f"go{n}")) for n in (1, 0))
-    wait_until(lambda: len(list(tmp_path.glob("*-begun"))) == 2)
+    actor = Caller.options(**on(leaving)).remote()
+    cut_short = actor.call.remote(gated(tmp_path, "never"))
+    wait_until(lambda: len(list(tmp_path.glob("*-begun"))) == 3)
     if how == "drain":
         drain(cluster, leaving, "--deadline=0.1", "--detach")
     else:
@@ -170,6 +172,10 @@ def test_at_the_deadline_tasks_move_and_objects_are_kept(join, cluster, tmp_path
         roost.get(once)
     with pytest.raises(exceptions.OwnerDiedError, match=leaving.id):
         roost.get(unmade)
+    for ref in (cut_short, actor.call.remote(int)):
+        with pytest.raises(exceptions.ActorDiedError) as death:
+            roost.get(ref)
+        assert death.value.preempted
 
 
 def test_a_second_signal_stops_a_preempted_raylet_at_once(join, cluster, tmp_path):
