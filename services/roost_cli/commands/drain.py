@@ -50,12 +50,14 @@ def _wait_until_gone(client: Client, node: Node) -> Node:
 
 
 def _lasting_work(status: GetStatusResponse, node: Node) -> str:
-    """What keeps the node, and may not end by itself."""
+    """What keeps the node. Tasks end by themselves, so they come last."""
     actors = (a for a in status.actors if a.node_id == node.id and a.state != "DEAD")
     jobs = (j for j in status.jobs if j.node_id == node.id and j.state == "RUNNING")
     groups = (g for g in status.groups if any(b.node_id == node.id for b in g.bundles))
-    return listed(
+    lasting = listed(
         [f"actor {actor.name or actor.class_name}" for actor in actors]
         + [f"job {job.name or job.id}" for job in jobs]
         + [f"group {group.name or group.id}" for group in groups]
     )
+    in_use = node.state != "DEAD" and node.available != node.total
+    return lasting or "its running tasks" * in_use

@@ -233,6 +233,8 @@ class Group(Demand):
     accounts: tuple[str, ...] = ()
     state: GroupState = GroupState.PENDING
     placed_ms: int | None = None
+    # The id of the node that last had one of its bundles freed.
+    lost_node_id: str = ""
     placed: dict[int, Reservation] = field(default_factory=dict)
     # The ids of the demands that name one of its bundles.
     members: set[str] = field(default_factory=set)

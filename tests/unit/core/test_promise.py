@@ -196,7 +196,8 @@ class Promise(RuleBasedStateMachine):
             assert all(e.detail and bool(e.fix) == (e.outlook != "coming") for e in its), its
             if not getattr(demand.ask, "bundle", None):
                 assert _is_excused(state, demand) or not _fits_now(state, demand), its
-                if not demand.ask.shapes[0].named_nodes:
+                half_placed = isinstance(demand, Group) and demand.placed
+                if not demand.ask.shapes[0].named_nodes and not half_placed:
                     assert (its[0].outlook == "never") != _fits_ever(state.spec, demand), its
 
     def teardown(self):

@@ -6,7 +6,10 @@ import pytest
 
 from roost.core.errors import Refused
 from roost.core.quantities import ONE
+from roost.core.shapes import Shape
 from roost.core.spec import ClusterSpec, NodeType
+from roost.internal.calls_pb2 import Call
+from roost.internal.types_pb2 import JobSpec
 from tests.virtual.cluster import VirtualCluster
 
 
@@ -97,6 +100,23 @@ def test_what_is_larger_than_a_cap_is_refused_by_name():
         cluster.actor("a", {"GPU": 0.5}, job="capped")
     with pytest.raises(Refused, match="it needs 4 of CPU"):
         cluster.group("g", [{"CPU": 2}] * 2, job="capped")
+
+
+@pytest.mark.parametrize("name", ["gpu", "GPUs", "Memory"])
+def test_a_cap_under_a_misspelt_name_is_refused(name):
+    cluster = fixed_cluster(1)
+    with pytest.raises(Refused, match=f"names '{name}', which no node has: is (GPU|memory) meant"):
+        cluster.job("capped", {name: 1})
+    cluster.job("other", {"licence": 1, "TPU": 0})
+
+
+def test_a_command_that_fills_its_own_cap_is_not_waited_for():
+    cluster, cpu = fixed_cluster(1), Shape.parse({"CPU": 1})
+    spec = JobSpec(id="job", command=["train"], shape=cpu.to_proto(), max_resources={"CPU": ONE})
+    cluster.turn(Call(start_job=spec))
+    cluster.tasks("child", {"CPU": 1}, job="job")
+    cluster.settle()
+    assert cluster.why("child")[0].fix.startswith("Submit the command with fewer resources")
 
 
 def test_a_cap_ends_with_the_job_that_set_it():

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from roost.core.allowances import accounts_of, cost_of
@@ -12,10 +13,18 @@ from roost.core.demands import Actor, Ask, Group, GroupAsk, GroupState, Job, Job
 from roost.core.errors import InvalidInput, Refused
 from roost.core.fit import check_fits_group
 from roost.core.fold.demands import ask_of
-from roost.core.quantities import CPU, ONE, check_cap, format_amount
+from roost.core.quantities import (
+    BYTE_RESOURCES,
+    CPU,
+    DEVICE_RESOURCES,
+    ONE,
+    check_cap,
+    format_amount,
+)
 from roost.core.reasons import Code
 from roost.core.shapes import MAX_SHAPES, Shape, Strategy, check_bundles
 from roost.core.spec import MAX_WORKERS, NO_FILE, ClusterSpec
+from roost.core.spelling import closest
 from roost.core.state import State
 from roost.internal import calls_pb2 as calls
 from roost.internal import types_pb2 as types
@@ -80,6 +89,7 @@ def _start_job(turn: Turn, spec: types.JobSpec) -> None:
     _check_new_id(state, spec.id)
     shape = Shape.from_proto(spec.shape)
     check_cap(spec.max_resources)
+    _check_spelling(state, spec.max_resources)
     _check_under_cap(Ask(shape, shape), spec)
     _check_under_caps(state, Ask(shape, shape, accounts=accounts_of(state, spec.parent_id)))
     if spec.home_id:
@@ -235,6 +245,17 @@ def _check_under_cap(ask: Ask | GroupAsk, job: types.JobSpec) -> None:
                 f"{Code.JOB_LIMIT}: it needs {format_amount(name, units)} of {name}, and the "
                 f"max_resources of its job allow {format_amount(name, job.max_resources[name])}"
             )
+
+
+def _check_spelling(state: State, capped: Iterable[str]) -> None:
+    """A cap under a misspelt name would guard nothing, and nothing would ever show it."""
+    for name in sorted(capped):
+        offers = [t.resources for t in state.spec.node_types]
+        offers += [node.empty.free for node in state.nodes.live.values()]
+        known = {CPU, *BYTE_RESOURCES, *DEVICE_RESOURCES}.union(*offers)
+        if name not in known and (meant := closest(name, sorted(known))):
+            problem = f"max_resources names {name!r}, which no node has"
+            raise InvalidInput(f"{problem}: is {meant} meant?")
 
 
 def _check_new_id(state: State, id: str) -> None:

@@ -29,7 +29,8 @@ def next_yielding(state: State, reasons: Mapping[str, list[Reason]]) -> Yielding
         for ask, queue in state.queues.items()
         if reasons[queue[0].id][0].outlook in (Outlook.STUCK, Outlook.QUEUED)
     ]
-    knot = Knot(state, asks, state.back_offs)
+    # One that can never be whole again is in the way like any other.
+    knot = Knot(state, [*asks, *(group.ask for group in half_placed(state))], state.back_offs)
     stuck = [group for group in half_placed(state) if knot.is_stuck(group)]
     for place, group in enumerate(stuck):
         younger = {each.id: each for each in stuck[place + 1 :]}

@@ -51,7 +51,7 @@ def bundle_freed(state: State, bundle: types.BundleRef) -> None:
     _note_progress(state, node.id, group.accounts, reservation.sequence)
     state.agenda.nodes.add(node.id)
     if group.state is not GroupState.REMOVED:
-        group.state = GroupState.RESCHEDULING
+        group.state, group.lost_node_id = GroupState.RESCHEDULING, node.id
         state.requeue(group)
     retire_if_freed(state, group)
 

@@ -19,7 +19,7 @@ from roost.core.shapes import Shape
 from roost.core.state import State
 from roost.core.why import growth, holders
 from roost.core.why.deadlock import deadlock
-from roost.core.why.impossible import Verdict, impossible, impossible_floor
+from roost.core.why.impossible import Verdict, impossible, impossible_afresh, impossible_floor
 from roost.core.why.limits import job_limit
 from roost.core.why.phrases import needs
 from roost.core.why.preparing import preparing_env
@@ -63,12 +63,16 @@ def _deadlocks(state: State, reasons: dict[str, list[Reason]]) -> dict[str, list
         return {}
     firsts = {ask: reasons[queue[0].id][0] for ask, queue in state.queues.items()}
     knot = Knot(state, [ask for ask, first in firsts.items() if first.outlook is Outlook.QUEUED])
-    return {
+    found = {
         each.id: [Reason(Code.DEADLOCK, Outlook.STUCK, each.unmet, partial(deadlock, knot, each))]
         for ask, queue in state.queues.items()
         if ask in knot.asks and firsts[ask].code is not Code.WAITING_FOR_GROUP
         for each in queue
     }
+    for group in half_placed(state):
+        if group.id in found and (verdict := impossible_afresh(state, group)):
+            found[group.id] = [_never(verdict, 1)]
+    return found
 
 
 def _inside_groups(state: State, reasons: dict[str, list[Reason]]) -> dict[str, list[Reason]]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from roost.core.demands import Ask, Floor, GroupAsk
+from roost.core.demands import Ask, Floor, Group, GroupAsk
 from roost.core.errors import InvalidInput
 from roost.core.fit import Room, copies, fill
 from roost.core.labels import NODE_ID_LABEL
@@ -40,6 +40,18 @@ def impossible(state: State, ask: Ask | GroupAsk) -> Verdict | None:
             case = _Case(state, [Want(whole, 1)], shapes, needs(ask), ask.strategy)
         state.impossible[ask] = case.verdict()
     return state.impossible[ask]
+
+
+def impossible_afresh(state: State, group: Group) -> Verdict | None:
+    """For a half-placed group: whether it could not be placed even if it let go of all it has."""
+    whole = GroupAsk(group.bundles, group.strategy)
+    verdict = _Case(state, [Want(whole, 1)], whole.shapes, needs(whole), whole.strategy).verdict()
+    if verdict is None:
+        return None
+    code, (detail, fix) = verdict
+    if lost := state.nodes.past.get(group.lost_node_id):
+        detail += f" It had a bundle on {lost.title}, which is gone: {lost.detail}."
+    return code, Wording(detail, fix)
 
 
 def impossible_floor(state: State, floor: Floor) -> Verdict | None:

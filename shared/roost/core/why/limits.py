@@ -1,8 +1,9 @@
 """JOB_LIMIT in words."""
 
-from roost.core.allowances import allowances, allows, cost_of
+from roost.core.allowances import allowances, allows, charge, cost_of, times_allowed
 from roost.core.busy_hold import Held
 from roost.core.demands import Ask, GroupAsk, Job
+from roost.core.fit import Room
 from roost.core.quantities import format_amounts
 from roost.core.reasons import Wording
 from roost.core.state import State
@@ -22,10 +23,17 @@ def job_limit(state: State, ask: Ask | GroupAsk) -> Wording:
     detail, held = f"{needs(ask)} {sentence(listed(caps, '; ', '; '))}", Held(state)
     if held.holder and any(job.id in held.accounts for job in jobs):
         detail += f" What frees under the cap is held for {held.holder.title}."
-    return Wording(
-        detail,
-        "Wait for that work to end, or start the job with a larger max_resources.",
-    )
+    fix = "Wait for that work to end, or start the job with a larger max_resources."
+    if any(_command_leaves_too_little(job, ask) for job in jobs):
+        detail += " The job's own command keeps its part until the job ends."
+        fix = "Submit the command with fewer resources of its own, or with a larger cap."
+    return Wording(detail, fix)
+
+
+def _command_leaves_too_little(job: Job, ask: Ask | GroupAsk) -> bool:
+    rooms = {job.id: Room(dict(job.spec.max_resources), {}, {})}
+    charge(rooms, job.ask.hold.amounts, len(job.leases))
+    return not times_allowed(rooms, ask)
 
 
 def _users(state: State, job: Job, ask: Ask | GroupAsk) -> str:
