@@ -23,6 +23,7 @@ from roost_raylet.tasks import Pending
 # Asking why this waits changes nothing, and shows whether the GCS answers.
 NO_DEMAND = "-"
 _PATIENCE_S = 5.0
+_REPORT_PAUSES_S = (0.005, 0.02, 0.05, 0.2)
 _MAX_INPUTS_FOLLOWED = 100_000
 
 
@@ -123,7 +124,14 @@ class Why:
         return None
 
     async def _queued(self, pending: Pending, backlog: Backlog) -> Reason:
-        if (entries := await self.waiting(backlog.id)) is None:
+        entries = await self.waiting(backlog.id)
+        # A new backlog reaches the GCS through Redis, so the question can overtake it.
+        for pause_s in _REPORT_PAUSES_S:
+            if entries is None or entries or pending.push or pending.over:
+                break
+            await asyncio.sleep(pause_s)
+            entries = await self.waiting(backlog.id)
+        if entries is None:
             return NO_GCS
         # Those are about the tasks that have been pushed.
         entries = [entry for entry in entries if entry.reason != Code.PREPARING_ENV]

@@ -32,6 +32,13 @@ def test_waiting_work_has_a_reason_from_the_moment_it_is_submitted(cluster):
         assert roost.why(roost.put(1)) is None
 
 
+def test_a_question_that_overtakes_the_report_of_its_task_is_asked_again(cluster):
+    with driving(cluster):
+        reasons = [reason_of(call.options(num_cpus=cpus).remote(int)) for cpus in range(5, 25)]
+    # On a busy machine, a report may be later than the last try.
+    assert reasons.count("NO_NODE_TYPE") >= 18
+
+
 def test_a_task_gives_its_inputs_reason_on_any_node(cluster):
     with driving(cluster):
         misspelt = call.options(resources={"license": 1}).remote(int)
