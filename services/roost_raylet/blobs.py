@@ -56,6 +56,8 @@ class Blobs:
         # Reserved by a process, and not yet named in a message.
         self._drafts: set[ObjectId] = set()
         self._copies: dict[ObjectId, list[NodeRef]] = {}
+        # For a blob with no copy left: the death that took the last one.
+        self._losses: dict[ObjectId, str] = {}
         self._pulls: dict[ObjectId, asyncio.Task[Value]] = {}
         peers.handle(p.Copied, self._on_copied)
         peers.handle(p.KeepCopy, lambda _, keep: self._keep(keep.blob))
@@ -95,6 +97,7 @@ class Blobs:
         self._copies[value.blob] = []
 
     def free(self, value: Value) -> None:
+        self._losses.pop(value.blob, None)
         for node in self._copies.pop(value.blob, [value.node]):
             self._peers.send(node, p.DropCopy(value.blob))
 
@@ -158,7 +161,9 @@ class Blobs:
                 if found.refusal:
                     return owner_died(found.refusal)
                 if not (sources := list(found.nodes)):
-                    cause = self._peers.death_of(value.node) or "it was freed"
+                    cause = (
+                        found.data.decode() or self._peers.death_of(value.node) or "it was freed"
+                    )
                     return failed(Failure.OBJECT_LOST, f"the object's last copy is gone: {cause}")
         except NodeGone as death:
             return owner_died(str(death))
@@ -211,7 +216,9 @@ class Blobs:
             await asyncio.wait([claims], timeout=_CLAIMS_PATIENCE_S)
         if blob not in self._copies and (death := self._peers.death_of(maker)):
             return p.Answer(refusal=death)
-        return p.Answer(nodes=tuple(self._copies.get(blob, ())))
+        return p.Answer(
+            self._losses.get(blob, "").encode(), nodes=tuple(self._copies.get(blob, ()))
+        )
 
     async def _take_copy(self, request: p.TakeCopy) -> p.Answer:
         if self.leaving:
@@ -246,6 +253,8 @@ class Blobs:
                 # The owner is not told when the duty passes on, so it may have been this node's.
                 if copies:
                     self._peers.send(copies[0], p.KeepCopy(blob))
+                else:
+                    self._losses[blob] = detail
 
     def _add(self, blob: ObjectId) -> None:
         self._stored.add(blob)

@@ -63,6 +63,8 @@ class Departure:
         self._deadline = _NO_DEADLINE
         self._grace_ends_s: float | None = None
         self._pinned_until_s = 0.0
+        # What made the last drain that was called off fail.
+        self._setback = ""
         self._begun = asyncio.Event()
 
     @property
@@ -80,7 +82,8 @@ class Departure:
                 cause = "was drained, and the deadline passed"
                 self._shorten(_Deadline(due_s, due_s + _LAST_HANDOVER_S, cause))
         elif (handover := self._handover) and self._grace_ends_s is None:
-            if handover.failure or handover.awaits_values:
+            if handover.obstacle:
+                self._setback = handover.obstacle
                 self._pinned_until_s = self._now_s() + _PINNED_AFTER_FAILURE_S
             handover.call_off()
             self._handover, self._deadline, self.is_final = None, _NO_DEADLINE, False
@@ -98,13 +101,14 @@ class Departure:
         home, handover = self._home, self._handover
         if handover:
             report.holds_objects = not handover.is_complete
-            stuck = bool(handover.failure) or handover.awaits_values
+            obstacle = handover.obstacle
         else:
             report.holds_objects = bool(
                 home.blobs.kept or home.creations.actors or home.objects.needed_elsewhere
             )
-            stuck = report.holds_objects and self._now_s() < self._pinned_until_s
-        report.pinned = stuck or home.tasks.any_unfinished
+            resting = report.holds_objects and self._now_s() < self._pinned_until_s
+            obstacle = self._setback if resting else ""
+        report.pinned = bool(obstacle) or home.tasks.any_unfinished
         if self._grace_ends_s is not None:
             report.preempted_within_ms = max(int(1000 * (self._grace_ends_s - self._now_s())), 0)
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+import random
+from collections.abc import AsyncIterator, Iterator
 from typing import NoReturn
 
 import structlog
 
+from roost.core.errors import Refused
 from roost.sdk import protocol as p
 from roost.sdk.protocol import NodeRef, ObjectId
 from roost_raylet.background import Background
@@ -19,7 +21,9 @@ from roost_raylet.will import NotTaken, Will
 POLL_S = 0.02
 _TRY_AGAIN_S = 2.0
 _BLOBS_AT_ONCE = 8
+_OTHERS_TRIED = 4
 _COPY_PATIENCE_S = 600.0
+_UNREADY = "it owns objects that other nodes need, and that have no value yet"
 
 log = structlog.get_logger()
 
@@ -43,7 +47,10 @@ class Handover:
         self._blobs = blobs
         self._objects = objects
         self._reporter = reporter
+        self._background = background
         self._trying = asyncio.Lock()
+        # The GCS is asked for the other nodes only if they are needed, and once in each try.
+        self._listing: asyncio.Task[list[NodeRef]] | None = None
         self._task = background.spawn(self._keep_trying())
         blobs.leaving = True
 
@@ -53,8 +60,9 @@ class Handover:
         return self._will.is_complete and not any(self._due_blobs()) and not self._objects.has_pins
 
     @property
-    def awaits_values(self) -> bool:
-        return bool(self._will.unready)
+    def obstacle(self) -> str:
+        """What more time for copying would not remove, if anything."""
+        return self.failure or (_UNREADY if self._will.unready else "")
 
     def call_off(self) -> None:
         self._task.cancel()
@@ -71,7 +79,7 @@ class Handover:
         reported = None
         while True:
             await self._try()
-            if reported != (reported := (self.is_complete, self.awaits_values, self.failure)):
+            if reported != (reported := (self.is_complete, self.obstacle)):
                 self._reporter.urgent()
             await asyncio.sleep(_TRY_AGAIN_S if self.failure else POLL_S)
 
@@ -86,6 +94,7 @@ class Handover:
                     failures.append(str(failure))
 
         async with self._trying:
+            self._listing = None
             try:
                 await self._will.update()
             except NotTaken as failure:
@@ -103,20 +112,42 @@ class Handover:
         return (blob for blob in self._blobs.kept if blob in needed or not owns(blob))
 
     async def _pass_on(self, blob: ObjectId) -> None:
-        """To a node that has a copy already, or else to its owner's, or else to the heir."""
-        peers, refusal = self._peers, "the cluster has no head"
-        copies: tuple[NodeRef, ...] = ()
+        peers, refusal = self._peers, ""
+        tried = {"", peers.me}
+        async for node in self._takers(blob):
+            if node not in tried and blob in self._blobs.kept:
+                tried.add(node)
+                if not (cause := await self._offer(blob, node)):
+                    self._blobs.kept.discard(blob)
+                if not refusal or node == peers.heir:
+                    refusal = cause
+            if blob not in self._blobs.kept:
+                return
+        raise NotTaken(f"no node took a large object: {refusal or 'no other node is left'}")
+
+    async def _takers(self, blob: ObjectId) -> AsyncIterator[NodeRef]:
+        """Those with a copy already, its owner, the heir, and last a few others."""
+        peers = self._peers
         with contextlib.suppress(NodeGone):
-            copies = (await peers.ask_owner(blob, p.FindCopies(blob))).nodes
-        for node in dict.fromkeys([*copies, peers.owner_of(blob), peers.heir]):
-            if node in ("", peers.me) or blob not in self._blobs.kept:
-                continue
-            try:
-                async with asyncio.timeout(_COPY_PATIENCE_S):
-                    refusal = (await peers.ask(node, p.TakeCopy(blob, peers.me))).refusal
-            except (NodeGone, TimeoutError) as error:
-                refusal = str(error) or f"node {p.id_of(node)} does not answer"
-            if not refusal:
-                self._blobs.kept.discard(blob)
-        if blob in self._blobs.kept:
-            raise NotTaken(f"no node took a large object: {refusal}")
+            for node in (await peers.ask_owner(blob, p.FindCopies(blob))).nodes:
+                yield node
+        yield peers.owner_of(blob)
+        yield peers.heir
+        self._listing = self._listing or self._background.spawn(self._list_others())
+        others = await asyncio.shield(self._listing)
+        for node in random.sample(others, min(len(others), _OTHERS_TRIED)):
+            yield node
+
+    async def _list_others(self) -> list[NodeRef]:
+        with contextlib.suppress(Refused, TimeoutError):
+            nodes = await self._peers.list_nodes()
+            return [p.node_ref(n.id, n.address) for n in nodes if n.state == "ALIVE" and not n.head]
+        return []
+
+    async def _offer(self, blob: ObjectId, node: NodeRef) -> str:
+        """Why the node did not take it, if it did not."""
+        try:
+            async with asyncio.timeout(_COPY_PATIENCE_S):
+                return (await self._peers.ask(node, p.TakeCopy(blob, self._peers.me))).refusal
+        except (NodeGone, TimeoutError) as error:
+            return str(error) or f"node {p.id_of(node)} does not answer"

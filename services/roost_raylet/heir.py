@@ -8,10 +8,8 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field
 
-from roost.bus.leader import LeaderClient
 from roost.bus.service import pauses
 from roost.core.errors import Refused
-from roost.internal.calls_pb2 import Call
 from roost.sdk import blob_files
 from roost.sdk import protocol as p
 from roost.sdk.protocol import NodeRef, ObjectId, Value
@@ -35,14 +33,12 @@ class Heir:
     def __init__(
         self,
         peers: Peers,
-        leader: LeaderClient,
         blobs: Blobs,
         objects: Objects,
         creations: Creations,
         background: Background,
     ) -> None:
         self._peers = peers
-        self._leader = leader
         self._blobs = blobs
         self._objects = objects
         self._creations = creations
@@ -104,8 +100,8 @@ class Heir:
     async def _live_nodes(self) -> list[NodeRef]:
         retry = pauses()
         while True:
-            with contextlib.suppress(Refused):
-                nodes = (await self._leader.call(Call(list_nodes=True))).status.nodes
+            with contextlib.suppress(Refused, TimeoutError):
+                nodes = await self._peers.list_nodes()
                 return [p.node_ref(n.id, n.address) for n in nodes if n.state != "DEAD"]
             await asyncio.sleep(next(retry))
 

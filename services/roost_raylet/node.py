@@ -78,7 +78,7 @@ class Node:
         backlogs = Backlogs(peers, tasks, verdicts, reporter, background)
         calls = ActorCalls(peers, leader, waits, objects, tasks, verdicts, background)
         creations = Creations(leader, waits, objects, verdicts, reporter, background)
-        Heir(peers, leader, blobs, objects, creations, background)
+        Heir(peers, blobs, objects, creations, background)
         why = Why(peers, leader, objects, creations, reporter)
         self._home = home = Home(
             me,

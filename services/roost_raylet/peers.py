@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -24,6 +24,7 @@ from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Message, NodeRef, ObjectId
 from roost.sdk.wire import Unpacker
+from roost.v1.status_pb2 import Node
 from roost_raylet.background import Background
 from roost_raylet.links import StreamLink
 
@@ -32,6 +33,7 @@ RECEIVER_HEADER = "roost-to"
 _ACKNOWLEDGE_EVERY_BYTES = 256 * 1024
 _MAX_DEATHS_KEPT = 100_000
 _CHECK_ALIVE_EVERY_S = 2.0
+_GCS_PATIENCE_S = 2.0
 
 log = structlog.get_logger()
 
@@ -124,6 +126,11 @@ class Peers:
         with contextlib.suppress(NodeGone):
             return await self.ask(self._informed_owner_of(object_id), question)
         return await self.ask(self._informed_owner_of(object_id), question)
+
+    async def list_nodes(self) -> Sequence[Node]:
+        """As the GCS knows them. Raises Refused, or TimeoutError while it is away."""
+        async with asyncio.timeout(_GCS_PATIENCE_S):
+            return (await self._leader.call(Call(list_nodes=True))).status.nodes
 
     async def flush(self) -> None:
         """Returns when every live peer has handled all that it was sent."""
@@ -251,9 +258,7 @@ class Peers:
     async def _check_alive(self, node: NodeRef) -> None:
         """A node that died before this one joined is in no notice."""
         with contextlib.suppress(Refused, TimeoutError):
-            async with asyncio.timeout(_CHECK_ALIVE_EVERY_S):
-                answer = await self._leader.call(Call(list_nodes=True))
-            nodes = answer.status.nodes
+            nodes = await self.list_nodes()
             found = next((n for n in nodes if n.id == p.id_of(node)), None)
             if found is None or found.state == "DEAD":
                 heads = (p.node_ref(n.id, n.address) for n in nodes if n.head and n.state != "DEAD")

@@ -1,5 +1,6 @@
 """Nodes that leave on purpose, and what they leave behind."""
 
+import contextlib
 import functools
 import os
 import resource
@@ -201,29 +202,43 @@ def test_a_preempted_node_hands_over_while_the_gcs_is_away(join, cluster):
     assert roost.get(ref) == DATA
 
 
+@contextlib.contextmanager
+def little_room_at_the_head(cluster):
+    head = psutil.Process(raylet_pid(cluster, node_id()))
+    head.rlimit(resource.RLIMIT_FSIZE, (2 * LARGE, resource.RLIM_INFINITY))
+    try:
+        yield
+    finally:
+        head.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+
+
+def test_what_the_head_has_no_room_for_goes_to_another_node_and_a_loss_names_that(join, cluster):
+    leaving, other = join(), join()
+    kept, lost = (call.options(**on(leaving)).remote(bytes, 3 * LARGE) for _ in range(2))
+    roost.wait([kept, lost], num_returns=2, fetch_local=False)
+    with little_room_at_the_head(cluster):
+        leaving.terminate()
+        assert leaving.wait(20) == 0
+    assert len(roost.get(kept)) == 3 * LARGE
+    other.kill()
+    with pytest.raises(exceptions.ObjectLostError, match=f"node {other.id} died"):
+        roost.get(lost)
+
+
 def test_an_idle_node_hands_over_and_leaves_unless_there_is_no_room(start_cluster):
-    file = cluster_of({"CPU": 0}, small={"small": 1}, large={"large": 1})
-    for name in ("small", "large"):
-        file["available_node_types"][name]["min_workers"] = 0
+    file = cluster_of({"CPU": 0}, worker={"CPU": 1})
+    file["available_node_types"]["worker"]["min_workers"] = 0
     cluster = start_cluster(file | {"idle_timeout_minutes": 0.005})
 
-    def run_on(name, *args):
-        return call.options(num_cpus=0, resources={name: 1}).remote(*args)
-
-    def types():
-        return {node["NodeType"] for node in roost.nodes() if node["Alive"]}
-
-    with driving(cluster):
-        head = psutil.Process(raylet_pid(cluster, node_id()))
-        head.rlimit(resource.RLIMIT_FSIZE, (2 * LARGE, resource.RLIM_INFINITY))
-        stored, owned = run_on("small", bytes, LARGE), run_on("small", lambda: [roost.put(5)])
-        too_large = run_on("large", bytes, 3 * LARGE)
-        roost.wait([stored, owned, too_large], num_returns=3, fetch_local=False)
-        wait_until(lambda: types() == {"head", "large"})
+    with driving(cluster), little_room_at_the_head(cluster):
+        stored, owned = call.remote(bytes, LARGE), call.remote(lambda: [roost.put(5)])
+        roost.wait([stored, owned], num_returns=2, fetch_local=False)
+        wait_until(lambda: len(alive()) == 1)
         assert (len(roost.get(stored)), roost.get(roost.get(owned))) == (LARGE, [5])
 
+        too_large = call.remote(bytes, 3 * LARGE)
         logs = Path(cluster.home, "logs")
         wait_until(lambda: any("the disk is full" in log.read_text() for log in logs.iterdir()))
-        assert roost.get(run_on("large", len, too_large)) == 3 * LARGE
+        assert roost.get(call.remote(len, too_large)) == 3 * LARGE
         del too_large
-        wait_until(lambda: types() == {"head"})
+        wait_until(lambda: len(alive()) == 1)

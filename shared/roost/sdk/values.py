@@ -154,7 +154,8 @@ def load(session: Session, value: Value) -> Any:
     except (FileNotFoundError, ConnectionError):
         session.check_open()
         raise exceptions.ObjectLostError(
-            "the object's copy on this node is gone, as its owner or this node has died"
+            "the object's file on this node is gone: its owner or this node has died, or something "
+            "other than Roost removed it"
         ) from None
     data, *buffers = _split_blob(content)
     return pickle.loads(data, buffers=buffers)
