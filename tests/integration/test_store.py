@@ -1,6 +1,8 @@
 """Where values are kept: shared memory up to a cap, then disk, and what happens when that fills."""
 
+import asyncio
 import functools
+import gc
 import os
 import resource
 import signal
@@ -72,6 +74,33 @@ def test_mapped_arrays_take_no_file_descriptors(join):
     arrays = roost.get([roost.put(numpy.ones(20_000)) for _ in range(100)])
     assert psutil.Process().num_fds() < before + 10
     assert sum(array.sum() for array in arrays) == 100 * 20_000
+
+
+def test_an_awaited_object_is_freed_without_the_garbage_collector(join, cluster):
+    def fail(refs):
+        raise ValueError(refs)
+
+    async def read():
+        return len(await roost.put(numpy.ones(MB)))
+
+    gc.disable()
+    try:
+        assert asyncio.run(read()) == len(roost.put(bytes(MB)).future().result()) == MB
+        error = call.remote(fail, [roost.put(bytes(MB))]).future().exception()
+        assert isinstance(error, ValueError)
+        del error
+        wait_until(lambda: not stored_blobs(cluster))
+    finally:
+        gc.enable()
+
+
+def test_only_arrays_with_gaps_are_copied(join):
+    grid = numpy.arange(60_000.0).reshape(300, 200)
+    arrays = {"rows": grid, "columns": grid.T, "gaps": grid[::2, ::2], "empty": grid[:0]}
+    found = roost.get(roost.put(arrays))
+    assert all(numpy.array_equal(found[name], array) for name, array in arrays.items())
+    mapped = [name for name in found if "roost-" in (file_behind(found[name]) or "")]
+    assert {"rows", "columns"} <= set(mapped) and "gaps" not in mapped
 
 
 def test_small_values_past_the_cap_go_to_disk(join, cluster):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from roost.exceptions import GetTimeoutError, RayTaskError
+from roost.exceptions import GetTimeoutError, RayError, RayTaskError
 from roost.sdk import protocol as p
 from roost.sdk import runtime, values
 from roost.sdk.blocking import LONGEST_WAIT_S, block
@@ -150,11 +150,16 @@ def as_future(ref: ObjectRef[T]) -> "Future[T]":
             except Exception as error:
                 future.set_exception(_awaitable(error))
 
+    def forget(_: object) -> None:
+        # It may have been cancelled, as by each `asyncio.wait_for` that runs out of time.
+        session.unwatch(waiter)
+        # The future keeps this callback, and a cycle back to it would keep the object alive.
+        waiter.wake = lambda: None
+
     resolver = _resolver()
     waiter = Waiter(Need(1, fetch=True), lambda: resolver.put(resolve))
     session.watch([session.id_of(ref)], waiter)
-    # It may be cancelled, as by each `asyncio.wait_for` that runs out of time.
-    future.add_done_callback(lambda _: session.unwatch(waiter))
+    future.add_done_callback(forget)
     return future
 
 
@@ -162,7 +167,8 @@ def _awaitable(error: Exception) -> Exception:
     """`await` would take a StopIteration for the end of the wait, and return its value."""
     if isinstance(error, RayTaskError) and isinstance(error, StopIteration):
         return RayTaskError(error.function_name, error.traceback_str, error.cause)
-    return error
+    # Its traceback shows only Roost's frames, which refer to the future that will refer to it.
+    return error.with_traceback(None) if isinstance(error, RayError) else error
 
 
 @functools.cache
