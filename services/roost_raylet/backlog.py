@@ -3,6 +3,7 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from roost.bus.ids import new_id
 from roost.internal import reports_pb2
@@ -50,6 +51,10 @@ class Queue:
     def __iter__(self) -> Iterator[Pending]:
         for depth in sorted(self._by_depth, reverse=True):
             yield from self._by_depth[depth].values()
+
+    def firsts(self) -> Iterator[Pending]:
+        """The next task at each depth."""
+        return (next(iter(tasks.values())) for tasks in self._by_depth.values())
 
     def add(self, pending: Pending, first: bool = False) -> None:
         task = pending.task
@@ -111,7 +116,14 @@ class Backlog:
             wanted=self.wanted if self.task_class.shape.amounts else self._free_leases_wanted(),
             name=self.name,
             depth=first.task.depth if first else 0,
+            oldest_submitted_us=self._oldest_submitted_us(),
         )
+
+    def _oldest_submitted_us(self) -> int | None:
+        behind_another = (
+            each for x in self.leases.values() for each in islice(x.pushed.values(), 1, 2)
+        )
+        return min((x.submitted_us for x in (*self.queue.firsts(), *behind_another)), default=None)
 
     def _free_leases_wanted(self) -> int:
         if self.wanted > self._free_leases and self._loop.time() >= self._free_leases_due_s:

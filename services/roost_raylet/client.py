@@ -6,6 +6,7 @@ from typing import Any
 
 from roost.bus.ids import new_id
 from roost.bus.leader import LeaderClient
+from roost.bus.service import now_us
 from roost.core.errors import Refused
 from roost.internal.calls_pb2 import Call
 from roost.internal.reports_pb2 import HostedLease
@@ -164,7 +165,7 @@ class Client:
             self.link.send(p.Reply(ask.number, home.blobs.reserve(question)))
             return
         # Queued here and now, so that one process's calls take effect in its order.
-        call = isinstance(question, p.CallGcs) and home.leader.call(Call.FromString(question.call))
+        call = isinstance(question, p.CallGcs) and home.leader.call(_stamped(question.call))
 
         async def reply() -> None:
             try:
@@ -185,3 +186,10 @@ class Client:
             self.link.send(p.Reply(ask.number, answer))
 
         home.background.spawn(reply())
+
+
+def _stamped(serialised: bytes) -> Call:
+    call = Call.FromString(serialised)
+    if call.HasField("create_group"):
+        call.create_group.submitted_us = now_us()
+    return call

@@ -8,6 +8,7 @@ from typing import Protocol
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from roost.bus.service import now_us
 from roost.sdk import protocol as p
 from roost.sdk.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import Background
@@ -40,6 +41,7 @@ class Pending:
         "push",
         "retries",
         "stream",
+        "submitted_us",
         "task",
     )
 
@@ -47,6 +49,7 @@ class Pending:
         self.task = task
         self.job = job
         self.caller = caller
+        self.submitted_us = now_us()
         self.missing = len(task.inputs)
         self.retries = task.retries
         self.line: Line | None = None

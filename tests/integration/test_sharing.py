@@ -42,6 +42,15 @@ def test_a_stream_of_small_tasks_is_held_back_for_a_large_group(tmp_path):
 
 
 @pytest.mark.usefixtures("job")
+def test_tasks_are_not_shut_out_by_a_group_that_their_job_asks_for_later():
+    # They last past the time after which a hold would begin.
+    earlier = [call.remote(time.sleep, 0.25) for _ in range(52)]
+    gang = placement_group([{"CPU": 2}])
+    roost.get(earlier, timeout=60)
+    assert gang.wait(30)
+
+
+@pytest.mark.usefixtures("job")
 def test_of_two_half_placed_groups_the_younger_lets_go(cluster, sandbox):
     def join(name):
         return join_node(cluster, sandbox, resources=json.dumps({name: 1}))

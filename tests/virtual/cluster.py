@@ -28,6 +28,7 @@ from tests.virtual.raylet import Raylet, Tasks
 
 STEP_MS = 1000
 FOR_EVER_S = 10**6
+NEVER_US = 2**62
 # A livelock fails rather than hangs.
 MAX_ROUNDS = 50
 
@@ -36,7 +37,7 @@ class VirtualCluster:
     """Ids are the names that a test gives, and a worker's node id is its instance id."""
 
     def __init__(self, spec):
-        self.now_ms = 0
+        self.now_ms = self.last_us = 0
         self.state = State()
         self.log = []
         self.raylets = {}
@@ -119,13 +120,15 @@ class VirtualCluster:
         return id
 
     def tasks(self, name, needs, count=1, takes=FOR_EVER_S, job="main", home=None, **more):
-        setup_s = more.pop("setup", 0)
+        """`steady` tasks stand for a stream, in which the next to begin has only just come."""
+        setup_s, steady = more.pop("setup", 0), more.pop("steady", False)
         task_class = types.TaskClass(
             job_id=self.job(job), environment=str(setup_s or ""), **_ask(needs, **more)
         )
         tasks = Tasks(name, task_class, int((setup_s + takes) * 1000))
         tasks = (self.raylets[home] if home else self.head).tasks.setdefault(name, tasks)
         tasks.queued += count
+        tasks.submitted_us += [NEVER_US if steady else self._stamp()] * count
         return tasks
 
     def actor(self, name, needs=None, job="main", restarts=0, detached=False, **more):
@@ -137,6 +140,7 @@ class VirtualCluster:
             needs_cpu_to_place=needs is None,
             max_restarts=restarts,
             detached=detached,
+            submitted_us=self._stamp(),
             payload=str(more.pop("setup", "")).encode(),
             **_ask(needs or {}, **more),
         )
@@ -152,6 +156,7 @@ class VirtualCluster:
             ],
             strategy=strategy,
             priority=priority,
+            submitted_us=self._stamp(),
         )
         self.turn(Call(create_group=spec))
 
@@ -183,6 +188,10 @@ class VirtualCluster:
     def exit(self, job="main"):
         """As when the driver is killed: its raylet just stops listing it."""
         self.head.end_job(job)
+
+    def _stamp(self):
+        self.last_us = max(self.last_us + 1, self.now_ms * 1000)
+        return self.last_us
 
     def _scale(self):
         for _ in range(MAX_ROUNDS):

@@ -18,11 +18,16 @@ class Tasks:
     task_class: TaskClass
     takes_ms: int
     queued: int = 0
+    # When each was submitted. The last `queued` of them have not begun.
+    submitted_us: list = field(default_factory=list)
     finished: int = 0
     refusal: str = ""
     # Lease id to when its task ends.
     running: dict = field(default_factory=dict)
     recalled: set = field(default_factory=set)
+
+    def oldest_submitted_us(self):
+        return self.submitted_us[-self.queued] if self.queued else None
 
 
 class Raylet:
@@ -70,7 +75,13 @@ class Raylet:
     def report(self):
         self.number += 1
         backlogs = [
-            reports.Backlog(id=id, task_class=tasks.task_class, wanted=wanted, name=tasks.name)
+            reports.Backlog(
+                id=id,
+                task_class=tasks.task_class,
+                wanted=wanted,
+                name=tasks.name,
+                oldest_submitted_us=tasks.oldest_submitted_us(),
+            )
             for id, tasks in self.tasks.items()
             if (wanted := tasks.queued + len(tasks.running))
         ]

@@ -95,6 +95,11 @@ def now_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
+def now_us() -> int:
+    """Fine enough to tell which of one process's requests came first."""
+    return time.time_ns() // 1000
+
+
 def pauses(first_s: float = 0.02, longest_s: float = 0.5) -> Iterator[float]:
     """How long to wait before each new try."""
     pause = first_s

@@ -96,6 +96,11 @@ class Demand:
         return Rank(-self.priority, True, 0, self.age)
 
     @property
+    def creator_id(self) -> str:
+        """The job that made it, even if it is detached."""
+        return self.job_id
+
+    @property
     def title(self) -> str:
         return f"{self.kind} {self.name or self.id[:8]}"
 
@@ -157,6 +162,10 @@ class Actor(Leasing):
     def unmet(self) -> int:
         unplaced = self.state in (ActorState.PENDING, ActorState.RESTARTING)
         return int(unplaced and not self.awaits_inputs)
+
+    @property
+    def creator_id(self) -> str:
+        return self.spec.job_id or self.job_id
 
     @property
     def may_restart(self) -> bool:
@@ -242,6 +251,10 @@ class Group(Demand):
     @property
     def unmet(self) -> int:
         return int(self.state in (GroupState.PENDING, GroupState.RESCHEDULING))
+
+    @property
+    def creator_id(self) -> str:
+        return self.spec.creator_id or self.job_id
 
     @property
     def unplaced(self) -> list[int]:

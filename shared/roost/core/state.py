@@ -78,6 +78,8 @@ class Heard:
     cleared: bool = False
     # What its leases are doing, in words that change too often for the log.
     hosted: dict[int, HostedLease] = field(default_factory=dict)
+    # By backlog id: when the oldest task that has not begun was submitted.
+    oldest_us: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -89,6 +91,10 @@ class Pulse:
     # When a review is due even if no event comes.
     review_ms: int | None = None
     nodes: dict[str, Heard] = field(default_factory=dict)
+
+    def oldest_us(self, backlog: Backlog) -> int | None:
+        heard = self.nodes.get(backlog.home_id)
+        return heard.oldest_us.get(backlog.id) if heard else None
 
     def of(self, lease: Lease) -> HostedLease:
         heard = self.nodes.get(lease.node_id)

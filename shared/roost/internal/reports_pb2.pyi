@@ -214,6 +214,7 @@ class Backlog(_message.Message):
     WANTED_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     DEPTH_FIELD_NUMBER: _builtins.int
+    OLDEST_SUBMITTED_US_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made by the raylet, and unique in the cluster."""
     wanted: _builtins.int
@@ -224,6 +225,8 @@ class Backlog(_message.Message):
     """The function of the first task in line."""
     depth: _builtins.int
     """How deeply that task is nested; 0 for a driver's. Deeper goes first, as its parent waits."""
+    oldest_submitted_us: _builtins.int
+    """When the oldest task that has not begun was submitted, by its home's clock."""
     @_builtins.property
     def task_class(self) -> _types_pb2.TaskClass: ...
     def __init__(
@@ -234,12 +237,15 @@ class Backlog(_message.Message):
         wanted: _builtins.int = ...,
         name: _builtins.str = ...,
         depth: _builtins.int = ...,
+        oldest_submitted_us: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["task_class", b"task_class"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_oldest_submitted_us", b"_oldest_submitted_us", "oldest_submitted_us", b"oldest_submitted_us", "task_class", b"task_class"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "id", b"id", "name", b"name", "task_class", b"task_class", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_oldest_submitted_us", b"_oldest_submitted_us", "depth", b"depth", "id", b"id", "name", b"name", "oldest_submitted_us", b"oldest_submitted_us", "task_class", b"task_class", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__oldest_submitted_us: _TypeAlias = _typing.Literal["oldest_submitted_us"]  # noqa: Y015
+    _WhichOneofArgType__oldest_submitted_us: _TypeAlias = _typing.Literal["_oldest_submitted_us", b"_oldest_submitted_us"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__oldest_submitted_us) -> _WhichOneofReturnType__oldest_submitted_us | None: ...
 
 Global___Backlog: _TypeAlias = Backlog  # noqa: Y015
 

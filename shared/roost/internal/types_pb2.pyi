@@ -480,6 +480,7 @@ class ActorSpec(_message.Message):
     AWAITS_INPUTS_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
     PREFERENCE_FIELD_NUMBER: _builtins.int
+    SUBMITTED_US_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     job_id: _builtins.str
     home_id: _builtins.str
@@ -498,6 +499,8 @@ class ActorSpec(_message.Message):
     """Its constructor's arguments are not ready, so it is not placed until ScheduleActor."""
     payload: _builtins.bytes
     """What raylets need in order to start it and make handles to it. The GCS never reads it."""
+    submitted_us: _builtins.int
+    """By its home's clock, to compare with its job's tasks."""
     @_builtins.property
     def shape(self) -> Global___Shape:
         """What it holds for life."""
@@ -524,10 +527,11 @@ class ActorSpec(_message.Message):
         awaits_inputs: _builtins.bool = ...,
         payload: _builtins.bytes = ...,
         preference: Global___Preference | None = ...,
+        submitted_us: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "preference", b"preference", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_inputs", b"awaits_inputs", "bundle", b"bundle", "class_name", b"class_name", "detached", b"detached", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "namespace", b"namespace", "needs_cpu_to_place", b"needs_cpu_to_place", "payload", b"payload", "preference", b"preference", "priority", b"priority", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_inputs", b"awaits_inputs", "bundle", b"bundle", "class_name", b"class_name", "detached", b"detached", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "namespace", b"namespace", "needs_cpu_to_place", b"needs_cpu_to_place", "payload", b"payload", "preference", b"preference", "priority", b"priority", "shape", b"shape", "submitted_us", b"submitted_us"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -545,6 +549,7 @@ class GroupSpec(_message.Message):
     STRATEGY_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     CREATOR_ID_FIELD_NUMBER: _builtins.int
+    SUBMITTED_US_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     job_id: _builtins.str
     """Empty when detached."""
@@ -554,6 +559,8 @@ class GroupSpec(_message.Message):
     priority: _builtins.int
     creator_id: _builtins.str
     """The job that is told why it waits, detached or not."""
+    submitted_us: _builtins.int
+    """As in ActorSpec. 0 if it came through no home."""
     @_builtins.property
     def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shape]: ...
     def __init__(
@@ -567,10 +574,11 @@ class GroupSpec(_message.Message):
         strategy: _builtins.str = ...,
         priority: _builtins.int = ...,
         creator_id: _builtins.str = ...,
+        submitted_us: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "creator_id", b"creator_id", "id", b"id", "job_id", b"job_id", "name", b"name", "namespace", b"namespace", "priority", b"priority", "strategy", b"strategy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "creator_id", b"creator_id", "id", b"id", "job_id", b"job_id", "name", b"name", "namespace", b"namespace", "priority", b"priority", "strategy", b"strategy", "submitted_us", b"submitted_us"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

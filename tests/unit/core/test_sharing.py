@@ -33,7 +33,7 @@ def test_a_large_demand_runs_however_smaller_work_keeps_coming(seed):
             cluster.group("large", [{"CPU": 4, "GPU": 2}] * pick.randint(1, nodes))
         if len(cluster.state.queues) < 4:
             kind, takes = pick.randrange(3), pick.randint(1, longest_s)
-            cluster.tasks(f"tasks{kind}", small[kind], count=8, takes=takes)
+            cluster.tasks(f"tasks{kind}", small[kind], count=8, takes=takes, steady=True)
             # Those that are older than the group are served before it, so there are few.
             if second > longest_s - 3:
                 cluster.actor(f"actor{second}", pick.choice(small))
@@ -72,7 +72,7 @@ def test_older_demands_that_no_hold_can_help_do_not_hide_a_starved_group():
     cluster.actor("lasting", {"GPU": 2})
     for number in range(1, 21):
         cluster.actor(f"waiting{number}", {"GPU": number / 100})
-    cluster.tasks("small", {"CPU": 1}, count=1000, takes=2)
+    cluster.tasks("small", {"CPU": 1}, count=1000, takes=2, steady=True)
     cluster.wait(1)
     cluster.group("large", [{"CPU": 4}])
     cluster.wait(10)

@@ -35,7 +35,9 @@ def on_node_report(turn: Turn, report: NodeReport) -> None:
     if last and report.number <= last.number:
         return
     hosted = {entry.id: entry for entry in report.hosted}
-    state.pulse.nodes[node.id] = Heard(turn.now_ms, report.number, hosted=hosted)
+    queued = (each for each in report.backlogs if each.HasField("oldest_submitted_us"))
+    oldest_us = {each.id: each.oldest_submitted_us for each in queued}
+    state.pulse.nodes[node.id] = Heard(turn.now_ms, report.number, False, hosted, oldest_us)
     preempted = report.HasField("preempted_within_ms")
     if report.leaving:
         end_node(turn, node, PREEMPTED if preempted else node.detail or "its raylet shut down")

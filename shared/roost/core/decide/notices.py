@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from roost.core import views
 from roost.core.decide.placer import device_shares
-from roost.core.demands import Actor, Backlog, Demand, Group
+from roost.core.demands import Actor, Backlog, Demand
 from roost.core.nodes import Lease, LeaseState, NodeState
 from roost.core.state import State
 from roost.internal import notices_pb2 as notices
@@ -112,12 +112,7 @@ def _lease(state: State, lease: Lease) -> Addressed:
 
 
 def _reason(state: State, demand: Demand) -> Addressed:
-    job_id = demand.job_id
-    if isinstance(demand, Group):
-        job_id = demand.spec.creator_id or job_id
-    elif isinstance(demand, Actor):
-        job_id = demand.spec.job_id or job_id
-    job = state.jobs.get(job_id)
+    job = state.jobs.get(demand.creator_id)
     waiting = [views.waiting(demand, reason, state.time_ms) for reason in demand.reasons]
-    notice = notices.ReasonNotice(demand_id=demand.id, job_id=job_id, waiting=waiting)
+    notice = notices.ReasonNotice(demand_id=demand.id, job_id=demand.creator_id, waiting=waiting)
     return {demand.home_id, job.home_id if job else ""}, Notice(reason=notice)

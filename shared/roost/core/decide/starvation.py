@@ -11,7 +11,7 @@ from heapq import nsmallest
 from roost.core.allowances import allowances_after, allows, times_allowed
 from roost.core.busy_hold import comes_after
 from roost.core.decide.placer import device_shares
-from roost.core.demands import Ask, Backlog, BundleKey, Demand
+from roost.core.demands import Actor, Ask, Backlog, BundleKey, Demand, Group
 from roost.core.fit import Room, copies
 from roost.core.nodes import Lease, LeaseState, Node
 from roost.core.placement import open_nodes, search_on
@@ -29,6 +29,7 @@ MAY_BE_PASSED_MS = 5_000
 LEAST_PATIENCE_MS = 20_000
 # Each costs a search.
 MAX_CANDIDATES = 64
+_LOOK_AGAIN_MS = 1000
 
 
 def passed_over(state: State, reasons: Mapping[str, list[Reason]]) -> list[Demand]:
@@ -41,10 +42,7 @@ def passed_over(state: State, reasons: Mapping[str, list[Reason]]) -> list[Deman
         if urgent and reasons[first.id][0].code is Code.BUSY:
             found.append(first)
         unserved = next((demand for demand in queue if not _leases(demand)), None)
-        # A job's actors must not take the last lease of its older tasks: they may need the results.
-        if unserved is None or (_leases(first) == 1 and first.job_id == unserved.job_id):
-            continue
-        if reasons[unserved.id][0].code in (Code.BUSY, Code.JOB_LIMIT):
+        if unserved and reasons[unserved.id][0].code in (Code.BUSY, Code.JOB_LIMIT):
             found.append(unserved)
     # Not by age, or old classes of tasks could hand the one hold round among themselves.
     return nsmallest(MAX_CANDIDATES, found, key=lambda d: (-d.priority, d.passed_since, d.rank))
@@ -70,11 +68,15 @@ def hold_events(
             return
 
 
-def hold_times(state: State, candidates: list[Demand]) -> list[int]:
+def hold_times(state: State, candidates: list[Demand], now_ms: int) -> list[int]:
     """When a hold could start or lapse, with no event to show it."""
     hold = state.busy_hold
     holder = state.demand(hold.demand_id) if hold else None
-    return [*map(_due_ms, candidates), *([_lapse_ms(hold, holder)] if hold and holder else ())]
+    times = [*map(_due_ms, candidates), *([_lapse_ms(hold, holder)] if hold and holder else ())]
+    # A steady stream gets through its earlier tasks with no change in its count.
+    if any(_has_earlier_tasks(state, b, d) for d in candidates for b in state.backlogs.values()):
+        times.append(now_ms + _LOOK_AGAIN_MS)
+    return times
 
 
 def _leases(demand: Demand) -> int:
@@ -162,7 +164,24 @@ def _is_under_cleared_caps(state: State, demand: Demand) -> bool:
 
 def _lease_makes_way(state: State, lease: Lease, demand: Demand) -> bool:
     holder = state.leasing(lease.demand_id) if lease.state is not LeaseState.REVOKED else None
-    return not lease.bundle and (holder is None or _has_passed(holder, lease.sequence, demand))
+    if lease.bundle or (isinstance(holder, Backlog) and _has_earlier_tasks(state, holder, demand)):
+        return False
+    return holder is None or _has_passed(holder, lease.sequence, demand)
+
+
+def _has_earlier_tasks(state: State, backlog: Backlog, demand: Demand) -> bool:
+    """A job may wait for what it submitted first, and so hang if a later demand shuts that out."""
+    if backlog.job_id != demand.creator_id or backlog.priority < demand.priority:
+        return False
+    oldest_us = state.pulse.oldest_us(backlog) if backlog.leases else None
+    return oldest_us is not None and oldest_us < _submitted_us(state, demand)
+
+
+def _submitted_us(state: State, demand: Demand) -> int:
+    by_its_home = demand.spec.submitted_us if isinstance(demand, Actor | Group) else None
+    if isinstance(demand, Backlog):
+        by_its_home = state.pulse.oldest_us(demand)
+    return by_its_home or demand.waiting_since_ms * 1000
 
 
 def _bundle_makes_way(state: State, bundle: BundleKey, demand: Demand) -> bool:

@@ -22,7 +22,7 @@ def review_waiting(turn: Turn) -> None:
     reasons = explain(state, now_ms)
     starving, yielding = passed_over(state, reasons), next_yielding(state, reasons)
     holds = list(hold_events(state, reasons, starving, now_ms))
-    times = hold_times(state, starving) + ([yielding.due_ms] if yielding else [])
+    times = hold_times(state, starving, now_ms) + ([yielding.due_ms] if yielding else [])
     for event in [*_changed_reasons(state, reasons), *recalls(state, reasons, starving), *holds]:
         turn.emit(event)
     state.pulse.review_ms = min((time for time in times if time > now_ms), default=None)
