@@ -4,6 +4,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+# Most tests wait on processes, so more files than cores run at once.
+JOBS ?= 3
 BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -19,12 +21,13 @@ demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
 
 test: $(VENV)/.dev redis ## Run the tests; ARGS="-k up" goes to pytest
 	$(BIN)/python -m compileall -q shared services
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
 
-bench: $(VENV)/.dev redis ## Measure the planner, and calls on a real cluster
+bench: $(VENV)/.dev redis ## Measure the planner, and calls and objects on a real cluster
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/python -m tests.bench.planner
 	$(BIN)/python tests/bench/calls.py
+	$(BIN)/python tests/bench/objects.py
 
 lint: $(VENV)/.dev ## Check style, types, imports, protos and generated code
 	$(BIN)/ruff check
