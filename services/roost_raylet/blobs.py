@@ -8,6 +8,7 @@ gives the duty to the next copy.
 import asyncio
 import contextlib
 import errno
+import itertools
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import BinaryIO, TypeVar
@@ -153,7 +154,9 @@ class Blobs:
         return blob
 
     async def _pull(self, value: Value) -> Value:
-        blob, sources, retry = value.blob, [value.node], pauses()
+        blob, sources = value.blob, [value.node]
+        # The first miss is usual, as a blob moves when its maker leaves.
+        retry = itertools.chain([0.0], pauses())
         try:
             while not await self._copy_from_any(sources, blob):
                 await asyncio.sleep(next(retry))

@@ -33,6 +33,7 @@ RECEIVER_HEADER = "roost-to"
 _ACKNOWLEDGE_EVERY_BYTES = 256 * 1024
 _MAX_DEATHS_KEPT = 100_000
 _CHECK_ALIVE_EVERY_S = 2.0
+_SILENCE_S = 1.0
 _GCS_PATIENCE_S = 2.0
 
 log = structlog.get_logger()
@@ -239,21 +240,30 @@ class Peers:
     async def _keep_sending(self, node: NodeRef, outbound: _Outbound) -> None:
         metadata = (*self.metadata, (SENDER_HEADER, self.me), (RECEIVER_HEADER, node))
         retry, check_at_s = pauses(), 0.0
+
+        def check_alive() -> None:
+            nonlocal check_at_s
+            if self._loop.time() >= check_at_s:
+                check_at_s = self._loop.time() + _CHECK_ALIVE_EVERY_S
+                self._background.spawn(self._check_alive(node))
+
         async with outbound.channel:
             while True:
                 stream = outbound.stub.Deliver(metadata=metadata)
+                # A machine that has been removed does not refuse connections: it says nothing.
+                silence = self._loop.call_later(_SILENCE_S, check_alive)
                 try:
                     if await _read_acknowledgement(stream, outbound):
+                        silence.cancel()
                         retry = pauses()
                         await first_to_end(_write(stream, outbound), _read(stream, outbound))
                 except grpc.aio.AioRpcError:
                     pass
                 finally:
+                    silence.cancel()
                     stream.cancel()
                 await asyncio.sleep(next(retry))
-                if self._loop.time() >= check_at_s:
-                    check_at_s = self._loop.time() + _CHECK_ALIVE_EVERY_S
-                    self._background.spawn(self._check_alive(node))
+                check_alive()
 
     async def _check_alive(self, node: NodeRef) -> None:
         """A node that died before this one joined is in no notice."""

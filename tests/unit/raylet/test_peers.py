@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import socket
 from types import SimpleNamespace
 
 import pytest
 
 from roost.bus.server import Server
+from roost.internal.calls_pb2 import Answer
 from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
 from roost.sdk import protocol as p
 from roost_raylet.background import Background
@@ -82,3 +84,18 @@ async def test_a_later_node_at_the_same_address_gets_nothing_meant_for_an_earlie
     with pytest.raises(NodeGone, match="node earlier died: it was silent"):
         await asked
     assert not received
+
+
+async def test_a_node_that_left_before_this_one_joined_is_found_dead_though_it_is_silent():
+    class ForgetfulLeader:
+        async def call(self, call):
+            return Answer()
+
+    background = Background()
+    peers = Peers(p.node_ref("a", "127.0.0.1:1"), TOKEN, ForgetfulLeader(), background)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        gone = p.node_ref("b", f"127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(NodeGone, match="no longer in the cluster"):
+            # gRPC itself gives up after 20 s.
+            await asyncio.wait_for(peers.ask(gone, p.Ping()), 10)
+    await background.stop()
