@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from roost.bus.leader import LeaderClient
+from roost.bus.service import now_us
 from roost.core.errors import Refused
 from roost.internal import calls_pb2 as calls
 from roost.internal.calls_pb2 import Call
@@ -28,6 +29,7 @@ class OwnedActor:
         self.held: tuple[ObjectId, ...] = (request.constructor, *request.inputs)
         self.created = False
         self.spec = ActorSpec.FromString(request.spec)
+        self.spec.submitted_us = now_us()
         self.over = False
         self._leader = leader
 
