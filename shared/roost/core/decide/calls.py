@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 
 from roost.core.allowances import accounts_of, cost_of
@@ -169,7 +170,9 @@ def _drain_node(turn: Turn, request: calls.DrainNode) -> None:
 def _create_group(turn: Turn, spec: types.GroupSpec) -> None:
     state, turn.cause = turn.state, spec.creator_id or spec.id
     if known := state.groups.get(spec.id):
-        _check_repeated(known, known.spec == spec)
+        again = copy(spec)
+        again.submitted_us = known.spec.submitted_us
+        _check_repeated(known, known.spec == again)
         return
     _check_new_id(state, spec.id)
     bundles = tuple(Shape.from_proto(bundle) for bundle in spec.bundles)
