@@ -132,6 +132,7 @@ def nodes_table(nodes: Sequence[Node]) -> RenderableType:
             first = ["", "", ""]
     headings = "NODE", "TYPE", "STATE", "RESOURCE", "IN USE", ""
     details = [text(f"{node.id}: {node.detail}", "dim") for node in nodes if node.detail]
+    details += [text(f"{n.id} cannot leave yet: {n.obstacle}", "dim") for n in nodes if n.obstacle]
     return Stack(table(headings, rows, free=("TYPE", "RESOURCE")), *details)
 
 

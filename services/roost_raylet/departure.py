@@ -25,6 +25,7 @@ _LAST_SHARE_OF_GRACE, _LAST_OF_GRACE_S = 0.25, 3.0
 _FLUSH_PATIENCE_S = 2.0
 # So that an idle drain which failed is not started again at once.
 _PINNED_AFTER_FAILURE_S = 60.0
+_UNFINISHED = "tasks or calls that were submitted there have not finished"
 
 log = structlog.get_logger()
 
@@ -109,6 +110,7 @@ class Departure:
             resting = report.holds_objects and self._now_s() < self._pinned_until_s
             obstacle = self._setback if resting else ""
         report.pinned = bool(obstacle) or home.tasks.any_unfinished
+        report.obstacle = _UNFINISHED if handover and home.tasks.any_unfinished else obstacle
         if self._grace_ends_s is not None:
             report.preempted_within_ms = max(int(1000 * (self._grace_ends_s - self._now_s())), 0)
 

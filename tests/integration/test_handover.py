@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import os
+import re
 import resource
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
@@ -225,6 +225,17 @@ def test_what_the_head_has_no_room_for_goes_to_another_node_and_a_loss_names_tha
         roost.get(lost)
 
 
+def test_a_drain_says_what_keeps_the_node_and_ends_when_that_is_gone(join, cluster):
+    leaving = join()
+    too_large = call.options(**on(leaving)).remote(bytes, 3 * LARGE)
+    roost.wait([too_large], fetch_local=False)
+    with little_room_at_the_head(cluster):
+        draining = cluster.spawn_roost("drain", leaving.id)
+        assert re.search("cannot leave yet: .* disk is full", draining.stderr.readline())
+    assert (draining.wait(20), leaving.wait(20)) == (0, 0)
+    assert len(roost.get(too_large)) == 3 * LARGE
+
+
 def test_an_idle_node_hands_over_and_leaves_unless_there_is_no_room(start_cluster):
     file = cluster_of({"CPU": 0}, worker={"CPU": 1})
     file["available_node_types"]["worker"]["min_workers"] = 0
@@ -237,8 +248,8 @@ def test_an_idle_node_hands_over_and_leaves_unless_there_is_no_room(start_cluste
         assert (len(roost.get(stored)), roost.get(roost.get(owned))) == (LARGE, [5])
 
         too_large = call.remote(bytes, 3 * LARGE)
-        logs = Path(cluster.home, "logs")
-        wait_until(lambda: any("the disk is full" in log.read_text() for log in logs.iterdir()))
+        wait_until(lambda: any("disk is full" in n["obstacle"] for n in cluster.status()["nodes"]))
+        assert "cannot leave yet: no node took" in cluster.roost("status").stdout
         assert roost.get(call.remote(len, too_large)) == 3 * LARGE
         del too_large
         wait_until(lambda: len(alive()) == 1)

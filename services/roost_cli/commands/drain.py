@@ -43,10 +43,16 @@ def _wait_until_gone(client: Client, node: Node) -> Node:
             # Status lists only the last nodes to have died.
             gone = Node(id=node.id, type=node.type, state="DEAD", detail=node.detail)
             node = next((each for each in status.nodes if each.id == node.id), gone)
-            lasting = _lasting_work(status, node)
-            if lasting and lasting != told and time.monotonic() - started > _TELL_AFTER_S:
-                note(f"node {node.id} waits for {(told := lasting)}")
+            cause = _why_it_stays(status, node)
+            if cause and cause != told and time.monotonic() - started > _TELL_AFTER_S:
+                note(f"node {node.id} {(told := cause)}")
     return node
+
+
+def _why_it_stays(status: GetStatusResponse, node: Node) -> str:
+    if lasting := _lasting_work(status, node):
+        return f"waits for {lasting}"
+    return node.obstacle and f"cannot leave yet: {node.obstacle}"
 
 
 def _lasting_work(status: GetStatusResponse, node: Node) -> str:

@@ -80,6 +80,7 @@ class Heard:
     hosted: dict[int, HostedLease] = field(default_factory=dict)
     # By backlog id: when the oldest task that has not begun was submitted.
     oldest_us: dict[str, int] = field(default_factory=dict)
+    obstacle: str = ""
 
 
 @dataclass

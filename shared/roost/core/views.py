@@ -26,7 +26,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
     return GetStatusResponse(
         cluster_name=spec.name,
         sequence=state.sequence,
-        nodes=[node(each, now_ms) for each in _recent(state.nodes)],
+        nodes=[node(each, now_ms, _obstacle(state, each)) for each in _recent(state.nodes)],
         node_types=[_node_type(state, each) for each in spec.node_types],
         instances=[_instance(each, now_ms) for each in _recent(state.instances)],
         jobs=[job(each, now_ms) for each in _recent(state.jobs) if not state.actors.get(each.id)],
@@ -77,7 +77,12 @@ def waiting(demand: Demand, reason: LoggedReason, now_ms: int) -> v1.Waiting:
     )
 
 
-def node(node: Node, now_ms: int) -> v1.Node:
+def _obstacle(state: State, node: Node) -> str:
+    heard = state.pulse.nodes.get(node.id)
+    return heard.obstacle if heard and node.state is not NodeState.DEAD else ""
+
+
+def node(node: Node, now_ms: int, obstacle: str = "") -> v1.Node:
     info, alive = node.info, node.state is not NodeState.DEAD
     idle_since_ms = node.idle_since_ms if alive else None
     return v1.Node(
@@ -102,6 +107,7 @@ def node(node: Node, now_ms: int) -> v1.Node:
             for name, row in node.empty.devices.items()
             for index, units in row.items()
         ],
+        obstacle=obstacle,
         idle_s=None if idle_since_ms is None else _seconds(now_ms - idle_since_ms),
         detail=node.detail,
     )

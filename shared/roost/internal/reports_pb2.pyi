@@ -98,6 +98,7 @@ class NodeReport(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     PINNED_FIELD_NUMBER: _builtins.int
     PREEMPTED_WITHIN_MS_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Rises with each report, so that a late one is dropped."""
     applied_sequence: _builtins.int
@@ -112,6 +113,8 @@ class NodeReport(_message.Message):
     """It has something that cannot be handed over now, such as unfinished tasks, so it is not idle."""
     preempted_within_ms: _builtins.int
     """It got SIGTERM, and asks to be drained. It will leave within this time whatever happens."""
+    obstacle: _builtins.str
+    """What keeps it from leaving that the GCS cannot see, in words."""
     @_builtins.property
     def info(self) -> _types_pb2.NodeInfo: ...
     @_builtins.property
@@ -146,10 +149,11 @@ class NodeReport(_message.Message):
         leaving: _builtins.bool = ...,
         pinned: _builtins.bool = ...,
         preempted_within_ms: _builtins.int | None = ...,
+        obstacle: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "info", b"info", "preempted_within_ms", b"preempted_within_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "held_leases", b"held_leases", "holds_objects", b"holds_objects", "hosted", b"hosted", "info", b"info", "leaving", b"leaving", "number", b"number", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "held_leases", b"held_leases", "holds_objects", b"holds_objects", "hosted", b"hosted", "info", b"info", "leaving", b"leaving", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__preempted_within_ms: _TypeAlias = _typing.Literal["preempted_within_ms"]  # noqa: Y015
     _WhichOneofArgType__preempted_within_ms: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms"]  # noqa: Y015

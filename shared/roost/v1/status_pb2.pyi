@@ -130,6 +130,7 @@ class Node(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     IDLE_S_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     type: _builtins.str
     """Empty for a node joined by hand with no type."""
@@ -144,6 +145,8 @@ class Node(_message.Message):
     """Set while nothing needs the node."""
     detail: _builtins.str
     """Why it drains or died."""
+    obstacle: _builtins.str
+    """What keeps it from leaving, other than the work placed on it. Set only by `GetStatus`."""
     @_builtins.property
     def total(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -169,10 +172,11 @@ class Node(_message.Message):
         devices: _abc.Iterable[Global___Device] | None = ...,
         idle_s: _builtins.float | None = ...,
         detail: _builtins.str = ...,
+        obstacle: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s", "idle_s", b"idle_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s", "address", b"address", "available", b"available", "detail", b"detail", "devices", b"devices", "head", b"head", "hostname", b"hostname", "id", b"id", "idle_s", b"idle_s", "instance_id", b"instance_id", "labels", b"labels", "pid", b"pid", "state", b"state", "total", b"total", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s", "address", b"address", "available", b"available", "detail", b"detail", "devices", b"devices", "head", b"head", "hostname", b"hostname", "id", b"id", "idle_s", b"idle_s", "instance_id", b"instance_id", "labels", b"labels", "obstacle", b"obstacle", "pid", b"pid", "state", b"state", "total", b"total", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_s: _TypeAlias = _typing.Literal["idle_s"]  # noqa: Y015
     _WhichOneofArgType__idle_s: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s"]  # noqa: Y015

@@ -37,7 +37,9 @@ def on_node_report(turn: Turn, report: NodeReport) -> None:
     hosted = {entry.id: entry for entry in report.hosted}
     queued = (each for each in report.backlogs if each.HasField("oldest_submitted_us"))
     oldest_us = {each.id: each.oldest_submitted_us for each in queued}
-    state.pulse.nodes[node.id] = Heard(turn.now_ms, report.number, False, hosted, oldest_us)
+    state.pulse.nodes[node.id] = Heard(
+        turn.now_ms, report.number, False, hosted, oldest_us, report.obstacle[:MAX_DETAIL_CHARS]
+    )
     preempted = report.HasField("preempted_within_ms")
     if report.leaving:
         end_node(turn, node, PREEMPTED if preempted else node.detail or "its raylet shut down")
