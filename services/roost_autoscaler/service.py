@@ -8,18 +8,18 @@ from typing import NoReturn
 
 import structlog
 
-from roost.bus.errors import Unavailable
+from roost.bus.errors import Trimmed, Unavailable
 from roost.bus.home import TOKEN, Home
-from roost.bus.presence import announce
+from roost.bus.log import Log
+from roost.bus.presence import announce, leader_address
 from roost.bus.server import Server
-from roost.bus.service import first_to_end, now_ms, wait_for_event
+from roost.bus.service import first_to_end, now_ms, pauses, wait_for_event
 from roost.bus.streams import Bus
 from roost.core.fold import apply_batch
 from roost.core.scaling.earmarks import Intent
 from roost.core.scaling.propose import propose
 from roost.core.spec import ClusterSpec
 from roost.core.state import State
-from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import AutoscalerReport, Report
 from roost_autoscaler.providers import provider_for
 from roost_autoscaler.providers.interface import Provider
@@ -51,31 +51,43 @@ async def serve(host: str, port: int) -> None:
 class Autoscaler:
     def __init__(self, bus: Bus, provider_for: Callable[[ClusterSpec], Provider]) -> None:
         self._bus, self._provider_for = bus, provider_for
-        self._state = State()
+        self._log, self._state = Log(bus), State()
         self._changed = asyncio.Event()
         # The planner reads the state from another thread, so the fold waits for it.
         self._planning = asyncio.Lock()
 
-    async def run(self) -> None:
-        # Acting on part of the log would end the instances that the rest of it accounts for.
-        while (batches := await self._next_page()) or not self._state.sequence:
-            self._fold(batches)
-        log.info("following the log", sequence=self._state.sequence)
-        reconciler = Reconciler(self._state, self._provider_for(self._state.spec), self._send)
-        await first_to_end(self._follow(reconciler), self._plan(), self._beat(), reconciler.run())
+    async def run(self) -> NoReturn:
+        retry, last_problem = pauses(), ""
+        while True:
+            try:
+                await self._catch_up()
+                log.info("following the log", sequence=self._state.sequence)
+                provider = self._provider_for(self._state.spec)
+                reconciler = Reconciler(self._state, provider, self._send)
+                await first_to_end(
+                    self._follow(reconciler), self._plan(), self._beat(), reconciler.run()
+                )
+            except (Trimmed, Unavailable) as error:
+                if str(error) != last_problem:
+                    log.info("waiting for the log", cause=(last_problem := str(error)))
+            await asyncio.sleep(next(retry))
 
-    async def _next_page(self) -> list[Batch]:
-        sequence = self._state.sequence
-        return await self._bus.read_log(sequence, block_ms=0 if sequence else 1000)
+    async def _catch_up(self) -> None:
+        """Acting on part of the log would end the instances that the rest of it accounts for.
 
-    def _fold(self, batches: list[Batch]) -> None:
-        for batch in batches:
-            apply_batch(self._state, batch)
+        So would acting on a log that Redis has lost the end of, and no GCS leads on such a log.
+        """
+        self._state = state = await self._log.start()
+        await self._log.catch_up(state, block_ms=0 if state.sequence else 1000)
+        if not state.sequence:
+            raise Unavailable("no GCS has written to it")
+        await leader_address(self._bus)
 
     async def _follow(self, reconciler: Reconciler) -> None:
-        async for batches in self._bus.follow_log(self._state.sequence):
+        async for batches in self._log.follow(self._state.sequence):
             async with self._planning:
-                self._fold(batches)
+                for batch in batches:
+                    apply_batch(self._state, batch)
             kinds = {event.WhichOneof("kind") for batch in batches for event in batch.events}
             if kinds - {"reason_changed"}:
                 self._changed.set()

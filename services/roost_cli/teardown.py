@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, TOKEN, Home
+from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, LOG_MARK, REDIS_URL, TOKEN, Home
 from roost_cli import ledger, services
 from roost_cli.redis_server import DATA_FOLDER
 
@@ -77,5 +77,5 @@ def _forget_state(home: Home) -> None:
 
         with contextlib.suppress(ClusterError):
             delete_keys(url, cluster_id)
-    for setting in (REDIS_URL, TOKEN, CLUSTER_ID):
+    for setting in (REDIS_URL, TOKEN, CLUSTER_ID, LOG_MARK):
         home.forget(setting)

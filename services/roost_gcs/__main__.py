@@ -12,7 +12,7 @@ from roost.internal.calls_pb2_grpc import add_GcsServicer_to_server
 from roost.v1.control_plane_pb2_grpc import add_ControlPlaneServicer_to_server
 from roost_gcs.call_streams import CallStreams
 from roost_gcs.control_plane import ControlPlane
-from roost_gcs.replica import Replica, first_spec
+from roost_gcs.replica import Replica
 
 
 async def serve(host: str, port: int) -> None:
@@ -25,7 +25,7 @@ async def serve(host: str, port: int) -> None:
             await server.set_serving(name, leading)
 
     try:
-        replica = Replica(bus, server.address, first_spec(home), set_leading)
+        replica = Replica(bus, server.address, home, set_leading)
         add_ControlPlaneServicer_to_server(ControlPlane(bus, replica), server.grpc)
         add_GcsServicer_to_server(CallStreams(bus, replica), server.grpc)
         await server.start(CONTROL_PLANE, GCS)

@@ -6,6 +6,8 @@ import shlex
 from collections.abc import AsyncIterator, Iterator
 
 from roost.bus.ids import new_id
+from roost.bus.log import Log
+from roost.bus.outputs import read_output
 from roost.bus.presence import list_services
 from roost.bus.server import Context
 from roost.bus.streams import Bus
@@ -78,7 +80,7 @@ class ControlPlane(ControlPlaneServicer):
                 while True:
                     # The job is read first: all of its output is stored before it is seen to end.
                     more = request.follow and job.state in (JobState.PENDING, JobState.RUNNING)
-                    chunks = await self._bus.read_output(job.id, cursor, _OUTPUT_POLL_MS * more)
+                    chunks = await read_output(self._bus, job.id, cursor, _OUTPUT_POLL_MS * more)
                     for cursor, data, stderr in chunks:
                         yield v1.ReadJobOutputResponse(data=data, stderr=stderr, cursor=cursor)
                     if not chunks and not more:
@@ -159,7 +161,7 @@ class ControlPlane(ControlPlaneServicer):
                 raise Refused("OUT_OF_RANGE", message)
             with self._following():
                 # Each watcher reads the log at its own pace, so a slow one holds nothing up.
-                async for batches in self._bus.follow_log(request.after_sequence):
+                async for batches in Log(self._bus).follow(request.after_sequence):
                     for batch in batches:
                         yield v1.WatchEventsResponse(
                             sequence=batch.sequence,

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import structlog
 
 from roost.bus.errors import Fenced
+from roost.bus.log import LOG_FORMAT, Log
 from roost.bus.presence import Leadership, renew_leadership
 from roost.bus.service import first_to_end, now_ms
-from roost.bus.streams import LOG_FORMAT, Bus
+from roost.bus.streams import Bus
 from roost.core.answers import Reader
 from roost.core.decide import Decision, Input, Tick, decide, review, review_is_due
 from roost.core.descriptions import describe
@@ -21,6 +22,8 @@ from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import Report
 from roost_gcs.callers import Caller, OpenCall, WaitingCalls
+from roost_gcs.loss import HighMark
+from roost_gcs.retention import Retention, Snapshots
 
 NOT_LEADING = "this GCS is not the leader"
 
@@ -53,13 +56,17 @@ _Item = Report | OpenCall | Tick | _Review | _Question
 class Leader:
     """Only the loop touches the state: while an append is under way, it is ahead of the log."""
 
-    def __init__(self, bus: Bus, state: State, leadership: Leadership) -> None:
-        self._bus, self._state, self._leadership = bus, state, leadership
+    def __init__(
+        self, bus: Bus, state: State, leadership: Leadership, mark: HighMark, retention: Retention
+    ) -> None:
+        self._bus, self._state, self._leadership, self._mark = bus, state, leadership, mark
+        self._log = Log(bus)
+        self._snapshots = Snapshots(self._log, leadership.epoch, retention)
+        self._log_bytes = 0
         self._inbox: asyncio.Queue[Sequence[_Item]] = asyncio.Queue(_INBOX_SIZE)
         self._waiting = WaitingCalls()
         self._review_due = asyncio.Event()
         self._review_s = 0.0
-        self.stored = state.sequence
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self, first_spec: ClusterSpec) -> None:
@@ -107,7 +114,11 @@ class Leader:
     async def _loop(self) -> NoReturn:
         while True:
             items = await self._gather()
-            calls = [item for item in items if isinstance(item, OpenCall)]
+            await self._check_nothing_is_lost(items)
+            calls, sequence = (
+                [item for item in items if isinstance(item, OpenCall)],
+                self._state.sequence,
+            )
             decision = self._decide(calls, items)
             await self._append(decision)
             reader = Reader(self._state, now_ms())
@@ -115,6 +126,15 @@ class Leader:
             _answer_questions(reader, [item for item in items if isinstance(item, _Question)])
             if any(isinstance(item, _Review) for item in items):
                 await self._review_now()
+            if self._state.sequence != sequence:
+                await self._snapshots.after_append(self._state, self._log_bytes)
+            self._mark.note(self._state.sequence)
+
+    async def _check_nothing_is_lost(self, items: list[_Item]) -> None:
+        """A raylet that has applied a later batch shows it, even to a GCS that is new."""
+        reports = (item.node for item in items if isinstance(item, Report))
+        applied = max((report.applied_sequence for report in reports), default=0)
+        await self._mark.check(self._state.sequence, applied)
 
     async def _gather(self) -> list[_Item]:
         """All that came during the last append, so that one fsync serves it all."""
@@ -157,12 +177,12 @@ class Leader:
             time_ms=self._state.time_ms,
             events=decision.events,
         )
-        await self._bus.append(batch, decision.notices, decision.dead)
-        self.stored = batch.sequence
+        self._log_bytes = await self._log.append(batch, decision.notices, decision.dead)
+        self._mark.note(batch.sequence)
         for event in decision.events:
             if event.WhichOneof("kind") in _NOTABLE:
                 described = describe(event)
-                log.info(described.description, subject=described.subject, sequence=self.stored)
+                log.info(described.description, subject=described.subject, sequence=batch.sequence)
 
     async def _read_reports(self) -> None:
         async for reports in self._bus.read_reports():

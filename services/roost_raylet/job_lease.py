@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from roost.bus.errors import Unavailable
 from roost.bus.home import ADDRESS, TOKEN
+from roost.bus.outputs import OUTPUT_CHUNK_BYTES, write_output
 from roost.bus.service import pauses
-from roost.bus.streams import OUTPUT_CHUNK_BYTES
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.sdk import protocol as p
 from roost.sdk.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
@@ -82,6 +82,6 @@ class JobLease(Hosted):
     async def _store(self, data: bytes, stderr: bool) -> None:
         for pause_s in pauses():
             with contextlib.suppress(Unavailable):
-                return await self.site.bus.write_output(self.notice.job.id, data, stderr)
+                return await write_output(self.site.bus, self.notice.job.id, data, stderr)
             await asyncio.sleep(pause_s)
         return None

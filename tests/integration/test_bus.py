@@ -3,8 +3,9 @@
 import pytest
 
 from roost.bus.errors import ClusterError, Fenced, Unavailable
+from roost.bus.log import LOG_FORMAT, Log
 from roost.bus.presence import leader_address, renew_leadership, resign, take_leadership
-from roost.bus.streams import LOG_FORMAT, Bus
+from roost.bus.streams import Bus
 from roost.internal.events_pb2 import Batch, Event
 from roost.internal.notices_pb2 import NodeBatch
 from roost.internal.reports_pb2 import NodeReport, Report
@@ -28,24 +29,24 @@ async def lengths(bus, *streams):
 
 async def test_one_append_reaches_the_log_and_the_nodes(bus):
     leader = await take_leadership(bus, "here")
-    await bus.append(batch(1, leader.epoch), {"n": NodeBatch(sequence=1)})
-    assert await bus.read_log(0) == [batch(1, leader.epoch)]
+    await Log(bus).append(batch(1, leader.epoch), {"n": NodeBatch(sequence=1)})
+    assert await Log(bus).read(0) == [batch(1, leader.epoch)]
     assert await anext(bus.follow_node("n")) == NodeBatch(sequence=1)
 
 
 async def test_repeating_a_stored_batch_writes_nothing(bus):
     leader = await take_leadership(bus, "here")
     for _ in range(2):
-        await bus.append(batch(1, leader.epoch), {"n": NodeBatch(sequence=1)})
+        await Log(bus).append(batch(1, leader.epoch), {"n": NodeBatch(sequence=1)})
     assert await lengths(bus, "log", "node:n") == [1, 1]
 
 
 @pytest.mark.parametrize("sequence", [1, 3])
 async def test_a_batch_out_of_sequence_is_refused_whole(bus, sequence):
     leader = await take_leadership(bus, "here")
-    await bus.append(batch(1, leader.epoch), {})
+    await Log(bus).append(batch(1, leader.epoch), {})
     with pytest.raises(Fenced, match="the log ends at 1"):
-        await bus.append(batch(sequence, leader.epoch, "b"), {"n": NodeBatch()})
+        await Log(bus).append(batch(sequence, leader.epoch, "b"), {"n": NodeBatch()})
     assert await lengths(bus, "log", "node:n") == [1, 0]
 
 
@@ -53,7 +54,7 @@ async def test_a_node_stream_that_cannot_take_its_notice_stops_the_whole_append(
     leader = await take_leadership(bus, "here")
     await bus.redis.command("XADD", bus.key("node:b"), "7-0", "b", "")
     with pytest.raises(Fenced, match="ahead of the log"):
-        await bus.append(batch(1, leader.epoch), {"a": NodeBatch(), "b": NodeBatch()})
+        await Log(bus).append(batch(1, leader.epoch), {"a": NodeBatch(), "b": NodeBatch()})
     assert await lengths(bus, "log", "node:a") == [0, 0]
 
 
@@ -65,16 +66,16 @@ async def test_a_replaced_leader_can_write_nothing(bus):
     assert new.epoch == old.epoch + 1
     assert not await renew_leadership(bus, old)
     with pytest.raises(Fenced, match="no longer the leader"):
-        await bus.append(batch(1, old.epoch), {})
+        await Log(bus).append(batch(1, old.epoch), {})
     await resign(bus, old)
     assert await leader_address(bus) == "new"
 
 
 async def test_a_log_from_a_later_format_is_refused(bus):
     leader = await take_leadership(bus, "here")
-    await bus.append(Batch(format=LOG_FORMAT + 1, sequence=1, epoch=leader.epoch), {})
+    await Log(bus).append(Batch(format=LOG_FORMAT + 1, sequence=1, epoch=leader.epoch), {})
     with pytest.raises(ClusterError, match="this Roost reads up to"):
-        await bus.read_log(0)
+        await Log(bus).read(0)
 
 
 async def test_a_malformed_report_is_skipped(bus):

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+from roost.core.snapshot import capture, restore
 from tests.scenarios.commands import Commands
 
 TRANSCRIPTS = sorted(Path(__file__).with_name("transcripts").glob("*.txt"))
@@ -44,4 +45,5 @@ def run(commands, line):
         getattr(commands.cluster, verb)(*names, **options)
         lines = []
     commands.cluster.settle()
+    assert restore(capture(commands.cluster.state)) == commands.cluster.state
     return [*commands.news(), *lines]

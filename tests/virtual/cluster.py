@@ -11,6 +11,7 @@ from roost.core.quantities import ONE, to_cap
 from roost.core.scaling.propose import propose
 from roost.core.scaling.reconcile import Step, reconcile
 from roost.core.shapes import Shape
+from roost.core.snapshot import restore
 from roost.core.state import State
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call, DrainNode, Floor, KillActor
@@ -40,6 +41,7 @@ class VirtualCluster:
         self.now_ms = self.last_us = 0
         self.state = State()
         self.log = []
+        self.snapshot = None
         self.raylets = {}
         self.provider = Provider()
         self.autoscaler_runs = True
@@ -90,8 +92,9 @@ class VirtualCluster:
             self.turn(Tick())
 
     def restart_gcs(self):
-        self.state = State()
-        for batch in self.log:
+        """From the last snapshot, if there is one."""
+        self.state = restore(self.snapshot) if self.snapshot else State()
+        for batch in self.log[self.state.sequence :]:
             apply_batch(self.state, batch)
         self.turn(Tick())
 

@@ -11,3 +11,7 @@ class Unavailable(ClusterError):
 
 class Fenced(Exception):
     """The append was refused: there is another leader, or the log is not where this one left it."""
+
+
+class Trimmed(ClusterError):
+    """That part of the log is no longer kept. A follower starts again from a snapshot."""

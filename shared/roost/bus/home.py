@@ -22,6 +22,8 @@ TOKEN = Setting("ROOST_TOKEN", "token")
 REDIS_URL = Setting("ROOST_REDIS_URL", "redis-url")
 # Prefixes the cluster's Redis keys and tags its instances.
 CLUSTER_ID = Setting("ROOST_CLUSTER_ID", "cluster-id")
+# How far the log is known to have reached, which shows if Redis comes back with less.
+LOG_MARK = Setting("", "log-mark")
 
 LOOPBACK = "127.0.0.1"
 HOME_VARIABLE = "ROOST_HOME"

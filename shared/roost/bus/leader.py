@@ -11,7 +11,7 @@ import structlog
 
 from roost.bus.channels import CHANNEL_OPTIONS, in_batches, in_plain_words, token_metadata
 from roost.bus.errors import ClusterError, Unavailable
-from roost.bus.presence import leader_address
+from roost.bus.presence import NO_LEADER, leader_address
 from roost.bus.server import Context
 from roost.bus.service import first_to_end, pauses
 from roost.bus.streams import Bus
@@ -49,6 +49,8 @@ class LeaderClient:
         self._more = asyncio.Event()
         self._channel: grpc.aio.Channel | None = None
         self._connected = asyncio.Event()
+        # Why there is no leader to talk to, while there is none.
+        self.problem = NO_LEADER
 
     def call(self, call: Call) -> asyncio.Future[Answer]:
         """Queue a call now. Its future raises `Refused`; cancelling it forgets the call."""
@@ -73,9 +75,11 @@ class LeaderClient:
         """Follow the leader until cancelled. Raises `ClusterError` if it refuses the token."""
         retry = pauses()
         while True:
-            with contextlib.suppress(Unavailable):
+            try:
                 await self._talk_to(await leader_address(self._bus))
-                retry = pauses()
+                retry, self.problem = pauses(), NO_LEADER
+            except Unavailable as error:
+                self.problem = str(error)
             await asyncio.sleep(next(retry))
 
     async def forward(self, method: str, requests: Any, context: Context) -> AsyncIterator[bytes]:
@@ -83,7 +87,7 @@ class LeaderClient:
             async with asyncio.timeout(_RELAY_PATIENCE_S):
                 await self._connected.wait()
         if self._channel is None:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "no GCS leads the cluster")
+            await context.abort(grpc.StatusCode.UNAVAILABLE, self.problem)
         replies: Any = self._channel.stream_stream(method)(requests, metadata=self._metadata)
         try:
             async for reply in replies:

@@ -12,12 +12,13 @@ from roost.bus.streams import Bus
 from roost.v1.status_pb2 import Service
 
 LEADERSHIP_MS = 1500
+NO_LEADER = "no GCS leads the cluster"
 _ANNOUNCE_S = 1.0
 _FORGET_AFTER_MS = 4000
 
-# KEYS: leader, epoch. ARGV: address, lifetime.
+# KEYS: leader, epoch, lost. ARGV: address, lifetime.
 _TAKE = """
-if redis.call('EXISTS', KEYS[1]) == 1 then return 0 end
+if redis.call('EXISTS', KEYS[1], KEYS[3]) > 0 then return 0 end
 local epoch = redis.call('INCR', KEYS[2])
 redis.call('SET', KEYS[1], epoch .. ' ' .. ARGV[1], 'PX', ARGV[2])
 return epoch
@@ -30,6 +31,11 @@ redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[3])
 return 1
 """
 _RESIGN = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
+# Raising the epoch fences a leader that does not know. KEYS: leader, epoch, lost. ARGV: problem.
+_LOSE = """
+if redis.call('SET', KEYS[3], ARGV[1], 'NX') then redis.call('INCR', KEYS[2]) end
+redis.call('DEL', KEYS[1])
+"""
 # Entries are scored by Redis' own clock, as the services' clocks may differ.
 # KEYS: services. ARGV: lifetime, and the entry to refresh if any.
 _SERVICES = """
@@ -52,9 +58,8 @@ class Leadership(NamedTuple):
 
 
 async def take_leadership(bus: Bus, address: str) -> Leadership | None:
-    epoch = await bus.redis.command(
-        "EVAL", _TAKE, 2, bus.key("leader"), bus.key("epoch"), address, LEADERSHIP_MS
-    )
+    keys = bus.key("leader"), bus.key("epoch"), bus.key("lost")
+    epoch = await bus.redis.command("EVAL", _TAKE, 3, *keys, address, LEADERSHIP_MS)
     return Leadership(epoch, address) if epoch else None
 
 
@@ -69,10 +74,16 @@ async def resign(bus: Bus, leadership: Leadership) -> None:
 
 
 async def leader_address(bus: Bus) -> str:
-    claim: bytes | None = await bus.redis.command("GET", bus.key("leader"))
+    claim, lost = await bus.redis.command("MGET", bus.key("leader"), bus.key("lost"))
     if claim is None:
-        raise Unavailable("no GCS leads the cluster")
-    return claim.decode().partition(" ")[2]
+        raise Unavailable(NO_LEADER + (f", as {lost.decode()}" if lost else ""))
+    return str(claim.decode().partition(" ")[2])
+
+
+async def declare_lost(bus: Bus, problem: str) -> None:
+    """No GCS leads on this data again. Restoring Redis takes the mark away with it."""
+    keys = bus.key("leader"), bus.key("epoch"), bus.key("lost")
+    await bus.redis.command("EVAL", _LOSE, 3, *keys, problem)
 
 
 async def announce(bus: Bus, role: str, address: str) -> NoReturn:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from roost.core.demands import BundleKey
 from roost.core.fit import Allocation, Room
@@ -49,6 +49,11 @@ class Node:
     drivers: set[str] = field(default_factory=set)
     backlogs: set[str] = field(default_factory=set)
     actors: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, info: NodeInfo, order: int, idle_since_ms: int | None) -> Self:
+        empty = Room.of(dict(sorted(info.resources.items())), dict(info.labels))
+        return cls(info, order, empty, empty.copy(), idle_since_ms)
 
     @property
     def id(self) -> str:

@@ -1,14 +1,15 @@
-"""Where an ask would go on the nodes that run."""
+"""Where an ask would go on the nodes that run, and how the log writes that down."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from roost.core.demands import Ask, GroupAsk
-from roost.core.fit import Room
+from roost.core.fit import Allocation, Room, Share
 from roost.core.nodes import Node, NodeState
 from roost.core.search import Candidate, Placed, Unplaced, search
 from roost.core.shapes import Strategy
 from roost.core.state import State
+from roost.internal.types_pb2 import DeviceShare
 
 
 def open_nodes(state: State, ids: Iterable[str]) -> list[Node]:
@@ -25,3 +26,11 @@ def search_on(
     return search(
         ask.shapes, ask.strategy if isinstance(ask, GroupAsk) else Strategy.PACK, candidates
     )
+
+
+def device_shares(allocation: Allocation) -> Sequence[DeviceShare]:
+    return [DeviceShare(resource=r, index=d, units=u) for r, d, u in allocation.shares]
+
+
+def allocation_of(amounts: Iterable[tuple[str, int]], devices: Iterable[DeviceShare]) -> Allocation:
+    return Allocation(tuple(amounts), tuple(Share(d.resource, d.index, d.units) for d in devices))

@@ -72,6 +72,13 @@ class NodeType:
         """Round a number of nodes up to hosts that come and go together."""
         return -(-nodes // self.hosts) * self.hosts
 
+    def to_proto(self) -> types_pb2.NodeType:
+        return types_pb2.NodeType(**_values(self))
+
+    @classmethod
+    def from_proto(cls, node_type: types_pb2.NodeType) -> Self:
+        return cls(**_proto_values(node_type))
+
     def same_machine(self, other: "NodeType") -> bool:
         """Whether a node launched as one is as good as a node launched as the other."""
         keys = ("resources", "labels", "hosts", "node_config_json")
@@ -137,12 +144,12 @@ class ClusterSpec:
         return self.idle_timeout_ms if own is None else own
 
     def to_proto(self) -> types_pb2.ClusterSpec:
-        node_types = [types_pb2.NodeType(**_values(t)) for t in self.node_types]
+        node_types = [node_type.to_proto() for node_type in self.node_types]
         return types_pb2.ClusterSpec(**_values(self, node_types=node_types))
 
     @classmethod
     def from_proto(cls, spec: types_pb2.ClusterSpec) -> Self:
-        node_types = tuple(NodeType(**_proto_values(t)) for t in spec.node_types)
+        node_types = tuple(map(NodeType.from_proto, spec.node_types))
         return cls(**_proto_values(spec, node_types=node_types))
 
 

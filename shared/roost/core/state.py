@@ -155,7 +155,7 @@ class State:
     # The demands that have a logged reason.
     explained: set[str] = field(default_factory=set)
     # Kept until the next batch opens, for its notices.
-    ended_leases: dict[int, Lease] = field(default_factory=dict)
+    ended_leases: dict[int, Lease] = field(default_factory=dict, compare=False)
 
     # None of these is a fact of the log: losing them costs only time.
     agenda: Agenda = field(default_factory=Agenda, compare=False)

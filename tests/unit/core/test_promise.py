@@ -16,6 +16,7 @@ from roost.core.labels import NODE_ID_LABEL
 from roost.core.nodes import NodeState
 from roost.core.quantities import ONE
 from roost.core.shapes import Strategy
+from roost.core.snapshot import capture, restore
 from roost.core.spec import ClusterSpec, NodeType
 from roost.core.views import everything
 from roost.internal import reports_pb2 as reports
@@ -175,6 +176,10 @@ class Promise(RuleBasedStateMachine):
         self.cluster.apply(spec)
 
     @rule()
+    def snapshot(self):
+        self.cluster.snapshot = capture(self.cluster.state)
+
+    @rule()
     def restart_gcs(self):
         before = self.cluster.state
         self.cluster.restart_gcs()
@@ -188,7 +193,7 @@ class Promise(RuleBasedStateMachine):
     def every_demand_runs_or_is_explained(self):
         self.cluster.settle()
         state, entries = self.cluster.state, self.cluster.why()
-        assert self.cluster.followed == state
+        assert self.cluster.followed == state == restore(capture(state))
         for demand in (each for each in everything(state) if each.unmet):
             its = [entry for entry in entries if entry.id == demand.id]
             assert sum(entry.count for entry in its) == demand.unmet

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from roost.core import views
-from roost.core.decide.placer import device_shares
 from roost.core.demands import Actor, Backlog, Demand
 from roost.core.nodes import Lease, LeaseState, NodeState
+from roost.core.placement import device_shares
 from roost.core.state import State
 from roost.internal import notices_pb2 as notices
 from roost.internal.events_pb2 import Event

@@ -9,12 +9,12 @@ from roost.core.demands import BundleKey, Demand, Group, Leasing
 from roost.core.fit import Allocation, Room, fit
 from roost.core.holds import Hold, set_aside
 from roost.core.nodes import Node
-from roost.core.placement import open_nodes, search_on
+from roost.core.placement import device_shares, open_nodes, search_on
 from roost.core.search import Candidate, Placed, search
 from roost.core.shapes import Strategy
 from roost.internal import events_pb2 as events
 from roost.internal.events_pb2 import Event
-from roost.internal.types_pb2 import BundleRef, DeviceShare
+from roost.internal.types_pb2 import BundleRef
 
 
 class Place(NamedTuple):
@@ -94,7 +94,3 @@ class Placer:
         if node_id in self.held.allocations and self.held.binds(demand):
             room = self.held.left_of(room, node_id)
         return room
-
-
-def device_shares(allocation: Allocation) -> Sequence[DeviceShare]:
-    return [DeviceShare(resource=r, index=d, units=u) for r, d, u in allocation.shares]

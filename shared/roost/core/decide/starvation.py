@@ -10,11 +10,10 @@ from heapq import nsmallest
 
 from roost.core.allowances import allowances_after, allows, times_allowed
 from roost.core.busy_hold import comes_after
-from roost.core.decide.placer import device_shares
 from roost.core.demands import Actor, Ask, Backlog, BundleKey, Demand, Group
 from roost.core.fit import Room, copies
 from roost.core.nodes import Lease, LeaseState, Node
-from roost.core.placement import open_nodes, search_on
+from roost.core.placement import device_shares, open_nodes, search_on
 from roost.core.reasons import Code, Outlook
 from roost.core.scaling.plans import Want
 from roost.core.scaling.present import running_and_starting, seatable

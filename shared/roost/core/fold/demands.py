@@ -79,6 +79,7 @@ def job_ended(state: State, event: events.JobEnded) -> None:
     _end(state, job)
     state.jobs.retire(job.id)
     if job.allowance:
+        job.allowance = None
         state.agenda.accounts.add(job.id)
 
 

@@ -1,17 +1,15 @@
 """Events that take resources and give them back: leases and bundles."""
 
-from collections.abc import Iterable
-
 from roost.core.allowances import Amounts, allowances, charge
 from roost.core.demands import Actor, ActorState, BundleKey, GroupState, Job, JobState, Reservation
 from roost.core.errors import InvariantError
-from roost.core.fit import Allocation, Room, Share
+from roost.core.fit import Room
 from roost.core.fold.demands import retire_if_freed
 from roost.core.fold.nodes import use_changed
 from roost.core.fold.table import applies
 from roost.core.nodes import Lease, LeaseState
+from roost.core.placement import allocation_of
 from roost.core.quantities import CPU
-from roost.core.shapes import Shape
 from roost.core.state import BusyHold, State
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
@@ -22,7 +20,7 @@ def group_placed(state: State, event: events.GroupPlaced) -> None:
     group = state.groups.live[event.id]
     for placed in event.bundles:
         node = state.nodes.live[placed.node_id]
-        allocation = _allocation(group.bundles[placed.index], placed.devices)
+        allocation = allocation_of(group.bundles[placed.index].amounts, placed.devices)
         node.room.take(allocation)
         node.bundles.add(BundleKey(group.id, placed.index))
         use_changed(state, node)
@@ -63,7 +61,7 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
         raise InvariantError(f"lease {event.id} is for {event.demand_id}, which wants none")
     node = state.nodes.live[event.node_id]
     bundle = BundleKey(event.bundle.group_id, event.bundle.index) if demand.ask.bundle else None
-    allocation = _allocation(demand.ask.hold, event.devices)
+    allocation = allocation_of(demand.ask.hold.amounts, event.devices)
     lease = Lease(
         event.id,
         state.sequence,
@@ -132,7 +130,9 @@ def hold_started(state: State, event: events.HoldStarted) -> None:
     ask = demand.ask
     hold = state.busy_hold = BusyHold(demand.id, {}, ask.accounts, state.moment, state.time_ms)
     for place, shape in zip(event.places, ask.shapes, strict=bool(event.places)):
-        hold.allocations.setdefault(place.node_id, []).append(_allocation(shape, place.devices))
+        hold.allocations.setdefault(place.node_id, []).append(
+            allocation_of(shape.amounts, place.devices)
+        )
 
 
 @applies
@@ -200,7 +200,3 @@ def _note_progress(state: State, node_id: str, accounts: tuple[str, ...], sequen
         return
     if node_id in hold.allocations or any(id in hold.accounts for id in accounts):
         hold.progress_ms = state.time_ms
-
-
-def _allocation(shape: Shape, devices: Iterable[types.DeviceShare]) -> Allocation:
-    return Allocation(shape.amounts, tuple(Share(d.resource, d.index, d.units) for d in devices))

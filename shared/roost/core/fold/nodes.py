@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from roost.core.errors import InvariantError
-from roost.core.fit import Room
 from roost.core.fold.table import applies
 from roost.core.nodes import BackOff, Drain, Instance, InstanceState, Node, NodeState
 from roost.core.spec import ClusterSpec
@@ -40,8 +39,7 @@ def autoscaler_changed(state: State, event: events.AutoscalerChanged) -> None:
 
 @applies
 def node_joined(state: State, info: types.NodeInfo) -> None:
-    empty = Room.of(dict(sorted(info.resources.items())), dict(info.labels))
-    state.nodes.live[info.id] = Node(info, state.ordinal(), empty, empty.copy(), state.time_ms)
+    state.nodes.live[info.id] = Node.of(info, state.ordinal(), state.time_ms)
     state.agenda.nodes.add(info.id)
     if not info.instance_id:
         state.impossible.clear()

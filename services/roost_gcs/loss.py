@@ -1,0 +1,51 @@
+"""Noticing that Redis has lost part of the log, and saying so to everyone."""
+
+import contextlib
+import time
+
+from roost.bus.home import CLUSTER_ID, LOG_MARK, Home
+from roost.bus.presence import declare_lost
+from roost.bus.streams import Bus
+
+_WRITE_EVERY_S = 1.0
+
+
+class LostData(Exception):
+    """Deciding on a shorter log would grant again what is in use, and disown instances."""
+
+
+class HighMark:
+    """The last batch known to have been stored, remembered outside Redis."""
+
+    def __init__(self, bus: Bus, home: Home) -> None:
+        self._bus = bus
+        # A home that was not made for this cluster could hold the mark of an earlier one.
+        self._home = home if home.stored(CLUSTER_ID) == bus.cluster_id else None
+        self.sequence = self._written = self._read()
+        self._written_s = -_WRITE_EVERY_S
+
+    def note(self, sequence: int) -> None:
+        self.sequence = max(self.sequence, sequence)
+        if self.sequence == self._written or time.monotonic() < self._written_s + _WRITE_EVERY_S:
+            return
+        self._written, self._written_s = self.sequence, time.monotonic()
+        if self._home:
+            with contextlib.suppress(OSError):
+                self._home.store(LOG_MARK, f"{self._bus.cluster_id} {self.sequence}")
+
+    async def check(self, log_end: int, reached: int) -> None:
+        """`reached` is a batch that someone had seen before the log was read to `log_end`."""
+        if log_end < reached:
+            self.note(reached)
+            problem = (
+                f"Redis has lost data: its log ends at {log_end}, and had reached {reached}. "
+                "Running work goes on, but nothing is placed or launched. Restore Redis, or start "
+                "again with `roost down` and `roost up`"
+            )
+            await declare_lost(self._bus, problem)
+            raise LostData(problem)
+
+    def _read(self) -> int:
+        mark = self._home.stored(LOG_MARK) if self._home else None
+        cluster_id, _, sequence = (mark or "").rpartition(" ")
+        return int(sequence) if cluster_id == self._bus.cluster_id and sequence.isdecimal() else 0

@@ -1,0 +1,104 @@
+"""When the leader takes a snapshot, and how much history it keeps."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import structlog
+
+from roost.bus.errors import Fenced
+from roost.bus.log import Log, pack
+from roost.config.quantity import parse_quantity
+from roost.core.errors import InvalidInput
+from roost.core.snapshot import capture
+from roost.core.state import State
+from roost.internal.snapshot_pb2 import SnapshotInfo
+
+DAYS_VARIABLE = "ROOST_HISTORY_DAYS"
+SIZE_VARIABLE = "ROOST_HISTORY_SIZE"
+
+_DAY_MS = 86_400_000
+_LEAST_BYTES = 4096
+# About 40,000 events, which is what a recovery folds at most.
+_LOG_BYTES_PER_SNAPSHOT = 2 * 2**20
+# History goes a stretch between two snapshots at a time, so there are at least this many.
+_STRETCHES = 8
+
+log = structlog.get_logger()
+
+
+class Retention(NamedTuple):
+    """History is kept for this long, unless it takes more room than this."""
+
+    duration_ms: int = 7 * _DAY_MS
+    size_bytes: int = 256 * 2**20
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        kept = cls()
+        if days := os.environ.get(DAYS_VARIABLE, "").strip():
+            kept = kept._replace(duration_ms=int(parse_quantity(days, DAYS_VARIABLE) * _DAY_MS))
+        if size := os.environ.get(SIZE_VARIABLE, "").strip():
+            kept = kept._replace(size_bytes=int(parse_quantity(size, SIZE_VARIABLE)))
+        if kept.duration_ms <= 0:
+            raise InvalidInput(f"{DAYS_VARIABLE} is {days}; it must be above zero")
+        if kept.size_bytes < _LEAST_BYTES:
+            raise InvalidInput(f"{SIZE_VARIABLE} is {size}; write at least 4Ki, as in 256Mi")
+        return kept
+
+    def is_due(self, last: SnapshotInfo, now_ms: int, log_bytes: int) -> bool:
+        """A large state is captured less often, so that the cost for each event stays the same."""
+        usual = min(_LOG_BYTES_PER_SNAPSHOT, self.size_bytes // _STRETCHES)
+        grown = log_bytes - last.log_bytes >= max(usual, last.raw_bytes)
+        return grown or now_ms - last.time_ms >= self.duration_ms // _STRETCHES
+
+    def base(self, snapshots: Sequence[SnapshotInfo]) -> SnapshotInfo | None:
+        """The snapshot before which all may go. The last stretch stays, for slow followers."""
+        last, base, start_bytes = snapshots[-1], None, 0
+        stored_bytes = sum(each.stored_bytes for each in snapshots)
+        for each in snapshots[:-1]:
+            too_large = last.log_bytes - start_bytes + stored_bytes > self.size_bytes
+            if not too_large and each.time_ms > last.time_ms - self.duration_ms:
+                break
+            stored_bytes -= base.stored_bytes if base else 0
+            base, start_bytes = each, each.log_bytes
+        return base
+
+
+class Snapshots:
+    """One leader's. The state must not change while `after_append` runs."""
+
+    def __init__(self, stored: Log, epoch: int, retention: Retention) -> None:
+        self._log, self._epoch, self._retention = stored, epoch, retention
+        self._last: SnapshotInfo | None = None
+
+    async def after_append(self, state: State, log_bytes: int) -> None:
+        if self._last is None:
+            self._last = await self._last_stored()
+        if not self._retention.is_due(self._last, state.time_ms, log_bytes):
+            return
+        info = SnapshotInfo(sequence=state.sequence, time_ms=state.time_ms, log_bytes=log_bytes)
+        self._last = info
+        try:
+            await self._take(state, info)
+        except Fenced:
+            raise
+        except Exception:
+            # The log alone is enough to go on with, and the next one may succeed.
+            log.exception("cannot take a snapshot, so the log is not trimmed")
+
+    async def _last_stored(self) -> SnapshotInfo:
+        if snapshots := await self._log.snapshots():
+            return snapshots[-1]
+        first = await self._log.first()
+        return SnapshotInfo(time_ms=first.time_ms if first else 0)
+
+    async def _take(self, state: State, info: SnapshotInfo) -> None:
+        # In a thread, so that this GCS goes on renewing its leadership.
+        snapshot = await asyncio.to_thread(capture, state)
+        packed = await asyncio.to_thread(pack, snapshot)
+        info.raw_bytes, info.stored_bytes = snapshot.ByteSize(), len(packed)
+        await self._log.store_snapshot(self._epoch, info, packed)
+        if base := self._retention.base(await self._log.snapshots()):
+            await self._log.trim(self._epoch, base)

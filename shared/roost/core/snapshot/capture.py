@@ -1,0 +1,217 @@
+"""From the state to its records."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from roost.core.demands import Actor, Ask, BundleKey, Demand, Group, Job, Leasing
+from roost.core.fit import Allocation
+from roost.core.nodes import Instance, Lease, Node
+from roost.core.placement import device_shares
+from roost.core.state import BusyHold, State, Table
+from roost.internal import snapshot_pb2 as records
+from roost.internal.events_pb2 import BundlePlaced, TypeBackedOff
+from roost.internal.snapshot_pb2 import Snapshot
+from roost.internal.types_pb2 import BundleRef, ShapeCount
+
+SNAPSHOT_FORMAT = 1
+
+T = TypeVar("T")
+# Each to its place in the snapshot.
+Asks = dict[Ask, int]
+
+
+def capture(state: State) -> Snapshot:
+    asks: Asks = {}
+    snapshot = Snapshot(
+        format=SNAPSHOT_FORMAT,
+        sequence=state.sequence,
+        time_ms=state.time_ms,
+        spec=state.spec.to_proto(),
+        autoscaler_up=state.autoscaler_up,
+        last_ordinal=state.last_ordinal,
+        last_lease=state.last_lease,
+        launches=state.launches,
+        launch_sequence=state.launch_sequence,
+        nodes=map(_node, _all(state.nodes)),
+        instances=map(_instance, _all(state.instances)),
+        jobs=(_job(job, asks) for job in _all(state.jobs)),
+        actors=(_actor(actor, asks) for actor in _all(state.actors)),
+        groups=(_group(group, asks) for group in _all(state.groups)),
+        leases=(_lease(state, lease) for lease in state.leases.values()),
+        deferred_groups=sorted(state.deferred),
+        busy_hold=_busy_hold(state.busy_hold) if state.busy_hold else None,
+    )
+    for backlog in state.backlogs.values():
+        snapshot.backlogs.add(
+            demand=_demand(backlog, asks),
+            environment=backlog.environment,
+            wanted=backlog.wanted,
+            depth=backlog.depth,
+        )
+    for floor in state.floors.values():
+        shapes = [ShapeCount(shape=shape.to_proto(), count=count) for shape, count in floor.shapes]
+        snapshot.floors.add(demand=_demand(floor, asks), shapes=shapes)
+    for name, each in state.back_offs.items():
+        last = TypeBackedOff(
+            node_type=name,
+            error=each.error,
+            retry_at_ms=each.retry_at_ms,
+            avoid_until_ms=each.avoid_until_ms,
+        )
+        snapshot.back_offs.add(last=last, failures=each.failures, failed_ms=each.failed_ms)
+    for group_id, instance_ids in state.gathering.items():
+        snapshot.gathering.add(group_id=group_id, instance_ids=sorted(instance_ids))
+    snapshot.asks.extend(map(_ask, asks))
+    return snapshot
+
+
+def _all(table: Table[T]) -> Iterator[T]:
+    yield from table.live.values()
+    yield from table.past.values()
+
+
+def _ask(ask: Ask) -> records.AskRecord:
+    return records.AskRecord(
+        place=ask.place.to_proto(),
+        hold=ask.hold.to_proto(),
+        bundle=_bundle(ask.bundle),
+        accounts=ask.accounts,
+        spread=ask.spread,
+        favourite=ask.favourite,
+    )
+
+
+def _bundle(key: BundleKey | None) -> BundleRef | None:
+    return BundleRef(group_id=key.group_id, index=key.position) if key else None
+
+
+def _allocation(allocation: Allocation) -> records.AllocationRecord:
+    amounts = dict(allocation.amounts)
+    return records.AllocationRecord(amounts=amounts, devices=device_shares(allocation))
+
+
+def _node(node: Node) -> records.NodeRecord:
+    return records.NodeRecord(
+        info=node.info,
+        order=node.order,
+        idle_since_ms=node.idle_since_ms,
+        state=node.state,
+        drain=records.DrainRecord(**node.drain._asdict()) if node.drain else None,
+        pinned=node.pinned,
+        detail=node.detail,
+        last_spread=node.last_spread,
+    )
+
+
+def _instance(instance: Instance) -> records.InstanceRecord:
+    return records.InstanceRecord(
+        id=instance.id,
+        node_type=instance.node_type.to_proto(),
+        replica_id=instance.replica_id,
+        launched_ms=instance.launched_ms,
+        earmarks=instance.earmarks,
+        state=instance.state,
+        node_id=instance.node_id,
+        detail=instance.detail,
+        stop_error=instance.stop_error,
+    )
+
+
+def _demand(demand: Demand, asks: Asks) -> records.DemandRecord:
+    record = records.DemandRecord(
+        id=demand.id,
+        name=demand.name,
+        job_id=demand.job_id,
+        home_id=demand.home_id,
+        priority=demand.priority,
+        age=demand.age,
+        waiting_since_ms=demand.waiting_since_ms,
+        passed_since_sequence=demand.passed_since.sequence,
+        passed_since_ms=demand.passed_since.time_ms,
+        reasons=demand.reasons,
+    )
+    if isinstance(demand, Leasing):
+        record.ask = asks.setdefault(demand.ask, len(asks))
+        if demand.fallback:
+            record.fallback = asks.setdefault(demand.fallback, len(asks))
+    return record
+
+
+def _job(job: Job, asks: Asks) -> records.JobRecord:
+    return records.JobRecord(
+        demand=_demand(job, asks),
+        spec=job.spec,
+        state=job.state,
+        sequence=job.sequence,
+        created_ms=job.created_ms,
+        node_id=job.node_id,
+        exit_code=job.exit_code,
+        detail=job.detail,
+        visited=sorted(job.visited),
+    )
+
+
+def _actor(actor: Actor, asks: Asks) -> records.ActorRecord:
+    return records.ActorRecord(
+        demand=_demand(actor, asks),
+        spec=actor.spec,
+        awaits_inputs=actor.awaits_inputs,
+        state=actor.state,
+        incarnation=actor.incarnation,
+        restarts=actor.restarts,
+        node_id=actor.node_id,
+        detail=actor.detail,
+        failure=actor.failure,
+    )
+
+
+def _group(group: Group, asks: Asks) -> records.GroupRecord:
+    record = records.GroupRecord(
+        demand=_demand(group, asks),
+        spec=group.spec,
+        created_ms=group.created_ms,
+        accounts=group.accounts,
+        state=group.state,
+        placed_ms=group.placed_ms,
+        lost_node_id=group.lost_node_id,
+    )
+    for index, each in group.placed.items():
+        devices = device_shares(each.allocation)
+        bundle = BundlePlaced(index=index, node_id=each.node_id, devices=devices)
+        record.placed.add(bundle=bundle, sequence=each.sequence, ending=each.ending)
+    return record
+
+
+def _lease(state: State, lease: Lease) -> records.LeaseRecord:
+    return records.LeaseRecord(
+        id=lease.id,
+        sequence=lease.sequence,
+        node_id=lease.node_id,
+        allocation=_allocation(lease.allocation),
+        bundle=_bundle(lease.bundle),
+        demand_id=lease.demand_id,
+        kind=lease.kind,
+        home_id=lease.home_id,
+        accounts=lease.accounts,
+        spread=lease.spread,
+        state=lease.state,
+        lent=lease.lent,
+        detail=lease.detail,
+        preparing_since_ms=state.preparing.get(lease.id),
+        awaited=state.awaited.get(lease.id),
+    )
+
+
+def _busy_hold(hold: BusyHold) -> records.BusyHoldRecord:
+    return records.BusyHoldRecord(
+        demand_id=hold.demand_id,
+        held=[
+            records.HeldRecord(node_id=node_id, allocation=_allocation(allocation))
+            for node_id, allocations in hold.allocations.items()
+            for allocation in allocations
+        ],
+        started_sequence=hold.started.sequence,
+        started_ms=hold.started.time_ms,
+        progress_ms=hold.progress_ms,
+        accounts=hold.accounts,
+    )

@@ -1,0 +1,306 @@
+"""From records to the state, with its rooms and indexes worked out again."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from roost.core.allowances import allowances, charge
+from roost.core.demands import (
+    Actor,
+    ActorState,
+    Ask,
+    Backlog,
+    BundleKey,
+    Demand,
+    Floor,
+    Group,
+    GroupState,
+    Job,
+    JobState,
+    Leasing,
+    Moment,
+    Queued,
+    Reservation,
+)
+from roost.core.fit import Allocation, Room
+from roost.core.nodes import (
+    BackOff,
+    Drain,
+    Instance,
+    InstanceState,
+    Lease,
+    LeaseState,
+    Node,
+    NodeState,
+)
+from roost.core.placement import allocation_of
+from roost.core.quantities import CPU
+from roost.core.shapes import Shape, Strategy
+from roost.core.spec import ClusterSpec, NodeType
+from roost.core.state import BusyHold, State, Table
+from roost.internal import snapshot_pb2 as records
+from roost.internal.snapshot_pb2 import Snapshot
+from roost.internal.types_pb2 import BundleRef
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+
+def restore(snapshot: Snapshot) -> State:
+    state = State(
+        sequence=snapshot.sequence,
+        time_ms=snapshot.time_ms,
+        spec=ClusterSpec.from_proto(snapshot.spec),
+        autoscaler_up=snapshot.autoscaler_up,
+        last_ordinal=snapshot.last_ordinal,
+        last_lease=snapshot.last_lease,
+        launches=snapshot.launches,
+        launch_sequence=snapshot.launch_sequence,
+        back_offs={each.last.node_type: _back_off(each) for each in snapshot.back_offs},
+        gathering={each.group_id: set(each.instance_ids) for each in snapshot.gathering},
+        deferred=frozenset(snapshot.deferred_groups),
+        busy_hold=_busy_hold(snapshot.busy_hold) if snapshot.HasField("busy_hold") else None,
+    )
+    for node in map(_node, snapshot.nodes):
+        _add(state.nodes, node.id, node, node.state is not NodeState.DEAD)
+    for instance in map(_instance, snapshot.instances):
+        if _add(state.instances, instance.id, instance, instance.state is not InstanceState.ENDED):
+            state.replicas.setdefault(instance.replica_id, []).append(instance.id)
+    demands = _add_demands(state, snapshot)
+    for lease in snapshot.leases:
+        _add_lease(state, lease)
+    for demand in sorted(demands, key=lambda demand: demand.rank):
+        _index(state, demand)
+    # The scheduler has seen none of this.
+    state.agenda.asks.update(state.queues)
+    state.agenda.departures = True
+    return state
+
+
+def _add_demands(state: State, snapshot: Snapshot) -> list[Demand]:
+    """Returns those that have not ended."""
+    asks, demands = [_ask(each) for each in snapshot.asks], list[Demand]()
+    for job in (_job(each, asks) for each in snapshot.jobs):
+        if _add(state.jobs, job.id, job, job.state in (JobState.PENDING, JobState.RUNNING)):
+            cap = dict(sorted(job.spec.max_resources.items()))
+            job.allowance = Room(cap, {}, {}) if cap else None
+            demands.append(job)
+    for actor in (_actor(each, asks) for each in snapshot.actors):
+        if _add(state.actors, actor.id, actor, actor.state is not ActorState.DEAD):
+            demands.append(actor)
+    for group in (_placed_group(state, each) for each in snapshot.groups):
+        removed = group.state is GroupState.REMOVED
+        _add(state.groups, group.id, group, not removed or bool(group.placed))
+        demands += [] if removed else [group]
+    for each in snapshot.backlogs:
+        state.backlogs[each.demand.id] = Backlog(
+            **_leasing(each.demand, asks),
+            environment=each.environment,
+            wanted=each.wanted,
+            depth=each.depth,
+        )
+    for floor in snapshot.floors:
+        shapes = tuple((Shape.from_proto(s.shape), s.count) for s in floor.shapes)
+        state.floors[floor.demand.id] = Floor(**_demand(floor.demand), shapes=shapes)
+    return [*demands, *state.backlogs.values(), *state.floors.values()]
+
+
+def _index(state: State, demand: Demand) -> None:
+    """Give it demands in the order of their ranks."""
+    home = state.nodes.live.get(demand.home_id)
+    if isinstance(demand, Job):
+        if home:
+            home.drivers.add(demand.id)
+    elif demand.job_id:
+        state.jobs.live[demand.job_id].owned.add(demand.id)
+    if home and isinstance(demand, Actor | Backlog):
+        (home.actors if isinstance(demand, Actor) else home.backlogs).add(demand.id)
+    if isinstance(demand, Actor | Group) and demand.spec.name:
+        state.names[demand.kind, demand.spec.namespace, demand.spec.name] = demand.id
+    if isinstance(demand, Leasing) and demand.ask.bundle:
+        state.groups.live[demand.ask.bundle.group_id].members.add(demand.id)
+    if demand.reasons:
+        state.explained.add(demand.id)
+    if demand.unmet:
+        demand.queued = Queued(demand.ask, demand.rank)
+        state.queues.setdefault(demand.queued.ask, []).append(demand)
+
+
+def _add_lease(state: State, record: records.LeaseRecord) -> None:
+    lease = state.leases[record.id] = Lease(
+        id=record.id,
+        sequence=record.sequence,
+        node_id=record.node_id,
+        allocation=_allocation(record.allocation),
+        bundle=_bundle(record.bundle),
+        demand_id=record.demand_id,
+        kind=record.kind,
+        home_id=record.home_id,
+        accounts=tuple(record.accounts),
+        spread=record.spread,
+        state=LeaseState(record.state),
+        lent=record.lent,
+        detail=record.detail,
+    )
+    node, room = state.nodes.live[lease.node_id], state.room_of(lease)
+    # CPU may be overdrawn, which `take` would refuse.
+    others = tuple(each for each in lease.held if each[0] != CPU)
+    room.take(Allocation(others, lease.allocation.shares))
+    room.lend(CPU, 0 if lease.lent else -lease.cpu)
+    charge(allowances(state, lease.accounts), lease.held)
+    node.leases.add(lease.id)
+    node.spread_leases += lease.spread
+    if lease.bundle:
+        state.reservation(lease.bundle).leases.add(lease.id)
+    if lease.state is not LeaseState.REVOKED and (demand := state.leasing(lease.demand_id)):
+        demand.leases.add(lease.id)
+    if record.HasField("preparing_since_ms"):
+        state.preparing[lease.id] = record.preparing_since_ms
+    if record.HasField("awaited"):
+        state.awaited[lease.id] = _own(record.awaited)
+
+
+def _placed_group(state: State, record: records.GroupRecord) -> Group:
+    group = Group(
+        **_demand(record.demand),
+        spec=_own(record.spec),
+        bundles=tuple(map(Shape.from_proto, record.spec.bundles)),
+        strategy=Strategy(record.spec.strategy),
+        created_ms=record.created_ms,
+        accounts=tuple(record.accounts),
+        state=GroupState(record.state),
+        placed_ms=_optional(record, "placed_ms"),
+        lost_node_id=record.lost_node_id,
+    )
+    for each in record.placed:
+        node, index = state.nodes.live[each.bundle.node_id], each.bundle.index
+        allocation = allocation_of(group.bundles[index].amounts, each.bundle.devices)
+        node.room.take(allocation)
+        node.bundles.add(BundleKey(group.id, index))
+        charge(allowances(state, group.accounts), allocation.amounts)
+        room = Room.within(allocation, node.room.labels)
+        group.placed[index] = Reservation(node.id, allocation, room, each.sequence)
+        group.placed[index].ending = each.ending
+    return group
+
+
+def _job(record: records.JobRecord, asks: Sequence[Ask]) -> Job:
+    return Job(
+        **_leasing(record.demand, asks),
+        spec=_own(record.spec),
+        state=JobState(record.state),
+        sequence=record.sequence,
+        created_ms=record.created_ms,
+        node_id=record.node_id,
+        exit_code=_optional(record, "exit_code"),
+        detail=record.detail,
+        visited=set(record.visited),
+    )
+
+
+def _actor(record: records.ActorRecord, asks: Sequence[Ask]) -> Actor:
+    return Actor(
+        **_leasing(record.demand, asks),
+        spec=_own(record.spec),
+        awaits_inputs=record.awaits_inputs,
+        state=ActorState(record.state),
+        incarnation=record.incarnation,
+        restarts=record.restarts,
+        node_id=record.node_id,
+        detail=record.detail,
+        failure=record.failure,
+    )
+
+
+def _demand(record: records.DemandRecord) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "name": record.name,
+        "job_id": record.job_id,
+        "home_id": record.home_id,
+        "priority": record.priority,
+        "age": record.age,
+        "waiting_since_ms": record.waiting_since_ms,
+        "passed_since": Moment(record.passed_since_sequence, record.passed_since_ms),
+        "reasons": [_own(reason) for reason in record.reasons],
+    }
+
+
+def _leasing(record: records.DemandRecord, asks: Sequence[Ask]) -> dict[str, Any]:
+    fallback = asks[record.fallback] if record.HasField("fallback") else None
+    return _demand(record) | {"lease_ask": asks[record.ask], "fallback": fallback}
+
+
+def _ask(record: records.AskRecord) -> Ask:
+    return Ask(
+        Shape.from_proto(record.place),
+        Shape.from_proto(record.hold),
+        _bundle(record.bundle),
+        tuple(record.accounts),
+        record.spread,
+        record.favourite,
+    )
+
+
+def _node(record: records.NodeRecord) -> Node:
+    info, drain = _own(record.info), record.drain
+    node = Node.of(info, record.order, _optional(record, "idle_since_ms"))
+    node.state, node.detail = NodeState(record.state), record.detail
+    node.pinned, node.last_spread = record.pinned, record.last_spread
+    if record.HasField("drain"):
+        deadline_ms = _optional(drain, "deadline_ms")
+        node.drain = Drain(drain.sequence, drain.idle, drain.requested, deadline_ms)
+    return node
+
+
+def _instance(record: records.InstanceRecord) -> Instance:
+    return Instance(
+        id=record.id,
+        node_type=NodeType.from_proto(record.node_type),
+        replica_id=record.replica_id,
+        launched_ms=record.launched_ms,
+        earmarks=[_own(earmark) for earmark in record.earmarks],
+        state=InstanceState(record.state),
+        node_id=record.node_id,
+        detail=record.detail,
+        stop_error=record.stop_error,
+    )
+
+
+def _back_off(record: records.BackOffRecord) -> BackOff:
+    last = record.last
+    return BackOff(
+        record.failures, last.error, record.failed_ms, last.retry_at_ms, last.avoid_until_ms
+    )
+
+
+def _busy_hold(record: records.BusyHoldRecord) -> BusyHold:
+    started = Moment(record.started_sequence, record.started_ms)
+    hold = BusyHold(record.demand_id, {}, tuple(record.accounts), started, record.progress_ms)
+    for each in record.held:
+        hold.allocations.setdefault(each.node_id, []).append(_allocation(each.allocation))
+    return hold
+
+
+def _allocation(record: records.AllocationRecord) -> Allocation:
+    return allocation_of(tuple(sorted(record.amounts.items())), record.devices)
+
+
+def _bundle(bundle: BundleRef) -> BundleKey | None:
+    return BundleKey(bundle.group_id, bundle.index) if bundle.group_id else None
+
+
+def _add(table: Table[T], id: str, record: T, live: bool) -> bool:
+    (table.live if live else table.past)[id] = record
+    return live
+
+
+def _optional(record: Message, field: str) -> int | None:
+    return int(getattr(record, field)) if record.HasField(field) else None
+
+
+def _own(part: M) -> M:
+    """A part of a message keeps the whole of it in memory."""
+    return copy(part)
