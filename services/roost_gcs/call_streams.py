@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from roost.bus.channels import in_batches
+from roost.bus.channels import in_batches, too_large
 from roost.bus.leader import MAX_OPEN_CALLS
 from roost.bus.server import Context
 from roost.bus.service import first_to_end
 from roost.bus.streams import Bus
 from roost.internal import calls_pb2 as calls
-from roost.internal.calls_pb2 import Answer, AnswerBatch, CallBatch
+from roost.internal.calls_pb2 import Answer, AnswerBatch, CallBatch, Refusal
 from roost.internal.calls_pb2_grpc import GcsServicer
 from roost_gcs.callers import Caller
 from roost_gcs.leader import NOT_LEADING, Leader
@@ -75,6 +75,10 @@ class _Stream:
             self._sent.set()
 
     def _queue(self, answer: Answer) -> None:
+        # It would break the stream, and again each time that the raylet repeated its call.
+        if problem := too_large("answer", answer):
+            refusal = Refusal(code="RESOURCE_EXHAUSTED", message=problem)
+            answer = Answer(number=answer.number, refusal=refusal)
         self._unsent.append(answer)
         self._more.set()
 

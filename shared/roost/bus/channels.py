@@ -1,17 +1,22 @@
-"""What every gRPC client needs: channel options, the token's header, and errors in plain words."""
+"""What every gRPC client needs: its channel, the token's header, and errors in plain words."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from roost.bus.errors import ClusterError, Unavailable
-from roost.bus.home import TOKEN
+from roost.bus.errors import ClusterError, TlsError, Unavailable
+from roost.bus.home import TOKEN, Home
+from roost.bus.tls import Tls, mismatch
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 BATCH_BYTES = 2**20
 WRONG_TOKEN = "the token is missing or wrong"
+_MESSAGE_LIMIT = f"a message is at most {MAX_MESSAGE_BYTES // 2**20} MiB"
+# What a batch and a call's number add.
+_ENVELOPE_BYTES = 64
 
 COMMON_OPTIONS: list[tuple[str, Any]] = [
     # A peer that vanishes without closing, like a laptop, is noticed within half a minute.
@@ -34,15 +39,53 @@ CHANNEL_OPTIONS: list[tuple[str, Any]] = [
 ]
 
 M = TypeVar("M", bound=Message)
+_Security = tuple[grpc.ChannelCredentials | None, list[tuple[str, Any]]]
+
+
+def open_channel(address: str, home: Home | None = None) -> grpc.Channel:
+    """With a home, its own TLS settings count, whatever the environment says."""
+    credentials, options = _security(_tls(home))
+    if credentials:
+        return grpc.secure_channel(address, credentials, options)
+    return grpc.insecure_channel(address, options)
+
+
+def open_aio_channel(address: str) -> grpc.aio.Channel:
+    """For a service. It reads its settings once, as they must outlive the files."""
+    credentials, options = _service_security()
+    if credentials:
+        return grpc.aio.secure_channel(address, credentials, options)
+    return grpc.aio.insecure_channel(address, options)
+
+
+def _tls(home: Home | None) -> Tls | None:
+    return Tls.of_home(home) if home else Tls.current()
+
+
+def _security(tls: Tls | None) -> _Security:
+    if tls is None:
+        return None, CHANNEL_OPTIONS
+    name = tls.server_name()
+    named = [("grpc.ssl_target_name_override", name)] if name else []
+    return grpc.ssl_channel_credentials(tls.roots()), [*CHANNEL_OPTIONS, *named]
+
+
+@functools.cache
+def _service_security() -> _Security:
+    return _security(Tls.current())
 
 
 def in_batches(messages: Iterable[M]) -> Iterator[list[M]]:
-    batch, size = [], 0
+    """A large message goes alone, so that no batch passes the limit unless one message does."""
+    batch: list[M] = []
+    batch_bytes = 0
     for message in messages:
-        batch.append(message)
-        if (size := size + message.ByteSize()) >= BATCH_BYTES:
+        size_bytes = message.ByteSize()
+        if batch and batch_bytes + size_bytes > BATCH_BYTES:
             yield batch
-            batch, size = [], 0
+            batch, batch_bytes = [], 0
+        batch.append(message)
+        batch_bytes += size_bytes
     if batch:
         yield batch
 
@@ -53,7 +96,22 @@ def token_metadata(token: str) -> tuple[tuple[str, str]]:
     return (("authorization", f"Bearer {token}"),)
 
 
-def in_plain_words(error: grpc.RpcError, address: str) -> ClusterError:
+def too_large(what: str, message: Message) -> str:
+    """Why a message cannot go in a batch, or nothing if it can."""
+    if (size_bytes := message.ByteSize()) <= MAX_MESSAGE_BYTES - _ENVELOPE_BYTES:
+        return ""
+    return f"the {what} is {size_bytes:,} bytes, and {_MESSAGE_LIMIT}"
+
+
+def tls_mismatch(error: grpc.RpcError, address: str, home: Home | None = None) -> TlsError | None:
+    """If TLS is why the call could not connect. Finding out blocks for a handshake."""
+    details = error.details() or ""
+    if "failed to connect" not in details or "Connection refused" in details:
+        return None
+    return mismatch(address, _tls(home))
+
+
+def in_plain_words(error: grpc.RpcError, address: str, home: Home | None = None) -> ClusterError:
     code, details = error.code(), error.details() or ""
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return ClusterError(
@@ -64,6 +122,9 @@ def in_plain_words(error: grpc.RpcError, address: str) -> ClusterError:
         return Unavailable(f"the cluster at {address} did not answer in time")
     if code == grpc.StatusCode.UNAVAILABLE:
         if "failed to connect" in details:
-            return Unavailable(f"no cluster answers at {address}")
+            silent = Unavailable(f"no cluster answers at {address}")
+            return tls_mismatch(error, address, home) or silent
         return Unavailable(f"the cluster at {address} is not available: {details}")
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+        return ClusterError(f"{_MESSAGE_LIMIT}: {details}")
     return ClusterError(details or code.name)

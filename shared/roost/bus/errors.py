@@ -9,6 +9,10 @@ class Unavailable(ClusterError):
     """Redis or a service does not answer. It may later."""
 
 
+class TlsError(ClusterError):
+    """A certificate is unusable, or the two ends disagree about TLS. Waiting will not mend it."""
+
+
 class Fenced(Exception):
     """The append was refused: there is another leader, or the log is not where this one left it."""
 

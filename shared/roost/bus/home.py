@@ -24,6 +24,12 @@ REDIS_URL = Setting("ROOST_REDIS_URL", "redis-url")
 CLUSTER_ID = Setting("ROOST_CLUSTER_ID", "cluster-id")
 # How far the log is known to have reached, which shows if Redis comes back with less.
 LOG_MARK = Setting("", "log-mark")
+# The paths of three PEM files, and the name that every server's certificate must have.
+TLS_CERT = Setting("ROOST_TLS_CERT", "tls-cert")
+TLS_KEY = Setting("ROOST_TLS_KEY", "tls-key")
+TLS_CA = Setting("ROOST_TLS_CA", "tls-ca")
+TLS_NAME = Setting("ROOST_TLS_NAME", "tls-name")
+TLS_SETTINGS = (TLS_CERT, TLS_KEY, TLS_CA, TLS_NAME)
 
 LOOPBACK = "127.0.0.1"
 HOME_VARIABLE = "ROOST_HOME"

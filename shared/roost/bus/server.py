@@ -13,6 +13,7 @@ from roost.bus.addresses import advertised_address, join_address
 from roost.bus.channels import COMMON_OPTIONS, WRONG_TOKEN, token_metadata
 from roost.bus.errors import ClusterError
 from roost.bus.home import LOOPBACK
+from roost.bus.tls import Tls
 from roost.core.errors import InvalidInput
 
 _STOP_GRACE_S = 0.2
@@ -21,7 +22,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Server:
-    """Add servicers to `grpc`, then `start`. Port 0 picks a free one."""
+    """Add servicers to `grpc`, then `start`. Port 0 picks a free one. It uses TLS if that is set."""
 
     def __init__(self, token: str, host: str = LOOPBACK, port: int = 0) -> None:
         # Without so_reuseport off, a second server would share a taken port in silence.
@@ -29,11 +30,17 @@ class Server:
         self.grpc = grpc.aio.server(interceptors=[_TokenCheck(token)], options=options)
         _check_free(host, port)
         try:
-            port = self.grpc.add_insecure_port(join_address(host, port))
+            port = self._listen(join_address(host, port))
         except RuntimeError:
             raise ClusterError(f"cannot listen on {join_address(host, port)}") from None
         self.address = advertised_address(host, port)
         self._health = health.aio.HealthServicer()
+
+    def _listen(self, address: str) -> int:
+        if (tls := Tls.current()) is None:
+            return self.grpc.add_insecure_port(address)
+        tls.checked_name()
+        return self.grpc.add_secure_port(address, grpc.ssl_server_credentials([tls.key_and_cert()]))
 
     async def start(self, *service_names: str) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)

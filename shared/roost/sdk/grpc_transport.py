@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import grpc
 
-from roost.bus.channels import CHANNEL_OPTIONS, in_plain_words, token_metadata
+from roost.bus.channels import in_plain_words, open_channel, token_metadata
 from roost.internal.raylet_pb2 import BlobChunk, Frame
 from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.sdk.protocol import CHUNK_BYTES, ObjectId
@@ -28,7 +28,7 @@ class GrpcTransport:
         self._unsent: queue.Queue[bytes] = queue.Queue(_MAX_UNSENT)
         self._answered = False
         self._ended = threading.Event()
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = open_channel(address)
         self._raylet = RayletStub(self._channel)
         self._frames = self._raylet.Attach(self._outgoing(), metadata=self._metadata)
 

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, TOKEN, Home
+from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, TLS_SETTINGS, TOKEN, Home
 
 _STOP_PATIENCE_S = 30.0
 # Names the home to the script's subprocesses. ROOST_HOME would draw in those that want their own.
@@ -26,7 +26,7 @@ class ThrowawayCluster:
 
     def __init__(self, raylet_arguments: list[str], temporary: str | None) -> None:
         home = Home(Path(tempfile.mkdtemp(prefix="roost-", dir=temporary)))
-        foreign = {setting.variable for setting in (ADDRESS, TOKEN, REDIS_URL, CLUSTER_ID)}
+        foreign = {s.variable for s in (ADDRESS, TOKEN, REDIS_URL, CLUSTER_ID, *TLS_SETTINGS)}
         environment = {name: value for name, value in os.environ.items() if name not in foreign}
         environment |= {"TMPDIR": temporary} if temporary else {}
         # -P keeps the modules beside a user's script from standing in for the supervisor's own.
