@@ -22,7 +22,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Server:
-    """Add servicers to `grpc`, then `start`. Port 0 picks a free one. It uses TLS if that is set."""
+    """Add servicers to `grpc`, then `start`. Port 0 picks a free one."""
 
     def __init__(self, token: str, host: str = LOOPBACK, port: int = 0) -> None:
         # Without so_reuseport off, a second server would share a taken port in silence.

@@ -57,13 +57,17 @@ class Bus:
         )
 
     async def read_reports(self) -> AsyncIterator[list[Report]]:
+        async for entries in self.report_entries():
+            yield [report for entry in entries if (report := _parse_report(entry)) is not None]
+
+    async def report_entries(self) -> AsyncIterator[list[Entry]]:
         """Stored reports and then new ones. For the leader alone, as it trims what it has read."""
         stream, after, untrimmed = self.key("reports"), "0", 0
         while True:
             entries = await self.redis.read(stream, after, PAGE, BLOCK_MS)
             if not entries:
                 continue
-            yield [report for entry in entries if (report := _parse_report(entry)) is not None]
+            yield entries
             after, untrimmed = entries[-1].id, untrimmed + len(entries)
             if untrimmed >= _TRIM_EVERY:
                 await self.redis.command("XTRIM", stream, "MINID", after)

@@ -71,7 +71,7 @@ class Tls:
         return _read(TLS_KEY, self.key), _read(TLS_CERT, self.cert)
 
     def checked_name(self) -> str:
-        """Shake hands with itself, as a peer would. The name defaults to its certificate's first."""
+        """Shake hands with itself, as a peer would. The name defaults to its own first one."""
         for setting, path in ((TLS_CERT, self.cert), (TLS_KEY, self.key)):
             if not path:
                 raise TlsError(f"{TLS_CA.variable} is set, so a service needs {setting.variable}")

@@ -1,0 +1,92 @@
+"""Reports that no raylet or autoscaler would send. They are found before their first event.
+
+An exception in `decide` would stop one leader after another, as each reads the same report. A
+report that is only late or repeated is sound, and so is any text that a user chose.
+"""
+
+from collections.abc import Iterable
+
+from roost.core.errors import InvalidInput
+from roost.core.labels import checked_labels
+from roost.core.quantities import MAX_AMOUNT, ONE, checked_offer
+from roost.core.shapes import MAX_BUNDLES, Shape
+from roost.core.state import State
+from roost.internal.reports_pb2 import AutoscalerReport, NodeReport, Report
+from roost.internal.types_pb2 import Earmark, NodeInfo
+
+MAX_ID_CHARS = 256
+# Of tasks, batches or milliseconds. Sums of these still fit the log's 64-bit integers.
+MAX_NUMBER = 2**48
+_MAX_INFO_BYTES = 2**20
+
+
+def check_report(state: State, report: Report) -> None:
+    """Raises `InvalidInput`."""
+    if report.HasField("node"):
+        _check_node_report(state, report.node)
+    elif report.HasField("autoscaler"):
+        _check_autoscaler_report(state, report.autoscaler)
+    else:
+        raise InvalidInput("it is from neither a node nor an autoscaler")
+
+
+def _check_node_report(state: State, report: NodeReport) -> None:
+    _check_ids("node", [report.info.id])
+    _check_number("number", report.number)
+    _check_number("applied_sequence", report.applied_sequence)
+    _check_number("preempted_within_ms", report.preempted_within_ms)
+    if report.info.id not in state.nodes.live:
+        _check_info(report.info)
+    _check_ids("job", report.drivers)
+    for backlog in report.backlogs:
+        _check_number("wanted", backlog.wanted)
+        if backlog.id not in state.backlogs:
+            _check_ids("backlog", [backlog.id])
+            _check_ids("job", [backlog.task_class.job_id])
+            Shape.from_proto(backlog.task_class.shape)
+    for lease in report.hosted:
+        if lease.HasField("awaited"):
+            _check_ids("demand", lease.awaited.demand_ids)
+
+
+def _check_info(info: NodeInfo) -> None:
+    if info.ByteSize() > _MAX_INFO_BYTES:
+        raise InvalidInput(f"the node's description is {info.ByteSize():,} bytes")
+    if max(checked_offer(info.resources).values(), default=0) > MAX_AMOUNT * ONE:
+        raise InvalidInput(f"the node offers more than {MAX_AMOUNT:.0e} of a resource")
+    checked_labels(info.labels)
+
+
+def _check_autoscaler_report(state: State, report: AutoscalerReport) -> None:
+    proposal = report.proposal
+    _check_number("sequence", proposal.sequence)
+    _check_ids("instance", (each.instance_id for each in report.observations))
+    _check_ids("replica", (*proposal.cancels, *proposal.drains))
+    _check_ids("group", proposal.deferred_groups)
+    hosts = (host for launch in proposal.launches for host in launch.hosts)
+    for purpose in (*proposal.purposes, *hosts):
+        for earmark in purpose.earmarks:
+            _check_earmark(state, earmark)
+
+
+def _check_earmark(state: State, earmark: Earmark) -> None:
+    _check_ids("demand", [earmark.demand_id])
+    _check_number("an earmark's count", earmark.count)
+    # Its demand may have ended, and been forgotten, since the plan was made.
+    group = state.groups.live.get(earmark.demand_id)
+    bundles = len(group.bundles) if group else MAX_BUNDLES
+    if (last := max(earmark.bundles, default=-1)) >= bundles:
+        raise InvalidInput(f"it earmarks bundle {last} of {earmark.demand_id}, which has none such")
+    if len(set(earmark.bundles)) < len(earmark.bundles):
+        raise InvalidInput(f"it earmarks a bundle of {earmark.demand_id} twice")
+
+
+def _check_ids(kind: str, ids: Iterable[str]) -> None:
+    for id in ids:
+        if not 0 < len(id) <= MAX_ID_CHARS:
+            raise InvalidInput(f"it has a {kind} id of {len(id):,} characters")
+
+
+def _check_number(name: str, value: int) -> None:
+    if abs(value) > MAX_NUMBER:
+        raise InvalidInput(f"{name} is {value}")
