@@ -14,7 +14,7 @@ from pathlib import Path
 from roost.bus.errors import ClusterError
 from roost.bus.home import CLUSTER_ID, Home
 from roost.core.spec import ClusterSpec
-from roost_cli import ledger, services
+from roost_cli import ledger, services, stored
 from roost_cli.supervisor import DETACH, READY
 from roost_cli.teardown import GRACE_S, STOP_INSTANCES_TIMEOUT_S, stop_cluster
 
@@ -34,13 +34,20 @@ class LocalCluster:
         self._command = [sys.executable, "-P", "-m", "roost_cli.supervisor", *arguments]
         self._environment = environment
         self._detached = False
+        self.resumed = False
 
     @contextlib.contextmanager
     def started(self, spec: ClusterSpec) -> Iterator[None]:
         """Enters while the services start, so that the caller's own imports overlap with theirs."""
         with _lock(self.home, wait_s=0) as lock:
-            self._clear_home()
-            services.store_spec(self.home, spec)
+            if any(process.role != services.SUPERVISOR for process in ledger.running(self.home)):
+                raise _already_running(self.home)
+            self.resumed = stored.exists(self.home)
+            if self.resumed:
+                stored.check_resumes(self.home, spec)
+            else:
+                self._clear_home()
+                services.store_spec(self.home, spec)
             # The supervisor inherits the lock, and holds it for as long as it lives.
             self._supervisor = subprocess.Popen(
                 self._command,
@@ -57,7 +64,7 @@ class LocalCluster:
             if not self._detached:
                 self._supervisor.communicate()
                 if self._supervisor.returncode < 0:
-                    stop(self.home)
+                    stop(self.home, keep_state=self.resumed)
 
     def wait_until_ready(self) -> None:
         if (line := self._read_line()) != READY:
@@ -75,9 +82,7 @@ class LocalCluster:
         self._detached = True
 
     def _clear_home(self) -> None:
-        if any(process.role != services.SUPERVISOR for process in ledger.running(self.home)):
-            raise _already_running(self.home)
-        # After a reboot, or when every service was killed, instances may still be about.
+        # An `up` that was killed part of the way may have left instances.
         if self.home.stored(CLUSTER_ID):
             stop_cluster(self.home)
         for pattern in _OWN_LOGS:
@@ -105,13 +110,13 @@ def throwaway(spec: ClusterSpec) -> Iterator[LocalCluster]:
             shutil.rmtree(home.path, ignore_errors=True)
 
 
-def stop(home: Home) -> bool:
+def stop(home: Home, keep_state: bool = False) -> bool:
     """Stop the home's cluster, and say whether there was one."""
     if not (ledger.running(home) or home.stored(CLUSTER_ID) or home.spec_file.exists()):
         return False
     # The supervisor does the work if it can. What it leaves, if it was killed, is stopped here.
     with _lock(home, _SUPERVISOR_GRACE_S):
-        stop_cluster(home)
+        stop_cluster(home, keep_state)
     return True
 
 

@@ -6,10 +6,12 @@ import socket
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from roost.bus.addresses import advertised_address
 from roost.bus.errors import ClusterError
 from roost.bus.home import REDIS_URL, Home
+from roost_cli.stored import free_port
 
 DATA_FOLDER = "redis-data"
 
@@ -34,10 +36,12 @@ def find_program() -> str:
 class RedisServer:
     """Its settings. They go in a private file, as the password must not be in a command line."""
 
-    def __init__(self, home: Home, host: str) -> None:
+    def __init__(self, home: Home, host: str, earlier_url: str = "") -> None:
+        """Raylets that have outlived an earlier Redis keep trying its URL."""
+        earlier = urlsplit(earlier_url)
         self._host = host
-        self._port = _free_port(host)
-        self._password = os.urandom(24).hex()
+        self._port = free_port(host, earlier.port or 0)
+        self._password = earlier.password or os.urandom(24).hex()
         self.command = [find_program(), str(home.folder(DATA_FOLDER) / "redis.conf")]
         settings = (
             f"bind {host}",
@@ -64,12 +68,3 @@ class RedisServer:
                     return (replies.readline(), replies.readline()) == (b"+OK\r\n", b"+PONG\r\n")
         except OSError:
             return False
-
-
-def _free_port(host: str) -> int:
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.bind((host, 0))
-            return int(probe.getsockname()[1])
-    except (OSError, TypeError) as error:
-        raise ClusterError(f"cannot listen on {host}: {error}") from None

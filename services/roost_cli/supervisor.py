@@ -3,6 +3,8 @@
 It prints one line, `ready` or `error: ...`. Its stdin is a lifeline: when that closes, however its
 starter ended, it stops the cluster, unless the starter first wrote `DETACH`. It runs before every
 first task, so it imports little.
+
+A cluster that was once detached keeps its state when it stops, as at a reboot, and is resumed.
 """
 
 import argparse
@@ -20,8 +22,8 @@ from dataclasses import dataclass
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, LOOPBACK, REDIS_URL, TOKEN, Home
 from roost.bus.ids import new_id
-from roost_cli import ledger, services
-from roost_cli.redis_server import RedisServer
+from roost_cli import ledger, services, stored
+from roost_cli.redis_server import DATA_FOLDER, RedisServer
 from roost_cli.teardown import GRACE_S, last_words, stop_cluster
 
 READY = "ready"
@@ -61,26 +63,37 @@ class Supervisor:
         self._restarting = False
         self._signals = _signal_pipe()
         self._watched = [self._signals, sys.stdin.fileno()]
+        self._port = ""
         self.abandoned = False
 
     def start(self) -> None:
         home, options = self._home, self._options
         home.forget(ADDRESS)
-        home.store(CLUSTER_ID, new_id())
-        home.store(TOKEN, os.environ.get(TOKEN.variable, "").strip() or os.urandom(24).hex())
-        self._start_redis()
+        resuming, port = stored.exists(home), options.port
+        if resuming:
+            port = port or stored.free_port(options.host, int(home.require(stored.HEAD_PORT)))
+        else:
+            home.store(CLUSTER_ID, new_id())
+            home.forget(TOKEN)
+        home.store(TOKEN, home.get(TOKEN) or os.urandom(24).hex())
+        self._start_redis(home.stored(REDIS_URL) or "" if resuming else "")
+        if resuming:
+            from roost_cli.stored_log import check_is_whole
+
+            check_is_whole(home)
         host = f"--host={options.host}"
         for replica in range(1, options.gcs_replicas + 1):
             self._add(services.GCS, services.command(services.GCS, host), f"gcs-{replica}")
         has_file = home.spec_file.exists()
         node = services.head_flags(home) if has_file else options.raylet
-        arguments = "--head", host, *node, f"--port={options.port}"
+        arguments = "--head", host, *node, f"--port={port}"
         head = self._add(services.RAYLET, services.command(services.RAYLET, *arguments), "head")
         if has_file:
             self._add(services.AUTOSCALER, services.command(services.AUTOSCALER, host))
         self._wait_until(lambda: home.stored(ADDRESS) is not None, head)
         # Whoever was given the address must find a restarted head there too.
-        head.command[-1] = f"--port={str(home.stored(ADDRESS)).rpartition(':')[2]}"
+        self._port = str(home.stored(ADDRESS)).rpartition(":")[2]
+        head.command[-1] = f"--port={self._port}"
         self._restarting = options.throwaway
 
     def supervise(self) -> None:
@@ -93,12 +106,15 @@ class Supervisor:
             if service.process:
                 service.process.poll()
 
-    def _start_redis(self) -> None:
+    def _start_redis(self, earlier_url: str) -> None:
         outside = os.environ.get(REDIS_URL.variable, "").strip()
+        if earlier_url:
+            # The stored log is where it was, whatever the environment now says.
+            outside = "" if (self._home.path / DATA_FOLDER).exists() else outside or earlier_url
         if outside and not self._options.throwaway:
             self._home.store(REDIS_URL, outside)
             return
-        redis = RedisServer(self._home, self._options.host)
+        redis = RedisServer(self._home, self._options.host, earlier_url)
         self._home.store(REDIS_URL, redis.url)
         self._wait_until(redis.answers, self._add(services.REDIS, redis.command))
 
@@ -137,6 +153,7 @@ class Supervisor:
             elif data == DETACH:
                 self._watched.remove(source)
                 self._restarting = True
+                self._home.store(stored.HEAD_PORT, self._port)
             elif not data:
                 self.abandoned = True
                 raise _Stop
@@ -223,7 +240,7 @@ def main() -> None:
     finally:
         if supervisor.abandoned:
             ledger.stop_with_descendants(ledger.running(home, services.SCRIPT), GRACE_S)
-        stop_cluster(home)
+        stop_cluster(home, keep_state=stored.exists(home))
         supervisor.collect_children()
         if options.throwaway:
             shutil.rmtree(home.path, ignore_errors=True)

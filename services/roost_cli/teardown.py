@@ -9,6 +9,7 @@ from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, LOG_MARK, REDIS_URL, TOKEN, Home
 from roost_cli import ledger, services
 from roost_cli.redis_server import DATA_FOLDER
+from roost_cli.stored import HEAD_PORT
 
 GRACE_S = 5.0
 STOP_INSTANCES_TIMEOUT_S = 60.0
@@ -16,7 +17,7 @@ STOP_INSTANCES_TIMEOUT_S = 60.0
 _STOPPED = (services.AUTOSCALER, services.RAYLET, services.GCS, services.REDIS)
 
 
-def stop_cluster(home: Home) -> None:
+def stop_cluster(home: Home, keep_state: bool = False) -> None:
     """Raises if instances may be left, and then keeps what a second try needs."""
     processes = ledger.running(home, *_STOPPED)
     # Found first, as a process whose parent has ended can no longer be traced to it.
@@ -32,6 +33,9 @@ def stop_cluster(home: Home) -> None:
         ledger.stop([child for child in descendants if child.pid != os.getpid()], grace_s=0)
         if processes or home.stored(CLUSTER_ID):
             home.forget(ADDRESS)
+    if keep_state:
+        return
+    home.forget(HEAD_PORT)
     if home.stored(CLUSTER_ID):
         _forget_state(home)
     home.spec_file.unlink(missing_ok=True)

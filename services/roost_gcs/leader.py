@@ -9,6 +9,7 @@ import structlog
 
 from roost.bus.errors import Fenced
 from roost.bus.log import LOG_FORMAT, Log
+from roost.bus.loss import HighMark
 from roost.bus.presence import Leadership, renew_leadership
 from roost.bus.service import first_to_end, now_ms
 from roost.bus.streams import Bus
@@ -22,7 +23,6 @@ from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import Report
 from roost_gcs.callers import Caller, OpenCall, WaitingCalls
-from roost_gcs.loss import HighMark
 from roost_gcs.retention import Retention, Snapshots
 
 NOT_LEADING = "this GCS is not the leader"

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from roost.bus.errors import ClusterError, Fenced, Trimmed, Unavailable
 from roost.bus.home import Home
 from roost.bus.log import Log
+from roost.bus.loss import HighMark, LostData
 from roost.bus.presence import Leadership, resign, take_leadership
 from roost.bus.service import pauses
 from roost.bus.streams import Bus
@@ -19,7 +20,6 @@ from roost.core.spec import NO_FILE, ClusterSpec
 from roost.core.state import State
 from roost.internal import types_pb2
 from roost_gcs.leader import NOT_LEADING, Leader
-from roost_gcs.loss import HighMark, LostData
 from roost_gcs.retention import Retention
 
 _TRY_TO_LEAD_MS = 100
@@ -85,8 +85,7 @@ class Replica:
 
     async def _catch_up(self, state: State, block_ms: int = 0) -> None:
         await self._log.catch_up(state, block_ms)
-        # A standby's state can be ahead of a Redis that has lost data, so Redis itself is asked.
-        await self._mark.check(await self._log.end(), self._mark.sequence)
+        await self._mark.check_redis()
         self._mark.note(state.sequence)
 
     async def _lead(self, state: State, leadership: Leadership) -> None:

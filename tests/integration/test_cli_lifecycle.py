@@ -95,19 +95,6 @@ def test_down_stops_what_is_left_after_kill_9(start_cluster, killed):
     assert cluster.processes() == []
 
 
-def test_up_clears_away_a_cluster_whose_services_were_all_killed(start_cluster):
-    cluster = start_cluster(ONE_WORKER)
-    (orphan,) = [node["pid"] for node in cluster.status()["nodes"] if not node["head"]]
-    for role in ("supervisor", "autoscaler", "raylet", "gcs", "redis"):
-        os.kill(pid_of(cluster, role), signal.SIGKILL)
-    wait_until(lambda: not ledger.running(Home(cluster.home)))
-    users_log = cluster.write("home/logs/training.log", "kept")
-    cluster.up(HEAD_ONLY)
-    assert users_log.read_text() == "kept"
-    assert [node["type"] for node in cluster.status()["nodes"]] == ["head"]
-    assert orphan not in [process.pid for process in cluster.processes()]
-
-
 def test_down_spares_a_process_that_took_over_a_pid(sandbox):
     bystander = sandbox.spawn("sleep", 600)
     home = Home(sandbox.home)

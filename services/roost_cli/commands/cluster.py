@@ -4,13 +4,23 @@ gRPC is imported late: `down` never needs it, and `up` loads it while the servic
 """
 
 import os
+import socket
+import time
+from typing import TYPE_CHECKING
 
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, REDIS_URL, Home
+from roost.bus.processes import start_time_s
 from roost_cli import cluster_file, local, services, views
-from roost_cli.display import show, spinner, text
+from roost_cli.display import note, show, spinner, text
 from roost_cli.messages import print_json, warn
 from roost_cli.source import Source
+
+if TYPE_CHECKING:
+    from roost_cli.client import Client
+
+_LOST_NODES_PATIENCE_S = 15.0
+_POLL_S = 0.1
 
 
 def up(
@@ -32,6 +42,10 @@ def up(
         with spinner("Starting Redis, the GCS, the head and the autoscaler"):
             cluster.wait_until_ready()
         client = Client.of_home(home)
+        if cluster.resumed:
+            note("resuming the cluster from its stored log")
+            client.apply(spec.to_proto())
+            _wait_for_lost_nodes(client)
         try:
             status = progress.wait_for_workers(cluster, client, gcs_replicas)
         except progress.WorkersFailed as error:
@@ -52,6 +66,17 @@ def up(
         return
     show(views.headline(status, client.address), "", views.node_types_table(status), "")
     show("Ready. Try `roost run SCRIPT` or `roost status`; `roost down` stops it.")
+
+
+def _wait_for_lost_nodes(client: "Client") -> None:
+    """The log has the nodes of the last run as alive until the GCS misses their reports."""
+    here, deadline = socket.gethostname(), time.monotonic() + _LOST_NODES_PATIENCE_S
+    with spinner("Waiting to hear which nodes are left"):
+        while time.monotonic() < deadline and any(
+            node.state != "DEAD" and node.hostname == here and start_time_s(node.pid) is None
+            for node in client.status().nodes
+        ):
+            time.sleep(_POLL_S)
 
 
 def down(*, json: bool) -> None:

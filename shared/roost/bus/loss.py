@@ -3,14 +3,16 @@
 import contextlib
 import time
 
+from roost.bus.errors import ClusterError
 from roost.bus.home import CLUSTER_ID, LOG_MARK, Home
+from roost.bus.log import Log
 from roost.bus.presence import declare_lost
 from roost.bus.streams import Bus
 
 _WRITE_EVERY_S = 1.0
 
 
-class LostData(Exception):
+class LostData(ClusterError):
     """Deciding on a shorter log would grant again what is in use, and disown instances."""
 
 
@@ -32,6 +34,12 @@ class HighMark:
         if self._home:
             with contextlib.suppress(OSError):
                 self._home.store(LOG_MARK, f"{self._bus.cluster_id} {self.sequence}")
+
+    async def check_redis(self) -> None:
+        """It asks Redis itself, as a follower's state can be ahead of one that has lost data."""
+        await self.check(await Log(self._bus).end(), self.sequence)
+        if problem := await self._bus.redis.command("GET", self._bus.key("lost")):
+            raise LostData(problem.decode())
 
     async def check(self, log_end: int, reached: int) -> None:
         """`reached` is a batch that someone had seen before the log was read to `log_end`."""

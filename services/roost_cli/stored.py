@@ -1,0 +1,47 @@
+"""A cluster from `roost up` outlasts its processes: only `roost down` deletes its state."""
+
+import socket
+from typing import TYPE_CHECKING
+
+from roost.bus.errors import ClusterError
+from roost.bus.home import CLUSTER_ID, Home, Setting
+
+if TYPE_CHECKING:
+    from roost.core.spec import ClusterSpec
+
+# Stored once `up` has succeeded, so it also marks a cluster that is there to be resumed.
+HEAD_PORT = Setting("", "head-port")
+
+
+def exists(home: Home) -> bool:
+    return bool(home.stored(HEAD_PORT) and home.stored(CLUSTER_ID) and home.spec_file.exists())
+
+
+def first_spec(home: Home) -> "ClusterSpec":
+    from roost.core.spec import ClusterSpec
+    from roost.internal import types_pb2
+
+    return ClusterSpec.from_proto(types_pb2.ClusterSpec.FromString(home.spec_file.read_bytes()))
+
+
+def check_resumes(home: Home, spec: "ClusterSpec") -> None:
+    """Starting another cluster in its place would lose its log, and any instances it has."""
+    earlier = first_spec(home)
+    if (earlier.name, earlier.provider) != (spec.name, spec.provider):
+        raise ClusterError(
+            f"{home.path} holds the stopped cluster {earlier.name} (provider {earlier.provider}): "
+            "resume it with `roost up` and its own file, or delete it with `roost down`"
+        )
+
+
+def free_port(host: str, preferred: int = 0) -> int:
+    """Whoever knew a resumed cluster's port finds it there again, unless it has been taken."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, preferred))
+            return int(probe.getsockname()[1])
+    except (OSError, TypeError) as error:
+        if preferred:
+            return free_port(host)
+        raise ClusterError(f"cannot listen on {host}: {error}") from None
