@@ -30,11 +30,19 @@ class _Failure(NamedTuple):
 
 
 class Reconciler:
-    """Each call to the provider runs by itself, so that one bad instance holds up no other."""
+    """Each call to the provider runs by itself, so that one bad instance holds up no other.
+
+    `catch_up` says whether the state now has all that the log had when it was called.
+    """
 
     def __init__(
-        self, state: State, provider: Provider, send: Callable[[AutoscalerReport], Awaitable[None]]
+        self,
+        state: State,
+        provider: Provider,
+        send: Callable[[AutoscalerReport], Awaitable[None]],
+        catch_up: Callable[[], Awaitable[bool]],
     ) -> None:
+        self._catch_up = catch_up
         self._state, self._provider, self._send = state, provider, send
         self._calls: dict[str, asyncio.Task[None]] = {}
         self._failures: dict[str, _Failure] = {}
@@ -85,7 +93,10 @@ class Reconciler:
     async def _call(self, id: str, step: Step) -> None:
         try:
             async with self._slots:
-                # The log may have moved on while this waited.
+                # To a state that lags, what a second autoscaler has launched looks like an orphan,
+                # and what it has ended looks like a launch to make.
+                if not await self._catch_up():
+                    return
                 instance = self._state.instances.live.get(id)
                 state = instance.state if instance else InstanceState.ENDED
                 if instance and step is Step.LAUNCH and state is InstanceState.LAUNCHING:

@@ -31,6 +31,8 @@ HEARTBEAT_S = 0.5
 # A proposal that led to no event was lost, or came too early for the GCS's clock.
 PROPOSE_AGAIN_S = 1.0
 _LONGEST_SLEEP_S = 60.0
+_CATCH_UP_PATIENCE_S = 5.0
+_CATCH_UP_POLL_S = 0.005
 
 log = structlog.get_logger()
 
@@ -60,10 +62,10 @@ class Autoscaler:
         retry, last_problem = pauses(), ""
         while True:
             try:
-                await self._catch_up()
+                await self._fold_afresh()
                 log.info("following the log", sequence=self._state.sequence)
                 provider = self._provider_for(self._state.spec)
-                reconciler = Reconciler(self._state, provider, self._send)
+                reconciler = Reconciler(self._state, provider, self._send, self._catch_up)
                 await first_to_end(
                     self._follow(reconciler), self._plan(), self._beat(), reconciler.run()
                 )
@@ -72,7 +74,7 @@ class Autoscaler:
                     log.info("waiting for the log", cause=(last_problem := str(error)))
             await asyncio.sleep(next(retry))
 
-    async def _catch_up(self) -> None:
+    async def _fold_afresh(self) -> None:
         """Acting on part of the log would end the instances that the rest of it accounts for.
 
         So would acting on a log that Redis has lost the end of, and no GCS leads on such a log.
@@ -82,6 +84,18 @@ class Autoscaler:
         if not state.sequence:
             raise Unavailable("no GCS has written to it")
         await leader_address(self._bus)
+
+    async def _catch_up(self) -> bool:
+        """False also while no GCS leads, since the log may then be one that has lost its end."""
+        folded = self._state.sequence
+        try:
+            async with asyncio.timeout(_CATCH_UP_PATIENCE_S):
+                end, _ = await self._log.end(), await leader_address(self._bus)
+                while self._state.sequence < end:
+                    await asyncio.sleep(_CATCH_UP_POLL_S)
+        except (Unavailable, TimeoutError):
+            return False
+        return folded <= end
 
     async def _follow(self, reconciler: Reconciler) -> None:
         async for batches in self._log.follow(self._state.sequence):

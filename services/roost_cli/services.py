@@ -4,7 +4,9 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, TOKEN, Home
+from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, TLS_SETTINGS, TOKEN, Home
+from roost_cli import stored
+from roost_cli.certificates import tls_variables
 
 if TYPE_CHECKING:
     from roost.core.spec import ClusterSpec
@@ -31,20 +33,18 @@ def command(role: str, *arguments: str) -> list[str]:
 
 def environment(home: Home) -> dict[str, str]:
     """This process's environment, less whatever could name a cluster other than the home's."""
-    settings = {setting.variable for setting in (ADDRESS, TOKEN, REDIS_URL, CLUSTER_ID)}
+    settings = {each.variable for each in (ADDRESS, TOKEN, REDIS_URL, CLUSTER_ID, *TLS_SETTINGS)}
     # Under --as-ray, `init()` reads this one too.
     settings.add("RAY_ADDRESS")
     kept = {name: value for name, value in os.environ.items() if name not in settings}
-    return kept | {HOME_VARIABLE: str(home.path)}
+    return kept | tls_variables(home) | {HOME_VARIABLE: str(home.path)}
 
 
 def head_flags(home: Home) -> list[str]:
     """For the head of the home's cluster file."""
     from roost.config.raylet_flags import raylet_flags
-    from roost.core.spec import ClusterSpec
-    from roost.internal import types_pb2
 
-    spec = ClusterSpec.from_proto(types_pb2.ClusterSpec.FromString(home.spec_file.read_bytes()))
+    spec = stored.first_spec(home)
     return raylet_flags(spec.types[spec.head_type])
 
 

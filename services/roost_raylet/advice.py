@@ -16,13 +16,14 @@ from roost.v1.status_pb2 import Waiting
 from roost_raylet.background import Background
 from roost_raylet.backlog import Backlog
 from roost_raylet.backlogs import Backlogs
-from roost_raylet.drivers import Drivers
+from roost_raylet.drivers import NEW_WORK, Drivers
 from roost_raylet.peers import Peers
 from roost_raylet.verdicts import Verdicts, impossible
 from roost_raylet.waits import ignore_refusal
-from roost_raylet.why import NO_DEMAND, NO_GCS, Why, reason_of
+from roost_raylet.why import NO_DEMAND, Why, no_gcs, reason_of
 
 PATIENCE_S = 10.0
+_WATCH_GCS_S = 2.0
 _ALARMING = (Outlook.NEVER, Outlook.STUCK)
 
 
@@ -68,10 +69,11 @@ class Advice:
     async def watch_gcs(self) -> NoReturn:
         """A GCS that is away sends no reasons, so that one must come from here."""
         while True:
-            await asyncio.sleep(PATIENCE_S / 2)
+            await asyncio.sleep(_WATCH_GCS_S)
             if self._drivers.job_ids and await self._why.waiting(NO_DEMAND) is None:
+                reason = no_gcs(self._leader)
                 for job_id in self._drivers.job_ids:
-                    self._peers.send(self._peers.me, p.Tell(job_id, "new work", NO_GCS))
+                    self._peers.send(self._peers.me, p.Tell(job_id, NEW_WORK, reason))
 
     def _withdraw(self, entry: Waiting, backlog: Backlog | None) -> bool:
         reason = reason_of(entry)

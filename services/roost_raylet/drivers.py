@@ -1,13 +1,16 @@
 """The drivers attached to this node. Each is a job, which ends when its link does."""
 
+import asyncio
 import contextlib
 import hmac
+from typing import NoReturn
 
 import structlog
 from msgspec import msgpack
 
 from roost.bus.channels import WRONG_TOKEN
 from roost.bus.ids import new_id
+from roost.bus.service import first_to_end
 from roost.core.errors import Refused
 from roost.core.reasons import Outlook
 from roost.internal.calls_pb2 import Call, EndJob
@@ -20,7 +23,10 @@ from roost_raylet.output import MAX_UNSENT_BYTES
 from roost_raylet.peers import Peers
 from roost_raylet.reporter import Reporter
 
+# The subject of what a driver is told while nothing can be decided.
+NEW_WORK = "new work"
 _MAX_TOLD = 1000
+_CHECK_REDIS_S = 5.0
 
 log = structlog.get_logger()
 
@@ -95,7 +101,7 @@ class Drivers:
 
         async def welcome() -> None:
             try:
-                await started
+                await first_to_end(started, self._give_up_without_redis())
             except Refused as refusal:
                 self.dismiss(job.id, f"the cluster refused the job: {refusal}")
             if driver := self._drivers.get(job.id):
@@ -103,6 +109,12 @@ class Drivers:
                 driver.client.welcome({})
 
         self._home.background.spawn(welcome())
+
+    async def _give_up_without_redis(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_CHECK_REDIS_S)
+            if trouble := self._home.leader.redis_trouble:
+                raise Refused("UNAVAILABLE", trouble)
 
     def _detach(self, job_id: str) -> None:
         async def end_job() -> None:
@@ -135,9 +147,10 @@ class Drivers:
             self._peers.send(host, p.Neighbours(want.job_id, host, None))
 
     def _on_tell(self, sender: p.NodeRef, tell: p.Tell) -> None:
-        """Only a *never* is told again when its words change: the others' numbers always do."""
+        """Most reasons are told once, as the numbers in their words change all the time."""
         reason, driver = tell.reason, self._drivers.get(tell.job_id)
-        key = tell.subject, reason.reason, reason.detail if reason.outlook == Outlook.NEVER else ""
+        steady = reason.outlook == Outlook.NEVER or tell.subject == NEW_WORK
+        key = tell.subject, reason.reason, reason.detail if steady else ""
         if driver and key not in driver.told and len(driver.told) < _MAX_TOLD:
             driver.told.add(key)
             driver.client.link.send(tell)

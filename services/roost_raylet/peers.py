@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 import structlog
 
-from roost.bus.channels import CHANNEL_OPTIONS, token_metadata
+from roost.bus.channels import open_aio_channel, token_metadata
 from roost.bus.leader import LeaderClient
 from roost.bus.service import first_to_end, pauses
 from roost.core.errors import Refused
@@ -53,7 +53,7 @@ class _Death:
 class _Outbound:
     def __init__(self, node: NodeRef) -> None:
         self.link = StreamLink()
-        self.channel = grpc.aio.insecure_channel(p.address_of(node), CHANNEL_OPTIONS)
+        self.channel = open_aio_channel(p.address_of(node))
         self.stub: Any = RayletStub(self.channel)
         self.unacknowledged: deque[Frame] = deque()
         self.offset = 0

@@ -35,7 +35,10 @@ def coming(code: Code, detail: str, fix: str = "") -> Reason:
     return Reason(code.value, code.outlook.value, detail, fix)
 
 
-NO_GCS = coming(Code.PLANNING, "the GCS or Redis does not answer", "see that both are running")
+def no_gcs(leader: LeaderClient) -> Reason:
+    if trouble := leader.redis_trouble:
+        return coming(Code.PLANNING, trouble)
+    return coming(Code.PLANNING, "the GCS does not answer", "see that one is running")
 
 
 class Why:
@@ -64,7 +67,7 @@ class Why:
 
     async def waiting(self, demand_id: str) -> Sequence[Waiting] | None:
         """What the GCS says, or None if it cannot be reached."""
-        if self._reporter.is_cut_off:
+        if self._reporter.is_cut_off or self._leader.redis_trouble:
             return None
         with contextlib.suppress(TimeoutError, Refused):
             async with asyncio.timeout(_PATIENCE_S):
@@ -73,7 +76,7 @@ class Why:
 
     async def _demand(self, demand_id: str) -> Reason | None:
         if (found := await self.waiting(demand_id)) is None:
-            return NO_GCS
+            return no_gcs(self._leader)
         return reason_of(found[0]) if found else None
 
     async def _object(self, object_id: ObjectId) -> Reason | None:
@@ -132,7 +135,7 @@ class Why:
             await asyncio.sleep(pause_s)
             entries = await self.waiting(backlog.id)
         if entries is None:
-            return NO_GCS
+            return no_gcs(self._leader)
         # Those are about the tasks that have been pushed.
         entries = [entry for entry in entries if entry.reason != Code.PREPARING_ENV]
         # The GCS also counts the tasks that are queued on workers, which are ahead of these.

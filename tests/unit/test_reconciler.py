@@ -38,6 +38,10 @@ class AwkwardProvider:
         self.listed.remove(instance_id)
 
 
+async def is_current():
+    return True
+
+
 @pytest.fixture
 async def running():
     state, provider, reports = State(), AwkwardProvider(), asyncio.Queue()
@@ -45,7 +49,7 @@ async def running():
     states |= {"clinging": InstanceState.STOPPING, "vanished": InstanceState.RUNNING}
     for id, each in states.items():
         state.instances.live[id] = Instance(id, NodeType("w"), id, 0, state=each)
-    task = asyncio.create_task(Reconciler(state, provider, reports.put).run())
+    task = asyncio.create_task(Reconciler(state, provider, reports.put, is_current).run())
 
     async def observed(count):
         while len((report := await reports.get()).observations) != count:
@@ -71,3 +75,19 @@ async def test_a_provider_that_cannot_list_fails_launches_and_kills_no_node(runn
     found = await observed(4)
     assert "vanished" not in found
     assert found["good"] == "cannot list instances: PermissionError: denied"
+
+
+async def test_a_state_that_lags_neither_ends_a_new_instance_nor_starts_an_old_one():
+    state, provider, asked = State(), AwkwardProvider(), asyncio.Queue()
+    provider.listed = {"new"}
+    state.instances.live["old"] = Instance("old", NodeType("w"), "old", 0)
+
+    async def catch_up():
+        state.instances.live = {"new": Instance("new", NodeType("w"), "new", 0)}
+        asked.put_nowait(None)
+        return True
+
+    task = asyncio.create_task(Reconciler(state, provider, asked.put, catch_up).run())
+    await asked.get(), await asked.get()
+    task.cancel()
+    assert (provider.listed, provider.launches) == ({"new"}, [])

@@ -20,6 +20,11 @@ from roost_autoscaler.providers.interface import ProviderError
 STOP_AT_ONCE = (signal.SIGINT, signal.SIGTERM)
 STOP_GRACE_S = 3.0
 ENDED_LOGS_KEPT = 100
+# Becomes the command that follows it once it reads a byte, and exits if its parent ends first.
+_AFTER_GO_AHEAD = (
+    *(sys.executable, "-I", "-S", "-c"),
+    "import os, sys; os.read(0, 1) and os.execv(sys.argv[1], sys.argv[1:])",
+)
 
 
 class ProcessProvider:
@@ -34,29 +39,28 @@ class ProcessProvider:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
     async def instances(self) -> dict[str, Sighting]:
-        return {record.stem: self._sighting(record.stem) for record in self._records.glob("*.json")}
+        ids = {record.stem for record in self._records.glob("*.json")}
+        # Another autoscaler has ended these.
+        for id in self._children.keys() - ids:
+            if self._children[id].poll() is not None:
+                del self._children[id]
+        return {id: self._sighting(id) for id in ids}
 
     async def launch(self, instance_id: str, node_type: NodeType) -> None:
         if self._record(instance_id).exists():
             return
         try:
             self._home.folder(self._records.name)
-            with self._log_file(instance_id).open("wb") as log:
-                child = self._children[instance_id] = subprocess.Popen(
-                    self._command(instance_id, node_type),
-                    stdin=subprocess.DEVNULL,
+            with self._log_file(instance_id).open("ab") as log:
+                child = subprocess.Popen(
+                    [*_AFTER_GO_AHEAD, *self._command(instance_id, node_type)],
+                    stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
                 )
-            record = {"pid": child.pid, "started": start_time_s(child.pid)}
-            self._home.write(
-                f"{self._records.name}/{instance_id}.json", json.dumps(record).encode()
-            )
+            self._start_once(instance_id, child)
         except OSError as error:
-            if unrecorded := self._children.pop(instance_id, None):
-                unrecorded.kill()
-                unrecorded.wait()
             raise ProviderError(f"cannot start a raylet: {error}") from None
 
     async def terminate(self, instance_id: str) -> None:
@@ -76,6 +80,25 @@ class ProcessProvider:
             child.wait()
         self._record(instance_id).unlink(missing_ok=True)
         self._prune_logs()
+
+    def _start_once(self, instance_id: str, child: subprocess.Popen[bytes]) -> None:
+        """No raylet runs without a record, and of two autoscalers only one can make that."""
+        record = {"pid": child.pid, "started": start_time_s(child.pid)}
+        draft = self._records / f"{instance_id}.{child.pid}.draft"
+        try:
+            draft.write_text(json.dumps(record))
+            self._record(instance_id).hardlink_to(draft)
+        except OSError as error:
+            child.communicate()
+            if not isinstance(error, FileExistsError):
+                raise
+        else:
+            self._children[instance_id] = child
+            if child.stdin:
+                with child.stdin:
+                    child.stdin.write(b"\n")
+        finally:
+            draft.unlink(missing_ok=True)
 
     def _command(self, instance_id: str, node_type: NodeType) -> list[str]:
         # -P keeps the working folder off the path, where a user's file could shadow a module.

@@ -3,15 +3,23 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
 import grpc
 import structlog
 
-from roost.bus.channels import CHANNEL_OPTIONS, in_batches, in_plain_words, token_metadata
+from roost.bus.channels import (
+    in_batches,
+    in_plain_words,
+    open_aio_channel,
+    tls_mismatch,
+    token_metadata,
+    too_large,
+)
 from roost.bus.errors import ClusterError, Unavailable
-from roost.bus.presence import NO_LEADER, leader_address
+from roost.bus.presence import NO_LEADER, NoLeader, leader_address
 from roost.bus.server import Context
 from roost.bus.service import first_to_end, pauses
 from roost.bus.streams import Bus
@@ -25,7 +33,10 @@ GCS = calls_pb2.DESCRIPTOR.services_by_name["Gcs"].full_name
 
 MAX_OPEN_CALLS = 200_000
 _RELAY_PATIENCE_S = 10.0
-_CHECK_LEADER_S = 1.0
+_CHECK_LEADER_S = 0.5
+# Redis' trouble is told once it has lasted this long. A restart of Redis is usually over by then.
+_REDIS_PATIENCE_S = 2.0
+_RELAY_POLL_S = 0.1
 _LOST_LEADER = "the GCS leader has gone away"
 # gRPC gives any of these when a connection breaks, by what the call was doing at that moment.
 _LOST_LEADER_CODES = (
@@ -51,6 +62,15 @@ class LeaderClient:
         self._connected = asyncio.Event()
         # Why there is no leader to talk to, while there is none.
         self.problem = NO_LEADER
+        self._redis_failed_s: float | None = None
+        self._ever_connected = False
+
+    @property
+    def redis_trouble(self) -> str:
+        """That Redis is away, full or has lost data, once that has lasted. Otherwise empty."""
+        since_s = self._redis_failed_s
+        lasts = since_s is not None and time.monotonic() - since_s >= _REDIS_PATIENCE_S
+        return self.problem if lasts else ""
 
     def call(self, call: Call) -> asyncio.Future[Answer]:
         """Queue a call now. Its future raises `Refused`; cancelling it forgets the call."""
@@ -58,6 +78,10 @@ class LeaderClient:
         if len(self._open) >= MAX_OPEN_CALLS:
             message = f"this node already waits on {MAX_OPEN_CALLS:,} calls to the GCS"
             future.set_exception(Refused("RESOURCE_EXHAUSTED", message))
+            return future
+        # It would break the stream, and again each time that it was repeated.
+        if problem := too_large("request", call):
+            future.set_exception(Refused("RESOURCE_EXHAUSTED", problem))
             return future
         number = call.number = next(self._numbers)
         self._open[number] = call, future
@@ -76,16 +100,18 @@ class LeaderClient:
         retry = pauses()
         while True:
             try:
-                await self._talk_to(await leader_address(self._bus))
+                await self._talk_to(await self._find_leader())
                 retry, self.problem = pauses(), NO_LEADER
             except Unavailable as error:
                 self.problem = str(error)
             await asyncio.sleep(next(retry))
 
     async def forward(self, method: str, requests: Any, context: Context) -> AsyncIterator[bytes]:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_RELAY_PATIENCE_S):
-                await self._connected.wait()
+        deadline_s = time.monotonic() + _RELAY_PATIENCE_S
+        while not (self._channel or self.redis_trouble) and time.monotonic() < deadline_s:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_RELAY_POLL_S):
+                    await self._connected.wait()
         if self._channel is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, self.problem)
         replies: Any = self._channel.stream_stream(method)(requests, metadata=self._metadata)
@@ -104,15 +130,42 @@ class LeaderClient:
         finally:
             replies.cancel()
 
+    async def _find_leader(self) -> str:
+        asked_s = time.monotonic()
+        finding = asyncio.ensure_future(leader_address(self._bus))
+        try:
+            # The question stays open, as a slow answer is as good as any.
+            if not (await asyncio.wait([finding], timeout=_REDIS_PATIENCE_S))[0]:
+                self._note_redis(f"Redis at {self._bus.redis.place} does not answer", asked_s)
+            address = await finding
+        except NoLeader:
+            self._redis_failed_s = None
+            raise
+        except Unavailable as error:
+            self._note_redis(str(error), asked_s)
+            raise
+        finally:
+            finding.cancel()
+        self._redis_failed_s = None
+        return address
+
+    def _note_redis(self, problem: str, since_s: float) -> None:
+        self.problem = problem
+        if self._redis_failed_s is None:
+            self._redis_failed_s = since_s
+
     async def _talk_to(self, address: str) -> None:
         """Returns when a leader that had answered is lost, and raises if it never did."""
-        async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        async with open_aio_channel(address) as channel:
             stream = calls_pb2_grpc.GcsStub(channel).Calls(metadata=self._metadata)
             try:
                 await first_to_end(self._exchange(channel, stream), self._until_replaced(address))
             except grpc.aio.AioRpcError as error:
                 if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                     raise in_plain_words(error, address) from None
+                if mismatch := await asyncio.to_thread(tls_mismatch, error, address):
+                    # Running work must outlive a new leader's bad certificate.
+                    raise Unavailable(str(mismatch)) if self._ever_connected else mismatch from None
             finally:
                 was_connected, self._channel = self._connected.is_set(), None
                 self._connected.clear()
@@ -124,7 +177,7 @@ class LeaderClient:
         # A leader opens with an empty batch; a GCS that does not lead refuses the stream.
         if await stream.read() is grpc.aio.EOF:
             return
-        self._channel = channel
+        self._channel, self._ever_connected = channel, True
         self._unsent = [call for call, _ in self._open.values()]
         self._connected.set()
         self._more.set()
@@ -151,12 +204,17 @@ class LeaderClient:
                     future.set_result(answer)
 
     async def _until_replaced(self, address: str) -> None:
-        """A paused leader keeps its connections open, so only its key shows that it has gone."""
+        """A leader keeps its connections open while it is paused, or waits for a silent Redis."""
         while True:
             await asyncio.sleep(_CHECK_LEADER_S)
-            with contextlib.suppress(ClusterError):
-                if await leader_address(self._bus) != address:
-                    return
+            try:
+                async with asyncio.timeout(_REDIS_PATIENCE_S):
+                    if await leader_address(self._bus) != address:
+                        return
+            except TimeoutError:
+                return
+            except ClusterError:
+                continue
 
 
 class _Relay(grpc.GenericRpcHandler):
@@ -178,7 +236,7 @@ class _Relay(grpc.GenericRpcHandler):
 
 async def discover(address: str, token: str) -> Bus:
     """Reach a cluster's streams, knowing only the address of one of its raylets."""
-    async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+    async with open_aio_channel(address) as channel:
         try:
             found = await calls_pb2_grpc.GcsStub(channel).Discover(
                 calls_pb2.DiscoverRequest(),

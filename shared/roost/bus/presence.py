@@ -47,6 +47,10 @@ redis.call('ZADD', KEYS[1], now + ARGV[1], ARGV[2])
 """
 
 
+class NoLeader(Unavailable):
+    """Redis is well, so the next GCS may lead at any moment."""
+
+
 class Leadership(NamedTuple):
     epoch: int
     address: str
@@ -74,10 +78,15 @@ async def resign(bus: Bus, leadership: Leadership) -> None:
 
 
 async def leader_address(bus: Bus) -> str:
+    """Raises `NoLeader`, or another `Unavailable` if the trouble is with Redis."""
     claim, lost = await bus.redis.command("MGET", bus.key("leader"), bus.key("lost"))
-    if claim is None:
-        raise Unavailable(NO_LEADER + (f", as {lost.decode()}" if lost else ""))
-    return str(claim.decode().partition(" ")[2])
+    if claim is not None:
+        return str(claim.decode().partition(" ")[2])
+    if lost:
+        raise Unavailable(lost.decode())
+    # This writes nothing, but a Redis that is full or read-only refuses it, and so says why.
+    await bus.redis.command("SET", bus.key("never-set"), "", "XX")
+    raise NoLeader(NO_LEADER)
 
 
 async def declare_lost(bus: Bus, problem: str) -> None:

@@ -1,0 +1,141 @@
+"""What must hold after each fault, and once the load has ended."""
+
+import time
+from collections import Counter
+
+from roost.core import views
+from tests.chaos.rig import STEADY_WORKERS
+from tests.support.waiting import wait_until
+
+PATIENCE_S = 90.0
+_POLL_S = 0.2
+
+
+def after_fault(rig):
+    since_s = time.monotonic()
+    until_none(lambda: _stalled(rig, since_s))
+    until_none(lambda: _not_running(rig))
+    until_none(lambda: _stray_raylets(rig))
+    for driver in rig.drivers:
+        driver.may_end = False
+    _nothing_went_wrong(rig)
+    wait_until(lambda: _live_state_is_the_fold(rig), PATIENCE_S)
+
+
+def at_rest(rig):
+    """With the drivers gone, only what was detached is left, on the fewest nodes."""
+    rig.api.stop(PATIENCE_S)
+    for driver in rig.drivers:
+        driver.process.kill()
+    until_none(lambda: _left_over(rig))
+    until_none(lambda: _stray_raylets(rig) + _stray_workers(rig))
+    _nothing_went_wrong(rig)
+    runs = Counter(rig.api.runs.read_text().split())
+    for id in rig.journal["job"]:
+        # Only so many ended jobs are remembered.
+        if job := rig.witness.state.jobs.get(id):
+            ran = job.state == "SUCCEEDED" and runs[id] == 1
+            assert ran or (job.state == "FAILED" and "node" in job.detail), job
+
+
+def until_none(problems):
+    """Wait until a function lists no problem, and fail with those that remain."""
+    deadline_s = time.monotonic() + PATIENCE_S
+    while found := problems():
+        assert time.monotonic() < deadline_s, f"after {PATIENCE_S:.0f} s: {found}"
+        time.sleep(_POLL_S)
+
+
+def _stalled(rig, since_s):
+    _nothing_went_wrong(rig)
+    for driver in rig.drivers:
+        if driver.process.poll() is not None:
+            # The head may be starting again.
+            rig.status()
+            driver.restart()
+    due = [("round", rig.api), *((kind, d) for kind in ("round", "call") for d in rig.drivers)]
+    return [
+        f"{source.name} has finished no {kind}"
+        for kind, source in due
+        if rig.journal[kind].get(source.name, {"began_s": 0})["began_s"] < since_s
+    ]
+
+
+def _nothing_went_wrong(rig):
+    assert not rig.journal["wrong"], list(rig.journal["wrong"])
+    twice = [id for id, count in Counter(rig.api.runs.read_text().split()).items() if count > 1]
+    assert not twice, f"these jobs ran twice: {twice}"
+
+
+def _not_running(rig):
+    """What was acknowledged must be in the state at once, and must run again in time."""
+    actors, groups, jobs, removed = (rig.journal[k] for k in ("actor", "group", "job", "removed"))
+    state = rig.witness.current()
+    given_up = rig.journal["given up"]
+    named = {actor.spec.name: actor for actor in state.actors.live.values()}
+    kept = {name: named.get(name) for name in actors if name not in given_up}
+    kept |= {id: state.groups.live.get(id) for id in groups if id not in given_up}
+    lost = [id for id, found in kept.items() if not found or found.state == "REMOVED"]
+    lost += [id for id in list(jobs)[-1000:] if not state.jobs.get(id)]
+    assert not lost, f"acknowledged and then lost: {lost}"
+    back = [id for id, g in state.groups.live.items() if id in removed and g.state != "REMOVED"]
+    assert not back, f"removed and then back: {back}"
+    return [
+        f"{id} is {found.state}"
+        for id, found in kept.items()
+        if found.state not in ("ALIVE", "CREATED")
+    ]
+
+
+def _stray_raylets(rig):
+    running = Counter(id for id, _ in rig.instances())
+    assert all(count == 1 for count in running.values()), f"started twice: {running}"
+    logged = rig.witness.current().instances.live
+    return [f"{id} runs, but is not in the log" for id in running if id not in logged] + [
+        f"{id} is in the log, but does not run"
+        for id, instance in logged.items()
+        if instance.state == "RUNNING" and id not in running
+    ]
+
+
+def _stray_workers(rig):
+    """Each process is the supervisor, an instance, or one of their descendants."""
+    roots = [*rig.running("roost_cli.supervisor"), *rig.running("roost_raylet")]
+    owned = {process for root in roots for process in (root, *root.children(recursive=True))}
+    found = [f"{process} has no owner" for process in set(rig.cluster.processes()) - owned]
+    workers = {
+        note["pid"] for role, note in rig.journal["worker"].items() if "detached" not in role
+    }
+    return found + [f"{process} outlived its job" for process in owned if process.pid in workers]
+
+
+def _left_over(rig):
+    state = rig.witness.current()
+    found = [f"job {id}" for id in state.jobs.live if id not in state.actors.live]
+    found += [f"actor {id}" for id, actor in state.actors.live.items() if not actor.spec.name]
+    found += [f"group {id}" for id in state.groups.live if id not in rig.journal["group"]]
+    found += [f"lease {id}" for id, lease in state.leases.items() if lease.kind != "actor"]
+    if len(state.instances.live) != STEADY_WORKERS:
+        found.append(f"instances {list(state.instances.live)}")
+    return found
+
+
+def _live_state_is_the_fold(rig):
+    """False if the log moved on too fast to tell."""
+    live = rig.status()
+    if (fresh := rig.witness.fresh_fold(live.sequence)) is None:
+        return False
+    rig.witness.fold_to(live.sequence)
+    assert fresh == rig.witness.state, "the fold from a snapshot is not the fold from the start"
+    folded = views.status(fresh, fresh.time_ms)
+    for table in ("nodes", "node_types", "instances", "jobs", "actors", "groups"):
+        assert _logged(getattr(live, table)) == _logged(getattr(folded, table)), table
+    return True
+
+
+def _logged(records):
+    """Less what depends on the clock or on heartbeats."""
+    for record in records:
+        for field in {"age_s", "idle_s", "obstacle"} & set(record.DESCRIPTOR.fields_by_name):
+            record.ClearField(field)
+    return list(records)

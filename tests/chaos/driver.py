@@ -1,0 +1,135 @@
+"""A driver that keeps tasks, actors and groups going: `driver.py NAME JOURNAL`.
+
+All its work may be retried without limit, so it fails only if it loses its own job.
+"""
+
+import fcntl
+import itertools
+import os
+import sys
+import threading
+import time
+import traceback
+import uuid
+
+import journal
+
+import roost
+import roost.cloudpickle
+from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+PAUSE_S = 0.25
+ROUNDS_PER_REPLACEMENT = 6
+NAME, JOURNAL = sys.argv[1:]
+FOR_EVER = {"max_restarts": -1, "max_task_retries": -1}
+
+
+def note(kind, subject, **fields):
+    journal.note(JOURNAL, kind, subject, **fields)
+
+
+def lock_gpu():
+    """The kernel, and not Roost, says whether another process has the same device."""
+    (gpu,) = roost.get_gpu_ids()
+    device = f"{roost.get_runtime_context().get_node_id()}-{gpu}"
+    lock = open(f"{JOURNAL}.{device}", "w")  # noqa: SIM115
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        note("wrong", f"two processes hold GPU {device}")
+    return lock
+
+
+@roost.remote(num_cpus=0.5, num_gpus=1, max_retries=-1)
+def square(number):
+    with lock_gpu():
+        time.sleep(0.02)
+    return number * number
+
+
+@roost.remote(num_cpus=0.5, max_retries=-1)
+def add(*numbers):
+    note("worker", f"{NAME} task", pid=os.getpid())
+    return sum(numbers)
+
+
+@roost.remote(num_cpus=0.25, **FOR_EVER)
+class Counter:
+    def __init__(self, role):
+        self.lock = lock_gpu() if roost.get_gpu_ids() else None
+        self.incarnation, self.count = uuid.uuid4().hex, 0
+        note("worker", f"{NAME} {role}", pid=os.getpid())
+
+    def next(self):
+        self.count += 1
+        return self.incarnation, self.count
+
+
+def call_an_actor(counter):
+    """It needs no decision of the GCS, so it goes on while the GCS or Redis is away."""
+    counts, current = {}, None
+    while True:
+        began_s = time.monotonic()
+        incarnation, count = roost.get(counter.next.remote())
+        if count != counts.get(incarnation, 0) + 1:
+            note("wrong", f"call {counts.get(incarnation, 0) + 1} to an actor counted {count}")
+        if incarnation != current and incarnation in counts:
+            note("wrong", "an actor answered after it had been replaced")
+        counts[incarnation], current = count, incarnation
+        note("call", NAME, began_s=began_s)
+        time.sleep(PAUSE_S)
+
+
+def run_tasks(number):
+    total = roost.get(add.remote(square.remote(number), square.remote(number + 1)))
+    if total != number**2 + (number + 1) ** 2:
+        note("wrong", f"the squares from {number} came to {total}")
+
+
+def run_in_a_group():
+    group = roost.util.placement_group([{"CPU": 0.5}] * 2, strategy="SPREAD")
+    inside = add.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group))
+    if (total := roost.get(inside.remote(1, 2))) != 3:
+        note("wrong", f"1 and 2 came to {total} in a group")
+    roost.util.remove_placement_group(group)
+
+
+def replace_detached_actors():
+    """Those of this driver's dead predecessors too, which must still answer."""
+    older = roost.util.list_named_actors()
+    name = f"{NAME}-{uuid.uuid4().hex[:8]}"
+    roost.get(Counter.options(name=name, lifetime="detached").remote("detached").next.remote())
+    note("actor", name)
+    for name in older:
+        actor = roost.get_actor(name)
+        roost.get(actor.next.remote())
+        note("given up", name)
+        roost.kill(actor)
+        while name in roost.util.list_named_actors():
+            time.sleep(0.02)
+
+
+def go_round():
+    for number in itertools.count():
+        began_s = time.monotonic()
+        run_tasks(number)
+        if number % ROUNDS_PER_REPLACEMENT == 1:
+            replace_detached_actors()
+        if number % ROUNDS_PER_REPLACEMENT == 3:
+            run_in_a_group()
+        note("round", NAME, began_s=began_s)
+        time.sleep(PAUSE_S)
+
+
+def end(failure):
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    roost.cloudpickle.register_pickle_by_value(journal)
+    roost.init(namespace=NAME)
+    threading.excepthook = end
+    restartable = Counter.options(num_gpus=1).remote("actor")
+    threading.Thread(target=call_an_actor, args=[restartable], daemon=True).start()
+    go_round()

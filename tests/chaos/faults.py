@@ -1,0 +1,259 @@
+"""The faults. Each takes the rig and a source of chance, and has undone itself when it returns."""
+
+import signal
+import time
+
+from tests.chaos.checks import PATIENCE_S
+from tests.integration.control import shape
+from tests.support.waiting import wait_until
+
+# Each name to its function and to how often it is drawn. The slow ones are drawn seldom.
+FAULTS = {}
+# Past the 10 s after which a service gives up on a command.
+_LONG_REDIS_PAUSE_S = 10.5
+
+
+def fault(weight):
+    def register(function):
+        FAULTS[function.__name__] = function, weight
+        return function
+
+    return register
+
+
+def _briefly(chance):
+    """Shorter than every timeout."""
+    time.sleep(chance.uniform(0.2, 1.0))
+
+
+def _until(condition):
+    return wait_until(condition, PATIENCE_S, interval_s=0.1)
+
+
+def _node(rig, chance, head=False):
+    def alive():
+        return [n for n in rig.status().nodes if n.state == "ALIVE" and n.head == head]
+
+    return chance.choice(_until(alive))
+
+
+def _worker(rig, chance):
+    def alive():
+        own = {process.pid for process in rig.cluster.processes()}
+        return [
+            note["pid"] for _, note in sorted(rig.journal["worker"].items()) if note["pid"] in own
+        ]
+
+    return chance.choice(_until(alive))
+
+
+def _lose_drivers(rig):
+    for driver in rig.drivers:
+        driver.may_end = True
+
+
+@fault(8)
+def kill_leader(rig, chance):
+    rig.service("gcs")
+    rig.signal(rig.service("gcs", leader=True), signal.SIGKILL)
+
+
+@fault(5)
+def pause_leader(rig, chance):
+    with rig.paused(rig.service("gcs", leader=True)):
+        _briefly(chance)
+
+
+@fault(8)
+def pause_leader_until_replaced(rig, chance):
+    rig.service("gcs")
+    leader, epoch = rig.service("gcs", leader=True), rig.witness.epoch()
+    with rig.paused(leader):
+        _until(lambda: rig.witness.epoch() > epoch)
+        rig.witness.note_fence()
+        time.sleep(chance.uniform(0, 0.5))
+
+
+@fault(4)
+def kill_standby(rig, chance):
+    rig.signal(rig.service("gcs"), signal.SIGKILL)
+
+
+@fault(3)
+def pause_standby(rig, chance):
+    with rig.paused(rig.service("gcs")):
+        time.sleep(chance.uniform(0.2, 3))
+
+
+@fault(1)
+def kill_both_gcs(rig, chance):
+    for process in rig.running("roost_gcs"):
+        rig.signal(process.pid, signal.SIGKILL)
+
+
+@fault(6)
+def kill_raylet(rig, chance):
+    rig.signal(_node(rig, chance).pid, signal.SIGKILL)
+
+
+@fault(5)
+def pause_raylet(rig, chance):
+    with rig.paused(_node(rig, chance, head=chance.random() < 0.4).pid):
+        _briefly(chance)
+
+
+@fault(2)
+def pause_raylet_until_dead(rig, chance):
+    node = _node(rig, chance)
+    with rig.paused(node.pid):
+        _until(lambda: node.id not in rig.witness.current().nodes.live)
+
+
+@fault(2)
+def kill_head(rig, chance):
+    _lose_drivers(rig)
+    rig.signal(_node(rig, chance, head=True).pid, signal.SIGKILL)
+
+
+@fault(1)
+def pause_head_until_dead(rig, chance):
+    _lose_drivers(rig)
+    node = _node(rig, chance, head=True)
+    with rig.paused(node.pid):
+        _until(lambda: node.id not in rig.witness.current().nodes.live)
+    _until(lambda: all(driver.process.poll() is not None for driver in rig.drivers))
+
+
+@fault(9)
+def kill_worker(rig, chance):
+    rig.signal(_worker(rig, chance), signal.SIGKILL)
+
+
+@fault(4)
+def pause_worker(rig, chance):
+    with rig.paused(_worker(rig, chance)):
+        time.sleep(chance.choice([0.3, 0.6, 1, 1, 6]))
+
+
+@fault(5)
+def kill_autoscaler(rig, chance):
+    """Its successor adopts the instances."""
+    steady = {each for each in rig.instances() if each[0].startswith("gpu")}
+    rig.signal(rig.service("autoscaler"), signal.SIGKILL)
+    rig.service("autoscaler")
+    assert steady <= set(rig.instances())
+
+
+@fault(3)
+def pause_autoscaler(rig, chance):
+    with rig.paused(rig.service("autoscaler")):
+        _briefly(chance)
+
+
+@fault(1)
+def pause_autoscaler_until_missed(rig, chance):
+    with rig.paused(rig.service("autoscaler")):
+        _until(lambda: not rig.witness.current().autoscaler_up)
+
+
+@fault(2)
+def second_autoscaler(rig, chance):
+    """Both replace one node. Then one sleeps through a launch, and must not end it on waking."""
+
+    def replace_a_node():
+        old = chance.choice([n for n in rig.control.workers() if n.type == "gpu"])
+        rig.signal(old.pid, signal.SIGKILL)
+        _until(lambda: old.id not in (nodes := gpu_nodes()) and len(nodes) == 2)
+
+    def gpu_nodes():
+        return {
+            id for id, n in rig.witness.current().nodes.live.items() if n.info.node_type == "gpu"
+        }
+
+    _until(lambda: len(gpu_nodes()) == 2)
+    failed_launches = rig.witness.events["type_backed_off"]
+    with rig.two_autoscalers() as second:
+        replace_a_node()
+        with rig.paused(second):
+            replace_a_node()
+            nodes = gpu_nodes()
+        # More than the caps allow, for both to propose.
+        rig.control.RequestResources(shapes=[{"shape": shape(burst=1), "count": 10}])
+        _until(
+            lambda: (
+                len(rig.witness.current().nodes.live) == 1 + rig.witness.current().spec.max_workers
+            )
+        )
+        rig.control.RequestResources()
+    assert gpu_nodes() == nodes
+    assert rig.witness.events["type_backed_off"] == failed_launches
+
+
+@fault(5)
+def kill_driver(rig, chance):
+    driver = chance.choice(rig.drivers)
+    driver.may_end = True
+    rig.signal(driver.process.pid, signal.SIGKILL)
+
+
+@fault(3)
+def pause_driver(rig, chance):
+    with rig.paused(chance.choice(rig.drivers).process.pid):
+        time.sleep(chance.choice([0.3, 0.6, 1, 1, 6]))
+
+
+@fault(7)
+def kill_redis(rig, chance):
+    rig.redis.kill()
+    time.sleep(chance.choice([0, 0, 0.3, 1, 2]))
+    rig.redis.start()
+
+
+@fault(4)
+def pause_redis(rig, chance):
+    with rig.paused(rig.redis.process.pid):
+        time.sleep(chance.uniform(0.2, 3))
+
+
+@fault(1)
+def pause_redis_past_timeouts(rig, chance):
+    with rig.paused(rig.redis.process.pid):
+        time.sleep(_LONG_REDIS_PAUSE_S)
+
+
+@fault(4)
+def fill_redis(rig, chance):
+    with rig.redis.full():
+        time.sleep(chance.uniform(0.3, 2.5))
+
+
+@fault(7)
+def cut_redis(rig, chance):
+    rig.to_redis.loses_replies = True
+    time.sleep(chance.uniform(0, 0.5))
+    rig.to_redis.cut()
+    time.sleep(chance.choice([0, 0.3, 1]))
+    rig.to_redis.mend()
+
+
+@fault(4)
+def delay_redis(rig, chance):
+    rig.to_redis.delay_s = chance.choice([0.02, 0.1, 0.4, 0.9])
+    time.sleep(1.5)
+    rig.to_redis.mend()
+
+
+@fault(3)
+def cut_remote_driver(rig, chance):
+    """A job ends with its driver's link."""
+    rig.remote.may_end = True
+    rig.to_head.cut()
+    rig.to_head.mend()
+    _until(lambda: rig.remote.process.poll() is not None)
+
+
+@fault(3)
+def delay_remote_driver(rig, chance):
+    rig.to_head.delay_s = chance.choice([0.02, 0.1, 0.5])
+    time.sleep(1)
+    rig.to_head.mend()

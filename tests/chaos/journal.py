@@ -1,0 +1,35 @@
+"""What the load was told, in a file that outlives the processes that write to it."""
+
+import json
+import os
+from collections import defaultdict
+
+
+def note(path, kind, subject, **fields):
+    """One write a line, so that lines neither mix nor are cut short by a kill."""
+    file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.write(file, json.dumps({"kind": kind, "subject": subject, **fields}).encode() + b"\n")
+    os.close(file)
+
+
+class Journal:
+    def __init__(self, path):
+        self.path = path
+        path.touch()
+        self._read_bytes = 0
+        self._notes = defaultdict(dict)
+
+    def note(self, kind, subject, **fields):
+        note(self.path, kind, subject, **fields)
+
+    def __getitem__(self, kind):
+        """The latest note of that kind about each subject, as the file stands now."""
+        with self.path.open("rb") as file:
+            file.seek(self._read_bytes)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._read_bytes += len(line)
+                entry = json.loads(line)
+                self._notes[entry["kind"]][entry["subject"]] = entry
+        return dict(self._notes[kind])

@@ -1,0 +1,65 @@
+"""A loopback proxy whose connections can be cut and delayed."""
+
+import asyncio
+import contextlib
+import threading
+
+from roost.bus.home import LOOPBACK
+
+
+class Proxy:
+    def __init__(self, target_port):
+        self._target_port = target_port
+        self.delay_s = 0.0
+        # Requests still arrive, so that their sender cannot know whether they had an effect.
+        self.loses_replies = False
+        self._refusing = False
+        self._writers = set()
+        self._loop = asyncio.new_event_loop()
+        self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, LOOPBACK))
+        self.port = self._server.sockets[0].getsockname()[1]
+        self.address = f"{LOOPBACK}:{self.port}"
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def cut(self):
+        """End every connection, and each new one until `mend`."""
+        self._refusing = True
+        asyncio.run_coroutine_threadsafe(self._end_connections(), self._loop).result()
+
+    def mend(self):
+        self.delay_s, self.loses_replies, self._refusing = 0.0, False, False
+
+    def close(self):
+        self._loop.call_soon_threadsafe(self._server.close)
+        self.cut()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _end_connections(self):
+        for writer in self._writers:
+            writer.transport.abort()
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others)
+
+    async def _serve(self, requests, client):
+        with contextlib.closing(client), contextlib.suppress(OSError):
+            replies, server = await asyncio.open_connection(LOOPBACK, self._target_port)
+            with contextlib.closing(server):
+                if self._refusing:
+                    return
+                self._writers |= {client, server}
+                await asyncio.gather(
+                    self._copy(requests, server, False), self._copy(replies, client, True)
+                )
+                self._writers -= {client, server}
+
+    async def _copy(self, reader, writer, is_reply):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            while data := await reader.read(2**16):
+                if self.delay_s:
+                    await asyncio.sleep(self.delay_s)
+                if not (is_reply and self.loses_replies):
+                    writer.write(data)
+                    await writer.drain()

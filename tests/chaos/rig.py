@@ -1,0 +1,187 @@
+"""A cluster under load, with a Redis and proxies of the test's own, and ways to find its parts."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from urllib.parse import urlsplit
+
+import psutil
+import redis
+
+from roost.bus.home import CLUSTER_ID, LOOPBACK, Home
+from roost_cli.redis_server import DATA_FOLDER, RedisServer
+from tests.chaos.journal import Journal
+from tests.chaos.load import ApiClient, Driver
+from tests.chaos.proxy import Proxy
+from tests.chaos.witness import Witness
+from tests.integration.control import Control
+from tests.support.sandbox import Cluster
+from tests.support.waiting import wait_until
+
+# The load fills it in a few seconds.
+SMALL_HISTORY = "64Ki"
+STEADY_WORKERS = 2
+FILE = {
+    "max_workers": 4,
+    "head_node_type": "head",
+    "available_node_types": {
+        "head": {"resources": {"CPU": 0}},
+        "gpu": {
+            "resources": {"CPU": 8, "GPU": 2},
+            "min_workers": STEADY_WORKERS,
+            "max_workers": STEADY_WORKERS,
+        },
+        "burst": {"resources": {"burst": 1}, "max_workers": 3, "idle_timeout_s": 0.5},
+    },
+}
+
+
+class Redis:
+    """`roost up` is given it as an outside Redis, so only the test restarts it."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        self._server = RedisServer(Home(folder), LOOPBACK)
+        self.url = self._server.url
+        self.data = folder / DATA_FOLDER / "appendonlydir"
+        self.start()
+
+    def start(self):
+        command = self._server.command
+        self.process = subprocess.Popen(command, cwd=self._folder, stdout=subprocess.DEVNULL)
+        wait_until(self._server.answers, interval_s=0.01)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    @contextlib.contextmanager
+    def full(self):
+        with redis.Redis.from_url(self.url) as client:
+            client.config_set("maxmemory-policy", "noeviction")
+            client.config_set("maxmemory", 1)
+            try:
+                yield
+            finally:
+                client.config_set("maxmemory", 0)
+
+
+class Rig:
+    def __init__(self, history_size="", keep_logs_in=None):
+        self._history_size, self._keep_logs_in = history_size, keep_logs_in
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            self._start_cluster(stack)
+            self._start_load(stack)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, failure, *_):
+        with self._stack:
+            if failure and not self._keep_logs_in:
+                print(self.cluster.logs())
+            elif failure:
+                shutil.copytree(self.cluster.home / "logs", self._keep_logs_in, dirs_exist_ok=True)
+                shutil.copy(self.journal.path, self._keep_logs_in)
+                status = self.cluster.roost("status", "--json")
+                (self._keep_logs_in / "status.json").write_text(status.stdout or status.stderr)
+
+    def _start_cluster(self, stack):
+        self.cluster = cluster = Cluster()
+        # Redis outlasts the cluster, whose `roost down` deletes its keys.
+        outside = stack.enter_context(contextlib.ExitStack())
+        stack.callback(cluster.close)
+        self.redis = Redis(cluster.folder / "redis")
+        outside.callback(self.redis.kill)
+        port = urlsplit(self.redis.url).port
+        self.to_redis = outside.enter_context(contextlib.closing(Proxy(port)))
+        url = f"{self.redis.url.rpartition('@')[0]}@{self.to_redis.address}"
+        env = {"ROOST_REDIS_URL": url, "ROOST_HISTORY_SIZE": self._history_size}
+        cluster.up(FILE, "--gcs-replicas=2", env=env)
+        self.witness = Witness(self.redis.url, Home(cluster.home).stored(CLUSTER_ID))
+        stack.callback(self.witness.close)
+
+    def _start_load(self, stack):
+        cluster = self.cluster
+        self.control = Control(cluster.address, cluster.token)
+        stack.callback(self.control.channel.close)
+        self.to_head = Proxy(int(cluster.address.rpartition(":")[2]))
+        stack.callback(self.to_head.close)
+        self.journal = Journal(cluster.folder / "journal")
+        self.local = Driver(cluster, self.journal, "local", cluster.address)
+        self.remote = Driver(cluster, self.journal, "remote", self.to_head.address)
+        self.drivers = self.local, self.remote
+        self.api = ApiClient(self.control, self.journal)
+        self.api.start()
+        stack.callback(self.api.stop, patience_s=0)
+
+    def running(self, module):
+        """This cluster's processes that run a module, each with its command line."""
+        found = {}
+        for process in self.cluster.processes():
+            with contextlib.suppress(psutil.Error):
+                if process.cmdline()[1:4] == ["-P", "-m", module]:
+                    found[process] = process.cmdline()
+        # Between its fork and its exec, a child has its parent's command line.
+        pids = {process.pid for process in found}
+        return {process: words for process, words in found.items() if _parent(process) not in pids}
+
+    def instances(self):
+        """(instance id, pid) of each raylet that an autoscaler started."""
+        return sorted(
+            (word.partition("=")[2], process.pid)
+            for process, words in self.running("roost_raylet").items()
+            for word in words
+            if word.startswith("--instance-id=")
+        )
+
+    def service(self, role, leader=False):
+        """The pid of one that is up. The list of services shows a dead one for a while."""
+
+        def find():
+            status, own = self.control.status(), {p.pid for p in self.running(f"roost_{role}")}
+            services = status.services if status else ()
+            return [s.pid for s in services if s.pid in own and s.leader == leader]
+
+        return wait_until(find, timeout_s=60, interval_s=0.2)[0]
+
+    def signal(self, pid, number):
+        """Only ever to a process of this cluster. Says whether there still was one."""
+        if pid != self.redis.process.pid and pid not in {p.pid for p in self.cluster.processes()}:
+            return False
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def paused(self, pid):
+        self.signal(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal(pid, signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def two_autoscalers(self):
+        with (self.cluster.home / "logs" / "autoscaler-2.txt").open("a") as log:
+            command = sys.executable, "-P", "-m", "roost_autoscaler"
+            second = self.cluster.spawn(*command, stdout=log, stderr=log)
+        try:
+            wait_until(lambda: second.pid in [s.pid for s in self.status().services], 60, 0.2)
+            yield second.pid
+        finally:
+            second.kill()
+            second.wait()
+
+    def status(self):
+        return wait_until(self.control.status, timeout_s=60)
+
+
+def _parent(process):
+    with contextlib.suppress(psutil.Error):
+        return process.ppid()

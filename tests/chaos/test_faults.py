@@ -1,0 +1,59 @@
+"""The short set: one of each quick kind of fault, on one cluster that trims its log."""
+
+import random
+import sys
+
+import pytest
+
+from tests.chaos import checks
+from tests.chaos.faults import FAULTS
+from tests.chaos.loss import lose_data
+from tests.chaos.rig import SMALL_HISTORY, Rig
+from tests.support.waiting import wait_until
+
+QUICK = [
+    "kill_worker",
+    "kill_leader",
+    "cut_redis",
+    "kill_raylet",
+    "pause_leader_until_replaced",
+    "kill_redis",
+    "kill_autoscaler",
+    "cut_remote_driver",
+    "second_autoscaler",
+]
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with Rig(SMALL_HISTORY) as rig:
+        checks.after_fault(rig)
+        yield rig
+
+
+@pytest.fixture(autouse=True)
+def _logs_for_a_failure(rig):
+    yield
+    print(rig.cluster.logs())
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_nothing_is_lost_or_doubled(rig, name):
+    FAULTS[name][0](rig, random.Random(name))
+    checks.after_fault(rig)
+
+
+def test_everyone_is_told_that_redis_is_full(rig):
+    with rig.redis.full():
+        new_driver = rig.cluster.spawn(sys.executable, "-c", "import roost; roost.init('auto')")
+        commands = [rig.cluster.spawn_roost(name) for name in ("status", "why")]
+        for process in (*commands, new_driver):
+            assert "is full" in process.communicate()[1]
+        wait_until(lambda: all("is full" in driver.said() for driver in rig.drivers))
+    checks.after_fault(rig)
+
+
+def test_a_redis_that_comes_back_behind_is_named_and_nothing_is_decided(rig):
+    """It ends the cluster, so it comes last."""
+    assert rig.witness.ask(rig.witness.log.first()).sequence > 1, "the log was never trimmed"
+    lose_data(rig, behind=True)

@@ -1,0 +1,101 @@
+"""Reads every batch straight from Redis before it is trimmed, and checks the fold of each."""
+
+import asyncio
+import queue
+import threading
+from collections import Counter
+
+from roost.bus.log import Log
+from roost.bus.streams import Bus
+from roost.core.fold import apply_batch
+from roost.core.state import State
+from tests.virtual import invariants
+
+_ONCE_EACH = ("group_created", "job_started", "actor_created", "instance_launched", "node_joined")
+
+
+class Witness:
+    def __init__(self, redis_url, cluster_id):
+        self.state = State()
+        self.events = Counter()
+        self._seen = set()
+        self._epoch = 0
+        # (sequence, epoch): no later batch may be of an earlier epoch.
+        self._fence = 0, 0
+        self._batches = queue.SimpleQueue()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self.bus = Bus(redis_url, cluster_id)
+        self.log = Log(self.bus)
+        self._following = asyncio.run_coroutine_threadsafe(self._follow(), self._loop)
+
+    def ask(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def epoch(self):
+        return int(self.ask(self.bus.redis.command("GET", self.bus.key("epoch"))))
+
+    def note_fence(self):
+        epoch = self.epoch()
+        self._fence = self.ask(self.log.end()), epoch
+
+    def current(self):
+        self.fold_to(self.ask(self.log.end()))
+        return self.state
+
+    def fold_to(self, sequence):
+        while self.state.sequence < sequence:
+            if self._following.done():
+                self._following.result()
+            batch = self._batches.get(timeout=30)
+            self._check(batch)
+            apply_batch(self.state, batch)
+            invariants.check(self.state)
+            self._check_caps()
+
+    def fresh_fold(self, sequence):
+        """As a new GCS would make it. None if the last snapshot is already past that batch."""
+        state = self.ask(self.log.start())
+        while state.sequence < sequence:
+            batches = self.ask(self.log.read(state.sequence))
+            assert batches, f"the GCS answered from batch {sequence}, which the log lacks"
+            for batch in batches[: sequence - state.sequence]:
+                apply_batch(state, batch)
+        return state if state.sequence == sequence else None
+
+    def close(self):
+        self.ask(self._end())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _end(self):
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+            await asyncio.wait([task])
+        await self.bus.close()
+
+    async def _follow(self):
+        async for batches in self.log.follow(0):
+            for batch in batches:
+                self._batches.put(batch)
+
+    def _check(self, batch):
+        if batch.sequence > self._fence[0]:
+            self._epoch = max(self._epoch, self._fence[1])
+        assert batch.epoch >= self._epoch, f"a replaced leader wrote batch {batch.sequence}"
+        self._epoch = batch.epoch
+        for event in batch.events:
+            kind = event.WhichOneof("kind")
+            self.events[kind] += 1
+            if kind in _ONCE_EACH:
+                key = kind, getattr(event, kind).id
+                assert key not in self._seen, f"{key} is in the log twice"
+                self._seen.add(key)
+
+    def _check_caps(self):
+        spec, instances = self.state.spec, self.state.instances.live.values()
+        counts = Counter(each.node_type.name for each in instances if each.state != "STOPPING")
+        assert counts.total() <= spec.max_workers, counts
+        assert all(count <= spec.types[name].max_workers for name, count in counts.items()), counts
