@@ -1,30 +1,20 @@
 """The three services' loops around the production core. Nothing here decides anything."""
 
-from collections import Counter
-
 from roost.core.answers import Reader
-from roost.core.decide import Tick, decide, review
+from roost.core.decide import Tick, decide, review, review_is_due
 from roost.core.errors import Refused
 from roost.core.fold import apply_batch
-from roost.core.nodes import InstanceState
 from roost.core.quantities import ONE, to_cap
-from roost.core.scaling.propose import propose
-from roost.core.scaling.reconcile import Step, reconcile
 from roost.core.shapes import Shape
 from roost.core.snapshot import restore
 from roost.core.state import State
 from roost.internal import types_pb2 as types
-from roost.internal.calls_pb2 import Call, DrainNode, Floor, KillActor
+from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor, KillActor
 from roost.internal.events_pb2 import Batch
-from roost.internal.reports_pb2 import (
-    LEASE_PHASE_BLOCKED,
-    LEASE_PHASE_RUNNING,
-    AutoscalerReport,
-    Observation,
-    Report,
-)
+from roost.internal.reports_pb2 import LEASE_PHASE_BLOCKED, LEASE_PHASE_RUNNING
 from tests.virtual import invariants
-from tests.virtual.provider import Provider, Refusal
+from tests.virtual.autoscaler import Autoscaler
+from tests.virtual.provider import Provider
 from tests.virtual.raylet import Raylet, Tasks
 
 STEP_MS = 1000
@@ -45,41 +35,66 @@ class VirtualCluster:
         self.raylets = {}
         self.provider = Provider()
         self.autoscaler_runs = True
-        # The autoscaler's own fold of the log.
-        self.followed = State()
-        self.intents = []
+        self.autoscaler = Autoscaler(self.log, State(), self.provider)
+        self.review_due = False
         self.apply(spec)
-        head = spec.types[spec.head_type]
-        self.head = self.join("head", head.resources, head.labels, head=True)
+        self.start_head("head")
+
+    @property
+    def followed(self):
+        """The autoscaler's own fold of the whole log."""
+        self.autoscaler.follow()
+        return self.autoscaler.state
 
     def turn(self, *inputs):
-        before = Counter(each.node_type.name for each in self.state.instances.live.values())
-        self._store(decide(self.state, inputs, self.now_ms))
-        self._check_no_launch_passed_a_cap(before)
+        decision = decide(self.state, inputs, self.now_ms)
+        self.review_due |= bool(decision.events)
+        self.store(decision)
+        for refusal in decision.refusals.values():
+            raise Refused(refusal.code, refusal.message)
 
-    def _store(self, decision):
+    def call(self, **kind):
+        self.turn(Call(**kind))
+
+    def send(self, *reports):
+        self.turn(*reports)
+
+    def review(self):
+        """Only when the leader would, so that a reason which nothing refreshes shows."""
+        if self.review_due or review_is_due(self.state, self.now_ms):
+            self.review_due = False
+            self.store(review(self.state, self.now_ms))
+
+    def store(self, decision):
         if decision.events:
             batch = Batch(
                 sequence=self.state.sequence, time_ms=self.state.time_ms, events=decision.events
             )
             self.log.append(Batch.FromString(batch.SerializeToString()))
-            apply_batch(self.followed, self.log[-1])
-            invariants.check(self.state)
+            invariants.check(self.state, self.log[-1])
         for id, batch in decision.notices.items():
             if id in self.raylets:
                 self.raylets[id].inbox.append(batch)
-        for refusal in decision.refusals.values():
-            raise Refused(refusal.code, refusal.message)
+
+    def step_raylets(self):
+        """Returns the reports of those that live on and are not cut off."""
+        for id, raylet in list(self.raylets.items()):
+            raylet.step(self.now_ms)
+            instance_id = raylet.info.instance_id
+            if raylet.dead or (instance_id and instance_id not in self.provider.launched):
+                self.crash(id)
+        return [raylet.report() for raylet in self.raylets.values() if not raylet.cut_off]
+
+    def start_instances(self):
+        for id, node_id, node_type in list(self.provider.arrivals(self.now_ms)):
+            self.join(node_id, node_type.resources, node_type.labels, instance_id=id)
 
     def settle(self):
         """Exchange reports and notices until nothing more follows from them."""
         for _ in range(MAX_ROUNDS):
             batches = len(self.log)
-            for raylet in self.raylets.values():
-                raylet.step(self.now_ms)
-            self.raylets = {id: r for id, r in self.raylets.items() if not r.dead}
-            self.turn(*(r.report() for r in self.raylets.values() if not r.cut_off))
-            self._store(review(self.state, self.now_ms))
+            self.send(*self.step_raylets())
+            self.review()
             if len(self.log) == batches:
                 return
         raise AssertionError("the cluster does not settle")
@@ -91,24 +106,32 @@ class VirtualCluster:
             self._scale()
             self.turn(Tick())
 
+    def recover(self):
+        """The state that a service starts with: the last snapshot, if any, and the log since."""
+        state = restore(self.snapshot) if self.snapshot else State()
+        for batch in self.log[state.sequence :]:
+            apply_batch(state, batch)
+        return state
+
     def restart_gcs(self):
-        """From the last snapshot, if there is one."""
-        self.state = restore(self.snapshot) if self.snapshot else State()
-        for batch in self.log[self.state.sequence :]:
-            apply_batch(self.state, batch)
+        self.state, self.review_due = self.recover(), True
         self.turn(Tick())
 
     def why(self, query=""):
         return Reader(self.state, self.now_ms).why(query)
 
     def apply(self, spec):
-        self.turn(Call(apply_spec=spec.to_proto()))
+        self.call(apply_spec=spec.to_proto())
 
     def join(self, id, resources, labels=None, **more):
         info = types.NodeInfo(id=id, resources=resources, labels=labels, **more)
         raylet = self.raylets[id] = Raylet(info)
-        self.turn(raylet.report())
+        self.send(raylet.report())
         return raylet
+
+    def start_head(self, id):
+        head = self.state.spec.types[self.state.spec.head_type]
+        self.head = self.join(id, head.resources, head.labels, head=True)
 
     def crash(self, id):
         self.raylets.pop(id, None)
@@ -119,8 +142,16 @@ class VirtualCluster:
             spec = types.JobSpec(
                 id=id, home_id=self.head.info.id, max_resources=to_cap(cap or {}), parent_id=parent
             )
-            self.turn(Call(start_job=spec))
+            self.call(start_job=spec)
         return id
+
+    def submit(self, id, needs, cap=None):
+        """A job whose command runs until its lease is said to have exited."""
+        shape, cap = Shape.parse(needs).to_proto(), to_cap(cap or {})
+        self.call(start_job=types.JobSpec(id=id, command=["run"], shape=shape, max_resources=cap))
+
+    def cancel(self, job):
+        self.call(end_job=EndJob(id=job, cancelled=True))
 
     def tasks(self, name, needs, count=1, takes=FOR_EVER_S, job="main", home=None, **more):
         """`steady` tasks stand for a stream, in which the next to begin has only just come."""
@@ -147,7 +178,7 @@ class VirtualCluster:
             payload=str(more.pop("setup", "")).encode(),
             **_ask(needs or {}, **more),
         )
-        self.turn(Call(create_actor=spec))
+        self.call(create_actor=spec)
 
     def group(self, name, bundles, strategy="PACK", job="main", where=None, priority=0):
         spec = types.GroupSpec(
@@ -161,24 +192,24 @@ class VirtualCluster:
             priority=priority,
             submitted_us=self._stamp(),
         )
-        self.turn(Call(create_group=spec))
+        self.call(create_group=spec)
 
     def request_cpus(self, cpus, job="main"):
-        self.turn(Call(request_resources=Floor(job_id=self.job(job), cpus=cpus * ONE)))
+        self.call(request_resources=Floor(job_id=self.job(job), cpus=cpus * ONE))
 
     def request(self, needs, count, job="main"):
         shapes = [types.ShapeCount(shape=Shape.parse(needs).to_proto(), count=count)]
-        self.turn(Call(request_resources=Floor(job_id=self.job(job), shapes=shapes)))
+        self.call(request_resources=Floor(job_id=self.job(job), shapes=shapes))
 
     def kill(self, name):
-        self.turn(Call(kill_actor=KillActor(id=name)))
+        self.call(kill_actor=KillActor(id=name))
 
     def remove(self, name):
-        self.turn(Call(remove_group=name))
+        self.call(remove_group=name)
 
     def drain(self, node, deadline=None):
         deadline_in_ms = None if deadline is None else deadline * 1000
-        self.turn(Call(drain_node=DrainNode(id=node, deadline_in_ms=deadline_in_ms)))
+        self.call(drain_node=DrainNode(id=node, deadline_in_ms=deadline_in_ms))
 
     def block(self, name, on=(), timed=False):
         """All that runs for a demand calls `get` on other demands' work."""
@@ -198,42 +229,16 @@ class VirtualCluster:
 
     def _scale(self):
         for _ in range(MAX_ROUNDS):
-            for id, node_type in list(self.provider.arrivals(self.now_ms)):
-                self.join(id, node_type.resources, node_type.labels, instance_id=id)
+            self.start_instances()
             self.settle()
             batches = len(self.log)
             if self.autoscaler_runs:
-                self.turn(Report(autoscaler=AutoscalerReport(observations=self._reconcile())))
-                proposal, _, self.intents = propose(self.followed, self.now_ms, self.intents)
-                self.turn(Report(autoscaler=AutoscalerReport(proposal=proposal)))
+                for act in (self.autoscaler.reconcile, self.autoscaler.plan):
+                    self.autoscaler.follow()
+                    self.send(act(self.now_ms))
             if len(self.log) == batches:
                 return
         raise AssertionError("the autoscaler does not settle")
-
-    def _reconcile(self):
-        instances = self.followed.instances.live
-        logged = {id: instance.state for id, instance in instances.items()}
-        observations = []
-        for id, step in reconcile(logged, self.provider.instances()).items():
-            try:
-                if step is Step.LAUNCH:
-                    self.provider.launch(id, instances[id].node_type, self.now_ms)
-                    continue
-                if step is Step.TERMINATE:
-                    self.provider.terminate(id)
-                    self.crash(id)
-                observations.append(Observation(instance_id=id, gone=True))
-            except Refusal as error:
-                kind = "failed" if logged.get(id) is InstanceState.LAUNCHING else "stop_failed"
-                observations.append(Observation(instance_id=id, **{kind: str(error)}))
-        return observations
-
-    def _check_no_launch_passed_a_cap(self, before):
-        spec = self.state.spec
-        after = Counter(each.node_type.name for each in self.state.instances.live.values())
-        for name in after - before:
-            assert after[name] <= spec.bounds[name].maximum
-            assert after.total() <= spec.max_workers
 
 
 def _ask(needs, where=None, inside=None, bundle=-1, priority=0, **preference):

@@ -1,7 +1,5 @@
 """What must hold after every batch, recomputed from the records without the fold's indexes."""
 
-from collections import Counter
-
 from roost.core.demands import Actor, GroupState, Leasing
 from roost.core.fit import Allocation
 from roost.core.nodes import InstanceState, LeaseState
@@ -10,7 +8,8 @@ from roost.core.shapes import Strategy
 from roost.core.views import everything
 
 
-def check(state):
+def check(state, batch):
+    _no_launch_passed_a_cap(state, batch)
     _nothing_is_allocated_twice_or_leaked(state)
     _everything_has_a_live_owner(state)
     _queues_hold_just_what_waits(state)
@@ -19,6 +18,20 @@ def check(state):
     for instance in state.instances.live.values():
         running = instance.state is InstanceState.RUNNING
         assert running == (instance.node_id in state.nodes.live), instance
+
+
+def _no_launch_passed_a_cap(state, batch):
+    """A cap that was lowered may stay passed while work ends, but nothing is launched past it."""
+    launched = set()
+    for event in batch.events:
+        if event.HasField("spec_applied"):
+            launched.clear()
+        elif event.HasField("instance_launched"):
+            launched.add(event.instance_launched.node_type)
+    for name in launched:
+        names = [instance.node_type.name for instance in state.instances.live.values()]
+        assert names.count(name) <= state.spec.bounds[name].maximum, f"{name} passed its cap"
+        assert len(names) <= state.spec.max_workers, "the cluster passed its cap"
 
 
 def _nothing_is_allocated_twice_or_leaked(state):
@@ -42,13 +55,14 @@ def _nothing_is_allocated_twice_or_leaked(state):
 
 
 def _balances(total, devices, held, room):
-    free, free_devices = Counter(total), Counter(devices)
+    free, free_devices = dict(total), dict(devices)
     for allocation, lent in held:
-        free.subtract({n: u for n, u in allocation.amounts if not (lent and n == CPU)})
+        for name, units in allocation.amounts:
+            free[name] -= 0 if lent and name == CPU else units
         for name, device, units in allocation.shares:
             free_devices[name, device] -= units
-    assert dict(free) == room.free
-    assert dict(free_devices) == _devices(room)
+    assert free == room.free
+    assert free_devices == _devices(room)
     # A task that resumes takes its CPU back at once: the one overdraft.
     assert all(units >= 0 for name, units in free.items() if name != CPU)
     assert all(units >= 0 for units in free_devices.values())

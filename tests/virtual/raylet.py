@@ -49,18 +49,26 @@ class Raylet:
         # By lease id.
         self.awaited = {}
         self.ready_ms = {}
+        self.grants = {}
+        self.gone_ms = {}
+        # How long the processes of a revoked lease take to exit.
+        self.exit_ms = 0
+        # It reports, but its notices are late.
+        self.behind = False
         # It neither reads its notices nor reports.
         self.cut_off = False
         self.dead = False
 
     def step(self, now_ms):
-        while self.inbox and not self.cut_off:
+        while self.inbox and not (self.cut_off or self.behind):
             batch = self.inbox.popleft()
             for notice in batch.notices:
                 self._apply(notice, now_ms)
             self.applied = batch.sequence
         for lease in [id for id, ready_ms in self.ready_ms.items() if ready_ms <= now_ms]:
             del self.ready_ms[lease]
+        for lease in [id for id, gone_ms in self.gone_ms.items() if gone_ms <= now_ms]:
+            del self.gone_ms[lease], self.hosted[lease]
         self.now_ms, was_ms = now_ms, self.now_ms
         if self.drain and self.objects and now_ms > was_ms:
             self.objects -= 1
@@ -71,6 +79,14 @@ class Raylet:
                     tasks.finished += 1
                     if lease not in tasks.recalled and not tasks.task_class.preference.spread:
                         self._start_task(tasks, lease, now_ms)
+
+    def timers_ms(self):
+        """When its report will change with no notice."""
+        times = [*self.ready_ms.values(), *self.gone_ms.values()]
+        times += [ends_ms for tasks in self.tasks.values() for ends_ms in tasks.running.values()]
+        if self.drain and self.objects:
+            times.append(self.now_ms + 1)
+        return times if self.leave_ms is None else [*times, self.leave_ms]
 
     def report(self):
         self.number += 1
@@ -128,12 +144,12 @@ class Raylet:
         live = lease.state in (notices.LEASE_STATE_GRANTED, notices.LEASE_STATE_RECALLED)
         if lease.node_id == self.info.id:
             if live and lease.id not in self.hosted:
-                self.hosted[lease.id] = reports.LEASE_PHASE_RUNNING
+                self.hosted[lease.id], self.grants[lease.id] = reports.LEASE_PHASE_RUNNING, lease
                 # Here an environment is the time that it takes to build, in seconds.
                 if setup_s := lease.environment or lease.actor.payload:
                     self.ready_ms[lease.id] = now_ms + int(setup_s) * 1000
-            elif not live:
-                self.hosted.pop(lease.id, None)
+            elif not live and lease.id in self.hosted:
+                self.gone_ms.setdefault(lease.id, now_ms + self.exit_ms)
         tasks = self.tasks.get(lease.demand_id) if lease.home_id == self.info.id else None
         if tasks is None:
             return

@@ -1,0 +1,1 @@
+"""Seeded clusters, work and faults on the production core. See docs/simulator.md."""

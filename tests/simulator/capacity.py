@@ -1,0 +1,148 @@
+"""What the cluster could hold, by trying every purchase and every assignment.
+
+It reads the state's records, and calls none of the core's fit, search or planner.
+"""
+
+from collections import Counter
+from itertools import product
+from typing import NamedTuple
+
+from roost.core.demands import Group
+from tests.unit.core import brute_force
+from tests.unit.core.brute_force import ONE
+
+
+class Request(NamedTuple):
+    shapes: tuple
+    strategy: str = "PACK"
+    # The ids of the nodes that it may not use.
+    barred: tuple = ()
+
+    @classmethod
+    def of(cls, demand):
+        """One more lease, or the bundles that a group lacks."""
+        if not isinstance(demand, Group):
+            return cls((demand.ask.place,))
+        apart = demand.strategy == "STRICT_SPREAD"
+        return cls(demand.ask.bundles, demand.strategy, demand.ask.kept if apart else ())
+
+    def fits(self, offers):
+        """`offers` are (resources, labels) pairs."""
+        useful = [o for o in offers if any(brute_force.holds(*o, [s]) for s in self.shapes)]
+        return brute_force.fits(self.shapes, self.strategy, useful)
+
+
+def left_of(resources, devices, labels, holdings):
+    """An offer, less some (amounts, device shares)."""
+    free, devices = dict(resources), dict(devices)
+    for amounts, shares in holdings:
+        for name, units in amounts:
+            free[name] -= units
+        for share in shares:
+            devices[share.device] -= share.units
+    return free | {"GPU": list(devices.values())}, labels
+
+
+def node_offer(node, leases=(), groups=()):
+    """What a node has left beside those of the leases and of the groups' bundles that are on it."""
+    held = [(x.held, x.allocation.shares) for x in leases if x.node_id == node.id and not x.bundle]
+    held += [r.allocation for g in groups for r in g.placed.values() if r.node_id == node.id]
+    devices = dict.fromkeys(range(node.info.resources.get("GPU", 0) // ONE), ONE)
+    return left_of(node.info.resources, devices, node.info.labels, held)
+
+
+def fits_now(state, request):
+    return request.fits(_offers(state, request, state.leases.values(), state.groups.live.values()))
+
+
+def fits_bundle(state, demand, leases):
+    """Whether some bundle that it names has room beside these leases."""
+    group, request = state.groups.live[demand.ask.bundle.group_id], Request.of(demand)
+    for position in group.named(demand.ask.bundle.position):
+        if placed := group.usable(position):
+            inside = [(x.held, x.allocation.shares) for x in leases if x.id in placed.leases]
+            devices = {share.device: share.units for share in placed.allocation.shares}
+            labels = state.nodes.live[placed.node_id].info.labels
+            if request.fits([left_of(placed.allocation.amounts, devices, labels, inside)]):
+                return True
+    return False
+
+
+def fits_ever(state, request, resumed=False, uncapped=False):
+    """On an empty cluster that is grown to its caps."""
+    spec, named = state.spec, {id for shape in request.shapes for id in shape.named_nodes}
+    fixed = [n for n in state.nodes.live.values() if not n.info.instance_id or n.id in named]
+    offers = [node_offer(node) for node in fixed]
+    if not any(node.info.head for node in fixed):
+        offers += _new([spec.types[spec.head_type]])
+    if uncapped:
+        return request.fits(offers + _new(spec.node_types) * len(request.shapes))
+    return any(request.fits(offers + new) for new in _purchases(spec, [], [], resumed))
+
+
+def fits_by_growing(state, request, leases, groups):
+    """With only these holders left, and every worker without one free to give up its place."""
+    nodes, used = state.nodes.live, {lease.node_id for lease in leases}
+    used.update(placed.node_id for group in groups for placed in group.placed.values())
+    used.update(id for shape in request.shapes for id in shape.named_nodes)
+    used.update(id for id, node in nodes.items() if node.pinned or not node.info.instance_id)
+    instances = state.instances.live.values()
+    replicas = {instance.replica_id for instance in instances if instance.node_id in used}
+    kept = [instance for instance in instances if instance.replica_id in replicas]
+    used.update(instance.node_id for instance in kept)
+    staying = [i for i in kept if i.node_id in nodes and not nodes[i.node_id].drain]
+    offers = _offers(state, request, leases, groups, among=used)
+    return request.fits(_offers(state, request, leases, groups)) or any(
+        request.fits(offers + new) for new in _purchases(state.spec, kept, staying)
+    )
+
+
+def cap_shortfall(state, demand, extra, leases, groups):
+    """Whether its jobs' caps lack room for `extra` beside these holders."""
+    for job in filter(None, map(state.jobs.live.get, demand.ask.accounts)):
+        held = [lease.held for lease in leases if job.id in lease.accounts]
+        held += [
+            r.allocation.amounts for g in groups if job.id in g.accounts for r in g.placed.values()
+        ]
+        total = _total(held) + extra
+        if any(
+            total[name] > job.spec.max_resources.get(name, total[name]) for name in cost(demand)
+        ):
+            return True
+    return False
+
+
+def cost(demand, times=1):
+    shapes = demand.ask.bundles if isinstance(demand, Group) else [demand.ask.hold]
+    return _total([shape.amounts for shape in shapes] * times)
+
+
+def _total(holdings):
+    return sum((Counter(dict(amounts)) for amounts in holdings), Counter())
+
+
+def _offers(state, request, leases, groups, among=None):
+    return [
+        node_offer(node, leases, groups)
+        for id, node in state.nodes.live.items()
+        if not node.drain and id not in request.barred and (among is None or id in among)
+    ]
+
+
+def _new(node_types):
+    return [(node_type.resources, node_type.labels) for node_type in node_types]
+
+
+def _purchases(spec, kept, staying, resumed=False):
+    """Every set of new workers that meets the minimums and the caps, beside those that are kept."""
+    ranges = []
+    for each in spec.node_types:
+        most = 0 if each.suspended and not resumed else each.max_workers
+        most -= sum(instance.node_type.name == each.name for instance in kept)
+        least = 0 if each.suspended else each.min_workers
+        least -= sum(instance.node_type.name == each.name for instance in staying)
+        ranges.append([n for n in range(0, max(most, 0) + 1, each.hosts) if n >= least])
+    # The largest first, as they are the likeliest to fit.
+    for counts in sorted(product(*ranges), key=sum, reverse=True):
+        if len(kept) + sum(counts) <= spec.max_workers:
+            yield _new(t for t, n in zip(spec.node_types, counts, strict=True) for _ in range(n))

@@ -1,0 +1,174 @@
+"""The promise: every demand runs, or carries a reason that brute force confirms."""
+
+from collections import Counter
+
+from roost.core.demands import Group
+from roost.core.views import everything
+from tests.simulator import capacity
+from tests.simulator.capacity import Request
+from tests.unit.core import brute_force
+
+
+def check(cluster, at_rest):
+    """Returns the codes that it confirmed. At rest, no fault is left and nothing is on its way."""
+    state, entries = cluster.state, cluster.why()
+    waiting = {d.id: [e for e in entries if e.id == d.id] for d in everything(state) if d.unmet}
+    judge, confirmed = _Judge(state, waiting, at_rest), []
+    for id, its in waiting.items():
+        demand = state.demand(id)
+        logged = [reason.code for reason in demand.reasons]
+        assert [entry.reason for entry in its] == logged, f"the log says {logged}, and not {its}"
+        assert all(e.detail and bool(e.fix) == (e.outlook != "coming") for e in its), its
+        # Those tasks have their leases.
+        its[:] = [entry for entry in its if entry.reason != "PREPARING_ENV"]
+        assert sum(entry.count for entry in its) == demand.unmet, f"{id} is not all explained"
+    for id, its in waiting.items():
+        demand, ahead = state.demand(id), 0
+        judge.check_it_cannot_run(demand, its[0])
+        for entry in its:
+            if confirm := getattr(judge, entry.reason.lower(), None):
+                assert confirm(demand, ahead), f"{id} is not {entry.reason}: {entry.detail}"
+                confirmed.append(entry.reason)
+            else:
+                assert not at_rest, f"{id} stays {entry.reason}: {entry.detail}"
+            ahead += entry.count
+    return confirmed
+
+
+class _Judge:
+    """A method that is named after a code says whether that is true of a demand.
+
+    `ahead` is how many of the demand's leases have another reason that comes first.
+    """
+
+    def __init__(self, state, waiting, at_rest):
+        self.state, self.waiting, self.at_rest = state, waiting, at_rest
+        self.holders = list(state.leases.values()), list(state.groups.live.values())
+
+    def check_it_cannot_run(self, demand, first):
+        state, request = self.state, Request.of(demand)
+        if _bundle(demand):
+            fits = capacity.fits_bundle(state, demand, self.holders[0])
+        else:
+            excused = self._held_for(demand) or self._is_capped(demand, 1) or _lets_go(demand)
+            fits = not excused and capacity.fits_now(state, request)
+            possible = first.outlook == "never" or capacity.fits_ever(state, request)
+            assert possible, f"{demand.id} can never run, and reads {first.reason}"
+        assert not fits, f"{demand.id} fits now, and reads {first.reason}"
+
+    def no_node_type(self, demand, ahead):
+        if _bundle(demand):
+            return not capacity.fits_bundle(self.state, demand, ())
+        return self._never(demand, lambda r: not capacity.fits_ever(self.state, r, uncapped=True))
+
+    def max_workers(self, demand, ahead):
+        return self._never(demand, lambda r: capacity.fits_ever(self.state, r, uncapped=True))
+
+    def suspended(self, demand, ahead):
+        return self._never(demand, lambda r: capacity.fits_ever(self.state, r, resumed=True))
+
+    def busy(self, demand, ahead):
+        """Before the rest, the launches that it could have may be going to other work."""
+        request = Request.of(demand)
+        return not (self.at_rest and capacity.fits_by_growing(self.state, request, *self.holders))
+
+    def job_limit(self, demand, ahead):
+        if self.at_rest:
+            return self._is_capped(demand, ahead + 1)
+        accounts, wanted = set(demand.ask.accounts), Counter()
+        for other in map(self.state.demand, self.waiting):
+            if accounts.intersection(other.ask.accounts):
+                wanted += capacity.cost(other, other.unmet)
+        return capacity.cap_shortfall(self.state, demand, wanted, *self.holders)
+
+    def held_for_other(self, demand, ahead):
+        fits = capacity.fits_now(self.state, Request.of(demand))
+        return fits and self._held_for(demand) and not self.at_rest
+
+    def bundle_full(self, demand, ahead):
+        return capacity.fits_bundle(self.state, demand, ()) and not self._lacks_a_bundle(demand)
+
+    def waiting_for_group(self, demand, ahead):
+        (cause,) = self.waiting[_bundle(demand).group_id]
+        return self._lacks_a_bundle(demand) and self.waiting[demand.id][0].outlook == cause.outlook
+
+    def deadlock(self, demand, ahead):
+        """All that reads DEADLOCK must stay stuck once everything that could end has ended."""
+        state, (leases, groups) = self.state, self._stuck_holders()
+        if _bundle(demand):
+            return not capacity.fits_bundle(state, demand, leases)
+        capped = capacity.cap_shortfall(state, demand, capacity.cost(demand), leases, groups)
+        return capped or not capacity.fits_by_growing(state, Request.of(demand), leases, groups)
+
+    def _stuck_holders(self):
+        state = self.state
+        stuck = {id for id, its in self.waiting.items() if self._is_stuck(its[0])}
+        blocked = {id: set(each.demand_ids) for id, each in state.awaited.items() if each.untimed}
+        while True:
+            owners = {state.leases[id].demand_id for id in blocked} & state.actors.live.keys()
+            free = [id for id, awaited in blocked.items() if not awaited & (stuck | owners)]
+            if not free:
+                break
+            del blocked[free[0]]
+        leases = [state.leases[id] for id in blocked]
+        stuck.update(lease.bundle.group_id for lease in leases if lease.bundle)
+        return leases, [group for id, group in state.groups.live.items() if id in stuck]
+
+    def _is_stuck(self, entry):
+        if entry.reason == "WAITING_FOR_GROUP":
+            return self._is_stuck(self.waiting[_bundle(self.state.demand(entry.id)).group_id][0])
+        return entry.reason == "DEADLOCK" or entry.outlook == "never"
+
+    def _never(self, demand, has_the_cause):
+        """A half-placed group is judged by the bundles that it lacks, or as if it began afresh."""
+        requests = [Request.of(demand)]
+        if isinstance(demand, Group) and demand.placed:
+            requests.append(Request(demand.bundles, demand.strategy))
+        return any(not capacity.fits_ever(self.state, r) and has_the_cause(r) for r in requests)
+
+    def _is_capped(self, demand, times):
+        wanted = capacity.cost(demand, times)
+        return capacity.cap_shortfall(self.state, demand, wanted, *self.holders)
+
+    def _held_for(self, demand):
+        """The other waiting demands, none less urgent, that may have room held for them."""
+        state, hold = self.state, self.state.busy_hold
+        ids = [hold.demand_id] if hold else []
+        for id, instance_ids in state.gathering.items():
+            coming = any(state.instances.live[i].state == "LAUNCHING" for i in instance_ids)
+            ids += [id] if coming or id in state.deferred else []
+        others = (state.demand(id) for id in ids if id != demand.id)
+        return [other for other in others if other.unmet and other.priority >= demand.priority]
+
+    def _lacks_a_bundle(self, demand):
+        group = self.state.groups.live[_bundle(demand).group_id]
+        size = demand.ask.place._replace(selector=())
+        absent = (p for p in group.named(_bundle(demand).position) if not group.usable(p))
+        sizes = (dict(group.bundles[position].amounts) for position in absent)
+        return any(brute_force.holds(_as_devices(each), {}, [size]) for each in sizes)
+
+
+def _bundle(demand):
+    return getattr(demand.ask, "bundle", None)
+
+
+def _lets_go(demand):
+    return isinstance(demand, Group) and demand.is_letting_go
+
+
+def _as_devices(amounts):
+    whole, share = divmod(amounts.get("GPU", 0), brute_force.ONE)
+    return amounts | {"GPU": [brute_force.ONE] * whole + [share]}
+
+
+def check_nothing_is_left(cluster):
+    """Once the work has ended, the cluster is at its minimum."""
+    state = cluster.state
+    assert not (everything(state) or state.leases or state.queues or state.gathering)
+    assert not (state.busy_hold or state.awaited or state.preparing or state.deferred)
+    assert not (state.explained or state.impossible or state.names)
+    assert all(node.room == node.empty for node in state.nodes.live.values())
+    assert cluster.provider.launched.keys() == state.instances.live.keys(), "an instance leaked"
+    launched = Counter(node_type.name for node_type, _ in cluster.provider.launched.values())
+    minimum = Counter({name: bounds.minimum for name, bounds in state.spec.bounds.items()})
+    assert launched == minimum, f"it keeps {dict(launched)}, and its minimum is {dict(+minimum)}"

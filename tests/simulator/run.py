@@ -1,0 +1,165 @@
+"""One seed's run: work under faults, then healing, then the end of the work."""
+
+import contextlib
+import hashlib
+from collections import Counter
+from random import Random
+from typing import NamedTuple
+
+from roost.core.errors import Refused
+from roost.core.snapshot import capture, restore
+from roost.core.state import State
+from tests.simulator import promise, safety
+from tests.simulator.cluster import FaultyCluster, Rates
+from tests.simulator.faults import Faults, summary
+from tests.simulator.workload import Workload, draw_head, draw_spec
+from tests.virtual.autoscaler import Autoscaler
+from tests.virtual.cluster import FOR_EVER_S, MAX_ROUNDS
+
+# The longest gap between ticks over which the GCS still counts a node's silence.
+TICK_MS = 2000
+# A cluster that never comes to rest fails rather than hangs.
+MAX_ROUNDS_TO_REST = 400
+# The core may ask to look again for ever. After so many fruitless looks, nothing is coming.
+_FRUITLESS_REVIEWS = 3
+
+
+class Outcome(NamedTuple):
+    # Of the log's bytes.
+    digest: str
+    # By (heading, name): how often the run reached it.
+    reached: Counter
+
+
+def simulate(seed, trace=None):
+    """Raises if a check fails, or the core does. `trace` is called with each line of the story."""
+    return _Run(seed, trace).run()
+
+
+class _Run:
+    def __init__(self, seed, trace):
+        self.random = random = Random(seed)
+        self.cluster = FaultyCluster(draw_spec(random, draw_head(random)), random, trace)
+        self.workload, self.faults = Workload(self.cluster), Faults(self.cluster)
+        self.confirmed = Counter()
+
+    def run(self):
+        cluster = self.cluster
+        cluster.say(summary(cluster.state.spec))
+        self._work_under_faults()
+        self.faults.heal()
+        self._come_to_rest()
+        if self.random.random() < 0.3:
+            self._end_what_runs()
+            self._come_to_rest()
+        self._end_all_work()
+        self._come_to_rest()
+        promise.check_nothing_is_left(cluster)
+        fresh = Autoscaler(cluster.log, State(), None)
+        fresh.follow()
+        assert cluster.state == fresh.state, "the live state is not a fold of the log"
+        assert cluster.state == restore(capture(cluster.state)), "a snapshot loses some of it"
+        return self._outcome()
+
+    def _work_under_faults(self):
+        cluster, random = self.cluster, self.random
+        cluster.rates = Rates.drawn(random)
+        work, faults = self._some_of(Workload.WEIGHTS), self._some_of(Faults.WEIGHTS)
+        fault_rate = random.choice([0.1, 0.4, 0.7])
+        for _ in range(random.randint(6, 22)):
+            with contextlib.suppress(Refused):
+                if random.random() < 0.7:
+                    getattr(self.workload, random.choices(*work)[0])()
+            if random.random() < fault_rate:
+                (fault,) = random.choices(*faults)
+                if (struck := getattr(self.faults, fault)()) is not None:
+                    cluster.note(fault, struck)
+            if random.random() < 0.05:
+                self.faults.take_snapshot()
+            cluster.now_ms += random.choice([0, 250, 1000, TICK_MS, TICK_MS])
+            cluster.exchange()
+            if random.random() < 0.15:
+                self._check_promise(at_rest=False)
+
+    def _some_of(self, weights):
+        """Each seed leaves some kinds out and dwells on others, to reach what an even mix hides."""
+        names = [name for name, _ in weights]
+        return names, [weight * self.random.choice([0.01, 1, 1, 3]) for _, weight in weights]
+
+    def _check_promise(self, at_rest):
+        cluster = self.cluster
+        for _ in range(MAX_ROUNDS):
+            if cluster.state.pulse.review_ms != cluster.now_ms:
+                break
+            cluster.review()
+        self.confirmed.update(promise.check(cluster, at_rest))
+
+    def _come_to_rest(self):
+        """Skips from one timer to the next, until none is left."""
+        cluster, fruitless = self.cluster, 0
+        for _ in range(MAX_ROUNDS_TO_REST):
+            if cluster.exchange():
+                fruitless = 0
+                continue
+            timers = self._timers_ms()
+            review_ms = cluster.state.pulse.review_ms
+            if review_ms and (fruitless < _FRUITLESS_REVIEWS or cluster.state.busy_hold):
+                timers.append(max(review_ms, cluster.now_ms + 1000 * 4**fruitless))
+            if not timers:
+                safety.check_levels_agree(cluster)
+                self._check_promise(at_rest=True)
+                return
+            if cluster.state.busy_hold and not fruitless:
+                self._check_promise(at_rest=False)
+            fruitless = min(fruitless + 1, _FRUITLESS_REVIEWS)
+            cluster.now_ms = max(min(timers), cluster.now_ms + 250)
+        raise AssertionError("the cluster never comes to rest")
+
+    def _timers_ms(self):
+        cluster, now_ms = self.cluster, self.cluster.now_ms
+        state, provider = cluster.state, cluster.provider
+        times = [time for raylet in cluster.raylets.values() for time in raylet.timers_ms()]
+        times += [due_ms for due_ms, _ in cluster.in_flight]
+        times += [
+            at + provider.start_ms
+            for id, (_, at) in provider.launched.items()
+            if id not in provider.started
+        ]
+        launching = (each for each in state.instances.live.values() if each.state == "LAUNCHING")
+        times += [each.launched_ms + state.spec.launch_timeout_ms + 1 for each in launching]
+        if cluster.autoscaler.plan_at_ms is not None:
+            times.append(cluster.autoscaler.plan_at_ms)
+        if state.nodes.live.keys() != cluster.raylets.keys():
+            times.append(now_ms + TICK_MS)
+        return [time for time in times if time < FOR_EVER_S * 1000]
+
+    def _end_what_runs(self):
+        """What waited for it must now run, or have another reason that is true."""
+        cluster = self.cluster
+        cluster.say("what runs ends")
+        for raylet in cluster.raylets.values():
+            for tasks in raylet.tasks.values():
+                tasks.running = dict.fromkeys(tasks.running, cluster.now_ms)
+        for id in [id for id, actor in cluster.state.actors.live.items() if actor.leases]:
+            cluster.kill(id)
+
+    def _end_all_work(self):
+        cluster = self.cluster
+        cluster.say("all work ends")
+        cluster.ledger.doomed.update(cluster.head.drivers)
+        for id in sorted(cluster.head.drivers):
+            cluster.exit(id)
+        for id in [id for id, job in cluster.state.jobs.live.items() if not job.home_id]:
+            (cluster.kill if id in cluster.state.actors.live else cluster.cancel)(id)
+
+    def _outcome(self):
+        digest, reached = hashlib.sha256(), Counter()
+        for batch in self.cluster.log:
+            digest.update(batch.SerializeToString(deterministic=True))
+            for event in batch.events:
+                reached["events", event.WhichOneof("kind")] += 1
+                for reason in event.reason_changed.reasons:
+                    reached["reasons logged", reason.code] += 1
+        reached.update({("faults", name): n for name, n in self.cluster.faults.items()})
+        reached.update({("reasons confirmed", code): n for code, n in self.confirmed.items()})
+        return Outcome(digest.hexdigest(), reached)

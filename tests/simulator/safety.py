@@ -1,0 +1,113 @@
+"""What must hold at every step, beyond the fold's own invariants in tests/virtual."""
+
+from collections import Counter
+
+from roost.core.nodes import InstanceState
+from roost.core.quantities import CPU, ONE
+from roost.internal.reports_pb2 import LEASE_PHASE_EXITED
+
+_CREATIONS = {"start_job": "jobs", "create_actor": "actors", "create_group": "groups"}
+
+
+class Ledger:
+    """What users were promised, and what was done to it. Nothing may end without a cause."""
+
+    def __init__(self):
+        self.promised = []
+        self.created = set()
+        # The ids of what a user ended, or a fault struck.
+        self.doomed = set()
+        # The leases that ever lent out their CPU.
+        self.lenders = set()
+
+    def asked(self, call):
+        self.doomed.update([call.kill_actor.id, call.remove_group, call.end_job.id])
+
+    def acknowledged(self, call):
+        if (kind := call.WhichOneof("kind")) in _CREATIONS:
+            self.promised.append((_CREATIONS[kind], getattr(call, kind).id))
+
+    def check(self, cluster, events):
+        state = cluster.state
+        for event in events:
+            kind = event.WhichOneof("kind")
+            body = getattr(event, kind)
+            if kind in ("job_started", "actor_created", "group_created", "instance_launched"):
+                assert (kind, body.id) not in self.created, f"{body.id} was created twice"
+                self.created.add((kind, body.id))
+            elif kind == "lease_lent":
+                self.lenders.add(body.id)
+            elif kind == "group_yielded":
+                self.doomed.add(("yielded", body.id))
+            elif kind == "node_died" and body.detail == "it was idle":
+                self._check_it_was_idle(cluster.raylets.get(body.id))
+            elif kind in ("job_ended", "actor_died", "group_removed"):
+                has_cause = body.id in self.doomed or getattr(self, f"_why_{kind}")(state, body.id)
+                assert has_cause, f"{body.id} ended with no cause: {body.detail}"
+
+    def _check_it_was_idle(self, raylet):
+        if raylet:
+            running = raylet.hosted.keys() - raylet.gone_ms.keys()
+            assert not (running or raylet.objects), f"{raylet.info.id} was ended as idle, in use"
+
+    def _why_job_ended(self, state, id):
+        return id in state.actors.past or state.jobs[id].node_id in state.nodes.past
+
+    def _why_group_removed(self, state, id):
+        return state.groups[id].job_id in state.jobs.past
+
+    def _why_actor_died(self, state, id):
+        actor = state.actors[id]
+        group_id = actor.ask.bundle.group_id if actor.ask.bundle else None
+        if group_id and state.groups[group_id].state == "REMOVED":
+            return True
+        if actor.job_id != id and actor.job_id in state.jobs.past:
+            return True
+        lost = actor.node_id in state.nodes.past or ("yielded", group_id) in self.doomed
+        return lost or actor.home_id in state.nodes.past
+
+
+def check_outside(cluster):
+    """The cluster as its raylets, its provider and its users see it."""
+    state = cluster.state
+    for table, id in cluster.ledger.promised:
+        assert getattr(state, table).get(id), f"{id} was acknowledged, and is lost"
+    for raylet in cluster.raylets.values():
+        if len(raylet.hosted) > 1:
+            _no_process_shares_its_resources(raylet, cluster.ledger.lenders)
+    # So the caps that hold for the log hold for the bill.
+    for id in cluster.provider.launched:
+        assert id in state.instances.live, f"{id} runs, and the log does not count it"
+    for id in cluster.provider.terminated:
+        instance = state.instances[id]
+        stopped = instance.state in (InstanceState.STOPPING, InstanceState.ENDED)
+        assert stopped, f"{id} was terminated while {instance.state}"
+
+
+def _no_process_shares_its_resources(raylet, lenders):
+    amounts, devices = Counter(), Counter()
+    for id, phase in raylet.hosted.items():
+        if phase != LEASE_PHASE_EXITED:
+            grant = raylet.grants[id]
+            for name, units in grant.amounts.items():
+                amounts[name] += 0 if name == CPU and id in lenders else units
+            for share in grant.devices:
+                devices[share.resource, share.index] += share.units
+    where = f"allocated twice on {raylet.info.id}"
+    assert all(units <= ONE for units in devices.values()), f"a device is {where}"
+    for name, units in amounts.items():
+        assert units <= raylet.info.resources.get(name, 0), f"{name} is {where}"
+
+
+def check_levels_agree(cluster):
+    """Once reports get through, the GCS and the raylets have one view."""
+    state, raylets = cluster.state, cluster.raylets
+    assert raylets.keys() == state.nodes.live.keys(), "the log has other nodes than those that run"
+    wanted = {}
+    for id, raylet in raylets.items():
+        assert raylet.hosted.keys() == state.nodes.live[id].leases, f"{id} hosts other leases"
+        for name, tasks in raylet.tasks.items():
+            if tasks.queued or tasks.running:
+                wanted[name] = tasks.queued + len(tasks.running), set(tasks.running)
+    logged = {id: (backlog.wanted, backlog.leases) for id, backlog in state.backlogs.items()}
+    assert logged == wanted, f"the log has the backlogs {logged}, and the homes {wanted}"

@@ -1,0 +1,194 @@
+"""The clusters that a seed can pick, and what their users do."""
+
+from itertools import count
+
+from roost.core.errors import InvalidInput
+from roost.core.labels import NODE_ID_LABEL
+from roost.core.quantities import ONE
+from roost.core.shapes import Strategy
+from roost.core.spec import ClusterSpec, NodeType
+from roost.core.views import everything
+from tests.virtual.cluster import FOR_EVER_S
+
+# Name, zone, CPUs and GPUs. Few and small, so that work collides and brute force stays quick.
+_MACHINES = (("a", "a", 2, 0), ("b", "b", 4, 1), ("c", "a", 4, 2))
+
+
+def draw_spec(random, head):
+    while True:
+        priced = random.random() < 0.3
+        types = [_draw_type(random, priced, *each) for each in _MACHINES if random.random() < 0.85]
+        try:
+            return ClusterSpec(
+                "simulated",
+                head.name,
+                (head, *types),
+                max_workers=random.randint(1, 4),
+                idle_timeout_ms=random.choice([1000, 8000, 60_000]),
+                launch_timeout_ms=random.choice([8000, 30_000]),
+            )
+        except InvalidInput:
+            continue  # The minimums add up to more than the cap.
+
+
+def draw_head(random):
+    return NodeType("head", {"CPU": random.choice([0, 1, 1, 2]) * ONE})
+
+
+def _draw_type(random, priced, name, zone, cpus, gpus):
+    hosts = random.choice([1, 1, 1, 2])
+    most = random.choice([0, 1, 2, 2, 3, 3]) // hosts * hosts
+    return NodeType(
+        name,
+        {"CPU": cpus * random.choice([1] * 7 + [2]) * ONE, "GPU": gpus * ONE},
+        {"zone": zone},
+        min_workers=min(random.choice([0, 0, 1]), most),
+        max_workers=most,
+        hosts=hosts,
+        suspended=random.random() < 0.1,
+        price_micros=random.randint(1, 9) * 100_000 if priced else None,
+    )
+
+
+class Workload:
+    """Each method in `WEIGHTS` is one thing that a user does, if there is anything to do it to."""
+
+    WEIGHTS = (
+        ("tasks", 6),
+        ("pinned", 1),
+        ("nested", 1),
+        ("actor", 4),
+        ("group", 5),
+        ("member", 4),
+        ("block", 3),
+        ("request", 1),
+        ("submit", 1),
+        ("end_one", 2),
+        ("drain", 1),
+        ("join", 0.5),
+    )
+
+    def __init__(self, cluster):
+        self.cluster, self.random = cluster, cluster.random
+        self._numbers = count(1)
+
+    def tasks(self, **more):
+        options = {
+            "needs": self._needs(),
+            "where": self._where(),
+            "count": self.random.randint(1, 5),
+            "takes": self.random.choice([1, 4, FOR_EVER_S, FOR_EVER_S]),
+            "priority": self._priority(),
+            "spread": self.random.random() < 0.2,
+            "setup": self.random.choice([0] * 7 + [2]),
+            "job": self._job(),
+        }
+        self._do("tasks", self._name("t"), **options | more)
+
+    def pinned(self):
+        if id := self._pick(self.cluster.state.nodes.live):
+            soft = {"node_id": id, "spills": self.random.random() < 0.5}
+            self.tasks(**self.random.choice([soft, {"where": {NODE_ID_LABEL: id}}]))
+
+    def nested(self):
+        """Work on a node leaves objects there, and makes it the home of more tasks."""
+        running = (id for id, r in self.cluster.raylets.items() if r.hosted.keys() - r.gone_ms)
+        if id := self._pick(running):
+            self.cluster.raylets[id].objects += 2
+            self.tasks(home=id)
+
+    def actor(self, **more):
+        options = {
+            "needs": self.random.choice([None, self._needs(), self._needs(), self._needs()]),
+            "where": self._where(),
+            "restarts": self.random.choice([0, 1, -1]),
+            "detached": self.random.random() < 0.25,
+            "priority": self._priority(),
+            "job": self._job(),
+        }
+        self._do("actor", self._name("x"), **options | more)
+
+    def group(self):
+        bundles = [self._needs() for _ in range(self.random.randint(1, 3))]
+        self._do(
+            "group",
+            self._name("g"),
+            bundles=self.random.choice([bundles, bundles[:1] * len(bundles)]),
+            strategy=str(self.random.choice(list(Strategy))),
+            where=self._where(),
+            priority=self._priority(),
+            job=self._job(),
+        )
+
+    def member(self):
+        groups = self.cluster.state.groups.live
+        if id := self._pick(groups):
+            index = self.random.randrange(-1, len(groups[id].bundles))
+            whole = {name: units / ONE for name, units in groups[id].bundles[index].amounts}
+            needs = self.random.choice([whole, whole, {"CPU": 0.5}, self._needs()])
+            self.random.choice([self.tasks, self.actor])(inside=id, bundle=index, needs=needs)
+
+    def block(self):
+        state = self.cluster.state
+        running = (x.demand_id for x in state.leases.values() if state.leasing(x.demand_id))
+        waiting = self._pick(demand.id for demand in everything(state) if demand.unmet)
+        if waiting and (id := self._pick(running)):
+            self._do("block", id, on=[waiting], timed=self.random.random() < 0.2)
+
+    def request(self):
+        self._do("request", self._needs(), count=self.random.randint(0, 6), job=self._job())
+
+    def submit(self):
+        self._do("submit", self._name("j"), needs=self._needs(), cap=self._cap())
+
+    def end_one(self):
+        state = self.cluster.state
+        verb, table = self.random.choice(
+            [("kill", state.actors), ("remove", state.groups)] * 2 + [("cancel", state.jobs)]
+        )
+        if id := self._pick(table.live):
+            self._do(verb, id)
+
+    def drain(self):
+        if id := self._pick(self.cluster.state.nodes.live):
+            self._do("drain", id, deadline=self.random.choice([None, 0, 5]))
+
+    def join(self):
+        self._do("join", self._name("n"), resources={"CPU": 2 * ONE, "GPU": ONE})
+
+    def _do(self, verb, subject, **options):
+        shown = " ".join(f"{key}={value}" for key, value in options.items() if value)
+        self.cluster.say(f"$ {verb} {subject} {shown}")
+        getattr(self.cluster, verb)(subject, **options)
+
+    def _job(self):
+        running = [id for id, job in self.cluster.state.jobs.live.items() if not job.unmet]
+        if running and (len(running) > 1 or self.random.random() < 0.7):
+            return self._pick(running)
+        self._do("job", id := self._name("j"), cap=self._cap())
+        return id
+
+    def _name(self, letter):
+        return f"{letter}{next(self._numbers)}"
+
+    def _pick(self, ids):
+        return pick(self.random, ids)
+
+    def _needs(self):
+        cpus = self.random.choice([0.5, 1, 1, 2, 2, 4])
+        gpus = self.random.choice([0] * 6 + [0.4, 0.6, 1, 2])
+        return {"CPU": cpus, "GPU": gpus} if gpus else {"CPU": cpus}
+
+    def _where(self):
+        return self.random.choice([None] * 8 + [{"zone": "a"}, {"zone": "!a"}])
+
+    def _priority(self):
+        return self.random.choice([0, 0, 0, 1])
+
+    def _cap(self):
+        return self.random.choice([None, None, {"CPU": 4}, {"CPU": 12, "GPU": 2}])
+
+
+def pick(random, ids):
+    ids = sorted(set(ids))
+    return random.choice(ids) if ids else None

@@ -1,0 +1,61 @@
+"""The autoscaler's loops around the production planner, on a fold of its own."""
+
+from roost.core.fold import apply_batch
+from roost.core.nodes import InstanceState
+from roost.core.scaling.propose import propose
+from roost.core.scaling.reconcile import Step, reconcile
+from roost.internal.reports_pb2 import AutoscalerReport, Observation, Report
+from tests.virtual.provider import Refusal
+
+PROPOSE_AGAIN_MS = 1000
+
+
+class Autoscaler:
+    def __init__(self, log, state, provider):
+        self.log, self.state, self.provider = log, state, provider
+        self.intents = []
+        # Like the real one, it plans only after an event or at a time that the planner named.
+        self.plan_at_ms = 0
+
+    def follow(self):
+        for batch in self.log[self.state.sequence :]:
+            apply_batch(self.state, batch)
+            if not all(event.HasField("reason_changed") for event in batch.events):
+                self.plan_at_ms = 0
+
+    def plan(self, now_ms):
+        proposal = None
+        if self.plan_at_ms is not None and self.plan_at_ms <= now_ms:
+            proposal, self.plan_at_ms, self.intents = propose(self.state, now_ms, self.intents)
+            if proposal:
+                self.plan_at_ms = now_ms + PROPOSE_AGAIN_MS
+        return Report(autoscaler=AutoscalerReport(proposal=proposal))
+
+    def reconcile(self, now_ms):
+        logged = {id: instance.state for id, instance in self.state.instances.live.items()}
+        steps = reconcile(logged, self.provider.instances())
+        found = [self._take(id, step, now_ms) for id, step in steps.items()]
+        return Report(autoscaler=AutoscalerReport(observations=filter(None, found)))
+
+    def _take(self, id, step, now_ms):
+        if step is Step.REPORT_GONE:
+            return Observation(instance_id=id, gone=True)
+        if step is Step.REPORT_FAILED:
+            return Observation(instance_id=id, failed="it exited")
+        instance = self._latest(id)
+        state = instance.state if instance else InstanceState.ENDED
+        try:
+            if step is Step.LAUNCH and state is InstanceState.LAUNCHING:
+                self.provider.launch(id, instance.node_type, now_ms)
+            elif state in (InstanceState.STOPPING, InstanceState.ENDED):
+                self.provider.terminate(id)
+                return Observation(instance_id=id, gone=True)
+        except Refusal as error:
+            kind = "failed" if state is InstanceState.LAUNCHING else "stop_failed"
+            return Observation(instance_id=id, **{kind: str(error)})
+        return None
+
+    def _latest(self, id):
+        """Another autoscaler may have acted on batches that this one has yet to read."""
+        self.follow()
+        return self.state.instances.live.get(id)
