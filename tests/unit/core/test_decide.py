@@ -172,3 +172,18 @@ def test_a_search_that_gives_up_says_so(monkeypatch):
     cluster.join("extra", {"CPU": 10 * ONE})
     cluster.group("g", [{"CPU": cpus} for cpus in (5, 4, 3, 3, 3, 2)])
     assert [(w.reason, w.outlook) for w in cluster.why()] == [("SEARCH_LIMIT", "stuck")]
+
+
+def test_a_raylet_that_starts_again_at_an_address_ends_its_old_node():
+    cluster = cluster_of()
+    for id in ("old", "new"):
+        cluster.join(id, {"CPU": ONE}, address="127.0.0.1:7000")
+    assert list(cluster.state.nodes.live) == ["head", "new"]
+    assert cluster.state.nodes["old"].detail == "its raylet started again"
+
+
+def test_only_a_head_may_join_with_other_versions():
+    cluster = cluster_of()
+    cluster.join("worker", {"CPU": ONE}, versions="newer")
+    cluster.join("upgraded", {"CPU": ONE}, versions="newer", head=True)
+    assert list(cluster.state.nodes.live) == ["head", "upgraded"]

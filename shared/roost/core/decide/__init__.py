@@ -6,6 +6,7 @@ from typing import NamedTuple
 from roost.core.decide.calls import on_call
 from roost.core.decide.deadlines import on_tick
 from roost.core.decide.launches import on_autoscaler_report
+from roost.core.decide.malformed import check_report
 from roost.core.decide.node_reports import on_node_report
 from roost.core.decide.notices import notices_for
 from roost.core.decide.pins import follow_pins
@@ -38,7 +39,7 @@ class Decision(NamedTuple):
     notices: dict[str, NodeBatch]
     # The nodes whose streams get no further notice.
     dead: set[str]
-    # By the call's position among the inputs.
+    # By the position among the inputs of a call, or of a malformed report.
     refusals: dict[int, Refusal]
 
 
@@ -51,9 +52,14 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
             except (Refused, InvalidInput) as error:
                 refusals[position] = refusal_of(error)
         elif isinstance(each, Report):
+            try:
+                check_report(state, each)
+            except InvalidInput as error:
+                refusals[position] = refusal_of(error)
+                continue
             if each.HasField("node"):
                 on_node_report(turn, each.node)
-            elif each.HasField("autoscaler"):
+            else:
                 on_autoscaler_report(turn, each.autoscaler)
     if any(isinstance(each, Tick) for each in inputs):
         on_tick(turn)

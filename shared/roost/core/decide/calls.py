@@ -9,6 +9,7 @@ from dataclasses import replace
 from roost.core.allowances import accounts_of, cost_of
 from roost.core.decide.drains import request_drain, shed_excess
 from roost.core.decide.endings import end_actor, end_job, remove_group
+from roost.core.decide.pending import check_room_to_wait
 from roost.core.decide.turn import Turn
 from roost.core.demands import Actor, Ask, Group, GroupAsk, GroupState, Job, JobState
 from roost.core.errors import InvalidInput, Refused
@@ -101,6 +102,8 @@ def _start_job(turn: Turn, spec: types.JobSpec) -> None:
         raise InvalidInput("a job's command and environment cannot hold a NUL character")
     if bad := sorted(name for name in spec.env if not name or "=" in name):
         raise InvalidInput(f"{bad[0]!r} cannot be the name of an environment variable")
+    if spec.command:
+        check_room_to_wait(turn, "")
     turn.emit(Event(job_started=spec))
 
 
@@ -120,6 +123,7 @@ def _create_actor(turn: Turn, spec: types.ActorSpec) -> None:
     check_ask(state, spec.id, spec)
     _check_home(state, spec.home_id)
     _check_name(state, Actor.kind, spec.namespace, spec.name)
+    check_room_to_wait(turn, "" if spec.detached else spec.job_id)
     if spec.detached:
         creator = state.jobs.live[spec.job_id].spec
         own_job = types.JobSpec(
@@ -182,6 +186,7 @@ def _create_group(turn: Turn, spec: types.GroupSpec) -> None:
     if spec.job_id:
         _check_job(state, spec.job_id)
     _check_name(state, Group.kind, spec.namespace, spec.name)
+    check_room_to_wait(turn, spec.job_id)
     turn.emit(Event(group_created=spec))
 
 

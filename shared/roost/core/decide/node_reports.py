@@ -9,6 +9,7 @@ from roost.core.decide.endings import (
     end_node,
     revoke_lease,
 )
+from roost.core.decide.pending import check_room_to_wait
 from roost.core.decide.turn import Turn
 from roost.core.demands import Actor, ActorState, Backlog, JobState
 from roost.core.errors import InvalidInput, Refused
@@ -64,8 +65,19 @@ def _join(turn: Turn, report: NodeReport) -> Node | None:
     except InvalidInput as error:
         turn.emit(Event(node_refused=Ended(id=report.info.id, detail=str(error))))
         return None
+    for old in [node for node in turn.state.nodes.live.values() if _succeeds(info, node)]:
+        if old.id in turn.state.nodes.live:
+            end_node(turn, old, "its raylet started again")
     turn.emit(Event(node_joined=info))
     return turn.state.nodes.live[info.id]
+
+
+def _succeeds(info: NodeInfo, node: Node) -> bool:
+    """Two raylets cannot listen at one address.
+
+    An instance is left to its provider, as ending it could stop the replica of the one that joins.
+    """
+    return bool(info.address) and info.address == node.info.address and not info.instance_id
 
 
 def _admit(turn: Turn, report: NodeReport) -> NodeInfo:
@@ -75,7 +87,8 @@ def _admit(turn: Turn, report: NodeReport) -> NodeInfo:
         raise InvalidInput(dead.detail)
     if report.applied_sequence:
         raise InvalidInput("the cluster no longer knows this node")
-    if (head := state.head()) and info.versions != head.info.versions:
+    # A new head sets the versions, or a cluster could not be resumed after an upgrade.
+    if not info.head and (head := state.head()) and info.versions != head.info.versions:
         raise InvalidInput(f"it runs {info.versions}, and the head runs {head.info.versions}")
     if info.instance_id:
         instance = state.instances.get(info.instance_id)
@@ -118,6 +131,7 @@ def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
 def _add_backlog(turn: Turn, node: Node, reported: reports.Backlog) -> None:
     try:
         check_ask(turn.state, reported.id, reported.task_class)
+        check_room_to_wait(turn, reported.task_class.job_id)
     except (InvalidInput, Refused) as error:
         # Under an id that is taken, the event would end somebody else's backlog.
         if reported.id not in turn.state.backlogs:

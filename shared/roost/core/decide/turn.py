@@ -13,6 +13,8 @@ class Turn:
         self.events: list[Event] = []
         # The subject of the input being decided.
         self.cause = ""
+        # By job, once it is near the limit in `pending.py`: how much of its demand does not wait.
+        self.not_waiting: dict[str, int] = {}
 
     def emit(self, event: Event) -> None:
         if not self.events:
