@@ -1,6 +1,7 @@
 """Run the simulator on a range of seeds, or tell the story of one."""
 
 import argparse
+import gc
 import hashlib
 import sys
 import textwrap
@@ -29,6 +30,8 @@ def main(arguments=None):
     if options.seed is not None:
         print(f"seed {options.seed} passed; its log is {simulate(options.seed, print).digest[:16]}")
         return 0
+    # What is imported never becomes garbage, and scanning it would take a tenth of the time.
+    gc.freeze()
     seeds = range(options.first, options.first + options.seeds)
     with ExitStack() as stack:
         if options.jobs == 1:

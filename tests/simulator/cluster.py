@@ -131,8 +131,8 @@ class FaultyCluster(VirtualCluster):
 
     def restart_gcs(self):
         before, self.state, self.review_due = self.state, self.recover(), True
-        assert self.state == before, "the snapshot and the log do not give the state back"
-        assert restore(capture(before)) == before, "a snapshot loses some of the state"
+        safety.check_same(before, self.state, "what a new leader recovers")
+        safety.check_same(before, restore(capture(before)), "its snapshot")
         stored = list(self.stored_reports)
         page = self.random.randint(0, len(stored))
         self.turn(*stored[:page])

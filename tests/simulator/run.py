@@ -57,8 +57,8 @@ class _Run:
         promise.check_nothing_is_left(cluster)
         fresh = Autoscaler(cluster.log, State(), None)
         fresh.follow()
-        assert cluster.state == fresh.state, "the live state is not a fold of the log"
-        assert cluster.state == restore(capture(cluster.state)), "a snapshot loses some of it"
+        safety.check_same(cluster.state, fresh.state, "a fresh fold")
+        safety.check_same(cluster.state, restore(capture(cluster.state)), "its snapshot")
         return self._outcome()
 
     def _work_under_faults(self):

@@ -1,6 +1,7 @@
 """What must hold at every step, beyond the fold's own invariants in tests/virtual."""
 
 from collections import Counter
+from dataclasses import fields
 
 from roost.core.nodes import InstanceState
 from roost.core.quantities import CPU, ONE
@@ -97,6 +98,13 @@ def _no_process_shares_its_resources(raylet, lenders):
     assert all(units <= ONE for units in devices.values()), f"a device is {where}"
     for name, units in amounts.items():
         assert units <= raylet.info.resources.get(name, 0), f"{name} is {where}"
+
+
+def check_same(state, other, what):
+    if state != other:
+        names = (field.name for field in fields(state) if field.compare)
+        differ = [name for name in names if getattr(state, name) != getattr(other, name)]
+        raise AssertionError(f"the live state and {what} differ in {differ}")
 
 
 def check_levels_agree(cluster):

@@ -86,6 +86,8 @@ def node_died(state: State, event: events.Ended) -> None:
     if node.leases or node.bundles or node.drivers or node.backlogs:
         raise InvariantError(f"{node.title} died before all that it held was ended")
     node.state, node.detail, node.drain = NodeState.DEAD, event.detail, None
+    # The named and detached ones live on without a home.
+    node.actors.clear()
     _note_departure(state, node)
     state.nodes.retire(node.id)
     state.agenda.nodes.discard(node.id)

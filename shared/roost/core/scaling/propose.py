@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from roost.core.demands import GroupAsk
@@ -16,7 +17,7 @@ from roost.core.scaling.forecast import (
 from roost.core.scaling.plans import Origin, new_nodes
 from roost.core.scaling.present import admitted, present
 from roost.core.state import State
-from roost.core.why.impossible import impossible
+from roost.core.why.impossible import is_possible
 from roost.internal.reports_pb2 import Launch, Proposal, Purpose
 
 # Bounds one report. The rest follows in the next round, which these launches set off.
@@ -36,7 +37,7 @@ class Advice(NamedTuple):
 
 
 def propose(state: State, now_ms: int, intents: Sequence[Intent] = ()) -> Advice:
-    start = present(state, admitted(state, lambda ask: not impossible(state, ask)))
+    start = present(state, admitted(state, partial(is_possible, state)))
     forecast = Forecast(state, now_ms, start, plan_cheapest, intents)
     proposal = Proposal(sequence=state.sequence)
     awaited = _awaited(forecast)

@@ -31,21 +31,25 @@ _MAX_NEW_TYPES = 4
 def impossible(state: State, ask: Ask | GroupAsk) -> Verdict | None:
     """None unless it is proved that the ask can never be placed."""
     # Workers come and go without clearing these verdicts, so one about a named node is not reused.
-    shapes = ask.shapes
-    if ask not in state.impossible or _named_nodes(shapes):
-        if isinstance(ask, Ask):
-            case = _Case(state, [Want(ask, 1)], shapes, needs(ask))
-        else:
-            whole = ask._replace(kept=())
-            case = _Case(state, [Want(whole, 1)], shapes, needs(ask), ask.strategy)
-        state.impossible[ask] = case.verdict()
+    if ask not in state.impossible or _named_nodes(ask.shapes):
+        state.impossible[ask] = _case_of(state, ask).verdict()
     return state.impossible[ask]
+
+
+def is_possible(state: State, ask: Ask | GroupAsk) -> bool:
+    """The same without a remedy, which takes many plans to find."""
+    return _case_of(state, ask).may_fit()
+
+
+def _case_of(state: State, ask: Ask | GroupAsk) -> "_Case":
+    if isinstance(ask, Ask):
+        return _Case(state, [Want(ask, 1)], ask.shapes, needs(ask))
+    return _Case(state, [Want(ask._replace(kept=()), 1)], ask.shapes, needs(ask), ask.strategy)
 
 
 def impossible_afresh(state: State, group: Group) -> Verdict | None:
     """For a half-placed group: whether it could not be placed even if it let go of all it has."""
-    whole = GroupAsk(group.bundles, group.strategy)
-    verdict = _Case(state, [Want(whole, 1)], whole.shapes, needs(whole), whole.strategy).verdict()
+    verdict = _case_of(state, GroupAsk(group.bundles, group.strategy)).verdict()
     if verdict is None:
         return None
     code, (detail, fix) = verdict
@@ -83,8 +87,11 @@ class _Case:
         if not any(node.info.head for node in fixed):
             self.fixed.append(Offer("the head", empty_room(self.spec.types[self.spec.head_type])))
 
+    def may_fit(self) -> bool:
+        return self._fits(self.spec, in_doubt=True)
+
     def verdict(self) -> Verdict | None:
-        if self._fits(self.spec, in_doubt=True):
+        if self.may_fit():
             return None
         changes = smallest_changes(self.spec, self._fits, self.most_nodes)
         if changes is None:
