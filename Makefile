@@ -10,11 +10,11 @@ BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test bench lint protos lock redis
+.PHONY: help demo test simulate chaos bench lint protos lock redis
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-10s%s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
 	@$(BIN)/roost demo
@@ -23,11 +23,19 @@ test: $(VENV)/.dev redis ## Run the tests; ARGS="-k up" goes to pytest
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
 
-bench: $(VENV)/.dev redis ## Measure the planner, and calls and objects on a real cluster
+simulate: $(VENV)/.dev ## Run 10,000 seeds of the simulator; ARGS="--seed 7" repeats one
+	$(BIN)/python -m tests.simulator --seeds 10000 --jobs 2 $(ARGS)
+
+chaos: $(VENV)/.dev redis ## Put a real cluster through 200 faults
+	$(BIN)/python -m compileall -q shared services
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: $(VENV)/.dev redis ## Measure the planner, and calls, objects and faults on a real cluster
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/python -m tests.bench.planner
 	$(BIN)/python tests/bench/calls.py
 	$(BIN)/python tests/bench/objects.py
+	$(BIN)/python -m tests.bench.faults
 
 lint: $(VENV)/.dev ## Check style, types, imports, protos and generated code
 	$(BIN)/ruff check

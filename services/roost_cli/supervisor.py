@@ -23,6 +23,7 @@ from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, LOOPBACK, REDIS_URL, TOKEN, Home
 from roost.bus.ids import new_id
 from roost_cli import ledger, services, stored
+from roost_cli.certificates import set_up_tls
 from roost_cli.redis_server import DATA_FOLDER, RedisServer
 from roost_cli.teardown import GRACE_S, last_words, stop_cluster
 
@@ -76,6 +77,8 @@ class Supervisor:
             home.store(CLUSTER_ID, new_id())
             home.forget(TOKEN)
         home.store(TOKEN, home.get(TOKEN) or os.urandom(24).hex())
+        if not options.throwaway:
+            set_up_tls(home, options.tls, options.host)
         self._start_redis(home.stored(REDIS_URL) or "" if resuming else "")
         if resuming:
             from roost_cli.stored_log import check_is_whole
@@ -216,6 +219,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Internal: runs a local cluster's services.")
     parser.add_argument("--throwaway", action="store_true", help="remove the home at the end")
     parser.add_argument("--gcs-replicas", type=int, default=1)
+    parser.add_argument("--tls", action="store_true")
     parser.add_argument("--host", default=LOOPBACK)
     parser.add_argument("--port", type=int, default=0, help="of the head")
     parser.add_argument("raylet", nargs="*", help="after --, for a head with no cluster file")

@@ -8,6 +8,7 @@ import subprocess
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, LOG_MARK, REDIS_URL, TOKEN, Home
 from roost_cli import ledger, services
+from roost_cli.certificates import forget_tls
 from roost_cli.redis_server import DATA_FOLDER
 from roost_cli.stored import HEAD_PORT
 
@@ -81,5 +82,6 @@ def _forget_state(home: Home) -> None:
 
         with contextlib.suppress(ClusterError):
             delete_keys(url, cluster_id)
+    forget_tls(home)
     for setting in (REDIS_URL, TOKEN, CLUSTER_ID, LOG_MARK):
         home.forget(setting)

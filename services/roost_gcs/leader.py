@@ -24,6 +24,7 @@ from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import Report
 from roost_gcs.callers import Caller, OpenCall, WaitingCalls
 from roost_gcs.retention import Retention, Snapshots
+from roost_gcs.screening import sound_reports
 
 NOT_LEADING = "this GCS is not the leader"
 
@@ -185,7 +186,7 @@ class Leader:
                 log.info(described.description, subject=described.subject, sequence=batch.sequence)
 
     async def _read_reports(self) -> None:
-        async for reports in self._bus.read_reports():
+        async for reports in sound_reports(self._bus, self._state):
             await self._inbox.put(reports)
 
     async def _tick(self) -> NoReturn:

@@ -24,7 +24,14 @@ _POLL_S = 0.1
 
 
 def up(
-    source: Source, *, rehearse: bool, gcs_replicas: int, host: str, port: int, json: bool
+    source: Source,
+    *,
+    rehearse: bool,
+    gcs_replicas: int,
+    host: str,
+    port: int,
+    json: bool,
+    tls: bool = False,
 ) -> None:
     loaded, home = cluster_file.load_to_run(source), Home.current()
     spec = cluster_file.startable(loaded, rehearse)
@@ -34,7 +41,7 @@ def up(
         if message := durability_warning(url):
             warn(message)
     options = [f"--gcs-replicas={gcs_replicas}", f"--host={host}", f"--port={port}"]
-    cluster = local.LocalCluster(home, options)
+    cluster = local.LocalCluster(home, options + ["--tls"] * tls)
     with cluster.started(spec):
         from roost_cli import progress
         from roost_cli.client import Client

@@ -1,0 +1,183 @@
+"""How soon a cluster gets over a fault: `python -m tests.bench.faults [NAME...]`."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+
+from roost.bus.log import LOG_FORMAT, Log
+from roost.bus.presence import leader_address, resign, take_leadership
+from roost.bus.streams import Bus
+from roost.core.decide.turn import Turn
+from roost.core.quantities import ONE
+from roost.core.spec import NO_FILE
+from roost.core.state import State
+from roost.internal import events_pb2 as events
+from roost.internal import types_pb2 as types
+from roost.internal.events_pb2 import Batch, Event
+from roost_gcs.retention import Retention, Snapshots
+from tests.integration.control import Control, cluster_file, shape
+from tests.support.redis import running_redis
+from tests.support.sandbox import Cluster, Sandbox
+from tests.support.waiting import wait_until
+
+ROUNDS = 5
+SATURATED_S = 30
+NODES, LIVE_ACTORS = 1000, 10_000
+HISTORY_BYTES = 16 * 2**20
+
+
+@contextlib.contextmanager
+def running(worker, *options, **top):
+    with contextlib.closing(Cluster()) as cluster:
+        cluster.up(cluster_file(worker, **top), *options)
+        yield cluster, Control(cluster.address, cluster.token)
+
+
+def seconds_until(condition):
+    started = time.monotonic()
+    wait_until(condition, interval_s=0.005)
+    return time.monotonic() - started
+
+
+def show(what, times):
+    print(f"{what}: median {statistics.median(times):.2f} s, slowest {max(times):.2f} s")
+
+
+def failover():
+    with running({"resources": {"CPU": 1}}, "--gcs-replicas", 2) as (_, control):
+
+        def replicas():
+            now = control.status()
+            return (
+                {each.pid: each.leader for each in now.services if each.role == "gcs"}
+                if now
+                else {}
+            )
+
+        times = []
+        for _ in range(ROUNDS):
+            wait_until(lambda: len(found := replicas()) == 2 and all(map(is_alive, found)))
+            (leader,) = [pid for pid, leads in replicas().items() if leads]
+            os.kill(leader, signal.SIGKILL)
+            times.append(seconds_until(control.status))
+    show("kill -9 of the leader to an answer through the head", times)
+
+
+def is_alive(pid):
+    return os.path.exists(f"/proc/{pid}")
+
+
+def regroup():
+    """The provider notices a raylet that exits. Only its silence shows a machine that freezes."""
+    worker = {"resources": {"CPU": 1}, "min_workers": 3}
+    for what, number in (("kill -9", signal.SIGKILL), ("SIGSTOP", signal.SIGSTOP)):
+        with running(worker) as (_, control):
+            id, times = control.CreateGroup(bundles=[shape(CPU=1)] * 2).group.id, []
+            for _ in range(ROUNDS):
+                nodes = wait_until(lambda: len(found := control.workers()) >= 3 and found)
+                lost = control.group(id).bundles[0].node_id
+                os.kill(next(node.pid for node in nodes if node.id == lost), number)
+                times.append(seconds_until(lambda: moved(control.group(id), lost)))  # noqa: B023
+        show(f"{what} of a node to its group placed again", times)
+
+
+def moved(group, lost):
+    return group.state == "CREATED" and group.bundles[0].node_id != lost
+
+
+def saturated():
+    script = f"""
+import time, roost
+@roost.remote
+def spin():
+    until = time.monotonic() + 0.5
+    while time.monotonic() < until:
+        pass
+nothing, until = roost.remote(lambda: None), time.monotonic() + {SATURATED_S}
+while time.monotonic() < until:
+    roost.get([spin.remote() for _ in range(24)] + [nothing.remote() for _ in range(5000)])
+"""
+    worker = {"resources": {"CPU": 4}, "min_workers": 4}
+    with running(worker) as (cluster, control):
+        done = cluster.roost("run", cluster.write("spin.py", script), timeout=10 * SATURATED_S)
+        assert done.returncode == 0, done.stderr
+        dead = [node for node in control.GetStatus().nodes if node.state == "DEAD"]
+    print(
+        f"false deaths in {SATURATED_S} s of 16 busy workers on {os.cpu_count()} cores: {len(dead)}"
+    )
+
+
+def recovery():
+    with running_redis() as url, contextlib.closing(Sandbox()) as sandbox:
+        asyncio.run(_recovery(url, sandbox))
+
+
+async def _recovery(url, sandbox):
+    bus = await Bus.connect(url, "default")
+    leadership, state, count = await take_leadership(bus, "bench"), State(), 0
+    log = Log(bus)
+    snapshots = Snapshots(log, leadership.epoch, Retention(size_bytes=HISTORY_BYTES))
+    for batch in _history(state):
+        await snapshots.after_append(state, await log.append(batch, {}))
+        if (count + len(batch.events)) // 250_000 > count // 250_000:
+            used = (await bus.redis.command("INFO", "memory")).split(b"used_memory:")[1].split()[0]
+            print(f"Redis after {count + len(batch.events):,} events: {int(used) / 2**20:.0f} MiB")
+        if (count := count + len(batch.events)) >= 1_000_000:
+            break
+    await resign(bus, leadership)
+    started = time.monotonic()
+    env = {"ROOST_REDIS_URL": url, "ROOST_TOKEN": "bench"}
+    sandbox.spawn(sys.executable, "-m", "roost_gcs", env=env, stderr=subprocess.DEVNULL)
+    while not await bus.redis.command("EXISTS", bus.key("leader")):
+        await asyncio.sleep(0.01)
+    control = Control(await leader_address(bus), "bench")
+    await asyncio.to_thread(wait_until, lambda: _answers(control))
+    print(f"a new GCS process to its first answer: {time.monotonic() - started:.2f} s")
+    await bus.close()
+
+
+def _answers(control):
+    with contextlib.suppress(Exception):
+        return control.Why() is not None
+
+
+def _history(state):
+    """Nodes join, and then actors come and go for ever, a batch for each ten."""
+
+    def batch(*emitted):
+        turn = Turn(state, time.time_ns() // 10**6)
+        for event in emitted:
+            turn.emit(event)
+        return Batch(
+            format=LOG_FORMAT, sequence=state.sequence, epoch=1, time_ms=turn.now_ms, events=emitted
+        )
+
+    nodes = [f"{n:016x}" for n in range(NODES)]
+    offers = (types.NodeInfo(id=id, resources={"CPU": 16 * ONE}) for id in nodes)
+    yield batch(Event(spec_applied=NO_FILE.to_proto()), *(Event(node_joined=n) for n in offers))
+    yield batch(Event(job_started=types.JobSpec(id="job", home_id=nodes[0])))
+    for first in range(1, 10**9, 10):
+        yield batch(*(event for n in range(first, first + 10) for event in _turnover(n, nodes)))
+
+
+def _turnover(n, nodes):
+    id, cpu = f"a{n:015x}", types.Shape(amounts={"CPU": ONE})
+    spec = types.ActorSpec(id=id, job_id="job", home_id=nodes[0], class_name="Worker", shape=cpu)
+    spec.payload = os.urandom(40).hex().encode()
+    yield Event(actor_created=spec)
+    yield Event(lease_granted=events.LeaseGranted(id=n, demand_id=id, node_id=nodes[n % NODES]))
+    yield Event(actor_started=events.Subject(id=id))
+    if (old := n - LIVE_ACTORS) > 0:
+        yield Event(lease_ended=events.LeaseChanged(id=old))
+        yield Event(actor_died=events.ActorStopped(id=f"a{old:015x}", detail="it was killed"))
+
+
+if __name__ == "__main__":
+    for measure in (failover, regroup, saturated, recovery):
+        if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            measure()

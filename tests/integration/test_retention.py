@@ -1,0 +1,139 @@
+"""Snapshots, trimming, and the budget for jobs' output, on a real Redis."""
+
+import signal
+
+import pytest
+
+from roost.bus.errors import ClusterError, Fenced, Trimmed
+from roost.bus.home import CLUSTER_ID, Home
+from roost.bus.log import LOG_FORMAT, Log, pack
+from roost.bus.loss import HighMark, LostData
+from roost.bus.outputs import read_output, write_output
+from roost.bus.presence import leader_address, resign, take_leadership
+from roost.bus.streams import Bus
+from roost.core.decide import decide
+from roost.core.errors import InvalidInput
+from roost.core.snapshot import SNAPSHOT_FORMAT
+from roost.core.spec import NO_FILE
+from roost.core.state import State
+from roost.internal.calls_pb2 import Call, Floor
+from roost.internal.events_pb2 import Batch
+from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
+from roost_cli import ledger
+from roost_gcs.retention import Retention, Snapshots
+from tests.integration.control import Control, cluster_file, shape
+from tests.support.waiting import wait_until
+
+HOUR_MS = 3_600_000
+
+
+@pytest.fixture
+async def bus(redis_url):
+    bus = await Bus.connect(redis_url, "test")
+    yield bus
+    await bus.close()
+
+
+async def lead(bus, retention, batches, step_ms=1):
+    """A leader's state after so many batches."""
+    log, state, leadership = Log(bus), State(), await take_leadership(bus, "here")
+    snapshots = Snapshots(log, leadership.epoch, retention)
+    for n in range(batches):
+        call = Call(request_resources=Floor(cpus=n)) if n else Call(apply_spec=NO_FILE.to_proto())
+        events = decide(state, [call], n * step_ms).events
+        batch = Batch(
+            format=LOG_FORMAT, sequence=n + 1, epoch=1, time_ms=state.time_ms, events=events
+        )
+        await snapshots.after_append(state, await log.append(batch, {}))
+    await resign(bus, leadership)
+    return state
+
+
+async def recovered(log):
+    await log.catch_up(state := await log.start())
+    return state
+
+
+async def test_history_stays_within_its_size_and_the_state_is_whole(bus):
+    state, log = await lead(bus, Retention(size_bytes=8192), 1500), Log(bus)
+    first, snapshots = await log.first(), await log.snapshots()
+    kept = sum(batch.ByteSize() for batch in await log.read(first.sequence))
+    assert 4096 < kept + sum(each.stored_bytes for each in snapshots) < 8192 * 5 / 4
+    assert len(await bus.redis.command("KEYS", bus.key("snapshot:*"))) == len(snapshots)
+    assert first.sequence == snapshots[0].sequence
+    assert await recovered(log) == state
+    with pytest.raises(Trimmed, match=f"kept from batch {first.sequence}"):
+        await log.read(0)
+
+
+async def test_history_is_kept_for_its_time_and_not_much_longer(bus):
+    state = await lead(bus, Retention(duration_ms=24 * HOUR_MS), 200, step_ms=HOUR_MS)
+    first = await Log(bus).first()
+    assert 24 <= (state.time_ms - first.time_ms) / HOUR_MS <= 30
+    assert (await Log(bus).start(by_ms=first.time_ms + 1)).sequence == first.sequence
+
+
+async def test_a_damaged_snapshot_gives_way_to_the_one_before(bus):
+    state, log = await lead(bus, Retention(size_bytes=8192), 300), Log(bus)
+    last = (await log.snapshots())[-1]
+    await bus.redis.command("SETRANGE", bus.key(f"snapshot:{last.sequence}"), 20, "damage")
+    assert await recovered(log) == state
+
+
+async def test_a_replaced_leader_neither_stores_nor_trims(bus):
+    await lead(bus, Retention(size_bytes=8192), 100)
+    await take_leadership(bus, "new")
+    with pytest.raises(Fenced):
+        await Log(bus).store_snapshot(1, SnapshotInfo(sequence=100), b"")
+    with pytest.raises(Fenced):
+        await Log(bus).trim(1, SnapshotInfo(sequence=100))
+
+
+async def test_a_snapshot_from_a_later_format_is_refused(bus):
+    epoch = (await take_leadership(bus, "here")).epoch
+    later = pack(Snapshot(format=SNAPSHOT_FORMAT + 1))
+    await Log(bus).store_snapshot(epoch, SnapshotInfo(sequence=1), later)
+    with pytest.raises(ClusterError, match="this Roost reads up to"):
+        await Log(bus).start()
+
+
+async def test_a_new_gcs_knows_from_its_home_that_the_log_was_longer(bus, tmp_path):
+    (home := Home(tmp_path)).store(CLUSTER_ID, "test")
+    HighMark(bus, home).note(9)
+    await lead(bus, Retention(), 8)
+    with pytest.raises(LostData, match="ends at 8, and had reached 9"):
+        await HighMark(bus, home).check_redis()
+    assert await take_leadership(bus, "one that does not know") is None
+    with pytest.raises(ClusterError, match="Redis has lost data"):
+        await leader_address(bus)
+
+
+@pytest.mark.parametrize(("name", "value"), [("DAYS", "0"), ("DAYS", "week"), ("SIZE", "256")])
+def test_a_bad_retention_is_refused_by_name(monkeypatch, name, value):
+    monkeypatch.setenv(f"ROOST_HISTORY_{name}", value)
+    with pytest.raises(InvalidInput, match=f"ROOST_HISTORY_{name}"):
+        Retention.from_environment()
+
+
+async def test_the_output_that_was_written_longest_ago_makes_room(bus):
+    for job in ("a", "b", "a", "c"):
+        await write_output(bus, job, b"x" * 10_000, stderr=False, budget_bytes=40_000)
+    assert [len(await read_output(bus, job, "")) for job in "abc"] == [2, 0, 1]
+
+
+def test_followers_that_the_trimming_has_passed_start_again_from_a_snapshot(start_cluster):
+    file = cluster_file({"resources": {"CPU": 1}})
+    cluster = start_cluster(file, "--gcs-replicas", 2, env={"ROOST_HISTORY_SIZE": "4Ki"})
+    control = Control(cluster.address, cluster.token)
+    (leading,) = [each.pid for each in control.GetStatus().services if each.leader]
+    services = ledger.running(Home(cluster.home), "gcs", "autoscaler")
+    followers = [process for process in services if process.pid != leading]
+    for process in followers:
+        process.signal(signal.SIGSTOP)
+    for n in range(150):
+        control.RequestResources(shapes=[{"shape": shape(**{f"unknown{n}": 1})}])
+    group = control.CreateGroup(bundles=[shape(CPU=1)]).group
+    for process in services:
+        process.signal(signal.SIGCONT if process in followers else signal.SIGKILL)
+    wait_until(lambda: (now := control.status()) and now.groups[0].state == "CREATED")
+    assert [each.id for each in control.GetStatus().groups] == [group.id]
