@@ -2,20 +2,23 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 import grpc
 
-from roost.bus.channels import CHANNEL_OPTIONS, in_plain_words, token_metadata
+from roost.bus.channels import in_plain_words, open_channel, tls_mismatch, token_metadata
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, TOKEN, Home
 from roost.core.errors import InvalidInput
 from roost.internal import calls_pb2, calls_pb2_grpc, types_pb2
 from roost.v1 import control_plane_pb2 as api
 from roost.v1 import control_plane_pb2_grpc
+from roost.v1.history_pb2 import Time
 from roost.v1.status_pb2 import Job, Node, Waiting
 
 CALL_TIMEOUT_S = 20.0
+# A question about the past may read the whole log.
+PAST_TIMEOUT_S = 900.0
 PATIENCE_S = 20.0
 # For an address where nothing has ever answered: a restart of the head takes about this long.
 FIRST_CONTACT_S = 2.0
@@ -25,10 +28,10 @@ Reply = TypeVar("Reply")
 
 
 class Client:
-    def __init__(self, address: str, token: str) -> None:
-        self.address = address
+    def __init__(self, address: str, token: str, home: Home | None = None) -> None:
+        self.address, self._home = address, home
         self._metadata = token_metadata(token)
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = open_channel(address, home)
         self._api = control_plane_pb2_grpc.ControlPlaneStub(self._channel)
         self._reached = False
 
@@ -49,16 +52,32 @@ class Client:
         address, token = home.stored(ADDRESS), home.stored(TOKEN)
         if not address or not token:
             raise ClusterError("the cluster has stopped")
-        return cls(address, token)
+        return cls(address, token, home)
 
     def close(self) -> None:
         self._channel.close()
 
-    def status(self) -> api.GetStatusResponse:
-        return self._call(self._api.GetStatus, api.GetStatusRequest())
+    def status(self, at: Time | None = None) -> api.GetStatusResponse:
+        timeout_s = PAST_TIMEOUT_S if at else CALL_TIMEOUT_S
+        return self._call(self._api.GetStatus, api.GetStatusRequest(at=at), timeout_s)
 
-    def why(self, id: str = "") -> list[Waiting]:
-        return list(self._call(self._api.Why, api.WhyRequest(id=id)).waiting)
+    def why(self, id: str = "", at: Time | None = None) -> list[Waiting]:
+        timeout_s = PAST_TIMEOUT_S if at else CALL_TIMEOUT_S
+        return list(self._call(self._api.Why, api.WhyRequest(id=id, at=at), timeout_s).waiting)
+
+    def history(self, request: api.GetHistoryRequest) -> api.GetHistoryResponse:
+        return self._call(self._api.GetHistory, request, PAST_TIMEOUT_S)
+
+    def export(self, file: BinaryIO) -> None:
+        """A change of leader starts the file again."""
+
+        def download(request: api.ExportLogRequest, **options: Any) -> None:
+            file.seek(0)
+            file.truncate()
+            for reply in self._api.ExportLog(request, **options):
+                file.write(reply.data)
+
+        self._call(download, api.ExportLogRequest(), PAST_TIMEOUT_S)
 
     def submit(self, request: api.SubmitJobRequest) -> Job:
         return self._call(self._api.SubmitJob, request).job
@@ -96,18 +115,23 @@ class Client:
                     yield reply
                 return
             except grpc.RpcError as error:
-                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                # ABORTED is for a stream that went unread, as behind a pager.
+                if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED):
                     raise self._translated(error) from None
             # A silent job gives no sign that a stream works, so another call sets the bound.
             time.sleep(_PAUSE_S)
             self.status()
 
-    def _call(self, method: Callable[..., Reply], request: object) -> Reply:
+    def _call(
+        self, method: Callable[..., Reply], request: object, timeout_s: float = CALL_TIMEOUT_S
+    ) -> Reply:
         started = time.monotonic()
         while True:
             try:
-                reply = method(request, metadata=self._metadata, timeout=CALL_TIMEOUT_S)
+                reply = method(request, metadata=self._metadata, timeout=timeout_s)
             except grpc.RpcError as error:
+                if mismatch := tls_mismatch(error, self.address, self._home):
+                    raise mismatch from None
                 # A raylet that relays for an absent GCS was reached, and says so.
                 self._reached |= "GCS" in (error.details() or "")
                 patience_s = PATIENCE_S if self._reached else FIRST_CONTACT_S
@@ -122,4 +146,4 @@ class Client:
     def _translated(self, error: grpc.RpcError) -> Exception:
         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidInput(error.details())
-        return in_plain_words(error, self.address)
+        return in_plain_words(error, self.address, self._home)

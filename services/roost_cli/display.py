@@ -56,6 +56,18 @@ def show(*parts: RenderableType, stderr: bool = False, indent: int = 0) -> None:
         target.print(Segments(segments), end="")
 
 
+def show_beside(lines: Iterable[tuple[str, Text]]) -> None:
+    """Print each line after its margin. On a terminal it wraps beside that, and elsewhere never."""
+    target = console()
+    for margin, line in lines:
+        if not target.is_terminal:
+            print(margin + line.plain)
+            continue
+        for index, part in enumerate(line.wrap(target, max(target.width - len(margin), 20))):
+            start = " " * len(margin) if index else margin
+            target.print(Text.assemble((start, "dim"), part), soft_wrap=True)
+
+
 def note(line: str) -> None:
     """A remark of Roost's own, on stderr. It stays one line in a log."""
     target = console(stderr=True)

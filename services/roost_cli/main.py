@@ -58,6 +58,17 @@ Pick = Annotated[
 ]
 JobId = Annotated[str, Argument(metavar="ID", help="A job's id, the start of one, or its name.")]
 Json = Annotated[bool, Option("--json", help="Write only JSON to stdout.")]
+Id = Annotated[
+    str, Argument(metavar="ID", help="An id, the start of one, or a name.", show_default=False)
+]
+At = Annotated[
+    str | None,
+    Option(metavar="TIME", help="As it was then: 23:10, 2026-03-01T23:10Z, or 10m for 10 min ago."),
+]
+LogFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Read what `roost export` wrote, and no cluster.", readable=False),
+]
 Local = Annotated[
     bool, Option("--local", help="Run the nodes as local processes, whatever the provider.")
 ]
@@ -212,26 +223,57 @@ def status(
     everything: Annotated[
         bool, Option("--all", help="Include what has ended, and cut no list short.")
     ] = False,
+    at: At = None,
+    log: LogFile = None,
     json: Json = False,
 ) -> None:
     """Show nodes, their usage, and the work that runs or waits."""
     from roost_cli.commands import state
 
-    state.status(everything=everything, json=json)
+    state.status(at=at, log=log, everything=everything, json=json)
 
 
 @app.command()
-def why(
-    id: Annotated[
-        str,
-        Argument(metavar="ID", help="An id, the start of one, or a name.", show_default=False),
-    ] = "",
-    json: Json = False,
-) -> None:
+def why(id: Id = "", at: At = None, log: LogFile = None, json: Json = False) -> None:
     """Say why work waits, and what would fix it."""
     from roost_cli.commands import state
 
-    state.why(id, json=json)
+    state.why(id, at=at, log=log, json=json)
+
+
+@app.command()
+def history(
+    id: Id = "",
+    since: Annotated[
+        str | None,
+        Option(metavar="TIME", help="As in 23:10, 2026-03-01T23:10Z, or 8h for 8 h ago."),
+    ] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="In the same forms.")] = None,
+    everything: Annotated[bool, Option("--all", help="Go past the last 100 lines.")] = False,
+    log: LogFile = None,
+    json: Json = False,
+) -> None:
+    """Tell what happened to a task, actor, job, group or node, and why.
+
+    Without an ID, it tells the cluster's notable events.
+    """
+    from roost_cli.commands import state
+
+    state.history(id, since=since, until=until, log=log, everything=everything, json=json)
+
+
+@app.command()
+def export(
+    file: Annotated[Path, Argument(metavar="FILE", help="What to write.", readable=False)],
+    json: Json = False,
+) -> None:
+    """Save the history, with no code, arguments or environment values.
+
+    history, status and why read the file with --log.
+    """
+    from roost_cli.commands import export
+
+    export.export(file, json=json)
 
 
 @app.command(context_settings=_REST_IS_THEIRS)

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from roost.core.spec import MAX_WORKERS
+from roost.history.clock import iso_time
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost.v1.status_pb2 import Actor, Group, Instance, Job, Node, NodeType, Waiting
 from roost_cli import services
@@ -36,19 +37,21 @@ LIVE_JOB_STATES = ("PENDING", "RUNNING")
 _RECENT_JOBS = 5
 
 
-def status_json(status: Status, address: str) -> dict[str, Any]:
+def status_json(status: Status, address: str, past: bool = False) -> dict[str, Any]:
     content: dict[str, Any] = {"address": address} | to_json(status)
     for entry in content["services"] + content["nodes"]:
-        # Another machine's pid would name some other process here.
-        if not entry["pid"] or entry["hostname"] not in ("", socket.gethostname()):
+        # Another machine's pid, or an old one, would name some other process here.
+        if past or not entry["pid"] or entry["hostname"] not in ("", socket.gethostname()):
             del entry["pid"]
     return content
 
 
-def status_page(status: Status, address: str, everything: bool) -> Iterator[RenderableType]:
+def status_page(
+    status: Status, address: str, everything: bool, past: bool = False
+) -> Iterator[RenderableType]:
     """Unless asked for everything, it leaves out what has ended and cuts long lists."""
     yield headline(status, address)
-    yield services_line(status)
+    yield _moment_line(status) if past else services_line(status)
     yield from ("", node_types_table(status))
     ended_jobs = [job for job in status.jobs if job.state not in LIVE_JOB_STATES]
     ended_jobs.sort(key=lambda job: job.age_s)
@@ -66,7 +69,7 @@ def status_page(status: Status, address: str, everything: bool) -> Iterator[Rend
             yield from ("", layout(shown if everything else shown[:MAX_ROWS]))
             if not everything and len(shown) > MAX_ROWS:
                 yield text(f"and {len(shown) - MAX_ROWS:,} more: add --all to see them", "dim")
-    yield from ("", waiting_list(status.waiting if everything else status.waiting[:MAX_ROWS]))
+    yield from ("", waiting_list(status.waiting[: None if everything else MAX_ROWS], past))
     if not everything and len(status.waiting) > MAX_ROWS:
         yield text(f"and {len(status.waiting) - MAX_ROWS:,} more: see `roost why`", "dim")
 
@@ -93,7 +96,15 @@ def services_line(status: Status) -> Text:
     line = text(f"Services: {', '.join(names)}")
     if status.max_workers and services.AUTOSCALER not in roles:
         line.append("; no autoscaler answers", "red")
+    if status.malformed_reports:
+        line.append(
+            f"; {counted(status.malformed_reports, 'malformed report')} set aside", "yellow"
+        )
     return line
+
+
+def _moment_line(status: Status) -> Text:
+    return text(f"As it was at {iso_time(status.time_ms)}", "yellow")
 
 
 def node_types_table(status: Status) -> RenderableType:
@@ -190,9 +201,9 @@ def groups_table(groups: Sequence[Group]) -> Table:
     return table(headings, map(row, groups), free=("NAME", "BUNDLES PLACED"))
 
 
-def waiting_list(entries: Sequence[Waiting]) -> RenderableType:
+def waiting_list(entries: Sequence[Waiting], past: bool = False) -> RenderableType:
     if not entries:
-        return text("Nothing is waiting.")
+        return text("Nothing was waiting." if past else "Nothing is waiting.")
     parts: list[RenderableType] = []
     for entry in entries:
         parts += ["", _waiting_entry(entry)]

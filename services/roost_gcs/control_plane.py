@@ -1,20 +1,18 @@
 """The public `ControlPlane` service. It turns users' numbers into calls, and decides nothing."""
 
-import contextlib
 import re
-import shlex
-from collections.abc import AsyncIterator, Iterator
 
 from roost.bus.ids import new_id
 from roost.bus.log import Log
 from roost.bus.outputs import read_output
 from roost.bus.presence import list_services
 from roost.bus.server import Context
+from roost.bus.set_aside import count_set_aside
 from roost.bus.streams import Bus
 from roost.core import views
 from roost.core.answers import Reader
 from roost.core.demands import JobState
-from roost.core.descriptions import describe
+from roost.core.descriptions import default_job_name, describe
 from roost.core.errors import InvalidInput, Refused
 from roost.core.quantities import to_cap
 from roost.core.shapes import Shape, Strategy
@@ -23,21 +21,20 @@ from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
 from roost.v1.status_pb2 import Job
+from roost_gcs.followers import Followers
+from roost_gcs.historians import Historians, Kind
 from roost_gcs.refusals import as_status
 from roost_gcs.replica import Replica
 
-# Each holds a connection to Redis.
-MAX_FOLLOWERS = 256
 _OUTPUT_POLL_MS = 100
 _CURSOR = re.compile(r"([0-9]{1,18}-[0-9]{1,18})?")
-_MAX_NAME_CHARS = 40
 _MAX_DEADLINE_S = 10**9
 
 
 class ControlPlane(ControlPlaneServicer):
     def __init__(self, bus: Bus, replica: Replica) -> None:
         self._bus, self._replica = bus, replica
-        self._followers = 0
+        self._followers, self._past = Followers(), Historians(bus)
 
     async def SubmitJob(
         self, request: v1.SubmitJobRequest, context: Context
@@ -45,7 +42,7 @@ class ControlPlane(ControlPlaneServicer):
         async with as_status(context):
             spec = types.JobSpec(
                 id=request.job_id or new_id(),
-                name=request.name or shlex.join(request.command)[:_MAX_NAME_CHARS],
+                name=request.name or default_job_name(request.command),
                 command=request.command,
                 shape=_shape(request.shape),
                 priority=request.priority,
@@ -66,9 +63,9 @@ class ControlPlane(ControlPlaneServicer):
             )
         return v1.CancelJobResponse(job=answer.job)
 
-    async def ReadJobOutput(
+    async def ReadJobOutput(  # type: ignore[override]
         self, request: v1.ReadJobOutputRequest, context: Context
-    ) -> AsyncIterator[v1.ReadJobOutputResponse]:
+    ) -> None:
         async with as_status(context):
             job, cursor = await self._job(request.job_id), request.after_cursor
             if not _CURSOR.fullmatch(cursor):
@@ -76,17 +73,18 @@ class ControlPlane(ControlPlaneServicer):
             if not job.command:
                 message = f"job {job.id} is a driver, whose output goes to where it was started"
                 raise Refused("FAILED_PRECONDITION", message)
-            with self._following():
+            with self._followers.place(context) as send:
                 while True:
                     # The job is read first: all of its output is stored before it is seen to end.
                     more = request.follow and job.state in (JobState.PENDING, JobState.RUNNING)
                     chunks = await read_output(self._bus, job.id, cursor, _OUTPUT_POLL_MS * more)
                     for cursor, data, stderr in chunks:
-                        yield v1.ReadJobOutputResponse(data=data, stderr=stderr, cursor=cursor)
+                        reply = v1.ReadJobOutputResponse(data=data, stderr=stderr, cursor=cursor)
+                        await send(reply)
                     if not chunks and not more:
                         break
                     job = await self._job(job.id)
-            yield v1.ReadJobOutputResponse(cursor=cursor, job=job)
+                await send(v1.ReadJobOutputResponse(cursor=cursor, job=job))
 
     async def CreateGroup(
         self, request: v1.CreateGroupRequest, context: Context
@@ -142,45 +140,62 @@ class ControlPlane(ControlPlaneServicer):
         self, request: v1.GetStatusRequest, context: Context
     ) -> v1.GetStatusResponse:
         async with as_status(context):
+            if request.HasField("at"):
+                return v1.GetStatusResponse.FromString(await self._past.ask(Kind.STATUS, request))
             status = await self._replica.leader.read(Reader.status)
             status.services.extend(await list_services(self._bus, self._replica.address))
+            status.malformed_reports = await count_set_aside(self._bus)
+            if first := await Log(self._bus).first():
+                status.kept_since_ms = first.time_ms
         return status
 
     async def Why(self, request: v1.WhyRequest, context: Context) -> v1.WhyResponse:
         async with as_status(context):
+            if request.HasField("at"):
+                return v1.WhyResponse.FromString(await self._past.ask(Kind.WHY, request))
             waiting = await self._replica.leader.read(lambda reader: reader.why(request.id))
         return v1.WhyResponse(waiting=waiting)
 
-    async def WatchEvents(
+    async def WatchEvents(  # type: ignore[override]
         self, request: v1.WatchEventsRequest, context: Context
-    ) -> AsyncIterator[v1.WatchEventsResponse]:
+    ) -> None:
         async with as_status(context):
+            stored, after = Log(self._bus), request.after_sequence
             last = await self._replica.leader.read(lambda reader: reader.state.sequence)
-            if request.after_sequence > last:
-                message = f"after_sequence is {request.after_sequence}, but the log ends at {last}"
+            if after > last:
+                message = f"after_sequence is {after}, but the log ends at {last}"
                 raise Refused("OUT_OF_RANGE", message)
-            with self._following():
+            if not after and (first := await stored.first()):
+                after = first.sequence - 1
+            with self._followers.place(context) as send:
                 # Each watcher reads the log at its own pace, so a slow one holds nothing up.
-                async for batches in Log(self._bus).follow(request.after_sequence):
+                async for batches in stored.follow(after):
                     for batch in batches:
-                        yield v1.WatchEventsResponse(
+                        reply = v1.WatchEventsResponse(
                             sequence=batch.sequence,
                             time_ms=batch.time_ms,
                             events=map(describe, batch.events),
                         )
+                        await send(reply)
+
+    async def GetHistory(
+        self, request: v1.GetHistoryRequest, context: Context
+    ) -> v1.GetHistoryResponse:
+        async with as_status(context):
+            reply = await self._past.ask(Kind.HISTORY, request)
+        return v1.GetHistoryResponse.FromString(reply)
+
+    async def ExportLog(  # type: ignore[override]
+        self, request: v1.ExportLogRequest, context: Context
+    ) -> None:
+        async with as_status(context):
+            with self._followers.place(context) as send:
+                await self._past.stream(
+                    Kind.EXPORT, request, lambda reply: send(v1.ExportLogResponse.FromString(reply))
+                )
 
     async def _job(self, query: str) -> Job:
         return await self._replica.leader.read(lambda r: views.job(r.find_job(query), r.now_ms))
-
-    @contextlib.contextmanager
-    def _following(self) -> Iterator[None]:
-        if self._followers >= MAX_FOLLOWERS:
-            raise Refused("RESOURCE_EXHAUSTED", f"{MAX_FOLLOWERS} streams are open already")
-        self._followers += 1
-        try:
-            yield
-        finally:
-            self._followers -= 1
 
 
 def _shape(shape: v1.Shape, place: str = "") -> types.Shape:

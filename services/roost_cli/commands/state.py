@@ -1,25 +1,66 @@
-"""status and why."""
+"""status, why and history, of a cluster or of an exported log."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from roost.v1.control_plane_pb2 import GetHistoryRequest
+from roost.v1.history_pb2 import Time
 from roost_cli import views
 from roost_cli.client import Client
-from roost_cli.display import show, text
+from roost_cli.display import show, show_beside, spinner, text
 from roost_cli.messages import print_json, to_json
+from roost_cli.story_page import story_json, story_lines
+from roost_cli.times import parse_time
+
+if TYPE_CHECKING:
+    from roost_cli.log_file import LogFile
+
+# The cluster brings it down to the most that it gives.
+_NO_LIMIT = 2**32 - 1
 
 
-def status(*, everything: bool, json: bool) -> None:
-    client = Client.find()
-    current = client.status()
+def status(*, at: str | None, log: Path | None, everything: bool, json: bool) -> None:
+    source, (time,) = _source(log, {"--at": at})
+    current = source.status(time)
     if json:
-        print_json(views.status_json(current, client.address))
+        print_json(views.status_json(current, source.address, past=bool(time or log)))
     else:
-        show(*views.status_page(current, client.address, everything))
+        show(*views.status_page(current, source.address, everything, past=bool(time or log)))
 
 
-def why(id: str, *, json: bool) -> None:
-    waiting = Client.find().why(id)
+def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
+    source, (time,) = _source(log, {"--at": at})
+    waiting = source.why(id, time)
     if json:
         print_json({"waiting": [to_json(entry) for entry in waiting]})
     elif id and not waiting:
-        show(text(f"{id} is not waiting."))
+        show(text(f"{id} was not waiting then." if time or log else f"{id} is not waiting."))
     else:
-        show(views.waiting_list(waiting))
+        show(views.waiting_list(waiting, past=bool(time or log)))
+
+
+def history(
+    id: str, *, since: str | None, until: str | None, log: Path | None, everything: bool, json: bool
+) -> None:
+    source, (start, end) = _source(log, {"--since": since, "--until": until})
+    request = GetHistoryRequest(id=id, since=start, until=end, limit=_NO_LIMIT * everything)
+    with spinner("Reading the history"):
+        story = source.history(request)
+    if json:
+        print_json(story_json(story))
+    else:
+        show_beside(story_lines(story, everything))
+
+
+def _source(
+    log: Path | None, typed: dict[str, str | None]
+) -> tuple["Client | LogFile", list[Time | None]]:
+    """What to ask, and the times that the flags give. A bad time is named with no cluster too."""
+    file = None
+    if log is not None:
+        from roost_cli.log_file import LogFile
+
+        file = LogFile(log)
+    now = file.end if file else None
+    times = [None if time is None else parse_time(time, flag, now) for flag, time in typed.items()]
+    return file or Client.find(), times

@@ -1,10 +1,20 @@
 """Events in words, for people. Code, arguments and environments are left out."""
 
+import shlex
+from collections.abc import Iterable
+
 from roost.core.quantities import format_amounts
 from roost.core.shapes import Shape
 from roost.core.why.phrases import listed
 from roost.internal.events_pb2 import Event
 from roost.v1 import control_plane_pb2 as v1
+
+MAX_NAME_CHARS = 40
+
+
+def default_job_name(command: Iterable[str]) -> str:
+    """An export knows a job's command line by this, and leaves it out."""
+    return shlex.join(command)[:MAX_NAME_CHARS]
 
 
 def subject_of(event: Event) -> str:

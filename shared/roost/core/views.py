@@ -26,6 +26,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
     return GetStatusResponse(
         cluster_name=spec.name,
         sequence=state.sequence,
+        time_ms=now_ms,
         nodes=[node(each, now_ms, _obstacle(state, each)) for each in _recent(state.nodes)],
         node_types=[_node_type(state, each) for each in spec.node_types],
         instances=[_instance(each, now_ms) for each in _recent(state.instances)],

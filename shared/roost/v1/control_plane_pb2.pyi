@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from roost.v1 import history_pb2 as _history_pb2
 from roost.v1 import status_pb2 as _status_pb2
 import builtins as _builtins
 import sys
@@ -508,12 +509,19 @@ Global___DrainNodeResponse: _TypeAlias = DrainNodeResponse  # noqa: Y015
 class GetStatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    AT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def at(self) -> _history_pb2.Time:
+        """Left out, it is now. The past has no `services`."""
+
     def __init__(
         self,
+        *,
+        at: _history_pb2.Time | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -535,12 +543,20 @@ class GetStatusResponse(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     MAX_WORKERS_FIELD_NUMBER: _builtins.int
     PRICE_PER_HOUR_FIELD_NUMBER: _builtins.int
+    TIME_MS_FIELD_NUMBER: _builtins.int
+    KEPT_SINCE_MS_FIELD_NUMBER: _builtins.int
+    MALFORMED_REPORTS_FIELD_NUMBER: _builtins.int
     cluster_name: _builtins.str
     sequence: _builtins.int
     """The last batch of the log that this answer reflects."""
     max_workers: _builtins.int
     price_per_hour: _builtins.float
     """Of the head and of every instance that has not ended."""
+    time_ms: _builtins.int
+    """The moment shown, and the oldest one that is kept, since the Unix epoch."""
+    kept_since_ms: _builtins.int
+    malformed_reports: _builtins.int
+    """How many reports the GCS has set aside as malformed. 0 in the past."""
     @_builtins.property
     def services(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Service]: ...
     @_builtins.property
@@ -572,10 +588,13 @@ class GetStatusResponse(_message.Message):
         waiting: _abc.Iterable[_status_pb2.Waiting] | None = ...,
         max_workers: _builtins.int = ...,
         price_per_hour: _builtins.float = ...,
+        time_ms: _builtins.int = ...,
+        kept_since_ms: _builtins.int = ...,
+        malformed_reports: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "price_per_hour", b"price_per_hour", "sequence", b"sequence", "services", b"services", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "price_per_hour", b"price_per_hour", "sequence", b"sequence", "services", b"services", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -586,16 +605,22 @@ class WhyRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    AT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """A demand's id, the start of one, or its name. Empty asks about all that waits."""
+    @_builtins.property
+    def at(self) -> _history_pb2.Time:
+        """Left out, it is now."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        at: _history_pb2.Time | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -627,7 +652,7 @@ class WatchEventsRequest(_message.Message):
 
     AFTER_SEQUENCE_FIELD_NUMBER: _builtins.int
     after_sequence: _builtins.int
-    """The last sequence number received; 0 reads from the start."""
+    """The last sequence number received; 0 reads from the oldest batch that is kept."""
     def __init__(
         self,
         *,
@@ -695,3 +720,102 @@ class Event(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Event: _TypeAlias = Event  # noqa: Y015
+
+@_typing.final
+class GetHistoryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The id, the start of the id, or the name of a demand, node or instance. A job's story covers
+    its work. Empty asks for the cluster's notable events.
+    """
+    limit: _builtins.int
+    """Only the newest so many are given. 0 reads as 100, and the most is 50,000."""
+    @_builtins.property
+    def since(self) -> _history_pb2.Time: ...
+    @_builtins.property
+    def until(self) -> _history_pb2.Time: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        since: _history_pb2.Time | None = ...,
+        until: _history_pb2.Time | None = ...,
+        limit: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "limit", b"limit", "since", b"since", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetHistoryRequest: _TypeAlias = GetHistoryRequest  # noqa: Y015
+
+@_typing.final
+class GetHistoryResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    OMITTED_FIELD_NUMBER: _builtins.int
+    KEPT_SINCE_MS_FIELD_NUMBER: _builtins.int
+    omitted: _builtins.int
+    """How many older ones the limit left out."""
+    kept_since_ms: _builtins.int
+    """The oldest moment that is kept, since the Unix epoch."""
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.HistoryEvent]:
+        """Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[_history_pb2.HistoryEvent] | None = ...,
+        omitted: _builtins.int = ...,
+        kept_since_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "kept_since_ms", b"kept_since_ms", "omitted", b"omitted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetHistoryResponse: _TypeAlias = GetHistoryResponse  # noqa: Y015
+
+@_typing.final
+class ExportLogRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExportLogRequest: _TypeAlias = ExportLogRequest  # noqa: Y015
+
+@_typing.final
+class ExportLogResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """Joined in order, these are the file. Its content is for Roost alone to read."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExportLogResponse: _TypeAlias = ExportLogResponse  # noqa: Y015

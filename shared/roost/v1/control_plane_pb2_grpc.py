@@ -86,6 +86,16 @@ class ControlPlaneStub:
                 request_serializer=roost_dot_v1_dot_control__plane__pb2.WatchEventsRequest.SerializeToString,
                 response_deserializer=roost_dot_v1_dot_control__plane__pb2.WatchEventsResponse.FromString,
                 _registered_method=True)
+        self.GetHistory = channel.unary_unary(
+                '/roost.v1.ControlPlane/GetHistory',
+                request_serializer=roost_dot_v1_dot_control__plane__pb2.GetHistoryRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_control__plane__pb2.GetHistoryResponse.FromString,
+                _registered_method=True)
+        self.ExportLog = channel.unary_stream(
+                '/roost.v1.ControlPlane/ExportLog',
+                request_serializer=roost_dot_v1_dot_control__plane__pb2.ExportLogRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_control__plane__pb2.ExportLogResponse.FromString,
+                _registered_method=True)
 
 
 class ControlPlaneServicer:
@@ -144,7 +154,8 @@ class ControlPlaneServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetStatus(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Shows the cluster as it is, or as it was at any moment that is kept.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -158,6 +169,20 @@ class ControlPlaneServicer:
 
     def WatchEvents(self, request, context):
         """Streams the log, one batch a message, and then follows it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetHistory(self, request, context):
+        """Tells what happened to a demand, node or instance, or to the cluster, with the causes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExportLog(self, request, context):
+        """Streams the kept log as a file, with no code, arguments or environment values in it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -215,6 +240,16 @@ def add_ControlPlaneServicer_to_server(servicer, server):
                     servicer.WatchEvents,
                     request_deserializer=roost_dot_v1_dot_control__plane__pb2.WatchEventsRequest.FromString,
                     response_serializer=roost_dot_v1_dot_control__plane__pb2.WatchEventsResponse.SerializeToString,
+            ),
+            'GetHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHistory,
+                    request_deserializer=roost_dot_v1_dot_control__plane__pb2.GetHistoryRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_control__plane__pb2.GetHistoryResponse.SerializeToString,
+            ),
+            'ExportLog': grpc.unary_stream_rpc_method_handler(
+                    servicer.ExportLog,
+                    request_deserializer=roost_dot_v1_dot_control__plane__pb2.ExportLogRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_control__plane__pb2.ExportLogResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -489,6 +524,60 @@ class ControlPlane:
             '/roost.v1.ControlPlane/WatchEvents',
             roost_dot_v1_dot_control__plane__pb2.WatchEventsRequest.SerializeToString,
             roost_dot_v1_dot_control__plane__pb2.WatchEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/GetHistory',
+            roost_dot_v1_dot_control__plane__pb2.GetHistoryRequest.SerializeToString,
+            roost_dot_v1_dot_control__plane__pb2.GetHistoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportLog(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/roost.v1.ControlPlane/ExportLog',
+            roost_dot_v1_dot_control__plane__pb2.ExportLogRequest.SerializeToString,
+            roost_dot_v1_dot_control__plane__pb2.ExportLogResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -52,10 +52,15 @@ class ControlPlaneStub:
     once, and the node is DEAD when it has left.
     """
     GetStatus: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetStatusRequest, _control_plane_pb2.GetStatusResponse]
+    """Shows the cluster as it is, or as it was at any moment that is kept."""
     Why: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.WhyRequest, _control_plane_pb2.WhyResponse]
     """Says why work waits, worst outlook first."""
     WatchEvents: _grpc.UnaryStreamMultiCallable[_control_plane_pb2.WatchEventsRequest, _control_plane_pb2.WatchEventsResponse]
     """Streams the log, one batch a message, and then follows it."""
+    GetHistory: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetHistoryRequest, _control_plane_pb2.GetHistoryResponse]
+    """Tells what happened to a demand, node or instance, or to the cluster, with the causes."""
+    ExportLog: _grpc.UnaryStreamMultiCallable[_control_plane_pb2.ExportLogRequest, _control_plane_pb2.ExportLogResponse]
+    """Streams the kept log as a file, with no code, arguments or environment values in it."""
 
 @_typing.type_check_only
 class ControlPlaneAsyncStub(ControlPlaneStub):
@@ -81,10 +86,15 @@ class ControlPlaneAsyncStub(ControlPlaneStub):
     once, and the node is DEAD when it has left.
     """
     GetStatus: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetStatusRequest, _control_plane_pb2.GetStatusResponse]  # type: ignore[assignment]
+    """Shows the cluster as it is, or as it was at any moment that is kept."""
     Why: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.WhyRequest, _control_plane_pb2.WhyResponse]  # type: ignore[assignment]
     """Says why work waits, worst outlook first."""
     WatchEvents: _aio.UnaryStreamMultiCallable[_control_plane_pb2.WatchEventsRequest, _control_plane_pb2.WatchEventsResponse]  # type: ignore[assignment]
     """Streams the log, one batch a message, and then follows it."""
+    GetHistory: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetHistoryRequest, _control_plane_pb2.GetHistoryResponse]  # type: ignore[assignment]
+    """Tells what happened to a demand, node or instance, or to the cluster, with the causes."""
+    ExportLog: _aio.UnaryStreamMultiCallable[_control_plane_pb2.ExportLogRequest, _control_plane_pb2.ExportLogResponse]  # type: ignore[assignment]
+    """Streams the kept log as a file, with no code, arguments or environment values in it."""
 
 class ControlPlaneServicer(metaclass=_abc_1.ABCMeta):
     """The public API of a cluster. The GCS leader serves it, and every raylet relays it there.
@@ -154,7 +164,8 @@ class ControlPlaneServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _control_plane_pb2.GetStatusRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_control_plane_pb2.GetStatusResponse, _abc.Awaitable[_control_plane_pb2.GetStatusResponse]]: ...
+    ) -> _typing.Union[_control_plane_pb2.GetStatusResponse, _abc.Awaitable[_control_plane_pb2.GetStatusResponse]]:
+        """Shows the cluster as it is, or as it was at any moment that is kept."""
 
     @_abc_1.abstractmethod
     def Why(
@@ -171,5 +182,21 @@ class ControlPlaneServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_control_plane_pb2.WatchEventsResponse], _abc.AsyncIterator[_control_plane_pb2.WatchEventsResponse]]:
         """Streams the log, one batch a message, and then follows it."""
+
+    @_abc_1.abstractmethod
+    def GetHistory(
+        self,
+        request: _control_plane_pb2.GetHistoryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_plane_pb2.GetHistoryResponse, _abc.Awaitable[_control_plane_pb2.GetHistoryResponse]]:
+        """Tells what happened to a demand, node or instance, or to the cluster, with the causes."""
+
+    @_abc_1.abstractmethod
+    def ExportLog(
+        self,
+        request: _control_plane_pb2.ExportLogRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_plane_pb2.ExportLogResponse], _abc.AsyncIterator[_control_plane_pb2.ExportLogResponse]]:
+        """Streams the kept log as a file, with no code, arguments or environment values in it."""
 
 def add_ControlPlaneServicer_to_server(servicer: ControlPlaneServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

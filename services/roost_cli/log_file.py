@@ -1,0 +1,51 @@
+"""An export of a log, in place of a cluster."""
+
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+
+from roost.bus.errors import ClusterError
+from roost.core.errors import InvariantError, Refused
+from roost.history import record, story
+from roost.history.file import ExportFile
+from roost.v1.control_plane_pb2 import (
+    GetHistoryRequest,
+    GetHistoryResponse,
+    GetStatusRequest,
+    GetStatusResponse,
+    WhyRequest,
+)
+from roost.v1.history_pb2 import Time
+from roost.v1.status_pb2 import Waiting
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+
+
+class LogFile:
+    """It answers as `Client` does, with the code that the GCS runs on its own log."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = ExportFile(path)
+        self.address = str(path)
+        # Times without a date count back from here.
+        self.end = datetime.fromtimestamp(self._file.last_ms / 1000)
+
+    def status(self, at: Time | None = None) -> GetStatusResponse:
+        return self._ask(record.status, GetStatusRequest(at=at))
+
+    def why(self, id: str = "", at: Time | None = None) -> list[Waiting]:
+        return list(self._ask(record.why, WhyRequest(id=id, at=at)).waiting)
+
+    def history(self, request: GetHistoryRequest) -> GetHistoryResponse:
+        return self._ask(story.history, request)
+
+    def _ask(self, answer: Callable[[ExportFile, Request], Reply], request: Request) -> Reply:
+        try:
+            return answer(self._file, request)
+        except Refused as error:
+            raise ClusterError(str(error)) from None
+        except InvariantError as error:
+            problem = f"this Roost cannot follow {self._file.path}, which may be from a newer one"
+            raise ClusterError(f"{problem}: {error}") from None

@@ -1,0 +1,59 @@
+"""Times as people type them."""
+
+import re
+from datetime import datetime, time, timedelta
+from decimal import Decimal
+
+from roost.core.errors import InvalidInput
+from roost.v1.history_pb2 import Time
+
+_UNIT_MS = {
+    **dict.fromkeys(("ms",), 1),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1000),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60_000),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3_600_000),
+    **dict.fromkeys(("d", "day", "days"), 86_400_000),
+    **dict.fromkeys(("w", "week", "weeks"), 604_800_000),
+}
+_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([a-z]+) ?")
+# Shorter numbers are years before 2001, and more likely a date or a duration with no unit.
+_UNIX = re.compile(r"@[0-9]{1,11}(\.[0-9]+)?|[0-9]{10}(\.[0-9]+)?")
+_UNIX_MS = re.compile(r"[0-9]{13}")
+_CLOCK = re.compile(r"(?:(today|yesterday) )?t?([0-9]{1,2})(:[0-9].*)")
+_MAX_CHARS = 60
+_FORMS = "23:10, 2026-03-01T23:10:05, 2026-03-01T23:10Z, Unix seconds, or 10m for 10 minutes ago"
+
+
+def parse_time(text: str, flag: str, now: datetime | None = None) -> Time:
+    """Without a zone it is local. Without a date it is the last time that the clock read so."""
+    try:
+        if len(text) <= _MAX_CHARS:
+            return _parse(" ".join(text.lower().split()), now or datetime.now())
+    except (ValueError, KeyError, OverflowError, OSError):
+        pass
+    raise InvalidInput(f"{flag} takes a time such as {_FORMS}; not {text[:_MAX_CHARS]!r}")
+
+
+def _parse(text: str, now: datetime) -> Time:
+    if text == "now":
+        return Time(ago_ms=0)
+    if _UNIX.fullmatch(text):
+        return Time(unix_ms=int(Decimal(text.lstrip("@")) * 1000))
+    if _UNIX_MS.fullmatch(text):
+        return Time(unix_ms=int(text))
+    parts = text.removeprefix("now").removesuffix("ago").strip().removeprefix("-").strip()
+    if parts and not _PART.sub("", parts) and not re.match("[0-9]{8}t", parts):
+        amounts = _PART.findall(parts)
+        return Time(ago_ms=int(sum(Decimal(count) * _UNIT_MS[unit] for count, unit in amounts)))
+    text = re.sub(r" ?(utc|z)$", "+00:00", text)
+    if clock := _CLOCK.fullmatch(text):
+        moment = _on_a_day(time.fromisoformat(clock[2].zfill(2) + clock[3]), clock[1], now)
+    else:
+        moment = datetime.fromisoformat(text.upper())
+    return Time(unix_ms=round(moment.timestamp() * 1000))
+
+
+def _on_a_day(clock: time, day: str | None, now: datetime) -> datetime:
+    today = datetime.combine(now.astimezone(clock.tzinfo).date(), clock)
+    is_ahead = today.timestamp() > now.timestamp()
+    return today - timedelta(days=day == "yesterday" or (day is None and is_ahead))

@@ -1,0 +1,133 @@
+"""The processes that answer questions about the past: how many run, and for how long."""
+
+import asyncio
+import contextlib
+import json
+import struct
+import sys
+from collections.abc import Awaitable, Callable
+from enum import IntEnum
+
+from google.protobuf.message import Message
+
+from roost.bus.errors import Unavailable
+from roost.bus.streams import Bus
+from roost.core.errors import Refused
+from roost.internal.calls_pb2 import Refusal
+
+MAX_AT_ONCE = 2
+MAX_OPEN_QUESTIONS = 32
+# A time slider asks again and again, and should not pay for a new process each time.
+IDLE_KEPT_S = 30.0
+# A kind, and the length of what follows.
+FRAME = struct.Struct(">BI")
+
+
+class Kind(IntEnum):
+    """Of frame. The first says where Redis is, and each question gets replies and then an end."""
+
+    REDIS = 0
+    STATUS = 1
+    WHY = 2
+    HISTORY = 3
+    EXPORT = 4
+    REPLY = 5
+    # Empty, or a refusal.
+    END = 6
+
+
+Send = Callable[[bytes], Awaitable[None]]
+
+
+def frame(kind: Kind, body: bytes) -> bytes:
+    return FRAME.pack(kind, len(body)) + body
+
+
+class Historians:
+    """Its methods raise `Refused` and `Unavailable`. A cancelled question ends its process."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._slots = asyncio.Semaphore(MAX_AT_ONCE)
+        self._open = 0
+        self._idle: dict[_Historian, asyncio.TimerHandle] = {}
+
+    async def ask(self, kind: Kind, request: Message) -> bytes:
+        replies: list[bytes] = []
+
+        async def keep(reply: bytes) -> None:
+            replies.append(reply)
+
+        await self.stream(kind, request, keep)
+        return replies[0]
+
+    async def stream(self, kind: Kind, request: Message, send: Send) -> None:
+        if self._open >= MAX_OPEN_QUESTIONS:
+            message = f"{MAX_OPEN_QUESTIONS} questions about the past are open, which is the limit"
+            raise Refused("RESOURCE_EXHAUSTED", message)
+        self._open += 1
+        try:
+            async with self._slots:
+                historian = await self._take()
+                refusal = await historian.answer(frame(kind, request.SerializeToString()), send)
+                loop = asyncio.get_running_loop()
+                self._idle[historian] = loop.call_later(IDLE_KEPT_S, self._retire, historian)
+        finally:
+            self._open -= 1
+        if refusal.code:
+            raise Refused(refusal.code, refusal.message)
+
+    async def _take(self) -> "_Historian":
+        while self._idle:
+            historian, timer = self._idle.popitem()
+            timer.cancel()
+            if historian.is_alive:
+                return historian
+        return await _Historian.start(self._bus)
+
+    def _retire(self, historian: "_Historian") -> None:
+        del self._idle[historian]
+        historian.end()
+
+
+class _Historian:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        if process.stdin is None or process.stdout is None:
+            raise ValueError("a historian needs both pipes")
+        self._process, self._in, self._out = process, process.stdin, process.stdout
+
+    @classmethod
+    async def start(cls, bus: Bus) -> "_Historian":
+        pipe, command = asyncio.subprocess.PIPE, (sys.executable, "-P", "-m", "roost_gcs.historian")
+        try:
+            started = cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe))
+        except OSError as error:
+            raise Unavailable(f"cannot start to read the history: {error.strerror}") from None
+        # The URL holds a password, so it stays off the command line.
+        started._in.write(frame(Kind.REDIS, json.dumps([bus.url, bus.cluster_id]).encode()))
+        return started
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
+
+    async def answer(self, question: bytes, send: Send) -> Refusal:
+        try:
+            self._in.write(question)
+            while True:
+                kind, length = FRAME.unpack(await self._out.readexactly(FRAME.size))
+                body = await self._out.readexactly(length)
+                if kind == Kind.END:
+                    return Refusal.FromString(body)
+                await send(body)
+        except asyncio.IncompleteReadError:
+            self.end()
+            raise Unavailable("the process that read the history has died") from None
+        except BaseException:
+            self.end()
+            raise
+
+    def end(self) -> None:
+        self._in.close()
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()

@@ -1,0 +1,133 @@
+"""An exported log. This is stored data: every later version must read what this one writes.
+
+The file is a header, one gzip member, and the SHA-256 of those two. The member holds messages, each
+after its length: a snapshot, the batches that follow it, and an empty one to end with.
+"""
+
+import gzip
+import hashlib
+import itertools
+import stat
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from roost.bus.errors import ClusterError
+from roost.bus.log import parse_batch
+from roost.core.errors import InvalidInput
+from roost.core.snapshot import SNAPSHOT_FORMAT, capture, restore
+from roost.core.state import State
+from roost.history.record import Record
+from roost.history.redaction import Redactor
+from roost.internal.events_pb2 import Batch
+from roost.internal.snapshot_pb2 import Snapshot
+
+MAGIC = b"ROOSTLOG"
+EXPORT_FORMAT = 1
+# The magic, the format, and the first and last moments that the file covers.
+HEADER = struct.Struct(">8sIqq")
+
+_LENGTH = struct.Struct(">I")
+_CHECKSUM_BYTES = 32
+_CHUNK_BYTES = 2**20
+# As much as Redis stores in one value.
+_MAX_MESSAGE_BYTES = 512 * 2**20
+_GZIP = 16 + zlib.MAX_WBITS
+
+
+def export(record: Record) -> Iterator[bytes]:
+    """The bytes of the file, in chunks that any gRPC client accepts."""
+    checksum = hashlib.sha256()
+    header = HEADER.pack(MAGIC, EXPORT_FORMAT, record.first_ms, record.last_ms)
+    for data in itertools.chain([header], _compressed(_messages(record))):
+        checksum.update(data)
+        yield from (data[at : at + _CHUNK_BYTES] for at in range(0, len(data), _CHUNK_BYTES))
+    yield checksum.digest()
+
+
+def _messages(record: Record) -> Iterator[bytes]:
+    redactor, base = Redactor(), capture(record.start(record.first_ms))
+    for message in itertools.chain([base], record.batches(base.sequence)):
+        redactor.strip(message)
+        yield message.SerializeToString()
+    yield b""
+
+
+def _compressed(messages: Iterator[bytes]) -> Iterator[bytes]:
+    compressor = zlib.compressobj(wbits=_GZIP)
+    for message in messages:
+        yield compressor.compress(_LENGTH.pack(len(message)) + message)
+    yield compressor.flush()
+
+
+class ExportFile:
+    """A `Record`. It raises `InvalidInput` for a file that is not a whole export."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.first_ms, self.last_ms = self._check()
+        except OSError as error:
+            raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+
+    def start(self, by_ms: int) -> State:
+        try:
+            base = Snapshot.FromString(next(self._messages(), b""))
+        except DecodeError:
+            raise self.damaged() from None
+        if base.format > SNAPSHOT_FORMAT:
+            raise self._too_new(f"its snapshot has format {base.format}")
+        return restore(base)
+
+    def batches(self, after: int) -> Iterator[Batch]:
+        for data in itertools.islice(self._messages(), 1, None):
+            try:
+                batch = parse_batch(data)
+            except DecodeError:
+                raise self.damaged() from None
+            except ClusterError as error:
+                raise self._too_new(str(error)) from None
+            if batch.sequence > after:
+                yield batch
+
+    def damaged(self) -> InvalidInput:
+        return InvalidInput(f"{self.path} is cut short or damaged: export or copy it again")
+
+    def _too_new(self, sign: str) -> InvalidInput:
+        return InvalidInput(f"{self.path} is from a newer Roost ({sign}): upgrade Roost to read it")
+
+    def _check(self) -> tuple[int, int]:
+        about = self.path.stat()
+        if not stat.S_ISREG(about.st_mode):
+            raise InvalidInput(f"{self.path} is not a regular file")
+        with self.path.open("rb") as file:
+            header = file.read(HEADER.size)
+            if not header.startswith(MAGIC):
+                raise InvalidInput(f"{self.path} is not a file that `roost export` wrote")
+            if len(header) < HEADER.size:
+                raise self.damaged()
+            _, format, first_ms, last_ms = HEADER.unpack(header)
+            if format > EXPORT_FORMAT:
+                raise self._too_new(f"it has format {format}, and this reads {EXPORT_FORMAT}")
+            checksum, left = hashlib.sha256(header), about.st_size - HEADER.size - _CHECKSUM_BYTES
+            while left > 0 and (data := file.read(min(left, _CHUNK_BYTES))):
+                checksum.update(data)
+                left -= len(data)
+            if file.read() != checksum.digest():
+                raise self.damaged()
+        return first_ms, last_ms
+
+    def _messages(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(HEADER.size)
+            try:
+                with gzip.GzipFile(fileobj=file) as member:
+                    while length := _LENGTH.unpack(member.read(_LENGTH.size))[0]:
+                        if length > _MAX_MESSAGE_BYTES:
+                            raise self.damaged()
+                        yield member.read(length)
+            except (EOFError, gzip.BadGzipFile, struct.error, zlib.error):
+                raise self.damaged() from None

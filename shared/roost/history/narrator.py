@@ -1,0 +1,308 @@
+"""Each event of the log as a line of a story, with names in place of ids."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from roost.core.demands import Backlog, Floor
+from roost.core.quantities import format_amounts
+from roost.core.reasons import Outlook
+from roost.core.shapes import Shape
+from roost.core.state import State
+from roost.core.why.phrases import counted, duration, listed
+from roost.history.cast import Cast, Subject
+from roost.internal import events_pb2 as events
+from roost.internal import types_pb2 as types
+
+# An export leaves out the words of these failures, so they are said here.
+_FAILURES = {
+    "actor_init_failed": ", as its constructor raised an error",
+    "environment_failed": ", as its runtime environment could not be set up",
+    "out_of_memory": ", for lack of memory",
+}
+CLUSTER = Subject("", "cluster", "", "the cluster")
+
+
+class Line(NamedTuple):
+    subject: Subject
+    # What follows the subject's title.
+    words: str
+    detail: str = ""
+    # Those whose stories it also belongs to.
+    others: tuple[Subject, ...] = ()
+    # The cluster's own story leaves it out.
+    minor: bool = False
+    reason: events.LoggedReason | None = None
+    # Tasks come and go all the time. A line with the same gist as the last of its kind is a repeat.
+    gist: str = ""
+
+
+class Routine(NamedTuple):
+    """A step in the running of tasks, too common for a line of its own."""
+
+    subject: Subject
+    # Where a lease was granted.
+    node: Subject | None = None
+    wanted: int = 0
+    finished: bool = False
+
+
+Told = Line | Routine
+
+
+class Narrator:
+    """Give it every event in order. Each kind that is told has a method of its name."""
+
+    def __init__(self, state: State) -> None:
+        self.cast = Cast(state)
+        self._batch = events.Batch()
+
+    def tell(self, batch: events.Batch) -> Iterator[tuple[str, Told]]:
+        self._batch = batch
+        for event in batch.events:
+            kind = event.WhichOneof("kind") or ""
+            self.cast.meet(kind, event)
+            method: Callable[[Any], Iterator[Told]] | None = getattr(self, f"_{kind}", None)
+            for told in method(getattr(event, kind)) if method else ():
+                yield kind, told
+
+    def _spec_applied(self, spec: types.ClusterSpec) -> Iterator[Told]:
+        limits = [
+            f"{each.name} is suspended"
+            if each.suspended
+            else f"{each.name} has {each.min_workers:,} to {each.max_workers:,} workers"
+            for each in spec.node_types
+            if each.name != spec.head_type or each.max_workers
+        ]
+        verb = "started" if self._batch.sequence == 1 else "took a new file"
+        yield Line(CLUSTER, f"{verb}, with max_workers {spec.max_workers:,}", listed(limits))
+
+    def _autoscaler_changed(self, event: events.AutoscalerChanged) -> Iterator[Told]:
+        yield Line(CLUSTER, "has an autoscaler again" if event.up else "lost its autoscaler")
+
+    def _node_joined(self, info: types.NodeInfo) -> Iterator[Told]:
+        offered = format_amounts(sorted(info.resources.items()))
+        instance = self.cast[info.instance_id]
+        words = f"joined with {offered}{self._waited(instance, 'starting for')}"
+        yield Line(self.cast[info.id], words, others=self._buyers(instance))
+        instance.bought_for = []
+
+    def _node_refused(self, event: events.Ended) -> Iterator[Told]:
+        node = self.cast.subjects.get(event.id) or Subject(event.id, "node", "", "a node")
+        yield Line(node, "was refused", event.detail, gist=event.detail)
+
+    def _drain_started(self, event: events.DrainStarted) -> Iterator[Told]:
+        left = duration(event.deadline_ms - self._batch.time_ms)
+        deadline = f", with {left} for its work" if event.HasField("deadline_ms") else ""
+        yield Line(self.cast[event.id], f"began to drain{deadline}", event.detail)
+
+    def _drain_called_off(self, event: events.Ended) -> Iterator[Told]:
+        yield Line(self.cast[event.id], "stays after all", event.detail)
+
+    def _node_died(self, event: events.Ended) -> Iterator[Told]:
+        yield Line(self.cast[event.id], "left the cluster", event.detail)
+
+    def _instance_launched(self, event: events.InstanceLaunched) -> Iterator[Told]:
+        instance = self.cast[event.id]
+        instance.waiting_since_ms = self._batch.time_ms
+        purpose = self._earmark(instance, event.earmarks) or "a minimum or a request for resources"
+        words = f"of type {event.node_type} was launched for {purpose}"
+        yield Line(instance, words, others=self._buyers(instance))
+
+    def _instance_earmarked(self, event: events.InstanceEarmarked) -> Iterator[Told]:
+        instance = self.cast[event.id]
+        before = set(instance.bought_for)
+        purpose = self._earmark(instance, event.earmarks)
+        if set(instance.bought_for) - before:
+            yield Line(instance, f"is now for {purpose}", "", self._buyers(instance), minor=True)
+
+    def _instance_stopping(self, event: events.Ended) -> Iterator[Told]:
+        instance = self.cast[event.id]
+        joined = instance.waiting_since_ms is None and not instance.bought_for
+        yield Line(instance, "is being stopped", event.detail, self._buyers(instance), joined)
+
+    def _instance_stop_failed(self, event: events.Ended) -> Iterator[Told]:
+        yield Line(self.cast[event.id], "could not be stopped", event.detail)
+
+    def _instance_ended(self, event: events.Subject) -> Iterator[Told]:
+        yield Line(self.cast[event.id], "ended", minor=True)
+
+    def _type_backed_off(self, event: events.TypeBackedOff) -> Iterator[Told]:
+        pause = duration(event.retry_at_ms - self._batch.time_ms)
+        yield Line(CLUSTER, f"launches no {event.node_type} for {pause}", event.error)
+
+    def _job_started(self, spec: types.JobSpec) -> Iterator[Told]:
+        job = self.cast[spec.id]
+        if spec.command:
+            job.waiting_since_ms = self._batch.time_ms
+            yield Line(job, f"was submitted, and needs {Shape.from_proto(spec.shape)}")
+        elif spec.home_id:
+            home = self.cast[spec.home_id]
+            yield Line(job, f"began, as a driver on {home.title}", others=(home,))
+
+    def _job_ended(self, event: events.JobEnded) -> Iterator[Told]:
+        job = self.cast[event.id]
+        if job.kind == "job":
+            cancelled = event.state == "CANCELLED"
+            verb = "was cancelled" if cancelled else event.state.lower()
+            yield Line(job, verb + self._waited(job), "" if cancelled else event.detail)
+
+    def _floor_set(self, event: events.FloorSet) -> Iterator[Told]:
+        shapes = [f"{each.count:,} x {Shape.from_proto(each.shape)}" for each in event.shapes]
+        words = f"asks for {listed(shapes)}" if shapes else "was withdrawn"
+        yield Line(self.cast[Floor.id_of(event.job_id)], words, gist=words)
+
+    def _backlog_changed(self, event: events.BacklogChanged) -> Iterator[Told]:
+        backlog = self.cast[event.id]
+        if event.HasField("task_class"):
+            words = f"was submitted{self._origin(backlog, event.task_class)}"
+            yield Line(backlog, words, minor=True, gist=words)
+        yield Routine(backlog, wanted=event.wanted)
+
+    def _backlog_ended(self, event: events.BacklogEnded) -> Iterator[Told]:
+        backlog = self.cast[event.id]
+        self.cast.subjects.pop(event.id, None)
+        if event.refusal:
+            yield Line(backlog, f"was ended{self._waited(backlog)}", event.refusal, gist="ended")
+        else:
+            yield Routine(backlog, finished=True)
+
+    def _reason_changed(self, event: events.ReasonChanged) -> Iterator[Told]:
+        demand = self.cast[event.id]
+        if event.reasons and demand.waiting_since_ms is None:
+            demand.waiting_since_ms = self._batch.time_ms
+        for reason in event.reasons:
+            yield waits(demand, reason, event.reasons)
+
+    def _preference_dropped(self, event: events.Ended) -> Iterator[Told]:
+        yield Line(self.cast[event.id], "gave up its preferred node", event.detail, minor=True)
+
+    def _hold_started(self, event: events.HoldStarted) -> Iterator[Told]:
+        nodes = self._nodes(event.places)
+        where = f"on {_titles(nodes)}" if nodes else "under its job's cap"
+        words = f"has capacity held for it {where}"
+        yield Line(self.cast[event.id], words, "", nodes, minor=True, gist=words)
+
+    def _hold_ended(self, event: events.HoldEnded) -> Iterator[Told]:
+        words = "lost the capacity held for it"
+        yield Line(self.cast[event.id], words, event.detail, minor=True, gist=words)
+
+    def _actor_created(self, spec: types.ActorSpec) -> Iterator[Told]:
+        actor = self.cast[spec.id]
+        actor.waiting_since_ms = self._batch.time_ms
+        inputs = "An argument of its constructor is not ready." if spec.awaits_inputs else ""
+        yield Line(actor, f"was created{self._origin(actor, spec)}", inputs)
+
+    def _actor_scheduled(self, event: events.Subject) -> Iterator[Told]:
+        yield Line(self.cast[event.id], "has the arguments of its constructor", minor=True)
+
+    def _actor_started(self, event: events.Subject) -> Iterator[Told]:
+        yield Line(self.cast[event.id], "is alive", minor=True)
+
+    def _actor_restarting(self, event: events.ActorStopped) -> Iterator[Told]:
+        actor = self.cast[event.id]
+        actor.waiting_since_ms = self._batch.time_ms
+        yield Line(actor, f"restarts{_FAILURES.get(event.failure, '')}", event.detail)
+
+    def _actor_died(self, event: events.ActorStopped) -> Iterator[Told]:
+        actor = self.cast[event.id]
+        words = f"died{self._waited(actor)}{_FAILURES.get(event.failure, '')}"
+        yield Line(actor, words, event.detail)
+
+    def _actor_adopted(self, event: events.ActorAdopted) -> Iterator[Told]:
+        home = self.cast[event.home_id]
+        yield Line(self.cast[event.id], f"now belongs to {home.title}", "", (home,), minor=True)
+
+    def _group_created(self, spec: types.GroupSpec) -> Iterator[Told]:
+        group = self.cast[spec.id]
+        group.waiting_since_ms = self._batch.time_ms
+        shapes = listed([str(Shape.from_proto(bundle)) for bundle in spec.bundles])
+        yield Line(group, f"was created{self._by(group)}, and needs {shapes} ({spec.strategy})")
+
+    def _group_placed(self, event: events.GroupPlaced) -> Iterator[Told]:
+        group, nodes = self.cast[event.id], self._nodes(event.bundles)
+        group.bundles |= {bundle.index: bundle.node_id for bundle in event.bundles}
+        words = f"had {counted(len(event.bundles), 'bundle')} placed on {_titles(nodes)}"
+        yield Line(group, words + self._waited(group), others=nodes)
+
+    def _group_removed(self, event: events.Ended) -> Iterator[Told]:
+        group = self.cast[event.id]
+        nodes = tuple(self.cast[id] for id in set(group.bundles.values()))
+        group.bundles = {}
+        yield Line(group, f"ended{self._waited(group)}", event.detail, nodes)
+
+    def _group_yielded(self, event: events.Ended) -> Iterator[Told]:
+        self.cast[event.id].bundles = {}
+        yield Line(self.cast[event.id], "let go of its bundles", event.detail)
+
+    def _bundle_freed(self, bundle: types.BundleRef) -> Iterator[Told]:
+        group = self.cast[bundle.group_id]
+        if node_id := group.bundles.pop(bundle.index, ""):
+            node = self.cast[node_id]
+            if group.waiting_since_ms is None:
+                group.waiting_since_ms = self._batch.time_ms
+            # The node's death is logged after all that ends with it.
+            deaths = (e.node_died.detail for e in self._batch.events if e.node_died.id == node_id)
+            words = f"lost bundle {bundle.index} with {node.title}"
+            yield Line(group, words, next(deaths, ""), (node,))
+
+    def _lease_granted(self, event: events.LeaseGranted) -> Iterator[Told]:
+        demand, node = self.cast.hold(event)
+        if demand.kind == Backlog.kind:
+            demand.waiting_since_ms = None
+            yield Routine(demand, node)
+            return
+        devices = listed([f"{share.resource} {share.index}" for share in event.devices])
+        words = f"was placed on {node.title}" + (f" ({devices})" if devices else "")
+        yield Line(demand, words + self._waited(demand), others=(node,))
+
+    def _lease_ended(self, event: events.LeaseChanged) -> Iterator[Told]:
+        demand, node = self.cast.leases.pop(event.id)
+        # Only a lease that was not revoked ends with a cause.
+        if event.detail and demand.kind == Backlog.kind:
+            words = f"lost a lease on {node.title}"
+            yield Line(demand, words, event.detail, (node,), gist=words)
+        elif event.detail:
+            yield Line(node, f"no longer runs {demand.title}", event.detail, minor=True)
+
+    def _waited(self, subject: Subject, doing: str = "waiting") -> str:
+        """Its wait is over."""
+        since_ms, subject.waiting_since_ms = subject.waiting_since_ms, None
+        waited_ms = 0 if since_ms is None else self._batch.time_ms - since_ms
+        return f", after {doing} {duration(waited_ms)}" if waited_ms >= 1000 else ""
+
+    def _by(self, demand: Subject) -> str:
+        return f" by {self.cast[demand.parent_id].title}" if demand.parent_id else ""
+
+    def _origin(self, demand: Subject, wanted: types.TaskClass | types.ActorSpec) -> str:
+        group_id = wanted.bundle.group_id
+        inside = f" in {self.cast[group_id].title}" if group_id else ""
+        return f"{self._by(demand)}, and needs {Shape.from_proto(wanted.shape)}{inside}"
+
+    def _earmark(self, instance: Subject, earmarks: Iterable[types.Earmark]) -> str:
+        instance.bought_for = [earmark.demand_id for earmark in earmarks]
+        return _titles(self._buyers(instance))
+
+    def _buyers(self, instance: Subject) -> tuple[Subject, ...]:
+        return tuple(self.cast[id] for id in instance.bought_for)
+
+    def _nodes(self, places: Iterable[events.BundlePlaced]) -> tuple[Subject, ...]:
+        return tuple(self.cast[id] for id in dict.fromkeys(place.node_id for place in places))
+
+
+def waits(
+    demand: Subject, reason: events.LoggedReason, among: Iterable[events.LoggedReason]
+) -> Line:
+    how_many = f" ({reason.count:,} of them)" if reason.count > 1 else ""
+    gist = " ".join(each.code + each.detail * (each.outlook == Outlook.NEVER) for each in among)
+    return Line(
+        demand,
+        f"waits{how_many}: {reason.code} ({reason.outlook})",
+        reason.detail,
+        minor=reason.outlook == Outlook.COMING,
+        reason=reason,
+        gist=gist if demand.kind == Backlog.kind else "",
+    )
+
+
+def _titles(subjects: Iterable[Subject]) -> str:
+    return listed(list(dict.fromkeys(subject.title for subject in subjects)))

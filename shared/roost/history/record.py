@@ -1,0 +1,68 @@
+"""What the live log and an exported file have in common, and the state at one moment of it."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from roost.core.answers import Reader
+from roost.core.errors import Refused
+from roost.core.fold import apply_batch
+from roost.core.state import State
+from roost.history.clock import iso_time
+from roost.internal.events_pb2 import Batch
+from roost.v1.control_plane_pb2 import GetStatusRequest, GetStatusResponse, WhyRequest, WhyResponse
+from roost.v1.history_pb2 import Time
+
+
+class Record(Protocol):
+    """A stretch of the log, which does not grow while it is read."""
+
+    first_ms: int
+    last_ms: int
+
+    def start(self, by_ms: int) -> State:
+        """A state from no later than a time, which must not be before `first_ms`."""
+
+    def batches(self, after: int) -> Iterator[Batch]:
+        """From the one after a sequence, to the end."""
+
+
+def status(record: Record, request: GetStatusRequest) -> GetStatusResponse:
+    found = _moment(record, request.at).status()
+    found.kept_since_ms = record.first_ms
+    return found
+
+
+def why(record: Record, request: WhyRequest) -> WhyResponse:
+    reader = _moment(record, request.at)
+    try:
+        return WhyResponse(waiting=reader.why(request.id))
+    except Refused as error:
+        hint = "`roost history` tells when it came and went"
+        raise Refused(error.code, f"{error} at {iso_time(reader.now_ms)}; {hint}") from None
+
+
+def resolve(record: Record, time: Time, default_ms: int) -> int:
+    match time.WhichOneof("kind"):
+        case "unix_ms":
+            return time.unix_ms
+        case "ago_ms":
+            return record.last_ms - time.ago_ms
+    return default_ms
+
+
+def out_of_range(record: Record, time_ms: int) -> Refused:
+    side = "before the start" if time_ms < record.first_ms else "after the end"
+    span = f"{iso_time(record.first_ms)} to {iso_time(record.last_ms)}"
+    return Refused("OUT_OF_RANGE", f"that time is {side} of the history, which is kept from {span}")
+
+
+def _moment(record: Record, at: Time) -> Reader:
+    time_ms = resolve(record, at, record.last_ms)
+    if not record.first_ms <= time_ms <= record.last_ms:
+        raise out_of_range(record, time_ms)
+    state = record.start(time_ms)
+    for batch in record.batches(state.sequence):
+        if batch.time_ms > time_ms:
+            break
+        apply_batch(state, batch)
+    return Reader(state, time_ms)

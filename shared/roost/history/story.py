@@ -1,0 +1,205 @@
+"""`roost history`: the lines that concern one subject, with the routine ones folded."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from roost.core import views
+from roost.core.errors import InvalidInput, Refused
+from roost.core.state import State
+from roost.core.why.explain import explain
+from roost.core.why.phrases import counted, duration, listed
+from roost.history.cast import Cast, Subject, find
+from roost.history.clock import iso_time
+from roost.history.narrator import CLUSTER, Line, Narrator, Routine, Told, waits
+from roost.history.record import Record, out_of_range, resolve
+from roost.internal.events_pb2 import Batch, LoggedReason
+from roost.v1.control_plane_pb2 import GetHistoryRequest, GetHistoryResponse
+from roost.v1.history_pb2 import HistoryEvent
+
+DEFAULT_LINES = 100
+MAX_LINES = 50_000
+_MAX_BYTES = 32 * 2**20
+# After a pause this long, what tasks do is news again.
+_QUIET_MS = 60_000
+
+
+def history(record: Record, request: GetHistoryRequest) -> GetHistoryResponse:
+    since_ms, until_ms = _span(record, request)
+    state = record.start(max(since_ms - 1, record.first_ms))
+    ids = _subject_ids(record, request.id, state) if request.id else None
+    narrator = Narrator(state)
+    story = _Story(ids, min(request.limit or DEFAULT_LINES, MAX_LINES))
+    if state.sequence and since_ms <= state.time_ms:
+        opening = Batch(sequence=state.sequence, time_ms=state.time_ms)
+        for line in _already_there(state, narrator.cast, ids):
+            story.add(opening, "already_there", line)
+    epoch = None
+    for batch in record.batches(state.sequence):
+        if batch.time_ms > until_ms:
+            break
+        told = list(narrator.tell(batch))
+        if epoch not in (None, batch.epoch):
+            told.insert(0, ("leader_changed", Line(CLUSTER, "has a new GCS leader")))
+        epoch = batch.epoch
+        for kind, each in told if batch.time_ms >= since_ms else ():
+            story.add(batch, kind, each)
+    events, omitted = story.finish()
+    return GetHistoryResponse(events=events, omitted=omitted, kept_since_ms=record.first_ms)
+
+
+def _span(record: Record, request: GetHistoryRequest) -> tuple[int, int]:
+    """It may reach past either end of the record, but must not miss it."""
+    since_ms = resolve(record, request.since, record.first_ms)
+    until_ms = resolve(record, request.until, record.last_ms)
+    if since_ms > record.last_ms or until_ms < record.first_ms:
+        raise out_of_range(record, since_ms if since_ms > record.last_ms else until_ms)
+    if since_ms > until_ms:
+        raise InvalidInput("`since` is later than `until`")
+    return since_ms, until_ms
+
+
+def _subject_ids(record: Record, query: str, state: State) -> set[str]:
+    if ids := find(query, state, record.batches(state.sequence)):
+        return ids
+    since = iso_time(max(state.time_ms, record.first_ms))
+    problem = f"no task, actor, job, group, node or instance is known as {query[:200]!r}"
+    raise Refused("NOT_FOUND", f"{problem} since {since}")
+
+
+def _already_there(state: State, cast: Cast, ids: set[str] | None) -> Iterator[Line]:
+    """Where things stood when the part of the log that is kept begins."""
+    yield Line(CLUSTER, "has no older history")
+    tables = (state.nodes, state.instances, state.actors, state.jobs, state.groups)
+    for id in sorted(cast.subjects.keys() & (ids or ())):
+        found = next(filter(None, (table.get(id) for table in tables)), None)
+        condition = f"was {found.state}" if found else "was there"
+        detail = getattr(found, "detail", "")
+        yield Line(cast[id], f"{condition} when the kept history begins", detail)
+    for id, reasons in explain(state, state.time_ms).items():
+        logged = [views.logged(reason) for reason in reasons]
+        yield from (waits(cast[id], reason, logged) for reason in logged)
+
+
+@dataclass
+class _Run:
+    """Routine steps and repeats that follow one another."""
+
+    first: Batch
+    subject: Subject
+    until_ms: int = 0
+    count: int = 0
+    titles: dict[str, None] = field(default_factory=dict)
+    leases: Counter[str] = field(default_factory=Counter)
+    repeats: Counter[str] = field(default_factory=Counter)
+    most_wanted: int = 0
+    finished: bool = False
+
+    def add(self, batch: Batch, told: Told) -> None:
+        self.until_ms, self.count = batch.time_ms, self.count + 1
+        self.titles[told.subject.title] = None
+        self.finished = isinstance(told, Routine) and told.finished
+        if isinstance(told, Line):
+            self.repeats[f"waited as {told.reason.code}" if told.reason else told.words] += 1
+            return
+        self.most_wanted = max(self.most_wanted, told.wanted)
+        if told.node:
+            self.leases[told.node.title] += 1
+
+    def event(self) -> HistoryEvent | None:
+        """None if only the size of a backlog changed."""
+        parts = [f"{words} again ({counted(n, 'time')})" for words, n in self.repeats.items()]
+        if self.leases:
+            parts.insert(0, f"got {counted(self.leases.total(), 'lease')}")
+            parts[0] += f" on {listed(list(self.leases))}"
+        if not parts and not self.finished:
+            return None
+        parts += [f"wanted up to {self.most_wanted:,} at once"] * (self.most_wanted > 1)
+        parts += ["had no task left"] * self.finished
+        lasted_ms = self.until_ms - self.first.time_ms
+        lasted = f", over {duration(lasted_ms)}" if lasted_ms >= 1000 else ""
+        return HistoryEvent(
+            sequence=self.first.sequence,
+            time_ms=self.first.time_ms,
+            kind="tasks_ran",
+            subject=self.subject.id,
+            name=self.subject.name,
+            description=f"{listed(list(self.titles))} {listed(parts)}{lasted}",
+            count=self.count,
+            until_ms=self.until_ms,
+        )
+
+
+class _Story:
+    """Of some subjects, or with None of the cluster. It keeps only its newest lines."""
+
+    def __init__(self, ids: set[str] | None, limit: int) -> None:
+        self._ids, self._limit = ids, limit
+        self._events: deque[HistoryEvent] = deque()
+        self._omitted = self._bytes = 0
+        self._run: _Run | None = None
+        # By title and kind of event: the last gist, when it last came, and where it was told.
+        self._gists: dict[tuple[str, str], tuple[str, int, int]] = {}
+
+    def add(self, batch: Batch, kind: str, told: Told) -> None:
+        if not self._includes(told):
+            return
+        if self._run and batch.time_ms - self._run.until_ms > _QUIET_MS:
+            self._end_run()
+        if isinstance(told, Routine) or self._is_repeat(batch, kind, told):
+            self._run = self._run or _Run(batch, told.subject)
+            self._run.add(batch, told)
+        else:
+            self._end_run()
+            self._keep(_event(batch, kind, told))
+
+    def finish(self) -> tuple[deque[HistoryEvent], int]:
+        self._end_run()
+        return self._events, self._omitted
+
+    def _includes(self, told: Told) -> bool:
+        if self._ids is None:
+            return isinstance(told, Routine) or not told.minor
+        others = told.others if isinstance(told, Line) else filter(None, [told.node])
+        return any(s.id in self._ids or s.parent_id in self._ids for s in (told.subject, *others))
+
+    def _is_repeat(self, batch: Batch, kind: str, line: Line) -> bool:
+        if not line.gist:
+            return False
+        key = line.subject.title, kind
+        gist, time_ms, told_at = self._gists.get(key, ("", 0, 0))
+        # One event can give several reasons, which share a gist.
+        same = gist == line.gist and not (line.reason and told_at == batch.sequence)
+        repeat = same and batch.time_ms - time_ms <= _QUIET_MS
+        self._gists[key] = line.gist, batch.time_ms, told_at if repeat else batch.sequence
+        return repeat
+
+    def _end_run(self) -> None:
+        if self._run and (event := self._run.event()):
+            self._keep(event)
+        self._run = None
+
+    def _keep(self, event: HistoryEvent) -> None:
+        self._events.append(event)
+        self._bytes += event.ByteSize()
+        while len(self._events) > self._limit or self._bytes > _MAX_BYTES:
+            self._bytes -= self._events.popleft().ByteSize()
+            self._omitted += 1
+
+
+def _event(batch: Batch, kind: str, line: Line) -> HistoryEvent:
+    reason = line.reason or LoggedReason()
+    return HistoryEvent(
+        sequence=batch.sequence,
+        time_ms=batch.time_ms,
+        kind=kind,
+        subject=line.subject.id,
+        name=line.subject.name,
+        description=f"{line.subject.title} {line.words}",
+        reason=reason.code,
+        outlook=reason.outlook,
+        detail=line.detail,
+        fix=reason.fix,
+        count=1,
+        until_ms=batch.time_ms,
+    )
