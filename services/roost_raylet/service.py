@@ -8,17 +8,18 @@ import os
 import resource
 import signal
 import socket
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
 
-from roost.bus.errors import ClusterError
+from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.home import ADDRESS, REDIS_URL, TOKEN, Home
 from roost.bus.ids import new_id
 from roost.bus.leader import CONTROL_PLANE, GCS, LeaderClient, discover
 from roost.bus.server import Server
-from roost.bus.service import first_to_end
+from roost.bus.service import first_to_end, pauses
 from roost.bus.streams import Bus
 from roost.core.quantities import format_amounts
 from roost.internal.calls_pb2 import Call
@@ -34,6 +35,7 @@ from roost_raylet.why import NO_DEMAND
 
 _MAX_OPEN_FILES = 65_536
 _LEADER_PATIENCE_S = 3.0
+_INSTANCE_PATIENCE_S = 30.0
 # A queued task is several objects in no cycle, so frequent collections only cost time.
 _GC_THRESHOLDS = (50_000, 20, 100)
 
@@ -88,7 +90,7 @@ async def serve(settings: Settings) -> None:
         # First, so that it loads while the raylet joins.
         forks = Forks(folder)
         stack.push_async_callback(forks.close)
-        bus = await _find_bus(home, settings.join_through, token)
+        bus = await _wait_for_bus(home, settings, token)
         stack.push_async_callback(bus.close)
         leader = LeaderClient(bus, token)
         add_RayletServicer_to_server(servicer, server.grpc)  # type: ignore[arg-type]
@@ -103,6 +105,19 @@ async def serve(settings: Settings) -> None:
             _live(settings, machine, servicer, preemption, server.address),
             *([servicer.accept_drivers(listener)] if listener else []),
         )
+
+
+async def _wait_for_bus(home: Home, settings: Settings, token: str) -> Bus:
+    """An instance that gave up during a short outage would count against its node type."""
+    deadline_s = time.monotonic() + (_INSTANCE_PATIENCE_S if settings.instance_id else 0)
+    retry = pauses()
+    while True:
+        try:
+            return await _find_bus(home, settings.join_through, token)
+        except Unavailable:
+            if time.monotonic() >= deadline_s:
+                raise
+        await asyncio.sleep(next(retry))
 
 
 async def _find_bus(home: Home, join_through: str | None, token: str) -> Bus:

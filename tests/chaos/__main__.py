@@ -12,6 +12,8 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
+import structlog
+
 from tests.chaos import checks
 from tests.chaos.faults import FAULTS
 from tests.chaos.loss import lose_data
@@ -54,6 +56,8 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--only", nargs="+", choices=FAULTS, metavar="KIND", help="in this order")
     options = parser.parse_args()
+    # The witness would warn of each outage of Redis.
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
     print(f"seed {options.seed}", flush=True)
     chance, tally, began_s = random.Random(options.seed), Counter(), time.monotonic()
     names = options.only or series(chance, options.faults)

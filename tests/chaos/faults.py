@@ -243,6 +243,19 @@ def delay_redis(rig, chance):
     rig.to_redis.mend()
 
 
+@fault(6)
+def kill_several(rig, chance):
+    """Each dies while the cluster is recovering from the one before."""
+    pids = [rig.service("gcs", leader=True), rig.service("autoscaler"), _worker(rig, chance)]
+    pids += [_node(rig, chance).pid, rig.redis.process.pid]
+    for pid in chance.sample(pids, 3):
+        if pid == rig.redis.process.pid:
+            kill_redis(rig, chance)
+        else:
+            rig.signal(pid, signal.SIGKILL)
+        time.sleep(chance.uniform(0, 0.6))
+
+
 @fault(3)
 def cut_remote_driver(rig, chance):
     """A job ends with its driver's link."""

@@ -20,6 +20,11 @@ from roost_autoscaler.providers.interface import ProviderError
 STOP_AT_ONCE = (signal.SIGINT, signal.SIGTERM)
 STOP_GRACE_S = 3.0
 ENDED_LOGS_KEPT = 100
+# Not every OSError: a moment without file descriptors must not read as the end of each instance.
+_BAD_RECORD = (
+    *(FileNotFoundError, IsADirectoryError, PermissionError),
+    *(ValueError, KeyError, TypeError),
+)
 # Becomes the command that follows it once it reads a byte, and exits if its parent ends first.
 _AFTER_GO_AHEAD = (
     *(sys.executable, "-I", "-S", "-c"),
@@ -78,7 +83,10 @@ class ProcessProvider:
             raise ProviderError(f"process {pid} does not end")
         if child := self._children.pop(instance_id, None):
             child.wait()
-        self._record(instance_id).unlink(missing_ok=True)
+        try:
+            self._record(instance_id).unlink(missing_ok=True)
+        except OSError as error:
+            raise ProviderError(f"cannot remove {error.filename}: {error.strerror}") from None
         self._prune_logs()
 
     def _start_once(self, instance_id: str, child: subprocess.Popen[bytes]) -> None:
@@ -121,10 +129,11 @@ class ProcessProvider:
         """The start time shows whether the pid has gone to another process since."""
         try:
             record = json.loads(self._record(instance_id).read_bytes())
-        except (FileNotFoundError, ValueError):
+            pid, recorded_s = int(record["pid"]), record["started"]
+            started_s = start_time_s(pid)
+        except _BAD_RECORD:
             return None
-        started_s = start_time_s(record["pid"])
-        return record["pid"] if started_s is not None and started_s == record["started"] else None
+        return pid if started_s is not None and started_s == recorded_s else None
 
     def _last_words(self, instance_id: str) -> str:
         """The last line of its log, unless that is an ordinary entry."""
