@@ -41,7 +41,8 @@ class CallStreams(GcsServicer):
     async def Discover(
         self, request: calls.DiscoverRequest, context: Context
     ) -> calls.DiscoverResponse:
-        return calls.DiscoverResponse(redis_url=self._bus.url, cluster_id=self._bus.cluster_id)
+        url = self._bus.redis.url.portable()
+        return calls.DiscoverResponse(redis_url=url, cluster_id=self._bus.cluster_id)
 
 
 class _Stream:

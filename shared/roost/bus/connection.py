@@ -1,19 +1,13 @@
-"""The one module that knows redis-py: its settings, its errors and the shapes of its replies."""
+"""The way to Redis' master, wherever the URL says that is, and the shapes of its replies."""
 
-import asyncio
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
-from redis import exceptions
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-
-from roost.bus.errors import ClusterError, Unavailable
+from roost.bus.redis_client import RedisClient, Word
+from roost.bus.redis_url import RedisUrl
+from roost.bus.sentinels import Sentinels
 
 COMMAND_TIMEOUT_S = 10.0
 BLOCK_MS = 5000
-_MAX_CONNECTIONS = 1024
 
 
 class Entry(NamedTuple):
@@ -26,41 +20,21 @@ class Entry(NamedTuple):
 
 class Connection:
     def __init__(self, url: str) -> None:
-        try:
-            # The library's retries can repeat an XADD, and its timeouts can swallow a
-            # cancellation, so both are off and `command` sets the deadline.
-            self._redis = Redis.from_url(
-                url,
-                protocol=2,
-                retry=Retry(NoBackoff(), 0),
-                socket_timeout=None,
-                socket_connect_timeout=None,
-                max_connections=_MAX_CONNECTIONS,
-            )
-            parts = urlsplit(url)
-        except ValueError:
-            raise ClusterError(
-                "the Redis URL is not valid: write redis://:PASSWORD@HOST:PORT"
-            ) from None
-        # Replies stay as the protocol has them, whatever the library's version makes of them.
-        self._redis.response_callbacks.clear()
-        self.place = parts.netloc.rpartition("@")[2] or parts.path
+        self.url = parsed = RedisUrl.parse(url)
+        self._way = (
+            Sentinels(parsed) if parsed.master_name else RedisClient(parsed, parsed.endpoints[0])
+        )
 
-    async def command(self, *words: str | bytes | int) -> Any:
+    @property
+    def place(self) -> str:
+        """With no password in it."""
+        client = self._way.master if isinstance(self._way, Sentinels) else self._way
+        return str(client.endpoint if client else self.url.endpoints[0])
+
+    async def command(self, *words: Word, timeout_s: float = COMMAND_TIMEOUT_S) -> Any:
         """Run one command. After `Unavailable`, a write may or may not have been stored."""
-        try:
-            async with asyncio.timeout(COMMAND_TIMEOUT_S):
-                return await self._redis.execute_command(*words)  # type: ignore[no-untyped-call]
-        except exceptions.AuthenticationError:
-            raise ClusterError(f"Redis at {self.place} refused the password") from None
-        except TimeoutError:
-            raise Unavailable(
-                f"Redis at {self.place} did not answer within {COMMAND_TIMEOUT_S:.0f} s"
-            ) from None
-        except (exceptions.ConnectionError, OSError) as error:
-            raise Unavailable(f"no Redis answers at {self.place}: {error}") from None
-        except exceptions.RedisError as error:
-            raise Unavailable(f"Redis at {self.place} refused {words[0]!s}: {error}") from None
+        client = await self._way.client() if isinstance(self._way, Sentinels) else self._way
+        return await client.command(words, timeout_s)
 
     async def read(self, stream: str, after: str, count: int, block_ms: int = 0) -> list[Entry]:
         """Entries after an id. With `block_ms`, it waits that long for the first."""
@@ -69,4 +43,4 @@ class Connection:
         return [Entry(id.decode(), *pair[:2]) for id, pair in reply[0][1]] if reply else []
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await self._way.close()

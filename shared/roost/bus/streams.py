@@ -17,6 +17,7 @@ from roost.internal.reports_pb2 import Report
 MAX_REPORTS = 20_000
 PAGE = 500
 _TRIM_EVERY = 200
+_FIRST_ANSWER_S = 5.0
 
 log = structlog.get_logger()
 
@@ -25,7 +26,6 @@ class Bus:
     """Calls raise `Unavailable` while Redis is away; the `follow` methods wait for it instead."""
 
     def __init__(self, url: str, cluster_id: str) -> None:
-        self.url = url
         self.cluster_id = cluster_id
         self.redis = Connection(url)
 
@@ -33,7 +33,7 @@ class Bus:
     async def connect(cls, url: str, cluster_id: str) -> Self:
         bus = cls(url, cluster_id)
         try:
-            await bus.redis.command("PING")
+            await bus.redis.command("PING", timeout_s=_FIRST_ANSWER_S)
         except ClusterError:
             await bus.close()
             raise
