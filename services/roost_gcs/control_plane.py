@@ -34,7 +34,7 @@ _MAX_DEADLINE_S = 10**9
 class ControlPlane(ControlPlaneServicer):
     def __init__(self, bus: Bus, replica: Replica) -> None:
         self._bus, self._replica = bus, replica
-        self._followers, self._past = Followers(), Historians(bus)
+        self._followers, self._past = Followers(), Historians()
 
     async def SubmitJob(
         self, request: v1.SubmitJobRequest, context: Context

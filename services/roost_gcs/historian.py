@@ -6,7 +6,6 @@ reads Redis by itself, at a lower priority. It ends when its stdin closes, or it
 
 import asyncio
 import contextlib
-import json
 import os
 import signal
 import sys
@@ -17,6 +16,7 @@ import structlog
 from google.protobuf.message import Message
 
 from roost.bus.errors import ClusterError, Trimmed, Unavailable
+from roost.bus.home import Home
 from roost.bus.log import Log
 from roost.bus.service import configure_logging, now_ms
 from roost.bus.streams import Bus
@@ -100,27 +100,30 @@ def _frames(stream: BinaryIO) -> Iterator[tuple[Kind, bytes]]:
         yield Kind(kind), stream.read(length)
 
 
+def _answer(runner: asyncio.Runner, gcs_pid: int, kind: Kind, body: bytes) -> Iterator[bytes]:
+    refusal = Refusal()
+    try:
+        # It has the environment of its GCS, and so finds the same Redis.
+        bus = runner.run(Bus.of_home(Home.current()))
+        try:
+            for reply in _replies(LiveLog(Log(bus), runner, gcs_pid), kind, body):
+                yield frame(Kind.REPLY, reply.SerializeToString())
+        finally:
+            runner.run(bus.close())
+    except Exception as error:
+        refusal = _refusal(error)
+    yield frame(Kind.END, refusal.SerializeToString())
+
+
 def main() -> None:
-    gcs_pid, frames, out = os.getppid(), _frames(sys.stdin.buffer), sys.stdout.buffer
+    gcs_pid = os.getppid()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.nice(_NICENESS)
     configure_logging("gcs")
-    if (first := next(frames, None)) is None:
-        return
-    bus = Bus(*json.loads(first[1]))
     with asyncio.Runner() as runner, contextlib.suppress(BrokenPipeError):
-        for kind, body in frames:
-            refusal = Refusal()
-            try:
-                for reply in _replies(LiveLog(Log(bus), runner, gcs_pid), kind, body):
-                    out.write(frame(Kind.REPLY, reply.SerializeToString()))
-            except BrokenPipeError:
-                raise
-            except Exception as error:
-                refusal = _refusal(error)
-            out.write(frame(Kind.END, refusal.SerializeToString()))
-            out.flush()
-        runner.run(bus.close())
+        for kind, body in _frames(sys.stdin.buffer):
+            sys.stdout.buffer.writelines(_answer(runner, gcs_pid, kind, body))
+            sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import struct
 import sys
 from collections.abc import Awaitable, Callable
@@ -11,7 +10,6 @@ from enum import IntEnum
 from google.protobuf.message import Message
 
 from roost.bus.errors import Unavailable
-from roost.bus.streams import Bus
 from roost.core.errors import Refused
 from roost.internal.calls_pb2 import Refusal
 
@@ -24,9 +22,8 @@ FRAME = struct.Struct(">BI")
 
 
 class Kind(IntEnum):
-    """Of frame. The first says where Redis is, and each question gets replies and then an end."""
+    """Of frame. Each question gets replies and then an end."""
 
-    REDIS = 0
     STATUS = 1
     WHY = 2
     HISTORY = 3
@@ -46,8 +43,7 @@ def frame(kind: Kind, body: bytes) -> bytes:
 class Historians:
     """Its methods raise `Refused` and `Unavailable`. A cancelled question ends its process."""
 
-    def __init__(self, bus: Bus) -> None:
-        self._bus = bus
+    def __init__(self) -> None:
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
         self._open = 0
         self._idle: dict[_Historian, asyncio.TimerHandle] = {}
@@ -83,7 +79,7 @@ class Historians:
             timer.cancel()
             if historian.is_alive:
                 return historian
-        return await _Historian.start(self._bus)
+        return await _Historian.start()
 
     def _retire(self, historian: "_Historian") -> None:
         del self._idle[historian]
@@ -97,15 +93,12 @@ class _Historian:
         self._process, self._in, self._out = process, process.stdin, process.stdout
 
     @classmethod
-    async def start(cls, bus: Bus) -> "_Historian":
+    async def start(cls) -> "_Historian":
         pipe, command = asyncio.subprocess.PIPE, (sys.executable, "-P", "-m", "roost_gcs.historian")
         try:
-            started = cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe))
+            return cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe))
         except OSError as error:
             raise Unavailable(f"cannot start to read the history: {error.strerror}") from None
-        # The URL holds a password, so it stays off the command line.
-        started._in.write(frame(Kind.REDIS, json.dumps([bus.url, bus.cluster_id]).encode()))
-        return started
 
     @property
     def is_alive(self) -> bool:
