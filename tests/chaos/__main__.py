@@ -61,17 +61,18 @@ def main():
     print(f"seed {options.seed}", flush=True)
     chance, tally, began_s = random.Random(options.seed), Counter(), time.monotonic()
     names = options.only or series(chance, options.faults)
-    logs = Path(tempfile.gettempdir(), f"roost-chaos-{options.seed}")
-    try:
-        for number, first in enumerate(range(0, len(names), FAULTS_PER_CLUSTER)):
+    failures = []
+    for number, first in enumerate(range(0, len(names), FAULTS_PER_CLUSTER)):
+        logs = Path(tempfile.gettempdir(), f"roost-chaos-{options.seed}-{number}")
+        try:
             run_cluster(number, names[first : first + FAULTS_PER_CLUSTER], chance, tally, logs)
-    except Exception:
-        traceback.print_exc()
-        sys.exit(f"failed with --seed {options.seed}; the services' logs are in {logs}")
-    finally:
-        for name, count in sorted(tally.items()):
-            print(f"{count:4} {name}")
-        print(f"{tally.total()} faults passed in {time.monotonic() - began_s:.0f} s")
+        except Exception:
+            traceback.print_exc()
+            failures.append(f"failed with --seed {options.seed}; the logs are in {logs}")
+    for name, count in sorted(tally.items()):
+        print(f"{count:4} {name}")
+    print(f"{tally.total()} faults passed in {time.monotonic() - began_s:.0f} s")
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What must hold after each fault, and once the load has ended."""
 
+import dataclasses
 import time
 from collections import Counter
 
@@ -126,11 +127,25 @@ def _live_state_is_the_fold(rig):
     if (fresh := rig.witness.fresh_fold(live.sequence)) is None:
         return False
     rig.witness.fold_to(live.sequence)
-    assert fresh == rig.witness.state, "the fold from a snapshot is not the fold from the start"
+    found = list(_differences(fresh, rig.witness.state, "state"))
+    assert not found, f"the fold from a snapshot is not the fold from the start: {found[:5]}"
     folded = views.status(fresh, fresh.time_ms)
     for table in ("nodes", "node_types", "instances", "jobs", "actors", "groups"):
         assert _logged(getattr(live, table)) == _logged(getattr(folded, table)), table
     return True
+
+
+def _differences(one, other, path):
+    if one == other:
+        return
+    if dataclasses.is_dataclass(one) and type(one) is type(other):
+        for name in (field.name for field in dataclasses.fields(one) if field.compare):
+            yield from _differences(getattr(one, name), getattr(other, name), f"{path}.{name}")
+    elif isinstance(one, dict) and one.keys() == other.keys():
+        for key in one:
+            yield from _differences(one[key], other[key], f"{path}[{key}]")
+    else:
+        yield f"{path}: {one!r:.300} and {other!r:.300}"
 
 
 def _logged(records):

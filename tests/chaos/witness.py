@@ -51,8 +51,7 @@ class Witness:
             batch = self._batches.get(timeout=30)
             self._check(batch)
             apply_batch(self.state, batch)
-            invariants.check(self.state)
-            self._check_caps()
+            invariants.check(self.state, batch)
 
     def fresh_fold(self, sequence):
         """As a new GCS would make it. None if the last snapshot is already past that batch."""
@@ -93,9 +92,3 @@ class Witness:
                 key = kind, getattr(event, kind).id
                 assert key not in self._seen, f"{key} is in the log twice"
                 self._seen.add(key)
-
-    def _check_caps(self):
-        spec, instances = self.state.spec, self.state.instances.live.values()
-        counts = Counter(each.node_type.name for each in instances if each.state != "STOPPING")
-        assert counts.total() <= spec.max_workers, counts
-        assert all(count <= spec.types[name].max_workers for name, count in counts.items()), counts
