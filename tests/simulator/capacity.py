@@ -32,6 +32,15 @@ class Request(NamedTuple):
         return brute_force.fits(self.shapes, self.strategy, useful)
 
 
+class Copies(Request):
+    """Equal shapes, too many to try every assignment: the number that fit is a sum over nodes."""
+
+    def fits(self, offers):
+        sizes = range(1, len(self.shapes) + 1)
+        fitting = sum(brute_force.holds(*o, self.shapes[:size]) for o in offers for size in sizes)
+        return fitting >= len(self.shapes)
+
+
 def left_of(resources, devices, labels, holdings):
     """An offer, less some (amounts, device shares)."""
     free, devices = dict(resources), dict(devices)

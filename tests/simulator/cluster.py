@@ -30,6 +30,8 @@ class Rates:
     call_repeated: float = 0
     autoscaler_lags: float = 0
     gcs_crash_before_append: float = 0
+    # No fault, but it decides what a restart begins with.
+    snapshot_taken: float = 0
 
     @classmethod
     def drawn(cls, random):
@@ -84,6 +86,8 @@ class FaultyCluster(VirtualCluster):
             self.send(autoscaler.reconcile(self.now_ms), autoscaler.plan(self.now_ms))
         self.deliver(Tick())
         self.review()
+        if self.strikes("snapshot_taken"):
+            self.snapshot = capture(self.state)
         safety.check_outside(self)
         return before != (len(self.log), len(self.provider.launched))
 

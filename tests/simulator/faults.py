@@ -1,6 +1,5 @@
 """The faults that strike once. Those that strike at a rate are in `cluster.py`."""
 
-from roost.core.snapshot import capture
 from roost.internal import reports_pb2 as reports
 from tests.simulator.cluster import Rates
 from tests.simulator.workload import draw_spec, pick
@@ -14,6 +13,7 @@ class Faults:
 
     WEIGHTS = (
         ("node_crash", 2),
+        ("rack_crash", 1),
         ("node_cut_off", 1),
         ("preemption", 1),
         ("worker_crash", 1),
@@ -48,6 +48,9 @@ class Faults:
         if id := self._worker():
             self.cluster.crash(id)
         return id
+
+    def rack_crash(self):
+        return list(filter(None, [self.node_crash(), self.node_crash()])) or None
 
     def node_cut_off(self):
         """Or heard again, if it was."""
@@ -121,11 +124,8 @@ class Faults:
 
     def caps_change(self):
         old = self.cluster.state.spec
-        self.cluster.apply(draw_spec(self.random, old.types[old.head_type]))
+        self.cluster.apply(draw_spec(self.random, old.types[old.head_type], 4))
         return summary(self.cluster.state.spec)
-
-    def take_snapshot(self):
-        self.cluster.snapshot = capture(self.cluster.state)
 
     def _worker(self):
         return pick(self.random, (id for id, r in self.cluster.raylets.items() if not r.info.head))

@@ -5,7 +5,7 @@ from collections import Counter
 from roost.core.demands import Group
 from roost.core.views import everything
 from tests.simulator import capacity
-from tests.simulator.capacity import Request
+from tests.simulator.capacity import Copies, Request
 from tests.unit.core import brute_force
 
 
@@ -22,6 +22,8 @@ def check(cluster, at_rest):
         # Those tasks have their leases.
         its[:] = [entry for entry in its if entry.reason != "PREPARING_ENV"]
         assert sum(entry.count for entry in its) == demand.unmet, f"{id} is not all explained"
+    for floor in state.floors.values():
+        _check_floor(state, floor, [entry.outlook for entry in entries if entry.id == floor.id])
     for id, its in waiting.items():
         demand, ahead = state.demand(id), 0
         judge.check_it_cannot_run(demand, its[0])
@@ -33,6 +35,12 @@ def check(cluster, at_rest):
                 assert not at_rest, f"{id} stays {entry.reason}: {entry.detail}"
             ahead += entry.count
     return confirmed
+
+
+def _check_floor(state, floor, outlooks):
+    ((shape, count),) = floor.shapes
+    possible = capacity.fits_ever(state, Copies((shape,) * count))
+    assert outlooks == ([] if possible else ["never"]), f"{floor.id} reads {outlooks}"
 
 
 class _Judge:

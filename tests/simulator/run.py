@@ -39,13 +39,20 @@ def simulate(seed, trace=None):
 class _Run:
     def __init__(self, seed, trace):
         self.random = random = Random(seed)
-        self.cluster = FaultyCluster(draw_spec(random, draw_head(random)), random, trace)
+        # No launch can replace a node that was joined by hand.
+        self.by_hand = random.choice([0, 0, 0, 1, 4])
+        # Only a cap above 5 lets the pace hold launches back.
+        most_workers = random.choice([4] * 5 + [9]) - self.by_hand
+        spec = draw_spec(random, draw_head(random), most_workers)
+        self.cluster = FaultyCluster(spec, random, trace)
         self.workload, self.faults = Workload(self.cluster), Faults(self.cluster)
         self.confirmed = Counter()
 
     def run(self):
         cluster = self.cluster
         cluster.say(summary(cluster.state.spec))
+        for _ in range(self.by_hand):
+            self.workload.join()
         self._work_under_faults()
         self.faults.heal()
         self._come_to_rest()
@@ -66,7 +73,7 @@ class _Run:
         cluster.rates = Rates.drawn(random)
         work, faults = self._some_of(Workload.WEIGHTS), self._some_of(Faults.WEIGHTS)
         fault_rate = random.choice([0.1, 0.4, 0.7])
-        for _ in range(random.randint(6, 22)):
+        for _ in range(random.choice([4, 7, 7, 11, 24])):
             with contextlib.suppress(Refused):
                 if random.random() < 0.7:
                     getattr(self.workload, random.choices(*work)[0])()
@@ -74,8 +81,6 @@ class _Run:
                 (fault,) = random.choices(*faults)
                 if (struck := getattr(self.faults, fault)()) is not None:
                     cluster.note(fault, struck)
-            if random.random() < 0.05:
-                self.faults.take_snapshot()
             cluster.now_ms += random.choice([0, 250, 1000, TICK_MS, TICK_MS])
             cluster.exchange()
             if random.random() < 0.15:

@@ -14,7 +14,7 @@ from tests.virtual.cluster import FOR_EVER_S
 _MACHINES = (("a", "a", 2, 0), ("b", "b", 4, 1), ("c", "a", 4, 2))
 
 
-def draw_spec(random, head):
+def draw_spec(random, head, most_workers):
     while True:
         priced = random.random() < 0.3
         types = [_draw_type(random, priced, *each) for each in _MACHINES if random.random() < 0.85]
@@ -23,7 +23,7 @@ def draw_spec(random, head):
                 "simulated",
                 head.name,
                 (head, *types),
-                max_workers=random.randint(1, 4),
+                max_workers=max(random.randint(0, most_workers), random.randint(0, most_workers)),
                 idle_timeout_ms=random.choice([1000, 8000, 60_000]),
                 launch_timeout_ms=random.choice([8000, 30_000]),
             )
@@ -56,11 +56,14 @@ class Workload:
     WEIGHTS = (
         ("tasks", 6),
         ("pinned", 1),
-        ("nested", 1),
+        ("nested", 2),
         ("actor", 4),
         ("group", 5),
         ("member", 4),
-        ("block", 3),
+        ("block", 2),
+        ("parent", 2),
+        ("stream", 1),
+        ("rivals", 1),
         ("request", 1),
         ("submit", 1),
         ("end_one", 2),
@@ -76,7 +79,7 @@ class Workload:
         options = {
             "needs": self._needs(),
             "where": self._where(),
-            "count": self.random.randint(1, 5),
+            "count": self.random.choice([1, 1, 2, 3, 5, 8]),
             "takes": self.random.choice([1, 4, FOR_EVER_S, FOR_EVER_S]),
             "priority": self._priority(),
             "spread": self.random.random() < 0.2,
@@ -94,7 +97,7 @@ class Workload:
         """Work on a node leaves objects there, and makes it the home of more tasks."""
         running = (id for id, r in self.cluster.raylets.items() if r.hosted.keys() - r.gone_ms)
         if id := self._pick(running):
-            self.cluster.raylets[id].objects += 2
+            self.cluster.raylets[id].objects += 4
             self.tasks(home=id)
 
     def actor(self, **more):
@@ -124,7 +127,7 @@ class Workload:
         groups = self.cluster.state.groups.live
         if id := self._pick(groups):
             index = self.random.randrange(-1, len(groups[id].bundles))
-            whole = {name: units / ONE for name, units in groups[id].bundles[index].amounts}
+            whole = _numbers(groups[id].bundles[index])
             needs = self.random.choice([whole, whole, {"CPU": 0.5}, self._needs()])
             self.random.choice([self.tasks, self.actor])(inside=id, bundle=index, needs=needs)
 
@@ -134,6 +137,25 @@ class Workload:
         waiting = self._pick(demand.id for demand in everything(state) if demand.unmet)
         if waiting and (id := self._pick(running)):
             self._do("block", id, on=[waiting], timed=self.random.random() < 0.2)
+
+    def parent(self):
+        """What runs submits more of its own size, and waits for that."""
+        state = self.cluster.state
+        if id := self._pick(x.demand_id for x in state.leases.values() if x.state != "REVOKED"):
+            parent = state.leasing(id)
+            inside, bundle = parent.ask.bundle or (None, -1)
+            needs, name = _numbers(parent.ask.place), self._name("t")
+            self._do("tasks", name, needs=needs, job=parent.job_id, inside=inside, bundle=bundle)
+            self._do("block", id, on=[name])
+
+    def stream(self):
+        self.tasks(needs={"CPU": 1}, where=None, count=16, takes=4, steady=True, priority=0)
+
+    def rivals(self):
+        """Two groups that are left half-placed if nodes die."""
+        for _ in range(2):
+            bundles = [{"CPU": 2}] * 2
+            self._do("group", self._name("g"), bundles=bundles, strategy="SPREAD", job=self._job())
 
     def request(self):
         self._do("request", self._needs(), count=self.random.randint(0, 6), job=self._job())
@@ -187,6 +209,10 @@ class Workload:
 
     def _cap(self):
         return self.random.choice([None, None, {"CPU": 4}, {"CPU": 12, "GPU": 2}])
+
+
+def _numbers(shape):
+    return {name: units / ONE for name, units in shape.amounts}
 
 
 def pick(random, ids):

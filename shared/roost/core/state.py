@@ -160,7 +160,8 @@ class State:
     # None of these is a fact of the log: losing them costs only time.
     agenda: Agenda = field(default_factory=Agenda, compare=False)
     pulse: Pulse = field(default_factory=Pulse, compare=False)
-    impossible: dict[Ask | GroupAsk, tuple[Code, Wording] | None] = field(
+    # By what a queue asks for, or by a floor's id.
+    impossible: dict[Ask | GroupAsk | str, tuple[Code, Wording] | None] = field(
         default_factory=dict, compare=False
     )
 

@@ -87,6 +87,7 @@ def job_ended(state: State, event: events.JobEnded) -> None:
 def floor_set(state: State, event: events.FloorSet) -> None:
     id = Floor.id_of(event.job_id)
     if old := state.floors.pop(id, None):
+        state.impossible.pop(id, None)
         _end(state, old)
     if event.shapes:
         state.floors[id] = Floor(

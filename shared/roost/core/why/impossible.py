@@ -59,9 +59,12 @@ def impossible_afresh(state: State, group: Group) -> Verdict | None:
 
 
 def impossible_floor(state: State, floor: Floor) -> Verdict | None:
-    wants = floor_wants(floor.shapes)
-    asked = listed([f"{count:,} x {shape}" for shape, count in floor.shapes])
-    return _Case(state, wants, [s for s, _ in floor.shapes], f"It asks for {asked}.").verdict()
+    shapes = [shape for shape, _ in floor.shapes]
+    if floor.id not in state.impossible or _named_nodes(shapes):
+        asked = listed([f"{count:,} x {shape}" for shape, count in floor.shapes])
+        case = _Case(state, floor_wants(floor.shapes), shapes, f"It asks for {asked}.")
+        state.impossible[floor.id] = case.verdict()
+    return state.impossible[floor.id]
 
 
 def _named_nodes(shapes: Sequence[Shape]) -> set[str]:

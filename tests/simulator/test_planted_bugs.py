@@ -1,0 +1,115 @@
+"""Bugs of the kinds that schedulers have had, to show that the simulator would catch them."""
+
+import re
+
+import pytest
+
+from roost.core import decide, knot
+from roost.core.decide import launches, node_reports
+from roost.core.decide.endings import end_lease
+from roost.core.fold import leases
+from roost.core.nodes import InstanceState, LeaseState
+from roost.core.scaling import caps, reconcile
+from tests.simulator import cluster
+from tests.simulator.run import simulate
+from tests.virtual.autoscaler import Autoscaler
+
+MOST_SEEDS = 200
+# Each with the words of the check that is to catch it.
+BUGS = []
+
+
+def caught_by(words):
+    return lambda plant: BUGS.append(pytest.param(plant, words, id=plant.__name__))
+
+
+def wrap(patch, owner, name, wrapper):
+    """The wrapper gets the real function, and then its arguments."""
+    real = getattr(owner, name)
+    patch.setattr(owner, name, lambda *arguments: wrapper(real, *arguments))
+
+
+@caught_by("ended with no cause")
+def a_report_is_evidence_about_later_grants(patch):
+    def on_node_report(real, turn, report):
+        if report.info.id in turn.state.nodes.live:
+            report.applied_sequence = turn.state.sequence
+        real(turn, report)
+
+    wrap(patch, decide, "on_node_report", on_node_report)
+
+
+@caught_by("allocated twice on")
+def a_revoked_lease_is_freed_before_its_process_exits(patch):
+    def follow_lease(real, turn, lease, entry):
+        if lease.state is LeaseState.REVOKED:
+            return end_lease(turn, lease, "")
+        return real(turn, lease, entry)
+
+    wrap(patch, node_reports, "_follow_lease", follow_lease)
+
+
+@caught_by("passed its cap")
+def the_gcs_trusts_a_stale_proposal(patch):
+    def on_autoscaler_report(real, turn, report):
+        report.proposal.sequence = turn.state.sequence
+        real(turn, report)
+
+    wrap(patch, decide, "on_autoscaler_report", on_autoscaler_report)
+    patch.setattr(launches, "_is_due", lambda turn, x, _: x.node_type in turn.state.spec.types)
+
+
+@caught_by("fits now")
+def freed_capacity_wakes_nothing(patch):
+    patch.setattr(leases, "_capacity_appeared", lambda state, lease: None)
+
+
+@caught_by("is not (MAX_WORKERS|BUSY)")
+def the_planner_stops_one_short_of_the_cap(patch):
+    wrap(patch, caps.Headroom, "nodes_left", lambda real, headroom: real(headroom) - 1)
+
+
+@caught_by("is not DEADLOCK")
+def any_blocked_holder_means_a_deadlock(patch):
+    patch.setattr(knot.Knot, "could_run", lambda *arguments: False)
+
+
+@caught_by("ended as idle")
+def an_idle_drain_does_not_wait_for_objects(patch):
+    wrap(patch, node_reports, "follow_drain", lambda real, turn, node, _: real(turn, node, False))
+
+
+@caught_by("it keeps|stays PLANNING")
+def an_instance_that_exited_is_never_terminated(patch):
+    exited = InstanceState.STOPPING, reconcile.Presence.EXITED
+    patch.setitem(reconcile.STEPS, exited, reconcile.Step.NOTHING)
+
+
+@caught_by("what a new leader recovers")
+def a_snapshot_forgets_the_last_lease_id(patch):
+    def capture(real, state):
+        snapshot = real(state)
+        snapshot.last_lease = 0
+        return snapshot
+
+    wrap(patch, cluster, "capture", capture)
+
+
+@caught_by("was terminated while|the log does not count it")
+def an_autoscaler_acts_on_a_log_that_it_lags(patch):
+    patch.setattr(Autoscaler, "_latest", lambda self, id: self.state.instances.live.get(id))
+
+
+@pytest.mark.parametrize(("plant", "words"), BUGS)
+def test_it_is_caught(plant, words, monkeypatch):
+    plant(monkeypatch)
+    others = []
+    for seed in range(MOST_SEEDS):
+        try:
+            simulate(seed)
+        except AssertionError as error:
+            if re.search(words, str(error)):
+                print(f"caught by seed {seed}")
+                return
+            others.append(str(error))
+    pytest.fail(f"no seed failed with {words!r}; the other failures were {others}")
