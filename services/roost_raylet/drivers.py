@@ -34,6 +34,8 @@ log = structlog.get_logger()
 class Driver:
     def __init__(self, client: Client) -> None:
         self.client = client
+        # Until then it would take any other message for a refusal.
+        self.welcomed = False
         self.told: set[tuple[str, ...]] = set()
         self.lines_dropped = 0
 
@@ -107,6 +109,7 @@ class Drivers:
             if driver := self._drivers.get(job.id):
                 log.info("a driver attached", job=job.id, name=hello.name)
                 driver.client.welcome({})
+                driver.welcomed = True
 
         self._home.background.spawn(welcome())
 
@@ -151,7 +154,7 @@ class Drivers:
         reason, driver = tell.reason, self._drivers.get(tell.job_id)
         steady = reason.outlook == Outlook.NEVER or tell.subject == NEW_WORK
         key = tell.subject, reason.reason, reason.detail if steady else ""
-        if driver and key not in driver.told and len(driver.told) < _MAX_TOLD:
+        if driver and driver.welcomed and key not in driver.told and len(driver.told) < _MAX_TOLD:
             driver.told.add(key)
             driver.client.link.send(tell)
 

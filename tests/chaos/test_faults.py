@@ -48,12 +48,13 @@ def test_everyone_is_told_that_redis_is_full(rig):
         new_driver = rig.cluster.spawn(sys.executable, "-c", "import roost; roost.init('auto')")
         commands = [rig.cluster.spawn_roost(name) for name in ("status", "why")]
         for process in (*commands, new_driver):
-            assert "is full" in process.communicate()[1]
+            said = process.communicate()[1]
+            assert "is full" in said, said
         wait_until(lambda: all("is full" in driver.said() for driver in rig.drivers))
     checks.after_fault(rig)
 
 
 def test_a_redis_that_comes_back_behind_is_named_and_nothing_is_decided(rig):
-    """It ends the cluster, so it comes last."""
-    assert rig.witness.ask(rig.witness.log.first()).sequence > 1, "the log was never trimmed"
+    """On a log that has been trimmed. It ends the cluster, so it comes last."""
+    wait_until(lambda: rig.witness.ask(rig.witness.log.first()).sequence > 1, checks.PATIENCE_S)
     lose_data(rig, behind=True)
