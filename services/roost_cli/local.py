@@ -14,14 +14,12 @@ from pathlib import Path
 from roost.bus.errors import ClusterError
 from roost.bus.home import CLUSTER_ID, Home
 from roost.core.spec import ClusterSpec
-from roost_cli import ledger, services, stored
+from roost_cli import ledger, log_files, services, stored
 from roost_cli.supervisor import DETACH, READY
 from roost_cli.teardown import GRACE_S, STOP_INSTANCES_TIMEOUT_S, stop_cluster
 
 _SUPERVISOR_GRACE_S = STOP_INSTANCES_TIMEOUT_S + 6 * GRACE_S
 _LOCK_POLL_S = 0.05
-# A home may be a folder that already had logs of the user's in it.
-_OWN_LOGS = ("supervisor", "redis", "gcs-[0-9]", "head", "autoscaler", "node-*")
 
 
 class LocalCluster:
@@ -85,9 +83,7 @@ class LocalCluster:
         # An `up` that was killed part of the way may have left instances.
         if self.home.stored(CLUSTER_ID):
             stop_cluster(self.home)
-        for pattern in _OWN_LOGS:
-            for log in (self.home.path / services.LOGS).glob(f"{pattern}.log"):
-                log.unlink()
+        log_files.remove(self.home)
 
     def _read_line(self) -> str:
         output = self._supervisor.stdout

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, LOOPBACK, REDIS_URL, TOKEN, Home
 from roost.bus.ids import new_id
-from roost_cli import ledger, services, stored
+from roost_cli import ledger, log_files, services, stored
 from roost_cli.certificates import set_up_tls
 from roost_cli.redis_server import DATA_FOLDER, RedisServer
 from roost_cli.teardown import GRACE_S, last_words, stop_cluster
@@ -102,7 +102,8 @@ class Supervisor:
     def supervise(self) -> None:
         while True:
             due = [service.restart_at for service in self._services if service.process is None]
-            self._step(max(min(due) - time.monotonic(), 0) if due else None)
+            self._step(max(min(due) - time.monotonic(), 0) if due else log_files.ROTATE_EVERY_S)
+            log_files.rotate(self._home)
 
     def collect_children(self) -> None:
         for service in self._services:

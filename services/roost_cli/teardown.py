@@ -13,6 +13,7 @@ from roost_cli.redis_server import DATA_FOLDER
 from roost_cli.stored import HEAD_PORT
 
 GRACE_S = 5.0
+_MAX_LAST_CHARS = 600
 STOP_INSTANCES_TIMEOUT_S = 60.0
 # Each needs the later ones in order to end cleanly.
 _STOPPED = (services.AUTOSCALER, services.RAYLET, services.GCS, services.REDIS)
@@ -70,7 +71,7 @@ def last_words(output: str) -> str:
     errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
     if errors:
         return errors[-1]
-    return " / ".join(line.strip() for line in lines[-3:]) or "it gave no reason"
+    return " / ".join(line.strip() for line in lines[-3:])[-_MAX_LAST_CHARS:] or "it gave no reason"
 
 
 def _forget_state(home: Home) -> None:

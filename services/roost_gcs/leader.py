@@ -22,6 +22,7 @@ from roost.core.state import State
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import Report
+from roost_gcs.attendance import Attendance
 from roost_gcs.callers import Caller, OpenCall, WaitingCalls
 from roost_gcs.retention import Retention, Snapshots
 from roost_gcs.screening import sound_reports
@@ -66,6 +67,7 @@ class Leader:
         self._log_bytes = 0
         self._inbox: asyncio.Queue[Sequence[_Item]] = asyncio.Queue(_INBOX_SIZE)
         self._waiting = WaitingCalls()
+        self._attendance = Attendance()
         self._review_due = asyncio.Event()
         self._review_s = 0.0
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -84,10 +86,14 @@ class Leader:
 
     async def submit(self, caller: Caller, calls: Sequence[Call]) -> None:
         """Waits while the inbox is full. Cancel it when `ended` is done."""
-        await self._inbox.put([OpenCall(call, caller) for call in calls])
+        for call in calls:
+            if call.attend:
+                self._attendance.arrived(caller, call.attend)
+        await self._inbox.put([OpenCall(call, caller) for call in calls if not call.attend])
 
     def forget(self, caller: Caller) -> None:
         self._waiting.forget(caller)
+        self._attendance.left(caller)
 
     async def call(self, call: Call) -> Answer:
         """One call that does not wait. Raises `Refused`."""
@@ -116,10 +122,8 @@ class Leader:
         while True:
             items = await self._gather()
             await self._check_nothing_is_lost(items)
-            calls, sequence = (
-                [item for item in items if isinstance(item, OpenCall)],
-                self._state.sequence,
-            )
+            sequence = self._state.sequence
+            calls = [item for item in items if isinstance(item, OpenCall)]
             decision = self._decide(calls, items)
             await self._append(decision)
             reader = Reader(self._state, now_ms())
@@ -135,7 +139,10 @@ class Leader:
         """A raylet that has applied a later batch shows it, even to a GCS that is new."""
         reports = (item.node for item in items if isinstance(item, Report))
         applied = max((report.applied_sequence for report in reports), default=0)
-        await self._mark.check(self._state.sequence, applied)
+        # It may only show that another GCS has led since, so the log itself is asked.
+        if applied > self._state.sequence:
+            await self._mark.check(await self._log.end(), applied)
+            raise Fenced("another GCS has added to the log")
 
     async def _gather(self) -> list[_Item]:
         """All that came during the last append, so that one fsync serves it all."""

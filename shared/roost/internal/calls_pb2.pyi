@@ -125,6 +125,7 @@ class Call(_message.Message):
     ADOPT_ACTORS_FIELD_NUMBER: _builtins.int
     DRAIN_NODE_FIELD_NUMBER: _builtins.int
     LIST_NAMED_ACTORS_FIELD_NUMBER: _builtins.int
+    ATTEND_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Pairs the answer with its call on one stream."""
     schedule_actor: _builtins.str
@@ -139,6 +140,8 @@ class Call(_message.Message):
     """Takes a demand's exact id. The list is empty unless it waits."""
     list_named_actors: _builtins.bool
     """Answers `names`: those of the live actors, in every namespace."""
+    attend: _builtins.str
+    """Names the node whose stream this is. It is never answered, so each new leader gets it too."""
     @_builtins.property
     def start_job(self) -> _types_pb2.JobSpec:
         """Answers `job`."""
@@ -201,12 +204,13 @@ class Call(_message.Message):
         adopt_actors: Global___AdoptActors | None = ...,
         drain_node: Global___DrainNode | None = ...,
         list_named_actors: _builtins.bool = ...,
+        attend: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "apply_spec", b"apply_spec", "attend", b"attend", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "apply_spec", b"apply_spec", "attend", b"attend", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "drain_node", "list_named_actors"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "drain_node", "list_named_actors", "attend"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
