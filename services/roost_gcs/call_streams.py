@@ -45,6 +45,14 @@ class CallStreams(GcsServicer):
         return calls.DiscoverResponse(redis_url=url, cluster_id=self._bus.cluster_id)
 
 
+def deliverable(answer: Answer) -> Answer:
+    """One that is too large would break the stream, and again each time its call was repeated."""
+    if problem := too_large("answer", answer):
+        refusal = Refusal(code="RESOURCE_EXHAUSTED", message=problem)
+        return Answer(number=answer.number, refusal=refusal)
+    return answer
+
+
 class _Stream:
     def __init__(self, leader: Leader, context: Context) -> None:
         self._leader, self._context = leader, context
@@ -76,11 +84,7 @@ class _Stream:
             self._sent.set()
 
     def _queue(self, answer: Answer) -> None:
-        # It would break the stream, and again each time that the raylet repeated its call.
-        if problem := too_large("answer", answer):
-            refusal = Refusal(code="RESOURCE_EXHAUSTED", message=problem)
-            answer = Answer(number=answer.number, refusal=refusal)
-        self._unsent.append(answer)
+        self._unsent.append(deliverable(answer))
         self._more.set()
 
     async def _next_send(self) -> None:

@@ -4,12 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import structlog
+
 from roost.bus.leader import MAX_OPEN_CALLS
 from roost.core.answers import Reader, awaited
 from roost.core.decide import Decision, refusal_of
 from roost.core.descriptions import subject_of
-from roost.core.errors import Refused
+from roost.core.errors import InvalidInput, Refused
 from roost.internal.calls_pb2 import Answer, Call, Refusal
+
+log = structlog.get_logger()
 
 
 @dataclass(eq=False)
@@ -57,8 +61,13 @@ class WaitingCalls:
         call, caller = each
         try:
             answer = reader.answer(call)
-        except Refused as error:
+        except (Refused, InvalidInput) as error:
             answer = Answer(refusal=refusal_of(error))
+        except Exception:
+            # Its raylet would repeat the call to each new leader, and stop them all.
+            log.exception("cannot answer a call", kind=call.WhichOneof("kind"))
+            message = "the GCS could not answer: see its log"
+            answer = Answer(refusal=Refusal(code="INTERNAL", message=message))
         if answer is not None:
             each.reply(answer)
         elif len(caller.awaited) >= MAX_OPEN_CALLS:

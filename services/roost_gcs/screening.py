@@ -20,8 +20,8 @@ async def sound_reports(bus: Bus, state: State) -> AsyncIterator[list[Report]]:
         reports, malformed = screen.sort(entries)
         if reports:
             yield reports
-        for entry, problem in malformed:
-            await set_aside(bus, entry, problem)
+        if malformed:
+            await set_aside(bus, malformed)
 
 
 class _Screen:

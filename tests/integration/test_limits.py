@@ -1,0 +1,180 @@
+"""What passes a limit, or makes no sense, is refused clearly, and the cluster carries on."""
+
+import asyncio
+import subprocess
+import sys
+
+import grpc
+import pytest
+import redis
+
+from roost.bus.channels import (
+    MAX_MESSAGE_BYTES,
+    in_batches,
+    in_plain_words,
+    open_aio_channel,
+    token_metadata,
+)
+from roost.bus.leader import LeaderClient, discover
+from roost.bus.server import Server
+from roost.bus.set_aside import REPORTS_KEPT
+from roost.core.decide.pending import MAX_PENDING
+from roost.core.errors import Refused
+from roost.internal.calls_pb2 import Answer, Call
+from roost.internal.reports_pb2 import Report
+from roost_gcs.call_streams import deliverable
+from roost_gcs.followers import MAX_FOLLOWERS, Followers
+from roost_gcs.refusals import as_status
+from tests.integration.control import Control, cluster_file, shape
+from tests.support.waiting import wait_until
+
+HUGE = "x" * MAX_MESSAGE_BYTES
+
+
+@pytest.fixture(scope="module")
+def cluster(start_module_cluster):
+    return start_module_cluster(cluster_file({"resources": {"CPU": 1}}, max_workers=0))
+
+
+@pytest.fixture
+def control(cluster):
+    control = Control(cluster.address, cluster.token)
+    with control.channel:
+        yield control
+
+
+@pytest.fixture
+async def leader(cluster):
+    """A raylet's stream of calls."""
+    bus = await discover(cluster.address, cluster.token)
+    client = LeaderClient(bus, cluster.token)
+    running = asyncio.ensure_future(client.run())
+    yield client
+    running.cancel()
+    await asyncio.gather(running, return_exceptions=True)
+    await bus.close()
+
+
+def test_an_oversized_request_is_refused(cluster, control):
+    with pytest.raises(grpc.RpcError, match="at most 1,048,576"):
+        control.SubmitJob(command=["x" * 2**20])
+    with pytest.raises(grpc.RpcError) as raised:
+        control.SubmitJob(command=[HUGE])
+    assert raised.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert "a message is at most 64 MiB" in str(in_plain_words(raised.value, cluster.address))
+    assert not control.GetStatus().jobs
+
+
+async def test_an_oversized_call_does_not_hold_up_its_neighbours(leader):
+    calls = Call(list_nodes=True), Call(why=HUGE), Call(why=HUGE[1000:]), Call(list_nodes=True)
+    answers = await asyncio.gather(*map(leader.call, calls), return_exceptions=True)
+    assert [len(answer.status.nodes) for answer in answers[::3]] == [1, 1]
+    assert "a message is at most 64 MiB" in str(answers[1])
+    assert "at most 1,048,576" in str(answers[2])
+
+
+def test_an_oversized_answer_becomes_a_refusal():
+    small, large = Answer(number=1), Answer(number=2, job={"name": HUGE})
+    assert deliverable(small) is small
+    assert (deliverable(large).number, deliverable(large).refusal.code) == (2, "RESOURCE_EXHAUSTED")
+    assert [len(batch) for batch in in_batches([small, small, large, small])] == [2, 1, 1]
+
+
+def test_too_many_watchers_are_refused(control):
+    watchers = [control.WatchEvents() for _ in range(MAX_FOLLOWERS)]
+    try:
+        assert all(next(watcher).sequence == 1 for watcher in watchers)
+        with pytest.raises(grpc.RpcError, match="256 streams are open already") as raised:
+            next(control.WatchEvents())
+        assert raised.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert control.GetStatus().nodes
+    finally:
+        for watcher in watchers:
+            watcher.cancel()
+
+
+async def test_a_watcher_that_stops_reading_is_dropped():
+    followers, dropped = Followers(most=1, stall_s=0.2), asyncio.Event()
+
+    async def watch(request, context):
+        async with as_status(context):
+            try:
+                with followers.place(context) as send:
+                    while True:
+                        await send(b"x" * 2**16)
+            finally:
+                dropped.set()
+
+    server, handlers = Server("t"), {"Watch": grpc.unary_stream_rpc_method_handler(watch)}
+    server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("t", handlers)])
+    await server.start()
+    try:
+        async with open_aio_channel(server.address) as one, open_aio_channel(server.address) as two:
+            slow = one.unary_stream("/t/Watch")(b"", metadata=token_metadata("t"))
+            await dropped.wait()
+            # Its place is free at once, and it learns why when it has read what was on its way.
+            assert await two.unary_stream("/t/Watch")(b"", metadata=token_metadata("t")).read()
+            with pytest.raises(grpc.RpcError, match=r"not read for 0\.2 s") as raised:
+                async for _ in slow:
+                    pass
+            assert raised.value.code() is grpc.StatusCode.ABORTED
+    finally:
+        await server.stop()
+
+
+def test_malformed_reports_are_set_aside_and_counted(cluster, control):
+    nonsense = [
+        Report(node={"info": {"id": "n" * 10**5}}),
+        Report(node={"info": {"id": "n", "resources": {"GPU": 2**60}}}),
+        Report(node={"info": {"id": "never-joined"}, "number": 1, "applied_sequence": 10**6}),
+    ]
+    bodies = [b"\xff"] * 2000 + [b""] + [each.SerializeToString() for each in nonsense]
+    prefix = f"roost:{{{(cluster.home / 'cluster-id').read_text()}}}:"
+    with redis.Redis.from_url((cluster.home / "redis-url").read_text()) as client:
+        with client.pipeline() as pipeline:
+            for body in bodies:
+                pipeline.xadd(f"{prefix}reports", {"b": body})
+            pipeline.execute()
+        wait_until(lambda: control.GetStatus().malformed_reports == len(bodies))
+        kept = [fields for _, fields in client.xrange(f"{prefix}set-aside")]
+        # The next leader will not meet them again.
+        assert not {fields[b"b"] for _, fields in client.xrange(f"{prefix}reports")} & set(bodies)
+    assert len(kept) == REPORTS_KEPT
+    assert b"never joined" in kept[-1][b"problem"]
+    assert f"{len(bodies)} malformed reports set aside" in cluster.roost("status").stdout
+    assert control.CreateGroup(bundles=[shape(CPU=1)]).group.state == "PENDING"
+    assert [node.state for node in control.GetStatus().nodes] == ["ALIVE"]
+
+
+DRIVER = """
+import roost
+roost.init()
+print(roost.get_runtime_context().get_job_id(), flush=True)
+input()
+
+@roost.remote
+class Actor:
+    def ping(self): pass
+
+for attempt in (
+    lambda: roost.get(roost.remote(lambda: 1).remote()),
+    lambda: roost.get(Actor.remote().ping.remote()),
+    lambda: roost.get(roost.util.placement_group([{"CPU": 1}]).ready()),
+):
+    try:
+        attempt()
+    except Exception as error:
+        print(type(error).__name__, error)
+"""
+
+
+async def test_a_driver_is_told_that_too_much_waits(cluster, control, leader):
+    driver = cluster.spawn(sys.executable, "-c", DRIVER, stdin=subprocess.PIPE)
+    job_id, head = driver.stdout.readline().strip(), control.GetStatus().nodes[0].id
+    actor = {"job_id": job_id, "home_id": head, "awaits_inputs": True}
+    calls = [Call(create_actor=actor | {"id": f"a{n}"}) for n in range(MAX_PENDING + 1)]
+    *accepted, last = await asyncio.gather(*map(leader.call, calls), return_exceptions=True)
+    assert {type(answer) for answer in accepted} == {Answer}
+    assert isinstance(last, Refused)
+    errors = driver.communicate("\n", timeout=60)[0].splitlines()
+    assert [f"{MAX_PENDING:,} actors, groups and classes" in line for line in errors] == [True] * 3
