@@ -176,13 +176,18 @@ def up(
     ] = 1,
     host: Host = LOOPBACK,
     port: Port = 0,
+    tls: Annotated[
+        bool, Option("--tls", help="Encrypt gRPC, with a new certificate if none is set.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Start a cluster, and leave it running."""
     from roost_cli.commands import cluster
 
     source = Source(file, prices, pick)
-    cluster.up(source, rehearse=local, gcs_replicas=gcs_replicas, host=host, port=port, json=json)
+    cluster.up(
+        source, rehearse=local, gcs_replicas=gcs_replicas, host=host, port=port, tls=tls, json=json
+    )
 
 
 @app.command()

@@ -87,7 +87,7 @@ def _refusal(error: Exception) -> Refusal:
         case InvalidInput():
             return Refusal(code="INVALID_ARGUMENT", message=str(error))
         case Trimmed():
-            return Refusal(code="UNAVAILABLE", message="the log was trimmed while it was read")
+            return Refusal(code="UNAVAILABLE", message="the GCS trimmed the log as it was read")
         case ClusterError():
             return Refusal(code="UNAVAILABLE", message=str(error))
     log.error("cannot read the history", exc_info=error)

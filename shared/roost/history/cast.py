@@ -57,10 +57,10 @@ class Cast:
     def meet(self, kind: str, event: Event) -> None:
         if new := introduced(kind, event):
             known = self.subjects.get(new.id)
-            if known and known.kind == Backlog.kind:
-                known.name, known.title = new.name, new.title
-            else:
+            if known is None or known.kind != Backlog.kind:
                 self.subjects[new.id] = new
+            elif new.name:
+                known.name, known.title = new.name, new.title
 
 
 def subjects_of(state: State) -> Iterator[Subject]:
@@ -82,6 +82,9 @@ def introduced(kind: str, event: Event) -> Subject | None:
         case "backlog_changed":
             backlog = event.backlog_changed
             return _demand(backlog.id, Backlog.kind, backlog.name, backlog.task_class.job_id)
+        case "backlog_ended" if event.backlog_ended.refusal:
+            # One that is refused at its first report has no other event.
+            return _demand(event.backlog_ended.id, Backlog.kind, "", "")
         case "job_started":
             return _demand(event.job_started.id, Job.kind, event.job_started.name, "")
         case "actor_created":

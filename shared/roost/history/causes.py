@@ -30,7 +30,7 @@ _CLAUSES = (
     r"a likely cause is lack of memory",
     r"it held [\d,]+ MiB, and its node used [\d,]+ of [\d,]+ MiB, which is over \w+=[\d.]+\. "
     r"Use less, or ask for `memory` so that less runs at once",
-    r"it can never run",
+    r"it can never run|(?:it is pinned, and )?its node can never hold it",
     "|".join(Code),
     r"it needs [\w.]+ of \S+, and the max_resources of its job allow [\w.]+",
     # Groups.

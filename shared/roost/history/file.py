@@ -50,7 +50,8 @@ def export(record: Record) -> Iterator[bytes]:
 
 def _messages(record: Record) -> Iterator[bytes]:
     redactor, base = Redactor(), capture(record.start(record.first_ms))
-    for message in itertools.chain([base], record.batches(base.sequence)):
+    messages: Iterator[Snapshot | Batch] = itertools.chain([base], record.batches(base.sequence))
+    for message in messages:
         redactor.strip(message)
         yield message.SerializeToString()
     yield b""

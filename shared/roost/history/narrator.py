@@ -34,16 +34,15 @@ class Line(NamedTuple):
     reason: events.LoggedReason | None = None
     # Tasks come and go all the time. A line with the same gist as the last of its kind is a repeat.
     gist: str = ""
+    # In place of `words`, where repeats are counted.
+    brief: str = ""
 
 
 class Routine(NamedTuple):
-    """A step in the running of tasks, too common for a line of its own."""
+    """Too common for a line of its own: a backlog got a lease on a node, or with none finished."""
 
     subject: Subject
-    # Where a lease was granted.
     node: Subject | None = None
-    wanted: int = 0
-    finished: bool = False
 
 
 Told = Line | Routine
@@ -80,9 +79,9 @@ class Narrator:
         yield Line(CLUSTER, "has an autoscaler again" if event.up else "lost its autoscaler")
 
     def _node_joined(self, info: types.NodeInfo) -> Iterator[Told]:
-        offered = format_amounts(sorted(info.resources.items()))
+        offered = format_amounts(sorted(info.resources.items())) if info.resources else "nothing"
         instance = self.cast[info.instance_id]
-        words = f"joined with {offered}{self._waited(instance, 'starting for')}"
+        words = f"joined{self._waited(instance, 'starting for')}, and offers {offered}"
         yield Line(self.cast[info.id], words, others=self._buyers(instance))
         instance.bought_for = []
 
@@ -155,8 +154,7 @@ class Narrator:
         backlog = self.cast[event.id]
         if event.HasField("task_class"):
             words = f"was submitted{self._origin(backlog, event.task_class)}"
-            yield Line(backlog, words, minor=True, gist=words)
-        yield Routine(backlog, wanted=event.wanted)
+            yield Line(backlog, words, minor=True, gist=words, brief="came")
 
     def _backlog_ended(self, event: events.BacklogEnded) -> Iterator[Told]:
         backlog = self.cast[event.id]
@@ -164,7 +162,7 @@ class Narrator:
         if event.refusal:
             yield Line(backlog, f"was ended{self._waited(backlog)}", event.refusal, gist="ended")
         else:
-            yield Routine(backlog, finished=True)
+            yield Routine(backlog)
 
     def _reason_changed(self, event: events.ReasonChanged) -> Iterator[Told]:
         demand = self.cast[event.id]

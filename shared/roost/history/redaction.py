@@ -99,6 +99,7 @@ _CAUSES = """JobEnded.detail BacklogEnded.refusal ActorStopped.detail LeaseChang
 _QUOTED_CAUSES = """Ended.detail DrainStarted.detail TypeBackedOff.error NodeRecord.detail
     InstanceRecord.detail InstanceRecord.stop_error"""
 _JOB = re.compile("[Jj]ob ")
+_WORD = re.compile(r"[\w-]")
 
 _Rewrite = Callable[[Any, Any], Any]
 
@@ -176,7 +177,8 @@ class Redactor:
         while match := _JOB.search(text, at):
             at = match.end()
             ends = range(min(at + MAX_NAME_CHARS, len(text)), at, -1)
-            if end := next((end for end in ends if text[at:end] in self._names), 0):
+            whole = (end for end in ends if not _WORD.match(text, end))
+            if end := next((end for end in whole if text[at:end] in self._names), 0):
                 text = text[:at] + self._names[text[at:end]] + text[end:]
         return text
 

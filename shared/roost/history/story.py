@@ -86,47 +86,39 @@ class _Run:
     """Routine steps and repeats that follow one another."""
 
     first: Batch
+    last: Batch
     subject: Subject
-    until_ms: int = 0
     count: int = 0
     titles: dict[str, None] = field(default_factory=dict)
     leases: Counter[str] = field(default_factory=Counter)
     repeats: Counter[str] = field(default_factory=Counter)
-    most_wanted: int = 0
     finished: bool = False
 
     def add(self, batch: Batch, told: Told) -> None:
-        self.until_ms, self.count = batch.time_ms, self.count + 1
+        self.last, self.count = batch, self.count + 1
         self.titles[told.subject.title] = None
-        self.finished = isinstance(told, Routine) and told.finished
+        self.finished = isinstance(told, Routine) and told.node is None
         if isinstance(told, Line):
-            self.repeats[f"waited as {told.reason.code}" if told.reason else told.words] += 1
-            return
-        self.most_wanted = max(self.most_wanted, told.wanted)
-        if told.node:
+            self.repeats[_brief(told)] += 1
+        elif told.node:
             self.leases[told.node.title] += 1
 
-    def event(self) -> HistoryEvent | None:
-        """None if only the size of a backlog changed."""
-        parts = [f"{words} again ({counted(n, 'time')})" for words, n in self.repeats.items()]
-        if self.leases:
-            parts.insert(0, f"got {counted(self.leases.total(), 'lease')}")
-            parts[0] += f" on {listed(list(self.leases))}"
-        if not parts and not self.finished:
-            return None
-        parts += [f"wanted up to {self.most_wanted:,} at once"] * (self.most_wanted > 1)
-        parts += ["had no task left"] * self.finished
-        lasted_ms = self.until_ms - self.first.time_ms
-        lasted = f", over {duration(lasted_ms)}" if lasted_ms >= 1000 else ""
+    def event(self) -> HistoryEvent:
+        leases = f"got {counted(self.leases.total(), 'lease')} on {listed(list(self.leases))}"
+        parts = [leases] * bool(self.leases)
+        parts += [f"{words} {counted(n, 'more time')}" for words, n in self.repeats.items()]
+        parts += ["finished"] * self.finished
+        lasted_ms = self.last.time_ms - self.first.time_ms
+        lasted = f" (over {duration(lasted_ms)})" if lasted_ms >= 1000 else ""
         return HistoryEvent(
             sequence=self.first.sequence,
             time_ms=self.first.time_ms,
             kind="tasks_ran",
             subject=self.subject.id,
             name=self.subject.name,
-            description=f"{listed(list(self.titles))} {listed(parts)}{lasted}",
+            description=f"{listed(list(self.titles))} {listed(parts, '; ', '; ')}{lasted}",
             count=self.count,
-            until_ms=self.until_ms,
+            until_ms=self.last.time_ms,
         )
 
 
@@ -144,10 +136,10 @@ class _Story:
     def add(self, batch: Batch, kind: str, told: Told) -> None:
         if not self._includes(told):
             return
-        if self._run and batch.time_ms - self._run.until_ms > _QUIET_MS:
+        if self._run and batch.time_ms - self._run.last.time_ms > _QUIET_MS:
             self._end_run()
         if isinstance(told, Routine) or self._is_repeat(batch, kind, told):
-            self._run = self._run or _Run(batch, told.subject)
+            self._run = self._run or _Run(batch, batch, told.subject)
             self._run.add(batch, told)
         else:
             self._end_run()
@@ -175,8 +167,8 @@ class _Story:
         return repeat
 
     def _end_run(self) -> None:
-        if self._run and (event := self._run.event()):
-            self._keep(event)
+        if self._run:
+            self._keep(self._run.event())
         self._run = None
 
     def _keep(self, event: HistoryEvent) -> None:
@@ -185,6 +177,10 @@ class _Story:
         while len(self._events) > self._limit or self._bytes > _MAX_BYTES:
             self._bytes -= self._events.popleft().ByteSize()
             self._omitted += 1
+
+
+def _brief(line: Line) -> str:
+    return f"waited as {line.reason.code}" if line.reason else line.brief or line.words
 
 
 def _event(batch: Batch, kind: str, line: Line) -> HistoryEvent:
