@@ -21,8 +21,11 @@ from roost.internal.notices_pb2 import NodeBatch
 from roost.internal.reports_pb2 import Report
 
 
-class Tick:
+class Tick(NamedTuple):
     """Time has passed, so check the deadlines. Due a few times a second."""
+
+    # The nodes whose streams to the leader have closed.
+    disconnected: frozenset[str] = frozenset()
 
 
 Input = Report | Call | Tick
@@ -61,8 +64,8 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
                 on_node_report(turn, each.node)
             else:
                 on_autoscaler_report(turn, each.autoscaler)
-    if any(isinstance(each, Tick) for each in inputs):
-        on_tick(turn)
+    if ticks := [each for each in inputs if isinstance(each, Tick)]:
+        on_tick(turn, ticks[-1].disconnected)
     follow_pins(turn)
     schedule(turn)
     return Decision(turn.events, *notices_for(state, turn.events), refusals)

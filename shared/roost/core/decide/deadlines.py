@@ -9,13 +9,15 @@ from roost.core.why.phrases import duration
 from roost.internal.events_pb2 import AutoscalerChanged, Event
 
 SILENCE_MS = 5_000
+# A slow raylet keeps its stream open, so less proof is needed of one whose stream has closed.
+DISCONNECTED_SILENCE_MS = 1_500
 # After a longer gap between ticks it is the leader that was away, and nobody's silence counts.
 LONGEST_TICK_GAP_MS = 2_000
 # A raylet leaves by itself at its drain's deadline. It has this long for its last objects.
 LAST_HAND_OVER_MS = 60_000
 
 
-def on_tick(turn: Turn) -> None:
+def on_tick(turn: Turn, disconnected: frozenset[str]) -> None:
     state, pulse, now_ms, turn.cause = turn.state, turn.state.pulse, turn.now_ms, "timer"
     if pulse.tick_ms is None or now_ms - pulse.tick_ms > LONGEST_TICK_GAP_MS:
         pulse.autoscaler_ms = now_ms
@@ -25,6 +27,10 @@ def on_tick(turn: Turn) -> None:
     for id in [id for id in state.nodes.live if now_ms - pulse.nodes[id].time_ms > SILENCE_MS]:
         if node := state.nodes.live.get(id):
             end_node(turn, node, f"it sent no report for {duration(SILENCE_MS)}")
+    for id in sorted(disconnected):
+        node = state.nodes.live.get(id)
+        if node and now_ms - pulse.nodes[id].time_ms > DISCONNECTED_SILENCE_MS:
+            end_node(turn, node, "its connection closed, and it sent no more reports")
     for node in list(state.nodes.live.values()):
         deadline_ms = node.drain.deadline_ms if node.drain else None
         if deadline_ms is not None and now_ms > deadline_ms + LAST_HAND_OVER_MS:
