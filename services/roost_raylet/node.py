@@ -11,6 +11,7 @@ from roost.bus.service import first_to_end
 from roost.bus.streams import Bus
 from roost.core.labels import node_labels
 from roost.core.quantities import CPU, ONE
+from roost.internal.calls_pb2 import Call
 from roost.internal.notices_pb2 import NodeBatch, NodeNotice, Notice
 from roost.internal.reports_pb2 import NodeReport
 from roost.internal.types_pb2 import NodeInfo
@@ -113,6 +114,8 @@ class Node:
                 self._follow(on_joined),
                 self._advice.watch_gcs(),
                 self.departure.until_left(),
+                # Never answered: its stream's end shows the leader that this raylet has crashed.
+                self._machine.leader.call(Call(attend=self.info.id)),
             )
         finally:
             on_leaving()

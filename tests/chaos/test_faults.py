@@ -54,6 +54,12 @@ def test_everyone_is_told_that_redis_is_full(rig):
     checks.after_fault(rig)
 
 
+def test_status_says_that_redis_is_silent(rig):
+    with rig.paused(rig.redis.process.pid):
+        assert f"Redis at {rig.to_redis.address}" in rig.cluster.roost("status").stderr
+    checks.after_fault(rig)
+
+
 def test_a_redis_that_comes_back_behind_is_named_and_nothing_is_decided(rig):
     """On a log that has been trimmed. It ends the cluster, so it comes last."""
     wait_until(lambda: rig.witness.ask(rig.witness.log.first()).sequence > 1, checks.PATIENCE_S)

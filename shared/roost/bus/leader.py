@@ -33,7 +33,8 @@ GCS = calls_pb2.DESCRIPTOR.services_by_name["Gcs"].full_name
 
 MAX_OPEN_CALLS = 200_000
 _RELAY_PATIENCE_S = 10.0
-_CHECK_LEADER_S = 0.5
+_CHECK_LEADER_S = 0.25
+_LONGEST_RETRY_S = 0.1
 # Redis' trouble is told once it has lasted this long. A restart of Redis is usually over by then.
 _REDIS_PATIENCE_S = 2.0
 _RELAY_POLL_S = 0.1
@@ -62,6 +63,7 @@ class LeaderClient:
         self._connected = asyncio.Event()
         # Why there is no leader to talk to, while there is none.
         self.problem = NO_LEADER
+        self._relayed: set[Any] = set()
         self._redis_failed_s: float | None = None
         self._ever_connected = False
 
@@ -97,11 +99,11 @@ class LeaderClient:
 
     async def run(self) -> NoReturn:
         """Follow the leader until cancelled. Raises `ClusterError` if it refuses the token."""
-        retry = pauses()
+        retry = pauses(longest_s=_LONGEST_RETRY_S)
         while True:
             try:
                 await self._talk_to(await self._find_leader())
-                retry, self.problem = pauses(), NO_LEADER
+                retry, self.problem = pauses(longest_s=_LONGEST_RETRY_S), NO_LEADER
             except Unavailable as error:
                 self.problem = str(error)
             await asyncio.sleep(next(retry))
@@ -112,9 +114,10 @@ class LeaderClient:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RELAY_POLL_S):
                     await self._connected.wait()
-        if self._channel is None:
+        if self._channel is None or self.redis_trouble:
             await context.abort(grpc.StatusCode.UNAVAILABLE, self.problem)
         replies: Any = self._channel.stream_stream(method)(requests, metadata=self._metadata)
+        self._relayed.add(replies)
         try:
             async for reply in replies:
                 yield reply
@@ -126,8 +129,9 @@ class LeaderClient:
             # Closing the channel to an old leader cancels its calls, but not this handler.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            await context.abort(grpc.StatusCode.UNAVAILABLE, _LOST_LEADER)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, self.redis_trouble or _LOST_LEADER)
         finally:
+            self._relayed.discard(replies)
             replies.cancel()
 
     async def _find_leader(self) -> str:
@@ -137,6 +141,9 @@ class LeaderClient:
             # The question stays open, as a slow answer is as good as any.
             if not (await asyncio.wait([finding], timeout=_REDIS_PATIENCE_S))[0]:
                 self._note_redis(f"Redis at {self._bus.redis.place} does not answer", asked_s)
+                # The leader waits for Redis too, and would keep these callers in the dark.
+                for replies in self._relayed:
+                    replies.cancel()
             address = await finding
         except NoLeader:
             self._redis_failed_s = None
@@ -204,17 +211,12 @@ class LeaderClient:
                     future.set_result(answer)
 
     async def _until_replaced(self, address: str) -> None:
-        """A leader keeps its connections open while it is paused, or waits for a silent Redis."""
+        """A paused leader keeps its connections open, so only its key shows that it has gone."""
         while True:
             await asyncio.sleep(_CHECK_LEADER_S)
-            try:
-                async with asyncio.timeout(_REDIS_PATIENCE_S):
-                    if await leader_address(self._bus) != address:
-                        return
-            except TimeoutError:
-                return
-            except ClusterError:
-                continue
+            with contextlib.suppress(ClusterError):
+                if await self._find_leader() != address:
+                    return
 
 
 class _Relay(grpc.GenericRpcHandler):
