@@ -84,7 +84,7 @@ class FaultyCluster(VirtualCluster):
             if not self.strikes("autoscaler_lags"):
                 autoscaler.follow()
             self.send(autoscaler.reconcile(self.now_ms), autoscaler.plan(self.now_ms))
-        self.deliver(Tick())
+        self.deliver(Tick(frozenset(self.state.nodes.live.keys() - self.raylets.keys())))
         self.review()
         if self.strikes("snapshot_taken"):
             self.snapshot = capture(self.state)

@@ -23,7 +23,7 @@ def check(cluster, at_rest):
         its[:] = [entry for entry in its if entry.reason != "PREPARING_ENV"]
         assert sum(entry.count for entry in its) == demand.unmet, f"{id} is not all explained"
     for floor in state.floors.values():
-        _check_floor(state, floor, [entry.outlook for entry in entries if entry.id == floor.id])
+        _check_floor(state, floor, [entry for entry in entries if entry.id == floor.id])
     for id, its in waiting.items():
         demand, ahead = state.demand(id), 0
         judge.check_it_cannot_run(demand, its[0])
@@ -37,10 +37,13 @@ def check(cluster, at_rest):
     return confirmed
 
 
-def _check_floor(state, floor, outlooks):
+def _check_floor(state, floor, entries):
+    """A floor is planned greedily, so it may fall short where it could fit, if it says so."""
     ((shape, count),) = floor.shapes
-    possible = capacity.fits_ever(state, Copies((shape,) * count))
-    assert outlooks == ([] if possible else ["never"]), f"{floor.id} reads {outlooks}"
+    if capacity.fits_ever(state, Copies((shape,) * count)):
+        assert all("fall short" in entry.detail for entry in entries), f"it could fit: {entries}"
+    else:
+        assert [entry.outlook for entry in entries] == ["never"], f"{floor.id} cannot be met"
 
 
 class _Judge:

@@ -10,8 +10,8 @@ from roost.core.allowances import charge, times_allowed
 from roost.core.awaited import awaited_by
 from roost.core.demands import Ask, BundleKey, Demand, Group, GroupAsk
 from roost.core.fit import Room, copies
-from roost.core.nodes import Lease, NodeState
-from roost.core.scaling.caps import Headroom
+from roost.core.nodes import InstanceState, Lease, NodeState
+from roost.core.scaling.caps import Headroom, empty_room, stays
 from roost.core.scaling.forecast import minimum_lots
 from roost.core.scaling.packing import plan_greedily
 from roost.core.scaling.plans import Lot, Origin, Problem, Want
@@ -100,21 +100,47 @@ class Knot:
         return False
 
     def has_room(self, ask: Ask | GroupAsk, groups: Collection[Group], spec: ClusterSpec) -> bool:
-        """A worker with no stuck holder may stay or make way, so it counts as a launch to come."""
-        state, headroom = self.state, Headroom(spec)
+        """A worker with no stuck holder may make way for a launch, or stay.
+
+        Staying is not the same as being launched again: stuck nodes may be past a lowered cap.
+        """
+        rooms, instances = self._rooms(groups), self.state.instances.live.values()
+        needed = {*rooms, *(id for shape in ask.shapes for id in shape.named_nodes)}
+        needed.update(ask.kept if isinstance(ask, GroupAsk) else ())
+        launchable = spec.types.keys() - self._failing
+        staying = {
+            instance.replica_id
+            for instance in instances
+            if instance.node_id in needed
+            or (
+                instance.state is InstanceState.RUNNING
+                and instance.node_type.name not in launchable
+            )
+        }
+        all_stay = staying | {each.replica_id for each in instances if stays(self.state, each)}
+        return self._fits_beside(ask, rooms, staying, spec) or (
+            all_stay != staying and self._fits_beside(ask, rooms, all_stay, spec)
+        )
+
+    def _fits_beside(
+        self, ask: Ask | GroupAsk, rooms: dict[str, Room], replicas: set[str], spec: ClusterSpec
+    ) -> bool:
+        """On the head, the nodes joined by hand, these replicas, and what may then be launched."""
+        state, headroom, lots = self.state, Headroom(spec), []
+        nodes = [node for node in state.nodes.live.values() if not node.info.instance_id]
+        for host in (each for each in state.instances.live.values() if each.replica_id in replicas):
+            name = host.node_type.name
+            headroom.add(name, 1)
+            if host.state is InstanceState.RUNNING:
+                nodes.append(state.nodes.live[host.node_id])
+            elif host.state is InstanceState.LAUNCHING and name not in self._failing:
+                lots.append(Lot(Origin.STARTING, name, empty_room(host.node_type), host.id))
+        lots += [
+            Lot(Origin.RUNNING, node.info.node_type, rooms.get(node.id, node.empty), node.id)
+            for node in nodes
+            if node.state is NodeState.ALIVE
+        ]
         node_types = [each for each in spec.node_types if each.name not in self._failing]
-        rooms = self._rooms(groups)
-        kept = {id for shape in ask.shapes for id in shape.named_nodes}
-        kept.update(ask.kept if isinstance(ask, GroupAsk) else ())
-        launchable, lots = {node_type.name for node_type in node_types}, []
-        for node in state.nodes.live.values():
-            replaceable = node.info.instance_id and node.info.node_type in launchable
-            if node.id in rooms or node.id in kept or not replaceable:
-                if node.info.instance_id:
-                    headroom.add(node.info.node_type, 1)
-                if node.state is NodeState.ALIVE:
-                    room = rooms.get(node.id, node.empty)
-                    lots.append(Lot(Origin.RUNNING, node.info.node_type, room, node.id))
         lots += minimum_lots(headroom, node_types)
         plan = plan_greedily(Problem(lots, headroom.stock(node_types), [Want(ask, 1)]))
         return not any(plan.unseated) or bool(plan.gave_up)

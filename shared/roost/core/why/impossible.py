@@ -108,10 +108,20 @@ class _Case:
         return not any(plan.unseated) or (in_doubt and bool(plan.gave_up))
 
     def _plan(self, spec: ClusterSpec, wants: list[Want]) -> Plan:
+        return plan_greedily(self._problem(spec, wants))
+
+    def _problem(self, spec: ClusterSpec, wants: list[Want]) -> Problem:
         headroom = Headroom(spec)
         lots = [Lot(Origin.RUNNING, "", offer.room) for offer in self.fixed]
         lots += minimum_lots(headroom, spec.node_types)
-        return plan_greedily(Problem(lots, headroom.stock(spec.node_types), wants))
+        return Problem(lots, headroom.stock(spec.node_types), wants)
+
+    def _is_proved(self) -> bool:
+        """One lease or group is searched for in full. Of a floor's many, greed may leave some."""
+        if sum(want.times for want in self.wants) == 1:
+            return True
+        problem = self._problem(self.spec, self.wants)
+        return any(_most_copies(problem, ask.shapes[0]) < times for ask, times in self.wants)
 
     def _obstacles(self, changes: Changes) -> str:
         spec = self.spec
@@ -121,7 +131,9 @@ class _Case:
             minimum = sum(bounds.minimum for bounds in spec.bounds.values())
             taken = f" (min_workers take {minimum})" if minimum else ""
             parts.append(f"the cluster's max_workers is {spec.max_workers}{taken}")
-        return f"It would not fit even an empty cluster, because {listed(parts)}."
+        if self._is_proved():
+            return f"It would not fit even an empty cluster, because {listed(parts)}."
+        return f"The node types that the autoscaler picks for it fall short, as {listed(parts)}."
 
     def _no_node_type(self) -> Wording:
         types = [t for t in self.spec.node_types if t.name != self.spec.head_type or t.max_workers]
@@ -189,6 +201,16 @@ class _Case:
             if node_type.name in caps
         ]
         return listed(steps + changes._replace(type_caps=caps).steps(spec))
+
+
+def _most_copies(problem: Problem, shape: Shape) -> int:
+    """No purchase holds more, whatever it costs and whichever devices it leaves unused."""
+    total = sum(copies(lot.room, shape) * lot.nodes for lot in problem.lots)
+    places = problem.stock.nodes
+    for supply in sorted(problem.stock.supplies, key=lambda each: -copies(each.room, shape)):
+        nodes = min(supply.replicas * supply.hosts, places)
+        total, places = total + copies(supply.room, shape) * nodes, places - nodes
+    return total
 
 
 def _devices_for(name: str, amounts: Sequence[int]) -> int:
