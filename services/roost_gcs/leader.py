@@ -199,7 +199,7 @@ class Leader:
     async def _tick(self) -> NoReturn:
         # Ticks stop when Redis does, so that its outage is not taken for the nodes' silence.
         while await renew_leadership(self._bus, self._leadership):
-            await self._inbox.put([Tick()])
+            await self._inbox.put([Tick(self._attendance.closed(self._state.nodes.live))])
             await asyncio.sleep(TICK_S)
         raise Fenced("another GCS has taken the lead, or Redis has lost data")
 

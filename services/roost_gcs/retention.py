@@ -50,7 +50,7 @@ class Retention(NamedTuple):
     def is_due(self, last: SnapshotInfo, now_ms: int, log_bytes: int) -> bool:
         """A large state is captured less often, so that the cost for each event stays the same."""
         usual = min(_LOG_BYTES_PER_SNAPSHOT, self.size_bytes // _STRETCHES)
-        grown = log_bytes - last.log_bytes >= max(usual, last.raw_bytes)
+        grown = log_bytes - last.log_bytes >= max(usual, last.stored_bytes)
         return grown or now_ms - last.time_ms >= self.duration_ms // _STRETCHES
 
     def base(self, snapshots: Sequence[SnapshotInfo]) -> SnapshotInfo | None:
@@ -98,7 +98,7 @@ class Snapshots:
         # In a thread, so that this GCS goes on renewing its leadership.
         snapshot = await asyncio.to_thread(capture, state)
         packed = await asyncio.to_thread(pack, snapshot)
-        info.raw_bytes, info.stored_bytes = snapshot.ByteSize(), len(packed)
+        info.stored_bytes = len(packed)
         await self._log.store_snapshot(self._epoch, info, packed)
         if base := self._retention.base(await self._log.snapshots()):
             await self._log.trim(self._epoch, base)

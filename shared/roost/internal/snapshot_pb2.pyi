@@ -785,13 +785,10 @@ class SnapshotInfo(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     TIME_MS_FIELD_NUMBER: _builtins.int
     STORED_BYTES_FIELD_NUMBER: _builtins.int
-    RAW_BYTES_FIELD_NUMBER: _builtins.int
     LOG_BYTES_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     time_ms: _builtins.int
     stored_bytes: _builtins.int
-    """As stored, and before compression."""
-    raw_bytes: _builtins.int
     log_bytes: _builtins.int
     """All that had ever been appended to the log by then."""
     def __init__(
@@ -800,12 +797,11 @@ class SnapshotInfo(_message.Message):
         sequence: _builtins.int = ...,
         time_ms: _builtins.int = ...,
         stored_bytes: _builtins.int = ...,
-        raw_bytes: _builtins.int = ...,
         log_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["log_bytes", b"log_bytes", "raw_bytes", b"raw_bytes", "sequence", b"sequence", "stored_bytes", b"stored_bytes", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["log_bytes", b"log_bytes", "sequence", b"sequence", "stored_bytes", b"stored_bytes", "time_ms", b"time_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
