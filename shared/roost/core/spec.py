@@ -102,6 +102,8 @@ class ClusterSpec:
     def __post_init__(self) -> None:
         if len(self.types) != len(self.node_types):
             raise InvalidInput("two node types have the same name")
+        if self.dialect not in list(Dialect):
+            raise InvalidInput(f"{self.dialect!r} is no form of cluster file that this Roost knows")
         if self.head_type not in self.types:
             raise InvalidInput(
                 f"head_node_type is {self.head_type!r}, which is not among the node types: "
