@@ -19,8 +19,9 @@ MOST_SEEDS = 200
 BUGS = []
 
 
-def caught_by(words):
-    return lambda plant: BUGS.append(pytest.param(plant, words, id=plant.__name__))
+def caught_by(words, first_seed=0):
+    """A bug that few seeds reach names the first that did, which only saves time."""
+    return lambda plant: BUGS.append(pytest.param(plant, words, first_seed, id=plant.__name__))
 
 
 def wrap(patch, owner, name, wrapper):
@@ -39,7 +40,7 @@ def a_report_is_evidence_about_later_grants(patch):
     wrap(patch, decide, "on_node_report", on_node_report)
 
 
-@caught_by("allocated twice on")
+@caught_by("allocated twice on", first_seed=70)
 def a_revoked_lease_is_freed_before_its_process_exits(patch):
     def follow_lease(real, turn, lease, entry):
         if lease.state is LeaseState.REVOKED:
@@ -74,7 +75,7 @@ def any_blocked_holder_means_a_deadlock(patch):
     patch.setattr(knot.Knot, "could_run", lambda *arguments: False)
 
 
-@caught_by("ended as idle")
+@caught_by("ended as idle", first_seed=149)
 def an_idle_drain_does_not_wait_for_objects(patch):
     wrap(patch, node_reports, "follow_drain", lambda real, turn, node, _: real(turn, node, False))
 
@@ -100,16 +101,15 @@ def an_autoscaler_acts_on_a_log_that_it_lags(patch):
     patch.setattr(Autoscaler, "_latest", lambda self, id: self.state.instances.live.get(id))
 
 
-@pytest.mark.parametrize(("plant", "words"), BUGS)
-def test_it_is_caught(plant, words, monkeypatch):
+@pytest.mark.parametrize(("plant", "words", "first_seed"), BUGS)
+def test_it_is_caught(plant, words, first_seed, monkeypatch):
     plant(monkeypatch)
     others = []
-    for seed in range(MOST_SEEDS):
+    for seed in range(first_seed, first_seed + MOST_SEEDS):
         try:
             simulate(seed)
         except AssertionError as error:
             if re.search(words, str(error)):
-                print(f"caught by seed {seed}")
                 return
             others.append(str(error))
     pytest.fail(f"no seed failed with {words!r}; the other failures were {others}")

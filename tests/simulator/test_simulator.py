@@ -9,8 +9,11 @@ from roost.core.fold import leases
 from tests.simulator.__main__ import main
 from tests.simulator.run import simulate
 
+# These once failed.
+PINNED_SEEDS = (78, 128, 169)
 
-@pytest.mark.parametrize("seed", range(40))
+
+@pytest.mark.parametrize("seed", [*range(40), *PINNED_SEEDS])
 def test_a_seed_passes(seed):
     assert simulate(seed).reached["events", "node_joined"]
 
