@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import gc
 import os
 import resource
 import signal
@@ -36,8 +35,6 @@ from roost_raylet.why import NO_DEMAND
 _MAX_OPEN_FILES = 65_536
 _LEADER_PATIENCE_S = 3.0
 _INSTANCE_PATIENCE_S = 30.0
-# A queued task is several objects in no cycle, so frequent collections only cost time.
-_GC_THRESHOLDS = (50_000, 20, 100)
 
 log = structlog.get_logger()
 
@@ -80,7 +77,7 @@ class _Preemption:
 
 
 async def serve(settings: Settings) -> None:
-    _tune_process()
+    _allow_more_files()
     preemption = _Preemption(settings.preemption_grace_s)
     home = Home.current()
     token = home.require(TOKEN)
@@ -179,9 +176,7 @@ def _info(settings: Settings, address: str) -> NodeInfo:
     )
 
 
-def _tune_process() -> None:
-    gc.freeze()
-    gc.set_threshold(*_GC_THRESHOLDS)
+def _allow_more_files() -> None:
     # Each worker takes five descriptors here.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)

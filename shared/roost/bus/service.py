@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -16,6 +17,8 @@ from roost.core.errors import InvalidInput
 
 LOG_LEVEL_VARIABLE = "ROOST_LOG_LEVEL"
 _LEVELS = ("debug", "info", "warning", "error")
+# Queued tasks and the state's records are in no cycle, so frequent collections only cost time.
+_GC_THRESHOLDS = (50_000, 20, 100)
 
 
 def run_service(role: str, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -34,6 +37,8 @@ def run_service(role: str, main: Callable[[], Coroutine[Any, Any, None]]) -> Non
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
+    gc.freeze()
+    gc.set_threshold(*_GC_THRESHOLDS)
     try:
         configure_logging(role)
         asyncio.run(until_signal())
