@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from typing import Self
 
 import structlog
-from google.protobuf.message import DecodeError
 
 from roost.bus.connection import BLOCK_MS, Connection, Entry
 from roost.bus.errors import ClusterError, Unavailable
@@ -56,10 +55,6 @@ class Bus:
             "XADD", self.key("reports"), "MAXLEN", "~", MAX_REPORTS, "*", "b", body
         )
 
-    async def read_reports(self) -> AsyncIterator[list[Report]]:
-        async for entries in self.report_entries():
-            yield [report for entry in entries if (report := _parse_report(entry)) is not None]
-
     async def report_entries(self) -> AsyncIterator[list[Entry]]:
         """Stored reports and then new ones. For the leader alone, as it trims what it has read."""
         stream, after, untrimmed = self.key("reports"), "0", 0
@@ -101,11 +96,3 @@ class Bus:
             if entries:
                 last = entries[-1].id
                 yield entries
-
-
-def _parse_report(entry: Entry) -> Report | None:
-    try:
-        return Report.FromString(entry.value)
-    except DecodeError:
-        log.warning("skipped a malformed report", entry=entry.id)
-        return None
