@@ -236,6 +236,26 @@ def cut_redis(rig, chance):
     rig.to_redis.mend()
 
 
+@fault(3)
+def cut_leader_off_redis(rig, chance):
+    rig.service("gcs")
+    leader, epoch = rig.service("gcs", leader=True), rig.witness.epoch()
+    rig.to_redis.cut(leader)
+    _until(lambda: rig.witness.epoch() > epoch)
+    rig.witness.note_fence()
+    rig.to_redis.mend()
+
+
+@fault(2)
+def cut_raylet_off_redis(rig, chance):
+    """Its peers still reach it, and its actors still answer when they are started elsewhere."""
+    node = _node(rig, chance)
+    rig.to_redis.cut(node.pid)
+    _until(lambda: node.id not in rig.witness.current().nodes.live)
+    _briefly(chance)
+    rig.to_redis.mend()
+
+
 @fault(4)
 def delay_redis(rig, chance):
     rig.to_redis.delay_s = chance.choice([0.02, 0.1, 0.4, 0.9])
