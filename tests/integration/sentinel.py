@@ -13,6 +13,8 @@ from tests.support.waiting import wait_until
 PASSWORD = "redis-secret/+@"
 IN_URL = "redis-secret%2F+%40"
 SENTINEL_PASSWORD = "sentinel-secret"
+# With the least that the docs say is enough.
+ACL_USER = "user roost on >user-secret ~roost:* +@all -@dangerous"
 
 
 @functools.cache
@@ -64,7 +66,8 @@ class Server:
 
 class Replicated(contextlib.ExitStack):
     def start(self, folder, tls=None, sentinels=3):
-        common = f"masterauth {PASSWORD}", "repl-diskless-sync-delay 0", "tls-auth-clients no"
+        common = f"masterauth {PASSWORD}", "repl-diskless-sync-delay 0", ACL_USER
+        common += ("tls-auth-clients no",)
         self.master = self.enter_context(Server(folder, *common, tls=tls))
         follow = f"replicaof 127.0.0.1 {self.master.port}"
         self.replica = self.enter_context(Server(folder, *common, follow, tls=tls))
@@ -81,7 +84,7 @@ class Replicated(contextlib.ExitStack):
             for _ in range(sentinels)
         ]
         hosts = ",".join(f"127.0.0.1:{each.port}" for each in self.sentinels)
-        self.url = f"redis{'s' * bool(tls)}+sentinel://:{IN_URL}@{hosts}/main"
+        self.url = f"redis{'s' * bool(tls)}+sentinel://roost:user-secret@{hosts}/main"
         self.url += f"?sentinel_password={SENTINEL_PASSWORD}"
         self.url += f"&ssl_ca_certs={tls.ca}" if tls else ""
         return self

@@ -36,6 +36,11 @@ def cluster(start_module_cluster):
     return start_module_cluster(cluster_file({"resources": {"CPU": 1}}, max_workers=0))
 
 
+@pytest.fixture(autouse=True)
+def _no_tls_from_the_users_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("ROOST_HOME", str(tmp_path))
+
+
 @pytest.fixture
 def control(cluster):
     control = Control(cluster.address, cluster.token)

@@ -1,6 +1,7 @@
 """Redis by URL: a password, an ACL user, TLS, and Sentinel through a failover."""
 
 import asyncio
+import contextlib
 import signal
 
 import pytest
@@ -10,7 +11,7 @@ from roost.bus.redis_url import RedisUrl
 from roost.bus.streams import Bus
 from tests.integration.certificates import Authority
 from tests.integration.control import Control, cluster_file, shape
-from tests.integration.sentinel import IN_URL, Replicated, Server, has_tls
+from tests.integration.sentinel import ACL_USER, IN_URL, Replicated, Server, has_tls
 from tests.support.waiting import wait_until
 
 
@@ -58,8 +59,7 @@ def test_a_bad_url_is_refused_without_being_repeated(url, words):
 
 
 async def test_a_password_an_acl_user_and_a_unix_socket(tmp_path):
-    user = "user roost on >user-secret ~roost:* +@all -@dangerous"
-    with Server(tmp_path, user, "unixsocket r") as server:
+    with Server(tmp_path, ACL_USER, "unixsocket r") as server:
         place = f"127.0.0.1:{server.port}"
         assert await works(f"redis://:{IN_URL}@{place}")
         assert await works(f"redis://roost:user-secret@{place}/3")
@@ -100,9 +100,19 @@ async def test_a_demoted_master_is_left_while_it_still_takes_writes(tmp_path):
         bus = await Bus.connect(redis.url.replace("@", f"@127.0.0.1:{stopped.port},"), "c")
         try:
             following = asyncio.ensure_future(anext(bus.follow("s", 0)))
-            blocked = asyncio.ensure_future(bus.redis.read("never", "0", 1, block_ms=60_000))
+            blocked = asyncio.ensure_future(
+                bus.redis.read(bus.key("never"), "0", 1, block_ms=60_000)
+            )
             await asyncio.to_thread(wait_until, redis.ready)
             redis.sentinels[0].client.sentinel_failover("main")
+            writes = 0
+            while not blocked.done():
+                with contextlib.suppress(Unavailable):
+                    await bus.redis.command("INCR", bus.key("writes"))
+                    writes += 1
+                await asyncio.sleep(0.01)
+            # None went to the old master once its replica had left it.
+            assert int(redis.replica.client.get(bus.key("writes"))) >= writes > 0
             with pytest.raises(Unavailable, match="is no longer the master"):
                 await blocked
             await bus.redis.command("XADD", bus.key("s"), "*", "b", "after")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 from redis import exceptions
@@ -62,6 +63,14 @@ class RedisClient:
             self._deadlines.discard(deadline)
         self._answered = True
         return reply
+
+    async def listen(self, channel: str, on_message: Callable[[], None]) -> None:
+        """Returns when the subscription fails or breaks."""
+        with contextlib.suppress(exceptions.RedisError, OSError):
+            async with self._redis.pubsub() as subscription:
+                await subscription.subscribe(channel)
+                async for _ in subscription.listen():
+                    on_message()
 
     async def close(self) -> None:
         """Commands that are under way fail at once, even on a server that is frozen."""

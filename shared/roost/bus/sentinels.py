@@ -1,11 +1,14 @@
 """Following the master that Redis Sentinel names.
 
 redis-py's own support asks only when it opens a connection. An old master can stay writable for
-seconds after a failover, or be frozen, so here every sentinel is asked all the time.
+seconds after a failover, or be frozen, so here every sentinel is asked all the time. And a
+replica is promoted a second before Sentinel says so: what is written to the old master meanwhile is
+lost, so commands wait from the moment that a failover is announced.
 """
 
 import asyncio
 import contextlib
+from time import monotonic
 from typing import NamedTuple, NoReturn
 
 import structlog
@@ -13,11 +16,15 @@ import structlog
 from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.redis_client import RedisClient
 from roost.bus.redis_url import Endpoint, RedisUrl
+from roost.bus.service import wait_for_event
 
 ASK_EVERY_S = 0.25
 _ANSWER_TIMEOUT_S = 2.0
 # At first: how long the others have to answer once one has, as that one may be out of date.
 _SECOND_OPINION_S = 0.25
+# A failover that takes longer may never end, so commands go to the old master again.
+_FAILOVER_PATIENCE_S = 4.0
+_LOOK_AGAIN_S = 0.02
 
 log = structlog.get_logger()
 
@@ -26,6 +33,8 @@ class _View(NamedTuple):
     # Rises with each failover.
     epoch: int
     master: Endpoint
+    # A failover has begun, and that master is the old one.
+    leaving: bool
 
 
 class Sentinels:
@@ -36,13 +45,19 @@ class Sentinels:
         self._tasks: list[asyncio.Task[NoReturn]] = []
         self._first_round = asyncio.Event()
         self._epoch = -1
+        self._leaving_since_s: float | None = None
         self.master: RedisClient | None = None
 
     async def client(self) -> RedisClient:
         """The last master that was named. It stays in use while no sentinel answers."""
         if not self._tasks:
-            self._tasks = [asyncio.create_task(self._follow(each)) for each in self._sentinels]
+            for sentinel in self._sentinels:
+                news = asyncio.Event()
+                jobs = self._follow(sentinel, news), _listen(sentinel, news)
+                self._tasks += map(asyncio.create_task, jobs)
         await self._first_round.wait()
+        while self._leaving_since_s and monotonic() < self._leaving_since_s + _FAILOVER_PATIENCE_S:
+            await asyncio.sleep(_LOOK_AGAIN_S)
         if self.master:
             return self.master
         errors = list(self._answers.values())
@@ -55,7 +70,7 @@ class Sentinels:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(each.close() for each in (*self._sentinels, self.master) if each))
 
-    async def _follow(self, sentinel: RedisClient) -> NoReturn:
+    async def _follow(self, sentinel: RedisClient, news: asyncio.Event) -> NoReturn:
         while True:
             try:
                 self._answers[sentinel] = await self._ask(sentinel)
@@ -66,7 +81,7 @@ class Sentinels:
                 self._first_round.set()
             elif self.master and not self._first_round.is_set():
                 asyncio.get_running_loop().call_later(_SECOND_OPINION_S, self._first_round.set)
-            await asyncio.sleep(ASK_EVERY_S)
+            await wait_for_event(news, ASK_EVERY_S)
 
     async def _ask(self, sentinel: RedisClient) -> _View:
         name = self._url.master_name
@@ -75,10 +90,11 @@ class Sentinels:
         fields = await sentinel.command(("SENTINEL", "MASTER", name), _ANSWER_TIMEOUT_S)
         question = "SENTINEL", "GET-MASTER-ADDR-BY-NAME", name
         address = await sentinel.command(question, _ANSWER_TIMEOUT_S)
-        with contextlib.suppress(ValueError, TypeError):
-            host, port = address
-            epoch = int(fields[fields.index(b"config-epoch") + 1])
-            return _View(epoch, Endpoint(host.decode(), int(port)))
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            (host, port), known = address, dict(zip(fields[::2], fields[1::2], strict=True))
+            unchanged = [known[b"ip"], known[b"port"]] == address
+            leaving = unchanged and b"failover_in_progress" in known[b"flags"]
+            return _View(int(known[b"config-epoch"]), Endpoint(host.decode(), int(port)), leaving)
         raise Unavailable(f"Sentinel at {sentinel.endpoint} names no master {name}")
 
     async def _move(self) -> None:
@@ -91,6 +107,8 @@ class Sentinels:
         if latest.epoch < self._epoch and len(views) < len(self._sentinels):
             return
         self._epoch = latest.epoch
+        leaving = any(view.leaving and view.master == latest.master for view in views)
+        self._leaving_since_s = (self._leaving_since_s or monotonic()) if leaving else None
         if old is None or old.endpoint != latest.master:
             self.master = RedisClient(self._url, latest.master)
             if old:
@@ -98,3 +116,9 @@ class Sentinels:
                 if structlog.is_configured():
                     log.warning("Redis has a new master", address=str(latest.master))
                 await old.close()
+
+
+async def _listen(sentinel: RedisClient, news: asyncio.Event) -> NoReturn:
+    while True:
+        await sentinel.listen("+try-failover", news.set)
+        await asyncio.sleep(_ANSWER_TIMEOUT_S)
