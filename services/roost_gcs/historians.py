@@ -46,7 +46,7 @@ class Historians:
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(MAX_AT_ONCE)
         self._open = 0
-        self._idle: dict[_Historian, asyncio.TimerHandle] = {}
+        self._idle: dict[_Historian, asyncio.Task[None]] = {}
 
     async def ask(self, kind: Kind, request: Message) -> bytes:
         replies: list[bytes] = []
@@ -66,8 +66,7 @@ class Historians:
             async with self._slots:
                 historian = await self._take()
                 refusal = await historian.answer(frame(kind, request.SerializeToString()), send)
-                loop = asyncio.get_running_loop()
-                self._idle[historian] = loop.call_later(IDLE_KEPT_S, self._retire, historian)
+                self._idle[historian] = asyncio.create_task(self._retire(historian))
         finally:
             self._open -= 1
         if refusal.code:
@@ -75,15 +74,21 @@ class Historians:
 
     async def _take(self) -> "_Historian":
         while self._idle:
-            historian, timer = self._idle.popitem()
-            timer.cancel()
+            historian, retiring = self._idle.popitem()
+            retiring.cancel()
             if historian.is_alive:
                 return historian
         return await _Historian.start()
 
-    def _retire(self, historian: "_Historian") -> None:
-        del self._idle[historian]
-        historian.end()
+    async def _retire(self, historian: "_Historian") -> None:
+        """It is cancelled when the historian is taken again, and when the GCS stops."""
+        try:
+            await asyncio.sleep(IDLE_KEPT_S)
+        finally:
+            if self._idle.get(historian) is asyncio.current_task():
+                del self._idle[historian]
+                historian.end()
+                await historian.ended()
 
 
 class _Historian:
@@ -119,6 +124,9 @@ class _Historian:
         except BaseException:
             self.end()
             raise
+
+    async def ended(self) -> None:
+        await self._process.wait()
 
     def end(self) -> None:
         self._in.close()

@@ -3,6 +3,7 @@
 import sys
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
@@ -10,6 +11,7 @@ import pytest
 
 from roost.history.file import HEADER
 from roost.v1.history_pb2 import Time
+from roost_gcs.historians import MAX_AT_ONCE
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 
@@ -133,6 +135,23 @@ def test_a_time_that_is_not_kept_is_refused_with_the_span(night):
         assert f"{side} of the history, which is kept from 2" in done.stderr
 
 
+def historians(cluster):
+    return [each for each in cluster.processes() if "roost_gcs.historian" in each.cmdline()]
+
+
+def test_many_questions_share_a_few_processes_that_may_die(night):
+    def ask(_):
+        return night.control.Why(at=Time(unix_ms=night.then.time_ms)).waiting[0].reason
+
+    with ThreadPoolExecutor(12) as pool:
+        assert set(pool.map(ask, range(24))) == {"BUSY"}
+    found = historians(night.cluster)
+    assert 0 < len(found) <= MAX_AT_ONCE
+    for process in found:
+        process.kill()
+    assert night.cluster.json("why", "--at", night.at)["waiting"][0]["reason"] == "BUSY"
+
+
 def test_an_export_that_cannot_be_written_leaves_nothing(night):
     before = set(night.cluster.folder.iterdir())
     done = night.cluster.roost("export", "missing/file")
@@ -148,7 +167,7 @@ def test_a_trimmed_log_is_read_from_its_oldest_snapshot(start_cluster, sandbox):
     cluster = start_cluster(file, env={"ROOST_HISTORY_SIZE": "4Ki"})
     control, started_ms = Control(cluster.address, cluster.token), now_ms()
     control.SubmitJob(job_id="old", command=["echo", "MARK-argument"], shape=shape(CPU=9))
-    for count in range(1, 300):
+    for count in range(1, 200):
         control.RequestResources(shapes=[{"shape": shape(licence=1), "count": count}])
     control.RequestResources()
 

@@ -27,6 +27,8 @@ class Subject:
     alias: str = ""
     # While it waits.
     waiting_since_ms: int | None = None
+    # The gist of each reason that it was last told to have.
+    reasons: tuple[str, ...] = ()
     # The ids of the demands that a launch is for, until it joins.
     bought_for: list[str] = field(default_factory=list)
     # The id of the node of each placed bundle, until the group is removed.

@@ -32,7 +32,7 @@ class Line(NamedTuple):
     # The cluster's own story leaves it out.
     minor: bool = False
     reason: events.LoggedReason | None = None
-    # Tasks come and go all the time. A line with the same gist as the last of its kind is a repeat.
+    # Tasks come and go all the time. A line with the gist of a recent one is a repeat.
     gist: str = ""
     # In place of `words`, where repeats are counted.
     brief: str = ""
@@ -73,7 +73,7 @@ class Narrator:
             if each.name != spec.head_type or each.max_workers
         ]
         verb = "started" if self._batch.sequence == 1 else "took a new file"
-        yield Line(CLUSTER, f"{verb}, with max_workers {spec.max_workers:,}", listed(limits))
+        yield Line(CLUSTER, f"{verb}: {listed([f'max_workers is {spec.max_workers:,}', *limits])}")
 
     def _autoscaler_changed(self, event: events.AutoscalerChanged) -> Iterator[Told]:
         yield Line(CLUSTER, "has an autoscaler again" if event.up else "lost its autoscaler")
@@ -168,8 +168,8 @@ class Narrator:
         demand = self.cast[event.id]
         if event.reasons and demand.waiting_since_ms is None:
             demand.waiting_since_ms = self._batch.time_ms
-        for reason in event.reasons:
-            yield waits(demand, reason, event.reasons)
+        before, demand.reasons = demand.reasons, tuple(map(_gist, event.reasons))
+        yield from (waits(demand, each) for each in event.reasons if _gist(each) not in before)
 
     def _preference_dropped(self, event: events.Ended) -> Iterator[Told]:
         yield Line(self.cast[event.id], "gave up its preferred node", event.detail, minor=True)
@@ -287,19 +287,23 @@ class Narrator:
         return tuple(self.cast[id] for id in dict.fromkeys(place.node_id for place in places))
 
 
-def waits(
-    demand: Subject, reason: events.LoggedReason, among: Iterable[events.LoggedReason]
-) -> Line:
+def waits(demand: Subject, reason: events.LoggedReason) -> Line:
     how_many = f" ({reason.count:,} of them)" if reason.count > 1 else ""
-    gist = " ".join(each.code + each.detail * (each.outlook == Outlook.NEVER) for each in among)
     return Line(
         demand,
         f"waits{how_many}: {reason.code} ({reason.outlook})",
         reason.detail,
         minor=reason.outlook == Outlook.COMING,
         reason=reason,
-        gist=gist if demand.kind == Backlog.kind else "",
+        gist=_gist(reason) if demand.kind == Backlog.kind else "",
+        brief=f"waited as {reason.code}",
     )
+
+
+def _gist(reason: events.LoggedReason) -> str:
+    """As in the log, only a *never* is new when its words are."""
+    words = reason.detail + reason.fix if reason.outlook == Outlook.NEVER else ""
+    return f"{reason.code} {reason.outlook} {words}"
 
 
 def _titles(subjects: Iterable[Subject]) -> str:

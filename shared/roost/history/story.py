@@ -77,8 +77,7 @@ def _already_there(state: State, cast: Cast, ids: set[str] | None) -> Iterator[L
         detail = getattr(found, "detail", "")
         yield Line(cast[id], f"{condition} when the kept history begins", detail)
     for id, reasons in explain(state, state.time_ms).items():
-        logged = [views.logged(reason) for reason in reasons]
-        yield from (waits(cast[id], reason, logged) for reason in logged)
+        yield from (waits(cast[id], views.logged(reason)) for reason in reasons)
 
 
 @dataclass
@@ -99,7 +98,7 @@ class _Run:
         self.titles[told.subject.title] = None
         self.finished = isinstance(told, Routine) and told.node is None
         if isinstance(told, Line):
-            self.repeats[_brief(told)] += 1
+            self.repeats[told.brief or told.words] += 1
         elif told.node:
             self.leases[told.node.title] += 1
 
@@ -130,8 +129,8 @@ class _Story:
         self._events: deque[HistoryEvent] = deque()
         self._omitted = self._bytes = 0
         self._run: _Run | None = None
-        # By title and kind of event: the last gist, when it last came, and where it was told.
-        self._gists: dict[tuple[str, str], tuple[str, int, int]] = {}
+        # By title, kind of event and gist: when it last came.
+        self._last_ms: dict[tuple[str, str, str], int] = {}
 
     def add(self, batch: Batch, kind: str, told: Told) -> None:
         if not self._includes(told):
@@ -158,13 +157,9 @@ class _Story:
     def _is_repeat(self, batch: Batch, kind: str, line: Line) -> bool:
         if not line.gist:
             return False
-        key = line.subject.title, kind
-        gist, time_ms, told_at = self._gists.get(key, ("", 0, 0))
-        # One event can give several reasons, which share a gist.
-        same = gist == line.gist and not (line.reason and told_at == batch.sequence)
-        repeat = same and batch.time_ms - time_ms <= _QUIET_MS
-        self._gists[key] = line.gist, batch.time_ms, told_at if repeat else batch.sequence
-        return repeat
+        key = line.subject.title, kind, line.gist
+        last_ms, self._last_ms[key] = self._last_ms.get(key), batch.time_ms
+        return last_ms is not None and batch.time_ms - last_ms <= _QUIET_MS
 
     def _end_run(self) -> None:
         if self._run:
@@ -177,10 +172,6 @@ class _Story:
         while len(self._events) > self._limit or self._bytes > _MAX_BYTES:
             self._bytes -= self._events.popleft().ByteSize()
             self._omitted += 1
-
-
-def _brief(line: Line) -> str:
-    return f"waited as {line.reason.code}" if line.reason else line.brief or line.words
 
 
 def _event(batch: Batch, kind: str, line: Line) -> HistoryEvent:

@@ -83,3 +83,11 @@ def test_tasks_that_come_and_go_are_one_line_until_a_pause():
         submitted,
         "task step got 1 lease on node w-1; finished (over 1 s)",
     ]
+
+
+def test_a_reason_that_goes_on_is_told_once():
+    cluster = cluster_of(w={"resources": {"CPU": 1}, "max_workers": 1})
+    cluster.tasks("step", {"CPU": 1}, count=3)
+    cluster.wait(15)
+    reasons = [event.reason for event in told(VirtualLog(cluster), "step").events if event.reason]
+    assert reasons == ["PLANNING", "BUSY", "NODE_LAUNCHING"]

@@ -1,0 +1,111 @@
+"""How long questions about the past take, and what they cost the leader.
+
+Run it as `python -m tests.bench.history [EVENTS]`.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from roost.bus.log import LOG_FORMAT, Log
+from roost.bus.presence import leader_address, resign, take_leadership
+from roost.bus.service import now_ms
+from roost.bus.streams import Bus
+from roost.core.decide.turn import Turn
+from roost.core.quantities import ONE
+from roost.core.spec import NO_FILE
+from roost.core.state import State
+from roost.internal.events_pb2 import Batch, Event
+from roost_gcs.retention import Retention, Snapshots
+from tests.integration.control import Control
+from tests.support.redis import running_redis
+from tests.support.sandbox import Sandbox
+
+CPUS = 4
+
+
+def steps():
+    """A driver runs four tasks at a time, for ever."""
+    yield [
+        Event(spec_applied=NO_FILE.to_proto()),
+        Event(node_joined={"id": "n", "head": True, "resources": {"CPU": CPUS * ONE}}),
+        Event(job_started={"id": "j", "name": "driver.py", "home_id": "n"}),
+    ]
+    wanted = {"task_class": {"job_id": "j", "shape": {"amounts": {"CPU": ONE}}}, "wanted": CPUS}
+    for number in itertools.count():
+        id, leases = f"{number:016x}", range(number * CPUS + 1, (number + 1) * CPUS + 1)
+        yield [
+            Event(backlog_changed={"id": id, "home_id": "n", "name": "step", **wanted}),
+            *(Event(lease_granted={"id": n, "demand_id": id, "node_id": "n"}) for n in leases),
+        ]
+        yield [
+            *(Event(lease_revoked={"id": n, "detail": "its tasks are done"}) for n in leases),
+            Event(backlog_ended={"id": id, "home_id": "n"}),
+        ]
+        yield [Event(lease_ended={"id": n}) for n in leases]
+
+
+async def fill(bus, events):
+    leadership, state, log = await take_leadership(bus, "bench"), State(), Log(bus)
+    snapshots = Snapshots(log, leadership.epoch, Retention())
+    for step in steps():
+        turn = Turn(state, now_ms())
+        for event in step:
+            turn.emit(event)
+        stamps = {"sequence": state.sequence, "epoch": leadership.epoch, "time_ms": state.time_ms}
+        batch = Batch(format=LOG_FORMAT, events=step, **stamps)
+        await snapshots.after_append(state, await log.append(batch, {}))
+        if (events := events - len(step)) <= 0:
+            break
+    await resign(bus, leadership)
+
+
+async def start_gcs(url, sandbox, events):
+    bus = await Bus.connect(url, "default")
+    await fill(bus, events)
+    env = {"ROOST_REDIS_URL": url, "ROOST_TOKEN": "bench"}
+    sandbox.spawn(sys.executable, "-m", "roost_gcs", env=env, stderr=subprocess.DEVNULL)
+    while not await bus.redis.command("EXISTS", bus.key("leader")):
+        await asyncio.sleep(0.01)
+    control = Control(await leader_address(bus), "bench")
+    while not control.status():
+        await asyncio.sleep(0.01)
+    await bus.close()
+    return control
+
+
+def timed(call):
+    started = time.monotonic()
+    call()
+    return time.monotonic() - started
+
+
+def measure(control, what, question):
+    with ThreadPoolExecutor() as pool:
+        answer, waits = pool.submit(timed, question), []
+        while not answer.done():
+            waits.append(timed(control.Why) * 1000)
+            time.sleep(0.05)
+    leader = f"median {statistics.median(waits):.0f} ms, slowest {max(waits):.0f} ms"
+    print(f"{what}: {answer.result():.2f} s; meanwhile the leader answers in: {leader}")
+
+
+def main(events):
+    with running_redis() as url, contextlib.closing(Sandbox()) as sandbox:
+        control = asyncio.run(start_gcs(url, sandbox, events))
+        now = control.GetStatus()
+        middle = {"unix_ms": (now.kept_since_ms + now.time_ms) // 2}
+        print(f"{events:,} events")
+        measure(control, "a moment, in a new process", lambda: control.GetStatus(at=middle))
+        measure(control, "a moment again", lambda: control.GetStatus(at=middle))
+        measure(control, "a task's story", lambda: control.GetHistory(id="step"))
+        measure(control, "an export", lambda: list(control.ExportLog()))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 200_000)
