@@ -30,12 +30,13 @@ chaos: $(VENV)/.dev redis ## Put a real cluster through 200 faults
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: $(VENV)/.dev redis ## Measure the planner, and calls, objects and faults on a real cluster
+bench: $(VENV)/.dev redis ## Measure the planner, and calls, objects, faults and history on a real cluster
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/python -m tests.bench.planner
 	$(BIN)/python tests/bench/calls.py
 	$(BIN)/python tests/bench/objects.py
 	$(BIN)/python -m tests.bench.faults
+	$(BIN)/python -m tests.bench.history
 
 lint: $(VENV)/.dev ## Check style, types, imports, protos and generated code
 	$(BIN)/ruff check
