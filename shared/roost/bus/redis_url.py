@@ -100,7 +100,7 @@ def _endpoint(text: str, default_port: int) -> Endpoint:
 
 def _options(query: str, tls: bool, sentinel: bool) -> dict[str, str]:
     known = _OPTIONS + _TLS_OPTIONS * tls + _SENTINEL_OPTIONS * sentinel
-    options = {}
+    options: dict[str, str] = {}
     for position, pair in enumerate(filter(None, query.split("&")), start=1):
         name, _, value = pair.partition("=")
         if name not in known:

@@ -1,7 +1,5 @@
 """Malformed reports: the last few are kept for whoever looks into it, and all are counted."""
 
-from itertools import chain
-
 import structlog
 
 from roost.bus.connection import Entry
@@ -28,9 +26,11 @@ log = structlog.get_logger()
 async def set_aside(bus: Bus, malformed: list[tuple[Entry, str]]) -> None:
     """All in one write, so that a flood does not hold up the heartbeats behind it."""
     keys = [bus.key(name) for name in ("reports", "set-aside", "set-aside-count")]
-    rows = [(e.id, e.value[:_KEPT_BYTES], problem[:_MAX_PROBLEM_CHARS]) for e, problem in malformed]
-    await bus.redis.command("EVAL", _SET_ASIDE, 3, *keys, *chain.from_iterable(rows))
-    log.warning("set aside malformed reports", count=len(rows), first_problem=rows[0][2])
+    values: list[str | bytes] = []
+    for entry, problem in malformed:
+        values += entry.id, entry.value[:_KEPT_BYTES], problem[:_MAX_PROBLEM_CHARS]
+    await bus.redis.command("EVAL", _SET_ASIDE, 3, *keys, *values)
+    log.warning("set aside malformed reports", count=len(malformed), first_problem=values[2])
 
 
 async def count_set_aside(bus: Bus) -> int:

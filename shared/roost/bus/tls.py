@@ -132,7 +132,7 @@ class Tls:
             if getattr(error, "reason", "") in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
                 return TlsError(
                     f"the cluster at {address} does not use TLS: unset {TLS_CA.variable} and the "
-                    "other ROOST_TLS variables, and use no TLS cluster's home"
+                    "other ROOST_TLS variables, or choose a ROOST_HOME that holds no TLS cluster"
                 )
         return None
 
