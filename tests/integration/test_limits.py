@@ -146,7 +146,7 @@ def test_malformed_reports_are_set_aside_and_counted(cluster, control):
         assert not {fields[b"b"] for _, fields in client.xrange(f"{prefix}reports")} & set(bodies)
     assert len(kept) == REPORTS_KEPT
     assert b"never joined" in kept[-1][b"problem"]
-    assert f"{len(bodies)} malformed reports set aside" in cluster.roost("status").stdout
+    assert f"{len(bodies):,} malformed reports set aside" in cluster.roost("status").stdout
     assert control.CreateGroup(bundles=[shape(CPU=1)]).group.state == "PENDING"
     assert [node.state for node in control.GetStatus().nodes] == ["ALIVE"]
 
