@@ -105,8 +105,8 @@ def _follow(
     ended = HoldEnded(id=holder.id, detail=f"its reason is now {reason.code}")
     if reason.code is Code.BUSY and (extended := _hold_for(state, holder, reason)):
         return [Event(hold_ended=ended), Event(hold_started=extended)]
-    # Without the hold it may read JOB_LIMIT again, and would get the next at once.
-    ended.lapsed = bool(hold.accounts)
+    # The hold itself may be what changed the reason, and then the next would start at once.
+    ended.lapsed = bool(hold.accounts) or now_ms < hold.started.time_ms + MAY_BE_PASSED_MS
     return [Event(hold_ended=ended)]
 
 
