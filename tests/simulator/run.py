@@ -22,6 +22,8 @@ TICK_MS = 2000
 MAX_ROUNDS_TO_REST = 400
 # The core may ask to look again for ever. After so many fruitless looks, nothing is coming.
 _FRUITLESS_REVIEWS = 3
+# A task that ends later than this is one that runs for ever.
+_HORIZON_MS = FOR_EVER_S * 1000 // 2
 
 
 class Outcome(NamedTuple):
@@ -109,6 +111,7 @@ class _Run:
             timers = self._timers_ms()
             review_ms = cluster.state.pulse.review_ms
             if review_ms and (fruitless < _FRUITLESS_REVIEWS or cluster.state.busy_hold):
+                # Ever further apart, as a hold's patience grows with its demand's wait.
                 timers.append(max(review_ms, cluster.now_ms + 1000 * 4**fruitless))
             if not timers:
                 safety.check_levels_agree(cluster)
@@ -116,7 +119,7 @@ class _Run:
                 return
             if cluster.state.busy_hold and not fruitless:
                 self._check_promise(at_rest=False)
-            fruitless = min(fruitless + 1, _FRUITLESS_REVIEWS)
+            fruitless += 1
             cluster.now_ms = max(min(timers), cluster.now_ms + 250)
         raise AssertionError("the cluster never comes to rest")
 
@@ -136,7 +139,7 @@ class _Run:
             times.append(cluster.autoscaler.plan_at_ms)
         if state.nodes.live.keys() != cluster.raylets.keys():
             times.append(now_ms + TICK_MS)
-        return [time for time in times if time < FOR_EVER_S * 1000]
+        return [time for time in times if time - now_ms < _HORIZON_MS]
 
     def _end_what_runs(self):
         """What waited for it must now run, or have another reason that is true."""
