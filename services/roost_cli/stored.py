@@ -1,6 +1,9 @@
 """A cluster from `roost up` outlasts its processes: only `roost down` deletes its state."""
 
+import contextlib
+import os
 import socket
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from roost.bus.errors import ClusterError
@@ -11,6 +14,18 @@ if TYPE_CHECKING:
 
 # Stored once `up` has succeeded, so it also marks a cluster that is there to be resumed.
 HEAD_PORT = Setting("", "head-port")
+
+
+def keep(home: Home, head_port: str) -> None:
+    """Redis syncs the log to disk, but after a power cut it is found only through these files."""
+    home.store(HEAD_PORT, head_port)
+    for path in (*filter(Path.is_file, home.path.iterdir()), home.path):
+        with contextlib.suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def exists(home: Home) -> bool:

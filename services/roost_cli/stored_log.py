@@ -2,17 +2,17 @@
 
 import asyncio
 
-from roost.bus.home import CLUSTER_ID, REDIS_URL, Home
+from roost.bus.home import CLUSTER_ID, Home
 from roost.bus.loss import HighMark
 from roost.bus.streams import Bus
 
 
-def check_is_whole(home: Home) -> None:
-    asyncio.run(_check(home))
+def check_is_whole(home: Home, url: str) -> None:
+    asyncio.run(_check(home, url))
 
 
-async def _check(home: Home) -> None:
-    bus = await Bus.connect(home.stored(REDIS_URL) or "", home.stored(CLUSTER_ID) or "")
+async def _check(home: Home, url: str) -> None:
+    bus = await Bus.connect(url, home.stored(CLUSTER_ID) or "")
     try:
         await HighMark(bus, home).check_redis()
     finally:

@@ -79,11 +79,13 @@ class Supervisor:
         home.store(TOKEN, home.get(TOKEN) or os.urandom(24).hex())
         if not options.throwaway:
             set_up_tls(home, options.tls, options.host)
-        self._start_redis(home.stored(REDIS_URL) or "" if resuming else "")
+        url = self._start_redis(home.stored(REDIS_URL) or "" if resuming else "")
         if resuming:
             from roost_cli.stored_log import check_is_whole
 
-            check_is_whole(home)
+            # First, so that a wrong ROOST_REDIS_URL does not replace the one that has the log.
+            check_is_whole(home, url)
+        home.store(REDIS_URL, url)
         host = f"--host={options.host}"
         for replica in range(1, options.gcs_replicas + 1):
             self._add(services.GCS, services.command(services.GCS, host), f"gcs-{replica}")
@@ -110,17 +112,17 @@ class Supervisor:
             if service.process:
                 service.process.poll()
 
-    def _start_redis(self, earlier_url: str) -> None:
+    def _start_redis(self, earlier_url: str) -> str:
+        """Returns its URL."""
         outside = os.environ.get(REDIS_URL.variable, "").strip()
         if earlier_url:
-            # The stored log is where it was, whatever the environment now says.
+            # A log in the home stays there. An outside Redis may have a new address or password.
             outside = "" if (self._home.path / DATA_FOLDER).exists() else outside or earlier_url
         if outside and not self._options.throwaway:
-            self._home.store(REDIS_URL, outside)
-            return
+            return outside
         redis = RedisServer(self._home, self._options.host, earlier_url)
-        self._home.store(REDIS_URL, redis.url)
         self._wait_until(redis.answers, self._add(services.REDIS, redis.command))
+        return redis.url
 
     def _add(self, role: str, command: list[str], name: str = "") -> _Service:
         self._services.append(service := _Service(role, name or role, command))
@@ -157,7 +159,7 @@ class Supervisor:
             elif data == DETACH:
                 self._watched.remove(source)
                 self._restarting = True
-                self._home.store(stored.HEAD_PORT, self._port)
+                stored.keep(self._home, self._port)
             elif not data:
                 self.abandoned = True
                 raise _Stop

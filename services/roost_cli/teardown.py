@@ -27,7 +27,9 @@ def stop_cluster(home: Home, keep_state: bool = False) -> None:
     try:
         # While the autoscaler runs, it would replace each instance that ends.
         ledger.stop(ledger.running(home, services.AUTOSCALER), GRACE_S)
-        if home.spec_file.exists() or any(p.role == services.AUTOSCALER for p in processes):
+        # A resume that failed before its autoscaler ran leaves the instances as it found them.
+        had_autoscaler = any(process.role == services.AUTOSCALER for process in processes)
+        if had_autoscaler or (home.spec_file.exists() and not keep_state):
             _stop_instances(home)
     finally:
         for role in _STOPPED:

@@ -1,7 +1,7 @@
 """Times as people type them."""
 
 import re
-from datetime import datetime, time, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 
 from roost.core.errors import InvalidInput
@@ -18,8 +18,10 @@ _UNIT_MS = {
 _PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([a-z]+) ?")
 # Shorter numbers are years before 2001, and more likely a date or a duration with no unit.
 _UNIX = re.compile(r"@[0-9]{1,11}(\.[0-9]+)?|[0-9]{10}(\.[0-9]+)?")
-_UNIX_MS = re.compile(r"[0-9]{13}")
-_CLOCK = re.compile(r"(?:(today|yesterday) )?t?([0-9]{1,2})(:[0-9].*)")
+# Milliseconds, with a fraction or with the digits of microseconds or nanoseconds.
+_UNIX_MS = re.compile(r"([0-9]{13})(?:\.[0-9]+|[0-9]{3}|[0-9]{6})?")
+_CLOCK = re.compile(r"(?:(today|yesterday|[0-9-]{10}) )?t?([0-9]{1,2})(:[0-9].*)")
+_TWELVE_HOURS = re.compile(r"(?<![0-9:])(1[0-2]|0?[1-9])(:[0-9:.]+)? ?([ap])m")
 _MAX_CHARS = 60
 _FORMS = "23:10, 2026-03-01T23:10:05, 2026-03-01T23:10Z, Unix seconds, or 10m for 10 minutes ago"
 
@@ -39,8 +41,9 @@ def _parse(text: str, now: datetime) -> Time:
         return Time(ago_ms=0)
     if _UNIX.fullmatch(text):
         return Time(unix_ms=int(Decimal(text.lstrip("@")) * 1000))
-    if _UNIX_MS.fullmatch(text):
-        return Time(unix_ms=int(text))
+    if digits := _UNIX_MS.fullmatch(text):
+        return Time(unix_ms=int(digits[1]))
+    text = _TWELVE_HOURS.sub(_in_24_hours, text) + " 0:00" * (text in ("today", "yesterday"))
     parts = text.removeprefix("now").removesuffix("ago").strip().removeprefix("-").strip()
     if parts and not _PART.sub("", parts) and not re.match("[0-9]{8}t", parts):
         amounts = _PART.findall(parts)
@@ -53,7 +56,13 @@ def _parse(text: str, now: datetime) -> Time:
     return Time(unix_ms=round(moment.timestamp() * 1000))
 
 
+def _in_24_hours(clock: re.Match[str]) -> str:
+    return f"{int(clock[1]) % 12 + 12 * (clock[3] == 'p'):02}{clock[2] or ':00'}"
+
+
 def _on_a_day(clock: time, day: str | None, now: datetime) -> datetime:
+    if day and day[0].isdecimal():
+        return datetime.combine(date.fromisoformat(day), clock)
     today = datetime.combine(now.astimezone(clock.tzinfo).date(), clock)
     is_ahead = today.timestamp() > now.timestamp()
     return today - timedelta(days=day == "yesterday" or (day is None and is_ahead))

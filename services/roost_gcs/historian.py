@@ -36,6 +36,7 @@ from roost.v1.control_plane_pb2 import (
 from roost_gcs.historians import FRAME, Kind, frame
 
 _NICENESS = 5
+_EMPTY = "the log is empty"
 
 log = structlog.get_logger()
 
@@ -45,14 +46,19 @@ class LiveLog:
 
     def __init__(self, stored: Log, runner: asyncio.Runner, gcs_pid: int) -> None:
         self._log, self._run, self._gcs_pid = stored, runner.run, gcs_pid
-        first = self._run(stored.first())
-        if first is None:
-            raise Unavailable("the log is empty")
         self._end = self._run(stored.end())
-        self.first_ms, self.last_ms = first.time_ms, now_ms()
+        if not self._end:
+            raise Unavailable(_EMPTY)
+        self.last_ms = now_ms()
         # The log's times do not go back when the clock does.
         for last in self._run(stored.read(self._end - 1))[:1]:
             self.last_ms = max(self.last_ms, last.time_ms)
+
+    @property
+    def first_ms(self) -> int:
+        if (first := self._run(self._log.first())) is None:
+            raise Unavailable(_EMPTY)
+        return first.time_ms
 
     def start(self, by_ms: int) -> State:
         return self._run(self._log.start(by_ms))

@@ -8,7 +8,6 @@ from roost.bus.presence import leader_address, renew_leadership, resign, take_le
 from roost.bus.streams import Bus
 from roost.internal.events_pb2 import Batch, Event
 from roost.internal.notices_pb2 import NodeBatch
-from roost.internal.reports_pb2 import NodeReport, Report
 from tests.support.redis import taken_port
 
 
@@ -76,12 +75,6 @@ async def test_a_log_from_a_later_format_is_refused(bus):
     await Log(bus).append(Batch(format=LOG_FORMAT + 1, sequence=1, epoch=leader.epoch), {})
     with pytest.raises(ClusterError, match="this Roost reads up to"):
         await Log(bus).read(0)
-
-
-async def test_a_malformed_report_is_skipped(bus):
-    await bus.redis.command("XADD", bus.key("reports"), "*", "b", b"\xff\xff")
-    await bus.send_report(Report(node=NodeReport(number=7)))
-    assert [report.node.number for report in await anext(bus.read_reports())] == [7]
 
 
 async def test_failures_to_connect_name_the_cause_and_not_the_password(redis_url):

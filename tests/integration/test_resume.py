@@ -25,6 +25,14 @@ def end_all(cluster, number):
     wait_until(signal_those_left)
 
 
+def end_services(cluster):
+    """Its workers live on, as instances on other machines would."""
+    services = ledger.running(Home(cluster.home))
+    for process in sorted(services, key=lambda process: process.role != "supervisor"):
+        process.signal(signal.SIGKILL)
+    wait_until(lambda: not ledger.running(Home(cluster.home)))
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["power cut", "shutdown"])
 def test_up_resumes_from_the_stored_log(start_cluster, number):
     cluster = start_cluster(FILE, env={"ROOST_HISTORY_SIZE": "4Ki"})
@@ -52,18 +60,10 @@ def test_up_resumes_from_the_stored_log(start_cluster, number):
 def test_a_resume_that_fails_loses_nothing_and_down_deletes_all(start_cluster):
     cluster = start_cluster(FILE)
     (worker,) = Control(cluster.address, cluster.token).workers()
-    # The worker lives on, as an instance on another machine would.
-    services = ledger.running(Home(cluster.home))
-    for process in sorted(services, key=lambda process: process.role != "supervisor"):
-        process.signal(signal.SIGKILL)
-    wait_until(lambda: not ledger.running(Home(cluster.home)))
+    end_services(cluster)
 
     other = cluster.roost("up", cluster.write("other.yaml", FILE | {"cluster_name": "second"}))
     assert (other.returncode, "the stopped cluster first" in other.stderr) == (1, True)
-    cluster.up(FILE)
-    assert [node.id for node in Control(cluster.address, cluster.token).workers()] == [worker.id]
-
-    end_all(cluster, signal.SIGKILL)
     data, backup = cluster.home / "redis-data" / "appendonlydir", cluster.folder / "backup"
     data.rename(backup)
     empty = cluster.roost("up", cluster.file)
@@ -71,7 +71,7 @@ def test_a_resume_that_fails_loses_nothing_and_down_deletes_all(start_cluster):
     shutil.rmtree(data)
     backup.rename(data)
     cluster.up(FILE)
-    assert worker.id in [node["id"] for node in cluster.status()["nodes"]]
+    assert [node.id for node in Control(cluster.address, cluster.token).workers()] == [worker.id]
 
     assert cluster.json("down") == {"stopped": True}
     cluster.up(FILE | {"cluster_name": "second"})

@@ -68,7 +68,9 @@ class Cast:
 def subjects_of(state: State) -> Iterator[Subject]:
     for instance in (*state.instances.past.values(), *state.instances.live.values()):
         subject = _instance(instance.id)
-        subject.bought_for = [] if instance.node_id else [e.demand_id for e in instance.earmarks]
+        if not instance.node_id:
+            subject.waiting_since_ms = instance.launched_ms
+            subject.bought_for = [earmark.demand_id for earmark in instance.earmarks]
         yield subject
     for node in (*state.nodes.past.values(), *state.nodes.live.values()):
         yield _node(node.info)

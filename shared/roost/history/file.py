@@ -40,16 +40,16 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 def export(record: Record) -> Iterator[bytes]:
     """The bytes of the file, in chunks that any gRPC client accepts."""
-    checksum = hashlib.sha256()
-    header = HEADER.pack(MAGIC, EXPORT_FORMAT, record.first_ms, record.last_ms)
-    for data in itertools.chain([header], _compressed(_messages(record))):
+    checksum, first_ms = hashlib.sha256(), record.first_ms
+    header = HEADER.pack(MAGIC, EXPORT_FORMAT, first_ms, record.last_ms)
+    for data in itertools.chain([header], _compressed(_messages(record, first_ms))):
         checksum.update(data)
         yield from (data[at : at + _CHUNK_BYTES] for at in range(0, len(data), _CHUNK_BYTES))
     yield checksum.digest()
 
 
-def _messages(record: Record) -> Iterator[bytes]:
-    redactor, base = Redactor(), capture(record.start(record.first_ms))
+def _messages(record: Record, first_ms: int) -> Iterator[bytes]:
+    redactor, base = Redactor(), capture(record.start(first_ms))
     messages: Iterator[Snapshot | Batch] = itertools.chain([base], record.batches(base.sequence))
     for message in messages:
         redactor.strip(message)

@@ -287,11 +287,11 @@ class Narrator:
         return tuple(self.cast[id] for id in dict.fromkeys(place.node_id for place in places))
 
 
-def waits(demand: Subject, reason: events.LoggedReason) -> Line:
+def waits(demand: Subject, reason: events.LoggedReason, verb: str = "waits") -> Line:
     how_many = f" ({reason.count:,} of them)" if reason.count > 1 else ""
     return Line(
         demand,
-        f"waits{how_many}: {reason.code} ({reason.outlook})",
+        f"{verb}{how_many}: {reason.code} ({reason.outlook})",
         reason.detail,
         minor=reason.outlook == Outlook.COMING,
         reason=reason,

@@ -16,8 +16,11 @@ from roost.v1.history_pb2 import Time
 class Record(Protocol):
     """A stretch of the log, which does not grow while it is read."""
 
-    first_ms: int
     last_ms: int
+
+    @property
+    def first_ms(self) -> int:
+        """It moves on when a live log is trimmed, so ask just before `start`."""
 
     def start(self, by_ms: int) -> State:
         """A state from no later than a time, which must not be before `first_ms`."""
@@ -56,13 +59,17 @@ def out_of_range(record: Record, time_ms: int) -> Refused:
     return Refused("OUT_OF_RANGE", f"that time is {side} of the history, which is kept from {span}")
 
 
+def fold_until(record: Record, state: State, time_ms: int) -> None:
+    for batch in record.batches(state.sequence):
+        if batch.time_ms > time_ms:
+            break
+        apply_batch(state, batch)
+
+
 def _moment(record: Record, at: Time) -> Reader:
     time_ms = resolve(record, at, record.last_ms)
     if not record.first_ms <= time_ms <= record.last_ms:
         raise out_of_range(record, time_ms)
     state = record.start(time_ms)
-    for batch in record.batches(state.sequence):
-        if batch.time_ms > time_ms:
-            break
-        apply_batch(state, batch)
+    fold_until(record, state, time_ms)
     return Reader(state, time_ms)

@@ -12,7 +12,7 @@ from roost.core.why.phrases import counted, duration, listed
 from roost.history.cast import Cast, Subject, find
 from roost.history.clock import iso_time
 from roost.history.narrator import CLUSTER, Line, Narrator, Routine, Told, waits
-from roost.history.record import Record, out_of_range, resolve
+from roost.history.record import Record, fold_until, out_of_range, resolve
 from roost.internal.events_pb2 import Batch, LoggedReason
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetHistoryResponse
 from roost.v1.history_pb2 import HistoryEvent
@@ -26,24 +26,25 @@ _QUIET_MS = 60_000
 
 def history(record: Record, request: GetHistoryRequest) -> GetHistoryResponse:
     since_ms, until_ms = _span(record, request)
-    state = record.start(max(since_ms - 1, record.first_ms))
-    ids = _subject_ids(record, request.id, state) if request.id else None
+    ids = _subject_ids(record, request.id, since_ms) if request.id else None
+    # Finding them reads the whole log, and meanwhile its start may have been trimmed.
+    state = _start(record, since_ms)
+    fold_until(record, state, since_ms - 1)
     narrator = Narrator(state)
     story = _Story(ids, min(request.limit or DEFAULT_LINES, MAX_LINES))
-    if state.sequence and since_ms <= state.time_ms:
-        opening = Batch(sequence=state.sequence, time_ms=state.time_ms)
-        for line in _already_there(state, narrator.cast, ids):
-            story.add(opening, "already_there", line)
+    opening = Batch(sequence=state.sequence, time_ms=max(since_ms, state.time_ms))
+    for line in _already_there(state, narrator.cast, ids, since_ms) if state.sequence else ():
+        story.add(opening, "already_there", line)
     epoch = None
-    for batch in record.batches(state.sequence):
+    # From one batch earlier, to know who led then.
+    for batch in record.batches(max(state.sequence - 1, 0)):
         if batch.time_ms > until_ms:
             break
-        told = list(narrator.tell(batch))
         if epoch not in (None, batch.epoch):
-            told.insert(0, ("leader_changed", Line(CLUSTER, "has a new GCS leader")))
+            story.add(batch, "leader_changed", Line(CLUSTER, "has a new GCS leader"))
         epoch = batch.epoch
-        for kind, each in told if batch.time_ms >= since_ms else ():
-            story.add(batch, kind, each)
+        for kind, told in narrator.tell(batch) if batch.sequence > state.sequence else ():
+            story.add(batch, kind, told)
     events, omitted = story.finish()
     return GetHistoryResponse(events=events, omitted=omitted, kept_since_ms=record.first_ms)
 
@@ -59,7 +60,12 @@ def _span(record: Record, request: GetHistoryRequest) -> tuple[int, int]:
     return since_ms, until_ms
 
 
-def _subject_ids(record: Record, query: str, state: State) -> set[str]:
+def _start(record: Record, since_ms: int) -> State:
+    return record.start(max(since_ms - 1, record.first_ms))
+
+
+def _subject_ids(record: Record, query: str, since_ms: int) -> set[str]:
+    state = _start(record, since_ms)
     if ids := find(query, state, record.batches(state.sequence)):
         return ids
     since = iso_time(max(state.time_ms, record.first_ms))
@@ -67,17 +73,18 @@ def _subject_ids(record: Record, query: str, state: State) -> set[str]:
     raise Refused("NOT_FOUND", f"{problem} since {since}")
 
 
-def _already_there(state: State, cast: Cast, ids: set[str] | None) -> Iterator[Line]:
-    """Where things stood when the part of the log that is kept begins."""
-    yield Line(CLUSTER, "has no older history")
-    tables = (state.nodes, state.instances, state.actors, state.jobs, state.groups)
-    for id in sorted(cast.subjects.keys() & (ids or ())):
-        found = next(filter(None, (table.get(id) for table in tables)), None)
-        condition = f"was {found.state}" if found else "was there"
-        detail = getattr(found, "detail", "")
-        yield Line(cast[id], f"{condition} when the kept history begins", detail)
-    for id, reasons in explain(state, state.time_ms).items():
-        yield from (waits(cast[id], views.logged(reason)) for reason in reasons)
+def _already_there(state: State, cast: Cast, ids: set[str] | None, since_ms: int) -> Iterator[Line]:
+    """Where things stood as the story begins, since a wait can last all night with no event."""
+    if since_ms <= state.time_ms:
+        yield Line(CLUSTER, "has no older history")
+        tables = (state.nodes, state.instances, state.actors, state.jobs, state.groups)
+        for id in sorted(cast.subjects.keys() & (ids or ())):
+            found = next(filter(None, (table.get(id) for table in tables)), None)
+            condition = f"was {found.state}" if found else "was there"
+            detail = getattr(found, "detail", "")
+            yield Line(cast[id], f"{condition} when the kept history begins", detail)
+    for id, reasons in explain(state, max(since_ms, state.time_ms)).items():
+        yield from (waits(cast[id], views.logged(reason), "still waits") for reason in reasons)
 
 
 @dataclass
@@ -129,8 +136,8 @@ class _Story:
         self._events: deque[HistoryEvent] = deque()
         self._omitted = self._bytes = 0
         self._run: _Run | None = None
-        # By title, kind of event and gist: when it last came.
-        self._last_ms: dict[tuple[str, str, str], int] = {}
+        # By job, title, kind of event and gist: when it last came.
+        self._last_ms: dict[tuple[str, ...], int] = {}
 
     def add(self, batch: Batch, kind: str, told: Told) -> None:
         if not self._includes(told):
@@ -157,7 +164,7 @@ class _Story:
     def _is_repeat(self, batch: Batch, kind: str, line: Line) -> bool:
         if not line.gist:
             return False
-        key = line.subject.title, kind, line.gist
+        key = line.subject.parent_id, line.subject.title, kind, line.gist
         last_ms, self._last_ms[key] = self._last_ms.get(key), batch.time_ms
         return last_ms is not None and batch.time_ms - last_ms <= _QUIET_MS
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from roost.bus.errors import Trimmed
 from roost.core.errors import InvalidInput, Refused
 from roost.history.story import history
 from roost.v1.control_plane_pb2 import GetHistoryRequest
@@ -40,7 +41,7 @@ def test_a_jobs_story_covers_its_work(log):
 def test_what_is_older_than_the_history_begins_where_it_stood(log):
     assert lines(log, "huge") == [
         "task huge was there when the kept history begins",
-        "task huge waits: NO_NODE_TYPE (never)",
+        "task huge still waits: NO_NODE_TYPE (never)",
     ]
     assert lines(log)[0] == "the cluster has no older history"
 
@@ -53,6 +54,26 @@ def test_a_story_is_cut_by_time_and_by_length(log):
     early = lines(log, "ring", until={"unix_ms": middle})
     late = lines(log, "ring", since={"ago_ms": log.last_ms - middle})
     assert early and late and early + late == whole
+
+
+def test_a_span_in_the_middle_of_a_wait_gives_its_reason(log):
+    moment = {"unix_ms": START_MS + 25_000}
+    (event,) = told(log, "ring", since=moment, until=moment).events
+    assert event.description == "group ring still waits: NODE_LAUNCHING (coming)"
+    assert (event.time_ms, "starting for 4 s" in event.detail) == (moment["unix_ms"], True)
+
+
+def test_a_story_is_told_though_the_log_is_trimmed_as_it_is_searched(log):
+    class Shrinking(VirtualLog):
+        def batches(self, after):
+            if self.base and after < self.base.sequence - 1:
+                raise Trimmed("it is no longer kept")
+            yield from super().batches(after)
+            self.base, self.first_ms = log.base, log.first_ms
+
+    shrinking = Shrinking(log.cluster)
+    shrinking.base, shrinking.first_ms = None, START_MS
+    assert lines(shrinking, "huge") == lines(log, "huge")
 
 
 @pytest.mark.parametrize(
@@ -91,3 +112,16 @@ def test_a_reason_that_goes_on_is_told_once():
     cluster.wait(15)
     reasons = [event.reason for event in told(VirtualLog(cluster), "step").events if event.reason]
     assert reasons == ["PLANNING", "BUSY", "NODE_LAUNCHING"]
+
+
+def test_another_jobs_wait_is_no_repeat():
+    cluster = cluster_of(w={"resources": {"CPU": 1}, "min_workers": 1, "max_workers": 1})
+    cluster.tasks("hog", {"CPU": 1})
+    for job in ("first", "second"):
+        cluster.wait(15)
+        cluster.tasks("step", {"CPU": 1}, job=job)
+        cluster.wait(2)
+        cluster.cancel(job)
+        del cluster.head.tasks["step"]
+    events = told(VirtualLog(cluster), "step").events
+    assert [event.reason for event in events if event.reason] == ["BUSY", "BUSY"]
