@@ -146,4 +146,16 @@ class Client:
     def _translated(self, error: grpc.RpcError) -> Exception:
         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidInput(error.details())
+        if error.code() == grpc.StatusCode.UNAVAILABLE and self._is_stopped():
+            return ClusterError(
+                f"no cluster answers at {self.address}, as its processes are gone: resume it with "
+                "`roost up FILE`, or delete it with `roost down`"
+            )
         return in_plain_words(error, self.address, self._home)
+
+    def _is_stopped(self) -> bool:
+        from roost_cli import ledger, stored
+
+        home = self._home or Home.current()
+        is_own = home.stored(ADDRESS) == self.address
+        return is_own and stored.exists(home) and not ledger.running(home)

@@ -62,6 +62,11 @@ def test_a_resume_that_fails_loses_nothing_and_down_deletes_all(start_cluster):
     (worker,) = Control(cluster.address, cluster.token).workers()
     end_services(cluster)
 
+    assert "resume it with `roost up FILE`" in cluster.roost("status").stderr
+    types = FILE["available_node_types"]
+    larger = types | {"head": types["head"] | {"resources": {"CPU": 7}}}
+    refused = cluster.roost("up", cluster.write("b.yaml", FILE | {"available_node_types": larger}))
+    assert "cannot resume the cluster first: the resources" in refused.stderr
     other = cluster.roost("up", cluster.write("other.yaml", FILE | {"cluster_name": "second"}))
     assert (other.returncode, "the stopped cluster first" in other.stderr) == (1, True)
     data, backup = cluster.home / "redis-data" / "appendonlydir", cluster.folder / "backup"

@@ -86,8 +86,12 @@ class Narrator:
         instance.bought_for = []
 
     def _node_refused(self, event: events.Ended) -> Iterator[Told]:
-        node = self.cast.subjects.get(event.id) or Subject(event.id, "node", "", "a node")
-        yield Line(node, "was refused", event.detail, gist=event.detail)
+        if node := self.cast.subjects.get(event.id):
+            # It woke up, or a new leader has read its last reports again.
+            yield Line(node, "was told that it has left", event.detail, minor=True, gist="left")
+        else:
+            stranger = Subject(event.id, "node", "", "a node")
+            yield Line(stranger, "was refused", event.detail, gist=event.detail)
 
     def _drain_started(self, event: events.DrainStarted) -> Iterator[Told]:
         left = duration(event.deadline_ms - self._batch.time_ms)
