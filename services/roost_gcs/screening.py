@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import DecodeError
 
 from roost.bus.connection import Entry
+from roost.bus.log import Log
 from roost.bus.set_aside import set_aside
 from roost.bus.streams import Bus
 from roost.core.decide.malformed import check_report
@@ -14,13 +15,14 @@ from roost.internal.reports_pb2 import Report
 
 
 async def sound_reports(bus: Bus, state: State) -> AsyncIterator[list[Report]]:
-    """For one term of leadership. It only reads the state, and never across an `await`."""
+    """For one term of leadership. It only reads the state."""
     screen = _Screen(state)
     async for entries in bus.report_entries():
         reports, malformed = screen.sort(entries)
         if reports:
             yield reports
-        if malformed:
+        # A leader that was replaced while it was paused takes the newer nodes for strangers.
+        if malformed and await Log(bus).end() <= state.sequence:
             await set_aside(bus, malformed)
 
 

@@ -1,7 +1,7 @@
 """What passes a limit, or makes no sense, is refused clearly, and the cluster carries on."""
 
 import asyncio
-import subprocess
+import contextlib
 import sys
 
 import grpc
@@ -17,23 +17,35 @@ from roost.bus.channels import (
 )
 from roost.bus.leader import LeaderClient, discover
 from roost.bus.server import Server
-from roost.bus.set_aside import REPORTS_KEPT
-from roost.core.decide.pending import MAX_PENDING
-from roost.core.errors import Refused
+from roost.bus.set_aside import REPORTS_KEPT, count_set_aside
+from roost.bus.streams import Bus
+from roost.core.spec import NO_FILE
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import Report
 from roost_gcs.call_streams import deliverable
 from roost_gcs.followers import MAX_FOLLOWERS, Followers
 from roost_gcs.refusals import as_status
+from roost_gcs.screening import sound_reports
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
+from tests.virtual.cluster import VirtualCluster
 
 HUGE = "x" * MAX_MESSAGE_BYTES
+LOWER_LIMIT = """
+import sys
+if "roost_gcs" in sys.orig_argv:
+    from roost.core.decide import pending
+    pending.MAX_PENDING = 5
+"""
 
 
 @pytest.fixture(scope="module")
-def cluster(start_module_cluster):
-    return start_module_cluster(cluster_file({"resources": {"CPU": 1}}, max_workers=0))
+def cluster(start_module_cluster, tmp_path_factory):
+    # The real limit would take many seconds to reach.
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(LOWER_LIMIT)
+    file = cluster_file({"resources": {"CPU": 1}}, max_workers=0)
+    return start_module_cluster(file, env={"PYTHONPATH": str(folder)})
 
 
 @pytest.fixture(autouse=True)
@@ -130,7 +142,7 @@ async def test_a_watcher_that_stops_reading_is_dropped():
 def test_malformed_reports_are_set_aside_and_counted(cluster, control):
     nonsense = [
         Report(node={"info": {"id": "n" * 10**5}}),
-        Report(node={"info": {"id": "n", "resources": {"GPU": 2**60}}}),
+        Report(node={"info": {"id": "n", "resources": {"CPU": 2**63 - 1}}}),
         Report(node={"info": {"id": "never-joined"}, "number": 1, "applied_sequence": 10**6}),
     ]
     bodies = [b"\xff"] * 2000 + [b""] + [each.SerializeToString() for each in nonsense]
@@ -154,13 +166,12 @@ def test_malformed_reports_are_set_aside_and_counted(cluster, control):
 DRIVER = """
 import roost
 roost.init()
-print(roost.get_runtime_context().get_job_id(), flush=True)
-input()
 
 @roost.remote
 class Actor:
     def ping(self): pass
 
+waiting = [roost.util.placement_group([{"GPU": 1}]) for _ in range(5)]
 for attempt in (
     lambda: roost.get(roost.remote(lambda: 1).remote()),
     lambda: roost.get(Actor.remote().ping.remote()),
@@ -173,13 +184,22 @@ for attempt in (
 """
 
 
-async def test_a_driver_is_told_that_too_much_waits(cluster, control, leader):
-    driver = cluster.spawn(sys.executable, "-c", DRIVER, stdin=subprocess.PIPE)
-    job_id, head = driver.stdout.readline().strip(), control.GetStatus().nodes[0].id
-    actor = {"job_id": job_id, "home_id": head, "awaits_inputs": True}
-    calls = [Call(create_actor=actor | {"id": f"a{n}"}) for n in range(MAX_PENDING + 1)]
-    *accepted, last = await asyncio.gather(*map(leader.call, calls), return_exceptions=True)
-    assert {type(answer) for answer in accepted} == {Answer}
-    assert isinstance(last, Refused)
-    errors = driver.communicate("\n", timeout=60)[0].splitlines()
-    assert [f"{MAX_PENDING:,} actors, groups and classes" in line for line in errors] == [True] * 3
+def test_a_driver_is_told_that_too_much_waits(cluster):
+    errors = cluster.spawn(sys.executable, "-c", DRIVER).communicate(timeout=60)[0].splitlines()
+    kinds = [line.split()[0] for line in errors if "5 actors, groups and classes" in line]
+    assert kinds == ["TaskUnschedulableError", "ActorDiedError", "ValueError"]
+
+
+async def test_a_replaced_leader_sets_nothing_aside(redis_url):
+    bus, state = await Bus.connect(redis_url, "c"), VirtualCluster(NO_FILE).state
+    later = state.sequence + 1
+    await bus.redis.command("XADD", bus.key("log"), f"{later}-0", "b", "")
+    member = Report(node={"info": {"id": "head"}})
+    await bus.send_report(member)
+    await bus.send_report(Report(node={"info": {"id": "newer"}, "applied_sequence": later}))
+    async with contextlib.aclosing(sound_reports(bus, state)) as reports:
+        assert await anext(reports) == [member]
+        await bus.send_report(member)
+        assert await anext(reports) == [member]
+        assert await count_set_aside(bus) == 0
+    await bus.close()

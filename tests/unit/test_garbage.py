@@ -161,22 +161,35 @@ def test_a_malformed_report_has_no_effect():
     cluster = busy_cluster()
     cluster.settle()
     purpose = {"instance_id": "w-1", "earmarks": [{"demand_id": "gang", "bundles": [2]}]}
-    bad_shape = TaskClass(job_id="main", shape={"amounts": {"CPU": -1}})
     cases = {
         "neither a node nor": Report(),
         "node id of 0 char": Report(node={}),
         "node id of 999 char": Report(node={"info": {"id": "n" * 999}}),
         "number is": Report(node={"info": {"id": "head"}, "number": 2**64 - 1}),
-        "is not a label": Report(node={"info": {"id": "n", "labels": {"a b": "c"}}}),
-        "negative": Report(
-            node={"info": {"id": "head"}, "backlogs": [{"id": "b", "task_class": bad_shape}]}
-        ),
+        "offers more than": Report(node={"info": {"id": "n", "resources": {"CPU": 2**63 - 1}}}),
         "bundle 2 of gang": Report(autoscaler={"proposal": {"purposes": [purpose]}}),
     }
     decision = decide(cluster.state, list(cases.values()), cluster.now_ms)
     assert not decision.events
     for position, words in enumerate(cases):
         assert words in decision.refusals[position].message
+
+
+def test_what_a_user_got_wrong_is_refused_alone():
+    cluster = busy_cluster()
+    cluster.settle()
+    report = cluster.raylets["head"].report()
+    report.node.drivers.append("j" * 999)
+    report.node.hosted.add(awaited={"demand_ids": [""]})
+    for id, wrong in {"job": TaskClass(), "shape": TaskClass(job_id="main")}.items():
+        wrong.shape.selector["zone"] = "!"
+        report.node.backlogs.add(id=id, task_class=wrong, wanted=1)
+    joining = Report(node={"info": {"id": "n", "labels": {"a b": "c"}}})
+    decision = decide(cluster.state, [report, joining], cluster.now_ms)
+    assert not decision.refusals
+    assert cluster.state.pulse.nodes["head"].number == report.node.number
+    for words in ("there is no job", "the selector for label zone", "is not a label"):
+        assert words in str(decision.notices)
 
 
 def test_a_job_may_have_only_so_much_waiting(monkeypatch):

@@ -104,4 +104,7 @@ def _requirement(key: str, operator: object) -> Requirement:
         raise ValueError(f"the label {key} must map to In or NotIn, not to {operator!r}")
     for value in operator.values:
         checked_labels({key: value})
+    # A selector's text has no way to say it.
+    if "" in operator.values and (operator.negated or any(operator.values)):
+        raise ValueError(f"the label {key} can be compared with an empty value only by In('')")
     return Requirement(key, tuple(sorted(set(operator.values))), operator.negated)

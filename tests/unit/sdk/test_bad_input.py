@@ -111,6 +111,11 @@ async def coroutine():
         (lambda: roost.init(max_resources={"GPU": -1}), ValueError, "cannot be negative"),
         (lambda: strategies.NodeAffinitySchedulingStrategy("head", False), ValueError, "node's id"),
         (lambda: strategies.NodeLabelSchedulingStrategy({"a": "b"}), ValueError, "In or NotIn"),
+        (
+            lambda: strategies.NodeLabelSchedulingStrategy({"a": strategies.NotIn("")}),
+            ValueError,
+            "empty value",
+        ),
         (lambda: request_resources(bundles=[{"CPU": -1}]), ValueError, "cannot be negative"),
         (lambda: strategies.Exists(), NotImplementedError, "Exists"),
         (lambda: roost.util.metrics, AttributeError, "does not support ray.util.metrics"),

@@ -1,15 +1,15 @@
 """Reports that no raylet or autoscaler would send. They are found before their first event.
 
-An exception in `decide` would stop one leader after another, as each reads the same report. A
-report that is only late or repeated is sound, and so is any text that a user chose.
+An exception in `decide` would stop one leader after another, as each reads the same report. But a
+node whose reports are set aside is soon called dead, so nothing is checked here that a raylet only
+passes on from a user's program. `decide` refuses a bad offer or class of task, and says why.
 """
 
 from collections.abc import Iterable
 
 from roost.core.errors import InvalidInput
-from roost.core.labels import checked_labels
-from roost.core.quantities import MAX_AMOUNT, ONE, checked_offer
-from roost.core.shapes import MAX_BUNDLES, Shape
+from roost.core.quantities import MAX_AMOUNT, ONE
+from roost.core.shapes import MAX_BUNDLES
 from roost.core.state import State
 from roost.internal.reports_pb2 import AutoscalerReport, NodeReport, Report
 from roost.internal.types_pb2 import Earmark, NodeInfo
@@ -37,24 +37,16 @@ def _check_node_report(state: State, report: NodeReport) -> None:
     _check_number("preempted_within_ms", report.preempted_within_ms)
     if report.info.id not in state.nodes.live:
         _check_info(report.info)
-    _check_ids("job", report.drivers)
+    _check_ids("backlog", (backlog.id for backlog in report.backlogs))
     for backlog in report.backlogs:
         _check_number("wanted", backlog.wanted)
-        if backlog.id not in state.backlogs:
-            _check_ids("backlog", [backlog.id])
-            _check_ids("job", [backlog.task_class.job_id])
-            Shape.from_proto(backlog.task_class.shape)
-    for lease in report.hosted:
-        if lease.HasField("awaited"):
-            _check_ids("demand", lease.awaited.demand_ids)
 
 
 def _check_info(info: NodeInfo) -> None:
     if info.ByteSize() > _MAX_INFO_BYTES:
         raise InvalidInput(f"the node's description is {info.ByteSize():,} bytes")
-    if max(checked_offer(info.resources).values(), default=0) > MAX_AMOUNT * ONE:
+    if max(info.resources.values(), default=0) > MAX_AMOUNT * ONE:
         raise InvalidInput(f"the node offers more than {MAX_AMOUNT:.0e} of a resource")
-    checked_labels(info.labels)
 
 
 def _check_autoscaler_report(state: State, report: AutoscalerReport) -> None:

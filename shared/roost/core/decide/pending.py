@@ -6,7 +6,7 @@ from roost.core.errors import Refused
 from roost.core.state import State
 
 # Actors, groups and classes of task. A class counts once, however many tasks it has.
-MAX_PENDING = 20_000
+MAX_PENDING = 100_000
 
 
 def check_room_to_wait(turn: Turn, job_id: str) -> None:
