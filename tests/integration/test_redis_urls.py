@@ -5,6 +5,7 @@ import contextlib
 import signal
 
 import pytest
+from redis.connection import parse_url
 
 from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.redis_url import RedisUrl
@@ -41,6 +42,8 @@ async def works(url):
         ("secret@127.0.0.1:1", "write redis://"),
         ("redis://:1/secret@127.0.0.1:1", "%XX"),
         ("redis://:12?secret=@127.0.0.1:1", "%XX"),
+        ("unix://:1/secret@/redis.sock", "%XX"),
+        ("rediss://127.0.0.1:1?ssl_cert_reqs=secret", "required or none"),
         ("redis://:secret", "HOST:PORT"),
         ("redis://127.0.0.1:1,127.0.0.1:2", "only redis+sentinel://"),
         ("redis://127.0.0.1:1/secret", "database"),
@@ -58,11 +61,35 @@ def test_a_bad_url_is_refused_without_being_repeated(url, words):
     assert "secret" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://localhost",
+        "REDIS://:p%40ss%2F%25@10.0.0.1:6380/2",
+        "redis://default:p@ss:word@my_redis.internal:6380/",
+        "redis://:pw@[::1]:6380/1",
+        "redis://[fe80::1%eth0]:6380",
+        "redis://host/1?db=2&username=me@corp&password=a%26b&client_name=roost",
+        "redis://:pw@host?password=&socket_timeout=5&health_check_interval=30&protocol=3",
+        "rediss://:pw@host:6380/0?ssl_cert_reqs=required&ssl_check_hostname=0",
+        "rediss://:pw@host?ssl_cert_reqs=none",
+        "unix://:pw@/run/redis@main/redis.sock?db=3",
+    ],
+)
+def test_a_url_means_what_it_does_to_redis_py(url):
+    for text in (url, RedisUrl.parse(url).portable()):
+        parsed, expected = RedisUrl.parse(text), parse_url(url)
+        settings = parsed.settings(parsed.endpoints[0])
+        settings["path"] = settings["unix_socket_path"]
+        unused = {"connection_class", *parsed.overridden}
+        assert {k: v for k, v in expected.items() if k not in unused}.items() <= settings.items()
+
+
 async def test_a_password_an_acl_user_and_a_unix_socket(tmp_path):
     with Server(tmp_path, ACL_USER, "unixsocket r") as server:
         place = f"127.0.0.1:{server.port}"
         assert await works(f"redis://:{IN_URL}@{place}")
-        assert await works(f"redis://roost:user-secret@{place}/3")
+        assert await works(f"redis://roost:user-secret@{place}/3?client_name=a&protocol=3")
         assert server.client.info()["db3"]["keys"] == 1
         assert await works(f"unix://:{IN_URL}@{tmp_path}/{server.port}/r")
         for login in ("", ":wrong-secret@", f"roost:{IN_URL}@"):
@@ -83,7 +110,9 @@ async def test_tls_with_a_ca_and_a_clients_certificate(tmp_path, issued):
     with Server(tmp_path, tls=issued) as server:
         url = f"rediss://:{IN_URL}@127.0.0.1:{server.port}"
         trusting = f"{url}?ssl_ca_certs={issued.ca}"
-        assert await works(f"{trusting}&ssl_certfile={issued.cert}&ssl_keyfile={issued.key}")
+        own = f"ssl_certfile={issued.cert}&ssl_keyfile={issued.key}"
+        assert await works(f"{trusting}&{own}")
+        assert await works(f"{url}?ssl_cert_reqs=CERT_NONE&{own}")
         assert "ssl_certfile" in await refusal(trusting)
         assert "is not trusted" in await refusal(url)
         assert "write rediss" in await refusal(url.replace("rediss", "redis"))

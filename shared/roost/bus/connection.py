@@ -2,12 +2,16 @@
 
 from typing import Any, NamedTuple
 
+import structlog
+
 from roost.bus.redis_client import RedisClient, Word
 from roost.bus.redis_url import RedisUrl
 from roost.bus.sentinels import Sentinels
 
 COMMAND_TIMEOUT_S = 10.0
 BLOCK_MS = 5000
+
+log = structlog.get_logger()
 
 
 class Entry(NamedTuple):
@@ -21,6 +25,9 @@ class Entry(NamedTuple):
 class Connection:
     def __init__(self, url: str) -> None:
         self.url = parsed = RedisUrl.parse(url)
+        # In a command it is not, and would write to stdout.
+        if parsed.overridden and structlog.is_configured():
+            log.warning("these options of the Redis URL have no effect", options=parsed.overridden)
         self._way = (
             Sentinels(parsed) if parsed.master_name else RedisClient(parsed, parsed.endpoints[0])
         )

@@ -11,14 +11,34 @@ from roost.bus.addresses import join_address
 from roost.bus.errors import ClusterError
 
 _URL = re.compile(
-    r"(?P<scheme>rediss?(?:\+sentinel)?|unix)://(?:(?P<login>[^/?#]*)@)?(?P<hosts>[^/?#@]*)"
-    r"(?P<path>/[^?#@]*)?(?:\?(?P<query>[^#@]*))?"
+    r"(?P<scheme>(?i:rediss?(?:\+sentinel)?|unix))://(?:(?P<login>[^/?#]*)@)?(?P<hosts>[^/?#@]*)"
+    r"(?P<path>/[^?#]*)?(?:\?(?P<query>[^#]*))?"
 )
-_HOST = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<name>[\w.-]*))(?::(?P<port>[0-9]{1,5}))?")
+_HOST = re.compile(
+    r"(?:\[(?P<v6>[0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|(?P<name>[\w.-]*))(?::(?P<port>[0-9]{1,5}))?"
+)
+_USAGE = "write redis://:PASSWORD@HOST:PORT, with any of /?#@&% in a password as %XX"
 _REDIS_PORT, _SENTINEL_PORT = 6379, 26379
-_OPTIONS = ("db", "username", "password")
-_TLS_OPTIONS = ("ssl_ca_certs", "ssl_ca_data", "ssl_certfile", "ssl_keyfile", "ssl_check_hostname")
+_OPTIONS = ("db", "username", "password", "client_name")
+_TLS_FILES = ("ssl_ca_certs", "ssl_ca_data", "ssl_certfile", "ssl_keyfile")
 _SENTINEL_OPTIONS = ("sentinel_username", "sentinel_password")
+# Each is on by default. The words that turn it on, and those that turn it off.
+_TLS_CHECKS = {
+    "ssl_check_hostname": (("true", "yes", "1"), ("false", "no", "0")),
+    "ssl_cert_reqs": (("required", "cert_required", "optional"), ("none", "cert_none")),
+}
+# A URL that is shared with other programs often has these. Roost's own values must stand, as a
+# retry could repeat a write, and a timeout could cut a blocking read short.
+_OVERRIDDEN = (
+    "socket_timeout",
+    "socket_connect_timeout",
+    "socket_keepalive",
+    "health_check_interval",
+    "retry_on_timeout",
+    "max_connections",
+    "protocol",
+    "decode_responses",
+)
 
 
 class Endpoint(NamedTuple):
@@ -43,8 +63,11 @@ class RedisUrl:
     @classmethod
     def parse(cls, url: str) -> "RedisUrl":
         if (parts := _URL.fullmatch(url)) is None:
-            _refuse("write redis://:PASSWORD@HOST:PORT, with any of /?#@&% in a password as %XX")
-        scheme, path, name = parts["scheme"], unquote(parts["path"] or ""), ""
+            _refuse(_USAGE)
+        scheme, path, name = parts["scheme"].lower(), unquote(parts["path"] or ""), ""
+        # Such an @ may end a password that has a / in it, and the hosts would then be part of it.
+        if "@" in (parts["path"] or "") and (scheme != "unix" or parts["hosts"]):
+            _refuse(_USAGE)
         sentinel, tls = scheme.endswith("+sentinel"), scheme.startswith("rediss")
         options = _options(parts["query"] or "", tls, sentinel)
         username, _, password = map(unquote, (parts["login"] or "").partition(":"))
@@ -66,6 +89,11 @@ class RedisUrl:
             _check_files(options)
         return cls(endpoints, name, tls, options, url.partition("?")[0])
 
+    @property
+    def overridden(self) -> list[str]:
+        """The options that it has, and that have no effect."""
+        return [name for name in _OVERRIDDEN if name in self.options]
+
     def portable(self) -> str:
         """For another machine, which may not have the CA's file."""
         query = "?" + urlencode(self.options, quote_via=quote)
@@ -81,14 +109,21 @@ class RedisUrl:
             "username": options.get(f"{prefix}username"),
             "password": options.get(f"{prefix}password"),
             "db": 0 if of_sentinel else int(options.get("db", 0)),
+            "client_name": options.get("client_name"),
         }
         if self.tls:
-            settings |= {name: options.get(name) for name in _TLS_OPTIONS}
+            verifies = self._checks("ssl_cert_reqs")
+            settings |= {name: options.get(name) for name in _TLS_FILES}
             settings |= {
                 "ssl": True,
-                "ssl_check_hostname": settings["ssl_check_hostname"] != "false",
+                "ssl_cert_reqs": "required" if verifies else "none",
+                "ssl_check_hostname": verifies and self._checks("ssl_check_hostname"),
             }
         return settings
+
+    def _checks(self, name: str) -> bool:
+        _, off = _TLS_CHECKS[name]
+        return self.options.get(name, "").lower() not in off
 
 
 def _endpoint(text: str, default_port: int) -> Endpoint:
@@ -99,21 +134,22 @@ def _endpoint(text: str, default_port: int) -> Endpoint:
 
 
 def _options(query: str, tls: bool, sentinel: bool) -> dict[str, str]:
-    known = _OPTIONS + _TLS_OPTIONS * tls + _SENTINEL_OPTIONS * sentinel
+    known = _OPTIONS + (*_TLS_FILES, *_TLS_CHECKS) * tls + _SENTINEL_OPTIONS * sentinel
     options: dict[str, str] = {}
     for position, pair in enumerate(filter(None, query.split("&")), start=1):
         name, _, value = pair.partition("=")
-        if name not in known:
-            # After a password, it could be the rest of one that has an ampersand in it.
+        if name not in known + _OVERRIDDEN:
+            # It could be the rest of a password that has a ? or an & in it.
+            if "@" in query:
+                _refuse(_USAGE)
             shown = "=" in pair and not any("password" in earlier for earlier in options)
             which = repr(name[:40]) if shown else f"number {position}"
             _refuse(f"option {which} is not one of {', '.join(known)}")
         options[name] = unquote(value)
-    if "ssl_check_hostname" in options:
-        options["ssl_check_hostname"] = options["ssl_check_hostname"].lower()
-        if options["ssl_check_hostname"] not in ("true", "false"):
-            _refuse("ssl_check_hostname is true or false")
-    return options
+    for name, (on, off) in _TLS_CHECKS.items():
+        if options.get(name, "").lower() not in ("", *on, *off):
+            _refuse(f"{name} is {on[0]} or {off[0]}")
+    return {name: value for name, value in options.items() if value}
 
 
 def _check_files(options: dict[str, str]) -> None:
