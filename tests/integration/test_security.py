@@ -223,6 +223,7 @@ def test_each_fault_in_the_files_is_named(authority, tmp_path, monkeypatch):
     assert "is not valid for the name b.example" in outcome(name="b.example")
     assert outcome(ca="") == "ROOST_TLS_CERT is set, so set ROOST_TLS_CA too"
     assert "needs ROOST_TLS_KEY" in outcome(key="")
+    assert "needs ROOST_TLS_CERT and ROOST_TLS_KEY" in outcome(cert="", key="")
     assert (
         outcome(key="/no/key") == "cannot read ROOST_TLS_KEY (/no/key): No such file or directory"
     )

@@ -72,9 +72,9 @@ class Tls:
 
     def checked_name(self) -> str:
         """Shake hands with itself, as a peer would. The name defaults to its own first one."""
-        for setting, path in ((TLS_CERT, self.cert), (TLS_KEY, self.key)):
-            if not path:
-                raise TlsError(f"{TLS_CA.variable} is set, so a service needs {setting.variable}")
+        paths = {TLS_CERT.variable: self.cert, TLS_KEY.variable: self.key}
+        if missing := " and ".join(variable for variable, path in paths.items() if not path):
+            raise TlsError(f"{TLS_CA.variable} is set, so a service needs {missing}")
         server, place = self._server_context(), f"{TLS_CERT.variable} ({self.cert})"
         try:
             certificate = _shake_hands(self._client_context(self.name), server, self.name)
