@@ -1,6 +1,7 @@
 """The leader's loop: gather reports and calls, decide, append, and only then answer."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -68,6 +69,7 @@ class Leader:
         self._inbox: asyncio.Queue[Sequence[_Item]] = asyncio.Queue(_INBOX_SIZE)
         self._waiting = WaitingCalls()
         self._attendance = Attendance()
+        self._tick_due: Tick | None = None
         self._review_due = asyncio.Event()
         self._review_s = 0.0
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -149,7 +151,8 @@ class Leader:
         items = list(await self._inbox.get())
         while not self._inbox.empty():
             items += self._inbox.get_nowait()
-        return items
+        tick, self._tick_due = self._tick_due, None
+        return [*items, tick] if tick else items
 
     def _decide(self, calls: list[OpenCall], items: list[_Item]) -> Decision:
         ticks = [item for item in items if isinstance(item, Tick)]
@@ -199,7 +202,10 @@ class Leader:
     async def _tick(self) -> NoReturn:
         # Ticks stop when Redis does, so that its outage is not taken for the nodes' silence.
         while await renew_leadership(self._bus, self._leadership):
-            await self._inbox.put([Tick(self._attendance.closed(self._state.nodes.live))])
+            self._tick_due = Tick(self._attendance.closed(self._state.nodes.live))
+            # This only wakes the loop. Waiting for room, as during a snapshot, would cost the lead.
+            with contextlib.suppress(asyncio.QueueFull):
+                self._inbox.put_nowait([])
             await asyncio.sleep(TICK_S)
         raise Fenced("another GCS has taken the lead, or Redis has lost data")
 

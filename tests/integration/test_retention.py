@@ -1,6 +1,8 @@
 """Snapshots, trimming, and the budget for jobs' output, on a real Redis."""
 
+import asyncio
 import signal
+import threading
 
 import pytest
 
@@ -13,13 +15,15 @@ from roost.bus.presence import leader_address, resign, take_leadership
 from roost.bus.streams import Bus
 from roost.core.decide import decide
 from roost.core.errors import InvalidInput
-from roost.core.snapshot import SNAPSHOT_FORMAT
+from roost.core.snapshot import SNAPSHOT_FORMAT, capture
 from roost.core.spec import NO_FILE
 from roost.core.state import State
 from roost.internal.calls_pb2 import Call, Floor
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
 from roost_cli import ledger
+from roost_gcs.callers import Caller
+from roost_gcs.leader import Leader
 from roost_gcs.retention import Retention, Snapshots
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
@@ -106,6 +110,37 @@ async def test_a_new_gcs_knows_from_its_home_that_the_log_was_longer(bus, tmp_pa
     assert await take_leadership(bus, "one that does not know") is None
     with pytest.raises(ClusterError, match="Redis has lost data"):
         await leader_address(bus)
+
+
+async def test_a_slow_snapshot_and_a_full_inbox_do_not_cost_the_lead(bus, tmp_path, monkeypatch):
+    begun, may_end = threading.Event(), threading.Event()
+
+    def slow_capture(state):
+        begun.set()
+        may_end.wait(30)
+        return capture(state)
+
+    async def flood():
+        for cpus in range(10_000):
+            await leader.submit(Caller(lambda _: None), [Call(request_resources=Floor(cpus=cpus))])
+
+    monkeypatch.setattr("roost_gcs.retention.capture", slow_capture)
+    leadership, mark = await take_leadership(bus, "here"), HighMark(bus, Home(tmp_path))
+    leader = Leader(bus, State(), leadership, mark, Retention(size_bytes=4096))
+    tasks = [asyncio.create_task(each) for each in (leader.run(NO_FILE), flood())]
+    try:
+        assert await asyncio.to_thread(begun.wait, 30)
+        async with asyncio.timeout(10):
+            for _ in range(3):
+                await resign(bus, leadership)
+                while not await bus.redis.command("EXISTS", bus.key("leader")):
+                    await asyncio.sleep(0.02)
+        assert await leader_address(bus) == "here"
+    finally:
+        may_end.set()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 @pytest.mark.parametrize(("name", "value"), [("DAYS", "0"), ("DAYS", "week"), ("SIZE", "256")])
