@@ -61,7 +61,8 @@ def wait_for_workers(
     cluster: LocalCluster, client: Client, gcs_replicas: int = 1, quiet: bool = False
 ) -> Status:
     """Until every service answers and every type has its minimum. Each launch has a deadline."""
-    news, last_sign_of_life = NodeNews(), time.monotonic()
+    news = NodeNews(client.status() if cluster.resumed else None)
+    last_sign_of_life = time.monotonic()
     with spinner("Waiting for the autoscaler") as say:
         while True:
             try:
