@@ -86,6 +86,21 @@ def regroup():
         show(f"{what} of a node to its group placed again", times)
 
 
+def regroup_by_hand():
+    """No provider knows of these nodes, so the end of a raylet's stream has to show it."""
+    with running({"resources": {"CPU": 1}}, max_workers=0) as (cluster, control):
+        id, times = control.CreateGroup(bundles=[shape(CPU=1)]).group.id, []
+        join = "raylet", "--no-detect", "--num-cpus=1"
+        cluster.spawn_roost(*join)
+        for _ in range(ROUNDS):
+            cluster.spawn_roost(*join)
+            nodes = wait_until(lambda: len(found := control.workers()) == 2 and found)
+            lost = control.group(id).bundles[0].node_id
+            os.kill(next(node.pid for node in nodes if node.id == lost), signal.SIGKILL)
+            times.append(seconds_until(lambda: moved(control.group(id), lost)))  # noqa: B023
+    show("kill -9 of a node joined by hand to its group placed again", times)
+
+
 def moved(group, lost):
     return group.state == "CREATED" and group.bundles[0].node_id != lost
 
@@ -178,6 +193,6 @@ def _turnover(n, nodes):
 
 
 if __name__ == "__main__":
-    for measure in (failover, regroup, saturated, recovery):
+    for measure in (failover, regroup, regroup_by_hand, saturated, recovery):
         if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
             measure()

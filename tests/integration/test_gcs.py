@@ -45,3 +45,13 @@ def test_the_state_is_folded_again_and_work_goes_on(start_cluster, role, number,
     *chunks, last = control.ReadJobOutput(job_id=job.id, follow=True)
     assert (b"".join(chunk.data for chunk in chunks), last.job.state) == (b"done\n", "SUCCEEDED")
     assert [node.state for node in control.GetStatus().nodes] == ["ALIVE"] * 3
+
+
+def test_a_crashed_node_that_no_provider_knows_is_noticed_by_its_stream(start_cluster):
+    cluster = start_cluster(cluster_file({"resources": {"CPU": 1}}))
+    control = Control(cluster.address, cluster.token)
+    raylet = cluster.spawn_roost("raylet", "--no-detect")
+    wait_until(control.workers)
+    raylet.kill()
+    (dead,) = wait_until(lambda: [n for n in control.GetStatus().nodes if n.state == "DEAD"])
+    assert dead.detail.startswith("its connection closed")
