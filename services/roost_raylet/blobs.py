@@ -64,6 +64,7 @@ class Blobs:
         peers.handle(p.KeepCopy, lambda _, keep: self._keep(keep.blob))
         peers.handle(p.DropCopy, lambda _, drop: self._drop(drop.blob))
         peers.answer(p.FindCopies, self._find_copies)
+        peers.answer(p.MeasureBlob, self._measure)
         peers.answer(p.TakeCopy, self._take_copy)
         peers.on_death(self._on_death)
 
@@ -126,6 +127,31 @@ class Blobs:
             size_bytes = os.fstat(file.fileno()).st_size
             while data := await _without_stalling(file, file.read, _BLOB_CHUNK_BYTES):
                 yield BlobChunk(blob=blob, data=data, size_bytes=size_bytes)
+
+    async def content(self, value: Value, max_bytes: int) -> bytes | None:
+        """None if it is larger, which is found out before it is copied. Empty if it is lost."""
+        node = self._peers.me if self.has(value.blob) else value.node
+        with contextlib.suppress(NodeGone):
+            if (await self._peers.ask(node, p.MeasureBlob(value.blob))).count > max_bytes:
+                return None
+        await self.fetch(value)
+        try:
+            with blob_files.open_blob(self.folder, value.blob) as file:
+                if os.fstat(file.fileno()).st_size > max_bytes:
+                    return None
+                return await asyncio.to_thread(file.read)
+        except OSError:
+            return b""
+
+    async def put(self, blob: ObjectId, content: bytes) -> None:
+        """A blob that this raylet makes itself. Raises OSError if there is no room."""
+
+        async def chunks() -> AsyncIterator[BlobChunk]:
+            for at in range(0, len(content), _BLOB_CHUNK_BYTES):
+                data = content[at : at + _BLOB_CHUNK_BYTES]
+                yield BlobChunk(blob=blob, data=data, size_bytes=len(content))
+
+        self.adopt(await self._write(chunks()))
 
     async def write_draft(self, chunks: AsyncIterable[BlobChunk]) -> None:
         """For a driver on another machine, which may leave before this ends."""
@@ -222,6 +248,11 @@ class Blobs:
         return p.Answer(
             self._losses.get(blob, "").encode(), nodes=tuple(self._copies.get(blob, ()))
         )
+
+    async def _measure(self, question: p.MeasureBlob) -> p.Answer:
+        with contextlib.suppress(OSError), blob_files.open_blob(self.folder, question.blob) as file:
+            return p.Answer(count=os.fstat(file.fileno()).st_size)
+        return p.Answer()
 
     async def _take_copy(self, request: p.TakeCopy) -> p.Answer:
         if self.leaving:

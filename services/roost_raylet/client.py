@@ -20,6 +20,7 @@ from roost_raylet.blobs import Blobs
 from roost_raylet.creations import Creations
 from roost_raylet.links import Link
 from roost_raylet.objects import Objects
+from roost_raylet.spares import Spares
 from roost_raylet.streams import Stream
 from roost_raylet.tasks import Pending, Tasks
 from roost_raylet.why import Why
@@ -39,6 +40,7 @@ class Home:
     backlogs: Backlogs
     actor_calls: ActorCalls
     creations: Creations
+    spares: Spares
     why: Why
     awaits: Awaits
 

@@ -15,6 +15,7 @@ from roost_raylet import kills
 from roost_raylet.background import Background
 from roost_raylet.objects import Objects
 from roost_raylet.reporter import Reporter
+from roost_raylet.spares import Spares, needs_spare
 from roost_raylet.verdicts import Verdicts
 from roost_raylet.waits import Waits, ignore_refusal
 
@@ -59,6 +60,7 @@ class Creations:
         leader: LeaderClient,
         waits: Waits,
         objects: Objects,
+        spares: Spares,
         verdicts: Verdicts,
         reporter: Reporter,
         background: Background,
@@ -66,6 +68,7 @@ class Creations:
         self._leader = leader
         self._waits = waits
         self._objects = objects
+        self._spares = spares
         self._verdicts = verdicts
         self._reporter = reporter
         self._background = background
@@ -76,6 +79,9 @@ class Creations:
         actor = self.actors[request.actor] = OwnedActor(request, job, self._leader)
         self._objects.create(request.actor, actor)
         self._objects.hold(actor.held)
+        if needs_spare(actor.spec):
+            # Its host waits for this object, even if the last handle goes at once.
+            self._objects.hold([request.actor])
         actor.spec.awaits_inputs = not all(map(self._objects.has_value, request.inputs))
         # Queued here and now, so that it is ahead of any call to kill this actor.
         created = self._leader.call(Call(create_actor=actor.spec))
@@ -124,8 +130,13 @@ class Creations:
             failure = await self._refused(actor.spec, actor.job, refusal)
             self._objects.fulfil(actor.request.actor, failure)
         else:
+            # Its host and its callers wait for the object, and so for this.
+            if needs_spare(actor.spec) and not actor.spec.awaits_inputs:
+                await self._spares.store(actor.spec, actor.request.constructor, actor.job)
             actor.created = True
             self._objects.fulfil(actor.request.actor, Value(), keep_maker=True)
+        if needs_spare(actor.spec):
+            self._objects.release([actor.request.actor])
         return actor.created
 
     async def _next_incarnation(self, actor_id: str, after: int) -> int:
@@ -141,9 +152,24 @@ class Creations:
 
         def on_ready(input_id: ObjectId, value: Value) -> None:
             missing.remove(input_id)
-            if not missing:
-                scheduled = self._leader.call(Call(schedule_actor=actor.spec.id))
-                scheduled.add_done_callback(ignore_refusal)
+            if missing:
+                return
+            if needs_spare(actor.spec) and actor.held and not actor.over:
+                self._objects.hold([actor.request.constructor])
+                self._background.spawn(store_and_schedule())
+            else:
+                schedule()
+
+        async def store_and_schedule() -> None:
+            try:
+                await self._spares.store(actor.spec, actor.request.constructor, actor.job)
+            finally:
+                self._objects.release([actor.request.constructor])
+            schedule()
+
+        def schedule() -> None:
+            scheduled = self._leader.call(Call(schedule_actor=actor.spec.id))
+            scheduled.add_done_callback(ignore_refusal)
 
         for input_id in list(missing):
             self._objects.when_ready(input_id, on_ready)

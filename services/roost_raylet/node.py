@@ -8,6 +8,7 @@ from pathlib import Path
 
 from roost.bus.leader import LeaderClient
 from roost.bus.service import first_to_end
+from roost.bus.spares import StoredSpares
 from roost.bus.streams import Bus
 from roost.core.labels import node_labels
 from roost.core.quantities import CPU, ONE
@@ -34,6 +35,7 @@ from roost_raylet.hosted import Site
 from roost_raylet.objects import Objects
 from roost_raylet.peers import Peers
 from roost_raylet.reporter import Reporter
+from roost_raylet.spares import Spares
 from roost_raylet.store import Store
 from roost_raylet.tasks import Tasks
 from roost_raylet.verdicts import Verdicts
@@ -78,7 +80,8 @@ class Node:
         self._waits = waits = Waits(leader)
         backlogs = Backlogs(peers, tasks, verdicts, reporter, background)
         calls = ActorCalls(peers, leader, waits, objects, tasks, verdicts, background)
-        creations = Creations(leader, waits, objects, verdicts, reporter, background)
+        spares = Spares(StoredSpares(machine.bus), peers, waits, blobs, objects, background)
+        creations = Creations(leader, waits, objects, spares, verdicts, reporter, background)
         Heir(peers, blobs, objects, creations, background)
         why = Why(peers, leader, objects, creations, reporter)
         self._home = home = Home(
@@ -92,6 +95,7 @@ class Node:
             backlogs,
             calls,
             creations,
+            spares,
             why,
             Awaits(peers, objects, reporter, background),
         )
@@ -113,6 +117,7 @@ class Node:
                 self._reporter.run(),
                 self._follow(on_joined),
                 self._advice.watch_gcs(),
+                *([self._home.spares.sweep()] if self.info.head else []),
                 self.departure.until_left(),
                 # Never answered: its stream's end shows the leader that this raylet has crashed.
                 self._machine.leader.call(Call(attend=self.info.id)),

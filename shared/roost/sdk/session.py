@@ -74,6 +74,8 @@ class Session:
         self.home = welcome.home
         self.labels = welcome.labels
         self.prefix = welcome.prefix
+        # As in Construct.
+        self.copies: dict[ObjectId, ObjectId] = {}
         # Why the session is over, once it is.
         self.ended: str | None = None
         # Written by ObjectRef.__del__, which may run anywhere, and so must take no lock.
@@ -132,6 +134,7 @@ class Session:
 
     def hold(self, object_id: ObjectId) -> ObjectRef[Any]:
         """For an object that something else keeps alive at this moment."""
+        object_id = self.copies.get(object_id, object_id)
         with self._lock:
             if slot := self._slots.get(object_id):
                 slot.count += 1

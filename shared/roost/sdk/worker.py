@@ -217,7 +217,7 @@ class Worker:
         return self._code[task.digest]
 
     def _construct(self, construct: p.Construct) -> None:
-        constructor = construct.constructor
+        constructor, self._session.copies = construct.constructor, construct.copies
         process.actor, process.environment = construct, constructor.task.environment
         limits = {"": constructor.max_concurrency, **constructor.concurrency_groups}
         if constructor.is_async:

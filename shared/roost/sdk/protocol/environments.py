@@ -1,6 +1,7 @@
 """A runtime environment as it travels with a task. It never enters the log."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 DEFAULT_SETUP_TIMEOUT_S = 600
 
@@ -50,3 +51,16 @@ class Environment(Struct, array_like=True, gc=False, frozen=True):
     def refs(self) -> tuple[str, ...]:
         """The objects that work in this environment must refer to."""
         return tuple([archive.object_id for archive in self.archives()])
+
+    def with_copies(self, copies: dict[str, str]) -> "Environment":
+        """The same, with each archive in the object that `copies` gives for its own."""
+
+        def copied(archive: Archive) -> Archive:
+            return replace(archive, object_id=copies.get(archive.object_id, archive.object_id))
+
+        return replace(
+            self,
+            working_dir=self.working_dir and copied(self.working_dir),
+            py_modules=tuple(map(copied, self.py_modules)),
+            neighbours=self.neighbours and copied(self.neighbours),
+        )

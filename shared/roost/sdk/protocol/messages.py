@@ -136,6 +136,8 @@ class Construct(Message):
     constructor: Constructor
     name: str
     restarted: bool
+    # If it is built from its spare: the object that stands in for each that its pickles name.
+    copies: dict[ObjectId, ObjectId]
 
 
 class Run(Message):

@@ -58,6 +58,12 @@ class FindCopies(Message):
     blob: ObjectId
 
 
+class MeasureBlob(Message):
+    """`count` is its size in bytes, or 0 if that node has no copy."""
+
+    blob: ObjectId
+
+
 class AwaitRoom(Message):
     """To a stream's owner. Once this item may be yielded, `count` says how many may be in all."""
 
@@ -88,6 +94,7 @@ Question = (
     | WhyPushed
     | FindVerdict
     | FindCopies
+    | MeasureBlob
     | Reserve
     | TakeCopy
     | Bequeath
