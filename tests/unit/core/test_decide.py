@@ -14,7 +14,7 @@ from roost.internal import reports_pb2 as reports
 from roost.internal.calls_pb2 import Call
 from roost.internal.events_pb2 import Event
 from roost.internal.reports_pb2 import AutoscalerReport, Launch, Proposal, Purpose, Report
-from roost.internal.types_pb2 import JobSpec
+from roost.internal.types_pb2 import ActorSpec, JobSpec
 from tests.virtual.cluster import VirtualCluster
 
 
@@ -187,3 +187,14 @@ def test_only_a_head_may_join_with_other_versions():
     cluster.join("worker", {"CPU": ONE}, versions="newer")
     cluster.join("upgraded", {"CPU": ONE}, versions="newer", head=True)
     assert list(cluster.state.nodes.live) == ["head", "upgraded"]
+
+
+def test_a_detached_actor_does_not_wait_for_inputs_that_died_with_its_home():
+    cluster = cluster_of()
+    cluster.join("home", {})
+    spec = ActorSpec(id="a", job_id=cluster.job("main"), home_id="home", detached=True)
+    spec.awaits_inputs = True
+    cluster.turn(Call(create_actor=spec))
+    cluster.crash("home")
+    cluster.wait(8)
+    assert "its owner was lost" in cluster.state.actors.past["a"].detail

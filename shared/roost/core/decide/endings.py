@@ -122,7 +122,8 @@ def end_node(turn: Turn, node: Node, detail: str) -> None:
         _end_demand(turn, state.backlogs.get(id), because)
     for id in sorted(node.actors):
         actor = state.actors.live.get(id)
-        if actor and not actor.spec.name and not actor.spec.detached:
+        # Only its home would ever have said that its inputs are ready.
+        if actor and (actor.awaits_inputs or not (actor.spec.name or actor.spec.detached)):
             end_actor(turn, actor, f"its owner was lost, as {because}")
     failure = NODE_PREEMPTED if node.drain else ""
     for lease_id in sorted(node.leases):
