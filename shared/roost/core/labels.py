@@ -1,11 +1,12 @@
 """Node labels and the selectors that match them, in Kubernetes' syntax."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from roost.core.errors import InvalidInput
 
+ACCELERATOR_LABEL = "ray.io/accelerator-type"
 NODE_ID_LABEL = "ray.io/node-id"
 NODE_TYPE_LABEL = "ray.io/node-group"
 
@@ -41,10 +42,15 @@ def parse_selector(selector: Mapping[str, str]) -> tuple[Requirement, ...]:
     return tuple(sorted(_parse_requirement(key, text) for key, text in selector.items()))
 
 
-def node_labels(own: Mapping[str, str], node_type: str, node_id: str = "") -> dict[str, str]:
-    """A node's own labels, and those that its type and its id imply."""
-    of_type = {NODE_TYPE_LABEL: node_type} if node_type else {}
-    return of_type | dict(own) | ({NODE_ID_LABEL: node_id} if node_id else {})
+def node_labels(
+    own: Mapping[str, str], node_type: str, node_id: str = "", resources: Iterable[str] = ()
+) -> dict[str, str]:
+    """A node's own labels, and those that its type, its id and its accelerator imply."""
+    implied = {NODE_TYPE_LABEL: node_type} if node_type else {}
+    for kind, _, model in (name.partition(":") for name in sorted(resources)):
+        if kind == "accelerator_type" and model and _VALUE.fullmatch(model):
+            implied.setdefault(ACCELERATOR_LABEL, model)
+    return implied | dict(own) | ({NODE_ID_LABEL: node_id} if node_id else {})
 
 
 def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:

@@ -96,7 +96,7 @@ def _state_with(spec: ClusterSpec, workload: Sequence[Tasks | Groups]) -> State:
     if bundles > MAX_WORKLOAD_BUNDLES:
         raise InvalidInput(f"the groups have {bundles:,} bundles; at most {MAX_WORKLOAD_BUNDLES:,}")
     turn, head = Turn(State(), 0), spec.types[spec.head_type]
-    labels = node_labels(head.labels, head.name)
+    labels = node_labels(head.labels, head.name, resources=head.resources)
     info = types.NodeInfo(
         id=_HEAD, head=True, node_type=head.name, resources=head.resources, labels=labels
     )

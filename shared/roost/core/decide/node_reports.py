@@ -98,7 +98,7 @@ def _admit(turn: Turn, report: NodeReport) -> NodeInfo:
     resources, labels = checked_offer(info.resources), checked_labels(info.labels)
     info.resources.clear()
     info.resources.update(resources)
-    info.labels.update(node_labels(labels, info.node_type, info.id))
+    info.labels.update(node_labels(labels, info.node_type, info.id, resources))
     return info
 
 

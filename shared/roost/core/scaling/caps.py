@@ -115,7 +115,8 @@ def backed_off(state: State, name: str, now_ms: int) -> bool:
 
 
 def empty_room(node_type: NodeType) -> Room:
-    return Room.of(node_type.resources, node_labels(node_type.labels, node_type.name))
+    labels = node_labels(node_type.labels, node_type.name, resources=node_type.resources)
+    return Room.of(node_type.resources, labels)
 
 
 def size_of(node_type: NodeType) -> int:
