@@ -29,6 +29,8 @@ from roost_raylet.waits import Waits
 
 MAX_SPARE_BYTES = 64 * 2**20
 _BYTES_PER_OBJECT = 1024
+# Each is in this process's memory until Redis has it, and many actors may share one large argument.
+_STORED_AT_ONCE = 4
 _REDIS_PATIENCE_S = 30.0
 _SWEEP_EVERY_S = 5.0
 
@@ -64,11 +66,13 @@ class Spares:
         self._objects = objects
         self._background = background
         self._followed: set[str] = set()
+        self._turns = asyncio.Semaphore(_STORED_AT_ONCE)
 
     async def store(self, spec: ActorSpec, constructor: ObjectId, job: p.Job) -> None:
         """For an actor that the GCS has logged. If it cannot be done, the driver is told."""
         try:
-            await self._write(spec, msgpack.encode(await self._gather(constructor)))
+            async with self._turns:
+                await self._write(spec, msgpack.encode(await self._gather(constructor)))
         except _NotStored as cause:
             log.warning("an actor has no spare", actor=spec.id, cause=str(cause))
             text = (

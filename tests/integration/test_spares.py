@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -215,6 +216,27 @@ def test_a_start_that_the_owners_crash_cuts_short_uses_a_restart(start_cluster, 
     with driving(cluster, namespace="n"):
         (tmp_path / "go").touch()
         assert roost.get(roost.get_actor("slow").state.remote(), timeout=30) == (LARGE, True)
+
+
+def test_many_actors_with_one_argument_do_not_multiply_their_homes_memory(start_cluster):
+    cluster, count = start_cluster(FILE), 60
+    (head,) = heads(cluster)
+
+    def peak_bytes():
+        status = Path(f"/proc/{head['pid']}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+    @roost.remote(resources={"none": 1}, lifetime="detached")
+    class Waiting:
+        def __init__(self, large):
+            pass
+
+    with driving(cluster):
+        large, before_bytes = roost.put(b"x" * LARGE), peak_bytes()
+        for _ in range(count):
+            Waiting.remote(large)
+        wait_until(lambda: len(spares_of(cluster)) == count, interval_s=0.2)
+        assert peak_bytes() - before_bytes < count * LARGE / 2
 
 
 async def test_spares_keep_within_their_budget(redis_url):
