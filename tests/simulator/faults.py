@@ -148,7 +148,7 @@ class Faults:
         if id := pick(self.random, running):
             hosts[id].hosted[id] = phase
             if phase == reports.LEASE_PHASE_EXITED:
-                self.cluster.ledger.doomed.add(hosts[id].grants[id].demand_id)
+                self.cluster.ledger.struck.add(hosts[id].grants[id].demand_id)
         return id and f"under lease {id}"
 
 

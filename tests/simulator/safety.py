@@ -16,13 +16,19 @@ class Ledger:
     def __init__(self):
         self.promised = []
         self.created = set()
-        # The ids of what a user ended, or a fault struck.
+        # The ids of what a user ended.
         self.doomed = set()
+        # The ids of the demands whose process a fault struck, and of the groups that let go.
+        self.struck = set()
+        # By actor, as its creator asked.
+        self.actor_specs = {}
         # The leases that ever lent out their CPU.
         self.lenders = set()
 
     def asked(self, call):
         self.doomed.update([call.kill_actor.id, call.remove_group, call.end_job.id])
+        if call.HasField("create_actor"):
+            self.actor_specs[call.create_actor.id] = call.create_actor
 
     def acknowledged(self, call):
         if (kind := call.WhichOneof("kind")) in _CREATIONS:
@@ -39,7 +45,7 @@ class Ledger:
             elif kind == "lease_lent":
                 self.lenders.add(body.id)
             elif kind == "group_yielded":
-                self.doomed.add(("yielded", body.id))
+                self.struck.add(body.id)
             elif kind == "node_died" and body.detail == "it was idle":
                 self._check_it_was_idle(cluster.raylets.get(body.id))
             elif kind in ("job_ended", "actor_died", "group_removed"):
@@ -52,7 +58,8 @@ class Ledger:
             assert not (running or raylet.objects), f"{raylet.info.id} was ended as idle, in use"
 
     def _why_job_ended(self, state, id):
-        return id in state.actors.past or state.jobs[id].node_id in state.nodes.past
+        lost = id in self.struck or state.jobs[id].node_id in state.nodes.past
+        return lost or id in state.actors.past
 
     def _why_group_removed(self, state, id):
         return state.groups[id].job_id in state.jobs.past
@@ -64,8 +71,11 @@ class Ledger:
             return True
         if actor.job_id != id and actor.job_id in state.jobs.past:
             return True
-        lost = actor.node_id in state.nodes.past or ("yielded", group_id) in self.doomed
-        return lost or actor.home_id in state.nodes.past
+        spec = self.actor_specs[id]
+        if actor.home_id in state.nodes.past and not spec.detached:
+            return True
+        lost = actor.node_id in state.nodes.past or self.struck & {id, group_id}
+        return lost and actor.restarts == spec.max_restarts
 
 
 def check_outside(cluster):

@@ -7,6 +7,7 @@ import pytest
 from roost.core import decide, knot
 from roost.core.decide import launches, node_reports
 from roost.core.decide.endings import end_lease
+from roost.core.demands import Actor
 from roost.core.fold import leases
 from roost.core.nodes import InstanceState, LeaseState
 from roost.core.scaling import caps, reconcile
@@ -38,6 +39,11 @@ def a_report_is_evidence_about_later_grants(patch):
         real(turn, report)
 
     wrap(patch, decide, "on_node_report", on_node_report)
+
+
+@caught_by("ended with no cause")
+def an_actor_is_given_up_with_restarts_left(patch):
+    patch.setattr(Actor, "may_restart", False)
 
 
 @caught_by("allocated twice on", first_seed=70)
