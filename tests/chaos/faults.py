@@ -3,7 +3,7 @@
 import signal
 import time
 
-from tests.chaos.checks import PATIENCE_S
+from tests.chaos.checks import PATIENCE_S, after_fault
 from tests.integration.control import shape
 from tests.support.waiting import wait_until
 
@@ -138,9 +138,13 @@ def pause_worker(rig, chance):
 @fault(5)
 def kill_autoscaler(rig, chance):
     """Its successor adopts the instances."""
-    steady = {each for each in rig.instances() if each[0].startswith("gpu")}
-    rig.signal(rig.service("autoscaler"), signal.SIGKILL)
-    rig.service("autoscaler")
+    # An earlier fault may have left one that is stopping.
+    running = {id for id, i in rig.witness.current().instances.live.items() if i.state == "RUNNING"}
+    steady = {(id, pid) for id, pid in rig.instances() if id in running and id.startswith("gpu")}
+    rig.signal(old := rig.service("autoscaler"), signal.SIGKILL)
+    _until(lambda: rig.service("autoscaler") != old)
+    # A successor is listed before it has acted.
+    after_fault(rig)
     assert steady <= set(rig.instances())
 
 

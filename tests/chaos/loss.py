@@ -60,8 +60,13 @@ def _is_named(rig):
 
 def _restart_gcs_and_autoscaler(rig):
     logs = [rig.cluster.home / "logs" / f"{name}.log" for name in ("gcs-1", "gcs-2", "autoscaler")]
-    for process in (*rig.running("roost_gcs"), *rig.running("roost_autoscaler")):
+    services = *rig.running("roost_gcs"), *rig.running("roost_autoscaler")
+    # Stopped first, so that the sizes have all that they log, and nothing of their successors'.
+    for process in services:
+        rig.signal(process.pid, signal.SIGSTOP)
+    sizes = [(log, log.stat().st_size) for log in logs]
+    for process in services:
         rig.signal(process.pid, signal.SIGKILL)
     # What each new one logs first is why it does nothing.
-    for log, size_bytes in [(log, log.stat().st_size) for log in logs]:
+    for log, size_bytes in sizes:
         wait_until(lambda log=log, old=size_bytes: log.stat().st_size > old, PATIENCE_S)

@@ -127,7 +127,8 @@ class Rig:
                 if process.cmdline()[1:4] == ["-P", "-m", module]:
                     found[process] = process.cmdline()
         # Between its fork and its exec, a child has its parent's command line.
-        pids = {process.pid for process in found}
+        # One that has ended since has no parent.
+        pids = {None, *(process.pid for process in found)}
         return {process: words for process, words in found.items() if _parent(process) not in pids}
 
     def instances(self):

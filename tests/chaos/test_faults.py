@@ -45,6 +45,8 @@ def test_nothing_is_lost_or_doubled(rig, name):
 
 def test_everyone_is_told_that_redis_is_full(rig):
     with rig.redis.full():
+        # Until its next write fails, the leader rightly answers.
+        wait_until(lambda: rig.control.status() is None)
         new_driver = rig.cluster.spawn(sys.executable, "-c", "import roost; roost.init('auto')")
         commands = [rig.cluster.spawn_roost(name) for name in ("status", "why")]
         for process in (*commands, new_driver):
