@@ -86,7 +86,7 @@ class Node:
         why = Why(peers, leader, objects, creations, reporter)
         self._home = home = Home(
             me,
-            node_labels(info.labels, info.node_type, info.id),
+            node_labels(info.labels, info.node_type, info.id, info.resources),
             leader,
             background,
             blobs,
