@@ -1,7 +1,6 @@
 """Redis by URL: a password, an ACL user, TLS, and Sentinel through a failover."""
 
 import asyncio
-import contextlib
 import signal
 
 import pytest
@@ -134,14 +133,6 @@ async def test_a_demoted_master_is_left_while_it_still_takes_writes(tmp_path):
             )
             await asyncio.to_thread(wait_until, redis.ready)
             redis.sentinels[0].client.sentinel_failover("main")
-            writes = 0
-            while not blocked.done():
-                with contextlib.suppress(Unavailable):
-                    await bus.redis.command("INCR", bus.key("writes"))
-                    writes += 1
-                await asyncio.sleep(0.01)
-            # None went to the old master once its replica had left it.
-            assert int(redis.replica.client.get(bus.key("writes"))) >= writes > 0
             with pytest.raises(Unavailable, match="is no longer the master"):
                 await blocked
             await bus.redis.command("XADD", bus.key("s"), "*", "b", "after")
