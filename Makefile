@@ -10,11 +10,11 @@ BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test simulate chaos bench lint protos lock redis
+.PHONY: help demo test test-infra simulate chaos bench lint protos lock redis
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-10s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s%s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
 	@$(BIN)/roost demo
@@ -22,6 +22,10 @@ demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
 test: $(VENV)/.dev redis ## Run the tests; ARGS="-k up" goes to pytest
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+test-infra: $(VENV)/.dev redis ## Test compose, Docker, Kubernetes and EC2; it says what it skips
+	$(BIN)/python -m compileall -q shared services
+	$(BIN)/pytest -rs tests/infra $(ARGS)
 
 simulate: $(VENV)/.dev ## Run 10,000 seeds of the simulator; ARGS="--seed 7" repeats one
 	$(BIN)/python -m tests.simulator --seeds 10000 --jobs 2 $(ARGS)

@@ -12,7 +12,14 @@ from tests.support.sandbox import Cluster, Sandbox
 def pytest_configure():
     # No test may reach the cluster of whoever runs it.
     for name in [name for name in os.environ if name.startswith("ROOST_")]:
+        if not name.endswith("_IMAGE"):
+            del os.environ[name]
+    # Nor their cloud.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "KUBERNETES_"))]:
         del os.environ[name]
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "KUBECONFIG"):
+        os.environ[name] = os.devnull
 
 
 def _cluster_starter():

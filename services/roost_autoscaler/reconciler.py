@@ -3,22 +3,24 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import NamedTuple, NoReturn
 
 import structlog
 
 from roost.bus.service import wait_for_event
-from roost.core.nodes import InstanceState
-from roost.core.scaling.reconcile import Sighting, Step, reconcile
+from roost.core.decide.launches import MAX_ERROR_CHARS
+from roost.core.nodes import Instance, InstanceState
+from roost.core.scaling.reconcile import Presence, Sighting, Step, reconcile
 from roost.core.state import State
 from roost.internal.reports_pb2 import AutoscalerReport, Observation
-from roost_autoscaler.providers.interface import Provider, ProviderError
+from roost_autoscaler.guard import guarded
+from roost_autoscaler.providers.interface import Launch, Provider, ProviderError
 
-CALL_TIMEOUT_S = 120.0
 MAX_CALLS_AT_ONCE = 16
 RETRY_TERMINATE_S = 5.0
-
-T = TypeVar("T")
+RETRY_RESERVE_S = 5.0
+# In case someone has deleted or edited what the provider keeps.
+RESERVE_AGAIN_S = 60.0
 
 log = structlog.get_logger()
 
@@ -48,6 +50,9 @@ class Reconciler:
         self._failures: dict[str, _Failure] = {}
         self._slots = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
         self._due = asyncio.Event()
+        self._reserve_at_s, self._reserve_error = 0.0, ""
+        # Instances that the last list had, and those launched since.
+        self._known: set[str] = set()
 
     def wake(self) -> None:
         self._due.set()
@@ -63,18 +68,57 @@ class Reconciler:
                 call.cancel()
 
     async def _round(self) -> list[Observation]:
+        await self._reserve()
         # The list may or may not show a call that is under way now, so those sit this round out.
         busy = set(self._calls)
         logged = {id: each.state for id, each in self._state.instances.live.items()}
         try:
-            listed = await _guarded(self._provider.instances())
+            listed = await guarded(self._provider.instances())
         except ProviderError as error:
             log.warning("cannot list instances", error=str(error))
-            return _without_a_list(logged, f"cannot list instances: {error}")
+            return self._without_a_list(busy, f"cannot list instances: {error}")
+        self._known = set(listed) | self._known & busy
         steps = reconcile(logged, listed)
         self._failures = {id: f for id, f in self._failures.items() if steps.get(id) is f.step}
         found = (self._take(id, step, listed) for id, step in steps.items() if id not in busy)
-        return [observation for observation in found if observation]
+        delays = {id: seen.detail for id, seen in listed.items() if seen.presence is Presence.UP}
+        return [observation for observation in found if observation] + self._changes(delays)
+
+    async def _reserve(self) -> None:
+        if self._provider.spec is self._state.spec and time.monotonic() < self._reserve_at_s:
+            return
+        self._provider.spec = self._state.spec
+        try:
+            await guarded(self._provider.reserve())
+            error = ""
+        except ProviderError as raised:
+            if (error := str(raised)) != self._reserve_error:
+                log.warning("cannot reserve", error=error)
+        self._reserve_error = error
+        self._reserve_at_s = time.monotonic() + (RETRY_RESERVE_S if error else RESERVE_AGAIN_S)
+
+    def _changes(self, delays: dict[str, str]) -> list[Observation]:
+        return [
+            Observation(instance_id=id, delayed=delays[id])
+            for id, each in self._state.instances.live.items()
+            if each.state is InstanceState.LAUNCHING
+            and delays.get(id, each.detail)[:MAX_ERROR_CHARS] != each.detail
+        ]
+
+    def _without_a_list(self, busy: set[str], error: str) -> list[Observation]:
+        """Nothing can be launched or seen to end, and whatever waits for that should say why.
+
+        An instance that is on its way needs no list in order to join, so it keeps its deadline.
+        """
+        on_its_way = self._known | busy
+        return self._changes(dict.fromkeys(on_its_way, error)) + [
+            Observation(instance_id=id, stop_failed=error)
+            if each.state is InstanceState.STOPPING
+            else Observation(instance_id=id, failed=error)
+            for id, each in self._state.instances.live.items()
+            if each.state is InstanceState.STOPPING
+            or (each.state is InstanceState.LAUNCHING and id not in on_its_way)
+        ]
 
     def _take(self, id: str, step: Step, listed: dict[str, Sighting]) -> Observation | None:
         if step is Step.REPORT_GONE:
@@ -100,10 +144,9 @@ class Reconciler:
                 instance = self._state.instances.live.get(id)
                 state = instance.state if instance else InstanceState.ENDED
                 if instance and step is Step.LAUNCH and state is InstanceState.LAUNCHING:
-                    await _guarded(self._provider.launch(id, instance.node_type))
-                    log.info("launched", instance=id)
+                    await self._launch(instance)
                 elif state in (InstanceState.STOPPING, InstanceState.ENDED):
-                    await _guarded(self._provider.terminate(id))
+                    await guarded(self._provider.terminate(id))
                     log.info("terminated", instance=id)
                     self.wake()
         except ProviderError as error:
@@ -113,27 +156,11 @@ class Reconciler:
         finally:
             del self._calls[id]
 
-
-async def _guarded(call: Awaitable[T]) -> T:
-    """A provider's library can raise anything, or hang."""
-    try:
-        async with asyncio.timeout(CALL_TIMEOUT_S):
-            return await call
-    except ProviderError:
-        raise
-    except TimeoutError:
-        raise ProviderError(f"the provider did not answer in {CALL_TIMEOUT_S:.0f} s") from None
-    except Exception as error:
-        log.exception("the provider raised an unexpected error")
-        raise ProviderError(f"{type(error).__name__}: {error}") from None
-
-
-def _without_a_list(logged: dict[str, InstanceState], error: str) -> list[Observation]:
-    """Nothing can be launched or seen to end, and whatever waits for that should say why."""
-    return [
-        Observation(instance_id=id, failed=error)
-        if state is InstanceState.LAUNCHING
-        else Observation(instance_id=id, stop_failed=error)
-        for id, state in logged.items()
-        if state is not InstanceState.RUNNING
-    ]
+    async def _launch(self, instance: Instance) -> None:
+        if self._reserve_error:
+            raise ProviderError(self._reserve_error)
+        index = self._state.replica(instance.replica_id).index(instance)
+        launch = Launch(instance.id, instance.node_type, instance.replica_id, index)
+        await guarded(self._provider.launch(launch))
+        self._known.add(instance.id)
+        log.info("launched", instance=instance.id)

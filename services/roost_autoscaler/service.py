@@ -66,9 +66,12 @@ class Autoscaler:
                 log.info("following the log", sequence=self._state.sequence)
                 provider = self._provider_for(self._state.spec)
                 reconciler = Reconciler(self._state, provider, self._send, self._catch_up)
-                await first_to_end(
-                    self._follow(reconciler), self._plan(), self._beat(), reconciler.run()
-                )
+                try:
+                    await first_to_end(
+                        self._follow(reconciler), self._plan(), self._beat(), reconciler.run()
+                    )
+                finally:
+                    await provider.close()
             except (Trimmed, Unavailable) as error:
                 if str(error) != last_problem:
                     log.info("waiting for the log", cause=(last_problem := str(error)))
@@ -105,7 +108,7 @@ class Autoscaler:
             kinds = {event.WhichOneof("kind") for batch in batches for event in batch.events}
             if kinds - {"reason_changed"}:
                 self._changed.set()
-            if kinds & {"instance_launched", "instance_stopping"}:
+            if kinds & {"instance_launched", "instance_stopping", "spec_applied"}:
                 reconciler.wake()
 
     async def _plan(self) -> NoReturn:

@@ -11,7 +11,8 @@ from roost.config.reader import STDIN, read_clusters_file, read_content, source_
 from roost.config.reading import Cluster
 from roost.config.review import review
 from roost.core.errors import InvalidInput
-from roost.core.spec import PROCESS_PROVIDER, ClusterSpec
+from roost.core.providers import PROCESS_PROVIDER, PROVIDERS, cannot_launch
+from roost.core.spec import ClusterSpec
 from roost_cli.messages import report_error, warn
 from roost_cli.source import Source
 
@@ -76,15 +77,11 @@ def load_to_run(source: Source) -> Loaded:
 
 def startable(loaded: Loaded, local: bool) -> ClusterSpec:
     spec = loaded.cluster().spec
-    if spec.provider == PROCESS_PROVIDER:
-        return spec
-    if not local:
-        raise InvalidInput(
-            f"{loaded.file} names the provider {spec.provider}, but Roost launches only local "
-            "processes. Add --local to rehearse its nodes on this machine. Machines of your own "
-            "can then join by hand with `roost raylet --address HEAD`."
-        )
-    return replace(spec, provider=PROCESS_PROVIDER, provider_config_json="")
+    if local:
+        return replace(spec, provider=PROCESS_PROVIDER, provider_config_json="")
+    if spec.provider not in PROVIDERS:
+        raise InvalidInput(f"{loaded.file}: {cannot_launch(spec.provider)}.")
+    return spec
 
 
 def report(findings: Iterable[Found]) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from roost.bus.errors import ClusterError
+from roost.bus.first_spec import store_first_spec
 from roost.bus.home import CLUSTER_ID, Home
 from roost.core.spec import ClusterSpec
 from roost_cli import ledger, log_files, services, stored
@@ -45,7 +46,7 @@ class LocalCluster:
                 stored.check_resumes(self.home, spec)
             else:
                 self._clear_home()
-                services.store_spec(self.home, spec)
+                store_first_spec(self.home, spec)
             # The supervisor inherits the lock, and holds it for as long as it lives.
             self._supervisor = subprocess.Popen(
                 self._command,

@@ -2,14 +2,9 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING
 
 from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, TLS_SETTINGS, TOKEN, Home
-from roost_cli import stored
 from roost_cli.certificates import tls_variables
-
-if TYPE_CHECKING:
-    from roost.core.spec import ClusterSpec
 
 # The roles of a home's processes.
 REDIS = "redis"
@@ -42,11 +37,8 @@ def environment(home: Home) -> dict[str, str]:
 
 def head_flags(home: Home) -> list[str]:
     """For the head of the home's cluster file."""
+    from roost.bus.first_spec import first_spec
     from roost.config.raylet_flags import raylet_flags
 
-    spec = stored.first_spec(home)
+    spec = first_spec(home)
     return raylet_flags(spec.types[spec.head_type])
-
-
-def store_spec(home: Home, spec: "ClusterSpec") -> None:
-    home.write(home.spec_file.name, spec.to_proto().SerializeToString())

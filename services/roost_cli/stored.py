@@ -33,15 +33,9 @@ def exists(home: Home) -> bool:
     return bool(home.stored(HEAD_PORT) and home.stored(CLUSTER_ID) and home.spec_file.exists())
 
 
-def first_spec(home: Home) -> "ClusterSpec":
-    from roost.core.spec import ClusterSpec
-    from roost.internal import types_pb2
-
-    return ClusterSpec.from_proto(types_pb2.ClusterSpec.FromString(home.spec_file.read_bytes()))
-
-
 def check_resumes(home: Home, spec: "ClusterSpec") -> None:
     """Starting another cluster in its place would lose its log, and any instances it has."""
+    from roost.bus.first_spec import first_spec
     from roost.core.decide import decide
     from roost.core.state import State
     from roost.internal.calls_pb2 import Call

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 import structlog
-from google.protobuf.message import DecodeError
 
-from roost.bus.errors import ClusterError, Fenced, Trimmed, Unavailable
+from roost.bus.errors import Fenced, Trimmed, Unavailable
+from roost.bus.first_spec import first_spec
 from roost.bus.home import Home
 from roost.bus.log import Log
 from roost.bus.loss import HighMark, LostData
@@ -16,9 +16,7 @@ from roost.bus.presence import Leadership, resign, take_leadership
 from roost.bus.service import pauses
 from roost.bus.streams import Bus
 from roost.core.errors import Refused
-from roost.core.spec import NO_FILE, ClusterSpec
 from roost.core.state import State
-from roost.internal import types_pb2
 from roost_gcs.leader import NOT_LEADING, Leader
 from roost_gcs.retention import Retention
 
@@ -26,16 +24,6 @@ _TRY_TO_LEAD_MS = 100
 _RESIGN_TIMEOUT_S = 1.0
 
 log = structlog.get_logger()
-
-
-def first_spec(home: Home) -> ClusterSpec:
-    """What a new cluster starts with. A log that has a spec keeps its own."""
-    try:
-        return ClusterSpec.from_proto(types_pb2.ClusterSpec.FromString(home.spec_file.read_bytes()))
-    except FileNotFoundError:
-        return NO_FILE
-    except (OSError, DecodeError) as error:
-        raise ClusterError(f"cannot read {home.spec_file}: {error}") from None
 
 
 class Replica:

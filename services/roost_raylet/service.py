@@ -8,11 +8,14 @@ import resource
 import signal
 import socket
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import structlog
 
+from roost.bus.addresses import TOWARD_HEAD, host_toward
 from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.home import ADDRESS, REDIS_URL, TOKEN, Home
 from roost.bus.ids import new_id
@@ -20,6 +23,7 @@ from roost.bus.leader import CONTROL_PLANE, GCS, LeaderClient, discover
 from roost.bus.server import Server
 from roost.bus.service import first_to_end, pauses
 from roost.bus.streams import Bus
+from roost.core.errors import InvalidInput
 from roost.core.quantities import format_amounts
 from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
@@ -35,6 +39,8 @@ from roost_raylet.why import NO_DEMAND
 _MAX_OPEN_FILES = 65_536
 _LEADER_PATIENCE_S = 3.0
 _INSTANCE_PATIENCE_S = 30.0
+
+T = TypeVar("T")
 
 log = structlog.get_logger()
 
@@ -81,13 +87,13 @@ async def serve(settings: Settings) -> None:
     preemption = _Preemption(settings.preemption_grace_s)
     home = Home.current()
     token = home.require(TOKEN)
-    server, servicer = Server(token, settings.host, settings.port), Servicer()
+    server, servicer = Server(token, await _host(settings), settings.port), Servicer()
     async with contextlib.AsyncExitStack() as stack:
         folder, listener = stack.enter_context(private_folder(server.address, settings.spill_dir))
         # First, so that it loads while the raylet joins.
         forks = Forks(folder)
         stack.push_async_callback(forks.close)
-        bus = await _wait_for_bus(home, settings, token)
+        bus = await _patiently(settings, lambda: _find_bus(home, settings.join_through, token))
         stack.push_async_callback(bus.close)
         leader = LeaderClient(bus, token)
         add_RayletServicer_to_server(servicer, server.grpc)  # type: ignore[arg-type]
@@ -104,13 +110,21 @@ async def serve(settings: Settings) -> None:
         )
 
 
-async def _wait_for_bus(home: Home, settings: Settings, token: str) -> Bus:
+async def _host(settings: Settings) -> str:
+    if settings.host != TOWARD_HEAD:
+        return settings.host
+    if not (head := settings.join_through or Home.current().get(ADDRESS)):
+        raise InvalidInput(f"--host {TOWARD_HEAD} needs --address, to find the route to")
+    return await _patiently(settings, lambda: asyncio.to_thread(host_toward, head))
+
+
+async def _patiently(settings: Settings, attempt: Callable[[], Awaitable[T]]) -> T:
     """An instance that gave up during a short outage would count against its node type."""
     deadline_s = time.monotonic() + (_INSTANCE_PATIENCE_S if settings.instance_id else 0)
     retry = pauses()
     while True:
         try:
-            return await _find_bus(home, settings.join_through, token)
+            return await attempt()
         except Unavailable:
             if time.monotonic() >= deadline_s:
                 raise

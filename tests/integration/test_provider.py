@@ -1,6 +1,9 @@
-"""The process provider, as two autoscalers at once use it."""
+"""The process provider."""
 
 import asyncio
+import json
+import os
+import signal
 import sys
 import threading
 
@@ -8,21 +11,41 @@ import pytest
 
 from roost.bus.home import LOOPBACK, Home
 from roost.core.scaling.reconcile import Presence
-from roost.core.spec import NodeType
+from roost.core.spec import NO_FILE, NodeType
+from roost_autoscaler.providers.interface import Launch, Site
 from roost_autoscaler.providers.process import ProcessProvider
+from tests.support.provider_contract import ProviderContract, Rig
 from tests.support.waiting import wait_until
+
+
+def site_in(folder):
+    return Site(Home(folder), folder.name, LOOPBACK)
+
+
+class TestContract(ProviderContract):
+    @pytest.fixture
+    def rig(self, tmp_path):
+        class Waiting(ProcessProvider):
+            def _command(self, launch):
+                return [sys.executable, "-c", "import signal; signal.pause()"]
+
+        async def crash(instance_id):
+            record = tmp_path / "ours" / "instances" / f"{instance_id}.json"
+            os.kill(json.loads(record.read_text())["pid"], signal.SIGKILL)
+
+        return Rig(lambda name: Waiting(site_in(tmp_path / name), NO_FILE), NodeType("w"), crash)
 
 
 def test_of_two_that_launch_an_instance_at_once_only_one_starts_it(tmp_path):
     starts, both_saw_no_record = tmp_path / "starts", threading.Barrier(2)
 
     class Racing(ProcessProvider):
-        def _command(self, instance_id, node_type):
+        def _command(self, launch):
             both_saw_no_record.wait(30)
             return [sys.executable, "-c", f"open({str(starts)!r}, 'a').write('x')"]
 
-    providers = [Racing(Home(tmp_path), LOOPBACK) for _ in range(2)]
-    launches = [each.launch("w-1", NodeType("w")) for each in providers]
+    providers = [Racing(site_in(tmp_path), NO_FILE) for _ in range(2)]
+    launches = [each.launch(Launch("w-1", NodeType("w"), "w-1")) for each in providers]
     threads = [threading.Thread(target=asyncio.run, args=[launch]) for launch in launches]
     for thread in threads:
         thread.start()
@@ -40,4 +63,5 @@ def test_of_two_that_launch_an_instance_at_once_only_one_starts_it(tmp_path):
 async def test_a_damaged_record_reads_as_an_instance_that_has_exited(tmp_path, content):
     home = Home(tmp_path)
     (home.folder("instances") / "w-1.json").write_text(content)
-    assert (await ProcessProvider(home, LOOPBACK).instances())["w-1"].presence is Presence.EXITED
+    provider = ProcessProvider(site_in(tmp_path), NO_FILE)
+    assert (await provider.instances())["w-1"].presence is Presence.EXITED

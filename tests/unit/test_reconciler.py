@@ -6,15 +6,17 @@ import pytest
 
 from roost.core.nodes import Instance, InstanceState
 from roost.core.scaling.reconcile import Presence, Sighting
-from roost.core.spec import NodeType
+from roost.core.spec import NO_FILE, NodeType
 from roost.core.state import State
+from roost_autoscaler.providers.interface import Provider
 from roost_autoscaler.reconciler import Reconciler
 
 
-class AwkwardProvider:
+class AwkwardProvider(Provider):
     poll_s = 0.01
 
     def __init__(self):
+        super().__init__(None, NO_FILE)
         self.listed = {"orphan", "clinging"}
         self.launches = []
         self.list_error = None
@@ -24,7 +26,8 @@ class AwkwardProvider:
             raise self.list_error
         return dict.fromkeys(self.listed, Sighting(Presence.UP))
 
-    async def launch(self, instance_id, node_type):
+    async def launch(self, launch):
+        instance_id = launch.instance_id
         self.launches.append(instance_id)
         if instance_id == "hanging":
             await asyncio.Event().wait()
@@ -49,6 +52,7 @@ async def running():
     states |= {"clinging": InstanceState.STOPPING, "vanished": InstanceState.RUNNING}
     for id, each in states.items():
         state.instances.live[id] = Instance(id, NodeType("w"), id, 0, state=each)
+        state.replicas[id] = [id]
     task = asyncio.create_task(Reconciler(state, provider, reports.put, is_current).run())
 
     async def observed(count):

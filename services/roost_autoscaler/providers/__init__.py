@@ -1,24 +1,61 @@
-"""Where nodes come from."""
+"""Where nodes come from. A provider's library is imported only by a cluster that uses it."""
 
-import asyncio
+import importlib
 
-from roost.bus.errors import ClusterError
-from roost.bus.home import LOOPBACK, Home
-from roost.core.spec import PROCESS_PROVIDER, ClusterSpec
-from roost_autoscaler.providers.interface import Provider
-from roost_autoscaler.providers.process import ProcessProvider
+from roost.bus.home import CLUSTER_ID, DEFAULT_CLUSTER_ID, Home
+from roost.core.providers import (
+    AWS_PROVIDER,
+    DOCKER_PROVIDER,
+    KUBERNETES_PROVIDER,
+    PROCESS_PROVIDER,
+    PROVIDERS,
+    cannot_launch,
+)
+from roost.core.scaling.reconcile import Sighting
+from roost.core.spec import ClusterSpec
+from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
+
+_CLASSES = {
+    PROCESS_PROVIDER: ("process", "ProcessProvider"),
+    DOCKER_PROVIDER: ("docker", "DockerProvider"),
+    KUBERNETES_PROVIDER: ("kubernetes", "KubernetesProvider"),
+    AWS_PROVIDER: ("ec2", "Ec2Provider"),
+}
+
+
+class _Unusable(Provider):
+    """So that the autoscaler keeps running, and waiting work names the cause."""
+
+    poll_s = 1.0
+
+    def __init__(self, site: Site, spec: ClusterSpec, cause: str) -> None:
+        super().__init__(site, spec)
+        self._cause = cause
+
+    async def instances(self) -> dict[str, Sighting]:
+        raise ProviderError(self._cause)
+
+    async def launch(self, launch: Launch) -> None:
+        raise ProviderError(self._cause)
+
+    async def terminate(self, instance_id: str) -> None:
+        raise ProviderError(self._cause)
 
 
 def provider_for(spec: ClusterSpec, home: Home, host: str) -> Provider:
-    if spec.provider != PROCESS_PROVIDER:
-        raise ClusterError(
-            f"Roost cannot launch nodes on provider {spec.provider!r}: rehearse the file with "
-            "`roost up --local`, or join nodes by hand with `roost raylet --address`"
+    site, name = Site(home, home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID, host), spec.provider
+    if name not in PROVIDERS:
+        return _Unusable(site, spec, cannot_launch(name))
+    if name != PROCESS_PROVIDER and site.cluster_id == DEFAULT_CLUSTER_ID:
+        # Two clusters with one tag would each end the other's instances.
+        fix = f"set {CLUSTER_ID.variable} for every service, to a name that no other cluster has"
+        return _Unusable(site, spec, f"provider {name} needs a tag for its instances: {fix}")
+    module, class_name = _CLASSES[name]
+    try:
+        provider: Provider = getattr(importlib.import_module(f"{__name__}.{module}"), class_name)(
+            site, spec
         )
-    return ProcessProvider(home, host)
-
-
-async def stop_all(home: Home) -> None:
-    """End every instance with this cluster's tag."""
-    provider = ProcessProvider(home, LOOPBACK)
-    await asyncio.gather(*map(provider.terminate, await provider.instances()))
+    except ModuleNotFoundError as error:
+        fix = f"install Roost with its extra, as in `pip install '.[{PROVIDERS[name].extra}]'`"
+        return _Unusable(site, spec, f"provider {name} needs the package {error.name}: {fix}")
+    return provider

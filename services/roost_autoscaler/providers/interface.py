@@ -1,26 +1,89 @@
-"""What the autoscaler needs of a provider."""
+"""What the autoscaler needs of a provider, and what a provider is given."""
 
-from typing import Protocol
+import json
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
 
 from roost.bus.errors import ClusterError
+from roost.bus.home import Home
+from roost.config.raylet_flags import raylet_flags
 from roost.core.scaling.reconcile import Sighting
-from roost.core.spec import NodeType
+from roost.core.spec import ClusterSpec, NodeType
 
 
 class ProviderError(ClusterError):
-    """Its message is shown to users as the cause of their wait."""
+    """Its message is shown to users as the cause of their wait, so it holds no secret."""
 
 
-class Provider(Protocol):
-    """Every method may raise `ProviderError`, and is safe to call again."""
+class Site(NamedTuple):
+    """The cluster that a provider launches for."""
+
+    home: Home
+    # The tag of its instances. No other cluster has it.
+    cluster_id: str
+    # What the autoscaler listens on.
+    host: str
+
+
+class Launch(NamedTuple):
+    # Unique within the cluster: up to 40 of `A-Za-z0-9_.-`, a dash and a number.
+    instance_id: str
+    node_type: NodeType
+    # The id of the first of the hosts that come and go together, and which of them this is.
+    replica_id: str
+    host_index: int = 0
+
+    @property
+    def raylet_flags(self) -> list[str]:
+        return [f"--instance-id={self.instance_id}", *raylet_flags(self.node_type)]
+
+
+class Provider(ABC):
+    """Making one does no I/O. Every method may raise `ProviderError`, and is safe to call again.
+
+    Calls overlap, two autoscalers may make the same one, and one may be cancelled at any point.
+    """
 
     # How often `instances` may be called while nothing changes.
-    poll_s: float
+    poll_s: ClassVar[float]
 
+    def __init__(self, site: Site, spec: ClusterSpec) -> None:
+        self.site = site
+        # The autoscaler replaces it when the log has a new one.
+        self.spec = spec
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The file's `provider` section."""
+        return dict(json.loads(self.spec.provider_config_json or "{}"))
+
+    @abstractmethod
     async def instances(self) -> dict[str, Sighting]:
-        """By instance id, all that carry this cluster's tag and have not been terminated."""
+        """By instance id, all that carry this cluster's tag and have not been terminated.
 
-    async def launch(self, instance_id: str, node_type: NodeType) -> None:
+        It has every instance whose `launch` has returned, however late its API is to list it.
+        """
+
+    @abstractmethod
+    async def launch(self, launch: Launch) -> None:
         """Start a raylet that joins under this id, unless there is one. Does not wait for it."""
 
-    async def terminate(self, instance_id: str) -> None: ...
+    @abstractmethod
+    async def terminate(self, instance_id: str) -> None:
+        """Start to end it, if it is there and carries this cluster's tag."""
+
+    async def check(self) -> None:
+        """Before a cluster starts: find what would stop every launch, and change nothing."""
+        await self.instances()
+
+    async def reserve(self) -> None:  # noqa: B027
+        """Bring what the cluster has beside its instances in line with the spec.
+
+        Called before launches, whenever the spec changes, and again until it succeeds.
+        """
+
+    async def release(self) -> None:  # noqa: B027
+        """The cluster is over, and its instances are terminated: remove whatever else it had."""
+
+    async def close(self) -> None:  # noqa: B027
+        """End its connections and tasks. Instances go on."""

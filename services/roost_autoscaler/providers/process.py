@@ -9,12 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from roost.bus.home import Home
 from roost.bus.processes import start_time_s
-from roost.config.raylet_flags import raylet_flags
 from roost.core.scaling.reconcile import Presence, Sighting
-from roost.core.spec import NodeType
-from roost_autoscaler.providers.interface import ProviderError
+from roost.core.spec import ClusterSpec
+from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
 
 # SIGTERM alone would start a drain. A raylet that is still starting may ignore SIGINT.
 STOP_AT_ONCE = (signal.SIGINT, signal.SIGTERM)
@@ -32,14 +30,15 @@ _AFTER_GO_AHEAD = (
 )
 
 
-class ProcessProvider:
+class ProcessProvider(Provider):
     """An instance's tag is its record in the home, which outlives the autoscaler as it does."""
 
     poll_s = 0.25
 
-    def __init__(self, home: Home, host: str) -> None:
-        self._home, self._host = home, host
-        self._records = home.path / "instances"
+    def __init__(self, site: Site, spec: ClusterSpec) -> None:
+        super().__init__(site, spec)
+        self._home = site.home
+        self._records = site.home.path / "instances"
         # Only a parent learns an exit status, and it must collect it.
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -51,14 +50,15 @@ class ProcessProvider:
                 del self._children[id]
         return {id: self._sighting(id) for id in ids}
 
-    async def launch(self, instance_id: str, node_type: NodeType) -> None:
+    async def launch(self, launch: Launch) -> None:
+        instance_id = launch.instance_id
         if self._record(instance_id).exists():
             return
         try:
             self._home.folder(self._records.name)
             with self._log_file(instance_id).open("ab") as log:
                 child = subprocess.Popen(
-                    [*_AFTER_GO_AHEAD, *self._command(instance_id, node_type)],
+                    [*_AFTER_GO_AHEAD, *self._command(launch)],
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
@@ -108,10 +108,10 @@ class ProcessProvider:
         finally:
             draft.unlink(missing_ok=True)
 
-    def _command(self, instance_id: str, node_type: NodeType) -> list[str]:
+    def _command(self, launch: Launch) -> list[str]:
         # -P keeps the working folder off the path, where a user's file could shadow a module.
-        raylet = [sys.executable, "-P", "-m", "roost_raylet", f"--host={self._host}"]
-        return [*raylet, f"--instance-id={instance_id}", *raylet_flags(node_type)]
+        raylet = [sys.executable, "-P", "-m", "roost_raylet", f"--host={self.site.host}"]
+        return [*raylet, *launch.raylet_flags]
 
     def _sighting(self, instance_id: str) -> Sighting:
         if self._live_pid(instance_id):

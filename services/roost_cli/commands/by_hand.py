@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 
+from roost.bus.first_spec import store_first_spec
 from roost.bus.home import ADDRESS, REDIS_URL, TOKEN, Home
 from roost.config.quantity import parse_quantity
 from roost.config.raylet_flags import raylet_flags
@@ -20,7 +21,7 @@ def gcs(source: Source | None, rehearse: bool, **flags: object) -> None:
         # A spec that is left behind would be taken for a cluster's.
         for setting in (TOKEN, REDIS_URL):
             home.require(setting)
-        services.store_spec(home, spec)
+        store_first_spec(home, spec)
     _serve(services.GCS, _arguments(flags))
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from roost.config.findings import Finding, Severity
-from roost.config.kuberay import KUBERNETES_PROVIDER
 from roost.config.reading import Cluster
+from roost.core.providers import KUBERNETES_PROVIDER
 from roost.core.scaling.caps import Headroom
 from roost.core.spec import NodeType
 

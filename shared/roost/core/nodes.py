@@ -130,6 +130,7 @@ class Instance:
     earmarks: list[Earmark] = field(default_factory=list)
     state: InstanceState = InstanceState.LAUNCHING
     node_id: str = ""
+    # What holds up its start, and later why it stops.
     detail: str = ""
     stop_error: str = ""
 

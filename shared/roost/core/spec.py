@@ -10,10 +10,10 @@ from google.protobuf.message import Message
 
 from roost.core.errors import InvalidInput
 from roost.core.labels import checked_labels
+from roost.core.providers import PROCESS_PROVIDER
 from roost.core.quantities import ONE, checked_offer
 from roost.internal import types_pb2
 
-PROCESS_PROVIDER = "process"
 MAX_WORKERS = 2**31 - 1
 MICROS = 1_000_000
 

@@ -123,6 +123,10 @@ class Narrator:
         joined = instance.waiting_since_ms is None and not instance.bought_for
         yield Line(instance, "is being stopped", event.detail, self._buyers(instance), joined)
 
+    def _instance_delayed(self, event: events.Ended) -> Iterator[Told]:
+        what = "is held up" if event.detail else "is no longer held up"
+        yield Line(self.cast[event.id], what, event.detail)
+
     def _instance_stop_failed(self, event: events.Ended) -> Iterator[Told]:
         yield Line(self.cast[event.id], "could not be stopped", event.detail)
 

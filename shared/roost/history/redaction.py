@@ -42,7 +42,7 @@ KEPT = {
         group_placed group_removed bundle_freed group_yielded lease_granted lease_lent
         lease_recalled lease_revoked lease_ended lease_preparing lease_blocked instance_launched
         instance_earmarked instance_stopping instance_stop_failed instance_ended type_backed_off
-        launches_deferred""",
+        launches_deferred instance_delayed""",
     "Subject": "id",
     "Ended": "id",
     "AutoscalerChanged": "up",

@@ -385,12 +385,15 @@ class Observation(_message.Message):
     FAILED_FIELD_NUMBER: _builtins.int
     GONE_FIELD_NUMBER: _builtins.int
     STOP_FAILED_FIELD_NUMBER: _builtins.int
+    DELAYED_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     failed: _builtins.str
     """The provider refused the launch, or the instance exited."""
     gone: _builtins.bool
     """The provider does not list it."""
     stop_failed: _builtins.str
+    delayed: _builtins.str
+    """What holds up its start."""
     def __init__(
         self,
         *,
@@ -398,12 +401,13 @@ class Observation(_message.Message):
         failed: _builtins.str = ...,
         gone: _builtins.bool = ...,
         stop_failed: _builtins.str = ...,
+        delayed: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "gone", b"gone", "kind", b"kind", "stop_failed", b"stop_failed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "failed", b"failed", "gone", b"gone", "kind", b"kind", "stop_failed", b"stop_failed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "gone", b"gone", "instance_id", b"instance_id", "kind", b"kind", "stop_failed", b"stop_failed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "failed", b"failed", "gone", b"gone", "instance_id", b"instance_id", "kind", b"kind", "stop_failed", b"stop_failed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failed", "gone", "stop_failed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failed", "gone", "stop_failed", "delayed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from roost.config.findings import Finding
 from roost.config.keys import mistake, required, unused_keys, warning
-from roost.config.kuberay import KUBERNETES_PROVIDER, MAX_ENTRIES
+from roost.config.kuberay import MAX_ENTRIES
 from roost.config.kuberay.groups import (
     HEAD_GROUP,
     Group,
@@ -21,6 +21,7 @@ from roost.config.kuberay.startup import command_installs, version_findings
 from roost.config.reading import Cluster
 from roost.config.value import Value
 from roost.core.gang import gang_of
+from roost.core.providers import KUBERNETES_PROVIDER
 from roost.core.quantities import ONE
 from roost.core.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
 from roost.core.spelling import closest

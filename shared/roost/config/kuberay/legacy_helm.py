@@ -8,12 +8,13 @@ from dataclasses import replace
 
 from roost.config.findings import Finding
 from roost.config.keys import meant_resource, mistake, required, unused_keys, warning
-from roost.config.kuberay import KUBERNETES_PROVIDER, MAX_ENTRIES
+from roost.config.kuberay import MAX_ENTRIES
 from roost.config.kuberay.demands import units_of
 from roost.config.kuberay.offers import rounding_warning
 from roost.config.kuberay.pods import read_amount, read_amounts, rounded_up, unit_slips
 from roost.config.reading import Cluster, Reading
 from roost.config.value import Value
+from roost.core.providers import KUBERNETES_PROVIDER
 from roost.core.quantities import CPU, GPU, MEMORY, ONE
 from roost.core.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
 

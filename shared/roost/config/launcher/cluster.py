@@ -10,8 +10,9 @@ from roost.config.launcher.forms import Declared, Form, form_of
 from roost.config.launcher.offers import read_offer
 from roost.config.reading import Cluster, Reading
 from roost.config.value import Value
+from roost.core.providers import PROCESS_PROVIDER
 from roost.core.quantities import to_units
-from roost.core.spec import MAX_WORKERS, MICROS, PROCESS_PROVIDER, ClusterSpec, NodeType
+from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
 
 _MAX_SETTING = 10**9
 # Ray's own name for nodes that are local processes.

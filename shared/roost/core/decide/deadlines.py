@@ -40,4 +40,5 @@ def on_tick(turn: Turn, disconnected: frozenset[str]) -> None:
     timeout_ms = state.spec.launch_timeout_ms
     for instance in list(state.instances.live.values()):
         if instance.state is InstanceState.LAUNCHING and now_ms - instance.launched_ms > timeout_ms:
-            fail_launch(turn, instance, f"{instance.id} did not join in {duration(timeout_ms)}")
+            late = f"{instance.id} did not join in {duration(timeout_ms)}"
+            fail_launch(turn, instance, f"{late}: {instance.detail}" if instance.detail else late)

@@ -18,7 +18,7 @@ FIRST_BACK_OFF_MS = 5_000
 LONGEST_BACK_OFF_MS = 300_000
 # A launch that was slow to fail would waste that time again, so other types go first for longer.
 AVOIDED_PER_WASTED = 10
-_MAX_ERROR_CHARS = 1000
+MAX_ERROR_CHARS = 1000
 
 
 def on_autoscaler_report(turn: Turn, report: AutoscalerReport) -> None:
@@ -51,11 +51,16 @@ def fail_launch(turn: Turn, instance: Instance, error: str) -> None:
 
 
 def _observe(turn: Turn, instance: Instance, observation: Observation) -> None:
-    kind, error = observation.WhichOneof("kind"), observation.failed[:_MAX_ERROR_CHARS]
+    kind, error = observation.WhichOneof("kind"), observation.failed[:MAX_ERROR_CHARS]
     if kind == "stop_failed":
-        error = observation.stop_failed[:_MAX_ERROR_CHARS]
+        error = observation.stop_failed[:MAX_ERROR_CHARS]
         if instance.state is InstanceState.STOPPING and not instance.stop_error:
             turn.emit(Event(instance_stop_failed=Ended(id=instance.id, detail=error)))
+        return
+    if kind == "delayed":
+        delay = observation.delayed[:MAX_ERROR_CHARS]
+        if instance.state is InstanceState.LAUNCHING and delay != instance.detail:
+            turn.emit(Event(instance_delayed=Ended(id=instance.id, detail=delay)))
         return
     error = error or "the provider no longer lists it"
     if instance.state is InstanceState.LAUNCHING:

@@ -45,7 +45,7 @@ def node_joined(state: State, info: types.NodeInfo) -> None:
         state.impossible.clear()
         return
     instance = state.instances.live[info.instance_id]
-    instance.state, instance.node_id = InstanceState.RUNNING, info.id
+    instance.state, instance.node_id, instance.detail = InstanceState.RUNNING, info.id, ""
     state.agenda.arrivals.add(info.id)
     back_off = state.back_offs.get(instance.node_type.name)
     if back_off and instance.launched_ms > back_off.failed_ms:
@@ -127,6 +127,11 @@ def instance_stopping(state: State, event: events.Ended) -> None:
         if instance.id in state.gathering.get(earmark.demand_id, ()):
             del state.gathering[earmark.demand_id]
     instance.earmarks = []
+
+
+@applies
+def instance_delayed(state: State, event: events.Ended) -> None:
+    state.instances.live[event.id].detail = event.detail
 
 
 @applies

@@ -17,6 +17,8 @@ class Presence(Enum):
 
 class Sighting(NamedTuple):
     presence: Presence
+    # In the provider's words: why it exited, or what holds up its start. The latter is logged
+    # each time that it changes, so it has no clock or counter in it.
     detail: str = ""
 
 

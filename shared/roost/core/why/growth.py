@@ -33,6 +33,8 @@ def _node_launching(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wor
     age = duration(forecast.now_ms - min(instance.launched_ms for instance in instances))
     names = listed([instance.id for instance in instances])
     detail = f"{needs(ask)} It waits for {names}, starting for {age}."
+    for instance in [each for each in instances if each.detail][:1]:
+        detail += " " + sentence(f"the provider says of {instance.id}: {instance.detail}")
     for name in sorted({instance.node_type.name for instance in instances} & set(state.back_offs)):
         detail += " " + sentence(f"the last launch of {name} failed: {state.back_offs[name].error}")
     return Wording(detail)

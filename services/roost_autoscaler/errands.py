@@ -1,0 +1,42 @@
+"""What is asked of a provider while no cluster runs. Neither needs Redis or a GCS."""
+
+import asyncio
+
+from roost.bus.home import Home
+from roost.core.spec import ClusterSpec
+from roost_autoscaler.guard import guarded
+from roost_autoscaler.providers import provider_for
+from roost_autoscaler.providers.interface import Provider, ProviderError
+
+_MAX_CALLS_AT_ONCE = 16
+
+
+async def check(spec: ClusterSpec, home: Home, host: str) -> None:
+    provider = provider_for(spec, home, host)
+    try:
+        await guarded(provider.check())
+    finally:
+        await provider.close()
+
+
+async def stop_all(spec: ClusterSpec, home: Home, host: str) -> None:
+    """End every instance with this cluster's tag, and what the provider keeps beside them."""
+    provider = provider_for(spec, home, host)
+    try:
+        ids, slots = await guarded(provider.instances()), asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
+        errors = await asyncio.gather(*(_terminate(provider, id, slots) for id in ids))
+        if failed := [error for error in errors if error]:
+            raise ProviderError(f"{len(failed)} of {len(ids)} are left. {failed[0]}")
+        await guarded(provider.release())
+    finally:
+        await provider.close()
+
+
+async def _terminate(provider: Provider, instance_id: str, slots: asyncio.Semaphore) -> str:
+    """Returns its error, so that one bad instance leaves no other running."""
+    try:
+        async with slots:
+            await guarded(provider.terminate(instance_id))
+    except ProviderError as error:
+        return f"{instance_id}: {error}"
+    return ""

@@ -1,0 +1,21 @@
+"""The spec in a home, which a new cluster starts with. A log that has a spec keeps its own."""
+
+from google.protobuf.message import DecodeError
+
+from roost.bus.errors import ClusterError
+from roost.bus.home import Home
+from roost.core.spec import NO_FILE, ClusterSpec
+from roost.internal import types_pb2
+
+
+def first_spec(home: Home) -> ClusterSpec:
+    try:
+        return ClusterSpec.from_proto(types_pb2.ClusterSpec.FromString(home.spec_file.read_bytes()))
+    except FileNotFoundError:
+        return NO_FILE
+    except (OSError, DecodeError) as error:
+        raise ClusterError(f"cannot read {home.spec_file}: {error}") from None
+
+
+def store_first_spec(home: Home, spec: ClusterSpec) -> None:
+    home.write(home.spec_file.name, spec.to_proto().SerializeToString())

@@ -1,0 +1,33 @@
+"""The providers that Roost launches on, and what the rest of it must know of each."""
+
+from typing import NamedTuple
+
+PROCESS_PROVIDER = "process"
+DOCKER_PROVIDER = "docker"
+KUBERNETES_PROVIDER = "kubernetes"
+AWS_PROVIDER = "aws"
+
+
+class Traits(NamedTuple):
+    # Of the `roost` package, which installs the provider's library.
+    extra: str = ""
+    # Its instances are other machines: they cost money, and cannot reach this one's loopback.
+    remote: bool = False
+    # Its settings that say where the instances are. To change one would be to lose them.
+    locating: tuple[str, ...] = ()
+
+
+PROVIDERS = {
+    PROCESS_PROVIDER: Traits(),
+    DOCKER_PROVIDER: Traits("docker"),
+    KUBERNETES_PROVIDER: Traits("kubernetes", remote=True, locating=("namespace",)),
+    AWS_PROVIDER: Traits("aws", remote=True, locating=("region",)),
+}
+
+
+def cannot_launch(provider: str) -> str:
+    return (
+        f"Roost cannot launch nodes on provider {provider}, only on {', '.join(PROVIDERS)}. "
+        "Add --local to `roost up` to rehearse the nodes on this machine. Machines of your own "
+        "can then join by hand with `roost raylet --address HEAD`"
+    )
