@@ -20,7 +20,7 @@ from roost.core.descriptions import describe
 from roost.core.errors import Refused
 from roost.core.spec import ClusterSpec
 from roost.core.state import State
-from roost.internal.calls_pb2 import Answer, Call
+from roost.internal.calls_pb2 import Answer, Call, ReportId
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import Report
 from roost_gcs.attendance import Attendance
@@ -72,6 +72,7 @@ class Leader:
         self._tick_due: Tick | None = None
         self._review_due = asyncio.Event()
         self._review_s = 0.0
+        self._decided = asyncio.Event()
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self, first_spec: ClusterSpec) -> None:
@@ -87,11 +88,25 @@ class Leader:
             self.ended.set_result(None)
 
     async def submit(self, caller: Caller, calls: Sequence[Call]) -> None:
-        """Waits while the inbox is full. Cancel it when `ended` is done."""
+        """Waits for room, and for reports that go first. Cancel it when `ended` is done."""
         for call in calls:
             if call.attend:
                 self._attendance.arrived(caller, call.attend)
+            if self._is_to_come(call.after):
+                await self._wait_for(call.after)
         await self._inbox.put([OpenCall(call, caller) for call in calls if not call.attend])
+
+    def _is_to_come(self, report: ReportId) -> bool:
+        if not report.number or report.node_id not in self._state.nodes.live:
+            return False
+        heard = self._state.pulse.nodes.get(report.node_id)
+        return heard is None or heard.number < report.number
+
+    async def _wait_for(self, report: ReportId) -> None:
+        """It ends, since a node that sends no report is declared dead."""
+        while self._is_to_come(report):
+            self._decided.clear()
+            await self._decided.wait()
 
     def forget(self, caller: Caller) -> None:
         self._waiting.forget(caller)
@@ -127,6 +142,7 @@ class Leader:
             sequence = self._state.sequence
             calls = [item for item in items if isinstance(item, OpenCall)]
             decision = self._decide(calls, items)
+            self._decided.set()
             await self._append(decision)
             reader = Reader(self._state, now_ms())
             self._waiting.answer(reader, calls, decision)

@@ -75,6 +75,7 @@ class Backlogs:
         if (backlog := self._by_class.get(pending.task.task_class)) is None:
             backlog = Backlog(pending, self._tasks, self._reporter, self._forget)
             self._by_class[backlog.key] = self._tasks.lines[backlog.id] = backlog
+            self._reporter.backlog_began()
         backlog.add(pending)
 
     def _forget(self, backlog: Backlog) -> None:

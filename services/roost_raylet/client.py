@@ -20,6 +20,7 @@ from roost_raylet.blobs import Blobs
 from roost_raylet.creations import Creations
 from roost_raylet.links import Link
 from roost_raylet.objects import Objects
+from roost_raylet.reporter import Reporter
 from roost_raylet.spares import Spares
 from roost_raylet.streams import Stream
 from roost_raylet.tasks import Pending, Tasks
@@ -33,6 +34,7 @@ class Home:
     me: NodeRef
     labels: dict[str, str]
     leader: LeaderClient
+    reporter: Reporter
     background: Background
     blobs: Blobs
     objects: Objects
@@ -167,7 +169,7 @@ class Client:
             self.link.send(p.Reply(ask.number, home.blobs.reserve(question)))
             return
         # Queued here and now, so that one process's calls take effect in its order.
-        call = isinstance(question, p.CallGcs) and home.leader.call(_stamped(question.call))
+        call = isinstance(question, p.CallGcs) and home.leader.call(_stamped(question.call, home))
 
         async def reply() -> None:
             try:
@@ -190,8 +192,9 @@ class Client:
         home.background.spawn(reply())
 
 
-def _stamped(serialised: bytes) -> Call:
+def _stamped(serialised: bytes, home: Home) -> Call:
     call = Call.FromString(serialised)
     if call.HasField("create_group"):
         call.create_group.submitted_us = now_us()
+        home.reporter.not_overtaking(call)
     return call

@@ -84,7 +84,7 @@ class Creations:
             self._objects.hold([request.actor])
         actor.spec.awaits_inputs = not all(map(self._objects.has_value, request.inputs))
         # Queued here and now, so that it is ahead of any call to kill this actor.
-        created = self._leader.call(Call(create_actor=actor.spec))
+        created = self._leader.call(self._reporter.not_overtaking(Call(create_actor=actor.spec)))
         self._background.spawn(self._own(actor, created))
         self._reporter.changed()
 

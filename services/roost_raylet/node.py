@@ -68,7 +68,7 @@ class Node:
         self._machine = machine
         self._applied_sequence = 0
         self._death: str | None = None
-        self._reporter = reporter = Reporter(machine.bus, self._describe)
+        self._reporter = reporter = Reporter(machine.bus, info.id, self._describe)
         self._background = background = Background()
         me, leader = p.node_ref(info.id, info.address), machine.leader
         self.peers = peers = Peers(me, machine.token, leader, background)
@@ -88,6 +88,7 @@ class Node:
             me,
             node_labels(info.labels, info.node_type, info.id, info.resources),
             leader,
+            reporter,
             background,
             blobs,
             objects,

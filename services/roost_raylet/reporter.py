@@ -1,7 +1,6 @@
 """When a raylet reports: at once on a change, coalesced under load, and else as a heartbeat."""
 
 import asyncio
-import itertools
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -11,6 +10,7 @@ import structlog
 from roost.bus.errors import Unavailable
 from roost.bus.service import wait_for_event
 from roost.bus.streams import Bus
+from roost.internal.calls_pb2 import Call
 from roost.internal.reports_pb2 import NodeReport, Report
 
 HEARTBEAT_S = 0.5
@@ -22,10 +22,12 @@ log = structlog.get_logger()
 
 
 class Reporter:
-    def __init__(self, bus: Bus, describe: Callable[[], NodeReport]) -> None:
-        self._bus = bus
+    def __init__(self, bus: Bus, node_id: str, describe: Callable[[], NodeReport]) -> None:
+        self._bus, self._node_id = bus, node_id
         self._describe = describe
-        self._numbers = itertools.count(1)
+        self._number = 0
+        # The number of the report that first shows the newest backlog.
+        self._awaited = 0
         self._changed = asyncio.Event()
         self._urgent = asyncio.Event()
         self._redis_away = False
@@ -44,6 +46,15 @@ class Reporter:
         self._changed.set()
         self._urgent.set()
 
+    def not_overtaking(self, call: Call) -> Call:
+        """For a call that asks for resources, which tasks submitted before it get first."""
+        call.after.node_id, call.after.number = self._node_id, self._awaited
+        return call
+
+    def backlog_began(self) -> None:
+        self._awaited = self._number + 1
+        self.urgent()
+
     async def run(self) -> NoReturn:
         while True:
             self._changed.clear()
@@ -54,7 +65,7 @@ class Reporter:
             await wait_for_event(self._changed, HEARTBEAT_S - _COALESCE_S)
 
     async def send(self, report: NodeReport) -> None:
-        report.number = next(self._numbers)
+        report.number = self._number = self._number + 1
         try:
             await self._bus.send_report(Report(node=report))
         except Unavailable as error:

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import roost
-from roost.util import placement_group, placement_group_table
+from roost.util import placement_group, placement_group_table, remove_placement_group
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tests.integration.driving import Caller, call, cluster_of, driving, reason_of, until_exists
 from tests.integration.joining import alive, join_node, on
@@ -110,3 +110,18 @@ def test_drain_names_bad_input(cluster, arguments, cause):
     done = cluster.roost("drain", *(head if each == "HEAD" else each for each in arguments))
     assert (done.returncode != 0, done.stdout) == (True, "")
     assert cause in done.stderr
+
+
+@pytest.mark.usefixtures("job")
+@pytest.mark.parametrize("later", ["group", "actor"])
+def test_a_call_does_not_overtake_the_report_of_a_task_submitted_before_it(later):
+    for number in range(10):
+        # A class of its own each time, so that no lease is at hand.
+        task = call.options(num_cpus=1, priority=-number).remote(int)
+        if later == "group":
+            holder, end = placement_group([{"CPU": 2}], priority=-number), remove_placement_group
+        else:
+            holder, end = Caller.options(num_cpus=2, priority=-number).remote(), roost.kill
+        assert roost.get(task, timeout=20) == 0
+        end(holder)
+        wait_until(lambda: roost.available_resources().get("CPU") == 2)

@@ -105,6 +105,7 @@ class Call(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NUMBER_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
     START_JOB_FIELD_NUMBER: _builtins.int
     END_JOB_FIELD_NUMBER: _builtins.int
     CREATE_ACTOR_FIELD_NUMBER: _builtins.int
@@ -142,6 +143,12 @@ class Call(_message.Message):
     """Answers `names`: those of the live actors, in every namespace."""
     attend: _builtins.str
     """Names the node whose stream this is. It is never answered, so each new leader gets it too."""
+    @_builtins.property
+    def after(self) -> Global___ReportId:
+        """A report that the leader reads first. Calls travel faster, and a group or actor would take the
+        room of tasks that were submitted before it.
+        """
+
     @_builtins.property
     def start_job(self) -> _types_pb2.JobSpec:
         """Answers `job`."""
@@ -184,6 +191,7 @@ class Call(_message.Message):
         self,
         *,
         number: _builtins.int = ...,
+        after: Global___ReportId | None = ...,
         start_job: _types_pb2.JobSpec | None = ...,
         end_job: Global___EndJob | None = ...,
         create_actor: _types_pb2.ActorSpec | None = ...,
@@ -206,9 +214,9 @@ class Call(_message.Message):
         list_named_actors: _builtins.bool = ...,
         attend: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "apply_spec", b"apply_spec", "attend", b"attend", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "attend", b"attend", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "apply_spec", b"apply_spec", "attend", b"attend", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "attend", b"attend", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "drain_node", "list_named_actors", "attend"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -510,3 +518,25 @@ class ActorAnswer(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ActorAnswer: _TypeAlias = ActorAnswer  # noqa: Y015
+
+@_typing.final
+class ReportId(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_ID_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    node_id: _builtins.str
+    number: _builtins.int
+    def __init__(
+        self,
+        *,
+        node_id: _builtins.str = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_id", b"node_id", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportId: _TypeAlias = ReportId  # noqa: Y015
