@@ -8,9 +8,9 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-hea
 JOBS ?= 3
 BASELINE := protos/baseline.binpb
 
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/kubernetes/bin
 
-.PHONY: help demo test test-infra simulate chaos bench lint protos lock redis
+.PHONY: help demo test test-infra kubernetes simulate chaos bench lint protos lock redis
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -26,6 +26,9 @@ test: $(VENV)/.dev redis ## Run the tests; ARGS="-k up" goes to pytest
 test-infra: $(VENV)/.dev redis ## Test compose, Docker, Kubernetes and EC2; it says what it skips
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/pytest -rs tests/infra $(ARGS)
+
+kubernetes: ## Install etcd, Kubernetes and Helm for test-infra, from conda-forge (700 MB)
+	@sh scripts/install-kubernetes.sh
 
 simulate: $(VENV)/.dev ## Run 10,000 seeds of the simulator; ARGS="--seed 7" repeats one
 	$(BIN)/python -m tests.simulator --seeds 10000 --jobs 2 $(ARGS)

@@ -16,10 +16,11 @@ from roost.bus.first_spec import store_first_spec
 from roost.bus.home import CLUSTER_ID, Home
 from roost.core.spec import ClusterSpec
 from roost_cli import ledger, log_files, services, stored
+from roost_cli.errands import ERRAND_TIMEOUT_S
 from roost_cli.supervisor import DETACH, READY
-from roost_cli.teardown import GRACE_S, STOP_INSTANCES_TIMEOUT_S, stop_cluster
+from roost_cli.teardown import GRACE_S, stop_cluster
 
-_SUPERVISOR_GRACE_S = STOP_INSTANCES_TIMEOUT_S + 6 * GRACE_S
+_SUPERVISOR_GRACE_S = ERRAND_TIMEOUT_S + 6 * GRACE_S
 _LOCK_POLL_S = 0.05
 
 
@@ -39,8 +40,7 @@ class LocalCluster:
     def started(self, spec: ClusterSpec) -> Iterator[None]:
         """Enters while the services start, so that the caller's own imports overlap with theirs."""
         with _lock(self.home, wait_s=0) as lock:
-            if any(process.role != services.SUPERVISOR for process in ledger.running(self.home)):
-                raise _already_running(self.home)
+            check_none_runs(self.home)
             self.resumed = stored.exists(self.home)
             if self.resumed:
                 stored.check_resumes(self.home, spec)
@@ -105,6 +105,11 @@ def throwaway(spec: ClusterSpec) -> Iterator[LocalCluster]:
     finally:
         if not ledger.running(home, services.SUPERVISOR):
             shutil.rmtree(home.path, ignore_errors=True)
+
+
+def check_none_runs(home: Home) -> None:
+    if any(process.role != services.SUPERVISOR for process in ledger.running(home)):
+        raise _already_running(home)
 
 
 def stop(home: Home, keep_state: bool = False) -> bool:

@@ -1,4 +1,4 @@
-"""The `roost` command: every name and option, in one place.
+"""The `roost` command: its names and options.
 
 Each command imports its own code only when it is run, which keeps all of them quick to start.
 """
@@ -16,7 +16,22 @@ from roost import __version__
 from roost.bus.errors import ClusterError
 from roost.bus.home import LOOPBACK
 from roost.core.errors import InvalidInput
+from roost_cli import service_commands
 from roost_cli.messages import printable, report_error
+from roost_cli.parameters import (
+    At,
+    File,
+    Id,
+    JobId,
+    Json,
+    Local,
+    LogFile,
+    Pick,
+    Port,
+    Prices,
+    checked_host,
+    cluster_option,
+)
 from roost_cli.signals import exit_status, raise_on_terminate
 from roost_cli.source import Source, optional_source
 
@@ -32,54 +47,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _checked_host(host: str) -> str:
-    # A socket reads an empty host as every interface, which an unset variable must not bring about.
-    if not host.strip():
-        raise InvalidInput("--host is empty: give an address of this machine")
-    return host
-
-
-File = Annotated[
-    Path,
-    Argument(
-        metavar="FILE",
-        help="A Ray launcher file, a KubeRay manifest or Helm values; - is stdin.",
-        readable=False,
-    ),
-]
-Prices = Annotated[
-    Path | None,
-    Option(metavar="FILE", help="Prices per hour, by node type or instance type.", readable=False),
-]
-Pick = Annotated[
-    str | None, Option(metavar="NAME", help="One of the file's clusters, by name or number.")
-]
-JobId = Annotated[str, Argument(metavar="ID", help="A job's id, the start of one, or its name.")]
-Json = Annotated[bool, Option("--json", help="Write only JSON to stdout.")]
-Id = Annotated[
-    str, Argument(metavar="ID", help="An id, the start of one, or a name.", show_default=False)
-]
-At = Annotated[
-    str | None,
-    Option(metavar="TIME", help="As it was then: 23:10, 2026-03-01T23:10Z, or 10m for 10 min ago."),
-]
-LogFile = Annotated[
-    Path | None,
-    Option(metavar="FILE", help="Read what `roost export` wrote, and no cluster.", readable=False),
-]
-Local = Annotated[
-    bool, Option("--local", help="Run the nodes as local processes, whatever the provider.")
-]
-Host = Annotated[
-    str, Option(metavar="HOST", callback=_checked_host, help="The address to listen on.")
-]
-Port = Annotated[int, Option(min=0, max=65535, metavar="PORT", help="0 picks a free port.")]
-
-
-def _cluster_option(help: str) -> object:
-    return Option("--cluster", metavar="FILE", help=help, readable=False)
 
 
 def _print_version(asked: bool) -> None:
@@ -150,7 +117,7 @@ def run(
         list[str] | None, Argument(metavar="ARG", help="Passed to it as they are.")
     ] = None,
     file: Annotated[
-        Path | None, _cluster_option("Use a throw-away local cluster with these node types.")
+        Path | None, cluster_option("Use a throw-away local cluster with these node types.")
     ] = None,
     as_ray: Annotated[
         bool, Option("--as-ray", help="Make `import ray` give Roost, in workers too.")
@@ -174,8 +141,17 @@ def up(
     gcs_replicas: Annotated[
         int, Option(min=1, max=MAX_GCS_REPLICAS, metavar="N", help="One leads; the rest stand by.")
     ] = 1,
-    host: Host = LOOPBACK,
+    host: Annotated[
+        str | None,
+        Option(
+            "--host",
+            metavar="HOST",
+            callback=checked_host,
+            help=f"The address to listen on, and that nodes reach.  [default: {LOOPBACK}]",
+        ),
+    ] = None,
     port: Port = 0,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask before spending money.")] = False,
     tls: Annotated[
         bool, Option("--tls", help="Encrypt gRPC, with a new certificate if none is set.")
     ] = False,
@@ -184,10 +160,8 @@ def up(
     """Start a cluster, and leave it running."""
     from roost_cli.commands import cluster
 
-    source = Source(file, prices, pick)
-    cluster.up(
-        source, rehearse=local, gcs_replicas=gcs_replicas, host=host, port=port, tls=tls, json=json
-    )
+    serving = cluster.Serving(gcs_replicas, host, port, tls)
+    cluster.up(Source(file, prices, pick), serving, rehearse=local, yes=yes, json=json)
 
 
 @app.command()
@@ -337,75 +311,7 @@ def cancel(id: JobId, json: Json = False) -> None:
     jobs.cancel(id, json=json)
 
 
-@app.command()
-def gcs(
-    file: Annotated[Path | None, _cluster_option("The node types of a new cluster.")] = None,
-    local: Local = False,
-    prices: Prices = None,
-    pick: Pick = None,
-    host: Host = LOOPBACK,
-    port: Port = 0,
-) -> None:
-    """Run a GCS, which decides what runs where.
-
-    It needs ROOST_REDIS_URL and ROOST_TOKEN. A second one waits as a standby.
-    """
-    from roost_cli.commands import by_hand
-
-    by_hand.gcs(optional_source(file, prices, pick), local, host=host, port=port)
-
-
-@app.command()
-def raylet(
-    address: Annotated[
-        str | None, Option(metavar="HEAD", help="Join the cluster whose head is at HOST:PORT.")
-    ] = None,
-    head: Annotated[bool, Option("--head", help="Be the head, which commands talk to.")] = False,
-    file: Annotated[
-        Path | None, _cluster_option("Offer just what this file declares for the node's type.")
-    ] = None,
-    pick: Pick = None,
-    node_type: Annotated[str | None, Option(metavar="TYPE", help="The node's type.")] = None,
-    num_cpus: Annotated[str | None, Option(metavar="N", help="In place of those found.")] = None,
-    num_gpus: Annotated[str | None, Option(metavar="N", help="In place of those found.")] = None,
-    memory: Annotated[str | None, Option(metavar="SIZE", help="Bytes, or as in 64Gi.")] = None,
-    resources: Annotated[str | None, Option(metavar="JSON", help='As in {"licence": 2}.')] = None,
-    labels: Annotated[str | None, Option(metavar="JSON", help='As in {"zone": "a"}.')] = None,
-    no_detect: Annotated[
-        bool, Option("--no-detect", help="Offer only what the options give.")
-    ] = False,
-    object_store_memory: Annotated[
-        str | None, Option(metavar="SIZE", help="Memory for objects; the rest goes to disk.")
-    ] = None,
-    spill_dir: Annotated[str | None, Option(metavar="FOLDER", help="Where that rest goes.")] = None,
-    preemption_grace: Annotated[
-        str | None, Option(metavar="SECONDS", help="How long it may take to leave after SIGTERM.")
-    ] = None,
-    host: Host = LOOPBACK,
-    port: Port = 0,
-) -> None:
-    """Run a raylet, which makes this machine a node.
-
-    It needs ROOST_TOKEN, and either --address or ROOST_REDIS_URL.
-    """
-    from roost_cli.commands import by_hand
-
-    offer = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "labels": labels}
-    place = {"address": address, "host": host, "port": port, "preemption_grace": preemption_grace}
-    store = {"object_store_memory": object_store_memory, "spill_dir": spill_dir}
-    source = optional_source(file, None, pick)
-    by_hand.raylet(source, node_type, head, memory, no_detect=no_detect, **offer, **place, **store)
-
-
-@app.command()
-def autoscaler(host: Host = LOOPBACK, port: Port = 0) -> None:
-    """Run the autoscaler, which launches and ends nodes.
-
-    It needs ROOST_REDIS_URL and ROOST_TOKEN, and takes the node types from the GCS.
-    """
-    from roost_cli.commands import by_hand
-
-    by_hand.autoscaler(host=host, port=port)
+app.add_typer(service_commands.app)
 
 
 def main() -> None:

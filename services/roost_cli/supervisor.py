@@ -24,8 +24,9 @@ from roost.bus.home import ADDRESS, CLUSTER_ID, LOOPBACK, REDIS_URL, TOKEN, Home
 from roost.bus.ids import new_id
 from roost_cli import ledger, log_files, services, stored
 from roost_cli.certificates import set_up_tls
+from roost_cli.errands import last_words
 from roost_cli.redis_server import DATA_FOLDER, RedisServer
-from roost_cli.teardown import GRACE_S, last_words, stop_cluster
+from roost_cli.teardown import GRACE_S, stop_cluster
 
 READY = "ready"
 DETACH = b"detach\n"

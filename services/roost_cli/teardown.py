@@ -3,18 +3,16 @@
 import contextlib
 import os
 import shutil
-import subprocess
 
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, LOG_MARK, REDIS_URL, TOKEN, Home
 from roost_cli import ledger, services
 from roost_cli.certificates import forget_tls
+from roost_cli.errands import run_errand
 from roost_cli.redis_server import DATA_FOLDER
 from roost_cli.stored import HEAD_PORT
 
 GRACE_S = 5.0
-_MAX_LAST_CHARS = 600
-STOP_INSTANCES_TIMEOUT_S = 60.0
 # Each needs the later ones in order to end cleanly.
 _STOPPED = (services.AUTOSCALER, services.RAYLET, services.GCS, services.REDIS)
 
@@ -48,32 +46,9 @@ def stop_cluster(home: Home, keep_state: bool = False) -> None:
 def _stop_instances(home: Home) -> None:
     # Services that were started by hand may have had their cluster's id from the environment.
     by_hand = {**os.environ, HOME_VARIABLE: str(home.path)}
-    try:
-        done = subprocess.run(
-            services.command(services.AUTOSCALER, "--stop-instances"),
-            env=services.environment(home) if home.stored(CLUSTER_ID) else by_hand,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=STOP_INSTANCES_TIMEOUT_S,
-            start_new_session=True,
-        )
-    except subprocess.TimeoutExpired:
-        cause = f"they did not end within {STOP_INSTANCES_TIMEOUT_S:.0f} s"
-    else:
-        if not done.returncode:
-            return
-        cause = last_words(done.stderr)
-    raise ClusterError(f"some instances may still run, so try `roost down` again: {cause}")
-
-
-def last_words(output: str) -> str:
-    """Why a process failed, from what it wrote."""
-    lines = [line for line in output.splitlines() if line.strip()]
-    errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-    if errors:
-        return errors[-1]
-    return " / ".join(line.strip() for line in lines[-3:])[-_MAX_LAST_CHARS:] or "it gave no reason"
+    environment = services.environment(home) if home.stored(CLUSTER_ID) else by_hand
+    if cause := run_errand(environment, "--stop-instances"):
+        raise ClusterError(f"some instances may still run, so try `roost down` again: {cause}")
 
 
 def _forget_state(home: Home) -> None:

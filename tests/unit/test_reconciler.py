@@ -1,6 +1,8 @@
 """The reconciler against a provider that misbehaves in ways that local processes cannot."""
 
 import asyncio
+import contextlib
+from dataclasses import replace
 
 import pytest
 
@@ -8,7 +10,8 @@ from roost.core.nodes import Instance, InstanceState
 from roost.core.scaling.reconcile import Presence, Sighting
 from roost.core.spec import NO_FILE, NodeType
 from roost.core.state import State
-from roost_autoscaler.providers.interface import Provider
+from roost.internal.reports_pb2 import Observation
+from roost_autoscaler.providers.interface import Provider, ProviderError
 from roost_autoscaler.reconciler import Reconciler
 
 
@@ -39,6 +42,11 @@ class AwkwardProvider(Provider):
         if instance_id == "clinging":
             raise OSError("no route")
         self.listed.remove(instance_id)
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.001)
 
 
 async def is_current():
@@ -73,12 +81,44 @@ async def test_one_bad_instance_holds_up_no_other(running):
     assert provider.launches == ["hanging", "buggy", "good"]
 
 
-async def test_a_provider_that_cannot_list_fails_launches_and_kills_no_node(running):
+async def test_a_provider_that_cannot_list_fails_new_launches_and_kills_no_node(running):
     provider, observed = running
     provider.list_error = PermissionError("denied")
     found = await observed(4)
     assert "vanished" not in found
     assert found["good"] == "cannot list instances: PermissionError: denied"
+
+
+@contextlib.asynccontextmanager
+async def one_launch(provider):
+    state, reports, provider.listed = State(), asyncio.Queue(), set()
+    state.instances.live["w-1"] = Instance("w-1", NodeType("w"), "w-1", 0)
+    state.replicas["w-1"] = ["w-1"]
+    task = asyncio.create_task(Reconciler(state, provider, reports.put, is_current).run())
+    yield state, reports
+    task.cancel()
+
+
+async def test_a_launch_on_its_way_outlasts_a_list_that_fails():
+    async with one_launch(provider := AwkwardProvider()) as (_, reports):
+        await until(lambda: "w-1" in provider.listed)
+        provider.list_error = ProviderError("throttled")
+        [seen] = (await reports.get()).observations
+    assert seen == Observation(instance_id="w-1", delayed="cannot list instances: throttled")
+
+
+async def test_nothing_is_launched_until_the_provider_has_reserved_for_the_spec():
+    class Denied(AwkwardProvider):
+        async def reserve(self):
+            if self.spec.name != "mended":
+                raise ProviderError("may not create a PodGroup")
+
+    async with one_launch(provider := Denied()) as (state, reports):
+        [seen] = (await reports.get()).observations
+        assert (seen.failed, provider.launches) == ("may not create a PodGroup", [])
+        state.instances.live = {"w-2": Instance("w-2", NodeType("w"), "w-2", 0)}
+        state.replicas["w-2"], state.spec = ["w-2"], replace(state.spec, name="mended")
+        await until(lambda: provider.launches == ["w-2"])
 
 
 async def test_a_state_that_lags_neither_ends_a_new_instance_nor_starts_an_old_one():

@@ -1,6 +1,5 @@
 """What the autoscaler needs of a provider, and what a provider is given."""
 
-import json
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
@@ -55,7 +54,7 @@ class Provider(ABC):
     @property
     def settings(self) -> dict[str, Any]:
         """The file's `provider` section."""
-        return dict(json.loads(self.spec.provider_config_json or "{}"))
+        return self.spec.provider_settings
 
     @abstractmethod
     async def instances(self) -> dict[str, Sighting]:

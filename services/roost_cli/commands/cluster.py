@@ -6,12 +6,12 @@ gRPC is imported late: `down` never needs it, and `up` loads it while the servic
 import os
 import socket
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, REDIS_URL, Home
+from roost.bus.home import ADDRESS, LOOPBACK, REDIS_URL, STOP_COMMAND, Home
 from roost.bus.processes import start_time_s
-from roost_cli import cluster_file, local, services, views
+from roost_cli import cluster_file, local, preflight, services, views
 from roost_cli.display import note, show, spinner, text
 from roost_cli.messages import print_json, warn
 from roost_cli.source import Source
@@ -23,25 +23,31 @@ _LOST_NODES_PATIENCE_S = 15.0
 _POLL_S = 0.1
 
 
-def up(
-    source: Source,
-    *,
-    rehearse: bool,
-    gcs_replicas: int,
-    host: str,
-    port: int,
-    json: bool,
-    tls: bool = False,
-) -> None:
+class Serving(NamedTuple):
+    gcs_replicas: int
+    # None unless the user chose it.
+    host: str | None
+    port: int
+    tls: bool
+
+    @property
+    def flags(self) -> list[str]:
+        place = [f"--host={self.host or LOOPBACK}", f"--port={self.port}"]
+        return [f"--gcs-replicas={self.gcs_replicas}", *place] + ["--tls"] * self.tls
+
+
+def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: bool) -> None:
     loaded, home = cluster_file.load_to_run(source), Home.current()
+    _check_is_ours(home)
     spec = cluster_file.startable(loaded, rehearse)
+    local.check_none_runs(home)
+    preflight.clear_to_launch(spec, serving.host, agreed=yes)
     if url := os.environ.get(REDIS_URL.variable, "").strip():
         from roost_cli.outside_redis import durability_warning
 
         if message := durability_warning(url):
             warn(message)
-    options = [f"--gcs-replicas={gcs_replicas}", f"--host={host}", f"--port={port}"]
-    cluster = local.LocalCluster(home, options + ["--tls"] * tls)
+    cluster = local.LocalCluster(home, serving.flags)
     with cluster.started(spec):
         from roost_cli import progress
         from roost_cli.client import Client
@@ -54,7 +60,7 @@ def up(
             client.apply(spec.to_proto())
             _wait_for_lost_nodes(client)
         try:
-            status = progress.wait_for_workers(cluster, client, gcs_replicas)
+            status = progress.wait_for_workers(cluster, client, serving.gcs_replicas)
         except progress.WorkersFailed as error:
             cluster.detach()
             raise ClusterError(
@@ -75,6 +81,15 @@ def up(
     show("Ready. Try `roost run SCRIPT` or `roost status`; `roost down` stops it.")
 
 
+def _check_is_ours(home: Home) -> None:
+    """Its services are in other containers, and would run on with their state deleted."""
+    if command := home.get(STOP_COMMAND):
+        raise ClusterError(
+            f"{home.path} belongs to a cluster that `roost up` did not start: "
+            f"to delete that cluster, run `{command}` where it was started"
+        )
+
+
 def _wait_for_lost_nodes(client: "Client") -> None:
     """The log has the nodes of the last run as alive until the GCS misses their reports."""
     here, deadline = socket.gethostname(), time.monotonic() + _LOST_NODES_PATIENCE_S
@@ -88,6 +103,7 @@ def _wait_for_lost_nodes(client: "Client") -> None:
 
 def down(*, json: bool) -> None:
     home = Home.current()
+    _check_is_ours(home)
     if (named := home.get(ADDRESS)) != (own := home.stored(ADDRESS)):
         raise ClusterError(
             f"{ADDRESS.variable} names the cluster at {named}, which was not started under "
@@ -111,6 +127,8 @@ def apply(source: Source, *, json: bool) -> None:
     spec, client = loaded.cluster().spec, Client.find()
     client.apply(spec.to_proto())
     status = client.status()
+    if status.provider != spec.provider:
+        note(f"the nodes stay local processes: only `roost up` starts to use {spec.provider}")
     if json:
         extras = {"findings": [found.to_json() for found in loaded.findings]}
         print_json(views.status_json(status, client.address) | extras)

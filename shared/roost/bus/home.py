@@ -24,6 +24,8 @@ REDIS_URL = Setting("ROOST_REDIS_URL", "redis-url")
 CLUSTER_ID = Setting("ROOST_CLUSTER_ID", "cluster-id")
 # How far the log is known to have reached, which shows if Redis comes back with less.
 LOG_MARK = Setting("", "log-mark")
+# What ends a cluster whose services are run by something else, such as compose or Helm.
+STOP_COMMAND = Setting("ROOST_STOP_COMMAND", "stop-command")
 # The paths of three PEM files, and the name that every server's certificate must have.
 TLS_CERT = Setting("ROOST_TLS_CERT", "tls-cert")
 TLS_KEY = Setting("ROOST_TLS_KEY", "tls-key")
@@ -88,7 +90,8 @@ class Home:
         """Write a file with mode 0600, so that a reader sees all of it or none."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         target = self.path / name
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        # Not named by pid, which is the same in containers that share a home.
+        draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
         with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(content)
         draft.replace(target)

@@ -1,5 +1,6 @@
 """The cluster spec that every file format is read into, and its one expansion."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
@@ -118,6 +119,13 @@ class ClusterSpec:
     @cached_property
     def types(self) -> dict[str, NodeType]:
         return {node_type.name: node_type for node_type in self.node_types}
+
+    @property
+    def provider_settings(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.provider_config_json or "{}"))
+        except (ValueError, TypeError):
+            raise InvalidInput("the provider's settings are not a JSON object") from None
 
     @cached_property
     def ranges(self) -> dict[str, Bounds]:

@@ -25,6 +25,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
     paid_for = [spec.types[spec.head_type], *(i.node_type for i in state.instances.live.values())]
     return GetStatusResponse(
         cluster_name=spec.name,
+        provider=spec.provider,
         sequence=state.sequence,
         time_ms=now_ms,
         nodes=[node(each, now_ms, _obstacle(state, each)) for each in _recent(state.nodes)],

@@ -546,6 +546,7 @@ class GetStatusResponse(_message.Message):
     TIME_MS_FIELD_NUMBER: _builtins.int
     KEPT_SINCE_MS_FIELD_NUMBER: _builtins.int
     MALFORMED_REPORTS_FIELD_NUMBER: _builtins.int
+    PROVIDER_FIELD_NUMBER: _builtins.int
     cluster_name: _builtins.str
     sequence: _builtins.int
     """The last batch of the log that this answer reflects."""
@@ -557,6 +558,8 @@ class GetStatusResponse(_message.Message):
     kept_since_ms: _builtins.int
     malformed_reports: _builtins.int
     """How many reports the GCS has set aside as malformed. 0 in the past."""
+    provider: _builtins.str
+    """Where its nodes come from: process, docker, kubernetes or aws."""
     @_builtins.property
     def services(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Service]: ...
     @_builtins.property
@@ -591,10 +594,11 @@ class GetStatusResponse(_message.Message):
         time_ms: _builtins.int = ...,
         kept_since_ms: _builtins.int = ...,
         malformed_reports: _builtins.int = ...,
+        provider: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "price_per_hour", b"price_per_hour", "sequence", b"sequence", "services", b"services", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "price_per_hour", b"price_per_hour", "provider", b"provider", "sequence", b"sequence", "services", b"services", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

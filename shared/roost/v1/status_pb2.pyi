@@ -319,7 +319,7 @@ class Instance(_message.Message):
     node_id: _builtins.str
     age_s: _builtins.float
     detail: _builtins.str
-    """Why it stops or ended."""
+    """What holds up its start, or why it stops or ended."""
     def __init__(
         self,
         *,

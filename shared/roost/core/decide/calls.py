@@ -15,6 +15,7 @@ from roost.core.demands import Actor, Ask, Group, GroupAsk, GroupState, Job, Job
 from roost.core.errors import InvalidInput, Refused
 from roost.core.fit import check_fits_group
 from roost.core.fold.demands import ask_of
+from roost.core.providers import PROCESS_PROVIDER, PROVIDERS, Traits
 from roost.core.quantities import (
     BYTE_RESOURCES,
     CPU,
@@ -224,8 +225,7 @@ def _apply_spec(turn: Turn, message: types.ClusterSpec) -> None:
     state, turn.cause = turn.state, "apply"
     new, old = ClusterSpec.from_proto(message), state.spec
     if state.sequence:
-        # Instances are found through their provider, so changing it would lose them.
-        new = replace(new, provider=old.provider, provider_config_json=old.provider_config_json)
+        new = _on_the_same_provider(new, old)
         head, wanted = old.types[old.head_type], new.types[new.head_type]
         same_head = (head.resources, head.labels) == (wanted.resources, wanted.labels)
         if old != NO_FILE and not same_head:
@@ -238,6 +238,26 @@ def _apply_spec(turn: Turn, message: types.ClusterSpec) -> None:
             return
     turn.emit(Event(spec_applied=new.to_proto()))
     shed_excess(turn)
+
+
+def _on_the_same_provider(new: ClusterSpec, old: ClusterSpec) -> ClusterSpec:
+    """Instances are found through their provider, so changing it would lose them."""
+    if old.provider == PROCESS_PROVIDER:
+        # Any file may be rehearsed.
+        return replace(new, provider=old.provider, provider_config_json=old.provider_config_json)
+    keys = PROVIDERS.get(old.provider, Traits()).locating
+    places = [
+        {"provider": each.provider} | {key: each.provider_settings.get(key) or "" for key in keys}
+        for each in (old, new)
+    ]
+    for key, was in places[0].items():
+        if places[1][key] != was:
+            raise Refused(
+                "FAILED_PRECONDITION",
+                f"the {key} cannot change from {was!r} to {places[1][key]!r} while the cluster "
+                "runs, as its instances would be lost: use `roost down` and `roost up`",
+            )
+    return new
 
 
 def _check_under_caps(state: State, ask: Ask | GroupAsk) -> None:

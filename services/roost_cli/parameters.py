@@ -1,0 +1,56 @@
+"""Arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from roost.core.errors import InvalidInput
+
+
+def checked_host(host: str | None) -> str | None:
+    # A socket reads an empty host as every interface, which an unset variable must not bring about.
+    if host is not None and not host.strip():
+        raise InvalidInput("--host is empty: give an address of this machine")
+    return host
+
+
+File = Annotated[
+    Path,
+    Argument(
+        metavar="FILE",
+        help="A Ray launcher file, a KubeRay manifest or Helm values; - is stdin.",
+        readable=False,
+    ),
+]
+Prices = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Prices per hour, by node type or instance type.", readable=False),
+]
+Pick = Annotated[
+    str | None, Option(metavar="NAME", help="One of the file's clusters, by name or number.")
+]
+JobId = Annotated[str, Argument(metavar="ID", help="A job's id, the start of one, or its name.")]
+Json = Annotated[bool, Option("--json", help="Write only JSON to stdout.")]
+Id = Annotated[
+    str, Argument(metavar="ID", help="An id, the start of one, or a name.", show_default=False)
+]
+At = Annotated[
+    str | None,
+    Option(metavar="TIME", help="As it was then: 23:10, 2026-03-01T23:10Z, or 10m for 10 min ago."),
+]
+LogFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Read what `roost export` wrote, and no cluster.", readable=False),
+]
+Local = Annotated[
+    bool, Option("--local", help="Run the nodes as local processes, whatever the provider.")
+]
+Host = Annotated[
+    str, Option(metavar="HOST", callback=checked_host, help="The address to listen on.")
+]
+Port = Annotated[int, Option(min=0, max=65535, metavar="PORT", help="0 picks a free port.")]
+
+
+def cluster_option(help: str) -> object:
+    return Option("--cluster", metavar="FILE", help=help, readable=False)

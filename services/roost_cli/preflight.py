@@ -1,0 +1,76 @@
+"""Before `up` uses a provider: can its nodes join, may it spend, and can it launch?"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from roost.bus.errors import ClusterError
+from roost.bus.first_spec import store_first_spec
+from roost.bus.home import CLUSTER_ID, LOOPBACK, Home
+from roost.bus.ids import new_id
+from roost.core.errors import InvalidInput
+from roost.core.providers import PROCESS_PROVIDER, PROVIDERS
+from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec
+from roost_cli import services
+from roost_cli.display import counted, spinner
+from roost_cli.errands import run_errand
+from roost_cli.messages import printable
+
+_OR_REHEARSE = "or add --local to rehearse the nodes on this machine"
+
+
+def clear_to_launch(spec: ClusterSpec, host: str | None, agreed: bool) -> None:
+    if spec.provider == PROCESS_PROVIDER:
+        return
+    if PROVIDERS[spec.provider].remote:
+        if host is None:
+            raise InvalidInput(
+                f"the head runs on this machine, and nodes on provider {spec.provider} cannot "
+                f"reach its loopback: give --host an address that they can reach, {_OR_REHEARSE}"
+            )
+        if not agreed:
+            _ask(spec)
+    with spinner(f"Checking provider {spec.provider}"), tempfile.TemporaryDirectory() as folder:
+        home = Home(Path(folder))
+        home.store(CLUSTER_ID, new_id())
+        store_first_spec(home, spec)
+        if cause := run_errand(services.environment(home), "--check", f"--host={host or LOOPBACK}"):
+            raise ClusterError(f"nothing was started: {cause}")
+
+
+def spending(spec: ClusterSpec) -> str:
+    at_first = {name: bounds.initial for name, bounds in spec.bounds.items()}
+    most = min(sum(bounds.maximum for bounds in spec.bounds.values()), spec.max_workers)
+    now = counted(sum(at_first.values()), "worker") + _price(spec, at_first)
+    if most == sum(at_first.values()):
+        growth = ""
+    elif most >= MAX_WORKERS:
+        growth = ", and more with no limit as work needs them"
+    else:
+        growth = f", and up to {most}{_price(spec, _dearest(spec, most))} as work needs them"
+    return f"cluster {spec.name} launches {now} on {spec.provider} now{growth}"
+
+
+def _dearest(spec: ClusterSpec, nodes: int) -> dict[str, int]:
+    """A type with no price goes first, since it may be the dearest."""
+    counts = {}
+    for each in sorted(
+        spec.node_types, key=lambda t: (t.price_micros is not None, -(t.price_micros or 0))
+    ):
+        counts[each.name] = min(spec.bounds[each.name].maximum, nodes)
+        nodes -= counts[each.name]
+    return counts
+
+
+def _price(spec: ClusterSpec, counts: dict[str, int]) -> str:
+    prices = [(spec.types[name].price_micros, count) for name, count in counts.items() if count]
+    known = [price * count for price, count in prices if price is not None]
+    return f" ({sum(known) / MICROS:,.2f} an hour)" if known and len(known) == len(prices) else ""
+
+
+def _ask(spec: ClusterSpec) -> None:
+    if sys.stdin is None or not sys.stdin.isatty():
+        raise InvalidInput(f"{spending(spec)}, which costs money: add --yes, {_OR_REHEARSE}")
+    print(f"The {printable(spending(spec))}. Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise ClusterError("nothing was started")

@@ -1,0 +1,90 @@
+"""The names and options of the commands that each run one service."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from roost.bus.home import LOOPBACK
+from roost_cli.parameters import Host, Local, Pick, Port, Prices, cluster_option
+from roost_cli.source import optional_source
+
+app = typer.Typer()
+
+
+@app.command()
+def gcs(
+    file: Annotated[Path | None, cluster_option("The node types of a new cluster.")] = None,
+    local: Local = False,
+    prices: Prices = None,
+    pick: Pick = None,
+    host: Host = LOOPBACK,
+    port: Port = 0,
+) -> None:
+    """Run a GCS, which decides what runs where.
+
+    It needs ROOST_REDIS_URL and ROOST_TOKEN. A second one waits as a standby.
+    """
+    from roost_cli.commands import by_hand
+
+    by_hand.gcs(optional_source(file, prices, pick), local, host=host, port=port)
+
+
+@app.command()
+def raylet(
+    address: Annotated[
+        str | None, Option(metavar="HEAD", help="Join the cluster whose head is at HOST:PORT.")
+    ] = None,
+    head: Annotated[bool, Option("--head", help="Be the head, which commands talk to.")] = False,
+    file: Annotated[
+        Path | None, cluster_option("Offer just what this file declares for the node's type.")
+    ] = None,
+    pick: Pick = None,
+    node_type: Annotated[str | None, Option(metavar="TYPE", help="The node's type.")] = None,
+    num_cpus: Annotated[str | None, Option(metavar="N", help="In place of those found.")] = None,
+    num_gpus: Annotated[str | None, Option(metavar="N", help="In place of those found.")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Bytes, or as in 64Gi.")] = None,
+    resources: Annotated[str | None, Option(metavar="JSON", help='As in {"licence": 2}.')] = None,
+    labels: Annotated[str | None, Option(metavar="JSON", help='As in {"zone": "a"}.')] = None,
+    no_detect: Annotated[
+        bool, Option("--no-detect", help="Offer only what the options give.")
+    ] = False,
+    object_store_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Memory for objects; the rest goes to disk.")
+    ] = None,
+    spill_dir: Annotated[str | None, Option(metavar="FOLDER", help="Where that rest goes.")] = None,
+    preemption_grace: Annotated[
+        str | None, Option(metavar="SECONDS", help="How long it may take to leave after SIGTERM.")
+    ] = None,
+    host: Host = LOOPBACK,
+    port: Port = 0,
+) -> None:
+    """Run a raylet, which makes this machine a node.
+
+    It needs ROOST_TOKEN, and either --address or ROOST_REDIS_URL.
+    """
+    from roost_cli.commands import by_hand
+
+    offer = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "labels": labels}
+    place = {"address": address, "host": host, "port": port, "preemption_grace": preemption_grace}
+    store = {"object_store_memory": object_store_memory, "spill_dir": spill_dir}
+    source = optional_source(file, None, pick)
+    by_hand.raylet(source, node_type, head, memory, no_detect=no_detect, **offer, **place, **store)
+
+
+@app.command()
+def autoscaler(
+    host: Host = LOOPBACK,
+    port: Port = 0,
+    stop_instances: Annotated[
+        bool, Option("--stop-instances", help="End every instance of the home's cluster, and exit.")
+    ] = False,
+) -> None:
+    """Run the autoscaler, which launches and ends nodes.
+
+    It needs ROOST_REDIS_URL and ROOST_TOKEN, and takes the node types from the GCS.
+    """
+    from roost_cli.commands import by_hand
+
+    by_hand.autoscaler(host=host, port=port, stop_instances=stop_instances)
