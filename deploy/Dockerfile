@@ -1,0 +1,32 @@
+# From the top of the repository: docker build -f deploy/Dockerfile -t roost .
+# Any base with Python 3.11 or later and pip will do. Drivers need the same minor version.
+ARG ROOST_BASE_IMAGE=python:3.11-slim
+FROM ${ROOST_BASE_IMAGE}
+
+ARG PIP_NO_CACHE_DIR=1
+ARG PIP_DISABLE_PIP_VERSION_CHECK=1
+ARG PIP_ROOT_USER_ACTION=ignore
+USER root
+
+COPY requirements.lock /opt/roost/
+RUN python -m pip install --only-binary :all: -r /opt/roost/requirements.lock
+
+# Providers' libraries, separated by commas: aws, docker, kubernetes.
+ARG ROOST_EXTRAS=""
+COPY pyproject.toml requirements-dev.lock deploy/install_extras.py /opt/roost/
+RUN python /opt/roost/install_extras.py "${ROOST_EXTRAS}"
+
+# Roost is pure Python, so it goes on the path as it is, and the build needs no build backend.
+# A new volume takes its owner from the folder that it is mounted on.
+COPY shared services /opt/roost/lib/
+RUN python -m compileall -q /opt/roost/lib \
+    && echo /opt/roost/lib > "$(python -c 'import site; print(site.getsitepackages()[0])')/roost.pth" \
+    && printf '#!%s\nfrom roost_cli.main import main\n\nmain()\n' "$(command -v python)" > /usr/local/bin/roost \
+    && chmod -R a+rX /opt/roost && chmod 755 /usr/local/bin/roost \
+    && groupadd --gid 10001 roost && useradd --uid 10001 --gid 10001 --create-home roost \
+    && install -d -o 10001 -g 10001 -m 700 /var/lib/roost /var/lib/roost-redis
+
+USER 10001:10001
+WORKDIR /home/roost
+ENV HOME=/home/roost ROOST_HOME=/var/lib/roost
+CMD ["roost", "--help"]

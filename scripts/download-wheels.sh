@@ -1,0 +1,11 @@
+#!/bin/sh
+# Fill a folder with all that the image installs, to build it where there is no package index.
+# The wheels suit the Python that runs this, so it must be the base image's minor version.
+set -eu
+
+folder=${1:?usage: scripts/download-wheels.sh FOLDER}
+top=$(dirname "$0")/..
+# Before Python 3.11.3, redis needs async-timeout as well.
+"${PYTHON:-python3}" -m pip download --quiet --disable-pip-version-check --dest "$folder" \
+    -r "$top/requirements.lock" -c "$top/requirements-dev.lock" \
+    "$(grep -o '^async-timeout==[^ ]*' "$top/requirements.lock")" docker

@@ -1,0 +1,42 @@
+"""`python -m roost_cli.probe PORT [HOST]`: a container's health check, for any service.
+
+An engine's own gRPC probe cannot send the token. This runs every few seconds, so it loads little.
+"""
+
+import sys
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from roost.bus.addresses import join_address
+from roost.bus.channels import in_plain_words, open_channel, token_metadata
+from roost.bus.errors import ClusterError
+from roost.bus.home import LOOPBACK, TOKEN, Home
+
+_TIMEOUT_S = 4.0
+
+
+def probe(port: int, host: str = LOOPBACK) -> None:
+    """It asks about the server as a whole, so a GCS that stands by passes."""
+    address = join_address(host, port)
+    metadata = token_metadata(Home.current().require(TOKEN))
+    with open_channel(address) as channel:
+        try:
+            health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(), metadata=metadata, timeout=_TIMEOUT_S
+            )
+        except grpc.RpcError as error:
+            raise in_plain_words(error, address) from None
+
+
+def main() -> None:
+    if len(sys.argv) not in (2, 3) or not sys.argv[1].isdecimal():
+        sys.exit("usage: python -m roost_cli.probe PORT [HOST]")
+    try:
+        probe(int(sys.argv[1]), *sys.argv[2:])
+    except ClusterError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
