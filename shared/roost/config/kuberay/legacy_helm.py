@@ -44,7 +44,8 @@ def read(document: Value) -> Reading:
         raise document["headPodType"].error(
             f"headPodType must name an entry of podTypes: one of {', '.join(sections)}"
         )
-    node_types = [_node_type(name, section) for name, section in sections.items()]
+    image = document["image"].text()
+    node_types = [_node_type(name, section, image) for name, section in sections.items()]
     if (minutes := document["idleTimeoutMinutes"].number(default=5)) > _MAX_MINUTES:
         raise document["idleTimeoutMinutes"].error(f"idleTimeoutMinutes passes {_MAX_MINUTES:,}")
     with document["podTypes"].blamed():
@@ -71,7 +72,7 @@ def _sizes(section: Value) -> dict[str, Value]:
     return sizes | {name: section[name] for name in (CPU, GPU, MEMORY) if section[name].given}
 
 
-def _node_type(name: str, section: Value) -> NodeType:
+def _node_type(name: str, section: Value, image: str) -> NodeType:
     sizes = _sizes(section)
     resources = {key: rounded_up(read_amount(value).units) for key, value in sizes.items()}
     if memory := sizes.get(MEMORY):
@@ -82,7 +83,7 @@ def _node_type(name: str, section: Value) -> NodeType:
     resources |= {key: each.units for key, each in read_amounts(section["rayResources"]).items()}
     maximum = section["maxWorkers"].count(0, MAX_WORKERS)
     minimum = min(section["minWorkers"].count(0, MAX_WORKERS), maximum)
-    pod = {key: value.text() for key, value in sizes.items()}
+    pod = {key: value.text() for key, value in sizes.items()} | {"image": image}
     placement = {key: section[key].plain() for key in ("nodeSelector", "tolerations")}
     with section.blamed():
         return NodeType(

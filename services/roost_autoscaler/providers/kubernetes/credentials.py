@@ -1,0 +1,92 @@
+"""Where the API is, who we are to it, and which namespace is ours by default."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from kubernetes_asyncio.client import Configuration
+from kubernetes_asyncio.config import ConfigException, load_incluster_config, load_kube_config
+
+from roost.bus.home import Setting
+from roost_autoscaler.providers.interface import ProviderError, Site
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_PINNED = Setting("", "kube-context")
+
+
+class Context(NamedTuple):
+    # Empty for a pod's own service account.
+    kubeconfig: str
+    name: str
+    namespace: str
+
+    @property
+    def title(self) -> str:
+        if self.kubeconfig:
+            return f"context {self.name} of {self.kubeconfig}"
+        return "this pod's service account"
+
+
+async def load(pinned: Context | None) -> tuple[Configuration, Context]:
+    configuration, named = Configuration(), os.environ.get("KUBECONFIG")
+    if not (pinned and pinned.kubeconfig) and not named and "KUBERNETES_SERVICE_HOST" in os.environ:
+        return configuration, _load_service_account(configuration)
+    paths = pinned.kubeconfig if pinned else named or "~/.kube/config"
+    files = [Path(path).expanduser().absolute() for path in paths.split(os.pathsep) if path]
+    paths = os.pathsep.join(map(str, files))
+    if not any(map(os.path.exists, files)):
+        raise ProviderError(
+            f"there are no Kubernetes credentials, as there is no {paths}: set KUBECONFIG, or "
+            "run the autoscaler in a pod with a service account"
+        )
+    try:
+        loader = await load_kube_config(paths, pinned.name if pinned else None, configuration)
+        current = loader.current_context or {}
+        found = Context(paths, current["name"], current["context"].get("namespace") or "default")
+    except Exception as error:
+        raise ProviderError(
+            f"cannot use the Kubernetes credentials in {paths}: {_without_secrets(error)}. "
+            "See that `kubectl get pods` works with them"
+        ) from None
+    return configuration, pinned or found
+
+
+def _load_service_account(configuration: Configuration) -> Context:
+    token, ca = str(SERVICE_ACCOUNT / "token"), str(SERVICE_ACCOUNT / "ca.crt")
+    try:
+        load_incluster_config(configuration, token_filename=token, cert_filename=ca)
+        return Context("", "", (SERVICE_ACCOUNT / "namespace").read_text().strip())
+    except (ConfigException, OSError) as error:
+        raise ProviderError(
+            f"cannot use this pod's service account ({error}): set automountServiceAccountToken "
+            "to true for the pod, or set KUBECONFIG"
+        ) from None
+
+
+def _without_secrets(error: Exception) -> str:
+    """The library and its YAML parser quote the file, tokens included."""
+    if isinstance(error, ConfigException | OSError):
+        return str(error).partition("{")[0].rstrip("/. ")
+    return f"it is not a valid kubeconfig ({type(error).__name__})"
+
+
+def pin(site: Site, context: Context) -> None:
+    """Else, after `kubectl config use-context`, `roost down` would look in the wrong place."""
+    if context.kubeconfig and pinned(site) != context:
+        with contextlib.suppress(OSError):
+            site.home.store(_PINNED, json.dumps([site.cluster_id, *context]))
+
+
+def pinned(site: Site) -> Context | None:
+    with contextlib.suppress(ValueError, TypeError):
+        cluster_id, *context = json.loads(site.home.stored(_PINNED) or "")
+        return Context(*context) if cluster_id == site.cluster_id else None
+    return None
+
+
+def unpin(site: Site) -> None:
+    if pinned(site):
+        with contextlib.suppress(OSError):
+            site.home.forget(_PINNED)

@@ -1,0 +1,105 @@
+"""An instance's pod, from its group's template."""
+
+from pathlib import PurePosixPath
+
+from roost.config.kuberay.templates import template_of
+from roost.core.errors import InvalidInput
+from roost_autoscaler.providers.interface import Launch, ProviderError
+from roost_autoscaler.providers.invitation import Invitation
+from roost_autoscaler.providers.kubernetes import names
+from roost_autoscaler.providers.kubernetes.names import Json
+from roost_autoscaler.providers.kubernetes.options import IMAGE_VARIABLE, Options
+from roost_autoscaler.providers.kubernetes.startup import start_raylet, verbatim
+
+_SECRETS_FOLDER = PurePosixPath("/var/run/roost")
+_SHARED_MEMORY = "/dev/shm"
+
+
+def metadata_of(name: str, cluster_id: str, options: Options) -> Json:
+    """What every object of a cluster has."""
+    owners = {"ownerReferences": [options.owner]} if options.owner else {}
+    return {"name": name, "labels": {names.CLUSTER_LABEL: names.label_value(cluster_id)}} | owners
+
+
+def build_pod(launch: Launch, cluster_id: str, invitation: Invitation, options: Options) -> Json:
+    try:
+        return _build(launch, cluster_id, invitation, options)
+    except InvalidInput as error:
+        raise ProviderError(str(error)) from None
+    except (AttributeError, TypeError):
+        # The reader checks a template only where it bears on resources.
+        raise ProviderError(
+            f"the pod template of group {launch.node_type.name} has a list where a mapping "
+            "belongs, or the reverse: check its labels, env, volumes, mounts, probes and hooks"
+        ) from None
+
+
+def _build(launch: Launch, cluster_id: str, invitation: Invitation, options: Options) -> Json:
+    template = template_of(launch.node_type)
+    spec, written = template["spec"], template.get("metadata") or {}
+    container = spec["containers"][0]
+    # A node that ends is the autoscaler's to replace, under a new id.
+    spec["restartPolicy"] = "Never"
+    container["terminationMessagePolicy"] = "FallbackToLogsOnError"
+    start_raylet(spec, invitation.arguments(launch))
+    _set_image(spec, options, launch.node_type.name)
+    _mount_secrets(spec, invitation, options.secret or names.secret_name(cluster_id))
+    _mount_shared_memory(spec)
+    metadata = metadata_of(names.pod_name(cluster_id, launch.instance_id), cluster_id, options)
+    metadata["labels"] = {
+        **(written.get("labels") or {}),
+        **metadata["labels"],
+        names.ROLE_LABEL: names.WORKER,
+        names.GROUP_LABEL: names.label_value(launch.node_type.name),
+        names.REPLICA_LABEL: names.label_value(launch.replica_id),
+        names.HOST_INDEX_LABEL: str(launch.host_index),
+    }
+    metadata["labels"] = dict(launch.node_type.labels) | metadata["labels"]
+    metadata["annotations"] = {
+        **(written.get("annotations") or {}),
+        names.INSTANCE_ANNOTATION: launch.instance_id,
+        names.CONTAINER_ANNOTATION: container.setdefault("name", "raylet"),
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def _set_image(spec: Json, options: Options, group: str) -> None:
+    container = spec["containers"][0]
+    container["image"] = options.image or container.get("image")
+    if not container["image"]:
+        raise ProviderError(f"group {group} names no image: give it one, or set {IMAGE_VARIABLE}")
+    if options.pull_policy:
+        container["imagePullPolicy"] = options.pull_policy
+    for name in options.pull_secrets:
+        _put(spec, "imagePullSecrets", {"name": name})
+
+
+def _mount_secrets(spec: Json, invitation: Invitation, secret: str) -> None:
+    """Only the invitation's files, as a Secret that is given to us may hold more."""
+    items = [{"key": file, "path": file} for file in sorted(invitation.secrets)]
+    source = {"secret": {"secretName": secret, "items": items, "defaultMode": 0o444}}
+    _mount(spec, "roost-secrets", source, str(_SECRETS_FOLDER), readOnly=True)
+    for name, value in invitation.environment(_SECRETS_FOLDER).items():
+        _put(spec["containers"][0], "env", {"name": name, "value": verbatim(value)})
+
+
+def _mount_shared_memory(spec: Json) -> None:
+    """The object store lives there, and a container's own has only 64 MiB."""
+    container = spec["containers"][0]
+    if any(
+        str(m.get("mountPath")).rstrip("/") == _SHARED_MEMORY for m in container["volumeMounts"]
+    ):
+        return
+    limit = ((container.get("resources") or {}).get("limits") or {}).get("memory")
+    source = {"emptyDir": {"medium": "Memory"} | ({"sizeLimit": limit} if limit else {})}
+    _mount(spec, "roost-shared-memory", source, _SHARED_MEMORY)
+
+
+def _mount(spec: Json, name: str, source: Json, path: str, **more: bool) -> None:
+    _put(spec, "volumes", {"name": name, **source})
+    _put(spec["containers"][0], "volumeMounts", {"name": name, "mountPath": path, **more})
+
+
+def _put(parent: Json, key: str, item: Json) -> None:
+    """Add to a list, in place of any item with that name."""
+    parent[key] = [*(old for old in parent.get(key) or [] if old.get("name") != item["name"]), item]

@@ -1,0 +1,198 @@
+"""Nodes as pods, each made from its group's template."""
+
+import base64
+import contextlib
+from http import HTTPStatus
+
+from roost.bus.home import TOKEN
+from roost.core.scaling.reconcile import Presence, Sighting
+from roost.core.spec import ClusterSpec
+from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
+from roost_autoscaler.providers.invitation import Invitation, invite
+from roost_autoscaler.providers.kubernetes import credentials, names, status, volcano
+from roost_autoscaler.providers.kubernetes.api import PODS, SECRETS, Api, Kind, Refusal
+from roost_autoscaler.providers.kubernetes.names import Json
+from roost_autoscaler.providers.kubernetes.options import OWNER_VARIABLE, Options, read_options
+from roost_autoscaler.providers.kubernetes.pending import PendingPods
+from roost_autoscaler.providers.kubernetes.pod import build_pod, metadata_of
+from roost_autoscaler.providers.kubernetes.watch import PodWatch
+
+# A node is drained before it is terminated, so this is only for its sidecars.
+STOP_GRACE_S = 5
+_INVALID = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+# There is no head yet to give a real one.
+_TRIAL_INVITATION = Invitation("head:1", {TOKEN.file: b"trial"})
+_TRIAL_ID = "trial-0"
+
+
+class KubernetesProvider(Provider):
+    """A pod's name follows from its instance's id, so the API refuses a second launch."""
+
+    # It answers from a watch.
+    poll_s = 0.25
+
+    def __init__(self, site: Site, spec: ClusterSpec) -> None:
+        super().__init__(site, spec)
+        self._api = Api(site, str(self.settings.get("namespace") or ""))
+        selector = f"{names.CLUSTER_LABEL}={names.label_value(site.cluster_id)}"
+        self._watch = PodWatch(self._api, selector, self._on_deleted)
+        self._pending = PendingPods(self._api)
+        self._pod_group = volcano.PodGroup(self._api, site.cluster_id)
+        self._options = Options()
+        # Whether the PodGroup counts the head. None until `reserve` has kept one.
+        self._head_counts: bool | None = None
+        # An eviction deletes its pod, whose last words stay listed until it is terminated.
+        self._evicted: dict[str, Sighting] = {}
+        self._told: set[str] = set()
+
+    async def instances(self) -> dict[str, Sighting]:
+        pods = await self._watch.pods()
+        workers = {id: pod for pod in pods if (id := names.instance_of(pod, self.site.cluster_id))}
+        found = self._evicted | {id: _sighting(pod) for id, pod in workers.items()}
+        self._told = {id for id, seen in found.items() if seen.presence is Presence.EXITED}
+        pending = {
+            id: pod
+            for id, pod in workers.items()
+            if status.is_pending(pod) and id not in self._told
+        }
+        gang_wait = await self._gang_wait(pods)
+        return found | await self._pending.sightings(pending, gang_wait, self._options.patience_s)
+
+    async def launch(self, launch: Launch) -> None:
+        body = self._pod(launch, await invite(self.site.home))
+        try:
+            pod = await self._api.create(PODS, body)
+        except Refusal as refusal:
+            # A full quota refuses a pod before the API sees that it is already there.
+            maybe_there = refusal.http_status == HTTPStatus.CONFLICT or refusal.over_quota
+            if not (maybe_there and (found := await self._find(launch.instance_id))):
+                raise
+            pod = found
+        self._watch.expect(pod)
+
+    async def terminate(self, instance_id: str) -> None:
+        self._evicted.pop(instance_id, None)
+        name = names.pod_name(self.site.cluster_id, instance_id)
+        if (pod := await self._find(instance_id)) is None:
+            self._watch.forget(name)
+        elif not status.is_terminating(pod):
+            await self._api.delete(
+                PODS, name, pod["metadata"]["uid"], gracePeriodSeconds=STOP_GRACE_S
+            )
+
+    async def check(self) -> None:
+        await self._watch.pods()
+        # A pod that could be made but not deleted would leak.
+        await self._find(_TRIAL_ID)
+        await self._api.delete(
+            PODS, names.pod_name(self.site.cluster_id, _TRIAL_ID), dryRun=["All"]
+        )
+        await self._read_options()
+        await self._keep_secret(_TRIAL_INVITATION, dry_run=True)
+        await self._keep_pod_group(dry_run=True)
+        await self._try_templates()
+
+    async def reserve(self) -> None:
+        credentials.pin(self.site, await self._api.context())
+        await self._read_options()
+        await self._keep_pod_group()
+        if not self._options.secret:
+            await self._keep_secret(await invite(self.site.home))
+
+    async def release(self) -> None:
+        if owner := self._owner:
+            await self._pod_group.remove(owner.pod_group)
+        if not read_options().secret:
+            await self._api.delete(SECRETS, names.secret_name(self.site.cluster_id))
+        credentials.unpin(self.site)
+
+    async def close(self) -> None:
+        await self._watch.close()
+        await self._api.close()
+
+    @property
+    def _owner(self) -> volcano.Owner | None:
+        return volcano.owner_of(self.spec, self.settings)
+
+    def _pod(self, launch: Launch, invitation: Invitation) -> Json:
+        pod = build_pod(launch, self.site.cluster_id, invitation, self._options)
+        if owner := self._owner:
+            volcano.join(pod, owner, launch.node_type.name)
+        return pod
+
+    async def _find(self, instance_id: str) -> Json | None:
+        pod = await self._api.get(PODS, names.pod_name(self.site.cluster_id, instance_id))
+        return pod if pod and names.instance_of(pod, self.site.cluster_id) else None
+
+    def _on_deleted(self, pod: Json) -> None:
+        id, words = names.instance_of(pod, self.site.cluster_id), status.disruption(pod)
+        if id and words and id not in self._told:
+            self._evicted[id] = Sighting(Presence.EXITED, words)
+
+    async def _read_options(self) -> None:
+        options = read_options()
+        if (owner := options.owner) and not owner["uid"]:
+            kind, name = owner["kind"], owner["name"]
+            if not (found := await self._api.get(Kind(f"{kind.lower()}s"), name)):
+                raise ProviderError(
+                    f"{OWNER_VARIABLE} names {kind} {name}, which is not in the pods' namespace: "
+                    "create it there, or unset the variable"
+                )
+            owner["uid"] = found["metadata"]["uid"]
+        self._options = options
+
+    async def _keep_secret(self, invitation: Invitation, dry_run: bool = False) -> None:
+        if self._options.secret:
+            return
+        cluster_id = self.site.cluster_id
+        secret = {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": metadata_of(names.secret_name(cluster_id), cluster_id, self._options),
+            "data": {
+                file: base64.b64encode(data).decode() for file, data in invitation.secrets.items()
+            },
+        }
+        await self._api.apply(SECRETS, secret, dry_run)
+
+    async def _keep_pod_group(self, dry_run: bool = False) -> None:
+        if (owner := self._owner) is None:
+            await self._pod_group.remove()
+            return
+        head = volcano.head_among(await self._watch.pods(), owner)
+        self._head_counts = None if dry_run else head is not None
+        metadata = metadata_of(owner.pod_group, self.site.cluster_id, self._options)
+        spec = volcano.pod_group_spec(self.spec, owner, head)
+        await self._pod_group.keep(owner, metadata, spec, dry_run)
+
+    async def _gang_wait(self, pods: list[Json]) -> str:
+        if self._head_counts is None or (owner := self._owner) is None:
+            return ""
+        if self._head_counts != (volcano.head_among(pods, owner) is not None):
+            # The next `reserve` tries again, and reports the error.
+            with contextlib.suppress(ProviderError):
+                await self._keep_pod_group()
+        return await self._pod_group.wait(volcano.members(pods, owner))
+
+    async def _try_templates(self) -> None:
+        """A refusal that may pass stops nothing while another group can start."""
+        types = [each for each in self.spec.node_types if self.spec.bounds[each.name].maximum]
+        refusals = []
+        for node_type in types:
+            pod = self._pod(Launch(_TRIAL_ID, node_type, _TRIAL_ID), _TRIAL_INVITATION)
+            try:
+                await self._api.create(PODS, pod, dry_run=True)
+            except Refusal as refusal:
+                error = ProviderError(f"group {node_type.name}: {refusal}")
+                if refusal.http_status in _INVALID:
+                    raise error from None
+                if not refusal.over_quota:
+                    refusals.append(error)
+        if refusals and len(refusals) == len(types):
+            raise refusals[0]
+
+
+def _sighting(pod: Json) -> Sighting:
+    if words := status.failure(pod):
+        return Sighting(Presence.EXITED, words)
+    return Sighting(Presence.UP)
