@@ -1,0 +1,135 @@
+"""The calls to a Docker engine. They block, and fail with the cause and the fix."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import Any
+
+import docker
+from docker.errors import APIError, DockerException, ImageNotFound, NotFound
+
+from roost_autoscaler.providers.interface import ProviderError
+
+_TIMEOUT_S = 60
+# By words that the engine's refusal has.
+_FIXES = {
+    "could not select device driver": "Install the NVIDIA Container Toolkit on the engine's host",
+    "unknown device": "List the host's GPUs in provider.gpus",
+    "range of cpus": "Give the node type no more CPUs than the engine has",
+    "minimum memory limit": "Give the node type more memory",
+    "no space left": "Free some of the engine's disk, as with `docker system prune`",
+    "volume": "Check the volumes in the cluster file",
+    "network": "Set provider.network to one that `docker network ls` shows",
+}
+_IMAGE_FIX = "Build it, correct its name in the cluster file, or `docker login` to its registry"
+
+
+class NoImage(ProviderError):
+    """The engine would have to pull it."""
+
+
+class Engine:
+    """The one that DOCKER_HOST names, or else the default."""
+
+    def __init__(self) -> None:
+        self._client: docker.DockerClient | None = None
+        self._connecting = threading.Lock()
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        if self._client:
+            self._client.close()
+
+    def containers(self, *labels: str) -> list[dict[str, Any]]:
+        """All that have these labels. The list has no pages, and no limit unless given one."""
+        with self._asking("list containers") as api:
+            return api.containers(all=True, filters={"label": list(labels)})
+
+    def create(self, name: str, request: dict[str, Any]) -> str | None:
+        """Its id, or nothing if the name is taken."""
+        with self._asking("create the container") as api:
+            try:
+                return str(api.create_container_from_config(request, name)["Id"])
+            except ImageNotFound:
+                raise NoImage(f"the engine has no image {request['Image']}") from None
+            except APIError as error:
+                if error.status_code == HTTPStatus.CONFLICT:
+                    return None
+                raise
+
+    def start(self, id: str, archive: bytes) -> None:
+        with self._asking("start the container") as api:
+            api.put_archive(id, "/", archive)
+            api.start(id)
+
+    def remove(self, id: str) -> None:
+        with self._asking("remove the container") as api:
+            try:
+                api.remove_container(id, v=True, force=True)
+            except APIError as error:
+                # With `force`, a conflict means that someone else is removing it.
+                if error.status_code not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                    raise
+
+    def last_moment(self, id: str) -> tuple[dict[str, Any], str] | None:
+        """The state of a container that has ended and its last line, unless it has gone."""
+        with self._asking("inspect the container") as api:
+            try:
+                state, line = api.inspect_container(id)["State"], b""
+            except NotFound:
+                return None
+            with contextlib.suppress(APIError):
+                line = api.logs(id, tail=1)
+            return state, line.decode(errors="replace").strip()
+
+    def check_network(self, name: str) -> None:
+        with self._asking("find the network") as api:
+            api.inspect_network(name)
+
+    def check_image(self, image: str) -> None:
+        """That the engine has it, or else its registry does."""
+        with self._asking(f"find the image {image}", _IMAGE_FIX) as api:
+            try:
+                api.inspect_image(image)
+            except ImageNotFound:
+                api.inspect_distribution(image)
+
+    def pull(self, image: str) -> None:
+        with self._asking(f"pull the image {image}", _IMAGE_FIX) as api:
+            # Once it has begun, the engine has answered 200, and a failure is an entry.
+            for entry in api.pull(image, stream=True, decode=True):
+                if "error" in entry:
+                    raise APIError("", explanation=entry["error"])
+                if self._closed:
+                    return
+
+    @contextlib.contextmanager
+    def _asking(self, what: str, fix: str = "") -> Iterator[docker.APIClient]:
+        try:
+            with self._connecting:
+                # It asks the engine for its version.
+                self._client = self._client or docker.from_env(timeout=_TIMEOUT_S)
+            yield self._client.api
+        except APIError as error:
+            words = str(error.explanation).rstrip(". ")
+            fixes = (each for sign, each in _FIXES.items() if sign in words.lower())
+            fix = fix or next(fixes, "The engine's log may say more")
+            raise ProviderError(f"Docker cannot {what}: {words}. {fix}") from None
+        except (DockerException, OSError) as error:
+            raise _failure(what, error) from None
+
+
+def _failure(what: str, error: BaseException) -> ProviderError:
+    """The library wraps the socket's error several times over."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    if not isinstance(error, OSError):
+        return ProviderError(f"Docker cannot {what}: {error}")
+    place = f" at {host}" if (host := os.environ.get("DOCKER_HOST")) else ""
+    fix = "Start Docker, or set DOCKER_HOST to an engine that runs"
+    if isinstance(error, PermissionError):
+        fix = "Run Roost as a user who may open its socket, such as one in the docker group"
+    return ProviderError(f"cannot reach the Docker engine{place}: {error.strerror or error}. {fix}")

@@ -1,0 +1,86 @@
+"""`roost up` on this machine, with its nodes in containers."""
+
+import sys
+
+from tests.infra.docker.engine import docker, nodes_of, unique_name
+from tests.support.waiting import wait_until
+
+PATIENCE_S = 90
+SMALL = {"CPU": 1, "memory": "512Mi"}
+
+
+def cluster_file(image, **types):
+    return {
+        "provider": {"type": "docker", "image": image},
+        "max_workers": 5,
+        "head_node_type": "head",
+        "available_node_types": {"head": {"resources": {"CPU": 0}}, **types},
+    }
+
+
+def nodes(cluster, *labels):
+    return nodes_of((cluster.home / "cluster-id").read_text(), *labels)
+
+
+def failing(cluster):
+    waiting = cluster.json("why")["waiting"]
+    return next((each for each in waiting if each["reason"] == "LAUNCH_FAILING"), None)
+
+
+def test_demand_makes_containers_that_share_objects_and_go(image, start_cluster):
+    idle = {"resources": SMALL, "idle_timeout_s": 1}
+    cluster = start_cluster(cluster_file(image, w=idle, kept={"resources": {"x": 1}}))
+    script = """
+import roost, socket
+
+@roost.remote(num_cpus=1)
+class Holder:
+    def make(self): return bytes(5_000_000)
+    def read(self, data): return socket.gethostname(), len(data)
+
+roost.init()
+first, second = Holder.remote(), Holder.remote()
+data = first.make.remote()
+seen = set(roost.get([first.read.remote(data), second.read.remote(data)]))
+print(len(seen), {size for _, size in seen}, len(roost.get(data)))
+"""
+    done = cluster.run(sys.executable, "-c", script)
+    assert done.stdout == "2 {5000000} 5000000\n", done.stderr
+    wait_until(lambda: not nodes(cluster), PATIENCE_S)
+
+    cluster_id = (cluster.home / "cluster-id").read_text()
+    assert cluster.roost("submit", "--resource=x=1", "--", "true").returncode == 0
+    assert len(nodes_of(cluster_id)) == 1
+    cluster.json("down")
+    assert nodes_of(cluster_id) == []
+
+
+def test_refused_launches_say_why_and_are_tried_again(image, registry, start_cluster):
+    late = f"{registry[0]}/{unique_name()}"
+    scarce = {"resources": SMALL | {"x": 1}, "node_config": {"image": late}}
+    cluster = start_cluster(cluster_file(image, scarce=scarce, other={"resources": SMALL}))
+    job = cluster.json("submit", "--detach", "--resource=x=1", "--", "echo", "ran")
+    waiting = wait_until(lambda: failing(cluster), PATIENCE_S)
+    assert f"cannot pull the image {late}" in waiting["detail"]
+    assert "next try" in waiting["detail"].lower()
+    docker("tag", image, late)
+    try:
+        assert cluster.roost("logs", "--follow", job["id"]).stdout == "ran\n"
+    finally:
+        cluster.json("down")
+        docker("rmi", late)
+
+
+def test_another_type_stands_in_for_one_that_the_engine_refuses(image, start_cluster):
+    cheap = {"resources": SMALL, "price": 1, "node_config": {"volumes": ["not:absolute"]}}
+    file = cluster_file(image, cheap=cheap, dear={"resources": SMALL, "price": 3})
+    cluster = start_cluster(file)
+    assert cluster.roost("submit", "--cpu=1", "--", "true").returncode == 0
+    assert len(nodes(cluster)) == len(nodes(cluster, "roost.node-type=dear")) == 1
+    assert "Check the volumes" in cluster.roost("history").stdout
+
+    del cheap["node_config"]
+    cluster.json("apply", cluster.write("mended.yaml", file))
+    for _ in range(2):
+        cluster.json("submit", "--detach", "--cpu=1", "--", "sleep", "600")
+    wait_until(lambda: nodes(cluster, "roost.node-type=cheap"), PATIENCE_S)

@@ -1,0 +1,96 @@
+"""What the Docker provider asks for, and what it says without an engine."""
+
+import io
+import json
+import tarfile
+
+import pytest
+
+from roost.bus.home import LOOPBACK, Home
+from roost.core.quantities import ONE
+from roost.core.spec import NO_FILE, NodeType
+from roost_autoscaler.providers.docker import DockerProvider, container
+from roost_autoscaler.providers.docker.settings import Settings, settings_for
+from roost_autoscaler.providers.interface import Launch, ProviderError, Site
+from roost_autoscaler.providers.invitation import Invitation
+
+PLAIN = Settings("roost", [], "host", None)
+INVITATION = Invitation("head:1", {"token": b"secret", "key.pem": b"private"})
+
+
+def launch(**amounts):
+    return Launch("w-1", NodeType("w", {k: int(n * ONE) for k, n in amounts.items()}), "w-1")
+
+
+def test_a_type_replaces_the_image_and_adds_volumes():
+    own = NodeType("w", node_config_json=json.dumps({"image": "cuda", "volumes": ["b:/b"]}))
+    found = settings_for(own, {"image": "roost", "volumes": ["a:/a"], "gpus": [1, "GPU-x"]})
+    assert found == Settings("cuda", ["a:/a", "b:/b"], "host", [1, "GPU-x"])
+
+
+@pytest.mark.parametrize(
+    ("provider", "node_config", "words"),
+    [
+        ({}, {}, "w has no image: set provider.image"),
+        ({"imag": "x"}, {}, "provider: .*`imag`.* takes image, volumes, network, gpus"),
+        ({"image": "x", "gpus": 2}, {}, r"provider: Expected `array.*gpus"),
+        ({"image": "x"}, {"network": "n"}, "node type w: node_config: .*`network`"),
+    ],
+)
+def test_a_bad_setting_is_named(provider, node_config, words):
+    with pytest.raises(ProviderError, match=words):
+        settings_for(NodeType("w", node_config_json=json.dumps(node_config)), provider)
+
+
+@pytest.mark.parametrize(
+    ("amount", "listed", "taken", "picked"),
+    [
+        (0, None, {"0"}, []),
+        (2, None, {"0", "2"}, ["1", "3"]),
+        (0.5, None, set(), ["0"]),
+        (2, [4, 4, "GPU-x", 5], {"5"}, ["4", "GPU-x"]),
+    ],
+)
+def test_a_node_gets_whole_gpus_that_no_other_has(amount, listed, taken, picked):
+    assert container.pick_gpus(launch(GPU=amount), PLAIN._replace(gpus=listed), taken) == picked
+
+
+def test_only_a_node_with_gpus_sees_any():
+    with_gpus = container.request("c", launch(GPU=2), PLAIN, INVITATION, ["1", "3"])
+    assert with_gpus["HostConfig"]["DeviceRequests"] == [
+        {"DeviceIDs": ["1", "3"], "Capabilities": [["gpu"]]}
+    ]
+    assert container.gpus_of(with_gpus) == {"1", "3"}
+    without = container.request("c", launch(CPU=1), PLAIN, INVITATION, [])
+    assert without["HostConfig"]["DeviceRequests"] == []
+    assert "NVIDIA_VISIBLE_DEVICES=void" in without["Env"]
+
+
+def test_secrets_are_files_and_not_in_the_request():
+    request = container.request("c", launch(), PLAIN, INVITATION, [])
+    assert "secret" not in json.dumps(request)
+    assert "ROOST_TLS_KEY=/run/roost/key.pem" in request["Env"]
+    with tarfile.open(fileobj=io.BytesIO(container.secrets_archive(INVITATION))) as tar:
+        assert tar.extractfile("run/roost/key.pem").read() == b"private"
+
+
+@pytest.mark.parametrize(
+    ("status", "oom", "line", "ending"),
+    [
+        (137, True, "", "137 (OOMKilled): give its node type more memory"),
+        (1, True, "error: the token is wrong", "status 1: the token is wrong"),
+        (0, False, '{"event": "left the cluster"}', "status 0"),
+        (127, False, "exec python failed", "for the `python` on its PATH"),
+    ],
+)
+def test_an_exit_is_put_in_words(status, oom, line, ending):
+    state = {"ExitCode": status, "OOMKilled": oom, "Error": ""}
+    assert container.exit_words(state, line).endswith(ending)
+
+
+async def test_an_engine_that_is_not_there_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", host := f"unix://{tmp_path}/none")
+    provider = DockerProvider(Site(Home(tmp_path), "c", LOOPBACK), NO_FILE)
+    with pytest.raises(ProviderError, match=f"engine at {host}: No such file.*Start Docker"):
+        await provider.instances()
+    await provider.close()
