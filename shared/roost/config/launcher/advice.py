@@ -14,7 +14,7 @@ from roost.core.spelling import closest
 _CLUSTER_KEYS = (
     *("cluster_name", "max_workers", "upscaling_speed", "idle_timeout_minutes", "provider"),
     *("head_node_type", "available_node_types"),
-    # These set up Ray's machines, and have no bearing on what is scheduled where.
+    # These set up machines, and have no bearing on what is scheduled where.
     *("auth", "docker", "file_mounts", "cluster_synced_files", "file_mounts_sync_continuously"),
     *("rsync_exclude", "rsync_filter", "metadata", "no_restart", "initialization_commands"),
     *("setup_commands", "head_setup_commands", "worker_setup_commands"),
@@ -73,7 +73,7 @@ def _installs(commands: Value, nodes: str) -> Iterator[Finding]:
         if install := _INSTALL.search(command.text().partition("||")[0]):
             yield warning(
                 command,
-                f"{commands.name} runs {install[1]} install, which delays {nodes} under Ray",
+                f"{commands.name} runs {install[1]} install, which delays {nodes}",
                 "Build the packages into the machine's image or the Docker image.",
             )
             return
@@ -90,6 +90,6 @@ def _resource_flags(commands: Value) -> Iterator[Finding]:
 
 
 def _commands(section: Value) -> list[Value]:
-    """Roost does not run them, so one that is not text is no reason to refuse the file."""
+    """One that is not text is no reason to refuse a file that may only be planned with."""
     items = section.items() if isinstance(section.content, list) else [section]
     return [item for item in items if isinstance(item.content, str)]

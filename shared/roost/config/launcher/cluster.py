@@ -2,15 +2,17 @@
 
 import json
 import math
+from collections.abc import Mapping
 
 from roost.config.findings import Finding
 from roost.config.keys import mistake, warning
+from roost.config.launcher import aws
 from roost.config.launcher.advice import advice
 from roost.config.launcher.forms import Declared, Form, form_of
 from roost.config.launcher.offers import read_offer
 from roost.config.reading import Cluster, Reading
 from roost.config.value import Value
-from roost.core.providers import PROCESS_PROVIDER
+from roost.core.providers import AWS_PROVIDER, PROCESS_PROVIDER
 from roost.core.quantities import to_units
 from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
 
@@ -29,7 +31,14 @@ def read(document: Value) -> Reading:
         speed_units = to_units(speed.number(default=1), speed.name)
     form = form_of(document, kind)
     findings = [*form.findings, *advice(document, form)]
-    node_types = tuple(_node_type(name, form, findings) for name in form.types)
+    configs = {
+        name: aws.node_config(document, each) if kind == AWS_PROVIDER else _plain(each.node_config)
+        for name, each in form.types.items()
+    }
+    node_types = tuple(_node_type(name, form, configs[name], findings) for name in form.types)
+    if kind == AWS_PROVIDER:
+        workers = [form.types[each.name] for each in node_types if each.max_workers]
+        findings += aws.advice(document, workers)
     spec = ClusterSpec(
         name=document["cluster_name"].text("default"),
         head_type=form.head,
@@ -43,7 +52,9 @@ def read(document: Value) -> Reading:
             _scaled(provider["launch_timeout_s"], 1000), ClusterSpec.launch_timeout_ms
         ),
         provider=_PROVIDER_ALIASES.get(kind, kind),
-        provider_config_json=_json(provider, "type", "launch_timeout_s"),
+        provider_config_json=_json(
+            _plain(provider, "type", "launch_timeout_s", aws.CREDENTIALS_KEY)
+        ),
     )
     parts = ("Ray cluster launcher", provider["type"].text(), form.note)
     lines = {name: declared.entry.line for name, declared in form.types.items()}
@@ -56,7 +67,9 @@ def read_price(value: Value) -> int | None:
     return _scaled(value, MICROS)
 
 
-def _node_type(name: str, form: Form, findings: list[Finding]) -> NodeType:
+def _node_type(
+    name: str, form: Form, node_config: Mapping[str, object], findings: list[Finding]
+) -> NodeType:
     declared, entry = form.types[name], form.types[name].entry
     entry.amounts()  # Refuses {price:2}, which YAML reads as no price.
     if not (hosts := entry["hosts"].count(1, MAX_WORKERS)):
@@ -80,7 +93,7 @@ def _node_type(name: str, form: Form, findings: list[Finding]) -> NodeType:
             suspended=entry["suspend"].flag(),
             price_micros=read_price(entry["price"]),
             idle_timeout_ms=_scaled(entry["idle_timeout_s"], 1000),
-            node_config_json=_json(declared.node_config),
+            node_config_json=_json(node_config),
         )
 
 
@@ -134,6 +147,9 @@ def _or(setting: int | None, default: int) -> int:
     return default if setting is None else setting
 
 
-def _json(section: Value, *left_out: str) -> str:
-    kept = {key: value.plain() for key, value in section.entries().items() if key not in left_out}
-    return json.dumps(kept, sort_keys=True) if kept else ""
+def _plain(section: Value, *left_out: str) -> dict[str, object]:
+    return {key: value.plain() for key, value in section.entries().items() if key not in left_out}
+
+
+def _json(content: Mapping[str, object]) -> str:
+    return json.dumps(content, sort_keys=True) if content else ""

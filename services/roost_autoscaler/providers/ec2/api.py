@@ -1,0 +1,102 @@
+"""Calls to EC2: off the event loop, with deadlines and bounded retries."""
+
+import asyncio
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import boto3
+from botocore import xform_name
+from botocore.client import BaseClient
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from botocore.parsers import ResponseParserError
+
+from roost_autoscaler.providers.ec2.errors import NO_REGION_FIX, Ec2Error, Kind, explain
+from roost_autoscaler.providers.interface import ProviderError
+
+Json = dict[str, Any]
+
+FIRST_PAUSE_S = 0.5
+LONGEST_PAUSE_S = 10.0
+CONNECT_TIMEOUT_S = 5.0
+READ_TIMEOUT_S = 20.0
+# The most that DescribeInstances allows. EC2 may send fewer, or none, and still have more.
+PAGE_SIZE = 1000
+
+_TRIES = {Kind.THROTTLED: 8, Kind.NOT_YET_KNOWN: 8, Kind.UNANSWERED: 3}
+_MAX_PAGES = 1000
+_THREADS = 8
+
+
+class Api:
+    def __init__(self, region: object) -> None:
+        self._region = region
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="ec2")
+        self._lock = threading.Lock()
+        self._client: BaseClient | None = None
+
+    async def call(self, action: str, parameters: Json, *, retry: bool = True) -> Json:
+        """A retry repeats the very same request, so that its client token holds."""
+        loop, tries = asyncio.get_running_loop(), 0
+        while True:
+            try:
+                return await loop.run_in_executor(self._threads, self._send, action, parameters)
+            except Ec2Error as error:
+                tries += 1
+                if not retry or tries >= _TRIES.get(error.kind, 1):
+                    raise
+            pause_s = min(FIRST_PAUSE_S * 2 ** (tries - 1), LONGEST_PAUSE_S)
+            await asyncio.sleep(random.uniform(pause_s / 2, pause_s))
+
+    async def every(self, action: str, key: str, parameters: Json) -> list[Json]:
+        """The items under `key`, from all pages."""
+        items: list[Json] = []
+        for _ in range(_MAX_PAGES):
+            page = await self.call(action, parameters)
+            items += page.get(key, [])
+            if not page.get("NextToken"):
+                return items
+            parameters = parameters | {"NextToken": page["NextToken"]}
+        raise ProviderError(f"EC2's answer to {action} did not end after {_MAX_PAGES} pages")
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._client:
+            self._client.close()
+
+    def _send(self, action: str, parameters: Json) -> Json:
+        try:
+            return dict(getattr(self._connected(), xform_name(action))(**parameters))
+        except (BotoCoreError, ClientError, ResponseParserError) as raised:
+            error = explain(action, raised)
+        if error.kind is Kind.CREDENTIALS:
+            # A client keeps the keys that it first found, and a new one finds renewed ones.
+            with self._lock:
+                self._client = None
+        raise error
+
+    def _connected(self) -> BaseClient:
+        # Not from the environment, which may name another region by the time of `roost down`.
+        if not self._region:
+            raise ProviderError(f"the cluster file names no region. {NO_REGION_FIX}")
+        with self._lock:
+            if self._client is None:
+                config = Config(
+                    connect_timeout=CONNECT_TIMEOUT_S,
+                    read_timeout=READ_TIMEOUT_S,
+                    # Its own retries would ask a sold-out zone again, as that is a status of 500.
+                    retries={"total_max_attempts": 1, "mode": "standard"},
+                )
+                session = boto3.Session(region_name=str(self._region))
+                try:
+                    self._client = session.client("ec2", config=config)
+                except ValueError as error:
+                    fix = "Check provider.region and AWS_ENDPOINT_URL"
+                    raise ProviderError(f"cannot call EC2: {error}. {fix}") from None
+            return self._client
+
+
+def filters(wanted: dict[str, str]) -> Json:
+    return {"Filters": [{"Name": name, "Values": [value]} for name, value in wanted.items()]}

@@ -1,0 +1,131 @@
+"""What each of EC2's errors means for the caller, and what a user can do about it."""
+
+import re
+from enum import Enum, auto
+
+from botocore import exceptions
+from botocore.parsers import ResponseParserError
+
+from roost_autoscaler.providers.interface import ProviderError
+
+
+class Kind(Enum):
+    # Another subnet may do.
+    NO_CAPACITY = auto()
+    THROTTLED = auto()
+    # The request may or may not have had its effect.
+    UNANSWERED = auto()
+    # An id that one part of EC2 has given out, and another has not heard of.
+    NOT_YET_KNOWN = auto()
+    # An earlier request had this client token, and cannot be repeated.
+    TOKEN_SPENT = auto()
+    DRY_RUN_PASSED = auto()
+    CREDENTIALS = auto()
+    REFUSED = auto()
+
+
+class Ec2Error(ProviderError):
+    def __init__(self, kind: Kind, cause: str, fix: str) -> None:
+        super().__init__(f"{cause}. {fix}")
+        self.kind, self.cause = kind, cause
+
+
+NO_IMAGE_FIX = "Set node_config.ImageId to a Linux image with cloud-init"
+NO_REGION_FIX = "Set provider.region, as in us-west-2"
+CAPACITY_FIX = "Add subnets in other zones, or another node type that can hold the work"
+
+_MAX_QUOTED_CHARS = 400
+_CREDENTIALS_FIX = (
+    "Give the head a role, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+)
+_RENEW_FIX = "Renew or correct the head's AWS credentials, and check its clock"
+_NETWORK_FIX = "Check provider.region, the head's network and proxy, and AWS_ENDPOINT_URL if set"
+_CONFIG_FIX = "Correct the type's node_config"
+# The first whose pattern matches the whole code.
+_BY_CODE = (
+    ("DryRunOperation", Kind.DRY_RUN_PASSED, ""),
+    (
+        "RequestLimitExceeded|RequestResourceCountExceeded|.*Throttl.*",
+        Kind.THROTTLED,
+        "Ask AWS for a higher request rate, or slow down the account's other callers",
+    ),
+    (
+        "Insufficient.*Capacity.*|InsufficientFreeAddressesInSubnet|UnfulfillableCapacity|Unsupported",
+        Kind.NO_CAPACITY,
+        CAPACITY_FIX,
+    ),
+    ("SpotMaxPriceTooLow", Kind.NO_CAPACITY, "Raise or remove SpotOptions.MaxPrice"),
+    (
+        ".*LimitExceeded|MaxSpotInstanceCountExceeded",
+        Kind.REFUSED,
+        "Raise the account's quota for this region in Service Quotas, or lower max_workers",
+    ),
+    ("Idempotent.*", Kind.TOKEN_SPENT, "The next launch has another client token"),
+    (r"InvalidInstanceID\.NotFound", Kind.NOT_YET_KNOWN, "It is ended once EC2 lists it"),
+    (
+        "AuthFailure|ExpiredToken.*|RequestExpired|InvalidClientTokenId|SignatureDoesNotMatch",
+        Kind.CREDENTIALS,
+        _RENEW_FIX,
+    ),
+    (
+        "UnauthorizedOperation|AccessDenied.*",
+        Kind.REFUSED,
+        "Allow it in the IAM policy of the head's credentials: docs/ec2.md has the least policy",
+    ),
+    (
+        "OptInRequired|PendingVerification|Blocked",
+        Kind.REFUSED,
+        "Enable the region or accept the image's terms in the AWS console, or ask AWS support",
+    ),
+    (
+        "OperationNotPermitted",
+        Kind.REFUSED,
+        "Turn off the instance's termination protection, or whatever else this names",
+    ),
+    ("InvalidAMI.*", Kind.REFUSED, f"{NO_IMAGE_FIX} that is in provider.region"),
+    (r".*\.NotFound.*", Kind.REFUSED, "Create it in provider.region, or name one that is there"),
+)
+_BY_CLASS = (
+    (
+        (exceptions.NoCredentialsError, exceptions.PartialCredentialsError),
+        Kind.CREDENTIALS,
+        _CREDENTIALS_FIX,
+    ),
+    ((exceptions.ProfileNotFound,), Kind.CREDENTIALS, "Set AWS_PROFILE to one that exists"),
+    (
+        (exceptions.ConnectionError, exceptions.HTTPClientError, ResponseParserError),
+        Kind.UNANSWERED,
+        _NETWORK_FIX,
+    ),
+    ((exceptions.ParamValidationError,), Kind.REFUSED, _CONFIG_FIX),
+    ((exceptions.InvalidRegionError,), Kind.REFUSED, NO_REGION_FIX),
+)
+# An encoded message, a list of every parameter, or a proxy's page that may echo the request.
+_NOISE = re.compile(
+    r"Encoded authorization failure message:.*|, must be one of: [^\n]*|, invalid XML received.*",
+    re.DOTALL,
+)
+
+
+def explain(action: str, error: Exception) -> Ec2Error:
+    if isinstance(error, exceptions.ClientError):
+        said = error.response.get("Error", {})
+        code = said.get("Code", "")
+        cause = f"ec2:{action} failed with {code}: {_brief(said.get('Message') or '')}"
+        for pattern, kind, fix in _BY_CODE:
+            if re.fullmatch(pattern, code):
+                return Ec2Error(kind, cause, fix)
+        if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500:
+            return Ec2Error(Kind.UNANSWERED, cause, "If it lasts, see the AWS Health Dashboard")
+        return Ec2Error(Kind.REFUSED, cause, _CONFIG_FIX)
+    cause = f"cannot call ec2:{action}: {_brief(str(error))}"
+    for classes, kind, fix in _BY_CLASS:
+        if isinstance(error, classes):
+            return Ec2Error(kind, cause, fix)
+    # The rest come from finding credentials: single sign-on, a helper program, a config file.
+    return Ec2Error(Kind.CREDENTIALS, cause, _RENEW_FIX)
+
+
+def _brief(message: str) -> str:
+    """Short enough that the fix after it survives in the log."""
+    return " ".join(_NOISE.sub("", message).split())[:_MAX_QUOTED_CHARS].rstrip(".")

@@ -1,0 +1,61 @@
+"""What a node_config leaves for EC2 to say: its template's content, and its subnets."""
+
+from roost_autoscaler.providers.ec2.api import Api, Json, filters
+from roost_autoscaler.providers.ec2.request import Machine
+from roost_autoscaler.providers.interface import ProviderError
+
+
+async def find_machine(api: Api, config: Json) -> Machine:
+    if not (named := dict(config.get("LaunchTemplate", {}))):
+        return Machine(config, {})
+    version = named.pop("Version", "$Default")
+    answer = await api.call("DescribeLaunchTemplateVersions", named | {"Versions": [version]})
+    if not answer["LaunchTemplateVersions"]:
+        raise ProviderError(f"the launch template has no version {version}. Name one that it has")
+    found = answer["LaunchTemplateVersions"][0]
+    # By number, so that what launches is what was read.
+    pinned = named | {"Version": str(found["VersionNumber"])}
+    return Machine(config | {"LaunchTemplate": pinned}, found["LaunchTemplateData"])
+
+
+async def find_subnets(api: Api, machine: Machine, settings: Json) -> list[str]:
+    """In the order to try them. The one entry is empty if the interfaces name their own."""
+    if machine.is_pinned:
+        return [""]
+    subnets, source = await _candidates(api, machine)
+    if zones := _zones(machine, settings):
+        subnets = [each for each in subnets if each["AvailabilityZone"] in zones]
+        source += f" in {' or '.join(zones)}"
+    if not subnets:
+        raise ProviderError(
+            f"there is no subnet {source}. Set node_config.SubnetIds, or correct "
+            "provider.availability_zone"
+        )
+    if machine.subnet_ids:
+        return sorted((each["SubnetId"] for each in subnets), key=machine.subnet_ids.index)
+    public = not settings.get("use_internal_ips")
+    subnets = [each for each in subnets if each.get("MapPublicIpOnLaunch") == public] or subnets
+    rank = {zone: index for index, zone in enumerate(zones)}
+    subnets.sort(key=lambda each: (rank.get(each["AvailabilityZone"], 0), each["SubnetId"]))
+    return [each["SubnetId"] for each in subnets]
+
+
+async def _candidates(api: Api, machine: Machine) -> tuple[list[Json], str]:
+    """With words for where they were looked for."""
+    wanted: Json
+    if machine.subnet_ids:
+        wanted, source = {"SubnetIds": machine.subnet_ids}, "among node_config.SubnetIds"
+    elif machine.group_ids:
+        groups = await api.call("DescribeSecurityGroups", {"GroupIds": machine.group_ids})
+        vpc = groups["SecurityGroups"][0]["VpcId"]
+        wanted, source = filters({"vpc-id": vpc}), f"of {vpc}, the security groups' VPC,"
+    else:
+        wanted, source = filters({"default-for-az": "true"}), "of a default VPC"
+    return await api.every("DescribeSubnets", "Subnets", wanted), source
+
+
+def _zones(machine: Machine, settings: Json) -> list[str]:
+    own = (machine.get("Placement") or {}).get("AvailabilityZone")
+    zones = own or settings.get("availability_zone") or []
+    words = zones if isinstance(zones, list) else str(zones).split(",")
+    return [zone for word in words if (zone := str(word).strip())]

@@ -1,0 +1,138 @@
+"""What a launcher file for EC2 says beyond its resources, and which of that has no effect."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from roost.config.findings import Finding
+from roost.config.keys import misspelt_keys, warning
+from roost.config.launcher.forms import Declared
+from roost.config.value import Value
+
+# Never passed on, as the provider's settings are logged.
+CREDENTIALS_KEY = "aws_credentials"
+
+# Kept in the node_config, so that a change of it replaces nodes as any other change there does.
+_SETUP_KEY = "roost_setup"
+# EC2 wants text for these, however much one looks like a number or like `yes`.
+_TEXT_KEYS = {"Key", "Value", "Name", "KeyName", "MaxPrice", "Version", "UserData", "Description"}
+_PROVIDER_KEYS = ("region", "availability_zone", "use_internal_ips")
+_COPY_FIX = "Build the files into the image, fetch them in setup_commands, or use a runtime_env."
+_DOCKER_FIX = "Nodes and their set-up commands run outside any container: use an image that suits."
+_WITHOUT_EFFECT = {
+    "docker": _DOCKER_FIX,
+    "file_mounts": _COPY_FIX,
+    "cluster_synced_files": _COPY_FIX,
+    **dict.fromkeys(
+        ("head_setup_commands", "head_start_ray_commands"),
+        "The head is the machine where `roost up` runs: set that up yourself.",
+    ),
+    "worker_start_ray_commands": "Roost starts the raylet: move the rest to worker_setup_commands.",
+}
+_PROVIDER_KEYS_WITHOUT_EFFECT = {
+    CREDENTIALS_KEY: "Use AWS_PROFILE, the AWS_ACCESS_KEY_ID variables or the machine's role.",
+    "security_group": "Create the group yourself, and list it in node_config.SecurityGroupIds.",
+    "key_pair": "Create the key pair yourself, and name it in node_config.KeyName.",
+    "cloudwatch": "Install its agent in the image or in setup_commands.",
+}
+_TERMINATES = "Roost terminates the instances that it is done with, and never starts one again."
+
+
+class Setup(NamedTuple):
+    """What an instance does before its raylet starts."""
+
+    user: str
+    # Each with its place in the file. One that is not text is None, and stops the launch.
+    commands: list[tuple[str, str | None]]
+
+
+def node_config(document: Value, declared: Declared) -> dict[str, Any]:
+    config = {key: _with_text(key, v).plain() for key, v in declared.node_config.entries().items()}
+    commands = [
+        (command.name, command.content if isinstance(command.content, str) else None)
+        for command in _commands(document, declared)
+    ]
+    if (user := _user(document)) or commands:
+        config[_SETUP_KEY] = Setup(user, commands)
+    return config
+
+
+def split_node_config(node_config_json: str) -> tuple[dict[str, Any], Setup]:
+    """The part that is for EC2, and the part that is for the instance."""
+    config = json.loads(node_config_json or "{}")
+    return config, Setup(*config.pop(_SETUP_KEY, ("", [])))
+
+
+def advice(document: Value, workers: list[Declared]) -> Iterator[Finding]:
+    provider = document["provider"]
+    yield from _without_effect(document, _WITHOUT_EFFECT)
+    yield from _without_effect(provider, _PROVIDER_KEYS_WITHOUT_EFFECT)
+    yield from misspelt_keys(provider, _PROVIDER_KEYS)
+    if (cache := provider["cache_stopped_nodes"]).plain() is True:
+        yield warning(cache, f"{cache.name} has no effect", _TERMINATES)
+    for declared in workers:
+        yield from _without_effect(declared.entry, {"docker": _DOCKER_FIX})
+        yield from _node_config_advice(declared.node_config)
+        for command in _commands(document, declared):
+            if not isinstance(command.content, str):
+                message = f"{command.name} is not text, so it cannot run on EC2"
+                yield warning(command, message, "Put it in quotes.")
+            elif "cloud-init status --wait" in command.content:
+                message = f"{command.name} would wait for ever, as cloud-init is what runs it"
+                yield warning(command, message, "Remove it.")
+
+
+def _node_config_advice(config: Value) -> Iterator[Finding]:
+    spot = _within(config, "InstanceMarketOptions", "SpotOptions")
+    for value, used in (
+        (_within(spot, "SpotInstanceType"), "one-time"),
+        (_within(spot, "InstanceInterruptionBehavior"), "terminate"),
+        (config["InstanceInitiatedShutdownBehavior"], "terminate"),
+        (config["DisableApiTermination"], False),
+    ):
+        if value.given and value.plain() != used:
+            yield warning(value, f"{value.name} has no effect", _TERMINATES)
+    for value in (config[key] for key in ("MinCount", "MaxCount", "ClientToken", "DryRun")):
+        if value.given:
+            yield warning(value, f"{value.name} has no effect", "Remove it: Roost sets its own.")
+
+
+def _without_effect(section: Value, fixes: dict[str, str]) -> Iterator[Finding]:
+    for key, fix in fixes.items():
+        if section[key].content:
+            yield warning(section[key], f"{section[key].name} has no effect", fix)
+
+
+def _commands(document: Value, declared: Declared) -> list[Value]:
+    """In the order that they run. A type's own list replaces the cluster's of the same name."""
+
+    def own_or_general(key: str) -> Value:
+        return declared.entry[key] if declared.entry[key].given else document[key]
+
+    sections = (
+        own_or_general("initialization_commands"),
+        document["setup_commands"],
+        own_or_general("worker_setup_commands"),
+    )
+    lists = (each.items() if isinstance(each.content, list) else [each] for each in sections)
+    return [command for commands in lists for command in commands if command.content]
+
+
+def _user(document: Value) -> str:
+    return _within(document, "auth", "ssh_user").text()
+
+
+def _within(value: Value, *keys: str) -> Value:
+    """Empty where the path meets something that is no mapping, which is for EC2 to refuse."""
+    for key in keys:
+        value = value[key] if isinstance(value.content, dict) else replace(value, content=None)
+    return value
+
+
+def _with_text(key: str, value: Value) -> Value:
+    if isinstance(value.content, dict):
+        return replace(value, content={k: _with_text(k, v) for k, v in value.content.items()})
+    if isinstance(value.content, list):
+        return replace(value, content=[_with_text(key, item) for item in value.content])
+    return replace(value, quoted=True) if key in _TEXT_KEYS else value

@@ -1,0 +1,25 @@
+"""One emulated EC2 for all these tests, emptied after each."""
+
+import contextlib
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared_cloud():
+    # They take seconds to load, and the proxy is what knows the one image.
+    os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
+    pytest.importorskip("moto.server", reason="moto is missing: pip install '.[dev]'")
+    from tests.infra.ec2.cloud import Cloud
+
+    with contextlib.closing(Cloud()) as cloud:
+        yield cloud
+
+
+@pytest.fixture
+def cloud(shared_cloud, monkeypatch):
+    for name, value in shared_cloud.env.items():
+        monkeypatch.setenv(name, value)
+    yield shared_cloud
+    shared_cloud.reset()

@@ -1,0 +1,6 @@
+"""Names that the emulated EC2 and its tests share. Importing them needs no moto."""
+
+REGION = "us-west-2"
+ZONES = ("us-west-2a", "us-west-2b")
+IMAGE = "ami-0123456789abcdef0"
+SOLD_OUT = "InsufficientInstanceCapacity"
