@@ -100,10 +100,9 @@ class Api:
         subject = {"kind": "ServiceAccount", "name": name, "namespace": self.namespace}
         role = {"apiGroup": RBAC, "kind": "Role", "name": name}
         self.create({"kind": "RoleBinding", "subjects": [subject], "roleRef": role, **named})
-        for rule in rules[:1]:
-            first = {key: values[0] for key, values in rule.items()}
-            asked = (first["verbs"], first["resources"], first["apiGroups"])
-            wait_until(lambda a=asked, n=first.get("resourceNames", ""): self.allows(name, *a, n))
+        if rules:
+            keys = ("verbs", "resources", "apiGroups", "resourceNames")
+            wait_until(lambda: self.allows(name, *(rules[0].get(key, [""])[0] for key in keys)))
         return self.kubeconfig_of(name)
 
     def allows(self, account, verb, resource, group="", name="", namespace=None):

@@ -28,6 +28,7 @@ def timestamp():
 def can_enter(folder):
     """Whether this machine lets a process have namespaces of its own."""
     plan = {"root": str(folder), "mounts": {}, "user": 0, "read_only": True, "folder": "/"}
+    plan["hostname"] = "pod"
     return subprocess.run([*_ENTER, json.dumps(plan), "true"], capture_output=True).returncode == 0
 
 

@@ -1,4 +1,4 @@
-"""Run a command as a container would: with its user, and its volumes at their paths.
+"""Run a command as a container would: with its user and host name, and its volumes at their paths.
 
     python enter.py PLAN COMMAND...
 
@@ -9,9 +9,10 @@ import ctypes
 import json
 import os
 import signal
+import socket
 import sys
 
-_NEW_USERS_AND_MOUNTS = 0x10020000
+_NEW_USERS_MOUNTS_AND_HOSTNAME = 0x14020000
 _RECURSIVE_BIND = 0x5000
 _SET_PARENT_DEATH_SIGNAL = 1
 _MOUNT_SETATTR, _AT_CWD, _AT_RECURSIVE = 442, -100, 0x8000
@@ -28,7 +29,7 @@ def _become(user):
     """The same user outside, so that whatever the tests can read, it can."""
     maps = {"setgroups": "deny"}
     maps |= {"uid_map": f"{user} {os.getuid()} 1", "gid_map": f"{user} {os.getgid()} 1"}
-    _checked(_libc.unshare(_NEW_USERS_AND_MOUNTS), "unshare")
+    _checked(_libc.unshare(_NEW_USERS_MOUNTS_AND_HOSTNAME), "unshare")
     for name, text in maps.items():
         with open(f"/proc/self/{name}", "w") as file:
             file.write(text)
@@ -52,10 +53,10 @@ def _bind(source, target, read_only):
 
 
 def _mirror(folder, root, paths, read_only):
-    """Folders on the way to a mount are made anew, so that its mount point is not made outside."""
+    """Folders on the way to these paths are made anew, so that no mount point is made outside."""
     os.makedirs(root + folder, exist_ok=True)
     for entry in os.scandir(folder):
-        if entry.path in paths or entry.path == root:
+        if entry.path == root:
             continue
         if entry.is_symlink():
             os.symlink(os.readlink(entry.path), root + entry.path)
@@ -72,7 +73,9 @@ def main(plan, command):
     root, mounts = plan["root"], {os.path.realpath(at): m for at, m in plan["mounts"].items()}
     _become(plan["user"])
     _checked(_libc.mount(b"tmpfs", root.encode(), b"tmpfs", 0, b"size=64m"), root)
-    _mirror("/", root, mounts, plan["read_only"])
+    socket.sethostname(plan["hostname"])
+    outermost = [path for path in mounts if not any(path.startswith(f"{m}/") for m in mounts)]
+    _mirror("/", root, [path for path in outermost if not os.path.exists(path)], plan["read_only"])
     for path, (source, read_only) in sorted(mounts.items()):
         _bind(source, root + path, read_only)
     os.makedirs(root + plan["folder"], exist_ok=True)

@@ -1,6 +1,7 @@
 """A small kubelet for every node: it runs a namespace's bound pods as local processes.
 
-Pods share this machine's network, each with a loopback address of its own. No limit is enforced.
+Pods share this machine's network, each with a loopback address of its own. A Service's name
+resolves straight to one of its pods. No limit is enforced.
 """
 
 import itertools
@@ -20,11 +21,13 @@ from tests.infra.kubernetes.inputs import Missing, Volume, environment
 
 _POLL_S = 0.15
 _VOLUME_REFRESH_S = 2.0
-_SCRIPTS = Path(sys.executable).parent
-_REDIS = [Path(found) for name in ("redis-server", "redis-cli") if (found := shutil.which(name))]
+_PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+# conda-forge's Redis is linked into the environment without its client.
+_REDIS = [Path(p).resolve().parent for p in [shutil.which("redis-server", path=_PATH)] if p]
+IMAGE_PATH = ":".join(map(str, [_PATH, *_REDIS]))
 # What an image would hold, so that a volume at /tmp or /home does not hide it.
 _IMAGE = {Path(__file__).parents[3], Path(sys.prefix), Path(sys.base_prefix)}
-_IMAGE |= {folder for path in _REDIS for folder in (path.parent, path.resolve().parents[1])}
+_IMAGE |= {folder.parent for folder in _REDIS}
 
 
 class Kubelet:
@@ -32,8 +35,7 @@ class Kubelet:
         self.api, self.folder = api, folder
         # Images that no registry has.
         self.unpullable = set()
-        self.hosts_file = folder / "hosts"
-        self.hosts_file.write_text("127.0.0.1 localhost\n")
+        self.services = {}
         # At random, as runs of the tests side by side share the machine's loopback.
         network = f"127.{random.randrange(1, 255)}.{random.randrange(256)}"
         self.addresses = (f"{network}.{host}" for host in itertools.cycle(range(2, 255)))
@@ -98,10 +100,21 @@ class Kubelet:
         bodies = {body["metadata"]["uid"]: body for body in bound}
         for uid in self._pods.keys() - bodies.keys():
             self._pods.pop(uid).end()
+        self._resolve_services(bound)
         for uid, body in bodies.items():
             if uid not in self._pods:
                 self._pods[uid] = _Pod(self, body)
             self._pods[uid].sync(body)
+
+    def _resolve_services(self, pods):
+        for service in self.api.list("Service") if pods else ():
+            spec = service["spec"]
+            for pod in pods:
+                labels, status = pod["metadata"].get("labels", {}), pod["status"]
+                ready = all(each["ready"] for each in status.get("containerStatuses", ()))
+                serves = "podIP" in status and (ready or spec.get("publishNotReadyAddresses"))
+                if serves and spec["selector"].items() <= labels.items():
+                    self.services[service["metadata"]["name"]] = status["podIP"]
 
 
 class _Pod:
@@ -120,10 +133,12 @@ class _Pod:
             spec["name"]: Volume(self._api, body, spec, self._folder, kubelet.folder / "claims")
             for spec in self._spec.get("volumes", ())
         }
+        self._hostname, self._hosts = self._spec.get("hostname", self.name[:63]), None
         self._mounted, self._next_refresh = False, 0.0
         self._kill_at, self._eviction, self._reported = None, {}, None
 
     def sync(self, body):
+        self._write_hosts()
         for container in self._initial + self.containers:
             container.observe()
         if "deletionTimestamp" in body["metadata"]:
@@ -149,6 +164,15 @@ class _Pod:
     @property
     def _uninitialised(self):
         return [container for container in self._initial if container.exit_code != 0]
+
+    def _write_hosts(self):
+        hosts = self._kubelet.services | {"localhost": "127.0.0.1", self._hostname: self._ip}
+        if hosts != self._hosts:
+            self._hosts = hosts
+            (self._folder / "hosts").touch()
+            # In place, since it is mounted, and with no moment at which it is empty.
+            with (self._folder / "hosts").open("r+") as file:
+                file.write("".join(f"{ip:15} {name}\n" for name, ip in hosts.items()))
 
     def _stop(self, grace_s):
         if self._kill_at is None:
@@ -195,22 +219,27 @@ class _Pod:
             container.wait("CreateContainerConfigError", str(missing))
             return
         given = {
-            "PATH": f"{_SCRIPTS}:{os.environ['PATH']}",
-            "HOSTNAME": self.name,
+            "PATH": IMAGE_PATH,
+            "HOSTNAME": self._hostname,
             "KUBERNETES_SERVICE_HOST": "127.0.0.1",
             "KUBERNETES_SERVICE_PORT": str(self._api.control_plane.port),
             "HOME": "/home/roost",
             # Or gRPC would ask this machine's name server about the names of Services.
             "GRPC_DNS_RESOLVER": "native",
         }
-        container.start(self._plan(container.spec), given, variables)
+        plan = self._plan(container.spec)
+        if not plan["read_only"]:
+            # Or a killed pod would leave its files in this machine's /tmp.
+            given["TMPDIR"] = given["HOME"]
+        container.start(plan, given, variables)
 
     def _plan(self, spec):
         security = self._spec.get("securityContext", {}) | spec.get("securityContext", {})
         read_only = security.get("readOnlyRootFilesystem", False)
         (home := self._folder / f"{spec['name']}.home").mkdir(exist_ok=True)
-        mounts = {"/home/roost": (str(home), read_only)}
-        mounts["/etc/hosts"] = (str(self._kubelet.hosts_file), True)
+        (shared_memory := self._folder / "shm").mkdir(exist_ok=True)
+        mounts = {"/home/roost": (str(home), read_only), "/dev/shm": (str(shared_memory), False)}
+        mounts["/etc/hosts"] = (str(self._folder / "hosts"), True)
         mounts["/etc/nsswitch.conf"] = (str(Path(__file__).with_name("nsswitch.conf")), True)
         for mount in spec.get("volumeMounts", ()):
             volume = self._volumes[mount["name"]]
@@ -223,6 +252,7 @@ class _Pod:
             "root": str(self._folder / "root"),
             "mounts": mounts | {str(path): (str(path), True) for path in hidden},
             "user": security.get("runAsUser", 10001),
+            "hostname": self._hostname,
             "read_only": read_only,
             "folder": spec.get("workingDir", "/"),
         }
