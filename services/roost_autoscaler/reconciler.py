@@ -53,6 +53,7 @@ class Reconciler:
         self._reserve_at_s, self._reserve_error = 0.0, ""
         # Instances that the last list had, and those launched since.
         self._known: set[str] = set()
+        self._asked_to_end: dict[str, tuple[Presence, float]] = {}
 
     def wake(self) -> None:
         self._due.set()
@@ -79,10 +80,16 @@ class Reconciler:
             return self._without_a_list(busy, f"cannot list instances: {error}")
         self._known = set(listed) | self._known & busy
         steps = reconcile(logged, listed)
+        self._asked_to_end = {id: a for id, a in self._asked_to_end.items() if id in steps}
         self._failures = {id: f for id, f in self._failures.items() if steps.get(id) is f.step}
         found = (self._take(id, step, listed) for id, step in steps.items() if id not in busy)
         delays = {id: seen.detail for id, seen in listed.items() if seen.presence is Presence.UP}
-        return [observation for observation in found if observation] + self._changes(delays)
+        evictions = [
+            Observation(instance_id=id, evicted=seen.detail)
+            for id, seen in listed.items()
+            if seen.evicted and id in logged
+        ]
+        return [*evictions, *filter(None, found), *self._changes(delays)]
 
     async def _reserve(self) -> None:
         if self._provider.spec is self._state.spec and time.monotonic() < self._reserve_at_s:
@@ -131,8 +138,18 @@ class Reconciler:
             return Observation(instance_id=id, failed=failure.error)
         if failure and time.monotonic() < failure.at_s + RETRY_TERMINATE_S:
             return Observation(instance_id=id, stop_failed=failure.error)
+        if step is Step.TERMINATE and self._is_ending(id, listed[id].presence):
+            return None
         self._calls[id] = asyncio.create_task(self._call(id, step))
         return None
+
+    def _is_ending(self, id: str, presence: Presence) -> bool:
+        """One that takes long to end is asked again only after a pause, or when it has changed."""
+        asked, now_s = self._asked_to_end.get(id), time.monotonic()
+        if asked and asked[0] is presence and now_s < asked[1] + RETRY_TERMINATE_S:
+            return True
+        self._asked_to_end[id] = presence, now_s
+        return False
 
     async def _call(self, id: str, step: Step) -> None:
         try:
@@ -140,6 +157,7 @@ class Reconciler:
                 # To a state that lags, what a second autoscaler has launched looks like an orphan,
                 # and what it has ended looks like a launch to make.
                 if not await self._catch_up():
+                    self._asked_to_end.pop(id, None)
                     return
                 instance = self._state.instances.live.get(id)
                 state = instance.state if instance else InstanceState.ENDED

@@ -18,8 +18,12 @@ HEAD_PORT = Setting("", "head-port")
 
 
 def keep(home: Home, head_port: str) -> None:
-    """Redis syncs the log to disk, but after a power cut it is found only through these files."""
     home.store(HEAD_PORT, head_port)
+    flush(home)
+
+
+def flush(home: Home) -> None:
+    """Redis syncs the log to disk, but after a power cut it is found only through these files."""
     for path in (*filter(Path.is_file, home.path.iterdir()), home.path):
         with contextlib.suppress(OSError):
             descriptor = os.open(path, os.O_RDONLY)

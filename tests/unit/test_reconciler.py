@@ -107,6 +107,22 @@ async def test_a_launch_on_its_way_outlasts_a_list_that_fails():
     assert seen == Observation(instance_id="w-1", delayed="cannot list instances: throttled")
 
 
+async def test_an_instance_that_is_slow_to_end_is_not_asked_at_every_round():
+    class Slow(AwkwardProvider):
+        lists = terminations = 0
+
+        async def instances(self):
+            self.lists += 1
+            return {"w-1": Sighting(Presence.UP), "orphan": Sighting(Presence.UP)}
+
+        async def terminate(self, instance_id):
+            self.terminations += 1
+
+    async with one_launch(provider := Slow()):
+        await until(lambda: provider.lists > 10)
+    assert provider.terminations == 1
+
+
 async def test_nothing_is_launched_until_the_provider_has_reserved_for_the_spec():
     class Denied(AwkwardProvider):
         async def reserve(self):

@@ -15,12 +15,14 @@ class Traits(NamedTuple):
     remote: bool = False
     # Its settings that say where the instances are. To change one would be to lose them.
     locating: tuple[str, ...] = ()
+    # Its minimum may be a gang, of which none starts until all have been launched.
+    gangs: bool = False
 
 
 PROVIDERS = {
     PROCESS_PROVIDER: Traits(),
     DOCKER_PROVIDER: Traits("docker"),
-    KUBERNETES_PROVIDER: Traits("kubernetes", remote=True, locating=("namespace",)),
+    KUBERNETES_PROVIDER: Traits("kubernetes", remote=True, locating=("namespace",), gangs=True),
     AWS_PROVIDER: Traits("aws", remote=True, locating=("region",)),
 }
 

@@ -386,6 +386,7 @@ class Observation(_message.Message):
     GONE_FIELD_NUMBER: _builtins.int
     STOP_FAILED_FIELD_NUMBER: _builtins.int
     DELAYED_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     failed: _builtins.str
     """The provider refused the launch, or the instance exited."""
@@ -394,6 +395,8 @@ class Observation(_message.Message):
     stop_failed: _builtins.str
     delayed: _builtins.str
     """What holds up its start."""
+    evicted: _builtins.str
+    """Why the provider has ended it, unasked. Another of its type might go the same way."""
     def __init__(
         self,
         *,
@@ -402,12 +405,13 @@ class Observation(_message.Message):
         gone: _builtins.bool = ...,
         stop_failed: _builtins.str = ...,
         delayed: _builtins.str = ...,
+        evicted: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "failed", b"failed", "gone", b"gone", "kind", b"kind", "stop_failed", b"stop_failed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "evicted", b"evicted", "failed", b"failed", "gone", b"gone", "kind", b"kind", "stop_failed", b"stop_failed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "failed", b"failed", "gone", b"gone", "instance_id", b"instance_id", "kind", b"kind", "stop_failed", b"stop_failed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "evicted", b"evicted", "failed", b"failed", "gone", b"gone", "instance_id", b"instance_id", "kind", b"kind", "stop_failed", b"stop_failed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failed", "gone", "stop_failed", "delayed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failed", "gone", "stop_failed", "delayed", "evicted"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

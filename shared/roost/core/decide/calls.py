@@ -225,19 +225,25 @@ def _apply_spec(turn: Turn, message: types.ClusterSpec) -> None:
     state, turn.cause = turn.state, "apply"
     new, old = ClusterSpec.from_proto(message), state.spec
     if state.sequence:
-        new = _on_the_same_provider(new, old)
-        head, wanted = old.types[old.head_type], new.types[new.head_type]
-        same_head = (head.resources, head.labels) == (wanted.resources, wanted.labels)
-        if old != NO_FILE and not same_head:
-            raise Refused(
-                "FAILED_PRECONDITION",
-                f"the resources and labels of the head ({old.head_type}) cannot change while it "
-                "runs: leave them as they were, or use `roost down` and `roost up`",
-            )
+        new = changed_spec(old, new)
         if new == old:
             return
     turn.emit(Event(spec_applied=new.to_proto()))
     shed_excess(turn)
+
+
+def changed_spec(old: ClusterSpec, new: ClusterSpec) -> ClusterSpec:
+    """What applying `new` to a running cluster gives. Raises `Refused`."""
+    new = _on_the_same_provider(new, old)
+    head, wanted = old.types[old.head_type], new.types[new.head_type]
+    same_head = (head.resources, head.labels) == (wanted.resources, wanted.labels)
+    if old != NO_FILE and not same_head:
+        raise Refused(
+            "FAILED_PRECONDITION",
+            f"the resources and labels of the head ({old.head_type}) cannot change while it "
+            "runs: leave them as they were, or use `roost down` and `roost up`",
+        )
+    return new
 
 
 def _on_the_same_provider(new: ClusterSpec, old: ClusterSpec) -> ClusterSpec:

@@ -36,18 +36,22 @@ def on_autoscaler_report(turn: Turn, report: AutoscalerReport) -> None:
 
 def fail_launch(turn: Turn, instance: Instance, error: str) -> None:
     """Free the instance's place, and set its type aside for a time."""
+    _back_off(turn, instance, error, wasted_ms=turn.now_ms - instance.launched_ms)
+    stop_instance(turn, instance, f"its launch failed: {error}")
+
+
+def _back_off(turn: Turn, instance: Instance, error: str, wasted_ms: int) -> None:
     state, name, now_ms = turn.state, instance.node_type.name, turn.now_ms
     earlier = state.back_offs.get(name)
     # Launches that were made together and fail together count as one failure.
     if earlier is None or instance.launched_ms > earlier.failed_ms:
         doublings = min(earlier.failures if earlier else 0, 16)
         retry_at_ms = now_ms + min(FIRST_BACK_OFF_MS << doublings, LONGEST_BACK_OFF_MS)
-        avoid_until_ms = retry_at_ms + AVOIDED_PER_WASTED * (now_ms - instance.launched_ms)
+        avoid_until_ms = retry_at_ms + AVOIDED_PER_WASTED * wasted_ms
         event = events.TypeBackedOff(
             node_type=name, error=error, retry_at_ms=retry_at_ms, avoid_until_ms=avoid_until_ms
         )
         turn.emit(Event(type_backed_off=event))
-    stop_instance(turn, instance, f"its launch failed: {error}")
 
 
 def _observe(turn: Turn, instance: Instance, observation: Observation) -> None:
@@ -62,6 +66,11 @@ def _observe(turn: Turn, instance: Instance, observation: Observation) -> None:
         if instance.state is InstanceState.LAUNCHING and delay != instance.detail:
             turn.emit(Event(instance_delayed=Ended(id=instance.id, detail=delay)))
         return
+    if kind == "evicted":
+        # Its node has often ended by now, with no word of why.
+        error = observation.evicted[:MAX_ERROR_CHARS]
+        if instance.state is not InstanceState.LAUNCHING:
+            _back_off(turn, instance, error, wasted_ms=0)
     error = error or "the provider no longer lists it"
     if instance.state is InstanceState.LAUNCHING:
         fail_launch(turn, instance, error)
@@ -87,9 +96,9 @@ def _consider(turn: Turn, proposal: Proposal) -> None:
                 start_drain(turn, replica, "it was idle", idle=True)
     pace = Pace.of(state)
     for launch in proposal.launches:
-        if _is_due(turn, launch, headroom) and pace.allows(len(launch.hosts)):
+        if _is_due(turn, launch, headroom) and pace.allows(launch.node_type, len(launch.hosts)):
             headroom.add(launch.node_type, len(launch.hosts))
-            pace.pending += len(launch.hosts)
+            pace.add(launch.node_type, len(launch.hosts))
             _launch(turn, launch)
     if set(proposal.deferred_groups) != state.deferred:
         deferred = events.LaunchesDeferred(group_ids=proposal.deferred_groups)

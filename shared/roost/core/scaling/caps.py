@@ -8,6 +8,7 @@ from typing import Self
 from roost.core.fit import Room
 from roost.core.labels import node_labels
 from roost.core.nodes import Instance, InstanceState, NodeState
+from roost.core.providers import PROVIDERS, Traits
 from roost.core.quantities import BYTE_RESOURCES, CPU, DEVICE_RESOURCES, MEMORY, ONE
 from roost.core.search import Stock, Supply
 from roost.core.spec import ClusterSpec, NodeType
@@ -88,20 +89,41 @@ class Headroom:
 
 @dataclass
 class Pace:
-    """Pending launches never pass the larger of 5 and the speed times the running workers."""
+    """Pending launches never pass the larger of 5 and the speed times the running workers.
+
+    Where the minimum may be a gang, it is outside that count: held back, it would never be met.
+    """
 
     limit: int
     pending: int
+    # Nodes of such a minimum that are yet to be launched.
+    owed: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     def of(cls, state: State) -> Self:
         count = Counter(instance.state for instance in state.instances.live.values())
         by_speed = state.spec.upscaling_speed * count[InstanceState.RUNNING] // ONE
-        return cls(max(MIN_PENDING_LAUNCHES, by_speed), count[InstanceState.LAUNCHING])
+        limit = max(MIN_PENDING_LAUNCHES, by_speed)
+        if not PROVIDERS.get(state.spec.provider, Traits()).gangs:
+            return cls(limit, count[InstanceState.LAUNCHING])
+        owed = Counter({name: each.minimum for name, each in state.spec.bounds.items()})
+        starting: Counter[str] = Counter()
+        for instance in state.instances.live.values():
+            if instance.state is InstanceState.LAUNCHING:
+                starting[instance.node_type.name] += 1
+            elif stays(state, instance):
+                owed[instance.node_type.name] -= 1
+        return cls(limit, (starting - +owed).total(), owed - starting)
 
-    def allows(self, hosts: int) -> bool:
+    def allows(self, name: str, hosts: int) -> bool:
         # A replica larger than the limit would otherwise never start.
-        return self.pending + hosts <= self.limit or not self.pending
+        return self.owed[name] > 0 or self.pending + hosts <= self.limit or not self.pending
+
+    def add(self, name: str, hosts: int) -> None:
+        if self.owed[name] > 0:
+            self.owed[name] -= hosts
+        else:
+            self.pending += hosts
 
 
 def stays(state: State, instance: Instance) -> bool:

@@ -75,13 +75,13 @@ def _add_launches(proposal: Proposal, state: State, wanted: list[Intent]) -> lis
     while rest and len(proposal.launches) < MAX_LAUNCHES_PROPOSED:
         name, nodes, earmarks = rest[0]
         hosts, replica = state.spec.types[name].hosts, gathering.setdefault(name, [])
-        if len(replica) + 1 == hosts and not pace.allows(hosts):
+        if len(replica) + 1 == hosts and not pace.allows(name, hosts):
             break
         replica.append(rest.popleft()._replace(nodes=1))
         if nodes > 1:
             rest.appendleft(Intent(name, nodes - 1, earmarks))
         if len(replica) == hosts:
-            pace.pending += hosts
+            pace.add(name, hosts)
             purposes = [Purpose(earmarks=host.earmarks) for host in gathering.pop(name)]
             proposal.launches.append(Launch(node_type=name, hosts=purposes))
     return [*(host for replica in gathering.values() for host in replica), *rest]

@@ -20,6 +20,8 @@ class Sighting(NamedTuple):
     # In the provider's words: why it exited, or what holds up its start. The latter is logged
     # each time that it changes, so it has no clock or counter in it.
     detail: str = ""
+    # It exited because its provider ended it, as for lack of memory or to take the machine back.
+    evicted: bool = False
 
 
 class Step(Enum):

@@ -206,7 +206,8 @@ class _Explainer:
             return Code.BUSY
         if latest.origin is Origin.STARTING:
             return Code.NODE_LAUNCHING
-        paced = not self.pace.allows(self.state.spec.types[latest.node_type].hosts)
+        name = latest.node_type
+        paced = not self.pace.allows(name, self.state.spec.types[name].hosts)
         return self._unless_down(Code.RATE_LIMITED if paced else Code.PLANNING)
 
     def _code_after_leaving(self, lots: tuple[Lot, ...]) -> Code:
