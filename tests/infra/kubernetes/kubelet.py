@@ -7,7 +7,6 @@ resolves straight to one of its pods. No limit is enforced.
 import itertools
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -21,13 +20,8 @@ from tests.infra.kubernetes.inputs import Missing, Volume, environment
 
 _POLL_S = 0.15
 _VOLUME_REFRESH_S = 2.0
-_PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-# conda-forge's Redis is linked into the environment without its client.
-_REDIS = [Path(p).resolve().parent for p in [shutil.which("redis-server", path=_PATH)] if p]
-IMAGE_PATH = ":".join(map(str, [_PATH, *_REDIS]))
 # What an image would hold, so that a volume at /tmp or /home does not hide it.
 _IMAGE = {Path(__file__).parents[3], Path(sys.prefix), Path(sys.base_prefix)}
-_IMAGE |= {folder.parent for folder in _REDIS}
 
 
 class Kubelet:
@@ -36,6 +30,9 @@ class Kubelet:
         # Images that no registry has.
         self.unpullable = set()
         self.services = {}
+        # On every container's PATH.
+        self.programs = folder / "bin"
+        self.programs.mkdir()
         # At random, as runs of the tests side by side share the machine's loopback.
         network = f"127.{random.randrange(1, 255)}.{random.randrange(256)}"
         self.addresses = (f"{network}.{host}" for host in itertools.cycle(range(2, 255)))
@@ -219,7 +216,7 @@ class _Pod:
             container.wait("CreateContainerConfigError", str(missing))
             return
         given = {
-            "PATH": IMAGE_PATH,
+            "PATH": f"/opt/bin:{Path(sys.executable).parent}:{os.environ['PATH']}",
             "HOSTNAME": self._hostname,
             "KUBERNETES_SERVICE_HOST": "127.0.0.1",
             "KUBERNETES_SERVICE_PORT": str(self._api.control_plane.port),
@@ -239,6 +236,7 @@ class _Pod:
         (home := self._folder / f"{spec['name']}.home").mkdir(exist_ok=True)
         (shared_memory := self._folder / "shm").mkdir(exist_ok=True)
         mounts = {"/home/roost": (str(home), read_only), "/dev/shm": (str(shared_memory), False)}
+        mounts["/opt/bin"] = (str(self._kubelet.programs), True)
         mounts["/etc/hosts"] = (str(self._folder / "hosts"), True)
         mounts["/etc/nsswitch.conf"] = (str(Path(__file__).with_name("nsswitch.conf")), True)
         for mount in spec.get("volumeMounts", ()):

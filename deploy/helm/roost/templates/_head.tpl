@@ -1,0 +1,90 @@
+{{/* What makes a pod the head. */}}
+{{- define "roost.headEssentials" -}}
+metadata:
+  labels:
+    {{- include "roost.selector" (list $ "head") | nindent 4 }}
+    roost.io/cluster: {{ include "roost.clusterId" . | quote }}
+    roost.io/role: head
+  {{- if .Values.volcano.headJoinsGang }}
+  {{- $labels := (include "roost.manifest" . | fromJson).labels | default dict }}
+  {{- $chosen := pick $labels "volcano.sh/queue-name" "ray.io/priority-class-name" | empty | ternary "" "volcano" }}
+  {{- if ne "volcano" (get $labels "ray.io/scheduler-name" | default $chosen) }}
+  {{- fail "volcano.headJoinsGang needs a gang: label the manifest with ray.io/scheduler-name: volcano" }}
+  {{- end }}
+  annotations:
+    scheduling.k8s.io/group-name: {{ include "roost.podGroup" . | required "volcano.headJoinsGang needs a manifest with metadata.name" }}
+    volcano.sh/task-spec: headgroup
+  {{- end }}
+spec:
+  # It listens on every address, for `kubectl port-forward`, and so is known by its host name.
+  hostname: {{ include "roost.name" . }}-head
+  schedulerName: {{ ternary "volcano" "default-scheduler" .Values.volcano.headJoinsGang }}
+  restartPolicy: Always
+{{- end }}
+
+{{- define "roost.headContainer" -}}
+name: head
+{{ include "roost.container" . }}
+command:
+  - roost
+  - raylet
+  - --head
+  - --host=0.0.0.0
+  - --port={{ .Values.head.port }}
+  {{- include "roost.fileArguments" . | nindent 2 }}
+env: {{- include "roost.env" . | nindent 2 }}
+ports:
+  - {name: grpc, containerPort: {{ .Values.head.port }}}
+{{ include "roost.probes" .Values.head.port }}
+volumeMounts:
+  {{- include "roost.mounts" . | nindent 2 }}
+  - {name: roost-user, mountPath: /home/roost}
+  - {name: roost-shm, mountPath: /dev/shm}
+{{- end }}
+
+{{/* The manifest's template for the head, with Roost in its first container. */}}
+{{- define "roost.headTemplate" -}}
+{{- $theirs := (include "roost.manifest" . | fromJson).head | default dict -}}
+{{- $spec := $theirs.spec | default dict -}}
+{{- $containers := $spec.containers | default (list dict) -}}
+{{- $given := first $containers -}}
+{{- $ours := include "roost.headContainer" . | fromYaml -}}
+
+{{- $container := pick $given "envFrom" "resources" "workingDir" | merge (dict) $ours -}}
+{{- $_ := mergeOverwrite $container (pick $given "securityContext") -}}
+{{- if and .Values.keepImages $given.image -}}
+{{- $_ := mergeOverwrite $container (pick $given "image" "imagePullPolicy") -}}
+{{- end -}}
+{{- $_ := set $container "env" (include "roost.joined" (list "name" $ours.env $given.env) | fromJsonArray) -}}
+{{- $_ := set $container "volumeMounts" (include "roost.joined" (list "mountPath" $given.volumeMounts $ours.volumeMounts) | fromJsonArray) -}}
+
+{{- $defaults := include "roost.podSettings" . | fromYaml -}}
+{{- $_ := set $defaults "automountServiceAccountToken" (hasKey $spec "serviceAccountName") -}}
+{{- /* The pod's pause process then reaps what jobs leave behind. */ -}}
+{{- $_ := set $defaults "shareProcessNamespace" (not $spec.hostPID) -}}
+{{- $pod := dict "metadata" (include "roost.podMetadata" (list $ "head") | fromYaml) "spec" $defaults -}}
+{{- $pullSecrets := include "roost.joined" (list "name" $spec.imagePullSecrets $defaults.imagePullSecrets) | fromJsonArray -}}
+{{- $metadata := pick ($theirs.metadata | default dict) "labels" "annotations" -}}
+{{- $pod = mergeOverwrite $pod (dict "metadata" $metadata "spec" $spec) (include "roost.headEssentials" . | fromYaml) -}}
+
+{{- $scratch := list (dict "name" "roost-user" "emptyDir" dict) (dict "name" "roost-shm" "emptyDir" (dict "medium" "Memory")) -}}
+{{- $_ := set $pod.spec "volumes" (concat (include "roost.volumes" . | fromYamlArray) $scratch ($spec.volumes | default list)) -}}
+{{- $_ := set $pod.spec "initContainers" (concat ($spec.initContainers | default list) (include "roost.waitForRedis" . | fromYamlArray)) -}}
+{{- $_ := set $pod.spec "containers" (prepend (rest $containers) $container) -}}
+{{- $_ := set $pod.spec "imagePullSecrets" $pullSecrets -}}
+{{- toYaml $pod -}}
+{{- end }}
+
+{{/* Takes (list KEY FIRST SECOND): FIRST, and those of SECOND whose KEY is not in it, as JSON. */}}
+{{- define "roost.joined" -}}
+{{- $key := first . -}}
+{{- $all := list -}}
+{{- $seen := list -}}
+{{- range concat (index . 1 | default list) (index . 2 | default list) -}}
+{{- if not (has (get . $key) $seen) -}}
+{{- $all = append $all . -}}
+{{- $seen = append $seen (get . $key) -}}
+{{- end -}}
+{{- end -}}
+{{- toJson $all -}}
+{{- end }}

@@ -1,0 +1,57 @@
+{{- define "roost.clusterText" -}}
+{{ .Values.cluster | default (.Files.Get "files/cluster.yaml") }}
+{{- end }}
+
+{{/* A ConfigMap's content. The files are kept byte for byte, whatever their encoding. */}}
+{{- define "roost.files" -}}
+cluster.yaml: {{ include "roost.clusterText" . | b64enc | quote }}
+{{- with .Values.prices }}
+prices.yaml: {{ b64enc . | quote }}
+{{- end }}
+{{- with .Values.pick }}
+pick: {{ b64enc . | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "roost.fileArguments" -}}
+- --cluster=/etc/roost/cluster/cluster.yaml
+{{- with .Values.pick }}
+- {{ printf "--pick=%s" . | quote }}
+{{- end }}
+{{- end }}
+
+{{/*
+The cluster's name, its labels and its head's pod template, as JSON, or {} if the file has no such template.
+Roost itself reads everything else, and reports what is wrong with it.
+*/}}
+{{- define "roost.manifest" -}}
+{{- $objects := list -}}
+{{- $text := include "roost.clusterText" . -}}
+{{- if contains "\x00" $text -}}
+{{- fail "Helm cannot read the cluster file, which seems to be UTF-16: save it as UTF-8" -}}
+{{- end -}}
+{{- range regexSplit "(?m)^---" (trimPrefix "\ufeff" $text) -1 -}}
+{{- $document := fromYaml . -}}
+{{- $objects = concat $objects (kindIs "slice" $document.items | ternary $document.items (list $document)) -}}
+{{- end -}}
+{{- $found := dict -}}
+{{- $number := 0 -}}
+{{- range $object := $objects -}}
+{{- $spec := $object -}}
+{{- range list "spec" "jobTemplate" "rayClusterSpec" "rayClusterConfig" -}}
+{{- if and (kindIs "map" $spec) (hasKey $spec .) }}{{ $spec = get $spec . }}{{ end -}}
+{{- end -}}
+{{- if and (kindIs "map" $spec) (kindIs "map" $spec.headGroupSpec) -}}
+{{- $number = add1 $number -}}
+{{- $name := ($object.metadata).name -}}
+{{- if and (not $found) (has $.Values.pick (list "" $name (toString $number))) -}}
+{{- $found = dict "name" $name "labels" ($object.metadata).labels "head" $spec.headGroupSpec.template -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- toJson $found -}}
+{{- end }}
+
+{{- define "roost.podGroup" -}}
+{{- with (include "roost.manifest" . | fromJson).name }}ray-{{ . }}-pg{{ end -}}
+{{- end }}

@@ -1,0 +1,13 @@
+{{- $id := include "roost.clusterId" . }}
+{{- $installed := lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-cluster" (include "roost.name" .)) }}
+{{- $installedId := dig "data" "cluster-id" $id $installed }}
+{{- if ne $id $installedId }}
+{{- fail (printf "clusterId cannot change, as the workers and the state would be lost: set it to %s, or uninstall first" $installedId) }}
+{{- end }}
+# It owns the workers and the PodGroup, so Kubernetes deletes them with it.
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "roost.metadata" (list $ "cluster") | nindent 2 }}
+data:
+  cluster-id: {{ quote $id }}
+binaryData: {{- include "roost.files" . | nindent 2 }}

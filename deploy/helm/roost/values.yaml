@@ -1,0 +1,95 @@
+# The text of a KubeRay manifest: --set-file cluster=raycluster.yaml. Empty means files/cluster.yaml.
+cluster: ""
+# The name of one cluster, if the manifest has several.
+pick: ""
+# The text of a prices file: --set-file prices=prices.yaml.
+prices: ""
+
+# Built from deploy/Dockerfile with ROOST_EXTRAS=kubernetes.
+image:
+  repository: roost
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+# The head and the workers run the manifest's images, which must hold Roost, and not the one above.
+keepImages: false
+
+# A Secret of your own, in place of a generated one. Argo CD and `helm template` need it.
+# Its keys are token and redis-password (or redis-url), and with TLS ca.pem, cert.pem and key.pem.
+existingSecret: ""
+# Labels the workers and prefixes the Redis keys. If empty, it is made from the release's name and
+# namespace. It cannot change once installed.
+clusterId: ""
+logLevel: info
+
+tls:
+  # Encrypts gRPC, and not the traffic to Redis.
+  enabled: false
+  # What the certificate is valid for.
+  name: roost
+
+volcano:
+  # The head then waits with the workers until the whole gang fits.
+  headJoinsGang: false
+
+rbac:
+  create: true
+
+# The head's resources, volumes and placement come from the manifest.
+head:
+  port: 6380
+  service:
+    type: ClusterIP
+    annotations: {}
+
+gcs:
+  # One leads, and the rest stand by.
+  replicas: 2
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  env: []
+
+autoscaler:
+  # One of your own, in place of the chart's.
+  serviceAccount: ""
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  env: []
+
+redis:
+  # If false, the key redis-url of existingSecret names a Redis of your own.
+  enabled: true
+  image: redis:7.4-alpine
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  persistence:
+    size: 8Gi
+    # The cluster's default class if empty.
+    storageClass: ""
+    # A PersistentVolumeClaim of your own, which outlives the release.
+    existingClaim: ""
+
+# For the short steps: checking and applying the manifest, and waiting for Redis.
+steps:
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+
+# These hold for every pod of the chart. On the head, the manifest's own come first.
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}

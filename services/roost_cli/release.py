@@ -1,0 +1,130 @@
+"""`python -m roost_cli.release`: the steps that the Helm chart runs around the services."""
+
+import argparse
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TypeVar
+
+from roost.bus.errors import Unavailable
+from roost.bus.home import TOKEN, Home
+from roost.bus.presence import leader_address
+from roost.bus.service import pauses, run_service
+from roost.bus.streams import Bus
+from roost.core.errors import InvalidInput, Refused
+from roost.core.providers import KUBERNETES_PROVIDER
+from roost.core.spec import ClusterSpec
+from roost_cli.source import Source
+
+# Less than the five minutes that Helm waits, so that the log has the cause when Helm gives up.
+_PATIENCE_S = 240.0
+
+T = TypeVar("T")
+
+
+async def check(source: Source, installed: Source, namespace: str) -> None:
+    """Before Helm changes anything. It needs no cluster, so an upgrade can mend a broken one."""
+    from roost.core.decide.calls import changed_spec
+    from roost_cli import cluster_file
+
+    spec = _spec(source)
+    if spec.provider != KUBERNETES_PROVIDER:
+        raise InvalidInput(
+            f"the cluster file is for provider {spec.provider}: give the chart a KubeRay manifest"
+        )
+    if (named := spec.provider_settings.get("namespace")) and named != namespace:
+        raise InvalidInput(
+            f"the manifest is for the namespace {named}, and the release is in {namespace}: "
+            f"remove metadata.namespace, or install with --namespace {named}"
+        )
+    try:
+        running = cluster_file.load(installed).cluster().spec
+    except InvalidInput:
+        # There is no such file at the first install.
+        return
+    if running.name != spec.name:
+        # The autoscaler would lose the right to delete the PodGroup that has the old name.
+        raise InvalidInput(
+            f"the cluster's name cannot change from {running.name} to {spec.name}: "
+            "keep it, or use `helm uninstall` and `helm install`"
+        )
+    try:
+        changed_spec(running, spec)
+    except Refused as refusal:
+        raise InvalidInput(f"{refusal}. Under Helm, those are `uninstall` and `install`.") from None
+
+
+async def apply(source: Source) -> None:
+    """Straight to the leading GCS, since a head that waits for its gang cannot relay it."""
+    from roost_cli.client import Client
+
+    spec, token = _spec(source), Home.current().require(TOKEN)
+
+    async def attempt(bus: Bus) -> None:
+        with contextlib.closing(Client(await leader_address(bus), token)) as client:
+            await asyncio.to_thread(client.apply, spec.to_proto())
+
+    await _patiently(attempt)
+    print("Applied the cluster file.")
+
+
+async def wait_for_redis() -> None:
+    """A service that started first would fail, and Kubernetes would hold it back for longer."""
+    await _patiently(lambda bus: bus.redis.command("PING"))
+
+
+def _spec(source: Source) -> ClusterSpec:
+    from roost_cli import cluster_file
+
+    return cluster_file.load_to_run(source).cluster().spec
+
+
+async def _patiently(attempt: Callable[[Bus], Awaitable[T]]) -> T:
+    loop, retry, said = asyncio.get_running_loop(), pauses(), ""
+    deadline_s = loop.time() + _PATIENCE_S
+    while True:
+        try:
+            bus = await Bus.of_home(Home.current())
+            try:
+                return await attempt(bus)
+            finally:
+                await bus.close()
+        except Unavailable as error:
+            if loop.time() >= deadline_s:
+                raise
+            if str(error) != said:
+                print(f"waiting: {(said := str(error))}", flush=True)
+        await asyncio.sleep(next(retry))
+
+
+def _source(folder: Path) -> Source:
+    """A mounted ConfigMap of the chart's, which has the last two files only if they are set."""
+    prices, pick = folder / "prices.yaml", folder / "pick"
+    return Source(
+        folder / "cluster.yaml",
+        prices if prices.exists() else None,
+        pick.read_text() if pick.exists() else None,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m roost_cli.release", description=__doc__)
+    steps = parser.add_subparsers(required=True)
+    step = steps.add_parser("check")
+    for name in ("folder", "installed_folder"):
+        step.add_argument(name, type=Path)
+    step.add_argument("namespace")
+    step.set_defaults(
+        run=lambda o: check(_source(o.folder), _source(o.installed_folder), o.namespace)
+    )
+    step = steps.add_parser("apply")
+    step.add_argument("folder", type=Path)
+    step.set_defaults(run=lambda o: apply(_source(o.folder)))
+    steps.add_parser("wait-for-redis").set_defaults(run=lambda _: wait_for_redis())
+    options = parser.parse_args()
+    run_service("release", lambda: options.run(options))
+
+
+if __name__ == "__main__":
+    main()
