@@ -4,6 +4,7 @@ An engine's own gRPC probe cannot send the token. This runs every few seconds, s
 """
 
 import sys
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -21,10 +22,10 @@ def probe(port: int, host: str = LOOPBACK) -> None:
     address = join_address(host, port)
     metadata = token_metadata(Home.current().require(TOKEN))
     with open_channel(address) as channel:
+        # Its type stubs lack the methods.
+        health: Any = health_pb2_grpc.HealthStub(channel)
         try:
-            health_pb2_grpc.HealthStub(channel).Check(
-                health_pb2.HealthCheckRequest(), metadata=metadata, timeout=_TIMEOUT_S
-            )
+            health.Check(health_pb2.HealthCheckRequest(), metadata=metadata, timeout=_TIMEOUT_S)
         except grpc.RpcError as error:
             raise in_plain_words(error, address) from None
 

@@ -5,7 +5,7 @@ import runpy
 import sys
 
 from roost.bus.first_spec import store_first_spec
-from roost.bus.home import ADDRESS, REDIS_URL, TOKEN, Home
+from roost.bus.home import ADDRESS, REDIS_URL, STOP_COMMAND, TOKEN, Home
 from roost.config.quantity import parse_quantity
 from roost.config.raylet_flags import raylet_flags
 from roost.core.errors import InvalidInput
@@ -65,11 +65,13 @@ def _flag(name: str) -> str:
 def _serve(role: str, arguments: list[str], of_this_home: bool = True) -> None:
     """In this process, so that `roost down` finds it and its entry goes when it ends."""
     home = Home.current()
-    if of_this_home:
+    # Containers may share a home, and a pid means nothing outside its own.
+    recorded = of_this_home and not home.get(STOP_COMMAND)
+    if recorded:
         ledger.record(home, role, os.getpid())
     sys.argv[1:] = arguments
     try:
         runpy.run_module(services.module(role), run_name="__main__")
     finally:
-        if of_this_home:
+        if recorded:
             ledger.forget(home, os.getpid())

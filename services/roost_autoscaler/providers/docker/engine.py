@@ -46,7 +46,7 @@ class Engine:
     def containers(self, *labels: str) -> list[dict[str, Any]]:
         """All that have these labels. The list has no pages, and no limit unless given one."""
         with self._asking("list containers") as api:
-            return api.containers(all=True, filters={"label": list(labels)})
+            return list(api.containers(all=True, filters={"label": list(labels)}))
 
     def create(self, name: str, request: dict[str, Any]) -> str | None:
         """Its id, or nothing if the name is taken."""
@@ -107,7 +107,8 @@ class Engine:
                     return
 
     @contextlib.contextmanager
-    def _asking(self, what: str, fix: str = "") -> Iterator[docker.APIClient]:
+    def _asking(self, what: str, fix: str = "") -> Iterator[Any]:
+        """Gives the library's low-level client, whose type stubs are incomplete."""
         try:
             with self._connecting:
                 # It asks the engine for its version.

@@ -1,0 +1,115 @@
+# A whole Roost cluster on one engine. See docs/docker.md.
+#
+#   docker compose up --detach --wait
+#   docker compose exec head roost submit --cpu 1 -- echo hello
+#
+# Its node types are in deploy/compose/cluster.yaml. Edit that, and run `up` again.
+name: roost
+
+x-roost: &roost
+  image: ${COMPOSE_PROJECT_NAME}-roost
+  # `setup` builds it, and no registry has it.
+  pull_policy: never
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging: &logging
+    driver: local
+  volumes:
+    # ROOST_HOME, with the token, Redis' URL and the head's address.
+    - &home home:/var/lib/roost
+    - &files ./deploy/compose:/etc/roost:ro,z
+
+# Each listens on every address of its container, and gives others its `hostname`.
+x-service: &service
+  <<: *roost
+  restart: unless-stopped
+  depends_on:
+    redis: {condition: service_healthy}
+  healthcheck:
+    test: [CMD, python, -m, roost_cli.probe, "10001"]
+    interval: 5s
+    timeout: 10s
+    start_period: 60s
+
+x-gcs: &gcs
+  <<: *service
+  command: roost gcs --host 0.0.0.0 --port 10001
+
+services:
+  # Checks the cluster file, makes the secrets if there are none, and exits.
+  setup:
+    <<: *roost
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
+      args:
+        ROOST_BASE_IMAGE: ${ROOST_BASE_IMAGE:-python:3.11-slim}
+    command: >-
+      python -m roost_cli.compose /etc/roost/cluster.yaml
+      --redis-address redis:6379 --redis-folder /var/lib/roost-redis
+    network_mode: none
+    volumes: [*home, *files, "redis-data:/var/lib/roost-redis"]
+
+  redis:
+    image: ${ROOST_REDIS_IMAGE:-redis:7.4-alpine}
+    entrypoint: [redis-server]
+    command: password.conf --appendonly yes --appendfsync always --save ""
+    working_dir: /var/lib/roost-redis
+    user: "10001:10001"
+    init: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    logging: *logging
+    restart: unless-stopped
+    # Without `nocopy`, the new volume would take its owner from this image.
+    volumes: ["redis-data:/var/lib/roost-redis:nocopy"]
+    # The official image would leave an unused volume here at each `down`.
+    tmpfs: [/data]
+    depends_on:
+      setup: {condition: service_completed_successfully}
+    healthcheck:
+      test:
+        - CMD-SHELL
+        - read -r _ word < password.conf && [ "$$(REDISCLI_AUTH=$$word redis-cli ping)" = PONG ]
+      interval: 2s
+      timeout: 10s
+      start_period: 120s
+
+  # One leads, and the other stands by.
+  gcs-1: {<<: *gcs, hostname: gcs-1}
+  gcs-2: {<<: *gcs, hostname: gcs-2}
+
+  head:
+    <<: *service
+    hostname: head
+    command: roost raylet --head --cluster /etc/roost/cluster.yaml --host 0.0.0.0 --port 10001
+    ports: ["127.0.0.1:${ROOST_PORT:-10001}:10001"]
+    # For objects. It is a cap: only what is stored takes memory.
+    shm_size: 8gb
+    depends_on:
+      gcs-1: {condition: service_started}
+      gcs-2: {condition: service_started}
+
+  # A cluster that is resumed keeps its earlier node types until the file is applied.
+  apply:
+    <<: *roost
+    command: roost apply /etc/roost/cluster.yaml
+    environment: {ROOST_ADDRESS: "head:10001"}
+    depends_on:
+      head: {condition: service_healthy}
+
+  # With the process provider, the nodes run in this container.
+  autoscaler:
+    <<: *service
+    hostname: autoscaler
+    command: roost autoscaler --host 0.0.0.0 --port 10001
+    shm_size: 8gb
+    # Its records of those nodes are pids, which mean nothing once the container has stopped.
+    tmpfs: ["/var/lib/roost/instances:uid=10001,gid=10001,mode=0700"]
+    depends_on:
+      apply: {condition: service_completed_successfully}
+
+volumes:
+  home:
+  redis-data:

@@ -1,0 +1,73 @@
+"""`python -m roost_cli.compose FILE`: the step that docker-compose.yml runs before its services.
+
+It does for the shared home what `roost up` does for its own, at each `docker compose up`.
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from roost.bus.errors import ClusterError
+from roost.bus.first_spec import first_spec, store_first_spec
+from roost.bus.home import CLUSTER_ID, REDIS_URL, STOP_COMMAND, TOKEN, Home
+from roost.bus.ids import new_id
+from roost.core.errors import InvalidInput
+from roost.core.spec import ClusterSpec
+from roost_cli import cluster_file, stored
+from roost_cli.messages import report_error
+from roost_cli.source import Source
+
+_DELETE = "docker compose down --volumes"
+
+
+def prepare(home: Home, spec: ClusterSpec, redis_address: str, redis_folder: Path) -> None:
+    """Secrets are made once: what Redis holds and the nodes that run are found only with them."""
+    if home.spec_file.exists():
+        _check_resumes(home, spec)
+    fresh = {
+        TOKEN: os.urandom(24).hex(),
+        REDIS_URL: f"redis://:{os.urandom(24).hex()}@{redis_address}",
+        CLUSTER_ID: new_id(),
+        STOP_COMMAND: _DELETE,
+    }
+    for setting, value in fresh.items():
+        if not home.stored(setting):
+            home.store(setting, value)
+    store_first_spec(home, spec)
+    password = urlsplit(home.require(REDIS_URL)).password
+    Home(redis_folder).write("password.conf", f"requirepass {password}\n".encode())
+    stored.flush(home)
+
+
+def _check_resumes(home: Home, spec: ClusterSpec) -> None:
+    earlier = first_spec(home)
+    afresh = f"or delete the cluster first, with `{_DELETE}`"
+    if (earlier.name, earlier.provider) != (spec.name, spec.provider):
+        raise InvalidInput(
+            f"the volumes hold the cluster {earlier.name} (provider {earlier.provider}), and the "
+            f"file describes {spec.name} (provider {spec.provider}): use the earlier file, {afresh}"
+        )
+    try:
+        stored.check_resumes(home, spec)
+    except InvalidInput as error:
+        raise InvalidInput(f"{error}. Undo that change, {afresh}") from None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--redis-address", required=True)
+    parser.add_argument("--redis-folder", required=True, type=Path)
+    options = parser.parse_args()
+    try:
+        spec = cluster_file.startable(cluster_file.load_to_run(Source(options.file)), local=False)
+        prepare(Home.current(), spec, options.redis_address, options.redis_folder)
+    except (ClusterError, InvalidInput, OSError) as error:
+        report_error(str(error))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
