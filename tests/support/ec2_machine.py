@@ -7,15 +7,19 @@ and a `curl` that can reach nothing but this instance's metadata service, on loo
 import contextlib
 import email
 import gzip
-import os
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import psutil
+
+from tests.support.waiting import wait_until
+
+# Every process of a machine inherits it, whatever group it moves to.
+_MARK = "TEST_MACHINE"
 _TOOLS = ("base64", "bash", "id", "mktemp", "timeout")
 _SESSION = "a-session"
 
@@ -37,7 +41,7 @@ def scripts_of(user_data):
 class Machine:
     """`python` is the shell text that stands for python3."""
 
-    def __init__(self, folder, user_data, env=None, python=f'exec {sys.executable} "$@"'):
+    def __init__(self, folder, user_data, python=f'exec {sys.executable} "$@"'):
         self.folder, self.spot_notice = folder, False
         self._metadata = HTTPServer(("127.0.0.1", 0), self._metadata_handler())
         threading.Thread(target=self._metadata.serve_forever, args=[0.02], daemon=True).start()
@@ -47,11 +51,11 @@ class Machine:
             files.append(folder / f"script-{number}")
             files[-1].write_bytes(script)
         service = f"http://127.0.0.1:{self._metadata.server_port}"
-        own = {"PATH": folder / "bin", "HOME": folder, "TMPDIR": folder}
+        own = {"PATH": folder / "bin", "HOME": folder, "TMPDIR": folder, _MARK: folder}
         with (folder / "console").open("wb") as console:
             self.process = subprocess.Popen(
                 [folder / "bin/bash", "-c", 'for script; do bash "$script"; done', "-", *files],
-                env=(env or {}) | own | {"AWS_EC2_METADATA_SERVICE_ENDPOINT": service},
+                env=own | {"AWS_EC2_METADATA_SERVICE_ENDPOINT": service},
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=console,
@@ -68,12 +72,20 @@ class Machine:
         return (self.folder / "off").exists()
 
     def pull_the_plug(self):
-        """A raylet's workers end with it."""
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        wait_until(lambda: not self._kill_its_processes())
         self.process.wait()
         self._metadata.shutdown()
         self._metadata.server_close()
+
+    def _kill_its_processes(self):
+        found = self.process.poll() is None
+        self.process.kill()
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_MARK) == str(self.folder):
+                    process.kill()
+                    found = True
+        return found
 
     def _install(self, python):
         tools, users_tools = self.folder / "bin", self.folder / "users-bin"

@@ -243,7 +243,7 @@ class TestListingAndEnding:
         await launch(new())
         cloud.end(cloud.alive()[0].id, "Server.ScheduledStop", "Retired", stop=True)
         provider = new()
-        presence, detail = (await provider.instances())["w-1"]
+        presence, detail, _ = (await provider.instances())["w-1"]
         assert presence is Presence.EXITED and "stopped: Server.ScheduledStop: Retired" in detail
         await provider.terminate("w-1")
         assert cloud.alive() == []
@@ -251,7 +251,8 @@ class TestListingAndEnding:
     async def test_a_spot_interruption_is_told_in_ec2s_words(self, cloud, new):
         await launch(provider := new())
         cloud.end(cloud.alive()[0].id, "Server.SpotInstanceTermination", "Taken back")
-        assert "SpotInstanceTermination: Taken back" in (await provider.instances())["w-1"].detail
+        seen = (await provider.instances())["w-1"]
+        assert seen.evicted and "SpotInstanceTermination: Taken back" in seen.detail
 
     async def test_a_machine_whose_tag_was_taken_off_is_not_ended(self, cloud, new):
         await launch(provider := new())

@@ -82,6 +82,8 @@ _BY_CODE = (
         Kind.REFUSED,
         "Turn off the instance's termination protection, or whatever else this names",
     ),
+    # A bare HTTP status, which is not from EC2 itself.
+    ("[0-9]*", Kind.UNANSWERED, _NETWORK_FIX),
     ("InvalidAMI.*", Kind.REFUSED, f"{NO_IMAGE_FIX} that is in provider.region"),
     (r".*\.NotFound.*", Kind.REFUSED, "Create it in provider.region, or name one that is there"),
 )

@@ -10,6 +10,7 @@ from roost_autoscaler.providers.ec2.request import INSTANCE_TAG
 # How long EC2's list is doubted when it lacks a machine, or shows one that was ended as alive.
 LIST_LAG_S = 300.0
 
+_BY_EC2 = "Server."
 _SOLD_OUT = "Server.InsufficientInstanceCapacity"
 _POWERED_OFF = "Client.InstanceInitiatedShutdown"
 _MAX_CONSOLE_CHARS = 500
@@ -77,7 +78,8 @@ class Record:
             )
         reason = self.described.get("StateReason", {}).get("Message") or "EC2 gives no reason"
         fix = f". {_FIXES[self._reason_code]}" if self._reason_code in _FIXES else ""
-        return Sighting(Presence.EXITED, f"{self.ec2_id} is {state}: {reason.rstrip('.')}{fix}")
+        detail = f"{self.ec2_id} is {state}: {reason.rstrip('.')}{fix}"
+        return Sighting(Presence.EXITED, detail, evicted=self._reason_code.startswith(_BY_EC2))
 
     @property
     def _reason_code(self) -> str:

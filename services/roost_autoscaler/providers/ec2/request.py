@@ -88,9 +88,11 @@ def run_parameters(machine: Machine, tags: dict[str, str], name: str, user_data:
         "UserData": user_data,
         "InstanceInitiatedShutdownBehavior": "terminate",
         "TagSpecifications": _tag_specifications(machine, tags, name),
-        # The user data holds the token, and a session keeps it from forged requests.
-        "MetadataOptions": {"HttpTokens": "required"} | parameters.get("MetadataOptions", {}),
     }
+    if "HttpTokens" not in machine.template.get("MetadataOptions", {}):
+        # The metadata service gives out the user data, which holds the cluster's token.
+        own = parameters.get("MetadataOptions", {})
+        parameters["MetadataOptions"] = {"HttpTokens": "required"} | own
     if machine.get("DisableApiTermination"):
         parameters["DisableApiTermination"] = False
     market = machine.get("InstanceMarketOptions") or {}

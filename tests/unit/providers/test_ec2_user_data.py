@@ -1,0 +1,124 @@
+"""EC2 user data, really run, with a stand-in for python3 and for the machine."""
+
+import contextlib
+import getpass
+import gzip
+import random
+import shutil
+
+import pytest
+
+from roost.config.launcher.aws import Setup
+from roost.core.spec import NodeType
+from roost_autoscaler.providers.ec2.user_data import MAX_BYTES, last_words, user_data
+from roost_autoscaler.providers.interface import Launch, ProviderError
+from roost_autoscaler.providers.invitation import Invitation
+from tests.support.ec2_machine import Machine, scripts_of
+from tests.support.waiting import wait_until
+
+AWKWARD = """it's "$(touch $HOME/ran)" `a` \\ é !x ${HOME}\nEOF"""
+LAUNCH = Launch("w-1", NodeType(AWKWARD), "w-1")
+INVITATION = Invitation("127.0.0.1:1", {"token": b"s3cret\n\xff", "ca.pem": b"pem"})
+# Passes the script's test for Roost, and then does what follows in place of a raylet.
+AS_RAYLET = '[ "$2" = -c ] && exit\n'
+
+
+def data_for(*commands, user="", theirs=b"", timeout_s=600):
+    named = [(f"setup_commands[{index}]", each) for index, each in enumerate(commands)]
+    return user_data(LAUNCH, INVITATION, Setup(user, named), timeout_s, theirs)
+
+
+@pytest.fixture
+def boot(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def boot(content, python=AS_RAYLET, wait=True):
+            machine = Machine(tmp_path / "machine", content, python)
+            stack.callback(machine.pull_the_plug)
+            if wait:
+                machine.process.wait(60)
+                assert machine.powered_off, machine.console
+            return machine
+
+        yield boot
+
+
+def test_the_raylet_gets_its_words_and_secrets_unchanged_and_its_exit_powers_off(boot):
+    raylet = r"""printf '%s\0' "$ROOST_HOME" "$ROOST_TLS_CA" "$@" >words"""
+    raylet += "; echo error: no head; exit 2"
+    machine = boot(data_for(user=getpass.getuser()), AS_RAYLET + raylet)
+    home, ca, *words = (machine.folder / "words").read_text().split("\0")
+    assert words[2:-2] == ["roost_raylet", *INVITATION.arguments(LAUNCH)]
+    token = machine.folder / home / "token"
+    assert (token.read_bytes(), token.stat().st_mode & 0o777) == (b"s3cret\n\xff", 0o600)
+    assert ca == f"{home}/ca.pem"
+    assert (machine.folder / "user").read_text().strip() == getpass.getuser()
+    assert not (machine.folder / "ran").exists() and "s3cret" not in machine.console
+    assert last_words(machine.console) == "the raylet exited with status 2: no head"
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_own_user_data_runs_first_and_each_command_sees_what_the_last_set_up(boot, compress):
+    commands = ("echo 'export A=é' >> ~/.bashrc; cd /", "cat <<EOF >>order\n$A '#1'\nEOF")
+    theirs = compress("#!/bin/bash\necho ownü >order".encode())
+    machine = boot(data_for(*commands, theirs=theirs))
+    assert (machine.folder / "order").read_text() == "ownü\né '#1'\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "python", "words"),
+    [
+        (
+            data_for("echo error: hush; exit 7", "true"),
+            "",
+            "setup_commands[0] exited with status 7",
+        ),
+        (data_for("unbalanced '"), "", "setup_commands[0] exited with status 2"),
+        (
+            data_for("while :; do sleep 1; done", timeout_s=1),
+            "",
+            "setup_commands[0] ran past provider.launch_timeout_s",
+        ),
+        (data_for(user="nobody-at-all"), "", "the image has no user nobody-at-all"),
+        (data_for(), "exit 1", "Roost is not installed for the python3 of"),
+    ],
+    ids=["fails", "syntax", "hangs", "no user", "no roost"],
+)
+def test_a_failed_set_up_powers_off_and_says_why(boot, content, python, words):
+    console = boot(content, python).console
+    assert last_words(console).startswith(words) and "hush" not in last_words(console)
+    assert "starting the raylet" not in console
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is missing")
+def test_a_spot_notice_sends_the_raylet_sigterm(boot):
+    raylet = "trap 'exit 15' TERM; : >up; while :; do sleep 1; done"
+    machine = boot(data_for(), AS_RAYLET + raylet, wait=False)
+    wait_until((machine.folder / "up").exists)
+    machine.spot_notice = True
+    wait_until(lambda: machine.powered_off)
+    assert last_words(machine.console) == "the raylet exited with status 15"
+
+
+def test_own_mime_parts_are_kept():
+    theirs = (
+        b'Content-Type: multipart/mixed; boundary="b"\nMIME-Version: 1.0\n\n'
+        b"--b\nContent-Type: text/x-shellscript\n\n#!/bin/sh\necho \xc3\xa9\n--b--\n"
+    )
+    assert scripts_of(data_for(theirs=theirs)) == ["#!/bin/sh\necho é".encode(), data_for()]
+
+
+def test_it_is_compressed_to_fit_and_is_the_same_each_time():
+    content = data_for(long := "echo again; " * 5000, theirs=b"#cloud-config\n")
+    assert len(content) <= MAX_BYTES and long.encode() in scripts_of(content)[0]
+    assert content == data_for(long, theirs=b"#cloud-config\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [(random.Random(0).randbytes(MAX_BYTES).hex(), "EC2 allows 16,384"), (None, "is not text")],
+    ids=["too large", "not text"],
+)
+def test_what_cannot_be_sent_is_refused(command, cause):
+    with pytest.raises(ProviderError, match=cause):
+        data_for(command)
