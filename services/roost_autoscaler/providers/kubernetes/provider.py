@@ -41,19 +41,19 @@ class KubernetesProvider(Provider):
         self._options = Options()
         # Whether the PodGroup counts the head. None until `reserve` has kept one.
         self._head_counts: bool | None = None
-        # An eviction deletes its pod, whose last words stay listed until it is terminated.
+        # An eviction deletes its pod, whose last words stay listed until they have been read.
         self._evicted: dict[str, Sighting] = {}
-        self._told: set[str] = set()
+        self._evictions_told: set[str] = set()
 
     async def instances(self) -> dict[str, Sighting]:
         pods = await self._watch.pods()
         workers = {id: pod for pod in pods if (id := names.instance_of(pod, self.site.cluster_id))}
         found = self._evicted | {id: _sighting(pod) for id, pod in workers.items()}
-        self._told = {id for id, seen in found.items() if seen.presence is Presence.EXITED}
+        self._evictions_told = {id for id, seen in found.items() if seen.evicted}
         pending = {
             id: pod
             for id, pod in workers.items()
-            if status.is_pending(pod) and id not in self._told
+            if status.is_pending(pod) and found[id].presence is Presence.UP
         }
         gang_wait = await self._gang_wait(pods)
         return found | await self._pending.sightings(pending, gang_wait, self._options.patience_s)
@@ -71,7 +71,8 @@ class KubernetesProvider(Provider):
         self._watch.expect(pod)
 
     async def terminate(self, instance_id: str) -> None:
-        self._evicted.pop(instance_id, None)
+        if instance_id in self._evictions_told:
+            self._evicted.pop(instance_id, None)
         name = names.pod_name(self.site.cluster_id, instance_id)
         if (pod := await self._find(instance_id)) is None:
             self._watch.forget(name)
@@ -126,8 +127,8 @@ class KubernetesProvider(Provider):
 
     def _on_deleted(self, pod: Json) -> None:
         id, words = names.instance_of(pod, self.site.cluster_id), status.disruption(pod)
-        if id and words and id not in self._told:
-            self._evicted[id] = Sighting(Presence.EXITED, words)
+        if id and words and id not in self._evictions_told:
+            self._evicted[id] = Sighting(Presence.EXITED, words, evicted=True)
 
     async def _read_options(self) -> None:
         options = read_options()
@@ -194,5 +195,5 @@ class KubernetesProvider(Provider):
 
 def _sighting(pod: Json) -> Sighting:
     if words := status.failure(pod):
-        return Sighting(Presence.EXITED, words)
+        return Sighting(Presence.EXITED, words, evicted=bool(status.disruption(pod)))
     return Sighting(Presence.UP)

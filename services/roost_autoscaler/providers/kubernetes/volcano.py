@@ -76,11 +76,15 @@ def pod_group_spec(spec: ClusterSpec, owner: Owner, head: Json | None) -> Json:
     if head:
         requests[spec.head_type] = requests_of(head)
     gang = gang_of(spec, requests, with_head=head is not None)
-    return {
-        "minMember": gang.min_member,
+    amounts = {
         # Quantities go as text, since the CRD takes no fractions as numbers.
         "minResources": {name: format_units(units) for name, units in gang.min_resources.items()},
         "minTaskMember": {name: count for name, count in gang.reserved.pods.items() if count},
+    }
+    return {
+        "minMember": gang.min_member,
+        # The server turns a map that an apply empties into a null, and then refuses that.
+        **{field: entries for field, entries in amounts.items() if entries},
         **{_FIELDS[key]: value for key, value in owner.labels.items()},
     }
 
@@ -130,7 +134,7 @@ class PodGroup:
         if not dry_run:
             if self._name != name:
                 await self.remove()
-            self._name, self._minimums = name, spec["minTaskMember"]
+            self._name, self._minimums = name, spec.get("minTaskMember", {})
 
     async def remove(self, name: str = "") -> None:
         """That one, or else the one that was kept last."""
