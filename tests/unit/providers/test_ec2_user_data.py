@@ -54,7 +54,7 @@ def test_the_raylet_gets_its_words_and_secrets_unchanged_and_its_exit_powers_off
     assert ca == f"{home}/ca.pem"
     assert (machine.folder / "user").read_text().strip() == getpass.getuser()
     assert not (machine.folder / "ran").exists() and "s3cret" not in machine.console
-    assert last_words(machine.console) == "the raylet exited with status 2: no head"
+    assert last_words(machine.console).startswith("the raylet exited with status 2: no head. If")
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])

@@ -49,7 +49,9 @@ chown -R "$user" "$folder"
 ) &
 
 echo "roost is starting the raylet"
-"${as_user[@]}" 'cd; ulimit -n 65536; echo $$ >"$0"; exec env "$@"' "$folder/pid" \
+# It is signalled by its own pid, as runuser would kill it 2 s after a SIGTERM.
+start='cd; ulimit -Sn 65536 2>/dev/null || ulimit -Sn hard; echo $$ >"$0"; exec env "$@"'
+"${as_user[@]}" "$start" "$folder/pid" \
     "${raylet_environment[@]/=FOLDER/=$folder}" \
     python3 -P -m roost_raylet "${raylet_arguments[@]}" </dev/null
 stop "the raylet exited with status $?"

@@ -13,7 +13,6 @@ LIST_LAG_S = 300.0
 _BY_EC2 = "Server."
 _SOLD_OUT = "Server.InsufficientInstanceCapacity"
 _POWERED_OFF = "Client.InstanceInitiatedShutdown"
-_MAX_CONSOLE_CHARS = 500
 _FIXES = {
     "Client.VolumeLimitExceeded": "Raise the account's EBS quota, or ask for smaller volumes",
     "Client.InternalError": "Check that the head's credentials may use the volumes' KMS key",
@@ -73,7 +72,7 @@ class Record:
             why = self.last_words or "a set-up command failed, or the raylet exited"
             return Sighting(
                 Presence.EXITED,
-                f"{self.ec2_id} powered itself off: {why[:_MAX_CONSOLE_CHARS]}. For its output, "
+                f"{self.ec2_id} powered itself off: {why}. For its output, "
                 f"run `aws ec2 get-console-output --instance-id {self.ec2_id}`",
             )
         reason = self.described.get("StateReason", {}).get("Message") or "EC2 gives no reason"

@@ -25,6 +25,8 @@ _SPOT_GRACE_S = 100
 _GZIP_MARK = b"\x1f\x8b"
 _STOPPED = re.compile(r"roost stopped: (.+)")
 _RAYLET_ERROR = re.compile(r"(?:^|: )error: (.+)", re.MULTILINE)
+_MAX_LINE_CHARS = 300
+_REACH_FIX = "If it could not reach the head, check `roost up --host` and the security groups"
 _RAYLET_STARTS = "roost is starting the raylet"
 
 
@@ -49,7 +51,8 @@ def last_words(console: str) -> str:
     """Why the script stopped. A set-up command's output may hold secrets, so it is left out."""
     stops = _STOPPED.findall(console)
     errors = _RAYLET_ERROR.findall(console.partition(_RAYLET_STARTS)[2])
-    return ": ".join(line.strip() for line in stops[-1:] + errors[-1:])
+    words = ": ".join(line.strip()[:_MAX_LINE_CHARS] for line in stops[-1:] + errors[-1:])
+    return f"{words}. {_REACH_FIX}" if errors else words
 
 
 def _script(launch: Launch, invitation: Invitation, setup: Setup, setup_timeout_s: int) -> str:
