@@ -4,10 +4,11 @@ import argparse
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
-from roost.bus.errors import Unavailable
+from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.home import TOKEN, Home
 from roost.bus.presence import leader_address
 from roost.bus.service import pauses, run_service
@@ -28,6 +29,10 @@ async def check(source: Source, installed: Source, namespace: str) -> None:
     from roost.core.decide.calls import changed_spec
     from roost_cli import cluster_file
 
+    if find_spec("kubernetes_asyncio") is None:
+        raise InvalidInput(
+            "this image cannot launch pods: build it with --build-arg ROOST_EXTRAS=kubernetes"
+        )
     spec = _spec(source)
     if spec.provider != KUBERNETES_PROVIDER:
         raise InvalidInput(
@@ -108,6 +113,14 @@ def _source(folder: Path) -> Source:
     )
 
 
+async def _to_the_end(step: Awaitable[None]) -> None:
+    """A service exits 0 on SIGTERM, and Kubernetes would take that for a step that was done."""
+    try:
+        await step
+    except asyncio.CancelledError:
+        raise ClusterError("stopped before it was done") from None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m roost_cli.release", description=__doc__)
     steps = parser.add_subparsers(required=True)
@@ -123,7 +136,7 @@ def main() -> None:
     step.set_defaults(run=lambda o: apply(_source(o.folder)))
     steps.add_parser("wait-for-redis").set_defaults(run=lambda _: wait_for_redis())
     options = parser.parse_args()
-    run_service("release", lambda: options.run(options))
+    run_service("release", lambda: _to_the_end(options.run(options)))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import secrets
 import socket
 import subprocess
@@ -19,11 +20,14 @@ _CONTROLLERS = (
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        holders = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [holder.getsockname()[1] for holder in holders]
+    """From below those that the kernel hands out, so that none is taken before it is used."""
+    found = []
+    for port in random.sample(range(10_000, 30_000), 1000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            found.append(port)
+        if len(found) == count:
+            return found
+    raise AssertionError("no port is free")
 
 
 class ControlPlane:

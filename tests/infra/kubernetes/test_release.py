@@ -1,6 +1,7 @@
 """`helm install`, with the chart's own pods running on the test kubelet."""
 
 import base64
+import copy
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(600)
 
+OWN_SECRET = {"token": "our-token", "redis-password": "our-password"}
 MAKE_GROUP = """
 import roost
 roost.init(namespace="test")
@@ -39,8 +41,8 @@ def answer(release, command):
     return json.loads(done.stdout) if done.returncode == 0 else None
 
 
-def test_a_release_from_install_to_uninstall(api, release):
-    release.deploy(manifest())
+def test_a_release_from_install_to_uninstall(api, kubelet, release):
+    assert f"port-forward svc/{NAME}-head {release.port}" in release.deploy(manifest())
     for component, count in (("redis", 1), ("gcs", 2), ("autoscaler", 1)):
         release.ready(component, count)
     head, secret = release.ready("head"), api.get("Secret", NAME)["data"]
@@ -57,13 +59,16 @@ def test_a_release_from_install_to_uninstall(api, release):
     eventually(lambda: release.json("status")["price_per_hour"] == 0.25 and release.workers())
     assert (release.ready("head"), api.get("Secret", NAME)["data"]) == (head, secret)
 
+    assert release.helm.run("rollback", NAME).returncode == 0
+    eventually(lambda: not release.workers())
+    release.deploy(manifest(minReplicas=1))
+    eventually(release.workers)
+
     # One that the cluster would refuse changes nothing.
     stored = api.get("ConfigMap", f"{NAME}-cluster")
     assert release.attempt(manifest(minReplicas=9)).returncode != 0
-    (check,) = release.pods("check")
-    assert (
-        "minReplicas" in check["status"]["containerStatuses"][0]["state"]["terminated"]["message"]
-    )
+    (check,) = (pod for pod in release.pods("check") if pod["status"]["phase"] == "Failed")
+    assert "minReplicas" in kubelet.log(check["metadata"]["name"])
     assert "clusterId cannot change" in release.attempt(clusterId="other").stderr
     assert api.get("ConfigMap", f"{NAME}-cluster") == stored
 
@@ -88,7 +93,7 @@ def test_with_tls_state_outlives_every_pod_and_a_denied_permission_is_named(
     assert [group["name"] for group in groups] == ["kept"]
 
     role = api.get("Role", f"{NAME}-autoscaler")
-    granted = json.loads(json.dumps(role["rules"]))
+    granted = copy.deepcopy(role["rules"])
     role["rules"][0]["verbs"].remove("create")
     api.patch("Role", f"{NAME}-autoscaler", {"rules": role["rules"]})
     eventually(lambda: not api.allows(f"{NAME}-autoscaler", "create", "pods"))
@@ -103,3 +108,46 @@ def test_with_tls_state_outlives_every_pod_and_a_denied_permission_is_named(
     outside |= {"ROOST_TLS_CA": str(sandbox.write("ca.pem", secret["ca.pem"]))}
     outside |= {"ROOST_TLS_NAME": "roost"}
     assert sandbox.roost("logs", "--follow", job, env=outside).stdout == "ran\n"
+
+
+def test_a_head_that_waits_for_its_gang_is_counted_and_holds_no_upgrade_up(api, release):
+    def gang(workers):
+        found = manifest(minReplicas=workers)
+        found["metadata"]["labels"] = {"volcano.sh/queue-name": "team"}
+        return found
+
+    def reserved():
+        return (api.get("PodGroup", "ray-roost-pg") or {}).get("spec", {})
+
+    api.create({"kind": "Secret", "metadata": {"name": "mine"}, "stringData": OWN_SECRET})
+    values = {"volcano": {"headJoinsGang": True}, "gcs": {"replicas": 1}, "existingSecret": "mine"}
+    release.deploy(gang(0), **values)
+    eventually(lambda: reserved().get("minTaskMember") == {"headgroup": 1})
+    release.deploy(gang(1), **values)
+    eventually(lambda: reserved().get("minMember") == 2 and release.workers())
+    assert reserved()["minResources"]["cpu"] == "1.25"
+
+    # As Volcano would, now that the gang is whole.
+    for pod in release.pods("head") + release.workers():
+        api.bind(pod["metadata"]["name"], "node")
+    assert release.roost("submit", "--cpu", "1", "--", "echo", "ran") == "ran\n"
+
+    # With no autoscaler left to clear up.
+    api.delete("RoleBinding")
+    assert release.helm.run("uninstall", NAME).returncode == 0
+    eventually(lambda: not api.list("PodGroup") + release.workers())
+    assert api.get("Secret", "mine")
+
+
+def test_a_new_release_resumes_from_a_redis_of_your_own_with_its_own_file(api, release, redis_url):
+    secret = {"token": "our-token", "redis-url": redis_url}
+    api.create({"kind": "Secret", "metadata": {"name": "mine"}, "stringData": secret})
+    values = {"redis": {"enabled": False}, "gcs": {"replicas": 1}, "existingSecret": "mine"}
+    release.deploy(manifest(), **values)
+    assert release.exec("python", "-c", MAKE_GROUP).returncode == 0
+    assert release.helm.run("uninstall", NAME).returncode == 0
+    eventually(lambda: not api.list("Pod"))
+
+    release.deploy(manifest(maxReplicas=7), **values)
+    status = release.json("status")
+    assert ([group["name"] for group in status["groups"]], status["max_workers"]) == (["kept"], 7)

@@ -18,8 +18,10 @@ metadata:
 spec:
   # It listens on every address, for `kubectl port-forward`, and so is known by its host name.
   hostname: {{ include "roost.name" . }}-head
-  schedulerName: {{ ternary "volcano" "default-scheduler" .Values.volcano.headJoinsGang }}
   restartPolicy: Always
+  {{- if .Values.volcano.headJoinsGang }}
+  schedulerName: volcano
+  {{- end }}
 {{- end }}
 
 {{- define "roost.headContainer" -}}
@@ -60,6 +62,7 @@ volumeMounts:
 
 {{- $defaults := include "roost.podSettings" . | fromYaml -}}
 {{- $_ := set $defaults "automountServiceAccountToken" (hasKey $spec "serviceAccountName") -}}
+{{- $_ := set $defaults "dnsPolicy" (empty $spec.hostNetwork | ternary "ClusterFirst" "ClusterFirstWithHostNet") -}}
 {{- /* The pod's pause process then reaps what jobs leave behind. */ -}}
 {{- $_ := set $defaults "shareProcessNamespace" (not $spec.hostPID) -}}
 {{- $pod := dict "metadata" (include "roost.podMetadata" (list $ "head") | fromYaml) "spec" $defaults -}}

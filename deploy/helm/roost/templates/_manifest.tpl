@@ -2,7 +2,7 @@
 {{ .Values.cluster | default (.Files.Get "files/cluster.yaml") }}
 {{- end }}
 
-{{/* A ConfigMap's content. The files are kept byte for byte, whatever their encoding. */}}
+{{/* A ConfigMap's binaryData, which keeps the files byte for byte. */}}
 {{- define "roost.files" -}}
 cluster.yaml: {{ include "roost.clusterText" . | b64enc | quote }}
 {{- with .Values.prices }}
@@ -11,6 +11,22 @@ prices.yaml: {{ b64enc . | quote }}
 {{- with .Values.pick }}
 pick: {{ b64enc . | quote }}
 {{- end }}
+{{- end }}
+
+{{/*
+Takes (list $ STEP HOOKS): a step's own copy of the files. The release's is not yet changed before
+an upgrade, and a kubelet may still have the old one cached after it.
+*/}}
+{{- define "roost.stepFiles" -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "roost.metadata" (initial .) | nindent 2 }}
+  annotations:
+    helm.sh/hook: {{ last . }}
+    helm.sh/hook-weight: "-1"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+binaryData: {{- include "roost.files" (first .) | nindent 2 }}
 {{- end }}
 
 {{- define "roost.fileArguments" -}}

@@ -1,13 +1,18 @@
 {{- $apply := list $ "apply" }}
+{{- $hooks := "post-upgrade,post-rollback" }}
+{{- if or .Values.redis.persistence.existingClaim (not .Values.redis.enabled) }}
+{{- $hooks = printf "post-install,%s" $hooks }}
+{{- end }}
 # A GCS reads the manifest only for an empty log, so this hands every later one to the cluster.
 # A first install needs it too if Redis has outlived an earlier release.
+{{ include "roost.stepFiles" (list $ "apply" $hooks) }}
+---
 apiVersion: batch/v1
 kind: Job
 metadata:
   {{- include "roost.metadata" $apply | nindent 2 }}
   annotations:
-    {{- $outlives := or .Values.redis.persistence.existingClaim (not .Values.redis.enabled) }}
-    helm.sh/hook: {{ if $outlives }}post-install,{{ end }}post-upgrade,post-rollback
+    helm.sh/hook: {{ $hooks }}
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
     helm.sh/hook-output-log-policy: hook-failed
 spec:
@@ -23,8 +28,12 @@ spec:
       containers:
         - name: apply
           {{- include "roost.container" . | nindent 10 }}
-          command: [python, -m, roost_cli.release, apply, /etc/roost/cluster]
+          command: [python, -m, roost_cli.release, apply, /etc/roost/new]
           env: {{- include "roost.env" . | nindent 12 }}
           resources: {{- toYaml .Values.steps.resources | nindent 12 }}
-          volumeMounts: {{- include "roost.mounts" . | nindent 12 }}
-      volumes: {{- include "roost.volumes" . | nindent 8 }}
+          volumeMounts:
+            {{- include "roost.mounts" . | nindent 12 }}
+            - {name: new, mountPath: /etc/roost/new, readOnly: true}
+      volumes:
+        {{- include "roost.volumes" . | nindent 8 }}
+        - {name: new, configMap: {name: {{ include "roost.name" . }}-apply}}

@@ -1,22 +1,15 @@
 {{- $check := list $ "check" }}
+{{- $hooks := "pre-install,pre-upgrade,pre-rollback" }}
 {{- $name := include "roost.name" . }}
 # Roost reads the new manifest before Helm changes anything, and a mistake stops the release there.
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  {{- include "roost.metadata" $check | nindent 2 }}
-  annotations:
-    helm.sh/hook: pre-install,pre-upgrade,pre-rollback
-    helm.sh/hook-weight: "-1"
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
-binaryData: {{- include "roost.files" . | nindent 2 }}
+{{ include "roost.stepFiles" (list $ "check" $hooks) }}
 ---
 apiVersion: batch/v1
 kind: Job
 metadata:
   {{- include "roost.metadata" $check | nindent 2 }}
   annotations:
-    helm.sh/hook: pre-install,pre-upgrade,pre-rollback
+    helm.sh/hook: {{ $hooks }}
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
     helm.sh/hook-output-log-policy: hook-failed
 spec:
@@ -31,11 +24,11 @@ spec:
       containers:
         - name: check
           {{- include "roost.container" . | nindent 10 }}
-          command: [python, -m, roost_cli.release, check, /etc/roost/cluster, /etc/roost/installed]
+          command: [python, -m, roost_cli.release, check, /etc/roost/new, /etc/roost/installed]
           args: [{{ quote .Release.Namespace }}]
           resources: {{- toYaml .Values.steps.resources | nindent 12 }}
           volumeMounts:
-            - {name: new, mountPath: /etc/roost/cluster, readOnly: true}
+            - {name: new, mountPath: /etc/roost/new, readOnly: true}
             - {name: installed, mountPath: /etc/roost/installed, readOnly: true}
       volumes:
         - {name: new, configMap: {name: {{ $name }}-check}}

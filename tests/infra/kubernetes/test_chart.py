@@ -1,0 +1,218 @@
+"""What the chart renders, and what it refuses."""
+
+import base64
+import json
+import sys
+
+import pytest
+from ruamel.yaml import YAML
+
+import roost
+from tests.infra.kubernetes.release import CHART, NAME, Helm, default_manifest
+
+WORKLOADS = ("Deployment", "StatefulSet", "Job")
+EVERYTHING = {
+    "prices": "cpu: 1",
+    "pick": "roost",
+    "image": {"repository": "example.test/roost", "tag": 7, "pullSecrets": ["registry"]},
+    "existingSecret": "mine",
+    "clusterId": "123",
+    "tls": {"enabled": True},
+    "head": {"port": 7000, "service": {"type": "NodePort", "annotations": {"a": "b"}}},
+    "gcs": {"replicas": 3, "env": [{"name": "ROOST_HISTORY_DAYS", "value": "3"}]},
+    "autoscaler": {"env": [{"name": "ROOST_UNSCHEDULABLE_PATIENCE_S", "value": "5"}]},
+    "redis": {"persistence": {"storageClass": "fast", "size": "1Gi"}},
+    "nodeSelector": {"pool": "system"},
+    "tolerations": [{"operator": "Exists"}],
+    "podLabels": {"team": "a"},
+    "podAnnotations": {"note": "b"},
+}
+
+
+@pytest.fixture
+def helm(tmp_path):
+    return Helm(tmp_path)
+
+
+def head_of(objects):
+    return objects["Deployment", f"{NAME}-head"]["spec"]["template"]
+
+
+def variables(objects, component):
+    pod = objects["Deployment", f"{NAME}-{component}"]["spec"]["template"]["spec"]
+    return {each["name"]: each for each in pod["containers"][0]["env"]}
+
+
+def head_template(manifest):
+    return manifest["spec"]["headGroupSpec"]["template"]
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING])
+def test_it_passes_lint(helm, values):
+    done = helm.run("lint", "--strict", CHART, values=values)
+    assert done.returncode == 0, done.stdout
+
+
+def test_it_is_for_this_version_of_roost():
+    assert YAML(typ="safe").load(CHART / "Chart.yaml")["appVersion"] == roost.__version__
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("7", {"redis": {"enabled": False}, "existingSecret": "mine"}),
+        (f"a.{'long' * 12}", EVERYTHING),
+    ],
+)
+def test_the_api_takes_it_under_any_name(api, tmp_path, name, values):
+    helm = Helm(tmp_path, api.kubeconfig)
+    done = helm.run("install", name, CHART, "--no-hooks", values=values)
+    assert done.returncode == 0, done.stderr
+    assert len(api.list("Deployment")) == 3
+    for (kind, _), body in helm.render(None, name, api.namespace, **values).items():
+        if kind == "Job":
+            api.create(body)
+
+
+def test_with_a_secret_of_your_own_it_renders_the_same_each_time(helm):
+    objects = helm.render(**EVERYTHING)
+    assert objects == helm.render(**EVERYTHING)
+    assert "Secret" not in {kind for kind, _ in objects}
+
+
+def test_releases_share_no_id_and_no_secret(helm):
+    first, second = (helm.render(namespace=namespace) for namespace in "ab")
+    assert (
+        variables(first, "gcs")["ROOST_CLUSTER_ID"] != variables(second, "gcs")["ROOST_CLUSTER_ID"]
+    )
+    secrets = [value for each in (first, second) for value in each["Secret", NAME]["data"].values()]
+    assert len(set(secrets)) == 4
+    del first["Secret", NAME]
+    assert not any(base64.b64decode(each).decode() in str(first) for each in secrets)
+
+
+def test_only_the_autoscaler_has_a_token_for_the_api(helm):
+    pods = {n: o["spec"]["template"] for (kind, n), o in helm.render().items() if kind in WORKLOADS}
+    trusted = [name for name, pod in pods.items() if pod["spec"]["automountServiceAccountToken"]]
+    assert trusted == [f"{NAME}-autoscaler"]
+
+
+def test_the_head_is_made_from_the_manifests_template(helm):
+    manifest = default_manifest()
+    template = head_template(manifest)
+    template["metadata"] = {"labels": {"team": "a", "app.kubernetes.io/component": "mine"}}
+    template["spec"] |= {
+        "tolerations": [{"key": "head"}],
+        "hostNetwork": True,
+        "securityContext": {"runAsNonRoot": False, "runAsUser": 0},
+        "volumes": [{"name": "code", "emptyDir": {}}],
+    }
+    template["spec"]["containers"][0] |= {
+        "args": ["ray start --head"],
+        "env": [{"name": "MINE", "value": "{{ text }}"}],
+        "volumeMounts": [{"name": "code", "mountPath": "/tmp"}],
+        "resources": {"limits": {"cpu": 2, "memory": 8_000_000_000}},
+    }
+    template["spec"]["containers"].append(sidecar := {"name": "logs", "image": "shipper"})
+    objects = helm.render(manifest, tolerations=[{"key": "all"}], nodeSelector={"pool": "a"})
+    labels, pod = head_of(objects)["metadata"]["labels"], head_of(objects)["spec"]
+    assert (labels["team"], labels["app.kubernetes.io/component"]) == ("a", "head")
+    assert (pod["tolerations"], pod["nodeSelector"]) == ([{"key": "head"}], {"pool": "a"})
+    assert pod["securityContext"].items() >= template["spec"]["securityContext"].items()
+    assert pod["dnsPolicy"] == "ClusterFirstWithHostNet"
+    head, second = pod["containers"]
+    assert second == sidecar
+    assert head["resources"] == {"limits": {"cpu": 2, "memory": 8_000_000_000}}
+    assert "args" not in head
+    assert variables(objects, "head")["MINE"]["value"] == "{{ text }}"
+    assert [m["name"] for m in head["volumeMounts"] if m["mountPath"] == "/tmp"] == ["code"]
+
+
+def in_a_job(cluster):
+    job = {"kind": "RayJob", "spec": {"entrypoint": "true", "rayClusterSpec": cluster["spec"]}}
+    return json.dumps(cluster | job).encode()
+
+
+def among_others(cluster):
+    text = f"# A comment\n---\nkind: ConfigMap\n---\n{json.dumps(cluster)}\n---\n"
+    return text.replace("\n", "\r\n").encode("utf-8-sig")
+
+
+def in_a_list(cluster):
+    return json.dumps({"kind": "List", "items": [{"kind": "Service"}, cluster]}).encode()
+
+
+@pytest.mark.parametrize("saved", [in_a_job, among_others, in_a_list])
+def test_the_head_is_found_however_the_manifest_is_saved(helm, saved):
+    objects = helm.render(content := saved(default_manifest()))
+    assert head_of(objects) == head_of(helm.render())
+    files = objects["ConfigMap", f"{NAME}-cluster"]["binaryData"]
+    assert base64.b64decode(files["cluster.yaml"]) == content
+
+
+@pytest.mark.parametrize("pick", ["second", "2"])
+def test_one_of_several_clusters_is_picked(helm, pick):
+    second = default_manifest() | {"metadata": {"name": "second"}}
+    head_template(second)["spec"]["nodeSelector"] = {"which": "second"}
+    objects = helm.render({"kind": "List", "items": [default_manifest(), second]}, pick=pick)
+    assert head_of(objects)["spec"]["nodeSelector"] == {"which": "second"}
+
+
+def test_the_manifests_images_can_be_kept(helm):
+    objects = helm.render(keepImages=True)
+    assert head_of(objects)["spec"]["containers"][0]["image"] == "roost"
+    assert "ROOST_NODE_IMAGE" not in variables(objects, "autoscaler")
+
+
+@pytest.mark.parametrize(
+    ("manifest", "values", "words"),
+    [
+        (None, {"gcs": {"replica": 2}}, "replica"),
+        (None, {"gcs": {"replicas": 0}}, "replicas"),
+        (None, {"clusterId": "Not a label"}, "clusterId"),
+        (None, {"redis": {"enabled": False}}, "key redis-url"),
+        (None, {"volcano": {"headJoinsGang": True}}, "needs a gang"),
+        ("kind: RayCluster".encode("utf-16"), {}, "save it as UTF-8"),
+    ],
+)
+def test_bad_values_are_named(helm, manifest, values, words):
+    done = helm.run("template", NAME, CHART, manifest=manifest, values=values)
+    assert done.returncode != 0
+    assert words in done.stderr
+
+
+def test_a_password_that_would_break_the_url_is_refused_and_not_shown(helm, sandbox):
+    pod = helm.render()["StatefulSet", f"{NAME}-redis"]["spec"]["template"]["spec"]
+    done = sandbox.run(*pod["containers"][0]["command"], env={"PASSWORD": "p@ss/word"})
+    assert done.returncode == 2
+    assert "letters, digits" in done.stderr
+    assert "p@ss" not in done.stderr
+
+
+def with_head_memory(manifest):
+    head_template(manifest)["spec"]["containers"][0]["resources"]["limits"]["memory"] = "2Gi"
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda m: m["metadata"].update(namespace="other"), "--namespace other"),
+        (lambda m: m["metadata"].update(name="other"), "name cannot change"),
+        (lambda m: m["spec"].clear(), "error"),
+        (with_head_memory, "resources and labels of the head"),
+    ],
+)
+def test_the_check_before_an_upgrade_names_what_cannot_be_applied(sandbox, change, words):
+    change(manifest := default_manifest())
+    sandbox.write("cluster.yaml", manifest)
+    step = (sys.executable, "-m", "roost_cli.release", "check")
+    done = sandbox.run(*step, sandbox.folder, CHART / "files", "ours")
+    assert done.returncode == 2
+    assert words in done.stderr
+
+
+def test_the_check_names_an_image_that_lacks_the_extra(sandbox):
+    without = "import sys; sys.modules['kubernetes_asyncio'] = None"
+    script = f"{without}; from roost_cli.release import main; main()"
+    done = sandbox.run(sys.executable, "-c", script, "check", CHART / "files", "absent", "ours")
+    assert (done.returncode, "ROOST_EXTRAS=kubernetes" in done.stderr) == (2, True)
