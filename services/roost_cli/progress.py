@@ -58,9 +58,16 @@ class NodeNews:
 
 
 def wait_for_workers(
-    cluster: LocalCluster, client: Client, gcs_replicas: int = 1, quiet: bool = False
+    cluster: LocalCluster,
+    client: Client,
+    gcs_replicas: int = 1,
+    quiet: bool = False,
+    queued: bool = False,
 ) -> Status:
-    """Until every service answers and every type has its minimum. Each launch has a deadline."""
+    """Until every service answers and every type has its minimum. Each launch has a deadline.
+
+    A minimum that is `queued` may wait for hours, so it is enough to hear what holds it up.
+    """
     news = NodeNews(client.status() if cluster.resumed else None)
     last_sign_of_life = time.monotonic()
     with spinner("Waiting for the autoscaler") as say:
@@ -73,6 +80,8 @@ def wait_for_workers(
                 note(line)
             running, roles = views.workers(status), Counter(s.role for s in status.services)
             short = [t for t in status.node_types if running[t.name] < t.min_workers]
+            if queued and (delays := _delays(status)):
+                short = [t for t in short if t.name not in delays]
             if not short and roles[services.AUTOSCALER] and roles[services.GCS] >= gcs_replicas:
                 return status
             for node_type in short:
@@ -83,10 +92,21 @@ def wait_for_workers(
             if any(instance.state == "LAUNCHING" for instance in status.instances):
                 last_sign_of_life = time.monotonic()
                 counts = (f"{running[t.name]} of {t.min_workers} {t.name}" for t in short)
-                say(f"Waiting for workers: {', '.join(counts)}")
+                delay = "".join(f" ({each})" for each in list(_delays(status).values())[:1])
+                say(f"Waiting for workers: {', '.join(counts)}{delay}")
             elif time.monotonic() - last_sign_of_life > START_TIMEOUT_S:
                 raise WorkersFailed(f"the autoscaler has done nothing for {START_TIMEOUT_S:.0f} s")
             time.sleep(POLL_S)
+
+
+def _delays(status: Status) -> dict[str, str]:
+    """By node type, what holds up an instance's start."""
+    return {i.type: i.detail for i in status.instances if i.state == "LAUNCHING" and i.detail}
+
+
+def readiness(status: Status) -> str:
+    delay = next(iter(_delays(status).values()), "")
+    return f"Started, but a worker waits: {delay}." if delay else "Ready."
 
 
 def _watch() -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, LOOPBACK, REDIS_URL, STOP_COMMAND, Home
 from roost.bus.processes import start_time_s
+from roost.config.kuberay.volcano import owner_of
 from roost_cli import cluster_file, local, preflight, services, views
 from roost_cli.display import note, show, spinner, text
 from roost_cli.messages import print_json, warn
@@ -60,7 +61,8 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
             client.apply(spec.to_proto())
             _wait_for_lost_nodes(client)
         try:
-            status = progress.wait_for_workers(cluster, client, serving.gcs_replicas)
+            queued = owner_of(spec) is not None
+            status = progress.wait_for_workers(cluster, client, serving.gcs_replicas, queued=queued)
         except progress.WorkersFailed as error:
             cluster.detach()
             raise ClusterError(
@@ -78,7 +80,8 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
         print_json(views.status_json(status, client.address) | extras)
         return
     show(views.headline(status, client.address), "", views.node_types_table(status), "")
-    show("Ready. Try `roost run SCRIPT` or `roost status`; `roost down` stops it.")
+    next_steps = "Try `roost run SCRIPT` or `roost status`; `roost down` stops it."
+    show(text(f"{progress.readiness(status)} {next_steps}"))
 
 
 def _check_is_ours(home: Home) -> None:

@@ -40,6 +40,9 @@ def _build(launch: Launch, cluster_id: str, invitation: Invitation, options: Opt
     container = spec["containers"][0]
     # A node that ends is the autoscaler's to replace, under a new id.
     spec["restartPolicy"] = "Never"
+    if spec.get("hostNetwork"):
+        # Or it could not resolve the head's Service.
+        spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     container["terminationMessagePolicy"] = "FallbackToLogsOnError"
     start_raylet(spec, invitation.arguments(launch))
     _set_image(spec, options, launch.node_type.name)

@@ -5,6 +5,7 @@ import contextlib
 from http import HTTPStatus
 
 from roost.bus.home import TOKEN
+from roost.config.kuberay.volcano import Owner, owner_of
 from roost.core.scaling.reconcile import Presence, Sighting
 from roost.core.spec import ClusterSpec
 from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
@@ -102,7 +103,7 @@ class KubernetesProvider(Provider):
 
     async def release(self) -> None:
         if owner := self._owner:
-            await self._pod_group.remove(owner.pod_group)
+            await self._pod_group.remove(names.pod_group_name(owner.name))
         if not read_options().secret:
             await self._api.delete(SECRETS, names.secret_name(self.site.cluster_id))
         credentials.unpin(self.site)
@@ -112,8 +113,8 @@ class KubernetesProvider(Provider):
         await self._api.close()
 
     @property
-    def _owner(self) -> volcano.Owner | None:
-        return volcano.owner_of(self.spec, self.settings)
+    def _owner(self) -> Owner | None:
+        return owner_of(self.spec)
 
     def _pod(self, launch: Launch, invitation: Invitation) -> Json:
         pod = build_pod(launch, self.site.cluster_id, invitation, self._options)
@@ -162,7 +163,9 @@ class KubernetesProvider(Provider):
             return
         head = volcano.head_among(await self._watch.pods(), owner)
         self._head_counts = None if dry_run else head is not None
-        metadata = metadata_of(owner.pod_group, self.site.cluster_id, self._options)
+        metadata = metadata_of(
+            names.pod_group_name(owner.name), self.site.cluster_id, self._options
+        )
         spec = volcano.pod_group_spec(self.spec, owner, head)
         await self._pod_group.keep(owner, metadata, spec, dry_run)
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from itertools import dropwhile
 
 from roost_autoscaler.providers.kubernetes.names import Json
 from roost_autoscaler.providers.kubernetes.options import IMAGE_VARIABLE
@@ -43,7 +44,8 @@ def start_raylet(pod_spec: Json, arguments: list[str]) -> None:
     if set_up:
         # It is not escaped: its author meant Kubernetes to expand it.
         set_up = _STOPS_RAY.sub("true", _STARTS_RAY.sub(_START, set_up))
-        script += f"{{\n{set_up}\n}} || exit\n"
+        # On a line of its own, as `||` after the script would switch off its `set -e`.
+        script += f"{set_up}\n(exit $?) || exit\n"
     container |= {"command": shell, "args": [script + _START]}
     _drop_rays_probes(container)
     _drop_rays_hooks(container)
@@ -55,9 +57,10 @@ def _set_up(words: list[str]) -> tuple[list[str], str]:
     """A shell, and what to run in it first. KubeRay joins the words into one line for bash."""
     if not words:
         return ["/bin/sh", "-c"], ""
-    script_at = next((i for i, word in enumerate(words) if i and not word.startswith("-")), 0)
-    if _SHELL.fullmatch(words[0]) and any(map(_RUNS_SCRIPT.fullmatch, words[1:script_at])):
-        return words[:script_at], " ".join(words[script_at:]).strip()
+    flags = (index for index, word in enumerate(words) if _RUNS_SCRIPT.fullmatch(word))
+    if _SHELL.fullmatch(words[0]) and (flag_at := next(flags, 0)):
+        script = list(dropwhile(lambda word: word.startswith("-"), words[flag_at:]))
+        return words[: len(words) - len(script)], " ".join(script).strip()
     return ["/bin/bash", "-c"], " ".join(words).strip()
 
 

@@ -1,13 +1,12 @@
 """A cluster's gang, as a PodGroup of Volcano's."""
 
 import contextlib
-import json
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from roost.config.kuberay.templates import requests_of, template_of
+from roost.config.kuberay.volcano import PRIORITY_LABEL, QUEUE_LABEL, SCHEDULER, Owner
 from roost.core.errors import InvalidInput
 from roost.core.gang import gang_of
 from roost.core.quantities import format_units
@@ -17,46 +16,30 @@ from roost_autoscaler.providers.kubernetes import names, status
 from roost_autoscaler.providers.kubernetes.api import POD_GROUPS, Api
 from roost_autoscaler.providers.kubernetes.names import Json
 
-SCHEDULER = "volcano"
 GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
 TASK_ANNOTATION = "volcano.sh/task-spec"
-_SCHEDULER_LABEL = "ray.io/scheduler-name"
-_PRIORITY_LABEL = "ray.io/priority-class-name"
 # Each of the owner's labels that sets a field of the PodGroup's spec.
-_FIELDS = {"volcano.sh/queue-name": "queue", _PRIORITY_LABEL: "priorityClassName"}
+_FIELDS = {QUEUE_LABEL: "queue", PRIORITY_LABEL: "priorityClassName"}
 _CONDITION_AGAIN_S = 2.0
-
-
-class Owner(NamedTuple):
-    """What a manifest's metadata asks of Volcano."""
-
-    pod_group: str
-    labels: dict[str, str]
-    annotations: dict[str, str]
-
-
-def owner_of(spec: ClusterSpec, settings: Json) -> Owner | None:
-    """None for a cluster that does not use Volcano."""
-    labels = _as_text(settings.get("labels"))
-    passed_on = {key: labels[key] for key in _FIELDS if labels.get(key)}
-    if labels.get(_SCHEDULER_LABEL, SCHEDULER if passed_on else "") != SCHEDULER:
-        return None
-    return Owner(names.pod_group_name(spec.name), passed_on, _as_text(settings.get("annotations")))
 
 
 def join(pod: Json, owner: Owner, group: str) -> None:
     pod["metadata"]["labels"] |= owner.labels
-    pod["metadata"]["annotations"] |= {GROUP_ANNOTATION: owner.pod_group, TASK_ANNOTATION: group}
+    pod["metadata"]["annotations"] |= {
+        GROUP_ANNOTATION: names.pod_group_name(owner.name),
+        TASK_ANNOTATION: group,
+    }
     pod["spec"]["schedulerName"] = SCHEDULER
-    if priority_class := owner.labels.get(_PRIORITY_LABEL):
+    if priority_class := owner.labels.get(PRIORITY_LABEL):
         pod["spec"].setdefault("priorityClassName", priority_class)
 
 
 def members(pods: Sequence[Json], owner: Owner) -> list[Json]:
+    name = names.pod_group_name(owner.name)
     return [
         pod
         for pod in pods
-        if names.annotation(pod, GROUP_ANNOTATION) == owner.pod_group
+        if names.annotation(pod, GROUP_ANNOTATION) == name
         and pod["spec"].get("schedulerName") == SCHEDULER
         and not (status.is_terminating(pod) or status.is_finished(pod))
     ]
@@ -118,7 +101,7 @@ class PodGroup:
         self._condition, self._condition_at_s = "", float("-inf")
 
     async def keep(self, owner: Owner, metadata: Json, spec: Json, dry_run: bool = False) -> None:
-        name = owner.pod_group
+        name = names.pod_group_name(owner.name)
         if (found := await self._api.get(POD_GROUPS, name)) and not self._is_ours(found):
             raise ProviderError(
                 f"PodGroup {name} belongs to another cluster: change metadata.name, or if that "
@@ -157,9 +140,3 @@ class PodGroup:
 
     def _is_ours(self, pod_group: Json) -> bool:
         return names.label(pod_group, names.CLUSTER_LABEL) == self._tag
-
-
-def _as_text(entries: object) -> dict[str, str]:
-    """YAML reads an unquoted `true` or `1` as no text, and Kubernetes takes nothing else."""
-    pairs = entries.items() if isinstance(entries, dict) else ()
-    return {k: v if isinstance(v, str) else json.dumps(v) for k, v in pairs if v is not None}
