@@ -1,0 +1,67 @@
+"""Fixtures and helpers for a provider that runs in the test's own process."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from roost.bus.home import ADDRESS, LOOPBACK, TOKEN, Home
+from roost.core.scaling.reconcile import Presence
+from roost_autoscaler.providers.interface import Launch, Site
+from roost_autoscaler.providers.kubernetes import KubernetesProvider, names
+from tests.infra.kubernetes.proxy import Proxy
+from tests.support.manifests import IDLE, group, manifest, spec_of
+from tests.support.provider_contract import listed
+from tests.support.waiting import wait_until
+
+SECRET_TOKEN = "the-clusters-token"
+
+
+@pytest.fixture
+async def provider_of(api, tmp_path, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(api.kubeconfig))
+    async with contextlib.AsyncExitStack() as stack:
+
+        def provider_of(file=None, cluster="ours"):
+            home = Home(tmp_path / cluster)
+            home.store(TOKEN, SECRET_TOKEN)
+            # These pods never get as far as a raylet.
+            home.store(ADDRESS, f"{LOOPBACK}:1")
+            spec = spec_of(file or manifest(group("w", container=IDLE)))
+            provider = KubernetesProvider(Site(home, cluster, LOOPBACK), spec)
+            stack.push_async_callback(provider.close)
+            return provider
+
+        yield provider_of
+
+
+@pytest.fixture
+def proxy(api):
+    with contextlib.closing(Proxy(api)) as proxy:
+        yield proxy
+
+
+async def launch(provider, id="w-1"):
+    """As the autoscaler does it. Returns the pod's name."""
+    await provider.reserve()
+    await provider.launch(Launch(id, provider.spec.types[id.rpartition("-")[0]], id))
+    return names.pod_name(provider.site.cluster_id, id)
+
+
+async def running(api, name):
+    await asyncio.to_thread(
+        wait_until, lambda: api.get("Pod", name)["status"]["phase"] == "Running"
+    )
+
+
+async def seen(provider, presence, words, id="w-1"):
+    """Wait for a sighting that has these words."""
+
+    def matches(found):
+        return id in found and found[id].presence is presence and words in found[id].detail
+
+    return (await listed(provider, matches))[id]
+
+
+async def exited(provider, words, id="w-1"):
+    return await seen(provider, Presence.EXITED, words, id)

@@ -1,0 +1,47 @@
+"""A TCP relay in front of the test's API, to take it away and give it back."""
+
+import contextlib
+import json
+import select
+import socket
+import socketserver
+import threading
+
+
+class Proxy(socketserver.ThreadingTCPServer):
+    def __init__(self, api):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.target = ("127.0.0.1", api.control_plane.port)
+        # While it is down, every connection is closed.
+        self.down = False
+        self.connections, self.silenced = set(), set()
+        config = json.loads(api.kubeconfig.read_text())
+        config["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{self.server_address[1]}"
+        self.kubeconfig = api.kubeconfig.with_name("proxy.kubeconfig")
+        self.kubeconfig.write_text(json.dumps(config))
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def silence(self):
+        """The connections of now stay open and carry nothing more, as when a NAT forgets them."""
+        self.silenced |= self.connections
+
+    def close(self):
+        self.down = True
+        self.shutdown()
+        self.server_close()
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        proxy, client = self.server, self.request
+        proxy.connections.add(client)
+        with contextlib.suppress(OSError), socket.create_connection(proxy.target) as server:
+            other = {client: server, server: client}
+            while not proxy.down:
+                for end in select.select([] if client in proxy.silenced else other, [], [], 0.05)[
+                    0
+                ]:
+                    if not (data := end.recv(65536)):
+                        return
+                    if client not in proxy.silenced:
+                        other[end].sendall(data)

@@ -1,0 +1,213 @@
+"""Whole clusters from `roost up`, whose workers are pods."""
+
+# ruff: noqa: F811
+import json
+import sys
+from collections import Counter
+
+import pytest
+
+from roost_autoscaler.providers.kubernetes import names
+from tests.infra.kubernetes.api import ignoring
+from tests.infra.kubernetes.providers import proxy  # noqa: F401
+from tests.support.manifests import group, manifest
+from tests.support.waiting import wait_until
+
+SOON_IDLE = {"idleTimeoutSeconds": 1}
+VOLCANO = {"labels": {"volcano.sh/queue-name": "team"}}
+PATIENCE_S = 60
+
+
+@pytest.fixture
+def up(api, kubelet, start_cluster):
+    def up(file, kubeconfig=api.kubeconfig, patience_s=600):
+        env = {"KUBECONFIG": str(kubeconfig), "ROOST_UNSCHEDULABLE_PATIENCE_S": str(patience_s)}
+        return start_cluster(file, "--host", "127.0.0.1", "--yes", env=env)
+
+    return up
+
+
+def submit(cluster, *options, command=("sleep", "600")):
+    done = cluster.roost("submit", "--detach", *options, "--", *command)
+    assert done.returncode == 0, done.stderr
+
+
+def says(cluster, *phrases):
+    """Wait until `roost why` has said each of these."""
+    unsaid, said = set(phrases), [""]
+
+    def all_said():
+        said[0] = cluster.roost("why", "--json").stdout
+        unsaid.difference_update([phrase for phrase in unsaid if phrase in said[0]])
+        return not unsaid
+
+    try:
+        wait_until(all_said, PATIENCE_S, interval_s=0.2)
+    except AssertionError:
+        pytest.fail(f"never said {unsaid}, and last said {said[0]}")
+
+
+def apply(cluster, file):
+    done = cluster.roost("apply", cluster.write("next.yaml", file))
+    assert done.returncode == 0, done.stderr
+
+
+def groups_of(api):
+    return Counter(names.label(pod, names.GROUP_LABEL) for pod in api.list("Pod"))
+
+
+def comes_true(condition):
+    return wait_until(condition, PATIENCE_S, interval_s=0.1)
+
+
+def test_demand_makes_a_pod_the_work_runs_and_the_pod_goes(api, up):
+    api.add_node("node")
+    container = {
+        "env": [{"name": "FROM_TEMPLATE", "value": "a"}],
+        "command": ["/bin/sh", "-c", "export FROM_SET_UP=b && ray start --block"],
+    }
+    odd = {"resources": json.dumps(json.dumps({"it's$(FROM_TEMPLATE)$$": 1}))}
+    workers = group("w", container=container, rayStartParams=odd)
+    cluster = up(manifest(workers, autoscalerOptions=SOON_IDLE))
+    assert api.list("Pod") == []
+    ask = ("--cpu", 1, "--resource", "it's$(FROM_TEMPLATE)$$=1")
+    done = cluster.roost("submit", *ask, "--", "sh", "-c", "echo $FROM_TEMPLATE$FROM_SET_UP")
+    assert (done.returncode, done.stdout) == (0, "ab\n"), done.stderr
+    comes_true(lambda: not api.list("Pod"))
+    submit(cluster, "--cpu", 1)
+    comes_true(lambda: api.list("Pod"))
+    assert cluster.roost("down").returncode == 0
+    comes_true(lambda: not api.list("Pod") and not api.list("Secret"))
+
+
+def test_scenario_4_replicas_of_several_hosts_come_and_go_whole(api, kubelet, up):
+    api.add_node("node", {"google.com/tpu": "64"})
+    slices = group("tpu", limits={"google.com/tpu": "4"}, numOfHosts=4, maxReplicas=2)
+    cluster = up(manifest(slices, autoscalerOptions=SOON_IDLE))
+    script = (
+        "import roost, sys\nfrom roost.util import placement_group\nroost.init()\n"
+        "roost.get(placement_group([{'TPU': 4}] * 4).ready())\nprint('ready', flush=True)\n"
+        "sys.stdin.read()"
+    )
+    driver = cluster.spawn(sys.executable, "-c", script, stdin=-1)
+    assert driver.stdout.readline() == "ready\n"
+    pods = api.list("Pod")
+    assert sorted(names.label(pod, names.HOST_INDEX_LABEL) for pod in pods) == list("0123")
+    assert len({names.label(pod, names.REPLICA_LABEL) for pod in pods}) == 1
+    first = {pod["metadata"]["name"] for pod in pods}
+    kubelet.kill(min(first))
+
+    def replaced():
+        now = {pod["metadata"]["name"] for pod in api.list("Pod")}
+        return len(now) == 4 and not now & first
+
+    comes_true(replaced)
+    driver.stdin.close()
+    comes_true(lambda: not api.list("Pod"))
+
+
+def test_scenario_6_a_gang_waits_for_the_group_that_has_no_room(api, up):
+    cpus = group("cpu", replicas=10, minReplicas=4, maxReplicas=10)
+    gpus = group("gpu", limits={"nvidia.com/gpu": "1"}, minReplicas=4, maxReplicas=4)
+    cluster = up(manifest(cpus, gpus, metadata=VOLCANO), patience_s=0)
+    comes_true(lambda: groups_of(api)["gpu"] == 4 and groups_of(api)["cpu"] >= 4)
+    spec = api.get("PodGroup", "ray-demo-pg")["spec"]
+    assert (spec["minMember"], spec["minTaskMember"]) == (8, {"cpu": 4, "gpu": 4})
+    has_room = {"type": "PodScheduled", "status": "False", "reason": "Schedulable"}
+    for pod in api.list("Pod", labelSelector=f"{names.GROUP_LABEL}=cpu"):
+        assert pod["spec"]["schedulerName"] == "volcano"
+        api.patch("Pod", pod["metadata"]["name"], {"status": {"conditions": [has_room]}}, "status")
+    assert (
+        "lacks 4 of the 4 pods of group" in cluster.roost("status", env={"COLUMNS": "500"}).stdout
+    )
+    submit(cluster, "--gpu", 1)
+    says(cluster, "lacks 4 of the 4 pods of group gpu")
+
+
+def test_scenarios_5_and_12_the_reservation_follows_apply_and_suspension_frees_it(api, up):
+    def file(replicas, **fields):
+        workers = group("w", replicas=replicas)
+        return manifest(workers, metadata=VOLCANO, enableInTreeAutoscaling=False, **fields)
+
+    def has(count):
+        spec = (api.get("PodGroup", "ray-demo-pg") or {}).get("spec", {})
+        reserved = (spec.get("minMember"), spec.get("minResources", {}).get("cpu", "0"))
+        return reserved == (count, str(count)) and len(api.list("Pod")) == count
+
+    cluster = up(file(4))
+    comes_true(lambda: has(4))
+    for changed, count in ((file(2), 2), (file(2, suspend=True), 0), (file(2), 2)):
+        apply(cluster, changed)
+        comes_true(lambda count=count: has(count))
+    assert cluster.roost("down").returncode == 0
+    assert api.list("PodGroup") == api.list("Pod") == []
+
+
+def test_scenario_33_refused_launches_are_tried_again(api, up):
+    api.add_node("node")
+    api.add_quota("team", {"pods": "0"})
+    cluster = up(manifest(group("w")))
+    job = cluster.spawn_roost("submit", "--cpu", 1, "--", "true")
+    says(cluster, "LAUNCH_FAILING", "exceeded quota: team", "next try")
+    api.delete("ResourceQuota", "team")
+    assert job.wait(100) == 0
+
+
+def test_scenario_34_types_that_cannot_start_give_way_to_one_that_can(api, kubelet, up):
+    api.add_node("node")
+    kubelet.unpullable.add("absent")
+    spot = group("spot", pod={"nodeSelector": {"capacity": "spot"}})
+    unbuilt = group("unbuilt", cpu="2", container={"image": "absent"})
+    # Its pod holds still until the test has read why the others failed.
+    gate = {"schedulingGates": [{"name": "test"}]}
+    cluster = up(manifest(spot, unbuilt, group("on-demand", cpu="4", pod=gate)), patience_s=0)
+    job = cluster.spawn_roost("submit", "--cpu", 1, "--", "true")
+    comes_true(lambda: groups_of(api)["on-demand"])
+    failures = json.dumps(cluster.status())
+    assert "didn't match Pod's node affinity/selector" in failures
+    assert "ImagePull" in failures
+
+    def ran():
+        for pod in api.list("Pod", labelSelector=f"{names.GROUP_LABEL}=on-demand"):
+            with ignoring(404):
+                api.patch("Pod", pod["metadata"]["name"], {"spec": {"schedulingGates": None}})
+        return job.poll() is not None
+
+    comes_true(ran)
+    assert job.returncode == 0
+
+
+def test_why_has_the_words_of_an_unschedulable_pod_a_failed_pull_and_an_eviction(api, kubelet, up):
+    kubelet.unpullable.add("absent")
+    cluster = up(manifest(group("w", container={"image": "absent"})))
+    submit(cluster, "--cpu", 1)
+    says(cluster, "Unschedulable: no nodes available")
+    api.add_node("node")
+    says(cluster, "ImagePull")
+    kubelet.unpullable.clear()
+    apply(cluster, manifest(group("kept", maxReplicas=1)))
+    comes_true(lambda: any(node["type"] == "kept" for node in cluster.status()["nodes"]))
+    submit(cluster, "--cpu", 1)
+    api.delete("Node", "node")
+    (pod,) = api.list("Pod", labelSelector=f"{names.GROUP_LABEL}=kept")
+    kubelet.evict(pod["metadata"]["name"], "The node was low on resource: memory.")
+    says(cluster, "Evicted: The node was low on resource: memory")
+
+
+def test_through_an_outage_of_the_api_work_goes_on_and_nothing_leaks(api, proxy, up):
+    api.add_node("node")
+    workers = group("w", minReplicas=1), group("big", cpu="2")
+    cluster = up(manifest(*workers, autoscalerOptions=SOON_IDLE), proxy.kubeconfig)
+    assert cluster.roost("submit", "--cpu", 1, "--", "true").returncode == 0
+    (before,) = api.list("Pod")
+    proxy.down = True
+    job = cluster.spawn_roost("submit", "--cpu", 2, "--", "true")
+    says(cluster, "cannot reach the Kubernetes API at https://127.0.0.1")
+    assert cluster.roost("submit", "--cpu", 1, "--", "true").returncode == 0
+    proxy.down = False
+    assert job.wait(100) == 0
+    comes_true(
+        lambda: [p["metadata"]["uid"] for p in api.list("Pod")] == [before["metadata"]["uid"]]
+    )
+    assert cluster.roost("down").returncode == 0
+    comes_true(lambda: not api.list("Pod"))

@@ -1,0 +1,279 @@
+"""The Kubernetes provider, against a real API server and scheduler."""
+
+# ruff: noqa: F811
+import asyncio
+import json
+
+import pytest
+
+from roost.core.scaling.reconcile import Presence
+from roost_autoscaler.providers.interface import ProviderError
+from roost_autoscaler.providers.kubernetes import api as calls
+from roost_autoscaler.providers.kubernetes import credentials, names, pending
+from tests.infra.kubernetes.providers import (  # noqa: F401
+    SECRET_TOKEN,
+    exited,
+    launch,
+    provider_of,
+    proxy,
+    running,
+    seen,
+)
+from tests.support.manifests import IDLE, group, manifest
+from tests.support.provider_contract import ProviderContract, Rig, listed
+from tests.support.waiting import wait_until
+
+POD_VERBS = ["create", "get", "list", "watch", "delete"]
+
+
+def rule(resource, verbs):
+    return {"apiGroups": [""], "resources": [resource], "verbs": verbs}
+
+
+def add_event(api, pod, reason, message, second, type="Normal"):
+    about = {"kind": "Pod", "namespace": api.namespace, "name": pod}
+    about["uid"] = api.get("Pod", pod)["metadata"]["uid"]
+    event = {"kind": "Event", "metadata": {"generateName": "e-"}, "involvedObject": about}
+    said = {"reason": reason, "message": message, "type": type}
+    api.create(event | said | {"lastTimestamp": f"2100-01-01T00:00:{second:02}Z"})
+
+
+class TestContract(ProviderContract):
+    @pytest.fixture
+    def rig(self, api, kubelet, provider_of):
+        async def crash(instance_id):
+            await running(api, name := names.pod_name("ours", instance_id))
+            kubelet.kill(name)
+
+        api.add_node("node")
+        return Rig(lambda name: provider_of(cluster=name), provider_of().spec.types["w"], crash)
+
+
+async def test_a_pod_has_its_templates_parts_and_no_secret(api, provider_of):
+    placement = {
+        "nodeSelector": {"pool": "a"},
+        "tolerations": [{"key": "gpu", "operator": "Exists"}],
+        "volumes": [{"name": "data", "emptyDir": {}}],
+    }
+    provider = provider_of(manifest(group("w", pod=placement)))
+    pod = api.get("Pod", await launch(provider))
+    assert pod["spec"]["nodeSelector"] == {"pool": "a"}
+    assert placement["tolerations"][0] in pod["spec"]["tolerations"]
+    assert placement["volumes"][0] in pod["spec"]["volumes"]
+    assert SECRET_TOKEN not in json.dumps(pod)
+    assert [list(secret["data"]) for secret in api.list("Secret")] == [["token"]]
+    await provider.release()
+    assert api.list("Secret") == []
+
+
+async def test_a_terminating_pod_still_counts(api, provider_of):
+    api.add_node("node")
+    name = await launch(provider := provider_of())
+    wait_until(lambda: api.get("Pod", name)["spec"].get("nodeName"))
+    await provider.terminate("w-1")
+    assert api.get("Pod", name)["metadata"]["deletionTimestamp"]
+    assert "w-1" in await provider_of().instances()
+    api.delete("Pod", name, grace_s=0)
+    await listed(provider, lambda found: not found)
+
+
+async def test_a_pod_that_only_has_an_instances_name_is_left_alone(api, provider_of):
+    name, provider = names.pod_name("ours", "w-1"), provider_of()
+    api.create({"kind": "Pod", "metadata": {"name": name}} | group("w")["template"])
+    with pytest.raises(ProviderError, match="already exists"):
+        await launch(provider)
+    await provider.terminate("w-1")
+    assert "deletionTimestamp" not in api.get("Pod", name)["metadata"]
+
+
+async def test_pods_go_with_their_owner(api, provider_of, monkeypatch):
+    monkeypatch.setenv("ROOST_NODE_OWNER", "v1/ConfigMap/release")
+    with pytest.raises(ProviderError, match="ROOST_NODE_OWNER names ConfigMap release"):
+        await provider_of().check()
+    api.create({"kind": "ConfigMap", "metadata": {"name": "release"}})
+    await launch(provider_of())
+    api.delete("ConfigMap", "release")
+    wait_until(lambda: not api.list("Pod") and not api.list("Secret"), timeout_s=60)
+
+
+async def test_an_unschedulable_pod_says_so_at_once_and_fails_after_the_patience(
+    api, provider_of, monkeypatch
+):
+    api.add_node("small", {"cpu": "500m"})
+    monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "600")
+    await launch(provider := provider_of())
+    await seen(provider, Presence.UP, "Unschedulable: 0/1 nodes are available: 1 Insufficient cpu")
+    monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")
+    await provider.reserve()
+    await exited(provider, "1 Insufficient cpu")
+
+
+async def test_a_pod_waits_while_a_node_is_being_added_for_it(api, provider_of, monkeypatch):
+    monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")
+    monkeypatch.setattr(pending, "EVENTS_AGAIN_S", 0.1)
+    name = await launch(provider := provider_of())
+    add_event(api, name, "TriggeredScaleUp", "pod triggered scale-up", second=1)
+    await seen(provider, Presence.UP, "TriggeredScaleUp: pod triggered scale-up")
+    add_event(api, name, "NotTriggerScaleUp", "1 max node group size reached", second=2)
+    await exited(provider, "max node group size reached")
+
+
+async def test_a_volume_that_will_not_mount_is_named(api, provider_of, monkeypatch):
+    monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")
+    name = await launch(provider := provider_of(manifest(group("w", pod={"nodeName": "node"}))))
+    add_event(api, name, "FailedMount", 'configmap "code" not found', second=1, type="Warning")
+    await seen(provider, Presence.UP, 'FailedMount: configmap "code" not found')
+
+
+async def test_an_image_without_roost_says_so(api, kubelet, provider_of):
+    api.add_node("node")
+    without = {"command": ["/bin/sh", "-c", "PATH=/nowhere"]}
+    await launch(provider := provider_of(manifest(group("w", container=without))))
+    await exited(
+        provider, "cannot import Roost: install Roost in the image, or set ROOST_NODE_IMAGE"
+    )
+
+
+async def test_a_sidecar_does_not_hide_the_end_of_the_raylet(api, kubelet, provider_of):
+    api.add_node("node")
+    workers = group("w", container={"command": ["echo no disk >&2; exit 3"]})
+    workers["template"]["spec"]["containers"].append({"name": "logs", "image": "logs"} | IDLE)
+    await launch(provider := provider_of(manifest(workers)))
+    await exited(provider, "container ray-worker exited with status 3: no disk")
+
+
+async def test_an_oom_kill_is_named(api, provider_of):
+    name = await launch(provider := provider_of(manifest(group("w", pod={"nodeName": "node"}))))
+    state = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
+    container = {"name": "ray-worker", "state": state, "image": "roost", "imageID": ""}
+    status = {"phase": "Failed", "containerStatuses": [container]}
+    api.patch("Pod", name, {"status": status}, "status")
+    assert (await exited(provider, "OOMKilled")).evicted
+
+
+async def test_the_words_of_an_eviction_outlast_its_pod(api, kubelet, provider_of):
+    api.add_node("node")
+    await running(api, name := await launch(provider := provider_of()))
+    await provider.instances()
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    api._call("POST", "Pod", name, "eviction", eviction)
+    await asyncio.to_thread(wait_until, lambda: not api.get("Pod", name))
+    assert (await exited(provider, "EvictionByEvictionAPI")).evicted
+    await provider.terminate("w-1")
+    await listed(provider, lambda found: not found)
+
+
+async def test_a_full_quota_refuses_a_new_pod_but_not_a_repeated_launch(api, provider_of):
+    api.add_quota("team", {"pods": "1"})
+    await launch(provider := provider_of())
+    await launch(provider)
+    await provider.check()
+    with pytest.raises(ProviderError, match=r"exceeded quota: team.*Raise that ResourceQuota"):
+        await launch(provider, "w-2")
+
+
+async def test_every_page_is_listed(provider_of, monkeypatch):
+    monkeypatch.setattr(calls, "PAGE_SIZE", 2)
+    first, ids = provider_of(), {f"w-{n}" for n in range(5)}
+    for id in ids:
+        await launch(first, id)
+    assert (await provider_of().instances()).keys() == ids
+
+
+async def test_after_an_expired_watch_the_pods_are_listed_again(provider_of, monkeypatch):
+    await launch(other := provider_of())
+    watch, codes = calls.Api.watch, []
+
+    async def recorded(changes):
+        async for change in changes:
+            codes.append(change["object"].get("code"))
+            yield change
+
+    async def from_long_ago(self, *_, **__):
+        monkeypatch.setattr(calls.Api, "watch", watch)
+        # Only a second list can show this one.
+        await launch(other, "w-2")
+        # So new a server still has all the changes to pods, but none from before it had this CRD.
+        return recorded(await watch(self, calls.POD_GROUPS, "1"))
+
+    monkeypatch.setattr(calls.Api, "watch", from_long_ago)
+    await listed(provider_of(), lambda found: found.keys() == {"w-1", "w-2"})
+    assert codes == [410]
+
+
+async def test_a_watch_that_has_died_in_silence_is_replaced(provider_of, proxy, monkeypatch):
+    monkeypatch.setattr(calls, "WATCH_S", 2)
+    monkeypatch.setattr(calls, "WATCH_MARGIN_S", 6)
+    await (other := provider_of()).reserve()
+    monkeypatch.setenv("KUBECONFIG", str(proxy.kubeconfig))
+    provider = provider_of()
+    credentials.unpin(provider.site)
+    assert await provider.instances() == {}
+    assert proxy.connections
+    proxy.silence()
+    await launch(other)
+    await listed(provider, lambda found: "w-1" in found)
+
+
+@pytest.mark.parametrize("verb", POD_VERBS)
+async def test_a_denied_verb_is_named_before_the_cluster_starts(
+    api, provider_of, monkeypatch, verb
+):
+    rules = [rule("pods", [each for each in POD_VERBS if each != verb])]
+    monkeypatch.setenv("KUBECONFIG", str(api.add_account("limited", rules)))
+    monkeypatch.setenv("ROOST_NODE_SECRET", "given")
+    with pytest.raises(ProviderError, match=f"Grant {verb} on pods in namespace {api.namespace}"):
+        await provider_of().check()
+
+
+async def test_a_service_account_needs_only_pods(api, provider_of, monkeypatch, tmp_path):
+    api.add_account("least", [rule("pods", POD_VERBS)])
+    (tmp_path / "token").write_text(api.token_of("least"))
+    (tmp_path / "ca.crt").write_bytes(api.control_plane.ca.read_bytes())
+    (tmp_path / "namespace").write_text(api.namespace)
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.delenv("KUBECONFIG")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(api.control_plane.port))
+    monkeypatch.setenv("ROOST_NODE_SECRET", "given")
+    monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")
+    await (provider := provider_of()).check()
+    await launch(provider)
+    await exited(provider, "Unschedulable")
+    await provider.terminate("w-1")
+    await provider.release()
+    assert api.list("Pod") == []
+
+
+async def test_a_token_that_is_refused_is_named_and_read_again(api, provider_of, monkeypatch):
+    path = api.kubeconfig.with_name("expiring")
+    monkeypatch.setenv("KUBECONFIG", str(path))
+    api.control_plane.write_kubeconfig(path, "expired", api.namespace)
+    with pytest.raises(ProviderError, match=r"\(401\).*Renew the credentials of context test"):
+        await launch(provider := provider_of())
+    path.write_text(api.kubeconfig.read_text())
+    assert api.get("Pod", await launch(provider))
+
+
+async def test_pods_are_still_found_after_a_change_of_context(api, provider_of):
+    await launch(provider_of())
+    api.control_plane.write_kubeconfig(api.kubeconfig, api.control_plane.admin_token, "default")
+    assert "w-1" in await provider_of().instances()
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        (manifest(group("w"), metadata={"namespace": "absent"}), "kubectl create namespace absent"),
+        (manifest(group("w", pod={"dnsPolicy": "Odd"})), r"group w: .*422.*dnsPolicy.*template"),
+        (
+            manifest(group("w", pod={"toleration": []})),
+            r'group w: .*unknown field "spec.toleration"',
+        ),
+        (manifest(group("w", pod={"serviceAccountName": "absent"})), "absent.* not found"),
+    ],
+)
+async def test_check_finds_what_would_stop_every_launch(api, provider_of, file, words):
+    with pytest.raises(ProviderError, match=words):
+        await provider_of(file).check()
+    assert api.list("Pod") == api.list("Secret") == []

@@ -1,0 +1,93 @@
+"""Credentials, and the answers that a real API server does not give on demand."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from roost.bus.home import LOOPBACK, Home
+from roost_autoscaler.providers.interface import ProviderError, Site
+from roost_autoscaler.providers.kubernetes import watch
+from roost_autoscaler.providers.kubernetes.api import PODS, Api
+
+
+def kubeconfig(server, user):
+    return json.dumps(
+        {
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+            "clusters": [{"name": "c", "cluster": {"server": server}}],
+            "users": [{"name": "u"} | user],
+        }
+    )
+
+
+@pytest.fixture
+async def api(tmp_path, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+    api = Api(Site(Home(tmp_path), "ours", LOOPBACK), "")
+    yield api
+    await api.close()
+
+
+@contextlib.asynccontextmanager
+async def serving(folder, handler):
+    application = web.Application()
+    application.router.add_get("/api/v1/namespaces/default/pods", handler)
+    async with Server(application, host=LOOPBACK) as server:
+        user = {"user": {"token": "t"}}
+        (folder / "config").write_text(kubeconfig(f"http://{LOOPBACK}:{server.port}", user))
+        yield
+
+
+async def test_missing_credentials_are_named(api):
+    with pytest.raises(ProviderError, match=r"no Kubernetes credentials.*set KUBECONFIG"):
+        await api.list_all(PODS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["", "users: [token: hunter2: {", kubeconfig(f"http://{LOOPBACK}:1", {"token": "hunter2"})],
+)
+async def test_a_broken_kubeconfig_is_named_and_not_quoted(api, tmp_path, content):
+    (tmp_path / "config").write_text(content)
+    with pytest.raises(ProviderError, match="cannot use the Kubernetes credentials") as raised:
+        await api.list_all(PODS)
+    assert "hunter2" not in str(raised.value)
+
+
+async def test_throttling_is_waited_out_a_few_times_and_then_named(api, tmp_path):
+    refusals = [2]
+
+    async def throttle(_):
+        refusals[0] -= 1
+        if refusals[0] < 0:
+            return web.json_response({"items": [], "metadata": {"resourceVersion": "7"}})
+        return web.Response(status=429, text="Too many requests", headers={"Retry-After": "0"})
+
+    async with serving(tmp_path, throttle):
+        assert await api.list_all(PODS) == ([], "7")
+        refusals[0] = 100
+        with pytest.raises(ProviderError, match=r"\(429\): Too many requests\. It is throttling"):
+            await api.list_all(PODS)
+
+
+async def test_a_watch_resumes_from_its_bookmark(api, tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "_SHORTEST_WATCH_S", 0)
+    versions = asyncio.Queue()
+
+    async def answer(request):
+        if "watch" not in request.query:
+            return web.json_response({"items": [], "metadata": {"resourceVersion": "7"}})
+        versions.put_nowait(request.query["resourceVersion"])
+        bookmark = {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "9"}}}
+        return web.Response(text=json.dumps(bookmark) + "\n")
+
+    async with serving(tmp_path, answer):
+        pods = watch.PodWatch(api, "a=b", on_deleted=pytest.fail)
+        assert await pods.pods() == []
+        assert [await versions.get(), await versions.get()] == ["7", "9"]
+        await pods.close()
