@@ -1,4 +1,6 @@
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,8 @@ def engine():
         pytest.skip("there is no `docker` on PATH: install Docker")
     if docker("info", check=False).returncode:
         pytest.skip("no Docker engine answers: start one, or set DOCKER_HOST")
+    # Drivers run here, and need the image's minor version of Python.
+    os.environ.setdefault("ROOST_BASE_IMAGE", f"python:3.{sys.version_info.minor}-slim")
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 
 from roost.bus.home import ADDRESS, LOOPBACK, TOKEN, Home
 from roost.core.quantities import ONE
-from roost.core.scaling.reconcile import Presence
+from roost.core.scaling.reconcile import Presence, Sighting
 from roost.core.spec import NO_FILE, NodeType
 from roost_autoscaler.providers.docker import DockerProvider
 from roost_autoscaler.providers.docker import provider as provider_module
@@ -38,7 +38,7 @@ def waiting_image(image):
 async def make(waiting_image, tmp_path):
     home, prefix, made = Home(tmp_path), unique_name(), []
     home.store(TOKEN, SECRET)
-    home.store(ADDRESS, "head:1")
+    home.store(ADDRESS, f"{LOOPBACK}:1")
 
     def make(cluster="ours", **settings):
         config = json.dumps({"image": waiting_image} | settings)
@@ -117,7 +117,7 @@ async def test_a_pull_is_shown_while_it_lasts_and_then_its_failure(make, registr
     answering.clear()
     await provider.launch(launch())
     assert await provider.instances() == {
-        "w-1": (Presence.UP, f"pulling the image {address}/missing")
+        "w-1": Sighting(Presence.UP, f"pulling the image {address}/missing")
     }
     answering.set()
     assert f"cannot pull the image {address}/missing" in await exit_words(provider)
@@ -130,9 +130,11 @@ async def test_a_launch_goes_on_once_its_image_has_come(make, waiting_image, mon
     monkeypatch.setattr(Engine, "pull", lambda _, name: docker("tag", waiting_image, name))
     provider = make(image=late)
     await provider.launch(launch())
-    await listed(provider, lambda found: found["w-1"] == (Presence.UP, ""))
-    await provider.terminate("w-1")
-    docker("rmi", late)
+    try:
+        await listed(provider, lambda found: found["w-1"] == Sighting(Presence.UP))
+    finally:
+        await provider.terminate("w-1")
+        docker("rmi", late)
 
 
 @pytest.mark.parametrize(

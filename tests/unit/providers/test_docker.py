@@ -15,7 +15,7 @@ from roost_autoscaler.providers.interface import Launch, ProviderError, Site
 from roost_autoscaler.providers.invitation import Invitation
 
 PLAIN = Settings("roost", [], "host", None)
-INVITATION = Invitation("head:1", {"token": b"secret", "key.pem": b"private"})
+INVITATION = Invitation("localhost:1", {"token": b"secret", "key.pem": b"private"})
 
 
 def launch(**amounts):
@@ -64,6 +64,11 @@ def test_only_a_node_with_gpus_sees_any():
     without = container.request("c", launch(CPU=1), PLAIN, INVITATION, [])
     assert without["HostConfig"]["DeviceRequests"] == []
     assert "NVIDIA_VISIBLE_DEVICES=void" in without["Env"]
+
+
+def test_on_the_hosts_network_a_node_can_resolve_itself_and_the_head():
+    request = container.request("c", launch(), PLAIN, INVITATION, [])
+    assert request["HostConfig"]["ExtraHosts"] == ["w-1:127.0.0.1", "localhost:127.0.0.1"]
 
 
 def test_secrets_are_files_and_not_in_the_request():

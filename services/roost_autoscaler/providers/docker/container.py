@@ -1,7 +1,9 @@
 """A node as a container: what to ask the engine for, and how to read what became of it."""
 
+import contextlib
 import io
 import itertools
+import socket
 import tarfile
 from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
@@ -53,7 +55,6 @@ def request(
     """The body of the engine's call that creates a container."""
     resources = launch.node_type.resources
     memory_bytes = resources.get(MEMORY, 0) // ONE
-    on_host_network = settings.network == HOST_NETWORK
     devices = {"DeviceIDs": list(gpus), "Capabilities": [["gpu"]]}
     environment = invitation.environment(_SECRETS)
     if not gpus:
@@ -82,13 +83,22 @@ def request(
             "ShmSize": memory_bytes or _SHM_WITHOUT_LIMIT_BYTES,
             "DeviceRequests": [devices] if gpus else [],
             "NetworkMode": settings.network,
-            "ExtraHosts": [f"{launch.instance_id}:{LOOPBACK}"] if on_host_network else [],
+            "ExtraHosts": _hosts(launch, invitation) if settings.network == HOST_NETWORK else [],
             "Binds": settings.volumes,
             "Init": True,
             "SecurityOpt": ["no-new-privileges:true"],
             "LogConfig": {"Type": "local"},
         },
     }
+
+
+def _hosts(launch: Launch, invitation: Invitation) -> list[str]:
+    """On the host's network its own name needs an entry, and any entry drops the host's own."""
+    addresses, head = {launch.instance_id: LOOPBACK}, invitation.address.rpartition(":")[0]
+    with contextlib.suppress(OSError):
+        if (address := socket.gethostbyname(head)) != head:
+            addresses[head] = address
+    return [f"{name}:{address}" for name, address in addresses.items()]
 
 
 def secrets_archive(invitation: Invitation) -> bytes:
