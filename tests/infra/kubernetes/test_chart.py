@@ -74,6 +74,21 @@ def test_the_api_takes_it_under_any_name(api, tmp_path, name, values):
             api.create(body)
 
 
+def test_the_files_config_maps_are_installed_and_its_other_objects_named(api, tmp_path):
+    def config_map(name, text):
+        return {"kind": "ConfigMap", "metadata": {"name": name}, "data": {"a.py": text}}
+
+    api.create(config_map("theirs", "kept"))
+    helm, queue = Helm(tmp_path, api.kubeconfig), {"kind": "Queue", "metadata": {"name": "team"}}
+    for text in ("first\n", "{{ second }}"):
+        items = [default_manifest(), queue, config_map("code", text), config_map("theirs", text)]
+        words = ("upgrade", "--install", NAME, CHART, "--no-hooks")
+        done = helm.run(*words, manifest={"kind": "List", "items": items})
+        assert "Queue team is not installed" in done.stdout, done.stderr
+        found = [api.get("ConfigMap", name)["data"]["a.py"] for name in ("code", "theirs")]
+        assert found == [text, "kept"]
+
+
 def test_with_a_secret_of_your_own_it_renders_the_same_each_time(helm):
     objects = helm.render(**EVERYTHING)
     assert objects == helm.render(**EVERYTHING)
@@ -172,6 +187,7 @@ def test_the_manifests_images_can_be_kept(helm):
         (None, {"clusterId": "Not a label"}, "clusterId"),
         (None, {"redis": {"enabled": False}}, "key redis-url"),
         (None, {"volcano": {"headJoinsGang": True}}, "needs a gang"),
+        ({"kind": "Secret", "metadata": {"name": "key"}}, {}, "take the Secret key out"),
         ("kind: RayCluster".encode("utf-16"), {}, "save it as UTF-8"),
     ],
 )

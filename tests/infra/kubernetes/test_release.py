@@ -70,6 +70,7 @@ def test_a_release_from_install_to_uninstall(api, kubelet, release):
     (check,) = (pod for pod in release.pods("check") if pod["status"]["phase"] == "Failed")
     assert "minReplicas" in kubelet.log(check["metadata"]["name"])
     assert "clusterId cannot change" in release.attempt(clusterId="other").stderr
+    assert "tls cannot change" in release.attempt(tls={"enabled": True}).stderr
     assert api.get("ConfigMap", f"{NAME}-cluster") == stored
 
     done = release.helm.run("uninstall", NAME)
@@ -82,7 +83,9 @@ def test_with_tls_state_outlives_every_pod_and_a_denied_permission_is_named(
     api, kubelet, release, sandbox
 ):
     release.deploy(manifest(), tls={"enabled": True}, gcs={"replicas": 1})
-    release.ready("autoscaler")
+    made = api.get("Secret", NAME)["data"]
+    release.deploy(manifest(), tls={"enabled": True}, gcs={"replicas": 1})
+    assert api.get("Secret", NAME)["data"] == made
     assert release.exec("python", "-c", MAKE_GROUP).returncode == 0
 
     kubelet.kill(release.ready("redis")[0])

@@ -36,11 +36,8 @@ binaryData: {{- include "roost.files" (first .) | nindent 2 }}
 {{- end }}
 {{- end }}
 
-{{/*
-The cluster's name, its labels and its head's pod template, as JSON, or {} if the file has no such template.
-Roost itself reads everything else, and reports what is wrong with it.
-*/}}
-{{- define "roost.manifest" -}}
+{{/* Every object in the file, as JSON. Roost itself reports what is wrong with them. */}}
+{{- define "roost.objects" -}}
 {{- $objects := list -}}
 {{- $text := include "roost.clusterText" . -}}
 {{- if contains "\x00" $text -}}
@@ -48,11 +45,18 @@ Roost itself reads everything else, and reports what is wrong with it.
 {{- end -}}
 {{- range regexSplit "(?m)^---" (trimPrefix "\ufeff" $text) -1 -}}
 {{- $document := fromYaml . -}}
-{{- $objects = concat $objects (kindIs "slice" $document.items | ternary $document.items (list $document)) -}}
+{{- range kindIs "slice" $document.items | ternary $document.items (list $document) -}}
+{{- if kindIs "map" . }}{{ $objects = append $objects . }}{{ end -}}
 {{- end -}}
+{{- end -}}
+{{- toJson $objects -}}
+{{- end }}
+
+{{/* The cluster's name, labels and head's pod template, as JSON, or {} if the file has none. */}}
+{{- define "roost.manifest" -}}
 {{- $found := dict -}}
 {{- $number := 0 -}}
-{{- range $object := $objects -}}
+{{- range $object := include "roost.objects" . | fromJsonArray -}}
 {{- $spec := $object -}}
 {{- range list "spec" "jobTemplate" "rayClusterSpec" "rayClusterConfig" -}}
 {{- if and (kindIs "map" $spec) (hasKey $spec .) }}{{ $spec = get $spec . }}{{ end -}}

@@ -4,12 +4,11 @@
 {{- range list "token" "redis-password" }}
 {{- $_ := set $data . (get $data . | default (randAlphaNum 48 | b64enc)) }}
 {{- end }}
-{{- $certifiedName := b64enc .Values.tls.name }}
-{{- if and .Values.tls.enabled (ne (get $data "tls-name") $certifiedName) }}
+{{- if and .Values.tls.enabled (not (hasKey $data "key.pem")) }}
 {{- $ca := genCA "roost-ca" 3650 }}
 {{- $issued := genSignedCert .Values.tls.name nil (list .Values.tls.name) 3650 $ca }}
 {{- $pems := dict "ca.pem" (b64enc $ca.Cert) "cert.pem" (b64enc $issued.Cert) "key.pem" (b64enc $issued.Key) }}
-{{- $data = merge (dict "tls-name" $certifiedName) $pems $data }}
+{{- $data = merge $pems $data }}
 {{- end }}
 # What is already installed is kept, so an upgrade locks nobody out.
 apiVersion: v1
