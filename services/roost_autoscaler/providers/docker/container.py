@@ -119,14 +119,19 @@ def gpus_of(listed: dict[str, Any]) -> set[str]:
     return set(filter(None, listed["Labels"].get(GPUS_LABEL, "").split(",")))
 
 
+def ran_out_of_memory(state: dict[str, Any]) -> bool:
+    """OOMKilled alone may be about a worker, long ago."""
+    return bool(state["OOMKilled"] and state["ExitCode"] == _KILLED_STATUS)
+
+
 def exit_words(state: dict[str, Any], last_line: str) -> str:
     """`state` is from an inspection of the container."""
     status = state["ExitCode"]
     words = f"its container exited with status {status}"
-    # OOMKilled alone may be about a worker, long ago. The engine can also miss the kernel's notice.
+    if ran_out_of_memory(state):
+        return f"{words} (OOMKilled): give its node type more memory"
+    # The engine can miss the kernel's notice.
     if status == _KILLED_STATUS:
-        if state["OOMKilled"]:
-            return f"{words} (OOMKilled): give its node type more memory"
         return f"{words} (SIGKILL): unless someone killed it, give its node type more memory"
     # An ordinary entry of the raylet's log is JSON.
     said = "" if last_line.endswith("}") else last_line.removeprefix("error: ")

@@ -161,8 +161,10 @@ class DockerProvider(Provider):
     async def _sighting(self, listed: dict[str, Any]) -> Sighting:
         if listed["State"] in _ENDED_STATES:
             last = await asyncio.to_thread(self._engine.last_moment, listed["Id"])
-            words = container.exit_words(*last) if last else "its container was removed"
-            return Sighting(Presence.EXITED, words)
+            if last is None:
+                return Sighting(Presence.EXITED, "its container was removed")
+            evicted = container.ran_out_of_memory(last[0])
+            return Sighting(Presence.EXITED, container.exit_words(*last), evicted)
         now_s = time.monotonic()
         if now_s - self._unstarted_since_s.get(listed["Id"], now_s) > START_PATIENCE_S:
             return Sighting(Presence.EXITED, "its container was created, and never started")
