@@ -255,9 +255,11 @@ async def test_a_token_that_is_refused_is_named_and_read_again(api, provider_of,
     assert api.get("Pod", await launch(provider))
 
 
-async def test_pods_are_still_found_after_a_change_of_context(api, provider_of):
+async def test_pods_are_still_found_after_a_change_of_context(api, provider_of, monkeypatch):
     await launch(provider_of())
     api.control_plane.write_kubeconfig(api.kubeconfig, api.control_plane.admin_token, "default")
+    assert "w-1" in await provider_of().instances()
+    monkeypatch.setenv("KUBECONFIG", str(api.kubeconfig.rename(api.kubeconfig.with_name("moved"))))
     assert "w-1" in await provider_of().instances()
 
 

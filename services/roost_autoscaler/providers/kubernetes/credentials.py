@@ -33,10 +33,10 @@ async def load(pinned: Context | None) -> tuple[Configuration, Context]:
     configuration, named = Configuration(), os.environ.get("KUBECONFIG")
     if not (pinned and pinned.kubeconfig) and not named and "KUBERNETES_SERVICE_HOST" in os.environ:
         return configuration, _load_service_account(configuration)
-    paths = pinned.kubeconfig if pinned else named or "~/.kube/config"
-    files = [Path(path).expanduser().absolute() for path in paths.split(os.pathsep) if path]
-    paths = os.pathsep.join(map(str, files))
-    if not any(map(os.path.exists, files)):
+    paths = _absolute(named or "~/.kube/config")
+    if pinned and _any_exists(pinned.kubeconfig):
+        paths = pinned.kubeconfig
+    if not _any_exists(paths):
         raise ProviderError(
             f"there are no Kubernetes credentials, as there is no {paths}: set KUBECONFIG, or "
             "run the autoscaler in a pod with a service account"
@@ -50,7 +50,16 @@ async def load(pinned: Context | None) -> tuple[Configuration, Context]:
             f"cannot use the Kubernetes credentials in {paths}: {_without_secrets(error)}. "
             "See that `kubectl get pods` works with them"
         ) from None
-    return configuration, pinned or found
+    return configuration, pinned._replace(kubeconfig=paths) if pinned else found
+
+
+def _absolute(paths: str) -> str:
+    files = (Path(path).expanduser().absolute() for path in paths.split(os.pathsep) if path)
+    return os.pathsep.join(map(str, files))
+
+
+def _any_exists(paths: str) -> bool:
+    return any(map(os.path.exists, paths.split(os.pathsep)))
 
 
 def _load_service_account(configuration: Configuration) -> Context:
