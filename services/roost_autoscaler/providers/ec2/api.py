@@ -3,6 +3,7 @@
 import asyncio
 import random
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -26,6 +27,9 @@ READ_TIMEOUT_S = 20.0
 PAGE_SIZE = 1000
 
 _TRIES = {Kind.THROTTLED: 8, Kind.NOT_YET_KNOWN: 8, Kind.UNANSWERED: 3}
+# While others get through, a throttled call is only waiting its turn. Its count of tries is held
+# down, so that it neither fails nor pauses so long that newer calls keep taking its place.
+_TRIES_IN_A_QUEUE = 2
 _MAX_PAGES = 1000
 _THREADS = 8
 
@@ -36,18 +40,24 @@ class Api:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="ec2")
         self._lock = threading.Lock()
         self._client: BaseClient | None = None
+        # By action, as EC2 limits the rate of each by itself.
+        self._unthrottled: Counter[str] = Counter()
 
     async def call(self, action: str, parameters: Json, *, retry: bool = True) -> Json:
         """A retry repeats the very same request, so that its client token holds."""
-        loop, tries = asyncio.get_running_loop(), 0
+        tries: Counter[Kind] = Counter()
+        unthrottled = self._unthrottled[action]
         while True:
             try:
-                return await loop.run_in_executor(self._threads, self._send, action, parameters)
+                return await self._try(action, parameters)
             except Ec2Error as error:
-                tries += 1
-                if not retry or tries >= _TRIES.get(error.kind, 1):
+                tries[error.kind] += 1
+                if not retry or tries[error.kind] >= _TRIES.get(error.kind, 1):
                     raise
-            pause_s = min(FIRST_PAUSE_S * 2 ** (tries - 1), LONGEST_PAUSE_S)
+                pause_s = min(FIRST_PAUSE_S * 2 ** (tries[error.kind] - 1), LONGEST_PAUSE_S)
+            if unthrottled != self._unthrottled[action]:
+                unthrottled = self._unthrottled[action]
+                tries[Kind.THROTTLED] = min(tries[Kind.THROTTLED], _TRIES_IN_A_QUEUE)
             await asyncio.sleep(random.uniform(pause_s / 2, pause_s))
 
     async def every(self, action: str, key: str, parameters: Json) -> list[Json]:
@@ -65,6 +75,16 @@ class Api:
         self._threads.shutdown(wait=False, cancel_futures=True)
         if self._client:
             self._client.close()
+
+    async def _try(self, action: str, parameters: Json) -> Json:
+        loop = asyncio.get_running_loop()
+        try:
+            answer = await loop.run_in_executor(self._threads, self._send, action, parameters)
+        except Ec2Error as error:
+            self._unthrottled[action] += error.kind is Kind.NO_CAPACITY
+            raise
+        self._unthrottled[action] += 1
+        return answer
 
     def _send(self, action: str, parameters: Json) -> Json:
         try:

@@ -50,7 +50,8 @@ _BY_CODE = (
         "Ask AWS for a higher request rate, or slow down the account's other callers",
     ),
     (
-        "Insufficient.*Capacity.*|InsufficientFreeAddressesInSubnet|UnfulfillableCapacity|Unsupported",
+        "Insufficient.*Capacity.*|InsufficientFreeAddressesInSubnet|UnfulfillableCapacity"
+        "|ReservationCapacityExceeded|Unsupported",
         Kind.NO_CAPACITY,
         CAPACITY_FIX,
     ),
@@ -108,6 +109,10 @@ _NOISE = re.compile(
     re.DOTALL,
 )
 
+_URL_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
+# The HTTP library goes on to quote the header, which holds a session token or a signature.
+_BAD_HEADER = "Invalid header value"
+
 
 def explain(action: str, error: Exception) -> Ec2Error:
     if isinstance(error, exceptions.ClientError):
@@ -120,7 +125,10 @@ def explain(action: str, error: Exception) -> Ec2Error:
         if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500:
             return Ec2Error(Kind.UNANSWERED, cause, "If it lasts, see the AWS Health Dashboard")
         return Ec2Error(Kind.REFUSED, cause, _CONFIG_FIX)
-    cause = f"cannot call ec2:{action}: {_brief(str(error))}"
+    if _BAD_HEADER in str(error):
+        cause = f"cannot call ec2:{action}: the AWS credentials have a line break in them"
+        return Ec2Error(Kind.CREDENTIALS, cause, "Remove it, as from a file saved on Windows")
+    cause = f"cannot call ec2:{action}: {_brief(_URL_PASSWORD.sub('', str(error)))}"
     for classes, kind, fix in _BY_CLASS:
         if isinstance(error, classes):
             return Ec2Error(kind, cause, fix)
