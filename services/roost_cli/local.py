@@ -17,7 +17,8 @@ from roost.bus.home import CLUSTER_ID, Home
 from roost.core.spec import ClusterSpec
 from roost_cli import ledger, log_files, services, stored
 from roost_cli.errands import ERRAND_TIMEOUT_S
-from roost_cli.supervisor import DETACH, READY
+from roost_cli.messages import warn
+from roost_cli.supervisor import DETACH, READY, WARNING
 from roost_cli.teardown import GRACE_S, stop_cluster
 
 _SUPERVISOR_GRACE_S = ERRAND_TIMEOUT_S + 6 * GRACE_S
@@ -61,7 +62,10 @@ class LocalCluster:
             yield
         finally:
             if not self._detached:
-                self._supervisor.communicate()
+                said = self._supervisor.communicate()[0].decode(errors="replace")
+                for line in said.splitlines():
+                    if line.startswith(WARNING):
+                        warn(line.removeprefix(WARNING))
                 if self._supervisor.returncode < 0:
                     stop(self.home, keep_state=self.resumed)
 

@@ -14,7 +14,7 @@ from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec
 from roost_cli import services
 from roost_cli.display import counted, spinner
 from roost_cli.errands import run_errand
-from roost_cli.messages import printable
+from roost_cli.messages import printable, warn
 
 _OR_REHEARSE = "or add --local to rehearse the nodes on this machine"
 
@@ -28,6 +28,8 @@ def clear_to_launch(spec: ClusterSpec, host: str | None, agreed: bool) -> None:
                 f"the head runs on this machine, and nodes on provider {spec.provider} cannot "
                 f"reach its loopback: give --host an address that they can reach, {_OR_REHEARSE}"
             )
+        if host in ("localhost", "::1") or host.startswith("127."):
+            warn(f"--host {host} is loopback: nodes on other machines will start, and fail to join")
         if not agreed:
             _ask(spec)
     with spinner(f"Checking provider {spec.provider}"), tempfile.TemporaryDirectory() as folder:

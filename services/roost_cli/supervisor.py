@@ -1,8 +1,8 @@
 """The process that starts a local cluster's services, restarts them, and stops them.
 
-It prints one line, `ready` or `error: ...`. Its stdin is a lifeline: when that closes, however its
-starter ended, it stops the cluster, unless the starter first wrote `DETACH`. It runs before every
-first task, so it imports little.
+It prints one line, `ready` or `error: ...`, and at its end a warning if instances may be left. Its
+stdin is a lifeline: when that closes, however its starter ended, it stops the cluster, unless the
+starter first wrote `DETACH`. It runs before every first task, so it imports little.
 
 A cluster that was once detached keeps its state when it stops, as at a reboot, and is resumed.
 """
@@ -29,6 +29,7 @@ from roost_cli.redis_server import DATA_FOLDER, RedisServer
 from roost_cli.teardown import GRACE_S, stop_cluster
 
 READY = "ready"
+WARNING = "warning: "
 DETACH = b"detach\n"
 START_TIMEOUT_S = 60.0
 
@@ -248,7 +249,11 @@ def main() -> None:
     finally:
         if supervisor.abandoned:
             ledger.stop_with_descendants(ledger.running(home, services.SCRIPT), GRACE_S)
-        stop_cluster(home, keep_state=stored.exists(home))
+        try:
+            stop_cluster(home, keep_state=stored.exists(home))
+        except ClusterError as error:
+            _log(str(error))
+            _say(f"{WARNING}{error}")
         supervisor.collect_children()
         if options.throwaway:
             shutil.rmtree(home.path, ignore_errors=True)
