@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 import structlog
 
-from roost.bus.service import wait_for_event
+from roost.bus.service import now_ms, wait_for_event
 from roost.core.decide.launches import MAX_ERROR_CHARS
 from roost.core.nodes import Instance, InstanceState
 from roost.core.scaling.reconcile import Presence, Sighting, Step, reconcile
@@ -129,7 +129,7 @@ class Reconciler:
 
     def _take(self, id: str, step: Step, listed: dict[str, Sighting]) -> Observation | None:
         if step is Step.REPORT_GONE:
-            return Observation(instance_id=id, gone=True)
+            return None if self._may_be_listed_late(id) else Observation(instance_id=id, gone=True)
         if step is Step.REPORT_FAILED:
             return Observation(instance_id=id, failed=listed[id].detail or "it exited")
         failure = self._failures.get(id)
@@ -142,6 +142,13 @@ class Reconciler:
             return None
         self._calls[id] = asyncio.create_task(self._call(id, step))
         return None
+
+    def _may_be_listed_late(self, id: str) -> bool:
+        """Its node has joined, and so knows better. If it is gone, its reports will stop."""
+        instance = self._state.instances.live.get(id)
+        if instance is None or instance.state is not InstanceState.RUNNING:
+            return False
+        return 0 <= now_ms() - instance.launched_ms < 1000 * self._provider.list_lag_s
 
     def _is_ending(self, id: str, presence: Presence) -> bool:
         """One that takes long to end is asked again only after a pause, or when it has changed."""

@@ -35,6 +35,7 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--address", metavar="HOST:PORT", help="join through the raylet there")
     parser.add_argument("--node-type", default="")
     parser.add_argument("--instance-id", default="", help="given by the autoscaler")
+    parser.add_argument("--give-up-after", type=int, default=0, help="given by the autoscaler")
     parser.add_argument("--resources", metavar="JSON", default="{}")
     parser.add_argument("--labels", metavar="JSON", default="{}")
     parser.add_argument("--no-detect", action="store_true", help="offer only what is given")
@@ -119,6 +120,7 @@ def main() -> None:
             store_cap_bytes=store_cap_bytes(arguments, offer),
             spill_dir=Path(spill_dir).expanduser() if spill_dir else None,
             preemption_grace_s=preemption_grace_s(arguments),
+            give_up_after_s=arguments.give_up_after,
         )
         await serve(settings)
 

@@ -58,6 +58,8 @@ class Settings:
     store_cap_bytes: int
     spill_dir: Path | None
     preemption_grace_s: float
+    # How long it outlasts its cluster. Zero is for ever.
+    give_up_after_s: int
 
 
 class _Preemption:
@@ -107,6 +109,7 @@ async def serve(settings: Settings) -> None:
             leader.run(),
             _live(settings, machine, servicer, preemption, server.address),
             *([servicer.accept_drivers(listener)] if listener else []),
+            *([leader.give_up_after(settings.give_up_after_s)] if settings.give_up_after_s else []),
         )
 
 

@@ -45,6 +45,8 @@ class Provider(ABC):
 
     # How often `instances` may be called while nothing changes.
     poll_s: ClassVar[float]
+    # For how long `instances` may lack one that another autoscaler, or an earlier one, launched.
+    list_lag_s: ClassVar[float] = 0.0
 
     def __init__(self, site: Site, spec: ClusterSpec) -> None:
         self.site = site

@@ -66,6 +66,7 @@ class LeaderClient:
         self._relayed: set[Any] = set()
         self._redis_failed_s: float | None = None
         self._ever_connected = False
+        self._leader_seen_s = time.monotonic()
 
     @property
     def redis_trouble(self) -> str:
@@ -107,6 +108,12 @@ class LeaderClient:
             except Unavailable as error:
                 self.problem = str(error)
             await asyncio.sleep(next(retry))
+
+    async def give_up_after(self, patience_s: float) -> NoReturn:
+        """Raises `ClusterError` once Redis has named no leader, or not answered, for this long."""
+        while (left_s := self._leader_seen_s + patience_s - time.monotonic()) > 0:
+            await asyncio.sleep(left_s)
+        raise ClusterError(f"no word of a GCS leader for {patience_s:,.0f} s: {self.problem}")
 
     async def forward(self, method: str, requests: Any, context: Context) -> AsyncIterator[bytes]:
         deadline_s = time.monotonic() + _RELAY_PATIENCE_S
@@ -153,7 +160,7 @@ class LeaderClient:
             raise
         finally:
             finding.cancel()
-        self._redis_failed_s = None
+        self._redis_failed_s, self._leader_seen_s = None, time.monotonic()
         return address
 
     def _note_redis(self, problem: str, since_s: float) -> None:

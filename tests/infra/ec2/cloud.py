@@ -71,6 +71,7 @@ class Cloud:
             # How many of the next launches succeed but lose their answer.
             self.answers_to_lose = 0
             self.page_size = None
+            self.before_answering = lambda form: None
             self.consoles = defaultdict(str)
             self._tokens = {}
 
@@ -110,6 +111,7 @@ class Cloud:
         request.get_data()
         with self._lock:
             response = self._answer(request, request.form.to_dict())
+        self.before_answering(request.form)
         return response(environ, start_response)
 
     def _answer(self, request, form):

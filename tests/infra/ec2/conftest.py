@@ -5,6 +5,9 @@ import os
 
 import pytest
 
+from tests.infra.ec2.boot import Boot
+from tests.support.sandbox import Cluster
+
 
 @pytest.fixture(scope="session")
 def shared_cloud():
@@ -23,3 +26,10 @@ def cloud(shared_cloud, monkeypatch):
         monkeypatch.setenv(name, value)
     yield shared_cloud
     shared_cloud.reset()
+
+
+@pytest.fixture
+def cluster(cloud):
+    with contextlib.closing(Boot(cloud)) as cloud.boot, contextlib.closing(Cluster()) as cluster:
+        yield cluster
+        print(cluster.logs())

@@ -1,43 +1,17 @@
 """Whole clusters on the emulated EC2, whose instances really run their user data."""
 
-import contextlib
 import json
 import shutil
 import subprocess
 
 import pytest
 
-from tests.infra.ec2.boot import Boot
-from tests.infra.ec2.constants import IMAGE, REGION, SOLD_OUT, ZONES
-from tests.support.sandbox import Cluster
-from tests.support.waiting import wait_until
+from tests.infra.ec2.clusters import MACHINE, PATIENCE_S, UP, cluster_file, eventually
+from tests.infra.ec2.constants import SOLD_OUT, ZONES
 
-UP = ("--yes", "--host", "127.0.0.1")
-MACHINE = {"InstanceType": "m5.large", "ImageId": IMAGE}
 SPOT = MACHINE | {"InstanceMarketOptions": {"MarketType": "spot"}}
-PATIENCE_S = 90
 
 pytestmark = pytest.mark.timeout(300)
-
-
-def cluster_file(types, **top):
-    return {
-        "provider": {"type": "aws", "region": REGION, "availability_zone": ",".join(ZONES)},
-        "max_workers": 8,
-        "head_node_type": "head",
-        "available_node_types": {"head": {"resources": {"CPU": 0}}} | types,
-    } | top
-
-
-@pytest.fixture
-def cluster(cloud):
-    with contextlib.closing(Boot(cloud)) as cloud.boot, contextlib.closing(Cluster()) as cluster:
-        yield cluster
-        print(cluster.logs())
-
-
-def eventually(condition):
-    return wait_until(condition, PATIENCE_S, interval_s=0.3)
 
 
 def failing(cluster):
@@ -139,6 +113,6 @@ def test_the_hosts_of_a_replica_come_and_go_together(cloud, cluster):
 def test_up_starts_nothing_if_no_launch_could_work(cloud, cluster):
     file = cluster.write("c.yaml", cluster_file({"w": {"node_config": MACHINE | {"ImageId": "x"}}}))
     done = cluster.roost("up", file, *UP)
-    assert done.returncode != 0
+    assert done.returncode != 0 and "--host 127.0.0.1 is loopback" in done.stderr
     assert "node type w: ec2:RunInstances failed with InvalidAMIID.NotFound" in done.stderr
     assert (cluster.processes(), cloud.alive()) == ([], [])

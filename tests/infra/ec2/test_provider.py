@@ -167,8 +167,28 @@ class TestCapacity:
         await launch(new())
         assert subnets_tried(cloud) == cloud.subnets[:1] * 12
 
+    async def test_a_launch_that_others_keep_overtaking_gets_its_turn(self, cloud, new):
+        provider, loop = new(), asyncio.get_running_loop()
+        unlucky = {"TagSpecification.1.Tag.1.Value": "roost-default-w-0"}
+        cloud.fail("RunInstances", "RequestLimitExceeded", times=10, **unlucky)
+
+        def overtake(form):
+            if unlucky.items() <= form.to_dict().items():
+                other = launch(provider, f"w-{len(cloud.alive()) + 1}")
+                asyncio.run_coroutine_threadsafe(other, loop).result()
+
+        cloud.before_answering = overtake
+        await launch(provider, "w-0")
+        assert len(cloud.alive()) == 12
+
 
 class TestOneMachineForEachInstance:
+    async def test_throttling_does_not_use_up_the_tries_for_a_lost_answer(self, cloud, new):
+        cloud.fail("RunInstances", "RequestLimitExceeded", times=3)
+        cloud.answers_to_lose = 1
+        await launch(new())
+        assert len(cloud.alive()) == 1
+
     async def test_a_lost_answer_is_asked_for_again(self, cloud, new):
         cloud.answers_to_lose = 1
         await launch(new())
@@ -254,6 +274,14 @@ class TestListingAndEnding:
         seen = (await provider.instances())["w-1"]
         assert seen.evicted and "SpotInstanceTermination: Taken back" in seen.detail
 
+    async def test_the_console_is_read_of_a_machine_that_gives_no_latest_output(self, cloud, new):
+        await launch(provider := new())
+        [machine] = cloud.alive()
+        cloud.fail("GetConsoleOutput", "UnsupportedOperation", Latest="true")
+        cloud.consoles[machine.id] = "roost stopped: it broke"
+        cloud.end(machine.id, "Client.InstanceInitiatedShutdown", "Off")
+        assert "powered itself off: it broke" in (await provider.instances())["w-1"].detail
+
     async def test_a_machine_whose_tag_was_taken_off_is_not_ended(self, cloud, new):
         await launch(provider := new())
         await provider.instances()
@@ -314,6 +342,18 @@ class TestCheck:
         cloud.fail(action, code, f"No. Encoded authorization failure message: {'x' * 900}")
         said = await refusal(new().check())
         assert f"ec2:{action} failed with {code}: No. " in said and fix in said
+
+    @pytest.mark.parametrize(
+        ("variable", "value", "cause"),
+        [
+            ("AWS_SESSION_TOKEN", f"{SECRET}\r", "line break"),
+            ("AWS_ACCESS_KEY_ID", f"{SECRET}\n", "line break"),
+            ("AWS_ENDPOINT_URL", f"http://me:{SECRET}@{LOOPBACK}:1", f"http://{LOOPBACK}:1"),
+        ],
+    )
+    async def test_no_secret_is_quoted(self, new, monkeypatch, variable, value, cause):
+        monkeypatch.setenv(variable, value)
+        assert cause in await refusal(new().check())
 
     async def test_missing_credentials_are_found_once_they_are_there(self, new, monkeypatch):
         provider = new()

@@ -2,8 +2,9 @@
 
 import pytest
 
-from roost.config.launcher.aws import split_node_config
+from roost.config.launcher.aws import give_up_after_s, split_node_config
 from roost.config.reader import read_clusters
+from roost.core.errors import InvalidInput
 from roost_autoscaler.providers.ec2.inventory import LIST_LAG_S, Inventory
 from roost_autoscaler.providers.ec2.request import (
     INSTANCE_TAG,
@@ -108,6 +109,18 @@ def test_with_interfaces_the_subnet_and_groups_go_inside_them():
         {"DeviceIndex": 0, "SubnetId": "subnet-1", "Groups": ["sg-1"]}
     ]
     assert not request.keys() & {"SubnetId", "SecurityGroupIds", "KeyName"}
+
+
+@pytest.mark.parametrize(("setting", "seconds"), [("", 3600), ("give_up_after_s: '1e3'", 1000)])
+def test_how_long_an_instance_outlasts_its_cluster(setting, seconds):
+    spec, findings = read(provider=setting)
+    assert (give_up_after_s(spec.provider_settings), findings) == (seconds, [])
+
+
+@pytest.mark.parametrize("seconds", ["0", "-1", "1h", "[60]"])
+def test_a_time_to_give_up_that_makes_no_sense_is_refused(seconds):
+    with pytest.raises(InvalidInput, match="give_up_after_s"):
+        read(provider=f"give_up_after_s: {seconds}")
 
 
 def described(state):

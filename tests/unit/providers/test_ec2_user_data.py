@@ -10,7 +10,7 @@ import pytest
 
 from roost.config.launcher.aws import Setup
 from roost.core.spec import NodeType
-from roost_autoscaler.providers.ec2.user_data import MAX_BYTES, last_words, user_data
+from roost_autoscaler.providers.ec2.user_data import MAX_BYTES, Patience, last_words, user_data
 from roost_autoscaler.providers.interface import Launch, ProviderError
 from roost_autoscaler.providers.invitation import Invitation
 from tests.support.ec2_machine import Machine, scripts_of
@@ -25,7 +25,7 @@ AS_RAYLET = '[ "$2" = -c ] && exit\n'
 
 def data_for(*commands, user="", theirs=b"", timeout_s=600):
     named = [(f"setup_commands[{index}]", each) for index, each in enumerate(commands)]
-    return user_data(LAUNCH, INVITATION, Setup(user, named), timeout_s, theirs)
+    return user_data(LAUNCH, INVITATION, Setup(user, named), Patience(timeout_s, 60), theirs)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_the_raylet_gets_its_words_and_secrets_unchanged_and_its_exit_powers_off
     raylet += "; echo error: no head; exit 2"
     machine = boot(data_for(user=getpass.getuser()), AS_RAYLET + raylet)
     home, ca, *words = (machine.folder / "words").read_text().split("\0")
-    assert words[2:-2] == ["roost_raylet", *INVITATION.arguments(LAUNCH)]
+    assert words[2:-3] == ["roost_raylet", *INVITATION.arguments(LAUNCH)]
     token = machine.folder / home / "token"
     assert (token.read_bytes(), token.stat().st_mode & 0o777) == (b"s3cret\n\xff", 0o600)
     assert ca == f"{home}/ca.pem"

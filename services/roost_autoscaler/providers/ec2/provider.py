@@ -11,12 +11,12 @@ from typing import NamedTuple
 import structlog
 
 from roost.bus.home import TOKEN
-from roost.config.launcher.aws import split_node_config
+from roost.config.launcher.aws import give_up_after_s, split_node_config
 from roost.core.scaling.reconcile import Sighting
 from roost.core.spec import ClusterSpec
 from roost_autoscaler.providers.ec2.api import PAGE_SIZE, Api, Json, filters
 from roost_autoscaler.providers.ec2.errors import CAPACITY_FIX, Ec2Error, Kind
-from roost_autoscaler.providers.ec2.inventory import Inventory, Record, is_over, tags_of
+from roost_autoscaler.providers.ec2.inventory import LIST_LAG_S, Inventory, Record, is_over, tags_of
 from roost_autoscaler.providers.ec2.lookups import find_machine, find_subnets
 from roost_autoscaler.providers.ec2.request import (
     CLUSTER_TAG,
@@ -25,7 +25,7 @@ from roost_autoscaler.providers.ec2.request import (
     in_subnet,
     run_parameters,
 )
-from roost_autoscaler.providers.ec2.user_data import last_words, user_data
+from roost_autoscaler.providers.ec2.user_data import Patience, last_words, user_data
 from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
 from roost_autoscaler.providers.invitation import Invitation, invite
 
@@ -60,6 +60,7 @@ class Ec2Provider(Provider):
     """
 
     poll_s = 5.0
+    list_lag_s = LIST_LAG_S
 
     def __init__(self, site: Site, spec: ClusterSpec) -> None:
         super().__init__(site, spec)
@@ -163,12 +164,14 @@ class Ec2Provider(Provider):
     async def _orders(self, launch: Launch, invitation: Invitation) -> list[_Order]:
         config, setup = split_node_config(launch.node_type.node_config_json)
         machine = await find_machine(self._api, checked(config))
-        timeout_s = math.ceil(self.spec.launch_timeout_ms / 1000)
+        patience = Patience(
+            math.ceil(self.spec.launch_timeout_ms / 1000), give_up_after_s(self.settings)
+        )
         parameters = run_parameters(
             machine,
             self._tags(launch.instance_id),
             f"roost-{self.spec.name[:100]}-{launch.instance_id}",
-            user_data(launch, invitation, setup, timeout_s, machine.own_user_data),
+            user_data(launch, invitation, setup, patience, machine.own_user_data),
         )
         subnets = await find_subnets(self._api, machine, self.settings)
         return [_Order(id, in_subnet(machine, parameters, id)) for id in subnets]
@@ -209,13 +212,16 @@ class Ec2Provider(Provider):
                     raise
 
     async def _read_console(self, record: Record) -> None:
-        """Asked once, and in no way needed: EC2 may not have the output yet, or may refuse it."""
+        """Read once, and in no way needed: EC2 may not have the output yet, or may refuse it."""
         record.last_words = ""
-        parameters = {"InstanceId": record.ec2_id, "Latest": True}
-        with contextlib.suppress(ProviderError, TimeoutError):
-            async with asyncio.timeout(_CONSOLE_TIMEOUT_S):
-                answer = await self._api.call("GetConsoleOutput", parameters, retry=False)
-            record.last_words = last_words(answer.get("Output") or "")
+        # Only Nitro machines give the latest output.
+        for latest in (True, False):
+            parameters = {"InstanceId": record.ec2_id, "Latest": latest}
+            with contextlib.suppress(ProviderError, TimeoutError):
+                async with asyncio.timeout(_CONSOLE_TIMEOUT_S):
+                    answer = await self._api.call("GetConsoleOutput", parameters, retry=False)
+                record.last_words = last_words(answer.get("Output") or "")
+                return
 
     def _last_sold_out_s(self, type_name: str, subnet_id: str) -> float:
         """The same for all that have had room lately, so that those keep their order."""

@@ -10,6 +10,7 @@ from email.mime.multipart import MIMEMultipart
 from email.mime.nonmultipart import MIMENonMultipart
 from importlib import resources
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from roost.config.launcher.aws import Setup
 from roost_autoscaler.providers.interface import Launch, ProviderError
@@ -30,11 +31,18 @@ _REACH_FIX = "If it could not reach the head, check `roost up --host` and the se
 _RAYLET_STARTS = "roost is starting the raylet"
 
 
+class Patience(NamedTuple):
+    """How long an instance waits before it powers itself off."""
+
+    for_setup_s: int
+    for_cluster_s: int
+
+
 def user_data(
-    launch: Launch, invitation: Invitation, setup: Setup, setup_timeout_s: int, theirs: bytes
+    launch: Launch, invitation: Invitation, setup: Setup, patience: Patience, theirs: bytes
 ) -> bytes:
     """The same arguments give the same bytes, as a repeated client token requires."""
-    content = _script(launch, invitation, setup, setup_timeout_s).encode()
+    content = _script(launch, invitation, setup, patience).encode()
     if theirs:
         content = _together(theirs, content)
     if len(content) > MAX_BYTES:
@@ -55,7 +63,7 @@ def last_words(console: str) -> str:
     return f"{words}. {_REACH_FIX}" if errors else words
 
 
-def _script(launch: Launch, invitation: Invitation, setup: Setup, setup_timeout_s: int) -> str:
+def _script(launch: Launch, invitation: Invitation, setup: Setup, patience: Patience) -> str:
     for name, command in setup.commands:
         if command is None or "\0" in command:
             raise ProviderError(f"{name} is not text. Put it in quotes")
@@ -65,9 +73,13 @@ def _script(launch: Launch, invitation: Invitation, setup: Setup, setup_timeout_
         "secret_names": list(invitation.secrets),
         "secrets": [base64.b64encode(each).decode() for each in invitation.secrets.values()],
         "raylet_environment": [f"{k}={v}" for k, v in invitation.environment(_FOLDER).items()],
-        "raylet_arguments": [*invitation.arguments(launch), f"--preemption-grace={_SPOT_GRACE_S}"],
+        "raylet_arguments": [
+            *invitation.arguments(launch),
+            f"--preemption-grace={_SPOT_GRACE_S}",
+            f"--give-up-after={patience.for_cluster_s}",
+        ],
     }
-    variables = [f"user={shlex.quote(setup.user)}", f"setup_timeout_s={setup_timeout_s}"]
+    variables = [f"user={shlex.quote(setup.user)}", f"setup_timeout_s={patience.for_setup_s}"]
     variables += (f"{name}=({shlex.join(words)})" for name, words in lists.items())
     return "\n".join(["#!/bin/bash", *variables, _SCRIPT])
 

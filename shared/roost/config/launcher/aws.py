@@ -13,11 +13,16 @@ from roost.config.value import Value
 # Never passed on, as the provider's settings are logged.
 CREDENTIALS_KEY = "aws_credentials"
 
+_GIVE_UP_KEY = "give_up_after_s"
+_DEFAULT_GIVE_UP_S = 3600
+# A shorter time could pass while one GCS takes over from another.
+_LEAST_GIVE_UP_S = 10
+_MOST_GIVE_UP_S = 10**9
 # Kept in the node_config, so that a change of it replaces nodes as any other change there does.
 _SETUP_KEY = "roost_setup"
 # EC2 wants text for these, however much one looks like a number or like `yes`.
 _TEXT_KEYS = {"Key", "Value", "Name", "KeyName", "MaxPrice", "Version", "UserData", "Description"}
-_PROVIDER_KEYS = ("region", "availability_zone", "use_internal_ips")
+_PROVIDER_KEYS = ("region", "availability_zone", "use_internal_ips", _GIVE_UP_KEY)
 _COPY_FIX = "Build the files into the image, fetch them in setup_commands, or use a runtime_env."
 _DOCKER_FIX = "Nodes and their set-up commands run outside any container: use an image that suits."
 _WITHOUT_EFFECT = {
@@ -62,6 +67,19 @@ def split_node_config(node_config_json: str) -> tuple[dict[str, Any], Setup]:
     """The part that is for EC2, and the part that is for the instance."""
     config = json.loads(node_config_json or "{}")
     return config, Setup(*config.pop(_SETUP_KEY, ("", [])))
+
+
+def own_settings(provider: Value) -> dict[str, int]:
+    """Roost's additions to the provider's section, checked."""
+    value = provider[_GIVE_UP_KEY]
+    if (seconds := value.count(_DEFAULT_GIVE_UP_S, _MOST_GIVE_UP_S)) < _LEAST_GIVE_UP_S:
+        raise value.error(f"{value.name} must be at least {_LEAST_GIVE_UP_S}")
+    return {_GIVE_UP_KEY: seconds} if value.given else {}
+
+
+def give_up_after_s(settings: dict[str, Any]) -> int:
+    """How long an instance goes on without its cluster."""
+    return int(settings.get(_GIVE_UP_KEY) or _DEFAULT_GIVE_UP_S)
 
 
 def advice(document: Value, workers: list[Declared]) -> Iterator[Finding]:

@@ -36,7 +36,9 @@ def read(document: Value) -> Reading:
         for name, each in form.types.items()
     }
     node_types = tuple(_node_type(name, form, configs[name], findings) for name in form.types)
+    settings = _plain(provider, "type", "launch_timeout_s", aws.CREDENTIALS_KEY)
     if kind == AWS_PROVIDER:
+        settings |= aws.own_settings(provider)
         workers = [form.types[each.name] for each in node_types if each.max_workers]
         findings += aws.advice(document, workers)
     spec = ClusterSpec(
@@ -52,9 +54,7 @@ def read(document: Value) -> Reading:
             _scaled(provider["launch_timeout_s"], 1000), ClusterSpec.launch_timeout_ms
         ),
         provider=_PROVIDER_ALIASES.get(kind, kind),
-        provider_config_json=_json(
-            _plain(provider, "type", "launch_timeout_s", aws.CREDENTIALS_KEY)
-        ),
+        provider_config_json=_json(settings),
     )
     parts = ("Ray cluster launcher", provider["type"].text(), form.note)
     lines = {name: declared.entry.line for name, declared in form.types.items()}

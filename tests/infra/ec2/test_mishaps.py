@@ -1,0 +1,81 @@
+"""Whatever befalls the head, no instance is left to bill unnoticed."""
+
+import contextlib
+import signal
+
+import psutil
+import pytest
+
+from tests.infra.ec2.clusters import MACHINE, PATIENCE_S, UP, cluster_file, eventually
+
+NO_KEYS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
+
+pytestmark = pytest.mark.timeout(300)
+
+
+def one_worker(node_config=MACHINE, **settings):
+    file = cluster_file({"w": {"node_config": node_config, "min_workers": 1}})
+    file["provider"] |= settings
+    return file
+
+
+def signal_the_head(cluster, number):
+    """The supervisor goes first, as it is the oldest, and so starts nothing again."""
+    for process in sorted(cluster.processes(), key=psutil.Process.create_time):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def start_up(cloud, cluster):
+    """Returns while `up` waits for an instance that never boots."""
+    cloud.boot = None
+    up = cluster.spawn_roost("up", cluster.write("c.yaml", one_worker()), *UP)
+    eventually(cloud.alive)
+    return up
+
+
+def test_a_worker_ends_itself_once_its_head_has_been_silent_for_long(cloud, cluster):
+    cluster.up(one_worker(give_up_after_s=10), *UP)
+    [machine] = cloud.boot.machines.values()
+    # As when a machine vanishes, no connection is closed.
+    signal_the_head(cluster, signal.SIGSTOP)
+    try:
+        eventually(lambda: not cloud.alive())
+    finally:
+        signal_the_head(cluster, signal.SIGKILL)
+    assert "no word of a GCS leader for 10 s" in machine.console
+    assert cloud.sent("TerminateInstances") == []
+
+
+def test_ctrl_c_during_up_says_what_it_could_not_end_and_down_needs_credentials(cloud, cluster):
+    up = start_up(cloud, cluster)
+    cloud.fail("TerminateInstances", "UnauthorizedOperation")
+    up.send_signal(signal.SIGINT)
+    said = up.communicate(timeout=PATIENCE_S)[1]
+    assert "may still run" in said and "ec2:TerminateInstances" in said
+    cloud.heal()
+
+    done = cluster.roost("down", env=NO_KEYS)
+    assert done.returncode == 1 and "Unable to locate credentials" in done.stderr
+    assert len(cloud.alive()) == 1
+    assert cluster.roost("down").returncode == 0
+    assert cloud.alive() == []
+
+
+def test_an_up_that_is_killed_leaves_no_instance(cloud, cluster):
+    start_up(cloud, cluster).kill()
+    eventually(lambda: not cloud.alive() and not cluster.processes())
+
+
+def test_a_new_autoscaler_keeps_a_node_that_ec2_does_not_list_yet(cloud, cluster):
+    cloud.late = True
+    cluster.up(one_worker(), *UP)
+    [autoscaler] = (each for each in cluster.processes() if "roost_autoscaler" in each.cmdline())
+    autoscaler.kill()
+    cloud.requests.clear()
+    # One may be the old autoscaler's, and each is acted on before the next is asked for.
+    eventually(lambda: len(cloud.sent("DescribeInstances")) >= 3)
+    assert [(each["id"], each["state"]) for each in cluster.status()["instances"]] == [
+        ("w-1", "RUNNING")
+    ]
+    cloud.catch_up()
