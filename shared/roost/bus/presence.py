@@ -95,10 +95,12 @@ async def declare_lost(bus: Bus, problem: str) -> None:
     await bus.redis.command("EVAL", _LOSE, 3, *keys, problem)
 
 
-async def announce(bus: Bus, role: str, address: str) -> NoReturn:
+async def announce(bus: Bus, role: str, address: str, url: str = "") -> NoReturn:
     """Keep this process in the list of services until cancelled."""
     key = bus.key("services")
-    service = Service(role=role, address=address, pid=os.getpid(), hostname=socket.gethostname())
+    service = Service(
+        role=role, address=address, url=url, pid=os.getpid(), hostname=socket.gethostname()
+    )
     entry = service.SerializeToString()
     try:
         while True:

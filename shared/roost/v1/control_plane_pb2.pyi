@@ -531,6 +531,26 @@ Global___GetStatusRequest: _TypeAlias = GetStatusRequest  # noqa: Y015
 class GetStatusResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class OmittedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CLUSTER_NAME_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
     SERVICES_FIELD_NUMBER: _builtins.int
@@ -547,6 +567,7 @@ class GetStatusResponse(_message.Message):
     KEPT_SINCE_MS_FIELD_NUMBER: _builtins.int
     MALFORMED_REPORTS_FIELD_NUMBER: _builtins.int
     PROVIDER_FIELD_NUMBER: _builtins.int
+    OMITTED_FIELD_NUMBER: _builtins.int
     cluster_name: _builtins.str
     sequence: _builtins.int
     """The last batch of the log that this answer reflects."""
@@ -576,6 +597,12 @@ class GetStatusResponse(_message.Message):
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Group]: ...
     @_builtins.property
     def waiting(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Waiting]: ...
+    @_builtins.property
+    def omitted(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Empty unless the whole answer would not fit in a message. Then it says how many entries were
+        left out of which lists, such as `actors` or `holders`.
+        """
+
     def __init__(
         self,
         *,
@@ -595,10 +622,11 @@ class GetStatusResponse(_message.Message):
         kept_since_ms: _builtins.int = ...,
         malformed_reports: _builtins.int = ...,
         provider: _builtins.str = ...,
+        omitted: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "price_per_hour", b"price_per_hour", "provider", b"provider", "sequence", b"sequence", "services", b"services", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "omitted", b"omitted", "price_per_hour", b"price_per_hour", "provider", b"provider", "sequence", b"sequence", "services", b"services", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -788,6 +816,103 @@ class GetHistoryResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetHistoryResponse: _TypeAlias = GetHistoryResponse  # noqa: Y015
+
+@_typing.final
+class GetTimelineRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    MAX_POINTS_FIELD_NUMBER: _builtins.int
+    max_points: _builtins.int
+    """0 reads as 300, and the most is 1,000."""
+    @_builtins.property
+    def since(self) -> _history_pb2.Time:
+        """Left out, they are the oldest moment that is kept, and now. Both are brought into that range."""
+
+    @_builtins.property
+    def until(self) -> _history_pb2.Time: ...
+    def __init__(
+        self,
+        *,
+        since: _history_pb2.Time | None = ...,
+        until: _history_pb2.Time | None = ...,
+        max_points: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_points", b"max_points", "since", b"since", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetTimelineRequest: _TypeAlias = GetTimelineRequest  # noqa: Y015
+
+@_typing.final
+class GetTimelineResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POINTS_FIELD_NUMBER: _builtins.int
+    STEP_MS_FIELD_NUMBER: _builtins.int
+    KEPT_SINCE_MS_FIELD_NUMBER: _builtins.int
+    NOW_MS_FIELD_NUMBER: _builtins.int
+    step_ms: _builtins.int
+    kept_since_ms: _builtins.int
+    """The oldest moment that is kept, and the cluster's present, since the Unix epoch."""
+    now_ms: _builtins.int
+    @_builtins.property
+    def points(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.TimelinePoint]:
+        """Oldest first, one step apart."""
+
+    def __init__(
+        self,
+        *,
+        points: _abc.Iterable[_history_pb2.TimelinePoint] | None = ...,
+        step_ms: _builtins.int = ...,
+        kept_since_ms: _builtins.int = ...,
+        now_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kept_since_ms", b"kept_since_ms", "now_ms", b"now_ms", "points", b"points", "step_ms", b"step_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetTimelineResponse: _TypeAlias = GetTimelineResponse  # noqa: Y015
+
+@_typing.final
+class GetMetricsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetMetricsRequest: _TypeAlias = GetMetricsRequest  # noqa: Y015
+
+@_typing.final
+class GetMetricsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """In Prometheus' text format, version 0.0.4."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetMetricsResponse: _TypeAlias = GetMetricsResponse  # noqa: Y015
 
 @_typing.final
 class ExportLogRequest(_message.Message):

@@ -91,6 +91,16 @@ class ControlPlaneStub:
                 request_serializer=roost_dot_v1_dot_control__plane__pb2.GetHistoryRequest.SerializeToString,
                 response_deserializer=roost_dot_v1_dot_control__plane__pb2.GetHistoryResponse.FromString,
                 _registered_method=True)
+        self.GetTimeline = channel.unary_unary(
+                '/roost.v1.ControlPlane/GetTimeline',
+                request_serializer=roost_dot_v1_dot_control__plane__pb2.GetTimelineRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_control__plane__pb2.GetTimelineResponse.FromString,
+                _registered_method=True)
+        self.GetMetrics = channel.unary_unary(
+                '/roost.v1.ControlPlane/GetMetrics',
+                request_serializer=roost_dot_v1_dot_control__plane__pb2.GetMetricsRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_control__plane__pb2.GetMetricsResponse.FromString,
+                _registered_method=True)
         self.ExportLog = channel.unary_stream(
                 '/roost.v1.ControlPlane/ExportLog',
                 request_serializer=roost_dot_v1_dot_control__plane__pb2.ExportLogRequest.SerializeToString,
@@ -181,6 +191,20 @@ class ControlPlaneServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetTimeline(self, request, context):
+        """Gives demand, use, capacity and price over a stretch of the kept history.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetMetrics(self, request, context):
+        """Gives the cluster's metrics, as Prometheus reads them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ExportLog(self, request, context):
         """Streams the kept log as a file, with no code, arguments or environment values in it.
         """
@@ -245,6 +269,16 @@ def add_ControlPlaneServicer_to_server(servicer, server):
                     servicer.GetHistory,
                     request_deserializer=roost_dot_v1_dot_control__plane__pb2.GetHistoryRequest.FromString,
                     response_serializer=roost_dot_v1_dot_control__plane__pb2.GetHistoryResponse.SerializeToString,
+            ),
+            'GetTimeline': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTimeline,
+                    request_deserializer=roost_dot_v1_dot_control__plane__pb2.GetTimelineRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_control__plane__pb2.GetTimelineResponse.SerializeToString,
+            ),
+            'GetMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMetrics,
+                    request_deserializer=roost_dot_v1_dot_control__plane__pb2.GetMetricsRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_control__plane__pb2.GetMetricsResponse.SerializeToString,
             ),
             'ExportLog': grpc.unary_stream_rpc_method_handler(
                     servicer.ExportLog,
@@ -551,6 +585,60 @@ class ControlPlane:
             '/roost.v1.ControlPlane/GetHistory',
             roost_dot_v1_dot_control__plane__pb2.GetHistoryRequest.SerializeToString,
             roost_dot_v1_dot_control__plane__pb2.GetHistoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTimeline(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/GetTimeline',
+            roost_dot_v1_dot_control__plane__pb2.GetTimelineRequest.SerializeToString,
+            roost_dot_v1_dot_control__plane__pb2.GetTimelineResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/GetMetrics',
+            roost_dot_v1_dot_control__plane__pb2.GetMetricsRequest.SerializeToString,
+            roost_dot_v1_dot_control__plane__pb2.GetMetricsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -59,6 +59,10 @@ class ControlPlaneStub:
     """Streams the log, one batch a message, and then follows it."""
     GetHistory: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetHistoryRequest, _control_plane_pb2.GetHistoryResponse]
     """Tells what happened to a demand, node or instance, or to the cluster, with the causes."""
+    GetTimeline: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetTimelineRequest, _control_plane_pb2.GetTimelineResponse]
+    """Gives demand, use, capacity and price over a stretch of the kept history."""
+    GetMetrics: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetMetricsRequest, _control_plane_pb2.GetMetricsResponse]
+    """Gives the cluster's metrics, as Prometheus reads them."""
     ExportLog: _grpc.UnaryStreamMultiCallable[_control_plane_pb2.ExportLogRequest, _control_plane_pb2.ExportLogResponse]
     """Streams the kept log as a file, with no code, arguments or environment values in it."""
 
@@ -93,6 +97,10 @@ class ControlPlaneAsyncStub(ControlPlaneStub):
     """Streams the log, one batch a message, and then follows it."""
     GetHistory: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetHistoryRequest, _control_plane_pb2.GetHistoryResponse]  # type: ignore[assignment]
     """Tells what happened to a demand, node or instance, or to the cluster, with the causes."""
+    GetTimeline: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetTimelineRequest, _control_plane_pb2.GetTimelineResponse]  # type: ignore[assignment]
+    """Gives demand, use, capacity and price over a stretch of the kept history."""
+    GetMetrics: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetMetricsRequest, _control_plane_pb2.GetMetricsResponse]  # type: ignore[assignment]
+    """Gives the cluster's metrics, as Prometheus reads them."""
     ExportLog: _aio.UnaryStreamMultiCallable[_control_plane_pb2.ExportLogRequest, _control_plane_pb2.ExportLogResponse]  # type: ignore[assignment]
     """Streams the kept log as a file, with no code, arguments or environment values in it."""
 
@@ -190,6 +198,22 @@ class ControlPlaneServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_plane_pb2.GetHistoryResponse, _abc.Awaitable[_control_plane_pb2.GetHistoryResponse]]:
         """Tells what happened to a demand, node or instance, or to the cluster, with the causes."""
+
+    @_abc_1.abstractmethod
+    def GetTimeline(
+        self,
+        request: _control_plane_pb2.GetTimelineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_plane_pb2.GetTimelineResponse, _abc.Awaitable[_control_plane_pb2.GetTimelineResponse]]:
+        """Gives demand, use, capacity and price over a stretch of the kept history."""
+
+    @_abc_1.abstractmethod
+    def GetMetrics(
+        self,
+        request: _control_plane_pb2.GetMetricsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_plane_pb2.GetMetricsResponse, _abc.Awaitable[_control_plane_pb2.GetMetricsResponse]]:
+        """Gives the cluster's metrics, as Prometheus reads them."""
 
     @_abc_1.abstractmethod
     def ExportLog(
