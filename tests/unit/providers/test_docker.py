@@ -1,8 +1,10 @@
 """What the Docker provider asks for, and what it says without an engine."""
 
+import http.server
 import io
 import json
 import tarfile
+import threading
 
 import pytest
 
@@ -10,12 +12,20 @@ from roost.bus.home import LOOPBACK, Home
 from roost.core.quantities import ONE
 from roost.core.spec import NO_FILE, NodeType
 from roost_autoscaler.providers.docker import DockerProvider, container
+from roost_autoscaler.providers.docker.engine import Engine
 from roost_autoscaler.providers.docker.settings import Settings, settings_for
 from roost_autoscaler.providers.interface import Launch, ProviderError, Site
 from roost_autoscaler.providers.invitation import Invitation
 
 PLAIN = Settings("roost", [], "host", None)
 INVITATION = Invitation("localhost:1", {"token": b"secret", "key.pem": b"private"})
+
+
+@pytest.fixture(autouse=True)
+def no_docker_settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    for name in ("DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH"):
+        monkeypatch.delenv(name, raising=False)
 
 
 def launch(**amounts):
@@ -99,3 +109,39 @@ async def test_an_engine_that_is_not_there_is_named(tmp_path, monkeypatch):
     with pytest.raises(ProviderError, match=f"engine at {host}: No such file.*Start Docker"):
         await provider.instances()
     await provider.close()
+
+
+@pytest.mark.parametrize(
+    ("host", "certificates", "cause"),
+    [
+        ("nonsense://x", False, "protocol"),
+        (f"tcp://{LOOPBACK}:x", False, "Port"),
+        (f"tcp://{LOOPBACK}:1", True, "certificate"),
+    ],
+)
+def test_bad_docker_variables_are_named(host, certificates, cause, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", host)
+    if certificates:
+        monkeypatch.setenv("DOCKER_CERT_PATH", str(tmp_path))
+    with pytest.raises(ProviderError, match=f"engine at {host}: .*{cause}.*Check DOCKER_HOST"):
+        Engine().containers()
+
+
+def test_an_engine_that_goes_during_a_pull_is_named(monkeypatch):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"ApiVersion": "1.41"}')
+
+        def do_POST(self):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nff\r\n{")
+
+    with http.server.HTTPServer((LOOPBACK, 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        monkeypatch.setenv("DOCKER_HOST", f"tcp://{LOOPBACK}:{server.server_port}")
+        engine = Engine()
+        try:
+            with pytest.raises(ProviderError, match=r"cannot reach .*Start Docker"):
+                engine.pull("image")
+        finally:
+            engine.close()
+            server.shutdown()

@@ -9,6 +9,7 @@ from typing import Any
 
 import docker
 from docker.errors import APIError, DockerException, ImageNotFound, NotFound
+from urllib3.exceptions import HTTPError
 
 from roost_autoscaler.providers.interface import ProviderError
 
@@ -23,6 +24,7 @@ _FIXES = {
     "volume": "Check the volumes in the cluster file",
     "network": "Set provider.network to one that `docker network ls` shows",
 }
+_LOG_FIX = "The engine's log may say more"
 _IMAGE_FIX = "Build it, correct its name in the cluster file, or `docker login` to its registry"
 
 
@@ -111,26 +113,43 @@ class Engine:
         """Gives the library's low-level client, whose type stubs are incomplete."""
         try:
             with self._connecting:
-                # It asks the engine for its version.
-                self._client = self._client or docker.from_env(timeout=_TIMEOUT_S)
+                self._client = self._client or _connect()
             yield self._client.api
         except APIError as error:
             words = str(error.explanation).rstrip(". ")
             fixes = (each for sign, each in _FIXES.items() if sign in words.lower())
-            fix = fix or next(fixes, "The engine's log may say more")
+            fix = fix or next(fixes, _LOG_FIX)
             raise ProviderError(f"Docker cannot {what}: {words}. {fix}") from None
-        except (DockerException, OSError) as error:
-            raise _failure(what, error) from None
+        except (OSError, HTTPError) as error:
+            # urllib3's own error comes through from a stream that is cut.
+            raise _unreachable(error) from None
+        except DockerException as error:
+            raise ProviderError(f"Docker cannot {what}: {error}. {fix or _LOG_FIX}") from None
 
 
-def _failure(what: str, error: BaseException) -> ProviderError:
+def _connect() -> docker.DockerClient:
+    """It asks the engine for its version."""
+    try:
+        return docker.from_env(timeout=_TIMEOUT_S)
+    except (DockerException, ValueError) as error:
+        if isinstance(error.__cause__, OSError):
+            raise _unreachable(error) from None
+        raise ProviderError(
+            f"cannot use the Docker engine{_place()}: {str(error).rstrip('. ')}. "
+            "Check DOCKER_HOST, DOCKER_TLS_VERIFY and DOCKER_CERT_PATH"
+        ) from None
+
+
+def _unreachable(error: BaseException) -> ProviderError:
     """The library wraps the socket's error several times over."""
     while cause := error.__cause__ or error.__context__:
         error = cause
-    if not isinstance(error, OSError):
-        return ProviderError(f"Docker cannot {what}: {error}")
-    place = f" at {host}" if (host := os.environ.get("DOCKER_HOST")) else ""
     fix = "Start Docker, or set DOCKER_HOST to an engine that runs"
     if isinstance(error, PermissionError):
         fix = "Run Roost as a user who may open its socket, such as one in the docker group"
-    return ProviderError(f"cannot reach the Docker engine{place}: {error.strerror or error}. {fix}")
+    words = getattr(error, "strerror", None) or error
+    return ProviderError(f"cannot reach the Docker engine{_place()}: {words}. {fix}")
+
+
+def _place() -> str:
+    return f" at {host}" if (host := os.environ.get("DOCKER_HOST")) else ""
