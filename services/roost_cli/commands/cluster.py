@@ -113,8 +113,12 @@ def down(*, json: bool) -> None:
             f"{home.path}: run `roost down` where it was started"
             + (f", or unset {ADDRESS.variable} to stop the one at {own}" if own else "")
         )
-    with spinner("Stopping the cluster"):
-        stopped = local.stop(home)
+    try:
+        with spinner("Stopping the cluster"):
+            stopped = local.stop(home)
+    except KeyboardInterrupt:
+        warn("some instances may still run: run `roost down` again to be sure")
+        raise
     if json:
         print_json({"stopped": stopped})
     elif stopped:

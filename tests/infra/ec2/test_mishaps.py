@@ -47,12 +47,23 @@ def test_a_worker_ends_itself_once_its_head_has_been_silent_for_long(cloud, clus
     assert cloud.sent("TerminateInstances") == []
 
 
-def test_ctrl_c_during_up_says_what_it_could_not_end_and_down_needs_credentials(cloud, cluster):
+def test_an_up_or_down_that_may_have_left_instances_says_so_and_the_next_down_ends_them(
+    cloud, cluster
+):
     up = start_up(cloud, cluster)
     cloud.fail("TerminateInstances", "UnauthorizedOperation")
     up.send_signal(signal.SIGINT)
     said = up.communicate(timeout=PATIENCE_S)[1]
     assert "may still run" in said and "ec2:TerminateInstances" in said
+    cloud.heal()
+
+    cloud.fail("DescribeInstances", "RequestLimitExceeded")
+    cloud.requests.clear()
+    down = cluster.spawn_roost("down")
+    eventually(lambda: cloud.sent("DescribeInstances"))
+    down.send_signal(signal.SIGINT)
+    assert "run `roost down` again" in down.communicate(timeout=PATIENCE_S)[1]
+    eventually(lambda: not cluster.processes())
     cloud.heal()
 
     done = cluster.roost("down", env=NO_KEYS)
