@@ -1,5 +1,6 @@
 """What the Docker provider asks for, and what it says without an engine."""
 
+import contextlib
 import http.server
 import io
 import json
@@ -127,21 +128,53 @@ def test_bad_docker_variables_are_named(host, certificates, cause, tmp_path, mon
         Engine().containers()
 
 
-def test_an_engine_that_goes_during_a_pull_is_named(monkeypatch):
+def streamed(entry):
+    chunk = json.dumps(entry).encode()
+    return b"200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n" % (len(chunk), chunk)
+
+
+@contextlib.contextmanager
+def engine_that_answers(reply, monkeypatch):
+    """To any POST, and then hangs up."""
+
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"ApiVersion": "1.41"}')
 
         def do_POST(self):
-            self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nff\r\n{")
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.wfile.write(b"HTTP/1.1 " + reply)
 
     with http.server.HTTPServer((LOOPBACK, 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         monkeypatch.setenv("DOCKER_HOST", f"tcp://{LOOPBACK}:{server.server_port}")
-        engine = Engine()
         try:
-            with pytest.raises(ProviderError, match=r"cannot reach .*Start Docker"):
-                engine.pull("image")
+            with contextlib.closing(Engine()) as engine:
+                yield engine
         finally:
-            engine.close()
             server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("entry", "words"),
+    [
+        ({"status": "Downloading"}, "cannot reach .*Start Docker"),
+        ({"error": "denied"}, "cannot pull the image x: denied"),
+        ({"errorDetail": {"message": "denied"}}, "cannot pull the image x: denied"),
+    ],
+)
+def test_a_pull_that_breaks_off_says_why(entry, words, monkeypatch):
+    with (
+        engine_that_answers(streamed(entry), monkeypatch) as engine,
+        pytest.raises(ProviderError, match=words),
+    ):
+        engine.pull("x")
+
+
+def test_a_recent_engines_refusal_of_a_gpu_names_the_toolkit(monkeypatch):
+    refusal = b'500 Error\r\n\r\n{"message": "from CDI: no known GPU vendor found"}'
+    with (
+        engine_that_answers(refusal, monkeypatch) as engine,
+        pytest.raises(ProviderError, match="Install the NVIDIA Container Toolkit"),
+    ):
+        engine.create("name", {"Image": "x"})

@@ -14,9 +14,11 @@ from urllib3.exceptions import HTTPError
 from roost_autoscaler.providers.interface import ProviderError
 
 _TIMEOUT_S = 60
+_TOOLKIT_FIX = "Install the NVIDIA Container Toolkit on the engine's host"
 # By words that the engine's refusal has.
 _FIXES = {
-    "could not select device driver": "Install the NVIDIA Container Toolkit on the engine's host",
+    "could not select device driver": _TOOLKIT_FIX,
+    "no known gpu vendor": _TOOLKIT_FIX,
     "unknown device": "List the host's GPUs in provider.gpus",
     "range of cpus": "Give the node type no more CPUs than the engine has",
     "minimum memory limit": "Give the node type more memory",
@@ -103,8 +105,8 @@ class Engine:
         with self._asking(f"pull the image {image}", _IMAGE_FIX) as api:
             # Once it has begun, the engine has answered 200, and a failure is an entry.
             for entry in api.pull(image, stream=True, decode=True):
-                if "error" in entry:
-                    raise APIError("", explanation=entry["error"])
+                if words := entry.get("errorDetail", {}).get("message") or entry.get("error"):
+                    raise APIError("", explanation=words)
                 if self._closed:
                     return
 
