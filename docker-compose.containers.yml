@@ -10,10 +10,8 @@
 # But the token allows `roost apply`, which chooses the nodes' images and mounts: with this file,
 # guard the token as you would the host's root password, and run only jobs that you trust as much.
 
-x-files: &files
-  image: &image ${COMPOSE_PROJECT_NAME}-roost-docker
-  volumes:
-    - &cluster-files ./deploy/compose/containers:/etc/roost:ro,z
+# Roost with Docker's library.
+x-image: &image ${COMPOSE_PROJECT_NAME}-roost-docker
 
 x-socket: &socket
   image: *image
@@ -27,18 +25,18 @@ x-socket: &socket
     ROOST_DOCKER_NETWORK: ${COMPOSE_PROJECT_NAME}_default
   volumes:
     - home:/var/lib/roost
-    - *cluster-files
     - ${ROOST_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
 
 services:
   setup:
-    <<: *files
+    image: *image
     build:
       args: {ROOST_EXTRAS: docker}
-  gcs-1: *files
-  gcs-2: *files
-  head: *files
-  apply: *files
+    volumes: ["./deploy/compose/containers:/etc/roost:ro,z"]
+  gcs-1: {image: *image}
+  gcs-2: {image: *image}
+  head: {image: *image}
+  apply: {image: *image}
 
   autoscaler:
     <<: *socket

@@ -16,9 +16,8 @@ x-roost: &roost
   logging: &logging
     driver: local
   volumes:
-    # ROOST_HOME, with the token, Redis' URL and the head's address.
+    # ROOST_HOME: the token, Redis' URL, the head's address and the last good cluster file.
     - &home home:/var/lib/roost
-    - &files ./deploy/compose:/etc/roost:ro,z
 
 # Each listens on every address of its container, and gives others its `hostname`.
 x-service: &service
@@ -37,7 +36,7 @@ x-gcs: &gcs
   command: roost gcs --host 0.0.0.0 --port 10001
 
 services:
-  # Checks the cluster file, makes the secrets if there are none, and exits.
+  # Checks the cluster file, copies it to the home, makes the secrets if there are none, and exits.
   setup:
     <<: *roost
     build:
@@ -48,8 +47,14 @@ services:
     command: >-
       python -m roost_cli.compose /etc/roost/cluster.yaml
       --redis-address redis:6379 --redis-folder /var/lib/roost-redis
+    # It is root only to read your file, whatever its mode. Then it becomes the home's owner.
+    user: root
+    cap_add: [DAC_OVERRIDE, SETGID, SETUID]
     network_mode: none
-    volumes: [*home, *files, "redis-data:/var/lib/roost-redis"]
+    volumes:
+      - *home
+      - ./deploy/compose:/etc/roost:ro,z
+      - redis-data:/var/lib/roost-redis
 
   redis:
     image: ${ROOST_REDIS_IMAGE:-redis:7.4-alpine}
@@ -83,7 +88,7 @@ services:
   head:
     <<: *service
     hostname: head
-    command: roost raylet --head --cluster /etc/roost/cluster.yaml --host 0.0.0.0 --port 10001
+    command: roost raylet --head --cluster /var/lib/roost/cluster.yaml --host 0.0.0.0 --port 10001
     ports: ["127.0.0.1:${ROOST_PORT:-10001}:10001"]
     # For objects. It is a cap: only what is stored takes memory.
     shm_size: 8gb
@@ -94,9 +99,10 @@ services:
   # A cluster that is resumed keeps its earlier node types until the file is applied.
   apply:
     <<: *roost
-    command: roost apply /etc/roost/cluster.yaml
+    command: roost apply /var/lib/roost/cluster.yaml
     environment: {ROOST_ADDRESS: "head:10001"}
     depends_on:
+      setup: {condition: service_completed_successfully}
       head: {condition: service_healthy}
 
   # With the process provider, the nodes run in this container.

@@ -1,9 +1,11 @@
 """`python -m roost_cli.compose FILE`: the step that docker-compose.yml runs before its services.
 
 It does for the shared home what `roost up` does for its own, at each `docker compose up`.
+The services read its copy of the file, so a bad edit cannot keep one from restarting.
 """
 
 import argparse
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -13,19 +15,25 @@ from roost.bus.errors import ClusterError
 from roost.bus.first_spec import first_spec, store_first_spec
 from roost.bus.home import CLUSTER_ID, REDIS_URL, STOP_COMMAND, TOKEN, Home
 from roost.bus.ids import new_id
+from roost.config.reader import read_content
 from roost.core.errors import InvalidInput
+from roost.core.providers import DOCKER_PROVIDER, PROVIDERS
 from roost.core.spec import ClusterSpec
 from roost_cli import cluster_file, stored
 from roost_cli.messages import report_error
 from roost_cli.source import Source
 
 _DELETE = "docker compose down --volumes"
+_COPY = "cluster.yaml"
 
 
-def prepare(home: Home, spec: ClusterSpec, redis_address: str, redis_folder: Path) -> None:
+def prepare(
+    home: Home, spec: ClusterSpec, content: bytes, redis_address: str, redis_folder: Path
+) -> None:
     """Secrets are made once: what Redis holds and the nodes that run are found only with them."""
     if home.spec_file.exists():
         _check_resumes(home, spec)
+    _check_provider(spec.provider)
     fresh = {
         TOKEN: os.urandom(24).hex(),
         REDIS_URL: f"redis://:{os.urandom(24).hex()}@{redis_address}",
@@ -36,9 +44,24 @@ def prepare(home: Home, spec: ClusterSpec, redis_address: str, redis_folder: Pat
         if not home.stored(setting):
             home.store(setting, value)
     store_first_spec(home, spec)
+    home.write(_COPY, content)
     password = urlsplit(home.require(REDIS_URL)).password
     Home(redis_folder).write("password.conf", f"requirepass {password}\n".encode())
     stored.flush(home)
+
+
+def _check_provider(provider: str) -> None:
+    if PROVIDERS[provider].remote:
+        raise InvalidInput(
+            f"nodes on provider {provider} could not reach this stack, which listens only on "
+            "loopback: remove `provider` from the file, or start it with `roost up --host`"
+        )
+    # Only the override's image has the library.
+    if provider == DOCKER_PROVIDER and not importlib.util.find_spec("docker"):
+        raise InvalidInput(
+            "provider docker needs the engine's socket: remove `provider` from the file, or add "
+            "docker-compose.containers.yml as its first lines say"
+        )
 
 
 def _check_resumes(home: Home, spec: ClusterSpec) -> None:
@@ -55,6 +78,15 @@ def _check_resumes(home: Home, spec: ClusterSpec) -> None:
         raise InvalidInput(f"{error}. Undo that change, {afresh}") from None
 
 
+def _become_owner_of(folder: Path) -> None:
+    """What root wrote there, the services could not read."""
+    if os.geteuid() == 0:
+        owner = folder.stat()
+        os.setgroups([])
+        os.setgid(owner.st_gid)
+        os.setuid(owner.st_uid)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
@@ -63,7 +95,9 @@ def main() -> None:
     options = parser.parse_args()
     try:
         spec = cluster_file.startable(cluster_file.load_to_run(Source(options.file)), local=False)
-        prepare(Home.current(), spec, options.redis_address, options.redis_folder)
+        content, home = read_content(options.file), Home.current()
+        _become_owner_of(home.path)
+        prepare(home, spec, content, options.redis_address, options.redis_folder)
     except (ClusterError, InvalidInput, OSError) as error:
         report_error(str(error))
         sys.exit(1)

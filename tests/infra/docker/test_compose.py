@@ -22,6 +22,12 @@ class Stack:
     def __init__(self, folder, *files):
         self.name, self.files = unique_name(), folder / "deploy/compose"
         shutil.copytree(TOP / "deploy/compose", self.files)
+        # However slow the machine is, no node goes idle under a test.
+        for file in self.files.rglob("cluster.yaml"):
+            file.write_text(re.sub(r"(idle_timeout_minutes:) \d+", r"\1 60", file.read_text()))
+        # As a clone is under umask 077.
+        for path in (self.files, *self.files.rglob("*")):
+            path.chmod(0o700 if path.is_dir() else 0o600)
         build = folder / "build.yml"
         build.write_text(json.dumps({"services": {"setup": {"build": {"context": str(TOP)}}}}))
         self._options = [f"--project-name={self.name}", f"--project-directory={folder}"]
@@ -50,6 +56,9 @@ class Stack:
 
     def leader(self):
         return next(each["hostname"] for each in self.status()["services"] if each["leader"])
+
+    def serving(self, role):
+        return {each["hostname"] for each in self.status()["services"] if each["role"] == role}
 
     def run_job(self, *command):
         return self.in_head("roost", "submit", "--cpu", "1", "--", *command).stdout
@@ -82,6 +91,7 @@ def stack(image, tmp_path_factory):
 
 def test_a_job_runs_from_zero_workers_and_not_as_root(stack):
     assert stack.workers() == []
+    assert stack.in_head("stat", "-c", "%u %a", "/var/lib/roost/token").stdout == "10001 600\n"
     assert stack.run_job("id", "-u") == "10001\n"
     assert [node["type"] for node in stack.workers()] == ["cpu"]
 
@@ -145,6 +155,14 @@ def test_it_survives_the_kill_of_the_leading_gcs(stack):
     assert stack.run_job("echo", "after") == "after\n"
     assert {leader, stack.leader()} == {"gcs-1", "gcs-2"}
 
+    second = stack.leader()
+    stack.compose("start", leader)
+    wait_until(lambda: stack.serving("gcs") == {"gcs-1", "gcs-2"}, PATIENCE_S)
+    stack.compose("kill", second)
+    assert stack.run_job("echo", "again") == "again\n"
+    assert stack.leader() == leader
+    stack.compose("start", second)
+
 
 def test_down_and_up_keep_secrets_and_detached_groups_and_read_the_file_again(stack):
     script = """
@@ -182,9 +200,29 @@ def test_an_edit_takes_effect_at_up_and_a_bad_one_is_refused(stack):
     file.write_text(good + "provider: {type: docker}\n")
     assert stack.compose("up", "--detach", check=False).returncode
     assert "docker compose down --volumes" in stack.compose("logs", "setup").stdout
+
+    file.write_text("max_workers: [")
+    assert stack.compose("up", "--detach", check=False).returncode
+    assert "/etc/roost/cluster.yaml:1" in stack.compose("logs", "setup").stdout
+    # Services restart with the last good file, as they do when the host does.
+    stack.compose("restart", "--no-deps", "head")
+    wait_until(lambda: not stack.in_head("roost", "status", check=False).returncode, PATIENCE_S)
+
     file.write_text(good)
     stack.up()
     assert stack.status()["max_workers"] == 3
+
+
+@pytest.mark.parametrize(
+    ("provider", "words"),
+    [("docker", "docker-compose.containers.yml"), ("aws, region: us-east-1", "roost up --host")],
+)
+def test_a_provider_that_the_stack_cannot_use_is_refused(image, provider, words):
+    file = (TOP / "deploy/compose/cluster.yaml").read_text() + f"provider: {{type: {provider}}}\n"
+    setup = ["python", "-m", "roost_cli.compose", "-", "--redis-address=r:1", "--redis-folder=r"]
+    done = docker("run", "--rm", "--interactive", image, *setup, input=file, check=False)
+    assert done.returncode == 1
+    assert words in done.stderr
 
 
 def test_with_the_override_nodes_are_containers_that_go_at_down(image, tmp_path):
@@ -196,7 +234,7 @@ def test_with_the_override_nodes_are_containers_that_go_at_down(image, tmp_path)
         assert (limits["NanoCpus"], limits["Memory"]) == (10**9, 2**30)
 
         stack.compose("restart", "--no-deps", "autoscaler")
-        wait_until(lambda: "autoscaler" in str(stack.status()["services"]), PATIENCE_S)
+        wait_until(lambda: stack.serving("autoscaler"), PATIENCE_S)
         assert nodes_of(cluster_id) == [node]
 
         stack.compose("kill", "autoscaler")
