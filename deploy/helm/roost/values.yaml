@@ -70,6 +70,11 @@ redis:
     storageClass: ""
     # A PersistentVolumeClaim of your own, which outlives the release.
     existingClaim: ""
+  # Lets only this cluster's pods reach Redis.
+  networkPolicy:
+    enabled: true
+    # More peers, such as {ipBlock: {cidr: 10.0.0.0/16}} for raylets that you join by hand.
+    from: []
 
 # For the short steps: checking and applying the manifest, and waiting for Redis.
 steps:

@@ -41,17 +41,19 @@ def gang_of(
     spec: ClusterSpec,
     requests: Mapping[str, Mapping[str, int]],
     submitter: Mapping[str, int] | None = None,
-    with_head: bool = True,
+    outside: Mapping[str, int] | None = None,
 ) -> Gang:
     """`requests` has what one pod of each node type asks of Kubernetes.
 
-    A head that runs outside the gang must not count, or the gang would wait for it for ever.
+    `outside` counts the pods of each type that run outside the gang, which would wait for them for
+    ever if they counted.
     """
     # A suspended cluster has no head either, and reserves nothing.
     running = not spec.types[spec.head_type].suspended
 
     def totals(workers: Mapping[str, int]) -> Totals:
-        pods = {**workers, spec.head_type: workers[spec.head_type] + (running and with_head)}
+        pods = {**workers, spec.head_type: workers[spec.head_type] + running}
+        pods |= {name: max(pods[name] - count, 0) for name, count in (outside or {}).items()}
         resources: Counter[str] = Counter()
         for name, count in pods.items():
             resources.update({key: units * count for key, units in requests[name].items()})

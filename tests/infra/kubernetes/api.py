@@ -15,6 +15,8 @@ _VERSIONS = {
     "RoleBinding": f"{RBAC}/v1",
     "StatefulSet": "apps/v1",
     "SubjectAccessReview": "authorization.k8s.io/v1",
+    "ValidatingAdmissionPolicy": "admissionregistration.k8s.io/v1",
+    "ValidatingAdmissionPolicyBinding": "admissionregistration.k8s.io/v1",
 }
 _CLUSTER_WIDE = {
     "CustomResourceDefinition",
@@ -22,6 +24,8 @@ _CLUSTER_WIDE = {
     "Node",
     "PersistentVolume",
     "SubjectAccessReview",
+    "ValidatingAdmissionPolicy",
+    "ValidatingAdmissionPolicyBinding",
 }
 
 
@@ -92,6 +96,19 @@ class Api:
         self.create({"kind": "ResourceQuota", "metadata": {"name": name}, "spec": {"hard": hard}})
         wait_until(lambda: self.get("ResourceQuota", name)["status"].get("used"))
 
+    def refuse_pods(self, unless):
+        """By a CEL expression, as a webhook would. It takes effect after a moment."""
+        named = {"metadata": {"name": self.namespace}}
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
+        matches = {"resourceRules": [rule | {"operations": ["CREATE"]}]}
+        matches["namespaceSelector"] = {
+            "matchLabels": {"kubernetes.io/metadata.name": self.namespace}
+        }
+        policy = {"matchConstraints": matches, "validations": [{"expression": unless}]}
+        binding = {"policyName": self.namespace, "validationActions": ["Deny"]}
+        self.create({"kind": "ValidatingAdmissionPolicy", "spec": policy, **named})
+        self.create({"kind": "ValidatingAdmissionPolicyBinding", "spec": binding, **named})
+
     def add_account(self, name, rules):
         """The kubeconfig of a new service account that may do only this."""
         named = {"metadata": {"name": name}}
@@ -145,7 +162,7 @@ class Api:
             self.control_plane.url,
             f"apis/{version}" if "/" in version else f"api/{version}",
             "" if kind in _CLUSTER_WIDE else f"namespaces/{self.namespace}",
-            f"{kind.lower()}s",
+            f"{kind.lower()}s".replace("policys", "policies"),
             name,
             subresource,
         ]

@@ -8,6 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import roost
+from roost_autoscaler.providers.kubernetes import names
 from tests.infra.kubernetes.release import CHART, NAME, Helm, default_manifest
 
 WORKLOADS = ("Deployment", "StatefulSet", "Job")
@@ -119,6 +120,7 @@ def test_the_head_is_made_from_the_manifests_template(helm):
     template["spec"] |= {
         "tolerations": [{"key": "head"}],
         "hostNetwork": True,
+        "dnsPolicy": "ClusterFirst",
         "securityContext": {"runAsNonRoot": False, "runAsUser": 0},
         "volumes": [{"name": "code", "emptyDir": {}}],
     }
@@ -141,6 +143,36 @@ def test_the_head_is_made_from_the_manifests_template(helm):
     assert "args" not in head
     assert variables(objects, "head")["MINE"]["value"] == "{{ text }}"
     assert [m["name"] for m in head["volumeMounts"] if m["mountPath"] == "/tmp"] == ["code"]
+
+
+def peers_of_redis(objects):
+    policy = objects.get(("NetworkPolicy", f"{NAME}-redis"))
+    return policy and policy["spec"]["ingress"][0]["from"]
+
+
+def test_only_the_clusters_own_pods_may_reach_redis(helm):
+    def admitted(labels):
+        return any(p["podSelector"]["matchLabels"].items() <= labels.items() for p in peers)
+
+    def labels_in(objects):
+        pods = (
+            each["spec"]["template"] for (kind, _), each in objects.items() if kind in WORKLOADS
+        )
+        return [pod["metadata"]["labels"] for pod in pods]
+
+    peers = peers_of_redis(ours := helm.render())
+    worker = {names.CLUSTER_LABEL: variables(ours, "autoscaler")["ROOST_CLUSTER_ID"]["value"]}
+    assert all(map(admitted, [worker, *labels_in(ours)]))
+    assert not any(map(admitted, labels_in(helm.render(name="other"))))
+
+
+def test_workers_on_the_hosts_network_are_not_shut_out_of_redis(helm):
+    manifest, nodes = default_manifest(), {"ipBlock": {"cidr": "10.0.0.0/16"}}
+    manifest["spec"]["workerGroupSpecs"][0]["template"]["spec"]["hostNetwork"] = True
+    assert peers_of_redis(helm.render(manifest)) is None
+    assert nodes in peers_of_redis(
+        helm.render(manifest, redis={"networkPolicy": {"from": [nodes]}})
+    )
 
 
 def in_a_job(cluster):

@@ -7,7 +7,8 @@ from collections import Counter
 
 import pytest
 
-from roost_autoscaler.providers.kubernetes import names
+from roost.config.kuberay.volcano import GROUP_ANNOTATION
+from roost_autoscaler.providers.kubernetes import names, status
 from tests.infra.kubernetes.api import ignoring
 from tests.infra.kubernetes.providers import proxy  # noqa: F401
 from tests.support.manifests import group, manifest
@@ -65,6 +66,7 @@ def test_demand_makes_a_pod_the_work_runs_and_the_pod_goes(api, up):
     container = {
         "env": [{"name": "FROM_TEMPLATE", "value": "a"}],
         "command": ["/bin/sh", "-c", "export FROM_SET_UP=b && ray start --block"],
+        "securityContext": {"readOnlyRootFilesystem": True},
     }
     odd = {"resources": json.dumps(json.dumps({"it's$(FROM_TEMPLATE)$$": 1}))}
     workers = group("w", container=container, rayStartParams=odd)
@@ -143,6 +145,49 @@ def test_scenarios_5_and_12_the_reservation_follows_apply_and_suspension_frees_i
     assert api.list("PodGroup") == api.list("Pod") == []
 
 
+def admit(api, queue_cpus):
+    """Do as Volcano would for one queue: bind each whole gang whose reservation fits."""
+    pods = [pod for pod in api.list("Pod") if not status.is_terminating(pod)]
+    gangs = []
+    for pod_group in api.list("PodGroup"):
+        name, spec = pod_group["metadata"]["name"], pod_group["spec"]
+        members = [pod for pod in pods if names.annotation(pod, GROUP_ANNOTATION) == name]
+        gangs.append((any(map(status.is_bound, members)), name, spec, members))
+    for _, name, spec, members in sorted(gangs, reverse=True):
+        queue_cpus -= int(spec.get("minResources", {}).get("cpu", 0))
+        said = {"type": "Unschedulable", "status": str(queue_cpus < 0), "message": "queue is full"}
+        api.patch("PodGroup", name, {"status": {"conditions": [said]}})
+        if queue_cpus >= 0 and len(members) >= spec["minMember"]:
+            for pod in members:
+                with ignoring(404, 409):
+                    api.bind(pod["metadata"]["name"], "node")
+
+
+def test_scenario_12_a_second_job_runs_once_the_first_is_suspended(api, up):
+    def file(name, **fields):
+        workers = group("w", cpu="3", minReplicas=1, maxReplicas=1)
+        return manifest(workers, metadata=VOLCANO | {"name": name}, **fields)
+
+    def admitting_until(condition):
+        comes_true(lambda: admit(api, queue_cpus=4) or condition())
+
+    def is_queued(cluster):
+        return "queue is full" in json.dumps(cluster.status())
+
+    api.add_node("node")
+    first = up(file("first"))
+    admitting_until(lambda: any(map(status.is_bound, api.list("Pod"))))
+    second = up(file("second"))
+    job = second.spawn_roost("submit", "--cpu", 3, "--", "true")
+    admitting_until(lambda: is_queued(second))
+    assert job.poll() is None
+    apply(first, file("first", suspend=True))
+    admitting_until(lambda: job.poll() is not None)
+    assert job.returncode == 0
+    apply(first, file("first"))
+    admitting_until(lambda: is_queued(first))
+
+
 def test_scenario_33_refused_launches_are_tried_again(api, up):
     api.add_node("node")
     api.add_quota("team", {"pods": "0"})
@@ -160,7 +205,8 @@ def test_scenario_34_types_that_cannot_start_give_way_to_one_that_can(api, kubel
     unbuilt = group("unbuilt", cpu="2", container={"image": "absent"})
     # Its pod holds still until the test has read why the others failed.
     gate = {"schedulingGates": [{"name": "test"}]}
-    cluster = up(manifest(spot, unbuilt, group("on-demand", cpu="4", pod=gate)), patience_s=0)
+    on_demand = group("on-demand", cpu="4", pod=gate, maxReplicas=1)
+    cluster = up(manifest(spot, unbuilt, on_demand), patience_s=0)
     job = cluster.spawn_roost("submit", "--cpu", 1, "--", "true")
     comes_true(lambda: groups_of(api)["on-demand"])
     failures = json.dumps(cluster.status())
@@ -175,6 +221,12 @@ def test_scenario_34_types_that_cannot_start_give_way_to_one_that_can(api, kubel
 
     comes_true(ran)
     assert job.returncode == 0
+    # Spot is back, and is tried again for the next work that needs a node.
+    api.add_node("spot", labels={"capacity": "spot"})
+    filler = cluster.spawn_roost("submit", "--cpu", 4, "--", "sh", "-c", "echo runs; sleep 600")
+    assert filler.stdout.readline() == "runs\n"
+    assert cluster.roost("submit", "--cpu", 1, "--", "true").returncode == 0
+    assert "spot" in {node["type"] for node in cluster.status()["nodes"]}
 
 
 def test_why_has_the_words_of_an_unschedulable_pod_a_failed_pull_and_an_eviction(api, kubelet, up):

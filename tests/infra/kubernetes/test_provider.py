@@ -10,6 +10,7 @@ from roost.core.scaling.reconcile import Presence
 from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes import api as calls
 from roost_autoscaler.providers.kubernetes import credentials, names, pending
+from roost_autoscaler.providers.kubernetes import provider as provider_module
 from tests.infra.kubernetes.providers import (  # noqa: F401
     SECRET_TOKEN,
     exited,
@@ -279,3 +280,12 @@ async def test_check_finds_what_would_stop_every_launch(api, provider_of, file, 
     with pytest.raises(ProviderError, match=words):
         await provider_of(file).check()
     assert api.list("Pod") == api.list("Secret") == []
+
+
+async def test_a_pod_that_is_stuck_terminating_says_how_to_free_it(api, provider_of, monkeypatch):
+    api.bind(name := await launch(provider := provider_of()), "lost")
+    for _ in range(2):
+        await provider.terminate("w-1")
+    monkeypatch.setattr(provider_module, "STUCK_AFTER_S", -60)
+    with pytest.raises(ProviderError, match=f"node lost.*kubectl delete pod {name} .* --force"):
+        await provider.terminate("w-1")

@@ -7,9 +7,11 @@ from roost.core.scaling.reconcile import Presence
 from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes import api as calls
 from roost_autoscaler.providers.kubernetes import volcano
+from tests.infra.kubernetes.api import ignoring
 from tests.infra.kubernetes.providers import exited, launch, provider_of, seen  # noqa: F401
 from tests.support.manifests import group, manifest, spec_of
 from tests.support.provider_contract import listed
+from tests.support.waiting import wait_until
 
 POD_GROUP = "ray-demo-pg"
 QUEUE = {"volcano.sh/queue-name": "team"}
@@ -115,6 +117,40 @@ async def test_a_scheduler_that_is_not_there_is_named(provider_of, monkeypatch):
     monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")
     await launch(provider := provider_of(gang(group("w"))))
     await seen(provider, Presence.UP, "scheduler volcano has not looked at its pod")
+
+
+async def test_a_gang_that_volcano_passes_over_names_its_queue(provider_of):
+    await launch(provider := provider_of(fixed(1)))
+    await seen(provider, Presence.UP, "see that it runs, and has the queue team")
+
+
+async def test_a_pod_that_its_queue_has_no_room_for_fails(api, provider_of, monkeypatch):
+    monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")
+    refuse(api, await launch(provider := provider_of(gang(group("w")))), "Undetermined")
+    await exited(provider, "Undetermined: no room")
+
+
+async def test_a_gang_does_not_wait_for_workers_that_are_older_than_it(api, provider_of):
+    provider = provider_of(manifest(group("w", minReplicas=2)))
+    older = await launch(provider)
+    spec = await kept(api, provider, gang(group("w", minReplicas=2)))
+    assert (spec["minMember"], spec["minResources"]) == (1, {"cpu": "1"})
+    api.delete("Pod", older)
+    await listed(provider, lambda _: api.get("PodGroup", POD_GROUP)["spec"]["minMember"] == 2)
+
+
+async def test_the_check_passes_a_webhook_that_wants_a_pods_group_to_exist(api, provider_of):
+    def refused():
+        with ignoring(422):
+            add_head(api)
+            api.delete("Pod", "head")
+            return False
+        return True
+
+    api.refuse_pods(unless=f"!('{volcano.GROUP_ANNOTATION}' in object.metadata.annotations)")
+    wait_until(refused, timeout_s=60)
+    await provider_of(fixed(1)).check()
+    assert api.list("PodGroup") == api.list("Pod") == []
 
 
 async def test_another_clusters_pod_group_is_neither_changed_nor_deleted(api, provider_of):

@@ -36,7 +36,7 @@ async def api(tmp_path, monkeypatch):
 @contextlib.asynccontextmanager
 async def serving(folder, handler):
     application = web.Application()
-    application.router.add_get("/api/v1/namespaces/default/pods", handler)
+    application.router.add_route("*", "/api/v1/namespaces/default/pods", handler)
     async with Server(application, host=LOOPBACK) as server:
         user = {"user": {"token": "t"}}
         (folder / "config").write_text(kubeconfig(f"http://{LOOPBACK}:{server.port}", user))
@@ -73,6 +73,16 @@ async def test_throttling_is_waited_out_a_few_times_and_then_named(api, tmp_path
         refusals[0] = 100
         with pytest.raises(ProviderError, match=r"\(429\): Too many requests\. It is throttling"):
             await api.list_all(PODS)
+
+
+async def test_a_queue_that_volcanos_webhook_misses_is_named(api, tmp_path):
+    async def deny(_):
+        message = 'admission webhook "validatepod.volcano.sh" denied the request: no queue "team"'
+        return web.json_response({"message": message}, status=400)
+
+    async with serving(tmp_path, deny):
+        with pytest.raises(ProviderError, match=r'"team"\. Create or open that queue'):
+            await api.create(PODS, {})
 
 
 async def test_a_watch_resumes_from_its_bookmark(api, tmp_path, monkeypatch):

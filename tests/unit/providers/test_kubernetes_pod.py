@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+from argparse import Namespace
 
 import pytest
 from hypothesis import given
@@ -15,6 +16,7 @@ from roost_autoscaler.providers.invitation import Invitation
 from roost_autoscaler.providers.kubernetes import names, volcano
 from roost_autoscaler.providers.kubernetes.options import Options, read_options
 from roost_autoscaler.providers.kubernetes.pod import build_pod
+from roost_raylet.__main__ import preemption_grace_s
 from tests.support.manifests import group, manifest, spec_of
 
 INVITATION = Invitation("head:1", {"token": b"secret", "ca.pem": b"roots"})
@@ -135,9 +137,25 @@ def test_shared_memory_is_added_unless_the_template_has_it():
     assert [each["name"] for each in mounts["volumeMounts"]] == ["own", "roost-secrets"]
 
 
-def test_a_pod_on_the_hosts_network_can_resolve_services():
-    pod = pod_of(manifest(group("w", pod={"hostNetwork": True})))
-    assert pod["spec"]["dnsPolicy"] == "ClusterFirstWithHostNet"
+@pytest.mark.parametrize(
+    ("written", "policy"),
+    [(None, "ClusterFirstWithHostNet"), ("ClusterFirst", "ClusterFirstWithHostNet"), ("None",) * 2],
+)
+def test_a_pod_on_the_hosts_network_can_resolve_services(written, policy):
+    pod = pod_of(manifest(group("w", pod={"hostNetwork": True, "dnsPolicy": written})))
+    assert pod["spec"]["dnsPolicy"] == policy
+
+
+@pytest.mark.parametrize(
+    ("grace_s", "own", "drain_s"),
+    [(600, None, 595), (2, None, 0), (10**6, None, 86_400), (600, "7", 7), (None, None, 25)],
+)
+def test_a_raylet_drains_for_as_long_as_its_pod_is_given(monkeypatch, grace_s, own, drain_s):
+    env = [{"name": "ROOST_PREEMPTION_GRACE", "value": own}] if own else []
+    workers = group("w", container={"env": env}, pod={"terminationGracePeriodSeconds": grace_s})
+    for variable in pod_of(manifest(workers))["spec"]["containers"][0]["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
+    assert preemption_grace_s(Namespace(preemption_grace=None)) == drain_s
 
 
 def test_helm_values_and_legacy_pod_types_make_pods():
@@ -184,3 +202,16 @@ def test_a_pod_joins_its_gang_and_another_schedulers_cluster_has_none():
     assert (pod["spec"]["schedulerName"], pod["spec"]["priorityClassName"]) == ("volcano", "high")
     elsewhere = {"labels": labels | {"ray.io/scheduler-name": "yunikorn"}}
     assert owner_of(spec_of(manifest(metadata=elsewhere))) is None
+
+
+def test_templates_ask_for_a_gang_if_all_name_volcano_and_arrange_nothing_themselves():
+    def asks(*groups, **fields):
+        return owner_of(spec_of(manifest(*groups, **fields))) is not None
+
+    first, second = (group(name, pod={"schedulerName": "volcano"}) for name in "ab")
+    assert asks(first, second)
+    assert not asks(first, group("c"))
+    assert not asks(first, metadata={"labels": {"ray.io/scheduler-name": "default-scheduler"}})
+    for key in ("scheduling.k8s.io/group-name", "scheduling.volcano.sh/queue-name"):
+        second["template"]["metadata"] = {"annotations": {key: "mine"}}
+        assert not asks(first, second)

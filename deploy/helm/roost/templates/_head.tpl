@@ -62,13 +62,15 @@ volumeMounts:
 
 {{- $defaults := include "roost.podSettings" . | fromYaml -}}
 {{- $_ := set $defaults "automountServiceAccountToken" (hasKey $spec "serviceAccountName") -}}
-{{- $_ := set $defaults "dnsPolicy" (empty $spec.hostNetwork | ternary "ClusterFirst" "ClusterFirstWithHostNet") -}}
 {{- /* The pod's pause process then reaps what jobs leave behind. */ -}}
 {{- $_ := set $defaults "shareProcessNamespace" (not $spec.hostPID) -}}
 {{- $pod := dict "metadata" (include "roost.podMetadata" (list $ "head") | fromYaml) "spec" $defaults -}}
 {{- $pullSecrets := include "roost.joined" (list "name" $spec.imagePullSecrets $defaults.imagePullSecrets) | fromJsonArray -}}
 {{- $metadata := pick ($theirs.metadata | default dict) "labels" "annotations" -}}
 {{- $pod = mergeOverwrite $pod (dict "metadata" $metadata "spec" $spec) (include "roost.headEssentials" . | fromYaml) -}}
+{{- if and $spec.hostNetwork (eq "ClusterFirst" ($spec.dnsPolicy | default "ClusterFirst")) -}}
+{{- $_ := set $pod.spec "dnsPolicy" "ClusterFirstWithHostNet" -}}
+{{- end -}}
 
 {{- $scratch := list (dict "name" "roost-user" "emptyDir" dict) (dict "name" "roost-shm" "emptyDir" (dict "medium" "Memory")) -}}
 {{- $_ := set $pod.spec "volumes" (concat (include "roost.volumes" . | fromYamlArray) $scratch ($spec.volumes | default list)) -}}

@@ -75,3 +75,8 @@ binaryData: {{- include "roost.files" (first .) | nindent 2 }}
 {{- define "roost.podGroup" -}}
 {{- with (include "roost.manifest" . | fromJson).name }}ray-{{ . }}-pg{{ end -}}
 {{- end }}
+
+{{/* Not empty if a pod of the file is on its node's network, where no pod selector matches it. */}}
+{{- define "roost.usesHostNetwork" -}}
+{{- if contains "\"hostNetwork\":true" (include "roost.objects" .) }}true{{ end -}}
+{{- end }}

@@ -262,6 +262,8 @@ def _explain(
         fix = f"Run `kubectl create namespace {namespace}`, or change metadata.namespace"
     elif code == HTTPStatus.NOT_FOUND and kind is POD_GROUPS:
         fix = "It has no PodGroup CRD: install Volcano, or remove the manifest's labels for it"
+    elif "volcano.sh" in words and "denied the request" in words and "queue" in words:
+        fix = "Create or open that queue in Volcano, or change the label volcano.sh/queue-name"
     elif code == HTTPStatus.TOO_MANY_REQUESTS:
         fix = "It is throttling Roost: give this account a larger share with a FlowSchema"
     elif code < HTTPStatus.INTERNAL_SERVER_ERROR and verb in ("create", "patch"):

@@ -13,6 +13,8 @@ from roost_autoscaler.providers.kubernetes.names import Json
 from roost_autoscaler.providers.kubernetes.status import condition, is_bound, words_of
 
 EVENTS_AGAIN_S = 5.0
+# Some releases of Volcano give the second to a pod that its queue has no room for.
+_NO_ROOM = ("Unschedulable", "Undetermined")
 # From the Cluster Autoscaler and from Karpenter.
 _ADDING_A_NODE = ("TriggeredScaleUp", "Nominated")
 _ADDING_NO_NODE = ("NotTriggerScaleUp", "FailedScaleUp")
@@ -80,7 +82,7 @@ def _sighting(pod: Json, overdue: bool, events: list[Json]) -> Sighting:
     verdict = next((event for event in reversed(events) if _is_node_autoscalers(event)), {})
     hope = (
         not overdue
-        or refusal.get("reason") != "Unschedulable"
+        or refusal.get("reason") not in _NO_ROOM
         or verdict.get("reason") in _ADDING_A_NODE
         # The scheduler is preempting others to make room.
         or pod["status"].get("nominatedNodeName")

@@ -12,7 +12,12 @@ from roost_autoscaler.providers.kubernetes.options import IMAGE_VARIABLE, Option
 from roost_autoscaler.providers.kubernetes.startup import start_raylet, verbatim
 
 _SECRETS_FOLDER = PurePosixPath("/var/run/roost")
-_SHARED_MEMORY = "/dev/shm"
+_SHARED_MEMORY, _SCRATCH = "/dev/shm", "/tmp"
+_GRACE_VARIABLE = "ROOST_PREEMPTION_GRACE"
+# For the raylet to end in, between its drain and the kubelet's SIGKILL.
+_EXIT_MARGIN_S = 5
+# A raylet refuses a longer one.
+_LONGEST_DRAIN_S = 86_400
 
 
 def metadata_of(name: str, cluster_id: str, options: Options) -> Json:
@@ -40,14 +45,16 @@ def _build(launch: Launch, cluster_id: str, invitation: Invitation, options: Opt
     container = spec["containers"][0]
     # A node that ends is the autoscaler's to replace, under a new id.
     spec["restartPolicy"] = "Never"
-    if spec.get("hostNetwork"):
-        # Or it could not resolve the head's Service.
-        spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    if spec.get("hostNetwork") and spec.get("dnsPolicy") in (None, "ClusterFirst"):
+        # There, ClusterFirst means the node's resolver, which does not know the head's Service.
+        spec["dnsPolicy"] = "ClusterFirstWithHostNet"
     container["terminationMessagePolicy"] = "FallbackToLogsOnError"
     start_raylet(spec, invitation.arguments(launch))
     _set_image(spec, options, launch.node_type.name)
     _mount_secrets(spec, invitation, options.secret or names.secret_name(cluster_id))
     _mount_shared_memory(spec)
+    _mount_scratch(spec)
+    _set_grace(spec)
     metadata = metadata_of(names.pod_name(cluster_id, launch.instance_id), cluster_id, options)
     metadata["labels"] = {
         **(written.get("labels") or {}),
@@ -89,13 +96,31 @@ def _mount_secrets(spec: Json, invitation: Invitation, secret: str) -> None:
 def _mount_shared_memory(spec: Json) -> None:
     """The object store lives there, and a container's own has only 64 MiB."""
     container = spec["containers"][0]
-    if any(
-        str(m.get("mountPath")).rstrip("/") == _SHARED_MEMORY for m in container["volumeMounts"]
-    ):
+    if _has_mount(container, _SHARED_MEMORY):
         return
     limit = ((container.get("resources") or {}).get("limits") or {}).get("memory")
     source = {"emptyDir": {"medium": "Memory"} | ({"sizeLimit": limit} if limit else {})}
     _mount(spec, "roost-shared-memory", source, _SHARED_MEMORY)
+
+
+def _mount_scratch(spec: Json) -> None:
+    """A template with a read-only root often makes only Ray's /tmp/ray writable."""
+    container = spec["containers"][0]
+    read_only = (container.get("securityContext") or {}).get("readOnlyRootFilesystem")
+    if read_only and not _has_mount(container, _SCRATCH):
+        _mount(spec, "roost-scratch", {"emptyDir": {}}, _SCRATCH)
+
+
+def _set_grace(spec: Json) -> None:
+    """An evicted raylet drains for as long as its pod is given."""
+    container, grace_s = spec["containers"][0], spec.get("terminationGracePeriodSeconds")
+    if isinstance(grace_s, int) and all(v.get("name") != _GRACE_VARIABLE for v in container["env"]):
+        drain_s = min(max(grace_s - _EXIT_MARGIN_S, 0), _LONGEST_DRAIN_S)
+        _put(container, "env", {"name": _GRACE_VARIABLE, "value": str(drain_s)})
+
+
+def _has_mount(container: Json, path: str) -> bool:
+    return any(str(each.get("mountPath")).rstrip("/") == path for each in container["volumeMounts"])
 
 
 def _mount(spec: Json, name: str, source: Json, path: str, **more: bool) -> None:

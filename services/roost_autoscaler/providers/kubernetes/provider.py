@@ -2,10 +2,13 @@
 
 import base64
 import contextlib
+import time
+from collections import Counter
+from datetime import datetime
 from http import HTTPStatus
 
 from roost.bus.home import TOKEN
-from roost.config.kuberay.volcano import Owner, owner_of
+from roost.config.kuberay.volcano import GROUP_ANNOTATION, Owner, owner_of
 from roost.core.scaling.reconcile import Presence, Sighting
 from roost.core.spec import ClusterSpec
 from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
@@ -20,6 +23,8 @@ from roost_autoscaler.providers.kubernetes.watch import PodWatch
 
 # A node is drained before it is terminated, so this is only for its sidecars.
 STOP_GRACE_S = 5
+# Past the end of its grace, with room for a clock that differs from the API server's.
+STUCK_AFTER_S = 120
 _INVALID = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
 # There is no head yet to give a real one.
 _TRIAL_INVITATION = Invitation("head:1", {TOKEN.file: b"trial"})
@@ -40,8 +45,8 @@ class KubernetesProvider(Provider):
         self._pending = PendingPods(self._api)
         self._pod_group = volcano.PodGroup(self._api, site.cluster_id)
         self._options = Options()
-        # Whether the PodGroup counts the head. None until `reserve` has kept one.
-        self._head_counts: bool | None = None
+        # The pods that the PodGroup leaves out. None until `reserve` has kept one.
+        self._outsiders: Counter[str] | None = None
         # An eviction deletes its pod, whose last words stay listed until they have been read.
         self._evicted: dict[str, Sighting] = {}
         self._evictions_told: set[str] = set()
@@ -77,7 +82,9 @@ class KubernetesProvider(Provider):
         name = names.pod_name(self.site.cluster_id, instance_id)
         if (pod := await self._find(instance_id)) is None:
             self._watch.forget(name)
-        elif not status.is_terminating(pod):
+        elif status.is_terminating(pod):
+            _refuse_if_stuck(pod)
+        else:
             await self._api.delete(
                 PODS, name, pod["metadata"]["uid"], gracePeriodSeconds=STOP_GRACE_S
             )
@@ -161,18 +168,18 @@ class KubernetesProvider(Provider):
         if (owner := self._owner) is None:
             await self._pod_group.remove()
             return
-        head = volcano.head_among(await self._watch.pods(), owner)
-        self._head_counts = None if dry_run else head is not None
+        pods = await self._watch.pods()
+        self._outsiders = None if dry_run else volcano.outsiders(self.spec, pods, owner)
         metadata = metadata_of(
             names.pod_group_name(owner.name), self.site.cluster_id, self._options
         )
-        spec = volcano.pod_group_spec(self.spec, owner, head)
+        spec = volcano.pod_group_spec(self.spec, pods, owner)
         await self._pod_group.keep(owner, metadata, spec, dry_run)
 
     async def _gang_wait(self, pods: list[Json]) -> str:
-        if self._head_counts is None or (owner := self._owner) is None:
+        if self._outsiders is None or (owner := self._owner) is None:
             return ""
-        if self._head_counts != (volcano.head_among(pods, owner) is not None):
+        if self._outsiders != volcano.outsiders(self.spec, pods, owner):
             # The next `reserve` tries again, and reports the error.
             with contextlib.suppress(ProviderError):
                 await self._keep_pod_group()
@@ -184,6 +191,8 @@ class KubernetesProvider(Provider):
         refusals = []
         for node_type in types:
             pod = self._pod(Launch(_TRIAL_ID, node_type, _TRIAL_ID), _TRIAL_INVITATION)
+            # There is no PodGroup yet, and Volcano's webhook may refuse a pod that names one.
+            pod["metadata"]["annotations"].pop(GROUP_ANNOTATION, None)
             try:
                 await self._api.create(PODS, pod, dry_run=True)
             except Refusal as refusal:
@@ -200,3 +209,20 @@ def _sighting(pod: Json) -> Sighting:
     if words := status.failure(pod):
         return Sighting(Presence.EXITED, words, evicted=bool(status.disruption(pod)))
     return Sighting(Presence.UP)
+
+
+def _refuse_if_stuck(pod: Json) -> None:
+    """It keeps its place under maxReplicas, and work that needs the place should say why."""
+    metadata = pod["metadata"]
+    due_s = datetime.fromisoformat(metadata["deletionTimestamp"]).timestamp()
+    if time.time() < due_s + STUCK_AFTER_S:
+        return
+    name, where = metadata["name"], f"-n {metadata['namespace']}"
+    if finalizers := ", ".join(metadata.get("finalizers") or ()):
+        fix = f"see to what owns its finalizers ({finalizers}), or remove them"
+    else:
+        fix = (
+            f"bring back its node {pod['spec'].get('nodeName')}, or if that is gone for good, run "
+            f"`kubectl delete pod {name} {where} --force`"
+        )
+    raise ProviderError(f"pod {name} is stuck terminating: {fix}")

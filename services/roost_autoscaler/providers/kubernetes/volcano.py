@@ -6,7 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from roost.config.kuberay.templates import requests_of, template_of
-from roost.config.kuberay.volcano import PRIORITY_LABEL, QUEUE_LABEL, SCHEDULER, Owner
+from roost.config.kuberay.volcano import (
+    GROUP_ANNOTATION,
+    PRIORITY_LABEL,
+    QUEUE_LABEL,
+    SCHEDULER,
+    Owner,
+)
 from roost.core.errors import InvalidInput
 from roost.core.gang import gang_of
 from roost.core.quantities import format_units
@@ -16,11 +22,10 @@ from roost_autoscaler.providers.kubernetes import names, status
 from roost_autoscaler.providers.kubernetes.api import POD_GROUPS, Api
 from roost_autoscaler.providers.kubernetes.names import Json
 
-GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
 TASK_ANNOTATION = "volcano.sh/task-spec"
 # Each of the owner's labels that sets a field of the PodGroup's spec.
 _FIELDS = {QUEUE_LABEL: "queue", PRIORITY_LABEL: "priorityClassName"}
-_CONDITION_AGAIN_S = 2.0
+_VERDICT_AGAIN_S = 2.0
 
 
 def join(pod: Json, owner: Owner, group: str) -> None:
@@ -35,30 +40,46 @@ def join(pod: Json, owner: Owner, group: str) -> None:
 
 
 def members(pods: Sequence[Json], owner: Owner) -> list[Json]:
-    name = names.pod_group_name(owner.name)
-    return [
-        pod
+    return [pod for pod in pods if _is_live(pod) and _has_joined(pod, owner)]
+
+
+def outsiders(spec: ClusterSpec, pods: Sequence[Json], owner: Owner) -> Counter[str]:
+    """By node type: a head that is no member, and workers from before there was a gang."""
+    types = {names.label_value(name): name for name in spec.types}
+    groups = (
+        names.label(pod, names.GROUP_LABEL)
         for pod in pods
-        if names.annotation(pod, GROUP_ANNOTATION) == name
-        and pod["spec"].get("schedulerName") == SCHEDULER
-        and not (status.is_terminating(pod) or status.is_finished(pod))
-    ]
+        if _is_live(pod) and not _has_joined(pod, owner)
+    )
+    found = Counter(types[group] for group in groups if group in types)
+    if _head_among(pods, owner) is None:
+        found[spec.head_type] += 1
+    return found
 
 
-def head_among(pods: Sequence[Json], owner: Owner) -> Json | None:
+def _is_live(pod: Json) -> bool:
+    return not (status.is_terminating(pod) or status.is_finished(pod))
+
+
+def _has_joined(pod: Json, owner: Owner) -> bool:
+    named = names.annotation(pod, GROUP_ANNOTATION) == names.pod_group_name(owner.name)
+    return named and pod["spec"].get("schedulerName") == SCHEDULER
+
+
+def _head_among(pods: Sequence[Json], owner: Owner) -> Json | None:
     heads = (p for p in members(pods, owner) if names.label(p, names.ROLE_LABEL) == names.HEAD)
     return next(heads, None)
 
 
-def pod_group_spec(spec: ClusterSpec, owner: Owner, head: Json | None) -> Json:
-    """`head` is the head's pod, if that is a member. Roost runs no submitter, so none counts."""
+def pod_group_spec(spec: ClusterSpec, pods: Sequence[Json], owner: Owner) -> Json:
+    """Roost runs no submitter, so none counts."""
     try:
         requests = {each.name: requests_of(template_of(each)) for each in spec.node_types}
     except InvalidInput as error:
         raise ProviderError(str(error)) from None
-    if head:
+    if head := _head_among(pods, owner):
         requests[spec.head_type] = requests_of(head)
-    gang = gang_of(spec, requests, with_head=head is not None)
+    gang = gang_of(spec, requests, outside=outsiders(spec, pods, owner))
     amounts = {
         # Quantities go as text, since the CRD takes no fractions as numbers.
         "minResources": {name: format_units(units) for name, units in gang.min_resources.items()},
@@ -98,7 +119,7 @@ class PodGroup:
         self._api, self._tag = api, names.label_value(cluster_id)
         self._name = ""
         self._minimums: dict[str, int] = {}
-        self._condition, self._condition_at_s = "", float("-inf")
+        self._verdict, self._verdict_at_s = "", float("-inf")
 
     async def keep(self, owner: Owner, metadata: Json, spec: Json, dry_run: bool = False) -> None:
         name = names.pod_group_name(owner.name)
@@ -130,13 +151,22 @@ class PodGroup:
         """Why the gang of these pods is not met, or nothing if it is."""
         if not (short := shortfall(self._minimums, pods)):
             return ""
-        if time.monotonic() > self._condition_at_s + _CONDITION_AGAIN_S:
-            self._condition_at_s = time.monotonic()
+        if time.monotonic() > self._verdict_at_s + _VERDICT_AGAIN_S:
+            self._verdict_at_s = time.monotonic()
             with contextlib.suppress(ProviderError):
-                found = await self._api.get(POD_GROUPS, self._name) or {}
-                self._condition = status.words_of(status.condition(found, "Unschedulable", "True"))
-        says = f". Volcano says {self._condition}" if self._condition else ""
+                self._verdict = _verdict(await self._api.get(POD_GROUPS, self._name) or {})
+        says = f". {self._verdict}" if self._verdict else ""
         return f"its gang, PodGroup {self._name}, lacks {short}{says}"
 
     def _is_ours(self, pod_group: Json) -> bool:
         return names.label(pod_group, names.CLUSTER_LABEL) == self._tag
+
+
+def _verdict(pod_group: Json) -> str:
+    if refusal := status.condition(pod_group, "Unschedulable", "True"):
+        return f"Volcano says {status.words_of(refusal)}"
+    if not pod_group or pod_group.get("status", {}).get("conditions"):
+        return ""
+    # Its scheduler passes over a PodGroup whose queue it does not know, and writes nothing.
+    queue = pod_group["spec"].get("queue", "default")
+    return f"Volcano has not looked at it yet: see that it runs, and has the queue {queue}"

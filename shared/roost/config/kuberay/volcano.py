@@ -1,15 +1,21 @@
-"""What a manifest's metadata asks of Volcano."""
+"""What a manifest asks of Volcano."""
 
+import contextlib
 import json
 from typing import NamedTuple
 
+from roost.config.kuberay.templates import template_of
+from roost.core.errors import InvalidInput
 from roost.core.providers import KUBERNETES_PROVIDER
-from roost.core.spec import ClusterSpec
+from roost.core.spec import ClusterSpec, NodeType
 
 SCHEDULER = "volcano"
 SCHEDULER_LABEL = "ray.io/scheduler-name"
 QUEUE_LABEL = "volcano.sh/queue-name"
 PRIORITY_LABEL = "ray.io/priority-class-name"
+GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
+# With one of these, a template has made its own arrangements with Volcano.
+_OWN_ARRANGEMENTS = (GROUP_ANNOTATION, "scheduling.volcano.sh/")
 
 
 class Owner(NamedTuple):
@@ -23,12 +29,31 @@ class Owner(NamedTuple):
 
 def owner_of(spec: ClusterSpec) -> Owner | None:
     """None for a cluster that does not use Volcano."""
-    settings = spec.provider_settings if spec.provider == KUBERNETES_PROVIDER else {}
+    if spec.provider != KUBERNETES_PROVIDER:
+        return None
+    settings = spec.provider_settings
     labels = _as_text(settings.get("labels"))
     passed_on = {key: labels[key] for key in (QUEUE_LABEL, PRIORITY_LABEL) if labels.get(key)}
-    if labels.get(SCHEDULER_LABEL, SCHEDULER if passed_on else "") != SCHEDULER:
+    if SCHEDULER_LABEL in labels:
+        asked = labels[SCHEDULER_LABEL] == SCHEDULER
+    else:
+        workers = [each for each in spec.node_types if each.name != spec.head_type]
+        asked = bool(passed_on or (workers and all(map(_names_volcano, workers))))
+    if not asked:
         return None
     return Owner(spec.name, passed_on, _as_text(settings.get("annotations")))
+
+
+def _names_volcano(node_type: NodeType) -> bool:
+    # The provider asks several times a second, and most templates need not be read.
+    if SCHEDULER not in node_type.node_config_json:
+        return False
+    with contextlib.suppress(InvalidInput, AttributeError):
+        template = template_of(node_type)
+        annotations = _as_text((template.get("metadata") or {}).get("annotations"))
+        arranged = any(key.startswith(_OWN_ARRANGEMENTS) for key in annotations)
+        return template["spec"].get("schedulerName") == SCHEDULER and not arranged
+    return False
 
 
 def _as_text(entries: object) -> dict[str, str]:
