@@ -155,12 +155,18 @@ def up(
     tls: Annotated[
         bool, Option("--tls", help="Encrypt gRPC, with a new certificate if none is set.")
     ] = False,
+    dashboard: Annotated[
+        bool, Option("--dashboard/--no-dashboard", help="Start the dashboard, and print its link.")
+    ] = True,
+    dashboard_port: Port = 0,
     json: Json = False,
 ) -> None:
     """Start a cluster, and leave it running."""
     from roost_cli.commands import cluster
 
-    serving = cluster.Serving(gcs_replicas, host, port, tls)
+    if dashboard_port and not dashboard:
+        raise InvalidInput("--no-dashboard starts none, so drop --dashboard-port")
+    serving = cluster.Serving(gcs_replicas, host, port, tls, dashboard_port if dashboard else None)
     cluster.up(Source(file, prices, pick), serving, rehearse=local, yes=yes, json=json)
 
 

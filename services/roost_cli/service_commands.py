@@ -7,7 +7,8 @@ import typer
 from typer import Option
 
 from roost.bus.home import LOOPBACK
-from roost_cli.parameters import Host, Local, Pick, Port, Prices, cluster_option
+from roost.core.errors import InvalidInput
+from roost_cli.parameters import Host, Json, Local, Pick, Port, Prices, cluster_option
 from roost_cli.source import optional_source
 
 app = typer.Typer()
@@ -88,3 +89,40 @@ def autoscaler(
     from roost_cli.commands import by_hand
 
     by_hand.autoscaler(host=host, port=port, stop_instances=stop_instances)
+
+
+@app.command()
+def dashboard(
+    link: Annotated[
+        bool, Option("--link", help="Print the link that signs in to one that runs, and exit.")
+    ] = False,
+    address: Annotated[
+        str | None, Option(metavar="HEAD", help="Show the cluster whose head is at HOST:PORT.")
+    ] = None,
+    host: Host = LOOPBACK,
+    port: Port = 0,
+    url: Annotated[
+        str | None,
+        Option("--url", metavar="URL", help="Where browsers reach it, if through a proxy."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Answer to this name too; may be repeated.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Run a dashboard: a read-only page, and /metrics for Prometheus.
+
+    It finds the cluster as other commands do. `roost up` starts one by itself.
+    """
+    if link and (host != LOOPBACK or port or allow_host):
+        raise InvalidInput("--link starts no dashboard, so drop --host, --port and --allow-host")
+    if json and not link:
+        raise InvalidInput("--json goes with --link")
+    if link:
+        from roost_cli.commands import dashboard
+
+        dashboard.link(address, url, json=json)
+    else:
+        from roost_cli.commands import by_hand
+
+        by_hand.dashboard(allow_host or [], address=address, host=host, port=port, url=url)

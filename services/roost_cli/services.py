@@ -11,6 +11,7 @@ REDIS = "redis"
 GCS = "gcs"
 RAYLET = "raylet"
 AUTOSCALER = "autoscaler"
+DASHBOARD = "dashboard"
 SUPERVISOR = "supervisor"
 SCRIPT = "script"
 

@@ -13,6 +13,7 @@ import os
 import select
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -20,8 +21,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, CLUSTER_ID, LOOPBACK, REDIS_URL, TOKEN, Home
+from roost.bus.home import ADDRESS, CLUSTER_ID, LOOPBACK, REDIS_URL, TLS_CERT, TOKEN, Home
 from roost.bus.ids import new_id
+from roost.bus.sign_in import DASHBOARD_PROBLEM, DASHBOARD_URL
+from roost.bus.sockets import listen, web_url
 from roost_cli import ledger, log_files, services, stored
 from roost_cli.certificates import set_up_tls
 from roost_cli.errands import last_words
@@ -51,6 +54,8 @@ class _Service:
     # Also names its log.
     name: str
     command: list[str]
+    # Kept open here, so that its port is still its own when it restarts.
+    listener: socket.socket | None = None
     process: subprocess.Popen[bytes] | None = None
     started_at: float = 0.0
     restart_at: float = 0.0
@@ -97,6 +102,7 @@ class Supervisor:
         head = self._add(services.RAYLET, services.command(services.RAYLET, *arguments), "head")
         if has_file:
             self._add(services.AUTOSCALER, services.command(services.AUTOSCALER, host))
+        self._start_dashboard()
         self._wait_until(lambda: home.stored(ADDRESS) is not None, head)
         # Whoever was given the address must find a restarted head there too.
         self._port = str(home.stored(ADDRESS)).rpartition(":")[2]
@@ -126,8 +132,33 @@ class Supervisor:
         self._wait_until(redis.answers, self._add(services.REDIS, redis.command))
         return redis.url
 
-    def _add(self, role: str, command: list[str], name: str = "") -> _Service:
-        self._services.append(service := _Service(role, name or role, command))
+    def _start_dashboard(self) -> None:
+        """Its port is open from here on, so a link works before the dashboard has loaded."""
+        home, options = self._home, self._options
+        earlier_port = int((home.stored(DASHBOARD_URL) or "0").rpartition(":")[2])
+        home.forget(DASHBOARD_PROBLEM)
+        if options.dashboard_port is None:
+            home.forget(DASHBOARD_URL)
+            return
+        host = options.dashboard_host or options.host
+        try:
+            listener = listen(host, options.dashboard_port or stored.free_port(host, earlier_port))
+        except ClusterError as error:
+            self._do_without_dashboard(error)
+            return
+        has_tls = home.stored(TLS_CERT) is not None
+        home.store(DASHBOARD_URL, web_url(host, listener.getsockname()[1], has_tls))
+        flags = f"--host={host}", f"--socket={listener.fileno()}"
+        self._add(services.DASHBOARD, services.command(services.DASHBOARD, *flags), "", listener)
+
+    def _do_without_dashboard(self, error: ClusterError) -> None:
+        self._home.forget(DASHBOARD_URL)
+        self._home.store(DASHBOARD_PROBLEM, str(error))
+
+    def _add(
+        self, role: str, command: list[str], name: str = "", listener: socket.socket | None = None
+    ) -> _Service:
+        self._services.append(service := _Service(role, name or role, command, listener))
         self._launch(service)
         return service
 
@@ -140,6 +171,7 @@ class Supervisor:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                pass_fds=[service.listener.fileno()] if service.listener else [],
             )
         service.started_at = time.monotonic()
         ledger.record(self._home, service.role, service.process.pid)
@@ -165,15 +197,25 @@ class Supervisor:
             elif not data:
                 self.abandoned = True
                 raise _Stop
-        for service in self._services:
+        for service in list(self._services):
             if service.process is None:
                 if time.monotonic() >= service.restart_at:
                     self._restart(service)
             elif (status := service.process.poll()) is not None:
                 ledger.forget(self._home, service.process.pid)
-                if not self._restarting:
-                    raise self._failure(service, "did not start")
-                self._schedule_restart(service, f"it ended with status {status}")
+                if self._restarting:
+                    self._schedule_restart(service, f"it ended with status {status}")
+                else:
+                    self._give_up(service)
+
+    def _give_up(self, service: _Service) -> None:
+        failure = self._failure(service, "did not start")
+        if service.role != services.DASHBOARD:
+            raise failure
+        self._services.remove(service)
+        if service.listener:
+            service.listener.close()
+        self._do_without_dashboard(failure)
 
     def _restart(self, service: _Service) -> None:
         try:
@@ -227,6 +269,8 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tls", action="store_true")
     parser.add_argument("--host", default=LOOPBACK)
     parser.add_argument("--port", type=int, default=0, help="of the head")
+    parser.add_argument("--dashboard-port", type=int, help="left out, there is no dashboard")
+    parser.add_argument("--dashboard-host", help="in place of --host")
     parser.add_argument("raylet", nargs="*", help="after --, for a head with no cluster file")
     return parser.parse_args()
 

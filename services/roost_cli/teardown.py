@@ -6,6 +6,7 @@ import shutil
 
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, LOG_MARK, REDIS_URL, TOKEN, Home
+from roost.bus.sign_in import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost_cli import ledger, services
 from roost_cli.certificates import forget_tls
 from roost_cli.errands import run_errand
@@ -14,7 +15,7 @@ from roost_cli.stored import HEAD_PORT
 
 GRACE_S = 5.0
 # Each needs the later ones in order to end cleanly.
-_STOPPED = (services.AUTOSCALER, services.RAYLET, services.GCS, services.REDIS)
+_STOPPED = (services.DASHBOARD, services.AUTOSCALER, services.RAYLET, services.GCS, services.REDIS)
 
 
 def stop_cluster(home: Home, keep_state: bool = False) -> None:
@@ -61,5 +62,5 @@ def _forget_state(home: Home) -> None:
         with contextlib.suppress(ClusterError):
             delete_keys(url, cluster_id)
     forget_tls(home)
-    for setting in (REDIS_URL, TOKEN, CLUSTER_ID, LOG_MARK):
+    for setting in (REDIS_URL, TOKEN, CLUSTER_ID, LOG_MARK, DASHBOARD_URL, DASHBOARD_PROBLEM):
         home.forget(setting)

@@ -112,7 +112,9 @@ class Cluster(Sandbox):
     def up(self, file, *options, env=None):
         self.env |= env or {}
         self.file = self.write("cluster.yaml", file)
-        self.address = self.json("up", self.file, *options)["address"]
+        # A test that wants a dashboard passes --dashboard, and the later option wins.
+        self.started = self.json("up", self.file, "--no-dashboard", *options)
+        self.address = self.started["address"]
         self.token = (self.home / "token").read_text()
 
     def logs(self):

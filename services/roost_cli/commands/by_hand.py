@@ -1,4 +1,4 @@
-"""gcs, raylet and autoscaler: one service, in the foreground."""
+"""gcs, raylet, autoscaler and dashboard: one service, in the foreground."""
 
 import os
 import runpy
@@ -29,6 +29,11 @@ def autoscaler(**flags: object) -> None:
     _serve(services.AUTOSCALER, _arguments(flags))
 
 
+def dashboard(allowed_hosts: list[str], **flags: object) -> None:
+    arguments = _arguments(flags) + [f"--allow-host={name}" for name in allowed_hosts]
+    _serve(services.DASHBOARD, arguments, of_this_home=not _looks_elsewhere(flags["address"]))
+
+
 def raylet(
     source: Source | None, node_type: str | None, head: bool, memory: str | None, **flags: object
 ) -> None:
@@ -46,8 +51,12 @@ def raylet(
             if flags.get(flag) is not None:
                 raise InvalidInput(f"--cluster says what the node offers, so drop {_flag(flag)}")
         arguments = _arguments({"head": head}) + raylet_flags(spec.types[name])
-    joins_elsewhere = flags["address"] or os.environ.get(ADDRESS.variable)
-    _serve(services.RAYLET, arguments + _arguments(flags), of_this_home=not joins_elsewhere)
+    arguments += _arguments(flags)
+    _serve(services.RAYLET, arguments, of_this_home=not _looks_elsewhere(flags["address"]))
+
+
+def _looks_elsewhere(address: object) -> bool:
+    return bool(address or os.environ.get(ADDRESS.variable))
 
 
 def _arguments(flags: dict[str, object]) -> list[str]:

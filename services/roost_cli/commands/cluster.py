@@ -9,10 +9,12 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, LOOPBACK, REDIS_URL, STOP_COMMAND, Home
+from roost.bus.home import ADDRESS, LOOPBACK, REDIS_URL, STOP_COMMAND, TOKEN, Home
 from roost.bus.processes import start_time_s
+from roost.bus.sign_in import DASHBOARD_URL
 from roost.config.kuberay.volcano import owner_of
 from roost_cli import cluster_file, local, preflight, services, views
+from roost_cli.commands import dashboard
 from roost_cli.display import note, show, spinner, text
 from roost_cli.messages import print_json, warn
 from roost_cli.source import Source
@@ -30,10 +32,14 @@ class Serving(NamedTuple):
     host: str | None
     port: int
     tls: bool
+    # None for no dashboard.
+    dashboard_port: int | None
 
     @property
     def flags(self) -> list[str]:
         place = [f"--host={self.host or LOOPBACK}", f"--port={self.port}"]
+        if self.dashboard_port is not None:
+            place.append(f"--dashboard-port={self.dashboard_port}")
         return [f"--gcs-replicas={self.gcs_replicas}", *place] + ["--tls"] * self.tls
 
 
@@ -69,17 +75,25 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
                 f"{error}. The cluster runs and keeps trying: see `roost status` and the logs in "
                 f"{home.path / services.LOGS}, or stop it with `roost down`."
             ) from None
+        if serving.dashboard_port is not None:
+            status = dashboard.wait_for_start(home, client, status)
         cluster.detach()
     if (named := home.get(ADDRESS)) != client.address:
         warn(f"{ADDRESS.variable} is set, so commands go to {named} until you unset it")
+    url, token = home.stored(DASHBOARD_URL), home.stored(TOKEN)
+    access = dashboard.access(url, token) if url and token else None
     if json:
         extras = {
             "home": str(home.path),
+            "dashboard": access,
             "findings": [found.to_json() for found in loaded.findings],
         }
         print_json(views.status_json(status, client.address) | extras)
         return
     show(views.headline(status, client.address), "", views.node_types_table(status), "")
+    if access:
+        # Not through `show`, which would break a long link over two lines.
+        print(f"Dashboard: {access['link']}", flush=True)
     next_steps = "Try `roost run SCRIPT` or `roost status`; `roost down` stops it."
     show(text(f"{progress.readiness(status)} {next_steps}"))
 

@@ -1,0 +1,63 @@
+"""The link that signs in to a cluster's dashboard."""
+
+import time
+from typing import TYPE_CHECKING
+
+from roost.bus.errors import ClusterError
+from roost.bus.home import ADDRESS, TOKEN, Home
+from roost.bus.sign_in import DASHBOARD_PROBLEM, DASHBOARD_URL, read_only_key, sign_in_link
+from roost.bus.sockets import checked_url
+from roost_cli import ledger, services
+from roost_cli.messages import print_json, printable, warn
+
+if TYPE_CHECKING:
+    from roost.v1.control_plane_pb2 import GetStatusResponse as Status
+    from roost_cli.client import Client
+
+_START_PATIENCE_S = 20.0
+_POLL_S = 0.02
+
+
+def link(address: str | None, url: str | None, *, json: bool) -> None:
+    home = Home.current()
+    found = access(checked_url(url) if url else _find_url(home, address), home.require(TOKEN))
+    if json:
+        print_json(found)
+    else:
+        print(printable(found["link"]))
+
+
+def access(url: str, token: str) -> dict[str, str]:
+    return {"url": url, "link": sign_in_link(url, token), "key": read_only_key(token)}
+
+
+def wait_for_start(home: Home, client: "Client", status: "Status") -> "Status":
+    """Until the dashboard that `up` started is among the services. It warns if that fails."""
+    deadline = time.monotonic() + _START_PATIENCE_S
+    while not (problem := home.stored(DASHBOARD_PROBLEM)):
+        if home.stored(DASHBOARD_URL) in _urls(status) or time.monotonic() > deadline:
+            return status
+        time.sleep(_POLL_S)
+        status = client.status()
+    warn(f"the cluster runs with no dashboard, which `roost dashboard` can start: {problem}")
+    return status
+
+
+def _find_url(home: Home, address: str | None) -> str:
+    # The home knows its own, which is most wanted when the head does not answer.
+    is_own = (address or home.get(ADDRESS)) == home.stored(ADDRESS)
+    if is_own and (url := home.stored(DASHBOARD_URL)) and ledger.running(home, services.DASHBOARD):
+        return url
+    from roost_cli.client import Client
+
+    client = Client(address, home.require(TOKEN)) if address else Client.find()
+    if urls := _urls(client.status()):
+        return urls[0]
+    raise ClusterError(
+        "the cluster lists no dashboard: start one with `roost dashboard`, or add --url for one "
+        "that runs elsewhere"
+    )
+
+
+def _urls(status: "Status") -> list[str]:
+    return [service.url for service in status.services if service.role == services.DASHBOARD]

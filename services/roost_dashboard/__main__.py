@@ -1,0 +1,33 @@
+"""`python -m roost_dashboard`: a read-only page about one cluster, and its metrics."""
+
+import argparse
+import socket
+
+from roost.bus.home import LOOPBACK
+from roost.bus.service import run_service
+from roost.bus.sockets import listen
+from roost_dashboard.service import ROLE, serve
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="roost dashboard", description=__doc__)
+    parser.add_argument("--address", help="of the cluster's head")
+    parser.add_argument("--host", default=LOOPBACK)
+    parser.add_argument("--port", type=int, default=0)
+    parser.add_argument("--socket", type=int, metavar="FD", help="one that listens already")
+    parser.add_argument("--url", help="where browsers reach it")
+    parser.add_argument("--allow-host", action="append", default=[], metavar="NAME")
+    options = parser.parse_args()
+
+    async def run() -> None:
+        host, inherited = options.host, options.socket
+        with socket.socket(fileno=inherited) if inherited else listen(host, options.port) as bound:
+            await serve(
+                bound, host, address=options.address, url=options.url, allowed=options.allow_host
+            )
+
+    run_service(ROLE, run)
+
+
+if __name__ == "__main__":
+    main()

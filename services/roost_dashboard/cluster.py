@@ -1,0 +1,67 @@
+"""The dashboard's way to the control plane."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from roost.bus.channels import in_plain_words, open_aio_channel, token_metadata
+from roost.bus.errors import ClusterError
+from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
+from roost_dashboard.errors import HttpError
+
+_STATUS_OF = {
+    grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
+    grpc.StatusCode.FAILED_PRECONDITION: HTTPStatus.BAD_REQUEST,
+    grpc.StatusCode.OUT_OF_RANGE: HTTPStatus.BAD_REQUEST,
+    grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
+    grpc.StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED: HTTPStatus.SERVICE_UNAVAILABLE,
+}
+
+
+class Cluster:
+    """`find` says where to ask at this moment: at a head, or at the leader that Redis names."""
+
+    def __init__(self, find: Callable[[], Awaitable[str]], token: str) -> None:
+        self._find = find
+        self._metadata = token_metadata(token)
+        self._address = ""
+        self._channel: grpc.aio.Channel | None = None
+
+    async def ask(self, method: str, request: Message, timeout_s: float) -> Any:
+        """Raises `HttpError`. Cancelling it cancels the call."""
+        try:
+            address = await self._find()
+        except ClusterError as error:
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
+        try:
+            call = getattr(ControlPlaneStub(await self._channel_to(address)), method)
+            return await call(request, metadata=self._metadata, timeout=timeout_s)
+        except grpc.aio.AioRpcError as error:
+            # It may shake hands, to find out whether TLS is the cause.
+            problem = await asyncio.to_thread(in_plain_words, error, address)
+            status = _STATUS_OF.get(error.code(), HTTPStatus.BAD_GATEWAY)
+            raise HttpError(status, str(problem)) from None
+        except (asyncio.CancelledError, grpc.aio.UsageError):
+            # Closing the channel to an old leader cancels its calls, but not their callers.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "the GCS leader has changed") from None
+
+    async def close(self) -> None:
+        if self._channel:
+            await self._channel.close()
+
+    async def _channel_to(self, address: str) -> grpc.aio.Channel:
+        if self._channel and address == self._address:
+            return self._channel
+        old, new = self._channel, open_aio_channel(address)
+        self._address, self._channel = address, new
+        if old:
+            await old.close()
+        return new

@@ -1,0 +1,127 @@
+"""What every request passes before it reaches a route, and the headers on every response."""
+
+import hmac
+from http import HTTPStatus
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from roost.bus.sign_in import KEY_PARAMETER, LINK_COMMAND, cookie_name, read_only_key
+from roost_dashboard.errors import HttpError
+from roost_dashboard.hosts import Hosts
+
+MAX_OPEN_REQUESTS = 256
+_SIGNED_IN_S = 30 * 24 * 3600
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+_HEADERS = {
+    "content-security-policy": _POLICY,
+    "cross-origin-opener-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+    "x-frame-options": "DENY",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-store",
+}
+_HOW_TO_SIGN_IN = (
+    f"Open the link that `{LINK_COMMAND}` prints where the cluster runs. A program sends the key "
+    "in that link as `Authorization: Bearer KEY`."
+)
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: str, hosts: Hosts) -> None:
+        self._app, self._hosts = app, hosts
+        self._token, self._key, self._cookie = token, read_only_key(token), cookie_name(token)
+        self._open = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        request = Request(scope)
+        try:
+            answer = self._admit(request)
+        except HttpError as error:
+            answer = _refusal(request, error)
+        self._open += 1
+        try:
+            await answer(scope, receive, send_with_headers)
+        finally:
+            self._open -= 1
+
+    def _admit(self, request: Request) -> ASGIApp:
+        self._check_place(request)
+        signs_in = request.scope["path"] == "/" and KEY_PARAMETER in request.query_params
+        if signs_in and _same(request.query_params[KEY_PARAMETER], self._key):
+            return self._sign_in(request)
+        if not self._is_signed_in(request):
+            problem = "this link is not for this cluster" if signs_in else "you are not signed in"
+            raise HttpError(HTTPStatus.UNAUTHORIZED, f"{problem}. {_HOW_TO_SIGN_IN}")
+        if request.method not in ("GET", "HEAD"):
+            raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, "the dashboard only reads: use GET")
+        if self._open >= MAX_OPEN_REQUESTS:
+            message = f"{MAX_OPEN_REQUESTS} requests are open, which is the limit"
+            raise HttpError(HTTPStatus.TOO_MANY_REQUESTS, message)
+        return _to_bare_page(request) if signs_in else self._app
+
+    def _check_place(self, request: Request) -> None:
+        host = request.headers.get("host", "")
+        if not self._hosts.accepts_host(host):
+            raise HttpError(
+                HTTPStatus.FORBIDDEN,
+                f"the dashboard does not answer to the name {host[:100]!r}: use its IP address, or "
+                "start it with --allow-host and that name",
+            )
+        origin = request.headers.get("origin")
+        if origin is not None and not self._hosts.accepts_origin(origin, host):
+            raise HttpError(
+                HTTPStatus.FORBIDDEN,
+                f"a page from {origin[:100]!r} may not read the dashboard. If that is its own "
+                "proxy, start it with --allow-host and that name.",
+            )
+
+    def _is_signed_in(self, request: Request) -> bool:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and _same(bearer.strip(), self._key, self._token):
+            return True
+        return _same(request.cookies.get(self._cookie, ""), self._key)
+
+    def _sign_in(self, request: Request) -> Response:
+        response = _to_bare_page(request)
+        schemes = request.scope["scheme"], request.headers.get("x-forwarded-proto")
+        # Strict would keep the cookie from the redirect when the link is clicked on another site.
+        response.set_cookie(
+            self._cookie,
+            self._key,
+            max_age=_SIGNED_IN_S,
+            secure="https" in schemes,
+            httponly=True,
+            samesite="lax",
+        )
+        return response
+
+
+def _same(given: str, *secrets: str) -> bool:
+    return any(hmac.compare_digest(given.encode(), secret.encode()) for secret in secrets)
+
+
+def _to_bare_page(request: Request) -> Response:
+    """Takes the key out of the address bar. It is relative, as a proxy may add to the path."""
+    query = request.url.remove_query_params(KEY_PARAMETER).query
+    return RedirectResponse(f"./?{query}" if query else "./", HTTPStatus.SEE_OTHER)
+
+
+def _refusal(request: Request, error: HttpError) -> Response:
+    """A person who opens the page gets a sentence, and not JSON."""
+    response = error.response()
+    if "text/html" not in request.headers.get("accept", ""):
+        return response
+    headers = {k: v for k, v in response.headers.items() if not k.startswith("content-")}
+    return PlainTextResponse(f"Roost: {error}\n", error.status, headers)

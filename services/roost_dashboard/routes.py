@@ -1,0 +1,164 @@
+"""The page's files, the JSON that it reads, and /metrics. Only /metrics is public."""
+
+import asyncio
+import json
+import re
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, NoReturn
+
+from google.protobuf.message import Message
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from roost.bus.as_json import to_json
+from roost.bus.service import first_to_end
+from roost.v1 import control_plane_pb2 as api
+from roost.v1.history_pb2 import Time
+from roost_dashboard.cluster import Cluster
+from roost_dashboard.errors import HttpError
+from roost_dashboard.metrics import CONTENT_TYPE, scrape
+from roost_dashboard.recent import Recent
+
+STATIC = Path(__file__).with_name("static")
+# Well under the GCS's own limit, so that viewers cannot crowd out `roost history`.
+MAX_OPEN_QUESTIONS = 16
+_PRESENT_TIMEOUT_S = 20.0
+# A question about the past may read the whole log.
+_PAST_TIMEOUT_S = 900.0
+_CHECK_CLUSTER_S = 2.0
+_GZIP_LEVEL = 3
+_JSON = "application/json"
+_MOST_MS = 2**63 - 1
+_MOST_COUNT = 2**32 - 1
+
+
+def application(cluster: Cluster) -> Starlette:
+    answers, files = _Answers(cluster), StaticFiles(directory=STATIC)
+
+    async def page(request: Request) -> Response:
+        return await files.get_response("index.html", request.scope)
+
+    app = Starlette(
+        routes=[
+            Route("/", page),
+            Mount("/static", files),
+            Route("/api/status", answers.status),
+            Route("/api/history", answers.history),
+            Route("/api/timeline", answers.timeline),
+            Route("/metrics", answers.metrics),
+        ],
+        middleware=[Middleware(GZipMiddleware, compresslevel=_GZIP_LEVEL)],
+        exception_handlers=dict.fromkeys((HttpError, HTTPException, Exception), _failed),
+    )
+    app.router.redirect_slashes = False
+    return app
+
+
+class _Answers:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._status, self._metrics = Recent(self._ask_status), Recent(self._ask_metrics)
+        self._open_questions = 0
+
+    async def status(self, request: Request) -> Response:
+        if at := _Query(request, "at").time("at"):
+            return await self._past(request, "GetStatus", api.GetStatusRequest(at=at))
+        return Response(await self._status.get(), media_type=_JSON)
+
+    async def history(self, request: Request) -> Response:
+        query = _Query(request, "id", "since", "until", "limit")
+        question = api.GetHistoryRequest(
+            id=request.query_params.get("id"),
+            since=query.time("since"),
+            until=query.time("until"),
+            limit=query.number("limit", _MOST_COUNT),
+        )
+        return await self._past(request, "GetHistory", question)
+
+    async def timeline(self, request: Request) -> Response:
+        query = _Query(request, "since", "until", "max_points")
+        question = api.GetTimelineRequest(
+            since=query.time("since"),
+            until=query.time("until"),
+            max_points=query.number("max_points", _MOST_COUNT),
+        )
+        return await self._past(request, "GetTimeline", question)
+
+    async def metrics(self, request: Request) -> Response:
+        return Response(await scrape(self._metrics.get), media_type=CONTENT_TYPE)
+
+    async def _ask_status(self) -> bytes:
+        return await self._ask("GetStatus", api.GetStatusRequest(), _PRESENT_TIMEOUT_S)
+
+    async def _ask_metrics(self) -> Any:
+        return await self._cluster.ask("GetMetrics", api.GetMetricsRequest(), _PRESENT_TIMEOUT_S)
+
+    async def _ask(self, method: str, question: Message, timeout_s: float) -> bytes:
+        reply = await self._cluster.ask(method, question, timeout_s)
+        return await asyncio.to_thread(_encoded, reply)
+
+    async def _past(self, request: Request, method: str, question: Message) -> Response:
+        """It ends early if the viewer leaves, as when the slider moves on, or the cluster does."""
+        if self._open_questions >= MAX_OPEN_QUESTIONS:
+            message = f"{MAX_OPEN_QUESTIONS} questions about the past are open, which is the limit"
+            raise HttpError(HTTPStatus.TOO_MANY_REQUESTS, message)
+        self._open_questions += 1
+        asking = asyncio.create_task(self._ask(method, question, _PAST_TIMEOUT_S))
+        try:
+            await first_to_end(asking, _until_viewer_leaves(request), self._until_cluster_fails())
+        finally:
+            self._open_questions -= 1
+        return Response(asking.result(), media_type=_JSON)
+
+    async def _until_cluster_fails(self) -> NoReturn:
+        """A long answer and a frozen leader look the same, until a short question is asked."""
+        while True:
+            await asyncio.sleep(_CHECK_CLUSTER_S)
+            await self._status.get()
+
+
+class _Query:
+    """A parameter that is empty counts as left out."""
+
+    def __init__(self, request: Request, *known: str) -> None:
+        self._given = request.query_params
+        for name in self._given.keys() - known:
+            message = f"there is no parameter {name[:100]!r} here, only {', '.join(known)}"
+            raise HttpError(HTTPStatus.BAD_REQUEST, message)
+
+    def time(self, name: str) -> Time | None:
+        unix_ms = self.number(name, _MOST_MS, "milliseconds since the Unix epoch")
+        return None if unix_ms is None else Time(unix_ms=unix_ms)
+
+    def number(self, name: str, most: int, meaning: str = "a count") -> int | None:
+        if not (text := self._given.get(name)):
+            return None
+        if not re.fullmatch("[0-9]{1,19}", text) or int(text) > most:
+            message = f"{name} is {text[:100]!r}, and must be {meaning}, as a whole number"
+            raise HttpError(HTTPStatus.BAD_REQUEST, message)
+        return int(text)
+
+
+def _encoded(reply: Message) -> bytes:
+    return json.dumps(to_json(reply), separators=(",", ":")).encode()
+
+
+async def _until_viewer_leaves(request: Request) -> NoReturn:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    raise HttpError(HTTPStatus.REQUEST_TIMEOUT, "the viewer has left")
+
+
+async def _failed(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = HttpError(HTTPStatus.NOT_FOUND, "the dashboard has nothing at this path")
+    if not isinstance(error, HttpError):
+        error = HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, "the dashboard failed: see its log")
+    return error.response()

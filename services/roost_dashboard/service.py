@@ -1,0 +1,105 @@
+"""The dashboard as a process: its port, its way to the cluster, and its entry in the status."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Awaitable, Iterator
+from urllib.parse import urlsplit
+
+import structlog
+import uvicorn
+from starlette.types import ASGIApp
+
+from roost.bus.addresses import advertised_address
+from roost.bus.home import ADDRESS, CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, TOKEN, Home
+from roost.bus.presence import announce, leader_address
+from roost.bus.service import first_to_end
+from roost.bus.sign_in import LINK_COMMAND, sign_in_link
+from roost.bus.sockets import checked_url, web_url
+from roost.bus.streams import Bus
+from roost.bus.tls import Tls
+from roost_dashboard.cluster import Cluster
+from roost_dashboard.guard import Guard
+from roost_dashboard.hosts import Hosts
+from roost_dashboard.routes import application
+
+ROLE = "dashboard"
+
+log = structlog.get_logger()
+
+
+async def serve(
+    listener: socket.socket, host: str, *, address: str | None, url: str | None, allowed: list[str]
+) -> None:
+    home, tls, port = Home.current(), _own_tls(), listener.getsockname()[1]
+    if url:
+        url = checked_url(url)
+        allowed = [*allowed, urlsplit(url).netloc]
+    url, hosts = url or web_url(host, port, tls is not None), Hosts(host, allowed)
+    way = _way_to_cluster(home, address)
+    token = home.require(TOKEN)
+
+    async def find() -> str:
+        return await leader_address(way) if isinstance(way, Bus) else way
+
+    cluster = Cluster(find, token)
+    jobs: list[Awaitable[object]] = []
+    server = _Server(Guard(application(cluster), token, hosts), tls)
+    if isinstance(way, Bus):
+        jobs.append(announce(way, ROLE, advertised_address(host, port), url=url))
+    # Output that no terminal shows is kept as a log, where the key must not be.
+    if sys.stdout.isatty():
+        print(f"Dashboard: {sign_in_link(url, token)}", flush=True)
+    log.info("serving", url=url, sign_in=f"{LINK_COMMAND} --url {url}")
+    try:
+        await first_to_end(server.serve([listener]), *jobs)
+    finally:
+        await cluster.close()
+        if isinstance(way, Bus):
+            await way.close()
+
+
+def _way_to_cluster(home: Home, address: str | None) -> Bus | str:
+    """Redis where it can, so as to outlive the head. An address may name some other cluster."""
+    if address:
+        return address
+    named_elsewhere = home.get(ADDRESS) != home.stored(ADDRESS)
+    redis_url = os.environ.get(REDIS_URL.variable) if named_elsewhere else home.get(REDIS_URL)
+    if redis_url:
+        # It does not connect yet: the page must load while Redis is away, and say so.
+        return Bus(redis_url, home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID)
+    return home.require(ADDRESS)
+
+
+def _own_tls() -> Tls | None:
+    """A laptop has only the CA: it reaches the cluster with TLS, and serves without."""
+    tls = Tls.current()
+    if tls is None or not (tls.cert or tls.key):
+        return None
+    tls.checked_name()
+    return tls
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, tls: Tls | None) -> None:
+        config = uvicorn.Config(
+            app,
+            http="h11",
+            ws="none",
+            lifespan="off",
+            # An access log would hold the key of each link that is opened.
+            access_log=False,
+            log_config=None,
+            log_level="error",
+            proxy_headers=False,
+            server_header=False,
+            ssl_certfile=tls.cert if tls else None,
+            ssl_keyfile=tls.key if tls else None,
+        )
+        super().__init__(config)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are `run_service`'s."""
+        yield
