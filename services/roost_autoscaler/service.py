@@ -44,7 +44,8 @@ async def serve(host: str, port: int) -> None:
     try:
         await server.start()
         autoscaler = Autoscaler(bus, lambda spec: provider_for(spec, home, host))
-        await first_to_end(autoscaler.run(), announce(bus, "autoscaler", server.address))
+        presence = announce(bus, "autoscaler", server.address, lag_s=autoscaler.lag_s)
+        await first_to_end(autoscaler.run(), presence)
     finally:
         await server.stop()
         await bus.close()
@@ -76,6 +77,9 @@ class Autoscaler:
                 if str(error) != last_problem:
                     log.info("waiting for the log", cause=(last_problem := str(error)))
             await asyncio.sleep(next(retry))
+
+    async def lag_s(self) -> float | None:
+        return await self._log.lag_s(self._state.sequence) if self._state.sequence else None
 
     async def _fold_afresh(self) -> None:
         """Acting on part of the log would end the instances that the rest of it accounts for.

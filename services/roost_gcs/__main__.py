@@ -30,7 +30,7 @@ async def serve(host: str, port: int) -> None:
         add_GcsServicer_to_server(CallStreams(bus, replica), server.grpc)
         await server.start(CONTROL_PLANE, GCS)
         await set_leading(False)
-        await first_to_end(replica.run(), announce(bus, "gcs", server.address))
+        await first_to_end(replica.run(), announce(bus, "gcs", server.address, lag_s=replica.lag_s))
     finally:
         await server.stop()
         await bus.close()

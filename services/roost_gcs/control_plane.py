@@ -1,5 +1,6 @@
 """The public `ControlPlane` service. It turns users' numbers into calls, and decides nothing."""
 
+import asyncio
 import re
 
 from roost.bus.ids import new_id
@@ -9,6 +10,7 @@ from roost.bus.presence import list_services
 from roost.bus.server import Context
 from roost.bus.set_aside import count_set_aside
 from roost.bus.streams import Bus
+from roost.bus.totals import Totals
 from roost.core import views
 from roost.core.answers import Reader
 from roost.core.demands import JobState
@@ -16,13 +18,16 @@ from roost.core.descriptions import default_job_name, describe
 from roost.core.errors import InvalidInput, Refused
 from roost.core.quantities import to_cap
 from roost.core.shapes import Shape, Strategy
+from roost.core.shorten import shorten
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
-from roost.v1.status_pb2 import Job
+from roost.v1.status_pb2 import Job, Service
 from roost_gcs.followers import Followers
-from roost_gcs.historians import Historians, Kind
+from roost_gcs.gauges import Gauges, read_gauges
+from roost_gcs.historians import MAX_STATUS_BYTES, Historians, Kind
+from roost_gcs.paced import Paced
 from roost_gcs.refusals import as_status
 from roost_gcs.replica import Replica
 
@@ -35,6 +40,9 @@ class ControlPlane(ControlPlaneServicer):
     def __init__(self, bus: Bus, replica: Replica) -> None:
         self._bus, self._replica = bus, replica
         self._followers, self._past = Followers(), Historians()
+        # A process of its own, so that every poll finds the one that has folded the log.
+        self._timeline = Historians(at_once=1)
+        self._status, self._gauges = Paced(_bounded_status), Paced(read_gauges)
 
     async def SubmitJob(
         self, request: v1.SubmitJobRequest, context: Context
@@ -142,7 +150,8 @@ class ControlPlane(ControlPlaneServicer):
         async with as_status(context):
             if request.HasField("at"):
                 return v1.GetStatusResponse.FromString(await self._past.ask(Kind.STATUS, request))
-            status = await self._replica.leader.read(Reader.status)
+            status = v1.GetStatusResponse()
+            status.CopyFrom(await self._status.ask(self._replica.leader.read))
             status.services.extend(await list_services(self._bus, self._replica.address))
             status.malformed_reports = await count_set_aside(self._bus)
             if first := await Log(self._bus).first():
@@ -185,6 +194,22 @@ class ControlPlane(ControlPlaneServicer):
             reply = await self._past.ask(Kind.HISTORY, request)
         return v1.GetHistoryResponse.FromString(reply)
 
+    async def GetTimeline(
+        self, request: v1.GetTimelineRequest, context: Context
+    ) -> v1.GetTimelineResponse:
+        async with as_status(context):
+            reply = await self._timeline.ask(Kind.TIMELINE, request)
+        return v1.GetTimelineResponse.FromString(reply)
+
+    async def GetMetrics(
+        self, request: v1.GetMetricsRequest, context: Context
+    ) -> v1.GetMetricsResponse:
+        async with as_status(context):
+            leader = self._replica.leader
+            gauges, totals = await self._gauges.ask(leader.read), await leader.meter.totals()
+            services = await list_services(self._bus, self._replica.address)
+        return v1.GetMetricsResponse(text=await asyncio.to_thread(_text, gauges, totals, services))
+
     async def ExportLog(  # type: ignore[override]
         self, request: v1.ExportLogRequest, context: Context
     ) -> None:
@@ -196,6 +221,19 @@ class ControlPlane(ControlPlaneServicer):
 
     async def _job(self, query: str) -> Job:
         return await self._replica.leader.read(lambda r: views.job(r.find_job(query), r.now_ms))
+
+
+def _bounded_status(reader: Reader) -> v1.GetStatusResponse:
+    status = reader.status()
+    shorten(status, MAX_STATUS_BYTES)
+    return status
+
+
+def _text(gauges: Gauges, totals: Totals, services: list[Service]) -> str:
+    # Slow to import, and many clusters are never scraped.
+    from roost_gcs.exposition import Readings
+
+    return Readings(gauges, totals, services).text()
 
 
 def _shape(shape: v1.Shape, place: str = "") -> types.Shape:

@@ -7,83 +7,94 @@ reads Redis by itself, at a lower priority. It ends when its stdin closes, or it
 import asyncio
 import contextlib
 import os
+import select
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from functools import partial
 from typing import BinaryIO
 
 import structlog
 from google.protobuf.message import Message
 
-from roost.bus.errors import ClusterError, Trimmed, Unavailable
-from roost.bus.home import Home
-from roost.bus.log import Log
-from roost.bus.service import configure_logging, now_ms
-from roost.bus.streams import Bus
+from roost.bus.errors import ClusterError, Trimmed
+from roost.bus.service import configure_logging
 from roost.core.errors import InvalidInput, Refused
-from roost.core.state import State
+from roost.core.shorten import shorten
 from roost.history import record
 from roost.history.file import export
+from roost.history.moments import Moments
 from roost.history.story import history
+from roost.history.timeline import Timeline
 from roost.internal.calls_pb2 import Refusal
-from roost.internal.events_pb2 import Batch
 from roost.v1.control_plane_pb2 import (
     ExportLogResponse,
     GetHistoryRequest,
     GetStatusRequest,
+    GetTimelineRequest,
     WhyRequest,
 )
-from roost_gcs.historians import FRAME, Kind, frame
+from roost_gcs.historians import FRAME, MAX_STATUS_BYTES, Kind, frame
+from roost_gcs.live_log import LiveLog, open_log
 
 _NICENESS = 5
-_EMPTY = "the log is empty"
+# One may come from a command, and so many look like a slider.
+_STATUSES_BEFORE_PREPARING = 2
 
 log = structlog.get_logger()
 
 
-class LiveLog:
-    """A `Record` of the log in Redis, up to where it ended when this was made."""
+class Historian:
+    """It keeps what it has folded for the next question."""
 
-    def __init__(self, stored: Log, runner: asyncio.Runner, gcs_pid: int) -> None:
-        self._log, self._run, self._gcs_pid = stored, runner.run, gcs_pid
-        self._end = self._run(stored.end())
-        if not self._end:
-            raise Unavailable(_EMPTY)
-        self.last_ms = now_ms()
-        # The log's times do not go back when the clock does.
-        for last in self._run(stored.read(self._end - 1))[:1]:
-            self.last_ms = max(self.last_ms, last.time_ms)
+    def __init__(self, runner: asyncio.Runner, gcs_pid: int) -> None:
+        self._open_log = partial(open_log, runner, gcs_pid)
+        self._moments, self._timeline = Moments(), Timeline()
+        self._statuses = 0
+        self._preparing = self._prepare()
 
-    @property
-    def first_ms(self) -> int:
-        if (first := self._run(self._log.first())) is None:
-            raise Unavailable(_EMPTY)
-        return first.time_ms
+    def answer(self, kind: Kind, body: bytes) -> Iterator[bytes]:
+        refusal = Refusal()
+        try:
+            with self._open_log() as live:
+                for reply in self._replies(live, kind, body):
+                    yield frame(Kind.REPLY, reply.SerializeToString())
+        except Exception as error:
+            refusal = _refusal(error)
+        yield frame(Kind.END, refusal.SerializeToString())
 
-    def start(self, by_ms: int) -> State:
-        return self._run(self._log.start(by_ms))
+    def prepare_until_asked(self, questions: BinaryIO) -> None:
+        if self._statuses >= _STATUSES_BEFORE_PREPARING:
+            for _ in self._preparing:
+                if select.select([questions], [], [], 0)[0]:
+                    return
 
-    def batches(self, after: int) -> Iterator[Batch]:
-        while after < self._end:
-            if os.getppid() != self._gcs_pid:
-                sys.exit()
-            page = self._run(self._log.read(after))
-            if not page:
-                raise Unavailable("Redis has lost the end of the log")
-            yield from page[: self._end - after]
-            after = page[-1].sequence
+    def close(self) -> None:
+        self._preparing.close()
 
+    def _replies(self, live: LiveLog, kind: Kind, body: bytes) -> Iterator[Message]:
+        shortcut = partial(self._moments.state_at, live)
+        match kind:
+            case Kind.STATUS:
+                status = record.status(live, GetStatusRequest.FromString(body), shortcut)
+                shorten(status, MAX_STATUS_BYTES)
+                self._statuses += 1
+                yield status
+            case Kind.WHY:
+                yield record.why(live, WhyRequest.FromString(body), shortcut)
+            case Kind.HISTORY:
+                yield history(live, GetHistoryRequest.FromString(body))
+            case Kind.TIMELINE:
+                yield self._timeline.answer(live, GetTimelineRequest.FromString(body))
+            case Kind.EXPORT:
+                yield from (ExportLogResponse(data=data) for data in export(live))
 
-def _replies(live: LiveLog, kind: Kind, body: bytes) -> Iterator[Message]:
-    match kind:
-        case Kind.STATUS:
-            yield record.status(live, GetStatusRequest.FromString(body))
-        case Kind.WHY:
-            yield record.why(live, WhyRequest.FromString(body))
-        case Kind.HISTORY:
-            yield history(live, GetHistoryRequest.FromString(body))
-        case Kind.EXPORT:
-            yield from (ExportLogResponse(data=data) for data in export(live))
+    def _prepare(self) -> Generator[None, None, None]:
+        try:
+            with self._open_log() as live:
+                yield from self._moments.prepare(live)
+        except Exception as error:  # It only saves time. A question meets the fault, and says so.
+            log.debug("cannot read the history ahead of need", cause=str(error))
 
 
 def _refusal(error: Exception) -> Refusal:
@@ -106,30 +117,20 @@ def _frames(stream: BinaryIO) -> Iterator[tuple[Kind, bytes]]:
         yield Kind(kind), stream.read(length)
 
 
-def _answer(runner: asyncio.Runner, gcs_pid: int, kind: Kind, body: bytes) -> Iterator[bytes]:
-    refusal = Refusal()
-    try:
-        # It has the environment of its GCS, and so finds the same Redis.
-        bus = runner.run(Bus.of_home(Home.current()))
-        try:
-            for reply in _replies(LiveLog(Log(bus), runner, gcs_pid), kind, body):
-                yield frame(Kind.REPLY, reply.SerializeToString())
-        finally:
-            runner.run(bus.close())
-    except Exception as error:
-        refusal = _refusal(error)
-    yield frame(Kind.END, refusal.SerializeToString())
-
-
 def main() -> None:
     gcs_pid = os.getppid()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.nice(_NICENESS)
     configure_logging("gcs")
-    with asyncio.Runner() as runner, contextlib.suppress(BrokenPipeError):
+    with (
+        asyncio.Runner() as runner,
+        contextlib.closing(Historian(runner, gcs_pid)) as historian,
+        contextlib.suppress(BrokenPipeError),
+    ):
         for kind, body in _frames(sys.stdin.buffer):
-            sys.stdout.buffer.writelines(_answer(runner, gcs_pid, kind, body))
+            sys.stdout.buffer.writelines(historian.answer(kind, body))
             sys.stdout.buffer.flush()
+            historian.prepare_until_asked(sys.stdin.buffer)
 
 
 if __name__ == "__main__":

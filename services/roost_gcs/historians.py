@@ -9,14 +9,17 @@ from enum import IntEnum
 
 from google.protobuf.message import Message
 
+from roost.bus.channels import MAX_MESSAGE_BYTES
 from roost.bus.errors import Unavailable
 from roost.core.errors import Refused
 from roost.internal.calls_pb2 import Refusal
 
 MAX_AT_ONCE = 2
 MAX_OPEN_QUESTIONS = 32
-# A time slider asks again and again, and should not pay for a new process each time.
-IDLE_KEPT_S = 30.0
+# A time slider asks again and again, and should not lose what a process has folded.
+IDLE_KEPT_S = 120.0
+# Half the limit of a message, which leaves room for what the GCS adds.
+MAX_STATUS_BYTES = MAX_MESSAGE_BYTES // 2
 # A kind, and the length of what follows.
 FRAME = struct.Struct(">BI")
 
@@ -31,7 +34,13 @@ class Kind(IntEnum):
     REPLY = 5
     # Empty, or a refusal.
     END = 6
+    TIMELINE = 7
 
+
+# What a process folds for these serves the next question, so it finishes them even if the asker has
+# gone. Otherwise a client with a short deadline would never get an answer. Any other question that
+# is cancelled ends its process.
+_KEEPS = (Kind.STATUS, Kind.WHY, Kind.TIMELINE)
 
 Send = Callable[[bytes], Awaitable[None]]
 
@@ -41,11 +50,12 @@ def frame(kind: Kind, body: bytes) -> bytes:
 
 
 class Historians:
-    """Its methods raise `Refused` and `Unavailable`. A cancelled question ends its process."""
+    """Its methods raise `Refused` and `Unavailable`. See `_KEEPS` on cancelling."""
 
-    def __init__(self) -> None:
-        self._slots = asyncio.Semaphore(MAX_AT_ONCE)
+    def __init__(self, at_once: int = MAX_AT_ONCE) -> None:
+        self._slots = asyncio.Semaphore(at_once)
         self._open = 0
+        self._working: set[asyncio.Task[Refusal]] = set()
         self._idle: dict[_Historian, asyncio.Task[None]] = {}
 
     async def ask(self, kind: Kind, request: Message) -> bytes:
@@ -63,14 +73,25 @@ class Historians:
             raise Refused("RESOURCE_EXHAUSTED", message)
         self._open += 1
         try:
-            async with self._slots:
-                historian = await self._take()
-                refusal = await historian.answer(frame(kind, request.SerializeToString()), send)
-                self._idle[historian] = asyncio.create_task(self._retire(historian))
+            await self._slots.acquire()
+            work = asyncio.create_task(self._work(frame(kind, request.SerializeToString()), send))
+            self._working.add(work)
+            work.add_done_callback(self._done)
+            refusal = await (asyncio.shield(work) if kind in _KEEPS else work)
         finally:
             self._open -= 1
         if refusal.code:
             raise Refused(refusal.code, refusal.message)
+
+    async def _work(self, question: bytes, send: Send) -> Refusal:
+        historian = await self._take()
+        refusal = await historian.answer(question, send)
+        self._idle[historian] = asyncio.create_task(self._retire(historian))
+        return refusal
+
+    def _done(self, work: asyncio.Task[Refusal]) -> None:
+        self._working.remove(work)
+        self._slots.release()
 
     async def _take(self) -> "_Historian":
         while self._idle:

@@ -25,6 +25,7 @@ from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import Report
 from roost_gcs.attendance import Attendance
 from roost_gcs.callers import Caller, OpenCall, WaitingCalls
+from roost_gcs.meter import Meter
 from roost_gcs.retention import Retention, Snapshots
 from roost_gcs.screening import sound_reports
 
@@ -66,6 +67,7 @@ class Leader:
         self._log = Log(bus)
         self._snapshots = Snapshots(self._log, leadership.epoch, retention)
         self._log_bytes = 0
+        self.meter = Meter(bus, state, leadership.epoch)
         self._inbox: asyncio.Queue[Sequence[_Item]] = asyncio.Queue(_INBOX_SIZE)
         self._waiting = WaitingCalls()
         self._attendance = Attendance()
@@ -82,7 +84,11 @@ class Leader:
                 await self._append(decide(self._state, [first], now_ms()))
             self._review_due.set()
             await first_to_end(
-                self._loop(), self._read_reports(), self._tick(), self._pace_reviews()
+                self._loop(),
+                self._read_reports(),
+                self._tick(),
+                self._pace_reviews(),
+                self.meter.run(),
             )
         finally:
             self.ended.set_result(None)
@@ -204,7 +210,9 @@ class Leader:
             time_ms=self._state.time_ms,
             events=decision.events,
         )
+        started = time.monotonic()
         self._log_bytes = await self._log.append(batch, decision.notices, decision.dead)
+        self.meter.appended(decision.events, time.monotonic() - started)
         self._mark.note(batch.sequence)
         for event in decision.events:
             if event.WhichOneof("kind") in _NOTABLE:

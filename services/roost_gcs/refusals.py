@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from roost.bus.errors import Trimmed, Unavailable
+from roost.bus.errors import Fenced, Trimmed, Unavailable
 from roost.bus.server import Context
 from roost.core.decide import refusal_of
 from roost.core.errors import InvalidInput, Refused
@@ -23,5 +23,5 @@ async def as_status(context: Context) -> AsyncIterator[None]:
         await context.abort(grpc.StatusCode[refusal.code], refusal.message[:_MAX_MESSAGE_CHARS])
     except Trimmed as error:
         await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
-    except Unavailable as error:
+    except (Fenced, Unavailable) as error:
         await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))

@@ -42,6 +42,7 @@ class Replica:
             Retention.from_environment(),
         )
         self._leader: Leader | None = None
+        self._state = State()
 
     @property
     def leader(self) -> Leader:
@@ -49,12 +50,16 @@ class Replica:
             raise Refused("UNAVAILABLE", NOT_LEADING)
         return self._leader
 
+    async def lag_s(self) -> float | None:
+        is_following = self._state.sequence and not self._leader
+        return await self._log.lag_s(self._state.sequence) if is_following else None
+
     async def run(self) -> NoReturn:
         retry, last_problem = pauses(), ""
         while True:
             try:
                 # A leader's state may be ahead of the log, so each round folds it afresh.
-                state = await self._log.start()
+                state = self._state = await self._log.start()
                 leadership = await self._stand_by(state)
                 retry, last_problem = pauses(), ""
                 await self._lead(state, leadership)

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from roost.bus.connection import Entry
 from roost.bus.errors import ClusterError, Fenced, Trimmed
+from roost.bus.service import now_ms
 from roost.bus.streams import PAGE, Bus
 from roost.core.fold import apply_batch
 from roost.core.snapshot import SNAPSHOT_FORMAT, restore
@@ -117,6 +118,11 @@ class Log:
             "XREVRANGE", self._bus.key("log"), "+", "-", "COUNT", 1
         )
         return int(last[0][0].partition(b"-")[0]) if last else 0
+
+    async def lag_s(self, applied: int) -> float:
+        """The age of the batch after one that a follower has applied, or 0 if there is none."""
+        entries = await self._bus.redis.read(self._bus.key("log"), f"{applied}-0", 1)
+        return max(now_ms() - parse_batch(entries[0].value).time_ms, 0) / 1000 if entries else 0
 
     async def snapshots(self) -> list[SnapshotInfo]:
         """Oldest first."""

@@ -5,6 +5,8 @@ import contextlib
 import os
 import re
 import socket
+from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, NoReturn
 
 from roost.bus.errors import Unavailable
@@ -15,6 +17,7 @@ LEADERSHIP_MS = 1500
 NO_LEADER = "no GCS leads the cluster"
 _ANNOUNCE_S = 1.0
 _FORGET_AFTER_MS = 4000
+_ENTRIES_PER_SERVICE = round(_FORGET_AFTER_MS / 1000 / _ANNOUNCE_S) + 1
 
 # KEYS: leader, epoch, lost. ARGV: address, lifetime.
 _TAKE = """
@@ -95,22 +98,32 @@ async def declare_lost(bus: Bus, problem: str) -> None:
     await bus.redis.command("EVAL", _LOSE, 3, *keys, problem)
 
 
-async def announce(bus: Bus, role: str, address: str, url: str = "") -> NoReturn:
-    """Keep this process in the list of services until cancelled."""
+async def announce(
+    bus: Bus,
+    role: str,
+    address: str,
+    url: str = "",
+    lag_s: Callable[[], Awaitable[float | None]] | None = None,
+) -> NoReturn:
+    """Keep this process in the list of services until cancelled. A follower gives its lag."""
     key = bus.key("services")
     service = Service(
         role=role, address=address, url=url, pid=os.getpid(), hostname=socket.gethostname()
     )
-    entry = service.SerializeToString()
+    # A new lag makes a new entry, and the older ones stay until they expire.
+    entries = deque([service.SerializeToString()], maxlen=_ENTRIES_PER_SERVICE)
     try:
         while True:
             with contextlib.suppress(Unavailable):
-                await bus.redis.command("EVAL", _SERVICES, 1, key, _FORGET_AFTER_MS, entry)
+                news = Service(lag_s=await lag_s() if lag_s else None)
+                news.MergeFrom(service)
+                entries.append(news.SerializeToString())
+                await bus.redis.command("EVAL", _SERVICES, 1, key, _FORGET_AFTER_MS, entries[-1])
             await asyncio.sleep(_ANNOUNCE_S)
     finally:
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(_ANNOUNCE_S):
-                await bus.redis.command("ZREM", key, entry)
+                await bus.redis.command("ZREM", key, *entries)
 
 
 async def list_services(bus: Bus, leader: str) -> list[Service]:
@@ -119,7 +132,10 @@ async def list_services(bus: Bus, leader: str) -> list[Service]:
         if pid := re.search(rb"process_id:(\d+)", await bus.redis.command("INFO", "server")):
             redis.pid = int(pid[1])
     entries = await bus.redis.command("EVAL", _SERVICES, 1, bus.key("services"), _FORGET_AFTER_MS)
-    services = [Service.FromString(entry) for entry in entries]
+    oldest_first = map(Service.FromString, entries)
+    services = list({(s.role, s.address, s.hostname, s.pid): s for s in oldest_first}.values())
     for service in services:
         service.leader = service.role == "gcs" and service.address == leader
+        if service.leader:
+            service.ClearField("lag_s")
     return [redis, *sorted(services, key=lambda s: (s.role != "gcs", not s.leader, s.address))]

@@ -67,6 +67,10 @@ class Node:
     def in_use(self) -> bool:
         return bool(self.leases or self.bundles or self.pinned)
 
+    def used(self, resource: str) -> int:
+        """Held or reserved. An overdraft of CPU does not count."""
+        return self.empty.free[resource] - max(self.room.free[resource], 0)
+
     def preference(self, shape: Shape) -> tuple[bool, bool, int]:
         """Lowest is tried first: GPUs are left to work that uses them, and idle nodes to leave."""
         wastes_devices = any(not shape.amount(name) for name in self.empty.devices)

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import TypeVar
 
-from roost.core.demands import Actor, Demand, Group, Job
+from roost.core.demands import Actor, Demand, Group, Job, Reservation
+from roost.core.holdings import add_holders
 from roost.core.nodes import Instance, Node, NodeState
 from roost.core.quantities import to_number, to_numbers
 from roost.core.reasons import Outlook
@@ -22,8 +23,7 @@ T = TypeVar("T")
 
 def status(state: State, now_ms: int) -> GetStatusResponse:
     spec = state.spec
-    paid_for = [spec.types[spec.head_type], *(i.node_type for i in state.instances.live.values())]
-    return GetStatusResponse(
+    shown = GetStatusResponse(
         cluster_name=spec.name,
         provider=spec.provider,
         sequence=state.sequence,
@@ -36,8 +36,18 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
         groups=[group(each) for each in _recent(state.groups)],
         waiting=why(state, everything(state), explain(state, now_ms), now_ms),
         max_workers=spec.max_workers,
-        price_per_hour=sum(node_type.price_micros or 0 for node_type in paid_for) / MICROS,
+        price_per_hour=price_per_hour(state),
     )
+    # The dead come last, and have none.
+    for live, its_view in zip(state.nodes.live.values(), shown.nodes, strict=False):
+        add_holders(state, live, its_view)
+    return shown
+
+
+def price_per_hour(state: State) -> float:
+    spec = state.spec
+    paid_for = [spec.types[spec.head_type], *(i.node_type for i in state.instances.live.values())]
+    return sum(node_type.price_micros or 0 for node_type in paid_for) / MICROS
 
 
 def everything(state: State) -> list[Demand]:
@@ -154,12 +164,21 @@ def group(group: Group) -> v1.Group:
                 resources=to_numbers(shape.amounts),
                 label_selector=shape.selector_text(),
                 node_id=group.placed[index].node_id if index in group.placed else "",
+                used=_used(group.placed.get(index)),
             )
             for index, shape in enumerate(group.bundles)
         ],
         namespace=group.spec.namespace,
         placed_after_s=None if placed_ms is None else _seconds(placed_ms - group.created_ms),
     )
+
+
+def _used(reservation: Reservation | None) -> dict[str, float] | None:
+    if reservation is None or not reservation.leases:
+        return None
+    free = reservation.room.free
+    used = ((name, units - max(free[name], 0)) for name, units in reservation.allocation.amounts)
+    return to_numbers((name, units) for name, units in used if units)
 
 
 def _node_type(state: State, node_type: NodeType) -> v1.NodeType:

@@ -1,6 +1,6 @@
 """What the live log and an exported file have in common, and the state at one moment of it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from roost.core.answers import Reader
@@ -29,14 +29,20 @@ class Record(Protocol):
         """From the one after a sequence, to the end."""
 
 
-def status(record: Record, request: GetStatusRequest) -> GetStatusResponse:
-    found = _moment(record, request.at).status()
+# Gives the state at a time more quickly than a fold from the record's own start.
+Shortcut = Callable[[int], State]
+
+
+def status(
+    record: Record, request: GetStatusRequest, shortcut: Shortcut | None = None
+) -> GetStatusResponse:
+    found = _moment(record, request.at, shortcut).status()
     found.kept_since_ms = record.first_ms
     return found
 
 
-def why(record: Record, request: WhyRequest) -> WhyResponse:
-    reader = _moment(record, request.at)
+def why(record: Record, request: WhyRequest, shortcut: Shortcut | None = None) -> WhyResponse:
+    reader = _moment(record, request.at, shortcut)
     try:
         return WhyResponse(waiting=reader.why(request.id))
     except Refused as error:
@@ -66,10 +72,12 @@ def fold_until(record: Record, state: State, time_ms: int) -> None:
         apply_batch(state, batch)
 
 
-def _moment(record: Record, at: Time) -> Reader:
+def _moment(record: Record, at: Time, shortcut: Shortcut | None) -> Reader:
     time_ms = resolve(record, at, record.last_ms)
     if not record.first_ms <= time_ms <= record.last_ms:
         raise out_of_range(record, time_ms)
+    if shortcut:
+        return Reader(shortcut(time_ms), time_ms)
     state = record.start(time_ms)
     fold_until(record, state, time_ms)
     return Reader(state, time_ms)

@@ -1,0 +1,130 @@
+"""The metrics in Prometheus' text format: their names, their labels and their bounds."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, product
+from typing import NamedTuple
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric
+
+from roost.bus.totals import Totals
+from roost.core.demands import Actor, Backlog, Group, Job
+from roost.core.nodes import InstanceState, NodeState
+from roost.core.quantities import CPU, GPU, MEMORY, to_number
+from roost.core.reasons import Code, Outlook
+from roost.v1.status_pb2 import Service
+from roost_gcs.gauges import Gauges
+from roost_gcs.meter import APPEND, FAILURES, LAUNCHES, PLACEMENT, Histogram
+
+MAX_RESOURCES = 50
+_FOLLOWERS = ("gcs", "autoscaler")
+_KINDS = (Backlog.kind, Actor.kind, Job.kind, Group.kind)
+_LIVE_NODES = (NodeState.ALIVE, NodeState.DRAINING)
+_LIVE_INSTANCES = (InstanceState.LAUNCHING, InstanceState.RUNNING, InstanceState.STOPPING)
+_REASONS = [
+    *((code.value, code.outlook.value) for code in Code),
+    *((Code.WAITING_FOR_GROUP.value, outlook.value) for outlook in Outlook),
+]
+
+_Values = Mapping[tuple[str, ...], float]
+
+
+class Readings(NamedTuple):
+    """Every series that can be foreseen is there from the start, at zero."""
+
+    gauges: Gauges
+    totals: Totals
+    services: Sequence[Service]
+
+    def text(self) -> str:
+        return generate_latest(self).decode()
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _demand(self.gauges, self.totals)
+        yield from _resources(self.gauges)
+        yield from _machines(self.gauges, self.totals)
+        yield from _services(self.services, self.totals)
+
+
+def _demand(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
+    yield _gauge(
+        "waiting",
+        "Tasks, actors, jobs, groups and requests that wait.",
+        ("reason", "outlook"),
+        {key: gauges.waiting[key] for key in [*_REASONS, *gauges.waiting]},
+    )
+    yield _gauge(
+        "oldest_waiting_seconds",
+        "How long the oldest demand with this outlook has waited.",
+        ("outlook",),
+        {(outlook,): gauges.oldest_ms.get(outlook, 0) / 1000 for outlook in Outlook},
+    )
+    about = "From the start of a demand's wait to each of its leases, or to a group's placement."
+    placement = HistogramMetricFamily("roost_placement_seconds", about, labels=("kind",))
+    for kind in _KINDS:
+        placement.add_metric((kind,), *_buckets(PLACEMENT, kind, totals))
+    yield placement
+
+
+def _resources(gauges: Gauges) -> Iterator[Metric]:
+    names = list(dict.fromkeys([CPU, GPU, MEMORY, *gauges.capacity]))
+    for name, about, units in (
+        ("resource_capacity", "What the live nodes have. Memory is in bytes.", gauges.capacity),
+        ("resource_used", "What leases hold and groups reserve.", gauges.used),
+    ):
+        amounts: _Values = {(each,): to_number(units[each]) for each in names[:MAX_RESOURCES]}
+        yield _gauge(name, about, ("resource",), amounts)
+    about = f"Resources that have no series, as they come after the first {MAX_RESOURCES}."
+    yield _gauge("resources_omitted", about, (), {(): len(names[MAX_RESOURCES:])})
+
+
+def _machines(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
+    for name, about, counts, states in (
+        ("nodes", "Registered raylets.", gauges.nodes, _LIVE_NODES),
+        ("instances", "Machines asked of the provider.", gauges.instances, _LIVE_INSTANCES),
+    ):
+        keys = [*product(gauges.node_types, states), *counts]
+        yield _gauge(name, about, ("node_type", "state"), {key: counts[key] for key in keys})
+    about = "The price of the head and of every instance that has not ended."
+    yield _gauge("price_per_hour", about, (), {(): gauges.price_per_hour})
+    for name, about in (
+        (LAUNCHES, "Instances asked of the provider."),
+        (FAILURES, "Failed launches. Those that were made together and fail together count once."),
+    ):
+        counter = CounterMetricFamily(f"roost_{name}", about, labels=("node_type",))
+        for label in gauges.node_types:
+            counter.add_metric((label,), totals.get((name, label), 0))
+        yield counter
+
+
+def _services(services: Sequence[Service], totals: Totals) -> Iterator[Metric]:
+    running = Counter(service.role for service in services)
+    counts: _Values = {(role,): running[role] for role in _FOLLOWERS}
+    yield _gauge("services", "Processes that announce themselves.", ("role",), counts)
+    yield _gauge(
+        "follower_lag_seconds",
+        "The age of the oldest batch that the slowest follower has yet to apply.",
+        ("role",),
+        {(r,): max((s.lag_s for s in services if s.role == r), default=0) for r in _FOLLOWERS},
+    )
+    append = HistogramMetricFamily("roost_append_seconds", "How long Redis took to store a batch.")
+    append.add_metric((), *_buckets(APPEND, "", totals))
+    yield append
+
+
+def _gauge(name: str, about: str, labels: Sequence[str], values: _Values) -> Metric:
+    gauge = GaugeMetricFamily(f"roost_{name}", about, labels=labels)
+    for key, value in values.items():
+        gauge.add_metric([str(each) for each in key], value)
+    return gauge
+
+
+def _buckets(
+    histogram: Histogram, label: str, totals: Totals
+) -> tuple[list[tuple[str, float]], float]:
+    keys = [histogram.bucket(label, index) for index in range(len(histogram.bounds_s) + 1)]
+    counts = accumulate(totals.get(key, 0) for key in keys)
+    buckets = [(key[-1], count) for key, count in zip(keys, counts, strict=True)]
+    return buckets, totals.get(histogram.sum(label), 0)

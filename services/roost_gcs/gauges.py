@@ -1,0 +1,49 @@
+"""The levels that the metrics show, read in one short turn of the leader's loop."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from roost.core import views
+from roost.core.answers import Reader
+from roost.core.waits import waits
+from roost_gcs.meter import OTHER_TYPES, type_labels
+
+
+@dataclass
+class Gauges:
+    """Amounts are in units."""
+
+    node_types: list[str]
+    price_per_hour: float
+    # By reason and outlook.
+    waiting: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # By outlook.
+    oldest_ms: dict[str, int] = field(default_factory=dict)
+    # By resource: first those that node types name, then those of nodes joined by hand.
+    capacity: Counter[str] = field(default_factory=Counter)
+    used: Counter[str] = field(default_factory=Counter)
+    # By the node type's label, and the state.
+    nodes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    instances: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+
+def read_gauges(reader: Reader) -> Gauges:
+    """It takes reasons from the log, since working them out afresh may plan the whole cluster."""
+    state = reader.state
+    labels = type_labels(state.spec)
+    gauges = Gauges(list(dict.fromkeys(labels.values())), views.price_per_hour(state))
+    for demand in views.everything(state):
+        for code, outlook, times in waits(state, demand):
+            gauges.waiting[code, outlook] += times
+            waited_ms = reader.now_ms - demand.waiting_since_ms
+            gauges.oldest_ms[outlook] = max(gauges.oldest_ms.get(outlook, 0), waited_ms)
+    for node_type in state.spec.node_types:
+        gauges.capacity.update(dict.fromkeys(node_type.resources, 0))
+    for node in state.nodes.live.values():
+        gauges.nodes[labels.get(node.info.node_type, OTHER_TYPES), node.state] += 1
+        for name, units in node.empty.free.items():
+            gauges.capacity[name] += units
+            gauges.used[name] += node.used(name)
+    for instance in state.instances.live.values():
+        gauges.instances[labels.get(instance.node_type.name, OTHER_TYPES), instance.state] += 1
+    return gauges

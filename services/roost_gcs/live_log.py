@@ -1,0 +1,68 @@
+"""The log in Redis, for a historian, whose code does not await."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from roost.bus.errors import Unavailable
+from roost.bus.home import Home
+from roost.bus.log import Log
+from roost.bus.service import now_ms
+from roost.bus.streams import Bus
+from roost.core.state import State
+from roost.internal.events_pb2 import Batch
+from roost.internal.snapshot_pb2 import SnapshotInfo
+
+_EMPTY = "the log is empty"
+
+
+class LiveLog:
+    """A `Record` of the log in Redis, up to where it ended when this was made."""
+
+    def __init__(self, stored: Log, runner: asyncio.Runner, gcs_pid: int) -> None:
+        self._log, self._run, self._gcs_pid = stored, runner.run, gcs_pid
+        self._end = self._run(stored.end())
+        if not self._end:
+            raise Unavailable(_EMPTY)
+        self.last_ms = now_ms()
+        # The log's times do not go back when the clock does.
+        for last in self._run(stored.read(self._end - 1))[:1]:
+            self.last_ms = max(self.last_ms, last.time_ms)
+
+    @property
+    def first_ms(self) -> int:
+        if (first := self._run(self._log.first())) is None:
+            raise Unavailable(_EMPTY)
+        return first.time_ms
+
+    def start(self, by_ms: int) -> State:
+        return self._run(self._log.start(by_ms))
+
+    def batches(self, after: int) -> Iterator[Batch]:
+        while after < self._end:
+            if os.getppid() != self._gcs_pid:
+                sys.exit()
+            page = self._run(self._log.read(after))
+            if not page:
+                raise Unavailable("Redis has lost the end of the log")
+            yield from page[: self._end - after]
+            after = page[-1].sequence
+
+    def starts(self) -> list[SnapshotInfo]:
+        """The snapshots, and before them the empty state if nothing has been trimmed."""
+        snapshots, first = self._run(self._log.snapshots()), self._run(self._log.first())
+        if first and first.sequence == 1:
+            return [SnapshotInfo(time_ms=first.time_ms), *snapshots]
+        return snapshots
+
+
+@contextlib.contextmanager
+def open_log(runner: asyncio.Runner, gcs_pid: int) -> Iterator[LiveLog]:
+    # A historian has the environment of its GCS, and so finds the same Redis.
+    bus = runner.run(Bus.of_home(Home.current()))
+    try:
+        yield LiveLog(Log(bus), runner, gcs_pid)
+    finally:
+        runner.run(bus.close())

@@ -1,0 +1,111 @@
+"""What the leader counts as it appends: launches, failures, and how long things took."""
+
+import asyncio
+import contextlib
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn
+
+from roost.bus.errors import Unavailable
+from roost.bus.streams import Bus
+from roost.bus.totals import Totals, load_totals, store_totals
+from roost.core.demands import Demand
+from roost.core.spec import ClusterSpec
+from roost.core.state import State
+from roost.internal.events_pb2 import Event
+
+LAUNCHES = "launches"
+FAILURES = "launch_failures"
+MAX_NODE_TYPES = 50
+OTHER_TYPES = "(other)"
+# What a leader that dies has counted since it last stored is lost.
+STORE_EVERY_S = 1.0
+
+
+class Histogram(NamedTuple):
+    name: str
+    bounds_s: tuple[float, ...]
+
+    def bucket(self, label: str, index: int) -> tuple[str, ...]:
+        """By its bound, so that a release with other bounds does not misread old totals."""
+        bound = str(self.bounds_s[index]) if index < len(self.bounds_s) else "+Inf"
+        return self.name, label, bound
+
+    def sum(self, label: str) -> tuple[str, ...]:
+        return self.name, label, "sum"
+
+
+PLACEMENT = Histogram("placement", (0.01, 0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 180.0, 600.0, 3600.0))
+APPEND = Histogram("append", (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0))
+
+
+def type_labels(spec: ClusterSpec) -> dict[str, str]:
+    """The label of each node type. Past a limit they share one."""
+    names = enumerate(node_type.name for node_type in spec.node_types)
+    return {name: name if place < MAX_NODE_TYPES else OTHER_TYPES for place, name in names}
+
+
+class Meter:
+    """One leader's. Only what is stored is shown, so no counter ever goes back."""
+
+    def __init__(self, bus: Bus, state: State, epoch: int) -> None:
+        self._bus, self._state, self._epoch = bus, state, epoch
+        self._new: Totals = defaultdict(float)
+        self._totals: Totals | None = None
+        self._is_stored = True
+        self._storing = asyncio.Lock()
+
+    def appended(self, events: Iterable[Event], took_s: float) -> None:
+        state = self._state
+        self._observe(APPEND, "", took_s)
+        for event in events:
+            match event.WhichOneof("kind"):
+                case "lease_granted":
+                    self._placed(state.leasing(event.lease_granted.demand_id))
+                case "group_placed":
+                    self._placed(state.groups.live.get(event.group_placed.id))
+                case "instance_launched":
+                    self._new[LAUNCHES, event.instance_launched.node_type] += 1
+                case "type_backed_off":
+                    self._new[FAILURES, event.type_backed_off.node_type] += 1
+
+    async def run(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(STORE_EVERY_S)
+            with contextlib.suppress(Unavailable):
+                await self.totals()
+
+    async def totals(self) -> Totals:
+        """Raises `Unavailable` and `Fenced`."""
+        async with self._storing:
+            if self._totals is None:
+                self._totals = await load_totals(self._bus)
+            if self._new:
+                self._totals, self._is_stored = self._with_new(self._totals), False
+                self._new.clear()
+            if not self._is_stored:
+                await store_totals(self._bus, self._epoch, self._totals)
+                self._is_stored = True
+            return self._totals
+
+    def _with_new(self, old: Totals) -> Totals:
+        """Less the counters of node types that have gone, which would otherwise pile up."""
+        labels = type_labels(self._state.spec)
+        totals, shown = dict(old), set(labels.values())
+        for key, number in self._new.items():
+            if key[0] in (LAUNCHES, FAILURES):
+                key = key[0], labels.get(key[1], OTHER_TYPES)
+            totals[key] = totals.get(key, 0) + number
+        return {
+            k: n for k, n in totals.items() if k[0] not in (LAUNCHES, FAILURES) or k[1] in shown
+        }
+
+    def _placed(self, demand: Demand | None) -> None:
+        if demand:
+            waited_ms = max(self._state.time_ms - demand.waiting_since_ms, 0)
+            self._observe(PLACEMENT, demand.kind, waited_ms / 1000)
+
+    def _observe(self, histogram: Histogram, label: str, seconds: float) -> None:
+        self._new[histogram.bucket(label, bisect_left(histogram.bounds_s, seconds))] += 1
+        self._new[histogram.sum(label)] += seconds

@@ -1,0 +1,28 @@
+"""The counters behind the metrics. They are in Redis, so that each leader goes on from the last."""
+
+import json
+
+from roost.bus.errors import Fenced
+from roost.bus.streams import Bus
+
+# A metric's name and its labels' values, and how much it has counted.
+Totals = dict[tuple[str, ...], float]
+
+# KEYS: epoch, totals. ARGV: the leader's epoch, totals.
+_STORE = """
+if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[2], ARGV[2])
+return 1
+"""
+
+
+async def load_totals(bus: Bus) -> Totals:
+    stored = await bus.redis.command("GET", bus.key("totals"))
+    return {tuple(key): number for key, number in json.loads(stored or "[]")}
+
+
+async def store_totals(bus: Bus, epoch: int, totals: Totals) -> None:
+    """They are levels, so a write that is repeated counts nothing twice."""
+    keys, stored = (bus.key("epoch"), bus.key("totals")), json.dumps(list(totals.items()))
+    if not await bus.redis.command("EVAL", _STORE, 2, *keys, epoch, stored):
+        raise Fenced("this GCS is no longer the leader")

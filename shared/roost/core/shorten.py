@@ -1,0 +1,22 @@
+"""Cut a status down to a size, and say in it what was cut."""
+
+from roost.v1.control_plane_pb2 import GetStatusResponse
+
+# Each has what matters most at its start: live before ended, and the worst outlook first.
+_LISTS = ("nodes", "node_types", "instances", "jobs", "actors", "groups", "waiting")
+_HOLDERS = "holders"
+
+
+def shorten(status: GetStatusResponse, max_bytes: int) -> None:
+    """Halves the largest list until it fits, so that one long list does not cost the others."""
+    while status.ByteSize() > max_bytes:
+        sizes = {name: sum(each.ByteSize() for each in getattr(status, name)) for name in _LISTS}
+        sizes[_HOLDERS] = sum(each.ByteSize() for node in status.nodes for each in node.holders)
+        sizes["nodes"] -= sizes[_HOLDERS]
+        name = max(sizes, key=lambda each: sizes[each])
+        if not sizes[name]:
+            return
+        lists = [n.holders for n in status.nodes] if name == _HOLDERS else [getattr(status, name)]
+        for entries in lists:
+            status.omitted[name] += len(entries) - len(entries) // 2
+            del entries[len(entries) // 2 :]
