@@ -157,6 +157,9 @@ class State:
     # Kept until the next batch opens, for its notices.
     ended_leases: dict[int, Lease] = field(default_factory=dict, compare=False)
 
+    # False for another system's cluster that is read without its file: it may be able to grow.
+    knows_node_types: bool = field(default=True, compare=False)
+
     # None of these is a fact of the log: losing them costs only time.
     agenda: Agenda = field(default_factory=Agenda, compare=False)
     pulse: Pulse = field(default_factory=Pulse, compare=False)

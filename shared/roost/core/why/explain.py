@@ -151,7 +151,7 @@ def _inside_group(
     ]
     if any(not group.usable(index) for index in large_enough):
         cause = reasons[group.id][0]
-        wording = cache(partial(_waiting_for, group, cause))
+        wording = cache(lambda: waiting_for(group, cause.code, cause.wording()))
         return Reason(Code.WAITING_FOR_GROUP, cause.outlook, 1, wording)
     selector = Shape(selector=ask.place.selector)
     if not any(copies(group.placed[index].room, selector) for index in large_enough):
@@ -162,9 +162,9 @@ def _inside_group(
     return Reason(Code.BUNDLE_FULL, Outlook.QUEUED, 1, wording)
 
 
-def _waiting_for(group: Group, cause: Reason) -> Wording:
-    detail, fix = cause.wording()
-    return Wording(f"It waits for {group.title}, whose reason is {cause.code}. {detail}", fix)
+def waiting_for(group: Group, code: str, cause: Wording) -> Wording:
+    detail, fix = cause
+    return Wording(f"It waits for {group.title}, whose reason is {code}. {detail}", fix)
 
 
 class _Explainer:

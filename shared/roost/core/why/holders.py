@@ -33,7 +33,7 @@ def busy(forecast: Forecast, want: int) -> Wording:
     else:
         held = "The cluster's places are taken by nodes for other work."
     changes = _raised_caps(forecast, want)
-    detail = [needs(ask), held, _largest_share(shapes, _rooms(forecast, shapes))]
+    detail = [needs(ask), held, largest_share(shapes, _rooms(forecast, shapes))]
     busy = forecast.present.busy
     if busy.allocations and any(each is busy.holder for each in forecast.lines[want].demands):
         titles = [state.nodes.live[id].title for id in busy.allocations]
@@ -45,7 +45,7 @@ def busy(forecast: Forecast, want: int) -> Wording:
         detail.append(_caps_reached(forecast, shapes, changes))
         fix += f", or {listed(changes.steps(state.spec))}"
     else:
-        detail.append("No node type can add room for it.")
+        detail.append("No node type can add room for it." * state.knows_node_types)
         fix += ", or join another node"
     return Wording(" ".join(filter(None, detail)), sentence(fix))
 
@@ -86,7 +86,7 @@ def bundle_full(state: State, ask: Ask, group: Group, position: int) -> Wording:
     leases = (state.leases[id] for reservation in placed for id in sorted(reservation.leases))
     holders = tally(lease_title(state, lease) for lease in leases)
     where = "The bundles" if position == ANY_BUNDLE else f"Bundle {position}"
-    share = _largest_share([ask.place], [reservation.room for reservation in placed])
+    share = largest_share([ask.place], [reservation.room for reservation in placed])
     verb = "are" if position == ANY_BUNDLE else "is"
     return Wording(
         f"{needs(ask)} {where} of {group.title} {verb} in use by {holders}. {share}".strip(),
@@ -148,7 +148,7 @@ def tally(titles: Iterable[str] | Counter[str]) -> str:
     return listed([title if count == 1 else f"{count:,} x {title}" for title, count in counts])
 
 
-def _largest_share(shapes: Iterable[Shape], rooms: Sequence[Room]) -> str:
+def largest_share(shapes: Iterable[Shape], rooms: Sequence[Room]) -> str:
     """Leftovers on separate devices look like enough when they are added up."""
     shares = {
         (name, units)

@@ -141,18 +141,20 @@ class _Case:
         offers += self.fixed
         shapes = list(dict.fromkeys(self.shapes))
         too_large = [s for s in shapes if not any(copies(offer.room, s) for offer in offers)]
+        nothing = "No node type" if self.state.knows_node_types else "No running node"
         if too_large:
             shape, fix = too_large[0], advice(too_large[0], offers)
             subject = "it" if len(shapes) == 1 else f"the bundle {shape}"
-            problem = f"No node type can hold {subject}: {gaps(shape, offers)}."
+            problem = f"{nothing} can hold {subject}: {gaps(shape, offers)}."
             if departed := last_that_could(self.state, too_large):
                 problem += f" {sentence(departed)}"
         elif self.strategy is Strategy.STRICT_PACK:
             fix = "use the PACK strategy" if self._fits_if_split() else ""
-            problem = f"No node type can hold them together: {gaps(self._together(), offers)}."
+            problem = f"{nothing} can hold them together: {gaps(self._together(), offers)}."
         else:
             fix, some = "", listed([offer.name for offer in self.fixed])
-            problem = f"That is more than fits on {some}, and no node type can take the rest."
+            rest = ", and no node type can take the rest" * self.state.knows_node_types
+            problem = f"That is more than fits on {some}{rest}."
         if _named_nodes(too_large or shapes):
             other = f"name a node that is in the cluster and has room, or drop {NODE_ID_LABEL}"
             return Wording(f"{self.needs} {problem}", sentence(other))
