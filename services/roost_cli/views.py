@@ -89,8 +89,9 @@ def headline(status: Status, address: str) -> Text:
 
 def services_line(status: Status) -> Text:
     roles = Counter(service.role for service in status.services)
+    leads = next((f"leader at {s.address}" for s in status.services if s.leader), "1 leader")
     names = [
-        f"{role} (1 leader, {count - 1} standby)" if role == services.GCS and count > 1 else role
+        f"{role} ({leads}, {count - 1} standby)" if role == services.GCS and count > 1 else role
         for role, count in roles.items()
     ]
     line = text(f"Services: {', '.join(names)}")

@@ -151,6 +151,7 @@ def test_roost_down_in_a_container_deletes_nothing(stack):
 
 def test_it_survives_the_kill_of_the_leading_gcs(stack):
     leader = stack.leader()
+    assert f"leader at {leader}:" in stack.in_head("roost", "status").stdout
     stack.compose("kill", leader)
     assert stack.run_job("echo", "after") == "after\n"
     assert {leader, stack.leader()} == {"gcs-1", "gcs-2"}
