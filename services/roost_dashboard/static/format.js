@@ -1,0 +1,60 @@
+// Numbers, amounts and times, in the words that `roost status` uses.
+
+const BYTE_RESOURCES = ["memory", "object_store_memory"];
+const BYTE_UNITS = [[2 ** 40, "Ti"], [2 ** 30, "Gi"], [2 ** 20, "Mi"], [2 ** 10, "Ki"]];
+const TIME_UNITS = [[86_400, "d"], [3600, "h"], [60, "min"]];
+const FIRST_RESOURCES = ["CPU", "GPU", "memory"];
+const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 4 });
+const DOLLARS = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
+const SMALL_DOLLARS = new Intl.NumberFormat("en", {
+  style: "currency",
+  currency: "USD",
+  maximumFractionDigits: 4,
+});
+
+export const number = (value) => NUMBER.format(value);
+export const price = (dollars) => (dollars < 0.1 ? SMALL_DOLLARS : DOLLARS).format(dollars);
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const isBytes = (resource) => BYTE_RESOURCES.includes(resource);
+
+/** A resource may be called `constructor`, which every object has. */
+export const amountIn = (map, name) => (Object.hasOwn(map, name) ? map[name] : 0);
+
+export function amount(resource, value) {
+  const unit = isBytes(resource) && BYTE_UNITS.find(([size]) => value >= size);
+  return unit ? `${number(Math.round((value / unit[0]) * 10) / 10)}${unit[1]}` : number(value);
+}
+
+export function inOrder(resources) {
+  const rank = (name) => [...FIRST_RESOURCES, name].indexOf(name);
+  return [...new Set(resources)].sort((a, b) => rank(a) - rank(b) || a.localeCompare(b));
+}
+
+export function amounts(resources) {
+  return inOrder(Object.keys(resources))
+    .map((name) => `${amount(name, resources[name])} ${name}`)
+    .join(", ");
+}
+
+export function labels(map) {
+  return Object.entries(map)
+    .map(([name, value]) => `${name}=${value}`)
+    .join(", ");
+}
+
+export function duration(seconds) {
+  const [size, unit] = TIME_UNITS.find(([each]) => seconds >= 2 * each) ?? [1, "s"];
+  return `${Math.floor(seconds / size)} ${unit}`;
+}
+
+/** As in 2026-03-01T23:10:05, in the reader's zone. */
+export function localTime(timeMs) {
+  const offsetMs = new Date(timeMs).getTimezoneOffset() * 60_000;
+  return new Date(timeMs - offsetMs).toISOString().replace(/\.\d+Z$/, "");
+}
+
+/** With the date, unless that is today. */
+export function clock(timeMs) {
+  const [day, time] = localTime(timeMs).split("T");
+  return localTime(Date.now()).startsWith(day) ? time : `${day} ${time}`;
+}

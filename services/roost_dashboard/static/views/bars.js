@@ -1,0 +1,81 @@
+// A resource as a bar, with a part for each holder.
+
+import { colourClass, holderKey } from "../colours.js";
+import { el } from "../dom.js";
+import { amount, amountIn } from "../format.js";
+import { groupBy, sum } from "../lists.js";
+import { go } from "../place.js";
+import { few } from "./parts.js";
+
+const MAX_PARTS = 10;
+const MAX_DEVICES = 16;
+// Less than the smallest amount, and more than the error of a sum.
+const NOTHING = 0.00005;
+
+export const swatch = (key) => el("span.swatch.fill", { class: colourClass(key) });
+
+/** One bar for the sum over `nodes`. */
+export function resourceRow(resource, nodes) {
+  const holders = nodes.flatMap((node) => node.holders);
+  const use = useOf(resource, nodes);
+  const held = (holder) => amountIn(holder.resources, resource);
+  return row(resource, use, bar(resource, use, parts(holders, held)));
+}
+
+/** One bar for each of a node's devices. */
+export function devicesRow(resource, node) {
+  const devices = node.devices.filter((device) => device.resource === resource);
+  const one = ({ index, total, available }) => {
+    const here = (share) => share.resource === resource && share.index === index;
+    const held = (holder) => sum(holder.devices.filter(here), (share) => share.amount);
+    const use = { total, used: total - available };
+    return el("div.device", { key: index },
+      el("span.dim", { "aria-hidden": true }, String(index)),
+      bar(resource, use, parts(node.holders, held), `${resource} ${index}`),
+    );
+  };
+  const bars = el("div.devices", null, few(devices, MAX_DEVICES, one));
+  return row(resource, useOf(resource, [node]), bars);
+}
+
+function useOf(resource, nodes) {
+  const total = sum(nodes, (node) => amountIn(node.total, resource));
+  return { total, used: total - sum(nodes, (node) => amountIn(node.available, resource)) };
+}
+
+function row(resource, { used, total }, bars) {
+  return el("div.resource", { key: resource },
+    el("span.resource-name", { title: resource }, resource),
+    bars,
+    el("span.resource-use", null, `${amount(resource, used)} / ${amount(resource, total)}`),
+  );
+}
+
+/** The largest holders, in the order of their names so that none jumps about. */
+function parts(holders, held) {
+  const unused = (holder) =>
+    holder.kind === "group" ? Math.max(held(holder) - sum(holder.members, held), 0) : 0;
+  return [...groupBy(holders.filter(held), holderKey)]
+    .map(([key, alike]) => ({ key, id: alike[0].id, size: sum(alike, held), idle: sum(alike, unused) }))
+    .sort((a, b) => b.size - a.size)
+    .slice(0, MAX_PARTS)
+    .sort((a, b) => a.key.localeCompare(b.key));
+}
+
+function bar(resource, { used, total }, named, label = resource) {
+  const rest = used - sum(named, (part) => part.size);
+  const all = rest > NOTHING ? [...named, { key: "others", size: rest, idle: 0 }] : named;
+  const words = ({ key, size, idle }) =>
+    `${key}: ${amount(resource, size)}` + (idle > NOTHING ? ` (${amount(resource, idle)} unused)` : "");
+  const part = (each) =>
+    el("span.part.fill", {
+      key: each.key,
+      class: colourClass(each.key),
+      style: { width: `${(100 * each.size) / total}%`, "--idle": `${(100 * each.idle) / each.size}%` },
+      title: words(each),
+      onClick: each.id && (() => go({ story: each.id })),
+    });
+  const summary = `${label}: ${amount(resource, used)} of ${amount(resource, total)} in use`;
+  const props = { role: "img", title: summary, "aria-label": [summary, ...all.map(words)].join("; ") };
+  return el("div.bar", props, all.map(part));
+}

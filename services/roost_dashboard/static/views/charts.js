@@ -1,0 +1,86 @@
+// Demand, capacity and price over time.
+
+import { Component, el } from "../dom.js";
+import { amount, amountIn, inOrder, isBytes, number, price } from "../format.js";
+import { OUTLOOKS } from "../outlooks.js";
+import { go, place } from "../place.js";
+import { placeLink, section } from "./parts.js";
+import { Plot } from "./plot.js";
+
+const SPANS = [
+  ["All that is kept", ""],
+  ["Last 24 hours", 86_400_000],
+  ["Last hour", 3_600_000],
+  ["Last 10 minutes", 600_000],
+];
+
+const WAITING = {
+  format: number,
+  whole: true,
+  lines: [...OUTLOOKS.keys()].map((outlook) => ({
+    label: outlook,
+    colour: outlook,
+    read: (point) => amountIn(point.waiting, outlook),
+  })),
+};
+const NODES = {
+  format: number,
+  whole: true,
+  lines: [{ label: "nodes", colour: "accent", filled: true, read: (point) => point.nodes }],
+};
+const PRICE = {
+  format: price,
+  lines: [{ label: "an hour", colour: "good", filled: true, read: (point) => point.price_per_hour }],
+};
+
+function resourceChart(resource) {
+  const read = (field) => (point) => amountIn(point[field], resource);
+  return {
+    format: (value) => amount(resource, value),
+    bytes: isBytes(resource),
+    lines: [
+      { label: "capacity", colour: "dim", dashed: true, read: read("capacity") },
+      { label: "used", colour: "accent", filled: true, read: read("used") },
+      { label: "wanted", colour: "stuck", read: read("wanted") },
+    ],
+  };
+}
+
+export class Charts extends Component {
+  state = { resource: null };
+
+  render({ timeline: { data, failure } }) {
+    const onSpan = (value) => go({ spanMs: Number(value) || null });
+    const tools = el("div.tools", null,
+      placeLink({ story: "" }, null, "The cluster's story"),
+      select("Span", SPANS, place.spanMs ?? "", onSpan),
+    );
+    const summary = failure ? `Not up to date: ${failure.message}` : "Click a chart to replay a moment";
+    return section({ id: "charts", title: "Over time", summary, tools }, data && this.charts(data));
+  }
+
+  charts(timeline) {
+    const named = (point) => [...Object.keys(point.capacity), ...Object.keys(point.wanted)];
+    const known = timeline.points.flatMap(named);
+    const resource = this.state.resource ?? (known.includes("GPU") ? "GPU" : "CPU");
+    const options = inOrder([resource, ...known]).map((name) => [name, name]);
+    const choice = select("Resource", options, resource, (name) => this.setState({ resource: name }));
+    const chart = (title, spec, key, tool) =>
+      el("figure.card.chart", null,
+        el("figcaption", null, el("h3", null, title), tool),
+        el(Plot, { key, title, spec, timeline, atMs: place.atMs }),
+      );
+    return el("div.charts", null,
+      chart("Waiting work", WAITING),
+      chart("Demand and capacity", resourceChart(resource), resource, choice),
+      chart("Nodes", NODES),
+      chart("Price", PRICE),
+    );
+  }
+}
+
+function select(label, options, value, onChoice) {
+  const props = { "aria-label": label, onChange: (event) => onChoice(event.target.value) };
+  const option = ([text, its]) => el("option", { key: its, value: its, selected: its === value }, text);
+  return el("select", props, options.map(option));
+}

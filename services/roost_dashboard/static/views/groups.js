@@ -1,0 +1,48 @@
+// Placement groups, and where their bundles sit.
+
+import { el } from "../dom.js";
+import { amounts, labels, number } from "../format.js";
+import { byState, groupBy } from "../lists.js";
+import { Listing } from "./listing.js";
+import { empty, few, nodeLink, nodeName, stateBadge, storyLink, table } from "./parts.js";
+
+const GROUPS_PER_PAGE = 8;
+const PLACES_SHOWN = 8;
+
+export function Groups({ status, nodes }) {
+  const hosts = (group) =>
+    group.bundles.flatMap(({ node_id: id }) => (nodes.has(id) ? [id, nodeName(nodes.get(id))] : []));
+  const row = (group) => ({
+    key: group.id,
+    cells: [
+      storyLink(group.id, group.name),
+      stateBadge(group.state),
+      el("code", null, group.strategy),
+      el("div.bundles", null, few(bundlePlaces(group, nodes), PLACES_SHOWN, (place) => place)),
+    ],
+  });
+  return el(Listing, {
+    head: { id: "groups", title: "Placement groups" },
+    items: byState(status.groups, ["RESCHEDULING", "PENDING", "CREATED", "REMOVED"]),
+    textOf: (group) => [group.id, group.name, group.state, group.strategy, ...hosts(group)].join(" "),
+    noun: "groups",
+    hint: "Filter by name, state or node",
+    size: GROUPS_PER_PAGE,
+    none: empty("There are no placement groups."),
+    show: (groups) => table(["Group", "State", "Strategy", "Bundles"], groups.map(row)),
+  });
+}
+
+/** One element for each run of equal bundles that sit together. */
+export function bundlePlaces(group, nodes) {
+  const shape = (bundle) =>
+    [amounts(bundle.resources), labels(bundle.label_selector)].filter(Boolean).join("; ");
+  const alike = groupBy(group.bundles, (bundle) => `${bundle.node_id} ${shape(bundle)}`);
+  return [...alike].map(([key, bundles]) => {
+    const { node_id: id } = bundles[0];
+    return el("span.bundle", { key, class: !id && "unplaced" },
+      `${number(bundles.length)} × {${shape(bundles[0])}} `,
+      id ? ["on ", nodeLink(id, nodes)] : group.state !== "REMOVED" && "not placed",
+    );
+  });
+}

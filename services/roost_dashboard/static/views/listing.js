@@ -1,0 +1,57 @@
+// Long lists are filtered and shown a page at a time, so the page's size has a bound.
+
+import { Component, el, Fragment } from "../dom.js";
+import { number } from "../format.js";
+import { matching } from "../lists.js";
+import { empty, section } from "./parts.js";
+
+/** `show` draws one page of `items`. */
+export class Pages extends Component {
+  state = { page: 0 };
+
+  render({ items, size, noun, show }) {
+    const last = Math.max(Math.ceil(items.length / size) - 1, 0);
+    const page = Math.min(this.state.page, last);
+    const shown = items.slice(page * size, (page + 1) * size);
+    // A button that is `disabled` would drop the focus.
+    const button = (label, to) => {
+      const beyond = to < 0 || to > last;
+      const onClick = () => beyond || this.setState({ page: to });
+      const props = { onClick, "aria-disabled": beyond, "aria-label": `${label} ${noun}` };
+      return el("button", props, label);
+    };
+    const range = `${number(page * size + 1)}–${number(page * size + shown.length)}`;
+    return el(Fragment, null,
+      show(shown),
+      last > 0 && el("div.pager", null,
+        el("span.dim", null, `${range} of ${number(items.length)} ${noun}`),
+        button("Previous", page - 1),
+        button("Next", page + 1),
+      ),
+    );
+  }
+}
+
+/**
+ * A section with a filter over `textOf` each item. `above(filter, setFilter)` comes before the
+ * list, and `none` in its place if there are no items. The filter is offered from `filterFrom` items.
+ */
+export class Listing extends Component {
+  state = { filter: "" };
+
+  render({ head, items, textOf, noun, size, show, above, none, hint, filterFrom = 1 }, { filter }) {
+    const setFilter = (text) => this.setState({ filter: text });
+    const found = matching(items, filter, textOf);
+    const input = el("input", {
+      type: "search",
+      value: filter,
+      placeholder: hint,
+      "aria-label": `Filter ${noun}`,
+      onInput: (event) => setFilter(event.target.value),
+    });
+    let list = el(Pages, { key: filter, items: found, size, noun, show });
+    if (!found.length) list = items.length ? empty(`No ${noun} match “${filter}”.`) : none;
+    const tools = (items.length >= filterFrom || filter) && input;
+    return section({ ...head, tools }, el(Fragment, null, above?.(filter, setFilter)), list);
+  }
+}

@@ -1,0 +1,132 @@
+// The node types in sum, and then each node with what holds its resources.
+
+import { assignColours, holderKey } from "../colours.js";
+import { el, Fragment } from "../dom.js";
+import { amounts, counted, duration, inOrder, labels, number, price } from "../format.js";
+import { byState, groupBy } from "../lists.js";
+import { devicesRow, resourceRow, swatch } from "./bars.js";
+import { Listing, Pages } from "./listing.js";
+import { empty, few, nodeName, Prose, stateBadge, storyLink, table } from "./parts.js";
+
+const NODES_PER_PAGE = 12;
+const TYPES_PER_PAGE = 8;
+const RESOURCES_OF_A_TYPE = 3;
+const RESOURCES_OF_A_NODE = 8;
+const HOLDERS_OF_A_NODE = 4;
+const HOLDERS_IN_LEGEND = 16;
+// What the API gives for a cap that is not set.
+const NO_LIMIT = 2 ** 31 - 1;
+const BY_HAND = "(by hand)";
+
+const typeOf = (node) => node.type || BY_HAND;
+
+export function Nodes({ status }) {
+  const living = status.nodes.filter((node) => node.state !== "DEAD");
+  const holders = groupBy(living.flatMap((node) => node.holders), holderKey);
+  assignColours([...holders.keys()]);
+  return el(Listing, {
+    head: { id: "nodes", title: "Nodes", summary: summary(status, living) },
+    items: byState(status.nodes, ["DRAINING", "ALIVE", "DEAD"]),
+    textOf,
+    noun: "nodes",
+    hint: "Filter by name, type, label or holder",
+    size: NODES_PER_PAGE,
+    none: empty("No node has joined."),
+    above: (filter, setFilter) => {
+      const pick = (text, ...content) => {
+        const onClick = () => setFilter(filter === text ? "" : text);
+        return el("button.quiet", { key: text, onClick, "aria-pressed": filter === text }, ...content);
+      };
+      return el(Fragment, null, types(status, living, pick), legend(holders, pick));
+    },
+    show: (nodes) => el("div.nodes", null, nodes.map(card)),
+  });
+}
+
+function summary(status, living) {
+  const workers = counted(living.filter((node) => !node.head).length, "worker");
+  const cap = status.max_workers === NO_LIMIT ? "" : ` of at most ${number(status.max_workers)}`;
+  const cost = status.price_per_hour > 0 && `${price(status.price_per_hour)} an hour`;
+  return [workers + cap, cost].filter(Boolean).join(" · ");
+}
+
+function textOf(node) {
+  const holders = node.holders.flatMap((holder) => [holder, ...holder.members]).map(holderKey);
+  const idle = node.idle_s === null ? "" : "idle";
+  const names = [nodeName(node), node.id, node.hostname, node.address, `type:${typeOf(node)};`];
+  return [...names, node.state, idle, labels(node.labels), ...holders].join(" ");
+}
+
+function types(status, living, pick) {
+  const members = groupBy(living, typeOf);
+  const declared = new Map(status.node_types.map((type) => [type.name, type]));
+  const row = (name) => {
+    const [type, nodes] = [declared.get(name), members.get(name) ?? []];
+    const resources = inOrder(nodes.flatMap((node) => Object.keys(node.total)));
+    const bars = resources.slice(0, RESOURCES_OF_A_TYPE).map((each) => resourceRow(each, nodes));
+    const cells = [
+      pick(`type:${name};`, el("span.name", null, name)),
+      [size(type, nodes), type?.launch_error && el("span.state.stuck", null, "launches fail")],
+      type && (amounts(type.resources) || el("span.dim", null, "nothing")),
+      type?.price ? price(type.price) : null,
+      bars.length > 0 && el("div.resources", null, bars),
+    ];
+    return { key: name, cells };
+  };
+  return el(Pages, {
+    items: [...new Set([...declared.keys(), ...members.keys()])],
+    size: TYPES_PER_PAGE,
+    noun: "types",
+    show: (names) => table(["Type", "Nodes", "Each offers", "Per hour", "In use"], names.map(row)),
+  });
+}
+
+function size(type, nodes) {
+  const count = number(nodes.length);
+  if (type?.suspended) return `${count}, suspended`;
+  const capped = type?.max_workers > 0 && type.max_workers !== NO_LIMIT;
+  const workers = number(nodes.filter((node) => !node.head).length);
+  return capped ? `${workers} of ${number(type.max_workers)}` : count;
+}
+
+function legend(holders, pick) {
+  if (!holders.size) return null;
+  const widest = [...holders.keys()].sort((a, b) => holders.get(b).length - holders.get(a).length);
+  const keys = [...widest.slice(0, HOLDERS_IN_LEGEND).sort(), ...widest.slice(HOLDERS_IN_LEGEND)];
+  return el("div.legend", { role: "group", "aria-label": "Holders" },
+    el("span.dim", null, "Held by"),
+    few(keys, HOLDERS_IN_LEGEND, (key) => pick(key, swatch(key), el("span.name", null, key))),
+    keys.some((key) => holders.get(key)[0].kind === "group") &&
+      el("span.dim.pale-note", null, "Pale: reserved by a group, and unused"),
+  );
+}
+
+function card(node) {
+  const idle = node.state === "ALIVE" && node.idle_s !== null && !node.head;
+  const notes = [node.detail, node.obstacle && `It cannot leave yet: ${node.obstacle}`];
+  const holders = [...groupBy(node.holders, holderKey)];
+  return el("article.card.node", { key: node.id, class: node.state === "DEAD" && "ended" },
+    el("div.node-head", null,
+      el("h3", null, storyLink(node.id, nodeName(node))),
+      !node.head && el("span.dim.name", null, typeOf(node)),
+      idle ? el("span.state", null, `idle ${duration(node.idle_s)}`) : stateBadge(node.state),
+    ),
+    node.state !== "DEAD" && nodeBars(node),
+    notes.map((text) => text && el("p.dim", null, el(Prose, { text }))),
+    holders.length > 0 && el("div.holders", null,
+      few(holders, HOLDERS_OF_A_NODE, ([key, [first]]) =>
+        el("span", { key }, swatch(key), storyLink(first.id, first.name || first.kind)),
+      ),
+    ),
+  );
+}
+
+export function nodeBars(node, most = RESOURCES_OF_A_NODE) {
+  const resources = inOrder(Object.keys(node.total));
+  if (!resources.length) return el("p.dim", null, "It offers no resources.");
+  const row = (resource) =>
+    node.devices.some((device) => device.resource === resource)
+      ? devicesRow(resource, node)
+      : resourceRow(resource, [node]);
+  return el("div.resources", null, few(resources, most, row));
+}

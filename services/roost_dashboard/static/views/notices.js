@@ -1,0 +1,38 @@
+// What the reader must know before trusting the rest.
+
+import { el } from "../dom.js";
+import { REFUSED, SIGNED_OUT, UNREACHABLE } from "../feed.js";
+import { clock, counted, number } from "../format.js";
+
+const HEADLINES = {
+  [SIGNED_OUT]: "You are signed out.",
+  [UNREACHABLE]: "The cluster cannot be reached.",
+  [REFUSED]: "This moment cannot be shown.",
+};
+
+export function failureNotice({ kind, message }, status) {
+  return el("p.failure", null,
+    el("strong", null, HEADLINES[kind]),
+    status && el("span", null, `What you see is stale, from ${clock(status.time_ms)}.`),
+    el("span", null, sentence(message)),
+    kind === UNREACHABLE && el("span", null, "This page keeps trying."),
+  );
+}
+
+export function sentence(message) {
+  return message.charAt(0).toUpperCase() + message.slice(1) + (message.endsWith(".") ? "" : ".");
+}
+
+export function warnings(status) {
+  const roles = status.services.map((service) => service.role);
+  const omitted = Object.entries(status.omitted).map(([list, count]) => `${number(count)} ${list}`);
+  const lines = [
+    // The past has no services at all.
+    roles.length && status.max_workers && !roles.includes("autoscaler") &&
+      "No autoscaler answers, so no node will be launched or removed.",
+    omitted.length && `The cluster is too large to show whole. Left out: ${omitted.join(", ")}.`,
+    status.malformed_reports &&
+      `The GCS has set aside ${counted(status.malformed_reports, "malformed report")}.`,
+  ];
+  return el("div", null, lines.filter(Boolean).map((line) => el("p.warning.stuck", null, line)));
+}

@@ -1,0 +1,90 @@
+// The pieces that every section is made of.
+
+import { Component, el } from "../dom.js";
+import { number } from "../format.js";
+import { go, linkTo } from "../place.js";
+
+const TONES = new Map([
+  ...["ALIVE", "RUNNING", "CREATED", "SUCCEEDED"].map((state) => [state, "good"]),
+  ...["LAUNCHING", "STARTING"].map((state) => [state, "coming"]),
+  ...["PENDING", "DRAINING", "STOPPING", "RESCHEDULING", "RESTARTING"].map((s) => [s, "queued"]),
+  ["FAILED", "never"],
+]);
+
+export const actorName = (actor) => actor.name || actor.class_name;
+export const shortId = (id) => id.slice(0, 8);
+
+export function nodeName(node) {
+  return node.head ? "head" : node.instance_id || shortId(node.id);
+}
+
+export function section({ id, title, summary, tools }, ...content) {
+  const heading = el("h2", { id: `${id}-title` }, title);
+  return el("section", { id, "aria-labelledby": `${id}-title` },
+    el("div.section-head", null, heading, el("p.dim", null, summary), tools),
+    ...content,
+  );
+}
+
+/** A link to a place on this page. With a modifier key it opens elsewhere, as any link does. */
+export function placeLink(changes, props, ...content) {
+  const onClick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    go(changes);
+  };
+  return el("a", { ...props, href: linkTo(changes), onClick }, ...content);
+}
+
+export function storyLink(id, name) {
+  return placeLink({ story: id }, { class: "name" }, name || shortId(id));
+}
+
+/** `nodes` maps ids to nodes. One that left long ago is no longer there. */
+export function nodeLink(id, nodes) {
+  return id && storyLink(id, nodes.has(id) ? nodeName(nodes.get(id)) : "");
+}
+
+export function stateBadge(state) {
+  return el("span.state", { class: TONES.get(state) }, state.toLowerCase());
+}
+
+export const empty = (text) => el("p.empty", null, text);
+
+/** The first `most` of `items`, and then how many more there are. */
+export function few(items, most, show) {
+  const left = items.length - most;
+  const rest = left > 0 && el("span.dim", { key: "rest" }, `and ${number(left)} more`);
+  return [...items.slice(0, most).map(show), rest];
+}
+
+/** Each row is `{key, cells}`. */
+export function table(headings, rows) {
+  const head = el("tr", null, headings.map((heading) => el("th", { scope: "col" }, heading)));
+  const cell = (content, index) => el("td", { "data-heading": headings[index] }, content);
+  return el("table.card", null,
+    el("thead", null, head),
+    el("tbody", null, rows.map(({ key, cells }) => el("tr", { key }, cells.map(cell)))),
+  );
+}
+
+/** Text that holds still while some of it is selected, as the seconds in it would tick. */
+export class Prose extends Component {
+  shouldComponentUpdate() {
+    const selection = getSelection();
+    return selection.isCollapsed || !selection.containsNode(this.base, true);
+  }
+
+  render({ text }) {
+    return el("span.prose", null, text);
+  }
+}
+
+export function whyAndFix({ detail, fix }) {
+  const line = (label, text) =>
+    text && el("div", { class: label.toLowerCase() },
+      el("dt", null, label),
+      el("dd", null, el(Prose, { text })),
+    );
+  return el("dl.explanation", null, line("Why", detail), line("Fix", fix));
+}

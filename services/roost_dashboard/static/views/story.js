@@ -1,0 +1,86 @@
+// A panel with what happened to one demand, node or instance, or to the cluster.
+
+import { Component, el } from "../dom.js";
+import { clock, counted } from "../format.js";
+import { go } from "../place.js";
+import { sentence } from "./notices.js";
+import { empty, placeLink, whyAndFix } from "./parts.js";
+import { subjectOf } from "./subject.js";
+import { reasonBadges } from "./waiting.js";
+
+const close = () => go({ story: null });
+const closeOnEscape = (event) => event.key === "Escape" && close();
+
+/** It takes the focus as it opens, and gives it back as it closes. The page stays usable. */
+export class Story extends Component {
+  componentDidMount() {
+    this.opener = document.activeElement;
+    this.base.focus();
+    document.addEventListener("keydown", closeOnEscape);
+  }
+
+  componentDidUpdate({ id }) {
+    if (id === this.props.id) return;
+    if (document.activeElement.closest("main")) this.opener = document.activeElement;
+    this.base.focus();
+    this.base.scrollTop = 0;
+  }
+
+  componentWillUnmount() {
+    document.removeEventListener("keydown", closeOnEscape);
+    if (this.base.contains(document.activeElement)) this.opener.focus({ preventScroll: true });
+  }
+
+  render({ id, story, status }) {
+    const subject = id && status && subjectOf(id, status);
+    const waits = status?.waiting.filter((entry) => entry.id === id) ?? [];
+    const facts = [...(subject?.facts ?? []), ["Id", id && el("code", null, id)]];
+    const told = story.data?.events.findLast((event) => event.subject === id)?.name;
+    const title = subject ? `${subject.kind} ${subject.name}` : told || id;
+    return el("aside.story", { tabIndex: -1, "aria-labelledby": "story-title" },
+      el("div.story-head", null,
+        el("h2", { id: "story-title" }, id ? title : "The cluster's story"),
+        el("button", { onClick: close, title: "Esc" }, "Close"),
+      ),
+      waits.map(reason),
+      el("dl.facts", { key: id }, facts.map(fact)),
+      events(story),
+    );
+  }
+}
+
+function reason(entry) {
+  const count = entry.count > 1 && el("span.dim", null, counted(entry.count, entry.kind));
+  return el("div.card.cause", { key: entry.reason, class: entry.outlook },
+    el("div.cause-head", null, reasonBadges(entry), count),
+    whyAndFix(entry),
+  );
+}
+
+function fact([label, content]) {
+  return content && el("div", { key: label }, el("dt", null, label), el("dd", null, content));
+}
+
+function events({ data, failure, loading }) {
+  const seen = new Map();
+  const line = (event) => {
+    // One batch of the log may hold several events.
+    seen.set(event.sequence, (seen.get(event.sequence) ?? 0) + 1);
+    const moment = { title: "Show the page at this moment" };
+    return el("li", { key: `${event.sequence} ${seen.get(event.sequence)}`, class: event.outlook },
+      placeLink({ atMs: event.time_ms }, moment, clock(event.time_ms)),
+      el("div", null, el("p.prose", null, event.description), whyAndFix(event)),
+    );
+  };
+  return el("div.events", { "aria-busy": loading },
+    el("h3", null, "What happened, newest first"),
+    failure && el("p.warning", null, sentence(failure.message)),
+    !data && !failure && empty("Reading the log…"),
+    data?.events.length === 0 && empty("The log has nothing on it up to this moment."),
+    el("ol", null, data?.events.map(line).reverse()),
+    data?.omitted > 0 && el("p.dim", null,
+      `${counted(data.omitted, "older event")} left out: see `,
+      el("code", null, "roost history --all"),
+    ),
+  );
+}

@@ -1,0 +1,101 @@
+// What a status knows of the thing whose story is open.
+
+import { holderKey } from "../colours.js";
+import { el } from "../dom.js";
+import { amounts, counted, duration, labels } from "../format.js";
+import { swatch } from "./bars.js";
+import { bundlePlaces } from "./groups.js";
+import { Pages } from "./listing.js";
+import { nodeBars } from "./nodes.js";
+import { actorName, nodeLink, nodeName, stateBadge, storyLink } from "./parts.js";
+
+const LINES_PER_PAGE = 20;
+const MAX_RESOURCES = 50;
+
+/** `{kind, name, facts}`, where facts are pairs of a label and its content; or null. */
+export function subjectOf(id, status) {
+  const nodes = new Map(status.nodes.map((node) => [node.id, node]));
+  const find = (items) => items.find((item) => item.id === id);
+  const jobLink = ({ job_id: jobId }) =>
+    jobId && storyLink(jobId, status.jobs.find((job) => job.id === jobId)?.name);
+  const holders = status.nodes.flatMap((node) => node.holders.flatMap((h) => [h, ...h.members]));
+  const kinds = [
+    [status.nodes, ofNode],
+    [status.instances, ofInstance],
+    [status.jobs, ofJob],
+    [status.actors, ofActor],
+    [status.groups, ofGroup],
+    [[...status.waiting, ...holders], ofDemand],
+  ];
+  const [items, describe] = kinds.find(([each]) => find(each)) ?? [];
+  return items ? describe(find(items), { nodes, jobLink }) : null;
+}
+
+function ofNode(node) {
+  const holder = (each) => [
+    el("div", null, swatch(holderKey(each)), holding(each)),
+    each.members.length > 0 && el("div.members", null, lines(each.members, "members", holding)),
+  ];
+  const facts = [
+    ["State", [stateBadge(node.state), " ", node.detail]],
+    ["Type", node.type],
+    ["Host", [node.hostname, node.address].filter(Boolean).join(", ")],
+    ["Labels", labels(node.labels)],
+    ["In use", node.state !== "DEAD" && nodeBars(node, MAX_RESOURCES)],
+    ["Held by", node.holders.length > 0 && lines(node.holders, "holders", holder)],
+  ];
+  return { kind: "node", name: nodeName(node), facts };
+}
+
+function holding({ id, kind, name, count, resources }) {
+  const what = kind === "task" ? counted(count, kind) : kind;
+  return [`${what} `, storyLink(id, name), el("span.dim", null, ` ${amounts(resources)}`)];
+}
+
+function ofInstance(instance, { nodes }) {
+  const facts = [
+    ["State", [stateBadge(instance.state), " ", instance.detail]],
+    ["Type", instance.type],
+    ["Node", nodeLink(instance.node_id, nodes)],
+  ];
+  return { kind: "instance", name: instance.id, facts };
+}
+
+function ofJob(job, { nodes }) {
+  const facts = [
+    ["State", [stateBadge(job.state), " ", job.detail]],
+    ["Command", job.command.length > 0 && el("code", null, job.command.join(" "))],
+    ["Node", nodeLink(job.node_id, nodes)],
+    ["Age", duration(job.age_s)],
+  ];
+  return { kind: "job", name: job.name, facts };
+}
+
+function ofActor(actor, { nodes, jobLink }) {
+  const facts = [
+    ["State", [stateBadge(actor.state), " ", actor.detail]],
+    ["Class", actor.class_name],
+    ["Job", jobLink(actor)],
+    ["Node", nodeLink(actor.node_id, nodes)],
+  ];
+  return { kind: "actor", name: actorName(actor), facts };
+}
+
+function ofGroup(group, { nodes, jobLink }) {
+  const facts = [
+    ["State", stateBadge(group.state)],
+    ["Strategy", group.strategy],
+    ["Job", jobLink(group)],
+    ["Bundles", lines(bundlePlaces(group, nodes), "places", (place) => place)],
+  ];
+  return { kind: "group", name: group.name, facts };
+}
+
+function ofDemand(demand, { jobLink }) {
+  return { kind: demand.kind, name: demand.name, facts: [["Job", jobLink(demand)]] };
+}
+
+function lines(items, noun, line) {
+  const show = (shown) => shown.map((item) => el("div.line", { key: item.id ?? item.key }, line(item)));
+  return el(Pages, { items, noun, size: LINES_PER_PAGE, show });
+}

@@ -1,0 +1,116 @@
+// What waits, why, and what would fix it.
+
+import { Component, el } from "../dom.js";
+import { counted, duration, number } from "../format.js";
+import { groupBy, sum } from "../lists.js";
+import { causes, entryKey, OUTLOOKS } from "../outlooks.js";
+import { Listing, Pages } from "./listing.js";
+import { placeLink, storyLink, whyAndFix } from "./parts.js";
+
+const CAUSES_PER_PAGE = 6;
+const NAMES_SHOWN = 3;
+const NAMES_PER_PAGE = 30;
+// For one thing, for several, and the same two in the past.
+const VERBS = {
+  never: ["can never run", "can never run", "could never run", "could never run"],
+  stuck: ["is stuck", "are stuck", "was stuck", "were stuck"],
+  queued: ["is queued", "are queued", "was queued", "were queued"],
+  coming: ["is on its way", "are on their way", "was on its way", "were on their way"],
+};
+
+const total = (entries) => sum(entries, (entry) => entry.count);
+
+/** As in "1 group and 12 tasks". */
+function kinds(entries) {
+  const byKind = groupBy(entries, (entry) => entry.kind);
+  const parts = [...byKind].map(([kind, its]) => counted(total(its), kind));
+  return new Intl.ListFormat("en-GB").format(parts);
+}
+
+/** One phrase for each outlook that has work, worst first. */
+function phrases(waiting, past) {
+  const byOutlook = groupBy(waiting, (entry) => entry.outlook);
+  return [...OUTLOOKS.keys()].filter((outlook) => byOutlook.has(outlook)).map((outlook) => {
+    const entries = byOutlook.get(outlook);
+    return `${kinds(entries)} ${VERBS[outlook][2 * past + (total(entries) !== 1)]}`;
+  });
+}
+
+export function verdict(waiting, past) {
+  return phrases(waiting, past)[0] ?? `Nothing ${past ? "was" : "is"} waiting`;
+}
+
+export function Waiting({ status, past }) {
+  const jobs = new Map(status.jobs.map((job) => [job.id, job.name]));
+  const summary = phrases(status.waiting, past).slice(1).join(" · ");
+  const words = (entry) => `${entry.id} ${entry.kind} ${entry.name} ${jobs.get(entry.job_id) ?? ""}`;
+  return el(Listing, {
+    head: { id: "waiting", title: verdict(status.waiting, past), summary },
+    items: causes(status.waiting),
+    textOf: ({ entries, entries: [{ reason, outlook, detail }] }) =>
+      [reason, outlook, detail, ...entries.map(words)].join(" "),
+    noun: "causes",
+    hint: "Filter by name, job or reason",
+    size: CAUSES_PER_PAGE,
+    filterFrom: status.waiting.length > CAUSES_PER_PAGE ? 1 : Infinity,
+    none: allClear(status),
+    show: (shown) => el("div.causes", null, shown.map((cause) => el(Cause, { ...cause, jobs }))),
+  });
+}
+
+function allClear(status) {
+  const unused = !status.jobs.length && !status.groups.length;
+  return el("p.card.all-clear.good", null,
+    unused
+      ? ["No work has come yet. Try ", el("code", null, "roost submit --cpu 1 -- echo hello"), "."]
+      : ["To see what waited earlier, drag the slider above, or read ",
+          placeLink({ story: "" }, null, "the cluster's story"), "."],
+  );
+}
+
+export function reasonBadges({ outlook, reason }) {
+  return [
+    el("span.badge", { class: outlook }, OUTLOOKS.get(outlook) ?? outlook),
+    el("code.reason", null, reason),
+  ];
+}
+
+class Cause extends Component {
+  state = { open: false };
+
+  render({ entries, jobs }, { open }) {
+    const [first] = entries;
+    const [badge, reason] = reasonBadges(first);
+    const longestS = entries.reduce((most, entry) => Math.max(most, entry.waiting_s), 0);
+    const oneJob = first.kind !== "job" && entries.every((entry) => entry.job_id === first.job_id);
+    const hidden = entries.length - NAMES_SHOWN;
+    const toggle = { onClick: () => this.setState({ open: !open }), "aria-expanded": open };
+    return el("article.card.cause", { class: first.outlook },
+      el("div.cause-head", null,
+        badge,
+        el("h3", null,
+          el("span", null, total(entries) === 1 ? first.kind : kinds(entries)),
+          " ",
+          names(entries.slice(0, NAMES_SHOWN)),
+        ),
+        hidden > 0 && el("button.quiet", toggle, `and ${number(hidden)} more`),
+        oneJob && jobs.has(first.job_id) &&
+          el("span.dim", null, "of job ", storyLink(first.job_id, jobs.get(first.job_id))),
+        el("span.cause-facts", null, reason, el("span.dim", null, `for ${duration(longestS)}`)),
+      ),
+      open && hidden > 0 && el(Pages, {
+        items: entries.slice(NAMES_SHOWN),
+        size: NAMES_PER_PAGE,
+        noun: "more",
+        show: (shown) => el("p", null, names(shown)),
+      }),
+      whyAndFix(first),
+    );
+  }
+}
+
+function names(entries) {
+  return entries.map((entry, index) =>
+    el("span", { key: entryKey(entry) }, index > 0 && ", ", storyLink(entry.id, entry.name)),
+  );
+}

@@ -1,0 +1,50 @@
+// Jobs and actors, to be found by name.
+
+import { el } from "../dom.js";
+import { counted } from "../format.js";
+import { byState } from "../lists.js";
+import { Listing } from "./listing.js";
+import { actorName, empty, nodeLink, Prose, stateBadge, storyLink, table } from "./parts.js";
+
+const ROWS_PER_PAGE = 10;
+const LIVING = ["PENDING", "RESTARTING", "STARTING", "RUNNING", "ALIVE"];
+const ENDED = ["FAILED", "DEAD", "CANCELLED", "SUCCEEDED", "ENDED"];
+
+export function Work({ status, nodes }) {
+  const living = (items) => items.filter((item) => LIVING.includes(item.state)).length;
+  const [jobs, actors] = [living(status.jobs), living(status.actors)];
+  const summary = `${counted(jobs, "job")} and ${counted(actors, "actor")} have not ended`;
+  const row = (item) => {
+    const detail = details(item).filter(Boolean).join("; ");
+    const cells = [
+      storyLink(item.id, isActor(item) ? actorName(item) : item.name),
+      el("span.name", null, kind(item)),
+      stateBadge(item.state),
+      nodeLink(item.node_id, nodes),
+      detail && el(Prose, { text: detail }),
+    ];
+    return { key: item.id, cells };
+  };
+  return el(Listing, {
+    head: { id: "work", title: "Jobs and actors", summary: jobs + actors > 0 && summary },
+    items: byState([...status.jobs, ...status.actors], [...LIVING, ...ENDED]),
+    textOf: (item) => [item.id, item.name, kind(item), item.state, item.job_id ?? ""].join(" "),
+    noun: "jobs and actors",
+    hint: "Find by name, class, id or state",
+    size: ROWS_PER_PAGE,
+    none: empty("There are no jobs or actors."),
+    show: (items) => table(["Name", "Kind", "State", "Node", "Detail"], items.map(row)),
+  });
+}
+
+const isActor = (item) => "class_name" in item;
+
+function kind(item) {
+  if (isActor(item)) return `actor ${item.class_name}`;
+  return item.command.length ? "job" : "job (a driver)";
+}
+
+function details(item) {
+  const exited = item.exit_code && `exit status ${item.exit_code}`;
+  return [item.detail || exited, item.restarts && counted(item.restarts, "restart")];
+}
