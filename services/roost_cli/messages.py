@@ -3,10 +3,6 @@
 import json
 import re
 import sys
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from google.protobuf.message import Message
 
 # Control characters, and those that reorder text or end a line.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -27,24 +23,3 @@ def report_error(message: str) -> None:
 
 def print_json(content: object) -> None:
     print(json.dumps(content, indent=2))
-
-
-def to_json(message: "Message") -> dict[str, Any]:
-    """Unlike protobuf's own mapping: every field is there, and every number is a number."""
-    content: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        unset = field.has_presence and not message.HasField(field.name)
-        content[field.name] = None if unset else _plain(getattr(message, field.name))
-    return content
-
-
-def _plain(value: Any) -> object:
-    if isinstance(value, float):
-        return int(value) if value.is_integer() else value
-    if isinstance(value, str | int):
-        return value
-    if hasattr(value, "ListFields"):
-        return to_json(value)
-    if hasattr(value, "items"):
-        return {key: _plain(entry) for key, entry in sorted(value.items())}
-    return [_plain(entry) for entry in value]

@@ -10,6 +10,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from roost.bus.as_json import to_json
 from roost.core.spec import MAX_WORKERS
 from roost.history.clock import iso_time
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
@@ -31,7 +32,6 @@ from roost_cli.display import (
     text,
     worker_range,
 )
-from roost_cli.messages import to_json
 
 LIVE_JOB_STATES = ("PENDING", "RUNNING")
 _RECENT_JOBS = 5

@@ -2,13 +2,14 @@
 
 import time
 
+from roost.bus.as_json import to_json
 from roost.core.why.phrases import listed
 from roost.v1.control_plane_pb2 import DrainNodeRequest, GetStatusResponse
 from roost.v1.status_pb2 import Node
 from roost_cli import options, progress
 from roost_cli.client import Client
 from roost_cli.display import note, show, spinner, text
-from roost_cli.messages import print_json, to_json
+from roost_cli.messages import print_json
 from roost_cli.signals import Terminated
 
 _LONGEST_POLL_S = 1.0

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
+from roost.bus.as_json import to_json
 from roost.bus.errors import ClusterError
 from roost.bus.ids import new_id
 from roost.config.quantity import parse_quantity
@@ -16,7 +17,7 @@ from roost.v1.status_pb2 import Job
 from roost_cli import options, progress, views
 from roost_cli.client import Client
 from roost_cli.display import note, show, spinner, text
-from roost_cli.messages import print_json, to_json
+from roost_cli.messages import print_json
 from roost_cli.signals import Terminated, exit_status
 
 MAX_PRIORITY = 2**31 - 1

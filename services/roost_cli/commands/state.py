@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from roost.bus.as_json import to_json
 from roost.v1.control_plane_pb2 import GetHistoryRequest
 from roost.v1.history_pb2 import Time
 from roost_cli import views
 from roost_cli.client import Client
 from roost_cli.display import show, show_beside, spinner, text
-from roost_cli.messages import print_json, to_json
+from roost_cli.messages import print_json
 from roost_cli.story_page import story_json, story_lines
 from roost_cli.times import parse_time
 

@@ -1,7 +1,6 @@
 """A gRPC server that asks every call for the token, with health checks and reflection."""
 
 import hmac
-import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
@@ -13,8 +12,8 @@ from roost.bus.addresses import advertised_address, join_address
 from roost.bus.channels import COMMON_OPTIONS, WRONG_TOKEN, token_metadata
 from roost.bus.errors import ClusterError
 from roost.bus.home import LOOPBACK
+from roost.bus.sockets import listen
 from roost.bus.tls import Tls
-from roost.core.errors import InvalidInput
 
 _STOP_GRACE_S = 0.2
 
@@ -28,7 +27,8 @@ class Server:
         # Without so_reuseport off, a second server would share a taken port in silence.
         options = [*COMMON_OPTIONS, ("grpc.so_reuseport", 0)]
         self.grpc = grpc.aio.server(interceptors=[_TokenCheck(token)], options=options)
-        _check_free(host, port)
+        # gRPC's own error does not say why it cannot bind.
+        listen(host, port).close()
         try:
             port = self._listen(join_address(host, port))
         except RuntimeError:
@@ -76,16 +76,3 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
 
 async def _refuse(requests: object, context: Context) -> NoReturn:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
-
-
-def _check_free(host: str, port: int) -> None:
-    """gRPC's own error does not say why it cannot bind."""
-    if not 0 <= port <= 65535:
-        raise InvalidInput(f"port {port} is not between 0 and 65535")
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, port))
-    except OSError as error:
-        problem = f"cannot listen on {join_address(host, port)}: {error.strerror}"
-        raise ClusterError(f"{problem}. Choose another host or port.") from None
