@@ -61,6 +61,10 @@ class Client:
         timeout_s = PAST_TIMEOUT_S if at else CALL_TIMEOUT_S
         return self._call(self._api.GetStatus, api.GetStatusRequest(at=at), timeout_s)
 
+    def status_at_once(self, timeout_s: float) -> api.GetStatusResponse:
+        """One try, for a caller that asks again anyway."""
+        return self._call(self._api.GetStatus, api.GetStatusRequest(), timeout_s, retry=False)
+
     def why(self, id: str = "", at: Time | None = None) -> list[Waiting]:
         timeout_s = PAST_TIMEOUT_S if at else CALL_TIMEOUT_S
         return list(self._call(self._api.Why, api.WhyRequest(id=id, at=at), timeout_s).waiting)
@@ -123,7 +127,11 @@ class Client:
             self.status()
 
     def _call(
-        self, method: Callable[..., Reply], request: object, timeout_s: float = CALL_TIMEOUT_S
+        self,
+        method: Callable[..., Reply],
+        request: object,
+        timeout_s: float = CALL_TIMEOUT_S,
+        retry: bool = True,
     ) -> Reply:
         started = time.monotonic()
         while True:
@@ -135,7 +143,7 @@ class Client:
                 # A raylet that relays for an absent GCS was reached, and says so.
                 self._reached |= "GCS" in (error.details() or "")
                 patience_s = PATIENCE_S if self._reached else FIRST_CONTACT_S
-                patient = time.monotonic() - started < patience_s
+                patient = retry and time.monotonic() - started < patience_s
                 if error.code() != grpc.StatusCode.UNAVAILABLE or not patient:
                     raise self._translated(error) from None
                 time.sleep(_PAUSE_S)

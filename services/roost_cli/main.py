@@ -208,6 +208,7 @@ def status(
     everything: Annotated[
         bool, Option("--all", help="Include what has ended, and cut no list short.")
     ] = False,
+    watch: Annotated[bool, Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
     at: At = None,
     log: LogFile = None,
     json: Json = False,
@@ -215,7 +216,7 @@ def status(
     """Show nodes, their usage, and the work that runs or waits."""
     from roost_cli.commands import state
 
-    state.status(at=at, log=log, everything=everything, json=json)
+    state.status(at=at, log=log, everything=everything, watch=watch, json=json)
 
 
 @app.command()

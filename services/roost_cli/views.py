@@ -3,6 +3,7 @@
 import socket
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from rich.console import Group as Stack
@@ -47,11 +48,21 @@ def status_json(status: Status, address: str, past: bool = False) -> dict[str, A
 
 
 def status_page(
-    status: Status, address: str, everything: bool, past: bool = False
+    status: Status, address: str, everything: bool, past: bool = False, waiting_first: bool = False
 ) -> Iterator[RenderableType]:
     """Unless asked for everything, it leaves out what has ended and cuts long lists."""
     yield headline(status, address)
     yield _moment_line(status) if past else services_line(status)
+    if status.omitted:
+        cut = ", ".join(
+            f"{count:,} of its {name}" for name, count in sorted(status.omitted.items())
+        )
+        yield text(f"The status is too large for one answer, and leaves out {cut}.", "yellow")
+    waiting, tables = _waiting_part(status, everything, past), _tables(status, everything)
+    yield from chain(waiting, tables) if waiting_first else chain(tables, waiting)
+
+
+def _tables(status: Status, everything: bool) -> Iterator[RenderableType]:
     yield from ("", node_types_table(status))
     ended_jobs = [job for job in status.jobs if job.state not in LIVE_JOB_STATES]
     ended_jobs.sort(key=lambda job: job.age_s)
@@ -69,6 +80,9 @@ def status_page(
             yield from ("", layout(shown if everything else shown[:MAX_ROWS]))
             if not everything and len(shown) > MAX_ROWS:
                 yield text(f"and {len(shown) - MAX_ROWS:,} more: add --all to see them", "dim")
+
+
+def _waiting_part(status: Status, everything: bool, past: bool) -> Iterator[RenderableType]:
     yield from ("", waiting_list(status.waiting[: None if everything else MAX_ROWS], past))
     if not everything and len(status.waiting) > MAX_ROWS:
         yield text(f"and {len(status.waiting) - MAX_ROWS:,} more: see `roost why`", "dim")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from roost.bus.as_json import to_json
+from roost.core.errors import InvalidInput
 from roost.v1.control_plane_pb2 import GetHistoryRequest
 from roost.v1.history_pb2 import Time
 from roost_cli import views
@@ -20,7 +21,15 @@ if TYPE_CHECKING:
 _NO_LIMIT = 2**32 - 1
 
 
-def status(*, at: str | None, log: Path | None, everything: bool, json: bool) -> None:
+def status(*, at: str | None, log: Path | None, everything: bool, watch: bool, json: bool) -> None:
+    if watch:
+        if at is not None or log is not None:
+            flag = "--log" if at is None else "--at"
+            raise InvalidInput(f"--watch follows a running cluster, so it cannot go with {flag}")
+        from roost_cli.watch import watch_status
+
+        watch_status(everything=everything, as_json=json)
+        return
     source, (time,) = _source(log, {"--at": at})
     current = source.status(time)
     if json:
