@@ -141,6 +141,7 @@ def test_the_head_is_made_from_the_manifests_template(helm):
     assert second == sidecar
     assert head["resources"] == {"limits": {"cpu": 2, "memory": 8_000_000_000}}
     assert "args" not in head
+    assert "--host=$(POD_IP)" in head["command"]
     assert variables(objects, "head")["MINE"]["value"] == "{{ text }}"
     assert [m["name"] for m in head["volumeMounts"] if m["mountPath"] == "/tmp"] == ["code"]
 

@@ -31,7 +31,12 @@ command:
   - roost
   - raylet
   - --head
+  {{- if (((include "roost.manifest" . | fromJson).head).spec).hostNetwork }}
+  # Its host name is then its node's, which other pods may not be able to resolve.
+  - --host=$(POD_IP)
+  {{- else }}
   - --host=0.0.0.0
+  {{- end }}
   - --port={{ .Values.head.port }}
   {{- include "roost.fileArguments" . | nindent 2 }}
 env: {{- include "roost.env" . | nindent 2 }}
