@@ -112,7 +112,8 @@ def throwaway(spec: ClusterSpec) -> Iterator[LocalCluster]:
 
 
 def check_none_runs(home: Home) -> None:
-    if any(process.role != services.SUPERVISOR for process in ledger.running(home)):
+    onlookers = services.SUPERVISOR, services.DASHBOARD
+    if any(process.role not in onlookers for process in ledger.running(home)):
         raise _already_running(home)
 
 

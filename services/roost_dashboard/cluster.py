@@ -1,18 +1,22 @@
 """The dashboard's way to the control plane."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import Message
 
 from roost.bus.channels import in_plain_words, open_aio_channel, token_metadata
 from roost.bus.errors import ClusterError
+from roost.bus.service import first_to_end
 from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
 from roost_dashboard.errors import HttpError
 
+_CHECK_LEADER_S = 0.5
+_REPLACED = "the GCS leader has changed"
 _STATUS_OF = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
     grpc.StatusCode.FAILED_PRECONDITION: HTTPStatus.BAD_REQUEST,
@@ -39,6 +43,15 @@ class Cluster:
             address = await self._find()
         except ClusterError as error:
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
+        calling = asyncio.create_task(self._call(address, method, request, timeout_s))
+        await first_to_end(calling, self._until_replaced(address))
+        return calling.result()
+
+    async def close(self) -> None:
+        if self._channel:
+            await self._channel.close()
+
+    async def _call(self, address: str, method: str, request: Message, timeout_s: float) -> Any:
         try:
             call = getattr(ControlPlaneStub(await self._channel_to(address)), method)
             return await call(request, metadata=self._metadata, timeout=timeout_s)
@@ -51,11 +64,16 @@ class Cluster:
             # Closing the channel to an old leader cancels its calls, but not their callers.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "the GCS leader has changed") from None
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, _REPLACED) from None
 
-    async def close(self) -> None:
-        if self._channel:
-            await self._channel.close()
+    async def _until_replaced(self, address: str) -> NoReturn:
+        """A frozen leader keeps its connections open, so only Redis shows that it has gone."""
+        while True:
+            await asyncio.sleep(_CHECK_LEADER_S)
+            with contextlib.suppress(ClusterError):
+                if await self._find() != address:
+                    break
+        raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, _REPLACED)
 
     async def _channel_to(self, address: str) -> grpc.aio.Channel:
         if self._channel and address == self._address:

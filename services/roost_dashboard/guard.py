@@ -1,5 +1,6 @@
 """What every request passes before it reaches a route, and the headers on every response."""
 
+import asyncio
 import hmac
 from http import HTTPStatus
 
@@ -40,8 +41,12 @@ class Guard:
         self._open = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
         async def send_with_headers(message: Message) -> None:
+            nonlocal started
             if message["type"] == "http.response.start":
+                started = True
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
@@ -53,6 +58,11 @@ class Guard:
         self._open += 1
         try:
             await answer(scope, receive, send_with_headers)
+        except asyncio.CancelledError:
+            # Only the end of the process cancels a request, and uvicorn would log it as a crash.
+            if not started:
+                stopping = HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "the dashboard is stopping")
+                await stopping.response()(scope, receive, send_with_headers)
         finally:
             self._open -= 1
 

@@ -75,10 +75,10 @@ class _Answers:
     async def history(self, request: Request) -> Response:
         query = _Query(request, "id", "since", "until", "limit")
         question = api.GetHistoryRequest(
-            id=request.query_params.get("id"),
+            id=request.query_params.get("id", ""),
             since=query.time("since"),
             until=query.time("until"),
-            limit=query.number("limit", _MOST_COUNT),
+            limit=query.count("limit"),
         )
         return await self._past(request, "GetHistory", question)
 
@@ -87,7 +87,7 @@ class _Answers:
         question = api.GetTimelineRequest(
             since=query.time("since"),
             until=query.time("until"),
-            max_points=query.number("max_points", _MOST_COUNT),
+            max_points=query.count("max_points"),
         )
         return await self._past(request, "GetTimeline", question)
 
@@ -134,10 +134,13 @@ class _Query:
             raise HttpError(HTTPStatus.BAD_REQUEST, message)
 
     def time(self, name: str) -> Time | None:
-        unix_ms = self.number(name, _MOST_MS, "milliseconds since the Unix epoch")
+        unix_ms = self._number(name, _MOST_MS, "milliseconds since the Unix epoch")
         return None if unix_ms is None else Time(unix_ms=unix_ms)
 
-    def number(self, name: str, most: int, meaning: str = "a count") -> int | None:
+    def count(self, name: str) -> int:
+        return self._number(name, _MOST_COUNT, f"a count up to {_MOST_COUNT:,}") or 0
+
+    def _number(self, name: str, most: int, meaning: str) -> int | None:
         if not (text := self._given.get(name)):
             return None
         if not re.fullmatch("[0-9]{1,19}", text) or int(text) > most:

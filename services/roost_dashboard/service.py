@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import sys
 from collections.abc import Awaitable, Iterator
@@ -19,6 +20,7 @@ from roost.bus.sign_in import LINK_COMMAND, sign_in_link
 from roost.bus.sockets import checked_url, web_url
 from roost.bus.streams import Bus
 from roost.bus.tls import Tls
+from roost.core.errors import InvalidInput
 from roost_dashboard.cluster import Cluster
 from roost_dashboard.guard import Guard
 from roost_dashboard.hosts import Hosts
@@ -63,13 +65,20 @@ async def serve(
 def _way_to_cluster(home: Home, address: str | None) -> Bus | str:
     """Redis where it can, so as to outlive the head. An address may name some other cluster."""
     if address:
-        return address
+        return _checked(address)
     named_elsewhere = home.get(ADDRESS) != home.stored(ADDRESS)
     redis_url = os.environ.get(REDIS_URL.variable) if named_elsewhere else home.get(REDIS_URL)
     if redis_url:
         # It does not connect yet: the page must load while Redis is away, and say so.
         return Bus(redis_url, home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID)
-    return home.require(ADDRESS)
+    return _checked(home.require(ADDRESS))
+
+
+def _checked(address: str) -> str:
+    """Nothing is asked until a viewer comes, so a slip would look like a cluster that is down."""
+    if not re.fullmatch(r"[^/\s]+:[0-9]+", address):
+        raise InvalidInput(f"the address {address!r} is not HOST:PORT")
+    return address
 
 
 def _own_tls() -> Tls | None:

@@ -9,9 +9,8 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, LOOPBACK, REDIS_URL, STOP_COMMAND, TOKEN, Home
+from roost.bus.home import ADDRESS, LOOPBACK, REDIS_URL, STOP_COMMAND, Home
 from roost.bus.processes import start_time_s
-from roost.bus.sign_in import DASHBOARD_URL
 from roost.config.kuberay.volcano import owner_of
 from roost_cli import cluster_file, local, preflight, services, views
 from roost_cli.commands import dashboard
@@ -80,8 +79,7 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
         cluster.detach()
     if (named := home.get(ADDRESS)) != client.address:
         warn(f"{ADDRESS.variable} is set, so commands go to {named} until you unset it")
-    url, token = home.stored(DASHBOARD_URL), home.stored(TOKEN)
-    access = dashboard.access(url, token) if url and token else None
+    access = dashboard.access_of(home)
     if json:
         extras = {
             "home": str(home.path),

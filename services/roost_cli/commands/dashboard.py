@@ -20,14 +20,20 @@ _POLL_S = 0.02
 
 def link(address: str | None, url: str | None, *, json: bool) -> None:
     home = Home.current()
-    found = access(checked_url(url) if url else _find_url(home, address), home.require(TOKEN))
+    found = _access(checked_url(url) if url else _find_url(home, address), home.require(TOKEN))
     if json:
         print_json(found)
     else:
         print(printable(found["link"]))
 
 
-def access(url: str, token: str) -> dict[str, str]:
+def access_of(home: Home) -> dict[str, str] | None:
+    """To the dashboard that `up` started there, if it did."""
+    url, token = home.stored(DASHBOARD_URL), home.stored(TOKEN)
+    return _access(url, token) if url and token else None
+
+
+def _access(url: str, token: str) -> dict[str, str]:
     return {"url": url, "link": sign_in_link(url, token), "key": read_only_key(token)}
 
 

@@ -7,7 +7,6 @@ import os
 import socket
 import sys
 import threading
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -21,6 +20,7 @@ from roost.internal.calls_pb2 import Call, EndJob
 from roost.sdk import environments, options, pins
 from roost.sdk import protocol as p
 from roost.sdk.attach import attach, named_address
+from roost.sdk.dashboard import Dashboard, home_of, link_of
 from roost.sdk.head import Head
 from roost.sdk.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
 from roost.sdk.logger import configure_logger
@@ -119,7 +119,8 @@ def init(
     `object_spilling_directory` describe the node of a cluster that is started. With
     `fail_impossible`, work that the cluster can never run raises ImpossibleError. `priority` is
     the default for the job's work, and `max_resources` the most that it may hold at once. The
-    logging arguments set up this process's logger named "ray".
+    logging arguments set up this process's logger named "ray". `include_dashboard` starts a
+    dashboard with the cluster, and prints its link.
     """
     _refuse(others)
     given = {"namespace": namespace, "runtime_env": runtime_env, "priority": priority}
@@ -135,20 +136,20 @@ def init(
         _node_ip_address,
         _temp_dir,
     )
+    dashboard = Dashboard(include_dashboard, dashboard_host, dashboard_port)
     job = _job_options(log_to_driver in (None, True), bool(fail_impossible), priority)
     hello = _hello(namespace, job, max_resources)
     if configure_logging:
         configure_logger(logging_level, logging_format)
-    if include_dashboard or (include_dashboard is None and (dashboard_host or dashboard_port)):
-        warnings.warn("Roost has no dashboard, so its arguments have no effect", stacklevel=3)
     with _connecting:
         if process.session is None:
             try:
-                process.session = _find_or_start(address, head, hello)
+                process.session = _find_or_start(address, head, dashboard, hello)
             except ClusterError as error:
                 raise ConnectionError(str(error)) from None
             _driver.pid = os.getpid()
             _set_environment(runtime_env)
+            dashboard.tell(_local_home(process.session.home))
         elif not ignore_reinit_error:
             raise RuntimeError(
                 "init() was called twice: call shutdown() first, or pass ignore_reinit_error=True"
@@ -201,16 +202,23 @@ def _set_environment(runtime_env: dict[str, Any] | None) -> None:
         raise
 
 
+def _local_home(raylet: p.NodeRef) -> Home | None:
+    return home_of(p.address_of(raylet), inherited_home(), Home.current())
+
+
 def _context(home: p.NodeRef) -> Context:
-    address = p.address_of(home)
+    address, link = p.address_of(home), link_of(_local_home(home))
+    # Ray's has no scheme, so programs put one in front.
+    url = link and link.removeprefix("http://")
     return Context(
         {
             "address": address,
             "gcs_address": address,
             "node_id": p.id_of(home),
             "node_ip_address": pins.host_and_port(address)[0],
-            "webui_url": None,
-        }
+            "webui_url": url,
+        },
+        url,
     )
 
 
@@ -247,7 +255,9 @@ def _job_options(log_to_driver: bool, fail_impossible: bool, priority: int | Non
     )
 
 
-def _find_or_start(address: str | None, head: Head, hello: p.Attach) -> Session:
+def _find_or_start(
+    address: str | None, head: Head, dashboard: Dashboard, hello: p.Attach
+) -> Session:
     home, named = Home.current(), named_address(address)
     token = None
     inherited = inherited_home()
@@ -255,7 +265,7 @@ def _find_or_start(address: str | None, head: Head, hello: p.Attach) -> Session:
         named, token = running, inherited.stored(TOKEN)
     found = named if named not in ("", "auto") else home.stored(ADDRESS)
     if named == "local" or not (found or named):
-        return _start(head, hello)
+        return _start(head, dashboard, hello)
     if not found:
         raise Unavailable(
             f"no cluster was found: {ADDRESS.variable} is not set, and none runs in {home.path}"
@@ -266,7 +276,7 @@ def _find_or_start(address: str | None, head: Head, hello: p.Attach) -> Session:
         if named:
             raise
         # The address was left in the home by a cluster that has since died.
-        return _start(head, hello)
+        return _start(head, dashboard, hello)
     if head.given:
         session.close("init() failed")
         raise ValueError(
@@ -276,9 +286,9 @@ def _find_or_start(address: str | None, head: Head, hello: p.Attach) -> Session:
     return session
 
 
-def _start(head: Head, hello: p.Attach) -> Session:
+def _start(head: Head, dashboard: Dashboard, hello: p.Attach) -> Session:
     hello.parent_id = ""
-    cluster = ThrowawayCluster(head.flags, head.temporary)
+    cluster = ThrowawayCluster(dashboard.flags, head.flags, head.temporary)
     try:
         session = attach(cluster.address, cluster.token, hello, head.temporary)
     except BaseException:

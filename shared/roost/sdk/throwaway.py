@@ -24,13 +24,15 @@ def inherited_home() -> Home | None:
 class ThrowawayCluster:
     """The supervisor stops everything when its stdin closes, which even `kill -9` brings about."""
 
-    def __init__(self, raylet_arguments: list[str], temporary: str | None) -> None:
+    def __init__(
+        self, flags: list[str], raylet_arguments: list[str], temporary: str | None
+    ) -> None:
         home = Home(Path(tempfile.mkdtemp(prefix="roost-", dir=temporary)))
         foreign = {s.variable for s in (ADDRESS, TOKEN, REDIS_URL, CLUSTER_ID, *TLS_SETTINGS)}
         environment = {name: value for name, value in os.environ.items() if name not in foreign}
         environment |= {"TMPDIR": temporary} if temporary else {}
         # -P keeps the modules beside a user's script from standing in for the supervisor's own.
-        command = [sys.executable, "-P", "-m", "roost_cli.supervisor", "--throwaway"]
+        command = [sys.executable, "-P", "-m", "roost_cli.supervisor", "--throwaway", *flags]
         reading, lifeline = os.pipe()
         self._lifeline = open(lifeline, "wb", buffering=0)  # noqa: SIM115
         # A forked child of the script must not keep the cluster alive.

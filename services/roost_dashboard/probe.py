@@ -1,0 +1,40 @@
+"""`python -m roost_dashboard.probe PORT`: a container's health check, for a dashboard.
+
+An engine's own HTTP probe takes a refusal for a failure, and every route refuses a stranger. This
+one passes while the cluster is away, as the page is then there to say so.
+"""
+
+import ssl
+import sys
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+
+from roost.bus.home import LOOPBACK, TLS_CERT, Home
+
+_TIMEOUT_S = 4.0
+
+
+def _connection(port: int) -> HTTPConnection:
+    if not Home.current().get(TLS_CERT):
+        return HTTPConnection(LOOPBACK, port, _TIMEOUT_S)
+    # No secret is sent, so the server need not be trusted.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return HTTPSConnection(LOOPBACK, port, timeout=_TIMEOUT_S, context=context)
+
+
+def main() -> None:
+    if len(sys.argv) != 2 or not sys.argv[1].isdecimal():
+        sys.exit("usage: python -m roost_dashboard.probe PORT")
+    connection = _connection(port := int(sys.argv[1]))
+    try:
+        connection.request("HEAD", "/")
+        status = connection.getresponse().status
+    except (OSError, HTTPException) as error:
+        sys.exit(f"error: no dashboard answers on port {port}: {error}")
+    if status != HTTPStatus.UNAUTHORIZED:
+        sys.exit(f"error: what answers on port {port} is not a dashboard: it gave {status}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""An HTTP client for a dashboard, which follows no redirect and keeps no cookie."""
+
+import gzip
+import json
+from http.client import HTTPConnection, HTTPSConnection
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Any
+    text: str
+
+    def json(self):
+        return json.loads(self.text)
+
+    @property
+    def error(self):
+        return self.json()["error"]
+
+
+class Viewer:
+    """`secret` is sent as the bearer."""
+
+    def __init__(self, url, secret=None, tls=None):
+        self.url, self.place, self._tls = url, urlsplit(url).netloc, tls
+        self._headers = {"Authorization": f"Bearer {secret}"} if secret else {}
+
+    def send(self, path, method="GET", **headers):
+        """Returns the connection, with the reply unread."""
+        if self._tls:
+            connection = HTTPSConnection(self.place, timeout=60, context=self._tls)
+        else:
+            connection = HTTPConnection(self.place, timeout=60)
+        named = {name.replace("_", "-"): value for name, value in headers.items()}
+        connection.request(method, path, headers=self._headers | named)
+        return connection
+
+    def get(self, path, method="GET", **headers):
+        return read(self.send(path, method, **headers))
+
+    def answers(self):
+        try:
+            return self.get("/api/status").status == 200
+        except OSError:
+            return False
+
+
+def read(connection):
+    try:
+        response = connection.getresponse()
+        body = response.read()
+    finally:
+        connection.close()
+    if response.headers["content-encoding"] == "gzip":
+        body = gzip.decompress(body)
+    return Reply(response.status, response.headers, body.decode())
