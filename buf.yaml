@@ -17,5 +17,6 @@ breaking:
   ignore:
     - protos/roost/internal/calls.proto
     - protos/roost/internal/notices.proto
+    - protos/roost/internal/ray.proto
     - protos/roost/internal/raylet.proto
     - protos/roost/internal/reports.proto

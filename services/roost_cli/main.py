@@ -220,8 +220,31 @@ def status(
 
 
 @app.command()
-def why(id: Id = "", at: At = None, log: LogFile = None, json: Json = False) -> None:
+def why(
+    id: Id = "",
+    at: At = None,
+    log: LogFile = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Read a running Ray cluster instead, at its HOST:6379."),
+    ] = None,
+    cluster: Annotated[
+        Path | None, cluster_option("With --ray: its cluster file, for node types and caps.")
+    ] = None,
+    pick: Pick = None,
+    json: Json = False,
+) -> None:
     """Say why work waits, and what would fix it."""
+    source = optional_source(cluster, None, pick)
+    if ray is not None:
+        if at is not None or log is not None:
+            raise InvalidInput("--ray reads the present, so it takes neither --at nor --log")
+        from roost_cli.commands import why_ray
+
+        why_ray.why(id, ray, source, json=json)
+        return
+    if source is not None:
+        raise InvalidInput("--cluster needs --ray ADDRESS: a Roost cluster knows its own file")
     from roost_cli.commands import state
 
     state.why(id, at=at, log=log, json=json)

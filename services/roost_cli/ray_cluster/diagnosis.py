@@ -1,0 +1,281 @@
+"""Roost's scheduler and reasons, run on one reading of Ray, and set beside what Ray has done."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+
+from roost.core.decide.scheduler import schedule
+from roost.core.demands import Ask, Backlog, BundleKey, Demand, Floor, Group
+from roost.core.fit import copies
+from roost.core.quantities import BYTE_RESOURCES, DEVICE_RESOURCES
+from roost.core.reasons import Code, Outlook, Wording
+from roost.core.scaling.plans import new_nodes
+from roost.core.spec import ClusterSpec
+from roost.core.why.explain import explain, foresee, waiting_for
+from roost.core.why.phrases import listed, needs, sentence
+from roost_cli.ray_cluster import misses
+from roost_cli.ray_cluster.entries import Diagnosis, Finding, RayCode, Spot, Subject
+from roost_cli.ray_cluster.model import Model
+from roost_cli.ray_cluster.reading import Reading
+from roost_cli.ray_cluster.waiting import Waiting
+
+# The scheduler grants one lease at a time, so a backlog is tried only this far.
+_MAX_TRIED = 5000
+_NO_FILE = "Give --cluster FILE to learn whether a node type or a cap is in the way."
+_NO_REPORT = (
+    "What Ray's autoscaler is launching: it publishes no state. It may be off, have crashed at "
+    "its start, or be the first version (v1), which `ray status` can show."
+)
+
+
+def diagnose(
+    reading: Reading,
+    spec: ClusterSpec | None,
+    earlier: Diagnosis | None = None,
+    turned: bool = True,
+) -> Diagnosis:
+    """Nothing is called a miss unless `earlier` suspected it.
+
+    `turned` is False if Ray's autoscaler should have taken a turn since then, and has not.
+    """
+    return _Judge(reading, spec, earlier.suspicions if earlier else {}, turned).diagnosis()
+
+
+class _Judge:
+    def __init__(
+        self,
+        reading: Reading,
+        spec: ClusterSpec | None,
+        suspected: Mapping[Hashable, int],
+        turned: bool,
+    ) -> None:
+        self.reading, self.suspected, self.turned = reading, suspected, turned
+        self.model = Model(reading, spec)
+        self.state, self.waiting = self.model.state, Waiting(self.model)
+        self.scaling = reading.status.scaling if reading.status.HasField("scaling") else None
+        self.suspicions: dict[Hashable, int] = {}
+        self.awaits_autoscaler = False
+        self.demands = {id: d for id in self.waiting.subjects if (d := self.state.demand(id))}
+        # As they were before the scheduler had its turn.
+        self.asks = {id: d.ask for id, d in self.demands.items() if not isinstance(d, Floor)}
+        self.unplaced = {id: d.unplaced for id, d in self.demands.items() if isinstance(d, Group)}
+        self.counts = {id: demand.unmet for id, demand in self.demands.items()}
+        self._schedule()
+        self.reasons = explain(self.state, reading.time_ms)
+
+    def _schedule(self) -> None:
+        large = [
+            d for d in self.demands.values() if isinstance(d, Backlog) and d.unmet > _MAX_TRIED
+        ]
+        for backlog in large:
+            backlog.wanted = _MAX_TRIED
+        schedule(self.model.turn)
+        for backlog in (each for each in large if each.unmet):
+            backlog.wanted = self.counts[backlog.id]
+
+    def diagnosis(self) -> Diagnosis:
+        found: dict[str, list[Finding]] = {}
+        # Groups come first, so each is judged before the work inside it.
+        for id, demand in self.demands.items():
+            found[id] = self._behind_group(demand, found) or self._findings(demand)
+        entries = [(self.waiting.subjects[id], each) for id in found for each in found[id]]
+        entries += self.waiting.settled
+        order = list(Outlook)
+        entries.sort(key=lambda entry: order.index(entry[1].outlook))
+        return Diagnosis(
+            self.reading.time_ms, entries, self._unseen(), self.suspicions, self.awaits_autoscaler
+        )
+
+    def _behind_group(self, demand: Demand, found: dict[str, list[Finding]]) -> list[Finding]:
+        ask = self.asks.get(demand.id)
+        if not isinstance(ask, Ask) or not ask.bundle or ask.bundle.group_id not in found:
+            return []
+        group = self.state.groups.live[ask.bundle.group_id]
+        if set(group.named(ask.bundle.position)).isdisjoint(self.unplaced[group.id]):
+            return []
+        cause = found[group.id][0]
+        words = waiting_for(group, cause.code, cause.wording)
+        return [Finding(Code.WAITING_FOR_GROUP, cause.outlook, self.counts[demand.id], words)]
+
+    def _findings(self, demand: Demand) -> list[Finding]:
+        subject, findings = self.waiting.subjects[demand.id], []
+        if spots := self._spots(demand):
+            findings.append(self._fits(subject, demand, spots))
+        for reason in self.reasons.get(demand.id, ()):
+            finding = Finding(reason.code, reason.outlook, reason.times, reason.wording())
+            if finding.code in (Code.PLANNING, Code.RATE_LIMITED):
+                finding = self._needs_launch(subject, demand, finding)
+            elif finding.code in (Code.BUSY, Code.NO_NODE_TYPE) and not self._is_in_bundle(demand):
+                finding = self._has_no_room(subject, demand, finding)
+            if finding.code in (Code.BUSY, Code.BUNDLE_FULL) and self._rests_on_a_guess(demand):
+                finding = finding.adding("Some devices' shares are worked out from sums alone.")
+            if subject.doubt and finding.outlook is not Outlook.COMING:
+                finding = finding.adding(f"It also has {subject.doubt}, which this leaves out.")
+            findings.append(finding)
+        return findings
+
+    def _spots(self, demand: Demand) -> tuple[Spot, ...]:
+        """Where Roost's scheduler has put it."""
+        state, nodes = self.state, self.state.nodes.live
+        if isinstance(demand, Group):
+            return tuple(
+                Spot(r.node_id, nodes[r.node_id].title, demand.bundles[i], r.allocation.shares, i)
+                for i in self.unplaced[demand.id]
+                if (r := demand.placed.get(i))
+            )
+        leasing = state.leasing(demand.id)
+        spots = Counter(
+            Spot(
+                lease.node_id,
+                nodes[lease.node_id].title,
+                demand.ask.shapes[0],
+                lease.allocation.shares,
+                lease.bundle.position if lease.bundle else None,
+            )
+            for lease in (state.leases[id] for id in sorted(leasing.leases if leasing else ()))
+        )
+        return tuple(spot._replace(times=times) for spot, times in spots.items())
+
+    def _fits(self, subject: Subject, demand: Demand, spots: tuple[Spot, ...]) -> Finding:
+        ask, times = self.asks[demand.id], self.counts[demand.id] - demand.unmet
+        where = misses.nodes_of(spots)
+        # Tasks that flow through a node change what is free there, or how many wait.
+        free = () if isinstance(demand, Group) else tuple(self._free(s.node_id) for s in spots)
+        if not self._persists(("placement", demand.id, free), self.counts[demand.id]):
+            words = Wording(f"{needs(ask)} It fits on {where}, and Ray may be about to place it.")
+            return Finding.of(Code.STARTING, times, words)
+        if subject.doubt:
+            detail = f"{needs(ask)} That is free on {where}, but it also has {subject.doubt}."
+            fix = "Check whether that rules those nodes out."
+            return Finding.of(RayCode.CANNOT_TELL, times, Wording(detail, fix))
+        if any(spot.shares and self._is_guessed(demand, spot) for spot in spots):
+            words = Wording(
+                f"{needs(ask)} By the sums it fits on {where}. Which devices are free there could "
+                "not be seen, and most likely what is free is split over several.",
+                "Run this on the head, where the raylets can be reached; or add a node.",
+            )
+            return Finding.of(RayCode.CANNOT_TELL, times, words)
+        words = misses.missed_placement(demand, ask, spots)
+        return Finding.of(RayCode.RAY_MISSED_PLACEMENT, times, words)._replace(assignment=spots)
+
+    def _needs_launch(self, subject: Subject, demand: Demand, finding: Finding) -> Finding:
+        """Roost's autoscaler would launch for it. Ray's has not."""
+        launch = self._launches.get(demand.id, Counter())
+        if self._launching or not launch:
+            return finding
+        self.awaits_autoscaler = self.scaling is not None
+        if not self._persists(("launch", demand.id), 1):
+            return finding
+        code, needed = RayCode.RAY_MISSED_LAUNCH, f"{needs(demand.ask)} That takes a new "
+        needed += f"{listed(list(launch))},"
+        if not self.state.spec.autoscaling:
+            detail = f"{needed} which the file asks for and which has not joined."
+            words = Wording(detail, "See why that node's pod or machine has not started.")
+            return Finding.of(RayCode.NEEDS_NODE, finding.times, words)
+        if self.scaling is not None and not self.turned:
+            detail = f"{needed} and Ray's autoscaler has stopped reporting."
+            words = Wording(detail, f"See {misses.AUTOSCALER_LOG}.")
+            return Finding.of(Code.AUTOSCALER_DOWN, finding.times, words)
+        if misses.fits_by_sums(self.state, demand):
+            why = misses.MISCOUNT
+        elif self.scaling is None:
+            detail = f"{needed} and whether Ray is launching one cannot be seen."
+            words = Wording(detail, f"See `ray status`, and {misses.AUTOSCALER_LOG}.")
+            return Finding.of(RayCode.NEEDS_NODE, finding.times, words)
+        elif subject.infeasible:
+            why = "Ray's autoscaler calls it infeasible: it missed that, or runs on another file."
+        else:
+            why = "Ray's autoscaler has seen it, and launches nothing."
+        return Finding.of(
+            code, finding.times, misses.missed_launch(self.state, demand, launch, why)
+        )
+
+    def _has_no_room(self, subject: Subject, demand: Demand, finding: Finding) -> Finding:
+        """Without the file, the core has judged the running nodes alone."""
+        if self.state.knows_node_types:
+            return finding
+        detail, fix = finding.wording
+        if not isinstance(demand, Floor) and misses.fits_by_sums(self.state, demand):
+            fix += " With --cluster FILE, this says how to make Ray launch one."
+            return finding._replace(wording=Wording(f"{detail} {misses.MISCOUNT}", fix))
+        failures = list(self.model.failures())
+        if self._launching and not subject.infeasible:
+            detail += f" Ray is launching {listed(self._launching)}, perhaps for it."
+            return Finding.of(Code.NODE_LAUNCHING, finding.times, Wording(detail))
+        if failures and not subject.infeasible:
+            last = failures[-1]
+            detail += " " + sentence(f"a launch of {last.node_type} failed: {last.error}")
+            words = Wording(detail, "Mend what the provider reports.")
+            return Finding.of(Code.LAUNCH_FAILING, finding.times, words)
+        if subject.infeasible:
+            detail += " Ray's autoscaler has no node to launch for it."
+        finding = finding._replace(wording=Wording(detail, f"{fix} {_NO_FILE}"))
+        if finding.code is Code.BUSY or (subject.infeasible and self._has_a_misfit(demand)):
+            return finding
+        outlook = Outlook.NEVER if subject.infeasible else Outlook.STUCK
+        return finding._replace(code=RayCode.NEEDS_NODE, outlook=outlook)
+
+    def _persists(self, suspicion: Hashable, count: int) -> bool:
+        self.suspicions[suspicion] = count
+        return suspicion in self.suspected and count >= self.suspected[suspicion]
+
+    def _free(self, node_id: str) -> Hashable:
+        available = self.model.nodes[node_id].available
+        return node_id, frozenset(p for p in available.items() if p[0] not in BYTE_RESOURCES)
+
+    def _is_in_bundle(self, demand: Demand) -> bool:
+        return isinstance(ask := self.asks.get(demand.id), Ask) and ask.bundle is not None
+
+    def _is_guessed(self, demand: Demand, spot: Spot) -> bool:
+        ask, bundle = self.asks[demand.id], None
+        if isinstance(ask, Ask) and ask.bundle and spot.bundle is not None:
+            bundle = BundleKey(ask.bundle.group_id, spot.bundle)
+        return (spot.node_id, bundle) in self.model.guessed
+
+    def _rests_on_a_guess(self, demand: Demand) -> bool:
+        ask = self.asks[demand.id]
+        group_id = ask.bundle.group_id if isinstance(ask, Ask) and ask.bundle else None
+        uses_devices = any(n in DEVICE_RESOURCES for shape in ask.shapes for n, _ in shape.amounts)
+        return uses_devices and any((b and b.group_id) == group_id for _, b in self.model.guessed)
+
+    def _has_a_misfit(self, demand: Demand) -> bool:
+        """Whether it asks for a shape unlike any node, and not just for more nodes."""
+        shapes = [s for s, _ in demand.shapes] if isinstance(demand, Floor) else demand.ask.shapes
+        nodes = self.state.nodes.live.values()
+        return any(not any(copies(node.empty, shape) for node in nodes) for shape in set(shapes))
+
+    @cached_property
+    def _launching(self) -> list[str]:
+        scaling = self.reading.status.scaling
+        names = [each.node_type for each in scaling.launches]
+        return sorted({*names, *(each.node_type for each in scaling.starting)})
+
+    @cached_property
+    def _launches(self) -> dict[str, Counter[str]]:
+        """By demand id, the new nodes on which Roost's planner seats it and those equal to it."""
+        forecast = foresee(self.state, self.reading.time_ms)[0]
+        lots = forecast.now.plan.lots
+        if any(forecast.now.plan.unseated):
+            lots = lots + forecast.after_leaving.plan.lots
+        return {
+            demand.id: launch
+            for want, line in enumerate(forecast.lines)
+            if (launch := new_nodes(x for x in lots if any(s.want == want for s in x.seats)))
+            for demand in line.demands
+        }
+
+    def _unseen(self) -> list[str]:
+        unseen, nodes = list(self.model.unseen), self.state.nodes.live
+        if guessed := sorted({nodes[id].title for id, _ in self.model.guessed}):
+            unseen.append(
+                f"The share of each device on {listed(guessed)}. Only a running worker shows its "
+                "device, so the rest is packed as tightly as the sums allow."
+            )
+        if not self.state.knows_node_types:
+            unseen.append("Node types and caps, which Ray does not report: give --cluster FILE.")
+        if self.scaling is None:
+            unseen.append(_NO_REPORT)
+        elif self.scaling.starting:
+            unseen.append("For how long nodes have been starting: their times count from now.")
+        unseen.append("Work that waits for its arguments, or in an actor's queue of calls.")
+        return unseen

@@ -1,0 +1,131 @@
+"""In words: what Ray has missed, and what its user can do about it."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from roost.core.demands import Ask, Demand, Group, GroupAsk
+from roost.core.fit import Room
+from roost.core.labels import NODE_ID_LABEL
+from roost.core.placement import open_nodes, search_on
+from roost.core.quantities import BYTE_RESOURCES, DEVICE_RESOURCES, to_number
+from roost.core.reasons import Wording
+from roost.core.search import Placed
+from roost.core.spec import ClusterSpec, Dialect
+from roost.core.state import State
+from roost.core.why import keys
+from roost.core.why.holders import largest_share
+from roost.core.why.phrases import listed, needs, sentence
+from roost_cli.ray_cluster.entries import Spot
+
+AUTOSCALER_LOG = "monitor.log on the head (on KubeRay, the autoscaler container's log)"
+MISCOUNT = (
+    "Ray's autoscaler adds up what is free on a node's devices, so it thinks that this fits, and "
+    "launches nothing."
+)
+_MAX_SPELT_OUT = 16
+_MINIMUM_KEYS = {
+    Dialect.LAUNCHER: "min_workers",
+    Dialect.KUBERAY: "minReplicas",
+    Dialect.LEGACY_HELM: "minWorkers",
+}
+
+
+def missed_placement(demand: Demand, ask: Ask | GroupAsk, spots: Sequence[Spot]) -> Wording:
+    if not isinstance(demand, Group):
+        return Wording(
+            f"{needs(ask)} That is free on {nodes_of(spots)}, and Ray has not started it "
+            "there. Ray does not report a node affinity or an argument that it is still fetching, "
+            "and either would explain this.",
+            "Drop any scheduling_strategy that ties it to other nodes; if it has none, see "
+            "raylet.out on that node.",
+        )
+    steps = list(filter(None, [_pins(demand, spots), _order(spots)]))
+    how = f"with {', and '.join(steps)}" if steps else "as it is"
+    return Wording(
+        f"{needs(ask)} It fits the running nodes now, and Ray's placement has missed it: "
+        "Ray tries one greedy order, and does not go back on a choice.",
+        f"Remove the group and create it again {how}.",
+    )
+
+
+def _pins(group: Group, spots: Sequence[Spot]) -> str:
+    if len({spot.node_id for spot in spots}) == 1 and len(spots) == len(group.bundles):
+        return ""
+    if len(spots) < len(group.bundles) or len(spots) > _MAX_SPELT_OUT:
+        return f"a bundle_label_selector that gives each bundle its node's {NODE_ID_LABEL}"
+    pins = [{NODE_ID_LABEL: spot.node_id} for spot in spots]
+    return f"bundle_label_selector={json.dumps(pins)}"
+
+
+def _order(spots: Sequence[Spot]) -> str:
+    """Ray gives each share the fullest device that has room, so they must come device by device."""
+    devices = Counter((spot.node_id, *share[:2]) for spot in spots for share in spot.shares)
+    if max(devices.values(), default=0) < 2:
+        return ""
+    ordered = sorted(spots, key=lambda s: (s.node_id, [(r, d, -units) for r, d, units in s.shares]))
+    if ordered == list(spots):
+        return ""
+    if len(spots) > _MAX_SPELT_OUT or len({spot.node_id for spot in spots}) > 1:
+        return "the bundles (and their selectors) listed device by device, as below"
+    bundles = [{name: _plain(units) for name, units in spot.shape.amounts} for spot in ordered]
+    return f"the bundles in this order: {json.dumps(bundles)}"
+
+
+def nodes_of(spots: Sequence[Spot]) -> str:
+    return listed(list(dict.fromkeys(spot.node for spot in spots)))
+
+
+def fits_by_sums(state: State, demand: Demand) -> bool:
+    """As Ray's autoscaler sees it, which adds up a node's devices. For what does not truly fit."""
+    if not any(name in DEVICE_RESOURCES for s in demand.ask.shapes for name, _ in s.amounts):
+        return False
+    ask, nodes = demand.ask, open_nodes(state, state.nodes.live)
+    shapes = tuple(shape._replace(amounts=_as_sums(shape.amounts)) for shape in ask.shapes)
+    ask = ask._replace(bundles=shapes) if isinstance(ask, GroupAsk) else Ask(shapes[0], shapes[0])
+    rooms = [Room.of(dict(_as_sums(node.room.free.items())), node.room.labels) for node in nodes]
+    return isinstance(search_on(ask, nodes, rooms), Placed)
+
+
+def _as_sums(amounts: Iterable[tuple[str, int]]) -> tuple[tuple[str, int], ...]:
+    """Under another name, a row of devices is a plain amount to the fit function."""
+    return tuple((f"sum of {name}", units) for name, units in amounts)
+
+
+def missed_launch(state: State, demand: Demand, launch: Counter[str], why: str) -> Wording:
+    rooms = [node.room for node in open_nodes(state, state.nodes.live)]
+    new = listed([f"{nodes} more {name}" for name, nodes in launch.items()])
+    detail = [
+        f"{needs(demand.ask)} No running node has room for it.",
+        largest_share(demand.ask.shapes, rooms),
+        f"It would fit with {new}, within the caps.",
+        why,
+    ]
+    return Wording(" ".join(filter(None, detail)), _force_launch(state, launch))
+
+
+def _force_launch(state: State, launch: Counter[str]) -> str:
+    spec = state.spec
+    totals = Counter(instance.node_type.name for instance in state.instances.live.values())
+    totals = Counter({name: totals[name] + nodes for name, nodes in launch.items()})
+    bundles = " + ".join(
+        f"[{json.dumps(_whole_node(state, name))}] * {nodes}" for name, nodes in totals.items()
+    )
+    minimums = [_raise_minimum(spec, name, nodes) for name, nodes in totals.items()]
+    request = f"ray.autoscaler.sdk.request_resources(bundles={bundles})"
+    return sentence(f"call {request}, or in the cluster file, {listed(minimums)}")
+
+
+def _raise_minimum(spec: ClusterSpec, name: str, nodes: int) -> str:
+    written = nodes if keys.is_launcher(spec) else -(-nodes // spec.types[name].hosts)
+    return f"raise {_MINIMUM_KEYS[Dialect(spec.dialect)]} of {name} to {written}"
+
+
+def _whole_node(state: State, name: str) -> dict[str, float]:
+    offered = state.spec.types[name].resources
+    return {key: _plain(units) for key, units in offered.items() if key not in BYTE_RESOURCES}
+
+
+def _plain(units: int) -> float:
+    number = to_number(units)
+    return int(number) if number.is_integer() else number

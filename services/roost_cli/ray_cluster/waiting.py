@@ -1,0 +1,230 @@
+"""What waits in Ray, added to the model under the best names that Ray has for it."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from roost.core.demands import Floor
+from roost.core.errors import InvalidInput
+from roost.core.fit import check_fits_group, copies
+from roost.core.reasons import Code, Wording
+from roost.core.shapes import ANY_BUNDLE, Shape
+from roost.core.why.phrases import listed, sentence
+from roost.internal import events_pb2 as events
+from roost.internal import ray_pb2 as ray
+from roost.internal import types_pb2 as types
+from roost.internal.events_pb2 import Event
+from roost_cli.ray_cluster import requests
+from roost_cli.ray_cluster.entries import Finding, RayCode, Subject
+from roost_cli.ray_cluster.model import JOB, Model, bundle_ref
+from roost_cli.ray_cluster.reading import ACTOR_ALIVE, GROUP_WAITS, PLAIN_TASK
+from roost_cli.ray_cluster.requests import Wanted
+
+# The state in which a task waits for a node.
+_PENDING_NODE_ASSIGNMENT = 2
+
+
+@dataclass
+class _Line:
+    """All that asks for one thing. Ray counts tasks and actors together, and names neither."""
+
+    count: int = 0
+    doubt: str = ""
+    infeasible: bool = False
+    actors: list[ray.Actor] = field(default_factory=list)
+    tasks: list[ray.Task] = field(default_factory=list)
+
+
+class Waiting:
+    def __init__(self, model: Model) -> None:
+        self.model, self.state, self.reading = model, model.state, model.reading
+        # By the id of its demand in the state, for each that is there.
+        self.subjects: dict[str, Subject] = {}
+        # What is known with no need of the core's reasons.
+        self.settled: list[tuple[Subject, Finding]] = []
+        self._constructors = {task.spec.actor_id: task for task in self.reading.waiting_tasks}
+        self._add_groups()
+        for wanted, line in self._lines().items():
+            self._add_line(wanted, line)
+        self._add_floor()
+
+    def _add_groups(self) -> None:
+        status, known = self.reading.status, self.reading.groups
+        infeasible = {requests.gang_details(gang)[0] for gang in status.scaling.infeasible_gangs}
+        gangs = {requests.gang_details(gang)[0]: gang for gang in status.usage.gangs}
+        for id in {**gangs, **{id: g for id, g in known.items() if g.state in GROUP_WAITS}}:
+            group = known.get(id, ray.Group())
+            doubts = ["a topology strategy"] * bool(group.topology)
+            doubts += map(requests.doubt_about, gangs[id].bundles) if id in gangs else ()
+            doubt = next(filter(None, doubts), "")
+            subject = Subject(
+                id,
+                "group",
+                group.name,
+                group.job_id.hex(),
+                group.created_ms,
+                doubt,
+                id in infeasible,
+            )
+            if id not in gangs:
+                self._give_up(subject, 1, "Ray's status does not list its bundles just now")
+            elif id in self.model.unfit_groups:
+                self._give_up(subject, 1, self.model.unfit_groups[id])
+            else:
+                self.subjects[id] = subject
+
+    def _lines(self) -> dict[Wanted, _Line]:
+        lines: dict[Wanted, _Line] = {}
+        for each in self.reading.status.usage.requests:
+            request = each.request
+            try:
+                wanted = requests.wanted(request.amounts, requests.selector_of(request))
+            except InvalidInput as error:
+                subject = Subject(_id_of(sorted(request.amounts.items())), "task", "")
+                self._give_up(subject, each.count, str(error))
+                continue
+            line = lines.setdefault(wanted, _Line())
+            line.count += max(each.count, 0)
+            line.doubt = line.doubt or requests.doubt_about(request)
+        for request in self.reading.status.scaling.infeasible_requests:
+            if found := lines.get(_wanted(request.amounts, requests.selector_of(request))):
+                found.infeasible = True
+        for task in self.reading.waiting_tasks:
+            if task.spec.kind == PLAIN_TASK:
+                lines.get(_wanted(task.spec.amounts, task.spec.selector), _Line()).tasks.append(
+                    task
+                )
+        for actor in self.reading.actors.values():
+            if actor.state != ACTOR_ALIVE:
+                wanted = _wanted(actor.amounts, actor.selector)
+                # One that states no CPU may need one to be placed, and Ray lists what it holds.
+                placing = wanted._replace(shape=wanted.shape.with_placement_cpu())
+                wanted = placing if wanted not in lines and placing in lines else wanted
+                lines.setdefault(wanted, _Line()).actors.append(actor)
+        return lines
+
+    def _add_line(self, wanted: Wanted, line: _Line) -> None:
+        group = self.state.groups.live.get(wanted.bundle.group_id) if wanted.bundle else None
+        started = {w.actor_id for workers in self.reading.workers.values() for w in workers}
+        left = max(line.count, len(line.actors)) if group and not group.placed else line.count
+        for actor in sorted(line.actors, key=lambda a: (a.id not in self._constructors, a.id)):
+            subject = Subject(
+                actor.id.hex(),
+                "actor",
+                actor.name or actor.class_name,
+                actor.job_id.hex(),
+                _since_ms([self._constructors.get(actor.id, ray.Task())]),
+                line.doubt,
+                line.infeasible,
+            )
+            if left and actor.id not in started:
+                self._add(subject, wanted, 1)
+                left -= 1
+            else:
+                words = Wording("It asks Ray for nothing more; its constructor has not returned.")
+                self.settled.append((subject, Finding.of(Code.STARTING, 1, words)))
+        if left:
+            names = Counter(task.spec.name for task in line.tasks)
+            jobs = {task.job_id.hex() for task in line.tasks}
+            subject = Subject(
+                _id_of(wanted),
+                "task",
+                listed([name for name, _ in names.most_common()]),
+                jobs.pop() if len(jobs) == 1 else "",
+                _since_ms(line.tasks),
+                line.doubt,
+                line.infeasible,
+            )
+            self._add(subject, wanted, left)
+
+    def _add(self, subject: Subject, wanted: Wanted, count: int) -> None:
+        try:
+            self._check_bundle(wanted)
+        except InvalidInput as error:
+            self._give_up(subject, count, str(error))
+            return
+        if not (count := count - self._starting(subject, wanted, count)):
+            return
+        shape, bundle = self.model.pinned(wanted.shape).to_proto(), bundle_ref(wanted.bundle)
+        self.subjects[subject.id], home_id = subject, self.model.head_id
+        if subject.kind == "actor":
+            actor = types.ActorSpec(id=subject.id, job_id=JOB, home_id=home_id, shape=shape)
+            actor.MergeFrom(types.ActorSpec(class_name=subject.name, bundle=bundle))
+            self.model.turn.emit(Event(actor_created=actor))
+        else:
+            task_class = types.TaskClass(job_id=JOB, shape=shape, bundle=bundle)
+            backlog = events.BacklogChanged(
+                id=subject.id, home_id=home_id, task_class=task_class, wanted=count
+            )
+            backlog.name = subject.name
+            self.model.turn.emit(Event(backlog_changed=backlog))
+
+    def _check_bundle(self, wanted: Wanted) -> None:
+        if wanted.bundle is None:
+            return
+        id, position = wanted.bundle
+        if id not in self.state.groups.live:
+            why = self.model.unfit_groups.get(id, "it may have been removed")
+            raise InvalidInput(f"it is in group {id[:8]}, whose bundles are not known ({why})")
+        check_fits_group(wanted.shape, self.state.groups.live[id].bundles, position)
+
+    def _starting(self, subject: Subject, wanted: Wanted, count: int) -> int:
+        """Ray sets resources aside before it has a worker, and counts the request until then."""
+        nodes: Counter[str] = Counter()
+        for node_id, bundle, room in self.model.unclaimed if wanted.shape.amounts else ():
+            anywhere = bundle._replace(position=ANY_BUNDLE) if bundle else None
+            times = min(copies(room, wanted.shape), count - nodes.total())
+            if times and wanted.bundle in (bundle, anywhere):
+                nodes[self.state.nodes.live[node_id].title] += times
+                for name, units in wanted.shape.amounts:
+                    room.free[name] -= units * times
+        if nodes:
+            words = Wording(
+                f"Ray has set {wanted.shape} aside on {listed(list(nodes))}, and no worker holds "
+                "it yet. Most likely its worker is starting, or its runtime_env is being built: "
+                "see the runtime_env_setup log there."
+            )
+            self.settled.append((subject, Finding.of(Code.STARTING, nodes.total(), words)))
+        return nodes.total()
+
+    def _add_floor(self) -> None:
+        status = self.reading.status
+        asked = [each for floor in status.usage.floors for each in floor.requests if each.count > 0]
+        infeasible = bool(status.scaling.infeasible_floors)
+        subject = Subject(Floor.id_of(JOB), "request", "request_resources", infeasible=infeasible)
+        try:
+            shapes = [
+                types.ShapeCount(
+                    shape=self.model.shape_of(each.request).to_proto(), count=each.count
+                )
+                for each in asked
+            ]
+        except InvalidInput as error:
+            self._give_up(subject, 1, str(error))
+            return
+        if shapes:
+            self.subjects[subject.id] = subject
+            self.model.turn.emit(Event(floor_set=events.FloorSet(job_id=JOB, shapes=shapes)))
+
+    def _give_up(self, subject: Subject, count: int, why: str) -> None:
+        words = Wording(sentence(f"Roost cannot judge it: {why}"), "See `ray status -v`.")
+        self.settled.append((subject, Finding.of(RayCode.CANNOT_TELL, count, words)))
+
+
+def _wanted(amounts: Mapping[str, float], selector: Mapping[str, str]) -> Wanted:
+    """Only to find a line by. A request that is no shape has been reported already."""
+    try:
+        return requests.wanted(amounts, dict(selector))
+    except InvalidInput:
+        return Wanted(Shape(), None)
+
+
+def _id_of(request: object) -> str:
+    """Ray has no id for a shape's tasks. This one stays the same from reading to reading."""
+    return hashlib.sha256(repr(request).encode()).hexdigest()[:8]
+
+
+def _since_ms(tasks: Iterable[ray.Task]) -> int:
+    times_ns = (task.progress.entered_ns.get(_PENDING_NODE_ASSIGNMENT, 0) for task in tasks)
+    return min(filter(None, times_ns), default=0) // 10**6
