@@ -6,11 +6,13 @@ Run it as `python -m tests.bench.history [EVENTS]`.
 import asyncio
 import contextlib
 import itertools
+import random
 import statistics
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from roost.bus.log import LOG_FORMAT, Log
 from roost.bus.presence import leader_address, resign, take_leadership
@@ -95,6 +97,11 @@ def measure(control, what, question):
     print(f"{what}: {answer.result():.2f} s; meanwhile the leader answers in: {leader}")
 
 
+def repeat(what, questions):
+    waits = [timed(question) * 1000 for question in questions]
+    print(f"{what}: median {statistics.median(waits):.0f} ms, slowest {max(waits):.0f} ms")
+
+
 def main(events):
     with running_redis() as url, contextlib.closing(Sandbox()) as sandbox:
         control = asyncio.run(start_gcs(url, sandbox, events))
@@ -103,6 +110,10 @@ def main(events):
         print(f"{events:,} events")
         measure(control, "a moment, in a new process", lambda: control.GetStatus(at=middle))
         measure(control, "a moment again", lambda: control.GetStatus(at=middle))
+        measure(control, "the first timeline", control.GetTimeline)
+        repeat("the timeline again", [control.GetTimeline] * 20)
+        moments = (random.randint(now.kept_since_ms, now.time_ms) for _ in range(50))
+        repeat("a slider", [partial(control.GetStatus, at={"unix_ms": ms}) for ms in moments])
         measure(control, "a task's story", lambda: control.GetHistory(id="step"))
         measure(control, "an export", lambda: list(control.ExportLog()))
 

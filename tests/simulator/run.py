@@ -38,6 +38,13 @@ def simulate(seed, trace=None):
     return _Run(seed, trace).run()
 
 
+def simulated_log(seed):
+    """The batches of one seed's run, for tests of what reads a log."""
+    run = _Run(seed, None)
+    run.run()
+    return run.cluster.log
+
+
 class _Run:
     def __init__(self, seed, trace):
         self.random = random = Random(seed)

@@ -2,6 +2,8 @@
 
 import json
 
+import structlog
+
 from roost.bus.errors import Fenced
 from roost.bus.streams import Bus
 
@@ -15,10 +17,17 @@ redis.call('SET', KEYS[2], ARGV[2])
 return 1
 """
 
+log = structlog.get_logger()
+
 
 async def load_totals(bus: Bus) -> Totals:
     stored = await bus.redis.command("GET", bus.key("totals"))
-    return {tuple(key): number for key, number in json.loads(stored or "[]")}
+    try:
+        return {tuple(key): float(number) for key, number in json.loads(stored or "[]")}
+    except (TypeError, ValueError):
+        # Every new leader would meet the same fault, and counters must not stop all work.
+        log.error("the stored counters are damaged, so they start again from zero")
+        return {}
 
 
 async def store_totals(bus: Bus, epoch: int, totals: Totals) -> None:

@@ -861,7 +861,9 @@ class GetTimelineResponse(_message.Message):
     now_ms: _builtins.int
     @_builtins.property
     def points(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.TimelinePoint]:
-        """Oldest first, one step apart."""
+        """Oldest first, one step apart. Each starts at a multiple of the step, so the first may start
+        before `since`.
+        """
 
     def __init__(
         self,

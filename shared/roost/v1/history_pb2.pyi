@@ -209,11 +209,11 @@ class TimelinePoint(_message.Message):
     price_per_hour: _builtins.float
     @_builtins.property
     def waiting(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """By outlook: how many tasks, actors, jobs and groups waited to be placed."""
+        """By outlook: how much work waited, counted as in `Waiting`."""
 
     @_builtins.property
     def wanted(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """By resource: what that work asked for, what was held or reserved, and what the nodes had."""
+        """By resource: what unplaced work asked for, what was held or reserved, and what the nodes had."""
 
     @_builtins.property
     def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...

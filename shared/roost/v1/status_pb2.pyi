@@ -168,7 +168,7 @@ class Node(_message.Message):
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
     @_builtins.property
     def holders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holder]:
-        """What has taken the resources that are not available, oldest first. Set only by `GetStatus`."""
+        """What has taken the resources that are not available: groups, then other work. Set only by `GetStatus`."""
 
     def __init__(
         self,

@@ -1,0 +1,80 @@
+# Alerts for work that is stuck, and for faults that will make it so. alerts.test.yml tests them.
+groups:
+  - name: roost-work
+    rules:
+      - alert: RoostWorkCanNeverRun
+        # A missed scrape, as in a failover, must not start the wait again.
+        expr: last_over_time(roost_waiting{outlook="never"}[1m]) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Work can never run as the cluster is set up: {{ $labels.reason }}"
+          description: "Run `roost why` for the work and the fix."
+
+      - alert: RoostWorkIsStuck
+        expr: last_over_time(roost_waiting{outlook="stuck"}[1m]) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Work is stuck: {{ $labels.reason }}"
+          description: "Run `roost why` for the work and the fix."
+
+      - alert: RoostWorkIsSlowToStart
+        expr: last_over_time(roost_oldest_waiting_seconds{outlook="coming"}[1m]) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "For 20 minutes, work has waited for a node, an environment or a constructor"
+          description: "Run `roost why` to see what it waits for."
+
+      - alert: RoostQueueIsNotMoving
+        expr: |
+          roost_oldest_waiting_seconds{outlook="queued"} > 3600
+          and on (job, instance)
+          sum by (job, instance) (increase(roost_placement_seconds_count[1h])) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Work has been queued for an hour, in which nothing was placed"
+          description: "Run `roost why` to see what holds the resources."
+
+      - alert: RoostLaunchesFail
+        expr: increase(roost_launch_failures_total[15m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "Launches of {{ $labels.node_type }} keep failing"
+          description: "Run `roost status` for the provider's error."
+
+  - name: roost-control-plane
+    rules:
+      - alert: RoostClusterIsDown
+        expr: roost_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The cluster does not answer, so no work is placed"
+          description: "Run `roost status`, which says whether the head, the GCS or Redis is away."
+
+      - alert: RoostScrapesFail
+        expr: up{job="roost"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The dashboard cannot be scraped, so no other alert can fire"
+          description: "Check that it runs, and that the credentials file has the present key."
+
+      - alert: RoostFollowerLags
+        expr: roost_follower_lag_seconds > 10
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.role }} is behind the log"
+          description: "Scaling or a failover will be late. Check its CPU and its way to Redis."
+
+      - alert: RoostAppendsAreSlow
+        expr: histogram_quantile(0.9, rate(roost_append_seconds_bucket[5m])) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis is slow to store the log, which delays every placement"
+          description: "Check the disk under Redis."

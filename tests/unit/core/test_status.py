@@ -1,0 +1,59 @@
+"""Who holds what in a status, and a status that is too large."""
+
+from roost.core import views
+from roost.core.quantities import ONE
+from roost.core.shorten import shorten
+from roost.v1.control_plane_pb2 import GetStatusResponse
+from tests.unit.history.nights import cluster_of
+
+
+def described(holder):
+    devices = [(each.index, each.amount) for each in holder.devices]
+    return holder.kind, holder.name, holder.job_id, holder.count, dict(holder.resources), devices
+
+
+def test_a_node_shows_each_holder_once_with_its_devices():
+    cluster = cluster_of(w={"resources": {"CPU": 1}, "max_workers": 0})
+    cluster.join("n", {"CPU": 8 * ONE, "GPU": 2 * ONE})
+    cluster.group("ring", [{"CPU": 2, "GPU": 1}, {"CPU": 1}])
+    cluster.actor("inner", {"CPU": 1, "GPU": 0.25}, inside="ring", bundle=0)
+    cluster.tasks("map", {"CPU": 1, "GPU": 0.3}, count=5)
+    cluster.wait(2)
+    status = views.status(cluster.state, cluster.now_ms)
+    ring, tasks = next(node for node in status.nodes if node.id == "n").holders
+    assert described(ring) == ("group", "ring", "main", 2, {"CPU": 3, "GPU": 1}, [(0, 1)])
+    assert [described(each) for each in ring.members] == [
+        ("actor", "inner", "main", 1, {"CPU": 1, "GPU": 0.25}, [(0, 0.25)])
+    ]
+    assert described(tasks) == ("task", "map", "main", 3, {"CPU": 3, "GPU": 0.9}, [(1, 0.9)])
+    assert tasks.id == status.waiting[0].id
+    assert [bundle.used for bundle in status.groups[0].bundles] == [{"CPU": 1, "GPU": 0.25}, {}]
+
+
+def large_status():
+    return GetStatusResponse(
+        nodes=[{"id": f"n{n}", "holders": [{"name": "h" * 100}] * 8} for n in range(10)],
+        actors=[{"id": str(n), "name": "a" * 100} for n in range(1000)],
+        waiting=[{"reason": "BUSY"}] * 3,
+    )
+
+
+def test_a_status_that_fits_is_left_whole():
+    status = large_status()
+    shorten(status, status.ByteSize())
+    assert status == large_status()
+
+
+def test_a_status_that_is_too_large_loses_the_ends_of_its_largest_lists_and_says_so():
+    status = large_status()
+    shorten(status, 8000)
+    assert status.ByteSize() <= 8000
+    holders = sum(len(node.holders) for node in status.nodes)
+    assert status.omitted == {"actors": 1000 - len(status.actors), "holders": 80 - holders}
+    assert (status.actors[0].id, len(status.nodes), len(status.waiting)) == ("0", 10, 3)
+
+
+def test_one_entry_that_is_too_large_goes_too():
+    status = GetStatusResponse(jobs=[{"command": ["x" * 5000]}], nodes=[{"id": "n"}])
+    shorten(status, 1000)
+    assert (status.omitted, len(status.nodes)) == ({"jobs": 1}, 1)

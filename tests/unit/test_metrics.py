@@ -1,0 +1,112 @@
+"""The metrics' names and bounds, the alert rules that use them, and the pace of costly reads."""
+
+import asyncio
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from ruamel.yaml import YAML
+
+from roost.bus.errors import Unavailable
+from roost.core.answers import Reader
+from roost.core.quantities import ONE
+from roost.v1.control_plane_pb2 import GetMetricsResponse
+from roost_dashboard.metrics import scrape
+from roost_gcs.exposition import MAX_RESOURCES, Readings
+from roost_gcs.gauges import read_gauges
+from roost_gcs.meter import MAX_NODE_TYPES, OTHER_TYPES
+from roost_gcs.paced import Paced
+from tests.unit.history.nights import cluster_of, night
+
+TOP = Path(__file__).parents[2]
+RULES = TOP / "deploy" / "prometheus"
+
+
+def scraped(cluster):
+    async def get_metrics():
+        gauges = read_gauges(Reader(cluster.state, cluster.now_ms))
+        return GetMetricsResponse(text=Readings(gauges, {}, []).text())
+
+    return asyncio.run(scrape(get_metrics)).decode()
+
+
+def samples(text, name=None):
+    found = (each for family in text_string_to_metric_families(text) for each in family.samples)
+    return [each for each in found if name in (None, each.name)]
+
+
+@pytest.fixture(scope="module")
+def idle():
+    return scraped(cluster_of(w={"resources": {"CPU": 1}}))
+
+
+def test_every_series_that_a_rule_names_is_there_before_anything_happens(idle):
+    groups = YAML(typ="safe").load(RULES / "alerts.yml")["groups"]
+    rules = " ".join(rule["expr"] for group in groups for rule in group["rules"])
+    selectors = re.findall(r"(roost_\w+)(?:\{(.*?)\})?", rules)
+    assert len(selectors) > 5
+    for name, labels in selectors:
+        wanted = set(re.findall(r'(\w+)="(.*?)"', labels))
+        assert any(wanted <= set(each.labels.items()) for each in samples(idle, name)), name
+
+
+def test_the_manual_lists_just_the_metrics_that_there_are(idle):
+    listed = re.findall(r"^\| `(roost_\w+)`", (TOP / "docs" / "metrics.md").read_text(), re.M)
+    assert sorted(listed) == sorted(re.findall(r"^# TYPE (\w+)", idle, re.M))
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="it needs Prometheus' promtool")
+def test_promtool_passes_the_metrics_and_the_rules(idle):
+    for arguments in ("check metrics", "test rules alerts.test.yml"):
+        subprocess.run(["promtool", *arguments.split()], cwd=RULES, input=idle.encode(), check=True)
+
+
+def test_waiting_work_is_counted_by_reason_and_no_label_has_its_name():
+    text = scraped(night().cluster)
+    waiting = {(*s.labels.values(), s.value) for s in samples(text, "roost_waiting") if s.value}
+    assert waiting == {
+        ("never", "NO_NODE_TYPE", 1),
+        ("stuck", "LAUNCH_FAILING", 1),
+        ("stuck", "WAITING_FOR_GROUP", 1),
+    }
+    ages = {s.labels["outlook"]: s.value for s in samples(text, "roost_oldest_waiting_seconds")}
+    assert (ages["never"], ages["queued"]) == (50, 0)
+    values = {value for each in samples(text) for value in each.labels.values()}
+    assert not values & {"huge", "ring", "phoenix", "main", "w-1"}
+
+
+def test_names_of_resources_and_node_types_are_capped():
+    cluster = cluster_of(**{f"t{number}": {"resources": {"CPU": 1}} for number in range(70)})
+    cluster.join("n", {f'odd "{number}"\\': ONE for number in range(70)})
+    cluster.tasks("typo", {"GPUs": 1})
+    cluster.settle()
+    text = scraped(cluster)
+    resources = {each.labels["resource"] for each in samples(text, "roost_resource_used")}
+    assert len(resources) == MAX_RESOURCES
+    assert {"CPU", "GPU", 'odd "0"\\'} <= resources - {"GPUs"}
+    assert samples(text, "roost_resources_omitted")[0].value == 73 - MAX_RESOURCES
+    types = {each.labels["node_type"] for each in samples(text, "roost_launches_total")}
+    assert len(types - {OTHER_TYPES}) == len(types) - 1 == MAX_NODE_TYPES
+
+
+def test_a_cluster_that_does_not_answer_is_scraped_as_down():
+    async def get_metrics():
+        raise Unavailable("no GCS leads the cluster")
+
+    found = samples(asyncio.run(scrape(get_metrics)).decode())
+    assert [(each.name, each.value) for each in found] == [("roost_up", 0)]
+
+
+async def test_those_who_ask_together_share_one_read_and_a_later_one_gets_its_own():
+    reads = iter(range(10))
+    paced = Paced(lambda reader: next(reads))
+
+    async def leader_reads(read):
+        await asyncio.sleep(0)
+        return read(None)
+
+    assert await asyncio.gather(*(paced.ask(leader_reads) for _ in range(20))) == [0] * 20
+    assert await paced.ask(leader_reads) == 1
