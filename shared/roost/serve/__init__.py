@@ -1,0 +1,1 @@
+"""Serve: deployments whose replicas answer calls and HTTP, under the names of Ray Serve."""

@@ -1,0 +1,47 @@
+"""Internal. How other processes find the controller, and follow what it publishes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import roost
+from roost.actor import ActorHandle
+from roost.exceptions import RayError
+from roost.serve._records import DeploymentId
+
+NAMESPACE = "serve"
+CONTROLLER_NAME = "SERVE_CONTROLLER_ACTOR"
+_RETRY_AFTER_S = 0.25
+
+
+def find(name: str, namespace: str = NAMESPACE) -> ActorHandle[Any] | None:
+    try:
+        return roost.get_actor(name, namespace)
+    except ValueError:
+        return None
+
+
+def current_job() -> str | None:
+    """Unlike the runtime context, it starts no cluster after `roost.shutdown()`."""
+    return roost.get_runtime_context().get_job_id() if roost.is_initialized() else None
+
+
+async def follow(key: str | DeploymentId) -> AsyncIterator[Any]:
+    """The value under `key`, and then each new one. None means that there is no such thing.
+
+    It is silent while the controller restarts, so that the last value stays in use.
+    """
+    job, controller, stamp = current_job(), None, ""
+    while job and current_job() == job:
+        try:
+            if controller := controller or await asyncio.to_thread(find, CONTROLLER_NAME):
+                if news := await controller.watch.remote(key, stamp):
+                    stamp, value = news
+                    yield value
+                continue
+            stamp = ""
+            yield None
+        except RayError:
+            controller = None
+        await asyncio.sleep(_RETRY_AFTER_S)
+    yield None

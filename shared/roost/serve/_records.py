@@ -1,0 +1,66 @@
+"""Internal. What Serve's processes tell each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from roost.actor import ActorHandle
+
+# What `follow` takes for the route table. For a deployment's Targets, it takes its id.
+ROUTES = "routes"
+
+
+class DeploymentId(NamedTuple):
+    app: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.app}/{self.name}"
+
+
+class Route(NamedTuple):
+    deployment: DeploymentId
+
+
+class Targets(NamedTuple):
+    """All that a router knows of a deployment."""
+
+    replicas: dict[str, ActorHandle[Any]]
+    max_ongoing_requests: int
+    max_queued_requests: int
+    # Whether the controller wants to hear of queued requests.
+    autoscales: bool
+    # Why it has no replica and will get none.
+    failure: str = ""
+
+
+class Kind(Enum):
+    UNARY = auto()
+    STREAM = auto()
+    HTTP = auto()
+
+
+class Request(NamedTuple):
+    kind: Kind
+    method: str = "__call__"
+
+
+class Admission(NamedTuple):
+    """The first item of a replica's reply. Unless it has accepted, that is the last one too."""
+
+    accepted: bool
+    # From all callers, this request included.
+    ongoing: int
+    draining: bool = False
+
+
+@dataclass(frozen=True)
+class Import:
+    """An application that the cluster is to import, or to build with `args`."""
+
+    import_path: str
+    args: Mapping[str, Any] = field(default_factory=dict)
+    runtime_env: Mapping[str, Any] = field(default_factory=dict)
+    # Options, by the name of the deployment.
+    overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
