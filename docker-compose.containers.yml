@@ -37,6 +37,7 @@ services:
   gcs-2: {image: *image}
   head: {image: *image}
   apply: {image: *image}
+  dashboard: {image: *image}
 
   autoscaler:
     <<: *socket

@@ -2,6 +2,7 @@
 #
 #   docker compose up --detach --wait
 #   docker compose exec head roost submit --cpu 1 -- echo hello
+#   docker compose exec head roost dashboard --link
 #
 # Its node types are in deploy/compose/cluster.yaml. Edit that, and run `up` again.
 name: roost
@@ -25,7 +26,7 @@ x-service: &service
   restart: unless-stopped
   depends_on:
     redis: {condition: service_healthy}
-  healthcheck:
+  healthcheck: &healthcheck
     test: [CMD, python, -m, roost_cli.probe, "10001"]
     interval: 5s
     timeout: 10s
@@ -115,6 +116,20 @@ services:
     tmpfs: ["/var/lib/roost/instances:uid=10001,gid=10001,mode=0700"]
     depends_on:
       apply: {condition: service_completed_successfully}
+
+  dashboard:
+    <<: *service
+    hostname: dashboard
+    command: >-
+      roost dashboard --host 0.0.0.0 --port 8265
+      --url http://127.0.0.1:${ROOST_DASHBOARD_PORT:-8265}
+    ports: ["127.0.0.1:${ROOST_DASHBOARD_PORT:-8265}:8265"]
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, python, -m, roost_dashboard.probe, "8265"]
+    # It needs none of them. This makes `up --detach` return only once work can run.
+    depends_on:
+      autoscaler: {condition: service_healthy}
 
 volumes:
   home:

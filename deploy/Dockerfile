@@ -24,6 +24,7 @@ RUN python -m compileall -q /opt/roost/lib \
     && printf '#!%s\nfrom roost_cli.main import main\n\nmain()\n' "$(command -v python)" > /usr/local/bin/roost \
     && chmod -R a+rX /opt/roost && chmod 755 /usr/local/bin/roost \
     && groupadd --gid 10001 roost && useradd --uid 10001 --gid 10001 --create-home roost \
+    && chmod 755 /home/roost \
     && install -d -o 10001 -g 10001 -m 700 /var/lib/roost /var/lib/roost-redis
 
 USER 10001:10001

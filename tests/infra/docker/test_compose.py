@@ -9,10 +9,12 @@ import sys
 
 import pytest
 
+from roost_cli import stored
 from tests.infra.docker.engine import TOP, containers, docker, inspect, nodes_of, unique_name
+from tests.integration.viewer import Viewer
 from tests.support.waiting import wait_until
 
-LASTING = {"redis", "gcs-1", "gcs-2", "head", "autoscaler"}
+LASTING = {"redis", "gcs-1", "gcs-2", "head", "autoscaler", "dashboard"}
 PATIENCE_S = 90
 
 
@@ -32,7 +34,10 @@ class Stack:
         build.write_text(json.dumps({"services": {"setup": {"build": {"context": str(TOP)}}}}))
         self._options = [f"--project-name={self.name}", f"--project-directory={folder}"]
         self._options += [f"--file={file}" for file in (*files, build)]
-        self._env = os.environ | {"ROOST_PORT": "0"}
+        self._env = os.environ | {
+            "ROOST_PORT": "0",
+            "ROOST_DASHBOARD_PORT": str(stored.free_port("127.0.0.1")),
+        }
         if (host := os.environ.get("DOCKER_HOST", "")).startswith("unix://"):
             self._env["ROOST_DOCKER_SOCKET"] = host.removeprefix("unix://")
 
@@ -96,7 +101,7 @@ def test_a_job_runs_from_zero_workers_and_not_as_root(stack):
     assert [node["type"] for node in stack.workers()] == ["cpu"]
 
 
-def test_every_service_is_healthy_and_only_the_head_has_a_port_on_loopback(stack):
+def test_every_service_is_healthy_and_ports_are_only_on_loopback(stack):
     found = stack.containers()
     assert {found[name]["State"]["Health"]["Status"] for name in LASTING} == {"healthy"}
     ports = {
@@ -105,7 +110,7 @@ def test_every_service_is_healthy_and_only_the_head_has_a_port_on_loopback(stack
         for bindings in (each["HostConfig"]["PortBindings"] or {}).values()
         for binding in bindings
     }
-    assert ports == {("head", "127.0.0.1")}
+    assert ports == {("head", "127.0.0.1"), ("dashboard", "127.0.0.1")}
 
 
 def test_the_health_check_fails_where_nothing_answers(stack):
@@ -140,6 +145,17 @@ print(where, len(data))
 """
     done = sandbox.run(sys.executable, "-c", script, env=env)
     assert done.stdout == "autoscaler 5000000\n", done.stderr
+
+
+def test_the_dashboards_link_works_from_the_host(stack):
+    access = json.loads(stack.in_head("roost", "dashboard", "--link", "--json").stdout)
+    stranger, viewer = Viewer(access["url"]), Viewer(access["url"], access["key"])
+    assert stranger.get("/").status == 401
+    assert stranger.get(access["link"].removeprefix(access["url"])).status == 303
+    assert "<html" in viewer.get("/").text
+    assert viewer.get("/api/status").json()["cluster_name"] == "compose"
+    assert "roost_up 1" in viewer.get("/metrics", Host="dashboard:8265").text
+    assert access["key"] not in stack.compose("logs").stdout
 
 
 def test_roost_down_in_a_container_deletes_nothing(stack):
