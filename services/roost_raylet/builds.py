@@ -46,7 +46,8 @@ class Build:
         os.close(child.tickets_out)
         self._client = Client(home, child.link, job)
         # The lease that started this build may leave it to another job's.
-        self._held = [order.archive.object_id] if isinstance(order, p.Unpack) else []
+        archive = order.archive if isinstance(order, p.Unpack) else None
+        self._held = [archive.object_id] if archive and not archive.url else []
         self._objects = home.objects
         self._objects.hold(self._held)
         self._output = [Lines(pipe, self._add) for pipe in (child.stdout, child.stderr)]

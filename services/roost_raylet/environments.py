@@ -172,7 +172,7 @@ class _Setup:
         return await asyncio.shield(answer)
 
     async def _unpack(self, archive: p.Archive) -> str:
-        step = f"unpacking {archive.name}"
+        step = f"{'downloading' if archive.url else 'unpacking'} {archive.name}"
         return await self._part(step, archive.digest, lambda to: p.Unpack(to, archive), {})
 
     async def _install(self, wheels: list[str], cwd: str) -> str:

@@ -41,7 +41,11 @@ def run(
     messages: Iterator[p.Message],
 ) -> NoReturn:
     try:
-        if isinstance(order, p.Unpack):
+        if isinstance(order, p.Unpack) and order.archive.url:
+            from roost.sdk import downloads
+
+            downloads.unpack(order.archive, Path(order.folder))
+        elif isinstance(order, p.Unpack):
             process.session = session = Session(transport, welcome)
             session.start(messages, lambda _: None)
             (content,) = objects.get_all([session.hold(order.archive.object_id)], None, lend=False)

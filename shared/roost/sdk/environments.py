@@ -145,6 +145,10 @@ def _archive(path: str, key: str, given: RuntimeEnv, inherited: Environment) -> 
             if path == _UPLOADED + archive.digest:
                 return archive
         raise ValueError(f"{key} names {path}, which is not of this process's own environment")
+    if _SCHEME.match(path):
+        from roost.sdk import downloads
+
+        return downloads.archive_at(path)
     from roost.sdk import uploads
 
     upload = uploads.working_dir if key == "working_dir" else uploads.py_module
@@ -176,9 +180,7 @@ def _checked_path(key: str, given: Any, suffixes: tuple[str, ...]) -> str:
     if (path := os.fsdecode(given)).startswith(_UPLOADED):
         return path
     if remote := _SCHEME.match(path):
-        raise NotImplementedError(
-            f"Roost does not support a URI ({remote[0]}) in runtime_env[{key!r}]: give a local path"
-        )
+        return _checked_url(key, path, remote[0], [each for each in suffixes if each != ".py"])
     if not os.path.exists(path := os.path.expanduser(path)):
         raise ValueError(f"runtime_env[{key!r}] names {path!r}, which does not exist")
     if not (os.path.isdir(path) or (os.path.isfile(path) and path.endswith(suffixes))):
@@ -187,6 +189,22 @@ def _checked_path(key: str, given: Any, suffixes: tuple[str, ...]) -> str:
             f"{' or '.join(suffixes)} file"
         )
     return os.path.abspath(path)
+
+
+def _checked_url(key: str, url: str, scheme: str, suffixes: list[str]) -> str:
+    """No error repeats it, as it may hold a secret."""
+    if scheme not in ("https://", "http://"):
+        raise NotImplementedError(
+            f"Roost does not support a URI ({scheme}) in runtime_env[{key!r}]: "
+            "give a local path or an https URL"
+        )
+    plain = re.fullmatch(r"\w+://[^/?#]+(/[^?#]*).*", url)
+    if not plain or re.search(r"[^!-~]", url) or not plain[1].endswith(tuple(suffixes)):
+        raise ValueError(
+            f"a URL in runtime_env[{key!r}] must name a {' or '.join(suffixes)} file, "
+            "in ASCII with no spaces"
+        )
+    return url
 
 
 def _checked_modules(given: Any) -> list[str]:

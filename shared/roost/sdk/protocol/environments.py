@@ -7,13 +7,14 @@ DEFAULT_SETUP_TIMEOUT_S = 600
 
 
 class Archive(Struct, array_like=True, gc=False, frozen=True):
-    """A zip file that has been uploaded."""
+    """A zip file that has been uploaded, or that each node downloads."""
 
-    # The id of the object that holds it.
+    # The id of the object that holds it, unless it has a URL.
     object_id: str
     digest: str
     # Of the folder or file that it was made from.
     name: str
+    url: str = ""
 
     @property
     def is_wheel(self) -> bool:
@@ -50,7 +51,7 @@ class Environment(Struct, array_like=True, gc=False, frozen=True):
 
     def refs(self) -> tuple[str, ...]:
         """The objects that work in this environment must refer to."""
-        return tuple([archive.object_id for archive in self.archives()])
+        return tuple([archive.object_id for archive in self.archives() if not archive.url])
 
     def with_copies(self, copies: dict[str, str]) -> "Environment":
         """The same, with each archive in the object that `copies` gives for its own."""
