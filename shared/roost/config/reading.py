@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from roost.config.findings import Finding
+from roost.config.kuberay.applications import ServeConfig
 from roost.core.gang import Gang
 from roost.core.spec import MAX_WORKERS, ClusterSpec
 from roost.core.workload import Groups, Tasks
@@ -19,6 +20,8 @@ class Cluster(NamedTuple):
     workload: tuple[Tasks | Groups, ...] = ()
     # The line that declares each node type.
     type_lines: Mapping[str, int] = {}
+    # What a RayService deploys.
+    serve: ServeConfig | None = None
 
     @property
     def max_workers(self) -> int:

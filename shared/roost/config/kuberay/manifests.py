@@ -94,11 +94,11 @@ def _ray_service(owner: Value, spec: Value) -> Reading:
     cluster, findings = read_cluster(
         owner, required(spec, "rayClusterConfig"), "KubeRay RayService"
     )
-    demands, found = read_serve_config(spec["serveConfigV2"])
+    serve, demands, found = read_serve_config(spec["serveConfigV2"])
     findings += [*found, *_outer_findings(spec, _SERVICE_KEYS, "rayClusterConfig")]
     if (old := spec["serveConfig"]).content:
         findings.append(warning(old, f"{old.name} has no effect", "Rewrite it as serveConfigV2."))
-    return _with_workload(cluster, demands, findings)
+    return _with_workload(cluster._replace(serve=serve), demands, findings)
 
 
 def _ray_job(owner: Value, spec: Value) -> Reading:

@@ -1,13 +1,15 @@
-"""The replicas that a RayService's serveConfigV2 starts with."""
+"""A RayService's serveConfigV2: what it deploys, and the replicas that this starts with."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from decimal import ROUND_HALF_UP, Decimal
+from typing import Any
 
 from roost.config.documents import parse_embedded
 from roost.config.findings import Finding
 from roost.config.keys import misspelt_keys, mistake, required, unused_keys, warning
-from roost.config.kuberay import MAX_ENTRIES
+from roost.config.kuberay import MAX_ENTRIES, applications
+from roost.config.kuberay.applications import ServeConfig
 from roost.config.kuberay.demands import Demand, units_of
 from roost.config.kuberay.startup import environment_installs
 from roost.config.quantity import LEAST_LIKELY_BYTES
@@ -56,12 +58,31 @@ _ACTOR_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys(_DEPLOYMENT_KEYS, "Move it up, beside ray_actor_options."),
     **dict.fromkeys(("fallback_strategy", "object_store_memory"), _NOT_PLANNED),
 }
+_REMOVE = "Remove it."
+_LOGGING = {"logging_config": "Configure logging in the application's code."}
+_CONFIG_PASSED_OVER = {
+    **dict.fromkeys(("controller_options", "tracing_config"), _REMOVE),
+    "grpc_options": "Serve answers only HTTP here.",
+    **_LOGGING,
+}
+_APPLICATION_PASSED_OVER = {
+    **dict.fromkeys(("autoscaling_policy", "external_scaler_enabled"), _REMOVE),
+    **dict.fromkeys(("host", "port"), "Move it under http_options."),
+    **_LOGGING,
+}
+_DEPLOYMENT_PASSED_OVER = {
+    **dict.fromkeys(("backpressure_config", "request_router_config"), _REMOVE),
+    **dict.fromkeys(("rolling_update_percentage", "max_surge_percent"), _REMOVE),
+    "max_concurrent_queries": "Rename it to max_ongoing_requests.",
+    "route_prefix": "Move it up to the application.",
+    **_LOGGING,
+}
 _ACCELERATOR_SHARE = ONE // 1000
 _AUTO_MAX_REPLICAS = 100
 _MOST_PER_NODE = 100
 
 
-def read_serve_config(holder: Value) -> tuple[list[Demand], list[Finding]]:
+def read_serve_config(holder: Value) -> tuple[ServeConfig, list[Demand], list[Finding]]:
     config = parse_embedded(holder)
     if (capacity := config["target_capacity"].number(default=100)) > 100:
         raise config["target_capacity"].error("target_capacity is a percentage, of at most 100")
@@ -69,20 +90,29 @@ def read_serve_config(holder: Value) -> tuple[list[Demand], list[Finding]]:
     findings = list(
         unused_keys(config, _CONFIG_KEYS, {"deployments": "Move it into an application."})
     )
-    for application in config["applications"].items(MAX_ENTRIES):
-        prefix = application["name"].text("default")
+    passed_over = list(applications.passed_over(config, _CONFIG_PASSED_OVER))
+    sections, deployed = config["applications"].items(MAX_ENTRIES), []
+    for application in sections:
+        prefix, overrides = application["name"].text("default"), {}
         findings += _application_findings(application, prefix)
+        passed_over += applications.passed_over(application, _APPLICATION_PASSED_OVER)
         for section in application["deployments"].items(MAX_ENTRIES):
             name = f"{prefix}/{required(section, 'name').text()}"
             deployment = _Deployment(name, section)
             demand = deployment.demand(capacity)
+            overrides[section["name"].text()] = deployment.overrides()
             findings += deployment.findings
+            passed_over += applications.passed_over(section, _DEPLOYMENT_PASSED_OVER)
             if (first := demands.setdefault(name, demand)) is not demand:
                 message = f"the deployment on line {first.place.line} is also called {name}"
                 findings.append(mistake(section, message, "Give it a name of its own."))
             if len(demands) > MAX_ENTRIES:
                 raise section.error(f"there are more deployments than the limit of {MAX_ENTRIES:,}")
-    return list(demands.values()), findings
+        deployed.append(applications.read_application(application, overrides))
+    findings += applications.clashes(sections, deployed)
+    http_options = applications.http_options_of(config)
+    serve = ServeConfig(deployed, http_options, float(capacity), passed_over)
+    return serve, list(demands.values()), findings
 
 
 def _application_findings(application: Value, name: str) -> Iterator[Finding]:
@@ -110,7 +140,7 @@ class _Deployment:
         ]
 
     def demand(self, capacity: Decimal) -> Demand:
-        replicas = _scaled(self._replicas(), capacity)
+        replicas = scaled(self._replicas(), capacity)
         actor, bundles = self._actor(), self._bundles()
         entry: Tasks | Groups
         if bundles:
@@ -123,6 +153,43 @@ class _Deployment:
             entry = Tasks(self._name, actor, replicas)
         stated = bool(bundles or self._options.content)
         return Demand(entry, self._section, f"a replica of {self._name}", stated)
+
+    def overrides(self) -> dict[str, Any]:
+        """Amounts and counts are read as `demand` reads them, so the plan is what gets deployed."""
+        section = self._section
+        keys = [key for key in _DEPLOYMENT_KEYS if key not in ("name", *_DEPLOYMENT_PASSED_OVER)]
+        # Serve refuses these by name.
+        keys += [key for key, fix in _DEPLOYMENT_KEYS_WITHOUT_EFFECT.items() if fix == _NOT_PLANNED]
+        given: dict[str, Any] = {key: section[key].plain() for key in keys if section[key].given}
+        for key in given.keys() & {"num_replicas", "max_replicas_per_node"}:
+            given[key] = "auto" if given[key] == "auto" else int(section[key].number())
+        if scaling := given.pop("autoscaling_config", None):
+            counts = section["autoscaling_config"].entries().items()
+            scaling |= {k: int(v.number()) for k, v in counts if k in _SCALING_KEYS and v.given}
+            given["autoscaling_config"] = {k: v for k, v in scaling.items() if v is not None}
+        if given.pop("ray_actor_options", None):
+            given["ray_actor_options"] = self._actor_options()
+        if bundles := section["placement_group_bundles"].items():
+            given["placement_group_bundles"] = list(map(_numbers, bundles))
+            if selectors := section["placement_group_bundle_label_selector"].items():
+                given["placement_group_bundle_label_selector"] = list(map(_texts, selectors))
+        return given
+
+    def _actor_options(self) -> dict[str, Any]:
+        readers = {
+            **dict.fromkeys(("num_cpus", "num_gpus", "memory"), _number),
+            **{
+                key: Value.plain
+                for key, fix in _ACTOR_KEYS_WITHOUT_EFFECT.items()
+                if fix == _NOT_PLANNED
+            },
+            "resources": _numbers,
+            "accelerator_type": Value.text,
+            "label_selector": _texts,
+            "runtime_env": applications.runtime_env_of,
+        }
+        options = self._options
+        return {key: read(options[key]) for key, read in readers.items() if options[key].given}
 
     def _replicas(self) -> int:
         number, scaling = self._section["num_replicas"], self._section["autoscaling_config"]
@@ -221,15 +288,27 @@ class _Deployment:
         self.findings.append(mistake(place, f"{self._name} has {what}, which Serve refuses", fix))
 
 
+def _number(value: Value) -> float:
+    return int(number) if (number := value.number()) == int(number) else float(number)
+
+
+def _numbers(section: Value) -> dict[str, float]:
+    return {name: _number(value) for name, value in section.amounts().items()}
+
+
+def _texts(section: Value) -> dict[str, str]:
+    return {key: value.text() for key, value in section.entries().items()}
+
+
 def _shape(amounts: dict[str, int], place: Value, selector: Value) -> Shape:
-    texts = {key: value.text() for key, value in selector.entries().items()}
+    texts = _texts(selector)
     with selector.blamed():
         requirements = Shape.of({}, texts).selector
     with place.blamed():
         return Shape.of(amounts)._replace(selector=requirements)
 
 
-def _scaled(replicas: int, percent: Decimal) -> int:
+def scaled(replicas: int, percent: Decimal) -> int:
     """Half rounds up, and only zero gives zero."""
     if not replicas or not percent:
         return 0
