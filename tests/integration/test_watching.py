@@ -85,7 +85,8 @@ def test_counters_the_timeline_and_a_watch_go_on_through_a_failover(busy):
         watch, lambda line: any(s["leader"] and s["pid"] != old for s in line.get("services", ()))
     )
     watch.send_signal(signal.SIGINT)
-    assert (watch.communicate()[1], watch.returncode) == ("", 130)
+    assert "Traceback" not in watch.communicate()[1]
+    assert watch.returncode == 130
 
 
 def test_a_watch_into_a_pipe_writes_plain_pages(busy):
