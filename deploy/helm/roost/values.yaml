@@ -25,7 +25,7 @@ clusterId: ""
 logLevel: info
 
 tls:
-  # Encrypts gRPC, and not the traffic to Redis.
+  # Encrypts gRPC and the dashboard, and not the traffic to Redis.
   enabled: false
   # What the certificate is valid for.
   name: roost
@@ -57,6 +57,18 @@ autoscaler:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
   env: []
+
+dashboard:
+  enabled: true
+  port: 8265
+  # Where browsers reach it, such as the URL of your Ingress. If empty, that is by port-forward.
+  url: ""
+  # More names for it to answer to, beside the URL's and its Service's.
+  allowHosts: []
+  service:
+    annotations: {}
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
 
 redis:
   # If false, the key redis-url of existingSecret names a Redis of your own.

@@ -58,8 +58,8 @@ class Release:
     def __init__(self, api, kubelet, folder):
         (kubelet.programs / "redis-server").symlink_to(find_program())
         self._api, self._kubelet, self.helm = api, kubelet, Helm(folder, api.kubeconfig)
-        # The head listens on every address, so its port is this whole machine's.
-        (self.port,) = free_ports(1)
+        # These two listen on every address, so their ports are this whole machine's.
+        self.port, self.dashboard_port = free_ports(2)
         restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
         api.patch("Namespace", api.namespace, {"metadata": {"labels": restricted}})
         api.add_node("node")
@@ -73,6 +73,7 @@ class Release:
     def attempt(self, manifest=None, **values):
         """Install, or upgrade."""
         values["head"] = {"port": self.port}
+        values["dashboard"] = {"port": self.dashboard_port}
         return self.helm.run("upgrade", "--install", NAME, CHART, manifest=manifest, values=values)
 
     def deploy(self, manifest=None, **values):

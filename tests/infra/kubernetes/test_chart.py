@@ -22,6 +22,7 @@ EVERYTHING = {
     "head": {"port": 7000, "service": {"type": "NodePort", "annotations": {"a": "b"}}},
     "gcs": {"replicas": 3, "env": [{"name": "ROOST_HISTORY_DAYS", "value": "3"}]},
     "autoscaler": {"env": [{"name": "ROOST_UNSCHEDULABLE_PATIENCE_S", "value": "5"}]},
+    "dashboard": {"url": "https://roost.example.test/a", "allowHosts": ["b.example.test"]},
     "redis": {"persistence": {"storageClass": "fast", "size": "1Gi"}},
     "nodeSelector": {"pool": "system"},
     "tolerations": [{"operator": "Exists"}],
@@ -69,7 +70,7 @@ def test_the_api_takes_it_under_any_name(api, tmp_path, name, values):
     helm = Helm(tmp_path, api.kubeconfig)
     done = helm.run("install", name, CHART, "--no-hooks", values=values)
     assert done.returncode == 0, done.stderr
-    assert len(api.list("Deployment")) == 3
+    assert len(api.list("Deployment")) == 4
     for (kind, _), body in helm.render(None, name, api.namespace, **values).items():
         if kind == "Job":
             api.create(body)
@@ -146,6 +147,13 @@ def test_the_head_is_made_from_the_manifests_template(helm):
     assert [m["name"] for m in head["volumeMounts"] if m["mountPath"] == "/tmp"] == ["code"]
 
 
+def test_the_dashboard_takes_its_public_names_and_can_be_left_out(helm):
+    pod = helm.render(**EVERYTHING)["Deployment", f"{NAME}-dashboard"]["spec"]["template"]["spec"]
+    flags = {"--url=https://roost.example.test/a", "--allow-host=b.example.test"}
+    assert flags <= set(pod["containers"][0]["command"])
+    assert f"{NAME}-dashboard" not in {n for _, n in helm.render(dashboard={"enabled": False})}
+
+
 def peers_of_redis(objects):
     policy = objects.get(("NetworkPolicy", f"{NAME}-redis"))
     return policy and policy["spec"]["ingress"][0]["from"]
@@ -217,6 +225,7 @@ def test_the_manifests_images_can_be_kept(helm):
     [
         (None, {"gcs": {"replica": 2}}, "replica"),
         (None, {"gcs": {"replicas": 0}}, "replicas"),
+        (None, {"dashboard": {"url": "roost.example.test"}}, "url"),
         (None, {"clusterId": "Not a label"}, "clusterId"),
         (None, {"redis": {"enabled": False}}, "key redis-url"),
         (None, {"volcano": {"headJoinsGang": True}}, "needs a gang"),

@@ -7,6 +7,7 @@ import json
 import pytest
 
 from tests.infra.kubernetes.release import NAME, PATIENCE_S, Release, default_manifest
+from tests.integration.viewer import Viewer
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(600)
@@ -42,10 +43,19 @@ def answer(release, command):
 
 
 def test_a_release_from_install_to_uninstall(api, kubelet, release):
-    assert f"port-forward svc/{NAME}-head {release.port}" in release.deploy(manifest())
+    notes = release.deploy(manifest())
+    assert f"port-forward svc/{NAME}-head {release.port}" in notes
+    assert f"port-forward svc/{NAME}-dashboard {release.dashboard_port}" in notes
     for component, count in (("redis", 1), ("gcs", 2), ("autoscaler", 1)):
         release.ready(component, count)
     head, secret = release.ready("head"), api.get("Secret", NAME)["data"]
+
+    # As after `kubectl port-forward`, and as Prometheus would.
+    release.ready("dashboard")
+    access = json.loads(release.roost("dashboard", "--link", "--json"))
+    viewer = Viewer(access["url"], access["key"])
+    assert viewer.get("/api/status").json()["provider"] == "kubernetes"
+    assert "roost_up 1" in viewer.get("/metrics", Host=f"{NAME}-dashboard.{api.namespace}.svc").text
 
     # Demand makes a pod, the work runs, and the pod goes.
     assert not release.workers()
@@ -87,6 +97,8 @@ def test_with_tls_state_outlives_every_pod_and_a_denied_permission_is_named(
     release.deploy(manifest(), tls={"enabled": True}, gcs={"replicas": 1})
     assert api.get("Secret", NAME)["data"] == made
     assert release.exec("python", "-c", MAKE_GROUP).returncode == 0
+    release.ready("dashboard")
+    assert release.roost("dashboard", "--link").startswith("https://")
 
     kubelet.kill(release.ready("redis")[0])
     before = {pod["metadata"]["uid"] for pod in api.list("Pod")}

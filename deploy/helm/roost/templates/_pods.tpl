@@ -103,7 +103,12 @@ valueFrom:
 
 {{/* Takes the port. Kubernetes' own gRPC probe cannot send the token. */}}
 {{- define "roost.probes" -}}
-{{- $probe := printf "exec python -m roost_cli.probe %v \"$POD_IP\"" . | list "sh" "-c" | toJson -}}
+{{ printf "exec python -m roost_cli.probe %v \"$POD_IP\"" . | list "sh" "-c" | include "roost.probesBy" }}
+{{- end }}
+
+{{/* Takes a command. */}}
+{{- define "roost.probesBy" -}}
+{{- $probe := toJson . -}}
 startupProbe:
   exec: {command: {{ $probe }}}
   periodSeconds: 2
