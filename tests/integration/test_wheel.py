@@ -1,0 +1,20 @@
+"""What the wheel must hold beside Python."""
+
+import sys
+import zipfile
+from pathlib import Path
+
+from roost_dashboard.routes import STATIC
+
+TOP = Path(__file__).parents[2]
+
+
+def test_it_holds_every_file_of_the_page(sandbox):
+    build = "-m", "hatchling", "build", "--target=wheel", f"--directory={sandbox.folder}"
+    done = sandbox.run(sys.executable, *build, cwd=TOP)
+    assert done.returncode == 0, done.stderr
+    (wheel,) = sandbox.folder.glob("*.whl")
+    files = {str(p.relative_to(STATIC.parents[1])) for p in STATIC.rglob("*") if p.is_file()}
+    assert "roost_dashboard/static/index.html" in files
+    with zipfile.ZipFile(wheel) as archive:
+        assert files <= set(archive.namelist())
