@@ -1,0 +1,1 @@
+"""Internal: the HTTP proxy, and how a replica answers it."""

@@ -1,0 +1,109 @@
+"""How a driver starts, finds and stops the cluster's one proxy."""
+
+import contextlib
+import warnings
+from typing import Any, NamedTuple
+
+import roost
+from roost.actor import ActorHandle
+from roost.bus.addresses import join_address
+from roost.exceptions import RayError
+from roost.serve import _link
+from roost.serve._http.options import HTTPOptions
+from roost.serve._http.proxy import ServeProxy
+from roost.serve.exceptions import RayServeException
+
+PROXY_NAME = "SERVE_PROXY_ACTOR"
+_HEAD = "node:__internal_head__"
+_PATIENCE_S = 10.0
+
+
+class Listening(NamedTuple):
+    options: HTTPOptions
+    port: int
+    # Why it does not listen.
+    problem: str
+
+    @property
+    def url(self) -> str | None:
+        host = self.options.host
+        return f"http://{join_address(host, self.port)}" if host and not self.problem else None
+
+
+def start_proxy(options: HTTPOptions | None) -> None:
+    """With no options, any proxy that runs will do. Raises if a new one cannot listen."""
+    if (proxy := _link.find(PROXY_NAME)) is None:
+        _start(options or HTTPOptions())
+    elif options:
+        running = vars(Listening(*roost.get(proxy.describe.remote())).options)
+        if differing := [name for name, value in vars(options).items() if running[name] != value]:
+            warnings.warn(
+                f"Serve's proxy runs already, and keeps its {', '.join(differing)}: "
+                "to change that, call serve.shutdown() first",
+                stacklevel=3,
+            )
+
+
+def replace_proxy(options: HTTPOptions) -> None:
+    """If the new one cannot listen, the old one comes back."""
+    if (running := listening()) and running.options == options and not running.problem:
+        return
+    stop_proxy()
+    try:
+        _start(options)
+    except RayServeException:
+        if running and not running.problem:
+            _start(running.options)
+        raise
+
+
+def stop_proxy() -> None:
+    if proxy := _link.find(PROXY_NAME):
+        with contextlib.suppress(RayError):
+            roost.get(proxy.drain.remote(), timeout=_PATIENCE_S)
+        roost.kill(proxy)
+
+
+def wait_for_routes() -> None:
+    if proxy := _link.find(PROXY_NAME):
+        with contextlib.suppress(RayError):
+            roost.get(proxy.catch_up.remote(), timeout=_PATIENCE_S)
+
+
+def listening() -> Listening | None:
+    """None if there is no proxy, or it does not answer."""
+    if proxy := _link.find(PROXY_NAME):
+        with contextlib.suppress(RayError):
+            return Listening(*roost.get(proxy.describe.remote(), timeout=_PATIENCE_S))
+    return None
+
+
+def proxy_status() -> dict[str, str]:
+    """By the id of its node."""
+    running = listening()
+    if _link.find(PROXY_NAME) is None or (running and running.options.host is None):
+        return {}
+    state = "STARTING" if running is None else "UNHEALTHY" if running.problem else "HEALTHY"
+    heads = (node for node in roost.nodes() if node["Alive"] and _HEAD in node["Resources"])
+    return {node["NodeID"]: state for node in heads}
+
+
+def _start(options: HTTPOptions) -> None:
+    """With no host the actor only keeps the options, so that later drivers start no proxy."""
+    proxy: ActorHandle[Any] = (
+        roost.remote(ServeProxy)
+        .options(
+            name=PROXY_NAME,
+            namespace=_link.NAMESPACE,
+            get_if_exists=True,
+            lifetime="detached",
+            num_cpus=0,
+            resources={_HEAD: 0.001},
+            max_restarts=-1,
+            max_task_retries=3,
+        )
+        .remote(options)
+    )
+    if problem := Listening(*roost.get(proxy.describe.remote())).problem:
+        roost.kill(proxy)
+        raise RayServeException(f"Serve's HTTP proxy {problem.rstrip('.')} in http_options.")

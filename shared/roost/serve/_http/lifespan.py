@@ -1,0 +1,34 @@
+"""The start-up and shutdown of an ASGI application, by the lifespan protocol."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from starlette.types import ASGIApp, Message
+
+
+class Lifespan:
+    def __init__(self, app: ASGIApp) -> None:
+        # What start-up leaves for requests.
+        self.state: dict[str, Any] = {}
+        self._to_app = asyncio.Queue[Message](maxsize=2)
+        # None says that the application has returned.
+        self._from_app = asyncio.Queue[Message | None](maxsize=3)
+        self._task = asyncio.create_task(self._run(app))
+
+    async def step(self, name: str) -> None:
+        """Run `startup` or `shutdown`, and raise if it fails."""
+        if self._task.done():
+            return
+        self._to_app.put_nowait({"type": f"lifespan.{name}"})
+        answer = await self._from_app.get()
+        if answer and answer["type"].endswith(".failed"):
+            cause = answer.get("message", "").strip()
+            raise RuntimeError(f"the ASGI application's {name} failed: {cause}")
+
+    async def _run(self, app: ASGIApp) -> None:
+        scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self.state}
+        # By the protocol, an application that raises and reports no failure has no lifespan.
+        with contextlib.suppress(Exception):
+            await app(scope, self._to_app.get, self._from_app.put)
+        await self._from_app.put(None)

@@ -1,0 +1,107 @@
+"""The actor that listens for HTTP."""
+
+import asyncio
+import contextlib
+import socket
+from typing import TYPE_CHECKING
+
+from roost.bus.errors import ClusterError
+from roost.bus.sockets import listen
+from roost.exceptions import RayError
+from roost.serve import _link
+from roost.serve._http.options import HTTPOptions
+from roost.serve._records import ROUTES
+
+if TYPE_CHECKING:
+    import uvicorn
+
+_LISTEN_AGAIN_S = 0.5
+_DRAIN_S = 5
+_CATCH_UP_S = 5.0
+_POLL_S = 0.005
+
+
+class ServeProxy:
+    """After a crash it is built with the same options, and waits for its port if that is taken."""
+
+    def __init__(self, options: HTTPOptions) -> None:
+        # Whoever only starts the actor is spared these imports.
+        from roost.serve._http.gateway import Gateway
+
+        self._options = options
+        self._gateway = Gateway(options)
+        self._server: uvicorn.Server | None = None
+        self._port = options.port
+        self._problem = ""
+        self._tried = asyncio.Event()
+        self._informed = asyncio.Event()
+        self._following = asyncio.create_task(self._follow())
+        self._serving = asyncio.create_task(self._serve())
+
+    async def describe(self) -> tuple[HTTPOptions, int, str]:
+        """Its options, its port, and why it does not listen."""
+        await self._tried.wait()
+        return self._options, self._port, self._problem
+
+    async def catch_up(self) -> None:
+        """Returns once it has the routes that the controller has now."""
+        with contextlib.suppress(TimeoutError, RayError):
+            async with asyncio.timeout(_CATCH_UP_S):
+                controller = await asyncio.to_thread(_link.find, _link.CONTROLLER_NAME)
+                while controller:
+                    _, routes = await controller.watch.remote(ROUTES, "")
+                    if self._gateway.routes == (routes or {}):
+                        return
+                    await asyncio.sleep(_POLL_S)
+
+    async def drain(self) -> None:
+        """Frees the port, and gives the responses that are under way a moment to end."""
+        if self._server:
+            self._server.should_exit = True
+            await self._serving
+
+    async def _follow(self) -> None:
+        async for routes in _link.follow(ROUTES):
+            self._gateway.set_routes(routes or {})
+            self._informed.set()
+
+    async def _serve(self) -> None:
+        if self._options.host is None:
+            self._tried.set()
+            return
+        import uvicorn
+
+        config = uvicorn.Config(
+            self._gateway,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            root_path=self._options.root_path,
+            timeout_keep_alive=round(self._options.keep_alive_timeout_s),
+            timeout_graceful_shutdown=_DRAIN_S,
+            log_config=None,
+            log_level="error",
+            access_log=False,
+        )
+        listener = await self._listen(self._options.host)
+        # Connections wait meanwhile, so a restart does not show as a 404 or a 503.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._informed.wait(), _CATCH_UP_S)
+        self._server = uvicorn.Server(config)
+        await self._server.serve([listener])
+
+    async def _listen(self, host: str) -> socket.socket:
+        while True:
+            try:
+                listener = listen(host, self._options.port)
+            except ClusterError as error:
+                self._problem = str(error)
+            else:
+                self._problem, self._port = "", listener.getsockname()[1]
+                # Connections inherit it. A response's head and body are two writes, and without
+                # it the second waits for the client's delayed acknowledgement.
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                return listener
+            finally:
+                self._tried.set()
+            await asyncio.sleep(_LISTEN_AGAIN_S)
