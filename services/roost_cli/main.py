@@ -180,7 +180,7 @@ def down(json: Json = False) -> None:
 
 @app.command()
 def apply(file: File, prices: Prices = None, pick: Pick = None, json: Json = False) -> None:
-    """Change the running cluster's node types and limits."""
+    """Change the running cluster's node types, limits and applications."""
     from roost_cli.commands import cluster
 
     cluster.apply(Source(file, prices, pick), json=json)
@@ -341,6 +341,18 @@ def cancel(id: JobId, json: Json = False) -> None:
     jobs.cancel(id, json=json)
 
 
+serve = typer.Typer(no_args_is_help=True, help="Look at Serve's applications.")
+
+
+@serve.command("status")
+def serve_status(json: Json = False) -> None:
+    """Show each application and deployment, and why any is not running."""
+    from roost_cli.commands import serve
+
+    serve.status(json=json)
+
+
+app.add_typer(serve, name="serve")
 app.add_typer(service_commands.app)
 
 

@@ -93,6 +93,10 @@ def workers(status: Status) -> Counter[str]:
     return Counter(node.type for node in status.nodes if node.state != "DEAD" and not node.head)
 
 
+def serve_runs(status: Status) -> bool:
+    return any(a.class_name == "ServeController" and a.state != "DEAD" for a in status.actors)
+
+
 def headline(status: Status, address: str) -> Text:
     cap = "no limit" if status.max_workers == MAX_WORKERS else f"max_workers {status.max_workers:,}"
     summary = f"{counted(workers(status).total(), 'worker')} ({cap})"

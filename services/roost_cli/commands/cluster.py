@@ -12,7 +12,7 @@ from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, LOOPBACK, REDIS_URL, STOP_COMMAND, Home
 from roost.bus.processes import start_time_s
 from roost.config.kuberay.volcano import owner_of
-from roost_cli import cluster_file, local, preflight, services, views
+from roost_cli import applications, cluster_file, local, preflight, services, views
 from roost_cli.commands import dashboard
 from roost_cli.display import note, show, spinner, text
 from roost_cli.messages import print_json, warn
@@ -70,6 +70,7 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
             status = progress.wait_for_workers(cluster, client, serving.gcs_replicas, queued=queued)
         except progress.WorkersFailed as error:
             cluster.detach()
+            _deploy_at_start(loaded, source, home, client)
             raise ClusterError(
                 f"{error}. The cluster runs and keeps trying: see `roost status` and the logs in "
                 f"{home.path / services.LOGS}, or stop it with `roost down`."
@@ -77,6 +78,7 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
         if serving.dashboard_port is not None:
             status = dashboard.wait_for_start(home, client, status)
         cluster.detach()
+    deployed = _deploy_at_start(loaded, source, home, client)
     if (named := home.get(ADDRESS)) != client.address:
         warn(f"{ADDRESS.variable} is set, so commands go to {named} until you unset it")
     access = dashboard.access_of(home)
@@ -84,6 +86,7 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
         extras = {
             "home": str(home.path),
             "dashboard": access,
+            "serve": deployed and deployed._asdict(),
             "findings": [found.to_json() for found in loaded.findings],
         }
         print_json(views.status_json(status, client.address) | extras)
@@ -92,8 +95,20 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
     if access:
         # Not through `show`, which would break a long link over two lines.
         print(f"Dashboard: {access['link']}", flush=True)
+    show(*map(text, deployed.lines() if deployed else ()))
     next_steps = "Try `roost run SCRIPT` or `roost status`; `roost down` stops it."
     show(text(f"{progress.readiness(status)} {next_steps}"))
+
+
+def _deploy_at_start(
+    loaded: cluster_file.Loaded, source: Source, home: Home, client: "Client"
+) -> applications.Deployed | None:
+    """The cluster is up, whatever becomes of them."""
+    try:
+        return applications.deploy(loaded, source.file, client, services.environment(home))
+    except ClusterError as error:
+        warn(str(error))
+        return None
 
 
 def _check_is_ours(home: Home) -> None:
@@ -145,12 +160,16 @@ def apply(source: Source, *, json: bool) -> None:
     loaded = cluster_file.load_to_run(source)
     spec, client = loaded.cluster().spec, Client.find()
     client.apply(spec.to_proto())
+    deployed = applications.deploy(loaded, source.file, client, os.environ)
     status = client.status()
     if status.provider != spec.provider:
         note(f"the nodes stay local processes: only `roost up` starts to use {spec.provider}")
     if json:
-        extras = {"findings": [found.to_json() for found in loaded.findings]}
+        findings = [found.to_json() for found in loaded.findings]
+        extras = {"findings": findings, "serve": deployed and deployed._asdict()}
         print_json(views.status_json(status, client.address) | extras)
     else:
         show(text(f"Applied {loaded.file}."), views.headline(status, client.address))
         show("", views.node_types_table(status))
+        if deployed:
+            show("", *map(text, deployed.lines()))

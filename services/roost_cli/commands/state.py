@@ -36,6 +36,8 @@ def status(*, at: str | None, log: Path | None, everything: bool, watch: bool, j
         print_json(views.status_json(current, source.address, past=bool(time or log)))
     else:
         show(*views.status_page(current, source.address, everything, past=bool(time or log)))
+        if not (time or log) and views.serve_runs(current):
+            show("", text("`roost serve status` shows the applications, and why any has failed."))
 
 
 def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:

@@ -32,11 +32,17 @@ class Listening(NamedTuple):
 
 def start_proxy(options: HTTPOptions | None) -> None:
     """With no options, any proxy that runs will do. Raises if a new one cannot listen."""
-    if (proxy := _link.find(PROXY_NAME)) is None:
-        _start(options or HTTPOptions())
+    running = listening()
+    if running and running.problem and options:
+        stop_proxy()
+        running = None
+    if running is None:
+        if problem := _start(options or HTTPOptions()):
+            stop_proxy()
+            raise RayServeException(problem)
     elif options:
-        running = vars(Listening(*roost.get(proxy.describe.remote())).options)
-        if differing := [name for name, value in vars(options).items() if running[name] != value]:
+        kept = vars(running.options)
+        if differing := [name for name, value in vars(options).items() if kept[name] != value]:
             warnings.warn(
                 f"Serve's proxy runs already, and keeps its {', '.join(differing)}: "
                 "to change that, call serve.shutdown() first",
@@ -45,16 +51,15 @@ def start_proxy(options: HTTPOptions | None) -> None:
 
 
 def replace_proxy(options: HTTPOptions) -> None:
-    """If the new one cannot listen, the old one comes back."""
+    """Raises if the new one cannot listen. The old one then comes back, or else it keeps trying."""
     if (running := listening()) and running.options == options and not running.problem:
         return
     stop_proxy()
-    try:
-        _start(options)
-    except RayServeException:
-        if running and not running.problem:
+    if problem := _start(options):
+        if running and running.url:
+            stop_proxy()
             _start(running.options)
-        raise
+        raise RayServeException(problem)
 
 
 def stop_proxy() -> None:
@@ -88,8 +93,8 @@ def proxy_status() -> dict[str, str]:
     return {node["NodeID"]: state for node in heads}
 
 
-def _start(options: HTTPOptions) -> None:
-    """With no host the actor only keeps the options, so that later drivers start no proxy."""
+def _start(options: HTTPOptions) -> str:
+    """Returns why it does not listen. With no host it only keeps later drivers from starting one."""
     proxy: ActorHandle[Any] = (
         roost.remote(ServeProxy)
         .options(
@@ -104,6 +109,4 @@ def _start(options: HTTPOptions) -> None:
         )
         .remote(options)
     )
-    if problem := Listening(*roost.get(proxy.describe.remote())).problem:
-        roost.kill(proxy)
-        raise RayServeException(f"Serve's HTTP proxy {problem.rstrip('.')} in http_options.")
+    return Listening(*roost.get(proxy.describe.remote())).problem

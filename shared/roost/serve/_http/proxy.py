@@ -95,7 +95,7 @@ class ServeProxy:
             try:
                 listener = listen(host, self._options.port)
             except ClusterError as error:
-                self._problem = str(error)
+                self._problem = f"Serve's proxy {str(error).rstrip('.')} in http_options."
             else:
                 self._problem, self._port = "", listener.getsockname()[1]
                 # Connections inherit it. A response's head and body are two writes, and without

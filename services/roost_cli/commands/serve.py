@@ -1,0 +1,94 @@
+"""serve status: the applications, and why any is not running."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from roost.bus.errors import ClusterError
+from roost_cli import views
+from roost_cli.client import Client
+from roost_cli.display import Cell, labelled, show, state, table, text
+from roost_cli.messages import print_json
+
+_STYLE_OF = {
+    "HEALTHY": "RUNNING",
+    **dict.fromkeys(("DEPLOYING", "UPDATING", "UPSCALING", "DOWNSCALING"), "coming"),
+    **dict.fromkeys(("DEPLOY_FAILED", "UNHEALTHY"), "FAILED"),
+}
+
+
+def status(*, json: bool) -> None:
+    client = Client.find()
+    content: dict[str, Any] = {"url": None, "proxy_problem": "", "applications": {}}
+    if views.serve_runs(client.status()):
+        content = _ask(client.address)
+    if json:
+        print_json(content)
+    elif content["applications"]:
+        show(*_page(content))
+    else:
+        show("No application is deployed.")
+
+
+def _ask(address: str) -> dict[str, Any]:
+    """As a driver, since the GCS knows nothing of Serve."""
+    import roost
+    from roost.exceptions import RayError
+    from roost.serve import _overview
+
+    sys.argv[0] = "roost serve status"
+    try:
+        with roost.init(address, log_to_driver=False, configure_logging=False):
+            return _overview.overview()
+    except (ConnectionError, RayError) as error:
+        raise ClusterError(f"Serve's controller did not answer: {error}") from None
+
+
+def _page(content: dict[str, Any]) -> Iterator[RenderableType]:
+    if content["url"]:
+        yield text(f"Serving HTTP at {content['url']}")
+    else:
+        yield text(f"No HTTP is served. {content['proxy_problem']}", "yellow")
+    headings = "APPLICATION", "ROUTE", "STATUS", "DEPLOYMENT", "STATUS", "REPLICAS"
+    rows = (row for pair in content["applications"].items() for row in _rows(*pair))
+    yield from ("", table(headings, rows, free=("APPLICATION", "ROUTE", "DEPLOYMENT", "REPLICAS")))
+    for name, application in content["applications"].items():
+        parts = {f"{name}/{key}": each for key, each in application["deployments"].items()}
+        # An application's message repeats that of a deployment which has failed.
+        repeats = any(
+            p["message"] and p["message"] in application["message"] for p in parts.values()
+        )
+        for subject, part in {
+            name: application | {"message": ""} if repeats else application,
+            **parts,
+        }.items():
+            yield from _troubles(subject, part)
+
+
+def _rows(name: str, application: dict[str, Any]) -> Iterator[list[Cell]]:
+    first: list[Cell] = [name, application["route_prefix"] or "", _state(application)]
+    if not application["deployments"]:
+        yield first
+    for key, deployment in application["deployments"].items():
+        counts = deployment["replica_states"].items()
+        replicas = ", ".join(f"{count:,} {condition.lower()}" for condition, count in counts)
+        yield [*first, key, _state(deployment), replicas or "none"]
+        first = ["", "", ""]
+
+
+def _troubles(subject: str, part: dict[str, Any]) -> Iterator[RenderableType]:
+    if part["message"] and not part["waiting"]:
+        yield from ("", Text.assemble(_state(part), ": ", text(subject, "bold")))
+        yield from (text(f"  {line}") for line in part["message"].splitlines())
+    for reason in {each["reason"]: each for each in part["waiting"]}.values():
+        title = Text.assemble(
+            state(reason["reason"], reason["outlook"]), ": ", text(subject, "bold")
+        )
+        yield from ("", labelled(title, {"why": reason["detail"], "fix": reason["fix"]}))
+
+
+def _state(part: dict[str, Any]) -> Text:
+    return state(part["status"], _STYLE_OF.get(part["status"], ""))
