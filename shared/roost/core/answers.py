@@ -7,6 +7,7 @@ from typing import TypeVar
 from roost.core import views
 from roost.core.demands import Actor, ActorState, Demand, Group, Job
 from roost.core.errors import InvalidInput, Refused
+from roost.core.names import has_part
 from roost.core.nodes import Node
 from roost.core.state import State, Table
 from roost.core.why.explain import Reason, explain
@@ -80,7 +81,7 @@ class Reader:
         return views.status(self.state, self.now_ms)
 
     def why(self, query: str) -> list[Waiting]:
-        """About all that a user's id, start of an id or name may mean; a job means its work too."""
+        """About all that a user's id, name, or part of one may mean; a job means its work too."""
         state, demands = self.state, views.everything(self.state)
         if not query:
             return self._why(demands)
@@ -89,7 +90,9 @@ class Reader:
             *state.actors.past.values(),
             *state.groups.past.values(),
         ]
-        ids = {demand.id for demand in _matching([*demands, *ended], query)}
+        known = [*demands, *ended]
+        ids = {each.id for each in known if each.id == query or has_part(each.name, query)}
+        ids = ids or {demand.id for demand in _matching(known, query)}
         if not ids:
             raise Refused("NOT_FOUND", f"no task, actor, job or group is known as {query!r}")
         return self._why(d for d in demands if d.id in ids or d.job_id in ids)

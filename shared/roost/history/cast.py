@@ -7,6 +7,7 @@ from typing import NamedTuple
 from roost.core.demands import Actor, Backlog, Demand, Floor, Group, Job
 from roost.core.errors import InvalidInput
 from roost.core.nodes import Node
+from roost.core.names import has_part
 from roost.core.state import State
 from roost.core.why.phrases import listed
 from roost.internal.events_pb2 import Batch, Event, LeaseGranted
@@ -116,7 +117,7 @@ def find(query: str, state: State, batches: Iterable[Batch]) -> set[str]:
     started: dict[str, Subject] = {}
     for subjects in (subjects_of(state), filter(None, later)):
         for subject in subjects:
-            if query in (subject.id, subject.name, subject.alias):
+            if query in (subject.id, subject.alias) or has_part(subject.name, query):
                 exact |= _ids(subject)
             elif subject.id.startswith(query):
                 started[subject.id] = subject
