@@ -1,0 +1,244 @@
+"""How a replica answers HTTP, in this process. Classes get there by pickling, as to a replica."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import datetime
+import inspect
+import json
+import pickle
+from collections.abc import AsyncIterable
+
+import cloudpickle
+import numpy
+import pytest
+from fastapi import APIRouter, BackgroundTasks, Depends, FastAPI, HTTPException, Request
+from pydantic import BaseModel
+from starlette.responses import Response, StreamingResponse
+
+from roost.serve._http.answering import Answerer
+from roost.serve._http.ingress import ingress
+from roost.serve._http.messages import HttpRequest
+
+
+class Item(BaseModel):
+    name: str
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+async def call(function, *args):
+    result = function(*args)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def started(cls, *args):
+    answerer = Answerer(pickle.loads(cloudpickle.dumps(cls))(*args), call)
+    await answerer.start()
+    return answerer
+
+
+def request(path, method="GET", body=b"", root_path=""):
+    path, _, query = path.partition("?")
+    scope = {"type": "http", "asgi": {"spec_version": "2.4"}, "method": method, "path": path}
+    scope |= {"root_path": root_path, "query_string": query.encode()}
+    return HttpRequest(scope | {"headers": [(b"content-type", b"application/json")]}, body)
+
+
+async def ask(answerer, *args, **kwargs):
+    chunks = [chunk async for chunk in answerer.answer(request(*args, **kwargs))]
+    assert [chunk.last for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
+    return chunks[0].status, b"".join(chunk.body for chunk in chunks).decode()
+
+
+@pytest.mark.parametrize(
+    ("result", "kind", "body"),
+    [
+        (None, "text/plain", ""),
+        (b"raw", "text/plain", "raw"),
+        ("é", "text/plain; charset=utf-8", "é"),
+        ({"a": [1, 2.5]}, "application/json", '{"a":[1,2.5]}'),
+        (7, "application/json", "7"),
+        ([numpy.arange(2), numpy.float32(1.5)], "application/json", "[[0,1],1.5]"),
+        ([Item(name="a"), Point(1), {3}], "application/json", '[{"name":"a"},{"x":1},[3]]'),
+        ({datetime.date(2026, 1, 2): numpy.int8(1)}, "application/json", '{"2026-01-02":1}'),
+        (Response("<p>", media_type="text/html"), "text/html; charset=utf-8", "<p>"),
+    ],
+)
+async def test_a_result_becomes_one_chunk(result, kind, body):
+    (chunk,) = [each async for each in Answerer(lambda _: result, call).answer(request("/"))]
+    assert (chunk.status, chunk.body.decode(), chunk.last) == (200, body, True)
+    assert dict(chunk.headers)[b"content-type"].decode() == kind
+
+
+async def test_a_handler_may_leave_out_the_request():
+    class Plain:
+        def __call__(self):
+            return "method"
+
+    assert await ask(await started(Plain), "/") == (200, "method")
+    assert await ask(Answerer(lambda: "function", call), "/") == (200, "function")
+
+
+@pytest.mark.parametrize(
+    ("target", "logged"),
+    [(lambda: 1 / 0, "ZeroDivisionError"), (object(), "object needs __call__ or @ingress")],
+)
+async def test_an_exception_is_a_500_whose_cause_is_only_logged(target, logged, capsys):
+    assert await ask(Answerer(target, call), "/a") == (500, "Internal Server Error")
+    assert logged in capsys.readouterr().err
+
+
+async def test_a_stream_that_breaks_has_no_last_chunk():
+    async def items():
+        yield "one"
+        await go.wait()
+        raise ValueError
+
+    go, chunks = asyncio.Event(), Answerer(items, call).answer(request("/"))
+    assert (await anext(chunks))[2:] == (b"one", False)
+    go.set()
+    assert [chunk async for chunk in chunks] == []
+
+
+async def test_a_stream_waits_for_its_reader_and_stops_with_it():
+    made = []
+
+    async def endless():
+        while True:
+            made.append(1)
+            yield bytes(2**16)
+
+    chunks = Answerer(lambda: StreamingResponse(endless()), call).answer(request("/"))
+    await anext(chunks)
+    for _ in range(100):
+        await asyncio.sleep(0)
+    assert len(made) == 2
+    await chunks.aclose()
+    assert len(asyncio.all_tasks()) == 1
+
+
+def shop():
+    @contextlib.asynccontextmanager
+    async def lifespan(_):
+        yield {"opened": True}
+        print("closed")
+
+    app, admin = FastAPI(lifespan=lifespan), APIRouter(prefix="/admin")
+    app.state.currency = "EUR"
+
+    @app.get("/free")
+    def free(request: Request):
+        return [request.state.opened, app.state.currency, request.app is app]
+
+    class Base:
+        @app.get("/inherited")
+        def inherited(self):
+            return self.owner
+
+    class Shop(Base):
+        def __init__(self, owner):
+            self.owner = owner
+
+        @app.post("/items/{id}", status_code=201)
+        @app.put("/items/{id}")
+        async def add(self, id: int, item: Item, tag: str = Depends(lambda: "new")) -> Item:
+            if not id:
+                raise HTTPException(404, "no such item")
+            return {"name": f"{self.owner} {id} {item.name} {tag}", "secret": 1}
+
+        @admin.post("/rename")
+        def rename(self, item: Item, tasks: BackgroundTasks):
+            tasks.add_task(setattr, self, "owner", item.name)
+
+        @app.get("/lines")
+        async def lines(self) -> AsyncIterable[Item]:
+            yield {"name": self.owner, "secret": 1}
+
+    app.include_router(admin, prefix="/v1")
+    return ingress(app)(Shop)
+
+
+async def test_fastapi_routes_get_the_instance(capsys):
+    answerer, item = await started(shop(), "ann"), b'{"name": "pen"}'
+    assert await ask(answerer, "/items/3", "POST", item) == (201, '{"name":"ann 3 pen new"}')
+    assert (await ask(answerer, "/s/items/3", "PUT", item, root_path="/s"))[0] == 200
+    assert await ask(answerer, "/items/0", "PUT", item) == (404, '{"detail":"no such item"}')
+    assert (await ask(answerer, "/items/x", "PUT", item))[0] == 422
+    assert await ask(answerer, "/free") == (200, '[true,"EUR",true]')
+    assert await ask(answerer, "/lines") == (200, '{"name":"ann"}\n')
+    assert await ask(answerer, "/v1/admin/rename", "POST", item) == (200, "null")
+    assert await ask(answerer, "/inherited") == (200, '"pen"')
+    _, schema = await ask(answerer, "/openapi.json")
+    assert "/v1/admin/rename" in json.loads(schema)["paths"]
+    assert "self" not in schema
+    await answerer.stop()
+    assert capsys.readouterr().out == "closed\n"
+
+
+async def test_classes_that_share_an_application_keep_their_own_routes():
+    app = FastAPI()
+
+    @ingress(app)
+    class First:
+        @app.get("/")
+        def name(self):
+            return "first"
+
+    @ingress(app)
+    class Second:
+        @app.get("/")
+        def name(self):
+            return "second"
+
+    for cls in (First, Second):
+        answerer = await started(cls)
+        assert await ask(answerer, "/") == (200, f'"{cls.__name__.lower()}"')
+        await answerer.stop()
+
+
+async def bare(scope, receive, send):
+    assert scope["type"] == "http"
+    await Response("bare")(scope, receive, send)
+
+
+class BuildsItsOwn:
+    def __serve_build_asgi_app__(self):
+        return bare
+
+
+@pytest.mark.parametrize("cls", [ingress(bare)(), ingress(lambda: bare)(), ingress()(BuildsItsOwn)])
+async def test_any_asgi_application_will_do(cls):
+    answerer = await started(cls)
+    assert await ask(answerer, "/") == (200, "bare")
+    await answerer.stop()
+
+
+async def test_a_failed_startup_raises_its_cause():
+    @contextlib.asynccontextmanager
+    async def lifespan(_):
+        raise OSError("no weights")
+        yield
+
+    with pytest.raises(RuntimeError, match=r"(?s)startup failed.*no weights"):
+        await started(ingress(FastAPI(lifespan=lifespan))())
+
+
+def test_misuse_of_ingress_is_named():
+    app = FastAPI()
+    with pytest.raises(ValueError, match="has a __call__ method"):
+        ingress(app)(type("Both", (), {"__call__": print}))
+    with pytest.raises(ValueError, match="goes on a class"):
+        ingress(app)(print)
+    with pytest.raises(TypeError, match=r"write @ingress\(app\) above Item"):
+        ingress(Item)
+    with pytest.raises(ValueError, match="needs an application"):
+        ingress()()
+    app.websocket("/talk")(bare)
+    with pytest.warns(UserWarning, match="does not support WebSockets: /talk"):
+        ingress(app)()
