@@ -25,6 +25,13 @@ export function amount(resource, value) {
   return unit ? `${number(Math.round((value / unit[0]) * 10) / 10)}${unit[1]}` : number(value);
 }
 
+/** As in "12 / 32Gi". */
+export function fraction(resource, used, total) {
+  const [part, whole] = [amount(resource, used), amount(resource, total)];
+  const unit = whole.match(/\D*$/)[0];
+  return `${unit && part.endsWith(unit) ? part.slice(0, -unit.length) : part} / ${whole}`;
+}
+
 export function inOrder(resources) {
   const rank = (name) => [...FIRST_RESOURCES, name].indexOf(name);
   return [...new Set(resources)].sort((a, b) => rank(a) - rank(b) || a.localeCompare(b));

@@ -5,9 +5,9 @@ import { Feed } from "./feed.js";
 import { place, query, watchPlace } from "./place.js";
 import { Page } from "./views/page.js";
 
-const STATUS_EVERY_MS = 1_000;
-const TIMELINE_EVERY_MS = 2_000;
-const STORY_EVERY_MS = 3_000;
+const STATUS_PACE = { everyMs: 1_000, overdueMs: 6_000 };
+const TIMELINE_PACE = { everyMs: 2_000 };
+const STORY_PACE = { everyMs: 3_000 };
 // A span's start moves on in this many steps, so that its question seldom changes.
 const STEPS_PER_SPAN = 60;
 
@@ -17,13 +17,13 @@ let toldStory = null;
 function update() {
   const { atMs, story } = place;
   // The past does not change.
-  const ifLive = (everyMs) => (atMs === null ? everyMs : null);
+  const ifLive = (pace) => (atMs === null ? pace : {});
   if (story !== toldStory) feeds.story.forget();
   toldStory = story;
-  feeds.status.follow(route("status", { at: atMs }), ifLive(STATUS_EVERY_MS));
-  feeds.timeline.follow(route("timeline", { since: spanStartMs() }), TIMELINE_EVERY_MS);
+  feeds.status.follow(route("status", { at: atMs }), ifLive(STATUS_PACE));
+  feeds.timeline.follow(route("timeline", { since: spanStartMs() }), TIMELINE_PACE);
   const history = story === null ? null : route("history", { id: story, until: atMs });
-  feeds.story.follow(history, ifLive(STORY_EVERY_MS));
+  feeds.story.follow(history, ifLive(STORY_PACE));
   draw(el(Page, feeds), document.getElementById("page"));
 }
 

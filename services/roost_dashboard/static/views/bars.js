@@ -2,15 +2,20 @@
 
 import { colourClass, holderKey } from "../colours.js";
 import { el } from "../dom.js";
-import { amount, amountIn } from "../format.js";
+import { amount, amountIn, fraction } from "../format.js";
 import { groupBy, sum } from "../lists.js";
 import { go } from "../place.js";
 import { few } from "./parts.js";
 
 const MAX_PARTS = 10;
+// A smaller part could not be told from its neighbours.
+const LEAST_SHARE = 0.005;
 const MAX_DEVICES = 16;
+const DEVICES_PER_LINE = 4;
 // Less than the smallest amount, and more than the error of a sum.
 const NOTHING = 0.00005;
+
+const percent = (part, whole) => `${(100 * part) / whole}%`;
 
 export const swatch = (key) => el("span.swatch.fill", { class: colourClass(key) });
 
@@ -34,7 +39,8 @@ export function devicesRow(resource, node) {
       bar(resource, use, parts(node.holders, held), `${resource} ${index}`),
     );
   };
-  const bars = el("div.devices", null, few(devices, MAX_DEVICES, one));
+  const style = { "--columns": String(Math.min(devices.length, DEVICES_PER_LINE)) };
+  const bars = el("div.devices", { style }, few(devices, MAX_DEVICES, one));
   return row(resource, useOf(resource, [node]), bars);
 }
 
@@ -47,7 +53,7 @@ function row(resource, { used, total }, bars) {
   return el("div.resource", { key: resource },
     el("span.resource-name", { title: resource }, resource),
     bars,
-    el("span.resource-use", null, `${amount(resource, used)} / ${amount(resource, total)}`),
+    el("span.resource-use", null, fraction(resource, used, total)),
   );
 }
 
@@ -56,26 +62,27 @@ function parts(holders, held) {
   const unused = (holder) =>
     holder.kind === "group" ? Math.max(held(holder) - sum(holder.members, held), 0) : 0;
   return [...groupBy(holders.filter(held), holderKey)]
-    .map(([key, alike]) => ({ key, id: alike[0].id, size: sum(alike, held), idle: sum(alike, unused) }))
+    .map(([key, its]) => ({ key, id: its[0].id, size: sum(its, held), idle: sum(its, unused) }))
     .sort((a, b) => b.size - a.size)
     .slice(0, MAX_PARTS)
     .sort((a, b) => a.key.localeCompare(b.key));
 }
 
-function bar(resource, { used, total }, named, label = resource) {
+function bar(resource, { used, total }, largest, label = resource) {
+  const named = largest.filter((part) => part.size >= total * LEAST_SHARE);
   const rest = used - sum(named, (part) => part.size);
   const all = rest > NOTHING ? [...named, { key: "others", size: rest, idle: 0 }] : named;
-  const words = ({ key, size, idle }) =>
-    `${key}: ${amount(resource, size)}` + (idle > NOTHING ? ` (${amount(resource, idle)} unused)` : "");
+  const unused = (idle) => (idle > NOTHING ? ` (${amount(resource, idle)} unused)` : "");
+  const words = ({ key, size, idle }) => `${key}: ${amount(resource, size)}${unused(idle)}`;
   const part = (each) =>
     el("span.part.fill", {
       key: each.key,
       class: colourClass(each.key),
-      style: { width: `${(100 * each.size) / total}%`, "--idle": `${(100 * each.idle) / each.size}%` },
+      style: { width: percent(each.size, total), "--idle": percent(each.idle, each.size) },
       title: words(each),
       onClick: each.id && (() => go({ story: each.id })),
     });
   const summary = `${label}: ${amount(resource, used)} of ${amount(resource, total)} in use`;
-  const props = { role: "img", title: summary, "aria-label": [summary, ...all.map(words)].join("; ") };
-  return el("div.bar", props, all.map(part));
+  const whole = [summary, ...all.map(words)].join("; ");
+  return el("div.bar", { role: "img", title: summary, "aria-label": whole }, all.map(part));
 }

@@ -4,6 +4,7 @@ import { Component, el } from "../dom.js";
 import { amount, amountIn, inOrder, isBytes, number, price } from "../format.js";
 import { OUTLOOKS } from "../outlooks.js";
 import { go, place } from "../place.js";
+import { sentence } from "./notices.js";
 import { placeLink, section } from "./parts.js";
 import { Plot } from "./plot.js";
 
@@ -20,6 +21,7 @@ const WAITING = {
   lines: [...OUTLOOKS.keys()].map((outlook) => ({
     label: outlook,
     colour: outlook,
+    filled: true,
     read: (point) => amountIn(point.waiting, outlook),
   })),
 };
@@ -30,7 +32,9 @@ const NODES = {
 };
 const PRICE = {
   format: price,
-  lines: [{ label: "an hour", colour: "good", filled: true, read: (point) => point.price_per_hour }],
+  lines: [
+    { label: "an hour", colour: "good", filled: true, read: (point) => point.price_per_hour },
+  ],
 };
 
 function resourceChart(resource) {
@@ -41,7 +45,7 @@ function resourceChart(resource) {
     lines: [
       { label: "capacity", colour: "dim", dashed: true, read: read("capacity") },
       { label: "used", colour: "accent", filled: true, read: read("used") },
-      { label: "wanted", colour: "stuck", read: read("wanted") },
+      { label: "waited for", colour: "stuck", read: read("wanted") },
     ],
   };
 }
@@ -55,7 +59,7 @@ export class Charts extends Component {
       placeLink({ story: "" }, null, "The cluster's story"),
       select("Span", SPANS, place.spanMs ?? "", onSpan),
     );
-    const summary = failure ? `Not up to date: ${failure.message}` : "Click a chart to replay a moment";
+    const summary = failure ? `Stale. ${sentence(failure.message)}` : "Click to replay a moment";
     return section({ id: "charts", title: "Over time", summary, tools }, data && this.charts(data));
   }
 
@@ -64,7 +68,10 @@ export class Charts extends Component {
     const known = timeline.points.flatMap(named);
     const resource = this.state.resource ?? (known.includes("GPU") ? "GPU" : "CPU");
     const options = inOrder([resource, ...known]).map((name) => [name, name]);
-    const choice = select("Resource", options, resource, (name) => this.setState({ resource: name }));
+    const onChoice = (name) => this.setState({ resource: name });
+    const choice = select("Resource", options, resource, onChoice);
+    const priced = timeline.points.some((point) => point.price_per_hour);
+    const unpriced = el("span.dim", null, "Nothing with a price has run");
     const chart = (title, spec, key, tool) =>
       el("figure.card.chart", null,
         el("figcaption", null, el("h3", null, title), tool),
@@ -74,13 +81,14 @@ export class Charts extends Component {
       chart("Waiting work", WAITING),
       chart("Demand and capacity", resourceChart(resource), resource, choice),
       chart("Nodes", NODES),
-      chart("Price", PRICE),
+      chart("Price", PRICE, "price", !priced && unpriced),
     );
   }
 }
 
 function select(label, options, value, onChoice) {
   const props = { "aria-label": label, onChange: (event) => onChoice(event.target.value) };
-  const option = ([text, its]) => el("option", { key: its, value: its, selected: its === value }, text);
+  const option = ([text, its]) =>
+    el("option", { key: its, value: its, selected: its === value }, text);
   return el("select", props, options.map(option));
 }

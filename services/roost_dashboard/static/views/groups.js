@@ -10,21 +10,21 @@ const GROUPS_PER_PAGE = 8;
 const PLACES_SHOWN = 8;
 
 export function Groups({ status, nodes }) {
-  const hosts = (group) =>
-    group.bundles.flatMap(({ node_id: id }) => (nodes.has(id) ? [id, nodeName(nodes.get(id))] : []));
+  const names = ({ node_id: id }) => (nodes.has(id) ? [id, nodeName(nodes.get(id))] : []);
+  const hosts = (group) => group.bundles.flatMap(names);
   const row = (group) => ({
     key: group.id,
     cells: [
       storyLink(group.id, group.name),
       stateBadge(group.state),
       el("code", null, group.strategy),
-      el("div.bundles", null, few(bundlePlaces(group, nodes), PLACES_SHOWN, (place) => place)),
+      el("div.bundles", null, few(bundlePlaces(group, nodes), PLACES_SHOWN, (each) => each)),
     ],
   });
   return el(Listing, {
     head: { id: "groups", title: "Placement groups" },
     items: byState(status.groups, ["RESCHEDULING", "PENDING", "CREATED", "REMOVED"]),
-    textOf: (group) => [group.id, group.name, group.state, group.strategy, ...hosts(group)].join(" "),
+    termsOf: (group) => [group.id, group.name, group.state, group.strategy, ...hosts(group)],
     noun: "groups",
     hint: "Filter by name, state or node",
     size: GROUPS_PER_PAGE,

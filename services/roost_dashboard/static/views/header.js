@@ -6,7 +6,14 @@ import { OUTLOOKS } from "../outlooks.js";
 import { go, place } from "../place.js";
 
 const STEPS = 100;
-const KEY_STEPS = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1, PageDown: -10, PageUp: 10 };
+const KEY_STEPS = {
+  ArrowLeft: -1,
+  ArrowDown: -1,
+  PageDown: -10,
+  ArrowRight: 1,
+  ArrowUp: 1,
+  PageUp: 10,
+};
 
 export function Header({ status, timeline }) {
   const range = timeline.data && rangeOf(timeline.data);
@@ -19,9 +26,7 @@ export function Header({ status, timeline }) {
     mode(status, range),
     range && slider(range, timeline.data),
     range && el(TimeField, { timeMs: atMs ?? range.endMs, range }),
-    el("button", { class: atMs !== null && "primary", "aria-disabled": atMs === null, onClick: live },
-      "Back to live",
-    ),
+    el("button.primary", { "aria-disabled": atMs === null, onClick: live }, "Back to live"),
   );
 }
 
@@ -55,7 +60,6 @@ function slider(range, timeline) {
     const stepMs = event.shiftKey ? 1000 : Math.max((endMs - startMs) / STEPS, 1000);
     moveTo((place.atMs ?? endMs) + KEY_STEPS[event.key] * stepMs, range);
   };
-  // Counted from the start, since a browser rounds a slider's value to a few digits.
   return el("input.slider", {
     type: "range",
     min: 0,
@@ -72,10 +76,10 @@ function slider(range, timeline) {
 
 /** A gradient with the colour of the worst outlook at each moment. */
 function track({ points }, { startMs, endMs }) {
-  const stops = ["var(--line) 0%"];
-  let before = "line";
+  const stops = ["var(--rail) 0%"];
+  let before = "rail";
   for (const point of points) {
-    const worst = [...OUTLOOKS.keys()].find((outlook) => point.waiting[outlook]) ?? "line";
+    const worst = [...OUTLOOKS.keys()].find((outlook) => point.waiting[outlook]) ?? "rail";
     const percent = (100 * (point.time_ms - startMs)) / Math.max(endMs - startMs, 1);
     if (worst !== before) stops.push(`var(--${before}) ${percent}%`, `var(--${worst}) ${percent}%`);
     before = worst;
@@ -91,8 +95,8 @@ class TimeField extends Component {
 
   render({ timeMs }) {
     const commit = ({ target }) => {
-      const changed = target.value && new Date(target.value).getTime();
-      if (this.typed && changed) moveTo(changed, this.props.range);
+      const typedMs = new Date(target.value).getTime();
+      if (this.typed && typedMs) moveTo(typedMs, this.props.range);
       this.typed = false;
     };
     return el("input.time", {

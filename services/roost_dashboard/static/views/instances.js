@@ -19,7 +19,7 @@ export function Instances({ status }) {
   return el(Listing, {
     head: { id: "instances", title: "Instances", summary },
     items: instances,
-    textOf: (each) => [each.id, each.type, each.state, each.node_id, each.detail].join(" "),
+    termsOf: (each) => [each.id, each.type, each.state, each.node_id, each.detail],
     noun: "instances",
     hint: "Filter by name, type or state",
     size: INSTANCES_PER_PAGE,

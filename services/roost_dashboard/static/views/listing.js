@@ -33,15 +33,15 @@ export class Pages extends Component {
 }
 
 /**
- * A section with a filter over `textOf` each item. `above(filter, setFilter)` comes before the
- * list, and `none` in its place if there are no items. The filter is offered from `filterFrom` items.
+ * A section with a filter over `termsOf` each item. `above(filter, setFilter)` comes before the
+ * list, and `none` in its place if there are no items. A `short` list offers no filter.
  */
 export class Listing extends Component {
   state = { filter: "" };
 
-  render({ head, items, textOf, noun, size, show, above, none, hint, filterFrom = 1 }, { filter }) {
+  render({ head, items, termsOf, noun, size, show, above, none, hint, short }, { filter }) {
     const setFilter = (text) => this.setState({ filter: text });
-    const found = matching(items, filter, textOf);
+    const found = matching(items, filter, termsOf);
     const input = el("input", {
       type: "search",
       value: filter,
@@ -50,8 +50,9 @@ export class Listing extends Component {
       onInput: (event) => setFilter(event.target.value),
     });
     let list = el(Pages, { key: filter, items: found, size, noun, show });
-    if (!found.length) list = items.length ? empty(`No ${noun} match “${filter}”.`) : none;
-    const tools = (items.length >= filterFrom || filter) && input;
+    if (!found.length) list = items.length ? empty(`No ${noun} match the filter.`) : none;
+    const inUse = filter || this.base?.querySelector("input:focus");
+    const tools = ((items.length > 0 && !short) || inUse) && input;
     return section({ ...head, tools }, el(Fragment, null, above?.(filter, setFilter)), list);
   }
 }

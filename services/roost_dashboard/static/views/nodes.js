@@ -1,9 +1,9 @@
 // The node types in sum, and then each node with what holds its resources.
 
-import { assignColours, holderKey } from "../colours.js";
+import { assignColours, holderKey, holderName } from "../colours.js";
 import { el, Fragment } from "../dom.js";
 import { amounts, counted, duration, inOrder, labels, number, price } from "../format.js";
-import { byState, groupBy } from "../lists.js";
+import { byState, groupBy, naturally } from "../lists.js";
 import { devicesRow, resourceRow, swatch } from "./bars.js";
 import { Listing, Pages } from "./listing.js";
 import { empty, few, nodeName, Prose, stateBadge, storyLink, table } from "./parts.js";
@@ -22,20 +22,24 @@ const typeOf = (node) => node.type || BY_HAND;
 
 export function Nodes({ status }) {
   const living = status.nodes.filter((node) => node.state !== "DEAD");
-  const holders = groupBy(living.flatMap((node) => node.holders), holderKey);
-  assignColours([...holders.keys()]);
+  const holders = assignColours(living.flatMap((node) => node.holders));
+  const headLast = [...status.nodes].sort(
+    (a, b) => a.head - b.head || naturally(nodeName(a), nodeName(b)),
+  );
   return el(Listing, {
     head: { id: "nodes", title: "Nodes", summary: summary(status, living) },
-    items: byState(status.nodes, ["DRAINING", "ALIVE", "DEAD"]),
-    textOf,
+    items: byState(headLast, ["DRAINING", "ALIVE", "DEAD"]),
+    termsOf,
     noun: "nodes",
     hint: "Filter by name, type, label or holder",
     size: NODES_PER_PAGE,
     none: empty("No node has joined."),
     above: (filter, setFilter) => {
-      const pick = (text, ...content) => {
-        const onClick = () => setFilter(filter === text ? "" : text);
-        return el("button.quiet", { key: text, onClick, "aria-pressed": filter === text }, ...content);
+      const pick = (term, ...content) => {
+        const picked = filter === `"${term}"`;
+        const onClick = () => setFilter(picked ? "" : `"${term}"`);
+        const props = { key: term, onClick, "aria-pressed": picked, title: "Show only its nodes" };
+        return el("button.quiet", props, ...content);
       };
       return el(Fragment, null, types(status, living, pick), legend(holders, pick));
     },
@@ -50,11 +54,13 @@ function summary(status, living) {
   return [workers + cap, cost].filter(Boolean).join(" · ");
 }
 
-function textOf(node) {
-  const holders = node.holders.flatMap((holder) => [holder, ...holder.members]).map(holderKey);
+function termsOf(node) {
+  const holders = node.holders.flatMap((holder) => [holder, ...holder.members]);
+  const held = holders.flatMap((holder) => [holderKey(holder), holder.name]);
   const idle = node.idle_s === null ? "" : "idle";
-  const names = [nodeName(node), node.id, node.hostname, node.address, `type:${typeOf(node)};`];
-  return [...names, node.state, idle, labels(node.labels), ...holders].join(" ");
+  const names = [nodeName(node), node.id, node.hostname, node.address, typeOf(node)];
+  const offers = [labels(node.labels), amounts(node.total)];
+  return [...names, node.state, idle, ...offers, ...held];
 }
 
 function types(status, living, pick) {
@@ -65,9 +71,9 @@ function types(status, living, pick) {
     const resources = inOrder(nodes.flatMap((node) => Object.keys(node.total)));
     const bars = resources.slice(0, RESOURCES_OF_A_TYPE).map((each) => resourceRow(each, nodes));
     const cells = [
-      pick(`type:${name};`, el("span.name", null, name)),
+      pick(name, el("span.name", null, name)),
       [size(type, nodes), type?.launch_error && el("span.state.stuck", null, "launches fail")],
-      type && (amounts(type.resources) || el("span.dim", null, "nothing")),
+      type && (amounts(type.resources) || el("span.dim", null, "no resources")),
       type?.price ? price(type.price) : null,
       bars.length > 0 && el("div.resources", null, bars),
     ];
@@ -92,12 +98,12 @@ function size(type, nodes) {
 function legend(holders, pick) {
   if (!holders.size) return null;
   const widest = [...holders.keys()].sort((a, b) => holders.get(b).length - holders.get(a).length);
-  const keys = [...widest.slice(0, HOLDERS_IN_LEGEND).sort(), ...widest.slice(HOLDERS_IN_LEGEND)];
+  const keys = [...widest.splice(0, HOLDERS_IN_LEGEND).sort(naturally), ...widest];
   return el("div.legend", { role: "group", "aria-label": "Holders" },
     el("span.dim", null, "Held by"),
     few(keys, HOLDERS_IN_LEGEND, (key) => pick(key, swatch(key), el("span.name", null, key))),
     keys.some((key) => holders.get(key)[0].kind === "group") &&
-      el("span.dim.pale-note", null, "Pale: reserved by a group, and unused"),
+      el("span.dim.faded-note", null, "Faded: reserved by a group, and unused"),
   );
 }
 
@@ -114,11 +120,17 @@ function card(node) {
     node.state !== "DEAD" && nodeBars(node),
     notes.map((text) => text && el("p.dim", null, el(Prose, { text }))),
     holders.length > 0 && el("div.holders", null,
-      few(holders, HOLDERS_OF_A_NODE, ([key, [first]]) =>
-        el("span", { key }, swatch(key), storyLink(first.id, first.name || first.kind)),
+      few(holders, HOLDERS_OF_A_NODE, ([key, alike]) =>
+        el("span", { key }, swatch(key), holdersLink(alike, node)),
       ),
     ),
   );
+}
+
+/** The node's own story lists them all. */
+function holdersLink([first, ...others], node) {
+  if (!others.length) return storyLink(first.id, first.name || first.kind);
+  return storyLink(node.id, `${number(others.length + 1)} × ${holderName(first) || first.kind}`);
 }
 
 export function nodeBars(node, most = RESOURCES_OF_A_NODE) {

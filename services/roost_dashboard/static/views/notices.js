@@ -4,18 +4,17 @@ import { el } from "../dom.js";
 import { REFUSED, SIGNED_OUT, UNREACHABLE } from "../feed.js";
 import { clock, counted, number } from "../format.js";
 
-const HEADLINES = {
-  [SIGNED_OUT]: "You are signed out.",
-  [UNREACHABLE]: "The cluster cannot be reached.",
-  [REFUSED]: "This moment cannot be shown.",
-};
-
 export function failureNotice({ kind, message }, status) {
+  const command = el("code", null, "roost dashboard --link");
+  const [headline, advice] = {
+    [SIGNED_OUT]: ["You are signed out.", ["To sign in, open the link that ", command, " prints."]],
+    [UNREACHABLE]: ["The cluster cannot be reached.", `${sentence(message)} Trying again.`],
+    [REFUSED]: ["This cannot be shown.", sentence(message)],
+  }[kind];
   return el("p.failure", null,
-    el("strong", null, HEADLINES[kind]),
+    el("strong", null, headline),
     status && el("span", null, `What you see is stale, from ${clock(status.time_ms)}.`),
-    el("span", null, sentence(message)),
-    kind === UNREACHABLE && el("span", null, "This page keeps trying."),
+    el("span", null, advice),
   );
 }
 

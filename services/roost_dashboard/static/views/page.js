@@ -13,16 +13,25 @@ import { Story } from "./story.js";
 import { verdict, Waiting } from "./waiting.js";
 import { Work } from "./work.js";
 
+const SECTIONS = {
+  nodes: "Nodes",
+  charts: "Over time",
+  groups: "Groups",
+  instances: "Instances",
+  work: "Jobs and actors",
+};
+
 export function Page({ status, timeline, story }) {
   const { data, failure, loading } = status;
   const past = place.atMs !== null;
-  const view = { status: data, past: past || Boolean(failure) };
+  const view = { status: data, past: past || loading || Boolean(failure) };
   document.title = printable(title(status, past));
   const classes = { past, loading, stale: failure && data, "with-story": place.story !== null };
   return el("div.page", { class: Object.keys(classes).filter((name) => classes[name]).join(" ") },
     el("div.top", null,
       el(Header, { status, timeline }),
       el("div", { role: "alert" }, failure && failureNotice(failure, data)),
+      place.story !== null && el(Story, { id: place.story, story, status: data }),
     ),
     el("main", { "aria-busy": loading },
       !data && !failure && empty("Asking the cluster…"),
@@ -30,12 +39,23 @@ export function Page({ status, timeline, story }) {
       (data || timeline.data) && el(Charts, { timeline }),
       data && el(Moment, { ...view, draw: inventory }),
     ),
-    place.story !== null && el(Story, { id: place.story, story, status: data }),
   );
 }
 
 function present(view) {
-  return el(Fragment, null, warnings(view.status), el(Waiting, view), el(Nodes, view));
+  return el(Fragment, null, contents(), warnings(view.status), el(Waiting, view), el(Nodes, view));
+}
+
+/** Buttons, since the URL's fragment holds the reader's place. */
+function contents() {
+  const jump = ([id, label]) => {
+    const onClick = () => {
+      document.getElementById(id).scrollIntoView();
+      document.getElementById(`${id}-title`).focus({ preventScroll: true });
+    };
+    return el("button.quiet", { onClick }, label);
+  };
+  return el("nav", { "aria-label": "Sections" }, Object.entries(SECTIONS).map(jump));
 }
 
 function inventory(view) {

@@ -2,7 +2,7 @@
 
 import { Component, el } from "../dom.js";
 import { number } from "../format.js";
-import { go, linkTo } from "../place.js";
+import { go, linkTo, place } from "../place.js";
 
 const TONES = new Map([
   ...["ALIVE", "RUNNING", "CREATED", "SUCCEEDED"].map((state) => [state, "good"]),
@@ -19,7 +19,7 @@ export function nodeName(node) {
 }
 
 export function section({ id, title, summary, tools }, ...content) {
-  const heading = el("h2", { id: `${id}-title` }, title);
+  const heading = el("h2", { id: `${id}-title`, tabIndex: -1 }, title);
   return el("section", { id, "aria-labelledby": `${id}-title` },
     el("div.section-head", null, heading, el("p.dim", null, summary), tools),
     ...content,
@@ -68,11 +68,12 @@ export function table(headings, rows) {
   );
 }
 
-/** Text that holds still while some of it is selected, as the seconds in it would tick. */
+/** Live text that holds still while some of it is selected, as the seconds in it would tick. */
 export class Prose extends Component {
   shouldComponentUpdate() {
     const selection = getSelection();
-    return selection.isCollapsed || !selection.containsNode(this.base, true);
+    const selected = !selection.isCollapsed && selection.containsNode(this.base, true);
+    return !selected || place.atMs !== null;
   }
 
   render({ text }) {

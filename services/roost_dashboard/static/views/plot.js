@@ -6,7 +6,7 @@ import { go } from "../place.js";
 import uPlot from "../vendor/uplot/uPlot.esm.js";
 
 const HEIGHT_PX = 150;
-const FONT = "11px system-ui, sans-serif";
+const FONT = "11px Inter, system-ui, sans-serif";
 const WHOLE_STEPS = [...Array(10).keys()].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power));
 const BYTE_STEPS = [...Array(60).keys()].map((power) => 2 ** power);
 const DARK = matchMedia("(prefers-color-scheme: dark)");
@@ -28,7 +28,8 @@ export class Plot extends Component {
   }
 
   componentDidUpdate({ timeline, atMs }) {
-    if (timeline !== this.props.timeline || atMs !== this.props.atMs) this.plot.setData(this.data());
+    if (timeline === this.props.timeline && atMs === this.props.atMs) return;
+    this.plot.setData(this.data());
   }
 
   componentWillUnmount() {
@@ -66,7 +67,8 @@ export class Plot extends Component {
       const atMs = this.props.atMs ?? Infinity;
       const shown = index ?? plot.data[0].findLastIndex((timeMs) => timeMs <= atMs);
       if (shown < 0) return "";
-      return format(series === 0 && index === null && atMs < Infinity ? atMs : plot.data[series][shown]);
+      const isMoment = series === 0 && index === null && this.props.atMs !== null;
+      return format(isMoment ? atMs : plot.data[series][shown]);
     };
   }
 
@@ -101,6 +103,12 @@ export class Plot extends Component {
       ...this.size(),
       ms: 1,
       padding: [8, 24, 0, 0],
+      legend: {
+        markers: {
+          stroke: (plot, index) => `var(--${lines[index - 1].colour})`,
+          dash: (plot, index) => (lines[index - 1].dashed ? "dotted" : "solid"),
+        },
+      },
       cursor: { y: false, drag: { x: false, y: false }, points: { show: false } },
       scales: { y: { range: (plot, least, most) => [0, most > 0 ? most * 1.1 : 1] } },
       axes: [{ ...axis, size: 26, space: 80, grid: { show: false }, values: timeTicks }, values],

@@ -4,7 +4,7 @@ import { Component, el } from "../dom.js";
 import { clock, counted } from "../format.js";
 import { go } from "../place.js";
 import { sentence } from "./notices.js";
-import { empty, placeLink, whyAndFix } from "./parts.js";
+import { empty, placeLink, shortId, whyAndFix } from "./parts.js";
 import { subjectOf } from "./subject.js";
 import { reasonBadges } from "./waiting.js";
 
@@ -15,14 +15,14 @@ const closeOnEscape = (event) => event.key === "Escape" && close();
 export class Story extends Component {
   componentDidMount() {
     this.opener = document.activeElement;
-    this.base.focus();
+    this.base.focus({ preventScroll: true });
     document.addEventListener("keydown", closeOnEscape);
   }
 
   componentDidUpdate({ id }) {
     if (id === this.props.id) return;
     if (document.activeElement.closest("main")) this.opener = document.activeElement;
-    this.base.focus();
+    this.base.focus({ preventScroll: true });
     this.base.scrollTop = 0;
   }
 
@@ -36,7 +36,7 @@ export class Story extends Component {
     const waits = status?.waiting.filter((entry) => entry.id === id) ?? [];
     const facts = [...(subject?.facts ?? []), ["Id", id && el("code", null, id)]];
     const told = story.data?.events.findLast((event) => event.subject === id)?.name;
-    const title = subject ? `${subject.kind} ${subject.name}` : told || id;
+    const title = subject ? `${subject.kind} ${subject.name || shortId(id)}` : told || id;
     return el("aside.story", { tabIndex: -1, "aria-labelledby": "story-title" },
       el("div.story-head", null,
         el("h2", { id: "story-title" }, id ? title : "The cluster's story"),

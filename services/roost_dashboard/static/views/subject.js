@@ -86,7 +86,7 @@ function ofGroup(group, { nodes, jobLink }) {
     ["State", stateBadge(group.state)],
     ["Strategy", group.strategy],
     ["Job", jobLink(group)],
-    ["Bundles", lines(bundlePlaces(group, nodes), "places", (place) => place)],
+    ["Bundles", lines(bundlePlaces(group, nodes), "places", (each) => each)],
   ];
   return { kind: "group", name: group.name, facts };
 }
@@ -96,6 +96,7 @@ function ofDemand(demand, { jobLink }) {
 }
 
 function lines(items, noun, line) {
-  const show = (shown) => shown.map((item) => el("div.line", { key: item.id ?? item.key }, line(item)));
+  const show = (shown) =>
+    shown.map((item) => el("div.line", { key: item.id ?? item.key }, line(item)));
   return el(Pages, { items, noun, size: LINES_PER_PAGE, show });
 }

@@ -1,7 +1,7 @@
 // What waits, why, and what would fix it.
 
 import { Component, el } from "../dom.js";
-import { counted, duration, number } from "../format.js";
+import { clock, counted, duration, number } from "../format.js";
 import { groupBy, sum } from "../lists.js";
 import { causes, entryKey, OUTLOOKS } from "../outlooks.js";
 import { Listing, Pages } from "./listing.js";
@@ -43,16 +43,18 @@ export function verdict(waiting, past) {
 export function Waiting({ status, past }) {
   const jobs = new Map(status.jobs.map((job) => [job.id, job.name]));
   const summary = phrases(status.waiting, past).slice(1).join(" · ");
-  const words = (entry) => `${entry.id} ${entry.kind} ${entry.name} ${jobs.get(entry.job_id) ?? ""}`;
+  const terms = (entry) => [entry.id, entry.kind, entry.name, jobs.get(entry.job_id)];
+  const news = verdict(status.waiting, past);
+  const title = past ? `At ${clock(status.time_ms)}, ${news.replace("Nothing", "nothing")}` : news;
   return el(Listing, {
-    head: { id: "waiting", title: verdict(status.waiting, past), summary },
+    head: { id: "waiting", title, summary },
     items: causes(status.waiting),
-    textOf: ({ entries, entries: [{ reason, outlook, detail }] }) =>
-      [reason, outlook, detail, ...entries.map(words)].join(" "),
+    termsOf: ({ entries, entries: [{ reason, outlook, detail }] }) =>
+      [reason, outlook, detail, ...entries.flatMap(terms)],
     noun: "causes",
     hint: "Filter by name, job or reason",
     size: CAUSES_PER_PAGE,
-    filterFrom: status.waiting.length > CAUSES_PER_PAGE ? 1 : Infinity,
+    short: status.waiting.length <= CAUSES_PER_PAGE,
     none: allClear(status),
     show: (shown) => el("div.causes", null, shown.map((cause) => el(Cause, { ...cause, jobs }))),
   });

@@ -4,7 +4,9 @@ import { el } from "../dom.js";
 import { counted } from "../format.js";
 import { byState } from "../lists.js";
 import { Listing } from "./listing.js";
-import { actorName, empty, nodeLink, Prose, stateBadge, storyLink, table } from "./parts.js";
+import {
+  actorName, empty, nodeLink, Prose, shortId, stateBadge, storyLink, table,
+} from "./parts.js";
 
 const ROWS_PER_PAGE = 10;
 const LIVING = ["PENDING", "RESTARTING", "STARTING", "RUNNING", "ALIVE"];
@@ -19,6 +21,7 @@ export function Work({ status, nodes }) {
     const cells = [
       storyLink(item.id, isActor(item) ? actorName(item) : item.name),
       el("span.name", null, kind(item)),
+      el("code.dim", null, shortId(item.id)),
       stateBadge(item.state),
       nodeLink(item.node_id, nodes),
       detail && el(Prose, { text: detail }),
@@ -28,12 +31,12 @@ export function Work({ status, nodes }) {
   return el(Listing, {
     head: { id: "work", title: "Jobs and actors", summary: jobs + actors > 0 && summary },
     items: byState([...status.jobs, ...status.actors], [...LIVING, ...ENDED]),
-    textOf: (item) => [item.id, item.name, kind(item), item.state, item.job_id ?? ""].join(" "),
+    termsOf: (item) => [item.id, item.name, kind(item), item.state, item.job_id],
     noun: "jobs and actors",
     hint: "Find by name, class, id or state",
     size: ROWS_PER_PAGE,
     none: empty("There are no jobs or actors."),
-    show: (items) => table(["Name", "Kind", "State", "Node", "Detail"], items.map(row)),
+    show: (items) => table(["Name", "Kind", "Id", "State", "Node", "Detail"], items.map(row)),
   });
 }
 
