@@ -10,7 +10,7 @@ BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/kubernetes/bin
 
-.PHONY: help demo test test-infra kubernetes simulate chaos bench lint protos lock redis
+.PHONY: help demo test test-infra kubernetes promtool simulate chaos bench lint protos lock redis chromium
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -19,16 +19,19 @@ help: ## List the targets
 demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
 	@$(BIN)/roost demo
 
-test: $(VENV)/.dev redis ## Run the tests; ARGS="-k up" goes to pytest
+test: $(VENV)/.dev redis chromium ## Run the tests; ARGS="-k up" goes to pytest
 	$(BIN)/python -m compileall -q shared services
-	$(BIN)/pytest -n $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/pytest -rfEs -n $(JOBS) --dist loadfile $(ARGS)
 
-test-infra: $(VENV)/.dev redis ## Test compose, Docker, Kubernetes and EC2; it says what it skips
+test-infra: $(VENV)/.dev redis ## Test compose, Docker, Kubernetes, EC2 and the alerts; it says what it skips
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/pytest -rs tests/infra $(ARGS)
 
 kubernetes: ## Install etcd, Kubernetes and Helm for test-infra, from conda-forge (700 MB)
 	@sh scripts/install-kubernetes.sh
+
+promtool: $(VENV)/.roost ## Install promtool for test-infra, from Debian's package
+	@sh scripts/install-promtool.sh
 
 simulate: $(VENV)/.dev ## Run 10,000 seeds of the simulator; ARGS="--seed 7" repeats one
 	$(BIN)/python -m tests.simulator --seeds 10000 --jobs 2 $(ARGS)
@@ -37,13 +40,14 @@ chaos: $(VENV)/.dev redis ## Put a real cluster through 200 faults
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: $(VENV)/.dev redis ## Measure the planner, and calls, objects, faults and history on a real cluster
+bench: $(VENV)/.dev redis chromium ## Measure the planner, and calls, objects, faults, history and the dashboard on a real cluster
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/python -m tests.bench.planner
 	$(BIN)/python tests/bench/calls.py
 	$(BIN)/python tests/bench/objects.py
 	$(BIN)/python -m tests.bench.faults
 	$(BIN)/python -m tests.bench.history
+	$(BIN)/python -m tests.bench.dashboard
 
 lint: $(VENV)/.dev ## Check style, types, imports, protos and generated code
 	$(BIN)/ruff check
@@ -66,6 +70,9 @@ lock: $(VENV)/.dev ## Pin the dependencies in pyproject.toml; ARGS=--upgrade mov
 
 redis: $(VENV)/.roost
 	@sh scripts/install-redis.sh
+
+chromium: $(VENV)/.dev
+	@sh scripts/install-chromium.sh
 
 $(BIN)/pip:
 	@$(PYTHON) scripts/make_venv.py $(VENV)

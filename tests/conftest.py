@@ -22,6 +22,24 @@ def pytest_configure():
         os.environ[name] = os.devnull
 
 
+def _fail_if_skipped(report):
+    """Tests skip what the machine lacks, unless TEST_SKIP_NOTHING is 1 or names their folder."""
+    scope = os.environ.get("TEST_SKIP_NOTHING")
+    if report.skipped and scope and (scope == "1" or report.nodeid.startswith(scope)):
+        report.outcome, report.longrepr = "failed", f"it would be skipped: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
+
+
 def _cluster_starter():
     with contextlib.ExitStack() as stack:
 
