@@ -37,8 +37,10 @@ async def serve(
     home, tls, port = Home.current(), _own_tls(), listener.getsockname()[1]
     if url:
         url = checked_url(url)
-        allowed = [*allowed, urlsplit(url).netloc]
-    url, hosts = url or web_url(host, port, tls is not None), Hosts(host, allowed)
+        hosts = Hosts(host, [*allowed, urlsplit(url).netloc])
+    else:
+        url = web_url(host, port, tls is not None)
+        hosts = Hosts(host, allowed)
     way = _way_to_cluster(home, address)
     token = home.require(TOKEN)
 

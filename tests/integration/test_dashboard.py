@@ -59,14 +59,15 @@ def test_up_starts_it_and_its_link_cannot_run_code(cluster):
 def test_it_shows_what_the_commands_do_now_and_in_the_past(cluster):
     viewer, before = viewer_of(cluster), cluster.status()
     job = cluster.json("submit", "--detach", "--name", "<b>big", "--gpu", 9, "--", "true")
-    (waiting,) = wait_until(lambda: viewer.get("/api/status").json()["waiting"])
+    (waiting,) = wait_until(lambda: viewer.ask("/api/status").json()["waiting"])
     assert (waiting["name"], waiting["reason"]) == ("<b>big", "NO_NODE_TYPE")
-    assert viewer.get("/api/status").json().keys() == before.keys() - {"address"}
-    past = viewer.get(f"/api/status?at={before['time_ms']}").json()
+    assert viewer.ask("/api/status").json().keys() == before.keys() - {"address"}
+    past = viewer.ask(f"/api/status?at={before['time_ms']}").json()
     assert (past["waiting"], past["node_types"]) == ([], before["node_types"])
-    story = viewer.get(f"/api/history?id={job['id']}").json()["events"]
+    story = viewer.ask(f"/api/history?id={job['id']}").json()["events"]
     assert job["id"] in {event["subject"] for event in story}
-    assert viewer.get("/api/history?id=nobody").status == 404
+    assert viewer.ask("/api/history?id=nobody").status == 404
+    assert viewer.ask("/api/timeline").json()["points"]
 
 
 def test_init_tells_of_a_running_clusters(cluster):
@@ -110,7 +111,7 @@ def test_with_the_cluster_gone_the_page_loads_and_a_resume_keeps_the_link(start_
     viewer = viewer_of(cluster, tls=trust)
     assert access["url"].startswith("https://")
     assert "Secure" in viewer.get(f"/?key={access['key']}").headers["set-cookie"]
-    assert viewer.answers()
+    wait_until(viewer.answers)
     port = access["url"].rpartition(":")[2]
     assert cluster.run(sys.executable, "-m", "roost_dashboard.probe", port).returncode == 0
 

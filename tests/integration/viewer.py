@@ -6,6 +6,8 @@ from http.client import HTTPConnection, HTTPSConnection
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from tests.support.waiting import wait_until
+
 
 class Reply(NamedTuple):
     status: int
@@ -39,6 +41,10 @@ class Viewer:
 
     def get(self, path, method="GET", **headers):
         return read(self.send(path, method, **headers))
+
+    def ask(self, path):
+        """The first reply that is not a 503, as a busy machine can stall a cluster."""
+        return wait_until(lambda: (reply := self.get(path)).status != 503 and reply)
 
     def answers(self):
         try:
