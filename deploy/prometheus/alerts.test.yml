@@ -1,4 +1,5 @@
 # promtool test rules alerts.test.yml
+# tests/infra/prometheus runs this, and also tries the rules on virtual clusters.
 rule_files: [alerts.yml]
 evaluation_interval: 30s
 
@@ -9,7 +10,13 @@ tests:
       - {series: 'roost_up', values: 1x10 0 1x200}
       - {series: 'roost_waiting{outlook="never",reason="NO_NODE_TYPE"}', values: 0x200}
       - {series: 'roost_oldest_waiting_seconds{outlook="queued"}', values: 0+30x200}
+      - {series: 'roost_waiting{outlook="queued",reason="BUSY"}', values: 1x200}
       - {series: 'roost_placement_seconds_count{kind="task"}', values: 0+1x200}
+      # Something is always starting, and never for long.
+      - {series: 'roost_oldest_waiting_seconds{outlook="coming"}', values: 20x200}
+      # Its nodes were joined by hand.
+      - {series: 'roost_services{role="autoscaler"}', values: 0x200}
+      - {series: 'roost_instances{node_type="w",state="RUNNING"}', values: 0x200}
       - {series: 'roost_launch_failures_total{node_type="w"}', values: 0x10 1x190}
       - {series: 'roost_append_seconds_bucket{le="0.25"}', values: 0+9x200}
       - {series: 'roost_append_seconds_bucket{le="+Inf"}', values: 0+9x200}
@@ -23,7 +30,7 @@ tests:
     alert_rule_test:
       - {alertname: RoostWorkIsStuck, eval_time: 4m, exp_alerts: []}
       - alertname: RoostWorkIsStuck
-        eval_time: 5m
+        eval_time: 6m
         exp_alerts:
           - exp_labels: {severity: critical, outlook: stuck, reason: DEADLOCK}
             exp_annotations:
@@ -38,7 +45,10 @@ tests:
       - {series: 'roost_waiting{outlook="never",reason="NO_NODE_TYPE"}', values: 1x200}
       - {series: 'roost_oldest_waiting_seconds{outlook="coming"}', values: 0+30x200}
       - {series: 'roost_oldest_waiting_seconds{outlook="queued"}', values: 0+30x200}
+      - {series: 'roost_waiting{outlook="queued",reason="BUSY"}', values: 1+1x200}
       - {series: 'roost_placement_seconds_count{kind="task"}', values: 7x200}
+      - {series: 'roost_services{role="autoscaler"}', values: 0x200}
+      - {series: 'roost_instances{node_type="w",state="RUNNING"}', values: 1x200}
       - {series: 'roost_launch_failures_total{node_type="w"}', values: 0+1x200}
       - {series: 'roost_follower_lag_seconds{role="gcs"}', values: 60x200}
       - {series: 'roost_append_seconds_bucket{le="0.25"}', values: 0x200}
@@ -54,5 +64,6 @@ tests:
           - {labels: '{alertname="RoostLaunchesFail"}', value: 1}
           - {labels: '{alertname="RoostClusterIsDown"}', value: 1}
           - {labels: '{alertname="RoostScrapesFail"}', value: 1}
+          - {labels: '{alertname="RoostAutoscalerIsDown"}', value: 1}
           - {labels: '{alertname="RoostFollowerLags"}', value: 1}
           - {labels: '{alertname="RoostAppendsAreSlow"}', value: 1}

@@ -1,4 +1,4 @@
-# Alerts for work that is stuck, and for faults that will make it so. alerts.test.yml tests them.
+# Alerts for work that is stuck, and for faults that will make it so.
 groups:
   - name: roost-work
     rules:
@@ -12,30 +12,37 @@ groups:
           description: "Run `roost why` for the work and the fix."
 
       - alert: RoostWorkIsStuck
-        expr: last_over_time(roost_waiting{outlook="stuck"}[1m]) > 0
-        for: 5m
+        # Five of the last ten minutes, since each retry of a failing launch is `coming` for a while.
+        expr: sum_over_time((roost_waiting{outlook="stuck"} > bool 0)[10m:15s]) > 20
         labels: {severity: critical}
         annotations:
           summary: "Work is stuck: {{ $labels.reason }}"
           description: "Run `roost why` for the work and the fix."
 
       - alert: RoostWorkIsSlowToStart
-        expr: last_over_time(roost_oldest_waiting_seconds{outlook="coming"}[1m]) > 0
-        for: 20m
+        # Launches that hang go from `coming` to `stuck` and back. The age leaves out a busy
+        # cluster, in which something new is always starting.
+        expr: |
+          max without (outlook)
+            (last_over_time(roost_oldest_waiting_seconds{outlook=~"coming|stuck"}[1m])) > 300
+        for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "For 20 minutes, work has waited for a node, an environment or a constructor"
+          summary: "For over 15 minutes, work that is not queued has failed to start"
           description: "Run `roost why` to see what it waits for."
 
       - alert: RoostQueueIsNotMoving
+        # Tasks reuse leases, so a backlog can shrink while nothing is placed. `resets` counts falls.
         expr: |
           roost_oldest_waiting_seconds{outlook="queued"} > 3600
+          and on (job, instance)
+          resets(sum by (job, instance) (roost_waiting{outlook="queued"})[1h:1m]) == 0
           and on (job, instance)
           sum by (job, instance) (increase(roost_placement_seconds_count[1h])) == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Work has been queued for an hour, in which nothing was placed"
+          summary: "Work has been queued for an hour, in which the queue has not moved"
           description: "Run `roost why` to see what holds the resources."
 
       - alert: RoostLaunchesFail
@@ -62,6 +69,17 @@ groups:
         annotations:
           summary: "The dashboard cannot be scraped, so no other alert can fire"
           description: "Check that it runs, and that the credentials file has the present key."
+
+      - alert: RoostAutoscalerIsDown
+        # Work that needs a launch is `stuck`. With no such work, only the bill shows it.
+        expr: |
+          roost_services{role="autoscaler"} == 0
+          and on (job, instance) sum by (job, instance) (roost_instances) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "No autoscaler runs, so idle instances are not stopped"
+          description: "Start it again. Its own log says why it ended."
 
       - alert: RoostFollowerLags
         expr: roost_follower_lag_seconds > 10

@@ -2,8 +2,6 @@
 
 import asyncio
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -49,19 +47,15 @@ def test_every_series_that_a_rule_names_is_there_before_anything_happens(idle):
     selectors = re.findall(r"(roost_\w+)(?:\{(.*?)\})?", rules)
     assert len(selectors) > 5
     for name, labels in selectors:
-        wanted = set(re.findall(r'(\w+)="(.*?)"', labels))
-        assert any(wanted <= set(each.labels.items()) for each in samples(idle, name)), name
+        found = {pair for each in samples(idle, name) for pair in each.labels.items()}
+        assert samples(idle, name), name
+        for label, values in re.findall(r'(\w+)=~?"(.*?)"', labels):
+            assert {(label, value) for value in values.split("|")} <= found, name
 
 
 def test_the_manual_lists_just_the_metrics_that_there_are(idle):
     listed = re.findall(r"^\| `(roost_\w+)`", (TOP / "docs" / "metrics.md").read_text(), re.M)
     assert sorted(listed) == sorted(re.findall(r"^# TYPE (\w+)", idle, re.M))
-
-
-@pytest.mark.skipif(not shutil.which("promtool"), reason="it needs Prometheus' promtool")
-def test_promtool_passes_the_metrics_and_the_rules(idle):
-    for arguments in ("check metrics", "test rules alerts.test.yml"):
-        subprocess.run(["promtool", *arguments.split()], cwd=RULES, input=idle.encode(), check=True)
 
 
 def test_waiting_work_is_counted_by_reason_and_no_label_has_its_name():
@@ -110,3 +104,20 @@ async def test_those_who_ask_together_share_one_read_and_a_later_one_gets_its_ow
 
     assert await asyncio.gather(*(paced.ask(leader_reads) for _ in range(20))) == [0] * 20
     assert await paced.ask(leader_reads) == 1
+
+
+async def test_one_who_asks_while_an_answer_is_on_its_way_is_not_given_it():
+    reads, was_read, may_return = iter(range(10)), asyncio.Event(), asyncio.Event()
+    paced = Paced(lambda reader: next(reads))
+
+    async def leader_reads(read):
+        answer = read(None)
+        was_read.set()
+        await may_return.wait()
+        return answer
+
+    early = asyncio.create_task(paced.ask(leader_reads))
+    await was_read.wait()
+    late = asyncio.create_task(paced.ask(leader_reads))
+    may_return.set()
+    assert (await early, await late) == (0, 1)
