@@ -13,6 +13,8 @@ from roost.internal.events_pb2 import Batch, Event
 
 # Users name resources, and every name takes room in every step.
 MAX_RESOURCES = 24
+# Names that are only asked for may be typos, which must leave room for what nodes bring later.
+_MOST_TO_ADMIT_WANTED = MAX_RESOURCES // 2
 
 
 class Series(StrEnum):
@@ -73,7 +75,8 @@ class Levels:
         series, name = key
         if name in self._resources or series not in _BY_RESOURCE:
             return True
-        if len(self._resources) < MAX_RESOURCES:
+        most = _MOST_TO_ADMIT_WANTED if series is Series.WANTED else MAX_RESOURCES
+        if len(self._resources) < most:
             self._resources.add(name)
         return name in self._resources
 

@@ -163,6 +163,17 @@ def test_resources_past_the_limit_do_not_crowd_out_the_usual_ones():
     assert {"CPU", "GPU", "memory"} <= set(capacity)
 
 
+def test_misspelt_resources_do_not_crowd_out_one_that_a_node_brings_later():
+    cluster = with_a_node(CPU=1)
+    for number in range(MAX_RESOURCES):
+        cluster.tasks(f"typo{number}", {f"TPU{number}": 1})
+    cluster.settle()
+    cluster.join("late", {"TPU": 4 * ONE})
+    cluster.settle()
+    point = ask(Timeline(), CountedLog(cluster)).points[-1]
+    assert (point.capacity.get("TPU"), point.wanted.get("TPU0")) == (4, 1)
+
+
 @cache
 def busy_minute():
     cluster = with_a_node(CPU=2)
