@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import TypeVar
 
-from roost.core.demands import Actor, Demand, Group, Job, Reservation
+from roost.core.demands import Actor, Demand, Group, Job
 from roost.core.holdings import add_holders
 from roost.core.nodes import Instance, Node, NodeState
 from roost.core.quantities import to_number, to_numbers
@@ -164,21 +164,12 @@ def group(group: Group) -> v1.Group:
                 resources=to_numbers(shape.amounts),
                 label_selector=shape.selector_text(),
                 node_id=group.placed[index].node_id if index in group.placed else "",
-                used=_used(group.placed.get(index)),
             )
             for index, shape in enumerate(group.bundles)
         ],
         namespace=group.spec.namespace,
         placed_after_s=None if placed_ms is None else _seconds(placed_ms - group.created_ms),
     )
-
-
-def _used(reservation: Reservation | None) -> dict[str, float] | None:
-    if reservation is None or not reservation.leases:
-        return None
-    free = reservation.room.free
-    used = ((name, units - max(free[name], 0)) for name, units in reservation.allocation.amounts)
-    return to_numbers((name, units) for name, units in used if units)
 
 
 def _node_type(state: State, node_type: NodeType) -> v1.NodeType:

@@ -27,7 +27,22 @@ def test_a_node_shows_each_holder_once_with_its_devices():
     ]
     assert described(tasks) == ("task", "map", "main", 3, {"CPU": 3, "GPU": 0.9}, [(1, 0.9)])
     assert tasks.id == status.waiting[0].id
-    assert [bundle.used for bundle in status.groups[0].bundles] == [{"CPU": 1, "GPU": 0.25}, {}]
+
+
+def test_a_blocked_task_holds_its_gpu_share_and_not_the_cpu_that_it_has_lent():
+    cluster = cluster_of(w={"resources": {"CPU": 1}, "max_workers": 0})
+    cluster.join("n", {"CPU": ONE, "GPU": ONE})
+    cluster.tasks("parent", {"CPU": 1, "GPU": 0.25})
+    cluster.wait(1)
+    cluster.tasks("child", {"CPU": 1})
+    cluster.settle()
+    cluster.block("parent", on=["child"])
+    cluster.wait(1)
+    node = next(n for n in views.status(cluster.state, cluster.now_ms).nodes if n.id == "n")
+    assert [described(each) for each in node.holders] == [
+        ("task", "parent", "main", 1, {"GPU": 0.25}, [(0, 0.25)]),
+        ("task", "child", "main", 1, {"CPU": 1}, []),
+    ]
 
 
 def large_status():
