@@ -151,3 +151,45 @@ def test_a_cap_that_keeps_a_replica_out_is_named_with_its_new_value():
     spread = {"num_replicas": 3, "max_replicas_per_node": 1, "ray_actor_options": {"num_cpus": 2}}
     found = Read(ray_service({"name": "Model", **spread}, cluster=cluster))
     found.says("warning | name: Model | ...raise maxReplicas of w to 3")
+
+
+def test_what_is_deployed_is_read_as_the_plan_reads_it():
+    actor = {"num_cpus": "0.5", "memory": "1e9", "label_selector": {"v": 1.5}, "num_cpu": 9}
+    actor["runtime_env"] = {"env_vars": {"N": 1, "ON": True}}
+    scaling = {"min_replicas": "2", "max_replicas": 3, "upscale_delay_s": 0.5}
+    deployment = {"name": "Model", "ray_actor_options": actor, "autoscaling_config": scaling}
+    deployment |= {"user_config": {"a": [1, "2"]}, "logging_config": {"log_level": "INFO"}}
+    file = ray_service(deployment, target_capacity=50, http_options={"port": 81})
+    config = Read(file).cluster.serve
+    ((name, _, route_prefix, _, _, overrides),) = config.applications
+    assert (name, route_prefix) == ("app", "/")
+    assert (config.target_capacity, config.http_options) == (50, {"port": 81})
+    assert overrides["Model"] == {
+        "user_config": {"a": [1, "2"]},
+        "autoscaling_config": {"min_replicas": 2, "max_replicas": 3, "upscale_delay_s": 0.5},
+        "ray_actor_options": {
+            "num_cpus": 0.5,
+            "memory": 10**9,
+            "label_selector": {"v": "1.5"},
+            "runtime_env": {"env_vars": {"N": "1", "ON": "true"}},
+        },
+    }
+    assert ["logging_config" in finding.message for finding in config.passed_over] == [True]
+
+
+@pytest.mark.parametrize(
+    ("second", "findings"),
+    [
+        ({"name": "b"}, ["warning | ...a and b both have the route /"]),
+        ({"name": "b", "route_prefix": None}, []),
+        ({"name": "a", "route_prefix": "/b"}, ["warning | ...is also called a"]),
+    ],
+)
+def test_applications_that_clash_draw_a_warning(second, findings):
+    file = ray_service()
+    applications = [
+        {"import_path": "m:app", "deployments": [{"name": f"D{index}"}], **keys}
+        for index, keys in enumerate(({"name": "a"}, second))
+    ]
+    file["spec"]["serveConfigV2"] = json.dumps({"applications": applications})
+    Read(file).says(*findings)
