@@ -90,7 +90,10 @@ services:
     <<: *service
     hostname: head
     command: roost raylet --head --cluster /var/lib/roost/cluster.yaml --host 0.0.0.0 --port 10001
-    ports: ["127.0.0.1:${ROOST_PORT:-10001}:10001"]
+    ports:
+      - "127.0.0.1:${ROOST_PORT:-10001}:10001"
+      # For a RayService's applications.
+      - "127.0.0.1:${ROOST_SERVE_PORT:-0}:8000"
     # For objects. It is a cap: only what is stored takes memory.
     shm_size: 8gb
     depends_on:
@@ -101,7 +104,7 @@ services:
   apply:
     <<: *roost
     command: roost apply /var/lib/roost/cluster.yaml
-    environment: {ROOST_ADDRESS: "head:10001"}
+    environment: {ROOST_ADDRESS: "head:10001", ROOST_SERVE_HOST: 0.0.0.0}
     depends_on:
       setup: {condition: service_completed_successfully}
       head: {condition: service_healthy}

@@ -3,10 +3,11 @@
 import argparse
 import asyncio
 import contextlib
+import os
 from collections.abc import Awaitable, Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.home import TOKEN, Home
@@ -17,6 +18,9 @@ from roost.core.errors import InvalidInput, Refused
 from roost.core.providers import KUBERNETES_PROVIDER
 from roost.core.spec import ClusterSpec
 from roost_cli.source import Source
+
+if TYPE_CHECKING:
+    from roost_cli.cluster_file import Loaded
 
 # Less than the five minutes that Helm waits, so that the log has the cause when Helm gives up.
 _PATIENCE_S = 240.0
@@ -62,9 +66,11 @@ async def check(source: Source, installed: Source, namespace: str) -> None:
 
 async def apply(source: Source) -> None:
     """Straight to the leading GCS, since a head that waits for its gang cannot relay it."""
+    from roost_cli import cluster_file
     from roost_cli.client import Client
 
-    spec, token = _spec(source), Home.current().require(TOKEN)
+    loaded, token = cluster_file.load_to_run(source), Home.current().require(TOKEN)
+    spec = loaded.cluster().spec
 
     async def attempt(bus: Bus) -> None:
         with contextlib.closing(Client(await leader_address(bus), token)) as client:
@@ -72,6 +78,21 @@ async def apply(source: Source) -> None:
 
     await _patiently(attempt)
     print("Applied the cluster file.")
+    if loaded.cluster().serve:
+        await _patiently(lambda _: asyncio.to_thread(_deploy, loaded, source))
+
+
+def _deploy(loaded: "Loaded", source: Source) -> None:
+    from roost_cli import applications
+    from roost_cli.client import Client
+
+    with contextlib.closing(Client.find()) as client:
+        try:
+            client.status()
+        except ClusterError as error:
+            raise Unavailable(f"the applications need the head: {error}") from None
+        if deployed := applications.deploy(loaded, source.file, client, os.environ):
+            print(*deployed.lines(), sep="\n")
 
 
 async def wait_for_redis() -> None:

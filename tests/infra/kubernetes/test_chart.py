@@ -159,6 +159,19 @@ def peers_of_redis(objects):
     return policy and policy["spec"]["ingress"][0]["from"]
 
 
+@pytest.mark.parametrize(("config", "port"), [("", 8000), ("http_options: {port: 9000}", 9000)])
+def test_a_ray_service_is_deployed_at_install_and_has_a_service(helm, config, port):
+    manifest = default_manifest()
+    spec = {"serveConfigV2": config, "rayClusterConfig": manifest["spec"]}
+    objects = helm.render(manifest | {"kind": "RayService", "spec": spec})
+    assert objects["Service", f"{NAME}-serve"]["spec"]["ports"][0]["targetPort"] == port
+    job = objects["Job", f"{NAME}-apply"]
+    assert "post-install" in job["metadata"]["annotations"]["helm.sh/hook"]
+    env = job["spec"]["template"]["spec"]["containers"][0]["env"]
+    assert {"name": "ROOST_ADDRESS", "value": f"{NAME}-head:6380"} in env
+    assert ("Service", f"{NAME}-serve") not in helm.render()
+
+
 def test_only_the_clusters_own_pods_may_reach_redis(helm):
     def admitted(labels):
         return any(p["podSelector"]["matchLabels"].items() <= labels.items() for p in peers)

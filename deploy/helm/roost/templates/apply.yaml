@@ -1,10 +1,11 @@
 {{- $apply := list $ "apply" }}
 {{- $hooks := "post-upgrade,post-rollback" }}
-{{- if or .Values.redis.persistence.existingClaim (not .Values.redis.enabled) }}
+{{- $serves := (include "roost.manifest" . | fromJson).servePort }}
+{{- if or $serves .Values.redis.persistence.existingClaim (not .Values.redis.enabled) }}
 {{- $hooks = printf "post-install,%s" $hooks }}
 {{- end }}
 # A GCS reads the manifest only for an empty log, so this hands every later one to the cluster.
-# A first install needs it too if Redis has outlived an earlier release.
+# A first install needs it too if Redis has outlived an earlier release, or there are applications.
 {{ include "roost.stepFiles" (list $ "apply" $hooks) }}
 ---
 apiVersion: batch/v1
@@ -30,6 +31,10 @@ spec:
           {{- include "roost.container" . | nindent 10 }}
           command: [python, -m, roost_cli.release, apply, /etc/roost/new]
           env: {{- include "roost.env" . | nindent 12 }}
+            {{- if $serves }}
+            - {name: ROOST_ADDRESS, value: "{{ include "roost.name" . }}-head:{{ .Values.head.port }}"}
+            - {name: ROOST_SERVE_HOST, value: 0.0.0.0}
+            {{- end }}
           resources: {{- toYaml .Values.steps.resources | nindent 12 }}
           volumeMounts:
             {{- include "roost.mounts" . | nindent 12 }}
