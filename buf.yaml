@@ -17,6 +17,6 @@ breaking:
   ignore:
     - protos/roost/internal/calls.proto
     - protos/roost/internal/notices.proto
-    - protos/roost/internal/ray.proto
+    - protos/roost/internal/ray
     - protos/roost/internal/raylet.proto
     - protos/roost/internal/reports.proto

@@ -12,7 +12,8 @@ TARGET = ROOT / "shared"
 
 
 def read_generated(folder: Path) -> dict[Path, bytes]:
-    return {p.relative_to(folder): p.read_bytes() for p in folder.glob("roost/*/*_pb2*.py*")}
+    paths = (path for path in folder.glob("roost/**/*_pb2*.py*") if path.suffix != ".pyc")
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
 def generate(folder: Path) -> None:

@@ -26,7 +26,7 @@ def why(id: str, address: str, source: Source | None, *, json: bool) -> None:
         reading = read(connection)
         diagnosis = diagnose(reading, spec)
         if diagnosis.suspicions:
-            say("Some work could run: reading again, in case Ray is about to run it")
+            say("Reading again, in case Ray is about to act")
             turned = _let_ray_act(connection, reading, diagnosis)
             reading = read(connection)
             diagnosis = diagnose(reading, spec, diagnosis, turned)

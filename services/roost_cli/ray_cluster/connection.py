@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError, Message
 
 from roost.bus.channels import WRONG_TOKEN
 from roost.bus.errors import ClusterError
-from roost.internal import ray_pb2 as ray
+from roost.internal.ray import wire_pb2 as ray
 from roost_cli.ray_cluster.access import (
     TOKEN_SOURCES,
     WHICH_ADDRESS,

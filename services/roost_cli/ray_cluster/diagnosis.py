@@ -10,8 +10,9 @@ from roost.core.fit import copies
 from roost.core.quantities import BYTE_RESOURCES, DEVICE_RESOURCES
 from roost.core.reasons import Code, Outlook, Wording
 from roost.core.scaling.plans import new_nodes
+from roost.core.shapes import Shape
 from roost.core.spec import ClusterSpec
-from roost.core.why.explain import explain, foresee, waiting_for
+from roost.core.why.explain import Reason, explain, foresee, waiting_for
 from roost.core.why.phrases import listed, needs, sentence
 from roost_cli.ray_cluster import misses
 from roost_cli.ray_cluster.entries import Diagnosis, Finding, RayCode, Spot, Subject
@@ -22,6 +23,7 @@ from roost_cli.ray_cluster.waiting import Waiting
 # The scheduler grants one lease at a time, so a backlog is tried only this far.
 _MAX_TRIED = 5000
 _NO_FILE = "Give --cluster FILE to learn whether a node type or a cap is in the way."
+_RUN_INSIDE = "Run this command on the head, from where the raylets can be reached."
 _NO_REPORT = (
     "What Ray's autoscaler is launching: it publishes no state. It may be off, have crashed at "
     "its start, or be the first version (v1), which `ray status` can show."
@@ -55,6 +57,7 @@ class _Judge:
         self.scaling = reading.status.scaling if reading.status.HasField("scaling") else None
         self.suspicions: dict[Hashable, int] = {}
         self.awaits_autoscaler = False
+        self._judged: dict[Hashable, Finding] = {}
         self.demands = {id: d for id in self.waiting.subjects if (d := self.state.demand(id))}
         # As they were before the scheduler had its turn.
         self.asks = {id: d.ask for id, d in self.demands.items() if not isinstance(d, Floor)}
@@ -79,7 +82,8 @@ class _Judge:
         for id, demand in self.demands.items():
             found[id] = self._behind_group(demand, found) or self._findings(demand)
         entries = [(self.waiting.subjects[id], each) for id in found for each in found[id]]
-        entries += self.waiting.settled
+        entries += [(each[0], self._once_it_lasts(*each)) for each in self.waiting.settled]
+        entries += [(each[0], self._uncounted(*each)) for each in self.waiting.uncounted]
         order = list(Outlook)
         entries.sort(key=lambda entry: order.index(entry[1].outlook))
         return Diagnosis(
@@ -102,17 +106,47 @@ class _Judge:
         if spots := self._spots(demand):
             findings.append(self._fits(subject, demand, spots))
         for reason in self.reasons.get(demand.id, ()):
-            finding = Finding(reason.code, reason.outlook, reason.times, reason.wording())
-            if finding.code in (Code.PLANNING, Code.RATE_LIMITED):
-                finding = self._needs_launch(subject, demand, finding)
-            elif finding.code in (Code.BUSY, Code.NO_NODE_TYPE) and not self._is_in_bundle(demand):
-                finding = self._has_no_room(subject, demand, finding)
-            if finding.code in (Code.BUSY, Code.BUNDLE_FULL) and self._rests_on_a_guess(demand):
-                finding = finding.adding("Some devices' shares are worked out from sums alone.")
-            if subject.doubt and finding.outlook is not Outlook.COMING:
-                finding = finding.adding(f"It also has {subject.doubt}, which this leaves out.")
-            findings.append(finding)
+            # Thousands of equal actors may wait, and each judgement looks at every node.
+            alike = self.asks.get(demand.id), reason.code, subject.doubt, subject.infeasible
+            if alike not in self._judged:
+                self._judged[alike] = self._for_ray(subject, demand, reason)
+            findings.append(self._judged[alike]._replace(times=reason.times))
         return findings
+
+    def _for_ray(self, subject: Subject, demand: Demand, reason: Reason) -> Finding:
+        """The core's reason, but for where it assumes Roost's autoscaler or full knowledge."""
+        finding = Finding(reason.code, reason.outlook, reason.times, reason.wording())
+        if finding.code in (Code.PLANNING, Code.RATE_LIMITED):
+            finding = self._needs_launch(subject, demand, finding)
+        elif finding.code in (Code.BUSY, Code.NO_NODE_TYPE) and not self._is_in_bundle(demand):
+            finding = self._has_no_room(subject, demand, finding)
+        elif finding.code is Code.DEADLOCK:
+            fix = "Remove one of those groups and create it again: in Ray, none lets go by itself."
+            finding = finding._replace(wording=finding.wording._replace(fix=fix))
+        if finding.code in (Code.BUSY, Code.BUNDLE_FULL) and self._rests_on_a_guess(demand):
+            finding = finding.adding("Some devices' shares are worked out from sums alone.")
+        if subject.doubt and finding.outlook is not Outlook.COMING:
+            finding = finding.adding(f"It also has {subject.doubt}, which this leaves out.")
+        return finding
+
+    def _once_it_lasts(self, subject: Subject, finding: Finding) -> Finding:
+        """Replies that were given moments apart can disagree about what has just come or gone."""
+        if finding.code is RayCode.CANNOT_TELL and not self._persists(("odd", subject.id), 1):
+            return Finding.of(Code.STARTING, finding.times, Wording("Ray has just taken it up."))
+        return finding
+
+    def _uncounted(self, subject: Subject, shape: Shape, times: int) -> Finding:
+        """Ray's list of tasks lags by a second or so, so this too takes two readings."""
+        needed = needs(Ask(shape, shape))
+        if not self._persists(("uncounted", subject.id, subject.since_ms), times):
+            return Finding.of(Code.STARTING, times, Wording(f"{needed} Ray is placing it."))
+        words = Wording(
+            f"{needed} Ray has it waiting for a node, and does not count it as demand. That is so "
+            "for work that a node affinity ties to a full node, and while a worker starts.",
+            "If it has a NodeAffinitySchedulingStrategy, free that node or make it soft. If not, "
+            "see the runtime_env_setup logs.",
+        )
+        return Finding.of(RayCode.CANNOT_TELL, times, words)
 
     def _spots(self, demand: Demand) -> tuple[Spot, ...]:
         """Where Roost's scheduler has put it."""
@@ -149,13 +183,17 @@ class _Judge:
             fix = "Check whether that rules those nodes out."
             return Finding.of(RayCode.CANNOT_TELL, times, Wording(detail, fix))
         if any(spot.shares and self._is_guessed(demand, spot) for spot in spots):
+            heard = all(bytes.fromhex(spot.node_id) in self.reading.workers for spot in spots)
             words = Wording(
                 f"{needs(ask)} By the sums it fits on {where}. Which devices are free there could "
                 "not be seen, and most likely what is free is split over several.",
-                "Run this on the head, where the raylets can be reached; or add a node.",
+                "Add a node, or end some work there." if heard else _RUN_INSIDE,
             )
             return Finding.of(RayCode.CANNOT_TELL, times, words)
-        words = misses.missed_placement(demand, ask, spots)
+        if isinstance(ask, Ask):
+            words = misses.missed_lease(self.state, ask, spots)
+        else:
+            words = misses.missed_group(self.state.groups.live[demand.id], ask, spots)
         return Finding.of(RayCode.RAY_MISSED_PLACEMENT, times, words)._replace(assignment=spots)
 
     def _needs_launch(self, subject: Subject, demand: Demand, finding: Finding) -> Finding:
@@ -164,7 +202,7 @@ class _Judge:
         if self._launching or not launch:
             return finding
         self.awaits_autoscaler = self.scaling is not None
-        if not self._persists(("launch", demand.id), 1):
+        if not self._persists(("launch", demand.ask), 1):
             return finding
         code, needed = RayCode.RAY_MISSED_LAUNCH, f"{needs(demand.ask)} That takes a new "
         needed += f"{listed(list(launch))},"
@@ -196,7 +234,7 @@ class _Judge:
             return finding
         detail, fix = finding.wording
         if not isinstance(demand, Floor) and misses.fits_by_sums(self.state, demand):
-            fix += " With --cluster FILE, this says how to make Ray launch one."
+            fix = f"{misses.way_round_sums(self.state, demand.ask) or fix} {_NO_FILE}"
             return finding._replace(wording=Wording(f"{detail} {misses.MISCOUNT}", fix))
         failures = list(self.model.failures())
         if self._launching and not subject.infeasible:

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from roost.core.demands import Ask, Demand, Group, GroupAsk
-from roost.core.fit import Room
+from roost.core.fit import Room, copies
 from roost.core.labels import NODE_ID_LABEL
+from roost.core.nodes import Node
 from roost.core.placement import open_nodes, search_on
 from roost.core.quantities import BYTE_RESOURCES, DEVICE_RESOURCES, to_number
 from roost.core.reasons import Wording
@@ -15,7 +16,7 @@ from roost.core.spec import ClusterSpec, Dialect
 from roost.core.state import State
 from roost.core.why import keys
 from roost.core.why.holders import largest_share
-from roost.core.why.phrases import listed, needs, sentence
+from roost.core.why.phrases import listed, needs
 from roost_cli.ray_cluster.entries import Spot
 
 AUTOSCALER_LOG = "monitor.log on the head (on KubeRay, the autoscaler container's log)"
@@ -31,16 +32,24 @@ _MINIMUM_KEYS = {
 }
 
 
-def missed_placement(demand: Demand, ask: Ask | GroupAsk, spots: Sequence[Spot]) -> Wording:
-    if not isinstance(demand, Group):
+def missed_lease(state: State, ask: Ask, spots: Sequence[Spot]) -> Wording:
+    free = f"{needs(ask)} That is free on {nodes_of(spots)}, and Ray has not started it there."
+    if misleading := _misleading_nodes(state, ask, spots):
         return Wording(
-            f"{needs(ask)} That is free on {nodes_of(spots)}, and Ray has not started it "
-            "there. Ray does not report a node affinity or an argument that it is still fetching, "
-            "and either would explain this.",
-            "Drop any scheduling_strategy that ties it to other nodes; if it has none, see "
-            "raylet.out on that node.",
+            f"{free} Ray goes by sums, so it holds it for {listed([n.title for n in misleading])}. "
+            + largest_share(ask.shapes, [node.room for node in misleading]),
+            _avoid(misleading),
         )
-    steps = list(filter(None, [_pins(demand, spots), _order(spots)]))
+    return Wording(
+        f"{free} Ray does not report a scheduling strategy, or an argument that it is still "
+        "fetching, and either would explain this.",
+        "Drop any scheduling_strategy that ties it to other nodes; if it has none, see raylet.out "
+        "on that node.",
+    )
+
+
+def missed_group(group: Group, ask: GroupAsk, spots: Sequence[Spot]) -> Wording:
+    steps = list(filter(None, [_pins(group, spots), _order(spots)]))
     how = f"with {', and '.join(steps)}" if steps else "as it is"
     return Wording(
         f"{needs(ask)} It fits the running nodes now, and Ray's placement has missed it: "
@@ -83,8 +92,37 @@ def fits_by_sums(state: State, demand: Demand) -> bool:
     ask, nodes = demand.ask, open_nodes(state, state.nodes.live)
     shapes = tuple(shape._replace(amounts=_as_sums(shape.amounts)) for shape in ask.shapes)
     ask = ask._replace(bundles=shapes) if isinstance(ask, GroupAsk) else Ask(shapes[0], shapes[0])
-    rooms = [Room.of(dict(_as_sums(node.room.free.items())), node.room.labels) for node in nodes]
-    return isinstance(search_on(ask, nodes, rooms), Placed)
+    return isinstance(search_on(ask, nodes, list(map(_summed_room, nodes))), Placed)
+
+
+def _misleading_nodes(state: State, ask: Ask | GroupAsk, but: Sequence[Spot] = ()) -> list[Node]:
+    """Those whose sums would hold a lease, and whose devices do not."""
+    if isinstance(ask, GroupAsk) or ask.bundle:
+        return []
+    summed, taken = (
+        ask.place._replace(amounts=_as_sums(ask.place.amounts)),
+        {s.node_id for s in but},
+    )
+    return [
+        node
+        for node in open_nodes(state, state.nodes.live.keys() - taken)
+        if copies(_summed_room(node), summed) and not copies(node.room, ask.place)
+    ]
+
+
+def way_round_sums(state: State, ask: Ask | GroupAsk) -> str:
+    """A new node alone does not help: the raylet that holds the request goes by sums too."""
+    misleading = _misleading_nodes(state, ask)
+    return _avoid(misleading) if misleading else ""
+
+
+def _avoid(nodes: Sequence[Node]) -> str:
+    selector = json.dumps({NODE_ID_LABEL: f"!in({','.join(node.id for node in nodes)})"})
+    return f"Submit it again with label_selector={selector}, so that Ray looks for another node."
+
+
+def _summed_room(node: Node) -> Room:
+    return Room.of(dict(_as_sums(node.room.free.items())), node.room.labels)
 
 
 def _as_sums(amounts: Iterable[tuple[str, int]]) -> tuple[tuple[str, int], ...]:
@@ -101,7 +139,8 @@ def missed_launch(state: State, demand: Demand, launch: Counter[str], why: str) 
         f"It would fit with {new}, within the caps.",
         why,
     ]
-    return Wording(" ".join(filter(None, detail)), _force_launch(state, launch))
+    fix = way_round_sums(state, demand.ask) or _force_launch(state, launch)
+    return Wording(" ".join(filter(None, detail)), fix)
 
 
 def _force_launch(state: State, launch: Counter[str]) -> str:
@@ -113,7 +152,10 @@ def _force_launch(state: State, launch: Counter[str]) -> str:
     )
     minimums = [_raise_minimum(spec, name, nodes) for name, nodes in totals.items()]
     request = f"ray.autoscaler.sdk.request_resources(bundles={bundles})"
-    return sentence(f"call {request}, or in the cluster file, {listed(minimums)}")
+    return (
+        f"Call {request}, or in the cluster file, {listed(minimums)}. If it still waits once the "
+        "nodes have joined, ask again for where it fits."
+    )
 
 
 def _raise_minimum(spec: ClusterSpec, name: str, nodes: int) -> str:

@@ -17,9 +17,9 @@ from roost.core.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
 from roost.core.spec import NO_FILE, ClusterSpec
 from roost.core.state import State
 from roost.internal import events_pb2 as events
-from roost.internal import ray_pb2 as ray
 from roost.internal import types_pb2 as types
 from roost.internal.events_pb2 import Event
+from roost.internal.ray import wire_pb2 as ray
 from roost_cli.ray_cluster import requests
 from roost_cli.ray_cluster.node_types import type_of, with_what_runs
 from roost_cli.ray_cluster.occupancy import Use, occupancy
@@ -166,7 +166,8 @@ class Model:
     ) -> None:
         shapes = {index: Shape.of(amounts) for index, amounts in placed.items()}
         free = (index for index in count() if index not in placed)
-        shapes |= {next(free): self.shape_of(bundle) for bundle in (gang.bundles if gang else ())}
+        unplaced = requests.bundles_of(gang) if gang else ()
+        shapes |= {next(free): self.shape_of(bundle) for bundle in unplaced}
         if sorted(shapes) != list(range(len(shapes))):
             raise InvalidInput("Ray's status lacks some of its bundles")
         bundles = [shapes[index] for index in sorted(shapes)]
@@ -181,8 +182,8 @@ class Model:
         self.turn.emit(Event(group_created=group))
 
     def _occupy(self, id: str, bundles: dict[BundleKey, Shape]) -> None:
-        workers = self.reading.workers.get(self.nodes[id].id)
-        found = occupancy(self.nodes[id], bundles, workers or ())
+        node = self.nodes[id]
+        found = occupancy(node, bundles, self.reading.workers.get(node.id, ()))
         self.guessed |= {(id, bundle) for bundle in found.guessed}
         for key, allocation in found.bundles.items():
             bundle = events.BundlePlaced(
@@ -192,7 +193,7 @@ class Model:
             self.turn.emit(Event(group_placed=placed))
         for use in found.uses:
             self._grant(id, use)
-            if use.worker is None and workers is not None:
+            if use.worker is None and node.id in self.reading.workers:
                 room = Room(dict(use.allocation.amounts), {}, self.state.nodes.live[id].room.labels)
                 self.unclaimed.append(Unclaimed(id, use.bundle, room))
 

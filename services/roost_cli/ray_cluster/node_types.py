@@ -8,7 +8,7 @@ from roost.core.labels import NODE_ID_LABEL, NODE_TYPE_LABEL, checked_labels
 from roost.core.quantities import BYTE_RESOURCES, format_amounts
 from roost.core.spec import ClusterSpec, NodeType
 from roost.core.why.phrases import listed
-from roost.internal import ray_pb2 as ray
+from roost.internal.ray import wire_pb2 as ray
 from roost_cli.ray_cluster.requests import NODE_RESOURCE, Amounts, by_bundle
 
 

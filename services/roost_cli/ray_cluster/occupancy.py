@@ -15,7 +15,7 @@ from roost.core.fit import Allocation, Room, Share, choices
 from roost.core.quantities import DEVICE_RESOURCES, ONE
 from roost.core.search import Candidate, Placed, search
 from roost.core.shapes import Shape, Strategy
-from roost.internal import ray_pb2 as ray
+from roost.internal.ray import wire_pb2 as ray
 from roost_cli.ray_cluster.requests import Amounts, by_bundle, of_one_lease, plain_name
 
 # Objects use it, and no lease does.

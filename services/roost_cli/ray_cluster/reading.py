@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from roost.bus.addresses import join_address
 from roost.core.quantities import DEVICE_RESOURCES
 from roost.core.why.phrases import counted
-from roost.internal import ray_pb2 as ray
+from roost.internal.ray import wire_pb2 as ray
 from roost_cli.ray_cluster import connection as calls
 from roost_cli.ray_cluster.connection import CallFailed, Connection, Method
 
@@ -90,11 +90,11 @@ def read(connection: Connection) -> Reading:
     note_if_cut(len(groups), "The names of groups")
     actors(ACTOR_PENDING, "Which actors wait")
     actors(ACTOR_RESTARTING, "Which actors restart")
+    reading.waiting_tasks = tasks("PENDING_NODE_ASSIGNMENT", "The names of waiting tasks")
     usage = reading.status.usage
-    if usage.requests or usage.gangs or reading.actors:
+    if usage.requests or usage.gangs or reading.actors or reading.waiting_tasks:
         _read_workers(connection, reading)
         actors(ACTOR_ALIVE, "The names of running actors")
-        reading.waiting_tasks = tasks("PENDING_NODE_ASSIGNMENT", "The names of waiting tasks")
         reading.running_tasks = tasks("RUNNING", "The names of running tasks")
     return reading
 

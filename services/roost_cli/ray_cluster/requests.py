@@ -1,13 +1,13 @@
 """Ray's requests in Roost's terms. Ray spells membership of a bundle into resource names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from roost.core.demands import BundleKey
 from roost.core.quantities import ONE, to_units
 from roost.core.shapes import ANY_BUNDLE, Shape
-from roost.internal import ray_pb2 as ray
+from roost.internal.ray import wire_pb2 as ray
 
 Amounts = dict[str, int]
 
@@ -52,7 +52,9 @@ def of_one_lease(amounts: Mapping[str, float]) -> tuple[Amounts, BundleKey | Non
     """A lease in a bundle names each amount twice: in the bundle, and in the group's sum."""
     parts = by_bundle(amounts)
     merged = {name: units for part in parts.values() for name, units in part.items()}
-    return merged, max(filter(None, parts), key=lambda key: key.position, default=None)
+    # Where any bundle would do, Ray may take the marker from one and the resources from another.
+    keys = sorted(filter(None, parts), key=lambda key: (bool(parts[key]), key.position))
+    return merged, keys[-1] if keys else None
 
 
 def wanted(amounts: Mapping[str, float], selector: Mapping[str, str]) -> Wanted:
@@ -73,6 +75,10 @@ def doubt_about(request: ray.Request) -> str:
     if any(name.startswith(_IMPLICIT) for name in request.amounts):
         return "a limit for each node, such as Serve's max_replicas_per_node"
     return "fallback selectors" if len(request.selectors) > 1 else ""
+
+
+def bundles_of(gang: ray.Gang) -> Sequence[ray.Request]:
+    return gang.options[0].bundles if gang.options else gang.bundles
 
 
 def gang_details(gang: ray.Gang) -> tuple[str, str]:

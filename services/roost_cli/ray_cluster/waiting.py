@@ -12,9 +12,9 @@ from roost.core.reasons import Code, Wording
 from roost.core.shapes import ANY_BUNDLE, Shape
 from roost.core.why.phrases import listed, sentence
 from roost.internal import events_pb2 as events
-from roost.internal import ray_pb2 as ray
 from roost.internal import types_pb2 as types
 from roost.internal.events_pb2 import Event
+from roost.internal.ray import wire_pb2 as ray
 from roost_cli.ray_cluster import requests
 from roost_cli.ray_cluster.entries import Finding, RayCode, Subject
 from roost_cli.ray_cluster.model import JOB, Model, bundle_ref
@@ -23,6 +23,11 @@ from roost_cli.ray_cluster.requests import Wanted
 
 # The state in which a task waits for a node.
 _PENDING_NODE_ASSIGNMENT = 2
+_CONSTRUCTING = Finding.of(
+    Code.STARTING,
+    1,
+    Wording("It has its resources and a worker; its constructor has not returned."),
+)
 
 
 @dataclass
@@ -43,7 +48,11 @@ class Waiting:
         self.subjects: dict[str, Subject] = {}
         # What is known with no need of the core's reasons.
         self.settled: list[tuple[Subject, Finding]] = []
+        # What Ray lists as waiting for a node, and leaves out of its demand.
+        self.uncounted: list[tuple[Subject, Shape, int]] = []
         self._constructors = {task.spec.actor_id: task for task in self.reading.waiting_tasks}
+        self._started = {task.spec.actor_id for task in self.reading.running_tasks}
+        self._started.update(w.actor_id for each in self.reading.workers.values() for w in each)
         self._add_groups()
         for wanted, line in self._lines().items():
             self._add_line(wanted, line)
@@ -55,8 +64,10 @@ class Waiting:
         gangs = {requests.gang_details(gang)[0]: gang for gang in status.usage.gangs}
         for id in {**gangs, **{id: g for id, g in known.items() if g.state in GROUP_WAITS}}:
             group = known.get(id, ray.Group())
+            gang = gangs.get(id, ray.Gang())
             doubts = ["a topology strategy"] * bool(group.topology)
-            doubts += map(requests.doubt_about, gangs[id].bundles) if id in gangs else ()
+            doubts += ["fallback bundles"] * (len(gang.options) > 1)
+            doubts += map(requests.doubt_about, requests.bundles_of(gang))
             doubt = next(filter(None, doubts), "")
             subject = Subject(
                 id,
@@ -92,59 +103,69 @@ class Waiting:
                 found.infeasible = True
         for task in self.reading.waiting_tasks:
             if task.spec.kind == PLAIN_TASK:
-                lines.get(_wanted(task.spec.amounts, task.spec.selector), _Line()).tasks.append(
-                    task
-                )
+                wanted = _wanted(task.spec.amounts, task.spec.selector)
+                lines.setdefault(wanted, _Line()).tasks.append(task)
         for actor in self.reading.actors.values():
             if actor.state != ACTOR_ALIVE:
                 wanted = _wanted(actor.amounts, actor.selector)
                 # One that states no CPU may need one to be placed, and Ray lists what it holds.
                 placing = wanted._replace(shape=wanted.shape.with_placement_cpu())
-                wanted = placing if wanted not in lines and placing in lines else wanted
+                exact, with_cpu = lines.get(wanted, _Line()), lines.get(placing, _Line())
+                if not exact.count and with_cpu.count > len(with_cpu.tasks):
+                    wanted = placing
                 lines.setdefault(wanted, _Line()).actors.append(actor)
         return lines
 
     def _add_line(self, wanted: Wanted, line: _Line) -> None:
         group = self.state.groups.live.get(wanted.bundle.group_id) if wanted.bundle else None
-        started = {w.actor_id for workers in self.reading.workers.values() for w in workers}
         left = max(line.count, len(line.actors)) if group and not group.placed else line.count
-        for actor in sorted(line.actors, key=lambda a: (a.id not in self._constructors, a.id)):
-            subject = Subject(
-                actor.id.hex(),
-                "actor",
-                actor.name or actor.class_name,
-                actor.job_id.hex(),
-                _since_ms([self._constructors.get(actor.id, ray.Task())]),
-                line.doubt,
-                line.infeasible,
-            )
-            if left and actor.id not in started:
-                self._add(subject, wanted, 1)
+        self.settled += [
+            (self._of_actor(a, line), _CONSTRUCTING) for a in line.actors if a.id in self._started
+        ]
+        actors = [self._of_actor(a, line) for a in line.actors if a.id not in self._started]
+        # Ray stops counting a request once it has set resources aside. It serves the oldest first.
+        ages = [(actor.since_ms, actor.id) for actor in actors]
+        ages += [(_since_ms([task]), "") for task in line.tasks]
+        nodes = self._set_aside(wanted, len(ages) - left)
+        served = Counter(id for _, id in sorted(ages)[: nodes.total()])
+        where = f" on {listed(list(nodes))}" if nodes else ""
+        preparing = Wording(
+            f"It has its resources{where}, and no worker yet: one is starting, or its runtime_env "
+            "is being built. If this lasts, see the runtime_env_setup log and raylet.out there."
+        )
+        for actor in actors:
+            if left and actor.id not in served:
+                self._add(actor, wanted, 1)
                 left -= 1
+            elif actor.id in served or not wanted.shape.amounts:
+                self.settled.append((actor, Finding.of(Code.PREPARING_ENV, 1, preparing)))
             else:
-                words = Wording("It asks Ray for nothing more; its constructor has not returned.")
-                self.settled.append((subject, Finding.of(Code.STARTING, 1, words)))
+                self.uncounted.append((actor, wanted.shape, 1))
+        tasks = self._of_tasks(wanted, line)
+        if served[""]:
+            self.settled.append((tasks, Finding.of(Code.PREPARING_ENV, served[""], preparing)))
         if left:
-            names = Counter(task.spec.name for task in line.tasks)
-            jobs = {task.job_id.hex() for task in line.tasks}
-            subject = Subject(
-                _id_of(wanted),
-                "task",
-                listed([name for name, _ in names.most_common()]),
-                jobs.pop() if len(jobs) == 1 else "",
-                _since_ms(line.tasks),
-                line.doubt,
-                line.infeasible,
-            )
-            self._add(subject, wanted, left)
+            self._add(tasks, wanted, left)
+        elif not line.count and (rest := len(line.tasks) - served[""]):
+            self.uncounted.append((tasks, wanted.shape, rest))
+
+    def _of_actor(self, actor: ray.Actor, line: _Line) -> Subject:
+        name, job_id = actor.name or actor.class_name, actor.job_id.hex()
+        since_ms = _since_ms([self._constructors.get(actor.id, ray.Task())])
+        return Subject(actor.id.hex(), "actor", name, job_id, since_ms, line.doubt, line.infeasible)
+
+    def _of_tasks(self, wanted: Wanted, line: _Line) -> Subject:
+        names = Counter(task.spec.name for task in line.tasks)
+        jobs = {task.job_id.hex() for task in line.tasks}
+        name = listed([each for each, _ in names.most_common()])
+        job_id, since_ms = jobs.pop() if len(jobs) == 1 else "", _since_ms(line.tasks)
+        return Subject(_id_of(wanted), "task", name, job_id, since_ms, line.doubt, line.infeasible)
 
     def _add(self, subject: Subject, wanted: Wanted, count: int) -> None:
         try:
             self._check_bundle(wanted)
         except InvalidInput as error:
             self._give_up(subject, count, str(error))
-            return
-        if not (count := count - self._starting(subject, wanted, count)):
             return
         shape, bundle = self.model.pinned(wanted.shape).to_proto(), bundle_ref(wanted.bundle)
         self.subjects[subject.id], home_id = subject, self.model.head_id
@@ -169,24 +190,17 @@ class Waiting:
             raise InvalidInput(f"it is in group {id[:8]}, whose bundles are not known ({why})")
         check_fits_group(wanted.shape, self.state.groups.live[id].bundles, position)
 
-    def _starting(self, subject: Subject, wanted: Wanted, count: int) -> int:
-        """Ray sets resources aside before it has a worker, and counts the request until then."""
+    def _set_aside(self, wanted: Wanted, most: int) -> Counter[str]:
+        """By node, how many times over it is among what is handed out and has no worker."""
         nodes: Counter[str] = Counter()
         for node_id, bundle, room in self.model.unclaimed if wanted.shape.amounts else ():
             anywhere = bundle._replace(position=ANY_BUNDLE) if bundle else None
-            times = min(copies(room, wanted.shape), count - nodes.total())
-            if times and wanted.bundle in (bundle, anywhere):
+            times = min(copies(room, wanted.shape), most - nodes.total())
+            if times > 0 and wanted.bundle in (bundle, anywhere):
                 nodes[self.state.nodes.live[node_id].title] += times
                 for name, units in wanted.shape.amounts:
                     room.free[name] -= units * times
-        if nodes:
-            words = Wording(
-                f"Ray has set {wanted.shape} aside on {listed(list(nodes))}, and no worker holds "
-                "it yet. Most likely its worker is starting, or its runtime_env is being built: "
-                "see the runtime_env_setup log there."
-            )
-            self.settled.append((subject, Finding.of(Code.STARTING, nodes.total(), words)))
-        return nodes.total()
+        return nodes
 
     def _add_floor(self) -> None:
         status = self.reading.status

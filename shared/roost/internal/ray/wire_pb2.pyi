@@ -368,23 +368,47 @@ class Gang(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Option(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        BUNDLES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Request]: ...
+        def __init__(
+            self,
+            *,
+            bundles: _abc.Iterable[Global___Request] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     BUNDLES_FIELD_NUMBER: _builtins.int
     DETAILS_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
     details: _builtins.str
     """As in "<id>:PACK|PENDING"."""
     @_builtins.property
     def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Request]:
-        """Its unplaced bundles, in order."""
+        """Its unplaced bundles, in order, without their selectors."""
+
+    @_builtins.property
+    def options(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gang.Option]:
+        """The first is the same bundles with their selectors, and the others are fallbacks."""
 
     def __init__(
         self,
         *,
         bundles: _abc.Iterable[Global___Request] | None = ...,
         details: _builtins.str = ...,
+        options: _abc.Iterable[Global___Gang.Option] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "details", b"details"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "details", b"details", "options", b"options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
