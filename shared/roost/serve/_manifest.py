@@ -4,6 +4,7 @@ It runs in the manifest's folder, which stands for a script's. Its order comes o
 holds environment values, and its outcome goes to stdout. Both are JSON.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from roost import serve
 from roost.config.kuberay.applications import Application
 from roost.exceptions import RayError
 from roost.sdk import as_ray
+from roost.sdk.environments import check_runtime_env
 from roost.serve import _client
 from roost.serve._http import launch
 from roost.serve._http.options import HTTPOptions, checked_route_prefix
@@ -40,7 +42,9 @@ def deploy(order: dict[str, Any]) -> dict[str, Any]:
             _client.deploy_import(name, checked_route_prefix(application.route_prefix), wanted)
         except _BAD_INPUT as error:
             refused[name] = str(error)
-            _client.refuse_import(name, str(error))
+            # Its name may be what is wrong.
+            with contextlib.suppress(ValueError):
+                _client.refuse_import(name, str(error))
     problem = _listen(order["http_options"]) if applications else ""
     running = launch.listening()
     url = running and running.url
@@ -65,6 +69,7 @@ def _import_of(application: Application, percent: float, private_paths: list[str
         raise TypeError("its args must be a mapping")
     for options in application.overrides.values():
         _leave_out(options.get("ray_actor_options", {}).get("runtime_env"), private_paths)
+    check_runtime_env("runtime_env", application.runtime_env)
     _leave_out(application.runtime_env, private_paths)
     return Import(
         application.import_path,

@@ -2,19 +2,18 @@
 
 import contextlib
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import roost
-from roost.actor import ActorHandle
 from roost.bus.addresses import join_address
 from roost.exceptions import RayError
 from roost.serve import _link
+from roost.serve._head import lasting_actor
 from roost.serve._http.options import HTTPOptions
 from roost.serve._http.proxy import ServeProxy
 from roost.serve.exceptions import RayServeException
 
 PROXY_NAME = "SERVE_PROXY_ACTOR"
-_HEAD = "node:__internal_head__"
 _PATIENCE_S = 10.0
 
 
@@ -89,24 +88,12 @@ def proxy_status() -> dict[str, str]:
     if _link.find(PROXY_NAME) is None or (running and running.options.host is None):
         return {}
     state = "STARTING" if running is None else "UNHEALTHY" if running.problem else "HEALTHY"
-    heads = (node for node in roost.nodes() if node["Alive"] and _HEAD in node["Resources"])
+    heads = (node for node in roost.nodes() if node["Alive"] and node["IsHead"])
     return {node["NodeID"]: state for node in heads}
 
 
 def _start(options: HTTPOptions) -> str:
     """Returns why it does not listen. With no host it only keeps later drivers from starting one."""
-    proxy: ActorHandle[Any] = (
-        roost.remote(ServeProxy)
-        .options(
-            name=PROXY_NAME,
-            namespace=_link.NAMESPACE,
-            get_if_exists=True,
-            lifetime="detached",
-            num_cpus=0,
-            resources={_HEAD: 0.001},
-            max_restarts=-1,
-            max_task_retries=3,
-        )
-        .remote(options)
-    )
+    chosen = lasting_actor(PROXY_NAME) | {"namespace": _link.NAMESPACE, "get_if_exists": True}
+    proxy = roost.remote(ServeProxy).options(**chosen).remote(options)
     return Listening(*roost.get(proxy.describe.remote())).problem
