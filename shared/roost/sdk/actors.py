@@ -148,7 +148,7 @@ class ActorClass(Generic[T]):
         handle = values.dump((actor, info), "a handle").data
         groups = {name: int(most) for name, most in chosen.get("concurrency_groups", {}).items()}
         encoded = msgpack.encode(
-            p.Constructor(task, concurrency, self._is_async, handle, session.job, groups)
+            p.Constructor(task, concurrency, self._is_async, handle, _creator(session), groups)
         )
         archives = placing.environment.refs() if placing.environment else ()
         needed = (code._id, *arguments.refs, *archives)
@@ -338,6 +338,12 @@ def exit_actor() -> NoReturn:
     if runtime.process.actor is None:
         raise TypeError("exit_actor can be called only inside an actor")
     raise ExitActor
+
+
+def _creator(session: Session) -> p.Job:
+    """A detached actor's job has no driver, so its own creator stands in and gets the output."""
+    own = runtime.process.actor
+    return own.constructor.creator if own and not session.job.home else session.job
 
 
 def _came_too_late(handle: ActorHandle[Any]) -> bool:

@@ -104,6 +104,9 @@ def _row(node: Node) -> dict[str, Any]:
     return {
         "NodeID": node.id,
         "NodeType": node.type,
+        "IsHead": node.head,
+        "State": node.state,
+        "Available": _with_pins(node.available, node) if alive else {},
         "Alive": alive,
         "alive": alive,
         "NodeManagerAddress": host,

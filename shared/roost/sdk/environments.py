@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from roost.core.spelling import closest
 from roost.sdk import neighbours, requirements, runtime
 from roost.sdk.protocol.environments import DEFAULT_SETUP_TIMEOUT_S, Archive, Environment
+from roost.sdk.refs import ObjectRef
 
 _TOOLS = ("pip", "uv")
 # How the runtime context names an archive, so that what it shows can be given again.
@@ -79,6 +80,32 @@ class RuntimeEnv(dict[str, Any]):
         return dict(self.get("uv", {}))
 
 
+class _UploadedPath(str):
+    """It takes a path's place, and keeps the upload alive in whichever process has it."""
+
+    ref: ObjectRef[Any]
+    name: str
+
+
+def uploaded(runtime_env: Mapping[str, Any]) -> RuntimeEnv:
+    """The same with its files uploaded now, so that a process on any machine can use it."""
+    given, own = check_runtime_env("runtime_env", runtime_env), runtime.process.environment
+
+    def upload(path: str, key: str) -> str:
+        archive = _archive(path, key, given, own or Environment())
+        if archive.url:
+            return path
+        made = _UploadedPath(_UPLOADED + archive.digest)
+        made.ref, made.name = runtime.session().hold(archive.object_id), archive.name
+        return made
+
+    if "working_dir" in given:
+        given["working_dir"] = upload(given["working_dir"], "working_dir")
+    if "py_modules" in given:
+        given["py_modules"] = [upload(path, "py_modules") for path in given["py_modules"]]
+    return given
+
+
 def check_runtime_env(name: str, value: Any) -> RuntimeEnv:
     """What to keep in its place: it no longer depends on the current folder."""
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
@@ -140,6 +167,8 @@ def describe(environment: Environment | None) -> RuntimeEnv:
 
 
 def _archive(path: str, key: str, given: RuntimeEnv, inherited: Environment) -> Archive:
+    if isinstance(path, _UploadedPath):
+        return Archive(path.ref._id, path.removeprefix(_UPLOADED), path.name)
     if path.startswith(_UPLOADED):
         for archive in inherited.archives():
             if path == _UPLOADED + archive.digest:

@@ -99,7 +99,7 @@ def placement_group(
     priority: int | None = None,
 ) -> PlacementGroup:
     """Ask for a group. It ends with its job, unless `lifetime` is "detached"."""
-    shapes = _parse_bundles(bundles, bundle_label_selector)
+    shapes = parse_bundles(bundles, bundle_label_selector)
     if lifetime not in (None, "detached"):
         raise ValueError(f"lifetime is {lifetime!r}; it must be None or 'detached'")
     if not isinstance(name, str | None):
@@ -151,7 +151,7 @@ def placement_group_table(placement_group: PlacementGroup | None = None) -> dict
     return {group.id: _row(group) for group in groups}
 
 
-def _parse_bundles(bundles: object, selectors: object) -> list[Shape]:
+def parse_bundles(bundles: object, selectors: object) -> list[Shape]:
     if not isinstance(bundles, list):
         raise ValueError(f"bundles must be a list of dicts, not {bundles!r}")
     selectors = selectors or [None] * len(bundles)
