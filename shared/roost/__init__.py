@@ -32,6 +32,7 @@ _MODULES = (
     "remote_function",
     "runtime_context",
     "runtime_env",
+    "serve",
     "types",
     "util",
 )

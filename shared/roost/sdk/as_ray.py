@@ -27,10 +27,21 @@ PUBLIC_MODULES = (
     "roost.util.queue",
     "roost.util.scheduling_strategies",
 )
-_ALIASES = {"ray" + name.removeprefix("roost"): name for name in PUBLIC_MODULES}
+# Apart from those, as workers do not start with them loaded.
+SERVE_MODULES = (
+    "roost.serve",
+    "roost.serve.config",
+    "roost.serve.context",
+    "roost.serve.exceptions",
+    "roost.serve.handle",
+    "roost.serve.schema",
+)
+_ALIASES = {"ray" + name.removeprefix("roost"): name for name in PUBLIC_MODULES + SERVE_MODULES}
 # Other paths by which programs import public names, the first as Ray's own manual does.
 _ALIASES |= {
     "ray._raylet": "roost",
+    "ray.serve.api": "roost.serve",
+    "ray.serve.deployment": "roost.serve",
     "ray.util.check_serialize": "roost.util",
     "ray.util.serialization": "roost.util",
 }

@@ -21,6 +21,10 @@ def find(name: str, namespace: str = NAMESPACE) -> ActorHandle[Any] | None:
         return None
 
 
+async def find_controller() -> ActorHandle[Any] | None:
+    return await asyncio.to_thread(find, CONTROLLER_NAME)
+
+
 def current_job() -> str | None:
     """Unlike the runtime context, it starts no cluster after `roost.shutdown()`."""
     return roost.get_runtime_context().get_job_id() if roost.is_initialized() else None
@@ -31,10 +35,12 @@ async def follow(key: str | DeploymentId) -> AsyncIterator[Any]:
 
     It is silent while the controller restarts, so that the last value stays in use.
     """
-    job, controller, stamp = current_job(), None, ""
+    job, stamp = current_job(), ""
+    controller: ActorHandle[Any] | None = None
     while job and current_job() == job:
         try:
-            if controller := controller or await asyncio.to_thread(find, CONTROLLER_NAME):
+            controller = controller or await find_controller()
+            if controller:
                 if news := await controller.watch.remote(key, stamp):
                     stamp, value = news
                     yield value

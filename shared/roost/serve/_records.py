@@ -33,6 +33,28 @@ class Targets(NamedTuple):
     autoscales: bool
     # Why it has no replica and will get none.
     failure: str = ""
+    # Why it has none yet.
+    trouble: str = ""
+    # Whether that is a reason whose outlook is never.
+    hopeless: bool = False
+
+
+class Tuning(NamedTuple):
+    """The options that a running replica can take on."""
+
+    # Pickled, as the controller may lack the modules that it needs.
+    user_config: bytes | None
+    max_ongoing_requests: int
+
+
+class Profile(NamedTuple):
+    """What a replica says of itself, so that a controller needs no memory of it."""
+
+    tuning: Tuning
+    # Its own first, and then those of its group.
+    node_ids: tuple[str, ...]
+    resources: dict[str, float]
+    draining: bool
 
 
 class Kind(Enum):
@@ -64,3 +86,5 @@ class Import:
     runtime_env: Mapping[str, Any] = field(default_factory=dict)
     # Options, by the name of the deployment.
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # A percentage, by which every count of replicas is scaled.
+    target_capacity: float | None = None

@@ -7,8 +7,9 @@ says so before it runs any of the user's code. Until then a request may safely g
 import asyncio
 import contextlib
 import random
+import uuid
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ from roost.serve._records import Admission, DeploymentId, Request, Targets
 from roost.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
 
 DEFAULT_MAX_QUEUED = 100_000
-REPORT_EVERY_S = 0.25
+_REPORT_EVERY_S = 0.25
 # How long a request stands in line at a full replica, when it has no other to try.
 _PATIENCE_S = 0.2
 # For how long a replica's word on its other callers counts.
@@ -48,6 +49,9 @@ class Router:
         """`max_queued` holds for a deployment that sets no `max_queued_requests`."""
         self._deployment = deployment
         self._max_queued = max_queued
+        self._name = uuid.uuid4().hex
+        # Its own, so that a program's seeded numbers neither steer it nor are used up by it.
+        self._random = random.Random()
         self._targets: Targets | None = None
         self._replicas: dict[str, _Replica] = {}
         # The requests that wait for a place, oldest first.
@@ -57,6 +61,20 @@ class Router:
         self._informed = asyncio.Event()
         self._following: asyncio.Task[None] | None = None
         self._reporting: asyncio.Task[None] | None = None
+
+    @property
+    def queued(self) -> int:
+        return self._queued
+
+    @property
+    def trouble(self) -> str:
+        """Why no replica is running, if that is so and the controller knows."""
+        return self._targets.failure or self._targets.trouble if self._targets else ""
+
+    @property
+    def hopeless(self) -> bool:
+        """Whether no replica runs, and the cluster as it is set up can never start one."""
+        return bool(self._targets and self._targets.hopeless)
 
     async def send(
         self, request: Request, args: Sequence[Any], kwargs: Mapping[str, Any], max_unread: int = 0
@@ -134,7 +152,9 @@ class Router:
         if not (free := [each for each in free if each not in refused] or free):
             return None
         now_s = asyncio.get_running_loop().time()
-        chosen = min(random.sample(free, min(len(free), 2)), key=lambda each: each.load(now_s))
+        chosen = min(
+            self._random.sample(free, min(len(free), 2)), key=lambda each: each.load(now_s)
+        )
         chosen.offered += 1
         return chosen
 
@@ -168,7 +188,7 @@ class Router:
             raise
 
     @contextlib.contextmanager
-    def _in_queue(self, held: _Replica | None) -> Any:
+    def _in_queue(self, held: _Replica | None) -> Iterator[None]:
         targets = self._checked_targets()
         most = self._max_queued if targets.max_queued_requests < 0 else targets.max_queued_requests
         if self._queued >= most:
@@ -218,18 +238,16 @@ class Router:
 
     async def _report_queue(self) -> None:
         """States the queue's length for as long as it has one, and then once more."""
-        name, controller = f"{random.getrandbits(64):x}", None
+        controller: ActorHandle[Any] | None = None
         while self._targets and (self._queued or controller):
             queued = self._queued
             if self._targets.autoscales and _link.current_job():
                 try:
-                    controller = controller or await asyncio.to_thread(
-                        _link.find, _link.CONTROLLER_NAME
-                    )
+                    controller = controller or await _link.find_controller()
                     if controller:
-                        await controller.report_queue.remote(self._deployment, name, queued)
+                        await controller.report_queue.remote(self._deployment, self._name, queued)
                 except RayError:
                     controller = None
             if not queued and not self._queued:
                 return
-            await asyncio.sleep(REPORT_EVERY_S)
+            await asyncio.sleep(_REPORT_EVERY_S)

@@ -1,0 +1,1 @@
+"""Internal. The controller. `state`, `decide`, `autoscaling` and `views` do no I/O."""

@@ -1,0 +1,356 @@
+"""The controller's step: from what it knows, to what it does next. Time and ids are inputs."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from roost.core.reasons import Outlook
+from roost.serve._control import autoscaling
+from roost.serve._control.state import App, Deployment, Phase, Release, Replica, State
+from roost.serve._names import ReplicaName
+from roost.serve._records import Tuning
+
+_STARTS_PER_REPLICA = 3
+_FIRST_BACKOFF_S = 0.5
+_LONGEST_BACKOFF_S = 30.0
+# A replica that has run for this long shows that its deployment is not crashing over and over.
+_STEADY_AFTER_S = 30.0
+# An update runs one extra replica for each this many.
+_REPLICAS_PER_SURGE = 5
+# For the cluster to give a stopped replica's room to a waiting one, and for its reason to show it.
+_ROOM_SETTLES_S = 1.0
+_ROUNDING = 1e-6
+
+
+class Start(NamedTuple):
+    replica: Replica
+    release: Release
+
+
+class Tune(NamedTuple):
+    replica: Replica
+    tuning: Tuning
+
+
+class Stop(NamedTuple):
+    replica: Replica
+
+
+class Record(NamedTuple):
+    """Tell a release's actor how it has turned out."""
+
+    release: Release
+
+
+class Retire(NamedTuple):
+    release: Release
+
+
+Action = Start | Tune | Stop | Record | Retire
+
+
+def decide(state: State, now_s: float, new_id: Callable[[], str]) -> list[Action]:
+    """The state already shows the actions as begun."""
+    step = _Step(state, now_s, new_id)
+    for app in list(state.apps.values()):
+        step.advance(app)
+    return step.actions
+
+
+def is_rolled_out(deployment: Deployment) -> bool:
+    """Whether its plan is in force. Replicas that only autoscaling has added need not be up."""
+    if (plan := deployment.plan) is None:
+        return False
+    needed = deployment.wanted
+    if config := plan.settings.autoscaling_config:
+        needed = min(needed, max(autoscaling.initial_count(config), 1))
+    running = deployment.in_phase(Phase.RUNNING)
+    return (
+        len(running) >= needed
+        and all(map(deployment.is_current, deployment.replicas))
+        and all(replica.tuning == plan.tuning for replica in running)
+        and not deployment.in_phase(Phase.STOPPING)
+    )
+
+
+class _Step:
+    def __init__(self, state: State, now_s: float, new_id: Callable[[], str]) -> None:
+        self._state = state
+        self._now_s = now_s
+        self._new_id = new_id
+        self.actions: list[Action] = []
+
+    def advance(self, app: App) -> None:
+        self._admit(app)
+        for deployment in app.deployments.values():
+            self._take_news(app, deployment)
+        if (release := app.active) and release.plans is not None:
+            for name in release.plans:
+                self._follow(app.deployment(name), release)
+                self._reconcile(app, app.deployments[name], release)
+            self._finish_rollout(app, release)
+        elif not app.releases:
+            self._remove(app, list(app.deployments))
+        self._tidy_releases(app)
+        if not app.releases and not app.deployments:
+            del self._state.apps[app.name]
+
+    def _admit(self, app: App) -> None:
+        for release in app.releases:
+            if release.plans is None or release.admitted or release.failure:
+                continue
+            if release is app.releases[-1] and (rival := self._holder_of_route(release)):
+                release.failure = (
+                    f"its route_prefix {release.route_prefix} is being used by the application "
+                    f"{rival.name}; give it another, or delete that one"
+                )
+            else:
+                release.admitted = True
+
+    def _holder_of_route(self, release: Release) -> App | None:
+        for app in self._state.apps.values():
+            sound = [each for each in app.releases if not each.failure]
+            if app.name == release.name.app or not (claim := sound[-1] if sound else app.active):
+                continue
+            first = claim.admitted or claim.name.serial < release.name.serial
+            if first and release.route_prefix and claim.route_prefix == release.route_prefix:
+                return app
+        return None
+
+    def _take_news(self, app: App, deployment: Deployment) -> None:
+        setbacks = deployment.setbacks
+        for replica in list(deployment.replicas):
+            if replica.ended:
+                deployment.replicas.remove(replica)
+                deployment.last_end_s = self._now_s
+            elif replica.phase is Phase.STOPPING:
+                continue
+            elif replica.fault:
+                self._on_fault(app, deployment, replica)
+                # Replicas that die together, as with their node, count once.
+                deployment.setbacks = setbacks + 1
+            elif replica.tuning_error:
+                self._on_tuning_error(app, deployment, replica)
+            elif replica.phase is Phase.STARTING and replica.tuning:
+                replica.phase, replica.running_since_s = Phase.RUNNING, self._now_s
+                deployment.made_room = False
+                if deployment.is_current(replica):
+                    deployment.failed_starts = 0
+        if deployment.setbacks > max(setbacks, 1):
+            backoff_s = _FIRST_BACKOFF_S * 2 ** min(deployment.setbacks - 2, 16)
+            deployment.next_start_s = self._now_s + min(backoff_s, _LONGEST_BACKOFF_S)
+
+    def _on_fault(self, app: App, deployment: Deployment, replica: Replica) -> None:
+        never_ran, fault, plan = replica.phase is Phase.STARTING, replica.fault, deployment.plan
+        self._stop(replica)
+        if not (fault and plan and deployment.is_current(replica)):
+            return
+        deployment.trouble = (
+            f"a replica {'could not start' if never_ran else 'failed'}: {fault.text}"
+        )
+        if not never_ran:
+            return
+        deployment.failed_starts += 1
+        tries = _STARTS_PER_REPLICA * deployment.wanted
+        if fault.final or deployment.failed_starts >= min(
+            tries, plan.settings.max_constructor_retry_count
+        ):
+            self._fail(app, deployment)
+
+    def _on_tuning_error(self, app: App, deployment: Deployment, replica: Replica) -> None:
+        error, tuning = replica.tuning_error, replica.tuning_to
+        replica.tuning_error, replica.tuning_to = "", None
+        if deployment.plan is None or tuning != deployment.plan.tuning:
+            return
+        deployment.trouble = f"a replica could not be reconfigured: {error}"
+        self._fail(app, deployment)
+        # If there is an older release to go back to, the replica is given that one's tuning.
+        if app.active and app.active.name.serial == deployment.serial:
+            self._stop(replica)
+
+    def _fail(self, app: App, deployment: Deployment) -> None:
+        """Only a release that is still rolling out can fail. After that, it keeps trying."""
+        release = app.releases[-1] if app.releases else None
+        if release and release.name.serial == deployment.serial and not release.complete:
+            deployment.failed = True
+            release.failure = release.failure or f"{deployment.id.name}: {deployment.trouble}"
+
+    def _follow(self, deployment: Deployment, release: Release) -> None:
+        plan = (release.plans or {})[deployment.id.name]
+        config = plan.settings.autoscaling_config
+        if deployment.serial != release.name.serial:
+            deployment.plan, deployment.serial = plan, release.name.serial
+            deployment.trouble, deployment.failed, deployment.made_room = "", False, False
+            deployment.failed_starts = deployment.setbacks = 0
+            deployment.next_start_s = 0.0
+            deployment.has_had_groups |= bool(plan.settings.placement_group_bundles)
+            if config:
+                count = deployment.wanted or len(deployment.living())
+                deployment.wanted = autoscaling.clamped(
+                    config, count or autoscaling.initial_count(config)
+                )
+        if config:
+            deployment.wanted = autoscaling.wanted_count(deployment, config, self._now_s)
+        else:
+            deployment.wanted = plan.settings.num_replicas
+
+    def _reconcile(self, app: App, deployment: Deployment, release: Release) -> None:
+        """An old replica stops once a new one serves in its place."""
+        current, old = [], []
+        for replica in deployment.living():
+            if deployment.is_current(replica) and not self._state.is_leaving(replica):
+                current.append(replica)
+            elif replica.phase is Phase.STARTING:
+                self._stop(replica)
+            else:
+                old.append(replica)
+        self._shrink(deployment, current, deployment.wanted)
+        running = [replica for replica in current if replica.phase is Phase.RUNNING]
+        self._shrink(deployment, old, deployment.wanted - len(running))
+        self._start_missing(deployment, release, len(current))
+        self._make_room(app, deployment, release)
+        for replica in running + old:
+            self._tune(deployment, replica)
+        if len(running) >= deployment.wanted:
+            deployment.trouble = ""
+            if all(self._now_s - each.running_since_s > _STEADY_AFTER_S for each in running):
+                deployment.setbacks = 0
+
+    def _start_missing(self, deployment: Deployment, release: Release, current: int) -> None:
+        if not (plan := deployment.plan) or deployment.failed:
+            return
+        if self._now_s < deployment.next_start_s:
+            return
+        # Those on a leaving node are not counted, as it may not wait for them to move in turn.
+        outdated = sum(
+            not deployment.is_current(replica) and not self._state.is_leaving(replica)
+            for replica in deployment.replicas
+        )
+        surge = max(deployment.wanted // _REPLICAS_PER_SURGE, 1)
+        for _ in range(deployment.wanted - current - max(outdated - surge, 0)):
+            name = ReplicaName(deployment.id, plan.version, self._new_id())
+            deployment.replicas.append(replica := Replica(name, resources=plan.resources))
+            self.actions.append(Start(replica, release))
+
+    def _make_room(self, app: App, deployment: Deployment, release: Release) -> None:
+        """Where the cluster cannot hold both, an old replica goes before its successor is up."""
+        blocked = next(filter(self._lacks_room, deployment.in_phase(Phase.STARTING)), None)
+        if blocked is None or any(
+            each.in_phase(Phase.STOPPING) or blocked.reason_at_s < each.last_end_s + _ROOM_SETTLES_S
+            for each in app.deployments.values()
+        ):
+            return
+        dropped = [
+            each for name, each in app.deployments.items() if name not in (release.plans or ())
+        ]
+        for owner in (deployment, *dropped):
+            useful = [
+                replica
+                for replica in owner.in_phase(Phase.RUNNING)
+                if (owner is not deployment or not owner.is_current(replica))
+                and self._would_help(replica, blocked, again=deployment.made_room)
+            ]
+            if useful:
+                self._shrink(owner, useful, len(useful) - 1)
+                deployment.made_room = True
+                return
+
+    def _lacks_room(self, replica: Replica) -> bool:
+        return bool(replica.reason and replica.reason.outlook in (Outlook.QUEUED, Outlook.STUCK))
+
+    def _would_help(self, old: Replica, new: Replica, again: bool) -> bool:
+        """A guess, so as not to stop a serving replica for nothing. The cluster decides the fit."""
+        nodes = self._state.nodes.values()
+        if self._state.is_leaving(old) or not old.resources.keys() & new.resources.keys():
+            return False
+        if again and all(old.resources.get(name, 0) >= n for name, n in new.resources.items()):
+            # One was enough, so other work has taken its room.
+            return False
+        return all(
+            name in old.resources or any(node.available.get(name, 0) >= amount for node in nodes)
+            for name, amount in new.resources.items()
+        )
+
+    def _tune(self, deployment: Deployment, replica: Replica) -> None:
+        if not (plan := deployment.plan) or not deployment.is_current(replica):
+            return
+        idle = replica.phase is Phase.RUNNING and replica.tuning_to is None
+        if idle and replica.tuning != plan.tuning:
+            replica.tuning_to = plan.tuning
+            self.actions.append(Tune(replica, plan.tuning))
+
+    def _shrink(self, deployment: Deployment, replicas: list[Replica], keep: int) -> None:
+        """Stops all but `keep`, and takes them off the list."""
+        if (surplus := len(replicas) - max(keep, 0)) > 0:
+            replicas.sort(key=self._stopping_order(deployment))
+            for replica in replicas[:surplus]:
+                self._stop(replica)
+            del replicas[:surplus]
+
+    def _stopping_order(self, deployment: Deployment) -> Callable[[Replica], tuple[object, ...]]:
+        """First those that are not up, and then those whose nodes would be empty soonest."""
+        counts = Counter(key for each in deployment.living() for key in each.node_ids)
+        shared = {
+            key
+            for app in self._state.apps.values()
+            for other in app.deployments.values()
+            if other is not deployment
+            for replica in other.living()
+            for key in replica.node_ids
+        }
+        pinned = {key for key in counts if key in shared or self._has_other_use(deployment, key)}
+
+        def order(replica: Replica) -> tuple[object, ...]:
+            return (
+                replica.phase is Phase.RUNNING,
+                not self._state.is_leaving(replica),
+                not pinned.isdisjoint(replica.node_ids),
+                sum(counts[key] for key in replica.node_ids),
+                replica.node_ids,
+                -replica.running_since_s,
+            )
+
+        return order
+
+    def _has_other_use(self, deployment: Deployment, node_id: str) -> bool:
+        if (node := self._state.nodes.get(node_id)) is None:
+            return False
+        here = [replica for replica in deployment.replicas if node_id in replica.node_ids]
+        return node.is_head or any(
+            total - node.available.get(name, 0)
+            > sum(replica.resources.get(name, 0) for replica in here) + _ROUNDING
+            for name, total in node.total.items()
+        )
+
+    def _finish_rollout(self, app: App, release: Release) -> None:
+        """Deployments that it has dropped go last, as old replicas of the others may call them."""
+        plans = release.plans or {}
+        if release.failure or all(is_rolled_out(app.deployments[name]) for name in plans):
+            self._remove(app, [name for name in app.deployments if name not in plans])
+            if not release.failure and len(app.deployments) == len(plans):
+                release.complete = True
+
+    def _remove(self, app: App, names: list[str]) -> None:
+        for name in names:
+            app.deployments[name].wanted = 0
+            for replica in app.deployments[name].living():
+                self._stop(replica)
+            if not app.deployments[name].replicas:
+                del app.deployments[name]
+
+    def _tidy_releases(self, app: App) -> None:
+        """Keeps the last, and until that is complete the oldest that could serve."""
+        if not app.releases:
+            return
+        *earlier, last = app.releases
+        usable = [r for r in earlier if (r.admitted or r.inherited) and not r.failure]
+        kept = [] if last.complete else usable[:1]
+        self.actions += [Retire(release) for release in earlier if release not in kept]
+        app.releases = [*kept, last]
+        if (last.complete or last.failure) and not last.recorded:
+            last.recorded = True
+            self.actions.append(Record(last))
+
+    def _stop(self, replica: Replica) -> None:
+        replica.phase = Phase.STOPPING
+        self.actions.append(Stop(replica))

@@ -1,0 +1,178 @@
+"""Internal. A deployment's options, with their defaults and checks."""
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from functools import partial
+from typing import Any, Self
+
+from roost.core.fit import check_fits_group
+from roost.core.quantities import to_numbers
+from roost.core.shapes import Shape, Strategy
+from roost.sdk import options
+from roost.sdk.groups import parse_bundles
+from roost.sdk.plain_errors import plain_errors
+from roost.serve._numbers import checked_count, checked_number
+from roost.serve.config import AutoscalingConfig
+
+_AUTO = {"max_replicas": 100}
+_ACTOR_OPTIONS = (
+    *("num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "label_selector"),
+    *("runtime_env", "priority"),
+)
+_UNSUPPORTED = frozenset(
+    {"backpressure_config", "deployment_actors", "gang_scheduling_config", "logging_config"}
+    | {"max_concurrent_queries", "max_replicas_per_node", "max_surge_percent", "route_prefix"}
+    | {"request_router_config", "rolling_update_percentage", "version"}
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    num_replicas: int = 1
+    autoscaling_config: AutoscalingConfig | None = None
+    ray_actor_options: dict[str, Any] = field(default_factory=lambda: {"num_cpus": 1})
+    placement_group_bundles: list[dict[str, float]] | None = None
+    placement_group_strategy: str | None = None
+    placement_group_bundle_label_selector: list[dict[str, str]] | None = None
+    user_config: Any = None
+    max_ongoing_requests: int = 5
+    max_queued_requests: int = -1
+    max_constructor_retry_count: int = 20
+    graceful_shutdown_wait_loop_s: float = 2
+    graceful_shutdown_timeout_s: float = 20
+    health_check_period_s: float = 10
+    health_check_timeout_s: float = 30
+
+    @plain_errors()
+    def updated(self, given: Mapping[str, Any]) -> Self:
+        """With these options on top. None restores an option's default."""
+        defaults, changes = Settings(), {}
+        for name, value in _with_scaling_settled(given).items():
+            if name not in _CHECKS:
+                options.check_unknown(name, value, [*_CHECKS, "name"], _UNSUPPORTED, TypeError)
+            elif value is None:
+                changes[name] = getattr(defaults, name)
+            else:
+                changes[name] = _CHECKS[name](name, value)
+        settings = replace(self, **changes)
+        settings._shapes()
+        return settings
+
+    def scaled(self, percent: float) -> Self:
+        """As a `target_capacity` has it."""
+        from roost.config.kuberay.serve import scaled
+
+        scale = partial(scaled, percent=Decimal(str(percent)))
+        if not (self.autoscaling_config and percent):
+            return replace(self, num_replicas=scale(self.num_replicas), autoscaling_config=None)
+        scaling = dataclasses.asdict(self.autoscaling_config)
+        scaling |= {key: scale(n) for key, n in scaling.items() if n and key.endswith("_replicas")}
+        return replace(self, autoscaling_config=AutoscalingConfig(**scaling))
+
+    def resources(self) -> dict[str, float]:
+        """All that one replica holds."""
+        units: Counter[str] = Counter()
+        for shape in self._shapes():
+            units.update(dict(shape.amounts))
+        return to_numbers(units.items())
+
+    def bundle_selectors(self) -> list[dict[str, str]]:
+        count = len(self.placement_group_bundles or ())
+        if selectors := self.placement_group_bundle_label_selector:
+            return selectors * count if len(selectors) == 1 else selectors
+        # The replica itself runs in the first bundle.
+        return [self.ray_actor_options.get("label_selector", {}), *[{}] * (count - 1)]
+
+    def _shapes(self) -> list[Shape]:
+        """Raises if the options that place a replica do not go together."""
+        actor = options.shape_of(self.ray_actor_options, default_cpus=1)
+        if self.placement_group_bundles is not None:
+            bundles = parse_bundles(self.placement_group_bundles, self.bundle_selectors())
+            check_fits_group(actor, bundles, 0)
+            return bundles
+        for name in ("placement_group_strategy", "placement_group_bundle_label_selector"):
+            if getattr(self, name):
+                raise ValueError(f"{name} needs placement_group_bundles")
+        return [actor]
+
+
+def _with_scaling_settled(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    count, scaling = given.get("num_replicas"), given.get("autoscaling_config")
+    if count == "auto":
+        if isinstance(scaling, AutoscalingConfig):
+            # Only what was stated is among its variables.
+            scaling = vars(scaling)
+        scaling = _AUTO | _checked_dict("autoscaling_config", scaling or {})
+        return {**given, "num_replicas": None, "autoscaling_config": scaling}
+    if count is None:
+        return given
+    if scaling is not None:
+        raise ValueError("a number as num_replicas cannot go with autoscaling_config: use 'auto'")
+    return {**given, "autoscaling_config": None}
+
+
+def _checked_dict(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a dict, not {value!r}")
+    return dict(value)
+
+
+def _checked_dicts(name: str, value: Any) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not value:
+        raise ValueError(f"{name} must be a list of one or more dicts, not {value!r}")
+    return [_checked_dict(f"each entry of {name}", each) for each in value]
+
+
+def _checked_scaling(name: str, value: Any) -> AutoscalingConfig:
+    if isinstance(value, AutoscalingConfig):
+        return value
+    return AutoscalingConfig(**_checked_dict(name, value))
+
+
+def _checked_actor_options(name: str, value: Any) -> dict[str, Any]:
+    checks = {key: options.ACTOR[key] for key in _ACTOR_OPTIONS}
+    return {"num_cpus": 1} | options.merged({}, _checked_dict(name, value), checks)
+
+
+def _checked_strategy(name: str, value: Any) -> Any:
+    Strategy.parse(value)
+    return value
+
+
+def _checked_user_config(name: str, value: Any) -> Any:
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be JSON-serializable: {error}") from None
+    return value
+
+
+def _checked_positive(name: str, value: Any) -> int:
+    options.whole_number(1)(name, value)
+    return int(value)
+
+
+def _checked_queue_limit(name: str, value: Any) -> int:
+    return -1 if value == -1 else _checked_positive(name, value)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "num_replicas": checked_count,
+    "autoscaling_config": _checked_scaling,
+    "ray_actor_options": _checked_actor_options,
+    "placement_group_bundles": _checked_dicts,
+    "placement_group_strategy": _checked_strategy,
+    "placement_group_bundle_label_selector": _checked_dicts,
+    "user_config": _checked_user_config,
+    "max_ongoing_requests": _checked_positive,
+    "max_queued_requests": _checked_queue_limit,
+    "max_constructor_retry_count": _checked_positive,
+    "graceful_shutdown_wait_loop_s": partial(checked_number, zero=True),
+    "graceful_shutdown_timeout_s": partial(checked_number, zero=True),
+    "health_check_period_s": checked_number,
+    "health_check_timeout_s": checked_number,
+}

@@ -1,0 +1,36 @@
+"""What a replica's own code can learn of where it runs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from roost.serve.exceptions import RayServeException
+
+__all__ = ["ReplicaContext", "ReplicaID"]
+
+
+@dataclass(frozen=True)
+class ReplicaID:
+    unique_id: str
+
+
+@dataclass
+class ReplicaContext:
+    app_name: str
+    deployment: str
+    replica_id: ReplicaID
+    # The instance or the function. It is None until the constructor has returned.
+    servable_object: Any = None
+
+    @property
+    def replica_tag(self) -> str:
+        return self.replica_id.unique_id
+
+
+_current: ReplicaContext | None = None
+
+
+def get_replica_context() -> ReplicaContext:
+    """Raises RayServeException outside a replica."""
+    if _current is None:
+        raise RayServeException("get_replica_context is available only inside a replica")
+    return _current
