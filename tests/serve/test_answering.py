@@ -9,6 +9,7 @@ import datetime
 import inspect
 import json
 import pickle
+import sys
 from collections.abc import AsyncIterable
 
 import cloudpickle
@@ -21,6 +22,7 @@ from starlette.responses import Response, StreamingResponse
 from roost.serve._http.answering import Answerer
 from roost.serve._http.ingress import ingress
 from roost.serve._http.messages import HttpRequest
+from roost.serve.exceptions import BackPressureError
 
 
 class Item(BaseModel):
@@ -87,11 +89,27 @@ async def test_a_handler_may_leave_out_the_request():
 
 @pytest.mark.parametrize(
     ("target", "logged"),
-    [(lambda: 1 / 0, "ZeroDivisionError"), (object(), "object needs __call__ or @ingress")],
+    [
+        (lambda: 1 / 0, "ZeroDivisionError"),
+        (lambda: sys.exit(1), "SystemExit"),
+        (object(), "object needs __call__ or @ingress"),
+    ],
 )
 async def test_an_exception_is_a_500_whose_cause_is_only_logged(target, logged, capsys):
     assert await ask(Answerer(target, call), "/a") == (500, "Internal Server Error")
     assert logged in capsys.readouterr().err
+
+
+async def test_backpressure_further_on_is_a_503():
+    app = FastAPI()
+
+    @app.get("/")
+    async def full():
+        raise BackPressureError(1, 1)
+
+    for answerer in (Answerer(full, call), await started(ingress(app)())):
+        assert (await ask(answerer, "/"))[0] == 503
+        await answerer.stop()
 
 
 async def test_a_stream_that_breaks_has_no_last_chunk():

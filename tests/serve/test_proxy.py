@@ -184,7 +184,7 @@ def test_a_deployment_that_can_never_start_says_why(web, cluster):
         assert (waiting["reason"], waiting["name"].split("#")[0]) == ("NO_NODE_TYPE", "shop/Huge")
     assert "is not waiting" in cluster.roost("why", "Site").stdout
     assert cluster.roost("why", "Hug").returncode
-    assert "site/Site" in cluster.roost("status").stdout
+    assert "site/Site" in [actor["class_name"] for actor in cluster.status()["actors"]]
     serve.delete("shop")
 
 

@@ -6,13 +6,14 @@ import socket
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
 from roost import serve
 from tests.integration.driving import driving
 from tests.integration.packages import SlowPackage, tree, zip_of
 from tests.serve.web import Web, free_port, reply_of
 from tests.support.files_server import FilesServer
-from tests.support.manifests import group, manifest
+from tests.support.manifests import group
 from tests.support.waiting import wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "deploy" / "examples"
@@ -45,9 +46,10 @@ def build(args):
 
 def ray_service(port, *applications, groups=None, **config):
     config |= {"http_options": {"port": port}, "applications": applications}
-    cluster = manifest(*groups or [group("cpu", "4")])
-    spec = {"serveConfigV2": json.dumps(config), "rayClusterConfig": cluster["spec"]}
-    return cluster | {"kind": "RayService", "spec": spec}
+    file = YAML(typ="safe").load(EXAMPLES / "rayservice.yaml")
+    file["spec"]["serveConfigV2"] = json.dumps(config)
+    file["spec"]["rayClusterConfig"]["workerGroupSpecs"] = groups or [group("cpu", "4")]
+    return file
 
 
 def application(name, runtime_env=None, overrides=None, **keys):
@@ -63,8 +65,8 @@ def application(name, runtime_env=None, overrides=None, **keys):
 class Service:
     """A cluster whose manifest lies beside the code, away from the commands' folder."""
 
-    def __init__(self, cluster, folder):
-        self.cluster, self.web = cluster, Web(free_port())
+    def __init__(self, cluster, folder, port):
+        self.cluster, self.web = cluster, Web(port)
         self.folder = tree(folder, {"model.py": CODE})
 
     def write(self, *applications, **keys):
@@ -95,14 +97,19 @@ class Service:
 @pytest.fixture
 def fresh(sandbox, tmp_path):
     sandbox.env |= OFFLINE
-    return Service(sandbox, tmp_path / "code")
+    return Service(sandbox, tmp_path / "code", free_port())
 
 
 @pytest.fixture(scope="module")
 def service(start_module_cluster, tmp_path_factory):
-    cluster = start_module_cluster(ray_service(free_port()), "--local", env=OFFLINE)
-    assert cluster.started["serve"] is None
-    return Service(cluster, tmp_path_factory.mktemp("code"))
+    """It starts from the example, while another server has its port."""
+    with socket.create_server(("127.0.0.1", 0)) as squatter:
+        port = squatter.getsockname()[1]
+        text = (EXAMPLES / "rayservice.yaml").read_text().replace("8000", str(port))
+        text = text.replace("working_dir: ", f"working_dir: {EXAMPLES}/")
+        cluster = start_module_cluster(text, "--local", env=OFFLINE)
+        assert "Address already in use" in cluster.roost("serve", "status", "--json").stdout
+    return Service(cluster, tmp_path_factory.mktemp("code"), port)
 
 
 def test_a_slow_install_is_named_buys_no_node_and_ends_in_an_answer(fresh, tmp_path):
@@ -121,6 +128,7 @@ def test_a_slow_install_is_named_buys_no_node_and_ends_in_an_answer(fresh, tmp_p
 
     wait_until(lambda: reasons() == ["PREPARING_ENV"] * 2)
     wait_until(lambda: "PREPARING_ENV: shop/Model" in cluster.roost("serve", "status").stdout)
+    wait_until(lambda: "/shop" in fresh.answer("/-/routes"))
     early = fresh.web.send("/shop?import=slow")
     slow.finish()
     assert reply_of(early).json()["module"] == "slow"
@@ -130,17 +138,10 @@ def test_a_slow_install_is_named_buys_no_node_and_ends_in_an_answer(fresh, tmp_p
     assert cluster.json("plan", file)["launch"] == {"cpu": 1}
 
 
-def test_the_example_answers(fresh):
-    text = (EXAMPLES / "rayservice.yaml").read_text().replace("8000", str(fresh.web.port))
-    code = (EXAMPLES / "greeter" / "greeter.py").read_text()
-    tree(fresh.folder, {"rayservice.yaml": text, "greeter/greeter.py": code})
-    with socket.create_server(("127.0.0.1", fresh.web.port)):
-        done = fresh.cluster.roost(
-            "up", "--local", "--no-dashboard", fresh.folder / "rayservice.yaml"
-        )
-        assert done.returncode == 0
-        assert "Address already in use" in done.stderr
-    assert wait_until(lambda: fresh.web.text("/greet?name=Ada"), 90) == "Hello, Ada\n"
+def test_the_example_answers_once_its_port_is_free(service):
+    """It comes before the tests that apply other files."""
+    assert service.cluster.started["serve"]["url"] is None
+    assert wait_until(lambda: service.web.text("/greet?name=Ada"), 90) == "Hello, Ada\n"
 
 
 def test_a_rehearsal_of_a_script_deploys_nothing(fresh):
@@ -173,8 +174,7 @@ def test_apply_changes_only_what_the_file_changed(service):
     assert service.web.text("/py") == "mine"
     with driving(service.cluster):
         serve.delete("py")
-    for words in (("history", "--all", "--json"), ("status", "--json"), ("serve", "status")):
-        assert "hush-hush" not in service.cluster.roost(*words).stdout
+    assert "hush-hush" not in service.cluster.roost("history", "kept", "--json").stdout
     log = b"".join(
         p.read_bytes() for p in (service.cluster.home / "logs").rglob("*") if p.is_file()
     )

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from roost.core.demands import Actor, Backlog, Demand, Floor, Group, Job
 from roost.core.errors import InvalidInput
-from roost.core.nodes import Node
 from roost.core.names import has_part
+from roost.core.nodes import Node
 from roost.core.state import State
 from roost.core.why.phrases import listed
 from roost.internal.events_pb2 import Batch, Event, LeaseGranted

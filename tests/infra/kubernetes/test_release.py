@@ -7,7 +7,11 @@ import json
 import pytest
 
 from tests.infra.kubernetes.release import NAME, PATIENCE_S, Release, default_manifest
+from tests.integration.packages import zip_of
 from tests.integration.viewer import Viewer
+from tests.serve.test_rayservice import CODE, application
+from tests.serve.web import Web, free_port
+from tests.support.files_server import FilesServer
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(600)
@@ -166,3 +170,16 @@ def test_a_new_release_resumes_from_a_redis_of_your_own_with_its_own_file(api, r
     release.deploy(manifest(maxReplicas=7), **values)
     status = release.json("status")
     assert ([group["name"] for group in status["groups"]], status["max_workers"]) == (["kept"], 7)
+
+
+def test_a_ray_service_answers_after_an_install(release, tmp_path):
+    web, code = Web(free_port()), {"repo/model.py": CODE}
+    with FilesServer() as server:
+        server.answers["/a.zip"] = 200, {}, zip_of(tmp_path / "a.zip", code).read_bytes()
+        shop = application("shop", {"working_dir": f"{server.url}/a.zip"})
+        config = {"http_options": {"host": "127.0.0.1", "port": web.port}, "applications": [shop]}
+        spec = {"serveConfigV2": json.dumps(config), "rayClusterConfig": manifest()["spec"]}
+        notes = release.deploy(manifest() | {"kind": "RayService", "spec": spec})
+        assert f"port-forward svc/{NAME}-serve {web.port}" in notes
+        assert json.loads(eventually(lambda: web.text("/shop")))["word"] == "plain"
+    assert "shop" in release.roost("serve", "status")

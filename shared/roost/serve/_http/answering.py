@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from roost.serve._http.ingress import application_of
 from roost.serve._http.messages import Chunk, HttpRequest
+from roost.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -17,9 +18,9 @@ if TYPE_CHECKING:
 
 # An application that has written this much ahead of its client waits.
 _UNSENT_BYTES = 2**16
-_SERVER_ERROR = Chunk(
-    500, [(b"content-type", b"text/plain; charset=utf-8")], b"Internal Server Error", True
-)
+_TEXT = [(b"content-type", b"text/plain; charset=utf-8")]
+_SERVER_ERROR = Chunk(500, _TEXT, b"Internal Server Error", True)
+_UNAVAILABLE = Chunk(503, _TEXT, b"A deployment that this one calls is full, or has failed.", True)
 
 
 class Answerer:
@@ -83,6 +84,7 @@ class _Exchange:
         self._start: Message | None = None
         self._unsent = bytearray()
         self._begun = self._ended = self._owes_last = False
+        self._failure: Chunk | None = None
         self._news = asyncio.Event()
         self._room = asyncio.Event()
         self._complete = asyncio.Event()
@@ -92,7 +94,12 @@ class _Exchange:
             await app(scope, self._receive, self._send)
             if not self._complete.is_set():
                 raise RuntimeError("the ASGI application returned before it had sent a response")
-        except Exception:
+        except (BackPressureError, DeploymentUnavailableError):
+            if not self._begun:
+                # In place of the 500 that Starlette sends before it raises.
+                self._failure = _UNAVAILABLE
+        # Left alone, a SystemExit would stop the loop that every request needs.
+        except (Exception, SystemExit):
             request = f"{scope['method']} {scope['path']!r}"
             print(f"{request} failed:\n{traceback.format_exc()}", end="", file=sys.stderr)
         finally:
@@ -104,9 +111,9 @@ class _Exchange:
             self._news.clear()
             await self._news.wait()
         begun, self._begun = self._begun, True
-        if not begun and self._ended and not self._complete.is_set():
-            self._start, self._unsent = None, bytearray()
-            return _SERVER_ERROR
+        if not begun and self._ended and (self._failure or not self._complete.is_set()):
+            self._start, self._unsent, self._owes_last = None, bytearray(), False
+            return self._failure or _SERVER_ERROR
         if not (self._start or self._unsent or self._owes_last):
             return None
         start = self._start or {}

@@ -10,6 +10,8 @@ from starlette.types import Receive
 
 # For the bodies of all the requests that have not been answered.
 HELD_BYTES = 512 * 2**20
+# Or a client that has vanished would keep its share of that.
+_SILENCE_S = 60.0
 _LINGER_S = 5.0
 
 
@@ -47,7 +49,11 @@ class Body:
         self._check_size(int(headers.get("content-length", 0)))
         parts = []
         while self._more:
-            parts.append(part := await self._next())
+            try:
+                async with asyncio.timeout(_SILENCE_S):
+                    parts.append(part := await self._next())
+            except TimeoutError:
+                raise Refusal(408, f"The request's body paused for {_SILENCE_S:g} s.") from None
             self._check_size(self._held_bytes + len(part))
             if len(part) > self._allowance.free_bytes:
                 raise Refusal(503, "The proxy holds as many request bodies as it may.")

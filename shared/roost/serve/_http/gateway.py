@@ -26,15 +26,15 @@ _ASGI = {"version": "3.0", "spec_version": "2.4"}
 
 class Gateway:
     def __init__(self, options: HTTPOptions) -> None:
-        # None until the controller has been heard from.
+        # None while there is no controller.
         self.routes: Mapping[str, Route] | None = None
         self._options = options
         self._allowance = Allowance(options.max_body_bytes)
         self._routers: dict[DeploymentId, Router] = {}
 
-    def set_routes(self, routes: Mapping[str, Route]) -> None:
+    def set_routes(self, routes: Mapping[str, Route] | None) -> None:
         self.routes = routes
-        wanted = {route.deployment for route in routes.values()}
+        wanted = {route.deployment for route in (routes or {}).values()}
         for deployment in self._routers.keys() - wanted:
             self._routers.pop(deployment).close()
         for deployment in wanted - self._routers.keys():
@@ -49,12 +49,11 @@ class Gateway:
 
     async def _answer(self, scope: Scope, body: Body, receive: Receive, send: Send) -> None:
         path, headers = scope["path"].removeprefix(scope["root_path"]), Headers(scope=scope)
-        if self.routes is None:
-            raise Refusal(503, "The proxy has yet to hear of its routes from Serve's controller.")
+        routes = self._known_routes()
         if path == HEALTH_PATH:
             return await _send_own(PlainTextResponse("success"), body, send)
         if path == ROUTES_PATH:
-            names = {prefix: route.deployment.app for prefix, route in self.routes.items()}
+            names = {prefix: route.deployment.app for prefix, route in routes.items()}
             return await _send_own(JSONResponse(names), body, send)
         if headers.get("upgrade", "").lower() == "websocket":
             raise Refusal(501, "Roost does not support WebSockets.")
@@ -67,14 +66,19 @@ class Gateway:
         if not (request_id := headers.get(REQUEST_ID.decode(), "").encode("latin-1")):
             request_id = str(uuid.uuid4()).encode()
             passed["headers"] = [*scope["headers"], (REQUEST_ID, request_id)]
-        router = self._routers[self.routes[prefix].deployment]
+        router = self._routers[self._known_routes()[prefix].deployment]
         relay = Relay(router, HttpRequest(passed, content), request_id, send)
         return await relay.run(receive, self._options.request_timeout_s)
+
+    def _known_routes(self) -> Mapping[str, Route]:
+        if self.routes is None:
+            raise Refusal(503, "The proxy has no routes until Serve's controller answers.")
+        return self.routes
 
     def _prefix_of(self, path: str) -> str:
         """The longest that ends where a segment of the path does."""
         below = f"{path}/"
-        found = [each for each in self.routes or () if below.startswith(f"{each.rstrip('/')}/")]
+        found = [each for each in self._known_routes() if below.startswith(f"{each.rstrip('/')}/")]
         if not found:
             raise Refusal(404, f"Path {path!r} not found. {ROUTES_PATH} lists the routes.")
         return max(found, key=len)

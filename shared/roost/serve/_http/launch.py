@@ -93,7 +93,7 @@ def proxy_status() -> dict[str, str]:
 
 
 def _start(options: HTTPOptions) -> str:
-    """Returns why it does not listen. With no host it only keeps later drivers from starting one."""
+    """Returns why it does not listen. With no host, it only holds the place of a proxy."""
     chosen = lasting_actor(PROXY_NAME) | {"namespace": _link.NAMESPACE, "get_if_exists": True}
     proxy = roost.remote(ServeProxy).options(**chosen).remote(options)
     return Listening(*roost.get(proxy.describe.remote())).problem

@@ -29,6 +29,6 @@ class Lifespan:
     async def _run(self, app: ASGIApp) -> None:
         scope = {"type": "lifespan", "asgi": {"version": "3.0"}, "state": self.state}
         # By the protocol, an application that raises and reports no failure has no lifespan.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception, SystemExit):
             await app(scope, self._to_app.get, self._from_app.put)
         await self._from_app.put(None)

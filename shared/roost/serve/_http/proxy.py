@@ -50,7 +50,7 @@ class ServeProxy:
                 controller = await asyncio.to_thread(_link.find, _link.CONTROLLER_NAME)
                 while controller:
                     _, routes = await controller.watch.remote(ROUTES, "")
-                    if self._gateway.routes == (routes or {}):
+                    if self._gateway.routes == routes:
                         return
                     await asyncio.sleep(_POLL_S)
 
@@ -58,12 +58,15 @@ class ServeProxy:
         """Frees the port, and gives the responses that are under way a moment to end."""
         if self._server:
             self._server.should_exit = True
-            await self._serving
+        else:
+            self._serving.cancel()
+        await asyncio.wait([self._serving])
 
     async def _follow(self) -> None:
         async for routes in _link.follow(ROUTES):
-            self._gateway.set_routes(routes or {})
-            self._informed.set()
+            self._gateway.set_routes(routes)
+            if routes is not None:
+                self._informed.set()
 
     async def _serve(self) -> None:
         if self._options.host is None:
@@ -83,12 +86,12 @@ class ServeProxy:
             log_level="error",
             access_log=False,
         )
-        listener = await self._listen(self._options.host)
-        # Connections wait meanwhile, so a restart does not show as a 404 or a 503.
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._informed.wait(), _CATCH_UP_S)
-        self._server = uvicorn.Server(config)
-        await self._server.serve([listener])
+        with await self._listen(self._options.host) as listener:
+            # Connections wait meanwhile, so a restart does not show as a 503.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._informed.wait(), _CATCH_UP_S)
+            self._server = uvicorn.Server(config)
+            await self._server.serve([listener])
 
     async def _listen(self, host: str) -> socket.socket:
         while True:

@@ -46,9 +46,9 @@ class Relay:
             if passing.done():
                 passing.result()
         except TimeoutError:
-            self._refuse(408, f"The request took over {timeout_s:g} s. {self._router.trouble}")
+            self._refuse(408, self._with_trouble(f"the request took over {timeout_s:g} s"))
         except RayServeException as error:
-            self._refuse(503, f"{_sentence(error)} {self._router.trouble}")
+            self._refuse(503, self._with_trouble(str(error)))
         except RayTaskError:
             self._refuse(500, "Internal Server Error")
         except RayError:
@@ -64,7 +64,7 @@ class Relay:
         while not any(task.done() for task in tasks):
             queued = self._reply is None
             if queued and self._router.hopeless:
-                raise Refusal(503, f"No replica can start. {self._router.trouble}")
+                raise Refusal(503, self._with_trouble("no replica can start"))
             patience_s = _LOOK_EVERY_S if queued else None
             await asyncio.wait(tasks, timeout=patience_s, return_when=asyncio.FIRST_COMPLETED)
 
@@ -94,9 +94,9 @@ class Relay:
 
     def _refuse(self, status: int, text: str) -> None:
         if not self._begun:
-            raise Refusal(status, text.strip()) from None
+            raise Refusal(status, text) from None
 
-
-def _sentence(error: Exception) -> str:
-    text = str(error).rstrip(".")
-    return f"{text[:1].upper()}{text[1:]}."
+    def _with_trouble(self, clause: str) -> str:
+        if (trouble := self._router.trouble) not in clause:
+            clause = f"{clause}: {trouble}"
+        return f"{clause[:1].upper()}{clause[1:].rstrip('.')}."

@@ -1,17 +1,17 @@
 """From what a plain deployment returns to a response."""
 
-import inspect
 import json
 import sys
+from collections.abc import AsyncGenerator, Generator
 from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
 
-def response_of(result: object) -> Response:
+def response_of(result: Any) -> Response:
     if isinstance(result, Response):
         return result
-    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+    if isinstance(result, Generator | AsyncGenerator):
         return StreamingResponse(result)
     if result is None or isinstance(result, bytes):
         return Response(result, headers={"content-type": "text/plain"})
