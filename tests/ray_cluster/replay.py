@@ -100,3 +100,24 @@ class _Raylet(grpc.GenericRpcHandler):
 
         is_known = details.method == calls.WORKERS.path
         return grpc.unary_unary_rpc_method_handler(answer) if is_known else None
+
+
+def reasons(answer):
+    return [(each["kind"], each["reason"], each["count"]) for each in answer["waiting"]]
+
+
+def only(answer):
+    (entry,) = answer["waiting"]
+    return entry
+
+
+def worker(ray):
+    return next(
+        node for node in ray.status.usage.nodes if "node:__internal_head__" not in node.total
+    )
+
+
+def add_request(ray, amounts, count=1):
+    request = ray.status.usage.requests.add(count=count).request
+    request.amounts.update(amounts)
+    return request

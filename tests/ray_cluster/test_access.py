@@ -38,7 +38,9 @@ def test_an_address_that_is_not_the_gcs_s(why, address, words):
 def test_nothing_listens(why):
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
-        with pytest.raises(ClusterError, match="nothing listens there"):
+        with pytest.raises(
+            ClusterError, match=r"nothing listens there.*ray\.init\(\) picks a port"
+        ):
             why(f"127.0.0.1:{bound.getsockname()[1]}")
 
 
@@ -83,6 +85,13 @@ def test_a_near_version_is_read_with_a_warning(replay, sandbox):
     done = sandbox.roost("why", "--ray", ray.address)
     assert "Nothing is waiting." in done.stdout
     assert done.stderr.startswith("warning: this is Ray 2.59.1")
+
+
+def test_another_cluster_s_file_is_a_warning(replay, sandbox):
+    file = HERE / "clusters/fractional.yaml"
+    done = sandbox.roost("why", "--ray", replay("uneven_bundles").address, "--cluster", file)
+    assert done.stderr.startswith("warning: The cluster file is left out")
+    assert "node ffff..0001" in done.stdout
 
 
 def test_the_token_is_found_where_ray_finds_it(replay, why, monkeypatch, tmp_path):

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from roost_cli.ray_cluster import connection as calls
-from tests.ray_cluster.replay import HERE
+from tests.ray_cluster.replay import HERE, add_request, only, reasons, worker
 
 KUBERAY = """
 apiVersion: ray.io/v1
@@ -24,27 +24,6 @@ spec:
       rayStartParams: {num-cpus: "2"}
       template: {spec: {containers: [{name: ray, image: ray}]}}
 """
-
-
-def reasons(answer):
-    return [(each["kind"], each["reason"], each["count"]) for each in answer["waiting"]]
-
-
-def only(answer):
-    (entry,) = answer["waiting"]
-    return entry
-
-
-def worker(ray):
-    return next(
-        node for node in ray.status.usage.nodes if "node:__internal_head__" not in node.total
-    )
-
-
-def add_request(ray, amounts, count=1):
-    request = ray.status.usage.requests.add(count=count).request
-    request.amounts.update(amounts)
-    return request
 
 
 def test_nothing_waits(replay, why):
@@ -292,8 +271,22 @@ def test_what_ray_detects_on_a_node_counts_though_the_file_lacks_it(replay, why)
     assert {("task", "BUSY", 2), ("task", "BUSY", 3)} <= set(reasons(why(ray, "mixed")))
 
 
-def test_another_cluster_s_file_is_pointed_out(replay, why):
-    assert any("not in the file: tpu" in line for line in why(replay("busy"), "uneven")["unseen"])
+def test_another_cluster_s_file_is_left_out(replay, why):
+    answer = why(replay("max_workers"), "two_sizes")
+    assert only(answer)["reason"] == "NEEDS_NODE"
+    assert "none of the node types that run (tpu)" in answer["mismatches"][0]
+
+
+def test_a_file_that_differs_is_used_and_pointed_out(replay, why):
+    ray = replay("max_workers")
+    assert why(ray, "mixed")["mismatches"] == []
+    worker(ray).total["CPU"] = 3
+    ray.status.usage.nodes.add(id=b"1" * 28, node_type="spot")
+    answer = why(ray, "mixed")
+    stranger, size = answer["mismatches"]
+    assert only(answer)["reason"] == "MAX_WORKERS"
+    assert "not in the file: spot" in stranger
+    assert "A running tpu has {CPU: 3" in size
 
 
 def test_what_roost_cannot_express_is_listed_and_the_rest_is_judged(replay, why):

@@ -33,6 +33,8 @@ def why(id: str, address: str, source: Source | None, *, json: bool) -> None:
     if not is_tested(version):
         major, minor = TESTED_VERSION
         warn(f"this is Ray {version}, and Roost was tested with Ray {major}.{minor}")
+    for mismatch in diagnosis.mismatches:
+        warn(mismatch)
     entries = [entry for entry in diagnosis.entries if _is_meant(entry[0], id)]
     diagnosis = diagnosis._replace(entries=entries)
     if json:

@@ -12,6 +12,7 @@ from roost.core.errors import InvalidInput
 GCS_PORT = 6379
 TOKEN_SOURCES = "set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH, or put it in ~/.ray/auth_token"
 WHICH_ADDRESS = f"--ray takes the head's GCS address, as in HOST:{GCS_PORT}"
+LOCAL_PORT = "A script's own ray.init() picks a port at random: see --gcs-address in `ps axww`"
 
 _ADDRESS = re.compile(r"(?P<host>[A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(?::(?P<port>[0-9]{1,5}))?")
 _SCHEMES = {"ray": "Ray Client's", "http": "the dashboard's", "https": "the dashboard's"}
@@ -36,7 +37,7 @@ def checked_address(address: str) -> str:
     if match is None:
         raise InvalidInput(f"that is not a host and a port; {WHICH_ADDRESS}")
     if match["port"] is None:
-        raise InvalidInput(f"{match['host']} has no port; {WHICH_ADDRESS}")
+        raise InvalidInput(f"{match['host']} has no port; {WHICH_ADDRESS}. {LOCAL_PORT}")
     if not 0 < int(match["port"]) < 2**16:
         raise InvalidInput(f"{match['port']} is not a port; {WHICH_ADDRESS}")
     return match[0]

@@ -10,6 +10,7 @@ from roost.bus.channels import WRONG_TOKEN
 from roost.bus.errors import ClusterError
 from roost.internal.ray import wire_pb2 as ray
 from roost_cli.ray_cluster.access import (
+    LOCAL_PORT,
     TOKEN_SOURCES,
     WHICH_ADDRESS,
     Token,
@@ -109,6 +110,8 @@ class Connection:
             message = f"{at} is not the GCS of a Ray that Roost knows ({_known()}); {WHICH_ADDRESS}"
         elif failure.code in (codes.UNAVAILABLE, codes.DEADLINE_EXCEEDED):
             message = f"no Ray GCS answers at {at}: {self._obstacle(failure)}; {WHICH_ADDRESS}"
+            if "refused" in failure.details.lower():
+                message += f". {LOCAL_PORT}"
         else:
             message = f"Ray at {at} could not be read: {failure.details}"
         return ClusterError(message)

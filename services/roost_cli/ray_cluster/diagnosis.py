@@ -1,13 +1,13 @@
 """Roost's scheduler and reasons, run on one reading of Ray, and set beside what Ray has done."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from functools import cached_property
 
 from roost.core.decide.scheduler import schedule
 from roost.core.demands import Ask, Backlog, BundleKey, Demand, Floor, Group
 from roost.core.fit import copies
-from roost.core.quantities import BYTE_RESOURCES, DEVICE_RESOURCES
+from roost.core.quantities import DEVICE_RESOURCES
 from roost.core.reasons import Code, Outlook, Wording
 from roost.core.scaling.plans import new_nodes
 from roost.core.shapes import Shape
@@ -18,6 +18,7 @@ from roost_cli.ray_cluster import misses
 from roost_cli.ray_cluster.entries import Diagnosis, Finding, RayCode, Spot, Subject
 from roost_cli.ray_cluster.model import Model
 from roost_cli.ray_cluster.reading import Reading
+from roost_cli.ray_cluster.requests import plain_name
 from roost_cli.ray_cluster.waiting import Waiting
 
 # The scheduler grants one lease at a time, so a backlog is tried only this far.
@@ -40,7 +41,7 @@ def diagnose(
 
     `turned` is False if Ray's autoscaler should have taken a turn since then, and has not.
     """
-    return _Judge(reading, spec, earlier.suspicions if earlier else {}, turned).diagnosis()
+    return _Judge(reading, spec, earlier, turned).diagnosis()
 
 
 class _Judge:
@@ -48,10 +49,10 @@ class _Judge:
         self,
         reading: Reading,
         spec: ClusterSpec | None,
-        suspected: Mapping[Hashable, int],
+        earlier: Diagnosis | None,
         turned: bool,
     ) -> None:
-        self.reading, self.suspected, self.turned = reading, suspected, turned
+        self.reading, self.earlier, self.turned = reading, earlier, turned
         self.model = Model(reading, spec)
         self.state, self.waiting = self.model.state, Waiting(self.model)
         self.scaling = reading.status.scaling if reading.status.HasField("scaling") else None
@@ -87,7 +88,12 @@ class _Judge:
         order = list(Outlook)
         entries.sort(key=lambda entry: order.index(entry[1].outlook))
         return Diagnosis(
-            self.reading.time_ms, entries, self._unseen(), self.suspicions, self.awaits_autoscaler
+            self.reading.time_ms,
+            entries,
+            self._unseen(),
+            self.model.mismatches,
+            self.suspicions,
+            self.awaits_autoscaler,
         )
 
     def _behind_group(self, demand: Demand, found: dict[str, list[Finding]]) -> list[Finding]:
@@ -123,6 +129,11 @@ class _Judge:
         elif finding.code is Code.DEADLOCK:
             fix = "Remove one of those groups and create it again: in Ray, none lets go by itself."
             finding = finding._replace(wording=finding.wording._replace(fix=fix))
+        if reason.outlook is Outlook.NEVER and self._may_be_launched_for(subject, demand):
+            finding = finding.adding(
+                f"Yet Ray is launching {listed(self.reading.launching)}, and has not called this "
+                "infeasible: check that the file is the one that it runs on."
+            )
         if finding.code in (Code.BUSY, Code.BUNDLE_FULL) and self._rests_on_a_guess(demand):
             finding = finding.adding("Some devices' shares are worked out from sums alone.")
         if subject.doubt and finding.outlook is not Outlook.COMING:
@@ -131,7 +142,8 @@ class _Judge:
 
     def _once_it_lasts(self, subject: Subject, finding: Finding) -> Finding:
         """Replies that were given moments apart can disagree about what has just come or gone."""
-        if finding.code is RayCode.CANNOT_TELL and not self._persists(("odd", subject.id), 1):
+        is_odd = finding.code in (RayCode.CANNOT_TELL, Code.PREPARING_ENV)
+        if is_odd and not self._still_waits(subject, ("odd", subject.id), 1):
             return Finding.of(Code.STARTING, finding.times, Wording("Ray has just taken it up."))
         return finding
 
@@ -150,10 +162,10 @@ class _Judge:
 
     def _spots(self, demand: Demand) -> tuple[Spot, ...]:
         """Where Roost's scheduler has put it."""
-        state, nodes = self.state, self.state.nodes.live
+        state, title = self.state, self.model.node_title
         if isinstance(demand, Group):
             return tuple(
-                Spot(r.node_id, nodes[r.node_id].title, demand.bundles[i], r.allocation.shares, i)
+                Spot(r.node_id, title(r.node_id), demand.bundles[i], r.allocation.shares, i)
                 for i in self.unplaced[demand.id]
                 if (r := demand.placed.get(i))
             )
@@ -161,7 +173,7 @@ class _Judge:
         spots = Counter(
             Spot(
                 lease.node_id,
-                nodes[lease.node_id].title,
+                title(lease.node_id),
                 demand.ask.shapes[0],
                 lease.allocation.shares,
                 lease.bundle.position if lease.bundle else None,
@@ -174,8 +186,8 @@ class _Judge:
         ask, times = self.asks[demand.id], self.counts[demand.id] - demand.unmet
         where = misses.nodes_of(spots)
         # Tasks that flow through a node change what is free there, or how many wait.
-        free = () if isinstance(demand, Group) else tuple(self._free(s.node_id) for s in spots)
-        if not self._persists(("placement", demand.id, free), self.counts[demand.id]):
+        free = () if isinstance(demand, Group) else tuple(map(self._free, spots))
+        if not self._still_waits(subject, ("placement", demand.id, free), self.counts[demand.id]):
             words = Wording(f"{needs(ask)} It fits on {where}, and Ray may be about to place it.")
             return Finding.of(Code.STARTING, times, words)
         if subject.doubt:
@@ -199,13 +211,9 @@ class _Judge:
     def _needs_launch(self, subject: Subject, demand: Demand, finding: Finding) -> Finding:
         """Roost's autoscaler would launch for it. Ray's has not."""
         launch = self._launches.get(demand.id, Counter())
-        if self._launching or not launch:
+        if self.reading.launching or not launch or not self._has_had_its_turn(demand):
             return finding
-        self.awaits_autoscaler = self.scaling is not None
-        if not self._persists(("launch", demand.ask), 1):
-            return finding
-        code, needed = RayCode.RAY_MISSED_LAUNCH, f"{needs(demand.ask)} That takes a new "
-        needed += f"{listed(list(launch))},"
+        needed = f"{needs(demand.ask)} That takes {misses.more_nodes(launch)},"
         if not self.state.spec.autoscaling:
             detail = f"{needed} which the file asks for and which has not joined."
             words = Wording(detail, "See why that node's pod or machine has not started.")
@@ -224,9 +232,8 @@ class _Judge:
             why = "Ray's autoscaler calls it infeasible: it missed that, or runs on another file."
         else:
             why = "Ray's autoscaler has seen it, and launches nothing."
-        return Finding.of(
-            code, finding.times, misses.missed_launch(self.state, demand, launch, why)
-        )
+        words = misses.missed_launch(self.state, demand, launch, why)
+        return Finding.of(RayCode.RAY_MISSED_LAUNCH, finding.times, words)
 
     def _has_no_room(self, subject: Subject, demand: Demand, finding: Finding) -> Finding:
         """Without the file, the core has judged the running nodes alone."""
@@ -234,11 +241,12 @@ class _Judge:
             return finding
         detail, fix = finding.wording
         if not isinstance(demand, Floor) and misses.fits_by_sums(self.state, demand):
-            fix = f"{misses.way_round_sums(self.state, demand.ask) or fix} {_NO_FILE}"
-            return finding._replace(wording=Wording(f"{detail} {misses.MISCOUNT}", fix))
+            scales = self.scaling is not None
+            detail, fix = misses.held_by_sums(self.state, demand.ask, finding.wording, scales)
+            return finding._replace(wording=Wording(detail, f"{fix} {_NO_FILE}"))
         failures = list(self.model.failures())
-        if self._launching and not subject.infeasible:
-            detail += f" Ray is launching {listed(self._launching)}, perhaps for it."
+        if self.reading.launching and not subject.infeasible:
+            detail += f" Ray is launching {listed(self.reading.launching)}, perhaps for it."
             return Finding.of(Code.NODE_LAUNCHING, finding.times, Wording(detail))
         if failures and not subject.infeasible:
             last = failures[-1]
@@ -246,7 +254,17 @@ class _Judge:
             words = Wording(detail, "Mend what the provider reports.")
             return Finding.of(Code.LAUNCH_FAILING, finding.times, words)
         if subject.infeasible:
-            detail += " Ray's autoscaler has no node to launch for it."
+            detail += (
+                " Ray's autoscaler launches nothing for it: no type suits, or a cap is reached."
+            )
+        elif self.scaling is not None and not isinstance(demand, Floor):
+            if not self._has_had_its_turn(demand) and finding.code is not Code.BUSY:
+                detail += " Ray's autoscaler has yet to look at it."
+                return Finding.of(Code.PLANNING, finding.times, Wording(detail))
+            if not self.turned:
+                detail += " Ray's autoscaler has stopped reporting."
+                words = Wording(detail, f"See {misses.AUTOSCALER_LOG}.")
+                return Finding.of(Code.AUTOSCALER_DOWN, finding.times, words)
         finding = finding._replace(wording=Wording(detail, f"{fix} {_NO_FILE}"))
         if finding.code is Code.BUSY or (subject.infeasible and self._has_a_misfit(demand)):
             return finding
@@ -254,12 +272,30 @@ class _Judge:
         return finding._replace(code=RayCode.NEEDS_NODE, outlook=outlook)
 
     def _persists(self, suspicion: Hashable, count: int) -> bool:
+        """Notes it for a later reading. True if the earlier one had it, and no fewer wait now."""
         self.suspicions[suspicion] = count
-        return suspicion in self.suspected and count >= self.suspected[suspicion]
+        before = self.earlier.suspicions.get(suspicion) if self.earlier else None
+        return before is not None and count >= before
 
-    def _free(self, node_id: str) -> Hashable:
-        available = self.model.nodes[node_id].available
-        return node_id, frozenset(p for p in available.items() if p[0] not in BYTE_RESOURCES)
+    def _still_waits(self, subject: Subject, suspicion: Hashable, count: int) -> bool:
+        """A steady stream looks the same on each reading, but its oldest task is a new one."""
+        is_new = self.earlier is not None and subject.since_ms > self.earlier.time_ms
+        return self._persists(suspicion, count) and not is_new
+
+    def _has_had_its_turn(self, demand: Demand) -> bool:
+        """Whether Ray's autoscaler was given the time to launch for it. If not, it is given it."""
+        self.awaits_autoscaler = self.scaling is not None
+        return self._persists(("launch", demand.ask), 1)
+
+    def _may_be_launched_for(self, subject: Subject, demand: Demand) -> bool:
+        by_the_file = self.state.knows_node_types and not self._is_in_bundle(demand)
+        return by_the_file and bool(self.reading.launching) and not subject.infeasible
+
+    def _free(self, spot: Spot) -> Hashable:
+        """Of what it asks for alone, since other work comes and goes beside what is stuck."""
+        names = dict(spot.shape.amounts)
+        available = self.model.nodes[spot.node_id].available.items()
+        return spot.node_id, frozenset(p for p in available if plain_name(p[0])[0] in names)
 
     def _is_in_bundle(self, demand: Demand) -> bool:
         return isinstance(ask := self.asks.get(demand.id), Ask) and ask.bundle is not None
@@ -283,12 +319,6 @@ class _Judge:
         return any(not any(copies(node.empty, shape) for node in nodes) for shape in set(shapes))
 
     @cached_property
-    def _launching(self) -> list[str]:
-        scaling = self.reading.status.scaling
-        names = [each.node_type for each in scaling.launches]
-        return sorted({*names, *(each.node_type for each in scaling.starting)})
-
-    @cached_property
     def _launches(self) -> dict[str, Counter[str]]:
         """By demand id, the new nodes on which Roost's planner seats it and those equal to it."""
         forecast = foresee(self.state, self.reading.time_ms)[0]
@@ -303,7 +333,7 @@ class _Judge:
         }
 
     def _unseen(self) -> list[str]:
-        unseen, nodes = list(self.model.unseen), self.state.nodes.live
+        unseen, nodes = list(self.reading.unseen), self.state.nodes.live
         if guessed := sorted({nodes[id].title for id, _ in self.model.guessed}):
             unseen.append(
                 f"The share of each device on {listed(guessed)}. Only a running worker shows its "

@@ -69,6 +69,8 @@ class Diagnosis(NamedTuple):
     # Worst outlook first.
     entries: list[tuple[Subject, Finding]]
     unseen: list[str]
+    # Where the cluster file is unlike the cluster.
+    mismatches: list[str]
     # What would be Ray's miss if a later reading showed it too, and how many waited.
     suspicions: dict[Hashable, int]
     # Whether one of them is of a launch, which Ray's autoscaler must have had its turn at.

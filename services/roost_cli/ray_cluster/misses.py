@@ -110,6 +110,15 @@ def _misleading_nodes(state: State, ask: Ask | GroupAsk, but: Sequence[Spot] = (
     ]
 
 
+def held_by_sums(state: State, ask: Ask | GroupAsk, words: Wording, scales: bool) -> Wording:
+    """With no file, nothing says that there is another node to be had."""
+    detail = MISCOUNT if scales else f"If the cluster has an autoscaler: {MISCOUNT}"
+    fix = words.fix
+    if way_round := way_round_sums(state, ask):
+        fix = f"Wait for that work to end. Or, if the cluster can grow: {way_round}"
+    return Wording(f"{words.detail} {detail}", fix)
+
+
 def way_round_sums(state: State, ask: Ask | GroupAsk) -> str:
     """A new node alone does not help: the raylet that holds the request goes by sums too."""
     misleading = _misleading_nodes(state, ask)
@@ -130,13 +139,16 @@ def _as_sums(amounts: Iterable[tuple[str, int]]) -> tuple[tuple[str, int], ...]:
     return tuple((f"sum of {name}", units) for name, units in amounts)
 
 
+def more_nodes(launch: Counter[str]) -> str:
+    return listed([f"{nodes} more {name}" for name, nodes in launch.items()])
+
+
 def missed_launch(state: State, demand: Demand, launch: Counter[str], why: str) -> Wording:
     rooms = [node.room for node in open_nodes(state, state.nodes.live)]
-    new = listed([f"{nodes} more {name}" for name, nodes in launch.items()])
     detail = [
         f"{needs(demand.ask)} No running node has room for it.",
         largest_share(demand.ask.shapes, rooms),
-        f"It would fit with {new}, within the caps.",
+        f"It would fit with {more_nodes(launch)}, within the caps.",
         why,
     ]
     fix = way_round_sums(state, demand.ask) or _force_launch(state, launch)

@@ -48,17 +48,22 @@ class Unclaimed(NamedTuple):
     node_id: str
     bundle: BundleKey | None
     room: Room
+    holder: Backlog
 
 
 class Model:
     """It leaves the waiting tasks and actors to `waiting.py`."""
 
     def __init__(self, reading: Reading, spec: ClusterSpec | None) -> None:
-        self.reading, self.unseen = reading, list(reading.unseen)
-        self.state = State(knows_node_types=spec is not None)
-        self.turn = Turn(self.state, reading.time_ms)
+        self.reading = reading
         self.nodes = {node.id.hex(): node for node in reading.live_nodes}
         self.head_id = self._find_head()
+        self.mismatches: list[str] = []
+        if spec is not None:
+            workers = [node for id, node in self.nodes.items() if id != self.head_id]
+            spec, self.mismatches = with_what_runs(spec, workers)
+        self.state = State(knows_node_types=spec is not None)
+        self.turn = Turn(self.state, reading.time_ms)
         # The nodes and bundles whose devices are shared out by a guess.
         self.guessed: set[tuple[str, BundleKey | None]] = set()
         self.unclaimed: list[Unclaimed] = []
@@ -66,10 +71,6 @@ class Model:
         self.unfit_groups: dict[str, str] = {}
         self._prefixes = Counter(id[:8] for id in self.nodes)
         self._running = {task.progress.worker_id: task for task in reading.running_tasks}
-        if spec is not None:
-            workers = [node for id, node in self.nodes.items() if id != self.head_id]
-            spec, notes = with_what_runs(spec, workers)
-            self.unseen += notes
         self.turn.emit(Event(spec_applied=(spec or NO_FILE).to_proto()))
         self._add_dead_nodes()
         for id, node in self.nodes.items():
@@ -89,6 +90,14 @@ class Model:
                 if any(self.state.nodes.live[id].info.instance_id for id in ids):
                     return shape.pinned_to(f"in({','.join(ids)})")
         return shape
+
+    def node_title(self, id: str) -> str:
+        node = self.state.nodes.live[id]
+        return node.title if node.info.head or node.info.instance_id else f"node {self._short(id)}"
+
+    def _short(self, id: str) -> str:
+        """Ray's provider for tests numbers its nodes, so their ids all start alike."""
+        return id[:8] if self._prefixes[id[:8]] == 1 else f"{id[:4]}..{id[-4:]}"
 
     def _find_head(self) -> str:
         for id, node in self.nodes.items():
@@ -118,8 +127,7 @@ class Model:
         )
         if not info.head and self._is_in_file(info.node_type):
             # On Kubernetes, the instance is the pod.
-            short = id[:8] if self._prefixes[id[:8]] == 1 else f"{id[:4]}..{id[-4:]}"
-            name = short if node.instance_id in ("", id) else node.instance_id
+            name = self._short(id) if node.instance_id in ("", id) else node.instance_id
             info.instance_id = self._launch(id if name in self.state.instances.live else name, info)
         self.turn.emit(Event(node_joined=info))
         if node.condition == NODE_DRAINING:
@@ -192,12 +200,12 @@ class Model:
             placed = events.GroupPlaced(id=key.group_id, bundles=[bundle])
             self.turn.emit(Event(group_placed=placed))
         for use in found.uses:
-            self._grant(id, use)
+            holder = self._grant(id, use)
             if use.worker is None and node.id in self.reading.workers:
                 room = Room(dict(use.allocation.amounts), {}, self.state.nodes.live[id].room.labels)
-                self.unclaimed.append(Unclaimed(id, use.bundle, room))
+                self.unclaimed.append(Unclaimed(id, use.bundle, room, holder))
 
-    def _grant(self, node_id: str, use: Use) -> None:
+    def _grant(self, node_id: str, use: Use) -> Backlog:
         """No event makes the holder, since a sum such as 1.8 GPUs is no shape to ask for."""
         shape, lease_id = Shape(use.allocation.amounts), self.state.last_lease + 1
         holder = self.state.backlogs[f"holder/{lease_id}"] = _Holder(
@@ -216,6 +224,7 @@ class Model:
             bundle=bundle_ref(use.bundle),
         )
         self.turn.emit(Event(lease_granted=granted))
+        return holder
 
     def _title_of(self, worker: ray.Worker | None) -> str:
         if worker and (actor := self.reading.actors.get(worker.actor_id)):

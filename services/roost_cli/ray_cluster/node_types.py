@@ -21,16 +21,25 @@ def type_of(node: ray.Node, spec: ClusterSpec) -> str:
     return equal[0] if len(equal) == 1 else ""
 
 
-def with_what_runs(spec: ClusterSpec, workers: Sequence[ray.Node]) -> tuple[ClusterSpec, list[str]]:
-    """The spec with what Ray found on its nodes, such as memory, and notes on where they differ."""
+def with_what_runs(
+    spec: ClusterSpec, workers: Sequence[ray.Node]
+) -> tuple[ClusterSpec | None, list[str]]:
+    """The spec with what Ray found on its nodes, such as memory, and notes on where they differ.
+
+    It is None if the file is another cluster's, whose types and caps would only mislead.
+    """
     by_type: dict[str, list[ray.Node]] = {}
     for node in workers:
         by_type.setdefault(type_of(node, spec), []).append(node)
+    named = sorted(filter(None, by_type))
+    if named and spec.types.keys().isdisjoint(named):
+        why = f"it has none of the node types that run ({listed(named)})"
+        return None, [f"The cluster file is left out, as it is not this cluster's: {why}."]
     notes = []
     if strangers := sorted(name or "(none)" for name in by_type.keys() - spec.types.keys()):
         notes.append(
-            f"The limits of running nodes whose type is not in the file: {listed(strangers)}. "
-            "They count as fixed nodes. Check that the file is this cluster's."
+            f"Some running nodes have a type that is not in the file: {listed(strangers)}. "
+            "They count as fixed nodes."
         )
     node_types = [_as_it_runs(t, by_type.get(t.name, [])) for t in spec.node_types]
     for written, found in zip(spec.node_types, node_types, strict=True):
@@ -38,8 +47,8 @@ def with_what_runs(spec: ClusterSpec, workers: Sequence[ray.Node]) -> tuple[Clus
             has = _counted(by_bundle(node.total)[None])
             if any(has.get(name) != units for name, units in _counted(written.resources).items()):
                 notes.append(
-                    f"What a new {written.name} would offer: one that runs has "
-                    f"{format_amounts(has.items())}, unlike the file. It is taken as "
+                    f"A running {written.name} has {format_amounts(has.items())}, unlike the "
+                    "file. A new one is taken as "
                     f"{format_amounts(_counted(found.resources).items())}."
                 )
     return replace(spec, node_types=tuple(node_types)), notes

@@ -21,7 +21,12 @@ def diagnosis_json(diagnosis: Diagnosis, address: str, version: str) -> dict[str
         for subject, finding in diagnosis.entries
     ]
     about = {"address": address, "ray_version": version}
-    return {"waiting": waiting, **about, "unseen": diagnosis.unseen}
+    return {
+        "waiting": waiting,
+        **about,
+        "unseen": diagnosis.unseen,
+        "mismatches": diagnosis.mismatches,
+    }
 
 
 def _waiting(subject: Subject, finding: Finding, now_ms: int) -> Waiting:

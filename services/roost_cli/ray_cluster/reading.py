@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 from google.protobuf.message import Message
@@ -45,6 +46,13 @@ class Reading:
     @property
     def live_nodes(self) -> list[ray.Node]:
         return [node for node in self.status.usage.nodes if node.condition != NODE_DEAD]
+
+    @cached_property
+    def launching(self) -> list[str]:
+        """The types of the nodes that Ray has asked for, or that are starting."""
+        scaling = self.status.scaling
+        names = [each.node_type for each in scaling.launches]
+        return sorted({*names, *(each.node_type for each in scaling.starting)})
 
 
 def read_status(connection: Connection) -> ray.Status:

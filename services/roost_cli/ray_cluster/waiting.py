@@ -22,7 +22,7 @@ from roost_cli.ray_cluster.reading import ACTOR_ALIVE, GROUP_WAITS, PLAIN_TASK
 from roost_cli.ray_cluster.requests import Wanted
 
 # The state in which a task waits for a node.
-_PENDING_NODE_ASSIGNMENT = 2
+PENDING_NODE_ASSIGNMENT = 2
 _CONSTRUCTING = Finding.of(
     Code.STARTING,
     1,
@@ -98,9 +98,15 @@ class Waiting:
             line = lines.setdefault(wanted, _Line())
             line.count += max(each.count, 0)
             line.doubt = line.doubt or requests.doubt_about(request)
-        for request in self.reading.status.scaling.infeasible_requests:
-            if found := lines.get(_wanted(request.amounts, requests.selector_of(request))):
-                found.infeasible = True
+        refused = Counter(
+            _wanted(request.amounts, requests.selector_of(request))
+            for request in self.reading.status.scaling.infeasible_requests
+        )
+        for wanted, line in lines.items():
+            # At a cap, Ray launches for some of a line and calls the rest infeasible.
+            line.infeasible = refused[wanted] >= (
+                max(line.count, 1) if self.reading.launching else 1
+            )
         for task in self.reading.waiting_tasks:
             if task.spec.kind == PLAIN_TASK:
                 wanted = _wanted(task.spec.amounts, task.spec.selector)
@@ -142,6 +148,9 @@ class Waiting:
             else:
                 self.uncounted.append((actor, wanted.shape, 1))
         tasks = self._of_tasks(wanted, line)
+        if not wanted.shape.amounts and not line.count:
+            # What needs nothing is never short of room.
+            served[""] = len(line.tasks)
         if served[""]:
             self.settled.append((tasks, Finding.of(Code.PREPARING_ENV, served[""], preparing)))
         if left:
@@ -193,11 +202,12 @@ class Waiting:
     def _set_aside(self, wanted: Wanted, most: int) -> Counter[str]:
         """By node, how many times over it is among what is handed out and has no worker."""
         nodes: Counter[str] = Counter()
-        for node_id, bundle, room in self.model.unclaimed if wanted.shape.amounts else ():
+        for node_id, bundle, room, holder in self.model.unclaimed if wanted.shape.amounts else ():
             anywhere = bundle._replace(position=ANY_BUNDLE) if bundle else None
             times = min(copies(room, wanted.shape), most - nodes.total())
             if times > 0 and wanted.bundle in (bundle, anywhere):
                 nodes[self.state.nodes.live[node_id].title] += times
+                holder.name = "work that waits for a worker or its runtime_env"
                 for name, units in wanted.shape.amounts:
                     room.free[name] -= units * times
         return nodes
@@ -240,5 +250,5 @@ def _id_of(request: object) -> str:
 
 
 def _since_ms(tasks: Iterable[ray.Task]) -> int:
-    times_ns = (task.progress.entered_ns.get(_PENDING_NODE_ASSIGNMENT, 0) for task in tasks)
+    times_ns = (task.progress.entered_ns.get(PENDING_NODE_ASSIGNMENT, 0) for task in tasks)
     return min(filter(None, times_ns), default=0) // 10**6
