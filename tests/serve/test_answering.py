@@ -179,7 +179,14 @@ def shop():
             yield {"name": self.owner, "secret": 1}
 
     app.include_router(admin, prefix="/v1")
-    return ingress(app)(Shop)
+    made, late = ingress(app)(Shop), APIRouter()
+
+    @late.post("/late")
+    def echo(item: Item):
+        return item.name
+
+    app.include_router(late)
+    return made
 
 
 async def test_fastapi_routes_get_the_instance(capsys):
@@ -192,6 +199,7 @@ async def test_fastapi_routes_get_the_instance(capsys):
     assert await ask(answerer, "/lines") == (200, '{"name":"ann"}\n')
     assert await ask(answerer, "/v1/admin/rename", "POST", item) == (200, "null")
     assert await ask(answerer, "/inherited") == (200, '"pen"')
+    assert await ask(answerer, "/late", "POST", item) == (200, '"pen"')
     _, schema = await ask(answerer, "/openapi.json")
     assert "/v1/admin/rename" in json.loads(schema)["paths"]
     assert "self" not in schema

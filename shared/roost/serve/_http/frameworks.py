@@ -22,7 +22,7 @@ def make_picklable() -> None:
     # Unpickling asks an empty State for an attribute, which recurses without end.
     copyreg.pickle(State, lambda state: (State, (vars(state)["_state"],)))
     if included := getattr(sys.modules.get("fastapi.routing"), "_IncludedRouter", None):
-        copyreg.pickle(included, _with_new_locks)
+        copyreg.pickle(included, _reduce_included)
 
 
 def bind_methods(app: object, owners: frozenset[str]) -> None:
@@ -36,11 +36,6 @@ def bind_methods(app: object, owners: frozenset[str]) -> None:
             _depend_on_instance(route.endpoint)
             _analyse_again(route)
             _note_change(router)
-    # FastAPI would read included routes' annotations later, when pickling has left out the
-    # globals that they name.
-    walk = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", None)
-    if walk and _is_fastapi(app):
-        list(walk(getattr(app, "routes", ())))
 
 
 def for_instance(app: Any, instance: object, owners: frozenset[str]) -> Any:
@@ -125,7 +120,10 @@ class _NewLock:
         return threading.Lock, ()
 
 
-def _with_new_locks(holder: object) -> tuple[Any, ...]:
-    fields = vars(holder).items()
+def _reduce_included(router: Any) -> tuple[Any, ...]:
+    # Or it would read its routes' annotations in the replica, without the globals that they name.
+    if analyse := getattr(router, "effective_candidates", None):
+        analyse()
+    fields = vars(router).items()
     state = {name: _NewLock() if isinstance(value, _LOCK) else value for name, value in fields}
-    return object.__new__, (type(holder),), state
+    return object.__new__, (type(router),), state
