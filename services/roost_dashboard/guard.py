@@ -68,13 +68,14 @@ class Guard:
 
     def _admit(self, request: Request) -> ASGIApp:
         self._check_place(request)
-        signs_in = request.scope["path"] == "/" and KEY_PARAMETER in request.query_params
+        reads = request.method in ("GET", "HEAD")
+        signs_in = reads and request.scope["path"] == "/" and KEY_PARAMETER in request.query_params
         if signs_in and _same(request.query_params[KEY_PARAMETER], self._key):
             return self._sign_in(request)
         if not self._is_signed_in(request):
             problem = "this link is not for this cluster" if signs_in else "you are not signed in"
             raise HttpError(HTTPStatus.UNAUTHORIZED, f"{problem}. {_HOW_TO_SIGN_IN}")
-        if request.method not in ("GET", "HEAD"):
+        if not reads:
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, "the dashboard only reads: use GET")
         if self._open >= MAX_OPEN_REQUESTS:
             message = f"{MAX_OPEN_REQUESTS} requests are open, which is the limit"

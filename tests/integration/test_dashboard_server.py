@@ -101,6 +101,14 @@ def test_every_route_needs_the_key_or_the_token(url, path):
     assert Viewer(url).get(path, Cookie=f"other=1; {COOKIE}").status == expected
 
 
+@pytest.mark.parametrize("method", ["GET", "HEAD", "POST", "OPTIONS"])
+def test_no_method_or_path_gets_round_a_check(url, viewer, method):
+    for path in (*PATHS, "/nowhere"):
+        assert Viewer(url).get(path, method).status == 401, path
+        assert viewer.get(path, method, Host="other.example").status == 403, path
+        assert viewer.get(path, method, Origin="https://other.example").status == 403, path
+
+
 def test_the_link_sets_a_cookie_and_leaves_the_address_bar(url):
     reply = Viewer(url).get(f"/?key={KEY}&view=nodes")
     assert (reply.status, reply.headers["location"]) == (303, "./?view=nodes")
@@ -160,6 +168,7 @@ def test_every_reply_has_the_security_headers(viewer):
 def test_it_only_reads_and_only_its_own_files(viewer):
     for method in ("POST", "PUT", "DELETE", "OPTIONS"):
         assert viewer.get("/api/status", method).status == 405
+        assert Viewer(viewer.url).get(f"/?key={KEY}", method).status == 401
     for path in ("/static/../guard.py", "/static/%2e%2e/guard.py", "/static/%00", "/static/"):
         assert (reply := viewer.get(path)).status == 404
         assert "nothing at this path" in reply.error
