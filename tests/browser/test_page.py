@@ -6,6 +6,7 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
+from roost.bus.as_json import to_json
 from tests.browser.large import large_status
 from tests.integration.control import Control, shape
 from tests.support.waiting import wait_until
@@ -93,7 +94,7 @@ def test_it_opens_on_the_worst_wait_with_its_fix_and_joins_equal_entries(cluster
     expect(huge.get_by_role("heading")).to_have_text("5 groups huge-0, huge-1, huge-2")
     huge.get_by_role("button", name="and 2 more").click()
     expect(huge).to_contain_text("huge-3, huge-4")
-    assert page.title() == "5 groups and 1 job can never run · busy · Roost"
+    expect(page).to_have_title("5 groups and 1 job can never run · busy · Roost")
 
 
 def test_each_gpu_shows_its_holder_in_the_colour_of_the_legend(page):
@@ -141,10 +142,68 @@ def test_an_actor_is_found_by_name_and_its_story_leads_to_its_node(page):
     expect(story(page).get_by_role("heading").first).to_have_text("node head")
 
 
+def test_a_story_opens_by_name_and_the_back_button_leaves_it(cluster, open_tab):
+    page = open_tab(cluster, "#story=patient").page
+    expect(story(page).get_by_role("heading").first).to_have_text("job patient")
+    expect(story(page).locator(".cause")).to_contain_text("BUSY")
+    page.keyboard.press("Escape")
+    page.locator("#groups").get_by_role("link", name="ring").click()
+    expect(story(page).get_by_role("heading").first).to_have_text("group ring")
+    page.go_back()
+    expect(story(page)).to_have_count(0)
+    expect(headline(page)).to_contain_text("never run")
+
+
+def test_a_running_job_shows_what_of_its_work_waits(cluster, tab, page):
+    status = cluster.control.GetStatus()
+    job = next(job for job in status.jobs if job.name == HOSTILE)
+    job.command[:] = ["sh", "-c", "echo hi"]
+    task = {"kind": "task", "job_id": job.id, "count": 3}
+    status.waiting.add(id="b1", name="load", reason="BUSY", outlook="queued", **task)
+    status.waiting.add(id="b2", name="fit", reason="DEADLOCK", outlook="stuck", fix="Undo", **task)
+    tab.answer_status_with(status)
+    row = page.locator("#work tr", has_text=HOSTILE)
+    expect(row).to_contain_text("DEADLOCK")
+    row.get_by_role("link").first.click()
+    expect(story(page).locator(".cause")).to_contain_text(["3 tasks fitFixUndo", "3 tasks load"])
+    expect(story(page).locator(".facts")).to_contain_text("sh -c 'echo hi'")
+
+
+def test_of_many_resources_the_full_one_is_shown_by_its_name(cluster, tab, page):
+    status = cluster.control.GetStatus()
+    (head,) = status.nodes
+    head.total.update({f"licence_{letter}": 1 for letter in "abcdefghijkz"})
+    head.available.update({f"licence_{letter}": 1 for letter in "abcdefghijk"})
+    tab.answer_status_with(status)
+    for place in (page.locator("#nodes table"), page.locator(".node")):
+        name = place.locator(".resource-name", has_text="licence_z")
+        expect(name).to_be_visible()
+        assert name.evaluate("(name) => name.scrollWidth <= name.clientWidth")
+
+
+def test_long_names_and_errors_fit_at_any_width(cluster, tab, page):
+    status, name, error = cluster.control.GetStatus(), "w" * 120, "no capacity\n" * 200
+    status.node_types.add(name=name, resources={name: 1}, launch_error=error)
+    status.instances.add(id=name, type=name, state="ENDED", detail=error)
+    status.actors.add(id="a", name=name, class_name=name, state="DEAD", detail=error)
+    tab.answer_status_with(status)
+    page.locator("#work").get_by_role("link", name="patient").click()
+    expect(page.locator("#instances td a")).to_have_attribute("title", name)
+    for width in (360, 900, 1000, 1280, 1500):
+        page.set_viewport_size({"width": width, "height": 900})
+        assert page.locator("main").evaluate("(main) => main.scrollWidth <= main.clientWidth"), (
+            width
+        )
+        for words in page.locator("#instances .prose").all():
+            box = words.bounding_box()
+            assert (box["width"] > 60, box["height"] < 150) == (True, True), (width, box)
+
+
 def test_the_slider_replays_the_page_and_its_moment_can_be_shared(cluster, page, open_tab):
     page.get_by_role("slider").press("Home")
     expect(headline(page)).to_contain_text("nothing was waiting")
     expect(page.locator("header")).to_contain_text("Replay")
+    expect(page.locator("#waiting")).not_to_contain_text("roost submit")
     expect(page.locator("#groups")).to_contain_text("There are no placement groups")
     shared = open_tab(cluster, f"#at={moment_in_url(page)}").page
     expect(headline(shared)).to_have_text(headline(page).inner_text())
@@ -177,7 +236,8 @@ def test_a_late_answer_is_never_shown_and_requests_do_not_pile_up(cluster, page)
     expect(page.locator("main")).to_have_attribute("aria-busy", "true")
     # Playwright hands over requests only during a call of its own.
     _, last = wait_until(lambda: page.title() and held[1:] and held)
-    last.continue_()
+    # Not left to the cluster, as a page whose timers stand still would never try again.
+    last.fulfill(json=to_json(cluster.control.GetStatus()))
     expect(page.locator("main")).to_have_attribute("aria-busy", "false")
     assert "could never run" in headline(page).inner_text()
 
@@ -253,10 +313,13 @@ def test_a_hidden_page_asks_nothing(cluster, page):
 def test_a_thousand_nodes_make_a_small_page_that_can_be_searched(tab, page):
     status = large_status(nodes=1000, waiting=5000)
     status.omitted["jobs"] = 12
+    status.nodes.add(id="laptop", type="a100", state="ALIVE")
     tab.answer_status_with(status)
     expect(headline(page)).to_have_text("5,000 actors are queued")
     expect(page.locator("#waiting h3").first).to_contain_text("4,000 actors")
     expect(page.get_by_text("Left out: 12 jobs")).to_be_visible()
+    expect(page.locator("#nodes")).to_contain_text("1,000 workers of at most 1,000 · 1 joined by")
+    expect(page.locator("#nodes tbody tr").first).to_contain_text("250 of 250, and 1 by hand")
     expect(page.locator(".legend button")).to_have_text(["actor replica-*"])
     assert page.locator("*").count() < 3000
     page.get_by_role("button", name="l4", exact=True).click()

@@ -14,6 +14,12 @@ export const UNREACHABLE = "unreachable";
 export const REFUSED = "refused";
 
 const LATE = { failure: { kind: UNREACHABLE, message: "An answer is overdue." } };
+const NO_SERVICE = {
+  failure: {
+    kind: UNREACHABLE,
+    message: "The dashboard's service does not answer. See if `roost status` does.",
+  },
+};
 
 export class Feed {
   /** The last answer. While `loading`, it is to the question before. */
@@ -114,7 +120,7 @@ async function get(url, signal) {
     const message = String(body?.error ?? `The answer had the HTTP status ${response.status}.`);
     return { failure: { kind: failureKind(response.status), message } };
   } catch {
-    return { failure: { kind: UNREACHABLE, message: "The dashboard's service does not answer." } };
+    return NO_SERVICE;
   }
 }
 

@@ -4,6 +4,7 @@ const BYTE_RESOURCES = ["memory", "object_store_memory"];
 const BYTE_UNITS = [[2 ** 40, "Ti"], [2 ** 30, "Gi"], [2 ** 20, "Mi"], [2 ** 10, "Ki"]];
 const TIME_UNITS = [[86_400, "d"], [3600, "h"], [60, "min"]];
 const FIRST_RESOURCES = ["CPU", "GPU", "memory"];
+const PLAIN_WORD = /^[\w@%+=:,./-]+$/;
 const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 4 });
 const DOLLARS = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
 const SMALL_DOLLARS = new Intl.NumberFormat("en", {
@@ -37,10 +38,16 @@ export function inOrder(resources) {
   return [...new Set(resources)].sort((a, b) => rank(a) - rank(b) || a.localeCompare(b));
 }
 
-export function amounts(resources) {
-  return inOrder(Object.keys(resources))
-    .map((name) => `${amount(name, resources[name])} ${name}`)
-    .join(", ");
+export function eachAmount(resources) {
+  return inOrder(Object.keys(resources)).map((name) => `${amount(name, resources[name])} ${name}`);
+}
+
+export const amounts = (resources) => eachAmount(resources).join(", ");
+
+/** As it would be typed into a shell. */
+export function commandLine(words) {
+  const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
+  return words.map((word) => (PLAIN_WORD.test(word) ? word : quoted(word))).join(" ");
 }
 
 export function labels(map) {

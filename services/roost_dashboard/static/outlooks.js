@@ -10,7 +10,17 @@ export const OUTLOOKS = new Map([
   ["coming", "On its way"],
 ]);
 
+const ORDER = [...OUTLOOKS.keys()];
+const worstFirst = (a, b) => ORDER.indexOf(a.outlook) - ORDER.indexOf(b.outlook);
+
 export const entryKey = (entry) => `${entry.id} ${entry.reason}`;
+
+/** The entries that are about `id`, and for a job those about its work too. */
+export function waitsOf(waiting) {
+  const own = groupBy(waiting, (entry) => entry.id);
+  const ofWork = groupBy(waiting.filter((e) => e.id !== e.job_id), (entry) => entry.job_id);
+  return (id) => [...(own.get(id) ?? []), ...(ofWork.get(id) ?? [])].sort(worstFirst);
+}
 
 let keysOfEntries = new Map();
 let nextKey = 0;
@@ -30,7 +40,5 @@ export function causes(waiting) {
     for (const entry of entries) keysOfEntries.set(entryKey(entry), key);
     return { key, entries };
   });
-  const order = [...OUTLOOKS.keys()];
-  const rank = (cause) => order.indexOf(cause.entries[0].outlook);
-  return found.sort((a, b) => rank(a) - rank(b));
+  return found.sort((a, b) => worstFirst(a.entries[0], b.entries[0]));
 }

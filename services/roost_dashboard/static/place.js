@@ -11,13 +11,20 @@ let saving = null;
 
 export function watchPlace(listener) {
   onMove = listener;
-  window.addEventListener("hashchange", () => go(fromUrl()));
+  window.addEventListener("hashchange", () => move(fromUrl()));
 }
 
+/** The browser's Back button undoes a change of story, which on a phone covers the page. */
 export function go(changes) {
-  Object.assign(place, changes);
+  const { story } = place;
+  move(changes);
+  if (place.story !== story) history.pushState(null, "", linkTo({}));
+  else saving = setTimeout(() => history.replaceState(null, "", linkTo({})), SAVE_AFTER_MS);
+}
+
+function move(changes) {
   clearTimeout(saving);
-  saving = setTimeout(() => history.replaceState(null, "", linkTo({})), SAVE_AFTER_MS);
+  Object.assign(place, changes);
   onMove();
 }
 

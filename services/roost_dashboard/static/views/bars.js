@@ -1,8 +1,8 @@
 // A resource as a bar, with a part for each holder.
 
 import { colourClass, holderKey } from "../colours.js";
-import { el } from "../dom.js";
-import { amount, amountIn, fraction } from "../format.js";
+import { el, printable } from "../dom.js";
+import { amount, amountIn, fraction, inOrder } from "../format.js";
 import { groupBy, sum } from "../lists.js";
 import { go } from "../place.js";
 import { few } from "./parts.js";
@@ -18,6 +18,17 @@ const NOTHING = 0.00005;
 const percent = (part, whole) => `${(100 * part) / whole}%`;
 
 export const swatch = (key) => el("span.swatch.fill", { class: colourClass(key) });
+
+/** What `nodes` offer. The first `most` are the fullest, as work may be waiting for those. */
+export function resourcesOf(nodes, most) {
+  const all = inOrder(nodes.flatMap((node) => Object.keys(node.total)));
+  const fullness = new Map(all.map((resource) => {
+    const { used, total } = useOf(resource, nodes);
+    return [resource, total && used / total];
+  }));
+  all.sort((a, b) => fullness.get(b) - fullness.get(a));
+  return [...inOrder(all.slice(0, most)), ...all.slice(most)];
+}
 
 /** One bar for the sum over `nodes`. */
 export function resourceRow(resource, nodes) {
@@ -39,7 +50,10 @@ export function devicesRow(resource, node) {
       bar(resource, use, parts(node.holders, held), `${resource} ${index}`),
     );
   };
-  const style = { "--columns": String(Math.min(devices.length, DEVICES_PER_LINE)) };
+  const style = {
+    "--columns": String(Math.min(devices.length, DEVICES_PER_LINE)),
+    "--index-width": devices.length > 10 ? "2ch" : "1ch",
+  };
   const bars = el("div.devices", { style }, few(devices, MAX_DEVICES, one));
   return row(resource, useOf(resource, [node]), bars);
 }
@@ -51,7 +65,7 @@ function useOf(resource, nodes) {
 
 function row(resource, { used, total }, bars) {
   return el("div.resource", { key: resource },
-    el("span.resource-name", { title: resource }, resource),
+    el("span.resource-name", { title: printable(resource) }, resource),
     bars,
     el("span.resource-use", null, fraction(resource, used, total)),
   );
@@ -79,7 +93,7 @@ function bar(resource, { used, total }, largest, label = resource) {
       key: each.key,
       class: colourClass(each.key),
       style: { width: percent(each.size, total), "--idle": percent(each.idle, each.size) },
-      title: words(each),
+      title: printable(words(each)),
       onClick: each.id && (() => go({ story: each.id })),
     });
   const summary = `${label}: ${amount(resource, used)} of ${amount(resource, total)} in use`;

@@ -4,7 +4,7 @@ import { el } from "../dom.js";
 import { duration, number } from "../format.js";
 import { byState, groupBy } from "../lists.js";
 import { Listing } from "./listing.js";
-import { empty, few, Prose, stateBadge, storyLink, table } from "./parts.js";
+import { clipped, empty, few, Prose, stateBadge, storyLink, table } from "./parts.js";
 
 const INSTANCES_PER_PAGE = 8;
 const FAILURES_SHOWN = 8;
@@ -37,7 +37,7 @@ function failure({ name, launch_error: text }) {
 function row({ id, type, state, age_s: ageS, detail }) {
   const cells = [
     storyLink(id, id),
-    el("span.name", null, type),
+    clipped(type),
     stateBadge(state),
     duration(ageS),
     detail && el(Prose, { text: detail }),

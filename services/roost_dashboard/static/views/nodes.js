@@ -2,15 +2,16 @@
 
 import { assignColours, holderKey, holderName } from "../colours.js";
 import { el, Fragment } from "../dom.js";
-import { amounts, counted, duration, inOrder, labels, number, price } from "../format.js";
+import { amounts, counted, duration, eachAmount, labels, number, price } from "../format.js";
 import { byState, groupBy, naturally } from "../lists.js";
-import { devicesRow, resourceRow, swatch } from "./bars.js";
+import { devicesRow, resourceRow, resourcesOf, swatch } from "./bars.js";
 import { Listing, Pages } from "./listing.js";
-import { empty, few, nodeName, Prose, stateBadge, storyLink, table } from "./parts.js";
+import { clipped, empty, few, nodeName, Prose, stateBadge, storyLink, table } from "./parts.js";
 
 const NODES_PER_PAGE = 12;
 const TYPES_PER_PAGE = 8;
 const RESOURCES_OF_A_TYPE = 3;
+const OFFERS_OF_A_TYPE = 4;
 const RESOURCES_OF_A_NODE = 8;
 const HOLDERS_OF_A_NODE = 4;
 const HOLDERS_IN_LEGEND = 16;
@@ -48,10 +49,18 @@ export function Nodes({ status }) {
 }
 
 function summary(status, living) {
-  const workers = counted(living.filter((node) => !node.head).length, "worker");
+  const { launched, byHand } = workers(living);
   const cap = status.max_workers === NO_LIMIT ? "" : ` of at most ${number(status.max_workers)}`;
   const cost = status.price_per_hour > 0 && `${price(status.price_per_hour)} an hour`;
-  return [workers + cap, cost].filter(Boolean).join(" · ");
+  const joined = byHand && `${number(byHand)} joined by hand`;
+  return [counted(launched, "worker") + cap, joined, cost].filter(Boolean).join(" · ");
+}
+
+/** Caps count only those that were launched. */
+function workers(nodes) {
+  const all = nodes.filter((node) => !node.head);
+  const launched = all.filter((node) => node.instance_id).length;
+  return { launched, byHand: all.length - launched };
 }
 
 function termsOf(node) {
@@ -59,8 +68,7 @@ function termsOf(node) {
   const held = holders.flatMap((holder) => [holderKey(holder), holder.name]);
   const idle = node.idle_s === null ? "" : "idle";
   const names = [nodeName(node), node.id, node.hostname, node.address, typeOf(node)];
-  const offers = [labels(node.labels), amounts(node.total)];
-  return [...names, node.state, idle, ...offers, ...held];
+  return [...names, node.state, idle, labels(node.labels), amounts(node.total), ...held];
 }
 
 function types(status, living, pick) {
@@ -68,14 +76,14 @@ function types(status, living, pick) {
   const declared = new Map(status.node_types.map((type) => [type.name, type]));
   const row = (name) => {
     const [type, nodes] = [declared.get(name), members.get(name) ?? []];
-    const resources = inOrder(nodes.flatMap((node) => Object.keys(node.total)));
-    const bars = resources.slice(0, RESOURCES_OF_A_TYPE).map((each) => resourceRow(each, nodes));
+    const resources = resourcesOf(nodes, RESOURCES_OF_A_TYPE);
+    const bars = few(resources, RESOURCES_OF_A_TYPE, (each) => resourceRow(each, nodes));
     const cells = [
-      pick(name, el("span.name", null, name)),
-      [size(type, nodes), type?.launch_error && el("span.state.stuck", null, "launches fail")],
-      type && (amounts(type.resources) || el("span.dim", null, "no resources")),
+      pick(name, clipped(name)),
+      [size(type, nodes), type?.launch_error && el("div.state.stuck", null, "launches fail")],
+      type && offers(type),
       type?.price ? price(type.price) : null,
-      bars.length > 0 && el("div.resources", null, bars),
+      resources.length > 0 && el("div.resources", null, bars),
     ];
     return { key: name, cells };
   };
@@ -87,12 +95,20 @@ function types(status, living, pick) {
   });
 }
 
+function offers({ resources }) {
+  const all = eachAmount(resources);
+  if (!all.length) return el("span.dim", null, "no resources");
+  return el("div.offers", null, few(all, OFFERS_OF_A_TYPE, clipped));
+}
+
 function size(type, nodes) {
   const count = number(nodes.length);
   if (type?.suspended) return `${count}, suspended`;
   const capped = type?.max_workers > 0 && type.max_workers !== NO_LIMIT;
-  const workers = number(nodes.filter((node) => !node.head).length);
-  return capped ? `${workers} of ${number(type.max_workers)}` : count;
+  if (!capped) return count;
+  const { launched, byHand } = workers(nodes);
+  const others = byHand ? `, and ${number(byHand)} by hand` : "";
+  return `${number(launched)} of ${number(type.max_workers)}${others}`;
 }
 
 function legend(holders, pick) {
@@ -101,7 +117,7 @@ function legend(holders, pick) {
   const keys = [...widest.splice(0, HOLDERS_IN_LEGEND).sort(naturally), ...widest];
   return el("div.legend", { role: "group", "aria-label": "Holders" },
     el("span.dim", null, "Held by"),
-    few(keys, HOLDERS_IN_LEGEND, (key) => pick(key, swatch(key), el("span.name", null, key))),
+    few(keys, HOLDERS_IN_LEGEND, (key) => pick(key, swatch(key), clipped(key))),
     keys.some((key) => holders.get(key)[0].kind === "group") &&
       el("span.dim.faded-note", null, "Faded: reserved by a group, and unused"),
   );
@@ -114,7 +130,7 @@ function card(node) {
   return el("article.card.node", { key: node.id, class: node.state === "DEAD" && "ended" },
     el("div.node-head", null,
       el("h3", null, storyLink(node.id, nodeName(node))),
-      !node.head && el("span.dim.name", null, typeOf(node)),
+      !node.head && el("span.dim.node-type", null, clipped(typeOf(node))),
       idle ? el("span.state", null, `idle ${duration(node.idle_s)}`) : stateBadge(node.state),
     ),
     node.state !== "DEAD" && nodeBars(node),
@@ -134,7 +150,7 @@ function holdersLink([first, ...others], node) {
 }
 
 export function nodeBars(node, most = RESOURCES_OF_A_NODE) {
-  const resources = inOrder(Object.keys(node.total));
+  const resources = resourcesOf([node], most);
   if (!resources.length) return el("p.dim", null, "It offers no resources.");
   const row = (resource) =>
     node.devices.some((device) => device.resource === resource)

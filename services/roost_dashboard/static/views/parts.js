@@ -1,6 +1,6 @@
 // The pieces that every section is made of.
 
-import { Component, el } from "../dom.js";
+import { Component, el, printable } from "../dom.js";
 import { number } from "../format.js";
 import { go, linkTo, place } from "../place.js";
 
@@ -36,8 +36,14 @@ export function placeLink(changes, props, ...content) {
   return el("a", { ...props, href: linkTo(changes), onClick }, ...content);
 }
 
+/** A name may be cut short to fit, so its tooltip has all of it. */
+const nameProps = (name) => ({ class: "name", title: printable(name) });
+
+export const clipped = (name) => el("span", nameProps(name), name);
+
 export function storyLink(id, name) {
-  return placeLink({ story: id }, { class: "name" }, name || shortId(id));
+  const label = name || shortId(id);
+  return placeLink({ story: id }, nameProps(label), label);
 }
 
 /** `nodes` maps ids to nodes. One that left long ago is no longer there. */

@@ -2,11 +2,15 @@
 
 import { Component, el } from "../dom.js";
 import { clock, counted } from "../format.js";
+import { entryKey, waitsOf } from "../outlooks.js";
 import { go } from "../place.js";
+import { Pages } from "./listing.js";
 import { sentence } from "./notices.js";
-import { empty, placeLink, shortId, whyAndFix } from "./parts.js";
-import { subjectOf } from "./subject.js";
+import { empty, placeLink, shortId, storyLink, whyAndFix } from "./parts.js";
+import { idOf, subjectOf } from "./subject.js";
 import { reasonBadges } from "./waiting.js";
+
+const WAITS_PER_PAGE = 3;
 
 const close = () => go({ story: null });
 const closeOnEscape = (event) => event.key === "Escape" && close();
@@ -31,28 +35,33 @@ export class Story extends Component {
     if (this.base.contains(document.activeElement)) this.opener.focus({ preventScroll: true });
   }
 
-  render({ id, story, status }) {
+  render({ id: asked, story, status }) {
+    const id = asked && status ? idOf(asked, status) : asked;
     const subject = id && status && subjectOf(id, status);
-    const waits = status?.waiting.filter((entry) => entry.id === id) ?? [];
-    const facts = [...(subject?.facts ?? []), ["Id", id && el("code", null, id)]];
-    const told = story.data?.events.findLast((event) => event.subject === id)?.name;
-    const title = subject ? `${subject.kind} ${subject.name || shortId(id)}` : told || id;
+    const waits = subject ? waitsOf(status.waiting)(id) : [];
+    const told = story.data?.events.findLast((event) => event.subject === id);
+    const facts = [...(subject?.facts ?? []), ["Id", (subject || told) && el("code", null, id)]];
+    const title = subject ? `${subject.kind} ${subject.name || shortId(id)}` : told?.name || id;
+    const show = (shown) => shown.map((entry) => reason(entry, id));
     return el("aside.story", { tabIndex: -1, "aria-labelledby": "story-title" },
       el("div.story-head", null,
         el("h2", { id: "story-title" }, id ? title : "The cluster's story"),
         el("button", { onClick: close, title: "Esc" }, "Close"),
       ),
-      waits.map(reason),
+      el(Pages, { key: `waits ${id}`, items: waits, size: WAITS_PER_PAGE, noun: "waits", show }),
       el("dl.facts", { key: id }, facts.map(fact)),
       events(story),
     );
   }
 }
 
-function reason(entry) {
-  const count = entry.count > 1 && el("span.dim", null, counted(entry.count, entry.kind));
-  return el("div.card.cause", { key: entry.reason, class: entry.outlook },
-    el("div.cause-head", null, reasonBadges(entry), count),
+function reason(entry, id) {
+  const what = entry.count > 1 ? counted(entry.count, entry.kind) : entry.kind;
+  const who = entry.id === id
+    ? entry.count > 1 && el("span.dim", null, what)
+    : el("span", null, `${what} `, storyLink(entry.id, entry.name));
+  return el("div.card.cause", { key: entryKey(entry), class: entry.outlook },
+    el("div.cause-head", null, reasonBadges(entry), who),
     whyAndFix(entry),
   );
 }

@@ -2,7 +2,7 @@
 
 import { holderKey } from "../colours.js";
 import { el } from "../dom.js";
-import { amounts, counted, duration, labels } from "../format.js";
+import { amounts, commandLine, counted, duration, labels } from "../format.js";
 import { swatch } from "./bars.js";
 import { bundlePlaces } from "./groups.js";
 import { Pages } from "./listing.js";
@@ -11,6 +11,14 @@ import { actorName, nodeLink, nodeName, stateBadge, storyLink } from "./parts.js
 
 const LINES_PER_PAGE = 20;
 const MAX_RESOURCES = 50;
+
+/** The id of the one thing that has `name`. If none has, or several have, it is `name` itself. */
+export function idOf(name, { nodes, jobs, actors, groups, waiting }) {
+  const named = [...jobs, ...actors, ...groups, ...waiting].filter((item) => item.name === name);
+  const heads = nodes.filter((node) => node.head && nodeName(node) === name);
+  const ids = new Set([...named, ...heads].map((item) => item.id));
+  return ids.size === 1 ? [...ids][0] : name;
+}
 
 /** `{kind, name, facts}`, where facts are pairs of a label and its content; or null. */
 export function subjectOf(id, status) {
@@ -31,13 +39,15 @@ export function subjectOf(id, status) {
   return items ? describe(find(items), { nodes, jobLink }) : null;
 }
 
+const state = (item) => [stateBadge(item.state), item.detail && `: ${item.detail}`];
+
 function ofNode(node) {
   const holder = (each) => [
     el("div", null, swatch(holderKey(each)), holding(each)),
     each.members.length > 0 && el("div.members", null, lines(each.members, "members", holding)),
   ];
   const facts = [
-    ["State", [stateBadge(node.state), " ", node.detail]],
+    ["State", state(node)],
     ["Type", node.type],
     ["Host", [node.hostname, node.address].filter(Boolean).join(", ")],
     ["Labels", labels(node.labels)],
@@ -54,7 +64,7 @@ function holding({ id, kind, name, count, resources }) {
 
 function ofInstance(instance, { nodes }) {
   const facts = [
-    ["State", [stateBadge(instance.state), " ", instance.detail]],
+    ["State", state(instance)],
     ["Type", instance.type],
     ["Node", nodeLink(instance.node_id, nodes)],
   ];
@@ -63,8 +73,8 @@ function ofInstance(instance, { nodes }) {
 
 function ofJob(job, { nodes }) {
   const facts = [
-    ["State", [stateBadge(job.state), " ", job.detail]],
-    ["Command", job.command.length > 0 && el("code", null, job.command.join(" "))],
+    ["State", state(job)],
+    ["Command", job.command.length > 0 && el("code", null, commandLine(job.command))],
     ["Node", nodeLink(job.node_id, nodes)],
     ["Age", duration(job.age_s)],
   ];
@@ -73,7 +83,7 @@ function ofJob(job, { nodes }) {
 
 function ofActor(actor, { nodes, jobLink }) {
   const facts = [
-    ["State", [stateBadge(actor.state), " ", actor.detail]],
+    ["State", state(actor)],
     ["Class", actor.class_name],
     ["Job", jobLink(actor)],
     ["Node", nodeLink(actor.node_id, nodes)],

@@ -55,17 +55,17 @@ export function Waiting({ status, past }) {
     hint: "Filter by name, job or reason",
     size: CAUSES_PER_PAGE,
     short: status.waiting.length <= CAUSES_PER_PAGE,
-    none: allClear(status),
+    none: allClear(status, past),
     show: (shown) => el("div.causes", null, shown.map((cause) => el(Cause, { ...cause, jobs }))),
   });
 }
 
-function allClear(status) {
-  const unused = !status.jobs.length && !status.groups.length;
+function allClear(status, past) {
+  const unused = !past && !status.jobs.length && !status.groups.length;
   return el("p.card.all-clear.good", null,
     unused
       ? ["No work has come yet. Try ", el("code", null, "roost submit --cpu 1 -- echo hello"), "."]
-      : ["To see what waited earlier, drag the slider above, or read ",
+      : ["To see what waited at other times, drag the slider above, or read ",
           placeLink({ story: "" }, null, "the cluster's story"), "."],
   );
 }

@@ -3,10 +3,12 @@
 import { el } from "../dom.js";
 import { counted } from "../format.js";
 import { byState } from "../lists.js";
+import { waitsOf } from "../outlooks.js";
 import { Listing } from "./listing.js";
 import {
-  actorName, empty, nodeLink, Prose, shortId, stateBadge, storyLink, table,
+  actorName, clipped, empty, nodeLink, Prose, shortId, stateBadge, storyLink, table,
 } from "./parts.js";
+import { reasonBadges } from "./waiting.js";
 
 const ROWS_PER_PAGE = 10;
 const LIVING = ["PENDING", "RESTARTING", "STARTING", "RUNNING", "ALIVE"];
@@ -16,15 +18,17 @@ export function Work({ status, nodes }) {
   const living = (items) => items.filter((item) => LIVING.includes(item.state)).length;
   const [jobs, actors] = [living(status.jobs), living(status.actors)];
   const summary = `${counted(jobs, "job")} and ${counted(actors, "actor")} have not ended`;
+  const waits = waitsOf(status.waiting);
   const row = (item) => {
+    const [worst] = waits(item.id);
     const detail = details(item).filter(Boolean).join("; ");
     const cells = [
       storyLink(item.id, isActor(item) ? actorName(item) : item.name),
-      el("span.name", null, kind(item)),
+      clipped(kind(item)),
       el("code.dim", null, shortId(item.id)),
       stateBadge(item.state),
       nodeLink(item.node_id, nodes),
-      detail && el(Prose, { text: detail }),
+      [worst && waitBadges(worst, item), detail && el(Prose, { text: detail })],
     ];
     return { key: item.id, cells };
   };
@@ -38,6 +42,11 @@ export function Work({ status, nodes }) {
     none: empty("There are no jobs or actors."),
     show: (items) => table(["Name", "Kind", "Id", "State", "Node", "Detail"], items.map(row)),
   });
+}
+
+function waitBadges(entry, item) {
+  const whose = entry.id !== item.id && el("span.dim", null, `its ${entry.kind}`);
+  return el("div.wait", { class: entry.outlook }, whose, reasonBadges(entry));
 }
 
 const isActor = (item) => "class_name" in item;
