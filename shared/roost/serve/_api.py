@@ -1,6 +1,5 @@
 """Internal. The functions of `roost.serve` that act on a cluster."""
 
-import contextlib
 import threading
 from typing import Any
 
@@ -71,8 +70,7 @@ def run(
         _client.wait(name, serial)
         launch.wait_for_routes()
     if blocking:
-        with contextlib.suppress(KeyboardInterrupt):
-            threading.Event().wait()
+        threading.Event().wait()
     return DeploymentHandle(ingress, name)
 
 

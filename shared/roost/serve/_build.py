@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import inspect
 import pickle
+import traceback
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from roost.sdk.environments import uploaded
 from roost.serve._deployment import Application, Deployment, handle_maker
 from roost.serve._records import Import, Tuning
 from roost.serve._settings import Settings
+from roost.serve._tracebacks import hide_own_frames
 from roost.serve.handle import DeploymentHandle
 
 _VERSION_CHARACTERS = 12
@@ -56,8 +58,16 @@ def build(application: Application, app_name: str) -> Built:
     return _Builder(app_name, None).build(application)
 
 
-def build_import(source: Import, app_name: str) -> Built:
-    """In a task that has the source's runtime environment."""
+def build_import(source: Import, app_name: str) -> Built | str:
+    """In a task that has the source's runtime environment. A text says why it could not."""
+    try:
+        return _build_import(source, app_name)
+    except (Exception, SystemExit) as error:
+        hide_own_frames(error)
+        return "".join(traceback.format_exception(error)).rstrip()
+
+
+def _build_import(source: Import, app_name: str) -> Built:
     found = _imported(source.import_path)
     if isinstance(found, Deployment):
         raise TypeError(f"{source.import_path} is a deployment: name what its bind() returns")
@@ -108,7 +118,7 @@ class _Builder:
         )
         self._code[name] = Code(_put(target, f"the code of {name}"), arguments, runtime_env)
         # Another process would pickle the same imported code otherwise.
-        identity = (source.import_path, source.args) if source else (_hash(target), given.digest)
+        identity = _identity_of(source) if source else (_hash(target), given.digest)
         groups = (settings.placement_group_bundles, settings.placement_group_strategy)
         placing = (actor_options, runtime_env, groups, settings.bundle_selectors())
         config = None if settings.user_config is None else cloudpickle.dumps(settings.user_config)
@@ -159,6 +169,10 @@ def _put(value: object, what: str) -> ObjectRef[Any]:
         raise TypeError(f"could not serialize {what}: {error.__cause__ or error}") from None
     finally:
         handle_maker.reset(outer)
+
+
+def _identity_of(source: Import) -> tuple[object, object]:
+    return source.import_path.replace(":", "."), source.args
 
 
 def _hash(target: object) -> str:

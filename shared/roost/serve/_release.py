@@ -54,7 +54,7 @@ class ServeRelease:
         self._outcome: Outcome | None = Outcome(failure=failure)
         if roost.get_runtime_context().was_current_actor_reconstructed and not failure:
             self._outcome = None
-        self._import: ObjectRef[Built] | None = None
+        self._import: ObjectRef[Built | str] | None = None
         self._building: asyncio.Task[Built] | None = None
 
     async def header(self) -> Header:
@@ -89,9 +89,11 @@ class ServeRelease:
         )
         self._import = ref = task.remote(source, self._name.app)
         try:
-            built: Built = await ref
+            built: Built | str = await ref
         except RayError as error:
-            raise ImportFailed(f"{source.import_path} could not be imported: {error}") from None
+            built = str(error)
+        if isinstance(built, str):
+            raise ImportFailed(f"{source.import_path} could not be built: {built}")
         return built
 
 

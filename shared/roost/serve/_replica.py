@@ -13,6 +13,7 @@ from roost.serve._gate import Gate
 from roost.serve._http.answering import Answerer
 from roost.serve._names import ReplicaName
 from roost.serve._records import Admission, Kind, Profile, Request, Tuning
+from roost.serve._tracebacks import hide_own_frames
 from roost.serve._user_code import UserCode
 from roost.util import get_current_placement_group, placement_group_table
 
@@ -35,12 +36,16 @@ class Replica:
         self._tuning_turn = asyncio.Lock()
         self._ending: asyncio.Task[None] | None = None
         user = self._user = UserCode()
-        await user.run(user.construct(target, *arguments))
-        place.servable_object = user.target
-        self._answerer = Answerer(user.target, user.call)
-        await user.run(self._answerer.start())
-        await self.tune(tuning)
-        await self.check_health()
+        try:
+            await user.run(user.construct(target, *arguments))
+            place.servable_object = user.target
+            self._answerer = Answerer(user.target, user.call)
+            await user.run(self._answerer.start())
+            await self.tune(tuning)
+            await self.check_health()
+        except Exception as error:
+            hide_own_frames(error)
+            raise
 
     async def answer(
         self, request: Request, patience_s: float, /, *args: Any, **kwargs: Any
@@ -62,6 +67,9 @@ class Replica:
             async with contextlib.aclosing(user.stream(items)) as streamed:
                 async for item in streamed:
                     yield item
+        except Exception as error:
+            hide_own_frames(error)
+            raise
         finally:
             gate.leave()
 

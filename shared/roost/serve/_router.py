@@ -6,10 +6,11 @@ says so before it runs any of the user's code. Until then a request may safely g
 
 import asyncio
 import contextlib
+import contextvars
 import random
 import uuid
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,9 +92,10 @@ class Router:
                     queued = True
                 replica = replica or await self._wait_for_place(first=bool(refused))
                 patience_s = _PATIENCE_S if replica in refused else 0.0
-                call = replica.actor.answer
-                if max_unread:
-                    call = call.options(_generator_backpressure_num_objects=max_unread)
+                call = replica.actor.answer.options(
+                    name=f"{self._deployment}.{request.method}",
+                    _generator_backpressure_num_objects=max_unread or None,
+                )
                 try:
                     reply: ObjectRefGenerator[Any] = call.remote(
                         request, patience_s, *args, **kwargs
@@ -116,7 +118,7 @@ class Router:
         if self._targets is None:
             if self._following is None:
                 self._informed.clear()
-                self._following = asyncio.create_task(self._follow())
+                self._following = _in_background(self._follow())
             await self._informed.wait()
 
     async def _follow(self) -> None:
@@ -197,7 +199,7 @@ class Router:
             raise BackPressureError(self._queued, most)
         self._queued += 1
         if self._reporting is None or self._reporting.done():
-            self._reporting = asyncio.create_task(self._report_queue())
+            self._reporting = _in_background(self._report_queue())
         try:
             yield
         finally:
@@ -251,3 +253,8 @@ class Router:
             if not queued and not self._queued:
                 return
             await asyncio.sleep(_REPORT_EVERY_S)
+
+
+def _in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Apart from the request that starts it, or cancelling that would cancel its calls."""
+    return asyncio.create_task(work, context=contextvars.Context())

@@ -10,7 +10,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from roost.serve import _loops
 from roost.serve.exceptions import RayServeException
@@ -166,19 +166,22 @@ class UserCode:
     async def _in_thread(self, function: Callable[[], T]) -> T:
         """A thread cannot be interrupted, so a cancelled call keeps its place until it ends."""
 
-        def guarded() -> T:
+        def guarded() -> tuple[Any, Exception | None]:
+            # As a value: a future drops a TimeoutError's traceback, and refuses a StopIteration.
             try:
-                return function()
-            except StopIteration as error:
-                # A future that is given one never completes.
-                raise RuntimeError("the method raised StopIteration") from error
+                return function(), None
+            except Exception as error:
+                return None, error
 
         running = self._loop.run_in_executor(self._threads, contextvars.copy_context().run, guarded)
         try:
-            return await asyncio.shield(running)
+            result, error = await asyncio.shield(running)
         except asyncio.CancelledError:
             await asyncio.wait([running])
             raise
+        if error is not None:
+            raise error
+        return cast(T, result)
 
 
 async def _settled(result: Any) -> Any:

@@ -57,9 +57,13 @@ class DeploymentHandle(Generic[T]):
         kind = DeploymentResponseGenerator if self._stream else DeploymentResponse
         return kind(_send(_router_of(deployment), request, args, kwargs), deployment)
 
+    def broadcast(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("Roost does not support DeploymentHandle.broadcast")
+
     def __getattr__(self, name: str) -> Self:
         # Pickle, copy and notebooks probe for names of these forms.
-        if name.startswith(("__", "_repr_", "_ipython_")) or "_stream" not in vars(self):
+        probed = name.startswith(("__", "_repr_", "_ipython_")) and name != "__call__"
+        if probed or "_stream" not in vars(self):
             raise AttributeError(name)
         return self.options(method_name=name)
 

@@ -1,7 +1,7 @@
 """What `serve.status()` returns."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum
 
 from roost.sdk.protocol import Reason
 
@@ -17,13 +17,17 @@ __all__ = [
 ]
 
 
-class ProxyStatus(StrEnum):
+class _Name(str, Enum):  # noqa: UP042 (a StrEnum would print otherwise than Ray's do)
+    pass
+
+
+class ProxyStatus(_Name):
     STARTING = "STARTING"
     HEALTHY = "HEALTHY"
     UNHEALTHY = "UNHEALTHY"
 
 
-class ApplicationStatus(StrEnum):
+class ApplicationStatus(_Name):
     NOT_STARTED = "NOT_STARTED"
     DEPLOYING = "DEPLOYING"
     DEPLOY_FAILED = "DEPLOY_FAILED"
@@ -32,7 +36,7 @@ class ApplicationStatus(StrEnum):
     DELETING = "DELETING"
 
 
-class DeploymentStatus(StrEnum):
+class DeploymentStatus(_Name):
     UPDATING = "UPDATING"
     HEALTHY = "HEALTHY"
     UNHEALTHY = "UNHEALTHY"
@@ -41,7 +45,7 @@ class DeploymentStatus(StrEnum):
     DOWNSCALING = "DOWNSCALING"
 
 
-class DeploymentStatusTrigger(StrEnum):
+class DeploymentStatusTrigger(_Name):
     CONFIG_UPDATE_STARTED = "CONFIG_UPDATE_STARTED"
     CONFIG_UPDATE_COMPLETED = "CONFIG_UPDATE_COMPLETED"
     AUTOSCALING = "AUTOSCALING"
@@ -50,7 +54,7 @@ class DeploymentStatusTrigger(StrEnum):
     DELETING = "DELETING"
 
 
-class ReplicaState(StrEnum):
+class ReplicaState(_Name):
     STARTING = "STARTING"
     UPDATING = "UPDATING"
     RUNNING = "RUNNING"

@@ -10,7 +10,8 @@ import os
 import secrets
 import time
 import traceback
-from collections.abc import Callable, Coroutine
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NoReturn
 
 import roost
@@ -170,7 +171,7 @@ class ServeController:
             settings.max_ongoing_requests,
             settings.max_queued_requests,
             autoscales=settings.autoscaling_config is not None,
-            failure=trouble if deployment.failed else "",
+            failure=trouble if deployment.failed or deployment.cannot_start else "",
             trouble=trouble,
             hopeless=not actors and views.is_hopeless(deployment),
         )
@@ -192,9 +193,6 @@ class ServeController:
                 while not is_heard():
                     await self._news.wait()
                     self._news.clear()
-        for app in self._state.apps.values():
-            for release in app.releases[:-1]:
-                release.complete = True
 
     async def _search(self) -> None:
         """Adopts the releases and replicas that it does not know, as after a crash."""
@@ -205,33 +203,35 @@ class ServeController:
             if (name := _names.parse(entry["name"]))
         }
         self._known -= before - listed.keys() - self._replicas.keys() - self._releases.keys()
+        releases = Counter(name.app for name in listed if isinstance(name, ReleaseName))
+        # Releases come first, since a replica that has none is stopped.
         for name in sorted(listed, key=lambda name: isinstance(name, ReplicaName)):
             if name not in self._known and (
                 actor := await persistently(_link.find, str(name), listed[name])
             ):
-                alone = sum(each[0] == name[0] for each in listed) == 1
-                await self._adopt(name, actor, alone)
+                if isinstance(name, ReplicaName):
+                    self._adopt_replica(name, actor)
+                else:
+                    await self._adopt_release(name, actor, alone=releases[name.app] == 1)
         apps = self._state.apps.values()
         if not self._recovered.is_set() or any(
             each.has_had_groups for app in apps for each in app.deployments.values()
         ):
             await persistently(remove_groups, self._is_stray_group)
 
-    async def _adopt(
-        self, name: ReleaseName | ReplicaName, actor: ActorHandle[Any], alone: bool
-    ) -> None:
-        if isinstance(name, ReleaseName):
-            with contextlib.suppress(RayError):
-                header: Header = await actor.header.remote()
-                if header.outcome is None and alone:
-                    # The head has restarted. A fault while the cluster comes back is not final.
-                    header = header._replace(outcome=Outcome(complete=True))
-                self._add_release(name, actor, header)
-        elif name not in self._known:
-            deployment = self._state.app(name.deployment.app).deployment(name.deployment.name)
-            deployment.replicas.append(replica := Replica(name))
-            deployment.has_had_groups = True
-            self._keep(replica, asyncio.sleep(0, actor))
+    async def _adopt_release(self, name: ReleaseName, actor: ActorHandle[Any], alone: bool) -> None:
+        with contextlib.suppress(RayError):
+            header: Header = await actor.header.remote()
+            if header.outcome is None and alone:
+                # The head has restarted. A fault while the cluster comes back must not be final.
+                header = header._replace(outcome=Outcome(complete=True))
+            self._add_release(name, actor, header)
+
+    def _adopt_replica(self, name: ReplicaName, actor: ActorHandle[Any]) -> None:
+        deployment = self._state.app(name.deployment.app).deployment(name.deployment.name)
+        deployment.replicas.append(replica := Replica(name))
+        deployment.has_had_groups = True
+        self._keep(replica, asyncio.sleep(0, actor))
 
     def _add_release(self, name: ReleaseName, actor: ActorHandle[Any], header: Header) -> None:
         if name in self._known:
@@ -246,7 +246,7 @@ class ServeController:
         self._releases[name] = ReleaseKeeper(release, actor, self._news.set)
         self._news.set()
 
-    def _keep(self, replica: Replica, creation: Any) -> None:
+    def _keep(self, replica: Replica, creation: Awaitable[ActorHandle[Any]]) -> None:
         app, name = replica.name.deployment
         deployment = self._state.apps[app].deployments[name]
         self._known.add(replica.name)

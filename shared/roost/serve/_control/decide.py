@@ -135,7 +135,7 @@ class _Step:
                 replica.phase, replica.running_since_s = Phase.RUNNING, self._now_s
                 deployment.made_room = False
                 if deployment.is_current(replica):
-                    deployment.failed_starts = 0
+                    deployment.failed_starts, deployment.cannot_start = 0, False
         if deployment.setbacks > max(setbacks, 1):
             backoff_s = _FIRST_BACKOFF_S * 2 ** min(deployment.setbacks - 2, 16)
             deployment.next_start_s = self._now_s + min(backoff_s, _LONGEST_BACKOFF_S)
@@ -155,6 +155,7 @@ class _Step:
         if fault.final or deployment.failed_starts >= min(
             tries, plan.settings.max_constructor_retry_count
         ):
+            deployment.cannot_start = True
             self._fail(app, deployment)
 
     def _on_tuning_error(self, app: App, deployment: Deployment, replica: Replica) -> None:
@@ -180,7 +181,8 @@ class _Step:
         config = plan.settings.autoscaling_config
         if deployment.serial != release.name.serial:
             deployment.plan, deployment.serial = plan, release.name.serial
-            deployment.trouble, deployment.failed, deployment.made_room = "", False, False
+            deployment.trouble = ""
+            deployment.failed = deployment.cannot_start = deployment.made_room = False
             deployment.failed_starts = deployment.setbacks = 0
             deployment.next_start_s = 0.0
             deployment.has_had_groups |= bool(plan.settings.placement_group_bundles)
@@ -212,7 +214,7 @@ class _Step:
         for replica in running + old:
             self._tune(deployment, replica)
         if len(running) >= deployment.wanted:
-            deployment.trouble = ""
+            deployment.trouble, deployment.cannot_start = "", False
             if all(self._now_s - each.running_since_s > _STEADY_AFTER_S for each in running):
                 deployment.setbacks = 0
 

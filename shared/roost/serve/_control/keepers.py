@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 _FIRST_WHY_AFTER_S = 0.1
 _WHY_EVERY_S = 0.5
+# For one deployment.
+_MOST_WHYS_PER_S = 100
 _FAILED_CHECKS = 3
 # Without autoscaling, the call only stands ready to fail when the replica dies.
 _IDLE_POLL_S = 2.0
@@ -47,7 +49,9 @@ class _Keeper:
         for task in self._tasks:
             task.cancel()
 
-    async def _explained(self, call: Awaitable[T], explain: Callable[[], Awaitable[None]]) -> T:
+    async def _explained(
+        self, call: Awaitable[T], explain: Callable[[], Awaitable[None]], every_s: float
+    ) -> T:
         """Asks why for as long as the call takes."""
         waiting, pause_s = asyncio.ensure_future(call), _FIRST_WHY_AFTER_S
         try:
@@ -55,7 +59,7 @@ class _Keeper:
                 with contextlib.suppress(RayError):
                     await explain()
                     self._changed()
-                pause_s = _WHY_EVERY_S
+                pause_s = every_s
             return waiting.result()
         finally:
             waiting.cancel()
@@ -90,7 +94,7 @@ class ReleaseKeeper(_Keeper):
 
         try:
             release.ingress, release.plans = await self._explained(
-                self.actor.plans.remote(), explain
+                self.actor.plans.remote(), explain, _WHY_EVERY_S
             )
         except RayError as error:
             release.failure = str(getattr(error, "cause", error))
@@ -137,7 +141,8 @@ class ReplicaKeeper(_Keeper):
             asked_s = time.monotonic()
             replica.reason, replica.reason_at_s = await asyncio.to_thread(roost.why, actor), asked_s
 
-        profile: Profile = await self._explained(actor.profile.remote(), explain)
+        every_s = max(_WHY_EVERY_S, len(self._deployment.replicas) / _MOST_WHYS_PER_S)
+        profile: Profile = await self._explained(actor.profile.remote(), explain, every_s)
         replica.node_ids, replica.resources = profile.node_ids, profile.resources
         replica.tuning, replica.reason = profile.tuning, None
         if profile.draining:
@@ -161,7 +166,7 @@ class ReplicaKeeper(_Keeper):
                 await asyncio.wait_for(check.as_future(), timeout_s)
                 failures = 0
             except RayTaskError as error:
-                failures, cause = failures + 1, str(error)
+                failures, cause = failures + 1, _brief(error)
             except TimeoutError:
                 failures, cause = failures + 1, f"no answer in {timeout_s:g} s"
                 roost.cancel(check)
@@ -173,7 +178,7 @@ class ReplicaKeeper(_Keeper):
             await (await self._creation).tune.remote(tuning)
         except RayTaskError as error:
             # No plan has this, so whichever comes next is sent.
-            replica.tuning, replica.tuning_error = Tuning(None, 0), str(error)
+            replica.tuning, replica.tuning_error = Tuning(None, 0), _brief(error)
         else:
             replica.tuning, replica.tuning_to = tuning, None
 
@@ -192,7 +197,7 @@ class ReplicaKeeper(_Keeper):
             timeout_s = self._settings.graceful_shutdown_timeout_s
             await asyncio.wait_for(actor.drain.remote().as_future(), timeout_s)
         except RayTaskError as error:
-            report(f"a replica of {self._deployment.id} did not clean up: {error}")
+            report(f"a replica of {self._deployment.id} did not clean up: {_brief(error)}")
         except TimeoutError:
             report(f"a replica of {self._deployment.id} was still busy after {timeout_s:g} s")
         except RayError:
@@ -212,6 +217,10 @@ async def persistently(function: Callable[..., T], *args: Any) -> T:
         with contextlib.suppress(RaySystemError):
             return await asyncio.to_thread(function, *args)
         await asyncio.sleep(1)
+
+
+def _brief(error: RayTaskError) -> str:
+    return f"{type(error.cause).__name__}: {error.cause}"
 
 
 def report(text: str) -> None:

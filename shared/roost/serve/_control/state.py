@@ -78,7 +78,11 @@ class Deployment:
     trouble: str = ""
     # Whether it has stopped trying to start replicas.
     failed: bool = False
+    # In a row.
     failed_starts: int = 0
+    # Whether those are so many that requests should fail and not wait, though it may try on.
+    cannot_start: bool = False
+    # Steps with a fault since it last ran steadily, which set the pause before the next start.
     setbacks: int = 0
     next_start_s: float = 0.0
     # Whether an old replica has made room, and no new one has come up since.

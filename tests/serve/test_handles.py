@@ -1,0 +1,281 @@
+"""Deployments, handles and the router, on one node."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+import threading
+from pathlib import Path
+
+import numpy
+import pytest
+
+import roost
+from roost import serve
+from roost.exceptions import ActorDiedError, RayTaskError
+from roost.serve.exceptions import BackPressureError, RayServeException, RequestCancelledError
+from tests.integration.driving import call, cluster_of, is_gone, until_exists
+from tests.serve.deploying import NO_CPU, Probe, answers, app_status, serving, states_of
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(start_module_cluster):
+    cluster = start_module_cluster(cluster_of({"CPU": 4}))
+    with serving(cluster):
+        yield cluster
+        serve.shutdown()
+
+
+@serve.deployment(ray_actor_options=NO_CPU)
+def double(n):
+    return 2 * n
+
+
+@serve.deployment(ray_actor_options=NO_CPU, max_ongoing_requests=2, max_queued_requests=20)
+class Worker:
+    async def __init__(self, parts, weights):
+        await asyncio.sleep(0)
+        self.parts, self.weights = parts, weights
+        self.name = serve.get_replica_context().deployment
+        self.ongoing = self.most = self.cancelled = 0
+
+    async def __call__(self, n):
+        return await self.parts["doubles"][1].remote(self.parts["doubles"][0].remote(n))
+
+    async def sibling(self, n):
+        return await serve.get_deployment_handle("double").remote(n)
+
+    def describe(self):
+        self.weights += 1
+        return self.name, self.weights.sum(), self.most, self.cancelled
+
+    def count(self, n):
+        yield from range(n)
+
+    async def count_and_fail(self, n):
+        for item in range(n):
+            yield item
+        raise KeyError("no more")
+
+    def fail(self, error):
+        raise error
+
+    async def hold(self, began=None, seconds=600):
+        self.ongoing += 1
+        self.most = max(self.most, self.ongoing)
+        try:
+            if began:
+                Path(began).touch()
+            await asyncio.sleep(seconds)
+        except asyncio.CancelledError:
+            self.cancelled += 1
+            raise
+        finally:
+            self.ongoing -= 1
+
+
+@pytest.fixture(scope="module")
+def worker():
+    parts = {"doubles": (double.bind(), double.bind())}
+    return serve.run(Worker.bind(parts, numpy.zeros(100_000)), name="work", route_prefix=None)
+
+
+def test_bound_deployments_arrive_as_handles_at_any_depth(worker):
+    assert worker.remote(3).result() == 12
+    assert worker.__call__.remote(0).result() == 0
+    assert worker.sibling.remote(n=4).result() == 8
+    assert worker.describe.remote().result()[0] == "Worker"
+    status = app_status("work")
+    assert (status.status, status.message) == ("RUNNING", "")
+    assert {name: each.status for name, each in status.deployments.items()} == dict.fromkeys(
+        ["double", "double_1", "Worker"], "HEALTHY"
+    )
+
+
+def test_handles_are_found_by_name_and_travel(worker):
+    assert serve.get_app_handle("work").remote(1).result() == 4
+    handle = pickle.loads(pickle.dumps(serve.get_deployment_handle("double_1", "work")))
+    assert roost.get(call.remote(lambda: handle.remote(5).result())) == 10
+    assert worker.options(method_name="sibling").remote(roost.put(2)).result() == 4
+    assert roost.get(handle.remote(6)._to_object_ref_sync()) == 12
+    with pytest.raises(RayServeException, match="'other' does not exist"):
+        serve.get_app_handle("other")
+    with pytest.raises(KeyError, match="work/other does not exist"):
+        serve.get_deployment_handle("other", "work")
+
+
+async def test_a_response_can_be_awaited_twice_and_passed_on(worker):
+    response = worker.remote(1)
+    assert await asyncio.gather(response, worker.remote(n=response)) == [4, 16]
+    assert await response == response.result() == 4
+    assert [n async for n in worker.count.options(stream=True).remote(3)] == [0, 1, 2]
+
+
+def test_a_stream_gives_its_items_and_then_its_error(worker):
+    streams = worker.options(stream=True)
+    assert list(streams.count.remote(3)) == [0, 1, 2]
+    items = streams.count_and_fail.remote(2)
+    assert (next(items), next(items)) == (0, 1)
+    with pytest.raises(KeyError, match="no more"):
+        next(items)
+    with pytest.raises(TypeError, match="stream=True"):
+        worker.count.remote(3).result()
+    with pytest.raises(TypeError, match="is not a generator"):
+        next(streams.describe.remote())
+
+
+@pytest.mark.parametrize("error", [ValueError("x"), TimeoutError("x"), ActorDiedError("x")])
+def test_a_methods_error_reaches_the_caller_and_whatever_needs_the_result(worker, error):
+    failed = worker.fail.remote(error)
+    for response in (failed, worker.remote(failed)):
+        with pytest.raises(type(error), match="in fail") as raised:
+            response.result(timeout_s=60)
+        assert isinstance(raised.value, RayTaskError)
+        assert "work/Worker.fail() raised" in str(raised.value)
+        assert "_user_code.py" not in str(raised.value)
+
+
+def test_a_bad_call_names_its_fault_and_keeps_no_place(worker):
+    for _ in range(3):
+        with pytest.raises(RayServeException, match=r"'nothing' does not exist.*'describe'"):
+            worker.nothing.remote().result()
+        with pytest.raises(TypeError, match="could not serialize"):
+            worker.remote(threading.Lock()).result()
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            worker.fail.remote(StopIteration()).result()
+    with pytest.raises(RayServeException, match="cannot be serialized"):
+        worker.remote([worker.remote(1)]).result()
+    with pytest.raises(NotImplementedError, match="multiplexed_model_id"):
+        worker.options(multiplexed_model_id="a")
+
+
+def test_the_queue_is_bounded_and_requests_can_be_cancelled(worker, tmp_path):
+    running = [worker.hold.remote(tmp_path / str(n)) for n in range(2)]
+    wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+    queued = [worker.hold.remote(tmp_path / "queued") for _ in range(20)]
+    with pytest.raises(BackPressureError, match="max_queued_requests=20"):
+        worker.remote(1).result()
+    with pytest.raises(TimeoutError, match="work/Worker has no replica with room"):
+        queued[0].result(timeout_s=0.01)
+    for response in queued + running:
+        response.cancel()
+        with pytest.raises(RequestCancelledError):
+            response.result()
+    assert worker.describe.remote().result()[3] == 2
+    assert not (tmp_path / "queued").exists()
+
+
+def test_max_ongoing_requests_holds_across_callers(worker):
+    def send():
+        return len([each.result() for each in [worker.hold.remote(None, 0.02) for _ in range(10)]])
+
+    callers = [call.options(max_calls=1).remote(send) for _ in range(3)]
+    assert (send(), roost.get(callers)) == (10, [10, 10, 10])
+    assert worker.describe.remote().result()[2] == 2
+
+
+def is_answered(response):
+    with contextlib.suppress(TimeoutError):
+        return response.result(timeout_s=0)
+
+
+def test_only_a_request_that_has_begun_is_lost_with_its_replica(tmp_path):
+    def hang(self):
+        (tmp_path / str(os.getpid())).touch()
+        until_exists(tmp_path / "never")
+
+    handle = serve.run(Probe.options(num_replicas=2).bind())
+    begun = handle.call.remote(hang)
+    busy = int(wait_until(lambda: list(tmp_path.iterdir()))[0].name)
+    os.kill(busy, signal.SIGSTOP)
+    # With the other at its limit, some of these go to the stopped one, which never reads them.
+    unread = [handle.pid.remote() for _ in range(12)]
+    wait_until(lambda: any(map(is_answered, unread)))
+    os.kill(busy, signal.SIGKILL)
+    with pytest.raises(ActorDiedError):
+        begun.result()
+    assert busy not in {each.result() for each in unread}
+    assert busy not in answers(handle.pid, 2)
+
+
+def test_a_sick_replica_is_replaced_and_a_busy_one_is_not(tmp_path):
+    @serve.deployment(ray_actor_options=NO_CPU, health_check_period_s=0.05)
+    class Patient(Probe.func_or_class):
+        sick, checks = False, 0
+
+        def check_health(self):
+            self.checks += 1
+            if self.sick:
+                raise OSError("the database has gone")
+
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    def until_checked(self):
+        enough = self.checks + 5
+        return wait_until(lambda: self.checks > enough) and os.getpid()
+
+    handle = serve.run(Patient.bind())
+    first = handle.call.remote(until_checked).result()
+    handle.call.remote(lambda self: setattr(self, "sick", True)).result()
+    wait_until(lambda: handle.pid.remote().result() != first)
+    wait_until(lambda: is_gone(first))
+    assert (tmp_path / str(first)).exists()
+
+
+def test_tuning_and_scaling_restart_nothing_but_a_plain_rerun_does():
+    def seen(self):
+        return os.getpid(), self.config
+
+    handle = serve.run(Probe.options(user_config={"k": 1}).bind())
+    pid, config = handle.call.remote(seen).result()
+    assert config == {"k": 1}
+    tuned = Probe.options(user_config={"k": 2}, num_replicas=2, max_ongoing_requests=9)
+    serve.run(tuned.bind())
+    assert states_of() == {"RUNNING": 2}
+    assert pid in (pids := answers(handle.pid, 2))
+    assert handle.call.remote(seen).result()[1] == {"k": 2}
+    with pytest.raises(RuntimeError, match="no such threshold"):
+        serve.run(tuned.options(user_config="broken").bind())
+    wait_until(lambda: app_status().deployments["Probe"].status == "HEALTHY")
+    assert answers(handle.pid, 2) == pids
+    serve.run(tuned.bind())
+    serve.run(tuned.bind())
+    assert answers(handle.pid, 2).isdisjoint(pids)
+
+
+def test_it_scales_up_from_zero_and_back(tmp_path):
+    scaling = {"min_replicas": 0, "max_replicas": 3, "target_ongoing_requests": 1}
+    scaling |= {"upscale_delay_s": 0, "downscale_delay_s": 0.2, "look_back_period_s": 0.5}
+    probe = Probe.options(autoscaling_config=scaling | {"metrics_interval_s": 0.1})
+    handle = serve.run(probe.options(max_ongoing_requests=1).bind(), name="a", route_prefix=None)
+    assert states_of(app="a") == {}
+    held = [handle.call.remote(lambda _: until_exists(tmp_path / "go")) for _ in range(5)]
+    wait_until(lambda: states_of(app="a") == {"RUNNING": 3})
+    (tmp_path / "go").touch()
+    assert [each.result() for each in held] == [None] * 5
+    wait_until(lambda: states_of(app="a") == {})
+    assert handle.remote().result() == "v1"
+
+
+def test_a_deleted_application_finishes_its_requests_and_takes_no_more(tmp_path):
+    def slow(self):
+        (tmp_path / "began").touch()
+        until_exists(tmp_path / "go")
+        return "done"
+
+    handle = serve.run(Probe.bind(), name="gone", route_prefix=None)
+    response = handle.call.remote(slow)
+    wait_until((tmp_path / "began").exists)
+    serve.delete("gone", _blocking=False)
+    assert (app_status("gone").status, states_of(app="gone")) == ("DELETING", {"STOPPING": 1})
+    (tmp_path / "go").touch()
+    assert response.result() == "done"
+    serve.delete("gone")
+    assert "gone" not in serve.status().applications
+    with pytest.raises(RayServeException, match="gone/Probe does not exist"):
+        handle.remote().result()
+    serve.run(Probe.bind("again"), name="gone", route_prefix=None)
+    assert handle.remote().result() == "again"
