@@ -213,6 +213,21 @@ def test_replicas_on_a_draining_node_all_move_at_once_and_serve_until_then(world
     assert [stop.replica.node_ids for stop in world.step()] == [("n",)]
 
 
+def test_on_a_full_cluster_draining_nodes_are_emptied_one_at_a_time(world):
+    world.deploy(num_replicas=4)
+    world.settle(["a", "a", "b", "c"])
+    world.state.nodes = dict.fromkeys("abc", Node(False, True, {}, {}))
+    starts = world.step()
+    stops = world.block(BUSY)
+    assert [stop.replica.node_ids for stop in stops] == [("a",), ("a",)]
+    for stop in stops:
+        world.perform(stop)
+    world.step()
+    assert world.block(BUSY) == []
+    world.perform(starts[0], ["new"])
+    assert [stop.replica.node_ids for stop in world.block(BUSY)] == [("b",)]
+
+
 def test_a_route_goes_to_whoever_asked_first_and_two_can_be_swapped(world):
     slow = world.deploy(app="slow")
     plans, slow.plans = slow.plans, None

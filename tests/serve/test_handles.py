@@ -113,6 +113,11 @@ async def test_a_response_can_be_awaited_twice_and_passed_on(worker):
     assert [n async for n in worker.count.options(stream=True).remote(3)] == [0, 1, 2]
 
 
+def test_what_a_replica_prints_reaches_the_driver_that_deployed_it(capsys):
+    serve.run(Probe.bind()).call.remote(lambda _: print("ring")).result()
+    wait_until(lambda: "ring" in capsys.readouterr().out)
+
+
 def test_a_stream_gives_its_items_and_then_its_error(worker):
     streams = worker.options(stream=True)
     assert list(streams.count.remote(3)) == [0, 1, 2]

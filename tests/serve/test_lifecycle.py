@@ -75,14 +75,15 @@ def test_a_killed_node_loses_only_the_requests_in_flight_on_it(cluster, driver):
     assert all(isinstance(error, RayActorError) for error in load.errors)
 
 
-def test_replicas_leave_a_draining_node_once_others_serve(cluster, driver):
-    handle = serve.run(Whole.options(num_replicas=1).bind())
+@pytest.mark.parametrize("count", [1, 3], ids=["with room", "at the cap"])
+def test_replicas_leave_a_draining_node(cluster, driver, count):
+    handle = serve.run(Whole.options(num_replicas=count).bind())
     leaving = handle.node.remote().result()
     with Load(handle.node) as load:
         assert cluster.roost("drain", leaving).returncode == 0
         wait_until(lambda: leaving not in [n["NodeID"] for n in roost.nodes() if n["Alive"]])
-        load.more()
-    assert (load.errors, len(set(load.results))) == ([], 2)
+        wait_until(lambda: len(set(load.results) - {leaving}) == count)
+    assert load.errors == []
 
 
 def test_a_new_controller_adopts_the_replicas_and_requests_flow_meanwhile(driver):
@@ -184,12 +185,11 @@ def test_an_application_outlives_its_driver_and_a_restart_of_the_head(cluster):
         "@serve.deployment\n"
         "def till():\n"
         "    import prices, ray.serve\n"
-        "    print('ring')\n"
         "    return prices.price(), os.environ['UNIT'], os.getpid()\n"
         "assert serve.run(till.bind()).remote().result()[0] == 7\n",
     )
     done = cluster.roost("run", "--as-ray", "deploy.py")
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
     with serving(cluster):
         head = node_id()
         before = serve.get_app_handle("default").remote().result()
@@ -204,7 +204,7 @@ def test_an_application_outlives_its_driver_and_a_restart_of_the_head(cluster):
         handle = serve.get_app_handle("default")
         assert handle.remote().result() == before
         os.kill(before[2], signal.SIGKILL)
-        wait_until(lambda: app_status().status == "RUNNING" and is_gone(before[2]))
+        wait_until(lambda: is_gone(before[2]) and app_status().status == "RUNNING")
         after = handle.remote().result()
         assert after[:2] == (7, "eur") and after != before
         serve.shutdown()

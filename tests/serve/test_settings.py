@@ -27,7 +27,7 @@ class Model:
         ({"autoscaling_config": {"min_replicas": 2}}, ValueError, r"max_replicas \(1\) is below"),
         ({"autoscaling_config": {"policy": "mine"}}, NotImplementedError, "policy"),
         ({"autoscaling_config": {"upscale_delay_s": float("nan")}}, ValueError, "upscale_delay_s"),
-        ({"max_replicas_per_node": 1}, NotImplementedError, "max_replicas_per_node"),
+        ({"max_surge_percent": 1}, NotImplementedError, "max_surge_percent"),
         ({"max_ongoing_requests": 0}, ValueError, "max_ongoing_requests is 0"),
         ({"max_queued_requests": 0}, ValueError, "max_queued_requests is 0"),
         ({"ray_actor_options": {"max_restarts": 1}}, ValueError, "max_restarts"),

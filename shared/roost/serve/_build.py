@@ -123,7 +123,7 @@ class _Builder:
         placing = (actor_options, runtime_env, groups, settings.bundle_selectors())
         config = None if settings.user_config is None else cloudpickle.dumps(settings.user_config)
         self._plans[name] = Plan(
-            _digest(identity, placing),
+            _digest(identity, placing, settings.max_replicas_per_node),
             replace(settings, ray_actor_options=actor_options, user_config=None),
             Tuning(config, settings.max_ongoing_requests),
             settings.resources(),

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import roost
 from roost import ObjectRef
 from roost.actor import ActorClass, ActorHandle
+from roost.core.labels import NODE_ID_LABEL
 from roost.exceptions import RayError
 from roost.sdk.protocol import Reason
 from roost.serve._build import Built, Plan, build_import
@@ -71,8 +72,8 @@ class ServeRelease:
     async def why(self) -> Reason | None:
         return await asyncio.to_thread(roost.why, self._import) if self._import else None
 
-    async def start_replica(self, name: ReplicaName) -> ActorHandle[Any]:
-        return await asyncio.to_thread(_start_replica, await self._built(), name)
+    async def start_replica(self, name: ReplicaName, avoids: frozenset[str]) -> ActorHandle[Any]:
+        return await asyncio.to_thread(_start_replica, await self._built(), name, avoids)
 
     async def _built(self) -> Built:
         if isinstance(self._source, Built):
@@ -97,10 +98,13 @@ class ServeRelease:
         return built
 
 
-def _start_replica(built: Built, name: ReplicaName) -> ActorHandle[Any]:
+def _start_replica(built: Built, name: ReplicaName, avoids: frozenset[str]) -> ActorHandle[Any]:
     """Safe to repeat. It is detached, since a later release may keep it."""
     plan, code = built.plans[name.deployment.name], built.code[name.deployment.name]
     chosen = dict(plan.settings.ray_actor_options)
+    if avoids:
+        elsewhere = {NODE_ID_LABEL: f"!in({','.join(sorted(avoids))})"}
+        chosen["label_selector"] = chosen.get("label_selector", {}) | elsewhere
     if plan.settings.placement_group_bundles:
         chosen["scheduling_strategy"] = PlacementGroupSchedulingStrategy(
             _group_for(name, plan), 0, placement_group_capture_child_tasks=True

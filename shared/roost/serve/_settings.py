@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Self
 
 from roost.core.fit import check_fits_group
+from roost.core.labels import NODE_ID_LABEL
 from roost.core.quantities import to_numbers
 from roost.core.shapes import Shape, Strategy
 from roost.sdk import options
@@ -25,7 +26,7 @@ _ACTOR_OPTIONS = (
 )
 _UNSUPPORTED = frozenset(
     {"backpressure_config", "deployment_actors", "gang_scheduling_config", "logging_config"}
-    | {"max_concurrent_queries", "max_replicas_per_node", "max_surge_percent", "route_prefix"}
+    | {"max_concurrent_queries", "max_surge_percent", "route_prefix"}
     | {"request_router_config", "rolling_update_percentage", "version"}
 )
 
@@ -38,6 +39,7 @@ class Settings:
     placement_group_bundles: list[dict[str, float]] | None = None
     placement_group_strategy: str | None = None
     placement_group_bundle_label_selector: list[dict[str, str]] | None = None
+    max_replicas_per_node: int | None = None
     user_config: Any = None
     max_ongoing_requests: int = 5
     max_queued_requests: int = -1
@@ -90,6 +92,14 @@ class Settings:
     def _shapes(self) -> list[Shape]:
         """Raises if the options that place a replica do not go together."""
         actor = options.shape_of(self.ray_actor_options, default_cpus=1)
+        if self.max_replicas_per_node and (
+            self.placement_group_bundles
+            or NODE_ID_LABEL in self.ray_actor_options.get("label_selector", ())
+        ):
+            raise ValueError(
+                "max_replicas_per_node cannot go with placement_group_bundles, "
+                f"or with a selector for {NODE_ID_LABEL}"
+            )
         if self.placement_group_bundles is not None:
             bundles = parse_bundles(self.placement_group_bundles, self.bundle_selectors())
             check_fits_group(actor, bundles, 0)
@@ -167,6 +177,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "placement_group_bundles": _checked_dicts,
     "placement_group_strategy": _checked_strategy,
     "placement_group_bundle_label_selector": _checked_dicts,
+    "max_replicas_per_node": _checked_positive,
     "user_config": _checked_user_config,
     "max_ongoing_requests": _checked_positive,
     "max_queued_requests": _checked_queue_limit,

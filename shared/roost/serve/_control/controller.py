@@ -147,7 +147,8 @@ class ServeController:
     def _perform(self, action: decide.Action) -> None:
         match action:
             case decide.Start(replica, release):
-                creation = self._releases[release.name].actor.start_replica.remote(replica.name)
+                maker = self._releases[release.name].actor
+                creation = maker.start_replica.remote(replica.name, replica.avoids)
                 self._keep(replica, creation.as_future())
             case decide.Tune(replica, tuning):
                 self._replicas[replica.name].tune(tuning)

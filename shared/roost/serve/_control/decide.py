@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from roost.core.reasons import Outlook
 from roost.serve._control import autoscaling
+from roost.serve._control.spreading import spread_of
 from roost.serve._control.state import App, Deployment, Phase, Release, Replica, State
 from roost.serve._names import ReplicaName
 from roost.serve._records import Tuning
@@ -198,6 +199,8 @@ class _Step:
 
     def _reconcile(self, app: App, deployment: Deployment, release: Release) -> None:
         """An old replica stops once a new one serves in its place."""
+        for replica in spread_of(deployment).misled:
+            self._stop(replica)
         current, old = [], []
         for replica in deployment.living():
             if deployment.is_current(replica) and not self._state.is_leaving(replica):
@@ -229,9 +232,11 @@ class _Step:
             for replica in deployment.replicas
         )
         surge = max(deployment.wanted // _REPLICAS_PER_SURGE, 1)
-        for _ in range(deployment.wanted - current - max(outdated - surge, 0)):
+        spread = spread_of(deployment)
+        for _ in range(min(deployment.wanted - current - max(outdated - surge, 0), spread.room)):
             name = ReplicaName(deployment.id, plan.version, self._new_id())
-            deployment.replicas.append(replica := Replica(name, resources=plan.resources))
+            replica = Replica(name, avoids=spread.full_nodes, resources=plan.resources)
+            deployment.replicas.append(replica)
             self.actions.append(Start(replica, release))
 
     def _make_room(self, app: App, deployment: Deployment, release: Release) -> None:
@@ -241,6 +246,9 @@ class _Step:
             each.in_phase(Phase.STOPPING) or blocked.reason_at_s < each.last_end_s + _ROOM_SETTLES_S
             for each in app.deployments.values()
         ):
+            return
+        if not deployment.made_room and self._vacate_node(deployment):
+            deployment.made_room = True
             return
         dropped = [
             each for name, each in app.deployments.items() if name not in (release.plans or ())
@@ -256,6 +264,19 @@ class _Step:
                 self._shrink(owner, useful, len(useful) - 1)
                 deployment.made_room = True
                 return
+
+    def _vacate_node(self, deployment: Deployment) -> bool:
+        """A leaving node may hold the place under a cap that its successor needs.
+
+        It may not, too, so some replica elsewhere has to be left to serve.
+        """
+        running = deployment.in_phase(Phase.RUNNING)
+        for node_id in sorted({key for replica in running for key in replica.node_ids}):
+            there = [replica for replica in running if node_id in replica.node_ids]
+            if self._state.is_draining(node_id) and len(there) < len(running):
+                self._shrink(deployment, there, 0)
+                return True
+        return False
 
     def _lacks_room(self, replica: Replica) -> bool:
         return bool(replica.reason and replica.reason.outlook in (Outlook.QUEUED, Outlook.STUCK))

@@ -35,6 +35,8 @@ class Replica:
     name: ReplicaName
     phase: Phase = Phase.STARTING
     running_since_s: float = 0.0
+    # The nodes that were full under max_replicas_per_node when it was started.
+    avoids: frozenset[str] = frozenset()
     # The replica's own word. It is None until the replica is up.
     tuning: Tuning | None = None
     node_ids: tuple[str, ...] = ()
@@ -152,4 +154,7 @@ class State:
         return self.apps.setdefault(name, App(name))
 
     def is_leaving(self, replica: Replica) -> bool:
-        return any(key in self.nodes and self.nodes[key].draining for key in replica.node_ids)
+        return any(map(self.is_draining, replica.node_ids))
+
+    def is_draining(self, node_id: str) -> bool:
+        return node_id in self.nodes and self.nodes[node_id].draining
