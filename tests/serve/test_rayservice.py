@@ -3,12 +3,16 @@
 import json
 import os
 import socket
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
 
 from roost import serve
+from roost.config.reader import read_clusters
+from roost.core.quantities import to_numbers
+from roost.serve._settings import Settings
 from tests.integration.driving import driving
 from tests.integration.packages import SlowPackage, tree, zip_of
 from tests.serve.web import Web, free_port, reply_of
@@ -233,3 +237,50 @@ def test_suspending_a_group_moves_its_replicas(service):
         ),
         90,
     )
+
+
+@pytest.mark.parametrize("capacity", [100, 50, 0])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"num_replicas": 0},
+        {"num_replicas": "5", "ray_actor_options": {"num_gpus": 0.5, "memory": "1e9"}},
+        {"num_replicas": "auto", "ray_actor_options": {"num_cpus": 2, "resources": {"a": 1}}},
+        {"autoscaling_config": {"initial_replicas": 3, "max_replicas": 9}},
+        {"num_replicas": 3, "placement_group_bundles": [{"CPU": 1}, {"CPU": 2, "GPU": 1}]},
+    ],
+)
+def test_the_plan_has_what_serve_will_start(overrides, capacity):
+    file = ray_service(0, application("a", overrides=overrides), target_capacity=capacity)
+    (cluster,) = read_clusters(json.dumps(file).encode(), "a.yaml").clusters
+    given = cluster.serve.applications[0].overrides["Model"]
+    settings = Settings(num_replicas=7).updated(given).scaled(capacity)
+    count = settings.num_replicas
+    if scaling := settings.autoscaling_config:
+        count = scaling.initial_replicas or scaling.min_replicas
+    planned = Counter()
+    for entry in cluster.workload:
+        for shape in getattr(entry, "bundles", None) or [entry.shape]:
+            planned.update({name: n * entry.times for name, n in to_numbers(shape.amounts).items()})
+    assert planned == Counter({name: n * count for name, n in settings.resources().items()})
+
+
+def test_max_replicas_per_node_starts_the_nodes_that_the_plan_shows(service):
+    overrides = {
+        "num_replicas": 2,
+        "max_replicas_per_node": 1,
+        "ray_actor_options": {"num_cpus": 1},
+    }
+    groups = [group("spread", "4", maxReplicas=2)]
+    service.apply(application("apart", overrides=overrides), groups=groups)
+    assert service.cluster.json("plan", service.folder / "service.yaml")["launch"] == {"spread": 2}
+
+    nodes = {}
+
+    def both_have_answered():
+        found = service.answer("/apart")
+        nodes[found["pid"]] = found["node"]
+        return len(nodes) == 2
+
+    wait_until(both_have_answered, 90)
+    assert len(set(nodes.values())) == 2
