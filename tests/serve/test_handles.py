@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import numpy
+import psutil
 import pytest
 
 import roost
@@ -159,6 +160,7 @@ def test_a_bad_call_names_its_fault_and_keeps_no_place(worker):
 def test_the_queue_is_bounded_and_requests_can_be_cancelled(worker, tmp_path):
     running = [worker.hold.remote(tmp_path / str(n)) for n in range(2)]
     wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+    wait_until(lambda: all(each._reply.done() for each in running))
     queued = [worker.hold.remote(tmp_path / "queued") for _ in range(20)]
     with pytest.raises(BackPressureError, match="max_queued_requests=20"):
         worker.remote(1).result()
@@ -168,7 +170,7 @@ def test_the_queue_is_bounded_and_requests_can_be_cancelled(worker, tmp_path):
         response.cancel()
         with pytest.raises(RequestCancelledError):
             response.result()
-    assert worker.describe.remote().result()[3] == 2
+    wait_until(lambda: worker.describe.remote().result()[3] == 2)
     assert not (tmp_path / "queued").exists()
 
 
@@ -195,6 +197,7 @@ def test_only_a_request_that_has_begun_is_lost_with_its_replica(tmp_path):
     begun = handle.call.remote(hang)
     busy = int(wait_until(lambda: list(tmp_path.iterdir()))[0].name)
     os.kill(busy, signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(busy).status() == psutil.STATUS_STOPPED)
     # With the other at its limit, some of these go to the stopped one, which never reads them.
     unread = [handle.pid.remote() for _ in range(12)]
     wait_until(lambda: any(map(is_answered, unread)))

@@ -70,7 +70,7 @@ def test_a_killed_node_loses_only_the_requests_in_flight_on_it(cluster, driver):
     victim = answers(handle.node, 2).pop()
     with Load(handle.node, threads=6) as load:
         os.kill(raylet_pid(cluster, victim), signal.SIGKILL)
-        wait_until(lambda: len(set(load.results)) == 3)
+        wait_until(lambda: len(set(load.results) - {victim}) == 2)
     assert len(load.errors) <= 1
     assert all(isinstance(error, RayActorError) for error in load.errors)
 

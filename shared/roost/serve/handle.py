@@ -5,7 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import threading
-from collections.abc import Coroutine, Generator, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import roost
@@ -20,6 +20,7 @@ from roost.serve.exceptions import RayServeException, RequestCancelledError
 __all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerator"]
 
 T = TypeVar("T")
+_Send = Callable[[], Awaitable[ObjectRefGenerator[Any]]]
 
 _UNSUPPORTED = frozenset({"multiplexed_model_id", "session_id", "use_new_handle_api"})
 _starting = threading.Lock()
@@ -55,7 +56,8 @@ class DeploymentHandle(Generic[T]):
         deployment = DeploymentId(self.app_name, self.deployment_name)
         request = Request(Kind.STREAM if self._stream else Kind.UNARY, self._method)
         kind = DeploymentResponseGenerator if self._stream else DeploymentResponse
-        return kind(_send(_router_of(deployment), request, args, kwargs), deployment)
+        send = functools.partial(_send, _router_of(deployment), request, args, kwargs)
+        return kind(send, deployment)
 
     def broadcast(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Roost does not support DeploymentHandle.broadcast")
@@ -77,23 +79,32 @@ class DeploymentHandle(Generic[T]):
 class _Response:
     """Its request is routed on the routers' loop, which any thread or other loop may wait for."""
 
-    def __init__(
-        self, sending: Coroutine[Any, Any, ObjectRefGenerator[Any]], deployment: DeploymentId
-    ) -> None:
+    def __init__(self, send: _Send, deployment: DeploymentId) -> None:
         """Internal."""
         self._deployment = deployment
         self._cancelled = False
-        self._reply = _submit(sending)
+        self._sent: ObjectRefGenerator[Any] | None = None
+        self._reply = _submit(self._noted(send))
 
     def cancel(self) -> None:
         """Withdraw the request. A method that has begun is interrupted only if it is async."""
         self._cancelled = True
-        if not self._reply.cancel() and self._reply.exception() is None:
-            with contextlib.suppress(RayError):
-                roost.cancel(self._reply.result())
+        self._reply.cancel()
+        self._interrupt()
 
     def cancelled(self) -> bool:
         return self._cancelled
+
+    async def _noted(self, send: _Send) -> ObjectRefGenerator[Any]:
+        self._sent = await send()
+        # `cancel` may have come from another thread just as a replica accepted.
+        self._interrupt()
+        return self._sent
+
+    def _interrupt(self) -> None:
+        if self._cancelled and self._sent:
+            with contextlib.suppress(RayError):
+                roost.cancel(self._sent)
 
     async def _next_ref(self) -> ObjectRef[Any] | None:
         return await anext(await self._accepted(), None)
