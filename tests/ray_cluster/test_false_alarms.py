@@ -107,3 +107,21 @@ def test_leftover_shares_where_nothing_may_launch(replay, why):
     assert "If the cluster has an autoscaler" in entry["detail"]
     assert entry["fix"].startswith("Wait for that work to end. Or, if the cluster can grow")
     assert worker(ray).id.hex() in entry["fix"]
+
+
+@pytest.mark.parametrize("cluster", ["strategies", None])
+def test_a_selector_that_names_a_full_node(replay, why, cluster):
+    ray = replay("strategies")
+    for task in waiting_tasks(ray):
+        if task.spec.name == "crunch":
+            task.spec.selector["ray.io/node-id"] = worker(ray).id.hex()
+    assert set(reasons(why(ray, cluster))) == {("task", "BUSY", 2), ("task", "BUNDLE_FULL", 1)}
+
+
+@pytest.mark.parametrize(("cluster", "reason"), [("leftover", "PLANNING"), (None, "BUSY")])
+def test_a_stream_of_shares_is_not_held_by_sums(replay, why, cluster, reason):
+    ray = replay("leftover_shares")
+    renew_tasks(ray)
+    entry = only(why(ray, cluster))
+    assert entry["reason"] == reason
+    assert "label_selector" not in entry["fix"]

@@ -211,7 +211,7 @@ class _Judge:
     def _needs_launch(self, subject: Subject, demand: Demand, finding: Finding) -> Finding:
         """Roost's autoscaler would launch for it. Ray's has not."""
         launch = self._launches.get(demand.id, Counter())
-        if self.reading.launching or not launch or not self._has_had_its_turn(demand):
+        if self.reading.launching or not launch or not self._has_had_its_turn(subject, demand):
             return finding
         needed = f"{needs(demand.ask)} That takes {misses.more_nodes(launch)},"
         if not self.state.spec.autoscaling:
@@ -240,9 +240,11 @@ class _Judge:
         if self.state.knows_node_types:
             return finding
         detail, fix = finding.wording
-        if not isinstance(demand, Floor) and misses.fits_by_sums(self.state, demand):
-            scales = self.scaling is not None
-            detail, fix = misses.held_by_sums(self.state, demand.ask, finding.wording, scales)
+        may_launch = not (isinstance(demand, Floor) or subject.infeasible)
+        if may_launch and misses.fits_by_sums(self.state, demand):
+            if self._still_waits(subject, ("sums", demand.ask), self.counts[demand.id]):
+                scales = self.scaling is not None
+                detail, fix = misses.held_by_sums(self.state, demand.ask, finding.wording, scales)
             return finding._replace(wording=Wording(detail, f"{fix} {_NO_FILE}"))
         failures = list(self.model.failures())
         if self.reading.launching and not subject.infeasible:
@@ -257,8 +259,8 @@ class _Judge:
             detail += (
                 " Ray's autoscaler launches nothing for it: no type suits, or a cap is reached."
             )
-        elif self.scaling is not None and not isinstance(demand, Floor):
-            if not self._has_had_its_turn(demand) and finding.code is not Code.BUSY:
+        elif may_launch and self.scaling is not None:
+            if not self._has_had_its_turn(subject, demand) and finding.code is not Code.BUSY:
                 detail += " Ray's autoscaler has yet to look at it."
                 return Finding.of(Code.PLANNING, finding.times, Wording(detail))
             if not self.turned:
@@ -282,10 +284,10 @@ class _Judge:
         is_new = self.earlier is not None and subject.since_ms > self.earlier.time_ms
         return self._persists(suspicion, count) and not is_new
 
-    def _has_had_its_turn(self, demand: Demand) -> bool:
+    def _has_had_its_turn(self, subject: Subject, demand: Demand) -> bool:
         """Whether Ray's autoscaler was given the time to launch for it. If not, it is given it."""
         self.awaits_autoscaler = self.scaling is not None
-        return self._persists(("launch", demand.ask), 1)
+        return self._still_waits(subject, ("launch", demand.ask), 1)
 
     def _may_be_launched_for(self, subject: Subject, demand: Demand) -> bool:
         by_the_file = self.state.knows_node_types and not self._is_in_bundle(demand)

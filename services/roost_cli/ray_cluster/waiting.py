@@ -146,7 +146,7 @@ class Waiting:
             elif actor.id in served or not wanted.shape.amounts:
                 self.settled.append((actor, Finding.of(Code.PREPARING_ENV, 1, preparing)))
             else:
-                self.uncounted.append((actor, wanted.shape, 1))
+                self._add_uncounted(actor, wanted, 1)
         tasks = self._of_tasks(wanted, line)
         if not wanted.shape.amounts and not line.count:
             # What needs nothing is never short of room.
@@ -156,7 +156,15 @@ class Waiting:
         if left:
             self._add(tasks, wanted, left)
         elif not line.count and (rest := len(line.tasks) - served[""]):
-            self.uncounted.append((tasks, wanted.shape, rest))
+            self._add_uncounted(tasks, wanted, rest)
+
+    def _add_uncounted(self, subject: Subject, wanted: Wanted, count: int) -> None:
+        """No launch helps what names its nodes, so Ray leaves it out. It can still be judged."""
+        rooms = (node.room for node in self.state.nodes.live.values())
+        if wanted.shape.named_nodes and not any(copies(room, wanted.shape) for room in rooms):
+            self._add(subject, wanted, count)
+        else:
+            self.uncounted.append((subject, wanted.shape, count))
 
     def _of_actor(self, actor: ray.Actor, line: _Line) -> Subject:
         name, job_id = actor.name or actor.class_name, actor.job_id.hex()
