@@ -45,6 +45,7 @@ bench: $(VENV)/.dev redis chromium ## Measure the planner, and calls, objects, f
 	$(BIN)/python -m tests.bench.planner
 	$(BIN)/python tests/bench/calls.py
 	$(BIN)/python tests/bench/objects.py
+	$(BIN)/python tests/bench/serve_http.py
 	$(BIN)/python -m tests.bench.faults
 	$(BIN)/python -m tests.bench.history
 	$(BIN)/python -m tests.bench.dashboard
