@@ -21,12 +21,13 @@ class Replay(grpc.GenericRpcHandler):
         # Called with the status before each is sent, and the number of those sent so far.
         self.before_status = lambda status, sent: None
         self.autoscaler_turns, self._sent = True, 0
-        self.replies, ports = {}, {}
+        self.replies, self.raylet_replies, ports = {}, [], {}
         for call in json.loads((HERE / "recordings" / f"{name}.json").read_text()):
             reply = METHODS[call["method"]].reply.FromString(base64.b64decode(call["reply"]))
             if call["raylet"]:
-                only = _Raylet(self, reply)
-                ports[int(call["raylet"].rpartition(":")[2])] = self._serve(only, credentials)
+                self.raylet_replies.append(reply)
+                handler = _Raylet(self, reply)
+                ports[int(call["raylet"].rpartition(":")[2])] = self._serve(handler, credentials)
             else:
                 self.replies[call["method"], base64.b64decode(call["request"])] = reply
         port = self._serve(self, credentials)

@@ -125,3 +125,16 @@ def test_a_stream_of_shares_is_not_held_by_sums(replay, why, cluster, reason):
     entry = only(why(ray, cluster))
     assert entry["reason"] == reason
     assert "label_selector" not in entry["fix"]
+
+
+@pytest.mark.parametrize(("alone", "reason"), [(True, "RAY_MISSED_PLACEMENT"), (False, "BUSY")])
+def test_a_group_is_not_blocked_by_its_own_failed_try(replay, why, alone, reason):
+    ray = replay("leftover_shares")
+    (raylet,) = ray.raylet_replies
+    del raylet.workers[:]
+    if alone:
+        del ray.status.usage.requests[:], ray.reply(calls.ACTORS).actors[:], waiting_tasks(ray)[:]
+    gang = ray.status.usage.gangs.add(details=f"{'a' * 36}:PACK|PENDING")
+    for _ in range(3):
+        gang.bundles.add().amounts["GPU"] = 0.7
+    assert ("group", reason, 1) in reasons(why(ray))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from roost.internal.ray import wire_pb2 as ray
 from roost_cli.ray_cluster import requests
 from roost_cli.ray_cluster.node_types import type_of, with_what_runs
 from roost_cli.ray_cluster.occupancy import Use, occupancy
-from roost_cli.ray_cluster.reading import NODE_DEAD, NODE_DRAINING, Reading
+from roost_cli.ray_cluster.reading import ACTOR_ALIVE, NODE_DEAD, NODE_DRAINING, Reading
 
 JOB = "ray"
 # Ray's autoscaler takes a turn this often, and does not back off.
@@ -189,9 +190,22 @@ class Model:
         )
         self.turn.emit(Event(group_created=group))
 
+    @cached_property
+    def _only_groups_wait(self) -> bool:
+        """Then nothing is set aside for a worker to come. What looks so is a group's failed try:
+        Ray reserves some of its bundles and gives them back, again and again.
+        """
+        reading = self.reading
+        asked = [each.request.amounts for each in reading.status.usage.requests]
+        asked += [task.spec.amounts for task in reading.waiting_tasks]
+        asked += [a.amounts for a in reading.actors.values() if a.state != ACTOR_ALIVE]
+        outside = any(requests.plain_name(name)[1] is None for each in asked for name in each)
+        all_is_known = not reading.unseen and not self.unfit_groups
+        return bool(reading.status.usage.gangs) and not outside and all_is_known
+
     def _occupy(self, id: str, bundles: dict[BundleKey, Shape]) -> None:
         node = self.nodes[id]
-        found = occupancy(node, bundles, self.reading.workers.get(node.id, ()))
+        found = occupancy(node, bundles, self.reading.workers.get(node.id), self._only_groups_wait)
         self.guessed |= {(id, bundle) for bundle in found.guessed}
         for key, allocation in found.bundles.items():
             bundle = events.BundlePlaced(

@@ -36,7 +36,11 @@ class _Inconsistent(Exception):
 
 class Occupancy:
     def __init__(
-        self, node: ray.Node, bundles: Mapping[BundleKey, Shape], workers: Sequence[ray.Worker]
+        self,
+        node: ray.Node,
+        bundles: Mapping[BundleKey, Shape],
+        workers: Sequence[ray.Worker],
+        only_workers_hold: bool = False,
     ) -> None:
         self.bundles: dict[BundleKey, Allocation] = {}
         self.uses: list[Use] = []
@@ -48,7 +52,12 @@ class Occupancy:
         for shape in bundles.values():
             used[None].subtract(dict(shape.amounts))
         held = [_use_of(worker) for worker in workers if worker.holds]
-        self._take_known(room, used[None], [use for use in held if use.bundle is None])
+        outside = [use for use in held if use.bundle is None]
+        if only_workers_hold:
+            used[None] &= sum(
+                (Counter(dict(u.allocation.amounts)) for u in outside), Counter[str]()
+            )
+        self._take_known(room, used[None], outside)
         self._reserve(room, bundles, held)
         self._take_rest(room, used[None], None)
         for key, allocation in self.bundles.items():
@@ -128,11 +137,15 @@ class Occupancy:
 
 
 def occupancy(
-    node: ray.Node, bundles: Mapping[BundleKey, Shape], workers: Sequence[ray.Worker]
+    node: ray.Node,
+    bundles: Mapping[BundleKey, Shape],
+    workers: Sequence[ray.Worker] | None,
+    only_workers_hold: bool,
 ) -> Occupancy:
-    for heard in (workers, ()):
+    """With `only_workers_hold`, what no worker or bundle accounts for is taken as free."""
+    for heard in (workers, None):
         try:
-            return Occupancy(node, bundles, heard)
+            return Occupancy(node, bundles, heard or (), only_workers_hold and heard is not None)
         except _Inconsistent:
             continue
     raise ClusterError(f"Ray's bundles on node {node.id.hex()} do not add up; ask again")
