@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 
 import roost
@@ -31,6 +32,8 @@ class Probe:
     def __init__(self, tag="v1"):
         if tag == "broken":
             raise ValueError("the weights are missing")
+        if tag == "exits":
+            sys.exit("no such file")
         self.tag, self.config = tag, None
 
     def reconfigure(self, config):

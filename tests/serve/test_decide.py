@@ -191,6 +191,39 @@ def test_a_change_of_tuning_starts_and_stops_nothing(world):
     assert (len(only(Tune, done)), only(Start | Stop, done)) == (2, [])
 
 
+def test_replicas_are_reconfigured_in_turn_so_a_bad_user_config_reaches_one(world):
+    world.deploy(num_replicas=3, config=b"good")
+    world.settle()
+    world.deploy(num_replicas=3, config=b"bad")
+    (tune,) = world.step()
+    assert world.step(1000) == []
+    assert "has not yet returned from reconfigure" in world.status().message
+    tune.replica.tuning, tune.replica.tuning_error = Tuning(b"", 0), "ValueError: no"
+    assert only(Tune | Start | Stop, world.settle()) == [Tune(tune.replica, Tuning(b"good", 5))]
+    assert world.status().status == "DEPLOY_FAILED"
+
+
+def test_a_reconfigure_that_hangs_does_not_hold_up_the_next_release(world):
+    world.deploy(config=b"first")
+    world.settle()
+    world.deploy(config=b"hangs")
+    (tune,) = world.step()
+    world.deploy(config=b"last")
+    assert only(Stop, world.step(29)) == []
+    world.perform(*only(Stop, world.step(2)))
+    world.settle()
+    assert (tune.replica.ended, world.status().status) == (True, "RUNNING")
+
+
+def test_taking_a_user_config_away_replaces_the_replicas_that_had_it(world):
+    world.deploy()
+    world.settle()
+    world.deploy(config=b"some")
+    assert only(Start | Stop, world.settle()) == []
+    world.deploy()
+    assert [type(each) for each in only(Tune | Start | Stop, world.settle())] == [Start, Stop]
+
+
 def test_shrinking_empties_nodes(world):
     def node(used, is_head=False):
         return Node(is_head, False, {"CPU": 4}, {"CPU": 4 - used})

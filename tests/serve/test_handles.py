@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import os
 import pickle
 import signal
@@ -15,8 +16,14 @@ import pytest
 import roost
 from roost import serve
 from roost.exceptions import ActorDiedError, RayTaskError
+from roost.serve import _link
+from roost.serve._control.keepers import ReplicaKeeper
+from roost.serve._control.state import Deployment, Replica
+from roost.serve._names import ReplicaName
+from roost.serve._records import DeploymentId, Kind, Request
+from roost.serve._router import Router
 from roost.serve.exceptions import BackPressureError, RayServeException, RequestCancelledError
-from tests.integration.driving import call, cluster_of, is_gone, until_exists
+from tests.integration.driving import Caller, call, cluster_of, is_gone, until_exists
 from tests.serve.deploying import NO_CPU, Probe, answers, app_status, serving, states_of
 from tests.support.waiting import wait_until
 
@@ -97,6 +104,7 @@ def test_bound_deployments_arrive_as_handles_at_any_depth(worker):
 
 def test_handles_are_found_by_name_and_travel(worker):
     assert serve.get_app_handle("work").remote(1).result() == 4
+    assert {serve.get_app_handle("work"), worker} == {worker} != {worker.describe}
     handle = pickle.loads(pickle.dumps(serve.get_deployment_handle("double_1", "work")))
     assert roost.get(call.remote(lambda: handle.remote(5).result())) == 10
     assert worker.options(method_name="sibling").remote(roost.put(2)).result() == 4
@@ -114,9 +122,11 @@ async def test_a_response_can_be_awaited_twice_and_passed_on(worker):
     assert [n async for n in worker.count.options(stream=True).remote(3)] == [0, 1, 2]
 
 
-def test_what_a_replica_prints_reaches_the_driver_that_deployed_it(capsys):
-    serve.run(Probe.bind()).call.remote(lambda _: print("ring")).result()
-    wait_until(lambda: "ring" in capsys.readouterr().out)
+def test_what_a_replica_prints_reaches_the_driver_that_deployed_it():
+    # capsys would lose what another thread writes while it is read.
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        serve.run(Probe.bind()).call.remote(lambda _: print("ring")).result()
+        wait_until(lambda: "ring" in printed.getvalue())
 
 
 def test_a_stream_gives_its_items_and_then_its_error(worker):
@@ -242,12 +252,12 @@ def test_tuning_and_scaling_restart_nothing_but_a_plain_rerun_does():
     assert config == {"k": 1}
     tuned = Probe.options(user_config={"k": 2}, num_replicas=2, max_ongoing_requests=9)
     serve.run(tuned.bind())
-    assert states_of() == {"RUNNING": 2}
+    assert str(states_of()) == "{'RUNNING': 2}"
     assert pid in (pids := answers(handle.pid, 2))
     assert handle.call.remote(seen).result()[1] == {"k": 2}
     with pytest.raises(RuntimeError, match="no such threshold"):
         serve.run(tuned.options(user_config="broken").bind())
-    wait_until(lambda: app_status().deployments["Probe"].status == "HEALTHY")
+    wait_until(lambda: states_of() == {"RUNNING": 2})
     assert answers(handle.pid, 2) == pids
     serve.run(tuned.bind())
     serve.run(tuned.bind())
@@ -266,6 +276,62 @@ def test_it_scales_up_from_zero_and_back(tmp_path):
     assert [each.result() for each in held] == [None] * 5
     wait_until(lambda: states_of(app="a") == {})
     assert handle.remote().result() == "v1"
+
+
+def test_a_request_that_no_replica_can_ever_answer_says_so():
+    huge = Probe.options(autoscaling_config={"min_replicas": 0}, ray_actor_options={"num_cpus": 64})
+    told = "requests to huge/Probe cannot be answered, as its replicas wait: NO_NODE_TYPE"
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        response = serve.run(huge.bind(), name="huge", route_prefix=None).remote()
+        wait_until(lambda: told in printed.getvalue())
+    with pytest.raises(TimeoutError, match="NO_NODE_TYPE"):
+        response.result(timeout_s=0)
+    serve.delete("huge")
+    with pytest.raises(RayServeException, match="does not exist"):
+        response.result()
+
+
+def test_a_constructor_that_exits_keeps_its_words():
+    probe = Probe.options(max_constructor_retry_count=1)
+    with pytest.raises(RuntimeError, match=r"sys\.exit\('no such file'\)"):
+        serve.run(probe.bind("exits"), name="exits", route_prefix=None)
+
+
+def test_a_replica_lingers_for_the_wait_that_it_is_given():
+    probe = Probe.options(graceful_shutdown_wait_loop_s=600, graceful_shutdown_timeout_s=1200)
+    pid = serve.run(probe.bind(), name="lingers", route_prefix=None).pid.remote().result()
+    serve.delete("lingers", _blocking=False)
+    serve.run(Probe.bind(), name="prompt", route_prefix=None)
+    serve.delete("prompt")
+    assert states_of(app="lingers") == {"STOPPING": 1}
+    os.kill(pid, signal.SIGKILL)
+    serve.delete("lingers")
+
+
+async def test_requests_that_wait_for_the_controllers_first_word_are_bounded(monkeypatch):
+    async def silent(key):
+        yield await asyncio.Future()
+
+    monkeypatch.setattr(_link, "follow", silent)
+    router = Router(DeploymentId("app", "D"), max_queued=1)
+    sent = [asyncio.create_task(router.send(Request(Kind.UNARY), (), {})) for _ in range(1001)]
+    with pytest.raises(BackPressureError, match="num_queued_requests=1000"):
+        await sent.pop()
+    router.close()
+    errors = await asyncio.gather(*sent, return_exceptions=True)
+    assert {str(error) for error in errors} == {"the deployment app/D does not exist"}
+
+
+async def test_a_replica_is_stopped_even_if_its_release_died_before_handing_it_over():
+    async def creation():
+        raise ActorDiedError("the release was retired")
+
+    # No controller takes this for a replica's name, so only the keeper can end the actor.
+    name = ReplicaName(DeploymentId("app", "D"), "version", "id")
+    actor = Caller.options(name=str(name), namespace="other", num_cpus=0).remote()
+    pid = await actor.call.remote(os.getpid)
+    ReplicaKeeper(Deployment(name.deployment), Replica(name), creation(), lambda: None).stop()
+    await asyncio.to_thread(wait_until, lambda: is_gone(pid))
 
 
 def test_a_deleted_application_finishes_its_requests_and_takes_no_more(tmp_path):

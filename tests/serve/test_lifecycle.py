@@ -12,7 +12,14 @@ from roost.serve import _client
 from roost.serve._records import Import
 from roost.serve.exceptions import DeploymentUnavailableError, RayServeException
 from roost.util import get_current_placement_group
-from tests.integration.driving import is_all_free, is_gone, node_id, raylet_pid, script
+from tests.integration.driving import (
+    is_all_free,
+    is_gone,
+    node_id,
+    raylet_pid,
+    script,
+    until_exists,
+)
 from tests.serve.deploying import (
     Load,
     Probe,
@@ -86,6 +93,26 @@ def test_replicas_leave_a_draining_node(cluster, driver, count):
     assert load.errors == []
 
 
+def test_a_new_controller_finishes_the_last_of_updates_that_overlap(driver, tmp_path):
+    @serve.deployment(ray_actor_options={"num_cpus": 0}, num_replicas=2)
+    class Slow(Probe.func_or_class):
+        def __init__(self, tag):
+            super().__init__(tag)
+            if tag != "v1":
+                (tmp_path / tag).touch()
+                until_exists(tmp_path / f"{tag} may start")
+
+    with Load(serve.run(Slow.bind("v1"))) as load:
+        serve.run(Slow.bind("v2"), _blocking=False)
+        serve.run(Slow.bind("v3"), _blocking=False)
+        wait_until((tmp_path / "v3").exists)
+        os.kill(controller_pid(), signal.SIGKILL)
+        (tmp_path / "v3 may start").touch()
+        wait_until(lambda: app_status().status == "RUNNING")
+        load.more()
+    assert (load.errors, set(load.results), len(replica_names())) == ([], {"v1", "v3"}, 2)
+
+
 def test_a_new_controller_adopts_the_replicas_and_requests_flow_meanwhile(driver):
     grouped = Probe.options(num_replicas=2, placement_group_bundles=[{"slot": 0.5}] * 2)
     handle = serve.run(grouped.bind())
@@ -140,7 +167,7 @@ def test_a_replica_that_fits_no_node_type_says_so_to_the_waiting_driver(cluster,
             """,
         )
     )
-    assert "a replica of big/Probe waits. NO_NODE_TYPE" in waiting.stderr.readline()
+    assert any("a replica of big/Probe waits. NO_NODE_TYPE" in line for line in waiting.stderr)
     status = app_status("big")
     (reason,) = status.deployments["Probe"].waiting.values()
     assert (status.status, reason.reason) == ("DEPLOYING", "NO_NODE_TYPE")

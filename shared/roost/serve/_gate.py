@@ -41,10 +41,11 @@ class Gate:
         self._most = most
         self._serve_line()
 
-    async def close(self) -> None:
-        """Admits no more, and returns once the last request has left."""
+    async def close(self, linger_s: float) -> None:
+        """Admits no more. Returns once the last request has left, and `linger_s` has passed."""
         self.closed = True
         self._serve_line()
+        await asyncio.sleep(linger_s)
         await self._empty.wait()
 
     def request_seconds(self) -> float:

@@ -8,6 +8,7 @@ import roost
 from roost.actor import ActorHandle
 from roost.exceptions import RayError
 from roost.serve._records import DeploymentId
+from roost.util import list_named_actors
 
 NAMESPACE = "serve"
 CONTROLLER_NAME = "SERVE_CONTROLLER_ACTOR"
@@ -19,6 +20,11 @@ def find(name: str, namespace: str = NAMESPACE) -> ActorHandle[Any] | None:
         return roost.get_actor(name, namespace)
     except ValueError:
         return None
+
+
+def namespaces_by_name() -> dict[str, str]:
+    """Of all named actors. Releases and replicas are in that of the driver that deployed them."""
+    return {entry["name"]: entry["namespace"] for entry in list_named_actors(all_namespaces=True)}
 
 
 async def find_controller() -> ActorHandle[Any] | None:

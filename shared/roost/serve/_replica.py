@@ -43,6 +43,10 @@ class Replica:
             await user.run(self._answerer.start())
             await self.tune(tuning)
             await self.check_health()
+        except SystemExit as error:
+            # Otherwise only the process's exit code would be left as the cause.
+            hide_own_frames(error)
+            raise RuntimeError(f"it called sys.exit({error.code!r})") from error
         except Exception as error:
             hide_own_frames(error)
             raise
@@ -101,13 +105,13 @@ class Replica:
         await asyncio.sleep(period_s)
         return (self._gate.request_seconds() - before) / (time.monotonic() - began_s)
 
-    async def drain(self) -> None:
+    async def drain(self, linger_s: float) -> None:
         """Finishes its requests and cleans up: once, even if a new controller asks again."""
-        self._ending = self._ending or asyncio.create_task(self._end())
+        self._ending = self._ending or asyncio.create_task(self._end(linger_s))
         await asyncio.shield(self._ending)
 
-    async def _end(self) -> None:
-        await self._gate.close()
+    async def _end(self, linger_s: float) -> None:
+        await self._gate.close(linger_s)
         try:
             await self._user.run(self._answerer.stop())
         finally:

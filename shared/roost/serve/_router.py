@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import contextvars
 import random
+import sys
 import uuid
 from collections import deque
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ from roost.serve._records import Admission, DeploymentId, Request, Targets
 from roost.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
 
 DEFAULT_MAX_QUEUED = 100_000
+# A burst that the replicas have room for must not be refused for being the first.
+_EARLY_BURST = 1000
 _REPORT_EVERY_S = 0.25
 # How long a request stands in line at a full replica, when it has no other to try.
 _PATIENCE_S = 0.2
@@ -48,7 +51,7 @@ class Router:
 
     def __init__(self, deployment: DeploymentId, max_queued: int = DEFAULT_MAX_QUEUED) -> None:
         """`max_queued` holds for a deployment that sets no `max_queued_requests`."""
-        self._deployment = deployment
+        self.deployment = deployment
         self._max_queued = max_queued
         self._name = uuid.uuid4().hex
         # Its own, so that a program's seeded numbers neither steer it nor are used up by it.
@@ -60,6 +63,8 @@ class Router:
         # Those, and the ones that a full replica has turned away.
         self._queued = 0
         self._informed = asyncio.Event()
+        # The requests that wait for the controller's first word, which has the deployment's limits.
+        self._early = 0
         self._following: asyncio.Task[None] | None = None
         self._reporting: asyncio.Task[None] | None = None
 
@@ -70,7 +75,8 @@ class Router:
     @property
     def trouble(self) -> str:
         """Why no replica is running, if that is so and the controller knows."""
-        return self._targets.failure or self._targets.trouble if self._targets else ""
+        targets = self._targets
+        return (targets.failure or targets.trouble) if targets else ""
 
     @property
     def hopeless(self) -> bool:
@@ -93,7 +99,7 @@ class Router:
                 replica = replica or await self._wait_for_place(first=bool(refused))
                 patience_s = _PATIENCE_S if replica in refused else 0.0
                 call = replica.actor.answer.options(
-                    name=f"{self._deployment}.{request.method}",
+                    name=f"{self.deployment}.{request.method}",
                     _generator_backpressure_num_objects=max_unread or None,
                 )
                 try:
@@ -115,14 +121,21 @@ class Router:
         self._update(None)
 
     async def _inform(self) -> None:
-        if self._targets is None:
-            if self._following is None:
-                self._informed.clear()
-                self._following = _in_background(self._follow())
+        if self._targets is not None:
+            return
+        if self._following is None:
+            self._informed.clear()
+            self._following = _in_background(self._follow())
+        if self._early >= max(self._max_queued, _EARLY_BURST):
+            raise BackPressureError(self._early, self._early)
+        self._early += 1
+        try:
             await self._informed.wait()
+        finally:
+            self._early -= 1
 
     async def _follow(self) -> None:
-        async for targets in _link.follow(self._deployment):
+        async for targets in _link.follow(self.deployment):
             self._update(targets)
             if targets is None:
                 return
@@ -140,10 +153,10 @@ class Router:
 
     def _checked_targets(self) -> Targets:
         if self._targets is None:
-            raise RayServeException(f"the deployment {self._deployment} does not exist")
+            raise RayServeException(f"the deployment {self.deployment} does not exist")
         if self._targets.failure:
             raise DeploymentUnavailableError(
-                f"the deployment {self._deployment} is unavailable: {self._targets.failure}"
+                f"the deployment {self.deployment} is unavailable: {self._targets.failure}"
             )
         return self._targets
 
@@ -241,13 +254,22 @@ class Router:
     async def _report_queue(self) -> None:
         """States the queue's length for as long as it has one, and then once more."""
         controller: ActorHandle[Any] | None = None
+        warned = False
         while self._targets and (self._queued or controller):
             queued = self._queued
+            if queued and self.hopeless and not warned:
+                warned = True
+                print(
+                    f"roost: requests to {self.deployment} cannot be answered, as {self.trouble}. "
+                    "serve.status() has the fix.",
+                    file=sys.stderr,
+                    flush=True,
+                )
             if self._targets.autoscales and _link.current_job():
                 try:
                     controller = controller or await _link.find_controller()
                     if controller:
-                        await controller.report_queue.remote(self._deployment, self._name, queued)
+                        await controller.report_queue.remote(self.deployment, self._name, queued)
                 except RayError:
                     controller = None
             if not queued and not self._queued:

@@ -26,7 +26,7 @@ _ACTOR_OPTIONS = (
 )
 _UNSUPPORTED = frozenset(
     {"backpressure_config", "deployment_actors", "gang_scheduling_config", "logging_config"}
-    | {"max_concurrent_queries", "max_surge_percent", "route_prefix"}
+    | {"func_or_class", "max_concurrent_queries", "max_surge_percent", "route_prefix"}
     | {"request_router_config", "rolling_update_percentage", "version"}
 )
 
@@ -44,7 +44,7 @@ class Settings:
     max_ongoing_requests: int = 5
     max_queued_requests: int = -1
     max_constructor_retry_count: int = 20
-    graceful_shutdown_wait_loop_s: float = 2
+    graceful_shutdown_wait_loop_s: float = 0
     graceful_shutdown_timeout_s: float = 20
     health_check_period_s: float = 10
     health_check_timeout_s: float = 30

@@ -53,11 +53,10 @@ class DeploymentHandle(Generic[T]):
         """Send a request. An argument that is another call's response arrives as its result."""
         if any(isinstance(a, DeploymentResponseGenerator) for a in (*args, *kwargs.values())):
             raise RayServeException("a DeploymentResponseGenerator cannot be an argument")
-        deployment = DeploymentId(self.app_name, self.deployment_name)
+        router = _router_of(DeploymentId(self.app_name, self.deployment_name))
         request = Request(Kind.STREAM if self._stream else Kind.UNARY, self._method)
         kind = DeploymentResponseGenerator if self._stream else DeploymentResponse
-        send = functools.partial(_send, _router_of(deployment), request, args, kwargs)
-        return kind(send, deployment)
+        return kind(functools.partial(_send, router, request, args, kwargs), router)
 
     def broadcast(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("Roost does not support DeploymentHandle.broadcast")
@@ -69,8 +68,17 @@ class DeploymentHandle(Generic[T]):
             raise AttributeError(name)
         return self.options(method_name=name)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DeploymentHandle) and self._fields() == other._fields()
+
+    def __hash__(self) -> int:
+        return hash(self._fields())
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return DeploymentHandle, (self.deployment_name, self.app_name, self._method, self._stream)
+        return DeploymentHandle, self._fields()
+
+    def _fields(self) -> tuple[str, str, str, bool]:
+        return self.deployment_name, self.app_name, self._method, self._stream
 
     def __repr__(self) -> str:
         return f"DeploymentHandle(deployment={self.deployment_name!r}, app={self.app_name!r})"
@@ -79,9 +87,9 @@ class DeploymentHandle(Generic[T]):
 class _Response:
     """Its request is routed on the routers' loop, which any thread or other loop may wait for."""
 
-    def __init__(self, send: _Send, deployment: DeploymentId) -> None:
+    def __init__(self, send: _Send, router: Router) -> None:
         """Internal."""
-        self._deployment = deployment
+        self._router = router
         self._cancelled = False
         self._sent: ObjectRefGenerator[Any] | None = None
         self._reply = _submit(self._noted(send))
@@ -139,7 +147,9 @@ class _Response:
             yield
         except TimeoutError:
             where = "has not answered" if self._reply.done() else "has no replica with room"
-            raise TimeoutError(f"after {timeout_s} s, {self._deployment} {where}") from None
+            if trouble := self._router.trouble:
+                where += f": {trouble}"
+            raise TimeoutError(f"after {timeout_s} s, {self._router.deployment} {where}") from None
 
     @contextlib.contextmanager
     def _named_cancellation(self) -> Iterator[None]:
@@ -148,9 +158,10 @@ class _Response:
         except (concurrent.futures.CancelledError, TaskCancelledError) as error:
             if isinstance(error, RayTaskError):
                 raise
-            raise RequestCancelledError(
-                f"the request to {self._deployment} was cancelled"
-            ) from None
+            raise self._cancellation() from None
+
+    def _cancellation(self) -> RequestCancelledError:
+        return RequestCancelledError(f"the request to {self._router.deployment} was cancelled")
 
     def __reduce__(self) -> NoReturn:
         raise RayServeException(
@@ -190,7 +201,7 @@ class DeploymentResponse(_Response, Generic[T]):
 
     async def _shared_ref(self) -> ObjectRef[T]:
         if (ref := await asyncio.shield(self._ref)) is None:
-            raise RequestCancelledError(f"the request to {self._deployment} was cancelled")
+            raise self._cancellation()
         return ref
 
 

@@ -66,7 +66,8 @@ class ReplicaState(_Name):
 class DeploymentStatusOverview:
     status: DeploymentStatus
     status_trigger: DeploymentStatusTrigger
-    replica_states: dict[ReplicaState, int]
+    # By the values of ReplicaState.
+    replica_states: dict[str, int]
     message: str
     # By replica, for those that are not up: what `roost.why` says.
     waiting: dict[str, Reason] = field(default_factory=dict)

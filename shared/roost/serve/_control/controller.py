@@ -32,7 +32,6 @@ from roost.serve._records import ROUTES, DeploymentId, Targets
 from roost.serve._release import Header, Outcome
 from roost.serve._settings import Settings
 from roost.serve.schema import ApplicationStatusOverview
-from roost.util import list_named_actors
 
 _STEP_EVERY_S = 0.25
 _NODES_EVERY_S = 1.0
@@ -47,7 +46,7 @@ class ServeController:
         self._board = Board()
         self._releases: dict[ReleaseName, ReleaseKeeper] = {}
         self._replicas: dict[ReplicaName, ReplicaKeeper] = {}
-        # The actors that it has or has ended. A listing may be older than such an end.
+        # The actors that it has, or has lately ended. A listing may be older than such an end.
         self._known: set[ReleaseName | ReplicaName] = set()
         self._last_serial = 0
         self._tasks: set[asyncio.Task[None]] = set()
@@ -197,13 +196,14 @@ class ServeController:
 
     async def _search(self) -> None:
         """Adopts the releases and replicas that it does not know, as after a crash."""
-        before = set(self._known)
+        ended = self._known - self._replicas.keys() - self._releases.keys()
         listed = {
-            name: entry["namespace"]
-            for entry in await persistently(list_named_actors, True)
-            if (name := _names.parse(entry["name"]))
+            name: namespace
+            for text, namespace in (await persistently(_link.namespaces_by_name)).items()
+            if (name := _names.parse(text))
         }
-        self._known -= before - listed.keys() - self._replicas.keys() - self._releases.keys()
+        # A release that is still listed is being killed. A replica was made after it was given up.
+        self._known -= {n for n in ended if isinstance(n, ReplicaName) or n not in listed}
         releases = Counter(name.app for name in listed if isinstance(name, ReleaseName))
         # Releases come first, since a replica that has none is stopped.
         for name in sorted(listed, key=lambda name: isinstance(name, ReplicaName)):

@@ -16,8 +16,6 @@ _FIRST_BACKOFF_S = 0.5
 _LONGEST_BACKOFF_S = 30.0
 # A replica that has run for this long shows that its deployment is not crashing over and over.
 _STEADY_AFTER_S = 30.0
-# An update runs one extra replica for each this many.
-_REPLICAS_PER_SURGE = 5
 # For the cluster to give a stopped replica's room to a waiting one, and for its reason to show it.
 _ROOM_SETTLES_S = 1.0
 _ROUNDING = 1e-6
@@ -214,8 +212,7 @@ class _Step:
         self._shrink(deployment, old, deployment.wanted - len(running))
         self._start_missing(deployment, release, len(current))
         self._make_room(app, deployment, release)
-        for replica in running + old:
-            self._tune(deployment, replica)
+        self._tune(deployment)
         if len(running) >= deployment.wanted:
             deployment.trouble, deployment.cannot_start = "", False
             if all(self._now_s - each.running_since_s > _STEADY_AFTER_S for each in running):
@@ -231,9 +228,9 @@ class _Step:
             not deployment.is_current(replica) and not self._state.is_leaving(replica)
             for replica in deployment.replicas
         )
-        surge = max(deployment.wanted // _REPLICAS_PER_SURGE, 1)
+        missing = deployment.wanted - current - max(outdated - deployment.surge, 0)
         spread = spread_of(deployment)
-        for _ in range(min(deployment.wanted - current - max(outdated - surge, 0), spread.room)):
+        for _ in range(min(missing, spread.room)):
             name = ReplicaName(deployment.id, plan.version, self._new_id())
             replica = Replica(name, avoids=spread.full_nodes, resources=plan.resources)
             deployment.replicas.append(replica)
@@ -294,12 +291,20 @@ class _Step:
             for name, amount in new.resources.items()
         )
 
-    def _tune(self, deployment: Deployment, replica: Replica) -> None:
-        if not (plan := deployment.plan) or not deployment.is_current(replica):
+    def _tune(self, deployment: Deployment) -> None:
+        """A few at a time, so that the rest serve while a reconfigure blocks, or if it fails."""
+        if not (plan := deployment.plan):
             return
-        idle = replica.phase is Phase.RUNNING and replica.tuning_to is None
-        if idle and replica.tuning != plan.tuning:
-            replica.tuning_to = plan.tuning
+        running = list(filter(deployment.is_current, deployment.in_phase(Phase.RUNNING)))
+        busy = [replica for replica in running if replica.tuning_to]
+        for replica in busy:
+            # A reconfigure may take any time, unless a later release waits for it to end.
+            late = self._now_s - replica.tuning_since_s > plan.settings.health_check_timeout_s
+            if late and replica.tuning_to != plan.tuning:
+                self._stop(replica)
+        due = [each for each in running if not each.tuning_to and each.tuning != plan.tuning]
+        for replica in due[: max(deployment.surge - len(busy), 0)]:
+            replica.tuning_to, replica.tuning_since_s = plan.tuning, self._now_s
             self.actions.append(Tune(replica, plan.tuning))
 
     def _shrink(self, deployment: Deployment, replicas: list[Replica], keep: int) -> None:

@@ -15,6 +15,7 @@ from roost.exceptions import (
     RayTaskError,
     RuntimeEnvSetupError,
 )
+from roost.serve import _link
 from roost.serve._control.autoscaling import sample_period_s
 from roost.serve._control.state import Deployment, Fault, Release, Replica
 from roost.serve._records import Profile, Tuning
@@ -32,6 +33,8 @@ _MOST_WHYS_PER_S = 100
 _FAILED_CHECKS = 3
 # Without autoscaling, the call only stands ready to fail when the replica dies.
 _IDLE_POLL_S = 2.0
+# After a reconfigure that raised. No plan has this, so whichever comes next is sent.
+_HALF_DONE = Tuning(b"", 0)
 
 
 class _Keeper:
@@ -113,10 +116,10 @@ class ReplicaKeeper(_Keeper):
         self.actor: ActorHandle[Any] | None = None
         self._deployment = deployment
         self._creation = asyncio.ensure_future(creation)
-        self._spawn(self._noting_faults(self._start()))
+        self._begin(self._start)
 
     def tune(self, tuning: Tuning) -> None:
-        self._spawn(self._noting_faults(self._tune(tuning)))
+        self._begin(self._tune, tuning)
 
     def stop(self) -> None:
         self._cancel_all()
@@ -126,12 +129,17 @@ class ReplicaKeeper(_Keeper):
     def _settings(self) -> Settings:
         return self._deployment.plan.settings if self._deployment.plan else Settings()
 
-    async def _noting_faults(self, work: Awaitable[None]) -> None:
-        try:
-            await work
-        except RayError as error:
-            final = isinstance(error, RuntimeEnvSetupError)
-            self.replica.fault = self.replica.fault or Fault(str(error), final)
+    def _begin(self, work: Callable[..., Awaitable[None]], *args: Any) -> None:
+        """An error of the cluster's in it is the replica's fault."""
+
+        async def noting_faults() -> None:
+            try:
+                await work(*args)
+            except RayError as error:
+                final = isinstance(error, RuntimeEnvSetupError)
+                self.replica.fault = self.replica.fault or Fault(str(error), final)
+
+        self._spawn(noting_faults())
 
     async def _start(self) -> None:
         replica = self.replica
@@ -148,8 +156,8 @@ class ReplicaKeeper(_Keeper):
         if profile.draining:
             replica.fault = Fault("an earlier controller had begun to stop it")
             return
-        self._spawn(self._noting_faults(self._follow_load(actor)))
-        self._spawn(self._noting_faults(self._check_health(actor)))
+        self._begin(self._follow_load, actor)
+        self._begin(self._check_health, actor)
 
     async def _follow_load(self, actor: ActorHandle[Any]) -> None:
         while True:
@@ -177,25 +185,34 @@ class ReplicaKeeper(_Keeper):
         try:
             await (await self._creation).tune.remote(tuning)
         except RayTaskError as error:
-            # No plan has this, so whichever comes next is sent.
-            replica.tuning, replica.tuning_error = Tuning(None, 0), _brief(error)
+            replica.tuning, replica.tuning_error = _HALF_DONE, _brief(error)
         else:
             replica.tuning, replica.tuning_to = tuning, None
 
     async def _stop(self) -> None:
-        with contextlib.suppress(RayError):
-            actor = await self._creation
+        if actor := await self._made_actor():
             if self.replica.tuning:
                 await self._drain(actor)
-            await persistently(roost.kill, actor)
+            with contextlib.suppress(RayError):
+                await persistently(roost.kill, actor)
         if self._deployment.has_had_groups:
             await persistently(remove_groups, self.replica.name.group.__eq__)
         self.replica.ended = True
 
+    async def _made_actor(self) -> ActorHandle[Any] | None:
+        with contextlib.suppress(RayError):
+            return await self._creation
+        # Its release may have been retired between making it and saying so.
+        name = str(self.replica.name)
+        namespace = (await persistently(_link.namespaces_by_name)).get(name)
+        return None if namespace is None else await persistently(_link.find, name, namespace)
+
     async def _drain(self, actor: ActorHandle[Any]) -> None:
+        timeout_s = self._settings.graceful_shutdown_timeout_s
+        # Its cleaning up must still have time.
+        linger_s = min(self._settings.graceful_shutdown_wait_loop_s, timeout_s / 2)
         try:
-            timeout_s = self._settings.graceful_shutdown_timeout_s
-            await asyncio.wait_for(actor.drain.remote().as_future(), timeout_s)
+            await asyncio.wait_for(actor.drain.remote(linger_s).as_future(), timeout_s)
         except RayTaskError as error:
             report(f"a replica of {self._deployment.id} did not clean up: {_brief(error)}")
         except TimeoutError:

@@ -10,6 +10,8 @@ from roost.serve._build import Plan
 from roost.serve._names import ReleaseName, ReplicaName
 from roost.serve._records import DeploymentId, Tuning
 
+_REPLICAS_PER_SURGE = 5
+
 
 class Node(NamedTuple):
     is_head: bool
@@ -46,6 +48,7 @@ class Replica:
     reason_at_s: float = 0.0
     # What it has been asked to take on, until it answers; and its error if it could not.
     tuning_to: Tuning | None = None
+    tuning_since_s: float = 0.0
     tuning_error: str = ""
     # It has died, could not start, or is unhealthy.
     fault: Fault | None = None
@@ -100,7 +103,16 @@ class Deployment:
         return [replica for replica in self.replicas if replica.phase is not Phase.STOPPING]
 
     def is_current(self, replica: Replica) -> bool:
-        return self.plan is not None and replica.name.version == self.plan.version
+        """Whether tuning can make it what the plan says. It cannot take a user_config away."""
+        if self.plan is None or replica.name.version != self.plan.version:
+            return False
+        has_config = replica.tuning is not None and replica.tuning.user_config is not None
+        return not has_config or self.plan.tuning.user_config is not None
+
+    @property
+    def surge(self) -> int:
+        """How many replicas an update changes at a time."""
+        return max(self.wanted // _REPLICAS_PER_SURGE, 1)
 
 
 @dataclass(eq=False)

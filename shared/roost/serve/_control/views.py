@@ -65,7 +65,7 @@ def app_status(state: State, app: App) -> ApplicationStatusOverview:
 
 
 def deployment_status(state: State, app: App, deployment: Deployment) -> DeploymentStatusOverview:
-    states = Counter(_state_of(state, replica) for replica in deployment.replicas)
+    states = Counter(_state_of(state, replica).value for replica in deployment.replicas)
     return DeploymentStatusOverview(
         *_status_of(app, deployment),
         dict(states),
@@ -81,6 +81,8 @@ def message_of(deployment: Deployment) -> str:
     for same in by_code.values():
         subject = "a replica waits" if len(same) == 1 else f"{len(same)} replicas wait"
         lines.append(f"{subject}: {same[0]}")
+    if any(replica.tuning_to for replica in deployment.in_phase(Phase.RUNNING)):
+        lines.append("a replica has not yet returned from reconfigure")
     return "\n".join(filter(None, [deployment.trouble, *lines]))
 
 
