@@ -29,6 +29,11 @@ class World:
         self.state.app(app).releases.append(release)
         return release
 
+    def deploy_composed(self, version, callee="D"):
+        release = self.deploy(version, name=callee)
+        release.plans["Caller"] = release.plans[callee]._replace(callees={callee})
+        release.ingress = "Caller"
+
     @property
     def deployment(self):
         return self.state.apps["app"].deployments["D"]
@@ -106,6 +111,45 @@ def test_with_no_room_one_old_replica_goes_first_and_no_more_if_others_take_its_
     world.step()
     assert world.block(BUSY) == []
     assert world.versions() == ["v1", "v1"]
+
+
+def story(actions):
+    return [
+        (type(each).__name__, each.replica.name.deployment.name, each.replica.name.version)
+        for each in only(Start | Stop, actions)
+    ]
+
+
+def test_a_caller_is_replaced_after_its_callee(world):
+    world.deploy_composed("v1")
+    assert story(world.settle()) == [("Start", "D", "v1"), ("Start", "Caller", "v1")]
+    world.deploy_composed("v2")
+    assert story(world.settle()) == [
+        ("Start", "D", "v2"),
+        ("Stop", "D", "v1"),
+        ("Start", "Caller", "v2"),
+        ("Stop", "Caller", "v1"),
+    ]
+
+
+def test_a_new_callee_gets_the_room_of_the_old_caller_before_that_of_its_callee(world):
+    world.deploy_composed("v1")
+    world.settle()
+    world.deploy_composed("v2", callee="E")
+    assert story(world.step()) == [("Start", "E", "v2")]
+    assert story(world.block(BUSY)) == [("Stop", "Caller", "v1")]
+    # The callee may yet fail, so nothing that would call it starts.
+    assert world.step() == []
+
+
+def test_a_caller_that_dies_is_replaced_though_its_callee_still_waits(world):
+    world.deploy_composed("v1")
+    world.settle()
+    world.deploy_composed("v2")
+    world.step()
+    assert world.block(NEVER) == []
+    world.state.apps["app"].deployments["Caller"].replicas[0].fault = Fault("it died")
+    assert story(world.step()) == [("Stop", "Caller", "v1"), ("Start", "Caller", "v2")]
 
 
 def test_a_larger_replica_is_given_the_room_of_several(world):

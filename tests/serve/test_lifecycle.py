@@ -72,6 +72,28 @@ def test_a_rolling_update_loses_no_request(driver, resources):
     assert (load.errors, set(load.results)) == ([], {"v1", "v2"})
 
 
+def test_a_composed_application_on_a_full_cluster_loses_no_request_to_updates(driver):
+    slot = {"ray_actor_options": {"num_cpus": 0, "resources": {"slot": 1}}}
+    model = Probe.options(max_constructor_retry_count=1, **slot)
+
+    @serve.deployment(**slot)
+    class Front:
+        def __init__(self, model):
+            self.model = model
+
+        async def __call__(self):
+            return await self.model.remote()
+
+    with Load(serve.run(Front.bind(model.bind("v1")))) as load:
+        with pytest.raises(RuntimeError, match="the weights are missing"):
+            serve.run(Front.bind(model.bind("broken")))
+        load.more()
+        assert states_of("Front") == {"RUNNING": 1}
+        serve.run(Front.bind(model.options(name="Renamed").bind("v2")))
+        load.more()
+    assert (load.errors, set(load.results)) == ([], {"v1", "v2"})
+
+
 def test_a_killed_node_loses_only_the_requests_in_flight_on_it(cluster, driver):
     handle = serve.run(Whole.options(max_ongoing_requests=1).bind())
     victim = answers(handle.node, 2).pop()

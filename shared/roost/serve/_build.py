@@ -32,6 +32,8 @@ class Plan(NamedTuple):
     settings: Settings
     tuning: Tuning
     resources: dict[str, float]
+    # The deployments among its arguments, and among theirs.
+    callees: frozenset[str] = frozenset()
 
 
 class Code(NamedTuple):
@@ -106,7 +108,14 @@ class _Builder:
 
     def _add(self, application: Application) -> str:
         declared, source = application._deployment, self._source
-        given = _Copied((application._args, application._kwargs), self._handle_to)
+        callees: set[str] = set()
+
+        def handle_to(callee: Application) -> DeploymentHandle[Any]:
+            handle = self._handle_to(callee)
+            callees.update([handle.deployment_name], self._plans[handle.deployment_name].callees)
+            return handle
+
+        given = _Copied((application._args, application._kwargs), handle_to)
         arguments = _put(given, f"the arguments of {declared.name}")
         name, copies = declared.name, 0
         while name in self._plans:
@@ -127,6 +136,7 @@ class _Builder:
             replace(settings, ray_actor_options=actor_options, user_config=None),
             Tuning(config, settings.max_ongoing_requests),
             settings.resources(),
+            frozenset(callees),
         )
         return name
 

@@ -1,13 +1,12 @@
 """The controller's step: from what it knows, to what it does next. Time and ids are inputs."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from roost.core.reasons import Outlook
 from roost.serve._control import autoscaling
 from roost.serve._control.spreading import spread_of
 from roost.serve._control.state import App, Deployment, Phase, Release, Replica, State
+from roost.serve._control.stopping import lacks_room, stopping_order, would_help
 from roost.serve._names import ReplicaName
 from roost.serve._records import Tuning
 
@@ -18,7 +17,6 @@ _LONGEST_BACKOFF_S = 30.0
 _STEADY_AFTER_S = 30.0
 # For the cluster to give a stopped replica's room to a waiting one, and for its reason to show it.
 _ROOM_SETTLES_S = 1.0
-_ROUNDING = 1e-6
 
 
 class Start(NamedTuple):
@@ -86,6 +84,7 @@ class _Step:
         if (release := app.active) and release.plans is not None:
             for name in release.plans:
                 self._follow(app.deployment(name), release)
+            for name in release.plans:
                 self._reconcile(app, app.deployments[name], release)
             self._finish_rollout(app, release)
         elif not app.releases:
@@ -181,7 +180,8 @@ class _Step:
         if deployment.serial != release.name.serial:
             deployment.plan, deployment.serial = plan, release.name.serial
             deployment.trouble = ""
-            deployment.failed = deployment.cannot_start = deployment.made_room = False
+            deployment.failed = deployment.cannot_start = False
+            deployment.made_room = deployment.gave_room = False
             deployment.failed_starts = deployment.setbacks = 0
             deployment.next_start_s = 0.0
             deployment.has_had_groups |= bool(plan.settings.placement_group_bundles)
@@ -210,13 +210,29 @@ class _Step:
         self._shrink(deployment, current, deployment.wanted)
         running = [replica for replica in current if replica.phase is Phase.RUNNING]
         self._shrink(deployment, old, deployment.wanted - len(running))
-        self._start_missing(deployment, release, len(current))
+        if not self._waits_for_callees(app, deployment):
+            self._start_missing(deployment, release, len(current))
         self._make_room(app, deployment, release)
         self._tune(deployment)
         if len(running) >= deployment.wanted:
             deployment.trouble, deployment.cannot_start = "", False
             if all(self._now_s - each.running_since_s > _STEADY_AFTER_S for each in running):
                 deployment.setbacks = 0
+
+    def _waits_for_callees(self, app: App, deployment: Deployment) -> bool:
+        """Old replicas are replaced only after those that they call, unless one of them fails.
+
+        New code would otherwise call old. And on a full cluster a new caller could take the room
+        that a callee has given up, while the old caller cannot stop until that callee answers.
+        """
+        callees = deployment.plan.callees if deployment.plan else ()
+        if deployment.setbacks or all(is_rolled_out(app.deployments[name]) for name in callees):
+            deployment.gave_room = False
+            return False
+        return deployment.gave_room or any(
+            not deployment.is_current(replica) and not self._state.is_leaving(replica)
+            for replica in deployment.living()
+        )
 
     def _start_missing(self, deployment: Deployment, release: Release, current: int) -> None:
         if not (plan := deployment.plan) or deployment.failed:
@@ -238,7 +254,7 @@ class _Step:
 
     def _make_room(self, app: App, deployment: Deployment, release: Release) -> None:
         """Where the cluster cannot hold both, an old replica goes before its successor is up."""
-        blocked = next(filter(self._lacks_room, deployment.in_phase(Phase.STARTING)), None)
+        blocked = next(filter(lacks_room, deployment.in_phase(Phase.STARTING)), None)
         if blocked is None or any(
             each.in_phase(Phase.STOPPING) or blocked.reason_at_s < each.last_end_s + _ROOM_SETTLES_S
             for each in app.deployments.values()
@@ -247,19 +263,22 @@ class _Step:
         if not deployment.made_room and self._vacate_node(deployment):
             deployment.made_room = True
             return
-        dropped = [
-            each for name, each in app.deployments.items() if name not in (release.plans or ())
-        ]
-        for owner in (deployment, *dropped):
+        plans = release.plans or {}
+        # Outermost first, and all before the dropped ones, so that no old caller loses its callee.
+        callers = [name for name in reversed(plans) if deployment.id.name in plans[name].callees]
+        dropped = [name for name in app.deployments if name not in plans]
+        for name in (deployment.id.name, *callers, *dropped):
+            owner = app.deployments[name]
             useful = [
                 replica
                 for replica in owner.in_phase(Phase.RUNNING)
-                if (owner is not deployment or not owner.is_current(replica))
-                and self._would_help(replica, blocked, again=deployment.made_room)
+                if (name in dropped or not owner.is_current(replica))
+                and would_help(self._state, replica, blocked, again=deployment.made_room)
             ]
             if useful:
                 self._shrink(owner, useful, len(useful) - 1)
                 deployment.made_room = True
+                owner.gave_room |= name in callers
                 return
 
     def _vacate_node(self, deployment: Deployment) -> bool:
@@ -274,22 +293,6 @@ class _Step:
                 self._shrink(deployment, there, 0)
                 return True
         return False
-
-    def _lacks_room(self, replica: Replica) -> bool:
-        return bool(replica.reason and replica.reason.outlook in (Outlook.QUEUED, Outlook.STUCK))
-
-    def _would_help(self, old: Replica, new: Replica, again: bool) -> bool:
-        """A guess, so as not to stop a serving replica for nothing. The cluster decides the fit."""
-        nodes = self._state.nodes.values()
-        if self._state.is_leaving(old) or not old.resources.keys() & new.resources.keys():
-            return False
-        if again and all(old.resources.get(name, 0) >= n for name, n in new.resources.items()):
-            # One was enough, so other work has taken its room.
-            return False
-        return all(
-            name in old.resources or any(node.available.get(name, 0) >= amount for node in nodes)
-            for name, amount in new.resources.items()
-        )
 
     def _tune(self, deployment: Deployment) -> None:
         """A few at a time, so that the rest serve while a reconfigure blocks, or if it fails."""
@@ -310,45 +313,10 @@ class _Step:
     def _shrink(self, deployment: Deployment, replicas: list[Replica], keep: int) -> None:
         """Stops all but `keep`, and takes them off the list."""
         if (surplus := len(replicas) - max(keep, 0)) > 0:
-            replicas.sort(key=self._stopping_order(deployment))
+            replicas.sort(key=stopping_order(self._state, deployment))
             for replica in replicas[:surplus]:
                 self._stop(replica)
             del replicas[:surplus]
-
-    def _stopping_order(self, deployment: Deployment) -> Callable[[Replica], tuple[object, ...]]:
-        """First those that are not up, and then those whose nodes would be empty soonest."""
-        counts = Counter(key for each in deployment.living() for key in each.node_ids)
-        shared = {
-            key
-            for app in self._state.apps.values()
-            for other in app.deployments.values()
-            if other is not deployment
-            for replica in other.living()
-            for key in replica.node_ids
-        }
-        pinned = {key for key in counts if key in shared or self._has_other_use(deployment, key)}
-
-        def order(replica: Replica) -> tuple[object, ...]:
-            return (
-                replica.phase is Phase.RUNNING,
-                not self._state.is_leaving(replica),
-                not pinned.isdisjoint(replica.node_ids),
-                sum(counts[key] for key in replica.node_ids),
-                replica.node_ids,
-                -replica.running_since_s,
-            )
-
-        return order
-
-    def _has_other_use(self, deployment: Deployment, node_id: str) -> bool:
-        if (node := self._state.nodes.get(node_id)) is None:
-            return False
-        here = [replica for replica in deployment.replicas if node_id in replica.node_ids]
-        return node.is_head or any(
-            total - node.available.get(name, 0)
-            > sum(replica.resources.get(name, 0) for replica in here) + _ROUNDING
-            for name, total in node.total.items()
-        )
 
     def _finish_rollout(self, app: App, release: Release) -> None:
         """Deployments that it has dropped go last, as old replicas of the others may call them."""

@@ -92,6 +92,8 @@ class Deployment:
     next_start_s: float = 0.0
     # Whether an old replica has made room, and no new one has come up since.
     made_room: bool = False
+    # Whether an old replica has made room for a deployment that it calls.
+    gave_room: bool = False
     last_end_s: float = float("-inf")
     # Whether a replica may leave a placement group behind.
     has_had_groups: bool = False
