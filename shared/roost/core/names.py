@@ -1,6 +1,20 @@
 """Names with parts, such as `shop/Model#3f2a`, by which `why` and `history` find a family."""
 
+import re
+
+_SEPARATOR = re.compile("[/#]")
+
 
 def has_part(name: str, part: str) -> bool:
-    """Whether `part` is the whole name, or a run of its pieces between `/` and `#`."""
-    return bool(part) and f"/{part.replace('#', '/')}/" in f"/{name.replace('#', '/')}/"
+    """Whether `part` is the whole name, or a run of its pieces between `/` and `#`.
+
+    A piece that is a list, as in `shop/Cart,Model#import`, also stands for each of its members.
+    """
+    wanted = _SEPARATOR.split(part)
+    if not part or wanted[-1] not in name:
+        return False
+    meanings = [(piece, *piece.split(",")) for piece in _SEPARATOR.split(name)]
+    return any(
+        all(piece in meanings[start + offset] for offset, piece in enumerate(wanted))
+        for start in range(len(meanings) - len(wanted) + 1)
+    )

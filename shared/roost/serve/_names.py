@@ -1,6 +1,7 @@
 """Internal. The names of Serve's actors and groups, from which a new controller learns of them."""
 
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from roost.serve._records import DeploymentId
@@ -31,6 +32,11 @@ class ReleaseName(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.app}#release-{self.serial}"
+
+
+def import_name(app: str, deployments: Collection[str]) -> str:
+    """Until its import ends, `why` finds this task by the deployments that a manifest lists."""
+    return f"{app}/{','.join(deployments)}#import" if deployments else f"{app}#import"
 
 
 def parse(name: str) -> ReplicaName | ReleaseName | None:

@@ -20,7 +20,7 @@ from roost.exceptions import RayError
 from roost.sdk.protocol import Reason
 from roost.serve._build import Built, Plan, build_import
 from roost.serve._head import UNLIMITED_CONCURRENCY, on_head
-from roost.serve._names import ReleaseName, ReplicaName
+from roost.serve._names import ReleaseName, ReplicaName, import_name
 from roost.serve._records import DeploymentId, Import
 from roost.util import get_placement_group, placement_group
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -83,7 +83,7 @@ class ServeRelease:
 
     async def _build(self, source: Import) -> Built:
         task = roost.remote(build_import).options(
-            name=f"{self._name.app}/import",
+            name=import_name(self._name.app, source.overrides),
             runtime_env=source.runtime_env,
             max_calls=1,
             **await asyncio.to_thread(on_head),
