@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import http.client
+import itertools
 import os
 import select
 import signal
@@ -14,6 +15,7 @@ from starlette.responses import StreamingResponse
 
 import roost
 from roost import serve
+from roost.serve._http import relay
 from roost.serve._http.launch import PROXY_NAME
 from roost.serve.config import HTTPOptions
 from roost.serve.exceptions import RayServeException
@@ -76,7 +78,10 @@ class Site:
         return StreamingResponse(lines())
 
     async def large(self, request):
-        return StreamingResponse("x" * 2**16 for _ in range(100))
+        return StreamingResponse("x" * 10**6 for _ in range(7))
+
+    async def endless(self, request):
+        return StreamingResponse("x" * 2**20 for _ in itertools.count())
 
     async def fail(self, request):
         raise ValueError("private")
@@ -104,7 +109,7 @@ def test_a_request_arrives_whole_and_keeps_its_id(web):
     )
     assert reply.json() == {"root": "/site", "size": MAX_BODY_BYTES, "q": "é"}
     assert reply.headers["x-request-id"] == "7"
-    assert len(web.ask("/site/large").text) == 100 * 2**16
+    assert len(web.ask("/site/large").text) == 7 * 10**6
 
 
 @pytest.mark.parametrize(
@@ -169,6 +174,21 @@ def test_a_stream_arrives_as_it_is_written(web, tmp_path, breaks):
             assert response.read() == b"two\n"
 
 
+def in_proxy(function):
+    return roost.get(roost.get_actor(PROXY_NAME, "serve").__ray_call__.remote(lambda _: function()))
+
+
+def test_a_client_that_stops_reading_gives_up_its_replica(web):
+    usual_s = relay.SILENCE_S
+    in_proxy(lambda: setattr(relay, "SILENCE_S", 0.1))
+    try:
+        with contextlib.closing(web.send("/site/endless")) as stalled:
+            assert stalled.getresponse().status == 200
+            assert web.ask("/site").status == 200
+    finally:
+        in_proxy(lambda: setattr(relay, "SILENCE_S", usual_s))
+
+
 def test_a_deployment_that_can_never_start_says_why(web, cluster):
     serve.run(
         Site.options(name="Huge", ray_actor_options={"num_gpus": 1}).bind(),
@@ -176,9 +196,8 @@ def test_a_deployment_that_can_never_start_says_why(web, cluster):
         route_prefix="/shop",
         _blocking=False,
     )
-    reply = wait_until(lambda: (reply := web.ask("/shop")).status != 404 and reply)
+    reply = wait_until(lambda: "NO_NODE_TYPE" in (reply := web.ask("/shop")).text and reply)
     assert reply.status == 503
-    assert "NO_NODE_TYPE" in reply.text
     for name in ("Huge", "shop", "shop/Huge"):
         (waiting,) = cluster.json("why", name)["waiting"]
         assert (waiting["reason"], waiting["name"].split("#")[0]) == ("NO_NODE_TYPE", "shop/Huge")
@@ -226,7 +245,7 @@ def test_a_ray_program_serves_fastapi_from_its_own_script(web, cluster):
 
 
 def test_it_comes_back_on_its_port_after_a_crash(web):
-    pid = roost.get(roost.get_actor(PROXY_NAME, "serve").__ray_call__.remote(lambda _: os.getpid()))
+    pid = in_proxy(os.getpid)
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: is_gone(pid))
     wait_until(lambda: web.text("/site"))

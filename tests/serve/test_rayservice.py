@@ -107,8 +107,7 @@ def fresh(sandbox, tmp_path):
 @pytest.fixture(scope="module")
 def service(start_module_cluster, tmp_path_factory):
     """It starts from the example, while another server has its port."""
-    with socket.create_server(("127.0.0.1", 0)) as squatter:
-        port = squatter.getsockname()[1]
+    with socket.create_server(("127.0.0.1", port := free_port())):
         text = (EXAMPLES / "rayservice.yaml").read_text().replace("8000", str(port))
         text = text.replace("working_dir: ", f"working_dir: {EXAMPLES}/")
         cluster = start_module_cluster(text, "--local", env=OFFLINE)
@@ -140,6 +139,27 @@ def test_a_slow_install_is_named_buys_no_node_and_ends_in_an_answer(fresh, tmp_p
     launched = [each["type"] for each in cluster.status()["instances"]]
     assert launched == ["cpu"]
     assert cluster.json("plan", file)["launch"] == {"cpu": 1}
+
+
+def test_an_applications_own_slow_install_shows_under_its_deployment(fresh, tmp_path):
+    slow, cluster = SlowPackage(tmp_path / "slow"), fresh.cluster
+    overrides = {"num_replicas": 2, "ray_actor_options": {"num_cpus": 1}}
+    file = fresh.write(application("shop", {"working_dir": "."} | slow.runtime_env, overrides))
+    done = cluster.roost("up", "--local", "--no-dashboard", file)
+    assert done.returncode == 0, done.stderr
+    starting = 503, "The application shop is starting: its import waits: PREPARING_ENV."
+    wait_until(lambda: fresh.web.ask("/shop/a")[:2] == starting, 90)
+
+    def waiting():
+        return [(each["reason"], each["name"]) for each in cluster.json("why", "Model")["waiting"]]
+
+    wait_until(lambda: waiting() == [("PREPARING_ENV", "shop/Model#import")])
+    assert fresh.applications()["shop"]["route_prefix"] == "/shop"
+    assert fresh.answer("/-/routes") == {}
+    assert cluster.status()["instances"] == []
+    slow.finish()
+    assert fresh.answer("/shop?import=slow")["module"] == "slow"
+    assert [each["type"] for each in cluster.status()["instances"]] == ["cpu"]
 
 
 def test_the_example_answers_once_its_port_is_free(service):
@@ -190,6 +210,7 @@ def test_a_bad_application_fails_alone(service):
         content = zip_of(service.cluster.folder / "a.zip", {"repo-1/far.py": CODE}).read_bytes()
         server.answers["/a.zip"] = 200, {}, content
         good = application("good", {"working_dir": f"{server.url}/a.zip"}, import_path="far:app")
+        private = server.url.replace("//", "//ann:hush@")
         causes = {
             "No module named 'modle'": application("a", import_path="modle:app"),
             "apq": application("b", import_path="model:apq"),
@@ -199,15 +220,20 @@ def test_a_bad_application_fails_alone(service):
             "conda": application("f", {"conda": "base"}),
             "must start with '/'": application("g", route_prefix="g"),
             "needs an import_path": application("h", import_path=None),
-            "HTTP 404": application("i", {"working_dir": f"{server.url}/b.zip"}),
+            "HTTP 404": application("i", {"working_dir": f"{private}/b.zip"}),
+            "'gone'": application("j", import_path="gone:app", route_prefix="/good/j"),
         }
         service.apply(good, *causes.values())
         found = service.settled()
     assert found["good"]["status"] == "RUNNING"
+    assert "hush" not in json.dumps(found)
+    assert service.web.ask("/good/j").status == 200
     for cause, each in causes.items():
         assert found[each["name"]]["status"] == "DEPLOY_FAILED"
         assert cause in found[each["name"]]["message"]
     assert "No module named 'modle'" in service.cluster.roost("serve", "status").stdout
+    failed = "The application a has failed to deploy. `roost serve status` says why."
+    assert service.web.ask("/a")[:2] == (503, failed)
     before = service.answer("/good")
     service.apply(good | {"import_path": "far:gone"})
     assert [each["status"] for each in service.settled().values()] == ["DEPLOY_FAILED"]

@@ -1,5 +1,6 @@
 """An HTTP client for the proxy, on loopback."""
 
+import atexit
 import contextlib
 import http.client
 import json
@@ -18,8 +19,12 @@ class Reply(NamedTuple):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """It stays bound, so the kernel gives it to no one else. A server may still listen on it."""
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 class Web:

@@ -7,7 +7,7 @@ import roost
 from roost.sdk.protocol import Reason
 from roost.serve import _client
 from roost.serve._http import launch
-from roost.serve._records import ROUTES
+from roost.serve._records import ROUTES, Route
 from roost.serve.schema import ApplicationStatusOverview
 
 _PATIENCE_S = 30.0
@@ -18,7 +18,9 @@ def overview() -> dict[str, Any]:
     if controller := _client.controller():
         asked = [controller.status.remote(), controller.watch.remote(ROUTES, "")]
         applications, (_, routes) = roost.get(asked, timeout=_PATIENCE_S)
-    prefixes = {route.deployment.app: prefix for prefix, route in (routes or {}).items()}
+    # The route that serves counts, and not the one that an update asks for.
+    entries = sorted((routes or {}).items(), key=lambda entry: isinstance(entry[1], Route))
+    prefixes = {route.app: prefix for prefix, route in entries}
     proxy = launch.listening()
     return {
         "url": proxy and proxy.url,

@@ -22,6 +22,17 @@ class DeploymentId(NamedTuple):
 class Route(NamedTuple):
     deployment: DeploymentId
 
+    @property
+    def app(self) -> str:
+        return self.deployment.app
+
+
+class Notice(NamedTuple):
+    """It stands in the route table for an application that has no deployment to answer yet."""
+
+    app: str
+    text: str
+
 
 class Targets(NamedTuple):
     """All that a router knows of a deployment."""

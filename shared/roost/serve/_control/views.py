@@ -5,8 +5,9 @@ from collections import Counter
 from roost.core.reasons import Outlook
 from roost.sdk.protocol import Reason
 from roost.serve._control.decide import is_rolled_out
+from roost.serve._control.notices import notices_of
 from roost.serve._control.state import App, Deployment, Phase, Release, Replica, State
-from roost.serve._records import DeploymentId, Route
+from roost.serve._records import DeploymentId, Notice, Route
 from roost.serve.schema import (
     ApplicationStatus,
     ApplicationStatusOverview,
@@ -19,10 +20,10 @@ from roost.serve.schema import DeploymentStatusTrigger as Trigger
 IMPORT = "import"
 
 
-def routes_of(state: State) -> dict[str, Route]:
+def routes_of(state: State) -> dict[str, Route | Notice]:
     serving = [release for app in state.apps.values() if (release := serving_release(app))]
     # If one application has given up a prefix that another now has, the later one wins.
-    return {
+    return notices_of(state) | {
         release.route_prefix: Route(DeploymentId(release.name.app, release.ingress))
         for release in sorted(serving, key=lambda release: release.name.serial)
         if release.route_prefix

@@ -10,8 +10,8 @@ from starlette.types import Receive
 
 # For the bodies of all the requests that have not been answered.
 HELD_BYTES = 512 * 2**20
-# Or a client that has vanished would keep its share of that.
-_SILENCE_S = 60.0
+# For a client that neither sends nor reads. It may have vanished, and would keep what it holds.
+SILENCE_S = 60.0
 _LINGER_S = 5.0
 
 
@@ -50,10 +50,10 @@ class Body:
         parts = []
         while self._more:
             try:
-                async with asyncio.timeout(_SILENCE_S):
+                async with asyncio.timeout(SILENCE_S):
                     parts.append(part := await self._next())
             except TimeoutError:
-                raise Refusal(408, f"The request's body paused for {_SILENCE_S:g} s.") from None
+                raise Refusal(408, f"The request's body paused for {SILENCE_S:g} s.") from None
             self._check_size(self._held_bytes + len(part))
             if len(part) > self._allowance.free_bytes:
                 raise Refusal(503, "The proxy holds as many request bodies as it may.")

@@ -50,7 +50,7 @@ class ServeProxy:
                 controller = await asyncio.to_thread(_link.find, _link.CONTROLLER_NAME)
                 while controller:
                     _, routes = await controller.watch.remote(ROUTES, "")
-                    if self._gateway.routes == routes:
+                    if self._gateway.table == routes:
                         return
                     await asyncio.sleep(_POLL_S)
 
@@ -64,7 +64,7 @@ class ServeProxy:
 
     async def _follow(self) -> None:
         async for routes in _link.follow(ROUTES):
-            self._gateway.set_routes(routes)
+            self._gateway.set_table(routes)
             if routes is not None:
                 self._informed.set()
 

@@ -5,12 +5,13 @@ import contextlib
 import math
 from typing import Any
 
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
 
 import roost
 from roost import ObjectRefGenerator
 from roost.exceptions import RayError, RayTaskError
-from roost.serve._http.bodies import Refusal
+from roost.serve._http.bodies import SILENCE_S, Refusal
 from roost.serve._http.messages import Chunk, HttpRequest
 from roost.serve._records import Kind, Request
 from roost.serve._router import Router
@@ -19,6 +20,8 @@ from roost.serve.exceptions import RayServeException
 REQUEST_ID = b"x-request-id"
 # A replica that is this far ahead of a slow client waits.
 _MAX_UNREAD_CHUNKS = 16
+# A client must read this much within SILENCE_S.
+_PIECE_BYTES = 2**18
 _LOOK_EVERY_S = 0.5
 
 
@@ -79,15 +82,29 @@ class Relay:
             # A client that has its stated length may leave before the last chunk has come.
             self._owed_bytes = 0 if chunk.last else self._owed_bytes - len(chunk.body)
             more = self._owed_bytes > 0
-            await self._send({"type": "http.response.body", "body": chunk.body, "more_body": more})
+            await self._write(chunk.body, more)
             if not more:
                 return
+
+    async def _write(self, body: bytes, more: bool) -> None:
+        """In pieces, which tell a slow client from one that has stopped reading."""
+        starts = range(0, max(len(body), 1), _PIECE_BYTES)
+        for start in starts:
+            piece, follows = body[start : start + _PIECE_BYTES], more or start < starts[-1]
+            message = {"type": "http.response.body", "body": piece, "more_body": follows}
+            try:
+                async with asyncio.timeout(SILENCE_S):
+                    await self._send(message)
+            except TimeoutError:
+                raise ClientDisconnect from None
 
     async def _begin(self, chunk: Chunk) -> None:
         self._begun, named = True, {name.lower(): value for name, value in chunk.headers}
         if (length := named.get(b"content-length", b"")).isdigit():
             self._owed_bytes = int(length)
-        headers = chunk.headers + [(REQUEST_ID, self._request_id)] * (REQUEST_ID not in named)
+        headers = chunk.headers
+        if REQUEST_ID not in named:
+            headers = [*headers, (REQUEST_ID, self._request_id)]
         await self._send(
             {"type": "http.response.start", "status": chunk.status, "headers": headers}
         )
