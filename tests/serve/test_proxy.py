@@ -11,11 +11,13 @@ import socket
 from pathlib import Path
 
 import pytest
+from starlette.datastructures import Headers
 from starlette.responses import StreamingResponse
 
 import roost
 from roost import serve
 from roost.serve._http import relay
+from roost.serve._http.bodies import Allowance, Body, Refusal
 from roost.serve._http.launch import PROXY_NAME
 from roost.serve.config import HTTPOptions
 from roost.serve.exceptions import RayServeException
@@ -131,6 +133,22 @@ def test_a_client_that_sends_all_of_a_large_body_still_reads_the_refusal(web):
     reply = web.ask("/site", bytes(16 * MAX_BODY_BYTES), {"Connection": "close"})
     assert reply.status == 413
     assert "1,048,576 bytes (max_body_bytes" in reply.text
+
+
+async def test_a_refused_body_leaves_its_room_to_the_others():
+    def body_of(*sizes):
+        parts = [{"type": "http.request", "body": bytes(n), "more_body": n > 0} for n in sizes]
+        return Body(lambda: asyncio.sleep(0, parts.pop(0)), allowance)
+
+    allowance = Allowance(100)
+    allowance.free_bytes = 10
+    with body_of(6, 6, 0) as refused, body_of(10, 0) as other:
+        with pytest.raises(Refusal) as raised:
+            await refused.read(Headers())
+        assert raised.value.status == 503
+        await refused.discard()
+        assert await other.read(Headers()) == bytes(10)
+    assert allowance.free_bytes == 10
 
 
 def test_failures_are_named_without_the_applications_secrets(web):

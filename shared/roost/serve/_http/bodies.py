@@ -35,6 +35,7 @@ class Body:
     def __init__(self, receive: Receive, allowance: Allowance) -> None:
         self._receive = receive
         self._allowance = allowance
+        self._parts: list[bytes] = []
         self._held_bytes = 0
         self._more = True
 
@@ -42,16 +43,15 @@ class Body:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._allowance.free_bytes += self._held_bytes
+        self._release()
 
     async def read(self, headers: Headers) -> bytes:
         """Raises Refusal as soon as the size is known to be too large."""
         self._check_size(int(headers.get("content-length", 0)))
-        parts = []
         while self._more:
             try:
                 async with asyncio.timeout(SILENCE_S):
-                    parts.append(part := await self._next())
+                    part = await self._next()
             except TimeoutError:
                 raise Refusal(408, f"The request's body paused for {SILENCE_S:g} s.") from None
             self._check_size(self._held_bytes + len(part))
@@ -59,14 +59,22 @@ class Body:
                 raise Refusal(503, "The proxy holds as many request bodies as it may.")
             self._allowance.free_bytes -= len(part)
             self._held_bytes += len(part)
+            self._parts.append(part)
+        parts, self._parts = self._parts, []
         return b"".join(parts)
 
     async def discard(self) -> None:
         """Closing on a client that still writes would reset it before it has read its answer."""
+        # At once, or in a burst the refused bodies would get all the others refused too.
+        self._release()
         with contextlib.suppress(TimeoutError, ClientDisconnect):
             async with asyncio.timeout(_LINGER_S):
                 while self._more:
                     await self._next()
+
+    def _release(self) -> None:
+        self._allowance.free_bytes += self._held_bytes
+        self._parts, self._held_bytes = [], 0
 
     async def _next(self) -> bytes:
         if (message := await self._receive())["type"] == "http.disconnect":
