@@ -17,9 +17,9 @@ import roost
 from roost import serve
 from roost.exceptions import ActorDiedError, RayTaskError
 from roost.serve import _link
-from roost.serve._control.keepers import ReplicaKeeper
-from roost.serve._control.state import Deployment, Replica
-from roost.serve._names import ReplicaName
+from roost.serve._control.keepers import ReleaseKeeper, ReplicaKeeper
+from roost.serve._control.state import Deployment, Release, Replica
+from roost.serve._names import ReleaseName, ReplicaName
 from roost.serve._records import DeploymentId, Kind, Request
 from roost.serve._router import Router
 from roost.serve.exceptions import BackPressureError, RayServeException, RequestCancelledError
@@ -332,6 +332,25 @@ async def test_a_replica_is_stopped_even_if_its_release_died_before_handing_it_o
     pid = await actor.call.remote(os.getpid)
     ReplicaKeeper(Deployment(name.deployment), Replica(name), creation(), lambda: None).stop()
     await asyncio.to_thread(wait_until, lambda: is_gone(pid))
+
+
+async def test_plans_that_the_controller_cannot_unpickle_fail_their_release():
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    @roost.remote(num_cpus=0)
+    class Maker:
+        def plans(self):
+            return Unreadable()
+
+        def why(self):
+            return None
+
+    release = Release(ReleaseName("app", 1), None)
+    keeper = ReleaseKeeper(release, Maker.remote(), lambda: None)
+    assert "no number" in await asyncio.to_thread(wait_until, lambda: release.failure)
+    await keeper.retire()
 
 
 def test_a_deleted_application_finishes_its_requests_and_takes_no_more(tmp_path):

@@ -101,6 +101,9 @@ class ReleaseKeeper(_Keeper):
             )
         except RayError as error:
             release.failure = str(getattr(error, "cause", error))
+        # As when the plans do not unpickle here. Unreported, it would deploy for ever.
+        except Exception as error:
+            release.failure = f"the controller could not read its options: {error!r}"
 
 
 class ReplicaKeeper(_Keeper):
