@@ -61,10 +61,8 @@ def _page(content: dict[str, Any]) -> Iterator[RenderableType]:
         repeats = any(
             p["message"] and p["message"] in application["message"] for p in parts.values()
         )
-        for subject, part in {
-            name: application | {"message": ""} if repeats else application,
-            **parts,
-        }.items():
+        own = application | {"message": ""} if repeats else application
+        for subject, part in {name: own, **parts}.items():
             yield from _troubles(subject, part)
 
 
