@@ -9,7 +9,7 @@ from roost.core.knot import Knot
 from roost.core.nodes import Lease
 from roost.core.reasons import Wording
 from roost.core.why.holders import lease_title
-from roost.core.why.phrases import listed, needs, sentence
+from roost.core.why.phrases import listed, needs, sentence, without_a_launch
 from roost.core.why.remedies import smallest_changes
 
 _MAX_LINKS = 8
@@ -101,7 +101,7 @@ def _remedies(knot: Knot, demand: Demand, path: list[Member]) -> list[str]:
     else:
         state, has_room = knot.state, partial(knot.has_room, ask, knot.groups.values())
         changes = smallest_changes(state.spec, has_room, len(state.nodes.live) + len(ask.shapes))
-        remedies.append(listed(changes.steps(state.spec)) if changes else "join another node")
+        remedies.append(listed(changes.steps(state.spec)) if changes else without_a_launch(ask))
     groups = {
         each.id: each for each in path if isinstance(each, Group) and each.unmet and each.placed
     }

@@ -16,7 +16,7 @@ from roost.core.search import Placed
 from roost.core.shapes import ANY_BUNDLE, Shape
 from roost.core.state import State
 from roost.core.why import keys
-from roost.core.why.phrases import duration, listed, needs, sentence
+from roost.core.why.phrases import duration, listed, needs, sentence, without_a_launch
 from roost.core.why.remedies import Changes
 
 
@@ -46,7 +46,7 @@ def busy(forecast: Forecast, want: int) -> Wording:
         fix += f", or {listed(changes.steps(state.spec))}"
     else:
         detail.append("No node type can add room for it." * state.knows_node_types)
-        fix += ", or join another node"
+        fix += f", or {without_a_launch(ask)}"
     return Wording(" ".join(filter(None, detail)), sentence(fix))
 
 

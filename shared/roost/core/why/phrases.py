@@ -34,3 +34,9 @@ def needs(ask: Ask | GroupAsk) -> str:
     runs = [(len(list(run)), shape) for shape, run in groupby(sorted(ask.bundles))]
     bundles = listed([f"{count:,} x {shape}" if count > 1 else str(shape) for count, shape in runs])
     return f"It needs {bundles}" + (f" ({ask.strategy})." if len(ask.bundles) > 1 else ".")
+
+
+def without_a_launch(ask: Ask | GroupAsk) -> str:
+    """How it could get room that no node type can add."""
+    pinned = all(shape.named_nodes for shape in ask.shapes)
+    return "let it run on other nodes too" if pinned else "join another node"
