@@ -103,7 +103,7 @@ services:
   # A cluster that is resumed keeps its earlier node types until the file is applied.
   apply:
     <<: *roost
-    command: roost apply /var/lib/roost/cluster.yaml
+    command: roost apply /var/lib/roost/applied/cluster.yaml
     environment: {ROOST_ADDRESS: "head:10001", ROOST_SERVE_HOST: 0.0.0.0}
     depends_on:
       setup: {condition: service_completed_successfully}

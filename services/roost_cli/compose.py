@@ -2,11 +2,13 @@
 
 It does for the shared home what `roost up` does for its own, at each `docker compose up`.
 The services read its copy of the file, so a bad edit cannot keep one from restarting.
+Only this step can read the file's folder, so it also copies that for a RayService's code.
 """
 
 import argparse
 import importlib.util
 import os
+import shutil
 import sys
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -19,12 +21,15 @@ from roost.config.reader import read_content
 from roost.core.errors import InvalidInput
 from roost.core.providers import DOCKER_PROVIDER, PROVIDERS
 from roost.core.spec import ClusterSpec
+from roost.sdk import archives
 from roost_cli import cluster_file, stored
 from roost_cli.messages import report_error
 from roost_cli.source import Source
 
 _DELETE = "docker compose down --volumes"
 _COPY = "cluster.yaml"
+# Where `apply` finds the file. In the home itself, `working_dir: .` would upload the secrets.
+_APPLIED = "applied"
 
 
 def prepare(
@@ -48,6 +53,13 @@ def prepare(
     password = urlsplit(home.require(REDIS_URL)).password
     Home(redis_folder).write("password.conf", f"requirepass {password}\n".encode())
     stored.flush(home)
+
+
+def copy_for_apply(home: Home, content: bytes, beside: memoryview) -> None:
+    """`beside` is an archive of what lies in the file's folder."""
+    shutil.rmtree(folder := home.path / _APPLIED, ignore_errors=True)
+    archives.unpack(beside, folder, "the file's folder")
+    (folder / _COPY).write_bytes(content)
 
 
 def _check_provider(provider: str) -> None:
@@ -94,11 +106,16 @@ def main() -> None:
     parser.add_argument("--redis-folder", required=True, type=Path)
     options = parser.parse_args()
     try:
-        spec = cluster_file.startable(cluster_file.load_to_run(Source(options.file)), local=False)
+        loaded = cluster_file.load_to_run(Source(options.file))
+        # A KubeRay manifest has no `provider` to remove, so it runs as under `roost up --local`.
+        spec = cluster_file.startable(loaded, local=loaded.cluster().gang is not None)
         content, home = read_content(options.file), Home.current()
+        code = archives.walk(str(options.file.parent), ()) if loaded.cluster().serve else ()
+        beside = archives.pack(archives.within_limits(code, "the RayService's folder"))
         _become_owner_of(home.path)
         prepare(home, spec, content, options.redis_address, options.redis_folder)
-    except (ClusterError, InvalidInput, OSError) as error:
+        copy_for_apply(home, content, beside)
+    except (ClusterError, InvalidInput, OSError, archives.TooLarge) as error:
         report_error(str(error))
         sys.exit(1)
 

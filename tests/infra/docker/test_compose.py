@@ -12,6 +12,7 @@ import pytest
 from roost_cli import stored
 from tests.infra.docker.engine import TOP, containers, docker, inspect, nodes_of, unique_name
 from tests.integration.viewer import Viewer
+from tests.serve.web import Web
 from tests.support.waiting import wait_until
 
 LASTING = {"redis", "gcs-1", "gcs-2", "head", "autoscaler", "dashboard"}
@@ -74,10 +75,12 @@ class Stack:
 
 
 @contextlib.contextmanager
-def running(folder, *files):
+def running(folder, *files, edit=None):
     if docker("compose", "version", check=False).returncode:
         pytest.skip("there is no `docker compose`: install the Compose plugin")
     stack = Stack(folder, *files)
+    if edit:
+        edit(stack.files)
     try:
         stack.up()
         yield stack
@@ -240,6 +243,28 @@ def test_a_provider_that_the_stack_cannot_use_is_refused(image, provider, words)
     done = docker("run", "--rm", "--interactive", image, *setup, input=file, check=False)
     assert done.returncode == 1
     assert words in done.stderr
+
+
+def test_a_rayservice_answers_on_the_host_with_the_code_beside_its_file(image, tmp_path):
+    def use_example(files):
+        shutil.copy(TOP / "deploy/examples/greeter/greeter.py", files)
+        text = (TOP / "deploy/examples/rayservice.yaml").read_text()
+        (files / "cluster.yaml").write_text(text.replace("working_dir: greeter", "working_dir: ."))
+
+    with running(tmp_path, "docker-compose.yml", edit=use_example) as stack:
+
+        def greeting():
+            port = stack.compose("port", "head", "8000").stdout.rpartition(":")[2]
+            return Web(int(port)).text("/greet?name=Ada")
+
+        assert wait_until(greeting, PATIENCE_S) == "Hello, Ada\n"
+        applied = stack.in_head("ls", "/var/lib/roost/applied").stdout.split()
+        assert applied == ["cluster.yaml", "containers", "greeter.py"]
+
+        code = stack.files / "greeter.py"
+        code.write_text(code.read_text().replace("{self.greeting},", "{self.greeting} again,"))
+        stack.up()
+        wait_until(lambda: greeting() == "Hello again, Ada\n", PATIENCE_S)
 
 
 def test_with_the_override_nodes_are_containers_that_go_at_down(image, tmp_path):
