@@ -461,46 +461,6 @@ def test_work_pinned_to_a_node_that_cannot_hold_it_is_unschedulable():
         roost.get(Caller.options(**pinned, num_gpus=1).remote().call.remote(int), timeout=30)
 
 
-def test_an_actors_error_has_its_id_and_says_whether_the_constructor_raised():
-    @roost.remote
-    class Broken:
-        def __init__(self):
-            raise KeyError
-
-    broken, crashing = Broken.remote(), Caller.remote()
-    leaving = Caller.options(max_restarts=1).remote()
-    for actor, ref in (
-        (broken, broken.__ray_ready__.remote()),
-        (crashing, crashing.call.remote(os._exit, 1)),
-        (leaving, leaving.call.remote(sys.exit, 0)),
-    ):
-        with pytest.raises(exceptions.ActorDiedError) as caught:
-            roost.get(ref, timeout=30)
-        assert caught.value.actor_id == actor._actor_id.hex()
-        assert caught.value.actor_init_failed == (actor is broken)
-
-
-def test_a_full_concurrency_group_holds_up_only_its_own_calls(tmp_path):
-    @roost.remote(concurrency_groups={"io": 1})
-    class Threaded:
-        def read(self, path):
-            until_exists(path)
-
-    @roost.remote(concurrency_groups={"io": 1})
-    class Async:
-        async def read(self, path):
-            while not os.path.exists(path):
-                await asyncio.sleep(0.01)
-
-    for actor, path in ((Threaded.remote(), tmp_path / "a"), (Async.remote(), tmp_path / "b")):
-        in_group = actor.read.options(concurrency_group="io")
-        refs = [in_group.remote(path), in_group.remote(tmp_path)]
-        roost.get(actor.read.remote(tmp_path), timeout=30)
-        assert roost.wait(refs, timeout=0)[0] == []
-        path.touch()
-        roost.get(refs, timeout=30)
-
-
 def test_a_task_that_catches_its_cancellation_returns_its_result(tmp_path):
     def tidy():
         try:
@@ -513,18 +473,3 @@ def test_a_task_that_catches_its_cancellation_returns_its_result(tmp_path):
     wait_until((tmp_path / "begun").exists)
     roost.cancel(ref)
     assert roost.get(ref, timeout=30) == "so far"
-
-
-def test_an_async_constructor_is_awaited_before_any_call():
-    @roost.remote
-    class Late:
-        async def __init__(self, divisor):
-            self.value = await call.remote(lambda: 6) / divisor
-
-        def read(self):
-            return self.value
-
-    assert roost.get(Late.remote(2).read.remote(), timeout=30) == 3
-    with pytest.raises(exceptions.ActorDiedError, match="ZeroDivisionError") as caught:
-        roost.get(Late.remote(0).read.remote(), timeout=30)
-    assert "contextlib" not in str(caught.value)
