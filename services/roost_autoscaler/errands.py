@@ -4,11 +4,9 @@ import asyncio
 
 from roost.bus.home import Home
 from roost.core.spec import ClusterSpec
-from roost_autoscaler.guard import guarded
+from roost_autoscaler.guard import MAX_CALLS_AT_ONCE, guarded
 from roost_autoscaler.providers import provider_for
 from roost_autoscaler.providers.interface import Provider, ProviderError
-
-_MAX_CALLS_AT_ONCE = 16
 
 
 async def check(spec: ClusterSpec, home: Home, host: str) -> None:
@@ -23,7 +21,7 @@ async def stop_all(spec: ClusterSpec, home: Home, host: str) -> None:
     """End every instance with this cluster's tag, and what the provider keeps beside them."""
     provider = provider_for(spec, home, host)
     try:
-        ids, slots = await guarded(provider.instances()), asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
+        ids, slots = await guarded(provider.instances()), asyncio.Semaphore(MAX_CALLS_AT_ONCE)
         errors = await asyncio.gather(*(_terminate(provider, id, slots) for id in ids))
         if failed := [error for error in errors if error]:
             raise ProviderError(f"{len(failed)} of {len(ids)} are left. {failed[0]}")

@@ -9,6 +9,7 @@ import structlog
 from roost_autoscaler.providers.interface import ProviderError
 
 CALL_TIMEOUT_S = 120.0
+MAX_CALLS_AT_ONCE = 16
 
 T = TypeVar("T")
 

@@ -13,10 +13,9 @@ from roost.core.nodes import Instance, InstanceState
 from roost.core.scaling.reconcile import Presence, Sighting, Step, reconcile
 from roost.core.state import State
 from roost.internal.reports_pb2 import AutoscalerReport, Observation
-from roost_autoscaler.guard import guarded
+from roost_autoscaler.guard import MAX_CALLS_AT_ONCE, guarded
 from roost_autoscaler.providers.interface import Launch, Provider, ProviderError
 
-MAX_CALLS_AT_ONCE = 16
 RETRY_TERMINATE_S = 5.0
 RETRY_RESERVE_S = 5.0
 # In case someone has deleted or edited what the provider keeps.
@@ -118,14 +117,13 @@ class Reconciler:
         An instance that is on its way needs no list in order to join, so it keeps its deadline.
         """
         on_its_way = self._known | busy
-        return self._changes(dict.fromkeys(on_its_way, error)) + [
-            Observation(instance_id=id, stop_failed=error)
-            if each.state is InstanceState.STOPPING
-            else Observation(instance_id=id, failed=error)
-            for id, each in self._state.instances.live.items()
-            if each.state is InstanceState.STOPPING
-            or (each.state is InstanceState.LAUNCHING and id not in on_its_way)
-        ]
+        found = self._changes(dict.fromkeys(on_its_way, error))
+        for id, each in self._state.instances.live.items():
+            if each.state is InstanceState.STOPPING:
+                found.append(Observation(instance_id=id, stop_failed=error))
+            elif each.state is InstanceState.LAUNCHING and id not in on_its_way:
+                found.append(Observation(instance_id=id, failed=error))
+        return found
 
     def _take(self, id: str, step: Step, listed: dict[str, Sighting]) -> Observation | None:
         if step is Step.REPORT_GONE:

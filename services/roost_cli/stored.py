@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from roost.bus.errors import ClusterError
 from roost.bus.home import CLUSTER_ID, Home, Setting
-from roost.core.errors import InvalidInput
+from roost.core.errors import InvalidInput, Refused
 
 if TYPE_CHECKING:
     from roost.core.spec import ClusterSpec
@@ -40,9 +40,7 @@ def exists(home: Home) -> bool:
 def check_resumes(home: Home, spec: "ClusterSpec") -> None:
     """Starting another cluster in its place would lose its log, and any instances it has."""
     from roost.bus.first_spec import first_spec
-    from roost.core.decide import decide
-    from roost.core.state import State
-    from roost.internal.calls_pb2 import Call
+    from roost.core.decide.calls import changed_spec
 
     earlier = first_spec(home)
     if (earlier.name, earlier.provider) != (spec.name, spec.provider):
@@ -51,9 +49,10 @@ def check_resumes(home: Home, spec: "ClusterSpec") -> None:
             "resume it with `roost up` and its own file, or delete it with `roost down`"
         )
     # The GCS would refuse the file only once it runs, and stopping then would fail what had begun.
-    calls = [Call(apply_spec=each.to_proto()) for each in (earlier, spec)]
-    for refusal in decide(State(), calls, now_ms=0).refusals.values():
-        raise InvalidInput(f"cannot resume the cluster {earlier.name}: {refusal.message}")
+    try:
+        changed_spec(earlier, spec)
+    except (Refused, InvalidInput) as refusal:
+        raise InvalidInput(f"cannot resume the cluster {earlier.name}: {refusal}") from None
 
 
 def free_port(host: str, preferred: int = 0) -> int:
