@@ -27,7 +27,7 @@ x-service: &service
   depends_on:
     redis: {condition: service_healthy}
   healthcheck: &healthcheck
-    test: [CMD, python, -m, roost_cli.probe, "10001"]
+    test: [CMD, python, -m, roost_cli.containers.health_check, "10001"]
     interval: 5s
     timeout: 10s
     start_period: 60s
@@ -46,7 +46,7 @@ services:
       args:
         ROOST_BASE_IMAGE: ${ROOST_BASE_IMAGE:-python:3.11-slim}
     command: >-
-      python -m roost_cli.compose /etc/roost/cluster.yaml
+      python -m roost_cli.containers.compose /etc/roost/cluster.yaml
       --redis-address redis:6379 --redis-folder /var/lib/roost-redis
     # It is root only to read your file, whatever its mode. Then it becomes the home's owner.
     user: root

@@ -3,7 +3,7 @@
 set -eu
 
 found() {
-    python -c 'from roost_cli.redis_server import find_program; find_program()' 2>/dev/null
+    python -c 'from roost_cli.local.redis_server import find_program; find_program()' 2>/dev/null
 }
 
 # Debian's redis-server package only adds a system service, and a link to this program in

@@ -17,7 +17,8 @@ from roost.bus.errors import ClusterError
 from roost.bus.home import LOOPBACK
 from roost.core.errors import InvalidInput
 from roost_cli import service_commands
-from roost_cli.messages import printable, report_error
+from roost_cli.inputs.source import Source, optional_source
+from roost_cli.output.messages import printable, report_error
 from roost_cli.parameters import (
     At,
     File,
@@ -33,7 +34,6 @@ from roost_cli.parameters import (
     cluster_option,
 )
 from roost_cli.signals import exit_status, raise_on_terminate
-from roost_cli.source import Source, optional_source
 
 MAX_GCS_REPLICAS = 9
 

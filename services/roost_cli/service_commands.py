@@ -8,8 +8,8 @@ from typer import Option
 
 from roost.bus.home import LOOPBACK
 from roost.core.errors import InvalidInput
+from roost_cli.inputs.source import optional_source
 from roost_cli.parameters import Host, Json, Local, Pick, Port, Prices, cluster_option
-from roost_cli.source import optional_source
 
 app = typer.Typer()
 

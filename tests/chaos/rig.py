@@ -12,7 +12,7 @@ import psutil
 import redis
 
 from roost.bus.home import CLUSTER_ID, LOOPBACK, Home
-from roost_cli.redis_server import DATA_FOLDER, RedisServer
+from roost_cli.local.redis_server import DATA_FOLDER, RedisServer
 from tests.chaos.journal import Journal
 from tests.chaos.load import ApiClient, Driver
 from tests.chaos.proxy import Proxy

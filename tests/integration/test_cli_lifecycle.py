@@ -11,7 +11,7 @@ import pytest
 import redis
 
 from roost.bus.home import Home
-from roost_cli import ledger
+from roost_cli.local import ledger
 from tests.support.redis import running_redis, taken_port
 from tests.support.waiting import wait_until
 

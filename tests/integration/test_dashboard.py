@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from roost.bus.home import Home
-from roost_cli import ledger
+from roost_cli.local import ledger
 from tests.integration.control import Control, cluster_file
 from tests.integration.viewer import Viewer
 from tests.support.redis import taken_port

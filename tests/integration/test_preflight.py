@@ -6,7 +6,7 @@ import pty
 import pytest
 
 from roost.config.reader import read_cluster
-from roost_cli.preflight import spending
+from roost_cli.local.preflight import spending
 
 AWS = """
 cluster_name: big

@@ -6,7 +6,7 @@ import signal
 import psutil
 
 from roost.bus.home import Home
-from roost_cli import ledger
+from roost_cli.local import ledger
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 

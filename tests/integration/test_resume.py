@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from roost.bus.home import Home
-from roost_cli import ledger
+from roost_cli.local import ledger
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 

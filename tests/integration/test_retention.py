@@ -21,7 +21,7 @@ from roost.core.state import State
 from roost.internal.calls_pb2 import Call, Floor
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
-from roost_cli import ledger
+from roost_cli.local import ledger
 from roost_gcs.callers import Caller
 from roost_gcs.leader import Leader
 from roost_gcs.retention import Retention, Snapshots

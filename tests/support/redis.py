@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from roost.bus.home import Home
-from roost_cli.redis_server import RedisServer
+from roost_cli.local.redis_server import RedisServer
 from tests.support.waiting import wait_until
 
 

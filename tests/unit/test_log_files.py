@@ -1,7 +1,7 @@
 """The bound on the services' log files."""
 
 from roost.bus.home import Home
-from roost_cli import log_files
+from roost_cli.local import log_files
 
 
 def test_a_large_log_keeps_its_last_whole_lines_and_its_writer_carries_on(tmp_path):

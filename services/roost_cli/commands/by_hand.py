@@ -10,8 +10,9 @@ from roost.config.quantity import parse_quantity
 from roost.config.raylet_flags import raylet_flags
 from roost.core.errors import InvalidInput
 from roost.core.quantities import ONE, to_units
-from roost_cli import cluster_file, ledger, services
-from roost_cli.source import Source
+from roost_cli.inputs import cluster_file
+from roost_cli.inputs.source import Source
+from roost_cli.local import ledger, services
 
 
 def gcs(source: Source | None, rehearse: bool, **flags: object) -> None:

@@ -7,9 +7,9 @@ from roost.config.reading import Cluster
 from roost.core.gang import Gang, Totals
 from roost.core.quantities import ONE, to_number
 from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
-from roost_cli import cluster_file
-from roost_cli.messages import print_json
-from roost_cli.source import Source
+from roost_cli.inputs import cluster_file
+from roost_cli.inputs.source import Source
+from roost_cli.output.messages import print_json
 
 
 def check(source: Source, *, json: bool) -> int:
@@ -18,8 +18,8 @@ def check(source: Source, *, json: bool) -> int:
         findings = [found.to_json() for found in loaded.findings]
         print_json({"clusters": list(map(_cluster_json, loaded.clusters)), "findings": findings})
     else:
-        from roost_cli.check_page import check_page
-        from roost_cli.display import show
+        from roost_cli.output.check_page import check_page
+        from roost_cli.output.display import show
 
         show(*check_page(loaded))
     return 1 if cluster_file.count_errors(loaded.findings) else 0

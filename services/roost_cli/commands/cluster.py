@@ -12,14 +12,17 @@ from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, LOOPBACK, REDIS_URL, STOP_COMMAND, Home
 from roost.bus.processes import start_time_s
 from roost.config.kuberay.volcano import owner_of
-from roost_cli import applications, cluster_file, local, preflight, services, views
 from roost_cli.commands import dashboard
-from roost_cli.display import note, show, spinner, text
-from roost_cli.messages import print_json, warn
-from roost_cli.source import Source
+from roost_cli.control import applications
+from roost_cli.inputs import cluster_file
+from roost_cli.inputs.source import Source
+from roost_cli.local import lifecycle, preflight, services
+from roost_cli.output import status_page
+from roost_cli.output.display import note, show, spinner, text
+from roost_cli.output.messages import print_json, warn
 
 if TYPE_CHECKING:
-    from roost_cli.client import Client
+    from roost_cli.control.client import Client
 
 _LOST_NODES_PATIENCE_S = 15.0
 _POLL_S = 0.1
@@ -46,17 +49,17 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
     loaded, home = cluster_file.load_to_run(source), Home.current()
     _check_is_ours(home)
     spec = cluster_file.startable(loaded, rehearse)
-    local.check_none_runs(home)
+    lifecycle.check_none_runs(home)
     preflight.clear_to_launch(spec, serving.host, agreed=yes)
     if url := os.environ.get(REDIS_URL.variable, "").strip():
-        from roost_cli.outside_redis import durability_warning
+        from roost_cli.local.outside_redis import durability_warning
 
         if message := durability_warning(url):
             warn(message)
-    cluster = local.LocalCluster(home, serving.flags)
+    cluster = lifecycle.LocalCluster(home, serving.flags)
     with cluster.started(spec):
-        from roost_cli import progress
-        from roost_cli.client import Client
+        from roost_cli.control import progress
+        from roost_cli.control.client import Client
 
         with spinner("Starting Redis, the GCS, the head and the autoscaler"):
             cluster.wait_until_ready()
@@ -89,9 +92,9 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
             "serve": deployed and deployed._asdict(),
             "findings": [found.to_json() for found in loaded.findings],
         }
-        print_json(views.status_json(status, client.address) | extras)
+        print_json(status_page.as_json(status, client.address) | extras)
         return
-    show(views.headline(status, client.address), "", views.node_types_table(status), "")
+    show(status_page.headline(status, client.address), "", status_page.node_types_table(status), "")
     if access:
         # Not through `show`, which would break a long link over two lines.
         print(f"Dashboard: {access['link']}", flush=True)
@@ -142,7 +145,7 @@ def down(*, json: bool) -> None:
         )
     try:
         with spinner("Stopping the cluster"):
-            stopped = local.stop(home)
+            stopped = lifecycle.stop(home)
     except KeyboardInterrupt:
         warn("some instances may still run: run `roost down` again to be sure")
         raise
@@ -155,7 +158,7 @@ def down(*, json: bool) -> None:
 
 
 def apply(source: Source, *, json: bool) -> None:
-    from roost_cli.client import Client
+    from roost_cli.control.client import Client
 
     loaded = cluster_file.load_to_run(source)
     spec, client = loaded.cluster().spec, Client.find()
@@ -167,9 +170,9 @@ def apply(source: Source, *, json: bool) -> None:
     if json:
         findings = [found.to_json() for found in loaded.findings]
         extras = {"findings": findings, "serve": deployed and deployed._asdict()}
-        print_json(views.status_json(status, client.address) | extras)
+        print_json(status_page.as_json(status, client.address) | extras)
     else:
-        show(text(f"Applied {loaded.file}."), views.headline(status, client.address))
-        show("", views.node_types_table(status))
+        show(text(f"Applied {loaded.file}."), status_page.headline(status, client.address))
+        show("", status_page.node_types_table(status))
         if deployed:
             show("", *map(text, deployed.lines()))

@@ -7,12 +7,12 @@ from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, TOKEN, Home
 from roost.bus.sign_in import DASHBOARD_PROBLEM, DASHBOARD_URL, read_only_key, sign_in_link
 from roost.bus.sockets import checked_url
-from roost_cli import ledger, services
-from roost_cli.messages import print_json, printable, warn
+from roost_cli.local import ledger, services
+from roost_cli.output.messages import print_json, printable, warn
 
 if TYPE_CHECKING:
     from roost.v1.control_plane_pb2 import GetStatusResponse as Status
-    from roost_cli.client import Client
+    from roost_cli.control.client import Client
 
 _START_PATIENCE_S = 20.0
 _POLL_S = 0.02
@@ -54,7 +54,7 @@ def _find_url(home: Home, address: str | None) -> str:
     is_own = (address or home.get(ADDRESS)) == home.stored(ADDRESS)
     if is_own and (url := home.stored(DASHBOARD_URL)) and ledger.running(home, services.DASHBOARD):
         return url
-    from roost_cli.client import Client
+    from roost_cli.control.client import Client
 
     client = Client(address, home.require(TOKEN)) if address else Client.find()
     if urls := _urls(client.status()):

@@ -17,10 +17,12 @@ from roost.core.spec import ClusterSpec
 from roost.exceptions import RayError
 from roost.util import placement_group, remove_placement_group
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
-from roost_cli import local, progress, services, views
-from roost_cli.client import Client
-from roost_cli.display import console, counted, show, spinner, text
-from roost_cli.messages import print_json
+from roost_cli.control import progress
+from roost_cli.control.client import Client
+from roost_cli.local import lifecycle, services
+from roost_cli.output import status_page
+from roost_cli.output.display import console, counted, show, spinner, text
+from roost_cli.output.messages import print_json
 
 CLUSTER_FILE = b"""
 cluster_name: demo
@@ -58,7 +60,9 @@ class _Stage:
         show(*parts, stderr=self._stderr, indent=3)
 
     def show_workers(self, status: Status, node_type: str) -> None:
-        self.show("", views.nodes_table([node for node in status.nodes if node.type == node_type]))
+        self.show(
+            "", status_page.nodes_table([node for node in status.nodes if node.type == node_type])
+        )
 
     def until(self, what: str, condition: Callable[[Status], object]) -> Status:
         """Follow the cluster, and tell of nodes as they come and go."""
@@ -73,7 +77,7 @@ class _Stage:
 
     def explain(self, *outlooks: str) -> Status:
         status = self.until("a reason", lambda s: any(w.outlook in outlooks for w in s.waiting))
-        self.show("", views.waiting_list(status.waiting))
+        self.show("", status_page.waiting_list(status.waiting))
         return status
 
 
@@ -81,7 +85,7 @@ def tour(*, json: bool) -> None:
     spec = read_cluster(CLUSTER_FILE, "the demo's cluster file").spec
     steps = (_scale_up, _group, _shares, _impossible, _scale_down)
     seen = []
-    with local.throwaway(spec) as cluster:
+    with lifecycle.throwaway(spec) as cluster:
         with spinner("Starting a throw-away cluster"):
             cluster.wait_until_ready()
         # From here on this process is a driver like any other, of this cluster alone.
@@ -96,7 +100,7 @@ def tour(*, json: bool) -> None:
                 stage.begin(f"{number}. {step.__doc__}")
                 # The driver's own notice of waiting work would only repeat what the step shows.
                 with contextlib.redirect_stderr(io.StringIO()):
-                    status = views.status_json(step(stage), stage.client.address)
+                    status = status_page.as_json(step(stage), stage.client.address)
                 seen.append({"title": step.__doc__, "status": status})
         except RayError as error:
             raise ClusterError(f"the demo's work failed: {error}") from None
@@ -113,7 +117,7 @@ def _introduce(stage: _Stage, stderr: bool) -> None:
         "This is a real cluster. Its nodes are processes on this machine, with logical "
         "resources, so you need no GPU and the prices cost you nothing."
     )
-    stage.show("", views.node_types_table(stage.client.status()))
+    stage.show("", status_page.node_types_table(stage.client.status()))
 
 
 def _scale_up(stage: _Stage) -> Status:
@@ -131,7 +135,7 @@ def _scale_up(stage: _Stage) -> Status:
         "results = [work.remote() for _ in range(5)]",
     )
     results = [work.remote() for _ in range(5)]
-    status = stage.until("the tasks to start", lambda s: views.workers(s) and not s.waiting)
+    status = stage.until("the tasks to start", lambda s: status_page.workers(s) and not s.waiting)
     stage.show_workers(status, "cpu")
     nodes = roost.get(results, timeout=_STEP_TIMEOUT_S)
     stage.show(
@@ -151,9 +155,9 @@ def _group(stage: _Stage) -> Status:
         "a launch", lambda s: _placed(s) or any(w.reason == "NODE_LAUNCHING" for w in s.waiting)
     )
     if status.waiting:
-        stage.show("", views.waiting_list(status.waiting), "")
+        stage.show("", status_page.waiting_list(status.waiting), "")
     status = stage.until("the group", _placed)
-    stage.show("", views.groups_table(status.groups))
+    stage.show("", status_page.groups_table(status.groups))
     remove_placement_group(group)
     return status
 
@@ -214,6 +218,6 @@ def _scale_down(stage: _Stage) -> Status:
         f"{stage.spec.idle_timeout_ms // 60_000} minutes to {_IDLE_TIMEOUT_S} seconds."
     )
     stage.client.apply(replace(stage.spec, idle_timeout_ms=_IDLE_TIMEOUT_S * 1000).to_proto())
-    status = stage.until("the nodes to leave", lambda s: not views.workers(s))
-    stage.show("", views.node_types_table(status))
+    status = stage.until("the nodes to leave", lambda s: not status_page.workers(s))
+    stage.show("", status_page.node_types_table(status))
     return status

@@ -6,10 +6,11 @@ from roost.bus.as_json import to_json
 from roost.core.why.phrases import listed
 from roost.v1.control_plane_pb2 import DrainNodeRequest, GetStatusResponse
 from roost.v1.status_pb2 import Node
-from roost_cli import options, progress
-from roost_cli.client import Client
-from roost_cli.display import note, show, spinner, text
-from roost_cli.messages import print_json
+from roost_cli.control import progress
+from roost_cli.control.client import Client
+from roost_cli.inputs import amounts
+from roost_cli.output.display import note, show, spinner, text
+from roost_cli.output.messages import print_json
 from roost_cli.signals import Terminated
 
 _LONGEST_POLL_S = 1.0
@@ -19,7 +20,7 @@ _TELL_AFTER_S = 2.0
 def drain(node_id: str, deadline: str | None, *, detach: bool, json: bool) -> None:
     request = DrainNodeRequest(node_id=node_id)
     if deadline is not None:
-        request.deadline_s = float(options.number(deadline, "--deadline"))
+        request.deadline_s = float(amounts.number(deadline, "--deadline"))
     client = Client.find()
     node = client.drain(request)
     try:

@@ -14,10 +14,12 @@ from roost.core.quantities import CPU, GPU, MEMORY, to_cap, to_numbers
 from roost.core.shapes import Shape
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.status_pb2 import Job
-from roost_cli import options, progress, views
-from roost_cli.client import Client
-from roost_cli.display import note, show, spinner, text
-from roost_cli.messages import print_json
+from roost_cli.control import progress
+from roost_cli.control.client import Client
+from roost_cli.inputs import amounts
+from roost_cli.output import status_page
+from roost_cli.output.display import note, show, spinner, text
+from roost_cli.output.messages import print_json
 from roost_cli.signals import Terminated, exit_status
 
 MAX_PRIORITY = 2**31 - 1
@@ -25,7 +27,7 @@ _LONGEST_POLL_S = 1.0
 
 
 def job_shape(cpu: str | None, gpu: str | None, memory: str | None, others: Sequence[str]) -> Shape:
-    resources = options.resources(others)
+    resources = amounts.resources(others)
     for name, flag, given in (
         (CPU, "--cpu", cpu),
         (GPU, "--gpu", gpu),
@@ -34,7 +36,7 @@ def job_shape(cpu: str | None, gpu: str | None, memory: str | None, others: Sequ
         if given is not None:
             if name in resources:
                 raise InvalidInput(f"{name} is given twice: by {flag} and by --resource")
-            parse = parse_quantity if name == MEMORY else options.number
+            parse = parse_quantity if name == MEMORY else amounts.number
             resources[name] = parse(given, flag)
     return Shape.parse(resources)
 
@@ -51,7 +53,7 @@ def submit(
 ) -> int:
     if abs(priority) > MAX_PRIORITY:
         raise InvalidInput(f"--priority must lie within {MAX_PRIORITY:,} of zero")
-    max_resources = to_cap(options.resources(cap, "--max-resource"))
+    max_resources = to_cap(amounts.resources(cap, "--max-resource"))
     client = Client.find()
     request = api.SubmitJobRequest(
         job_id=new_id(),
@@ -115,7 +117,7 @@ def _wait_until_started(client: Client, job_id: str) -> None:
         # Once it runs, the answer is about its own tasks, which its output tells of.
         while entry := next((found for found in client.why(job_id) if found.id == job_id), None):
             if entry.reason != told and entry.outlook != "coming":
-                show(views.waiting_list([entry]), stderr=True)
+                show(status_page.waiting_list([entry]), stderr=True)
             elif entry.reason != told and entry.reason == "NODE_LAUNCHING":
                 note(f"{entry.reason}: {entry.detail}")
             told = entry.reason

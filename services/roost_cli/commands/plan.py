@@ -10,9 +10,9 @@ from roost.config.workload import read_workload
 from roost.core.errors import InvalidInput
 from roost.core.preview import Held, Preview, Waits, preview
 from roost.core.spec import MICROS
-from roost_cli import cluster_file
-from roost_cli.cluster_file import Found
-from roost_cli.source import Source
+from roost_cli.inputs import cluster_file
+from roost_cli.inputs.cluster_file import Found
+from roost_cli.inputs.source import Source
 
 MAX_JSON_WORKERS = 1_000_000
 _NODES_A_WRITE = 1000
@@ -38,8 +38,8 @@ def plan(source: Source, workload_file: Path | None, *, everything: bool, json: 
             )
         sys.stdout.writelines(_json(result, findings))
     else:
-        from roost_cli.display import show
-        from roost_cli.plan_page import PlanPage
+        from roost_cli.output.display import show
+        from roost_cli.output.plan_page import PlanPage
 
         page = PlanPage(cluster.spec, workload, result, everything)
         show(*page.parts(own_workload=workload_file is None, errors=errors))

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from roost.bus.home import Home
 from roost.core.errors import InvalidInput
-from roost_cli import services
+from roost_cli.inputs.source import Source
+from roost_cli.local import services
 from roost_cli.signals import Terminated, become, exit_status
-from roost_cli.source import Source
 
 
 def run(script: str, arguments: Sequence[str], *, source: Source | None, as_ray: bool) -> int:
@@ -26,17 +26,18 @@ def run(script: str, arguments: Sequence[str], *, source: Source | None, as_ray:
 
 
 def _run_on_own_cluster(command: list[str], source: Source) -> int:
-    from roost_cli import cluster_file, local
+    from roost_cli.inputs import cluster_file
+    from roost_cli.local import lifecycle
 
     spec = cluster_file.startable(cluster_file.load_to_run(source), local=True)
-    with local.throwaway(spec) as cluster:
-        from roost_cli.display import spinner
+    with lifecycle.throwaway(spec) as cluster:
+        from roost_cli.output.display import spinner
 
         with spinner("Starting a throw-away cluster"):
             cluster.wait_until_ready()
         if any(bounds.minimum for bounds in spec.bounds.values()):
-            from roost_cli import progress
-            from roost_cli.client import Client
+            from roost_cli.control import progress
+            from roost_cli.control.client import Client
 
             client = Client.of_home(cluster.home)
             progress.wait_for_workers(cluster, client, quiet=not sys.stderr.isatty())
@@ -52,7 +53,7 @@ def _node_news(environment: dict[str, str]) -> Iterator[None]:
         yield
         return
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "roost_cli.progress"],
+        [sys.executable, "-P", "-m", "roost_cli.control.progress"],
         env=environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
@@ -64,8 +65,8 @@ def _node_news(environment: dict[str, str]) -> Iterator[None]:
 
 
 def _run_script(command: list[str], home: Home) -> int:
-    from roost_cli import ledger
-    from roost_cli.teardown import GRACE_S
+    from roost_cli.local import ledger
+    from roost_cli.local.teardown import GRACE_S
 
     environment = services.environment(home)
     # The script can call `roost`, even if its environment was never activated.

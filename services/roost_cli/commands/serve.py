@@ -8,10 +8,10 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from roost.bus.errors import ClusterError
-from roost_cli import views
-from roost_cli.client import Client
-from roost_cli.display import Cell, labelled, show, state, table, text
-from roost_cli.messages import print_json
+from roost_cli.control.client import Client
+from roost_cli.output import status_page
+from roost_cli.output.display import Cell, labelled, show, state, table, text
+from roost_cli.output.messages import print_json
 
 _STYLE_OF = {
     "HEALTHY": "RUNNING",
@@ -23,7 +23,7 @@ _STYLE_OF = {
 def status(*, json: bool) -> None:
     client = Client.find()
     content: dict[str, Any] = {"url": None, "proxy_problem": "", "applications": {}}
-    if views.serve_runs(client.status()):
+    if status_page.serve_runs(client.status()):
         content = _ask(client.address)
     if json:
         print_json(content)

@@ -7,15 +7,15 @@ from roost.bus.as_json import to_json
 from roost.core.errors import InvalidInput
 from roost.v1.control_plane_pb2 import GetHistoryRequest
 from roost.v1.history_pb2 import Time
-from roost_cli import views
-from roost_cli.client import Client
-from roost_cli.display import show, show_beside, spinner, text
-from roost_cli.messages import print_json
-from roost_cli.story_page import story_json, story_lines
-from roost_cli.times import parse_time
+from roost_cli.control.client import Client
+from roost_cli.inputs.times import parse_time
+from roost_cli.output import status_page
+from roost_cli.output.display import show, show_beside, spinner, text
+from roost_cli.output.messages import print_json
+from roost_cli.output.story_page import story_json, story_lines
 
 if TYPE_CHECKING:
-    from roost_cli.log_file import LogFile
+    from roost_cli.control.exported_log import ExportedLog
 
 # The cluster brings it down to the most that it gives.
 _NO_LIMIT = 2**32 - 1
@@ -26,17 +26,17 @@ def status(*, at: str | None, log: Path | None, everything: bool, watch: bool, j
         if at is not None or log is not None:
             flag = "--log" if at is None else "--at"
             raise InvalidInput(f"--watch follows a running cluster, so it cannot go with {flag}")
-        from roost_cli.watch import watch_status
+        from roost_cli.commands.watch import watch_status
 
         watch_status(everything=everything, as_json=json)
         return
     source, (time,) = _source(log, {"--at": at})
     current = source.status(time)
     if json:
-        print_json(views.status_json(current, source.address, past=bool(time or log)))
+        print_json(status_page.as_json(current, source.address, past=bool(time or log)))
     else:
-        show(*views.status_page(current, source.address, everything, past=bool(time or log)))
-        if not (time or log) and views.serve_runs(current):
+        show(*status_page.page(current, source.address, everything, past=bool(time or log)))
+        if not (time or log) and status_page.serve_runs(current):
             show("", text("`roost serve status` shows the applications, and why any has failed."))
 
 
@@ -48,7 +48,7 @@ def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
     elif id and not waiting:
         show(text(f"{id} was not waiting then." if time or log else f"{id} is not waiting."))
     else:
-        show(views.waiting_list(waiting, past=bool(time or log)))
+        show(status_page.waiting_list(waiting, past=bool(time or log)))
 
 
 def history(
@@ -66,13 +66,13 @@ def history(
 
 def _source(
     log: Path | None, typed: dict[str, str | None]
-) -> tuple["Client | LogFile", list[Time | None]]:
+) -> tuple["Client | ExportedLog", list[Time | None]]:
     """What to ask, and the times that the flags give. A bad time is named with no cluster too."""
     file = None
     if log is not None:
-        from roost_cli.log_file import LogFile
+        from roost_cli.control.exported_log import ExportedLog
 
-        file = LogFile(log)
+        file = ExportedLog(log)
     now = file.end if file else None
     times = [None if time is None else parse_time(time, flag, now) for flag, time in typed.items()]
     return file or Client.find(), times

@@ -3,14 +3,14 @@
 import time
 
 from roost.core.spec import ClusterSpec
-from roost_cli.display import counted, show, spinner
-from roost_cli.messages import print_json, warn
+from roost_cli.inputs.source import Source
+from roost_cli.output.display import counted, show, spinner
+from roost_cli.output.messages import print_json, warn
 from roost_cli.ray_cluster.connection import TESTED_VERSION, Connection, is_tested
 from roost_cli.ray_cluster.diagnosis import diagnose
 from roost_cli.ray_cluster.entries import Diagnosis, Subject
 from roost_cli.ray_cluster.page import diagnosis_json, diagnosis_page
 from roost_cli.ray_cluster.reading import Reading, read, read_status
-from roost_cli.source import Source
 
 # Ray tries a waiting group again at least once a second.
 SECOND_LOOK_S = 2.0
@@ -49,7 +49,7 @@ def _spec(source: Source | None) -> ClusterSpec | None:
     """A file's findings are left to `roost check`: they are about running it on Roost."""
     if source is None:
         return None
-    from roost_cli import cluster_file
+    from roost_cli.inputs import cluster_file
 
     return cluster_file.load(source).cluster().spec
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from roost.bus.as_json import to_json
 from roost.core.quantities import format_units, to_number, to_numbers
 from roost.v1.status_pb2 import Waiting
-from roost_cli.display import MAX_ROWS, counted, duration, labelled, state, table, text
+from roost_cli.output.display import MAX_ROWS, counted, duration, labelled, state, table, text
 from roost_cli.ray_cluster.entries import Diagnosis, Finding, Spot, Subject
 
 

@@ -32,7 +32,7 @@ class ThrowawayCluster:
         environment = {name: value for name, value in os.environ.items() if name not in foreign}
         environment |= {"TMPDIR": temporary} if temporary else {}
         # -P keeps the modules beside a user's script from standing in for the supervisor's own.
-        command = [sys.executable, "-P", "-m", "roost_cli.supervisor", "--throwaway", *flags]
+        command = [sys.executable, "-P", "-m", "roost_cli.local.supervisor", "--throwaway", *flags]
         reading, lifeline = os.pipe()
         self._lifeline = open(lifeline, "wb", buffering=0)  # noqa: SIM115
         # A forked child of the script must not keep the cluster alive.

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from roost_cli import stored
+from roost_cli.local import stored
 from tests.infra.docker.engine import TOP, containers, docker, inspect, nodes_of, unique_name
 from tests.integration.viewer import Viewer
 from tests.serve.web import Web
@@ -117,7 +117,7 @@ def test_every_service_is_healthy_and_ports_are_only_on_loopback(stack):
 
 
 def test_the_health_check_fails_where_nothing_answers(stack):
-    done = stack.in_head("python", "-m", "roost_cli.probe", "10002", check=False)
+    done = stack.in_head("python", "-m", "roost_cli.containers.health_check", "10002", check=False)
     assert done.returncode == 1
     assert "no cluster answers" in done.stderr
 
@@ -239,7 +239,14 @@ def test_an_edit_takes_effect_at_up_and_a_bad_one_is_refused(stack):
 )
 def test_a_provider_that_the_stack_cannot_use_is_refused(image, provider, words):
     file = (TOP / "deploy/compose/cluster.yaml").read_text() + f"provider: {{type: {provider}}}\n"
-    setup = ["python", "-m", "roost_cli.compose", "-", "--redis-address=r:1", "--redis-folder=r"]
+    setup = [
+        "python",
+        "-m",
+        "roost_cli.containers.compose",
+        "-",
+        "--redis-address=r:1",
+        "--redis-folder=r",
+    ]
     done = docker("run", "--rm", "--interactive", image, *setup, input=file, check=False)
     assert done.returncode == 1
     assert words in done.stderr

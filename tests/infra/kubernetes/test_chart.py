@@ -276,7 +276,7 @@ def with_head_memory(manifest):
 def test_the_check_before_an_upgrade_names_what_cannot_be_applied(sandbox, change, words):
     change(manifest := default_manifest())
     sandbox.write("cluster.yaml", manifest)
-    step = (sys.executable, "-m", "roost_cli.release", "check")
+    step = (sys.executable, "-m", "roost_cli.containers.helm", "check")
     done = sandbox.run(*step, sandbox.folder, CHART / "files", "ours")
     assert done.returncode == 2
     assert words in done.stderr
@@ -284,6 +284,6 @@ def test_the_check_before_an_upgrade_names_what_cannot_be_applied(sandbox, chang
 
 def test_the_check_names_an_image_that_lacks_the_extra(sandbox):
     without = "import sys; sys.modules['kubernetes_asyncio'] = None"
-    script = f"{without}; from roost_cli.release import main; main()"
+    script = f"{without}; from roost_cli.containers.helm import main; main()"
     done = sandbox.run(sys.executable, "-c", script, "check", CHART / "files", "absent", "ours")
     assert (done.returncode, "ROOST_EXTRAS=kubernetes" in done.stderr) == (2, True)

@@ -7,7 +7,7 @@ import pytest
 
 from roost.core.errors import InvalidInput
 from roost.history.clock import iso_time
-from roost_cli.times import parse_time
+from roost_cli.inputs.times import parse_time
 
 MORNING = datetime(2026, 3, 2, 8, 30)
 

@@ -96,14 +96,14 @@ valueFrom:
 {{- define "roost.waitForRedis" -}}
 - name: wait-for-redis
   {{- include "roost.container" . | nindent 2 }}
-  command: [python, -m, roost_cli.release, wait-for-redis]
+  command: [python, -m, roost_cli.containers.helm, wait-for-redis]
   env: {{- include "roost.env" . | nindent 4 }}
   resources: {{- toYaml .Values.steps.resources | nindent 4 }}
 {{- end }}
 
 {{/* Takes the port. Kubernetes' own gRPC probe cannot send the token. */}}
 {{- define "roost.probes" -}}
-{{ printf "exec python -m roost_cli.probe %v \"$POD_IP\"" . | list "sh" "-c" | include "roost.probesBy" }}
+{{ printf "exec python -m roost_cli.containers.health_check %v \"$POD_IP\"" . | list "sh" "-c" | include "roost.probesBy" }}
 {{- end }}
 
 {{/* Takes a command. */}}

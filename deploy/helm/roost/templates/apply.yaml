@@ -29,7 +29,7 @@ spec:
       containers:
         - name: apply
           {{- include "roost.container" . | nindent 10 }}
-          command: [python, -m, roost_cli.release, apply, /etc/roost/new]
+          command: [python, -m, roost_cli.containers.helm, apply, /etc/roost/new]
           env: {{- include "roost.env" . | nindent 12 }}
             {{- if $serves }}
             - {name: ROOST_ADDRESS, value: "{{ include "roost.name" . }}-head:{{ .Values.head.port }}"}

@@ -24,7 +24,7 @@ spec:
       containers:
         - name: check
           {{- include "roost.container" . | nindent 10 }}
-          command: [python, -m, roost_cli.release, check, /etc/roost/new, /etc/roost/installed]
+          command: [python, -m, roost_cli.containers.helm, check, /etc/roost/new, /etc/roost/installed]
           args: [{{ quote .Release.Namespace }}]
           resources: {{- toYaml .Values.steps.resources | nindent 12 }}
           volumeMounts:

@@ -11,10 +11,10 @@ from roost.bus.ids import new_id
 from roost.core.errors import InvalidInput
 from roost.core.providers import PROCESS_PROVIDER, PROVIDERS
 from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec
-from roost_cli import services
-from roost_cli.display import counted, spinner
-from roost_cli.errands import run_errand
-from roost_cli.messages import printable, warn
+from roost_cli.local import services
+from roost_cli.local.provider_calls import run_errand
+from roost_cli.output.display import counted, spinner
+from roost_cli.output.messages import printable, warn
 
 _OR_REHEARSE = "or add --local to rehearse the nodes on this machine"
 

@@ -15,11 +15,11 @@ from roost.bus.errors import ClusterError
 from roost.bus.first_spec import store_first_spec
 from roost.bus.home import CLUSTER_ID, Home
 from roost.core.spec import ClusterSpec
-from roost_cli import ledger, log_files, services, stored
-from roost_cli.errands import ERRAND_TIMEOUT_S
-from roost_cli.messages import warn
-from roost_cli.supervisor import DETACH, READY, WARNING
-from roost_cli.teardown import GRACE_S, stop_cluster
+from roost_cli.local import ledger, log_files, services, stored
+from roost_cli.local.provider_calls import ERRAND_TIMEOUT_S
+from roost_cli.local.supervisor import DETACH, READY, WARNING
+from roost_cli.local.teardown import GRACE_S, stop_cluster
+from roost_cli.output.messages import warn
 
 _SUPERVISOR_GRACE_S = ERRAND_TIMEOUT_S + 6 * GRACE_S
 _LOCK_POLL_S = 0.05
@@ -32,7 +32,7 @@ class LocalCluster:
         self, home: Home, arguments: Sequence[str], environment: dict[str, str] | None = None
     ) -> None:
         self.home = home
-        self._command = [sys.executable, "-P", "-m", "roost_cli.supervisor", *arguments]
+        self._command = [sys.executable, "-P", "-m", "roost_cli.local.supervisor", *arguments]
         self._environment = environment
         self._detached = False
         self.resumed = False

@@ -9,7 +9,7 @@ from roost.core.preview import Nodes
 from roost.core.quantities import CPU, MEMORY
 from roost.core.shapes import Shape
 from roost.core.workload import Groups, Tasks
-from roost_cli.display import in_order
+from roost_cli.output.display import in_order
 
 Demands = Mapping[str, Tasks | Groups]
 # Some demands by name, each with a number.

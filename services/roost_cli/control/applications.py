@@ -13,12 +13,13 @@ from roost.bus.home import HOME_VARIABLE, TLS_CA, TLS_CERT, TLS_KEY, Home
 from roost.config.kuberay.applications import ServeConfig
 from roost.config.reader import STDIN
 from roost.core.why.phrases import listed
-from roost_cli import cluster_file, views
-from roost_cli.cluster_file import Found, Loaded
-from roost_cli.messages import warn
+from roost_cli.inputs import cluster_file
+from roost_cli.inputs.cluster_file import Found, Loaded
+from roost_cli.output import status_page
+from roost_cli.output.messages import warn
 
 if TYPE_CHECKING:
-    from roost_cli.client import Client
+    from roost_cli.control.client import Client
 
 # It uploads local folders, and waits for no install.
 _PATIENCE_S = 200
@@ -49,7 +50,7 @@ def deploy(
     An application that fails draws only a warning, as the cluster and the others go on.
     """
     config = loaded.cluster().serve
-    if config is None or not (config.applications or views.serve_runs(client.status())):
+    if config is None or not (config.applications or status_page.serve_runs(client.status())):
         return None
     cluster_file.report(Found(loaded.file, finding) for finding in config.passed_over)
     outcome = _run_driver(config, file, client.address, environment)

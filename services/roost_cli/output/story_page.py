@@ -9,7 +9,7 @@ from roost.bus.as_json import to_json
 from roost.history.clock import iso_time, local_time
 from roost.v1.control_plane_pb2 import GetHistoryResponse
 from roost.v1.history_pb2 import HistoryEvent
-from roost_cli.display import state, text
+from roost_cli.output.display import state, text
 
 _MAX_DETAIL_LINES = 12
 

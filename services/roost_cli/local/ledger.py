@@ -12,7 +12,7 @@ import psutil
 
 from roost.bus.home import Home
 from roost.bus.processes import start_time_s
-from roost_cli.services import RAYLET
+from roost_cli.local.services import RAYLET
 
 _FOLDER = "processes"
 _POLL_S = 0.005

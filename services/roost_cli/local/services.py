@@ -4,7 +4,7 @@ import os
 import sys
 
 from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, REDIS_URL, TLS_SETTINGS, TOKEN, Home
-from roost_cli.certificates import tls_variables
+from roost_cli.local.certificates import tls_variables
 
 # The roles of a home's processes.
 REDIS = "redis"

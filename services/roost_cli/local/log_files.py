@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from roost.bus.home import Home
-from roost_cli.services import LOGS
+from roost_cli.local.services import LOGS
 
 MAX_LOG_BYTES = 16 * 2**20
 ROTATE_EVERY_S = 30.0

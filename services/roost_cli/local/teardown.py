@@ -7,11 +7,11 @@ import shutil
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, LOG_MARK, REDIS_URL, TOKEN, Home
 from roost.bus.sign_in import DASHBOARD_PROBLEM, DASHBOARD_URL
-from roost_cli import ledger, services
-from roost_cli.certificates import forget_tls
-from roost_cli.errands import run_errand
-from roost_cli.redis_server import DATA_FOLDER
-from roost_cli.stored import HEAD_PORT
+from roost_cli.local import ledger, services
+from roost_cli.local.certificates import forget_tls
+from roost_cli.local.provider_calls import run_errand
+from roost_cli.local.redis_server import DATA_FOLDER
+from roost_cli.local.stored import HEAD_PORT
 
 GRACE_S = 5.0
 # Each needs the later ones in order to end cleanly.
@@ -57,7 +57,7 @@ def _forget_state(home: Home) -> None:
     if (home.path / DATA_FOLDER).exists():
         shutil.rmtree(home.path / DATA_FOLDER, ignore_errors=True)
     elif url and cluster_id:
-        from roost_cli.outside_redis import delete_keys
+        from roost_cli.local.outside_redis import delete_keys
 
         with contextlib.suppress(ClusterError):
             delete_keys(url, cluster_id)

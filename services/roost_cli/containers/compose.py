@@ -1,4 +1,4 @@
-"""`python -m roost_cli.compose FILE`: the step that docker-compose.yml runs before its services.
+"""The step that docker-compose.yml runs before its services.
 
 It does for the shared home what `roost up` does for its own, at each `docker compose up`.
 The services read its copy of the file, so a bad edit cannot keep one from restarting.
@@ -22,9 +22,10 @@ from roost.core.errors import InvalidInput
 from roost.core.providers import DOCKER_PROVIDER, PROVIDERS
 from roost.core.spec import ClusterSpec
 from roost.sdk import archives
-from roost_cli import cluster_file, stored
-from roost_cli.messages import report_error
-from roost_cli.source import Source
+from roost_cli.inputs import cluster_file
+from roost_cli.inputs.source import Source
+from roost_cli.local import stored
+from roost_cli.output.messages import report_error
 
 _DELETE = "docker compose down --volumes"
 _COPY = "cluster.yaml"

@@ -1,4 +1,4 @@
-"""`python -m roost_cli.probe PORT [HOST]`: a container's health check, for any service.
+"""A container's health check, for any service.
 
 An engine's own gRPC probe cannot send the token. This runs every few seconds, so it loads little.
 """
@@ -32,7 +32,7 @@ def probe(port: int, host: str = LOOPBACK) -> None:
 
 def main() -> None:
     if len(sys.argv) not in (2, 3) or not sys.argv[1].isdecimal():
-        sys.exit("usage: python -m roost_cli.probe PORT [HOST]")
+        sys.exit("usage: python -m roost_cli.containers.health_check PORT [HOST]")
     try:
         probe(int(sys.argv[1]), *sys.argv[2:])
     except ClusterError as error:

@@ -23,7 +23,7 @@ Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 
 
-class LogFile:
+class ExportedLog:
     """It answers as `Client` does, with the code that the GCS runs on its own log."""
 
     def __init__(self, path: Path) -> None:

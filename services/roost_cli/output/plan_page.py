@@ -14,7 +14,7 @@ from rich.text import Text
 from roost.core.preview import Preview, Waits
 from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec
 from roost.core.workload import Groups, Tasks
-from roost_cli.display import (
+from roost_cli.output.display import (
     MAX_ROWS,
     Cell,
     counted,
@@ -26,7 +26,7 @@ from roost_cli.display import (
     table,
     text,
 )
-from roost_cli.picture import Drawing, Gauge, Tally, cells, drawings
+from roost_cli.output.node_picture import Drawing, Gauge, Tally, cells, drawings
 
 _BAR_WIDTH = 24
 _MOST_NAMES = 6

@@ -25,11 +25,11 @@ from roost.bus.home import ADDRESS, CLUSTER_ID, LOOPBACK, REDIS_URL, TLS_CERT, T
 from roost.bus.ids import new_id
 from roost.bus.sign_in import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost.bus.sockets import listen, web_url
-from roost_cli import ledger, log_files, services, stored
-from roost_cli.certificates import set_up_tls
-from roost_cli.errands import last_words
-from roost_cli.redis_server import DATA_FOLDER, RedisServer
-from roost_cli.teardown import GRACE_S, stop_cluster
+from roost_cli.local import ledger, log_files, services, stored
+from roost_cli.local.certificates import set_up_tls
+from roost_cli.local.provider_calls import last_words
+from roost_cli.local.redis_server import DATA_FOLDER, RedisServer
+from roost_cli.local.teardown import GRACE_S, stop_cluster
 
 READY = "ready"
 WARNING = "warning: "
@@ -88,7 +88,7 @@ class Supervisor:
             set_up_tls(home, options.tls, options.host)
         url = self._start_redis(home.stored(REDIS_URL) or "" if resuming else "")
         if resuming:
-            from roost_cli.stored_log import check_is_whole
+            from roost_cli.local.stored_log import check_is_whole
 
             # First, so that a wrong ROOST_REDIS_URL does not replace the one that has the log.
             check_is_whole(home, url)

@@ -14,9 +14,9 @@ from rich.segment import Segment
 from roost.bus.errors import ClusterError
 from roost.history.clock import iso_time, local_time
 from roost.v1.control_plane_pb2 import GetStatusResponse
-from roost_cli import views
-from roost_cli.client import Client
-from roost_cli.display import console, counted, show, text
+from roost_cli.control.client import Client
+from roost_cli.output import status_page
+from roost_cli.output.display import console, counted, show, text
 
 INTERVAL_S = 1.0
 # Longer than a failover, which then passes unseen.
@@ -69,7 +69,7 @@ def _write_lines(looks: Iterator[Look]) -> None:
     for look in looks:
         content = {"error": look.problem, "time_ms": look.time_ms}
         if look.status and not look.problem:
-            content = views.status_json(look.status, look.address)
+            content = status_page.as_json(look.status, look.address)
         print(json.dumps(content), flush=True)
 
 
@@ -82,7 +82,7 @@ def _write_pages(looks: Iterator[Look], everything: bool) -> None:
         written, written_s = news, time.monotonic()
         print(f"--- {iso_time(look.time_ms)}")
         if look.status and not look.problem:
-            show(*views.status_page(look.status, look.address, everything), "")
+            show(*status_page.page(look.status, look.address, everything), "")
         else:
             show(text(f"error: {look.problem}"), "")
 
@@ -103,7 +103,7 @@ def _page(look: Look, everything: bool) -> Iterator[RenderableType]:
     if look.status:
         if look.problem:
             yield from ("", text(f"Last seen at {iso_time(look.status.time_ms)}:", "yellow"))
-        yield from views.status_page(look.status, look.address, everything, waiting_first=True)
+        yield from status_page.page(look.status, look.address, everything, waiting_first=True)
 
 
 class _Screen:

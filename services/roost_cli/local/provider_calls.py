@@ -2,7 +2,7 @@
 
 import subprocess
 
-from roost_cli import services
+from roost_cli.local import services
 
 ERRAND_TIMEOUT_S = 300.0
 _MAX_LAST_CHARS = 600

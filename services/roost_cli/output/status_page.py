@@ -16,8 +16,8 @@ from roost.core.spec import MAX_WORKERS
 from roost.history.clock import iso_time
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost.v1.status_pb2 import Actor, Group, Instance, Job, Node, NodeType, Waiting
-from roost_cli import services
-from roost_cli.display import (
+from roost_cli.local import services
+from roost_cli.output.display import (
     MAX_ROWS,
     Cell,
     amount,
@@ -38,7 +38,7 @@ LIVE_JOB_STATES = ("PENDING", "RUNNING")
 _RECENT_JOBS = 5
 
 
-def status_json(status: Status, address: str, past: bool = False) -> dict[str, Any]:
+def as_json(status: Status, address: str, past: bool = False) -> dict[str, Any]:
     content: dict[str, Any] = {"address": address} | to_json(status)
     for entry in content["services"] + content["nodes"]:
         # Another machine's pid, or an old one, would name some other process here.
@@ -47,7 +47,7 @@ def status_json(status: Status, address: str, past: bool = False) -> dict[str, A
     return content
 
 
-def status_page(
+def page(
     status: Status, address: str, everything: bool, past: bool = False, waiting_first: bool = False
 ) -> Iterator[RenderableType]:
     """Unless asked for everything, it leaves out what has ended and cuts long lists."""

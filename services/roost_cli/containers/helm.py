@@ -1,4 +1,4 @@
-"""`python -m roost_cli.release`: the steps that the Helm chart runs around the services."""
+"""The steps that the Helm chart runs around the services."""
 
 import argparse
 import asyncio
@@ -17,10 +17,10 @@ from roost.bus.streams import Bus
 from roost.core.errors import InvalidInput, Refused
 from roost.core.providers import KUBERNETES_PROVIDER
 from roost.core.spec import ClusterSpec
-from roost_cli.source import Source
+from roost_cli.inputs.source import Source
 
 if TYPE_CHECKING:
-    from roost_cli.cluster_file import Loaded
+    from roost_cli.inputs.cluster_file import Loaded
 
 # Less than the five minutes that Helm waits, so that the log has the cause when Helm gives up.
 _PATIENCE_S = 240.0
@@ -31,7 +31,7 @@ T = TypeVar("T")
 async def check(source: Source, installed: Source, namespace: str) -> None:
     """Before Helm changes anything. It needs no cluster, so an upgrade can mend a broken one."""
     from roost.core.decide.calls import changed_spec
-    from roost_cli import cluster_file
+    from roost_cli.inputs import cluster_file
 
     if find_spec("kubernetes_asyncio") is None:
         raise InvalidInput(
@@ -66,8 +66,8 @@ async def check(source: Source, installed: Source, namespace: str) -> None:
 
 async def apply(source: Source) -> None:
     """Straight to the leading GCS, since a head that waits for its gang cannot relay it."""
-    from roost_cli import cluster_file
-    from roost_cli.client import Client
+    from roost_cli.control.client import Client
+    from roost_cli.inputs import cluster_file
 
     loaded, token = cluster_file.load_to_run(source), Home.current().require(TOKEN)
     spec = loaded.cluster().spec
@@ -83,8 +83,8 @@ async def apply(source: Source) -> None:
 
 
 def _deploy(loaded: "Loaded", source: Source) -> None:
-    from roost_cli import applications
-    from roost_cli.client import Client
+    from roost_cli.control import applications
+    from roost_cli.control.client import Client
 
     with contextlib.closing(Client.find()) as client:
         try:
@@ -101,7 +101,7 @@ async def wait_for_redis() -> None:
 
 
 def _spec(source: Source) -> ClusterSpec:
-    from roost_cli import cluster_file
+    from roost_cli.inputs import cluster_file
 
     return cluster_file.load_to_run(source).cluster().spec
 
@@ -143,7 +143,9 @@ async def _to_the_end(step: Awaitable[None]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m roost_cli.release", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m roost_cli.containers.helm", description=__doc__
+    )
     steps = parser.add_subparsers(required=True)
     step = steps.add_parser("check")
     for name in ("folder", "installed_folder"):

@@ -162,7 +162,7 @@ class Client:
         return in_plain_words(error, self.address, self._home)
 
     def _is_stopped(self) -> bool:
-        from roost_cli import ledger, stored
+        from roost_cli.local import ledger, stored
 
         home = self._home or Home.current()
         is_own = home.stored(ADDRESS) == self.address

@@ -13,11 +13,12 @@ from collections import Counter
 from roost.bus.errors import ClusterError
 from roost.core.errors import InvalidInput
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
-from roost_cli import services, views
-from roost_cli.client import Client
-from roost_cli.display import counted, duration, note, spinner
-from roost_cli.local import LocalCluster
-from roost_cli.supervisor import START_TIMEOUT_S
+from roost_cli.control.client import Client
+from roost_cli.local import services
+from roost_cli.local.lifecycle import LocalCluster
+from roost_cli.local.supervisor import START_TIMEOUT_S
+from roost_cli.output import status_page
+from roost_cli.output.display import counted, duration, note, spinner
 
 POLL_S = 0.1
 _WATCH_POLL_S = 0.3
@@ -78,7 +79,7 @@ def wait_for_workers(
                 cluster.check()  # A service's own words say more than a failed call does.
             for line in [] if quiet else news.lines(status):
                 note(line)
-            running, roles = views.workers(status), Counter(s.role for s in status.services)
+            running, roles = status_page.workers(status), Counter(s.role for s in status.services)
             short = [t for t in status.node_types if running[t.name] < t.min_workers]
             if queued and (delays := _delays(status)):
                 short = [t for t in short if t.name not in delays]

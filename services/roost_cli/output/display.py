@@ -15,7 +15,7 @@ from rich.text import Text
 
 from roost.core.quantities import BYTE_RESOURCES, CPU, GPU, MEMORY, ONE, format_amount
 from roost.core.spec import MAX_WORKERS
-from roost_cli.messages import printable
+from roost_cli.output.messages import printable
 
 BAR_WIDTH = 12
 MAX_ROWS = 20

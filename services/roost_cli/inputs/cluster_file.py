@@ -13,8 +13,8 @@ from roost.config.review import review
 from roost.core.errors import InvalidInput
 from roost.core.providers import PROCESS_PROVIDER, PROVIDERS, cannot_launch
 from roost.core.spec import ClusterSpec
-from roost_cli.messages import report_error, warn
-from roost_cli.source import Source
+from roost_cli.inputs.source import Source
+from roost_cli.output.messages import report_error, warn
 
 
 class Found(NamedTuple):

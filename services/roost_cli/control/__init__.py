@@ -1,0 +1,1 @@
+"""Talking to a cluster, or to an export of its log."""

@@ -1,0 +1,1 @@
+"""Starting, supervising and stopping a cluster whose head is on this machine."""
