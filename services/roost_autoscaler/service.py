@@ -10,10 +10,11 @@ import structlog
 
 from roost.bus.errors import Trimmed, Unavailable
 from roost.bus.home import TOKEN, Home
+from roost.bus.leadership import leader_address
 from roost.bus.log import Log
-from roost.bus.presence import announce, leader_address
 from roost.bus.server import Server
 from roost.bus.service import first_to_end, now_ms, pauses, wait_for_event
+from roost.bus.service_list import announce
 from roost.bus.streams import Bus
 from roost.core.fold import apply_batch
 from roost.core.scaling.earmarks import Intent

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from roost.bus.sign_in import KEY_PARAMETER, LINK_COMMAND, cookie_name, read_only_key
+from roost.bus.dashboard_key import KEY_PARAMETER, LINK_COMMAND, cookie_name, read_only_key
 from roost_dashboard.errors import HttpError
 from roost_dashboard.hosts import Hosts
 

@@ -13,10 +13,11 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from roost.bus.addresses import advertised_address
+from roost.bus.dashboard_key import LINK_COMMAND, sign_in_link
 from roost.bus.home import ADDRESS, CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, TOKEN, Home
-from roost.bus.presence import announce, leader_address
+from roost.bus.leadership import leader_address
 from roost.bus.service import first_to_end
-from roost.bus.sign_in import LINK_COMMAND, sign_in_link
+from roost.bus.service_list import announce
 from roost.bus.sockets import checked_url, web_url
 from roost.bus.streams import Bus
 from roost.bus.tls import Tls

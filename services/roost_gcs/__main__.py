@@ -3,10 +3,10 @@
 import argparse
 
 from roost.bus.home import LOOPBACK, TOKEN, Home
-from roost.bus.leader import CONTROL_PLANE, GCS
-from roost.bus.presence import announce
+from roost.bus.leader_client import CONTROL_PLANE, GCS
 from roost.bus.server import Server
 from roost.bus.service import first_to_end, run_service
+from roost.bus.service_list import announce
 from roost.bus.streams import Bus
 from roost.internal.calls_pb2_grpc import add_GcsServicer_to_server
 from roost.v1.control_plane_pb2_grpc import add_ControlPlaneServicer_to_server

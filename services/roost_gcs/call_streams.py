@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator
 import grpc
 
 from roost.bus.channels import in_batches, too_large
-from roost.bus.leader import MAX_OPEN_CALLS
+from roost.bus.leader_client import MAX_OPEN_CALLS
 from roost.bus.server import Context
 from roost.bus.service import first_to_end
 from roost.bus.streams import Bus
 from roost.internal import calls_pb2 as calls
 from roost.internal.calls_pb2 import Answer, AnswerBatch, CallBatch, Refusal
 from roost.internal.calls_pb2_grpc import GcsServicer
-from roost_gcs.callers import Caller
 from roost_gcs.leader import NOT_LEADING, Leader
 from roost_gcs.refusals import as_status
 from roost_gcs.replica import Replica
+from roost_gcs.waiting_calls import Caller
 
 
 class CallStreams(GcsServicer):

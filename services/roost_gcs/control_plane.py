@@ -4,13 +4,13 @@ import asyncio
 import re
 
 from roost.bus.ids import new_id
+from roost.bus.job_output import read_output
 from roost.bus.log import Log
-from roost.bus.outputs import read_output
-from roost.bus.presence import list_services
+from roost.bus.malformed_reports import count_set_aside
+from roost.bus.metric_totals import Totals
 from roost.bus.server import Context
-from roost.bus.set_aside import count_set_aside
+from roost.bus.service_list import list_services
 from roost.bus.streams import Bus
-from roost.bus.totals import Totals
 from roost.core import views
 from roost.core.answers import Reader
 from roost.core.demands import JobState
@@ -24,12 +24,12 @@ from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
 from roost.v1.status_pb2 import Job, Service
-from roost_gcs.followers import Followers
-from roost_gcs.gauges import Gauges, read_gauges
-from roost_gcs.historians import MAX_STATUS_BYTES, Historians, Kind
-from roost_gcs.paced import Paced
+from roost_gcs.history.pool import MAX_STATUS_BYTES, Historians, Kind
+from roost_gcs.metrics.gauges import Gauges, read_gauges
+from roost_gcs.paced_reads import Paced
 from roost_gcs.refusals import as_status
 from roost_gcs.replica import Replica
+from roost_gcs.stream_limits import Followers
 
 _OUTPUT_POLL_MS = 100
 _CURSOR = re.compile(r"([0-9]{1,18}-[0-9]{1,18})?")
@@ -231,7 +231,7 @@ def _bounded_status(reader: Reader) -> v1.GetStatusResponse:
 
 def _text(gauges: Gauges, totals: Totals, services: list[Service]) -> str:
     # Slow to import, and many clusters are never scraped.
-    from roost_gcs.exposition import Readings
+    from roost_gcs.metrics.exposition import Readings
 
     return Readings(gauges, totals, services).text()
 

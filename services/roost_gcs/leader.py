@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import structlog
 
+from roost.bus.data_loss import HighMark
 from roost.bus.errors import Fenced
+from roost.bus.leadership import Leadership, renew_leadership
 from roost.bus.log import LOG_FORMAT, Log
-from roost.bus.loss import HighMark
-from roost.bus.presence import Leadership, renew_leadership
 from roost.bus.service import first_to_end, now_ms
 from roost.bus.streams import Bus
 from roost.core.answers import Reader
@@ -23,11 +23,11 @@ from roost.core.state import State
 from roost.internal.calls_pb2 import Answer, Call, ReportId
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import Report
-from roost_gcs.attendance import Attendance
-from roost_gcs.callers import Caller, OpenCall, WaitingCalls
-from roost_gcs.meter import Meter
+from roost_gcs.metrics.meter import Meter
+from roost_gcs.node_connections import Attendance
+from roost_gcs.report_intake import sound_reports
 from roost_gcs.retention import Retention, Snapshots
-from roost_gcs.screening import sound_reports
+from roost_gcs.waiting_calls import Caller, OpenCall, WaitingCalls
 
 NOT_LEADING = "this GCS is not the leader"
 

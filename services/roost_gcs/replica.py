@@ -7,12 +7,12 @@ from typing import NoReturn
 
 import structlog
 
+from roost.bus.data_loss import HighMark, LostData
 from roost.bus.errors import Fenced, Trimmed, Unavailable
 from roost.bus.first_spec import first_spec
 from roost.bus.home import Home
+from roost.bus.leadership import Leadership, resign, take_leadership
 from roost.bus.log import Log
-from roost.bus.loss import HighMark, LostData
-from roost.bus.presence import Leadership, resign, take_leadership
 from roost.bus.service import pauses
 from roost.bus.streams import Bus
 from roost.core.errors import Refused

@@ -9,8 +9,8 @@ import subprocess
 import sys
 import time
 
+from roost.bus.leadership import leader_address, resign, take_leadership
 from roost.bus.log import LOG_FORMAT, Log
-from roost.bus.presence import leader_address, resign, take_leadership
 from roost.bus.streams import Bus
 from roost.core.decide.turn import Turn
 from roost.core.quantities import ONE

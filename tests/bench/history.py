@@ -14,8 +14,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from roost.bus.leadership import leader_address, resign, take_leadership
 from roost.bus.log import LOG_FORMAT, Log
-from roost.bus.presence import leader_address, resign, take_leadership
 from roost.bus.service import now_ms
 from roost.bus.streams import Bus
 from roost.core.decide.turn import Turn

@@ -13,8 +13,8 @@ from roost.core.quantities import ONE
 from roost.core.spec import NO_FILE
 from roost.core.state import State
 from roost.internal.events_pb2 import Event
-from roost_gcs.gauges import read_gauges
-from roost_gcs.meter import Meter
+from roost_gcs.metrics.gauges import read_gauges
+from roost_gcs.metrics.meter import Meter
 
 GPUS = 4
 BACKLOGS = 2

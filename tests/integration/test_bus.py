@@ -3,8 +3,8 @@
 import pytest
 
 from roost.bus.errors import ClusterError, Fenced, Unavailable
+from roost.bus.leadership import leader_address, renew_leadership, resign, take_leadership
 from roost.bus.log import LOG_FORMAT, Log
-from roost.bus.presence import leader_address, renew_leadership, resign, take_leadership
 from roost.bus.streams import Bus
 from roost.internal.events_pb2 import Batch, Event
 from roost.internal.notices_pb2 import NodeBatch

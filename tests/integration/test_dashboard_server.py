@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from roost.bus.sign_in import cookie_name, read_only_key
+from roost.bus.dashboard_key import cookie_name, read_only_key
 from roost.v1 import control_plane_pb2 as api
 from roost.v1 import control_plane_pb2_grpc
 from roost.v1.status_pb2 import Node

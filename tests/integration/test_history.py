@@ -11,7 +11,7 @@ import pytest
 
 from roost.history.file import HEADER
 from roost.v1.history_pb2 import Time
-from roost_gcs.historians import MAX_AT_ONCE
+from roost_gcs.history.pool import MAX_AT_ONCE
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 
@@ -136,7 +136,7 @@ def test_a_time_that_is_not_kept_is_refused_with_the_span(night):
 
 
 def historians(cluster):
-    return [each for each in cluster.processes() if "roost_gcs.historian" in each.cmdline()]
+    return [each for each in cluster.processes() if "roost_gcs.history.historian" in each.cmdline()]
 
 
 def test_many_questions_share_a_few_processes_that_may_die(night):

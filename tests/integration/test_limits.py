@@ -15,17 +15,17 @@ from roost.bus.channels import (
     open_aio_channel,
     token_metadata,
 )
-from roost.bus.leader import LeaderClient, discover
+from roost.bus.leader_client import LeaderClient, discover
+from roost.bus.malformed_reports import REPORTS_KEPT, count_set_aside
 from roost.bus.server import Server
-from roost.bus.set_aside import REPORTS_KEPT, count_set_aside
 from roost.bus.streams import Bus
 from roost.core.spec import NO_FILE
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import Report
 from roost_gcs.call_streams import deliverable
-from roost_gcs.followers import MAX_FOLLOWERS, Followers
 from roost_gcs.refusals import as_status
-from roost_gcs.screening import sound_reports
+from roost_gcs.report_intake import sound_reports
+from roost_gcs.stream_limits import MAX_FOLLOWERS, Followers
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 from tests.virtual.cluster import VirtualCluster

@@ -6,12 +6,12 @@ import threading
 
 import pytest
 
+from roost.bus.data_loss import HighMark, LostData
 from roost.bus.errors import ClusterError, Fenced, Trimmed
 from roost.bus.home import CLUSTER_ID, Home
+from roost.bus.job_output import read_output, write_output
+from roost.bus.leadership import leader_address, resign, take_leadership
 from roost.bus.log import LOG_FORMAT, Log, pack
-from roost.bus.loss import HighMark, LostData
-from roost.bus.outputs import read_output, write_output
-from roost.bus.presence import leader_address, resign, take_leadership
 from roost.bus.streams import Bus
 from roost.core.decide import decide
 from roost.core.errors import InvalidInput
@@ -22,9 +22,9 @@ from roost.internal.calls_pb2 import Call, Floor
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
 from roost_cli.local import ledger
-from roost_gcs.callers import Caller
 from roost_gcs.leader import Leader
 from roost_gcs.retention import Retention, Snapshots
+from roost_gcs.waiting_calls import Caller
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 

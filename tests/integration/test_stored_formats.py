@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from roost.bus.leadership import take_leadership
 from roost.bus.log import Log, parse_batch, unpack
-from roost.bus.presence import take_leadership
 from roost.bus.streams import Bus
 from roost.core.fold import apply_batch
 from roost.core.state import State

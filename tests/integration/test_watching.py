@@ -11,15 +11,15 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from roost.bus.errors import Fenced
+from roost.bus.leadership import resign, take_leadership
 from roost.bus.log import LOG_FORMAT, Log
-from roost.bus.presence import resign, take_leadership
+from roost.bus.metric_totals import load_totals
 from roost.bus.service import now_ms
 from roost.bus.streams import Bus
-from roost.bus.totals import load_totals
 from roost.core.fold import apply_batch
 from roost.core.state import State
 from roost.internal.events_pb2 import Batch
-from roost_gcs.meter import Meter
+from roost_gcs.metrics.meter import Meter
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 from tests.unit.history.nights import night

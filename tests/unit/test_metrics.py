@@ -13,10 +13,10 @@ from roost.core.answers import Reader
 from roost.core.quantities import ONE
 from roost.v1.control_plane_pb2 import GetMetricsResponse
 from roost_dashboard.metrics import scrape
-from roost_gcs.exposition import MAX_RESOURCES, Readings
-from roost_gcs.gauges import read_gauges
-from roost_gcs.meter import MAX_NODE_TYPES, OTHER_TYPES
-from roost_gcs.paced import Paced
+from roost_gcs.metrics.exposition import MAX_RESOURCES, Readings
+from roost_gcs.metrics.gauges import read_gauges
+from roost_gcs.metrics.meter import MAX_NODE_TYPES, OTHER_TYPES
+from roost_gcs.paced_reads import Paced
 from tests.unit.history.nights import cluster_of, night
 
 TOP = Path(__file__).parents[2]

@@ -3,9 +3,9 @@
 import time
 from typing import TYPE_CHECKING
 
+from roost.bus.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL, read_only_key, sign_in_link
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, TOKEN, Home
-from roost.bus.sign_in import DASHBOARD_PROBLEM, DASHBOARD_URL, read_only_key, sign_in_link
 from roost.bus.sockets import checked_url
 from roost_cli.local import ledger, services
 from roost_cli.output.messages import print_json, printable, warn

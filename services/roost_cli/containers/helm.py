@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.home import TOKEN, Home
-from roost.bus.presence import leader_address
+from roost.bus.leadership import leader_address
 from roost.bus.service import pauses, run_service
 from roost.bus.streams import Bus
 from roost.core.errors import InvalidInput, Refused

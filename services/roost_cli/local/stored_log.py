@@ -2,8 +2,8 @@
 
 import asyncio
 
+from roost.bus.data_loss import HighMark
 from roost.bus.home import CLUSTER_ID, Home
-from roost.bus.loss import HighMark
 from roost.bus.streams import Bus
 
 

@@ -20,10 +20,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from roost.bus.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, LOOPBACK, REDIS_URL, TLS_CERT, TOKEN, Home
 from roost.bus.ids import new_id
-from roost.bus.sign_in import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost.bus.sockets import listen, web_url
 from roost_cli.local import ledger, log_files, services, stored
 from roost_cli.local.certificates import set_up_tls

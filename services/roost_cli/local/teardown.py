@@ -4,9 +4,9 @@ import contextlib
 import os
 import shutil
 
+from roost.bus.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, LOG_MARK, REDIS_URL, TOKEN, Home
-from roost.bus.sign_in import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost_cli.local import ledger, services
 from roost_cli.local.certificates import forget_tls
 from roost_cli.local.provider_calls import run_errand

@@ -5,9 +5,9 @@ import sys
 import warnings
 from typing import Any
 
+from roost.bus.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL, LINK_COMMAND, sign_in_link
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, TOKEN, Home
-from roost.bus.sign_in import DASHBOARD_PROBLEM, DASHBOARD_URL, LINK_COMMAND, sign_in_link
 
 # From here to the line that called `init`.
 _CALLER_LEVEL = 4

@@ -1,4 +1,4 @@
-"""`python -m roost_gcs.historian`: answers one GCS's questions about the past, one at a time.
+"""`python -m roost_gcs.history.historian`: answers one GCS's questions about the past, one at a time.
 
 A fold can take a minute of CPU, which in a thread would slow the leader's loop. So this process
 reads Redis by itself, at a lower priority. It ends when its stdin closes, or its GCS has gone.
@@ -34,8 +34,8 @@ from roost.v1.control_plane_pb2 import (
     GetTimelineRequest,
     WhyRequest,
 )
-from roost_gcs.historians import FRAME, MAX_STATUS_BYTES, Kind, frame
-from roost_gcs.live_log import LiveLog, open_log
+from roost_gcs.history.live_log import LiveLog, open_log
+from roost_gcs.history.pool import FRAME, MAX_STATUS_BYTES, Kind, frame
 
 _NICENESS = 5
 # One may come from a command, and so many look like a slider.

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
 from roost.bus.errors import Unavailable
+from roost.bus.metric_totals import Totals, load_totals, store_totals
 from roost.bus.streams import Bus
-from roost.bus.totals import Totals, load_totals, store_totals
 from roost.core.demands import Demand
 from roost.core.spec import ClusterSpec
 from roost.core.state import State

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import structlog
 
-from roost.bus.leader import MAX_OPEN_CALLS
+from roost.bus.leader_client import MAX_OPEN_CALLS
 from roost.core.answers import Reader, awaited
 from roost.core.decide import Decision, refusal_of
 from roost.core.descriptions import subject_of

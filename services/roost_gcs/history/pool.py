@@ -120,7 +120,10 @@ class _Historian:
 
     @classmethod
     async def start(cls) -> "_Historian":
-        pipe, command = asyncio.subprocess.PIPE, (sys.executable, "-P", "-m", "roost_gcs.historian")
+        pipe, command = (
+            asyncio.subprocess.PIPE,
+            (sys.executable, "-P", "-m", "roost_gcs.history.historian"),
+        )
         try:
             return cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe))
         except OSError as error:

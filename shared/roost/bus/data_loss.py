@@ -5,8 +5,8 @@ import time
 
 from roost.bus.errors import ClusterError
 from roost.bus.home import CLUSTER_ID, LOG_MARK, Home
+from roost.bus.leadership import declare_lost, declared_loss
 from roost.bus.log import Log
-from roost.bus.presence import declare_lost
 from roost.bus.streams import Bus
 
 _WRITE_EVERY_S = 1.0
@@ -38,8 +38,8 @@ class HighMark:
     async def check_redis(self) -> None:
         """It asks Redis itself, as a follower's state can be ahead of one that has lost data."""
         await self.check(await Log(self._bus).end(), self.sequence)
-        if problem := await self._bus.redis.command("GET", self._bus.key("lost")):
-            raise LostData(problem.decode())
+        if problem := await declared_loss(self._bus):
+            raise LostData(problem)
 
     async def check(self, log_end: int, reached: int) -> None:
         """`reached` is a batch that someone had seen before the log was read to `log_end`."""

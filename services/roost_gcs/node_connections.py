@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from roost_gcs.callers import Caller
+from roost_gcs.waiting_calls import Caller
 
 
 class Attendance:

@@ -19,7 +19,7 @@ from roost.bus.channels import (
     too_large,
 )
 from roost.bus.errors import ClusterError, Unavailable
-from roost.bus.presence import NO_LEADER, NoLeader, leader_address
+from roost.bus.leadership import NO_LEADER, NoLeader, leader_address
 from roost.bus.server import Context
 from roost.bus.service import first_to_end, pauses
 from roost.bus.streams import Bus

@@ -9,14 +9,14 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 
-from roost.bus.totals import Totals
+from roost.bus.metric_totals import Totals
 from roost.core.demands import Actor, Backlog, Group, Job
 from roost.core.nodes import InstanceState, NodeState
 from roost.core.quantities import CPU, GPU, MEMORY, to_number
 from roost.core.reasons import Code, Outlook
 from roost.v1.status_pb2 import Service
-from roost_gcs.gauges import Gauges
-from roost_gcs.meter import APPEND, FAILURES, LAUNCHES, PLACEMENT, Histogram
+from roost_gcs.metrics.gauges import Gauges
+from roost_gcs.metrics.meter import APPEND, FAILURES, LAUNCHES, PLACEMENT, Histogram
 
 MAX_RESOURCES = 50
 _FOLLOWERS = ("gcs", "autoscaler")

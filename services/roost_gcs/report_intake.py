@@ -6,7 +6,7 @@ from google.protobuf.message import DecodeError
 
 from roost.bus.connection import Entry
 from roost.bus.log import Log
-from roost.bus.set_aside import set_aside
+from roost.bus.malformed_reports import set_aside
 from roost.bus.streams import Bus
 from roost.core.decide.malformed import check_report
 from roost.core.errors import InvalidInput

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from roost.core import views
 from roost.core.answers import Reader
 from roost.core.waits import waits
-from roost_gcs.meter import OTHER_TYPES, type_labels
+from roost_gcs.metrics.meter import OTHER_TYPES, type_labels
 
 
 @dataclass
