@@ -14,7 +14,7 @@ from roost.core.errors import InvalidInput
 from roost.core.labels import checked_labels
 from roost.core.quantities import CPU, GPU, MEMORY, ONE, to_units
 from roost.sdk.blob_files import SPILL_VARIABLE
-from roost_raylet.detect import Offer, find_offer, memory_bytes
+from roost_raylet.machine.detect import Offer, find_offer, memory_bytes
 from roost_raylet.service import Settings, serve
 
 _AMOUNT_FLAGS = {CPU: "num-cpus", GPU: "num-gpus", MEMORY: "memory"}

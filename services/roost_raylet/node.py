@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from roost.bus.leader import LeaderClient
+from roost.bus.leader_client import LeaderClient
 from roost.bus.service import first_to_end
 from roost.bus.spares import StoredSpares
 from roost.bus.streams import Bus
@@ -17,32 +17,32 @@ from roost.internal.notices_pb2 import NodeBatch, NodeNotice, Notice
 from roost.internal.reports_pb2 import NodeReport
 from roost.internal.types_pb2 import NodeInfo
 from roost.sdk import protocol as p
-from roost_raylet.actor_calls import ActorCalls
-from roost_raylet.advice import Advice
-from roost_raylet.awaits import Awaits
 from roost_raylet.background import Background
-from roost_raylet.backlogs import Backlogs
-from roost_raylet.blobs import Blobs
-from roost_raylet.client import Home
-from roost_raylet.creations import Creations
-from roost_raylet.departure import Departure
-from roost_raylet.drivers import Drivers
-from roost_raylet.forks import Forks
-from roost_raylet.handover import Handover
-from roost_raylet.heir import Heir
-from roost_raylet.host import Host
-from roost_raylet.hosted import Site
-from roost_raylet.objects import Objects
-from roost_raylet.peers import Peers
-from roost_raylet.reporter import Reporter
-from roost_raylet.spares import Spares
-from roost_raylet.store import Store
-from roost_raylet.tasks import Tasks
-from roost_raylet.verdicts import Verdicts
-from roost_raylet.waits import Waits
-from roost_raylet.why import Why
-from roost_raylet.will import Will
-from roost_raylet.workers import Workers
+from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.gcs.watches import Waits
+from roost_raylet.home.actor_calls import ActorCalls
+from roost_raylet.home.backlogs import Backlogs
+from roost_raylet.home.client import Home
+from roost_raylet.home.creations import Creations
+from roost_raylet.home.drivers import Drivers
+from roost_raylet.home.spares import Spares
+from roost_raylet.home.tasks import Tasks
+from roost_raylet.host.lease import Site
+from roost_raylet.host.leases import Host
+from roost_raylet.host.workers import Workers
+from roost_raylet.leaving.departure import Departure
+from roost_raylet.leaving.handover import Handover
+from roost_raylet.leaving.heir import Heir
+from roost_raylet.leaving.will import Will
+from roost_raylet.links.peers import Peers
+from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.store import Store
+from roost_raylet.objects.table import Objects
+from roost_raylet.processes.forks import Forks
+from roost_raylet.reasons.advice import Advice
+from roost_raylet.reasons.why import Why
+from roost_raylet.reasons.withdrawals import Verdicts
+from roost_raylet.reasons.worker_waits import Awaits
 
 _MIN_IDLE_WORKERS = 4
 _LAST_REPORT_PATIENCE_S = 1.0

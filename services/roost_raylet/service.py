@@ -19,7 +19,7 @@ from roost.bus.addresses import TOWARD_HEAD, host_toward
 from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.home import ADDRESS, REDIS_URL, TOKEN, Home
 from roost.bus.ids import new_id
-from roost.bus.leader import CONTROL_PLANE, GCS, LeaderClient, discover
+from roost.bus.leader_client import CONTROL_PLANE, GCS, LeaderClient, discover
 from roost.bus.server import Server
 from roost.bus.service import first_to_end, pauses
 from roost.bus.streams import Bus
@@ -29,12 +29,12 @@ from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
 from roost.internal.types_pb2 import NodeInfo
 from roost.sdk.wire import VERSIONS
-from roost_raylet.detect import Offer
-from roost_raylet.folder import private_folder
-from roost_raylet.forks import Forks
+from roost_raylet.links.servicer import RAYLET, Servicer
+from roost_raylet.machine.detect import Offer
+from roost_raylet.machine.folder import private_folder
 from roost_raylet.node import Machine, Node
-from roost_raylet.servicer import RAYLET, Servicer
-from roost_raylet.why import NO_DEMAND
+from roost_raylet.processes.forks import Forks
+from roost_raylet.reasons.why import NO_DEMAND
 
 _MAX_OPEN_FILES = 65_536
 _LEADER_PATIENCE_S = 3.0

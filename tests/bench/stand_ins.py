@@ -11,7 +11,7 @@ from roost.core.quantities import ONE
 from roost.internal import notices_pb2 as notices
 from roost.internal.reports_pb2 import LEASE_PHASE_RUNNING, Report
 from roost.sdk.wire import VERSIONS
-from roost_raylet.reporter import HEARTBEAT_S
+from roost_raylet.gcs.reporter import HEARTBEAT_S
 
 _AT_ONCE = 50
 

@@ -12,7 +12,7 @@ import pytest
 
 import roost
 from roost.exceptions import OutOfMemoryError, WorkerCrashedError
-from roost_raylet.memory import Memory
+from roost_raylet.host.memory_monitor import Memory
 from tests.integration.driving import Caller, call, cluster_of, driving, is_all_free, until_exists
 from tests.support.waiting import wait_until
 

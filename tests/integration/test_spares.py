@@ -13,7 +13,7 @@ from roost import exceptions
 from roost.bus.home import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, Home
 from roost.bus.spares import StoredSpares
 from roost.bus.streams import Bus
-from roost_raylet.spares import MAX_SPARE_BYTES
+from roost_raylet.home.spares import MAX_SPARE_BYTES
 from tests.integration.driving import (
     Caller,
     call,

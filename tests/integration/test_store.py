@@ -14,7 +14,7 @@ import pytest
 
 import roost
 from roost import exceptions
-from roost_raylet.folder import SHARED_MEMORY
+from roost_raylet.machine.folder import SHARED_MEMORY
 from tests.integration.driving import call, cluster_of, driving, node_id, raylet_pid, stored_blobs
 from tests.integration.joining import alive, join_node, on, raylet_command
 from tests.support.waiting import wait_until

@@ -10,13 +10,13 @@ import pytest
 from roost.internal.reports_pb2 import HostedLease
 from roost.internal.types_pb2 import Awaited
 from roost.sdk import protocol as p
-from roost_raylet import awaits
-from roost_raylet.actor_calls import Route
 from roost_raylet.background import Background
-from roost_raylet.backlog import Backlog
-from roost_raylet.objects import Objects
-from roost_raylet.peers import Peers
-from roost_raylet.tasks import Pending, Tasks
+from roost_raylet.home.actor_calls import Route
+from roost_raylet.home.backlog import Backlog
+from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.links.peers import Peers
+from roost_raylet.objects.table import Objects
+from roost_raylet.reasons import worker_waits
 
 ME = "me@here"
 JOB = p.Job("job", "", ME, p.JobOptions())
@@ -24,13 +24,13 @@ JOB = p.Job("job", "", ME, p.JobOptions())
 
 @pytest.fixture
 async def node(monkeypatch):
-    monkeypatch.setattr(awaits, "_ROUND_S", 0.001)
+    monkeypatch.setattr(worker_waits, "_ROUND_S", 0.001)
     background, numbers = Background(), itertools.count()
     peers = Peers(ME, "token", mock.Mock(), background)
     peers.handle(p.Push, lambda *_: None)
     objects = Objects(peers, mock.Mock(), mock.Mock(), background)
     tasks, status = Tasks(peers, objects, background), HostedLease()
-    tracer = awaits.Awaits(peers, objects, mock.Mock(), background)
+    tracer = worker_waits.Awaits(peers, objects, mock.Mock(), background)
 
     def admit(*inputs, **fields):
         ids = tuple(each.task.id for each in inputs)
@@ -50,7 +50,7 @@ async def node(monkeypatch):
             await asyncio.sleep(0.001)
         return status.awaited if status.HasField("awaited") else None
 
-    worker = awaits.Awaiting(tracer, JOB, lambda: status)
+    worker = worker_waits.Awaiting(tracer, JOB, lambda: status)
     yield SimpleNamespace(
         tasks=tasks, admit=admit, backlog=backlog, worker=worker, status=status, shown=shown
     )

@@ -4,8 +4,8 @@ import pytest
 
 from roost.core.errors import InvalidInput
 from roost.core.quantities import ONE
-from roost_raylet import detect
 from roost_raylet.__main__ import overrides_from, parse_arguments
+from roost_raylet.machine import detect
 
 GIB = 2**30
 THREE_GPUS = "".join(f"{n}, GPU-{n}{n}ab-cd, NVIDIA A100-SXM4-40GB\n" for n in range(3))

@@ -7,7 +7,7 @@ import pytest
 
 from roost.sdk.transport import SocketTransport
 from roost.sdk.wire import raylet_folder
-from roost_raylet.folder import private_folder
+from roost_raylet.machine.folder import private_folder
 
 ADDRESS = f"test-{os.getpid()}:1"
 

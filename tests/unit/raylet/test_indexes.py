@@ -1,8 +1,8 @@
 """What uv is told of indexes, and what of that may be shown."""
 
 from roost.sdk.protocol import Packages
-from roost_raylet.builds import without_secrets
-from roost_raylet.indexes import uv_settings, with_options_lifted
+from roost_raylet.environments.builds import without_secrets
+from roost_raylet.environments.indexes import uv_settings, with_options_lifted
 
 
 def test_an_address_stays_off_the_command_line():

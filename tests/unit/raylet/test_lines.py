@@ -9,12 +9,12 @@ import pytest
 
 from roost.internal.types_pb2 import Preference, TaskClass
 from roost.sdk import protocol as p
-from roost_raylet import streams
-from roost_raylet.actor_calls import Route
 from roost_raylet.background import Background
-from roost_raylet.backlog import SATURATING_QUEUE, Backlog
-from roost_raylet.objects import Objects
-from roost_raylet.tasks import Pending, Tasks
+from roost_raylet.home import generators
+from roost_raylet.home.actor_calls import Route
+from roost_raylet.home.backlog import SATURATING_QUEUE, Backlog
+from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.objects.table import Objects
 
 ME, HOST = "me@here", "host@there"
 JOB = p.Job("job", "", ME, p.JobOptions())
@@ -171,7 +171,7 @@ async def test_a_failed_environment_fails_the_queue_with_no_retry_and_spares_run
 
 
 async def test_a_stream_pauses_at_its_cap_and_the_driver_is_told(home, monkeypatch):
-    monkeypatch.setattr(streams, "MAX_UNREAD_BYTES", 10)
+    monkeypatch.setattr(generators, "MAX_UNREAD_BYTES", 10)
     stream = home.admit("endless", yields=p.Yields(p.Returns.STREAMING)).stream
     assert await stream.room(0) == p.WINDOW_ITEMS
     assert [stream.add(index, p.Value(b"12345")) for index in (0, 0, 1)] == [True, False, True]

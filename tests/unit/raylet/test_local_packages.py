@@ -2,7 +2,7 @@
 
 import pytest
 
-from roost_raylet.local_packages import fingerprint
+from roost_raylet.environments.local_packages import fingerprint
 from tests.integration.packages import tree
 
 

@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from roost_raylet import memory
-from roost_raylet.memory import Memory, Monitor, Stake, Usage, choose_victim
+from roost_raylet.host import memory_monitor
+from roost_raylet.host.memory_monitor import Memory, Monitor, Stake, Usage, choose_victim
 from tests.integration.packages import tree
 
 GIB = 2**30
@@ -82,9 +82,9 @@ async def test_workers_are_killed_as_far_as_they_are_the_cause(
     monkeypatch.setenv("ROOST_MEMORY_THRESHOLD", "0.7")
     worker = Worker()
     monitor = Monitor(lambda: [worker], Memory(tree(tmp_path, V2)))
-    with mock.patch.object(memory, "private_bytes", return_value=[int(held_gib * GIB)]):
+    with mock.patch.object(memory_monitor, "private_bytes", return_value=[int(held_gib * GIB)]):
         await monitor.check()
         assert bool(worker.shortage) == at_once
-        monkeypatch.setattr(memory, "_OTHERS_FIRST_S", 0)
+        monkeypatch.setattr(memory_monitor, "_OTHERS_FIRST_S", 0)
         await monitor.check()
     assert bool(worker.shortage) == later

@@ -12,8 +12,8 @@ from roost.internal.calls_pb2 import Answer
 from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
 from roost.sdk import protocol as p
 from roost_raylet.background import Background
-from roost_raylet.peers import NodeGone, Peers
-from roost_raylet.servicer import RAYLET, Servicer
+from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.links.servicer import RAYLET, Servicer
 
 TOKEN = "token"
 CUT_AFTER_BYTES = 1_500_000

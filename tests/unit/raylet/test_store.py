@@ -6,7 +6,7 @@ import pytest
 
 from roost.sdk import blob_files
 from roost.sdk.protocol import Failure, Value
-from roost_raylet.store import Store
+from roost_raylet.objects.store import Store
 
 MIB = 2**20
 

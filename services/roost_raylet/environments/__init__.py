@@ -1,0 +1,1 @@
+"""Runtime environments: building their parts, and caching them on this node."""

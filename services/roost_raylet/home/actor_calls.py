@@ -1,0 +1,272 @@
+"""As home: the way from this node's callers to each actor."""
+
+import asyncio
+import contextlib
+from collections import OrderedDict
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from roost.bus.leader_client import LeaderClient
+from roost.core.errors import Refused
+from roost.internal.calls_pb2 import ActorAnswer, Call, KillActor
+from roost.internal.types_pb2 import TaskClass
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
+from roost_raylet.background import Background
+from roost_raylet.gcs import kill_causes
+from roost_raylet.gcs.watches import Waits
+from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.table import Objects
+from roost_raylet.reasons.withdrawals import Verdicts
+
+# A route is kept while it is used, since a new one must ask the GCS for the way.
+_IDLE_ROUTE_S = 300.0
+_LAST_RESULTS_PATIENCE_S = 1.0
+_NEVER_CREATED = (Failure.ACTOR_DIED, Failure.ACTOR_REFUSED, Failure.IMPOSSIBLE)
+# By `ActorAnswer.failure`. Any other death is ACTOR_DIED.
+_DEATHS: dict[str, Failure] = {
+    "refused": Failure.ACTOR_REFUSED,
+    "preempted": Failure.ACTOR_PREEMPTED,
+    Failure.ACTOR_PREEMPTED: Failure.ACTOR_PREEMPTED,
+    Failure.ACTOR_INIT_FAILED: Failure.ACTOR_INIT_FAILED,
+    Failure.ENVIRONMENT_FAILED: Failure.ENVIRONMENT_FAILED,
+    Failure.OUT_OF_MEMORY: Failure.OUT_OF_MEMORY,
+}
+
+
+class Route:
+    """Calls pass from their caller's line to `_unsent`, and from there to the actor's host."""
+
+    def __init__(self, first: Pending, tasks: Tasks) -> None:
+        self.actor = first.task.actor
+        self.id = p.hex_of(self.actor)
+        self.job = first.job
+        self.group_id = TaskClass.FromString(first.task.task_class).bundle.group_id
+        self.incarnation = 0
+        # Empty until this incarnation is known to be alive, and once it is known to be gone.
+        self.node: NodeRef = ""
+        self.death: Value | None = None
+        self.used = True
+        self._max_restarts = first.task.max_restarts
+        self._tasks = tasks
+        # By caller: the calls that lack an input, and in an ordered actor all those behind them.
+        self._callers: dict[str, OrderedDict[ObjectId, Pending]] = {}
+        self._unsent: OrderedDict[ObjectId, Pending] = OrderedDict()
+        self._pushed: dict[ObjectId, Pending] = {}
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._callers or self._unsent or self._pushed)
+
+    def ahead_of(self, pending: Pending) -> Pending:
+        """The first of its caller's calls that lacks an input, or else the call itself."""
+        line = self._callers.get(pending.caller) if pending.task.ordered else None
+        return next(iter(line.values())) if line and pending.task.id in line else pending
+
+    def enter(self, pending: Pending) -> None:
+        """Take its place in its caller's order. One caller's wait never holds up another."""
+        pending.line, self.used = self, True
+        if pending.missing or (pending.task.ordered and pending.caller in self._callers):
+            self._callers.setdefault(pending.caller, OrderedDict())[pending.task.id] = pending
+
+    def add(self, pending: Pending) -> None:
+        if self.death:
+            self._tasks.withdraw(pending, self.death)
+        elif pending.task.ordered and pending.caller in self._callers:
+            self._advance(pending.caller)
+        else:
+            self.remove(pending)
+            self._send(pending)
+
+    def remove(self, pending: Pending) -> None:
+        key = pending.task.id
+        self._unsent.pop(key, None)
+        self._pushed.pop(key, None)
+        if (line := self._callers.get(pending.caller)) and line.pop(key, None):
+            self._advance(pending.caller)
+
+    def found(self, node: NodeRef, incarnation: int) -> None:
+        self.lose("it was restarted")
+        self.node, self.incarnation = node, incarnation
+        while self._unsent:
+            self._send(self._unsent.popitem(last=False)[1])
+
+    def died(self, failure: Value) -> None:
+        failure = replace(failure, actor_id=self.id)
+        self.node, self.death = "", failure
+        waiting = [each for line in self._callers.values() for each in line.values()]
+        calls = [*self._pushed.values(), *self._unsent.values(), *waiting]
+        self._callers, self._unsent, self._pushed = {}, OrderedDict(), {}
+        self._tasks.fail_each([(pending, failure) for pending in calls])
+
+    def on_done(self, done: p.Done) -> bool:
+        finished = done.finished
+        pending = self._pushed.pop(finished.task, None) if done.grant == self.incarnation else None
+        if pending is None:
+            return False
+        if finished.retry and pending.use_retry():
+            self._tasks.discard(finished)
+            self._send(pending)
+        else:
+            self._tasks.finish(pending, finished.values)
+        return True
+
+    def on_lost(self, lost: p.Lost) -> None:
+        if lost.grant == self.incarnation:
+            self.lose(lost.detail, set(lost.begun), lost.final, lost.failure)
+
+    def lose(
+        self,
+        detail: str,
+        begun: Collection[ObjectId] | None = None,
+        final: bool = False,
+        failure: Failure | None = None,
+    ) -> None:
+        """Unless the host has said which calls reached the actor, any of them may have."""
+        self.node, pushed, self._pushed = "", self._pushed, {}
+        over = []
+        for key, pending in reversed(pushed.items()):
+            pending.push = None
+            spared = begun is not None and key not in begun and not pending.cancelled
+            if spared or pending.use_retry():
+                self._unsent[key] = pending
+                self._unsent.move_to_end(key, last=False)
+            else:
+                over.append(pending)
+        restarts = not final and not 0 <= self._max_restarts < self.incarnation
+        self._tasks.fail_each(
+            [(each, _lost(each.task, detail, restarts, failure)) for each in reversed(over)]
+        )
+
+    def _advance(self, caller: str) -> None:
+        line = self._callers[caller]
+        while line and not next(iter(line.values())).missing:
+            self._send(line.popitem(last=False)[1])
+        if not line:
+            del self._callers[caller]
+
+    def _send(self, pending: Pending) -> None:
+        if self.node:
+            self._pushed[pending.task.id] = pending
+            self._tasks.push(pending, self, self.node, self.incarnation, 0)
+        else:
+            self._unsent[pending.task.id] = pending
+
+
+class ActorCalls:
+    def __init__(
+        self,
+        peers: Peers,
+        leader: LeaderClient,
+        waits: Waits,
+        objects: Objects,
+        tasks: Tasks,
+        verdicts: Verdicts,
+        background: Background,
+    ) -> None:
+        self._peers = peers
+        self._leader = leader
+        self._waits = waits
+        self._objects = objects
+        self._tasks = tasks
+        self._verdicts = verdicts
+        self._background = background
+        self._routes: dict[ObjectId, Route] = {}
+        peers.on_death(self._on_death)
+
+    def submit(self, pending: Pending) -> None:
+        if not self._tasks.admit(pending):
+            return
+        if (route := self._routes.get(pending.task.actor)) is None:
+            route = Route(pending, self._tasks)
+            self._routes[route.actor] = self._tasks.lines[route.id] = route
+            self._background.spawn(self._follow(route))
+        if route.death:
+            self._tasks.fail(pending, route.death)
+        else:
+            route.enter(pending)
+            self._tasks.await_inputs(pending, route.add)
+
+    async def kill(self, request: p.KillActor) -> p.Answer:
+        """Once this returns, no later call from this node reaches that incarnation."""
+        await self._objects.ready(request.actor)
+        actor_id, incarnation = p.hex_of(request.actor), 0
+        try:
+            if request.restart:
+                # One that is not running has nothing to restart.
+                found = (await self._leader.call(Call(why=actor_id))).status.waiting
+                if found:
+                    return p.Answer()
+                incarnation = (await self._waits.actor(actor_id, 0)).actor.incarnation
+            detail = kill_causes.RESTARTED if request.restart else kill_causes.KILLED
+            kill = KillActor(id=actor_id, detail=detail, restart_incarnation=incarnation)
+            answer = (await self._leader.call(Call(kill_actor=kill))).actor
+        except Refused:
+            # The GCS never took it, or has forgotten it since its death.
+            return p.Answer()
+        if route := self._routes.get(request.actor):
+            if answer.actor.state == "DEAD":
+                route.died(await self._death(route, answer))
+            elif route.incarnation == incarnation:
+                route.lose(detail)
+        return p.Answer()
+
+    async def _follow(self, route: Route) -> None:
+        # The handle may have got here before its actor was created: its object tells when.
+        created = await self._objects.ready(route.actor)
+        try:
+            if created.failure in _NEVER_CREATED:
+                route.died(created)
+            while not route.death and (answer := await self._next_news(route)):
+                await self._last_results(route)
+                if answer.actor.state == "DEAD":
+                    route.died(await self._death(route, answer))
+                elif not route.death:
+                    node = p.node_ref(answer.actor.node_id, answer.node_address)
+                    route.found("" if self._peers.death_of(node) else node, answer.incarnation)
+        except Refused as refusal:
+            route.died(failed(Failure.ACTOR_DIED, f"the actor is gone: {refusal}"))
+        finally:
+            del self._routes[route.actor], self._tasks.lines[route.id]
+
+    async def _next_news(self, route: Route) -> ActorAnswer | None:
+        """None once the route has been idle for long."""
+        news = self._waits.actor(route.id, route.incarnation)
+        try:
+            while route.used or route.has_calls:
+                route.used = False
+                await asyncio.wait([news], timeout=_IDLE_ROUTE_S)
+                if news.done():
+                    route.used = True
+                    return news.result().actor
+            return None
+        finally:
+            news.cancel()
+
+    async def _last_results(self, route: Route) -> None:
+        """The GCS's word of an incarnation's end can overtake what its host sent before that."""
+        if route.node and route.has_calls:
+            with contextlib.suppress(NodeGone, TimeoutError):
+                async with asyncio.timeout(_LAST_RESULTS_PATIENCE_S):
+                    await self._peers.ask(route.node, p.Ping())
+
+    async def _death(self, route: Route, answer: ActorAnswer) -> Value:
+        verdict = await self._verdicts.failure(route.job, [route.id, route.group_id])
+        actor, kind = answer.actor, _DEATHS.get(answer.failure, Failure.ACTOR_DIED)
+        fate = (
+            "cannot run" if kind in (Failure.ACTOR_REFUSED, Failure.ENVIRONMENT_FAILED) else "died"
+        )
+        return verdict or failed(kind, f"the actor {actor.class_name} {fate}: {actor.detail}")
+
+    def _on_death(self, node: NodeRef, detail: str) -> None:
+        for route in [route for route in self._routes.values() if route.node == node]:
+            route.lose(detail)
+
+
+def _lost(task: p.Task, detail: str, restarts: bool, failure: Failure | None) -> Value:
+    what, kind = f"the actor died during {task.name}()", failure or Failure.ACTOR_DIED
+    if restarts:
+        what, kind = f"{what}, and is being restarted", Failure.ACTOR_UNAVAILABLE
+    return failed(kind, f"{what}: {detail}", p.hex_of(task.actor))

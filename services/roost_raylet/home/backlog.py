@@ -1,0 +1,313 @@
+"""As home: the tasks of one class that have their inputs, and the leases held for them."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from roost.bus.ids import new_id
+from roost.internal import reports_pb2
+from roost.internal.types_pb2 import TaskClass
+from roost.sdk import protocol as p
+from roost.sdk.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
+from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.home.tasks import Pending, Tasks
+
+# An idle lease is kept this long, as the next task is often on its way.
+LINGER_S = 0.1
+# A worker is sent about this much work ahead, going by how long its last task took.
+_PIPELINE_S = 0.01
+MAX_PIPELINED = 128
+# Nothing limits the leases of tasks that take no resources, and each lease is a process. So they
+# ask for this many more at a time, and only while none of them has proved short for this long.
+FREE_LEASES_STEP = 8
+_FREE_LEASES_PAUSE_S = 0.1
+# Behind a longer queue the class has all the room that there is, so a new grant could only choose
+# the node that has just come free.
+SATURATING_QUEUE = 100
+
+
+class Lease:
+    __slots__ = ("id", "idle_since_s", "node", "pushed", "recalled", "sequence", "window")
+
+    def __init__(self, lease_id: int, node: NodeRef, sequence: int) -> None:
+        self.id = lease_id
+        self.node = node
+        self.sequence = sequence
+        self.pushed: dict[ObjectId, Pending] = {}
+        # How many tasks it may have at once.
+        self.window = 1
+        self.recalled = False
+        self.idle_since_s = 0.0
+
+
+class Queue:
+    """Deeper tasks go first, as their parents wait for them; then older ones."""
+
+    def __init__(self) -> None:
+        self._by_depth: dict[int, OrderedDict[ObjectId, Pending]] = {}
+        self.count = 0
+
+    def __iter__(self) -> Iterator[Pending]:
+        for depth in sorted(self._by_depth, reverse=True):
+            yield from self._by_depth[depth].values()
+
+    def firsts(self) -> Iterator[Pending]:
+        """The next task at each depth."""
+        return (next(iter(tasks.values())) for tasks in self._by_depth.values())
+
+    def add(self, pending: Pending, first: bool = False) -> None:
+        task = pending.task
+        if (tasks := self._by_depth.get(task.depth)) is None:
+            tasks = self._by_depth[task.depth] = OrderedDict()
+        tasks[task.id] = pending
+        if first:
+            tasks.move_to_end(task.id, last=False)
+        self.count += 1
+
+    def pop(self) -> Pending:
+        pending = next(iter(self._by_depth[max(self._by_depth)].values()))
+        self.remove(pending)
+        return pending
+
+    def remove(self, pending: Pending) -> None:
+        tasks = self._by_depth[pending.task.depth]
+        del tasks[pending.task.id]
+        if not tasks:
+            del self._by_depth[pending.task.depth]
+        self.count -= 1
+
+
+class Backlog:
+    """It ends when it has neither tasks nor leases, and its class then starts under a new id."""
+
+    def __init__(
+        self, first: Pending, tasks: Tasks, reporter: Reporter, on_end: Callable[["Backlog"], None]
+    ) -> None:
+        self.id = new_id()
+        self.job = first.job
+        self.key = first.task.task_class
+        self.task_class = TaskClass.FromString(self.key)
+        self.name = first.task.name
+        self.queue = Queue()
+        self.leases: dict[int, Lease] = {}
+        # Every task that has its inputs and has not finished, whether queued here or pushed.
+        self.wanted = 0
+        self._loop = asyncio.get_running_loop()
+        self.progress_s = self._loop.time()
+        self._tasks = tasks
+        self._reporter = reporter
+        self._on_end = on_end
+        self._idle: dict[int, Lease] = {}
+        # Busy, with room in their windows.
+        self._open: dict[int, Lease] = {}
+        self._linger: asyncio.TimerHandle | None = None
+        self._ended = False
+        self._free_leases = FREE_LEASES_STEP
+        self._free_leases_due_s = self.progress_s + _FREE_LEASES_PAUSE_S
+
+    def describe(self) -> reports_pb2.Backlog:
+        first = next(iter(self.queue), None)
+        if first:
+            self.name = first.task.name
+        return reports_pb2.Backlog(
+            id=self.id,
+            task_class=self.task_class,
+            wanted=self.wanted if self.task_class.shape.amounts else self._free_leases_wanted(),
+            name=self.name,
+            depth=first.task.depth if first else 0,
+            oldest_submitted_us=self._oldest_submitted_us(),
+        )
+
+    def _oldest_submitted_us(self) -> int | None:
+        behind_another = (
+            each for x in self.leases.values() for each in islice(x.pushed.values(), 1, 2)
+        )
+        return min((x.submitted_us for x in (*self.queue.firsts(), *behind_another)), default=None)
+
+    def _free_leases_wanted(self) -> int:
+        if self.wanted > self._free_leases and self._loop.time() >= self._free_leases_due_s:
+            self._free_leases = len(self.leases) + FREE_LEASES_STEP
+            self._free_leases_due_s = self._loop.time() + _FREE_LEASES_PAUSE_S
+            self._loop.call_at(self._free_leases_due_s, self._reporter.changed)
+        return min(self.wanted, self._free_leases)
+
+    def add(self, pending: Pending) -> None:
+        pending.line = self
+        self.wanted += 1
+        self.queue.add(pending)
+        self._dispatch()
+        if self.queue.count == 1 and self.wanted == len(self.leases) + 1:
+            self._reporter.urgent()
+
+    def remove(self, pending: Pending) -> None:
+        self.wanted -= 1
+        if pending.push:
+            lease = self.leases[pending.push[1]]
+            del lease.pushed[pending.task.id]
+            self._review(lease)
+        else:
+            self.queue.remove(pending)
+        self._dispatch()
+
+    def grant(self, lease_id: int, node: NodeRef, sequence: int) -> None:
+        if lease_id not in self.leases:
+            self.leases[lease_id] = Lease(lease_id, node, sequence)
+            self.progress_s = self._loop.time()
+            self._review(self.leases[lease_id])
+            self._dispatch()
+
+    def recall(self, lease_id: int) -> None:
+        if lease := self.leases.get(lease_id):
+            lease.recalled = True
+            self._review(lease)
+            self._dispatch()
+        self._reporter.urgent()
+
+    def on_done(self, done: p.Done) -> bool:
+        lease, finished = self.leases.get(done.grant), done.finished
+        pending = lease.pushed.pop(finished.task, None) if lease else None
+        if lease is None or pending is None:
+            return False
+        self.progress_s = self._loop.time()
+        affordable = int(_PIPELINE_S / max(finished.duration_s, 1e-6))
+        if affordable > 1:
+            self._free_leases_due_s = self.progress_s + _FREE_LEASES_PAUSE_S
+        lease.window = max(1, min(lease.window + 1, affordable, MAX_PIPELINED))
+        lease.recalled |= done.lent
+        if self._wants_new_choice(lease):
+            lease.window = 1
+            lease.recalled |= self.queue.count <= SATURATING_QUEUE
+        self._review(lease)
+        if finished.retry and pending.use_retry():
+            self._tasks.discard(finished)
+            self._requeue([pending])
+        else:
+            self.wanted -= 1
+            self._tasks.finish(pending, finished.values)
+        self._dispatch()
+        return True
+
+    def _wants_new_choice(self, lease: Lease) -> bool:
+        """The GCS chooses a node only when it grants a lease."""
+        preference = self.task_class.preference
+        spilled = preference.spills and p.id_of(lease.node) != preference.node_id
+        return preference.spread or spilled
+
+    def on_returned(self, returned: p.Returned) -> None:
+        if lease := self.leases.get(returned.grant):
+            lease.window = 1
+            taken = [lease.pushed.pop(key) for key in returned.tasks if key in lease.pushed]
+            self._review(lease)
+            self._requeue(taken)
+            self._dispatch()
+
+    def on_lost(self, lost: p.Lost) -> None:
+        if (lease := self.leases.get(lost.grant)) is None:
+            return
+        self._give_up(lease)
+        if lost.failure is Failure.ENVIRONMENT_FAILED:
+            # The queued tasks have the same environment, and would each build it again.
+            failure = failed(lost.failure, f"{self.name}() cannot run: {lost.detail}")
+            self._fail([(pending, failure) for pending in lease.pushed.values()])
+            self.fail_waiting(failure)
+            return
+        again, crashed, begun = [], [], set(lost.begun)
+        for key, pending in lease.pushed.items():
+            if key not in begun or (not lost.final and pending.use_retry()):
+                again.append(pending)
+            else:
+                crashed.append((pending, _crashed(pending.task, lost)))
+        self._requeue(again)
+        self._fail(crashed)
+        self._dispatch()
+
+    def on_death(self, node: NodeRef, detail: str) -> None:
+        """Any task that was pushed there may have begun."""
+        for lease in [lease for lease in self.leases.values() if lease.node == node]:
+            self.on_lost(
+                p.Lost(self.id, lease.id, list(lease.pushed), detail, failure=Failure.NODE_DIED)
+            )
+
+    def fail_all(self, failure: Value) -> None:
+        unfinished = [each for lease in self.leases.values() for each in lease.pushed.values()]
+        unfinished += self.queue
+        self._end()
+        self._fail([(pending, failure) for pending in unfinished])
+
+    def fail_waiting(self, failure: Value) -> None:
+        """Those that run, on a node that has since stopped taking such work, may finish."""
+        waiting, self.queue = list(self.queue), Queue()
+        self._fail([(pending, failure) for pending in waiting])
+        self._dispatch()
+
+    def _requeue(self, again: list[Pending]) -> None:
+        failures = []
+        for pending in reversed(again):
+            pending.push = None
+            if pending.cancelled:
+                failures.append((pending, CANCELLED))
+            else:
+                self.queue.add(pending, first=True)
+        self._fail(failures)
+
+    def _fail(self, failures: list[tuple[Pending, Value]]) -> None:
+        self.wanted -= len(failures)
+        self._tasks.fail_each(failures)
+
+    def _dispatch(self) -> None:
+        if self._ended:
+            return
+        while self.queue.count and (leases := self._idle or self._open):
+            # The lease that idled last, so that spare ones expire; or else each open one in turn.
+            lease = leases.popitem()[1] if self._idle else leases.pop(next(iter(leases)))
+            pending = self.queue.pop()
+            lease.pushed[pending.task.id] = pending
+            self._tasks.push(pending, self, lease.node, lease.id, lease.sequence)
+            if len(lease.pushed) < lease.window:
+                self._open[lease.id] = lease
+        if self._idle and self._linger is None:
+            self._linger = self._loop.call_later(LINGER_S, self._give_up_idle)
+        if not self.wanted and not self.leases:
+            self._end()
+        self._reporter.changed()
+
+    def _review(self, lease: Lease) -> None:
+        """File a lease by what it can take now."""
+        self._open.pop(lease.id, None)
+        if lease.recalled:
+            if not lease.pushed:
+                self._give_up(lease)
+        elif not lease.pushed:
+            lease.idle_since_s = self._loop.time()
+            self._idle[lease.id] = lease
+        elif len(lease.pushed) < lease.window:
+            self._open[lease.id] = lease
+
+    def _give_up_idle(self) -> None:
+        self._linger = None
+        for lease in list(self._idle.values()):
+            if (left_s := lease.idle_since_s + LINGER_S - self._loop.time()) > 0:
+                self._linger = self._loop.call_later(left_s, self._give_up_idle)
+                break
+            self._give_up(lease)
+        self._dispatch()
+
+    def _give_up(self, lease: Lease) -> None:
+        for leases in (self.leases, self._idle, self._open):
+            leases.pop(lease.id, None)
+        self._reporter.urgent()
+
+    def _end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            if self._linger:
+                self._linger.cancel()
+            self._on_end(self)
+            self._reporter.urgent()
+
+
+def _crashed(task: p.Task, lost: p.Lost) -> Value:
+    tries = f" in {task.retries + 1} tries" if task.retries > 0 else ", and has no retries"
+    detail = f"{task.name}() did not finish{'' if lost.final else tries}: {lost.detail}"
+    return failed(lost.failure or Failure.WORKER_CRASHED, detail)

@@ -1,0 +1,90 @@
+"""As home: one backlog for each class, kept in step with the GCS's notices."""
+
+from collections.abc import Iterator
+
+from roost.internal import notices_pb2 as notices
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, NodeRef, failed
+from roost_raylet.background import Background
+from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.home.backlog import Backlog
+from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.links.peers import Peers
+from roost_raylet.reasons.withdrawals import Verdicts
+
+
+class Backlogs:
+    def __init__(
+        self,
+        peers: Peers,
+        tasks: Tasks,
+        verdicts: Verdicts,
+        reporter: Reporter,
+        background: Background,
+    ) -> None:
+        self._peers = peers
+        self._tasks = tasks
+        self._verdicts = verdicts
+        self._reporter = reporter
+        self._background = background
+        self._by_class: dict[bytes, Backlog] = {}
+        peers.handle(p.Returned, self._on_returned)
+        peers.on_death(self._on_death)
+
+    def __iter__(self) -> Iterator[Backlog]:
+        return iter(list(self._by_class.values()))
+
+    def get(self, backlog_id: str) -> Backlog | None:
+        line = self._tasks.lines.get(backlog_id)
+        return line if isinstance(line, Backlog) else None
+
+    def submit(self, pending: Pending) -> None:
+        if self._tasks.admit(pending):
+            self._tasks.await_inputs(pending, self._add)
+
+    def on_lease(self, notice: notices.LeaseNotice, sequence: int) -> None:
+        """A lease that is not taken up here is left out of the next report, and so given up."""
+        backlog, node = self.get(notice.demand_id), p.node_ref(notice.node_id, notice.node_address)
+        if backlog is None:
+            return
+        if notice.state == notices.LEASE_STATE_GRANTED:
+            if not self._peers.death_of(node):
+                backlog.grant(notice.id, node, sequence)
+        else:
+            # Even if it has ended, its host or that node's death will account for each task on it.
+            backlog.recall(notice.id)
+
+    def on_refused(self, notice: notices.BacklogRefusedNotice) -> None:
+        if (backlog := self.get(notice.id)) is None:
+            return
+        kind = Failure.GROUP_REMOVED if notice.group_removed else Failure.REFUSED
+        failure = failed(kind, f"{backlog.name}() cannot run: {notice.detail}")
+        if not (notice.group_removed and backlog.job.options.fail_impossible):
+            backlog.fail_all(failure)
+            return
+
+        async def fail_with_verdict() -> None:
+            group_id = backlog.task_class.bundle.group_id
+            verdict = await self._verdicts.failure(backlog.job, [group_id])
+            if self.get(backlog.id):
+                backlog.fail_all(verdict or failure)
+
+        self._background.spawn(fail_with_verdict())
+
+    def _add(self, pending: Pending) -> None:
+        if (backlog := self._by_class.get(pending.task.task_class)) is None:
+            backlog = Backlog(pending, self._tasks, self._reporter, self._forget)
+            self._by_class[backlog.key] = self._tasks.lines[backlog.id] = backlog
+            self._reporter.backlog_began()
+        backlog.add(pending)
+
+    def _forget(self, backlog: Backlog) -> None:
+        del self._by_class[backlog.key], self._tasks.lines[backlog.id]
+
+    def _on_returned(self, host: NodeRef, returned: p.Returned) -> None:
+        if backlog := self.get(returned.demand):
+            backlog.on_returned(returned)
+
+    def _on_death(self, node: NodeRef, detail: str) -> None:
+        for backlog in self:
+            backlog.on_death(node, detail)

@@ -1,0 +1,200 @@
+"""One driver or worker, as its home sees it: what it asks for, and the objects that it holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from roost.bus.ids import new_id
+from roost.bus.leader_client import LeaderClient
+from roost.bus.service import now_us
+from roost.core.errors import Refused
+from roost.internal.calls_pb2 import Call
+from roost.internal.reports_pb2 import HostedLease
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Message, NodeRef, ObjectId, Value
+from roost_raylet.background import Background
+from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.home.actor_calls import ActorCalls
+from roost_raylet.home.backlogs import Backlogs
+from roost_raylet.home.creations import Creations
+from roost_raylet.home.generators import Stream
+from roost_raylet.home.spares import Spares
+from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.links.client_links import Link
+from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.table import Objects
+from roost_raylet.reasons.why import Why
+from roost_raylet.reasons.worker_waits import Awaiting, Awaits
+
+
+@dataclass(frozen=True)
+class Home:
+    """The parts of a node that serve its drivers and workers."""
+
+    me: NodeRef
+    labels: dict[str, str]
+    leader: LeaderClient
+    reporter: Reporter
+    background: Background
+    blobs: Blobs
+    objects: Objects
+    tasks: Tasks
+    backlogs: Backlogs
+    actor_calls: ActorCalls
+    creations: Creations
+    spares: Spares
+    why: Why
+    awaits: Awaits
+
+
+class Client:
+    def __init__(self, home: Home, link: Link, job: p.Job) -> None:
+        self.link = link
+        self.job = job
+        self._home = home
+        self._prefix = new_id()
+        self._held: set[ObjectId] = set()
+        self._awaiting: Awaiting | None = None
+        # A worker's host adds its own.
+        self.handlers: dict[type, Callable[[Any], object]] = {
+            p.Submit: self._submit,
+            p.CreateActor: self._create_actor,
+            p.Put: self._put,
+            p.WatchGroup: self._watch_group,
+            p.Unreserve: lambda message: home.blobs.unreserve(message.blob),
+            p.Hold: self._hold,
+            p.Release: self._release,
+            p.Watch: self._watch,
+            p.Yielded: self._yielded,
+            p.ItemsRead: self._items_read,
+            p.Cancel: home.tasks.cancel,
+            p.Ask: self._ask,
+        }
+        link.on_messages = self._on_messages
+
+    def welcome(self, variables: dict[str, str]) -> None:
+        home, folder = self._home, str(self._home.blobs.folder)
+        self.link.send(p.Welcome(self.job, home.me, self._prefix, folder, home.labels, variables))
+
+    def show_waits_in(self, status: Callable[[], HostedLease | None]) -> None:
+        """For a worker. `status` gives that of the lease which it runs under at the moment."""
+        self._awaiting = Awaiting(self._home.awaits, self.job, status)
+        self.handlers[p.Stalled] = self._awaiting.on_stalled
+
+    def leave(self) -> None:
+        """The process is gone. The tasks that it submitted are its home's, and go on."""
+        held, self._held = list(self._held), set()
+        self._home.background.in_slices(held, self._home.objects.release)
+        self._home.blobs.remove_drafts(self._prefix)
+        self.handlers.clear()
+        if self._awaiting:
+            self._awaiting.leave()
+            self._awaiting = None
+
+    def _on_messages(self, messages: list[Message]) -> None:
+        for message in messages:
+            self.handlers[type(message)](message)
+
+    def _submit(self, submit: p.Submit) -> None:
+        task = submit.task
+        pending = Pending(task, self.job, self._prefix + task.concurrency_group)
+        self._held.update(task.result_ids())
+        if task.yields and task.yields.returns is p.Returns.STREAMING:
+            self._held.add(p.stream_id(task.id))
+        (self._home.actor_calls if task.actor else self._home.backlogs).submit(pending)
+
+    def _yielded(self, item: p.Yielded) -> None:
+        if item.value.blob:
+            self._home.blobs.adopt(item.value.blob)
+        self._home.objects.send(p.owner_of(item.task), item, item.value.refs)
+
+    def _items_read(self, read: p.ItemsRead) -> None:
+        if isinstance(stream := self._home.objects.maker_of(p.stream_id(read.task)), Stream):
+            stream.read(read.count)
+
+    def _create_actor(self, request: p.CreateActor) -> None:
+        self._held.add(request.actor)
+        self._home.creations.create_actor(request, self.job)
+
+    def _watch_group(self, request: p.WatchGroup) -> None:
+        self._held.add(request.id)
+        self._home.creations.watch_group(request, self.job)
+
+    def _put(self, put: p.Put) -> None:
+        self._held.add(put.id)
+        if put.value.blob:
+            self._home.blobs.adopt(put.value.blob)
+        self._home.objects.create(put.id)
+        self._home.objects.fulfil(put.id, put.value)
+
+    def _hold(self, hold: p.Hold) -> None:
+        self._held.add(hold.id)
+        self._home.objects.hold([hold.id])
+
+    def _release(self, release: p.Release) -> None:
+        # A call that Ctrl-C cut short may have made a reference that was never sent.
+        held = self._held.intersection(release.ids)
+        self._held -= held
+        if self._awaiting:
+            self._awaiting.unwatch(held)
+        self._home.objects.release(held)
+
+    def _watch(self, watch: p.Watch) -> None:
+        on_ready = self._fetch if watch.fetch else self._send_value
+        if self._awaiting:
+            self._awaiting.watch(watch.ids)
+        for object_id in watch.ids:
+            self._home.objects.when_ready(object_id, on_ready)
+
+    def _send_value(self, object_id: ObjectId, value: Value) -> None:
+        if self._awaiting:
+            self._awaiting.unwatch([object_id])
+        self.link.send(p.Ready(object_id, self._home.blobs.at_hand(value) or value))
+
+    def _fetch(self, object_id: ObjectId, value: Value) -> None:
+        async def fetch() -> None:
+            self._send_value(object_id, await self._home.blobs.fetch(value))
+
+        if self._home.blobs.at_hand(value):
+            self._send_value(object_id, value)
+        elif object_id in self._held:
+            self._home.background.spawn(fetch())
+
+    def _ask(self, ask: p.Ask) -> None:
+        home, question = self._home, ask.question
+        if isinstance(question, p.Ping):
+            self.link.send(p.Reply(ask.number, p.Answer()))
+            return
+        if isinstance(question, p.Reserve):
+            self.link.send(p.Reply(ask.number, home.blobs.reserve(question)))
+            return
+        # Queued here and now, so that one process's calls take effect in its order.
+        call = isinstance(question, p.CallGcs) and home.leader.call(_stamped(question.call, home))
+
+        async def reply() -> None:
+            try:
+                if call:
+                    answer = p.Answer((await call).SerializeToString())
+                elif isinstance(question, p.KillActor):
+                    answer = await home.actor_calls.kill(question)
+                elif isinstance(question, p.ForceCancel):
+                    answer = await home.tasks.force_cancel(question)
+                elif isinstance(question, p.AwaitRoom):
+                    answer = await home.tasks.await_room(question)
+                elif isinstance(question, p.WhyObject | p.WhyActor | p.WhyGroup):
+                    answer = await home.why.answer(question)
+                else:
+                    raise Refused("UNIMPLEMENTED", "only a raylet may ask that")
+            except Refused as refusal:
+                answer = p.Answer(refusal=str(refusal) or refusal.code)
+            self.link.send(p.Reply(ask.number, answer))
+
+        home.background.spawn(reply())
+
+
+def _stamped(serialised: bytes, home: Home) -> Call:
+    call = Call.FromString(serialised)
+    if call.HasField("create_group"):
+        call.create_group.submitted_us = now_us()
+        home.reporter.not_overtaking(call)
+    return call

@@ -1,0 +1,164 @@
+"""The drivers attached to this node. Each is a job, which ends when its link does."""
+
+import asyncio
+import contextlib
+import hmac
+from typing import NoReturn
+
+import structlog
+from msgspec import msgpack
+
+from roost.bus.channels import WRONG_TOKEN
+from roost.bus.ids import new_id
+from roost.bus.service import first_to_end
+from roost.core.errors import Refused
+from roost.core.reasons import Outlook
+from roost.internal.calls_pb2 import Call, EndJob
+from roost.internal.types_pb2 import JobSpec
+from roost.sdk import protocol as p
+from roost.sdk.wire import VERSIONS
+from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.home.client import Client, Home
+from roost_raylet.links.client_links import Link
+from roost_raylet.links.peers import Peers
+from roost_raylet.processes.output import MAX_UNSENT_BYTES
+
+# The subject of what a driver is told while nothing can be decided.
+NEW_WORK = "new work"
+_MAX_TOLD = 1000
+_CHECK_REDIS_S = 5.0
+
+log = structlog.get_logger()
+
+
+class Driver:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        # Until then it would take any other message for a refusal.
+        self.welcomed = False
+        self.told: set[tuple[str, ...]] = set()
+        self.lines_dropped = 0
+
+
+class Drivers:
+    def __init__(self, home: Home, peers: Peers, reporter: Reporter, token: str) -> None:
+        self._home = home
+        self._peers = peers
+        self._reporter = reporter
+        self._token = token.encode()
+        self._drivers: dict[str, Driver] = {}
+        peers.handle(p.Output, self._on_output)
+        peers.handle(p.Tell, self._on_tell)
+        peers.handle(p.WantNeighbours, self._on_want_neighbours)
+
+    @property
+    def job_ids(self) -> list[str]:
+        return list(self._drivers)
+
+    def job(self, job_id: str) -> p.Job | None:
+        return driver.client.job if (driver := self._drivers.get(job_id)) else None
+
+    def accept(self, link: Link) -> None:
+        def on_first(messages: list[p.Message]) -> None:
+            if not messages:
+                return
+            hello = messages[0]
+            if not (
+                isinstance(hello, p.Attach)
+                and hmac.compare_digest(hello.token.encode(), self._token)
+            ):
+                _dismiss(link, p.Goodbye(WRONG_TOKEN, wrong_token=True))
+            elif hello.versions != VERSIONS:
+                detail = f"the driver runs {hello.versions}, but the cluster runs {VERSIONS}"
+                _dismiss(link, p.Goodbye(detail))
+            else:
+                self._attach(link, hello)
+
+        link.on_messages = on_first
+
+    def dismiss(self, job_id: str, detail: str) -> None:
+        if driver := self._drivers.get(job_id):
+            _dismiss(driver.client.link, p.Goodbye(detail))
+
+    def _attach(self, link: Link, hello: p.Attach) -> None:
+        me = self._home.me
+        job = p.Job(new_id(), hello.namespace, me, hello.options)
+        client = Client(self._home, link, job)
+        client.handlers[p.Neighbours] = lambda found: self._peers.send(found.host, found)
+        self._drivers[job.id] = Driver(client)
+        link.on_close = lambda: self._detach(job.id)
+        spec = JobSpec(
+            id=job.id,
+            name=hello.name,
+            namespace=job.namespace,
+            home_id=p.id_of(me),
+            home_address=p.address_of(me),
+            payload=msgpack.encode(job.options),
+            priority=job.options.priority,
+            max_resources=hello.max_resources,
+            parent_id=hello.parent_id,
+        )
+        started = self._home.leader.call(Call(start_job=spec))
+        self._reporter.changed()
+
+        async def welcome() -> None:
+            try:
+                await first_to_end(started, self._give_up_without_redis())
+            except Refused as refusal:
+                self.dismiss(job.id, f"the cluster refused the job: {refusal}")
+            if driver := self._drivers.get(job.id):
+                log.info("a driver attached", job=job.id, name=hello.name)
+                driver.client.welcome({})
+                driver.welcomed = True
+
+        self._home.background.spawn(welcome())
+
+    async def _give_up_without_redis(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_CHECK_REDIS_S)
+            if trouble := self._home.leader.redis_trouble:
+                raise Refused("UNAVAILABLE", trouble)
+
+    def _detach(self, job_id: str) -> None:
+        async def end_job() -> None:
+            with contextlib.suppress(Refused):
+                await self._home.leader.call(Call(end_job=EndJob(id=job_id)))
+
+        log.info("a driver left", job=job_id)
+        self._home.background.spawn(end_job())
+        self._home.tasks.end_job(job_id, "its driver left")
+        self._drivers.pop(job_id).client.leave()
+        self._reporter.urgent()
+
+    def _on_output(self, host: p.NodeRef, output: p.Output) -> None:
+        if (driver := self._drivers.get(output.job_id)) is None:
+            return
+        link = driver.client.link
+        if len(link.unsent) > MAX_UNSENT_BYTES:
+            driver.lines_dropped += output.text.count("\n") + 1
+            return
+        if driver.lines_dropped:
+            text = f"{driver.lines_dropped:,} lines were dropped, as the driver did not read them"
+            link.send(p.Output(output.job_id, "roost", text, stderr=True))
+            driver.lines_dropped = 0
+        link.send(output)
+
+    def _on_want_neighbours(self, host: p.NodeRef, want: p.WantNeighbours) -> None:
+        if driver := self._drivers.get(want.job_id):
+            driver.client.link.send(want)
+        else:
+            self._peers.send(host, p.Neighbours(want.job_id, host, None))
+
+    def _on_tell(self, sender: p.NodeRef, tell: p.Tell) -> None:
+        """Most reasons are told once, as the numbers in their words change all the time."""
+        reason, driver = tell.reason, self._drivers.get(tell.job_id)
+        steady = reason.outlook == Outlook.NEVER or tell.subject == NEW_WORK
+        key = tell.subject, reason.reason, reason.detail if steady else ""
+        if driver and driver.welcomed and key not in driver.told and len(driver.told) < _MAX_TOLD:
+            driver.told.add(key)
+            driver.client.link.send(tell)
+
+
+def _dismiss(link: Link, goodbye: p.Goodbye) -> None:
+    link.send(goodbye)
+    link.close()

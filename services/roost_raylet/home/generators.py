@@ -1,0 +1,102 @@
+"""As owner: the items of a generator, from when they are yielded until they are read."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from roost.sdk import protocol as p
+from roost.sdk.protocol import ObjectId, Value
+from roost_raylet.objects.table import Maker, Objects
+
+# A generator pauses at either of these, whatever its options say. Blobs have their own cap.
+MAX_UNREAD_ITEMS = 1_000_000
+MAX_UNREAD_BYTES = 2**30
+
+
+class Stream:
+    """It holds the unread items, and after them one object that has no value yet.
+
+    The reader waits for that one, which becomes the next item or the end of the stream.
+    """
+
+    def __init__(
+        self,
+        task_id: ObjectId,
+        yields: p.Yields,
+        maker: Maker,
+        objects: Objects,
+        release: Callable[[list[ObjectId]], None],
+        on_full: Callable[[], None],
+    ) -> None:
+        self._task_id = task_id
+        self._max_unread = min(yields.max_unread or MAX_UNREAD_ITEMS, MAX_UNREAD_ITEMS)
+        self._maker = maker
+        self._objects = objects
+        self._release = release
+        self._on_full: Callable[[], None] | None = on_full
+        self._read = 0
+        self._unread_sizes: deque[int] = deque()
+        self._unread_bytes = 0
+        self._dropped = False
+        self._pausing = True
+        self._changed = asyncio.Event()
+        objects.create(p.stream_id(task_id), self)
+        objects.create(self.next_id, maker)
+
+    @property
+    def count(self) -> int:
+        return self._read + len(self._unread_sizes)
+
+    @property
+    def next_id(self) -> ObjectId:
+        return p.item_id(self._task_id, self.count)
+
+    def add(self, index: int, value: Value) -> bool:
+        """False if nobody will read it, or if it came from an earlier try already."""
+        if self._dropped or index != self.count:
+            return False
+        item = self.next_id
+        self._unread_sizes.append(len(value.data))
+        self._unread_bytes += len(value.data)
+        self._objects.create(self.next_id, self._maker)
+        self._objects.fulfil(item, value)
+        return True
+
+    def end(self) -> None:
+        self.stop_pausing()
+        if not self._dropped:
+            self._objects.fulfil(self.next_id, p.END_OF_STREAM)
+
+    def read(self, count: int) -> None:
+        while self._read < count and self._unread_sizes:
+            self._objects.release([p.item_id(self._task_id, self._read)])
+            self._unread_bytes -= self._unread_sizes.popleft()
+            self._read += 1
+        self._changed.set()
+
+    def unwanted(self) -> None:
+        """The reader is gone."""
+        self._dropped = True
+        self.stop_pausing()
+        self._release([p.item_id(self._task_id, n) for n in range(self._read, self.count + 1)])
+
+    def stop_pausing(self) -> None:
+        self._pausing = False
+        self._changed.set()
+
+    async def room(self, index: int) -> int:
+        """Waits until this item may be yielded, and returns how many may be in all."""
+        while self._pausing and index >= self._limit():
+            full = len(self._unread_sizes) >= MAX_UNREAD_ITEMS
+            if self._on_full and (full or self._unread_bytes >= MAX_UNREAD_BYTES):
+                self._on_full()
+                self._on_full = None
+            self._changed.clear()
+            await self._changed.wait()
+        window = index + p.WINDOW_ITEMS
+        return min(window, self._limit()) if self._pausing else window
+
+    def _limit(self) -> int:
+        if self._unread_bytes >= MAX_UNREAD_BYTES:
+            return self.count
+        return self._read + self._max_unread

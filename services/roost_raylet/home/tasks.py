@@ -1,0 +1,287 @@
+"""As home: each task from its submission to its result, whichever line it waits in."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from roost.bus.service import now_us
+from roost.sdk import protocol as p
+from roost.sdk.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
+from roost_raylet.background import Background
+from roost_raylet.home.generators import Stream
+from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.table import Objects
+
+MAX_UNFINISHED_TASKS = 5_000_000
+_WORTH_TELLING = frozenset(
+    {
+        Failure.RAISED,
+        Failure.WORKER_CRASHED,
+        Failure.NODE_DIED,
+        Failure.ENVIRONMENT_FAILED,
+        Failure.OUT_OF_MEMORY,
+    }
+)
+
+
+class Pending:
+    """A task that has not finished."""
+
+    __slots__ = (
+        "caller",
+        "cancelled",
+        "job",
+        "line",
+        "missing",
+        "over",
+        "push",
+        "retries",
+        "stream",
+        "submitted_us",
+        "task",
+    )
+
+    def __init__(self, task: p.Task, job: p.Job, caller: str) -> None:
+        self.task = task
+        self.job = job
+        self.caller = caller
+        self.submitted_us = now_us()
+        self.missing = len(task.inputs)
+        self.retries = task.retries
+        self.line: Line | None = None
+        # The host and the grant, while it is there.
+        self.push: tuple[NodeRef, int] | None = None
+        self.cancelled = False
+        self.over = False
+        self.stream: Stream | None = None
+
+    def unwanted(self) -> None:
+        """A task runs even if nobody keeps its result."""
+
+    def use_retry(self) -> bool:
+        if self.cancelled or not self.retries:
+            return False
+        self.retries -= self.retries > 0
+        return True
+
+
+class Line(Protocol):
+    """Where tasks wait for a place to run: a backlog, or the route to an actor."""
+
+    id: str
+
+    def add(self, pending: Pending) -> None:
+        """It has its inputs."""
+
+    def remove(self, pending: Pending) -> None:
+        """It has ended without running."""
+
+    def on_done(self, done: p.Done) -> bool:
+        """False if the result is from a grant that no longer counts."""
+
+    def on_lost(self, lost: p.Lost) -> None: ...
+
+
+class Tasks:
+    def __init__(self, peers: Peers, objects: Objects, background: Background) -> None:
+        self._peers = peers
+        self._objects = objects
+        self._background = background
+        self.lines: dict[str, Line] = {}
+        self._unfinished: dict[ObjectId, Pending] = {}
+        peers.handle(p.Done, self._on_done)
+        peers.handle(p.Lost, self._on_lost)
+        peers.handle(p.Cancel, lambda _, cancel: self.cancel(cancel))
+        peers.handle(p.Yielded, self._on_yielded)
+        peers.answer(p.ForceCancel, self.force_cancel)
+        peers.answer(p.AwaitRoom, self.await_room)
+
+    @property
+    def any_unfinished(self) -> bool:
+        return bool(self._unfinished)
+
+    def admit(self, pending: Pending) -> bool:
+        """Create its results, and hold all that it refers to."""
+        task = pending.task
+        for result_id in task.result_ids():
+            self._objects.create(result_id, pending)
+        if task.yields and task.yields.returns is p.Returns.STREAMING:
+            pending.stream = self._open_stream(pending, task.yields)
+        self._objects.hold((task.code or task.actor, *task.refs))
+        self._unfinished[task.id] = pending
+        if len(self._unfinished) > MAX_UNFINISHED_TASKS:
+            detail = f"this node already has {MAX_UNFINISHED_TASKS:,} unfinished tasks"
+            self.fail(pending, failed(Failure.REFUSED, detail))
+        return not pending.over
+
+    def await_inputs(self, pending: Pending, then: Callable[[Pending], None]) -> None:
+        """A task whose input failed fails in the same way, without running."""
+        if not pending.missing:
+            then(pending)
+            return
+
+        def on_ready(_: ObjectId, value: Value) -> None:
+            if pending.over:
+                return
+            if value.failure:
+                if value.failure is not Failure.RAISED and not value.needed_by:
+                    value = replace(value, needed_by=pending.task.name)
+                self.withdraw(pending, value)
+                return
+            pending.missing -= 1
+            if not pending.missing:
+                then(pending)
+
+        for input_id in pending.task.inputs:
+            if not pending.over:
+                self._objects.when_ready(input_id, on_ready)
+
+    def push(self, pending: Pending, line: Line, node: NodeRef, grant: int, sequence: int) -> None:
+        pending.push = node, grant
+        self._objects.send(node, p.Push(line.id, grant, sequence, pending.task), pending.task.refs)
+
+    def finish(self, pending: Pending, values: Sequence[Value], ran: bool = True) -> None:
+        """Its line has let go of it."""
+        task, pending.over = pending.task, True
+        if self._unfinished.pop(task.id, None):
+            if stream := pending.stream:
+                # What a generator raises is its last item, and the task itself succeeds.
+                if ran and values[0].failure is Failure.RAISED:
+                    self._tell_if_never_read(pending, stream.next_id, values[0])
+                    stream.add(stream.count, values[0])
+                    values = [Value()]
+                stream.end()
+                pending.stream = None
+            if values and values[0].failure in _WORTH_TELLING:
+                self._tell_if_never_read(pending, task.id, values[0])
+            for result_id, value in zip(task.result_ids(), values, strict=True):
+                self._objects.fulfil(result_id, value)
+            self._objects.release((task.code or task.actor, *task.refs))
+
+    def discard(self, finished: p.Finished) -> None:
+        """Of a try that does not count."""
+        self._objects.discard(finished.values)
+
+    def fail(self, pending: Pending, failure: Value) -> None:
+        failure = CANCELLED if pending.cancelled else failure
+        self.finish(pending, [failure] * pending.task.num_returns, ran=False)
+
+    def fail_each(self, failures: list[tuple[Pending, Value]]) -> None:
+        def fail(some: Sequence[tuple[Pending, Value]]) -> None:
+            for pending, failure in some:
+                self.fail(pending, failure)
+
+        for pending, _ in failures:
+            pending.over = True
+        self._background.in_slices(failures, fail)
+
+    def withdraw(self, pending: Pending, failure: Value) -> None:
+        """Fail a task that may still be in a line."""
+        if not pending.over:
+            pending.over = True
+            if pending.line:
+                pending.line.remove(pending)
+            self.fail(pending, failure)
+
+    def cancel(self, cancel: p.Cancel) -> None:
+        if not self._objects.owns(cancel.id):
+            self._peers.send_to_owner(cancel.id, cancel)
+            return
+        if (pending := self._maker_of(cancel.id)) is None:
+            return
+        pending.cancelled = True
+        if pending.push and pending.line:
+            node, grant = pending.push
+            cancel = p.Cancel(pending.task.id, cancel.force, cancel.recursive)
+            self._peers.send(node, p.Interrupt(pending.line.id, grant, cancel))
+            if pending.stream:
+                pending.stream.stop_pausing()
+        else:
+            self.withdraw(pending, CANCELLED)
+
+    async def force_cancel(self, request: p.ForceCancel) -> p.Answer:
+        if not self._objects.owns(request.id):
+            try:
+                return await self._peers.ask_owner(request.id, request)
+            except NodeGone:
+                return p.Answer()
+        if (pending := self._maker_of(request.id)) and pending.task.actor:
+            return p.Answer(
+                refusal=f"force=True cannot cancel {pending.task.name}(), which is a call of an "
+                "actor: leave it out, or end the actor with kill"
+            )
+        self.cancel(p.Cancel(request.id, True, request.recursive))
+        return p.Answer()
+
+    async def await_room(self, request: p.AwaitRoom) -> p.Answer:
+        if not self._objects.owns(request.task):
+            with contextlib.suppress(NodeGone):
+                return await self._peers.ask(p.owner_of(request.task), request)
+        elif (pending := self._unfinished.get(request.task)) and pending.stream:
+            return p.Answer(count=await pending.stream.room(request.index))
+        return p.Answer(count=request.index + p.WINDOW_ITEMS)
+
+    def cancel_children(self, cancel: p.Cancel) -> None:
+        """Of a task that runs on this node, which is therefore their home."""
+        children = [key for key, each in self._unfinished.items() if each.task.parent == cancel.id]
+        for child in children:
+            self.cancel(p.Cancel(child, cancel.force, recursive=True))
+
+    def end_job(self, job_id: str, detail: str) -> None:
+        failure = failed(Failure.CANCELLED, f"the task's job ended: {detail}")
+
+        def withdraw(some: Sequence[Pending]) -> None:
+            for pending in some:
+                if pending.job.id == job_id:
+                    self.withdraw(pending, failure)
+
+        # The youngest go first, so that none is pushed because an older one left its line.
+        self._background.in_slices(list(reversed(self._unfinished.values())), withdraw)
+
+    def _open_stream(self, pending: Pending, yields: p.Yields) -> Stream:
+        task, job, objects = pending.task, pending.job, self._objects
+        release = functools.partial(self._background.in_slices, handle=objects.release)
+        text = f"{task.name}() has too many unread items, and is paused until some are read"
+        on_full = functools.partial(self._print, job, text)
+        return Stream(task.id, yields, pending, objects, release, on_full)
+
+    def _on_yielded(self, host: NodeRef, item: p.Yielded) -> None:
+        pending = self._unfinished.get(item.task)
+        stream = pending.stream if pending and pending.push and pending.push[0] == host else None
+        if not (stream and stream.add(item.index, item.value)):
+            self._objects.discard([item.value])
+
+    def _tell_if_never_read(self, pending: Pending, result_id: ObjectId, error: Value) -> None:
+        tell = functools.partial(self._tell_unread, pending.job, error)
+        self._objects.if_never_read(result_id, tell)
+
+    def _tell_unread(self, job: p.Job, error: Value) -> None:
+        """Otherwise a call whose result is dropped would fail in silence."""
+        raised = error.failure is Failure.RAISED
+        text = (
+            msgpack.decode(error.data, type=p.Raised).traceback if raised else error.data.decode()
+        )
+        self._print(job, f"Unhandled error: {text}")
+
+    def _print(self, job: p.Job, text: str) -> None:
+        if job.home and job.options.log_to_driver:
+            self._peers.send(job.home, p.Output(job.id, "roost", text, True))
+
+    def _maker_of(self, result_id: ObjectId) -> Pending | None:
+        pending = self._unfinished.get(result_id) or self._objects.maker_of(result_id)
+        if (yielder := self._unfinished.get(p.task_of(result_id))) and yielder.stream:
+            pending = yielder
+        return pending if isinstance(pending, Pending) and not pending.over else None
+
+    def _on_done(self, host: NodeRef, done: p.Done) -> None:
+        line = self.lines.get(done.demand)
+        if line is None or not line.on_done(done):
+            self.discard(done.finished)
+
+    def _on_lost(self, host: NodeRef, lost: p.Lost) -> None:
+        if line := self.lines.get(lost.demand):
+            line.on_lost(lost)

@@ -1,0 +1,1 @@
+"""As host: the leases granted on this node, and the workers that run them."""

@@ -1,0 +1,153 @@
+"""As host: a lease that runs an actor."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from msgspec import msgpack
+
+from roost.internal import reports_pb2 as reports
+from roost.internal.notices_pb2 import LeaseNotice
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value
+from roost_raylet.environments.preparation import SetupFailed
+from roost_raylet.gcs import kill_causes
+from roost_raylet.home.spares import needs_spare
+from roost_raylet.host.lease import Site
+from roost_raylet.host.memory_monitor import Stake
+from roost_raylet.host.worker_lease import WorkerLease
+from roost_raylet.host.workers import Exit
+
+
+class ActorLease(WorkerLease):
+    """One incarnation of an actor, always in a new worker."""
+
+    def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
+        super().__init__(site, notice, on_freed)
+        self.status.phase = reports.LEASE_PHASE_STARTING
+        self._last_word = ""
+        self._began_s = time.monotonic()
+        # Its environment's archives, which the work that it submits inherits.
+        self._archives: tuple[ObjectId, ...] = ()
+        self._constructor = msgpack.decode(notice.actor.payload, type=p.ActorPayload).constructor
+        # What was made from its spare, which it may refer to for as long as it lives.
+        self._restored: list[ObjectId] = []
+        # What it is being built from, if its spare could make up for their loss.
+        self._originals: tuple[ObjectId, ...] = ()
+        self._constructed = asyncio.Event()
+        self._starting = site.home.background.spawn(self._start())
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.visits) or not (self.exited or self._constructed.is_set())
+
+    def run(self, home: NodeRef, task: p.Task) -> None:
+        if self.worker:
+            self._send(self.worker, home, task, 0)
+
+    def stake(self) -> tuple[Stake, float]:
+        return Stake.ACTOR, self._began_s
+
+    def stop(self) -> None:
+        self._starting.cancel()
+        if self.worker is None:
+            self.end(0, self.ending)
+        elif (
+            self.revoked == kill_causes.UNWANTED and self._constructed.is_set() and not self.evicted
+        ):
+            self.site.workers.retire(self.worker)
+        else:
+            self.worker.kill()
+
+    def end(self, exit_code: int = 0, detail: str = "") -> None:
+        restored, self._restored = self._restored, []
+        self.site.home.objects.release(restored)
+        super().end(exit_code, detail)
+
+    def on_message(self, message: p.Message) -> None:
+        if type(message) is p.Finished:
+            self._finished(message)
+        elif type(message) is p.Constructed and self.worker:
+            self.worker.title = message.title
+            self._constructed.set()
+        elif type(message) is p.Exiting:
+            self._last_word, self.status.final = message.detail, True
+            if message.failure and self._has_lost_an_owner(self._originals):
+                self.status.final = False
+            self.status.failure = message.failure or ""
+
+    def on_exit(self, ended: Exit) -> None:
+        known_cause = self.ending or self._last_word
+        self.worker, detail = None, known_cause or ended.detail
+        self._starting.cancel()
+        failure = None if known_cause else ended.failure
+        if self.evicted and self.revoked is None and not self._last_word:
+            failure = Failure.ACTOR_PREEMPTED
+        if failure:
+            self.status.failure = failure
+        final = self.status.final or self.revoked not in (None, kill_causes.RESTARTED)
+        self._lose(list(self.visits.values()), detail, final, failure)
+        self.site.home.objects.release(self._archives)
+        self.end(ended.code, detail)
+
+    async def _start(self) -> None:
+        objects = self.site.home.objects
+        objects.hold([self._constructor])
+        try:
+            value, copies = await objects.ready(self._constructor), {}
+            if has_spare := needs_spare(self.notice.actor):
+                copies = await self._restore_if_lost(value)
+            if copies:
+                value = await objects.ready(copies[self._constructor])
+            if value.failure:
+                self.status.final = True
+                self.end(1, f"its class and arguments are lost: {value.data.decode()}")
+                return
+            constructor = msgpack.decode(value.data, type=p.Constructor)
+            await self._construct(constructor, copies)
+            await self._constructed.wait()
+            if has_spare:
+                # The object behind its handles has no value until the spare is stored.
+                await objects.ready(constructor.task.id)
+            # The owner lets go of the arguments when it hears that the actor is alive.
+            await objects.settle(value.refs)
+            self.status.phase = reports.LEASE_PHASE_RUNNING
+            self.site.reporter.urgent()
+        except SetupFailed as error:
+            self.status.final = not self._has_lost_an_owner(self._originals)
+            self.status.failure = Failure.ENVIRONMENT_FAILED
+            self.end(1, str(error))
+        except OSError as error:
+            self.end(1, f"its worker could not start: {error.strerror}")
+        finally:
+            objects.release([self._constructor])
+
+    async def _restore_if_lost(self, constructor: Value) -> dict[ObjectId, ObjectId]:
+        originals = (self._constructor, *constructor.refs)
+        if not constructor.failure:
+            # A node that joined after an owner's death learns of it by asking.
+            await self.site.home.objects.settle(originals)
+            if not self._has_lost_an_owner(originals):
+                self._originals = originals
+                return {}
+        return await self.site.home.spares.restore(self.demand_id, self._restored)
+
+    def _has_lost_an_owner(self, ids: tuple[ObjectId, ...]) -> bool:
+        return any(self.site.peers.death_of(p.owner_of(key)) for key in ids)
+
+    async def _construct(
+        self, constructor: p.Constructor, copies: dict[ObjectId, ObjectId]
+    ) -> None:
+        if copies and constructor.task.environment:
+            constructor.task.environment = constructor.task.environment.with_copies(copies)
+        environment, workers = constructor.task.environment, self.site.workers
+        # A detached actor's own job has no driver, to be asked for the modules of its script.
+        prepared = workers.environments.at_once(constructor.creator, environment)
+        prepared = prepared or await self._prepare(constructor.creator, environment)
+        worker = self.worker = workers.start(self.job(), self._kind(environment), prepared)
+        self._archives = environment.refs() if environment else ()
+        self.site.home.objects.hold(self._archives)
+        worker.employer, worker.title = self, constructor.task.name
+        worker.send_output_to(constructor.creator)
+        worker.send(self.assignment())
+        worker.send(p.Construct(constructor, self.notice.actor.name, self.grant > 1, copies))

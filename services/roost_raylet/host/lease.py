@@ -1,0 +1,107 @@
+"""As host: what every lease granted on this node has in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec import msgpack
+
+from roost.bus.streams import Bus
+from roost.core.quantities import GPU, to_numbers
+from roost.internal import reports_pb2 as reports
+from roost.internal.notices_pb2 import LeaseNotice
+from roost.sdk import protocol as p
+from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.home.client import Home
+from roost_raylet.host.workers import Workers
+from roost_raylet.links.peers import Peers
+from roost_raylet.machine.detect import VISIBLE_GPUS
+
+
+@dataclass(frozen=True)
+class Site:
+    """The parts of a node that its leases use."""
+
+    home: Home
+    peers: Peers
+    reporter: Reporter
+    workers: Workers
+    bus: Bus
+    token: str
+    gpu_ids: list[str] | None
+
+
+class Hosted:
+    """It is in this node's reports until it is freed: once revoked, with its processes gone."""
+
+    def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
+        self.site = site
+        self.notice = notice
+        self.status = reports.HostedLease(id=notice.id, phase=reports.LEASE_PHASE_RUNNING)
+        # Why the GCS revoked it, once it has.
+        self.revoked: str | None = None
+        # Why this node ended it, at a drain's deadline.
+        self.evicted = ""
+        self._on_freed = on_freed
+
+    @property
+    def exited(self) -> bool:
+        return self.status.phase == reports.LEASE_PHASE_EXITED
+
+    @property
+    def is_busy(self) -> bool:
+        return not self.exited
+
+    @property
+    def ending(self) -> str:
+        """Why Roost has stopped it, or empty."""
+        return self.evicted or self.revoked or ""
+
+    def describe(self) -> reports.HostedLease:
+        return self.status
+
+    def evict(self, detail: str) -> None:
+        """End it as a crash would, so that its work runs again elsewhere."""
+        if not (self.evicted or self.exited):
+            self.evicted = detail
+            self.stop()
+
+    def revoke(self, detail: str) -> None:
+        if self.revoked is None:
+            self.revoked = detail or "its lease ended"
+            if self.exited:
+                self._on_freed(self.notice.id)
+            else:
+                self.stop()
+
+    def stop(self) -> None:
+        """End its processes, and call `end` when they are gone."""
+        raise NotImplementedError
+
+    def end(self, exit_code: int = 0, detail: str = "") -> None:
+        status = self.status
+        status.phase, status.exit_code, status.detail = (
+            reports.LEASE_PHASE_EXITED,
+            exit_code,
+            detail,
+        )
+        if self.revoked is not None:
+            self._on_freed(self.notice.id)
+        self.site.reporter.urgent()
+
+    def assignment(self) -> p.Assign:
+        devices: dict[str, list[int | str]] = {}
+        for share in self.notice.devices:
+            ids = self.site.gpu_ids if share.resource == GPU else None
+            devices.setdefault(share.resource, []).append(ids[share.index] if ids else share.index)
+        resources = to_numbers(self.notice.amounts.items())
+        return p.Assign(resources, devices, self.notice.bundle.group_id)
+
+    def gpu_variables(self) -> dict[str, str]:
+        """As in Ray, work that asks for no GPU finds the variable as the raylet did."""
+        ids = self.assignment().devices.get(GPU)
+        return {VISIBLE_GPUS: ",".join(map(str, ids))} if ids else {}
+
+    def job(self) -> p.Job:
+        spec = self.notice.job
+        home = p.node_ref(spec.home_id, spec.home_address) if spec.home_id else ""
+        return p.Job(spec.id, spec.namespace, home, msgpack.decode(spec.payload, type=p.JobOptions))

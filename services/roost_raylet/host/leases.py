@@ -1,0 +1,100 @@
+"""As host: the leases granted on this node, and the tasks that homes push to them."""
+
+from roost.core.reasons import Code
+from roost.internal import notices_pb2 as notices
+from roost.internal.reports_pb2 import HostedLease
+from roost.sdk import protocol as p
+from roost.sdk.protocol import NodeRef
+from roost_raylet.host.actor_lease import ActorLease
+from roost_raylet.host.job_lease import JobLease
+from roost_raylet.host.lease import Hosted, Site
+from roost_raylet.host.task_lease import TaskLease
+from roost_raylet.host.worker_lease import WorkerLease
+from roost_raylet.reasons.why import coming
+
+_KINDS: dict[str, type[Hosted]] = {"task": TaskLease, "actor": ActorLease, "job": JobLease}
+_IN_FORCE = (notices.LEASE_STATE_GRANTED, notices.LEASE_STATE_RECALLED)
+
+
+class Host:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._leases: dict[int, Hosted] = {}
+        self._grants: dict[tuple[str, int], WorkerLease] = {}
+        self._applied_sequence = 0
+        self._eviction = ""
+        # Pushes under a lease that their home heard of first, by lease. Their references are held.
+        self._early: dict[int, list[tuple[NodeRef, p.Push]]] = {}
+        site.peers.handle(p.Push, self._on_push)
+        site.peers.handle(p.Interrupt, self._on_interrupt)
+        site.peers.answer(p.WhyPushed, self._why)
+
+    @property
+    def is_busy(self) -> bool:
+        """An idle actor or lease does not count."""
+        return bool(self._early) or any(lease.is_busy for lease in self._leases.values())
+
+    def evict(self, detail: str) -> None:
+        """End all work as a crash would, with this as the cause, and start no more."""
+        self._eviction = detail
+        for lease in list(self._leases.values()):
+            lease.evict(detail)
+
+    def describe(self) -> list[HostedLease]:
+        return [lease.describe() for lease in self._leases.values()]
+
+    def on_lease(self, notice: notices.LeaseNotice) -> None:
+        lease = self._leases.get(notice.id)
+        if notice.state not in _IN_FORCE:
+            if lease:
+                lease.revoke(notice.detail)
+            self._site.reporter.urgent()
+        elif lease is None:
+            lease = self._leases[notice.id] = _KINDS[notice.kind](self._site, notice, self._free)
+            if isinstance(lease, WorkerLease):
+                self._grants[lease.demand_id, lease.grant] = lease
+            if self._eviction:
+                lease.evict(self._eviction)
+
+    def applied(self, sequence: int) -> None:
+        self._applied_sequence = sequence
+        for grant in [
+            key for key, early in self._early.items() if early[0][1].sequence <= sequence
+        ]:
+            for home, push in self._early.pop(grant):
+                self._on_push(home, push)
+                self._site.home.objects.release(push.task.refs)
+
+    def _free(self, lease_id: int) -> None:
+        lease = self._leases.pop(lease_id)
+        if isinstance(lease, WorkerLease):
+            del self._grants[lease.demand_id, lease.grant]
+
+    def _on_push(self, home: NodeRef, push: p.Push) -> None:
+        lease = self._grants.get((push.demand, push.grant))
+        if lease and not lease.exited:
+            # Under a revoked lease it joins the tasks that are lost when the worker has gone.
+            lease.run(home, push.task)
+        elif push.sequence > self._applied_sequence:
+            self._site.home.objects.hold(push.task.refs)
+            self._early.setdefault(push.grant, []).append((home, push))
+        else:
+            self._site.peers.send(home, p.Lost(push.demand, push.grant, [], "its lease has ended"))
+
+    def _on_interrupt(self, home: NodeRef, interrupt: p.Interrupt) -> None:
+        demand, grant, task_id = interrupt.demand, interrupt.grant, interrupt.cancel.id
+        if lease := self._grants.get((demand, grant)):
+            lease.interrupt(interrupt.cancel)
+        # A new lease takes one task until that has proved short, so only that one can be early.
+        elif (early := self._early.get(grant)) and early[0][1].task.id == task_id:
+            self._site.home.objects.release(self._early.pop(grant)[0][1].task.refs)
+            self._site.peers.send(home, p.Returned(demand, grant, [task_id]))
+
+    async def _why(self, question: p.WhyPushed) -> p.Answer:
+        lease = self._grants.get((question.demand, question.grant))
+        if isinstance(lease, TaskLease):
+            return p.Answer(reason=lease.why(question.task))
+        node_id = p.id_of(self._site.peers.me)
+        return p.Answer(
+            reason=coming(Code.STARTING, f"node {node_id} has yet to hear of its lease")
+        )

@@ -1,0 +1,222 @@
+"""As host: a lease that runs a backlog's tasks."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from roost.core.quantities import CPU
+from roost.core.reasons import Code
+from roost.internal import reports_pb2 as reports
+from roost.internal.notices_pb2 import LeaseNotice
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, NodeRef, ObjectId, Reason
+from roost_raylet.environments.preparation import SetupFailed
+from roost_raylet.host.lease import Site
+from roost_raylet.host.memory_monitor import Stake
+from roost_raylet.host.worker_lease import Visit, WorkerLease
+from roost_raylet.host.workers import Exit, Kind, Worker
+from roost_raylet.reasons.why import coming
+
+# Queued tasks go back to their home once the one ahead of them has run this long.
+_SLOW_S = 0.02
+_MAX_NAME_CHARACTERS = 100
+
+
+class TaskLease(WorkerLease):
+    """It gets a worker with its first task, and ends if that worker does."""
+
+    def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
+        super().__init__(site, notice, on_freed)
+        self._started = False
+        self._lent = False
+        self._timer: asyncio.TimerHandle | None = None
+        # What its tasks wait for while it has no worker: their environment, or free memory.
+        self._delay: asyncio.Task[None] | None = None
+        self._short_of_memory = False
+        self._began_s = 0.0
+
+    def run(self, home: NodeRef, task: p.Task) -> None:
+        if not (self.worker or self._delay):
+            try:
+                self._find_worker(task.environment)
+            except OSError as error:
+                self._admit(home, task)
+                self._could_not_start(error)
+                return
+        if (worker := self.worker) is None:
+            self._admit(home, task)
+            return
+        if not self.visits:
+            worker.title, self._began_s = task.name, time.monotonic()
+        elif self._timer is None:
+            self._watch_first()
+        self._send(worker, home, task, worker.issue_ticket())
+
+    def describe(self) -> reports.HostedLease:
+        first = next(iter(self.visits.values()), None)
+        self.status.task_name = first.task.name[:_MAX_NAME_CHARACTERS] if first else ""
+        return self.status
+
+    def why(self, task_id: ObjectId) -> Reason | None:
+        node_id = self.notice.node_id
+        if self.status.phase == reports.LEASE_PHASE_PREPARING:
+            spent = f"{time.monotonic() - self._began_s:.0f} s"
+            where = f"node {node_id} has been preparing its environment for {spent}"
+            return coming(Code.PREPARING_ENV, f"{where}: {self.status.detail}")
+        if self._short_of_memory:
+            detail = f"node {node_id} killed its worker for lack of memory, and it will run again"
+            return coming(Code.STARTING, detail)
+        if not self._started or self.exited:
+            return coming(Code.STARTING, f"a worker is starting for it on node {node_id}")
+        if task_id in self.visits and task_id != next(iter(self.visits)):
+            return coming(Code.STARTING, f"it is behind a few short tasks on node {node_id}")
+        return None
+
+    def stake(self) -> tuple[Stake, float]:
+        if not self.visits:
+            stake = Stake.NOTHING
+        elif not next(iter(self.visits.values())).task.retries:
+            stake = Stake.UNRETRIED_TASK
+        elif self.status.phase == reports.LEASE_PHASE_BLOCKED:
+            stake = Stake.BLOCKED_TASK
+        else:
+            stake = Stake.RETRIED_TASK
+        return stake, self._began_s
+
+    def interrupt(self, cancel: p.Cancel) -> None:
+        if cancel.id in self.visits:
+            if self.worker:
+                self._take_back(self.worker, keep_first=False)
+            else:
+                # The build goes on for its next task, or stops when the idle lease is given up.
+                self._give_back([self.visits[cancel.id]])
+        super().interrupt(cancel)
+        if self.worker and cancel.id in self.visits and cancel.force:
+            self.worker.kill()
+
+    def stop(self) -> None:
+        if (worker := self.worker) is None:
+            if self._delay:
+                self._delay.cancel()
+            self._lose([], self.ending)
+            self.end()
+            return
+        # An idle worker may still have memory on its GPU, which the next lease will want.
+        unfit = self.notice.devices or worker.killed or self.evicted or not self._started
+        if self.visits or unfit:
+            worker.kill()
+            return
+        self.site.workers.keep_idle(worker)
+        self.worker = None
+        self.end()
+
+    def on_message(self, message: p.Message) -> None:
+        if (worker := self.worker) is None:
+            return
+        if type(message) is p.Finished:
+            worker.tasks_finished += 1
+            self._finished(message, self._lent)
+            self._set_blocked(False)
+            if self.visits:
+                worker.title = next(iter(self.visits.values())).task.name
+                if message.duration_s > _SLOW_S / 4:
+                    self._take_back(worker)
+        elif type(message) is p.Blocked and self.visits:
+            self._set_blocked(message.blocked)
+            if message.blocked:
+                self._lent = CPU in self.notice.amounts
+                self._take_back(worker)
+        elif type(message) is p.Started:
+            self._started = True
+
+    def on_exit(self, ended: Exit) -> None:
+        worker, self.worker = self.worker, None
+        unused = worker.take_tickets_back() if worker else []
+        begun = [visit for visit in self.visits.values() if visit.ticket not in unused]
+        if worker and not worker.tasks_finished:
+            # Or workers that cannot even start would be tried for ever.
+            begun = begun or list(self.visits.values())[:1]
+        shortage = worker.shortage if worker else None
+        if self.ending:
+            self._lose(begun, self.ending)
+        elif shortage and shortage.pause_s and begun and all(each.task.retries for each in begun):
+            self._give_back([visit for visit in self.visits.values() if visit not in begun])
+            self._delay = self.site.home.background.spawn(self._pause(shortage.pause_s, ended))
+            return
+        else:
+            # Alone, or beside work that does not end, it would only be killed again.
+            self._lose(begun, ended.detail, shortage is not None, ended.failure)
+        self.end(ended.code, self.ending or ended.detail)
+
+    async def _pause(self, pause_s: float, ended: Exit) -> None:
+        """Other tasks shared the blame, so it uses no retry. Nothing takes its place meanwhile."""
+        self._short_of_memory = True
+        await asyncio.sleep(pause_s)
+        self._lose([], ended.detail)
+        self.end(ended.code, ended.detail)
+
+    def _find_worker(self, environment: p.Environment | None) -> None:
+        kind, workers = self._kind(environment), self.site.workers
+        if idle := workers.take_idle(kind):
+            self._employ(idle)
+        elif prepared := workers.environments.at_once(job := self.job(), environment):
+            self._employ(workers.start(job, kind, prepared))
+        else:
+            self._began_s = time.monotonic()
+            self._delay = self.site.home.background.spawn(self._start_later(kind, environment))
+
+    async def _start_later(self, kind: Kind, environment: p.Environment | None) -> None:
+        try:
+            prepared = await self._prepare(self.job(), environment)
+            self._employ(self.site.workers.start(self.job(), kind, prepared))
+        except SetupFailed as error:
+            self._lose([], str(error), True, Failure.ENVIRONMENT_FAILED)
+            self.end(1, "its runtime environment could not be set up")
+        except OSError as error:
+            self._could_not_start(error)
+        else:
+            waiting, self.visits, self._delay = self.visits, {}, None
+            for visit in waiting.values():
+                self.run(visit.home, visit.task)
+                self.site.home.objects.release(visit.task.refs)
+
+    def _could_not_start(self, error: OSError) -> None:
+        detail = f"its worker could not start: {error.strerror}"
+        self._lose(list(self.visits.values()), detail)
+        self.end(1, detail)
+
+    def _employ(self, worker: Worker) -> None:
+        self.worker, worker.employer = worker, self
+        worker.send(self.assignment())
+
+    def _set_blocked(self, blocked: bool) -> None:
+        phase = reports.LEASE_PHASE_BLOCKED if blocked else reports.LEASE_PHASE_RUNNING
+        if phase != self.status.phase:
+            self.status.phase = phase
+            (self.site.reporter.urgent if blocked else self.site.reporter.changed)()
+
+    def _watch_first(self) -> None:
+        first = next(iter(self.visits))
+        self._timer = asyncio.get_running_loop().call_later(_SLOW_S, self._check_first, first)
+
+    def _check_first(self, first: ObjectId) -> None:
+        self._timer = None
+        if self.worker and first in self.visits:
+            self._take_back(self.worker)
+        if len(self.visits) > 1:
+            self._watch_first()
+
+    def _take_back(self, worker: Worker, keep_first: bool = True) -> None:
+        """Return the tasks that have not begun."""
+        if keep_first and len(self.visits) < 2:
+            return
+        unused = set(worker.take_tickets_back())
+        self._give_back([visit for visit in self.visits.values() if visit.ticket in unused])
+
+    def _give_back(self, returned: list[Visit]) -> None:
+        for visit in returned:
+            del self.visits[visit.task.id]
+            self.site.home.objects.release(visit.task.refs)
+        if returned:
+            ids = [visit.task.id for visit in returned]
+            self.site.peers.send(returned[0].home, p.Returned(self.demand_id, self.grant, ids))

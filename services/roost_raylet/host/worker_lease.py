@@ -1,0 +1,111 @@
+"""As host: what the leases that run a worker share, whether for tasks or for an actor."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from roost.core.quantities import CPU, ONE
+from roost.internal import reports_pb2 as reports
+from roost.internal.notices_pb2 import LeaseNotice
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, NodeRef, ObjectId
+from roost_raylet.environments.preparation import Prepared, variables_of
+from roost_raylet.host.lease import Hosted, Site
+from roost_raylet.host.workers import Kind, Worker
+
+_THREADS_VARIABLE = "OMP_NUM_THREADS"
+
+
+class Visit(NamedTuple):
+    """A task that has been pushed here, and has not finished."""
+
+    home: NodeRef
+    task: p.Task
+    ticket: int
+
+
+class WorkerLease(Hosted):
+    def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
+        super().__init__(site, notice, on_freed)
+        self.demand_id = notice.demand_id
+        self.grant = notice.incarnation or notice.id
+        self.worker: Worker | None = None
+        self.visits: dict[ObjectId, Visit] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.visits)
+
+    def run(self, home: NodeRef, task: p.Task) -> None:
+        raise NotImplementedError
+
+    def interrupt(self, cancel: p.Cancel) -> None:
+        if self.worker and cancel.id in self.visits:
+            self.worker.send(cancel)
+            if cancel.recursive:
+                self.site.home.tasks.cancel_children(cancel)
+
+    def _kind(self, environment: p.Environment | None) -> Kind:
+        # Numerical libraries would otherwise start a thread for each of the machine's CPUs.
+        threads = max(self.notice.amounts.get(CPU, 0) // ONE, 1)
+        variables = {_THREADS_VARIABLE: os.environ.get(_THREADS_VARIABLE, str(threads))}
+        if environment:
+            variables |= variables_of(environment)
+        variables |= self.gpu_variables()
+        return Kind(self.notice.job.id, self.notice.environment, tuple(variables.items()))
+
+    async def _prepare(self, job: p.Job, environment: p.Environment | None) -> Prepared:
+        """The lease keeps its resources meanwhile, and its reports say what it waits for."""
+        status, reporter, phase = self.status, self.site.reporter, self.status.phase
+
+        def on_step(detail: str) -> None:
+            # The cancellation of this coroutine takes effect a moment after the lease's end.
+            if not self.exited:
+                status.phase, status.detail = reports.LEASE_PHASE_PREPARING, detail
+                reporter.changed()
+
+        prepared = await self.site.workers.environments.prepare(job, environment, on_step)
+        status.phase, status.detail = phase, ""
+        reporter.urgent()
+        return prepared
+
+    def _admit(self, home: NodeRef, task: p.Task) -> None:
+        """A task for which there is no worker yet."""
+        self.visits[task.id] = Visit(home, task, 0)
+        self.site.home.objects.hold(task.refs)
+
+    def _send(self, worker: Worker, home: NodeRef, task: p.Task, ticket: int) -> None:
+        self.visits[task.id] = Visit(home, task, ticket)
+        values = {}
+        if task.refs:
+            objects, blobs = self.site.home.objects, self.site.home.blobs
+            objects.hold(task.refs)
+            for input_id in task.inputs:
+                if (value := objects.value_of(input_id)) is None:
+                    # Asked for now, while the tasks ahead of this one run.
+                    objects.when_ready(input_id, lambda *_: None)
+                elif value := blobs.at_hand(value):
+                    values[input_id] = value
+        worker.send(p.Run(task, values, ticket))
+
+    def _finished(self, finished: p.Finished, lent: bool = False) -> None:
+        objects, visit = self.site.home.objects, self.visits.pop(finished.task)
+        refs: tuple[ObjectId, ...] = ()
+        for value in finished.values:
+            refs += value.refs
+            if value.blob:
+                self.site.home.blobs.adopt(value.blob)
+        objects.send(visit.home, p.Done(self.demand_id, self.grant, finished, lent), refs)
+        if visit.task.refs:
+            objects.release(visit.task.refs)
+
+    def _lose(
+        self, begun: list[Visit], detail: str, final: bool = False, failure: Failure | None = None
+    ) -> None:
+        for home in {visit.home for visit in self.visits.values()}:
+            ids = [visit.task.id for visit in begun if visit.home == home]
+            lost = p.Lost(self.demand_id, self.grant, ids, detail, final, failure)
+            self.site.peers.send(home, lost)
+        for visit in self.visits.values():
+            self.site.home.objects.release(visit.task.refs)
+        self.visits.clear()

@@ -1,0 +1,153 @@
+"""One drain's hand-over: the will goes to the heir, and each kept blob to a node that stays."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import AsyncIterator, Iterator
+from typing import NoReturn
+
+import structlog
+
+from roost.core.errors import Refused
+from roost.sdk import protocol as p
+from roost.sdk.protocol import NodeRef, ObjectId
+from roost_raylet.background import Background
+from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.leaving.will import NotTaken, Will
+from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.table import Objects
+
+POLL_S = 0.02
+_TRY_AGAIN_S = 2.0
+_BLOBS_AT_ONCE = 8
+_OTHERS_TRIED = 4
+_COPY_PATIENCE_S = 600.0
+_UNREADY = "it owns objects that other nodes need, and that have no value yet"
+
+log = structlog.get_logger()
+
+
+class Handover:
+    """It goes on until it is called off, since running work makes and lends more objects."""
+
+    def __init__(
+        self,
+        will: Will,
+        peers: Peers,
+        blobs: Blobs,
+        objects: Objects,
+        reporter: Reporter,
+        background: Background,
+    ) -> None:
+        # Why the last try left something behind, if it did.
+        self.failure = ""
+        self._will = will
+        self._peers = peers
+        self._blobs = blobs
+        self._objects = objects
+        self._reporter = reporter
+        self._background = background
+        self._trying = asyncio.Lock()
+        # The GCS is asked for the other nodes only if they are needed, and once in each try.
+        self._listing: asyncio.Task[list[NodeRef]] | None = None
+        self._task = background.spawn(self._keep_trying())
+        blobs.leaving = True
+
+    @property
+    def is_complete(self) -> bool:
+        """But for objects that have no value yet. A pin is a reference that is still on its way."""
+        return self._will.is_complete and not any(self._due_blobs()) and not self._objects.has_pins
+
+    @property
+    def obstacle(self) -> str:
+        """What more time for copying would not remove, if anything."""
+        return self.failure or (_UNREADY if self._will.unready else "")
+
+    def call_off(self) -> None:
+        self._task.cancel()
+        self._blobs.leaving = False
+        self._will.revoke()
+
+    async def finish(self) -> None:
+        """Returns once nothing is left that can be handed over."""
+        await self._try()
+        while not (self.is_complete or self.failure):
+            await asyncio.sleep(POLL_S)
+
+    async def _keep_trying(self) -> NoReturn:
+        reported = None
+        while True:
+            await self._try()
+            if reported != (reported := (self.is_complete, self.obstacle)):
+                self._reporter.urgent()
+            await asyncio.sleep(_TRY_AGAIN_S if self.failure else POLL_S)
+
+    async def _try(self) -> None:
+        failures: list[str] = []
+
+        async def pass_on_each(blobs: Iterator[ObjectId]) -> None:
+            for blob in blobs:
+                try:
+                    await self._pass_on(blob)
+                except NotTaken as failure:
+                    failures.append(str(failure))
+
+        async with self._trying:
+            self._listing = None
+            try:
+                await self._will.update()
+            except NotTaken as failure:
+                failures.append(str(failure))
+            if due := list(self._due_blobs()):
+                blobs = iter(due)
+                await asyncio.gather(*(pass_on_each(blobs) for _ in range(_BLOBS_AT_ONCE)))
+        if failures and not self.failure:
+            log.warning("cannot hand everything over", cause=failures[0])
+        self.failure = failures[0] if failures else ""
+
+    def _due_blobs(self) -> Iterator[ObjectId]:
+        """One that this node owns is needed only if its object is."""
+        needed, owns = self._will.blobs, self._objects.owns
+        return (blob for blob in self._blobs.kept if blob in needed or not owns(blob))
+
+    async def _pass_on(self, blob: ObjectId) -> None:
+        peers, refusal = self._peers, ""
+        tried = {"", peers.me}
+        async for node in self._takers(blob):
+            if node not in tried and blob in self._blobs.kept:
+                tried.add(node)
+                if not (cause := await self._offer(blob, node)):
+                    self._blobs.kept.discard(blob)
+                if not refusal or node == peers.heir:
+                    refusal = cause
+            if blob not in self._blobs.kept:
+                return
+        raise NotTaken(f"no node took a large object: {refusal or 'no other node is left'}")
+
+    async def _takers(self, blob: ObjectId) -> AsyncIterator[NodeRef]:
+        """Those with a copy already, its owner, the heir, and last a few others."""
+        peers = self._peers
+        with contextlib.suppress(NodeGone):
+            for node in (await peers.ask_owner(blob, p.FindCopies(blob))).nodes:
+                yield node
+        yield peers.owner_of(blob)
+        yield peers.heir
+        self._listing = self._listing or self._background.spawn(self._list_others())
+        others = await asyncio.shield(self._listing)
+        for node in random.sample(others, min(len(others), _OTHERS_TRIED)):
+            yield node
+
+    async def _list_others(self) -> list[NodeRef]:
+        with contextlib.suppress(Refused, TimeoutError):
+            nodes = await self._peers.list_nodes()
+            return [p.node_ref(n.id, n.address) for n in nodes if n.state == "ALIVE" and not n.head]
+        return []
+
+    async def _offer(self, blob: ObjectId, node: NodeRef) -> str:
+        """Why the node did not take it, if it did not."""
+        try:
+            async with asyncio.timeout(_COPY_PATIENCE_S):
+                return (await self._peers.ask(node, p.TakeCopy(blob, self._peers.me))).refusal
+        except (NodeGone, TimeoutError) as error:
+            return str(error) or f"node {p.id_of(node)} does not answer"

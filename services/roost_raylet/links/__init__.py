@@ -1,0 +1,1 @@
+"""The streams that carry messages: to this node's drivers and workers, and to other raylets."""

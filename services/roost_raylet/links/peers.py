@@ -1,0 +1,308 @@
+"""Messages between raylets. Each arrives once and in order, until the GCS declares an end dead.
+
+A sender keeps what it has sent until the receiver says how far it has read, and sends the rest
+again on a new stream. So nothing above this module has to think about a broken connection.
+"""
+
+import asyncio
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
+
+import grpc
+import structlog
+
+from roost.bus.channels import open_aio_channel, token_metadata
+from roost.bus.leader_client import LeaderClient
+from roost.bus.service import first_to_end, pauses
+from roost.core.errors import Refused
+from roost.internal.calls_pb2 import Call
+from roost.internal.raylet_pb2 import Frame
+from roost.internal.raylet_pb2_grpc import RayletStub
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Message, NodeRef, ObjectId
+from roost.sdk.wire import Unpacker
+from roost.v1.status_pb2 import Node
+from roost_raylet.background import Background
+from roost_raylet.links.client_links import StreamLink
+
+SENDER_HEADER = "roost-from"
+RECEIVER_HEADER = "roost-to"
+_ACKNOWLEDGE_EVERY_BYTES = 256 * 1024
+_MAX_DEATHS_KEPT = 100_000
+_CHECK_ALIVE_EVERY_S = 2.0
+_SILENCE_S = 1.0
+_GCS_PATIENCE_S = 2.0
+
+log = structlog.get_logger()
+
+
+class NodeGone(Exception):
+    """The node that was asked has died. The message says how."""
+
+
+class _Death:
+    def __init__(self, node: NodeRef, cause: str, heir: NodeRef) -> None:
+        self.news = p.Departed(node, cause, heir)
+        self.detail = f"node {p.id_of(node)} died: {cause}"
+        self.heir_is_told = False
+
+
+class _Outbound:
+    def __init__(self, node: NodeRef) -> None:
+        self.link = StreamLink()
+        self.channel = open_aio_channel(p.address_of(node))
+        self.stub: Any = RayletStub(self.channel)
+        self.unacknowledged: deque[Frame] = deque()
+        self.offset = 0
+        self.task: asyncio.Task[None] | None = None
+
+
+class _Inbound:
+    def __init__(self) -> None:
+        self.unpacker = Unpacker()
+        self.offset = 0
+
+
+class Peers:
+    """A raylet is its own peer too: those messages are handled in a later turn of the loop."""
+
+    def __init__(
+        self, me: NodeRef, token: str, leader: LeaderClient, background: Background
+    ) -> None:
+        self.me = me
+        # The head as last heard of, which takes what a leaving node hands over. Empty if it died.
+        self.heir: NodeRef = ""
+        self.metadata = token_metadata(token)
+        self._leader = leader
+        self._background = background
+        self._loop = asyncio.get_running_loop()
+        self._handlers: dict[type, Callable[[NodeRef, Any], None]] = {
+            p.Ask: self._on_ask,
+            p.Reply: self._on_reply,
+            p.Departed: lambda _, news: self.died(news.node, news.cause, news.heir),
+        }
+        self._answerers: dict[type, Callable[[Any], Awaitable[p.Answer]]] = {p.Ping: _pong}
+        self._death_listeners: list[Callable[[NodeRef, str], None]] = []
+        self._outbound: dict[NodeRef, _Outbound] = {}
+        self._inbound: dict[NodeRef, _Inbound] = {}
+        self._local: list[Message] = []
+        self._deaths: dict[NodeRef, _Death] = {}
+        self._numbers = itertools.count(1)
+        self._questions: dict[int, tuple[NodeRef, asyncio.Future[p.Answer]]] = {}
+        self._stopped = False
+
+    def handle(self, kind: type[Message], handler: Callable[[NodeRef, Any], None]) -> None:
+        self._handlers[kind] = handler
+
+    def answer(self, kind: type[Message], answerer: Callable[[Any], Awaitable[p.Answer]]) -> None:
+        self._answerers[kind] = answerer
+
+    def on_death(self, listener: Callable[[NodeRef, str], None], first: bool = False) -> None:
+        self._death_listeners.insert(0 if first else len(self._death_listeners), listener)
+
+    def death_of(self, node: NodeRef) -> str | None:
+        return death.detail if (death := self._deaths.get(node)) else None
+
+    def owner_of(self, object_id: ObjectId) -> NodeRef:
+        """The node that its id names, or once that is dead its heir, if it has one."""
+        maker = p.owner_of(object_id)
+        return (death.news.heir or maker) if (death := self._deaths.get(maker)) else maker
+
+    def estate_of(self, node: NodeRef) -> set[NodeRef]:
+        """The nodes named in the ids of what it owned: itself, and those that it was heir to."""
+        return {node, *(key for key, death in self._deaths.items() if death.news.heir == node)}
+
+    def tell_of_death(self, node: NodeRef, dead: NodeRef) -> None:
+        """The GCS's notice may reach that node later than this one's next message does."""
+        self.send(node, self._deaths[dead].news)
+
+    def send_to_owner(self, object_id: ObjectId, message: Message) -> None:
+        self.send(self._informed_owner_of(object_id), message)
+
+    async def ask_owner(self, object_id: ObjectId, question: p.Question) -> p.Answer:
+        """If the owner dies first, its heir is asked."""
+        with contextlib.suppress(NodeGone):
+            return await self.ask(self._informed_owner_of(object_id), question)
+        return await self.ask(self._informed_owner_of(object_id), question)
+
+    async def list_nodes(self) -> Sequence[Node]:
+        """As the GCS knows them. Raises Refused, or TimeoutError while it is away."""
+        async with asyncio.timeout(_GCS_PATIENCE_S):
+            return (await self._leader.call(Call(list_nodes=True))).status.nodes
+
+    async def flush(self) -> None:
+        """Returns when every live peer has handled all that it was sent."""
+        pings = [self.ask(node, p.Ping()) for node in self._outbound]
+        await asyncio.gather(*pings, return_exceptions=True)
+
+    def send(self, node: NodeRef, message: Message) -> None:
+        if node == self.me:
+            if not self._local:
+                self._loop.call_soon(self._deliver_local)
+            self._local.append(message)
+        elif outbound := self.connect(node):
+            outbound.link.send(message)
+
+    def connect(self, node: NodeRef) -> _Outbound | None:
+        outbound = self._outbound.get(node)
+        if outbound is None and not (node == self.me or node in self._deaths or self._stopped):
+            outbound = self._outbound[node] = _Outbound(node)
+            outbound.task = self._background.spawn(self._keep_sending(node, outbound))
+        return outbound
+
+    def unsent_bytes(self, node: NodeRef) -> int:
+        return len(outbound.link.unsent) if (outbound := self._outbound.get(node)) else 0
+
+    async def ask(self, node: NodeRef, question: p.Question) -> p.Answer:
+        if death := self.death_of(node):
+            raise NodeGone(death)
+        number, answered = next(self._numbers), self._loop.create_future()
+        self._questions[number] = node, answered
+        try:
+            self.send(node, p.Ask(number, question))
+            answer: p.Answer = await answered
+        finally:
+            del self._questions[number]
+        return answer
+
+    async def receive(self, sender: NodeRef, frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
+        """Serve one Deliver stream. An earlier one from that sender may still be open."""
+        inbound = self._inbound.setdefault(sender, _Inbound())
+        acknowledged = inbound.offset
+        yield Frame(offset=acknowledged)
+        async for frame in frames:
+            if self._stopped or sender in self._deaths:
+                self._inbound.pop(sender, None)
+                return
+            if frame.offset == inbound.offset:
+                data = frame.data
+                inbound.offset += len(data)
+                self._dispatch(sender, inbound.unpacker.feed(data))
+            if inbound.offset - acknowledged >= _ACKNOWLEDGE_EVERY_BYTES:
+                acknowledged = inbound.offset
+                yield Frame(offset=acknowledged)
+
+    def died(self, node: NodeRef, cause: str, heir: NodeRef = "") -> None:
+        if node in self._deaths or node == self.me:
+            return
+        if node == self.heir:
+            self.heir = ""
+        death = self._deaths[node] = _Death(node, cause, heir)
+        detail = death.detail
+        if len(self._deaths) > _MAX_DEATHS_KEPT:
+            del self._deaths[next(iter(self._deaths))]
+        self._inbound.pop(node, None)
+        if (outbound := self._outbound.pop(node, None)) and outbound.task:
+            outbound.task.cancel()
+        for asked, answered in self._questions.values():
+            if asked == node and not answered.done():
+                answered.set_exception(NodeGone(detail))
+        for listener in self._death_listeners:
+            listener(node, detail)
+
+    def stop(self) -> None:
+        """Peers learn the rest from the GCS, which says that the whole node is gone."""
+        self._stopped = True
+        for outbound in self._outbound.values():
+            outbound.link.close()
+
+    def _informed_owner_of(self, object_id: ObjectId) -> NodeRef:
+        death = self._deaths.get(maker := p.owner_of(object_id))
+        if death and death.news.heir and not death.heir_is_told:
+            death.heir_is_told = True
+            self.tell_of_death(death.news.heir, maker)
+        return self.owner_of(object_id)
+
+    def _deliver_local(self) -> None:
+        messages, self._local = self._local, []
+        if not self._stopped:
+            self._dispatch(self.me, messages)
+
+    def _dispatch(self, sender: NodeRef, messages: list[Message]) -> None:
+        for message in messages:
+            self._handlers[type(message)](sender, message)
+
+    def _on_ask(self, sender: NodeRef, ask: p.Ask) -> None:
+        async def reply() -> None:
+            answer = await self._answerers[type(ask.question)](ask.question)
+            self.send(sender, p.Reply(ask.number, answer))
+
+        self._background.spawn(reply())
+
+    def _on_reply(self, sender: NodeRef, reply: p.Reply) -> None:
+        _, answered = self._questions.get(reply.number, ("", None))
+        if answered and not answered.done():
+            answered.set_result(reply.answer)
+
+    async def _keep_sending(self, node: NodeRef, outbound: _Outbound) -> None:
+        metadata = (*self.metadata, (SENDER_HEADER, self.me), (RECEIVER_HEADER, node))
+        retry, check_at_s = pauses(), 0.0
+
+        def check_alive() -> None:
+            nonlocal check_at_s
+            if self._loop.time() >= check_at_s:
+                check_at_s = self._loop.time() + _CHECK_ALIVE_EVERY_S
+                self._background.spawn(self._check_alive(node))
+
+        async with outbound.channel:
+            while True:
+                stream = outbound.stub.Deliver(metadata=metadata)
+                # A machine that has been removed does not refuse connections: it says nothing.
+                silence = self._loop.call_later(_SILENCE_S, check_alive)
+                try:
+                    if await _read_acknowledgement(stream, outbound):
+                        silence.cancel()
+                        retry = pauses()
+                        await first_to_end(_write(stream, outbound), _read(stream, outbound))
+                except grpc.aio.AioRpcError:
+                    pass
+                finally:
+                    silence.cancel()
+                    stream.cancel()
+                await asyncio.sleep(next(retry))
+                check_alive()
+
+    async def _check_alive(self, node: NodeRef) -> None:
+        """A node that died before this one joined is in no notice."""
+        with contextlib.suppress(Refused, TimeoutError):
+            nodes = await self.list_nodes()
+            found = next((n for n in nodes if n.id == p.id_of(node)), None)
+            if found is None or found.state == "DEAD":
+                heads = (p.node_ref(n.id, n.address) for n in nodes if n.head and n.state != "DEAD")
+                cause = found.detail if found else "it is no longer in the cluster"
+                self.died(node, cause, heir=next(heads, ""))
+            elif node not in self._deaths:
+                log.warning("cannot reach a node that the GCS holds to be alive", node=node)
+
+
+async def _pong(question: p.Ping) -> p.Answer:
+    return p.Answer()
+
+
+async def _read_acknowledgement(stream: Any, outbound: _Outbound) -> bool:
+    frame = await stream.read()
+    if frame is grpc.aio.EOF:
+        return False
+    while outbound.unacknowledged and outbound.unacknowledged[0].offset < frame.offset:
+        outbound.unacknowledged.popleft()
+    return True
+
+
+async def _read(stream: Any, outbound: _Outbound) -> None:
+    while await _read_acknowledgement(stream, outbound):
+        pass
+
+
+async def _write(stream: Any, outbound: _Outbound) -> None:
+    # A write to a stream that has ended fails in several ways.
+    with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.InternalError):
+        for frame in list(outbound.unacknowledged):
+            await stream.write(frame)
+        async for chunk in outbound.link.chunks():
+            frame = Frame(data=chunk, offset=outbound.offset)
+            outbound.offset += len(chunk)
+            outbound.unacknowledged.append(frame)
+            await stream.write(frame)

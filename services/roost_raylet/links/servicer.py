@@ -1,0 +1,102 @@
+"""The two doors to a raylet: its gRPC service, and its unix socket for this machine's drivers."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from typing import Any, NoReturn
+
+import grpc
+import structlog
+
+from roost.bus.server import Context
+from roost.internal import raylet_pb2
+from roost.internal.raylet_pb2 import BlobChunk, Frame
+from roost.sdk.blob_files import NO_ROOM
+from roost_raylet.links.client_links import SocketLink, StreamLink
+from roost_raylet.links.peers import RECEIVER_HEADER, SENDER_HEADER
+from roost_raylet.node import Node
+
+RAYLET = raylet_pb2.DESCRIPTOR.services_by_name["Raylet"].full_name
+_JOIN_PATIENCE_S = 10.0
+_ACCEPT_AGAIN_S = 0.1
+
+log = structlog.get_logger()
+
+
+class Servicer:
+    def __init__(self) -> None:
+        self._node: Node | None = None
+        self._open = asyncio.Event()
+
+    def serve_for(self, node: Node | None) -> None:
+        """None while the raylet is between one node id and the next."""
+        self._node = node
+        (self._open.set if node else self._open.clear)()
+
+    async def accept_drivers(self, listener: socket.socket) -> NoReturn:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError as error:
+                log.warning("cannot accept a driver", error=error.strerror)
+                await asyncio.sleep(_ACCEPT_AGAIN_S)
+                continue
+            while self._node is None:
+                await self._open.wait()
+            self._node.drivers.accept(SocketLink(connection))
+
+    async def Attach(self, frames: AsyncIterator[Frame], context: Context) -> AsyncIterator[Frame]:
+        link = StreamLink()
+        (await self._joined(context)).drivers.accept(link)
+
+        async def read() -> None:
+            try:
+                async for frame in frames:
+                    link.feed(frame.data)
+            finally:
+                link.close()
+
+        reading = asyncio.ensure_future(read())
+        try:
+            async for chunk in link.chunks():
+                yield Frame(data=chunk)
+        finally:
+            reading.cancel()
+            link.close()
+
+    async def Deliver(self, frames: AsyncIterator[Frame], context: Context) -> AsyncIterator[Frame]:
+        node = await self._joined(context)
+        headers: dict[str, Any] = dict(context.invocation_metadata() or ())
+        if headers.get(RECEIVER_HEADER) != node.peers.me or SENDER_HEADER not in headers:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "another node is at this address now")
+        async for acknowledgement in node.peers.receive(headers[SENDER_HEADER], frames):
+            yield acknowledgement
+
+    async def ReadBlob(self, request: BlobChunk, context: Context) -> AsyncIterator[BlobChunk]:
+        blobs = (await self._joined(context)).blobs
+        if not blobs.has(request.blob):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "this node does not store that object")
+        try:
+            async for chunk in blobs.read(request.blob):
+                yield chunk
+        except OSError as error:
+            await context.abort(grpc.StatusCode.DATA_LOSS, f"cannot read it: {error.strerror}")
+
+    async def WriteBlob(self, chunks: AsyncIterator[BlobChunk], context: Context) -> BlobChunk:
+        try:
+            await (await self._joined(context)).blobs.write_draft(chunks)
+        except OSError as error:
+            full = error.errno in NO_ROOM
+            code = grpc.StatusCode.RESOURCE_EXHAUSTED if full else grpc.StatusCode.INVALID_ARGUMENT
+            await context.abort(code, error.strerror or str(error))
+        return BlobChunk()
+
+    async def _joined(self, context: Context) -> Node:
+        """Others can hear that this node has joined before it does."""
+        try:
+            async with asyncio.timeout(_JOIN_PATIENCE_S):
+                while self._node is None:
+                    await self._open.wait()
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "this raylet has not joined a cluster")
+        return self._node

@@ -1,0 +1,1 @@
+"""What this machine offers a raylet: resources, a private folder, and limits."""

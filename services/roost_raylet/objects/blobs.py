@@ -1,0 +1,318 @@
+"""Large values: files in the node's store, copied in chunks to the nodes that read them.
+
+A blob's owner knows every copy, and drops them all when its object is freed. One node *keeps*
+the blob, at first its maker: it passes that duty on before it leaves, and if it dies the owner
+gives the duty to the next copy.
+"""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from typing import BinaryIO, TypeVar
+
+import grpc
+from msgspec.structs import replace
+
+from roost.bus.service import pauses
+from roost.internal.raylet_pb2 import BlobChunk
+from roost.sdk import blob_files
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
+from roost_raylet.background import Background
+from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.store import Store
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+# gRPC copies a chunk several times, which is faster while it fits in the CPU's cache.
+_BLOB_CHUNK_BYTES = 256 * 1024
+_CLAIMS_PATIENCE_S = 10.0
+_LEAVING = p.Answer(refusal="it is leaving too")
+
+
+def owner_died(detail: str) -> Value:
+    return failed(Failure.OWNER_DIED, f"the object's owner is gone: {detail}")
+
+
+class Blobs:
+    def __init__(
+        self, store: Store, peers: Peers, reporter: Reporter, background: Background
+    ) -> None:
+        self.folder = store.folder
+        self.store = store
+        # The blobs that this node keeps. While it is leaving it takes no more from others.
+        self.kept: set[ObjectId] = set()
+        self.leaving = False
+        # As heir, by departed node: ends when every node has said which of its blobs it stores.
+        self.claims: dict[NodeRef, asyncio.Task[None]] = {}
+        self._peers = peers
+        self._reporter = reporter
+        self._background = background
+        self._stored: set[ObjectId] = set()
+        # Reserved by a process, and not yet named in a message.
+        self._drafts: set[ObjectId] = set()
+        self._copies: dict[ObjectId, list[NodeRef]] = {}
+        # For a blob with no copy left: the death that took the last one.
+        self._losses: dict[ObjectId, str] = {}
+        self._pulls: dict[ObjectId, asyncio.Task[Value]] = {}
+        peers.handle(p.Copied, self._on_copied)
+        peers.handle(p.KeepCopy, lambda _, keep: self._keep(keep.blob))
+        peers.handle(p.DropCopy, lambda _, drop: self._drop(drop.blob))
+        peers.answer(p.FindCopies, self._find_copies)
+        peers.answer(p.MeasureBlob, self._measure)
+        peers.answer(p.TakeCopy, self._take_copy)
+        peers.on_death(self._on_death)
+
+    def reserve(self, request: p.Reserve) -> p.Answer:
+        self._drafts.add(request.blob)
+        in_memory = self.store.reserve(request.blob, request.size_bytes)
+        return p.Answer(blob_files.MEMORY.encode() if in_memory else b"")
+
+    def unreserve(self, blob: ObjectId) -> None:
+        if blob in self._drafts:
+            self._drafts.remove(blob)
+            self.store.remove(blob)
+
+    def remove_drafts(self, prefix: str) -> None:
+        """Of a process that ended between reserving a blob and naming it in a message."""
+        for blob in [blob for blob in self._drafts if p.hex_of(blob).startswith(prefix)]:
+            self.unreserve(blob)
+
+    def adopt(self, blob: ObjectId) -> None:
+        """A driver or worker has written it."""
+        self._drafts.discard(blob)
+        self._add(blob)
+        self._keep(blob)
+        if self._peers.death_of(p.owner_of(blob)):
+            self._drop(blob)
+
+    def own(self, value: Value) -> None:
+        self._copies[value.blob] = [value.node]
+
+    def inherit(self, value: Value) -> None:
+        """The nodes that store it each say so, on hearing that its owner has gone."""
+        self._copies[value.blob] = []
+
+    def free(self, value: Value) -> None:
+        self._losses.pop(value.blob, None)
+        for node in self._copies.pop(value.blob, [value.node]):
+            self._peers.send(node, p.DropCopy(value.blob))
+
+    def has(self, blob: ObjectId) -> bool:
+        return blob in self._stored
+
+    def at_hand(self, value: Value) -> Value | None:
+        """The value as this node's processes can read it, if they can."""
+        if not value.blob:
+            return value
+        return replace(value, node=self._peers.me) if value.blob in self._stored else None
+
+    async def fetch(self, value: Value) -> Value:
+        """The value once it is at hand, or else a failure."""
+        if found := self.at_hand(value):
+            return found
+        if value.blob not in self._pulls:
+            pull = self._pulls[value.blob] = self._background.spawn(self._pull(value))
+            pull.add_done_callback(lambda _: self._pulls.pop(value.blob))
+        pulled: Value = await asyncio.shield(self._pulls[value.blob])
+        return pulled if pulled.failure else replace(value, node=self._peers.me)
+
+    async def read(self, blob: ObjectId) -> AsyncIterator[BlobChunk]:
+        with blob_files.open_blob(self.folder, blob) as file:
+            size_bytes = os.fstat(file.fileno()).st_size
+            while data := await _without_stalling(file, file.read, _BLOB_CHUNK_BYTES):
+                yield BlobChunk(blob=blob, data=data, size_bytes=size_bytes)
+
+    async def content(self, value: Value, max_bytes: int) -> bytes | None:
+        """None if it is larger, which is found out before it is copied. Empty if it is lost."""
+        node = self._peers.me if self.has(value.blob) else value.node
+        with contextlib.suppress(NodeGone):
+            if (await self._peers.ask(node, p.MeasureBlob(value.blob))).count > max_bytes:
+                return None
+        await self.fetch(value)
+        try:
+            with blob_files.open_blob(self.folder, value.blob) as file:
+                if os.fstat(file.fileno()).st_size > max_bytes:
+                    return None
+                return await asyncio.to_thread(file.read)
+        except OSError:
+            return b""
+
+    async def put(self, blob: ObjectId, content: bytes) -> None:
+        """A blob that this raylet makes itself. Raises OSError if there is no room."""
+
+        async def chunks() -> AsyncIterator[BlobChunk]:
+            for at in range(0, len(content), _BLOB_CHUNK_BYTES):
+                data = content[at : at + _BLOB_CHUNK_BYTES]
+                yield BlobChunk(blob=blob, data=data, size_bytes=len(content))
+
+        self.adopt(await self._write(chunks()))
+
+    async def write_draft(self, chunks: AsyncIterable[BlobChunk]) -> None:
+        """For a driver on another machine, which may leave before this ends."""
+        if (blob := await self._write(chunks)) not in self._drafts and not self.has(blob):
+            self.store.remove(blob)
+
+    async def _write(self, chunks: AsyncIterable[BlobChunk]) -> ObjectId:
+        blob, left_bytes = "", 0
+        try:
+            with contextlib.ExitStack() as stack:
+                async for chunk in chunks:
+                    if not blob:
+                        blob, left_bytes = chunk.blob, chunk.size_bytes
+                        in_memory = self.store.reserve(blob, left_bytes)
+                        creating = asyncio.to_thread(
+                            blob_files.create, self.folder, blob, left_bytes, in_memory
+                        )
+                        file = stack.enter_context(await creating)
+                    left_bytes -= await _without_stalling(file, file.write, chunk.data)
+            # The file has its full size from the start, so nothing later would notice.
+            if left_bytes or not blob:
+                raise ConnectionResetError(errno.ECONNRESET, "the value did not arrive whole")
+        except BaseException:
+            await self.store.remove(blob)
+            raise
+        return blob
+
+    async def _pull(self, value: Value) -> Value:
+        blob, sources = value.blob, [value.node]
+        # The first miss is usual, as a blob moves when its maker leaves.
+        retry = itertools.chain([0.0], pauses())
+        try:
+            while not await self._copy_from_any(sources, blob):
+                await asyncio.sleep(next(retry))
+                found = await self._peers.ask_owner(blob, p.FindCopies(blob))
+                if found.refusal:
+                    return owner_died(found.refusal)
+                if not (sources := list(found.nodes)):
+                    cause = (
+                        found.data.decode() or self._peers.death_of(value.node) or "it was freed"
+                    )
+                    return failed(Failure.OBJECT_LOST, f"the object's last copy is gone: {cause}")
+        except NodeGone as death:
+            return owner_died(str(death))
+        except _FileGone as error:
+            return failed(Failure.OBJECT_LOST, f"the object's file is gone: {error}")
+        except OSError as error:
+            return blob_files.not_stored(error, p.id_of(self._peers.me), self.folder)
+        self._add(blob)
+        if cause_of_death := self._tell_owner(blob):
+            return owner_died(cause_of_death)
+        return value
+
+    async def _copy_from_any(self, sources: list[NodeRef], blob: ObjectId) -> bool:
+        missing = 0
+        for source in sources:
+            if not (peer := self._peers.connect(source)):
+                continue
+            chunks = peer.stub.ReadBlob(BlobChunk(blob=blob), metadata=self._peers.metadata)
+            try:
+                await self._write(chunks)
+            except grpc.aio.AioRpcError as error:
+                missing += error.code() == grpc.StatusCode.DATA_LOSS
+            except ConnectionResetError:
+                missing += 1
+            except asyncio.CancelledError:
+                # The source's death closes its channel, which cancels the call but not this task.
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+            else:
+                return True
+            finally:
+                chunks.cancel()
+        if missing == len(sources):
+            raise _FileGone(
+                f"it was removed or damaged in the folder of node {p.id_of(sources[0])}"
+            )
+        return False
+
+    def _tell_owner(self, blob: ObjectId) -> str | None:
+        """Of the copy here. With no owner left it is dropped, and this returns the cause."""
+        if death := self._peers.death_of(self._peers.owner_of(blob)):
+            self._drop(blob)
+        else:
+            self._peers.send_to_owner(blob, p.Copied(blob))
+        return death
+
+    async def _find_copies(self, question: p.FindCopies) -> p.Answer:
+        blob, maker = question.blob, p.owner_of(question.blob)
+        if self._copies.get(blob) == [] and (claims := self.claims.get(maker)):
+            await asyncio.wait([claims], timeout=_CLAIMS_PATIENCE_S)
+        if blob not in self._copies and (death := self._peers.death_of(maker)):
+            return p.Answer(refusal=death)
+        return p.Answer(
+            self._losses.get(blob, "").encode(), nodes=tuple(self._copies.get(blob, ()))
+        )
+
+    async def _measure(self, question: p.MeasureBlob) -> p.Answer:
+        with contextlib.suppress(OSError), blob_files.open_blob(self.folder, question.blob) as file:
+            return p.Answer(count=os.fstat(file.fileno()).st_size)
+        return p.Answer()
+
+    async def _take_copy(self, request: p.TakeCopy) -> p.Answer:
+        if self.leaving:
+            return _LEAVING
+        value = await self.fetch(Value(blob=request.blob, node=request.source))
+        if value.failure:
+            return p.Answer(refusal=value.data.decode())
+        # The owner must know of this copy before the other is gone.
+        with contextlib.suppress(NodeGone):
+            await self._peers.ask_owner(request.blob, p.Ping())
+        if self.leaving:
+            return _LEAVING
+        self._keep(request.blob)
+        return p.Answer()
+
+    def _on_copied(self, node: NodeRef, copied: p.Copied) -> None:
+        if (copies := self._copies.get(copied.blob)) is None:
+            self._peers.send(node, p.DropCopy(copied.blob))
+            return
+        if not copies:
+            self._peers.send(node, p.KeepCopy(copied.blob))
+        if node not in copies:
+            copies.append(node)
+
+    def _on_death(self, node: NodeRef, detail: str) -> None:
+        makers = self._peers.estate_of(node)
+        for blob in [blob for blob in self._stored if p.owner_of(blob) in makers]:
+            self._tell_owner(blob)
+        for blob, copies in self._copies.items():
+            if node in copies:
+                copies.remove(node)
+                # The owner is not told when the duty passes on, so it may have been this node's.
+                if copies:
+                    self._peers.send(copies[0], p.KeepCopy(blob))
+                else:
+                    self._losses[blob] = detail
+
+    def _add(self, blob: ObjectId) -> None:
+        self._stored.add(blob)
+        self.store.written(blob)
+
+    def _keep(self, blob: ObjectId) -> None:
+        if self.has(blob):
+            self.kept.add(blob)
+            self._reporter.changed()
+
+    def _drop(self, blob: ObjectId) -> None:
+        if self.has(blob):
+            self._stored.remove(blob)
+            self.kept.discard(blob)
+            self._reporter.changed()
+            self.store.remove(blob)
+
+
+async def _without_stalling(file: BinaryIO, action: Callable[[A], T], argument: A) -> T:
+    """A slow disk must not stop the heartbeat. For memory, a thread is not worth its cost."""
+    if os.path.basename(os.path.dirname(file.name)) == blob_files.MEMORY:
+        return action(argument)
+    return await asyncio.to_thread(action, argument)
+
+
+class _FileGone(Exception):
+    """Something other than Roost removed every copy."""

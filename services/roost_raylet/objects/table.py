@@ -1,0 +1,327 @@
+"""The objects that this node owns or borrows, and what keeps each of them alive.
+
+An entry counts this node's holds: its processes, its unfinished tasks, the values that contain
+the object, and pins. Another node with any hold is one more at the owner. When an owner
+dies, its borrowers borrow again from its heir, which knows the objects that were handed over.
+"""
+
+import asyncio
+import contextlib
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from roost.sdk import blob_files
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, Message, NodeRef, ObjectId, Value, failed
+from roost_raylet.background import Background
+from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.blobs import Blobs, owner_died
+from roost_raylet.objects.store import COUNTED_FROM_BYTES, Spilled
+
+OnReady = Callable[[ObjectId, Value], None]
+
+_FREED = failed(
+    Failure.OBJECT_LOST,
+    "the object was freed: the last process that referred to it ended before this one took its "
+    "reference",
+)
+
+
+class Maker(Protocol):
+    """What will give an object its value."""
+
+    def unwanted(self) -> None:
+        """The object has been freed."""
+
+
+class Watcher(Protocol):
+    """Follows what other nodes need, while this one is leaving."""
+
+    def lent(self, ids: Iterable[ObjectId]) -> None:
+        """Another node holds these, or is about to."""
+
+    def freed(self, object_id: ObjectId) -> None: ...
+
+
+class Entry:
+    __slots__ = ("count", "maker", "on_unread", "value", "waiters")
+
+    def __init__(self, maker: Maker | None) -> None:
+        self.count = 1
+        self.maker = maker
+        # As the store keeps it.
+        self.value: Value | None = None
+        self.waiters: list[OnReady] = []
+        self.on_unread: Callable[[], None] | None = None
+
+
+class Objects:
+    def __init__(
+        self, peers: Peers, blobs: Blobs, reporter: Reporter, background: Background
+    ) -> None:
+        self.watcher: Watcher | None = None
+        self._peers = peers
+        self._blobs = blobs
+        self._store = blobs.store
+        self._reporter = reporter
+        self._background = background
+        self._mine = f"{peers.me}/"
+        self._entries: dict[ObjectId, Entry] = {}
+        self._borrowed_by: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
+        self._pins: dict[int, tuple[NodeRef, tuple[ObjectId, ...]]] = {}
+        self._numbers = itertools.count(1)
+        self._to_tell: deque[tuple[list[OnReady], ObjectId, Value]] = deque()
+        peers.handle(p.Borrow, self._on_borrow)
+        peers.handle(p.Unborrow, self._on_unborrow)
+        peers.handle(p.Want, self._on_want)
+        peers.handle(p.Ready, lambda _, ready: self.fulfil(ready.id, ready.value))
+        peers.handle(p.Pinned, self._on_pinned)
+        peers.handle(p.Unpin, lambda _, unpin: self._unpin(unpin.number))
+        peers.on_death(self._on_death)
+
+    @property
+    def needed_elsewhere(self) -> bool:
+        return bool(self._pins) or any(self._borrowed_by.values())
+
+    @property
+    def has_pins(self) -> bool:
+        return bool(self._pins)
+
+    def lent_out(self) -> Iterable[ObjectId]:
+        pinned = (refs for _, refs in self._pins.values())
+        return itertools.chain(*self._borrowed_by.values(), *pinned)
+
+    def owns(self, object_id: ObjectId) -> bool:
+        return object_id.startswith(self._mine) or self._peers.owner_of(object_id) == self._peers.me
+
+    def is_held(self, object_id: ObjectId) -> bool:
+        return object_id in self._entries
+
+    def has_value(self, object_id: ObjectId) -> bool:
+        return (entry := self._entries.get(object_id)) is not None and entry.value is not None
+
+    def value_of(self, object_id: ObjectId) -> Value | None:
+        value = entry.value if (entry := self._entries.get(object_id)) else None
+        return self._store.read_small(value) if type(value) is Spilled else value
+
+    def maker_of(self, object_id: ObjectId) -> Maker | None:
+        return entry.maker if (entry := self._entries.get(object_id)) else None
+
+    def create(self, object_id: ObjectId, maker: Maker | None = None) -> None:
+        """With one hold, which is its creator's."""
+        self._entries[object_id] = Entry(maker)
+
+    def inherit(self, values: dict[ObjectId, Value]) -> None:
+        """Become the owner, with one hold on each. Their room and their refs' holds pass too."""
+        for object_id, value in values.items():
+            if entry := self._entries.get(object_id):
+                entry.count += 1
+            else:
+                self.create(object_id)
+            if value.blob:
+                self._blobs.inherit(value)
+        # Only now may anything be released, or a waiter run.
+        for object_id, value in values.items():
+            if (entry := self._entries[object_id]).value is None:
+                entry.value, waiters, entry.waiters = value, entry.waiters, []
+                if waiters and (whole := self.value_of(object_id)):
+                    self._tell(waiters, object_id, whole)
+            else:
+                # What it had as a borrower may be the failure to store that value.
+                earlier, entry.value = entry.value, value
+                self._store.free_small(earlier)
+                self.release(earlier.refs)
+
+    def set_maker(self, object_id: ObjectId, maker: Maker) -> None:
+        if entry := self._entries.get(object_id):
+            entry.maker = maker
+
+    def hold(self, ids: Iterable[ObjectId]) -> None:
+        for object_id in ids:
+            if entry := self._entries.get(object_id):
+                entry.count += 1
+                continue
+            entry = self._entries[object_id] = Entry(None)
+            if object_id.startswith(self._mine):
+                entry.value = _FREED
+            else:
+                self._borrow(object_id)
+
+    def release(self, ids: Iterable[ObjectId]) -> None:
+        left = list(ids)
+        while left:
+            entry = self._entries[object_id := left.pop()]
+            entry.count -= 1
+            if entry.count:
+                continue
+            del self._entries[object_id]
+            if not self.owns(object_id):
+                self._peers.send_to_owner(object_id, p.Unborrow(object_id))
+            elif entry.value and entry.value.blob:
+                self._blobs.free(entry.value)
+            if entry.value:
+                left += entry.value.refs
+                self._store.free_small(entry.value)
+            if self.watcher:
+                self.watcher.freed(object_id)
+            if entry.maker:
+                entry.maker.unwanted()
+            if entry.on_unread:
+                entry.on_unread()
+
+    def fulfil(self, object_id: ObjectId, value: Value, keep_maker: bool = False) -> None:
+        entry = self._entries.get(object_id)
+        wanted = entry is not None and entry.value is None
+        if value.blob and self.owns(object_id):
+            (self._blobs.own if wanted else self._blobs.free)(value)
+        if entry is None or not wanted:
+            return
+        kept = value
+        if len(value.data) >= COUNTED_FROM_BYTES:
+            try:
+                kept = self._store.keep_small(value)
+            except OSError as error:
+                node_id = p.id_of(self._peers.me)
+                kept = value = blob_files.not_stored(error, node_id, self._store.folder)
+        if value.refs:
+            self.hold(value.refs)
+        entry.value = kept
+        if not keep_maker:
+            entry.maker = None
+        if entry.waiters:
+            self._tell(entry.waiters, object_id, value)
+            entry.waiters = []
+
+    def if_never_read(self, object_id: ObjectId, then: Callable[[], None]) -> None:
+        """For an object that is about to get its value: `then` runs if it is freed unread."""
+        if (entry := self._entries.get(object_id)) is None:
+            then()
+        elif not entry.waiters:
+            entry.on_unread = then
+
+    def discard(self, values: Iterable[Value]) -> None:
+        """Results that came too late to count."""
+        for value in values:
+            if value.blob:
+                self._blobs.free(value)
+
+    def when_ready(self, object_id: ObjectId, on_ready: OnReady) -> None:
+        """The caller holds the object. If it has a value, `on_ready` is called at once."""
+        entry = self._entries[object_id]
+        if (value := entry.value) is not None:
+            entry.on_unread = None
+            on_ready(object_id, self._store.read_small(value) if type(value) is Spilled else value)
+            return
+        if not entry.waiters and not self.owns(object_id):
+            self._peers.send_to_owner(object_id, p.Want(object_id))
+        entry.waiters.append(on_ready)
+
+    async def ready(self, object_id: ObjectId) -> Value:
+        """Holds the object while it waits, so something else must hold it at the start."""
+        found: asyncio.Future[Value] = asyncio.get_running_loop().create_future()
+
+        def on_ready(_: ObjectId, value: Value) -> None:
+            if not found.done():
+                found.set_result(value)
+
+        self.hold([object_id])
+        try:
+            self.when_ready(object_id, on_ready)
+            return await found
+        finally:
+            self.release([object_id])
+
+    def send(self, node: NodeRef, message: Message, refs: tuple[ObjectId, ...]) -> None:
+        """Send a message that carries references, and pin them until the receiver's holds count.
+
+        Otherwise this node's release could reach an owner before the receiver's Borrow does.
+        """
+        self._peers.send(node, message)
+        if refs and not self._peers.death_of(node):
+            self.hold(refs)
+            self._pins[number := next(self._numbers)] = node, refs
+            self._peers.send(node, p.Pinned(number, refs))
+            if self.watcher and node != self._peers.me:
+                self.watcher.lent(refs)
+
+    async def settle(self, refs: Iterable[ObjectId]) -> None:
+        """Returns when the owners have heard of this node's holds so far."""
+        for owner, ref in {self._peers.owner_of(ref): ref for ref in refs}.items():
+            if owner != self._peers.me:
+                with contextlib.suppress(NodeGone):
+                    await self._peers.ask_owner(ref, p.Ping())
+
+    def _borrow(self, object_id: ObjectId) -> None:
+        """Of an object whose id names another node."""
+        peers = self._peers
+        owner = peers.owner_of(object_id)
+        if owner == peers.me or peers.death_of(owner):
+            death = peers.death_of(owner) or peers.death_of(p.owner_of(object_id))
+            self.fulfil(object_id, owner_died(death or ""))
+            return
+        peers.send_to_owner(object_id, p.Borrow(object_id))
+        if self._entries[object_id].waiters:
+            peers.send_to_owner(object_id, p.Want(object_id))
+
+    def _tell(self, waiters: list[OnReady], object_id: ObjectId, value: Value) -> None:
+        """By a queue, as a failure runs down a whole chain of tasks, which may be long."""
+        self._to_tell.append((waiters, object_id, value))
+        if len(self._to_tell) > 1:
+            return
+        try:
+            while self._to_tell:
+                waiters, object_id, value = self._to_tell[0]
+                for on_ready in waiters:
+                    on_ready(object_id, value)
+                self._to_tell.popleft()
+        finally:
+            self._to_tell.clear()
+
+    def _on_borrow(self, node: NodeRef, borrow: p.Borrow) -> None:
+        self.hold([borrow.id])
+        self._borrowed_by[node].add(borrow.id)
+        if self.watcher:
+            self.watcher.lent([borrow.id])
+        self._reporter.changed()
+
+    def _on_unborrow(self, node: NodeRef, unborrow: p.Unborrow) -> None:
+        # A node that is sorting out an owner's death may release before it has borrowed again.
+        if unborrow.id in self._borrowed_by[node]:
+            self._borrowed_by[node].remove(unborrow.id)
+            self.release([unborrow.id])
+            self._reporter.changed()
+
+    def _on_want(self, node: NodeRef, want: p.Want) -> None:
+        self.when_ready(
+            want.id, lambda _, value: self.send(node, p.Ready(want.id, value), value.refs)
+        )
+
+    def _on_pinned(self, node: NodeRef, pinned: p.Pinned) -> None:
+        # A Borrow for the sender itself is ahead of the Unpin on the same link.
+        owner_of = self._peers.owner_of
+        others = [ref for ref in pinned.refs if owner_of(ref) not in (node, self._peers.me)]
+
+        async def unpin_later() -> None:
+            await self.settle(others)
+            self._peers.send(node, p.Unpin(pinned.number))
+
+        if others and node != self._peers.me:
+            self._background.spawn(unpin_later())
+        else:
+            self._peers.send(node, p.Unpin(pinned.number))
+
+    def _unpin(self, number: int) -> None:
+        self.release(self._pins.pop(number)[1])
+
+    def _on_death(self, node: NodeRef, detail: str) -> None:
+        makers = self._peers.estate_of(node)
+        for object_id in [key for key in self._entries if p.owner_of(key) in makers]:
+            if object_id in self._entries:
+                self._borrow(object_id)
+        self.release(self._borrowed_by.pop(node, ()))
+        for number in [n for n, (receiver, _) in self._pins.items() if receiver == node]:
+            self._unpin(number)
+        self._reporter.changed()

@@ -1,0 +1,1 @@
+"""Why work waits: the parts of the answer that only a raylet knows."""

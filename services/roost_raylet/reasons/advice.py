@@ -1,0 +1,110 @@
+"""When to tell a driver why its work waits, and when `fail_impossible` withdraws that work.
+
+A backlog's home decides for the backlog, as only it sees the tasks' progress. A job's home
+decides for the job's actors and groups.
+"""
+
+import asyncio
+from typing import NoReturn
+
+from roost.bus.leader_client import LeaderClient
+from roost.core.reasons import Outlook
+from roost.internal.calls_pb2 import Call, KillActor
+from roost.internal.notices_pb2 import ReasonNotice
+from roost.sdk import protocol as p
+from roost.v1.status_pb2 import Waiting
+from roost_raylet.background import Background
+from roost_raylet.gcs.watches import ignore_refusal
+from roost_raylet.home.backlog import Backlog
+from roost_raylet.home.backlogs import Backlogs
+from roost_raylet.home.drivers import NEW_WORK, Drivers
+from roost_raylet.links.peers import Peers
+from roost_raylet.reasons.why import NO_DEMAND, Why, no_gcs, reason_of
+from roost_raylet.reasons.withdrawals import Verdicts, impossible
+
+PATIENCE_S = 10.0
+_WATCH_GCS_S = 2.0
+_ALARMING = (Outlook.NEVER, Outlook.STUCK)
+
+
+class Advice:
+    def __init__(
+        self,
+        peers: Peers,
+        leader: LeaderClient,
+        backlogs: Backlogs,
+        why: Why,
+        verdicts: Verdicts,
+        background: Background,
+        drivers: Drivers,
+    ) -> None:
+        self._peers = peers
+        self._leader = leader
+        self._backlogs = backlogs
+        self._why = why
+        self._verdicts = verdicts
+        self._background = background
+        self._drivers = drivers
+        self._watches: dict[str, asyncio.Task[None]] = {}
+
+    def on_reason(self, notice: ReasonNotice) -> None:
+        demand_id, backlog = notice.demand_id, self._backlogs.get(notice.demand_id)
+        if not notice.waiting:
+            if watch := self._watches.pop(demand_id, None):
+                watch.cancel()
+            return
+        job = backlog.job if backlog else self._drivers.job(notice.job_id)
+        if job is None or (backlog is None and notice.waiting[0].kind == "task"):
+            return
+        never = next((entry for entry in notice.waiting if entry.outlook == Outlook.NEVER), None)
+        if never and job.options.fail_impossible and self._withdraw(never, backlog):
+            return
+        for entry in notice.waiting:
+            if entry.outlook in _ALARMING:
+                self._tell(job, entry)
+        if demand_id not in self._watches:
+            watch = self._background.spawn(self._tell_when_stalled(demand_id, job, backlog))
+            self._watches[demand_id] = watch
+
+    async def watch_gcs(self) -> NoReturn:
+        """A GCS that is away sends no reasons, so that one must come from here."""
+        while True:
+            await asyncio.sleep(_WATCH_GCS_S)
+            if self._drivers.job_ids and await self._why.waiting(NO_DEMAND) is None:
+                reason = no_gcs(self._leader)
+                for job_id in self._drivers.job_ids:
+                    self._peers.send(self._peers.me, p.Tell(job_id, NEW_WORK, reason))
+
+    def _withdraw(self, entry: Waiting, backlog: Backlog | None) -> bool:
+        reason = reason_of(entry)
+        if backlog:
+            backlog.fail_waiting(impossible(reason))
+            return True
+        if entry.kind == "actor":
+            call = Call(kill_actor=KillActor(id=entry.id, detail=f"it can never run: {reason}"))
+        elif entry.kind == "group":
+            call = Call(remove_group=entry.id)
+        else:
+            return False
+        self._verdicts.record(entry.id, reason)
+        self._leader.call(call).add_done_callback(ignore_refusal)
+        return True
+
+    async def _tell_when_stalled(self, demand_id: str, job: p.Job, backlog: Backlog | None) -> None:
+        loop, left_s = asyncio.get_running_loop(), PATIENCE_S
+        try:
+            while left_s > 0:
+                await asyncio.sleep(left_s)
+                left_s = backlog.progress_s + PATIENCE_S - loop.time() if backlog else 0
+            # A notice is sent only when the reason changes, so its detail may be old.
+            for entry in await self._why.waiting(demand_id) or ():
+                self._tell(job, entry)
+        finally:
+            if self._watches.get(demand_id) is asyncio.current_task():
+                del self._watches[demand_id]
+
+    def _tell(self, job: p.Job, entry: Waiting) -> None:
+        if job.home:
+            name = entry.name or entry.id
+            subject = name if entry.kind == "request" else f"{entry.kind} {name}"
+            self._peers.send(job.home, p.Tell(job.id, subject, reason_of(entry)))

@@ -1,0 +1,58 @@
+"""As owner: follows objects that have no value yet to the work that has to run first."""
+
+from roost.sdk import protocol as p
+from roost.sdk.protocol import ObjectId
+from roost_raylet.home.actor_calls import Route
+from roost_raylet.home.creations import GroupWait, OwnedActor
+from roost_raylet.home.tasks import Pending
+from roost_raylet.objects.table import Objects
+
+# For one question. A trace that is cut short leaves work out, and never names the wrong work.
+_MAX_STEPS = 20_000
+
+
+def trace_each(objects: Objects, lists: list[list[ObjectId]]) -> tuple[p.Trace, ...]:
+    return tuple(_trace(objects, ids, len(ids) + _MAX_STEPS // len(lists)) for ids in lists)
+
+
+def _trace(objects: Objects, ids: list[ObjectId], steps: int) -> p.Trace:
+    trace, left, seen = p.Trace(), list(ids), set(ids)
+    # Depth first, so as to reach the start of at least one chain, and then the rest of `ids`.
+    while left:
+        object_id = left.pop()
+        if not objects.owns(object_id):
+            trace.elsewhere.add(object_id)
+            continue
+        for needed in _note(objects, object_id, trace)[: max(steps - len(seen), 0)]:
+            if needed not in seen:
+                seen.add(needed)
+                left.append(needed)
+    return trace
+
+
+def _note(objects: Objects, object_id: ObjectId, trace: p.Trace) -> list[ObjectId]:
+    """Add what makes this object, and return the objects that it needs in turn."""
+    maker = objects.maker_of(object_id)
+    if isinstance(maker, GroupWait):
+        trace.demands.add(maker.group_id)
+    elif isinstance(maker, OwnedActor) and not maker.over:
+        return _missing(objects, maker.request.inputs)
+    elif isinstance(maker, Pending) and not maker.over:
+        line = maker.line
+        if isinstance(line, Route):
+            trace.demands.add(line.id)
+            if not maker.push:
+                return [line.actor, *_missing(objects, line.ahead_of(maker).task.inputs)]
+            trace.runners[line.id] = maker.push[0]
+        elif maker.push:
+            trace.leases.add(maker.push[1])
+            trace.runners[str(maker.push[1])] = maker.push[0]
+        elif line:
+            trace.demands.add(line.id)
+        else:
+            return _missing(objects, maker.task.inputs)
+    return []
+
+
+def _missing(objects: Objects, inputs: tuple[ObjectId, ...]) -> list[ObjectId]:
+    return [key for key in inputs[: _MAX_STEPS // 10] if not objects.has_value(key)]

@@ -1,0 +1,43 @@
+"""For `fail_impossible`: why a job's home withdrew an actor or a group.
+
+The GCS knows only that it was killed or removed. Callers on any node ask the job's home, so that
+each of them raises the same typed error.
+"""
+
+import contextlib
+from collections.abc import Iterable
+
+from msgspec import msgpack
+
+from roost.sdk import protocol as p
+from roost.sdk.protocol import Failure, Reason, Value
+from roost_raylet.links.peers import NodeGone, Peers
+
+_MAX_KEPT = 100_000
+
+
+class Verdicts:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._reasons: dict[str, Reason] = {}
+        peers.answer(p.FindVerdict, self._find)
+
+    def record(self, demand_id: str, reason: Reason) -> None:
+        self._reasons[demand_id] = reason
+        if len(self._reasons) > _MAX_KEPT:
+            del self._reasons[next(iter(self._reasons))]
+
+    async def failure(self, job: p.Job, demand_ids: Iterable[str]) -> Value | None:
+        if job.options.fail_impossible and job.home:
+            with contextlib.suppress(NodeGone):
+                answer = await self._peers.ask(job.home, p.FindVerdict(tuple(demand_ids)))
+                return impossible(answer.reason) if answer.reason else None
+        return None
+
+    async def _find(self, question: p.FindVerdict) -> p.Answer:
+        known = (self._reasons[key] for key in question.demands if key in self._reasons)
+        return p.Answer(reason=next(known, None))
+
+
+def impossible(reason: Reason) -> Value:
+    return Value(msgpack.encode(reason), failure=Failure.IMPOSSIBLE)
