@@ -16,7 +16,7 @@ _NAMES = {
         "nodes",
         "why",
     ),
-    "sdk.context": ("get_runtime_context",),
+    "sdk.runtime_context": ("get_runtime_context",),
     "sdk.driver": ("init", "is_initialized", "shutdown"),
     "sdk.functions": ("remote",),
     "sdk.generators": ("DynamicObjectRefGenerator", "ObjectRefGenerator"),
@@ -75,13 +75,13 @@ if TYPE_CHECKING:
         nodes,
         why,
     )
-    from roost.sdk.context import get_runtime_context
     from roost.sdk.driver import init, is_initialized, shutdown
     from roost.sdk.functions import remote
     from roost.sdk.generators import DynamicObjectRefGenerator, ObjectRefGenerator
     from roost.sdk.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID
     from roost.sdk.objects import cancel, get, put, wait
     from roost.sdk.refs import ObjectRef
+    from roost.sdk.runtime_context import get_runtime_context
 else:
 
     def __getattr__(name):

@@ -1,11 +1,10 @@
-"""Actor classes, handles and methods."""
+"""Actor classes, and how actors are made, found and ended."""
 
 import contextlib
 import copy
 import inspect
-import pickle
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar, overload
+from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 
 from msgspec import msgpack
 
@@ -14,15 +13,13 @@ from roost.exceptions import (
     ActorAlreadyExistsError,
     ObjectLostError,
     OwnerDiedError,
-    PendingCallsLimitExceeded,
 )
 from roost.internal.calls_pb2 import Call, Name
 from roost.internal.types_pb2 import ActorSpec, TaskClass
 from roost.sdk import calls, objects, options, runtime, values
 from roost.sdk import protocol as p
-from roost.sdk.ids import ActorID
+from roost.sdk.actor_handles import ActorHandle, HandleInfo, MethodInfo, handle_from
 from roost.sdk.options import Options
-from roost.sdk.refs import ObjectRef
 from roost.sdk.session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,24 +38,6 @@ _METHOD_OPTIONS = "__roost_options__"
 
 class ExitActor(SystemExit):
     """Raised by `exit_actor`."""
-
-
-class MethodInfo(NamedTuple):
-    parameters: calls.Parameters
-    options: Options
-    is_generator: bool
-
-
-class HandleInfo(NamedTuple):
-    class_name: str
-    methods: dict[str, MethodInfo]
-    task_class: bytes
-    max_restarts: int
-    max_task_retries: int
-    ordered: bool
-    # Through one handle. Unless it is above 0, there is no limit.
-    max_pending_calls: int
-    concurrency_groups: tuple[str, ...]
 
 
 class ActorClass(Generic[T]):
@@ -83,7 +62,7 @@ class ActorClass(Generic[T]):
         other._configure(self._options, given)
         return other
 
-    def remote(self, /, *args: Any, **kwargs: Any) -> "ActorHandle[T]":
+    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[T]:
         """Create an actor. Its handle takes calls at once, which wait until it runs."""
         if not self._options.get("get_if_exists"):
             return self._create(args, kwargs)
@@ -117,7 +96,7 @@ class ActorClass(Generic[T]):
         self._holds_cpu = options.states_resources(self._options)
         self._shape = options.shape_of(self._options, default_cpus=int(self._holds_cpu))
 
-    def _create(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "ActorHandle[T]":
+    def _create(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ActorHandle[T]:
         self._parameters.check(self.__name__, args, kwargs)
         session, chosen = runtime.session(), self._options
         if "name" in chosen:
@@ -198,88 +177,6 @@ class ActorClass(Generic[T]):
         )
 
 
-class ActorHandle(Generic[T]):
-    """Reaches one actor. Unless detached, that ends when its last handle and call are gone."""
-
-    def __init__(self, ref: ObjectRef[Any], info: HandleInfo) -> None:
-        self._roost_ref = ref
-        self._roost_info = info
-        # Kept only under `max_pending_calls`.
-        self._roost_pending: list[ObjectRef[Any]] = []
-
-    @property
-    def _actor_id(self) -> ActorID:
-        return ActorID(self._roost_ref.hex())
-
-    def __getattr__(self, name: str) -> "ActorMethod":
-        if name not in self._roost_info.methods:
-            raise AttributeError(f"the actor {self._roost_info.class_name} has no method {name!r}")
-        return ActorMethod(self, name, self._roost_info.methods[name].options)
-
-    def __dir__(self) -> list[str]:
-        return list(self._roost_info.methods)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ActorHandle, (self._roost_ref, self._roost_info)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ActorHandle) and other._roost_ref == self._roost_ref
-
-    def __hash__(self) -> int:
-        return hash(self._roost_ref)
-
-    def __repr__(self) -> str:
-        return f"Actor({self._roost_info.class_name}, {self._roost_ref.hex()})"
-
-
-class ActorMethod:
-    def __init__(self, handle: ActorHandle[Any], name: str, chosen: Options) -> None:
-        self._handle = handle
-        self._name = name
-        self._options = chosen
-
-    def options(self, **given: Any) -> "ActorMethod":
-        chosen = options.merged(self._options, given, options.METHOD)
-        return ActorMethod(self._handle, self._name, chosen)
-
-    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Submit a call. One caller's calls run in the order in which it made them."""
-        info, chosen = self._handle._roost_info, self._options
-        method, name = info.methods[self._name], f"{info.class_name}.{self._name}"
-        method.parameters.check(name, args, kwargs)
-        num_returns, yields = calls.returns_of(name, method.is_generator, chosen)
-        if (group := chosen.get("concurrency_group", "")) and group not in info.concurrency_groups:
-            raise ValueError(f"{name}(): {group!r} is not among the actor's concurrency_groups")
-        if info.max_pending_calls > 0:
-            _check_pending(self._handle)
-        session = runtime.session()
-        arguments = calls.pack_arguments(session, name, args, kwargs)
-        task = p.Task(
-            session.new_id(),
-            chosen.get("name") or name,
-            info.task_class,
-            num_returns,
-            arguments.data,
-            arguments.inputs,
-            arguments.refs,
-            actor=session.id_of(self._handle._roost_ref),
-            method=self._name,
-            ordered=info.ordered,
-            max_restarts=info.max_restarts,
-            retries=chosen.get("max_task_retries", info.max_task_retries),
-            retry_on=calls.retry_on(chosen),
-            yields=yields,
-            concurrency_group=group,
-        )
-        returned = calls.submit(session, task)
-        if info.max_pending_calls > 0 and task.num_returns:
-            self._handle._roost_pending.append(session.hold(task.id))
-        return returned
-
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"an actor's method is not called directly: use .{self._name}.remote()")
-
-
 @overload
 def method(function: F, /) -> F: ...
 @overload
@@ -320,11 +217,6 @@ def list_named_actors(all_namespaces: bool = False) -> list[Any]:
     return [each.name for each in names if each.namespace == session.job.namespace]
 
 
-def handle_from(pickled: bytes) -> ActorHandle[Any]:
-    actor, info = pickle.loads(pickled)
-    return ActorHandle(runtime.session().hold(actor), info)
-
-
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
     """End an actor at once. Without `no_restart` it counts as a crash, so it may restart."""
     if not isinstance(actor, ActorHandle):
@@ -353,16 +245,6 @@ def _came_too_late(handle: ActorHandle[Any]) -> bool:
     except ObjectLostError as error:
         return not isinstance(error, OwnerDiedError)
     return False
-
-
-def _check_pending(handle: ActorHandle[Any]) -> None:
-    pending, limit = handle._roost_pending, handle._roost_info.max_pending_calls
-    if len(pending) >= limit:
-        _, pending[:] = objects.wait(pending, num_returns=limit, timeout=0, fetch_local=False)
-    if len(pending) >= limit:
-        raise PendingCallsLimitExceeded(
-            f"{handle} has {len(pending)} unfinished calls, and its max_pending_calls is {limit}"
-        )
 
 
 def _methods_of(cls: type) -> dict[str, MethodInfo]:

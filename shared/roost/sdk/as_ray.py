@@ -7,7 +7,7 @@ import types
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import NoReturn
 
-from roost.sdk.logger import configure_logger
+from roost.sdk.ray_logger import configure_logger
 
 PUBLIC_MODULES = (
     "roost",

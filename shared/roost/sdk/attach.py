@@ -10,8 +10,8 @@ from typing import Any
 
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS
-from roost.sdk import neighbours
 from roost.sdk import protocol as p
+from roost.sdk import script_neighbours
 from roost.sdk.runtime import process
 from roost.sdk.session import Session, incoming
 from roost.sdk.transport import SocketTransport, Transport
@@ -84,7 +84,7 @@ def _on_message(message: p.Message) -> None:
     elif isinstance(message, p.Tell):
         _write(sys.stderr, f"roost: {message.subject} is waiting. {message.reason}\n")
     elif isinstance(message, p.WantNeighbours):
-        neighbours.answer(message)
+        script_neighbours.answer(message)
 
 
 def _write(stream: Any, text: str) -> None:

@@ -8,9 +8,9 @@ from roost.core.quantities import GPU, to_amounts, to_numbers, to_units
 from roost.core.shapes import Shape
 from roost.internal.calls_pb2 import Call, Floor
 from roost.internal.types_pb2 import ShapeCount
-from roost.sdk import options, pins, runtime
+from roost.sdk import node_pins, options, runtime
 from roost.sdk import protocol as p
-from roost.sdk.actors import ActorHandle
+from roost.sdk.actor_handles import ActorHandle
 from roost.sdk.generators import ObjectRefGenerator, awaited_ref
 from roost.sdk.groups import PlacementGroup
 from roost.sdk.plain_errors import plain_errors
@@ -78,7 +78,7 @@ def get_gpu_ids() -> list[int | str]:
 
 def get_node_ip_address() -> str:
     """The host at which the other nodes reach this process's node."""
-    return pins.host_and_port(p.address_of(runtime.session().home))[0]
+    return node_pins.host_and_port(p.address_of(runtime.session().home))[0]
 
 
 def _nodes() -> Iterable[Node]:
@@ -94,12 +94,12 @@ def _total(offers: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 def _with_pins(amounts: Mapping[str, float], node: Node) -> dict[str, float]:
     """Programs written for Ray look among a node's resources for the name to pin to."""
-    listed = pins.names_of(node) if runtime.process.as_ray else []
+    listed = node_pins.names_of(node) if runtime.process.as_ray else []
     return dict(amounts) | dict.fromkeys(listed, 1.0)
 
 
 def _row(node: Node) -> dict[str, Any]:
-    host, port = pins.host_and_port(node.address)
+    host, port = node_pins.host_and_port(node.address)
     alive = node.state != "DEAD"
     return {
         "NodeID": node.id,

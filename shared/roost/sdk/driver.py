@@ -17,17 +17,17 @@ from roost.bus.ids import new_id
 from roost.core.quantities import to_cap
 from roost.exceptions import RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
-from roost.sdk import environments, options, pins
+from roost.sdk import environments, node_pins, options
 from roost.sdk import protocol as p
 from roost.sdk.attach import attach, named_address
-from roost.sdk.dashboard import Dashboard, home_of, link_of
-from roost.sdk.head import Head
+from roost.sdk.dashboard_options import Dashboard, home_of, link_of
+from roost.sdk.head_options import Head
 from roost.sdk.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
-from roost.sdk.logger import configure_logger
 from roost.sdk.plain_errors import plain_errors
+from roost.sdk.ray_logger import configure_logger
 from roost.sdk.runtime import process
 from roost.sdk.session import Session
-from roost.sdk.throwaway import ThrowawayCluster, inherited_home
+from roost.sdk.throwaway_cluster import ThrowawayCluster, inherited_home
 from roost.sdk.wire import VERSIONS, printable
 
 _END_JOB_PATIENCE_S = 2.0
@@ -215,7 +215,7 @@ def _context(home: p.NodeRef) -> Context:
             "address": address,
             "gcs_address": address,
             "node_id": p.id_of(home),
-            "node_ip_address": pins.host_and_port(address)[0],
+            "node_ip_address": node_pins.host_and_port(address)[0],
             "webui_url": url,
         },
         url,

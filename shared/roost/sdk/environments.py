@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from roost.core.spelling import closest
-from roost.sdk import neighbours, requirements, runtime
+from roost.sdk import requirements, runtime, script_neighbours
 from roost.sdk.protocol.environments import DEFAULT_SETUP_TIMEOUT_S, Archive, Environment
 from roost.sdk.refs import ObjectRef
 
@@ -145,7 +145,7 @@ def environment_of(
         changes["setup_timeout_s"] = timeout_s
     if detached and base.has_neighbours and not runtime.process.is_worker:
         # It may start on another machine when its driver is no longer there to be asked.
-        changes["neighbours"] = neighbours.upload(runtime.session())
+        changes["neighbours"] = script_neighbours.upload(runtime.session())
     merged = replace(base, **changes)
     return None if merged == Environment() else merged
 

@@ -12,7 +12,7 @@ from roost.core.fit import check_fits_group
 from roost.core.quantities import CPU, GPU, MEMORY, to_units
 from roost.core.shapes import ANY_BUNDLE, Shape
 from roost.internal import types_pb2
-from roost.sdk import pins, runtime, strategies
+from roost.sdk import node_pins, runtime, strategies
 from roost.sdk.environments import check_runtime_env, environment_of
 from roost.sdk.groups import (
     PlacementGroup,
@@ -229,7 +229,7 @@ def placing_of(options: Options, job_id: str, shape: Shape, to_place: Shape) -> 
     """Refuses a request that can never fit the bundle that it names."""
     environment = environment_of(options.get("runtime_env"), options.get("lifetime") == "detached")
     chosen = options.get("scheduling_strategy")
-    shape = pins.narrowed(pins.resolved(shape), strategies.requirements_of(chosen))
+    shape = node_pins.narrowed(node_pins.resolved(shape), strategies.requirements_of(chosen))
     task_class = types_pb2.TaskClass(
         job_id=job_id,
         shape=shape.to_proto(),
@@ -241,7 +241,7 @@ def placing_of(options: Options, job_id: str, shape: Shape, to_place: Shape) -> 
     capture = False
     if (strategy := _strategy_of(options)) and (group := strategy.placement_group):
         index = strategy.placement_group_bundle_index
-        check_fits_group(pins.resolved(to_place), group._bundles(), index)
+        check_fits_group(node_pins.resolved(to_place), group._bundles(), index)
         task_class.bundle.group_id, task_class.bundle.index = group.id.hex(), index
         capture = strategy.placement_group_capture_child_tasks or False
         if strategy.placement_group_capture_child_tasks is None:

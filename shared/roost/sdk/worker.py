@@ -1,9 +1,6 @@
 """A worker process: it runs one job's tasks one after another, or is one actor."""
 
 import _signal  # type: ignore[import-not-found]
-import atexit
-import contextlib
-import gc
 import inspect
 import os
 import pickle
@@ -12,25 +9,20 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from types import MethodType
 from typing import Any, NoReturn
 
 from roost.sdk import as_ray, calls, objects, runtime, tickets, values
 from roost.sdk import protocol as p
-from roost.sdk.actors import BUILT_IN_METHODS, ExitActor
+from roost.sdk.actors import ExitActor
+from roost.sdk.generator_runner import Yielding
+from roost.sdk.hosted_actor import HostedActor, flush_output
 from roost.sdk.runtime import Running, process
 from roost.sdk.session import Session
 from roost.sdk.transport import Transport
-from roost.sdk.wire import printable
-from roost.sdk.yielding import Yielding
 
 _MAX_KEPT_FUNCTIONS = 256
-# It goes into the log, as the cause of an actor's death.
-_MAX_DETAIL_CHARACTERS = 8000
-_MAX_TITLE_CHARACTERS = 100
 
 
 def run_worker(
@@ -55,8 +47,7 @@ class Worker:
         self._unfinished: dict[p.ObjectId, Running] = {}
         self._code: OrderedDict[bytes, Any] = OrderedDict()
         self._call_counts: Counter[bytes] = Counter()
-        self._instance: Any = None
-        self._leaving = threading.Lock()
+        self._actor = HostedActor(self, session)
         self._interruptible: Running | None = None
         self._begin: Callable[[p.Run, Running], object] = self.execute
         self._on_cancel: Callable[[Running], object] = self._interrupt
@@ -86,7 +77,7 @@ class Worker:
             elif isinstance(message, p.Construct):
                 self._construct(message)
             elif isinstance(message, p.Retire):
-                self._exit(ExitActor())
+                self.exit(ExitActor())
             # Its arguments must not stay alive while the worker idles.
             del message
 
@@ -131,7 +122,7 @@ class Worker:
         task = run.task
         inputs = self._inputs(task, run.values) if task.inputs else []
         packed = pickle.loads(task.arguments) if task.arguments else inputs.pop()
-        function = self._method(task.method) if task.method else self._load_code(task)
+        function = self._actor.method(task.method) if task.method else self._load_code(task)
         return function, *calls.unpack_arguments(packed, inputs)
 
     def finish(
@@ -141,7 +132,7 @@ class Worker:
         # The last references to the objects inside a result must outlive its message.
         alive: list[Any] = []
         if isinstance(error, SystemExit):
-            self._exit(error)
+            self.exit(error)
         finished = p.Finished(task.id, [], duration_s)
         try:
             if type(result) is Yielding:
@@ -163,16 +154,24 @@ class Worker:
             alive.append(refs)
             finished.values += [value] * (task.num_returns - len(finished.values))
             finished.retry = bool(task.retry_on) and isinstance(error, pickle.loads(task.retry_on))
-        _flush_output()
+        flush_output()
         self._forget(running)
         # An actor that is being taken apart gives no more answers.
-        if not self._leaving.locked():
+        if not self._actor.leaving.locked():
             self._session.send(finished)
         del alive, error
         if task.max_calls:
             self._call_counts[task.digest] += 1
             if self._call_counts[task.digest] >= task.max_calls:
                 os._exit(0)
+
+    def exit(self, request: SystemExit) -> NoReturn:
+        if process.actor and not request.code:
+            self._actor.leave("exit_actor()" if isinstance(request, ExitActor) else "sys.exit()")
+        if not isinstance(request.code, int | None):
+            print(request.code, file=sys.stderr)
+        flush_output()
+        os._exit(request.code & 0xFF if isinstance(request.code, int) else int(bool(request.code)))
 
     def _take(self, run: p.Run) -> None:
         running = self._unfinished.get(run.task.id)
@@ -202,11 +201,6 @@ class Worker:
         found.update(zip(missing, objects.get_all(refs, None, lend=False), strict=True))
         return [found[key] for key in task.inputs]
 
-    def _method(self, name: str) -> Any:
-        if name in BUILT_IN_METHODS:
-            return MethodType(BUILT_IN_METHODS[name], self._instance)
-        return getattr(self._instance, name)
-
     def _load_code(self, task: p.Task) -> Any:
         if task.digest not in self._code:
             ref = self._session.hold(task.code)
@@ -223,12 +217,10 @@ class Worker:
         if constructor.is_async:
             from roost.sdk.async_actor import AsyncActor
 
-            actor = AsyncActor(self, limits, self._build_async(constructor.task))
+            actor = AsyncActor(self, limits, self._actor.build_async(constructor.task))
             self._begin, self._on_cancel = actor.begin, actor.cancel
             return
-        with self._building(constructor.task):
-            cls, args, kwargs = self.prepare(p.Run(constructor.task, {}, 0))
-            self._instance = cls(*args, **kwargs)
+        self._actor.build(constructor.task)
         if sum(limits.values()) > 1:
             from concurrent.futures import ThreadPoolExecutor
 
@@ -236,37 +228,6 @@ class Worker:
             self._begin = lambda run, running: pools[run.task.concurrency_group].submit(
                 self.execute, run, running
             )
-
-    async def _build_async(self, task: p.Task) -> None:
-        with self._building(task):
-            cls, args, kwargs = self.prepare(p.Run(task, {}, 0))
-            if inspect.iscoroutinefunction(cls.__init__):
-                self._instance = cls.__new__(cls)
-                await self._instance.__init__(*args, **kwargs)
-            else:
-                self._instance = cls(*args, **kwargs)
-
-    @contextlib.contextmanager
-    def _building(self, task: p.Task) -> Iterator[None]:
-        """Tells the host how the constructor within it went. If that raises, the process ends."""
-        self.enter(Running(task))
-        try:
-            yield
-        except SystemExit as request:
-            self._exit(request)
-        except BaseException as error:
-            text = values.describe(f"{task.name}.__init__", error)
-            # Nobody may ever call it, and so see the error.
-            with contextlib.suppress(Exception):
-                print(text, file=sys.stderr)
-            if len(text) > _MAX_DETAIL_CHARACTERS:
-                half = _MAX_DETAIL_CHARACTERS // 2
-                text = f"{text[:half]}\n...\n{text[-half:]}"
-            self._session.send(p.Exiting(text, p.Failure.ACTOR_INIT_FAILED))
-            _flush_output()
-            os._exit(1)
-        _flush_output()
-        self._session.send(p.Constructed(_title_of(self._instance, task.name)))
 
     def _interrupt(self, running: Running) -> None:
         if self._interruptible is running:
@@ -277,18 +238,6 @@ class Worker:
         if self._interruptible and self._interruptible.cancelled:
             self._interruptible = None
             raise KeyboardInterrupt
-
-    def _exit(self, request: SystemExit) -> NoReturn:
-        if process.actor and not request.code:
-            # A second thread that exits waits here for the process to end.
-            self._leaving.acquire()
-            called = "exit_actor()" if isinstance(request, ExitActor) else "sys.exit()"
-            self._session.send(p.Exiting(f"it called {called}"))
-            _clean_up(self._instance)
-        if not isinstance(request.code, int | None):
-            print(request.code, file=sys.stderr)
-        _flush_output()
-        os._exit(request.code & 0xFF if isinstance(request.code, int) else int(bool(request.code)))
 
 
 def _split(task: p.Task, result: Any) -> list[Any]:
@@ -304,38 +253,3 @@ def _split(task: p.Task, result: Any) -> list[Any]:
             f"{task.name}() has num_returns={task.num_returns}, but returned {len(results)} values"
         )
     return results
-
-
-def _title_of(instance: object, class_name: str) -> str:
-    """An actor with a `__repr__` of its own prints under that."""
-    with contextlib.suppress(Exception):
-        if type(instance).__repr__ is not object.__repr__:
-            return printable(repr(instance)[:_MAX_TITLE_CHARACTERS].partition("\n")[0])
-    return class_name
-
-
-def _clean_up(instance: object) -> None:
-    """What the interpreter would do at exit, which a forked process cannot wait for.
-
-    Tracebacks and other threads may still refer to the actor, so it is finalised by hand.
-    """
-    for step in (
-        getattr(instance, "__ray_shutdown__", None),
-        atexit._run_exitfuncs,
-        getattr(instance, "__del__", None),
-        getattr(instance, "__dict__", {}).clear,
-        gc.collect,
-    ):
-        try:
-            if step:
-                step()
-        except BaseException:
-            traceback.print_exc()
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        try:  # noqa: SIM105 (`suppress` costs more than the flush)
-            stream.flush()
-        except Exception:
-            pass

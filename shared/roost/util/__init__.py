@@ -3,8 +3,8 @@
 import importlib
 
 from roost.sdk.actors import list_named_actors
+from roost.sdk.as_completed import as_completed, map_unordered
 from roost.sdk.cluster import get_node_ip_address
-from roost.sdk.completion import as_completed, map_unordered
 from roost.sdk.serializers import (
     deregister_serializer,
     inspect_serializability,

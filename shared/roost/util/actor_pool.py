@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from roost.exceptions import ActorDiedError, RayTaskError
 from roost.sdk import objects
-from roost.sdk.actors import ActorHandle
+from roost.sdk.actor_handles import ActorHandle
 from roost.sdk.refs import ObjectRef
 
 __all__ = ["ActorPool"]

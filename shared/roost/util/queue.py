@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from roost.sdk import actors, objects
+from roost.sdk.actor_handles import ActorHandle
 from roost.sdk.refs import ObjectRef
 
 __all__ = ["Empty", "Full", "Queue"]
@@ -29,9 +30,7 @@ class Queue:
         if not isinstance(maxsize, int):
             raise TypeError(f"maxsize must be an int, not {maxsize!r}")
         self.maxsize = maxsize
-        self.actor: actors.ActorHandle[Any] | None = _HOLDER.options(**actor_options or {}).remote(
-            maxsize
-        )
+        self.actor: ActorHandle[Any] | None = _HOLDER.options(**actor_options or {}).remote(maxsize)
 
     def qsize(self) -> int:
         return int(objects.get(self._call("qsize")))

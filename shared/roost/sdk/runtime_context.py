@@ -5,7 +5,7 @@ from typing import Any
 from roost.core.quantities import DEVICE_RESOURCES
 from roost.sdk import environments, ids, options, runtime
 from roost.sdk import protocol as p
-from roost.sdk.actors import ActorHandle, handle_from
+from roost.sdk.actor_handles import ActorHandle, handle_from
 
 
 class RuntimeContext:
