@@ -1,4 +1,4 @@
-"""`python -m roost_gcs.history.historian`: answers one GCS's questions about the past, one at a time.
+"""A child process that answers one GCS's questions about the past, one at a time.
 
 A fold can take a minute of CPU, which in a thread would slow the leader's loop. So this process
 reads Redis by itself, at a lower priority. It ends when its stdin closes, or its GCS has gone.
