@@ -11,7 +11,7 @@ from roost.core.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
 from roost.exceptions import GetTimeoutError, TaskPlacementGroupRemoved
 from roost.internal.calls_pb2 import Call, Name
 from roost.internal.types_pb2 import GroupSpec
-from roost.sdk import objects, pins, runtime, values
+from roost.sdk import node_pins, objects, runtime, values
 from roost.sdk.ids import PlacementGroupID
 from roost.sdk.plain_errors import plain_errors
 from roost.sdk.protocol import Value, WatchGroup
@@ -38,6 +38,8 @@ class PlacementGroup:
 
     def wait(self, timeout_seconds: float = 30) -> bool:
         """Whether the group was placed in time."""
+        if runtime.session().group_calls.was_just_placed(self.id.hex()):
+            return True
         try:
             objects.get(self.ready(), timeout=timeout_seconds)
         except GetTimeoutError:
@@ -116,14 +118,14 @@ def placement_group(
     spec.namespace, spec.creator_id = session.job.namespace, session.job.id
     spec.priority = session.job.options.priority if priority is None else priority
     spec.job_id = "" if lifetime else session.job.id
-    session.call(Call(create_group=spec))
+    session.group_calls.create(spec, request=(spec.strategy, *shapes))
     return PlacementGroup(PlacementGroupID(spec.id), shapes)
 
 
 def remove_placement_group(placement_group: PlacementGroup) -> None:
     """Free a group's bundles, and end the tasks and actors in them."""
     _check_group(placement_group)
-    runtime.session().call(Call(remove_group=placement_group.id.hex()))
+    runtime.session().group_calls.remove(placement_group.id.hex())
 
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
@@ -170,7 +172,7 @@ def parse_bundles(bundles: object, selectors: object) -> list[Shape]:
 
 
 def _bundle_of(shape: Shape) -> Shape:
-    bundle = pins.resolved(shape)
+    bundle = node_pins.resolved(shape)
     if shape.amounts and not bundle.amounts:
         raise ValueError(f"{shape} only picks a node: add a resource for the bundle to reserve")
     return bundle

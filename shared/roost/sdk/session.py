@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from roost.exceptions import RaySystemError
 from roost.internal import calls_pb2
 from roost.sdk import protocol as p
+from roost.sdk.group_calls import GroupCalls
 from roost.sdk.protocol import Message, ObjectId, Value
 from roost.sdk.refs import ObjectRef
 from roost.sdk.transport import Transport
@@ -80,6 +81,7 @@ class Session:
         self.ended: str | None = None
         # Written by ObjectRef.__del__, which may run anywhere, and so must take no lock.
         self.dropped: queue.SimpleQueue[ObjectId | threading.Event] = queue.SimpleQueue()
+        self.group_calls = GroupCalls(self)
         self._hurry = threading.Event()
         self._numbers = itertools.count(1)
         self._slots: dict[ObjectId, Slot] = {}
@@ -110,6 +112,7 @@ class Session:
             raise RaySystemError(self.ended)
 
     def send(self, *messages: Message) -> None:
+        self.group_calls.before(messages)
         self.check_open()
         with self._writing:
             with self._lock:
@@ -207,13 +210,22 @@ class Session:
         self, question: p.Question, on_answer: Callable[[p.Answer | None], object]
     ) -> Iterator[None]:
         """Within it, the thread that reads passes on the answer, or None if the session ends."""
-        number = next(self._numbers)
-        self._questions[number] = on_answer
+        # The answer may be newer than theirs, or the question change a group.
+        self.group_calls.forget_answers()
+        number = self.ask_ahead(question, on_answer)
         try:
-            self.send(p.Ask(number, question))
             yield
         finally:
-            del self._questions[number]
+            self._questions.pop(number, None)
+
+    def ask_ahead(
+        self, question: p.Question, on_answer: Callable[[p.Answer | None], object]
+    ) -> int:
+        """Returns the question's number at once. `on_answer` is as for `asking`."""
+        number = next(self._numbers)
+        self._questions[number] = on_answer
+        self.send(p.Ask(number, question))
+        return number
 
     def ask(self, question: p.Question, timeout_s: float | None = GCS_PATIENCE_S) -> p.Answer:
         """Raises ValueError if it is refused."""
@@ -222,10 +234,15 @@ class Session:
             with self.asking(question, answers.put):
                 answer = answers.get(timeout=timeout_s)
         except queue.Empty:
-            raise RaySystemError(
-                f"the cluster at {p.address_of(self.home)} gave no answer in {timeout_s:.0f} s: "
-                "its GCS or Redis may be down"
-            ) from None
+            raise self._silence(timeout_s or 0) from None
+        return self.accepted(answer)
+
+    def await_answer(self, answered: threading.Event) -> None:
+        if not answered.wait(GCS_PATIENCE_S):
+            raise self._silence(GCS_PATIENCE_S)
+
+    def accepted(self, answer: p.Answer | None) -> p.Answer:
+        """Raises if it is a refusal, or none came."""
         if answer is None:
             raise RaySystemError(self.ended)
         if answer.refusal:
@@ -236,6 +253,12 @@ class Session:
         answer = self.ask(p.CallGcs(call.SerializeToString()), timeout_s)
         return calls_pb2.Answer.FromString(answer.data)
 
+    def _silence(self, waited_s: float) -> RaySystemError:
+        return RaySystemError(
+            f"the cluster at {p.address_of(self.home)} gave no answer in {waited_s:.0f} s: "
+            "its GCS or Redis may be down"
+        )
+
     def _read(self, messages: Iterable[Message], on_message: Callable[[Message], None]) -> None:
         goodbye = p.Goodbye(f"the cluster at {p.address_of(self.home)} has gone away")
         try:
@@ -243,7 +266,7 @@ class Session:
                 if type(message) is p.Ready:
                     self._fill(message.id, message.value)
                 elif type(message) is p.Reply:
-                    if on_answer := self._questions.get(message.number):
+                    if on_answer := self._questions.pop(message.number, None):
                         on_answer(message.answer)
                 elif type(message) is p.Goodbye:
                     goodbye = message

@@ -1,0 +1,151 @@
+"""A process's calls to create and remove groups, sent without waiting where that cannot show.
+
+An answer takes an append to the log, so waiting for each would allow one group per fsync. The GCS
+takes one process's calls in their order. Tasks and results travel another way, so they wait here
+until every earlier call has been answered.
+"""
+
+import contextlib
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from roost.internal.calls_pb2 import Answer, Call
+from roost.internal.types_pb2 import GroupSpec
+from roost.sdk import protocol as p
+
+if TYPE_CHECKING:
+    from roost.sdk.session import Session
+
+MAX_UNANSWERED = 1000
+# Of each thing remembered. Forgetting one only costs a wait.
+_MAX_REMEMBERED = 10_000
+# About as long as the GCS itself may not know that a node has died.
+_FRESH_S = 0.25
+
+
+class _Sent:
+    def __init__(self, on_answer: Callable[["_Sent"], None]) -> None:
+        self.done = threading.Event()
+        self.answer: p.Answer | None = None
+        self.answered_s = 0.0
+        self.placed = False
+        self._on_answer = on_answer
+
+    def take(self, answer: p.Answer | None) -> None:
+        """On the thread that reads."""
+        self.answer, self.answered_s = answer, time.monotonic()
+        self.placed = bool(answer and Answer.FromString(answer.data).group.state == "CREATED")
+        self._on_answer(self)
+        self.done.set()
+
+
+class GroupCalls:
+    """Any thread may call it."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._lock = threading.RLock()
+        self._unanswered: deque[_Sent] = deque()
+        # Creations since the process last did anything that could have changed a group.
+        self._latest: dict[str, _Sent] = {}
+        # Requests whose like was placed at once, the last time. The GCS has checked them already.
+        self._proven: dict[Hashable, None] = {}
+        # Unnamed groups that end with this job, so that no other process can look for them.
+        self._private: dict[str, None] = {}
+
+    def create(self, spec: GroupSpec, request: Hashable) -> None:
+        """`request` is equal for groups that ask for the same. Raises ValueError if refused."""
+        private = bool(spec.job_id and not spec.name)
+        waits = not (private and request in self._proven)
+
+        def on_answer(sent: _Sent) -> None:
+            with self._lock:
+                self._proven.pop(request, None)
+                if sent.placed:
+                    _remember(self._proven, request, None)
+            if not waits and sent.answer and sent.answer.refusal:
+                problem = f"group {spec.id} was refused, and counts as removed"
+                # A closed stream must not stop the thread that reads.
+                with contextlib.suppress(OSError, ValueError):
+                    print(f"roost: {problem}: {sent.answer.refusal}", file=sys.stderr)
+
+        sent = self._send(Call(create_group=spec), on_answer)
+        if waits:
+            self._wait_for(sent)
+            self._session.accepted(sent.answer)
+        with self._lock:
+            _remember(self._latest, spec.id, sent)
+            if private:
+                _remember(self._private, spec.id, None)
+
+    def remove(self, group_id: str) -> None:
+        with self._lock:
+            self._latest.clear()
+            private = group_id in self._private
+            self._private.pop(group_id, None)
+        if private:
+            # It can only be refused for being gone already.
+            self._send(Call(remove_group=group_id), lambda sent: None)
+        else:
+            self._session.call(Call(remove_group=group_id))
+
+    def was_just_placed(self, group_id: str) -> bool:
+        """Whether the answer to its creation says so. If not, the GCS has to be asked."""
+        sent = self._latest.get(group_id)
+        if sent is None or not sent.done.wait(_FRESH_S):
+            return False
+        return sent.placed and time.monotonic() - sent.answered_s < _FRESH_S
+
+    def before(self, messages: Sequence[p.Message]) -> None:
+        """Returns once these may be sent."""
+        if not (self._unanswered or self._latest):
+            return
+        kinds = set(map(type, messages))
+        if kinds & {p.Submit, p.Finished, p.Yielded, p.CreateActor}:
+            self.forget_answers()
+        if p.Submit in kinds:
+            self._wait_for_all(self._wait_for)
+        elif kinds & {p.Finished, p.Yielded}:
+            # Nobody could be told of a timeout, and a result must outlast the GCS's absence.
+            self._wait_for_all(lambda sent: sent.done.wait())
+
+    def forget_answers(self) -> None:
+        with self._lock:
+            self._latest.clear()
+
+    def _send(self, call: Call, on_answer: Callable[[_Sent], None]) -> _Sent:
+        while (oldest := self._oldest()) and len(self._unanswered) >= MAX_UNANSWERED:
+            self._wait_for(oldest)
+        sent = _Sent(on_answer)
+        self._session.ask_ahead(p.CallGcs(call.SerializeToString()), sent.take)
+        # Only now, so that nothing waits for a call that Ctrl-C kept from being sent.
+        with self._lock:
+            self._unanswered.append(sent)
+        return sent
+
+    def _oldest(self) -> _Sent | None:
+        with self._lock:
+            while self._unanswered and self._unanswered[0].done.is_set():
+                self._unanswered.popleft()
+            return self._unanswered[0] if self._unanswered else None
+
+    def _wait_for_all(self, wait: Callable[[_Sent], object]) -> None:
+        """Not for those that other threads send meanwhile."""
+        with self._lock:
+            earlier = list(self._unanswered)
+        for sent in earlier:
+            wait(sent)
+        self._oldest()
+
+    def _wait_for(self, sent: _Sent) -> None:
+        self._session.await_answer(sent.done)
+
+
+def _remember(table: dict[Any, Any], key: Hashable, value: object) -> None:
+    if len(table) >= _MAX_REMEMBERED:
+        table.clear()
+    table[key] = value

@@ -1,0 +1,120 @@
+"""Groups that are created and removed without waiting behave as if each call had waited."""
+
+import contextlib
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import roost
+from roost import exceptions
+from roost.sdk import group_calls
+from roost.util import placement_group, placement_group_table, remove_placement_group
+from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from tests.integration.driving import call, cluster_of, driving, is_all_free
+from tests.support.waiting import wait_until
+
+SLOT = [{"slot": 1, "CPU": 0.001}]
+LOWER_LIMIT = """
+import sys
+if "roost_gcs" in sys.orig_argv:
+    from roost.core.decide import pending
+    pending.MAX_PENDING = 300
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(start_module_cluster, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text(LOWER_LIMIT)
+    file = cluster_of({"CPU": 2, "slot": 200})
+    return start_module_cluster(file, env={"PYTHONPATH": str(folder)})
+
+
+@pytest.fixture
+def job(cluster, monkeypatch):
+    # No test may pass only because an answer had grown old.
+    monkeypatch.setattr(group_calls, "_FRESH_S", 60)
+    with driving(cluster):
+        wait_until(is_all_free)
+        remove_placement_group(placement_group(SLOT))
+        yield
+
+
+@contextlib.contextmanager
+def gcs_paused(cluster):
+    (pid,) = (each["pid"] for each in cluster.status()["services"] if each["role"] == "gcs")
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def task_in(group):
+    strategy = PlacementGroupSchedulingStrategy(group)
+    return call.options(num_cpus=0.001, scheduling_strategy=strategy)
+
+
+def test_calls_need_no_answer_and_keep_their_order(cluster, job):
+    with gcs_paused(cluster):
+        groups = [placement_group(SLOT) for _ in range(250)]
+        for group in groups[:50]:
+            remove_placement_group(group)
+    assert [group.wait(30) for group in groups] == [False] * 50 + [True] * 200
+    assert "slot" not in roost.available_resources()
+
+
+def test_more_calls_than_may_be_unanswered(job, monkeypatch):
+    monkeypatch.setattr(group_calls, "MAX_UNANSWERED", 3)
+    groups = [placement_group(SLOT) for _ in range(201)]
+    assert all(group.wait(30) for group in groups[:200])
+    assert not groups[200].wait(0)
+
+
+def test_a_task_does_not_overtake_its_groups_calls(cluster, job):
+    with ThreadPoolExecutor() as pool:
+        with gcs_paused(cluster):
+            kept, removed = placement_group(SLOT), placement_group(SLOT)
+            remove_placement_group(removed)
+            submitted = pool.submit(lambda: [task_in(g).remote(int) for g in (kept, removed)])
+            with pytest.raises(TimeoutError):
+                submitted.result(0.1)
+        runs, fails = submitted.result()
+    assert roost.get(runs) == 0
+    with pytest.raises(exceptions.TaskPlacementGroupRemoved):
+        roost.get(fails)
+
+
+def test_a_group_that_a_task_returns_is_known(job):
+    def make():
+        return [placement_group([{"slot": 1, "CPU": 0.001}]) for _ in range(100)][-1]
+
+    assert roost.get(task_in(roost.get(call.remote(make))).remote(int)) == 0
+
+
+def test_wait_sees_a_removal_by_another_process_or_handle(job):
+    group = placement_group(SLOT)
+    roost.get(call.remote(remove_placement_group, group))
+    assert not group.wait(30)
+    group = placement_group(SLOT)
+    remove_placement_group(roost.get(group.ready()))
+    assert not group.wait(30)
+    assert placement_group_table(group)["state"] == "REMOVED"
+
+
+def test_a_taken_name_raises_though_its_like_was_placed(job):
+    placement_group(SLOT, name="one")
+    with pytest.raises(ValueError, match="taken"):
+        placement_group(SLOT, name="one")
+
+
+def test_at_the_limit_a_refusal_is_raised_or_told(job, capfd):
+    with pytest.raises(ValueError, match="waiting already"):
+        for _ in range(301):
+            placement_group([{"slot": 201}])
+    assert not placement_group(SLOT).wait(30)
+    assert "was refused, and counts as removed: 300 actors" in capfd.readouterr().err
+    with pytest.raises(ValueError, match="waiting already"):
+        placement_group(SLOT)
