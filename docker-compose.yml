@@ -129,7 +129,7 @@ services:
     ports: ["127.0.0.1:${ROOST_DASHBOARD_PORT:-8265}:8265"]
     healthcheck:
       <<: *healthcheck
-      test: [CMD, python, -m, roost_dashboard.probe, "8265"]
+      test: [CMD, python, -m, roost_dashboard.health_check, "8265"]
     # It needs none of them. This makes `up --detach` return only once work can run.
     depends_on:
       autoscaler: {condition: service_healthy}

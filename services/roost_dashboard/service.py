@@ -22,8 +22,8 @@ from roost.bus.sockets import checked_url, web_url
 from roost.bus.streams import Bus
 from roost.bus.tls import Tls
 from roost.core.errors import InvalidInput
+from roost_dashboard.admission import Admission
 from roost_dashboard.cluster import Cluster
-from roost_dashboard.guard import Guard
 from roost_dashboard.hosts import Hosts
 from roost_dashboard.routes import application
 
@@ -50,7 +50,7 @@ async def serve(
 
     cluster = Cluster(find, token)
     jobs: list[Awaitable[object]] = []
-    server = _Server(Guard(application(cluster), token, hosts), tls)
+    server = _Server(Admission(application(cluster), token, hosts), tls)
     if isinstance(way, Bus):
         jobs.append(announce(way, ROLE, advertised_address(host, port), url=url))
     # Output that no terminal shows is kept as a log, where the key must not be.

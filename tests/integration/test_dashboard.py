@@ -113,7 +113,7 @@ def test_with_the_cluster_gone_the_page_loads_and_a_resume_keeps_the_link(start_
     assert "Secure" in viewer.get(f"/?key={access['key']}").headers["set-cookie"]
     wait_until(viewer.answers)
     port = access["url"].rpartition(":")[2]
-    assert cluster.run(sys.executable, "-m", "roost_dashboard.probe", port).returncode == 0
+    assert cluster.run(sys.executable, "-m", "roost_dashboard.health_check", port).returncode == 0
 
     for role in ("supervisor", "autoscaler", "raylet", "gcs", "redis"):
         send_to(cluster, role, signal.SIGKILL)

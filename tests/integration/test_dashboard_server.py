@@ -220,7 +220,7 @@ def test_open_questions_are_bounded_and_end_when_their_viewers_leave(viewer, pla
 def test_it_stops_cleanly_with_a_question_open_and_logs_no_secret(sandbox, plane):
     process, url = serve(sandbox, plane.address)
     assert Viewer(url).get(f"/?key={KEY}").status == 303
-    probe = sys.executable, "-m", "roost_dashboard.probe", url.rpartition(":")[2]
+    probe = sys.executable, "-m", "roost_dashboard.health_check", url.rpartition(":")[2]
     assert sandbox.run(*probe).returncode == 0
     connection = Viewer(url, TOKEN).send("/api/history?id=slow")
     plane.unanswered.get(timeout=60)

@@ -43,7 +43,7 @@ spec:
           env: {{- include "roost.env" . | nindent 12 }}
           ports:
             - {name: web, containerPort: {{ $port }}}
-          {{- include "roost.probesBy" (list "python" "-m" "roost_dashboard.probe" (toString $port)) | nindent 10 }}
+          {{- include "roost.probesBy" (list "python" "-m" "roost_dashboard.health_check" (toString $port)) | nindent 10 }}
           resources: {{- toYaml .Values.dashboard.resources | nindent 12 }}
           volumeMounts: {{- include "roost.mounts" . | nindent 12 }}
       volumes: {{- include "roost.volumes" . | nindent 8 }}

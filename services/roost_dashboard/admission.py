@@ -34,7 +34,7 @@ _HOW_TO_SIGN_IN = (
 )
 
 
-class Guard:
+class Admission:
     def __init__(self, app: ASGIApp, token: str, hosts: Hosts) -> None:
         self._app, self._hosts = app, hosts
         self._token, self._key, self._cookie = token, read_only_key(token), cookie_name(token)

@@ -1,4 +1,4 @@
-"""`python -m roost_dashboard.probe PORT`: a container's health check, for a dashboard.
+"""A container's health check, for a dashboard.
 
 An engine's own HTTP probe takes a refusal for a failure, and every route refuses a stranger. This
 one passes while the cluster is away, as the page is then there to say so.
@@ -25,7 +25,7 @@ def _connection(port: int) -> HTTPConnection:
 
 def main() -> None:
     if len(sys.argv) != 2 or not sys.argv[1].isdecimal():
-        sys.exit("usage: python -m roost_dashboard.probe PORT")
+        sys.exit("usage: python -m roost_dashboard.health_check PORT")
     connection = _connection(port := int(sys.argv[1]))
     try:
         connection.request("HEAD", "/")
