@@ -1,11 +1,13 @@
 """The records of nodes, of the instances behind them, and of the leases on them."""
 
+import sys
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, Self
 
 from roost.core.demands import BundleKey
 from roost.core.fit import Allocation, Room
+from roost.core.labels import NODE_ID_LABEL
 from roost.core.quantities import CPU
 from roost.core.shapes import Shape
 from roost.core.spec import NodeType
@@ -35,6 +37,8 @@ class Node:
     # Never changed: the node as it would be with nothing on it.
     empty: Room
     room: Room
+    # The same for nodes that differ only in their ids.
+    signature: str
     idle_since_ms: int | None
     state: NodeState = NodeState.ALIVE
     drain: Drain | None = None
@@ -53,7 +57,9 @@ class Node:
     @classmethod
     def of(cls, info: NodeInfo, order: int, idle_since_ms: int | None) -> Self:
         empty = Room.of(dict(sorted(info.resources.items())), dict(info.labels))
-        return cls(info, order, empty, empty.copy(), idle_since_ms)
+        labels = sorted(pair for pair in empty.labels.items() if pair[0] != NODE_ID_LABEL)
+        signature = sys.intern(repr((empty.free, labels)))
+        return cls(info, order, empty, empty.copy(), signature, idle_since_ms)
 
     @property
     def id(self) -> str:

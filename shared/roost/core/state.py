@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic, TypeVar
 
+from roost.core.census import Census
 from roost.core.demands import (
     Actor,
     Ask,
@@ -154,6 +155,10 @@ class State:
     deferred: frozenset[str] = frozenset()
     # The demands that have a logged reason.
     explained: set[str] = field(default_factory=set)
+    # The ids of the live actors that are not ALIVE, and of the leases that are REVOKED.
+    unready_actors: set[str] = field(default_factory=set)
+    revoked: set[int] = field(default_factory=set)
+    census: Census = field(default_factory=Census)
     # Kept until the next batch opens, for its notices.
     ended_leases: dict[int, Lease] = field(default_factory=dict, compare=False)
 

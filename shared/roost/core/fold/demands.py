@@ -167,6 +167,7 @@ def actor_created(state: State, spec: types.ActorSpec) -> None:
         waiting_since_ms=state.time_ms,
     )
     _pin_softly(actor, spec.preference)
+    state.unready_actors.add(actor.id)
     state.nodes.live[spec.home_id].actors.add(actor.id)
     if spec.name:
         state.names[actor.kind, spec.namespace, spec.name] = actor.id
@@ -183,6 +184,7 @@ def actor_scheduled(state: State, event: events.Subject) -> None:
 @applies
 def actor_started(state: State, event: events.Subject) -> None:
     state.actors.live[event.id].state = ActorState.ALIVE
+    state.unready_actors.discard(event.id)
 
 
 @applies
@@ -190,6 +192,7 @@ def actor_restarting(state: State, event: events.ActorStopped) -> None:
     actor = state.actors.live[event.id]
     actor.state, actor.node_id, actor.detail = ActorState.RESTARTING, "", event.detail
     actor.restarts, actor.failure = actor.restarts + 1, event.failure
+    state.unready_actors.add(actor.id)
     state.requeue(actor)
 
 
@@ -203,6 +206,7 @@ def actor_died(state: State, event: events.ActorStopped) -> None:
     # The payload can be large, and nothing will start this actor again.
     actor.spec = types.ActorSpec(class_name=actor.spec.class_name, name=actor.spec.name)
     _end(state, actor)
+    state.unready_actors.discard(actor.id)
     state.actors.retire(actor.id)
 
 

@@ -23,6 +23,7 @@ def group_placed(state: State, event: events.GroupPlaced) -> None:
         allocation = allocation_of(group.bundles[placed.index].amounts, placed.devices)
         node.room.take(allocation)
         node.bundles.add(BundleKey(group.id, placed.index))
+        state.census.add(node, group, allocation, 1)
         use_changed(state, node)
         room = Room.within(allocation, node.room.labels)
         group.placed[placed.index] = Reservation(node.id, allocation, room, state.sequence)
@@ -44,6 +45,7 @@ def bundle_freed(state: State, bundle: types.BundleRef) -> None:
     node = state.nodes.live[reservation.node_id]
     node.room.give(reservation.allocation)
     node.bundles.remove(BundleKey(group.id, bundle.index))
+    state.census.add(node, group, reservation.allocation, -1)
     use_changed(state, node)
     _charge(state, group.accounts, reservation.allocation.amounts, -1)
     _note_progress(state, node.id, group.accounts, reservation.sequence)
@@ -81,6 +83,8 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
     state.leases[lease.id], state.last_lease = lease, lease.id
     if bundle:
         state.reservation(bundle).leases.add(lease.id)
+    else:
+        state.census.add(node, demand, allocation, 1)
     node.leases.add(lease.id)
     use_changed(state, node)
     demand.leases.add(lease.id)
@@ -151,6 +155,7 @@ def lease_recalled(state: State, event: events.LeaseChanged) -> None:
 @applies
 def lease_revoked(state: State, event: events.LeaseChanged) -> None:
     _detach(state, state.leases[event.id], LeaseState.REVOKED, event.detail)
+    state.revoked.add(event.id)
 
 
 @applies
@@ -161,6 +166,7 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
         state.reservation(lease.bundle).leases.remove(lease.id)
     node = state.nodes.live[lease.node_id]
     node.leases.remove(lease.id)
+    state.revoked.discard(lease.id)
     node.spread_leases -= lease.spread
     state.agenda.departures |= node.drain is not None
     _charge(state, lease.accounts, lease.held, -1)
@@ -176,6 +182,8 @@ def _detach(state: State, lease: Lease, to: LeaseState, detail: str) -> None:
     state.preparing.pop(lease.id, None)
     state.awaited.pop(lease.id, None)
     if demand := state.leasing(lease.demand_id):
+        if lease.id in demand.leases and not lease.bundle:
+            state.census.add(state.nodes.live[lease.node_id], demand, lease.allocation, -1)
         demand.leases.discard(lease.id)
         state.requeue(demand)
 

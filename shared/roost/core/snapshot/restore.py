@@ -121,6 +121,8 @@ def _index(state: State, demand: Demand) -> None:
         state.names[demand.kind, demand.spec.namespace, demand.spec.name] = demand.id
     if isinstance(demand, Leasing) and demand.ask.bundle:
         state.groups.live[demand.ask.bundle.group_id].members.add(demand.id)
+    if isinstance(demand, Actor) and demand.state is not ActorState.ALIVE:
+        state.unready_actors.add(demand.id)
     if demand.reasons:
         state.explained.add(demand.id)
     if demand.unmet:
@@ -154,8 +156,12 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
     node.spread_leases += lease.spread
     if lease.bundle:
         state.reservation(lease.bundle).leases.add(lease.id)
-    if lease.state is not LeaseState.REVOKED and (demand := state.leasing(lease.demand_id)):
+    if lease.state is LeaseState.REVOKED:
+        state.revoked.add(lease.id)
+    elif demand := state.leasing(lease.demand_id):
         demand.leases.add(lease.id)
+        if not lease.bundle:
+            state.census.add(node, demand, lease.allocation, 1)
     if record.HasField("preparing_since_ms"):
         state.preparing[lease.id] = record.preparing_since_ms
     if record.HasField("awaited"):
@@ -179,6 +185,7 @@ def _placed_group(state: State, record: records.GroupRecord) -> Group:
         allocation = allocation_of(group.bundles[index].amounts, each.bundle.devices)
         node.room.take(allocation)
         node.bundles.add(BundleKey(group.id, index))
+        state.census.add(node, group, allocation, 1)
         charge(allowances(state, group.accounts), allocation.amounts)
         room = Room.within(allocation, node.room.labels)
         group.placed[index] = Reservation(node.id, allocation, room, each.sequence)
