@@ -7,6 +7,7 @@ from roost.bus.leader_client import CONTROL_PLANE, GCS
 from roost.bus.server import Server
 from roost.bus.service import first_to_end, run_service
 from roost.bus.service_list import announce
+from roost.bus.sockets import allow_many_connections
 from roost.bus.streams import Bus
 from roost.internal.calls_pb2_grpc import add_GcsServicer_to_server
 from roost.v1.control_plane_pb2_grpc import add_ControlPlaneServicer_to_server
@@ -41,6 +42,7 @@ def main() -> None:
     parser.add_argument("--host", default=LOOPBACK)
     parser.add_argument("--port", type=int, default=0)
     options = parser.parse_args()
+    allow_many_connections()
     run_service("gcs", lambda: serve(options.host, options.port))
 
 

@@ -61,10 +61,7 @@ class Raylet:
 
     def step(self, now_ms):
         while self.inbox and not (self.cut_off or self.behind):
-            batch = self.inbox.popleft()
-            for notice in batch.notices:
-                self._apply(notice, now_ms)
-            self.applied = batch.sequence
+            self.read(self.inbox.popleft(), now_ms)
         for lease in [id for id, ready_ms in self.ready_ms.items() if ready_ms <= now_ms]:
             del self.ready_ms[lease]
         for lease in [id for id, gone_ms in self.gone_ms.items() if gone_ms <= now_ms]:
@@ -79,6 +76,11 @@ class Raylet:
                     tasks.finished += 1
                     if lease not in tasks.recalled and not tasks.task_class.preference.spread:
                         self._start_task(tasks, lease, now_ms)
+
+    def read(self, batch, now_ms):
+        for notice in batch.notices:
+            self._apply(notice, now_ms)
+        self.applied = batch.sequence
 
     def timers_ms(self):
         """When its report will change with no notice."""
@@ -105,7 +107,6 @@ class Raylet:
             info=self.info,
             number=self.number,
             applied_sequence=self.applied,
-            hosted=[self._hosted(id, phase) for id, phase in self.hosted.items()],
             backlogs=backlogs,
             held_leases=[lease for tasks in self.tasks.values() for lease in tasks.running],
             drivers=sorted(self.drivers),
@@ -114,7 +115,11 @@ class Raylet:
             preempted_within_ms=PREEMPTION_GRACE_MS if self.preempted else None,
             leaving=self.leave_ms is not None and self.leave_ms <= self.now_ms and not self.objects,
         )
+        self._add_hosted(report)
         return reports.Report(node=report)
+
+    def _add_hosted(self, report):
+        report.hosted.extend(self._hosted(id, phase) for id, phase in self.hosted.items())
 
     def _hosted(self, id, phase):
         if id in self.ready_ms:
@@ -145,9 +150,7 @@ class Raylet:
         if lease.node_id == self.info.id:
             if live and lease.id not in self.hosted:
                 self.hosted[lease.id], self.grants[lease.id] = reports.LEASE_PHASE_RUNNING, lease
-                # Here an environment is the time that it takes to build, in seconds.
-                if setup_s := lease.environment or lease.actor.payload:
-                    self.ready_ms[lease.id] = now_ms + int(setup_s) * 1000
+                self._prepare(lease, now_ms)
             elif not live and lease.id in self.hosted:
                 self.gone_ms.setdefault(lease.id, now_ms + self.exit_ms)
         tasks = self.tasks.get(lease.demand_id) if lease.home_id == self.info.id else None
@@ -159,6 +162,11 @@ class Raylet:
             tasks.recalled.add(lease.id)
         elif tasks.running.pop(lease.id, None) is not None:
             tasks.queued += 1
+
+    def _prepare(self, lease, now_ms):
+        """Here an environment is the time that it takes to build, in seconds."""
+        if setup_s := lease.environment or lease.actor.payload:
+            self.ready_ms[lease.id] = now_ms + int(setup_s) * 1000
 
     def _start_task(self, tasks, lease, now_ms):
         if tasks.queued:

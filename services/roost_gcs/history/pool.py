@@ -120,10 +120,8 @@ class _Historian:
 
     @classmethod
     async def start(cls) -> "_Historian":
-        pipe, command = (
-            asyncio.subprocess.PIPE,
-            (sys.executable, "-P", "-m", "roost_gcs.history.historian"),
-        )
+        command = sys.executable, "-P", "-m", "roost_gcs.history.historian"
+        pipe = asyncio.subprocess.PIPE
         try:
             return cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe))
         except OSError as error:

@@ -33,7 +33,7 @@ GCS = calls_pb2.DESCRIPTOR.services_by_name["Gcs"].full_name
 
 MAX_OPEN_CALLS = 200_000
 _RELAY_PATIENCE_S = 10.0
-_CHECK_LEADER_S = 0.25
+CHECK_LEADER_S = 0.25
 _LONGEST_RETRY_S = 0.1
 # Redis' trouble is told once it has lasted this long. A restart of Redis is usually over by then.
 _REDIS_PATIENCE_S = 2.0
@@ -220,7 +220,7 @@ class LeaderClient:
     async def _until_replaced(self, address: str) -> None:
         """A paused leader keeps its connections open, so only its key shows that it has gone."""
         while True:
-            await asyncio.sleep(_CHECK_LEADER_S)
+            await asyncio.sleep(CHECK_LEADER_S)
             with contextlib.suppress(ClusterError):
                 if await self._find_leader() != address:
                     return

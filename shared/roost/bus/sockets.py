@@ -1,6 +1,8 @@
 """Taking a port, and the URL of what is served there."""
 
+import contextlib
 import re
+import resource
 import socket
 
 from roost.bus.addresses import advertised_address, join_address
@@ -36,3 +38,10 @@ def checked_url(url: str) -> str:
     if not re.fullmatch(_URL, url, re.ASCII):
         raise InvalidInput("--url must be like https://example.com, with no password or query")
     return url.rstrip("/")
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files would turn away the thousandth node."""
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -15,7 +15,7 @@ from roost.internal.reports_pb2 import Report
 
 MAX_REPORTS = 20_000
 PAGE = 500
-_TRIM_EVERY = 200
+TRIM_EVERY = 200
 _FIRST_ANSWER_S = 5.0
 
 log = structlog.get_logger()
@@ -64,7 +64,7 @@ class Bus:
                 continue
             yield entries
             after, untrimmed = entries[-1].id, untrimmed + len(entries)
-            if untrimmed >= _TRIM_EVERY:
+            if untrimmed >= TRIM_EVERY:
                 await self.redis.command("XTRIM", stream, "MINID", after)
                 untrimmed = 0
 
@@ -74,7 +74,7 @@ class Bus:
         async for entries in self.follow(name, 0):
             for entry in entries:
                 yield NodeBatch.FromString(entry.value)
-            if (untrimmed := untrimmed + len(entries)) >= _TRIM_EVERY:
+            if (untrimmed := untrimmed + len(entries)) >= TRIM_EVERY:
                 try:
                     await self.redis.command("XTRIM", self.key(name), "MINID", entries[-1].id)
                 except Unavailable:

@@ -1,0 +1,1 @@
+"""The real GCS, Redis and autoscaler, driven by thousands of simulated raylets."""

@@ -1,0 +1,120 @@
+"""Simulated raylets in one event loop, which report at a real raylet's pace."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter, OrderedDict
+
+from roost.bus.errors import Unavailable
+from roost.bus.home import REDIS_URL, TOKEN
+from roost.bus.leader_client import CHECK_LEADER_S
+from roost.bus.leadership import leader_address
+from roost.bus.streams import MAX_REPORTS, Bus
+from roost.internal.types_pb2 import NodeInfo
+from roost.sdk.wire import VERSIONS
+from roost_raylet.gcs.reporter import HEARTBEAT_S
+from tests.bench.scale.raylet import SimulatedRaylet
+from tests.bench.scale.redis_link import RedisLink
+
+_TICK_S = 0.005
+# A raylet's changes within this time go in one report.
+_COALESCE_S = 0.02
+
+
+class Fleet:
+    def __init__(self, home, bus):
+        self.bus, self.token, self.redis_url = bus, home.require(TOKEN), home.require(REDIS_URL)
+        self.raylets, self.killed = {}, set()
+        self.dead_leaders = set()
+        self.joined = 0
+        # By kind: the grants that hosts have read.
+        self.hosted = Counter()
+        # (home, backlog id, lease id) for each task lease whose grant its home has read.
+        self.running = []
+        # By node id: when a raylet first read that it had died.
+        self.deaths = {}
+        self._leader, self._new_leader = None, asyncio.Event()
+        self._jobs = {}
+        self._changed = {}
+        # By raylet, the longest silent first.
+        self._reported_s = OrderedDict()
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, home):
+        fleet = cls(home, await Bus.of_home(home))
+        try:
+            async with asyncio.TaskGroup() as fleet._group:
+                own = [fleet.spawn(fleet._report()), fleet.spawn(fleet._follow_leader())]
+                yield fleet
+                for job in (*own, *fleet._jobs.values()):
+                    job.cancel()
+        finally:
+            await fleet.bus.close()
+
+    def spawn(self, coroutine):
+        """Its error ends the run."""
+        return self._group.create_task(coroutine)
+
+    def start(self, resources, **fields):
+        number = len(self.raylets) + len(self.killed)
+        # Nothing connects to it, but a node that takes another's address is taken to replace it.
+        address = f"127.1.{number // 256}.{number % 256}:1"
+        id = f"{number:08x}" * 2
+        info = NodeInfo(id=id, address=address, versions=VERSIONS, resources=resources, **fields)
+        raylet = self.raylets[id] = SimulatedRaylet(info, self)
+        self._jobs[id] = self.spawn(raylet.run())
+        return raylet
+
+    def kill(self, raylet):
+        """As `kill -9` does, it closes the raylet's connections."""
+        self._jobs.pop(raylet.id).cancel()
+        self.killed.add(self.raylets.pop(raylet.id).id)
+        self._changed.pop(raylet, None)
+        self._reported_s.pop(raylet, None)
+
+    def report_soon(self, raylet):
+        if raylet.id in self.raylets:
+            self._changed[raylet] = None
+
+    async def leader_other_than(self, address):
+        while self._leader in (None, address):
+            await self._new_leader.wait()
+        return self._leader
+
+    async def _follow_leader(self):
+        while True:
+            with contextlib.suppress(Unavailable):
+                if (address := await leader_address(self.bus)) != self._leader:
+                    self._leader = address
+                    self._new_leader.set()
+                    self._new_leader.clear()
+            await asyncio.sleep(CHECK_LEADER_S / 2)
+
+    async def _report(self):
+        link = await RedisLink.open(self.redis_url)
+        add = "XADD", self.bus.key("reports"), "MAXLEN", "~", MAX_REPORTS, "*", "b"
+        # Redis is still asked for the leader as often as real raylets would ask it.
+        check = "MGET", self.bus.key("leader"), self.bus.key("lost")
+        checked_s = time.monotonic()
+        with contextlib.closing(link):
+            while True:
+                await asyncio.sleep(_TICK_S)
+                now_s = time.monotonic()
+                checks = round(len(self.raylets) * min((now_s - checked_s) / CHECK_LEADER_S, 1))
+                checked_s = now_s
+                link.send([(*add, raylet.next_report()) for raylet in self._due(now_s)])
+                link.send([check] * checks)
+
+    def _due(self, now_s):
+        recent_s, last_s = now_s - _COALESCE_S, self._reported_s.get
+        due = {raylet: None for raylet in self._changed if last_s(raylet, 0) <= recent_s}
+        for raylet, reported_s in self._reported_s.items():
+            if now_s - reported_s < HEARTBEAT_S - _TICK_S / 2:
+                break
+            due[raylet] = None
+        for raylet in due:
+            self._changed.pop(raylet, None)
+            self._reported_s[raylet] = now_s
+            self._reported_s.move_to_end(raylet)
+        return due

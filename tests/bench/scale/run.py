@@ -1,0 +1,285 @@
+"""One run at one size: its phases in order, what each cost, and checks of the outcome."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import random
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from roost.bus.leadership import leader_address
+from roost.bus.service_list import list_services
+from roost.bus.sockets import allow_many_connections
+from roost.core.quantities import ONE
+from roost.internal.calls_pb2 import Call, WaitActor
+from roost.internal.types_pb2 import JobSpec
+from roost.v1.control_plane_pb2 import GetStatusResponse, WhyResponse
+from tests.bench.scale import workload
+from tests.bench.scale.autoscaler import LAUNCHES
+from tests.bench.scale.fleet import Fleet
+from tests.bench.scale.services import running_services
+from tests.bench.scale.user import running_user
+
+_PATIENCE_S = 300
+# How many tasks a second end while questions are asked, for each node.
+_STEADY_CHURN = 0.5
+_QUESTIONS = 15
+
+
+@dataclass
+class Phase:
+    operations: int = 0
+    wall_s: float = 0.0
+    # By process.
+    cpu_s: dict = field(default_factory=dict)
+    longest_wait_s: float = 0.0
+
+
+@dataclass
+class Figures:
+    size: workload.Size
+    phases: dict = field(default_factory=dict)
+    # By question: the seconds that each answer took.
+    answers_s: dict = field(default_factory=dict)
+    # By process.
+    memory_bytes: dict = field(default_factory=dict)
+    recoveries_s: dict = field(default_factory=dict)
+    false_deaths: int = 0
+
+
+def measure(size, span_s):
+    """`span_s` is the length of each phase that has no end of its own."""
+    spec = workload.cluster_spec(size)
+
+    async def main(services, user):
+        async with Fleet.open(services.home) as fleet:
+            return await _Run(size, span_s, spec, services, fleet, user).all_phases()
+
+    with running_services(spec) as services, running_user() as user:
+        allow_many_connections()
+        # A collection would stop every raylet at once.
+        gc.disable()
+        try:
+            return asyncio.run(main(services, user))
+        finally:
+            gc.enable()
+
+
+class _Run:
+    def __init__(self, size, span_s, spec, services, fleet, user):
+        self.size, self.span_s, self.spec = size, span_s, spec
+        self.services, self.fleet, self.user = services, fleet, user
+        self.figures, self.random = Figures(size), random.Random(0)
+        self.homes, self.actor_ids, self.group_ids = [], [], []
+        self.finished = 0
+
+    async def all_phases(self):
+        await self.user.connect(await self.fleet.leader_other_than(None), self.fleet.token)
+        launches = self.fleet.spawn(self.start_launched_nodes())
+        for step in (self.join, self.place_groups, self.place_actors, self.queue_tasks, self.idle):
+            await step()
+        await self.ask_questions("quiet")
+        await self.churn()
+        self.figures.memory_bytes = self.services.memory_bytes()
+        await self.lose_a_node()
+        await self.lose_the_leader()
+        await self.check_outcome()
+        launches.cancel()
+        return self.figures
+
+    @contextlib.asynccontextmanager
+    async def phase(self, name, operations=0):
+        phase = self.figures.phases[name] = Phase(operations)
+        await self.user.longest_wait_s()
+        before, started_s = self.services.cpu_s(), time.monotonic()
+        yield phase
+        phase.wall_s = time.monotonic() - started_s
+        phase.cpu_s = {name: s - before[name] for name, s in self.services.cpu_s().items()}
+        phase.longest_wait_s = await self.user.longest_wait_s()
+        used = ", ".join(f"{name} {s:.2f}" for name, s in phase.cpu_s.items())
+        took = f"{phase.wall_s:.2f} s, longest wait {phase.longest_wait_s:.2f} s"
+        print(f"{name}: {phase.operations:,} in {took}; CPU: {used}", file=sys.stderr)
+
+    async def until(self, condition):
+        async with asyncio.timeout(_PATIENCE_S):
+            while not condition():
+                assert self.fleet.deaths.keys() <= self.fleet.killed, "a live node was called dead"
+                await asyncio.sleep(0.005)
+
+    async def start_launched_nodes(self):
+        async for entries in self.fleet.bus.follow(LAUNCHES, 0):
+            for _, instance_id, node_type in entries:
+                resources = self.spec.types[node_type.decode()].resources
+                self.fleet.start(resources, instance_id=instance_id.decode())
+                await asyncio.sleep(0)
+
+    async def join(self):
+        async with self.phase("node", self.size.nodes):
+            self.head = self.fleet.start({}, head=True, node_type="head")
+            await self.until(lambda: self.fleet.joined > self.size.nodes)
+        self.homes = list(self.fleet.raylets.values())[1 :: self.size.nodes // self.size.homes]
+        for home in self.homes:
+            home.drivers.add(workload.job_of(home))
+            home.changed()
+        jobs = ((home, JobSpec(id=workload.job_of(home), home_id=home.id)) for home in self.homes)
+        await asyncio.gather(*(home.leader.call(Call(start_job=job)) for home, job in jobs))
+
+    async def place_groups(self):
+        """From the first call, until the last home has read that its group is placed."""
+        homes = itertools.cycle(self.homes)
+        groups = [(h := next(homes), workload.group(h, n)) for n in range(self.size.groups)]
+        self.group_ids = [group.id for _, group in groups]
+        async with self.phase("group", self.size.groups):
+            calls = ((Call(create_group=g), Call(wait_group=g.id), home) for home, g in groups)
+            answers = [home.leader.call(call) for *pair, home in calls for call in pair]
+            await asyncio.gather(*answers)
+
+    async def place_actors(self):
+        """From the first call, until the last host has read its grant."""
+        each_has = range(self.size.actors // self.size.homes)
+        actors = {home: [workload.actor(home, n) for n in each_has] for home in self.homes}
+        self.actor_ids, answers = [spec.id for specs in actors.values() for spec in specs], []
+        async with self.phase("actor", self.size.actors):
+            for home, specs in actors.items():
+                answers += [home.leader.call(Call(create_actor=spec)) for spec in specs]
+                waits = (Call(wait_actor=WaitActor(id=spec.id)) for spec in specs)
+                answers += map(home.leader.call, waits)
+                await asyncio.sleep(0)
+            await self.until(lambda: self.fleet.hosted["actor"] == self.size.actors)
+        for answer in answers:
+            await answer
+
+    async def queue_tasks(self):
+        """From the first report of a backlog, until the last home and host have read a grant."""
+        backlogs = {home: workload.backlogs(home) for home in self.homes}
+        async with self.phase("task lease", self.size.task_leases):
+            for home in self.homes:
+                home.tasks = backlogs[home]
+                home.changed()
+            await self.until(self.is_full)
+
+    def is_full(self):
+        leases = min(len(self.fleet.running), self.fleet.hosted["task"] - self.finished)
+        return leases >= self.size.task_leases
+
+    async def idle(self):
+        await asyncio.sleep(self.span_s / 2)
+        reports = self.reports_sent()
+        async with self.phase("heartbeat") as phase:
+            await asyncio.sleep(self.span_s)
+            phase.operations = self.reports_sent() - reports
+
+    def reports_sent(self):
+        return sum(raylet.number for raylet in self.fleet.raylets.values())
+
+    async def ask_questions(self, when):
+        backlog_id = next(iter(self.homes[-1].tasks))
+        questions = {
+            "why, one id": ("Why", {"id": backlog_id}, _QUESTIONS),
+            "why, all": ("Why", {}, _QUESTIONS),
+            "status": ("GetStatus", {}, 3),
+        }
+        for name, (method, fields, times) in questions.items():
+            took_s = self.figures.answers_s[f"{name}, {when}"] = []
+            for _ in range(times):
+                await asyncio.sleep(self.span_s / _QUESTIONS / 2)
+                took_s.append((await self.user.ask(method, **fields))[1])
+            print(f"{name}, {when}:", *(f"{s:.3f}" for s in took_s), file=sys.stderr)
+
+    async def churn(self):
+        """A lease is given back after each task, and so goes the whole way round."""
+        async with self.churning(per_s=float("inf")), self.phase("lease in churn") as phase:
+            before = self.fleet.hosted["task"]
+            await asyncio.sleep(2 * self.span_s)
+            phase.operations = self.fleet.hosted["task"] - before
+        async with self.churning(per_s=_STEADY_CHURN * self.size.nodes):
+            await self.ask_questions("in churn")
+
+    @contextlib.asynccontextmanager
+    async def churning(self, per_s):
+        job = self.fleet.spawn(self.finish_tasks(per_s))
+        yield
+        job.cancel()
+        await self.until(self.is_full)
+
+    async def finish_tasks(self, per_s):
+        """At random, with at most a quarter of the leases on their way back. Each gets a sequel."""
+        running, started_s, before = self.fleet.running, time.monotonic(), self.finished
+        while True:
+            await asyncio.sleep(0.01)
+            due = before + per_s * (time.monotonic() - started_s)
+            while self.finished < due and len(running) > self.size.task_leases * 3 // 4:
+                place = self.random.randrange(len(running))
+                running[place], running[-1] = running[-1], running[place]
+                home, backlog_id, lease_id = running.pop()
+                if home.finish(backlog_id, lease_id):
+                    workload.submit_one(home.tasks[backlog_id])
+                    self.finished += 1
+
+    async def lose_a_node(self):
+        workers = (each for each in self.fleet.raylets.values() if not each.drivers)
+        lost = max(workers, key=lambda each: sum(x.kind == "actor" for x in each.grants.values()))
+        actors = [lease.demand_id for lease in lost.grants.values() if lease.kind == "actor"]
+        waits = (Call(wait_actor=WaitActor(id=id, after_incarnation=1)) for id in actors)
+        started_s = time.monotonic()
+        self.fleet.kill(lost)
+        async with asyncio.timeout(_PATIENCE_S):
+            await asyncio.gather(*map(self.head.leader.call, waits))
+        self.recovered("a node's death, to its actors running again", started_s)
+        await self.until(lambda: lost.id in self.fleet.deaths)
+        self.figures.recoveries_s["a node's death, to the first notice"] = (
+            self.fleet.deaths[lost.id] - started_s
+        )
+
+    async def lose_the_leader(self):
+        address, started_s = await leader_address(self.fleet.bus), time.monotonic()
+        self.services.start("standby", "roost_gcs")
+        while not await self.has_standby(address):
+            await asyncio.sleep(0.1)
+        self.recovered("a new standby, to having caught up", started_s)
+        self.fleet.dead_leaders.add(address)
+        self.services.processes.pop("GCS").kill()
+        started_s = time.monotonic()
+        async with asyncio.timeout(_PATIENCE_S):
+            ask = [each.leader.call(Call(get_group=self.group_ids[0])) for each in self.homes]
+            await asyncio.wait(ask, return_when=asyncio.FIRST_COMPLETED)
+            self.recovered("the leader's death, to the first answer", started_s)
+            await asyncio.gather(*ask)
+        await self.user.connect(await leader_address(self.fleet.bus), self.fleet.token)
+        # Long enough for the new leader to take a node for dead.
+        async with self.churning(per_s=_STEADY_CHURN * self.size.nodes):
+            await asyncio.sleep(1.5 * self.span_s)
+
+    async def has_standby(self, leader):
+        services = await list_services(self.fleet.bus, leader)
+        return any(s.role == "gcs" and s.HasField("lag_s") and s.lag_s < 0.1 for s in services)
+
+    def recovered(self, what, started_s):
+        took_s = self.figures.recoveries_s[what] = time.monotonic() - started_s
+        print(f"from {what}: {took_s:.2f} s", file=sys.stderr)
+
+    async def check_outcome(self):
+        """By what the raylets host and the homes were told, and not by the GCS's own sums."""
+        raylets = self.fleet.raylets.values()
+        self.figures.false_deaths = len(self.fleet.deaths.keys() - self.fleet.killed)
+        hosted = (lease for raylet in raylets for lease in raylet.grants.values())
+        actors = sorted(lease.demand_id for lease in hosted if lease.kind == "actor")
+        assert actors == sorted(self.actor_ids), "not every actor is hosted exactly once"
+        waits = (self.head.leader.call(Call(wait_group=id)) for id in self.group_ids)
+        groups = [answer.group for answer in await asyncio.gather(*waits)]
+        bundles = Counter(bundle.node_id for group in groups for bundle in group.bundles)
+        assert bundles.keys() <= self.fleet.raylets.keys(), "a bundle is on no live node"
+        for raylet in raylets:
+            used = raylet.used() + Counter(CPU=bundles[raylet.id] * ONE)
+            for name, units in used.items():
+                limit = raylet.info.resources[name] if isinstance(name, str) else ONE
+                assert units <= limit, f"node {raylet.id} has too much of {name} allocated"
+        status = GetStatusResponse.FromString((await self.user.ask("GetStatus"))[0])
+        assert not status.malformed_reports
+        waiting = WhyResponse.FromString((await self.user.ask("Why"))[0]).waiting
+        queued = sum(tasks.queued for home in self.homes for tasks in home.tasks.values())
+        assert queued == self.size.tasks - self.size.task_leases
+        assert sum(each.count for each in waiting) == queued, "a task waits with no reason"

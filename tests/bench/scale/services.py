@@ -1,0 +1,63 @@
+"""The real services with their default settings, and what they use of the machine."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+import redis
+
+from roost.bus.first_spec import store_first_spec
+from roost.bus.home import REDIS_URL, TOKEN, Home
+from roost.bus.ids import new_id
+from tests.support.redis import running_redis
+from tests.support.sandbox import Sandbox
+
+_CHECKOUT = Path(__file__).parents[3]
+
+
+class Services:
+    def __init__(self, sandbox, redis_url, spec):
+        self._sandbox, self.home = sandbox, Home(sandbox.home)
+        self.home.store(REDIS_URL, redis_url)
+        self.home.store(TOKEN, new_id())
+        store_first_spec(self.home, spec)
+        url = urlsplit(redis_url)
+        with redis.Redis(url.hostname, url.port, password=url.password) as client:
+            redis_pid = client.info("server")["process_id"]
+        self.processes = {"Redis": psutil.Process(redis_pid), "fleet": psutil.Process()}
+        self.start("GCS", "roost_gcs")
+        self.start("autoscaler", "tests.bench.scale.autoscaler")
+
+    def start(self, name, module):
+        with (self.home.folder("logs") / name).open("w") as log:
+            output = {"stdout": log, "stderr": subprocess.STDOUT}
+            child = self._sandbox.spawn(sys.executable, "-m", module, cwd=_CHECKOUT, **output)
+        self.processes[name] = psutil.Process(child.pid)
+
+    def cpu_s(self):
+        """A child's time counts as its parent's, once it has ended."""
+        return {name: sum(each.cpu_times()[:4]) for name, each in self.processes.items()}
+
+    def memory_bytes(self):
+        return {name: each.memory_info().rss for name, each in self.processes.items()}
+
+    def complaints(self):
+        """The lines of their logs that are not routine."""
+        logs = self.home.folder("logs").iterdir()
+        lines = (f"{log.name}: {line}" for log in logs for line in log.read_text().splitlines())
+        return [line for line in lines if '"level": "info"' not in line]
+
+
+@contextlib.contextmanager
+def running_services(spec):
+    with running_redis() as url, contextlib.closing(Sandbox()) as sandbox:
+        services = Services(sandbox, url, spec)
+        try:
+            yield services
+        finally:
+            print(*services.complaints()[-20:], sep="\n", end="", file=sys.stderr)
+            for name in services.processes.keys() - {"Redis", "fleet"}:
+                services.processes[name].kill()
