@@ -69,7 +69,9 @@ class Shape(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     LABEL_SELECTOR_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """Such as {"CPU": 2, "GPU": 0.5}."""
+
     @_builtins.property
     def label_selector(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Label to `v`, `!v`, `in(a,b)` or `!in(a,b)`."""
@@ -143,6 +145,7 @@ class SubmitJobRequest(_message.Message):
     job_id: _builtins.str
     """Choose one to make a retry harmless; left empty, the cluster picks it."""
     name: _builtins.str
+    """Left empty, it is made from the command."""
     priority: _builtins.int
     """Higher goes first."""
     working_dir: _builtins.str
@@ -152,9 +155,13 @@ class SubmitJobRequest(_message.Message):
         """The program and its arguments. No shell reads them."""
 
     @_builtins.property
-    def shape(self) -> Global___Shape: ...
+    def shape(self) -> Global___Shape:
+        """What the command itself holds. Left out, it needs no resources."""
+
     @_builtins.property
-    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Variables for the command, on top of its node's."""
+
     @_builtins.property
     def max_resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """The most of each resource that the command, and all the work that it starts, may hold at once."""
@@ -185,7 +192,9 @@ class SubmitJobResponse(_message.Message):
 
     JOB_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def job(self) -> _status_pb2.Job: ...
+    def job(self) -> _status_pb2.Job:
+        """As it is once it has been logged."""
+
     def __init__(
         self,
         *,
@@ -205,6 +214,7 @@ class CancelJobRequest(_message.Message):
 
     JOB_ID_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
+    """A job's id, the start of one, or its name."""
     def __init__(
         self,
         *,
@@ -224,7 +234,9 @@ class CancelJobResponse(_message.Message):
 
     JOB_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def job(self) -> _status_pb2.Job: ...
+    def job(self) -> _status_pb2.Job:
+        """As it is after the call."""
+
     def __init__(
         self,
         *,
@@ -246,6 +258,7 @@ class ReadJobOutputRequest(_message.Message):
     FOLLOW_FIELD_NUMBER: _builtins.int
     AFTER_CURSOR_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
+    """A job's id, the start of one, or its name."""
     follow: _builtins.bool
     """Go on until the job ends."""
     after_cursor: _builtins.str
@@ -274,10 +287,15 @@ class ReadJobOutputResponse(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
+    """As it was written, so it may end inside a line or a character."""
     stderr: _builtins.bool
+    """False for stdout."""
     cursor: _builtins.str
+    """For `after_cursor`."""
     @_builtins.property
-    def job(self) -> _status_pb2.Job: ...
+    def job(self) -> _status_pb2.Job:
+        """Set only in the last message."""
+
     def __init__(
         self,
         *,
@@ -310,12 +328,17 @@ class CreateGroupRequest(_message.Message):
     strategy: _builtins.str
     """PACK (the default), SPREAD, STRICT_PACK or STRICT_SPREAD."""
     name: _builtins.str
+    """Optional. No two live groups in a namespace have one name."""
     namespace: _builtins.str
+    """A driver finds the group by name only if `init` was given the same."""
     job_id: _builtins.str
     """The job that the group ends with. Left empty, the group stays until it is removed."""
     priority: _builtins.int
+    """Higher goes first."""
     @_builtins.property
-    def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shape]: ...
+    def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shape]:
+        """One or more, each with some resource."""
+
     def __init__(
         self,
         *,
@@ -341,7 +364,9 @@ class CreateGroupResponse(_message.Message):
 
     GROUP_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def group(self) -> _status_pb2.Group: ...
+    def group(self) -> _status_pb2.Group:
+        """As it is once it has been logged."""
+
     def __init__(
         self,
         *,
@@ -361,6 +386,7 @@ class RemoveGroupRequest(_message.Message):
 
     GROUP_ID_FIELD_NUMBER: _builtins.int
     group_id: _builtins.str
+    """A group's id, the start of one, or its name."""
     def __init__(
         self,
         *,
@@ -380,7 +406,9 @@ class RemoveGroupResponse(_message.Message):
 
     GROUP_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def group(self) -> _status_pb2.Group: ...
+    def group(self) -> _status_pb2.Group:
+        """As it is after the call."""
+
     def __init__(
         self,
         *,
@@ -422,6 +450,8 @@ Global___RequestResourcesRequest: _TypeAlias = RequestResourcesRequest  # noqa: 
 
 @_typing.final
 class ShapeCount(_message.Message):
+    """So many of one shape."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     SHAPE_FIELD_NUMBER: _builtins.int
@@ -429,7 +459,9 @@ class ShapeCount(_message.Message):
     count: _builtins.int
     """0 reads as 1."""
     @_builtins.property
-    def shape(self) -> Global___Shape: ...
+    def shape(self) -> Global___Shape:
+        """Each must fit on one node."""
+
     def __init__(
         self,
         *,
@@ -491,7 +523,9 @@ class DrainNodeResponse(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def node(self) -> _status_pb2.Node: ...
+    def node(self) -> _status_pb2.Node:
+        """As it is after the call."""
+
     def __init__(
         self,
         *,
@@ -569,9 +603,11 @@ class GetStatusResponse(_message.Message):
     PROVIDER_FIELD_NUMBER: _builtins.int
     OMITTED_FIELD_NUMBER: _builtins.int
     cluster_name: _builtins.str
+    """From the cluster file."""
     sequence: _builtins.int
     """The last batch of the log that this answer reflects."""
     max_workers: _builtins.int
+    """The cap on worker nodes of all types together."""
     price_per_hour: _builtins.float
     """Of the head and of every instance that has not ended."""
     time_ms: _builtins.int
@@ -582,11 +618,17 @@ class GetStatusResponse(_message.Message):
     provider: _builtins.str
     """Where its nodes come from: process, docker, kubernetes or aws."""
     @_builtins.property
-    def services(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Service]: ...
+    def services(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Service]:
+        """Those that have been heard from lately."""
+
     @_builtins.property
-    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Node]: ...
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Node]:
+        """Here and for instances, jobs, actors and groups: the live ones, then the last 50 that ended."""
+
     @_builtins.property
-    def node_types(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.NodeType]: ...
+    def node_types(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.NodeType]:
+        """With the head's."""
+
     @_builtins.property
     def instances(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Instance]: ...
     @_builtins.property
@@ -596,7 +638,9 @@ class GetStatusResponse(_message.Message):
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Group]: ...
     @_builtins.property
-    def waiting(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Waiting]: ...
+    def waiting(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Waiting]:
+        """As `Why` gives it."""
+
     @_builtins.property
     def omitted(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Empty unless the whole answer would not fit in a message. Then it says how many entries were
@@ -664,7 +708,9 @@ class WhyResponse(_message.Message):
 
     WAITING_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def waiting(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Waiting]: ...
+    def waiting(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Waiting]:
+        """Worst outlook first, then oldest. Empty if nothing waits."""
+
     def __init__(
         self,
         *,
@@ -706,10 +752,13 @@ class WatchEventsResponse(_message.Message):
     TIME_MS_FIELD_NUMBER: _builtins.int
     EVENTS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
+    """The batch's number. Each is one more than the last."""
     time_ms: _builtins.int
     """Since the Unix epoch."""
     @_builtins.property
-    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]: ...
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
+        """In the order in which they were decided."""
+
     def __init__(
         self,
         *,
@@ -727,6 +776,8 @@ Global___WatchEventsResponse: _TypeAlias = WatchEventsResponse  # noqa: Y015
 
 @_typing.final
 class Event(_message.Message):
+    """One decision of the GCS."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     KIND_FIELD_NUMBER: _builtins.int
@@ -768,7 +819,9 @@ class GetHistoryRequest(_message.Message):
     limit: _builtins.int
     """Only the newest so many are given. 0 reads as 100, and the most is 50,000."""
     @_builtins.property
-    def since(self) -> _history_pb2.Time: ...
+    def since(self) -> _history_pb2.Time:
+        """Left out, they are the oldest moment that is kept, and now."""
+
     @_builtins.property
     def until(self) -> _history_pb2.Time: ...
     def __init__(
@@ -856,6 +909,7 @@ class GetTimelineResponse(_message.Message):
     KEPT_SINCE_MS_FIELD_NUMBER: _builtins.int
     NOW_MS_FIELD_NUMBER: _builtins.int
     step_ms: _builtins.int
+    """How long a stretch each point stands for."""
     kept_since_ms: _builtins.int
     """The oldest moment that is kept, and the cluster's present, since the Unix epoch."""
     now_ms: _builtins.int

@@ -65,6 +65,7 @@ class HistoryEvent(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     UNTIL_MS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
+    """The batch of the log that it is from."""
     time_ms: _builtins.int
     """Since the Unix epoch."""
     kind: _builtins.str
@@ -80,6 +81,7 @@ class HistoryEvent(_message.Message):
     detail: _builtins.str
     """The reason's detail, or else the cause of the event."""
     fix: _builtins.str
+    """As in `Waiting`."""
     count: _builtins.int
     """How many events of the log it stands for, and the time of the last."""
     until_ms: _builtins.int
@@ -207,6 +209,7 @@ class TimelinePoint(_message.Message):
     nodes: _builtins.int
     """Those that were ALIVE or DRAINING."""
     price_per_hour: _builtins.float
+    """As in `GetStatusResponse`."""
     @_builtins.property
     def waiting(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By outlook: how much work waited, counted as in `Waiting`."""

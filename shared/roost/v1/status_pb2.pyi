@@ -20,7 +20,10 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Service(_message.Message):
-    """States, kinds, reasons and roles are strings because they are open sets."""
+    """States, kinds, reasons and roles are strings because they are open sets.
+
+    A process of the cluster other than a raylet.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -34,8 +37,11 @@ class Service(_message.Message):
     role: _builtins.str
     """redis, gcs, autoscaler or dashboard."""
     leader: _builtins.bool
+    """Whether it is the GCS that leads."""
     pid: _builtins.int
+    """On the machine that `hostname` names."""
     address: _builtins.str
+    """HOST:PORT."""
     hostname: _builtins.str
     url: _builtins.str
     """Where a browser finds a dashboard. It has no token in it."""
@@ -64,6 +70,8 @@ Global___Service: _TypeAlias = Service  # noqa: Y015
 
 @_typing.final
 class Node(_message.Message):
+    """A raylet that has joined. Amounts are by resource, and `memory` is in bytes."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -143,15 +151,20 @@ class Node(_message.Message):
     OBSTACLE_FIELD_NUMBER: _builtins.int
     HOLDERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    """A raylet that joins again has a new one."""
     type: _builtins.str
     """Empty for a node joined by hand with no type."""
     state: _builtins.str
     """ALIVE, DRAINING or DEAD."""
     head: _builtins.bool
+    """Whether it is the cluster's head."""
     pid: _builtins.int
+    """The raylet's, on the machine that `hostname` names."""
     address: _builtins.str
+    """The raylet's HOST:PORT."""
     hostname: _builtins.str
     instance_id: _builtins.str
+    """Empty for a node that no provider launched."""
     idle_s: _builtins.float
     """Set while nothing needs the node."""
     detail: _builtins.str
@@ -159,13 +172,19 @@ class Node(_message.Message):
     obstacle: _builtins.str
     """What keeps it from leaving, other than the work placed on it. Set only by `GetStatus`."""
     @_builtins.property
-    def total(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    def total(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """What it offers, and how much of that is free."""
+
     @_builtins.property
     def available(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
-    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What label selectors match."""
+
     @_builtins.property
-    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
+    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]:
+        """Its GPUs and other accelerators, one by one."""
+
     @_builtins.property
     def holders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holder]:
         """What has taken the resources that are not available: groups, then other work.
@@ -277,6 +296,8 @@ Global___Holder: _TypeAlias = Holder  # noqa: Y015
 
 @_typing.final
 class DeviceShare(_message.Message):
+    """The part of one device that a holder has."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     RESOURCE_FIELD_NUMBER: _builtins.int
@@ -286,6 +307,7 @@ class DeviceShare(_message.Message):
     """As in `Device`."""
     index: _builtins.int
     amount: _builtins.float
+    """1 is the whole device."""
     def __init__(
         self,
         *,
@@ -303,6 +325,8 @@ Global___DeviceShare: _TypeAlias = DeviceShare  # noqa: Y015
 
 @_typing.final
 class Device(_message.Message):
+    """One GPU or other accelerator of a node."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     RESOURCE_FIELD_NUMBER: _builtins.int
@@ -310,8 +334,11 @@ class Device(_message.Message):
     TOTAL_FIELD_NUMBER: _builtins.int
     AVAILABLE_FIELD_NUMBER: _builtins.int
     resource: _builtins.str
+    """Such as GPU."""
     index: _builtins.int
+    """Its number among that resource's devices on the node, from 0."""
     total: _builtins.float
+    """1 is a whole device."""
     available: _builtins.float
     def __init__(
         self,
@@ -385,15 +412,21 @@ class NodeType(_message.Message):
     PRICE_FIELD_NUMBER: _builtins.int
     LAUNCH_ERROR_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """As in the cluster file."""
     min_workers: _builtins.int
     max_workers: _builtins.int
     hosts: _builtins.int
+    """How many nodes come and go together."""
     suspended: _builtins.bool
+    """If so, both counts are 0."""
     price: _builtins.float
+    """For one node and one hour. Unset if the file gives none."""
     launch_error: _builtins.str
     """The provider's error, until a launch of this type succeeds."""
     @_builtins.property
-    def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """What each of its nodes offers."""
+
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
@@ -421,6 +454,8 @@ Global___NodeType: _TypeAlias = NodeType  # noqa: Y015
 
 @_typing.final
 class Instance(_message.Message):
+    """A machine that was asked of the provider."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
@@ -431,10 +466,13 @@ class Instance(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     type: _builtins.str
+    """Its node type's name."""
     state: _builtins.str
     """LAUNCHING, RUNNING, STOPPING or ENDED."""
     node_id: _builtins.str
+    """Empty until its raylet has joined."""
     age_s: _builtins.float
+    """Since its launch."""
     detail: _builtins.str
     """What holds up its start, or why it stops or ended."""
     def __init__(
@@ -457,6 +495,8 @@ Global___Instance: _TypeAlias = Instance  # noqa: Y015
 
 @_typing.final
 class Job(_message.Message):
+    """A submitted command, or a driver."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
@@ -469,13 +509,17 @@ class Job(_message.Message):
     AGE_S_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
+    """As given, or else made from its command or script."""
     state: _builtins.str
     """PENDING or RUNNING; then SUCCEEDED, FAILED or CANCELLED, or ENDED for a driver that left."""
     node_id: _builtins.str
+    """Where its command runs. Empty for a driver, and until it is placed."""
     exit_code: _builtins.int
     """Negative for the signal that ended the command."""
     detail: _builtins.str
+    """Why it ended."""
     age_s: _builtins.float
+    """Since it was submitted or connected."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for a driver."""
@@ -504,6 +548,8 @@ Global___Job: _TypeAlias = Job  # noqa: Y015
 
 @_typing.final
 class Actor(_message.Message):
+    """An object that lives in a worker of its own."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
@@ -517,12 +563,17 @@ class Actor(_message.Message):
     id: _builtins.str
     class_name: _builtins.str
     name: _builtins.str
+    """Empty unless it was given one."""
     state: _builtins.str
     """PENDING, STARTING, ALIVE, RESTARTING or DEAD."""
     job_id: _builtins.str
+    """The job that it ends with. A detached actor is a job of its own."""
     node_id: _builtins.str
+    """Empty until it is placed."""
     restarts: _builtins.int
+    """How many it has used."""
     detail: _builtins.str
+    """Why it died or restarts."""
     def __init__(
         self,
         *,
@@ -545,6 +596,8 @@ Global___Actor: _TypeAlias = Actor  # noqa: Y015
 
 @_typing.final
 class Group(_message.Message):
+    """A placement group: bundles that are reserved together."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
@@ -557,16 +610,21 @@ class Group(_message.Message):
     PLACED_AFTER_S_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
+    """Empty unless it was given one."""
     state: _builtins.str
     """PENDING, CREATED, RESCHEDULING or REMOVED."""
     strategy: _builtins.str
+    """PACK, SPREAD, STRICT_PACK or STRICT_SPREAD."""
     job_id: _builtins.str
     """Empty when detached."""
     namespace: _builtins.str
+    """Where its name lives."""
     placed_after_s: _builtins.float
     """From its creation to its first placement."""
     @_builtins.property
-    def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bundle]: ...
+    def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bundle]:
+        """In the order in which they were given."""
+
     def __init__(
         self,
         *,
@@ -591,6 +649,8 @@ Global___Group: _TypeAlias = Group  # noqa: Y015
 
 @_typing.final
 class Bundle(_message.Message):
+    """One shape of a group, and where it is reserved."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -639,7 +699,9 @@ class Bundle(_message.Message):
     node_id: _builtins.str
     """Empty while unplaced."""
     @_builtins.property
-    def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """As in `Shape`."""
+
     @_builtins.property
     def label_selector(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
@@ -676,19 +738,25 @@ class Waiting(_message.Message):
     WAITING_S_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    """The demand's, which `Why` and `GetHistory` take."""
     kind: _builtins.str
     """task, actor, job, group, or request (from RequestResources)."""
     name: _builtins.str
+    """Such as the function of a task, or the name or else the class of an actor."""
     count: _builtins.int
+    """How many tasks this entry stands for."""
     reason: _builtins.str
     """Such as NO_NODE_TYPE."""
     outlook: _builtins.str
     """never, stuck, queued or coming."""
     detail: _builtins.str
+    """The names and numbers behind the reason. For people; its wording may change."""
     fix: _builtins.str
     """Empty when the outlook is coming."""
     waiting_s: _builtins.float
+    """Since it began to wait."""
     job_id: _builtins.str
+    """The job that it belongs to, if any."""
     def __init__(
         self,
         *,
