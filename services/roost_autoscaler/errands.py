@@ -1,6 +1,7 @@
 """What is asked of a provider while no cluster runs. Neither needs Redis or a GCS."""
 
 import asyncio
+from collections.abc import Collection
 
 from roost.bus.home import Home
 from roost.core.spec import ClusterSpec
@@ -9,10 +10,10 @@ from roost_autoscaler.providers import provider_for
 from roost_autoscaler.providers.interface import Provider, ProviderError
 
 
-async def check(spec: ClusterSpec, home: Home, host: str) -> None:
+async def check(spec: ClusterSpec, home: Home, host: str, needed: Collection[str]) -> None:
     provider = provider_for(spec, home, host)
     try:
-        await guarded(provider.check())
+        await guarded(provider.check(needed))
     finally:
         await provider.close()
 
