@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from roost.history.file import HEADER
+from roost.history.export_file import HEADER
 from roost.v1.history_pb2 import Time
 from roost_gcs.history.pool import MAX_AT_ONCE
 from tests.integration.control import Control, cluster_file, shape

@@ -6,7 +6,7 @@ from pathlib import Path
 from roost.bus.ids import new_id
 from roost.core.errors import InvalidInput
 from roost.history.clock import iso_time
-from roost.history.file import ExportFile
+from roost.history.export_file import ExportFile
 from roost_cli.control.client import Client
 from roost_cli.output.display import show, spinner, text
 from roost_cli.output.messages import print_json

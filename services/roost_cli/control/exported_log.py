@@ -8,7 +8,7 @@ from typing import TypeVar
 from roost.bus.errors import ClusterError
 from roost.core.errors import InvariantError, Refused
 from roost.history import record, story
-from roost.history.file import ExportFile
+from roost.history.export_file import ExportFile
 from roost.v1.control_plane_pb2 import (
     GetHistoryRequest,
     GetHistoryResponse,

@@ -22,7 +22,7 @@ from roost.bus.service import configure_logging
 from roost.core.errors import InvalidInput, Refused
 from roost.core.shorten import shorten
 from roost.history import record
-from roost.history.file import export
+from roost.history.export_file import export
 from roost.history.moments import Moments
 from roost.history.story import history
 from roost.history.timeline import Timeline

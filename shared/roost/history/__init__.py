@@ -1,1 +1,1 @@
-"""The past, from a cluster's log or from an export of it. Internal."""
+"""Internal: the past, from a cluster's log or from an export of it."""

@@ -9,7 +9,7 @@ from roost.core.reasons import Outlook
 from roost.core.shapes import Shape
 from roost.core.state import State
 from roost.core.why.phrases import counted, duration, listed
-from roost.history.cast import Cast, Subject
+from roost.history.subjects import Subject, Subjects
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 
@@ -52,14 +52,14 @@ class Narrator:
     """Give it every event in order. Each kind that is told has a method of its name."""
 
     def __init__(self, state: State) -> None:
-        self.cast = Cast(state)
+        self.subjects = Subjects(state)
         self._batch = events.Batch()
 
     def tell(self, batch: events.Batch) -> Iterator[tuple[str, Told]]:
         self._batch = batch
         for event in batch.events:
             kind = event.WhichOneof("kind") or ""
-            self.cast.meet(kind, event)
+            self.subjects.meet(kind, event)
             method: Callable[[Any], Iterator[Told]] | None = getattr(self, f"_{kind}", None)
             for told in method(getattr(event, kind)) if method else ():
                 yield kind, told
@@ -80,13 +80,13 @@ class Narrator:
 
     def _node_joined(self, info: types.NodeInfo) -> Iterator[Told]:
         offered = format_amounts(sorted(info.resources.items())) if info.resources else "nothing"
-        instance = self.cast[info.instance_id]
+        instance = self.subjects[info.instance_id]
         words = f"joined{self._waited(instance, 'starting for')}, and offers {offered}"
-        yield Line(self.cast[info.id], words, others=self._buyers(instance))
+        yield Line(self.subjects[info.id], words, others=self._buyers(instance))
         instance.bought_for = []
 
     def _node_refused(self, event: events.Ended) -> Iterator[Told]:
-        if node := self.cast.subjects.get(event.id):
+        if node := self.subjects.by_id.get(event.id):
             # It woke up, or a new leader has read its last reports again.
             yield Line(node, "was told that it has left", event.detail, minor=True, gist="left")
         else:
@@ -96,58 +96,58 @@ class Narrator:
     def _drain_started(self, event: events.DrainStarted) -> Iterator[Told]:
         left = duration(event.deadline_ms - self._batch.time_ms)
         deadline = f", with {left} for its work" if event.HasField("deadline_ms") else ""
-        yield Line(self.cast[event.id], f"began to drain{deadline}", event.detail)
+        yield Line(self.subjects[event.id], f"began to drain{deadline}", event.detail)
 
     def _drain_called_off(self, event: events.Ended) -> Iterator[Told]:
-        yield Line(self.cast[event.id], "stays after all", event.detail)
+        yield Line(self.subjects[event.id], "stays after all", event.detail)
 
     def _node_died(self, event: events.Ended) -> Iterator[Told]:
-        yield Line(self.cast[event.id], "left the cluster", event.detail)
+        yield Line(self.subjects[event.id], "left the cluster", event.detail)
 
     def _instance_launched(self, event: events.InstanceLaunched) -> Iterator[Told]:
-        instance = self.cast[event.id]
+        instance = self.subjects[event.id]
         instance.waiting_since_ms = self._batch.time_ms
         purpose = self._earmark(instance, event.earmarks) or "a minimum or a request for resources"
         words = f"of type {event.node_type} was launched for {purpose}"
         yield Line(instance, words, others=self._buyers(instance))
 
     def _instance_earmarked(self, event: events.InstanceEarmarked) -> Iterator[Told]:
-        instance = self.cast[event.id]
+        instance = self.subjects[event.id]
         before = set(instance.bought_for)
         purpose = self._earmark(instance, event.earmarks)
         if set(instance.bought_for) - before:
             yield Line(instance, f"is now for {purpose}", "", self._buyers(instance), minor=True)
 
     def _instance_stopping(self, event: events.Ended) -> Iterator[Told]:
-        instance = self.cast[event.id]
+        instance = self.subjects[event.id]
         joined = instance.waiting_since_ms is None and not instance.bought_for
         yield Line(instance, "is being stopped", event.detail, self._buyers(instance), joined)
 
     def _instance_delayed(self, event: events.Ended) -> Iterator[Told]:
         what = "is held up" if event.detail else "is no longer held up"
-        yield Line(self.cast[event.id], what, event.detail)
+        yield Line(self.subjects[event.id], what, event.detail)
 
     def _instance_stop_failed(self, event: events.Ended) -> Iterator[Told]:
-        yield Line(self.cast[event.id], "could not be stopped", event.detail)
+        yield Line(self.subjects[event.id], "could not be stopped", event.detail)
 
     def _instance_ended(self, event: events.Subject) -> Iterator[Told]:
-        yield Line(self.cast[event.id], "ended", minor=True)
+        yield Line(self.subjects[event.id], "ended", minor=True)
 
     def _type_backed_off(self, event: events.TypeBackedOff) -> Iterator[Told]:
         pause = duration(event.retry_at_ms - self._batch.time_ms)
         yield Line(CLUSTER, f"launches no {event.node_type} for {pause}", event.error)
 
     def _job_started(self, spec: types.JobSpec) -> Iterator[Told]:
-        job = self.cast[spec.id]
+        job = self.subjects[spec.id]
         if spec.command:
             job.waiting_since_ms = self._batch.time_ms
             yield Line(job, f"was submitted, and needs {Shape.from_proto(spec.shape)}")
         elif spec.home_id:
-            home = self.cast[spec.home_id]
+            home = self.subjects[spec.home_id]
             yield Line(job, f"began, as a driver on {home.title}", others=(home,))
 
     def _job_ended(self, event: events.JobEnded) -> Iterator[Told]:
-        job = self.cast[event.id]
+        job = self.subjects[event.id]
         if job.kind == "job":
             cancelled = event.state == "CANCELLED"
             verb = "was cancelled" if cancelled else event.state.lower()
@@ -156,94 +156,94 @@ class Narrator:
     def _floor_set(self, event: events.FloorSet) -> Iterator[Told]:
         shapes = [f"{each.count:,} x {Shape.from_proto(each.shape)}" for each in event.shapes]
         words = f"asks for {listed(shapes)}" if shapes else "was withdrawn"
-        yield Line(self.cast[Floor.id_of(event.job_id)], words, gist=words)
+        yield Line(self.subjects[Floor.id_of(event.job_id)], words, gist=words)
 
     def _backlog_changed(self, event: events.BacklogChanged) -> Iterator[Told]:
-        backlog = self.cast[event.id]
+        backlog = self.subjects[event.id]
         if event.HasField("task_class"):
             words = f"was submitted{self._origin(backlog, event.task_class)}"
             yield Line(backlog, words, minor=True, gist=words, brief="came")
 
     def _backlog_ended(self, event: events.BacklogEnded) -> Iterator[Told]:
-        backlog = self.cast[event.id]
-        self.cast.subjects.pop(event.id, None)
+        backlog = self.subjects[event.id]
+        self.subjects.by_id.pop(event.id, None)
         if event.refusal:
             yield Line(backlog, f"was ended{self._waited(backlog)}", event.refusal, gist="ended")
         else:
             yield Routine(backlog)
 
     def _reason_changed(self, event: events.ReasonChanged) -> Iterator[Told]:
-        demand = self.cast[event.id]
+        demand = self.subjects[event.id]
         if event.reasons and demand.waiting_since_ms is None:
             demand.waiting_since_ms = self._batch.time_ms
         before, demand.reasons = demand.reasons, tuple(map(_gist, event.reasons))
         yield from (waits(demand, each) for each in event.reasons if _gist(each) not in before)
 
     def _preference_dropped(self, event: events.Ended) -> Iterator[Told]:
-        yield Line(self.cast[event.id], "gave up its preferred node", event.detail, minor=True)
+        yield Line(self.subjects[event.id], "gave up its preferred node", event.detail, minor=True)
 
     def _hold_started(self, event: events.HoldStarted) -> Iterator[Told]:
         nodes = self._nodes(event.places)
         where = f"on {_titles(nodes)}" if nodes else "under its job's cap"
         words = f"has capacity held for it {where}"
-        yield Line(self.cast[event.id], words, "", nodes, minor=True, gist=words)
+        yield Line(self.subjects[event.id], words, "", nodes, minor=True, gist=words)
 
     def _hold_ended(self, event: events.HoldEnded) -> Iterator[Told]:
         words = "lost the capacity held for it"
-        yield Line(self.cast[event.id], words, event.detail, minor=True, gist=words)
+        yield Line(self.subjects[event.id], words, event.detail, minor=True, gist=words)
 
     def _actor_created(self, spec: types.ActorSpec) -> Iterator[Told]:
-        actor = self.cast[spec.id]
+        actor = self.subjects[spec.id]
         actor.waiting_since_ms = self._batch.time_ms
         inputs = "An argument of its constructor is not ready." if spec.awaits_inputs else ""
         yield Line(actor, f"was created{self._origin(actor, spec)}", inputs)
 
     def _actor_scheduled(self, event: events.Subject) -> Iterator[Told]:
-        yield Line(self.cast[event.id], "has the arguments of its constructor", minor=True)
+        yield Line(self.subjects[event.id], "has the arguments of its constructor", minor=True)
 
     def _actor_started(self, event: events.Subject) -> Iterator[Told]:
-        yield Line(self.cast[event.id], "is alive", minor=True)
+        yield Line(self.subjects[event.id], "is alive", minor=True)
 
     def _actor_restarting(self, event: events.ActorStopped) -> Iterator[Told]:
-        actor = self.cast[event.id]
+        actor = self.subjects[event.id]
         actor.waiting_since_ms = self._batch.time_ms
         yield Line(actor, f"restarts{_FAILURES.get(event.failure, '')}", event.detail)
 
     def _actor_died(self, event: events.ActorStopped) -> Iterator[Told]:
-        actor = self.cast[event.id]
+        actor = self.subjects[event.id]
         words = f"died{self._waited(actor)}{_FAILURES.get(event.failure, '')}"
         yield Line(actor, words, event.detail)
 
     def _actor_adopted(self, event: events.ActorAdopted) -> Iterator[Told]:
-        home = self.cast[event.home_id]
-        yield Line(self.cast[event.id], f"now belongs to {home.title}", "", (home,), minor=True)
+        home = self.subjects[event.home_id]
+        yield Line(self.subjects[event.id], f"now belongs to {home.title}", "", (home,), minor=True)
 
     def _group_created(self, spec: types.GroupSpec) -> Iterator[Told]:
-        group = self.cast[spec.id]
+        group = self.subjects[spec.id]
         group.waiting_since_ms = self._batch.time_ms
         shapes = listed([str(Shape.from_proto(bundle)) for bundle in spec.bundles])
         yield Line(group, f"was created{self._by(group)}, and needs {shapes} ({spec.strategy})")
 
     def _group_placed(self, event: events.GroupPlaced) -> Iterator[Told]:
-        group, nodes = self.cast[event.id], self._nodes(event.bundles)
+        group, nodes = self.subjects[event.id], self._nodes(event.bundles)
         group.bundles |= {bundle.index: bundle.node_id for bundle in event.bundles}
         words = f"had {counted(len(event.bundles), 'bundle')} placed on {_titles(nodes)}"
         yield Line(group, words + self._waited(group), others=nodes)
 
     def _group_removed(self, event: events.Ended) -> Iterator[Told]:
-        group = self.cast[event.id]
-        nodes = tuple(self.cast[id] for id in set(group.bundles.values()))
+        group = self.subjects[event.id]
+        nodes = tuple(self.subjects[id] for id in set(group.bundles.values()))
         group.bundles = {}
         yield Line(group, f"ended{self._waited(group)}", event.detail, nodes)
 
     def _group_yielded(self, event: events.Ended) -> Iterator[Told]:
-        self.cast[event.id].bundles = {}
-        yield Line(self.cast[event.id], "let go of its bundles", event.detail)
+        self.subjects[event.id].bundles = {}
+        yield Line(self.subjects[event.id], "let go of its bundles", event.detail)
 
     def _bundle_freed(self, bundle: types.BundleRef) -> Iterator[Told]:
-        group = self.cast[bundle.group_id]
+        group = self.subjects[bundle.group_id]
         if node_id := group.bundles.pop(bundle.index, ""):
-            node = self.cast[node_id]
+            node = self.subjects[node_id]
             if group.waiting_since_ms is None:
                 group.waiting_since_ms = self._batch.time_ms
             # The node's death is logged after all that ends with it.
@@ -252,7 +252,7 @@ class Narrator:
             yield Line(group, words, next(deaths, ""), (node,))
 
     def _lease_granted(self, event: events.LeaseGranted) -> Iterator[Told]:
-        demand, node = self.cast.hold(event)
+        demand, node = self.subjects.hold(event)
         if demand.kind == Backlog.kind:
             demand.waiting_since_ms = None
             yield Routine(demand, node)
@@ -262,7 +262,7 @@ class Narrator:
         yield Line(demand, words + self._waited(demand), others=(node,))
 
     def _lease_ended(self, event: events.LeaseChanged) -> Iterator[Told]:
-        demand, node = self.cast.leases.pop(event.id)
+        demand, node = self.subjects.leases.pop(event.id)
         # Only a lease that was not revoked ends with a cause.
         if event.detail and demand.kind == Backlog.kind:
             words = f"lost a lease on {node.title}"
@@ -277,11 +277,11 @@ class Narrator:
         return f", after {doing} {duration(waited_ms)}" if waited_ms >= 1000 else ""
 
     def _by(self, demand: Subject) -> str:
-        return f" by {self.cast[demand.parent_id].title}" if demand.parent_id else ""
+        return f" by {self.subjects[demand.parent_id].title}" if demand.parent_id else ""
 
     def _origin(self, demand: Subject, wanted: types.TaskClass | types.ActorSpec) -> str:
         group_id = wanted.bundle.group_id
-        inside = f" in {self.cast[group_id].title}" if group_id else ""
+        inside = f" in {self.subjects[group_id].title}" if group_id else ""
         return f"{self._by(demand)}, and needs {Shape.from_proto(wanted.shape)}{inside}"
 
     def _earmark(self, instance: Subject, earmarks: Iterable[types.Earmark]) -> str:
@@ -289,10 +289,10 @@ class Narrator:
         return _titles(self._buyers(instance))
 
     def _buyers(self, instance: Subject) -> tuple[Subject, ...]:
-        return tuple(self.cast[id] for id in instance.bought_for)
+        return tuple(self.subjects[id] for id in instance.bought_for)
 
     def _nodes(self, places: Iterable[events.BundlePlaced]) -> tuple[Subject, ...]:
-        return tuple(self.cast[id] for id in dict.fromkeys(place.node_id for place in places))
+        return tuple(self.subjects[id] for id in dict.fromkeys(place.node_id for place in places))
 
 
 def waits(demand: Subject, reason: events.LoggedReason, verb: str = "waits") -> Line:

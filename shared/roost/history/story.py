@@ -9,10 +9,10 @@ from roost.core.errors import InvalidInput, Refused
 from roost.core.state import State
 from roost.core.why.explain import explain
 from roost.core.why.phrases import counted, duration, listed
-from roost.history.cast import Cast, Subject, find
 from roost.history.clock import iso_time
 from roost.history.narrator import CLUSTER, Line, Narrator, Routine, Told, waits
 from roost.history.record import Record, fold_until, out_of_range, resolve
+from roost.history.subjects import Subject, Subjects, find
 from roost.internal.events_pb2 import Batch, LoggedReason
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetHistoryResponse
 from roost.v1.history_pb2 import HistoryEvent
@@ -33,7 +33,7 @@ def history(record: Record, request: GetHistoryRequest) -> GetHistoryResponse:
     narrator = Narrator(state)
     story = _Story(ids, min(request.limit or DEFAULT_LINES, MAX_LINES))
     opening = Batch(sequence=state.sequence, time_ms=max(since_ms, state.time_ms))
-    for line in _already_there(state, narrator.cast, ids, since_ms) if state.sequence else ():
+    for line in _already_there(state, narrator.subjects, ids, since_ms) if state.sequence else ():
         story.add(opening, "already_there", line)
     epoch = None
     # From one batch earlier, to know who led then.
@@ -73,18 +73,20 @@ def _subject_ids(record: Record, query: str, since_ms: int) -> set[str]:
     raise Refused("NOT_FOUND", f"{problem} since {since}")
 
 
-def _already_there(state: State, cast: Cast, ids: set[str] | None, since_ms: int) -> Iterator[Line]:
+def _already_there(
+    state: State, subjects: Subjects, ids: set[str] | None, since_ms: int
+) -> Iterator[Line]:
     """Where things stood as the story begins, since a wait can last all night with no event."""
     if since_ms <= state.time_ms:
         yield Line(CLUSTER, "has no older history")
         tables = (state.nodes, state.instances, state.actors, state.jobs, state.groups)
-        for id in sorted(cast.subjects.keys() & (ids or ())):
+        for id in sorted(subjects.by_id.keys() & (ids or ())):
             found = next(filter(None, (table.get(id) for table in tables)), None)
             condition = f"was {found.state}" if found else "was there"
             detail = getattr(found, "detail", "")
-            yield Line(cast[id], f"{condition} when the kept history begins", detail)
+            yield Line(subjects[id], f"{condition} when the kept history begins", detail)
     for id, reasons in explain(state, max(since_ms, state.time_ms)).items():
-        yield from (waits(cast[id], views.logged(reason), "still waits") for reason in reasons)
+        yield from (waits(subjects[id], views.logged(reason), "still waits") for reason in reasons)
 
 
 @dataclass

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from roost.core.errors import InvalidInput
 from roost.core.quantities import to_number
 from roost.core.spec import MICROS
-from roost.history.levels import Levels, Series, Sums
 from roost.history.record import Record, resolve
+from roost.history.running_sums import RunningSums, Series, Sums
 from roost.v1.control_plane_pb2 import GetTimelineRequest, GetTimelineResponse
 from roost.v1.history_pb2 import TimelinePoint
 
@@ -35,7 +35,7 @@ class Timeline:
     """Ask it about one log, as that grows and is trimmed."""
 
     def __init__(self) -> None:
-        self._levels: Levels | None = None
+        self._running: RunningSums | None = None
         self._from_ms = 0
         # The sums before the first span.
         self._first: Sums = {}
@@ -57,17 +57,17 @@ class Timeline:
 
     def _catch_up(self, record: Record, first_ms: int, since_ms: int) -> None:
         # Left out while it folds, so that a fault halfway through a batch leaves nothing wrong.
-        levels, self._levels = self._levels, None
-        if levels is None or since_ms < self._from_ms or levels.state.time_ms < first_ms:
-            levels = Levels(record.start(since_ms))
-            self._from_ms, self._first = levels.state.time_ms, dict(levels.sums)
+        running, self._running = self._running, None
+        if running is None or since_ms < self._from_ms or running.state.time_ms < first_ms:
+            running = RunningSums(record.start(since_ms))
+            self._from_ms, self._first = running.state.time_ms, dict(running.sums)
             self._spans, self._merge_at = [], _SPANS_BETWEEN_MERGES
-        for batch in record.batches(levels.state.sequence):
-            levels.apply(batch)
-            self._note(batch.time_ms, levels.sums)
+        for batch in record.batches(running.state.sequence):
+            running.apply(batch)
+            self._note(batch.time_ms, running.sums)
             if len(self._spans) >= self._merge_at:
                 self._merge(first_ms, record.last_ms)
-        self._levels = levels
+        self._running = running
 
     def _note(self, time_ms: int, sums: Sums) -> None:
         span = self._spans[-1] if self._spans else None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from roost.core.snapshot import capture, restore
 from roost.core.state import State
-from roost.history.file import export
+from roost.history.export_file import export
 from tests.scenarios.commands import Commands
 
 START_MS = 1_772_406_000_000

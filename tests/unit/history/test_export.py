@@ -8,7 +8,7 @@ import pytest
 from roost.core.errors import InvalidInput
 from roost.history import record
 from roost.history.causes import LEFT_OUT, own_words
-from roost.history.file import EXPORT_FORMAT, HEADER, ExportFile
+from roost.history.export_file import EXPORT_FORMAT, HEADER, ExportFile
 from roost.history.redaction import KEPT, Redactor
 from roost.history.story import history
 from roost.internal.events_pb2 import Batch, Event

@@ -11,9 +11,9 @@ from roost.core.quantities import ONE
 from roost.core.snapshot import capture
 from roost.core.state import State
 from roost.history import timeline
-from roost.history.levels import MAX_RESOURCES, Levels
 from roost.history.moments import Moments
 from roost.history.record import fold_until
+from roost.history.running_sums import MAX_RESOURCES, RunningSums
 from roost.history.timeline import MAX_POINTS, Timeline
 from roost.internal.snapshot_pb2 import SnapshotInfo
 from roost.v1.control_plane_pb2 import GetTimelineRequest
@@ -65,12 +65,12 @@ def burst(cluster, name, count):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_running_sums_and_the_holders_agree_with_the_state_after_every_batch(seed):
-    levels = Levels(State())
+    running = RunningSums(State())
     for batch in simulated_log(seed):
-        levels.apply(batch)
-        assert levels.sums == Levels(levels.state).sums
-        status = views.status(levels.state, batch.time_ms)
-        assert levels.sums.get(("price", ""), 0) / 1e6 == status.price_per_hour
+        running.apply(batch)
+        assert running.sums == RunningSums(running.state).sums
+        status = views.status(running.state, batch.time_ms)
+        assert running.sums.get(("price", ""), 0) / 1e6 == status.price_per_hour
         for node in (each for each in status.nodes if each.state != "DEAD"):
             for name, total in node.total.items():
                 held = sum(holder.resources.get(name, 0) for holder in node.holders)

@@ -36,7 +36,7 @@ _Source = tuple[Callable[[State, str], _Parts], str]
 _BY_RESOURCE = (Series.WANTED, Series.USED, Series.CAPACITY)
 
 
-class Levels:
+class RunningSums:
     """It takes over a state, which only `apply` may change from then on."""
 
     def __init__(self, state: State) -> None:

@@ -41,9 +41,9 @@ class Held(NamedTuple):
     node: Subject
 
 
-class Cast:
+class Subjects:
     def __init__(self, state: State) -> None:
-        self.subjects = {subject.id: subject for subject in subjects_of(state)}
+        self.by_id = {subject.id: subject for subject in subjects_of(state)}
         self.leases = {
             id: Held(self[lease.demand_id], self[lease.node_id])
             for id, lease in state.leases.items()
@@ -51,7 +51,7 @@ class Cast:
 
     def __getitem__(self, id: str) -> Subject:
         """A lease or an earmark can outlast all that was kept of its demand."""
-        return self.subjects.get(id) or _demand(id, Backlog.kind, "", "")
+        return self.by_id.get(id) or _demand(id, Backlog.kind, "", "")
 
     def hold(self, grant: LeaseGranted) -> Held:
         held = self.leases[grant.id] = Held(self[grant.demand_id], self[grant.node_id])
@@ -59,9 +59,9 @@ class Cast:
 
     def meet(self, kind: str, event: Event) -> None:
         if new := introduced(kind, event):
-            known = self.subjects.get(new.id)
+            known = self.by_id.get(new.id)
             if known is None or known.kind != Backlog.kind:
-                self.subjects[new.id] = new
+                self.by_id[new.id] = new
             elif new.name:
                 known.name, known.title = new.name, new.title
 
