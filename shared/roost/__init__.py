@@ -1,9 +1,12 @@
 """Roost: a cluster control plane with Ray's Python API.
 
+What `dir` lists here and in the modules that it names is public, and so is `roost.v1`. The packages
+`bus`, `config`, `core`, `history`, `internal` and `sdk` are internal.
+
 Every service imports this package, so each name is loaded at its first use.
 """
 
-import importlib
+from importlib import import_module as _import_module
 
 __version__ = "0.1.0"
 
@@ -86,12 +89,15 @@ else:
 
     def __getattr__(name):
         if name in _MODULES:
-            return importlib.import_module(f"roost.{name}")
+            return _import_module(f"roost.{name}")
         for module, names in _NAMES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"roost.{module}"), name)
+                globals()[name] = getattr(_import_module(f"roost.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"Roost does not support ray.{name}")
 
     def __dir__():
-        return [*__all__, *_MODULES]
+        return [*__all__, *_MODULES, "__version__"]
+
+
+del TYPE_CHECKING

@@ -100,24 +100,39 @@ class RayActorError(RayError):
 
     def __init__(
         self,
-        message: str = "the actor could not answer",
         actor_id: str | None = None,
+        error_msg: str = "the actor could not answer",
         actor_init_failed: bool = False,
         preempted: bool = False,
     ) -> None:
-        super().__init__(message)
-        self.error_msg = message
+        super().__init__(error_msg)
+        self.error_msg = error_msg
         self.actor_id = actor_id
         self.actor_init_failed = actor_init_failed
         self.preempted = preempted
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The constructors of its kinds take other arguments, and none takes `args`.
+        return _actor_error, (type(self), self.error_msg), vars(self)
+
+
+def _actor_error(kind: type[RayActorError], error_msg: str) -> RayActorError:
+    return kind.__new__(kind, error_msg)
 
 
 class ActorDiedError(RayActorError):
     """It is gone for good: it was killed or lost, or its constructor raised."""
 
+    def __init__(self, cause: RayTaskError | str | None = None) -> None:
+        text = str(cause or "the actor died")
+        super().__init__(None, text, actor_init_failed=isinstance(cause, RayTaskError))
+
 
 class ActorUnavailableError(RayActorError):
     """It crashed during the call, which may or may not have run, and is being restarted."""
+
+    def __init__(self, error_message: str, actor_id: bytes | str | None = None) -> None:
+        super().__init__(actor_id.hex() if isinstance(actor_id, bytes) else actor_id, error_message)
 
 
 class ActorAlreadyExistsError(ValueError, RayError):
@@ -144,6 +159,7 @@ class ImpossibleError(TaskUnschedulableError, ActorUnschedulableError):
     """With `init(fail_impossible=True)`: this cluster can never run the task, actor or group."""
 
     def __init__(self, reason: str, detail: str, fix: str) -> None:
+        """Internal."""
         super().__init__(reason, detail, fix)
         self.reason = reason
         self.detail = detail
@@ -206,3 +222,7 @@ class ObjectFetchTimedOutError(ObjectLostError):
 
 class ObjectReconstructionFailedError(ObjectLostError):
     """A lost result is not made again."""
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -37,6 +37,7 @@ class ActorHandle(Generic[T]):
     """Reaches one actor. Unless detached, that ends when its last handle and call are gone."""
 
     def __init__(self, ref: ObjectRef[Any], info: HandleInfo) -> None:
+        """Internal: use `ActorClass.remote` or `get_actor`."""
         self._roost_ref = ref
         self._roost_info = info
         # Kept only under `max_pending_calls`.
@@ -68,7 +69,10 @@ class ActorHandle(Generic[T]):
 
 
 class ActorMethod:
+    """Each `.remote(...)` calls one method of one actor."""
+
     def __init__(self, handle: ActorHandle[Any], name: str, chosen: Options) -> None:
+        """Internal."""
         self._handle = handle
         self._name = name
         self._options = chosen

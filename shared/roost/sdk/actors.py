@@ -44,6 +44,7 @@ class ActorClass(Generic[T]):
     """Each `.remote(...)` creates an actor."""
 
     def __init__(self, cls: type[T], given: Options) -> None:
+        """Internal: use `remote`."""
         self.__name__, self.__doc__ = cls.__name__, cls.__doc__
         # The plain class, to inherit from or to test without a cluster.
         self.__ray_actor_class__ = cls

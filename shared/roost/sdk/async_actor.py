@@ -57,7 +57,7 @@ class AsyncActor:
                         # It may have caught the CancelledError, and its result then counts.
                         running.cancelled &= task.yields is not None
                     if task.yields:
-                        generator, result = result, worker.yielding(running, task.yields)
+                        generator, result = result, worker.runner(running, task.yields)
                         await result.run_async(generator)
         except BaseException as caught:
             error = caught

@@ -13,8 +13,8 @@ from roost.bus.home import ADDRESS, TOKEN, Home
 _CALLER_LEVEL = 4
 
 
-class Dashboard:
-    """Checks them, and makes the supervisor's flags."""
+class DashboardOptions:
+    """Checks the arguments, and makes the supervisor's flags."""
 
     def __init__(self, include: Any, host: Any, port: Any) -> None:
         if not isinstance(host, str | None):

@@ -20,8 +20,8 @@ from roost.internal.calls_pb2 import Call, EndJob
 from roost.sdk import environments, node_pins, options
 from roost.sdk import protocol as p
 from roost.sdk.attach import attach, named_address
-from roost.sdk.dashboard_options import Dashboard, home_of, link_of
-from roost.sdk.head_options import Head
+from roost.sdk.dashboard_options import DashboardOptions, home_of, link_of
+from roost.sdk.head_options import HeadOptions
 from roost.sdk.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
 from roost.sdk.plain_errors import plain_errors
 from roost.sdk.ray_logger import configure_logger
@@ -125,7 +125,7 @@ def init(
     _refuse(others)
     given = {"namespace": namespace, "runtime_env": runtime_env, "priority": priority}
     options.merged({}, given, options.ACTOR)
-    head = Head(
+    head = HeadOptions(
         num_cpus,
         num_gpus,
         resources,
@@ -136,7 +136,7 @@ def init(
         _node_ip_address,
         _temp_dir,
     )
-    dashboard = Dashboard(include_dashboard, dashboard_host, dashboard_port)
+    dashboard = DashboardOptions(include_dashboard, dashboard_host, dashboard_port)
     job = _job_options(log_to_driver in (None, True), bool(fail_impossible), priority)
     hello = _hello(namespace, job, max_resources)
     if configure_logging:
@@ -157,8 +157,11 @@ def init(
         return _context(process.session.home)
 
 
-def shutdown() -> None:
-    """End this job, and the cluster too if `init` started it. `init` may then be called again."""
+def shutdown(*, wait_for_processes: bool = False) -> None:
+    """End this job, and the cluster too if `init` started it. `init` may then be called again.
+
+    It waits for that cluster's processes to end, whatever `wait_for_processes` is.
+    """
     if _driver.pid != os.getpid():
         return
     with _connecting:
@@ -256,7 +259,7 @@ def _job_options(log_to_driver: bool, fail_impossible: bool, priority: int | Non
 
 
 def _find_or_start(
-    address: str | None, head: Head, dashboard: Dashboard, hello: p.Attach
+    address: str | None, head: HeadOptions, dashboard: DashboardOptions, hello: p.Attach
 ) -> Session:
     home, named = Home.current(), named_address(address)
     token = None
@@ -286,7 +289,7 @@ def _find_or_start(
     return session
 
 
-def _start(head: Head, dashboard: Dashboard, hello: p.Attach) -> Session:
+def _start(head: HeadOptions, dashboard: DashboardOptions, hello: p.Attach) -> Session:
     hello.parent_id = ""
     cluster = ThrowawayCluster(dashboard.flags, head.flags, head.temporary)
     try:

@@ -41,6 +41,7 @@ class RemoteFunction:
     """Each `.remote(...)` submits a task."""
 
     def __init__(self, function: Callable[..., Any], given: Options) -> None:
+        """Internal: use `remote`."""
         self._name = calls.name_of(function)
         if inspect.iscoroutinefunction(function):
             raise ValueError(

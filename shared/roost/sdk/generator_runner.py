@@ -13,7 +13,7 @@ from roost.sdk.runtime import Running
 from roost.sdk.session import Session
 
 
-class Yielding:
+class GeneratorRunner:
     def __init__(self, session: Session, running: Running, yields: p.Yields) -> None:
         self._session = session
         self._running = running

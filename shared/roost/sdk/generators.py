@@ -122,6 +122,7 @@ class DynamicObjectRefGenerator(Generic[T]):
     """The result of a generator with `num_returns="dynamic"`. Iterating uses it up."""
 
     def __init__(self, refs: Iterable[ObjectRef[T]]) -> None:
+        """Internal."""
         self._refs = deque(refs)
 
     def __iter__(self) -> Iterator[ObjectRef[T]]:

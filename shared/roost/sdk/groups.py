@@ -24,9 +24,9 @@ _SCHEDULING_STATES = {"CREATED": "FINISHED", "REMOVED": "REMOVED"}
 class PlacementGroup:
     """Bundles of resources that are reserved together, or not at all."""
 
-    def __init__(self, id: PlacementGroupID, bundles: Sequence[Shape] | None = None) -> None:
+    def __init__(self, id: PlacementGroupID, *, _bundles: Sequence[Shape] | None = None) -> None:
         self.id = id
-        self._known_bundles = bundles
+        self._known_bundles = _bundles
 
     def ready(self) -> "ObjectRef[PlacementGroup]":
         """An object whose value is this group, once it has been placed."""
@@ -93,14 +93,15 @@ class PlacementGroupSchedulingStrategy:
 @plain_errors()
 def placement_group(
     bundles: list[dict[str, float]],
-    strategy: str = "PACK",
+    strategy: str | None = None,
     name: str = "",
     lifetime: str | None = None,
     *,
     bundle_label_selector: list[dict[str, str]] | None = None,
     priority: int | None = None,
 ) -> PlacementGroup:
-    """Ask for a group. It ends with its job, unless `lifetime` is "detached"."""
+    """Ask for a group. It is packed unless `strategy` is given, and ends with its job unless
+    `lifetime` is "detached"."""
     shapes = parse_bundles(bundles, bundle_label_selector)
     if lifetime not in (None, "detached"):
         raise ValueError(f"lifetime is {lifetime!r}; it must be None or 'detached'")
@@ -112,14 +113,14 @@ def placement_group(
         id=new_id(),
         name=name,
         bundles=[shape.to_proto() for shape in shapes],
-        strategy=Strategy.parse(strategy),
+        strategy=Strategy.PACK if strategy is None else Strategy.parse(strategy),
     )
     session = runtime.session()
     spec.namespace, spec.creator_id = session.job.namespace, session.job.id
     spec.priority = session.job.options.priority if priority is None else priority
     spec.job_id = "" if lifetime else session.job.id
     session.group_calls.create(spec, request=(spec.strategy, *shapes))
-    return PlacementGroup(PlacementGroupID(spec.id), shapes)
+    return PlacementGroup(PlacementGroupID(spec.id), _bundles=shapes)
 
 
 def remove_placement_group(placement_group: PlacementGroup) -> None:
@@ -135,7 +136,7 @@ def get_placement_group(placement_group_name: str) -> PlacementGroup:
     session = runtime.session()
     name = Name(name=placement_group_name, namespace=session.job.namespace)
     group = session.call(Call(find_group=name)).group
-    return PlacementGroup(PlacementGroupID(group.id), _shapes(group))
+    return PlacementGroup(PlacementGroupID(group.id), _bundles=_shapes(group))
 
 
 def get_current_placement_group() -> PlacementGroup | None:

@@ -19,8 +19,8 @@ from roost.core.quantities import (
 from roost.sdk import options
 
 
-class Head:
-    """Checks them, and makes the raylet's flags."""
+class HeadOptions:
+    """Checks the arguments, and makes the raylet's flags."""
 
     def __init__(
         self,

@@ -6,13 +6,19 @@ from typing import Self
 from roost.bus.ids import new_id
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, init=False)
 class _ID:
     _hex: str
 
+    def __init__(self, id: bytes | str) -> None:
+        """From what `binary` or `hex` gives."""
+        if not isinstance(id, bytes | str):
+            raise TypeError(f"{type(self).__name__} takes bytes or a str, not {id!r}")
+        vars(self)["_hex"] = id.hex() if isinstance(id, bytes) else id
+
     @classmethod
-    def from_hex(cls, text: str) -> Self:
-        return cls(bytes.fromhex(text).hex())
+    def from_hex(cls, hex_id: str) -> Self:
+        return cls(bytes.fromhex(hex_id))
 
     @classmethod
     def from_random(cls) -> Self:

@@ -38,7 +38,7 @@ class NodeAffinitySchedulingStrategy:
 
 
 class _Operator:
-    negated: bool
+    _negated: bool
 
     def __init__(self, *values: str) -> None:
         if not values or not all(isinstance(value, str) for value in values):
@@ -49,13 +49,13 @@ class _Operator:
 class In(_Operator):
     """The label has one of these values."""
 
-    negated = False
+    _negated = False
 
 
 class NotIn(_Operator):
     """The label is missing, or has none of these values."""
 
-    negated = True
+    _negated = True
 
 
 class _Presence:
@@ -83,13 +83,13 @@ class NodeLabelSchedulingStrategy:
             raise NotImplementedError("Roost does not support NodeLabelSchedulingStrategy's soft")
         if not isinstance(hard, Mapping) or not hard:
             raise ValueError(f"hard must map labels to In or NotIn, not be {hard!r}")
-        self.hard = tuple(_requirement(key, operator) for key, operator in hard.items())
+        self._hard = tuple(_requirement(key, operator) for key, operator in hard.items())
 
 
 def requirements_of(strategy: object) -> tuple[Requirement, ...]:
     if isinstance(strategy, NodeAffinitySchedulingStrategy) and not strategy.soft:
         return (Requirement(NODE_ID_LABEL, (strategy.node_id,), negated=False),)
-    return strategy.hard if isinstance(strategy, NodeLabelSchedulingStrategy) else ()
+    return strategy._hard if isinstance(strategy, NodeLabelSchedulingStrategy) else ()
 
 
 def preference_of(strategy: object) -> Preference | None:
@@ -105,6 +105,6 @@ def _requirement(key: str, operator: object) -> Requirement:
     for value in operator.values:
         checked_labels({key: value})
     # A selector's text has no way to say it.
-    if "" in operator.values and (operator.negated or any(operator.values)):
+    if "" in operator.values and (operator._negated or any(operator.values)):
         raise ValueError(f"the label {key} can be compared with an empty value only by In('')")
-    return Requirement(key, tuple(sorted(set(operator.values))), operator.negated)
+    return Requirement(key, tuple(sorted(set(operator.values))), operator._negated)

@@ -9,7 +9,7 @@ import socket
 import struct
 import traceback
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType
 from typing import Any, ClassVar, NamedTuple
@@ -42,7 +42,7 @@ _PROTOCOL = 5
 _ALIGNMENT = 64
 _SIZE = struct.Struct("<Q")
 _SDK_FOLDER = os.path.dirname(__file__)
-_ACTOR_ERRORS: dict[Failure, type[exceptions.RayActorError]] = {
+_ACTOR_ERRORS: dict[Failure, Callable[[str], exceptions.RayActorError]] = {
     Failure.ACTOR_DIED: exceptions.ActorDiedError,
     Failure.ACTOR_INIT_FAILED: exceptions.ActorDiedError,
     Failure.ACTOR_PREEMPTED: exceptions.ActorDiedError,
@@ -170,12 +170,11 @@ def error_of(value: Value) -> BaseException:
         reason = msgpack.decode(value.data, type=Reason)
         return exceptions.ImpossibleError(reason.reason, reason.detail, reason.fix)
     if value.failure in _ACTOR_ERRORS:
-        return _ACTOR_ERRORS[value.failure](
-            value.data.decode(),
-            value.actor_id or None,
-            actor_init_failed=value.failure is Failure.ACTOR_INIT_FAILED,
-            preempted=value.failure is Failure.ACTOR_PREEMPTED,
-        )
+        fault = _ACTOR_ERRORS[value.failure](value.data.decode())
+        fault.actor_id = value.actor_id or None
+        fault.actor_init_failed = value.failure is Failure.ACTOR_INIT_FAILED
+        fault.preempted = value.failure is Failure.ACTOR_PREEMPTED
+        return fault
     if value.failure in _ERRORS:
         return _ERRORS[value.failure](value.data.decode())
     error = msgpack.decode(value.data, type=Raised)

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from roost.sdk import as_ray, calls, objects, runtime, tickets, values
 from roost.sdk import protocol as p
 from roost.sdk.actors import ExitActor
-from roost.sdk.generator_runner import Yielding
+from roost.sdk.generator_runner import GeneratorRunner
 from roost.sdk.hosted_actor import HostedActor, flush_output
 from roost.sdk.runtime import Running, process
 from roost.sdk.session import Session
@@ -94,7 +94,7 @@ class Worker:
                         began_s = time.perf_counter()
                         result = function(*args, **kwargs)
                         if run.task.yields:
-                            generator, result = result, self.yielding(running, run.task.yields)
+                            generator, result = result, self.runner(running, run.task.yields)
                             result.run(generator)
                         elif not process.actor:
                             # It may have caught the KeyboardInterrupt, and its result then counts.
@@ -113,9 +113,9 @@ class Worker:
         if not process.actor:
             process.environment = running.task.environment
 
-    def yielding(self, running: Running, yields: p.Yields) -> Yielding:
+    def runner(self, running: Running, yields: p.Yields) -> GeneratorRunner:
         """It stands for the result of a generator."""
-        return Yielding(self._session, running, yields)
+        return GeneratorRunner(self._session, running, yields)
 
     def prepare(self, run: p.Run) -> tuple[Any, list[Any], dict[str, Any]]:
         """What to call, and with what. It blocks if an input was not at hand."""
@@ -135,7 +135,7 @@ class Worker:
             self.exit(error)
         finished = p.Finished(task.id, [], duration_s)
         try:
-            if type(result) is Yielding:
+            if type(result) is GeneratorRunner:
                 finished.values = result.results
                 if not running.cancelled:
                     result.end(error)

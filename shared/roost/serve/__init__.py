@@ -8,6 +8,7 @@ from roost.serve._api import (
     delete,
     get_app_handle,
     get_deployment_handle,
+    get_replica_context,
     run,
     shutdown,
     start,
@@ -16,7 +17,6 @@ from roost.serve._api import (
 from roost.serve._deployment import Application, Deployment, deployment
 from roost.serve._http.ingress import ingress
 from roost.serve.config import HTTPOptions
-from roost.serve.context import get_replica_context
 
 __all__ = [
     "Application",
@@ -44,3 +44,6 @@ if not TYPE_CHECKING:
 
     def __getattr__(name):
         raise AttributeError(f"Roost does not support ray.serve.{name}")
+
+
+del TYPE_CHECKING

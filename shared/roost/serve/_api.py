@@ -6,7 +6,7 @@ from typing import Any
 import roost
 from roost.actor import ActorHandle
 from roost.sdk.options import check_unknown
-from roost.serve import _client
+from roost.serve import _client, context
 from roost.serve._deployment import Application, Deployment
 from roost.serve._http import launch
 from roost.serve._http.options import (
@@ -17,7 +17,6 @@ from roost.serve._http.options import (
 )
 from roost.serve._names import checked_name
 from roost.serve._records import DeploymentId
-from roost.serve.context import get_replica_context
 from roost.serve.exceptions import RayServeException
 from roost.serve.handle import DeploymentHandle
 from roost.serve.schema import ProxyStatus, ServeStatus
@@ -50,6 +49,7 @@ def run(
     blocking: bool = False,
     name: str = "default",
     route_prefix: str | None = "/",
+    *,
     _blocking: bool = True,
     **others: Any,
 ) -> DeploymentHandle[Any]:
@@ -122,6 +122,13 @@ def get_deployment_handle(
     if _check_exists and roost.get(_running_controller().watch.remote(wanted, ""))[1] is None:
         raise KeyError(f"the deployment {wanted} does not exist")
     return DeploymentHandle(deployment_name, app_name)
+
+
+def get_replica_context() -> context.ReplicaContext:
+    """Raises RayServeException outside a replica."""
+    if context._current is None:
+        raise RayServeException("get_replica_context is available only inside a replica")
+    return context._current
 
 
 def _joins_a_cluster() -> bool:

@@ -2,10 +2,10 @@
 
 import dataclasses
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any
 
 from roost.sdk.options import check_unknown
+from roost.serve._enums import TextEnum
 from roost.serve._http.options import HTTPOptions
 from roost.serve._numbers import checked_count, checked_number
 
@@ -17,13 +17,13 @@ _UNSUPPORTED = frozenset(
 )
 
 
-class ProxyLocation(StrEnum):
+class ProxyLocation(TextEnum):
     Disabled = "Disabled"
     HeadOnly = "HeadOnly"
     EveryNode = "EveryNode"
 
 
-class AggregationFunction(StrEnum):
+class AggregationFunction(TextEnum):
     MEAN = "mean"
     MAX = "max"
     MIN = "min"
@@ -68,3 +68,7 @@ def _checked(name: str, value: Any) -> Any:
     if value not in list(AggregationFunction):
         raise ValueError(f"{name} is {value!r}; it must be 'mean', 'max' or 'min'")
     return AggregationFunction(value)
+
+
+def __dir__() -> list[str]:
+    return __all__

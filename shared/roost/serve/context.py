@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from roost.serve.exceptions import RayServeException
-
 __all__ = ["ReplicaContext", "ReplicaID"]
 
 
@@ -26,11 +24,9 @@ class ReplicaContext:
         return self.replica_id.unique_id
 
 
+# Set by the replica that this process is.
 _current: ReplicaContext | None = None
 
 
-def get_replica_context() -> ReplicaContext:
-    """Raises RayServeException outside a replica."""
-    if _current is None:
-        raise RayServeException("get_replica_context is available only inside a replica")
-    return _current
+def __dir__() -> list[str]:
+    return __all__

@@ -37,3 +37,7 @@ class DeploymentUnavailableError(RayServeException):
 
 class RequestCancelledError(RayServeException, TaskCancelledError):
     """The request was cancelled."""
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -266,3 +266,7 @@ def _router_of(deployment: DeploymentId) -> Router:
 @functools.lru_cache(maxsize=1)
 def _routers_of(job_id: str) -> dict[DeploymentId, Router]:
     return {}
+
+
+def __dir__() -> list[str]:
+    return __all__

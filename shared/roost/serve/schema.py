@@ -1,9 +1,9 @@
 """What `serve.status()` returns."""
 
 from dataclasses import dataclass, field
-from enum import Enum
 
 from roost.sdk.protocol import Reason
+from roost.serve._enums import TextEnum
 
 __all__ = [
     "ApplicationStatus",
@@ -17,17 +17,13 @@ __all__ = [
 ]
 
 
-class _Name(str, Enum):  # noqa: UP042 (a StrEnum would print otherwise than Ray's do)
-    pass
-
-
-class ProxyStatus(_Name):
+class ProxyStatus(TextEnum):
     STARTING = "STARTING"
     HEALTHY = "HEALTHY"
     UNHEALTHY = "UNHEALTHY"
 
 
-class ApplicationStatus(_Name):
+class ApplicationStatus(TextEnum):
     NOT_STARTED = "NOT_STARTED"
     DEPLOYING = "DEPLOYING"
     DEPLOY_FAILED = "DEPLOY_FAILED"
@@ -36,7 +32,7 @@ class ApplicationStatus(_Name):
     DELETING = "DELETING"
 
 
-class DeploymentStatus(_Name):
+class DeploymentStatus(TextEnum):
     UPDATING = "UPDATING"
     HEALTHY = "HEALTHY"
     UNHEALTHY = "UNHEALTHY"
@@ -45,7 +41,7 @@ class DeploymentStatus(_Name):
     DOWNSCALING = "DOWNSCALING"
 
 
-class DeploymentStatusTrigger(_Name):
+class DeploymentStatusTrigger(TextEnum):
     CONFIG_UPDATE_STARTED = "CONFIG_UPDATE_STARTED"
     CONFIG_UPDATE_COMPLETED = "CONFIG_UPDATE_COMPLETED"
     AUTOSCALING = "AUTOSCALING"
@@ -54,7 +50,7 @@ class DeploymentStatusTrigger(_Name):
     DELETING = "DELETING"
 
 
-class ReplicaState(_Name):
+class ReplicaState(TextEnum):
     STARTING = "STARTING"
     UPDATING = "UPDATING"
     RUNNING = "RUNNING"
@@ -88,3 +84,7 @@ class ServeStatus:
     # By the id of its node.
     proxies: dict[str, ProxyStatus] = field(default_factory=dict)
     applications: dict[str, ApplicationStatusOverview] = field(default_factory=dict)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,6 +1,6 @@
 """Groups, pools and helpers. As in Ray, `placement_group` is a function and a module path too."""
 
-import importlib
+from importlib import import_module as _import_module
 
 from roost.sdk.actors import list_named_actors
 from roost.sdk.as_completed import as_completed, map_unordered
@@ -44,5 +44,11 @@ if not TYPE_CHECKING:
     def __getattr__(name):
         # It brings in asyncio, which most workers never need.
         if name == "queue":
-            return importlib.import_module("roost.util.queue")
+            return _import_module("roost.util.queue")
         raise AttributeError(f"Roost does not support ray.util.{name}")
+
+    def __dir__():
+        return [*__all__, "actor_pool", "queue"]
+
+
+del TYPE_CHECKING

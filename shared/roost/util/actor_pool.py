@@ -123,3 +123,7 @@ class ActorPool:
         self._idle.append(actor)
         if self._queued:
             self.submit(*self._queued.popleft())
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -136,3 +136,7 @@ class _QueueActor:
 
 
 _HOLDER = actors.ActorClass(_QueueActor, {})
+
+
+def __dir__() -> list[str]:
+    return __all__

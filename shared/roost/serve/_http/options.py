@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from roost.bus.home import LOOPBACK
-from roost.sdk.options import check_unknown
+from roost.sdk.options import check_unknown, whole_number
 
 HOST_VARIABLE = "ROOST_SERVE_HOST"
 ROUTES_PATH, HEALTH_PATH = "/-/routes", "/-/healthz"
@@ -119,9 +119,6 @@ def _number(name: str, value: object) -> float:
     return value
 
 
-def _whole(name: str, value: object, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, not {value!r}")
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least:,} to {most:,}, not {value:,}")
-    return value
+def _whole(name: str, value: Any, least: int, most: int) -> int:
+    whole_number(least, most)(name, value)
+    return int(value)
