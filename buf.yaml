@@ -13,10 +13,10 @@ lint:
     - SERVICE_SUFFIX
 breaking:
   use: [FILE]
-  # The other internal files describe messages in flight, which no release has to read again.
+  # These describe messages in flight, which no release has to read again. Reports are not among
+  # them: a cluster that resumes reads those that were left in Redis.
   ignore:
     - protos/roost/internal/calls.proto
     - protos/roost/internal/notices.proto
     - protos/roost/internal/ray
     - protos/roost/internal/raylet.proto
-    - protos/roost/internal/reports.proto
