@@ -2,7 +2,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Ray is installed only here, with Roost beside it, so that both are measured on the same libraries.
+BENCH := .tools/bench
+IN_BENCH := PATH="$(CURDIR)/$(BENCH)/bin:$$PATH"
+INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 # Most tests wait on processes, so more files than cores run at once.
 JOBS ?= 3
@@ -10,11 +13,12 @@ BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/kubernetes/bin
 
-.PHONY: help demo test test-infra kubernetes promtool simulate chaos bench lint protos lock redis chromium
+.PHONY: help demo test test-infra kubernetes promtool simulate chaos bench bench-scale bench-parts
+.PHONY: lint protos lock redis chromium
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s%s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
 	@$(BIN)/roost demo
@@ -40,15 +44,17 @@ chaos: $(VENV)/.dev redis ## Put a real cluster through 200 faults
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: $(VENV)/.dev redis chromium ## Measure the planner, and calls, objects, faults, history and the dashboard on a real cluster
+bench: $(BENCH)/.ray ## Measure Roost and Ray side by side; ARGS=--help shows the options
+	@$(BENCH)/bin/python -m compileall -q shared services
+	@$(IN_BENCH) python -m tests.bench.side_by_side $(ARGS)
+
+bench-scale: $(VENV)/.dev redis ## Drive a real GCS and autoscaler with 2,000 simulated nodes
 	$(BIN)/python -m compileall -q shared services
-	$(BIN)/python -m tests.bench.planner
-	$(BIN)/python tests/bench/calls.py
-	$(BIN)/python tests/bench/objects.py
-	$(BIN)/python tests/bench/serve_http.py
-	$(BIN)/python -m tests.bench.faults
-	$(BIN)/python -m tests.bench.history
-	$(BIN)/python -m tests.bench.dashboard
+	$(BIN)/python -m tests.bench.scale $(ARGS)
+
+bench-parts: $(VENV)/.dev redis chromium ## Measure single parts of Roost; ARGS="planner faults" picks some
+	$(BIN)/python -m compileall -q shared services
+	$(BIN)/python -m tests.bench $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types, imports, protos and generated code
 	$(BIN)/ruff check
@@ -68,6 +74,7 @@ protos: $(VENV)/.dev ## Generate Python code from protos/, and move their baseli
 lock: $(VENV)/.dev ## Pin the dependencies in pyproject.toml; ARGS=--upgrade moves the pins
 	$(LOCK) $(ARGS) pyproject.toml -o requirements.lock
 	$(LOCK) $(ARGS) pyproject.toml --extra dev -c requirements.lock -o requirements-dev.lock
+	$(LOCK) $(ARGS) pyproject.toml --extra ray -c requirements.lock -o requirements-bench.lock
 
 redis: $(VENV)/.roost
 	@sh scripts/install-redis.sh
@@ -75,16 +82,22 @@ redis: $(VENV)/.roost
 chromium: $(VENV)/.dev
 	@sh scripts/install-chromium.sh
 
-$(BIN)/pip:
-	@$(PYTHON) scripts/make_venv.py $(VENV)
+$(BIN)/pip $(BENCH)/bin/pip: %/bin/pip:
+	@$(PYTHON) scripts/make_venv.py $*
 
 $(VENV)/.roost: requirements.lock pyproject.toml | $(BIN)/pip
 	@echo "Installing Roost into $(VENV)"
-	@$(PIP) -r requirements.lock -e .
+	@$(BIN)/python $(INSTALL) -r requirements.lock -e .
 	@$(BIN)/python -m compileall -q shared services
 	@touch $@
 
 $(VENV)/.dev: requirements-dev.lock $(VENV)/.roost
 	@echo "Installing the development tools into $(VENV)"
-	@$(PIP) -r requirements-dev.lock
+	@$(BIN)/python $(INSTALL) -r requirements-dev.lock
+	@touch $@
+
+$(BENCH)/.ray: requirements-bench.lock pyproject.toml | $(BENCH)/bin/pip
+	@echo "Installing Roost and Ray into $(BENCH)" >&2
+	@$(BENCH)/bin/python $(INSTALL) -r requirements-bench.lock -e .
+	@$(IN_BENCH) sh scripts/install-redis.sh >&2
 	@touch $@

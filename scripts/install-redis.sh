@@ -1,6 +1,8 @@
 #!/bin/sh
-# Make sure that Roost finds a Redis. The Makefile runs this, with .venv/bin first on PATH.
+# Make sure that Roost finds a Redis. The Makefile runs this, with an environment first on PATH.
 set -eu
+
+bin=$(dirname "$(command -v python)")
 
 found() {
     python -c 'from roost_cli.local.redis_server import find_program; find_program()' 2>/dev/null
@@ -13,14 +15,14 @@ from_debian() {
     command -v redis-check-rdb >/dev/null || sh scripts/apt-get.sh install -y redis-tools || return 1
     # Streams are trimmed by id, which came with Redis 6.2.
     dpkg --compare-versions "$(dpkg-query -W -f '${Version}' redis-tools)" ge 5:6.2 || return 1
-    ln -sf "$(command -v redis-check-rdb)" .venv/bin/redis-server
+    ln -sf "$(command -v redis-check-rdb)" "$bin/redis-server"
 }
 
 from_conda_forge() {
     conda=$(command -v micromamba || command -v mamba || command -v conda) || return 1
     "$conda" create -q -y -p "$PWD/.tools/redis" --override-channels -c conda-forge redis-server \
         </dev/null || return 1
-    ln -sf "$PWD/.tools/redis/bin/redis-server" .venv/bin/redis-server
+    ln -sf "$PWD/.tools/redis/bin/redis-server" "$bin/redis-server"
 }
 
 from_the_extra() {
