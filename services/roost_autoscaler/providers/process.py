@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from roost.bus.last_words import last_words, tail_of
 from roost.bus.processes import start_time_s
 from roost.core.scaling.reconcile import Presence, Sighting
 from roost.core.spec import ClusterSpec
@@ -18,6 +19,7 @@ from roost_autoscaler.providers.interface import Launch, Provider, ProviderError
 STOP_AT_ONCE = (signal.SIGINT, signal.SIGTERM)
 STOP_GRACE_S = 3.0
 ENDED_LOGS_KEPT = 100
+_LOGS = "logs"
 # Not every OSError: a moment without file descriptors must not read as the end of each instance.
 _BAD_RECORD = (
     *(FileNotFoundError, IsADirectoryError, PermissionError),
@@ -55,7 +57,8 @@ class ProcessProvider(Provider):
         if self._record(instance_id).exists():
             return
         try:
-            self._home.folder(self._records.name)
+            for folder in (self._records.name, _LOGS):
+                self._home.folder(folder)
             with self._log_file(instance_id).open("ab") as log:
                 child = subprocess.Popen(
                     [*_AFTER_GO_AHEAD, *self._command(launch)],
@@ -121,7 +124,8 @@ class ProcessProvider(Provider):
         detail = "its raylet exited"
         if status is not None:
             detail += f" on signal {-status}" if status < 0 else f" with status {status}"
-        if (status is None or status > 0) and (words := self._last_words(instance_id)):
+        failed = status is None or status > 0
+        if failed and (words := last_words(tail_of(self._log_file(instance_id)))):
             detail += f": {words}"
         return Sighting(Presence.EXITED, detail)
 
@@ -135,17 +139,9 @@ class ProcessProvider(Provider):
             return None
         return pid if started_s is not None and started_s == recorded_s else None
 
-    def _last_words(self, instance_id: str) -> str:
-        """The last line of its log, unless that is an ordinary entry."""
-        with contextlib.suppress(OSError), self._log_file(instance_id).open("rb") as log:
-            log.seek(max(log.seek(0, os.SEEK_END) - 1000, 0))
-            line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            return "" if line.endswith("}") else line.removeprefix("error: ")
-        return ""
-
     def _prune_logs(self) -> None:
         with contextlib.suppress(OSError):
-            logs = (self._home.path / "logs").glob("node-*.log")
+            logs = (self._home.path / _LOGS).glob("node-*.log")
             ended = [log for log in logs if not self._record(log.stem[len("node-") :]).exists()]
             for log in sorted(ended, key=lambda log: log.stat().st_mtime)[:-ENDED_LOGS_KEPT]:
                 log.unlink()
@@ -154,4 +150,4 @@ class ProcessProvider(Provider):
         return self._records / f"{instance_id}.json"
 
     def _log_file(self, instance_id: str) -> Path:
-        return self._home.folder("logs") / f"node-{instance_id}.log"
+        return self._home.path / _LOGS / f"node-{instance_id}.log"

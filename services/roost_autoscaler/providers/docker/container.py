@@ -11,6 +11,7 @@ from typing import Any
 from zlib import crc32
 
 from roost.bus.home import LOOPBACK
+from roost.bus.last_words import last_words
 from roost.core.quantities import CPU, GPU, MEMORY, ONE
 from roost_autoscaler.providers.docker.settings import HOST_NETWORK, Settings
 from roost_autoscaler.providers.interface import Launch, ProviderError
@@ -26,7 +27,6 @@ _SECRETS = PurePosixPath("/run/roost")
 _SHM_WITHOUT_LIMIT_BYTES = 8 * 2**30
 # Longer than the raylet's drain, for a `docker stop`.
 _STOP_TIMEOUT_S = 30
-_MAX_WORDS_CHARS = 600
 _NO_PROGRAM_STATUS = 127
 _KILLED_STATUS = 137
 
@@ -133,9 +133,7 @@ def exit_words(state: dict[str, Any], last_line: str) -> str:
     # The engine can miss the kernel's notice.
     if status == _KILLED_STATUS:
         return f"{words} (SIGKILL): unless someone killed it, give its node type more memory"
-    # An ordinary entry of the raylet's log is JSON.
-    said = "" if last_line.endswith("}") else last_line.removeprefix("error: ")
-    if said := (state["Error"] or said)[-_MAX_WORDS_CHARS:]:
+    if said := last_words(state["Error"] or last_line):
         words += f": {said}"
     if status == _NO_PROGRAM_STATUS or "No module named" in said:
         words += ". The image needs Roost, installed for the `python` on its PATH"

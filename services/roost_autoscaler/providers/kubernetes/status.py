@@ -1,5 +1,6 @@
 """What a pod's status says, in Kubernetes' own words."""
 
+from roost.bus.last_words import last_words
 from roost_autoscaler.providers.kubernetes.names import CONTAINER_ANNOTATION, Json, annotation
 
 # The kubelet would try these again for ever, while the pod holds its place.
@@ -13,7 +14,6 @@ _CANNOT_START = {
         "Correct the group's pod template, or create what it refers to",
     ),
 }
-_MAX_LOG_CHARS = 400
 
 
 def words_of(said: Json) -> str:
@@ -76,14 +76,12 @@ def failure(pod: Json) -> str:
 
 
 def _exit(container: str, end: Json) -> str:
-    """The message is the end of the container's log, of which the last line says most."""
-    last_line = str(end.get("message") or "").strip().rpartition("\n")[2][:_MAX_LOG_CHARS]
+    """The message is the end of the container's log."""
     words = f"container {container} exited with status {end.get('exitCode')}"
     if (reason := end.get("reason")) not in (None, "Error", "Completed"):
         words += f" ({reason})"
-    # A line in braces is an ordinary entry.
-    if last_line and not last_line.endswith("}"):
-        words += f": {last_line.removeprefix('error: ')}"
+    if said := last_words(str(end.get("message") or "")):
+        words += f": {said}"
     return words
 
 

@@ -1,0 +1,33 @@
+"""Why a process failed, from what it wrote."""
+
+import pytest
+
+from roost.bus.last_words import last_words, tail_of
+
+ENTRY = '{"event": "serving"}\n'
+TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\nKeyError: 1\n'
+
+
+@pytest.mark.parametrize(
+    ("output", "words"),
+    [
+        ("", ""),
+        (f"{ENTRY}error: no port\na library's farewell\n", "no port"),
+        ("error: it lacks {GPU: 1}\n", "it lacks {GPU: 1}"),
+        (f"error: of an earlier run\n{ENTRY}", ""),
+        (f"error: of an earlier run\n{ENTRY}{TRACEBACK}", "KeyError: 1"),
+        ("a\nb\n\nc\nd\n", "b / c / d"),
+        ("a\n  indented\n", "indented"),
+        ("x" * 1000 + "y", "x" * 599 + "y"),
+    ],
+)
+def test_the_last_words_are_those_after_the_last_log_entry(output, words):
+    assert last_words(output) == words
+
+
+def test_only_the_end_of_a_log_is_read_and_a_missing_one_is_empty(tmp_path):
+    log = tmp_path / "node.log"
+    assert tail_of(log) == ""
+    log.write_bytes(ENTRY.encode() * 10_000 + b"error: \xff\n")
+    assert len(tail_of(log)) < 10_000
+    assert last_words(tail_of(log)) == "\ufffd"
