@@ -1,1 +1,1 @@
-"""The dashboard: a read-only page and metrics, over the public API."""
+"""Internal: the dashboard, a read-only page and metrics over the public API."""

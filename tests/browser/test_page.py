@@ -181,6 +181,16 @@ def test_of_many_resources_the_full_one_is_shown_by_its_name(cluster, tab, page)
         assert name.evaluate("(name) => name.scrollWidth <= name.clientWidth")
 
 
+def test_a_fix_shows_its_commands_as_code_and_a_programs_output_as_it_is(cluster, tab, page):
+    status, output = cluster.control.GetStatus(), "sh: `make` failed\nat line 2"
+    for entry in status.waiting:
+        entry.detail, entry.fix = output, f"Run `roost logs {HOSTILE}`, or ask a`b`."
+    tab.answer_status_with(status)
+    card = page.locator("#waiting article").first
+    expect(card.locator("dd")).to_have_text([output, f"Run roost logs {HOSTILE}, or ask a`b`."])
+    expect(card.locator("dd code")).to_have_text([f"roost logs {HOSTILE}"])
+
+
 def test_long_names_and_errors_fit_at_any_width(cluster, tab, page):
     status, name, error = cluster.control.GetStatus(), "w" * 120, "no capacity\n" * 200
     status.node_types.add(name=name, resources={name: 1}, launch_error=error)

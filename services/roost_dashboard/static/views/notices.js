@@ -3,18 +3,20 @@
 import { el } from "../dom.js";
 import { REFUSED, SIGNED_OUT, UNREACHABLE } from "../feed.js";
 import { clock, counted, number } from "../format.js";
+import { withCode } from "./parts.js";
+
+const SIGN_IN_ADVICE = "To sign in, open the link that `roost dashboard --link` prints.";
 
 export function failureNotice({ kind, message }, status) {
-  const command = el("code", null, "roost dashboard --link");
   const [headline, advice] = {
-    [SIGNED_OUT]: ["You are signed out.", ["To sign in, open the link that ", command, " prints."]],
+    [SIGNED_OUT]: ["You are signed out.", SIGN_IN_ADVICE],
     [UNREACHABLE]: ["The cluster cannot be reached.", `${sentence(message)} Trying again.`],
     [REFUSED]: ["This cannot be shown.", sentence(message)],
   }[kind];
   return el("p.failure", null,
     el("strong", null, headline),
     status && el("span", null, `What you see is stale, from ${clock(status.time_ms)}.`),
-    el("span", null, advice),
+    el("span", null, withCode(advice)),
   );
 }
 

@@ -11,6 +11,8 @@ const TONES = new Map([
   ["FAILED", "never"],
 ]);
 
+const QUOTED = /(?<=^|[ (])`([^`]+)`(?=$|[ ).,:;?])/;
+
 export const actorName = (actor) => actor.name || actor.class_name;
 export const shortId = (id) => id.slice(0, 8);
 
@@ -74,6 +76,12 @@ export function table(headings, rows) {
   );
 }
 
+/** Roost's sentences put a command or a key in backticks. Several lines are a program's output. */
+export function withCode(text) {
+  if (text.includes("\n")) return text;
+  return text.split(QUOTED).map((part, index) => (index % 2 ? el("code", null, part) : part));
+}
+
 /** Live text that holds still while some of it is selected, as the seconds in it would tick. */
 export class Prose extends Component {
   shouldComponentUpdate() {
@@ -83,7 +91,7 @@ export class Prose extends Component {
   }
 
   render({ text }) {
-    return el("span.prose", null, text);
+    return el("span.prose", null, withCode(text));
   }
 }
 

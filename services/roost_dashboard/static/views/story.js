@@ -6,7 +6,7 @@ import { entryKey, waitsOf } from "../outlooks.js";
 import { go } from "../place.js";
 import { Pages } from "./listing.js";
 import { sentence } from "./notices.js";
-import { empty, placeLink, shortId, storyLink, whyAndFix } from "./parts.js";
+import { empty, placeLink, shortId, storyLink, whyAndFix, withCode } from "./parts.js";
 import { idOf, subjectOf } from "./subject.js";
 import { reasonBadges } from "./waiting.js";
 
@@ -83,7 +83,7 @@ function events({ data, failure, loading }) {
   };
   return el("div.events", { "aria-busy": loading },
     el("h3", null, "What happened, newest first"),
-    failure && el("p.warning", null, sentence(failure.message)),
+    failure && el("p.warning", null, withCode(sentence(failure.message))),
     !data && !failure && empty("Reading the log…"),
     data?.events.length === 0 && empty("The log has nothing on it up to this moment."),
     el("ol", null, data?.events.map(line).reverse()),
