@@ -1,6 +1,7 @@
 """What the autoscaler needs of a provider, and what a provider is given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any, ClassVar, NamedTuple
 
 from roost.bus.errors import ClusterError
@@ -73,8 +74,11 @@ class Provider(ABC):
     async def terminate(self, instance_id: str) -> None:
         """Start to end it, if it is there and carries this cluster's tag."""
 
-    async def check(self) -> None:
-        """Before a cluster starts: find what would stop every launch, and change nothing."""
+    async def check(self, needed: Collection[str] = ()) -> None:
+        """Before the spec is used: find what would stop every launch, and change nothing.
+
+        It is enough to stop the launches of one of the `needed` node types.
+        """
         await self.instances()
 
     async def reserve(self) -> None:  # noqa: B027

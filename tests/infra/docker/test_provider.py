@@ -176,3 +176,12 @@ async def test_a_container_that_nobody_starts_counts_as_failed(make, never_start
     assert (await provider.instances())["w-1"].presence is Presence.UP
     monkeypatch.setattr(provider_module, "START_PATIENCE_S", 0)
     assert "never started" in await exit_words(provider)
+
+
+async def test_a_stop_at_another_engine_is_not_taken_for_whole(make, monkeypatch, tmp_path):
+    await make().launch(launch())
+    with monkeypatch.context() as patch:
+        patch.setenv("DOCKER_HOST", f"unix://{tmp_path}/other.sock")
+        with pytest.raises(ProviderError, match=r"looked in the Docker engine at .*other\.sock"):
+            await make().release()
+    await make().release()

@@ -16,7 +16,7 @@ from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from tests.infra.ec2.constants import IMAGE, REGION, SOLD_OUT, ZONES
+from tests.infra.ec2.constants import IMAGE, OTHER_ACCOUNT, OTHER_KEY, REGION, SOLD_OUT, ZONES
 
 KEYS = {"AWS_ACCESS_KEY_ID": "made-up", "AWS_SECRET_ACCESS_KEY": "made-up-secret"}
 _STATUSES = {SOLD_OUT: 500, "InternalError": 500, "RequestLimitExceeded": 503, "AuthFailure": 401}
@@ -36,6 +36,11 @@ def refusal(code, message):
     error = f"<Code>{code}</Code><Message>{escape(message)}</Message>"
     body = f"<Response><Errors><Error>{error}</Error></Errors><RequestID>1</RequestID></Response>"
     return Response(body, _STATUSES.get(code, 400))
+
+
+def account_of(request):
+    is_other = f"Credential={OTHER_KEY}/" in request.headers["Authorization"]
+    return OTHER_ACCOUNT if is_other else DEFAULT_ACCOUNT_ID
 
 
 class Cloud:
@@ -121,6 +126,9 @@ class Cloud:
             if fault.times and fault.action == action and fault.where.items() <= form.items():
                 fault.times -= 1
                 return refusal(fault.code, fault.message)
+        if action == "GetCallerIdentity":
+            result = f"<{action}Result><Account>{account_of(request)}</Account></{action}Result>"
+            return Response(f"<Answer>{result}</Answer>")
         if action == "RunInstances":
             return self._run(request, form)
         if action == "GetConsoleOutput":
@@ -164,6 +172,7 @@ class Cloud:
 
     def _forward(self, request, form):
         headers = {"Authorization": request.headers["Authorization"]}
+        headers["x-moto-account-id"] = account_of(request)
         answer = self._moto.test_client().post(
             "/", data=form, headers=headers, base_url=request.host_url
         )

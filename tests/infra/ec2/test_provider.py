@@ -375,3 +375,15 @@ class TestCheck:
             monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{LOOPBACK}:{silent.getsockname()[1]}")
             said = await refusal(new().check())
         assert cause in said and "the head's network" in said
+
+
+async def test_a_stop_that_lists_no_machine_asks_whose_the_credentials_are(cloud, new):
+    await launch(new())
+    cloud.reset()
+    cloud.fail("GetCallerIdentity", "InternalError")
+    assert "may be of another: sts:GetCallerIdentity failed" in await refusal(new().release())
+    cloud.heal()
+    await new().release()
+    cloud.requests.clear()
+    await new().release()
+    assert cloud.sent("GetCallerIdentity") == []

@@ -137,7 +137,7 @@ def _connect() -> docker.DockerClient:
         if isinstance(error.__cause__, OSError):
             raise _unreachable(error) from None
         raise ProviderError(
-            f"cannot use the Docker engine{_place()}: {str(error).rstrip('. ')}. "
+            f"cannot use {engine_name()}: {str(error).rstrip('. ')}. "
             "Check DOCKER_HOST, DOCKER_TLS_VERIFY and DOCKER_CERT_PATH"
         ) from None
 
@@ -150,8 +150,9 @@ def _unreachable(error: BaseException) -> ProviderError:
     if isinstance(error, PermissionError):
         fix = "Run Roost as a user who may open its socket, such as one in the docker group"
     words = getattr(error, "strerror", None) or error
-    return ProviderError(f"cannot reach the Docker engine{_place()}: {words}. {fix}")
+    return ProviderError(f"cannot reach {engine_name()}: {words}. {fix}")
 
 
-def _place() -> str:
-    return f" at {host}" if (host := os.environ.get("DOCKER_HOST")) else ""
+def engine_name() -> str:
+    host = os.environ.get("DOCKER_HOST")
+    return f"the Docker engine at {host}" if host else "the default Docker engine"

@@ -6,16 +6,18 @@ import ipaddress
 import random
 import threading
 import time
+from collections.abc import Collection
 from typing import Any
 
 from roost.core.scaling.reconcile import Presence, Sighting
 from roost.core.spec import ClusterSpec, NodeType
 from roost_autoscaler.providers.docker import container
 from roost_autoscaler.providers.docker.container import CLUSTER_LABEL, GPUS_LABEL, INSTANCE_LABEL
-from roost_autoscaler.providers.docker.engine import Engine, NoImage
+from roost_autoscaler.providers.docker.engine import Engine, NoImage, engine_name
 from roost_autoscaler.providers.docker.settings import HOST_NETWORK, Settings, settings_for
 from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
 from roost_autoscaler.providers.invitation import Invitation, invite
+from roost_autoscaler.providers.places import Places
 
 # A container that stays unstarted for this long was left by an autoscaler that died.
 START_PATIENCE_S = 90.0
@@ -32,6 +34,7 @@ class DockerProvider(Provider):
     def __init__(self, site: Site, spec: ClusterSpec) -> None:
         super().__init__(site, spec)
         self._engine = Engine()
+        self._places = Places(site)
         self._tag = f"{CLUSTER_LABEL}={site.cluster_id}"
         self._choosing_gpus = threading.Lock()
         # A pull can take longer than a call may. By instance id: its image, and the launch.
@@ -40,15 +43,18 @@ class DockerProvider(Provider):
         # By container id.
         self._unstarted_since_s: dict[str, float] = {}
 
-    async def check(self) -> None:
+    async def check(self, needed: Collection[str] = ()) -> None:
         await self.instances()
         usable = [each for each in self.spec.types.values() if self.spec.bounds[each.name].maximum]
         missing = []
-        for settings in map(self._settings_for, usable):
+        for node_type in usable:
+            settings = self._settings_for(node_type)
             await asyncio.to_thread(self._engine.check_network, settings.network)
             try:
                 await asyncio.to_thread(self._engine.check_image, settings.image)
             except ProviderError as error:
+                if node_type.name in needed:
+                    raise
                 missing.append(error)
         if missing and len(missing) == len(usable):
             raise missing[0]
@@ -82,6 +88,9 @@ class DockerProvider(Provider):
             delayed[1].cancel()
         for each in await asyncio.to_thread(self._containers_of, instance_id):
             await asyncio.to_thread(self._engine.remove, each["Id"])
+
+    async def release(self) -> None:
+        self._places.check_off(engine_name(), "Give DOCKER_HOST the value that it had then")
 
     async def close(self) -> None:
         tasks = [*self._pulls.values(), *(task for _, task in self._delayed.values())]
@@ -117,6 +126,7 @@ class DockerProvider(Provider):
         """In one thread, so that a cancelled launch leaves no container half made."""
         if (id := self._create(launch, settings, invitation)) is None:
             return
+        self._places.note(engine_name())
         try:
             self._engine.start(id, container.secrets_archive(invitation))
         except ProviderError:

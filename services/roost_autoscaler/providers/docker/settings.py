@@ -9,7 +9,7 @@ import msgspec
 from roost.core.spec import NodeType
 from roost_autoscaler.providers.interface import ProviderError
 
-# For the compose override, which knows the names of its project's image and network.
+# Internal: for the compose override, which knows the names of its project's image and network.
 IMAGE_VARIABLE = "ROOST_DOCKER_IMAGE"
 NETWORK_VARIABLE = "ROOST_DOCKER_NETWORK"
 HOST_NETWORK = "host"

@@ -5,7 +5,7 @@ import random
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import boto3
 from botocore import xform_name
@@ -18,6 +18,7 @@ from roost_autoscaler.providers.ec2.errors import NO_REGION_FIX, Ec2Error, Kind,
 from roost_autoscaler.providers.interface import ProviderError
 
 Json = dict[str, Any]
+_Service = Literal["ec2", "sts"]
 
 FIRST_PAUSE_S = 0.5
 LONGEST_PAUSE_S = 10.0
@@ -39,7 +40,7 @@ class Api:
         self._region = region
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="ec2")
         self._lock = threading.Lock()
-        self._client: BaseClient | None = None
+        self._clients: dict[str, BaseClient] = {}
         # By action, as EC2 limits the rate of each by itself.
         self._unthrottled: Counter[str] = Counter()
 
@@ -73,8 +74,8 @@ class Api:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        if self._client:
-            self._client.close()
+        for client in list(self._clients.values()):
+            client.close()
 
     async def _try(self, action: str, parameters: Json) -> Json:
         loop = asyncio.get_running_loop()
@@ -87,22 +88,23 @@ class Api:
         return answer
 
     def _send(self, action: str, parameters: Json) -> Json:
+        service: _Service = "sts" if action == "GetCallerIdentity" else "ec2"
         try:
-            return dict(getattr(self._connected(), xform_name(action))(**parameters))
+            return dict(getattr(self._connected(service), xform_name(action))(**parameters))
         except (BotoCoreError, ClientError, ResponseParserError) as raised:
-            error = explain(action, raised)
+            error = explain(f"{service}:{action}", raised)
         if error.kind is Kind.CREDENTIALS:
             # A client keeps the keys that it first found, and a new one finds renewed ones.
             with self._lock:
-                self._client = None
+                self._clients.clear()
         raise error
 
-    def _connected(self) -> BaseClient:
+    def _connected(self, service: _Service) -> BaseClient:
         # Not from the environment, which may name another region by the time of `roost down`.
         if not self._region:
             raise ProviderError(f"the cluster file names no region. {NO_REGION_FIX}")
         with self._lock:
-            if self._client is None:
+            if service not in self._clients:
                 config = Config(
                     connect_timeout=CONNECT_TIMEOUT_S,
                     read_timeout=READ_TIMEOUT_S,
@@ -111,11 +113,11 @@ class Api:
                 )
                 session = boto3.Session(region_name=str(self._region))
                 try:
-                    self._client = session.client("ec2", config=config)
+                    self._clients[service] = session.client(service, config=config)
                 except ValueError as error:
                     fix = "Check provider.region and AWS_ENDPOINT_URL"
                     raise ProviderError(f"cannot call EC2: {error}. {fix}") from None
-            return self._client
+            return self._clients[service]
 
 
 def filters(wanted: dict[str, str]) -> Json:

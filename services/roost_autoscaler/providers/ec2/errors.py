@@ -115,10 +115,11 @@ _BAD_HEADER = "Invalid header value"
 
 
 def explain(action: str, error: Exception) -> Ec2Error:
+    """`action` is as in an IAM policy: ec2:RunInstances."""
     if isinstance(error, exceptions.ClientError):
         said = error.response.get("Error", {})
         code = said.get("Code", "")
-        cause = f"ec2:{action} failed with {code}: {_brief(said.get('Message') or '')}"
+        cause = f"{action} failed with {code}: {_brief(said.get('Message') or '')}"
         for pattern, kind, fix in _BY_CODE:
             if re.fullmatch(pattern, code):
                 return Ec2Error(kind, cause, fix)
@@ -126,9 +127,9 @@ def explain(action: str, error: Exception) -> Ec2Error:
             return Ec2Error(Kind.UNANSWERED, cause, "If it lasts, see the AWS Health Dashboard")
         return Ec2Error(Kind.REFUSED, cause, _CONFIG_FIX)
     if _BAD_HEADER in str(error):
-        cause = f"cannot call ec2:{action}: the AWS credentials have a line break in them"
+        cause = f"cannot call {action}: the AWS credentials have a line break in them"
         return Ec2Error(Kind.CREDENTIALS, cause, "Remove it, as from a file saved on Windows")
-    cause = f"cannot call ec2:{action}: {_brief(_URL_PASSWORD.sub('', str(error)))}"
+    cause = f"cannot call {action}: {_brief(_URL_PASSWORD.sub('', str(error)))}"
     for classes, kind, fix in _BY_CLASS:
         if isinstance(error, classes):
             return Ec2Error(kind, cause, fix)

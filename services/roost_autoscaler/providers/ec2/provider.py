@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import structlog
@@ -28,6 +28,7 @@ from roost_autoscaler.providers.ec2.request import (
 from roost_autoscaler.providers.ec2.user_data import Patience, last_words, user_data
 from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
 from roost_autoscaler.providers.invitation import Invitation, invite
+from roost_autoscaler.providers.places import Places
 
 # However often the log wakes the autoscaler.
 LIST_GAP_S = 1.0
@@ -39,6 +40,7 @@ SOLD_OUT_S = 300.0
 MAX_SPENT_TOKENS = 10
 
 _CONSOLE_TIMEOUT_S = 5.0
+_ACCOUNT_FIX = "Set AWS_PROFILE, or the key variables, to credentials of that account"
 # A cluster that is only being checked has no head yet.
 _NO_INVITATION = Invitation("head:1", {TOKEN.file: b"none"})
 
@@ -66,6 +68,9 @@ class Ec2Provider(Provider):
         super().__init__(site, spec)
         self._api = Api(self.settings.get("region"))
         self._inventory = Inventory()
+        self._places = Places(site)
+        # Whose machines were listed last.
+        self._account = ""
         self._list_at_s = 0.0
         # By node type and subnet.
         self._sold_out_s: dict[tuple[str, str], float] = {}
@@ -114,7 +119,7 @@ class Ec2Provider(Provider):
         listed = await self._list(instance_id)
         await self._end(self._inventory.of(instance_id), listed)
 
-    async def check(self) -> None:
+    async def check(self, needed: Collection[str] = ()) -> None:
         await self._list()
         for name, node_type in self.spec.types.items():
             if self.spec.bounds[name].maximum:
@@ -129,9 +134,21 @@ class Ec2Provider(Provider):
         listed = await self._list()
         for record in self._inventory.records():
             await self._end([record], listed)
+        await self._check_off_account()
 
     async def close(self) -> None:
         self._api.close()
+
+    async def _check_off_account(self) -> None:
+        """STS is asked only if no machine shows the account, as a private VPC may not reach it."""
+        if not (noted := self._places.noted()):
+            return
+        try:
+            account = self._account or (await self._api.call("GetCallerIdentity", {}))["Account"]
+        except ProviderError as error:
+            cause = f"these credentials may be of another: {error}"
+            raise self._places.unseen(noted[0], cause) from None
+        self._places.check_off(_place(account), _ACCOUNT_FIX)
 
     async def _list(self, instance_id: str = "") -> set[str]:
         """Bring the inventory up to date. Returns EC2's ids of those seen to have our tags."""
@@ -141,14 +158,17 @@ class Ec2Provider(Provider):
             "DescribeInstances", "Reservations", parameters | {"MaxResults": PAGE_SIZE}
         )
         ours = [
-            described
+            (reservation["OwnerId"], described)
             for reservation in reservations
             for described in reservation["Instances"]
             # Checked again here, since a filter reads * and ? as wildcards.
             if wanted.items() <= (tags := tags_of(described)).items() and INSTANCE_TAG in tags
         ]
-        self._inventory.update(ours, time.monotonic())
-        return {described["InstanceId"] for described in ours}
+        self._account = ours[0][0] if ours else ""
+        if not all(is_over(described) for _, described in ours):
+            self._places.note(_place(self._account))
+        self._inventory.update((described for _, described in ours), time.monotonic())
+        return {described["InstanceId"] for _, described in ours}
 
     async def _end(self, records: Iterable[Record], listed: set[str]) -> None:
         """The one place that terminates: what has our tags now, or has just been given them."""
@@ -191,6 +211,7 @@ class Ec2Provider(Provider):
                 if instance_id in self._inventory.chosen():
                     return
                 continue
+            self._places.note(_place(answer["OwnerId"]))
             described = answer["Instances"][0]
             if not is_over(described) and not self._inventory.was_ended(described["InstanceId"]):
                 self._inventory.add(instance_id, described, time.monotonic(), order.subnet_id)
@@ -230,3 +251,7 @@ class Ec2Provider(Provider):
 
     def _tags(self, instance_id: str) -> dict[str, str]:
         return {CLUSTER_TAG: self.site.cluster_id, INSTANCE_TAG: instance_id}
+
+
+def _place(account: str) -> str:
+    return f"AWS account {account}"

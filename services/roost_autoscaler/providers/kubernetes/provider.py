@@ -4,6 +4,7 @@ import base64
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Collection
 from datetime import datetime
 from http import HTTPStatus
 
@@ -89,7 +90,7 @@ class KubernetesProvider(Provider):
                 PODS, name, pod["metadata"]["uid"], gracePeriodSeconds=STOP_GRACE_S
             )
 
-    async def check(self) -> None:
+    async def check(self, needed: Collection[str] = ()) -> None:
         await self._watch.pods()
         # A pod that could be made but not deleted would leak.
         await self._find(_TRIAL_ID)
@@ -99,7 +100,7 @@ class KubernetesProvider(Provider):
         await self._read_options()
         await self._keep_secret(_TRIAL_INVITATION, dry_run=True)
         await self._keep_pod_group(dry_run=True)
-        await self._try_templates()
+        await self._try_templates(needed)
 
     async def reserve(self) -> None:
         credentials.pin(self.site, await self._api.context())
@@ -185,8 +186,8 @@ class KubernetesProvider(Provider):
                 await self._keep_pod_group()
         return await self._pod_group.wait(volcano.members(pods, owner))
 
-    async def _try_templates(self) -> None:
-        """A refusal that may pass stops nothing while another group can start."""
+    async def _try_templates(self, needed: Collection[str]) -> None:
+        """A refusal that may pass stops nothing while another group can start, unless needed."""
         types = [each for each in self.spec.node_types if self.spec.bounds[each.name].maximum]
         refusals = []
         for node_type in types:
@@ -197,10 +198,11 @@ class KubernetesProvider(Provider):
                 await self._api.create(PODS, pod, dry_run=True)
             except Refusal as refusal:
                 error = ProviderError(f"group {node_type.name}: {refusal}")
-                if refusal.http_status in _INVALID:
+                if refusal.over_quota:
+                    continue
+                if refusal.http_status in _INVALID or node_type.name in needed:
                     raise error from None
-                if not refusal.over_quota:
-                    refusals.append(error)
+                refusals.append(error)
         if refusals and len(refusals) == len(types):
             raise refusals[0]
 
