@@ -1,1 +1,1 @@
-"""What each command does. `roost_cli.main` imports one of these only when it is run."""
+"""What each command does. `roost_cli.definitions` imports one of these only when it is run."""

@@ -14,6 +14,7 @@ import roost
 from roost.bus.errors import ClusterError
 from roost.config.reader import read_cluster
 from roost.core.spec import ClusterSpec
+from roost.core.why.phrases import counted
 from roost.exceptions import RayError
 from roost.util import placement_group, remove_placement_group
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
@@ -21,7 +22,7 @@ from roost_cli.control import progress
 from roost_cli.control.client import Client
 from roost_cli.local import lifecycle, services
 from roost_cli.output import status_page
-from roost_cli.output.display import console, counted, show, spinner, text
+from roost_cli.output.display import console, show, spinner, text
 from roost_cli.output.messages import print_json
 
 CLUSTER_FILE = b"""

@@ -12,11 +12,12 @@ from rich.live import Live
 from rich.segment import Segment
 
 from roost.bus.errors import ClusterError
+from roost.core.why.phrases import counted
 from roost.history.clock import iso_time, local_time
 from roost.v1.control_plane_pb2 import GetStatusResponse
 from roost_cli.control.client import Client
 from roost_cli.output import status_page
-from roost_cli.output.display import console, counted, show, text
+from roost_cli.output.display import console, show, text
 
 INTERVAL_S = 1.0
 # Longer than a failover, which then passes unseen.

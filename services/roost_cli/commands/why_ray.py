@@ -3,8 +3,9 @@
 import time
 
 from roost.core.spec import ClusterSpec
+from roost.core.why.phrases import counted
 from roost_cli.inputs.source import Source
-from roost_cli.output.display import counted, show, spinner
+from roost_cli.output.display import show, spinner
 from roost_cli.output.messages import print_json, warn
 from roost_cli.ray_cluster.connection import TESTED_VERSION, Connection, is_tested
 from roost_cli.ray_cluster.diagnosis import diagnose

@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from roost.bus.errors import ClusterError
-from roost.bus.first_spec import first_spec, store_first_spec
+from roost.bus.first_spec import store_first_spec
 from roost.bus.home import CLUSTER_ID, REDIS_URL, STOP_COMMAND, TOKEN, Home
 from roost.bus.ids import new_id
 from roost.config.reader import read_content
@@ -38,7 +38,7 @@ def prepare(
 ) -> None:
     """Secrets are made once: what Redis holds and the nodes that run are found only with them."""
     if home.spec_file.exists():
-        _check_resumes(home, spec)
+        stored.check_resumes(home, spec, delete_with=_DELETE)
     _check_provider(spec.provider)
     fresh = {
         TOKEN: os.urandom(24).hex(),
@@ -75,20 +75,6 @@ def _check_provider(provider: str) -> None:
             "provider docker needs the engine's socket: remove `provider` from the file, or add "
             "docker-compose.containers.yml as its first lines say"
         )
-
-
-def _check_resumes(home: Home, spec: ClusterSpec) -> None:
-    earlier = first_spec(home)
-    afresh = f"or delete the cluster first, with `{_DELETE}`"
-    if (earlier.name, earlier.provider) != (spec.name, spec.provider):
-        raise InvalidInput(
-            f"the volumes hold the cluster {earlier.name} (provider {earlier.provider}), and the "
-            f"file describes {spec.name} (provider {spec.provider}): use the earlier file, {afresh}"
-        )
-    try:
-        stored.check_resumes(home, spec)
-    except InvalidInput as error:
-        raise InvalidInput(f"{error}. Undo that change, {afresh}") from None
 
 
 def _become_owner_of(folder: Path) -> None:

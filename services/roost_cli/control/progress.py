@@ -12,13 +12,14 @@ from collections import Counter
 
 from roost.bus.errors import ClusterError
 from roost.core.errors import InvalidInput
+from roost.core.why.phrases import counted
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli.control.client import Client
 from roost_cli.local import services
 from roost_cli.local.lifecycle import LocalCluster
 from roost_cli.local.supervisor import START_TIMEOUT_S
 from roost_cli.output import status_page
-from roost_cli.output.display import counted, duration, note, spinner
+from roost_cli.output.display import duration, note, spinner
 
 POLL_S = 0.1
 _WATCH_POLL_S = 0.3

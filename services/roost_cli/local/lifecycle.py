@@ -13,7 +13,9 @@ from pathlib import Path
 
 from roost.bus.errors import ClusterError
 from roost.bus.first_spec import store_first_spec
-from roost.bus.home import CLUSTER_ID, Home
+from roost.bus.home import CLUSTER_ID, STOP_COMMAND, Home
+from roost.bus.home_format import check_home_format
+from roost.bus.last_words import ERROR
 from roost.core.spec import ClusterSpec
 from roost_cli.local import ledger, log_files, services, stored
 from roost_cli.local.provider_calls import ERRAND_TIMEOUT_S
@@ -44,7 +46,7 @@ class LocalCluster:
             check_none_runs(self.home)
             self.resumed = stored.exists(self.home)
             if self.resumed:
-                stored.check_resumes(self.home, spec)
+                stored.check_resumes(self.home, spec, delete_with="roost down")
             else:
                 self._clear_home()
                 store_first_spec(self.home, spec)
@@ -95,7 +97,7 @@ class LocalCluster:
         return output.readline().decode(errors="replace").strip() if output else ""
 
     def _failure(self, line: str) -> ClusterError:
-        return ClusterError(line.removeprefix("error: ") or "the cluster was stopped as it started")
+        return ClusterError(line.removeprefix(ERROR) or "the cluster was stopped as it started")
 
 
 @contextlib.contextmanager
@@ -109,6 +111,15 @@ def throwaway(spec: ClusterSpec) -> Iterator[LocalCluster]:
     finally:
         if not ledger.running(home, services.SUPERVISOR):
             shutil.rmtree(home.path, ignore_errors=True)
+
+
+def check_is_ours(home: Home) -> None:
+    """Services in other containers would run on with their state deleted."""
+    if command := home.get(STOP_COMMAND):
+        raise ClusterError(
+            f"{home.path} belongs to a cluster that `roost up` did not start: "
+            f"to delete that cluster, run `{command}` where it was started"
+        )
 
 
 def check_none_runs(home: Home) -> None:
@@ -136,6 +147,7 @@ def _lock(home: Home, wait_s: float) -> Iterator[int]:
     except OSError as error:
         raise ClusterError(f"cannot use {home.path} as a home: {error.strerror}") from None
     try:
+        check_home_format(home)
         deadline = time.monotonic() + wait_s
         while True:
             if wait_s:

@@ -1,19 +1,21 @@
-"""Before `up` uses a provider: can its nodes join, may it spend, and can it launch?"""
+"""Before a file's provider is used: can its nodes join, may it spend, and can it launch?"""
 
 import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from roost.bus.errors import ClusterError
-from roost.bus.first_spec import store_first_spec
+from roost.bus.first_spec import first_spec, store_first_spec
 from roost.bus.home import CLUSTER_ID, LOOPBACK, Home
 from roost.bus.ids import new_id
-from roost.core.errors import InvalidInput
+from roost.core.errors import InvalidInput, Refused
 from roost.core.providers import PROCESS_PROVIDER, PROVIDERS
 from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec
+from roost.core.why.phrases import counted
 from roost_cli.local import services
 from roost_cli.local.provider_calls import run_errand
-from roost_cli.output.display import counted, spinner
+from roost_cli.output.display import spinner
 from roost_cli.output.messages import printable, warn
 
 _OR_REHEARSE = "or add --local to rehearse the nodes on this machine"
@@ -32,12 +34,38 @@ def clear_to_launch(spec: ClusterSpec, host: str | None, agreed: bool) -> None:
             warn(f"--host {host} is loopback: nodes on other machines will start, and fail to join")
         if not agreed:
             _ask(spec)
-    with spinner(f"Checking provider {spec.provider}"), tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         home = Home(Path(folder))
         home.store(CLUSTER_ID, new_id())
-        store_first_spec(home, spec)
-        if cause := run_errand(services.environment(home), "--check", f"--host={host or LOOPBACK}"):
+        if cause := _dry_run(home, spec, host or LOOPBACK):
             raise ClusterError(f"nothing was started: {cause}")
+
+
+def clear_to_apply(home: Home, spec: ClusterSpec, host: str, running: Collection[str]) -> None:
+    """A change replaces the workers of the `running` node types, so those must launch."""
+    if (first := first_spec(home)).provider == PROCESS_PROVIDER:
+        return
+    from roost.core.decide.calls import changed_spec
+
+    try:
+        changed_spec(first, spec)
+    except (Refused, InvalidInput):
+        return  # The GCS refuses it too, and says why.
+    if not (cause := _dry_run(home, spec, host, running)):
+        return
+    # The autoscaler may have credentials that this command lacks.
+    if _dry_run(home, first, host):
+        warn(f"the file is applied untried, as the cluster's first one fails here too: {cause}")
+    else:
+        raise InvalidInput(f"nothing was changed: {cause}")
+
+
+def _dry_run(home: Home, spec: ClusterSpec, host: str, needed: Collection[str] = ()) -> str:
+    """Returns why it failed, if it did."""
+    with spinner(f"Checking provider {spec.provider}"), tempfile.TemporaryDirectory() as folder:
+        store_first_spec(Home(Path(folder)), spec)
+        flags = f"--host={host}", *(f"--needed={name}" for name in needed)
+        return run_errand(services.environment(home), f"--check={folder}", *flags)
 
 
 def spending(spec: ClusterSpec) -> str:

@@ -2,10 +2,10 @@
 
 import subprocess
 
+from roost.bus.last_words import last_words
 from roost_cli.local import services
 
 ERRAND_TIMEOUT_S = 300.0
-_MAX_LAST_CHARS = 600
 
 
 def run_errand(environment: dict[str, str], *flags: str) -> str:
@@ -23,13 +23,4 @@ def run_errand(environment: dict[str, str], *flags: str) -> str:
         )
     except subprocess.TimeoutExpired:
         return f"the provider had not finished after {ERRAND_TIMEOUT_S:.0f} s"
-    return last_words(done.stderr) if done.returncode else ""
-
-
-def last_words(output: str) -> str:
-    """Why a process failed, from what it wrote."""
-    lines = [line for line in output.splitlines() if line.strip()]
-    errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-    if errors:
-        return errors[-1]
-    return " / ".join(line.strip() for line in lines[-3:])[-_MAX_LAST_CHARS:] or "it gave no reason"
+    return (last_words(done.stderr) or "it gave no reason") if done.returncode else ""

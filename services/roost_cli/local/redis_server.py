@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from roost.bus.addresses import advertised_address
 from roost.bus.errors import ClusterError
 from roost.bus.home import REDIS_URL, Home
-from roost_cli.local.stored import free_port
+from roost_cli.local.ports import free_port
 
 DATA_FOLDER = "redis-data"
 

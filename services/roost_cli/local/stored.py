@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,32 +36,23 @@ def exists(home: Home) -> bool:
     return bool(home.stored(HEAD_PORT) and home.stored(CLUSTER_ID) and home.spec_file.exists())
 
 
-def check_resumes(home: Home, spec: "ClusterSpec") -> None:
+def check_resumes(home: Home, spec: "ClusterSpec", delete_with: str) -> None:
     """Starting another cluster in its place would lose its log, and any instances it has."""
     from roost.bus.first_spec import first_spec
     from roost.core.decide.calls import changed_spec
 
     earlier = first_spec(home)
+    or_afresh = f"or delete the cluster first, with `{delete_with}`"
     if (earlier.name, earlier.provider) != (spec.name, spec.provider):
         raise ClusterError(
-            f"{home.path} holds the stopped cluster {earlier.name} (provider {earlier.provider}): "
-            "resume it with `roost up` and its own file, or delete it with `roost down`"
+            f"{home.path} holds the stopped cluster {earlier.name} (provider {earlier.provider}), "
+            f"and the file describes {spec.name} (provider {spec.provider}): resume it with its "
+            f"own file, {or_afresh}"
         )
     # The GCS would refuse the file only once it runs, and stopping then would fail what had begun.
     try:
         changed_spec(earlier, spec)
     except (Refused, InvalidInput) as refusal:
-        raise InvalidInput(f"cannot resume the cluster {earlier.name}: {refusal}") from None
-
-
-def free_port(host: str, preferred: int = 0) -> int:
-    """Whoever knew a resumed cluster's port finds it there again, unless it has been taken."""
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, preferred))
-            return int(probe.getsockname()[1])
-    except (OSError, TypeError) as error:
-        if preferred:
-            return free_port(host)
-        raise ClusterError(f"cannot listen on {host}: {error}") from None
+        raise InvalidInput(
+            f"cannot resume the cluster {earlier.name}: {refusal}. Undo that change, {or_afresh}"
+        ) from None

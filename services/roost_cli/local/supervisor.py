@@ -19,15 +19,17 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from roost.bus.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, LOOPBACK, REDIS_URL, TLS_CERT, TOKEN, Home
 from roost.bus.ids import new_id
+from roost.bus.last_words import ERROR, last_words, tail_of
 from roost.bus.sockets import listen, web_url
 from roost_cli.local import ledger, log_files, services, stored
 from roost_cli.local.certificates import set_up_tls
-from roost_cli.local.provider_calls import last_words
+from roost_cli.local.ports import free_port
 from roost_cli.local.redis_server import DATA_FOLDER, RedisServer
 from roost_cli.local.teardown import GRACE_S, stop_cluster
 
@@ -41,7 +43,6 @@ _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 10.0
 # A service that ran this long starts again without the pause that its earlier deaths earned.
 _HEALTHY_S = 10.0
-_LOG_TAIL_BYTES = 8192
 
 
 class _Stop(Exception):
@@ -79,7 +80,7 @@ class Supervisor:
         home.forget(ADDRESS)
         resuming, port = stored.exists(home), options.port
         if resuming:
-            port = port or stored.free_port(options.host, int(home.require(stored.HEAD_PORT)))
+            port = port or free_port(options.host, int(home.require(stored.HEAD_PORT)))
         else:
             home.store(CLUSTER_ID, new_id())
             home.forget(TOKEN)
@@ -142,7 +143,7 @@ class Supervisor:
             return
         host = options.dashboard_host or options.host
         try:
-            listener = listen(host, options.dashboard_port or stored.free_port(host, earlier_port))
+            listener = listen(host, options.dashboard_port or free_port(host, earlier_port))
         except ClusterError as error:
             self._do_without_dashboard(error)
             return
@@ -233,13 +234,13 @@ class Supervisor:
         _log(f"starting {service.name} again in {service.pause_s:g} s: {cause}")
 
     def _failure(self, service: _Service, what: str) -> ClusterError:
-        with open(self._log_of(service), "rb") as log:
-            log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
-            words = last_words(log.read().decode(errors="replace"))
+        tail = tail_of(self._log_of(service)).strip()
+        # Of one that hangs, the last ordinary entry says what it waits for.
+        words = last_words(tail) or tail.rpartition("\n")[2] or "it gave no reason"
         return ClusterError(f"{service.name} {what}: {words}")
 
-    def _log_of(self, service: _Service) -> str:
-        return str(self._home.folder(services.LOGS) / f"{service.name}.log")
+    def _log_of(self, service: _Service) -> Path:
+        return self._home.folder(services.LOGS) / f"{service.name}.log"
 
 
 def _signal_pipe() -> int:
@@ -288,7 +289,7 @@ def main() -> None:
     except _Stop:
         pass
     except (ClusterError, OSError) as error:
-        _say(f"error: {error}")
+        _say(f"{ERROR}{error}")
         sys.exit(1)
     finally:
         if supervisor.abandoned:

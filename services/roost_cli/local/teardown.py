@@ -7,6 +7,7 @@ import shutil
 from roost.bus.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, CLUSTER_ID, HOME_VARIABLE, LOG_MARK, REDIS_URL, TOKEN, Home
+from roost.bus.home_format import FORMAT
 from roost_cli.local import ledger, services
 from roost_cli.local.certificates import forget_tls
 from roost_cli.local.provider_calls import run_errand
@@ -42,6 +43,7 @@ def stop_cluster(home: Home, keep_state: bool = False) -> None:
     if home.stored(CLUSTER_ID):
         _forget_state(home)
     home.spec_file.unlink(missing_ok=True)
+    home.forget(FORMAT)
 
 
 def _stop_instances(home: Home) -> None:

@@ -9,11 +9,11 @@ from rich.text import Text
 from roost.config.reading import Cluster
 from roost.core.gang import Gang
 from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
+from roost.core.why.phrases import counted
 from roost_cli.inputs.cluster_file import Found, Loaded, count_errors
 from roost_cli.output.display import (
     Cell,
     Phrases,
-    counted,
     duration,
     exact_amounts,
     labelled,

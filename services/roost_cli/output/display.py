@@ -195,7 +195,3 @@ def worker_range(least: int, most: int) -> str:
     if most == MAX_WORKERS:
         return f"{least:,} or more"
     return f"{most:,}" if least == most else f"{least:,} to {most:,}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

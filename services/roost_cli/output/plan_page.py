@@ -13,11 +13,11 @@ from rich.text import Text
 
 from roost.core.preview import Preview, Waits
 from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec
+from roost.core.why.phrases import counted
 from roost.core.workload import Groups, Tasks
 from roost_cli.output.display import (
     MAX_ROWS,
     Cell,
-    counted,
     exact_amount,
     exact_amounts,
     labelled,

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from roost.bus.as_json import to_json
 from roost.core.spec import MAX_WORKERS
+from roost.core.why.phrases import counted
 from roost.history.clock import iso_time
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost.v1.status_pb2 import Actor, Group, Instance, Job, Node, NodeType, Waiting
@@ -23,7 +24,6 @@ from roost_cli.output.display import (
     amount,
     amounts,
     bar,
-    counted,
     duration,
     in_order,
     labelled,
@@ -225,17 +225,18 @@ def waiting_list(entries: Sequence[Waiting], past: bool = False) -> RenderableTy
         return text("Nothing was waiting." if past else "Nothing is waiting.")
     parts: list[RenderableType] = []
     for entry in entries:
-        parts += ["", _waiting_entry(entry)]
+        parts += ["", waiting_entry(entry)]
     return Stack(*parts[1:])
 
 
-def _waiting_entry(entry: Waiting) -> RenderableType:
+def waiting_entry(entry: Waiting, timed: bool = True) -> RenderableType:
     many = entry.count > 1
     subject = f"{counted(entry.count, entry.kind) if many else entry.kind} {entry.name}".strip()
+    waited = f", for {duration(entry.waiting_s)}" * timed
     title = Text.assemble(
         state(entry.reason, entry.outlook),
         text(f" ({entry.outlook}): "),
         text(subject, "bold"),
-        text(f", for {duration(entry.waiting_s)}, id {entry.id}", "dim"),
+        text(f"{waited}, id {entry.id}", "dim"),
     )
     return labelled(title, {"why": entry.detail, "fix": entry.fix})

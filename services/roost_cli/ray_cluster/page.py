@@ -5,13 +5,15 @@ from typing import Any
 
 from rich.console import RenderableType
 from rich.padding import Padding
-from rich.text import Text
 
 from roost.bus.as_json import to_json
 from roost.core.quantities import format_units, to_number, to_numbers
 from roost.v1.status_pb2 import Waiting
-from roost_cli.output.display import MAX_ROWS, counted, duration, labelled, state, table, text
+from roost_cli.output.display import MAX_ROWS, table, text
+from roost_cli.output.status_page import waiting_entry
 from roost_cli.ray_cluster.entries import Diagnosis, Finding, Spot, Subject
+
+_ID_CHARS = 12
 
 
 def diagnosis_json(diagnosis: Diagnosis, address: str, version: str) -> dict[str, Any]:
@@ -62,7 +64,9 @@ def diagnosis_page(diagnosis: Diagnosis, title: str, nothing: str) -> Iterator[R
     if not diagnosis.entries:
         yield from ("", text(nothing))
     for subject, finding in _folded(diagnosis.entries):
-        yield from ("", _entry(_waiting(subject, finding, diagnosis.time_ms)))
+        entry = _waiting(subject, finding, diagnosis.time_ms)
+        entry.id = entry.id[:_ID_CHARS]
+        yield from ("", waiting_entry(entry, timed=bool(entry.waiting_s)))
         if finding.assignment:
             yield from ("", Padding(_assignment(finding.assignment[:MAX_ROWS]), (0, 0, 0, 7)))
         if (more := len(finding.assignment) - MAX_ROWS) > 0:
@@ -80,18 +84,6 @@ def _folded(entries: Sequence[tuple[Subject, Finding]]) -> list[tuple[Subject, F
         first, so_far = folded.get(key, (subject, finding._replace(times=0)))
         folded[key] = first, so_far._replace(times=so_far.times + finding.times)
     return list(folded.values())
-
-
-def _entry(entry: Waiting) -> RenderableType:
-    kind = counted(entry.count, entry.kind) if entry.count > 1 else entry.kind
-    waited = f", for {duration(entry.waiting_s)}" if entry.waiting_s else ""
-    title = Text.assemble(
-        state(entry.reason, entry.outlook),
-        text(f" ({entry.outlook}): "),
-        text(f"{kind} {entry.name}".strip(), "bold"),
-        text(f"{waited}, id {entry.id[:12]}", "dim"),
-    )
-    return labelled(title, {"why": entry.detail, "fix": entry.fix})
 
 
 def _assignment(spots: Sequence[Spot]) -> RenderableType:

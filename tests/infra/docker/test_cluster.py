@@ -84,3 +84,15 @@ def test_another_type_stands_in_for_one_that_the_engine_refuses(image, start_clu
     for _ in range(2):
         cluster.json("submit", "--detach", "--cpu=1", "--", "sleep", "600")
     wait_until(lambda: nodes(cluster, "roost.node-type=cheap"), PATIENCE_S)
+
+
+def test_apply_keeps_a_types_workers_if_its_new_image_is_missing(image, registry, start_cluster):
+    kept = {"resources": SMALL, "min_workers": 1}
+    file = cluster_file(image, kept=kept, other={"resources": {"x": 1}})
+    cluster = start_cluster(file)
+    before = nodes(cluster)
+    kept["node_config"] = {"image": f"{registry[0]}/{unique_name()}"}
+    done = cluster.roost("apply", cluster.write("mistyped.yaml", file))
+    assert done.returncode == 2 and "nothing was changed: Docker cannot find" in done.stderr
+    assert [each["state"] for each in cluster.status()["instances"]] == ["RUNNING"]
+    assert nodes(cluster) == before

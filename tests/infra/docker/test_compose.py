@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from roost_cli.local import stored
+from roost_cli.local.ports import free_port
 from tests.infra.docker.engine import TOP, containers, docker, inspect, nodes_of, unique_name
 from tests.integration.viewer import Viewer
 from tests.serve.web import Web
@@ -37,7 +37,7 @@ class Stack:
         self._options += [f"--file={file}" for file in (*files, build)]
         self._env = os.environ | {
             "ROOST_PORT": "0",
-            "ROOST_DASHBOARD_PORT": str(stored.free_port("127.0.0.1")),
+            "ROOST_DASHBOARD_PORT": str(free_port("127.0.0.1")),
         }
         if (host := os.environ.get("DOCKER_HOST", "")).startswith("unix://"):
             self._env["ROOST_DOCKER_SOCKET"] = host.removeprefix("unix://")

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.infra.ec2.clusters import MACHINE, PATIENCE_S, UP, cluster_file, eventually
+from tests.infra.ec2.constants import OTHER_ACCOUNT, OTHER_KEY
 
 NO_KEYS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
 
@@ -71,6 +72,38 @@ def test_an_up_or_down_that_may_have_left_instances_says_so_and_the_next_down_en
     assert len(cloud.alive()) == 1
     assert cluster.roost("down").returncode == 0
     assert cloud.alive() == []
+
+
+def test_down_with_the_credentials_of_another_account_does_not_claim_success(cloud, cluster):
+    start_up(cloud, cluster)
+    eventually(lambda: list(cluster.home.glob("launched-in-*")))
+    signal_the_head(cluster, signal.SIGSTOP)
+    signal_the_head(cluster, signal.SIGKILL)
+    eventually(lambda: not cluster.processes())
+
+    done = cluster.roost("down", env={"AWS_ACCESS_KEY_ID": OTHER_KEY})
+    assert (done.returncode, done.stdout, len(cloud.alive())) == (1, "", 1)
+    assert f"account 123456789012, and this looked in AWS account {OTHER_ACCOUNT}" in done.stderr
+
+    # The instance itself shows that the account is the right one.
+    cloud.fail("GetCallerIdentity", "AccessDenied")
+    assert cluster.json("down") == {"stopped": True}
+    assert cloud.alive() == list(cluster.home.glob("launched-in-*")) == []
+
+
+def test_apply_keeps_the_workers_if_their_replacements_could_not_launch(cloud, cluster):
+    cluster.up(one_worker(), *UP)
+    mistyped = cluster.write("new.yaml", one_worker(MACHINE | {"ImageId": "ami-0"}))
+    done = cluster.roost("apply", mistyped)
+    assert done.returncode == 2
+    assert "nothing was changed: node type w: ec2:RunInstances failed" in done.stderr
+    assert [each["state"] for each in cluster.status()["instances"]] == ["RUNNING"]
+
+    # The autoscaler has credentials, so lacking them here must not keep anyone from saving money.
+    suspended = cluster_file({"w": {"node_config": MACHINE, "suspend": True}})
+    done = cluster.roost("apply", cluster.write("new.yaml", suspended), env=NO_KEYS)
+    assert done.returncode == 0 and "applied untried" in done.stderr
+    eventually(lambda: not cloud.alive())
 
 
 def test_an_up_that_is_killed_leaves_no_instance(cloud, cluster):

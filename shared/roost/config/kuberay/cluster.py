@@ -56,7 +56,7 @@ _IDLE_TIMEOUT_S = 60
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
-def read_cluster(
+def read_section(
     owner: Value, section: Value, format: str, submitter: Mapping[str, int] | None = None
 ) -> tuple[Cluster, list[Finding]]:
     """`owner` is the whole object, and `section` the part of it that describes the cluster."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from roost.config.findings import Finding
 from roost.config.keys import misspelt_keys, unused_keys, warning
-from roost.config.kuberay.cluster import read_cluster
+from roost.config.kuberay.cluster import read_section
 from roost.config.reading import Reading
 from roost.config.value import Value
 from roost.core.spec import MAX_WORKERS
@@ -103,7 +103,7 @@ def read(document: Value) -> Reading:
     metadata = _mapping(
         values, name=_leaf(values, name), labels=values["labels"], annotations=values["annotations"]
     )
-    cluster, findings = read_cluster(_mapping(document, metadata=metadata), spec, "Helm values")
+    cluster, findings = read_section(_mapping(document, metadata=metadata), spec, "Helm values")
     return Reading([cluster], [*findings, *_findings(written, [each for _, each in workers])])
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from roost.config.findings import Finding, Unreadable
 from roost.config.keys import misspelt_keys, required, unused_keys, warning
 from roost.config.kuberay import job
-from roost.config.kuberay.cluster import CLUSTER_KEYS, name_of, read_cluster
+from roost.config.kuberay.cluster import CLUSTER_KEYS, name_of, read_section
 from roost.config.kuberay.demands import Demand, fit_findings
 from roost.config.kuberay.serve import read_serve_config
 from roost.config.reading import Cluster, Reading
@@ -86,12 +86,12 @@ def _read(kind: str, section: Value) -> Reading:
 
 
 def _ray_cluster(owner: Value, spec: Value) -> Reading:
-    cluster, findings = read_cluster(owner, spec, "KubeRay RayCluster")
+    cluster, findings = read_section(owner, spec, "KubeRay RayCluster")
     return Reading([cluster], findings)
 
 
 def _ray_service(owner: Value, spec: Value) -> Reading:
-    cluster, findings = read_cluster(
+    cluster, findings = read_section(
         owner, required(spec, "rayClusterConfig"), "KubeRay RayService"
     )
     serve, demands, found = read_serve_config(spec["serveConfigV2"])
@@ -112,7 +112,7 @@ def _ray_job(owner: Value, spec: Value) -> Reading:
         )
         return Reading([], [*findings, elsewhere])
     section = required(spec, "rayClusterSpec")
-    cluster, found = read_cluster(owner, section, "KubeRay RayJob", job.submitter(spec))
+    cluster, found = read_section(owner, section, "KubeRay RayJob", job.submitter(spec))
     return _with_workload(cluster, [job.entrypoint(spec)], findings + found)
 
 

@@ -7,6 +7,9 @@ from typer import Argument, Option
 
 from roost.core.errors import InvalidInput
 
+# Whatever follows the first word that is not an option belongs to the user's program.
+REST_IS_THEIRS = {"allow_interspersed_args": False}
+
 
 def checked_host(host: str | None) -> str | None:
     # A socket reads an empty host as every interface, which an unset variable must not bring about.
@@ -33,7 +36,10 @@ Pick = Annotated[
 JobId = Annotated[str, Argument(metavar="ID", help="A job's id, the start of one, or its name.")]
 Json = Annotated[bool, Option("--json", help="Write only JSON to stdout.")]
 Id = Annotated[
-    str, Argument(metavar="ID", help="An id, the start of one, or a name.", show_default=False)
+    str,
+    Argument(
+        metavar="ID", help="Only this: an id, the start of one, or a name.", show_default=False
+    ),
 ]
 At = Annotated[
     str | None,
@@ -49,7 +55,14 @@ Local = Annotated[
 Host = Annotated[
     str, Option(metavar="HOST", callback=checked_host, help="The address to listen on.")
 ]
-Port = Annotated[int, Option(min=0, max=65535, metavar="PORT", help="0 picks a free port.")]
+
+
+def port_option(what: str) -> object:
+    help = f"{what}  [default: a free one]"
+    return Option(min=0, max=65535, metavar="PORT", help=help, show_default=False)
+
+
+Port = Annotated[int, port_option("The port to listen on.")]
 
 
 def cluster_option(help: str) -> object:

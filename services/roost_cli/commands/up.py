@@ -1,7 +1,4 @@
-"""up, down and apply.
-
-gRPC is imported late: `down` never needs it, and `up` loads it while the services start.
-"""
+"""up: start a cluster, and leave it running. gRPC is imported while the services start."""
 
 import os
 import socket
@@ -9,7 +6,7 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, LOOPBACK, REDIS_URL, STOP_COMMAND, Home
+from roost.bus.home import ADDRESS, LOOPBACK, REDIS_URL, Home
 from roost.bus.processes import start_time_s
 from roost.config.kuberay.volcano import owner_of
 from roost_cli.commands import dashboard
@@ -47,7 +44,7 @@ class Serving(NamedTuple):
 
 def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: bool) -> None:
     loaded, home = cluster_file.load_to_run(source), Home.current()
-    _check_is_ours(home)
+    lifecycle.check_is_ours(home)
     spec = cluster_file.startable(loaded, rehearse)
     lifecycle.check_none_runs(home)
     preflight.clear_to_launch(spec, serving.host, agreed=yes)
@@ -114,15 +111,6 @@ def _deploy_at_start(
         return None
 
 
-def _check_is_ours(home: Home) -> None:
-    """Its services are in other containers, and would run on with their state deleted."""
-    if command := home.get(STOP_COMMAND):
-        raise ClusterError(
-            f"{home.path} belongs to a cluster that `roost up` did not start: "
-            f"to delete that cluster, run `{command}` where it was started"
-        )
-
-
 def _wait_for_lost_nodes(client: "Client") -> None:
     """The log has the nodes of the last run as alive until the GCS misses their reports."""
     here, deadline = socket.gethostname(), time.monotonic() + _LOST_NODES_PATIENCE_S
@@ -132,47 +120,3 @@ def _wait_for_lost_nodes(client: "Client") -> None:
             for node in client.status().nodes
         ):
             time.sleep(_POLL_S)
-
-
-def down(*, json: bool) -> None:
-    home = Home.current()
-    _check_is_ours(home)
-    if (named := home.get(ADDRESS)) != (own := home.stored(ADDRESS)):
-        raise ClusterError(
-            f"{ADDRESS.variable} names the cluster at {named}, which was not started under "
-            f"{home.path}: run `roost down` where it was started"
-            + (f", or unset {ADDRESS.variable} to stop the one at {own}" if own else "")
-        )
-    try:
-        with spinner("Stopping the cluster"):
-            stopped = lifecycle.stop(home)
-    except KeyboardInterrupt:
-        warn("some instances may still run: run `roost down` again to be sure")
-        raise
-    if json:
-        print_json({"stopped": stopped})
-    elif stopped:
-        show("Stopped the cluster and every instance that it launched.")
-    else:
-        show(text(f"No cluster is running under {home.path}."))
-
-
-def apply(source: Source, *, json: bool) -> None:
-    from roost_cli.control.client import Client
-
-    loaded = cluster_file.load_to_run(source)
-    spec, client = loaded.cluster().spec, Client.find()
-    client.apply(spec.to_proto())
-    deployed = applications.deploy(loaded, source.file, client, os.environ)
-    status = client.status()
-    if status.provider != spec.provider:
-        note(f"the nodes stay local processes: only `roost up` starts to use {spec.provider}")
-    if json:
-        findings = [found.to_json() for found in loaded.findings]
-        extras = {"findings": findings, "serve": deployed and deployed._asdict()}
-        print_json(status_page.as_json(status, client.address) | extras)
-    else:
-        show(text(f"Applied {loaded.file}."), status_page.headline(status, client.address))
-        show("", status_page.node_types_table(status))
-        if deployed:
-            show("", *map(text, deployed.lines()))

@@ -1,4 +1,4 @@
-"""The names and options of the commands that each run one service."""
+"""The commands that each run one service."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,13 +8,23 @@ from typer import Option
 
 from roost.bus.home import LOOPBACK
 from roost.core.errors import InvalidInput
+from roost_cli.definitions.help import PlainHelp
+from roost_cli.definitions.parameters import (
+    Host,
+    Json,
+    Local,
+    Pick,
+    Port,
+    Prices,
+    checked_host,
+    cluster_option,
+)
 from roost_cli.inputs.source import optional_source
-from roost_cli.parameters import Host, Json, Local, Pick, Port, Prices, cluster_option
 
 app = typer.Typer()
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def gcs(
     file: Annotated[Path | None, cluster_option("The node types of a new cluster.")] = None,
     local: Local = False,
@@ -32,7 +42,7 @@ def gcs(
     by_hand.gcs(optional_source(file, prices, pick), local, host=host, port=port)
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def raylet(
     address: Annotated[
         str | None, Option(metavar="HEAD", help="Join the cluster whose head is at HOST:PORT.")
@@ -43,22 +53,41 @@ def raylet(
     ] = None,
     pick: Pick = None,
     node_type: Annotated[str | None, Option(metavar="TYPE", help="The node's type.")] = None,
-    num_cpus: Annotated[str | None, Option(metavar="N", help="In place of those found.")] = None,
-    num_gpus: Annotated[str | None, Option(metavar="N", help="In place of those found.")] = None,
-    memory: Annotated[str | None, Option(metavar="SIZE", help="Bytes, or as in 64Gi.")] = None,
-    resources: Annotated[str | None, Option(metavar="JSON", help='As in {"licence": 2}.')] = None,
-    labels: Annotated[str | None, Option(metavar="JSON", help='As in {"zone": "a"}.')] = None,
+    num_cpus: Annotated[
+        str | None, Option(metavar="N", help="CPUs, in place of those found.")
+    ] = None,
+    num_gpus: Annotated[
+        str | None, Option(metavar="N", help="GPUs, in place of those found.")
+    ] = None,
+    memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Memory, in bytes or as in 64Gi.")
+    ] = None,
+    resources: Annotated[
+        str | None, Option(metavar="JSON", help='Other resources, as in {"licence": 2}.')
+    ] = None,
+    labels: Annotated[
+        str | None, Option(metavar="JSON", help='Labels, as in {"zone": "a"}.')
+    ] = None,
     no_detect: Annotated[
         bool, Option("--no-detect", help="Offer only what the options give.")
     ] = False,
     object_store_memory: Annotated[
         str | None, Option(metavar="SIZE", help="Memory for objects; the rest goes to disk.")
     ] = None,
-    spill_dir: Annotated[str | None, Option(metavar="FOLDER", help="Where that rest goes.")] = None,
+    spill_dir: Annotated[
+        str | None, Option(metavar="FOLDER", help="Where objects go on disk.")
+    ] = None,
     preemption_grace: Annotated[
         str | None, Option(metavar="SECONDS", help="How long it may take to leave after SIGTERM.")
     ] = None,
-    host: Host = LOOPBACK,
+    host: Annotated[
+        str,
+        Option(
+            metavar="HOST",
+            callback=checked_host,
+            help="Where other nodes reach it; auto finds that from --address.",
+        ),
+    ] = LOOPBACK,
     port: Port = 0,
 ) -> None:
     """Run a raylet, which makes this machine a node.
@@ -74,7 +103,7 @@ def raylet(
     by_hand.raylet(source, node_type, head, memory, no_detect=no_detect, **offer, **place, **store)
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def autoscaler(
     host: Host = LOOPBACK,
     port: Port = 0,
@@ -91,7 +120,7 @@ def autoscaler(
     by_hand.autoscaler(host=host, port=port, stop_instances=stop_instances)
 
 
-@app.command()
+@app.command(cls=PlainHelp)
 def dashboard(
     link: Annotated[
         bool, Option("--link", help="Print the link that signs in to one that runs, and exit.")
@@ -110,9 +139,9 @@ def dashboard(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Run a dashboard: a read-only page, and /metrics for Prometheus.
+    """Run a dashboard, or print the link to one.
 
-    It finds the cluster as other commands do. `roost up` starts one by itself.
+    It serves a read-only page, and /metrics for Prometheus. `roost up` starts one by itself.
     """
     if link and (host != LOOPBACK or port or allow_host):
         raise InvalidInput("--link starts no dashboard, so drop --host, --port and --allow-host")

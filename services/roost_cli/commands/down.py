@@ -1,0 +1,30 @@
+"""down: stop the home's cluster, and delete its state."""
+
+from roost.bus.errors import ClusterError
+from roost.bus.home import ADDRESS, Home
+from roost_cli.local import lifecycle
+from roost_cli.output.display import show, spinner, text
+from roost_cli.output.messages import print_json, warn
+
+
+def down(*, json: bool) -> None:
+    home = Home.current()
+    lifecycle.check_is_ours(home)
+    if (named := home.get(ADDRESS)) != (own := home.stored(ADDRESS)):
+        raise ClusterError(
+            f"{ADDRESS.variable} names the cluster at {named}, which was not started under "
+            f"{home.path}: run `roost down` where it was started"
+            + (f", or unset {ADDRESS.variable} to stop the one at {own}" if own else "")
+        )
+    try:
+        with spinner("Stopping the cluster"):
+            stopped = lifecycle.stop(home)
+    except KeyboardInterrupt:
+        warn("some instances may still run: run `roost down` again to be sure")
+        raise
+    if json:
+        print_json({"stopped": stopped})
+    elif stopped:
+        show("Stopped the cluster and every instance that it launched.")
+    else:
+        show(text(f"No cluster is running under {home.path}."))

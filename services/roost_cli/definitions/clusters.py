@@ -1,0 +1,190 @@
+"""The commands that read a cluster file, or start, change or stop a cluster."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from roost.bus.home import LOOPBACK
+from roost.core.errors import InvalidInput
+from roost_cli.definitions.help import PlainHelp
+from roost_cli.definitions.parameters import (
+    REST_IS_THEIRS,
+    File,
+    Json,
+    Local,
+    Pick,
+    Prices,
+    checked_host,
+    cluster_option,
+    port_option,
+)
+from roost_cli.inputs.source import Source, optional_source
+
+MAX_GCS_REPLICAS = 9
+
+app = typer.Typer()
+
+
+@app.command(cls=PlainHelp)
+def demo(json: Json = False) -> None:
+    """Take a short tour on a throw-away cluster."""
+    from roost_cli.commands import demo
+
+    demo.tour(json=json)
+
+
+@app.command(cls=PlainHelp)
+def check(file: File, prices: Prices = None, pick: Pick = None, json: Json = False) -> None:
+    """Show what a cluster file means, and find its mistakes.
+
+    It needs no cluster. It exits 1 if a finding is an error, and 2 if the file cannot be read.
+    """
+    from roost_cli.commands import check
+
+    raise typer.Exit(check.check(Source(file, prices, pick), json=json))
+
+
+@app.command(cls=PlainHelp)
+def plan(
+    file: File,
+    workload: Annotated[
+        Path | None,
+        Argument(
+            metavar="WORKLOAD",
+            help="Tasks and groups. Without it: the file's own work, or else its minimum.",
+            readable=False,
+        ),
+    ] = None,
+    prices: Prices = None,
+    pick: Pick = None,
+    everything: Annotated[bool, Option("--all", help="Cut no list short.")] = False,
+    json: Json = False,
+) -> None:
+    """Show what would launch, at what price, and what would wait.
+
+    It needs no cluster. It exits 1 if work would wait or a finding is an error, and 2 if a file
+    cannot be read.
+    """
+    from roost_cli.commands import plan
+
+    source = Source(file, prices, pick)
+    raise typer.Exit(plan.plan(source, workload, everything=everything, json=json))
+
+
+@app.command(cls=PlainHelp, context_settings=REST_IS_THEIRS)
+def run(
+    script: Annotated[str, Argument(metavar="SCRIPT", help="A Python script.")],
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="ARG", help="Passed to the script as they are.")
+    ] = None,
+    file: Annotated[
+        Path | None, cluster_option("Use a throw-away local cluster with these node types.")
+    ] = None,
+    as_ray: Annotated[
+        bool, Option("--as-ray", help="Make `import ray` give Roost, in workers too.")
+    ] = False,
+    prices: Prices = None,
+    pick: Pick = None,
+) -> None:
+    """Run a Python script, and exit with its status.
+
+    Without --cluster, its init() joins the running cluster, or starts one if there is none.
+    """
+    from roost_cli.commands import run
+
+    source = optional_source(file, prices, pick)
+    raise typer.Exit(run.run(script, arguments or [], source=source, as_ray=as_ray))
+
+
+@app.command(cls=PlainHelp)
+def up(
+    file: File,
+    local: Local = False,
+    prices: Prices = None,
+    pick: Pick = None,
+    gcs_replicas: Annotated[
+        int,
+        Option(
+            min=1,
+            max=MAX_GCS_REPLICAS,
+            metavar="N",
+            help="GCS processes: one leads, and the rest stand by.",
+        ),
+    ] = 1,
+    host: Annotated[
+        str | None,
+        Option(
+            "--host",
+            metavar="HOST",
+            callback=checked_host,
+            help=f"The address to listen on, and that nodes reach.  [default: {LOOPBACK}]",
+        ),
+    ] = None,
+    port: Annotated[int, port_option("The head's port.")] = 0,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask before spending money.")] = False,
+    tls: Annotated[
+        bool, Option("--tls", help="Encrypt gRPC, with a new certificate if none is set.")
+    ] = False,
+    dashboard: Annotated[
+        bool,
+        Option(
+            "--dashboard/--no-dashboard",
+            help="Start the dashboard, as by default, or do not.",
+            show_default=False,
+        ),
+    ] = True,
+    dashboard_port: Annotated[int, port_option("The dashboard's port.")] = 0,
+    json: Json = False,
+) -> None:
+    """Start a cluster, and leave it running.
+
+    It returns once the minimum workers have joined. It resumes a cluster that was stopped, as by
+    a reboot.
+    """
+    from roost_cli.commands import up
+
+    if dashboard_port and not dashboard:
+        raise InvalidInput("--no-dashboard starts none, so drop --dashboard-port")
+    serving = up.Serving(gcs_replicas, host, port, tls, dashboard_port if dashboard else None)
+    up.up(Source(file, prices, pick), serving, rehearse=local, yes=yes, json=json)
+
+
+@app.command(cls=PlainHelp)
+def down(json: Json = False) -> None:
+    """Stop the cluster and every instance that it launched.
+
+    It also deletes the cluster's history, which `roost export` can save first.
+    """
+    from roost_cli.commands import down
+
+    down.down(json=json)
+
+
+@app.command(cls=PlainHelp)
+def apply(file: File, prices: Prices = None, pick: Pick = None, json: Json = False) -> None:
+    """Change the running cluster to match a file.
+
+    It replaces the node types, limits, prices and applications.
+    """
+    from roost_cli.commands import apply
+
+    apply.apply(Source(file, prices, pick), json=json)
+
+
+@app.command(cls=PlainHelp)
+def drain(
+    node: Annotated[
+        str, Argument(metavar="NODE", help="Its id, the start of that, or its instance's id.")
+    ],
+    deadline: Annotated[
+        str | None, Option(metavar="SECONDS", help="End the work that still runs after this long.")
+    ] = None,
+    detach: Annotated[bool, Option("--detach", help="Do not wait until it has left.")] = False,
+    json: Json = False,
+) -> None:
+    """Move a node's objects, wait for its work, and remove it."""
+    from roost_cli.commands import drain
+
+    drain.drain(node, deadline, detach=detach, json=json)

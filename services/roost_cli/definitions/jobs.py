@@ -1,0 +1,73 @@
+"""The commands about jobs."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from roost_cli.definitions.help import PlainHelp
+from roost_cli.definitions.parameters import (
+    REST_IS_THEIRS,
+    JobId,
+    Json,
+)
+
+app = typer.Typer()
+
+
+@app.command(cls=PlainHelp, context_settings=REST_IS_THEIRS)
+def submit(
+    command: Annotated[
+        list[str], Argument(metavar="COMMAND", help="Put it after --. No shell reads it.")
+    ],
+    cpu: Annotated[str | None, Option(metavar="N", help="CPUs, such as 0.5.  [default: 0]")] = None,
+    gpu: Annotated[str | None, Option(metavar="N", help="Whole GPUs, or a share of one.")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Bytes, or as in 8Gi.")] = None,
+    resource: Annotated[
+        list[str] | None, Option(metavar="NAME=N", help="Any other resource; may be repeated.")
+    ] = None,
+    name: Annotated[
+        str,
+        Option(
+            "--name", metavar="NAME", help="A name to use in place of its id.", show_default=False
+        ),
+    ] = "",
+    priority: Annotated[int, Option(metavar="N", help="Higher goes first.")] = 0,
+    max_resource: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=N", help="A cap on it and all the work it starts; may be repeated."),
+    ] = None,
+    detach: Annotated[bool, Option("--detach", help="Print the job's id and return.")] = False,
+    json: Json = False,
+) -> None:
+    """Run any command as a job.
+
+    It says why the job waits, streams its output, and exits with its status. Ctrl-C cancels it.
+    """
+    from roost_cli.commands import jobs
+
+    shape = jobs.job_shape(cpu, gpu, memory, resource or [])
+    cap = max_resource or []
+    raise typer.Exit(
+        jobs.submit(command, shape, name=name, priority=priority, cap=cap, detach=detach, json=json)
+    )
+
+
+@app.command(cls=PlainHelp)
+def logs(
+    id: JobId,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    json: Json = False,
+) -> None:
+    """Show what a submitted job wrote."""
+    from roost_cli.commands import jobs
+
+    jobs.logs(id, follow=follow, json=json)
+
+
+@app.command(cls=PlainHelp)
+def cancel(id: JobId, json: Json = False) -> None:
+    """End a job and all that it owns."""
+    from roost_cli.commands import jobs
+
+    jobs.cancel(id, json=json)

@@ -1,0 +1,104 @@
+"""The commands that show a cluster's state, now or in the past."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from roost.core.errors import InvalidInput
+from roost_cli.definitions.help import PlainHelp
+from roost_cli.definitions.parameters import (
+    At,
+    Id,
+    Json,
+    LogFile,
+    Pick,
+    cluster_option,
+)
+from roost_cli.inputs.source import optional_source
+
+app = typer.Typer()
+
+
+@app.command(cls=PlainHelp)
+def status(
+    everything: Annotated[
+        bool, Option("--all", help="Include what has ended, and cut no list short.")
+    ] = False,
+    watch: Annotated[bool, Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
+    at: At = None,
+    log: LogFile = None,
+    json: Json = False,
+) -> None:
+    """Show nodes, their usage, and the work that runs or waits."""
+    from roost_cli.commands import state
+
+    state.status(at=at, log=log, everything=everything, watch=watch, json=json)
+
+
+@app.command(cls=PlainHelp)
+def why(
+    id: Id = "",
+    at: At = None,
+    log: LogFile = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Read a running Ray cluster instead, at its HOST:6379."),
+    ] = None,
+    cluster: Annotated[
+        Path | None, cluster_option("With --ray: its cluster file, for node types and caps.")
+    ] = None,
+    pick: Pick = None,
+    json: Json = False,
+) -> None:
+    """Say why work waits, and what would fix it."""
+    source = optional_source(cluster, None, pick)
+    if ray is not None:
+        if at is not None or log is not None:
+            raise InvalidInput("--ray reads the present, so it takes neither --at nor --log")
+        from roost_cli.commands import why_ray
+
+        why_ray.why(id, ray, source, json=json)
+        return
+    if source is not None:
+        raise InvalidInput("--cluster needs --ray ADDRESS: a Roost cluster knows its own file")
+    from roost_cli.commands import state
+
+    state.why(id, at=at, log=log, json=json)
+
+
+@app.command(cls=PlainHelp)
+def history(
+    id: Id = "",
+    since: Annotated[
+        str | None,
+        Option(metavar="TIME", help="As in 23:10, 2026-03-01T23:10Z, or 8h for 8 h ago."),
+    ] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="In the same forms.")] = None,
+    everything: Annotated[bool, Option("--all", help="Go past the last 100 lines.")] = False,
+    log: LogFile = None,
+    json: Json = False,
+) -> None:
+    """Tell what happened, and why.
+
+    ID is of a task, actor, job, group or node. Without one, it tells the cluster's notable events.
+    """
+    from roost_cli.commands import state
+
+    state.history(id, since=since, until=until, log=log, everything=everything, json=json)
+
+
+@app.command(cls=PlainHelp)
+def export(
+    file: Annotated[Path, Argument(metavar="FILE", help="What to write.", readable=False)],
+    json: Json = False,
+) -> None:
+    """Save the cluster's history to a file.
+
+    The file has no code, arguments or environment values. history, status and why read it with
+    --log.
+    """
+    from roost_cli.commands import export
+
+    export.export(file, json=json)
