@@ -29,7 +29,8 @@ class ActorLease(WorkerLease):
         self._began_s = time.monotonic()
         # Its environment's archives, which the work that it submits inherits.
         self._archives: tuple[ObjectId, ...] = ()
-        self._constructor = msgpack.decode(notice.actor.payload, type=p.ActorPayload).constructor
+        self._payload = msgpack.decode(notice.actor.payload, type=p.ActorPayload)
+        self._constructor = self._payload.constructor
         # What was made from its spare, which it may refer to for as long as it lives.
         self._restored: list[ObjectId] = []
         # What it is being built from, if its spare could make up for their loss.
@@ -91,6 +92,10 @@ class ActorLease(WorkerLease):
         self.end(ended.code, detail)
 
     async def _start(self) -> None:
+        if problem := self._payload.why_unreadable():
+            self.status.final = True
+            self.end(1, problem)
+            return
         objects = self.site.home.objects
         objects.hold([self._constructor])
         try:

@@ -203,7 +203,10 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     session.release_now()
     wanted = Name(name=name, namespace=namespace or session.job.namespace)
     spec = session.call(Call(find_actor=wanted)).actor.spec
-    handle = handle_from(msgpack.decode(spec.payload, type=p.ActorPayload).handle)
+    payload = msgpack.decode(spec.payload, type=p.ActorPayload)
+    if problem := payload.why_unreadable():
+        raise ValueError(f"the actor named {name!r} cannot be used, as {problem}")
+    handle = handle_from(payload.handle)
     if not spec.detached and _came_too_late(handle):
         raise ValueError(f"no actor is named {name!r} any more: its last handle has gone")
     return handle

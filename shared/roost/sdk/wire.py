@@ -4,7 +4,6 @@ import hashlib
 import os
 import stat
 import struct
-import sys
 import tempfile
 from collections.abc import Sequence
 from functools import reduce
@@ -16,10 +15,10 @@ from msgspec import msgpack
 
 import roost
 from roost.sdk import protocol
-from roost.sdk.protocol import Message
+from roost.sdk.protocol import PYTHON, Message
 
 # Pickled code runs only on the Python that made it, and messages change between releases.
-VERSIONS = f"Roost {roost.__version__} on Python {sys.version_info[0]}.{sys.version_info[1]}"
+VERSIONS = f"Roost {roost.__version__} on Python {PYTHON}"
 SOCKET_NAME = "socket"
 READ_BYTES = 2**16
 

@@ -1,5 +1,6 @@
 """The names, values and tasks that messages carry, and the base of all messages."""
 
+import sys
 from enum import StrEnum
 
 from msgspec import Struct
@@ -9,6 +10,10 @@ from roost.sdk.protocol.environments import Environment
 # A value above this size is a blob: a file that stays on the node where it was made.
 INLINE_BYTES = 100 * 1024
 CHUNK_BYTES = 2**20
+# Of an actor's payload and spare. They outlive an upgrade, so the records in them (ActorPayload,
+# Constructor, Task, Job, Environment, Value) may only gain fields, last and with a default.
+ACTOR_FORMAT = 1
+PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
 
 # `<node id>@<address>`: enough to reach a raylet, and to tell it from an earlier one there.
 NodeRef = str
@@ -200,6 +205,17 @@ class ActorPayload(Record):
     constructor: ObjectId
     # For a named actor: what `get_actor` returns, pickled.
     handle: bytes
+    # Those of its creator.
+    format: int = ACTOR_FORMAT
+    python: str = PYTHON
+
+    def why_unreadable(self) -> str:
+        """Empty if this process can load the actor's handle, class and arguments."""
+        if self.format > ACTOR_FORMAT:
+            return f"it has format {self.format}, and this Roost reads up to {ACTOR_FORMAT}"
+        if self.python != PYTHON:
+            return f"it was made on Python {self.python}, and this is {PYTHON}: create it again"
+        return ""
 
 
 class Constructor(Record):
