@@ -1,0 +1,18 @@
+"""The imports that a service does without."""
+
+import subprocess
+import sys
+
+SCRIPT = """
+import gc, sys
+from roost.bus.lean_imports import lean_imports
+
+with lean_imports():
+    import structlog
+print("rich" in sys.modules, gc.isenabled())
+import rich.console
+"""
+
+
+def test_an_optional_library_is_left_out_but_can_be_imported_later():
+    assert subprocess.check_output([sys.executable, "-c", SCRIPT], text=True) == "False True\n"
