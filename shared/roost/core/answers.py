@@ -82,19 +82,16 @@ class Reader:
 
     def why(self, query: str) -> list[Waiting]:
         """About all that a user's id, name, or part of one may mean; a job means its work too."""
-        state, demands = self.state, views.everything(self.state)
+        state, demands = self.state, views.unserved(self.state, self._reasons)
         if not query:
             return self._why(demands)
-        ended = [
-            *state.jobs.past.values(),
-            *state.actors.past.values(),
-            *state.groups.past.values(),
-        ]
-        known = [*demands, *ended]
-        ids = {each.id for each in known if each.id == query or has_part(each.name, query)}
-        ids = ids or {demand.id for demand in _matching(known, query)}
-        if not ids:
-            raise Refused("NOT_FOUND", f"no task, actor, job or group is known as {query!r}")
+        ids = _named_by([*demands, *state.jobs.live.values()], query)
+        if not ids and not state.demand(query):
+            tables = state.jobs, state.actors, state.groups
+            known = [*views.everything(state), *(d for each in tables for d in each.past.values())]
+            ids = _named_by(known, query) or {demand.id for demand in _matching(known, query)}
+            if not ids:
+                raise Refused("NOT_FOUND", f"no task, actor, job or group is known as {query!r}")
         return self._why(d for d in demands if d.id in ids or d.job_id in ids)
 
     def find_job(self, query: str) -> Job:
@@ -168,6 +165,11 @@ def _one(table: Table[D], query: str, kind: type[D]) -> D:
         ids = listed([each.id for each in found], last=" or ")
         raise InvalidInput(f"{query!r} could be more than one {kind.kind}: {ids}")
     return _get(table, found[0].id if found else query, kind)
+
+
+def _named_by(demands: list[Demand], query: str) -> set[str]:
+    names = {name for name in {each.name for each in demands} if has_part(name, query)}
+    return {each.id for each in demands if each.id == query or each.name in names}
 
 
 def _matching(demands: Iterable[D], query: str) -> list[D]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
+from operator import itemgetter
 from typing import TypeVar
 
 from roost.core.demands import Actor, Demand, Group, Job
@@ -17,12 +18,13 @@ from roost.v1 import status_pb2 as v1
 from roost.v1.control_plane_pb2 import GetStatusResponse
 
 ENDED_RECORDS_SHOWN = 50
+_OUTLOOKS = {outlook: place for place, outlook in enumerate(Outlook)}
 
 T = TypeVar("T")
 
 
 def status(state: State, now_ms: int) -> GetStatusResponse:
-    spec = state.spec
+    spec, reasons = state.spec, explain(state, now_ms)
     shown = GetStatusResponse(
         cluster_name=spec.name,
         provider=spec.provider,
@@ -34,7 +36,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
         jobs=[job(each, now_ms) for each in _recent(state.jobs) if not state.actors.get(each.id)],
         actors=[actor(each) for each in _recent(state.actors)],
         groups=[group(each) for each in _recent(state.groups)],
-        waiting=why(state, everything(state), explain(state, now_ms), now_ms),
+        waiting=why(state, unserved(state, reasons), reasons, now_ms),
         max_workers=spec.max_workers,
         price_per_hour=price_per_hour(state),
     )
@@ -56,15 +58,36 @@ def everything(state: State) -> list[Demand]:
     return [*jobs, *(demand for table in tables for demand in table.values())]
 
 
+def unserved(state: State, reasons: Mapping[str, list[Reason]]) -> list[Demand]:
+    """All that may have a reason. Most of a large cluster's demands run, and are left out."""
+    ids = [*reasons, *state.unready_actors.difference(reasons)]
+    return [demand for id in ids if (demand := state.demand(id))]
+
+
 def why(
     state: State, demands: Iterable[Demand], reasons: Mapping[str, list[Reason]], now_ms: int
 ) -> list[v1.Waiting]:
     """Worst outlook first, then oldest. One demand's entries stay together, in their order."""
-    found = [(d, reasons.get(d.id) or outside_the_queues(state, d)) for d in demands]
-    found = [(demand, its) for demand, its in found if its]
-    order = list(Outlook)
-    found.sort(key=lambda pair: (min(order.index(r.outlook) for r in pair[1]), pair[0].rank))
-    return [waiting(demand, logged(r), now_ms) for demand, its in found for r in its]
+    found = []
+    # Equal demands share their reasons, so each list is put into words once.
+    worded: dict[int, tuple[int, list[v1.Waiting]]] = {}
+    for demand in demands:
+        if its := reasons.get(demand.id):
+            words = worded[id(its)] = worded.get(id(its)) or _worded(its)
+        elif its := outside_the_queues(state, demand):
+            words = _worded(its)
+        else:
+            continue
+        found.append(
+            (words[0], demand.queued.rank if demand.queued else demand.rank, demand, words)
+        )
+    found.sort(key=itemgetter(0, 1))
+    return [_about(demand, each, now_ms) for _, _, demand, words in found for each in words[1]]
+
+
+def _worded(reasons: list[Reason]) -> tuple[int, list[v1.Waiting]]:
+    """The place of their worst outlook, and entries that lack only their demand."""
+    return min(_OUTLOOKS[r.outlook] for r in reasons), [_entry(logged(r)) for r in reasons]
 
 
 def logged(reason: Reason) -> LoggedReason:
@@ -75,18 +98,25 @@ def logged(reason: Reason) -> LoggedReason:
 
 
 def waiting(demand: Demand, reason: LoggedReason, now_ms: int) -> v1.Waiting:
+    return _about(demand, _entry(reason), now_ms)
+
+
+def _entry(reason: LoggedReason) -> v1.Waiting:
     return v1.Waiting(
-        id=demand.id,
-        kind=demand.kind,
-        name=demand.name,
         count=reason.count,
         reason=reason.code,
         outlook=reason.outlook,
         detail=reason.detail,
         fix=reason.fix,
-        waiting_s=_seconds(now_ms - demand.waiting_since_ms),
-        job_id=demand.job_id,
     )
+
+
+def _about(demand: Demand, entry: v1.Waiting, now_ms: int) -> v1.Waiting:
+    shown = v1.Waiting()
+    shown.CopyFrom(entry)
+    shown.id, shown.kind, shown.name = demand.id, demand.kind, demand.name
+    shown.waiting_s, shown.job_id = _seconds(now_ms - demand.waiting_since_ms), demand.job_id
+    return shown
 
 
 def _obstacle(state: State, node: Node) -> str:

@@ -1,17 +1,19 @@
 """When a home must stop reusing a lease. The task that runs on it always finishes."""
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 
 from roost.core.allowances import allowances, allowances_after, allows, cost_of, times_allowed
 from roost.core.busy_hold import Held, comes_after
-from roost.core.demands import Ask, Backlog, Demand, GroupAsk
-from roost.core.fit import UNLIMITED, copies
-from roost.core.nodes import Lease, LeaseState
+from roost.core.demands import Ask, Backlog, BundleKey, Demand, GroupAsk, Rank
+from roost.core.fit import UNLIMITED, Allocation, Room, copies
+from roost.core.nodes import Lease, LeaseState, Node
 from roost.core.placement import open_nodes, search_on
 from roost.core.reasons import Outlook
 from roost.core.search import Placed
 from roost.core.shapes import ANY_BUNDLE
+from roost.core.sieve import ShapeSieve, ids_in, positions
 from roost.core.state import State
 from roost.core.why.explain import Reason
 from roost.internal.events_pb2 import Event, LeaseChanged
@@ -22,9 +24,32 @@ def recalls(
 ) -> Iterator[Event]:
     claims = _Claims(state, reasons, passed_over)
     for backlog in state.backlogs.values():
-        for lease in (state.leases[id] for id in sorted(backlog.leases)):
-            if lease.state is LeaseState.GRANTED and (why := claims.on(backlog, lease)):
-                yield Event(lease_recalled=LeaseChanged(id=lease.id, detail=why))
+        if backlog.leases:
+            yield from claims.on_leases_of(backlog)
+
+
+class _Rivals:
+    """The waiting asks for one room, a node's or a group's, each with its first demand."""
+
+    def __init__(self, state: State, waiting: list[tuple[Ask | GroupAsk, Demand]]) -> None:
+        self._state, self.waiting = state, waiting
+        # If one lease were not enough, it would only be granted straight back.
+        singles = (pair for pair in waiting if len(pair[0].shapes) == 1)
+        self._singles = sorted(singles, key=lambda pair: pair[1].rank)
+        self._ranks = [demand.rank for _, demand in self._singles]
+        self._sieve = ShapeSieve([ask.shapes[0] for ask, _ in self._singles])
+        self._fitting: dict[tuple[str | BundleKey, Allocation, bool], int] = {}
+
+    def ahead_of(self, backlog: Backlog) -> int:
+        """A mask that has all that may be."""
+        return (1 << bisect_left(self._ranks, _rank_to_beat(backlog))) - 1
+
+    def with_use_for(self, lease: Lease, among: int) -> list[tuple[Ask | GroupAsk, Demand]]:
+        """Those whose amounts would fit if the lease were given back."""
+        key = lease.bundle or lease.node_id, lease.allocation, lease.lent
+        if (mask := self._fitting.get(key)) is None:
+            mask = self._fitting[key] = self._sieve.fitting(_room_without(self._state, lease))
+        return [self._singles[at] for at in positions(mask & among)] if mask & among else []
 
 
 class _Claims:
@@ -33,52 +58,83 @@ class _Claims:
     ) -> None:
         self.state, self.passed_over, self.held = state, passed_over, Held(state)
         self._fits_now = cache(partial(_fits_now, state))
-        self.wanting_room: dict[Ask | GroupAsk, Demand] = {}
         self.capped: dict[Ask | GroupAsk, Demand] = {}
+        by_group: dict[str, list[tuple[Ask | GroupAsk, Demand]]] = {}
         for ask, queue in state.queues.items():
-            if any(reason.outlook is not Outlook.NEVER for reason in reasons[queue[0].id]):
-                (self.wanting_room if allows(state, ask) else self.capped)[ask] = queue[0]
+            if all(reason.outlook is Outlook.NEVER for reason in reasons[queue[0].id]):
+                continue
+            if allows(state, ask):
+                by_group.setdefault(_group_of(ask), []).append((ask, queue[0]))
+            else:
+                self.capped[ask] = queue[0]
+        self._rivals = {id: _Rivals(state, waiting) for id, waiting in by_group.items()}
+        self._draining = {id for id, node in state.nodes.live.items() if node.drain}
+        self._could_use = cache(self._users_of)
+        self._told_apart = ids_in(s for demand in passed_over for s in demand.ask.shapes)
+        self._equal_nodes: dict[str, Node] = {}
 
-    def on(self, backlog: Backlog, lease: Lease) -> str:
-        if self.state.nodes.live[lease.node_id].drain and not lease.bundle:
+    def on_leases_of(self, backlog: Backlog) -> Iterator[Event]:
+        """It looks at a lease only for what could apply to the backlog, which is often nothing."""
+        group_id = _group_of(backlog.ask)
+        rivals = self._rivals.get(group_id)
+        claims: list[Callable[[Lease], Demand | None]] = []
+        if rivals and not backlog.wanted:
+            claims.append(partial(_for_an_idle_lease, rivals))
+        elif rivals and (ahead := rivals.ahead_of(backlog)):
+            claims.append(partial(self._for_room, rivals, ahead, backlog))
+        if backlog.ask.accounts and self.capped:
+            claims.append(partial(self._for_cap, backlog))
+        if not group_id and (passed := [d for d in self.passed_over if comes_after(backlog, d)]):
+            latest = max(demand.passed_since.sequence for demand in passed)
+            claims.append(partial(self._for_a_test, {d.id for d in passed}, latest))
+        bound = not group_id and self.held.binds(backlog)
+        granted = LeaseState.GRANTED
+        for id in sorted(backlog.leases) if claims or bound or self._draining else ():
+            lease = self.state.leases[id]
+            if lease.state is granted and (why := self._why(lease, bound, claims)):
+                yield Event(lease_recalled=LeaseChanged(id=id, detail=why))
+
+    def _why(
+        self, lease: Lease, bound: bool, claims: list[Callable[[Lease], Demand | None]]
+    ) -> str:
+        if lease.node_id in self._draining and not lease.bundle:
             return "its node is draining"
         if lease.lent:
             return ""
-        if self.held.holder and self._is_held(backlog, lease):
+        if bound and self.held.holder and self._is_held(self.held.holder, lease):
             return f"its place is held for {self.held.holder.title}"
-        demand = (
-            self._for_room(backlog, lease)
-            or self._for_cap(backlog, lease)
-            or self._for_a_test(backlog, lease)
-        )
-        return f"{demand.title} waits for it" if demand else ""
+        for claim in claims:
+            if demand := claim(lease):
+                return f"{demand.title} waits for it"
+        return ""
 
-    def _is_held(self, backlog: Backlog, lease: Lease) -> bool:
+    def _is_held(self, holder: Demand, lease: Lease) -> bool:
         """Whether it has some of what the hold still lacks, on its node or under its caps."""
         held, lacking = self.held, set()
-        if held.holder is None or lease.bundle or not held.binds(backlog):
+        if lease.node_id not in held.allocations and not lease.accounts:
             return False
         if allocations := held.allocations.get(lease.node_id):
             room = self.state.nodes.live[lease.node_id].room.copy()
             lacking = {name for each in allocations for name in room.take_what_is_free(each)}
         for left in allowances(self.state, held.accounts.intersection(lease.accounts)).values():
-            cost = cost_of(held.holder.ask)
+            cost = cost_of(holder.ask)
             lacking |= {name for name, units in cost if left.free.get(name, units) < units}
         return any(name in lacking for name, _ in lease.held)
 
-    def _for_room(self, backlog: Backlog, lease: Lease) -> Demand | None:
-        for ask, demand in self.wanting_room.items():
-            if demand is backlog or not _shares_room(ask, lease):
-                continue
-            if not backlog.wanted or (_is_ahead(demand, backlog) and self._would_fit(ask, lease)):
+    def _for_room(
+        self, rivals: _Rivals, ahead: int, backlog: Backlog, lease: Lease
+    ) -> Demand | None:
+        for ask, demand in rivals.with_use_for(lease, ahead):
+            if (
+                _shares_room(ask, lease)
+                and _is_ahead(demand, backlog)
+                and self._would_fit(ask, lease)
+            ):
                 return demand
         return None
 
     def _would_fit(self, ask: Ask | GroupAsk, lease: Lease) -> bool:
-        """If this one lease were not enough, it would only be granted straight back."""
-        room = self.state.room_of(lease).copy()
-        lease.give_back(room)
-        return len(ask.shapes) == 1 and copies(room, ask.shapes[0]) > 0
+        return len(ask.shapes) == 1 and copies(_room_without(self.state, lease), ask.shapes[0]) > 0
 
     def _for_cap(self, backlog: Backlog, lease: Lease) -> Demand | None:
         for ask, demand in self.capped.items() if lease.accounts else ():
@@ -89,21 +145,47 @@ class _Claims:
                     return demand
         return None
 
-    def _for_a_test(self, backlog: Backlog, lease: Lease) -> Demand | None:
+    def _for_a_test(self, passed: set[str], latest: int, lease: Lease) -> Demand | None:
         """A lease from before a demand's wait may run one long task or many short ones.
 
         The first rules out a hold, and the second calls for one. Asking for it back shows which.
         """
-        empty = self.state.nodes.live[lease.node_id].empty
-        for demand in () if lease.bundle else self.passed_over:
-            older = lease.sequence < demand.passed_since.sequence
-            if older and comes_after(backlog, demand):
-                ask = demand.ask
-                same_cap = any(id in ask.accounts for id in lease.accounts)
-                shapes = (shape for shape in set(ask.shapes) if same_cap or copies(empty, shape))
-                if any(shape.amount(name) for shape in shapes for name, _ in lease.held):
-                    return demand
+        if lease.sequence >= latest:
+            return None
+        node = self.state.nodes.live[lease.node_id]
+        if node.id not in self._told_apart:
+            node = self._equal_nodes.setdefault(node.signature, node)
+        for demand in self._could_use(node.id, lease.allocation.amounts, lease.accounts):
+            if lease.sequence < demand.passed_since.sequence and demand.id in passed:
+                return demand
         return None
+
+    def _users_of(
+        self, node_id: str, held: tuple[tuple[str, int], ...], accounts: tuple[str, ...]
+    ) -> list[Demand]:
+        """Those passed over that could use some of what is held on a node, or under these caps."""
+        empty, users = self.state.nodes.live[node_id].empty, []
+        for demand in self.passed_over:
+            ask = demand.ask
+            same_cap = any(id in ask.accounts for id in accounts)
+            shapes = (shape for shape in set(ask.shapes) if same_cap or copies(empty, shape))
+            if any(shape.amount(name) for shape in shapes for name, _ in held):
+                users.append(demand)
+        return users
+
+
+def _for_an_idle_lease(rivals: _Rivals, lease: Lease) -> Demand | None:
+    return next((demand for ask, demand in rivals.waiting if _shares_room(ask, lease)), None)
+
+
+def _group_of(ask: Ask | GroupAsk) -> str:
+    return ask.bundle.group_id if isinstance(ask, Ask) and ask.bundle else ""
+
+
+def _room_without(state: State, lease: Lease) -> Room:
+    room = state.room_of(lease).copy()
+    lease.give_back(room)
+    return room
 
 
 def _fits_now(state: State, ask: Ask | GroupAsk) -> bool:
@@ -125,5 +207,9 @@ def _is_ahead(demand: Demand, backlog: Backlog) -> bool:
     # Age takes no last lease from one class for another that has some: both are to make progress.
     if len(backlog.leases) == 1 and isinstance(demand, Backlog) and demand.leases:
         return (demand.priority, demand.depth) > (backlog.priority, backlog.depth)
-    # A backlog with nothing queued would reuse its lease for a task that is younger than any.
-    return demand.rank < (backlog.rank if backlog.queued else backlog.rank._replace(age=UNLIMITED))
+    return demand.rank < _rank_to_beat(backlog)
+
+
+def _rank_to_beat(backlog: Backlog) -> Rank:
+    """A backlog with nothing queued would reuse its lease for a task that is younger than any."""
+    return backlog.rank if backlog.queued else backlog.rank._replace(age=UNLIMITED)

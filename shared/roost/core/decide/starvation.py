@@ -73,7 +73,10 @@ def hold_times(state: State, candidates: list[Demand], now_ms: int) -> list[int]
     holder = state.demand(hold.demand_id) if hold else None
     times = [*map(_due_ms, candidates), *([_lapse_ms(hold, holder)] if hold and holder else ())]
     # A steady stream gets through its earlier tasks with no change in its count.
-    if any(_has_earlier_tasks(state, b, d) for d in candidates for b in state.backlogs.values()):
+    running = [
+        b for b in state.backlogs.values() if b.leases and state.pulse.oldest_us(b) is not None
+    ]
+    if any(_has_earlier_tasks(state, b, d) for d in candidates for b in running):
         times.append(now_ms + _LOOK_AGAIN_MS)
     return times
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Self
 
 from roost.core.fit import Room
@@ -30,11 +31,9 @@ class Headroom:
     @classmethod
     def of(cls, state: State) -> Self:
         instances = state.instances.live.values()
-        return cls(
-            state.spec,
-            Counter(instance.node_type.name for instance in instances),
-            Counter(instance.node_type.name for instance in instances if stays(state, instance)),
-        )
+        existing = Counter([instance.node_type.name for instance in instances])
+        going = Counter([each.node_type.name for each in instances if not stays(state, each)])
+        return cls(state.spec, existing, existing - going)
 
     def copy(self) -> "Headroom":
         return Headroom(self.spec, self.existing.copy(), self.staying.copy())
@@ -137,8 +136,18 @@ def backed_off(state: State, name: str, now_ms: int) -> bool:
 
 
 def empty_room(node_type: NodeType) -> Room:
-    labels = node_labels(node_type.labels, node_type.name, resources=node_type.resources)
-    return Room.of(node_type.resources, labels)
+    """It is shared, so copy it before taking from it."""
+    return _empty_room(
+        node_type.name, (*node_type.resources.items(),), (*node_type.labels.items(),)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _empty_room(
+    name: str, resources: tuple[tuple[str, int], ...], labels: tuple[tuple[str, str], ...]
+) -> Room:
+    amounts = dict(resources)
+    return Room.of(amounts, node_labels(dict(labels), name, resources=amounts))
 
 
 def size_of(node_type: NodeType) -> int:

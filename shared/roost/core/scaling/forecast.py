@@ -11,13 +11,14 @@ from typing import NamedTuple
 from roost.core.demands import Ask
 from roost.core.fit import UNLIMITED, Room
 from roost.core.nodes import Instance, InstanceState
-from roost.core.scaling.caps import Headroom, backed_off, empty_room, stays
+from roost.core.scaling.caps import Headroom, Pace, backed_off, empty_room, stays
 from roost.core.scaling.earmarks import Intent, Seater
 from roost.core.scaling.packing import plan_greedily
 from roost.core.scaling.plans import Lot, Origin, Plan, Planner, Problem, Want, new_nodes
 from roost.core.scaling.present import Present
 from roost.core.search import Stock
 from roost.core.shapes import Shape
+from roost.core.sieve import RoomSieve
 from roost.core.spec import NodeType
 from roost.core.state import State
 
@@ -68,10 +69,16 @@ class Forecast:
         """The replicas that no work uses or is planned on. A minimum may still need them."""
         seated = {lot.id for lot in self.now.plan.lots if lot.seats}
         seated.update(self.present.held, self.present.busy.allocations)
+        unused = {
+            instance.id
+            for instance in self.state.instances.live.values()
+            if not self._in_use(instance)
+            if stays(self.state, instance) and lot_id(instance) not in seated
+        }
         replicas = [
-            replica
-            for replica in map(self.state.replica, reversed(self.state.replicas))
-            if all(self._unused(host) and lot_id(host) not in seated for host in replica)
+            self.state.replica(id)
+            for id, hosts in (reversed(self.state.replicas.items()) if unused else ())
+            if unused.issuperset(hosts)
         ]
         # Those still starting go first, and then those idle longest.
         return sorted(replicas, key=lambda replica: idle_since_ms(self.state, replica) or 0)
@@ -122,13 +129,16 @@ class Forecast:
         )
         stock = Stock(supplies + beyond, UNLIMITED)
         # Only what this stage buys is new in it.
-        lots = [lot._replace(origin=min(lot.origin, Origin.STARTING)) for lot in plan.lots]
+        new = Origin.NEW
+        lots = [x._replace(origin=Origin.STARTING) if x.origin is new else x for x in plan.lots]
         problem = Problem(_without_seats(lots), stock, self._wants(plan.unseated))
         return _solve(plan_greedily, problem, headroom.copy())
 
     @cached_property
     def floors(self) -> Stage:
         """`request_resources`, on all the capacity of `now` as if none of it were in use."""
+        if not self.state.floors:
+            return _unchanged(self.now)
         spare = {lot_id(host) for replica in self.spare for host in replica}
         ordered = sorted(self.now.plan.lots, key=lambda lot: lot.id in spare)
         lots = [lot._replace(room=self.empty_room(lot)) for lot in ordered]
@@ -144,6 +154,22 @@ class Forecast:
             if not stays(self.state, instance)
             and not any(self._in_use(host) for host in self.state.replica(instance.replica_id))
         ]
+
+    @cached_property
+    def pace(self) -> Pace:
+        """For reading only."""
+        return Pace.of(self.state)
+
+    def is_planned_now(self, lot: Lot) -> bool:
+        return id(lot) in self._planned_now
+
+    @cached_property
+    def _planned_now(self) -> set[int]:
+        return {id(lot) for lot in self.now.plan.lots if lot.seats}
+
+    def sieve(self, rooms: Iterable[Room]) -> RoomSieve:
+        """For the shapes of all the lines."""
+        return RoomSieve(rooms, (shape for line in self.lines for shape in line.ask.shapes))
 
     def empty_room(self, lot: Lot) -> Room:
         if lot.origin is Origin.RUNNING:
@@ -189,9 +215,6 @@ class Forecast:
     def _in_use(self, instance: Instance) -> bool:
         node = self.state.nodes.live.get(instance.node_id)
         return node is not None and node.in_use
-
-    def _unused(self, instance: Instance) -> bool:
-        return stays(self.state, instance) and not self._in_use(instance)
 
 
 def _solve(planner: Planner, problem: Problem, headroom: Headroom) -> Stage:

@@ -1,8 +1,10 @@
 """Where planning starts: the demand that waits, and the nodes that run or are starting."""
 
+import heapq
 from collections import Counter
-from collections.abc import Callable, Mapping
-from itertools import groupby
+from collections.abc import Callable, Iterator, Mapping
+from itertools import groupby, repeat
+from operator import attrgetter
 from typing import NamedTuple
 
 from roost.core.allowances import allowances, charge, cost_of, times_allowed
@@ -10,15 +12,19 @@ from roost.core.busy_hold import Held
 from roost.core.demands import Ask, Demand, Group, GroupAsk
 from roost.core.fit import Room
 from roost.core.holds import Hold, current_holds, set_aside
-from roost.core.nodes import InstanceState, LeaseState, Node, NodeState
+from roost.core.nodes import InstanceState, NodeState
 from roost.core.scaling.caps import Headroom, empty_room
-from roost.core.scaling.packing import plan_greedily
+from roost.core.scaling.packing import plan_each_alone
 from roost.core.scaling.plans import Line, Lot, Origin, Problem, Want
 from roost.core.shapes import Shape
 from roost.core.state import State
 
 # Past this, equal demands are planned together at the place of their oldest.
 MAX_LINES_IN_ORDER = 128
+_NOTHING = Shape()
+
+_Queues = Mapping[Ask | GroupAsk, list[Demand]]
+_Run = tuple[Ask | GroupAsk, list[Demand]]
 
 
 class Present(NamedTuple):
@@ -51,12 +57,12 @@ def admitted(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dict[s
 
 def _seats_under_caps(state: State, asks: list[Ask | GroupAsk]) -> dict[Ask | GroupAsk, int]:
     """How many of each could have a node, as if nothing else waited."""
-    lots, seats = running_and_starting(state) if asks else [], {}
+    wants = []
     for ask in asks:
         wanted = sum(demand.unmet for demand in state.queues[ask])
-        count = min(wanted, times_allowed(allowances(state, ask.accounts), ask))
-        seats[ask] = count and seatable(state, Want(ask, count), lots)
-    return seats
+        wants.append(Want(ask, min(wanted, times_allowed(allowances(state, ask.accounts), ask))))
+    seats = _seatable(state, wants, running_and_starting(state)) if asks else []
+    return dict(zip(asks, seats, strict=True))
 
 
 def present(state: State, admitted: Mapping[str, int]) -> Present:
@@ -66,45 +72,63 @@ def present(state: State, admitted: Mapping[str, int]) -> Present:
     counts = Counter(hold.group.id for each in holds.values() for hold in each)
     whole = {id for id, count in counts.items() if count == len(state.groups.live[id].unplaced)}
     whole |= {id for id in counts if not admitted.get(id, 1)}
-    for lot in (each for each in lots if each.id in holds):
-        if kept := set_aside(lot.room, (h for h in holds[lot.id] if h.group.id not in whole)):
-            held[lot.id] = kept
+    for at, lot in enumerate(lots if holds else ()):
+        if lot.id in holds:
+            lots[at] = lot = lot._replace(room=lot.room.copy())
+            if kept := set_aside(lot.room, (h for h in holds[lot.id] if h.group.id not in whole)):
+                held[lot.id] = kept
     busy = Held(state)
     # If a launch could serve the holder, it is planned like any other demand, and its hold ends.
     if busy.holder and not seatable(state, Want(busy.holder.ask, 1), lots):
-        lots = [lot._replace(room=busy.left_of(lot.room, lot.id)) for lot in lots]
+        for at, lot in enumerate(lots):
+            if lot.id in busy.allocations:
+                lots[at] = lot._replace(room=busy.left_of(lot.room, lot.id))
     return Present(_lines(state, held, admitted), lots, held, busy)
 
 
 def running_and_starting(state: State) -> list[Lot]:
-    alive = (node for node in state.nodes.live.values() if node.state is NodeState.ALIVE)
-    running = [
-        Lot(Origin.RUNNING, node.info.node_type, _room_soon(state, node), node.id)
-        for node in sorted(alive, key=lambda node: node.preference(Shape()))
+    """Most of their rooms are the state's own, so they are good only until it next changes."""
+    alive, running, soon = NodeState.ALIVE, Origin.RUNNING, _rooms_soon(state)
+    nodes = [node for node in state.nodes.live.values() if node.state is alive]
+    nodes.sort(key=lambda node: node.preference(_NOTHING))
+    lots = [
+        Lot(running, node.info.node_type, soon.get(id := node.id, node.room), id) for node in nodes
     ]
-    return running + [
+    launching = InstanceState.LAUNCHING
+    return lots + [
         Lot(Origin.STARTING, instance.node_type.name, empty_room(instance.node_type), instance.id)
         for instance in state.instances.live.values()
-        if instance.state is InstanceState.LAUNCHING
+        if instance.state is launching
     ]
 
 
 def seatable(state: State, want: Want, lots: list[Lot]) -> int:
     """How much of it fits on these, and whatever may still be launched."""
-    stock = Headroom.of(state).stock(state.spec.node_types)
-    return want.times - sum(plan_greedily(Problem(lots, stock, [want])).unseated)
+    return _seatable(state, [want], lots)[0]
 
 
-def _room_soon(state: State, node: Node) -> Room:
-    """A node's room, counting as free what is on its way back."""
-    room = node.room.copy()
-    for lease in (state.leases[id] for id in node.leases):
-        if lease.state is LeaseState.REVOKED and not lease.bundle:
-            lease.give_back(room)
-    for reservation in map(state.reservation, node.bundles):
-        if reservation.ending:
-            room.give(reservation.allocation)
-    return room
+def _seatable(state: State, wants: list[Want], lots: list[Lot]) -> list[int]:
+    plans = plan_each_alone(Problem(lots, Headroom.of(state).stock(state.spec.node_types), wants))
+    return [want.times - sum(plan.unseated) for want, plan in zip(wants, plans, strict=True)]
+
+
+def _rooms_soon(state: State) -> dict[str, Room]:
+    """Of the nodes where something is on its way back, which counts as free."""
+    rooms: dict[str, Room] = {}
+
+    def room_of(node_id: str) -> Room:
+        if node_id not in rooms:
+            rooms[node_id] = state.nodes.live[node_id].room.copy()
+        return rooms[node_id]
+
+    for lease in (state.leases[id] for id in state.revoked):
+        if not lease.bundle:
+            lease.give_back(room_of(lease.node_id))
+    for group in state.groups.live.values():
+        for reservation in group.placed.values():
+            if reservation.ending:
+                room_of(reservation.node_id).give(reservation.allocation)
+    return rooms
 
 
 def _lines(state: State, held: dict[str, list[Hold]], admitted: Mapping[str, int]) -> list[Line]:
@@ -113,27 +137,34 @@ def _lines(state: State, held: dict[str, list[Hold]], admitted: Mapping[str, int
         for group, position in holds:
             held_on.setdefault(group.id, {})[position] = node_id
     lines = [_gathering(state.groups.live[id], nodes) for id, nodes in held_on.items()]
-    waiting = [
-        (number, ask, demand)
-        for number, (ask, queue) in enumerate(state.queues.items())
+    queues = {
+        ask: demands
+        for ask, queue in state.queues.items()
         if isinstance(ask, GroupAsk) or not ask.bundle
-        for demand in queue
-        if demand.id not in held_on and admitted.get(demand.id, 1)
-    ]
-    exact = _runs(sorted(waiting, key=lambda entry: entry[2].rank), admitted)
-    lines += exact if len(exact) <= MAX_LINES_IN_ORDER else _runs(waiting, admitted)
+        if (demands := [d for d in queue if d.id not in held_on and admitted.get(d.id, 1)])
+    }
+    for ask, demands in _in_order(queues) or _by_priority(queues):
+        lines.append(Line(ask, demands, [admitted.get(d.id, d.unmet) for d in demands], ask))
     return sorted(lines, key=lambda x: (-x.demands[0].priority, not x.held, x.demands[0].rank))
 
 
-def _runs(
-    waiting: list[tuple[int, Ask | GroupAsk, Demand]], admitted: Mapping[str, int]
-) -> list[Line]:
-    lines = []
-    for _, entries in groupby(waiting, key=lambda entry: (entry[0], entry[2].priority)):
-        run = list(entries)
-        ask, demands = run[0][1], [demand for _, _, demand in run]
-        lines.append(Line(ask, demands, [admitted.get(d.id, d.unmet) for d in demands], ask))
-    return lines
+def _by_priority(queues: _Queues) -> Iterator[_Run]:
+    for ask, queue in queues.items():
+        yield from ((ask, list(run)) for _, run in groupby(queue, attrgetter("priority")))
+
+
+def _in_order(queues: _Queues) -> list[_Run]:
+    """Runs of equal demands, just as they will be served. Empty if there are too many."""
+    if len(queues) > MAX_LINES_IN_ORDER:
+        return []
+    asks, runs = list(queues), list[_Run]()
+    numbered = [zip(queue, repeat(number)) for number, queue in enumerate(queues.values())]
+    served = heapq.merge(*numbered, key=lambda entry: entry[0].rank)
+    for (number, _), run in groupby(served, lambda entry: (entry[1], entry[0].priority)):
+        if len(runs) == MAX_LINES_IN_ORDER:
+            return []
+        runs.append((asks[number], [demand for demand, _ in run]))
+    return runs
 
 
 def _gathering(group: Group, nodes: dict[int, str]) -> Line:

@@ -2,22 +2,17 @@
 
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from roost.core.demands import GroupAsk
 from roost.core.scaling.caps import Pace
 from roost.core.scaling.cheapest import plan_cheapest
 from roost.core.scaling.earmarks import Earmarker, Intent
-from roost.core.scaling.forecast import (
-    Forecast,
-    idle_since_ms,
-    lot_id,
-)
+from roost.core.scaling.forecast import Forecast, idle_since_ms, lot_id
 from roost.core.scaling.plans import Origin, new_nodes
 from roost.core.scaling.present import admitted, present
 from roost.core.state import State
-from roost.core.why.impossible import is_possible
+from roost.core.why.impossible import Judge
 from roost.internal.reports_pb2 import Launch, Proposal, Purpose
 
 # Bounds one report. The rest follows in the next round, which these launches set off.
@@ -37,7 +32,7 @@ class Advice(NamedTuple):
 
 
 def propose(state: State, now_ms: int, intents: Sequence[Intent] = ()) -> Advice:
-    start = present(state, admitted(state, partial(is_possible, state)))
+    start = present(state, admitted(state, Judge(state).is_possible))
     forecast = Forecast(state, now_ms, start, plan_cheapest, intents)
     proposal = Proposal(sequence=state.sequence)
     awaited = _awaited(forecast)

@@ -1,8 +1,9 @@
 """A reason for everything that waits. Codes are worked out at once, and words only when asked."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import groupby, repeat
 from typing import NamedTuple
 
 from roost.core.demands import Actor, ActorState, Ask, BundleKey, Demand, Group
@@ -10,7 +11,6 @@ from roost.core.fit import Room, copies
 from roost.core.knot import Knot, half_placed
 from roost.core.nodes import Lease
 from roost.core.reasons import Code, Outlook, Wording
-from roost.core.scaling.caps import Pace
 from roost.core.scaling.forecast import Forecast
 from roost.core.scaling.packing import plan_greedily
 from roost.core.scaling.plans import Lot, Origin, Plan, Planner
@@ -18,9 +18,11 @@ from roost.core.scaling.present import admitted, present
 from roost.core.shapes import Shape
 from roost.core.state import State
 from roost.core.why import growth, holders
+from roost.core.why.busy import Busy, being_freed
 from roost.core.why.deadlock import deadlock
-from roost.core.why.impossible import Verdict, impossible, impossible_afresh, impossible_floor
-from roost.core.why.limits import job_limit
+from roost.core.why.held import HeldForOther
+from roost.core.why.impossible import Judge, Verdict
+from roost.core.why.limits import JobLimits
 from roost.core.why.phrases import needs
 from roost.core.why.preparing import preparing_env
 
@@ -43,7 +45,10 @@ class _Part(NamedTuple):
 
 
 def explain(state: State, now_ms: int) -> dict[str, list[Reason]]:
-    """By demand id, for all that the scheduler has yet to serve, and floors that cannot be met."""
+    """By demand id, for all that the scheduler has yet to serve, and floors that cannot be met.
+
+    Equal demands may share one list.
+    """
     reasons: dict[str, list[Reason]] = {}
     if state.queues:
         reasons = foresee(state, now_ms)[1]
@@ -52,7 +57,7 @@ def explain(state: State, now_ms: int) -> dict[str, list[Reason]]:
             # Work inside a group takes its outlook from the group's.
             reasons |= _inside_groups(state, reasons | stuck) | stuck
     for floor in state.floors.values():
-        if verdict := impossible_floor(state, floor):
+        if verdict := Judge(state).on_floor(floor):
             reasons[floor.id] = [_never(verdict, 1)]
     _add_preparing(state, reasons, now_ms)
     return reasons
@@ -70,7 +75,7 @@ def _deadlocks(state: State, reasons: dict[str, list[Reason]]) -> dict[str, list
         for each in queue
     }
     for group in half_placed(state):
-        if group.id in found and (verdict := impossible_afresh(state, group)):
+        if group.id in found and (verdict := Judge(state).on_whole_group(group)):
             found[group.id] = [_never(verdict, 1)]
     return found
 
@@ -118,21 +123,22 @@ def foresee(
 ) -> tuple[Forecast, dict[str, list[Reason]]]:
     """The forecast for all that is possible, and the reasons of the demand outside groups."""
     reasons: dict[str, list[Reason]] = {}
-    allowed = admitted(state, lambda ask: not impossible(state, ask))
+    judge, limits = Judge(state), JobLimits(state)
+    allowed = admitted(state, lambda ask: not judge.on_ask(ask))
     start, lines = present(state, allowed), []
     for line in start.lines:
-        if verdict := impossible(state, line.ask):
+        if verdict := judge.on_ask(line.ask):
             reasons |= {demand.id: [_never(verdict, demand.unmet)] for demand in line.demands}
         else:
             lines.append(line)
     forecast = Forecast(state, now_ms, start._replace(lines=lines), planner)
     reasons |= _Explainer(forecast).reasons() if lines else {}
     for ask, queue in state.queues.items() if allowed else ():
-        wording = cache(partial(job_limit, state, ask))
+        wording = cache(partial(limits.wording, ask))
         for demand in queue:
             if left := demand.unmet - allowed.get(demand.id, demand.unmet):
                 capped = Reason(Code.JOB_LIMIT, Outlook.QUEUED, left, wording)
-                reasons.setdefault(demand.id, []).append(capped)
+                reasons[demand.id] = [*reasons.get(demand.id, ()), capped]
     return forecast, reasons
 
 
@@ -144,11 +150,10 @@ def _inside_group(
     state: State, ask: Ask, bundle: BundleKey, reasons: dict[str, list[Reason]]
 ) -> Reason:
     group = state.groups.live[bundle.group_id]
-    large_enough = [
-        index
-        for index in group.named(bundle.position)
-        if copies(Room.of(dict(group.bundles[index].amounts), {}), Shape(ask.place.amounts))
-    ]
+    named, amounts = group.named(bundle.position), Shape(ask.place.amounts)
+    shapes = set(group.bundles[named.start : named.stop])
+    shapes = {shape for shape in shapes if copies(Room.of(dict(shape.amounts), {}), amounts)}
+    large_enough = [index for index in named if group.bundles[index] in shapes]
     if any(not group.usable(index) for index in large_enough):
         cause = reasons[group.id][0]
         wording = cache(lambda: waiting_for(group, cause.code, cause.wording()))
@@ -172,9 +177,8 @@ class _Explainer:
 
     def __init__(self, forecast: Forecast) -> None:
         self.forecast, self.state = forecast, forecast.state
-        self.pace = Pace.of(self.state)
         self.parts: list[deque[_Part]] = [deque() for _ in forecast.lines]
-        self.busy = cache(partial(holders.busy, forecast))
+        self.busy, self.held = cache(Busy(forecast).wording), HeldForOther(forecast)
 
     def reasons(self) -> dict[str, list[Reason]]:
         forecast = self.forecast
@@ -186,14 +190,14 @@ class _Explainer:
             plan = forecast.after_back_off.plan
             self._add(plan, lambda lots: self._unless_down(Code.LAUNCH_FAILING))
             gave_up |= plan.gave_up
-        reasons = {}
+        reasons: dict[str, list[Reason]] = {}
         for want, line in enumerate(forecast.lines):
             rest = Code.SEARCH_LIMIT if want in gave_up else Code.BUSY
-            if plan.unseated[want] and holders.held_from(forecast, line):
+            if plan.unseated[want] and self.held.applies_to(line):
                 rest = Code.HELD_FOR_OTHER
             self.parts[want].append(_Part(rest, plan.unseated[want]))
-            for demand, count in zip(line.demands, line.counts, strict=True):
-                reasons[demand.id] = self._take(want, count)
+            ids = (demand.id for demand in line.demands)
+            reasons.update(zip(ids, self._deal(want, line.counts), strict=True))
         return reasons
 
     def _add(self, plan: Plan, code_of: Callable[[tuple[Lot, ...]], Code]) -> None:
@@ -207,7 +211,7 @@ class _Explainer:
         if latest.origin is Origin.STARTING:
             return Code.NODE_LAUNCHING
         name = latest.node_type
-        paced = not self.pace.allows(name, self.state.spec.types[name].hosts)
+        paced = not self.forecast.pace.allows(name, self.state.spec.types[name].hosts)
         return self._unless_down(Code.RATE_LIMITED if paced else Code.PLANNING)
 
     def _code_after_leaving(self, lots: tuple[Lot, ...]) -> Code:
@@ -217,20 +221,32 @@ class _Explainer:
     def _unless_down(self, code: Code) -> Code:
         return code if self.state.autoscaler_up else Code.AUTOSCALER_DOWN
 
-    def _take(self, want: int, times: int) -> list[Reason]:
-        """The reasons of the next so many of a line, one for each code."""
-        counts: Counter[Code] = Counter()
+    def _deal(self, want: int, counts: list[int]) -> Iterator[list[Reason]]:
+        """The reasons of each demand of a line. Equal demands within one part are treated once."""
+        parts = self.parts[want]
+        for count, run in groupby(counts):
+            demands = len(list(run))
+            while demands:
+                equal = max(min(demands, parts[0].times // count), 1)
+                yield from repeat(self._take(want, count * equal, equal), equal)
+                demands -= equal
+
+    def _take(self, want: int, times: int, demands: int) -> list[Reason]:
+        """The reasons of the next so many of a line, one for each code, for each of its demands."""
+        counts: dict[Code, int] = {}
         lots: dict[Code, list[Lot]] = {}
         while times:
-            part = self.parts[want].popleft()
-            taken = min(part.times, times)
-            if part.times > taken:
-                self.parts[want].appendleft(part._replace(times=part.times - taken))
-            counts[part.code] += taken
-            lots.setdefault(part.code, []).extend(part.lots)
+            code, has, its_lots = self.parts[want].popleft()
+            taken = min(has, times)
+            if has > taken:
+                self.parts[want].appendleft(_Part(code, has - taken, its_lots))
+            counts[code] = counts.get(code, 0) + taken
+            lots.setdefault(code, []).extend(its_lots)
             times -= taken
         return [
-            Reason(code, code.outlook, count, partial(self._word, code, want, lots[code]))
+            Reason(
+                code, code.outlook, count // demands, partial(self._word, code, want, lots[code])
+            )
             for code, count in counts.items()
         ]
 
@@ -238,9 +254,9 @@ class _Explainer:
         ask = self.forecast.lines[want].ask
         if code is Code.BUSY:
             freed = lots and not self.forecast.after_back_off.plan.unseated[want]
-            return holders.being_freed(ask) if freed else self.busy(want)
+            return being_freed(ask) if freed else self.busy(want)
         if code is Code.HELD_FOR_OTHER:
-            return holders.held_for_other(self.forecast, self.forecast.lines[want])
+            return self.held.wording(self.forecast.lines[want])
         return growth.WORDINGS[code](self.forecast, ask, lots)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from roost.core.demands import Ask, GroupAsk
 from roost.core.reasons import Code, Wording
-from roost.core.scaling.caps import Pace, backed_off
+from roost.core.scaling.caps import backed_off
 from roost.core.scaling.forecast import Forecast
 from roost.core.scaling.plans import Lot, Origin, new_nodes
 from roost.core.search import STEP_BUDGET
@@ -14,13 +14,13 @@ AnyAsk = Ask | GroupAsk
 
 
 def _planning(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
-    if lots[-1] in forecast.now.plan.lots:
+    if forecast.is_planned_now(lots[-1]):
         return Wording(f"{needs(ask)} The autoscaler is about to launch {_types(lots)}.")
     return Wording(f"{needs(ask)} A node that is not needed must leave first, to make room.")
 
 
 def _rate_limited(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
-    pace = Pace.of(forecast.state)
+    pace = forecast.pace
     return Wording(
         f"{needs(ask)} A launch of {_types(lots)} waits for the {counted(pace.pending, 'node')} "
         f"now starting, as upscaling_speed allows {pace.limit} at a time."

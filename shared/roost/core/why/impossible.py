@@ -1,13 +1,15 @@
 """The three *never* reasons: demand that would not fit an empty cluster grown to its caps."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from roost.core.demands import Ask, Floor, Group, GroupAsk
 from roost.core.errors import InvalidInput
 from roost.core.fit import Room, copies, fill
 from roost.core.labels import NODE_ID_LABEL
+from roost.core.nodes import Node
 from roost.core.quantities import DEVICE_RESOURCES, ONE
 from roost.core.reasons import Code, Wording
 from roost.core.scaling.caps import Headroom, empty_room
@@ -15,6 +17,7 @@ from roost.core.scaling.forecast import floor_wants, minimum_lots
 from roost.core.scaling.packing import plan_greedily
 from roost.core.scaling.plans import Lot, Origin, Plan, Problem, Want
 from roost.core.shapes import Shape, Strategy
+from roost.core.sieve import ids_in
 from roost.core.spec import ClusterSpec, NodeType
 from roost.core.state import State
 from roost.core.why import keys
@@ -28,67 +31,95 @@ Verdict = tuple[Code, Wording]
 _MAX_NEW_TYPES = 4
 
 
-def impossible(state: State, ask: Ask | GroupAsk) -> Verdict | None:
-    """None unless it is proved that the ask can never be placed."""
-    # Workers come and go without clearing these verdicts, so one about a named node is not reused.
-    if ask not in state.impossible or _named_nodes(ask.shapes):
-        state.impossible[ask] = _case_of(state, ask).verdict()
-    return state.impossible[ask]
+class Judge:
+    """Gives verdicts, each None unless it is proved. Good until the state next changes."""
 
+    def __init__(self, state: State) -> None:
+        self.state = state
 
-def is_possible(state: State, ask: Ask | GroupAsk) -> bool:
-    """The same without a remedy, which takes many plans to find."""
-    return _case_of(state, ask).may_fit()
+    def on_ask(self, ask: Ask | GroupAsk) -> Verdict | None:
+        # Workers come and go without clearing the verdicts, so one about a named node is not kept.
+        if _named_nodes(ask.shapes):
+            return None if self._fits_its_node(ask) else self._case_of(ask).verdict()
+        if ask not in self.state.impossible:
+            self.state.impossible[ask] = self._case_of(ask).verdict()
+        return self.state.impossible[ask]
 
+    def is_possible(self, ask: Ask | GroupAsk) -> bool:
+        """The same without a remedy, which takes many plans to find."""
+        return self._case_of(ask).may_fit()
 
-def _case_of(state: State, ask: Ask | GroupAsk) -> "_Case":
-    if isinstance(ask, Ask):
-        return _Case(state, [Want(ask, 1)], ask.shapes, needs(ask))
-    return _Case(state, [Want(ask._replace(kept=()), 1)], ask.shapes, needs(ask), ask.strategy)
+    def on_whole_group(self, group: Group) -> Verdict | None:
+        """For a half-placed group: whether it could not be placed even if it let go of all."""
+        verdict = self._case_of(GroupAsk(group.bundles, group.strategy)).verdict()
+        if verdict is None:
+            return None
+        code, (detail, fix) = verdict
+        if lost := self.state.nodes.past.get(group.lost_node_id):
+            detail += f" It had a bundle on {lost.title}, which is gone: {lost.detail}."
+        return code, Wording(detail, fix)
 
+    def on_floor(self, floor: Floor) -> Verdict | None:
+        shapes, verdicts = [shape for shape, _ in floor.shapes], self.state.impossible
+        if floor.id not in verdicts or _named_nodes(shapes):
+            asked = listed([f"{count:,} x {shape}" for shape, count in floor.shapes])
+            case = _Case(self, floor_wants(floor.shapes), shapes, f"It asks for {asked}.")
+            verdicts[floor.id] = case.verdict()
+        return verdicts[floor.id]
 
-def impossible_afresh(state: State, group: Group) -> Verdict | None:
-    """For a half-placed group: whether it could not be placed even if it let go of all it has."""
-    verdict = _case_of(state, GroupAsk(group.bundles, group.strategy)).verdict()
-    if verdict is None:
-        return None
-    code, (detail, fix) = verdict
-    if lost := state.nodes.past.get(group.lost_node_id):
-        detail += f" It had a bundle on {lost.title}, which is gone: {lost.detail}."
-    return code, Wording(detail, fix)
+    def fixed_nodes(self, shapes: Sequence[Shape]) -> list[list[Offer]]:
+        """The nodes that no launch could replace, with those that are equal to the shapes together.
 
+        They are the head, those joined by hand, and those that the shapes are pinned to.
+        """
+        if not (by_id := ids_in(shapes)):
+            return self._without_instances
+        nodes, pinned = self.state.nodes.live, _named_nodes(shapes)
+        fixed = (n for n in nodes.values() if not n.info.instance_id or n.id in pinned)
+        return self._offers(list(fixed), by_id)
 
-def impossible_floor(state: State, floor: Floor) -> Verdict | None:
-    shapes = [shape for shape, _ in floor.shapes]
-    if floor.id not in state.impossible or _named_nodes(shapes):
-        asked = listed([f"{count:,} x {shape}" for shape, count in floor.shapes])
-        case = _Case(state, floor_wants(floor.shapes), shapes, f"It asks for {asked}.")
-        state.impossible[floor.id] = case.verdict()
-    return state.impossible[floor.id]
+    @cached_property
+    def _without_instances(self) -> list[list[Offer]]:
+        return self._offers([n for n in self.state.nodes.live.values() if not n.info.instance_id])
+
+    def _offers(self, nodes: list[Node], apart: Collection[str] = ()) -> list[list[Offer]]:
+        equal: dict[str, list[Offer]] = {}
+        for node in nodes:
+            key = node.id if node.id in apart else node.signature
+            equal.setdefault(key, []).append(Offer(node.title, node.empty))
+        offers, spec = list(equal.values()), self.state.spec
+        if not any(node.info.head for node in nodes):
+            offers.append([Offer("the head", empty_room(spec.types[spec.head_type]))])
+        return offers
+
+    def _fits_its_node(self, ask: Ask | GroupAsk) -> bool:
+        nodes = map(self.state.nodes.live.get, _named_nodes(ask.shapes))
+        return isinstance(ask, Ask) and any(n and copies(n.empty, ask.place) for n in nodes)
+
+    def _case_of(self, ask: Ask | GroupAsk) -> "_Case":
+        if isinstance(ask, Ask):
+            return _Case(self, [Want(ask, 1)], ask.shapes, needs(ask))
+        return _Case(self, [Want(ask._replace(kept=()), 1)], ask.shapes, needs(ask), ask.strategy)
 
 
 def _named_nodes(shapes: Sequence[Shape]) -> set[str]:
-    return {id for shape in shapes for id in shape.named_nodes}
+    return {id for shape in shapes if shape.selector for id in shape.named_nodes}
 
 
 class _Case:
     def __init__(
         self,
-        state: State,
+        judge: Judge,
         wants: list[Want],
         shapes: Sequence[Shape],
         needs: str,
         strategy: Strategy = Strategy.PACK,
     ) -> None:
-        self.state, self.spec, self.wants, self.shapes = state, state.spec, wants, shapes
+        self.state, self.spec = judge.state, judge.state.spec
+        self.wants, self.shapes = wants, shapes
         self.needs, self.strategy = needs, strategy
         self.most_nodes = max(len(shapes), sum(want.times for want in wants))
-        # The nodes that no launch could replace: the head, those joined by hand, and those named.
-        named = _named_nodes(shapes)
-        fixed = [n for n in state.nodes.live.values() if not n.info.instance_id or n.id in named]
-        self.fixed = [Offer(node.title, node.empty) for node in fixed]
-        if not any(node.info.head for node in fixed):
-            self.fixed.append(Offer("the head", empty_room(self.spec.types[self.spec.head_type])))
+        self.fixed = judge.fixed_nodes(shapes)
 
     def may_fit(self) -> bool:
         return self._fits(self.spec, in_doubt=True)
@@ -112,7 +143,7 @@ class _Case:
 
     def _problem(self, spec: ClusterSpec, wants: list[Want]) -> Problem:
         headroom = Headroom(spec)
-        lots = [Lot(Origin.RUNNING, "", offer.room) for offer in self.fixed]
+        lots = [Lot(Origin.RUNNING, "", equal[0].room, nodes=len(equal)) for equal in self.fixed]
         lots += minimum_lots(headroom, spec.node_types)
         return Problem(lots, headroom.stock(spec.node_types), wants)
 
@@ -138,7 +169,8 @@ class _Case:
     def _no_node_type(self) -> Wording:
         types = [t for t in self.spec.node_types if t.name != self.spec.head_type or t.max_workers]
         offers = [Offer(t.name, empty_room(t), self.spec.bounds[t.name].maximum > 0) for t in types]
-        offers += self.fixed
+        fixed = [offer for equal in self.fixed for offer in equal]
+        offers += fixed
         shapes = list(dict.fromkeys(self.shapes))
         too_large = [s for s in shapes if not any(copies(offer.room, s) for offer in offers)]
         nothing = "No node type" if self.state.knows_node_types else "No running node"
@@ -152,7 +184,7 @@ class _Case:
             fix = "use the PACK strategy" if self._fits_if_split() else ""
             problem = f"{nothing} can hold them together: {gaps(self._together(), offers)}."
         else:
-            fix, some = "", listed([offer.name for offer in self.fixed])
+            fix, some = "", listed([offer.name for offer in fixed])
             rest = ", and no node type can take the rest" * self.state.knows_node_types
             problem = f"That is more than fits on {some}{rest}."
         if _named_nodes(too_large or shapes):

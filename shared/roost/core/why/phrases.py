@@ -5,13 +5,16 @@ from itertools import groupby
 
 from roost.core.demands import Ask, GroupAsk
 
-_LISTED = 4
+MAX_LISTED = 5
 
 
-def listed(items: Sequence[str], joiner: str = ", ", last: str = " and ") -> str:
-    """`a, b and c`, cut short so that a reason stays readable in a large cluster."""
-    if len(items) > _LISTED + 1:
-        items = [*items[:_LISTED], f"{len(items) - _LISTED:,} more"]
+def listed(items: Sequence[str], joiner: str = ", ", last: str = " and ", of: int = 0) -> str:
+    """`a, b and c`, cut short so that a reason stays readable in a large cluster.
+
+    `of` says how many there are in all, where only the first `MAX_LISTED` are given.
+    """
+    if (total := of or len(items)) > MAX_LISTED:
+        items = [*items[: MAX_LISTED - 1], f"{total - MAX_LISTED + 1:,} more"]
     return last.join(filter(None, [joiner.join(items[:-1]), *items[-1:]]))
 
 

@@ -1,0 +1,131 @@
+"""Which of many rooms and shapes are worth putting to the fit function, without trying each pair.
+
+A set of rooms or shapes is a *mask*: an integer with a bit for each, by its position.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from roost.core.fit import Room, largest_request
+from roost.core.labels import NODE_ID_LABEL, Requirement
+from roost.core.shapes import Shape
+
+
+def positions(mask: int) -> Iterator[int]:
+    digits, at = f"{mask:b}"[::-1], -1
+    while (at := digits.find("1", at + 1)) >= 0:
+        yield at
+
+
+def mask_of(chosen: Iterable[bool]) -> int:
+    return int("".join(["1" if each else "0" for each in chosen])[::-1] or "0", 2)
+
+
+def first_from(mask: int, start: int) -> int | None:
+    rest = mask >> start
+    return start + (rest & -rest).bit_length() - 1 if rest else None
+
+
+def inserted(mask: int, at: int, chosen: bool) -> int:
+    """With one more bit, which moves up those from `at` on."""
+    return mask + (mask >> at << at) + (chosen << at)
+
+
+def ids_in(shapes: Iterable[Shape]) -> set[str]:
+    """The node ids in their selectors. To these shapes, other nodes of one signature are equal."""
+    selectors = (requirement for shape in shapes for requirement in shape.selector)
+    return {id for each in selectors if each.key == NODE_ID_LABEL for id in each.values}
+
+
+class RoomSieve:
+    """For each of the given shapes, the rooms that it fits. No room may change in place."""
+
+    def __init__(self, rooms: Iterable[Room], shapes: Iterable[Shape]) -> None:
+        self._rooms, shapes = list(rooms), list(shapes)
+        self._steps = _steps(shapes)
+        # By resource, and then by how many of its steps they reach.
+        self._reaching = {name: [0] * (len(steps) + 1) for name, steps in self._steps.items()}
+        for at, room in enumerate(self._rooms):
+            self._toggle(at, room)
+        self._matching = _matching(self._rooms, {r for shape in shapes for r in shape.selector})
+
+    def fitting(self, shape: Shape) -> int:
+        mask = (1 << len(self._rooms)) - 1
+        for name, units in shape.amounts:
+            if mask:
+                mask &= sum(self._reaching[name][bisect_left(self._steps[name], units) + 1 :])
+        for requirement in shape.selector:
+            mask &= self._matching[requirement]
+        return mask
+
+    def fitting_any(self, shapes: Iterable[Shape]) -> int:
+        mask = 0
+        for shape in set(shapes):
+            mask |= self.fitting(shape)
+        return mask
+
+    def replace(self, at: int, room: Room) -> None:
+        """With a room that has the same labels."""
+        self._toggle(at, self._rooms[at])
+        self._rooms[at] = room
+        self._toggle(at, room)
+
+    def insert(self, at: int, room: Room) -> None:
+        if at < len(self._rooms):
+            above = -1 << at
+            for masks in self._reaching.values():
+                masks[:] = [mask and mask + (mask & above) for mask in masks]
+        for requirement, mask in self._matching.items():
+            self._matching[requirement] = inserted(mask, at, requirement.matches(room.labels))
+        self._rooms.insert(at, room)
+        self._toggle(at, room)
+
+    def _toggle(self, at: int, room: Room) -> None:
+        for name, free in room.free.items():
+            if free > 0 and (steps := self._steps.get(name)):
+                self._reaching[name][bisect_right(steps, largest_request(room, name))] ^= 1 << at
+
+
+class ShapeSieve:
+    """For any room, those of the given shapes whose amounts fit it. It leaves labels unchecked."""
+
+    def __init__(self, shapes: Sequence[Shape]) -> None:
+        self._all, self._steps = (1 << len(shapes)) - 1, _steps(shapes)
+        asking = {name: [0] * len(steps) for name, steps in self._steps.items()}
+        for at, shape in enumerate(shapes):
+            for name, units in shape.amounts:
+                asking[name][bisect_left(self._steps[name], units)] |= 1 << at
+        # By resource, and then by how many of its steps a room reaches.
+        self._too_large = {
+            name: [*accumulate(reversed(masks), initial=0)][::-1] for name, masks in asking.items()
+        }
+
+    def fitting(self, room: Room) -> int:
+        mask = self._all
+        for name, steps in self._steps.items():
+            mask &= ~self._too_large[name][bisect_right(steps, largest_request(room, name))]
+        return mask
+
+
+def _steps(shapes: Iterable[Shape]) -> dict[str, list[int]]:
+    """The different amounts that are asked of each resource, in order."""
+    steps: dict[str, list[int]] = {}
+    for name, units in sorted({amount for shape in shapes for amount in shape.amounts}):
+        steps.setdefault(name, []).append(units)
+    return steps
+
+
+def _matching(rooms: Sequence[Room], requirements: set[Requirement]) -> dict[Requirement, int]:
+    """To a requirement, a value that it does not name is the same as no value."""
+    having: dict[tuple[str, str | None], int] = {}
+    for key in {requirement.key for requirement in requirements}:
+        for at, room in enumerate(rooms):
+            label = key, room.labels.get(key)
+            having[label] = having.get(label, 0) | 1 << at
+    matching = {}
+    for requirement in requirements:
+        named = sum(having.get((requirement.key, value), 0) for value in requirement.values)
+        others = (1 << len(rooms)) - 1 - named
+        matching[requirement] = others if requirement.matches({}) else named
+    return matching
