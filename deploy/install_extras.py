@@ -11,7 +11,9 @@ HERE = Path(__file__).parent
 def main(names: list[str]) -> None:
     project = tomllib.loads((HERE / "pyproject.toml").read_text())["project"]
     extras = {
-        name: each for name, each in project["optional-dependencies"].items() if name != "dev"
+        name: each
+        for name, each in project["optional-dependencies"].items()
+        if name not in ("dev", "ray")
     }
     if unknown := [name for name in names if name not in extras]:
         sys.exit(f"ROOST_EXTRAS names {', '.join(unknown)}: choose from {', '.join(extras)}")
