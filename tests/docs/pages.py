@@ -1,0 +1,104 @@
+"""The manual's pages, read as their rendered form reads: blocks, links, headings and code spans.
+
+CONTRIBUTING.md says which kinds of block there are, and which comments may stand above one.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).parents[2]
+_NOTE = re.compile(r"<!-- (not run|file|setup): (.+?) -->", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Block:
+    # As in `docs/serve.md:8`.
+    place: str
+    kind: str
+    text: str
+    # From the comments above it: why it is not run, a name to save it under, a hidden command.
+    not_run: str = ""
+    file: str = ""
+    setup: str = ""
+
+    def lines(self):
+        """Of an `sh` block: each command, which a backslash may continue."""
+        return re.findall(r"^(?:.*\\\n)*.+", self.text, re.MULTILINE)
+
+    def transcript(self):
+        """Of a `console` block: each command, with the output that is shown under it."""
+        return re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", self.text, re.MULTILINE)
+
+    def commands(self):
+        """All that it gives to a shell."""
+        typed = {"sh": self.lines(), "console": [command for command, _ in self.transcript()]}
+        return [command for command in (self.setup, *typed.get(self.kind, ())) if command]
+
+
+class Page:
+    def __init__(self, path, name=None):
+        self.path = path
+        self.name = name or path.name
+
+    def __str__(self):
+        return self.name
+
+    @cached_property
+    def _tokens(self):
+        return MarkdownIt().enable("table").parse(self.path.read_text(encoding="utf-8"))
+
+    def _spans(self, *types):
+        spans = (span for token in self._tokens for span in token.children or ())
+        return [span for span in spans if span.type in types]
+
+    @cached_property
+    def blocks(self):
+        blocks, notes = [], {}
+        for token in self._tokens:
+            if token.type == "html_block":
+                for name, value in _NOTE.findall(token.content):
+                    notes[name.replace(" ", "_")] = value
+                continue
+            if token.type in ("fence", "code_block"):
+                place = f"{self.name}:{token.map[0] + 1}"
+                blocks.append(Block(place, token.info.strip(), token.content, **notes))
+            notes = {}
+        return blocks
+
+    def links(self):
+        return [
+            span.attrs.get("href") or span.attrs["src"]
+            for span in self._spans("link_open", "image")
+        ]
+
+    def code_spans(self):
+        return [span.content for span in self._spans("code_inline")]
+
+    def anchors(self):
+        """As GitHub makes them from the headings."""
+        anchors = set()
+        for token, title in zip(self._tokens, self._tokens[1:], strict=False):
+            if token.type == "heading_open":
+                words = "".join(span.content for span in title.children)
+                anchor = first = re.sub(r"[^\w\- ]", "", words.lower()).replace(" ", "-")
+                repeat = 0
+                while anchor in anchors:
+                    repeat += 1
+                    anchor = f"{first}-{repeat}"
+                anchors.add(anchor)
+        return anchors
+
+
+PAGES = [
+    Page(path, str(path.relative_to(ROOT)))
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+]
+
+# xdist hands out whole files, so the pages' examples are shared between three.
+FIRST_PAGES = [page for page in PAGES if re.search("README|getting-started|planning", page.name)]
+SERVE_PAGES = [page for page in PAGES if re.search("serve|kuberay", page.name)]
+OTHER_PAGES = [page for page in PAGES if page.blocks and page not in FIRST_PAGES + SERVE_PAGES]
