@@ -268,7 +268,7 @@ def test_a_raylet_of_another_version_is_refused_by_name(cluster, sandbox):
     source = """
         import roost
         roost.__version__ = "0.0.1"
-        from roost_raylet.__main__ import main
+        from roost_raylet.command_line import main
         main()
     """
     env = {"ROOST_TOKEN": cluster.token}

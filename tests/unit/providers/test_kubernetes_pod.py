@@ -16,7 +16,7 @@ from roost_autoscaler.providers.invitation import Invitation
 from roost_autoscaler.providers.kubernetes import names, volcano
 from roost_autoscaler.providers.kubernetes.options import Options, read_options
 from roost_autoscaler.providers.kubernetes.pod import build_pod
-from roost_raylet.__main__ import preemption_grace_s
+from roost_raylet.command_line import preemption_grace_s
 from tests.support.manifests import group, manifest, spec_of
 
 INVITATION = Invitation("head:1", {"token": b"secret", "ca.pem": b"roots"})

@@ -4,7 +4,7 @@ import pytest
 
 from roost.core.errors import InvalidInput
 from roost.core.quantities import ONE
-from roost_raylet.__main__ import overrides_from, parse_arguments
+from roost_raylet.command_line import overrides_from, parse_arguments
 from roost_raylet.machine import detect
 
 GIB = 2**30
