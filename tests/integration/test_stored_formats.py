@@ -1,56 +1,53 @@
-"""Logs and snapshots that earlier versions wrote must open whole. Never change these fixtures.
+"""What earlier versions stored must open whole. Never change these fixtures: add to them.
 
 Each folder under tests/fixtures/format-N has a log, as batches with a length before each; a
-snapshot from its middle, as Redis holds it; and the facts at its end. A new format adds some.
+snapshot from its middle, as Redis holds it; and the facts at its end. Each file under
+tests/fixtures/cluster is a stopped cluster. `stored_fixtures.py` writes both kinds.
 """
 
-import gzip
+import functools
 import json
-import struct
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import roost
+from roost import serve
+from roost.bus.home_format import HOME_FORMAT
 from roost.bus.leadership import take_leadership
-from roost.bus.log import Log, parse_batch, unpack
+from roost.bus.log import LOG_FORMAT, Log, unpack
 from roost.bus.streams import Bus
 from roost.core.fold import apply_batch
+from roost.core.snapshot import SNAPSHOT_FORMAT
 from roost.core.state import State
+from roost.internal.events_pb2 import Event
 from roost.internal.snapshot_pb2 import SnapshotInfo
+from roost.sdk import protocol
+from tests.integration.control import Control
+from tests.integration.driving import Caller, driving
+from tests.integration.stored_fixtures import CLUSTER_FILE, facts, load_cluster, read_log
+from tests.support.redis import running_redis
+from tests.support.sandbox import Cluster
+from tests.support.waiting import wait_until
 
-FOLDERS = sorted(Path(__file__).parents[1].glob("fixtures/format-*/*/"))
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FOLDERS = sorted(FIXTURES.glob("format-*/*/"))
 
 
-def batches(folder):
-    data, at = gzip.decompress((folder / "log.gz").read_bytes()), 0
-    while at < len(data):
-        (size,) = struct.unpack_from(">I", data, at)
-        yield parse_batch(data[at + 4 : (at := at + 4 + size)])
-
-
-def facts(state):
-    def of(table, tell):
-        return {id: tell(record) for id, record in sorted((table.live | table.past).items())}
-
-    return {
-        "sequence": state.sequence,
-        "nodes": of(state.nodes, lambda node: [node.state, node.room.free]),
-        "instances": of(state.instances, lambda each: [each.state, each.node_type.name]),
-        "jobs": of(state.jobs, lambda job: job.state),
-        "actors": of(state.actors, lambda actor: [actor.state, actor.node_id, actor.restarts]),
-        "groups": of(state.groups, lambda group: [group.state, sorted(group.placed)]),
-        "backlogs": {id: [each.wanted, len(each.leases)] for id, each in state.backlogs.items()},
-        "waiting": sorted(demand.id for queue in state.queues.values() for demand in queue),
-    }
+@pytest.fixture(scope="module")
+def shared_redis_url():
+    with running_redis() as url:
+        yield url
 
 
 @pytest.mark.parametrize(
     "folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}/{folder.name}"
 )
-async def test_a_stored_log_and_snapshot_open(folder, redis_url):
-    whole, bus = State(), await Bus.connect(redis_url, "stored")
+async def test_a_stored_log_and_snapshot_open(folder, shared_redis_url):
+    whole, bus = State(), await Bus.connect(shared_redis_url, folder.parent.name + folder.name)
     log, epoch = Log(bus), (await take_leadership(bus, "here")).epoch
-    for batch in batches(folder):
+    for batch in read_log(folder):
         apply_batch(whole, batch)
         await log.append(batch, {})
     packed = (folder / "snapshot").read_bytes()
@@ -63,3 +60,66 @@ async def test_a_stored_log_and_snapshot_open(folder, redis_url):
     await log.catch_up(resumed)
     await bus.close()
     assert facts(whole) == facts(resumed) == json.loads((folder / "facts.json").read_text())
+
+
+def test_every_format_and_every_kind_of_event_has_a_fixture():
+    batches = [batch for folder in FOLDERS for batch in read_log(folder)]
+    kinds = {field.name for field in Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
+    assert kinds - {e.WhichOneof("kind") for batch in batches for e in batch.events} == set()
+    assert {batch.format for batch in batches} == set(range(1, LOG_FORMAT + 1))
+    snapshots = {unpack((folder / "snapshot").read_bytes()).format for folder in FOLDERS}
+    assert snapshots == set(range(1, SNAPSHOT_FORMAT + 1))
+    assert (FIXTURES / f"cluster/home-{HOME_FORMAT}-actor-{protocol.ACTOR_FORMAT}.json.gz").exists()
+
+
+@pytest.fixture
+def stopped():
+    cluster = Cluster()
+    yield cluster
+    print(cluster.logs())
+    cluster.close()
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("cluster/*")), ids=lambda path: path.name)
+def test_a_stored_cluster_resumes(path, shared_redis_url, stopped):
+    python = load_cluster(path, stopped.home, shared_redis_url)
+    stopped.up(CLUSTER_FILE)
+
+    control = Control(stopped.address, stopped.token)
+    wait_until(lambda: [group.state for group in control.GetStatus().groups] == ["CREATED"])
+    assert stopped.roost("logs", "said").stdout == "said before\n"
+    assert "greeter" in stopped.roost("history", "greeter").stdout
+    if python != protocol.PYTHON:
+        wait_until(lambda: any(f"Python {python}" in a.detail for a in control.GetStatus().actors))
+        return
+    with driving(stopped, namespace="stored"):
+        greeter = roost.get_actor("greeter").substitute.options(max_task_retries=-1)
+        assert roost.get(greeter.remote(who="again")) == "hello again"
+        wait_until(lambda: "RUNNING" in [a.status for a in serve.status().applications.values()])
+        reply = serve.get_app_handle("default").substitute.remote(who="again")
+        assert reply.result() == "serving again"
+
+
+@pytest.mark.parametrize("command", ["up", "down"])
+def test_a_home_of_a_newer_format_is_left_alone(sandbox, command):
+    sandbox.home.mkdir()
+    files = {"format": str(HOME_FORMAT + 1), "cluster-id": "later", "spec.pb": "?"}
+    for name, text in files.items():
+        sandbox.write(f"home/{name}", text)
+    file = [sandbox.write("cluster.yaml", CLUSTER_FILE)] if command == "up" else []
+    refused = sandbox.roost(command, *file)
+    assert (refused.returncode, "is from a newer Roost" in refused.stderr) == (1, True)
+    assert {name: (sandbox.home / name).read_text() for name in files} == files
+
+
+def test_an_actor_that_cannot_be_loaded_dies_and_says_why(start_cluster):
+    made = protocol.ActorPayload
+    with driving(start_cluster(CLUSTER_FILE)):
+        for fields, cause in [
+            ({"format": protocol.ACTOR_FORMAT + 1}, "this Roost reads up to"),
+            ({"python": "2.7"}, "made on Python 2.7"),
+        ]:
+            with mock.patch.object(protocol, "ActorPayload", functools.partial(made, **fields)):
+                actor = Caller.options(num_cpus=0, max_restarts=-1).remote()
+            with pytest.raises(roost.exceptions.ActorDiedError, match=cause):
+                roost.get(actor.call.remote(int))
