@@ -109,15 +109,15 @@ class Room:
 
 def fit(room: Room, shape: Shape) -> Allocation | Misfit:
     """The preferred way to put a shape in a room, or why there is none."""
+    if copies(room, shape):
+        return next(_allocations(room, shape))
     unmatched = tuple(r for r in shape.selector if not r.matches(room.labels))
     shortfalls = tuple(
         Shortfall(name, units, _usable(room, name, units))
         for name, units in shape.amounts
         if not _times(room, name, units)
     )
-    if shortfalls or unmatched:
-        return Misfit(shortfalls, unmatched)
-    return next(_allocations(room, shape))
+    return Misfit(shortfalls, unmatched)
 
 
 def choices(room: Room, shape: Shape) -> Iterator[Allocation]:
@@ -129,12 +129,22 @@ def copies(room: Room, shape: Shape) -> int:
     """How many times over the shape fits."""
     count = UNLIMITED
     for name, units in shape.amounts:
-        if not (count := min(count, _times(room, name, units))):
+        if not (times := _times(room, name, units)):
             return 0
+        if times < count:
+            count = times
     for requirement in shape.selector:
         if not requirement.matches(room.labels):
             return 0
     return count
+
+
+def largest_request(room: Room, name: str) -> int:
+    """The most of one resource that a shape can ask for and fit. Any less fits too."""
+    if name not in room.devices:
+        return room.free.get(name, 0)
+    share = _usable(room, name, 1)
+    return share if share < ONE else _usable(room, name, ONE)
 
 
 def fill(room: Room, shape: Shape, count: int) -> Allocation:
@@ -171,9 +181,10 @@ def _times(room: Room, name: str, units: int) -> int:
     """The rule itself: a share comes from one device, and 1 or more takes whole devices."""
     row = room.devices.get(name)
     if row is None:
-        return max(room.free.get(name, 0), 0) // units
+        free = room.free.get(name, 0)
+        return free // units if free > 0 else 0
     if units < ONE:
-        return sum(free // units for free in row.values())
+        return sum(each // units for each in row.values())
     return _usable(room, name, units) // units
 
 
@@ -189,7 +200,7 @@ def _usable(room: Room, name: str, units: int) -> int:
 def _allocations(room: Room, shape: Shape) -> Iterator[Allocation]:
     options = [_shares(room, n, u) for n, u in shape.amounts if n in DEVICE_RESOURCES]
     for picked in product(*options):
-        yield Allocation(shape.amounts, tuple(share for shares in picked for share in shares))
+        yield Allocation(shape.amounts, sum(picked, ()))
 
 
 def _shares(room: Room, name: str, units: int) -> list[tuple[Share, ...]]:

@@ -31,6 +31,7 @@ class Drain(NamedTuple):
 
 @dataclass(slots=True)
 class Node:
+    id: str
     info: NodeInfo
     # When it joined, as an ordinal.
     order: int
@@ -59,11 +60,7 @@ class Node:
         empty = Room.of(dict(sorted(info.resources.items())), dict(info.labels))
         labels = sorted(pair for pair in empty.labels.items() if pair[0] != NODE_ID_LABEL)
         signature = sys.intern(repr((empty.free, labels)))
-        return cls(info, order, empty, empty.copy(), signature, idle_since_ms)
-
-    @property
-    def id(self) -> str:
-        return self.info.id
+        return cls(info.id, info, order, empty, empty.copy(), signature, idle_since_ms)
 
     @property
     def title(self) -> str:
@@ -73,6 +70,10 @@ class Node:
     def in_use(self) -> bool:
         return bool(self.leases or self.bundles or self.pinned)
 
+    @property
+    def could_leave(self) -> bool:
+        return not self.in_use and bool(self.info.instance_id)
+
     def used(self, resource: str) -> int:
         """Held or reserved. An overdraft of CPU does not count."""
         return self.empty.free[resource] - max(self.room.free[resource], 0)
@@ -80,8 +81,7 @@ class Node:
     def preference(self, shape: Shape) -> tuple[bool, bool, int]:
         """Lowest is tried first: GPUs are left to work that uses them, and idle nodes to leave."""
         wastes_devices = any(not shape.amount(name) for name in self.empty.devices)
-        could_leave = bool(self.info.instance_id) and not self.in_use
-        return wastes_devices and bool(shape.amounts), could_leave, self.order
+        return wastes_devices and bool(shape.amounts), self.could_leave, self.order
 
 
 class LeaseState(StrEnum):
@@ -116,10 +116,12 @@ class Lease:
     @property
     def held(self) -> tuple[tuple[str, int], ...]:
         """Its amounts, less a CPU that it has lent out."""
-        return tuple(each for each in self.allocation.amounts if not self.lent or each[0] != CPU)
+        amounts = self.allocation.amounts
+        return tuple(each for each in amounts if each[0] != CPU) if self.lent else amounts
 
     def give_back(self, room: Room) -> None:
-        room.lend(CPU, -self.cpu * self.lent)
+        if self.lent:
+            room.lend(CPU, -self.cpu)
         room.give(self.allocation)
 
 

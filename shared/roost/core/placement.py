@@ -32,5 +32,6 @@ def device_shares(allocation: Allocation) -> Sequence[DeviceShare]:
     return [DeviceShare(resource=r, index=d, units=u) for r, d, u in allocation.shares]
 
 
-def allocation_of(amounts: Iterable[tuple[str, int]], devices: Iterable[DeviceShare]) -> Allocation:
-    return Allocation(tuple(amounts), tuple(Share(d.resource, d.index, d.units) for d in devices))
+def allocation_of(amounts: Iterable[tuple[str, int]], devices: Sequence[DeviceShare]) -> Allocation:
+    shares = tuple(Share(d.resource, d.index, d.units) for d in devices) if devices else ()
+    return Allocation(tuple(amounts), shares)

@@ -36,7 +36,7 @@ class Code(StrEnum):
     @property
     def outlook(self) -> Outlook:
         """The two WAITING_FOR codes take their cause's outlook where it is known."""
-        return _OUTLOOKS.get(self, Outlook.QUEUED)
+        return _OUTLOOKS[self]
 
 
 _OUTLOOKS = {
@@ -47,6 +47,12 @@ _OUTLOOKS = {
     Code.LAUNCH_FAILING: Outlook.STUCK,
     Code.AUTOSCALER_DOWN: Outlook.STUCK,
     Code.SEARCH_LIMIT: Outlook.STUCK,
+    Code.BUSY: Outlook.QUEUED,
+    Code.BUNDLE_FULL: Outlook.QUEUED,
+    Code.HELD_FOR_OTHER: Outlook.QUEUED,
+    Code.JOB_LIMIT: Outlook.QUEUED,
+    Code.WAITING_FOR_GROUP: Outlook.QUEUED,
+    Code.WAITING_FOR_INPUT: Outlook.QUEUED,
     Code.PLANNING: Outlook.COMING,
     Code.RATE_LIMITED: Outlook.COMING,
     Code.NODE_LAUNCHING: Outlook.COMING,

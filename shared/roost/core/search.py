@@ -12,6 +12,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from roost.core.fit import Allocation, Room, choices, copies
+from roost.core.quantities import DEVICE_RESOURCES
 from roost.core.shapes import Shape, Strategy
 
 # One step weighs one shape against one kind of node. The greedy pass is free.
@@ -25,6 +26,8 @@ class Candidate(NamedTuple):
 
     room: Room
     used: int = 0
+    # More than 1 if nodes like it are left out, since enough of those are given for every bundle.
+    stands_for: int = 1
 
 
 class Supply(NamedTuple):
@@ -125,11 +128,14 @@ class _Search:
         self.shapes = list(wanted)
         self.left = list(wanted.values())
         self.resources = sorted({name for shape in wanted for name, _ in shape.amounts})
+        self.rows = [name for name in self.resources if name in DEVICE_RESOURCES]
         self.requirements = sorted({r for shape in wanted for r in shape.selector})
         self.kinds: dict[Hashable, _Kind] = {}
         self.start = [self._kind(c.room, c.used, order) for order, c in enumerate(candidates)]
         self.fresh = [self._kind(s.room, 0, len(candidates)) for s in stock.supplies]
-        self.counts = Counter(self.start)
+        self.counts: Counter[_Kind] = Counter()
+        for kind, candidate in zip(self.start, candidates, strict=True):
+            self.counts[kind] += candidate.stands_for
         self.path: list[_Move] = []
         self.steps = 0
         # Hardest first: the shape for which there is least room.
@@ -285,11 +291,13 @@ class _Search:
             used = min(used, 1)
         key = (
             used,
-            tuple(requirement.matches(room.labels) for requirement in self.requirements),
-            tuple(room.free.get(name, 0) for name in self.resources),
-            tuple(tuple(sorted(room.devices.get(n, {}).values())) for n in self.resources),
+            *[requirement.matches(room.labels) for requirement in self.requirements],
+            *[room.free.get(name, 0) for name in self.resources],
+            *[tuple(sorted(room.devices.get(name, {}).values())) for name in self.rows],
         )
-        return self.kinds.setdefault(key, _Kind(room, used, order))
+        if key not in self.kinds:
+            self.kinds[key] = _Kind(room, used, order)
+        return self.kinds[key]
 
     def _copies(self, kind: _Kind, shape: int) -> int:
         self.steps += 1

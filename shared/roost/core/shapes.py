@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 from roost.core.errors import InvalidInput
@@ -19,6 +20,7 @@ MAX_BUNDLES = 10_000
 # In one group or one request for capacity. The search takes time in proportion to them.
 MAX_SHAPES = 1000
 ANY_BUNDLE = -1
+_MAX_REMEMBERED_BYTES = 1024
 
 
 class Strategy(StrEnum):
@@ -53,9 +55,11 @@ class Shape(NamedTuple):
         checked = checked_amounts(amounts)
         return cls(tuple(checked.items()), () if selector is None else parse_selector(selector))
 
-    @classmethod
-    def from_proto(cls, shape: types_pb2.Shape) -> Self:
-        return cls.of(shape.amounts, shape.selector)
+    @staticmethod
+    def from_proto(shape: types_pb2.Shape) -> "Shape":
+        if len(data := shape.SerializeToString()) > _MAX_REMEMBERED_BYTES:
+            return Shape.of(shape.amounts, shape.selector)
+        return _remembered(data)
 
     def to_proto(self) -> types_pb2.Shape:
         return types_pb2.Shape(amounts=dict(self.amounts), selector=self.selector_text())
@@ -84,6 +88,13 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         where = f" where {', '.join(map(str, self.selector))}" if self.selector else ""
         return format_amounts(self.amounts) + where
+
+
+@lru_cache(maxsize=1024)
+def _remembered(data: bytes) -> Shape:
+    """Most demand repeats a few shapes. Each is checked once, and its demands share one object."""
+    shape = types_pb2.Shape.FromString(data)
+    return Shape.of(shape.amounts, shape.selector)
 
 
 def check_bundles(bundles: Sequence[Shape]) -> None:

@@ -24,6 +24,7 @@ from roost.core.demands import (
 )
 from roost.core.errors import InvariantError
 from roost.core.fit import Allocation, Room
+from roost.core.node_index import NodeIndex
 from roost.core.nodes import BackOff, Instance, Lease, Node
 from roost.core.reasons import Code, Wording
 from roost.core.spec import NO_FILE, ClusterSpec
@@ -51,8 +52,9 @@ class Table(Generic[T]):
         self.past[id] = self.live.pop(id)
 
     def prune(self) -> None:
-        for id in list(islice(self.past, max(len(self.past) - ENDED_RECORDS_KEPT, 0))):
-            del self.past[id]
+        if len(self.past) > ENDED_RECORDS_KEPT:
+            for id in list(islice(self.past, len(self.past) - ENDED_RECORDS_KEPT)):
+                del self.past[id]
 
 
 @dataclass
@@ -82,6 +84,10 @@ class Heard:
     # By backlog id: when the oldest task that has not begun was submitted.
     oldest_us: dict[str, int] = field(default_factory=dict)
     obstacle: str = ""
+    # The entries of `hosted` as they were sent, so that only new ones need be looked at.
+    hosted_ids: dict[bytes, int] = field(default_factory=dict)
+    # Its last report without the number, if that changed nothing. Then neither will a repeat.
+    settled: bytes | None = None
 
 
 @dataclass
@@ -167,6 +173,7 @@ class State:
 
     # None of these is a fact of the log: losing them costs only time.
     agenda: Agenda = field(default_factory=Agenda, compare=False)
+    node_index: NodeIndex = field(default_factory=NodeIndex, compare=False, repr=False)
     pulse: Pulse = field(default_factory=Pulse, compare=False)
     # By what a queue asks for, or by a floor's id.
     impossible: dict[Ask | GroupAsk | str, tuple[Code, Wording] | None] = field(
@@ -221,7 +228,9 @@ class State:
             return
         if before:
             queue = self.queues[before.ask]
-            del queue[bisect_left(queue, before.rank, key=_queued_rank)]
+            del queue[
+                0 if queue[0] is demand else bisect_left(queue, before.rank, key=_queued_rank)
+            ]
         else:
             demand.waiting_since_ms, demand.passed_since = self.time_ms, self.moment
         if before and (now is None or now.ask != before.ask):
@@ -229,7 +238,10 @@ class State:
         demand.queued = now
         if now:
             queue = self.queues.setdefault(now.ask, [])
-            insort(queue, demand, key=_queued_rank)
+            if queue and now.rank < _queued_rank(queue[-1]):
+                insort(queue, demand, key=_queued_rank)
+            else:
+                queue.append(demand)
             # Behind another, it cannot fit either. In front, it may outrank a hold.
             if queue[0] is demand:
                 self.agenda.asks.add(now.ask)

@@ -162,6 +162,33 @@ class NodeReport(_message.Message):
 Global___NodeReport: _TypeAlias = NodeReport  # noqa: Y015
 
 @_typing.final
+class UnparsedNodeReport(_message.Message):
+    """A NodeReport's bytes, read so that the GCS can tell quickly what is as it was in the last one.
+    The other fields stay as unknown ones.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    HOSTED_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    @_builtins.property
+    def hosted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        hosted: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosted", b"hosted", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnparsedNodeReport: _TypeAlias = UnparsedNodeReport  # noqa: Y015
+
+@_typing.final
 class HostedLease(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -31,14 +31,14 @@ def check_report(state: State, report: Report) -> None:
 
 
 def _check_node_report(state: State, report: NodeReport) -> None:
-    _check_ids("node", [report.info.id])
+    _check_ids("node", [id := report.info.id])
     _check_number("number", report.number)
     _check_number("applied_sequence", report.applied_sequence)
     _check_number("preempted_within_ms", report.preempted_within_ms)
-    if report.info.id not in state.nodes.live:
+    if id not in state.nodes.live:
         _check_info(report.info)
-    _check_ids("backlog", (backlog.id for backlog in report.backlogs))
-    for backlog in report.backlogs:
+    for backlog in report.backlogs or ():
+        _check_ids("backlog", [backlog.id])
         _check_number("wanted", backlog.wanted)
 
 

@@ -1,5 +1,7 @@
 """A raylet's report: bring the state in line with the levels that it states."""
 
+from collections.abc import Sequence
+
 from roost.core.decide.calls import check_ask
 from roost.core.decide.drains import PREEMPTED, follow_drain, request_drain
 from roost.core.decide.endings import (
@@ -16,7 +18,7 @@ from roost.core.errors import InvalidInput, Refused
 from roost.core.labels import checked_labels, node_labels
 from roost.core.nodes import InstanceState, Lease, LeaseState, Node
 from roost.core.quantities import checked_offer
-from roost.core.state import Heard
+from roost.core.state import Heard, State
 from roost.internal import events_pb2 as events
 from roost.internal import reports_pb2 as reports
 from roost.internal.events_pb2 import Ended, Event
@@ -32,24 +34,47 @@ def on_node_report(turn: Turn, report: NodeReport) -> None:
     node = state.nodes.live.get(report.info.id) or _join(turn, report)
     if node is None:
         return
-    last = state.pulse.nodes.get(node.id)
-    if last and report.number <= last.number:
+    if (heard := state.pulse.nodes.get(node.id)) is None:
+        heard = state.pulse.nodes[node.id] = Heard(turn.now_ms)
+    elif report.number <= heard.number:
         return
-    hosted = {entry.id: entry for entry in report.hosted}
-    queued = (each for each in report.backlogs if each.HasField("oldest_submitted_us"))
-    oldest_us = {each.id: each.oldest_submitted_us for each in queued}
-    state.pulse.nodes[node.id] = Heard(
-        turn.now_ms, report.number, False, hosted, oldest_us, report.obstacle[:MAX_DETAIL_CHARS]
-    )
+    heard.time_ms, heard.number, heard.cleared = turn.now_ms, report.number, False
+    unparsed = reports.UnparsedNodeReport.FromString(report.SerializeToString())
+    unparsed.number = 0
+    # All else that gives a report a new meaning also sends a notice, and so changes the next one.
+    if (levels := unparsed.SerializeToString()) == heard.settled and not node.drain:
+        return
+    events_before = len(turn.events)
+    _follow(turn, node, report, _note_hosted(node, heard, unparsed.hosted))
+    heard.settled = levels if len(turn.events) == events_before else None
+
+
+def _note_hosted(node: Node, heard: Heard, entries: Sequence[bytes]) -> set[int]:
+    """Returns the ids of the leases whose entries are new or have changed."""
+    stated, changed = set(entries), set()
+    for data in heard.hosted_ids.keys() - stated:
+        heard.hosted.pop(heard.hosted_ids.pop(data), None)
+    for data in sorted(stated.difference(heard.hosted_ids)):
+        if (entry := HostedLease.FromString(data)).id in node.leases:
+            heard.hosted[entry.id], heard.hosted_ids[data] = entry, entry.id
+            changed.add(entry.id)
+    return changed
+
+
+def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]) -> None:
+    heard = turn.state.pulse.nodes[node.id]
+    heard.obstacle = report.obstacle[:MAX_DETAIL_CHARS]
     preempted = report.HasField("preempted_within_ms")
     if report.leaving:
         end_node(turn, node, PREEMPTED if preempted else node.detail or "its raylet shut down")
         return
     if preempted and not node.info.head and node.detail != PREEMPTED:
         request_drain(turn, node, PREEMPTED, report.preempted_within_ms)
-    _follow_drivers(turn, node, report)
-    _follow_backlogs(turn, node, report)
-    _follow_hosted(turn, node, report)
+    if node.drivers:
+        _follow_drivers(turn, node, report)
+    if node.backlogs or report.backlogs:
+        _follow_backlogs(turn, node, report)
+    _follow_hosted(turn, node, report, changed_leases)
     pinned = bool(report.pinned or report.drivers or report.backlogs)
     if pinned != node.pinned:
         turn.emit(Event(node_use_changed=events.NodeUseChanged(id=node.id, pinned=pinned)))
@@ -65,19 +90,21 @@ def _join(turn: Turn, report: NodeReport) -> Node | None:
     except InvalidInput as error:
         turn.emit(Event(node_refused=Ended(id=report.info.id, detail=str(error))))
         return None
-    for old in [node for node in turn.state.nodes.live.values() if _succeeds(info, node)]:
+    for old in _predecessors(turn.state, info):
         if old.id in turn.state.nodes.live:
             end_node(turn, old, "its raylet started again")
     turn.emit(Event(node_joined=info))
     return turn.state.nodes.live[info.id]
 
 
-def _succeeds(info: NodeInfo, node: Node) -> bool:
+def _predecessors(state: State, info: NodeInfo) -> list[Node]:
     """Two raylets cannot listen at one address.
 
     An instance is left to its provider, as ending it could stop the replica of the one that joins.
     """
-    return bool(info.address) and info.address == node.info.address and not info.instance_id
+    if not (address := info.address) or info.instance_id:
+        return []
+    return [node for node in state.nodes.live.values() if node.info.address == address]
 
 
 def _admit(turn: Turn, report: NodeReport) -> NodeInfo:
@@ -112,6 +139,11 @@ def _follow_drivers(turn: Turn, node: Node, report: NodeReport) -> None:
 def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
     state, held = turn.state, set(report.held_leases)
     stated = {reported.id: reported for reported in report.backlogs}
+    state.pulse.nodes[node.id].oldest_us = {
+        id: each.oldest_submitted_us
+        for id, each in stated.items()
+        if each.HasField("oldest_submitted_us")
+    }
     for id in sorted(node.backlogs):
         backlog = state.backlogs[id]
         for lease_id in sorted(backlog.leases - held):
@@ -159,9 +191,9 @@ def _changed(reported: reports.Backlog) -> events.BacklogChanged:
     )
 
 
-def _follow_hosted(turn: Turn, node: Node, report: NodeReport) -> None:
+def _follow_hosted(turn: Turn, node: Node, report: NodeReport, changed: set[int]) -> None:
     hosted = turn.state.pulse.nodes[node.id].hosted
-    for lease_id in sorted(node.leases):
+    for lease_id in sorted(changed | node.leases.difference(hosted)):
         lease = turn.state.leases[lease_id]
         if entry := hosted.get(lease_id):
             _follow_lease(turn, lease, entry)
@@ -179,12 +211,13 @@ def _follow_lease(turn: Turn, lease: Lease, entry: HostedLease) -> None:
     state, preparing = turn.state, entry.phase == reports.LEASE_PHASE_PREPARING
     if preparing != (lease.id in state.preparing):
         turn.emit(Event(lease_preparing=events.LeasePreparing(id=lease.id, preparing=preparing)))
-    awaited = entry.awaited if entry.awaited.demand_ids or entry.awaited.lease_ids else None
+    blocked = entry.HasField("awaited") and (entry.awaited.demand_ids or entry.awaited.lease_ids)
+    awaited = entry.awaited if blocked else None
     if awaited != state.awaited.get(lease.id):
         turn.emit(Event(lease_blocked=events.LeaseBlocked(id=lease.id, awaited=awaited)))
     if lease.kind == Actor.kind:
         actor = state.actors.live[lease.demand_id]
         if actor.state is ActorState.STARTING and entry.phase not in _UNDER_WAY:
             turn.emit(Event(actor_started=events.Subject(id=actor.id)))
-    elif lease.cpu and lease.lent != (entry.phase == reports.LEASE_PHASE_BLOCKED):
+    elif lease.lent != (entry.phase == reports.LEASE_PHASE_BLOCKED) and lease.cpu:
         turn.emit(Event(lease_lent=events.LeaseLent(id=lease.id, lent=not lease.lent)))

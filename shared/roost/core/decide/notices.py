@@ -1,6 +1,7 @@
 """What a batch means for each raylet. Raylets do not fold the log, so a notice stands alone."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from roost.core import views
 from roost.core.demands import Actor, Backlog, Demand
@@ -13,6 +14,8 @@ from roost.internal.notices_pb2 import NodeBatch, Notice
 
 _LEASE_EVENTS = ("lease_granted", "lease_recalled", "lease_revoked", "lease_ended")
 _NODE_EVENTS = ("node_joined", "drain_started", "drain_called_off", "node_died")
+_OTHER_EVENTS = ("node_refused", "job_started", "job_ended", "backlog_ended", "reason_changed")
+_TOLD = frozenset((*_LEASE_EVENTS, *_NODE_EVENTS, *_OTHER_EVENTS))
 _LEASE_STATES = {
     LeaseState.GRANTED: notices.LEASE_STATE_GRANTED,
     LeaseState.RECALLED: notices.LEASE_STATE_RECALLED,
@@ -25,47 +28,45 @@ Addressed = tuple[Iterable[str], Notice]
 
 def notices_for(state: State, events: Sequence[Event]) -> tuple[dict[str, NodeBatch], set[str]]:
     """By node id, given the state after the events; and the ids of those that get their last."""
-    dead = {e.node_died.id or e.node_refused.id for e in events} - {""}
+    kinds = [(kind, getattr(e, kind)) for e in events if (kind := e.WhichOneof("kind")) in _TOLD]
+    dead = {body.id for kind, body in kinds if kind in ("node_died", "node_refused")}
     batches: dict[str, NodeBatch] = {}
-    for node_ids, notice in _addressed(state, events):
+    for node_ids, notice in _addressed(state, kinds):
         for id in node_ids:
             if id in state.nodes.live or id in dead:
                 if id not in batches:
                     batches[id] = NodeBatch(sequence=state.sequence)
                 batches[id].notices.append(notice)
     # A report's applied sequence shows that its raylet knows of a job only if a batch told it.
-    for event in events:
-        if (home_id := event.job_started.home_id) in state.nodes.live:
-            batches.setdefault(home_id, NodeBatch(sequence=state.sequence))
+    for kind, body in kinds:
+        if kind == "job_started" and body.home_id in state.nodes.live:
+            batches.setdefault(body.home_id, NodeBatch(sequence=state.sequence))
     return batches, dead
 
 
-def _addressed(state: State, events: Sequence[Event]) -> Iterator[Addressed]:
+def _addressed(state: State, events: Sequence[tuple[str, Any]]) -> Iterator[Addressed]:
     told: set[int] = set()
-    for event in events:
-        kind = event.WhichOneof("kind")
+    for kind, body in events:
         if kind in _LEASE_EVENTS:
-            if (id := getattr(event, kind).id) not in told:
+            if (id := body.id) not in told:
                 told.add(id)
                 yield _lease(state, state.leases.get(id) or state.ended_leases[id])
         elif kind in _NODE_EVENTS:
-            yield _node(state, getattr(event, kind).id, everyone=kind == "node_died")
+            yield _node(state, body.id, everyone=kind == "node_died")
         elif kind == "node_refused":
-            refused = event.node_refused
-            notice = notices.NodeNotice(id=refused.id, state=NodeState.DEAD, detail=refused.detail)
-            yield [refused.id], Notice(node=notice)
+            notice = notices.NodeNotice(id=body.id, state=NodeState.DEAD, detail=body.detail)
+            yield [body.id], Notice(node=notice)
         elif kind == "job_ended":
-            job = state.jobs[event.job_ended.id]
+            job = state.jobs[body.id]
             ended = notices.JobEndedNotice(id=job.id, detail=job.detail)
             yield {job.home_id, *job.visited}, Notice(job_ended=ended)
-        elif kind == "backlog_ended" and event.backlog_ended.refusal:
-            gone = event.backlog_ended
+        elif kind == "backlog_ended" and body.refusal:
             refusal = notices.BacklogRefusedNotice(
-                id=gone.id, detail=gone.refusal, group_removed=gone.group_removed
+                id=body.id, detail=body.refusal, group_removed=body.group_removed
             )
-            yield [gone.home_id], Notice(backlog_refused=refusal)
+            yield [body.home_id], Notice(backlog_refused=refusal)
         elif kind == "reason_changed":
-            id = event.reason_changed.id
+            id = body.id
             if demand := state.demand(id) or state.actors.get(id) or state.groups.get(id):
                 yield _reason(state, demand)
 
@@ -85,21 +86,19 @@ def _node(state: State, id: str, everyone: bool) -> Addressed:
 
 
 def _lease(state: State, lease: Lease) -> Addressed:
-    is_task = lease.kind == Backlog.kind
-    notice = notices.LeaseNotice(
-        id=lease.id,
-        state=_LEASE_STATES[lease.state],
-        kind=lease.kind,
-        demand_id=lease.demand_id,
-        node_id=lease.node_id,
-        node_address=state.nodes[lease.node_id].info.address,
-        home_id=lease.home_id if is_task else "",
-        detail=lease.detail,
-    )
+    """It fills the message in place, since this is done for every placement."""
+    whole, home_id = Notice(), lease.home_id if lease.kind == Backlog.kind else ""
+    notice = whole.lease
+    notice.id, notice.state, notice.kind = lease.id, _LEASE_STATES[lease.state], lease.kind
+    notice.demand_id, notice.home_id, notice.detail = lease.demand_id, home_id, lease.detail
+    notice.node_id, notice.node_address = lease.node_id, state.nodes[lease.node_id].info.address
     demand = state.leasing(lease.demand_id)
     if demand and lease.id in demand.leases:
-        notice.amounts.update(dict(lease.allocation.amounts))
-        notice.devices.extend(device_shares(lease.allocation))
+        amounts = notice.amounts
+        for name, units in lease.allocation.amounts:
+            amounts[name] = units
+        if lease.allocation.shares:
+            notice.devices.extend(device_shares(lease.allocation))
         notice.job.CopyFrom(state.jobs.live[demand.job_id].spec)
         if lease.bundle:
             notice.bundle.group_id, notice.bundle.index = lease.bundle
@@ -108,7 +107,7 @@ def _lease(state: State, lease: Lease) -> Addressed:
             notice.incarnation = demand.incarnation
         elif isinstance(demand, Backlog):
             notice.environment = demand.environment
-    return {lease.node_id, notice.home_id}, Notice(lease=notice)
+    return {lease.node_id, home_id}, whole
 
 
 def _reason(state: State, demand: Demand) -> Addressed:

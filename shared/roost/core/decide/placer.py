@@ -1,5 +1,6 @@
 """Turns a fit into a lease, or a search into a placed group."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,12 +10,11 @@ from roost.core.demands import BundleKey, Demand, Group, Leasing
 from roost.core.fit import Allocation, Room, fit
 from roost.core.holds import Hold, set_aside
 from roost.core.nodes import Node
-from roost.core.placement import device_shares, open_nodes, search_on
+from roost.core.placement import device_shares
 from roost.core.search import Candidate, Placed, search
 from roost.core.shapes import Strategy
 from roost.internal import events_pb2 as events
 from roost.internal.events_pb2 import Event
-from roost.internal.types_pb2 import BundleRef
 
 
 class Place(NamedTuple):
@@ -54,27 +54,32 @@ class Placer:
                 self.grant(demand, place)
 
     def _grant(self, demand: Leasing, place: Place, allocation: Allocation) -> None:
-        bundle = place.bundle
-        granted = events.LeaseGranted(
-            id=self.state.last_lease + 1,
-            demand_id=demand.id,
-            node_id=place.node_id,
-            devices=device_shares(allocation),
-            bundle=BundleRef(group_id=bundle.group_id, index=bundle.position) if bundle else None,
-        )
-        self.turn.emit(Event(lease_granted=granted))
+        event = Event()
+        granted = event.lease_granted
+        granted.id = self.state.last_lease + 1
+        granted.demand_id, granted.node_id = demand.id, place.node_id
+        if allocation.shares:
+            granted.devices.extend(device_shares(allocation))
+        if place.bundle:
+            granted.bundle.group_id, granted.bundle.index = place.bundle
+        self.turn.emit(event)
 
     def place_group(self, group: Group) -> bool:
-        ask, nodes = group.ask, open_nodes(self.state, self.state.nodes.live)
         if group.is_letting_go or not self.held.allows(group):
             return False
-        nodes.sort(key=lambda node: node.preference(ask.bundles[0]))
-        found = search_on(ask, nodes, [self._room_for(group, node.id) for node in nodes])
+        ask, state = group.ask, self.state
+        kept = Counter(ask.kept)
+        special = *kept, *self.holds, *self.held.allocations
+        samples = state.node_index.samples(state.nodes.live, ask.bundles, len(ask.bundles), special)
+        samples.sort(key=lambda sample: sample[0].preference(ask.bundles[0]))
+        ids = [node.id for node, _ in samples]
+        candidates = [Candidate(self._room_for(group, n.id), kept[n.id], k) for n, k in samples]
+        found = search(ask.bundles, ask.strategy, candidates)
         if not isinstance(found, Placed):
             return False
         bundles = [
             events.BundlePlaced(
-                index=index, node_id=nodes[spot.node].id, devices=device_shares(spot.allocation)
+                index=index, node_id=ids[spot.node], devices=device_shares(spot.allocation)
             )
             for index, spot in zip(group.unplaced, found.spots, strict=True)
         ]
@@ -83,12 +88,14 @@ class Placer:
 
     def _room_for(self, demand: Demand, node_id: str) -> Room:
         room = self.state.nodes.live[node_id].room
-        if binding := [
-            hold
-            for hold in self.holds.get(node_id, ())
-            if hold.group is not demand and hold.group.unmet
-            if hold.group.priority >= demand.priority
-        ]:
+        if node_id in self.holds and (
+            binding := [
+                hold
+                for hold in self.holds[node_id]
+                if hold.group is not demand and hold.group.unmet
+                if hold.group.priority >= demand.priority
+            ]
+        ):
             room = room.copy()
             set_aside(room, binding)
         if node_id in self.held.allocations and self.held.binds(demand):

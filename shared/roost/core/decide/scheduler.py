@@ -3,6 +3,9 @@
 import heapq
 from bisect import insort
 from collections import deque
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import chain, islice
 
 from roost.core.allowances import allows
 from roost.core.decide.placer import Place, Placer
@@ -10,6 +13,7 @@ from roost.core.decide.turn import Turn
 from roost.core.demands import Ask, BundleKey, Demand, Group, GroupAsk, Leasing
 from roost.core.fit import copies
 from roost.core.holds import current_holds
+from roost.core.node_index import EVERY_NODE
 from roost.core.nodes import Node
 from roost.core.placement import open_nodes
 from roost.core.state import Agenda, State
@@ -21,8 +25,8 @@ def schedule(turn: Turn) -> None:
         _honour_earmarks(turn, open_nodes(state, state.agenda.arrivals))
     # Placing a group opens its bundles and ends its holds, which calls for another round.
     while True:
-        agenda, placer = state.agenda, Placer(turn, current_holds(state))
-        held = {(id, hold.group.id) for id, holds in placer.holds.items() for hold in holds}
+        agenda, holds = state.agenda, current_holds(state)
+        held = {(id, hold.group.id) for id, each in holds.items() for hold in each}
         agenda.nodes.update(id for id, _ in agenda.held - held if id in state.nodes.live)
         if agenda.accounts:
             agenda.asks.update(
@@ -31,7 +35,19 @@ def schedule(turn: Turn) -> None:
         state.agenda = Agenda(held=held)
         if not (agenda.asks or agenda.nodes or agenda.groups):
             return
-        _Round(placer, agenda).run()
+        _Round(Placer(turn, holds), agenda).run()
+
+
+class _Places:
+    """Where an ask is still to be tried, in order. Later places are found only when needed."""
+
+    def __init__(self, known: Iterable[Place] = (), later: Iterable[Place] = ()) -> None:
+        self.known, self._later = deque(known), iter(later)
+
+    def first(self) -> Place | None:
+        if not self.known:
+            self.known.extend(islice(self._later, 1))
+        return self.known[0] if self.known else None
 
 
 class _Round:
@@ -40,7 +56,7 @@ class _Round:
     def __init__(self, placer: Placer, agenda: Agenda) -> None:
         self.placer, self.state, self.agenda = placer, placer.state, agenda
         self.freed = open_nodes(self.state, agenda.nodes)
-        self.places: dict[Ask, deque[Place]] = {}
+        self.places: dict[Ask, _Places] = {}
 
     def run(self) -> None:
         queues, agenda = self.state.queues, self.agenda
@@ -50,8 +66,8 @@ class _Round:
         heapq.heapify(heads)
         while heads:
             _, ask = heapq.heappop(heads)
-            if self._serve(queues[ask][0]) and ask in queues:
-                heapq.heappush(heads, (queues[ask][0].rank, ask))
+            if self._serve(queues[ask][0]) and (queue := queues.get(ask)):
+                heapq.heappush(heads, (queue[0].rank, ask))
         # A group may use what is held for it, so it can fit where an equal one ahead of it did not.
         holding = {
             hold.group.id: hold.group for each in self.placer.holds.values() for hold in each
@@ -78,34 +94,40 @@ class _Round:
             return False
         if not isinstance(demand, Leasing):
             return isinstance(demand, Group) and self.placer.place_group(demand)
-        if demand.ask not in self.places:
-            self.places[demand.ask] = deque(self._places_for(demand.ask))
-        places = self.places[demand.ask]
-        while places:
-            if self.placer.grant(demand, places[0]):
-                if demand.ask.spread:
-                    insort(places, places.popleft(), key=lambda place: self._turn(place.node_id))
+        ask = demand.ask
+        if (places := self.places.get(ask)) is None:
+            places = self.places[ask] = self._places_for(ask)
+        while place := places.first():
+            if self.placer.grant(demand, place):
+                if ask.spread:
+                    insort(places.known, places.known.popleft(), key=self._turn)
                 return True
-            places.popleft()
+            places.known.popleft()
         return False
 
-    def _places_for(self, ask: Ask) -> list[Place]:
+    def _places_for(self, ask: Ask) -> _Places:
         if ask.bundle:
             group = self.state.groups.live[ask.bundle.group_id]
-            return [
+            return _Places(
                 Place(placed.node_id, placed.room, BundleKey(group.id, position))
                 for position in group.named(ask.bundle.position)
                 if (placed := group.usable(position))
-            ]
-        new = ask in self.agenda.asks
-        nodes = open_nodes(self.state, self.state.nodes.live) if new else self.freed
-        nodes = sorted(nodes, key=lambda n: (n.id != ask.favourite, n.preference(ask.place)))
-        if ask.spread:
-            nodes.sort(key=lambda node: self._turn(node.id))
-        return [Place(node.id, node.room) for node in nodes]
+            )
+        index, live = self.state.node_index, self.state.nodes.live
+        among = EVERY_NODE if ask in self.agenda.asks else self._freed_bits
+        favourite = among & index.named(live, [ask.favourite])
+        nodes = index.fitting(live, ask.place, among & ~favourite)
+        if favourite:
+            nodes = chain(index.fitting(live, ask.place, favourite), nodes)
+        places = (Place(node.id, node.room) for node in nodes)
+        return _Places(sorted(places, key=self._turn)) if ask.spread else _Places(later=places)
 
-    def _turn(self, node_id: str) -> tuple[int, int]:
-        node = self.state.nodes.live[node_id]
+    @cached_property
+    def _freed_bits(self) -> int:
+        return self.state.node_index.named(self.state.nodes.live, self.agenda.nodes)
+
+    def _turn(self, place: Place) -> tuple[int, int]:
+        node = self.state.nodes.live[place.node_id]
         return node.spread_leases, node.last_spread
 
 

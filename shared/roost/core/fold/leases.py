@@ -62,8 +62,9 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
     if demand is None or not demand.unmet:
         raise InvariantError(f"lease {event.id} is for {event.demand_id}, which wants none")
     node = state.nodes.live[event.node_id]
-    bundle = BundleKey(event.bundle.group_id, event.bundle.index) if demand.ask.bundle else None
-    allocation = allocation_of(demand.ask.hold.amounts, event.devices)
+    ask = demand.ask
+    bundle = BundleKey(event.bundle.group_id, event.bundle.index) if ask.bundle else None
+    allocation = allocation_of(ask.hold.amounts, event.devices)
     lease = Lease(
         event.id,
         state.sequence,
@@ -73,8 +74,8 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
         demand.id,
         demand.kind,
         demand.home_id,
-        demand.ask.accounts,
-        demand.ask.spread,
+        ask.accounts,
+        ask.spread,
     )
     state.room_of(lease).take(allocation)
     _charge(state, lease.accounts, lease.held)
@@ -105,6 +106,7 @@ def lease_lent(state: State, event: events.LeaseLent) -> None:
     state.room_of(lease).lend(CPU, lease.cpu * (event.lent - lease.lent))
     _charge(state, lease.accounts, [(CPU, lease.cpu)], lease.lent - event.lent)
     lease.lent = event.lent
+    state.node_index.note_change(state.nodes.live[lease.node_id])
     if lease.lent:
         _capacity_appeared(state, lease)
 

@@ -13,6 +13,7 @@ from roost.internal import types_pb2 as types
 
 def use_changed(state: State, node: Node) -> None:
     """Only granted work, or something that cannot be handed over, stops a node's idle clock."""
+    state.node_index.note_change(node)
     if node.in_use:
         node.idle_since_ms = None
     elif node.idle_since_ms is None:
@@ -39,7 +40,8 @@ def autoscaler_changed(state: State, event: events.AutoscalerChanged) -> None:
 
 @applies
 def node_joined(state: State, info: types.NodeInfo) -> None:
-    state.nodes.live[info.id] = Node.of(info, state.ordinal(), state.time_ms)
+    node = state.nodes.live[info.id] = Node.of(info, state.ordinal(), state.time_ms)
+    state.node_index.note_change(node)
     state.agenda.nodes.add(info.id)
     if not info.instance_id:
         state.impossible.clear()
@@ -77,6 +79,7 @@ def drain_started(state: State, event: events.DrainStarted) -> None:
 def drain_called_off(state: State, event: events.Ended) -> None:
     node = state.nodes.live[event.id]
     node.state, node.detail, node.drain = NodeState.ALIVE, "", None
+    state.node_index.note_change(node)
     state.agenda.nodes.add(node.id)
 
 
@@ -159,6 +162,7 @@ def type_backed_off(state: State, event: events.TypeBackedOff) -> None:
 
 
 def _note_departure(state: State, node: Node) -> None:
+    state.node_index.note_change(node)
     state.agenda.departures = True
     if state.busy_hold and node.id in state.busy_hold.allocations:
         state.drop_hold(state.busy_hold.demand_id)
