@@ -5,21 +5,18 @@ import contextlib
 import os
 import signal
 import statistics
-import subprocess
 import sys
 import time
 
-from roost.bus.leadership import leader_address, resign, take_leadership
-from roost.bus.log import LOG_FORMAT, Log
 from roost.bus.streams import Bus
-from roost.core.decide.turn import Turn
 from roost.core.quantities import ONE
 from roost.core.spec import NO_FILE
-from roost.core.state import State
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
-from roost.internal.events_pb2 import Batch, Event
-from roost_gcs.retention import Retention, Snapshots
+from roost.internal.events_pb2 import Event
+from roost_gcs.retention import Retention
+from tests.bench.long_log import start_gcs, write_log
+from tests.bench.timing import seconds_of
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.redis import running_redis
 from tests.support.sandbox import Cluster, Sandbox
@@ -27,7 +24,7 @@ from tests.support.waiting import wait_until
 
 ROUNDS = 5
 SATURATED_S = 30
-NODES, LIVE_ACTORS = 1000, 10_000
+NODES, LIVE_ACTORS, EVENTS = 1000, 10_000, 1_000_000
 HISTORY_BYTES = 16 * 2**20
 
 
@@ -39,9 +36,7 @@ def running(worker, *options, **top):
 
 
 def seconds_until(condition):
-    started = time.monotonic()
-    wait_until(condition, interval_s=0.005)
-    return time.monotonic() - started
+    return seconds_of(lambda: wait_until(condition, interval_s=0.005))
 
 
 def show(what, times):
@@ -134,23 +129,14 @@ def recovery():
 
 async def _recovery(url, sandbox):
     bus = await Bus.connect(url, "default")
-    leadership, state, count = await take_leadership(bus, "bench"), State(), 0
-    log = Log(bus)
-    snapshots = Snapshots(log, leadership.epoch, Retention(size_bytes=HISTORY_BYTES))
-    for batch in _history(state):
-        await snapshots.after_append(state, await log.append(batch, {}))
-        if (count + len(batch.events)) // 250_000 > count // 250_000:
+    marks = 0
+    async for count in write_log(bus, _history(), EVENTS, Retention(size_bytes=HISTORY_BYTES)):
+        if count // 250_000 > marks:
+            marks += 1
             used = (await bus.redis.command("INFO", "memory")).split(b"used_memory:")[1].split()[0]
-            print(f"Redis after {count + len(batch.events):,} events: {int(used) / 2**20:.0f} MiB")
-        if (count := count + len(batch.events)) >= 1_000_000:
-            break
-    await resign(bus, leadership)
+            print(f"Redis after {count:,} events: {int(used) / 2**20:.0f} MiB")
     started = time.monotonic()
-    env = {"ROOST_REDIS_URL": url, "ROOST_TOKEN": "bench"}
-    sandbox.spawn(sys.executable, "-m", "roost_gcs", env=env, stderr=subprocess.DEVNULL)
-    while not await bus.redis.command("EXISTS", bus.key("leader")):
-        await asyncio.sleep(0.01)
-    control = Control(await leader_address(bus), "bench")
+    control = await start_gcs(bus, url, sandbox)
     await asyncio.to_thread(wait_until, lambda: _answers(control))
     print(f"a new GCS process to its first answer: {time.monotonic() - started:.2f} s")
     await bus.close()
@@ -161,23 +147,14 @@ def _answers(control):
         return control.Why() is not None
 
 
-def _history(state):
+def _history():
     """Nodes join, and then actors come and go for ever, a batch for each ten."""
-
-    def batch(*emitted):
-        turn = Turn(state, time.time_ns() // 10**6)
-        for event in emitted:
-            turn.emit(event)
-        return Batch(
-            format=LOG_FORMAT, sequence=state.sequence, epoch=1, time_ms=turn.now_ms, events=emitted
-        )
-
     nodes = [f"{n:016x}" for n in range(NODES)]
     offers = (types.NodeInfo(id=id, resources={"CPU": 16 * ONE}) for id in nodes)
-    yield batch(Event(spec_applied=NO_FILE.to_proto()), *(Event(node_joined=n) for n in offers))
-    yield batch(Event(job_started=types.JobSpec(id="job", home_id=nodes[0])))
+    yield [Event(spec_applied=NO_FILE.to_proto()), *(Event(node_joined=n) for n in offers)]
+    yield [Event(job_started=types.JobSpec(id="job", home_id=nodes[0]))]
     for first in range(1, 10**9, 10):
-        yield batch(*(event for n in range(first, first + 10) for event in _turnover(n, nodes)))
+        yield [event for n in range(first, first + 10) for event in _turnover(n, nodes)]
 
 
 def _turnover(n, nodes):
@@ -192,7 +169,15 @@ def _turnover(n, nodes):
         yield Event(actor_died=events.ActorStopped(id=f"a{old:015x}", detail="it was killed"))
 
 
+def main(names):
+    known = {
+        each.__name__: each for each in (failover, regroup, regroup_by_hand, saturated, recovery)
+    }
+    if unknown := [name for name in names if name not in known]:
+        sys.exit(f"No measure is named {unknown[0]}: choose from {', '.join(known)}")
+    for name in names or known:
+        known[name]()
+
+
 if __name__ == "__main__":
-    for measure in (failover, regroup, regroup_by_hand, saturated, recovery):
-        if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            measure()
+    main(sys.argv[1:])

@@ -8,23 +8,18 @@ import contextlib
 import itertools
 import random
 import statistics
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from roost.bus.leadership import leader_address, resign, take_leadership
-from roost.bus.log import LOG_FORMAT, Log
-from roost.bus.service import now_ms
 from roost.bus.streams import Bus
-from roost.core.decide.turn import Turn
 from roost.core.quantities import ONE
 from roost.core.spec import NO_FILE
-from roost.core.state import State
-from roost.internal.events_pb2 import Batch, Event
-from roost_gcs.retention import Retention, Snapshots
-from tests.integration.control import Control
+from roost.internal.events_pb2 import Event
+from roost_gcs.retention import Retention
+from tests.bench.long_log import start_gcs, write_log
+from tests.bench.timing import seconds_of
 from tests.support.redis import running_redis
 from tests.support.sandbox import Sandbox
 
@@ -52,59 +47,35 @@ def steps():
         yield [Event(lease_ended={"id": n}) for n in leases]
 
 
-async def fill(bus, events):
-    leadership, state, log = await take_leadership(bus, "bench"), State(), Log(bus)
-    snapshots = Snapshots(log, leadership.epoch, Retention())
-    for step in steps():
-        turn = Turn(state, now_ms())
-        for event in step:
-            turn.emit(event)
-        stamps = {"sequence": state.sequence, "epoch": leadership.epoch, "time_ms": state.time_ms}
-        batch = Batch(format=LOG_FORMAT, events=step, **stamps)
-        await snapshots.after_append(state, await log.append(batch, {}))
-        if (events := events - len(step)) <= 0:
-            break
-    await resign(bus, leadership)
-
-
-async def start_gcs(url, sandbox, events):
+async def gcs_with_history(url, sandbox, events):
     bus = await Bus.connect(url, "default")
-    await fill(bus, events)
-    env = {"ROOST_REDIS_URL": url, "ROOST_TOKEN": "bench"}
-    sandbox.spawn(sys.executable, "-m", "roost_gcs", env=env, stderr=subprocess.DEVNULL)
-    while not await bus.redis.command("EXISTS", bus.key("leader")):
-        await asyncio.sleep(0.01)
-    control = Control(await leader_address(bus), "bench")
+    async for _ in write_log(bus, steps(), events, Retention()):
+        pass
+    control = await start_gcs(bus, url, sandbox)
     while not control.status():
         await asyncio.sleep(0.01)
     await bus.close()
     return control
 
 
-def timed(call):
-    started = time.monotonic()
-    call()
-    return time.monotonic() - started
-
-
 def measure(control, what, question):
     with ThreadPoolExecutor() as pool:
-        answer, waits = pool.submit(timed, question), []
+        answer, waits = pool.submit(seconds_of, question), []
         while not answer.done():
-            waits.append(timed(control.Why) * 1000)
+            waits.append(seconds_of(control.Why) * 1000)
             time.sleep(0.05)
     leader = f"median {statistics.median(waits):.0f} ms, slowest {max(waits):.0f} ms"
     print(f"{what}: {answer.result():.2f} s; meanwhile the leader answers in: {leader}")
 
 
 def repeat(what, questions):
-    waits = [timed(question) * 1000 for question in questions]
+    waits = [seconds_of(question) * 1000 for question in questions]
     print(f"{what}: median {statistics.median(waits):.0f} ms, slowest {max(waits):.0f} ms")
 
 
 def main(events):
     with running_redis() as url, contextlib.closing(Sandbox()) as sandbox:
-        control = asyncio.run(start_gcs(url, sandbox, events))
+        control = asyncio.run(gcs_with_history(url, sandbox, events))
         now = control.GetStatus()
         middle = {"unix_ms": (now.kept_since_ms + now.time_ms) // 2}
         print(f"{events:,} events")

@@ -1,11 +1,10 @@
-"""Memory as an array crosses nodes, and over a million tasks: `python tests/bench/objects.py`.
+"""Memory as an array crosses nodes, and over a million tasks: `python -m tests.bench.objects`.
 
 Memory is the private memory of every process of the cluster, this driver included, plus every
 file in the nodes' stores. Linux only.
 """
 
 import contextlib
-import sys
 import threading
 import time
 from pathlib import Path
@@ -14,8 +13,6 @@ import numpy
 import psutil
 
 import roost
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.integration.driving import cluster_of, driving, stored_blobs
 from tests.support.sandbox import Cluster
 

@@ -1,4 +1,4 @@
-"""Requests through Serve's proxy: `python tests/bench/serve_http.py`."""
+"""Requests through Serve's proxy: `python -m tests.bench.serve_http`."""
 
 import asyncio
 import socket

@@ -12,7 +12,15 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tests.bench.side_by_side.trial import SLOT, autoscaled, no_cluster, one_node, three_nodes
+from tests.bench.side_by_side.trial import (
+    SLOT,
+    autoscaled,
+    no_cluster,
+    one_node,
+    three_more_nodes,
+    three_nodes,
+)
+from tests.bench.timing import seconds_of
 
 MIB = 2**20
 OBJECT_BYTES = 100 * 10**6
@@ -58,7 +66,7 @@ def start(trial):
 
 @measure(one_node, Row("idle memory of all services (PSS)", "MiB", at_most=0.5))
 def memory(trial):
-    """Every process of the cluster but the driver, with Redis and idle workers, after 5 s idle."""
+    """Every process but the driver, Redis and idle workers included, 5 s after the warm-up."""
     import psutil
 
     time.sleep(trial.seconds(2))
@@ -88,7 +96,7 @@ def actor_calls(trial):
 
 @measure(one_node, Row("new actor to first result", "ms", at_most=0.1))
 def new_actor(trial):
-    """One after another, each dropped before the next, as more than either has workers ready."""
+    """Seven in turn, so that the median is not of a worker that was started in advance."""
     made = actor_class(trial)
 
     def first_result_s():
@@ -165,9 +173,9 @@ def launch(trial):
         submitted = time.time()
         trial.api.get(trial.nothing.options(resources={name: 1}).remote(), timeout=PATIENCE_S)
         result_s.append(time.time() - submitted)
-        launch_s.append(
-            min(at for at in trial.clusters.launch_times() if at > submitted) - submitted
-        )
+        while not (later := [at for at in trial.clusters.launch_times() if at > submitted]):
+            time.sleep(0.01)
+        launch_s.append(min(later) - submitted)
     return [1000 * statistics.median(launch_s), statistics.median(result_s)]
 
 
@@ -203,8 +211,7 @@ def node_killed(trial):
     return [seconds_to_move(trial, signal.SIGKILL)]
 
 
-# It needs a cluster of its own, as the measure above uses up the spare node.
-@measure(lambda t: three_nodes(t), Row("node frozen to group placed again", "s"), by_default=False)
+@measure(three_more_nodes, Row("node frozen to group placed again", "s"), by_default=False)
 def node_frozen(trial):
     """The same with SIGSTOP, which closes no connection: a machine that hangs or is cut off."""
     return [seconds_to_move(trial, signal.SIGSTOP)]
@@ -234,12 +241,6 @@ def planning(trial):
         statistics.mean(price_per_hour(each.launched) for each in plans),
         statistics.mean(each.unplaced for each in plans),
     ]
-
-
-def seconds_of(action):
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
 
 
 def pss_bytes(process):

@@ -61,6 +61,11 @@ def three_nodes(trial):
     time.sleep(trial.seconds(2))
 
 
+def three_more_nodes(trial):
+    """The same again, for a second measure that uses up the spare node."""
+    three_nodes(trial)
+
+
 def autoscaled(trial):
     """A head without CPUs. Each type has a resource of its own, and so needs its own launch."""
     trial.import_system()

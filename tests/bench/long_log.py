@@ -1,0 +1,40 @@
+"""A made-up log in a real Redis, and a real GCS that starts from it."""
+
+import asyncio
+import subprocess
+import sys
+
+from roost.bus.leadership import leader_address, resign, take_leadership
+from roost.bus.log import LOG_FORMAT, Log
+from roost.bus.service import now_ms
+from roost.core.decide.turn import Turn
+from roost.core.state import State
+from roost.internal.events_pb2 import Batch
+from roost_gcs.retention import Snapshots
+from tests.integration.control import Control
+
+_TOKEN = "bench"
+
+
+async def write_log(bus, steps, events, retention):
+    """Append each step's events as a batch, as a leader would, and yield the count so far."""
+    leadership, state, log, count = await take_leadership(bus, "bench"), State(), Log(bus), 0
+    snapshots = Snapshots(log, leadership.epoch, retention)
+    while count < events:
+        step, turn = next(steps), Turn(state, now_ms())
+        for event in step:
+            turn.emit(event)
+        stamps = {"sequence": state.sequence, "epoch": leadership.epoch, "time_ms": state.time_ms}
+        batch = Batch(format=LOG_FORMAT, events=step, **stamps)
+        await snapshots.after_append(state, await log.append(batch, {}))
+        yield (count := count + len(step))
+    await resign(bus, leadership)
+
+
+async def start_gcs(bus, url, sandbox):
+    """Its client, as soon as it has taken the lead."""
+    env = {"ROOST_REDIS_URL": url, "ROOST_TOKEN": _TOKEN}
+    sandbox.spawn(sys.executable, "-m", "roost_gcs", env=env, stderr=subprocess.DEVNULL)
+    while not await bus.redis.command("EXISTS", bus.key("leader")):
+        await asyncio.sleep(0.01)
+    return Control(await leader_address(bus), _TOKEN)
