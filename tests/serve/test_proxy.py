@@ -292,7 +292,7 @@ def test_other_options_need_a_shutdown_and_a_taken_port_is_named(web, tmp_path):
     [
         ({"prot": 1}, TypeError, "unknown option prot"),
         ({"port": "80"}, TypeError, "port must be an int"),
-        ({"port": 70000}, ValueError, "from 0 to 65,535"),
+        ({"port": 70000}, ValueError, "from 0 to 65535"),
         ({"ssl_keyfile": "key"}, NotImplementedError, "ssl_keyfile"),
         ({"location": "Moon"}, ValueError, "HeadOnly"),
         ({"request_timeout_s": float("nan")}, TypeError, "finite"),
