@@ -8,7 +8,8 @@ import structlog
 
 T = TypeVar("T")
 
-_SLICE = 5000
+# The most items that one turn of the loop takes, as a million would stall the heartbeat.
+SLICE = 5000
 
 log = structlog.get_logger()
 
@@ -27,15 +28,15 @@ class Background:
         return task
 
     def in_slices(self, items: Sequence[T], handle: Callable[[Sequence[T]], None]) -> None:
-        """Handle some now and the rest in later turns, as a million would stall the heartbeat."""
+        """Handle some now and the rest in later turns."""
 
         async def handle_rest() -> None:
-            for start in range(_SLICE, len(items), _SLICE):
-                handle(items[start : start + _SLICE])
+            for start in range(SLICE, len(items), SLICE):
+                handle(items[start : start + SLICE])
                 await asyncio.sleep(0)
 
-        handle(items[:_SLICE])
-        if len(items) > _SLICE:
+        handle(items[:SLICE])
+        if len(items) > SLICE:
             self.spawn(handle_rest())
 
     async def stop(self) -> None:

@@ -17,6 +17,8 @@ HEARTBEAT_S = 0.5
 _COALESCE_S = 0.02
 _URGENT_COALESCE_S = 0.001
 _CUT_OFF_AFTER_S = 5.0
+# A report lists every lease and backlog. With thousands, it is made less often.
+_PAUSE_PER_COST = 10
 
 log = structlog.get_logger()
 
@@ -59,8 +61,11 @@ class Reporter:
         while True:
             self._changed.clear()
             self._urgent.clear()
-            await self.send(self._describe())
-            await asyncio.sleep(_URGENT_COALESCE_S)
+            began_s = time.thread_time()
+            report = self._describe()
+            pause_s = min(_PAUSE_PER_COST * (time.thread_time() - began_s), HEARTBEAT_S)
+            await self.send(report)
+            await asyncio.sleep(max(pause_s, _URGENT_COALESCE_S))
             await wait_for_event(self._urgent, _COALESCE_S)
             await wait_for_event(self._changed, HEARTBEAT_S - _COALESCE_S)
 

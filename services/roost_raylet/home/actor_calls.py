@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from roost.internal.calls_pb2 import ActorAnswer, Call, KillActor
 from roost.internal.types_pb2 import TaskClass
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
-from roost_raylet.background import Background
+from roost_raylet.background import SLICE, Background
 from roost_raylet.gcs import kill_causes
 from roost_raylet.gcs.watches import Waits
 from roost_raylet.home.tasks import Pending, Tasks
@@ -90,8 +90,7 @@ class Route:
     def found(self, node: NodeRef, incarnation: int) -> None:
         self.lose("it was restarted")
         self.node, self.incarnation = node, incarnation
-        while self._unsent:
-            self._send(self._unsent.popitem(last=False)[1])
+        self._send_unsent()
 
     def died(self, failure: Value) -> None:
         failure = replace(failure, actor_id=self.id)
@@ -99,7 +98,7 @@ class Route:
         waiting = [each for line in self._callers.values() for each in line.values()]
         calls = [*self._pushed.values(), *self._unsent.values(), *waiting]
         self._callers, self._unsent, self._pushed = {}, OrderedDict(), {}
-        self._tasks.fail_each([(pending, failure) for pending in calls])
+        self._tasks.fail_each(calls, lambda _: failure)
 
     def on_done(self, done: p.Done) -> bool:
         finished = done.finished
@@ -108,6 +107,7 @@ class Route:
             return False
         if finished.retry and pending.use_retry():
             self._tasks.discard(finished)
+            pending.push = None
             self._send(pending)
         else:
             self._tasks.finish(pending, finished.values)
@@ -136,23 +136,37 @@ class Route:
             else:
                 over.append(pending)
         restarts = not final and not 0 <= self._max_restarts < self.incarnation
-        self._tasks.fail_each(
-            [(each, _lost(each.task, detail, restarts, failure)) for each in reversed(over)]
-        )
+        self._tasks.fail_each(over[::-1], lambda task: _lost(task, detail, restarts, failure))
 
     def _advance(self, caller: str) -> None:
-        line = self._callers[caller]
-        while line and not next(iter(line.values())).missing:
+        if not (line := self._callers.get(caller)):
+            self._callers.pop(caller, None)
+            return
+        for _ in range(SLICE):
+            if next(iter(line.values())).missing:
+                return
             self._send(line.popitem(last=False)[1])
-        if not line:
-            del self._callers[caller]
+            if not line:
+                del self._callers[caller]
+                return
+        asyncio.get_running_loop().call_soon(self._advance, caller)
 
     def _send(self, pending: Pending) -> None:
-        if self.node:
-            self._pushed[pending.task.id] = pending
-            self._tasks.push(pending, self, self.node, self.incarnation, 0)
+        if self.node and not self._unsent:
+            self._push(pending)
         else:
             self._unsent[pending.task.id] = pending
+
+    def _send_unsent(self) -> None:
+        for _ in range(SLICE):
+            if not (self.node and self._unsent):
+                return
+            self._push(self._unsent.popitem(last=False)[1])
+        asyncio.get_running_loop().call_soon(self._send_unsent)
+
+    def _push(self, pending: Pending) -> None:
+        self._pushed[pending.task.id] = pending
+        self._tasks.push(pending, self, self.node, self.incarnation, 0)
 
 
 class ActorCalls:
@@ -174,6 +188,8 @@ class ActorCalls:
         self._verdicts = verdicts
         self._background = background
         self._routes: dict[ObjectId, Route] = {}
+        # By where each actor was last found.
+        self._routes_to: defaultdict[NodeRef, set[Route]] = defaultdict(set)
         peers.on_death(self._on_death)
 
     def submit(self, pending: Pending) -> None:
@@ -215,7 +231,7 @@ class ActorCalls:
 
     async def _follow(self, route: Route) -> None:
         # The handle may have got here before its actor was created: its object tells when.
-        created = await self._objects.ready(route.actor)
+        created, node = await self._objects.ready(route.actor), ""
         try:
             if created.failure in _NEVER_CREATED:
                 route.died(created)
@@ -224,12 +240,20 @@ class ActorCalls:
                 if answer.actor.state == "DEAD":
                     route.died(await self._death(route, answer))
                 elif not route.death:
+                    self._unlist(route, node)
                     node = p.node_ref(answer.actor.node_id, answer.node_address)
+                    self._routes_to[node].add(route)
                     route.found("" if self._peers.death_of(node) else node, answer.incarnation)
         except Refused as refusal:
             route.died(failed(Failure.ACTOR_DIED, f"the actor is gone: {refusal}"))
         finally:
             del self._routes[route.actor], self._tasks.lines[route.id]
+            self._unlist(route, node)
+
+    def _unlist(self, route: Route, node: NodeRef) -> None:
+        self._routes_to[node].discard(route)
+        if not self._routes_to[node]:
+            del self._routes_to[node]
 
     async def _next_news(self, route: Route) -> ActorAnswer | None:
         """None once the route has been idle for long."""
@@ -261,8 +285,9 @@ class ActorCalls:
         return verdict or failed(kind, f"the actor {actor.class_name} {fate}: {actor.detail}")
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
-        for route in [route for route in self._routes.values() if route.node == node]:
-            route.lose(detail)
+        for route in self._routes_to.pop(node, ()):
+            if route.node == node:
+                route.lose(detail)
 
 
 def _lost(task: p.Task, detail: str, restarts: bool, failure: Failure | None) -> Value:

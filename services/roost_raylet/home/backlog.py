@@ -99,8 +99,8 @@ class Backlog:
         self._reporter = reporter
         self._on_end = on_end
         self._idle: dict[int, Lease] = {}
-        # Busy, with room in their windows.
-        self._open: dict[int, Lease] = {}
+        # Busy, with room in their windows. A plain dict is slow to give up its first, in turn.
+        self._open: OrderedDict[int, Lease] = OrderedDict()
         self._linger: asyncio.TimerHandle | None = None
         self._ended = False
         self._free_leases = FREE_LEASES_STEP
@@ -209,7 +209,7 @@ class Backlog:
         if lost.failure is Failure.ENVIRONMENT_FAILED:
             # The queued tasks have the same environment, and would each build it again.
             failure = failed(lost.failure, f"{self.name}() cannot run: {lost.detail}")
-            self._fail([(pending, failure) for pending in lease.pushed.values()])
+            self._fail(list(lease.pushed.values()), lambda _: failure)
             self.fail_waiting(failure)
             return
         again, crashed, begun = [], [], set(lost.begun)
@@ -217,9 +217,9 @@ class Backlog:
             if key not in begun or (not lost.final and pending.use_retry()):
                 again.append(pending)
             else:
-                crashed.append((pending, _crashed(pending.task, lost)))
+                crashed.append(pending)
         self._requeue(again)
-        self._fail(crashed)
+        self._fail(crashed, lambda task: _crashed(task, lost))
         self._dispatch()
 
     def on_death(self, node: NodeRef, detail: str) -> None:
@@ -233,34 +233,34 @@ class Backlog:
         unfinished = [each for lease in self.leases.values() for each in lease.pushed.values()]
         unfinished += self.queue
         self._end()
-        self._fail([(pending, failure) for pending in unfinished])
+        self._fail(unfinished, lambda _: failure)
 
     def fail_waiting(self, failure: Value) -> None:
         """Those that run, on a node that has since stopped taking such work, may finish."""
         waiting, self.queue = list(self.queue), Queue()
-        self._fail([(pending, failure) for pending in waiting])
+        self._fail(waiting, lambda _: failure)
         self._dispatch()
 
     def _requeue(self, again: list[Pending]) -> None:
-        failures = []
+        cancelled = []
         for pending in reversed(again):
             pending.push = None
             if pending.cancelled:
-                failures.append((pending, CANCELLED))
+                cancelled.append(pending)
             else:
                 self.queue.add(pending, first=True)
-        self._fail(failures)
+        self._fail(cancelled, lambda _: CANCELLED)
 
-    def _fail(self, failures: list[tuple[Pending, Value]]) -> None:
-        self.wanted -= len(failures)
-        self._tasks.fail_each(failures)
+    def _fail(self, doomed: list[Pending], failure_of: Callable[[p.Task], Value]) -> None:
+        self.wanted -= len(doomed)
+        self._tasks.fail_each(doomed, failure_of)
 
     def _dispatch(self) -> None:
         if self._ended:
             return
-        while self.queue.count and (leases := self._idle or self._open):
+        while self.queue.count and (self._idle or self._open):
             # The lease that idled last, so that spare ones expire; or else each open one in turn.
-            lease = leases.popitem()[1] if self._idle else leases.pop(next(iter(leases)))
+            _, lease = self._idle.popitem() if self._idle else self._open.popitem(last=False)
             pending = self.queue.pop()
             lease.pushed[pending.task.id] = pending
             self._tasks.push(pending, self, lease.node, lease.id, lease.sequence)

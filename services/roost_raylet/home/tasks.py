@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -17,6 +18,8 @@ from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.table import Objects
 
 MAX_UNFINISHED_TASKS = 5_000_000
+# With fewer, sharing fields between tasks would cost time and save little.
+_SHARE_FROM_TASKS = 1000
 _WORTH_TELLING = frozenset(
     {
         Failure.RAISED,
@@ -93,6 +96,9 @@ class Tasks:
         self._background = background
         self.lines: dict[str, Line] = {}
         self._unfinished: dict[ObjectId, Pending] = {}
+        # By parent, oldest first.
+        self._children: defaultdict[ObjectId, dict[ObjectId, None]] = defaultdict(dict)
+        self._environment: p.Environment | None = None
         peers.handle(p.Done, self._on_done)
         peers.handle(p.Lost, self._on_lost)
         peers.handle(p.Cancel, lambda _, cancel: self.cancel(cancel))
@@ -107,6 +113,10 @@ class Tasks:
     def admit(self, pending: Pending) -> bool:
         """Create its results, and hold all that it refers to."""
         task = pending.task
+        if len(self._unfinished) >= _SHARE_FROM_TASKS:
+            self._share_fields(task)
+        if task.parent:
+            self._children[task.parent][task.id] = None
         for result_id in task.result_ids():
             self._objects.create(result_id, pending)
         if task.yields and task.yields.returns is p.Returns.STREAMING:
@@ -148,6 +158,10 @@ class Tasks:
         """Its line has let go of it."""
         task, pending.over = pending.task, True
         if self._unfinished.pop(task.id, None):
+            if task.parent:
+                del self._children[task.parent][task.id]
+                if not self._children[task.parent]:
+                    del self._children[task.parent]
             if stream := pending.stream:
                 # What a generator raises is its last item, and the task itself succeeds.
                 if ran and values[0].failure is Failure.RAISED:
@@ -170,14 +184,14 @@ class Tasks:
         failure = CANCELLED if pending.cancelled else failure
         self.finish(pending, [failure] * pending.task.num_returns, ran=False)
 
-    def fail_each(self, failures: list[tuple[Pending, Value]]) -> None:
-        def fail(some: Sequence[tuple[Pending, Value]]) -> None:
-            for pending, failure in some:
-                self.fail(pending, failure)
+    def fail_each(self, doomed: list[Pending], failure_of: Callable[[p.Task], Value]) -> None:
+        def fail(some: Sequence[Pending]) -> None:
+            for pending in some:
+                self.fail(pending, failure_of(pending.task))
 
-        for pending, _ in failures:
+        for pending in doomed:
             pending.over = True
-        self._background.in_slices(failures, fail)
+        self._background.in_slices(doomed, fail)
 
     def withdraw(self, pending: Pending, failure: Value) -> None:
         """Fail a task that may still be in a line."""
@@ -227,9 +241,14 @@ class Tasks:
 
     def cancel_children(self, cancel: p.Cancel) -> None:
         """Of a task that runs on this node, which is therefore their home."""
-        children = [key for key, each in self._unfinished.items() if each.task.parent == cancel.id]
-        for child in children:
-            self.cancel(p.Cancel(child, cancel.force, recursive=True))
+
+        def cancel_each(children: Sequence[ObjectId]) -> None:
+            for child in children:
+                self.cancel(p.Cancel(child, cancel.force, recursive=True))
+
+        if children := self._children.get(cancel.id):
+            # The youngest go first, as in `end_job`.
+            self._background.in_slices(list(reversed(children)), cancel_each)
 
     def end_job(self, job_id: str, detail: str) -> None:
         failure = failed(Failure.CANCELLED, f"the task's job ended: {detail}")
@@ -241,6 +260,24 @@ class Tasks:
 
         # The youngest go first, so that none is pushed because an older one left its line.
         self._background.in_slices(list(reversed(self._unfinished.values())), withdraw)
+
+    def _share_fields(self, task: p.Task) -> None:
+        """Each message brings its own copy of what all calls of a function have in common."""
+        task.name, task.task_class, task.code, task.digest, task.actor, task.method, task.parent = (
+            _first_equal(
+                task.name,
+                task.task_class,
+                task.code,
+                task.digest,
+                task.actor,
+                task.method,
+                task.parent,
+            )
+        )
+        if task.environment:
+            if task.environment != self._environment:
+                self._environment = task.environment
+            task.environment = self._environment
 
     def _open_stream(self, pending: Pending, yields: p.Yields) -> Stream:
         task, job, objects = pending.task, pending.job, self._objects
@@ -285,3 +322,8 @@ class Tasks:
     def _on_lost(self, host: NodeRef, lost: p.Lost) -> None:
         if line := self.lines.get(lost.demand):
             line.on_lost(lost)
+
+
+@functools.lru_cache(maxsize=256)
+def _first_equal(*fields: str | bytes) -> tuple[Any, ...]:
+    return fields

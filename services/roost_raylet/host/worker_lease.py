@@ -90,12 +90,12 @@ class WorkerLease(Hosted):
 
     def _finished(self, finished: p.Finished, lent: bool = False) -> None:
         objects, visit = self.site.home.objects, self.visits.pop(finished.task)
-        refs: tuple[ObjectId, ...] = ()
+        refs: list[ObjectId] = []
         for value in finished.values:
             refs += value.refs
             if value.blob:
                 self.site.home.blobs.adopt(value.blob)
-        objects.send(visit.home, p.Done(self.demand_id, self.grant, finished, lent), refs)
+        objects.send(visit.home, p.Done(self.demand_id, self.grant, finished, lent), tuple(refs))
         if visit.task.refs:
             objects.release(visit.task.refs)
 
@@ -106,6 +106,6 @@ class WorkerLease(Hosted):
             ids = [visit.task.id for visit in begun if visit.home == home]
             lost = p.Lost(self.demand_id, self.grant, ids, detail, final, failure)
             self.site.peers.send(home, lost)
-        for visit in self.visits.values():
-            self.site.home.objects.release(visit.task.refs)
+        refs = [ref for visit in self.visits.values() for ref in visit.task.refs]
         self.visits.clear()
+        self.site.home.background.in_slices(refs, self.site.home.objects.release)

@@ -7,7 +7,7 @@ again on a new stream. So nothing above this module has to think about a broken 
 import asyncio
 import contextlib
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
@@ -89,7 +89,9 @@ class Peers:
         self._outbound: dict[NodeRef, _Outbound] = {}
         self._inbound: dict[NodeRef, _Inbound] = {}
         self._local: list[Message] = []
-        self._deaths: dict[NodeRef, _Death] = {}
+        self._deaths: OrderedDict[NodeRef, _Death] = OrderedDict()
+        # Only a head is ever an heir, so this stays small.
+        self._heirs: set[NodeRef] = set()
         self._numbers = itertools.count(1)
         self._questions: dict[int, tuple[NodeRef, asyncio.Future[p.Answer]]] = {}
         self._stopped = False
@@ -113,6 +115,8 @@ class Peers:
 
     def estate_of(self, node: NodeRef) -> set[NodeRef]:
         """The nodes named in the ids of what it owned: itself, and those that it was heir to."""
+        if node not in self._heirs:
+            return {node}
         return {node, *(key for key, death in self._deaths.items() if death.news.heir == node)}
 
     def tell_of_death(self, node: NodeRef, dead: NodeRef) -> None:
@@ -192,8 +196,9 @@ class Peers:
             self.heir = ""
         death = self._deaths[node] = _Death(node, cause, heir)
         detail = death.detail
+        self._heirs.add(heir)
         if len(self._deaths) > _MAX_DEATHS_KEPT:
-            del self._deaths[next(iter(self._deaths))]
+            self._deaths.popitem(last=False)
         self._inbound.pop(node, None)
         if (outbound := self._outbound.pop(node, None)) and outbound.task:
             outbound.task.cancel()

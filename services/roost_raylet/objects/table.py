@@ -9,13 +9,13 @@ import asyncio
 import contextlib
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from roost.sdk import blob_files
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Failure, Message, NodeRef, ObjectId, Value, failed
-from roost_raylet.background import Background
+from roost_raylet.background import SLICE, Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.blobs import Blobs, owner_died
@@ -54,7 +54,7 @@ class Entry:
         self.maker = maker
         # As the store keeps it.
         self.value: Value | None = None
-        self.waiters: list[OnReady] = []
+        self.waiters: list[OnReady] | None = None
         self.on_unread: Callable[[], None] | None = None
 
 
@@ -70,10 +70,12 @@ class Objects:
         self._background = background
         self._mine = f"{peers.me}/"
         self._entries: dict[ObjectId, Entry] = {}
+        # The entries whose ids name another node, by that node.
+        self._made_by: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
         self._borrowed_by: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
         self._pins: dict[int, tuple[NodeRef, tuple[ObjectId, ...]]] = {}
         self._numbers = itertools.count(1)
-        self._to_tell: deque[tuple[list[OnReady], ObjectId, Value]] = deque()
+        self._to_tell: deque[tuple[Iterator[OnReady], ObjectId, Value]] = deque()
         peers.handle(p.Borrow, self._on_borrow)
         peers.handle(p.Unborrow, self._on_unborrow)
         peers.handle(p.Want, self._on_want)
@@ -121,12 +123,13 @@ class Objects:
                 entry.count += 1
             else:
                 self.create(object_id)
+                self._made_by[p.owner_of(object_id)].add(object_id)
             if value.blob:
                 self._blobs.inherit(value)
         # Only now may anything be released, or a waiter run.
         for object_id, value in values.items():
             if (entry := self._entries[object_id]).value is None:
-                entry.value, waiters, entry.waiters = value, entry.waiters, []
+                entry.value, waiters, entry.waiters = value, entry.waiters, None
                 if waiters and (whole := self.value_of(object_id)):
                     self._tell(waiters, object_id, whole)
             else:
@@ -148,6 +151,7 @@ class Objects:
             if object_id.startswith(self._mine):
                 entry.value = _FREED
             else:
+                self._made_by[p.owner_of(object_id)].add(object_id)
                 self._borrow(object_id)
 
     def release(self, ids: Iterable[ObjectId]) -> None:
@@ -158,7 +162,9 @@ class Objects:
             if entry.count:
                 continue
             del self._entries[object_id]
-            if not self.owns(object_id):
+            if not (mine := object_id.startswith(self._mine)):
+                self._forget_foreign(object_id)
+            if not (mine or self.owns(object_id)):
                 self._peers.send_to_owner(object_id, p.Unborrow(object_id))
             elif entry.value and entry.value.blob:
                 self._blobs.free(entry.value)
@@ -191,9 +197,9 @@ class Objects:
         entry.value = kept
         if not keep_maker:
             entry.maker = None
-        if entry.waiters:
-            self._tell(entry.waiters, object_id, value)
-            entry.waiters = []
+        if waiters := entry.waiters:
+            entry.waiters = None
+            self._tell(waiters, object_id, value)
 
     def if_never_read(self, object_id: ObjectId, then: Callable[[], None]) -> None:
         """For an object that is about to get its value: `then` runs if it is freed unread."""
@@ -215,8 +221,10 @@ class Objects:
             entry.on_unread = None
             on_ready(object_id, self._store.read_small(value) if type(value) is Spilled else value)
             return
-        if not entry.waiters and not self.owns(object_id):
-            self._peers.send_to_owner(object_id, p.Want(object_id))
+        if entry.waiters is None:
+            entry.waiters = []
+            if not self.owns(object_id):
+                self._peers.send_to_owner(object_id, p.Want(object_id))
         entry.waiters.append(on_ready)
 
     async def ready(self, object_id: ObjectId) -> Value:
@@ -266,19 +274,33 @@ class Objects:
         if self._entries[object_id].waiters:
             peers.send_to_owner(object_id, p.Want(object_id))
 
+    def _forget_foreign(self, object_id: ObjectId) -> None:
+        ids = self._made_by[node := p.owner_of(object_id)]
+        ids.discard(object_id)
+        if not ids:
+            del self._made_by[node]
+
     def _tell(self, waiters: list[OnReady], object_id: ObjectId, value: Value) -> None:
         """By a queue, as a failure runs down a whole chain of tasks, which may be long."""
-        self._to_tell.append((waiters, object_id, value))
-        if len(self._to_tell) > 1:
-            return
+        self._to_tell.append((iter(waiters), object_id, value))
+        if len(self._to_tell) == 1:
+            self._tell_slice()
+
+    def _tell_slice(self) -> None:
+        told = 0
         try:
             while self._to_tell:
                 waiters, object_id, value = self._to_tell[0]
                 for on_ready in waiters:
                     on_ready(object_id, value)
+                    if (told := told + 1) == SLICE:
+                        asyncio.get_running_loop().call_soon(self._tell_slice)
+                        return
                 self._to_tell.popleft()
-        finally:
+        except BaseException:
+            # Or nobody would be told of anything again.
             self._to_tell.clear()
+            raise
 
     def _on_borrow(self, node: NodeRef, borrow: p.Borrow) -> None:
         self.hold([borrow.id])
@@ -318,10 +340,10 @@ class Objects:
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
         makers = self._peers.estate_of(node)
-        for object_id in [key for key in self._entries if p.owner_of(key) in makers]:
+        for object_id in [key for maker in makers for key in self._made_by.get(maker, ())]:
             if object_id in self._entries:
                 self._borrow(object_id)
-        self.release(self._borrowed_by.pop(node, ()))
+        self._background.in_slices(list(self._borrowed_by.pop(node, ())), self.release)
         for number in [n for n, (receiver, _) in self._pins.items() if receiver == node]:
             self._unpin(number)
         self._reporter.changed()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Sequence
 
 from roost.bus.leader_client import LeaderClient
@@ -140,8 +141,10 @@ class Why:
         entries = [entry for entry in entries if entry.reason != Code.PREPARING_ENV]
         # The GCS also counts the tasks that are queued on workers, which are ahead of these.
         place = max(backlog.wanted - backlog.queue.count - len(backlog.leases), 0)
-        if len(entries) > 1:
-            place += next((n for n, each in enumerate(backlog.queue) if each is pending), 0)
+        # The last entry covers whatever the others do not, so a long queue is not read to its end.
+        covered = sum(entry.count for entry in entries[:-1])
+        ahead = itertools.takewhile(lambda each: each is not pending, backlog.queue)
+        place += sum(1 for _ in itertools.islice(ahead, covered))
         for entry in entries:
             if (place := place - entry.count) < 0 or entry is entries[-1]:
                 return reason_of(entry)

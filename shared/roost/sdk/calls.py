@@ -79,6 +79,9 @@ class Input(NamedTuple):
     position: int
 
 
+_PLAIN_OR_INPUT = values.PLAIN_TYPES | {Input}
+
+
 class Arguments(NamedTuple):
     data: bytes
     inputs: tuple[ObjectId, ...]
@@ -102,6 +105,7 @@ def pack_arguments(
     if not plain:
         args = [replaced(argument) for argument in args]
         kwargs = {key: replaced(argument) for key, argument in kwargs.items()}
+        plain = _PLAIN_OR_INPUT.issuperset(map(type, (*args, *kwargs.values())))
     try:
         pickled = values.dump((args, kwargs), f"an argument of {name}()", plain)
     except Exception:
@@ -109,7 +113,7 @@ def pack_arguments(
         _raise_for_culprit(named | {f"argument {key!r}": kwargs[key] for key in kwargs}, name)
         raise
     if pickled.is_small:
-        if plain:
+        if plain and not inputs:
             return Arguments(pickled.data, (), (), [])
         data, alive = pickled.data, inputs + pickled.refs
     else:

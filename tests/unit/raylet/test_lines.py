@@ -9,7 +9,7 @@ import pytest
 
 from roost.internal.types_pb2 import Preference, TaskClass
 from roost.sdk import protocol as p
-from roost_raylet.background import Background
+from roost_raylet.background import SLICE, Background
 from roost_raylet.home import generators
 from roost_raylet.home.actor_calls import Route
 from roost_raylet.home.backlog import SATURATING_QUEUE, Backlog
@@ -26,8 +26,9 @@ async def home():
     objects = Objects(peers, mock.Mock(), mock.Mock(), Background())
     tasks, numbers = Tasks(peers, objects, Background()), itertools.count()
 
-    def admit(name, **fields):
-        task = p.Task(f"{ME}/{next(numbers)}", name, b"", 1, b"", (), (), f"{ME}/code", **fields)
+    def admit(name, inputs=(), **fields):
+        task_id, code = f"{ME}/{next(numbers)}", f"{ME}/code"
+        task = p.Task(task_id, name, b"", 1, b"", inputs, inputs, code, **fields)
         tasks.admit(pending := Pending(task, JOB, "caller"))
         return pending
 
@@ -181,3 +182,66 @@ async def test_a_stream_pauses_at_its_cap_and_the_driver_is_told(home, monkeypat
     assert "endless() has too many unread items" in home.peers.send.call_args.args[1].text
     stream.read(1)
     assert await room == 2 + p.WINDOW_ITEMS
+
+
+async def later_turns():
+    for _ in range(5):
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("waits_for", ["the actor", "an input"])
+async def test_a_long_line_of_calls_goes_out_in_order_over_several_turns(home, waits_for):
+    gate = home.admit("gate")
+    first = home.admit("0", (gate.task.id,), actor=f"{ME}/actor")
+    route = Route(first, home.tasks)
+
+    def submit(pending):
+        route.enter(pending)
+        home.tasks.await_inputs(pending, route.add)
+
+    steps = [lambda: route.found(HOST, 1), lambda: home.tasks.finish(gate, [p.Value()])]
+    early, late = steps if waits_for == "an input" else reversed(steps)
+    submit(first)
+    early()
+    for number in range(1, SLICE + 10):
+        submit(home.admit(str(number), actor=route.actor))
+    late()
+    assert len(pushed := home.pushed()) == SLICE
+    submit(home.admit(str(SLICE + 10), actor=route.actor))
+    await later_turns()
+    assert [int(name) for name, _ in pushed + home.pushed()] == list(range(SLICE + 11))
+
+
+async def test_the_many_tasks_that_need_one_input_hear_of_it_over_several_turns(home):
+    gate, other, ready = home.admit("gate"), home.admit("other"), []
+    waiting = [home.admit("next", (gate.task.id,)) for _ in range(SLICE + 1)]
+    waiting.append(home.admit("last", (other.task.id,)))
+    for pending in waiting:
+        home.tasks.await_inputs(pending, ready.append)
+    home.tasks.finish(gate, [p.Value()])
+    home.tasks.finish(other, [p.Value()])
+    assert len(ready) == SLICE
+    await later_turns()
+    assert ready == waiting
+
+
+async def test_cancelling_a_task_reaches_all_its_unfinished_children_and_no_others(home):
+    children = [home.admit("child", parent="parent") for _ in range(SLICE + 2)]
+    stranger = home.admit("stranger", parent="another")
+    home.tasks.finish(children[0], [p.Value()])
+    home.tasks.cancel_children(p.Cancel("parent", force=False, recursive=True))
+    await later_turns()
+    assert list(map(home.value, children)) == [p.Value()] + [p.CANCELLED] * (SLICE + 1)
+    assert home.value(stranger) is None
+
+
+async def test_tasks_in_a_long_queue_share_the_fields_that_are_equal(home):
+    def admit(number):
+        environment = p.Environment({"N": str(number)})
+        return home.admit(f"task {number}", environment=environment).task
+
+    *_, first, second, other = [admit(1) for _ in range(SLICE)] + [admit(2)]
+    assert first.name is second.name
+    assert first.code is second.code
+    assert first.environment is second.environment
+    assert (other.name, other.environment.env_vars) == ("task 2", {"N": "2"})
