@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from roost.bus.errors import ClusterError
 from tests.bench.side_by_side import report
 from tests.bench.side_by_side.driver import FIGURES_FILE
 from tests.bench.side_by_side.isolation import NoIsolation, isolating_command, run_isolated
@@ -115,5 +116,7 @@ def main():
 if __name__ == "__main__":
     try:
         sys.exit(main())
+    except ClusterError as error:
+        sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

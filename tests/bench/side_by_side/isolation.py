@@ -60,8 +60,7 @@ def run_isolated(command, folder, log, timeout_s):
     environment = {name: os.environ[name] for name in _KEPT if name in os.environ}
     environment |= dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), str(folder))
     environment |= {"ROOST_HOME": str(folder / "home"), "PYTHONPATH": str(ROOT), **_RAY_STAYS_HOME}
-    # Leaving the block closes its stdin, and waits until the namespaces are empty.
-    with subprocess.Popen(
+    process = subprocess.Popen(
         [*isolating_command(), *command],
         cwd=folder,
         env=environment,
@@ -69,8 +68,13 @@ def run_isolated(command, folder, log, timeout_s):
         stdout=log,
         stderr=log,
         start_new_session=True,
-    ) as process:
+    )
+    try:
         return process.wait(timeout_s)
+    finally:
+        # This ends the first process, and the wait lasts until all the others have gone.
+        process.stdin.close()
+        process.wait()
 
 
 def require_isolation():
