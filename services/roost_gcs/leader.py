@@ -1,7 +1,6 @@
 """The leader's loop: gather reports and calls, decide, append, and only then answer."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -10,7 +9,7 @@ import structlog
 
 from roost.bus.data_loss import HighMark
 from roost.bus.errors import Fenced
-from roost.bus.leadership import Leadership, renew_leadership
+from roost.bus.leadership import LEADERSHIP_MS, Leadership, renew_leadership
 from roost.bus.log import LOG_FORMAT, Log
 from roost.bus.service import first_to_end, now_ms
 from roost.bus.streams import Bus
@@ -23,9 +22,10 @@ from roost.core.state import State
 from roost.internal.calls_pb2 import Answer, Call, ReportId
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import Report
+from roost_gcs.inbox import Inbox
 from roost_gcs.metrics.meter import Meter
-from roost_gcs.node_connections import Attendance
-from roost_gcs.report_intake import sound_reports
+from roost_gcs.node_connections import NodeConnections
+from roost_gcs.report_intake import ReportIntake
 from roost_gcs.retention import Retention, Snapshots
 from roost_gcs.waiting_calls import Caller, OpenCall, WaitingCalls
 
@@ -36,7 +36,7 @@ REVIEW_PAUSE_S = 0.02
 # In a large cluster reviews come less often, so that they take at most a tenth of the time.
 _PAUSE_PER_REVIEW_TIME = 9
 _REVIEW_S_AFTER_FAULT = 1.0
-_INBOX_SIZE = 256
+_RECORDS_ENDED_PER_MS = 50
 # The rest are too many for a service's own log; WatchEvents has them all.
 _NOTABLE = ("node_joined", "node_died", "node_refused", "type_backed_off", "autoscaler_changed")
 
@@ -54,7 +54,7 @@ class _Review:
     """The reasons are due to be brought up to date."""
 
 
-_Item = Report | OpenCall | Tick | _Review | _Question
+_Item = Report | OpenCall | _Review | _Question
 
 
 class Leader:
@@ -68,9 +68,10 @@ class Leader:
         self._snapshots = Snapshots(self._log, leadership.epoch, retention)
         self._log_bytes = 0
         self.meter = Meter(bus, state, leadership.epoch)
-        self._inbox: asyncio.Queue[Sequence[_Item]] = asyncio.Queue(_INBOX_SIZE)
+        self._inbox = Inbox[_Item]()
+        self._intake = ReportIntake(bus, state)
         self._waiting = WaitingCalls()
-        self._attendance = Attendance()
+        self._connections = NodeConnections()
         self._tick_due: Tick | None = None
         self._review_due = asyncio.Event()
         self._review_s = 0.0
@@ -91,16 +92,17 @@ class Leader:
                 self.meter.run(),
             )
         finally:
+            self._snapshots.abandon()
             self.ended.set_result(None)
 
     async def submit(self, caller: Caller, calls: Sequence[Call]) -> None:
         """Waits for room, and for reports that go first. Cancel it when `ended` is done."""
         for call in calls:
             if call.attend:
-                self._attendance.arrived(caller, call.attend)
+                self._connections.arrived(caller, call.attend)
             if self._is_to_come(call.after):
                 await self._wait_for(call.after)
-        await self._inbox.put([OpenCall(call, caller) for call in calls if not call.attend])
+        await self._inbox.put_calls([OpenCall(call, caller) for call in calls if not call.attend])
 
     def _is_to_come(self, report: ReportId) -> bool:
         if not report.number or report.node_id not in self._state.nodes.live:
@@ -116,7 +118,7 @@ class Leader:
 
     def forget(self, caller: Caller) -> None:
         self._waiting.forget(caller)
-        self._attendance.left(caller)
+        self._connections.left(caller)
 
     async def call(self, call: Call) -> Answer:
         """One call that does not wait. Raises `Refused`."""
@@ -143,11 +145,13 @@ class Leader:
 
     async def _loop(self) -> NoReturn:
         while True:
-            items = await self._gather()
-            await self._check_nothing_is_lost(items)
+            calls, items = await self._inbox.take()
+            calls += [item for item in items if isinstance(item, OpenCall)]
+            reports = [item for item in items if isinstance(item, Report)]
+            tick, self._tick_due = self._tick_due, None
+            await self._check_nothing_is_lost(reports)
             sequence = self._state.sequence
-            calls = [item for item in items if isinstance(item, OpenCall)]
-            decision = self._decide(calls, items)
+            decision = self._decide(calls, reports, tick)
             self._decided.set()
             await self._append(decision)
             reader = Reader(self._state, now_ms())
@@ -159,29 +163,19 @@ class Leader:
                 await self._snapshots.after_append(self._state, self._log_bytes)
             self._mark.note(self._state.sequence)
 
-    async def _check_nothing_is_lost(self, items: list[_Item]) -> None:
+    async def _check_nothing_is_lost(self, reports: list[Report]) -> None:
         """A raylet that has applied a later batch shows it, even to a GCS that is new."""
-        reports = (item.node for item in items if isinstance(item, Report))
-        applied = max((report.applied_sequence for report in reports), default=0)
+        applied = max((report.node.applied_sequence for report in reports), default=0)
         # It may only show that another GCS has led since, so the log itself is asked.
         if applied > self._state.sequence:
             await self._mark.check(await self._log.end(), applied)
             raise Fenced("another GCS has added to the log")
 
-    async def _gather(self) -> list[_Item]:
-        """All that came during the last append, so that one fsync serves it all."""
-        items = list(await self._inbox.get())
-        while not self._inbox.empty():
-            items += self._inbox.get_nowait()
-        tick, self._tick_due = self._tick_due, None
-        return [*items, tick] if tick else items
-
-    def _decide(self, calls: list[OpenCall], items: list[_Item]) -> Decision:
-        ticks = [item for item in items if isinstance(item, Tick)]
-        reports = _latest([item for item in items if isinstance(item, Report)])
-        inputs: list[Input] = [*(each.call for each in calls), *reports, *ticks]
+    def _decide(self, calls: list[OpenCall], reports: list[Report], tick: Tick | None) -> Decision:
+        inputs: list[Input] = [each.call for each in calls]
+        inputs += [*_latest(reports), *([tick] if tick else ())]
         decision = decide(self._state, inputs, now_ms())
-        if decision.events or (ticks and review_is_due(self._state, now_ms())):
+        if decision.events or (tick and review_is_due(self._state, now_ms())):
             self._review_due.set()
         return decision
 
@@ -220,16 +214,16 @@ class Leader:
                 log.info(described.description, subject=described.subject, sequence=batch.sequence)
 
     async def _read_reports(self) -> None:
-        async for reports in sound_reports(self._bus, self._state):
+        async for reports in self._intake.reports():
             await self._inbox.put(reports)
 
     async def _tick(self) -> NoReturn:
         # Ticks stop when Redis does, so that its outage is not taken for the nodes' silence.
-        while await renew_leadership(self._bus, self._leadership):
-            self._tick_due = Tick(self._attendance.closed(self._state.nodes.live))
-            # This only wakes the loop. Waiting for room, as during a snapshot, would cost the lead.
-            with contextlib.suppress(asyncio.QueueFull):
-                self._inbox.put_nowait([])
+        while await renew_leadership(self._bus, self._leadership, _lead_lifetime_ms(self._state)):
+            # Nor are they silent while their reports lie unread.
+            if not self._intake.is_behind:
+                self._tick_due = Tick(self._connections.closed(self._state.nodes.live))
+                self._inbox.wake()
             await asyncio.sleep(TICK_S)
         raise Fenced("another GCS has taken the lead, or Redis has lost data")
 
@@ -241,10 +235,24 @@ class Leader:
             await self._inbox.put([_Review()])
 
 
+def _lead_lifetime_ms(state: State) -> int:
+    """It outlasts the longest turn, in which every lease ends or every node fills.
+
+    Otherwise a standby would take over, meet the same turn, and lose the lead in its turn.
+    """
+    records = len(state.leases) + len(state.actors.live)
+    return max(LEADERSHIP_MS, len(state.nodes.live) + records // _RECORDS_ENDED_PER_MS)
+
+
 def _latest(reports: list[Report]) -> list[Report]:
     """A node's report states levels, so its newest says all that the earlier ones do."""
-    nodes = {report.node.info.id: report for report in reports if report.HasField("node")}
-    return [*nodes.values(), *(report for report in reports if not report.HasField("node"))]
+    nodes, others = {}, []
+    for report in reports:
+        if report.HasField("node"):
+            nodes[report.node.info.id] = report
+        else:
+            others.append(report)
+    return [*nodes.values(), *others]
 
 
 def _answer_questions(reader: Reader, questions: list[_Question]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from roost_gcs.waiting_calls import Caller
 
 
-class Attendance:
+class NodeConnections:
     def __init__(self) -> None:
         self._node_of: dict[Caller, str] = {}
         self._caller_of: dict[str, Caller] = {}

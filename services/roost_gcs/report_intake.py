@@ -1,5 +1,7 @@
 """Reports on their way to the leader. A malformed one is set aside, and stops nothing."""
 
+import asyncio
+import time
 from collections.abc import AsyncIterator
 
 from google.protobuf.message import DecodeError
@@ -7,31 +9,40 @@ from google.protobuf.message import DecodeError
 from roost.bus.connection import Entry
 from roost.bus.log import Log
 from roost.bus.malformed_reports import set_aside
-from roost.bus.streams import Bus
+from roost.bus.streams import REPORTS_PAGE, Bus
 from roost.core.decide.malformed import check_report
 from roost.core.errors import InvalidInput
 from roost.core.state import State
 from roost.internal.reports_pb2 import Report
 
+# Each read and each turn has a fixed cost, so in a large cluster heartbeats are left to gather.
+_PAUSE_S_PER_NODE = 5e-6
+_SHORTEST_PAUSE_S = 0.001
 
-async def sound_reports(bus: Bus, state: State) -> AsyncIterator[list[Report]]:
+
+class ReportIntake:
     """For one term of leadership. It only reads the state."""
-    screen = _Screen(state)
-    async for entries in bus.report_entries():
-        reports, malformed = screen.sort(entries)
-        if reports:
-            yield reports
-        # A leader that was replaced while it was paused takes the newer nodes for strangers.
-        if malformed and await Log(bus).end() <= state.sequence:
-            await set_aside(bus, malformed)
 
-
-class _Screen:
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, bus: Bus, state: State) -> None:
+        self._bus, self._state = bus, state
         self._heard_a_member = False
+        # Redis has more reports than the last read could take.
+        self.is_behind = False
 
-    def sort(self, entries: list[Entry]) -> tuple[list[Report], list[tuple[Entry, str]]]:
+    async def reports(self) -> AsyncIterator[list[Report]]:
+        async for entries in self._bus.report_entries():
+            read_s, self.is_behind = time.monotonic(), len(entries) == REPORTS_PAGE
+            reports, malformed = self._sort(entries)
+            if reports:
+                yield reports
+            # A leader that was replaced while it was paused takes the newer nodes for strangers.
+            if malformed and await Log(self._bus).end() <= self._state.sequence:
+                await set_aside(self._bus, malformed)
+            next_s = read_s + len(self._state.nodes.live) * _PAUSE_S_PER_NODE
+            if (pause_s := next_s - time.monotonic()) > _SHORTEST_PAUSE_S:
+                await asyncio.sleep(pause_s)
+
+    def _sort(self, entries: list[Entry]) -> tuple[list[Report], list[tuple[Entry, str]]]:
         parsed, sound, malformed = [], [], []
         for entry in entries:
             try:
@@ -43,7 +54,8 @@ class _Screen:
                 malformed.append((entry, str(error)))
             else:
                 parsed.append((entry, report))
-                self._heard_a_member |= report.node.info.id in self._state.nodes.live
+                if not self._heard_a_member:
+                    self._heard_a_member = report.node.info.id in self._state.nodes.live
         for entry, report in parsed:
             if self._is_stranger_from_the_future(report):
                 problem = f"node {report.node.info.id} never joined, yet is ahead of the log"
@@ -59,5 +71,5 @@ class _Screen:
         until one of the log's own nodes is heard.
         """
         state, node = self._state, report.node
-        stranger = state.nodes.get(node.info.id) is None
-        return self._heard_a_member and stranger and node.applied_sequence > state.sequence
+        ahead = node.applied_sequence > state.sequence
+        return ahead and self._heard_a_member and state.nodes.get(node.info.id) is None

@@ -1,8 +1,9 @@
 """When the leader takes a snapshot, and how much history it keeps."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import structlog
@@ -11,7 +12,7 @@ from roost.bus.errors import Fenced
 from roost.bus.log import Log, pack
 from roost.config.quantity import parse_quantity
 from roost.core.errors import InvalidInput
-from roost.core.snapshot import capture
+from roost.core.snapshot import Capture
 from roost.core.state import State
 from roost.internal.snapshot_pb2 import SnapshotInfo
 
@@ -24,6 +25,8 @@ _LEAST_BYTES = 4096
 _LOG_BYTES_PER_SNAPSHOT = 2 * 2**20
 # History goes a stretch between two snapshots at a time, so there are at least this many.
 _STRETCHES = 8
+# So few take milliseconds. The leader waits for them, so that a burst cannot outrun the size limit.
+_FEW_RECORDS = 1000
 
 log = structlog.get_logger()
 
@@ -67,26 +70,31 @@ class Retention(NamedTuple):
 
 
 class Snapshots:
-    """One leader's. The state must not change while `after_append` runs."""
+    """One leader's. A large state is captured a step at a time, between the leader's turns."""
 
     def __init__(self, stored: Log, epoch: int, retention: Retention) -> None:
         self._log, self._epoch, self._retention = stored, epoch, retention
         self._last: SnapshotInfo | None = None
+        self._taking: asyncio.Task[None] | None = None
 
     async def after_append(self, state: State, log_bytes: int) -> None:
+        """The state must not change while this runs."""
+        if self._taking and not self._taking.done():
+            return
         if self._last is None:
             self._last = await self._last_stored()
         if not self._retention.is_due(self._last, state.time_ms, log_bytes):
             return
         info = SnapshotInfo(sequence=state.sequence, time_ms=state.time_ms, log_bytes=log_bytes)
         self._last = info
-        try:
-            await self._take(state, info)
-        except Fenced:
-            raise
-        except Exception:
-            # The log alone is enough to go on with, and the next one may succeed.
-            log.exception("cannot take a snapshot, so the log is not trimmed")
+        with _survived():
+            taking = self._taking = asyncio.create_task(self._take(Capture(state), info))
+            if len(state.leases) + len(state.actors.live) < _FEW_RECORDS:
+                await taking
+
+    def abandon(self) -> None:
+        if self._taking:
+            self._taking.cancel()
 
     async def _last_stored(self) -> SnapshotInfo:
         if snapshots := await self._log.snapshots():
@@ -94,11 +102,23 @@ class Snapshots:
         first = await self._log.first()
         return SnapshotInfo(time_ms=first.time_ms if first else 0)
 
-    async def _take(self, state: State, info: SnapshotInfo) -> None:
-        # In a thread, so that this GCS goes on renewing its leadership.
-        snapshot = await asyncio.to_thread(capture, state)
-        packed = await asyncio.to_thread(pack, snapshot)
-        info.stored_bytes = len(packed)
-        await self._log.store_snapshot(self._epoch, info, packed)
-        if base := self._retention.base(await self._log.snapshots()):
-            await self._log.trim(self._epoch, base)
+    async def _take(self, capture: Capture, info: SnapshotInfo) -> None:
+        with _survived():
+            for _ in capture.steps():
+                await asyncio.sleep(0)
+            packed = await asyncio.to_thread(pack, capture.snapshot)
+            info.stored_bytes = len(packed)
+            await self._log.store_snapshot(self._epoch, info, packed)
+            if base := self._retention.base(await self._log.snapshots()):
+                await self._log.trim(self._epoch, base)
+
+
+@contextlib.contextmanager
+def _survived() -> Iterator[None]:
+    """The log alone is enough to go on with, and the next snapshot may succeed."""
+    try:
+        yield
+    except Fenced:
+        log.info("a snapshot was dropped, as this GCS no longer leads")
+    except Exception:
+        log.exception("cannot take a snapshot, so the log is not trimmed")

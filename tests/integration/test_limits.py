@@ -24,7 +24,7 @@ from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import Report
 from roost_gcs.call_streams import deliverable
 from roost_gcs.refusals import as_status
-from roost_gcs.report_intake import sound_reports
+from roost_gcs.report_intake import ReportIntake
 from roost_gcs.stream_limits import MAX_FOLLOWERS, Followers
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
@@ -197,7 +197,7 @@ async def test_a_replaced_leader_sets_nothing_aside(redis_url):
     member = Report(node={"info": {"id": "head"}})
     await bus.send_report(member)
     await bus.send_report(Report(node={"info": {"id": "newer"}, "applied_sequence": later}))
-    async with contextlib.aclosing(sound_reports(bus, state)) as reports:
+    async with contextlib.aclosing(ReportIntake(bus, state).reports()) as reports:
         assert await anext(reports) == [member]
         await bus.send_report(member)
         assert await anext(reports) == [member]

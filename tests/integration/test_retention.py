@@ -15,7 +15,7 @@ from roost.bus.log import LOG_FORMAT, Log, pack
 from roost.bus.streams import Bus
 from roost.core.decide import decide
 from roost.core.errors import InvalidInput
-from roost.core.snapshot import SNAPSHOT_FORMAT, capture
+from roost.core.snapshot import SNAPSHOT_FORMAT
 from roost.core.spec import NO_FILE
 from roost.core.state import State
 from roost.internal.calls_pb2 import Call, Floor
@@ -115,16 +115,16 @@ async def test_a_new_gcs_knows_from_its_home_that_the_log_was_longer(bus, tmp_pa
 async def test_a_slow_snapshot_and_a_full_inbox_do_not_cost_the_lead(bus, tmp_path, monkeypatch):
     begun, may_end = threading.Event(), threading.Event()
 
-    def slow_capture(state):
+    def slow_pack(snapshot):
         begun.set()
         may_end.wait(30)
-        return capture(state)
+        return pack(snapshot)
 
     async def flood():
         for cpus in range(10_000):
             await leader.submit(Caller(lambda _: None), [Call(request_resources=Floor(cpus=cpus))])
 
-    monkeypatch.setattr("roost_gcs.retention.capture", slow_capture)
+    monkeypatch.setattr("roost_gcs.retention.pack", slow_pack)
     leadership, mark = await take_leadership(bus, "here"), HighMark(bus, Home(tmp_path))
     leader = Leader(bus, State(), leadership, mark, Retention(size_bytes=4096))
     tasks = [asyncio.create_task(each) for each in (leader.run(NO_FILE), flood())]

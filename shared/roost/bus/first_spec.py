@@ -4,11 +4,13 @@ from google.protobuf.message import DecodeError
 
 from roost.bus.errors import ClusterError
 from roost.bus.home import Home
+from roost.bus.home_format import check_home_format, store_home_format
 from roost.core.spec import NO_FILE, ClusterSpec
 from roost.internal import types_pb2
 
 
 def first_spec(home: Home) -> ClusterSpec:
+    check_home_format(home)
     try:
         return ClusterSpec.from_proto(types_pb2.ClusterSpec.FromString(home.spec_file.read_bytes()))
     except FileNotFoundError:
@@ -18,4 +20,6 @@ def first_spec(home: Home) -> ClusterSpec:
 
 
 def store_first_spec(home: Home, spec: ClusterSpec) -> None:
+    check_home_format(home)
+    store_home_format(home)
     home.write(home.spec_file.name, spec.to_proto().SerializeToString())

@@ -55,9 +55,11 @@ async def take_leadership(bus: Bus, address: str) -> Leadership | None:
     return Leadership(epoch, address) if epoch else None
 
 
-async def renew_leadership(bus: Bus, leadership: Leadership) -> bool:
+async def renew_leadership(
+    bus: Bus, leadership: Leadership, lifetime_ms: int = LEADERSHIP_MS
+) -> bool:
     keys = _keys(bus)
-    values = leadership.claim, leadership.epoch, LEADERSHIP_MS
+    values = leadership.claim, leadership.epoch, lifetime_ms
     return bool(await bus.redis.command("EVAL", _RENEW, 2, keys.leader, keys.epoch, *values))
 
 

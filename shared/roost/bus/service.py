@@ -18,7 +18,8 @@ from roost.core.errors import InvalidInput
 LOG_LEVEL_VARIABLE = "ROOST_LOG_LEVEL"
 _LEVELS = ("debug", "info", "warning", "error")
 # Queued tasks and the state's records are in no cycle, so frequent collections only cost time.
-_GC_THRESHOLDS = (50_000, 20, 100)
+# A pass over the young objects is kept short, and one over the whole heap very rare.
+_GC_THRESHOLDS = (20_000, 1, 2500)
 
 
 def run_service(role: str, main: Callable[[], Coroutine[Any, Any, None]]) -> None:

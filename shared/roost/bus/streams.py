@@ -15,6 +15,8 @@ from roost.internal.reports_pb2 import Report
 
 MAX_REPORTS = 20_000
 PAGE = 500
+# More than thousands of nodes send during one long turn of the leader.
+REPORTS_PAGE = 5000
 TRIM_EVERY = 200
 _FIRST_ANSWER_S = 5.0
 
@@ -57,12 +59,13 @@ class Bus:
 
     async def report_entries(self) -> AsyncIterator[list[Entry]]:
         """Stored reports and then new ones. For the leader alone, as it trims what it has read."""
-        stream, after, untrimmed = self.key("reports"), "0", 0
+        stream, after, untrimmed, block_ms = self.key("reports"), "0", 0, BLOCK_MS
         while True:
-            entries = await self.redis.read(stream, after, PAGE, BLOCK_MS)
+            # It may be empty, which shows that a full page was the last.
+            yield (entries := await self.redis.read(stream, after, REPORTS_PAGE, block_ms))
+            block_ms = 0 if len(entries) == REPORTS_PAGE else BLOCK_MS
             if not entries:
                 continue
-            yield entries
             after, untrimmed = entries[-1].id, untrimmed + len(entries)
             if untrimmed >= TRIM_EVERY:
                 await self.redis.command("XTRIM", stream, "MINID", after)

@@ -3,6 +3,8 @@
 import argparse
 import sys
 
+import structlog
+
 from tests.bench.scale.run import measure
 from tests.bench.scale.table import markdown
 from tests.bench.scale.workload import Size
@@ -15,6 +17,8 @@ def main():
     options = parser.parse_args()
     if options.nodes <= 0 or options.nodes % 200:
         parser.error("--nodes must be a multiple of 200")
+    # Each raylet would say that it has lost the leader.
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
     runs = []
     for size in (Size(options.nodes // 10), Size(options.nodes)):
         work = f"{size.actors:,} actors, {size.groups:,} groups, {size.tasks:,} tasks"

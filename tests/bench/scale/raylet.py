@@ -124,12 +124,9 @@ class SimulatedRaylet(Raylet):
             self._entries[id] = entry.SerializeToString()
             self._fleet.hosted[lease.kind] += 1
             self.changed()
-        if lease.home_id == self.id:
-            if lease.state == notices.LEASE_STATE_GRANTED:
-                self._fleet.running.append((self, lease.demand_id, id))
-                self.changed()
-            elif lease.state == notices.LEASE_STATE_ENDED and lease.node_id in self._fleet.killed:
-                self.changed()
+        if lease.home_id == self.id and lease.state == notices.LEASE_STATE_GRANTED:
+            self._fleet.running.append((self, lease.demand_id, id))
+            self.changed()
 
     def _prepare(self, lease, now_ms):
         """No lease has an environment to build."""

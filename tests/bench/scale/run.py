@@ -23,7 +23,7 @@ from tests.bench.scale.fleet import Fleet
 from tests.bench.scale.services import running_services
 from tests.bench.scale.user import running_user
 
-_PATIENCE_S = 300
+_PATIENCE_S = 100
 # How many tasks a second end while questions are asked, for each node.
 _STEADY_CHURN = 0.5
 _QUESTIONS = 15
@@ -206,7 +206,7 @@ class _Run:
         await self.until(self.is_full)
 
     async def finish_tasks(self, per_s):
-        """At random, with at most a quarter of the leases on their way back. Each gets a sequel."""
+        """At random, with at most a quarter of the leases on their way. As many are submitted."""
         running, started_s, before = self.fleet.running, time.monotonic(), self.finished
         while True:
             await asyncio.sleep(0.01)
@@ -216,19 +216,19 @@ class _Run:
                 running[place], running[-1] = running[-1], running[place]
                 home, backlog_id, lease_id = running.pop()
                 if home.finish(backlog_id, lease_id):
-                    workload.submit_one(home.tasks[backlog_id])
+                    workload.submit_one(self.homes[-1])
                     self.finished += 1
 
     async def lose_a_node(self):
         workers = (each for each in self.fleet.raylets.values() if not each.drivers)
-        lost = max(workers, key=lambda each: sum(x.kind == "actor" for x in each.grants.values()))
-        actors = [lease.demand_id for lease in lost.grants.values() if lease.kind == "actor"]
+        lost = next(w for w in workers if _actors_on(w) == workload.CPUS)
+        actors = [lease.demand_id for lease in lost.grants.values()]
         waits = (Call(wait_actor=WaitActor(id=id, after_incarnation=1)) for id in actors)
         started_s = time.monotonic()
         self.fleet.kill(lost)
-        async with asyncio.timeout(_PATIENCE_S):
+        async with asyncio.timeout(_PATIENCE_S), self.churning(_STEADY_CHURN * self.size.nodes):
             await asyncio.gather(*map(self.head.leader.call, waits))
-        self.recovered("a node's death, to its actors running again", started_s)
+            self.recovered("a node's death, to its actors running again", started_s)
         await self.until(lambda: lost.id in self.fleet.deaths)
         self.figures.recoveries_s["a node's death, to the first notice"] = (
             self.fleet.deaths[lost.id] - started_s
@@ -279,7 +279,17 @@ class _Run:
                 assert units <= limit, f"node {raylet.id} has too much of {name} allocated"
         status = GetStatusResponse.FromString((await self.user.ask("GetStatus"))[0])
         assert not status.malformed_reports
-        waiting = WhyResponse.FromString((await self.user.ask("Why"))[0]).waiting
         queued = sum(tasks.queued for home in self.homes for tasks in home.tasks.values())
         assert queued == self.size.tasks - self.size.task_leases
-        assert sum(each.count for each in waiting) == queued, "a task waits with no reason"
+        # The last reports may still be on their way.
+        async with asyncio.timeout(_PATIENCE_S):
+            while await self.tasks_with_a_reason() != queued:
+                await asyncio.sleep(0.1)
+
+    async def tasks_with_a_reason(self):
+        reply = WhyResponse.FromString((await self.user.ask("Why"))[0])
+        return sum(each.count for each in reply.waiting)
+
+
+def _actors_on(raylet):
+    return sum(lease.kind == "actor" for lease in raylet.grants.values())

@@ -58,6 +58,6 @@ def running_services(spec):
         try:
             yield services
         finally:
-            print(*services.complaints()[-20:], sep="\n", end="", file=sys.stderr)
+            sys.stderr.writelines(f"{line}\n" for line in services.complaints()[-20:])
             for name in services.processes.keys() - {"Redis", "fleet"}:
                 services.processes[name].kill()

@@ -119,6 +119,8 @@ def backlogs(home):
     }
 
 
-def submit_one(tasks):
+def submit_one(home):
+    tasks = next(iter(home.tasks.values()))
+    home.changed()
     tasks.queued += 1
     tasks.submitted_us.append(now_us())

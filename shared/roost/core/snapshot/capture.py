@@ -1,7 +1,13 @@
 """From the state to its records."""
 
-from collections.abc import Iterator
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from functools import lru_cache
+from itertools import islice
+from operator import attrgetter
+from typing import Any, TypeVar, cast
+
+from google.protobuf.message import Message
 
 from roost.core.demands import Actor, Ask, BundleKey, Demand, Group, Job, Leasing
 from roost.core.fit import Allocation
@@ -11,17 +17,57 @@ from roost.core.state import BusyHold, State, Table
 from roost.internal import snapshot_pb2 as records
 from roost.internal.events_pb2 import BundlePlaced, TypeBackedOff
 from roost.internal.snapshot_pb2 import Snapshot
-from roost.internal.types_pb2 import BundleRef, ShapeCount
+from roost.internal.types_pb2 import Awaited, BundleRef, ShapeCount
 
 SNAPSHOT_FORMAT = 1
+RECORDS_PER_STEP = 200
 
 T = TypeVar("T")
 # Each to its place in the snapshot.
 Asks = dict[Ask, int]
 
 
+class Capture:
+    """Making one is quick. The state may then change while `steps` builds `snapshot`."""
+
+    def __init__(self, state: State) -> None:
+        asks: Asks = {}
+        self._asks, self.snapshot = asks, _begin(state, asks)
+        preparing, awaited = dict(state.preparing), dict(state.awaited)
+        actors, leases = _frozen(Actor, _all(state.actors)), _frozen(Lease, state.leases.values())
+        self._parts: list[tuple[Any, Iterator[Message]]] = [
+            (self.snapshot.nodes, map(_node, _frozen(Node, _all(state.nodes)))),
+            (self.snapshot.instances, map(_instance, _frozen(Instance, _all(state.instances)))),
+            (self.snapshot.actors, (_actor(actor, asks) for actor in actors)),
+            (self.snapshot.leases, (_lease(lease, preparing, awaited) for lease in leases)),
+        ]
+
+    def steps(self) -> Iterator[None]:
+        """A small state needs no pause, and then nothing is yielded."""
+        for field, part in self._parts:
+            while step := list(islice(part, RECORDS_PER_STEP)):
+                field.extend(step)
+                if len(step) == RECORDS_PER_STEP:
+                    yield
+        self.snapshot.asks.extend(map(_ask, self._asks))
+
+
 def capture(state: State) -> Snapshot:
-    asks: Asks = {}
+    capturing = Capture(state)
+    for _ in capturing.steps():
+        pass
+    return capturing.snapshot
+
+
+def _frozen(kind: type[T], originals: Iterable[T]) -> Iterator[T]:
+    """Shallow copies. They suffice where the fold replaces what is stored, and never edits it."""
+    names = [field.name for field in fields(cast(Any, kind))]
+    rows = list(map(attrgetter(*names), originals))
+    return (kind(**dict(zip(names, row, strict=True))) for row in rows)
+
+
+def _begin(state: State, asks: Asks) -> Snapshot:
+    """All but the nodes, instances, actors and leases, of which there may be very many."""
     snapshot = Snapshot(
         format=SNAPSHOT_FORMAT,
         sequence=state.sequence,
@@ -32,12 +78,8 @@ def capture(state: State) -> Snapshot:
         last_lease=state.last_lease,
         launches=state.launches,
         launch_sequence=state.launch_sequence,
-        nodes=map(_node, _all(state.nodes)),
-        instances=map(_instance, _all(state.instances)),
         jobs=(_job(job, asks) for job in _all(state.jobs)),
-        actors=(_actor(actor, asks) for actor in _all(state.actors)),
         groups=(_group(group, asks) for group in _all(state.groups)),
-        leases=(_lease(state, lease) for lease in state.leases.values()),
         deferred_groups=sorted(state.deferred),
         busy_hold=_busy_hold(state.busy_hold) if state.busy_hold else None,
     )
@@ -61,7 +103,6 @@ def capture(state: State) -> Snapshot:
         snapshot.back_offs.add(last=last, failures=each.failures, failed_ms=each.failed_ms)
     for group_id, instance_ids in state.gathering.items():
         snapshot.gathering.add(group_id=group_id, instance_ids=sorted(instance_ids))
-    snapshot.asks.extend(map(_ask, asks))
     return snapshot
 
 
@@ -85,6 +126,7 @@ def _bundle(key: BundleKey | None) -> BundleRef | None:
     return BundleRef(group_id=key.group_id, index=key.position) if key else None
 
 
+@lru_cache(maxsize=256)
 def _allocation(allocation: Allocation) -> records.AllocationRecord:
     amounts = dict(allocation.amounts)
     return records.AllocationRecord(amounts=amounts, devices=device_shares(allocation))
@@ -182,7 +224,9 @@ def _group(group: Group, asks: Asks) -> records.GroupRecord:
     return record
 
 
-def _lease(state: State, lease: Lease) -> records.LeaseRecord:
+def _lease(
+    lease: Lease, preparing: dict[int, int], awaited: dict[int, Awaited]
+) -> records.LeaseRecord:
     return records.LeaseRecord(
         id=lease.id,
         sequence=lease.sequence,
@@ -197,8 +241,8 @@ def _lease(state: State, lease: Lease) -> records.LeaseRecord:
         state=lease.state,
         lent=lease.lent,
         detail=lease.detail,
-        preparing_since_ms=state.preparing.get(lease.id),
-        awaited=state.awaited.get(lease.id),
+        preparing_since_ms=preparing.get(lease.id),
+        awaited=awaited.get(lease.id),
     )
 
 
