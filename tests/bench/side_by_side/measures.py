@@ -293,9 +293,15 @@ def large_array(trial):
 
 
 def median_once_warm(trial, sample):
-    """Ray's store is slower until its pages have been used once, so the first samples are left."""
-    samples = [sample() for _ in range(trial.count(3) + trial.count(5))]
-    return statistics.median(samples[trial.count(3) :])
+    """Ray's store is three times as fast on pages that it has used before and freed.
+
+    So the first samples are left out, and a pause lets the last array be freed.
+    """
+    samples = []
+    for _ in range(trial.count(2) + trial.count(5)):
+        time.sleep(trial.seconds(0.3))
+        samples.append(sample())
+    return statistics.median(samples[trial.count(2) :])
 
 
 def phase(trial):
