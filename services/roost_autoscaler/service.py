@@ -18,7 +18,7 @@ from roost.bus.service_list import announce
 from roost.bus.streams import Bus
 from roost.core.fold import apply_batch
 from roost.core.scaling.earmarks import Intent
-from roost.core.scaling.propose import propose
+from roost.core.scaling.propose import Advice, propose
 from roost.core.spec import ClusterSpec
 from roost.core.state import State
 from roost.internal.reports_pb2 import AutoscalerReport, Report
@@ -28,6 +28,10 @@ from roost_autoscaler.reconciler import Reconciler
 
 BURST_PAUSE_S = 0.05
 LONGEST_BURST_S = 1.0
+# In a large cluster the rounds come less often, so that they take a fifth of a core at most.
+_PAUSE_PER_ROUND_TIME = 4
+# Past this, a launch that waits matters more than the fifth.
+_LONGEST_PAUSE_S = 2.0
 HEARTBEAT_S = 0.5
 # A proposal that led to no event was lost, or came too early for the GCS's clock.
 PROPOSE_AGAIN_S = 1.0
@@ -50,6 +54,11 @@ async def serve(host: str, port: int) -> None:
     finally:
         await server.stop()
         await bus.close()
+
+
+def _timed_round(state: State, intents: list[Intent]) -> tuple[Advice, float]:
+    started_s = time.thread_time()
+    return propose(state, now_ms(), intents), time.thread_time() - started_s
 
 
 class Autoscaler:
@@ -120,14 +129,17 @@ class Autoscaler:
         intents: list[Intent] = []
         while True:
             async with self._planning:
-                advice = await asyncio.to_thread(propose, self._state, now_ms(), intents)
+                advice, took_s = await asyncio.to_thread(_timed_round, self._state, intents)
             proposal, again_ms, intents = advice
+            rested_s = time.monotonic() + min(took_s * _PAUSE_PER_ROUND_TIME, _LONGEST_PAUSE_S)
             sleep_s = _LONGEST_SLEEP_S if again_ms is None else (again_ms - now_ms()) / 1000
             if proposal:
                 await self._send(AutoscalerReport(proposal=proposal))
             longest_s = PROPOSE_AGAIN_S if proposal else _LONGEST_SLEEP_S
             if await wait_for_event(self._changed, min(sleep_s, longest_s)):
                 await self._until_burst_pauses()
+                await asyncio.sleep(rested_s - time.monotonic())
+                self._changed.clear()
 
     async def _until_burst_pauses(self) -> None:
         deadline = time.monotonic() + LONGEST_BURST_S

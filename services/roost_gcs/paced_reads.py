@@ -12,7 +12,7 @@ _PAUSE_PER_READ_TIME = 9
 # Anything quicker is not worth a wait.
 _QUICK_S = 0.005
 # Past this, a command that waits for its answer matters more than the tenth.
-_LONGEST_PAUSE_S = 2.0
+_LONGEST_PAUSE_S = 3.0
 
 T = TypeVar("T")
 

@@ -32,7 +32,7 @@ def read_gauges(reader: Reader) -> Gauges:
     state = reader.state
     labels = type_labels(state.spec)
     gauges = Gauges(list(dict.fromkeys(labels.values())), views.price_per_hour(state))
-    for demand in views.everything(state):
+    for demand in views.unserved(state, state.explained):
         for code, outlook, times in waits(state, demand):
             gauges.waiting[code, outlook] += times
             waited_ms = reader.now_ms - demand.waiting_since_ms

@@ -87,8 +87,9 @@ class Reader:
             return self._why(demands)
         ids = _named_by([*demands, *state.jobs.live.values()], query)
         if not ids and not state.demand(query):
-            tables = state.jobs, state.actors, state.groups
-            known = [*views.everything(state), *(d for each in tables for d in each.past.values())]
+            known = views.everything(state)
+            known += [*state.jobs.past.values(), *state.actors.past.values()]
+            known += state.groups.past.values()
             ids = _named_by(known, query) or {demand.id for demand in _matching(known, query)}
             if not ids:
                 raise Refused("NOT_FOUND", f"no task, actor, job or group is known as {query!r}")

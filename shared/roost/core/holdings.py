@@ -1,6 +1,7 @@
 """Who holds what on a node, as the public API shows it."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import lru_cache
 
 from roost.core.fit import Share
 from roost.core.nodes import Lease, Node
@@ -8,15 +9,16 @@ from roost.core.quantities import to_number
 from roost.core.state import State
 from roost.v1 import status_pb2 as v1
 
-_Held = tuple[Iterable[tuple[str, int]], Iterable[Share]]
+_Held = tuple[tuple[tuple[str, int], ...], tuple[Share, ...]]
 
 
 def add_holders(state: State, node: Node, shown: v1.Node) -> None:
     """Groups first. It fills the message in place, since copies would double the cost."""
     by_group: dict[str, dict[str, list[Lease]]] = {}
+    outside: dict[str, list[Lease]] = {}
     for id in sorted(node.leases):
         lease = state.leases[id]
-        by_demand = by_group.setdefault(lease.bundle.group_id if lease.bundle else "", {})
+        by_demand = by_group.setdefault(lease.bundle.group_id, {}) if lease.bundle else outside
         by_demand.setdefault(lease.demand_id, []).append(lease)
     reserved: dict[str, list[_Held]] = {}
     for bundle in sorted(node.bundles):
@@ -28,21 +30,30 @@ def add_holders(state: State, node: Node, shown: v1.Node) -> None:
         _add_up(holder, reserved[group.id])
         for leases in by_group.get(group.id, {}).values():
             _fill(state, holder.members.add(), leases)
-    for leases in by_group.get("", {}).values():
+    for leases in outside.values():
         _fill(state, shown.holders.add(), leases)
 
 
 def _fill(state: State, holder: v1.Holder, leases: list[Lease]) -> None:
-    id = holder.id = leases[0].demand_id
-    holder.kind = leases[0].kind
+    first = leases[0]
+    id = first.demand_id
+    parts = [(x.held if x.lent else x.allocation.amounts, x.allocation.shares) for x in leases]
+    holder.MergeFromString(_totals(first.kind, tuple(parts)))
+    holder.id = id
     # A revoked lease outlives its demand.
     if demand := state.leasing(id) or state.actors.past.get(id) or state.jobs.past.get(id):
         holder.name, holder.job_id = demand.name, demand.job_id
-    amounts = ((each.held if each.lent else each.allocation.amounts, each) for each in leases)
-    _add_up(holder, [(held, each.allocation.shares) for held, each in amounts])
 
 
-def _add_up(holder: v1.Holder, parts: list[_Held]) -> None:
+@lru_cache(maxsize=1024)
+def _totals(kind: str, parts: tuple[_Held, ...]) -> bytes:
+    """Serialised, since most holders hold the same as many others and merging is quick."""
+    holder = v1.Holder(kind=kind)
+    _add_up(holder, parts)
+    return holder.SerializeToString()
+
+
+def _add_up(holder: v1.Holder, parts: Sequence[_Held]) -> None:
     amounts: dict[str, int] = {}
     devices: dict[tuple[str, int], int] = {}
     for held, shares in parts:

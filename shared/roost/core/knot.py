@@ -11,12 +11,14 @@ from roost.core.awaited import awaited_by
 from roost.core.demands import Ask, BundleKey, Demand, Group, GroupAsk
 from roost.core.fit import Room, copies
 from roost.core.nodes import InstanceState, Lease, NodeState
+from roost.core.scaling.alone import seats_alone
 from roost.core.scaling.caps import Headroom, empty_room, stays
 from roost.core.scaling.forecast import minimum_lots
-from roost.core.scaling.packing import plan_greedily
 from roost.core.scaling.plans import Lot, Origin, Problem, Want
 from roost.core.spec import ClusterSpec
 from roost.core.state import State
+
+AnyAsk = Ask | GroupAsk
 
 
 def half_placed(state: State) -> list[Group]:
@@ -29,9 +31,7 @@ def half_placed(state: State) -> list[Group]:
 class Knot:
     """`asks` are the queues that may be stuck. The node types in `failing` cannot be launched."""
 
-    def __init__(
-        self, state: State, asks: Iterable[Ask | GroupAsk], failing: Collection[str] = ()
-    ) -> None:
+    def __init__(self, state: State, asks: Iterable[AnyAsk], failing: Collection[str] = ()) -> None:
         self.state, self._failing = state, failing
         self.asks = set(asks)
         self.leases = {id: state.leases[id] for id, each in state.awaited.items() if each.untimed}
@@ -41,7 +41,7 @@ class Knot:
             self._settle_holders()
             if not (self.leases or self.groups):
                 self.asks.clear()
-            if not (free := {ask for ask in self.asks if self.could_run(ask)}):
+            if not (free := self._that_could_run(self.asks)):
                 break
             self.asks -= free
 
@@ -53,14 +53,21 @@ class Knot:
     def blockers(self, lease: Lease) -> list[Demand | Lease]:
         return [each for each in awaited_by(self.state, lease.id) if self.is_stuck(each)]
 
-    def could_run(self, ask: Ask | GroupAsk, without: Collection[str] = ()) -> bool:
+    def could_run(self, ask: AnyAsk, without: Collection[str] = ()) -> bool:
         """Once all has ended but the stuck holders. The groups in `without` have let go too."""
-        if isinstance(ask, Ask) and ask.bundle:
-            return self._could_run_inside(ask, ask.bundle)
-        groups = [group for id, group in self.groups.items() if id not in without]
-        return self.is_under_caps(ask, groups) and self.has_room(ask, groups, self.state.spec)
+        return bool(self._that_could_run([ask], without))
 
-    def is_under_caps(self, ask: Ask | GroupAsk, groups: Iterable[Group]) -> bool:
+    def _that_could_run(self, asks: Iterable[AnyAsk], without: Collection[str] = ()) -> set[AnyAsk]:
+        groups = [group for id, group in self.groups.items() if id not in without]
+        found, outside = set[AnyAsk](), []
+        for ask in asks:
+            if isinstance(ask, Ask) and ask.bundle:
+                found.update([ask] * self._could_run_inside(ask, ask.bundle))
+            elif self.is_under_caps(ask, groups):
+                outside.append(ask)
+        return found | self._with_room(outside, groups, self.state.spec)
+
+    def is_under_caps(self, ask: AnyAsk, groups: Iterable[Group]) -> bool:
         jobs = (job for id in ask.accounts if (job := self.state.jobs.live.get(id)))
         rooms = {job.id: Room(dict(job.spec.max_resources), {}, {}) for job in jobs}
         if rooms:
@@ -99,14 +106,40 @@ class Knot:
                 return True
         return False
 
-    def has_room(self, ask: Ask | GroupAsk, groups: Collection[Group], spec: ClusterSpec) -> bool:
-        """A worker with no stuck holder may make way for a launch, or stay.
+    def has_room(self, ask: AnyAsk, groups: Collection[Group], spec: ClusterSpec) -> bool:
+        return bool(self._with_room([ask], groups, spec))
+
+    def _with_room(
+        self, asks: Iterable[AnyAsk], groups: Collection[Group], spec: ClusterSpec
+    ) -> set[AnyAsk]:
+        rooms, found = self._rooms(groups), set[AnyAsk]()
+        by_nodes: dict[frozenset[str], list[AnyAsk]] = {}
+        for ask in asks:
+            named = {id for shape in ask.shapes for id in shape.named_nodes}
+            if isinstance(ask, GroupAsk):
+                named.update(ask.kept)
+            elif any(self._fits_on(id, ask, rooms) for id in named):
+                found.add(ask)
+                continue
+            by_nodes.setdefault(frozenset(named - rooms.keys()), []).append(ask)
+        for ids, alike in by_nodes.items():
+            found |= self._with_room_beside(alike, rooms, {*rooms, *ids}, spec)
+        return found
+
+    def _fits_on(self, node_id: str, ask: Ask, rooms: dict[str, Room]) -> bool:
+        node = self.state.nodes.live.get(node_id)
+        if node is None or node.state is not NodeState.ALIVE:
+            return False
+        return copies(rooms.get(node_id, node.empty), ask.place) > 0
+
+    def _with_room_beside(
+        self, asks: list[AnyAsk], rooms: dict[str, Room], needed: set[str], spec: ClusterSpec
+    ) -> set[AnyAsk]:
+        """A worker that is not needed may make way for a launch, or stay.
 
         Staying is not the same as being launched again: stuck nodes may be past a lowered cap.
         """
-        rooms, instances = self._rooms(groups), self.state.instances.live.values()
-        needed = {*rooms, *(id for shape in ask.shapes for id in shape.named_nodes)}
-        needed.update(ask.kept if isinstance(ask, GroupAsk) else ())
+        instances = self.state.instances.live.values()
         launchable = spec.types.keys() - self._failing
         staying = {
             instance.replica_id
@@ -117,14 +150,16 @@ class Knot:
                 and instance.node_type.name not in launchable
             )
         }
-        all_stay = staying | {each.replica_id for each in instances if stays(self.state, each)}
-        return self._fits_beside(ask, rooms, staying, spec) or (
-            all_stay != staying and self._fits_beside(ask, rooms, all_stay, spec)
-        )
+        found = self._fitting_beside(asks, rooms, staying, spec)
+        if rest := [ask for ask in asks if ask not in found]:
+            all_stay = staying | {each.replica_id for each in instances if stays(self.state, each)}
+            if all_stay != staying:
+                found |= self._fitting_beside(rest, rooms, all_stay, spec)
+        return found
 
-    def _fits_beside(
-        self, ask: Ask | GroupAsk, rooms: dict[str, Room], replicas: set[str], spec: ClusterSpec
-    ) -> bool:
+    def _fitting_beside(
+        self, asks: list[AnyAsk], rooms: dict[str, Room], replicas: set[str], spec: ClusterSpec
+    ) -> set[AnyAsk]:
         """On the head, the nodes joined by hand, these replicas, and what may then be launched."""
         state, headroom, lots = self.state, Headroom(spec), []
         nodes = [node for node in state.nodes.live.values() if not node.info.instance_id]
@@ -142,8 +177,9 @@ class Knot:
         ]
         node_types = [each for each in spec.node_types if each.name not in self._failing]
         lots += minimum_lots(headroom, node_types)
-        plan = plan_greedily(Problem(lots, headroom.stock(node_types), [Want(ask, 1)]))
-        return not any(plan.unseated) or bool(plan.gave_up)
+        problem = Problem(lots, headroom.stock(node_types), [Want(ask, 1) for ask in asks])
+        seats = zip(asks, seats_alone(problem), strict=True)
+        return {ask for ask, (seated, gave_up) in seats if seated or gave_up}
 
     def _rooms(self, groups: Collection[Group]) -> dict[str, Room]:
         """Of the nodes that have a stuck holder, with nothing else on them."""

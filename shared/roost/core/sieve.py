@@ -6,10 +6,13 @@ A set of rooms or shapes is a *mask*: an integer with a bit for each, by its pos
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from typing import TypeVar
 
 from roost.core.fit import Room, largest_request
 from roost.core.labels import NODE_ID_LABEL, Requirement
 from roost.core.shapes import Shape
+
+K = TypeVar("K")
 
 
 def positions(mask: int) -> Iterator[int]:
@@ -38,16 +41,30 @@ def ids_in(shapes: Iterable[Shape]) -> set[str]:
     return {id for each in selectors if each.key == NODE_ID_LABEL for id in each.values}
 
 
-class RoomSieve:
-    """For each of the given shapes, the rooms that it fits. No room may change in place."""
+def masks_by(keys: Iterable[K]) -> dict[K, int]:
+    masks: dict[K, int] = {}
+    for at, key in enumerate(keys):
+        masks[key] = masks.get(key, 0) | 1 << at
+    return masks
 
-    def __init__(self, rooms: Iterable[Room], shapes: Iterable[Shape]) -> None:
+
+class RoomSieve:
+    """For each of the given shapes, the rooms that it fits. No room may change in place.
+
+    `equal` may divide the rooms into masks of those with the same amounts, which saves time.
+    """
+
+    def __init__(
+        self, rooms: Iterable[Room], shapes: Iterable[Shape], equal: Iterable[int] | None = None
+    ) -> None:
         self._rooms, shapes = list(rooms), list(shapes)
         self._steps = _steps(shapes)
         # By resource, and then by how many of its steps they reach.
         self._reaching = {name: [0] * (len(steps) + 1) for name, steps in self._steps.items()}
-        for at, room in enumerate(self._rooms):
-            self._toggle(at, room)
+        if equal is None:
+            self._toggle((1 << at, room) for at, room in enumerate(self._rooms))
+        else:
+            self._toggle((mask, self._rooms[mask.bit_length() - 1]) for mask in equal)
         self._matching = _matching(self._rooms, {r for shape in shapes for r in shape.selector})
 
     def fitting(self, shape: Shape) -> int:
@@ -67,9 +84,8 @@ class RoomSieve:
 
     def replace(self, at: int, room: Room) -> None:
         """With a room that has the same labels."""
-        self._toggle(at, self._rooms[at])
+        self._toggle([(1 << at, self._rooms[at]), (1 << at, room)])
         self._rooms[at] = room
-        self._toggle(at, room)
 
     def insert(self, at: int, room: Room) -> None:
         if at < len(self._rooms):
@@ -79,12 +95,14 @@ class RoomSieve:
         for requirement, mask in self._matching.items():
             self._matching[requirement] = inserted(mask, at, requirement.matches(room.labels))
         self._rooms.insert(at, room)
-        self._toggle(at, room)
+        self._toggle([(1 << at, room)])
 
-    def _toggle(self, at: int, room: Room) -> None:
-        for name, free in room.free.items():
-            if free > 0 and (steps := self._steps.get(name)):
-                self._reaching[name][bisect_right(steps, largest_request(room, name))] ^= 1 << at
+    def _toggle(self, rooms: Iterable[tuple[int, Room]]) -> None:
+        all_steps, reaching = self._steps, self._reaching
+        for mask, room in rooms:
+            for name, free in room.free.items():
+                if free > 0 and (steps := all_steps.get(name)):
+                    reaching[name][bisect_right(steps, largest_request(room, name))] ^= mask
 
 
 class ShapeSieve:
@@ -118,14 +136,11 @@ def _steps(shapes: Iterable[Shape]) -> dict[str, list[int]]:
 
 def _matching(rooms: Sequence[Room], requirements: set[Requirement]) -> dict[Requirement, int]:
     """To a requirement, a value that it does not name is the same as no value."""
-    having: dict[tuple[str, str | None], int] = {}
-    for key in {requirement.key for requirement in requirements}:
-        for at, room in enumerate(rooms):
-            label = key, room.labels.get(key)
-            having[label] = having.get(label, 0) | 1 << at
+    keys = {requirement.key for requirement in requirements}
+    having = {key: masks_by(room.labels.get(key) for room in rooms) for key in keys}
     matching = {}
     for requirement in requirements:
-        named = sum(having.get((requirement.key, value), 0) for value in requirement.values)
+        named = sum(having[requirement.key].get(value, 0) for value in requirement.values)
         others = (1 << len(rooms)) - 1 - named
         matching[requirement] = others if requirement.matches({}) else named
     return matching

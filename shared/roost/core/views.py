@@ -1,6 +1,6 @@
 """The state as the public API shows it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 from operator import itemgetter
 from typing import TypeVar
@@ -34,12 +34,13 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
         node_types=[_node_type(state, each) for each in spec.node_types],
         instances=[_instance(each, now_ms) for each in _recent(state.instances)],
         jobs=[job(each, now_ms) for each in _recent(state.jobs) if not state.actors.get(each.id)],
-        actors=[actor(each) for each in _recent(state.actors)],
         groups=[group(each) for each in _recent(state.groups)],
         waiting=why(state, unserved(state, reasons), reasons, now_ms),
         max_workers=spec.max_workers,
         price_per_hour=price_per_hour(state),
     )
+    for each in _recent(state.actors):
+        _show_actor(each, shown.actors.add())
     # The dead come last, and have none.
     for live, its_view in zip(state.nodes.live.values(), shown.nodes, strict=False):
         add_holders(state, live, its_view)
@@ -58,9 +59,9 @@ def everything(state: State) -> list[Demand]:
     return [*jobs, *(demand for table in tables for demand in table.values())]
 
 
-def unserved(state: State, reasons: Mapping[str, list[Reason]]) -> list[Demand]:
-    """All that may have a reason. Most of a large cluster's demands run, and are left out."""
-    ids = [*reasons, *state.unready_actors.difference(reasons)]
+def unserved(state: State, explained: Collection[str]) -> list[Demand]:
+    """All that may have a reason: the demands with these ids, and the actors that do not run."""
+    ids = [*explained, *state.unready_actors.difference(explained)]
     return [demand for id in ids if (demand := state.demand(id))]
 
 
@@ -169,16 +170,15 @@ def job(job: Job, now_ms: int) -> v1.Job:
 
 
 def actor(actor: Actor) -> v1.Actor:
-    return v1.Actor(
-        id=actor.id,
-        class_name=actor.spec.class_name,
-        name=actor.spec.name,
-        state=actor.state,
-        job_id=actor.job_id,
-        node_id=actor.node_id,
-        restarts=actor.restarts,
-        detail=actor.detail,
-    )
+    return _show_actor(actor, v1.Actor())
+
+
+def _show_actor(actor: Actor, shown: v1.Actor) -> v1.Actor:
+    """In place, which takes half the time of a new message and its copy."""
+    shown.id, shown.class_name, shown.name = actor.id, actor.spec.class_name, actor.spec.name
+    shown.state, shown.job_id, shown.node_id = actor.state, actor.job_id, actor.node_id
+    shown.restarts, shown.detail = actor.restarts, actor.detail
+    return shown
 
 
 def group(group: Group) -> v1.Group:

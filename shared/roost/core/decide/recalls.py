@@ -18,14 +18,29 @@ from roost.core.state import State
 from roost.core.why.explain import Reason
 from roost.internal.events_pb2 import Event, LeaseChanged
 
+# Why a lease is wanted back; empty if it is not.
+_Claim = Callable[[Lease], str]
+
 
 def recalls(
     state: State, reasons: Mapping[str, list[Reason]], passed_over: list[Demand]
 ) -> Iterator[Event]:
+    """The oldest leases first, so that none is left out for ever where only some are taken."""
     claims = _Claims(state, reasons, passed_over)
-    for backlog in state.backlogs.values():
-        if backlog.leases:
-            yield from claims.on_leases_of(backlog)
+    draining = {id for id, node in state.nodes.live.items() if node.drain}
+    claimed = {
+        backlog.id: claims.on(backlog) for backlog in state.backlogs.values() if backlog.leases
+    }
+    suspect = (state.backlogs[id] for id, its in claimed.items() if its or draining)
+    granted = LeaseState.GRANTED
+    for id in sorted(id for backlog in suspect for id in backlog.leases):
+        if (lease := state.leases[id]).state is not granted:
+            continue
+        why = "its node is draining" if lease.node_id in draining and not lease.bundle else ""
+        for claim in () if lease.lent else claimed[lease.demand_id]:
+            why = why or claim(lease)
+        if why:
+            yield Event(lease_recalled=LeaseChanged(id=id, detail=why))
 
 
 class _Rivals:
@@ -38,7 +53,7 @@ class _Rivals:
         self._singles = sorted(singles, key=lambda pair: pair[1].rank)
         self._ranks = [demand.rank for _, demand in self._singles]
         self._sieve = ShapeSieve([ask.shapes[0] for ask, _ in self._singles])
-        self._fitting: dict[tuple[str | BundleKey, Allocation, bool], int] = {}
+        self._fitting: dict[tuple[str | BundleKey, Allocation], int] = {}
 
     def ahead_of(self, backlog: Backlog) -> int:
         """A mask that has all that may be."""
@@ -46,7 +61,7 @@ class _Rivals:
 
     def with_use_for(self, lease: Lease, among: int) -> list[tuple[Ask | GroupAsk, Demand]]:
         """Those whose amounts would fit if the lease were given back."""
-        key = lease.bundle or lease.node_id, lease.allocation, lease.lent
+        key = lease.bundle or lease.node_id, lease.allocation
         if (mask := self._fitting.get(key)) is None:
             mask = self._fitting[key] = self._sieve.fitting(_room_without(self._state, lease))
         return [self._singles[at] for at in positions(mask & among)] if mask & among else []
@@ -68,45 +83,30 @@ class _Claims:
             else:
                 self.capped[ask] = queue[0]
         self._rivals = {id: _Rivals(state, waiting) for id, waiting in by_group.items()}
-        self._draining = {id for id, node in state.nodes.live.items() if node.drain}
-        self._could_use = cache(self._users_of)
+        self._could_use, self._suited = cache(self._users_of), cache(self._suited_to)
+        self._last_passed = max((each.passed_since.sequence for each in passed_over), default=0)
         self._told_apart = ids_in(s for demand in passed_over for s in demand.ask.shapes)
         self._equal_nodes: dict[str, Node] = {}
 
-    def on_leases_of(self, backlog: Backlog) -> Iterator[Event]:
-        """It looks at a lease only for what could apply to the backlog, which is often nothing."""
+    def on(self, backlog: Backlog) -> list[_Claim]:
+        """Only the claims that could apply to its leases, which is often none."""
         group_id = _group_of(backlog.ask)
-        rivals = self._rivals.get(group_id)
-        claims: list[Callable[[Lease], Demand | None]] = []
+        rivals, holder = self._rivals.get(group_id), self.held.holder
+        claims: list[_Claim] = []
+        if holder and not group_id and self.held.binds(backlog):
+            claims.append(partial(self._for_the_hold, holder))
         if rivals and not backlog.wanted:
             claims.append(partial(_for_an_idle_lease, rivals))
         elif rivals and (ahead := rivals.ahead_of(backlog)):
             claims.append(partial(self._for_room, rivals, ahead, backlog))
         if backlog.ask.accounts and self.capped:
             claims.append(partial(self._for_cap, backlog))
-        if not group_id and (passed := [d for d in self.passed_over if comes_after(backlog, d)]):
-            latest = max(demand.passed_since.sequence for demand in passed)
-            claims.append(partial(self._for_a_test, {d.id for d in passed}, latest))
-        bound = not group_id and self.held.binds(backlog)
-        granted = LeaseState.GRANTED
-        for id in sorted(backlog.leases) if claims or bound or self._draining else ():
-            lease = self.state.leases[id]
-            if lease.state is granted and (why := self._why(lease, bound, claims)):
-                yield Event(lease_recalled=LeaseChanged(id=id, detail=why))
+        if not group_id and self.passed_over:
+            claims.append(partial(self._for_a_test, backlog))
+        return claims
 
-    def _why(
-        self, lease: Lease, bound: bool, claims: list[Callable[[Lease], Demand | None]]
-    ) -> str:
-        if lease.node_id in self._draining and not lease.bundle:
-            return "its node is draining"
-        if lease.lent:
-            return ""
-        if bound and self.held.holder and self._is_held(self.held.holder, lease):
-            return f"its place is held for {self.held.holder.title}"
-        for claim in claims:
-            if demand := claim(lease):
-                return f"{demand.title} waits for it"
-        return ""
+    def _for_the_hold(self, holder: Demand, lease: Lease) -> str:
+        return f"its place is held for {holder.title}" if self._is_held(holder, lease) else ""
 
     def _is_held(self, holder: Demand, lease: Lease) -> bool:
         """Whether it has some of what the hold still lacks, on its node or under its caps."""
@@ -121,61 +121,66 @@ class _Claims:
             lacking |= {name for name, units in cost if left.free.get(name, units) < units}
         return any(name in lacking for name, _ in lease.held)
 
-    def _for_room(
-        self, rivals: _Rivals, ahead: int, backlog: Backlog, lease: Lease
-    ) -> Demand | None:
+    def _for_room(self, rivals: _Rivals, ahead: int, backlog: Backlog, lease: Lease) -> str:
         for ask, demand in rivals.with_use_for(lease, ahead):
-            if (
-                _shares_room(ask, lease)
-                and _is_ahead(demand, backlog)
-                and self._would_fit(ask, lease)
-            ):
-                return demand
-        return None
+            first = _shares_room(ask, lease) and _is_ahead(demand, backlog)
+            if first and self._would_fit(ask, lease):
+                return _wanted_by(demand)
+        return ""
 
     def _would_fit(self, ask: Ask | GroupAsk, lease: Lease) -> bool:
         return len(ask.shapes) == 1 and copies(_room_without(self.state, lease), ask.shapes[0]) > 0
 
-    def _for_cap(self, backlog: Backlog, lease: Lease) -> Demand | None:
+    def _for_cap(self, backlog: Backlog, lease: Lease) -> str:
         for ask, demand in self.capped.items() if lease.accounts else ():
             if demand is not backlog and _is_ahead(demand, backlog):
                 rooms = allowances_after(self.state, ask.accounts, [(lease.accounts, lease.held)])
                 freed = times_allowed(rooms, ask)
                 if freed and (self._would_fit(ask, lease) or self._fits_now(ask)):
-                    return demand
-        return None
+                    return _wanted_by(demand)
+        return ""
 
-    def _for_a_test(self, passed: set[str], latest: int, lease: Lease) -> Demand | None:
+    def _for_a_test(self, backlog: Backlog, lease: Lease) -> str:
         """A lease from before a demand's wait may run one long task or many short ones.
 
         The first rules out a hold, and the second calls for one. Asking for it back shows which.
         """
-        if lease.sequence >= latest:
-            return None
+        if lease.sequence >= self._last_passed:
+            return ""
         node = self.state.nodes.live[lease.node_id]
         if node.id not in self._told_apart:
             node = self._equal_nodes.setdefault(node.signature, node)
-        for demand in self._could_use(node.id, lease.allocation.amounts, lease.accounts):
-            if lease.sequence < demand.passed_since.sequence and demand.id in passed:
-                return demand
-        return None
+        for demand in self._could_use(backlog.id, node.id):
+            if lease.sequence < demand.passed_since.sequence:
+                return _wanted_by(demand)
+        return ""
 
-    def _users_of(
-        self, node_id: str, held: tuple[tuple[str, int], ...], accounts: tuple[str, ...]
+    def _users_of(self, backlog_id: str, node_id: str) -> list[Demand]:
+        """Those passed over by a backlog that could use some of a lease of it on a node."""
+        backlog = self.state.backlogs[backlog_id]
+        suited = self._suited(backlog.ask.hold.amounts, backlog.ask.accounts, node_id)
+        return [demand for demand in suited if comes_after(backlog, demand)]
+
+    def _suited_to(
+        self, held: tuple[tuple[str, int], ...], accounts: tuple[str, ...], node_id: str
     ) -> list[Demand]:
-        """Those passed over that could use some of what is held on a node, or under these caps."""
-        empty, users = self.state.nodes.live[node_id].empty, []
+        empty, suited = self.state.nodes.live[node_id].empty, []
         for demand in self.passed_over:
             ask = demand.ask
             same_cap = any(id in ask.accounts for id in accounts)
             shapes = (shape for shape in set(ask.shapes) if same_cap or copies(empty, shape))
             if any(shape.amount(name) for shape in shapes for name, _ in held):
-                users.append(demand)
-        return users
+                suited.append(demand)
+        return suited
 
 
-def _for_an_idle_lease(rivals: _Rivals, lease: Lease) -> Demand | None:
-    return next((demand for ask, demand in rivals.waiting if _shares_room(ask, lease)), None)
+def _for_an_idle_lease(rivals: _Rivals, lease: Lease) -> str:
+    waiting = (demand for ask, demand in rivals.waiting if _shares_room(ask, lease))
+    return _wanted_by(demand) if (demand := next(waiting, None)) else ""
+
+
+def _wanted_by(demand: Demand) -> str:
+    return f"{demand.title} waits for it"
 
 
 def _group_of(ask: Ask | GroupAsk) -> str:

@@ -1,6 +1,7 @@
 """A look at all that still waits: log the reasons that changed, and clear a way for it."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from roost.core import views
 from roost.core.decide.endings import yield_group
@@ -15,6 +16,9 @@ from roost.core.state import State
 from roost.core.why.explain import Reason, explain
 from roost.internal.events_pb2 import Event, ReasonChanged
 
+# In one review, since every call waits behind it. The next takes up the rest.
+MAX_RECALLS = 1000
+
 
 def review_waiting(turn: Turn) -> None:
     """It works everything out before its first event, so that a fault here changes nothing."""
@@ -23,7 +27,8 @@ def review_waiting(turn: Turn) -> None:
     starving, yielding = passed_over(state, reasons), next_yielding(state, reasons)
     holds = list(hold_events(state, reasons, starving, now_ms))
     times = hold_times(state, starving, now_ms) + ([yielding.due_ms] if yielding else [])
-    for event in [*_changed_reasons(state, reasons), *recalls(state, reasons, starving), *holds]:
+    recalled = list(islice(recalls(state, reasons, starving), MAX_RECALLS))
+    for event in [*_changed_reasons(state, reasons), *recalled, *holds]:
         turn.emit(event)
     state.pulse.review_ms = min((time for time in times if time > now_ms), default=None)
     due = yielding if yielding and yielding.due_ms <= now_ms else None
@@ -33,6 +38,7 @@ def review_waiting(turn: Turn) -> None:
             yield_group(turn, group, f"it and {due.to.title} blocked each other")
     if holds or due:
         schedule(turn)
+    if holds or due or len(recalled) == MAX_RECALLS:
         state.pulse.review_ms = now_ms
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from roost.core.demands import Ask
+from roost.core.demands import Ask, GroupAsk
 from roost.core.fit import UNLIMITED, Room
 from roost.core.nodes import Instance, InstanceState
 from roost.core.scaling.caps import Headroom, Pace, backed_off, empty_room, stays
@@ -128,10 +128,11 @@ class Forecast:
             for s in supplies
         )
         stock = Stock(supplies + beyond, UNLIMITED)
-        # Only what this stage buys is new in it.
-        new = Origin.NEW
-        lots = [x._replace(origin=Origin.STARTING) if x.origin is new else x for x in plan.lots]
-        problem = Problem(_without_seats(lots), stock, self._wants(plan.unseated))
+        wants, new, lots = self._wants(plan.unseated), Origin.NEW, []
+        # A lease that is unseated fits no lot. Only what this stage buys is new in it.
+        if any(times and isinstance(ask, GroupAsk) for ask, times in wants):
+            lots = [x._replace(origin=Origin.STARTING) if x.origin is new else x for x in plan.lots]
+        problem = Problem(_without_seats(lots), stock, wants)
         return _solve(plan_greedily, problem, headroom.copy())
 
     @cached_property
@@ -167,9 +168,10 @@ class Forecast:
     def _planned_now(self) -> set[int]:
         return {id(lot) for lot in self.now.plan.lots if lot.seats}
 
-    def sieve(self, rooms: Iterable[Room]) -> RoomSieve:
+    def sieve(self, rooms: Iterable[Room], equal: Iterable[int] | None = None) -> RoomSieve:
         """For the shapes of all the lines."""
-        return RoomSieve(rooms, (shape for line in self.lines for shape in line.ask.shapes))
+        shapes = (shape for line in self.lines for shape in line.ask.shapes)
+        return RoomSieve(rooms, shapes, equal)
 
     def empty_room(self, lot: Lot) -> Room:
         if lot.origin is Origin.RUNNING:

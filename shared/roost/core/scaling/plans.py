@@ -88,7 +88,8 @@ Planner = Callable[[Problem], Plan]
 
 def new_nodes(lots: Iterable[Lot]) -> Counter[str]:
     count: Counter[str] = Counter()
+    new = Origin.NEW
     for lot in lots:
-        if lot.origin is Origin.NEW:
+        if lot.origin is new:
             count[lot.node_type] += lot.nodes
     return count

@@ -2,19 +2,19 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby, repeat
 from operator import attrgetter
 from typing import NamedTuple
 
 from roost.core.allowances import allowances, charge, cost_of, times_allowed
 from roost.core.busy_hold import Held
-from roost.core.demands import Ask, Demand, Group, GroupAsk
+from roost.core.demands import Ask, Demand, Group, GroupAsk, Reservation
 from roost.core.fit import Room
 from roost.core.holds import Hold, current_holds, set_aside
-from roost.core.nodes import InstanceState, NodeState
+from roost.core.nodes import InstanceState, Lease, NodeState
+from roost.core.scaling.alone import seats_alone
 from roost.core.scaling.caps import Headroom, empty_room
-from roost.core.scaling.packing import plan_each_alone
 from roost.core.scaling.plans import Line, Lot, Origin, Problem, Want
 from roost.core.shapes import Shape
 from roost.core.state import State
@@ -108,12 +108,21 @@ def seatable(state: State, want: Want, lots: list[Lot]) -> int:
 
 
 def _seatable(state: State, wants: list[Want], lots: list[Lot]) -> list[int]:
-    plans = plan_each_alone(Problem(lots, Headroom.of(state).stock(state.spec.node_types), wants))
-    return [want.times - sum(plan.unseated) for want, plan in zip(wants, plans, strict=True)]
+    stock = Headroom.of(state).stock(state.spec.node_types)
+    return [each.seated for each in seats_alone(Problem(lots, stock, wants))]
 
 
 def _rooms_soon(state: State) -> dict[str, Room]:
-    """Of the nodes where something is on its way back, which counts as free."""
+    """What is on its way back counts as free."""
+    leases = (lease for id in state.revoked if not (lease := state.leases[id]).bundle)
+    ending = [r for group in state.groups.live.values() for r in group.placed.values() if r.ending]
+    return rooms_without(state, leases, ending)
+
+
+def rooms_without(
+    state: State, leases: Iterable[Lease], bundles: Iterable[Reservation]
+) -> dict[str, Room]:
+    """By id, of the nodes that have any of these."""
     rooms: dict[str, Room] = {}
 
     def room_of(node_id: str) -> Room:
@@ -121,13 +130,10 @@ def _rooms_soon(state: State) -> dict[str, Room]:
             rooms[node_id] = state.nodes.live[node_id].room.copy()
         return rooms[node_id]
 
-    for lease in (state.leases[id] for id in state.revoked):
-        if not lease.bundle:
-            lease.give_back(room_of(lease.node_id))
-    for group in state.groups.live.values():
-        for reservation in group.placed.values():
-            if reservation.ending:
-                room_of(reservation.node_id).give(reservation.allocation)
+    for lease in leases:
+        lease.give_back(room_of(lease.node_id))
+    for reservation in bundles:
+        room_of(reservation.node_id).give(reservation.allocation)
     return rooms
 
 

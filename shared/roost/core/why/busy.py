@@ -10,7 +10,7 @@ from roost.core.scaling.caps import empty_room
 from roost.core.scaling.forecast import Forecast
 from roost.core.scaling.plans import Line, Origin
 from roost.core.shapes import Shape
-from roost.core.sieve import RoomSieve, mask_of, positions
+from roost.core.sieve import RoomSieve, mask_of, masks_by, positions
 from roost.core.spec import NodeType
 from roost.core.why import keys
 from roost.core.why.holders import Holders, largest_share, tally
@@ -151,8 +151,11 @@ class Busy:
 
     @cached_property
     def _empty_nodes(self) -> RoomSieve:
-        return self._forecast.sieve(node.empty for node in self._holders.nodes)
+        rooms = (node.empty for node in self._holders.nodes)
+        return self._forecast.sieve(rooms, self._holders.by_signature.values())
 
     @cached_property
     def _empty_lots(self) -> RoomSieve:
-        return self._forecast.sieve(map(self._forecast.empty_room, self._forecast.now.plan.lots))
+        lots, nodes = self._forecast.now.plan.lots, self._state.nodes.live
+        equal = masks_by(nodes[x.id].signature if x.id in nodes else x.node_type for x in lots)
+        return self._forecast.sieve(map(self._forecast.empty_room, lots), equal.values())

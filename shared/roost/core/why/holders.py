@@ -10,7 +10,7 @@ from roost.core.nodes import Lease, LeaseState
 from roost.core.quantities import DEVICE_RESOURCES, ONE, format_units
 from roost.core.reasons import Wording
 from roost.core.shapes import ANY_BUNDLE, Shape
-from roost.core.sieve import positions
+from roost.core.sieve import masks_by, positions
 from roost.core.state import State
 from roost.core.why.phrases import MAX_LISTED, listed, needs
 
@@ -31,7 +31,7 @@ class Holders:
         """Of any of these resources, on those of `nodes` that are in the mask."""
         counted = set()
         if len(self._state.leases) + len(self._state.groups.live) > MAX_HOLDERS_NAMED:
-            for signature, equal in self._by_signature.items():
+            for signature, equal in self.by_signature.items():
                 if mask & equal == equal:
                     counted.add(signature)
                     mask ^= equal
@@ -56,19 +56,22 @@ class Holders:
                     else:
                         demand = None if kind == Actor.kind else state.leasing(key)
                         titles[demand.title if demand else f"{kind} {key}"] += count
-        for lease in (state.leases[id] for id in state.revoked) if signatures else ():
-            node = state.nodes.live[lease.node_id]
-            if node.signature in signatures and _takes_from_node(lease, resources):
-                titles[lease_title(state, lease)] += 1
+        for (signature, amounts, kind), count in self._revoked.items() if signatures else ():
+            if signature in signatures and _overlap(dict(amounts), resources):
+                titles[_ending(kind)] += count
         # The order of the census depends on its history.
         return Counter(dict(sorted(titles.items()))), group_ids
 
     @cached_property
-    def _by_signature(self) -> dict[str, int]:
-        masks: dict[str, int] = {}
-        for at, node in enumerate(self.nodes):
-            masks[node.signature] = masks.get(node.signature, 0) | 1 << at
-        return masks
+    def by_signature(self) -> dict[str, int]:
+        return masks_by(node.signature for node in self.nodes)
+
+    @cached_property
+    def _revoked(self) -> Counter[tuple[str, tuple[tuple[str, int], ...], str]]:
+        """The census leaves these out."""
+        nodes, leases = self._state.nodes.live, map(self._state.leases.get, self._state.revoked)
+        outside = (lease for lease in leases if lease and not lease.bundle)
+        return Counter((nodes[x.node_id].signature, x.allocation.amounts, x.kind) for x in outside)
 
     @cached_property
     def _group_titles(self) -> dict[str, str]:
@@ -105,9 +108,13 @@ def bundle_full(state: State, ask: Ask, group: Group, position: int) -> Wording:
 def lease_title(state: State, lease: Lease) -> str:
     demand = state.leasing(lease.demand_id)
     if demand is None or lease.state is LeaseState.REVOKED:
-        return f"{lease.kind} (ending)"
+        return _ending(lease.kind)
     name = state.pulse.of(lease).task_name
     return f"{lease.kind} {name}" if name and isinstance(demand, Backlog) else demand.title
+
+
+def _ending(kind: str) -> str:
+    return f"{kind} (ending)"
 
 
 def tally(titles: Iterable[str] | Counter[str]) -> str:

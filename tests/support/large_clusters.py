@@ -42,12 +42,26 @@ class LargeCluster:
         self._emit(job_started={"id": "job", "home_id": "head"})
         self.nodes = [self._join(types[n % len(types)], by_hand) for n in range(nodes)]
         self._fill()
+        self._turn = Turn(self.state, 0)
 
     def wait_tasks(self, classes):
         for number in range(classes):
             shape = {"CPU": 1 + number % 4, "memory": (1 + number // 4) * GIB // 4}
             shape |= {"GPU": 0.5} if number % 10 == 0 else {}
             self.backlog(shape, len(self.nodes) * QUEUED_TASKS_PER_NODE // classes)
+        return self
+
+    def wait_at_homes(self, homes):
+        """Each has a backlog of each of ten shapes."""
+        for _, gib in itertools.product(range(homes), range(1, 11)):
+            self.backlog({"CPU": 1, "memory": gib * GIB}, 1000)
+        return self
+
+    def block_a_task(self):
+        """It waits in `get` for a backlog, so the reasons must look for a deadlock."""
+        lease = next(each for each in self.state.leases.values() if each.kind == "task")
+        awaited = {"demand_ids": [list(self.state.backlogs)[-1]], "untimed": True}
+        self._emit(lease_blocked={"id": lease.id, "awaited": awaited})
         return self
 
     def wait_actors(self, count):
@@ -71,9 +85,9 @@ class LargeCluster:
             self._launch(list(TYPES)[number % len(TYPES)])
         return self
 
-    def backlog(self, resources, wanted):
+    def backlog(self, resources, wanted, selector=None):
         id = self._id()
-        task_class = {"job_id": "job", "shape": Shape.parse(resources).to_proto()}
+        task_class = {"job_id": "job", "shape": Shape.parse(resources, selector).to_proto()}
         changed = {"id": id, "home_id": "head", "name": f"step{id[-3:]}", "wanted": wanted}
         self._emit(backlog_changed=changed | {"task_class": task_class})
         return id
@@ -146,4 +160,6 @@ def situations(nodes):
         ),
         "growing": lambda: LargeCluster(nodes, nodes // 4).launch(nodes // 8).wait_tasks(300),
         "growing for groups": lambda: LargeCluster(nodes, nodes // 4).wait_groups(nodes // 2),
+        "many homes": lambda: LargeCluster(nodes).wait_at_homes(nodes // 20),
+        "a blocked task": lambda: LargeCluster(nodes).wait_tasks(300).block_a_task(),
     }

@@ -1,0 +1,55 @@
+"""A sieve must agree with the fit function."""
+
+import random
+
+import pytest
+
+from roost.core.fit import Room, copies, fill
+from roost.core.quantities import to_amounts
+from roost.core.shapes import Shape
+from roost.core.sieve import RoomSieve, ShapeSieve, mask_of, positions
+
+SELECTORS = [{}, {}, {"zone": "a"}, {"zone": "!a"}, {"zone": "in(b,c)"}, {"rack": "!in(a,b)"}]
+
+
+def any_shape(rng):
+    amounts = {"CPU": [0, 0.5, 1, 3], "GPU": [0, 0, 0.25, 0.6, 1, 2], "disk": [0, 0, 2]}
+    return Shape.parse({k: rng.choice(v) for k, v in amounts.items()}, rng.choice(SELECTORS))
+
+
+def any_room(rng, labels=None):
+    amounts = {
+        "CPU": rng.randint(0, 6),
+        "GPU": rng.choice([0, 0.5, 1, 4]),
+        "disk": rng.randint(0, 3),
+    }
+    labels = rng.choice([{}, {"zone": "a"}, {"zone": "b"}]) if labels is None else labels
+    room = Room.of(to_amounts(amounts), labels)
+    for shape in (any_shape(rng) for _ in range(3)):
+        if count := min(copies(room, shape), rng.randint(1, 3)):
+            fill(room, shape, count)
+    return room
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_rooms_for_a_shape_are_those_that_it_fits_as_rooms_come_and_change(seed):
+    rng = random.Random(seed)
+    rooms, shapes = [any_room(rng) for _ in range(seed * 3)], [any_shape(rng) for _ in range(20)]
+    sieve = RoomSieve(rooms, shapes)
+    for _ in range(10):
+        for shape in shapes:
+            fitting = [at for at, room in enumerate(rooms) if copies(room, shape)]
+            assert list(positions(sieve.fitting(shape))) == fitting
+        rooms.insert(at := rng.randint(0, len(rooms)), any_room(rng))
+        sieve.insert(at, rooms[at])
+        at = rng.randrange(len(rooms))
+        rooms[at] = any_room(rng, rooms[at].labels)
+        sieve.replace(at, rooms[at])
+
+
+def test_the_shapes_for_a_room_are_those_whose_amounts_fit_it():
+    rng = random.Random(0)
+    shapes = [any_shape(rng) for _ in range(40)]
+    sieve = ShapeSieve(shapes)
+    for room in (any_room(rng) for _ in range(100)):
+        assert sieve.fitting(room) == mask_of(copies(room, Shape(s.amounts)) > 0 for s in shapes)
