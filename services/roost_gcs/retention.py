@@ -27,6 +27,8 @@ _LOG_BYTES_PER_SNAPSHOT = 2 * 2**20
 _STRETCHES = 8
 # So few take milliseconds. The leader waits for them, so that a burst cannot outrun the size limit.
 _FEW_RECORDS = 1000
+# So a busy leader takes about one step a turn.
+_STEP_PAUSE_S = 0.003
 
 log = structlog.get_logger()
 
@@ -105,7 +107,7 @@ class Snapshots:
     async def _take(self, capture: Capture, info: SnapshotInfo) -> None:
         with _survived():
             for _ in capture.steps():
-                await asyncio.sleep(0)
+                await asyncio.sleep(_STEP_PAUSE_S)
             packed = await asyncio.to_thread(pack, capture.snapshot)
             info.stored_bytes = len(packed)
             await self._log.store_snapshot(self._epoch, info, packed)

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
 from roost.bus.errors import Unavailable
 from roost.bus.metric_totals import Totals, load_totals, store_totals
 from roost.bus.streams import Bus
-from roost.core.demands import Demand
 from roost.core.spec import ClusterSpec
 from roost.core.state import State
 from roost.internal.events_pb2 import Event
@@ -59,16 +58,23 @@ class Meter:
     def appended(self, events: Iterable[Event], took_s: float) -> None:
         state = self._state
         self._observe(APPEND, "", took_s)
+        placed: Counter[str] = Counter()
         for event in events:
             match event.WhichOneof("kind"):
                 case "lease_granted":
-                    self._placed(state.leasing(event.lease_granted.demand_id))
+                    placed[event.lease_granted.demand_id] += 1
                 case "group_placed":
-                    self._placed(state.groups.live.get(event.group_placed.id))
+                    placed[event.group_placed.id] += 1
                 case "instance_launched":
                     self._new[LAUNCHES, event.instance_launched.node_type] += 1
                 case "type_backed_off":
                     self._new[FAILURES, event.type_backed_off.node_type] += 1
+        waits: Counter[tuple[str, int]] = Counter()
+        for id, times in placed.items():
+            if demand := state.demand(id):
+                waits[demand.kind, max(state.time_ms - demand.waiting_since_ms, 0)] += times
+        for (kind, waited_ms), times in waits.items():
+            self._observe(PLACEMENT, kind, waited_ms / 1000, times)
 
     async def run(self) -> NoReturn:
         while True:
@@ -101,11 +107,6 @@ class Meter:
             k: n for k, n in totals.items() if k[0] not in (LAUNCHES, FAILURES) or k[1] in shown
         }
 
-    def _placed(self, demand: Demand | None) -> None:
-        if demand:
-            waited_ms = max(self._state.time_ms - demand.waiting_since_ms, 0)
-            self._observe(PLACEMENT, demand.kind, waited_ms / 1000)
-
-    def _observe(self, histogram: Histogram, label: str, seconds: float) -> None:
-        self._new[histogram.bucket(label, bisect_left(histogram.bounds_s, seconds))] += 1
-        self._new[histogram.sum(label)] += seconds
+    def _observe(self, histogram: Histogram, label: str, seconds: float, times: int = 1) -> None:
+        self._new[histogram.bucket(label, bisect_left(histogram.bounds_s, seconds))] += times
+        self._new[histogram.sum(label)] += seconds * times

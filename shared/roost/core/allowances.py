@@ -19,7 +19,7 @@ Allowances = Mapping[str, Room]
 
 def accounts_of(state: State, job_id: str) -> tuple[str, ...]:
     job = state.jobs.live.get(job_id)
-    return tuple(allowances(state, job.accounts)) if job else ()
+    return tuple(allowances(state, job.accounts)) if job and job.accounts else ()
 
 
 def allowances(state: State, accounts: Iterable[str]) -> dict[str, Room]:

@@ -110,7 +110,7 @@ class Room:
 def fit(room: Room, shape: Shape) -> Allocation | Misfit:
     """The preferred way to put a shape in a room, or why there is none."""
     if copies(room, shape):
-        return next(_allocations(room, shape))
+        return next(_allocations(room, shape)) if room.devices else Allocation(shape.amounts)
     unmatched = tuple(r for r in shape.selector if not r.matches(room.labels))
     shortfalls = tuple(
         Shortfall(name, units, _usable(room, name, units))

@@ -34,6 +34,7 @@ class NodeIndex:
         # Open nodes with the same labels and room. Only groups need it, so `_unsorted` may wait.
         self._alike = _Partition()
         self._unsorted = 0
+        # By a shape, a group's shapes, or the name of a resource.
         self._refusals: dict[Hashable, int] = {}
 
     def note_change(self, node: Node) -> None:
@@ -51,6 +52,8 @@ class NodeIndex:
         if pins := shape.named_nodes:
             among &= self.named(live, pins)
         among &= ~self._refusals.get(shape, 0)
+        for name, _ in shape.amounts:
+            among &= ~self._refusals.get(name, 0)
         tiers: dict[tuple[bool, bool], int] = {}
         for lane in self._lanes.parts.values():
             if lane := lane & among:
@@ -95,7 +98,9 @@ class NodeIndex:
     def _may_take(self, node: Node, shape: Shape) -> bool:
         if copies(node.room, shape):
             return True
-        self._refuse(shape, self._bits[node.id])
+        # A node that has none of a resource refuses shapes that were never tried there, too.
+        lacking = (name for name, _ in shape.amounts if not copies(node.room, _least(name)))
+        self._refuse(next(lacking, shape), self._bits[node.id])
         return False
 
     def _refuse(self, key: Hashable, nodes: int) -> None:
@@ -162,6 +167,10 @@ class _Partition:
         if key is not None:
             self._keys[id] = key
             self.parts[key] = self.parts.get(key, 0) | bit
+
+
+def _least(resource: str) -> Shape:
+    return Shape(((resource, 1),))
 
 
 def _likeness(node: Node) -> Hashable:

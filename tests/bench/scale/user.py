@@ -50,7 +50,7 @@ class _Client:
 
     def __init__(self, address, token):
         self._stub, self._metadata = ControlPlaneStub(open_channel(address)), token_metadata(token)
-        self._longest_s = 0.0
+        self._longest_s, self._probing = 0.0, threading.Lock()
         threading.Thread(target=self._probe, daemon=True).start()
 
     @classmethod
@@ -67,13 +67,15 @@ class _Client:
         return reply.SerializeToString(), took_s
 
     def longest_wait_s(self):
-        longest_s, self._longest_s = self._longest_s, 0.0
+        with self._probing:
+            longest_s, self._longest_s = self._longest_s, 0.0
         return longest_s
 
     def _probe(self):
         while self is (_Client.current or self):
-            started_s = time.monotonic()
-            with contextlib.suppress(grpc.RpcError):
-                self.ask("CancelJob", {"job_id": "no-such-job"})
-            self._longest_s = max(self._longest_s, time.monotonic() - started_s)
+            with self._probing:
+                started_s = time.monotonic()
+                with contextlib.suppress(grpc.RpcError):
+                    self.ask("CancelJob", {"job_id": "no-such-job"})
+                self._longest_s = max(self._longest_s, time.monotonic() - started_s)
             time.sleep(_PROBE_EVERY_S)

@@ -1,119 +1,126 @@
-"""What the reasons and the planner say of a large cluster, and how their work grows with it."""
+"""Work grows with what changed and not with the cluster, and the shortcuts change no outcome."""
 
+import random
 import sys
 from collections import Counter
 
 import pytest
 
-from roost.core.answers import Reader
-from roost.core.decide import review, review_is_due, waiting
-from roost.core.errors import Refused
-from roost.core.scaling.forecast import Forecast
-from roost.core.scaling.present import present
-from roost.core.scaling.propose import propose
-from roost.core.shapes import Strategy
-from roost.core.why import holders
-from tests.support.large_clusters import LargeCluster
+from roost.core.decide import decide
+from roost.core.demands import GroupAsk
+from roost.core.fit import copies
+from roost.core.labels import NODE_ID_LABEL
+from roost.core.placement import open_nodes, search_on
+from roost.core.quantities import ONE
+from roost.core.search import Placed
+from roost.core.shapes import Shape, Strategy
+from roost.core.snapshot import Capture, capture, restore
+from roost.core.spec import NO_FILE
+from roost.internal.calls_pb2 import Call
+from roost.internal.types_pb2 import ActorSpec, GroupSpec, NodeInfo
+from tests.virtual.cluster import VirtualCluster
+from tests.virtual.raylet import Raylet
 
-ACTIONS = {
-    "why": lambda state: Reader(state, 0).why(""),
-    "review": lambda state: review(state, 60_000),
-    "round": lambda state: propose(state, 0),
-}
+
+def nearly_full(nodes, cpus):
+    """Actors have all but the last ten nodes."""
+    cluster = VirtualCluster(NO_FILE)
+    for id in (f"n{number}" for number in range(nodes)):
+        offer = {"CPU": cpus * ONE, "memory": 1000 * ONE}
+        cluster.raylets[id] = Raylet(NodeInfo(id=id, resources=offer))
+    cluster.settle()
+    cluster.job("main")
+    cluster.turn(group("first"), *(actor(f"a{n}", CPU=1) for n in range((nodes - 10) * cpus - 2)))
+    cluster.turn(actor("warm", CPU=1), actor("up", CPU=1, memory=1), group("second"))
+    cluster.settle()
+    cluster.settle()
+    return cluster
 
 
-def calls_of(action, *arguments):
-    """By the name of each Python function. Unlike a time, it is the same on every run."""
-    calls = Counter()
+def actor(id, **needs):
+    shape = Shape.parse(needs).to_proto()
+    return Call(create_actor=ActorSpec(id=id, job_id="main", home_id="head", shape=shape))
 
-    def count(frame, event, _):
-        calls[frame.f_code.co_name] += event == "call"
 
-    sys.setprofile(count)
+def group(id):
+    bundles = [Shape.parse({"CPU": 1}).to_proto()] * 2
+    return Call(create_group=GroupSpec(id=id, bundles=bundles, strategy="STRICT_SPREAD"))
+
+
+def calls_made(cluster, *inputs):
+    count, before = Counter(), sys.getprofile()
+    sys.setprofile(lambda frame, event, argument: count.update([event]))
     try:
-        action(*arguments)
+        decide(cluster.state, inputs, cluster.now_ms)
     finally:
-        sys.setprofile(None)
-    return calls
-
-
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_one_more_node_costs_the_same_however_many_classes_wait(by_hand):
-    def work(nodes, classes):
-        state = LargeCluster(nodes, by_hand=by_hand).wait_tasks(classes).block_a_task().state
-        # The first review logs each reason and asks for leases back, and the second holds room.
-        for _ in range(2):
-            ACTIONS["review"](state)
-        return {name: calls_of(action, state).total() for name, action in ACTIONS.items()}
-
-    few = work(40, 5), work(80, 5)
-    many = work(40, 100), work(80, 100)
-    for name in ACTIONS:
-        per_node = [(large[name] - small[name]) / 40 for small, large in (few, many)]
-        assert per_node[1] < per_node[0] + 20, name
-
-
-def test_why_reads_no_lease_and_no_actor_that_runs():
-    cluster = LargeCluster(40).wait_tasks(3)
-    calls = calls_of(ACTIONS["why"], cluster.state)
-    assert calls["lease_title"] == calls["outside_the_queues"] == 0
+        sys.setprofile(before)
+    return count["call"] + count["c_call"]
 
 
 @pytest.mark.parametrize(
-    ("resources", "words"),
-    [
-        ({"GPU": 1}, "in use by 10 x actor Worker0, 10 x actor Worker1, 10 x actor Worker2 and"),
-        ({"CPU": 1}, "160 x actor Worker2, 160 x actor Worker3 and 31 more."),
-    ],
+    "call", [actor("new", CPU=1, memory=7), group("new")], ids=["actor", "group"]
 )
-def test_the_census_names_the_same_holders_as_the_leases(resources, words, monkeypatch):
-    cluster = LargeCluster(40)
-    id = cluster.backlog(resources, 1)
-    [counted] = Reader(cluster.state, 0).why(id)
-    assert words in counted.detail
-    monkeypatch.setattr(holders, "MAX_HOLDERS_NAMED", 10**6)
-    assert Reader(cluster.state, 0).why(id) == [counted]
+def test_a_placement_costs_no_more_among_ten_times_the_nodes(call):
+    small, large = nearly_full(20, cpus=2), nearly_full(200, cpus=2)
+    assert calls_made(large, call) <= 1.5 * calls_made(small, call)
+    assert not large.state.queues
 
 
-def test_work_that_is_pinned_hears_only_of_its_own_node():
-    cluster = LargeCluster(40)
-    id = cluster.backlog({"CPU": 1}, 1, {"ray.io/node-id": cluster.nodes[7].id})
-    [pinned] = Reader(cluster.state, 0).why(id)
-    assert "in use by 4 x actor Worker0, 4 x actor Worker1," in pinned.detail
+@pytest.mark.parametrize("blocks", [False, True], ids=["heartbeat", "one lease blocks"])
+def test_a_report_costs_no_more_with_ten_times_the_leases(blocks):
+    def cost(cpus):
+        cluster = nearly_full(12, cpus)
+        if blocks:
+            cluster.block("a0", on=["warm"])
+        return calls_made(cluster, cluster.raylets["n0"].report())
+
+    assert cost(cpus=40) <= 1.5 * cost(cpus=4)
 
 
-def test_many_recalls_are_spread_over_reviews_with_the_oldest_leases_first(monkeypatch):
-    monkeypatch.setattr(waiting, "MAX_RECALLS", 25)
-    state, batches = LargeCluster(4).wait_tasks(2).state, []
-    while not batches or review_is_due(state, 0):
-        events = review(state, 0).events
-        batches.append([e.lease_recalled.id for e in events if e.HasField("lease_recalled")])
-    ids = [lease.id for lease in state.leases.values() if lease.kind == "task"]
-    assert batches == [ids[:25], ids[25:]]
+def random_shape(rng, ids):
+    needs = {"CPU": rng.choice([1, 2, 3]), "GPU": rng.choice([0, 0, 0.25, 0.5, 1])}
+    selectors = [{}, {}, {"zone": "a"}, {NODE_ID_LABEL: rng.choice(["", "!"]) + rng.choice(ids)}]
+    return Shape.parse(needs, rng.choice(selectors))
 
 
-def test_equal_actors_are_put_into_words_once():
-    cluster = LargeCluster(4)
-    ids = [cluster.actor({"CPU": 1}, "Waiter") for _ in range(200)]
-    assert calls_of(ACTIONS["why"], cluster.state)["logged"] == 1
-    assert [each.id for each in Reader(cluster.state, 0).why("Waiter")] == ids
+@pytest.mark.parametrize("seed", range(10))
+def test_the_index_gives_what_trying_every_node_would(seed):
+    rng, cluster = random.Random(seed), VirtualCluster(NO_FILE)
+    state, ids = cluster.state, [f"n{number}" for number in range(24)]
+    for id in ids:
+        offer = {"CPU": 4 * ONE} | rng.choice([{}, {"GPU": 2 * ONE}])
+        cluster.join(id, offer, {"zone": rng.choice("ab")})
+    for step in range(40):
+        nodes = open_nodes(state, state.nodes.live)
+        shape = random_shape(rng, ids)
+        in_order = sorted(nodes, key=lambda node: node.preference(shape))
+        expected = [node.id for node in in_order if copies(node.room, shape)]
+        assert [node.id for node in state.node_index.fitting(state.nodes.live, shape)] == expected
+
+        others = rng.choices([shape, random_shape(rng, ids)], k=rng.randrange(4))
+        ask = GroupAsk((shape, *others), rng.choice(list(Strategy)))
+        found = search_on(ask, in_order, [node.room for node in in_order])
+        cluster.group(f"g{step}", ask.bundles, ask.strategy)
+        placed = state.groups.live[f"g{step}"].placed
+        spots = found.spots if isinstance(found, Placed) else []
+        assert [(each.node_id, each.allocation) for each in placed.values()] == [
+            (in_order[spot.node].id, spot.allocation) for spot in spots
+        ]
+        if not placed or rng.random() < 0.3:
+            cluster.remove(rng.choice(list(state.groups.live)) if placed else f"g{step}")
+        if rng.random() < 0.1:
+            cluster.drain(rng.choice(ids))
 
 
-def test_work_that_runs_is_known_by_its_id_its_name_and_the_start_of_its_id():
-    state = LargeCluster(4).wait_tasks(1).state
-    id = next(iter(state.actors.live))
-    assert [Reader(state, 0).why(query) for query in (id, "Worker0", id[:12])] == [[], [], []]
-    with pytest.raises(Refused, match="no task, actor, job or group is known as 'Worker9'"):
-        Reader(state, 0).why("Worker9")
-
-
-@pytest.mark.parametrize("strategy", Strategy)
-def test_equal_groups_share_their_searches(strategy):
-    cluster = LargeCluster(4, spare_nodes=400)
-    for _ in range(160):
-        cluster.group([{"CPU": 4}] * 2, strategy)
-    forecast = Forecast(cluster.state, 0, present(cluster.state, {}))
-    assert calls_of(lambda: forecast.now)["search"] == 1
-    plan = forecast.now.plan
-    assert plan.unseated == [0]
-    assert sum(lot.nodes for lot in plan.lots if lot.seats) == 160 * 8 // 32
+def test_a_capture_is_of_the_state_at_its_start_whatever_happens_between_its_steps():
+    cluster = nearly_full(20, cpus=30)
+    before, capturing = restore(capture(cluster.state)), Capture(cluster.state)
+    cluster.block("a1", on=["warm"])
+    cluster.kill("a290")
+    cluster.drain("n0")
+    cluster.settle()
+    for _ in capturing.steps():
+        cluster.exit()
+        cluster.settle()
+    assert not cluster.state.leases
+    assert restore(capturing.snapshot) == before

@@ -32,9 +32,9 @@ def check_report(state: State, report: Report) -> None:
 
 def _check_node_report(state: State, report: NodeReport) -> None:
     _check_ids("node", [id := report.info.id])
-    _check_number("number", report.number)
-    _check_number("applied_sequence", report.applied_sequence)
-    _check_number("preempted_within_ms", report.preempted_within_ms)
+    if max(report.number, report.applied_sequence, abs(report.preempted_within_ms)) > MAX_NUMBER:
+        for name in ("number", "applied_sequence", "preempted_within_ms"):
+            _check_number(name, getattr(report, name))
     if id not in state.nodes.live:
         _check_info(report.info)
     for backlog in report.backlogs or ():
