@@ -8,6 +8,7 @@ gives the duty to the next copy.
 import asyncio
 import contextlib
 import errno
+import functools
 import itertools
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable
@@ -29,8 +30,6 @@ from roost_raylet.objects.store import Store
 A = TypeVar("A")
 T = TypeVar("T")
 
-# gRPC copies a chunk several times, which is faster while it fits in the CPU's cache.
-_BLOB_CHUNK_BYTES = 256 * 1024
 _CLAIMS_PATIENCE_S = 10.0
 _LEAVING = p.Answer(refusal="it is leaving too")
 
@@ -123,9 +122,10 @@ class Blobs:
         return pulled if pulled.failure else replace(value, node=self._peers.me)
 
     async def read(self, blob: ObjectId) -> AsyncIterator[BlobChunk]:
+        _reuse_chunk_memory()
         with blob_files.open_blob(self.folder, blob) as file:
             size_bytes = os.fstat(file.fileno()).st_size
-            while data := await _without_stalling(file, file.read, _BLOB_CHUNK_BYTES):
+            while data := await _without_stalling(file, file.read, p.CHUNK_BYTES):
                 yield BlobChunk(blob=blob, data=data, size_bytes=size_bytes)
 
     async def content(self, value: Value, max_bytes: int) -> bytes | None:
@@ -147,8 +147,8 @@ class Blobs:
         """A blob that this raylet makes itself. Raises OSError if there is no room."""
 
         async def chunks() -> AsyncIterator[BlobChunk]:
-            for at in range(0, len(content), _BLOB_CHUNK_BYTES):
-                data = content[at : at + _BLOB_CHUNK_BYTES]
+            for at in range(0, len(content), p.CHUNK_BYTES):
+                data = content[at : at + p.CHUNK_BYTES]
                 yield BlobChunk(blob=blob, data=data, size_bytes=len(content))
 
         self.adopt(await self._write(chunks()))
@@ -159,6 +159,7 @@ class Blobs:
             self.store.remove(blob)
 
     async def _write(self, chunks: AsyncIterable[BlobChunk]) -> ObjectId:
+        _reuse_chunk_memory()
         blob, left_bytes = "", 0
         try:
             with contextlib.ExitStack() as stack:
@@ -305,6 +306,12 @@ class Blobs:
             self.kept.discard(blob)
             self._reporter.changed()
             self.store.remove(blob)
+
+
+@functools.cache
+def _reuse_chunk_memory() -> None:
+    """glibc would map new pages for each copy of each chunk, until it has freed a larger block."""
+    bytes(8 * p.CHUNK_BYTES)
 
 
 async def _without_stalling(file: BinaryIO, action: Callable[[A], T], argument: A) -> T:

@@ -11,7 +11,7 @@ import mmap
 import os
 import shutil
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from io import BufferedReader, BufferedWriter
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,21 @@ def create(folder: Path, blob: ObjectId, size_bytes: int, in_memory: bool) -> Bu
             return _allocate(path_of(folder, MEMORY, blob), size_bytes)
     check_disk(folder, size_bytes)
     return _allocate(path_of(folder, DISK, blob), size_bytes)
+
+
+def write(
+    folder: Path, blob: ObjectId, parts: Sequence[bytes | memoryview], in_memory: bool
+) -> None:
+    """Faster than `create`: it takes no memory ahead, and starts again on disk if it must."""
+    if in_memory:
+        try:
+            with path_of(folder, MEMORY, blob).open("xb") as file:
+                file.writelines(parts)
+            return
+        except OSError:
+            remove(folder, blob)
+    with create(folder, blob, sum(map(len, parts)), in_memory=False) as file:
+        file.writelines(parts)
 
 
 def check_disk(folder: Path, size_bytes: int) -> None:

@@ -82,8 +82,7 @@ class SocketTransport:
             return b""
 
     def write_blob(self, blob: ObjectId, parts: Parts, in_memory: bool) -> None:
-        with blob_files.create(Path(self.folder), blob, sum(map(len, parts)), in_memory) as file:
-            file.writelines(parts)
+        blob_files.write(Path(self.folder), blob, parts, in_memory)
 
     def read_blob(self, blob: ObjectId) -> memoryview:
         return blob_files.view(Path(self.folder), blob)

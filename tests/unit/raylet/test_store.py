@@ -48,6 +48,19 @@ def test_a_blob_that_memory_refuses_goes_to_disk_and_is_not_counted(folder):
     assert store.reserve("n/b", MIB)
 
 
+def test_a_value_that_fills_memory_halfway_is_written_whole_to_disk(folder):
+    class FullOnce(list):
+        def __iter__(self):
+            yield self[0]
+            if (folder / "memory" / "a").exists():
+                raise OSError(errno.ENOSPC, "full")
+            yield self[1]
+
+    blob_files.write(folder, "n/a", FullOnce([b"first ", b"second"]), in_memory=True)
+    assert list(folder.glob("*/*")) == [folder / "disk" / "a"]
+    assert bytes(blob_files.view(folder, "n/a")) == b"first second"
+
+
 def test_a_spilled_value_comes_back_whole_or_as_lost(folder):
     store, value = Store(folder, cap_bytes=0), Value(bytes(2000), ("n/a",), Failure.RAISED)
     spilled = store.keep_small(value)
