@@ -19,6 +19,8 @@ from roost_raylet.reasons.why import coming
 
 # Queued tasks go back to their home once the one ahead of them has run this long.
 _SLOW_S = 0.02
+# Time for a result that is on its way to be read.
+_LEAST_WATCH_S = 0.002
 _MAX_NAME_CHARACTERS = 100
 
 
@@ -33,7 +35,8 @@ class TaskLease(WorkerLease):
         # What its tasks wait for while it has no worker: their environment, or free memory.
         self._delay: asyncio.Task[None] | None = None
         self._short_of_memory = False
-        self._began_s = 0.0
+        # Of its present run of tasks, and of the one that is first among them now.
+        self._began_s = self._first_began_s = 0.0
 
     def run(self, home: NodeRef, task: p.Task) -> None:
         if not (self.worker or self._delay):
@@ -47,7 +50,8 @@ class TaskLease(WorkerLease):
             self._admit(home, task)
             return
         if not self.visits:
-            worker.title, self._began_s = task.name, time.monotonic()
+            worker.title = task.name
+            self._began_s = self._first_began_s = time.monotonic()
         elif self._timer is None:
             self._watch_first()
         self._send(worker, home, task, worker.issue_ticket())
@@ -119,6 +123,7 @@ class TaskLease(WorkerLease):
             self._set_blocked(False)
             if self.visits:
                 worker.title = next(iter(self.visits.values())).task.name
+                self._first_began_s = time.monotonic()
                 if message.duration_s > _SLOW_S / 4:
                     self._take_back(worker)
         elif type(message) is p.Blocked and self.visits:
@@ -197,7 +202,8 @@ class TaskLease(WorkerLease):
 
     def _watch_first(self) -> None:
         first = next(iter(self.visits))
-        self._timer = asyncio.get_running_loop().call_later(_SLOW_S, self._check_first, first)
+        left_s = max(self._first_began_s + _SLOW_S - time.monotonic(), _LEAST_WATCH_S)
+        self._timer = asyncio.get_running_loop().call_later(left_s, self._check_first, first)
 
     def _check_first(self, first: ObjectId) -> None:
         self._timer = None
