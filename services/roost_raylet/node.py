@@ -19,7 +19,7 @@ from roost.internal.types_pb2 import NodeInfo
 from roost.sdk import protocol as p
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.gcs.watches import Waits
+from roost_raylet.gcs.waits import Waits
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.client import Home
@@ -41,8 +41,8 @@ from roost_raylet.objects.table import Objects
 from roost_raylet.processes.forks import Forks
 from roost_raylet.reasons.advice import Advice
 from roost_raylet.reasons.why import Why
-from roost_raylet.reasons.withdrawals import Verdicts
-from roost_raylet.reasons.worker_waits import Awaits
+from roost_raylet.reasons.withdrawals import Withdrawals
+from roost_raylet.reasons.worker_waits import WorkerWaits
 
 _MIN_IDLE_WORKERS = 4
 _LAST_REPORT_PATIENCE_S = 1.0
@@ -76,12 +76,12 @@ class Node:
             Store(machine.folder, machine.store_cap_bytes), peers, reporter, background
         )
         objects = Objects(peers, blobs, reporter, background)
-        tasks, verdicts = Tasks(peers, objects, background), Verdicts(peers)
+        tasks, withdrawals = Tasks(peers, objects, background), Withdrawals(peers)
         self._waits = waits = Waits(leader)
-        backlogs = Backlogs(peers, tasks, verdicts, reporter, background)
-        calls = ActorCalls(peers, leader, waits, objects, tasks, verdicts, background)
+        backlogs = Backlogs(peers, tasks, withdrawals, reporter, background)
+        calls = ActorCalls(peers, leader, waits, objects, tasks, withdrawals, background)
         spares = Spares(StoredSpares(machine.bus), peers, waits, blobs, objects, background)
-        creations = Creations(leader, waits, objects, spares, verdicts, reporter, background)
+        creations = Creations(leader, waits, objects, spares, withdrawals, reporter, background)
         Heir(peers, blobs, objects, creations, background)
         why = Why(peers, leader, objects, creations, reporter)
         self._home = home = Home(
@@ -98,10 +98,10 @@ class Node:
             creations,
             spares,
             why,
-            Awaits(peers, objects, reporter, background),
+            WorkerWaits(peers, objects, reporter, background),
         )
         self.drivers = Drivers(home, peers, reporter, machine.token)
-        self._advice = Advice(peers, leader, backlogs, why, verdicts, background, self.drivers)
+        self._advice = Advice(peers, leader, backlogs, why, withdrawals, background, self.drivers)
         max_idle = max(info.resources.get(CPU, 0) // ONE, _MIN_IDLE_WORKERS)
         self._workers = Workers(home, peers, machine.forks, max_idle)
         self._host = Host(

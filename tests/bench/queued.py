@@ -1,4 +1,4 @@
-"""A million tasks queued by one driver on a real raylet: `python tests/bench/queued.py`.
+"""A million tasks queued by one driver on a real raylet: `python -m tests.bench.queued`.
 
 An actor holds every CPU while the driver queues its tasks and asks why the last one waits. Then the
 tasks run, or are cancelled, or the driver is killed. A second driver pings the raylet throughout.
@@ -18,12 +18,12 @@ import psutil
 
 import roost
 from roost.sdk import protocol, runtime
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
+from tests.bench.timing import seconds_of
 from tests.integration.driving import cluster_of, driving, is_all_free, node_id, raylet_pid
 from tests.support.sandbox import Cluster
 from tests.support.waiting import wait_until
 
+ROOT = Path(__file__).parents[2]
 ENDINGS = ("run", "cancel", "kill")
 CPUS = 2
 PING_EVERY_S = 0.02
@@ -48,15 +48,15 @@ def queue_and_end(count, ending):
         with driving(cluster), pinging() as pauses_s:
             node = node_id()
             raylet = psutil.Process(raylet_pid(cluster, node))
-            command = sys.executable, __file__, "--drive", ending, count
-            driver = cluster.spawn(*command, stdin=subprocess.PIPE, stderr=None)
+            command = sys.executable, "-m", __spec__.name, "--drive", ending, count
+            driver = cluster.spawn(*command, stdin=subprocess.PIPE, stderr=None, cwd=ROOT)
             figures = json.loads(driver.stdout.readline())
             began_s, empty_bytes = cpu_s(raylet), raylet.memory_info().rss
             figures |= next_step(driver)
             figures["raylet_queue_us"] = 1e6 * (cpu_s(raylet) - began_s) / count
             figures["raylet_bytes_per_task"] = (raylet.memory_info().rss - empty_bytes) / count
             figures |= next_step(driver)
-            figures["roost_why_ms"] = 1000 * seconds(lambda: cluster.json("why"))
+            figures["roost_why_ms"] = 1000 * seconds_of(lambda: cluster.json("why"))
             began_s = cpu_s(raylet)
             if ending == "kill":
                 driver.kill()
@@ -82,7 +82,7 @@ def pinging():
 
     def ping_until_over():
         while not over.wait(PING_EVERY_S):
-            pauses_s.append(seconds(ping))
+            pauses_s.append(seconds_of(ping))
 
     pinger = threading.Thread(target=ping_until_over)
     pinger.start()
@@ -122,7 +122,7 @@ def drive(ending, count):
         driver_bytes_per_task=(me.memory_info().rss - empty_bytes) / count,
     )
     assert roost.why(refs[-1]).reason == "BUSY"
-    why_s = statistics.median(seconds(lambda: roost.why(refs[-1])) for _ in range(9))
+    why_s = statistics.median(seconds_of(lambda: roost.why(refs[-1])) for _ in range(9))
     report(why_ms=1000 * why_s)
     began_s, began_cpu_s = time.perf_counter(), cpu_s(me)
     if ending == "run":
@@ -151,12 +151,6 @@ def cpu_s(process):
 def until_idle(process):
     while process.cpu_percent(interval=0.3) > 100 * IDLE_SHARE:
         pass
-
-
-def seconds(action):
-    began = time.perf_counter()
-    action()
-    return time.perf_counter() - began
 
 
 def main():

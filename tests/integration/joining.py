@@ -1,8 +1,10 @@
 """Nodes that a test joins to its cluster by hand."""
 
+import functools
 import sys
 
 import roost
+from tests.integration.driving import driving, stored_blobs
 from tests.support.waiting import wait_until
 
 
@@ -21,6 +23,14 @@ def join_node(cluster, sandbox, *flags, resources='{"CPU": 2}', **options):
     raylet = sandbox.spawn(*command, env={"ROOST_TOKEN": cluster.token}, stderr=None, **options)
     (raylet.id,) = wait_until(lambda: alive() - before)
     return raylet
+
+
+def joining(cluster, sandbox):
+    """The body of a `join` fixture: a driver of the head alone, which must leave no blob."""
+    with driving(cluster):
+        wait_until(lambda: len(alive()) == 1)
+        yield functools.partial(join_node, cluster, sandbox)
+    wait_until(lambda: not stored_blobs(cluster))
 
 
 def on(raylet):

@@ -1,7 +1,6 @@
 """Nodes that leave on purpose, and what they leave behind."""
 
 import contextlib
-import functools
 import os
 import re
 import resource
@@ -23,7 +22,7 @@ from tests.integration.driving import (
     stored_blobs,
     until_exists,
 )
-from tests.integration.joining import alive, join_node, on
+from tests.integration.joining import alive, joining, on
 from tests.support.waiting import wait_until
 
 LARGE = 10**6
@@ -37,10 +36,7 @@ def cluster(start_module_cluster):
 
 @pytest.fixture
 def join(cluster, sandbox):
-    with driving(cluster):
-        wait_until(lambda: len(alive()) == 1)
-        yield functools.partial(join_node, cluster, sandbox)
-    wait_until(lambda: not stored_blobs(cluster))
+    yield from joining(cluster, sandbox)
 
 
 def drain(cluster, raylet, *options):

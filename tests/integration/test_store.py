@@ -1,7 +1,6 @@
 """Where values are kept: shared memory up to a cap, then disk, and what happens when that fills."""
 
 import asyncio
-import functools
 import gc
 import os
 import resource
@@ -16,7 +15,7 @@ import roost
 from roost import exceptions
 from roost_raylet.machine.folder import SHARED_MEMORY
 from tests.integration.driving import call, cluster_of, driving, node_id, raylet_pid, stored_blobs
-from tests.integration.joining import alive, join_node, on, raylet_command
+from tests.integration.joining import join_node, joining, on, raylet_command
 from tests.support.waiting import wait_until
 
 MB = 10**6
@@ -31,10 +30,7 @@ def cluster(start_module_cluster):
 
 @pytest.fixture
 def join(cluster, sandbox):
-    with driving(cluster):
-        wait_until(lambda: len(alive()) == 1)
-        yield functools.partial(join_node, cluster, sandbox)
-    wait_until(lambda: not stored_blobs(cluster))
+    yield from joining(cluster, sandbox)
 
 
 def tiers(sandbox):

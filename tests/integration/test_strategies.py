@@ -68,6 +68,11 @@ def test_spread_uses_every_node_though_one_has_room_for_all(nodes):
     assert set(roost.get([spread.remote(node_id) for _ in range(12)])) == set(nodes.values())
 
 
+def test_spread_tasks_take_turns_on_the_nodes_even_when_they_are_short(nodes):
+    places = Counter(place_of(scheduling_strategy="SPREAD", num_cpus=0.1) for _ in range(12))
+    assert places == dict.fromkeys(nodes.values(), 4)
+
+
 def test_a_pin_waits_for_its_full_node_unless_it_spills(nodes):
     spot = nodes["spot"]
     holder = filling(spot)
@@ -82,6 +87,14 @@ def test_only_a_soft_pin_leaves_a_node_that_is_too_small(nodes):
     assert place_of(num_cpus=2, **on(nodes["spot"], soft=True)) != nodes["spot"]
     with pytest.raises(TaskUnschedulableError, match=r"can never hold it: node spot.* has CPU 1"):
         place_of(num_cpus=2, **on(nodes["spot"]))
+
+
+def test_work_pinned_to_a_node_that_lacks_a_resource_is_unschedulable(nodes):
+    pinned = {"num_gpus": 1, **on(nodes["head"])}
+    with pytest.raises(TaskUnschedulableError, match=r"call\(\) cannot run: .*GPU"):
+        place_of(**pinned)
+    with pytest.raises(ActorUnschedulableError, match=r"Caller cannot run: .*GPU"):
+        roost.get(Caller.options(**pinned).remote().call.remote(int))
 
 
 def test_only_a_soft_pin_leaves_a_random_id(nodes):

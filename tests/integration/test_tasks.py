@@ -14,7 +14,6 @@ import pytest
 
 import roost
 from roost import exceptions
-from roost.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tests.integration.driving import (
     Caller,
     call,
@@ -445,20 +444,6 @@ def test_tasks_that_take_no_resources_share_workers_yet_can_all_run_at_once(tmp_
         return number
 
     assert roost.get([free.remote(meet, n) for n in range(30)], timeout=60) == list(range(30))
-
-
-def test_spread_tasks_take_turns_on_the_nodes_even_when_they_are_short():
-    spread = call.options(scheduling_strategy="SPREAD", num_cpus=0.1)
-    nodes = [roost.get(spread.remote(node_id)) for _ in range(8)]
-    assert sorted(map(nodes.count, set(nodes))) == [4, 4]
-
-
-def test_work_pinned_to_a_node_that_cannot_hold_it_is_unschedulable():
-    pinned = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id(), soft=False)}
-    with pytest.raises(exceptions.TaskUnschedulableError, match=r"call\(\) cannot run: .*GPU"):
-        roost.get(call.options(**pinned, num_gpus=1).remote(int), timeout=30)
-    with pytest.raises(exceptions.ActorUnschedulableError, match=r"Caller cannot run: .*GPU"):
-        roost.get(Caller.options(**pinned, num_gpus=1).remote().call.remote(int), timeout=30)
 
 
 def test_a_task_that_catches_its_cancellation_returns_its_result(tmp_path):

@@ -15,11 +15,11 @@ from roost.sdk import protocol as p
 from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import SLICE, Background
 from roost_raylet.gcs import kill_causes
-from roost_raylet.gcs.watches import Waits
+from roost_raylet.gcs.waits import Waits
 from roost_raylet.home.tasks import Pending, Tasks
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.table import Objects
-from roost_raylet.reasons.withdrawals import Verdicts
+from roost_raylet.reasons.withdrawals import Withdrawals
 
 # A route is kept while it is used, since a new one must ask the GCS for the way.
 _IDLE_ROUTE_S = 300.0
@@ -177,7 +177,7 @@ class ActorCalls:
         waits: Waits,
         objects: Objects,
         tasks: Tasks,
-        verdicts: Verdicts,
+        withdrawals: Withdrawals,
         background: Background,
     ) -> None:
         self._peers = peers
@@ -185,7 +185,7 @@ class ActorCalls:
         self._waits = waits
         self._objects = objects
         self._tasks = tasks
-        self._verdicts = verdicts
+        self._withdrawals = withdrawals
         self._background = background
         self._routes: dict[ObjectId, Route] = {}
         # By where each actor was last found.
@@ -277,12 +277,12 @@ class ActorCalls:
                     await self._peers.ask(route.node, p.Ping())
 
     async def _death(self, route: Route, answer: ActorAnswer) -> Value:
-        verdict = await self._verdicts.failure(route.job, [route.id, route.group_id])
+        withdrawal = await self._withdrawals.failure(route.job, [route.id, route.group_id])
         actor, kind = answer.actor, _DEATHS.get(answer.failure, Failure.ACTOR_DIED)
         fate = (
             "cannot run" if kind in (Failure.ACTOR_REFUSED, Failure.ENVIRONMENT_FAILED) else "died"
         )
-        return verdict or failed(kind, f"the actor {actor.class_name} {fate}: {actor.detail}")
+        return withdrawal or failed(kind, f"the actor {actor.class_name} {fate}: {actor.detail}")
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
         for route in self._routes_to.pop(node, ()):

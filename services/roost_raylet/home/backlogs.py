@@ -10,7 +10,7 @@ from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.backlog import Backlog
 from roost_raylet.home.tasks import Pending, Tasks
 from roost_raylet.links.peers import Peers
-from roost_raylet.reasons.withdrawals import Verdicts
+from roost_raylet.reasons.withdrawals import Withdrawals
 
 
 class Backlogs:
@@ -18,13 +18,13 @@ class Backlogs:
         self,
         peers: Peers,
         tasks: Tasks,
-        verdicts: Verdicts,
+        withdrawals: Withdrawals,
         reporter: Reporter,
         background: Background,
     ) -> None:
         self._peers = peers
         self._tasks = tasks
-        self._verdicts = verdicts
+        self._withdrawals = withdrawals
         self._reporter = reporter
         self._background = background
         self._by_class: dict[bytes, Backlog] = {}
@@ -63,13 +63,13 @@ class Backlogs:
             backlog.fail_all(failure)
             return
 
-        async def fail_with_verdict() -> None:
+        async def fail_with_withdrawal() -> None:
             group_id = backlog.task_class.bundle.group_id
-            verdict = await self._verdicts.failure(backlog.job, [group_id])
+            withdrawal = await self._withdrawals.failure(backlog.job, [group_id])
             if self.get(backlog.id):
-                backlog.fail_all(verdict or failure)
+                backlog.fail_all(withdrawal or failure)
 
-        self._background.spawn(fail_with_verdict())
+        self._background.spawn(fail_with_withdrawal())
 
     def _add(self, pending: Pending) -> None:
         if (backlog := self._by_class.get(pending.task.task_class)) is None:

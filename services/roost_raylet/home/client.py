@@ -24,7 +24,7 @@ from roost_raylet.links.client_links import Link
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.table import Objects
 from roost_raylet.reasons.why import Why
-from roost_raylet.reasons.worker_waits import Awaiting, Awaits
+from roost_raylet.reasons.worker_waits import WorkerWait, WorkerWaits
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Home:
     creations: Creations
     spares: Spares
     why: Why
-    awaits: Awaits
+    worker_waits: WorkerWaits
 
 
 class Client:
@@ -54,7 +54,7 @@ class Client:
         self._home = home
         self._prefix = new_id()
         self._held: set[ObjectId] = set()
-        self._awaiting: Awaiting | None = None
+        self._wait: WorkerWait | None = None
         # A worker's host adds its own.
         self.handlers: dict[type, Callable[[Any], object]] = {
             p.Submit: self._submit,
@@ -78,8 +78,8 @@ class Client:
 
     def show_waits_in(self, status: Callable[[], HostedLease | None]) -> None:
         """For a worker. `status` gives that of the lease which it runs under at the moment."""
-        self._awaiting = Awaiting(self._home.awaits, self.job, status)
-        self.handlers[p.Stalled] = self._awaiting.on_stalled
+        self._wait = WorkerWait(self._home.worker_waits, self.job, status)
+        self.handlers[p.Stalled] = self._wait.on_stalled
 
     def leave(self) -> None:
         """The process is gone. The tasks that it submitted are its home's, and go on."""
@@ -87,9 +87,9 @@ class Client:
         self._home.background.in_slices(held, self._home.objects.release)
         self._home.blobs.remove_drafts(self._prefix)
         self.handlers.clear()
-        if self._awaiting:
-            self._awaiting.leave()
-            self._awaiting = None
+        if self._wait:
+            self._wait.leave()
+            self._wait = None
 
     def _on_messages(self, messages: list[Message]) -> None:
         for message in messages:
@@ -135,20 +135,20 @@ class Client:
         # A call that Ctrl-C cut short may have made a reference that was never sent.
         held = self._held.intersection(release.ids)
         self._held -= held
-        if self._awaiting:
-            self._awaiting.unwatch(held)
+        if self._wait:
+            self._wait.unwatch(held)
         self._home.objects.release(held)
 
     def _watch(self, watch: p.Watch) -> None:
         on_ready = self._fetch if watch.fetch else self._send_value
-        if self._awaiting:
-            self._awaiting.watch(watch.ids)
+        if self._wait:
+            self._wait.watch(watch.ids)
         for object_id in watch.ids:
             self._home.objects.when_ready(object_id, on_ready)
 
     def _send_value(self, object_id: ObjectId, value: Value) -> None:
-        if self._awaiting:
-            self._awaiting.unwatch([object_id])
+        if self._wait:
+            self._wait.unwatch([object_id])
         self.link.send(p.Ready(object_id, self._home.blobs.at_hand(value) or value))
 
     def _fetch(self, object_id: ObjectId, value: Value) -> None:

@@ -14,10 +14,10 @@ from roost.sdk.protocol import Failure, ObjectId, Value, failed
 from roost_raylet.background import Background
 from roost_raylet.gcs import kill_causes
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.gcs.watches import Waits, ignore_refusal
+from roost_raylet.gcs.waits import Waits, ignore_refusal
 from roost_raylet.home.spares import Spares, needs_spare
 from roost_raylet.objects.table import Objects
-from roost_raylet.reasons.withdrawals import Verdicts
+from roost_raylet.reasons.withdrawals import Withdrawals
 
 
 class OwnedActor:
@@ -61,7 +61,7 @@ class Creations:
         waits: Waits,
         objects: Objects,
         spares: Spares,
-        verdicts: Verdicts,
+        withdrawals: Withdrawals,
         reporter: Reporter,
         background: Background,
     ) -> None:
@@ -69,7 +69,7 @@ class Creations:
         self._waits = waits
         self._objects = objects
         self._spares = spares
-        self._verdicts = verdicts
+        self._withdrawals = withdrawals
         self._reporter = reporter
         self._background = background
         # Those that die with this node, or whose constructors it must keep.
@@ -178,14 +178,14 @@ class Creations:
         if refusal.code == "ALREADY_EXISTS":
             return failed(Failure.NAME_TAKEN, str(refusal))
         detail = f"the actor {spec.class_name} could not be created: {refusal}"
-        verdict = await self._verdicts.failure(job, [spec.bundle.group_id])
-        return verdict or failed(Failure.ACTOR_DIED, detail)
+        withdrawal = await self._withdrawals.failure(job, [spec.bundle.group_id])
+        return withdrawal or failed(Failure.ACTOR_DIED, detail)
 
     async def _fulfil_when_placed(self, request: p.WatchGroup, job: p.Job, wait: GroupWait) -> None:
         value: Value | None = None
         with contextlib.suppress(Refused):
             if (await wait.answer).group.state != "REMOVED":
                 value = request.value
-        value = value or await self._verdicts.failure(job, [request.group_id])
+        value = value or await self._withdrawals.failure(job, [request.group_id])
         removed = failed(Failure.GROUP_REMOVED, f"group {request.group_id} was removed")
         self._objects.fulfil(request.id, value or removed)

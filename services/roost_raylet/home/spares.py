@@ -22,7 +22,7 @@ from roost.internal.types_pb2 import ActorSpec
 from roost.sdk import protocol as p
 from roost.sdk.protocol import ObjectId, Value
 from roost_raylet.background import Background
-from roost_raylet.gcs.watches import Waits
+from roost_raylet.gcs.waits import Waits
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.table import Objects

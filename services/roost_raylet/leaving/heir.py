@@ -1,7 +1,7 @@
 """As heir: the wills of nodes that are leaving, which take effect when those nodes have gone.
 
 Until then the leaving node stays the owner, so a drain that is called off has nothing to undo.
-docs/objects.md lists the races.
+docs/data-plane.md lists the races.
 """
 
 import asyncio

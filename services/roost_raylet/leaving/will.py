@@ -7,7 +7,7 @@ from roost.bus.leader_client import LeaderClient
 from roost.internal.calls_pb2 import AdoptActors, Answer, Call
 from roost.sdk import protocol as p
 from roost.sdk.protocol import NodeRef, ObjectId
-from roost_raylet.gcs.watches import ignore_refusal
+from roost_raylet.gcs.waits import ignore_refusal
 from roost_raylet.home.creations import Creations
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.table import Objects

@@ -14,13 +14,13 @@ from roost.internal.notices_pb2 import ReasonNotice
 from roost.sdk import protocol as p
 from roost.v1.status_pb2 import Waiting
 from roost_raylet.background import Background
-from roost_raylet.gcs.watches import ignore_refusal
+from roost_raylet.gcs.waits import ignore_refusal
 from roost_raylet.home.backlog import Backlog
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.drivers import NEW_WORK, Drivers
 from roost_raylet.links.peers import Peers
 from roost_raylet.reasons.why import NO_DEMAND, Why, no_gcs, reason_of
-from roost_raylet.reasons.withdrawals import Verdicts, impossible
+from roost_raylet.reasons.withdrawals import Withdrawals, impossible
 
 PATIENCE_S = 10.0
 _WATCH_GCS_S = 2.0
@@ -34,7 +34,7 @@ class Advice:
         leader: LeaderClient,
         backlogs: Backlogs,
         why: Why,
-        verdicts: Verdicts,
+        withdrawals: Withdrawals,
         background: Background,
         drivers: Drivers,
     ) -> None:
@@ -42,7 +42,7 @@ class Advice:
         self._leader = leader
         self._backlogs = backlogs
         self._why = why
-        self._verdicts = verdicts
+        self._withdrawals = withdrawals
         self._background = background
         self._drivers = drivers
         self._watches: dict[str, asyncio.Task[None]] = {}
@@ -86,7 +86,7 @@ class Advice:
             call = Call(remove_group=entry.id)
         else:
             return False
-        self._verdicts.record(entry.id, reason)
+        self._withdrawals.record(entry.id, reason)
         self._leader.call(call).add_done_callback(ignore_refusal)
         return True
 

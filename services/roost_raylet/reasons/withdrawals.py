@@ -16,11 +16,11 @@ from roost_raylet.links.peers import NodeGone, Peers
 _MAX_KEPT = 100_000
 
 
-class Verdicts:
+class Withdrawals:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._reasons: dict[str, Reason] = {}
-        peers.answer(p.FindVerdict, self._find)
+        peers.answer(p.FindWithdrawal, self._find)
 
     def record(self, demand_id: str, reason: Reason) -> None:
         self._reasons[demand_id] = reason
@@ -30,11 +30,11 @@ class Verdicts:
     async def failure(self, job: p.Job, demand_ids: Iterable[str]) -> Value | None:
         if job.options.fail_impossible and job.home:
             with contextlib.suppress(NodeGone):
-                answer = await self._peers.ask(job.home, p.FindVerdict(tuple(demand_ids)))
+                answer = await self._peers.ask(job.home, p.FindWithdrawal(tuple(demand_ids)))
                 return impossible(answer.reason) if answer.reason else None
         return None
 
-    async def _find(self, question: p.FindVerdict) -> p.Answer:
+    async def _find(self, question: p.FindWithdrawal) -> p.Answer:
         known = (self._reasons[key] for key in question.demands if key in self._reasons)
         return p.Answer(reason=next(known, None))
 

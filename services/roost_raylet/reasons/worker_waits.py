@@ -32,14 +32,14 @@ _OWNER_PATIENCE_S = 1.0
 _MAX_REPORTED = 64
 
 
-class Awaiting:
+class WorkerWait:
     """What one worker waits for."""
 
     def __init__(
-        self, awaits: "Awaits", job: p.Job, status: Callable[[], HostedLease | None]
+        self, waits: "WorkerWaits", job: p.Job, status: Callable[[], HostedLease | None]
     ) -> None:
         self.job = job
-        self._awaits = awaits
+        self._waits = waits
         self._status = status
         # What it has asked for and not been sent, oldest first, with the round in which it asked.
         # A wait that has timed out stays here, so a worker that polls shows what it polls.
@@ -56,8 +56,8 @@ class Awaiting:
         return bool(self.stall and status and runner == (self.stall.actor_id or str(status.id)))
 
     def watch(self, ids: list[ObjectId]) -> None:
-        self._watched.update(dict.fromkeys(ids, self._awaits.round))
-        self._awaits.follow(self)
+        self._watched.update(dict.fromkeys(ids, self._waits.round))
+        self._waits.follow(self)
 
     def unwatch(self, ids: Iterable[ObjectId]) -> None:
         if self._watched:
@@ -69,7 +69,7 @@ class Awaiting:
     def on_stalled(self, stalled: p.Stalled) -> None:
         self.stall, self.stalled_rounds = stalled if stalled.ids else None, 0
         if stalled.ids:
-            self._awaits.follow(self)
+            self._waits.follow(self)
         else:
             self.show(None)
 
@@ -83,7 +83,7 @@ class Awaiting:
             return missing[:: len(missing) // most + 1]
         watched, half = self._watched.items(), most // 2
         ends = (*itertools.islice(watched, half), *itertools.islice(reversed(watched), half))
-        return [key for key, asked in dict(ends).items() if asked < self._awaits.round - 1]
+        return [key for key, asked in dict(ends).items() if asked < self._waits.round - 1]
 
     def show(self, awaited: Awaited | None) -> None:
         if (status := self._status()) is None:
@@ -91,13 +91,13 @@ class Awaiting:
         if awaited is None:
             if status.HasField("awaited"):
                 status.ClearField("awaited")
-                self._awaits.reporter.urgent()
+                self._waits.reporter.urgent()
         elif awaited != status.awaited:
             status.awaited.CopyFrom(awaited)
-            self._awaits.reporter.changed()
+            self._waits.reporter.changed()
 
 
-class Awaits:
+class WorkerWaits:
     def __init__(
         self, peers: Peers, objects: Objects, reporter: Reporter, background: Background
     ) -> None:
@@ -106,13 +106,13 @@ class Awaits:
         self._peers = peers
         self._objects = objects
         self._background = background
-        self._followed: set[Awaiting] = set()
+        self._followed: set[WorkerWait] = set()
         self._running = False
         peers.answer(p.TraceObjects, self._answer)
         peers.answer(p.FindStall, self._find_stall)
 
-    def follow(self, awaiting: Awaiting) -> None:
-        self._followed.add(awaiting)
+    def follow(self, wait: WorkerWait) -> None:
+        self._followed.add(wait)
         if not self._running:
             self._running = True
             self._background.spawn(self._run())
@@ -147,15 +147,15 @@ class Awaits:
         share = _MAX_IDS_IN_ROUND // max(len(followed), 1)
         most = min(max(share, _MIN_IDS), p.MAX_AWAITED_IDS)
         traces = await self._trace([each.sample(most) for each, _ in followed])
-        for (awaiting, stall), trace in zip(followed, traces, strict=True):
+        for (wait, stall), trace in zip(followed, traces, strict=True):
             # Otherwise it woke while the owners were asked.
-            if awaiting.stall is stall and not awaiting.is_idle:
-                awaiting.show(_awaited(trace, untimed=stall is not None))
+            if wait.stall is stall and not wait.is_idle:
+                wait.show(_awaited(trace, untimed=stall is not None))
                 if stall and stall.actor_id and trace.runners:
-                    awaiting.stalled_rounds += 1
+                    wait.stalled_rounds += 1
                     # Ever less often, as a long stall is seldom a cycle.
-                    if awaiting.stalled_rounds.bit_count() == 1:
-                        self._background.spawn(self._tell_of_cycle(awaiting.job, stall))
+                    if wait.stalled_rounds.bit_count() == 1:
+                        self._background.spawn(self._tell_of_cycle(wait.job, stall))
 
     async def _tell_of_cycle(self, job: p.Job, stall: p.Stalled) -> None:
         peers = self._peers

@@ -48,7 +48,7 @@ class WhyPushed(Message):
     task: ObjectId
 
 
-class FindVerdict(Message):
+class FindWithdrawal(Message):
     """To a job's home: did it withdraw one of these demands as impossible, and why?"""
 
     demands: tuple[str, ...]
@@ -92,7 +92,7 @@ Question = (
     | WhyActor
     | WhyGroup
     | WhyPushed
-    | FindVerdict
+    | FindWithdrawal
     | FindCopies
     | MeasureBlob
     | Reserve

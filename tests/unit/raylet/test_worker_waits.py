@@ -30,7 +30,7 @@ async def node(monkeypatch):
     peers.handle(p.Push, lambda *_: None)
     objects = Objects(peers, mock.Mock(), mock.Mock(), background)
     tasks, status = Tasks(peers, objects, background), HostedLease()
-    tracer = worker_waits.Awaits(peers, objects, mock.Mock(), background)
+    tracer = worker_waits.WorkerWaits(peers, objects, mock.Mock(), background)
 
     def admit(*inputs, **fields):
         ids = tuple(each.task.id for each in inputs)
@@ -50,7 +50,7 @@ async def node(monkeypatch):
             await asyncio.sleep(0.001)
         return status.awaited if status.HasField("awaited") else None
 
-    worker = worker_waits.Awaiting(tracer, JOB, lambda: status)
+    worker = worker_waits.WorkerWait(tracer, JOB, lambda: status)
     yield SimpleNamespace(
         tasks=tasks, admit=admit, backlog=backlog, worker=worker, status=status, shown=shown
     )
