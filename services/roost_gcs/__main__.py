@@ -4,7 +4,7 @@ import argparse
 
 from roost.bus.home import LOOPBACK
 from roost.bus.lean_imports import lean_imports
-from roost.bus.sockets import allow_many_connections
+from roost.bus.sockets import allow_more_files
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
         from roost.bus.service import run_service
         from roost_gcs.service import serve
 
-    allow_many_connections()
+    allow_more_files()
     run_service("gcs", lambda: serve(options.host, options.port))
 
 

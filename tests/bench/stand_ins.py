@@ -5,7 +5,7 @@ import contextlib
 import multiprocessing
 
 from roost.bus.home import Home
-from roost.bus.sockets import allow_many_connections
+from roost.bus.sockets import allow_more_files
 from roost.core.quantities import ONE
 from tests.bench.scale.fleet import Fleet
 
@@ -32,5 +32,5 @@ def _run(home, count, resources):
                 await asyncio.sleep(0)
             await asyncio.Event().wait()
 
-    allow_many_connections()
+    allow_more_files()
     asyncio.run(main())

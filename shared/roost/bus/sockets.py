@@ -1,4 +1,4 @@
-"""Taking a port, and the URL of what is served there."""
+"""Taking a port, having enough sockets, and the URL of what is served there."""
 
 import contextlib
 import re
@@ -9,6 +9,7 @@ from roost.bus.addresses import advertised_address, join_address
 from roost.bus.errors import ClusterError
 from roost.core.errors import InvalidInput
 
+_MAX_OPEN_FILES = 65_536
 _URL = r"https?://(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:[0-9]{1,5})?(/[\w.~%:/-]*)?"
 
 
@@ -40,8 +41,9 @@ def checked_url(url: str) -> str:
     return url.rstrip("/")
 
 
-def allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files would turn away the thousandth node."""
-    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+def allow_more_files() -> None:
+    """The usual soft limit is 1,024, which a GCS's nodes or a raylet's workers soon use up."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

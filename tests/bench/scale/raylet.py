@@ -8,6 +8,7 @@ from roost.bus.streams import PAGE, TRIM_EVERY
 from roost.internal import notices_pb2 as notices
 from roost.internal.calls_pb2 import Call
 from roost.internal.reports_pb2 import LEASE_PHASE_RUNNING, NodeReport
+from roost_raylet.reasons.why import NO_DEMAND
 from tests.bench.scale.redis_link import RedisLink
 from tests.virtual.raylet import Raylet
 
@@ -52,6 +53,7 @@ class SimulatedRaylet(Raylet):
         try:
             self._read_on()
             self.changed()
+            self.leader.call(Call(why=NO_DEMAND))
             self.leader.call(Call(attend=self.id))
             await self.leader.run()
         finally:

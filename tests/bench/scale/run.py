@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from roost.bus.leadership import leader_address
 from roost.bus.service_list import list_services
-from roost.bus.sockets import allow_many_connections
+from roost.bus.sockets import allow_more_files
 from roost.core.quantities import ONE
 from roost.internal.calls_pb2 import Call, WaitActor
 from roost.internal.types_pb2 import JobSpec
@@ -59,7 +59,7 @@ def measure(size, span_s):
             return await _Run(size, span_s, spec, services, fleet, user).all_phases()
 
     with running_services(spec) as services, running_user() as user:
-        allow_many_connections()
+        allow_more_files()
         # A collection would stop every raylet at once.
         gc.disable()
         try:
