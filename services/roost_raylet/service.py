@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import os
-import resource
 import signal
 import socket
 import time
@@ -22,6 +21,7 @@ from roost.bus.ids import new_id
 from roost.bus.leader_client import CONTROL_PLANE, GCS, LeaderClient, discover
 from roost.bus.server import Server
 from roost.bus.service import first_to_end, pauses
+from roost.bus.sockets import allow_more_files
 from roost.bus.streams import Bus
 from roost.core.errors import InvalidInput
 from roost.core.quantities import format_amounts
@@ -36,7 +36,6 @@ from roost_raylet.node import Machine, Node
 from roost_raylet.processes.forks import Forks
 from roost_raylet.reasons.why import NO_DEMAND
 
-_MAX_OPEN_FILES = 65_536
 _LEADER_PATIENCE_S = 3.0
 _INSTANCE_PATIENCE_S = 30.0
 
@@ -85,7 +84,8 @@ class _Preemption:
 
 
 async def serve(settings: Settings) -> None:
-    _allow_more_files()
+    # Each worker takes five descriptors here.
+    allow_more_files()
     preemption = _Preemption(settings.preemption_grace_s)
     home = Home.current()
     token = home.require(TOKEN)
@@ -191,11 +191,3 @@ def _info(settings: Settings, address: str) -> NodeInfo:
         labels=settings.labels,
         versions=VERSIONS,
     )
-
-
-def _allow_more_files() -> None:
-    # Each worker takes five descriptors here.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -47,13 +47,15 @@ class Drivers:
         self._reporter = reporter
         self._token = token.encode()
         self._drivers: dict[str, Driver] = {}
+        # Gone, but still reported: a report could overtake their last calls, and void those.
+        self._ending: set[str] = set()
         peers.handle(p.Output, self._on_output)
         peers.handle(p.Tell, self._on_tell)
         peers.handle(p.WantNeighbours, self._on_want_neighbours)
 
     @property
     def job_ids(self) -> list[str]:
-        return list(self._drivers)
+        return [*self._drivers, *self._ending]
 
     def job(self, job_id: str) -> p.Job | None:
         return driver.client.job if (driver := self._drivers.get(job_id)) else None
@@ -123,7 +125,10 @@ class Drivers:
         async def end_job() -> None:
             with contextlib.suppress(Refused):
                 await self._home.leader.call(Call(end_job=EndJob(id=job_id)))
+            self._ending.discard(job_id)
+            self._reporter.urgent()
 
+        self._ending.add(job_id)
         log.info("a driver left", job=job_id)
         self._home.background.spawn(end_job())
         self._home.tasks.end_job(job_id, "its driver left")
