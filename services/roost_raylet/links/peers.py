@@ -33,6 +33,7 @@ RECEIVER_HEADER = "roost-to"
 _ACKNOWLEDGE_EVERY_BYTES = 256 * 1024
 _MAX_DEATHS_KEPT = 100_000
 _CHECK_ALIVE_EVERY_S = 2.0
+_LISTING_PAUSE_S = 0.1
 _SILENCE_S = 1.0
 _GCS_PATIENCE_S = 2.0
 
@@ -94,6 +95,9 @@ class Peers:
         self._heirs: set[NodeRef] = set()
         self._numbers = itertools.count(1)
         self._questions: dict[int, tuple[NodeRef, asyncio.Future[p.Answer]]] = {}
+        # Nodes that do not answer, until the GCS has been asked about them.
+        self._suspects: set[NodeRef] = set()
+        self._checking: asyncio.Task[None] | None = None
         self._stopped = False
 
     def handle(self, kind: type[Message], handler: Callable[[NodeRef, Any], None]) -> None:
@@ -250,7 +254,7 @@ class Peers:
             nonlocal check_at_s
             if self._loop.time() >= check_at_s:
                 check_at_s = self._loop.time() + _CHECK_ALIVE_EVERY_S
-                self._background.spawn(self._check_alive(node))
+                self._suspect(node)
 
         async with outbound.channel:
             while True:
@@ -270,15 +274,30 @@ class Peers:
                 await asyncio.sleep(next(retry))
                 check_alive()
 
-    async def _check_alive(self, node: NodeRef) -> None:
-        """A node that died before this one joined is in no notice."""
-        with contextlib.suppress(Refused, TimeoutError):
-            nodes = await self.list_nodes()
-            found = next((n for n in nodes if n.id == p.id_of(node)), None)
+    def _suspect(self, node: NodeRef) -> None:
+        self._suspects.add(node)
+        if self._checking is None or self._checking.done():
+            self._checking = self._background.spawn(self._check_suspects())
+
+    async def _check_suspects(self) -> None:
+        """A node that died before this one joined is in no notice.
+
+        One listing serves all who were suspected before it. An earlier one could lack a new node.
+        """
+        while suspects := self._suspects:
+            self._suspects = set()
+            with contextlib.suppress(Refused, TimeoutError):
+                self._look_up(suspects, await self.list_nodes())
+            await asyncio.sleep(_LISTING_PAUSE_S)
+
+    def _look_up(self, suspects: set[NodeRef], nodes: Sequence[Node]) -> None:
+        by_id = {node.id: node for node in nodes}
+        heads = (p.node_ref(n.id, n.address) for n in nodes if n.head and n.state != "DEAD")
+        heir = next(heads, "")
+        for node in suspects:
+            found = by_id.get(p.id_of(node))
             if found is None or found.state == "DEAD":
-                heads = (p.node_ref(n.id, n.address) for n in nodes if n.head and n.state != "DEAD")
-                cause = found.detail if found else "it is no longer in the cluster"
-                self.died(node, cause, heir=next(heads, ""))
+                self.died(node, found.detail if found else "it is no longer in the cluster", heir)
             elif node not in self._deaths:
                 log.warning("cannot reach a node that the GCS holds to be alive", node=node)
 

@@ -86,6 +86,28 @@ async def test_a_later_node_at_the_same_address_gets_nothing_meant_for_an_earlie
     assert not received
 
 
+async def test_unreachable_nodes_share_a_listing_but_none_that_began_before_they_were_missed():
+    listings = asyncio.Queue()
+
+    class SlowLeader:
+        async def call(self, call):
+            listings.put_nowait(answered := asyncio.get_running_loop().create_future())
+            return await answered
+
+    background = Background()
+    peers = Peers(p.node_ref("a", "127.0.0.1:1"), TOKEN, SlowLeader(), background)
+    early, late = ([p.node_ref(f"{when}{n}", "127.0.0.1:1") for n in range(50)] for when in "el")
+    for node in early:
+        peers._suspect(node)
+    first = await listings.get()
+    for node in late:
+        peers._suspect(node)
+    first.set_result(Answer())
+    await listings.get()
+    assert [node for node in early + late if peers.death_of(node)] == early
+    await background.stop()
+
+
 async def test_a_node_that_left_before_this_one_joined_is_found_dead_though_it_is_silent():
     class ForgetfulLeader:
         async def call(self, call):
