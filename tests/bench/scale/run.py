@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from roost.bus.leadership import leader_address
+from roost.bus.log import Log
 from roost.bus.service_list import list_services
 from roost.bus.sockets import allow_more_files
 from roost.core.quantities import ONE
@@ -79,9 +80,11 @@ class _Run:
     async def all_phases(self):
         await self.user.connect(await self.fleet.leader_other_than(None), self.fleet.token)
         launches = self.fleet.spawn(self.start_launched_nodes())
-        for step in (self.join, self.place_groups, self.place_actors, self.queue_tasks, self.idle):
+        for step in (self.join, self.place_groups, self.place_actors, self.queue_tasks):
             await step()
+        await self.until_the_log_rests()
         await self.ask_questions("quiet")
+        await self.idle()
         await self.churn()
         self.figures.memory_bytes = self.services.memory_bytes()
         await self.lose_a_node()
@@ -165,8 +168,13 @@ class _Run:
         leases = min(len(self.fleet.running), self.fleet.hosted["task"] - self.finished)
         return leases >= self.size.task_leases
 
+    async def until_the_log_rests(self):
+        log, end = Log(self.fleet.bus), None
+        async with asyncio.timeout(_PATIENCE_S):
+            while end != (end := await log.end()):
+                await asyncio.sleep(self.span_s)
+
     async def idle(self):
-        await asyncio.sleep(self.span_s / 2)
         reports = self.reports_sent()
         async with self.phase("heartbeat") as phase:
             await asyncio.sleep(self.span_s)
@@ -180,12 +188,13 @@ class _Run:
         questions = {
             "why, one id": ("Why", {"id": backlog_id}, _QUESTIONS),
             "why, all": ("Why", {}, _QUESTIONS),
-            "status": ("GetStatus", {}, 3),
+            "status": ("GetStatus", {}, 2),
         }
         for name, (method, fields, times) in questions.items():
             took_s = self.figures.answers_s[f"{name}, {when}"] = []
             for _ in range(times):
-                await asyncio.sleep(self.span_s / _QUESTIONS / 2)
+                # The leader spaces out costly answers, so these are not asked back to back.
+                await asyncio.sleep(self.span_s / times)
                 took_s.append((await self.user.ask(method, **fields))[1])
             print(f"{name}, {when}:", *(f"{s:.3f}" for s in took_s), file=sys.stderr)
 

@@ -34,6 +34,8 @@ def _rows(figures, tenth):
     for name, (what, each) in _PLACING.items():
         rate = each * figures.phases[name].operations / figures.phases[name].wall_s
         yield what, rate, ",.0f", f"at least {PLACEMENTS_PER_S:,}", rate >= PLACEMENTS_PER_S
+        per_cpu_s = each * 1e6 / max(_cost_us(figures, name, ["GCS"]), 1)
+        yield "… for each CPU second of the GCS", per_cpu_s, ",.0f", "", None
     for question, took_s in figures.answers_s.items():
         target = f"at most {1000 * WHY_S:.0f}" if question.startswith("why") else ""
         for which, seconds in (("median", median(took_s)), ("worst", max(took_s))):
@@ -43,7 +45,7 @@ def _rows(figures, tenth):
         holds = cost <= COST_RATIO * _cost_us(tenth, name, SERVICES)
         yield f"CPU of all services for each {name}, µs", cost, ",.0f", target, holds
         for service in SERVICES:
-            yield f"… of it the {service}", _cost_us(figures, name, [service]), ",.0f", "", None
+            yield f"… {service}", _cost_us(figures, name, [service]), ",.0f", "", None
     idle = figures.phases["heartbeat"]
     for service in SERVICES:
         share = 100 * idle.cpu_s[service] / idle.wall_s
