@@ -8,7 +8,7 @@ import random
 
 from roost.core.decide.turn import Turn
 from roost.core.fit import fit
-from roost.core.labels import node_labels
+from roost.core.labels import NODE_ID_LABEL, node_labels
 from roost.core.placement import device_shares
 from roost.core.quantities import to_amounts
 from roost.core.shapes import Shape, Strategy
@@ -31,7 +31,7 @@ QUEUED_TASKS_PER_NODE = 500
 class LargeCluster:
     """Every CPU is taken. `spare_nodes` more may be launched."""
 
-    def __init__(self, nodes, spare_nodes=0, by_hand=False):
+    def __init__(self, nodes, spare_nodes=0, by_hand=False, capped=False):
         self.state, self.random = State(), random.Random(0)
         self._turn, self._ids = Turn(self.state, 0), itertools.count()
         each = 0 if by_hand else (nodes + spare_nodes) // len(TYPES)
@@ -39,7 +39,8 @@ class LargeCluster:
         spec = ClusterSpec("large", "head", (NodeType("head"), *types), each * len(TYPES))
         self._emit(spec_applied=spec.to_proto())
         self._emit(node_joined={"id": "head", "head": True})
-        self._emit(job_started={"id": "job", "home_id": "head"})
+        cap = to_amounts({"CPU": nodes * CPUS}) if capped else {}
+        self._emit(job_started={"id": "job", "home_id": "head", "max_resources": cap})
         self.nodes = [self._join(types[n % len(types)], by_hand) for n in range(nodes)]
         self._fill()
         self._turn = Turn(self.state, 0)
@@ -75,6 +76,20 @@ class LargeCluster:
             self.group(bundles, self.random.choice(list(Strategy)))
         return self
 
+    def wait_inside_groups(self):
+        """Each group has a backlog that has filled its bundles."""
+        for group in list(self.state.groups.live.values()):
+            id = self.backlog({"CPU": 1}, 1000, bundle={"group_id": group.id, "index": -1})
+            for index, reservation in group.placed.items():
+                node = self.state.nodes.live[reservation.node_id]
+                self._grant(id, node, bundle={"group_id": group.id, "index": index})
+        return self
+
+    def wait_on_each_node(self):
+        for node in self.nodes:
+            self.backlog({"CPU": 1}, 1, {NODE_ID_LABEL: node.id})
+        return self
+
     def wait_for_ever(self, classes):
         for number in range(classes):
             self.backlog({"CPU": CPUS + 1 + number} if number % 2 else {f"disk{number}": 1}, 10)
@@ -85,9 +100,10 @@ class LargeCluster:
             self._launch(list(TYPES)[number % len(TYPES)])
         return self
 
-    def backlog(self, resources, wanted, selector=None):
+    def backlog(self, resources, wanted, selector=None, bundle=None):
         id = self._id()
         task_class = {"job_id": "job", "shape": Shape.parse(resources, selector).to_proto()}
+        task_class["bundle"] = bundle
         changed = {"id": id, "home_id": "head", "name": f"step{id[-3:]}", "wanted": wanted}
         self._emit(backlog_changed=changed | {"task_class": task_class})
         return id
@@ -135,10 +151,11 @@ class LargeCluster:
         self._emit(instance_launched={"id": id, "node_type": name, "replica_id": id})
         return id
 
-    def _grant(self, demand_id, node):
-        devices = device_shares(fit(node.room, self.state.leasing(demand_id).ask.hold))
+    def _grant(self, demand_id, node, bundle=None):
+        shape = self.state.leasing(demand_id).ask.hold
+        devices = [] if bundle else device_shares(fit(node.room, shape))
         lease = {"id": self.state.last_lease + 1, "demand_id": demand_id, "node_id": node.id}
-        self._emit(lease_granted=lease | {"devices": devices})
+        self._emit(lease_granted=lease | {"devices": devices, "bundle": bundle})
 
     def _id(self):
         return f"{self.random.getrandbits(96):024x}{next(self._ids):08x}"
@@ -162,4 +179,7 @@ def situations(nodes):
         "growing for groups": lambda: LargeCluster(nodes, nodes // 4).wait_groups(nodes // 2),
         "many homes": lambda: LargeCluster(nodes).wait_at_homes(nodes // 20),
         "a blocked task": lambda: LargeCluster(nodes).wait_tasks(300).block_a_task(),
+        "a capped job": lambda: LargeCluster(nodes, capped=True).wait_tasks(300),
+        "full bundles": lambda: LargeCluster(nodes).wait_inside_groups(),
+        "pinned to each node": lambda: LargeCluster(nodes).wait_on_each_node(),
     }

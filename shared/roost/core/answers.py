@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from roost.core import views
-from roost.core.demands import Actor, ActorState, Demand, Group, Job
+from roost.core.demands import Actor, ActorState, Demand, Floor, Group, Job
 from roost.core.errors import InvalidInput, Refused
 from roost.core.names import has_part
 from roost.core.nodes import Node
@@ -64,9 +64,8 @@ class Reader:
                 return Answer(status=GetStatusResponse(groups=map(views.group, groups)))
             case "why":
                 demand = state.demand(call.why)
-                return Answer(
-                    status=GetStatusResponse(waiting=self._why([demand] if demand else []))
-                )
+                waiting = self._why([demand]) if demand else []
+                return Answer(status=GetStatusResponse(waiting=waiting))
             case "drain_node":
                 node = views.node(self.find_node(call.drain_node.id), self.now_ms)
                 return Answer(status=GetStatusResponse(nodes=[node]))
@@ -82,7 +81,10 @@ class Reader:
 
     def why(self, query: str) -> list[Waiting]:
         """About all that a user's id, name, or part of one may mean; a job means its work too."""
-        state, demands = self.state, views.unserved(self.state, self._reasons)
+        state = self.state
+        waiting = (demand.id for queue in state.queues.values() for demand in queue)
+        preparing = (state.leases[id].demand_id for id in state.preparing)
+        demands = views.unserved(state, {*waiting, *preparing, *state.floors})
         if not query:
             return self._why(demands)
         ids = _named_by([*demands, *state.jobs.live.values()], query)
@@ -93,7 +95,7 @@ class Reader:
             ids = _named_by(known, query) or {demand.id for demand in _matching(known, query)}
             if not ids:
                 raise Refused("NOT_FOUND", f"no task, actor, job or group is known as {query!r}")
-        return self._why(d for d in demands if d.id in ids or d.job_id in ids)
+        return self._why([d for d in demands if d.id in ids or d.job_id in ids])
 
     def find_job(self, query: str) -> Job:
         return _one(self.state.jobs, query, Job)
@@ -120,8 +122,10 @@ class Reader:
     def _reasons(self) -> dict[str, list[Reason]]:
         return explain(self.state, self.now_ms)
 
-    def _why(self, demands: Iterable[Demand]) -> list[Waiting]:
-        return views.why(self.state, demands, self._reasons, self.now_ms)
+    def _why(self, demands: list[Demand]) -> list[Waiting]:
+        """Nothing is planned for the sake of work that runs."""
+        planned = self.state.preparing or any(d.unmet or isinstance(d, Floor) for d in demands)
+        return views.why(self.state, demands, self._reasons if planned else {}, self.now_ms)
 
     def _actor(self, id: str) -> Answer:
         actor = _get(self.state.actors, id, Actor)

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
+from functools import cache
 
 from roost.core.quantities import format_amounts
 from roost.core.shapes import Shape
@@ -18,9 +19,15 @@ def default_job_name(command: Iterable[str]) -> str:
 
 
 def subject_of(event: Event) -> str:
-    body = getattr(event, event.WhichOneof("kind") or "cause")
+    kind = event.WhichOneof("kind")
+    return str(getattr(getattr(event, kind), key)) if kind and (key := _subject_key(kind)) else ""
+
+
+@cache
+def _subject_key(kind: str) -> str:
+    body = getattr(Event(), kind)
     keys = ("id", "group_id", "node_type", "job_id", "name")
-    return next((str(getattr(body, key)) for key in keys if hasattr(body, key)), "")
+    return next((key for key in keys if hasattr(body, key)), "")
 
 
 def describe(event: Event) -> v1.Event:

@@ -18,8 +18,6 @@ from roost.core.scaling.plans import Lot, Origin, Problem, Want
 from roost.core.spec import ClusterSpec
 from roost.core.state import State
 
-AnyAsk = Ask | GroupAsk
-
 
 def half_placed(state: State) -> list[Group]:
     """Groups that have lost a bundle, and keep the others."""
@@ -31,7 +29,9 @@ def half_placed(state: State) -> list[Group]:
 class Knot:
     """`asks` are the queues that may be stuck. The node types in `failing` cannot be launched."""
 
-    def __init__(self, state: State, asks: Iterable[AnyAsk], failing: Collection[str] = ()) -> None:
+    def __init__(
+        self, state: State, asks: Iterable[Ask | GroupAsk], failing: Collection[str] = ()
+    ) -> None:
         self.state, self._failing = state, failing
         self.asks = set(asks)
         self.leases = {id: state.leases[id] for id, each in state.awaited.items() if each.untimed}
@@ -53,13 +53,15 @@ class Knot:
     def blockers(self, lease: Lease) -> list[Demand | Lease]:
         return [each for each in awaited_by(self.state, lease.id) if self.is_stuck(each)]
 
-    def could_run(self, ask: AnyAsk, without: Collection[str] = ()) -> bool:
+    def could_run(self, ask: Ask | GroupAsk, without: Collection[str] = ()) -> bool:
         """Once all has ended but the stuck holders. The groups in `without` have let go too."""
         return bool(self._that_could_run([ask], without))
 
-    def _that_could_run(self, asks: Iterable[AnyAsk], without: Collection[str] = ()) -> set[AnyAsk]:
+    def _that_could_run(
+        self, asks: Iterable[Ask | GroupAsk], without: Collection[str] = ()
+    ) -> set[Ask | GroupAsk]:
         groups = [group for id, group in self.groups.items() if id not in without]
-        found, outside = set[AnyAsk](), []
+        found, outside = set[Ask | GroupAsk](), []
         for ask in asks:
             if isinstance(ask, Ask) and ask.bundle:
                 found.update([ask] * self._could_run_inside(ask, ask.bundle))
@@ -67,7 +69,7 @@ class Knot:
                 outside.append(ask)
         return found | self._with_room(outside, groups, self.state.spec)
 
-    def is_under_caps(self, ask: AnyAsk, groups: Iterable[Group]) -> bool:
+    def is_under_caps(self, ask: Ask | GroupAsk, groups: Iterable[Group]) -> bool:
         jobs = (job for id in ask.accounts if (job := self.state.jobs.live.get(id)))
         rooms = {job.id: Room(dict(job.spec.max_resources), {}, {}) for job in jobs}
         if rooms:
@@ -106,14 +108,14 @@ class Knot:
                 return True
         return False
 
-    def has_room(self, ask: AnyAsk, groups: Collection[Group], spec: ClusterSpec) -> bool:
+    def has_room(self, ask: Ask | GroupAsk, groups: Collection[Group], spec: ClusterSpec) -> bool:
         return bool(self._with_room([ask], groups, spec))
 
     def _with_room(
-        self, asks: Iterable[AnyAsk], groups: Collection[Group], spec: ClusterSpec
-    ) -> set[AnyAsk]:
-        rooms, found = self._rooms(groups), set[AnyAsk]()
-        by_nodes: dict[frozenset[str], list[AnyAsk]] = {}
+        self, asks: Iterable[Ask | GroupAsk], groups: Collection[Group], spec: ClusterSpec
+    ) -> set[Ask | GroupAsk]:
+        rooms, found = self._rooms(groups), set[Ask | GroupAsk]()
+        by_nodes: dict[frozenset[str], list[Ask | GroupAsk]] = {}
         for ask in asks:
             named = {id for shape in ask.shapes for id in shape.named_nodes}
             if isinstance(ask, GroupAsk):
@@ -133,8 +135,12 @@ class Knot:
         return copies(rooms.get(node_id, node.empty), ask.place) > 0
 
     def _with_room_beside(
-        self, asks: list[AnyAsk], rooms: dict[str, Room], needed: set[str], spec: ClusterSpec
-    ) -> set[AnyAsk]:
+        self,
+        asks: list[Ask | GroupAsk],
+        rooms: dict[str, Room],
+        needed: set[str],
+        spec: ClusterSpec,
+    ) -> set[Ask | GroupAsk]:
         """A worker that is not needed may make way for a launch, or stay.
 
         Staying is not the same as being launched again: stuck nodes may be past a lowered cap.
@@ -158,8 +164,12 @@ class Knot:
         return found
 
     def _fitting_beside(
-        self, asks: list[AnyAsk], rooms: dict[str, Room], replicas: set[str], spec: ClusterSpec
-    ) -> set[AnyAsk]:
+        self,
+        asks: list[Ask | GroupAsk],
+        rooms: dict[str, Room],
+        replicas: set[str],
+        spec: ClusterSpec,
+    ) -> set[Ask | GroupAsk]:
         """On the head, the nodes joined by hand, these replicas, and what may then be launched."""
         state, headroom, lots = self.state, Headroom(spec), []
         nodes = [node for node in state.nodes.live.values() if not node.info.instance_id]

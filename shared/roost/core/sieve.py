@@ -106,7 +106,7 @@ class RoomSieve:
 
 
 class ShapeSieve:
-    """For any room, those of the given shapes whose amounts fit it. It leaves labels unchecked."""
+    """For any room, the given shapes that fit it, and some whose selectors rule it out."""
 
     def __init__(self, shapes: Sequence[Shape]) -> None:
         self._all, self._steps = (1 << len(shapes)) - 1, _steps(shapes)
@@ -114,6 +114,14 @@ class ShapeSieve:
         for at, shape in enumerate(shapes):
             for name, units in shape.amounts:
                 asking[name][bisect_left(self._steps[name], units)] |= 1 << at
+        # The shapes that need some value of a label, and those that accept each value.
+        self._selecting: dict[str, int] = {}
+        self._accepting: dict[tuple[str, str | None], int] = {}
+        for at, shape in enumerate(shapes):
+            for key, values, _ in (each for each in shape.selector if not each.negated):
+                self._selecting[key] = self._selecting.get(key, 0) | 1 << at
+                for value in values:
+                    self._accepting[key, value] = self._accepting.get((key, value), 0) | 1 << at
         # By resource, and then by how many of its steps a room reaches.
         self._too_large = {
             name: [*accumulate(reversed(masks), initial=0)][::-1] for name, masks in asking.items()
@@ -123,6 +131,8 @@ class ShapeSieve:
         mask = self._all
         for name, steps in self._steps.items():
             mask &= ~self._too_large[name][bisect_right(steps, largest_request(room, name))]
+        for key, selecting in self._selecting.items():
+            mask &= ~selecting | self._accepting.get((key, room.labels.get(key)), 0)
         return mask
 
 

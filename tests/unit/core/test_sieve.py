@@ -47,9 +47,10 @@ def test_the_rooms_for_a_shape_are_those_that_it_fits_as_rooms_come_and_change(s
         sieve.replace(at, rooms[at])
 
 
-def test_the_shapes_for_a_room_are_those_whose_amounts_fit_it():
+def test_the_shapes_for_a_room_are_those_that_fit_it_but_for_labels_that_they_exclude():
     rng = random.Random(0)
     shapes = [any_shape(rng) for _ in range(40)]
     sieve = ShapeSieve(shapes)
+    lenient = [Shape(s.amounts, tuple(r for r in s.selector if not r.negated)) for s in shapes]
     for room in (any_room(rng) for _ in range(100)):
-        assert sieve.fitting(room) == mask_of(copies(room, Shape(s.amounts)) > 0 for s in shapes)
+        assert sieve.fitting(room) == mask_of(copies(room, shape) > 0 for shape in lenient)

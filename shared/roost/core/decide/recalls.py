@@ -2,22 +2,28 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from functools import cached_property, partial
 
 from roost.core.allowances import allowances, allowances_after, allows, cost_of, times_allowed
 from roost.core.busy_hold import Held, comes_after
 from roost.core.demands import Ask, Backlog, BundleKey, Demand, GroupAsk, Rank
 from roost.core.fit import UNLIMITED, Allocation, Room, copies
+from roost.core.memo import remembered
 from roost.core.nodes import Lease, LeaseState, Node
-from roost.core.placement import open_nodes, search_on
+from roost.core.placement import open_nodes
 from roost.core.reasons import Outlook
-from roost.core.search import Placed
+from roost.core.scaling.alone import seats_alone
+from roost.core.scaling.plans import Lot, Origin, Problem, Want
+from roost.core.search import NO_STOCK
 from roost.core.shapes import ANY_BUNDLE
 from roost.core.sieve import ShapeSieve, ids_in, positions
 from roost.core.state import State
 from roost.core.why.explain import Reason
 from roost.internal.events_pb2 import Event, LeaseChanged
 
+_Amounts = tuple[tuple[str, int], ...]
+# What a queue asks for, and its first demand.
+_Rival = tuple[Ask | GroupAsk, Demand]
 # Why a lease is wanted back; empty if it is not.
 _Claim = Callable[[Lease], str]
 
@@ -44,9 +50,9 @@ def recalls(
 
 
 class _Rivals:
-    """The waiting asks for one room, a node's or a group's, each with its first demand."""
+    """Some waiting asks, and how to find those that one more lease's worth would serve."""
 
-    def __init__(self, state: State, waiting: list[tuple[Ask | GroupAsk, Demand]]) -> None:
+    def __init__(self, state: State, waiting: list[_Rival]) -> None:
         self._state, self.waiting = state, waiting
         # If one lease were not enough, it would only be granted straight back.
         singles = (pair for pair in waiting if len(pair[0].shapes) == 1)
@@ -59,8 +65,8 @@ class _Rivals:
         """A mask that has all that may be."""
         return (1 << bisect_left(self._ranks, _rank_to_beat(backlog))) - 1
 
-    def with_use_for(self, lease: Lease, among: int) -> list[tuple[Ask | GroupAsk, Demand]]:
-        """Those whose amounts would fit if the lease were given back."""
+    def with_use_for(self, lease: Lease, among: int) -> list[_Rival]:
+        """Those that may fit if the lease were given back."""
         key = lease.bundle or lease.node_id, lease.allocation
         if (mask := self._fitting.get(key)) is None:
             mask = self._fitting[key] = self._sieve.fitting(_room_without(self._state, lease))
@@ -72,18 +78,17 @@ class _Claims:
         self, state: State, reasons: Mapping[str, list[Reason]], passed_over: list[Demand]
     ) -> None:
         self.state, self.passed_over, self.held = state, passed_over, Held(state)
-        self._fits_now = cache(partial(_fits_now, state))
-        self.capped: dict[Ask | GroupAsk, Demand] = {}
-        by_group: dict[str, list[tuple[Ask | GroupAsk, Demand]]] = {}
+        capped: list[_Rival] = []
+        by_group: dict[str, list[_Rival]] = {}
         for ask, queue in state.queues.items():
             if all(reason.outlook is Outlook.NEVER for reason in reasons[queue[0].id]):
                 continue
             if allows(state, ask):
                 by_group.setdefault(_group_of(ask), []).append((ask, queue[0]))
             else:
-                self.capped[ask] = queue[0]
+                capped.append((ask, queue[0]))
         self._rivals = {id: _Rivals(state, waiting) for id, waiting in by_group.items()}
-        self._could_use, self._suited = cache(self._users_of), cache(self._suited_to)
+        self._capped = _Rivals(state, capped)
         self._last_passed = max((each.passed_since.sequence for each in passed_over), default=0)
         self._told_apart = ids_in(s for demand in passed_over for s in demand.ask.shapes)
         self._equal_nodes: dict[str, Node] = {}
@@ -99,8 +104,8 @@ class _Claims:
             claims.append(partial(_for_an_idle_lease, rivals))
         elif rivals and (ahead := rivals.ahead_of(backlog)):
             claims.append(partial(self._for_room, rivals, ahead, backlog))
-        if backlog.ask.accounts and self.capped:
-            claims.append(partial(self._for_cap, backlog))
+        if backlog.ask.accounts and self._capped.waiting:
+            claims.append(partial(self._for_cap, self._capped.ahead_of(backlog), backlog))
         if not group_id and self.passed_over:
             claims.append(partial(self._for_a_test, backlog))
         return claims
@@ -131,14 +136,40 @@ class _Claims:
     def _would_fit(self, ask: Ask | GroupAsk, lease: Lease) -> bool:
         return len(ask.shapes) == 1 and copies(_room_without(self.state, lease), ask.shapes[0]) > 0
 
-    def _for_cap(self, backlog: Backlog, lease: Lease) -> str:
-        for ask, demand in self.capped.items() if lease.accounts else ():
-            if demand is not backlog and _is_ahead(demand, backlog):
-                rooms = allowances_after(self.state, ask.accounts, [(lease.accounts, lease.held)])
-                freed = times_allowed(rooms, ask)
-                if freed and (self._would_fit(ask, lease) or self._fits_now(ask)):
-                    return _wanted_by(demand)
+    def _for_cap(self, ahead: int, backlog: Backlog, lease: Lease) -> str:
+        if not (freed := self._freed_by(lease.accounts, lease.held)):
+            return ""
+        if demand := self._first_with_room(backlog.id):
+            return _wanted_by(demand)
+        for ask, demand in self._capped.with_use_for(lease, ahead):
+            if ask in freed and _is_ahead(demand, backlog) and self._would_fit(ask, lease):
+                return _wanted_by(demand)
         return ""
+
+    @remembered
+    def _freed_by(self, accounts: tuple[str, ...], held: _Amounts) -> dict[Ask | GroupAsk, Demand]:
+        """The capped asks that one such lease alone keeps over their caps."""
+        return {
+            ask: demand
+            for ask, demand in self._capped.waiting
+            if times_allowed(allowances_after(self.state, ask.accounts, [(accounts, held)]), ask)
+        }
+
+    @remembered
+    def _first_with_room(self, backlog_id: str) -> Demand | None:
+        """Of the demands ahead of a backlog that one of its leases keeps over their caps."""
+        backlog = self.state.backlogs[backlog_id]
+        freed = self._freed_by(backlog.ask.accounts, backlog.ask.hold.amounts)
+        with_room = (demand for ask, demand in freed.items() if ask in self._capped_with_room)
+        return next((demand for demand in with_room if _is_ahead(demand, backlog)), None)
+
+    @cached_property
+    def _capped_with_room(self) -> set[Ask | GroupAsk]:
+        nodes = open_nodes(self.state, self.state.nodes.live)
+        lots = [Lot(Origin.RUNNING, "", node.room, node.id) for node in nodes]
+        wants = [Want(ask, 1) for ask, _ in self._capped.waiting]
+        seats = seats_alone(Problem(lots, NO_STOCK, wants))
+        return {want.ask for want, alone in zip(wants, seats, strict=True) if alone.seated}
 
     def _for_a_test(self, backlog: Backlog, lease: Lease) -> str:
         """A lease from before a demand's wait may run one long task or many short ones.
@@ -150,20 +181,20 @@ class _Claims:
         node = self.state.nodes.live[lease.node_id]
         if node.id not in self._told_apart:
             node = self._equal_nodes.setdefault(node.signature, node)
-        for demand in self._could_use(backlog.id, node.id):
+        for demand in self._users_of(backlog.id, node.id):
             if lease.sequence < demand.passed_since.sequence:
                 return _wanted_by(demand)
         return ""
 
+    @remembered
     def _users_of(self, backlog_id: str, node_id: str) -> list[Demand]:
         """Those passed over by a backlog that could use some of a lease of it on a node."""
         backlog = self.state.backlogs[backlog_id]
-        suited = self._suited(backlog.ask.hold.amounts, backlog.ask.accounts, node_id)
+        suited = self._suited_to(backlog.ask.hold.amounts, backlog.ask.accounts, node_id)
         return [demand for demand in suited if comes_after(backlog, demand)]
 
-    def _suited_to(
-        self, held: tuple[tuple[str, int], ...], accounts: tuple[str, ...], node_id: str
-    ) -> list[Demand]:
+    @remembered
+    def _suited_to(self, held: _Amounts, accounts: tuple[str, ...], node_id: str) -> list[Demand]:
         empty, suited = self.state.nodes.live[node_id].empty, []
         for demand in self.passed_over:
             ask = demand.ask
@@ -191,11 +222,6 @@ def _room_without(state: State, lease: Lease) -> Room:
     room = state.room_of(lease).copy()
     lease.give_back(room)
     return room
-
-
-def _fits_now(state: State, ask: Ask | GroupAsk) -> bool:
-    nodes = open_nodes(state, state.nodes.live)
-    return isinstance(search_on(ask, nodes, [node.room for node in nodes]), Placed)
 
 
 def _shares_room(ask: Ask | GroupAsk, lease: Lease) -> bool:

@@ -1,9 +1,10 @@
 """BUSY in words: who has the nodes that a demand needs, and which cap stops growth."""
 
 from collections import Counter
-from functools import cache, cached_property
+from functools import cached_property
 
 from roost.core.demands import Ask, GroupAsk
+from roost.core.memo import remembered
 from roost.core.quantities import DEVICE_RESOURCES
 from roost.core.reasons import Wording
 from roost.core.scaling.caps import empty_room
@@ -31,11 +32,8 @@ class Busy:
     def __init__(self, forecast: Forecast) -> None:
         self._forecast, self._state = forecast, forecast.state
         self._holders = Holders(self._state)
-        self._in_use_by = cache(self._holders.on)
-        self._planned_for = cache(self._work_planned_on)
-        self._largest_share = cache(self._largest_share_on)
-        self._at_their_caps = cache(self._caps_that_stop)
 
+    @remembered
     def wording(self, want: int) -> Wording:
         state, line = self._state, self._forecast.lines[want]
         ask, shapes = line.ask, set(line.ask.shapes)
@@ -51,14 +49,15 @@ class Busy:
 
     def _taken_by(self, shapes: set[Shape]) -> str:
         resources = frozenset(name for shape in shapes for name, _ in shape.amounts)
-        if holders := self._in_use_by(self._empty_nodes.fitting_any(shapes), resources):
+        if holders := self._holders.on(self._empty_nodes.fitting_any(shapes), resources):
             return f"The nodes that could hold it are in use by {holders}."
-        if holders := self._planned_for(self._empty_lots.fitting_any(shapes)):
+        if holders := self._work_planned_on(self._empty_lots.fitting_any(shapes)):
             return f"The nodes that could hold it go to {holders}."
-        if holders := self._in_use_by(self._workers, None):
+        if holders := self._holders.on(self._workers, None):
             return f"The cluster's places are taken by nodes in use by {holders}."
         return "The cluster's places are taken by nodes for other work."
 
+    @remembered
     def _work_planned_on(self, mask: int) -> str:
         lots, counts = self._forecast.now.plan.lots, Counter[str]()
         for lot in (lots[at] for at in positions(mask)):
@@ -69,8 +68,11 @@ class Busy:
 
     def _share(self, shapes: set[Shape]) -> str:
         shares = frozenset(a for shape in shapes for a in shape.amounts if a[0] in DEVICE_RESOURCES)
-        return self._largest_share(self._empty_lots.fitting_any(shapes), shares) if shares else ""
+        return (
+            self._largest_share_on(self._empty_lots.fitting_any(shapes), shares) if shares else ""
+        )
 
+    @remembered
     def _largest_share_on(self, mask: int, shares: frozenset[tuple[str, int]]) -> str:
         lots = self._forecast.now.plan.lots
         return largest_share([Shape(tuple(shares))], [lots[at].room for at in positions(mask)])
@@ -100,7 +102,7 @@ class Busy:
         spec = self._state.spec
         if not spec.autoscaling:
             return "Autoscaling is off."
-        full, cluster_is_full = self._at_their_caps(self._empty_types.fitting_any(shapes)) or (
+        full, cluster_is_full = self._caps_that_stop(self._empty_types.fitting_any(shapes)) or (
             list(changes.type_caps),
             changes.cluster_cap > spec.max_workers,
         )
@@ -109,6 +111,7 @@ class Busy:
             caps.append(f"the cluster's max_workers is {spec.max_workers}")
         return f"The cluster cannot grow enough, because {listed(caps)}."
 
+    @remembered
     def _caps_that_stop(self, mask: int) -> tuple[list[str], bool] | None:
         """If none of these types may launch: those that are full, and whether the cluster is."""
         headroom = self._forecast.after_back_off.headroom

@@ -178,7 +178,7 @@ class _Explainer:
     def __init__(self, forecast: Forecast) -> None:
         self.forecast, self.state = forecast, forecast.state
         self.parts: list[deque[_Part]] = [deque() for _ in forecast.lines]
-        self.busy, self.held = cache(Busy(forecast).wording), HeldForOther(forecast)
+        self.busy, self.held = Busy(forecast), HeldForOther(forecast)
 
     def reasons(self) -> dict[str, list[Reason]]:
         forecast = self.forecast
@@ -254,7 +254,7 @@ class _Explainer:
         ask = self.forecast.lines[want].ask
         if code is Code.BUSY:
             freed = lots and not self.forecast.after_back_off.plan.unseated[want]
-            return being_freed(ask) if freed else self.busy(want)
+            return being_freed(ask) if freed else self.busy.wording(want)
         if code is Code.HELD_FOR_OTHER:
             return self.held.wording(self.forecast.lines[want])
         return growth.WORDINGS[code](self.forecast, ask, lots)

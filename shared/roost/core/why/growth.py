@@ -10,16 +10,19 @@ from roost.core.scaling.plans import Lot, Origin, new_nodes
 from roost.core.search import STEP_BUDGET
 from roost.core.why.phrases import counted, duration, listed, needs, sentence
 
-AnyAsk = Ask | GroupAsk
+
+def _planning(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[Lot]) -> Wording:
+    at_once = [lot for lot in lots if forecast.is_planned_now(lot)]
+    parts = [needs(ask)]
+    if at_once:
+        parts.append(f"The autoscaler is about to launch {_types(at_once)}.")
+    if len(at_once) < len(lots):
+        rest = "For the rest, a" if at_once else "A"
+        parts.append(f"{rest} node that is not needed must leave first, to make room.")
+    return Wording(" ".join(parts))
 
 
-def _planning(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
-    if forecast.is_planned_now(lots[-1]):
-        return Wording(f"{needs(ask)} The autoscaler is about to launch {_types(lots)}.")
-    return Wording(f"{needs(ask)} A node that is not needed must leave first, to make room.")
-
-
-def _rate_limited(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
+def _rate_limited(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[Lot]) -> Wording:
     pace = forecast.pace
     return Wording(
         f"{needs(ask)} A launch of {_types(lots)} waits for the {counted(pace.pending, 'node')} "
@@ -27,7 +30,7 @@ def _rate_limited(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wordi
     )
 
 
-def _node_launching(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
+def _node_launching(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[Lot]) -> Wording:
     state = forecast.state
     instances = [state.instances.live[lot.id] for lot in lots if lot.origin is Origin.STARTING]
     age = duration(forecast.now_ms - min(instance.launched_ms for instance in instances))
@@ -40,7 +43,7 @@ def _node_launching(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wor
     return Wording(detail)
 
 
-def _launch_failing(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
+def _launch_failing(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[Lot]) -> Wording:
     state, now_ms = forecast.state, forecast.now_ms
     failing = [name for name in new_nodes(lots) if backed_off(state, name, now_ms)]
     parts = [needs(ask)]
@@ -57,14 +60,14 @@ def _launch_failing(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wor
     return Wording(" ".join(parts), fix)
 
 
-def _autoscaler_down(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
+def _autoscaler_down(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[Lot]) -> Wording:
     return Wording(
         f"{needs(ask)} That takes a launch of {_types(lots)}, and no autoscaler answers.",
         "Start one with `roost autoscaler`.",
     )
 
 
-def _search_limit(forecast: Forecast, ask: AnyAsk, lots: Sequence[Lot]) -> Wording:
+def _search_limit(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[Lot]) -> Wording:
     return Wording(
         f"{needs(ask)} After {STEP_BUDGET:,} steps the search had found neither a placement nor "
         "proof that there is none.",
@@ -76,7 +79,7 @@ def _types(lots: Sequence[Lot]) -> str:
     return listed(list(new_nodes(lots))) or "the nodes planned for earlier work"
 
 
-WORDINGS: dict[Code, Callable[[Forecast, AnyAsk, Sequence[Lot]], Wording]] = {
+WORDINGS: dict[Code, Callable[[Forecast, Ask | GroupAsk, Sequence[Lot]], Wording]] = {
     Code.PLANNING: _planning,
     Code.RATE_LIMITED: _rate_limited,
     Code.NODE_LAUNCHING: _node_launching,

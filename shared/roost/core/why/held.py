@@ -1,8 +1,9 @@
 """HELD_FOR_OTHER: whether only a hold keeps a line waiting, and whose."""
 
-from functools import cache, cached_property
+from functools import cached_property
 
 from roost.core.demands import Ask
+from roost.core.memo import remembered
 from roost.core.nodes import Node
 from roost.core.placement import open_nodes, search_on
 from roost.core.reasons import Wording
@@ -16,7 +17,6 @@ from roost.core.why.phrases import duration, listed, needs
 class HeldForOther:
     def __init__(self, forecast: Forecast) -> None:
         self._forecast, self._present = forecast, forecast.present
-        self._gathering = cache(self._groups_that_hold)
 
     def applies_to(self, line: Line) -> bool:
         return bool(self._titles(line))
@@ -33,7 +33,7 @@ class HeldForOther:
         if not (self._present.held or busy.allocations):
             return set()
         fitting = self._sieve.fitting_any(ask.shapes)
-        titles = self._gathering(fitting) if isinstance(ask, Ask) else set()
+        titles = self._groups_that_hold(fitting) if isinstance(ask, Ask) else set()
         if not (busy.holder and fitting & self._held_for_busy and busy.binds(line.demands[0])):
             return titles
         if not isinstance(ask, Ask):
@@ -43,6 +43,7 @@ class HeldForOther:
         waited = duration(self._forecast.now_ms - busy.holder.waiting_since_ms)
         return titles | {f"{busy.holder.title}, which has waited for {waited}"}
 
+    @remembered
     def _groups_that_hold(self, mask: int) -> set[str]:
         return {
             f"{hold.group.title}, whose other nodes are starting"

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from roost.core.demands import Actor, Ask, Backlog, Group, GroupState
 from roost.core.fit import Allocation, Room, copies
+from roost.core.memo import remembered
 from roost.core.nodes import Lease, LeaseState
 from roost.core.quantities import DEVICE_RESOURCES, ONE, format_units
 from roost.core.reasons import Wording
@@ -27,6 +28,7 @@ class Holders:
     def __init__(self, state: State) -> None:
         self._state, self.nodes = state, list(state.nodes.live.values())
 
+    @remembered
     def on(self, mask: int, resources: Resources) -> str:
         """Of any of these resources, on those of `nodes` that are in the mask."""
         counted = set()

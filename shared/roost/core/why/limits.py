@@ -1,11 +1,12 @@
 """JOB_LIMIT in words."""
 
-from functools import cache, cached_property
+from functools import cached_property
 
 from roost.core.allowances import allowances, allows, charge, cost_of, times_allowed
 from roost.core.busy_hold import Held
 from roost.core.demands import Ask, GroupAsk, Job
 from roost.core.fit import Room
+from roost.core.memo import remembered
 from roost.core.nodes import Lease
 from roost.core.quantities import format_amounts
 from roost.core.reasons import Wording
@@ -19,7 +20,6 @@ class JobLimits:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._users = cache(self._users_of)
 
     def wording(self, ask: Ask | GroupAsk) -> Wording:
         state, cost = self._state, dict(cost_of(ask))
@@ -37,12 +37,13 @@ class JobLimits:
 
     def _cap(self, job: Job, ask: Ask | GroupAsk) -> str:
         cap, ahead = job.spec.max_resources, "its work that is ahead in line"
-        users = self._users(job.id, frozenset(dict(cost_of(ask)).keys() & cap.keys()))
+        users = self._users_of(job.id, frozenset(dict(cost_of(ask)).keys() & cap.keys()))
         if users and allows(self._state, ask):
             users += f", and to {ahead}"
         most = format_amounts(sorted(cap.items()))
         return f"{job.title} may hold at most {most}, which goes to {users or ahead}"
 
+    @remembered
     def _users_of(self, job_id: str, capped: frozenset[str]) -> str:
         state = self._state
         leases = (x for x in self._leases.get(job_id, ()) if not capped.isdisjoint(dict(x.held)))

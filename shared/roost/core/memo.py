@@ -1,0 +1,23 @@
+"""A cache for the methods of a short-lived object, which is freed with it."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar, TypeVarTuple
+
+S = TypeVar("S")
+R = TypeVar("R")
+Arguments = TypeVarTuple("Arguments")
+
+
+def remembered(method: Callable[[S, *Arguments], R]) -> Callable[[S, *Arguments], R]:
+    """`cache(self.method)` would make a cycle, and the services seldom collect old ones."""
+    name = f"{method.__name__}_results"
+
+    @wraps(method)
+    def recall(self: S, *arguments: *Arguments) -> R:
+        results: dict[tuple[*Arguments], R] = vars(self).setdefault(name, {})
+        if arguments not in results:
+            results[arguments] = method(self, *arguments)
+        return results[arguments]
+
+    return recall
