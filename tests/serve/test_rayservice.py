@@ -130,7 +130,9 @@ def test_a_slow_install_is_named_buys_no_node_and_ends_in_an_answer(fresh, tmp_p
         return [each["reason"] for each in cluster.json("why", "Model")["waiting"]]
 
     wait_until(lambda: reasons() == ["PREPARING_ENV"] * 2)
-    wait_until(lambda: "PREPARING_ENV: shop/Model" in cluster.roost("serve", "status").stdout)
+    wait_until(
+        lambda: "PREPARING_ENV (coming): shop/Model" in cluster.roost("serve", "status").stdout
+    )
     wait_until(lambda: "/shop" in fresh.answer("/-/routes"))
     early = fresh.web.send("/shop?import=slow")
     slow.finish()

@@ -10,7 +10,7 @@ from rich.text import Text
 from roost.bus.errors import ClusterError
 from roost_cli.control.client import Client
 from roost_cli.output import status_page
-from roost_cli.output.display import Cell, labelled, show, state, table, text
+from roost_cli.output.display import Cell, labelled, reason_title, show, state, table, text
 from roost_cli.output.messages import print_json
 
 _STYLE_OF = {
@@ -82,9 +82,7 @@ def _troubles(subject: str, part: dict[str, Any]) -> Iterator[RenderableType]:
         yield from ("", Text.assemble(_state(part), ": ", text(subject, "bold")))
         yield from (text(f"  {line}") for line in part["message"].splitlines())
     for reason in {each["reason"]: each for each in part["waiting"]}.values():
-        title = Text.assemble(
-            state(reason["reason"], reason["outlook"]), ": ", text(subject, "bold")
-        )
+        title = reason_title(reason["reason"], reason["outlook"], text(subject, "bold"))
         yield from ("", labelled(title, {"why": reason["detail"], "fix": reason["fix"]}))
 
 

@@ -92,6 +92,10 @@ def state(name: str, style_of: str = "") -> Text:
     return text(name, _STYLES.get(style_of or name, "dim"))
 
 
+def reason_title(reason: str, outlook: str, *subject: Text | str) -> Text:
+    return Text.assemble(state(reason, outlook), text(f" ({outlook}): "), *subject)
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], free: Sequence[str]) -> Table:
     """The `free` columns wrap when room is short, so that ids and states stay whole."""
     grid = Table(box=None, pad_edge=False, header_style="bold")

@@ -22,7 +22,7 @@ from roost_cli.output.display import (
     exact_amounts,
     labelled,
     price,
-    state,
+    reason_title,
     table,
     text,
 )
@@ -159,9 +159,10 @@ class PlanPage:
 
     def _waiting(self, waits: Waits) -> RenderableType:
         demand = self._demands[waits.demand]
-        title = Text.assemble(
-            state(waits.code, waits.outlook),
-            f" ({waits.outlook}): {waits.times:,} of {demand.times:,} ",
+        title = reason_title(
+            waits.code,
+            waits.outlook,
+            f"{waits.times:,} of {demand.times:,} ",
             text(waits.demand, "bold"),
             " would wait",
         )

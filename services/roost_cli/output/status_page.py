@@ -28,6 +28,7 @@ from roost_cli.output.display import (
     in_order,
     labelled,
     price,
+    reason_title,
     state,
     table,
     text,
@@ -233,9 +234,9 @@ def waiting_entry(entry: Waiting, timed: bool = True) -> RenderableType:
     many = entry.count > 1
     subject = f"{counted(entry.count, entry.kind) if many else entry.kind} {entry.name}".strip()
     waited = f", for {duration(entry.waiting_s)}" * timed
-    title = Text.assemble(
-        state(entry.reason, entry.outlook),
-        text(f" ({entry.outlook}): "),
+    title = reason_title(
+        entry.reason,
+        entry.outlook,
         text(subject, "bold"),
         text(f"{waited}, id {entry.id}", "dim"),
     )
