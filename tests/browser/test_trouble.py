@@ -59,4 +59,4 @@ def test_what_is_shown_of_an_unreachable_cluster_is_marked_stale(cluster, open_t
     expect(alert).to_be_empty()
 
     assert cluster.roost("down").returncode == 0
-    expect(alert).to_contain_text("service does not answer. See if `roost status` does")
+    expect(alert).to_contain_text("service does not answer. See if roost status does")

@@ -46,7 +46,7 @@ def an_actor_is_given_up_with_restarts_left(patch):
     patch.setattr(Actor, "may_restart", False)
 
 
-@caught_by("allocated twice on", first_seed=70)
+@caught_by("allocated twice on", first_seed=189)
 def a_revoked_lease_is_freed_before_its_process_exits(patch):
     def follow_lease(real, turn, lease, entry):
         if lease.state is LeaseState.REVOKED:
@@ -78,7 +78,7 @@ def the_planner_stops_one_short_of_the_cap(patch):
 
 @caught_by("is not DEADLOCK")
 def any_blocked_holder_means_a_deadlock(patch):
-    patch.setattr(knot.Knot, "could_run", lambda *arguments: False)
+    patch.setattr(knot.Knot, "_that_could_run", lambda *arguments: set())
 
 
 @caught_by("ended as idle", first_seed=149)
