@@ -3,10 +3,8 @@
 import argparse
 from pathlib import Path
 
-from roost.bus.first_spec import first_spec
 from roost.bus.home import LOOPBACK, Home
-from roost.bus.service import run_service
-from roost_autoscaler import errands
+from roost.bus.lean_imports import lean_imports
 
 
 def main() -> None:
@@ -17,6 +15,11 @@ def main() -> None:
     parser.add_argument("--check", type=Path, metavar="FOLDER", help="try the spec stored there")
     parser.add_argument("--needed", action="append", default=[], metavar="TYPE", help="of --check")
     options, home = parser.parse_args(), Home.current()
+    with lean_imports():
+        from roost.bus.first_spec import first_spec
+        from roost.bus.service import run_service
+        from roost_autoscaler import errands
+
     if options.stop_instances:
         run_service("autoscaler", lambda: errands.stop_all(first_spec(home), home, options.host))
         return
@@ -25,7 +28,8 @@ def main() -> None:
         run_service("autoscaler", lambda: errands.check(spec, home, options.host, options.needed))
         return
     # Imported late, so that stopping a cluster does not wait for gRPC and Redis to load.
-    from roost_autoscaler.service import serve
+    with lean_imports():
+        from roost_autoscaler.service import serve
 
     run_service("autoscaler", lambda: serve(options.host, options.port))
 

@@ -1,5 +1,7 @@
 """The `roost` command: its entry point, and how an error becomes an exit status."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -14,6 +16,8 @@ from roost.core.errors import InvalidInput
 from roost_cli.definitions import clusters, jobs, serve, services, state
 from roost_cli.output.messages import printable, report_error
 from roost_cli.signals import exit_status, raise_on_terminate
+
+_GC_THRESHOLD = 200_000
 
 app = typer.Typer(
     add_completion=False,
@@ -52,6 +56,9 @@ def roost(
 def main() -> None:
     """Exits 2 for input that cannot be used, and 1 for a cluster that cannot do as asked."""
     raise_on_terminate()
+    # A command is mostly imports, which make no garbage: look for it seldom, and not at the exit.
+    gc.set_threshold(_GC_THRESHOLD)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -4,9 +4,8 @@ import argparse
 import socket
 
 from roost.bus.home import LOOPBACK
-from roost.bus.service import run_service
+from roost.bus.lean_imports import lean_imports
 from roost.bus.sockets import listen
-from roost_dashboard.service import ROLE, serve
 
 
 def main() -> None:
@@ -18,6 +17,9 @@ def main() -> None:
     parser.add_argument("--url", help="where browsers reach it")
     parser.add_argument("--allow-host", action="append", default=[], metavar="NAME")
     options = parser.parse_args()
+    with lean_imports():
+        from roost.bus.service import run_service
+        from roost_dashboard.service import ROLE, serve
 
     async def run() -> None:
         host, inherited = options.host, options.socket
