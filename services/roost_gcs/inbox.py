@@ -26,6 +26,13 @@ class Inbox(Generic[T]):
         await self._items.put(items)
         self.wake()
 
+    def offer(self, items: Sequence[T]) -> bool:
+        """Whether there was room, so that they need no `put`."""
+        if has_room := not self._items.full():
+            self._items.put_nowait(items)
+            self.wake()
+        return has_room
+
     async def put_calls(self, calls: Sequence[OpenCall]) -> None:
         for start in range(0, len(calls), _CALLS_PER_ENTRY):
             await self._calls.put(calls[start : start + _CALLS_PER_ENTRY])

@@ -76,6 +76,7 @@ class Leader:
         self._review_due = asyncio.Event()
         self._review_s = 0.0
         self._decided = asyncio.Event()
+        self._owed: set[asyncio.Future[Any]] = set()
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self, first_spec: ClusterSpec) -> None:
@@ -94,6 +95,9 @@ class Leader:
         finally:
             self._snapshots.abandon()
             self.ended.set_result(None)
+            for future in self._owed:
+                if not future.done():
+                    future.set_exception(Refused("UNAVAILABLE", NOT_LEADING))
 
     async def submit(self, caller: Caller, calls: Sequence[Call]) -> None:
         """Waits for room, and for reports that go first. Cancel it when `ended` is done."""
@@ -134,14 +138,17 @@ class Leader:
         return await self._ask(_Question(read, future), future)
 
     async def _ask(self, item: _Item, future: asyncio.Future[T]) -> T:
-        async def exchange() -> None:
-            await self._inbox.put([item])
-            await future
-
-        await first_to_end(exchange(), asyncio.shield(self.ended))
-        if future.cancelled() or not future.done():
+        """With no task in between, as each would wait for a turn of its own under load."""
+        if self.ended.done():
             raise Refused("UNAVAILABLE", NOT_LEADING)
-        return future.result()
+        self._owed.add(future)
+        try:
+            if not self._inbox.offer([item]):
+                await first_to_end(self._inbox.put([item]), asyncio.shield(self.ended))
+            return await future
+        finally:
+            self._owed.discard(future)
+            future.cancel()
 
     async def _loop(self) -> NoReturn:
         while True:
@@ -150,13 +157,15 @@ class Leader:
             reports = [item for item in items if isinstance(item, Report)]
             tick, self._tick_due = self._tick_due, None
             await self._check_nothing_is_lost(reports)
+            if questions := [item for item in items if isinstance(item, _Question)]:
+                # The state has all that anyone was told of, so they need not wait for this turn.
+                _answer_questions(Reader(self._state, now_ms()), questions)
+                await asyncio.sleep(0)
             sequence = self._state.sequence
             decision = self._decide(calls, reports, tick)
             self._decided.set()
             await self._append(decision)
-            reader = Reader(self._state, now_ms())
-            self._waiting.answer(reader, calls, decision)
-            _answer_questions(reader, [item for item in items if isinstance(item, _Question)])
+            self._waiting.answer(Reader(self._state, now_ms()), calls, decision)
             if any(isinstance(item, _Review) for item in items):
                 await self._review_now()
             if self._state.sequence != sequence:
