@@ -262,6 +262,8 @@ class Group(Demand):
 
     @property
     def ask(self) -> GroupAsk:
+        if not self.placed:
+            return GroupAsk(self.bundles, self.strategy, (), self.accounts)
         kept = sorted(reservation.node_id for reservation in self.placed.values())
         bundles = tuple(self.bundles[index] for index in self.unplaced)
         return GroupAsk(bundles, self.strategy, tuple(kept), self.accounts)

@@ -110,7 +110,7 @@ class Room:
 def fit(room: Room, shape: Shape) -> Allocation | Misfit:
     """The preferred way to put a shape in a room, or why there is none."""
     if copies(room, shape):
-        return next(_allocations(room, shape)) if room.devices else Allocation(shape.amounts)
+        return next(_allocations(room, shape))
     unmatched = tuple(r for r in shape.selector if not r.matches(room.labels))
     shortfalls = tuple(
         Shortfall(name, units, _usable(room, name, units))
@@ -198,9 +198,10 @@ def _usable(room: Room, name: str, units: int) -> int:
 
 
 def _allocations(room: Room, shape: Shape) -> Iterator[Allocation]:
+    if not room.devices:
+        return iter([Allocation(shape.amounts)])
     options = [_shares(room, n, u) for n, u in shape.amounts if n in DEVICE_RESOURCES]
-    for picked in product(*options):
-        yield Allocation(shape.amounts, sum(picked, ()))
+    return (Allocation(shape.amounts, sum(picked, ())) for picked in product(*options))
 
 
 def _shares(room: Room, name: str, units: int) -> list[tuple[Share, ...]]:

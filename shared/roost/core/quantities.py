@@ -25,6 +25,8 @@ _BINARY_UNITS = (("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10))
 
 def to_units(value: object, what: str) -> int:
     """Convert a user's number, dropping digits past the fourth decimal as Ray does."""
+    if type(value) is int and 0 <= value <= MAX_AMOUNT:
+        return value * ONE
     if isinstance(value, bool) or not isinstance(value, Real | Decimal):
         raise InvalidInput(f"{what} must be a number, not {value!r}")
     if isinstance(value, Decimal):

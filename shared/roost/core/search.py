@@ -88,11 +88,30 @@ def search(
     budget: int = STEP_BUDGET,
 ) -> Placed | Unplaced:
     """Place all the bundles or none. Earlier candidates are preferred; no room is changed."""
+    if placed := _on_first_with_room(bundles, strategy, candidates):
+        return placed
     if strategy is Strategy.PACK and len(set(bundles)) > 1 and not any(c.used for c in candidates):
         together = _Search(bundles, Strategy.STRICT_PACK, candidates, NO_STOCK).run(budget // 10)
         if isinstance(together, Placed):
             return together
     return _Search(bundles, strategy, candidates, stock).run(budget)
+
+
+def _on_first_with_room(
+    bundles: Sequence[Shape], strategy: Strategy, candidates: Sequence[Candidate]
+) -> Placed | None:
+    """Most groups are equal bundles that one node can take, where the search would put them too."""
+    packs = strategy in (Strategy.PACK, Strategy.STRICT_PACK) or len(bundles) == 1
+    if not packs or len(set(bundles)) != 1 or any(each.used for each in candidates):
+        return None
+    for node, candidate in enumerate(candidates):
+        if copies(candidate.room, bundles[0]) >= len(bundles):
+            room, spots = candidate.room.copy(), []
+            for bundle in bundles:
+                room.take(allocation := next(choices(room, bundle)))
+                spots.append(Spot(node, allocation))
+            return Placed(spots, [])
+    return None
 
 
 @dataclass(eq=False, slots=True)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from roost.core.fit import Room
 from roost.core.quantities import ONE
-from roost.core.search import Candidate, Placed, Stock, Supply, Unplaced, search
+from roost.core.search import Candidate, Placed, Stock, Supply, Unplaced, _Search, search
 from roost.core.shapes import Shape, Strategy
 from tests.unit.core import brute_force
 
@@ -62,6 +62,15 @@ def test_it_places_just_what_brute_force_can(strategy, bundles, cluster):
         assert_valid(found, bundles, strategy, rooms)
     else:
         assert found is Unplaced.NO_FIT
+
+
+@pytest.mark.parametrize("strategy", Strategy)
+@quick
+@given(shapes, st.integers(1, 4), st.lists(st.tuples(nodes, st.sampled_from([0, 0, 0, 1]))))
+def test_equal_bundles_go_where_the_whole_search_puts_them(strategy, shape, count, cluster):
+    offered = [Candidate(room_of(*node), used) for node, used in cluster]
+    whole = _Search([shape] * count, strategy, offered, Stock()).run(10**6)
+    assert search([shape] * count, strategy, offered) == whole
 
 
 @quick

@@ -13,7 +13,6 @@ from roost.core.nodes import Node
 from roost.core.placement import device_shares
 from roost.core.search import Candidate, Placed, search
 from roost.core.shapes import Strategy
-from roost.internal import events_pb2 as events
 from roost.internal.events_pb2 import Event
 
 
@@ -68,22 +67,24 @@ class Placer:
         if group.is_letting_go or not self.held.allows(group):
             return False
         ask, state = group.ask, self.state
-        kept = Counter(ask.kept)
+        kept = Counter(ask.kept) if ask.kept else {}
         special = *kept, *self.holds, *self.held.allocations
         samples = state.node_index.samples(state.nodes.live, ask.bundles, len(ask.bundles), special)
         samples.sort(key=lambda sample: sample[0].preference(ask.bundles[0]))
-        ids = [node.id for node, _ in samples]
-        candidates = [Candidate(self._room_for(group, n.id), kept[n.id], k) for n, k in samples]
+        candidates = [
+            Candidate(self._room_for(group, n.id), kept.get(n.id, 0), k) for n, k in samples
+        ]
         found = search(ask.bundles, ask.strategy, candidates)
         if not isinstance(found, Placed):
             return False
-        bundles = [
-            events.BundlePlaced(
-                index=index, node_id=ids[spot.node], devices=device_shares(spot.allocation)
-            )
-            for index, spot in zip(group.unplaced, found.spots, strict=True)
-        ]
-        self.turn.emit(Event(group_placed=events.GroupPlaced(id=group.id, bundles=bundles)))
+        event = Event()
+        event.group_placed.id = group.id
+        for index, spot in zip(group.unplaced, found.spots, strict=True):
+            placed = event.group_placed.bundles.add()
+            placed.index, placed.node_id = index, samples[spot.node][0].id
+            if spot.allocation.shares:
+                placed.devices.extend(device_shares(spot.allocation))
+        self.turn.emit(event)
         return True
 
     def _room_for(self, demand: Demand, node_id: str) -> Room:
