@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from roost.bus.channels import in_batches, too_large
+from roost.bus.channels import BATCH_BYTES, in_batches, too_large
 from roost.bus.leader_client import MAX_OPEN_CALLS
 from roost.bus.server import Context
 from roost.bus.service import first_to_end
@@ -53,6 +53,13 @@ def deliverable(answer: Answer) -> Answer:
     return answer
 
 
+def _batches(answers: list[Answer]) -> list[AnswerBatch]:
+    # To measure a message is to serialise it, so most are measured only together.
+    if (whole := AnswerBatch(answers=answers)).ByteSize() <= BATCH_BYTES:
+        return [whole] if answers else []
+    return [AnswerBatch(answers=batch) for batch in in_batches(map(deliverable, answers))]
+
+
 class _Stream:
     def __init__(self, leader: Leader, context: Context) -> None:
         self._leader, self._context = leader, context
@@ -78,13 +85,13 @@ class _Stream:
         while await self._more.wait():
             self._more.clear()
             answers, self._unsent = self._unsent, []
-            for batch in in_batches(answers):
-                await self._context.write(AnswerBatch(answers=batch))
+            for batch in _batches(answers):
+                await self._context.write(batch)
             self._unanswered -= len(answers)
             self._sent.set()
 
     def _queue(self, answer: Answer) -> None:
-        self._unsent.append(deliverable(answer))
+        self._unsent.append(answer)
         self._more.set()
 
     async def _next_send(self) -> None:

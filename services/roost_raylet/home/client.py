@@ -1,14 +1,16 @@
 """One driver or worker, as its home sees it: what it asks for, and the objects that it holds."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from roost.bus.ids import new_id
 from roost.bus.leader_client import LeaderClient
 from roost.bus.service import now_us
 from roost.core.errors import Refused
-from roost.internal.calls_pb2 import Call
+from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import HostedLease
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Message, NodeRef, ObjectId, Value
@@ -168,14 +170,15 @@ class Client:
         if isinstance(question, p.Reserve):
             self.link.send(p.Reply(ask.number, home.blobs.reserve(question)))
             return
-        # Queued here and now, so that one process's calls take effect in its order.
-        call = isinstance(question, p.CallGcs) and home.leader.call(_stamped(question.call, home))
+        if isinstance(question, p.CallGcs):
+            # Queued here and now, so that one process's calls take effect in its order.
+            call = home.leader.call(_stamped(question.call, home))
+            call.add_done_callback(partial(self._pass_on, ask.number))
+            return
 
         async def reply() -> None:
             try:
-                if call:
-                    answer = p.Answer((await call).SerializeToString())
-                elif isinstance(question, p.KillActor):
+                if isinstance(question, p.KillActor):
                     answer = await home.actor_calls.kill(question)
                 elif isinstance(question, p.ForceCancel):
                     answer = await home.tasks.force_cancel(question)
@@ -186,10 +189,21 @@ class Client:
                 else:
                     raise Refused("UNIMPLEMENTED", "only a raylet may ask that")
             except Refused as refusal:
-                answer = p.Answer(refusal=str(refusal) or refusal.code)
+                answer = _refused(refusal)
             self.link.send(p.Reply(ask.number, answer))
 
         home.background.spawn(reply())
+
+    def _pass_on(self, number: int, call: asyncio.Future[Answer]) -> None:
+        try:
+            answer = p.Answer(call.result().SerializeToString())
+        except Refused as refusal:
+            answer = _refused(refusal)
+        self.link.send(p.Reply(number, answer))
+
+
+def _refused(refusal: Refused) -> p.Answer:
+    return p.Answer(refusal=str(refusal) or refusal.code)
 
 
 def _stamped(serialised: bytes, home: Home) -> Call:

@@ -12,7 +12,7 @@ from roost.core.nodes import Node
 from roost.core.state import State, Table
 from roost.core.why.explain import Reason, explain
 from roost.core.why.phrases import listed
-from roost.internal.calls_pb2 import ActorAnswer, Answer, Call, Name, Names
+from roost.internal.calls_pb2 import Answer, Call, Name, Names
 from roost.v1.control_plane_pb2 import GetStatusResponse
 from roost.v1.status_pb2 import Waiting
 
@@ -32,10 +32,10 @@ class Reader:
             case "start_job" | "end_job":
                 job = _get(state.jobs, getattr(call, kind).id, Job)
                 return Answer(job=views.job(job, self.now_ms))
-            case "create_actor" | "kill_actor":
-                return self._actor(getattr(call, kind).id)
-            case "schedule_actor":
-                return self._actor(call.schedule_actor)
+            case "kill_actor":
+                return self._actor(call.kill_actor.id)
+            case "create_actor" | "schedule_actor":
+                return Answer()
             case "wait_actor":
                 actor = _get(state.actors, call.wait_actor.id, Actor)
                 newer = actor.incarnation > call.wait_actor.after_incarnation
@@ -130,16 +130,17 @@ class Reader:
     def _actor(self, id: str) -> Answer:
         actor = _get(self.state.actors, id, Actor)
         node = self.state.nodes.live.get(actor.node_id)
-        answer = ActorAnswer(
-            actor=views.actor(actor),
-            incarnation=actor.incarnation,
-            node_address=node.info.address if node else "",
-            failure=actor.failure,
-        )
-        return Answer(actor=answer)
+        answer = Answer()
+        told = answer.actor
+        views.show_actor(actor, told.actor)
+        told.incarnation, told.failure = actor.incarnation, actor.failure
+        told.node_address = node.info.address if node else ""
+        return answer
 
     def _group(self, id: str) -> Answer:
-        return Answer(group=views.group(_get(self.state.groups, id, Group)))
+        answer = Answer()
+        views.show_group(_get(self.state.groups, id, Group), answer.group)
+        return answer
 
     def _named(self, kind: type[Demand], name: Name) -> str:
         id = self.state.names.get((kind.kind, name.namespace, name.name))

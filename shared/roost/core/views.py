@@ -40,7 +40,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
         price_per_hour=price_per_hour(state),
     )
     for each in _recent(state.actors):
-        _show_actor(each, shown.actors.add())
+        show_actor(each, shown.actors.add())
     # The dead come last, and have none.
     for live, its_view in zip(state.nodes.live.values(), shown.nodes, strict=False):
         add_holders(state, live, its_view)
@@ -169,37 +169,31 @@ def job(job: Job, now_ms: int) -> v1.Job:
     )
 
 
-def actor(actor: Actor) -> v1.Actor:
-    return _show_actor(actor, v1.Actor())
-
-
-def _show_actor(actor: Actor, shown: v1.Actor) -> v1.Actor:
+def show_actor(actor: Actor, shown: v1.Actor) -> None:
     """In place, which takes half the time of a new message and its copy."""
     shown.id, shown.class_name, shown.name = actor.id, actor.spec.class_name, actor.spec.name
     shown.state, shown.job_id, shown.node_id = actor.state, actor.job_id, actor.node_id
     shown.restarts, shown.detail = actor.restarts, actor.detail
-    return shown
 
 
 def group(group: Group) -> v1.Group:
-    placed_ms = group.placed_ms
-    return v1.Group(
-        id=group.id,
-        name=group.name,
-        state=group.state,
-        strategy=group.strategy,
-        job_id=group.job_id,
-        bundles=[
-            v1.Bundle(
-                resources=to_numbers(shape.amounts),
-                label_selector=shape.selector_text(),
-                node_id=group.placed[index].node_id if index in group.placed else "",
-            )
-            for index, shape in enumerate(group.bundles)
-        ],
-        namespace=group.spec.namespace,
-        placed_after_s=None if placed_ms is None else _seconds(placed_ms - group.created_ms),
-    )
+    return show_group(group, v1.Group())
+
+
+def show_group(group: Group, shown: v1.Group) -> v1.Group:
+    shown.id, shown.name, shown.job_id = group.id, group.name, group.job_id
+    shown.state, shown.strategy, shown.namespace = group.state, group.strategy, group.spec.namespace
+    if group.placed_ms is not None:
+        shown.placed_after_s = _seconds(group.placed_ms - group.created_ms)
+    for index, shape in enumerate(group.bundles):
+        bundle = shown.bundles.add()
+        for name, units in shape.amounts:
+            bundle.resources[name] = to_number(units)
+        if shape.selector:
+            bundle.label_selector.update(shape.selector_text())
+        if placed := group.placed.get(index):
+            bundle.node_id = placed.node_id
+    return shown
 
 
 def _node_type(state: State, node_type: NodeType) -> v1.NodeType:
