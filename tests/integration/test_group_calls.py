@@ -9,7 +9,7 @@ import pytest
 
 import roost
 from roost import exceptions
-from roost.sdk import group_calls
+from roost.sdk import group_calls, runtime
 from roost.util import placement_group, placement_group_table, remove_placement_group
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tests.integration.driving import call, cluster_of, driving, is_all_free
@@ -85,6 +85,34 @@ def test_a_task_does_not_overtake_its_groups_calls(cluster, job):
     assert roost.get(runs) == 0
     with pytest.raises(exceptions.TaskPlacementGroupRemoved):
         roost.get(fails)
+
+
+def test_a_call_that_waits_holds_up_no_other_thread(cluster, job):
+    actor = roost.remote(type("Echo", (), {"echo": lambda self: 7})).remote()
+    assert roost.get(actor.echo.remote()) == 7
+    questions = runtime.session()._questions
+    with ThreadPoolExecutor() as pool, gcs_paused(cluster):
+        named = pool.submit(placement_group, SLOT, name="slow")
+        wait_until(lambda: questions)
+        assert pool.submit(lambda: roost.get(actor.echo.remote())).result(30) == 7
+        assert not named.done()
+
+
+def test_more_urgent_work_does_not_take_the_room_of_an_earlier_group(cluster, job):
+    everything = [{"slot": 200}]
+    urgent_actor = roost.remote(resources={"slot": 200}, priority=5)(type("Urgent", (), {}))
+    for ask in (lambda: placement_group(everything, priority=5), urgent_actor.remote):
+        remove_placement_group(placement_group(everything))
+        with ThreadPoolExecutor() as pool:
+            with gcs_paused(cluster):
+                first, second = placement_group(everything), pool.submit(ask)
+                with pytest.raises(TimeoutError):
+                    second.result(0.1)
+            later = second.result()
+        assert first.wait(30)
+        (remove_placement_group if isinstance(later, type(first)) else roost.kill)(later)
+        remove_placement_group(first)
+        wait_until(is_all_free)
 
 
 def test_a_group_that_a_task_returns_is_known(job):

@@ -2,7 +2,7 @@
 
 An answer takes an append to the log, so waiting for each would allow one group per fsync. The GCS
 takes one process's calls in their order. Tasks and results travel another way, so they wait here
-until every earlier call has been answered.
+until every call that was sent ahead has been answered.
 """
 
 import contextlib
@@ -28,19 +28,10 @@ _FRESH_S = 0.25
 
 
 class _Sent:
-    def __init__(self, on_answer: Callable[["_Sent"], None]) -> None:
-        self.done = threading.Event()
-        self.answer: p.Answer | None = None
-        self.answered_s = 0.0
-        self.placed = False
-        self._on_answer = on_answer
-
-    def take(self, answer: p.Answer | None) -> None:
-        """On the thread that reads."""
-        self.answer, self.answered_s = answer, time.monotonic()
-        self.placed = bool(answer and Answer.FromString(answer.data).group.state == "CREATED")
-        self._on_answer(self)
-        self.done.set()
+    done = False
+    answer: p.Answer | None = None
+    answered_s = 0.0
+    placed = False
 
 
 class GroupCalls:
@@ -49,6 +40,7 @@ class GroupCalls:
     def __init__(self, session: "Session") -> None:
         self._session = session
         self._lock = threading.RLock()
+        self._answers = threading.Condition(self._lock)
         self._unanswered: deque[_Sent] = deque()
         # Creations since the process last did anything that could have changed a group.
         self._latest: dict[str, _Sent] = {}
@@ -56,6 +48,7 @@ class GroupCalls:
         self._proven: dict[Hashable, None] = {}
         # Unnamed groups that end with this job, so that no other process can look for them.
         self._private: dict[str, None] = {}
+        self._last_priority = 0
 
     def create(self, spec: GroupSpec, request: Hashable) -> None:
         """`request` is equal for groups that ask for the same. Raises ValueError if refused."""
@@ -63,17 +56,23 @@ class GroupCalls:
         waits = not (private and request in self._proven)
 
         def on_answer(sent: _Sent) -> None:
+            answer = sent.answer
+            sent.placed = bool(answer and Answer.FromString(answer.data).group.state == "CREATED")
             with self._lock:
                 self._proven.pop(request, None)
                 if sent.placed:
                     _remember(self._proven, request, None)
-            if not waits and sent.answer and sent.answer.refusal:
+            if not waits and answer and answer.refusal:
                 problem = f"group {spec.id} was refused, and counts as removed"
                 # A closed stream must not stop the thread that reads.
                 with contextlib.suppress(OSError, ValueError):
-                    print(f"roost: {problem}: {sent.answer.refusal}", file=sys.stderr)
+                    print(f"roost: {problem}: {answer.refusal}", file=sys.stderr)
 
-        sent = self._send(Call(create_group=spec), on_answer)
+        # In one turn of the GCS the more urgent would win, though it was asked for later.
+        if spec.priority != self._last_priority:
+            self._wait_for_all(self._wait_for)
+            self._last_priority = spec.priority
+        sent = self._send(Call(create_group=spec), on_answer, ahead=not waits)
         if waits:
             self._wait_for(sent)
             self._session.accepted(sent.answer)
@@ -89,14 +88,14 @@ class GroupCalls:
             self._private.pop(group_id, None)
         if private:
             # It can only be refused for being gone already.
-            self._send(Call(remove_group=group_id), lambda sent: None)
+            self._send(Call(remove_group=group_id), lambda sent: None, ahead=True)
         else:
             self._session.call(Call(remove_group=group_id))
 
     def was_just_placed(self, group_id: str) -> bool:
         """Whether the answer to its creation says so. If not, the GCS has to be asked."""
         sent = self._latest.get(group_id)
-        if sent is None or not sent.done.wait(_FRESH_S):
+        if sent is None or not self._is_answered(sent, _FRESH_S):
             return False
         return sent.placed and time.monotonic() - sent.answered_s < _FRESH_S
 
@@ -107,29 +106,40 @@ class GroupCalls:
         kinds = set(map(type, messages))
         if kinds & {p.Submit, p.Finished, p.Yielded, p.CreateActor}:
             self.forget_answers()
-        if p.Submit in kinds:
+        if kinds & {p.Submit, p.CreateActor}:
             self._wait_for_all(self._wait_for)
         elif kinds & {p.Finished, p.Yielded}:
             # Nobody could be told of a timeout, and a result must outlast the GCS's absence.
-            self._wait_for_all(lambda sent: sent.done.wait())
+            self._wait_for_all(lambda sent: self._is_answered(sent, None))
 
     def forget_answers(self) -> None:
         with self._lock:
             self._latest.clear()
 
-    def _send(self, call: Call, on_answer: Callable[[_Sent], None]) -> _Sent:
+    def _send(self, call: Call, on_answer: Callable[[_Sent], None], ahead: bool) -> _Sent:
+        """A call that its caller waits for holds up no other thread."""
         while (oldest := self._oldest()) and len(self._unanswered) >= MAX_UNANSWERED:
             self._wait_for(oldest)
-        sent = _Sent(on_answer)
-        self._session.ask_ahead(p.CallGcs(call.SerializeToString()), sent.take)
+        sent = _Sent()
+
+        def take(answer: p.Answer | None) -> None:
+            """On the thread that reads."""
+            sent.answer, sent.answered_s = answer, time.monotonic()
+            on_answer(sent)
+            with self._lock:
+                sent.done = True
+                self._answers.notify_all()
+
+        self._session.ask_ahead(p.CallGcs(call.SerializeToString()), take)
         # Only now, so that nothing waits for a call that Ctrl-C kept from being sent.
-        with self._lock:
-            self._unanswered.append(sent)
+        if ahead:
+            with self._lock:
+                self._unanswered.append(sent)
         return sent
 
     def _oldest(self) -> _Sent | None:
         with self._lock:
-            while self._unanswered and self._unanswered[0].done.is_set():
+            while self._unanswered and self._unanswered[0].done:
                 self._unanswered.popleft()
             return self._unanswered[0] if self._unanswered else None
 
@@ -142,7 +152,11 @@ class GroupCalls:
         self._oldest()
 
     def _wait_for(self, sent: _Sent) -> None:
-        self._session.await_answer(sent.done)
+        self._session.await_answer(lambda timeout_s: self._is_answered(sent, timeout_s))
+
+    def _is_answered(self, sent: _Sent, within_s: float | None) -> bool:
+        with self._lock:
+            return sent.done or self._answers.wait_for(lambda: sent.done, within_s)
 
 
 def _remember(table: dict[Any, Any], key: Hashable, value: object) -> None:

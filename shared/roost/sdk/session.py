@@ -237,8 +237,8 @@ class Session:
             raise self._silence(timeout_s or 0) from None
         return self.accepted(answer)
 
-    def await_answer(self, answered: threading.Event) -> None:
-        if not answered.wait(GCS_PATIENCE_S):
+    def await_answer(self, is_answered_within: Callable[[float], bool]) -> None:
+        if not is_answered_within(GCS_PATIENCE_S):
             raise self._silence(GCS_PATIENCE_S)
 
     def accepted(self, answer: p.Answer | None) -> p.Answer:
