@@ -1,4 +1,4 @@
-"""Simulated raylets in one event loop, which report at a real raylet's pace."""
+"""Simulated raylets in one event loop, with a real raylet's heartbeat."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from tests.bench.scale.raylet import SimulatedRaylet
 from tests.bench.scale.redis_link import RedisLink
 
 _TICK_S = 0.005
-# A raylet's changes within this time go in one report.
+# A raylet's changes within this time go in one report. A real one sends some of them sooner.
 _COALESCE_S = 0.02
 
 

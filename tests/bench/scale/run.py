@@ -45,7 +45,8 @@ class Figures:
     phases: dict = field(default_factory=dict)
     # By question: the seconds that each answer took.
     answers_s: dict = field(default_factory=dict)
-    # By process.
+    # By process: with no node, and with all the work.
+    empty_bytes: dict = field(default_factory=dict)
     memory_bytes: dict = field(default_factory=dict)
     recoveries_s: dict = field(default_factory=dict)
     false_deaths: int = 0
@@ -79,6 +80,8 @@ class _Run:
 
     async def all_phases(self):
         await self.user.connect(await self.fleet.leader_other_than(None), self.fleet.token)
+        await self.until(self.services.have_started)
+        self.figures.empty_bytes = self.services.memory_bytes()
         launches = self.fleet.spawn(self.start_launched_nodes())
         for step in (self.join, self.place_groups, self.place_actors, self.queue_tasks):
             await step()

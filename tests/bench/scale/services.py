@@ -37,6 +37,9 @@ class Services:
             child = self._sandbox.spawn(sys.executable, "-m", module, cwd=_CHECKOUT, **output)
         self.processes[name] = psutil.Process(child.pid)
 
+    def have_started(self):
+        return "following the log" in (self.home.folder("logs") / "autoscaler").read_text()
+
     def cpu_s(self):
         """A child's time counts as its parent's, once it has ended."""
         return {name: sum(each.cpu_times()[:4]) for name, each in self.processes.items()}

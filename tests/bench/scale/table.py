@@ -52,15 +52,20 @@ def _rows(figures, tenth):
         yield f"{service} with only heartbeats, % of a core", share, ".0f", "", None
     growth = figures.size.nodes / tenth.size.nodes
     for service in SERVICES:
-        size = figures.memory_bytes[service]
-        holds = size <= growth * tenth.memory_bytes[service]
-        yield f"{service}'s memory, MiB", size / 2**20, ",.0f", f"ratio at most {growth:g}", holds
+        yield f"{service}'s memory, MiB", figures.memory_bytes[service] / 2**20, ",.0f", "", None
+        size, target = _added_bytes(figures, service), f"ratio at most {growth:g}"
+        holds = size <= growth * _added_bytes(tenth, service)
+        yield "… more than with no node", size / 2**20, ",.0f", target, holds
     for name, phase in figures.phases.items():
         what = f"Longest wait for the leader, {name} phase, ms"
         yield what, 1000 * phase.longest_wait_s, ",.0f", "", None
     for what, seconds in figures.recoveries_s.items():
         yield f"From {what}, s", seconds, ".1f", "", None
     yield "Live nodes called dead", figures.false_deaths, "d", "0", not figures.false_deaths
+
+
+def _added_bytes(figures, service):
+    return figures.memory_bytes[service] - figures.empty_bytes[service]
 
 
 def _cost_us(figures, name, services):

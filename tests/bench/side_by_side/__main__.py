@@ -33,12 +33,11 @@ def parse_options():
         description="Measure Roost and Ray in alternating rounds, and print medians and ratios.",
         epilog="It exits 1 if a trial fails. A missed target is only shown.",
     )
-    optional = ", ".join(name for name, each in MEASURES.items() if not each.by_default)
     parser.add_argument(
         "measures",
         nargs="*",
         metavar="MEASURE",
-        help=f"any of {', '.join(MEASURES)} (default: all but {optional})",
+        help=f"any of {', '.join(MEASURES)} (default: all)",
     )
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="default: 3")
     parser.add_argument("--only", choices=SYSTEMS, help="measure one system, with no ratios")
@@ -52,8 +51,7 @@ def parse_options():
     options.systems = [options.only] if options.only else list(SYSTEMS)
     if "ray" in options.systems and not importlib.util.find_spec("ray"):
         parser.error("Ray is not installed here: use `make bench`, or --only roost")
-    named = options.measures or [name for name, each in MEASURES.items() if each.by_default]
-    options.measures = [name for name in MEASURES if name in named]
+    options.measures = [name for name in MEASURES if name in (options.measures or MEASURES)]
     return options
 
 

@@ -44,16 +44,15 @@ class Measure(NamedTuple):
     take: Callable
     cluster: Callable
     rows: tuple[Row, ...]
-    by_default: bool
 
 
 # In the order in which they run. Those on the same kind of cluster share one.
 MEASURES = {}
 
 
-def measure(cluster, *rows, by_default=True):
+def measure(cluster, *rows):
     def register(take):
-        MEASURES[take.__name__] = Measure(take, cluster, rows, by_default)
+        MEASURES[take.__name__] = Measure(take, cluster, rows)
         return take
 
     return register
@@ -117,7 +116,7 @@ def groups(trial):
     """One group at a time; then batches of 100 groups of one bundle."""
     batch = trial.count(100)
     single_s = statistics.median(cycle_groups(trial, 1, 8) for _ in range(trial.count(100)))
-    batch_s = statistics.median(cycle_groups(trial, batch, 1) for _ in range(trial.count(3)))
+    batch_s = statistics.median(cycle_groups(trial, batch, 1) for _ in range(trial.count(9)))
     return [1000 * single_s, batch / batch_s]
 
 
@@ -211,7 +210,7 @@ def node_killed(trial):
     return [seconds_to_move(trial, signal.SIGKILL)]
 
 
-@measure(three_more_nodes, Row("node frozen to group placed again", "s"), by_default=False)
+@measure(three_more_nodes, Row("node frozen to group placed again", "s"))
 def node_frozen(trial):
     """The same with SIGSTOP, which closes no connection: a machine that hangs or is cut off."""
     return [seconds_to_move(trial, signal.SIGSTOP)]
