@@ -107,7 +107,10 @@ def headline(status: Status, address: str) -> Text:
 
 
 def services_line(status: Status) -> Text:
-    roles = Counter(service.role for service in status.services)
+    # After these two the cluster lists them by address, which differs at each start.
+    first = {services.REDIS: 0, services.GCS: 1}
+    listed = (service.role for service in status.services)
+    roles = Counter(sorted(listed, key=lambda role: (first.get(role, len(first)), role)))
     leads = next((f"leader at {s.address}" for s in status.services if s.leader), "1 leader")
     names = [
         f"{role} ({leads}, {count - 1} standby)" if role == services.GCS and count > 1 else role
