@@ -12,6 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from roost.bus.errors import ClusterError
+from roost.bus.first_spec import first_spec
+from roost.bus.home import Home
+from roost.core.providers import PROCESS_PROVIDER
+from roost_cli.local import ledger, services
 from tests.support.waiting import wait_until
 
 ROOST = (sys.executable, "-m", "roost_cli")
@@ -83,12 +88,13 @@ class Sandbox:
         return found
 
     def close(self):
-        """Stop the cluster as a user would, and fail if that leaves any process."""
+        """Stop the cluster, and fail if that leaves any process."""
         try:
             for process in self._spawned:
                 # On SIGTERM a raylet would wait for its work.
                 is_raylet = any(word.endswith("raylet") for word in process.args)
                 process.send_signal(signal.SIGINT if is_raylet else signal.SIGTERM)
+            self._shut_down()
             if self.processes():
                 self.roost("down")
             with contextlib.suppress(AssertionError):
@@ -104,6 +110,17 @@ class Sandbox:
                     process.kill()
             shutil.rmtree(self.folder, ignore_errors=True)
         assert not left, f"left running: {left}"
+
+    def _shut_down(self):
+        """The first step of `roost down`. If the nodes are processes, it ends them all.
+
+        That spares each test two interpreters, which only delete what goes with the folder.
+        """
+        home = Home(self.home)
+        # A test may have spoilt the home.
+        with contextlib.suppress(ClusterError):
+            if first_spec(home).provider == PROCESS_PROVIDER:
+                ledger.stop(ledger.running(home, services.SUPERVISOR), grace_s=30)
 
 
 class Cluster(Sandbox):
