@@ -80,8 +80,9 @@ class Node:
 
     def preference(self, shape: Shape) -> tuple[bool, bool, int]:
         """Lowest is tried first: GPUs are left to work that uses them, and idle nodes to leave."""
-        wastes_devices = any(not shape.amount(name) for name in self.empty.devices)
-        return wastes_devices and bool(shape.amounts), self.could_leave, self.order
+        devices = self.empty.devices if shape.amounts else None
+        wastes_devices = bool(devices and any(not shape.amount(name) for name in devices))
+        return wastes_devices, self.could_leave, self.order
 
 
 class LeaseState(StrEnum):
