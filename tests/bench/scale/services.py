@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -42,7 +43,7 @@ class Services:
 
     def cpu_s(self):
         """A child's time counts as its parent's, once it has ended."""
-        return {name: sum(each.cpu_times()[:4]) for name, each in self.processes.items()}
+        return {name: _cpu_s(each) for name, each in self.processes.items()}
 
     def memory_bytes(self):
         return {name: each.memory_info().rss for name, each in self.processes.items()}
@@ -52,6 +53,13 @@ class Services:
         logs = self.home.folder("logs").iterdir()
         lines = (f"{log.name}: {line}" for log in logs for line in log.read_text().splitlines())
         return [line for line in lines if '"level": "info"' not in line]
+
+
+def _cpu_s(process):
+    # /proc counts in ticks of 10 ms, and a phase of the small run can be four of those.
+    its_clock = ~process.pid << 3 | 2  # as clock_getcpuclockid(3) makes it
+    times = process.cpu_times()
+    return time.clock_gettime(its_clock) + times.children_user + times.children_system
 
 
 @contextlib.contextmanager
