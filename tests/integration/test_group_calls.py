@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -36,6 +36,7 @@ def cluster(start_module_cluster, tmp_path_factory):
 def job(cluster, monkeypatch):
     # No test may pass only because an answer had grown old.
     monkeypatch.setattr(group_calls, "_FRESH_S", 60)
+    monkeypatch.setattr(group_calls, "_OVERDUE_S", 60)
     with driving(cluster):
         wait_until(is_all_free)
         remove_placement_group(placement_group(SLOT))
@@ -96,6 +97,28 @@ def test_a_call_that_waits_holds_up_no_other_thread(cluster, job):
         wait_until(lambda: questions)
         assert pool.submit(lambda: roost.get(actor.echo.remote())).result(30) == 7
         assert not named.done()
+
+
+def test_an_overdue_call_holds_up_only_what_has_to_do_with_its_group(cluster, job, monkeypatch):
+    monkeypatch.setattr(group_calls, "_OVERDUE_S", 0.01)
+    actor = roost.remote(type("Echo", (), {"echo": lambda self, value: value})).remote()
+    assert roost.get(actor.echo.remote(7)) == 7
+    with ThreadPoolExecutor(8) as pool:
+        with gcs_paused(cluster):
+            kept, removed = placement_group(SLOT), placement_group(SLOT)
+            remove_placement_group(removed)
+            assert pool.submit(lambda: roost.get(actor.echo.remote(7))).result(30) == 7
+            held = [
+                pool.submit(lambda: task_in(kept).remote(int)),
+                pool.submit(lambda: actor.echo.remote(kept)),
+                pool.submit(roost.put, [kept]),
+                pool.submit(lambda: (remove_placement_group(placement_group(SLOT)), roost.put(1))),
+                pool.submit(lambda: task_in(removed).remote(int)),
+            ]
+            assert not wait(held, 0.2).done
+        assert roost.get([each.result() for each in held[:3]]) == [0, kept, [kept]]
+    with pytest.raises(exceptions.TaskPlacementGroupRemoved):
+        roost.get(held[-1].result())
 
 
 def test_more_urgent_work_does_not_take_the_room_of_an_earlier_group(cluster, job):

@@ -2,7 +2,8 @@
 
 An answer takes an append to the log, so waiting for each would allow one group per fsync. The GCS
 takes one process's calls in their order. Tasks and results travel another way, so they wait here
-until every call that was sent ahead has been answered.
+until the calls that were sent ahead have been answered. Running work must outlast the GCS's
+absence, so an overdue call holds up only the threads and tasks that have to do with its group.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ MAX_UNANSWERED = 1000
 _MAX_REMEMBERED = 10_000
 # About as long as the GCS itself may not know that a node has died.
 _FRESH_S = 0.25
+_OVERDUE_S = 1.0
 
 
 class _Sent:
@@ -32,6 +34,17 @@ class _Sent:
     answer: p.Answer | None = None
     answered_s = 0.0
     placed = False
+
+    def __init__(self, group_id: str) -> None:
+        self.group_id = group_id
+        self.overdue_s = time.monotonic() + _OVERDUE_S
+        # The one that called, and any that is passing the group on.
+        self.threads = {threading.current_thread()}
+
+    def must_precede(self, messages: Sequence[p.Message]) -> bool:
+        return threading.current_thread() in self.threads or any(
+            self.group_id.encode() in _placing(message) for message in messages
+        )
 
 
 class GroupCalls:
@@ -72,7 +85,7 @@ class GroupCalls:
         if spec.priority != self._last_priority:
             self._wait_for_all(self._wait_for)
             self._last_priority = spec.priority
-        sent = self._send(Call(create_group=spec), on_answer, ahead=not waits)
+        sent = self._send(spec.id, Call(create_group=spec), on_answer, ahead=not waits)
         if waits:
             self._wait_for(sent)
             self._session.accepted(sent.answer)
@@ -88,7 +101,7 @@ class GroupCalls:
             self._private.pop(group_id, None)
         if private:
             # It can only be refused for being gone already.
-            self._send(Call(remove_group=group_id), lambda sent: None, ahead=True)
+            self._send(group_id, Call(remove_group=group_id), lambda sent: None, ahead=True)
         else:
             self._session.call(Call(remove_group=group_id))
 
@@ -106,21 +119,37 @@ class GroupCalls:
         kinds = set(map(type, messages))
         if kinds & {p.Submit, p.Finished, p.Yielded, p.CreateActor}:
             self.forget_answers()
-        if kinds & {p.Submit, p.CreateActor}:
-            self._wait_for_all(self._wait_for)
-        elif kinds & {p.Finished, p.Yielded}:
-            # Nobody could be told of a timeout, and a result must outlast the GCS's absence.
-            self._wait_for_all(lambda sent: self._is_answered(sent, None))
+
+        def wait(sent: _Sent) -> None:
+            if not sent.must_precede(messages):
+                self._is_answered(sent, sent.overdue_s - time.monotonic())
+            elif kinds & {p.Finished, p.Yielded}:
+                # Nobody could be told of a timeout, and a result must outlast the GCS's absence.
+                self._is_answered(sent, None)
+            else:
+                self._wait_for(sent)
+
+        if kinds & {p.Submit, p.Finished, p.Yielded, p.CreateActor, p.Put}:
+            self._wait_for_all(wait)
+
+    def passing_on(self, group_id: str) -> None:
+        """What this thread sends next may have the group inside it."""
+        with self._lock:
+            for sent in self._unanswered:
+                if sent.group_id == group_id:
+                    sent.threads.add(threading.current_thread())
 
     def forget_answers(self) -> None:
         with self._lock:
             self._latest.clear()
 
-    def _send(self, call: Call, on_answer: Callable[[_Sent], None], ahead: bool) -> _Sent:
+    def _send(
+        self, group_id: str, call: Call, on_answer: Callable[[_Sent], None], ahead: bool
+    ) -> _Sent:
         """A call that its caller waits for holds up no other thread."""
         while (oldest := self._oldest()) and len(self._unanswered) >= MAX_UNANSWERED:
             self._wait_for(oldest)
-        sent = _Sent()
+        sent = _Sent(group_id)
 
         def take(answer: p.Answer | None) -> None:
             """On the thread that reads."""
@@ -157,6 +186,13 @@ class GroupCalls:
     def _is_answered(self, sent: _Sent, within_s: float | None) -> bool:
         with self._lock:
             return sent.done or self._answers.wait_for(lambda: sent.done, within_s)
+
+
+def _placing(message: p.Message) -> bytes:
+    """Serialised. It has the id of the group that the work is to run in."""
+    if isinstance(message, p.Submit):
+        return message.task.task_class
+    return message.spec if isinstance(message, p.CreateActor) else b""
 
 
 def _remember(table: dict[Any, Any], key: Hashable, value: object) -> None:

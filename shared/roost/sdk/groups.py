@@ -62,6 +62,11 @@ class PlacementGroup:
             self._known_bundles = _shapes(_read(self.id.hex()))
         return self._known_bundles
 
+    def __getstate__(self) -> object:
+        if session := runtime.process.session:
+            session.group_calls.passing_on(self.id.hex())
+        return self.__dict__
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PlacementGroup) and other.id == self.id
 
