@@ -107,12 +107,14 @@ def test_an_overdue_call_holds_up_only_what_has_to_do_with_its_group(cluster, jo
         with gcs_paused(cluster):
             kept, removed = placement_group(SLOT), placement_group(SLOT)
             remove_placement_group(removed)
-            assert pool.submit(lambda: roost.get(actor.echo.remote(7))).result(30) == 7
+            watcher = pool.submit(lambda: (kept.ready(), roost.get(actor.echo.remote(7))))
+            assert watcher.result(30)[1] == 7
+            assert roost.get(roost.put(7)) == 7
             held = [
                 pool.submit(lambda: task_in(kept).remote(int)),
                 pool.submit(lambda: actor.echo.remote(kept)),
                 pool.submit(roost.put, [kept]),
-                pool.submit(lambda: (remove_placement_group(placement_group(SLOT)), roost.put(1))),
+                pool.submit(lambda: (placement_group(SLOT), actor.echo.remote(7))),
                 pool.submit(lambda: task_in(removed).remote(int)),
             ]
             assert not wait(held, 0.2).done
@@ -121,7 +123,8 @@ def test_an_overdue_call_holds_up_only_what_has_to_do_with_its_group(cluster, jo
         roost.get(held[-1].result())
 
 
-def test_more_urgent_work_does_not_take_the_room_of_an_earlier_group(cluster, job):
+def test_more_urgent_work_does_not_take_the_room_of_an_earlier_group(cluster, job, monkeypatch):
+    monkeypatch.setattr(group_calls, "_OVERDUE_S", 0.01)
     everything = [{"slot": 200}]
     urgent_actor = roost.remote(resources={"slot": 200}, priority=5)(type("Urgent", (), {}))
     for ask in (lambda: placement_group(everything, priority=5), urgent_actor.remote):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from roost.internal.calls_pb2 import Answer, Call
-from roost.internal.types_pb2 import GroupSpec
+from roost.internal.types_pb2 import ActorSpec, GroupSpec
 from roost.sdk import protocol as p
 
 if TYPE_CHECKING:
@@ -38,13 +38,9 @@ class _Sent:
     def __init__(self, group_id: str) -> None:
         self.group_id = group_id
         self.overdue_s = time.monotonic() + _OVERDUE_S
-        # The one that called, and any that is passing the group on.
-        self.threads = {threading.current_thread()}
-
-    def must_precede(self, messages: Sequence[p.Message]) -> bool:
-        return threading.current_thread() in self.threads or any(
-            self.group_id.encode() in _placing(message) for message in messages
-        )
+        self.caller = threading.current_thread()
+        # The threads that have pickled the group.
+        self.passers: set[threading.Thread] = set()
 
 
 class GroupCalls:
@@ -83,7 +79,8 @@ class GroupCalls:
 
         # In one turn of the GCS the more urgent would win, though it was asked for later.
         if spec.priority != self._last_priority:
-            self._wait_for_all(self._wait_for)
+            for earlier in self._earlier():
+                self._wait_for(earlier)
             self._last_priority = spec.priority
         sent = self._send(spec.id, Call(create_group=spec), on_answer, ahead=not waits)
         if waits:
@@ -116,32 +113,46 @@ class GroupCalls:
         """Returns once these may be sent."""
         if not (self._unanswered or self._latest):
             return
-        kinds = set(map(type, messages))
-        if kinds & {p.Submit, p.Finished, p.Yielded, p.CreateActor}:
-            self.forget_answers()
-
-        def wait(sent: _Sent) -> None:
-            if not sent.must_precede(messages):
-                self._is_answered(sent, sent.overdue_s - time.monotonic())
-            elif kinds & {p.Finished, p.Yielded}:
-                # Nobody could be told of a timeout, and a result must outlast the GCS's absence.
-                self._is_answered(sent, None)
-            else:
-                self._wait_for(sent)
-
-        if kinds & {p.Submit, p.Finished, p.Yielded, p.CreateActor, p.Put}:
-            self._wait_for_all(wait)
+        for message in messages:
+            if isinstance(message, p.Submit | p.CreateActor | p.Finished | p.Yielded):
+                self.forget_answers()
+                self._hold(message)
+            elif isinstance(message, p.Put):
+                for sent in self._earlier():
+                    if threading.current_thread() in sent.passers:
+                        self._wait_for(sent)
 
     def passing_on(self, group_id: str) -> None:
         """What this thread sends next may have the group inside it."""
         with self._lock:
             for sent in self._unanswered:
                 if sent.group_id == group_id:
-                    sent.threads.add(threading.current_thread())
+                    sent.passers.add(threading.current_thread())
 
     def forget_answers(self) -> None:
         with self._lock:
             self._latest.clear()
+
+    def _hold(self, message: p.Message) -> None:
+        for sent in self._earlier():
+            if not self._must_precede(sent, message):
+                # Answers come in order, so all are overdue once the oldest is.
+                if oldest := self._oldest():
+                    self._is_answered(sent, oldest.overdue_s - time.monotonic())
+            elif isinstance(message, p.Finished | p.Yielded):
+                # Nobody could be told of a timeout, and a result must outlast the GCS's absence.
+                self._is_answered(sent, None)
+            else:
+                self._wait_for(sent)
+
+    def _must_precede(self, sent: _Sent, message: p.Message) -> bool:
+        if (thread := threading.current_thread()) is sent.caller or thread in sent.passers:
+            return True
+        if isinstance(message, p.CreateActor):
+            spec = ActorSpec.FromString(message.spec)
+            return spec.bundle.group_id == sent.group_id or spec.priority > self._last_priority
+        # A search of the bytes, as a thousand calls may be compared with each task.
+        return isinstance(message, p.Submit) and sent.group_id.encode() in message.task.task_class
 
     def _send(
         self, group_id: str, call: Call, on_answer: Callable[[_Sent], None], ahead: bool
@@ -172,13 +183,10 @@ class GroupCalls:
                 self._unanswered.popleft()
             return self._unanswered[0] if self._unanswered else None
 
-    def _wait_for_all(self, wait: Callable[[_Sent], object]) -> None:
-        """Not for those that other threads send meanwhile."""
+    def _earlier(self) -> list[_Sent]:
+        """A copy, so that nothing waits for what other threads send meanwhile."""
         with self._lock:
-            earlier = list(self._unanswered)
-        for sent in earlier:
-            wait(sent)
-        self._oldest()
+            return list(self._unanswered) if self._oldest() else []
 
     def _wait_for(self, sent: _Sent) -> None:
         self._session.await_answer(lambda timeout_s: self._is_answered(sent, timeout_s))
@@ -186,13 +194,6 @@ class GroupCalls:
     def _is_answered(self, sent: _Sent, within_s: float | None) -> bool:
         with self._lock:
             return sent.done or self._answers.wait_for(lambda: sent.done, within_s)
-
-
-def _placing(message: p.Message) -> bytes:
-    """Serialised. It has the id of the group that the work is to run in."""
-    if isinstance(message, p.Submit):
-        return message.task.task_class
-    return message.spec if isinstance(message, p.CreateActor) else b""
 
 
 def _remember(table: dict[Any, Any], key: Hashable, value: object) -> None:

@@ -31,7 +31,7 @@ class PlacementGroup:
     def ready(self) -> "ObjectRef[PlacementGroup]":
         """An object whose value is this group, once it has been placed."""
         session = runtime.session()
-        value = Value(values.dump(PlacementGroup(self.id), "a group").data)
+        value = Value(values.dump(_OncePlaced(self.id), "a group").data)
         ref = session.new_ref(session.new_id())
         session.send(WatchGroup(ref._id, self.id.hex(), value))
         return ref
@@ -75,6 +75,16 @@ class PlacementGroup:
 
     def __repr__(self) -> str:
         return f"PlacementGroup({self.id.hex()})"
+
+
+class _OncePlaced:
+    """Loads as the group. Nobody gets it before the GCS has answered, so it passes nothing on."""
+
+    def __init__(self, id: PlacementGroupID) -> None:
+        self._id = id
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PlacementGroup, (self._id,)
 
 
 class PlacementGroupSchedulingStrategy:
