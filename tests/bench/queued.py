@@ -18,7 +18,7 @@ import psutil
 
 import roost
 from roost.sdk import protocol, runtime
-from tests.bench.timing import seconds_of
+from tests.bench.timing import cpu_s, seconds_of
 from tests.integration.driving import cluster_of, driving, is_all_free, node_id, raylet_pid
 from tests.support.sandbox import Cluster
 from tests.support.waiting import wait_until
@@ -142,10 +142,6 @@ def drive(ending, count):
 
 def ping():
     runtime.session().ask(protocol.Ping())
-
-
-def cpu_s(process):
-    return sum(process.cpu_times()[:2])
 
 
 def until_idle(process):

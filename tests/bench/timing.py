@@ -1,4 +1,4 @@
-"""A stopwatch for the benchmarks."""
+"""Stopwatches for the benchmarks."""
 
 import time
 
@@ -7,3 +7,8 @@ def seconds_of(action):
     started = time.perf_counter()
     action()
     return time.perf_counter() - started
+
+
+def cpu_s(process):
+    """By its CPU clock: /proc counts in ticks of 10 ms, and a short phase can be four of those."""
+    return time.clock_gettime(~process.pid << 3 | 2)  # the id that clock_getcpuclockid(3) gives

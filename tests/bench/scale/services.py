@@ -3,7 +3,6 @@
 import contextlib
 import subprocess
 import sys
-import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,6 +12,7 @@ import redis
 from roost.bus.first_spec import store_first_spec
 from roost.bus.home import REDIS_URL, TOKEN, Home
 from roost.bus.ids import new_id
+from tests.bench.timing import cpu_s
 from tests.support.redis import running_redis
 from tests.support.sandbox import Sandbox
 
@@ -43,7 +43,7 @@ class Services:
 
     def cpu_s(self):
         """A child's time counts as its parent's, once it has ended."""
-        return {name: _cpu_s(each) for name, each in self.processes.items()}
+        return {name: cpu_s(p) + sum(p.cpu_times()[2:4]) for name, p in self.processes.items()}
 
     def memory_bytes(self):
         return {name: each.memory_info().rss for name, each in self.processes.items()}
@@ -53,13 +53,6 @@ class Services:
         logs = self.home.folder("logs").iterdir()
         lines = (f"{log.name}: {line}" for log in logs for line in log.read_text().splitlines())
         return [line for line in lines if '"level": "info"' not in line]
-
-
-def _cpu_s(process):
-    # /proc counts in ticks of 10 ms, and a phase of the small run can be four of those.
-    its_clock = ~process.pid << 3 | 2  # as clock_getcpuclockid(3) makes it
-    times = process.cpu_times()
-    return time.clock_gettime(its_clock) + times.children_user + times.children_system
 
 
 @contextlib.contextmanager
