@@ -116,7 +116,7 @@ class GroupCalls:
         for message in messages:
             if isinstance(message, p.Submit | p.CreateActor | p.Finished | p.Yielded):
                 self.forget_answers()
-                self._hold(message)
+                self._wait_to_send(message)
             elif isinstance(message, p.Put):
                 for sent in self._earlier():
                     if threading.current_thread() in sent.passers:
@@ -133,7 +133,7 @@ class GroupCalls:
         with self._lock:
             self._latest.clear()
 
-    def _hold(self, message: p.Message) -> None:
+    def _wait_to_send(self, message: p.Message) -> None:
         for sent in self._earlier():
             if not self._must_precede(sent, message):
                 # Answers come in order, so all are overdue once the oldest is.
