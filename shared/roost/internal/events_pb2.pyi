@@ -277,17 +277,21 @@ class Ended(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    CUT_OFF_FROM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     detail: _builtins.str
+    cut_off_from: _builtins.str
+    """For a node that died because it was cut off from another node: that node's id."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         detail: _builtins.str = ...,
+        cut_off_from: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_off_from", b"cut_off_from", "detail", b"detail", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -433,6 +437,7 @@ class BacklogChanged(_message.Message):
     WANTED_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     DEPTH_FIELD_NUMBER: _builtins.int
+    FUNCTIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     home_id: _builtins.str
     """These two are set only when the backlog is new."""
@@ -441,6 +446,10 @@ class BacklogChanged(_message.Message):
     depth: _builtins.int
     @_builtins.property
     def task_class(self) -> _types_pb2.TaskClass: ...
+    @_builtins.property
+    def functions(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.FunctionCount]:
+        """As in a report's Backlog."""
+
     def __init__(
         self,
         *,
@@ -450,10 +459,11 @@ class BacklogChanged(_message.Message):
         wanted: _builtins.int = ...,
         name: _builtins.str = ...,
         depth: _builtins.int = ...,
+        functions: _abc.Iterable[_types_pb2.FunctionCount] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["task_class", b"task_class"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "home_id", b"home_id", "id", b"id", "name", b"name", "task_class", b"task_class", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "functions", b"functions", "home_id", b"home_id", "id", b"id", "name", b"name", "task_class", b"task_class", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -520,11 +530,17 @@ class LoggedReason(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     FIX_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
+    OUTSIDE_QUEUE_FIELD_NUMBER: _builtins.int
+    TASK_NAME_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     outlook: _builtins.str
     detail: _builtins.str
     fix: _builtins.str
     count: _builtins.int
+    outside_queue: _builtins.bool
+    """It is about work that asks nothing of the scheduler now, as it has its lease or is paused."""
+    task_name: _builtins.str
+    """The function or method that it is about, where that is not the demand's own name."""
     def __init__(
         self,
         *,
@@ -533,10 +549,12 @@ class LoggedReason(_message.Message):
         detail: _builtins.str = ...,
         fix: _builtins.str = ...,
         count: _builtins.int = ...,
+        outside_queue: _builtins.bool = ...,
+        task_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "count", b"count", "detail", b"detail", "fix", b"fix", "outlook", b"outlook"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "count", b"count", "detail", b"detail", "fix", b"fix", "outlook", b"outlook", "outside_queue", b"outside_queue", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -602,22 +620,32 @@ class ActorStopped(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    CRASHED_EARLY_FIELD_NUMBER: _builtins.int
+    RESTART_AT_MS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     detail: _builtins.str
     failure: _builtins.str
     """As in ActorAnswer."""
+    crashed_early: _builtins.bool
+    """As in HostedLease. Set only for an actor that restarts."""
+    restart_at_ms: _builtins.int
+    """After several early crashes: when it may be placed again, which `actor_scheduled` marks."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         detail: _builtins.str = ...,
         failure: _builtins.str = ...,
+        crashed_early: _builtins.bool = ...,
+        restart_at_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "restart_at_ms", b"restart_at_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "failure", b"failure", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "crashed_early", b"crashed_early", "detail", b"detail", "failure", b"failure", "id", b"id", "restart_at_ms", b"restart_at_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__restart_at_ms: _TypeAlias = _typing.Literal["restart_at_ms"]  # noqa: Y015
+    _WhichOneofArgType__restart_at_ms: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__restart_at_ms) -> _WhichOneofReturnType__restart_at_ms | None: ...
 
 Global___ActorStopped: _TypeAlias = ActorStopped  # noqa: Y015
 

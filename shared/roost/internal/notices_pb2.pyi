@@ -133,6 +133,7 @@ class NodeNotice(_message.Message):
     HEIR_ADDRESS_FIELD_NUMBER: _builtins.int
     DEADLINE_IN_MS_FIELD_NUMBER: _builtins.int
     IDLE_FIELD_NUMBER: _builtins.int
+    CUT_OFF_FROM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     state: _builtins.str
     """ALIVE, DRAINING or DEAD. A node that may not join is told that it is DEAD."""
@@ -145,6 +146,8 @@ class NodeNotice(_message.Message):
     """The rest is for DRAINING. When this time is up the raylet ends its workers, and leaves."""
     idle: _builtins.bool
     """The drain may be called off. After any other, a raylet that is declared dead does not rejoin."""
+    cut_off_from: _builtins.str
+    """For a node that is DEAD because it was cut off from a peer: that peer's address."""
     def __init__(
         self,
         *,
@@ -156,10 +159,11 @@ class NodeNotice(_message.Message):
         heir_address: _builtins.str = ...,
         deadline_in_ms: _builtins.int | None = ...,
         idle: _builtins.bool = ...,
+        cut_off_from: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "deadline_in_ms", b"deadline_in_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "address", b"address", "deadline_in_ms", b"deadline_in_ms", "detail", b"detail", "heir_address", b"heir_address", "heir_id", b"heir_id", "id", b"id", "idle", b"idle", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "address", b"address", "cut_off_from", b"cut_off_from", "deadline_in_ms", b"deadline_in_ms", "detail", b"detail", "heir_address", b"heir_address", "heir_id", b"heir_id", "id", b"id", "idle", b"idle", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_in_ms: _TypeAlias = _typing.Literal["deadline_in_ms"]  # noqa: Y015
     _WhichOneofArgType__deadline_in_ms: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms"]  # noqa: Y015

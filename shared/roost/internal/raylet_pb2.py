@@ -24,17 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1broost/internal/raylet.proto\x12\x0eroost.internal\"%\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\";\n\tBlobChunk\x12\x0c\n\x04\x62lob\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x32\x8a\x02\n\x06Raylet\x12:\n\x06\x41ttach\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12;\n\x07\x44\x65liver\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12\x42\n\x08ReadBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk0\x01\x12\x43\n\tWriteBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1broost/internal/raylet.proto\x12\x0eroost.internal\"\"\n\x0f\x43\x61llBackRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x12\n\x10\x43\x61llBackResponse\"%\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\";\n\tBlobChunk\x12\x0c\n\x04\x62lob\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x32\xd9\x02\n\x06Raylet\x12:\n\x06\x41ttach\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12;\n\x07\x44\x65liver\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12\x42\n\x08ReadBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk0\x01\x12\x43\n\tWriteBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk(\x01\x12M\n\x08\x43\x61llBack\x12\x1f.roost.internal.CallBackRequest\x1a .roost.internal.CallBackResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'roost.internal.raylet_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FRAME']._serialized_start=47
-  _globals['_FRAME']._serialized_end=84
-  _globals['_BLOBCHUNK']._serialized_start=86
-  _globals['_BLOBCHUNK']._serialized_end=145
-  _globals['_RAYLET']._serialized_start=148
-  _globals['_RAYLET']._serialized_end=414
+  _globals['_CALLBACKREQUEST']._serialized_start=47
+  _globals['_CALLBACKREQUEST']._serialized_end=81
+  _globals['_CALLBACKRESPONSE']._serialized_start=83
+  _globals['_CALLBACKRESPONSE']._serialized_end=101
+  _globals['_FRAME']._serialized_start=103
+  _globals['_FRAME']._serialized_end=140
+  _globals['_BLOBCHUNK']._serialized_start=142
+  _globals['_BLOBCHUNK']._serialized_end=201
+  _globals['_RAYLET']._serialized_start=204
+  _globals['_RAYLET']._serialized_end=549
 # @@protoc_insertion_point(module_scope)

@@ -56,6 +56,11 @@ class RayletStub:
                 request_serializer=roost_dot_internal_dot_raylet__pb2.BlobChunk.SerializeToString,
                 response_deserializer=roost_dot_internal_dot_raylet__pb2.BlobChunk.FromString,
                 _registered_method=True)
+        self.CallBack = channel.unary_unary(
+                '/roost.internal.Raylet/CallBack',
+                request_serializer=roost_dot_internal_dot_raylet__pb2.CallBackRequest.SerializeToString,
+                response_deserializer=roost_dot_internal_dot_raylet__pb2.CallBackResponse.FromString,
+                _registered_method=True)
 
 
 class RayletServicer:
@@ -92,6 +97,14 @@ class RayletServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CallBack(self, request, context):
+        """Succeeds if this raylet can reach the caller in turn. A raylet that was cut off from its peers
+        calls it until then, before it joins again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RayletServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -114,6 +127,11 @@ def add_RayletServicer_to_server(servicer, server):
                     servicer.WriteBlob,
                     request_deserializer=roost_dot_internal_dot_raylet__pb2.BlobChunk.FromString,
                     response_serializer=roost_dot_internal_dot_raylet__pb2.BlobChunk.SerializeToString,
+            ),
+            'CallBack': grpc.unary_unary_rpc_method_handler(
+                    servicer.CallBack,
+                    request_deserializer=roost_dot_internal_dot_raylet__pb2.CallBackRequest.FromString,
+                    response_serializer=roost_dot_internal_dot_raylet__pb2.CallBackResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -226,6 +244,33 @@ class Raylet:
             '/roost.internal.Raylet/WriteBlob',
             roost_dot_internal_dot_raylet__pb2.BlobChunk.SerializeToString,
             roost_dot_internal_dot_raylet__pb2.BlobChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CallBack(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.internal.Raylet/CallBack',
+            roost_dot_internal_dot_raylet__pb2.CallBackRequest.SerializeToString,
+            roost_dot_internal_dot_raylet__pb2.CallBackResponse.FromString,
             options,
             channel_credentials,
             insecure,

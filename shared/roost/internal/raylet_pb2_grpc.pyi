@@ -45,6 +45,10 @@ class RayletStub:
     """Streams a large value that this node stores."""
     WriteBlob: _grpc.StreamUnaryMultiCallable[_raylet_pb2.BlobChunk, _raylet_pb2.BlobChunk]
     """Stores a large value for a driver that cannot reach the node's folder."""
+    CallBack: _grpc.UnaryUnaryMultiCallable[_raylet_pb2.CallBackRequest, _raylet_pb2.CallBackResponse]
+    """Succeeds if this raylet can reach the caller in turn. A raylet that was cut off from its peers
+    calls it until then, before it joins again.
+    """
 
 @_typing.type_check_only
 class RayletAsyncStub(RayletStub):
@@ -63,6 +67,10 @@ class RayletAsyncStub(RayletStub):
     """Streams a large value that this node stores."""
     WriteBlob: _aio.StreamUnaryMultiCallable[_raylet_pb2.BlobChunk, _raylet_pb2.BlobChunk]  # type: ignore[assignment]
     """Stores a large value for a driver that cannot reach the node's folder."""
+    CallBack: _aio.UnaryUnaryMultiCallable[_raylet_pb2.CallBackRequest, _raylet_pb2.CallBackResponse]  # type: ignore[assignment]
+    """Succeeds if this raylet can reach the caller in turn. A raylet that was cut off from its peers
+    calls it until then, before it joins again.
+    """
 
 class RayletServicer(metaclass=_abc_1.ABCMeta):
     """Frames carry a stream of bytes, which holds the batches of messages in roost.sdk.protocol.
@@ -102,5 +110,15 @@ class RayletServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_raylet_pb2.BlobChunk, _abc.Awaitable[_raylet_pb2.BlobChunk]]:
         """Stores a large value for a driver that cannot reach the node's folder."""
+
+    @_abc_1.abstractmethod
+    def CallBack(
+        self,
+        request: _raylet_pb2.CallBackRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_raylet_pb2.CallBackResponse, _abc.Awaitable[_raylet_pb2.CallBackResponse]]:
+        """Succeeds if this raylet can reach the caller in turn. A raylet that was cut off from its peers
+        calls it until then, before it joins again.
+        """
 
 def add_RayletServicer_to_server(servicer: RayletServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from roost.internal import events_pb2 as _events_pb2
 from roost.internal import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -99,6 +100,8 @@ class NodeReport(_message.Message):
     PINNED_FIELD_NUMBER: _builtins.int
     PREEMPTED_WITHIN_MS_FIELD_NUMBER: _builtins.int
     OBSTACLE_FIELD_NUMBER: _builtins.int
+    TASK_WAITS_FIELD_NUMBER: _builtins.int
+    UNREACHABLE_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Rises with each report, so that a late one is dropped."""
     applied_sequence: _builtins.int
@@ -135,6 +138,16 @@ class NodeReport(_message.Message):
     def drivers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The jobs whose drivers are attached, from before StartJob is called. One left out has ended."""
 
+    @_builtins.property
+    def task_waits(self) -> Global___TaskWaits:
+        """As home: the tasks that wait for something other than a lease. A long list is sent only after
+        each new survey, so a report without one leaves the last in force.
+        """
+
+    @_builtins.property
+    def unreachable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the nodes that have acknowledged none of its messages for some seconds."""
+
     def __init__(
         self,
         *,
@@ -150,16 +163,95 @@ class NodeReport(_message.Message):
         pinned: _builtins.bool = ...,
         preempted_within_ms: _builtins.int | None = ...,
         obstacle: _builtins.str = ...,
+        task_waits: Global___TaskWaits | None = ...,
+        unreachable: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "info", b"info", "preempted_within_ms", b"preempted_within_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "info", b"info", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "held_leases", b"held_leases", "holds_objects", b"holds_objects", "hosted", b"hosted", "info", b"info", "leaving", b"leaving", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "held_leases", b"held_leases", "holds_objects", b"holds_objects", "hosted", b"hosted", "info", b"info", "leaving", b"leaving", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__preempted_within_ms: _TypeAlias = _typing.Literal["preempted_within_ms"]  # noqa: Y015
     _WhichOneofArgType__preempted_within_ms: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__preempted_within_ms) -> _WhichOneofReturnType__preempted_within_ms | None: ...
 
 Global___NodeReport: _TypeAlias = NodeReport  # noqa: Y015
+
+@_typing.final
+class TaskWaits(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaskWait]: ...
+    def __init__(
+        self,
+        *,
+        entries: _abc.Iterable[Global___TaskWait] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TaskWaits: _TypeAlias = TaskWaits  # noqa: Y015
+
+@_typing.final
+class TaskWait(_message.Message):
+    """What raylets know of why a task waits. The GCS completes it, in `core/why/task_waits.py`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    WAITED_MS_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    DEMAND_ID_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """In a report, an entry stands for `count` tasks or calls of one function, and describes the
+    oldest. `id` is their actor's or backlog's, or else their job's.
+    """
+    name: _builtins.str
+    count: _builtins.int
+    job_id: _builtins.str
+    waited_ms: _builtins.int
+    input: _builtins.str
+    """If it lacks an argument: which, in words. The rest is then about the work that has to run first."""
+    demand_id: _builtins.str
+    """The demand whose reason applies, and for a backlog how many of its tasks are ahead of this one."""
+    place: _builtins.int
+    lease_id: _builtins.int
+    """The lease that it runs under or is queued on, if that lease's process is blocked."""
+    @_builtins.property
+    def reason(self) -> _events_pb2.LoggedReason:
+        """The reason as far as a raylet can tell. It applies unless the GCS finds a better one."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        count: _builtins.int = ...,
+        job_id: _builtins.str = ...,
+        waited_ms: _builtins.int = ...,
+        input: _builtins.str = ...,
+        demand_id: _builtins.str = ...,
+        place: _builtins.int = ...,
+        lease_id: _builtins.int = ...,
+        reason: _events_pb2.LoggedReason | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "demand_id", b"demand_id", "id", b"id", "input", b"input", "job_id", b"job_id", "lease_id", b"lease_id", "name", b"name", "place", b"place", "reason", b"reason", "waited_ms", b"waited_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TaskWait: _TypeAlias = TaskWait  # noqa: Y015
 
 @_typing.final
 class UnparsedNodeReport(_message.Message):
@@ -200,6 +292,7 @@ class HostedLease(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     AWAITED_FIELD_NUMBER: _builtins.int
     TASK_NAME_FIELD_NUMBER: _builtins.int
+    CRASHED_EARLY_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     phase: Global___LeasePhase.ValueType
     exit_code: _builtins.int
@@ -212,6 +305,8 @@ class HostedLease(_message.Message):
     """The kind of error that an exited actor's callers get. The GCS only passes it on."""
     task_name: _builtins.str
     """The function that runs under it now. Tasks of one class may have many."""
+    crashed_early: _builtins.bool
+    """An actor crashed before it had answered any call, either soon after its start or while busy."""
     @_builtins.property
     def awaited(self) -> _types_pb2.Awaited:
         """Set once a task or an actor has been blocked for a while."""
@@ -227,10 +322,11 @@ class HostedLease(_message.Message):
         failure: _builtins.str = ...,
         awaited: _types_pb2.Awaited | None = ...,
         task_name: _builtins.str = ...,
+        crashed_early: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "detail", b"detail", "exit_code", b"exit_code", "failure", b"failure", "final", b"final", "id", b"id", "phase", b"phase", "task_name", b"task_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "crashed_early", b"crashed_early", "detail", b"detail", "exit_code", b"exit_code", "failure", b"failure", "final", b"final", "id", b"id", "phase", b"phase", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -246,6 +342,7 @@ class Backlog(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DEPTH_FIELD_NUMBER: _builtins.int
     OLDEST_SUBMITTED_US_FIELD_NUMBER: _builtins.int
+    FUNCTIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made by the raylet, and unique in the cluster."""
     wanted: _builtins.int
@@ -260,6 +357,10 @@ class Backlog(_message.Message):
     """When the oldest task that has not begun was submitted, by its home's clock."""
     @_builtins.property
     def task_class(self) -> _types_pb2.TaskClass: ...
+    @_builtins.property
+    def functions(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.FunctionCount]:
+        """The queued tasks by function, in their order. Empty if they are all of the function `name`."""
+
     def __init__(
         self,
         *,
@@ -269,10 +370,11 @@ class Backlog(_message.Message):
         name: _builtins.str = ...,
         depth: _builtins.int = ...,
         oldest_submitted_us: _builtins.int | None = ...,
+        functions: _abc.Iterable[_types_pb2.FunctionCount] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_oldest_submitted_us", b"_oldest_submitted_us", "oldest_submitted_us", b"oldest_submitted_us", "task_class", b"task_class"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_oldest_submitted_us", b"_oldest_submitted_us", "depth", b"depth", "id", b"id", "name", b"name", "oldest_submitted_us", b"oldest_submitted_us", "task_class", b"task_class", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_oldest_submitted_us", b"_oldest_submitted_us", "depth", b"depth", "functions", b"functions", "id", b"id", "name", b"name", "oldest_submitted_us", b"oldest_submitted_us", "task_class", b"task_class", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__oldest_submitted_us: _TypeAlias = _typing.Literal["oldest_submitted_us"]  # noqa: Y015
     _WhichOneofArgType__oldest_submitted_us: _TypeAlias = _typing.Literal["_oldest_submitted_us", b"_oldest_submitted_us"]  # noqa: Y015

@@ -444,6 +444,8 @@ class ActorRecord(_message.Message):
     NODE_ID_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    EARLY_CRASHES_FIELD_NUMBER: _builtins.int
+    RESTART_AT_MS_FIELD_NUMBER: _builtins.int
     awaits_inputs: _builtins.bool
     state: _builtins.str
     incarnation: _builtins.int
@@ -451,6 +453,8 @@ class ActorRecord(_message.Message):
     node_id: _builtins.str
     detail: _builtins.str
     failure: _builtins.str
+    early_crashes: _builtins.int
+    restart_at_ms: _builtins.int
     @_builtins.property
     def demand(self) -> Global___DemandRecord: ...
     @_builtins.property
@@ -467,12 +471,16 @@ class ActorRecord(_message.Message):
         node_id: _builtins.str = ...,
         detail: _builtins.str = ...,
         failure: _builtins.str = ...,
+        early_crashes: _builtins.int = ...,
+        restart_at_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "demand", b"demand", "restart_at_ms", b"restart_at_ms", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_inputs", b"awaits_inputs", "demand", b"demand", "detail", b"detail", "failure", b"failure", "incarnation", b"incarnation", "node_id", b"node_id", "restarts", b"restarts", "spec", b"spec", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "awaits_inputs", b"awaits_inputs", "demand", b"demand", "detail", b"detail", "early_crashes", b"early_crashes", "failure", b"failure", "incarnation", b"incarnation", "node_id", b"node_id", "restart_at_ms", b"restart_at_ms", "restarts", b"restarts", "spec", b"spec", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__restart_at_ms: _TypeAlias = _typing.Literal["restart_at_ms"]  # noqa: Y015
+    _WhichOneofArgType__restart_at_ms: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__restart_at_ms) -> _WhichOneofReturnType__restart_at_ms | None: ...
 
 Global___ActorRecord: _TypeAlias = ActorRecord  # noqa: Y015
 
@@ -556,11 +564,14 @@ class BacklogRecord(_message.Message):
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
     WANTED_FIELD_NUMBER: _builtins.int
     DEPTH_FIELD_NUMBER: _builtins.int
+    FUNCTIONS_FIELD_NUMBER: _builtins.int
     environment: _builtins.str
     wanted: _builtins.int
     depth: _builtins.int
     @_builtins.property
     def demand(self) -> Global___DemandRecord: ...
+    @_builtins.property
+    def functions(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.FunctionCount]: ...
     def __init__(
         self,
         *,
@@ -568,10 +579,11 @@ class BacklogRecord(_message.Message):
         environment: _builtins.str = ...,
         wanted: _builtins.int = ...,
         depth: _builtins.int = ...,
+        functions: _abc.Iterable[_types_pb2.FunctionCount] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "depth", b"depth", "environment", b"environment", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "depth", b"depth", "environment", b"environment", "functions", b"functions", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

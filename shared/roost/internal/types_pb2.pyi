@@ -238,8 +238,14 @@ class Awaited(_message.Message):
     DEMAND_IDS_FIELD_NUMBER: _builtins.int
     LEASE_IDS_FIELD_NUMBER: _builtins.int
     UNTIMED_FIELD_NUMBER: _builtins.int
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
     untimed: _builtins.bool
     """It does nothing more until all of them have finished: there is no timeout and no other thread."""
+    task_name: _builtins.str
+    """The function or method that waits. Set only if `untimed` is."""
+    paused: _builtins.bool
+    """It is a generator that waits for its items to be read, by the process under `lease_ids`."""
     @_builtins.property
     def demand_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Backlogs in which such a task is queued, groups, and actors whether placed or not."""
@@ -254,14 +260,41 @@ class Awaited(_message.Message):
         demand_ids: _abc.Iterable[_builtins.str] | None = ...,
         lease_ids: _abc.Iterable[_builtins.int] | None = ...,
         untimed: _builtins.bool = ...,
+        task_name: _builtins.str = ...,
+        paused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_ids", b"demand_ids", "lease_ids", b"lease_ids", "untimed", b"untimed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_ids", b"demand_ids", "lease_ids", b"lease_ids", "paused", b"paused", "task_name", b"task_name", "untimed", b"untimed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Awaited: _TypeAlias = Awaited  # noqa: Y015
+
+@_typing.final
+class FunctionCount(_message.Message):
+    """So many tasks of one function, next to each other in a backlog's queue."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Empty for all the functions that a long list leaves out."""
+    count: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FunctionCount: _TypeAlias = FunctionCount  # noqa: Y015
 
 @_typing.final
 class NodeInfo(_message.Message):

@@ -69,6 +69,8 @@ class AwaitRoom(Message):
 
     task: ObjectId
     index: int
+    # The worker can run nothing else until it has the answer.
+    blocks_worker: bool = False
 
 
 class TraceObjects(Message):
