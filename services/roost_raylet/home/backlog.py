@@ -134,6 +134,8 @@ class Backlog:
 
     def add(self, pending: Pending) -> None:
         pending.line = self
+        if not self.wanted:
+            self.name = pending.task.name
         self.wanted += 1
         self.queue.add(pending)
         self._dispatch()

@@ -122,9 +122,12 @@ class Drivers:
                 raise Refused("UNAVAILABLE", trouble)
 
     def _detach(self, job_id: str) -> None:
+        unfinished = {each.id: each.wanted for each in self._home.backlogs if each.job.id == job_id}
+        call = Call(end_job=EndJob(id=job_id), unfinished_tasks=unfinished)
+
         async def end_job() -> None:
             with contextlib.suppress(Refused):
-                await self._home.leader.call(Call(end_job=EndJob(id=job_id)))
+                await self._home.leader.call(call)
             self._ending.discard(job_id)
             self._reporter.urgent()
 

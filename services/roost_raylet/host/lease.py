@@ -41,6 +41,7 @@ class Hosted:
         self.revoked: str | None = None
         # Why this node ended it, at a drain's deadline.
         self.evicted = ""
+        self._ended_in_log = False
         self._on_freed = on_freed
 
     @property
@@ -65,13 +66,13 @@ class Hosted:
             self.evicted = detail
             self.stop()
 
-    def revoke(self, detail: str) -> None:
-        if self.revoked is None:
-            self.revoked = detail or "its lease ended"
-            if self.exited:
-                self._on_freed(self.notice.id)
-            else:
-                self.stop()
+    def revoke(self, detail: str, ended_in_log: bool = False) -> None:
+        must_stop = self.revoked is None and not self.exited
+        self.revoked, self._ended_in_log = self.revoked or detail or "its lease ended", ended_in_log
+        if must_stop:
+            self.stop()
+        else:
+            self._free_if_over()
 
     def stop(self) -> None:
         """End its processes, and call `end` when they are gone."""
@@ -84,9 +85,13 @@ class Hosted:
             exit_code,
             detail,
         )
-        if self.revoked is not None:
-            self._on_freed(self.notice.id)
+        self._free_if_over()
         self.site.reporter.urgent()
+
+    def _free_if_over(self) -> None:
+        """A crash stays in the reports until the GCS has read it, so that it is recorded."""
+        if self.exited and self.revoked and (self._ended_in_log or not self.status.crashed):
+            self._on_freed(self.notice.id)
 
     def assignment(self) -> p.Assign:
         devices: dict[str, list[int | str]] = {}

@@ -47,7 +47,7 @@ class Host:
         lease = self._leases.get(notice.id)
         if notice.state not in _IN_FORCE:
             if lease:
-                lease.revoke(notice.detail)
+                lease.revoke(notice.detail, notice.state == notices.LEASE_STATE_ENDED)
             self._site.reporter.urgent()
         elif lease is None:
             lease = self._leases[notice.id] = _KINDS[notice.kind](self._site, notice, self._free)

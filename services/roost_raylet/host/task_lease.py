@@ -57,8 +57,9 @@ class TaskLease(WorkerLease):
         self._send(worker, home, task, worker.issue_ticket())
 
     def describe(self) -> reports.HostedLease:
-        first = next(iter(self.visits.values()), None)
-        self.status.task_name = first.task.name[:_MAX_NAME_CHARACTERS] if first else ""
+        if not self.exited:
+            first = next(iter(self.visits.values()), None)
+            self.status.task_name = first.task.name[:_MAX_NAME_CHARACTERS] if first else ""
         return self.status
 
     def why(self, task_id: ObjectId) -> Reason | None:
@@ -141,6 +142,8 @@ class TaskLease(WorkerLease):
         if worker and not worker.tasks_finished:
             # Or workers that cannot even start would be tried for ever.
             begun = begun or list(self.visits.values())[:1]
+        # The last report names the function that the worker died in, for the history.
+        self.status.task_name = begun[0].task.name[:_MAX_NAME_CHARACTERS] if begun else ""
         shortage = worker.shortage if worker else None
         if self.ending:
             self._lose(begun, self.ending)

@@ -1,7 +1,8 @@
 """Answers to calls and questions, read from state that is already in the log."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import chain
 from typing import TypeVar
 
 from roost.core import views
@@ -10,6 +11,7 @@ from roost.core.errors import InvalidInput, Refused
 from roost.core.names import has_part
 from roost.core.nodes import Node
 from roost.core.state import State, Table
+from roost.core.submitted import credit_to_whole_jobs, whole_job
 from roost.core.why.explain import Reason, explain
 from roost.core.why.phrases import listed
 from roost.internal.calls_pb2 import Answer, Call, Name, Names
@@ -40,6 +42,8 @@ class Reader:
                 actor = _get(state.actors, call.wait_actor.id, Actor)
                 newer = actor.incarnation > call.wait_actor.after_incarnation
                 over = actor.state is ActorState.DEAD or (actor.state is ActorState.ALIVE and newer)
+                if call.wait_actor.HasField("or_restarts"):
+                    over |= actor.restarts >= call.wait_actor.or_restarts
                 return self._actor(actor.id) if over else None
             case "find_actor":
                 answer = self._actor(self._named(Actor, call.find_actor))
@@ -98,7 +102,13 @@ class Reader:
         return self._why([d for d in demands if d.id in ids or d.job_id in ids])
 
     def find_job(self, query: str) -> Job:
-        return _one(self.state.jobs, query, Job)
+        """A submitted job's driver stands for that job. A detached actor is no job by its name."""
+        state = self.state
+
+        def meant(job: Job) -> Job | None:
+            return None if job.name == query and state.actors.get(job.id) else whole_job(state, job)
+
+        return _one(state.jobs, query, Job, meant)
 
     def find_group(self, query: str) -> Group:
         return _one(self.state.groups, query, Group)
@@ -125,7 +135,9 @@ class Reader:
     def _why(self, demands: list[Demand]) -> list[Waiting]:
         """Nothing is planned for the sake of work that runs."""
         planned = self.state.preparing or any(d.unmet or isinstance(d, Floor) for d in demands)
-        return views.why(self.state, demands, self._reasons if planned else {}, self.now_ms)
+        waiting = views.why(self.state, demands, self._reasons if planned else {}, self.now_ms)
+        credit_to_whole_jobs(self.state, waiting)
+        return waiting
 
     def _actor(self, id: str) -> Answer:
         actor = _get(self.state.actors, id, Actor)
@@ -160,17 +172,28 @@ def _get(table: Table[D], id: str, kind: type[D]) -> D:
     return found
 
 
-def _one(table: Table[D], query: str, kind: type[D]) -> D:
-    """The one record that a user means. A live one goes before those that have ended."""
+def _one(
+    table: Table[D], query: str, kind: type[D], meant: Callable[[D], D | None] = lambda each: each
+) -> D:
+    """The one record that a user means. `meant` says what a record that matches stands for.
+
+    A whole name goes before the start of an id, and then a live record before an ended one.
+    """
     if not query:
         raise InvalidInput(f"name a {kind.kind} by its id")
     if exact := table.get(query):
-        return exact
-    found = _matching(table.live.values(), query) or _matching(table.past.values(), query)
-    if len(found) > 1:
-        ids = listed([each.id for each in found], last=" or ")
-        raise InvalidInput(f"{query!r} could be more than one {kind.kind}: {ids}")
-    return _get(table, found[0].id if found else query, kind)
+        return meant(exact) or exact
+    both = (table.live.values(), table.past.values())
+    named = ([each for each in records if each.name == query] for records in both)
+    started = ([each for each in records if each.id.startswith(query)] for records in both)
+    for matches in chain(named, started):
+        found = {each.id: each for each in map(meant, matches) if each}
+        if len(found) > 1:
+            ids = listed(list(found), last=" or ")
+            raise InvalidInput(f"{query!r} could be more than one {kind.kind}: {ids}")
+        if found:
+            return found.popitem()[1]
+    return _get(table, query, kind)
 
 
 def _named_by(demands: list[Demand], query: str) -> set[str]:

@@ -136,7 +136,7 @@ class InstanceState(StrEnum):
 @dataclass(slots=True)
 class Instance:
     id: str
-    # As it was at the launch; the spec may have changed since.
+    # As it was at the launch, but for its price, which follows the spec.
     node_type: NodeType
     replica_id: str
     launched_ms: int

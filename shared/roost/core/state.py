@@ -126,7 +126,10 @@ class BusyHold:
 @dataclass
 class State:
     sequence: int = 0
+    # Every time in the state is on the cluster's steady clock, which nobody can set.
     time_ms: int = 0
+    # What turns such a time into a date, as of the last batch.
+    clock_offset_ms: int = 0
     spec: ClusterSpec = NO_FILE
     autoscaler_up: bool = True
 
@@ -179,6 +182,11 @@ class State:
     impossible: dict[Ask | GroupAsk | str, tuple[Code, Wording] | None] = field(
         default_factory=dict, compare=False
     )
+
+    @property
+    def date_ms(self) -> int:
+        """The last batch's time as users see it."""
+        return self.time_ms + self.clock_offset_ms
 
     @property
     def moment(self) -> Moment:

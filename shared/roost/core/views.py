@@ -12,6 +12,7 @@ from roost.core.quantities import to_number, to_numbers
 from roost.core.reasons import Outlook
 from roost.core.spec import MICROS, NodeType
 from roost.core.state import State, Table
+from roost.core.submitted import merge_drivers
 from roost.core.why.explain import Reason, explain, outside_the_queues
 from roost.internal.events_pb2 import LoggedReason
 from roost.v1 import status_pb2 as v1
@@ -29,7 +30,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
         cluster_name=spec.name,
         provider=spec.provider,
         sequence=state.sequence,
-        time_ms=now_ms,
+        time_ms=now_ms + state.clock_offset_ms,
         nodes=[node(each, now_ms, _obstacle(state, each)) for each in _recent(state.nodes)],
         node_types=[_node_type(state, each) for each in spec.node_types],
         instances=[_instance(each, now_ms) for each in _recent(state.instances)],
@@ -44,6 +45,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
     # The dead come last, and have none.
     for live, its_view in zip(state.nodes.live.values(), shown.nodes, strict=False):
         add_holders(state, live, its_view)
+    merge_drivers(state, shown)
     return shown
 
 

@@ -33,12 +33,18 @@ class Batch(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     TIME_MS_FIELD_NUMBER: _builtins.int
     EVENTS_FIELD_NUMBER: _builtins.int
+    CLOCK_OFFSET_MS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     sequence: _builtins.int
     epoch: _builtins.int
     time_ms: _builtins.int
+    """The date: the leader's wall clock, or the previous batch's date if that is later."""
+    clock_offset_ms: _builtins.int
+    """The date less the cluster's steady clock. Every time inside an event is on the steady clock."""
     @_builtins.property
-    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]: ...
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
+        """Empty in a batch that only dates a change of leader, or a jump of the wall clock."""
+
     def __init__(
         self,
         *,
@@ -47,10 +53,11 @@ class Batch(_message.Message):
         epoch: _builtins.int = ...,
         time_ms: _builtins.int = ...,
         events: _abc.Iterable[Global___Event] | None = ...,
+        clock_offset_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "events", b"events", "format", b"format", "sequence", b"sequence", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock_offset_ms", b"clock_offset_ms", "epoch", b"epoch", "events", b"events", "format", b"format", "sequence", b"sequence", "time_ms", b"time_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -477,11 +484,16 @@ class BacklogEnded(_message.Message):
     HOME_ID_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     GROUP_REMOVED_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     home_id: _builtins.str
     refusal: _builtins.str
     """Set when the GCS ended it against its home's wish."""
     group_removed: _builtins.bool
+    name: _builtins.str
+    """Set for one that has tasks and is refused at its first report, since no other event names it."""
+    job_id: _builtins.str
     def __init__(
         self,
         *,
@@ -489,10 +501,12 @@ class BacklogEnded(_message.Message):
         home_id: _builtins.str = ...,
         refusal: _builtins.str = ...,
         group_removed: _builtins.bool = ...,
+        name: _builtins.str = ...,
+        job_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_removed", b"group_removed", "home_id", b"home_id", "id", b"id", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_removed", b"group_removed", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "name", b"name", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -831,17 +845,27 @@ class LeaseChanged(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    TASK_NAME_FIELD_NUMBER: _builtins.int
+    CRASH_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     detail: _builtins.str
+    task_name: _builtins.str
+    """The function that ran under a task lease when it was lost, if that is known."""
+    @_builtins.property
+    def crash(self) -> Global___ActorStopped:
+        """For a revoked lease whose actor had crashed first. It replaces the cause that was recorded."""
+
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         detail: _builtins.str = ...,
+        task_name: _builtins.str = ...,
+        crash: Global___ActorStopped | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["crash", b"crash"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crash", b"crash", "detail", b"detail", "id", b"id", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -212,6 +212,7 @@ class TaskWait(_message.Message):
     PLACE_FIELD_NUMBER: _builtins.int
     LEASE_ID_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    CONSTRUCTOR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """In a report, an entry stands for `count` tasks or calls of one function, and describes the
     oldest. `id` is their actor's or backlog's, or else their job's.
@@ -227,6 +228,8 @@ class TaskWait(_message.Message):
     place: _builtins.int
     lease_id: _builtins.int
     """The lease that it runs under or is queued on, if that lease's process is blocked."""
+    constructor: _builtins.bool
+    """It is an actor's constructor, and `id` is that actor's."""
     @_builtins.property
     def reason(self) -> _events_pb2.LoggedReason:
         """The reason as far as a raylet can tell. It applies unless the GCS finds a better one."""
@@ -244,10 +247,11 @@ class TaskWait(_message.Message):
         place: _builtins.int = ...,
         lease_id: _builtins.int = ...,
         reason: _events_pb2.LoggedReason | None = ...,
+        constructor: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "demand_id", b"demand_id", "id", b"id", "input", b"input", "job_id", b"job_id", "lease_id", b"lease_id", "name", b"name", "place", b"place", "reason", b"reason", "waited_ms", b"waited_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["constructor", b"constructor", "count", b"count", "demand_id", b"demand_id", "id", b"id", "input", b"input", "job_id", b"job_id", "lease_id", b"lease_id", "name", b"name", "place", b"place", "reason", b"reason", "waited_ms", b"waited_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -293,6 +297,7 @@ class HostedLease(_message.Message):
     AWAITED_FIELD_NUMBER: _builtins.int
     TASK_NAME_FIELD_NUMBER: _builtins.int
     CRASHED_EARLY_FIELD_NUMBER: _builtins.int
+    CRASHED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     phase: Global___LeasePhase.ValueType
     exit_code: _builtins.int
@@ -307,6 +312,8 @@ class HostedLease(_message.Message):
     """The function that runs under it now. Tasks of one class may have many."""
     crashed_early: _builtins.bool
     """An actor crashed before it had answered any call, either soon after its start or while busy."""
+    crashed: _builtins.bool
+    """An actor failed by itself. The entry then stays until the lease has ENDED, even if it was revoked."""
     @_builtins.property
     def awaited(self) -> _types_pb2.Awaited:
         """Set once a task or an actor has been blocked for a while."""
@@ -323,10 +330,11 @@ class HostedLease(_message.Message):
         awaited: _types_pb2.Awaited | None = ...,
         task_name: _builtins.str = ...,
         crashed_early: _builtins.bool = ...,
+        crashed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "crashed_early", b"crashed_early", "detail", b"detail", "exit_code", b"exit_code", "failure", b"failure", "final", b"final", "id", b"id", "phase", b"phase", "task_name", b"task_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "crashed", b"crashed", "crashed_early", b"crashed_early", "detail", b"detail", "exit_code", b"exit_code", "failure", b"failure", "final", b"final", "id", b"id", "phase", b"phase", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -516,6 +524,7 @@ class Observation(_message.Message):
     STOP_FAILED_FIELD_NUMBER: _builtins.int
     DELAYED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
+    SHUT_DOWN_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     failed: _builtins.str
     """The provider refused the launch, or the instance exited."""
@@ -526,6 +535,8 @@ class Observation(_message.Message):
     """What holds up its start."""
     evicted: _builtins.str
     """Why the provider has ended it, unasked. Another of its type might go the same way."""
+    shut_down: _builtins.bool
+    """The whole cluster is being shut down, and the provider is about to end it."""
     def __init__(
         self,
         *,
@@ -535,12 +546,13 @@ class Observation(_message.Message):
         stop_failed: _builtins.str = ...,
         delayed: _builtins.str = ...,
         evicted: _builtins.str = ...,
+        shut_down: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "evicted", b"evicted", "failed", b"failed", "gone", b"gone", "kind", b"kind", "stop_failed", b"stop_failed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "evicted", b"evicted", "failed", b"failed", "gone", b"gone", "kind", b"kind", "shut_down", b"shut_down", "stop_failed", b"stop_failed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "evicted", b"evicted", "failed", b"failed", "gone", b"gone", "instance_id", b"instance_id", "kind", b"kind", "stop_failed", b"stop_failed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "evicted", b"evicted", "failed", b"failed", "gone", b"gone", "instance_id", b"instance_id", "kind", b"kind", "shut_down", b"shut_down", "stop_failed", b"stop_failed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failed", "gone", "stop_failed", "delayed", "evicted"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failed", "gone", "stop_failed", "delayed", "evicted", "shut_down"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

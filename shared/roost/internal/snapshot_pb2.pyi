@@ -52,6 +52,7 @@ class Snapshot(_message.Message):
     GATHERING_FIELD_NUMBER: _builtins.int
     DEFERRED_GROUPS_FIELD_NUMBER: _builtins.int
     BUSY_HOLD_FIELD_NUMBER: _builtins.int
+    CLOCK_OFFSET_MS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     sequence: _builtins.int
     time_ms: _builtins.int
@@ -60,6 +61,8 @@ class Snapshot(_message.Message):
     last_lease: _builtins.int
     launches: _builtins.int
     launch_sequence: _builtins.int
+    clock_offset_ms: _builtins.int
+    """As in Batch. The times inside the records are on the steady clock."""
     @_builtins.property
     def spec(self) -> _types_pb2.ClusterSpec: ...
     @_builtins.property
@@ -115,10 +118,11 @@ class Snapshot(_message.Message):
         gathering: _abc.Iterable[Global___GatheringRecord] | None = ...,
         deferred_groups: _abc.Iterable[_builtins.str] | None = ...,
         busy_hold: Global___BusyHoldRecord | None = ...,
+        clock_offset_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["busy_hold", b"busy_hold", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "deferred_groups", b"deferred_groups", "floors", b"floors", "format", b"format", "gathering", b"gathering", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "nodes", b"nodes", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "clock_offset_ms", b"clock_offset_ms", "deferred_groups", b"deferred_groups", "floors", b"floors", "format", b"format", "gathering", b"gathering", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "nodes", b"nodes", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -798,11 +802,14 @@ class SnapshotInfo(_message.Message):
     TIME_MS_FIELD_NUMBER: _builtins.int
     STORED_BYTES_FIELD_NUMBER: _builtins.int
     LOG_BYTES_FIELD_NUMBER: _builtins.int
+    CLOCK_OFFSET_MS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     time_ms: _builtins.int
     stored_bytes: _builtins.int
     log_bytes: _builtins.int
     """All that had ever been appended to the log by then."""
+    clock_offset_ms: _builtins.int
+    """As in Batch."""
     def __init__(
         self,
         *,
@@ -810,10 +817,11 @@ class SnapshotInfo(_message.Message):
         time_ms: _builtins.int = ...,
         stored_bytes: _builtins.int = ...,
         log_bytes: _builtins.int = ...,
+        clock_offset_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["log_bytes", b"log_bytes", "sequence", b"sequence", "stored_bytes", b"stored_bytes", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock_offset_ms", b"clock_offset_ms", "log_bytes", b"log_bytes", "sequence", b"sequence", "stored_bytes", b"stored_bytes", "time_ms", b"time_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

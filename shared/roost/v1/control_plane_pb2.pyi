@@ -149,7 +149,7 @@ class SubmitJobRequest(_message.Message):
     priority: _builtins.int
     """Higher goes first."""
     working_dir: _builtins.str
-    """Where the command runs, if the node has that folder."""
+    """Where the command runs. The job fails on a node that lacks it. Left empty, it is the raylet's."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. No shell reads them."""

@@ -495,7 +495,7 @@ Global___Instance: _TypeAlias = Instance  # noqa: Y015
 
 @_typing.final
 class Job(_message.Message):
-    """A submitted command, or a driver."""
+    """A submitted command with the drivers that it starts, or a driver that was started by hand."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ from roost.core.state import State
 from roost.internal import calls_pb2 as calls
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call
-from roost.internal.events_pb2 import ActorAdopted, Event, FloorSet, Subject
+from roost.internal.events_pb2 import ActorAdopted, BacklogChanged, Event, FloorSet, Subject
 
 # These are logged, so they are kept small.
 MAX_SPEC_BYTES = 2**20
@@ -43,6 +43,7 @@ def on_call(turn: Turn, call: Call) -> None:
     """Raises `Refused` or `InvalidInput`, and has then changed nothing."""
     if call.ByteSize() > MAX_SPEC_BYTES:
         raise InvalidInput(f"the request is {call.ByteSize():,} bytes; at most {MAX_SPEC_BYTES:,}")
+    _note_unfinished_tasks(turn, call.unfinished_tasks)
     match call.WhichOneof("kind"):
         case "start_job":
             _start_job(turn, call.start_job)
@@ -82,6 +83,15 @@ def check_ask(state: State, id: str, wanted: types.TaskClass | types.ActorSpec) 
             title = group.title if group else f"group {ask.bundle.group_id}"
             raise Refused("FAILED_PRECONDITION", f"{title} was removed")
         check_fits_group(ask.place, group.bundles, ask.bundle.position)
+
+
+def _note_unfinished_tasks(turn: Turn, counts: Mapping[str, int]) -> None:
+    """Log which backlogs still have tasks, so that the history can tell done from cut short."""
+    for id in sorted(counts):
+        backlog = turn.state.backlogs.get(id)
+        if backlog and bool(backlog.wanted) != bool(counts[id]):
+            now = BacklogChanged(id=id, wanted=counts[id], name=backlog.name, depth=backlog.depth)
+            turn.emit(Event(backlog_changed=now))
 
 
 def _start_job(turn: Turn, spec: types.JobSpec) -> None:

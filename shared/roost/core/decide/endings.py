@@ -35,11 +35,19 @@ def end_lease(
     exit_code: int | None = None,
     final: bool = False,
     failure: str = "",
+    crashed: bool = False,
 ) -> None:
     """Its processes are gone. Unless the GCS asked for that, its actor or job has ended too."""
     state = turn.state
     revoked = lease.state is LeaseState.REVOKED
-    turn.emit(Event(lease_ended=LeaseChanged(id=lease.id, detail="" if revoked else detail)))
+    ended = LeaseChanged(id=lease.id)
+    if not revoked:
+        ended.detail, ended.task_name = detail, state.pulse.of(lease).task_name
+    actor = state.actors.get(lease.demand_id) if revoked and crashed else None
+    # With another detail, the actor's record is about a later ending.
+    if actor and actor.detail == lease.detail:
+        ended.crash.id, ended.crash.detail, ended.crash.failure = actor.id, detail, failure
+    turn.emit(Event(lease_ended=ended))
     demand = None if revoked else state.leasing(lease.demand_id)
     if isinstance(demand, Actor):
         end_actor(turn, demand, detail, may_restart=not final, failure=failure)

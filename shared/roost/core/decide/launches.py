@@ -56,6 +56,9 @@ def _back_off(turn: Turn, instance: Instance, error: str, wasted_ms: int) -> Non
 
 def _observe(turn: Turn, instance: Instance, observation: Observation) -> None:
     kind, error = observation.WhichOneof("kind"), observation.failed[:MAX_ERROR_CHARS]
+    if kind == "shut_down":
+        stop_instance(turn, instance, "the cluster was shut down")
+        return
     if kind == "stop_failed":
         error = observation.stop_failed[:MAX_ERROR_CHARS]
         if instance.state is InstanceState.STOPPING and not instance.stop_error:

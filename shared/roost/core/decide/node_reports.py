@@ -171,6 +171,8 @@ def _add_backlog(turn: Turn, node: Node, reported: reports.Backlog) -> None:
             ended = events.BacklogEnded(
                 id=reported.id, home_id=node.id, refusal=str(error), group_removed=removed
             )
+            if reported.wanted:
+                ended.name, ended.job_id = reported.name, reported.task_class.job_id
             turn.emit(Event(backlog_ended=ended))
         return
     changed = _changed(reported)
@@ -204,7 +206,7 @@ def _follow_hosted(turn: Turn, node: Node, report: NodeReport, changed: set[int]
 def _follow_lease(turn: Turn, lease: Lease, entry: HostedLease) -> None:
     if entry.phase == reports.LEASE_PHASE_EXITED:
         detail = entry.detail[-MAX_DETAIL_CHARS:]
-        end_lease(turn, lease, detail, entry.exit_code, entry.final, entry.failure)
+        end_lease(turn, lease, detail, entry.exit_code, entry.final, entry.failure, entry.crashed)
         return
     if lease.state is LeaseState.REVOKED:
         return

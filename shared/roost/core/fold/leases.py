@@ -177,6 +177,9 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
     use_changed(state, node)
     _capacity_appeared(state, lease)
     _detach(state, lease, LeaseState.ENDED, event.detail or lease.detail)
+    if event.HasField("crash"):
+        actor = state.actors[event.crash.id]
+        actor.detail, actor.failure = event.crash.detail, event.crash.failure
 
 
 def _detach(state: State, lease: Lease, to: LeaseState, detail: str) -> None:

@@ -1,6 +1,7 @@
 """Events about the spec, nodes and instances."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from roost.core.errors import InvariantError
 from roost.core.fold.table import applies
@@ -30,6 +31,11 @@ def spec_applied(state: State, event: types.ClusterSpec) -> None:
         for name, back_off in state.back_offs.items()
         if name in new.types and new.types[name].same_machine(old.types[name])
     }
+    # An instance of a type that has changed is still the old machine, at the old price.
+    for instance in state.instances.live.values():
+        node_type = new.types.get(instance.node_type.name)
+        if node_type and node_type.same_machine(instance.node_type):
+            instance.node_type = replace(instance.node_type, price_micros=node_type.price_micros)
     state.impossible.clear()
 
 

@@ -34,7 +34,17 @@ def open_batch(state: State, sequence: int, time_ms: int) -> None:
         table.prune()
 
 
+def open_stored_batch(state: State, batch: Batch) -> None:
+    open_batch(state, batch.sequence, batch.time_ms - batch.clock_offset_ms)
+    date_batch(state, batch.time_ms)
+
+
+def date_batch(state: State, date_ms: int) -> None:
+    """Give the open batch its date. No decision depends on it."""
+    state.clock_offset_ms = date_ms - state.time_ms
+
+
 def apply_batch(state: State, batch: Batch) -> None:
-    open_batch(state, batch.sequence, batch.time_ms)
+    open_stored_batch(state, batch)
     for event in batch.events:
         apply(state, event)

@@ -71,7 +71,8 @@ def _begin(state: State, asks: Asks) -> Snapshot:
     snapshot = Snapshot(
         format=SNAPSHOT_FORMAT,
         sequence=state.sequence,
-        time_ms=state.time_ms,
+        time_ms=state.date_ms,
+        clock_offset_ms=state.clock_offset_ms,
         spec=state.spec.to_proto(),
         autoscaler_up=state.autoscaler_up,
         last_ordinal=state.last_ordinal,

@@ -51,7 +51,8 @@ M = TypeVar("M", bound=Message)
 def restore(snapshot: Snapshot) -> State:
     state = State(
         sequence=snapshot.sequence,
-        time_ms=snapshot.time_ms,
+        time_ms=snapshot.time_ms - snapshot.clock_offset_ms,
+        clock_offset_ms=snapshot.clock_offset_ms,
         spec=ClusterSpec.from_proto(snapshot.spec),
         autoscaler_up=snapshot.autoscaler_up,
         last_ordinal=snapshot.last_ordinal,

@@ -69,7 +69,8 @@ class AwaitRoom(Message):
 
     task: ObjectId
     index: int
-    # The worker can run nothing else until it has the answer.
+    # For its host, to say what the worker waits for. If it blocks, nothing else runs there.
+    task_name: str = ""
     blocks_worker: bool = False
 
 
