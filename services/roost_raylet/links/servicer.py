@@ -1,24 +1,30 @@
 """The two doors to a raylet: its gRPC service, and its unix socket for this machine's drivers."""
 
 import asyncio
+import contextlib
+import os
 import socket
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 import grpc
 import structlog
 
 from roost.bus.server import Context
+from roost.bus.service import first_to_end
 from roost.internal import raylet_pb2
-from roost.internal.raylet_pb2 import BlobChunk, Frame
+from roost.internal.raylet_pb2 import BlobChunk, CallBackRequest, CallBackResponse, Frame
 from roost.sdk.blob_files import NO_ROOM
 from roost_raylet.links.client_links import SocketLink, StreamLink
 from roost_raylet.links.peers import RECEIVER_HEADER, SENDER_HEADER
+from roost_raylet.machine import folder
 from roost_raylet.node import Node
 
 RAYLET = raylet_pb2.DESCRIPTOR.services_by_name["Raylet"].full_name
 _JOIN_PATIENCE_S = 10.0
 _ACCEPT_AGAIN_S = 0.1
+_CHECK_FOLDER_S = 1.0
 
 log = structlog.get_logger()
 
@@ -34,6 +40,13 @@ class Servicer:
         (self._open.set if node else self._open.clear)()
 
     async def accept_drivers(self, listener: socket.socket) -> NoReturn:
+        """Serve the unix socket, and make it again if a sweep removes it."""
+        while True:
+            await first_to_end(self._accept(listener), _until_swept(Path(listener.getsockname())))
+            with contextlib.suppress(OSError):
+                folder.listen_again(listener)
+
+    async def _accept(self, listener: socket.socket) -> NoReturn:
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(listener)
@@ -91,6 +104,11 @@ class Servicer:
             await context.abort(code, error.strerror or str(error))
         return BlobChunk()
 
+    async def CallBack(self, request: CallBackRequest, context: Context) -> CallBackResponse:
+        if request.address:
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this raylet does not call back")
+        return CallBackResponse()
+
     async def _joined(self, context: Context) -> Node:
         """Others can hear that this node has joined before it does."""
         try:
@@ -100,3 +118,12 @@ class Servicer:
         except TimeoutError:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this raylet has not joined a cluster")
         return self._node
+
+
+async def _until_swept(path: Path) -> None:
+    """Return once the socket's file is gone. Meanwhile keep the rest of its folder in place."""
+    while True:
+        await asyncio.sleep(_CHECK_FOLDER_S)
+        folder.restore(path.parent)
+        if not os.path.exists(path):
+            return

@@ -1,6 +1,12 @@
-"""A raylet's private folder, which holds its unix socket and the two tiers of its store."""
+"""A raylet's private folder, which holds its unix socket and the two tiers of its store.
+
+Systems sweep their temporary folders. systemd-tmpfiles passes over a folder that is locked, so
+each of these is. Other sweeps, such as logind's of /dev/shm, cannot be kept out, so whatever they
+remove is made again.
+"""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -10,6 +16,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import structlog
+
 from roost.bus.errors import ClusterError
 from roost.sdk.blob_files import DISK, MEMORY, SPILL_VARIABLE, remove_folder
 from roost.sdk.transport import SocketTransport
@@ -18,6 +26,72 @@ from roost.sdk.wire import SOCKET_NAME, is_private, raylet_folder
 SHARED_MEMORY = Path("/dev/shm")
 # Machines may share a spill folder without sharing its locks.
 _TIER_PREFIX = f"roost-objects-{zlib.crc32(socket.gethostname().encode()):08x}-"
+
+log = structlog.get_logger()
+
+
+class _Layout:
+    """Makes the folder's parts, remembers where they are, and holds the locks on them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        # By tier: the folder that it links to, or None if it is a plain folder.
+        self._targets: dict[str, Path | None] = {}
+        self._locks: dict[str, int] = {}
+        self._lock("", folder)
+
+    def add_tier(self, tier: str, parent: Path | None) -> None:
+        """Make a tier as a link to a new folder in `parent`, or with None as a plain folder."""
+        if parent is None:
+            (self._folder / tier).mkdir()
+            self._targets[tier] = None
+            return
+        # It gets the name that `_remove_abandoned` looks for only once it is locked.
+        new = Path(tempfile.mkdtemp(prefix=f".{_TIER_PREFIX}", dir=parent.absolute()))
+        self._lock(tier, new)
+        target = new.with_name(new.name.removeprefix("."))
+        self._link(tier, target)
+        new.rename(target)
+
+    def restore(self) -> None:
+        if not is_private(self._folder):
+            self._folder.mkdir(mode=0o700, parents=True)
+            self._lock("", self._folder)
+        for tier, target in list(self._targets.items()):
+            if os.path.isdir(os.path.join(self._folder, tier)):
+                continue
+            # A tier that cannot be made must not keep the other from it.
+            with contextlib.suppress(OSError):
+                if target and is_private(target):
+                    self._link(tier, target)
+                    continue
+                if target and tier == DISK:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                self.add_tier(tier, target and target.parent)
+                log.warning("made a removed folder again; any objects in it are lost", tier=tier)
+
+    def remove(self) -> None:
+        remove_folder(self._folder)
+        for target in filter(None, self._targets.values()):
+            shutil.rmtree(target, ignore_errors=True)
+        while self._locks:
+            os.close(self._locks.popitem()[1])
+
+    def _link(self, tier: str, target: Path) -> None:
+        (self._folder / tier).unlink(missing_ok=True)
+        (self._folder / tier).symlink_to(target)
+        self._targets[tier] = target
+
+    def _lock(self, name: str, folder: Path) -> None:
+        descriptor = os.open(folder, os.O_RDONLY)
+        if name in self._locks:
+            os.close(self._locks[name])
+        self._locks[name] = descriptor
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
+_in_use: dict[Path, _Layout] = {}
 
 
 @contextlib.contextmanager
@@ -33,30 +107,59 @@ def private_folder(
         try:
             listener = None
             if _claim(folder, address):
-                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-                listener.bind(str(folder / SOCKET_NAME))
-                listener.listen()
-                listener.setblocking(False)
+                listener = stack.enter_context(_listen(folder / SOCKET_NAME))
             else:
                 folder = Path(tempfile.mkdtemp(prefix="roost-"))
-            stack.callback(remove_folder, folder)
+            layout = _in_use[folder] = _Layout(folder)
+            stack.callback(lambda: _in_use.pop(folder).remove())
             if spill_dir is None:
-                (folder / DISK).mkdir()
+                layout.add_tier(DISK, None)
         except OSError as error:
             raise ClusterError(f"cannot use {folder}: {error.strerror}. Set TMPDIR.") from None
         # With no shared memory, every blob goes to disk.
         with contextlib.suppress(OSError):
-            stack.callback(os.close, _link_tier(folder / MEMORY, SHARED_MEMORY))
+            _remove_abandoned(SHARED_MEMORY)
+            layout.add_tier(MEMORY, SHARED_MEMORY)
         if spill_dir is not None:
             try:
                 spill_dir.mkdir(parents=True, exist_ok=True)
-                stack.callback(os.close, _link_tier(folder / DISK, spill_dir))
+                _remove_abandoned(spill_dir)
+                layout.add_tier(DISK, spill_dir)
             except OSError as error:
                 raise ClusterError(
                     f"cannot spill objects to {spill_dir}: {error.strerror}. "
                     f"Change --spill-dir or {SPILL_VARIABLE}."
                 ) from None
         yield folder, listener
+
+
+def restore(folder: Path) -> None:
+    """Make again what has been removed of a folder from `private_folder`, but for its socket.
+
+    If that fails, the next use of the folder fails too, and names the cause.
+    """
+    if layout := _in_use.get(folder):
+        with contextlib.suppress(OSError):
+            layout.restore()
+
+
+def listen_again(listener: socket.socket) -> None:
+    """Give a listener a new file, in place of one that has been removed. Raises OSError."""
+    path = Path(listener.getsockname())
+    if not is_private(path.parent):
+        raise PermissionError(errno.EACCES, f"{path.parent} is no longer this user's alone")
+    with _listen(path) as new:
+        os.dup2(new.fileno(), listener.fileno(), inheritable=False)
+
+
+def _listen(path: Path) -> socket.socket:
+    with contextlib.ExitStack() as on_error:
+        listener = on_error.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(str(path))
+        listener.listen()
+        listener.setblocking(False)
+        on_error.pop_all()
+    return listener
 
 
 def _claim(folder: Path, address: str) -> bool:
@@ -73,22 +176,8 @@ def _claim(folder: Path, address: str) -> bool:
     return True
 
 
-def _link_tier(link: Path, parent: Path) -> int:
-    """Make a folder in `parent`, and return the descriptor whose lock shows that it is in use."""
-    _sweep(parent)
-    # It gets the name that a sweep looks for only once it is locked.
-    new = Path(tempfile.mkdtemp(prefix=f".{_TIER_PREFIX}", dir=parent.absolute()))
-    descriptor = os.open(new, os.O_RDONLY)
-    with contextlib.suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-    tier = new.with_name(new.name.removeprefix("."))
-    link.symlink_to(tier)
-    new.rename(tier)
-    return descriptor
-
-
-def _sweep(parent: Path) -> None:
-    """Remove what is left when a raylet and its fork server are killed together."""
+def _remove_abandoned(parent: Path) -> None:
+    """Remove the tiers that are left when a raylet and its fork server are killed together."""
     for tier in filter(is_private, parent.glob(f"{_TIER_PREFIX}*")):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(os.close, descriptor := os.open(tier, os.O_RDONLY))

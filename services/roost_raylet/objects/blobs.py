@@ -25,6 +25,7 @@ from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.machine.folder import restore
 from roost_raylet.objects.store import Store
 
 A = TypeVar("A")
@@ -109,7 +110,10 @@ class Blobs:
         """The value as this node's processes can read it, if they can."""
         if not value.blob:
             return value
-        return replace(value, node=self._peers.me) if value.blob in self._stored else None
+        if value.blob not in self._stored:
+            return None
+        restore(self.folder)
+        return replace(value, node=self._peers.me)
 
     async def fetch(self, value: Value) -> Value:
         """The value once it is at hand, or else a failure."""

@@ -15,6 +15,7 @@ from msgspec.structs import astuple, replace
 from roost.sdk import blob_files
 from roost.sdk.blob_files import DISK, MEMORY
 from roost.sdk.protocol import Failure, ObjectId, Value, failed
+from roost_raylet.machine.folder import restore
 
 # A value below this size is no larger than its own bookkeeping, and is not counted.
 COUNTED_FROM_BYTES = 1024
@@ -36,6 +37,7 @@ class Store:
 
     def reserve(self, blob: ObjectId, size_bytes: int) -> bool:
         """Whether the blob may be written to memory. If so, it counts until it is removed."""
+        restore(self.folder)
         if blob not in self._in_memory and self._has_room(size_bytes):
             self._in_memory[blob] = size_bytes
             self._used_bytes += size_bytes
@@ -65,6 +67,7 @@ class Store:
         if self._used_bytes + size_bytes <= self._cap_bytes:
             self._used_bytes += size_bytes
             return value
+        restore(self.folder)
         blob_files.check_disk(self.folder, size_bytes)
         name = f"small-{next(self._numbers)}"
         spilled = replace(Spilled(*astuple(value)), data=name.encode())

@@ -1,4 +1,6 @@
+import fcntl
 import os
+import shutil
 import stat
 import tempfile
 from pathlib import Path
@@ -7,7 +9,7 @@ import pytest
 
 from roost.sdk.transport import SocketTransport
 from roost.sdk.wire import raylet_folder
-from roost_raylet.machine.folder import private_folder
+from roost_raylet.machine.folder import private_folder, restore
 
 ADDRESS = f"test-{os.getpid()}:1"
 
@@ -49,3 +51,38 @@ def test_a_folder_that_others_can_enter_is_used_by_neither_side():
         assert not reachable()
         with private_folder(ADDRESS) as (other, listener):
             assert (listener, other != folder) == (None, True)
+
+
+def is_locked(folder):
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def test_what_a_sweep_removes_is_made_and_locked_again():
+    spill_dir = Path(tempfile.tempdir, "spill")
+    with private_folder(ADDRESS, spill_dir) as (folder, _):
+        assert is_locked(folder)
+        (folder / "disk" / "blob").touch()
+        shutil.rmtree(folder)
+        restore(folder)
+        assert (folder / "disk" / "blob").exists()
+        shutil.rmtree(spill_dir)
+        restore(folder)
+        assert (folder / "disk").resolve().parent == spill_dir
+        assert is_locked(folder) and is_locked(folder / "disk")
+    assert not list(spill_dir.iterdir())
+
+
+def test_a_folder_that_took_the_place_of_a_swept_one_is_not_used():
+    with private_folder(ADDRESS) as (folder, _):
+        shutil.rmtree(folder)
+        folder.mkdir()
+        folder.chmod(0o777)
+        restore(folder)
+        assert not list(folder.iterdir())
