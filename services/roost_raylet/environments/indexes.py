@@ -34,8 +34,9 @@ def with_options_lifted(packages: Packages, variables: Mapping[str, str]) -> Pac
     """Those among its requirements join its other options, which still have the last word."""
     lifted = [line for line in packages.requirements if _OPTION_LINE.match(line)]
     rest = tuple(line for line in packages.requirements if not _OPTION_LINE.match(line))
-    words = [expand(word, variables) for line in lifted for word in shlex.split(line)]
-    return replace(packages, requirements=rest, options=(*words, *packages.options))
+    words = [*(word for line in lifted for word in shlex.split(line)), *packages.options]
+    options = tuple(expand(word, variables) for word in words)
+    return replace(packages, requirements=rest, options=options)
 
 
 def uv_settings(

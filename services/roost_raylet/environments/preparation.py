@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from msgspec import msgpack
@@ -19,10 +19,12 @@ from roost_raylet.environments.builds import Build, without_secrets
 from roost_raylet.environments.cache import Part, Parts
 from roost_raylet.home.client import Home
 from roost_raylet.links.peers import Peers
+from roost_raylet.machine.folder import restore
 from roost_raylet.machine.limits import environment_cache_bytes
 from roost_raylet.processes.forks import Forks
 
-WORKING_DIR_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
+# Holds the place of the working_dir until that is unpacked. No variable can have this character.
+_WORKING_DIR = "\0"
 _MAX_JOBS_KEPT = 1000
 _MAX_FINGERPRINTS_KEPT = 1000
 _MAX_NAMES_CHARACTERS = 100
@@ -42,6 +44,10 @@ class Prepared(NamedTuple):
 
     launch: p.Launch
     parts: list[Part]
+
+    def complete(self, variables: Iterable[tuple[str, str]]) -> dict[str, str]:
+        """Variables from `variables_of`, with the folder of the working_dir filled in."""
+        return _with_working_dir(variables, self.launch.cwd)
 
 
 class Environments:
@@ -71,6 +77,7 @@ class Environments:
         self, job: p.Job, environment: p.Environment | None, on_step: OnStep
     ) -> Prepared:
         """Raises SetupFailed. If it is cancelled, any build that only it waited for is stopped."""
+        restore(self.forks.folder)
         setup = _Setup(self, job, environment or p.Environment(), on_step)
         timeout_s = setup.environment.setup_timeout_s
         with contextlib.ExitStack() as on_error:
@@ -179,9 +186,9 @@ class _Setup:
         given = self.environment.packages or p.Packages()
         words = [*given.requirements, *given.constraints, *given.options]
         packages = replace(given, requirements=(*given.requirements, *wheels))
-        variables = variables_of(self.environment)
+        variables = _with_working_dir(variables_of(self.environment).items(), cwd)
         if self.environment.working_dir:
-            variables[WORKING_DIR_VARIABLE] = cwd
+            variables[p.WORKING_DIR_VARIABLE] = cwd
         # What else could change the outcome. Environments that differ in the rest share a build.
         relevant = {
             name: text
@@ -235,13 +242,22 @@ class _Setup:
 
 
 def variables_of(environment: p.Environment) -> dict[str, str]:
-    """As in Ray, a value may refer to those before it, and to the node's own variables."""
+    """As in Ray, a value may refer to those before it, and to the node's own variables.
+
+    One that names the working_dir is not complete until it has passed `Prepared.complete`.
+    """
     variables: dict[str, str] = {}
 
     def value_of(found: re.Match[str]) -> str:
         name = found[1] or found[2]
+        if name == p.WORKING_DIR_VARIABLE and environment.working_dir:
+            return variables.get(name, _WORKING_DIR)
         return variables.get(name, os.environ.get(name, found[0]))
 
     for name, text in environment.env_vars.items():
         variables[name] = _UNSET_VARIABLE.sub("", _VARIABLE.sub(value_of, text))
     return variables
+
+
+def _with_working_dir(variables: Iterable[tuple[str, str]], folder: str) -> dict[str, str]:
+    return {name: text.replace(_WORKING_DIR, folder) for name, text in variables}

@@ -11,7 +11,12 @@ from msgspec.structs import replace
 
 from roost.core.spelling import closest
 from roost.sdk import requirements, runtime, script_neighbours
-from roost.sdk.protocol.environments import DEFAULT_SETUP_TIMEOUT_S, Archive, Environment
+from roost.sdk.protocol.environments import (
+    DEFAULT_SETUP_TIMEOUT_S,
+    WORKING_DIR_VARIABLE,
+    Archive,
+    Environment,
+)
 from roost.sdk.refs import ObjectRef
 
 _TOOLS = ("pip", "uv")
@@ -147,6 +152,7 @@ def environment_of(
         # It may start on another machine when its driver is no longer there to be asked.
         changes["neighbours"] = script_neighbours.upload(runtime.session())
     merged = replace(base, **changes)
+    _warn_of_no_effect(given, merged)
     return None if merged == Environment() else merged
 
 
@@ -164,6 +170,26 @@ def describe(environment: Environment | None) -> RuntimeEnv:
     if environment.setup_timeout_s != DEFAULT_SETUP_TIMEOUT_S:
         shown["config"] = {"setup_timeout_seconds": environment.setup_timeout_s}
     return _unchecked({key: value for key, value in shown.items() if value})
+
+
+def _warn_of_no_effect(given: RuntimeEnv, merged: Environment) -> None:
+    if not merged.working_dir and WORKING_DIR_VARIABLE not in merged.env_vars:
+        for name, text in given.env_vars().items():
+            if re.search(rf"\$\{{?{WORKING_DIR_VARIABLE}\b", text):
+                warnings.warn(
+                    f"env_vars[{name!r}] refers to {WORKING_DIR_VARIABLE}, which is not set, "
+                    "as this runtime_env has no working_dir",
+                    stacklevel=2,
+                )
+    paths = [given.working_dir(), *given.py_modules()]
+    if given.get("excludes") and not any(
+        os.path.isdir(path) or path.startswith(_UPLOADED) for path in paths
+    ):
+        warnings.warn(
+            "excludes has no effect: it applies to the local folders in working_dir and "
+            "py_modules of the same runtime_env, and this one has none",
+            stacklevel=2,
+        )
 
 
 def _archive(path: str, key: str, given: RuntimeEnv, inherited: Environment) -> Archive:

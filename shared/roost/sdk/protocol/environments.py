@@ -4,6 +4,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 DEFAULT_SETUP_TIMEOUT_S = 600
+# In `env_vars` and in requirements, it stands for the node's copy of the `working_dir`.
+WORKING_DIR_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
 
 
 class Archive(Struct, array_like=True, gc=False, frozen=True):
