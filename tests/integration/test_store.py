@@ -1,9 +1,11 @@
 """Where values are kept: shared memory up to a cap, then disk, and what happens when that fills."""
 
 import asyncio
+import ctypes
 import gc
 import os
 import resource
+import shutil
 import signal
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import pytest
 
 import roost
 from roost import exceptions
+from roost.sdk.transport import SocketTransport
 from roost_raylet.machine.folder import SHARED_MEMORY
 from tests.integration.driving import call, cluster_of, driving, node_id, raylet_pid, stored_blobs
 from tests.integration.joining import join_node, joining, on, raylet_command
@@ -52,7 +55,7 @@ def test_arrays_are_read_in_place_from_memory_and_past_the_cap_from_disk(join, c
     arrays = roost.get(refs)
     assert [array.sum() for array in arrays] == [n * MB for n in range(5)]
     assert not any(array.flags.writeable for array in arrays)
-    assert numpy.shares_memory(arrays[0], roost.get(refs[0]))
+    assert file_behind(roost.get(refs[0])) == file_behind(arrays[0])
     files = list(map(file_behind, arrays))
     assert set(files) == {str(path.resolve()) for path in stored_blobs(cluster)}
     assert [file.startswith("/dev/shm/") for file in files] == [True] * 3 + [False] * 2
@@ -63,6 +66,29 @@ def test_arrays_are_read_in_place_from_memory_and_past_the_cap_from_disk(join, c
     assert [array.sum() for array in arrays] == [n * MB for n in range(5)]
     again = roost.put(bytes(3 * MB))
     assert (tiers(cluster), len(roost.get(again))) == (["memory"], 3 * MB)
+
+
+def test_a_write_to_one_view_shows_in_no_other_read(join):
+    def add_in_place(array):
+        ctypes.c_double.from_address(array.ctypes.data).value += 1
+        kept.append(array)
+        return array[0]
+
+    kept, ref = [], roost.put(numpy.zeros(100_000))
+    earlier = roost.get(ref)
+    assert add_in_place(roost.get(ref)) == 1
+    assert roost.get([call.remote(add_in_place, ref) for _ in range(3)]) == [1, 1, 1]
+    assert (earlier[0], roost.get(ref)[0]) == (0, 0)
+
+
+def test_values_are_stored_in_both_tiers_after_a_sweep(join, cluster):
+    (folder,) = (each.parent for each in cluster.temporary.glob("roost-*/socket"))
+    shutil.rmtree((folder / "memory").resolve())
+    shutil.rmtree(folder)
+    refs = [roost.put(bytes(2 * MB)) for _ in range(2)]
+    assert (tiers(cluster), roost.get(refs)) == (["disk", "memory"], [bytes(2 * MB)] * 2)
+    wait_until((folder / "socket").exists)
+    assert SocketTransport.find(cluster.address, cluster.temporary).close() is None
 
 
 def test_mapped_arrays_take_no_file_descriptors(join):

@@ -22,10 +22,11 @@ MEMORY, DISK = "memory", "disk"
 SPILL_VARIABLE = "ROOST_SPILL_DIR"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DISK_SHARE_LEFT, _DISK_LEFT_BYTES = 0.05, 2**29
-# Linux allows a process 65,530 mappings. Past this many, blobs are copied.
+# Linux allows a process 65,530 mappings. Past this many, a read shares one, or copies.
 _MAX_MAPPINGS = 30_000
 
-_mappings: weakref.WeakValueDictionary[ObjectId, Any] = weakref.WeakValueDictionary()
+_mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_latest: weakref.WeakValueDictionary[ObjectId, Any] = weakref.WeakValueDictionary()
 
 
 def path_of(folder: Path, tier: str, blob: ObjectId) -> Path:
@@ -77,12 +78,17 @@ def open_blob(folder: Path, blob: ObjectId) -> BufferedReader:
 
 
 def view(folder: Path, blob: ObjectId) -> memoryview:
-    """Read-only, with no copy. It stays valid after the blob has been removed."""
-    if (content := _mappings.get(blob)) is None:
+    """Map a blob, read-only and with no copy. The view stays valid after the blob is removed.
+
+    Each call maps it anew. C code may ignore the read-only flag, as `torch.from_numpy` does, and
+    what it writes must not show in any other read of the object.
+    """
+    has_room = len(_mappings) < _MAX_MAPPINGS
+    if has_room or (content := _latest.get(blob)) is None:
         with open_blob(folder, blob) as file:
-            if len(_mappings) >= _MAX_MAPPINGS or (content := _map(file)) is None:
+            if not has_room or (content := _map(file)) is None:
                 return memoryview(file.read())
-        _mappings[blob] = content
+        _mappings[id(content)] = _latest[blob] = content
     return memoryview(content).cast("B").toreadonly()
 
 
@@ -135,7 +141,7 @@ def _map(file: BufferedReader) -> Any:
     """Python's own mmap keeps a descriptor open for each mapping, and a process has few.
 
     The pages are private, so C code that ignores the read-only flag neither crashes nor changes
-    what other processes see.
+    what other mappings show.
     """
     import ctypes
 
