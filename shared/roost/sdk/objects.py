@@ -1,7 +1,10 @@
 """get, put, wait and cancel."""
 
+import contextlib
 import functools
+import itertools
 import math
+import operator
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 W = TypeVar("W", bound=ObjectRef[Any] | ObjectRefGenerator[Any])
 
+_ID = operator.attrgetter("_id")
+
 
 @overload
 def get(object_refs: ObjectRef[T], *, timeout: float | None = None) -> T: ...
@@ -33,7 +38,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     Raises the error of the first one that failed, or GetTimeoutError after `timeout` seconds.
     """
     if isinstance(object_refs, ObjectRef):
-        return get_all([object_refs], _checked_timeout(timeout))[0]
+        return get_all([object_refs], checked_timeout(timeout))[0]
     if isinstance(object_refs, ObjectRefGenerator):
         return object_refs
     if not isinstance(object_refs, list):
@@ -41,7 +46,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
             f"get takes an ObjectRef or a list of them, not {type(object_refs).__name__}"
         )
     _check_refs("get", object_refs)
-    return get_all(object_refs, _checked_timeout(timeout))
+    return get_all(object_refs, checked_timeout(timeout))
 
 
 def get_all(refs: list[ObjectRef[Any]], timeout_s: float | None, lend: bool = True) -> list[Any]:
@@ -96,24 +101,65 @@ def wait(
     """
     if not isinstance(ray_waitables, list):
         raise TypeError(f"wait takes a list of ObjectRefs, not {type(ray_waitables).__name__}")
-    refs = list(map(awaited_ref, ray_waitables))
-    _check_refs("wait", refs)
-    timeout_s = _checked_timeout(timeout)
+    timeout_s = checked_timeout(timeout)
     if not ray_waitables:
         return [], []
+    session, ids = _last_wait.recognise(ray_waitables, fetch_local) or (None, [])
+    is_watched = session is not None
+    if session is None:
+        session, ids = awaited_ids(ray_waitables)
+    if not isinstance(num_returns, Integral) or not 1 <= num_returns <= len(ids):
+        raise ValueError(f"num_returns is {num_returns!r}; it must be from 1 to {len(ids)}")
+    places = _first_ready(session, ids, num_returns, fetch_local) if is_watched else []
+    if len(places) < num_returns:
+        block(session, ids, Need(num_returns, fetch_local), timeout_s, lend=True)
+        places = _first_ready(session, ids, num_returns, fetch_local)
+    _last_wait.rest = _without(ids, places), fetch_local
+    return [ray_waitables[place] for place in places], _without(ray_waitables, places)
+
+
+def awaited_ids(waitables: list[Any]) -> tuple[Session, list[p.ObjectId]]:
+    """Check a list that is not empty, and return the id of what to wait for in each item."""
+    refs = list(map(awaited_ref, waitables))
+    _check_refs("wait", refs)
     session = _session_of(refs[0])
     ids = [session.id_of(ref) for ref in refs]
     if len(set(ids)) != len(ids):
         raise ValueError("wait takes a list in which no ObjectRef is repeated")
-    if not isinstance(num_returns, Integral) or not 1 <= num_returns <= len(ids):
-        raise ValueError(f"num_returns is {num_returns!r}; it must be from 1 to {len(ids)}")
-    block(session, ids, Need(num_returns, fetch_local), timeout_s, lend=True)
-    ready: list[W] = []
-    rest: list[W] = []
-    for waitable, object_id in zip(ray_waitables, ids, strict=True):
-        taken = len(ready) < num_returns and session.value_of(object_id, fetch_local) is not None
-        (ready if taken else rest).append(waitable)
-    return ready, rest
+    return session, ids
+
+
+class _LastWait(threading.local):
+    """What this thread's last `wait` left over, which a loop passes straight back.
+
+    That list has been checked and is being watched, so a loop does neither again for each result.
+    """
+
+    rest: tuple[Sequence[p.ObjectId], bool] = (), False
+
+    def recognise(
+        self, waitables: list[Any], fetch: bool
+    ) -> tuple[Session, list[p.ObjectId]] | None:
+        try:
+            ids, session = list(map(_ID, waitables)), waitables[0]._session
+        except AttributeError:
+            return None
+        return (session, ids) if (ids, fetch) == self.rest and session.ended is None else None
+
+
+_last_wait = _LastWait()
+
+
+def _first_ready(session: Session, ids: list[p.ObjectId], most: int, fetch: bool) -> list[int]:
+    places = (n for n, key in enumerate(ids) if session.value_of(key, fetch) is not None)
+    return list(itertools.islice(places, most))
+
+
+def _without(items: list[T], places: list[int]) -> list[T]:
+    rest: list[T] = []
+    for before, after in itertools.pairwise([-1, *places, len(items)]):
+        rest += items[before + 1 : after]
+    return rest
 
 
 def cancel(
@@ -144,11 +190,14 @@ def as_future(ref: ObjectRef[T]) -> "Future[T]":
     session = _session_of(ref)
 
     def resolve() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(get_all([ref], 0, lend=False)[0])
-            except Exception as error:
-                future.set_exception(_awaitable(error))
+        if not future.set_running_or_notify_cancel():
+            return
+        try:
+            value = get_all([ref], 0, lend=False)[0]
+        except BaseException as error:
+            future.set_exception(_awaitable(error))
+        else:
+            future.set_result(value)
 
     def forget(_: object) -> None:
         # It may have been cancelled, as by each `asyncio.wait_for` that runs out of time.
@@ -163,10 +212,15 @@ def as_future(ref: ObjectRef[T]) -> "Future[T]":
     return future
 
 
-def _awaitable(error: Exception) -> Exception:
+def _awaitable(error: BaseException) -> BaseException:
     """`await` would take a StopIteration for the end of the wait, and return its value."""
     if isinstance(error, RayTaskError) and isinstance(error, StopIteration):
         return RayTaskError(error.function_name, error.traceback_str, error.cause)
+    if isinstance(error, StopIteration) or not isinstance(error, Exception):
+        # Loading the value raised it, and it would end the wait or the waiter's event loop.
+        wrapped = RuntimeError(f"loading the value raised {type(error).__name__}")
+        wrapped.__cause__ = error
+        return wrapped
     # Its traceback shows only Roost's frames, which refer to the future that will refer to it.
     return error.with_traceback(None) if isinstance(error, RayError) else error
 
@@ -178,7 +232,9 @@ def _resolver() -> queue.SimpleQueue[Callable[[], None]]:
 
     def run() -> None:
         while True:
-            jobs.get()()
+            # A future's callback may raise anything, and the other futures still need this thread.
+            with contextlib.suppress(BaseException):
+                jobs.get()()
 
     threading.Thread(target=run, name="roost-futures", daemon=True).start()
     return jobs
@@ -195,7 +251,7 @@ def _check_refs(function: str, refs: list[Any]) -> None:
             raise TypeError(f"{function} takes ObjectRefs, but was given {type(ref).__name__}")
 
 
-def _checked_timeout(timeout: float | None) -> float | None:
+def checked_timeout(timeout: float | None) -> float | None:
     if timeout is None:
         return None
     if not isinstance(timeout, Real) or math.isnan(timeout) or timeout < 0:
