@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -37,6 +38,7 @@ class Pending:
     __slots__ = (
         "caller",
         "cancelled",
+        "crashes",
         "job",
         "line",
         "missing",
@@ -55,6 +57,8 @@ class Pending:
         self.submitted_us = now_us()
         self.missing = len(task.inputs)
         self.retries = task.retries
+        # How often in a row it has crashed, and the last cause.
+        self.crashes: tuple[int, str] | None = None
         self.line: Line | None = None
         # The host and the grant, while it is there.
         self.push: tuple[NodeRef, int] | None = None
@@ -109,6 +113,10 @@ class Tasks:
     @property
     def any_unfinished(self) -> bool:
         return bool(self._unfinished)
+
+    def unfinished(self) -> list[Pending]:
+        """Oldest first."""
+        return list(self._unfinished.values())
 
     def admit(self, pending: Pending) -> bool:
         """Create its results, and hold all that it refers to."""
@@ -172,7 +180,10 @@ class Tasks:
                 pending.stream = None
             if values and values[0].failure in _WORTH_TELLING:
                 self._tell_if_never_read(pending, task.id, values[0])
-            for result_id, value in zip(task.result_ids(), values, strict=True):
+            if len(values) < task.num_returns:
+                # A failure stands for all the results from there on.
+                values = [*values, *itertools.repeat(values[-1], task.num_returns - len(values))]
+            for result_id, value in zip(task.result_ids(), values, strict=False):
                 self._objects.fulfil(result_id, value)
             self._objects.release((task.code or task.actor, *task.refs))
 
