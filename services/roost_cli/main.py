@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import io
 import signal
 import sys
 from typing import Annotated
@@ -14,7 +13,8 @@ from roost import __version__
 from roost.bus.errors import ClusterError
 from roost.core.errors import InvalidInput
 from roost_cli.definitions import clusters, jobs, serve, services, state
-from roost_cli.output.messages import printable, report_error
+from roost_cli.output.messages import report_error
+from roost_cli.output.streams import guard_streams
 from roost_cli.signals import exit_status, raise_on_terminate
 
 _GC_THRESHOLD = 200_000
@@ -59,15 +59,14 @@ def main() -> None:
     # A command is mostly imports, which make no garbage: look for it seldom, and not at the exit.
     gc.set_threshold(_GC_THRESHOLD)
     atexit.register(gc.freeze)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    guard_streams()
     try:
         app(prog_name="roost")
     except (ClusterError, InvalidInput) as error:
         report_error(str(error))
         sys.exit(2 if isinstance(error, InvalidInput) else 1)
     except UnicodeEncodeError as error:
-        report_error(f"{printable(ascii(error.object))} is not {error.encoding} text")
+        report_error(f"{error.object!a} is not {error.encoding} text")
         sys.exit(2)
     except OSError as error:
         report_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))

@@ -13,6 +13,7 @@ from roost.core.quantities import ONE, to_units
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.source import Source
 from roost_cli.local import ledger, services
+from roost_cli.output.streams import unguarded
 
 
 def gcs(source: Source | None, rehearse: bool, **flags: object) -> None:
@@ -80,6 +81,8 @@ def _serve(role: str, arguments: list[str], of_this_home: bool = True) -> None:
     if recorded:
         ledger.record(home, role, os.getpid())
     sys.argv[1:] = arguments
+    # A service escapes what it logs, and then adds colours.
+    sys.stderr = unguarded(sys.stderr)
     try:
         runpy.run_module(services.module(role), run_name="__main__")
     finally:

@@ -8,7 +8,7 @@ from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, TOKEN, Home
 from roost.bus.sockets import checked_url
 from roost_cli.local import ledger, services
-from roost_cli.output.messages import print_json, printable, warn
+from roost_cli.output.messages import print_json, warn
 
 if TYPE_CHECKING:
     from roost.v1.control_plane_pb2 import GetStatusResponse as Status
@@ -24,7 +24,7 @@ def link(address: str | None, url: str | None, *, json: bool) -> None:
     if json:
         print_json(found)
     else:
-        print(printable(found["link"]))
+        print(found["link"])
 
 
 def access_of(home: Home) -> dict[str, str] | None:

@@ -12,6 +12,7 @@ from roost.bus.errors import ClusterError
 from roost.bus.home import HOME_VARIABLE, TLS_CA, TLS_CERT, TLS_KEY, Home
 from roost.config.kuberay.applications import ServeConfig
 from roost.config.reader import STDIN
+from roost.core.escapes import escaped
 from roost.core.why.phrases import listed
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.cluster_file import Found, Loaded
@@ -88,7 +89,7 @@ def _run_driver(
         cause = f"Serve did not take them within {_PATIENCE_S} s"
     else:
         if not done.returncode:
-            print(done.stderr, end="", file=sys.stderr)
+            print(escaped(done.stderr, keep="\n"), end="", file=sys.stderr)
             return json.loads(done.stdout.splitlines()[-1])
         cause = done.stderr.strip().rpartition("\n")[2]
     raise ClusterError(f"the applications were not deployed: {cause}. Try `roost apply` again.")

@@ -13,9 +13,10 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
+from roost.core.escapes import escaped
 from roost.core.quantities import BYTE_RESOURCES, CPU, GPU, MEMORY, ONE, format_amount
 from roost.core.spec import MAX_WORKERS
-from roost_cli.output.messages import printable
+from roost_cli.output.streams import unguarded
 
 BAR_WIDTH = 12
 MAX_ROWS = 20
@@ -34,11 +35,23 @@ _STYLES = {
 Cell = RenderableType
 
 
+class _EscapingConsole(Console):
+    """Escapes all text that it draws, so that a name which missed `text` still cannot act."""
+
+    def render(
+        self, renderable: RenderableType, options: ConsoleOptions | None = None
+    ) -> Iterator[Segment]:
+        for segment in super().render(renderable, options):
+            if segment.control or segment.text.isprintable():
+                yield segment
+            else:
+                yield Segment(escaped(segment.text, keep="\n"), segment.style)
+
+
 @cache
 def console(stderr: bool = False) -> Console:
-    return Console(
-        file=sys.stderr if stderr else sys.stdout, markup=False, emoji=False, highlight=False
-    )
+    stream = unguarded(sys.stderr if stderr else sys.stdout)
+    return _EscapingConsole(file=stream, markup=False, emoji=False, highlight=False)
 
 
 def show(*parts: RenderableType, stderr: bool = False, indent: int = 0) -> None:
@@ -85,7 +98,8 @@ def spinner(line: str) -> Iterator[Callable[[str], None]]:
 
 
 def text(content: str, style: str = "") -> Text:
-    return Text(printable(content), style, overflow="fold")
+    """Escaped before the layout, so that columns are measured as they will be shown."""
+    return Text(escaped(content), style, overflow="fold")
 
 
 def state(name: str, style_of: str = "") -> Text:
