@@ -61,7 +61,7 @@ def submit(
         shape=api.Shape(resources=to_numbers(shape.amounts)),
         name=name,
         priority=priority,
-        working_dir=os.getcwd(),
+        working_dir=_current_folder(),
         max_resources=to_numbers(max_resources.items()),
     )
     if detach:
@@ -108,6 +108,13 @@ def cancel(job_id: str, *, json: bool) -> None:
         show(text(f"Cancelled job {job.id}."))
     else:
         show(text(f"Job {job.id} had already ended: {job.state}."))
+
+
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise InvalidInput("the job would run in the current folder, which was deleted") from None
 
 
 def _wait_until_started(client: Client, job_id: str) -> None:

@@ -22,6 +22,10 @@ from roost.sdk.wire import Unpacker, pack, printable
 from roost.sdk.worker import run_worker
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
+_WAYS_TO_A_FOLDER = (
+    "No files are copied: put the folder on the node at the same path, by a mount or in its image, "
+    "or submit from a folder that the node has, as in `cd / && roost submit ...`"
+)
 # The loader, the C library or the interpreter reads these once, as a process starts.
 _READ_AT_START = re.compile(
     r"(DY)?LD_|MALLOC_|GLIBC_TUNABLES$|LANG$|LC_|PROTOCOL_BUFFERS_|PYTHON(?!(PATH|UNBUFFERED)$)"
@@ -115,9 +119,8 @@ def _enter(launch: p.Launch, variables: dict[str, str]) -> None:
     if "TZ" in variables:
         time.tzset()
     tempfile.tempdir = None
-    with contextlib.suppress(OSError):
-        os.chdir(launch.cwd)
-        os.environ["PWD"] = launch.cwd
+    if launch.cwd:
+        _change_folder(launch.cwd)
     if launch.folders:
         _prepend("PYTHONPATH", *launch.folders)
     own = [*launch.folders, *filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))]
@@ -133,6 +136,17 @@ def _enter(launch: p.Launch, variables: dict[str, str]) -> None:
         print(f"roost: the node's {_PICKLER} is used, not the environment's", file=sys.stderr)
     for module in replaced - _NEVER_REPLACED:
         _forget(module)
+
+
+def _change_folder(folder: str) -> None:
+    """Most work uses no relative path, so a folder that has gone draws a warning and no failure."""
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        problem = f"this worker cannot start in {folder!r}: {error.strerror}"
+        print(f"roost: {problem}. Relative paths start at its raylet's folder.", file=sys.stderr)
+    else:
+        os.environ["PWD"] = folder
 
 
 def _activate(venv: str) -> None:
@@ -181,17 +195,32 @@ def _execute(command: p.Command, transport: SocketTransport) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT):
         signal.signal(number, signal.SIG_DFL)
     variables = os.environ | command.variables
-    try:
-        if os.path.isdir(command.working_dir):
-            os.chdir(command.working_dir)
+    if folder := command.working_dir:
+        try:
+            os.chdir(folder)
             variables["PWD"] = os.getcwd()
+        except (OSError, ValueError) as error:
+            # In any other folder, the same words could name another program or other files.
+            place = f"{folder!r} on {socket.gethostname()}"
+            detail = f"its folder cannot be used: {place}: {_cause(error)}. {_WAYS_TO_A_FOLDER}"
+            _give_up(transport, detail, _NOT_EXECUTABLE)
+    try:
         os.execvpe(command.words[0], command.words, variables)
     except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else str(error)
-        detail = printable(f"cannot run {command.words[0]!r}: {cause}")
-        print(detail, file=sys.stderr, flush=True)
-        transport.send(pack([p.Exiting(detail)]))
-        os._exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
+        status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+        _give_up(transport, f"cannot run {command.words[0]!r}: {_cause(error)}", status)
+
+
+def _cause(error: OSError | ValueError) -> str | None:
+    return error.strerror if isinstance(error, OSError) else str(error)
+
+
+def _give_up(transport: SocketTransport, detail: str, exit_status: int) -> NoReturn:
+    """Put the cause in the job's output and in its record, and exit."""
+    detail = printable(detail)
+    print(detail, file=sys.stderr, flush=True)
+    transport.send(pack([p.Exiting(detail)]))
+    os._exit(exit_status)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ _CLAUSES = (
     r"no handle to it was left",
     r"its (?:driver left|job ended|tasks are done|home gave it up|process is gone|lease ended)",
     r"its (?:process|worker) could not start",
+    r"its folder cannot be used",
     r"its (?:runtime environment could not be set up|class and arguments are lost)",
     rf"its (?:command|worker \(pid \d+ on node \w+\)) {_EXIT}",
     r"a likely cause is lack of memory",
