@@ -1,8 +1,11 @@
 """apply: give the running cluster a new file."""
 
 import os
+from collections.abc import Iterator
 
 from roost.bus.home import ADDRESS, Home
+from roost.core.why.phrases import listed
+from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli.control import applications
 from roost_cli.control.client import Client
 from roost_cli.inputs import cluster_file
@@ -10,28 +13,53 @@ from roost_cli.inputs.source import Source
 from roost_cli.local import preflight, stored
 from roost_cli.output import status_page
 from roost_cli.output.display import note, show, text
+from roost_cli.output.drains import drain_lines, leaving_nodes
 from roost_cli.output.messages import print_json
 
 
 def apply(source: Source, *, json: bool) -> None:
     loaded = cluster_file.load_to_run(source)
     spec, client = loaded.cluster().spec, Client.find()
-    home = Home.current()
+    home, before = Home.current(), client.status()
     # Anywhere else, the provider's credentials and the head's network are out of reach.
     if stored.exists(home) and home.stored(ADDRESS) == client.address:
         host = client.address.rpartition(":")[0].strip("[]")
-        preflight.clear_to_apply(home, spec, host, status_page.workers(client.status()))
+        preflight.clear_to_apply(home, spec, host, status_page.workers(before))
     client.apply(spec.to_proto())
-    deployed = applications.deploy(loaded, source.file, client, os.environ)
     status = client.status()
-    if status.provider != spec.provider:
-        note(f"the nodes stay local processes: only `roost up` starts to use {spec.provider}")
+    for line in _side_effects(before, status, spec.provider):
+        note(line)
+    # Before the applications, since a failure to deploy them leaves the nodes draining.
     if json:
-        findings = [found.to_json() for found in loaded.findings]
-        extras = {"findings": findings, "serve": deployed and deployed._asdict()}
+        for line in drain_lines(before, status):
+            note(line)
+    else:
+        show(text(f"Applied {loaded.file}."), *map(text, drain_lines(before, status)))
+    draining = leaving_nodes(before, status)
+    if deployed := applications.deploy(loaded, source.file, client, os.environ):
+        status = client.status()
+    if json:
+        extras = {
+            "findings": [found.to_json() for found in loaded.findings],
+            "serve": deployed and deployed._asdict(),
+            "draining": [
+                {"id": node.id, "instance_id": node.instance_id, "detail": node.detail}
+                for node in draining
+            ],
+        }
         print_json(status_page.as_json(status, client.address) | extras)
     else:
-        show(text(f"Applied {loaded.file}."), status_page.headline(status, client.address))
-        show("", status_page.node_types_table(status))
+        show(status_page.headline(status, client.address), "", status_page.node_types_table(status))
         if deployed:
             show("", *map(text, deployed.lines()))
+
+
+def _side_effects(before: Status, after: Status, provider: str) -> Iterator[str]:
+    """What the user may not have expected of the file."""
+    if after.provider != provider:
+        yield f"the nodes stay local processes: only `roost up` starts to use {provider}"
+    if before.cluster_name and before.cluster_name != after.cluster_name:
+        yield f"the cluster was named {before.cluster_name}, and is now {after.cluster_name}"
+    priced = {each.name for each in before.node_types if each.HasField("price")}
+    if lost := [t.name for t in after.node_types if t.name in priced and not t.HasField("price")]:
+        yield f"there is no longer a price for {listed(lost)}: to keep one, give --prices again"

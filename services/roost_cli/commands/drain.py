@@ -3,13 +3,13 @@
 import time
 
 from roost.bus.as_json import to_json
-from roost.core.why.phrases import listed
-from roost.v1.control_plane_pb2 import DrainNodeRequest, GetStatusResponse
+from roost.v1.control_plane_pb2 import DrainNodeRequest
 from roost.v1.status_pb2 import Node
 from roost_cli.control import progress
 from roost_cli.control.client import Client
 from roost_cli.inputs import amounts
 from roost_cli.output.display import note, show, spinner, text
+from roost_cli.output.drains import why_it_stays
 from roost_cli.output.messages import print_json
 from roost_cli.signals import Terminated
 
@@ -45,27 +45,7 @@ def _wait_until_gone(client: Client, node: Node) -> Node:
             # Status lists only the last nodes to have died.
             gone = Node(id=node.id, type=node.type, state="DEAD", detail=node.detail)
             node = next((each for each in status.nodes if each.id == node.id), gone)
-            cause = _why_it_stays(status, node)
+            cause = why_it_stays(status, node)
             if cause and cause != told and time.monotonic() - started > _TELL_AFTER_S:
                 note(f"node {node.id} {(told := cause)}")
     return node
-
-
-def _why_it_stays(status: GetStatusResponse, node: Node) -> str:
-    if lasting := _lasting_work(status, node):
-        return f"waits for {lasting}"
-    return node.obstacle and f"cannot leave yet: {node.obstacle}"
-
-
-def _lasting_work(status: GetStatusResponse, node: Node) -> str:
-    """What keeps the node. Tasks end by themselves, so they come last."""
-    actors = (a for a in status.actors if a.node_id == node.id and a.state != "DEAD")
-    jobs = (j for j in status.jobs if j.node_id == node.id and j.state == "RUNNING")
-    groups = (g for g in status.groups if any(b.node_id == node.id for b in g.bundles))
-    lasting = listed(
-        [f"actor {actor.name or actor.class_name}" for actor in actors]
-        + [f"job {job.name or job.id}" for job in jobs]
-        + [f"group {group.name or group.id}" for group in groups]
-    )
-    in_use = node.state != "DEAD" and node.available != node.total
-    return lasting or "its running tasks" * in_use

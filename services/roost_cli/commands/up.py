@@ -16,6 +16,7 @@ from roost_cli.inputs.source import Source
 from roost_cli.local import lifecycle, preflight, services
 from roost_cli.output import status_page
 from roost_cli.output.display import note, show, spinner, text
+from roost_cli.output.drains import drain_lines
 from roost_cli.output.messages import print_json, warn
 
 if TYPE_CHECKING:
@@ -63,7 +64,10 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
         client = Client.of_home(home)
         if cluster.resumed:
             note("resuming the cluster from its stored log")
+            before = client.status()
             client.apply(spec.to_proto())
+            for line in drain_lines(before, client.status()):
+                note(line)
             _wait_for_lost_nodes(client)
         try:
             queued = owner_of(spec) is not None

@@ -15,6 +15,7 @@ from roost.bus.leadership import leader_address
 from roost.bus.service import pauses, run_service
 from roost.bus.streams import Bus
 from roost.core.errors import InvalidInput, Refused
+from roost.core.escapes import escaped
 from roost.core.providers import KUBERNETES_PROVIDER
 from roost.core.spec import ClusterSpec
 from roost_cli.inputs.source import Source
@@ -68,16 +69,21 @@ async def apply(source: Source) -> None:
     """Straight to the leading GCS, since a head that waits for its gang cannot relay it."""
     from roost_cli.control.client import Client
     from roost_cli.inputs import cluster_file
+    from roost_cli.output.drains import drain_lines
 
     loaded, token = cluster_file.load_to_run(source), Home.current().require(TOKEN)
     spec = loaded.cluster().spec
 
-    async def attempt(bus: Bus) -> None:
-        with contextlib.closing(Client(await leader_address(bus), token)) as client:
-            await asyncio.to_thread(client.apply, spec.to_proto())
+    def change(client: Client) -> list[str]:
+        before = client.status()
+        client.apply(spec.to_proto())
+        return list(drain_lines(before, client.status()))
 
-    await _patiently(attempt)
-    print("Applied the cluster file.")
+    async def attempt(bus: Bus) -> list[str]:
+        with contextlib.closing(Client(await leader_address(bus), token)) as client:
+            return await asyncio.to_thread(change, client)
+
+    print("Applied the cluster file.", *map(escaped, await _patiently(attempt)), sep="\n")
     if loaded.cluster().serve:
         await _patiently(lambda _: asyncio.to_thread(_deploy, loaded, source))
 
@@ -92,7 +98,7 @@ def _deploy(loaded: "Loaded", source: Source) -> None:
         except ClusterError as error:
             raise Unavailable(f"the applications need the head: {error}") from None
         if deployed := applications.deploy(loaded, source.file, client, os.environ):
-            print(*deployed.lines(), sep="\n")
+            print(*map(escaped, deployed.lines()), sep="\n")
 
 
 async def wait_for_redis() -> None:
@@ -120,7 +126,7 @@ async def _patiently(attempt: Callable[[Bus], Awaitable[T]]) -> T:
             if loop.time() >= deadline_s:
                 raise
             if str(error) != said:
-                print(f"waiting: {(said := str(error))}", flush=True)
+                print(f"waiting: {escaped(said := str(error))}", flush=True)
         await asyncio.sleep(next(retry))
 
 
