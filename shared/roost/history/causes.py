@@ -50,6 +50,7 @@ _CLAUSES = (
     r"cannot list instances|it exited|waiting work names it|max_workers was lowered",
     r"node type \S+ (?:was removed|is suspended|has changed)",
     r"the cluster (?:file allows it|no longer knows this node|does not expect instance [\w.-]+)",
+    r"the cluster was shut down",
 )
 _KNOWN = re.compile("|".join(_CLAUSES))
 

@@ -62,7 +62,7 @@ class Moments:
         starts = (each.sequence for each in record.starts() if each.time_ms <= time_ms)
         marks = (sequence for sequence, mark in self._marks.items() if mark.time_ms <= time_ms)
         stored, marked, last = max(starts, default=0), max(marks, default=-1), self._last
-        if last and last.time_ms <= time_ms and last.sequence >= max(stored, marked):
+        if last and last.date_ms <= time_ms and last.sequence >= max(stored, marked):
             return last
         if marked < stored:
             return record.start(time_ms)
@@ -84,7 +84,7 @@ class Moments:
     def _mark(self, state: State) -> None:
         packed = zlib.compress(capture(state).SerializeToString(), level=1)
         self._spacing = max(self._least_spacing, len(packed) // _MARK_BYTES_PER_EVENT)
-        self._marks[state.sequence] = _Mark(state.time_ms, packed)
+        self._marks[state.sequence] = _Mark(state.date_ms, packed)
         self.size_bytes += len(packed)
         while self.size_bytes > self._max_bytes:
             self.size_bytes -= len(self._marks.pop(next(iter(self._marks))).packed)

@@ -55,6 +55,11 @@ class Narrator:
         self.subjects = Subjects(state)
         self._batch = events.Batch()
 
+    @property
+    def _now_ms(self) -> int:
+        """The batch's time on the steady clock, which gives true durations."""
+        return self._batch.time_ms - self._batch.clock_offset_ms
+
     def tell(self, batch: events.Batch) -> Iterator[tuple[str, Told]]:
         self._batch = batch
         for event in batch.events:
@@ -94,7 +99,7 @@ class Narrator:
             yield Line(stranger, "was refused", event.detail, gist=event.detail)
 
     def _drain_started(self, event: events.DrainStarted) -> Iterator[Told]:
-        left = duration(event.deadline_ms - self._batch.time_ms)
+        left = duration(event.deadline_ms - self._now_ms)
         deadline = f", with {left} for its work" if event.HasField("deadline_ms") else ""
         yield Line(self.subjects[event.id], f"began to drain{deadline}", event.detail)
 
@@ -106,7 +111,7 @@ class Narrator:
 
     def _instance_launched(self, event: events.InstanceLaunched) -> Iterator[Told]:
         instance = self.subjects[event.id]
-        instance.waiting_since_ms = self._batch.time_ms
+        instance.waiting_since_ms = self._now_ms
         purpose = self._earmark(instance, event.earmarks) or "a minimum or a request for resources"
         words = f"of type {event.node_type} was launched for {purpose}"
         yield Line(instance, words, others=self._buyers(instance))
@@ -134,13 +139,13 @@ class Narrator:
         yield Line(self.subjects[event.id], "ended", minor=True)
 
     def _type_backed_off(self, event: events.TypeBackedOff) -> Iterator[Told]:
-        pause = duration(event.retry_at_ms - self._batch.time_ms)
+        pause = duration(event.retry_at_ms - self._now_ms)
         yield Line(CLUSTER, f"launches no {event.node_type} for {pause}", event.error)
 
     def _job_started(self, spec: types.JobSpec) -> Iterator[Told]:
         job = self.subjects[spec.id]
         if spec.command:
-            job.waiting_since_ms = self._batch.time_ms
+            job.waiting_since_ms = self._now_ms
             yield Line(job, f"was submitted, and needs {Shape.from_proto(spec.shape)}")
         elif spec.home_id:
             home = self.subjects[spec.home_id]
@@ -175,7 +180,7 @@ class Narrator:
     def _reason_changed(self, event: events.ReasonChanged) -> Iterator[Told]:
         demand = self.subjects[event.id]
         if event.reasons and demand.waiting_since_ms is None:
-            demand.waiting_since_ms = self._batch.time_ms
+            demand.waiting_since_ms = self._now_ms
         before, demand.reasons = demand.reasons, tuple(map(_gist, event.reasons))
         yield from (waits(demand, each) for each in event.reasons if _gist(each) not in before)
 
@@ -194,7 +199,7 @@ class Narrator:
 
     def _actor_created(self, spec: types.ActorSpec) -> Iterator[Told]:
         actor = self.subjects[spec.id]
-        actor.waiting_since_ms = self._batch.time_ms
+        actor.waiting_since_ms = self._now_ms
         inputs = "An argument of its constructor is not ready." if spec.awaits_inputs else ""
         yield Line(actor, f"was created{self._origin(actor, spec)}", inputs)
 
@@ -206,7 +211,7 @@ class Narrator:
 
     def _actor_restarting(self, event: events.ActorStopped) -> Iterator[Told]:
         actor = self.subjects[event.id]
-        actor.waiting_since_ms = self._batch.time_ms
+        actor.waiting_since_ms = self._now_ms
         yield Line(actor, f"restarts{_FAILURES.get(event.failure, '')}", event.detail)
 
     def _actor_died(self, event: events.ActorStopped) -> Iterator[Told]:
@@ -220,7 +225,7 @@ class Narrator:
 
     def _group_created(self, spec: types.GroupSpec) -> Iterator[Told]:
         group = self.subjects[spec.id]
-        group.waiting_since_ms = self._batch.time_ms
+        group.waiting_since_ms = self._now_ms
         shapes = listed([str(Shape.from_proto(bundle)) for bundle in spec.bundles])
         yield Line(group, f"was created{self._by(group)}, and needs {shapes} ({spec.strategy})")
 
@@ -245,7 +250,7 @@ class Narrator:
         if node_id := group.bundles.pop(bundle.index, ""):
             node = self.subjects[node_id]
             if group.waiting_since_ms is None:
-                group.waiting_since_ms = self._batch.time_ms
+                group.waiting_since_ms = self._now_ms
             # The node's death is logged after all that ends with it.
             deaths = (e.node_died.detail for e in self._batch.events if e.node_died.id == node_id)
             words = f"lost bundle {bundle.index} with {node.title}"
@@ -273,7 +278,7 @@ class Narrator:
     def _waited(self, subject: Subject, doing: str = "waiting") -> str:
         """Its wait is over."""
         since_ms, subject.waiting_since_ms = subject.waiting_since_ms, None
-        waited_ms = 0 if since_ms is None else self._batch.time_ms - since_ms
+        waited_ms = 0 if since_ms is None else self._now_ms - since_ms
         return f", after {doing} {duration(waited_ms)}" if waited_ms >= 1000 else ""
 
     def _by(self, demand: Subject) -> str:

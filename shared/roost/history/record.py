@@ -47,7 +47,8 @@ def why(record: Record, request: WhyRequest, shortcut: Shortcut | None = None) -
         return WhyResponse(waiting=reader.why(request.id))
     except Refused as error:
         hint = "`roost history` tells when it came and went"
-        raise Refused(error.code, f"{error} at {iso_time(reader.now_ms)}; {hint}") from None
+        date = iso_time(reader.now_ms + reader.state.clock_offset_ms)
+        raise Refused(error.code, f"{error} at {date}; {hint}") from None
 
 
 def resolve(record: Record, time: Time, default_ms: int) -> int:
@@ -77,7 +78,8 @@ def _moment(record: Record, at: Time, shortcut: Shortcut | None) -> Reader:
     if not record.first_ms <= time_ms <= record.last_ms:
         raise out_of_range(record, time_ms)
     if shortcut:
-        return Reader(shortcut(time_ms), time_ms)
-    state = record.start(time_ms)
-    fold_until(record, state, time_ms)
-    return Reader(state, time_ms)
+        state = shortcut(time_ms)
+    else:
+        state = record.start(time_ms)
+        fold_until(record, state, time_ms)
+    return Reader(state, time_ms - state.clock_offset_ms)

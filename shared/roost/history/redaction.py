@@ -35,7 +35,7 @@ KEPT = {
         price_micros idle_timeout_ms""",
     "ClusterSpec": """name head_type node_types max_workers autoscaling upscaling_speed
         idle_timeout_ms launch_timeout_ms provider dialect""",
-    "Batch": "format sequence epoch time_ms events",
+    "Batch": "format sequence epoch time_ms events clock_offset_ms",
     "Event": """cause spec_applied autoscaler_changed node_joined node_refused node_use_changed
         drain_started drain_called_off node_died job_started job_ended floor_set backlog_changed
         backlog_ended reason_changed preference_dropped hold_started hold_ended actor_created
@@ -72,7 +72,7 @@ KEPT = {
     "LaunchesDeferred": "group_ids",
     "Snapshot": """format sequence time_ms spec autoscaler_up last_ordinal last_lease launches
         launch_sequence asks nodes instances jobs actors groups backlogs floors leases back_offs
-        gathering deferred_groups busy_hold""",
+        gathering deferred_groups busy_hold clock_offset_ms""",
     "AskRecord": "place hold bundle accounts spread favourite",
     "AllocationRecord": "amounts devices",
     "NodeRecord": "info order idle_since_ms state drain pinned last_spread",

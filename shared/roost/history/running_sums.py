@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 
 from roost.core.demands import BundleKey, Floor, Leasing
-from roost.core.fold import apply, open_batch
+from roost.core.fold import apply, open_stored_batch
 from roost.core.quantities import CPU, GPU, MEMORY
 from roost.core.state import State
 from roost.core.views import everything
@@ -50,7 +50,7 @@ class RunningSums:
         self._recount((_demand, demand.id) for demand in everything(state))
 
     def apply(self, batch: Batch) -> None:
-        open_batch(self.state, batch.sequence, batch.time_ms)
+        open_stored_batch(self.state, batch)
         touched: dict[_Source, None] = {}
         for event in batch.events:
             for source in _touched(self.state, event):

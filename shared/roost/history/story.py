@@ -32,7 +32,7 @@ def history(record: Record, request: GetHistoryRequest) -> GetHistoryResponse:
     fold_until(record, state, since_ms - 1)
     narrator = Narrator(state)
     story = _Story(ids, min(request.limit or DEFAULT_LINES, MAX_LINES))
-    opening = Batch(sequence=state.sequence, time_ms=max(since_ms, state.time_ms))
+    opening = Batch(sequence=state.sequence, time_ms=max(since_ms, state.date_ms))
     for line in _already_there(state, narrator.subjects, ids, since_ms) if state.sequence else ():
         story.add(opening, "already_there", line)
     epoch = None
@@ -68,7 +68,7 @@ def _subject_ids(record: Record, query: str, since_ms: int) -> set[str]:
     state = _start(record, since_ms)
     if ids := find(query, state, record.batches(state.sequence)):
         return ids
-    since = iso_time(max(state.time_ms, record.first_ms))
+    since = iso_time(max(state.date_ms, record.first_ms))
     problem = f"no task, actor, job, group, node or instance is known as {query[:200]!r}"
     raise Refused("NOT_FOUND", f"{problem} since {since}")
 
@@ -77,7 +77,7 @@ def _already_there(
     state: State, subjects: Subjects, ids: set[str] | None, since_ms: int
 ) -> Iterator[Line]:
     """Where things stood as the story begins, since a wait can last all night with no event."""
-    if since_ms <= state.time_ms:
+    if since_ms <= state.date_ms:
         yield Line(CLUSTER, "has no older history")
         tables = (state.nodes, state.instances, state.actors, state.jobs, state.groups)
         for id in sorted(subjects.by_id.keys() & (ids or ())):
@@ -85,7 +85,8 @@ def _already_there(
             condition = f"was {found.state}" if found else "was there"
             detail = getattr(found, "detail", "")
             yield Line(subjects[id], f"{condition} when the kept history begins", detail)
-    for id, reasons in explain(state, max(since_ms, state.time_ms)).items():
+    now_ms = max(since_ms - state.clock_offset_ms, state.time_ms)
+    for id, reasons in explain(state, now_ms).items():
         yield from (waits(subjects[id], views.logged(reason), "still waits") for reason in reasons)
 
 

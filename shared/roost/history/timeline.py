@@ -58,9 +58,9 @@ class Timeline:
     def _catch_up(self, record: Record, first_ms: int, since_ms: int) -> None:
         # Left out while it folds, so that a fault halfway through a batch leaves nothing wrong.
         running, self._running = self._running, None
-        if running is None or since_ms < self._from_ms or running.state.time_ms < first_ms:
+        if running is None or since_ms < self._from_ms or running.state.date_ms < first_ms:
             running = RunningSums(record.start(since_ms))
-            self._from_ms, self._first = running.state.time_ms, dict(running.sums)
+            self._from_ms, self._first = running.state.date_ms, dict(running.sums)
             self._spans, self._merge_at = [], _SPANS_BETWEEN_MERGES
         for batch in record.batches(running.state.sequence):
             running.apply(batch)
