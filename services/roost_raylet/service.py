@@ -38,6 +38,8 @@ from roost_raylet.reasons.why import NO_DEMAND
 
 _LEADER_PATIENCE_S = 3.0
 _INSTANCE_PATIENCE_S = 30.0
+# An orderly stop sends SIGINT and SIGTERM together, and either may be handled first.
+_SIGNALS_TOGETHER_S = 0.05
 
 T = TypeVar("T")
 
@@ -76,11 +78,15 @@ class _Preemption:
         if self._serving is None or self._serving.cancelling():
             return
         if self.node and not self._signalled:
-            log.warning("preempted; signal again to stop at once", grace_s=self._grace_s)
-            self.node.departure.preempt(self._grace_s)
+            asyncio.get_running_loop().call_later(_SIGNALS_TOGETHER_S, self._preempt, self._serving)
         else:
             self._serving.cancel()
         self._signalled = True
+
+    def _preempt(self, serving: asyncio.Task[object]) -> None:
+        if self.node and not serving.cancelling():
+            log.warning("preempted; signal again to stop at once", grace_s=self._grace_s)
+            self.node.departure.preempt(self._grace_s)
 
 
 async def serve(settings: Settings) -> None:
@@ -147,10 +153,11 @@ async def _live(
         offer = format_amounts(settings.offer.resources.items())
         log.info("joined the cluster", node=node.info.id, address=address, resources=offer)
         servicer.serve_for(node)
-        if settings.head:
-            Home.current().store(ADDRESS, address)
-        else:
+        if not settings.head:
             preemption.node = node
+        # A head that restarts on a full disk could not write it again.
+        elif (home := Home.current()).stored(ADDRESS) != address:
+            home.store(ADDRESS, address)
 
     def on_leaving() -> None:
         servicer.serve_for(None)

@@ -40,11 +40,11 @@ class Process(NamedTuple):
             children = psutil.Process(self.pid).children(recursive=True) if self.alive else []
         except psutil.Error:
             return []
-        return [found for child in children if (found := _identify(self.role, child.pid))]
+        return [found for child in children if (found := identify(self.role, child.pid))]
 
 
 def record(home: Home, role: str, pid: int) -> None:
-    if process := _identify(role, pid):
+    if process := identify(role, pid):
         home.folder(_FOLDER)
         home.write(f"{_FOLDER}/{pid}", json.dumps(process).encode())
 
@@ -94,6 +94,6 @@ def _wait(processes: Iterable[Process], timeout_s: float) -> None:
             time.sleep(_POLL_S)
 
 
-def _identify(role: str, pid: int) -> Process | None:
+def identify(role: str, pid: int) -> Process | None:
     started_s = start_time_s(pid)
     return None if started_s is None else Process(role, pid, started_s)

@@ -143,12 +143,13 @@ def _lock(home: Home, wait_s: float) -> Iterator[int]:
     """One cluster a home. With time to wait, it also stops the supervisor that holds the lock."""
     try:
         home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = os.open(home.path / "lock", os.O_CREAT | os.O_RDWR, 0o600)
+        lock = os.open(home.lock_file, os.O_CREAT | os.O_RDWR, 0o600)
     except OSError as error:
         raise ClusterError(f"cannot use {home.path} as a home: {error.strerror}") from None
     try:
         check_home_format(home)
-        deadline = time.monotonic() + wait_s
+        # A driver that looks for the cluster holds the lock for an instant.
+        deadline = time.monotonic() + max(wait_s, 3 * _LOCK_POLL_S)
         while True:
             if wait_s:
                 ledger.stop(ledger.running(home, services.SUPERVISOR), wait_s)

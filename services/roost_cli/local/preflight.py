@@ -10,13 +10,14 @@ from roost.bus.first_spec import first_spec, store_first_spec
 from roost.bus.home import CLUSTER_ID, LOOPBACK, Home
 from roost.bus.ids import new_id
 from roost.core.errors import InvalidInput, Refused
+from roost.core.escapes import escaped
 from roost.core.providers import PROCESS_PROVIDER, PROVIDERS
 from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec
 from roost.core.why.phrases import counted
 from roost_cli.local import services
 from roost_cli.local.provider_calls import run_errand
 from roost_cli.output.display import spinner
-from roost_cli.output.messages import printable, warn
+from roost_cli.output.messages import warn
 
 _OR_REHEARSE = "or add --local to rehearse the nodes on this machine"
 
@@ -101,6 +102,6 @@ def _price(spec: ClusterSpec, counts: dict[str, int]) -> str:
 def _ask(spec: ClusterSpec) -> None:
     if sys.stdin is None or not sys.stdin.isatty():
         raise InvalidInput(f"{spending(spec)}, which costs money: add --yes, {_OR_REHEARSE}")
-    print(f"The {printable(spending(spec))}. Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    print(f"The {escaped(spending(spec))}. Go on? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise ClusterError("nothing was started")

@@ -6,12 +6,16 @@ import socket
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from roost.bus.addresses import advertised_address
 from roost.bus.errors import ClusterError
 from roost.bus.home import REDIS_URL, Home
 from roost_cli.local.ports import free_port
+
+if TYPE_CHECKING:
+    from roost_cli.local.full_disk import StandIn
 
 DATA_FOLDER = "redis-data"
 
@@ -39,10 +43,11 @@ class RedisServer:
     def __init__(self, home: Home, host: str, earlier_url: str = "") -> None:
         """Raylets that have outlived an earlier Redis keep trying its URL."""
         earlier = urlsplit(earlier_url)
-        self._host = host
+        self._host, self._folder = host, home.folder(DATA_FOLDER)
+        self._stand_in: StandIn | None = None
         self._port = free_port(host, earlier.port or 0)
         self._password = earlier.password or os.urandom(24).hex()
-        self.command = [find_program(), str(home.folder(DATA_FOLDER) / "redis.conf")]
+        self.command = [find_program(), str(self._folder / "redis.conf")]
         settings = (
             f"bind {host}",
             f"port {self._port}",
@@ -58,6 +63,18 @@ class RedisServer:
     @property
     def url(self) -> str:
         return f"redis://:{self._password}@{advertised_address(self._host, self._port)}"
+
+    def waits_for_space(self) -> bool:
+        """Ask before each restart. While this is true, its clients are told of the full disk."""
+        from roost_cli.local.full_disk import StandIn, lack_of_space
+
+        problem = lack_of_space(self._folder)
+        if problem and not self._stand_in:
+            self._stand_in = StandIn(self._host, self._port, problem)
+        elif self._stand_in and not problem:
+            self._stand_in.close()
+            self._stand_in = None
+        return bool(problem)
 
     def answers(self) -> bool:
         """Asked over a bare socket: importing a client would take longer than Redis' start."""

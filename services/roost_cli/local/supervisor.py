@@ -9,6 +9,7 @@ A cluster that was once detached keeps its state when it stops, as at a reboot, 
 
 import argparse
 import contextlib
+import fcntl
 import os
 import select
 import shutil
@@ -43,6 +44,7 @@ _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 10.0
 # A service that ran this long starts again without the pause that its earlier deaths earned.
 _HEALTHY_S = 10.0
+_CHECK_DISK_S = 0.5
 
 
 class _Stop(Exception):
@@ -73,6 +75,7 @@ class Supervisor:
         self._signals = _signal_pipe()
         self._watched = [self._signals, sys.stdin.fileno()]
         self._port = ""
+        self._redis: RedisServer | None = None
         self.abandoned = False
 
     def start(self) -> None:
@@ -116,7 +119,14 @@ class Supervisor:
             self._step(max(min(due) - time.monotonic(), 0) if due else log_files.ROTATE_EVERY_S)
             log_files.rotate(self._home)
 
-    def collect_children(self) -> None:
+    def stop_children(self) -> None:
+        """Those that the ledger lacks: the disk was full, or the home has been deleted."""
+        unrecorded = (
+            ledger.identify(service.role, service.process.pid)
+            for service in self._services
+            if service.process and service.process.poll() is None
+        )
+        ledger.stop_with_descendants(list(filter(None, unrecorded)), GRACE_S)
         for service in self._services:
             if service.process:
                 service.process.poll()
@@ -129,7 +139,7 @@ class Supervisor:
             outside = "" if (self._home.path / DATA_FOLDER).exists() else outside or earlier_url
         if outside and not self._options.throwaway:
             return outside
-        redis = RedisServer(self._home, self._options.host, earlier_url)
+        redis = self._redis = RedisServer(self._home, self._options.host, earlier_url)
         self._wait_until(redis.answers, self._add(services.REDIS, redis.command))
         return redis.url
 
@@ -220,7 +230,11 @@ class Supervisor:
 
     def _restart(self, service: _Service) -> None:
         try:
-            self._launch(service)
+            if service.role == services.REDIS and self._redis and self._redis.waits_for_space():
+                # So its next death earns no long pause either.
+                service.restart_at, service.pause_s = time.monotonic() + _CHECK_DISK_S, 0.0
+            else:
+                self._launch(service)
         except OSError as error:
             if service.process is None:
                 service.started_at = time.monotonic()
@@ -253,6 +267,11 @@ def _signal_pipe() -> int:
     return reader
 
 
+def _keep_from_sweeps(home: Home) -> None:
+    """systemd's sweep of /tmp skips a folder that is locked. The lock ends with this process."""
+    fcntl.flock(os.open(home.path, os.O_RDONLY), fcntl.LOCK_EX)
+
+
 def _say(line: str) -> None:
     with contextlib.suppress(OSError):  # The starter may be gone.
         os.write(sys.stdout.fileno(), f"{line}\n".encode(errors="replace"))
@@ -280,6 +299,8 @@ def main() -> None:
     options, home = _parse_arguments(), Home.current()
     supervisor = Supervisor(home, options)
     try:
+        if options.throwaway:
+            _keep_from_sweeps(home)
         with open(home.folder(services.LOGS) / "supervisor.log", "ab") as log:
             os.dup2(log.fileno(), sys.stderr.fileno())
         ledger.record(home, services.SUPERVISOR, os.getpid())
@@ -299,7 +320,7 @@ def main() -> None:
         except ClusterError as error:
             _log(str(error))
             _say(f"{WARNING}{error}")
-        supervisor.collect_children()
+        supervisor.stop_children()
         if options.throwaway:
             shutil.rmtree(home.path, ignore_errors=True)
 

@@ -111,6 +111,10 @@ def tls_mismatch(error: grpc.RpcError, address: str, home: Home | None = None) -
     return mismatch(address, _tls(home))
 
 
+def too_slow(address: str) -> Unavailable:
+    return Unavailable(f"the cluster at {address} did not answer in time")
+
+
 def in_plain_words(error: grpc.RpcError, address: str, home: Home | None = None) -> ClusterError:
     code, details = error.code(), error.details() or ""
     if code == grpc.StatusCode.UNAUTHENTICATED:
@@ -119,7 +123,7 @@ def in_plain_words(error: grpc.RpcError, address: str, home: Home | None = None)
             f"the `{TOKEN.file}` file in its home"
         )
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-        return Unavailable(f"the cluster at {address} did not answer in time")
+        return too_slow(address)
     if code == grpc.StatusCode.UNAVAILABLE:
         if "failed to connect" in details:
             silent = Unavailable(f"no cluster answers at {address}")

@@ -7,6 +7,7 @@ from roost.bus.errors import ClusterError
 from roost.bus.home import CLUSTER_ID, LOG_MARK, Home
 from roost.bus.leadership import declare_lost, declared_loss
 from roost.bus.log import Log
+from roost.bus.outages import store_lost_data
 from roost.bus.streams import Bus
 
 _WRITE_EVERY_S = 1.0
@@ -39,7 +40,7 @@ class HighMark:
         """It asks Redis itself, as a follower's state can be ahead of one that has lost data."""
         await self.check(await Log(self._bus).end(), self.sequence)
         if problem := await declared_loss(self._bus):
-            raise LostData(problem)
+            raise LostData(str(store_lost_data(problem)))
 
     async def check(self, log_end: int, reached: int) -> None:
         """`reached` is a batch that someone had seen before the log was read to `log_end`."""
@@ -47,11 +48,10 @@ class HighMark:
             self.note(reached)
             problem = (
                 f"Redis has lost data: its log ends at {log_end}, and had reached {reached}. "
-                "Running work goes on, but nothing is placed or launched. Restore Redis, or start "
-                "again with `roost down` and `roost up`"
+                "Running work goes on, but nothing is placed or launched"
             )
             await declare_lost(self._bus, problem)
-            raise LostData(problem)
+            raise LostData(str(store_lost_data(problem)))
 
     def _read(self) -> int:
         mark = self._home.stored(LOG_MARK) if self._home else None

@@ -1,5 +1,6 @@
 """Where a local cluster keeps its state, and how a process finds its cluster."""
 
+import fcntl
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +56,20 @@ class Home:
         """The serialised cluster spec that a GCS applies to an empty log."""
         return self.path / "spec.pb"
 
+    @property
+    def lock_file(self) -> Path:
+        """Locked by `roost up` and its supervisor while they live, and by `roost down`."""
+        return self.path / "lock"
+
+    def is_supervised(self) -> bool:
+        """Whether its cluster is starting, running or stopping under a supervisor."""
+        try:
+            with self.lock_file.open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def folder(self, name: str) -> Path:
         """A private folder inside the home, made if need be."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -92,6 +107,10 @@ class Home:
         target = self.path / name
         # Not named by pid, which is the same in containers that share a home.
         draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
-        with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(content)
-        draft.replace(target)
+        try:
+            with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(content)
+            draft.replace(target)
+        except OSError:
+            draft.unlink(missing_ok=True)
+            raise

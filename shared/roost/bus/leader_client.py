@@ -17,9 +17,11 @@ from roost.bus.channels import (
     tls_mismatch,
     token_metadata,
     too_large,
+    too_slow,
 )
 from roost.bus.errors import ClusterError, Unavailable
-from roost.bus.leadership import NO_LEADER, NoLeader, leader_address
+from roost.bus.leadership import leader_address
+from roost.bus.outages import NoLeader, Outage, gcs_down, store_away
 from roost.bus.server import Context
 from roost.bus.service import first_to_end, pauses
 from roost.bus.streams import Bus
@@ -37,6 +39,8 @@ CHECK_LEADER_S = 0.25
 _LONGEST_RETRY_S = 0.1
 # Redis' trouble is told once it has lasted this long. A restart of Redis is usually over by then.
 _REDIS_PATIENCE_S = 2.0
+# A leader whose key has been gone this long is given up, though none has taken its place.
+_FROZEN_LEADER_S = 3.0
 _RELAY_POLL_S = 0.1
 _LOST_LEADER = "the GCS leader has gone away"
 # gRPC gives any of these when a connection breaks, by what the call was doing at that moment.
@@ -62,18 +66,31 @@ class LeaderClient:
         self._channel: grpc.aio.Channel | None = None
         self._connected = asyncio.Event()
         # Why there is no leader to talk to, while there is none.
-        self.problem = NO_LEADER
+        self._problem: Outage = gcs_down()
         self._relayed: set[Any] = set()
         self._redis_failed_s: float | None = None
+        self._leaderless_s: float | None = None
         self._ever_connected = False
         self._leader_seen_s = time.monotonic()
+
+    @property
+    def outage(self) -> Outage:
+        """Why the GCS does not answer, for a caller that has found that it does not."""
+        if self._channel and self._redis_failed_s is None:
+            return gcs_down()
+        return self._problem
 
     @property
     def redis_trouble(self) -> str:
         """That Redis is away, full or has lost data, once that has lasted. Otherwise empty."""
         since_s = self._redis_failed_s
         lasts = since_s is not None and time.monotonic() - since_s >= _REDIS_PATIENCE_S
-        return self.problem if lasts else ""
+        return str(self._problem) if lasts else ""
+
+    @property
+    def _leaderless_for_s(self) -> float:
+        """How long Redis has been well, and has named no leader."""
+        return 0.0 if self._leaderless_s is None else time.monotonic() - self._leaderless_s
 
     def call(self, call: Call) -> asyncio.Future[Answer]:
         """Queue a call now. Its future raises `Refused`; cancelling it forgets the call."""
@@ -104,25 +121,27 @@ class LeaderClient:
         while True:
             try:
                 await self._talk_to(await self._find_leader())
-                retry, self.problem = pauses(longest_s=_LONGEST_RETRY_S), NO_LEADER
-            except Unavailable as error:
-                self.problem = str(error)
+                retry = pauses(longest_s=_LONGEST_RETRY_S)
+                if self._redis_failed_s is None:
+                    self._problem = gcs_down()
+            except Outage as outage:
+                self._problem = outage
             await asyncio.sleep(next(retry))
 
     async def give_up_after(self, patience_s: float) -> NoReturn:
         """Raises `ClusterError` once Redis has named no leader, or not answered, for this long."""
         while (left_s := self._leader_seen_s + patience_s - time.monotonic()) > 0:
             await asyncio.sleep(left_s)
-        raise ClusterError(f"no word of a GCS leader for {patience_s:,.0f} s: {self.problem}")
+        raise ClusterError(f"no word of a GCS leader for {patience_s:,.0f} s: {self.outage}")
 
     async def forward(self, method: str, requests: Any, context: Context) -> AsyncIterator[bytes]:
-        deadline_s = time.monotonic() + _RELAY_PATIENCE_S
+        deadline_s = time.monotonic() + _RELAY_PATIENCE_S - self._leaderless_for_s
         while not (self._channel or self.redis_trouble) and time.monotonic() < deadline_s:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RELAY_POLL_S):
                     await self._connected.wait()
         if self._channel is None or self.redis_trouble:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, self.problem)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(self.outage))
         replies: Any = self._channel.stream_stream(method)(requests, metadata=self._metadata)
         self._relayed.add(replies)
         try:
@@ -147,24 +166,28 @@ class LeaderClient:
         try:
             # The question stays open, as a slow answer is as good as any.
             if not (await asyncio.wait([finding], timeout=_REDIS_PATIENCE_S))[0]:
-                self._note_redis(f"Redis at {self._bus.redis.place} does not answer", asked_s)
+                silent = store_away(f"Redis at {self._bus.redis.place} does not answer")
+                self._note_redis(silent, asked_s)
                 # The leader waits for Redis too, and would keep these callers in the dark.
                 for replies in self._relayed:
                     replies.cancel()
             address = await finding
         except NoLeader:
-            self._redis_failed_s = None
+            self._redis_failed_s, self._leaderless_s = None, self._leaderless_s or asked_s
             raise
         except Unavailable as error:
-            self._note_redis(str(error), asked_s)
-            raise
+            self._note_redis(
+                error if isinstance(error, Outage) else store_away(str(error)), asked_s
+            )
+            raise self._problem from None
         finally:
             finding.cancel()
-        self._redis_failed_s, self._leader_seen_s = None, time.monotonic()
+        self._redis_failed_s = self._leaderless_s = None
+        self._leader_seen_s = time.monotonic()
         return address
 
-    def _note_redis(self, problem: str, since_s: float) -> None:
-        self.problem = problem
+    def _note_redis(self, problem: Outage, since_s: float) -> None:
+        self._problem, self._leaderless_s = problem, None
         if self._redis_failed_s is None:
             self._redis_failed_s = since_s
 
@@ -179,12 +202,12 @@ class LeaderClient:
                     raise in_plain_words(error, address) from None
                 if mismatch := await asyncio.to_thread(tls_mismatch, error, address):
                     # Running work must outlive a new leader's bad certificate.
-                    raise Unavailable(str(mismatch)) if self._ever_connected else mismatch from None
+                    raise gcs_down(str(mismatch)) if self._ever_connected else mismatch from None
             finally:
                 was_connected, self._channel = self._connected.is_set(), None
                 self._connected.clear()
         if not was_connected:
-            raise Unavailable(f"the GCS at {address} does not answer")
+            raise gcs_down()
         log.warning("lost the GCS leader", address=address)
 
     async def _exchange(self, channel: grpc.aio.Channel, stream: Any) -> None:
@@ -219,7 +242,7 @@ class LeaderClient:
 
     async def _until_replaced(self, address: str) -> None:
         """A paused leader keeps its connections open, so only its key shows that it has gone."""
-        while True:
+        while self._leaderless_for_s < _FROZEN_LEADER_S:
             await asyncio.sleep(CHECK_LEADER_S)
             with contextlib.suppress(ClusterError):
                 if await self._find_leader() != address:
@@ -247,11 +270,13 @@ async def discover(address: str, token: str) -> Bus:
     """Reach a cluster's streams, knowing only the address of one of its raylets."""
     async with open_aio_channel(address) as channel:
         try:
-            found = await calls_pb2_grpc.GcsStub(channel).Discover(
-                calls_pb2.DiscoverRequest(),
-                metadata=token_metadata(token),
-                timeout=2 * _RELAY_PATIENCE_S,
-            )
+            # gRPC's own timeout is worked out from the wall clock, which can be set.
+            async with asyncio.timeout(2 * _RELAY_PATIENCE_S):
+                found = await calls_pb2_grpc.GcsStub(channel).Discover(
+                    calls_pb2.DiscoverRequest(), metadata=token_metadata(token)
+                )
+        except TimeoutError:
+            raise too_slow(address) from None
         except grpc.aio.AioRpcError as error:
             raise in_plain_words(error, address) from None
     return await Bus.connect(found.redis_url, found.cluster_id)

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from roost.bus.errors import Unavailable
+from roost.bus.outages import gcs_down, store_lost_data
 from roost.bus.streams import Bus
 
 LEADERSHIP_MS = 1500
-NO_LEADER = "no GCS leads the cluster"
 
 # KEYS: leader, epoch, lost. ARGV: address, lifetime.
 _TAKE = """
@@ -28,10 +27,6 @@ _LOSE = """
 if redis.call('SET', KEYS[3], ARGV[1], 'NX') then redis.call('INCR', KEYS[2]) end
 redis.call('DEL', KEYS[1])
 """
-
-
-class NoLeader(Unavailable):
-    """Redis is well, so the next GCS may lead at any moment."""
 
 
 class _Keys(NamedTuple):
@@ -68,16 +63,16 @@ async def resign(bus: Bus, leadership: Leadership) -> None:
 
 
 async def leader_address(bus: Bus) -> str:
-    """Raises `NoLeader`, or another `Unavailable` if the trouble is with Redis."""
+    """Raises `NoLeader`, or another `Outage` if the trouble is with Redis."""
     keys = _keys(bus)
     claim, lost = await bus.redis.command("MGET", keys.leader, keys.lost)
     if claim is not None:
         return str(claim.decode().partition(" ")[2])
     if lost:
-        raise Unavailable(lost.decode())
+        raise store_lost_data(lost.decode())
     # This writes nothing, but a Redis that is full or read-only refuses it, and so says why.
     await bus.redis.command("SET", bus.key("never-set"), "", "XX")
-    raise NoLeader(NO_LEADER)
+    raise gcs_down()
 
 
 async def declare_lost(bus: Bus, problem: str) -> None:

@@ -12,12 +12,15 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from roost.bus.errors import ClusterError, Unavailable
+from roost.bus.outages import disk_full, memory_full, store_away
 from roost.bus.redis_url import Endpoint, RedisUrl
 
 _MAX_CONNECTIONS = 1024
 _CLOSE_TIMEOUT_S = 1.0
 # Redis repeats the arguments of a command that it does not know, and they may be secret.
 _ECHO = re.compile(r",? with args beginning with.*", re.DOTALL)
+# Redis passes on the system's words. The supervisor, answering in its place, adds the folder.
+_NO_SPACE = re.compile(r"(?:No space left on device|Disk quota exceeded)(?: in (?P<folder>.+))?")
 
 Word = str | bytes | int
 
@@ -52,8 +55,7 @@ class RedisClient:
         except TimeoutError:
             if self._closed:
                 raise Unavailable(f"{self._title} is no longer the master") from None
-            problem = f"{self._title} did not answer within {timeout_s:g} s"
-            raise Unavailable(problem + self._hint()) from None
+            raise store_away(f"{self._title} does not answer{self._hint()}") from None
         except (exceptions.RedisError, OSError) as error:
             if isinstance(error, exceptions.ReadOnlyError):
                 # Its name may lead to the new master by now.
@@ -97,11 +99,13 @@ class RedisClient:
             )
         if isinstance(error, exceptions.ConnectionError | OSError):
             hint = "" if "Connect call failed" in text else self._hint()
-            return Unavailable(
+            return store_away(
                 f"no {self._kind} answers at {self.endpoint}: {text.rstrip('.')}{hint}"
             )
         if isinstance(error, exceptions.OutOfMemoryError) or "used memory > 'maxmemory'" in text:
-            return Unavailable(f"{self._title} is full: raise its maxmemory, or free some of it")
+            return memory_full(self._title)
+        if no_space := _NO_SPACE.search(text):
+            return disk_full(self._title, no_space["folder"] or "")
         return Unavailable(f"{self._title} refused {verb!s}: {text}")
 
     def _hint(self) -> str:

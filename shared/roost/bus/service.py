@@ -11,9 +11,11 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 import structlog
+from structlog.typing import EventDict
 
 from roost.bus.errors import ClusterError
 from roost.core.errors import InvalidInput
+from roost.core.escapes import escaped
 
 LOG_LEVEL_VARIABLE = "ROOST_LOG_LEVEL"
 _LEVELS = ("debug", "info", "warning", "error")
@@ -44,7 +46,7 @@ def run_service(role: str, main: Callable[[], Coroutine[Any, Any, None]]) -> Non
         configure_logging(role)
         asyncio.run(until_signal())
     except (ClusterError, InvalidInput) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {escaped(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InvalidInput) else 1)
 
 
@@ -60,15 +62,35 @@ def configure_logging(role: str) -> None:
             structlog.processors.TimeStamper(fmt="iso"),
             # A plain traceback: one that shows local variables could show a secret.
             structlog.processors.format_exc_info,
+            *([_escape_values] if sys.stderr.isatty() else []),
             structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
             if sys.stderr.isatty()
             else structlog.processors.JSONRenderer(),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _StderrLogger(),
         cache_logger_on_first_use=True,
     )
     structlog.contextvars.bind_contextvars(service=role)
+
+
+def _escape_values(_logger: object, _level: str, entry: EventDict) -> EventDict:
+    """Users' names are logged, and a terminal would act on the escapes in them."""
+    return {
+        key: escaped(value, keep="\n" * (key == "exception")) if isinstance(value, str) else value
+        for key, value in entry.items()
+    }
+
+
+class _StderrLogger:
+    """Drops a line that cannot be written, so that a full disk does not stop the service."""
+
+    def _write(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"{line}\n")
+            sys.stderr.flush()
+
+    debug = info = warning = error = critical = exception = _write
 
 
 async def first_to_end(*jobs: Awaitable[object]) -> None:
