@@ -1,17 +1,15 @@
 """A driver's side of its raylet: the address, the first exchange, and what is printed."""
 
-import contextlib
 import os
 import re
-import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
 
-from roost.bus.errors import ClusterError
+from roost.bus.errors import ClusterError, Unavailable
 from roost.bus.home import ADDRESS
 from roost.sdk import protocol as p
 from roost.sdk import script_neighbours
+from roost.sdk.printing import relay, say
 from roost.sdk.runtime import process
 from roost.sdk.session import Session, incoming
 from roost.sdk.transport import SocketTransport, Transport
@@ -62,7 +60,7 @@ def attach(address: str, token: str, hello: p.Attach, temporary: str | None) -> 
         # The socket may be another cluster's, in another network namespace: gRPC will tell.
         if not first.wrong_token:
             raise ClusterError(first.detail)
-    raise ClusterError(f"the cluster at {address} did not start a job: is its GCS running?")
+    raise Unavailable(f"the raylet at {address} did not answer")
 
 
 def _transports(address: str, token: str, temporary: str | None) -> Iterator[Transport]:
@@ -75,21 +73,10 @@ def _transports(address: str, token: str, temporary: str | None) -> Iterator[Tra
 
 def _on_message(message: p.Message) -> None:
     if isinstance(message, p.Output):
-        stream = sys.stderr if message.stderr else sys.stdout
-        prefix = f"({message.source})"
-        with contextlib.suppress(AttributeError, ValueError):
-            if stream.isatty() and not os.environ.get("NO_COLOR"):
-                prefix = f"\x1b[36m{prefix}\x1b[0m"
-        _write(stream, "".join(f"{prefix} {line}\n" for line in message.text.split("\n")))
+        relay(message.source, message.text, message.stderr)
     elif isinstance(message, p.Tell):
-        _write(sys.stderr, f"roost: {message.subject} is waiting. {message.reason}\n")
+        reason = message.reason
+        fix = [f"  Fix: {reason.fix}"] if reason.fix else []
+        say(f"{message.subject} is waiting. {reason.reason}: {reason.detail}", *fix)
     elif isinstance(message, p.WantNeighbours):
         script_neighbours.answer(message)
-
-
-def _write(stream: Any, text: str) -> None:
-    """A closed or missing stream must not stop the thread that reads results."""
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()

@@ -1,13 +1,13 @@
 """The dashboard arguments of `init`, and the link that they lead to."""
 
 import contextlib
-import sys
 import warnings
 from typing import Any
 
 from roost.bus.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL, LINK_COMMAND, sign_in_link
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, TOKEN, Home
+from roost.sdk.printing import say
 
 # From here to the line that called `init`.
 _CALLER_LEVEL = 4
@@ -32,8 +32,7 @@ class DashboardOptions:
         if not self._wanted:
             return
         if link := link_of(home):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                sys.stderr.write(f"roost: the dashboard is at {link}\n")
+            say(f"the dashboard is at {link}")
         elif home and (problem := home.stored(DASHBOARD_PROBLEM)):
             warnings.warn(f"the cluster has no dashboard: {problem}", stacklevel=_CALLER_LEVEL)
         else:

@@ -8,11 +8,11 @@ import socket
 import sys
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from roost.bus.errors import ClusterError, Unavailable
-from roost.bus.home import ADDRESS, TOKEN, Home
+from roost.bus.errors import ClusterError
+from roost.bus.home import Home
 from roost.bus.ids import new_id
 from roost.core.quantities import to_cap
 from roost.exceptions import RaySystemError
@@ -21,6 +21,7 @@ from roost.sdk import environments, node_pins, options
 from roost.sdk import protocol as p
 from roost.sdk.attach import attach, named_address
 from roost.sdk.dashboard_options import DashboardOptions, home_of, link_of
+from roost.sdk.finding import join
 from roost.sdk.head_options import HeadOptions
 from roost.sdk.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
 from roost.sdk.plain_errors import plain_errors
@@ -57,12 +58,25 @@ _UNSUPPORTED = frozenset(
 
 @dataclass
 class _Driver:
-    pid: int = 0
+    # Whether `init` made this process's session. A worker has one too.
+    has_job: bool = False
     cluster: ThrowawayCluster | None = None
+    connecting: threading.RLock = field(default_factory=threading.RLock)
+
+    def forget(self) -> None:
+        """In a forked child. The job and the cluster are its parent's, and so may the lock be."""
+        self.has_job, self.cluster, self.connecting = False, None, threading.RLock()
 
 
 _driver = _Driver()
-_connecting = threading.RLock()
+os.register_at_fork(after_in_child=_driver.forget)
+
+
+class _Link(str):
+    """A sign-in link whose repr leaves the key out, as a notebook saves the reprs that it shows."""
+
+    def __repr__(self) -> str:
+        return repr(self.partition("?")[0])
 
 
 @dataclass(frozen=True)
@@ -115,8 +129,9 @@ def init(
 ) -> Context:
     """Join the cluster at `address`, at ROOST_ADDRESS or in ROOST_HOME, or else start one.
 
-    The address "auto" never starts one, and "local" always does. The arguments from `num_cpus` to
-    `object_spilling_directory` describe the node of a cluster that is started. With
+    The address "auto" never starts one, and "local" always does. A cluster in ROOST_HOME whose
+    head does not answer is waited for, and then raises ConnectionError. The arguments from
+    `num_cpus` to `object_spilling_directory` describe the node of a cluster that is started. With
     `fail_impossible`, work that the cluster can never run raises ImpossibleError. `priority` is
     the default for the job's work, and `max_resources` the most that it may hold at once. The
     logging arguments set up this process's logger named "ray". `include_dashboard` starts a
@@ -141,13 +156,14 @@ def init(
     hello = _hello(namespace, job, max_resources)
     if configure_logging:
         configure_logger(logging_level, logging_format)
-    with _connecting:
+    with _driver.connecting:
+        process.leave_parent()
         if process.session is None:
             try:
                 process.session = _find_or_start(address, head, dashboard, hello)
             except ClusterError as error:
                 raise ConnectionError(str(error)) from None
-            _driver.pid = os.getpid()
+            _driver.has_job = True
             _set_environment(runtime_env)
             dashboard.tell(_local_home(process.session.home))
         elif not ignore_reinit_error:
@@ -162,9 +178,10 @@ def shutdown(*, wait_for_processes: bool = False) -> None:
 
     It waits for that cluster's processes to end, whatever `wait_for_processes` is.
     """
-    if _driver.pid != os.getpid():
+    process.leave_parent()
+    if not _driver.has_job:
         return
-    with _connecting:
+    with _driver.connecting:
         session, process.session, process.environment = process.session, None, None
         cluster, _driver.cluster = _driver.cluster, None
         try:
@@ -187,7 +204,7 @@ def _shutdown_at_exit() -> None:
 
 
 def is_initialized() -> bool:
-    return process.session is not None
+    return process.session is not None and not process.session.is_inherited
 
 
 def _refuse(others: Mapping[str, Any]) -> None:
@@ -212,7 +229,7 @@ def _local_home(raylet: p.NodeRef) -> Home | None:
 def _context(home: p.NodeRef) -> Context:
     address, link = p.address_of(home), link_of(_local_home(home))
     # Ray's has no scheme, so programs put one in front.
-    url = link and link.removeprefix("http://")
+    url = link and _Link(link.removeprefix("http://"))
     return Context(
         {
             "address": address,
@@ -261,30 +278,17 @@ def _job_options(log_to_driver: bool, fail_impossible: bool, priority: int | Non
 def _find_or_start(
     address: str | None, head: HeadOptions, dashboard: DashboardOptions, hello: p.Attach
 ) -> Session:
-    home, named = Home.current(), named_address(address)
-    token = None
-    inherited = inherited_home()
-    if inherited and (running := inherited.stored(ADDRESS)) and named in ("auto", running):
-        named, token = running, inherited.stored(TOKEN)
-    found = named if named not in ("", "auto") else home.stored(ADDRESS)
-    if named == "local" or not (found or named):
-        return _start(head, dashboard, hello)
-    if not found:
-        raise Unavailable(
-            f"no cluster was found: {ADDRESS.variable} is not set, and none runs in {home.path}"
-        )
-    try:
-        session = attach(found, token or home.require(TOKEN), hello, head.temporary)
-    except Unavailable:
-        if named:
-            raise
-        # The address was left in the home by a cluster that has since died.
+    def attach_to(found: str, token: str) -> Session:
+        return attach(found, token, hello, head.temporary)
+
+    named = named_address(address)
+    if named == "local" or (session := join(named, attach_to)) is None:
         return _start(head, dashboard, hello)
     if head.given:
         session.close("init() failed")
         raise ValueError(
-            f"{', '.join(head.given)}: these are for a new cluster, but one runs at {found}: "
-            "leave them out, or pass address='local'"
+            f"{', '.join(head.given)}: these are for a new cluster, but one runs at "
+            f"{p.address_of(session.home)}: leave them out, or pass address='local'"
         )
     return session
 

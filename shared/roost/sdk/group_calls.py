@@ -6,8 +6,6 @@ until the calls that were sent ahead have been answered. Running work must outla
 absence, so an overdue call holds up only the threads and tasks that have to do with its group.
 """
 
-import contextlib
-import sys
 import threading
 import time
 from collections import deque
@@ -17,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.types_pb2 import ActorSpec, GroupSpec
 from roost.sdk import protocol as p
+from roost.sdk.printing import say
 
 if TYPE_CHECKING:
     from roost.sdk.session import Session
@@ -73,9 +72,7 @@ class GroupCalls:
                     _remember(self._proven, request, None)
             if not waits and answer and answer.refusal:
                 problem = f"group {spec.id} was refused, and counts as removed"
-                # A closed stream must not stop the thread that reads.
-                with contextlib.suppress(OSError, ValueError):
-                    print(f"roost: {problem}: {answer.refusal}", file=sys.stderr)
+                say(f"{problem}: {answer.refusal}")
 
         # In one turn of the GCS the more urgent would win, though it was asked for later.
         if spec.priority != self._last_priority:
@@ -165,10 +162,12 @@ class GroupCalls:
         def take(answer: p.Answer | None) -> None:
             """On the thread that reads."""
             sent.answer, sent.answered_s = answer, time.monotonic()
-            on_answer(sent)
-            with self._lock:
-                sent.done = True
-                self._answers.notify_all()
+            try:
+                on_answer(sent)
+            finally:
+                with self._lock:
+                    sent.done = True
+                    self._answers.notify_all()
 
         self._session.ask_ahead(p.CallGcs(call.SerializeToString()), take)
         # Only now, so that nothing waits for a call that Ctrl-C kept from being sent.

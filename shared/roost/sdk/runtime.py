@@ -30,10 +30,18 @@ class Process:
     latest: Running | None = None
     blocked_threads: set[int] = field(default_factory=set)
 
+    def leave_parent(self) -> None:
+        """In a forked child, forget the parent's job and task, so that it can start its own job."""
+        if self.session and self.session.is_inherited:
+            vars(self).update(vars(Process(as_ray=self.as_ray)))
+            running.set(None)
+
 
 process = Process()
 running: ContextVar[Running | None] = ContextVar("running", default=None)
 _counting = threading.Lock()
+# Never freed, as a finaliser could write to a connection that the parent still uses.
+_inherited: list[Session] = []
 
 
 def session() -> Session:
@@ -72,9 +80,11 @@ def _report_blocked(link: Session, change: Callable[[int], None]) -> None:
 
 
 def _disown() -> None:
+    global _counting
+    _counting = threading.Lock()
     if link := process.session:
-        link.ended = "a forked process cannot use its parent's connection to Roost"
-        link.transport.disown()
+        link.disown()
+        _inherited.append(link)
 
 
 os.register_at_fork(after_in_child=_disown)

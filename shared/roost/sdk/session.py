@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -20,6 +21,10 @@ GCS_PATIENCE_S = 120.0
 _RELEASE_EVERY_S = 0.01
 # In one message, so that a million do not stall the raylet.
 _MAX_IDS = 5000
+_FORKED = (
+    "a forked process cannot use its parent's connection to Roost: call init() in it to start a "
+    "job of its own"
+)
 
 
 class Slot:
@@ -58,7 +63,7 @@ class Waiter:
         if self.missing:
             self.missing = 0 if value.failure and self.need.or_failure else self.missing - 1
             if not self.missing:
-                self.wake()
+                _call_back(self.wake)
 
 
 class Session:
@@ -79,6 +84,9 @@ class Session:
         self.copies: dict[ObjectId, ObjectId] = {}
         # Why the session is over, once it is.
         self.ended: str | None = None
+        # It belongs to the process that this one was forked from.
+        self.is_inherited = False
+        self._last_error = b""
         # Written by ObjectRef.__del__, which may run anywhere, and so must take no lock.
         self.dropped: queue.SimpleQueue[ObjectId | threading.Event] = queue.SimpleQueue()
         self.group_calls = GroupCalls(self)
@@ -106,6 +114,13 @@ class Session:
         self._end(why)
         self.ended = why
         self.transport.close()
+
+    def disown(self) -> None:
+        """In a forked child, where the threads that may hold its locks do not exist."""
+        self.ended, self.is_inherited = _FORKED, True
+        self._lock, self._writing = threading.RLock(), threading.RLock()
+        self.group_calls = GroupCalls(self)
+        self.transport.disown()
 
     def check_open(self) -> None:
         if self.ended is not None:
@@ -158,6 +173,8 @@ class Session:
 
     def id_of(self, ref: ObjectRef[Any]) -> ObjectId:
         if ref._session is not self:
+            if ref._session.is_inherited:
+                raise ValueError(f"{ref} belongs to the job of the process that forked this one")
             raise ValueError(f"{ref} was made before the last shutdown(), and ended with its job")
         return ref._id
 
@@ -267,12 +284,17 @@ class Session:
                     self._fill(message.id, message.value)
                 elif type(message) is p.Reply:
                     if on_answer := self._questions.pop(message.number, None):
-                        on_answer(message.answer)
+                        _call_back(on_answer, message.answer)
                 elif type(message) is p.Goodbye:
                     goodbye = message
                     break
                 else:
                     on_message(message)
+        except Exception as error:
+            # A message has been lost. Closing the link lets the home fail what waits for it.
+            goodbye = p.Goodbye(f"Roost could not handle a message from the cluster: {error!r}")
+            self.close(goodbye.detail)
+            raise
         finally:
             self._end(goodbye.detail)
             on_message(goodbye)
@@ -282,6 +304,11 @@ class Session:
             slot = self._slots.get(object_id)
             if slot is None or self.value_of(object_id, fetch=True) is not None:
                 return
+            if value.failure:
+                # One error may be the value of a million objects, which then share its bytes.
+                if value.data != self._last_error:
+                    self._last_error = value.data
+                value.data = self._last_error
             slot.value = value
             if value.failure is p.Failure.OUT_OF_DISK:
                 self._unstored.add(object_id)
@@ -300,9 +327,9 @@ class Session:
             self.ended = why
             waiters = {waiter for slot in list(self._slots.values()) for waiter in slot.waiters}
             for waiter in waiters:
-                waiter.wake()
+                _call_back(waiter.wake)
         for on_answer in list(self._questions.values()):
-            on_answer(None)
+            _call_back(on_answer, None)
         self.dropped.put("")
 
     def _release(self) -> None:
@@ -332,6 +359,15 @@ class Session:
             del self._slots[object_id]
             self._unstored.discard(object_id)
         return not slot.count
+
+
+def _call_back(callback: Callable[..., object], *arguments: object) -> None:
+    """A fault in one waiter's callback must not keep the others waiting."""
+    try:
+        callback(*arguments)
+    except Exception:
+        with contextlib.suppress(Exception):
+            sys.excepthook(*sys.exc_info())
 
 
 def incoming(transport: Transport) -> Iterator[Message]:
