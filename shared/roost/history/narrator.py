@@ -7,6 +7,7 @@ from roost.core.demands import Backlog, Floor
 from roost.core.quantities import format_amounts
 from roost.core.reasons import Outlook
 from roost.core.shapes import Shape
+from roost.core.spec import MAX_WORKERS, ClusterSpec
 from roost.core.state import State
 from roost.core.why.phrases import counted, duration, listed
 from roost.history.subjects import Subject, Subjects
@@ -69,16 +70,18 @@ class Narrator:
             for told in method(getattr(event, kind)) if method else ():
                 yield kind, told
 
-    def _spec_applied(self, spec: types.ClusterSpec) -> Iterator[Told]:
+    def _spec_applied(self, message: types.ClusterSpec) -> Iterator[Told]:
+        spec = ClusterSpec.from_proto(message)
         limits = [
-            f"{each.name} is suspended"
-            if each.suspended
-            else f"{each.name} has {each.min_workers:,} to {each.max_workers:,} workers"
-            for each in spec.node_types
-            if each.name != spec.head_type or each.max_workers
+            f"{name} is suspended"
+            if spec.types[name].suspended
+            else f"{name} has {_worker_range(bounds.minimum, bounds.maximum)} workers"
+            for name, bounds in spec.bounds.items()
+            if name != spec.head_type or bounds.maximum
         ]
+        cap = "unlimited" if spec.max_workers == MAX_WORKERS else f"{spec.max_workers:,}"
         verb = "started" if self._batch.sequence == 1 else "took a new file"
-        yield Line(CLUSTER, f"{verb}: {listed([f'max_workers is {spec.max_workers:,}', *limits])}")
+        yield Line(CLUSTER, f"{verb}: {listed([f'max_workers is {cap}', *limits])}")
 
     def _autoscaler_changed(self, event: events.AutoscalerChanged) -> Iterator[Told]:
         yield Line(CLUSTER, "has an autoscaler again" if event.up else "lost its autoscaler")
@@ -112,7 +115,8 @@ class Narrator:
     def _instance_launched(self, event: events.InstanceLaunched) -> Iterator[Told]:
         instance = self.subjects[event.id]
         instance.waiting_since_ms = self._now_ms
-        purpose = self._earmark(instance, event.earmarks) or "a minimum or a request for resources"
+        other = "work that has ended" if event.earmarks else "a minimum or a request for resources"
+        purpose = self._earmark(instance, event.earmarks) or other
         words = f"of type {event.node_type} was launched for {purpose}"
         yield Line(instance, words, others=self._buyers(instance))
 
@@ -120,7 +124,7 @@ class Narrator:
         instance = self.subjects[event.id]
         before = set(instance.bought_for)
         purpose = self._earmark(instance, event.earmarks)
-        if set(instance.bought_for) - before:
+        if purpose and set(instance.bought_for) - before:
             yield Line(instance, f"is now for {purpose}", "", self._buyers(instance), minor=True)
 
     def _instance_stopping(self, event: events.Ended) -> Iterator[Told]:
@@ -149,11 +153,16 @@ class Narrator:
             yield Line(job, f"was submitted, and needs {Shape.from_proto(spec.shape)}")
         elif spec.home_id:
             home = self.subjects[spec.home_id]
-            yield Line(job, f"began, as a driver on {home.title}", others=(home,))
+            how = "began, as a driver" if job.id == spec.id else f"started the driver {spec.name}"
+            yield Line(job, f"{how} on {home.title}", others=(home,))
 
     def _job_ended(self, event: events.JobEnded) -> Iterator[Told]:
         job = self.subjects[event.id]
-        if job.kind == "job":
+        if job.drivers and event.id in job.drivers:
+            # A driver that leaves is no news, as its command's end follows.
+            if event.state != "ENDED":
+                yield Line(job, f"lost its driver {job.drivers[event.id]}", event.detail)
+        elif job.kind == "job":
             cancelled = event.state == "CANCELLED"
             verb = "was cancelled" if cancelled else event.state.lower()
             yield Line(job, verb + self._waited(job), "" if cancelled else event.detail)
@@ -161,26 +170,50 @@ class Narrator:
     def _floor_set(self, event: events.FloorSet) -> Iterator[Told]:
         shapes = [f"{each.count:,} x {Shape.from_proto(each.shape)}" for each in event.shapes]
         words = f"asks for {listed(shapes)}" if shapes else "was withdrawn"
-        yield Line(self.subjects[Floor.id_of(event.job_id)], words, gist=words)
+        if floor := self.subjects.by_id.get(Floor.id_of(event.job_id)):
+            yield Line(floor, words, gist=words)
 
     def _backlog_changed(self, event: events.BacklogChanged) -> Iterator[Told]:
         backlog = self.subjects[event.id]
+        tasks = backlog.tasks
         if event.HasField("task_class"):
-            words = f"was submitted{self._origin(backlog, event.task_class)}"
-            yield Line(backlog, words, minor=True, gist=words, brief="came")
+            tasks.origin = self._origin(backlog, event.task_class)
+        words = f"was submitted{tasks.origin}"
+        for name in tasks.follow(event):
+            yield Line(backlog.as_functions(name), words, minor=True, gist=words, brief="came")
+        if tasks.unfinished <= tasks.leases:
+            backlog.waiting_since_ms = None
 
     def _backlog_ended(self, event: events.BacklogEnded) -> Iterator[Told]:
         backlog = self.subjects[event.id]
-        self.subjects.by_id.pop(event.id, None)
-        if event.refusal:
-            yield Line(backlog, f"was ended{self._waited(backlog)}", event.refusal, gist="ended")
+        tasks, cause = backlog.tasks, event.refusal
+        # A report that was on its way when its backlog ended is refused, and stands for no task.
+        if backlog.kind != Backlog.kind or tasks.ended:
+            return
+        tasks.ended = True
+        left = backlog.as_functions(*tasks.current)
+        waited = self._waited(backlog) if tasks.unfinished > tasks.leases else ""
+        if not tasks.functions:
+            yield Line(left, "was refused", cause, gist=cause)
+        elif not cause and tasks.unserved:
+            cause = "it was cancelled, or failed before it could run"
+            yield Line(left, f"was given up{waited}", cause, gist=cause, brief="was given up")
+        elif not (cause and tasks.unfinished):
+            yield from (Routine(backlog.as_functions(name)) for name in tasks.functions)
+        elif tasks.nested and tasks.leases:
+            # Their home did not take part in the ending, so its last count may be out of date.
+            yield Line(left, "gave up its leases", cause, gist=cause)
         else:
-            yield Routine(backlog)
+            yield Line(left, f"was ended{waited}", cause, gist=cause, brief="was ended")
 
     def _reason_changed(self, event: events.ReasonChanged) -> Iterator[Told]:
         demand = self.subjects[event.id]
-        if event.reasons and demand.waiting_since_ms is None:
-            demand.waiting_since_ms = self._now_ms
+        tasks = demand.tasks
+        # Other work has events of its own for the start of a wait.
+        if event.reasons and tasks.unfinished > tasks.leases:
+            tasks.unserved = not tasks.leases
+            if demand.waiting_since_ms is None:
+                demand.waiting_since_ms = self._now_ms
         before, demand.reasons = demand.reasons, tuple(map(_gist, event.reasons))
         yield from (waits(demand, each) for each in event.reasons if _gist(each) not in before)
 
@@ -204,7 +237,10 @@ class Narrator:
         yield Line(actor, f"was created{self._origin(actor, spec)}", inputs)
 
     def _actor_scheduled(self, event: events.Subject) -> Iterator[Told]:
-        yield Line(self.subjects[event.id], "has the arguments of its constructor", minor=True)
+        actor = self.subjects[event.id]
+        words = "has the arguments of its constructor" if actor.awaits_inputs else "ended its pause"
+        actor.awaits_inputs = False
+        yield Line(actor, words, minor=True)
 
     def _actor_started(self, event: events.Subject) -> Iterator[Told]:
         yield Line(self.subjects[event.id], "is alive", minor=True)
@@ -212,7 +248,10 @@ class Narrator:
     def _actor_restarting(self, event: events.ActorStopped) -> Iterator[Told]:
         actor = self.subjects[event.id]
         actor.waiting_since_ms = self._now_ms
-        yield Line(actor, f"restarts{_FAILURES.get(event.failure, '')}", event.detail)
+        pause = ""
+        if event.HasField("restart_at_ms"):
+            pause = f" after a pause of {duration(event.restart_at_ms - self._now_ms)}"
+        yield Line(actor, f"restarts{pause}{_FAILURES.get(event.failure, '')}", event.detail)
 
     def _actor_died(self, event: events.ActorStopped) -> Iterator[Told]:
         actor = self.subjects[event.id]
@@ -242,8 +281,11 @@ class Narrator:
         yield Line(group, f"ended{self._waited(group)}", event.detail, nodes)
 
     def _group_yielded(self, event: events.Ended) -> Iterator[Told]:
-        self.subjects[event.id].bundles = {}
-        yield Line(self.subjects[event.id], "let go of its bundles", event.detail)
+        group = self.subjects[event.id]
+        group.bundles = {}
+        if group.waiting_since_ms is None:
+            group.waiting_since_ms = self._now_ms
+        yield Line(group, "let go of its bundles", event.detail)
 
     def _bundle_freed(self, bundle: types.BundleRef) -> Iterator[Told]:
         group = self.subjects[bundle.group_id]
@@ -257,9 +299,10 @@ class Narrator:
             yield Line(group, words, next(deaths, ""), (node,))
 
     def _lease_granted(self, event: events.LeaseGranted) -> Iterator[Told]:
-        demand, node = self.subjects.hold(event)
+        demand, node = self.subjects.leases[event.id]
         if demand.kind == Backlog.kind:
-            demand.waiting_since_ms = None
+            demand.tasks.leases += 1
+            demand.waiting_since_ms, demand.tasks.unserved = None, False
             yield Routine(demand, node)
             return
         devices = listed([f"{share.resource} {share.index}" for share in event.devices])
@@ -268,10 +311,13 @@ class Narrator:
 
     def _lease_ended(self, event: events.LeaseChanged) -> Iterator[Told]:
         demand, node = self.subjects.leases.pop(event.id)
+        demand.tasks.leases = max(demand.tasks.leases - 1, 0)
         # Only a lease that was not revoked ends with a cause.
         if event.detail and demand.kind == Backlog.kind:
             words = f"lost a lease on {node.title}"
-            yield Line(demand, words, event.detail, (node,), gist=words)
+            yield Line(
+                demand.as_functions(event.task_name), words, event.detail, (node,), gist=words
+            )
         elif event.detail:
             yield Line(node, f"no longer runs {demand.title}", event.detail, minor=True)
 
@@ -282,7 +328,8 @@ class Narrator:
         return f", after {doing} {duration(waited_ms)}" if waited_ms >= 1000 else ""
 
     def _by(self, demand: Subject) -> str:
-        return f" by {self.subjects[demand.parent_id].title}" if demand.parent_id else ""
+        job = self.subjects.by_id.get(demand.parent_id)
+        return f" by {job.title}" if job else ""
 
     def _origin(self, demand: Subject, wanted: types.TaskClass | types.ActorSpec) -> str:
         group_id = wanted.bundle.group_id
@@ -294,7 +341,7 @@ class Narrator:
         return _titles(self._buyers(instance))
 
     def _buyers(self, instance: Subject) -> tuple[Subject, ...]:
-        return tuple(self.subjects[id] for id in instance.bought_for)
+        return tuple(filter(None, map(self.subjects.by_id.get, instance.bought_for)))
 
     def _nodes(self, places: Iterable[events.BundlePlaced]) -> tuple[Subject, ...]:
         return tuple(self.subjects[id] for id in dict.fromkeys(place.node_id for place in places))
@@ -302,6 +349,11 @@ class Narrator:
 
 def waits(demand: Subject, reason: events.LoggedReason, verb: str = "waits") -> Line:
     how_many = f" ({reason.count:,} of them)" if reason.count > 1 else ""
+    if demand.kind == Backlog.kind:
+        names = (reason.task_name,) if reason.task_name else demand.tasks.current
+        demand = demand.as_functions(*names)
+    elif reason.task_name:
+        verb += f" in {reason.task_name}"
     return Line(
         demand,
         f"{verb}{how_many}: {reason.code} ({reason.outlook})",
@@ -316,7 +368,11 @@ def waits(demand: Subject, reason: events.LoggedReason, verb: str = "waits") -> 
 def _gist(reason: events.LoggedReason) -> str:
     """As in the log, only a *never* is new when its words are."""
     words = reason.detail + reason.fix if reason.outlook == Outlook.NEVER else ""
-    return f"{reason.code} {reason.outlook} {words}"
+    return f"{reason.code} {reason.outlook} {reason.task_name} {words}"
+
+
+def _worker_range(least: int, most: int) -> str:
+    return f"{least:,} or more" if most == MAX_WORKERS else f"{least:,} to {most:,}"
 
 
 def _titles(subjects: Iterable[Subject]) -> str:

@@ -101,12 +101,14 @@ class _Run:
     titles: dict[str, None] = field(default_factory=dict)
     leases: Counter[str] = field(default_factory=Counter)
     repeats: Counter[str] = field(default_factory=Counter)
-    finished: bool = False
+    # By id and title: whether the last news of those tasks is that they finished.
+    finished: dict[tuple[str, str], bool] = field(default_factory=dict)
 
     def add(self, batch: Batch, told: Told) -> None:
         self.last, self.count = batch, self.count + 1
         self.titles[told.subject.title] = None
-        self.finished = isinstance(told, Routine) and told.node is None
+        done = isinstance(told, Routine) and told.node is None
+        self.finished[told.subject.id, told.subject.title] = done
         if isinstance(told, Line):
             self.repeats[told.brief or told.words] += 1
         elif told.node:
@@ -116,7 +118,11 @@ class _Run:
         leases = f"got {counted(self.leases.total(), 'lease')} on {listed(list(self.leases))}"
         parts = [leases] * bool(self.leases)
         parts += [f"{words} {counted(n, 'more time')}" for words, n in self.repeats.items()]
-        parts += ["finished"] * self.finished
+        going_on = {title for (_, title), done in self.finished.items() if not done}
+        if not going_on:
+            parts.append("finished")
+        elif done := [title for title in self.titles if title not in going_on]:
+            parts.append(f"{listed(done)} finished")
         lasted_ms = self.last.time_ms - self.first.time_ms
         lasted = f" (over {duration(lasted_ms)})" if lasted_ms >= 1000 else ""
         return HistoryEvent(

@@ -1,7 +1,9 @@
 """Who is who in a story: the names behind the log's ids, and which of them a user means."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import NamedTuple
 
 from roost.core.demands import Actor, Backlog, Demand, Floor, Group, Job
@@ -10,10 +12,13 @@ from roost.core.names import has_part
 from roost.core.nodes import Node
 from roost.core.state import State
 from roost.core.why.phrases import listed
-from roost.internal.events_pb2 import Batch, Event, LeaseGranted
-from roost.internal.types_pb2 import NodeInfo
+from roost.history.task_progress import TaskProgress, function_names
+from roost.internal.events_pb2 import Batch, Event
+from roost.internal.types_pb2 import JobSpec, NodeInfo
 
 NODE, INSTANCE = "node", "instance"
+# Launches and late reports still name a backlog for a while after it has ended.
+_ENDED_BACKLOGS_KEPT = 10_000
 
 
 @dataclass(slots=True)
@@ -24,7 +29,7 @@ class Subject:
     title: str
     # Whose story it is also part of: its job's, or for a node its instance's.
     parent_id: str = ""
-    # An actor's class, or a node's instance.
+    # An actor's class.
     alias: str = ""
     # While it waits.
     waiting_since_ms: int | None = None
@@ -34,6 +39,17 @@ class Subject:
     bought_for: list[str] = field(default_factory=list)
     # The id of the node of each placed bundle, until the group is removed.
     bundles: dict[int, str] = field(default_factory=dict)
+    # For a submitted job: the name of each driver that its command started, by id.
+    drivers: dict[str, str] | None = None
+    # For an actor: whether an argument of its constructor is not ready.
+    awaits_inputs: bool = False
+    tasks: TaskProgress = field(default_factory=TaskProgress)
+
+    def as_functions(self, *names: str) -> "Subject":
+        """A backlog, under the names of those of its functions that a line is about."""
+        if not any(names) or names == (self.name,):
+            return self
+        return replace(self, name=names[0], title=listed([f"{self.kind} {n}" for n in names]))
 
 
 class Held(NamedTuple):
@@ -41,86 +57,162 @@ class Held(NamedTuple):
     node: Subject
 
 
+class _Naming(NamedTuple):
+    """An id and a name by which a user may ask for a subject."""
+
+    id: str
+    name: str
+    subject: Subject
+
+
 class Subjects:
+    """The id of a driver that a submitted command started gives the submitted job."""
+
     def __init__(self, state: State) -> None:
-        self.by_id = {subject.id: subject for subject in subjects_of(state)}
+        self.by_id: dict[str, Subject] = {}
+        self._ended: deque[str] = deque()
+        self._restore(state)
         self.leases = {
             id: Held(self[lease.demand_id], self[lease.node_id])
             for id, lease in state.leases.items()
         }
 
     def __getitem__(self, id: str) -> Subject:
-        """A lease or an earmark can outlast all that was kept of its demand."""
-        return self.by_id.get(id) or _demand(id, Backlog.kind, "", "")
+        """A lease can outlast all that was kept of its demand, which then has no kind."""
+        return self.by_id.get(id) or Subject(id, "", "", "work that has ended")
 
-    def hold(self, grant: LeaseGranted) -> Held:
-        held = self.leases[grant.id] = Held(self[grant.demand_id], self[grant.node_id])
-        return held
+    def namings(self) -> Iterator[_Naming]:
+        for id, subject in self.by_id.items():
+            names = subject.tasks.functions or [(subject.drivers or {}).get(id, subject.name)]
+            yield from (_Naming(id, name, subject) for name in names)
 
-    def meet(self, kind: str, event: Event) -> None:
-        if new := introduced(kind, event):
-            known = self.by_id.get(new.id)
-            if known is None or known.kind != Backlog.kind:
-                self.by_id[new.id] = new
-            elif new.name:
-                known.name, known.title = new.name, new.title
+    def meet(self, kind: str, event: Event) -> list[_Naming]:
+        """Take in what an event introduces, and return the names that it gives."""
+        match kind:
+            case "backlog_changed":
+                changed = event.backlog_changed
+                if changed.HasField("task_class"):
+                    job_id = changed.task_class.job_id
+                    self._add_work(changed.id, Backlog.kind, changed.name, job_id)
+                backlog = self[changed.id]
+                if changed.name:
+                    backlog.name, backlog.title = changed.name, f"{backlog.kind} {changed.name}"
+                return [_Naming(backlog.id, name, backlog) for name in function_names(changed)]
+            case "backlog_ended":
+                ended = event.backlog_ended
+                self._forget_later(ended.id)
+                if ended.id in self.by_id or not ended.name:
+                    return []
+                new = self._add_work(ended.id, Backlog.kind, ended.name, ended.job_id)
+            case "lease_granted":
+                grant = event.lease_granted
+                self.leases[grant.id] = Held(self[grant.demand_id], self[grant.node_id])
+                return []
+            case "lease_ended":
+                backlog, name = (
+                    self.leases[event.lease_ended.id].demand,
+                    event.lease_ended.task_name,
+                )
+                return [_Naming(backlog.id, name, backlog)] if name else []
+            case "job_started":
+                job = event.job_started
+                return [_Naming(job.id, job.name, self._add_job(job))]
+            case "actor_created":
+                actor = event.actor_created
+                name = actor.name or actor.class_name
+                new = self._add_work(actor.id, Actor.kind, name, actor.job_id)
+                new.alias, new.awaits_inputs = actor.class_name, actor.awaits_inputs
+            case "group_created":
+                group = event.group_created
+                creator_id = group.creator_id or group.job_id
+                new = self._add_work(group.id, Group.kind, group.name, creator_id)
+            case "floor_set" if event.floor_set.shapes:
+                job_id = event.floor_set.job_id
+                new = self._add_work(Floor.id_of(job_id), Floor.kind, "request_resources", job_id)
+            case "node_joined":
+                new = self._add(_node(event.node_joined))
+            case "instance_launched":
+                new = self._add(_instance(event.instance_launched.id))
+            case _:
+                return []
+        return [_Naming(new.id, new.name, new)]
 
+    def _restore(self, state: State) -> None:
+        for instance in (*state.instances.past.values(), *state.instances.live.values()):
+            subject = self._add(_instance(instance.id))
+            if not instance.node_id:
+                subject.waiting_since_ms = instance.launched_ms
+                subject.bought_for = [earmark.demand_id for earmark in instance.earmarks]
+        for node in (*state.nodes.past.values(), *state.nodes.live.values()):
+            self._add(_node(node.info))
+        jobs = (*state.jobs.past.values(), *state.jobs.live.values())
+        for job in sorted(jobs, key=lambda job: not job.spec.command):
+            subject = self._add_job(job.spec)
+            if job.unmet:
+                subject.waiting_since_ms = job.waiting_since_ms
+        # A detached actor shares its id with its job, and comes later so as to stand for both.
+        tables = (state.actors.past, state.actors.live, state.groups.past, state.groups.live)
+        for table in (*tables, state.backlogs, state.floors):
+            for demand in table.values():
+                self._restore_work(demand)
 
-def subjects_of(state: State) -> Iterator[Subject]:
-    for instance in (*state.instances.past.values(), *state.instances.live.values()):
-        subject = _instance(instance.id)
-        if not instance.node_id:
-            subject.waiting_since_ms = instance.launched_ms
-            subject.bought_for = [earmark.demand_id for earmark in instance.earmarks]
-        yield subject
-    for node in (*state.nodes.past.values(), *state.nodes.live.values()):
-        yield _node(node.info)
-    # A detached actor shares its id with its job, and comes later so as to stand for both.
-    for table in (state.jobs, state.actors, state.groups):
-        yield from map(_of_record, (*table.past.values(), *table.live.values()))
-    yield from map(_of_record, (*state.backlogs.values(), *state.floors.values()))
+    def _restore_work(self, demand: Demand) -> None:
+        subject = self._add_work(demand.id, demand.kind, demand.name, demand.creator_id)
+        subject.waiting_since_ms = demand.waiting_since_ms if demand.unmet else None
+        if isinstance(demand, Actor):
+            subject.alias, subject.awaits_inputs = demand.spec.class_name, demand.awaits_inputs
+        elif isinstance(demand, Group):
+            subject.bundles = {i: x.node_id for i, x in demand.placed.items() if not x.ending}
+        elif isinstance(demand, Backlog):
+            subject.tasks = TaskProgress(
+                unfinished=demand.wanted,
+                leases=len(demand.leases),
+                current=(demand.name,),
+                functions={demand.name: None},
+                nested=demand.depth > 0,
+                unserved=not demand.leases,
+            )
 
+    def _add(self, subject: Subject) -> Subject:
+        self.by_id[subject.id] = subject
+        return subject
 
-def introduced(kind: str, event: Event) -> Subject | None:
-    """What an event brings in, or gives a new name."""
-    match kind:
-        case "backlog_changed":
-            backlog = event.backlog_changed
-            return _demand(backlog.id, Backlog.kind, backlog.name, backlog.task_class.job_id)
-        case "backlog_ended" if event.backlog_ended.refusal:
-            # One that is refused at its first report has no other event.
-            return _demand(event.backlog_ended.id, Backlog.kind, "", "")
-        case "job_started":
-            return _demand(event.job_started.id, Job.kind, event.job_started.name, "")
-        case "actor_created":
-            actor = event.actor_created
-            name = actor.name or actor.class_name
-            return _demand(actor.id, Actor.kind, name, actor.job_id, actor.class_name)
-        case "group_created":
-            group = event.group_created
-            return _demand(group.id, Group.kind, group.name, group.creator_id or group.job_id)
-        case "floor_set":
-            job_id = event.floor_set.job_id
-            return _demand(Floor.id_of(job_id), Floor.kind, "request_resources", job_id)
-        case "node_joined":
-            return _node(event.node_joined)
-        case "instance_launched":
-            return _instance(event.instance_launched.id)
-    return None
+    def _add_work(self, id: str, kind: str, name: str, job_id: str) -> Subject:
+        return self._add(Subject(id, kind, name, f"{kind} {name or id[:8]}", self[job_id].id))
+
+    def _add_job(self, spec: JobSpec) -> Subject:
+        parent = self[spec.parent_id]
+        if spec.home_id and parent.drivers is not None:
+            parent.drivers[spec.id], self.by_id[spec.id] = spec.name, parent
+            return parent
+        job = self._add_work(spec.id, Job.kind, spec.name, "")
+        job.drivers = {} if spec.command else None
+        return job
+
+    def _forget_later(self, backlog_id: str) -> None:
+        self._ended.append(backlog_id)
+        if len(self._ended) > _ENDED_BACKLOGS_KEPT:
+            self.by_id.pop(self._ended.popleft(), None)
 
 
 def find(query: str, state: State, batches: Iterable[Batch]) -> set[str]:
     """The ids of all that ever had this id or name, or else of the one whose id starts so."""
-    events = (event for batch in batches for event in batch.events)
-    later = (introduced(event.WhichOneof("kind") or "", event) for event in events)
+    subjects = Subjects(state)
+
+    def later() -> Iterator[_Naming]:
+        for event in (event for batch in batches for event in batch.events):
+            kind = event.WhichOneof("kind") or ""
+            yield from subjects.meet(kind, event)
+            if kind == "lease_ended":
+                del subjects.leases[event.lease_ended.id]
+
     exact: set[str] = set()
     started: dict[str, Subject] = {}
-    for subjects in (subjects_of(state), filter(None, later)):
-        for subject in subjects:
-            if query in (subject.id, subject.alias) or has_part(subject.name, query):
-                exact |= _ids(subject)
-            elif subject.id.startswith(query):
-                started[subject.id] = subject
+    for id, name, subject in chain(subjects.namings(), later()):
+        if query in (id, subject.alias) or has_part(name, query):
+            exact |= _ids(subject)
+        elif id.startswith(query):
+            started[subject.id] = subject
     if not exact and len(started) > 1:
         ids = listed(list(started), last=" or ")
         raise InvalidInput(f"{query!r} is the start of more than one id: {ids}")
@@ -131,20 +223,6 @@ def _ids(subject: Subject) -> set[str]:
     """A node's story begins with its launch."""
     launched = subject.kind == NODE and subject.parent_id
     return {subject.id, subject.parent_id} if launched else {subject.id}
-
-
-def _demand(id: str, kind: str, name: str, job_id: str, alias: str = "") -> Subject:
-    return Subject(id, kind, name, f"{kind} {name or id[:8]}", job_id, alias)
-
-
-def _of_record(demand: Demand) -> Subject:
-    subject = _demand(demand.id, demand.kind, demand.name, demand.creator_id)
-    subject.waiting_since_ms = demand.waiting_since_ms if demand.unmet else None
-    if isinstance(demand, Actor):
-        subject.alias = demand.spec.class_name
-    elif isinstance(demand, Group):
-        subject.bundles = {i: each.node_id for i, each in demand.placed.items() if not each.ending}
-    return subject
 
 
 def _node(info: NodeInfo) -> Subject:

@@ -1,0 +1,40 @@
+"""What a story knows of a backlog's tasks, which the log records only as counts."""
+
+from dataclasses import dataclass, field
+
+from roost.internal.events_pb2 import BacklogChanged
+
+# A program can make up function names without end.
+_MAX_FUNCTIONS = 100
+
+
+@dataclass(slots=True)
+class TaskProgress:
+    # How many tasks have not finished, and how many leases serve them.
+    unfinished: int = 0
+    leases: int = 0
+    # The functions that are in line now, and all that have been.
+    current: tuple[str, ...] = ()
+    functions: dict[str, None] = field(default_factory=dict)
+    # Who submitted them and what they need, in words. Empty if that is older than the story.
+    origin: str = ""
+    # Whether workers submitted them.
+    nested: bool = False
+    # Whether they were told to wait while they had no lease, and have got none since.
+    unserved: bool = False
+    ended: bool = False
+
+    def follow(self, event: BacklogChanged) -> list[str]:
+        """Take in a change, and return the functions that are new to the backlog."""
+        self.unfinished = event.wanted
+        self.nested |= event.depth > 0
+        self.current = function_names(event) or self.current
+        new = [name for name in self.current if name not in self.functions]
+        new = new[: _MAX_FUNCTIONS - len(self.functions)]
+        self.functions |= dict.fromkeys(new)
+        return new
+
+
+def function_names(event: BacklogChanged) -> tuple[str, ...]:
+    names = (event.name, *(each.name for each in event.functions))
+    return tuple(dict.fromkeys(filter(None, names)))
