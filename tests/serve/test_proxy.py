@@ -16,7 +16,7 @@ from starlette.responses import StreamingResponse
 
 import roost
 from roost import serve
-from roost.serve._http import relay
+from roost.bus.http_server import Limits
 from roost.serve._http.bodies import Allowance, Body, Refusal
 from roost.serve._http.launch import PROXY_NAME
 from roost.serve.config import HTTPOptions
@@ -197,14 +197,17 @@ def in_proxy(function):
 
 
 def test_a_client_that_stops_reading_gives_up_its_replica(web):
-    usual_s = relay.SILENCE_S
-    in_proxy(lambda: setattr(relay, "SILENCE_S", 0.1))
+    def set_limits(limits):
+        proxy = roost.get_actor(PROXY_NAME, "serve")
+        roost.get(proxy.__ray_call__.remote(lambda self: setattr(self._server, "limits", limits)))
+
+    set_limits(Limits(stall_s=0.1))
     try:
         with contextlib.closing(web.send("/site/endless")) as stalled:
             assert stalled.getresponse().status == 200
             assert web.ask("/site").status == 200
     finally:
-        in_proxy(lambda: setattr(relay, "SILENCE_S", usual_s))
+        set_limits(Limits())
 
 
 def test_a_deployment_that_can_never_start_says_why(web, cluster):

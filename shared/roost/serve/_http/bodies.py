@@ -10,8 +10,6 @@ from starlette.types import Receive
 
 # For the bodies of all the requests that have not been answered.
 HELD_BYTES = 512 * 2**20
-# For a client that neither sends nor reads. It may have vanished, and would keep what it holds.
-SILENCE_S = 60.0
 _LINGER_S = 5.0
 
 
@@ -49,11 +47,7 @@ class Body:
         """Raises Refusal as soon as the size is known to be too large."""
         self._check_size(int(headers.get("content-length", 0)))
         while self._more:
-            try:
-                async with asyncio.timeout(SILENCE_S):
-                    part = await self._next()
-            except TimeoutError:
-                raise Refusal(408, f"The request's body paused for {SILENCE_S:g} s.") from None
+            part = await self._next()
             self._check_size(self._held_bytes + len(part))
             if len(part) > self._allowance.free_bytes:
                 raise Refusal(503, "The proxy holds as many request bodies as it may.")

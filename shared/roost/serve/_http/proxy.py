@@ -13,7 +13,7 @@ from roost.serve._http.options import HTTPOptions
 from roost.serve._records import ROUTES
 
 if TYPE_CHECKING:
-    import uvicorn
+    from roost.bus.http_server import HttpServer
 
 _LISTEN_AGAIN_S = 0.5
 _DRAIN_S = 5
@@ -30,7 +30,7 @@ class ServeProxy:
 
         self._options = options
         self._gateway = Gateway(options)
-        self._server: uvicorn.Server | None = None
+        self._server: HttpServer | None = None
         self._port = options.port
         self._problem = ""
         self._tried = asyncio.Event()
@@ -74,13 +74,18 @@ class ServeProxy:
             return
         import uvicorn
 
+        from roost.bus.http_server import HttpServer, Limits
+
+        limits = Limits()
+        if timeout_s := self._options.request_timeout_s:
+            limits = limits._replace(stall_s=min(limits.stall_s, max(timeout_s, limits.headers_s)))
         config = uvicorn.Config(
             self._gateway,
             interface="asgi3",
             lifespan="off",
             ws="none",
             root_path=self._options.root_path,
-            timeout_keep_alive=round(self._options.keep_alive_timeout_s),
+            timeout_keep_alive=self._options.keep_alive_timeout_s,  # type: ignore[arg-type]
             timeout_graceful_shutdown=_DRAIN_S,
             log_config=None,
             log_level="error",
@@ -90,7 +95,7 @@ class ServeProxy:
             # Connections wait meanwhile, so a restart does not show as a 503.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._informed.wait(), _CATCH_UP_S)
-            self._server = uvicorn.Server(config)
+            self._server = HttpServer(config, limits)
             await self._server.serve([listener])
 
     async def _listen(self, host: str) -> socket.socket:

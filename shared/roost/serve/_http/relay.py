@@ -5,13 +5,12 @@ import contextlib
 import math
 from typing import Any
 
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
 
 import roost
 from roost import ObjectRefGenerator
 from roost.exceptions import RayError, RayTaskError
-from roost.serve._http.bodies import SILENCE_S, Refusal
+from roost.serve._http.bodies import Refusal
 from roost.serve._http.messages import Chunk, HttpRequest
 from roost.serve._records import Kind, Request
 from roost.serve._router import Router
@@ -20,7 +19,6 @@ from roost.serve.exceptions import RayServeException
 REQUEST_ID = b"x-request-id"
 # A replica that is this far ahead of a slow client waits.
 _MAX_UNREAD_CHUNKS = 16
-# A client must read this much within SILENCE_S.
 _PIECE_BYTES = 2**18
 _LOOK_EVERY_S = 0.5
 
@@ -87,16 +85,11 @@ class Relay:
                 return
 
     async def _write(self, body: bytes, more: bool) -> None:
-        """In pieces, which tell a slow client from one that has stopped reading."""
+        """In pieces, so that the connection buffers little for a slow client."""
         starts = range(0, max(len(body), 1), _PIECE_BYTES)
         for start in starts:
             piece, follows = body[start : start + _PIECE_BYTES], more or start < starts[-1]
-            message = {"type": "http.response.body", "body": piece, "more_body": follows}
-            try:
-                async with asyncio.timeout(SILENCE_S):
-                    await self._send(message)
-            except TimeoutError:
-                raise ClientDisconnect from None
+            await self._send({"type": "http.response.body", "body": piece, "more_body": follows})
 
     async def _begin(self, chunk: Chunk) -> None:
         self._begun, named = True, {name.lower(): value for name, value in chunk.headers}
