@@ -298,9 +298,9 @@ def test_busy_names_a_type_that_is_capped_at_zero():
 
 
 def test_busy_names_the_caps_that_stop_the_next_launch():
-    types = priced("cpu", 1, max_workers=3, CPU=2), priced("gpu", 9, max_workers=2, CPU=4, GPU=2)
+    types = priced("cpu", 1, max_workers=3, CPU=2), priced("big", 9, max_workers=2, CPU=4)
     (waits,) = preview(spec_of(*types, max_workers=6), [tasks("a", 30, CPU=1)]).waiting
-    assert waits.detail.endswith("because max_workers of cpu is 3 and max_workers of gpu is 2.")
+    assert waits.detail.endswith("because max_workers of cpu is 3 and max_workers of big is 2.")
 
 
 def test_the_fix_for_busy_counts_planned_nodes_that_younger_work_would_share():

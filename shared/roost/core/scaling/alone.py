@@ -5,10 +5,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from roost.core.demands import Ask
-from roost.core.fit import Room
 from roost.core.scaling.packing import plan_greedily
 from roost.core.scaling.plans import Problem
-from roost.core.scaling.shopping import leases_that_fit
+from roost.core.scaling.shopping import Shopper, leases_that_fit
 from roost.core.shapes import Strategy
 from roost.core.sieve import RoomSieve, positions
 
@@ -24,14 +23,14 @@ def seats_alone(problem: Problem) -> Iterator[Alone]:
     lots, stock = problem.lots, problem.stock
     shapes = (shape for want in problem.wants for shape in want.ask.shapes)
     sieve = RoomSieve((lot.room for lot in lots), shapes)
-    for_sale = [supply.room for at, supply in enumerate(stock.supplies) if stock.replicas_of(at)]
+    for_sale = any(map(stock.replicas_of, range(len(stock.supplies))))
     for want in problem.wants:
         ask, times = want
         if isinstance(ask, Ask):
             usable = [lots[at] for at in islice(positions(sieve.fitting(ask.place)), times)]
             if times == 1 or not (usable or for_sale):
-                rooms: list[Room] = [*(lot.room for lot in usable), *for_sale]
-                yield Alone(int(any(leases_that_fit(room, ask) for room in rooms)))
+                fits = any(leases_that_fit(lot.room, ask) for lot in usable)
+                yield Alone(int(fits or (for_sale and _can_buy(problem, ask))))
                 continue
         else:
             # With a lot for each bundle of each shape, one is always left over for it.
@@ -39,5 +38,10 @@ def seats_alone(problem: Problem) -> Iterator[Alone]:
             enough = None if ask.strategy is Strategy.STRICT_PACK else most
             each = (islice(positions(sieve.fitting(shape)), enough) for shape in set(ask.bundles))
             usable = [lots[at] for at in sorted(set().union(*each))]
-        plan = plan_greedily(Problem(usable, stock, [want]))
+        plan = plan_greedily(Problem(usable, stock, [want], thrift=problem.thrift))
         yield Alone(times - sum(plan.unseated), bool(plan.gave_up))
+
+
+def _can_buy(problem: Problem, ask: Ask) -> bool:
+    shopper = Shopper(problem.stock.supplies, ask, problem.waits_for(ask))
+    return shopper.best_buy(problem.stock, 1) is not None

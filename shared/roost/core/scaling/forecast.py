@@ -16,6 +16,7 @@ from roost.core.scaling.earmarks import Intent, Seater
 from roost.core.scaling.packing import plan_greedily
 from roost.core.scaling.plans import Lot, Origin, Plan, Planner, Problem, Want, new_nodes
 from roost.core.scaling.present import Present
+from roost.core.scaling.thrift import Thrift
 from roost.core.search import Stock
 from roost.core.shapes import Shape
 from roost.core.sieve import RoomSieve
@@ -132,7 +133,7 @@ class Forecast:
         # A lease that is unseated fits no lot. Only what this stage buys is new in it.
         if any(times and isinstance(ask, GroupAsk) for ask, times in wants):
             lots = [x._replace(origin=Origin.STARTING) if x.origin is new else x for x in plan.lots]
-        problem = Problem(_without_seats(lots), stock, wants)
+        problem = Problem(_without_seats(lots), stock, wants, thrift=self.thrift)
         return _solve(plan_greedily, problem, headroom.copy())
 
     @cached_property
@@ -160,6 +161,17 @@ class Forecast:
     def pace(self) -> Pace:
         """For reading only."""
         return Pace.of(self.state)
+
+    @cached_property
+    def thrift(self) -> Thrift:
+        """Work waits for no type that is set aside, or that is a last choice and could launch."""
+        headroom = Headroom.of(self.state)
+        trusted = [
+            each
+            for each in self._available
+            if not (self._distrust(each.name) and headroom.may_launch(each.name))
+        ]
+        return Thrift(self.state, self.state.spec, trusted)
 
     def is_planned_now(self, lot: Lot) -> bool:
         return id(lot) in self._planned_now
@@ -207,7 +219,7 @@ class Forecast:
         lots = _without_seats(lots) + minimum_lots(headroom, node_types)
         stock = headroom.stock(node_types)
         supplies = tuple(s._replace(reluctance=self._distrust(s.node_type)) for s in stock.supplies)
-        return Problem(lots, stock._replace(supplies=supplies), wants)
+        return Problem(lots, stock._replace(supplies=supplies), wants, thrift=self.thrift)
 
     def _distrust(self, name: str) -> int:
         """Of the types that failed not long ago, the one that failed first is tried first."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from roost.core.demands import Ask, Demand, GroupAsk
 from roost.core.fit import Room, Share
+from roost.core.scaling.thrift import Thrift
 from roost.core.search import Stock
 
 
@@ -69,6 +70,12 @@ class Problem(NamedTuple):
     wants: Sequence[Want]
     # What earlier plans meant to seat, on starting nodes and on new ones not yet launched.
     earmarked: Sequence[Lot] = ()
+    # Without it, any supply that has room may be bought.
+    thrift: Thrift | None = None
+
+    def waits_for(self, ask: Ask | GroupAsk) -> frozenset[str]:
+        """The types for which the ask waits, in place of buying devices that it would not use."""
+        return self.thrift.waits_for(ask) if self.thrift else frozenset()
 
 
 class Plan(NamedTuple):

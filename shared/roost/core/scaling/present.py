@@ -16,6 +16,7 @@ from roost.core.nodes import InstanceState, Lease, NodeState
 from roost.core.scaling.alone import seats_alone
 from roost.core.scaling.caps import Headroom, empty_room
 from roost.core.scaling.plans import Line, Lot, Origin, Problem, Want
+from roost.core.scaling.thrift import Thrift
 from roost.core.shapes import Shape
 from roost.core.state import State
 
@@ -109,7 +110,8 @@ def seatable(state: State, want: Want, lots: list[Lot]) -> int:
 
 def _seatable(state: State, wants: list[Want], lots: list[Lot]) -> list[int]:
     stock = Headroom.of(state).stock(state.spec.node_types)
-    return [each.seated for each in seats_alone(Problem(lots, stock, wants))]
+    thrift = Thrift(state, state.spec, state.spec.node_types)
+    return [each.seated for each in seats_alone(Problem(lots, stock, wants, thrift=thrift))]
 
 
 def _rooms_soon(state: State) -> dict[str, Room]:

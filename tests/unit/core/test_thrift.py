@@ -1,0 +1,59 @@
+"""A cap alone buys no devices for work that uses none, whichever planner is asked."""
+
+import pytest
+
+from roost.core.preview import preview
+from roost.core.quantities import to_amounts
+from roost.core.shapes import Shape, Strategy
+from roost.core.spec import ClusterSpec, NodeType
+from roost.core.workload import Groups, Tasks
+
+
+def spec_of(gpu_price=3200, cpu_cap=1, gpu_cpus=8):
+    types = (
+        NodeType("head"),
+        NodeType("cpu", to_amounts({"CPU": 4}), max_workers=cpu_cap, price_micros=20),
+        NodeType(
+            "gpu", to_amounts({"CPU": gpu_cpus, "GPU": 8}), max_workers=9, price_micros=gpu_price
+        ),
+    )
+    return ClusterSpec("c", "head", types, max_workers=50)
+
+
+def tasks(name, count, **resources):
+    return Tasks(name, Shape.parse(resources), count)
+
+
+def pairs(count, strategy=Strategy.PACK):
+    return Groups("pair", (Shape.parse({"CPU": 1}), Shape.parse({"CPU": 2})), strategy, count)
+
+
+@pytest.mark.parametrize(
+    "work", [[tasks("a", 99, CPU=1)], [tasks("a", 9, CPU=3), tasks("b", 9, CPU=1)], [pairs(5)]]
+)
+def test_what_is_over_the_cap_waits(work):
+    outcome = preview(spec_of(), work)
+    assert outcome.launch == {"cpu": 1}
+    assert {waits.code for waits in outcome.waiting} == {"BUSY"}
+    assert all("max_workers of cpu" in waits.fix for waits in outcome.waiting)
+
+
+def test_cpu_work_between_gpu_tasks_adds_no_gpu_node():
+    work = [tasks("a", 4, CPU=1, GPU=1), tasks("b", 99, CPU=1), tasks("c", 2, CPU=2, GPU=2)]
+    outcome = preview(spec_of(), work)
+    assert outcome.launch == {"cpu": 1, "gpu": 1}
+    assert [waits.demand for waits in outcome.waiting] == ["b"]
+
+
+def test_a_group_that_the_cap_could_never_hold_gets_one_gpu_node():
+    assert preview(spec_of(), [pairs(1, Strategy.STRICT_SPREAD)]).launch == {"cpu": 1, "gpu": 1}
+
+
+def test_a_type_that_is_capped_at_zero_is_not_waited_for():
+    assert preview(spec_of(cpu_cap=0), [tasks("a", 1, CPU=1)]).launch == {"gpu": 1}
+
+
+def test_gpu_nodes_are_bought_as_far_as_they_are_cheaper():
+    outcome = preview(spec_of(gpu_price=100, gpu_cpus=64), [tasks("a", 70, CPU=1)])
+    assert outcome.launch == {"cpu": 1, "gpu": 1}
+    assert preview(spec_of(gpu_price=10), [pairs(1)]).launch == {"gpu": 1}
