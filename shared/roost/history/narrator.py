@@ -178,9 +178,8 @@ class Narrator:
         tasks = backlog.tasks
         if event.HasField("task_class"):
             tasks.origin = self._origin(backlog, event.task_class)
-        words = f"was submitted{tasks.origin}"
-        for name in tasks.follow(event):
-            yield Line(backlog.as_functions(name), words, minor=True, gist=words, brief="came")
+        tasks.follow(event)
+        yield from _submitted(backlog, tasks.current)
         if tasks.unfinished <= tasks.leases:
             backlog.waiting_since_ms = None
 
@@ -193,7 +192,7 @@ class Narrator:
         tasks.ended = True
         left = backlog.as_functions(*tasks.current)
         waited = self._waited(backlog) if tasks.unfinished > tasks.leases else ""
-        if not tasks.functions:
+        if not (tasks.origin or tasks.functions):
             yield Line(left, "was refused", cause, gist=cause)
         elif not cause and tasks.unserved:
             cause = "it was cancelled, or failed before it could run"
@@ -315,9 +314,10 @@ class Narrator:
         # Only a lease that was not revoked ends with a cause.
         if event.detail and demand.kind == Backlog.kind:
             words = f"lost a lease on {node.title}"
-            yield Line(
-                demand.as_functions(event.task_name), words, event.detail, (node,), gist=words
-            )
+            # A function that is quick to crash may have been in no report of its backlog.
+            yield from _submitted(demand, filter(None, [event.task_name]))
+            lost = demand.as_functions(event.task_name)
+            yield Line(lost, words, event.detail, (node,), gist=words)
         elif event.detail:
             yield Line(node, f"no longer runs {demand.title}", event.detail, minor=True)
 
@@ -363,6 +363,13 @@ def waits(demand: Subject, reason: events.LoggedReason, verb: str = "waits") -> 
         gist=_gist(reason) if demand.kind == Backlog.kind else "",
         brief=f"waited as {reason.code}",
     )
+
+
+def _submitted(backlog: Subject, functions: Iterable[str]) -> Iterator[Line]:
+    """A line for each of these functions that is new to the backlog."""
+    words = f"was submitted{backlog.tasks.origin}"
+    for name in backlog.tasks.note(functions):
+        yield Line(backlog.as_functions(name), words, minor=True, gist=words, brief="came")
 
 
 def _gist(reason: events.LoggedReason) -> str:

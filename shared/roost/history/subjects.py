@@ -109,10 +109,8 @@ class Subjects:
                 self.leases[grant.id] = Held(self[grant.demand_id], self[grant.node_id])
                 return []
             case "lease_ended":
-                backlog, name = (
-                    self.leases[event.lease_ended.id].demand,
-                    event.lease_ended.task_name,
-                )
+                backlog = self.leases[event.lease_ended.id].demand
+                name = event.lease_ended.task_name
                 return [_Naming(backlog.id, name, backlog)] if name else []
             case "job_started":
                 job = event.job_started

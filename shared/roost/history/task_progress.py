@@ -1,5 +1,6 @@
 """What a story knows of a backlog's tasks, which the log records only as counts."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from roost.internal.events_pb2 import BacklogChanged
@@ -24,12 +25,14 @@ class TaskProgress:
     unserved: bool = False
     ended: bool = False
 
-    def follow(self, event: BacklogChanged) -> list[str]:
-        """Take in a change, and return the functions that are new to the backlog."""
+    def follow(self, event: BacklogChanged) -> None:
         self.unfinished = event.wanted
         self.nested |= event.depth > 0
         self.current = function_names(event) or self.current
-        new = [name for name in self.current if name not in self.functions]
+
+    def note(self, functions: Iterable[str]) -> list[str]:
+        """Add these functions to those that the backlog has had, and return the new ones."""
+        new = [name for name in functions if name not in self.functions]
         new = new[: _MAX_FUNCTIONS - len(self.functions)]
         self.functions |= dict.fromkeys(new)
         return new
