@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import grpc
 from google.protobuf.message import Message
 
-from roost.bus.channels import in_plain_words, open_aio_channel, token_metadata
+from roost.bus.channels import in_plain_words, open_aio_channel, token_metadata, too_slow
 from roost.bus.errors import ClusterError
 from roost.bus.service import first_to_end
 from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
@@ -54,7 +54,11 @@ class Cluster:
     async def _call(self, address: str, method: str, request: Message, timeout_s: float) -> Any:
         try:
             call = getattr(ControlPlaneStub(await self._channel_to(address)), method)
-            return await call(request, metadata=self._metadata, timeout=timeout_s)
+            # gRPC's own timeout is worked out from the wall clock, which can be set.
+            async with asyncio.timeout(timeout_s):
+                return await call(request, metadata=self._metadata)
+        except TimeoutError:
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(too_slow(address))) from None
         except grpc.aio.AioRpcError as error:
             # It may shake hands, to find out whether TLS is the cause.
             problem = await asyncio.to_thread(in_plain_words, error, address)

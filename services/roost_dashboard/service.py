@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from roost.bus.addresses import advertised_address
 from roost.bus.dashboard_key import LINK_COMMAND, sign_in_link
 from roost.bus.home import ADDRESS, CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, TOKEN, Home
+from roost.bus.http_server import HttpServer
 from roost.bus.leadership import leader_address
 from roost.bus.service import first_to_end
 from roost.bus.service_list import announce
@@ -93,11 +94,10 @@ def _own_tls() -> Tls | None:
     return tls
 
 
-class _Server(uvicorn.Server):
+class _Server(HttpServer):
     def __init__(self, app: ASGIApp, tls: Tls | None) -> None:
         config = uvicorn.Config(
             app,
-            http="h11",
             ws="none",
             lifespan="off",
             # An access log would hold the key of each link that is opened.
