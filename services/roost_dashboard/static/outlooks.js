@@ -13,7 +13,8 @@ export const OUTLOOKS = new Map([
 const ORDER = [...OUTLOOKS.keys()];
 const worstFirst = (a, b) => ORDER.indexOf(a.outlook) - ORDER.indexOf(b.outlook);
 
-export const entryKey = (entry) => `${entry.id} ${entry.reason}`;
+/** Entries share an id where they are about one backlog's functions, or one actor's calls. */
+export const entryKey = (entry) => `${entry.id} ${entry.kind} ${entry.name} ${entry.reason}`;
 
 /** The entries that are about `id`, and for a job those about its work too. */
 export function waitsOf(waiting) {

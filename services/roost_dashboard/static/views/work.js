@@ -45,7 +45,8 @@ export function Work({ status, nodes }) {
 }
 
 function waitBadges(entry, item) {
-  const whose = entry.id !== item.id && el("span.dim", null, `its ${entry.kind}`);
+  const own = entry.id === item.id && entry.kind !== "task";
+  const whose = !own && el("span.dim", null, `its ${entry.kind}`);
   return el("div.wait", { class: entry.outlook }, whose, reasonBadges(entry));
 }
 
