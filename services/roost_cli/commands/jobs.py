@@ -122,7 +122,7 @@ def _wait_until_started(client: Client, job_id: str) -> None:
     told, pause_s = "", progress.POLL_S / 4
     with spinner(f"Job {job_id} is submitted") as say:
         # Once it runs, the answer is about its own tasks, which its output tells of.
-        while entry := next((found for found in client.why(job_id) if found.id == job_id), None):
+        while entry := next((found for found in client.why(job_id) if found.kind == "job"), None):
             if entry.reason != told and entry.outlook != "coming":
                 show(status_page.waiting_list([entry]), stderr=True)
             elif entry.reason != told and entry.reason == "NODE_LAUNCHING":

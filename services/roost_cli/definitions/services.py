@@ -39,6 +39,8 @@ def gcs(
     """
     from roost_cli.commands import by_hand
 
+    if local and file is None:
+        raise InvalidInput("--local needs --cluster FILE")
     by_hand.gcs(optional_source(file, prices, pick), local, host=host, port=port)
 
 

@@ -5,8 +5,6 @@ import sys
 
 from roost.core.escapes import escaped
 
-printable = escaped
-
 
 def warn(message: str) -> None:
     print(f"warning: {escaped(message)}", file=sys.stderr)

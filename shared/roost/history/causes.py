@@ -43,6 +43,7 @@ _CLAUSES = (
     rf"{_NODE} was (?:preempted|stopped|drained, and the deadline passed)",
     rf"it goes with (?:{_NODE}|[\w.-]+)",
     r"it sent no report for \d+ s",
+    rf"it was cut off from {_NODE}|no message got through to [\w.:\[\]-]+ for \d+ s",
     r"its raylet (?:shut down|exited(?: on signal \d+| with status \d+)?)",
     r"its launch (?:failed|was cancelled, as nothing needs it)",
     r"[\w.-]+ did not join in \d+ (?:s|min)",

@@ -196,9 +196,11 @@ class Narrator:
             yield Line(left, "was refused", cause, gist=cause)
         elif not cause and tasks.unserved:
             cause = "it was cancelled, or failed before it could run"
+            if tasks.interrupted:
+                cause = "it was not run again after it lost its lease"
             yield Line(left, f"was given up{waited}", cause, gist=cause, brief="was given up")
         elif not (cause and tasks.unfinished):
-            yield from (Routine(backlog.as_functions(name)) for name in tasks.functions)
+            yield from _finished(backlog)
         elif tasks.nested and tasks.leases:
             # Their home did not take part in the ending, so its last count may be out of date.
             yield Line(left, "gave up its leases", cause, gist=cause)
@@ -310,7 +312,10 @@ class Narrator:
 
     def _lease_ended(self, event: events.LeaseChanged) -> Iterator[Told]:
         demand, node = self.subjects.leases.pop(event.id)
-        demand.tasks.leases = max(demand.tasks.leases - 1, 0)
+        demand.tasks.lose_lease(event)
+        if event.HasField("crash"):
+            words = f"had already crashed{_FAILURES.get(event.crash.failure, '')}"
+            yield Line(demand, words, event.crash.detail)
         # Only a lease that was not revoked ends with a cause.
         if event.detail and demand.kind == Backlog.kind:
             words = f"lost a lease on {node.title}"
@@ -363,6 +368,16 @@ def waits(demand: Subject, reason: events.LoggedReason, verb: str = "waits") -> 
         gist=_gist(reason) if demand.kind == Backlog.kind else "",
         brief=f"waited as {reason.code}",
     )
+
+
+def _finished(backlog: Subject) -> Iterator[Told]:
+    """The log does not say whether a task that lost its lease had a retry left."""
+    for name in backlog.tasks.functions:
+        function = backlog.as_functions(name)
+        if name in backlog.tasks.interrupted:
+            yield Line(function, "finished or failed", gist="over")
+        else:
+            yield Routine(function)
 
 
 def _submitted(backlog: Subject, functions: Iterable[str]) -> Iterator[Line]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from roost.internal.events_pb2 import BacklogChanged
+from roost.internal.events_pb2 import BacklogChanged, LeaseChanged
 
 # A program can make up function names without end.
 _MAX_FUNCTIONS = 100
@@ -21,14 +21,24 @@ class TaskProgress:
     origin: str = ""
     # Whether workers submitted them.
     nested: bool = False
-    # Whether they were told to wait while they had no lease, and have got none since.
+    # Whether they were left to wait with no lease, and have got none since.
     unserved: bool = False
+    # The functions that lost a lease as they ran.
+    interrupted: set[str] = field(default_factory=set)
     ended: bool = False
 
     def follow(self, event: BacklogChanged) -> None:
         self.unfinished = event.wanted
         self.nested |= event.depth > 0
         self.current = function_names(event) or self.current
+
+    def lose_lease(self, event: LeaseChanged) -> None:
+        """A lease has ended. It has a cause only if the GCS did not take it back."""
+        self.leases = max(self.leases - 1, 0)
+        if event.detail and (event.task_name or self.unfinished):
+            self.unserved = not self.leases
+            if len(self.interrupted) < _MAX_FUNCTIONS:
+                self.interrupted.update([event.task_name] if event.task_name else self.current)
 
     def note(self, functions: Iterable[str]) -> list[str]:
         """Add these functions to those that the backlog has had, and return the new ones."""
