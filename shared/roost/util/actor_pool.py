@@ -1,5 +1,6 @@
 """Shares a stream of work among a set of actors."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -24,18 +25,28 @@ class _Call(NamedTuple):
         return self.result[0] if isinstance(self.result, list) else self.result
 
 
+class _Unmade(NamedTuple):
+    """Queued work whose call could not be made. Its error takes the place of its result."""
+
+    error: Exception
+
+
 class ActorPool:
     """Each actor has one call at a time, and gets the next when that one's result is taken.
 
     Work is given as `fn(actor, value)`, which makes the call and returns its reference. An actor
-    that is found dead leaves the pool.
+    that is found dead leaves the pool. While that leaves none, each queued item's result is that
+    actor's error.
     """
+
+    # The error of the last actor to die. A pool that an earlier release pickled has only this.
+    _death: ActorDiedError | None = None
 
     def __init__(self, actors: Iterable[ActorHandle[Any]]) -> None:
         self._idle = list(actors)
         self._queued: deque[tuple[Callable[[Any, Any], Any], Any]] = deque()
         # Oldest first.
-        self._calls: deque[_Call] = deque()
+        self._calls: deque[_Call | _Unmade] = deque()
 
     def map(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> Iterator[Any]:
         """The results, in the order of `values`. Earlier results that were not taken are lost."""
@@ -57,7 +68,7 @@ class ActorPool:
         self._calls.append(_Call(self._idle.pop(), result))
 
     def has_next(self) -> bool:
-        return bool(self._calls)
+        return bool(self._calls or (self._queued and self._death))
 
     def get_next(self, timeout: float | None = None, ignore_if_timedout: bool = False) -> Any:
         """The oldest result. Raises StopIteration if none is due, or TimeoutError.
@@ -81,26 +92,40 @@ class ActorPool:
 
     def push(self, actor: ActorHandle[Any]) -> None:
         """Add an actor."""
-        if actor in self._idle or any(call.actor == actor for call in self._calls):
+        if actor in self._idle or any(
+            isinstance(call, _Call) and call.actor == actor for call in self._calls
+        ):
             raise ValueError(f"{actor} is in this pool already")
         self._free(actor)
 
     def _start_over(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> None:
         while self._calls:
-            self._free(self._calls.popleft().actor)
+            if isinstance(call := self._calls.popleft(), _Call):
+                self._free(call.actor)
         for value in values:
             self.submit(fn, value)
 
     def _results(self, take: Callable[[], Any]) -> Iterator[Any]:
-        while self._calls:
+        while self.has_next():
             yield take()
+        if self._queued:
+            raise RuntimeError(f"the pool has no actor for {len(self._queued)} items: push one")
 
-    def _due(self) -> list[_Call]:
-        if not self._calls:
-            raise StopIteration("the pool has no more results")
-        return list(self._calls)
+    def _due(self) -> list[_Call | _Unmade]:
+        if self._calls:
+            return list(self._calls)
+        if self._queued and self._death:
+            self._queued.popleft()
+            raise copy.copy(self._death)
+        raise StopIteration("the pool has no more results")
 
-    def _take(self, calls: list[_Call], timeout_s: float | None, give_up: bool) -> Any:
+    def _take(self, due: list[_Call | _Unmade], timeout_s: float | None, give_up: bool) -> Any:
+        calls = []
+        for each in due:
+            if isinstance(each, _Unmade):
+                self._calls.remove(each)
+                raise each.error
+            calls.append(each)
         ready, _ = objects.wait([call.ref for call in calls], timeout=timeout_s)
         if not ready and not give_up:
             raise TimeoutError(f"no result was ready after {timeout_s} s")
@@ -113,7 +138,8 @@ class ActorPool:
             return objects.get(call.result)
         except ActorDiedError as error:
             # The method may only have passed on the death of another actor.
-            alive = isinstance(error, RayTaskError)
+            if not (alive := isinstance(error, RayTaskError)):
+                self._death = copy.copy(error)
             raise
         finally:
             if alive:
@@ -121,8 +147,11 @@ class ActorPool:
 
     def _free(self, actor: ActorHandle[Any]) -> None:
         self._idle.append(actor)
-        if self._queued:
-            self.submit(*self._queued.popleft())
+        while self._queued and self._idle:
+            try:
+                self.submit(*self._queued.popleft())
+            except Exception as error:
+                self._calls.append(_Unmade(error))
 
 
 def __dir__() -> list[str]:

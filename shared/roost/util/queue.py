@@ -48,7 +48,7 @@ class Queue:
         objects.get(self._call("put", item, _patience_s(block, timeout)))
 
     async def put_async(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        await self._call("put", item, _patience_s(block, timeout))
+        await _cancellable(self._call("put", item, _patience_s(block, timeout)))
 
     def put_nowait(self, item: Any) -> None:
         self.put(item, block=False)
@@ -62,7 +62,7 @@ class Queue:
         return objects.get(self._call("get", _patience_s(block, timeout)))
 
     async def get_async(self, block: bool = True, timeout: float | None = None) -> Any:
-        return await self._call("get", _patience_s(block, timeout))
+        return await _cancellable(self._call("get", _patience_s(block, timeout)))
 
     def get_nowait(self) -> Any:
         return self.get(block=False)
@@ -89,6 +89,15 @@ class Queue:
             raise RuntimeError("this queue has been shut down")
         ref: ObjectRef[Any] = getattr(self.actor, method).remote(*args)
         return ref
+
+
+async def _cancellable(call: ObjectRef[Any]) -> Any:
+    """Await a call, and cancel it with its waiter. An abandoned `get` would swallow an item."""
+    try:
+        return await call
+    except asyncio.CancelledError:
+        objects.cancel(call)
+        raise
 
 
 def _patience_s(block: bool, timeout_s: float | None) -> float | None:
@@ -135,7 +144,8 @@ class _QueueActor:
         return [self._items.get_nowait() for _ in range(count)]
 
 
-_HOLDER = actors.ActorClass(_QueueActor, {})
+# Calls that wait must never take all the places, or the call that they wait for could not begin.
+_HOLDER = actors.ActorClass(_QueueActor, {"max_concurrency": 10**7})
 
 
 def __dir__() -> list[str]:
