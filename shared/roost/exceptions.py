@@ -1,8 +1,9 @@
 """The errors that Roost raises. They have Ray's names, so that existing handlers catch them."""
 
-import contextlib
-import types
-from typing import Any
+import functools
+from typing import Any, cast
+
+from roost.sdk import error_parts
 
 __all__ = [
     "ActorAlreadyExistsError",
@@ -59,29 +60,46 @@ class RayTaskError(RayError):
         if isinstance(self, kind) or not issubclass(kind, Exception):
             return self
         try:
-            both: Any = type(f"RayTaskError({kind.__name__})", (RayTaskError, kind), {})
-            both.__module__ = __name__
-            error: RayTaskError = kind.__new__(both, *self.cause.args)
-            _copy_fields(self.cause, error)
-            RayTaskError.__init__(error, self.function_name, self.traceback_str, self.cause)
+            dual = _dual_class(cast(type, kind))
+            error = error_parts.allocate(dual, error_parts.allocation_args(self.cause))
+            error_parts.fill(error, error_parts.parts_of(self.cause))
         except Exception:
             return self
+        error_parts.attributes_of(error).update(
+            function_name=self.function_name, traceback_str=self.traceback_str, cause=self.cause
+        )
         return error
+
+
+class _DualError(RayTaskError):
+    """The first base of each class that is both a RayTaskError and the class of its cause."""
+
+    # These hide the properties or slots that the cause's class may have under the same names.
+    function_name: Any = None
+    traceback_str: Any = None
+    cause: Any = None
+
+    def __init_subclass__(cls) -> None:
+        """The cause's class is not told, as it may refuse subclasses or keep a list of them."""
+
+    def __bool__(self) -> bool:
+        """A future takes an error that is false, such as one of length 0, for no error."""
+        return True
+
+
+@functools.lru_cache(maxsize=256)
+def _dual_class(kind: Any) -> type[RayTaskError]:
+    """Raises TypeError for an extension's class that allows no subclass."""
+    name, bases = f"RayTaskError({kind.__name__})", (_DualError, kind)
+    try:
+        return type(name, bases, {"__module__": __name__})
+    except Exception:
+        # Its metaclass may refuse subclasses too.
+        return type.__new__(type(kind), name, bases, {"__module__": __name__})  # type: ignore[no-any-return]
 
 
 def _task_error(function_name: str, traceback_str: str, cause: BaseException) -> RayTaskError:
     return RayTaskError(function_name, traceback_str, cause).as_instanceof_cause()
-
-
-def _copy_fields(source: BaseException, target: BaseException) -> None:
-    """Built-in errors keep fields such as `errno` outside their dict."""
-    target.args = source.args
-    vars(target).update(vars(source))
-    for kind in type(source).__mro__:
-        for name, field in vars(kind).items():
-            if isinstance(field, types.MemberDescriptorType) and not name.startswith("__"):
-                with contextlib.suppress(AttributeError):
-                    setattr(target, name, getattr(source, name))
 
 
 class WorkerCrashedError(RayError):

@@ -37,7 +37,11 @@ _METHOD_OPTIONS = "__roost_options__"
 
 
 class ExitActor(SystemExit):
-    """Raised by `exit_actor`."""
+    """Raised by `exit_actor`, so that the caller's `finally` blocks run before the actor ends."""
+
+
+# In an actor's process: what `exit_actor` calls, since its exception may never reach the worker.
+exit_listeners: list[Callable[[], None]] = []
 
 
 class ActorClass(Generic[T]):
@@ -230,9 +234,11 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
 
 
 def exit_actor() -> NoReturn:
-    """End the actor that calls this, for good."""
+    """End the actor that calls this, for good. Any of its threads or asyncio tasks may call it."""
     if runtime.process.actor is None:
         raise TypeError("exit_actor can be called only inside an actor")
+    for listener in exit_listeners:
+        listener()
     raise ExitActor
 
 

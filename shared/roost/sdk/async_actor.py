@@ -1,19 +1,27 @@
 """An actor with async methods: all its code runs on one event loop, in a thread of its own."""
 
 import asyncio
+import contextvars
+import functools
 import inspect
 import threading
 from collections.abc import Coroutine
-from typing import TYPE_CHECKING
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, NoReturn
 
 from roost.sdk import protocol as p
+from roost.sdk.blocking import CALL_THREADS
 from roost.sdk.runtime import Running
 
 if TYPE_CHECKING:
-    from roost.sdk.worker import Worker
+    from roost.sdk.worker import Prepared, Worker
+
+_INPUT_THREADS = 32
 
 
 class AsyncActor:
+    """The user's code shares the loop, so nothing here relies on its executor or task factory."""
+
     def __init__(
         self, worker: "Worker", limits: dict[str, int], build: Coroutine[None, None, None]
     ) -> None:
@@ -21,24 +29,58 @@ class AsyncActor:
         self._places = {group: asyncio.Semaphore(most) for group, most in limits.items()}
         self._calls: dict[p.ObjectId, asyncio.Task[None]] = {}
         self._begun: set[p.ObjectId] = set()
+        self._input_threads = ThreadPoolExecutor(_INPUT_THREADS, "roost-inputs")
         self._loop = asyncio.new_event_loop()
         # No call is sent here before this has finished.
         self._build = self._loop.create_task(build)
-        threading.Thread(target=self._loop.run_forever, name="roost-actor", daemon=True).start()
+        threading.Thread(target=self._run_loop, name=CALL_THREADS, daemon=True).start()
 
     def begin(self, run: p.Run, running: Running) -> None:
         def create() -> None:
-            self._calls[run.task.id] = self._loop.create_task(self._execute(run, running))
+            call = asyncio.Task(self._execute(run, running), loop=self._loop)
+            call.add_done_callback(functools.partial(self._answer_if_skipped, running))
+            self._calls[run.task.id] = call
 
         self._loop.call_soon_threadsafe(create)
 
     def cancel(self, running: Running) -> None:
         def cancel_call() -> None:
-            # One that has not begun would never reach its `except`. It sees `running.cancelled`.
+            # One that has not begun sees `running.cancelled` when it does.
             if running.task.id in self._begun:
                 self._calls[running.task.id].cancel()
 
         self._loop.call_soon_threadsafe(cancel_call)
+
+    def _run_loop(self) -> NoReturn:
+        """The loop goes on after `loop.stop()`, as the actor's calls still need it."""
+        while True:
+            try:
+                self._loop.run_forever()
+            except SystemExit as request:
+                self._worker.exit(request)
+            except KeyboardInterrupt:
+                # asyncio lets it out of the loop, but also gives it to whoever awaits that task.
+                pass
+            except BaseException:
+                self._worker.crash()
+
+    def _answer_if_skipped(self, running: Running, call: asyncio.Task[None]) -> None:
+        """Code that cancels all the loop's tasks can cancel a call before its first line."""
+        if self._calls.get(running.task.id) is call:
+            del self._calls[running.task.id]
+            self._worker.finish(running, None, asyncio.CancelledError(), 0.0)
+
+    async def _prepare_off_loop(self, run: p.Run) -> "Prepared | BaseException":
+        """An error is returned, because an asyncio future cannot carry every kind."""
+
+        def prepare() -> "Prepared | BaseException":
+            try:
+                return self._worker.prepare(run)
+            except BaseException as error:
+                return error
+
+        context = contextvars.copy_context()
+        return await self._loop.run_in_executor(self._input_threads, context.run, prepare)
 
     async def _execute(self, run: p.Run, running: Running) -> None:
         worker, task, result, error = self._worker, run.task, None, None
@@ -49,8 +91,10 @@ class AsyncActor:
                     worker.enter(running)
                     if all(key in run.values for key in task.inputs):
                         function, args, kwargs = worker.prepare(run)
+                    elif isinstance(prepared := await self._prepare_off_loop(run), tuple):
+                        function, args, kwargs = prepared
                     else:
-                        function, args, kwargs = await asyncio.to_thread(worker.prepare, run)
+                        raise prepared
                     result = function(*args, **kwargs)
                     if inspect.iscoroutine(result):
                         result = await result

@@ -10,6 +10,8 @@ from roost.sdk import runtime
 from roost.sdk.session import Need, Session, Waiter
 
 LONGEST_WAIT_S = 10**9
+# The name of the threads that run the calls of a threaded or async actor.
+CALL_THREADS = "roost-actor"
 # A wait that is over by then is not worth lending a CPU for.
 _LEND_AFTER_S = 0.002
 _STALL_REVIEW_S = 1.0
@@ -70,13 +72,22 @@ def _stalled(ids: list[p.ObjectId]) -> p.Stalled:
     return p.Stalled(ids, running.task.name if running else "", actor_id)
 
 
+def runs_every_call() -> bool:
+    """True on the one thread that runs this worker's calls. A threaded actor has no such thread."""
+    me, actor = threading.current_thread(), runtime.process.actor
+    if actor and actor.constructor.is_async:
+        return me.name == CALL_THREADS
+    return me is threading.main_thread()
+
+
 def _nothing_else_can_act() -> bool:
-    """Threaded and async actors run their calls off the main thread, so they never pass."""
-    me = threading.current_thread()
+    main = threading.main_thread()
     return (
-        me is threading.main_thread()
+        runs_every_call()
         and not signal.getitimer(signal.ITIMER_REAL)[0]
-        and all(each is me or each.name.startswith(_OWN_THREADS) for each in threading.enumerate())
+        and all(
+            each is main or each.name.startswith(_OWN_THREADS) for each in threading.enumerate()
+        )
     )
 
 

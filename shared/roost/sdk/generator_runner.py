@@ -1,13 +1,14 @@
 """In a worker: runs a generator, and stores each item before it asks for the next."""
 
 import contextlib
-import sys
+import threading
 from collections.abc import AsyncGenerator, Generator
 from typing import Any
 
-from roost.sdk import objects, values
+from roost.sdk import objects, task_errors, values
 from roost.sdk import protocol as p
 from roost.sdk.generators import DynamicObjectRefGenerator
+from roost.sdk.hosted_actor import print_error
 from roost.sdk.refs import ObjectRef
 from roost.sdk.runtime import Running
 from roost.sdk.session import Session
@@ -30,7 +31,7 @@ class GeneratorRunner:
         if isinstance(generator, AsyncGenerator):
             import asyncio
 
-            asyncio.run(self.run_async(generator))
+            asyncio.run(self._run_on_own_loop(generator))
             return
         with contextlib.closing(self._checked(generator)):
             for item in generator:
@@ -59,11 +60,21 @@ class GeneratorRunner:
         """Add the task's own result. Those that it then still lacks fail with `error`."""
         if self._returns is p.Returns.DYNAMIC:
             if error is not None:
-                value, _alive = values.raised(self._task.name, error)
+                value, _alive = task_errors.to_value(self._session, self._task.name, error)
                 self._refs.append(objects.put_value(self._session, value))
             self._store(DynamicObjectRefGenerator(self._refs))
         elif self._returns is p.Returns.STREAMING and error is None:
             self._store(None)
+
+    async def _run_on_own_loop(self, generator: AsyncGenerator[Any]) -> None:
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+
+        try:
+            await self.run_async(generator)
+        finally:
+            # `asyncio.run` waits for the default executor, where the generator may have left work.
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())
 
     def _checked(self, result: object) -> Generator[Any]:
         if not isinstance(result, Generator):
@@ -79,10 +90,9 @@ class GeneratorRunner:
             if index < task.num_returns:
                 self._store(item)
             elif task.num_returns:
-                print(
+                print_error(
                     f"{task.name}() yielded more than num_returns={task.num_returns} values, "
-                    "and was stopped",
-                    file=sys.stderr,
+                    "and was stopped"
                 )
         else:
             pickled = values.dump(item, f"item {index} of {task.name}()")
@@ -100,7 +110,10 @@ class GeneratorRunner:
 
     def _room_needed(self) -> p.AwaitRoom | None:
         paused = self._returns is p.Returns.STREAMING and self._count >= self._allowed
-        return p.AwaitRoom(self._task.id, self._count) if paused else None
+        if not paused:
+            return None
+        blocks_worker = threading.current_thread() is threading.main_thread()
+        return p.AwaitRoom(self._task.id, self._count, self._task.name, blocks_worker)
 
     def _must_stop(self) -> bool:
         surplus = self._returns is p.Returns.COUNTED and 0 < self._task.num_returns < self._count

@@ -2,19 +2,21 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import inspect
 import os
 import sys
 import threading
-import traceback
+import time
 from collections.abc import Iterator
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from roost.sdk import protocol as p
-from roost.sdk import values
-from roost.sdk.actors import BUILT_IN_METHODS
+from roost.sdk import runtime, task_errors
+from roost.sdk.actors import BUILT_IN_METHODS, ExitActor, exit_listeners
+from roost.sdk.blocking import CALL_THREADS
 from roost.sdk.runtime import Running
 from roost.sdk.session import Session
 from roost.sdk.wire import printable
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 # It goes into the log, as the cause of an actor's death.
 _MAX_DETAIL_CHARACTERS = 8000
 _MAX_TITLE_CHARACTERS = 100
+# After `exit_actor` in a thread of the user's: for that thread to end, and then for a call to.
+_EXIT_GRACE_S = 1.0
 
 
 class HostedActor:
@@ -32,7 +36,12 @@ class HostedActor:
         self._worker = worker
         self._session = session
         self._instance: Any = None
-        self.leaving = threading.Lock()
+        # True once the host has been told that it is exiting. No call begins after that.
+        self.is_exiting = False
+        # The call in which `exit_actor` was raised, which ends the actor even if it catches that.
+        self.last_call: Running | None = None
+        self.cleaning_up = threading.Lock()
+        exit_listeners.append(self._on_exit_actor)
 
     def method(self, name: str) -> Any:
         if name in BUILT_IN_METHODS:
@@ -55,44 +64,77 @@ class HostedActor:
 
     def leave(self, called: str) -> None:
         """Tell the host, and clean up. A second thread waits here for the process to end."""
-        self.leaving.acquire()
-        self._session.send(p.Exiting(f"it called {called}"))
+        self.cleaning_up.acquire()
+        self._announce_exit(called)
         _clean_up(self._instance)
+
+    def _announce_exit(self, called: str) -> None:
+        """From then on the host gives the process a limited time, in case its clean-up blocks."""
+        self.is_exiting = True
+        self._session.send(p.Exiting(f"it called {called}"))
+
+    def _on_exit_actor(self) -> None:
+        if self._worker.is_forked_child or self.is_exiting:
+            return
+        self._announce_exit("exit_actor()")
+        thread = threading.current_thread()
+        if thread is threading.main_thread() or thread.name.startswith(CALL_THREADS):
+            self.last_call = runtime.running.get()
+        else:
+            threading.Thread(
+                target=self._exit_after, args=(thread,), name="roost-exit", daemon=True
+            ).start()
+
+    def _exit_after(self, thread: threading.Thread) -> None:
+        """The main thread cleans up, as it made the instance, unless a call keeps it busy."""
+        # A thread that C code started cannot be joined.
+        with contextlib.suppress(AssertionError, RuntimeError):
+            thread.join(_EXIT_GRACE_S)
+        self._worker.exit_on_main_thread()
+        time.sleep(_EXIT_GRACE_S)
+        self._worker.exit(ExitActor())
 
     @contextlib.contextmanager
     def _building(self, task: p.Task) -> Iterator[None]:
         """Tells the host how the constructor within it went. If that raises, the process ends."""
-        self._worker.enter(Running(task))
+        self._worker.enter(running := Running(task))
         try:
             yield
-        except SystemExit as request:
-            self._worker.exit(request)
         except BaseException as error:
-            text = values.describe(f"{task.name}.__init__", error)
-            # Nobody may ever call it, and so see the error.
-            with contextlib.suppress(Exception):
-                print(text, file=sys.stderr)
-            if len(text) > _MAX_DETAIL_CHARACTERS:
-                half = _MAX_DETAIL_CHARACTERS // 2
-                text = f"{text[:half]}\n...\n{text[-half:]}"
-            self._session.send(p.Exiting(text, p.Failure.ACTOR_INIT_FAILED))
-            flush_output()
-            os._exit(1)
+            self._worker.exit_if_due(running, error)
+            try:
+                text = task_errors.describe(f"{task.name}.__init__", error)
+                # Nobody may ever call it, and so see the error.
+                print_error(text)
+                detail = task_errors.shortened(text, _MAX_DETAIL_CHARACTERS)
+                self._session.send(p.Exiting(detail, p.Failure.ACTOR_INIT_FAILED))
+                flush_output()
+            finally:
+                os._exit(1)
+        self._worker.exit_if_due(running, None)
         flush_output()
         self._session.send(p.Constructed(_title_of(self._instance, task.name)))
 
 
 def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
+    """The user's code may have closed, replaced or deleted either stream."""
+    for name in ("stdout", "stderr"):
         try:  # noqa: SIM105 (`suppress` costs more than the flush)
-            stream.flush()
-        except Exception:
+            getattr(sys, name).flush()
+        except BaseException:
             pass
+
+
+def print_error(text: str) -> None:
+    """Write to the process's stderr, whatever the user's code has done to `sys.stderr`."""
+    flush_output()
+    with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
+        stderr.write(f"{printable(text)}\n".encode())
 
 
 def _title_of(instance: object, class_name: str) -> str:
     """An actor with a `__repr__` of its own prints under that."""
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(BaseException):
         if type(instance).__repr__ is not object.__repr__:
             return printable(repr(instance)[:_MAX_TITLE_CHARACTERS].partition("\n")[0])
     return class_name
@@ -103,15 +145,23 @@ def _clean_up(instance: object) -> None:
 
     Tracebacks and other threads may still refer to the actor, so it is finalised by hand.
     """
-    for step in (
-        getattr(instance, "__ray_shutdown__", None),
+    steps = (
+        functools.partial(_call_if_defined, instance, "__ray_shutdown__"),
         atexit._run_exitfuncs,
-        getattr(instance, "__del__", None),
-        getattr(instance, "__dict__", {}).clear,
+        functools.partial(_call_if_defined, instance, "__del__"),
+        lambda: getattr(instance, "__dict__", {}).clear(),
         gc.collect,
-    ):
+    )
+    for step in steps:
         try:
-            if step:
-                step()
-        except BaseException:
-            traceback.print_exc()
+            step()
+        except SystemExit:
+            pass
+        except BaseException as error:
+            print_error(task_errors.describe(f"{type(instance).__name__}'s clean-up", error))
+
+
+def _call_if_defined(instance: object, name: str) -> None:
+    """The lookup passes over `__getattr__`, which may raise anything, or make up a method."""
+    if inspect.getattr_static(instance, name, None):
+        getattr(instance, name)()

@@ -5,9 +5,7 @@ import io
 import marshal
 import os
 import pickle
-import socket
 import struct
-import traceback
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -33,15 +31,14 @@ from roost.sdk.protocol import (
 )
 from roost.sdk.refs import ObjectRef, pickling
 from roost.sdk.session import Session
-from roost.sdk.wire import printable
 
 # The standard pickler is faster than cloudpickle, and gives the same for these.
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+ERROR_CUT_SHORT = "This error is large, and only this much of it is left"
 
 _PROTOCOL = 5
 _ALIGNMENT = 64
 _SIZE = struct.Struct("<Q")
-_SDK_FOLDER = os.path.dirname(__file__)
 _ACTOR_ERRORS: dict[Failure, Callable[[str], exceptions.RayActorError]] = {
     Failure.ACTOR_DIED: exceptions.ActorDiedError,
     Failure.ACTOR_INIT_FAILED: exceptions.ActorDiedError,
@@ -78,7 +75,7 @@ class Pickled(NamedTuple):
         return not self.buffers and len(self.data) <= INLINE_BYTES
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle drops the file's name from code, which a remote traceback must show."""
 
     dispatch_table: ClassVar[Mapping[type, Any]] = ChainMap(
@@ -87,7 +84,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     )
 
 
-def dump(value: object, what: str, plain: bool = False, in_one_piece: bool = False) -> Pickled:
+def dump(
+    value: object,
+    what: str,
+    plain: bool = False,
+    in_one_piece: bool = False,
+    pickler: type[Pickler] = Pickler,
+) -> Pickled:
     if plain or type(value) in PLAIN_TYPES:
         return Pickled(pickle.dumps(value, _PROTOCOL), [], [])
     buffers: list[memoryview] = []
@@ -109,7 +112,7 @@ def dump(value: object, what: str, plain: bool = False, in_one_piece: bool = Fal
 
     outer, pickling.found = pickling.found, found
     try:
-        _Pickler(file := io.BytesIO(), _PROTOCOL, keep_in_band).dump(value)
+        pickler(file := io.BytesIO(), _PROTOCOL, keep_in_band).dump(value)
         return Pickled(file.getvalue(), buffers, found)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"could not serialize {what}: {error}") from error
@@ -177,60 +180,26 @@ def error_of(value: Value) -> BaseException:
         return fault
     if value.failure in _ERRORS:
         return _ERRORS[value.failure](value.data.decode())
-    error = msgpack.decode(value.data, type=Raised)
-    try:
-        cause = pickle.loads(error.cause)
-    except Exception:
-        cause = RayError(error.summary)
-    return RayTaskError(error.function_name, error.traceback, cause).as_instanceof_cause()
+    return _task_error(msgpack.decode(value.data, type=Raised))
 
 
-def raised(name: str, error: BaseException) -> tuple[Value, list[ObjectRef[Any]]]:
-    """The value of a task that raised, and the references to keep until it is sent."""
-    cause = error.cause if isinstance(error, RayTaskError) else error
-    summary = printable("".join(traceback.format_exception_only(cause)).strip())
-    pickled = _dump_error(cause)
-    data = msgpack.encode(Raised(name, describe(name, error), summary, pickled.data))
-    return Value(data, tuple({ref._id for ref in pickled.refs}), Failure.RAISED), pickled.refs
+def _task_error(raised: Raised) -> RayTaskError:
+    from roost.sdk import objects, runtime
 
-
-def describe(name: str, error: BaseException) -> str:
-    """The traceback from the user's first frame on, under a line that says where it happened."""
-    frames = error.__traceback__
-    while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == _SDK_FOLDER:
-        frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    return printable(f"{name}() raised (pid={os.getpid()}, host={socket.gethostname()})\n{text}")
-
-
-class _Rebuilt(NamedTuple):
-    """Pickle calls an error's class with its `args`, which many constructors do not take."""
-
-    error: BaseException
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self.error), self.error.args, vars(self.error))
-
-
-def _rebuild(kind: type[BaseException], args: tuple[Any, ...], fields: dict[str, Any]) -> Any:
-    error = kind.__new__(kind, *args)
-    error.args = args
-    vars(error).update(fields)
-    return error
-
-
-def _dump_error(error: BaseException) -> Pickled:
-    """Empty if it cannot travel. The caller then gets its text alone."""
-    loadable = []
-    for form in (error, _Rebuilt(error)):
-        # Comparing may raise too, as it does for arrays.
-        with contextlib.suppress(Exception):
-            pickled = dump(form, "an error", in_one_piece=True)
-            args = pickle.loads(pickled.data).args
-            loadable.append(pickled)
-            if args == error.args:
-                return pickled
-    return loadable[0] if loadable else Pickled(b"", [], [])
+    text, pickles = raised.traceback, [raised.cause]
+    if raised.whole and (session := runtime.process.session):
+        try:
+            text, whole = objects.get_all([session.hold(raised.whole)], None, lend=False)[0]
+            pickles.insert(0, whole)
+        except RayError as loss:
+            text += f"\n{ERROR_CUT_SHORT}: {loss}"
+    cause: BaseException = RayError(raised.summary)
+    for pickled in pickles:
+        # Its class may be in a module that this process lacks, or that exits when imported.
+        with contextlib.suppress(Exception, SystemExit):
+            cause = pickle.loads(pickled)
+            break
+    return RayTaskError(raised.function_name, text, cause).as_instanceof_cause()
 
 
 def _blob_parts(parts: list[bytes | memoryview]) -> Iterator[bytes | memoryview]:

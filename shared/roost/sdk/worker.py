@@ -6,23 +6,27 @@ import os
 import pickle
 import queue
 import signal
-import sys
 import threading
 import time
+import traceback
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
-from roost.sdk import as_ray, calls, objects, runtime, tickets, values
+from roost.sdk import as_ray, calls, objects, runtime, task_errors, tickets, values
 from roost.sdk import protocol as p
 from roost.sdk.actors import ExitActor
+from roost.sdk.blocking import CALL_THREADS
 from roost.sdk.generator_runner import GeneratorRunner
-from roost.sdk.hosted_actor import HostedActor, flush_output
+from roost.sdk.hosted_actor import HostedActor, flush_output, print_error
 from roost.sdk.runtime import Running, process
 from roost.sdk.session import Session
 from roost.sdk.transport import Transport
 
 _MAX_KEPT_FUNCTIONS = 256
+
+# What to call, and with what.
+Prepared = tuple[Any, list[Any], dict[str, Any]]
 
 
 def run_worker(
@@ -34,7 +38,13 @@ def run_worker(
     process.session = Session(transport, welcome)
     worker = Worker(process.session, ticket_pipe)
     process.session.start(messages, worker.receive)
-    worker.serve()
+    try:
+        worker.serve()
+    except SystemExit as request:
+        # From a signal handler of the user's, between two calls.
+        worker.exit(request)
+    except BaseException:
+        worker.crash()
 
 
 class Worker:
@@ -42,6 +52,7 @@ class Worker:
         self._session = session
         self._ticket_pipe = ticket_pipe
         self._ticket = 0
+        self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[p.Message] = queue.SimpleQueue()
         # What has been received and has not finished, for Interrupt to find.
         self._unfinished: dict[p.ObjectId, Running] = {}
@@ -51,6 +62,10 @@ class Worker:
         self._interruptible: Running | None = None
         self._begin: Callable[[p.Run, Running], object] = self.execute
         self._on_cancel: Callable[[Running], object] = self._interrupt
+
+    @property
+    def is_forked_child(self) -> bool:
+        return os.getpid() != self._pid
 
     def receive(self, message: p.Message) -> None:
         """On the thread that reads."""
@@ -76,12 +91,17 @@ class Worker:
                 self._session.send(p.Started())
             elif isinstance(message, p.Construct):
                 self._construct(message)
-            elif isinstance(message, p.Retire):
+            elif isinstance(message, p.Exiting) or (
+                # An actor that is exiting by itself first lets its last call unwind.
+                isinstance(message, p.Retire) and not self._actor.is_exiting
+            ):
                 self.exit(ExitActor())
             # Its arguments must not stay alive while the worker idles.
             del message
 
     def execute(self, run: p.Run, running: Running) -> None:
+        if self._actor.is_exiting:
+            return
         began_s, result, error = time.perf_counter(), None, None
         self.enter(running)
         try:
@@ -117,8 +137,8 @@ class Worker:
         """It stands for the result of a generator."""
         return GeneratorRunner(self._session, running, yields)
 
-    def prepare(self, run: p.Run) -> tuple[Any, list[Any], dict[str, Any]]:
-        """What to call, and with what. It blocks if an input was not at hand."""
+    def prepare(self, run: p.Run) -> Prepared:
+        """Load a task's code and arguments. It blocks if an input was not at hand."""
         task = run.task
         inputs = self._inputs(task, run.values) if task.inputs else []
         packed = pickle.loads(task.arguments) if task.arguments else inputs.pop()
@@ -128,11 +148,56 @@ class Worker:
     def finish(
         self, running: Running, result: Any, error: BaseException | None, duration_s: float
     ) -> None:
+        """Answer a call, or else end the process, so that its caller never waits in vain."""
+        try:
+            self.exit_if_due(running, error)
+            self._answer(running, result, error, duration_s)
+        except BaseException:
+            self.crash()
+
+    def exit_if_due(self, running: Running, error: BaseException | None) -> None:
+        """End the process if the user's code that has just returned or raised calls for that."""
+        if error is not None and issubclass(type(error), SystemExit):
+            self.exit(cast(SystemExit, error))
+        if self.is_forked_child:
+            # It returned into its copy of the worker, and only the parent may answer.
+            if error is not None:
+                print_error(task_errors.describe(running.task.name, error))
+            self.exit(SystemExit(error is not None))
+        if running is self._actor.last_call:
+            self.exit(ExitActor())
+
+    def exit(self, request: SystemExit) -> NoReturn:
+        exit_code = 1
+        try:
+            code = request.code
+            exit_code = code & 0xFF if isinstance(code, int) else int(bool(code))
+            if not isinstance(code, int | None):
+                print_error(str(code))
+            if process.actor and not (code or self.is_forked_child):
+                called = "exit_actor()" if isinstance(request, ExitActor) else "sys.exit()"
+                self._actor.leave(called)
+            flush_output()
+        finally:
+            os._exit(exit_code)
+
+    def exit_on_main_thread(self) -> None:
+        """Have the main thread end the actor, once it has finished what it is running."""
+        self._inbox.put(p.Exiting(""))
+
+    def crash(self) -> NoReturn:
+        """End the process for the error that is being handled. Its host then fails its calls."""
+        try:
+            print_error(traceback.format_exc())
+        finally:
+            os._exit(1)
+
+    def _answer(
+        self, running: Running, result: Any, error: BaseException | None, duration_s: float
+    ) -> None:
         task = running.task
         # The last references to the objects inside a result must outlive its message.
         alive: list[Any] = []
-        if isinstance(error, SystemExit):
-            self.exit(error)
         finished = p.Finished(task.id, [], duration_s)
         try:
             if type(result) is GeneratorRunner:
@@ -144,20 +209,21 @@ class Worker:
                 alive = [values.dump(each, what) for each in _split(task, result)]
                 for pickled in alive:
                     finished.values.append(values.store(self._session, pickled, owner))
-        except Exception as caught:
+        except BaseException as caught:
             error = caught
         if running.cancelled:
             values.discard(self._session, finished.values)
             finished.values = [p.CANCELLED] * task.num_returns
         elif error is not None:
-            value, refs = values.raised(task.name, error)
+            value, refs = task_errors.to_value(self._session, task.name, error)
             alive.append(refs)
-            finished.values += [value] * (task.num_returns - len(finished.values))
-            finished.retry = bool(task.retry_on) and isinstance(error, pickle.loads(task.retry_on))
+            if len(finished.values) < task.num_returns:
+                finished.values.append(value)
+            finished.retry = bool(task.retry_on) and _is_retried(task, error)
         flush_output()
         self._forget(running)
         # An actor that is being taken apart gives no more answers.
-        if not self._actor.leaving.locked():
+        if not self._actor.cleaning_up.locked():
             self._session.send(finished)
         del alive, error
         if task.max_calls:
@@ -165,18 +231,10 @@ class Worker:
             if self._call_counts[task.digest] >= task.max_calls:
                 os._exit(0)
 
-    def exit(self, request: SystemExit) -> NoReturn:
-        if process.actor and not request.code:
-            self._actor.leave("exit_actor()" if isinstance(request, ExitActor) else "sys.exit()")
-        if not isinstance(request.code, int | None):
-            print(request.code, file=sys.stderr)
-        flush_output()
-        os._exit(request.code & 0xFF if isinstance(request.code, int) else int(bool(request.code)))
-
     def _take(self, run: p.Run) -> None:
         running = self._unfinished.get(run.task.id)
         # A task that was taken back may come again, and `running` is then that later one's.
-        if running is None or running.task is not run.task:
+        if running is None or running.task is not run.task or self._actor.is_exiting:
             return
         if self._ticket < run.ticket:
             self._ticket = max(tickets.take(self._ticket_pipe, 1), default=self._ticket)
@@ -213,7 +271,7 @@ class Worker:
     def _construct(self, construct: p.Construct) -> None:
         constructor, self._session.copies = construct.constructor, construct.copies
         process.actor, process.environment = construct, constructor.task.environment
-        limits = {"": constructor.max_concurrency, **constructor.concurrency_groups}
+        limits = constructor.limits()
         if constructor.is_async:
             from roost.sdk.async_actor import AsyncActor
 
@@ -224,7 +282,7 @@ class Worker:
         if sum(limits.values()) > 1:
             from concurrent.futures import ThreadPoolExecutor
 
-            pools = {name: ThreadPoolExecutor(most, "roost-actor") for name, most in limits.items()}
+            pools = {name: ThreadPoolExecutor(most, CALL_THREADS) for name, most in limits.items()}
             self._begin = lambda run, running: pools[run.task.concurrency_group].submit(
                 self.execute, run, running
             )
@@ -238,6 +296,15 @@ class Worker:
         if self._interruptible and self._interruptible.cancelled:
             self._interruptible = None
             raise KeyboardInterrupt
+
+
+def _is_retried(task: p.Task, error: BaseException) -> bool:
+    try:
+        return issubclass(type(error), pickle.loads(task.retry_on))
+    except BaseException as problem:
+        cause = task_errors.describe("retry_exceptions", problem)
+        print_error(f"{task.name}() is not retried, as its retry_exceptions are unusable: {cause}")
+        return False
 
 
 def _split(task: p.Task, result: Any) -> list[Any]:

@@ -165,6 +165,7 @@ class Retire(Message):
 
 class Finished(Message):
     task: ObjectId
+    # If there are fewer than its results, the last is a failure that stands for the rest too.
     values: list[Value]
     duration_s: float
     # It raised one of its `retry_on`.

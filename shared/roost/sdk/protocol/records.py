@@ -101,6 +101,8 @@ class Raised(Record):
     # The traceback's last line, for a reader that cannot unpickle the cause.
     summary: str
     cause: bytes
+    # If set, those three are cut short, and this object's value is the whole traceback and cause.
+    whole: ObjectId = ""
 
 
 class Reason(Record):
@@ -228,3 +230,7 @@ class Constructor(Record):
     creator: Job
     # How many calls of each group may run at once.
     concurrency_groups: dict[str, int] = {}
+
+    def limits(self) -> dict[str, int]:
+        """How many calls may run at once, by group. The calls of no group are under ""."""
+        return {"": self.max_concurrency, **self.concurrency_groups}
