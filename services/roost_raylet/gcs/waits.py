@@ -23,6 +23,11 @@ class Waits:
         wait = WaitActor(id=actor_id, after_incarnation=after_incarnation)
         return self._shared((actor_id, after_incarnation), Call(wait_actor=wait))
 
+    def actor_restarts(self, actor_id: str, restarts: int) -> asyncio.Future[Answer]:
+        """Until it is dead, or has used this many restarts. With 0 it does not wait."""
+        wait = WaitActor(id=actor_id, after_incarnation=restarts, or_restarts=restarts)
+        return self._leader.call(Call(wait_actor=wait))
+
     def cancel_all(self) -> None:
         for answer in self._open.values():
             answer.cancel()

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -24,6 +25,7 @@ from roost_raylet.reasons.withdrawals import Withdrawals
 # A route is kept while it is used, since a new one must ask the GCS for the way.
 _IDLE_ROUTE_S = 300.0
 _LAST_RESULTS_PATIENCE_S = 1.0
+_UNPLACED = ("PENDING", "RESTARTING")
 _NEVER_CREATED = (Failure.ACTOR_DIED, Failure.ACTOR_REFUSED, Failure.IMPOSSIBLE)
 # By `ActorAnswer.failure`. Any other death is ACTOR_DIED.
 _DEATHS: dict[str, Failure] = {
@@ -37,7 +39,11 @@ _DEATHS: dict[str, Failure] = {
 
 
 class Route:
-    """Calls pass from their caller's line to `_unsent`, and from there to the actor's host."""
+    """Calls pass from their caller's line to `_unsent`, and from there to the actor's host.
+
+    Callers hear of a crash only once the GCS has recorded it. Otherwise they could find the dead
+    actor's name still taken, or end its job or handle, which would be recorded in its place.
+    """
 
     def __init__(self, first: Pending, tasks: Tasks) -> None:
         self.actor = first.task.actor
@@ -49,26 +55,36 @@ class Route:
         self.node: NodeRef = ""
         self.death: Value | None = None
         self.used = True
+        # Called with the incarnation when calls begin to wait for its end to be recorded.
+        self.on_unrecorded: Callable[[int], object] = lambda incarnation: None
+        self._last_ended = 0
         self._max_restarts = first.task.max_restarts
         self._tasks = tasks
-        # By caller: the calls that lack an input, and in an ordered actor all those behind them.
+        # By caller: the calls that lack an input. In an ordered actor also a call that may be
+        # retried for its exception, until it is over, and all those behind either.
         self._callers: dict[str, OrderedDict[ObjectId, Pending]] = {}
         self._unsent: OrderedDict[ObjectId, Pending] = OrderedDict()
         self._pushed: dict[ObjectId, Pending] = {}
+        # The calls that a crash has cost, each with its error.
+        self._doomed: dict[ObjectId, tuple[Pending, Value]] = {}
 
     @property
     def has_calls(self) -> bool:
-        return bool(self._callers or self._unsent or self._pushed)
+        return bool(self._callers or self._unsent or self._pushed or self._doomed)
 
     def ahead_of(self, pending: Pending) -> Pending:
-        """The first of its caller's calls that lacks an input, or else the call itself."""
+        """The call that holds up its caller's line, or else the call itself.
+
+        That call either lacks an input, or has been sent and may yet be retried.
+        """
         line = self._callers.get(pending.caller) if pending.task.ordered else None
         return next(iter(line.values())) if line and pending.task.id in line else pending
 
     def enter(self, pending: Pending) -> None:
         """Take its place in its caller's order. One caller's wait never holds up another."""
         pending.line, self.used = self, True
-        if pending.missing or (pending.task.ordered and pending.caller in self._callers):
+        behind = pending.task.ordered and pending.caller in self._callers
+        if pending.missing or behind or _holds_its_place(pending):
             self._callers.setdefault(pending.caller, OrderedDict())[pending.task.id] = pending
 
     def add(self, pending: Pending) -> None:
@@ -84,21 +100,36 @@ class Route:
         key = pending.task.id
         self._unsent.pop(key, None)
         self._pushed.pop(key, None)
+        self._doomed.pop(key, None)
         if (line := self._callers.get(pending.caller)) and line.pop(key, None):
             self._advance(pending.caller)
 
     def found(self, node: NodeRef, incarnation: int) -> None:
         self.lose("it was restarted")
-        self.node, self.incarnation = node, incarnation
+        self.recorded(self.incarnation)
+        # The answer to a kill can overtake the news that this incarnation had started.
+        self.node, self.incarnation = node if incarnation > self._last_ended else "", incarnation
         self._send_unsent()
 
     def died(self, failure: Value) -> None:
         failure = replace(failure, actor_id=self.id)
         self.node, self.death = "", failure
+        self.recorded(self.incarnation)
         waiting = [each for line in self._callers.values() for each in line.values()]
         calls = [*self._pushed.values(), *self._unsent.values(), *waiting]
         self._callers, self._unsent, self._pushed = {}, OrderedDict(), {}
         self._tasks.fail_each(calls, lambda _: failure)
+
+    def recorded(self, incarnation: int) -> None:
+        """The GCS has recorded the end of this incarnation, so its callers may hear of it."""
+        self._last_ended = max(self._last_ended, incarnation)
+        if incarnation != self.incarnation or not self._doomed:
+            return
+        doomed, self._doomed = self._doomed, {}
+        calls = [pending for pending, _ in doomed.values()]
+        self._tasks.fail_each(calls, lambda task: doomed[task.id][1])
+        for pending in calls:
+            self.remove(pending)
 
     def on_done(self, done: p.Done) -> bool:
         finished = done.finished
@@ -111,6 +142,8 @@ class Route:
             self._send(pending)
         else:
             self._tasks.finish(pending, finished.values)
+            if pending.task.retry_on:
+                self.remove(pending)
         return True
 
     def on_lost(self, lost: p.Lost) -> None:
@@ -136,16 +169,26 @@ class Route:
             else:
                 over.append(pending)
         restarts = not final and not 0 <= self._max_restarts < self.incarnation
-        self._tasks.fail_each(over[::-1], lambda task: _lost(task, detail, restarts, failure))
+        # One error serves all the calls of a method, of which there may be a million.
+        error = functools.cache(lambda name: _lost(self.id, name, detail, restarts, failure))
+        for pending in reversed(over):
+            self._doomed[pending.task.id] = pending, error(pending.task.name)
+        if over:
+            self.on_unrecorded(self.incarnation)
 
     def _advance(self, caller: str) -> None:
         if not (line := self._callers.get(caller)):
             self._callers.pop(caller, None)
             return
         for _ in range(SLICE):
-            if next(iter(line.values())).missing:
+            key, first = next(iter(line.items()))
+            if first.missing or first.push or key in self._unsent or key in self._doomed:
                 return
-            self._send(line.popitem(last=False)[1])
+            if not first.over:
+                self._send(first)
+                if _holds_its_place(first):
+                    return
+            del line[key]
             if not line:
                 del self._callers[caller]
                 return
@@ -197,6 +240,7 @@ class ActorCalls:
             return
         if (route := self._routes.get(pending.task.actor)) is None:
             route = Route(pending, self._tasks)
+            route.on_unrecorded = functools.partial(self._await_record, route)
             self._routes[route.actor] = self._tasks.lines[route.id] = route
             self._background.spawn(self._follow(route))
         if route.death:
@@ -211,11 +255,9 @@ class ActorCalls:
         actor_id, incarnation = p.hex_of(request.actor), 0
         try:
             if request.restart:
-                # One that is not running has nothing to restart.
-                found = (await self._leader.call(Call(why=actor_id))).status.waiting
-                if found:
-                    return p.Answer()
-                incarnation = (await self._waits.actor(actor_id, 0)).actor.incarnation
+                found = (await self._waits.actor_restarts(actor_id, 0)).actor
+                # Of one that waits to be placed, it is the incarnation to come.
+                incarnation = found.incarnation + (found.actor.state in _UNPLACED)
             detail = kill_causes.RESTARTED if request.restart else kill_causes.KILLED
             kill = KillActor(id=actor_id, detail=detail, restart_incarnation=incarnation)
             answer = (await self._leader.call(Call(kill_actor=kill))).actor
@@ -225,9 +267,20 @@ class ActorCalls:
         if route := self._routes.get(request.actor):
             if answer.actor.state == "DEAD":
                 route.died(await self._death(route, answer))
-            elif route.incarnation == incarnation:
-                route.lose(detail)
+            elif answer.actor.restarts >= incarnation:
+                if route.incarnation == incarnation:
+                    route.lose(detail)
+                route.recorded(incarnation)
         return p.Answer()
+
+    def _await_record(self, route: Route, incarnation: int) -> None:
+        async def await_record() -> None:
+            # The GCS refuses only if it has forgotten the actor since its death.
+            with contextlib.suppress(Refused):
+                await self._waits.actor_restarts(route.id, incarnation)
+            route.recorded(incarnation)
+
+        self._background.spawn(await_record())
 
     async def _follow(self, route: Route) -> None:
         # The handle may have got here before its actor was created: its object tells when.
@@ -290,8 +343,17 @@ class ActorCalls:
                 route.lose(detail)
 
 
-def _lost(task: p.Task, detail: str, restarts: bool, failure: Failure | None) -> Value:
-    what, kind = f"the actor died during {task.name}()", failure or Failure.ACTOR_DIED
+def _holds_its_place(pending: Pending) -> bool:
+    """Whether its caller's later calls must wait for its result, as a retry would follow them.
+
+    A crash needs no such care, since the calls behind it are lost too and sent again in order.
+    """
+    task = pending.task
+    return bool(task.retry_on and pending.retries and task.ordered and not task.concurrency_group)
+
+
+def _lost(actor_id: str, name: str, detail: str, restarts: bool, failure: Failure | None) -> Value:
+    what, kind = f"the actor died during {name}()", failure or Failure.ACTOR_DIED
     if restarts:
         what, kind = f"{what}, and is being restarted", Failure.ACTOR_UNAVAILABLE
-    return failed(kind, f"{what}: {detail}", p.hex_of(task.actor))
+    return failed(kind, f"{what}: {detail}", actor_id)

@@ -1,9 +1,13 @@
 """As host: a lease that runs an actor."""
 
 import asyncio
+import contextlib
+import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+import psutil
 from msgspec import msgpack
 
 from roost.internal import reports_pb2 as reports
@@ -18,6 +22,9 @@ from roost_raylet.host.memory_monitor import Stake
 from roost_raylet.host.worker_lease import WorkerLease
 from roost_raylet.host.workers import Exit
 
+# An idle actor that crashes within this time of its start counts towards a crash loop.
+_EARLY_S = 10.0
+
 
 class ActorLease(WorkerLease):
     """One incarnation of an actor, always in a new worker."""
@@ -25,7 +32,12 @@ class ActorLease(WorkerLease):
     def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
         super().__init__(site, notice, on_freed)
         self.status.phase = reports.LEASE_PHASE_STARTING
-        self._last_word = ""
+        # How many calls of each concurrency group run at once. Empty until its class is at hand.
+        self.limits: dict[str, int] = {}
+        self._last_word: p.Exiting | None = None
+        # It gave its last word before anything else had begun to end it.
+        self._ended_itself = False
+        self._has_answered = False
         self._began_s = time.monotonic()
         # Its environment's archives, which the work that it submits inherits.
         self._archives: tuple[ObjectId, ...] = ()
@@ -53,10 +65,14 @@ class ActorLease(WorkerLease):
         self._starting.cancel()
         if self.worker is None:
             self.end(0, self.ending)
+        elif _is_dying(self.worker.pid):
+            # Left alone, so that its exit is seen to be a crash.
+            return
         elif (
             self.revoked == kill_causes.UNWANTED and self._constructed.is_set() and not self.evicted
         ):
-            self.site.workers.retire(self.worker)
+            if not self._last_word:
+                self.site.workers.retire(self.worker)
         else:
             self.worker.kill()
 
@@ -67,29 +83,45 @@ class ActorLease(WorkerLease):
 
     def on_message(self, message: p.Message) -> None:
         if type(message) is p.Finished:
+            self._has_answered = True
             self._finished(message)
         elif type(message) is p.Constructed and self.worker:
             self.worker.title = message.title
             self._constructed.set()
-        elif type(message) is p.Exiting:
-            self._last_word, self.status.final = message.detail, True
-            if message.failure and self._has_lost_an_owner(self._originals):
-                self.status.final = False
-            self.status.failure = message.failure or ""
+        elif type(message) is p.Exiting and not self._last_word and self.worker:
+            self._last_word, self._ended_itself = message, not self.ending
+            lost_its_class = message.failure and self._has_lost_an_owner(self._originals)
+            self.status.final = not lost_its_class
+            if not self.ending:
+                # Its clean-up may block, and its callers hear nothing until it has exited.
+                self.site.workers.retire(self.worker)
 
     def on_exit(self, ended: Exit) -> None:
-        known_cause = self.ending or self._last_word
-        self.worker, detail = None, known_cause or ended.detail
+        detail, failure, crashed = self._cause_of(ended)
+        status, is_young = self.status, time.monotonic() - self._began_s < _EARLY_S
+        status.failure, status.crashed = failure or "", crashed
+        status.crashed_early = crashed and not self._has_answered and (self.is_busy or is_young)
+        self.worker = None
         self._starting.cancel()
-        failure = None if known_cause else ended.failure
-        if self.evicted and self.revoked is None and not self._last_word:
-            failure = Failure.ACTOR_PREEMPTED
-        if failure:
-            self.status.failure = failure
-        final = self.status.final or self.revoked not in (None, kill_causes.RESTARTED)
+        final = status.final or self.revoked not in (None, kill_causes.RESTARTED)
         self._lose(list(self.visits.values()), detail, final, failure)
         self.site.home.objects.release(self._archives)
         self.end(ended.code, detail)
+
+    def _cause_of(self, ended: Exit) -> tuple[str, Failure | None, bool]:
+        """What ended it first: the words, its callers' kind of error, and whether it crashed."""
+        if word := self._last_word:
+            if self._ended_itself:
+                return word.detail, word.failure, word.failure is not None
+        elif not (self.ending and self._was_killed_by_roost(ended)):
+            return ended.detail, ended.failure, True
+        preempted = self.evicted and self.revoked is None
+        return self.ending, Failure.ACTOR_PREEMPTED if preempted else None, False
+
+    def _was_killed_by_roost(self, ended: Exit) -> bool:
+        """A kill for lack of memory does not count, as that is a crash."""
+        killed = self.worker is not None and self.worker.killed
+        return killed and ended.code == -signal.SIGKILL and not ended.failure
 
     async def _start(self) -> None:
         if problem := self._payload.why_unreadable():
@@ -109,6 +141,7 @@ class ActorLease(WorkerLease):
                 self.end(1, f"its class and arguments are lost: {value.data.decode()}")
                 return
             constructor = msgpack.decode(value.data, type=p.Constructor)
+            self.limits = constructor.limits()
             await self._construct(constructor, copies)
             await self._constructed.wait()
             if has_spare:
@@ -156,3 +189,12 @@ class ActorLease(WorkerLease):
         worker.send_output_to(constructor.creator)
         worker.send(self.assignment())
         worker.send(p.Construct(constructor, self.notice.actor.name, self.grant > 1, copies))
+
+
+def _is_dying(pid: int) -> bool:
+    """Whether a process has gone or been sent SIGKILL, which the fork server has yet to report."""
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
+            if line.startswith(b"ShdPnd:"):
+                return bool(int(line.split()[1], 16) >> (signal.SIGKILL - 1) & 1)
+    return bool(pid) and not psutil.pid_exists(pid)
