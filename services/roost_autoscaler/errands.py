@@ -1,13 +1,19 @@
 """What is asked of a provider while no cluster runs. Neither needs Redis or a GCS."""
 
 import asyncio
+import contextlib
 from collections.abc import Collection
 
+from roost.bus.errors import ClusterError
 from roost.bus.home import Home
+from roost.core.errors import InvalidInput
 from roost.core.spec import ClusterSpec
+from roost.internal.reports_pb2 import AutoscalerReport, Observation, Report
 from roost_autoscaler.guard import MAX_CALLS_AT_ONCE, guarded
 from roost_autoscaler.providers import provider_for
 from roost_autoscaler.providers.interface import Provider, ProviderError
+
+_REDIS_PATIENCE_S = 1.0
 
 
 async def check(spec: ClusterSpec, home: Home, host: str, needed: Collection[str]) -> None:
@@ -23,12 +29,27 @@ async def stop_all(spec: ClusterSpec, home: Home, host: str) -> None:
     provider = provider_for(spec, home, host)
     try:
         ids, slots = await guarded(provider.instances()), asyncio.Semaphore(MAX_CALLS_AT_ONCE)
+        if ids:
+            await _tell_gcs(home, ids)
         errors = await asyncio.gather(*(_terminate(provider, id, slots) for id in ids))
         if failed := [error for error in errors if error]:
             raise ProviderError(f"{len(failed)} of {len(ids)} are left. {failed[0]}")
         await guarded(provider.release())
     finally:
         await provider.close()
+
+
+async def _tell_gcs(home: Home, ids: Collection[str]) -> None:
+    """Most providers end a raylet with SIGTERM, which it would report as a preemption."""
+    # Late, so that a cluster with no instances stops without loading Redis' client.
+    from roost.bus.streams import Bus
+
+    observations = [Observation(instance_id=id, shut_down=True) for id in ids]
+    with contextlib.suppress(ClusterError, InvalidInput, TimeoutError):
+        async with asyncio.timeout(_REDIS_PATIENCE_S), contextlib.AsyncExitStack() as stack:
+            bus = await Bus.of_home(home)
+            stack.push_async_callback(bus.close)
+            await bus.send_report(Report(autoscaler=AutoscalerReport(observations=observations)))
 
 
 async def _terminate(provider: Provider, instance_id: str, slots: asyncio.Semaphore) -> str:

@@ -7,7 +7,8 @@ from typing import NamedTuple, NoReturn
 
 import structlog
 
-from roost.bus.service import now_ms, wait_for_event
+from roost.bus.clock import cluster_clock
+from roost.bus.service import wait_for_event
 from roost.core.decide.launches import MAX_ERROR_CHARS
 from roost.core.nodes import Instance, InstanceState
 from roost.core.scaling.reconcile import Presence, Sighting, Step, reconcile
@@ -146,7 +147,7 @@ class Reconciler:
         instance = self._state.instances.live.get(id)
         if instance is None or instance.state is not InstanceState.RUNNING:
             return False
-        return 0 <= now_ms() - instance.launched_ms < 1000 * self._provider.list_lag_s
+        return 0 <= cluster_clock.now_ms() - instance.launched_ms < 1000 * self._provider.list_lag_s
 
     def _is_ending(self, id: str, presence: Presence) -> bool:
         """One that takes long to end is asked again only after a pause, or when it has changed."""

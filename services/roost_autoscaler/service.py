@@ -8,12 +8,13 @@ from typing import NoReturn
 
 import structlog
 
+from roost.bus.clock import cluster_clock
 from roost.bus.errors import Trimmed, Unavailable
 from roost.bus.home import TOKEN, Home
-from roost.bus.leadership import leader_address
+from roost.bus.leadership import follow_clock, leader_address
 from roost.bus.log import Log
 from roost.bus.server import Server
-from roost.bus.service import first_to_end, now_ms, pauses, wait_for_event
+from roost.bus.service import first_to_end, pauses, wait_for_event
 from roost.bus.service_list import announce
 from roost.bus.streams import Bus
 from roost.core.fold import apply_batch
@@ -58,7 +59,8 @@ async def serve(host: str, port: int) -> None:
 
 def _timed_round(state: State, intents: list[Intent]) -> tuple[Advice, float]:
     started_s = time.thread_time()
-    return propose(state, now_ms(), intents), time.thread_time() - started_s
+    now_ms = max(cluster_clock.now_ms(), state.time_ms)
+    return propose(state, now_ms, intents), time.thread_time() - started_s
 
 
 class Autoscaler:
@@ -132,7 +134,9 @@ class Autoscaler:
                 advice, took_s = await asyncio.to_thread(_timed_round, self._state, intents)
             proposal, again_ms, intents = advice
             rested_s = time.monotonic() + min(took_s * _PAUSE_PER_ROUND_TIME, _LONGEST_PAUSE_S)
-            sleep_s = _LONGEST_SLEEP_S if again_ms is None else (again_ms - now_ms()) / 1000
+            sleep_s = (
+                _LONGEST_SLEEP_S if again_ms is None else (again_ms - cluster_clock.now_ms()) / 1000
+            )
             if proposal:
                 await self._send(AutoscalerReport(proposal=proposal))
             longest_s = PROPOSE_AGAIN_S if proposal else _LONGEST_SLEEP_S
@@ -149,6 +153,8 @@ class Autoscaler:
     async def _beat(self) -> NoReturn:
         while True:
             await self._send(AutoscalerReport())
+            with contextlib.suppress(Unavailable):
+                await follow_clock(self._bus)
             await asyncio.sleep(HEARTBEAT_S)
 
     async def _send(self, report: AutoscalerReport) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import re
 
+from roost.bus.clock import wall_ms
 from roost.bus.ids import new_id
 from roost.bus.job_output import read_output
 from roost.bus.log import Log
@@ -225,6 +226,7 @@ class ControlPlane(ControlPlaneServicer):
 
 def _bounded_status(reader: Reader) -> v1.GetStatusResponse:
     status = reader.status()
+    status.time_ms = max(wall_ms(), reader.state.date_ms)
     shorten(status, MAX_STATUS_BYTES)
     return status
 

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import structlog
 
+from roost.bus.clock import cluster_clock, wall_ms
 from roost.bus.data_loss import HighMark
 from roost.bus.errors import Fenced
 from roost.bus.leadership import LEADERSHIP_MS, Leadership, renew_leadership
 from roost.bus.log import LOG_FORMAT, Log
-from roost.bus.service import first_to_end, now_ms
+from roost.bus.service import first_to_end
 from roost.bus.streams import Bus
 from roost.core.answers import Reader
 from roost.core.decide import Decision, Input, Tick, decide, review, review_is_due
 from roost.core.descriptions import describe
 from roost.core.errors import Refused
+from roost.core.fold import date_batch, open_batch
 from roost.core.spec import ClusterSpec
 from roost.core.state import State
 from roost.internal.calls_pb2 import Answer, Call, ReportId
@@ -37,6 +39,9 @@ REVIEW_PAUSE_S = 0.02
 _PAUSE_PER_REVIEW_TIME = 9
 _REVIEW_S_AFTER_FAULT = 1.0
 _RECORDS_ENDED_PER_MS = 50
+# A new leader first hears each raylet's heartbeat, which shows if Redis has lost the last batch.
+_WITNESSES_MS = 700
+_JUMP_MS = 2000
 # The rest are too many for a service's own log; WatchEvents has them all.
 _NOTABLE = ("node_joined", "node_died", "node_refused", "type_backed_off", "autoscaler_changed")
 
@@ -65,8 +70,11 @@ class Leader:
     ) -> None:
         self._bus, self._state, self._leadership, self._mark = bus, state, leadership, mark
         self._log = Log(bus)
+        cluster_clock.advance_to(state.time_ms)
+        # When it took the lead, by the steady clock and as a date, until the log shows that.
+        self._took_over: tuple[int, int] | None = cluster_clock.now_ms(), wall_ms()
         self._snapshots = Snapshots(self._log, leadership.epoch, retention)
-        self._log_bytes = 0
+        self._log_bytes, self._date_ms = 0, state.date_ms
         self.meter = Meter(bus, state, leadership.epoch)
         self._inbox = Inbox[_Item]()
         self._intake = ReportIntake(bus, state)
@@ -83,7 +91,7 @@ class Leader:
         try:
             if not self._state.sequence:
                 first = Call(apply_spec=first_spec.to_proto())
-                await self._append(decide(self._state, [first], now_ms()))
+                await self._append(decide(self._state, [first], cluster_clock.now_ms()))
             self._review_due.set()
             await first_to_end(
                 self._loop(),
@@ -159,13 +167,12 @@ class Leader:
             await self._check_nothing_is_lost(reports)
             if questions := [item for item in items if isinstance(item, _Question)]:
                 # The state has all that anyone was told of, so they need not wait for this turn.
-                _answer_questions(Reader(self._state, now_ms()), questions)
+                _answer_questions(Reader(self._state, cluster_clock.now_ms()), questions)
                 await asyncio.sleep(0)
             sequence = self._state.sequence
-            decision = self._decide(calls, reports, tick)
-            self._decided.set()
-            await self._append(decision)
-            self._waiting.answer(Reader(self._state, now_ms()), calls, decision)
+            await self._take_turn(calls, reports, tick)
+            if tick:
+                await self._date_the_log()
             if any(isinstance(item, _Review) for item in items):
                 await self._review_now()
             if self._state.sequence != sequence:
@@ -180,18 +187,61 @@ class Leader:
             await self._mark.check(await self._log.end(), applied)
             raise Fenced("another GCS has added to the log")
 
+    async def _take_turn(
+        self, calls: list[OpenCall], reports: list[Report], tick: Tick | None
+    ) -> None:
+        """A call that the core fails on is refused. Its raylet would repeat it to every leader."""
+        try:
+            decision = self._decide(calls, reports, tick)
+        except Exception:
+            if not calls:
+                raise
+            log.exception("cannot decide a turn", calls=len(calls))
+            await self._fold_again()
+            if reports or tick:
+                await self._take_turn([], reports, tick)
+                await self._take_turn(calls, [], None)
+            elif half := len(calls) // 2:
+                await self._take_turn(calls[:half], [], None)
+                await self._take_turn(calls[half:], [], None)
+            else:
+                calls[0].reply_fault()
+            return
+        self._decided.set()
+        await self._append(decision)
+        self._waiting.answer(Reader(self._state, cluster_clock.now_ms()), calls, decision)
+
+    async def _fold_again(self) -> None:
+        """Undo half a turn. The state is changed in place, as the leader's other parts share it."""
+        self._snapshots.abandon()
+        stored = await self._log.start()
+        await self._log.catch_up(stored)
+        vars(self._state).update(vars(stored))
+
+    async def _date_the_log(self) -> None:
+        """Append a batch with no events, if no other has shown a new leader or a new date."""
+        state, now_ms, date_ms = self._state, cluster_clock.now_ms(), wall_ms()
+        if self._took_over:
+            if now_ms < self._took_over[0] + _WITNESSES_MS:
+                return
+            now_ms, date_ms = self._took_over
+        elif date_ms <= state.date_ms or abs(date_ms - now_ms - state.clock_offset_ms) < _JUMP_MS:
+            return
+        open_batch(state, state.sequence + 1, now_ms)
+        await self._store(Decision([], {}, set(), {}), date_ms)
+
     def _decide(self, calls: list[OpenCall], reports: list[Report], tick: Tick | None) -> Decision:
         inputs: list[Input] = [each.call for each in calls]
         inputs += [*_latest(reports), *([tick] if tick else ())]
-        decision = decide(self._state, inputs, now_ms())
-        if decision.events or (tick and review_is_due(self._state, now_ms())):
+        decision = decide(self._state, inputs, cluster_clock.now_ms())
+        if decision.events or (tick and review_is_due(self._state, cluster_clock.now_ms())):
             self._review_due.set()
         return decision
 
     async def _review_now(self) -> None:
         started, sequence = time.monotonic(), self._state.sequence
         try:
-            decision = review(self._state, now_ms())
+            decision = review(self._state, cluster_clock.now_ms())
         except Exception:
             if self._state.sequence != sequence:
                 raise
@@ -201,16 +251,22 @@ class Leader:
             return
         self._review_s = time.monotonic() - started
         await self._append(decision)
-        self._waiting.answer(Reader(self._state, now_ms()), [], decision)
+        self._waiting.answer(Reader(self._state, cluster_clock.now_ms()), [], decision)
 
     async def _append(self, decision: Decision) -> None:
-        if not decision.events:
-            return
+        if decision.events:
+            await self._store(decision, wall_ms())
+
+    async def _store(self, decision: Decision, date_ms: int) -> None:
+        # The log's dates never go backwards, even if the wall clock does.
+        self._date_ms, self._took_over = max(date_ms, self._date_ms), None
+        date_batch(self._state, self._date_ms)
         batch = Batch(
             format=LOG_FORMAT,
             sequence=self._state.sequence,
             epoch=self._leadership.epoch,
-            time_ms=self._state.time_ms,
+            time_ms=self._date_ms,
+            clock_offset_ms=self._state.clock_offset_ms,
             events=decision.events,
         )
         started = time.monotonic()

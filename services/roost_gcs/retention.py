@@ -14,6 +14,7 @@ from roost.config.quantity import parse_quantity
 from roost.core.errors import InvalidInput
 from roost.core.snapshot import Capture
 from roost.core.state import State
+from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import SnapshotInfo
 
 DAYS_VARIABLE = "ROOST_HISTORY_DAYS"
@@ -56,7 +57,7 @@ class Retention(NamedTuple):
         """A large state is captured less often, so that the cost for each event stays the same."""
         usual = min(_LOG_BYTES_PER_SNAPSHOT, self.size_bytes // _STRETCHES)
         grown = log_bytes - last.log_bytes >= max(usual, last.stored_bytes)
-        return grown or now_ms - last.time_ms >= self.duration_ms // _STRETCHES
+        return grown or now_ms - _steady_ms(last) >= self.duration_ms // _STRETCHES
 
     def base(self, snapshots: Sequence[SnapshotInfo]) -> SnapshotInfo | None:
         """The snapshot before which all may go. The last stretch stays, for slow followers."""
@@ -64,7 +65,7 @@ class Retention(NamedTuple):
         stored_bytes = sum(each.stored_bytes for each in snapshots)
         for each in snapshots[:-1]:
             too_large = last.log_bytes - start_bytes + stored_bytes > self.size_bytes
-            if not too_large and each.time_ms > last.time_ms - self.duration_ms:
+            if not too_large and _steady_ms(each) > _steady_ms(last) - self.duration_ms:
                 break
             stored_bytes -= base.stored_bytes if base else 0
             base, start_bytes = each, each.log_bytes
@@ -87,7 +88,8 @@ class Snapshots:
             self._last = await self._last_stored()
         if not self._retention.is_due(self._last, state.time_ms, log_bytes):
             return
-        info = SnapshotInfo(sequence=state.sequence, time_ms=state.time_ms, log_bytes=log_bytes)
+        info = SnapshotInfo(sequence=state.sequence, time_ms=state.date_ms, log_bytes=log_bytes)
+        info.clock_offset_ms = state.clock_offset_ms
         self._last = info
         with _survived():
             taking = self._taking = asyncio.create_task(self._take(Capture(state), info))
@@ -101,8 +103,8 @@ class Snapshots:
     async def _last_stored(self) -> SnapshotInfo:
         if snapshots := await self._log.snapshots():
             return snapshots[-1]
-        first = await self._log.first()
-        return SnapshotInfo(time_ms=first.time_ms if first else 0)
+        first = await self._log.first() or Batch()
+        return SnapshotInfo(time_ms=first.time_ms, clock_offset_ms=first.clock_offset_ms)
 
     async def _take(self, capture: Capture, info: SnapshotInfo) -> None:
         with _survived():
@@ -113,6 +115,11 @@ class Snapshots:
             await self._log.store_snapshot(self._epoch, info, packed)
             if base := self._retention.base(await self._log.snapshots()):
                 await self._log.trim(self._epoch, base)
+
+
+def _steady_ms(info: SnapshotInfo) -> int:
+    """Ages are not taken from dates, or a clock that was set forward would delete the history."""
+    return info.time_ms - info.clock_offset_ms
 
 
 @contextlib.contextmanager

@@ -32,6 +32,10 @@ class OpenCall(NamedTuple):
         answer.number = self.call.number
         self.caller.send(answer)
 
+    def reply_fault(self) -> None:
+        message = "the GCS could not answer: see its log"
+        self.reply(Answer(refusal=Refusal(code="INTERNAL", message=message)))
+
 
 class WaitingCalls:
     def __init__(self) -> None:
@@ -66,8 +70,8 @@ class WaitingCalls:
         except Exception:
             # Its raylet would repeat the call to each new leader, and stop them all.
             log.exception("cannot answer a call", kind=call.WhichOneof("kind"))
-            message = "the GCS could not answer: see its log"
-            answer = Answer(refusal=Refusal(code="INTERNAL", message=message))
+            each.reply_fault()
+            return
         if answer is not None:
             each.reply(answer)
         elif len(caller.awaited) >= MAX_OPEN_CALLS:

@@ -1,28 +1,41 @@
 """Which GCS leads: an expiring key, an epoch that fences the others, and the mark of lost data."""
 
-from typing import NamedTuple
+import time
+from typing import Any, NamedTuple
 
+from roost.bus.clock import cluster_clock
 from roost.bus.outages import gcs_down, store_lost_data
 from roost.bus.streams import Bus
 
 LEADERSHIP_MS = 1500
 
-# KEYS: leader, epoch, lost. ARGV: address, lifetime.
+# A leader that renewed its key this lately is alive, whatever has become of the key.
+_LATELY_S = 0.6
+
+# Redis expires keys by its wall clock. If that is set back, the key is cut down to the lifetime
+# that the leader asked for. If it is set forward, one that has not resigned has time to renew.
+# KEYS: those of `_Keys`. ARGV: address, lifetime, a reading of the clock, 1 if renewed lately.
 _TAKE = """
-if redis.call('EXISTS', KEYS[1], KEYS[3]) > 0 then return 0 end
+local lifetime = redis.call('GET', KEYS[5])
+if redis.call('PTTL', KEYS[1]) > tonumber(lifetime or ARGV[2]) then
+  redis.call('PEXPIRE', KEYS[1], lifetime or ARGV[2])
+end
+if redis.call('EXISTS', KEYS[1], KEYS[3]) > 0 or (lifetime and ARGV[4] == '1') then return 0 end
 local epoch = redis.call('INCR', KEYS[2])
 redis.call('SET', KEYS[1], epoch .. ' ' .. ARGV[1], 'PX', ARGV[2])
+redis.call('MSET', KEYS[4], ARGV[3], KEYS[5], ARGV[2])
 return epoch
 """
 # A leader whose key expired may carry on as long as nobody has raised the epoch since.
-# KEYS: leader, epoch. ARGV: claim, epoch, lifetime.
+# KEYS: those of `_Keys`. ARGV: claim, epoch, lifetime, a reading of the clock.
 _RENEW = """
 if redis.call('GET', KEYS[2]) ~= ARGV[2] then return 0 end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[3])
+redis.call('MSET', KEYS[4], ARGV[4], KEYS[5], ARGV[3])
 return 1
 """
-_RESIGN = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
-# Raising the epoch fences a leader that does not know. KEYS: leader, epoch, lost. ARGV: problem.
+_RESIGN = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1], KEYS[5]) end"
+# Raising the epoch fences a leader that does not know. ARGV: problem.
 _LOSE = """
 if redis.call('SET', KEYS[3], ARGV[1], 'NX') then redis.call('INCR', KEYS[2]) end
 redis.call('DEL', KEYS[1])
@@ -33,6 +46,8 @@ class _Keys(NamedTuple):
     leader: str
     epoch: str
     lost: str
+    clock: str
+    lifetime: str
 
 
 class Leadership(NamedTuple):
@@ -46,26 +61,37 @@ class Leadership(NamedTuple):
 
 
 async def take_leadership(bus: Bus, address: str) -> Leadership | None:
-    epoch = await bus.redis.command("EVAL", _TAKE, 3, *_keys(bus), address, LEADERSHIP_MS)
+    await follow_clock(bus)
+    lately = time.monotonic() - cluster_clock.changed_s < _LATELY_S
+    epoch = await _run(bus, _TAKE, address, LEADERSHIP_MS, cluster_clock.reading(), int(lately))
     return Leadership(epoch, address) if epoch else None
 
 
 async def renew_leadership(
     bus: Bus, leadership: Leadership, lifetime_ms: int = LEADERSHIP_MS
 ) -> bool:
-    keys = _keys(bus)
-    values = leadership.claim, leadership.epoch, lifetime_ms
-    return bool(await bus.redis.command("EVAL", _RENEW, 2, keys.leader, keys.epoch, *values))
+    values = leadership.claim, leadership.epoch, lifetime_ms, cluster_clock.reading()
+    return bool(await _run(bus, _RENEW, *values))
 
 
 async def resign(bus: Bus, leadership: Leadership) -> None:
-    await bus.redis.command("EVAL", _RESIGN, 1, _keys(bus).leader, leadership.claim)
+    await _run(bus, _RESIGN, leadership.claim)
+
+
+async def follow_clock(bus: Bus) -> None:
+    if reading := await bus.redis.command("GET", _keys(bus).clock):
+        cluster_clock.follow(reading.decode())
 
 
 async def leader_address(bus: Bus) -> str:
-    """Raises `NoLeader`, or another `Outage` if the trouble is with Redis."""
+    """Raises `NoLeader`, or another `Outage` if the trouble is with Redis.
+
+    It also follows the leader's clock, which spares every raylet a second poll.
+    """
     keys = _keys(bus)
-    claim, lost = await bus.redis.command("MGET", keys.leader, keys.lost)
+    claim, lost, reading = await bus.redis.command("MGET", keys.leader, keys.lost, keys.clock)
+    if reading:
+        cluster_clock.follow(reading.decode())
     if claim is not None:
         return str(claim.decode().partition(" ")[2])
     if lost:
@@ -77,13 +103,17 @@ async def leader_address(bus: Bus) -> str:
 
 async def declare_lost(bus: Bus, problem: str) -> None:
     """No GCS leads on this data again. Restoring Redis takes the mark away with it."""
-    await bus.redis.command("EVAL", _LOSE, 3, *_keys(bus), problem)
+    await _run(bus, _LOSE, problem)
 
 
 async def declared_loss(bus: Bus) -> str:
     """The problem that `declare_lost` was given, or nothing."""
     problem: bytes | None = await bus.redis.command("GET", _keys(bus).lost)
     return problem.decode() if problem else ""
+
+
+async def _run(bus: Bus, script: str, *values: str | int) -> Any:
+    return await bus.redis.command("EVAL", script, len(_Keys._fields), *_keys(bus), *values)
 
 
 def _keys(bus: Bus) -> _Keys:

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Collection, Mapping
 import structlog
 from google.protobuf.message import DecodeError
 
+from roost.bus.clock import cluster_clock
 from roost.bus.connection import Entry
 from roost.bus.errors import ClusterError, Fenced, Trimmed
-from roost.bus.service import now_ms
 from roost.bus.streams import PAGE, Bus
 from roost.core.fold import apply_batch
 from roost.core.snapshot import SNAPSHOT_FORMAT, restore
@@ -122,7 +122,10 @@ class Log:
     async def lag_s(self, applied: int) -> float:
         """The age of the batch after one that a follower has applied, or 0 if there is none."""
         entries = await self._bus.redis.read(self._bus.key("log"), f"{applied}-0", 1)
-        return max(now_ms() - parse_batch(entries[0].value).time_ms, 0) / 1000 if entries else 0
+        if not entries:
+            return 0
+        batch = parse_batch(entries[0].value)
+        return max(cluster_clock.now_ms() - (batch.time_ms - batch.clock_offset_ms), 0) / 1000
 
     async def snapshots(self) -> list[SnapshotInfo]:
         """Oldest first."""

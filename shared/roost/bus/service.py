@@ -6,13 +6,13 @@ import gc
 import os
 import signal
 import sys
-import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 import structlog
 from structlog.typing import EventDict
 
+from roost.bus.clock import cluster_clock, wall_ms
 from roost.bus.errors import ClusterError
 from roost.core.errors import InvalidInput
 from roost.core.escapes import escaped
@@ -119,13 +119,12 @@ async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
 
 
 def now_ms() -> int:
-    """The time that the core is told."""
-    return time.time_ns() // 1_000_000
+    return wall_ms()
 
 
 def now_us() -> int:
-    """Fine enough to tell which of one process's requests came first."""
-    return time.time_ns() // 1000
+    """The cluster's steady time, fine enough to tell which of two submissions came first."""
+    return cluster_clock.now_us()
 
 
 def pauses(first_s: float = 0.02, longest_s: float = 0.5) -> Iterator[float]:

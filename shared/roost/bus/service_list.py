@@ -17,13 +17,15 @@ _ANNOUNCE_S = 1.0
 _FORGET_AFTER_MS = 4000
 _ENTRIES_PER_SERVICE = round(_FORGET_AFTER_MS / 1000 / _ANNOUNCE_S) + 1
 
-# Entries are scored by Redis' own clock, as the services' clocks may differ.
+# Entries are scored by Redis' own clock, as the services' clocks may differ. One that lies
+# further ahead than its lifetime is from before that clock was set back.
 # KEYS: services. ARGV: lifetime, and the entry to refresh if any.
 _SERVICES = """
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-if not ARGV[2] then return redis.call('ZRANGEBYSCORE', KEYS[1], now, '+inf') end
+if not ARGV[2] then return redis.call('ZRANGEBYSCORE', KEYS[1], now, now + ARGV[1]) end
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
+redis.call('ZREMRANGEBYSCORE', KEYS[1], now + ARGV[1] + 1, '+inf')
 redis.call('ZADD', KEYS[1], now + ARGV[1], ARGV[2])
 """
 

@@ -52,6 +52,11 @@ def _awaitable(error: BaseException) -> BaseException:
     """`await` would take a StopIteration for the end of the wait, and return its value."""
     if isinstance(error, RayTaskError) and isinstance(error, StopIteration):
         return RayTaskError(error.function_name, error.traceback_str, error.cause)
+    if isinstance(error, StopIteration) or not isinstance(error, Exception):
+        # Loading the value raised it, and it would end the wait or the waiter's event loop.
+        wrapped = RuntimeError(f"loading the value raised {type(error).__name__}")
+        wrapped.__cause__ = error
+        return wrapped
     # Its traceback shows only Roost's frames, which refer to the future that will refer to it.
     return error.with_traceback(None) if isinstance(error, RayError) else error
 

@@ -8,7 +8,7 @@ from roost.internal.events_pb2 import Event
 class Turn:
     def __init__(self, state: State, now_ms: int) -> None:
         self.state = state
-        # The log's times never go backwards, even if a clock does.
+        # On the cluster's steady clock. A new leader's may start a little behind the log.
         self.now_ms = max(now_ms, state.time_ms)
         self.events: list[Event] = []
         # The subject of the input being decided.
