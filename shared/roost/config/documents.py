@@ -9,7 +9,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from roost.config.encodings import decode, without_idle_tabs
+from roost.config.encodings import decode
 from roost.config.findings import Unreadable
 from roost.config.value import Value
 
@@ -27,6 +27,11 @@ _ONLY_C_REFUSES = re.compile(
     r"unexpected ':'|expected ',' or|invalid Unicode|alphabetic or numeric|indentation space"
 )
 
+# YAML allows a byte-order mark at the start of each document, as where two files were joined, and
+# tabs on a line that is blank or a comment. Its parsers allow neither.
+_INVISIBLE_AT_A_START = re.compile("^[\ufeff\u200b]+", re.MULTILINE)
+_TABS_BEFORE_NOTHING = re.compile(r"^[ ]*+\t[ \t]*+(?=#|\r?$)", re.MULTILINE)
+
 _NULLS = ("", "~", "null", "Null", "NULL")
 _YAML_TAGS = "tag:yaml.org,2002:"
 _KNOWN_TAGS = ("str", "int", "float", "bool", "null", "map", "seq", "merge")
@@ -42,7 +47,8 @@ def parse_documents(
     """
     if len(content) > MAX_BYTES:
         raise Unreadable(source, None, f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    return _parse(decode(content, source), source, lambda line: line + 1, unread)
+    text = _INVISIBLE_AT_A_START.sub("", decode(content, source))
+    return _parse(text, source, lambda line: line + 1, unread)
 
 
 def parse_document(content: bytes, source: str, kind: str, if_empty: str) -> Value:
@@ -78,7 +84,7 @@ def _parse(
 
     try:
         # The C parser is several times faster. Python's reads more, and names causes better.
-        for attempt in dict.fromkeys((text, without_idle_tabs(text))):
+        for attempt in dict.fromkeys((text, _without_idle_tabs(text))):
             try:
                 return documents(attempt, pure=False)
             except YAMLError as error:
@@ -106,6 +112,10 @@ def _parse(
         if isinstance(error, Unreadable):
             raise
         raise Unreadable(source, None, f"this is not valid YAML: {error}") from None
+
+
+def _without_idle_tabs(text: str) -> str:
+    return _TABS_BEFORE_NOTHING.sub(lambda blank: blank[0].replace("\t", " "), text)
 
 
 def _lines_before(text: str, position: int) -> int:
