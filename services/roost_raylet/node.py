@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from roost.bus.leader_client import LeaderClient
@@ -35,11 +35,14 @@ from roost_raylet.leaving.handover import Handover
 from roost_raylet.leaving.heir import Heir
 from roost_raylet.leaving.will import Will
 from roost_raylet.links.peers import Peers
+from roost_raylet.links.reachability import until_reachable
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.store import Store
 from roost_raylet.objects.table import Objects
 from roost_raylet.processes.forks import Forks
 from roost_raylet.reasons.advice import Advice
+from roost_raylet.reasons.locating import Locator
+from roost_raylet.reasons.survey import Survey
 from roost_raylet.reasons.why import Why
 from roost_raylet.reasons.withdrawals import Withdrawals
 from roost_raylet.reasons.worker_waits import WorkerWaits
@@ -56,7 +59,7 @@ class Machine:
     leader: LeaderClient
     forks: Forks
     folder: Path
-    token: str
+    token: str = field(repr=False)
     gpu_ids: list[str] | None
     store_cap_bytes: int
 
@@ -68,6 +71,7 @@ class Node:
         self._machine = machine
         self._applied_sequence = 0
         self._death: str | None = None
+        self._cut_off_from = ""
         self._reporter = reporter = Reporter(machine.bus, info.id, self._describe)
         self._background = background = Background()
         me, leader = p.node_ref(info.id, info.address), machine.leader
@@ -83,7 +87,9 @@ class Node:
         spares = Spares(StoredSpares(machine.bus), peers, waits, blobs, objects, background)
         creations = Creations(leader, waits, objects, spares, withdrawals, reporter, background)
         Heir(peers, blobs, objects, creations, background)
-        why = Why(peers, leader, objects, creations, reporter)
+        locator = Locator(peers, objects, backlogs, creations)
+        why = Why(leader, locator, reporter)
+        self._survey = Survey(peers, objects, tasks, creations, locator, reporter)
         self._home = home = Home(
             me,
             node_labels(info.labels, info.node_type, info.id, info.resources),
@@ -118,6 +124,7 @@ class Node:
                 self._reporter.run(),
                 self._follow(on_joined),
                 self._advice.watch_gcs(),
+                self._survey.run(),
                 *([self._home.spares.sweep()] if self.info.head else []),
                 self.departure.until_left(),
                 # Never answered: its stream's end shows the leader that this raylet has crashed.
@@ -126,6 +133,9 @@ class Node:
         finally:
             on_leaving()
             await self._stop()
+        # An instance does not join again: its provider replaces it.
+        if self._cut_off_from and not (self.info.instance_id or self.departure.is_final):
+            await until_reachable(self.peers, self._cut_off_from)
         return self._death or ""
 
     async def _follow(self, on_joined: Callable[[], None]) -> None:
@@ -172,7 +182,7 @@ class Node:
             if notice.state == "DEAD":
                 self.peers.died(p.node_ref(notice.id, notice.address), notice.detail, heir)
         elif notice.state == "DEAD":
-            self._death = notice.detail
+            self._death, self._cut_off_from = notice.detail, notice.cut_off_from
         else:
             self.joined = True
             self.departure.on_notice(notice)
@@ -193,7 +203,9 @@ class Node:
             backlogs=[backlog.describe() for backlog in backlogs],
             held_leases=[lease_id for backlog in backlogs for lease_id in backlog.leases],
             drivers=self.drivers.job_ids,
+            unreachable=sorted(map(p.id_of, self.peers.unreachable)),
         )
+        self._survey.describe(report)
         self.departure.describe(report)
         return report
 

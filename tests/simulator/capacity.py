@@ -101,9 +101,24 @@ def fits_by_growing(state, request, leases, groups):
     used.update(instance.node_id for instance in kept)
     staying = [i for i in kept if i.node_id in nodes and not nodes[i.node_id].drain]
     offers = _offers(state, request, leases, groups, among=used)
+    purchases = _purchases(state.spec, kept, staying, barred=_not_bought_for(state, request))
     return request.fits(_offers(state, request, leases, groups)) or any(
-        request.fits(offers + new) for new in _purchases(state.spec, kept, staying)
+        request.fits(offers + new) for new in purchases
     )
+
+
+def _not_bought_for(state, request):
+    """The types with GPUs, if the request uses none and an empty cluster holds it without them."""
+    spec = state.spec
+    barred = {each.name for each in spec.node_types if each.resources.get("GPU")}
+    if not barred or any(shape.amount("GPU") for shape in request.shapes):
+        return set()
+    plain = [t for t in spec.node_types if t.name not in barred and spec.bounds[t.name].maximum]
+    if not any(brute_force.holds(*o, [shape]) for o in _new(plain) for shape in request.shapes):
+        return set()
+    fixed = [node_offer(n) for n in state.nodes.live.values() if not n.info.instance_id]
+    fits = any(request.fits(fixed + new) for new in _purchases(spec, [], [], barred=barred))
+    return barred if fits else set()
 
 
 def cap_shortfall(state, demand, extra, leases, groups):
@@ -142,15 +157,19 @@ def _new(node_types):
     return [(node_type.resources, node_type.labels) for node_type in node_types]
 
 
-def _purchases(spec, kept, staying, resumed=False):
-    """Every set of new workers that meets the minimums and the caps, beside those that are kept."""
+def _purchases(spec, kept, staying, resumed=False, barred=()):
+    """Every set of new workers that meets the minimums and the caps, beside those that are kept.
+
+    Of the `barred` types, it has only what their minimums call for.
+    """
     ranges = []
     for each in spec.node_types:
         most = 0 if each.suspended and not resumed else each.max_workers
         most -= sum(instance.node_type.name == each.name for instance in kept)
         least = 0 if each.suspended else each.min_workers
         least -= sum(instance.node_type.name == each.name for instance in staying)
-        ranges.append([n for n in range(0, max(most, 0) + 1, each.hosts) if n >= least])
+        counts = [n for n in range(0, max(most, 0) + 1, each.hosts) if n >= least]
+        ranges.append(counts[:1] if each.name in barred else counts)
     # The largest first, as they are the likeliest to fit.
     for counts in sorted(product(*ranges), key=sum, reverse=True):
         if len(kept) + sum(counts) <= spec.max_workers:

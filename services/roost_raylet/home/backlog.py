@@ -1,13 +1,14 @@
 """As home: the tasks of one class that have their inputs, and the leases held for them."""
 
 import asyncio
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, groupby, islice
 
 from roost.bus.ids import new_id
+from roost.core.crash_loops import restart_pause_ms
 from roost.internal import reports_pb2
-from roost.internal.types_pb2 import TaskClass
+from roost.internal.types_pb2 import FunctionCount, TaskClass
 from roost.sdk import protocol as p
 from roost.sdk.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.gcs.reporter import Reporter
@@ -25,6 +26,11 @@ _FREE_LEASES_PAUSE_S = 0.1
 # Behind a longer queue the class has all the room that there is, so a new grant could only choose
 # the node that has just come free.
 SATURATING_QUEUE = 100
+# These keep a backlog's list of functions, which is logged, short.
+_MAX_TASKS_IN_ORDER = 200
+_MAX_RUNS_IN_ORDER = 8
+_MAX_FUNCTIONS_NAMED = 20
+_RAISED_AGAIN = "it raised an exception that its retry_exceptions covers"
 
 
 class Lease:
@@ -47,10 +53,27 @@ class Queue:
     def __init__(self) -> None:
         self._by_depth: dict[int, OrderedDict[ObjectId, Pending]] = {}
         self.count = 0
+        self._count_by_name: dict[str, int] = {}
 
     def __iter__(self) -> Iterator[Pending]:
-        for depth in sorted(self._by_depth, reverse=True):
-            yield from self._by_depth[depth].values()
+        depths = sorted(self._by_depth, reverse=True)
+        return chain.from_iterable(self._by_depth[depth].values() for depth in depths)
+
+    def functions(self) -> list[tuple[str, int]]:
+        """Count its tasks by function: exactly in order at the front, and in all further back.
+
+        Empty if there is only one. The functions past a limit are counted under no name.
+        """
+        if len(self._count_by_name) < 2:
+            return []
+        front = groupby(each.task.name for each in islice(self, _MAX_TASKS_IN_ORDER))
+        runs = [(name, len(list(run))) for name, run in islice(front, _MAX_RUNS_IN_ORDER)]
+        rest = Counter(dict(islice(self._count_by_name.items(), _MAX_FUNCTIONS_NAMED)))
+        for name, count in runs:
+            rest[name] -= count
+        runs += (+rest).items()
+        unnamed = self.count - sum(count for _, count in runs)
+        return [*runs, ("", unnamed)] if unnamed else runs
 
     def firsts(self) -> Iterator[Pending]:
         """The next task at each depth."""
@@ -64,6 +87,7 @@ class Queue:
         if first:
             tasks.move_to_end(task.id, last=False)
         self.count += 1
+        self._count_by_name[task.name] = self._count_by_name.get(task.name, 0) + 1
 
     def pop(self) -> Pending:
         pending = next(iter(self._by_depth[max(self._by_depth)].values()))
@@ -76,13 +100,22 @@ class Queue:
         if not tasks:
             del self._by_depth[pending.task.depth]
         self.count -= 1
+        if left := self._count_by_name[name := pending.task.name] - 1:
+            self._count_by_name[name] = left
+        else:
+            del self._count_by_name[name]
 
 
 class Backlog:
     """It ends when it has neither tasks nor leases, and its class then starts under a new id."""
 
     def __init__(
-        self, first: Pending, tasks: Tasks, reporter: Reporter, on_end: Callable[["Backlog"], None]
+        self,
+        first: Pending,
+        tasks: Tasks,
+        reporter: Reporter,
+        on_end: Callable[["Backlog"], None],
+        pause: Callable[[Pending, int], None],
     ) -> None:
         self.id = new_id()
         self.job = first.job
@@ -98,6 +131,8 @@ class Backlog:
         self._tasks = tasks
         self._reporter = reporter
         self._on_end = on_end
+        # Takes a task out of the backlog, and adds it again after so many milliseconds.
+        self._pause = pause
         self._idle: dict[int, Lease] = {}
         # Busy, with room in their windows. A plain dict is slow to give up its first, in turn.
         self._open: OrderedDict[int, Lease] = OrderedDict()
@@ -117,6 +152,7 @@ class Backlog:
             name=self.name,
             depth=first.task.depth if first else 0,
             oldest_submitted_us=self._oldest_submitted_us(),
+            functions=[FunctionCount(name=name, count=n) for name, n in self.queue.functions()],
         )
 
     def _oldest_submitted_us(self) -> int | None:
@@ -183,7 +219,9 @@ class Backlog:
         self._review(lease)
         if finished.retry and pending.use_retry():
             self._tasks.discard(finished)
-            self._requeue([pending])
+            # With no limit, it would otherwise be tried for ever, and nothing would say so.
+            if pending.retries >= 0 or not self._pauses_after(pending, _RAISED_AGAIN):
+                self._requeue([pending])
         else:
             self.wanted -= 1
             self._tasks.finish(pending, finished.values)
@@ -216,20 +254,31 @@ class Backlog:
             return
         again, crashed, begun = [], [], set(lost.begun)
         for key, pending in lease.pushed.items():
-            if key not in begun or (not lost.final and pending.use_retry()):
+            if key not in begun:
                 again.append(pending)
-            else:
+            elif lost.final or not pending.use_retry():
                 crashed.append(pending)
+            elif lost.failure is Failure.NODE_DIED or not self._pauses_after(pending, lost.detail):
+                again.append(pending)
         self._requeue(again)
         self._fail(crashed, lambda task: _crashed(task, lost))
         self._dispatch()
 
-    def on_death(self, node: NodeRef, detail: str) -> None:
-        """Any task that was pushed there may have begun."""
+    def _pauses_after(self, pending: Pending, cause: str) -> bool:
+        """Count a crash of a task that is to be retried, and pause the task if it is in a loop."""
+        pending.crashes = (pending.crashes[0] + 1 if pending.crashes else 1), cause
+        if not (pause_ms := restart_pause_ms(pending.crashes[0])):
+            return False
+        self.wanted -= 1
+        pending.push = pending.line = None
+        self._pause(pending, pause_ms)
+        return True
+
+    def on_death(self, node: NodeRef, detail: str, reached: bool = True) -> None:
+        """Any task that was pushed there may have begun, unless no message reached the node."""
         for lease in [lease for lease in self.leases.values() if lease.node == node]:
-            self.on_lost(
-                p.Lost(self.id, lease.id, list(lease.pushed), detail, failure=Failure.NODE_DIED)
-            )
+            begun = list(lease.pushed) if reached else []
+            self.on_lost(p.Lost(self.id, lease.id, begun, detail, failure=Failure.NODE_DIED))
 
     def fail_all(self, failure: Value) -> None:
         unfinished = [each for lease in self.leases.values() for each in lease.pushed.values()]

@@ -27,6 +27,8 @@ from roost_raylet.processes.output import MAX_UNSENT_BYTES
 NEW_WORK = "new work"
 _MAX_TOLD = 1000
 _CHECK_REDIS_S = 5.0
+# A little less than a driver waits, so that it hears the cause.
+_GCS_PATIENCE_S = 25.0
 
 log = structlog.get_logger()
 
@@ -105,7 +107,7 @@ class Drivers:
 
         async def welcome() -> None:
             try:
-                await first_to_end(started, self._give_up_without_redis())
+                await first_to_end(started, self._give_up_in_an_outage())
             except Refused as refusal:
                 self.dismiss(job.id, f"the cluster refused the job: {refusal}")
             if driver := self._drivers.get(job.id):
@@ -115,11 +117,12 @@ class Drivers:
 
         self._home.background.spawn(welcome())
 
-    async def _give_up_without_redis(self) -> NoReturn:
-        while True:
+    async def _give_up_in_an_outage(self) -> NoReturn:
+        for _ in range(round(_GCS_PATIENCE_S / _CHECK_REDIS_S)):
             await asyncio.sleep(_CHECK_REDIS_S)
-            if trouble := self._home.leader.redis_trouble:
-                raise Refused("UNAVAILABLE", trouble)
+            if self._home.leader.redis_trouble:
+                break
+        raise Refused("UNAVAILABLE", str(self._home.leader.outage))
 
     def _detach(self, job_id: str) -> None:
         unfinished = {each.id: each.wanted for each in self._home.backlogs if each.job.id == job_id}

@@ -1,7 +1,7 @@
 """As host: what every lease granted on this node has in common."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec import msgpack
 
@@ -26,7 +26,7 @@ class Site:
     reporter: Reporter
     workers: Workers
     bus: Bus
-    token: str
+    token: str = field(repr=False)
     gpu_ids: list[str] | None
 
 

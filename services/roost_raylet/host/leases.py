@@ -10,7 +10,7 @@ from roost_raylet.host.job_lease import JobLease
 from roost_raylet.host.lease import Hosted, Site
 from roost_raylet.host.task_lease import TaskLease
 from roost_raylet.host.worker_lease import WorkerLease
-from roost_raylet.reasons.why import coming
+from roost_raylet.reasons.call_queues import host_reason, queued_calls
 
 _KINDS: dict[str, type[Hosted]] = {"task": TaskLease, "actor": ActorLease, "job": JobLease}
 _IN_FORCE = (notices.LEASE_STATE_GRANTED, notices.LEASE_STATE_RECALLED)
@@ -91,10 +91,21 @@ class Host:
             self._site.peers.send(home, p.Returned(demand, grant, [task_id]))
 
     async def _why(self, question: p.WhyPushed) -> p.Answer:
-        lease = self._grants.get((question.demand, question.grant))
+        return p.Answer(progress=tuple(map(self._progress, question.grants)))
+
+    def _progress(self, grant: tuple[str, int]) -> p.Progress:
+        lease = self._grants.get(grant)
         if isinstance(lease, TaskLease):
-            return p.Answer(reason=lease.why(question.task))
-        node_id = p.id_of(self._site.peers.me)
-        return p.Answer(
-            reason=coming(Code.STARTING, f"node {node_id} has yet to hear of its lease")
-        )
+            progress = lease.progress()
+        elif isinstance(lease, ActorLease) and lease.limits and len(lease.visits) > 1:
+            calls = (visit.task for visit in lease.visits.values())
+            title = f"actor {lease.notice.actor.name or lease.notice.actor.class_name}"
+            progress = queued_calls(title, calls, lease.limits, lease.status.awaited.paused)
+        elif lease:
+            progress = p.Progress()
+        else:
+            detail = f"node {p.id_of(self._site.peers.me)} has yet to hear of its lease"
+            return p.Progress({p.ANY_GROUP: host_reason(Code.STARTING, detail)})
+        if lease.status.HasField("awaited"):
+            progress.blocked_lease = lease.notice.id
+        return progress

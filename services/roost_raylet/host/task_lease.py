@@ -9,13 +9,13 @@ from roost.core.reasons import Code
 from roost.internal import reports_pb2 as reports
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, NodeRef, ObjectId, Reason
+from roost.sdk.protocol import Failure, NodeRef, ObjectId
 from roost_raylet.environments.preparation import SetupFailed
 from roost_raylet.host.lease import Site
 from roost_raylet.host.memory_monitor import Stake
 from roost_raylet.host.worker_lease import Visit, WorkerLease
 from roost_raylet.host.workers import Exit, Kind, Worker
-from roost_raylet.reasons.why import coming
+from roost_raylet.reasons.call_queues import host_reason
 
 # Queued tasks go back to their home once the one ahead of them has run this long.
 _SLOW_S = 0.02
@@ -62,20 +62,23 @@ class TaskLease(WorkerLease):
             self.status.task_name = first.task.name[:_MAX_NAME_CHARACTERS] if first else ""
         return self.status
 
-    def why(self, task_id: ObjectId) -> Reason | None:
-        node_id = self.notice.node_id
+    def progress(self) -> p.Progress:
+        """Say which of its tasks has begun, and why the others have not."""
+        node_id, begun, code = self.notice.node_id, set(), Code.STARTING
         if self.status.phase == reports.LEASE_PHASE_PREPARING:
             spent = f"{time.monotonic() - self._began_s:.0f} s"
             where = f"node {node_id} has been preparing its environment for {spent}"
-            return coming(Code.PREPARING_ENV, f"{where}: {self.status.detail}")
-        if self._short_of_memory:
+            code, detail = Code.PREPARING_ENV, f"{where}: {self.status.detail}"
+        elif self._short_of_memory:
             detail = f"node {node_id} killed its worker for lack of memory, and it will run again"
-            return coming(Code.STARTING, detail)
-        if not self._started or self.exited:
-            return coming(Code.STARTING, f"a worker is starting for it on node {node_id}")
-        if task_id in self.visits and task_id != next(iter(self.visits)):
-            return coming(Code.STARTING, f"it is behind a few short tasks on node {node_id}")
-        return None
+        elif not self._started or self.exited:
+            detail = f"a worker is starting for it on node {node_id}"
+        elif len(self.visits) > 1:
+            begun.add(next(iter(self.visits)))
+            detail = f"it is behind a few short tasks on node {node_id}"
+        else:
+            return p.Progress()
+        return p.Progress({p.ANY_GROUP: host_reason(code, detail)}, begun)
 
     def stake(self) -> tuple[Stake, float]:
         if not self.visits:

@@ -76,7 +76,7 @@ class Worker:
         child.on_forked, child.on_exit = self._follow_output, self._on_exit
         self.send = child.link.send
         self.send(prepared.launch)
-        self._client.welcome(dict(kind.variables))
+        self._client.welcome(prepared.complete(kind.variables))
         self._client.show_waits_in(lambda: self.employer.status if self.employer else None)
         self.send_output_to(job)
 
@@ -84,6 +84,11 @@ class Worker:
     def pid(self) -> int:
         """0 until it has been forked."""
         return self._child.pid
+
+    @property
+    def has_lost_its_environment(self) -> bool:
+        """Whether the system has swept away a folder that its environment was built in."""
+        return any(part.is_swept for part in self._parts)
 
     def stake(self) -> tuple[Stake, float]:
         return self.employer.stake() if self.employer else (Stake.NOTHING, 0.0)
@@ -193,6 +198,9 @@ class Workers:
 
     def take_idle(self, kind: Kind) -> Worker | None:
         worker = next((each for each in reversed(self._idle) if each.kind == kind), None)
+        if worker and worker.has_lost_its_environment:
+            self._end(worker)
+            return self.take_idle(kind)
         if worker:
             self.forget(worker)
         return worker

@@ -1,40 +1,38 @@
 """Messages between raylets. Each arrives once and in order, until the GCS declares an end dead.
 
-A sender keeps what it has sent until the receiver says how far it has read, and sends the rest
-again on a new stream. So nothing above this module has to think about a broken connection.
+So nothing above this module has to think about a broken connection. A peer that cannot be reached
+is named in this node's reports, and the GCS then declares one of the two dead.
 """
 
 import asyncio
 import contextlib
+import functools
 import itertools
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
-import grpc
 import structlog
 
-from roost.bus.channels import open_aio_channel, token_metadata
+from roost.bus.channels import token_metadata
 from roost.bus.leader_client import LeaderClient
-from roost.bus.service import first_to_end, pauses
 from roost.core.errors import Refused
 from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2 import Frame
-from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Message, NodeRef, ObjectId
-from roost.sdk.wire import Unpacker
 from roost.v1.status_pb2 import Node
 from roost_raylet.background import Background
-from roost_raylet.links.client_links import StreamLink
+from roost_raylet.links.peer_streams import Inbound, Outbound
 
 SENDER_HEADER = "roost-from"
 RECEIVER_HEADER = "roost-to"
-_ACKNOWLEDGE_EVERY_BYTES = 256 * 1024
 _MAX_DEATHS_KEPT = 100_000
-_CHECK_ALIVE_EVERY_S = 2.0
-_LISTING_PAUSE_S = 0.1
-_SILENCE_S = 1.0
+_CHECK_PROGRESS_S = 0.5
+# After so many checks with no progress, the GCS is asked whether the peer lives, and then told.
+_SUSPECT_CHECKS = 2
+_UNREACHABLE_CHECKS = 8
+_LISTING_PAUSE_S = 1.0
 _GCS_PATIENCE_S = 2.0
 
 log = structlog.get_logger()
@@ -44,27 +42,16 @@ class NodeGone(Exception):
     """The node that was asked has died. The message says how."""
 
 
+class PeerFault(NodeGone):
+    """The node that was asked failed while it worked out its answer, so none will come."""
+
+
 class _Death:
-    def __init__(self, node: NodeRef, cause: str, heir: NodeRef) -> None:
+    def __init__(self, node: NodeRef, cause: str, heir: NodeRef, reached: bool) -> None:
+        self.reached = reached
         self.news = p.Departed(node, cause, heir)
         self.detail = f"node {p.id_of(node)} died: {cause}"
         self.heir_is_told = False
-
-
-class _Outbound:
-    def __init__(self, node: NodeRef) -> None:
-        self.link = StreamLink()
-        self.channel = open_aio_channel(p.address_of(node))
-        self.stub: Any = RayletStub(self.channel)
-        self.unacknowledged: deque[Frame] = deque()
-        self.offset = 0
-        self.task: asyncio.Task[None] | None = None
-
-
-class _Inbound:
-    def __init__(self) -> None:
-        self.unpacker = Unpacker()
-        self.offset = 0
 
 
 class Peers:
@@ -76,6 +63,10 @@ class Peers:
         self.me = me
         # The head as last heard of, which takes what a leaving node hands over. Empty if it died.
         self.heir: NodeRef = ""
+        # The peers that have acknowledged nothing for some seconds.
+        self.unreachable: set[NodeRef] = set()
+        # Gets each message whose handler has raised, with its sender and the fault in words.
+        self.on_fault: Callable[[NodeRef, Message, str], None] = lambda *_: None
         self.metadata = token_metadata(token)
         self._leader = leader
         self._background = background
@@ -87,8 +78,8 @@ class Peers:
         }
         self._answerers: dict[type, Callable[[Any], Awaitable[p.Answer]]] = {p.Ping: _pong}
         self._death_listeners: list[Callable[[NodeRef, str], None]] = []
-        self._outbound: dict[NodeRef, _Outbound] = {}
-        self._inbound: dict[NodeRef, _Inbound] = {}
+        self._outbound: dict[NodeRef, Outbound] = {}
+        self._inbound: dict[NodeRef, Inbound] = {}
         self._local: list[Message] = []
         self._deaths: OrderedDict[NodeRef, _Death] = OrderedDict()
         # Only a head is ever an heir, so this stays small.
@@ -98,6 +89,7 @@ class Peers:
         # Nodes that do not answer, until the GCS has been asked about them.
         self._suspects: set[NodeRef] = set()
         self._checking: asyncio.Task[None] | None = None
+        self._watching: asyncio.Task[None] | None = None
         self._stopped = False
 
     def handle(self, kind: type[Message], handler: Callable[[NodeRef, Any], None]) -> None:
@@ -111,6 +103,10 @@ class Peers:
 
     def death_of(self, node: NodeRef) -> str | None:
         return death.detail if (death := self._deaths.get(node)) else None
+
+    def never_reached(self, dead: NodeRef) -> bool:
+        """Whether a dead node surely got none of this node's messages."""
+        return dead in self._deaths and not self._deaths[dead].reached
 
     def owner_of(self, object_id: ObjectId) -> NodeRef:
         """The node that its id names, or once that is dead its heir, if it has one."""
@@ -154,11 +150,14 @@ class Peers:
         elif outbound := self.connect(node):
             outbound.link.send(message)
 
-    def connect(self, node: NodeRef) -> _Outbound | None:
+    def connect(self, node: NodeRef) -> Outbound | None:
         outbound = self._outbound.get(node)
         if outbound is None and not (node == self.me or node in self._deaths or self._stopped):
-            outbound = self._outbound[node] = _Outbound(node)
-            outbound.task = self._background.spawn(self._keep_sending(node, outbound))
+            outbound = self._outbound[node] = Outbound(p.address_of(node))
+            metadata = (*self.metadata, (SENDER_HEADER, self.me), (RECEIVER_HEADER, node))
+            outbound.task = self._background.spawn(outbound.run(metadata))
+            if self._watching is None or self._watching.done():
+                self._watching = self._background.spawn(self._watch_streams())
         return outbound
 
     def unsent_bytes(self, node: NodeRef) -> int:
@@ -174,43 +173,43 @@ class Peers:
             answer: p.Answer = await answered
         finally:
             del self._questions[number]
+        if answer.fault:
+            raise PeerFault(answer.fault)
         return answer
 
     async def receive(self, sender: NodeRef, frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
         """Serve one Deliver stream. An earlier one from that sender may still be open."""
-        inbound = self._inbound.setdefault(sender, _Inbound())
-        acknowledged = inbound.offset
-        yield Frame(offset=acknowledged)
-        async for frame in frames:
-            if self._stopped or sender in self._deaths:
-                self._inbound.pop(sender, None)
-                return
-            if frame.offset == inbound.offset:
-                data = frame.data
-                inbound.offset += len(data)
-                self._dispatch(sender, inbound.unpacker.feed(data))
-            if inbound.offset - acknowledged >= _ACKNOWLEDGE_EVERY_BYTES:
-                acknowledged = inbound.offset
-                yield Frame(offset=acknowledged)
+        if sender in self._deaths:
+            return
+        if sender not in self._inbound:
+            self._inbound[sender] = Inbound(functools.partial(self._dispatch, sender))
+        async with contextlib.aclosing(self._inbound[sender].serve(frames)) as acknowledgements:
+            async for acknowledgement in acknowledgements:
+                yield acknowledgement
 
     def died(self, node: NodeRef, cause: str, heir: NodeRef = "") -> None:
         if node in self._deaths or node == self.me:
             return
         if node == self.heir:
             self.heir = ""
-        death = self._deaths[node] = _Death(node, cause, heir)
+        outbound = self._outbound.pop(node, None)
+        death = self._deaths[node] = _Death(node, cause, heir, bool(outbound and outbound.offset))
         detail = death.detail
         self._heirs.add(heir)
         if len(self._deaths) > _MAX_DEATHS_KEPT:
             self._deaths.popitem(last=False)
         self._inbound.pop(node, None)
-        if (outbound := self._outbound.pop(node, None)) and outbound.task:
+        self.unreachable.discard(node)
+        if outbound and outbound.task:
             outbound.task.cancel()
         for asked, answered in self._questions.values():
             if asked == node and not answered.done():
                 answered.set_exception(NodeGone(detail))
         for listener in self._death_listeners:
-            listener(node, detail)
+            try:
+                listener(node, detail)
+            except Exception as error:
+                self._log_fault(f"the death of node {p.id_of(node)}", error)
 
     def stop(self) -> None:
         """Peers learn the rest from the GCS, which says that the whole node is gone."""
@@ -227,16 +226,31 @@ class Peers:
 
     def _deliver_local(self) -> None:
         messages, self._local = self._local, []
-        if not self._stopped:
-            self._dispatch(self.me, messages)
+        self._dispatch(self.me, messages)
 
-    def _dispatch(self, sender: NodeRef, messages: list[Message]) -> None:
+    def _dispatch(self, sender: NodeRef, messages: list[Message]) -> bool:
+        """Handle each message, even after a fault in one. False if the sender no longer counts."""
+        if self._stopped or sender in self._deaths:
+            return False
         for message in messages:
-            self._handlers[type(message)](sender, message)
+            try:
+                self._handlers[type(message)](sender, message)
+            except Exception as error:
+                fault = self._log_fault(type(message).__name__, error)
+                self._loop.call_soon(self.on_fault, sender, message, fault)
+        return True
+
+    def _log_fault(self, subject: str, error: Exception) -> str:
+        fault = f"the raylet of node {p.id_of(self.me)} failed to handle {subject}: {error!r}"
+        log.error(fault, exc_info=error)
+        return fault
 
     def _on_ask(self, sender: NodeRef, ask: p.Ask) -> None:
         async def reply() -> None:
-            answer = await self._answerers[type(ask.question)](ask.question)
+            try:
+                answer = await self._answerers[type(ask.question)](ask.question)
+            except Exception as error:
+                answer = p.Answer(fault=self._log_fault(type(ask.question).__name__, error))
             self.send(sender, p.Reply(ask.number, answer))
 
         self._background.spawn(reply())
@@ -246,33 +260,14 @@ class Peers:
         if answered and not answered.done():
             answered.set_result(reply.answer)
 
-    async def _keep_sending(self, node: NodeRef, outbound: _Outbound) -> None:
-        metadata = (*self.metadata, (SENDER_HEADER, self.me), (RECEIVER_HEADER, node))
-        retry, check_at_s = pauses(), 0.0
-
-        def check_alive() -> None:
-            nonlocal check_at_s
-            if self._loop.time() >= check_at_s:
-                check_at_s = self._loop.time() + _CHECK_ALIVE_EVERY_S
+    async def _watch_streams(self) -> None:
+        """Note which peers acknowledge nothing. A machine that is gone does not even refuse."""
+        while self._outbound:
+            await asyncio.sleep(_CHECK_PROGRESS_S)
+            stalls = {node: each.check_progress() for node, each in self._outbound.items()}
+            self.unreachable = {node for node, n in stalls.items() if n >= _UNREACHABLE_CHECKS}
+            for node in (node for node, checks in stalls.items() if checks >= _SUSPECT_CHECKS):
                 self._suspect(node)
-
-        async with outbound.channel:
-            while True:
-                stream = outbound.stub.Deliver(metadata=metadata)
-                # A machine that has been removed does not refuse connections: it says nothing.
-                silence = self._loop.call_later(_SILENCE_S, check_alive)
-                try:
-                    if await _read_acknowledgement(stream, outbound):
-                        silence.cancel()
-                        retry = pauses()
-                        await first_to_end(_write(stream, outbound), _read(stream, outbound))
-                except grpc.aio.AioRpcError:
-                    pass
-                finally:
-                    silence.cancel()
-                    stream.cancel()
-                await asyncio.sleep(next(retry))
-                check_alive()
 
     def _suspect(self, node: NodeRef) -> None:
         self._suspects.add(node)
@@ -298,35 +293,9 @@ class Peers:
             found = by_id.get(p.id_of(node))
             if found is None or found.state == "DEAD":
                 self.died(node, found.detail if found else "it is no longer in the cluster", heir)
-            elif node not in self._deaths:
+            elif node in self.unreachable:
                 log.warning("cannot reach a node that the GCS holds to be alive", node=node)
 
 
 async def _pong(question: p.Ping) -> p.Answer:
     return p.Answer()
-
-
-async def _read_acknowledgement(stream: Any, outbound: _Outbound) -> bool:
-    frame = await stream.read()
-    if frame is grpc.aio.EOF:
-        return False
-    while outbound.unacknowledged and outbound.unacknowledged[0].offset < frame.offset:
-        outbound.unacknowledged.popleft()
-    return True
-
-
-async def _read(stream: Any, outbound: _Outbound) -> None:
-    while await _read_acknowledgement(stream, outbound):
-        pass
-
-
-async def _write(stream: Any, outbound: _Outbound) -> None:
-    # A write to a stream that has ended fails in several ways.
-    with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.InternalError):
-        for frame in list(outbound.unacknowledged):
-            await stream.write(frame)
-        async for chunk in outbound.link.chunks():
-            frame = Frame(data=chunk, offset=outbound.offset)
-            outbound.offset += len(chunk)
-            outbound.unacknowledged.append(frame)
-            await stream.write(frame)

@@ -54,7 +54,7 @@ class Advice:
                 watch.cancel()
             return
         job = backlog.job if backlog else self._drivers.job(notice.job_id)
-        if job is None or (backlog is None and notice.waiting[0].kind == "task"):
+        if job is None or (backlog is None and notice.of_backlog):
             return
         never = next((entry for entry in notice.waiting if entry.outlook == Outlook.NEVER), None)
         if never and job.options.fail_impossible and self._withdraw(never, backlog):

@@ -1,9 +1,12 @@
 """As owner: follows objects that have no value yet to the work that has to run first."""
 
+from collections.abc import Callable
+
 from roost.sdk import protocol as p
 from roost.sdk.protocol import ObjectId
 from roost_raylet.home.actor_calls import Route
 from roost_raylet.home.creations import GroupWait, OwnedActor
+from roost_raylet.home.generators import Stream
 from roost_raylet.home.tasks import Pending
 from roost_raylet.objects.table import Objects
 
@@ -11,17 +14,29 @@ from roost_raylet.objects.table import Objects
 _MAX_STEPS = 20_000
 
 
-def trace_each(objects: Objects, lists: list[list[ObjectId]]) -> tuple[p.Trace, ...]:
-    return tuple(_trace(objects, ids, len(ids) + _MAX_STEPS // len(lists)) for ids in lists)
+# Gives the id of the lease under which the process that made an object runs, if it runs under one.
+LeaseOfMaker = Callable[[ObjectId], int | None]
 
 
-def _trace(objects: Objects, ids: list[ObjectId], steps: int) -> p.Trace:
+def trace_each(
+    objects: Objects, lists: list[list[ObjectId]], lease_of: LeaseOfMaker
+) -> tuple[p.Trace, ...]:
+    spare_steps = _MAX_STEPS // max(len(lists), 1)
+    return tuple(_trace(objects, ids, len(ids) + spare_steps, lease_of) for ids in lists)
+
+
+def _trace(objects: Objects, ids: list[ObjectId], steps: int, lease_of: LeaseOfMaker) -> p.Trace:
     trace, left, seen = p.Trace(), list(ids), set(ids)
     # Depth first, so as to reach the start of at least one chain, and then the rest of `ids`.
     while left:
         object_id = left.pop()
         if not objects.owns(object_id):
             trace.elsewhere.add(object_id)
+            continue
+        if isinstance(objects.maker_of(object_id), Stream):
+            # A paused generator waits for its reader, which is the process that called it.
+            if reader := lease_of(object_id):
+                trace.leases.add(reader)
             continue
         for needed in _note(objects, object_id, trace)[: max(steps - len(seen), 0)]:
             if needed not in seen:
@@ -43,10 +58,8 @@ def _note(objects: Objects, object_id: ObjectId, trace: p.Trace) -> list[ObjectI
             trace.demands.add(line.id)
             if not maker.push:
                 return [line.actor, *_missing(objects, line.ahead_of(maker).task.inputs)]
-            trace.runners[line.id] = maker.push[0]
         elif maker.push:
             trace.leases.add(maker.push[1])
-            trace.runners[str(maker.push[1])] = maker.push[0]
         elif line:
             trace.demands.add(line.id)
         else:

@@ -8,8 +8,9 @@ import asyncio
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
+from roost.bus.ids import new_id
 from roost.internal.reports_pb2 import HostedLease
 from roost.internal.types_pb2 import Awaited
 from roost.sdk import protocol as p
@@ -18,7 +19,6 @@ from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.table import Objects
-from roost_raylet.reasons.call_cycles import find_call_cycle
 from roost_raylet.reasons.tracing import trace_each
 
 _ROUND_S = 0.8 * p.STALLED_AFTER_S
@@ -30,30 +30,37 @@ _MAX_HOPS = 8
 _OWNER_PATIENCE_S = 1.0
 # Of each kind, in one lease's report.
 _MAX_REPORTED = 64
+_MAX_NAME_CHARACTERS = 200
+_PREFIX_CHARACTERS = len(new_id())
 
 
 class WorkerWait:
-    """What one worker waits for."""
+    """What one worker waits for. `prefix` starts the hex part of each id that it makes."""
 
     def __init__(
-        self, waits: "WorkerWaits", job: p.Job, status: Callable[[], HostedLease | None]
+        self, waits: "WorkerWaits", prefix: object, status: Callable[[], HostedLease | None]
     ) -> None:
-        self.job = job
+        self.status = status
         self._waits = waits
-        self._status = status
+        self._prefix = str(prefix)
         # What it has asked for and not been sent, oldest first, with the round in which it asked.
         # A wait that has timed out stays here, so a worker that polls shows what it polls.
         self._watched: dict[ObjectId, int] = {}
         self.stall: p.Stalled | None = None
-        self.stalled_rounds = 0
+        # The stream whose reader it waits for, if that blocks it, and the round in which it asked.
+        self._pause: tuple[p.AwaitRoom, int] | None = None
+        waits.workers[self._prefix] = self
 
     @property
     def is_idle(self) -> bool:
-        return not (self._watched or self.stall)
+        return not (self._watched or self.stall or self._pause)
 
-    def is_stalled_as(self, runner: str) -> bool:
-        status = self._status()
-        return bool(self.stall and status and runner == (self.stall.actor_id or str(status.id)))
+    @property
+    def blocked_by(self) -> p.Stalled | p.AwaitRoom | None:
+        """What it has waited for long enough, and with no timeout, to count as stalled."""
+        if self._pause and self._pause[1] < self._waits.round - 2:
+            return self._pause[0]
+        return self.stall
 
     def watch(self, ids: list[ObjectId]) -> None:
         self._watched.update(dict.fromkeys(ids, self._waits.round))
@@ -63,21 +70,38 @@ class WorkerWait:
         if self._watched:
             for object_id in ids:
                 self._watched.pop(object_id, None)
-            if not self._watched:
+            if not (self._watched or self._pause):
                 self.show(None)
 
     def on_stalled(self, stalled: p.Stalled) -> None:
-        self.stall, self.stalled_rounds = stalled if stalled.ids else None, 0
+        self.stall = stalled if stalled.ids else None
         if stalled.ids:
             self._waits.follow(self)
         else:
             self.show(None)
 
+    @contextlib.contextmanager
+    def paused(self, question: p.AwaitRoom) -> Iterator[None]:
+        """Within it, the worker's generator waits for its items to be read."""
+        if not question.blocks_worker:
+            yield
+            return
+        self._pause = question, self._waits.round
+        self._waits.follow(self)
+        try:
+            yield
+        finally:
+            self._pause = None
+            self.show(None)
+
     def leave(self) -> None:
-        self._watched, self.stall = {}, None
+        self._watched, self.stall, self._pause = {}, None, None
+        self._waits.workers.pop(self._prefix, None)
         self.show(None)
 
     def sample(self, most: int) -> list[ObjectId]:
+        if isinstance(blocked_by := self.blocked_by, p.AwaitRoom):
+            return [p.stream_id(blocked_by.task)]
         if self.stall:
             missing = [key for key in self.stall.ids if key in self._watched]
             return missing[:: len(missing) // most + 1]
@@ -86,7 +110,7 @@ class WorkerWait:
         return [key for key, asked in dict(ends).items() if asked < self._waits.round - 1]
 
     def show(self, awaited: Awaited | None) -> None:
-        if (status := self._status()) is None:
+        if (status := self.status()) is None:
             return
         if awaited is None:
             if status.HasField("awaited"):
@@ -103,13 +127,14 @@ class WorkerWaits:
     ) -> None:
         self.reporter = reporter
         self.round = 0
+        # By prefix.
+        self.workers: dict[str, WorkerWait] = {}
         self._peers = peers
         self._objects = objects
         self._background = background
         self._followed: set[WorkerWait] = set()
         self._running = False
         peers.answer(p.TraceObjects, self._answer)
-        peers.answer(p.FindStall, self._find_stall)
 
     def follow(self, wait: WorkerWait) -> None:
         self._followed.add(wait)
@@ -143,32 +168,14 @@ class WorkerWaits:
     async def _refresh(self) -> None:
         self.round += 1
         self._followed = {each for each in self._followed if not each.is_idle}
-        followed = [(each, each.stall) for each in self._followed]
+        followed = [(each, each.blocked_by) for each in self._followed]
         share = _MAX_IDS_IN_ROUND // max(len(followed), 1)
         most = min(max(share, _MIN_IDS), p.MAX_AWAITED_IDS)
         traces = await self._trace([each.sample(most) for each, _ in followed])
-        for (wait, stall), trace in zip(followed, traces, strict=True):
+        for (wait, blocked_by), trace in zip(followed, traces, strict=True):
             # Otherwise it woke while the owners were asked.
-            if wait.stall is stall and not wait.is_idle:
-                wait.show(_awaited(trace, untimed=stall is not None))
-                if stall and stall.actor_id and trace.runners:
-                    wait.stalled_rounds += 1
-                    # Ever less often, as a long stall is seldom a cycle.
-                    if wait.stalled_rounds.bit_count() == 1:
-                        self._background.spawn(self._tell_of_cycle(wait.job, stall))
-
-    async def _tell_of_cycle(self, job: p.Job, stall: p.Stalled) -> None:
-        peers = self._peers
-        if job.home and (reason := await find_call_cycle(peers, peers.me, stall.actor_id)):
-            peers.send(job.home, p.Tell(job.id, f"task {stall.task_name}", reason))
-
-    async def _find_stall(self, question: p.FindStall) -> p.Answer:
-        found = next((each for each in self._followed if each.is_stalled_as(question.runner)), None)
-        if found and (stall := found.stall):
-            traces = await self._trace([found.sample(p.MAX_AWAITED_IDS)])
-            if found.stall is stall:
-                return p.Answer(stall.task_name.encode(), traces=tuple(traces))
-        return p.Answer()
+            if wait.blocked_by is blocked_by and not wait.is_idle:
+                wait.show(_awaited(trace, blocked_by))
 
     async def _ask(
         self, owner: NodeRef, lists: dict[int, list[ObjectId]], traces: list[p.Trace]
@@ -179,18 +186,24 @@ class WorkerWaits:
             for index, found in zip(lists, answer.traces, strict=True):
                 traces[index].demands |= found.demands
                 traces[index].leases |= found.leases
-                traces[index].runners |= found.runners
                 traces[index].elsewhere |= found.elsewhere
 
     async def _answer(self, question: p.TraceObjects) -> p.Answer:
-        return p.Answer(traces=trace_each(self._objects, question.lists))
+        return p.Answer(traces=trace_each(self._objects, question.lists, self._lease_of_maker))
+
+    def _lease_of_maker(self, object_id: ObjectId) -> int | None:
+        worker = self.workers.get(p.hex_of(object_id)[:_PREFIX_CHARACTERS])
+        return status.id if worker and (status := worker.status()) else None
 
 
-def _awaited(trace: p.Trace, untimed: bool) -> Awaited | None:
-    if not (trace.demands or trace.leases):
+def _awaited(trace: p.Trace, blocked_by: p.Stalled | p.AwaitRoom | None) -> Awaited | None:
+    paused = isinstance(blocked_by, p.AwaitRoom)
+    if not (trace.demands or trace.leases or paused):
         return None
     return Awaited(
         demand_ids=sorted(trace.demands)[:_MAX_REPORTED],
         lease_ids=sorted(trace.leases)[:_MAX_REPORTED],
-        untimed=untimed,
+        untimed=blocked_by is not None,
+        task_name=blocked_by.task_name[:_MAX_NAME_CHARACTERS] if blocked_by else "",
+        paused=paused,
     )

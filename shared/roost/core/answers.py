@@ -1,20 +1,24 @@
 """Answers to calls and questions, read from state that is already in the log."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import TypeVar
 
 from roost.core import views
+from roost.core.call_cycles import call_cycles
 from roost.core.demands import Actor, ActorState, Demand, Floor, Group, Job
 from roost.core.errors import InvalidInput, Refused
-from roost.core.names import has_part
 from roost.core.nodes import Node
 from roost.core.state import State, Table
 from roost.core.submitted import credit_to_whole_jobs, whole_job
-from roost.core.why.explain import Reason, explain
+from roost.core.waiting_list import ReportedWait, reported_waits, waiting_list
+from roost.core.why.explain import Reason, explain, going_nowhere
 from roost.core.why.phrases import listed
+from roost.core.why.subject import Subject
+from roost.core.why.task_waits import find_cause
 from roost.internal.calls_pb2 import Answer, Call, Name, Names
+from roost.internal.reports_pb2 import TaskWait
 from roost.v1.control_plane_pb2 import GetStatusResponse
 from roost.v1.status_pb2 import Waiting
 
@@ -70,6 +74,8 @@ class Reader:
                 demand = state.demand(call.why)
                 waiting = self._why([demand]) if demand else []
                 return Answer(status=GetStatusResponse(waiting=waiting))
+            case "why_task":
+                return self._why_task(call.why_task)
             case "drain_node":
                 node = views.node(self.find_node(call.drain_node.id), self.now_ms)
                 return Answer(status=GetStatusResponse(nodes=[node]))
@@ -85,21 +91,16 @@ class Reader:
 
     def why(self, query: str) -> list[Waiting]:
         """About all that a user's id, name, or part of one may mean; a job means its work too."""
-        state = self.state
+        state, waits = self.state, reported_waits(self.state)
         waiting = (demand.id for queue in state.queues.values() for demand in queue)
         preparing = (state.leases[id].demand_id for id in state.preparing)
-        demands = views.unserved(state, {*waiting, *preparing, *state.floors})
+        demands = views.unserved(state, {*waiting, *preparing, *state.floors, *self._going_nowhere})
         if not query:
-            return self._why(demands)
-        ids = _named_by([*demands, *state.jobs.live.values()], query)
-        if not ids and not state.demand(query):
-            known = views.everything(state)
-            known += [*state.jobs.past.values(), *state.actors.past.values()]
-            known += state.groups.past.values()
-            ids = _named_by(known, query) or {demand.id for demand in _matching(known, query)}
-            if not ids:
-                raise Refused("NOT_FOUND", f"no task, actor, job or group is known as {query!r}")
-        return self._why([d for d in demands if d.id in ids or d.job_id in ids])
+            return self._why(demands, waits)
+        subject = Subject(state, query, demands, [wait for wait, _ in waits])
+        demands = [demand for demand in demands if subject.concerns(demand)]
+        waits = [each for each in waits if subject.covers(each.wait)]
+        return [entry for entry in self._why(demands, waits) if subject.covers(entry)]
 
     def find_job(self, query: str) -> Job:
         """A submitted job's driver stands for that job. A detached actor is no job by its name."""
@@ -132,12 +133,27 @@ class Reader:
     def _reasons(self) -> dict[str, list[Reason]]:
         return explain(self.state, self.now_ms)
 
-    def _why(self, demands: list[Demand]) -> list[Waiting]:
+    @cached_property
+    def _going_nowhere(self) -> dict[str, list[Reason]]:
+        return going_nowhere(self.state, self.now_ms)
+
+    def _reasons_for(self, demands: Iterable[Demand | None]) -> dict[str, list[Reason]]:
         """Nothing is planned for the sake of work that runs."""
-        planned = self.state.preparing or any(d.unmet or isinstance(d, Floor) for d in demands)
-        waiting = views.why(self.state, demands, self._reasons if planned else {}, self.now_ms)
+        waiting = (each.unmet or isinstance(each, Floor) for each in demands if each)
+        return self._reasons if self.state.preparing or any(waiting) else self._going_nowhere
+
+    def _why(self, demands: list[Demand], waits: Sequence[ReportedWait] = ()) -> list[Waiting]:
+        causes = (self.state.demand(wait.demand_id) for wait, _ in waits)
+        reasons = self._reasons_for([*demands, *causes])
+        waiting = waiting_list(self.state, demands, waits, reasons, self.now_ms)
         credit_to_whole_jobs(self.state, waiting)
         return waiting
+
+    def _why_task(self, wait: TaskWait) -> Answer:
+        state = self.state
+        reasons = self._reasons_for([state.demand(wait.demand_id)]) if wait.demand_id else {}
+        cycles = call_cycles(state) if wait.lease_id else {}
+        return Answer(cause=find_cause(state, wait, reasons, cycles))
 
     def _actor(self, id: str) -> Answer:
         actor = _get(self.state.actors, id, Actor)
@@ -194,14 +210,3 @@ def _one(
         if found:
             return found.popitem()[1]
     return _get(table, query, kind)
-
-
-def _named_by(demands: list[Demand], query: str) -> set[str]:
-    names = {name for name in {each.name for each in demands} if has_part(name, query)}
-    return {each.id for each in demands if each.id == query or each.name in names}
-
-
-def _matching(demands: Iterable[D], query: str) -> list[D]:
-    """A whole id or name goes before the start of an id."""
-    near = [each for each in demands if each.name == query or each.id.startswith(query)]
-    return [each for each in near if query in (each.id, each.name)] or near

@@ -1,5 +1,6 @@
 """The records of things that need resources. Only the fold changes them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import ClassVar, NamedTuple
@@ -7,7 +8,7 @@ from typing import ClassVar, NamedTuple
 from roost.core.fit import Allocation, Room
 from roost.core.shapes import ANY_BUNDLE, Shape, Strategy
 from roost.internal.events_pb2 import LoggedReason
-from roost.internal.types_pb2 import ActorSpec, GroupSpec, JobSpec
+from roost.internal.types_pb2 import ActorSpec, FunctionCount, GroupSpec, JobSpec
 
 
 class BundleKey(NamedTuple):
@@ -120,6 +121,14 @@ class Leasing(Demand):
         return self.lease_ask
 
 
+# Names with counts, as in a report's `functions`.
+Functions = tuple[tuple[str, int], ...]
+
+
+def functions_of(counts: Iterable[FunctionCount]) -> Functions:
+    return tuple((each.name, each.count) for each in counts)
+
+
 @dataclass(slots=True, kw_only=True)
 class Backlog(Leasing):
     kind = "task"
@@ -127,6 +136,7 @@ class Backlog(Leasing):
     environment: str
     wanted: int = 0
     depth: int = 0
+    functions: Functions = ()
 
     @property
     def unmet(self) -> int:
@@ -157,11 +167,14 @@ class Actor(Leasing):
     node_id: str = ""
     detail: str = ""
     failure: str = ""
+    # How many incarnations in a row have crashed early, and until when the next is held back.
+    early_crashes: int = 0
+    restart_at_ms: int | None = None
 
     @property
     def unmet(self) -> int:
         unplaced = self.state in (ActorState.PENDING, ActorState.RESTARTING)
-        return int(unplaced and not self.awaits_inputs)
+        return int(unplaced and not self.awaits_inputs and self.restart_at_ms is None)
 
     @property
     def creator_id(self) -> str:

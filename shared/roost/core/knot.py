@@ -15,6 +15,7 @@ from roost.core.scaling.alone import seats_alone
 from roost.core.scaling.caps import Headroom, empty_room, stays
 from roost.core.scaling.forecast import minimum_lots
 from roost.core.scaling.plans import Lot, Origin, Problem, Want
+from roost.core.scaling.thrift import Thrift
 from roost.core.spec import ClusterSpec
 from roost.core.state import State
 
@@ -187,7 +188,8 @@ class Knot:
         ]
         node_types = [each for each in spec.node_types if each.name not in self._failing]
         lots += minimum_lots(headroom, node_types)
-        problem = Problem(lots, headroom.stock(node_types), [Want(ask, 1) for ask in asks])
+        wants, thrift = [Want(ask, 1) for ask in asks], Thrift(state, spec, node_types)
+        problem = Problem(lots, headroom.stock(node_types), wants, thrift=thrift)
         seats = zip(asks, seats_alone(problem), strict=True)
         return {ask for ask, (seated, gave_up) in seats if seated or gave_up}
 

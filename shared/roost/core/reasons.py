@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from roost.internal.events_pb2 import LoggedReason
+
 
 class Outlook(StrEnum):
     """Worst first."""
@@ -71,6 +73,11 @@ _OUTLOOKS = {
     Code.PREPARING_ENV: Outlook.COMING,
     Code.STARTING: Outlook.COMING,
 }
+
+
+def is_outside_queue(reason: LoggedReason) -> bool:
+    """Whether it is about work that asks nothing of the scheduler. Older logs lack the field."""
+    return reason.outside_queue or reason.code == Code.PREPARING_ENV
 
 
 class Wording(NamedTuple):

@@ -1,6 +1,7 @@
 """The cluster's state: a fold of the log, with the indexes that the fold keeps."""
 
 from bisect import bisect_left, insort
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic, TypeVar
@@ -28,7 +29,7 @@ from roost.core.node_index import NodeIndex
 from roost.core.nodes import BackOff, Instance, Lease, Node
 from roost.core.reasons import Code, Wording
 from roost.core.spec import NO_FILE, ClusterSpec
-from roost.internal.reports_pb2 import HostedLease
+from roost.internal.reports_pb2 import HostedLease, TaskWait
 from roost.internal.types_pb2 import Awaited
 
 # Of each kind. They answer late questions, and make a repeated call harmless.
@@ -88,6 +89,11 @@ class Heard:
     hosted_ids: dict[bytes, int] = field(default_factory=dict)
     # Its last report without the number, if that changed nothing. Then neither will a repeat.
     settled: bytes | None = None
+    # Its tasks that wait for something other than a lease, and when it said so.
+    task_waits: Sequence[TaskWait] = ()
+    task_waits_ms: int = 0
+    # How many nodes have been declared dead because they and this one were cut off.
+    cut_offs_outlived: int = 0
 
 
 @dataclass
@@ -99,6 +105,8 @@ class Pulse:
     # When a review is due even if no event comes.
     review_ms: int | None = None
     nodes: dict[str, Heard] = field(default_factory=dict)
+    # By node id: the ids of the nodes that it cannot reach, and since when it has said so.
+    unreachable: dict[str, dict[str, int]] = field(default_factory=dict)
 
     def oldest_us(self, backlog: Backlog) -> int | None:
         heard = self.nodes.get(backlog.home_id)
@@ -167,6 +175,8 @@ class State:
     # The ids of the live actors that are not ALIVE, and of the leases that are REVOKED.
     unready_actors: set[str] = field(default_factory=set)
     revoked: set[int] = field(default_factory=set)
+    # Those of the unready actors that are in a crash loop.
+    crashing_actors: set[str] = field(default_factory=set)
     census: Census = field(default_factory=Census)
     # Kept until the next batch opens, for its notices.
     ended_leases: dict[int, Lease] = field(default_factory=dict, compare=False)

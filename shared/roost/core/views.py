@@ -1,25 +1,23 @@
 """The state as the public API shows it."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection
 from itertools import islice
-from operator import itemgetter
 from typing import TypeVar
 
 from roost.core.demands import Actor, Demand, Group, Job
 from roost.core.holdings import add_holders
 from roost.core.nodes import Instance, Node, NodeState
 from roost.core.quantities import to_number, to_numbers
-from roost.core.reasons import Outlook
 from roost.core.spec import MICROS, NodeType
 from roost.core.state import State, Table
 from roost.core.submitted import merge_drivers
-from roost.core.why.explain import Reason, explain, outside_the_queues
+from roost.core.waiting_list import reported_waits, waiting_list
+from roost.core.why.explain import Reason, explain
 from roost.internal.events_pb2 import LoggedReason
 from roost.v1 import status_pb2 as v1
 from roost.v1.control_plane_pb2 import GetStatusResponse
 
 ENDED_RECORDS_SHOWN = 50
-_OUTLOOKS = {outlook: place for place, outlook in enumerate(Outlook)}
 
 T = TypeVar("T")
 
@@ -36,7 +34,9 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
         instances=[_instance(each, now_ms) for each in _recent(state.instances)],
         jobs=[job(each, now_ms) for each in _recent(state.jobs) if not state.actors.get(each.id)],
         groups=[group(each) for each in _recent(state.groups)],
-        waiting=why(state, unserved(state, reasons), reasons, now_ms),
+        waiting=waiting_list(
+            state, unserved(state, reasons), reported_waits(state), reasons, now_ms
+        ),
         max_workers=spec.max_workers,
         price_per_hour=price_per_hour(state),
     )
@@ -67,59 +67,8 @@ def unserved(state: State, explained: Collection[str]) -> list[Demand]:
     return [demand for id in ids if (demand := state.demand(id))]
 
 
-def why(
-    state: State, demands: Iterable[Demand], reasons: Mapping[str, list[Reason]], now_ms: int
-) -> list[v1.Waiting]:
-    """Worst outlook first, then oldest. One demand's entries stay together, in their order."""
-    found = []
-    # Equal demands share their reasons, so each list is put into words once.
-    worded: dict[int, tuple[int, list[v1.Waiting]]] = {}
-    for demand in demands:
-        if its := reasons.get(demand.id):
-            words = worded[id(its)] = worded.get(id(its)) or _worded(its)
-        elif its := outside_the_queues(state, demand):
-            words = _worded(its)
-        else:
-            continue
-        found.append(
-            (words[0], demand.queued.rank if demand.queued else demand.rank, demand, words)
-        )
-    found.sort(key=itemgetter(0, 1))
-    return [_about(demand, each, now_ms) for _, _, demand, words in found for each in words[1]]
-
-
-def _worded(reasons: list[Reason]) -> tuple[int, list[v1.Waiting]]:
-    """The place of their worst outlook, and entries that lack only their demand."""
-    return min(_OUTLOOKS[r.outlook] for r in reasons), [_entry(logged(r)) for r in reasons]
-
-
 def logged(reason: Reason) -> LoggedReason:
-    detail, fix = reason.wording()
-    return LoggedReason(
-        code=reason.code, outlook=reason.outlook, detail=detail, fix=fix, count=reason.times
-    )
-
-
-def waiting(demand: Demand, reason: LoggedReason, now_ms: int) -> v1.Waiting:
-    return _about(demand, _entry(reason), now_ms)
-
-
-def _entry(reason: LoggedReason) -> v1.Waiting:
-    return v1.Waiting(
-        count=reason.count,
-        reason=reason.code,
-        outlook=reason.outlook,
-        detail=reason.detail,
-        fix=reason.fix,
-    )
-
-
-def _about(demand: Demand, entry: v1.Waiting, now_ms: int) -> v1.Waiting:
-    shown = v1.Waiting()
-    shown.CopyFrom(entry)
-    shown.id, shown.kind, shown.name = demand.id, demand.kind, demand.name
-    shown.waiting_s, shown.job_id = _seconds(now_ms - demand.waiting_since_ms), demand.job_id
-    return shown
+    return reason.logged()
 
 
 def _obstacle(state: State, node: Node) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from roost.core.demands import Demand, Floor
-from roost.core.reasons import Code
+from roost.core.reasons import is_outside_queue
 from roost.core.state import State
 from roost.core.why.explain import outside_the_queues
 
@@ -22,11 +22,12 @@ def waits(state: State, demand: Demand) -> Iterator[Wait]:
     """
     left = 1 if isinstance(demand, Floor) else demand.unmet
     found = False
-    for place, reason in enumerate(demand.reasons, start=1):
-        if reason.code == Code.PREPARING_ENV:
+    queued = [reason for reason in demand.reasons if not is_outside_queue(reason)]
+    for reason in demand.reasons:
+        if is_outside_queue(reason):
             times = reason.count
         else:
-            times = left if place == len(demand.reasons) else min(reason.count, left)
+            times = left if reason is queued[-1] else min(reason.count, left)
             left -= times
         if times:
             found = True

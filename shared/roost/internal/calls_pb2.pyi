@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from roost.internal import events_pb2 as _events_pb2
 from roost.internal import reports_pb2 as _reports_pb2
 from roost.internal import types_pb2 as _types_pb2
 from roost.v1 import control_plane_pb2 as _control_plane_pb2
@@ -218,7 +219,7 @@ class Call(_message.Message):
 
     @_builtins.property
     def why_task(self) -> _reports_pb2.TaskWait:
-        """Answers `status`, with the one entry that says why such a task waits, or with none."""
+        """Answers `cause`, or nothing if the GCS has nothing to add to the raylet's account."""
 
     def __init__(
         self,
@@ -467,6 +468,7 @@ class Answer(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     @_builtins.property
     def refusal(self) -> Global___Refusal: ...
@@ -480,6 +482,8 @@ class Answer(_message.Message):
     def status(self) -> _control_plane_pb2.GetStatusResponse: ...
     @_builtins.property
     def names(self) -> Global___Names: ...
+    @_builtins.property
+    def cause(self) -> _events_pb2.LoggedReason: ...
     def __init__(
         self,
         *,
@@ -490,12 +494,13 @@ class Answer(_message.Message):
         group: _status_pb2.Group | None = ...,
         status: _control_plane_pb2.GetStatusResponse | None = ...,
         names: Global___Names | None = ...,
+        cause: _events_pb2.LoggedReason | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "cause", b"cause", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "number", b"number", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "cause", b"cause", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "number", b"number", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["refusal", "job", "actor", "group", "status", "names"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["refusal", "job", "actor", "group", "status", "names", "cause"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -546,6 +546,7 @@ class LoggedReason(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     OUTSIDE_QUEUE_FIELD_NUMBER: _builtins.int
     TASK_NAME_FIELD_NUMBER: _builtins.int
+    SINCE_MS_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     outlook: _builtins.str
     detail: _builtins.str
@@ -555,6 +556,8 @@ class LoggedReason(_message.Message):
     """It is about work that asks nothing of the scheduler now, as it has its lease or is paused."""
     task_name: _builtins.str
     """The function or method that it is about, where that is not the demand's own name."""
+    since_ms: _builtins.int
+    """When this wait began, where that is not when the demand's did."""
     def __init__(
         self,
         *,
@@ -565,10 +568,11 @@ class LoggedReason(_message.Message):
         count: _builtins.int = ...,
         outside_queue: _builtins.bool = ...,
         task_name: _builtins.str = ...,
+        since_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "count", b"count", "detail", b"detail", "fix", b"fix", "outlook", b"outlook", "outside_queue", b"outside_queue", "task_name", b"task_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "count", b"count", "detail", b"detail", "fix", b"fix", "outlook", b"outlook", "outside_queue", b"outside_queue", "since_ms", b"since_ms", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

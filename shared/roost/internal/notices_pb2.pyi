@@ -297,8 +297,11 @@ class ReasonNotice(_message.Message):
     DEMAND_ID_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
+    OF_BACKLOG_FIELD_NUMBER: _builtins.int
     demand_id: _builtins.str
     job_id: _builtins.str
+    of_backlog: _builtins.bool
+    """The demand is a backlog, and not an actor, job, group or request."""
     @_builtins.property
     def waiting(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Waiting]: ...
     def __init__(
@@ -307,10 +310,11 @@ class ReasonNotice(_message.Message):
         demand_id: _builtins.str = ...,
         job_id: _builtins.str = ...,
         waiting: _abc.Iterable[_status_pb2.Waiting] | None = ...,
+        of_backlog: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_id", b"demand_id", "job_id", b"job_id", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_id", b"demand_id", "job_id", b"job_id", "of_backlog", b"of_backlog", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -240,12 +240,15 @@ class Awaited(_message.Message):
     UNTIMED_FIELD_NUMBER: _builtins.int
     TASK_NAME_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
+    SINCE_MS_FIELD_NUMBER: _builtins.int
     untimed: _builtins.bool
     """It does nothing more until all of them have finished: there is no timeout and no other thread."""
     task_name: _builtins.str
     """The function or method that waits. Set only if `untimed` is."""
     paused: _builtins.bool
     """It is a generator that waits for its items to be read, by the process under `lease_ids`."""
+    since_ms: _builtins.int
+    """When it began to wait for these. The GCS fills it in."""
     @_builtins.property
     def demand_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Backlogs in which such a task is queued, groups, and actors whether placed or not."""
@@ -262,10 +265,11 @@ class Awaited(_message.Message):
         untimed: _builtins.bool = ...,
         task_name: _builtins.str = ...,
         paused: _builtins.bool = ...,
+        since_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_ids", b"demand_ids", "lease_ids", b"lease_ids", "paused", b"paused", "task_name", b"task_name", "untimed", b"untimed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_ids", b"demand_ids", "lease_ids", b"lease_ids", "paused", b"paused", "since_ms", b"since_ms", "task_name", b"task_name", "untimed", b"untimed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from roost.core.decide.calls import on_call
+from roost.core.decide.cut_offs import end_cut_off_nodes
 from roost.core.decide.deadlines import on_tick
 from roost.core.decide.launches import on_autoscaler_report
 from roost.core.decide.malformed import check_report
@@ -16,7 +17,7 @@ from roost.core.decide.waiting import review_waiting
 from roost.core.errors import InvalidInput, Refused
 from roost.core.state import State
 from roost.internal.calls_pb2 import Call, Refusal
-from roost.internal.events_pb2 import Event
+from roost.internal.events_pb2 import Event, Subject
 from roost.internal.notices_pb2 import NodeBatch
 from roost.internal.reports_pb2 import Report
 
@@ -66,9 +67,18 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
                 on_autoscaler_report(turn, each.autoscaler)
     if ticks := [each for each in inputs if isinstance(each, Tick)]:
         on_tick(turn, ticks[-1].disconnected)
+        end_cut_off_nodes(turn)
+        _end_restart_pauses(turn)
     follow_pins(turn)
     schedule(turn)
     return Decision(turn.events, *notices_for(state, turn.events), refusals)
+
+
+def _end_restart_pauses(turn: Turn) -> None:
+    for id in sorted(turn.state.crashing_actors):
+        due_ms = turn.state.actors.live[id].restart_at_ms
+        if due_ms is not None and due_ms <= turn.now_ms:
+            turn.emit(Event(actor_scheduled=Subject(id=id)))
 
 
 def review(state: State, now_ms: int) -> Decision:

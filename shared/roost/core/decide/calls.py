@@ -163,6 +163,11 @@ def _kill_actor(turn: Turn, request: calls.KillActor) -> None:
         end_actor(turn, actor, detail)
     elif actor.leases and actor.incarnation == request.restart_incarnation:
         end_actor(turn, actor, detail, may_restart=True)
+    elif request.restart_incarnation > actor.incarnation and not (
+        actor.leases or actor.may_restart
+    ):
+        # It names the incarnation that has yet to be placed, after which no restart is left.
+        end_actor(turn, actor, detail)
 
 
 def _adopt_actors(turn: Turn, request: calls.AdoptActors) -> None:

@@ -1,5 +1,6 @@
 """Everything has an owner and ends with it. Each function ends what its subject owns, then it."""
 
+from roost.core.crash_loops import restart_pause_ms
 from roost.core.decide.turn import Turn
 from roost.core.demands import (
     Actor,
@@ -36,6 +37,7 @@ def end_lease(
     final: bool = False,
     failure: str = "",
     crashed: bool = False,
+    crashed_early: bool = False,
 ) -> None:
     """Its processes are gone. Unless the GCS asked for that, its actor or job has ended too."""
     state = turn.state
@@ -50,7 +52,7 @@ def end_lease(
     turn.emit(Event(lease_ended=ended))
     demand = None if revoked else state.leasing(lease.demand_id)
     if isinstance(demand, Actor):
-        end_actor(turn, demand, detail, may_restart=not final, failure=failure)
+        end_actor(turn, demand, detail, not final, failure, crashed_early)
     elif isinstance(demand, Job):
         outcome = JobState.SUCCEEDED if exit_code == 0 else JobState.FAILED
         end_job(turn, demand, outcome, detail, exit_code)
@@ -70,11 +72,19 @@ def end_backlog(
 
 
 def end_actor(
-    turn: Turn, actor: Actor, detail: str, may_restart: bool = False, failure: str = ""
+    turn: Turn,
+    actor: Actor,
+    detail: str,
+    may_restart: bool = False,
+    failure: str = "",
+    crashed_early: bool = False,
 ) -> None:
     _let_go(turn, actor, detail)
     stopped = events.ActorStopped(id=actor.id, detail=detail, failure=failure)
     if may_restart and actor.may_restart:
+        stopped.crashed_early = crashed_early
+        if crashed_early and (pause_ms := restart_pause_ms(actor.early_crashes + 1)):
+            stopped.restart_at_ms = turn.now_ms + pause_ms
         turn.emit(Event(actor_restarting=stopped))
         return
     turn.emit(Event(actor_died=stopped))
@@ -121,7 +131,7 @@ def yield_group(turn: Turn, group: Group, detail: str) -> None:
         _free_if_empty(turn, group, position)
 
 
-def end_node(turn: Turn, node: Node, detail: str) -> None:
+def end_node(turn: Turn, node: Node, detail: str, cut_off_from: str = "") -> None:
     """Only this node's bundles are lost: their groups keep the rest."""
     state, because = turn.state, f"{node.title} is gone: {detail}"
     for id in sorted(node.drivers):
@@ -138,7 +148,7 @@ def end_node(turn: Turn, node: Node, detail: str) -> None:
         end_lease(turn, state.leases[lease_id], because, failure=failure)
     for bundle in sorted(node.bundles):
         _free_bundle(turn, bundle)
-    turn.emit(Event(node_died=Ended(id=node.id, detail=detail)))
+    turn.emit(Event(node_died=Ended(id=node.id, detail=detail, cut_off_from=cut_off_from)))
     if instance := state.instances.live.get(node.info.instance_id):
         stop_instance(turn, instance, detail)
 

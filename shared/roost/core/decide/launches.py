@@ -36,11 +36,12 @@ def on_autoscaler_report(turn: Turn, report: AutoscalerReport) -> None:
 
 def fail_launch(turn: Turn, instance: Instance, error: str) -> None:
     """Free the instance's place, and set its type aside for a time."""
-    _back_off(turn, instance, error, wasted_ms=turn.now_ms - instance.launched_ms)
+    back_off(turn, instance, error, wasted_ms=turn.now_ms - instance.launched_ms)
     stop_instance(turn, instance, f"its launch failed: {error}")
 
 
-def _back_off(turn: Turn, instance: Instance, error: str, wasted_ms: int) -> None:
+def back_off(turn: Turn, instance: Instance, error: str, wasted_ms: int) -> None:
+    """Set an instance's type aside, for longer with each failure."""
     state, name, now_ms = turn.state, instance.node_type.name, turn.now_ms
     earlier = state.back_offs.get(name)
     # Launches that were made together and fail together count as one failure.
@@ -73,7 +74,7 @@ def _observe(turn: Turn, instance: Instance, observation: Observation) -> None:
         # Its node has often ended by now, with no word of why.
         error = observation.evicted[:MAX_ERROR_CHARS]
         if instance.state is not InstanceState.LAUNCHING:
-            _back_off(turn, instance, error, wasted_ms=0)
+            back_off(turn, instance, error, wasted_ms=0)
     error = error or "the provider no longer lists it"
     if instance.state is InstanceState.LAUNCHING:
         fail_launch(turn, instance, error)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from roost.core.decide.calls import check_ask
+from roost.core.decide.cut_offs import note_unreachable
 from roost.core.decide.drains import PREEMPTED, follow_drain, request_drain
 from roost.core.decide.endings import (
     end_backlog,
@@ -13,7 +14,7 @@ from roost.core.decide.endings import (
 )
 from roost.core.decide.pending import check_room_to_wait
 from roost.core.decide.turn import Turn
-from roost.core.demands import Actor, ActorState, Backlog, JobState
+from roost.core.demands import Actor, ActorState, Backlog, JobState, functions_of
 from roost.core.errors import InvalidInput, Refused
 from roost.core.labels import checked_labels, node_labels
 from roost.core.nodes import InstanceState, Lease, LeaseState, Node
@@ -64,6 +65,9 @@ def _note_hosted(node: Node, heard: Heard, entries: Sequence[bytes]) -> set[int]
 def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]) -> None:
     heard = turn.state.pulse.nodes[node.id]
     heard.obstacle = report.obstacle[:MAX_DETAIL_CHARS]
+    if report.HasField("task_waits"):
+        heard.task_waits, heard.task_waits_ms = report.task_waits.entries, turn.now_ms
+    note_unreachable(turn, node, report.unreachable)
     preempted = report.HasField("preempted_within_ms")
     if report.leaving:
         end_node(turn, node, PREEMPTED if preempted else node.detail or "its raylet shut down")
@@ -182,14 +186,18 @@ def _add_backlog(turn: Turn, node: Node, reported: reports.Backlog) -> None:
 
 
 def _update_backlog(turn: Turn, backlog: Backlog, reported: reports.Backlog) -> None:
-    before = backlog.wanted, backlog.name, backlog.depth
-    if before != (reported.wanted, reported.name, reported.depth):
+    before = backlog.wanted, backlog.name, backlog.depth, backlog.functions
+    if before != (reported.wanted, reported.name, reported.depth, functions_of(reported.functions)):
         turn.emit(Event(backlog_changed=_changed(reported)))
 
 
 def _changed(reported: reports.Backlog) -> events.BacklogChanged:
     return events.BacklogChanged(
-        id=reported.id, wanted=reported.wanted, name=reported.name, depth=reported.depth
+        id=reported.id,
+        wanted=reported.wanted,
+        name=reported.name,
+        depth=reported.depth,
+        functions=reported.functions,
     )
 
 
@@ -206,20 +214,37 @@ def _follow_hosted(turn: Turn, node: Node, report: NodeReport, changed: set[int]
 def _follow_lease(turn: Turn, lease: Lease, entry: HostedLease) -> None:
     if entry.phase == reports.LEASE_PHASE_EXITED:
         detail = entry.detail[-MAX_DETAIL_CHARS:]
-        end_lease(turn, lease, detail, entry.exit_code, entry.final, entry.failure, entry.crashed)
+        end_lease(
+            turn,
+            lease,
+            detail,
+            entry.exit_code,
+            entry.final,
+            entry.failure,
+            entry.crashed,
+            entry.crashed_early,
+        )
         return
     if lease.state is LeaseState.REVOKED:
         return
     state, preparing = turn.state, entry.phase == reports.LEASE_PHASE_PREPARING
     if preparing != (lease.id in state.preparing):
         turn.emit(Event(lease_preparing=events.LeasePreparing(id=lease.id, preparing=preparing)))
-    blocked = entry.HasField("awaited") and (entry.awaited.demand_ids or entry.awaited.lease_ids)
-    awaited = entry.awaited if blocked else None
-    if awaited != state.awaited.get(lease.id):
-        turn.emit(Event(lease_blocked=events.LeaseBlocked(id=lease.id, awaited=awaited)))
+    _follow_awaited(turn, lease, entry)
     if lease.kind == Actor.kind:
         actor = state.actors.live[lease.demand_id]
         if actor.state is ActorState.STARTING and entry.phase not in _UNDER_WAY:
             turn.emit(Event(actor_started=events.Subject(id=actor.id)))
     elif lease.lent != (entry.phase == reports.LEASE_PHASE_BLOCKED) and lease.cpu:
         turn.emit(Event(lease_lent=events.LeaseLent(id=lease.id, lent=not lease.lent)))
+
+
+def _follow_awaited(turn: Turn, lease: Lease, entry: HostedLease) -> None:
+    known, change = turn.state.awaited.get(lease.id), events.LeaseBlocked(id=lease.id)
+    if entry.HasField("awaited") and (entry.awaited.demand_ids or entry.awaited.lease_ids):
+        change.awaited.CopyFrom(entry.awaited)
+        change.awaited.since_ms = known.since_ms if known else turn.now_ms
+        if change.awaited != known:
+            turn.emit(Event(lease_blocked=change))
+    elif known is not None:
+        turn.emit(Event(lease_blocked=change))

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from roost.core import views
 from roost.core.demands import Actor, Backlog, Demand
 from roost.core.nodes import Lease, LeaseState, NodeState
 from roost.core.placement import device_shares
 from roost.core.state import State
+from roost.core.waiting_list import entries_of
 from roost.internal import notices_pb2 as notices
 from roost.internal.events_pb2 import Event
 from roost.internal.notices_pb2 import NodeBatch, Notice
@@ -52,7 +52,10 @@ def _addressed(state: State, events: Sequence[tuple[str, Any]]) -> Iterator[Addr
                 told.add(id)
                 yield _lease(state, state.leases.get(id) or state.ended_leases[id])
         elif kind in _NODE_EVENTS:
-            yield _node(state, body.id, everyone=kind == "node_died")
+            node_ids, told_of_node = _node(state, body.id, everyone=kind == "node_died")
+            if kind == "node_died" and (peer := state.nodes.get(body.cut_off_from)):
+                told_of_node.node.cut_off_from = peer.info.address
+            yield node_ids, told_of_node
         elif kind == "node_refused":
             notice = notices.NodeNotice(id=body.id, state=NodeState.DEAD, detail=body.detail)
             yield [body.id], Notice(node=notice)
@@ -112,6 +115,7 @@ def _lease(state: State, lease: Lease) -> Addressed:
 
 def _reason(state: State, demand: Demand) -> Addressed:
     job = state.jobs.get(demand.creator_id)
-    waiting = [views.waiting(demand, reason, state.time_ms) for reason in demand.reasons]
+    waiting = entries_of(demand, demand.reasons, state.time_ms)
     notice = notices.ReasonNotice(demand_id=demand.id, job_id=demand.creator_id, waiting=waiting)
+    notice.of_backlog = isinstance(demand, Backlog)
     return {demand.home_id, job.home_id if job else ""}, Notice(reason=notice)

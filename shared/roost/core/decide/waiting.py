@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from operator import attrgetter
 
-from roost.core import views
 from roost.core.decide.endings import yield_group
 from roost.core.decide.recalls import recalls
 from roost.core.decide.scheduler import schedule
@@ -18,6 +18,7 @@ from roost.internal.events_pb2 import Event, ReasonChanged
 
 # In one review, since every call waits behind it. The next takes up the rest.
 MAX_RECALLS = 1000
+_GIST = attrgetter("code", "outlook", "outside_queue", "task_name")
 
 
 def review_waiting(turn: Turn) -> None:
@@ -46,13 +47,13 @@ def _changed_reasons(state: State, reasons: dict[str, list[Reason]]) -> Iterator
     for id in [*reasons, *sorted(state.explained - reasons.keys())]:
         demand = state.demand(id)
         if demand and _differs(demand, reasons.get(id, [])):
-            logged = [views.logged(reason) for reason in reasons.get(id, [])]
+            logged = [reason.logged() for reason in reasons.get(id, [])]
             yield Event(reason_changed=ReasonChanged(id=id, reasons=logged))
 
 
 def _differs(demand: Demand, reasons: list[Reason]) -> bool:
     """Counts, holders and ages change all the time, so only a *never* is compared by its words."""
-    if [(r.code, r.outlook) for r in reasons] != [(r.code, r.outlook) for r in demand.reasons]:
+    if list(map(_GIST, reasons)) != list(map(_GIST, demand.reasons)):
         return True
     return any(
         reason.outlook is Outlook.NEVER and reason.wording() != (logged.detail, logged.fix)

@@ -1,6 +1,7 @@
 """Events that start, change and end jobs, backlogs, actors, groups and floors."""
 
 from roost.core.allowances import accounts_of
+from roost.core.crash_loops import CRASHES_IN_A_LOOP
 from roost.core.demands import (
     Actor,
     ActorState,
@@ -14,6 +15,7 @@ from roost.core.demands import (
     Job,
     JobState,
     Leasing,
+    functions_of,
 )
 from roost.core.errors import InvariantError
 from roost.core.fit import Room
@@ -120,6 +122,7 @@ def backlog_changed(state: State, event: events.BacklogChanged) -> None:
     if not backlog.queued:
         backlog.age = state.ordinal()
     backlog.wanted, backlog.name, backlog.depth = event.wanted, event.name, event.depth
+    backlog.functions = functions_of(event.functions)
     state.requeue(backlog)
 
 
@@ -177,7 +180,7 @@ def actor_created(state: State, spec: types.ActorSpec) -> None:
 @applies
 def actor_scheduled(state: State, event: events.Subject) -> None:
     actor = state.actors.live[event.id]
-    actor.awaits_inputs = False
+    actor.awaits_inputs, actor.restart_at_ms = False, None
     state.requeue(actor)
 
 
@@ -185,6 +188,7 @@ def actor_scheduled(state: State, event: events.Subject) -> None:
 def actor_started(state: State, event: events.Subject) -> None:
     state.actors.live[event.id].state = ActorState.ALIVE
     state.unready_actors.discard(event.id)
+    state.crashing_actors.discard(event.id)
 
 
 @applies
@@ -192,6 +196,12 @@ def actor_restarting(state: State, event: events.ActorStopped) -> None:
     actor = state.actors.live[event.id]
     actor.state, actor.node_id, actor.detail = ActorState.RESTARTING, "", event.detail
     actor.restarts, actor.failure = actor.restarts + 1, event.failure
+    actor.early_crashes = actor.early_crashes + 1 if event.crashed_early else 0
+    actor.restart_at_ms = event.restart_at_ms if event.HasField("restart_at_ms") else None
+    if actor.early_crashes >= CRASHES_IN_A_LOOP:
+        state.crashing_actors.add(actor.id)
+    else:
+        state.crashing_actors.discard(actor.id)
     state.unready_actors.add(actor.id)
     state.requeue(actor)
 
@@ -207,6 +217,7 @@ def actor_died(state: State, event: events.ActorStopped) -> None:
     actor.spec = types.ActorSpec(class_name=actor.spec.class_name, name=actor.spec.name)
     _end(state, actor)
     state.unready_actors.discard(actor.id)
+    state.crashing_actors.discard(actor.id)
     state.actors.retire(actor.id)
 
 

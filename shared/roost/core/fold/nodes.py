@@ -102,6 +102,7 @@ def node_died(state: State, event: events.Ended) -> None:
     state.agenda.nodes.discard(node.id)
     state.agenda.arrivals.discard(node.id)
     state.pulse.nodes.pop(node.id, None)
+    state.pulse.unreachable.pop(node.id, None)
     if not node.info.instance_id:
         state.impossible.clear()
 

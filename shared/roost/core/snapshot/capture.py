@@ -17,7 +17,7 @@ from roost.core.state import BusyHold, State, Table
 from roost.internal import snapshot_pb2 as records
 from roost.internal.events_pb2 import BundlePlaced, TypeBackedOff
 from roost.internal.snapshot_pb2 import Snapshot
-from roost.internal.types_pb2 import Awaited, BundleRef, ShapeCount
+from roost.internal.types_pb2 import Awaited, BundleRef, FunctionCount, ShapeCount
 
 SNAPSHOT_FORMAT = 1
 RECORDS_PER_STEP = 200
@@ -90,6 +90,7 @@ def _begin(state: State, asks: Asks) -> Snapshot:
             environment=backlog.environment,
             wanted=backlog.wanted,
             depth=backlog.depth,
+            functions=[FunctionCount(name=name, count=n) for name, n in backlog.functions],
         )
     for floor in state.floors.values():
         shapes = [ShapeCount(shape=shape.to_proto(), count=count) for shape, count in floor.shapes]
@@ -205,6 +206,8 @@ def _actor(actor: Actor, asks: Asks) -> records.ActorRecord:
         node_id=actor.node_id,
         detail=actor.detail,
         failure=actor.failure,
+        early_crashes=actor.early_crashes,
+        restart_at_ms=actor.restart_at_ms,
     )
 
 

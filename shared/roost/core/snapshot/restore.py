@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from roost.core.allowances import allowances, charge
+from roost.core.crash_loops import CRASHES_IN_A_LOOP
 from roost.core.demands import (
     Actor,
     ActorState,
@@ -23,6 +24,7 @@ from roost.core.demands import (
     Moment,
     Queued,
     Reservation,
+    functions_of,
 )
 from roost.core.fit import Allocation, Room
 from roost.core.nodes import (
@@ -101,6 +103,7 @@ def _add_demands(state: State, snapshot: Snapshot) -> list[Demand]:
             environment=each.environment,
             wanted=each.wanted,
             depth=each.depth,
+            functions=functions_of(each.functions),
         )
     for floor in snapshot.floors:
         shapes = tuple((Shape.from_proto(s.shape), s.count) for s in floor.shapes)
@@ -124,6 +127,8 @@ def _index(state: State, demand: Demand) -> None:
         state.groups.live[demand.ask.bundle.group_id].members.add(demand.id)
     if isinstance(demand, Actor) and demand.state is not ActorState.ALIVE:
         state.unready_actors.add(demand.id)
+        if demand.early_crashes >= CRASHES_IN_A_LOOP:
+            state.crashing_actors.add(demand.id)
     if demand.reasons:
         state.explained.add(demand.id)
     if demand.unmet:
@@ -219,6 +224,8 @@ def _actor(record: records.ActorRecord, asks: Sequence[Ask]) -> Actor:
         node_id=record.node_id,
         detail=record.detail,
         failure=record.failure,
+        early_crashes=record.early_crashes,
+        restart_at_ms=record.restart_at_ms if record.HasField("restart_at_ms") else None,
     )
 
 

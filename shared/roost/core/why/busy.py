@@ -40,7 +40,9 @@ class Busy:
         detail = [needs(ask), self._taken_by(shapes), self._share(shapes), self._held_for(line)]
         fix = "wait for that work to end"
         if changes := self._raised_caps(want):
-            detail.append(self._caps_reached(shapes, changes))
+            suitable, avoided = self._empty_types.fitting_any(shapes), self._avoided(ask)
+            detail.append(self._caps_reached(suitable & ~avoided, changes))
+            detail.append(self._not_bought(suitable & avoided))
             fix += f", or {listed(changes.steps(state.spec))}"
         else:
             detail.append("No node type can add room for it." * state.knows_node_types)
@@ -85,6 +87,17 @@ class Busy:
         holder = "it" if len(line.demands) == 1 else busy.holder.title
         return f"What frees on {listed(titles)} is held for {holder}."
 
+    def _avoided(self, ask: Ask | GroupAsk) -> int:
+        """Bitmask of the usable types whose devices are not bought for the ask."""
+        names = self._forecast.thrift.avoids(ask)
+        return mask_of(each.name in names for each in self._usable_types) if names else 0
+
+    def _not_bought(self, mask: int) -> str:
+        types = (self._usable_types[at].name for at in positions(mask))
+        if not (names := list(filter(self._forecast.now.headroom.may_launch, types))):
+            return ""
+        return f"No {listed(names)} node is launched for it, as it would leave the devices unused."
+
     def _raised_caps(self, want: int) -> Changes | None:
         """The caps under which the planner seats this want, and all that are ahead of it."""
         if self._forecast.uncapped.plan.unseated[want]:
@@ -97,12 +110,12 @@ class Busy:
         changes = Changes(frozenset(), caps, cluster_cap)
         return changes if changes.raises_a_cap(spec) else None
 
-    def _caps_reached(self, shapes: set[Shape], changes: Changes) -> str:
+    def _caps_reached(self, suitable: int, changes: Changes) -> str:
         """The caps that stop the next launch, or if one can be made, those that make it too few."""
         spec = self._state.spec
         if not spec.autoscaling:
             return "Autoscaling is off."
-        full, cluster_is_full = self._caps_that_stop(self._empty_types.fitting_any(shapes)) or (
+        full, cluster_is_full = self._caps_that_stop(suitable) or (
             list(changes.type_caps),
             changes.cluster_cap > spec.max_workers,
         )

@@ -6,6 +6,8 @@ from functools import cache, partial
 from itertools import groupby, repeat
 from typing import NamedTuple
 
+from roost.core.call_cycles import call_cycles
+from roost.core.crash_loops import crash_loop
 from roost.core.demands import Actor, ActorState, Ask, BundleKey, Demand, Group
 from roost.core.fit import Room, copies
 from roost.core.knot import Knot, half_placed
@@ -18,6 +20,7 @@ from roost.core.scaling.present import admitted, present
 from roost.core.shapes import Shape
 from roost.core.state import State
 from roost.core.why import growth, holders
+from roost.core.why.blocked import call_cycle, is_in_constructor, with_blocker
 from roost.core.why.busy import Busy, being_freed
 from roost.core.why.deadlock import deadlock
 from roost.core.why.held import HeldForOther
@@ -25,6 +28,7 @@ from roost.core.why.impossible import Judge, Verdict
 from roost.core.why.limits import JobLimits
 from roost.core.why.phrases import needs
 from roost.core.why.preparing import preparing_env
+from roost.internal.events_pb2 import LoggedReason
 
 
 class Reason(NamedTuple):
@@ -34,6 +38,23 @@ class Reason(NamedTuple):
     outlook: Outlook
     times: int
     wording: Callable[[], Wording]
+    # These are as in LoggedReason.
+    outside_queue: bool = False
+    task_name: str = ""
+    since_ms: int = 0
+
+    def logged(self) -> LoggedReason:
+        detail, fix = self.wording()
+        return LoggedReason(
+            code=self.code,
+            outlook=self.outlook,
+            detail=detail,
+            fix=fix,
+            count=self.times,
+            outside_queue=self.outside_queue,
+            task_name=self.task_name,
+            since_ms=self.since_ms,
+        )
 
 
 class _Part(NamedTuple):
@@ -45,7 +66,7 @@ class _Part(NamedTuple):
 
 
 def explain(state: State, now_ms: int) -> dict[str, list[Reason]]:
-    """By demand id, for all that the scheduler has yet to serve, and floors that cannot be met.
+    """By demand id: for what the scheduler has yet to serve, and what is held up after that.
 
     Equal demands may share one list.
     """
@@ -59,7 +80,12 @@ def explain(state: State, now_ms: int) -> dict[str, list[Reason]]:
     for floor in state.floors.values():
         if verdict := Judge(state).on_floor(floor):
             reasons[floor.id] = [_never(verdict, 1)]
-    _add_preparing(state, reasons, now_ms)
+    # These tasks have their leases, so they come before the rest of their backlog.
+    for id, its in _preparing(state, now_ms).items():
+        reasons[id] = [*its, *reasons.get(id, ())]
+    # These come last, as holds and recalls go by a waiting demand's first reason.
+    for id, its in going_nowhere(state, now_ms).items():
+        reasons[id] = [*reasons.get(id, ()), *its]
     return reasons
 
 
@@ -89,15 +115,37 @@ def _inside_groups(state: State, reasons: dict[str, list[Reason]]) -> dict[str, 
     return found
 
 
-def _add_preparing(state: State, reasons: dict[str, list[Reason]], now_ms: int) -> None:
-    """These tasks have their leases, so they come before the rest of their backlog."""
-    by_demand: dict[str, list[Lease]] = {}
+def _preparing(state: State, now_ms: int) -> dict[str, list[Reason]]:
+    by_name: dict[tuple[str, str], list[Lease]] = {}
     for lease in (state.leases[id] for id in state.preparing):
-        by_demand.setdefault(lease.demand_id, []).append(lease)
-    for id, leases in by_demand.items():
+        by_name.setdefault((lease.demand_id, state.pulse.of(lease).task_name), []).append(lease)
+    found: dict[str, list[Reason]] = {}
+    for (id, name), leases in by_name.items():
         wording = partial(preparing_env, state, leases, now_ms)
-        first = Reason(Code.PREPARING_ENV, Outlook.COMING, len(leases), wording)
-        reasons[id] = [first, *reasons.get(id, ())]
+        reason = Reason(Code.PREPARING_ENV, Outlook.COMING, len(leases), wording, True, name)
+        found.setdefault(id, []).append(reason)
+    return found
+
+
+def going_nowhere(state: State, now_ms: int) -> dict[str, list[Reason]]:
+    """By demand id, the reasons that no resource would end: crash loops and cycles of calls."""
+    found: dict[str, list[Reason]] = {}
+    for actor in (state.actors.live[id] for id in sorted(state.crashing_actors)):
+        if not actor.unmet:
+            left_ms = None if actor.restart_at_ms is None else actor.restart_at_ms - now_ms
+            looping = partial(crash_loop, actor.early_crashes, actor.detail, left_ms)
+            found[actor.id] = [Reason(Code.CRASH_LOOP, Outlook.STUCK, 1, looping, True)]
+    cycles = call_cycles(state)
+    by_name: dict[tuple[str, str], list[int]] = {}
+    for id in cycles:
+        name = "" if is_in_constructor(state, id) else state.awaited[id].task_name
+        by_name.setdefault((state.leases[id].demand_id, name), []).append(id)
+    for (demand_id, name), ids in by_name.items():
+        wording = partial(call_cycle, state, cycles, ids[0])
+        since_ms = min(state.awaited[id].since_ms for id in ids)
+        reason = Reason(Code.DEADLOCK, Outlook.STUCK, len(ids), wording, True, name, since_ms)
+        found.setdefault(demand_id, []).append(reason)
+    return found
 
 
 def outside_the_queues(state: State, demand: Demand) -> list[Reason]:
@@ -113,6 +161,8 @@ def outside_the_queues(state: State, demand: Demand) -> list[Reason]:
     elif demand.state is ActorState.STARTING:
         code, node = Code.STARTING, state.nodes.live[demand.node_id]
         words = Wording(f"It has its resources on {node.title}; its constructor has not returned.")
+        outlook, words = with_blocker(state, min(demand.leases), code.outlook, words)
+        return [Reason(code, outlook, 1, lambda: words)]
     else:
         return []
     return [Reason(code, code.outlook, 1, lambda: words)]

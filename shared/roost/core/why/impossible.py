@@ -16,6 +16,7 @@ from roost.core.scaling.caps import Headroom, empty_room
 from roost.core.scaling.forecast import floor_wants, minimum_lots
 from roost.core.scaling.packing import plan_greedily
 from roost.core.scaling.plans import Lot, Origin, Plan, Problem, Want
+from roost.core.scaling.thrift import Thrift
 from roost.core.shapes import Shape, Strategy
 from roost.core.sieve import ids_in
 from roost.core.spec import ClusterSpec, NodeType
@@ -119,6 +120,7 @@ class _Case:
         self.wants, self.shapes = wants, shapes
         self.needs, self.strategy = needs, strategy
         self.most_nodes = max(len(shapes), sum(want.times for want in wants))
+        self.is_floor = sum(want.times for want in wants) > 1
         self.fixed = judge.fixed_nodes(shapes)
 
     def may_fit(self) -> bool:
@@ -145,11 +147,13 @@ class _Case:
         headroom = Headroom(spec)
         lots = [Lot(Origin.RUNNING, "", equal[0].room, nodes=len(equal)) for equal in self.fixed]
         lots += minimum_lots(headroom, spec.node_types)
-        return Problem(lots, headroom.stock(spec.node_types), wants)
+        # One lease or group gets devices if nothing else could hold it, but a floor does not.
+        thrift = Thrift(self.state, spec, spec.node_types) if self.is_floor else None
+        return Problem(lots, headroom.stock(spec.node_types), wants, thrift=thrift)
 
     def _is_proved(self) -> bool:
         """One lease or group is searched for in full. Of a floor's many, greed may leave some."""
-        if sum(want.times for want in self.wants) == 1:
+        if not self.is_floor:
             return True
         problem = self._problem(self.spec, self.wants)
         return any(_most_copies(problem, ask.shapes[0]) < times for ask, times in self.wants)

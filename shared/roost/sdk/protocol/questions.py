@@ -29,6 +29,8 @@ class ForceCancel(Message):
 
 
 class WhyObject(Message):
+    """A process gets a `reason`. Another raylet gets a serialised TaskWait, as for WhyActor."""
+
     id: ObjectId
 
 
@@ -41,11 +43,10 @@ class WhyGroup(Message):
 
 
 class WhyPushed(Message):
-    """To a host: has this task begun?"""
+    """To a host: which tasks have begun under these grants? It gives `progress` for each."""
 
-    demand: str
-    grant: int
-    task: ObjectId
+    # Each is a demand's id with a grant, as in Push.
+    grants: list[tuple[str, int]]
 
 
 class FindWithdrawal(Message):
@@ -80,12 +81,6 @@ class TraceObjects(Message):
     lists: list[list[ObjectId]]
 
 
-class FindStall(Message):
-    """To a host. If this runner is stalled: the trace of that, with its task's name as `data`."""
-
-    runner: str
-
-
 Question = (
     Ping
     | CallGcs
@@ -103,7 +98,6 @@ Question = (
     | Bequeath
     | AwaitRoom
     | TraceObjects
-    | FindStall
 )
 
 
@@ -112,9 +106,22 @@ class Trace(Record):
 
     demands: set[str] = field(default_factory=set)
     leases: set[int] = field(default_factory=set)
-    # Where the tasks among them have been pushed, by runner: an actor's id, or a lease's.
-    runners: dict[str, NodeRef] = field(default_factory=dict)
     elsewhere: set[ObjectId] = field(default_factory=set)
+
+
+# In `Progress.reasons`, it stands for every group. A real group has another name.
+ANY_GROUP = " "
+
+
+class Progress(Record):
+    """Which of the tasks that were pushed under one grant have not begun, and why."""
+
+    # By concurrency group, for each group that has tasks which wait.
+    reasons: dict[str, Reason] = field(default_factory=dict)
+    # The tasks of those groups that have begun.
+    begun: set[ObjectId] = field(default_factory=set)
+    # The lease's id, if its process is blocked on other work.
+    blocked_lease: int = 0
 
 
 class Answer(Record):
@@ -125,6 +132,9 @@ class Answer(Record):
     refusal: str = ""
     count: int = 0
     traces: tuple[Trace, ...] = ()
+    progress: tuple[Progress, ...] = ()
+    # Set if the raylet that was asked raised an exception in place of an answer.
+    fault: str = ""
 
 
 class Ask(Message):

@@ -1,0 +1,132 @@
+"""The byte stream from one raylet to another, which outlasts broken connections.
+
+A sender keeps what it has sent until the receiver says how far it has read, and sends the rest
+again on a new gRPC stream.
+"""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from typing import Any, NoReturn
+
+import grpc
+
+from roost.bus.channels import open_aio_channel
+from roost.bus.service import first_to_end, pauses, wait_for_event
+from roost.internal.raylet_pb2 import Frame
+from roost.internal.raylet_pb2_grpc import RayletStub
+from roost.sdk.protocol import Message
+from roost.sdk.wire import Unpacker
+from roost_raylet.links.client_links import StreamLink
+
+_ACKNOWLEDGE_EVERY_BYTES = 256 * 1024
+# Fewer bytes are acknowledged within this time, so that a sender can tell that they got through.
+_ACKNOWLEDGE_WITHIN_S = 0.25
+
+
+class Outbound:
+    """The sending end."""
+
+    def __init__(self, address: str) -> None:
+        self.link = StreamLink()
+        self._channel = open_aio_channel(address)
+        self.stub: Any = RayletStub(self._channel)
+        self.task: asyncio.Task[None] | None = None
+        # How many bytes have been written to a stream. With none, the peer has seen no message.
+        self.offset = 0
+        self._unacknowledged: deque[Frame] = deque()
+        self._connected = False
+        self._progressed = False
+        self._stalled_checks = 0
+
+    def check_progress(self) -> int:
+        """Return how many checks in a row, this one included, have found the stream stalled.
+
+        Checks are counted in place of seconds, so that a pause of this process blames nobody.
+        """
+        is_idle = self._connected and not (self._unacknowledged or self.link.unsent)
+        self._stalled_checks = 0 if is_idle or self._progressed else self._stalled_checks + 1
+        self._progressed = False
+        return self._stalled_checks
+
+    async def run(self, metadata: Sequence[tuple[str, str]]) -> NoReturn:
+        retry = pauses()
+        async with self._channel:
+            while True:
+                stream = self.stub.Deliver(metadata=metadata)
+                try:
+                    if await self._read_acknowledgement(stream):
+                        self._connected, retry = True, pauses()
+                        await first_to_end(self._write(stream), self._read(stream))
+                except grpc.aio.AioRpcError:
+                    pass
+                finally:
+                    self._connected = False
+                    stream.cancel()
+                await asyncio.sleep(next(retry))
+
+    async def _read_acknowledgement(self, stream: Any) -> bool:
+        frame = await stream.read()
+        if frame is grpc.aio.EOF:
+            return False
+        while self._unacknowledged and self._unacknowledged[0].offset < frame.offset:
+            self._unacknowledged.popleft()
+            self._progressed = True
+        return True
+
+    async def _read(self, stream: Any) -> None:
+        while await self._read_acknowledgement(stream):
+            pass
+
+    async def _write(self, stream: Any) -> None:
+        # A write to a stream that has ended fails in several ways.
+        with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.InternalError):
+            for frame in list(self._unacknowledged):
+                await stream.write(frame)
+            async for chunk in self.link.chunks():
+                frame = Frame(data=chunk, offset=self.offset)
+                self.offset += len(chunk)
+                self._unacknowledged.append(frame)
+                await stream.write(frame)
+
+
+class Inbound:
+    """The receiving end. `deliver` returns False once it wants no more messages."""
+
+    def __init__(self, deliver: Callable[[list[Message]], bool]) -> None:
+        self._deliver = deliver
+        self._unpacker = Unpacker()
+        self._offset = 0
+
+    async def serve(self, frames: AsyncIterator[Frame]) -> AsyncGenerator[Frame]:
+        """Read one gRPC stream, and yield acknowledgements. An earlier one may still be open."""
+        acknowledged, any_new, many_new = self._offset, asyncio.Event(), asyncio.Event()
+
+        async def read() -> None:
+            async for frame in frames:
+                if frame.offset == self._offset:
+                    data = frame.data
+                    self._offset += len(data)
+                    if not self._deliver(self._unpacker.feed(data)):
+                        return
+                any_new.set()
+                if self._offset - acknowledged >= _ACKNOWLEDGE_EVERY_BYTES:
+                    many_new.set()
+
+        def wake(_: object) -> None:
+            any_new.set()
+            many_new.set()
+
+        reading = asyncio.ensure_future(read())
+        reading.add_done_callback(wake)
+        try:
+            while not reading.done():
+                any_new.clear()
+                acknowledged = self._offset
+                yield Frame(offset=acknowledged)
+                await any_new.wait()
+                await wait_for_event(many_new, _ACKNOWLEDGE_WITHIN_S)
+            reading.result()
+        finally:
+            reading.cancel()

@@ -1,0 +1,54 @@
+"""Before a node that was cut off from its peers joins again, it checks that it no longer is.
+
+Otherwise it would be given work, and lose it, again and again.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+import structlog
+
+from roost.bus.channels import open_aio_channel
+from roost.core.errors import Refused
+from roost.internal.raylet_pb2 import CallBackRequest
+from roost.internal.raylet_pb2_grpc import RayletStub
+from roost.sdk import protocol as p
+from roost_raylet.links.peers import Peers
+
+_CALL_TIMEOUT_S = 2.0
+_RETRY_S = 1.0
+
+log = structlog.get_logger()
+
+
+async def answers(address: str, metadata: Sequence[tuple[str, str]], call_back: str = "") -> bool:
+    """Whether a raylet answers at this address, and can itself reach `call_back` if that is set."""
+    async with open_aio_channel(address) as channel:
+        stub: Any = RayletStub(channel)
+        try:
+            async with asyncio.timeout(_CALL_TIMEOUT_S * (2 if call_back else 1)):
+                await stub.CallBack(CallBackRequest(address=call_back), metadata=metadata)
+        except (grpc.aio.AioRpcError, TimeoutError):
+            return False
+    return True
+
+
+async def until_reachable(peers: Peers, peer_address: str) -> None:
+    """Return once this raylet and that peer reach each other. If it is gone, the head serves."""
+    own_address = p.address_of(peers.me)
+    log.warning(
+        "cut off from another node; this one joins again once each can reach the other",
+        address=own_address,
+        peer=peer_address,
+    )
+    while True:
+        with contextlib.suppress(Refused, TimeoutError):
+            live = [node for node in await peers.list_nodes() if node.state != "DEAD"]
+            witnesses = [node for node in live if node.address == peer_address]
+            for node in witnesses or [node for node in live if node.head]:
+                if await answers(node.address, peers.metadata, own_address):
+                    return
+        await asyncio.sleep(_RETRY_S)

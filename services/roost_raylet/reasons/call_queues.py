@@ -1,0 +1,48 @@
+"""As host: which of an actor's calls have not begun, and what they are behind."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from roost.core.reasons import Code
+from roost.core.why.phrases import listed
+from roost.sdk import protocol as p
+
+# A concurrency group whose calls all come after these is taken to have room.
+_MAX_QUEUED_CALLS_READ = 10_000
+
+
+def host_reason(code: Code, detail: str, fix: str = "") -> p.Reason:
+    return p.Reason(code.value, code.outlook.value, detail, fix)
+
+
+def queued_calls(
+    title: str, calls: Iterable[p.Task], limits: dict[str, int], is_paused: bool
+) -> p.Progress:
+    """Each concurrency group runs its oldest calls, up to its limit.
+
+    `is_paused` says that the one call which runs is a generator whose items are not being read.
+    """
+    running: dict[str, list[p.Task]] = {group: [] for group in limits}
+    progress = p.Progress()
+    for call in islice(calls, sum(limits.values()) + _MAX_QUEUED_CALLS_READ):
+        group = call.concurrency_group
+        if len(running[group]) < limits[group]:
+            running[group].append(call)
+        elif group not in progress.reasons:
+            progress.reasons[group] = _behind(title, running[group], group, is_paused)
+            progress.begun.update(each.id for each in running[group])
+            if len(progress.reasons) == len(limits):
+                break
+    return progress
+
+
+def _behind(title: str, running: list[p.Task], group: str, is_paused: bool) -> p.Reason:
+    names = listed(list(dict.fromkeys(f"{call.name}()" for call in running)))
+    at_once = "one call" if len(running) == 1 else f"{len(running):,} calls"
+    limit = f"the limit of its group {group}" if group else "its max_concurrency"
+    detail = f"It is behind {names}, as {title} runs {at_once} at a time."
+    fix = f"Wait for the calls ahead of it, or raise {limit}."
+    if is_paused:
+        detail += " That is a generator, which is paused until its caller reads its items."
+        fix = f"Read the generator's items or drop it, or raise {limit}."
+    return host_reason(Code.BEHIND_CALL, detail, fix)

@@ -1,0 +1,208 @@
+"""Where a task waits, as far as raylets can tell: for an input, a demand, or a turn on its host.
+
+The result is a TaskWait, which the GCS completes. Nothing here asks the GCS.
+"""
+
+import asyncio
+import itertools
+import operator
+from collections.abc import Sequence
+
+from roost.core.crash_loops import crash_loop
+from roost.core.reasons import Code, Wording
+from roost.internal.events_pb2 import LoggedReason
+from roost.internal.reports_pb2 import TaskWait
+from roost.sdk import protocol as p
+from roost.sdk.protocol import NodeRef, ObjectId
+from roost_raylet.home.actor_calls import Route
+from roost_raylet.home.backlog import Backlog
+from roost_raylet.home.backlogs import Backlogs
+from roost_raylet.home.creations import Creations, GroupWait, OwnedActor
+from roost_raylet.home.tasks import Pending
+from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.table import Objects
+
+_PEER_PATIENCE_S = 3.0
+_MAX_INPUTS_FOLLOWED = 100_000
+# A task that is further back in its queue has the reason of the last.
+_MAX_PLACE_SEARCHED = 100_000
+
+
+class Locator:
+    """Each method returns an empty TaskWait for work that runs or has finished."""
+
+    def __init__(
+        self, peers: Peers, objects: Objects, backlogs: Backlogs, creations: Creations
+    ) -> None:
+        self._peers = peers
+        self._objects = objects
+        self._backlogs = backlogs
+        self._creations = creations
+        peers.answer(p.WhyObject, self._answer)
+        peers.answer(p.WhyActor, self._answer)
+
+    async def object(self, object_id: ObjectId) -> TaskWait:
+        if self._objects.has_value(object_id):
+            return TaskWait()
+        if not self._objects.owns(object_id):
+            return await self._ask_owner(self._peers.owner_of(object_id), p.WhyObject(object_id))
+        maker = self._objects.maker_of(object_id)
+        if isinstance(maker, GroupWait):
+            return TaskWait(demand_id=maker.group_id)
+        return await self.task(maker) if isinstance(maker, Pending) else TaskWait()
+
+    async def actor(self, actor: ObjectId) -> TaskWait:
+        owner = self._peers.owner_of(actor)
+        if owner != self._peers.me and not self._peers.death_of(owner):
+            return await self._ask_owner(owner, p.WhyActor(actor))
+        owned = self._creations.actors.get(actor)
+        if owned and (wait := await self.constructor(owned)).input:
+            return wait
+        wait = TaskWait(demand_id=p.hex_of(actor))
+        if owned and not owned.created:
+            wait.reason.CopyFrom(_just_submitted())
+        return wait
+
+    async def constructor(self, actor: OwnedActor) -> TaskWait:
+        lacks_inputs = actor.spec.awaits_inputs and actor.held and not actor.over
+        return await self._inputs(actor.request.inputs if lacks_inputs else ())
+
+    async def task(self, pending: Pending) -> TaskWait:
+        line = pending.line
+        if pending.over:
+            return TaskWait()
+        if line and pending.push:
+            node, grant = pending.push
+            (progress,) = await self.progress(node, [(line.id, grant)])
+            if pending.over or pending.push == (node, grant):
+                return pushed_wait(pending, progress)
+            return _because(_just_submitted())
+        if isinstance(line, Route):
+            return await self._call(pending, line)
+        if isinstance(line, Backlog):
+            return _queued(pending, line)
+        if (left_ms := self._backlogs.pause_left_ms(pending)) is not None and pending.crashes:
+            return _because(_reason(Code.CRASH_LOOP, crash_loop(*pending.crashes, left_ms)))
+        return await self._inputs(pending.task.inputs)
+
+    async def progress(self, host: NodeRef, grants: list[tuple[str, int]]) -> Sequence[p.Progress]:
+        """Ask a host what has begun under some grants. If it cannot say, that is the reason."""
+        answer = await self._ask(host, p.WhyPushed(grants))
+        if isinstance(answer, p.Answer):
+            return answer.progress
+        silence = p.Reason(answer.code, answer.outlook, answer.detail, answer.fix)
+        return [p.Progress({p.ANY_GROUP: silence})] * len(grants)
+
+    def first_missing(self, inputs: Sequence[ObjectId]) -> ObjectId | None:
+        return next((key for key in inputs if not self._objects.has_value(key)), None)
+
+    async def _call(self, pending: Pending, route: Route) -> TaskWait:
+        """Locate an actor's call that has not been pushed."""
+        on_its_way = _reason(Code.STARTING, Wording("the call is on its way to its actor"))
+        if not route.node:
+            wait = await self.actor(route.actor)
+            if not wait.input:
+                wait.reason.CopyFrom(on_its_way)
+            return wait
+        ahead = route.ahead_of(pending)
+        if ahead.missing:
+            return await self._inputs(ahead.task.inputs)
+        if ahead is pending or not ahead.push:
+            return _because(on_its_way)
+        if not (wait := await self.task(ahead)).HasField("reason"):
+            detail = f"It is behind {ahead.task.name}(), which may be retried and must go first."
+            wait.reason.CopyFrom(_reason(Code.BEHIND_CALL, Wording(detail, "Wait for that call.")))
+        return wait
+
+    async def _inputs(self, inputs: Sequence[ObjectId]) -> TaskWait:
+        """Follow the first input that is missing to the task at the start of its chain."""
+        if (first := self.first_missing(inputs)) is None:
+            return TaskWait()
+        root = first
+        for _ in range(_MAX_INPUTS_FOLLOWED):
+            maker = self._objects.maker_of(root)
+            if not isinstance(maker, Pending) or not (
+                more := self.first_missing(maker.task.inputs)
+            ):
+                break
+            root = more
+        chain = [self._name(first), *([self._name(root)] if root != first else [])]
+        wait = await self.object(root)
+        wait.input = ", which in turn needs ".join(filter(None, [*chain, wait.input]))
+        return wait
+
+    def _name(self, object_id: ObjectId) -> str:
+        maker = self._objects.maker_of(object_id)
+        if isinstance(maker, GroupWait):
+            return f"group {maker.group_id}"
+        if isinstance(maker, Pending):
+            return f"the result of {maker.task.name}()"
+        return f"object {p.hex_of(object_id)}"
+
+    async def _answer(self, question: p.WhyObject | p.WhyActor) -> p.Answer:
+        if isinstance(question, p.WhyObject):
+            return p.Answer((await self.object(question.id)).SerializeToString())
+        return p.Answer((await self.actor(question.actor)).SerializeToString())
+
+    async def _ask_owner(self, owner: NodeRef, question: p.WhyObject | p.WhyActor) -> TaskWait:
+        answer = await self._ask(owner, question)
+        return (
+            TaskWait.FromString(answer.data) if isinstance(answer, p.Answer) else _because(answer)
+        )
+
+    async def _ask(self, node: NodeRef, question: p.Question) -> p.Answer | LoggedReason:
+        """Return another node's answer, or the reason that there is none."""
+        try:
+            if node not in self._peers.unreachable:
+                async with asyncio.timeout(_PEER_PATIENCE_S):
+                    return await self._peers.ask(node, question)
+        except NodeGone as death:
+            return _reason(Code.PLANNING, Wording(str(death)))
+        except TimeoutError:
+            pass
+        words = Wording(
+            f"Node {p.id_of(node)} does not answer at {p.address_of(node)}. If that lasts some "
+            "seconds, it or the node that cannot reach it is declared dead.",
+            "Open the network between the nodes, and start each raylet with a --host at which "
+            "the others can reach it.",
+        )
+        return _reason(Code.NODE_UNREACHABLE, words)
+
+
+def reason_on_host(pending: Pending, progress: p.Progress) -> p.Reason | None:
+    """Return why a task that has been pushed has not begun, or None if it has."""
+    if pending.over or pending.task.id in progress.begun:
+        return None
+    reasons = progress.reasons
+    return reasons.get(pending.task.concurrency_group) or reasons.get(p.ANY_GROUP)
+
+
+def pushed_wait(pending: Pending, progress: p.Progress) -> TaskWait:
+    wait = TaskWait(lease_id=0 if pending.over else progress.blocked_lease)
+    if found := reason_on_host(pending, progress):
+        wait.reason.code, wait.reason.outlook = found.reason, found.outlook
+        wait.reason.detail, wait.reason.fix = found.detail, found.fix
+    return wait
+
+
+def _queued(pending: Pending, backlog: Backlog) -> TaskWait:
+    # The GCS also counts the tasks that are queued on workers, which are ahead of these.
+    place = max(backlog.wanted - backlog.queue.count - len(backlog.leases), 0)
+    try:
+        place += operator.indexOf(itertools.islice(backlog.queue, _MAX_PLACE_SEARCHED), pending)
+    except ValueError:
+        place += backlog.queue.count
+    return TaskWait(demand_id=backlog.id, place=place, reason=_just_submitted())
+
+
+def _just_submitted() -> LoggedReason:
+    words = Wording("it has just been submitted, and the GCS has yet to place it")
+    return _reason(Code.PLANNING, words)
+
+
+def _because(reason: LoggedReason) -> TaskWait:
+    return TaskWait(reason=reason)
+
+
+def _reason(code: Code, words: Wording) -> LoggedReason:
+    return LoggedReason(code=code, outlook=code.outlook, detail=words.detail, fix=words.fix)

@@ -1,0 +1,200 @@
+"""As home: keeps a list of the tasks and calls that wait for something other than a lease.
+
+The GCS sees only how many leases each backlog wants. With this list in the node's reports, `roost
+why` and the dashboard also show calls behind other calls, tasks that lack inputs, and crash loops.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NoReturn
+
+import structlog
+
+from roost.bus.service import now_us
+from roost.core.reasons import Code, Outlook
+from roost.internal.reports_pb2 import NodeReport, TaskWait
+from roost.sdk import protocol as p
+from roost.sdk.protocol import NodeRef
+from roost_raylet.background import SLICE
+from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.home.actor_calls import Route
+from roost_raylet.home.creations import Creations
+from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.links.peers import Peers
+from roost_raylet.objects.table import Objects
+from roost_raylet.reasons.locating import Locator, pushed_wait, reason_on_host
+
+MAX_ENTRIES = 1000
+# Work that was submitted more recently is left out, as most of it is about to run.
+_MIN_AGE_US = 250_000
+_MIN_PAUSE_S = 0.1
+# Surveys are this far apart unless one that was listed has ended, or one was too young.
+_QUIET_PAUSE_S = 0.5
+_MAX_PAUSE_S = 10.0
+# With very many tasks, surveys are spaced so as to take about a fiftieth of the raylet's time.
+_PAUSE_PER_COST = 50
+_ENTRIES_IN_EVERY_REPORT = 10
+_MAX_NAME_CHARACTERS = 200
+
+log = structlog.get_logger()
+
+
+@dataclass(slots=True)
+class _Alike:
+    """Tasks of one function and job that wait for the same thing."""
+
+    oldest: Pending
+    count: int = 0
+    # Set for tasks that have been pushed.
+    progress: p.Progress | None = None
+
+
+class Survey:
+    def __init__(
+        self,
+        peers: Peers,
+        objects: Objects,
+        tasks: Tasks,
+        creations: Creations,
+        locator: Locator,
+        reporter: Reporter,
+    ) -> None:
+        self._peers = peers
+        self._objects = objects
+        self._tasks = tasks
+        self._creations = creations
+        self._locator = locator
+        self._reporter = reporter
+        self._entries: list[TaskWait] = []
+        self._is_reported = False
+        self._cost_s = 0.0
+        # The oldest task of each entry.
+        self._watched: list[Pending] = []
+        self._saw_young_work = False
+
+    def describe(self, report: NodeReport) -> None:
+        if not self._is_reported or len(self._entries) <= _ENTRIES_IN_EVERY_REPORT:
+            report.task_waits.SetInParent()
+            report.task_waits.entries.extend(self._entries)
+            self._is_reported = True
+
+    async def run(self) -> NoReturn:
+        while True:
+            self._cost_s, entries = 0.0, []
+            try:
+                entries = [*await self._waiting_tasks(), *await self._waiting_constructors()]
+            except Exception:
+                # A reason that is lost must not stop the node.
+                log.exception("cannot survey the waiting tasks")
+            if entries or self._entries:
+                self._reporter.changed()
+            self._entries, self._is_reported = entries[:MAX_ENTRIES], False
+            await asyncio.sleep(min(_PAUSE_PER_COST * self._cost_s, _MAX_PAUSE_S))
+            for _ in range(round(_QUIET_PAUSE_S / _MIN_PAUSE_S)):
+                await asyncio.sleep(_MIN_PAUSE_S)
+                if self._saw_young_work or any(pending.over for pending in self._watched):
+                    break
+
+    async def _waiting_tasks(self) -> list[TaskWait]:
+        groups: dict[Hashable, _Alike] = {}
+        pushed: defaultdict[NodeRef, dict[tuple[str, int], list[Pending]]] = defaultdict(dict)
+        unfinished, newest_us = self._tasks.unfinished(), now_us() - _MIN_AGE_US
+        self._saw_young_work = bool(unfinished) and unfinished[-1].submitted_us > newest_us
+        for start in range(0, len(unfinished), SLICE):
+            began_s = time.thread_time()
+            for pending in unfinished[start : start + SLICE]:
+                if pending.submitted_us > newest_us:
+                    break
+                if pending.push and pending.line:
+                    node, grant = pending.push
+                    pushed[node].setdefault((pending.line.id, grant), []).append(pending)
+                elif not pending.over and (awaited := self._awaited_by(pending)):
+                    _count(groups, pending, awaited)
+            self._cost_s += time.thread_time() - began_s
+            await asyncio.sleep(0)
+        await asyncio.gather(*(self._count_pushed(groups, *each) for each in pushed.items()))
+        listed = sorted(groups.values(), key=lambda each: each.oldest.submitted_us)[:MAX_ENTRIES]
+        self._watched = [each.oldest for each in listed]
+        return await asyncio.gather(*map(self._entry, listed))
+
+    def _awaited_by(self, pending: Pending) -> Hashable:
+        """Return what tells this unpushed task's wait from others, or None if the GCS lists it."""
+        line = pending.line
+        if isinstance(line, Route):
+            # While an actor is not running, it is listed itself, with the reason of its calls.
+            if not line.node:
+                return None
+            if not (pending := line.ahead_of(pending)).missing:
+                return pending.task.id if pending.push else None
+        elif line:
+            return None
+        if (missing := self._locator.first_missing(pending.task.inputs)) is None:
+            return Code.CRASH_LOOP if pending.crashes else None
+        maker = self._objects.maker_of(missing)
+        if isinstance(maker, Pending):
+            return maker.line.id if maker.line else maker.task.name
+        return p.owner_of(missing)
+
+    async def _count_pushed(
+        self,
+        groups: dict[Hashable, _Alike],
+        host: NodeRef,
+        by_grant: dict[tuple[str, int], list[Pending]],
+    ) -> None:
+        answers = await self._locator.progress(host, list(by_grant))
+        # Roughly what the question cost both ends.
+        self._cost_s += 0.0002 + 0.00001 * len(answers)
+        for pendings, progress in zip(by_grant.values(), answers, strict=True):
+            for index, pending in enumerate(pendings if progress.reasons else (), start=1):
+                reason = reason_on_host(pending, progress)
+                # The GCS lists the tasks whose environment is being built.
+                if reason and reason.reason != Code.PREPARING_ENV:
+                    _count(groups, pending, reason.reason).progress = progress
+                if index % SLICE == 0:
+                    await asyncio.sleep(0)
+
+    async def _entry(self, alike: _Alike) -> TaskWait:
+        pending = alike.oldest
+        if alike.progress:
+            wait = pushed_wait(pending, alike.progress)
+        else:
+            wait = await self._locator.task(pending)
+        wait.id, wait.job_id = pending.line.id if pending.line else pending.job.id, pending.job.id
+        wait.name, wait.count = pending.task.name[:_MAX_NAME_CHARACTERS], alike.count
+        wait.waited_ms = max(now_us() - pending.submitted_us, 0) // 1000
+        self._tell_if_stuck(pending.job, wait)
+        return wait
+
+    async def _waiting_constructors(self) -> list[TaskWait]:
+        began_s, entries = time.thread_time(), list[TaskWait]()
+        actors = [each for each in self._creations.actors.values() if each.spec.awaits_inputs]
+        self._cost_s += time.thread_time() - began_s
+        for actor in actors:
+            if (
+                len(entries) < MAX_ENTRIES
+                and (wait := await self._locator.constructor(actor)).input
+            ):
+                spec = actor.spec
+                wait.id, wait.name, wait.job_id = spec.id, spec.name or spec.class_name, spec.job_id
+                wait.waited_ms = max(now_us() - spec.submitted_us, 0) // 1000
+                wait.count, wait.constructor = 1, True
+                entries.append(wait)
+        return entries
+
+    def _tell_if_stuck(self, job: p.Job, wait: TaskWait) -> None:
+        """Tell the driver at once, as the GCS does for the reasons that it finds."""
+        found = wait.reason
+        if job.home and not wait.input and found.outlook == Outlook.STUCK:
+            reason = p.Reason(found.code, found.outlook, found.detail, found.fix)
+            self._peers.send(job.home, p.Tell(job.id, f"task {wait.name}", reason))
+
+
+def _count(groups: dict[Hashable, _Alike], pending: Pending, awaited: Hashable) -> _Alike:
+    key = pending.job.id, pending.task.name, pending.line.id if pending.line else "", awaited
+    if (alike := groups.get(key)) is None:
+        alike = groups[key] = _Alike(pending)
+    alike.count += 1
+    return alike

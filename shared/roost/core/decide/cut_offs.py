@@ -1,0 +1,71 @@
+"""Nodes that report to the GCS, and yet cannot exchange messages with another node.
+
+Work between the two would wait for ever, so one of them is declared dead.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from roost.core.decide.endings import end_node
+from roost.core.decide.launches import back_off
+from roost.core.decide.turn import Turn
+from roost.core.nodes import Node
+
+# A raylet complains after 4 s. The complaint must then stand this long while both nodes report,
+# or a node that was only paused would be taken for one that is cut off.
+COMPLAINT_STANDS_MS = 3_000
+_REPORTING_WITHIN_MS = 1_500
+
+
+def note_unreachable(turn: Turn, node: Node, peer_ids: Iterable[str]) -> None:
+    """Keep what a node's report says, with the time since which it has said so."""
+    unreachable = turn.state.pulse.unreachable
+    earlier = unreachable.pop(node.id, {})
+    if complaints := {id: earlier.get(id, turn.now_ms) for id in peer_ids if id != node.id}:
+        unreachable[node.id] = complaints
+
+
+def end_cut_off_nodes(turn: Turn) -> None:
+    """For each pair that is cut off, end the node that is more likely at fault."""
+    state, turn.cause = turn.state, "timer"
+    pairs = _standing_complaints(turn)
+    complaints = Counter(node.id for pair in pairs for node in pair)
+
+    def blame(node: Node) -> tuple[bool, int, bool]:
+        # A node that has already outlived one that it could not reach is the likelier cause.
+        evidence = complaints[node.id] + state.pulse.nodes[node.id].cut_offs_outlived
+        return not node.info.head, evidence, not node.drivers
+
+    # A pair with the head in it leaves no doubt, and may settle the others.
+    for sender, receiver in sorted(pairs, key=lambda pair: not any(x.info.head for x in pair)):
+        if sender.id in state.nodes.live and receiver.id in state.nodes.live:
+            # With equal blame, it is the node that cannot be reached.
+            kept, lost = sorted((sender, receiver), key=blame)
+            state.pulse.nodes[kept.id].cut_offs_outlived += 1
+            _end(turn, lost, kept, receiver)
+
+
+def _standing_complaints(turn: Turn) -> list[tuple[Node, Node]]:
+    """Return each sender with the node that it cannot reach."""
+    nodes, pulse, pairs = turn.state.nodes.live, turn.state.pulse, []
+    for id, complaints in sorted(pulse.unreachable.items()):
+        for peer_id, since_ms in sorted(complaints.items()):
+            heard = [pulse.nodes.get(each) for each in (id, peer_id)]
+            if not all(x and turn.now_ms - x.time_ms <= _REPORTING_WITHIN_MS for x in heard):
+                complaints[peer_id] = turn.now_ms
+            elif turn.now_ms - since_ms >= COMPLAINT_STANDS_MS:
+                pairs.append((nodes[id], nodes[peer_id]))
+    return pairs
+
+
+def _end(turn: Turn, lost: Node, kept: Node, receiver: Node) -> None:
+    state, address = turn.state, receiver.info.address
+    if lost is receiver:
+        cause = f"it is unreachable: {kept.title} cannot reach it at {address}"
+    else:
+        cause = f"it is cut off: it cannot reach {kept.title} at {address}"
+    instance = state.instances.live.get(lost.info.instance_id)
+    # One that is cut off from its start points to its type's network, as a failed launch does.
+    if instance and turn.now_ms - instance.launched_ms < state.spec.launch_timeout_ms:
+        back_off(turn, instance, f"{lost.title} was lost, as {cause}", wasted_ms=0)
+    end_node(turn, lost, cause, cut_off_from=kept.id)
