@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Iterator
 
+from roost.bus.clock import wall_ms
 from roost.bus.errors import Unavailable
 from roost.bus.home import Home
 from roost.bus.log import Log
-from roost.bus.service import now_ms
 from roost.bus.streams import Bus
 from roost.core.state import State
 from roost.internal.events_pb2 import Batch
@@ -26,7 +26,7 @@ class LiveLog:
         self._end = self._run(stored.end())
         if not self._end:
             raise Unavailable(_EMPTY)
-        self.last_ms = now_ms()
+        self.last_ms = wall_ms()
         # The log's times do not go back when the clock does.
         for last in self._run(stored.read(self._end - 1))[:1]:
             self.last_ms = max(self.last_ms, last.time_ms)

@@ -105,7 +105,7 @@ def _touched(state: State, event: Event) -> list[_Source]:
         case "instance":
             return [(_instance, getattr(event, kind).id)]
         case "spec":
-            return [(_head, "")]
+            return [(_head, ""), *((_instance, id) for id in state.instances.live)]
     return []
 
 
