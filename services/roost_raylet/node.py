@@ -34,6 +34,7 @@ from roost_raylet.leaving.departure import Departure
 from roost_raylet.leaving.handover import Handover
 from roost_raylet.leaving.heir import Heir
 from roost_raylet.leaving.will import Will
+from roost_raylet.links.handler_faults import HandlerFaults
 from roost_raylet.links.peers import Peers
 from roost_raylet.links.reachability import until_reachable
 from roost_raylet.objects.blobs import Blobs
@@ -81,6 +82,7 @@ class Node:
         )
         objects = Objects(peers, blobs, reporter, background)
         tasks, withdrawals = Tasks(peers, objects, background), Withdrawals(peers)
+        peers.on_fault = HandlerFaults(peers, objects, tasks).fail_dependents
         self._waits = waits = Waits(leader)
         backlogs = Backlogs(peers, tasks, withdrawals, reporter, background)
         calls = ActorCalls(peers, leader, waits, objects, tasks, withdrawals, background)

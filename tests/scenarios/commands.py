@@ -63,6 +63,15 @@ class Commands:
         """The node hears nothing, and is not heard."""
         self.cluster.raylets[node].cut_off = True
 
+    def isolate(self, node, from_nodes):
+        """These nodes cannot reach it, though all of them reach the GCS."""
+        for each in from_nodes:
+            self.cluster.raylets[each].unreachable.add(node)
+
+    def crashing(self, node, actors):
+        """From now on these actors crash as they start on that node."""
+        self.cluster.raylets[node].crashing = set(actors)
+
     def heal(self, node):
         self.cluster.raylets[node].cut_off = False
 

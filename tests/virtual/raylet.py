@@ -57,6 +57,10 @@ class Raylet:
         self.behind = False
         # It neither reads its notices nor reports.
         self.cut_off = False
+        # The ids of the nodes that it cannot reach, though it reaches the GCS.
+        self.unreachable = set()
+        # The ids of the actors that crash as they start here.
+        self.crashing = set()
         self.dead = False
 
     def step(self, now_ms):
@@ -112,6 +116,7 @@ class Raylet:
             drivers=sorted(self.drivers),
             holds_objects=self.objects > 0,
             pinned=self.pinned,
+            unreachable=sorted(self.unreachable),
             preempted_within_ms=PREEMPTION_GRACE_MS if self.preempted else None,
             leaving=self.leave_ms is not None and self.leave_ms <= self.now_ms and not self.objects,
         )
@@ -122,6 +127,9 @@ class Raylet:
         report.hosted.extend(self._hosted(id, phase) for id, phase in self.hosted.items())
 
     def _hosted(self, id, phase):
+        if self.grants[id].demand_id in self.crashing:
+            phase, detail = reports.LEASE_PHASE_EXITED, "its worker was killed by SIGSEGV"
+            return reports.HostedLease(id=id, phase=phase, detail=detail, crashed_early=True)
         if id in self.ready_ms:
             phase = reports.LEASE_PHASE_PREPARING
             return reports.HostedLease(id=id, phase=phase, detail="installing: Building torch")

@@ -39,7 +39,7 @@ async def node(monkeypatch):
         return pending
 
     def backlog(*pendings):
-        made = Backlog(pendings[0], tasks, mock.Mock(), mock.Mock())
+        made = Backlog(pendings[0], tasks, mock.Mock(), mock.Mock(), mock.Mock())
         for pending in pendings:
             made.add(pending)
         return made
@@ -50,7 +50,7 @@ async def node(monkeypatch):
             await asyncio.sleep(0.001)
         return status.awaited if status.HasField("awaited") else None
 
-    worker = worker_waits.WorkerWait(tracer, JOB, lambda: status)
+    worker = worker_waits.WorkerWait(tracer, "prefix", lambda: status)
     yield SimpleNamespace(
         tasks=tasks, admit=admit, backlog=backlog, worker=worker, status=status, shown=shown
     )

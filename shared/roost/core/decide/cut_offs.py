@@ -59,7 +59,7 @@ def _standing_complaints(turn: Turn) -> list[tuple[Node, Node]]:
 
 
 def _end(turn: Turn, lost: Node, kept: Node, receiver: Node) -> None:
-    state, address = turn.state, receiver.info.address
+    state, address = turn.state, receiver.info.address or "its address"
     if lost is receiver:
         cause = f"it is unreachable: {kept.title} cannot reach it at {address}"
     else:

@@ -8,6 +8,7 @@ from roost.core.fit import copies
 from roost.core.knot import Knot
 from roost.core.nodes import Lease
 from roost.core.reasons import Wording
+from roost.core.why.drains import Drains
 from roost.core.why.holders import lease_title
 from roost.core.why.phrases import listed, needs, sentence, without_a_launch
 from roost.core.why.remedies import smallest_changes
@@ -23,7 +24,10 @@ def deadlock(knot: Knot, demand: Demand) -> Wording:
     if len(links) > _MAX_LINKS:
         links = [*links[: _MAX_LINKS - 1], f"and after {len(links) - _MAX_LINKS} more, {links[-1]}"]
     detail = f"{needs(demand.ask)} Nothing that holds that can end: {'; '.join(links)}."
-    return Wording(detail, sentence(", or ".join(_remedies(knot, demand, path))))
+    words = Wording(detail, sentence(", or ".join(_remedies(knot, demand, path))))
+    if isinstance(ask := demand.ask, Ask) and ask.bundle:
+        return words
+    return Drains(knot.state).added_to(words, set(ask.shapes))
 
 
 def _path(knot: Knot, start: Demand) -> list[Member]:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import groupby, repeat
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from roost.core.why import growth, holders
 from roost.core.why.blocked import call_cycle, is_in_constructor, with_blocker
 from roost.core.why.busy import Busy, being_freed
 from roost.core.why.deadlock import deadlock
+from roost.core.why.drains import Drains
 from roost.core.why.held import HeldForOther
 from roost.core.why.impossible import Judge, Verdict
 from roost.core.why.limits import JobLimits
@@ -300,7 +301,19 @@ class _Explainer:
             for code, count in counts.items()
         ]
 
+    @cached_property
+    def _drains(self) -> Drains:
+        return Drains(self.state)
+
     def _word(self, code: Code, want: int, lots: list[Lot]) -> Wording:
+        words = self._word_of_code(code, want, lots)
+        waits_for_room = code is Code.BUSY or (
+            code is Code.PLANNING and not all(map(self.forecast.is_planned_now, lots))
+        )
+        shapes = set(self.forecast.lines[want].ask.shapes)
+        return self._drains.added_to(words, shapes) if waits_for_room else words
+
+    def _word_of_code(self, code: Code, want: int, lots: list[Lot]) -> Wording:
         ask = self.forecast.lines[want].ask
         if code is Code.BUSY:
             freed = lots and not self.forecast.after_back_off.plan.unseated[want]
