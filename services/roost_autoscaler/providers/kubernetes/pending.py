@@ -10,7 +10,7 @@ from roost.core.scaling.reconcile import Presence, Sighting
 from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes.api import EVENTS, Api
 from roost_autoscaler.providers.kubernetes.names import Json
-from roost_autoscaler.providers.kubernetes.status import condition, is_bound, words_of
+from roost_autoscaler.providers.kubernetes.status import condition, is_bound, pull_trouble, words_of
 
 EVENTS_AGAIN_S = 5.0
 # Some releases of Volcano give the second to a pod that its queue has no room for.
@@ -31,6 +31,8 @@ class PendingPods:
         self._since_s: dict[str, float] = {}
         self._events: dict[str, list[Json]] = {}
         self._events_at_s, self._events_error = float("-inf"), ""
+        # When a node was last known to be on its way for any of the pods.
+        self._growing_at_s = float("-inf")
 
     async def sightings(
         self, pods: Mapping[str, Json], gang_wait: str, patience_s: float
@@ -44,9 +46,18 @@ class PendingPods:
         }
         # No pod is given up on by events that were read before its patience ran out.
         if overdue and self._events_at_s < max(*overdue.values(), now_s - EVENTS_AGAIN_S):
-            await self._read_events(set(overdue))
+            await self._read_events(set(free.values()))
+        verdicts = (
+            _verdict(self._events.get(uid, []))
+            for id, uid in free.items()
+            if not is_bound(pods[id])
+        )
+        if any(verdict.get("reason") in _ADDING_A_NODE for verdict in verdicts):
+            self._growing_at_s = now_s
+        # Once that node is there, the scheduler needs a moment to place the other pods.
+        growing = now_s <= self._growing_at_s + patience_s
         return {
-            id: _sighting(pod, free[id] in overdue, self._events.get(free[id], []))
+            id: _sighting(pod, free[id] in overdue, self._events.get(free[id], []), growing)
             if id in free
             else Sighting(Presence.UP, _joined(gang_wait, words_of(_refusal(pod))))
             for id, pod in pods.items()
@@ -70,25 +81,33 @@ class PendingPods:
                 self._events[uid].append(event)
 
 
-def _sighting(pod: Json, overdue: bool, events: list[Json]) -> Sighting:
+def _sighting(pod: Json, overdue: bool, events: list[Json], growing: bool) -> Sighting:
+    """`growing` says that a node is being added for some pod of the cluster."""
     if is_bound(pod):
         # Such as a volume that will not mount. The launch's deadline bounds the wait.
         trouble = [e for e in events if e.get("type") == "Warning" and not _is_scheduling(e)]
-        return Sighting(Presence.UP, words_of(trouble[-1]) if trouble else "")
+        return Sighting(Presence.UP, pull_trouble(pod) or words_of(trouble[-1] if trouble else {}))
     if not (refusal := _refusal(pod)):
         scheduler = pod["spec"].get("schedulerName")
         unseen = f"scheduler {scheduler} has not looked at its pod: see that it runs"
         return Sighting(Presence.UP, unseen if overdue else "")
-    verdict = next((event for event in reversed(events) if _is_node_autoscalers(event)), {})
+    verdict = _verdict(events)
     hope = (
         not overdue
         or refusal.get("reason") not in _NO_ROOM
         or verdict.get("reason") in _ADDING_A_NODE
+        # The Cluster Autoscaler gives no event to a pod that fits a node which is on its way.
+        or (growing and not verdict)
         # The scheduler is preempting others to make room.
         or pod["status"].get("nominatedNodeName")
     )
     words = _joined(words_of(refusal), words_of(verdict))
     return Sighting(Presence.UP if hope else Presence.EXITED, words)
+
+
+def _verdict(events: list[Json]) -> Json:
+    """A node autoscaler's last event about a pod. Empty if it has given none."""
+    return next((event for event in reversed(events) if _is_node_autoscalers(event)), {})
 
 
 def _refusal(pod: Json) -> Json:

@@ -5,7 +5,6 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Collection
-from datetime import datetime
 from http import HTTPStatus
 
 from roost.bus.home import TOKEN
@@ -24,7 +23,8 @@ from roost_autoscaler.providers.kubernetes.watch import PodWatch
 
 # A node is drained before it is terminated, so this is only for its sidecars.
 STOP_GRACE_S = 5
-# Past the end of its grace, with room for a clock that differs from the API server's.
+# Past the end of its grace. It is timed from when the pod is first seen terminating, as the dates
+# in the pod are by another machine's clock, and either clock may be set.
 STUCK_AFTER_S = 120
 _INVALID = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
 # There is no head yet to give a real one.
@@ -51,9 +51,16 @@ class KubernetesProvider(Provider):
         # An eviction deletes its pod, whose last words stay listed until they have been read.
         self._evicted: dict[str, Sighting] = {}
         self._evictions_told: set[str] = set()
+        # By uid: when a pod was first seen terminating.
+        self._terminating_since_s: dict[str, float] = {}
 
     async def instances(self) -> dict[str, Sighting]:
         pods = await self._watch.pods()
+        self._terminating_since_s = {
+            pod["metadata"]["uid"]: self._first_seen_terminating_s(pod)
+            for pod in pods
+            if status.is_terminating(pod)
+        }
         workers = {id: pod for pod in pods if (id := names.instance_of(pod, self.site.cluster_id))}
         found = self._evicted | {id: _sighting(pod) for id, pod in workers.items()}
         self._evictions_told = {id for id, seen in found.items() if seen.evicted}
@@ -84,7 +91,7 @@ class KubernetesProvider(Provider):
         if (pod := await self._find(instance_id)) is None:
             self._watch.forget(name)
         elif status.is_terminating(pod):
-            _refuse_if_stuck(pod)
+            _refuse_if_stuck(pod, time.monotonic() - self._first_seen_terminating_s(pod))
         else:
             await self._api.delete(
                 PODS, name, pod["metadata"]["uid"], gracePeriodSeconds=STOP_GRACE_S
@@ -133,6 +140,9 @@ class KubernetesProvider(Provider):
     async def _find(self, instance_id: str) -> Json | None:
         pod = await self._api.get(PODS, names.pod_name(self.site.cluster_id, instance_id))
         return pod if pod and names.instance_of(pod, self.site.cluster_id) else None
+
+    def _first_seen_terminating_s(self, pod: Json) -> float:
+        return self._terminating_since_s.setdefault(pod["metadata"]["uid"], time.monotonic())
 
     def _on_deleted(self, pod: Json) -> None:
         id, words = names.instance_of(pod, self.site.cluster_id), status.disruption(pod)
@@ -213,11 +223,10 @@ def _sighting(pod: Json) -> Sighting:
     return Sighting(Presence.UP)
 
 
-def _refuse_if_stuck(pod: Json) -> None:
+def _refuse_if_stuck(pod: Json, terminating_s: float) -> None:
     """It keeps its place under maxReplicas, and work that needs the place should say why."""
     metadata = pod["metadata"]
-    due_s = datetime.fromisoformat(metadata["deletionTimestamp"]).timestamp()
-    if time.time() < due_s + STUCK_AFTER_S:
+    if terminating_s < (metadata.get("deletionGracePeriodSeconds") or 0) + STUCK_AFTER_S:
         return
     name, where = metadata["name"], f"-n {metadata['namespace']}"
     if finalizers := ", ".join(metadata.get("finalizers") or ()):

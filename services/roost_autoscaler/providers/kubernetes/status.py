@@ -1,5 +1,7 @@
 """What a pod's status says, in Kubernetes' own words."""
 
+import re
+
 from roost.bus.last_words import last_words
 from roost_autoscaler.providers.kubernetes.names import CONTAINER_ANNOTATION, Json, annotation
 
@@ -14,6 +16,13 @@ _CANNOT_START = {
         "Correct the group's pod template, or create what it refers to",
     ),
 }
+_PULL_FAILED, _PULL_BACKS_OFF = "ErrImagePull", "ImagePullBackOff"
+# The kubelet gives one code to every failed pull, so only its words show that a retry may work.
+_PASSING_PULL_ERROR = re.compile(
+    r"QPS exceeded|too ?many ?requests|rate ?(?:limit|exceeded)|time(?:d )?out|deadline exceeded"
+    r"|connection reset|unexpected EOF|\b50[0234] [A-Z]",
+    re.IGNORECASE,
+)
 
 
 def words_of(said: Json) -> str:
@@ -70,9 +79,25 @@ def failure(pod: Json) -> str:
         return disruption(pod) or cause or f"its phase is {_phase(pod)}"
     for container in _containers(pod) if _phase(pod) == "Pending" else ():
         waiting = container.get("state", {}).get("waiting", {})
-        if fix := _CANNOT_START.get(waiting.get("reason")):
+        if (fix := _CANNOT_START.get(waiting.get("reason"))) and not _pull_may_yet_work(waiting):
             return f"{words_of(waiting)}. {fix}"
     return ""
+
+
+def pull_trouble(pod: Json) -> str:
+    """The words of a failed image pull that the kubelet is left to try again, if there is one."""
+    states = (each.get("state", {}).get("waiting", {}) for each in _containers(pod))
+    return next((words_of(waiting) for waiting in states if _pull_may_yet_work(waiting)), "")
+
+
+def _pull_may_yet_work(waiting: Json) -> bool:
+    reason, message = waiting.get("reason"), str(waiting.get("message") or "")
+    if reason == _PULL_BACKS_OFF and _PULL_FAILED not in message:
+        # Older kubelets give no cause here. The next try does, and is judged then.
+        return True
+    # What is in quotes is the image's name or a URL, which may hold any word.
+    cause = re.sub(r'"[^"]*"', "", message)
+    return reason in (_PULL_FAILED, _PULL_BACKS_OFF) and bool(_PASSING_PULL_ERROR.search(cause))
 
 
 def _exit(container: str, end: Json) -> str:
