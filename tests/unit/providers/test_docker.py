@@ -8,6 +8,7 @@ import tarfile
 import threading
 
 import pytest
+from docker.context import ContextAPI
 
 from roost.bus.home import LOOPBACK, Home
 from roost.core.quantities import ONE
@@ -17,6 +18,7 @@ from roost_autoscaler.providers.docker.engine import Engine
 from roost_autoscaler.providers.docker.settings import Settings, settings_for
 from roost_autoscaler.providers.interface import Launch, ProviderError, Site
 from roost_autoscaler.providers.invitation import Invitation
+from roost_autoscaler.providers.places import Places
 
 PLAIN = Settings("roost", [], "host", None)
 INVITATION = Invitation("localhost:1", {"token": b"secret", "key.pem": b"private"})
@@ -178,3 +180,21 @@ def test_a_recent_engines_refusal_of_a_gpu_names_the_toolkit(monkeypatch):
         pytest.raises(ProviderError, match="Install the NVIDIA Container Toolkit"),
     ):
         engine.create("name", {"Image": "x"})
+
+
+async def test_a_stop_in_another_docker_context_is_not_taken_for_whole(tmp_path, monkeypatch):
+    for variable in ("DOCKER_HOST", "DOCKER_CONTEXT"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    (tmp_path / "config.json").write_text("{}")
+    for name in ("first", "second"):
+        ContextAPI.create_context(name, host=f"unix://{tmp_path}/{name}.sock")
+    site = Site(Home(tmp_path), "c", LOOPBACK)
+    ContextAPI.set_current_context("first")
+    Places(site).note(Engine().name)
+    ContextAPI.set_current_context("second")
+    with pytest.raises(ProviderError, match=r"first\.sock, and this looked in .*second\.sock"):
+        await DockerProvider(site, NO_FILE).release()
+    ContextAPI.set_current_context("first")
+    await DockerProvider(site, NO_FILE).release()
+    assert Places(site).noted() == []

@@ -8,12 +8,14 @@ from http import HTTPStatus
 from typing import Any
 
 import docker
+from docker.context import ContextAPI
 from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 from urllib3.exceptions import HTTPError
 
 from roost_autoscaler.providers.interface import ProviderError
 
 _TIMEOUT_S = 60
+_DEFAULT_CONTEXT = "default"
 _TOOLKIT_FIX = "Install the NVIDIA Container Toolkit on the engine's host"
 # By words that the engine's refusal has.
 _FIXES = {
@@ -35,12 +37,18 @@ class NoImage(ProviderError):
 
 
 class Engine:
-    """The one that DOCKER_HOST names, or else the default."""
+    """The one that DOCKER_HOST names, or else the current Docker context, or else the default."""
 
     def __init__(self) -> None:
         self._client: docker.DockerClient | None = None
         self._connecting = threading.Lock()
         self._closed = False
+        self._connected_to = ""
+
+    @property
+    def name(self) -> str:
+        """A connection stays with its engine when the user switches to another context."""
+        return self._connected_to or _current_name()
 
     def close(self) -> None:
         self._closed = True
@@ -115,7 +123,8 @@ class Engine:
         """Gives the library's low-level client, whose type stubs are incomplete."""
         try:
             with self._connecting:
-                self._client = self._client or _connect()
+                if self._client is None:
+                    self._connected_to, self._client = _current_name(), _connect()
             yield self._client.api
         except APIError as error:
             words = str(error.explanation).rstrip(". ")
@@ -124,7 +133,7 @@ class Engine:
             raise ProviderError(f"Docker cannot {what}: {words}. {fix}") from None
         except (OSError, HTTPError) as error:
             # urllib3's own error comes through from a stream that is cut.
-            raise _unreachable(error) from None
+            raise _unreachable(self.name, error) from None
         except DockerException as error:
             raise ProviderError(f"Docker cannot {what}: {error}. {fix or _LOG_FIX}") from None
 
@@ -135,14 +144,14 @@ def _connect() -> docker.DockerClient:
         return docker.from_env(timeout=_TIMEOUT_S)
     except (DockerException, ValueError) as error:
         if isinstance(error.__cause__, OSError):
-            raise _unreachable(error) from None
+            raise _unreachable(_current_name(), error) from None
         raise ProviderError(
-            f"cannot use {engine_name()}: {str(error).rstrip('. ')}. "
+            f"cannot use {_current_name()}: {str(error).rstrip('. ')}. "
             "Check DOCKER_HOST, DOCKER_TLS_VERIFY and DOCKER_CERT_PATH"
         ) from None
 
 
-def _unreachable(error: BaseException) -> ProviderError:
+def _unreachable(name: str, error: BaseException) -> ProviderError:
     """The library wraps the socket's error several times over."""
     while cause := error.__cause__ or error.__context__:
         error = cause
@@ -150,9 +159,15 @@ def _unreachable(error: BaseException) -> ProviderError:
     if isinstance(error, PermissionError):
         fix = "Run Roost as a user who may open its socket, such as one in the docker group"
     words = getattr(error, "strerror", None) or error
-    return ProviderError(f"cannot reach {engine_name()}: {words}. {fix}")
+    return ProviderError(f"cannot reach {name}: {words}. {fix}")
 
 
-def engine_name() -> str:
+def _current_name() -> str:
+    """The engine that a new connection would reach, by its address."""
     host = os.environ.get("DOCKER_HOST")
+    if not host:
+        # A context that cannot be read fails the connection, with its cause.
+        with contextlib.suppress(Exception):
+            context = ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT"))
+            host = context.Host if context and context.Name != _DEFAULT_CONTEXT else None
     return f"the Docker engine at {host}" if host else "the default Docker engine"

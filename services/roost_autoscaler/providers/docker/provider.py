@@ -13,7 +13,7 @@ from roost.core.scaling.reconcile import Presence, Sighting
 from roost.core.spec import ClusterSpec, NodeType
 from roost_autoscaler.providers.docker import container
 from roost_autoscaler.providers.docker.container import CLUSTER_LABEL, GPUS_LABEL, INSTANCE_LABEL
-from roost_autoscaler.providers.docker.engine import Engine, NoImage, engine_name
+from roost_autoscaler.providers.docker.engine import Engine, NoImage
 from roost_autoscaler.providers.docker.settings import HOST_NETWORK, Settings, settings_for
 from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
 from roost_autoscaler.providers.invitation import Invitation, invite
@@ -90,7 +90,8 @@ class DockerProvider(Provider):
             await asyncio.to_thread(self._engine.remove, each["Id"])
 
     async def release(self) -> None:
-        self._places.check_off(engine_name(), "Give DOCKER_HOST the value that it had then")
+        fix = "Give DOCKER_HOST the value that it had then, or `docker context use` that context"
+        self._places.check_off(self._engine.name, fix)
 
     async def close(self) -> None:
         tasks = [*self._pulls.values(), *(task for _, task in self._delayed.values())]
@@ -126,7 +127,7 @@ class DockerProvider(Provider):
         """In one thread, so that a cancelled launch leaves no container half made."""
         if (id := self._create(launch, settings, invitation)) is None:
             return
-        self._places.note(engine_name())
+        self._places.note(self._engine.name)
         try:
             self._engine.start(id, container.secrets_archive(invitation))
         except ProviderError:
