@@ -97,6 +97,7 @@ class Machine:
         for path, text in {
             tools / "poweroff": f": >{shlex.quote(str(self.folder / 'off'))}",
             tools / "runuser": 'echo "$2" >"$HOME/user"; shift 3; exec "$@"',
+            tools / "loginctl": 'echo "$@" >"$HOME/logind"',
             tools / "chown": ":",
             tools / "sleep": f"exec {shutil.which('sleep')} 0.2",
             tools / "curl": f'exec {shutil.which("curl") or "curl-is-missing"} {only_here} "$@"',

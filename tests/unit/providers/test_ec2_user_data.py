@@ -53,6 +53,7 @@ def test_the_raylet_gets_its_words_and_secrets_unchanged_and_its_exit_powers_off
     assert (token.read_bytes(), token.stat().st_mode & 0o777) == (b"s3cret\n\xff", 0o600)
     assert ca == f"{home}/ca.pem"
     assert (machine.folder / "user").read_text().strip() == getpass.getuser()
+    assert (machine.folder / "logind").read_text().split() == ["enable-linger", getpass.getuser()]
     assert not (machine.folder / "ran").exists() and "s3cret" not in machine.console
     assert last_words(machine.console).startswith("the raylet exited with status 2: no head. If")
 

@@ -19,6 +19,8 @@ spot_notice_has_come() {
 
 user=${user:-$(id -un ubuntu 2>/dev/null || id -un)}
 id "$user" >/dev/null || stop "the image has no user $user, whom auth.ssh_user names"
+# Or logind would empty the raylet's shared memory whenever this user logs out of ssh.
+loginctl enable-linger "$user" 2>/dev/null || true
 # A login shell that is interactive, as over ssh, since most ~/.bashrc files skip any other.
 as_user=(runuser -u "$user" -- bash --login -i -c)
 
