@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 
+import psutil
 import pytest
 
 from roost.bus.home import LOOPBACK, Home
@@ -27,13 +28,25 @@ class TestContract(ProviderContract):
     def rig(self, tmp_path):
         class Waiting(ProcessProvider):
             def _command(self, launch):
-                return [sys.executable, "-c", "import signal; signal.pause()"]
+                return [
+                    sys.executable,
+                    "-c",
+                    "import signal; signal.pause()",
+                    str(self.site.home.path),
+                ]
 
         async def crash(instance_id):
             record = tmp_path / "ours" / "instances" / f"{instance_id}.json"
             os.kill(json.loads(record.read_text())["pid"], signal.SIGKILL)
 
-        return Rig(lambda name: Waiting(site_in(tmp_path / name), NO_FILE), NodeType("w"), crash)
+        def count():
+            commands = (each.info["cmdline"] for each in psutil.process_iter(["cmdline"]))
+            return sum(str(tmp_path / "ours") in (command or ()) for command in commands)
+
+        def provider(name):
+            return Waiting(site_in(tmp_path / name), NO_FILE)
+
+        return Rig(provider, NodeType("w"), crash, count)
 
 
 def test_of_two_that_launch_an_instance_at_once_only_one_starts_it(tmp_path):

@@ -91,7 +91,7 @@ def test_a_stored_cluster_resumes(path, shared_redis_url, stopped):
     assert "greeter" in stopped.roost("history", "greeter").stdout
     if python != protocol.PYTHON:
         wait_until(lambda: any(f"Python {python}" in a.detail for a in control.GetStatus().actors))
-        return
+        pytest.skip(f"its actors were pickled on Python {python}, so they cannot be called here")
     with driving(stopped, namespace="stored"):
         greeter = roost.get_actor("greeter").substitute.options(max_task_retries=-1)
         assert roost.get(greeter.remote(who="again")) == "hello again"

@@ -21,6 +21,8 @@ class Rig(NamedTuple):
     node_type: NodeType
     # Ends an instance of the cluster "ours" behind its provider's back, so that it stays listed.
     crash: Callable[[str], Awaitable[None]]
+    # How many instances of the cluster "ours" exist, without asking a provider, which lists by id.
+    count: Callable[[], int]
 
 
 async def listed(provider, condition):
@@ -67,15 +69,19 @@ class ProviderContract:
         first, second = await start(), await start()
         await asyncio.gather(*(each.launch(launch_of(rig, "w-1")) for each in (first, second)))
         await first.launch(launch_of(rig, "w-1"))
+        await second.launch(launch_of(rig, "w-1"))
+        await listed(first, lambda found: "w-1" in found and rig.count() > 0)
+        assert rig.count() == 1
         await second.terminate("w-1")
         await listed(await start(), lambda found: not found)
+        assert rig.count() == 0
 
     async def test_a_new_provider_adopts_instances_whatever_their_names(self, rig, start):
         ids = {"Big_GPU.x-1", "big-gpu-x-1", f"{'n' * 40}-123456"}
         first = await start()
         for id in ids:
             await first.launch(launch_of(rig, id))
-        await listed(await start(), lambda found: found.keys() == ids)
+        await listed(await start(), lambda found: found.keys() == ids and rig.count() == len(ids))
 
     async def test_terminating_what_is_gone_or_never_was_is_no_error(self, rig, start):
         provider = await start()
@@ -83,6 +89,7 @@ class ProviderContract:
         for id in ("w-1", "w-1", "w-2"):
             await provider.terminate(id)
         await listed(provider, lambda found: not found)
+        assert rig.count() == 0
 
     async def test_another_clusters_instance_is_neither_listed_nor_ended(self, rig, start):
         ours, theirs = await start(), await start("theirs")

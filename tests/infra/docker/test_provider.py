@@ -76,7 +76,7 @@ class TestContract(ProviderContract):
         async def crash(instance_id):
             docker("kill", *nodes_of(make().site.cluster_id, f"roost.instance-id={instance_id}"))
 
-        return Rig(make, NodeType("w"), crash)
+        return Rig(make, NodeType("w"), crash, lambda: len(nodes_of(make().site.cluster_id)))
 
 
 async def test_a_container_has_its_limits_and_volumes_and_the_token_only_as_a_file(make, tmp_path):

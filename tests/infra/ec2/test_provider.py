@@ -79,7 +79,7 @@ class TestContract(ProviderContract):
         async def crash(_):
             cloud.end(cloud.alive()[0].id, "Server.InternalError", "An internal error")
 
-        return Rig(new, spec_of().types["w"], crash)
+        return Rig(new, spec_of().types["w"], crash, lambda: len(cloud.alive()))
 
 
 class TestNodeConfig:

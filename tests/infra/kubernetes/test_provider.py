@@ -47,7 +47,10 @@ class TestContract(ProviderContract):
             kubelet.kill(name)
 
         api.add_node("node")
-        return Rig(lambda name: provider_of(cluster=name), provider_of().spec.types["w"], crash)
+        node_type = provider_of().spec.types["w"]
+        return Rig(
+            lambda name: provider_of(cluster=name), node_type, crash, lambda: len(api.list("Pod"))
+        )
 
 
 async def test_a_pod_has_its_templates_parts_and_no_secret(api, provider_of):
