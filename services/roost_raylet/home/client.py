@@ -211,4 +211,8 @@ def _stamped(serialised: bytes, home: Home) -> Call:
     if call.HasField("create_group"):
         call.create_group.submitted_us = now_us()
         home.reporter.not_overtaking(call)
+    elif call.remove_group:
+        for backlog in home.backlogs:
+            if backlog.task_class.bundle.group_id == call.remove_group:
+                call.unfinished_tasks[backlog.id] = backlog.wanted
     return call
