@@ -28,14 +28,20 @@ class Background:
         return task
 
     def in_slices(self, items: Sequence[T], handle: Callable[[Sequence[T]], None]) -> None:
-        """Handle some now and the rest in later turns."""
+        """Handle some now and the rest in later turns. A fault in one slice spares the others."""
+
+        def handle_from(start: int) -> None:
+            try:
+                handle(items[start : start + SLICE])
+            except Exception:
+                log.exception("a slice of work failed")
 
         async def handle_rest() -> None:
             for start in range(SLICE, len(items), SLICE):
-                handle(items[start : start + SLICE])
+                handle_from(start)
                 await asyncio.sleep(0)
 
-        handle(items[:SLICE])
+        handle_from(0)
         if len(items) > SLICE:
             self.spawn(handle_rest())
 

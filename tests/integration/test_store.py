@@ -131,7 +131,7 @@ def test_small_values_past_the_cap_go_to_disk(join, cluster):
     refs = [roost.put((value, inner)) for value in values]
     del inner
     assert roost.get([call.remote(lambda pair: pair[0][0], ref) for ref in refs]) == [*range(100)]
-    assert 30 <= len(stored_blobs(cluster)) <= 35
+    wait_until(lambda: 30 <= len(stored_blobs(cluster)) <= 35)
     found = roost.get(refs)
     assert ([value for value, _ in found], roost.get(found[-1][1])) == (values, "inner")
 

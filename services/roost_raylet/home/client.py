@@ -1,10 +1,13 @@
 """One driver or worker, as its home sees it: what it asks for, and the objects that it holds."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import structlog
 
 from roost.bus.ids import new_id
 from roost.bus.leader_client import LeaderClient
@@ -13,20 +16,23 @@ from roost.core.errors import Refused
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import HostedLease
 from roost.sdk import protocol as p
-from roost.sdk.protocol import Message, NodeRef, ObjectId, Value
+from roost.sdk.protocol import Failure, Message, NodeRef, ObjectId, Value
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.creations import Creations
 from roost_raylet.home.generators import Stream
+from roost_raylet.home.orphans import Submitter
 from roost_raylet.home.spares import Spares
-from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.home.tasks import Pending, Tasks, fault
 from roost_raylet.links.client_links import Link
 from roost_raylet.objects.blobs import Blobs
-from roost_raylet.objects.table import Objects
+from roost_raylet.objects.table import Objects, send_ready
 from roost_raylet.reasons.why import Why
 from roost_raylet.reasons.worker_waits import WorkerWait, WorkerWaits
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Client:
         self._prefix = new_id()
         self._held: set[ObjectId] = set()
         self._wait: WorkerWait | None = None
+        self._submitter = Submitter(home.tasks, home.objects)
         # A worker's host adds its own.
         self.handlers: dict[type, Callable[[Any], object]] = {
             p.Submit: self._submit,
@@ -72,7 +79,7 @@ class Client:
             p.Cancel: home.tasks.cancel,
             p.Ask: self._ask,
         }
-        link.on_messages = self._on_messages
+        link.on_messages, link.must_wait = self._on_messages, self._must_wait
 
     def welcome(self, variables: dict[str, str]) -> None:
         home, folder = self._home, str(self._home.blobs.folder)
@@ -80,11 +87,12 @@ class Client:
 
     def show_waits_in(self, status: Callable[[], HostedLease | None]) -> None:
         """For a worker. `status` gives that of the lease which it runs under at the moment."""
-        self._wait = WorkerWait(self._home.worker_waits, self.job, status)
+        self._wait = WorkerWait(self._home.worker_waits, self._prefix, status)
         self.handlers[p.Stalled] = self._wait.on_stalled
 
     def leave(self) -> None:
-        """The process is gone. The tasks that it submitted are its home's, and go on."""
+        """The process is gone."""
+        self._submitter.on_gone()
         held, self._held = list(self._held), set()
         self._home.background.in_slices(held, self._home.objects.release)
         self._home.blobs.remove_drafts(self._prefix)
@@ -95,7 +103,53 @@ class Client:
 
     def _on_messages(self, messages: list[Message]) -> None:
         for message in messages:
-            self.handlers[type(message)](message)
+            if (kind := type(message)) is p.Finished:
+                self._submitter.on_finished()
+            elif kind is p.Constructed:
+                self._submitter.is_actor = True
+            try:
+                self.handlers[kind](message)
+            except Exception as error:
+                if self.link.closed:
+                    return
+                log.exception("cannot handle a process's message", kind=kind.__name__)
+                self._report_fault(message, error)
+
+    def _report_fault(self, message: Message, error: Exception) -> None:
+        """Pass an error to whoever would wait for the effect of a message that was not handled."""
+        if isinstance(message, p.Ask):
+            self.link.send(p.Reply(message.number, _refused(error)))
+        elif isinstance(message, p.Submit):
+            task, failure = message.task, fault(Failure.REFUSED, error)
+            self._home.tasks.give_up(task.id, failure)
+            streams = p.stream_id(task.id) in self._held
+            self._fail_objects([*task.result_ids(), *[p.stream_id(task.id)] * streams], failure)
+        elif isinstance(message, p.CreateActor):
+            self._fail_objects([message.actor], fault(Failure.ACTOR_DIED, error))
+        elif isinstance(message, p.Put | p.WatchGroup):
+            self._fail_objects([message.id], fault(Failure.OBJECT_LOST, error))
+        elif not isinstance(message, p.Release | p.Unreserve | p.Stalled):
+            # It is not known who waits. They all hear of the process's end.
+            self.link.send(p.Goodbye(fault(Failure.REFUSED, error).data.decode()))
+            self.link.close()
+
+    def _fail_objects(self, ids: list[ObjectId], failure: Value) -> None:
+        """For objects of this process's making, which may not have been created yet."""
+        objects = self._home.objects
+        for object_id in ids:
+            self._held.add(object_id)
+            if not objects.is_held(object_id):
+                objects.create(object_id)
+            objects.fulfil(object_id, failure)
+
+    def _must_wait(self, messages: list[Message]) -> bool:
+        """Whether the process sends values faster than the disk, or their owner, takes them."""
+        objects = self._home.objects
+        return objects.store.is_behind or any(
+            objects.is_congested(p.owner_of(message.task))
+            for message in messages
+            if isinstance(message, p.Finished | p.Yielded)
+        )
 
     def _submit(self, submit: p.Submit) -> None:
         task = submit.task
@@ -104,11 +158,16 @@ class Client:
         if task.yields and task.yields.returns is p.Returns.STREAMING:
             self._held.add(p.stream_id(task.id))
         (self._home.actor_calls if task.actor else self._home.backlogs).submit(pending)
+        if not pending.over:
+            self._submitter.add(pending)
 
     def _yielded(self, item: p.Yielded) -> None:
         if item.value.blob:
             self._home.blobs.adopt(item.value.blob)
-        self._home.objects.send(p.owner_of(item.task), item, item.value.refs)
+        self._home.objects.send(owner := p.owner_of(item.task), item, item.value.refs)
+        if self._home.objects.is_dead(owner):
+            # An actor outlives its caller's node, and would yield for ever.
+            self.link.send(p.Cancel(item.task, force=False, recursive=False))
 
     def _items_read(self, read: p.ItemsRead) -> None:
         if isinstance(stream := self._home.objects.maker_of(p.stream_id(read.task)), Stream):
@@ -146,18 +205,31 @@ class Client:
         if self._wait:
             self._wait.watch(watch.ids)
         for object_id in watch.ids:
-            self._home.objects.when_ready(object_id, on_ready)
+            try:
+                self._home.objects.when_ready(object_id, on_ready)
+            except Exception as error:
+                self._send_fault(object_id, error)
 
     def _send_value(self, object_id: ObjectId, value: Value) -> None:
-        if self._wait:
-            self._wait.unwatch([object_id])
-        self.link.send(p.Ready(object_id, self._home.blobs.at_hand(value) or value))
+        try:
+            if self._wait:
+                self._wait.unwatch([object_id])
+            send_ready(self.link, object_id, self._home.blobs.at_hand(value) or value)
+        except Exception as error:
+            self._send_fault(object_id, error)
+
+    def _send_fault(self, object_id: ObjectId, error: Exception) -> None:
+        log.error("cannot send an object to a process", exc_info=error)
+        self.link.send(p.Ready(object_id, fault(Failure.OBJECT_LOST, error)))
 
     def _fetch(self, object_id: ObjectId, value: Value) -> None:
         async def fetch() -> None:
-            self._send_value(object_id, await self._home.blobs.fetch(value))
+            try:
+                self._send_value(object_id, await self._home.blobs.fetch(value))
+            except Exception as error:
+                self._send_fault(object_id, error)
 
-        if self._home.blobs.at_hand(value):
+        if not value.blob or self._home.blobs.has(value.blob):
             self._send_value(object_id, value)
         elif object_id in self._held:
             self._home.background.spawn(fetch())
@@ -166,44 +238,51 @@ class Client:
         home, question = self._home, ask.question
         if isinstance(question, p.Ping):
             self.link.send(p.Reply(ask.number, p.Answer()))
-            return
-        if isinstance(question, p.Reserve):
+        elif isinstance(question, p.Reserve):
             self.link.send(p.Reply(ask.number, home.blobs.reserve(question)))
-            return
-        if isinstance(question, p.CallGcs):
+        elif isinstance(question, p.CallGcs):
             # Queued here and now, so that one process's calls take effect in its order.
             call = home.leader.call(_stamped(question.call, home))
             call.add_done_callback(partial(self._pass_on, ask.number))
-            return
+        else:
+            home.background.spawn(self._reply(ask))
 
-        async def reply() -> None:
-            try:
-                if isinstance(question, p.KillActor):
-                    answer = await home.actor_calls.kill(question)
-                elif isinstance(question, p.ForceCancel):
-                    answer = await home.tasks.force_cancel(question)
-                elif isinstance(question, p.AwaitRoom):
-                    answer = await home.tasks.await_room(question)
-                elif isinstance(question, p.WhyObject | p.WhyActor | p.WhyGroup):
-                    answer = await home.why.answer(question)
-                else:
-                    raise Refused("UNIMPLEMENTED", "only a raylet may ask that")
-            except Refused as refusal:
-                answer = _refused(refusal)
-            self.link.send(p.Reply(ask.number, answer))
+    async def _reply(self, ask: p.Ask) -> None:
+        try:
+            answer = await self._answer(ask.question)
+        except Exception as error:
+            answer = _refused(error)
+            if not isinstance(error, Refused):
+                log.exception("cannot answer a process", kind=type(ask.question).__name__)
+        self.link.send(p.Reply(ask.number, answer))
 
-        home.background.spawn(reply())
+    async def _answer(self, question: p.Question) -> p.Answer:
+        home = self._home
+        if isinstance(question, p.KillActor):
+            return await home.actor_calls.kill(question)
+        if isinstance(question, p.ForceCancel):
+            return await home.tasks.force_cancel(question)
+        if isinstance(question, p.AwaitRoom):
+            with self._wait.paused(question) if self._wait else contextlib.nullcontext():
+                return await home.tasks.await_room(question)
+        if isinstance(question, p.WhyObject | p.WhyActor | p.WhyGroup):
+            return await home.why.answer(question)
+        raise Refused("UNIMPLEMENTED", "only a raylet may ask that")
 
     def _pass_on(self, number: int, call: asyncio.Future[Answer]) -> None:
         try:
             answer = p.Answer(call.result().SerializeToString())
-        except Refused as refusal:
-            answer = _refused(refusal)
+        except asyncio.CancelledError:
+            answer = p.Answer(refusal="the raylet gave up its call to the GCS")
+        except Exception as error:
+            answer = _refused(error)
         self.link.send(p.Reply(number, answer))
 
 
-def _refused(refusal: Refused) -> p.Answer:
-    return p.Answer(refusal=str(refusal) or refusal.code)
+def _refused(error: Exception) -> p.Answer:
+    if isinstance(error, Refused):
+        return p.Answer(refusal=str(error) or error.code)
+    return p.Answer(refusal=fault(Failure.REFUSED, error).data.decode())
 
 
 def _stamped(serialised: bytes, home: Home) -> Call:

@@ -25,6 +25,7 @@ from roost_raylet.background import Background
 from roost_raylet.gcs.waits import Waits
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.spill import load
 from roost_raylet.objects.table import Objects
 
 MAX_SPARE_BYTES = 64 * 2**20
@@ -119,7 +120,8 @@ class Spares:
         seen, level, left_bytes = {constructor}, {constructor}, MAX_SPARE_BYTES
         while level:
             values, level = await self._values_so_far(level), set()
-            for key, value in values.items():
+            for key, kept in values.items():
+                (value,) = await load([kept])
                 left_bytes -= _BYTES_PER_OBJECT + len(value.data)
                 content = await self._blobs.content(value, left_bytes) if value.blob else b""
                 if content is None or (left_bytes := left_bytes - len(content)) < 0:
@@ -127,7 +129,7 @@ class Spares:
                         "its class, arguments and uploaded files take over "
                         f"{MAX_SPARE_BYTES // 2**20} MiB. Have its constructor load large data"
                     )
-                if value.data or content:
+                if (value.data or content) and not value.failure:
                     spare[key] = value, content
                     level.update(value.refs)
             level -= seen
@@ -141,8 +143,7 @@ class Spares:
             objects.when_ready(key, lambda *_: None)
         # An owner that has the value sends it ahead of this answer.
         await objects.settle(unknown)
-        values = {key: objects.value_of(key) for key in ids}
-        return {key: value for key, value in values.items() if value and not value.failure}
+        return {key: value for key in ids if (value := objects.value_of(key)) and not value.failure}
 
     async def _write(self, spec: ActorSpec, data: bytes) -> None:
         loop, retry = asyncio.get_running_loop(), pauses()

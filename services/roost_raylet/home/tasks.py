@@ -10,17 +10,21 @@ from typing import Any, Protocol
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from roost.bus.ids import new_id
 from roost.bus.service import now_us
 from roost.sdk import protocol as p
 from roost.sdk.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import Background
 from roost_raylet.home.generators import Stream
 from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.spill import Spilled, load
+from roost_raylet.objects.store import COUNTED_FROM_BYTES
 from roost_raylet.objects.table import Objects
 
 MAX_UNFINISHED_TASKS = 5_000_000
 # With fewer, sharing fields between tasks would cost time and save little.
 _SHARE_FROM_TASKS = 1000
+_MAX_SHARED_ENVIRONMENTS = 256
 _WORTH_TELLING = frozenset(
     {
         Failure.RAISED,
@@ -36,15 +40,18 @@ class Pending:
     """A task that has not finished."""
 
     __slots__ = (
+        "callee",
         "caller",
         "cancelled",
         "crashes",
         "job",
         "line",
         "missing",
+        "on_unwanted",
         "over",
         "push",
         "retries",
+        "siblings",
         "stream",
         "submitted_us",
         "task",
@@ -65,9 +72,16 @@ class Pending:
         self.cancelled = False
         self.over = False
         self.stream: Stream | None = None
+        # Its function or its actor, while it holds that.
+        self.callee: ObjectId = ""
+        # The unfinished tasks of its submitter, which it leaves when it finishes.
+        self.siblings: dict[ObjectId, Pending] | None = None
+        self.on_unwanted: Callable[[Pending], None] | None = None
 
     def unwanted(self) -> None:
-        """A task runs even if nobody keeps its result."""
+        """One of its results has been freed. Unless it is an orphan, it runs all the same."""
+        if self.on_unwanted:
+            self.on_unwanted(self)
 
     def use_retry(self) -> bool:
         if self.cancelled or not self.retries:
@@ -102,7 +116,8 @@ class Tasks:
         self._unfinished: dict[ObjectId, Pending] = {}
         # By parent, oldest first.
         self._children: defaultdict[ObjectId, dict[ObjectId, None]] = defaultdict(dict)
-        self._environment: p.Environment | None = None
+        # The latest of each class.
+        self._environments: dict[bytes, p.Environment] = {}
         peers.handle(p.Done, self._on_done)
         peers.handle(p.Lost, self._on_lost)
         peers.handle(p.Cancel, lambda _, cancel: self.cancel(cancel))
@@ -121,6 +136,8 @@ class Tasks:
     def admit(self, pending: Pending) -> bool:
         """Create its results, and hold all that it refers to."""
         task = pending.task
+        if task.environment:
+            self._share_environment(task, task.environment)
         if len(self._unfinished) >= _SHARE_FROM_TASKS:
             self._share_fields(task)
         if task.parent:
@@ -129,8 +146,13 @@ class Tasks:
             self._objects.create(result_id, pending)
         if task.yields and task.yields.returns is p.Returns.STREAMING:
             pending.stream = self._open_stream(pending, task.yields)
-        self._objects.hold((task.code or task.actor, *task.refs))
+        pending.callee = task.code or task.actor
+        self._objects.hold((pending.callee, *task.refs))
         self._unfinished[task.id] = pending
+        if (size_bytes := len(task.arguments)) >= COUNTED_FROM_BYTES and not (
+            self._objects.store.count(size_bytes)
+        ):
+            self._store_arguments(pending)
         if len(self._unfinished) > MAX_UNFINISHED_TASKS:
             detail = f"this node already has {MAX_UNFINISHED_TASKS:,} unfinished tasks"
             self.fail(pending, failed(Failure.REFUSED, detail))
@@ -152,7 +174,11 @@ class Tasks:
                 return
             pending.missing -= 1
             if not pending.missing:
-                then(pending)
+                try:
+                    then(pending)
+                except Exception as error:
+                    self.withdraw(pending, fault(Failure.REFUSED, error))
+                    raise
 
         for input_id in pending.task.inputs:
             if not pending.over:
@@ -166,6 +192,10 @@ class Tasks:
         """Its line has let go of it."""
         task, pending.over = pending.task, True
         if self._unfinished.pop(task.id, None):
+            if pending.siblings:
+                del pending.siblings[task.id]
+            if len(task.arguments) >= COUNTED_FROM_BYTES:
+                self._objects.store.uncount(len(task.arguments))
             if task.parent:
                 del self._children[task.parent][task.id]
                 if not self._children[task.parent]:
@@ -185,7 +215,14 @@ class Tasks:
                 values = [*values, *itertools.repeat(values[-1], task.num_returns - len(values))]
             for result_id, value in zip(task.result_ids(), values, strict=False):
                 self._objects.fulfil(result_id, value)
-            self._objects.release((task.code or task.actor, *task.refs))
+            callee, pending.callee = pending.callee, ""
+            self._objects.release((callee, *task.refs) if callee else task.refs)
+
+    def release_callee(self, pending: Pending) -> None:
+        """Stop a call from keeping its actor alive."""
+        if callee := pending.callee:
+            pending.callee = ""
+            self._objects.release([callee])
 
     def discard(self, finished: p.Finished) -> None:
         """Of a try that does not count."""
@@ -228,6 +265,11 @@ class Tasks:
         else:
             self.withdraw(pending, CANCELLED)
 
+    def give_up(self, task_id: ObjectId, failure: Value) -> None:
+        """Fail a task whose submission stopped at some unknown step."""
+        if pending := self._unfinished.get(task_id):
+            self.withdraw(pending, failure)
+
     async def force_cancel(self, request: p.ForceCancel) -> p.Answer:
         if not self._objects.owns(request.id):
             try:
@@ -267,6 +309,9 @@ class Tasks:
         def withdraw(some: Sequence[Pending]) -> None:
             for pending in some:
                 if pending.job.id == job_id:
+                    if pending.stream and pending.task.actor and pending.push:
+                        # The actor may outlive the job, and would yield for ever.
+                        self.cancel(p.Cancel(pending.task.id, force=False, recursive=False))
                     self.withdraw(pending, failure)
 
         # The youngest go first, so that none is pushed because an older one left its line.
@@ -285,10 +330,28 @@ class Tasks:
                 task.parent,
             )
         )
-        if task.environment:
-            if task.environment != self._environment:
-                self._environment = task.environment
-            task.environment = self._environment
+
+    def _share_environment(self, task: p.Task, environment: p.Environment) -> None:
+        """Its variables and requirements may be far larger than the rest of a task."""
+        if (shared := self._environments.get(task.task_class)) == environment:
+            task.environment = shared
+            return
+        if len(self._environments) >= _MAX_SHARED_ENVIRONMENTS:
+            self._environments.clear()
+        self._environments[task.task_class] = environment
+
+    def _store_arguments(self, pending: Pending) -> None:
+        """Make arguments that are past the cap the task's last input, as large ones always are.
+
+        They then wait on disk, and reach a worker only when it is about to run the task.
+        """
+        task, object_id = pending.task, f"{self._peers.me}/{new_id()}"
+        self._objects.create(object_id)
+        self._objects.fulfil(object_id, Value(task.arguments))
+        task.arguments = b""
+        task.inputs += (object_id,)
+        task.refs += (object_id,)
+        pending.missing += 1
 
     def _open_stream(self, pending: Pending, yields: p.Yields) -> Stream:
         task, job, objects = pending.task, pending.job, self._objects
@@ -304,16 +367,22 @@ class Tasks:
             self._objects.discard([item.value])
 
     def _tell_if_never_read(self, pending: Pending, result_id: ObjectId, error: Value) -> None:
-        tell = functools.partial(self._tell_unread, pending.job, error)
-        self._objects.if_never_read(result_id, tell)
+        tell = functools.partial(self._tell_unread, pending.job)
+        self._objects.if_never_read(result_id, error, tell)
 
     def _tell_unread(self, job: p.Job, error: Value) -> None:
         """Otherwise a call whose result is dropped would fail in silence."""
+        if type(error) is Spilled:
+            self._background.spawn(self._load_and_tell(job, error))
+            return
         raised = error.failure is Failure.RAISED
         text = (
             msgpack.decode(error.data, type=p.Raised).traceback if raised else error.data.decode()
         )
         self._print(job, f"Unhandled error: {text}")
+
+    async def _load_and_tell(self, job: p.Job, error: Value) -> None:
+        self._tell_unread(job, *await load([error]))
 
     def _print(self, job: p.Job, text: str) -> None:
         if job.home and job.options.log_to_driver:
@@ -333,6 +402,11 @@ class Tasks:
     def _on_lost(self, host: NodeRef, lost: p.Lost) -> None:
         if line := self.lines.get(lost.demand):
             line.on_lost(lost)
+
+
+def fault(kind: Failure, error: Exception) -> Value:
+    """What stands in for a value when the raylet's own code has raised."""
+    return failed(kind, f"a fault in the raylet, whose log has the traceback: {error!r}")
 
 
 @functools.lru_cache(maxsize=256)

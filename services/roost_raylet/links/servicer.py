@@ -16,8 +16,9 @@ from roost.bus.service import first_to_end
 from roost.internal import raylet_pb2
 from roost.internal.raylet_pb2 import BlobChunk, CallBackRequest, CallBackResponse, Frame
 from roost.sdk.blob_files import NO_ROOM
-from roost_raylet.links.client_links import SocketLink, StreamLink
+from roost_raylet.links.client_links import BULKY_BYTES, HELD_BACK_S, SocketLink, StreamLink
 from roost_raylet.links.peers import RECEIVER_HEADER, SENDER_HEADER
+from roost_raylet.links.reachability import answers
 from roost_raylet.machine import folder
 from roost_raylet.node import Node
 
@@ -65,7 +66,7 @@ class Servicer:
         async def read() -> None:
             try:
                 async for frame in frames:
-                    link.feed(frame.data)
+                    await link.feed(frame.data)
             finally:
                 link.close()
 
@@ -82,7 +83,8 @@ class Servicer:
         headers: dict[str, Any] = dict(context.invocation_metadata() or ())
         if headers.get(RECEIVER_HEADER) != node.peers.me or SENDER_HEADER not in headers:
             await context.abort(grpc.StatusCode.NOT_FOUND, "another node is at this address now")
-        async for acknowledgement in node.peers.receive(headers[SENDER_HEADER], frames):
+        paced = _paced(frames, node)
+        async for acknowledgement in node.peers.receive(headers[SENDER_HEADER], paced):
             yield acknowledgement
 
     async def ReadBlob(self, request: BlobChunk, context: Context) -> AsyncIterator[BlobChunk]:
@@ -105,8 +107,10 @@ class Servicer:
         return BlobChunk()
 
     async def CallBack(self, request: CallBackRequest, context: Context) -> CallBackResponse:
-        if request.address:
-            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this raylet does not call back")
+        if address := request.address:
+            metadata = (await self._joined(context)).peers.metadata
+            if not await answers(address, metadata):
+                await context.abort(grpc.StatusCode.UNAVAILABLE, f"it cannot reach {address}")
         return CallBackResponse()
 
     async def _joined(self, context: Context) -> Node:
@@ -118,6 +122,14 @@ class Servicer:
         except TimeoutError:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this raylet has not joined a cluster")
         return self._node
+
+
+async def _paced(frames: AsyncIterator[Frame], node: Node) -> AsyncIterator[Frame]:
+    """Take a peer's values no faster than the disk takes those that are past the cap."""
+    async for frame in frames:
+        yield frame
+        while node.blobs.store.is_behind and len(frame.data) >= BULKY_BYTES:
+            await asyncio.sleep(HELD_BACK_S)
 
 
 async def _until_swept(path: Path) -> None:

@@ -11,7 +11,7 @@ import errno
 import functools
 import itertools
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from typing import BinaryIO, TypeVar
 
 import grpc
@@ -26,6 +26,7 @@ from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.machine.folder import restore
+from roost_raylet.objects.spill import Spilled
 from roost_raylet.objects.store import Store
 
 A = TypeVar("A")
@@ -109,7 +110,7 @@ class Blobs:
     def at_hand(self, value: Value) -> Value | None:
         """The value as this node's processes can read it, if they can."""
         if not value.blob:
-            return value
+            return None if type(value) is Spilled else value
         if value.blob not in self._stored:
             return None
         restore(self.folder)
@@ -127,7 +128,7 @@ class Blobs:
 
     async def read(self, blob: ObjectId) -> AsyncIterator[BlobChunk]:
         _reuse_chunk_memory()
-        with blob_files.open_blob(self.folder, blob) as file:
+        with _closing(blob_files.open_blob(self.folder, blob)) as file:
             size_bytes = os.fstat(file.fileno()).st_size
             while data := await _without_stalling(file, file.read, p.CHUNK_BYTES):
                 yield BlobChunk(blob=blob, data=data, size_bytes=size_bytes)
@@ -140,7 +141,7 @@ class Blobs:
                 return None
         await self.fetch(value)
         try:
-            with blob_files.open_blob(self.folder, value.blob) as file:
+            with _closing(blob_files.open_blob(self.folder, value.blob)) as file:
                 if os.fstat(file.fileno()).st_size > max_bytes:
                     return None
                 return await asyncio.to_thread(file.read)
@@ -174,8 +175,11 @@ class Blobs:
                         creating = asyncio.to_thread(
                             blob_files.create, self.folder, blob, left_bytes, in_memory
                         )
-                        file = stack.enter_context(await creating)
+                        file = stack.enter_context(_closing(await creating))
                     left_bytes -= await _without_stalling(file, file.write, chunk.data)
+                if blob:
+                    # A failure to write may show only now.
+                    await _without_stalling(file, lambda _: file.close(), None)
             # The file has its full size from the start, so nothing later would notice.
             if left_bytes or not blob:
                 raise ConnectionResetError(errno.ECONNRESET, "the value did not arrive whole")
@@ -316,6 +320,21 @@ class Blobs:
 def _reuse_chunk_memory() -> None:
     """glibc would map new pages for each copy of each chunk, until it has freed a larger block."""
     bytes(8 * p.CHUNK_BYTES)
+
+
+@contextlib.contextmanager
+def _closing(file: BinaryIO) -> Iterator[BinaryIO]:
+    """Close a file in a thread. If it has been removed meanwhile, closing frees all its blocks."""
+    try:
+        yield file
+    finally:
+        if not file.closed:
+            asyncio.get_running_loop().run_in_executor(None, _close, file)
+
+
+def _close(file: BinaryIO) -> None:
+    with contextlib.suppress(OSError):
+        file.close()
 
 
 async def _without_stalling(file: BinaryIO, action: Callable[[A], T], argument: A) -> T:

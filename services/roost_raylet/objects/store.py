@@ -6,25 +6,19 @@ moving a blob out of memory under its readers would free nothing.
 
 import asyncio
 import contextlib
-import itertools
 import shutil
 from pathlib import Path
 
-from msgspec.structs import astuple, replace
-
 from roost.sdk import blob_files
 from roost.sdk.blob_files import DISK, MEMORY
-from roost.sdk.protocol import Failure, ObjectId, Value, failed
+from roost.sdk.protocol import ObjectId, Value
 from roost_raylet.machine.folder import restore
+from roost_raylet.objects.spill import Spill
 
 # A value below this size is no larger than its own bookkeeping, and is not counted.
-COUNTED_FROM_BYTES = 1024
+COUNTED_FROM_BYTES = 512
 # /dev/shm may be small, as in Docker, and other programs need some of it.
 _SHARE_LEFT_FREE = 0.25
-
-
-class Spilled(Value):
-    """Stands for a small value whose data is on disk. Its own `data` is the file's name."""
 
 
 class Store:
@@ -33,7 +27,12 @@ class Store:
         self._cap_bytes = cap_bytes
         self._used_bytes = 0
         self._in_memory: dict[ObjectId, int] = {}
-        self._numbers = itertools.count()
+        self._spill = Spill(folder)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether small values arrive faster than the disk takes them."""
+        return self._spill.is_behind
 
     def reserve(self, blob: ObjectId, size_bytes: int) -> bool:
         """Whether the blob may be written to memory. If so, it counts until it is removed."""
@@ -51,45 +50,30 @@ class Store:
     def remove(self, blob: ObjectId) -> asyncio.Future[None]:
         """Off the loop, as a large file takes long to remove."""
         size_bytes = self._in_memory.pop(blob, 0)
-
-        def uncount(_: object) -> None:
-            self._used_bytes -= size_bytes
-
         loop = asyncio.get_running_loop()
         removed = loop.run_in_executor(None, blob_files.remove, self.folder, blob)
-        removed.add_done_callback(uncount)
+        removed.add_done_callback(lambda _: self.uncount(size_bytes))
         return removed
+
+    def count(self, size_bytes: int) -> bool:
+        """Count data in the raylet's own memory against the cap, if it fits there."""
+        if self._used_bytes + size_bytes > self._cap_bytes:
+            return False
+        self._used_bytes += size_bytes
+        return True
+
+    def uncount(self, size_bytes: int) -> None:
+        self._used_bytes -= size_bytes
 
     def keep_small(self, value: Value) -> Value:
         """What to hold in its place, until `free_small`. Raises OSError if there is no room."""
-        if (size_bytes := len(value.data)) < COUNTED_FROM_BYTES:
+        if (size_bytes := len(value.data)) < COUNTED_FROM_BYTES or self.count(size_bytes):
             return value
-        if self._used_bytes + size_bytes <= self._cap_bytes:
-            self._used_bytes += size_bytes
-            return value
-        restore(self.folder)
-        blob_files.check_disk(self.folder, size_bytes)
-        name = f"small-{next(self._numbers)}"
-        spilled = replace(Spilled(*astuple(value)), data=name.encode())
-        try:
-            self._path(spilled).write_bytes(value.data)
-        except OSError:
-            self.free_small(spilled)
-            raise
-        return spilled
-
-    def read_small(self, spilled: Spilled) -> Value:
-        try:
-            return replace(Value(*astuple(spilled)), data=self._path(spilled).read_bytes())
-        except OSError as error:
-            return failed(Failure.OBJECT_LOST, f"the object's file cannot be read: {error}")
+        return self._spill.add(value)
 
     def free_small(self, value: Value) -> None:
-        if type(value) is Spilled:
-            with contextlib.suppress(OSError):
-                self._path(value).unlink()
-        elif (size_bytes := len(value.data)) >= COUNTED_FROM_BYTES:
-            self._used_bytes -= size_bytes
+        if (size_bytes := len(value.data)) >= COUNTED_FROM_BYTES:
+            self.uncount(size_bytes)
 
     def clear(self) -> None:
         for tier in (MEMORY, DISK):
@@ -105,6 +89,3 @@ class Store:
         except OSError:
             return False
         return shared.free - size_bytes >= shared.total * _SHARE_LEFT_FREE
-
-    def _path(self, spilled: Spilled) -> Path:
-        return self.folder / DISK / spilled.data.decode()

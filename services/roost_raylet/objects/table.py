@@ -12,22 +12,31 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
+import structlog
+
 from roost.sdk import blob_files
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Failure, Message, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import SLICE, Background
 from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.links.client_links import Link
 from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.links.send_queue import Deferred
 from roost_raylet.objects.blobs import Blobs, owner_died
-from roost_raylet.objects.store import COUNTED_FROM_BYTES, Spilled
+from roost_raylet.objects.spill import Spilled, load
+from roost_raylet.objects.store import COUNTED_FROM_BYTES
 
+# Takes the value as the store keeps it, which may be a Spilled.
 OnReady = Callable[[ObjectId, Value], None]
 
+_MAX_UNSENT_BYTES = 8 * 2**20
 _FREED = failed(
     Failure.OBJECT_LOST,
     "the object was freed: the last process that referred to it ended before this one took its "
     "reference",
 )
+
+log = structlog.get_logger()
 
 
 class Maker(Protocol):
@@ -55,7 +64,7 @@ class Entry:
         # As the store keeps it.
         self.value: Value | None = None
         self.waiters: list[OnReady] | None = None
-        self.on_unread: Callable[[], None] | None = None
+        self.on_unread: Callable[[Value], None] | None = None
 
 
 class Objects:
@@ -65,7 +74,7 @@ class Objects:
         self.watcher: Watcher | None = None
         self._peers = peers
         self._blobs = blobs
-        self._store = blobs.store
+        self.store = blobs.store
         self._reporter = reporter
         self._background = background
         self._mine = f"{peers.me}/"
@@ -105,9 +114,13 @@ class Objects:
     def has_value(self, object_id: ObjectId) -> bool:
         return (entry := self._entries.get(object_id)) is not None and entry.value is not None
 
+    def is_awaited(self, object_id: ObjectId) -> bool:
+        """Whether a process, a task or another node has asked for the value that it lacks."""
+        return (entry := self._entries.get(object_id)) is not None and bool(entry.waiters)
+
     def value_of(self, object_id: ObjectId) -> Value | None:
         value = entry.value if (entry := self._entries.get(object_id)) else None
-        return self._store.read_small(value) if type(value) is Spilled else value
+        return value.read() if type(value) is Spilled else value
 
     def maker_of(self, object_id: ObjectId) -> Maker | None:
         return entry.maker if (entry := self._entries.get(object_id)) else None
@@ -130,12 +143,12 @@ class Objects:
         for object_id, value in values.items():
             if (entry := self._entries[object_id]).value is None:
                 entry.value, waiters, entry.waiters = value, entry.waiters, None
-                if waiters and (whole := self.value_of(object_id)):
-                    self._tell(waiters, object_id, whole)
+                if waiters:
+                    self._tell(waiters, object_id, value)
             else:
                 # What it had as a borrower may be the failure to store that value.
                 earlier, entry.value = entry.value, value
-                self._store.free_small(earlier)
+                self.store.free_small(earlier)
                 self.release(earlier.refs)
 
     def set_maker(self, object_id: ObjectId, maker: Maker) -> None:
@@ -170,13 +183,13 @@ class Objects:
                 self._blobs.free(entry.value)
             if entry.value:
                 left += entry.value.refs
-                self._store.free_small(entry.value)
+                self.store.free_small(entry.value)
             if self.watcher:
                 self.watcher.freed(object_id)
             if entry.maker:
                 entry.maker.unwanted()
-            if entry.on_unread:
-                entry.on_unread()
+            if entry.on_unread and entry.value:
+                entry.on_unread(entry.value)
 
     def fulfil(self, object_id: ObjectId, value: Value, keep_maker: bool = False) -> None:
         entry = self._entries.get(object_id)
@@ -185,26 +198,27 @@ class Objects:
             (self._blobs.own if wanted else self._blobs.free)(value)
         if entry is None or not wanted:
             return
-        kept = value
         if len(value.data) >= COUNTED_FROM_BYTES:
             try:
-                kept = self._store.keep_small(value)
+                value = self.store.keep_small(value)
             except OSError as error:
                 node_id = p.id_of(self._peers.me)
-                kept = value = blob_files.not_stored(error, node_id, self._store.folder)
+                value = blob_files.not_stored(error, node_id, self.store.folder)
         if value.refs:
             self.hold(value.refs)
-        entry.value = kept
+        entry.value = value
         if not keep_maker:
             entry.maker = None
         if waiters := entry.waiters:
             entry.waiters = None
             self._tell(waiters, object_id, value)
 
-    def if_never_read(self, object_id: ObjectId, then: Callable[[], None]) -> None:
-        """For an object that is about to get its value: `then` runs if it is freed unread."""
+    def if_never_read(
+        self, object_id: ObjectId, value: Value, then: Callable[[Value], None]
+    ) -> None:
+        """For an object that is about to get this value: `then` runs if it is freed unread."""
         if (entry := self._entries.get(object_id)) is None:
-            then()
+            then(value)
         elif not entry.waiters:
             entry.on_unread = then
 
@@ -219,7 +233,7 @@ class Objects:
         entry = self._entries[object_id]
         if (value := entry.value) is not None:
             entry.on_unread = None
-            on_ready(object_id, self._store.read_small(value) if type(value) is Spilled else value)
+            on_ready(object_id, value)
             return
         if entry.waiters is None:
             entry.waiters = []
@@ -238,7 +252,7 @@ class Objects:
         self.hold([object_id])
         try:
             self.when_ready(object_id, on_ready)
-            return await found
+            return (await load([await found]))[0]
         finally:
             self.release([object_id])
 
@@ -248,12 +262,15 @@ class Objects:
         Otherwise this node's release could reach an owner before the receiver's Borrow does.
         """
         self._peers.send(node, message)
-        if refs and not self._peers.death_of(node):
-            self.hold(refs)
-            self._pins[number := next(self._numbers)] = node, refs
-            self._peers.send(node, p.Pinned(number, refs))
-            if self.watcher and node != self._peers.me:
-                self.watcher.lent(refs)
+        if refs:
+            self._pin(node, refs)
+
+    def is_dead(self, node: NodeRef) -> bool:
+        return self._peers.death_of(node) is not None
+
+    def is_congested(self, node: NodeRef) -> bool:
+        """Whether values for that node are piling up here."""
+        return self._peers.unsent_bytes(node) > _MAX_UNSENT_BYTES
 
     async def settle(self, refs: Iterable[ObjectId]) -> None:
         """Returns when the owners have heard of this node's holds so far."""
@@ -261,6 +278,14 @@ class Objects:
             if owner != self._peers.me:
                 with contextlib.suppress(NodeGone):
                     await self._peers.ask_owner(ref, p.Ping())
+
+    def _pin(self, node: NodeRef, refs: tuple[ObjectId, ...]) -> None:
+        if not self._peers.death_of(node):
+            self.hold(refs)
+            self._pins[number := next(self._numbers)] = node, refs
+            self._peers.send(node, p.Pinned(number, refs))
+            if self.watcher and node != self._peers.me:
+                self.watcher.lent(refs)
 
     def _borrow(self, object_id: ObjectId) -> None:
         """Of an object whose id names another node."""
@@ -288,19 +313,17 @@ class Objects:
 
     def _tell_slice(self) -> None:
         told = 0
-        try:
-            while self._to_tell:
-                waiters, object_id, value = self._to_tell[0]
-                for on_ready in waiters:
+        while self._to_tell:
+            waiters, object_id, value = self._to_tell[0]
+            for on_ready in waiters:
+                try:
                     on_ready(object_id, value)
-                    if (told := told + 1) == SLICE:
-                        asyncio.get_running_loop().call_soon(self._tell_slice)
-                        return
-                self._to_tell.popleft()
-        except BaseException:
-            # Or nobody would be told of anything again.
-            self._to_tell.clear()
-            raise
+                except Exception:
+                    log.exception("a waiter for an object failed")
+                if (told := told + 1) == SLICE:
+                    asyncio.get_running_loop().call_soon(self._tell_slice)
+                    return
+            self._to_tell.popleft()
 
     def _on_borrow(self, node: NodeRef, borrow: p.Borrow) -> None:
         self.hold([borrow.id])
@@ -317,9 +340,13 @@ class Objects:
             self._reporter.changed()
 
     def _on_want(self, node: NodeRef, want: p.Want) -> None:
-        self.when_ready(
-            want.id, lambda _, value: self.send(node, p.Ready(want.id, value), value.refs)
-        )
+        def send(object_id: ObjectId, value: Value) -> None:
+            if outbound := self._peers.connect(node):
+                send_ready(outbound.link, object_id, value)
+                if value.refs:
+                    self._pin(node, value.refs)
+
+        self.when_ready(want.id, send)
 
     def _on_pinned(self, node: NodeRef, pinned: p.Pinned) -> None:
         # A Borrow for the sender itself is ahead of the Unpin on the same link.
@@ -347,3 +374,13 @@ class Objects:
         for number in [n for n, (receiver, _) in self._pins.items() if receiver == node]:
             self._unpin(number)
         self._reporter.changed()
+
+
+def send_ready(link: Link, object_id: ObjectId, value: Value) -> None:
+    """Send an object's value. One that is past the cap is read only when the link has room."""
+    if type(value) is not Spilled:
+        link.send(p.Ready(object_id, value))
+    elif not link.unsent and (whole := value.peek()):
+        link.send(p.Ready(object_id, whole))
+    else:
+        link.send(Deferred(lambda: p.Ready(object_id, value.read())))

@@ -14,7 +14,8 @@ from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.sdk.protocol import CHUNK_BYTES, ObjectId
 from roost.sdk.transport import Parts
 
-_MAX_UNSENT = 1000
+# Each may carry a small value.
+_MAX_UNSENT = 200
 _CHECK_ENDED_S = 0.2
 
 

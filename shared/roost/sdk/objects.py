@@ -1,26 +1,20 @@
 """get, put, wait and cancel."""
 
-import contextlib
-import functools
 import itertools
 import math
 import operator
-import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
-from roost.exceptions import GetTimeoutError, RayError, RayTaskError
+from roost.exceptions import GetTimeoutError
 from roost.sdk import protocol as p
 from roost.sdk import runtime, values
 from roost.sdk.blocking import LONGEST_WAIT_S, block
 from roost.sdk.generators import ObjectRefGenerator, awaited_ref
 from roost.sdk.refs import ObjectRef
-from roost.sdk.session import Need, Session, Waiter
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
+from roost.sdk.session import Need, Session
 
 T = TypeVar("T")
 W = TypeVar("W", bound=ObjectRef[Any] | ObjectRefGenerator[Any])
@@ -181,63 +175,6 @@ def cancel(
         session.ask(p.ForceCancel(session.id_of(ray_waitable), bool(recursive)))
     else:
         session.send(p.Cancel(session.id_of(ray_waitable), False, bool(recursive)))
-
-
-def as_future(ref: ObjectRef[T]) -> "Future[T]":
-    from concurrent.futures import Future
-
-    future: Future[T] = Future()
-    session = _session_of(ref)
-
-    def resolve() -> None:
-        if not future.set_running_or_notify_cancel():
-            return
-        try:
-            value = get_all([ref], 0, lend=False)[0]
-        except BaseException as error:
-            future.set_exception(_awaitable(error))
-        else:
-            future.set_result(value)
-
-    def forget(_: object) -> None:
-        # It may have been cancelled, as by each `asyncio.wait_for` that runs out of time.
-        session.unwatch(waiter)
-        # The future keeps this callback, and a cycle back to it would keep the object alive.
-        waiter.wake = lambda: None
-
-    resolver = _resolver()
-    waiter = Waiter(Need(1, fetch=True), lambda: resolver.put(resolve))
-    session.watch([session.id_of(ref)], waiter)
-    future.add_done_callback(forget)
-    return future
-
-
-def _awaitable(error: BaseException) -> BaseException:
-    """`await` would take a StopIteration for the end of the wait, and return its value."""
-    if isinstance(error, RayTaskError) and isinstance(error, StopIteration):
-        return RayTaskError(error.function_name, error.traceback_str, error.cause)
-    if isinstance(error, StopIteration) or not isinstance(error, Exception):
-        # Loading the value raised it, and it would end the wait or the waiter's event loop.
-        wrapped = RuntimeError(f"loading the value raised {type(error).__name__}")
-        wrapped.__cause__ = error
-        return wrapped
-    # Its traceback shows only Roost's frames, which refer to the future that will refer to it.
-    return error.with_traceback(None) if isinstance(error, RayError) else error
-
-
-@functools.cache
-def _resolver() -> queue.SimpleQueue[Callable[[], None]]:
-    """Unpickling runs users' code, which must not hold up the thread that reads."""
-    jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-
-    def run() -> None:
-        while True:
-            # A future's callback may raise anything, and the other futures still need this thread.
-            with contextlib.suppress(BaseException):
-                jobs.get()()
-
-    threading.Thread(target=run, name="roost-futures", daemon=True).start()
-    return jobs
 
 
 def _session_of(ref: ObjectRef[Any]) -> Session:

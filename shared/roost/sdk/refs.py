@@ -44,7 +44,7 @@ class ObjectRef(Generic[T]):
         return bytes.fromhex(self.hex())
 
     def future(self) -> "Future[T]":
-        from roost.sdk.objects import as_future
+        from roost.sdk.futures import as_future
 
         return as_future(self)
 

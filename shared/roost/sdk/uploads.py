@@ -20,6 +20,8 @@ _ALWAYS_EXCLUDED = (".git", ".venv", "venv", "__pycache__")
 # By the digest of the content, and by that of the files' names and dates, which is found faster.
 _uploaded: weakref.WeakKeyDictionary[Session, dict[str, Archive]] = weakref.WeakKeyDictionary()
 _uploading = threading.RLock()
+# Another thread may hold it at a fork.
+os.register_at_fork(after_in_child=_uploading._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def working_dir(session: Session, path: str, excludes: Sequence[str]) -> Archive:

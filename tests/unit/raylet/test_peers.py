@@ -16,6 +16,7 @@ from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.links.servicer import RAYLET, Servicer
 
 TOKEN = "token"
+BLOBS = SimpleNamespace(store=SimpleNamespace(is_behind=False))
 CUT_AFTER_BYTES = 1_500_000
 
 
@@ -54,7 +55,7 @@ async def pair():
             stack.push_async_callback(server.stop)
             address = await stack.enter_async_context(cutting_proxy(server.address, cuts))
             nodes.append(Peers(p.node_ref(name, address), TOKEN, SilentLeader(), background))
-            servicer.serve_for(SimpleNamespace(peers=nodes[-1]))
+            servicer.serve_for(SimpleNamespace(peers=nodes[-1], blobs=BLOBS))
         stack.push_async_callback(background.stop)
         yield *nodes, cuts
 

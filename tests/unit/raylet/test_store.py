@@ -1,11 +1,16 @@
+import asyncio
 import errno
 import shutil
+import threading
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from roost.sdk import blob_files
 from roost.sdk.protocol import Failure, Value
+from roost_raylet.objects.spill import load
 from roost_raylet.objects.store import Store
 
 MIB = 2**20
@@ -61,9 +66,60 @@ def test_a_value_that_fills_memory_halfway_is_written_whole_to_disk(folder):
     assert bytes(blob_files.view(folder, "n/a")) == b"first second"
 
 
-def test_a_spilled_value_comes_back_whole_or_as_lost(folder):
-    store, value = Store(folder, cap_bytes=0), Value(bytes(2000), ("n/a",), Failure.RAISED)
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def files(folder):
+    return list((folder / "disk").iterdir())
+
+
+async def test_a_spilled_value_comes_back_whole_or_as_lost(folder):
+    store, value = Store(folder, cap_bytes=0), Value(bytes(50_000), ("n/a",), Failure.RAISED)
     spilled = store.keep_small(value)
-    assert (len(spilled.data) < 100, store.read_small(spilled)) == (True, value)
+    assert (spilled.data, spilled.refs, spilled.peek()) == (b"", value.refs, value)
+    await until(lambda: not spilled.peek())
+    assert await load([spilled]) == [value]
     store.clear()
-    assert store.read_small(spilled).failure is Failure.OBJECT_LOST
+    assert spilled.read().failure is Failure.OBJECT_LOST
+
+
+async def test_short_values_share_files_that_go_with_the_last_of_them(folder):
+    store, values = Store(folder, cap_bytes=0), [Value(bytes([n]) * 1024) for n in range(64)]
+    spilled = [store.keep_small(value) for value in values]
+    await until(lambda: not spilled[-1].peek())
+    assert (len(files(folder)), await load(spilled)) == (2, values)
+    del spilled[:-1]
+    await until(lambda: len(files(folder)) == 1)
+    assert await load(spilled) == values[-1:]
+
+
+async def test_a_slow_disk_holds_senders_back_and_not_the_loop(folder, monkeypatch):
+    go, write = threading.Event(), Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", lambda *given: go.wait(30) and write(*given))
+    store, spilled = Store(folder, cap_bytes=0), []
+    while not store.is_behind:
+        spilled.append(store.keep_small(Value(bytes(100_000))))
+    assert len(spilled) < 100 and not files(folder)
+    go.set()
+    await until(lambda: not spilled[-1].peek() and not store.is_behind)
+
+
+async def test_a_failed_write_loses_nothing_and_refuses_more_until_it_works(folder, monkeypatch):
+    def is_refused():
+        try:
+            store.keep_small(Value(bytes(600)))
+        except OSError as error:
+            return error.errno == errno.ENOSPC
+        return False
+
+    store, value = Store(folder, cap_bytes=0), Value(bytes(50_000))
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", mock.Mock(side_effect=OSError(errno.ENOSPC, "full")))
+        spilled = store.keep_small(value)
+        await until(is_refused)
+    assert spilled.peek() == value
+    await until(lambda: not is_refused())
+    assert (spilled.peek(), spilled.read()) == (None, value)

@@ -1,0 +1,80 @@
+"""As home: the tasks of a worker that has ended, which end too once nobody refers to their results.
+
+A task that returns lets go of what it submitted, and an actor never does. Ending a running task
+kills its worker, so that task's own tasks are orphans next.
+"""
+
+import asyncio
+from collections import deque
+
+from roost.sdk import protocol as p
+from roost.sdk.protocol import ObjectId
+from roost_raylet.background import SLICE
+from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.objects.table import Objects
+
+
+class Submitter:
+    """Follows the unfinished tasks that would be orphans if one process ended now."""
+
+    def __init__(self, tasks: Tasks, objects: Objects) -> None:
+        self.is_actor = False
+        self._tasks = tasks
+        self._objects = objects
+        self._children: dict[ObjectId, Pending] = {}
+        # The calls of actors that the process was waiting for when it ended.
+        self._awaited: set[ObjectId] = set()
+        # A queue, as ending one orphan frees its inputs, and a chain of those may be long.
+        self._to_review: deque[Pending] = deque()
+
+    def add(self, pending: Pending) -> None:
+        if pending.task.parent or self.is_actor:
+            self._children[pending.task.id] = pending
+            pending.siblings = self._children
+
+    def on_finished(self) -> None:
+        """The process has finished a task or a call."""
+        if self._children and not self.is_actor:
+            self._children = {}
+
+    def on_gone(self) -> None:
+        """The process has ended. Its references have not been released yet."""
+        review_later = self._review_later
+        # The youngest go first, so that none is pushed because an older one left its line.
+        for pending in reversed(self._children.values()):
+            task = pending.task
+            if task.actor and any(map(self._objects.is_awaited, task.result_ids())):
+                self._awaited.add(task.id)
+            pending.on_unwanted = review_later
+            review_later(pending)
+
+    def _review_later(self, pending: Pending) -> None:
+        if not self._to_review:
+            asyncio.get_running_loop().call_soon(self._review_slice)
+        self._to_review.append(pending)
+
+    def _review_slice(self) -> None:
+        try:
+            for _ in range(SLICE):
+                if not self._to_review:
+                    return
+                self._review(self._to_review.popleft())
+        finally:
+            if self._to_review:
+                asyncio.get_running_loop().call_soon(self._review_slice)
+
+    def _review(self, pending: Pending) -> None:
+        task, is_held = pending.task, self._objects.is_held
+        if pending.over or not pending.on_unwanted or any(map(is_held, task.result_ids())):
+            return
+        if pending.stream and is_held(p.stream_id(task.id)):
+            return
+        pending.on_unwanted = None
+        # A call that was sent as a message, with no wait for its result, is still delivered. So is
+        # one that an async actor may have begun, as cancelling would leave its work half done.
+        can_be_dropped = task.id in self._awaited and (task.ordered or not pending.push)
+        if not task.actor or pending.stream or can_be_dropped:
+            self._tasks.cancel(p.Cancel(task.id, force=not task.actor, recursive=False))
+        if task.actor:
+            # An actor that only orphans kept alive ends with them.
+            self._tasks.release_callee(pending)
