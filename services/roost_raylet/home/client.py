@@ -294,4 +294,8 @@ def _stamped(serialised: bytes, home: Home) -> Call:
         for backlog in home.backlogs:
             if backlog.task_class.bundle.group_id == call.remove_group:
                 call.unfinished_tasks[backlog.id] = backlog.wanted
+    elif call.HasField("end_job"):
+        for backlog in home.backlogs:
+            if backlog.job.id == call.end_job.id:
+                call.unfinished_tasks[backlog.id] = backlog.wanted
     return call
