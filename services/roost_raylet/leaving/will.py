@@ -10,6 +10,7 @@ from roost.sdk.protocol import NodeRef, ObjectId
 from roost_raylet.gcs.waits import ignore_refusal
 from roost_raylet.home.creations import Creations
 from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.spill import load, size_of
 from roost_raylet.objects.table import Objects
 
 _BATCH_OBJECTS = 5000
@@ -113,7 +114,7 @@ class Will:
                 batch.values[key], self._written[key] = value, value.blob
                 self.blobs.add(value.blob)
                 self.lent(value.refs)
-                size_bytes += len(value.data)
+                size_bytes += size_of(value)
             elif self._objects.is_held(key):
                 self.unready.add(key)
         return batch if batch.values or batch.actors or batch.freed or batch.ended else None
@@ -125,6 +126,8 @@ class Will:
         # The heir answers once its own holds count.
         self._objects.hold(refs := batch.refs())
         try:
+            values = await load([*batch.values.values()])
+            batch.values = dict(zip(batch.values, values, strict=True))
             async with asyncio.timeout(_PATIENCE_S):
                 refusal = (await self._peers.ask(self._heir, batch)).refusal
         except (NodeGone, TimeoutError) as error:
