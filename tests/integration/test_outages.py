@@ -1,0 +1,110 @@
+"""A full disk is named alike everywhere, and a call that the core fails on strands nobody."""
+
+import asyncio
+import contextlib
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from roost.bus.data_loss import HighMark
+from roost.bus.home import Home
+from roost.bus.leadership import take_leadership
+from roost.bus.streams import Bus
+from roost.core.decide.calls import on_call
+from roost.core.errors import Refused
+from roost.core.spec import NO_FILE
+from roost.core.state import State
+from roost.internal.calls_pb2 import Call
+from roost.internal.types_pb2 import JobSpec
+from roost_gcs.leader import Leader
+from roost_gcs.retention import Retention
+from tests.integration.driving import cluster_of
+
+OWN_MOUNTS = "unshare", "--map-root-user", "--mount"
+FILLS_THE_DISK = """
+    import contextlib, itertools, os, subprocess, sys, urllib.error, urllib.request
+    from pathlib import Path
+    import roost
+
+    def command(*words):
+        return subprocess.run(
+            [sys.executable, "-m", "roost_cli", *words], capture_output=True, text=True
+        )
+
+    home = Path(os.environ["ROOST_HOME"])
+    home.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m,mode=700", "none", home], check=True)
+    assert command("up", "cluster.yaml").returncode == 0
+    try:
+        roost.init()
+        with contextlib.suppress(OSError), open(home / "filler", "wb", 0) as filler:
+            while True:
+                filler.write(bytes(4096))
+        task = roost.remote(lambda: "done")
+        for step in itertools.count(1):
+            ref = task.options(num_cpus=step / 10_000).remote()
+            if not roost.wait([ref], timeout=0.5)[0]:
+                reason = roost.why(ref)
+                if reason and reason.reason == "STORE_FULL":
+                    break
+        assert reason.outlook == "stuck" and str(home) in reason.detail, reason
+        words = f"STORE_FULL: {reason.detail}. Fix: {reason.fix}"
+        assert words in command("why").stderr
+        request = urllib.request.Request(
+            (home / "dashboard-url").read_text() + "/api/status",
+            headers={"authorization": "Bearer " + (home / "token").read_text()},
+        )
+        try:
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+        except urllib.error.HTTPError as error:
+            assert words in error.read().decode()
+            print("named")
+        (home / "filler").unlink()
+        print(roost.get(ref))
+    finally:
+        command("down")
+"""
+
+
+def test_a_full_disk_is_named_and_work_goes_on_once_there_is_space(sandbox):
+    if not shutil.which("unshare") or subprocess.run([*OWN_MOUNTS, "true"]).returncode:
+        pytest.skip("it needs user namespaces, for a small file system")
+    sandbox.write("cluster.yaml", cluster_of({"CPU": 1}))
+    done = sandbox.run(*OWN_MOUNTS, sys.executable, "-c", textwrap.dedent(FILLS_THE_DISK))
+    assert done.stdout.split() == ["named", "done"], done.stderr
+
+
+async def test_a_call_that_the_core_fails_on_is_refused_and_its_turn_goes_on(
+    redis_url, tmp_path, monkeypatch
+):
+    def faulty(turn, call):
+        on_call(turn, call)
+        if call.start_job.name == "poison":
+            raise KeyError("after it has changed the state")
+
+    monkeypatch.setattr("roost.core.decide.on_call", faulty)
+    async with contextlib.aclosing(_leading(redis_url, tmp_path)) as leaders:
+        leader, names = await anext(leaders), ("before", "poison", "after")
+        jobs = (JobSpec(id=name.encode().hex(), name=name, command=["true"]) for name in names)
+        calls = (leader.call(Call(start_job=job)) for job in jobs)
+        before, poison, after = await asyncio.gather(*calls, return_exceptions=True)
+        assert isinstance(poison, Refused) and poison.code == "INTERNAL"
+        assert (before.job.name, after.job.name) == ("before", "after")
+        status = await leader.read(lambda reader: reader.status())
+        assert sorted(job.name for job in status.jobs) == ["after", "before"]
+
+
+async def _leading(redis_url, folder):
+    bus = await Bus.connect(redis_url, "test")
+    leadership, mark = await take_leadership(bus, "here"), HighMark(bus, Home(folder))
+    leader = Leader(bus, State(), leadership, mark, Retention())
+    running = asyncio.create_task(leader.run(NO_FILE))
+    try:
+        yield leader
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+        await bus.close()
