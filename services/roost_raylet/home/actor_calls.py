@@ -340,7 +340,7 @@ class ActorCalls:
     def _on_death(self, node: NodeRef, detail: str) -> None:
         for route in self._routes_to.pop(node, ()):
             if route.node == node:
-                route.lose(detail)
+                route.lose(detail, begun=() if self._peers.never_reached(node) else None)
 
 
 def _holds_its_place(pending: Pending) -> bool:

@@ -68,13 +68,16 @@ class ActorLease(WorkerLease):
         elif _is_dying(self.worker.pid):
             # Left alone, so that its exit is seen to be a crash.
             return
-        elif (
-            self.revoked == kill_causes.UNWANTED and self._constructed.is_set() and not self.evicted
-        ):
-            if not self._last_word:
-                self.site.workers.retire(self.worker)
-        else:
+        elif self.revoked != kill_causes.UNWANTED or self.evicted:
             self.worker.kill()
+        elif self._last_word:
+            # It is cleaning up already.
+            return
+        elif self.is_busy:
+            # Its constructor, or a call of a caller that has died, may never end.
+            self.worker.kill()
+        else:
+            self.site.workers.retire(self.worker)
 
     def end(self, exit_code: int = 0, detail: str = "") -> None:
         restored, self._restored = self._restored, []

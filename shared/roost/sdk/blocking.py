@@ -67,12 +67,11 @@ def _wait_untimed(session: Session, ids: list[p.ObjectId], waiter: Waiter, woken
 
 
 def _stalled(ids: list[p.ObjectId]) -> p.Stalled:
-    running, actor = runtime.current(), runtime.process.actor
-    actor_id = p.hex_of(actor.constructor.task.id) if actor else ""
-    return p.Stalled(ids, running.task.name if running else "", actor_id)
+    running = runtime.current()
+    return p.Stalled(ids, running.task.name if running else "")
 
 
-def runs_every_call() -> bool:
+def _runs_every_call() -> bool:
     """True on the one thread that runs this worker's calls. A threaded actor has no such thread."""
     me, actor = threading.current_thread(), runtime.process.actor
     if actor and actor.constructor.is_async:
@@ -83,7 +82,7 @@ def runs_every_call() -> bool:
 def _nothing_else_can_act() -> bool:
     main = threading.main_thread()
     return (
-        runs_every_call()
+        _runs_every_call()
         and not signal.getitimer(signal.ITIMER_REAL)[0]
         and all(
             each is main or each.name.startswith(_OWN_THREADS) for each in threading.enumerate()

@@ -32,6 +32,10 @@ class Attach(Message):
     max_resources: dict[str, int] = {}  # noqa: RUF012
     parent_id: str = ""
 
+    def __repr__(self) -> str:
+        """Leaves out the token."""
+        return f"Attach(name={self.name!r})"
+
 
 class Welcome(Message):
     """A raylet's first message."""
@@ -182,7 +186,6 @@ class Stalled(Message):
     # A sample, if there are many.
     ids: list[ObjectId]
     task_name: str = ""
-    actor_id: str = ""
 
 
 class Exiting(Message):
