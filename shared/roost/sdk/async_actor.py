@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,8 @@ class AsyncActor:
         self._loop = asyncio.new_event_loop()
         # No call is sent here before this has finished.
         self._build = self._loop.create_task(build)
+        # A forked child that went on with the loop would take the wake-ups meant for its parent.
+        os.register_at_fork(after_in_child=self._loop.stop)
         threading.Thread(target=self._run_loop, name=CALL_THREADS, daemon=True).start()
 
     def begin(self, run: p.Run, running: Running) -> None:
@@ -53,7 +56,7 @@ class AsyncActor:
 
     def _run_loop(self) -> NoReturn:
         """The loop goes on after `loop.stop()`, as the actor's calls still need it."""
-        while True:
+        while not self._worker.is_forked_child:
             try:
                 self._loop.run_forever()
             except SystemExit as request:
@@ -63,6 +66,7 @@ class AsyncActor:
                 pass
             except BaseException:
                 self._worker.crash()
+        self._worker.exit(SystemExit())
 
     def _answer_if_skipped(self, running: Running, call: asyncio.Task[None]) -> None:
         """Code that cancels all the loop's tasks can cancel a call before its first line."""

@@ -16,9 +16,8 @@ _DICT = vars(BaseException)["__dict__"]
 
 class Parts(NamedTuple):
     args: tuple[Any, ...]
-    attributes: dict[str, Any]
-    # What is kept outside its dict: `__slots__`, and built-in fields such as `errno`.
-    slots: dict[str, Any]
+    # Those in its dict, those in `__slots__`, and built-in ones such as `errno`.
+    fields: dict[str, Any]
 
 
 def args_of(error: BaseException) -> tuple[Any, ...]:
@@ -33,14 +32,14 @@ def attributes_of(error: BaseException) -> dict[str, Any]:
 
 
 def parts_of(error: BaseException) -> Parts:
-    slots = {}
+    fields = dict(attributes_of(error))
     for name, slot in _slots_of(type(error)).items():
         with contextlib.suppress(AttributeError):
             value = slot.__get__(error)
             # A built-in field that was never set reads as None, and setting it would change `str`.
             if value is not None or slot.__objclass__.__module__ != "builtins":
-                slots[name] = value
-    return Parts(args_of(error), dict(attributes_of(error)), slots)
+                fields[name] = value
+    return Parts(args_of(error), fields)
 
 
 def allocation_args(error: BaseException) -> tuple[Any, ...]:
@@ -64,9 +63,12 @@ def allocate(kind: type[E], args: tuple[Any, ...]) -> E:
 
 def fill(error: BaseException, parts: Parts) -> None:
     _ARGS.__set__(error, parts.args)
-    attributes_of(error).update(parts.attributes)
-    slots = _slots_of(type(error))
-    for name, value in parts.slots.items():
+    # A class that was pickled by value has a dict where the original has slots.
+    slots, attributes = _slots_of(type(error)), attributes_of(error)
+    for name, value in parts.fields.items():
+        if name not in slots:
+            attributes[name] = value
+            continue
         # An extension's field may be read-only.
         with contextlib.suppress(AttributeError):
             slots[name].__set__(error, value)

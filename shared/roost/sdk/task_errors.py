@@ -110,7 +110,7 @@ class _ErrorPickler(values.Pickler):
         parts = error_parts.parts_of(value)
         if issubclass(kind, AttributeError):
             # The object that lacks the attribute, which may be a whole actor.
-            parts.slots.pop("obj", None)
+            parts.fields.pop("obj", None)
         allocation = kind, error_parts.allocation_args(value)
         return error_parts.allocate, allocation, parts, None, None, error_parts.fill
 
@@ -171,8 +171,7 @@ def _trimmed(error: BaseException, max_part_bytes: int | None) -> BaseException:
         args = trim(message), [_trimmed(member, max_part_bytes) for member in members]
     else:
         args = tuple(map(trim, parts.args))
-    attributes = {name: trim(part) for name, part in parts.attributes.items()}
-    slots = {name: trim(part) for name, part in parts.slots.items()}
+    fields = {name: trim(part) for name, part in parts.fields.items()}
     copy = error_parts.allocate(kind, args)
-    error_parts.fill(copy, Parts(args, attributes, slots))
+    error_parts.fill(copy, Parts(args, fields))
     return copy
