@@ -109,6 +109,15 @@ def test_spilled_arguments_and_values_reach_another_node(cluster, sandbox):
     assert roost.get(refs) == [*range(1, 101)] * 2
 
 
+def test_many_blobs_are_copied_a_few_at_a_time(cluster, sandbox):
+    node = join_node(cluster, sandbox)
+    refs = [call.options(**on(node)).remote(bytes, 2**20) for _ in range(200)]
+    roost.wait(refs, num_returns=len(refs), fetch_local=False)
+    growths = [peak_growth(pid) for pid in (node.pid, raylet_pid(cluster, node_id()))]
+    roost.wait(refs, num_returns=len(refs))
+    assert max(growth() for growth in growths) < MOST_GROWTH_BYTES
+
+
 def test_a_fault_in_a_handler_is_an_error_for_its_asker_alone():
     session = runtime.session()
     with pytest.raises(ValueError, match="a fault in the raylet"):

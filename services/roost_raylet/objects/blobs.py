@@ -13,6 +13,7 @@ import itertools
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from typing import BinaryIO, TypeVar
+from weakref import WeakValueDictionary
 
 import grpc
 from msgspec.structs import replace
@@ -33,6 +34,8 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 _CLAIMS_PATIENCE_S = 10.0
+# From one node. Each has a few chunks in memory at both ends, outside the store's cap.
+_PULLS_AT_ONCE = 8
 _LEAVING = p.Answer(refusal="it is leaving too")
 
 
@@ -61,6 +64,7 @@ class Blobs:
         # For a blob with no copy left: the death that took the last one.
         self._losses: dict[ObjectId, str] = {}
         self._pulls: dict[ObjectId, asyncio.Task[Value]] = {}
+        self._turns: WeakValueDictionary[NodeRef, asyncio.Semaphore] = WeakValueDictionary()
         peers.handle(p.Copied, self._on_copied)
         peers.handle(p.KeepCopy, lambda _, keep: self._keep(keep.blob))
         peers.handle(p.DropCopy, lambda _, drop: self._drop(drop.blob))
@@ -217,28 +221,35 @@ class Blobs:
     async def _copy_from_any(self, sources: list[NodeRef], blob: ObjectId) -> bool:
         missing = 0
         for source in sources:
-            if not (peer := self._peers.connect(source)):
-                continue
-            chunks = peer.stub.ReadBlob(BlobChunk(blob=blob), metadata=self._peers.metadata)
             try:
-                await self._write(chunks)
+                async with self._turns.setdefault(source, asyncio.Semaphore(_PULLS_AT_ONCE)):
+                    if await self._copy_from(source, blob):
+                        return True
             except grpc.aio.AioRpcError as error:
                 missing += error.code() == grpc.StatusCode.DATA_LOSS
             except ConnectionResetError:
                 missing += 1
-            except asyncio.CancelledError:
-                # The source's death closes its channel, which cancels the call but not this task.
-                if (task := asyncio.current_task()) and task.cancelling():
-                    raise
-            else:
-                return True
-            finally:
-                chunks.cancel()
         if missing == len(sources):
             raise _FileGone(
                 f"it was removed or damaged in the folder of node {p.id_of(sources[0])}"
             )
         return False
+
+    async def _copy_from(self, source: NodeRef, blob: ObjectId) -> bool:
+        """False if that node has died."""
+        if not (peer := self._peers.connect(source)):
+            return False
+        chunks = peer.stub.ReadBlob(BlobChunk(blob=blob), metadata=self._peers.metadata)
+        try:
+            await self._write(chunks)
+        except asyncio.CancelledError:
+            # The source's death closes its channel, which cancels the call but not this task.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return False
+        finally:
+            chunks.cancel()
+        return True
 
     def _tell_owner(self, blob: ObjectId) -> str | None:
         """Of the copy here. With no owner left it is dropped, and this returns the cause."""
