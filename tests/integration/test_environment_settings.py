@@ -1,0 +1,61 @@
+"""No setting of a runtime environment is lost: not to a late expansion, nor to a sweep."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import roost
+from tests.integration.driving import call, cluster_of, driving
+from tests.integration.packages import tree
+
+HERE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(start_module_cluster):
+    cluster = start_module_cluster(cluster_of({"CPU": 1}))
+    with driving(cluster):
+        yield cluster
+
+
+def test_variables_may_name_the_working_dir(tmp_path):
+    def look():
+        names = ("SOURCES", "PYTHONPATH", "LD_LIBRARY_PATH")
+        return os.getcwd(), __import__("tucked_away").VALUE, *map(os.environ.get, names)
+
+    variables = {
+        "SOURCES": f"${{{HERE}}}/src",
+        "PYTHONPATH": "${SOURCES}",
+        "LD_LIBRARY_PATH": f"${HERE}/lib",
+    }
+    tree(tmp_path, {"src/tucked_away.py": "VALUE = 7"})
+    there = call.options(runtime_env={"working_dir": tmp_path, "env_vars": variables})
+    cwd, *found = roost.get(there.remote(look))
+    assert found == [7, f"{cwd}/src", f"{cwd}:{cwd}/src", f"{cwd}/lib"]
+
+
+@pytest.mark.parametrize(
+    ("runtime_env", "words"),
+    [
+        ({"env_vars": {"A": f"${{{HERE}}}"}}, "has no working_dir"),
+        ({"excludes": ["*.bin"]}, "excludes has no effect"),
+    ],
+)
+def test_a_setting_that_can_have_no_effect_is_named(runtime_env, words):
+    with pytest.warns(UserWarning, match=words):
+        roost.get(call.options(runtime_env=runtime_env).remote(int))
+
+
+def test_a_swept_environment_is_built_again(tmp_path):
+    def look():
+        return os.getcwd(), Path("data.txt").read_text()
+
+    tree(tmp_path, {"data.txt": "whole"})
+    there = call.options(runtime_env={"working_dir": tmp_path}, num_cpus=0.5)
+    first, _ = roost.get(there.remote(look))
+    shutil.rmtree(Path(first).parent)
+    # Another class, so that it takes a new lease, to which the first worker may be offered.
+    second, text = roost.get(there.options(num_cpus=1).remote(look))
+    assert (second != first, text) == (True, "whole")
