@@ -43,8 +43,10 @@ class WorkerLease(Hosted):
         raise NotImplementedError
 
     def interrupt(self, cancel: p.Cancel) -> None:
-        if self.worker and cancel.id in self.visits:
-            self.worker.send(cancel)
+        if self.worker and (visit := self.visits.get(cancel.id)):
+            # Force kills a task's worker, which must not return first and so let go of its tasks.
+            if visit.task.actor or not cancel.force:
+                self.worker.send(cancel)
             if cancel.recursive:
                 self.site.home.tasks.cancel_children(cancel)
 
