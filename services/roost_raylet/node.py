@@ -91,7 +91,6 @@ class Node:
         Heir(peers, blobs, objects, creations, background)
         locator = Locator(peers, objects, backlogs, creations)
         why = Why(leader, locator, reporter)
-        self._survey = Survey(peers, objects, tasks, creations, locator, reporter)
         self._home = home = Home(
             me,
             node_labels(info.labels, info.node_type, info.id, info.resources),
@@ -110,6 +109,7 @@ class Node:
         )
         self.drivers = Drivers(home, peers, reporter, machine.token)
         self._advice = Advice(peers, leader, backlogs, why, withdrawals, background, self.drivers)
+        self._survey = Survey(objects, tasks, creations, locator, self._advice, reporter)
         max_idle = max(info.resources.get(CPU, 0) // ONE, _MIN_IDLE_WORKERS)
         self._workers = Workers(home, peers, machine.forks, max_idle)
         self._host = Host(
@@ -212,6 +212,8 @@ class Node:
         return report
 
     async def _stop(self) -> None:
+        # Before the workers are ended, which is no crash of theirs.
+        crashed = [lease for lease in self._host.describe() if lease.crashed]
         cause = f"it {self.departure.cause}" if self._death is None else self._death
         self.peers.stop()
         for job_id in self.drivers.job_ids:
@@ -223,7 +225,7 @@ class Node:
         await self._machine.forks.end_children()
         self._workers.close()
         if self._death is None:
-            last = NodeReport(info=self.info, leaving=True)
+            last = NodeReport(info=self.info, leaving=True, hosted=crashed)
             self.departure.describe(last)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_REPORT_PATIENCE_S):

@@ -109,15 +109,27 @@ def test_a_sleeping_driver_is_told_once_of_what_can_never_run_and_later_of_what_
         class Huge:
             pass
 
+        @roost.remote(num_cpus=0)
+        class Slow:
+            def nap(self):
+                time.sleep(600)
+
+        slow = Slow.remote()
+        roost.get(slow.__ray_ready__.remote())
+        calls = [slow.nap.remote() for _ in range(3)]
         queued = [nap.remote() for _ in range(3)]
         actors = [Huge.remote() for _ in range(3)]
         time.sleep(600)
     """
     driver = cluster.spawn(*script(cluster, source))
-    never, never_fix, queued, queued_fix = (driver.stderr.readline() for _ in range(4))
+    (never, never_fix), *later = (
+        (driver.stderr.readline(), driver.stderr.readline()) for _ in "abc"
+    )
+    (behind, _), (queued, queued_fix) = sorted(later)
     driver.kill()
     assert never.startswith("roost: actor Huge is waiting. NO_NODE_TYPE: ")
     assert queued.startswith("roost: task nap is waiting. BUSY: ")
+    assert behind.startswith("roost: task Slow.nap is waiting. BEHIND_CALL: ")
     assert never_fix.startswith("  Fix: ")
     assert queued_fix.startswith("  Fix: ")
     assert driver.stderr.read() == ""

@@ -1,16 +1,18 @@
 """When to tell a driver why its work waits, and when `fail_impossible` withdraws that work.
 
 A backlog's home decides for the backlog, as only it sees the tasks' progress. A job's home
-decides for the job's actors and groups.
+decides for the job's actors and groups, and a task's home for what its survey finds.
 """
 
 import asyncio
+import math
 from typing import NoReturn
 
 from roost.bus.leader_client import LeaderClient
-from roost.core.reasons import Outlook
+from roost.core.reasons import Code, Outlook
 from roost.internal.calls_pb2 import Call, KillActor
 from roost.internal.notices_pb2 import ReasonNotice
+from roost.internal.reports_pb2 import TaskWait
 from roost.sdk import protocol as p
 from roost.v1.status_pb2 import Waiting
 from roost_raylet.background import Background
@@ -18,6 +20,7 @@ from roost_raylet.gcs.waits import ignore_refusal
 from roost_raylet.home.backlog import Backlog
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.drivers import NEW_WORK, Drivers
+from roost_raylet.home.tasks import Pending
 from roost_raylet.links.peers import Peers
 from roost_raylet.reasons.why import NO_DEMAND, Why, no_gcs, reason_of
 from roost_raylet.reasons.withdrawals import Withdrawals, impossible
@@ -46,6 +49,8 @@ class Advice:
         self._background = background
         self._drivers = drivers
         self._watches: dict[str, asyncio.Task[None]] = {}
+        # By task and reason: when its driver is to be told, or infinity once it has been.
+        self._due_s: dict[tuple[p.ObjectId, str], float] = {}
 
     def on_reason(self, notice: ReasonNotice) -> None:
         demand_id, backlog = notice.demand_id, self._backlogs.get(notice.demand_id)
@@ -65,6 +70,20 @@ class Advice:
         if demand_id not in self._watches:
             watch = self._background.spawn(self._tell_when_stalled(demand_id, job, backlog))
             self._watches[demand_id] = watch
+
+    def on_survey(self, waits: list[tuple[Pending, TaskWait]]) -> None:
+        """Take the oldest task of each entry of a survey. A queue that moves has a new oldest."""
+        now_s, earlier = asyncio.get_running_loop().time(), self._due_s
+        self._due_s = {}
+        for pending, wait in waits:
+            stuck = wait.reason.outlook == Outlook.STUCK
+            if wait.input or not (stuck or wait.reason.code == Code.BEHIND_CALL):
+                continue
+            key = pending.task.id, wait.reason.code
+            due_s = earlier.get(key, now_s if stuck else now_s + PATIENCE_S)
+            self._due_s[key] = math.inf if due_s <= now_s else due_s
+            if due_s <= now_s and pending.job.home:
+                self._background.spawn(self._tell_of_task(pending.job, wait))
 
     async def watch_gcs(self) -> NoReturn:
         """A GCS that is away sends no reasons, so that one must come from here."""
@@ -102,6 +121,10 @@ class Advice:
         finally:
             if self._watches.get(demand_id) is asyncio.current_task():
                 del self._watches[demand_id]
+
+    async def _tell_of_task(self, job: p.Job, wait: TaskWait) -> None:
+        if reason := await self._why.complete(wait):
+            self._peers.send(job.home, p.Tell(job.id, f"task {wait.name}", reason))
 
     def _tell(self, job: p.Job, entry: Waiting) -> None:
         if job.home:

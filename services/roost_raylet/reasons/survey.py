@@ -14,7 +14,7 @@ from typing import NoReturn
 import structlog
 
 from roost.bus.service import now_us
-from roost.core.reasons import Code, Outlook
+from roost.core.reasons import Code
 from roost.internal.reports_pb2 import NodeReport, TaskWait
 from roost.sdk import protocol as p
 from roost.sdk.protocol import NodeRef
@@ -23,8 +23,8 @@ from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.actor_calls import Route
 from roost_raylet.home.creations import Creations
 from roost_raylet.home.tasks import Pending, Tasks
-from roost_raylet.links.peers import Peers
 from roost_raylet.objects.table import Objects
+from roost_raylet.reasons.advice import Advice
 from roost_raylet.reasons.locating import Locator, pushed_wait, reason_on_host
 
 MAX_ENTRIES = 1000
@@ -55,18 +55,18 @@ class _Alike:
 class Survey:
     def __init__(
         self,
-        peers: Peers,
         objects: Objects,
         tasks: Tasks,
         creations: Creations,
         locator: Locator,
+        advice: Advice,
         reporter: Reporter,
     ) -> None:
-        self._peers = peers
         self._objects = objects
         self._tasks = tasks
         self._creations = creations
         self._locator = locator
+        self._advice = advice
         self._reporter = reporter
         self._entries: list[TaskWait] = []
         self._is_reported = False
@@ -118,7 +118,9 @@ class Survey:
         await asyncio.gather(*(self._count_pushed(groups, *each) for each in pushed.items()))
         listed = sorted(groups.values(), key=lambda each: each.oldest.submitted_us)[:MAX_ENTRIES]
         self._watched = [each.oldest for each in listed]
-        return await asyncio.gather(*map(self._entry, listed))
+        entries = await asyncio.gather(*map(self._entry, listed))
+        self._advice.on_survey(list(zip(self._watched, entries, strict=True)))
+        return entries
 
     def _awaited_by(self, pending: Pending) -> Hashable:
         """Return what tells this unpushed task's wait from others, or None if the GCS lists it."""
@@ -165,7 +167,6 @@ class Survey:
         wait.id, wait.job_id = pending.line.id if pending.line else pending.job.id, pending.job.id
         wait.name, wait.count = pending.task.name[:_MAX_NAME_CHARACTERS], alike.count
         wait.waited_ms = max(now_us() - pending.submitted_us, 0) // 1000
-        self._tell_if_stuck(pending.job, wait)
         return wait
 
     async def _waiting_constructors(self) -> list[TaskWait]:
@@ -183,13 +184,6 @@ class Survey:
                 wait.count, wait.constructor = 1, True
                 entries.append(wait)
         return entries
-
-    def _tell_if_stuck(self, job: p.Job, wait: TaskWait) -> None:
-        """Tell the driver at once, as the GCS does for the reasons that it finds."""
-        found = wait.reason
-        if job.home and not wait.input and found.outlook == Outlook.STUCK:
-            reason = p.Reason(found.code, found.outlook, found.detail, found.fix)
-            self._peers.send(job.home, p.Tell(job.id, f"task {wait.name}", reason))
 
 
 def _count(groups: dict[Hashable, _Alike], pending: Pending, awaited: Hashable) -> _Alike:

@@ -47,8 +47,11 @@ class Why:
                 break
             await asyncio.sleep(pause_s)
             wait, cause = await self._find(question)
-        found = reason_of_wait(wait, cause)
-        return p.Answer(reason=found and Reason(found.code, found.outlook, found.detail, found.fix))
+        return p.Answer(reason=_reason(wait, cause))
+
+    async def complete(self, wait: TaskWait) -> Reason | None:
+        """Give the whole reason of a task that has been located."""
+        return _reason(wait, await self._cause(wait))
 
     async def waiting(self, demand_id: str) -> Sequence[Waiting] | None:
         """What the GCS says, or None if it cannot be reached."""
@@ -62,17 +65,19 @@ class Why:
             wait = await self._locator.actor(question.actor)
         else:
             wait = TaskWait(demand_id=question.id)
+        return wait, await self._cause(wait)
+
+    async def _cause(self, wait: TaskWait) -> LoggedReason | None:
+        """Return what the GCS adds to a wait, or the outage if only the GCS could explain it."""
         if not (wait.demand_id or wait.lease_id):
-            return wait, None
-        answer = await self._ask(Call(why_task=wait))
-        if answer is not None:
-            return wait, answer.cause if answer.HasField("cause") else None
+            return None
+        if (answer := await self._ask(Call(why_task=wait))) is not None:
+            return answer.cause if answer.HasField("cause") else None
         if not wait.demand_id:
-            return wait, None
-        away = no_gcs(self._leader)
-        cause = LoggedReason(code=away.reason, outlook=away.outlook, detail=away.detail)
-        cause.fix = away.fix
-        return wait, cause
+            return None
+        outage = self._leader.outage
+        code, outlook = outage.code, outage.code.outlook
+        return LoggedReason(code=code, outlook=outlook, detail=outage.detail, fix=outage.fix)
 
     async def _ask(self, call: Call) -> Answer | None:
         if self._reporter.is_cut_off or self._leader.redis_trouble:
@@ -81,3 +86,8 @@ class Why:
             async with asyncio.timeout(_PATIENCE_S):
                 return await self._leader.call(call)
         return None
+
+
+def _reason(wait: TaskWait, cause: LoggedReason | None) -> Reason | None:
+    found = reason_of_wait(wait, cause)
+    return None if found is None else Reason(found.code, found.outlook, found.detail, found.fix)

@@ -38,18 +38,18 @@ class WorkerWait:
     """What one worker waits for. `prefix` starts the hex part of each id that it makes."""
 
     def __init__(
-        self, waits: "WorkerWaits", prefix: object, status: Callable[[], HostedLease | None]
+        self, waits: "WorkerWaits", prefix: str, status: Callable[[], HostedLease | None]
     ) -> None:
         self.status = status
         self._waits = waits
-        self._prefix = str(prefix)
+        self._prefix = prefix
         # What it has asked for and not been sent, oldest first, with the round in which it asked.
         # A wait that has timed out stays here, so a worker that polls shows what it polls.
         self._watched: dict[ObjectId, int] = {}
         self.stall: p.Stalled | None = None
         # The stream whose reader it waits for, if that blocks it, and the round in which it asked.
         self._pause: tuple[p.AwaitRoom, int] | None = None
-        waits.workers[self._prefix] = self
+        waits.workers[prefix] = self
 
     @property
     def is_idle(self) -> bool:
@@ -96,7 +96,7 @@ class WorkerWait:
 
     def leave(self) -> None:
         self._watched, self.stall, self._pause = {}, None, None
-        self._waits.workers.pop(self._prefix, None)
+        del self._waits.workers[self._prefix]
         self.show(None)
 
     def sample(self, most: int) -> list[ObjectId]:

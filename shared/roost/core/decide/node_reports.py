@@ -70,6 +70,10 @@ def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]
     note_unreachable(turn, node, report.unreachable)
     preempted = report.HasField("preempted_within_ms")
     if report.leaving:
+        # An actor that crashed just before its node left is recorded with its crash.
+        for lease_id in sorted(changed_leases):
+            if heard.hosted[lease_id].crashed:
+                _follow_lease(turn, turn.state.leases[lease_id], heard.hosted[lease_id])
         end_node(turn, node, PREEMPTED if preempted else node.detail or "its raylet shut down")
         return
     if preempted and not node.info.head and node.detail != PREEMPTED:
