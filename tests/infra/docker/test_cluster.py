@@ -49,7 +49,7 @@ print(len(seen), {size for _, size in seen}, len(roost.get(data)))
     wait_until(lambda: not nodes(cluster), PATIENCE_S)
 
     cluster_id = (cluster.home / "cluster-id").read_text()
-    assert cluster.roost("submit", "--resource=x=1", "--", "true").returncode == 0
+    assert cluster.roost("submit", "--resource=x=1", "--", "true", cwd="/").returncode == 0
     assert len(nodes_of(cluster_id)) == 1
     cluster.json("down")
     assert nodes_of(cluster_id) == []
@@ -59,7 +59,7 @@ def test_refused_launches_say_why_and_are_tried_again(image, registry, start_clu
     late = f"{registry[0]}/{unique_name()}"
     scarce = {"resources": SMALL | {"x": 1}, "node_config": {"image": late}}
     cluster = start_cluster(cluster_file(image, scarce=scarce, other={"resources": SMALL}))
-    job = cluster.json("submit", "--detach", "--resource=x=1", "--", "echo", "ran")
+    job = cluster.json("submit", "--detach", "--resource=x=1", "--", "echo", "ran", cwd="/")
     waiting = wait_until(lambda: failing(cluster), PATIENCE_S)
     assert f"cannot pull the image {late}" in waiting["detail"]
     assert "next try" in waiting["detail"].lower()
@@ -75,14 +75,14 @@ def test_another_type_stands_in_for_one_that_the_engine_refuses(image, start_clu
     cheap = {"resources": SMALL, "price": 1, "node_config": {"volumes": ["not:absolute"]}}
     file = cluster_file(image, cheap=cheap, dear={"resources": SMALL, "price": 3})
     cluster = start_cluster(file)
-    assert cluster.roost("submit", "--cpu=1", "--", "true").returncode == 0
+    assert cluster.roost("submit", "--cpu=1", "--", "true", cwd="/").returncode == 0
     assert len(nodes(cluster)) == len(nodes(cluster, "roost.node-type=dear")) == 1
     assert "Check the volumes" in cluster.roost("history").stdout
 
     del cheap["node_config"]
     cluster.json("apply", cluster.write("mended.yaml", file))
     for _ in range(2):
-        cluster.json("submit", "--detach", "--cpu=1", "--", "sleep", "600")
+        cluster.json("submit", "--detach", "--cpu=1", "--", "sleep", "600", cwd="/")
     wait_until(lambda: nodes(cluster, "roost.node-type=cheap"), PATIENCE_S)
 
 

@@ -29,7 +29,7 @@ def up(api, kubelet, start_cluster):
 
 
 def submit(cluster, *options, command=("sleep", "600")):
-    done = cluster.roost("submit", "--detach", *options, "--", *command)
+    done = cluster.roost("submit", "--detach", *options, "--", *command, cwd="/")
     assert done.returncode == 0, done.stderr
 
 
@@ -73,7 +73,9 @@ def test_demand_makes_a_pod_the_work_runs_and_the_pod_goes(api, up):
     cluster = up(manifest(workers, autoscalerOptions=SOON_IDLE))
     assert api.list("Pod") == []
     ask = ("--cpu", 1, "--resource", "it's$(FROM_TEMPLATE)$$=1")
-    done = cluster.roost("submit", *ask, "--", "sh", "-c", "echo $FROM_TEMPLATE$FROM_SET_UP")
+    done = cluster.roost(
+        "submit", *ask, "--", "sh", "-c", "echo $FROM_TEMPLATE$FROM_SET_UP", cwd="/"
+    )
     assert (done.returncode, done.stdout) == (0, "ab\n"), done.stderr
     comes_true(lambda: not api.list("Pod"))
     submit(cluster, "--cpu", 1)
@@ -178,7 +180,7 @@ def test_scenario_12_a_second_job_runs_once_the_first_is_suspended(api, up):
     first = up(file("first"))
     admitting_until(lambda: any(map(status.is_bound, api.list("Pod"))))
     second = up(file("second"))
-    job = second.spawn_roost("submit", "--cpu", 3, "--", "true")
+    job = second.spawn_roost("submit", "--cpu", 3, "--", "true", cwd="/")
     admitting_until(lambda: is_queued(second))
     assert job.poll() is None
     apply(first, file("first", suspend=True))
@@ -192,7 +194,7 @@ def test_scenario_33_refused_launches_are_tried_again(api, up):
     api.add_node("node")
     api.add_quota("team", {"pods": "0"})
     cluster = up(manifest(group("w")))
-    job = cluster.spawn_roost("submit", "--cpu", 1, "--", "true")
+    job = cluster.spawn_roost("submit", "--cpu", 1, "--", "true", cwd="/")
     says(cluster, "LAUNCH_FAILING", "exceeded quota: team", "next try")
     api.delete("ResourceQuota", "team")
     assert job.wait(100) == 0
@@ -207,7 +209,7 @@ def test_scenario_34_types_that_cannot_start_give_way_to_one_that_can(api, kubel
     gate = {"schedulingGates": [{"name": "test"}]}
     on_demand = group("on-demand", cpu="4", pod=gate, maxReplicas=1)
     cluster = up(manifest(spot, unbuilt, on_demand), patience_s=0)
-    job = cluster.spawn_roost("submit", "--cpu", 1, "--", "true")
+    job = cluster.spawn_roost("submit", "--cpu", 1, "--", "true", cwd="/")
     comes_true(lambda: groups_of(api)["on-demand"])
     failures = json.dumps(cluster.status())
     assert "didn't match Pod's node affinity/selector" in failures
@@ -223,9 +225,11 @@ def test_scenario_34_types_that_cannot_start_give_way_to_one_that_can(api, kubel
     assert job.returncode == 0
     # Spot is back, and is tried again for the next work that needs a node.
     api.add_node("spot", labels={"capacity": "spot"})
-    filler = cluster.spawn_roost("submit", "--cpu", 4, "--", "sh", "-c", "echo runs; sleep 600")
+    filler = cluster.spawn_roost(
+        "submit", "--cpu", 4, "--", "sh", "-c", "echo runs; sleep 600", cwd="/"
+    )
     assert filler.stdout.readline() == "runs\n"
-    assert cluster.roost("submit", "--cpu", 1, "--", "true").returncode == 0
+    assert cluster.roost("submit", "--cpu", 1, "--", "true", cwd="/").returncode == 0
     assert "spot" in {node["type"] for node in cluster.status()["nodes"]}
 
 
@@ -250,12 +254,12 @@ def test_through_an_outage_of_the_api_work_goes_on_and_nothing_leaks(api, proxy,
     api.add_node("node")
     workers = group("w", minReplicas=1), group("big", cpu="2")
     cluster = up(manifest(*workers, autoscalerOptions=SOON_IDLE), proxy.kubeconfig)
-    assert cluster.roost("submit", "--cpu", 1, "--", "true").returncode == 0
+    assert cluster.roost("submit", "--cpu", 1, "--", "true", cwd="/").returncode == 0
     (before,) = api.list("Pod")
     proxy.down = True
-    job = cluster.spawn_roost("submit", "--cpu", 2, "--", "true")
+    job = cluster.spawn_roost("submit", "--cpu", 2, "--", "true", cwd="/")
     says(cluster, "cannot reach the Kubernetes API at https://127.0.0.1")
-    assert cluster.roost("submit", "--cpu", 1, "--", "true").returncode == 0
+    assert cluster.roost("submit", "--cpu", 1, "--", "true", cwd="/").returncode == 0
     proxy.down = False
     assert job.wait(100) == 0
     comes_true(
