@@ -1,9 +1,11 @@
 """A `resources` mapping, as launcher and workload files write it."""
 
+import math
 from collections.abc import Iterator
+from decimal import Decimal
 
 from roost.config.findings import Finding
-from roost.config.keys import meant_resource, warning
+from roost.config.keys import meant_resource, rename_to, warning
 from roost.config.quantity import LEAST_LIKELY_BYTES, without_suffix
 from roost.config.value import Value
 from roost.core.quantities import BYTE_RESOURCES, to_units
@@ -19,24 +21,27 @@ def read_amounts(section: Value) -> dict[str, int]:
     return amounts
 
 
-def amount_warnings(section: Value) -> Iterator[Finding]:
+def amount_warnings(section: Value, suffixes: bool = True) -> Iterator[Finding]:
+    """`suffixes` is false for a file that Ray reads too, as Ray takes only numbers."""
     for name, value in section.entries().items():
         if not value.given:
             yield warning(value, f"{value.name} has no amount", "Give it one, or remove it.")
         elif meant := meant_resource(name):
             message = f"{value.name} is a custom resource, not {meant}"
-            yield warning(value, message, f"Rename it to {meant}.")
+            yield warning(value, message, rename_to(section, meant))
         elif name in BYTE_RESOURCES:
-            yield from too_few_bytes(value, value.name)
+            yield from too_few_bytes(value, value.name, suffixes)
 
 
-def too_few_bytes(place: Value, what: str) -> Iterator[Finding]:
+def too_few_bytes(place: Value, what: str, suffixes: bool) -> Iterator[Finding]:
     text, quantity = place.text().strip(), place.quantity()
     if not 0 < quantity < LEAST_LIKELY_BYTES:
         return
     number = without_suffix(text)
     message = f"{what} is {text}, which is only {quantity.normalize():f} bytes"
-    if text.endswith("m"):
-        yield warning(place, f"{message}, as m means a thousandth", f"Write {number}Mi.")
-    else:
-        yield warning(place, message, f"Give it a unit, as in {number}Mi or {number}Gi.")
+    milli = text.endswith("m")
+    fix = f"Write {number}Mi." if milli else f"Give it a unit, as in {number}Mi or {number}Gi."
+    if not suffixes:
+        unit, factor = ("Mi", 2**20) if milli or quantity >= 1024 else ("Gi", 2**30)
+        fix = f"Write it in bytes: {number}{unit} is {math.ceil(Decimal(number) * factor)}."
+    yield warning(place, message + ", as m means a thousandth" * milli, fix)

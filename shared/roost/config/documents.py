@@ -194,7 +194,11 @@ class _Builder:
             value = replace(value, content=list(self._until_end(depth + 1)))
         elif event.style or event.tag == f"{_YAML_TAGS}str":
             # JSON writes an emoji as two escapes, which the parser leaves apart.
-            text = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            try:
+                text = event.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            except UnicodeDecodeError:
+                text = event.value
+                self._fault(value, "an escape from \\uD800 to \\uDFFF lacks its other half")
             block_line = self._line_of(event.start_mark.line + 1) if event.style == "|" else None
             value = replace(value, content=text, quoted=True, block_line=block_line)
         elif event.value not in _NULLS:

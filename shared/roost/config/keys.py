@@ -5,10 +5,15 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 
 from roost.config.findings import Finding, Severity
+from roost.config.key_forms import suits
 from roost.config.value import Value
 from roost.core.quantities import CPU, GPU, MEMORY
 from roost.core.spelling import closest
 
+ONLY_FOR_ROOST = "That is only for Roost: Ray refuses a file with that key."
+_UNLESS_READ_ELSEWHERE = (
+    "Roost ignores it. Remove it, unless something else that reads this file needs it."
+)
 _RESOURCE_AFFIXES = re.compile(r"^(?:num[-_]|nvidia\.com/|google\.com/)|s$")
 
 
@@ -31,27 +36,57 @@ def meant_resource(name: str) -> str | None:
 
 
 def unused_keys(
-    section: Value, known: Collection[str], without_effect: Mapping[str, str]
+    section: Value,
+    known: Collection[str],
+    without_effect: Mapping[str, str],
+    roosts_own: Collection[str] = (),
 ) -> Iterator[Finding]:
-    """`without_effect` maps the keys that people expect to work here to their fixes."""
+    """`without_effect` maps the keys that people expect to work here to their fixes.
+
+    `roosts_own` are the known keys for which Ray would refuse the file.
+    """
+    renamed: set[str] = set()
     for key, value in section.entries().items():
         if key in known:
             continue
         if key in without_effect:
             if value.given and value.content != {}:
                 yield warning(value, f"{value.name} has no effect", without_effect[key])
-        elif meant := closest(key, known):
-            yield warning(value, f"{value.name} is not a known key", f"Rename it to {meant}.")
+            continue
+        meant = _meant_key(key, value, [*known, *without_effect])
+        if meant and meant not in known:
+            message = f"{value.name} is not a known key, and {meant} would have no effect here"
+            yield warning(value, message, without_effect[meant])
+        elif meant and meant not in renamed:
+            renamed.add(meant)
+            fix = rename_to(section, meant) + f" {ONLY_FOR_ROOST}" * (meant in roosts_own)
+            yield warning(value, f"{value.name} is not a known key", fix)
         # A key may be there only to hold anchors for use below.
         elif not _holds_anchor(value):
-            yield warning(value, f"{value.name} is not a known key", "Remove it.")
+            yield warning(value, f"{value.name} is not a known key", _UNLESS_READ_ELSEWHERE)
 
 
-def misspelt_keys(section: Value, known: Collection[str]) -> Iterator[Finding]:
+def misspelt_keys(
+    section: Value, known: Collection[str], cutoff: float = 0.85
+) -> Iterator[Finding]:
     """For a section that may rightly have keys beyond the known ones."""
     for key, value in section.entries().items():
-        if key not in known and (meant := closest(key, known, cutoff=0.85)):
-            yield warning(value, f"{value.name} is not a known key", f"Rename it to {meant}.")
+        if key not in known and (meant := _meant_key(key, value, known, cutoff)):
+            yield warning(value, f"{value.name} is not a known key", rename_to(section, meant))
+
+
+def rename_to(section: Value, meant: str) -> str:
+    """The fix for a misspelt key of a section, which cannot have the right key twice."""
+    if meant in section.entries():
+        return f"Remove it, or merge it into {meant} on line {section[meant].line}."
+    return f"Rename it to {meant}."
+
+
+def _meant_key(key: str, value: Value, known: Collection[str], cutoff: float = 0.75) -> str | None:
+    # The names of a minimum and a maximum are close, but neither is a slip for the other.
+    opposite = {"min": "max", "max": "min"}.get(key[:3].lower())
+    meant = closest(key, [each for each in known if each[:3] != opposite], cutoff)
+    return meant if meant and suits(meant, value) else None
 
 
 def required(section: Value, key: str) -> Value:

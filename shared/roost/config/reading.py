@@ -22,6 +22,8 @@ class Cluster(NamedTuple):
     type_lines: Mapping[str, int] = {}
     # What a RayService deploys.
     serve: ServeConfig | None = None
+    # Whether some group states no CPU, which under KubeRay its nodes then detect.
+    detects_cpu: bool = False
 
     @property
     def max_workers(self) -> int:

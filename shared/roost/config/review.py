@@ -26,7 +26,7 @@ def review(cluster: Cluster) -> Iterator[Finding]:
     if 0 < len(unpriced) < len(used):
         for name in unpriced:
             message = f"node type {name} has no price, so nodes are chosen by size and not by price"
-            yield warning(name, message, f"Give {name} a price too.")
+            yield warning(name, message, f"Give {name} a price too, where the others have theirs.")
 
 
 def _barrier(cluster: Cluster, node_type: NodeType, nodes_left: int) -> tuple[str, str] | None:

@@ -19,6 +19,7 @@ _INTEGER = re.compile(r"[+-]?(?:0|[1-9][0-9]{0,30})")
 _OCTAL = re.compile(r"0[0-7]{1,30}")
 _FLOAT = re.compile(r"[+-]?[0-9]{1,30}\.[0-9]*")
 _WITHOUT_A_SPACE = re.compile(r":[0-9.]+[A-Za-z]{0,2}$")
+_COMMENT_LINE = re.compile(r"^[ \t]*+#.*", re.MULTILINE)
 _SHOWN_CHARACTERS = 60
 
 
@@ -35,6 +36,8 @@ class Value:
     content: "str | list[Value] | dict[str, Value] | None"
     quoted: bool = False
     anchored: bool = False
+    # The file leaves it out, and this is what KubeRay's chart has for it.
+    defaulted: bool = False
     # The keys that lead here. A value that is moved into another tree keeps its own.
     path: str = ""
     # Where the text of a `|` block starts. Only there is each line of text a line of the file.
@@ -47,6 +50,10 @@ class Value:
     @property
     def given(self) -> bool:
         return self.content is not None and self.content != ""
+
+    @property
+    def is_flag(self) -> bool:
+        return isinstance(self.content, str) and self.content.lower() in _FLAGS
 
     def __getitem__(self, key: str) -> "Value":
         """One entry of a mapping, which is empty if the key is not there."""
@@ -96,12 +103,16 @@ class Value:
             raise self._wrong("text")
         return self.content
 
+    def script(self) -> str:
+        """The text as a shell would run it: comment lines are blanked, and nothing moves."""
+        return _COMMENT_LINE.sub(lambda comment: " " * len(comment[0]), self.text())
+
     def flag(self, default: bool = False) -> bool:
         if not self.given:
             return default
-        if not isinstance(self.content, str) or self.content.lower() not in _FLAGS:
+        if not self.is_flag:
             raise self._wrong("true or false")
-        return _FLAGS[self.content.lower()]
+        return _FLAGS[self.text().lower()]
 
     def number(self, default: int = 0) -> Decimal:
         """A finite number that is not negative."""

@@ -90,6 +90,7 @@ def test_reads_as_the_clean_file_does(form):
         (codecs.BOM_UTF8 + b"a: 1\n#\xe9\n", 2, "not UTF-8"),
         (b"a: 1\n\x1a", 2, r"U\+001A"),
         ("a: 1\nb: 2".encode("utf-16")[:-1], 2, "not UTF-8"),
+        (b'a: 1\nb: "\\ud83d"\n', 2, "lacks its other half"),
         (b"a: 1\nb: \x00\n", 2, r"U\+0000"),
         (b"available_node_types: {head: }\n---\na: 1\n", 3, "second document"),
         (b"- a\n- b\n", 1, "the file must be a mapping"),

@@ -171,13 +171,13 @@ def test_a_missing_part_is_named(content, cause):
         ("worker", "suspended: true", "not a known key", "Rename it to suspend"),
         ("worker", "GPU: 1", "no effect", "under resources"),
         ("worker", "max_workers: 10", "max_workers is 2 when left out", "max_workers: 10"),
-        ("top", "setup_commands: [ls, pip -q install a]", "delays every new node", "image"),
-        ("worker", "worker_setup_commands: [apt-get install a]", "new worker node", "image"),
-        ("top", "head_start_ray_commands: [ray start --num-cpus=0]", "no effect", "resources"),
+        ("top", "setup_commands: [ls]", "no effect under Roost's process provider", "image"),
+        ("worker", "docker: {image: a}", "no effect under Roost's process provider", "image"),
+        ("top", "provider: {give_up_after_s: 60}", "no effect but on EC2", "Remove it"),
         ("resources", "{}", "worker offers no resources", "under resources"),
         ("resources", "{cpu: 4}", "custom resource, not CPU", "Rename it to CPU"),
         ("resources", "{num_gpus: 1}", "custom resource, not GPU", "Rename it to GPU"),
-        ("resources", "{memory: 512m}", "only 0.512 bytes", "Write 512Mi"),
+        ("resources", "{memory: 512m}", "only 0.512 bytes", "512Mi is 536870912"),
         ("resources", "{CPU: 1, GPU: }", "has no amount", "Give it one"),
     ],
 )
@@ -189,8 +189,20 @@ def test_a_likely_mistake_draws_one_warning(part, content, message, fix):
     assert fix in finding.fix
 
 
-def test_an_install_that_runs_only_where_it_is_missing_draws_none():
-    assert read(top="setup_commands: [which ray || pip install ray]").findings == []
+@pytest.mark.parametrize(
+    ("top", "worker", "messages"),
+    [
+        ("setup_commands: [ls, pip -q install a]", "", ["delays every new node"]),
+        ("", "worker_setup_commands: [apt-get install a]", ["delays every new worker node"]),
+        ("head_start_ray_commands: [ray start --num-cpus=0]", "", ["no effect on what is planned"]),
+        ("setup_commands: [which ray || pip install ray]", "", []),
+        ('setup_commands: ["# pip install ray\\nls"]', "", []),
+    ],
+)
+def test_commands_that_a_cloud_runs(top, worker, messages):
+    findings = read(top=f"{top}\nprovider: {{type: other}}", worker=worker).findings
+    for finding, message in zip(findings, messages, strict=True):
+        assert finding.message.endswith(message)
 
 
 def test_a_key_that_only_holds_an_anchor_draws_none():

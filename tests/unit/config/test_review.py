@@ -44,7 +44,10 @@ def test_a_type_within_reach_or_suspended_is_not(worker):
 
 def test_one_missing_price_is_named_as_it_voids_the_others():
     (finding,) = review(cluster(other="price: 1"))
-    assert (finding.line, finding.fix) == (WORKER_LINE, "Give worker a price too.")
+    assert (finding.line, finding.fix) == (
+        WORKER_LINE,
+        "Give worker a price too, where the others have theirs.",
+    )
 
 
 def prices_of(content):

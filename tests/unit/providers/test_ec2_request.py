@@ -52,7 +52,7 @@ def test_a_types_commands_replace_the_clusters_but_for_setup_commands():
 def test_credentials_in_the_file_are_not_passed_on():
     spec, findings = read(provider="aws_credentials: {aws_secret_access_key: hush}")
     assert "hush" not in repr((spec, findings))
-    assert findings == ["provider.aws_credentials has no effect"]
+    assert findings == ["provider.aws_credentials has no effect under Roost"]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,7 @@ def test_credentials_in_the_file_are_not_passed_on():
         ("provider", "availability_zones: a", "availability_zones is not a known key"),
         ("config", SPOT % "SpotInstanceType: persistent", "SpotInstanceType has no effect"),
         ("config", "DisableApiTermination: true", "DisableApiTermination has no effect"),
+        ("config", SPOT % "ValidUntil: 2030-01-01", "ValidUntil has no effect"),
         ("config", "MaxCount: 4", "MaxCount has no effect"),
     ],
 )

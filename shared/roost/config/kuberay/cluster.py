@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from roost.config.findings import Finding
 from roost.config.keys import mistake, required, unused_keys, warning
 from roost.config.kuberay import MAX_ENTRIES
+from roost.config.kuberay.dropped import dropped_findings
 from roost.config.kuberay.groups import (
     HEAD_GROUP,
     Group,
@@ -22,7 +23,7 @@ from roost.config.reading import Cluster
 from roost.config.value import Value
 from roost.core.gang import gang_of
 from roost.core.providers import KUBERNETES_PROVIDER
-from roost.core.quantities import ONE
+from roost.core.quantities import CPU, ONE
 from roost.core.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
 from roost.core.spelling import closest
 
@@ -48,11 +49,12 @@ _OPTION_KEYS = (
 _OPTION_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys(("minReplicas", "maxReplicas"), "Move it into a worker group."),
     "enableInTreeAutoscaling": "Move it up, beside autoscalerOptions.",
-    "idleTimeoutMinutes": "Use idleTimeoutSeconds.",
-    "upscalingSpeed": "Use upscalingMode.",
+    "idleTimeoutMinutes": "Use idleTimeoutSeconds, in seconds.",
+    "upscalingSpeed": "Use upscalingMode, which is Default or Conservative.",
 }
 _SPEEDS = {"Default": 1000, "Aggressive": 1000, "Conservative": 1}
 _IDLE_TIMEOUT_S = 60
+_V2_VARIABLE = "RAY_enable_autoscaler_v2"
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
@@ -63,10 +65,11 @@ def read_section(
     groups, findings = _groups(section)
     options, autoscaling = section["autoscalerOptions"], section["enableInTreeAutoscaling"].flag()
     suspended, version_2 = section["suspend"].flag(), _has_autoscaler_v2(options, groups[0])
-    node_types = []
+    node_types, detects_cpu = [], False
     for group in groups:
-        resources, found = read_offer(group)
+        resources, found = read_offer(group, autoscaling)
         idle_timeout_ms = _own_idle_timeout_ms(group) if version_2 else None
+        detects_cpu |= CPU not in resources
         node_types.append(node_type(group, resources, suspended, idle_timeout_ms))
         findings += [*found, *group_findings(group, autoscaling), *command_installs(group)]
         findings += pod_findings(group.pod, group.owner)
@@ -76,10 +79,12 @@ def read_section(
         *_option_findings(options, groups, autoscaling, version_2),
         *version_findings(section["rayVersion"], groups),
         *reservation_findings(owner["metadata"], section, groups, spec),
+        *dropped_findings(owner, section, groups, spec),
     ]
     gang = gang_of(spec, {group.name: group.pod.reserved for group in groups}, submitter)
     lines = {group.name: group.section.line for group in groups}
-    return Cluster(spec, owner.line, format, gang, type_lines=lines), findings
+    cluster = Cluster(spec, owner.line, format, gang, type_lines=lines, detects_cpu=detects_cpu)
+    return cluster, findings
 
 
 def _groups(section: Value) -> tuple[list[Group], list[Finding]]:
@@ -127,11 +132,8 @@ def _own_idle_timeout_ms(group: Group) -> int | None:
 
 
 def _has_autoscaler_v2(options: Value, head: Group) -> bool:
-    return options["version"].text() == "v2" or any(
-        variable["name"].content == "RAY_enable_autoscaler_v2"
-        and variable["value"].text().lower() in ("1", "true")
-        for variable in head.pod.ray.section["env"].items()
-    )
+    switch = head.pod.ray.variable(_V2_VARIABLE)
+    return options["version"].text() == "v2" or switch.text().lower() in ("1", "true")
 
 
 def _option_findings(
@@ -154,4 +156,8 @@ def _option_findings(
             yield warning(place, f"{what} has no effect, as autoscaling is off", turn_on)
         elif not version_2:
             message = f"{what} has no effect without version 2 of Ray's autoscaler"
-            yield warning(place, message, "Set autoscalerOptions.version to v2.")
+            fix = "Set autoscalerOptions.version to v2."
+            # The operator refuses a cluster that chooses the version in both ways.
+            if groups[0].pod.ray.variable(_V2_VARIABLE).given:
+                fix = f'Set the head\'s {_V2_VARIABLE} to "1".'
+            yield warning(place, message, fix)

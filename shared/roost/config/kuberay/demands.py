@@ -6,7 +6,7 @@ from typing import NamedTuple
 from roost.config.findings import Finding
 from roost.config.keys import mistake, warning
 from roost.config.value import Value
-from roost.core.quantities import MEMORY, to_units
+from roost.core.quantities import CPU, MEMORY, to_units
 from roost.core.reasons import Code, Outlook
 from roost.core.shapes import Shape
 from roost.core.spec import ClusterSpec
@@ -32,7 +32,9 @@ def units_of(value: Value, default: int = 0) -> int:
         return to_units(value.number(default), value.name)
 
 
-def fit_findings(spec: ClusterSpec, demands: Sequence[Demand]) -> Iterator[Finding]:
+def fit_findings(
+    spec: ClusterSpec, demands: Sequence[Demand], detects_cpu: bool
+) -> Iterator[Finding]:
     asking = [d for d in demands if any(s.amounts or s.selector for s in _shapes(d.entry))]
     if not asking or spec.types[spec.head_type].suspended:
         return
@@ -47,7 +49,7 @@ def fit_findings(spec: ClusterSpec, demands: Sequence[Demand]) -> Iterator[Findi
     for waits in outcome.waiting:
         demand = by_name[waits.demand]
         if waits.code is Code.NO_NODE_TYPE:
-            yield _fits_no_type(spec, demand, waits.detail, waits.fix)
+            yield _fits_no_type(spec, demand, waits.detail, waits.fix, detects_cpu)
         elif waits.outlook is Outlook.NEVER or demand.entry.times:
             count = f" ({waits.times:,} of {demand.entry.times:,})" * (demand.entry.times > 1)
             message = f"{demand.what} would wait{count}: {waits.detail.rstrip('.')}"
@@ -59,21 +61,24 @@ def _shapes(entry: Tasks | Groups) -> Sequence[Shape]:
     return entry.bundles if isinstance(entry, Groups) else [entry.shape]
 
 
-def _fits_no_type(spec: ClusterSpec, demand: Demand, detail: str, fix: str) -> Finding:
+def _fits_no_type(
+    spec: ClusterSpec, demand: Demand, detail: str, fix: str, detects_cpu: bool
+) -> Finding:
     message = f"{demand.what} fits no node type: {detail.rstrip('.')}"
     if not demand.stated:
         return warning(demand.place, message, "State what it needs under ray_actor_options.")
-    if detected := _left_to_detection(spec, set(_shapes(demand.entry))):
+    if detected := _left_to_detection(spec, set(_shapes(demand.entry)), detects_cpu):
+        effect = "none is started for it" if spec.autoscaling else "under Roost none offers it"
         return warning(
             demand.place,
             f"{message}. A running Ray node may detect {detected}, but no group declares it, so "
-            "none is started for it",
+            f"{effect}",
             f"Declare {detected} on the group that has it.",
         )
     return mistake(demand.place, message, fix)
 
 
-def _left_to_detection(spec: ClusterSpec, shapes: set[Shape]) -> str | None:
+def _left_to_detection(spec: ClusterSpec, shapes: set[Shape], detects_cpu: bool) -> str | None:
     types = spec.node_types
     names = {name for shape in shapes for name, _ in shape.amounts}
     keys = {requirement.key for shape in shapes for requirement in shape.selector}
@@ -81,6 +86,7 @@ def _left_to_detection(spec: ClusterSpec, shapes: set[Shape]) -> str | None:
         *(n for n in names - {n for t in types for n in t.resources} if _is_detected(n)),
         *(k for k in keys - {k for t in types for k in t.labels} if k.startswith(_DETECTED_LABELS)),
         *({MEMORY} & names if any(MEMORY not in t.resources for t in types) else ()),
+        *({CPU} & names if detects_cpu else ()),
     ]
     return min(undeclared, default=None)
 

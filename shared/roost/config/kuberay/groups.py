@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from roost.config.findings import Finding
 from roost.config.keys import mistake, required, unused_keys, warning
+from roost.config.kuberay import start_params
 from roost.config.kuberay.pods import Pod, read_pod
 from roost.config.value import Value
 from roost.core.spec import MAX_WORKERS, NodeType
@@ -27,7 +28,10 @@ _MISPLACED = {
     **dict.fromkeys(
         ("nodeSelector", "tolerations", "affinity", "containers"), "Move it under template.spec."
     ),
-    **dict.fromkeys(("num-cpus", "num-gpus"), "Move it under rayStartParams."),
+    **dict.fromkeys(
+        ("num-cpus", "num-gpus"),
+        "Move it under rayStartParams, in quotes, unless the group has resources of its own.",
+    ),
 }
 _HEAD_KEYS_WITHOUT_EFFECT = _MISPLACED | dict.fromkeys(
     (*_COUNT_KEYS, "groupName", "suspend", "idleTimeoutSeconds"),
@@ -59,6 +63,12 @@ class Group(NamedTuple):
     def owner(self) -> str:
         """How findings name it."""
         return f"group {self.name}"
+
+    def how_to_declare(self, name: str, number: str) -> str:
+        """Advice for one more resource. The operator refuses a group that uses both places."""
+        if self.section["resources"].content:
+            return f'Declare it in the group\'s resources, as {name}: "{number}".'
+        return start_params.how_to_declare(self.section["rayStartParams"], name, number)
 
 
 def read_head(section: Value) -> Group:
@@ -114,7 +124,7 @@ def group_findings(group: Group, autoscaling: bool) -> Iterator[Finding]:
         )
     # Kubernetes fills in a priority of 0.
     if (priority := section["priority"]).text("0") != "0":
-        fix = "Give prices with --prices: Roost launches the cheapest nodes that fit."
+        fix = "For Roost, give prices with --prices: it launches the cheapest nodes that fit."
         yield warning(priority, f"{group.owner}: priority has no effect in Roost", fix)
     if not counts.hosts:
         message = f"{group.owner}: numOfHosts is 0, so its replicas have no pods"
@@ -124,5 +134,5 @@ def group_findings(group: Group, autoscaling: bool) -> Iterator[Finding]:
             section["suspend"],
             f"{group.owner} is suspended while autoscaling is on: Roost counts it as empty, but "
             "KubeRay's operator refuses the two together",
-            "For KubeRay, set its minReplicas and maxReplicas to 0 instead.",
+            "For KubeRay, remove it, and set its replicas, minReplicas and maxReplicas to 0.",
         )

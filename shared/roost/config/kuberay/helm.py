@@ -9,6 +9,7 @@ from dataclasses import replace
 from roost.config.findings import Finding
 from roost.config.keys import misspelt_keys, unused_keys, warning
 from roost.config.kuberay.cluster import read_section
+from roost.config.kuberay.volcano import GANG_LABEL, PRIORITY_LABEL, SCHEDULER_LABEL
 from roost.config.reading import Reading
 from roost.config.value import Value
 from roost.core.spec import MAX_WORKERS
@@ -72,10 +73,26 @@ _TOP_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys((*_COUNT_KEYS, "resources", "rayStartParams"), "Move it under worker."),
     **dict.fromkeys(("workers", "workerGroupSpecs"), "Use worker or additionalWorkerGroups."),
 }
-_HEAD_KEYS_WITHOUT_EFFECT = dict.fromkeys(
+_OF_OLDER_CHARTS = {
+    **dict.fromkeys(
+        ("type", "initContainerImage", "initContainerSecurityContext"),
+        "Only older versions of the chart read it. Remove it, unless you install one of those.",
+    ),
+    **{
+        f"{old}Replicas": f"Only older versions of the chart read it. Set {new}Replicas too."
+        for old, new in (("mini", "min"), ("maxi", "max"))
+    },
+}
+# The operator's own labels, which are meant for the pod.
+_POD_LABELS = (
+    *(GANG_LABEL, PRIORITY_LABEL, SCHEDULER_LABEL, "ray.io/cluster", "ray.io/group"),
+    *("ray.io/identifier", "ray.io/is-ray-node", "ray.io/node-type", "ray.io/serve"),
+)
+_HEAD_KEYS_WITHOUT_EFFECT = _OF_OLDER_CHARTS | dict.fromkeys(
     (*_COUNT_KEYS, "groupName"), "Remove it: a cluster has exactly one head."
 )
 _WORKER_KEYS_WITHOUT_EFFECT = {
+    **_OF_OLDER_CHARTS,
     **_UNDER_HEAD,
     "suspend": "Use disabled: true.",
     "idleTimeoutSeconds": "Move it under head.autoscalerOptions.",
@@ -104,7 +121,9 @@ def read(document: Value) -> Reading:
         values, name=_leaf(values, name), labels=values["labels"], annotations=values["annotations"]
     )
     cluster, findings = read_section(_mapping(document, metadata=metadata), spec, "Helm values")
-    return Reading([cluster], [*findings, *_findings(written, [each for _, each in workers])])
+    findings += _findings(written, [each for _, each in workers])
+    findings += _default_cap(written["worker"], values["worker"], cluster.spec.autoscaling)
+    return Reading([cluster], findings)
 
 
 def _merged(written: Value, defaults: _Defaults, removable: bool = False) -> Value:
@@ -120,7 +139,7 @@ def _merged(written: Value, defaults: _Defaults, removable: bool = False) -> Val
         if not isinstance(default, str):
             entries[key] = _merged(value, default, removable or key == "resources")
         elif not value.given:
-            entries[key] = replace(value, content=default)
+            entries[key] = replace(value, content=default, defaulted=True)
     return replace(written, content=entries)
 
 
@@ -186,6 +205,21 @@ def _container(values: Value, section: Value, name: str) -> Value:
     )
 
 
+def _default_cap(written: Value, merged: Value, autoscaling: bool) -> Iterator[Finding]:
+    """Values do not say which version of the chart they are for, and this default has changed."""
+    if written["maxReplicas"].given or merged["disabled"].flag():
+        return
+    cap = merged["maxReplicas"].count(0, MAX_WORKERS)
+    asked = max(merged[key].count(0, MAX_WORKERS) for key in ("replicas", "minReplicas"))
+    if autoscaling or asked > cap:
+        yield warning(
+            written,
+            f"{written['maxReplicas'].name} is left out, so the cap of {cap} is a default of "
+            "today's chart: older versions of the chart have no limit",
+            f"Set {written['maxReplicas'].name} to the cap that you want.",
+        )
+
+
 def _findings(written: Value, enabled: list[Value]) -> Iterator[Finding]:
     yield from unused_keys(written, _TOP_KEYS, _TOP_KEYS_WITHOUT_EFFECT)
     yield from misspelt_keys(written["image"], ("repository", "tag"))
@@ -204,7 +238,7 @@ def _findings(written: Value, enabled: list[Value]) -> Iterator[Finding]:
             yield warning(maximum, message, "For no workers, add disabled: true.")
     for section in (written["head"], *enabled):
         for key, label in section["labels"].entries().items():
-            if key.startswith("ray.io/"):
+            if key.startswith("ray.io/") and key not in _POD_LABELS:
                 message = f"{label.name} labels the pod and not the node, so no selector matches it"
                 yield warning(
                     label, message, "Use a RayCluster manifest, whose groups have labels."

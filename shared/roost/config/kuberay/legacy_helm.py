@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from roost.config.findings import Finding
-from roost.config.keys import meant_resource, mistake, required, unused_keys, warning
+from roost.config.keys import meant_resource, mistake, rename_to, required, unused_keys, warning
 from roost.config.kuberay import MAX_ENTRIES
 from roost.config.kuberay.demands import units_of
 from roost.config.kuberay.offers import rounding_warning
@@ -115,4 +115,4 @@ def _findings(section: Value, node_type: NodeType) -> Iterator[Finding]:
     for key, value in declared.entries().items():
         if meant := meant_resource(key):
             message = f"{value.name} is a custom resource, not {meant}"
-            yield warning(value, message, f"Rename it to {meant}.")
+            yield warning(value, message, rename_to(declared, meant))

@@ -124,7 +124,7 @@ def _ray_cron_job(owner: Value, spec: Value) -> Reading:
 
 def _with_workload(cluster: Cluster, demands: list[Demand], findings: list[Finding]) -> Reading:
     workload = tuple(demand.entry for demand in demands if demand.entry.times)
-    findings += fit_findings(cluster.spec, demands)
+    findings += fit_findings(cluster.spec, demands, cluster.detects_cpu)
     return Reading([cluster._replace(workload=workload)], findings)
 
 

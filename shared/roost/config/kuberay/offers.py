@@ -1,7 +1,8 @@
 """What a group's nodes offer: whatever KubeRay's operator or Ray's autoscaler finds.
 
 The operator decides what nodes get and the autoscaler what to expect of them. They read the same
-group by different rules, so each difference is a warning, and the operator's answer comes first.
+group by different rules, and the operator's answer comes first. Each difference is a warning,
+unless autoscaling is off, as that autoscaler then never runs.
 """
 
 import math
@@ -9,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from roost.config.findings import Finding
-from roost.config.keys import meant_resource, mistake, warning
+from roost.config.keys import meant_resource, mistake, rename_to, warning
 from roost.config.kuberay import start_params
 from roost.config.kuberay.groups import Group
 from roost.config.kuberay.pods import Amount, read_amounts, rounded_up, unit_slips
@@ -45,8 +46,8 @@ _TPU_GENERATIONS = {
 }
 
 
-def read_offer(group: Group) -> tuple[dict[str, int], list[Finding]]:
-    offer = _Offer(group)
+def read_offer(group: Group, autoscaling: bool) -> tuple[dict[str, int], list[Finding]]:
+    offer = _Offer(group, autoscaling)
     findings = [
         *offer.from_group(),
         *offer.from_start_params(),
@@ -61,7 +62,8 @@ def read_offer(group: Group) -> tuple[dict[str, int], list[Finding]]:
 class _Offer:
     """The steps run in order of precedence, and each fills in only what is still missing."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, autoscaling: bool) -> None:
+        self._autoscaling = autoscaling
         self.amounts: dict[str, int] = {}
         self._group = group
         self._owner = group.owner
@@ -83,7 +85,7 @@ class _Offer:
                 yield from self._take_whole(name, amount, what)
             else:
                 self.amounts[name] = amount.units
-            yield from _group_key_findings(key, name, amount, what)
+            yield from self._key_findings(key, name, amount, what)
 
     def from_start_params(self) -> Iterator[Finding]:
         both = [key for key in start_params.RESOURCE_PARAMS if self._params[key].given]
@@ -92,11 +94,12 @@ class _Offer:
                 self._params[both[0]],
                 f"{self._owner} has both resources and the {both[0]} start parameter, which the "
                 "operator refuses",
-                f"Move {', '.join(both)} from rayStartParams into the group's resources.",
+                f"Move {', '.join(both)} from rayStartParams into the group's resources, where the "
+                "names are CPU, GPU, memory and those of custom resources.",
             )
         for name, amount in start_params.declared(self._params).items():
             self.amounts.setdefault(name, amount.units)
-        yield from start_params.param_findings(self._params, self._owner)
+        yield from start_params.param_findings(self._group.section, self._owner, self._autoscaling)
 
     def cpu_from_container(self) -> Iterator[Finding]:
         if CPU in self.amounts:
@@ -105,10 +108,19 @@ class _Offer:
         if amount := (self._requests | self._limits).get("cpu"):
             yield from self._take_whole(CPU, amount, f"{self._owner}: {side}.cpu")
             return
-        yield mistake(
+        finding, effect = (
+            mistake,
+            "its nodes would take whatever they detect, and Ray's autoscaler fails",
+        )
+        if not self._autoscaling:
+            finding, effect = (
+                warning,
+                "under KubeRay its nodes detect theirs, but under Roost they offer none",
+            )
+        yield finding(
             self._group.pod.ray.section["resources"],
             f"{self._owner} has no CPU in resources.limits.cpu, resources.requests.cpu or "
-            "num-cpus: its nodes would take whatever they detect, and Ray's autoscaler fails",
+            f"num-cpus: {effect}",
             "Set resources.limits.cpu on its first container.",
         )
 
@@ -117,7 +129,7 @@ class _Offer:
         if MEMORY in self.amounts or not amount:
             return
         self.amounts[MEMORY] = rounded_up(amount.units)
-        if "memory" not in self._limits:
+        if "memory" not in self._limits and self._autoscaling:
             yield warning(
                 amount.place,
                 f"{self._owner} has a memory request but no limit: Ray's autoscaler expects "
@@ -147,15 +159,16 @@ class _Offer:
         amount = (requests | limits)[key]
         self.amounts[name] = rounded_up(amount.units)
         number = format_units(self.amounts[name])
-        declare = f'Declare it in the group\'s resources, as {name}: "{number}".'
         if key not in limits:
+            expected = f"Ray's autoscaler expects {number} {name}, but " * self._autoscaling
             yield warning(
                 amount.place,
-                f"{self._owner} has {key} as a request but not a limit: Ray's autoscaler expects "
-                f"{number} {name}, but the operator finds none, and Kubernetes refuses the pod",
+                f"{self._owner} has {key} as a request but not a limit: {expected}the operator "
+                "finds none, and Kubernetes refuses the pod",
                 f"Set limits.{key} to {number}.",
             )
-        elif autoscaler != key:
+        elif autoscaler != key and self._autoscaling:
+            declare = self._group.how_to_declare(name, number)
             message = f"nodes get {number} {name} from {key}, which Ray's autoscaler does not see"
             yield warning(amount.place, f"{self._owner}: {message}", declare)
         elif len(limited) > 1:
@@ -168,10 +181,11 @@ class _Offer:
         selector = self._group.pod.template["spec"]["nodeSelector"]
         model, topology = selector[_TPU_MODEL].text(), selector[_TPU_TOPOLOGY].text()
         if model not in _TPU_GENERATIONS or not _TOPOLOGY.fullmatch(topology):
+            effect = "cannot start it" if self._autoscaling else "cannot run on it under Roost"
             yield warning(
                 selector,
                 f"{self._owner} has TPUs of no known model and topology, so it offers no "
-                "TPU-<generation>-<cores>-head, and work that asks for a slice cannot start it",
+                f"TPU-<generation>-<cores>-head, and work that asks for a slice {effect}",
                 f"Add the node selectors {_TPU_TOPOLOGY} (such as 2x2) and {_TPU_MODEL} (one of "
                 f"{', '.join(_TPU_GENERATIONS)}).",
             )
@@ -182,18 +196,36 @@ class _Offer:
             return
         self.amounts[name] = ONE
         if (hosts := self._group.counts.hosts) > 1:
+            counters = "Ray's autoscaler and Roost count" if self._autoscaling else "Roost counts"
             yield warning(
                 selector[_TPU_TOPOLOGY],
-                f"{self._owner}: Ray's autoscaler and Roost count {name} on all {hosts} hosts of "
+                f"{self._owner}: {counters} {name} on all {hosts} hosts of "
                 "a replica, but the operator sets it on none, and only host 0 detects it",
                 "To get a slice, ask for it together with the TPUs of all its hosts.",
             )
-        else:
+        elif self._autoscaling:
             yield warning(
                 selector[_TPU_TOPOLOGY],
                 f"{self._owner}: Ray's autoscaler expects {name}, which the operator leaves the "
                 "node to detect",
-                f'To make them agree, declare it in the group\'s resources, as {name}: "1".',
+                self._group.how_to_declare(name, "1"),
+            )
+
+    def _key_findings(self, key: str, name: str, amount: Amount, what: str) -> Iterator[Finding]:
+        """About one key of the group's own resources, which gives nodes the resource `name`."""
+        section = self._group.section["resources"]
+        if meant := meant_resource(name):
+            message = f"{what} is a custom resource, not {meant}"
+            yield warning(amount.place, message, rename_to(section, meant))
+        elif key != name and self._autoscaling:
+            message = f"gives nodes {name}, but Ray's autoscaler takes it for a custom resource"
+            yield warning(amount.place, f"{what} {message}", rename_to(section, name))
+        elif name not in _OWN.values() and amount.units % ONE and self._autoscaling:
+            yield warning(
+                amount.place,
+                f"{what} is {amount.place.content}: nodes get that, but Ray's autoscaler rounds it "
+                f"up to {format_units(rounded_up(amount.units))}",
+                "Scale it, and what asks for it, to whole numbers.",
             )
 
     def _take_whole(self, name: str, amount: Amount, what: str) -> Iterator[Finding]:
@@ -214,19 +246,3 @@ def rounding_warning(name: str, amount: Amount, what: str) -> Finding:
 
 def _above_zero(amounts: dict[str, Amount]) -> dict[str, Amount]:
     return {key: amount for key, amount in amounts.items() if amount.units}
-
-
-def _group_key_findings(key: str, name: str, amount: Amount, what: str) -> Iterator[Finding]:
-    if key != name:
-        message = f"{what} gives nodes {name}, but Ray's autoscaler takes it for a custom resource"
-        yield warning(amount.place, message, f"Rename it to {name}.")
-    elif meant := meant_resource(name):
-        message = f"{what} is a custom resource, not {meant}"
-        yield warning(amount.place, message, f"Rename it to {meant}.")
-    elif name not in _OWN.values() and amount.units % ONE:
-        yield warning(
-            amount.place,
-            f"{what} is {amount.place.content}: nodes get that, but Ray's autoscaler rounds it up "
-            f"to {format_units(rounded_up(amount.units))}",
-            "Scale it, and what asks for it, to whole numbers.",
-        )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from roost.config.amounts import too_few_bytes
 from roost.config.findings import Finding
-from roost.config.keys import misspelt_keys, mistake, required, unused_keys, warning
+from roost.config.keys import misspelt_keys, mistake, rename_to, required, unused_keys, warning
 from roost.config.quantity import without_suffix
 from roost.config.value import Value
 from roost.core.quantities import ONE, format_units, to_units
@@ -18,6 +18,10 @@ from roost.core.spelling import closest
 _MOST_LIKELY_CORES = 500
 _NATIVE_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 _MEANT_RESOURCES = {"mem": "memory", "ram": "memory", "gpu": "nvidia.com/gpu"}
+_AS_RAYS_RESOURCE = (
+    "Declare it as one of Ray's instead: in the group's own resources if it has those, and "
+    "otherwise in the resources start parameter."
+)
 _UNDER_A_SIDE = dict.fromkeys(
     ("cpu", "CPU", "memory", "GPU", "nvidia.com/gpu"), "Move it under limits or requests."
 )
@@ -37,6 +41,14 @@ class Container(NamedTuple):
     def reserved(self) -> Counter[str]:
         """Each request, or the limit where there is no request."""
         return Counter({name: each.units for name, each in (self.limits | self.requests).items()})
+
+    def variable(self, name: str) -> Value:
+        """The value of one of its environment variables, which is empty if that is not set."""
+        variables = self.section["env"]
+        listed = variables.items() if isinstance(variables.content, list) else []
+        entries = (each for each in listed if isinstance(each.content, dict))
+        unset = Value(variables.source, variables.line, None)
+        return next((each["value"] for each in entries if each["name"].content == name), unset)
 
 
 class Pod(NamedTuple):
@@ -118,7 +130,7 @@ def _container_findings(container: Container, owner: str) -> Iterator[Finding]:
             yield warning(section[side], message, "Move it under resources.")
         for name, amount in amounts.items():
             what = f"{owner}: {side}.{name}"
-            yield from _name_slips(name, amount.place, what)
+            yield from _name_slips(section["resources"][side], name, what)
             yield from unit_slips(name, amount.place, what)
             if "/" in name and amount.units % ONE:
                 yield mistake(
@@ -136,25 +148,28 @@ def _container_findings(container: Container, owner: str) -> Iterator[Finding]:
             )
 
 
-def _name_slips(name: str, place: Value, what: str) -> Iterator[Finding]:
+def _name_slips(side: Value, name: str, what: str) -> Iterator[Finding]:
+    place = side[name]
     if name in _NATIVE_RESOURCES or name.startswith("hugepages-"):
         return
     plain = name.lower().removesuffix("s")
     if "/" not in name:
         meant = _MEANT_RESOURCES.get(plain) or closest(plain, _NATIVE_RESOURCES)
-        fix = f"Rename it to {meant}." if meant else "Declare it in the group's own resources."
+        fix = rename_to(side, meant) if meant else _AS_RAYS_RESOURCE
         yield warning(place, f"{what} is not a resource that Kubernetes knows", fix)
     elif plain.endswith("/gpu") and not name.endswith("gpu"):
-        yield warning(place, f"{what} does not count as a GPU", f"Rename it to {plain}.")
+        yield warning(place, f"{what} does not count as a GPU", rename_to(side, plain))
 
 
-def unit_slips(name: str, place: Value, what: str) -> Iterator[Finding]:
-    """`name` is the resource's, in lower case."""
+def unit_slips(name: str, place: Value, what: str, suffixes: bool = True) -> Iterator[Finding]:
+    """`name` is the resource's, in lower case. `suffixes` says whether Ray takes them here."""
     if name in ("memory", "ephemeral-storage"):
-        yield from too_few_bytes(place, what)
+        yield from too_few_bytes(place, what, suffixes)
     elif name == "cpu" and (cores := place.quantity()) >= _MOST_LIKELY_CORES:
         number = without_suffix(text := place.text().strip())
         fix = f"Write {number}m, if you mean thousandths of a core."
         if number != text and not text.endswith(("M", "Mi")):
             fix = f"Write {number}, with no suffix."
+        elif not suffixes:
+            fix = f"Write {math.ceil(Decimal(number) / 1000)}, if you mean thousandths of a core."
         yield warning(place, f"{what} is {text}, which is {int(cores):,} cores", fix)

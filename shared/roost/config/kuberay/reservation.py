@@ -7,12 +7,12 @@ from roost.config.findings import Finding
 from roost.config.keys import warning
 from roost.config.kuberay.groups import Group
 from roost.config.kuberay.pods import read_amounts, total
-from roost.config.kuberay.volcano import PRIORITY_LABEL, QUEUE_LABEL, SCHEDULER_LABEL
+from roost.config.kuberay.volcano import GANG_LABEL, PRIORITY_LABEL, QUEUE_LABEL, SCHEDULER_LABEL
 from roost.config.value import Value
 from roost.core.quantities import format_amounts
 from roost.core.spec import ClusterSpec
 
-_GANG_LABELS = (QUEUE_LABEL, PRIORITY_LABEL, SCHEDULER_LABEL, "ray.io/gang-scheduling-enabled")
+_GANG_LABELS = (QUEUE_LABEL, PRIORITY_LABEL, SCHEDULER_LABEL, GANG_LABEL)
 _LEAVE_ROOM = "Leave that much room in the queue, beyond the gang's resources."
 
 

@@ -123,7 +123,8 @@ def _application_findings(application: Value, name: str) -> Iterator[Finding]:
             application,
             f"application {name} lists no deployments, so what it needs is known only to its "
             "code, and is left out of the plan",
-            "List them under deployments with their ray_actor_options, or give a workload file.",
+            "List them under deployments, with the names and ray_actor_options that the code "
+            "gives them, or give a workload file.",
         )
 
 

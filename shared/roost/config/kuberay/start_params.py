@@ -9,6 +9,7 @@ from roost.config.keys import meant_resource, mistake, unused_keys, warning
 from roost.config.kuberay.pods import Amount, unit_slips
 from roost.config.value import Value
 from roost.core.quantities import CPU, GPU, MEMORY, ONE, format_units, to_units
+from roost.core.spelling import closest
 
 OWN_PARAMS = {CPU: "num-cpus", GPU: "num-gpus", MEMORY: "memory"}
 RESOURCE_PARAMS = (*OWN_PARAMS.values(), "resources")
@@ -35,6 +36,7 @@ _WITHOUT_EFFECT = {
     **dict.fromkeys(("gpu", "GPU", "gpus"), "Use num-gpus."),
     "num-tpus": "Give the container a google.com/tpu limit.",
 }
+_INTO_RESOURCES = "Remove it, and declare that amount in the group's own resources."
 _INTEGER = re.compile(r"\s*\+?[0-9_]+\s*")
 _QUOTES = ("'", '"')
 
@@ -81,8 +83,8 @@ def json_amounts(holder: Value, text: str) -> dict[str, Amount]:
 def _unwrapped(value: Value) -> str:
     if isinstance(value.content, dict) and value.content:
         raise value.error(
-            f"{value.name} must be JSON in a string, not a mapping: move it up a level, to the "
-            "group's own resources"
+            f"{value.name} must be JSON in a string, not a mapping: write it as in "
+            "resources: '''{\"name\": 1}'''"
         )
     text = "" if value.content == {} else value.text().strip()
     if text.startswith(_QUOTES) and text.endswith(text[0]):
@@ -90,42 +92,66 @@ def _unwrapped(value: Value) -> str:
     return text.replace("\\", "")
 
 
-def param_findings(params: Value, owner: str) -> Iterator[Finding]:
-    yield from unused_keys(params, _KNOWN, _WITHOUT_EFFECT)
+def how_to_declare(params: Value, name: str, number: str) -> str:
+    if name in OWN_PARAMS:
+        return f'Declare it in rayStartParams, as {OWN_PARAMS[name]}: "{number}".'
+    others = json_amounts(params["resources"], _unwrapped(params["resources"]))
+    numbers = {key: format_units(each.units) for key, each in others.items()} | {name: number}
+    entries = ", ".join(f"{json.dumps(key)}: {each}" for key, each in numbers.items())
+    return f"Declare it in rayStartParams, as resources: '''{{{entries}}}'''"
+
+
+def param_findings(group: Value, owner: str, autoscaling: bool) -> Iterator[Finding]:
+    """Without autoscaling, Ray's autoscaler never reads the parameters, but `ray start` does."""
+    params = group["rayStartParams"]
+    reader = "Ray's autoscaler" if autoscaling else "`ray start`"
+    if group["resources"].content:
+        # The operator would refuse the group if one of these became a resource parameter.
+        slips = (key for key in params.entries() if key not in _KNOWN)
+        fixes = {key: _INTO_RESOURCES for key in slips if closest(key, _KNOWN) in RESOURCE_PARAMS}
+        yield from unused_keys(
+            params, _KNOWN, fixes | dict.fromkeys(_WITHOUT_EFFECT, _INTO_RESOURCES)
+        )
+    else:
+        yield from unused_keys(params, _KNOWN, _WITHOUT_EFFECT)
     yield from unquoted(params)
     if params["labels"].given:
         message = f"{owner}: the operator refuses labels among rayStartParams"
-        yield mistake(params["labels"], message, "Move them to the group's own labels.")
+        yield mistake(
+            params["labels"],
+            message,
+            "Move them to the group's own labels, which only a KubeRay manifest has.",
+        )
     for name, amount in declared(params).items():
         if name in OWN_PARAMS and params[OWN_PARAMS[name]].given:
-            yield from _own_findings(name, amount, f"{owner}: {OWN_PARAMS[name]}")
+            yield from _own_findings(name, amount, f"{owner}: {OWN_PARAMS[name]}", reader)
         else:
-            yield from _custom_findings(name, amount, owner)
+            yield from _custom_findings(name, amount, owner, autoscaling)
     if (value := params["resources"]).text().lstrip().startswith("{"):
         yield warning(
             value,
-            f"{owner}: the resources start parameter is bare JSON, which breaks Ray's autoscaler",
+            f"{owner}: the resources start parameter is bare JSON, which breaks {reader}",
             f"Put the JSON in a second pair of quotes: {_requoted(value)}",
         )
 
 
-def _own_findings(name: str, amount: Amount, what: str) -> Iterator[Finding]:
-    yield from unit_slips(name.lower(), amount.place, what)
+def _own_findings(name: str, amount: Amount, what: str, reader: str) -> Iterator[Finding]:
+    yield from unit_slips(name.lower(), amount.place, what, suffixes=False)
     if not _INTEGER.fullmatch(amount.place.text()):
         yield warning(
             amount.place,
             f"{what} is {amount.place.content}: Roost takes that as {format_units(amount.units)}, "
-            "but Ray's autoscaler fails on anything but a plain whole number",
+            f"but {reader} fails on anything but a plain whole number",
             f'For KubeRay, write "{-(-amount.units // ONE)}".',
         )
 
 
-def _custom_findings(name: str, amount: Amount, owner: str) -> Iterator[Finding]:
+def _custom_findings(name: str, amount: Amount, owner: str, autoscaling: bool) -> Iterator[Finding]:
     what = f"{owner}: {name} in the resources start parameter"
     if own := OWN_PARAMS.get(meant_resource(name) or name):
         effect = "is refused by Ray" if name in OWN_PARAMS else "is a custom resource"
         yield warning(amount.place, f"{what} {effect}", f"Use the {own} start parameter.")
-    elif amount.units % ONE:
+    elif amount.units % ONE and autoscaling:
         yield warning(
             amount.place,
             f"{what} is {amount.place.content}: nodes get that, but Ray's autoscaler fails on a "

@@ -10,10 +10,11 @@ from roost.config.kuberay.groups import Group
 from roost.config.value import Value
 
 _VERSION = r"[0-9]+\.[0-9]+\.[0-9]+"
-# Any other image's tag is the version of something else.
+# Ray's own images and their mirrors, and tags that say "ray" before a version. Any other tag, even
+# of an image that is called ray, may be the version of something else.
 _RAY_TAGS = (
-    re.compile(rf"(?:^|/)ray(?:-ml|-llm)?:v?({_VERSION})"),
-    re.compile(rf"[:_-]ray[_-]?v?({_VERSION})"),
+    re.compile(rf"(?:^|/)(?:rayproject|anyscale)/ray(?:-ml|-llm)?:v?({_VERSION})"),
+    re.compile(rf":(?:[\w.-]*[_-])?ray[_-]?v?(?!0\.)({_VERSION})[\w.-]*(?:@|$)"),
 )
 _INSTALL = re.compile(
     r"\b(?:pip[0-9.]{0,5}|(?:micro)?mamba|conda|poetry|apt(?:-get)?|yum|dnf)"
@@ -30,12 +31,15 @@ def version_findings(ray_version: Value, groups: Sequence[Group]) -> Iterator[Fi
     for tag in dict.fromkeys(tags.values()):
         names = [name for name in tags if tags[name] == tag]
         found = f"the image in {' and '.join(names)} has the tag {tag}"
+        found += " (a default of today's chart)" * images[names[0]].defaulted
         first, first_tag = next(iter(tags.items()))
         if stated and not f"{tag}.".startswith(f"{stated[1]}."):
+            # While the images differ from each other, no rayVersion is right.
+            fix = f"Set rayVersion to {tag}, or use" if len(set(tags.values())) == 1 else "Use"
             yield warning(
                 ray_version,
                 f"rayVersion is {ray_version.content}, but {found}",
-                f"Set rayVersion to {tag}, or use images of {stated[1]} throughout.",
+                f"{fix} images of {stated[1]} throughout.",
             )
         elif not stated and tag != first_tag:
             yield warning(
@@ -67,7 +71,7 @@ def _words(command: Value) -> list[Value]:
 
 def _first_install(words: list[Value]) -> tuple[Value, str] | None:
     """The command may be inside one word, as a script, or be spread over several."""
-    if not (match := _INSTALL.search(" ".join(word.text() for word in words))):
+    if not (match := _INSTALL.search(" ".join(word.script() for word in words))):
         return None
     offset = match.start()
     for word in words:

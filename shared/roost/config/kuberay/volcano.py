@@ -13,6 +13,7 @@ SCHEDULER = "volcano"
 SCHEDULER_LABEL = "ray.io/scheduler-name"
 QUEUE_LABEL = "volcano.sh/queue-name"
 PRIORITY_LABEL = "ray.io/priority-class-name"
+GANG_LABEL = "ray.io/gang-scheduling-enabled"
 GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
 # With one of these, a template has made its own arrangements with Volcano.
 _OWN_ARRANGEMENTS = (GROUP_ANNOTATION, "scheduling.volcano.sh/")

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 
 from roost.config.findings import Finding
-from roost.config.keys import unused_keys, warning
+from roost.config.keys import ONLY_FOR_ROOST, misspelt_keys, unused_keys, warning
 from roost.config.launcher.forms import LEGACY_KEYS, Form
 from roost.config.machines import CATALOGUES
 from roost.config.value import Value
+from roost.core.providers import AWS_PROVIDER, PROVIDERS
 from roost.core.quantities import CPU, GPU, MEMORY
-from roost.core.spelling import closest
 
 _CLUSTER_KEYS = (
     *("cluster_name", "max_workers", "upscaling_speed", "idle_timeout_minutes", "provider"),
@@ -20,57 +20,77 @@ _CLUSTER_KEYS = (
     *("setup_commands", "head_setup_commands", "worker_setup_commands"),
     *("head_start_ray_commands", "worker_start_ray_commands"),
 )
+_ROOSTS_OWN = ("price", "suspend", "hosts")
 _TYPE_KEYS = (
     *("resources", "labels", "min_workers", "max_workers", "idle_timeout_s", "node_config"),
-    *("price", "suspend", "hosts"),
+    *_ROOSTS_OWN,
     *("docker", "initialization_commands", "worker_setup_commands"),
 )
 _MOVE_TO_TYPE = "Move it into a node type under available_node_types."
 _CLUSTER_KEYS_WITHOUT_EFFECT = {
-    **dict.fromkeys(
-        ("min_workers", "resources", "labels", "price", "suspend", "hosts"), _MOVE_TO_TYPE
-    ),
+    **dict.fromkeys(("min_workers", "resources", "labels"), _MOVE_TO_TYPE),
+    **dict.fromkeys(_ROOSTS_OWN, f"{_MOVE_TO_TYPE} {ONLY_FOR_ROOST}"),
     **dict.fromkeys(LEGACY_KEYS, "Move it into each node type's node_config."),
-    **dict.fromkeys(("autoscaling_mode", "target_utilization_fraction"), "Use upscaling_speed."),
+    **dict.fromkeys(
+        ("autoscaling_mode", "target_utilization_fraction"),
+        "Remove it. Use upscaling_speed, a number, to set how fast the cluster grows.",
+    ),
     "initial_workers": "Set min_workers on a node type.",
-    "idle_timeout_s": "Use idle_timeout_minutes here, or move it into a node type.",
+    "idle_timeout_s": "Use idle_timeout_minutes here, in minutes, or move it into a node type.",
     "launch_timeout_s": "Move it under provider.",
 }
 _TYPE_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys((CPU, GPU, MEMORY), "Move it under resources."),
     **dict.fromkeys((each.path[0] for each in CATALOGUES), "Move it under node_config."),
-    "priority": "Give the node types a price: Roost launches the cheapest that fit.",
-    "idle_timeout_minutes": "Use idle_timeout_s here.",
+    "priority": "For Roost, give each type a price with --prices: it launches the cheapest.",
+    "idle_timeout_minutes": "Use idle_timeout_s here, in seconds.",
     "initial_workers": "Use min_workers.",
     "upscaling_speed": "Move it to the top level.",
     "launch_timeout_s": "Move it under provider.",
 }
+_SET_UP_KEYS = ("initialization_commands", "setup_commands", "worker_setup_commands")
+_MACHINE_KEYS = (
+    *(*_SET_UP_KEYS, "head_setup_commands", "docker", "file_mounts", "cluster_synced_files"),
+    *("head_start_ray_commands", "worker_start_ray_commands"),
+)
 _INSTALL = re.compile(
     r"\b(pip3?|conda|mamba|micromamba|apt|apt-get|yum|dnf)(?: -\S+){0,5} install\b"
 )
 _RESOURCE_FLAG = re.compile(r"--(?:num-cpus|num-gpus|memory|resources|labels)\b(?!-)")
 
 
-def advice(document: Value, form: Form) -> Iterator[Finding]:
+def advice(document: Value, form: Form, provider: str) -> Iterator[Finding]:
     yield from unused_keys(document, _CLUSTER_KEYS + form.own_keys, _CLUSTER_KEYS_WITHOUT_EFFECT)
     # A provider's other keys are its own business.
-    for key, value in document["provider"].entries().items():
-        if (meant := closest(key, ("type", "launch_timeout_s"))) and meant != key:
-            yield warning(value, f"{value.name} is not a known key", f"Rename it to {meant}.")
-    for key in ("initialization_commands", "setup_commands", "worker_setup_commands"):
-        yield from _installs(document[key], "every new node")
+    yield from misspelt_keys(document["provider"], ("type", "launch_timeout_s"), cutoff=0.75)
     for key in ("head_start_ray_commands", "worker_start_ray_commands"):
         yield from _resource_flags(document[key])
+    sections = {"every new node": document}
     for name, declared in form.types.items():
-        yield from unused_keys(declared.entry, _TYPE_KEYS, _TYPE_KEYS_WITHOUT_EFFECT)
-        for key in ("initialization_commands", "worker_setup_commands"):
-            yield from _installs(declared.entry[key], f"every new {name} node")
+        yield from unused_keys(declared.entry, _TYPE_KEYS, _TYPE_KEYS_WITHOUT_EFFECT, _ROOSTS_OWN)
+        sections[f"every new {name} node"] = declared.entry
+    for nodes, section in sections.items():
+        # A file for a provider that Roost lacks is run by Ray, which does set machines up.
+        if provider in PROVIDERS and provider != AWS_PROVIDER:
+            yield from _never_set_up(section, provider)
+        else:
+            yield from (found for key in _SET_UP_KEYS for found in _installs(section[key], nodes))
+
+
+def _never_set_up(section: Value, provider: str) -> Iterator[Finding]:
+    for key in _MACHINE_KEYS:
+        if section[key].content:
+            yield warning(
+                section[key],
+                f"{section[key].name} has no effect under Roost's {provider} provider",
+                "Prepare the image or the machine beforehand, or use a runtime_env.",
+            )
 
 
 def _installs(commands: Value, nodes: str) -> Iterator[Finding]:
     for command in _commands(commands):
         # What follows || runs only where the package is missing.
-        if install := _INSTALL.search(command.text().partition("||")[0]):
+        if install := _INSTALL.search(command.script().partition("||")[0]):
             yield warning(
                 command,
                 f"{commands.name} runs {install[1]} install, which delays {nodes}",
@@ -81,7 +101,7 @@ def _installs(commands: Value, nodes: str) -> Iterator[Finding]:
 
 def _resource_flags(commands: Value) -> Iterator[Finding]:
     for command in _commands(commands):
-        if flag := _RESOURCE_FLAG.search(command.text()):
+        if flag := _RESOURCE_FLAG.search(command.script()):
             yield warning(
                 command,
                 f"{flag[0]} in {commands.name} has no effect on what is planned",

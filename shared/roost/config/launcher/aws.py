@@ -13,7 +13,7 @@ from roost.config.value import Value
 # Never passed on, as the provider's settings are logged.
 CREDENTIALS_KEY = "aws_credentials"
 
-_GIVE_UP_KEY = "give_up_after_s"
+GIVE_UP_KEY = "give_up_after_s"
 _DEFAULT_GIVE_UP_S = 3600
 # A shorter time could pass while one GCS takes over from another.
 _LEAST_GIVE_UP_S = 10
@@ -22,9 +22,11 @@ _MOST_GIVE_UP_S = 10**9
 _SETUP_KEY = "roost_setup"
 # EC2 wants text for these, however much one looks like a number or like `yes`.
 _TEXT_KEYS = {"Key", "Value", "Name", "KeyName", "MaxPrice", "Version", "UserData", "Description"}
-_PROVIDER_KEYS = ("region", "availability_zone", "use_internal_ips", _GIVE_UP_KEY)
+_PROVIDER_KEYS = ("region", "availability_zone", "use_internal_ips", GIVE_UP_KEY)
 _COPY_FIX = "Build the files into the image, fetch them in setup_commands, or use a runtime_env."
-_DOCKER_FIX = "Nodes and their set-up commands run outside any container: use an image that suits."
+_DOCKER_FIX = (
+    "Roost's nodes and their set-up commands run outside any container: use an image that suits."
+)
 _WITHOUT_EFFECT = {
     "docker": _DOCKER_FIX,
     "file_mounts": _COPY_FIX,
@@ -33,7 +35,10 @@ _WITHOUT_EFFECT = {
         ("head_setup_commands", "head_start_ray_commands"),
         "The head is the machine where `roost up` runs: set that up yourself.",
     ),
-    "worker_start_ray_commands": "Roost starts the raylet: move the rest to worker_setup_commands.",
+    "worker_start_ray_commands": (
+        "Roost starts the raylet. Move any other step to worker_setup_commands, and keep "
+        "`ray start` here if Ray runs this file too."
+    ),
 }
 _PROVIDER_KEYS_WITHOUT_EFFECT = {
     CREDENTIALS_KEY: "Use AWS_PROFILE, the AWS_ACCESS_KEY_ID variables or the machine's role.",
@@ -71,15 +76,15 @@ def split_node_config(node_config_json: str) -> tuple[dict[str, Any], Setup]:
 
 def own_settings(provider: Value) -> dict[str, int]:
     """Roost's additions to the provider's section, checked."""
-    value = provider[_GIVE_UP_KEY]
+    value = provider[GIVE_UP_KEY]
     if (seconds := value.count(_DEFAULT_GIVE_UP_S, _MOST_GIVE_UP_S)) < _LEAST_GIVE_UP_S:
         raise value.error(f"{value.name} must be at least {_LEAST_GIVE_UP_S}")
-    return {_GIVE_UP_KEY: seconds} if value.given else {}
+    return {GIVE_UP_KEY: seconds} if value.given else {}
 
 
 def give_up_after_s(settings: dict[str, Any]) -> int:
     """How long an instance goes on without its cluster."""
-    return int(settings.get(_GIVE_UP_KEY) or _DEFAULT_GIVE_UP_S)
+    return int(settings.get(GIVE_UP_KEY) or _DEFAULT_GIVE_UP_S)
 
 
 def advice(document: Value, workers: list[Declared]) -> Iterator[Finding]:
@@ -88,7 +93,7 @@ def advice(document: Value, workers: list[Declared]) -> Iterator[Finding]:
     yield from _without_effect(provider, _PROVIDER_KEYS_WITHOUT_EFFECT)
     yield from misspelt_keys(provider, _PROVIDER_KEYS)
     if (cache := provider["cache_stopped_nodes"]).plain() is True:
-        yield warning(cache, f"{cache.name} has no effect", _TERMINATES)
+        yield warning(cache, f"{cache.name} has no effect under Roost", _TERMINATES)
     for declared in workers:
         yield from _without_effect(declared.entry, {"docker": _DOCKER_FIX})
         yield from _node_config_advice(declared.node_config)
@@ -97,8 +102,8 @@ def advice(document: Value, workers: list[Declared]) -> Iterator[Finding]:
                 message = f"{command.name} is not text, so it cannot run on EC2"
                 yield warning(command, message, "Put it in quotes.")
             elif "cloud-init status --wait" in command.content:
-                message = f"{command.name} would wait for ever, as cloud-init is what runs it"
-                yield warning(command, message, "Remove it.")
+                message = f"under Roost, {command.name} would wait for ever, as cloud-init runs it"
+                yield warning(command, message, "Remove it from the file that Roost runs.")
 
 
 def _node_config_advice(config: Value) -> Iterator[Finding]:
@@ -110,16 +115,21 @@ def _node_config_advice(config: Value) -> Iterator[Finding]:
         (config["DisableApiTermination"], False),
     ):
         if value.given and value.plain() != used:
-            yield warning(value, f"{value.name} has no effect", _TERMINATES)
+            yield warning(value, f"{value.name} has no effect under Roost", _TERMINATES)
+    if (until := _within(spot, "ValidUntil")).given:
+        fix = "Roost makes one-time requests, which take no date. Remove it, unless Ray needs it."
+        yield warning(until, f"{until.name} has no effect under Roost", fix)
     for value in (config[key] for key in ("MinCount", "MaxCount", "ClientToken", "DryRun")):
         if value.given:
-            yield warning(value, f"{value.name} has no effect", "Remove it: Roost sets its own.")
+            yield warning(
+                value, f"{value.name} has no effect under Roost", "Remove it: Roost sets its own."
+            )
 
 
 def _without_effect(section: Value, fixes: dict[str, str]) -> Iterator[Finding]:
     for key, fix in fixes.items():
         if section[key].content:
-            yield warning(section[key], f"{section[key].name} has no effect", fix)
+            yield warning(section[key], f"{section[key].name} has no effect under Roost", fix)
 
 
 def _commands(document: Value, declared: Declared) -> list[Value]:

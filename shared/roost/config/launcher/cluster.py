@@ -30,7 +30,8 @@ def read(document: Value) -> Reading:
     with speed.blamed():
         speed_units = to_units(speed.number(default=1), speed.name)
     form = form_of(document, kind)
-    findings = [*form.findings, *advice(document, form)]
+    own_kind = _PROVIDER_ALIASES.get(kind, kind)
+    findings = [*form.findings, *advice(document, form, own_kind)]
     configs = {
         name: aws.node_config(document, each) if kind == AWS_PROVIDER else _plain(each.node_config)
         for name, each in form.types.items()
@@ -41,6 +42,8 @@ def read(document: Value) -> Reading:
         settings |= aws.own_settings(provider)
         workers = [form.types[each.name] for each in node_types if each.max_workers]
         findings += aws.advice(document, workers)
+    elif (give_up := provider[aws.GIVE_UP_KEY]).given:
+        findings.append(warning(give_up, f"{give_up.name} has no effect but on EC2", "Remove it."))
     spec = ClusterSpec(
         name=document["cluster_name"].text("default"),
         head_type=form.head,
@@ -53,7 +56,7 @@ def read(document: Value) -> Reading:
         launch_timeout_ms=_or(
             _scaled(provider["launch_timeout_s"], 1000), ClusterSpec.launch_timeout_ms
         ),
-        provider=_PROVIDER_ALIASES.get(kind, kind),
+        provider=own_kind,
         provider_config_json=_json(settings),
     )
     parts = ("Ray cluster launcher", provider["type"].text(), form.note)

@@ -114,7 +114,8 @@ def _legacy(document: Value, provider: str, cap: int) -> Form:
         warning(
             document[key],
             f"{key} is from before Ray 2.0, and today's Ray refuses it",
-            "Make it the node_config of a type under available_node_types.",
+            "Make it the node_config of a type under available_node_types, and name the head's "
+            "type in head_node_type.",
         )
         for key in LEGACY_KEYS
         if document[key].entries()

@@ -5,7 +5,7 @@ from functools import reduce
 
 from roost.config.amounts import amount_warnings, read_amounts
 from roost.config.findings import Finding
-from roost.config.keys import misspelt_keys, mistake, warning
+from roost.config.keys import ONLY_FOR_ROOST, misspelt_keys, mistake, warning
 from roost.config.launcher.forms import LOCAL_TYPE, Declared
 from roost.config.machines import CATALOGUES, gcp
 from roost.config.machines.machine import Machine
@@ -18,7 +18,7 @@ _MACHINE_KEYS = (*(each.path[0] for each in CATALOGUES), "acceleratorConfig", "g
 
 def read_offer(name: str, declared: Declared, head: bool) -> tuple[dict[str, int], list[Finding]]:
     section, written = declared.resources, read_amounts(declared.resources)
-    findings = list(amount_warnings(section))
+    findings = list(amount_warnings(section, suffixes=False))
     place, instance_type, machine, guess = _look_up(declared.node_config)
     # Attached GPUs are known even where the machine is not.
     fitted = _with_attached_gpus(
@@ -66,8 +66,8 @@ def _machine_warnings(
             place,
             f"{name} is a slice of {machine.hosts} hosts, but counts as one worker with one "
             "host's resources, as it does for Ray's autoscaler",
-            f"To plan with every host, add hosts: {machine.hosts}; min_workers and max_workers "
-            "then count hosts.",
+            f"To plan with every host, add hosts: {machine.hosts}, and multiply min_workers and "
+            f"both max_workers by {machine.hosts}, as they then count hosts. {ONLY_FOR_ROOST}",
         )
     real = machine.offer(head=True).get(resource := machine.device_resource, 0)
     if written.get(resource, 0) > real:
@@ -83,7 +83,7 @@ def _unknown_type(
 ) -> Iterator[Finding]:
     message = f"{place.name} is {name}, which Roost does not know"
     opening = f"If you meant {guess}, write that. Otherwise list" if guess else "List"
-    fix = f"{opening} what it has under resources, as in {{CPU: 8, GPU: 1, memory: 32Gi}}."
+    fix = f"{opening} what it has under resources, as in {{CPU: 8, GPU: 1, memory: {32 * 2**30}}}."
     if CPU not in written:
         yield mistake(place, message, fix)
     elif MEMORY not in written and not head:
@@ -96,8 +96,8 @@ def _offers_nothing(name: str, section: Value, head: bool) -> Finding:
         return warning(
             section,
             f"{message}: Ray finds them on each machine, which a file cannot show",
-            f"Add available_node_types: {{{LOCAL_TYPE}: {{resources: {{CPU: 4}}}}}}, with the "
-            "amounts of one machine.",
+            f"In a copy for Roost only, add available_node_types: {{{LOCAL_TYPE}: {{resources: "
+            "{CPU: 4}}}, with the amounts of one machine.",
         )
     ending = ", or write {CPU: 0} for a head that runs no work." if head else "."
     return warning(section, message, f"List them under resources, as in {{CPU: 4}}{ending}")

@@ -26,6 +26,7 @@ def test_values_merge_over_the_defaults_key_by_key():
 head: {enableInTreeAutoscaling: true, initArgs: {num-cpus: 0}}
 worker:
   groupName: big
+  maxReplicas: 5
   resources: {limits: {cpu: 8}}
   sidecarContainers: [{name: logs, resources: {requests: {cpu: 1}}}]
   labels: {team: a}
@@ -81,7 +82,10 @@ def test_the_built_in_group_stays_disabled_until_told_otherwise():
 @pytest.mark.parametrize(
     ("text", "finding"),
     [
-        ("worker:\n  replicas: 9\n  minReplicas: 9", "error | minReplicas: 9 | ...maxReplicas (5)"),
+        (
+            "worker:\n  maxReplicas: 5\n  minReplicas: 9",
+            "error | minReplicas: 9 | ...maxReplicas (5)",
+        ),
         ("worker:\n  replica: 2", "warning | replica: 2 | worker.replica ...to replicas"),
         ("head: {}\nenableInTreeAutoscaling: true", "warning...Move it under head"),
         ("worker:\n  resources:\n    GPU: 1", "warning | GPU: 1 | worker.resources.GPU has no"),

@@ -165,7 +165,7 @@ def test_a_job_on_another_cluster_has_none_of_its_own():
 @pytest.mark.parametrize(
     ("file", "finding"),
     [
-        (ray_cluster(enableIntreeAutoscaling=True), "Rename it to enableInTreeAutoscaling"),
+        (ray_cluster(enableIntreeAutoscaling=True), "merge it into enableInTreeAutoscaling"),
         (ray_cluster(idleTimeoutSeconds=5), "idleTimeoutSeconds: 5 | ...under autoscalerOptions"),
         (ray_cluster() | {"workerGroupSpecs": [workers()]}, "Indent it under spec"),
         (ray_cluster(workers(maxReplica=2)), "maxReplica: 2 | ...Rename it to maxReplicas"),
@@ -198,14 +198,24 @@ def test_a_contradiction_is_an_error_and_the_cluster_can_still_be_shown():
         ("2.9.0", "rayproject/ray:2.9.0.abc123-py310", "example:5000/ray-ml:2.9.0-gpu", []),
         ("2.9", "rayproject/ray:2.9.3", "mine/app:1.0.0", []),
         ("2.9.0", "rayproject/ray:nightly", "ray@sha256:00", []),
-        ("2.9.0", "ray:2.8.0", "ray:2.8.0", ["rayVersion: 2.9.0 | ...headgroup and w...2.8.0"]),
         (
             "2.9.0",
-            "ray:2.9.0",
+            "rayproject/ray:2.8.0",
+            "rayproject/ray:2.8.0",
+            ["rayVersion: 2.9.0 | ...headgroup and w...2.8.0"],
+        ),
+        (
+            "2.9.0",
+            "rayproject/ray:2.9.0",
             "mine/app:ray2.8.0",
             ["rayVersion: 2.9.0 | ...in w has the tag 2.8.0"],
         ),
-        (None, "ray:2.9.0", "ray:2.8.0", ["image: ray:2.8.0 | ...must share a version"]),
+        (
+            None,
+            "rayproject/ray:2.9.0",
+            "rayproject/ray:2.8.0",
+            ["image: rayproject/ray:2.8.0 | ...must share a version"],
+        ),
     ],
 )
 def test_ray_version_against_the_images(stated, head, worker, findings):

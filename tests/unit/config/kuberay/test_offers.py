@@ -116,7 +116,7 @@ def test_a_tpu_group_offers_its_slice_head(model, topology, head):
 
 
 def test_a_declared_slice_head_needs_no_warning():
-    tpus("tpu-v6e-slice", "2x2").says("warning...declare it")
+    tpus("tpu-v6e-slice", "2x2").says("warning...Declare it")
     tpus("tpu-v6e-slice", "2x2", resources={"TPU-v6e-4-head": "1"}).says()
 
 

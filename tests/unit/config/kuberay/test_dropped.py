@@ -1,0 +1,80 @@
+"""What KubeRay does and Roost does not is said, until the manifest makes up for it."""
+
+import pytest
+
+from tests.unit.config.kuberay.files import (
+    Read,
+    cluster_spec,
+    group,
+    manifest,
+    ray_cluster,
+    workers,
+)
+
+KUEUE, KAI = "kueue.x-k8s.io/queue-name", "kai.scheduler/queue"
+YUNIKORN, SCHEDULER = "yunikorn.apache.org/queue", "ray.io/scheduler-name"
+
+
+def labelled(labels, pod_labels=None, scheduler=None):
+    pod = {"schedulerName": scheduler} if scheduler else {}
+    groups = [group(pod=pod), workers(pod=pod)]
+    for each in groups:
+        each["template"]["metadata"] = {"labels": pod_labels or {}}
+    spec = cluster_spec(groups[1], head=groups[0], autoscaling=False)
+    return Read(manifest("RayCluster", spec, labels=labels))
+
+
+def with_variable(name, value, **keys):
+    return Read(ray_cluster(workers(ray={"env": [{"name": name, "value": value}]}, **keys)))
+
+
+@pytest.mark.parametrize(
+    ("key", "scheduler"), [(KUEUE, None), (KAI, "kai-scheduler"), (YUNIKORN, "yunikorn")]
+)
+def test_a_queue_is_bypassed_until_every_pod_names_it(key, scheduler):
+    labels = {key: "team"}
+    labelled(labels).says(f"warning | {key}: team | ...bypass...queue team...For Roost only")
+    labelled(labels, labels, scheduler).says()
+
+
+def test_another_scheduler_is_named_once():
+    labelled({SCHEDULER: "scheduler-plugins"}).says("would bypass scheduler-plugins")
+    labelled({SCHEDULER: "yunikorn", YUNIKORN: "a"}).says("bypass the YuniKorn queue")
+    labelled({SCHEDULER: "yunikorn"}, scheduler="yunikorn").says()
+
+
+def test_a_gang_needs_volcano():
+    gang = {"ray.io/gang-scheduling-enabled": "true"}
+    labelled(gang).says("would start one by one")
+    labelled(gang | {SCHEDULER: "volcano"}).says()
+
+
+def test_a_jobs_queue_and_its_manager_count_too():
+    spec = {"managedBy": "kueue.x-k8s.io/multikueue", "rayClusterSpec": cluster_spec()}
+    Read(manifest("RayJob", spec, labels={KUEUE: "a"})).says("Kueue queue a", "MultiKueue")
+
+
+def test_tls_is_named_only_where_it_is_on():
+    Read(ray_cluster(tlsOptions={"enabled": True})).says("enabled: true | ...no effect...--tls")
+    Read(ray_cluster(tlsOptions={"enabled": False})).says()
+    with_variable("RAY_USE_TLS", "1").says("RAY_USE_TLS has no effect")
+    with_variable("RAY_USE_TLS", "0").says()
+
+
+@pytest.mark.parametrize("policy", [{}, {"mode": "DenyAllEgress"}])
+def test_a_network_policy_is_named(policy):
+    Read(ray_cluster(networkPolicy=policy)).says("makes no NetworkPolicy")
+
+
+def test_a_store_size_is_lost_until_the_raylet_is_given_it():
+    params = {"object-store-memory": "1000000000"}
+    Read(ray_cluster(workers(params=params))).says("no effect...ROOST_OBJECT_STORE_MEMORY")
+    with_variable("ROOST_OBJECT_STORE_MEMORY", "1G", params=params).says()
+
+
+def test_a_gpu_by_annotation_is_not_offered_until_it_is_declared():
+    shared = workers()
+    shared["template"]["metadata"] = {"annotations": {"gpu-fraction": "0.5"}}
+    Read(ray_cluster(shared)).says('offer none | Declare it in rayStartParams, as num-gpus: "1"')
+    shared["rayStartParams"] = {"num-gpus": "1"}
+    assert Read(ray_cluster(shared)).says().offers()["GPU"] == 1
