@@ -92,9 +92,10 @@ def _cause_of(error: BaseException) -> BaseException:
 def _last_line(error: BaseException) -> str:
     with contextlib.suppress(BaseException):
         return "".join(traceback.format_exception_only(error)).strip()
+    name: str = vars(type)["__qualname__"].__get__(type(error))
     with contextlib.suppress(BaseException):
-        return f"{type(error).__qualname__}: {error}"
-    return type(error).__qualname__
+        return f"{name}: {error}"
+    return name
 
 
 class _ErrorPickler(values.Pickler):
