@@ -7,7 +7,7 @@ import pytest
 from roost.sdk.protocol import Reason
 from roost.serve._build import Plan
 from roost.serve._control import views
-from roost.serve._control.decide import Retire, Start, Stop, Tune, decide
+from roost.serve._control.decide import Finish, Retire, Start, Stop, Tune, decide
 from roost.serve._control.state import Fault, Node, Phase, Release, State
 from roost.serve._names import ReleaseName
 from roost.serve._records import Tuning
@@ -253,10 +253,68 @@ def test_a_reconfigure_that_hangs_does_not_hold_up_the_next_release(world):
     world.deploy(config=b"hangs")
     (tune,) = world.step()
     world.deploy(config=b"last")
-    assert only(Stop, world.step(29)) == []
+    assert only(Stop, world.step(49)) == []
     world.perform(*only(Stop, world.step(2)))
     world.settle()
     assert (tune.replica.ended, world.status().status) == (True, "RUNNING")
+
+
+def outlasting(world):
+    """The replica whose requests outlast the wait for a reconfigure."""
+    world.deploy(config=b"first")
+    world.settle()
+    world.deploy(config=b"second")
+    (tune,) = world.step()
+    tune.replica.keeps_config, tune.replica.tuning_to = True, None
+    return tune.replica
+
+
+@pytest.mark.parametrize("end", ["finishes", "is deleted", "is in the way"])
+def test_a_replica_that_keeps_its_config_is_replaced_and_stays_for_its_requests(world, end):
+    old = outlasting(world)
+    assert only(Finish | Stop, world.settle()) == [Finish(old)]
+    assert (world.status().status, world.step(1000)) == ("RUNNING", [])
+    if end == "finishes":
+        old.finished = True
+    elif end == "is deleted":
+        world.state.apps["app"].releases = []
+    else:
+        world.deploy("v2", config=b"second")
+        world.step()
+    assert Stop(old) in (world.block(BUSY) if end == "is in the way" else world.step())
+
+
+def test_with_no_room_a_replica_that_keeps_its_config_goes_first(world):
+    old = outlasting(world)
+    world.step()
+    assert world.block(BUSY) == [Stop(old)]
+
+
+def test_a_wait_that_is_not_for_room_stops_no_replica(world):
+    world.deploy()
+    world.settle()
+    world.deploy("v2")
+    world.step()
+    assert world.block(Reason("STORE_AWAY", "stuck", "Redis does not answer")) == []
+
+
+def test_a_crash_loop_is_named_with_its_last_cause_until_a_replica_runs_steadily(world):
+    world.deploy()
+    for code in range(3):
+        world.now_s += 5
+        world.settle()
+        world.deployment.replicas[0].fault = Fault(f"exit code {code}")
+        world.settle()
+    (reason,) = world.status().waiting.values()
+    assert (reason.reason, world.status().status) == ("CRASH_LOOP", "UNHEALTHY")
+    assert "3 times in a row, so a start waits 1 s" in reason.detail
+    assert reason.detail.endswith("exit code 2")
+    world.now_s += 1
+    world.settle()
+    assert (world.status().waiting, world.versions()) == ({}, ["v1"])
+    assert "exit code 2" in world.status().message
+    world.step(31)
+    assert world.status().message == ""
 
 
 def test_taking_a_user_config_away_replaces_the_replicas_that_had_it(world):

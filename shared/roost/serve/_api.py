@@ -1,10 +1,12 @@
 """Internal. The functions of `roost.serve` that act on a cluster."""
 
 import threading
+import warnings
 from typing import Any
 
 import roost
 from roost.actor import ActorHandle
+from roost.bus.home import ADDRESS, Home
 from roost.sdk.options import check_unknown
 from roost.serve import _client, context
 from roost.serve._deployment import Application, Deployment
@@ -40,6 +42,11 @@ def start(
     chosen = checked_http_options(http_options)
     if not wants_proxy(proxy_location):
         chosen = HTTPOptions(host=None)
+    elif getattr(proxy_location, "value", proxy_location) == "EveryNode":
+        warnings.warn(
+            "Roost runs one HTTP proxy, on the head: EveryNode starts none on other nodes",
+            stacklevel=2,
+        )
     _client.start()
     launch.start_proxy(chosen)
 
@@ -103,7 +110,7 @@ def shutdown() -> None:
 def get_app_handle(name: str) -> DeploymentHandle[Any]:
     """A handle to an application's ingress."""
     if (ingress := roost.get(_running_controller().ingress_of.remote(name))) is None:
-        raise RayServeException(f"Application '{name}' does not exist, or has not been built")
+        raise RayServeException(f"Application {name!r} does not exist, or has not been built")
     return DeploymentHandle(ingress, name)
 
 
@@ -132,10 +139,12 @@ def get_replica_context() -> context.ReplicaContext:
 
 
 def _joins_a_cluster() -> bool:
-    """Unlike any other first use of the API, it starts none."""
+    """Unlike any other first use of the API, it starts none. It raises if one does not answer."""
     try:
         roost.init("auto")
     except ConnectionError:
+        if Home.current().get(ADDRESS):
+            raise
         return False
     return True
 

@@ -1,6 +1,5 @@
 """Internal. A driver's side of deploying: it makes releases, and waits for their outcome."""
 
-import sys
 import time
 import uuid
 from collections.abc import Mapping
@@ -9,10 +8,12 @@ from typing import Any
 
 import roost
 from roost.actor import ActorHandle
+from roost.core.escapes import escaped
 from roost.core.reasons import Outlook
 from roost.exceptions import ImpossibleError, RayError
 from roost.sdk import runtime
 from roost.sdk.environments import uploaded
+from roost.sdk.printing import say
 from roost.sdk.protocol import Reason
 from roost.serve import _link
 from roost.serve._build import Built, build
@@ -88,7 +89,8 @@ def wait(name: str, serial: int) -> None:
         if (status := roost.get(found.progress.remote(ReleaseName(name, serial)))) is None:
             raise DeployFailed(f"the application {name} was replaced or deleted before it ran")
         if status.status is ApplicationStatus.DEPLOY_FAILED:
-            raise DeployFailed(f"Deploying application {name} failed: {status.message}")
+            cause = escaped(status.message, keep="\n\t")
+            raise DeployFailed(f"Deploying application {name} failed: {cause}")
         if status.status is not ApplicationStatus.DEPLOYING:
             return
         for subject, reason in _reasons_in(name, status):
@@ -98,7 +100,13 @@ def wait(name: str, serial: int) -> None:
             due = urgent or time.monotonic() - began_s > _TELL_AFTER_S
             if due and (subject, reason.reason) not in told:
                 told.add((subject, reason.reason))
-                print(f"roost: {subject} waits. {reason}", file=sys.stderr, flush=True)
+                say(*f"{subject} waits. {reason}".split("\n"))
+        # Waits that the cluster has no reason for, such as that for a reconfigure.
+        for key, each in status.deployments.items():
+            due = each.message and not each.waiting and time.monotonic() - began_s > _TELL_AFTER_S
+            if due and (key, each.message) not in told:
+                told.add((key, each.message))
+                say(*f"{name}/{key} is not ready: {each.message}".split("\n"))
 
 
 def _reasons_in(name: str, status: ApplicationStatusOverview) -> list[tuple[str, Reason]]:
@@ -133,7 +141,7 @@ def _release(name: str, route_prefix: str | None, source: Built | Import, failur
     found = start()
     release = ReleaseName(name, roost.get(found.next_serial.remote()))
     releases = roost.remote(ServeRelease).options(**lasting_actor(str(release)))
-    actor = releases.remote(release, route_prefix, source, failure)
+    actor = releases.remote(release, route_prefix, source, failure, time.time())
     try:
         roost.get(found.deploy.remote(release, actor))
     except RayError:

@@ -10,6 +10,8 @@ class Gate:
     def __init__(self, most: int) -> None:
         self.ongoing = 0
         self.closed = False
+        # While it is set, requests wait or are turned away, as if the replica were full.
+        self._paused = False
         self._most = most
         # First come, first served, so that no caller keeps the others out.
         self._line: deque[asyncio.Future[bool]] = deque()
@@ -19,7 +21,7 @@ class Gate:
         self._changed_s = time.monotonic()
 
     async def enter(self, patience_s: float) -> bool:
-        if self.closed or self.ongoing < self._most or not patience_s:
+        if self.closed or self._has_room() or not patience_s:
             return self._admit()
         self._line.append(turn := asyncio.get_running_loop().create_future())
         try:
@@ -37,8 +39,16 @@ class Gate:
         self._count(-1)
         self._serve_line()
 
-    def resize(self, most: int) -> None:
-        self._most = most
+    async def pause(self, patience_s: float) -> bool:
+        """Admits no more until `resume`. True if the last request has left within `patience_s`."""
+        self._paused = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience_s):
+                await self._empty.wait()
+        return not self.ongoing
+
+    def resume(self, most: int) -> None:
+        self._paused, self._most = False, most
         self._serve_line()
 
     async def close(self, linger_s: float) -> None:
@@ -52,13 +62,16 @@ class Gate:
         """The integral of `ongoing`, which misses no request however short."""
         return self._request_seconds + self.ongoing * (time.monotonic() - self._changed_s)
 
+    def _has_room(self) -> bool:
+        return self.ongoing < self._most and not self._paused
+
     def _admit(self) -> bool:
-        if admitted := not self.closed and self.ongoing < self._most:
+        if admitted := not self.closed and self._has_room():
             self._count(1)
         return admitted
 
     def _serve_line(self) -> None:
-        while self._line and (self.closed or self.ongoing < self._most):
+        while self._line and (self.closed or self._has_room()):
             self._line.popleft().set_result(self._admit())
 
     def _count(self, change: int) -> None:

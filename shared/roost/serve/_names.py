@@ -31,7 +31,7 @@ class ReleaseName(NamedTuple):
     serial: int
 
     def __str__(self) -> str:
-        return f"{self.app}#release-{self.serial}"
+        return f"{self.app}#release-{self.serial:019}"
 
 
 def import_name(app: str, deployments: Collection[str]) -> str:

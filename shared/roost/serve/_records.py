@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from roost.actor import ActorHandle
+from roost.core.escapes import escaped
 
 # What `follow` takes for the route table. For a deployment's Targets, it takes its id.
 ROUTES = "routes"
@@ -16,7 +17,7 @@ class DeploymentId(NamedTuple):
     name: str
 
     def __str__(self) -> str:
-        return f"{self.app}/{self.name}"
+        return escaped(f"{self.app}/{self.name}")
 
 
 class Route(NamedTuple):
@@ -58,6 +59,22 @@ class Tuning(NamedTuple):
     max_ongoing_requests: int
 
 
+# What a replica has while it changes its config, or after that has failed. No plan has this, so
+# whichever tuning is wanted next is sent.
+UNSETTLED = Tuning(b"", 0)
+
+
+class Tuned(NamedTuple):
+    """How a replica's change to another Tuning has turned out."""
+
+    # What it has now.
+    tuning: Tuning
+    # What `reconfigure` raised.
+    error: str = ""
+    # Whether it has kept its config, for requests that did not end in time.
+    busy: bool = False
+
+
 class Profile(NamedTuple):
     """What a replica says of itself, so that a controller needs no memory of it."""
 
@@ -86,6 +103,8 @@ class Admission(NamedTuple):
     # From all callers, this request included.
     ongoing: int
     draining: bool = False
+    # If it has accepted: what the router passes to `begin`, before which nothing runs.
+    ticket: int = 0
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from roost.serve._build import Built, Plan, build_import
 from roost.serve._head import UNLIMITED_CONCURRENCY, on_head
 from roost.serve._names import ReleaseName, ReplicaName, import_name
 from roost.serve._records import DeploymentId, Import
+from roost.serve._settings import FAILED_CHECKS
 from roost.util import get_placement_group, placement_group
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -42,13 +43,21 @@ class Header(NamedTuple):
     imported: bool
     # None if this actor has restarted, and so forgotten it.
     outcome: Outcome | None
+    # The date of the release. Its serial, which must never go back, can run ahead of the clock.
+    deployed_s: float
 
 
 class ServeRelease:
     def __init__(
-        self, name: ReleaseName, route_prefix: str | None, source: Built | Import, failure: str
+        self,
+        name: ReleaseName,
+        route_prefix: str | None,
+        source: Built | Import,
+        failure: str,
+        deployed_s: float | None = None,
     ) -> None:
-        """`failure` is one that the driver has found already."""
+        """`failure` is one that the driver has found. A stored release may lack `deployed_s`."""
+        self._deployed_s = name.serial / 1e9 if deployed_s is None else deployed_s
         self._name = name
         self._route_prefix = route_prefix
         self._source = source
@@ -59,7 +68,8 @@ class ServeRelease:
         self._building: asyncio.Task[Built] | None = None
 
     async def header(self) -> Header:
-        return Header(self._route_prefix, isinstance(self._source, Import), self._outcome)
+        imported = isinstance(self._source, Import)
+        return Header(self._route_prefix, imported, self._outcome, self._deployed_s)
 
     async def record(self, outcome: Outcome) -> None:
         self._outcome = outcome
@@ -117,7 +127,10 @@ def _start_replica(built: Built, name: ReplicaName, avoids: frozenset[str]) -> A
         runtime_env=code.runtime_env,
         **chosen,
     )
-    return replicas.remote(name, code.target, code.arguments, plan.tuning, plan.resources)
+    first_check_s = FAILED_CHECKS * plan.settings.health_check_timeout_s
+    return replicas.remote(
+        name, code.target, code.arguments, plan.tuning, plan.resources, first_check_s
+    )
 
 
 def _group_for(name: ReplicaName, plan: Plan) -> Any:

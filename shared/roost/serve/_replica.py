@@ -2,20 +2,24 @@
 
 import asyncio
 import contextlib
+import itertools
 import pickle
 import time
-from collections.abc import AsyncGenerator
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable
+from typing import Any, NoReturn
 
 import roost
 from roost.serve import context
 from roost.serve._gate import Gate
 from roost.serve._http.answering import Answerer
 from roost.serve._names import ReplicaName
-from roost.serve._records import Admission, Kind, Profile, Request, Tuning
-from roost.serve._tracebacks import hide_own_frames
+from roost.serve._records import UNSETTLED, Admission, Kind, Profile, Request, Tuned, Tuning
+from roost.serve._tracebacks import brief, hide_own_frames
 from roost.serve._user_code import UserCode
 from roost.util import get_current_placement_group, placement_group_table
+
+# How long an accepted request keeps its place while its router does not say to begin.
+_CONFIRM_S = 10.0
 
 
 class Replica:
@@ -26,27 +30,38 @@ class Replica:
         arguments: tuple[Any, Any],
         tuning: Tuning,
         resources: dict[str, float],
+        first_check_s: float | None = None,
     ) -> None:
         """All of the start is in here, so that `roost why` says STARTING until it can serve."""
         place = context.ReplicaContext(*name.deployment, context.ReplicaID(name.id))
         context._current = place
         self._resources = resources
         self._gate = Gate(tuning.max_ongoing_requests)
-        self._tuning = tuning._replace(user_config=None)
+        self._tuning = tuning
         self._tuning_turn = asyncio.Lock()
-        self._ending: asyncio.Task[None] | None = None
-        user = self._user = UserCode()
+        self._tickets = itertools.count(1)
+        self._unconfirmed: dict[int, asyncio.Future[None]] = {}
+        self._ending: asyncio.Task[str] | None = None
+        loop = asyncio.get_running_loop()
+        # Raised on the actor's own loop, an exit ends the replica as it would any actor.
+        user = self._user = UserCode(lambda request: loop.call_soon_threadsafe(_raise, request))
         try:
             await user.run(user.construct(target, *arguments))
             place.servable_object = user.target
             self._answerer = Answerer(user.target, user.call)
             await user.run(self._answerer.start())
-            await self.tune(tuning)
-            await self.check_health()
+            if tuning.user_config is not None:
+                await self._reconfigure(tuning.user_config)
+            # Not cancelled when it is late, as that would wait for a plain method's thread.
+            checking = asyncio.create_task(_error_of(user.check_health()))
+            if not (await asyncio.wait([checking], timeout=first_check_s))[0]:
+                raise TimeoutError(f"check_health did not return in {first_check_s:g} s")
+            if (failure := checking.result()) is not None:
+                raise failure
         except SystemExit as error:
             # Otherwise only the process's exit code would be left as the cause.
             hide_own_frames(error)
-            raise RuntimeError(f"it called sys.exit({error.code!r})") from error
+            raise RuntimeError(brief(error)) from error
         except Exception as error:
             hide_own_frames(error)
             raise
@@ -59,10 +74,15 @@ class Replica:
         if not await gate.enter(patience_s):
             yield Admission(False, gate.ongoing, draining=gate.closed)
             return
+        ticket = next(self._tickets)
+        confirmed = self._unconfirmed[ticket] = asyncio.get_running_loop().create_future()
         try:
-            yield Admission(True, gate.ongoing)
+            yield Admission(True, gate.ongoing, ticket=ticket)
+            await asyncio.wait([confirmed], timeout=_CONFIRM_S)
+            if not confirmed.done():
+                return
             if request.kind is Kind.UNARY:
-                yield await user.run(user.result_of(request.method, args, kwargs))
+                yield await user.result_of(request.method, args, kwargs)
                 return
             if request.kind is Kind.HTTP:
                 items = self._answerer.answer(*args)
@@ -75,7 +95,14 @@ class Replica:
             hide_own_frames(error)
             raise
         finally:
+            self._unconfirmed.pop(ticket, None)
             gate.leave()
+
+    async def begin(self, ticket: int) -> bool:
+        """Lets an accepted request run. False if it has lost its place, and so will never run."""
+        if confirmed := self._unconfirmed.pop(ticket, None):
+            confirmed.set_result(None)
+        return confirmed is not None
 
     async def profile(self) -> Profile:
         node_ids = [roost.get_runtime_context().get_node_id()]
@@ -85,19 +112,24 @@ class Replica:
         distinct = tuple(dict.fromkeys(node_ids))
         return Profile(self._tuning, distinct, self._resources, self._gate.closed)
 
-    async def tune(self, tuning: Tuning) -> None:
+    async def tune(self, tuning: Tuning, patience_s: float) -> Tuned:
+        """Changes the config between requests, for which it waits up to `patience_s`."""
         async with self._tuning_turn:
-            config, known = tuning.user_config, self._tuning.user_config
-            # A reconfigure that raises may have done half of its work.
-            self._tuning = self._tuning._replace(user_config=None)
-            if config is not None and config != known:
-                await self._user.run(self._user.reconfigure(pickle.loads(config)))
-            self._gate.resize(tuning.max_ongoing_requests)
-            self._tuning = tuning
+            before = self._tuning
+            if tuning.user_config is not None and tuning.user_config != before.user_config:
+                self._tuning = UNSETTLED
+                if not await self._gate.pause(patience_s):
+                    self._settle(before)
+                    return Tuned(before, busy=True)
+                # One that raises may have done half of its work, so the gate then stays paused.
+                if error := await _error_in(self._reconfigure(tuning.user_config)):
+                    return Tuned(UNSETTLED, error)
+            self._settle(tuning)
+            return Tuned(tuning)
 
-    async def check_health(self) -> None:
-        if self._user.checks_health:
-            await self._user.run(self._user.check_health())
+    async def check_health(self) -> str:
+        """What the user's check raised, if it did."""
+        return await _error_in(self._user.check_health())
 
     async def load_over(self, period_s: float) -> float:
         """The mean of its ongoing requests, from now until then."""
@@ -105,14 +137,49 @@ class Replica:
         await asyncio.sleep(period_s)
         return (self._gate.request_seconds() - before) / (time.monotonic() - began_s)
 
-    async def drain(self, linger_s: float) -> None:
-        """Finishes its requests and cleans up: once, even if a new controller asks again."""
-        self._ending = self._ending or asyncio.create_task(self._end(linger_s))
-        await asyncio.shield(self._ending)
+    async def finish(self) -> None:
+        """Takes no more requests, and returns when the last one has ended."""
+        await self._gate.close(0)
+
+    async def drain(self, linger_s: float) -> str:
+        """Finishes its requests and cleans up: once, even if a new controller asks again.
+
+        It returns what the cleaning up raised, if it did.
+        """
+        self._ending = self._ending or asyncio.create_task(_error_in(self._end(linger_s)))
+        return await asyncio.shield(self._ending)
 
     async def _end(self, linger_s: float) -> None:
         await self._gate.close(linger_s)
         try:
-            await self._user.run(self._answerer.stop())
+            if self._answerer.has_lifespan:
+                await self._user.run(self._answerer.stop())
         finally:
-            await self._user.run(self._user.destroy())
+            await self._user.destroy()
+
+    async def _reconfigure(self, user_config: bytes) -> None:
+        await self._user.run(self._user.reconfigure(pickle.loads(user_config)))
+
+    def _settle(self, tuning: Tuning) -> None:
+        self._tuning = tuning
+        self._gate.resume(tuning.max_ongoing_requests)
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
+
+
+async def _error_of(work: Awaitable[None]) -> BaseException | None:
+    try:
+        await work
+    except BaseException as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        return error
+    return None
+
+
+async def _error_in(work: Awaitable[None]) -> str:
+    """The error as text, so that the controller never unpickles or describes a user's object."""
+    error = await _error_of(work)
+    return "" if error is None else brief(error)

@@ -1,14 +1,15 @@
 """Internal. Finds a replica for each request, for handles and for the proxy alike.
 
-A router knows only its own requests, so the replica has the last word on whether it has room. It
-says so before it runs any of the user's code. Until then a request may safely go to another.
+A router knows only its own requests, so the replica has the last word on whether it has room. A
+replica that accepts a request then waits for the router to tell it to begin. Its acceptance can be
+lost with its node, but the router always knows what it has said itself. So a request goes to
+another replica only if it was never told to begin, and none runs twice.
 """
 
 import asyncio
 import contextlib
 import contextvars
 import random
-import sys
 import uuid
 from collections import deque
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ import roost
 from roost import ObjectRefGenerator
 from roost.actor import ActorHandle
 from roost.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
+from roost.sdk.printing import say
 from roost.serve import _link
 from roost.serve._records import Admission, DeploymentId, Request, Targets
 from roost.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
@@ -219,19 +221,19 @@ class Router:
             self._queued -= 1
 
     async def _is_accepted(self, replica: _Replica, reply: ObjectRefGenerator[Any]) -> bool:
+        """False only if the request has not run on this replica, and never will."""
         loop = asyncio.get_running_loop()
         try:
             admission: Admission = await (await anext(reply))
+            if admission.accepted and not await _begin(replica, admission.ticket):
+                admission = admission._replace(accepted=False)
         except BaseException as error:
-            # A RayTaskError is about an argument, whichever other class it has.
-            replica.gone |= isinstance(error, RayActorError | OutOfMemoryError) and not isinstance(
-                error, RayTaskError
-            )
+            replica.gone |= _is_death(error)
             self._give_back(replica)
             if isinstance(error, asyncio.CancelledError):
                 with contextlib.suppress(RayError):
                     roost.cancel(reply)
-            elif replica.gone:
+            elif _is_death(error):
                 return False
             raise
         replica.gone |= admission.draining
@@ -259,11 +261,9 @@ class Router:
             queued = self._queued
             if queued and self.hopeless and not warned:
                 warned = True
-                print(
-                    f"roost: requests to {self.deployment} cannot be answered, as {self.trouble}. "
-                    "serve.status() has the fix.",
-                    file=sys.stderr,
-                    flush=True,
+                say(
+                    f"requests to {self.deployment} cannot be answered, as {self.trouble}. "
+                    "serve.status() has the fix."
                 )
             if self._targets.autoscales and _link.current_job():
                 try:
@@ -275,6 +275,22 @@ class Router:
             if not queued and not self._queued:
                 return
             await asyncio.sleep(_REPORT_EVERY_S)
+
+
+async def _begin(replica: _Replica, ticket: int) -> bool:
+    """Whether the request may have begun. If the replica has died, the reply says so too."""
+    try:
+        return bool(await replica.actor.begin.remote(ticket))
+    except RayError as error:
+        replica.gone |= _is_death(error)
+        return True
+
+
+def _is_death(error: BaseException) -> bool:
+    """A RayTaskError is about an argument, whichever other class it has."""
+    return isinstance(error, RayActorError | OutOfMemoryError) and not isinstance(
+        error, RayTaskError
+    )
 
 
 def _in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

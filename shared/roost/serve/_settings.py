@@ -19,7 +19,10 @@ from roost.sdk.plain_errors import plain_errors
 from roost.serve._numbers import checked_count, checked_number
 from roost.serve.config import AutoscalingConfig
 
+# A replica is replaced after this many failed health checks in a row.
+FAILED_CHECKS = 3
 _AUTO = {"max_replicas": 100}
+_LONGEST_PAUSE_S = 20
 _ACTOR_OPTIONS = (
     *("num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "label_selector"),
     *("runtime_env", "priority"),
@@ -48,6 +51,11 @@ class Settings:
     graceful_shutdown_timeout_s: float = 20
     health_check_period_s: float = 10
     health_check_timeout_s: float = 30
+
+    @property
+    def longest_pause_s(self) -> float:
+        """How long a replica holds new requests back, to change its config between requests."""
+        return min(self.graceful_shutdown_timeout_s, _LONGEST_PAUSE_S)
 
     @plain_errors()
     def updated(self, given: Mapping[str, Any]) -> Self:

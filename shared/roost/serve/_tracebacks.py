@@ -1,4 +1,6 @@
-"""Internal. Keeps Serve's own frames out of the errors that users read."""
+"""Internal. Prepares the errors of users' code for users to read."""
+
+import contextlib
 
 _OWN_MODULES = ("roost.serve.", "asyncio.", "concurrent.futures.", "importlib")
 
@@ -8,4 +10,14 @@ def hide_own_frames(error: BaseException) -> None:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OWN_MODULES):
         frames = frames.tb_next
-    error.__traceback__ = frames
+    # Assigning to the attribute would fail for a frozen dataclass.
+    BaseException.with_traceback(error, frames)
+
+
+def brief(error: BaseException) -> str:
+    """The error's class and text, or its class alone if asking for the text raises."""
+    if isinstance(error, SystemExit):
+        return f"it called sys.exit({error.code!r})"
+    with contextlib.suppress(BaseException):
+        return f"{type(error).__name__}: {error}"
+    return type(error).__name__

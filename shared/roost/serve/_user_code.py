@@ -10,7 +10,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from roost.serve import _loops
 from roost.serve.exceptions import RayServeException
@@ -18,48 +18,77 @@ from roost.serve.exceptions import RayServeException
 T = TypeVar("T")
 
 # Threads start only as requests need them, and max_ongoing_requests bounds those.
-_MAX_THREADS = 1000
+MAX_THREADS = 1000
 _END = object()
 
 
+class _Outcome(NamedTuple):
+    """An error crosses threads as a value, since futures change or lose some kinds of error.
+
+    They drop a TimeoutError's traceback, refuse a StopIteration, and ignore an error that is false.
+    """
+
+    value: Any = None
+    error: BaseException | None = None
+
+
 class UserCode:
-    def __init__(self) -> None:
+    def __init__(self, on_exit: Callable[[SystemExit], object]) -> None:
+        """`on_exit` hears of a `sys.exit()` in a task or a callback that the user has started."""
         # The instance or the function.
         self.target: Any = None
         self._is_function = False
-        self._loop = _loops.start_loop("roost-serve-user")
-        self._threads = concurrent.futures.ThreadPoolExecutor(_MAX_THREADS, "roost-serve-user")
+        self._loop = _loops.start_loop("roost-serve-user", on_exit)
+        self._threads = concurrent.futures.ThreadPoolExecutor(MAX_THREADS, "roost-serve-user")
 
-    # These two are for the replica's own loop.
+    # These are for the replica's own loop.
 
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Cancelling this cancels the coroutine, and returns only once that has ended."""
-        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-        outcome.set_running_or_notify_cancel()
+        outcome: concurrent.futures.Future[_Outcome] = concurrent.futures.Future()
         tasks: list[asyncio.Task[None]] = []
 
         async def guarded() -> None:
             try:
-                outcome.set_result(await coroutine)
+                outcome.set_result(_Outcome(await coroutine))
             except BaseException as error:
-                # Left alone, a SystemExit would stop the loop and not the process.
-                outcome.set_exception(error)
+                outcome.set_result(_Outcome(error=error))
+
+        def start() -> None:
+            tasks.append(task := asyncio.Task(guarded(), loop=self._loop))
+            task.add_done_callback(settle_if_skipped)
+
+        def settle_if_skipped(task: asyncio.Task[None]) -> None:
+            """A task that is cancelled before its first step runs none of its code."""
+            if not outcome.done():
+                coroutine.close()
+                outcome.set_result(_Outcome(error=asyncio.CancelledError()))
 
         def cancel() -> None:
-            # Behind the task's first step, without which it would never set the outcome.
-            self._loop.call_soon(tasks[0].cancel)
+            tasks[0].cancel()
 
-        self._loop.call_soon_threadsafe(lambda: tasks.append(self._loop.create_task(guarded())))
-        waiting = asyncio.wrap_future(outcome)
-        try:
-            await asyncio.wait([waiting])
-        except asyncio.CancelledError:
-            self._loop.call_soon_threadsafe(cancel)
-            await asyncio.wait([waiting])
-            waiting.exception()
-            raise
-        waiting.exception()
-        return outcome.result()
+        self._loop.call_soon_threadsafe(start)
+        return cast(T, await _result(outcome, lambda: self._loop.call_soon_threadsafe(cancel)))
+
+    async def result_of(self, name: str, args: Any, kwargs: Any) -> Any:
+        """A plain method goes straight to a thread, so a blocked user's loop does not delay it."""
+        method = self._method(name)
+        if _is_async(method):
+            result = await self.run(self.call(method, *args, **kwargs))
+        else:
+            result = await self._in_thread(functools.partial(method, *args, **kwargs))
+            result = await self.run(result) if inspect.iscoroutine(result) else result
+        if isinstance(result, Generator | AsyncGenerator):
+            raise TypeError(f"{name}() is a generator: call it with handle.options(stream=True)")
+        return result
+
+    async def check_health(self) -> None:
+        if self._hook("check_health") is not None:
+            await self.result_of("check_health", (), {})
+
+    async def destroy(self) -> None:
+        if (finalise := self._hook("__del__")) is not None:
+            await self.run(_called(finalise))
 
     async def stream(self, items: AsyncGenerator[T]) -> AsyncGenerator[T]:
         """Drives `items` in one task, and asks for each item once the last has been sent."""
@@ -87,7 +116,7 @@ class UserCode:
             while (item := await ready.get()) is not _END:
                 yield item
                 self._loop.call_soon_threadsafe(taken.release)
-            if error := await pumping:
+            if (error := await pumping) is not None:
                 raise error
         finally:
             pumping.cancel()
@@ -109,30 +138,13 @@ class UserCode:
     async def reconfigure(self, user_config: Any) -> None:
         if (reconfigure := self._hook("reconfigure")) is None:
             raise RayServeException("a deployment with a user_config needs a reconfigure method")
-        await _settled(reconfigure(user_config))
-
-    async def destroy(self) -> None:
-        if finalise := self._hook("__del__"):
-            await _settled(finalise())
-
-    @property
-    def checks_health(self) -> bool:
-        return self._hook("check_health") is not None
-
-    async def check_health(self) -> None:
-        await self.call(self.target.check_health)
+        await _called(reconfigure, user_config)
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A plain function gets a thread."""
-        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        if _is_async(function):
             return await _settled(function(*args, **kwargs))
         return await _settled(await self._in_thread(functools.partial(function, *args, **kwargs)))
-
-    async def result_of(self, name: str, args: Any, kwargs: Any) -> Any:
-        result = await self.call(self._method(name), *args, **kwargs)
-        if isinstance(result, Generator | AsyncGenerator):
-            raise TypeError(f"{name}() is a generator: call it with handle.options(stream=True)")
-        return result
 
     async def items_of(self, name: str, args: Any, kwargs: Any) -> AsyncGenerator[Any]:
         result = await self.call(self._method(name), *args, **kwargs)
@@ -166,22 +178,37 @@ class UserCode:
     async def _in_thread(self, function: Callable[[], T]) -> T:
         """A thread cannot be interrupted, so a cancelled call keeps its place until it ends."""
 
-        def guarded() -> tuple[Any, Exception | None]:
-            # As a value: a future drops a TimeoutError's traceback, and refuses a StopIteration.
+        def guarded() -> _Outcome:
             try:
-                return function(), None
-            except Exception as error:
-                return None, error
+                return _Outcome(function())
+            except BaseException as error:
+                return _Outcome(error=error)
 
-        running = self._loop.run_in_executor(self._threads, contextvars.copy_context().run, guarded)
-        try:
-            result, error = await asyncio.shield(running)
-        except asyncio.CancelledError:
-            await asyncio.wait([running])
-            raise
-        if error is not None:
-            raise error
-        return cast(T, result)
+        running = self._threads.submit(contextvars.copy_context().run, guarded)
+        return cast(T, await _result(running, lambda: None))
+
+
+async def _result(future: concurrent.futures.Future[_Outcome], cancel: Callable[[], object]) -> Any:
+    """When this is cancelled it calls `cancel`, and still waits for the work to end."""
+    waiting = asyncio.wrap_future(future)
+    try:
+        await asyncio.wait([waiting])
+    except asyncio.CancelledError:
+        cancel()
+        await asyncio.wait([waiting])
+        raise
+    value, error = waiting.result()
+    if error is not None:
+        raise error
+    return value
+
+
+def _is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+async def _called(function: Callable[..., Any], *args: Any) -> Any:
+    return await _settled(function(*args))
 
 
 async def _settled(result: Any) -> Any:

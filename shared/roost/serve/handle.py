@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
 from typing import Any, Generic, NoReturn, Self, TypeVar
@@ -92,6 +93,7 @@ class _Response:
         self._router = router
         self._cancelled = False
         self._sent: ObjectRefGenerator[Any] | None = None
+        self._pid = os.getpid()
         self._reply = _submit(self._noted(send))
 
     def cancel(self) -> None:
@@ -121,6 +123,7 @@ class _Response:
         return await asyncio.shield(asyncio.wrap_future(self._reply))
 
     def _wait(self, future: concurrent.futures.Future[T], timeout_s: float | None) -> T:
+        self._check_process()
         # The method may raise a TimeoutError of its own, so that says nothing here.
         with contextlib.suppress(concurrent.futures.CancelledError), self._late(timeout_s):
             future.exception(timeout_s)
@@ -129,6 +132,7 @@ class _Response:
 
     async def _await(self, future: concurrent.futures.Future[T]) -> T:
         """Whoever cancels the waiting task cancels the request."""
+        self._check_process()
         waiting = asyncio.wrap_future(future)
         try:
             await asyncio.wait([waiting])
@@ -140,6 +144,13 @@ class _Response:
             waiting.exception()
         with self._named_cancellation():
             return future.result()
+
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise RayServeException(
+                f"this request to {self._router.deployment} was sent before a fork, "
+                "so only the parent process gets its answer"
+            )
 
     @contextlib.contextmanager
     def _late(self, timeout_s: float | None) -> Iterator[None]:
@@ -266,6 +277,17 @@ def _router_of(deployment: DeploymentId) -> Router:
 @functools.lru_cache(maxsize=1)
 def _routers_of(job_id: str) -> dict[DeploymentId, Router]:
     return {}
+
+
+def _forget_parents_routers() -> None:
+    """A forked child has their loop without its thread, and perhaps a lock that is held."""
+    global _starting
+    _starting = threading.Lock()
+    _routers_loop.cache_clear()
+    _routers_of.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_routers)
 
 
 def __dir__() -> list[str]:

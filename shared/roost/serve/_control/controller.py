@@ -67,7 +67,10 @@ class ServeController:
                 self._news.set()
 
     async def next_serial(self) -> int:
-        """Also the time of the release, in nanoseconds."""
+        """Higher than that of any release that exists, whatever the clock says.
+
+        The clock only keeps a new controller from repeating a serial whose release is on its way.
+        """
         await self._recovered.wait()
         self._last_serial = max(time.time_ns(), self._last_serial + 1)
         return self._last_serial
@@ -151,6 +154,8 @@ class ServeController:
                 self._keep(replica, creation.as_future())
             case decide.Tune(replica, tuning):
                 self._replicas[replica.name].tune(tuning)
+            case decide.Finish(replica):
+                self._replicas[replica.name].finish()
             case decide.Stop(replica):
                 self._replicas[replica.name].stop()
             case decide.Record(release):
@@ -205,6 +210,8 @@ class ServeController:
         # A release that is still listed is being killed. A replica was made after it was given up.
         self._known -= {n for n in ended if isinstance(n, ReplicaName) or n not in listed}
         releases = Counter(name.app for name in listed if isinstance(name, ReleaseName))
+        serials = (name.serial for name in listed if isinstance(name, ReleaseName))
+        self._last_serial = max([self._last_serial, *serials])
         # Releases come first, since a replica that has none is stopped.
         for name in sorted(listed, key=lambda name: isinstance(name, ReplicaName)):
             if name not in self._known and (
@@ -239,7 +246,7 @@ class ServeController:
             return
         self._known.add(name)
         self._last_serial = max(self._last_serial, name.serial)
-        release = Release(name, header.route_prefix, header.imported)
+        release = Release(name, header.route_prefix, header.imported, deployed_s=header.deployed_s)
         release.complete, release.failure = header.outcome or Outcome()
         release.inherited = not self._recovered.is_set()
         releases = self._state.app(name.app).releases

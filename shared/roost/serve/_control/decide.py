@@ -11,8 +11,6 @@ from roost.serve._names import ReplicaName
 from roost.serve._records import Tuning
 
 _STARTS_PER_REPLICA = 3
-_FIRST_BACKOFF_S = 0.5
-_LONGEST_BACKOFF_S = 30.0
 # A replica that has run for this long shows that its deployment is not crashing over and over.
 _STEADY_AFTER_S = 30.0
 # For the cluster to give a stopped replica's room to a waiting one, and for its reason to show it.
@@ -29,6 +27,12 @@ class Tune(NamedTuple):
     tuning: Tuning
 
 
+class Finish(NamedTuple):
+    """Let a replica end its requests, however long they take."""
+
+    replica: Replica
+
+
 class Stop(NamedTuple):
     replica: Replica
 
@@ -43,7 +47,7 @@ class Retire(NamedTuple):
     release: Release
 
 
-Action = Start | Tune | Stop | Record | Retire
+Action = Start | Tune | Finish | Stop | Record | Retire
 
 
 def decide(state: State, now_s: float, new_id: Callable[[], str]) -> list[Action]:
@@ -64,7 +68,7 @@ def is_rolled_out(deployment: Deployment) -> bool:
     running = deployment.in_phase(Phase.RUNNING)
     return (
         len(running) >= needed
-        and all(map(deployment.is_current, deployment.replicas))
+        and all(map(deployment.is_current, deployment.in_rollout()))
         and all(replica.tuning == plan.tuning for replica in running)
         and not deployment.in_phase(Phase.STOPPING)
     )
@@ -123,6 +127,8 @@ class _Step:
                 deployment.last_end_s = self._now_s
             elif replica.phase is Phase.STOPPING:
                 continue
+            elif replica.finished:
+                self._stop(replica)
             elif replica.fault:
                 self._on_fault(app, deployment, replica)
                 # Replicas that die together, as with their node, count once.
@@ -135,15 +141,14 @@ class _Step:
                 if deployment.is_current(replica):
                     deployment.failed_starts, deployment.cannot_start = 0, False
         if deployment.setbacks > max(setbacks, 1):
-            backoff_s = _FIRST_BACKOFF_S * 2 ** min(deployment.setbacks - 2, 16)
-            deployment.next_start_s = self._now_s + min(backoff_s, _LONGEST_BACKOFF_S)
+            deployment.next_start_s = self._now_s + deployment.pause_s
 
     def _on_fault(self, app: App, deployment: Deployment, replica: Replica) -> None:
         never_ran, fault, plan = replica.phase is Phase.STARTING, replica.fault, deployment.plan
         self._stop(replica)
         if not (fault and plan and deployment.is_current(replica)):
             return
-        deployment.trouble = (
+        deployment.trouble = deployment.last_fault = (
             f"a replica {'could not start' if never_ran else 'failed'}: {fault.text}"
         )
         if not never_ran:
@@ -179,7 +184,7 @@ class _Step:
         config = plan.settings.autoscaling_config
         if deployment.serial != release.name.serial:
             deployment.plan, deployment.serial = plan, release.name.serial
-            deployment.trouble = ""
+            deployment.trouble = deployment.last_fault = ""
             deployment.failed = deployment.cannot_start = False
             deployment.made_room = deployment.gave_room = False
             deployment.failed_starts = deployment.setbacks = 0
@@ -209,7 +214,7 @@ class _Step:
                 old.append(replica)
         self._shrink(deployment, current, deployment.wanted)
         running = [replica for replica in current if replica.phase is Phase.RUNNING]
-        self._shrink(deployment, old, deployment.wanted - len(running))
+        self._shrink(deployment, old, deployment.wanted - len(running), patient=True)
         if not self._waits_for_callees(app, deployment):
             self._start_missing(deployment, release, len(current))
         self._make_room(app, deployment, release)
@@ -217,7 +222,7 @@ class _Step:
         if len(running) >= deployment.wanted:
             deployment.trouble, deployment.cannot_start = "", False
             if all(self._now_s - each.running_since_s > _STEADY_AFTER_S for each in running):
-                deployment.setbacks = 0
+                deployment.setbacks, deployment.last_fault = 0, ""
 
     def _waits_for_callees(self, app: App, deployment: Deployment) -> bool:
         """Old replicas are replaced only after those that they call, unless one of them fails.
@@ -242,7 +247,7 @@ class _Step:
         # Those on a leaving node are not counted, as it may not wait for them to move in turn.
         outdated = sum(
             not deployment.is_current(replica) and not self._state.is_leaving(replica)
-            for replica in deployment.replicas
+            for replica in deployment.in_rollout()
         )
         missing = deployment.wanted - current - max(outdated - deployment.surge, 0)
         spread = spread_of(deployment)
@@ -260,6 +265,11 @@ class _Step:
             for each in app.deployments.values()
         ):
             return
+        for replica in deployment.in_phase(Phase.FINISHING):
+            if would_help(self._state, replica, blocked, again=deployment.made_room):
+                self._stop(replica)
+                deployment.made_room = True
+                return
         if not deployment.made_room and self._vacate_node(deployment):
             deployment.made_room = True
             return
@@ -302,7 +312,8 @@ class _Step:
         busy = [replica for replica in running if replica.tuning_to]
         for replica in busy:
             # A reconfigure may take any time, unless a later release waits for it to end.
-            late = self._now_s - replica.tuning_since_s > plan.settings.health_check_timeout_s
+            patience_s = plan.settings.longest_pause_s + plan.settings.health_check_timeout_s
+            late = self._now_s - replica.tuning_since_s > patience_s
             if late and replica.tuning_to != plan.tuning:
                 self._stop(replica)
         due = [each for each in running if not each.tuning_to and each.tuning != plan.tuning]
@@ -310,12 +321,21 @@ class _Step:
             replica.tuning_to, replica.tuning_since_s = plan.tuning, self._now_s
             self.actions.append(Tune(replica, plan.tuning))
 
-    def _shrink(self, deployment: Deployment, replicas: list[Replica], keep: int) -> None:
-        """Stops all but `keep`, and takes them off the list."""
+    def _shrink(
+        self, deployment: Deployment, replicas: list[Replica], keep: int, patient: bool = False
+    ) -> None:
+        """Stops all but `keep`, and takes them off the list.
+
+        If `patient`, those that are replaced only for a config first finish their requests.
+        """
         if (surplus := len(replicas) - max(keep, 0)) > 0:
             replicas.sort(key=stopping_order(self._state, deployment))
             for replica in replicas[:surplus]:
-                self._stop(replica)
+                if patient and replica.keeps_config:
+                    replica.phase = Phase.FINISHING
+                    self.actions.append(Finish(replica))
+                else:
+                    self._stop(replica)
             del replicas[:surplus]
 
     def _finish_rollout(self, app: App, release: Release) -> None:
@@ -329,8 +349,9 @@ class _Step:
     def _remove(self, app: App, names: list[str]) -> None:
         for name in names:
             app.deployments[name].wanted = 0
-            for replica in app.deployments[name].living():
-                self._stop(replica)
+            for replica in app.deployments[name].replicas:
+                if replica.phase is not Phase.STOPPING:
+                    self._stop(replica)
             if not app.deployments[name].replicas:
                 del app.deployments[name]
 

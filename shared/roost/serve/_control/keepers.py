@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -12,15 +11,15 @@ from roost.actor import ActorHandle
 from roost.exceptions import (
     RayError,
     RaySystemError,
-    RayTaskError,
     RuntimeEnvSetupError,
 )
+from roost.sdk.printing import say
 from roost.serve import _link
 from roost.serve._control.autoscaling import sample_period_s
 from roost.serve._control.state import Deployment, Fault, Release, Replica
-from roost.serve._records import Profile, Tuning
+from roost.serve._records import Profile, Tuned, Tuning
 from roost.serve._release import Outcome
-from roost.serve._settings import Settings
+from roost.serve._settings import FAILED_CHECKS, Settings
 from roost.util import placement_group_table, remove_placement_group
 from roost.util.placement_group import PlacementGroup
 
@@ -30,11 +29,8 @@ _FIRST_WHY_AFTER_S = 0.1
 _WHY_EVERY_S = 0.5
 # For one deployment.
 _MOST_WHYS_PER_S = 100
-_FAILED_CHECKS = 3
 # Without autoscaling, the call only stands ready to fail when the replica dies.
 _IDLE_POLL_S = 2.0
-# After a reconfigure that raised. No plan has this, so whichever comes next is sent.
-_HALF_DONE = Tuning(b"", 0)
 
 
 class _Keeper:
@@ -124,6 +120,9 @@ class ReplicaKeeper(_Keeper):
     def tune(self, tuning: Tuning) -> None:
         self._begin(self._tune, tuning)
 
+    def finish(self) -> None:
+        self._begin(self._finish)
+
     def stop(self) -> None:
         self._cancel_all()
         self._spawn(self._stop())
@@ -170,27 +169,28 @@ class ReplicaKeeper(_Keeper):
 
     async def _check_health(self, actor: ActorHandle[Any]) -> None:
         failures, cause = 0, ""
-        while failures < _FAILED_CHECKS:
+        while failures < FAILED_CHECKS:
             await asyncio.sleep(self._settings.health_check_period_s)
             check, timeout_s = actor.check_health.remote(), self._settings.health_check_timeout_s
             try:
-                await asyncio.wait_for(check.as_future(), timeout_s)
-                failures = 0
-            except RayTaskError as error:
-                failures, cause = failures + 1, _brief(error)
+                cause = await asyncio.wait_for(check.as_future(), timeout_s)
             except TimeoutError:
-                failures, cause = failures + 1, f"no answer in {timeout_s:g} s"
+                cause = f"no answer in {timeout_s:g} s"
                 roost.cancel(check)
+            failures = failures + 1 if cause else 0
         self.replica.fault = Fault(f"it failed {failures} health checks in a row: {cause}")
 
     async def _tune(self, tuning: Tuning) -> None:
-        replica = self.replica
-        try:
-            await (await self._creation).tune.remote(tuning)
-        except RayTaskError as error:
-            replica.tuning, replica.tuning_error = _HALF_DONE, _brief(error)
-        else:
-            replica.tuning, replica.tuning_to = tuning, None
+        replica, actor = self.replica, await self._creation
+        tuned: Tuned = await actor.tune.remote(tuning, self._settings.longest_pause_s)
+        replica.tuning, replica.tuning_error = tuned.tuning, tuned.error
+        replica.keeps_config = tuned.busy
+        if not tuned.error:
+            replica.tuning_to = None
+
+    async def _finish(self) -> None:
+        await (await self._creation).finish.remote()
+        self.replica.finished = True
 
     async def _stop(self) -> None:
         if actor := await self._made_actor():
@@ -214,12 +214,13 @@ class ReplicaKeeper(_Keeper):
         timeout_s = self._settings.graceful_shutdown_timeout_s
         # Its cleaning up must still have time.
         linger_s = min(self._settings.graceful_shutdown_wait_loop_s, timeout_s / 2)
+        # What it tells reaches the driver that started Serve, for as long as that runs.
+        subject = f"a replica of {self._deployment.id}"
         try:
-            await asyncio.wait_for(actor.drain.remote(linger_s).as_future(), timeout_s)
-        except RayTaskError as error:
-            report(f"a replica of {self._deployment.id} did not clean up: {_brief(error)}")
+            if error := await asyncio.wait_for(actor.drain.remote(linger_s).as_future(), timeout_s):
+                say(f"{subject} did not clean up: {error}")
         except TimeoutError:
-            report(f"a replica of {self._deployment.id} was still busy after {timeout_s:g} s")
+            say(f"{subject} was still busy after {timeout_s:g} s")
         except RayError:
             # It has died.
             pass
@@ -237,12 +238,3 @@ async def persistently(function: Callable[..., T], *args: Any) -> T:
         with contextlib.suppress(RaySystemError):
             return await asyncio.to_thread(function, *args)
         await asyncio.sleep(1)
-
-
-def _brief(error: RayTaskError) -> str:
-    return f"{type(error.cause).__name__}: {error.cause}"
-
-
-def report(text: str) -> None:
-    """To the driver that started Serve, for as long as it runs."""
-    print(text, file=sys.stderr)

@@ -11,6 +11,8 @@ from roost.serve._names import ReleaseName, ReplicaName
 from roost.serve._records import DeploymentId, Tuning
 
 _REPLICAS_PER_SURGE = 5
+_FIRST_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 30.0
 
 
 class Node(NamedTuple):
@@ -23,6 +25,8 @@ class Node(NamedTuple):
 class Phase(Enum):
     STARTING = auto()
     RUNNING = auto()
+    # Another has taken its place, and it stays only until its long requests have ended.
+    FINISHING = auto()
     STOPPING = auto()
 
 
@@ -50,6 +54,10 @@ class Replica:
     tuning_to: Tuning | None = None
     tuning_since_s: float = 0.0
     tuning_error: str = ""
+    # Its requests outlasted the wait for a reconfigure, so it is replaced instead.
+    keeps_config: bool = False
+    # It was FINISHING, and its last request has ended.
+    finished: bool = False
     # It has died, could not start, or is unhealthy.
     fault: Fault | None = None
     # Its actor and its group are gone.
@@ -81,6 +89,8 @@ class Deployment:
     scaling: Scaling = field(default_factory=Scaling)
     # The last fault, until all the wanted replicas run again.
     trouble: str = ""
+    # The same, but kept until they have run steadily.
+    last_fault: str = ""
     # Whether it has stopped trying to start replicas.
     failed: bool = False
     # In a row.
@@ -102,14 +112,28 @@ class Deployment:
         return [replica for replica in self.replicas if replica.phase is phase]
 
     def living(self) -> list[Replica]:
-        return [replica for replica in self.replicas if replica.phase is not Phase.STOPPING]
+        return [each for each in self.replicas if each.phase in (Phase.STARTING, Phase.RUNNING)]
+
+    def in_rollout(self) -> list[Replica]:
+        """The replicas that an update waits for. One that is FINISHING may take any time."""
+        return [replica for replica in self.replicas if replica.phase is not Phase.FINISHING]
 
     def is_current(self, replica: Replica) -> bool:
         """Whether tuning can make it what the plan says. It cannot take a user_config away."""
-        if self.plan is None or replica.name.version != self.plan.version:
+        if self.plan is None or replica.name.version != self.plan.version or replica.keeps_config:
             return False
         has_config = replica.tuning is not None and replica.tuning.user_config is not None
         return not has_config or self.plan.tuning.user_config is not None
+
+    @property
+    def is_crash_looping(self) -> bool:
+        """Whether its replicas have failed often enough for starts to be paced."""
+        return self.setbacks > 1 and bool(self.last_fault) and not self.failed
+
+    @property
+    def pause_s(self) -> float:
+        """The pause before a start, after the latest of its setbacks."""
+        return min(_FIRST_PAUSE_S * 2.0 ** min(self.setbacks - 2, 16), _LONGEST_PAUSE_S)
 
     @property
     def surge(self) -> int:
@@ -127,6 +151,7 @@ class Release:
     plans: dict[str, Plan] | None = None
     # Why its import waits.
     reason: Reason | None = None
+    deployed_s: float = 0.0
     # It was there before this controller.
     inherited: bool = False
     # Its route is free, so its plans may take effect.

@@ -3,14 +3,18 @@
 from collections import Counter
 from collections.abc import Callable
 
-from roost.core.reasons import Outlook
+from roost.core.reasons import Code, Outlook
 from roost.serve._control.state import Deployment, Phase, Replica, State
 
 _ROUNDING = 1e-6
+# Stopping a replica that serves would not end these waits.
+_NOT_ABOUT_ROOM = (Code.CRASH_LOOP, Code.GCS_DOWN, Code.STORE_AWAY, Code.STORE_FULL)
 
 
 def lacks_room(replica: Replica) -> bool:
-    return bool(replica.reason and replica.reason.outlook in (Outlook.QUEUED, Outlook.STUCK))
+    if (reason := replica.reason) is None or reason.reason in _NOT_ABOUT_ROOM:
+        return False
+    return reason.outlook in (Outlook.QUEUED, Outlook.STUCK)
 
 
 def would_help(state: State, old: Replica, new: Replica, again: bool) -> bool:

@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from roost.core.reasons import Outlook
+from roost.core.escapes import escaped
+from roost.core.reasons import Code, Outlook
 from roost.sdk.protocol import Reason
 from roost.serve._control.decide import is_rolled_out
 from roost.serve._control.notices import notices_of
@@ -17,7 +18,9 @@ from roost.serve.schema import (
 )
 from roost.serve.schema import DeploymentStatusTrigger as Trigger
 
+# The keys in `waiting` that are not the id of a replica.
 IMPORT = "import"
+_NEXT_REPLICA = "next-{}"
 
 
 def routes_of(state: State) -> dict[str, Route | Notice]:
@@ -61,8 +64,9 @@ def app_status(state: State, app: App) -> ApplicationStatusOverview:
         status = ApplicationStatus.UNHEALTHY
     else:
         status = ApplicationStatus.RUNNING
-    deployed_s = last.name.serial / 1e9
-    return ApplicationStatusOverview(status, "\n".join(lines), deployed_s, deployments, waiting)
+    return ApplicationStatusOverview(
+        status, "\n".join(lines), last.deployed_s, deployments, waiting
+    )
 
 
 def deployment_status(state: State, app: App, deployment: Deployment) -> DeploymentStatusOverview:
@@ -82,16 +86,29 @@ def message_of(deployment: Deployment) -> str:
     for same in by_code.values():
         subject = "a replica waits" if len(same) == 1 else f"{len(same)} replicas wait"
         lines.append(f"{subject}: {same[0]}")
-    if any(replica.tuning_to for replica in deployment.in_phase(Phase.RUNNING)):
-        lines.append("a replica has not yet returned from reconfigure")
-    return "\n".join(filter(None, [deployment.trouble, *lines]))
+    running = deployment.in_phase(Phase.RUNNING)
+    if deployment.plan and any(replica.tuning_to for replica in running):
+        lines.append(
+            f"a replica waits up to {deployment.plan.settings.longest_pause_s:g} s for its "
+            "requests to end, or has not yet returned from reconfigure"
+        )
+    if any(replica.keeps_config for replica in running):
+        lines.append("a replica is being replaced, as its requests still use the old user_config")
+    if deployment.in_phase(Phase.FINISHING):
+        lines.append("a replica with an old user_config stays until its requests have ended")
+    if not deployment.is_crash_looping:
+        lines.insert(0, deployment.trouble)
+    elif Code.CRASH_LOOP not in by_code:
+        # Its replicas are up for now.
+        lines.insert(0, str(_crash_loop(deployment)))
+    return "\n".join(filter(None, lines))
 
 
 def summary_of(deployment: Deployment) -> str:
     """One line for callers, who may be strangers: no traceback, and nothing about the cluster."""
     if deployment.trouble:
         subject, _, cause = deployment.trouble.partition(": ")
-        return f"{subject}: {cause.splitlines()[-1]}"
+        return f"{subject}: {escaped(cause.splitlines()[-1])}"
     codes = dict.fromkeys(reason.reason for reason in _waiting(deployment).values())
     return f"its replicas wait: {', '.join(codes)}" if codes else ""
 
@@ -120,7 +137,7 @@ def _status_of(app: App, deployment: Deployment) -> tuple[DeploymentStatus, Trig
 
 def _state_of(state: State, replica: Replica) -> ReplicaState:
     if replica.phase is not Phase.RUNNING:
-        return ReplicaState[replica.phase.name]
+        return ReplicaState.STARTING if replica.phase is Phase.STARTING else ReplicaState.STOPPING
     if state.is_leaving(replica):
         return ReplicaState.PENDING_MIGRATION
     return ReplicaState.UPDATING if replica.tuning_to else ReplicaState.RUNNING
@@ -128,4 +145,17 @@ def _state_of(state: State, replica: Replica) -> ReplicaState:
 
 def _waiting(deployment: Deployment) -> dict[str, Reason]:
     starting = deployment.in_phase(Phase.STARTING)
-    return {replica.name.id: replica.reason for replica in starting if replica.reason}
+    waiting = {replica.name.id: replica.reason for replica in starting if replica.reason}
+    if deployment.is_crash_looping and len(deployment.in_phase(Phase.RUNNING)) < deployment.wanted:
+        waiting[_NEXT_REPLICA.format(deployment.id.name)] = _crash_loop(deployment)
+    return waiting
+
+
+def _crash_loop(deployment: Deployment) -> Reason:
+    return Reason(
+        Code.CRASH_LOOP.value,
+        Outlook.STUCK.value,
+        f"its replicas have failed {deployment.setbacks} times in a row, so a start waits "
+        f"{deployment.pause_s:g} s. The last time, {deployment.last_fault}",
+        "Fix that cause, and deploy the application again.",
+    )

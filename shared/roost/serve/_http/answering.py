@@ -7,8 +7,10 @@ import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from roost.core.escapes import escaped
 from roost.serve._http.ingress import application_of
 from roost.serve._http.messages import Chunk, HttpRequest
+from roost.serve._user_code import MAX_THREADS
 from roost.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 # An application that has written this much ahead of its client waits.
 _UNSENT_BYTES = 2**16
+_ANYIO_THREADS = 40
 _TEXT = [(b"content-type", b"text/plain; charset=utf-8")]
 _SERVER_ERROR = Chunk(500, _TEXT, b"Internal Server Error", True)
 _UNAVAILABLE = Chunk(503, _TEXT, b"A deployment that this one calls is full, or has failed.", True)
@@ -33,10 +36,19 @@ class Answerer:
 
     async def start(self) -> None:
         if (app := await application_of(self._target)) is not None:
+            from anyio.to_thread import current_default_thread_limiter
+
             from roost.serve._http.lifespan import Lifespan
 
+            # Plain routes run in these threads, which would cap max_ongoing_requests at 40.
+            if (threads := current_default_thread_limiter()).total_tokens == _ANYIO_THREADS:
+                threads.total_tokens = MAX_THREADS
             self._app, self._lifespan = app, Lifespan(app)
             await self._lifespan.step("startup")
+
+    @property
+    def has_lifespan(self) -> bool:
+        return self._lifespan is not None
 
     async def stop(self) -> None:
         if self._lifespan:
@@ -98,10 +110,12 @@ class _Exchange:
             if not self._begun:
                 # In place of the 500 that Starlette sends before it raises.
                 self._failure = _UNAVAILABLE
-        # Left alone, a SystemExit would stop the loop that every request needs.
-        except (Exception, SystemExit):
-            request = f"{scope['method']} {scope['path']!r}"
-            print(f"{request} failed:\n{traceback.format_exc()}", end="", file=sys.stderr)
+        except BaseException:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # An error's text often repeats what the client has sent.
+            text = f"{scope['method']} {scope['path']!r} failed:\n{traceback.format_exc()}"
+            print(escaped(text, keep="\n\t"), end="", file=sys.stderr)
         finally:
             self._ended = True
             self._news.set()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from roost.bus.home import LOOPBACK
+from roost.core.escapes import escaped
 from roost.sdk.options import check_unknown, whole_number
 
 HOST_VARIABLE = "ROOST_SERVE_HOST"
@@ -61,6 +62,8 @@ class HTTPOptions:
             host = os.environ.get(HOST_VARIABLE, "").strip() or LOOPBACK
         if not isinstance(root_path, str) or root_path[:1] not in ("", "/"):
             raise ValueError(f"root_path must be empty or start with '/', not {root_path!r}")
+        if not root_path.isascii():
+            raise ValueError(f"root_path must be ASCII, not {root_path!r}")
         # To Ray, zero and below mean no limit.
         unlimited = (
             request_timeout_s is None or _number("request_timeout_s", request_timeout_s) <= 0
@@ -108,6 +111,8 @@ def checked_route_prefix(prefix: object) -> str | None:
         raise ValueError(f"route_prefix {prefix!r} must not end with '/'")
     if found := re.search(r"[{}?#]", prefix):
         raise ValueError(f"route_prefix {prefix!r} is a plain path, so it cannot hold {found[0]!r}")
+    if escaped(prefix) != prefix:
+        raise ValueError(f"route_prefix {prefix!r} cannot hold control characters")
     if prefix in (ROUTES_PATH, HEALTH_PATH):
         raise ValueError(f"route_prefix {prefix!r} is the proxy's own")
     return prefix
