@@ -20,7 +20,7 @@ from pydantic import BaseModel
 from starlette.responses import Response, StreamingResponse
 
 from roost.serve._http.answering import Answerer
-from roost.serve._http.ingress import ingress
+from roost.serve._http.ingress import ingress, prepare_routes
 from roost.serve._http.messages import HttpRequest
 from roost.serve.exceptions import BackPressureError
 
@@ -40,6 +40,7 @@ async def call(function, *args):
 
 
 async def started(cls, *args):
+    prepare_routes(cls)
     answerer = Answerer(pickle.loads(cloudpickle.dumps(cls))(*args), call)
     await answerer.start()
     return answerer

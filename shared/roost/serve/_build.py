@@ -16,6 +16,7 @@ from roost import ObjectRef, cloudpickle
 from roost.core.spelling import closest
 from roost.sdk.environments import uploaded
 from roost.serve._deployment import Application, Deployment, handle_maker
+from roost.serve._http.ingress import prepare_routes
 from roost.serve._records import Import, Tuning
 from roost.serve._settings import Settings
 from roost.serve._tracebacks import hide_own_frames
@@ -64,7 +65,7 @@ def build_import(source: Import, app_name: str) -> Built | str:
     """In a task that has the source's runtime environment. A text says why it could not."""
     try:
         return _build_import(source, app_name)
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         hide_own_frames(error)
         return "".join(traceback.format_exception(error)).rstrip()
 
@@ -125,6 +126,7 @@ class _Builder:
         runtime_env = _on_top(
             source.runtime_env if source else {}, uploaded(actor_options.pop("runtime_env", {}))
         )
+        prepare_routes(target)
         self._code[name] = Code(_put(target, f"the code of {name}"), arguments, runtime_env)
         # Another process would pickle the same imported code otherwise.
         identity = _identity_of(source) if source else (_hash(target), given.digest)

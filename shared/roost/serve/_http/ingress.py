@@ -6,6 +6,8 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from roost.serve._http.methods import Methods
+
 _MARK = "__roost_ingress__"
 _BUILDER = "__serve_build_asgi_app__"
 
@@ -33,17 +35,27 @@ def ingress(app: Any = None) -> Callable[..., Any]:
         _check(cls, app)
         owners = frozenset(base.__qualname__ for base in cls.__mro__)
         owners |= getattr(cls, _MARK, _Mounted(None, owners)).owners
-        if "starlette" in sys.modules:
-            from roost.serve._http import frameworks
-
-            frameworks.make_picklable()
-            frameworks.bind_methods(app, owners)
         # A subclass, so that one class can go under several applications.
         fields = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
         fields[_MARK] = _Mounted(app, owners)
-        return types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(fields))
+        made = types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(fields))
+        prepare_routes(made)
+        return made
 
     return decorate
+
+
+def prepare_routes(target: object) -> None:
+    """Readies an ingress class's application for pickling, and does nothing for other targets.
+
+    It runs when the class is decorated and again when it is deployed, since routes and routers can
+    be added in between.
+    """
+    mounted = getattr(target, _MARK, None)
+    if inspect.isclass(target) and mounted is not None and "starlette" in sys.modules:
+        from roost.serve._http import frameworks
+
+        frameworks.prepare(mounted.app, Methods(target, mounted.owners))
 
 
 async def application_of(instance: object) -> Any:
@@ -58,7 +70,7 @@ async def application_of(instance: object) -> Any:
         app = await app if inspect.isawaitable(app) else app
         if not callable(app):
             raise TypeError(f"ingress was to be given an ASGI application, and got {app!r}")
-    return frameworks.for_instance(app, instance, mounted.owners)
+    return frameworks.for_instance(app, instance, Methods(type(instance), mounted.owners))
 
 
 def _check(cls: Any, app: object) -> None:
