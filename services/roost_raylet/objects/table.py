@@ -119,8 +119,8 @@ class Objects:
         return (entry := self._entries.get(object_id)) is not None and bool(entry.waiters)
 
     def value_of(self, object_id: ObjectId) -> Value | None:
-        value = entry.value if (entry := self._entries.get(object_id)) else None
-        return value.read() if type(value) is Spilled else value
+        """The value as the store keeps it, which may be a Spilled."""
+        return entry.value if (entry := self._entries.get(object_id)) else None
 
     def maker_of(self, object_id: ObjectId) -> Maker | None:
         return entry.maker if (entry := self._entries.get(object_id)) else None
