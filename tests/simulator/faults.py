@@ -15,7 +15,9 @@ class Faults:
         ("node_crash", 2),
         ("rack_crash", 1),
         ("node_cut_off", 1),
+        ("node_unreachable", 1),
         ("preemption", 1),
+        ("actor_crash_loop", 1),
         ("worker_crash", 1),
         ("worker_blocks", 1),
         ("workers_exit_slowly", 1),
@@ -42,7 +44,7 @@ class Faults:
         provider.refuses, provider.hangs, provider.clings_to = {}, [], []
         provider.start_ms, provider.room = START_MS, _NO_LIMIT
         for raylet in cluster.raylets.values():
-            raylet.cut_off = False
+            raylet.cut_off, raylet.unreachable, raylet.crashing = False, set(), set()
 
     def node_crash(self):
         if id := self._worker():
@@ -56,6 +58,26 @@ class Faults:
         """Or heard again, if it was."""
         if id := self._worker() or pick(self.random, self.cluster.raylets):
             self.cluster.raylets[id].cut_off ^= True
+        return id
+
+    def node_unreachable(self):
+        """From one other node. Both still reach the GCS."""
+        nodes = self.cluster.raylets
+        if len(nodes) < 2:
+            return None
+        sender, receiver = self.random.sample(sorted(nodes), 2)
+        nodes[sender].unreachable.add(receiver)
+        return f"{receiver} from {sender}"
+
+    def actor_crash_loop(self):
+        if id := pick(self.random, self.cluster.state.actors.live):
+            self.cluster.ledger.struck.add(id)
+            for raylet in self.cluster.raylets.values():
+                raylet.crashing.add(id)
+                for lease in (
+                    each for each in raylet.hosted if raylet.grants[each].demand_id == id
+                ):
+                    raylet.hosted[lease] = reports.LEASE_PHASE_EXITED
         return id
 
     def preemption(self):

@@ -127,8 +127,8 @@ class Raylet:
         report.hosted.extend(self._hosted(id, phase) for id, phase in self.hosted.items())
 
     def _hosted(self, id, phase):
-        if self.grants[id].demand_id in self.crashing:
-            phase, detail = reports.LEASE_PHASE_EXITED, "its worker was killed by SIGSEGV"
+        if phase == reports.LEASE_PHASE_EXITED and self.grants[id].demand_id in self.crashing:
+            detail = "its worker was killed by SIGSEGV"
             return reports.HostedLease(id=id, phase=phase, detail=detail, crashed_early=True)
         if id in self.ready_ms:
             phase = reports.LEASE_PHASE_PREPARING
@@ -158,7 +158,10 @@ class Raylet:
         if lease.node_id == self.info.id:
             if live and lease.id not in self.hosted:
                 self.hosted[lease.id], self.grants[lease.id] = reports.LEASE_PHASE_RUNNING, lease
-                self._prepare(lease, now_ms)
+                if lease.demand_id in self.crashing:
+                    self.hosted[lease.id] = reports.LEASE_PHASE_EXITED
+                else:
+                    self._prepare(lease, now_ms)
             elif not live and lease.id in self.hosted:
                 self.gone_ms.setdefault(lease.id, now_ms + self.exit_ms)
         tasks = self.tasks.get(lease.demand_id) if lease.home_id == self.info.id else None

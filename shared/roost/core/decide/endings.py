@@ -143,7 +143,7 @@ def end_node(turn: Turn, node: Node, detail: str, cut_off_from: str = "") -> Non
         # Only its home would ever have said that its inputs are ready.
         if actor and (actor.awaits_inputs or not (actor.spec.name or actor.spec.detached)):
             end_actor(turn, actor, f"its owner was lost, as {because}")
-    failure = NODE_PREEMPTED if node.drain else ""
+    failure = NODE_PREEMPTED if node.drain and node.drain.deadline_ms is not None else ""
     for lease_id in sorted(node.leases):
         end_lease(turn, state.leases[lease_id], because, failure=failure)
     for bundle in sorted(node.bundles):
