@@ -70,6 +70,24 @@ def test_tasks_that_finished_just_before_their_group_or_driver_were_not_ended(cl
     assert set(re.findall(r"task (\w+)", told)) == {"square"}
 
 
+def test_a_task_that_crashes_on_its_drivers_node_is_recorded_with_its_crash(cluster):
+    source = """
+    import os, roost
+
+    @roost.remote(max_retries=0)
+    def faulty(): os._exit(3)
+
+    roost.wait([faulty.remote()])
+    """
+    assert cluster.run(*script(cluster, source)).returncode == 0
+
+    def causes():
+        return [event["detail"] for event in cluster.json("history", "faulty")["events"]]
+
+    wait_until(lambda: any("exited with code 3" in cause for cause in causes()))
+    assert not any("finished" in line for line in story(cluster, "faulty"))
+
+
 def test_a_submitted_job_is_one_with_its_driver(cluster):
     source = """
     import roost

@@ -63,7 +63,8 @@ class Narrator:
 
     def tell(self, batch: events.Batch) -> Iterator[tuple[str, Told]]:
         self._batch = batch
-        for event in batch.events:
+        # A task's crash comes before the end of its backlog, which one report may show first.
+        for event in sorted(batch.events, key=lambda event: not event.lease_ended.task_name):
             kind = event.WhichOneof("kind") or ""
             self.subjects.meet(kind, event)
             method: Callable[[Any], Iterator[Told]] | None = getattr(self, f"_{kind}", None)
@@ -194,10 +195,8 @@ class Narrator:
         waited = self._waited(backlog) if tasks.unfinished > tasks.leases else ""
         if not (tasks.origin or tasks.functions):
             yield Line(left, "was refused", cause, gist=cause)
-        elif not cause and tasks.unserved:
+        elif not cause and tasks.unserved and not tasks.interrupted:
             cause = "it was cancelled, or failed before it could run"
-            if tasks.interrupted:
-                cause = "it was not run again after it lost its lease"
             yield Line(left, f"was given up{waited}", cause, gist=cause, brief="was given up")
         elif not (cause and tasks.unfinished):
             yield from _finished(backlog)
@@ -316,7 +315,7 @@ class Narrator:
         if event.HasField("crash"):
             words = f"had already crashed{_FAILURES.get(event.crash.failure, '')}"
             yield Line(demand, words, event.crash.detail)
-        # Only a lease that was not revoked ends with a cause.
+        # Only a lease that was lost ends with a cause.
         if event.detail and demand.kind == Backlog.kind:
             words = f"lost a lease on {node.title}"
             # A function that is quick to crash may have been in no report of its backlog.
@@ -371,11 +370,11 @@ def waits(demand: Subject, reason: events.LoggedReason, verb: str = "waits") -> 
 
 
 def _finished(backlog: Subject) -> Iterator[Told]:
-    """The log does not say whether a task that lost its lease had a retry left."""
+    """A task that lost its lease may have been run again, have failed, or be paused."""
     for name in backlog.tasks.functions:
         function = backlog.as_functions(name)
         if name in backlog.tasks.interrupted:
-            yield Line(function, "finished or failed", gist="over")
+            yield Line(function, "no longer needs a lease", gist="over")
         else:
             yield Routine(function)
 

@@ -4,7 +4,6 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from roost.core import views
 from roost.core.errors import InvalidInput, Refused
 from roost.core.state import State
 from roost.core.why.explain import explain
@@ -87,7 +86,7 @@ def _already_there(
             yield Line(subjects[id], f"{condition} when the kept history begins", detail)
     now_ms = max(since_ms - state.clock_offset_ms, state.time_ms)
     for id, reasons in explain(state, now_ms).items():
-        yield from (waits(subjects[id], views.logged(reason), "still waits") for reason in reasons)
+        yield from (waits(subjects[id], reason.logged(), "still waits") for reason in reasons)
 
 
 @dataclass

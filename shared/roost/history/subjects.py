@@ -49,7 +49,8 @@ class Subject:
         """A backlog, under the names of those of its functions that a line is about."""
         if not any(names) or names == (self.name,):
             return self
-        return replace(self, name=names[0], title=listed([f"{self.kind} {n}" for n in names]))
+        title = listed([f"{self.kind} {name}" for name in names])
+        return replace(self, name=names[0], title=f"the backlog of {title}" if names[1:] else title)
 
 
 class Held(NamedTuple):
@@ -162,11 +163,12 @@ class Subjects:
         elif isinstance(demand, Group):
             subject.bundles = {i: x.node_id for i, x in demand.placed.items() if not x.ending}
         elif isinstance(demand, Backlog):
+            names = dict.fromkeys([demand.name, *(name for name, _ in demand.functions if name)])
             subject.tasks = TaskProgress(
                 unfinished=demand.wanted,
                 leases=len(demand.leases),
-                current=(demand.name,),
-                functions={demand.name: None},
+                current=tuple(names),
+                functions=names,
                 nested=demand.depth > 0,
                 unserved=not demand.leases,
             )

@@ -21,7 +21,7 @@ class TaskProgress:
     origin: str = ""
     # Whether workers submitted them.
     nested: bool = False
-    # Whether they were left to wait with no lease, and have got none since.
+    # Whether they were told to wait with no lease, and have got none since.
     unserved: bool = False
     # The functions that lost a lease as they ran.
     interrupted: set[str] = field(default_factory=set)
@@ -33,12 +33,11 @@ class TaskProgress:
         self.current = function_names(event) or self.current
 
     def lose_lease(self, event: LeaseChanged) -> None:
-        """A lease has ended. It has a cause only if the GCS did not take it back."""
+        """A lease has ended. It has a cause only if it was lost, and not given back."""
         self.leases = max(self.leases - 1, 0)
-        if event.detail and (event.task_name or self.unfinished):
-            self.unserved = not self.leases
-            if len(self.interrupted) < _MAX_FUNCTIONS:
-                self.interrupted.update([event.task_name] if event.task_name else self.current)
+        was_busy = event.task_name or self.unfinished
+        if was_busy and event.detail and len(self.interrupted) < _MAX_FUNCTIONS:
+            self.interrupted.update([event.task_name] if event.task_name else self.current)
 
     def note(self, functions: Iterable[str]) -> list[str]:
         """Add these functions to those that the backlog has had, and return the new ones."""

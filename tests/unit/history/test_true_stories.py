@@ -68,7 +68,7 @@ def test_a_task_that_was_lost_with_its_node_did_not_finish(cluster):
     cluster.wait(8)
     del cluster.head.tasks["step"]
     cluster.wait(1)
-    assert lines(cluster, "step")[-1].startswith("task step was given up")
+    assert lines(cluster, "step")[-1] == "task step no longer needs a lease"
 
 
 def test_one_function_finishing_says_nothing_of_another(cluster):
