@@ -26,6 +26,8 @@ RAYLET = raylet_pb2.DESCRIPTOR.services_by_name["Raylet"].full_name
 _JOIN_PATIENCE_S = 10.0
 _ACCEPT_AGAIN_S = 0.1
 _CHECK_FOLDER_S = 1.0
+# However slow the disk, a peer gets a frame through each second, or it would think itself cut off.
+_MAX_PAUSES = round(1.0 / HELD_BACK_S)
 
 log = structlog.get_logger()
 
@@ -128,7 +130,9 @@ async def _paced(frames: AsyncIterator[Frame], node: Node) -> AsyncIterator[Fram
     """Take a peer's values no faster than the disk takes those that are past the cap."""
     async for frame in frames:
         yield frame
-        while node.blobs.store.is_behind and len(frame.data) >= BULKY_BYTES:
+        for _ in range(_MAX_PAUSES):
+            if not node.blobs.store.is_behind or len(frame.data) < BULKY_BYTES:
+                break
             await asyncio.sleep(HELD_BACK_S)
 
 
