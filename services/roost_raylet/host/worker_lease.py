@@ -10,13 +10,11 @@ from roost.internal.notices_pb2 import LeaseNotice
 from roost.sdk import protocol as p
 from roost.sdk.protocol import Failure, NodeRef, ObjectId
 from roost_raylet.environments.preparation import Prepared, variables_of
+from roost_raylet.host.inputs import run_message
 from roost_raylet.host.lease import Hosted, Site
 from roost_raylet.host.workers import Kind, Worker
-from roost_raylet.objects.store import COUNTED_FROM_BYTES
 
 _THREADS_VARIABLE = "OMP_NUM_THREADS"
-# Behind a longer queue a call gets its inputs when it runs, so the worker holds no copies of them.
-_MAX_QUEUED_WITH_INPUTS = 128
 
 
 class Visit(NamedTuple):
@@ -81,20 +79,11 @@ class WorkerLease(Hosted):
 
     def _send(self, worker: Worker, home: NodeRef, task: p.Task, ticket: int) -> None:
         self.visits[task.id] = Visit(home, task, ticket)
-        values = {}
         if task.refs:
-            objects, blobs = self.site.home.objects, self.site.home.blobs
-            objects.hold(task.refs)
-            is_near = len(self.visits) <= _MAX_QUEUED_WITH_INPUTS
-            for input_id in task.inputs:
-                if (value := objects.value_of(input_id)) is None:
-                    # Asked for now, while the tasks ahead of this one run.
-                    objects.when_ready(input_id, lambda *_: None)
-                elif (is_near or len(value.data) < COUNTED_FROM_BYTES) and (
-                    value := blobs.at_hand(value)
-                ):
-                    values[input_id] = value
-        worker.send(p.Run(task, values, ticket))
+            self.site.home.objects.hold(task.refs)
+            worker.send(run_message(self.site.home, task, ticket, len(self.visits)))
+        else:
+            worker.send(p.Run(task, {}, ticket))
 
     def _finished(self, finished: p.Finished, lent: bool = False) -> None:
         objects, visit = self.site.home.objects, self.visits.pop(finished.task)
