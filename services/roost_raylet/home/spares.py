@@ -74,8 +74,11 @@ class Spares:
         try:
             async with self._turns:
                 await self._write(spec, msgpack.encode(await self._gather(constructor)))
-        except _NotStored as cause:
-            log.warning("an actor has no spare", actor=spec.id, cause=str(cause))
+        except Exception as error:
+            # Even a fault of the raylet's own must not keep the actor from starting.
+            is_fault = not isinstance(error, _NotStored)
+            cause = f"storing its class and arguments raised {error!r}" if is_fault else str(error)
+            log.warning("an actor has no spare", actor=spec.id, cause=cause, exc_info=is_fault)
             text = (
                 f"the actor {spec.class_name} cannot start or restart if node "
                 f"{p.id_of(self._peers.me)} crashes, as {cause}"

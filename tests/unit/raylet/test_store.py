@@ -79,7 +79,7 @@ def files(folder):
 async def test_a_spilled_value_comes_back_whole_or_as_lost(folder):
     store, value = Store(folder, cap_bytes=0), Value(bytes(50_000), ("n/a",), Failure.RAISED)
     spilled = store.keep_small(value)
-    assert (spilled.data, spilled.refs, spilled.peek()) == (b"", value.refs, value)
+    assert (spilled.data, spilled.refs, spilled.read()) == (b"", value.refs, value)
     await until(lambda: not spilled.peek())
     assert await load([spilled]) == [value]
     store.clear()
