@@ -89,7 +89,7 @@ class Node:
         spares = Spares(StoredSpares(machine.bus), peers, waits, blobs, objects, background)
         creations = Creations(leader, waits, objects, spares, withdrawals, reporter, background)
         Heir(peers, blobs, objects, creations, background)
-        locator = Locator(peers, objects, backlogs, creations)
+        locator = Locator(peers, objects, creations)
         why = Why(leader, locator, reporter)
         self._home = home = Home(
             me,

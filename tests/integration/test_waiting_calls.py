@@ -150,7 +150,7 @@ def test_each_kind_of_cycle_is_a_deadlock(listed, cluster):
     box.call.remote(setattr, os, "handed", [task])
 
     assert "max_concurrency" in agreed(listed, method, "method", "DEADLOCK").fix
-    assert "Eager.__init__()" in agreed(listed, constructor, "Eager", "DEADLOCK").detail
+    assert "constructor of actor Eager" in agreed(listed, constructor, "Eager", "DEADLOCK").detail
     agreed(listed, on_a_loop, "Blocking.call", "DEADLOCK")
     assert agreed(listed, reader, "reader", "DEADLOCK").detail == (
         "reader() waits with no timeout for Source.items(), which is paused until its items are "

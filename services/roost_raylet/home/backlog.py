@@ -110,12 +110,7 @@ class Backlog:
     """It ends when it has neither tasks nor leases, and its class then starts under a new id."""
 
     def __init__(
-        self,
-        first: Pending,
-        tasks: Tasks,
-        reporter: Reporter,
-        on_end: Callable[["Backlog"], None],
-        pause: Callable[[Pending, int], None],
+        self, first: Pending, tasks: Tasks, reporter: Reporter, on_end: Callable[["Backlog"], None]
     ) -> None:
         self.id = new_id()
         self.job = first.job
@@ -124,15 +119,15 @@ class Backlog:
         self.name = first.task.name
         self.queue = Queue()
         self.leases: dict[int, Lease] = {}
-        # Every task that has its inputs and has not finished, whether queued here or pushed.
+        # Every task that has its inputs and has not finished, whether queued, paused or pushed.
         self.wanted = 0
         self._loop = asyncio.get_running_loop()
         self.progress_s = self._loop.time()
         self._tasks = tasks
         self._reporter = reporter
         self._on_end = on_end
-        # Takes a task out of the backlog, and adds it again after so many milliseconds.
-        self._pause = pause
+        # The tasks in a crash loop, which want no lease until their timers put them in the queue.
+        self._paused: dict[Pending, asyncio.TimerHandle] = {}
         self._idle: dict[int, Lease] = {}
         # Busy, with room in their windows. A plain dict is slow to give up its first, in turn.
         self._open: OrderedDict[int, Lease] = OrderedDict()
@@ -141,6 +136,16 @@ class Backlog:
         self._free_leases = FREE_LEASES_STEP
         self._free_leases_due_s = self.progress_s + _FREE_LEASES_PAUSE_S
 
+    @property
+    def runnable(self) -> int:
+        """How many of its tasks could use a lease now."""
+        return self.wanted - len(self._paused)
+
+    def pause_left_ms(self, pending: Pending) -> int | None:
+        """For a task that is paused in a crash loop, the time until it is queued again."""
+        timer = self._paused.get(pending)
+        return None if timer is None else round(1000 * (timer.when() - self._loop.time()))
+
     def describe(self) -> reports_pb2.Backlog:
         first = next(iter(self.queue), None)
         if first:
@@ -148,7 +153,7 @@ class Backlog:
         return reports_pb2.Backlog(
             id=self.id,
             task_class=self.task_class,
-            wanted=self.wanted if self.task_class.shape.amounts else self._free_leases_wanted(),
+            wanted=self.runnable if self.task_class.shape.amounts else self._free_leases_wanted(),
             name=self.name,
             depth=first.task.depth if first else 0,
             oldest_submitted_us=self._oldest_submitted_us(),
@@ -162,11 +167,11 @@ class Backlog:
         return min((x.submitted_us for x in (*self.queue.firsts(), *behind_another)), default=None)
 
     def _free_leases_wanted(self) -> int:
-        if self.wanted > self._free_leases and self._loop.time() >= self._free_leases_due_s:
+        if self.runnable > self._free_leases and self._loop.time() >= self._free_leases_due_s:
             self._free_leases = len(self.leases) + FREE_LEASES_STEP
             self._free_leases_due_s = self._loop.time() + _FREE_LEASES_PAUSE_S
             self._loop.call_at(self._free_leases_due_s, self._reporter.changed)
-        return min(self.wanted, self._free_leases)
+        return min(self.runnable, self._free_leases)
 
     def add(self, pending: Pending) -> None:
         pending.line = self
@@ -175,7 +180,7 @@ class Backlog:
         self.wanted += 1
         self.queue.add(pending)
         self._dispatch()
-        if self.queue.count == 1 and self.wanted == len(self.leases) + 1:
+        if self.queue.count == 1 and self.runnable == len(self.leases) + 1:
             self._reporter.urgent()
 
     def remove(self, pending: Pending) -> None:
@@ -184,6 +189,8 @@ class Backlog:
             lease = self.leases[pending.push[1]]
             del lease.pushed[pending.task.id]
             self._review(lease)
+        elif timer := self._paused.pop(pending, None):
+            timer.cancel()
         else:
             self.queue.remove(pending)
         self._dispatch()
@@ -269,10 +276,15 @@ class Backlog:
         pending.crashes = (pending.crashes[0] + 1 if pending.crashes else 1), cause
         if not (pause_ms := restart_pause_ms(pending.crashes[0])):
             return False
-        self.wanted -= 1
-        pending.push = pending.line = None
-        self._pause(pending, pause_ms)
+        pending.push = None
+        self._paused[pending] = self._loop.call_later(pause_ms / 1000, self._resume, pending)
         return True
+
+    def _resume(self, pending: Pending) -> None:
+        del self._paused[pending]
+        self.queue.add(pending)
+        self._dispatch()
+        self._reporter.urgent()
 
     def on_death(self, node: NodeRef, detail: str, reached: bool = True) -> None:
         """Any task that was pushed there may have begun, unless no message reached the node."""
@@ -282,7 +294,9 @@ class Backlog:
 
     def fail_all(self, failure: Value) -> None:
         unfinished = [each for lease in self.leases.values() for each in lease.pushed.values()]
-        unfinished += self.queue
+        unfinished += [*self.queue, *self._paused]
+        for timer in self._paused.values():
+            timer.cancel()
         self._end()
         self._fail(unfinished, lambda _: failure)
 

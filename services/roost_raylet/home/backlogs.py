@@ -1,6 +1,5 @@
 """As home: one backlog for each class, kept in step with the GCS's notices."""
 
-import asyncio
 from collections.abc import Iterator
 
 from roost.internal import notices_pb2 as notices
@@ -29,7 +28,6 @@ class Backlogs:
         self._reporter = reporter
         self._background = background
         self._by_class: dict[bytes, Backlog] = {}
-        self._paused: dict[p.ObjectId, asyncio.TimerHandle] = {}
         peers.handle(p.Returned, self._on_returned)
         peers.on_death(self._on_death)
 
@@ -39,12 +37,6 @@ class Backlogs:
     def get(self, backlog_id: str) -> Backlog | None:
         line = self._tasks.lines.get(backlog_id)
         return line if isinstance(line, Backlog) else None
-
-    def pause_left_ms(self, pending: Pending) -> int | None:
-        """For a task in a crash loop, the time until it joins its backlog again."""
-        if (timer := self._paused.get(pending.task.id)) is None:
-            return None
-        return round(1000 * (timer.when() - asyncio.get_running_loop().time()))
 
     def submit(self, pending: Pending) -> None:
         if self._tasks.admit(pending):
@@ -81,19 +73,10 @@ class Backlogs:
 
     def _add(self, pending: Pending) -> None:
         if (backlog := self._by_class.get(pending.task.task_class)) is None:
-            backlog = Backlog(pending, self._tasks, self._reporter, self._forget, self._pause)
+            backlog = Backlog(pending, self._tasks, self._reporter, self._forget)
             self._by_class[backlog.key] = self._tasks.lines[backlog.id] = backlog
             self._reporter.backlog_began()
         backlog.add(pending)
-
-    def _pause(self, pending: Pending, pause_ms: int) -> None:
-        def resume() -> None:
-            del self._paused[pending.task.id]
-            if not pending.over:
-                self._add(pending)
-
-        loop = asyncio.get_running_loop()
-        self._paused[pending.task.id] = loop.call_later(pause_ms / 1000, resume)
 
     def _forget(self, backlog: Backlog) -> None:
         del self._by_class[backlog.key], self._tasks.lines[backlog.id]

@@ -147,6 +147,7 @@ class TaskLease(WorkerLease):
             begun = begun or list(self.visits.values())[:1]
         # The last report names the function that the worker died in, for the history.
         self.status.task_name = begun[0].task.name[:_MAX_NAME_CHARACTERS] if begun else ""
+        self.status.crashed = bool(begun) and not self.ending
         shortage = worker.shortage if worker else None
         if self.ending:
             self._lose(begun, self.ending)

@@ -16,7 +16,7 @@ from roost.bus.channels import open_aio_channel
 from roost.bus.service import first_to_end, pauses, wait_for_event
 from roost.internal.raylet_pb2 import Frame
 from roost.internal.raylet_pb2_grpc import RayletStub
-from roost.sdk.protocol import Message
+from roost.sdk.protocol import Ask, Message, Ping
 from roost.sdk.wire import Unpacker
 from roost_raylet.links.client_links import StreamLink
 
@@ -36,6 +36,8 @@ class Outbound:
         # How many bytes have been written to a stream. With none, the peer has seen no message.
         self.offset = 0
         self._unacknowledged: deque[Frame] = deque()
+        # How many blobs are being read over its channel.
+        self.transfers = 0
         self._connected = False
         self._progressed = False
         self._stalled_checks = 0
@@ -45,9 +47,12 @@ class Outbound:
 
         Checks are counted in place of seconds, so that a pause of this process blames nobody.
         """
-        is_idle = self._connected and not (self._unacknowledged or self.link.unsent)
+        is_idle = self._connected and not (self._unacknowledged or self.link.unsent.packed)
         self._stalled_checks = 0 if is_idle or self._progressed else self._stalled_checks + 1
         self._progressed = False
+        if is_idle and self.transfers:
+            # A transfer that hangs would otherwise show only when gRPC's keep-alive gives up.
+            self.link.send(Ask(0, Ping()))
         return self._stalled_checks
 
     async def run(self, metadata: Sequence[tuple[str, str]]) -> NoReturn:

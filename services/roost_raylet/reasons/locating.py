@@ -16,7 +16,6 @@ from roost.sdk import protocol as p
 from roost.sdk.protocol import NodeRef, ObjectId
 from roost_raylet.home.actor_calls import Route
 from roost_raylet.home.backlog import Backlog
-from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.creations import Creations, GroupWait, OwnedActor
 from roost_raylet.home.tasks import Pending
 from roost_raylet.links.peers import NodeGone, Peers
@@ -31,12 +30,9 @@ _MAX_PLACE_SEARCHED = 100_000
 class Locator:
     """Each method returns an empty TaskWait for work that runs or has finished."""
 
-    def __init__(
-        self, peers: Peers, objects: Objects, backlogs: Backlogs, creations: Creations
-    ) -> None:
+    def __init__(self, peers: Peers, objects: Objects, creations: Creations) -> None:
         self._peers = peers
         self._objects = objects
-        self._backlogs = backlogs
         self._creations = creations
         peers.answer(p.WhyObject, self._answer)
         peers.answer(p.WhyActor, self._answer)
@@ -81,8 +77,6 @@ class Locator:
             return await self._call(pending, line)
         if isinstance(line, Backlog):
             return _queued(pending, line)
-        if (left_ms := self._backlogs.pause_left_ms(pending)) is not None and pending.crashes:
-            return _because(_reason(Code.CRASH_LOOP, crash_loop(*pending.crashes, left_ms)))
         return await self._inputs(pending.task.inputs)
 
     async def progress(self, host: NodeRef, grants: list[tuple[str, int]]) -> Sequence[p.Progress]:
@@ -186,8 +180,10 @@ def pushed_wait(pending: Pending, progress: p.Progress) -> TaskWait:
 
 
 def _queued(pending: Pending, backlog: Backlog) -> TaskWait:
+    if pending.crashes and (left_ms := backlog.pause_left_ms(pending)) is not None:
+        return _because(_reason(Code.CRASH_LOOP, crash_loop(*pending.crashes, left_ms)))
     # The GCS also counts the tasks that are queued on workers, which are ahead of these.
-    place = max(backlog.wanted - backlog.queue.count - len(backlog.leases), 0)
+    place = max(backlog.runnable - backlog.queue.count - len(backlog.leases), 0)
     try:
         place += operator.indexOf(itertools.islice(backlog.queue, _MAX_PLACE_SEARCHED), pending)
     except ValueError:

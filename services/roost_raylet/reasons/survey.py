@@ -21,6 +21,7 @@ from roost.sdk.protocol import NodeRef
 from roost_raylet.background import SLICE
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.actor_calls import Route
+from roost_raylet.home.backlog import Backlog
 from roost_raylet.home.creations import Creations
 from roost_raylet.home.tasks import Pending, Tasks
 from roost_raylet.objects.table import Objects
@@ -131,10 +132,11 @@ class Survey:
                 return None
             if not (pending := line.ahead_of(pending)).missing:
                 return pending.task.id if pending.push else None
-        elif line:
-            return None
+        elif isinstance(line, Backlog):
+            is_paused = pending.crashes and line.pause_left_ms(pending) is not None
+            return Code.CRASH_LOOP if is_paused else None
         if (missing := self._locator.first_missing(pending.task.inputs)) is None:
-            return Code.CRASH_LOOP if pending.crashes else None
+            return None
         maker = self._objects.maker_of(missing)
         if isinstance(maker, Pending):
             return maker.line.id if maker.line else maker.task.name

@@ -12,8 +12,7 @@ from roost.core.spec import MICROS, NodeType
 from roost.core.state import State, Table
 from roost.core.submitted import merge_drivers
 from roost.core.waiting_list import reported_waits, waiting_list
-from roost.core.why.explain import Reason, explain
-from roost.internal.events_pb2 import LoggedReason
+from roost.core.why.explain import explain
 from roost.v1 import status_pb2 as v1
 from roost.v1.control_plane_pb2 import GetStatusResponse
 
@@ -65,10 +64,6 @@ def unserved(state: State, explained: Collection[str]) -> list[Demand]:
     """All that may have a reason: the demands with these ids, and the actors that do not run."""
     ids = [*explained, *state.unready_actors.difference(explained)]
     return [demand for id in ids if (demand := state.demand(id))]
-
-
-def logged(reason: Reason) -> LoggedReason:
-    return reason.logged()
 
 
 def _obstacle(state: State, node: Node) -> str:

@@ -313,7 +313,7 @@ class HostedLease(_message.Message):
     crashed_early: _builtins.bool
     """An actor crashed before it had answered any call, either soon after its start or while busy."""
     crashed: _builtins.bool
-    """An actor failed by itself. The entry then stays until the lease has ENDED, even if it was revoked."""
+    """An actor or a task failed by itself. The entry then stays until the lease has ENDED."""
     @_builtins.property
     def awaited(self) -> _types_pb2.Awaited:
         """Set once a task or an actor has been blocked for a while."""

@@ -31,7 +31,7 @@ async def node():
     peers.on_fault = HandlerFaults(peers, objects, tasks).fail_dependents
     task = p.Task(f"{ME}/1", "f", b"", 1, b"", (), (), f"{ME}/code")
     tasks.admit(pending := Pending(task, p.Job("job", "", ME, p.JobOptions()), "caller"))
-    backlog = Backlog(pending, tasks, mock.Mock(), mock.Mock(), mock.Mock())
+    backlog = Backlog(pending, tasks, mock.Mock(), mock.Mock())
     tasks.lines[backlog.id] = backlog
     backlog.add(pending)
     yield SimpleNamespace(peers=peers, objects=objects, tasks=tasks, backlog=backlog, task=task)

@@ -39,7 +39,7 @@ async def node(monkeypatch):
         return pending
 
     def backlog(*pendings):
-        made = Backlog(pendings[0], tasks, mock.Mock(), mock.Mock(), mock.Mock())
+        made = Backlog(pendings[0], tasks, mock.Mock(), mock.Mock())
         for pending in pendings:
             made.add(pending)
         return made

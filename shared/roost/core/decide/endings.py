@@ -43,7 +43,8 @@ def end_lease(
     state = turn.state
     revoked = lease.state is LeaseState.REVOKED
     ended = LeaseChanged(id=lease.id)
-    if not revoked:
+    # A home gives up a lease as soon as its worker crashes, and its report may come first.
+    if not revoked or (crashed and lease.kind == Backlog.kind):
         ended.detail, ended.task_name = detail, state.pulse.of(lease).task_name
     actor = state.actors.get(lease.demand_id) if revoked and crashed else None
     # With another detail, the actor's record is about a later ending.

@@ -11,8 +11,8 @@ from roost.core.why.phrases import sentence
 _MAX_LINKS = 8
 _MAX_LEASES_FOLLOWED = 1000
 _FIX_FOR_CALLS = (
-    "An actor runs one call at a time: call its own method directly, return the reference in "
-    "place of getting it, or make the actor async or raise its max_concurrency."
+    "A call that waits keeps its place in its actor: call the actor's own method directly, return "
+    "the reference in place of getting it, await it in an async actor, or raise max_concurrency."
 )
 _FIX_FOR_CONSTRUCTORS = (
     "An actor answers no call until its constructor has returned: move the get into a method."
@@ -87,8 +87,9 @@ def _waits_for_itself(state: State, lease_id: int) -> bool:
 
 
 def _running(state: State, lease_id: int) -> str:
-    name = state.awaited[lease_id].task_name or "a call"
-    return f"{name}.__init__()" if is_in_constructor(state, lease_id) else f"{name}()"
+    if is_in_constructor(state, lease_id):
+        return f"the constructor of {state.actors.live[state.leases[lease_id].demand_id].title}"
+    return f"{state.awaited[lease_id].task_name or 'a call'}()"
 
 
 def _fix(state: State, lease_ids: list[int]) -> str:
