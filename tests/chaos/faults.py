@@ -1,4 +1,4 @@
-"""The faults. Each takes the rig and a source of chance, and has undone itself when it returns."""
+"""The faults. Each takes the rig and a source of chance. All but the clock's undo themselves."""
 
 import signal
 import time
@@ -11,6 +11,8 @@ from tests.support.waiting import wait_until
 FAULTS = {}
 # Past the 10 s after which a service gives up on a command.
 _LONG_REDIS_PAUSE_S = 10.5
+# The longest is past every timeout, and past the time for which history is kept.
+_JUMPS_S = (10, 3600, 30 * 86_400)
 
 
 def fault(weight):
@@ -278,6 +280,53 @@ def kill_several(rig, chance):
         else:
             rig.signal(pid, signal.SIGKILL)
         time.sleep(chance.uniform(0, 0.6))
+
+
+@fault(3)
+def cut_node_off_from_peers(rig, chance):
+    """It still reports, so only its peers can tell. Their calls to its actors are what shows it."""
+
+    def called():
+        state = rig.witness.current()
+        actors = (actor for actor in state.actors.live.values() if actor.state == "ALIVE")
+        hosts = {state.leases[id].node_id for actor in actors for id in actor.leases}
+        return [node for node in rig.control.workers() if node.id in hosts]
+
+    node, head = chance.choice(_until(called)), _node(rig, chance, head=True)
+    rig.tampering.cut_off(node)
+    _until(lambda: node.id not in rig.witness.current().nodes.live)
+    nodes = rig.witness.current().nodes
+    assert "reach" in nodes[node.id].detail, nodes[node.id].detail
+    assert head.id in nodes.live
+
+
+def _move_clock(rig, chance, by_s):
+    """For every service or for one. No timeout may fire for that, and none be put off."""
+    leader, before = rig.service("gcs", leader=True), rig.witness.current()
+    began_s, began_ms, failures = time.monotonic(), before.time_ms, _timeouts(rig)
+    pid = chance.choice([None, None, None, leader, rig.service("autoscaler")])
+    rig.tampering.set_clock(rig.tampering.offset_s + by_s, pid)
+    after_fault(rig)
+    assert _timeouts(rig) == failures
+    chance.choice([kill_leader, pause_raylet_until_dead])(rig, chance)
+    after_fault(rig)
+    passed_s = (rig.witness.current().time_ms - began_ms) / 1000
+    assert abs(passed_s - (time.monotonic() - began_s)) < min(_JUMPS_S) / 2, passed_s
+
+
+def _timeouts(rig):
+    rig.witness.current()
+    return rig.witness.events["type_backed_off"], rig.witness.events["autoscaler_changed"]
+
+
+@fault(3)
+def set_clock_back(rig, chance):
+    _move_clock(rig, chance, -chance.choice(_JUMPS_S))
+
+
+@fault(3)
+def set_clock_forward(rig, chance):
+    _move_clock(rig, chance, chance.choice(_JUMPS_S))
 
 
 @fault(3)

@@ -19,6 +19,7 @@ from tests.chaos.proxy import Proxy
 from tests.chaos.witness import Witness
 from tests.integration.control import Control
 from tests.support.sandbox import Cluster
+from tests.support.tampering import Tampering
 from tests.support.waiting import wait_until
 
 # The load fills it in a few seconds.
@@ -101,7 +102,8 @@ class Rig:
         self.to_redis = outside.enter_context(contextlib.closing(Proxy(port)))
         url = f"{self.redis.url.rpartition('@')[0]}@{self.to_redis.address}"
         env = {"ROOST_REDIS_URL": url, "ROOST_HISTORY_SIZE": self._history_size}
-        cluster.up(FILE, "--gcs-replicas=2", env=env)
+        self.tampering = Tampering(cluster.folder)
+        cluster.up(FILE, "--gcs-replicas=2", env=env | self.tampering.env)
         self.witness = Witness(self.redis.url, Home(cluster.home).stored(CLUSTER_ID))
         stack.callback(self.witness.close)
 

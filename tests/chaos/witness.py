@@ -85,6 +85,7 @@ class Witness:
             self._epoch = max(self._epoch, self._fence[1])
         assert batch.epoch >= self._epoch, f"a replaced leader wrote batch {batch.sequence}"
         self._epoch = batch.epoch
+        assert batch.time_ms >= self.state.date_ms, f"batch {batch.sequence} is dated too early"
         for event in batch.events:
             kind = event.WhichOneof("kind")
             self.events[kind] += 1
