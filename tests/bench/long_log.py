@@ -4,9 +4,9 @@ import asyncio
 import subprocess
 import sys
 
+from roost.bus.clock import cluster_clock
 from roost.bus.leadership import leader_address, resign, take_leadership
 from roost.bus.log import LOG_FORMAT, Log
-from roost.bus.service import now_ms
 from roost.core.decide.turn import Turn
 from roost.core.state import State
 from roost.internal.events_pb2 import Batch
@@ -21,7 +21,7 @@ async def write_log(bus, steps, events, retention):
     leadership, state, log, count = await take_leadership(bus, "bench"), State(), Log(bus), 0
     snapshots = Snapshots(log, leadership.epoch, retention)
     while count < events:
-        step, turn = next(steps), Turn(state, now_ms())
+        step, turn = next(steps), Turn(state, cluster_clock.now_ms())
         for event in step:
             turn.emit(event)
         stamps = {"sequence": state.sequence, "epoch": leadership.epoch, "time_ms": state.time_ms}

@@ -63,6 +63,11 @@ def test_a_forked_child_starts_a_job_of_its_own(cluster):
     assert done.stdout == "0\n", done.stderr
 
 
+def test_a_forked_child_of_a_remote_driver_is_told_why_it_cannot(cluster):
+    done = cluster.run(*script(cluster, FORKS), env={"TMPDIR": str(cluster.folder)})
+    assert done.stdout == "1\n" and "multiprocessing's 'spawn'" in done.stderr, done.stderr
+
+
 def test_the_dashboards_key_is_in_its_link_and_in_no_repr(cluster):
     source = "import roost; c = roost.init(); print(c.dashboard_url); print(c, vars(c))"
     link, shown = cluster.run(*script(cluster, source)).stdout.splitlines()

@@ -1,8 +1,10 @@
-"""A full disk is named alike everywhere, and a call that the core fails on strands nobody."""
+"""A full disk, an orderly stop and a fault in the core are each reported as what they are."""
 
 import asyncio
 import contextlib
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -22,6 +24,7 @@ from roost.internal.types_pb2 import JobSpec
 from roost_gcs.leader import Leader
 from roost_gcs.retention import Retention
 from tests.integration.driving import cluster_of
+from tests.support.waiting import wait_until
 
 OWN_MOUNTS = "unshare", "--map-root-user", "--mount"
 FILLS_THE_DISK = """
@@ -75,6 +78,17 @@ def test_a_full_disk_is_named_and_work_goes_on_once_there_is_space(sandbox):
     sandbox.write("cluster.yaml", cluster_of({"CPU": 1}))
     done = sandbox.run(*OWN_MOUNTS, sys.executable, "-c", textwrap.dedent(FILLS_THE_DISK))
     assert done.stdout.split() == ["named", "done"], done.stderr
+
+
+def test_a_raylet_that_is_stopped_in_order_is_not_said_to_be_preempted(start_cluster):
+    cluster = start_cluster(cluster_of({"CPU": 0}))
+    raylet = cluster.spawn_roost("raylet", "--no-detect", "--num-cpus=1")
+    (node,) = wait_until(lambda: [each for each in cluster.status()["nodes"] if not each["head"]])
+    # Paused, it gets both signals at once, as it may from `roost down`.
+    for number in (signal.SIGSTOP, signal.SIGINT, signal.SIGTERM, signal.SIGCONT):
+        os.kill(node["pid"], number)
+    assert "preempted" not in raylet.communicate()[1]
+    wait_until(lambda: "its raylet shut down" in cluster.roost("history").stdout)
 
 
 async def test_a_call_that_the_core_fails_on_is_refused_and_its_turn_goes_on(

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from roost.bus.clock import cluster_clock
 from roost.bus.errors import Fenced
 from roost.bus.leadership import resign, take_leadership
 from roost.bus.log import LOG_FORMAT, Log
 from roost.bus.metric_totals import load_totals
-from roost.bus.service import now_ms
 from roost.bus.streams import Bus
 from roost.core.fold import apply_batch
 from roost.core.state import State
@@ -140,7 +140,11 @@ async def test_lag_is_the_age_of_the_oldest_batch_not_applied(redis_url):
     bus = await Bus.connect(redis_url, "default")
     log, epoch = Log(bus), (await take_leadership(bus, "here")).epoch
     for sequence, age_s in ((1, 7200), (2, 3600)):
-        stamps = {"sequence": sequence, "epoch": epoch, "time_ms": now_ms() - age_s * 1000}
+        stamps = {
+            "sequence": sequence,
+            "epoch": epoch,
+            "time_ms": cluster_clock.now_ms() - age_s * 1000,
+        }
         await log.append(Batch(format=LOG_FORMAT, **stamps), {})
     assert [await log.lag_s(applied) // 3600 for applied in range(3)] == [2, 1, 0]
     await bus.close()

@@ -12,7 +12,7 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict
 
-from roost.bus.clock import cluster_clock, wall_ms
+from roost.bus.clock import cluster_clock
 from roost.bus.errors import ClusterError
 from roost.core.errors import InvalidInput
 from roost.core.escapes import escaped
@@ -116,10 +116,6 @@ async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
     was_set = event.is_set()
     event.clear()
     return was_set
-
-
-def now_ms() -> int:
-    return wall_ms()
 
 
 def now_us() -> int:

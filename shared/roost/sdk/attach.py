@@ -10,7 +10,7 @@ from roost.bus.home import ADDRESS
 from roost.sdk import protocol as p
 from roost.sdk import script_neighbours
 from roost.sdk.printing import relay, say
-from roost.sdk.runtime import process
+from roost.sdk.runtime import inherited_sessions, process
 from roost.sdk.session import Session, incoming
 from roost.sdk.transport import SocketTransport, Transport
 from roost.sdk.wire import pack
@@ -66,6 +66,12 @@ def attach(address: str, token: str, hello: p.Attach, temporary: str | None) -> 
 def _transports(address: str, token: str, temporary: str | None) -> Iterator[Transport]:
     if transport := SocketTransport.find(address, temporary):
         yield transport
+    if not all(isinstance(each.transport, SocketTransport) for each in inherited_sessions):
+        # It would share gRPC's poller with its parent, and crash or take the parent's events.
+        raise ClusterError(
+            "this process was forked while its parent was connected by gRPC, which cannot be used "
+            "after a fork: start it with multiprocessing's 'spawn', or fork before init()"
+        )
     from roost.sdk.grpc_transport import GrpcTransport
 
     yield GrpcTransport(address, token)

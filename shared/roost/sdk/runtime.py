@@ -41,7 +41,7 @@ process = Process()
 running: ContextVar[Running | None] = ContextVar("running", default=None)
 _counting = threading.Lock()
 # Never freed, as a finaliser could write to a connection that the parent still uses.
-_inherited: list[Session] = []
+inherited_sessions: list[Session] = []
 
 
 def session() -> Session:
@@ -84,7 +84,7 @@ def _disown() -> None:
     _counting = threading.Lock()
     if link := process.session:
         link.disown()
-        _inherited.append(link)
+        inherited_sessions.append(link)
 
 
 os.register_at_fork(after_in_child=_disown)
