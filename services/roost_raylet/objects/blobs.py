@@ -240,6 +240,7 @@ class Blobs:
         if not (peer := self._peers.connect(source)):
             return False
         chunks = peer.stub.ReadBlob(BlobChunk(blob=blob), metadata=self._peers.metadata)
+        peer.transfers += 1
         try:
             await self._write(chunks)
         except asyncio.CancelledError:
@@ -248,6 +249,7 @@ class Blobs:
                 raise
             return False
         finally:
+            peer.transfers -= 1
             chunks.cancel()
         return True
 

@@ -39,7 +39,7 @@ async def home():
         return [(push.task.name, push.grant) for push in sent if isinstance(push, p.Push)]
 
     def backlog(*pendings):
-        made = Backlog(pendings[0], tasks, mock.Mock(), mock.Mock(), mock.Mock())
+        made = Backlog(pendings[0], tasks, mock.Mock(), mock.Mock())
         for pending in pendings:
             made.add(pending)
         return made
