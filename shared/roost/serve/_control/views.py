@@ -157,5 +157,5 @@ def _crash_loop(deployment: Deployment) -> Reason:
         Outlook.STUCK.value,
         f"its replicas have failed {deployment.setbacks} times in a row, so a start waits "
         f"{deployment.pause_s:g} s. The last time, {deployment.last_fault}",
-        "Fix that cause, and deploy the application again.",
+        "Remove that cause, and deploy the application again.",
     )
