@@ -3,7 +3,7 @@
 import asyncio
 import re
 
-from roost.bus.clock import wall_ms
+from roost.bus.clock import JUMP_MS, wall_ms
 from roost.bus.ids import new_id
 from roost.bus.job_output import read_output
 from roost.bus.log import Log
@@ -226,7 +226,10 @@ class ControlPlane(ControlPlaneServicer):
 
 def _bounded_status(reader: Reader) -> v1.GetStatusResponse:
     status = reader.status()
-    status.time_ms = max(wall_ms(), reader.state.date_ms)
+    # The view dates itself as the last batch did, and the wall clock may have been set since.
+    date_ms = max(wall_ms(), reader.state.date_ms)
+    if not 0 <= date_ms - status.time_ms < JUMP_MS:
+        status.time_ms = date_ms
     shorten(status, MAX_STATUS_BYTES)
     return status
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import structlog
 
-from roost.bus.clock import cluster_clock, wall_ms
+from roost.bus.clock import JUMP_MS, cluster_clock, wall_ms
 from roost.bus.data_loss import HighMark
 from roost.bus.errors import Fenced
 from roost.bus.leadership import LEADERSHIP_MS, Leadership, renew_leadership
@@ -41,7 +41,6 @@ _REVIEW_S_AFTER_FAULT = 1.0
 _RECORDS_ENDED_PER_MS = 50
 # A new leader first hears each raylet's heartbeat, which shows if Redis has lost the last batch.
 _WITNESSES_MS = 700
-_JUMP_MS = 2000
 # The rest are too many for a service's own log; WatchEvents has them all.
 _NOTABLE = ("node_joined", "node_died", "node_refused", "type_backed_off", "autoscaler_changed")
 
@@ -71,8 +70,8 @@ class Leader:
         self._bus, self._state, self._leadership, self._mark = bus, state, leadership, mark
         self._log = Log(bus)
         cluster_clock.advance_to(state.time_ms)
-        # When it took the lead, by the steady clock and as a date, until the log shows that.
-        self._took_over: tuple[int, int] | None = cluster_clock.now_ms(), wall_ms()
+        # When it took the lead, until the log shows that.
+        self._took_over_ms: int | None = cluster_clock.now_ms()
         self._snapshots = Snapshots(self._log, leadership.epoch, retention)
         self._log_bytes, self._date_ms = 0, state.date_ms
         self.meter = Meter(bus, state, leadership.epoch)
@@ -220,15 +219,15 @@ class Leader:
 
     async def _date_the_log(self) -> None:
         """Append a batch with no events, if no other has shown a new leader or a new date."""
-        state, now_ms, date_ms = self._state, cluster_clock.now_ms(), wall_ms()
-        if self._took_over:
-            if now_ms < self._took_over[0] + _WITNESSES_MS:
-                return
-            now_ms, date_ms = self._took_over
-        elif date_ms <= state.date_ms or abs(date_ms - now_ms - state.clock_offset_ms) < _JUMP_MS:
-            return
-        open_batch(state, state.sequence + 1, now_ms)
-        await self._store(Decision([], {}, set(), {}), date_ms)
+        state, now_ms = self._state, cluster_clock.now_ms()
+        if self._took_over_ms is None:
+            jump_ms = cluster_clock.date_offset_ms() - state.clock_offset_ms
+            is_due = abs(jump_ms) >= JUMP_MS and wall_ms() > state.date_ms
+        else:
+            is_due = now_ms >= self._took_over_ms + _WITNESSES_MS
+        if is_due:
+            open_batch(state, state.sequence + 1, self._took_over_ms or now_ms)
+            await self._store(Decision([], {}, set(), {}))
 
     def _decide(self, calls: list[OpenCall], reports: list[Report], tick: Tick | None) -> Decision:
         inputs: list[Input] = [each.call for each in calls]
@@ -255,11 +254,12 @@ class Leader:
 
     async def _append(self, decision: Decision) -> None:
         if decision.events:
-            await self._store(decision, wall_ms())
+            await self._store(decision)
 
-    async def _store(self, decision: Decision, date_ms: int) -> None:
+    async def _store(self, decision: Decision) -> None:
+        date_ms = self._state.time_ms + cluster_clock.date_offset_ms()
         # The log's dates never go backwards, even if the wall clock does.
-        self._date_ms, self._took_over = max(date_ms, self._date_ms), None
+        self._date_ms, self._took_over_ms = max(date_ms, self._date_ms), None
         date_batch(self._state, self._date_ms)
         batch = Batch(
             format=LOG_FORMAT,

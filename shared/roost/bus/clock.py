@@ -13,6 +13,8 @@ from pathlib import Path
 
 # A reading from another machine is always a little old. Further ahead of it than this is wrong.
 _MOST_AHEAD_US = 2_000_000
+# A smaller step of the wall clock is not worth a batch of its own.
+JUMP_MS = 2000
 
 
 class Clock:
@@ -28,6 +30,10 @@ class Clock:
 
     def now_ms(self) -> int:
         return self.now_us() // 1000
+
+    def date_offset_ms(self) -> int:
+        """What turns a steady time into a date. It rounds down, so no date is in the future."""
+        return (time.time_ns() // 1000 - self.now_us()) // 1000
 
     def reading(self) -> str:
         """For the leader to store."""
