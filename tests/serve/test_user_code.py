@@ -213,6 +213,9 @@ def test_plain_methods_and_health_checks_need_neither_the_loop_nor_its_executor(
         threading.Event().wait()
 
     options = {"health_check_period_s": 0.05, "graceful_shutdown_timeout_s": 0.1}
+    # The replica is kept by the next update, and must not sit out this period.
+    serve.delete("default")
+    serve.run(Subject.options(health_check_period_s=3600).bind())
     handle = serve.run(Subject.options(health_check_timeout_s=600, **options).bind())
     blocked = handle.on_loop.remote(block)
     handle.call.remote(lambda self: wait_until(lambda: hasattr(self, "blocked"))).result(

@@ -170,7 +170,10 @@ class ReplicaKeeper(_Keeper):
     async def _check_health(self, actor: ActorHandle[Any]) -> None:
         failures, cause = 0, ""
         while failures < FAILED_CHECKS:
-            await asyncio.sleep(self._settings.health_check_period_s)
+            began_s = time.monotonic()
+            # In steps, since an update may shorten the period.
+            while (left_s := began_s + self._settings.health_check_period_s - time.monotonic()) > 0:
+                await asyncio.sleep(min(left_s, _IDLE_POLL_S))
             check, timeout_s = actor.check_health.remote(), self._settings.health_check_timeout_s
             try:
                 cause = await asyncio.wait_for(check.as_future(), timeout_s)
