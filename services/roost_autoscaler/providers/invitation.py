@@ -24,6 +24,9 @@ class Invitation(NamedTuple):
     secrets: dict[str, bytes]
     tls_name: str = ""
 
+    def __repr__(self) -> str:
+        return f"Invitation({self.address!r}, secrets named {sorted(self.secrets)})"
+
     def arguments(self, launch: Launch) -> list[str]:
         """For `python -m roost_raylet`."""
         return [f"--address={self.address}", f"--host={TOWARD_HEAD}", *launch.raylet_flags]
