@@ -41,7 +41,7 @@ def upload(session: Session) -> Archive | None:
     """The script's folder may be a whole home, so only what can be imported from it goes."""
     from roost.sdk import archives, uploads
 
-    if (folder := _script_folder(session.job.options.sys_path, session.job.options.cwd)) is None:
+    if (folder := script_folder(session.job.options.sys_path, session.job.options.cwd)) is None:
         return None
     members: list[archives.Member] = []
 
@@ -72,7 +72,7 @@ def upload(session: Session) -> Archive | None:
         return None
 
 
-def _script_folder(sys_path: tuple[str, ...], cwd: str) -> str | None:
+def script_folder(sys_path: tuple[str, ...], cwd: str) -> str | None:
     """With `python -m`, `-c` or a notebook, it is the folder that the driver started in."""
     main = sys.modules.get("__main__")
     script = None if getattr(main, "__spec__", None) else getattr(main, "__file__", None)
