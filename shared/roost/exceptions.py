@@ -3,6 +3,7 @@
 import functools
 from typing import Any, cast
 
+from roost.core.escapes import escaped
 from roost.sdk import error_parts
 
 __all__ = [
@@ -184,7 +185,7 @@ class ImpossibleError(TaskUnschedulableError, ActorUnschedulableError):
         self.fix = fix
 
     def __str__(self) -> str:
-        return f"{self.reason}: {self.detail}\n  Fix: {self.fix}"
+        return escaped(f"{self.reason}: {self.detail}\n  Fix: {self.fix}", keep="\n")
 
 
 class GetTimeoutError(RayError, TimeoutError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 import roost
 from roost.actor import exit_actor
-from roost.exceptions import ActorDiedError, RayTaskError
+from roost.exceptions import ActorDiedError, RayError, RayTaskError
 from roost.util import ActorPool
 from roost.util.queue import Queue
 from tests.integration.driving import Caller, call, cluster_of, driving, is_gone, until_exists
@@ -87,6 +88,24 @@ def test_exit_actor_counts_even_if_it_is_caught(actor):
             exit_actor()
 
     assert_has_exited(actor, actor.call.remote(swallow))
+
+
+def test_exit_actor_ends_an_actor_whose_call_catches_it_and_never_returns():
+    def swallow():
+        with contextlib.suppress(BaseException):
+            exit_actor()
+
+    def swallow_and_block():
+        swallow()
+        threading.Event().wait()
+
+    async def swallow_and_wait():
+        asyncio.get_running_loop().call_soon(swallow)
+        await asyncio.Event().wait()
+
+    actors = {Caller.remote(): swallow_and_block, Async.remote(): swallow_and_wait}
+    for actor, ref in [(actor, actor.call.remote(work)) for actor, work in actors.items()]:
+        assert_has_exited(actor, ref)
 
 
 @pytest.mark.parametrize("where", ["task", "callback", "executor"])
@@ -195,6 +214,16 @@ def test_a_forked_child_that_returns_into_the_worker_exits(actor, then, exit_cod
     assert get([actor.call.remote(fork), call.remote(fork)]) == [exit_code] * 2
 
 
+def test_a_multiprocessing_child_of_a_call_exits_cleanly(actor):
+    def fork():
+        child = multiprocessing.get_context("fork").Process()
+        child.start()
+        child.join()
+        return child.exitcode
+
+    assert get(actor.call.remote(fork)) == 0
+
+
 def test_a_child_that_is_forked_in_a_callback_does_not_go_on_with_the_loop():
     async def fork():
         loop = asyncio.get_running_loop()
@@ -249,6 +278,31 @@ def test_a_constructors_error_that_cannot_be_described_is_reported():
 
     with pytest.raises(ActorDiedError, match="Proxy: no model"):
         get(Broken.remote().__ray_ready__.remote())
+
+
+def test_a_future_ends_with_an_error_whose_every_attribute_raises():
+    class Opaque(Exception):
+        def __getattribute__(self, name):
+            raise KeyError(name)
+
+    def throw():
+        raise Opaque
+
+    assert issubclass(type(call.remote(throw).future().exception(25)), Opaque)
+
+
+def test_the_escapes_in_a_name_are_spelled_out_in_errors_and_reasons():
+    name = "red\x1b[31m"
+    named = call.options(name=name, max_retries=0)
+    crashed = named.remote(os._exit, 1)
+    for ref in (named.remote(divmod, 1, 0), crashed, named.remote(id, crashed)):
+        with pytest.raises(RayError) as caught:
+            get(ref)
+        assert str(caught.value).startswith(r"red\x1b[31m()")
+        assert name not in str(caught.value)
+    waiting = call.options(resources={name: 1}).remote(int)
+    wait_until(lambda: r"red\x1b[31m" in str(roost.why(waiting)))
+    roost.cancel(waiting)
 
 
 def test_an_async_generator_task_does_not_wait_for_its_executor():

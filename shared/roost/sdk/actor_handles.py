@@ -3,6 +3,7 @@
 import pickle
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
+from roost.core.escapes import escaped
 from roost.exceptions import (
     PendingCallsLimitExceeded,
 )
@@ -65,7 +66,7 @@ class ActorHandle(Generic[T]):
         return hash(self._roost_ref)
 
     def __repr__(self) -> str:
-        return f"Actor({self._roost_info.class_name}, {self._roost_ref.hex()})"
+        return f"Actor({escaped(self._roost_info.class_name)}, {self._roost_ref.hex()})"
 
 
 class ActorMethod:

@@ -41,7 +41,7 @@ class ExitActor(SystemExit):
 
 
 # In an actor's process: what `exit_actor` calls, since its exception may never reach the worker.
-exit_listeners: list[Callable[[], None]] = []
+exit_listeners: list[Callable[[ExitActor], None]] = []
 
 
 class ActorClass(Generic[T]):
@@ -237,9 +237,14 @@ def exit_actor() -> NoReturn:
     """End the actor that calls this, for good. Any of its threads or asyncio tasks may call it."""
     if runtime.process.actor is None:
         raise TypeError("exit_actor can be called only inside an actor")
+    # A variable here would keep the exception alive, and its end is the sign that it was caught.
+    raise _announced(ExitActor())
+
+
+def _announced(request: ExitActor) -> ExitActor:
     for listener in exit_listeners:
-        listener()
-    raise ExitActor
+        listener(request)
+    return request
 
 
 def _creator(session: Session) -> p.Job:

@@ -29,7 +29,7 @@ def as_future(ref: ObjectRef[T]) -> Future[T]:
     def resolve() -> None:
         if future.set_running_or_notify_cancel():
             try:
-                value = get_all([ref], 0, lend=False)[0]
+                value = get_all([ref], None, lend=False)[0]
             except BaseException as error:
                 future.set_exception(_awaitable(error))
             else:
@@ -50,15 +50,17 @@ def as_future(ref: ObjectRef[T]) -> Future[T]:
 
 def _awaitable(error: BaseException) -> BaseException:
     """`await` would take a StopIteration for the end of the wait, and return its value."""
-    if isinstance(error, RayTaskError) and isinstance(error, StopIteration):
+    # `isinstance` would read an attribute of the error, which its class can make raise.
+    kind = type(error)
+    if issubclass(kind, StopIteration) and isinstance(error, RayTaskError):
         return RayTaskError(error.function_name, error.traceback_str, error.cause)
-    if isinstance(error, StopIteration) or not isinstance(error, Exception):
+    if issubclass(kind, StopIteration) or not issubclass(kind, Exception):
         # Loading the value raised it, and it would end the wait or the waiter's event loop.
-        wrapped = RuntimeError(f"loading the value raised {type(error).__name__}")
+        wrapped = RuntimeError(f"loading the value raised {kind.__name__}")
         wrapped.__cause__ = error
         return wrapped
     # Its traceback shows only Roost's frames, which refer to the future that will refer to it.
-    return error.with_traceback(None) if isinstance(error, RayError) else error
+    return BaseException.with_traceback(error, None) if issubclass(kind, RayError) else error
 
 
 class _Resolver:

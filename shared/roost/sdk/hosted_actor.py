@@ -6,13 +6,16 @@ import functools
 import gc
 import inspect
 import os
+import queue
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+from roost.core.escapes import escaped
 from roost.sdk import protocol as p
 from roost.sdk import runtime, task_errors
 from roost.sdk.actors import BUILT_IN_METHODS, ExitActor, exit_listeners
@@ -27,7 +30,8 @@ if TYPE_CHECKING:
 # It goes into the log, as the cause of an actor's death.
 _MAX_DETAIL_CHARACTERS = 8000
 _MAX_TITLE_CHARACTERS = 100
-# After `exit_actor` in a thread of the user's: for that thread to end, and then for a call to.
+# If `exit_actor`'s exception never reaches the worker, this is how long its thread gets to end.
+# A call that keeps the main thread busy then gets as long again.
 _EXIT_GRACE_S = 1.0
 
 
@@ -73,20 +77,27 @@ class HostedActor:
         self.is_exiting = True
         self._session.send(p.Exiting(f"it called {called}"))
 
-    def _on_exit_actor(self) -> None:
+    def _on_exit_actor(self, request: ExitActor) -> None:
         if self._worker.is_forked_child or self.is_exiting:
             return
         self._announce_exit("exit_actor()")
-        thread = threading.current_thread()
+        thread, unwound = threading.current_thread(), queue.SimpleQueue[None]()
         if thread is threading.main_thread() or thread.name.startswith(CALL_THREADS):
             self.last_call = runtime.running.get()
+            # A call's `finally` blocks are not cut short. The exception is freed once it is caught.
+            weakref.finalize(request, unwound.put, None)
         else:
-            threading.Thread(
-                target=self._exit_after, args=(thread,), name="roost-exit", daemon=True
-            ).start()
+            unwound.put(None)
+        threading.Thread(
+            target=self._exit_after, args=(thread, unwound), name="roost-exit", daemon=True
+        ).start()
 
-    def _exit_after(self, thread: threading.Thread) -> None:
-        """The main thread cleans up, as it made the instance, unless a call keeps it busy."""
+    def _exit_after(self, thread: threading.Thread, unwound: queue.SimpleQueue[None]) -> None:
+        """End the actor in case `exit_actor`'s exception does not.
+
+        The main thread cleans up, as it made the instance, unless a call keeps it busy.
+        """
+        unwound.get()
         # A thread that C code started cannot be joined.
         with contextlib.suppress(AssertionError, RuntimeError):
             thread.join(_EXIT_GRACE_S)
@@ -129,7 +140,7 @@ def print_error(text: str) -> None:
     """Write to the process's stderr, whatever the user's code has done to `sys.stderr`."""
     flush_output()
     with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
-        stderr.write(f"{printable(text)}\n".encode())
+        stderr.write(escaped(f"{printable(text)}\n", keep="\n\t").encode())
 
 
 def _title_of(instance: object, class_name: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 from msgspec import msgpack
 
+from roost.core.escapes import escaped
 from roost.exceptions import RayError, RayTaskError
 from roost.sdk import error_parts, objects, values
 from roost.sdk.error_parts import Parts
@@ -72,7 +73,7 @@ def describe(name: str, error: BaseException) -> str:
             lines += traceback.format_tb(frames)
         lines.append(_last_line(error))
     where = f"pid={os.getpid()}, host={socket.gethostname()}"
-    return printable(f"{name}() raised ({where})\n{''.join(lines).rstrip()}")
+    return printable(f"{escaped(name)}() raised ({where})\n{''.join(lines).rstrip()}")
 
 
 def shortened(text: str, max_characters: int) -> str:

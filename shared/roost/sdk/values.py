@@ -17,7 +17,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from roost import exceptions
-from roost.exceptions import RayError, RayTaskError
+from roost.core.escapes import escaped
+from roost.exceptions import GetTimeoutError, RayError, RayTaskError
 from roost.sdk import blob_files
 from roost.sdk.protocol import (
     INLINE_BYTES,
@@ -36,6 +37,8 @@ from roost.sdk.session import Session
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 ERROR_CUT_SHORT = "This error is large, and only this much of it is left"
 
+# `wait` calls an error ready before its large part is here, so even `get(timeout=0)` allows this.
+_MIN_ERROR_FETCH_S = 1.0
 _PROTOCOL = 5
 _ALIGNMENT = 64
 _SIZE = struct.Struct("<Q")
@@ -164,33 +167,45 @@ def load(session: Session, value: Value) -> Any:
     return pickle.loads(data, buffers=buffers)
 
 
-def error_of(value: Value) -> BaseException:
+def error_of(value: Value, timeout_s: float | None = None) -> BaseException:
+    """The error that a failed value stands for. Raises GetTimeoutError if a large one is late."""
     if value.needed_by:
-        first = error_of(replace(value, needed_by=""))
-        text = f"{value.needed_by}() did not run, as its input failed: {first}"
+        first = error_of(replace(value, needed_by=""), timeout_s)
+        text = f"{escaped(value.needed_by)}() did not run, as its input failed: {first}"
         return RayTaskError(value.needed_by, text, first).as_instanceof_cause()
     if value.failure is Failure.IMPOSSIBLE:
         reason = msgpack.decode(value.data, type=Reason)
         return exceptions.ImpossibleError(reason.reason, reason.detail, reason.fix)
     if value.failure in _ACTOR_ERRORS:
-        fault = _ACTOR_ERRORS[value.failure](value.data.decode())
+        fault = _ACTOR_ERRORS[value.failure](_words_of(value))
         fault.actor_id = value.actor_id or None
         fault.actor_init_failed = value.failure is Failure.ACTOR_INIT_FAILED
         fault.preempted = value.failure is Failure.ACTOR_PREEMPTED
         return fault
     if value.failure in _ERRORS:
-        return _ERRORS[value.failure](value.data.decode())
-    return _task_error(msgpack.decode(value.data, type=Raised))
+        return _ERRORS[value.failure](_words_of(value))
+    return _task_error(msgpack.decode(value.data, type=Raised), timeout_s)
 
 
-def _task_error(raised: Raised) -> RayTaskError:
+def _words_of(value: Value) -> str:
+    """A failure's message. It has users' names in it, and is printed if nothing catches it."""
+    return escaped(value.data.decode(), keep="\n\t")
+
+
+def _task_error(raised: Raised, timeout_s: float | None) -> RayTaskError:
     from roost.sdk import objects, runtime
 
     text, pickles = raised.traceback, [raised.cause]
     if raised.whole and (session := runtime.process.session):
+        if timeout_s is not None:
+            timeout_s = max(timeout_s, _MIN_ERROR_FETCH_S)
         try:
-            text, whole = objects.get_all([session.hold(raised.whole)], None, lend=False)[0]
+            text, whole = objects.get_all([session.hold(raised.whole)], timeout_s, lend=False)[0]
             pickles.insert(0, whole)
+        except GetTimeoutError:
+            raise GetTimeoutError(
+                f"{escaped(raised.function_name)}() failed, but its large error has yet to arrive"
+            ) from None
         except RayError as loss:
             text += f"\n{ERROR_CUT_SHORT}: {loss}"
     cause: BaseException = RayError(raised.summary)

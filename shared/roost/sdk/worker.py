@@ -52,7 +52,6 @@ class Worker:
         self._session = session
         self._ticket_pipe = ticket_pipe
         self._ticket = 0
-        self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[p.Message] = queue.SimpleQueue()
         # What has been received and has not finished, for Interrupt to find.
         self._unfinished: dict[p.ObjectId, Running] = {}
@@ -65,7 +64,7 @@ class Worker:
 
     @property
     def is_forked_child(self) -> bool:
-        return os.getpid() != self._pid
+        return self._session.is_inherited
 
     def receive(self, message: p.Message) -> None:
         """On the thread that reads."""
@@ -280,8 +279,11 @@ class Worker:
             return
         self._actor.build(constructor.task)
         if sum(limits.values()) > 1:
-            from concurrent.futures import ThreadPoolExecutor
+            from concurrent.futures import ThreadPoolExecutor, thread
 
+            # Otherwise a `multiprocessing` child of a call fails at its exit, as it tries to join
+            # its own thread. Later versions of Python do this themselves.
+            os.register_at_fork(after_in_child=cast(Any, thread._threads_queues).clear)
             pools = {name: ThreadPoolExecutor(most, CALL_THREADS) for name, most in limits.items()}
             self._begin = lambda run, running: pools[run.task.concurrency_group].submit(
                 self.execute, run, running

@@ -40,6 +40,16 @@ def test_an_exit_that_a_kill_did_not_cause_is_a_crash(lease, exit_code, cause):
     assert (lease.status.detail, lease.status.crashed) == (cause, cause != KILLED)
 
 
+@pytest.mark.parametrize("exit_code", [-signal.SIGKILL, 7])
+def test_a_crash_as_its_node_leaves_is_no_preemption(lease, exit_code):
+    lease.evict("its node is leaving")
+    lease.on_exit(Exit(exit_code, "it exited", None))
+    status = lease.status
+    crash, preemption = ("it exited", "", True), ("its node is leaving", "ACTOR_PREEMPTED", False)
+    expected = crash if exit_code == 7 else preemption
+    assert (status.detail, status.failure.upper(), status.crashed) == expected
+
+
 def test_a_constructor_that_fails_only_after_the_kill_is_no_crash(lease):
     lease.revoke(KILLED)
     lease.on_message(p.Exiting("its input was cancelled", p.Failure.ACTOR_INIT_FAILED))

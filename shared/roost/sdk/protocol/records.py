@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from roost.core.escapes import escaped
 from roost.sdk.protocol.environments import Environment
 
 # A value above this size is a blob: a file that stays on the node where it was made.
@@ -114,7 +115,8 @@ class Reason(Record):
     fix: str = ""
 
     def __str__(self) -> str:
-        return f"{self.reason}: {self.detail}" + (f"\n  Fix: {self.fix}" if self.fix else "")
+        fix = f"\n  Fix: {self.fix}" if self.fix else ""
+        return escaped(f"{self.reason}: {self.detail}{fix}", keep="\n")
 
 
 class JobOptions(Record):
