@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from itertools import chain, groupby, islice
 
 from roost.bus.ids import new_id
-from roost.core.crash_loops import restart_pause_ms
 from roost.internal import reports_pb2
 from roost.internal.types_pb2 import FunctionCount, TaskClass
 from roost.sdk import protocol as p
 from roost.sdk.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.home.crash_pauses import CrashPauses
 from roost_raylet.home.tasks import Pending, Tasks
 
 # An idle lease is kept this long, as the next task is often on its way.
@@ -30,7 +30,6 @@ SATURATING_QUEUE = 100
 _MAX_TASKS_IN_ORDER = 200
 _MAX_RUNS_IN_ORDER = 8
 _MAX_FUNCTIONS_NAMED = 20
-_RAISED_AGAIN = "it raised an exception that its retry_exceptions covers"
 
 
 class Lease:
@@ -126,8 +125,8 @@ class Backlog:
         self._tasks = tasks
         self._reporter = reporter
         self._on_end = on_end
-        # The tasks in a crash loop, which want no lease until their timers put them in the queue.
-        self._paused: dict[Pending, asyncio.TimerHandle] = {}
+        # The tasks in a crash loop, which want no lease until they are back in the queue.
+        self.paused = CrashPauses(self._resume)
         self._idle: dict[int, Lease] = {}
         # Busy, with room in their windows. A plain dict is slow to give up its first, in turn.
         self._open: OrderedDict[int, Lease] = OrderedDict()
@@ -139,12 +138,7 @@ class Backlog:
     @property
     def runnable(self) -> int:
         """How many of its tasks could use a lease now."""
-        return self.wanted - len(self._paused)
-
-    def pause_left_ms(self, pending: Pending) -> int | None:
-        """For a task that is paused in a crash loop, the time until it is queued again."""
-        timer = self._paused.get(pending)
-        return None if timer is None else round(1000 * (timer.when() - self._loop.time()))
+        return self.wanted - len(self.paused)
 
     def describe(self) -> reports_pb2.Backlog:
         first = next(iter(self.queue), None)
@@ -189,9 +183,7 @@ class Backlog:
             lease = self.leases[pending.push[1]]
             del lease.pushed[pending.task.id]
             self._review(lease)
-        elif timer := self._paused.pop(pending, None):
-            timer.cancel()
-        else:
+        elif not self.paused.remove(pending):
             self.queue.remove(pending)
         self._dispatch()
 
@@ -226,8 +218,7 @@ class Backlog:
         self._review(lease)
         if finished.retry and pending.use_retry():
             self._tasks.discard(finished)
-            # With no limit, it would otherwise be tried for ever, and nothing would say so.
-            if pending.retries >= 0 or not self._pauses_after(pending, _RAISED_AGAIN):
+            if not self.paused.after_exception(pending):
                 self._requeue([pending])
         else:
             self.wanted -= 1
@@ -265,23 +256,15 @@ class Backlog:
                 again.append(pending)
             elif lost.final or not pending.use_retry():
                 crashed.append(pending)
-            elif lost.failure is Failure.NODE_DIED or not self._pauses_after(pending, lost.detail):
+            elif lost.failure is Failure.NODE_DIED or not self.paused.after_crash(
+                pending, lost.detail
+            ):
                 again.append(pending)
         self._requeue(again)
         self._fail(crashed, lambda task: _crashed(task, lost))
         self._dispatch()
 
-    def _pauses_after(self, pending: Pending, cause: str) -> bool:
-        """Count a crash of a task that is to be retried, and pause the task if it is in a loop."""
-        pending.crashes = (pending.crashes[0] + 1 if pending.crashes else 1), cause
-        if not (pause_ms := restart_pause_ms(pending.crashes[0])):
-            return False
-        pending.push = None
-        self._paused[pending] = self._loop.call_later(pause_ms / 1000, self._resume, pending)
-        return True
-
     def _resume(self, pending: Pending) -> None:
-        del self._paused[pending]
         self.queue.add(pending)
         self._dispatch()
         self._reporter.urgent()
@@ -294,9 +277,7 @@ class Backlog:
 
     def fail_all(self, failure: Value) -> None:
         unfinished = [each for lease in self.leases.values() for each in lease.pushed.values()]
-        unfinished += [*self.queue, *self._paused]
-        for timer in self._paused.values():
-            timer.cancel()
+        unfinished += [*self.queue, *self.paused.remove_all()]
         self._end()
         self._fail(unfinished, lambda _: failure)
 

@@ -180,7 +180,7 @@ def pushed_wait(pending: Pending, progress: p.Progress) -> TaskWait:
 
 
 def _queued(pending: Pending, backlog: Backlog) -> TaskWait:
-    if pending.crashes and (left_ms := backlog.pause_left_ms(pending)) is not None:
+    if pending.crashes and (left_ms := backlog.paused.left_ms(pending)) is not None:
         return _because(_reason(Code.CRASH_LOOP, crash_loop(*pending.crashes, left_ms)))
     # The GCS also counts the tasks that are queued on workers, which are ahead of these.
     place = max(backlog.runnable - backlog.queue.count - len(backlog.leases), 0)

@@ -133,7 +133,7 @@ class Survey:
             if not (pending := line.ahead_of(pending)).missing:
                 return pending.task.id if pending.push else None
         elif isinstance(line, Backlog):
-            is_paused = pending.crashes and line.pause_left_ms(pending) is not None
+            is_paused = pending.crashes and line.paused.left_ms(pending) is not None
             return Code.CRASH_LOOP if is_paused else None
         if (missing := self._locator.first_missing(pending.task.inputs)) is None:
             return None
