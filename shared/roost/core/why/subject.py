@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 
-from roost.core.demands import Actor, Backlog, Demand, Job
+from roost.core.demands import Actor, ActorState, Backlog, Demand, Job
 from roost.core.errors import Refused
 from roost.core.names import has_part
 from roost.core.state import State
@@ -23,7 +23,7 @@ class Subject:
         self, state: State, query: str, waiting: Sequence[Demand], waits: Sequence[TaskWait]
     ) -> None:
         self._state, self._query = state, query
-        self._is_named = cache(partial(has_part, part=query))
+        self._is_named = cache(partial(_is_called, query=query))
         callers = (actor for wait in waits if (actor := state.actors.live.get(wait.id)))
         found = self._matches([*waiting, *callers, *state.jobs.live.values()])
         if demand := state.demand(query):
@@ -56,10 +56,19 @@ class Subject:
         return [each for each in demands if each.id == self._query or self._has_named_tasks(each)]
 
     def _has_named_tasks(self, demand: Demand) -> bool:
+        if isinstance(demand, Actor) and self._means_actor(demand):
+            return True
         return any(map(self._is_named, self._names(demand)))
 
     def _is_found_by_call(self, actor: Actor) -> bool:
-        return self._has_named_tasks(actor) and not self._is_named(actor.name)
+        return self._has_named_tasks(actor) and not self._means_actor(actor)
+
+    def _means_actor(self, actor: Actor) -> bool:
+        """While an actor is not running its calls have its reason, so `Class.method` means it."""
+        class_name = actor.spec.class_name
+        if actor.state is not ActorState.ALIVE and self._query.startswith(f"{class_name}."):
+            return True
+        return self._is_named(actor.name) or self._query == class_name
 
     def _names(self, demand: Demand) -> Iterator[str]:
         """Yield its own name, and those of the functions or methods that it queues or runs."""
@@ -83,3 +92,8 @@ class Subject:
         if not found:
             raise Refused("NOT_FOUND", f"no task, actor, job or group is known as {query!r}")
         return found
+
+
+def _is_called(name: str, query: str) -> bool:
+    """A method is also found without its class."""
+    return has_part(name, query) or name.endswith(f".{query}")
