@@ -2,13 +2,12 @@
 
 import asyncio
 import contextvars
-import functools
 import inspect
 import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 from roost.sdk import protocol as p
 from roost.sdk.blocking import CALL_THREADS
@@ -28,8 +27,8 @@ class AsyncActor:
     ) -> None:
         self._worker = worker
         self._places = {group: asyncio.Semaphore(most) for group, most in limits.items()}
-        self._calls: dict[p.ObjectId, asyncio.Task[None]] = {}
-        self._begun: set[p.ObjectId] = set()
+        self._unbegun: dict[asyncio.Task[None], Running] = {}
+        self._begun: dict[p.ObjectId, asyncio.Task[None]] = {}
         self._input_threads = ThreadPoolExecutor(_INPUT_THREADS, "roost-inputs")
         self._loop = asyncio.new_event_loop()
         # No call is sent here before this has finished.
@@ -41,16 +40,16 @@ class AsyncActor:
     def begin(self, run: p.Run, running: Running) -> None:
         def create() -> None:
             call = asyncio.Task(self._execute(run, running), loop=self._loop)
-            call.add_done_callback(functools.partial(self._answer_if_skipped, running))
-            self._calls[run.task.id] = call
+            call.add_done_callback(self._answer_skipped)
+            self._unbegun[call] = running
 
         self._loop.call_soon_threadsafe(create)
 
     def cancel(self, running: Running) -> None:
         def cancel_call() -> None:
             # One that has not begun sees `running.cancelled` when it does.
-            if running.task.id in self._begun:
-                self._calls[running.task.id].cancel()
+            if call := self._begun.get(running.task.id):
+                call.cancel()
 
         self._loop.call_soon_threadsafe(cancel_call)
 
@@ -68,11 +67,9 @@ class AsyncActor:
                 self._worker.crash()
         self._worker.exit(SystemExit())
 
-    def _answer_if_skipped(self, running: Running, call: asyncio.Task[None]) -> None:
+    def _answer_skipped(self, call: asyncio.Task[None]) -> None:
         """Code that cancels all the loop's tasks can cancel a call before its first line."""
-        if self._calls.get(running.task.id) is call:
-            del self._calls[running.task.id]
-            self._worker.finish(running, None, asyncio.CancelledError(), 0.0)
+        self._worker.finish(self._unbegun.pop(call), None, asyncio.CancelledError(), 0.0)
 
     async def _prepare_off_loop(self, run: p.Run) -> "Prepared | BaseException":
         """An error is returned, because an asyncio future cannot carry every kind."""
@@ -88,7 +85,10 @@ class AsyncActor:
 
     async def _execute(self, run: p.Run, running: Running) -> None:
         worker, task, result, error = self._worker, run.task, None, None
-        self._begun.add(task.id)
+        call = self._begun[task.id] = cast("asyncio.Task[None]", asyncio.current_task(self._loop))
+        # The callback would cost each call one more turn of the loop.
+        call.remove_done_callback(self._answer_skipped)
+        del self._unbegun[call]
         try:
             if not running.cancelled:
                 async with self._places[task.concurrency_group]:
@@ -109,7 +109,6 @@ class AsyncActor:
                         await result.run_async(generator)
         except BaseException as caught:
             error = caught
-        self._begun.discard(task.id)
-        del self._calls[task.id]
+        del self._begun[task.id]
         worker.finish(running, result, error, 0.0)
         del error
