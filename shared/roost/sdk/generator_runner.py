@@ -26,6 +26,7 @@ class GeneratorRunner:
         # The task's first results, and the references in them, which must outlive their message.
         self.results: list[p.Value] = []
         self._alive: list[ObjectRef[Any]] = []
+        self._message_bytes = 0
 
     def run(self, generator: Any) -> None:
         if isinstance(generator, AsyncGenerator):
@@ -105,7 +106,9 @@ class GeneratorRunner:
 
     def _store(self, result: object) -> None:
         pickled = values.dump(result, f"the result of {self._task.name}()")
-        self.results.append(values.store(self._session, pickled, p.owner_of(self._task.id)))
+        value = values.store(self._session, pickled, p.owner_of(self._task.id), self._message_bytes)
+        self.results.append(value)
+        self._message_bytes += len(value.data)
         self._alive += pickled.refs
 
     def _room_needed(self) -> p.AwaitRoom | None:

@@ -41,6 +41,9 @@ ERROR_CUT_SHORT = "This error is large, and only this much of it is left"
 _MIN_ERROR_FETCH_S = 1.0
 _PROTOCOL = 5
 _ALIGNMENT = 64
+# A task's small results travel in one message, which each raylet on the way holds several times.
+_MAX_MESSAGE_BYTES = 8 * 2**20
+_WORTH_A_FILE_BYTES = 4096
 _SIZE = struct.Struct("<Q")
 _ACTOR_ERRORS: dict[Failure, Callable[[str], exceptions.RayActorError]] = {
     Failure.ACTOR_DIED: exceptions.ActorDiedError,
@@ -123,10 +126,14 @@ def dump(
         pickling.found = outer
 
 
-def store(session: Session, pickled: Pickled, owner: str) -> Value:
-    """A large value is written to the home's folder, as a blob that `owner` will free."""
+def store(session: Session, pickled: Pickled, owner: str, message_bytes: int = 0) -> Value:
+    """A large value is written to the home's folder, as a blob that `owner` will free.
+
+    So is a smaller one whose message is full: `message_bytes` is the data ahead of it there.
+    """
     refs = tuple({session.id_of(ref) for ref in pickled.refs})
-    if pickled.is_small:
+    fits = message_bytes < _MAX_MESSAGE_BYTES or len(pickled.data) < _WORTH_A_FILE_BYTES
+    if fits and pickled.is_small:
         return Value(pickled.data, refs)
     blob = f"{owner}/{session.prefix}{os.urandom(8).hex()}"
     value = Value(refs=refs, blob=blob, node=session.home)

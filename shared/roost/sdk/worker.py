@@ -206,8 +206,11 @@ class Worker:
             elif error is None and not running.cancelled:
                 what, owner = f"the result of {task.name}()", p.owner_of(task.id)
                 alive = [values.dump(each, what) for each in _split(task, result)]
+                message_bytes = 0
                 for pickled in alive:
-                    finished.values.append(values.store(self._session, pickled, owner))
+                    value = values.store(self._session, pickled, owner, message_bytes)
+                    finished.values.append(value)
+                    message_bytes += len(value.data)
         except BaseException as caught:
             error = caught
         if running.cancelled:

@@ -130,6 +130,8 @@ class JobOptions(Record):
     fail_impossible: bool = False
     # The default of its tasks, actors and groups.
     priority: int = 0
+    # The entry of `sys_path` that has the driver's own modules, if one does.
+    script_folder: str = ""
 
 
 class Job(Record):
