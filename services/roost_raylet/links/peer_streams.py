@@ -40,7 +40,7 @@ class Outbound:
         self.transfers = 0
         self._connected = False
         self._progressed = False
-        self._stalled_checks = 0
+        self.stalled_checks = 0
 
     def check_progress(self) -> int:
         """Return how many checks in a row, this one included, have found the stream stalled.
@@ -48,12 +48,12 @@ class Outbound:
         Checks are counted in place of seconds, so that a pause of this process blames nobody.
         """
         is_idle = self._connected and not (self._unacknowledged or self.link.unsent.packed)
-        self._stalled_checks = 0 if is_idle or self._progressed else self._stalled_checks + 1
+        self.stalled_checks = 0 if is_idle or self._progressed else self.stalled_checks + 1
         self._progressed = False
         if is_idle and self.transfers:
             # A transfer that hangs would otherwise show only when gRPC's keep-alive gives up.
             self.link.send(Ask(0, Ping()))
-        return self._stalled_checks
+        return self.stalled_checks
 
     async def run(self, metadata: Sequence[tuple[str, str]]) -> NoReturn:
         retry = pauses()

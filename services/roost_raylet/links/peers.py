@@ -32,6 +32,8 @@ _CHECK_PROGRESS_S = 0.5
 # After so many checks with no progress, the GCS is asked whether the peer lives, and then told.
 _SUSPECT_CHECKS = 2
 _UNREACHABLE_CHECKS = 8
+# Between the two, work that was sent there is said to wait for that reason.
+_SILENT_CHECKS = 4
 _LISTING_PAUSE_S = 1.0
 _GCS_PATIENCE_S = 2.0
 
@@ -159,6 +161,10 @@ class Peers:
             if self._watching is None or self._watching.done():
                 self._watching = self._background.spawn(self._watch_streams())
         return outbound
+
+    def is_silent(self, node: NodeRef) -> bool:
+        """Whether a node has lately acknowledged nothing. One that is only busy still does."""
+        return node in self._outbound and self._outbound[node].stalled_checks >= _SILENT_CHECKS
 
     def unsent_bytes(self, node: NodeRef) -> int:
         return len(outbound.link.unsent) if (outbound := self._outbound.get(node)) else 0

@@ -4,9 +4,11 @@ The result is a TaskWait, which the GCS completes. Nothing here asks the GCS.
 """
 
 import asyncio
+import contextlib
 import itertools
 import operator
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 
 from roost.core.crash_loops import crash_loop
 from roost.core.reasons import Code, Wording
@@ -34,6 +36,10 @@ class Locator:
         self._peers = peers
         self._objects = objects
         self._creations = creations
+        # For each missing input that has been followed, the one at the start of its chain. Without
+        # this, a survey of a long chain would follow it anew from each of its tasks.
+        self._roots: dict[ObjectId, ObjectId] = {}
+        self._search_cost_s = 0.0
         peers.answer(p.WhyObject, self._answer)
         peers.answer(p.WhyActor, self._answer)
 
@@ -76,7 +82,8 @@ class Locator:
         if isinstance(line, Route):
             return await self._call(pending, line)
         if isinstance(line, Backlog):
-            return _queued(pending, line)
+            with self._searching():
+                return _queued(pending, line)
         return await self._inputs(pending.task.inputs)
 
     async def progress(self, host: NodeRef, grants: list[tuple[str, int]]) -> Sequence[p.Progress]:
@@ -89,6 +96,17 @@ class Locator:
 
     def first_missing(self, inputs: Sequence[ObjectId]) -> ObjectId | None:
         return next((key for key in inputs if not self._objects.has_value(key)), None)
+
+    def forget_searches(self) -> float:
+        """Drop the chains that have been followed. Returns the CPU time spent since last time."""
+        cost_s, self._search_cost_s, self._roots = self._search_cost_s, 0.0, {}
+        return cost_s
+
+    @contextlib.contextmanager
+    def _searching(self) -> Iterator[None]:
+        began_s = time.thread_time()
+        yield
+        self._search_cost_s += time.thread_time() - began_s
 
     async def _call(self, pending: Pending, route: Route) -> TaskWait:
         """Locate an actor's call that has not been pushed."""
@@ -112,18 +130,27 @@ class Locator:
         """Follow the first input that is missing to the task at the start of its chain."""
         if (first := self.first_missing(inputs)) is None:
             return TaskWait()
-        root = first
-        for _ in range(_MAX_INPUTS_FOLLOWED):
-            maker = self._objects.maker_of(root)
-            if not isinstance(maker, Pending) or not (
-                more := self.first_missing(maker.task.inputs)
-            ):
-                break
-            root = more
+        with self._searching():
+            root = self._root_of(first)
         chain = [self._name(first), *([self._name(root)] if root != first else [])]
         wait = await self.object(root)
         wait.input = ", which in turn needs ".join(filter(None, [*chain, wait.input]))
         return wait
+
+    def _root_of(self, missing: ObjectId) -> ObjectId:
+        followed = [missing]
+        for _ in range(_MAX_INPUTS_FOLLOWED):
+            known = self._roots.get(followed[-1])
+            if known and self._objects.is_awaited(known):
+                followed.append(known)
+                continue
+            maker = self._objects.maker_of(followed[-1])
+            if not (isinstance(maker, Pending) and (more := self.first_missing(maker.task.inputs))):
+                break
+            followed.append(more)
+        root = followed.pop()
+        self._roots.update(dict.fromkeys(followed, root))
+        return root
 
     def _name(self, object_id: ObjectId) -> str:
         maker = self._objects.maker_of(object_id)
@@ -153,7 +180,10 @@ class Locator:
         except NodeGone as death:
             return _reason(Code.PLANNING, Wording(str(death)))
         except TimeoutError:
-            pass
+            # The question queues behind all else that is on its way there, such as arguments.
+            if not self._peers.is_silent(node):
+                busy = f"Node {p.id_of(node)}, or the link to it, is busy and has yet to answer."
+                return _reason(Code.STARTING, Wording(busy))
         words = Wording(
             f"Node {p.id_of(node)} does not answer at {p.address_of(node)}. If that lasts some "
             "seconds, it or the node that cannot reach it is declared dead.",

@@ -90,6 +90,7 @@ class Survey:
             except Exception:
                 # A reason that is lost must not stop the node.
                 log.exception("cannot survey the waiting tasks")
+            self._cost_s += self._locator.forget_searches()
             if entries or self._entries:
                 self._reporter.changed()
             self._entries, self._is_reported = entries[:MAX_ENTRIES], False
@@ -119,7 +120,13 @@ class Survey:
         await asyncio.gather(*(self._count_pushed(groups, *each) for each in pushed.items()))
         listed = sorted(groups.values(), key=lambda each: each.oldest.submitted_us)[:MAX_ENTRIES]
         self._watched = [each.oldest for each in listed]
-        entries = await asyncio.gather(*map(self._entry, listed))
+        async with asyncio.TaskGroup() as group:
+            locating = []
+            # Each may search a long queue, so only one starts in a turn of the loop.
+            for alike in listed:
+                locating.append(group.create_task(self._entry(alike)))
+                await asyncio.sleep(0)
+        entries = [each.result() for each in locating]
         self._advice.on_survey(list(zip(self._watched, entries, strict=True)))
         return entries
 
