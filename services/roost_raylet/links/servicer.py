@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,13 +22,14 @@ from roost_raylet.links.peers import RECEIVER_HEADER, SENDER_HEADER
 from roost_raylet.links.reachability import answers
 from roost_raylet.machine import folder
 from roost_raylet.node import Node
+from roost_raylet.objects.store import Store
 
 RAYLET = raylet_pb2.DESCRIPTOR.services_by_name["Raylet"].full_name
 _JOIN_PATIENCE_S = 10.0
 _ACCEPT_AGAIN_S = 0.1
 _CHECK_FOLDER_S = 1.0
 # However slow the disk, a peer gets a frame through each second, or it would think itself cut off.
-_MAX_PAUSES = round(1.0 / HELD_BACK_S)
+_MAX_PAUSE_S = 1.0
 
 log = structlog.get_logger()
 
@@ -85,7 +87,7 @@ class Servicer:
         headers: dict[str, Any] = dict(context.invocation_metadata() or ())
         if headers.get(RECEIVER_HEADER) != node.peers.me or SENDER_HEADER not in headers:
             await context.abort(grpc.StatusCode.NOT_FOUND, "another node is at this address now")
-        paced = _paced(frames, node)
+        paced = _paced(frames, node.blobs.store)
         async for acknowledgement in node.peers.receive(headers[SENDER_HEADER], paced):
             yield acknowledgement
 
@@ -126,14 +128,14 @@ class Servicer:
         return self._node
 
 
-async def _paced(frames: AsyncIterator[Frame], node: Node) -> AsyncIterator[Frame]:
+async def _paced(frames: AsyncIterator[Frame], store: Store) -> AsyncIterator[Frame]:
     """Take a peer's values no faster than the disk takes those that are past the cap."""
     async for frame in frames:
         yield frame
-        for _ in range(_MAX_PAUSES):
-            if not node.blobs.store.is_behind or len(frame.data) < BULKY_BYTES:
-                break
-            await asyncio.sleep(HELD_BACK_S)
+        if store.is_behind and len(frame.data) >= BULKY_BYTES:
+            deadline_s = time.monotonic() + _MAX_PAUSE_S
+            while store.is_behind and time.monotonic() < deadline_s:
+                await asyncio.sleep(HELD_BACK_S)
 
 
 async def _until_swept(path: Path) -> None:

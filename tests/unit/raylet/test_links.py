@@ -6,8 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from roost.internal.raylet_pb2 import Frame
 from roost.sdk import protocol as p
 from roost.sdk.wire import Unpacker, pack
+from roost_raylet.links import servicer
 from roost_raylet.links.client_links import SocketLink
 from roost_raylet.links.send_queue import Deferred
 
@@ -78,3 +80,22 @@ async def test_a_process_whose_message_cannot_be_read_is_told_and_cut_off(ends):
     await ends.write(pack([["NoSuchMessage"]]))
     (goodbye,) = await ends.read(1)
     assert "could not read" in goodbye.detail and ends.link.closed
+
+
+async def test_a_stuck_disk_holds_a_peer_back_for_a_time_however_slow_the_loop(monkeypatch):
+    class StuckStore:
+        seconds = 0
+
+        @property
+        def is_behind(self):
+            """Each turn of the loop takes a second."""
+            self.seconds += 1
+            return True
+
+    async def frames():
+        yield Frame(data=DATA)
+
+    store = StuckStore()
+    monkeypatch.setattr(servicer, "time", SimpleNamespace(monotonic=lambda: store.seconds))
+    assert len([frame async for frame in servicer._paced(frames(), store)]) == 1
+    assert store.seconds == 2
