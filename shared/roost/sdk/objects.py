@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 import threading
+import time
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar, overload
@@ -51,11 +52,13 @@ def get_all(refs: list[ObjectRef[Any]], timeout_s: float | None, lend: bool = Tr
     distinct = list(dict.fromkeys(ids))
     if timeout_s != 0:
         session.retry_unstored(distinct)
+    began_s = time.monotonic()
     block(session, distinct, Need(len(distinct), fetch=True, or_failure=True), timeout_s, lend)
     found = [session.value_of(object_id, fetch=True) for object_id in ids]
     for value in found:
         if value is not None and value.failure:
-            raise values.error_of(value)
+            left_s = None if timeout_s is None else began_s + timeout_s - time.monotonic()
+            raise values.error_of(value, left_s)
     if missing := sum(value is None for value in found):
         raise GetTimeoutError(
             f"{missing} of {len(ids)} objects were not ready after {timeout_s} s; "
