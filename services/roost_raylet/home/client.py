@@ -143,13 +143,18 @@ class Client:
             objects.fulfil(object_id, failure)
 
     def _must_wait(self, messages: list[Message]) -> bool:
-        """Whether the process sends values faster than the disk, or their owner, takes them."""
+        """Whether the process sends values faster than the disk, or their owner, takes them.
+
+        Only the first result is looked at. A large one spans reads and so comes first, and small
+        ones are sampled at each read.
+        """
         objects = self._home.objects
-        return objects.store.is_behind or any(
-            objects.is_congested(p.owner_of(message.task))
-            for message in messages
-            if isinstance(message, p.Finished | p.Yielded)
-        )
+        if objects.store.is_behind:
+            return True
+        for message in messages:
+            if type(message) is p.Finished or type(message) is p.Yielded:
+                return objects.is_congested(p.owner_of(message.task))
+        return False
 
     def _submit(self, submit: p.Submit) -> None:
         task = submit.task
@@ -214,7 +219,9 @@ class Client:
         try:
             if self._wait:
                 self._wait.unwatch([object_id])
-            send_ready(self.link, object_id, self._home.blobs.at_hand(value) or value)
+            if value.blob:
+                value = self._home.blobs.at_hand(value) or value
+            send_ready(self.link, object_id, value)
         except Exception as error:
             self._send_fault(object_id, error)
 
@@ -223,16 +230,16 @@ class Client:
         self.link.send(p.Ready(object_id, fault(Failure.OBJECT_LOST, error)))
 
     def _fetch(self, object_id: ObjectId, value: Value) -> None:
-        async def fetch() -> None:
-            try:
-                self._send_value(object_id, await self._home.blobs.fetch(value))
-            except Exception as error:
-                self._send_fault(object_id, error)
-
         if not value.blob or self._home.blobs.has(value.blob):
             self._send_value(object_id, value)
         elif object_id in self._held:
-            self._home.background.spawn(fetch())
+            self._home.background.spawn(self._copy_and_send(object_id, value))
+
+    async def _copy_and_send(self, object_id: ObjectId, value: Value) -> None:
+        try:
+            self._send_value(object_id, await self._home.blobs.fetch(value))
+        except Exception as error:
+            self._send_fault(object_id, error)
 
     def _ask(self, ask: p.Ask) -> None:
         home, question = self._home, ask.question

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 
 from roost.bus.ids import new_id
 from roost.bus.service import now_us
+from roost.core.escapes import escaped
 from roost.sdk import protocol as p
 from roost.sdk.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import Background
@@ -210,11 +210,12 @@ class Tasks:
                 pending.stream = None
             if values and values[0].failure in _WORTH_TELLING:
                 self._tell_if_never_read(pending, task.id, values[0])
-            if len(values) < task.num_returns:
-                # A failure stands for all the results from there on.
-                values = [*values, *itertools.repeat(values[-1], task.num_returns - len(values))]
-            for result_id, value in zip(task.result_ids(), values, strict=False):
-                self._objects.fulfil(result_id, value)
+            if task.num_returns == 1:
+                self._objects.fulfil(task.id, values[0])
+            else:
+                for index, result_id in enumerate(task.result_ids()):
+                    # A failure stands for all the results from there on.
+                    self._objects.fulfil(result_id, values[min(index, len(values) - 1)])
             callee, pending.callee = pending.callee, ""
             self._objects.release((callee, *task.refs) if callee else task.refs)
 
@@ -386,7 +387,7 @@ class Tasks:
 
     def _print(self, job: p.Job, text: str) -> None:
         if job.home and job.options.log_to_driver:
-            self._peers.send(job.home, p.Output(job.id, "roost", text, True))
+            self._peers.send(job.home, p.Output(job.id, "roost", escaped(text, keep="\n\t"), True))
 
     def _maker_of(self, result_id: ObjectId) -> Pending | None:
         pending = self._unfinished.get(result_id) or self._objects.maker_of(result_id)
