@@ -120,7 +120,7 @@ class UserCode:
                 raise error
         finally:
             pumping.cancel()
-            await asyncio.wait([pumping])
+            await _wait_out(pumping)
 
     # The rest run on the user's loop.
 
@@ -195,12 +195,22 @@ async def _result(future: concurrent.futures.Future[_Outcome], cancel: Callable[
         await asyncio.wait([waiting])
     except asyncio.CancelledError:
         cancel()
-        await asyncio.wait([waiting])
+        await _wait_out(waiting)
         raise
     value, error = waiting.result()
     if error is not None:
         raise error
     return value
+
+
+async def _wait_out(cancelled: asyncio.Future[Any]) -> None:
+    """Waits for cancelled work to end, even if the caller cancels again.
+
+    A request that gave up its place sooner could have its config changed while it still runs.
+    """
+    while not cancelled.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([cancelled])
 
 
 def _is_async(function: object) -> bool:

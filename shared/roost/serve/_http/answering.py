@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # An application that has written this much ahead of its client waits.
 _UNSENT_BYTES = 2**16
 _ANYIO_THREADS = 40
+_THREAD_POLL_S = 0.01
 _TEXT = [(b"content-type", b"text/plain; charset=utf-8")]
 _SERVER_ERROR = Chunk(500, _TEXT, b"Internal Server Error", True)
 _UNAVAILABLE = Chunk(503, _TEXT, b"A deployment that this one calls is full, or has failed.", True)
@@ -66,8 +67,9 @@ class Answerer:
             while chunk := await exchange.next_chunk():
                 yield chunk
         finally:
-            if running.cancel():
-                await asyncio.wait([running])
+            if not running.done():
+                exchange.abandoned = True
+                await _cancel_outside_threads(running)
 
     async def _plain(self, scope: "Scope", receive: "Receive", send: "Send") -> None:
         from starlette.exceptions import HTTPException
@@ -92,6 +94,8 @@ class _Exchange:
     """What the application writes gathers here, so a whole response is usually one chunk."""
 
     def __init__(self, body: bytes) -> None:
+        # Nobody reads the response any more.
+        self.abandoned = False
         self._body: bytes | None = body
         self._start: Message | None = None
         self._unsent = bytearray()
@@ -146,6 +150,9 @@ class _Exchange:
         return {"type": "http.disconnect"}
 
     async def _send(self, message: "Message") -> None:
+        if self.abandoned:
+            # Until it is cancelled. A plain generator would go straight back to its thread.
+            await asyncio.Future()
         started = self._begun or self._start is not None
         expected = "http.response.body" if started else "http.response.start"
         if message["type"] != expected or self._complete.is_set():
@@ -164,6 +171,20 @@ class _Exchange:
         else:
             # Or a generator that computes between its items would keep all of them back.
             await asyncio.sleep(0)
+
+
+async def _cancel_outside_threads(request: asyncio.Task[None]) -> None:
+    """Cancels a request once it is not waiting for a thread, and waits for it to end.
+
+    Starlette runs plain routes and generators in anyio's threads. Cancelling would leave such a
+    thread running, unseen by `max_ongoing_requests`, `reconfigure` and a graceful stop.
+    """
+    from anyio.to_thread import current_default_thread_limiter
+
+    while request in current_default_thread_limiter().statistics().borrowers:
+        await asyncio.sleep(_THREAD_POLL_S)
+    request.cancel()
+    await asyncio.wait([request])
 
 
 def _takes_request(function: Any) -> bool:
