@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import socket
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,9 @@ class Site:
 
     async def large(self, request):
         return StreamingResponse("x" * 10**6 for _ in range(7))
+
+    async def whole(self, request):
+        return b"x" * 2**24
 
     async def endless(self, request):
         return StreamingResponse("x" * 2**20 for _ in itertools.count())
@@ -208,6 +212,19 @@ def test_a_client_that_stops_reading_gives_up_its_replica(web):
             assert web.ask("/site").status == 200
     finally:
         set_limits(Limits())
+
+
+def test_the_proxy_keeps_no_copy_of_a_response_that_is_not_being_read(web):
+    in_proxy(tracemalloc.start)
+    with contextlib.ExitStack() as stack:
+        stack.callback(in_proxy, tracemalloc.stop)
+        unread = [
+            stack.enter_context(contextlib.closing(web.send("/site/whole"))).getresponse()
+            for _ in range(3)
+        ]
+        held_bytes, _ = in_proxy(tracemalloc.get_traced_memory)
+        assert held_bytes < 2**24
+        assert all(response.read() == b"x" * 2**24 for response in unread)
 
 
 def test_a_deployment_that_can_never_start_says_why(web, cluster):

@@ -1,5 +1,6 @@
 """What passes between the proxy and a replica."""
 
+import pickle
 from typing import Any, NamedTuple
 
 Headers = list[tuple[bytes, bytes]]
@@ -16,5 +17,12 @@ class Chunk(NamedTuple):
 
     status: int
     headers: Headers
-    body: bytes
+    body: bytes | memoryview
     last: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A large body arrives as a view of the object store, whose memory has a cap.
+
+        A copy would stay in the proxy for as long as a slow client takes to read it.
+        """
+        return Chunk, (self.status, self.headers, pickle.PickleBuffer(self.body), self.last)

@@ -84,11 +84,11 @@ class Relay:
             if not more:
                 return
 
-    async def _write(self, body: bytes, more: bool) -> None:
+    async def _write(self, body: bytes | memoryview, more: bool) -> None:
         """In pieces, so that the connection buffers little for a slow client."""
         starts = range(0, max(len(body), 1), _PIECE_BYTES)
         for start in starts:
-            piece, follows = body[start : start + _PIECE_BYTES], more or start < starts[-1]
+            piece, follows = bytes(body[start : start + _PIECE_BYTES]), more or start < starts[-1]
             await self._send({"type": "http.response.body", "body": piece, "more_body": follows})
 
     async def _begin(self, chunk: Chunk) -> None:
