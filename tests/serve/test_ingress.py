@@ -260,6 +260,27 @@ async def test_an_overridden_dependency_keeps_its_annotations(start):
     assert await get("/") == (200, '"GET"')
 
 
+async def test_a_method_that_overrides_a_dependency_gets_the_instance(start):
+    app = FastAPI()
+
+    def user():
+        return "nobody"
+
+    @ingress(app)
+    class Shop:
+        owner = "Ada"
+
+        def signed_in(self, request: Request):
+            return f"{self.owner} {request.method}"
+
+        @app.get("/")
+        def greet(self, name=Depends(user)):  # noqa: B008
+            return name
+
+    app.dependency_overrides[user] = Shop.signed_in
+    assert await (await start(Shop))("/") == (200, '"Ada GET"')
+
+
 async def test_a_middleware_that_cannot_be_built_fails_the_start():
     app = FastAPI()
     app.add_middleware(GZipMiddleware, no_such_option=1)

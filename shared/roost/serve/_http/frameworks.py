@@ -89,6 +89,11 @@ def _bind_dependants(app: object, methods: Methods) -> None:
                 misread |= all(each.call is not receiver for each in dependant.dependencies)
         return misread
 
+    for layer in layers_of(app):
+        # FastAPI analyses these anew for each request.
+        for call in getattr(layer, "dependency_overrides", {}).values():
+            if methods.find(call) and takes_self(call):
+                _depend_on(call, _this_instance)
     routers = routers_of(app)
     misread = [bind(each) for router in routers for each in dependants_of(router)]
     if any(misread):
