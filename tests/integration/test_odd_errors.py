@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import roost
-from roost.exceptions import RayTaskError
+from roost.exceptions import GetTimeoutError, RayTaskError
 from roost.sdk import runtime, task_errors
 from tests.integration.driving import call, cluster_of, driving, raylet_pid, stored_blobs
 from tests.support.waiting import wait_until
@@ -203,6 +203,20 @@ def test_a_large_error_keeps_its_text_and_its_references():
     error = error_from(throw.remote(lambda: ValueError("x" * 10**6, roost.put("kept"))))
     assert "x" * 10**6 in str(error)
     assert roost.get(error.args[1]) == "kept"
+
+
+def test_the_fetch_of_a_large_error_keeps_to_the_timeout(cluster):
+    node = roost.get(call.options(**FAR).remote(lambda: roost.get_runtime_context().get_node_id()))
+    ref = throw.options(**FAR).remote(lambda: bad_json(10**6))
+    roost.wait([ref])
+    raylet = psutil.Process(raylet_pid(cluster, node))
+    raylet.suspend()
+    try:
+        with pytest.raises(GetTimeoutError, match="large error"):
+            roost.get(ref, timeout=0)
+    finally:
+        raylet.resume()
+    assert len(error_from(ref).doc) >= 10**6
 
 
 def test_a_large_error_whose_node_has_crashed_keeps_its_class(cluster):

@@ -50,7 +50,8 @@ class ActorHandle(Generic[T]):
 
     def __getattr__(self, name: str) -> "ActorMethod":
         if name not in self._roost_info.methods:
-            raise AttributeError(f"the actor {self._roost_info.class_name} has no method {name!r}")
+            class_name = escaped(self._roost_info.class_name)
+            raise AttributeError(f"the actor {class_name} has no method {name!r}")
         return ActorMethod(self, name, self._roost_info.methods[name].options)
 
     def __dir__(self) -> list[str]:
@@ -117,7 +118,8 @@ class ActorMethod:
         return returned
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"an actor's method is not called directly: use .{self._name}.remote()")
+        name = escaped(self._name)
+        raise TypeError(f"an actor's method is not called directly: use .{name}.remote()")
 
 
 def handle_from(pickled: bytes) -> ActorHandle[Any]:

@@ -9,6 +9,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 from msgspec import msgpack
 
 from roost.bus.ids import new_id
+from roost.core.escapes import escaped
 from roost.exceptions import (
     ActorAlreadyExistsError,
     ObjectLostError,
@@ -82,7 +83,9 @@ class ActorClass(Generic[T]):
         return self._create(args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"an actor class is not called directly: use {self.__name__}.remote()")
+        raise TypeError(
+            f"an actor class is not called directly: use {escaped(self.__name__)}.remote()"
+        )
 
     def __mro_entries__(self, bases: object) -> NoReturn:
         raise TypeError(

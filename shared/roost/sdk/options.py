@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
+from roost.core.escapes import escaped
 from roost.core.fit import check_fits_group
 from roost.core.quantities import CPU, GPU, MEMORY, to_units
 from roost.core.shapes import ANY_BUNDLE, Shape
@@ -200,8 +201,8 @@ def check_unknown(
             return
         raise NotImplementedError(f"Roost does not support the option {name}")
     if close := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
-        raise error(f"unknown option {name}; did you mean {close[0]}?")
-    raise error(f"unknown option {name}; the options here are {', '.join(sorted(known))}")
+        raise error(f"unknown option {escaped(name)}; did you mean {close[0]}?")
+    raise error(f"unknown option {escaped(name)}; the options here are {', '.join(sorted(known))}")
 
 
 def states_resources(options: Options) -> bool:
