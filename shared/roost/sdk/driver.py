@@ -17,7 +17,7 @@ from roost.bus.ids import new_id
 from roost.core.quantities import to_cap
 from roost.exceptions import RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
-from roost.sdk import environments, node_pins, options
+from roost.sdk import environments, node_pins, options, script_neighbours
 from roost.sdk import protocol as p
 from roost.sdk.attach import attach, named_address
 from roost.sdk.dashboard_options import DashboardOptions, home_of, link_of
@@ -272,6 +272,7 @@ def _job_options(log_to_driver: bool, fail_impossible: bool, priority: int | Non
         log_to_driver,
         fail_impossible,
         priority=_submitted_priority() if priority is None else int(priority),
+        script_folder=script_neighbours.script_folder(tuple(folders), cwd) or "",
     )
 
 
