@@ -158,7 +158,9 @@ class TaskLease(WorkerLease):
         else:
             # Alone, or beside work that does not end, it would only be killed again.
             self._lose(begun, ended.detail, shortage is not None, ended.failure)
-        self.end(ended.code, self.ending or ended.detail)
+        # A worker that has made its `max_calls` exits between tasks, which is no loss to record.
+        retired = ended.code == 0 and not begun
+        self.end(ended.code, self.ending or ("" if retired else ended.detail))
 
     async def _pause(self, pause_s: float, ended: Exit) -> None:
         """Other tasks shared the blame, so it uses no retry. Nothing takes its place meanwhile."""

@@ -26,10 +26,13 @@ def whole_job(state: State, job: Job) -> Job:
 def credit_to_whole_jobs(
     state: State, entries: Iterable[v1.Waiting | v1.Actor | v1.Group | v1.Holder]
 ) -> None:
-    """Replace each `job_id` that names a submitted job's driver with that job's id."""
+    """Replace each id that names a submitted job's driver with that job's id."""
     for entry in entries:
         if (job := state.jobs.get(entry.job_id)) and job.spec.parent_id:
             entry.job_id = whole_job(state, job).id
+            # Tasks that lack arguments are listed under their job's id.
+            if entry.id == job.id:
+                entry.id = entry.job_id
 
 
 def merge_drivers(state: State, status: GetStatusResponse) -> None:

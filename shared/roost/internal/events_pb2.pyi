@@ -494,6 +494,7 @@ class BacklogEnded(_message.Message):
     name: _builtins.str
     """Set for one that has tasks and is refused at its first report, since no other event names it."""
     job_id: _builtins.str
+    """Older logs lack it. In them, the last count of the backlog's tasks may be out of date."""
     def __init__(
         self,
         *,

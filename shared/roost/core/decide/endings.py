@@ -67,7 +67,11 @@ def end_backlog(
 ) -> None:
     _let_go(turn, backlog, refusal or "its tasks are done")
     ended = events.BacklogEnded(
-        id=backlog.id, home_id=backlog.home_id, refusal=refusal, group_removed=group_removed
+        id=backlog.id,
+        home_id=backlog.home_id,
+        refusal=refusal,
+        group_removed=group_removed,
+        job_id=backlog.job_id,
     )
     turn.emit(Event(backlog_ended=ended))
 
