@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
+from roost.core.escapes import escaped
 from roost.core.quantities import GPU
 from roost.sdk import calls, options, runtime
 from roost.sdk.actors import ActorClass
@@ -90,7 +91,9 @@ class RemoteFunction:
         return calls.submit(session, task)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"a remote function is not called directly: use {self._name}.remote()")
+        raise TypeError(
+            f"a remote function is not called directly: use {escaped(self._name)}.remote()"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_placed": None}
