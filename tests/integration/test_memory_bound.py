@@ -99,6 +99,18 @@ def test_a_process_that_does_not_read_costs_no_copy_of_what_it_asked_for(cluster
     assert growth() < MOST_GROWTH_BYTES
 
 
+@pytest.mark.parametrize("gather", [list, None], ids=["returned", "yielded"])
+def test_one_tasks_many_results_do_not_travel_as_one_message(cluster, gather):
+    def yielded():
+        yield from map(payload, range(COUNT))
+
+    growth = peak_growth(raylet_pid(cluster, node_id()))
+    make = (lambda: gather(yielded())) if gather else yielded
+    refs = roost.remote(num_returns=COUNT)(make).remote()
+    assert roost.get([refs[0], refs[-1]]) == [payload(0), payload(COUNT - 1)]
+    assert growth() < MOST_GROWTH_BYTES
+
+
 def test_spilled_arguments_and_values_reach_another_node(cluster, sandbox):
     node = join_node(cluster, sandbox)
     actor, one = Caller.options(**on(node)).remote(), roost.put(1)
