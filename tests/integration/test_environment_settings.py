@@ -3,10 +3,13 @@
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import roost
+from roost.sdk import protocol as p
+from roost_raylet.environments.preparation import Environments
 from tests.integration.driving import call, cluster_of, driving
 from tests.integration.packages import tree
 
@@ -59,3 +62,13 @@ def test_a_swept_environment_is_built_again(tmp_path):
     # Another class, so that it takes a new lease, to which the first worker may be offered.
     second, text = roost.get(there.options(num_cpus=1).remote(look))
     assert (second != first, text) == (True, "whole")
+
+
+def test_a_node_with_the_drivers_name_and_current_folder_may_lack_its_script(tmp_path):
+    def is_local(script_folder):
+        options = p.JobOptions("name", (str(tmp_path),), str(tmp_path), script_folder=script_folder)
+        node = SimpleNamespace(_hostname="name")
+        return Environments.is_drivers_machine(node, p.Job("job", "", "", options))
+
+    assert is_local(str(tmp_path)) and is_local("")
+    assert not is_local(str(tmp_path / "elsewhere"))

@@ -93,10 +93,10 @@ class Environments:
         return Prepared(launch, setup.parts)
 
     def is_drivers_machine(self, job: p.Job) -> bool:
-        """Containers may share a name, and then have different files."""
+        """Whether this node has the driver's files. Containers may share a name, but not those."""
         options = job.options
-        folders = (options.cwd or "/", *options.sys_path[:1])
-        return options.hostname == self._hostname and any(map(os.path.isdir, folders))
+        folder = options.script_folder or options.cwd or "/"
+        return options.hostname == self._hostname and os.path.exists(folder)
 
     async def fingerprint(self, job: p.Job, words: tuple[str, ...], cwd: str) -> str:
         """Taken once for each job, as its own work may write beside a local package."""

@@ -41,7 +41,7 @@ def upload(session: Session) -> Archive | None:
     """The script's folder may be a whole home, so only what can be imported from it goes."""
     from roost.sdk import archives, uploads
 
-    if (folder := script_folder(session.job.options.sys_path, session.job.options.cwd)) is None:
+    if not (folder := session.job.options.script_folder):
         return None
     members: list[archives.Member] = []
 
@@ -73,7 +73,10 @@ def upload(session: Session) -> Archive | None:
 
 
 def script_folder(sys_path: tuple[str, ...], cwd: str) -> str | None:
-    """With `python -m`, `-c` or a notebook, it is the folder that the driver started in."""
+    """The entry of `sys_path` that has the driver's own modules, if one does.
+
+    With `python -m`, `-c` or a notebook, it is the folder that the driver started in.
+    """
     main = sys.modules.get("__main__")
     script = None if getattr(main, "__spec__", None) else getattr(main, "__file__", None)
     beside = os.path.dirname(os.path.realpath(script)) if script else cwd
