@@ -70,6 +70,20 @@ def test_tasks_that_finished_just_before_their_group_or_driver_were_not_ended(cl
     assert set(re.findall(r"task (\w+)", told)) == {"square"}
 
 
+def test_workers_that_retire_after_max_calls_lose_nothing(cluster):
+    source = """
+    import roost
+
+    @roost.remote(max_calls=1, num_cpus=0.5)
+    def fresh(): pass
+
+    roost.get([fresh.remote() for _ in range(20)])
+    """
+    assert cluster.run(*script(cluster, source)).returncode == 0
+    wait_until(lambda: re.search("finished|no longer", story(cluster, "fresh")[-1]))
+    assert not re.search("lost|no longer", str(story(cluster, "fresh")))
+
+
 def test_a_task_that_crashes_on_its_drivers_node_is_recorded_with_its_crash(cluster):
     source = """
     import os, roost
@@ -96,13 +110,18 @@ def test_a_submitted_job_is_one_with_its_driver(cluster):
 
     roost.init()
     print(roost.get_runtime_context().get_job_id())
-    roost.get(roost.remote(num_gpus=8)(train).remote())
+    model = roost.remote(num_gpus=8)(train).remote()
+    roost.get(roost.remote(lambda model: None).options(name="score").remote(model))
     """
     job = cluster.json("submit", "--detach", "--name", "nightly", "--", *script(cluster, source))
     (waiting,) = wait_until(
         lambda: [w for w in cluster.status()["waiting"] if w["name"] == "train"]
     )
     assert waiting["job_id"] == job["id"]
+    (scoring,) = wait_until(
+        lambda: [w for w in cluster.status()["waiting"] if w["name"] == "score"]
+    )
+    assert scoring["id"] == scoring["job_id"] == job["id"]
     assert [j["id"] for j in cluster.status()["jobs"] if j["state"] == "RUNNING"] == [job["id"]]
     driver_id = wait_until(lambda: cluster.json("logs", "nightly")["stdout"].strip())
     assert cluster.json("logs", driver_id)["id"] == job["id"]

@@ -200,8 +200,9 @@ class Narrator:
             yield Line(left, f"was given up{waited}", cause, gist=cause, brief="was given up")
         elif not (cause and tasks.unfinished):
             yield from _finished(backlog)
-        elif tasks.nested and tasks.leases:
-            # Their home did not take part in the ending, so its last count may be out of date.
+        elif tasks.leases and (tasks.nested or not event.job_id):
+            # The last count may be out of date: their home took no part in the ending, or the
+            # log is of an older version, which wrote neither a final count nor the job's id.
             yield Line(left, "gave up its leases", cause, gist=cause)
         else:
             yield Line(left, f"was ended{waited}", cause, gist=cause, brief="was ended")

@@ -51,6 +51,14 @@ def test_a_drivers_last_word_says_whether_its_tasks_had_finished(cluster, unfini
     assert lines(cluster, "step")[-1] == outcome
 
 
+def test_an_older_log_does_not_claim_that_running_tasks_were_ended(cluster):
+    cluster.tasks("step", {"CPU": 1}, count=3)
+    cluster.wait(5)
+    (backlog_id,) = cluster.state.backlogs
+    log(cluster, backlog_ended={"id": backlog_id, "refusal": "its job ended: its driver left"})
+    assert lines(cluster, "step")[-1] == "task step gave up its leases"
+
+
 def test_a_task_that_never_ran_did_not_finish(cluster):
     cluster.tasks("huge", {"CPU": 64})
     cluster.wait(5)
