@@ -1,5 +1,6 @@
 """What it takes to reach a Ray cluster: an address, and the token and TLS that Ray would use."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -80,5 +81,4 @@ def _read(path: str, what: str) -> bytes:
 
 
 def _text(content: bytes) -> str:
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return content.decode(encoding, "replace").strip()
+    return content.decode(json.detect_encoding(content), "replace").strip()
