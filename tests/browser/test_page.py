@@ -169,6 +169,27 @@ def test_a_running_job_shows_what_of_its_work_waits(cluster, tab, page):
     expect(story(page).locator(".facts")).to_contain_text("sh -c 'echo hi'")
 
 
+def test_entries_that_share_an_id_keep_their_names_and_their_cards(cluster, tab, page):
+    status = cluster.control.GetStatus()
+    del status.waiting[:]
+    task = {"id": "b1", "kind": "task", "count": 1, "reason": "BUSY", "outlook": "queued"}
+    for name, detail in (("load", "first"), ("fit", "second"), ("fit", "third")):
+        status.waiting.add(name=name, detail=detail, **task)
+    tab.answer_status_with(status)
+    cards = page.locator("#waiting article")
+    expect(cards.locator(".why .prose")).to_have_text(["first", "second", "third"])
+    shown = cards.element_handles()
+    status.cluster_name = "later"
+    tab.answer_status_with(status)
+    expect(page.locator("h1")).to_have_text("later")
+    assert all(card.evaluate("(card) => card.isConnected") for card in shown)
+
+    tab.expects_failed_requests = True
+    cards.last.get_by_role("link").click()
+    expect(story(page).locator("h2")).to_have_text("task load, fit")
+    expect(story(page).locator(".cause")).to_contain_text(["task load", "task fit", "task fit"])
+
+
 def test_of_many_resources_the_full_one_is_shown_by_its_name(cluster, tab, page):
     status = cluster.control.GetStatus()
     (head,) = status.nodes

@@ -13,8 +13,14 @@ export const OUTLOOKS = new Map([
 const ORDER = [...OUTLOOKS.keys()];
 const worstFirst = (a, b) => ORDER.indexOf(a.outlook) - ORDER.indexOf(b.outlook);
 
-/** Entries share an id where they are about one backlog's functions, or one actor's calls. */
-export const entryKey = (entry) => `${entry.id} ${entry.kind} ${entry.name} ${entry.reason}`;
+/**
+ * A map from each entry to a key that stays the same while its words change.
+ * Entries can differ in nothing but their words, as when two tasks lack different arguments.
+ */
+export function entryKeys(entries) {
+  const alike = groupBy(entries, (e) => `${e.id} ${e.kind} ${e.name} ${e.reason}`);
+  return new Map([...alike].flatMap(([key, its]) => its.map((e, nth) => [e, `${key} ${nth}`])));
+}
 
 /** The entries that are about `id`, and for a job those about its work too. */
 export function waitsOf(waiting) {
@@ -32,13 +38,13 @@ let nextKey = 0;
  */
 export function causes(waiting) {
   const alike = groupBy(waiting, (e) => `${e.outlook}\0${e.reason}\0${e.detail}\0${e.fix}`);
-  const [before, taken] = [keysOfEntries, new Set()];
+  const [before, taken, keys] = [keysOfEntries, new Set(), entryKeys(waiting)];
   keysOfEntries = new Map();
   const found = [...alike.values()].map((entries) => {
-    const inherited = entries.map((entry) => before.get(entryKey(entry)));
+    const inherited = entries.map((entry) => before.get(keys.get(entry)));
     const key = inherited.find((old) => old !== undefined && !taken.has(old)) ?? nextKey++;
     taken.add(key);
-    for (const entry of entries) keysOfEntries.set(entryKey(entry), key);
+    for (const entry of entries) keysOfEntries.set(keys.get(entry), key);
     return { key, entries };
   });
   return found.sort((a, b) => worstFirst(a.entries[0], b.entries[0]));

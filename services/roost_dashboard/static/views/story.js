@@ -2,7 +2,7 @@
 
 import { Component, el } from "../dom.js";
 import { clock, counted } from "../format.js";
-import { entryKey, waitsOf } from "../outlooks.js";
+import { entryKeys, waitsOf } from "../outlooks.js";
 import { go } from "../place.js";
 import { Pages } from "./listing.js";
 import { sentence } from "./notices.js";
@@ -42,7 +42,7 @@ export class Story extends Component {
     const told = story.data?.events.findLast((event) => event.subject === id);
     const facts = [...(subject?.facts ?? []), ["Id", (subject || told) && el("code", null, id)]];
     const title = subject ? `${subject.kind} ${subject.name || shortId(id)}` : told?.name || id;
-    const show = (shown) => shown.map((entry) => reason(entry, id, subject));
+    const show = (shown) => [...entryKeys(shown)].map((keyed) => reason(keyed, id, subject));
     return el("aside.story", { tabIndex: -1, "aria-labelledby": "story-title" },
       el("div.story-head", null,
         el("h2", { id: "story-title" }, id ? title : "The cluster's story"),
@@ -55,12 +55,12 @@ export class Story extends Component {
   }
 }
 
-function reason(entry, id, subject) {
+function reason([entry, key], id, subject) {
   const what = entry.count > 1 ? counted(entry.count, entry.kind) : entry.kind;
   const who = entry.id === id && entry.kind === subject.kind && entry.name === subject.name
     ? entry.count > 1 && el("span.dim", null, what)
     : el("span", null, `${what} `, storyLink(entry.id, entry.name));
-  return el("div.card.cause", { key: entryKey(entry), class: entry.outlook },
+  return el("div.card.cause", { key, class: entry.outlook },
     el("div.cause-head", null, reasonBadges(entry), who),
     whyAndFix(entry),
   );

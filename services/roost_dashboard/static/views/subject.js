@@ -27,16 +27,17 @@ export function subjectOf(id, status) {
   const jobLink = ({ job_id: jobId }) =>
     jobId && storyLink(jobId, status.jobs.find((job) => job.id === jobId)?.name);
   const holders = status.nodes.flatMap((node) => node.holders.flatMap((h) => [h, ...h.members]));
+  const demands = [...status.waiting, ...holders].filter((item) => item.id === id);
   const kinds = [
     [status.nodes, ofNode],
     [status.instances, ofInstance],
     [status.jobs, ofJob],
     [status.actors, ofActor],
     [status.groups, ofGroup],
-    [[...status.waiting, ...holders], ofDemand],
+    [demands, ofDemand],
   ];
   const [items, describe] = kinds.find(([each]) => find(each)) ?? [];
-  return items ? describe(find(items), { nodes, jobLink }) : null;
+  return items ? describe(find(items), { nodes, jobLink, demands }) : null;
 }
 
 const state = (item) => [stateBadge(item.state), item.detail && `: ${item.detail}`];
@@ -101,8 +102,10 @@ function ofGroup(group, { nodes, jobLink }) {
   return { kind: "group", name: group.name, facts };
 }
 
-function ofDemand(demand, { jobLink }) {
-  return { kind: demand.kind, name: demand.name, facts: [["Job", jobLink(demand)]] };
+/** Functions that need the same resources share an id, so it has all of their names. */
+function ofDemand(demand, { jobLink, demands }) {
+  const name = [...new Set(demands.map((each) => each.name))].filter(Boolean).join(", ");
+  return { kind: demand.kind, name, facts: [["Job", jobLink(demand)]] };
 }
 
 function lines(items, noun, line) {

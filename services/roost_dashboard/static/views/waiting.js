@@ -3,7 +3,7 @@
 import { Component, el } from "../dom.js";
 import { clock, counted, duration, number } from "../format.js";
 import { groupBy, sum } from "../lists.js";
-import { causes, entryKey, OUTLOOKS } from "../outlooks.js";
+import { causes, entryKeys, OUTLOOKS } from "../outlooks.js";
 import { Listing, Pages } from "./listing.js";
 import { placeLink, storyLink, whyAndFix } from "./parts.js";
 
@@ -112,7 +112,7 @@ class Cause extends Component {
 }
 
 function names(entries) {
-  return entries.map((entry, index) =>
-    el("span", { key: entryKey(entry) }, index > 0 && ", ", storyLink(entry.id, entry.name)),
+  return [...entryKeys(entries)].map(([entry, key], index) =>
+    el("span", { key }, index > 0 && ", ", storyLink(entry.id, entry.name)),
   );
 }
