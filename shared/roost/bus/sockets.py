@@ -41,6 +41,13 @@ def checked_url(url: str) -> str:
     return url.rstrip("/")
 
 
+def checked_address(address: str) -> str:
+    """The error does not repeat the address, as it may be the dashboard's link with its key."""
+    if not re.fullmatch(r"[^/\s]+:[0-9]+", address):
+        raise InvalidInput("the cluster's address is not HOST:PORT: `roost up` prints the head's")
+    return address
+
+
 def allow_more_files() -> None:
     """The usual soft limit is 1,024, which a GCS's nodes or a raylet's workers soon use up."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

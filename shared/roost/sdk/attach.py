@@ -31,7 +31,8 @@ def named_address(address: str | None) -> str:
     # Ray has a second protocol for drivers on other machines. Here one serves all.
     plain = (address or "").removeprefix("ray://")
     if address and not re.fullmatch(r"auto|local|[^/\s]+:\d+", plain):
-        raise ValueError(f"{source} {address!r} is not HOST:PORT, 'auto' or 'local'")
+        # It is not repeated, as it may be the dashboard's link with its key.
+        raise ValueError(f"{source} is not HOST:PORT, 'auto' or 'local'")
     return plain
 
 
