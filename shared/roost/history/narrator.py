@@ -203,7 +203,7 @@ class Narrator:
         elif tasks.leases and (tasks.nested or not event.job_id):
             # The last count may be out of date: their home took no part in the ending, or the
             # log is of an older version, which wrote neither a final count nor the job's id.
-            yield Line(left, "gave up its leases", cause, gist=cause)
+            yield Line(left, "gave up its leases", cause, gist=f"leases {cause}")
         else:
             yield Line(left, f"was ended{waited}", cause, gist=cause, brief="was ended")
 
