@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import socket
 import sys
 from collections.abc import Awaitable, Iterator
@@ -19,10 +18,9 @@ from roost.bus.http_server import HttpServer
 from roost.bus.leadership import leader_address
 from roost.bus.service import first_to_end
 from roost.bus.service_list import announce
-from roost.bus.sockets import checked_url, web_url
+from roost.bus.sockets import checked_address, checked_url, web_url
 from roost.bus.streams import Bus
 from roost.bus.tls import Tls
-from roost.core.errors import InvalidInput
 from roost_dashboard.admission import Admission
 from roost_dashboard.cluster import Cluster
 from roost_dashboard.hosts import Hosts
@@ -69,20 +67,13 @@ async def serve(
 def _way_to_cluster(home: Home, address: str | None) -> Bus | str:
     """Redis where it can, so as to outlive the head. An address may name some other cluster."""
     if address:
-        return _checked(address)
+        return checked_address(address)
     named_elsewhere = home.get(ADDRESS) != home.stored(ADDRESS)
     redis_url = os.environ.get(REDIS_URL.variable) if named_elsewhere else home.get(REDIS_URL)
     if redis_url:
         # It does not connect yet: the page must load while Redis is away, and say so.
         return Bus(redis_url, home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID)
-    return _checked(home.require(ADDRESS))
-
-
-def _checked(address: str) -> str:
-    """Nothing is asked until a viewer comes, so a slip would look like a cluster that is down."""
-    if not re.fullmatch(r"[^/\s]+:[0-9]+", address):
-        raise InvalidInput(f"the address {address!r} is not HOST:PORT")
-    return address
+    return checked_address(home.require(ADDRESS))
 
 
 def _own_tls() -> Tls | None:

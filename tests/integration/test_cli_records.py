@@ -132,6 +132,14 @@ def test_a_submitted_job_is_one_with_its_driver(cluster):
     assert cluster.status()["waiting"] == []
 
 
+@pytest.mark.parametrize("command", ["status", "raylet", "dashboard"])
+def test_a_dashboards_link_in_place_of_an_address_is_refused_without_its_key(cluster, command):
+    done = cluster.roost(command, env={"ROOST_ADDRESS": "http://127.0.0.1:1/?key=secret"})
+    assert done.returncode == 2
+    assert "is not HOST:PORT" in done.stderr
+    assert "secret" not in done.stderr
+
+
 def test_names_act_on_no_terminal(cluster):
     shape = f"--resource={HOSTILE}=1"
     job = cluster.json("submit", "--detach", "--name", HOSTILE, "--gpu=1", "--", "true")

@@ -6,6 +6,7 @@ import sys
 
 from roost.bus.first_spec import store_first_spec
 from roost.bus.home import ADDRESS, REDIS_URL, STOP_COMMAND, TOKEN, Home
+from roost.bus.sockets import checked_address
 from roost.config.quantity import parse_quantity
 from roost.config.raylet_flags import raylet_flags
 from roost.core.errors import InvalidInput
@@ -39,6 +40,8 @@ def dashboard(allowed_hosts: list[str], **flags: object) -> None:
 def raylet(
     source: Source | None, node_type: str | None, head: bool, memory: str | None, **flags: object
 ) -> None:
+    if not head and (address := flags["address"] or Home.current().get(ADDRESS)):
+        checked_address(str(address))
     if memory is not None:
         flags["memory"] = to_units(parse_quantity(memory, "--memory"), "--memory") // ONE
     arguments = _arguments({"head": head, "node_type": node_type})

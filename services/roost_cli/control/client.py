@@ -9,6 +9,7 @@ import grpc
 from roost.bus.channels import in_plain_words, open_channel, tls_mismatch, token_metadata
 from roost.bus.errors import ClusterError
 from roost.bus.home import ADDRESS, TOKEN, Home
+from roost.bus.sockets import checked_address
 from roost.core.errors import InvalidInput
 from roost.internal import calls_pb2, calls_pb2_grpc, types_pb2
 from roost.v1 import control_plane_pb2 as api
@@ -29,7 +30,7 @@ Reply = TypeVar("Reply")
 
 class Client:
     def __init__(self, address: str, token: str, home: Home | None = None) -> None:
-        self.address, self._home = address, home
+        self.address, self._home = checked_address(address), home
         self._metadata = token_metadata(token)
         self._channel = open_channel(address, home)
         self._api = control_plane_pb2_grpc.ControlPlaneStub(self._channel)
