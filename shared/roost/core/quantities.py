@@ -5,6 +5,7 @@ from decimal import Decimal
 from numbers import Integral, Real
 
 from roost.core.errors import InvalidInput
+from roost.core.escapes import escaped
 
 ONE = 10_000
 # In units, this still fits the log's 64-bit integers. As memory, it is 900 TB.
@@ -27,6 +28,7 @@ def to_units(value: object, what: str) -> int:
     """Convert a user's number, dropping digits past the fourth decimal as Ray does."""
     if type(value) is int and 0 <= value <= MAX_AMOUNT:
         return value * ONE
+    what = escaped(what)
     if isinstance(value, bool) or not isinstance(value, Real | Decimal):
         raise InvalidInput(f"{what} must be a number, not {value!r}")
     if isinstance(value, Decimal):
@@ -81,7 +83,7 @@ def check_cap(amounts: Mapping[str, int]) -> None:
         if not isinstance(name, str) or not name:
             raise InvalidInput(f"a resource's name must be some text, not {name!r}")
         if units < 0:
-            raise InvalidInput(f"{name} cannot be negative, but is {format_units(units)}")
+            raise InvalidInput(f"{escaped(name)} cannot be negative, but is {format_units(units)}")
 
 
 def checked_offer(amounts: Mapping[str, int]) -> dict[str, int]:

@@ -90,3 +90,8 @@ def test_bad_groups_are_refused():
         check_bundles([Shape.parse({"CPU": n}) for n in range(1, 1002)])
     with pytest.raises(InvalidInput, match="unknown strategy 'pack'; choose one of PACK"):
         Strategy.parse("pack")
+
+
+def test_a_refusal_spells_out_the_escapes_in_a_resources_name():
+    with pytest.raises(InvalidInput, match=r"^a\\x1b\[2J cannot be negative"):
+        to_amounts({"a\x1b[2J": -1})
