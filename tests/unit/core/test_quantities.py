@@ -4,7 +4,7 @@ import pytest
 
 from roost.core.errors import InvalidInput
 from roost.core.labels import parse_selector
-from roost.core.quantities import ONE, format_amount, to_units
+from roost.core.quantities import ONE, format_amount, to_amounts, to_units
 from roost.core.shapes import Shape, Strategy, check_bundles
 
 
