@@ -86,6 +86,14 @@ def test_only_the_calls_past_their_groups_limit_wait(listed):
     entry = agreed(listed, served[2], "Server.serve", "BEHIND_CALL")
     assert (entry.count, "2 calls at a time" in entry.detail) == (1, True)
     assert [roost.why(each) for each in (*served[:2], read)] == [None] * 3
+    assert [entry.name for entry in listed("serve")] == ["Server.serve"]
+
+
+def test_an_actor_that_is_not_running_is_found_by_its_class_and_its_methods(listed):
+    actor = Source.options(name="feed", num_gpus=1).remote()
+    agreed(listed, actor.ping.remote(), "feed", "NO_NODE_TYPE")
+    for query in ("feed", "Source", "Source.ping"):
+        assert [entry.name for entry in listed(query)] == ["feed"]
 
 
 def test_a_call_behind_a_paused_generator_says_to_read_it(listed):

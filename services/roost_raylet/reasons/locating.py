@@ -182,7 +182,7 @@ class Locator:
         except TimeoutError:
             # The question queues behind all else that is on its way there, such as arguments.
             if not self._peers.is_silent(node):
-                busy = f"Node {p.id_of(node)}, or the link to it, is busy and has yet to answer."
+                busy = f"Node {p.id_of(node)} has yet to answer. It or its link may be busy."
                 return _reason(Code.STARTING, Wording(busy))
         words = Wording(
             f"Node {p.id_of(node)} does not answer at {p.address_of(node)}. If that lasts some "
