@@ -300,6 +300,10 @@ def test_the_escapes_in_a_name_are_spelled_out_in_errors_and_reasons():
             get(ref)
         assert str(caught.value).startswith(r"red\x1b[31m()")
         assert name not in str(caught.value)
+    for ref in (named.options(num_returns=2).remote(int)[0], named.remote(threading.Lock)):
+        with pytest.raises(RayError) as caught:
+            get(ref)
+        assert name not in str(caught.value)
     waiting = call.options(resources={name: 1}).remote(int)
     wait_until(lambda: r"red\x1b[31m" in str(roost.why(waiting)))
     roost.cancel(waiting)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import AsyncGenerator, Generator
 from typing import Any
 
+from roost.core.escapes import escaped
 from roost.sdk import objects, task_errors, values
 from roost.sdk import protocol as p
 from roost.sdk.generators import DynamicObjectRefGenerator
@@ -80,7 +81,7 @@ class GeneratorRunner:
     def _checked(self, result: object) -> Generator[Any]:
         if not isinstance(result, Generator):
             raise TypeError(
-                f"{self._task.name}() is a generator, but its decorator returned "
+                f"{escaped(self._task.name)}() is a generator, but its decorator returned "
                 f"a {type(result).__name__}"
             )
         return result
@@ -92,8 +93,8 @@ class GeneratorRunner:
                 self._store(item)
             elif task.num_returns:
                 print_error(
-                    f"{task.name}() yielded more than num_returns={task.num_returns} values, "
-                    "and was stopped"
+                    f"{escaped(task.name)}() yielded more than num_returns={task.num_returns} "
+                    "values, and was stopped"
                 )
         else:
             pickled = values.dump(item, f"item {index} of {task.name}()")
@@ -126,7 +127,7 @@ class GeneratorRunner:
         task = self._task
         if self._returns is p.Returns.COUNTED and self._count < task.num_returns:
             raise ValueError(
-                f"{task.name}() has num_returns={task.num_returns}, "
+                f"{escaped(task.name)}() has num_returns={task.num_returns}, "
                 f"but yielded {self._count} values"
             )
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from roost.core.escapes import escaped
 from roost.exceptions import RaySystemError
 from roost.internal import calls_pb2
 from roost.sdk import protocol as p
@@ -263,7 +264,7 @@ class Session:
         if answer is None:
             raise RaySystemError(self.ended)
         if answer.refusal:
-            raise ValueError(answer.refusal)
+            raise ValueError(escaped(answer.refusal, keep="\n"))
         return answer
 
     def call(self, call: calls_pb2.Call, timeout_s: float = GCS_PATIENCE_S) -> calls_pb2.Answer:

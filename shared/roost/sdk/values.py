@@ -121,7 +121,7 @@ def dump(
         pickler(file := io.BytesIO(), _PROTOCOL, keep_in_band).dump(value)
         return Pickled(file.getvalue(), buffers, found)
     except (TypeError, pickle.PicklingError) as error:
-        raise TypeError(f"could not serialize {what}: {error}") from error
+        raise TypeError(f"could not serialize {escaped(what)}: {error}") from error
     finally:
         pickling.found = outer
 

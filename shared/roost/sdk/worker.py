@@ -13,6 +13,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, cast
 
+from roost.core.escapes import escaped
 from roost.sdk import as_ray, calls, objects, runtime, task_errors, tickets, values
 from roost.sdk import protocol as p
 from roost.sdk.actors import ExitActor
@@ -308,7 +309,8 @@ def _is_retried(task: p.Task, error: BaseException) -> bool:
         return issubclass(type(error), pickle.loads(task.retry_on))
     except BaseException as problem:
         cause = task_errors.describe("retry_exceptions", problem)
-        print_error(f"{task.name}() is not retried, as its retry_exceptions are unusable: {cause}")
+        name = escaped(task.name)
+        print_error(f"{name}() is not retried, as its retry_exceptions are unusable: {cause}")
         return False
 
 
@@ -317,11 +319,12 @@ def _split(task: p.Task, result: Any) -> list[Any]:
         return [result] * task.num_returns
     if not (hasattr(result, "__len__") or inspect.isgenerator(result)):
         raise ValueError(
-            f"{task.name}() has num_returns={task.num_returns}, but returned one value"
+            f"{escaped(task.name)}() has num_returns={task.num_returns}, but returned one value"
         )
     results = list(result)
     if len(results) != task.num_returns:
         raise ValueError(
-            f"{task.name}() has num_returns={task.num_returns}, but returned {len(results)} values"
+            f"{escaped(task.name)}() has num_returns={task.num_returns}, "
+            f"but returned {len(results)} values"
         )
     return results
