@@ -221,3 +221,32 @@ def test_a_crash_loop_is_named_with_its_cause_and_ends_once_that_is_mended(liste
     (tmp_path / "mended").touch()
     assert roost.get(ref, timeout=30) is None
     wait_until(lambda: not listed())
+
+
+def test_a_call_that_is_retried_for_ever_is_a_crash_loop_and_keeps_its_place(listed, tmp_path):
+    actor, mended = Caller.remote(), tmp_path / "mended"
+    options = {"name": "read", "max_task_retries": -1, "retry_exceptions": True}
+    reading = actor.call.options(**options).remote(mended.read_text)
+    behind = actor.call.options(name="remove").remote(mended.unlink)
+    assert "retry_exceptions" in agreed(listed, reading, "read", "CRASH_LOOP").detail
+    agreed(listed, behind, "remove", "BEHIND_CALL")
+    mended.touch()
+    assert roost.get([reading, behind], timeout=30) == ["", None]
+
+
+def test_a_call_that_crashes_an_actor_which_answers_others_is_a_crash_loop(listed):
+    @roost.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)
+    class Fragile:
+        async def ping(self):
+            pass
+
+        async def work(self, me):
+            await me.ping.remote()
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    actor = Fragile.remote()
+    work = actor.work.remote(actor)
+    assert "SIGUSR1" in agreed(listed, work, "Fragile.work", "CRASH_LOOP").detail
+    roost.kill(actor)
+    with pytest.raises(roost.exceptions.ActorDiedError):
+        roost.get(work, timeout=30)

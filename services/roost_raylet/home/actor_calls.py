@@ -17,6 +17,7 @@ from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.background import SLICE, Background
 from roost_raylet.gcs import kill_causes
 from roost_raylet.gcs.waits import Waits
+from roost_raylet.home.crash_pauses import CrashPauses
 from roost_raylet.home.tasks import Pending, Tasks
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.table import Objects
@@ -67,10 +68,11 @@ class Route:
         self._pushed: dict[ObjectId, Pending] = {}
         # The calls that a crash has cost, each with its error.
         self._doomed: dict[ObjectId, tuple[Pending, Value]] = {}
+        self.paused = CrashPauses(self._send)
 
     @property
     def has_calls(self) -> bool:
-        return bool(self._callers or self._unsent or self._pushed or self._doomed)
+        return bool(self._callers or self._unsent or self._pushed or self._doomed or self.paused)
 
     def ahead_of(self, pending: Pending) -> Pending:
         """The call that holds up its caller's line, or else the call itself.
@@ -101,6 +103,7 @@ class Route:
         self._unsent.pop(key, None)
         self._pushed.pop(key, None)
         self._doomed.pop(key, None)
+        self.paused.remove(pending)
         if (line := self._callers.get(pending.caller)) and line.pop(key, None):
             self._advance(pending.caller)
 
@@ -116,7 +119,12 @@ class Route:
         self.node, self.death = "", failure
         self.recorded(self.incarnation)
         waiting = [each for line in self._callers.values() for each in line.values()]
-        calls = [*self._pushed.values(), *self._unsent.values(), *waiting]
+        calls = [
+            *self._pushed.values(),
+            *self._unsent.values(),
+            *self.paused.remove_all(),
+            *waiting,
+        ]
         self._callers, self._unsent, self._pushed = {}, OrderedDict(), {}
         self._tasks.fail_each(calls, lambda _: failure)
 
@@ -139,7 +147,8 @@ class Route:
         if finished.retry and pending.use_retry():
             self._tasks.discard(finished)
             pending.push = None
-            self._send(pending)
+            if not self.paused.after_exception(pending):
+                self._send(pending)
         else:
             self._tasks.finish(pending, finished.values)
             if pending.task.retry_on:
@@ -147,8 +156,20 @@ class Route:
         return True
 
     def on_lost(self, lost: p.Lost) -> None:
-        if lost.grant == self.incarnation:
-            self.lose(lost.detail, set(lost.begun), lost.final, lost.failure)
+        if lost.grant != self.incarnation:
+            return
+        oldest, begun = next(iter(self._pushed.values()), None), set(lost.begun)
+        self.lose(lost.detail, begun, lost.final, lost.failure)
+        # The GCS sees no crash loop in an actor that answers other calls beside the one that
+        # crashes it. That call soon becomes the oldest, so the loop is counted here.
+        if oldest and not oldest.task.ordered:
+            key = oldest.task.id
+            if (
+                key in begun
+                and key in self._unsent
+                and self.paused.after_crash(oldest, lost.detail)
+            ):
+                del self._unsent[key]
 
     def lose(
         self,
@@ -183,6 +204,8 @@ class Route:
         for _ in range(SLICE):
             key, first = next(iter(line.items()))
             if first.missing or first.push or key in self._unsent or key in self._doomed:
+                return
+            if first in self.paused:
                 return
             if not first.over:
                 self._send(first)

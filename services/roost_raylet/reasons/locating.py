@@ -79,6 +79,8 @@ class Locator:
             if pending.over or pending.push == (node, grant):
                 return pushed_wait(pending, progress)
             return _because(_just_submitted())
+        if loop := crash_loop_of(pending):
+            return _because(_reason(Code.CRASH_LOOP, loop))
         if isinstance(line, Route):
             return await self._call(pending, line)
         if isinstance(line, Backlog):
@@ -119,9 +121,10 @@ class Locator:
         ahead = route.ahead_of(pending)
         if ahead.missing:
             return await self._inputs(ahead.task.inputs)
-        if ahead is pending or not ahead.push:
+        if ahead is pending or not (ahead.push or ahead in route.paused):
             return _because(on_its_way)
-        if not (wait := await self.task(ahead)).HasField("reason"):
+        wait = await self.task(ahead) if ahead.push else TaskWait()
+        if not wait.HasField("reason"):
             detail = f"It is behind {ahead.task.name}(), which may be retried and must go first."
             wait.reason.CopyFrom(_reason(Code.BEHIND_CALL, Wording(detail, "Wait for that call.")))
         return wait
@@ -209,9 +212,15 @@ def pushed_wait(pending: Pending, progress: p.Progress) -> TaskWait:
     return wait
 
 
+def crash_loop_of(pending: Pending) -> Wording | None:
+    """Describe the crash loop of a task or call that is paused in one."""
+    if not (pending.crashes and isinstance(pending.line, Backlog | Route)):
+        return None
+    left_ms = pending.line.paused.left_ms(pending)
+    return None if left_ms is None else crash_loop(*pending.crashes, left_ms)
+
+
 def _queued(pending: Pending, backlog: Backlog) -> TaskWait:
-    if pending.crashes and (left_ms := backlog.paused.left_ms(pending)) is not None:
-        return _because(_reason(Code.CRASH_LOOP, crash_loop(*pending.crashes, left_ms)))
     # The GCS also counts the tasks that are queued on workers, which are ahead of these.
     place = max(backlog.runnable - backlog.queue.count - len(backlog.leases), 0)
     try:

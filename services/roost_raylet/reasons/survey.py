@@ -26,7 +26,7 @@ from roost_raylet.home.creations import Creations
 from roost_raylet.home.tasks import Pending, Tasks
 from roost_raylet.objects.table import Objects
 from roost_raylet.reasons.advice import Advice
-from roost_raylet.reasons.locating import Locator, pushed_wait, reason_on_host
+from roost_raylet.reasons.locating import Locator, crash_loop_of, pushed_wait, reason_on_host
 
 MAX_ENTRIES = 1000
 # Work that was submitted more recently is left out, as most of it is about to run.
@@ -133,15 +133,16 @@ class Survey:
     def _awaited_by(self, pending: Pending) -> Hashable:
         """Return what tells this unpushed task's wait from others, or None if the GCS lists it."""
         line = pending.line
+        if pending.crashes and crash_loop_of(pending):
+            return Code.CRASH_LOOP
         if isinstance(line, Route):
             # While an actor is not running, it is listed itself, with the reason of its calls.
             if not line.node:
                 return None
             if not (pending := line.ahead_of(pending)).missing:
-                return pending.task.id if pending.push else None
+                return pending.task.id if pending.push or pending in line.paused else None
         elif isinstance(line, Backlog):
-            is_paused = pending.crashes and line.paused.left_ms(pending) is not None
-            return Code.CRASH_LOOP if is_paused else None
+            return None
         if (missing := self._locator.first_missing(pending.task.inputs)) is None:
             return None
         maker = self._objects.maker_of(missing)
