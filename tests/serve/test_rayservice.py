@@ -234,6 +234,7 @@ def test_a_bad_application_fails_alone(service):
         assert found[each["name"]]["status"] == "DEPLOY_FAILED"
         assert cause in found[each["name"]]["message"]
     assert "No module named 'modle'" in service.cluster.roost("serve", "status").stdout
+    wait_until(lambda: "`roost serve status`" in service.cluster.roost("why").stdout)
     failed = "The application a has failed to deploy. `roost serve status` says why."
     assert service.web.ask("/a")[:2] == (503, failed)
     before = service.answer("/good")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from roost.bus.as_json import to_json
 from roost.core.errors import InvalidInput
-from roost.v1.control_plane_pb2 import GetHistoryRequest
+from roost.v1.control_plane_pb2 import GetHistoryRequest, GetStatusResponse
 from roost.v1.history_pb2 import Time
 from roost_cli.control.client import Client
 from roost_cli.inputs.times import parse_time
@@ -36,8 +36,8 @@ def status(*, at: str | None, log: Path | None, everything: bool, watch: bool, j
         print_json(status_page.as_json(current, source.address, past=bool(time or log)))
     else:
         show(*status_page.page(current, source.address, everything, past=bool(time or log)))
-        if not (time or log) and status_page.serve_runs(current):
-            show("", text("`roost serve status` shows the applications, and why any has failed."))
+        if not (time or log):
+            _point_to_serve(current)
 
 
 def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
@@ -45,10 +45,19 @@ def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
     waiting = source.why(id, time)
     if json:
         print_json({"waiting": [to_json(entry) for entry in waiting]})
-    elif id and not waiting:
+        return
+    if id and not waiting:
         show(text(f"{id} was not waiting then." if time or log else f"{id} is not waiting."))
     else:
         show(status_page.waiting_list(waiting, past=bool(time or log)))
+    if not (waiting or time or log):
+        _point_to_serve(source.status(None))
+
+
+def _point_to_serve(current: GetStatusResponse) -> None:
+    """The GCS knows nothing of a deployment that pauses between its failing replicas."""
+    if status_page.serve_runs(current):
+        show("", text("`roost serve status` shows the applications, and why any has failed."))
 
 
 def history(
