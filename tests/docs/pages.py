@@ -16,7 +16,7 @@ _NOTE = re.compile(r"<!-- (not run|file|setup): (.+?) -->", re.DOTALL)
 
 @dataclass(frozen=True)
 class Block:
-    # As in `docs/serve.md:8`.
+    # As in `docs/guides/serve.md:8`.
     place: str
     kind: str
     text: str
@@ -95,7 +95,7 @@ class Page:
 
 PAGES = [
     Page(path, str(path.relative_to(ROOT)))
-    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 ]
 
 # xdist hands out whole files, so the pages' examples are shared between three.
