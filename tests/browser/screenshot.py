@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.browser.chromium import Tab, running_chromium
 from tests.support.sandbox import Cluster
 
-PICTURE = Path(__file__).parents[2] / "docs/dashboard.png"
+PICTURE = Path(__file__).parents[2] / "docs/operating/dashboard.png"
 CLUSTER = """
 cluster_name: research
 max_workers: 8
