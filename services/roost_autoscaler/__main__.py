@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from roost.bus.home import LOOPBACK, Home
-from roost.bus.lean_imports import lean_imports
+from roost.state_dir.folder import LOOPBACK, StateDir
+from roost.system.lean_imports import lean_imports
 
 
 def main() -> None:
@@ -14,18 +14,22 @@ def main() -> None:
     parser.add_argument("--stop-instances", action="store_true")
     parser.add_argument("--check", type=Path, metavar="FOLDER", help="try the spec stored there")
     parser.add_argument("--needed", action="append", default=[], metavar="TYPE", help="of --check")
-    options, home = parser.parse_args(), Home.current()
+    options, home = parser.parse_args(), StateDir.current()
     with lean_imports():
-        from roost.bus.first_spec import first_spec
-        from roost.bus.service import run_service
-        from roost_autoscaler import errands
+        from roost.state_dir.first_spec import first_spec
+        from roost.system.service import run_service
+        from roost_autoscaler import offline_operations
 
     if options.stop_instances:
-        run_service("autoscaler", lambda: errands.stop_all(first_spec(home), home, options.host))
+        run_service(
+            "autoscaler", lambda: offline_operations.stop_all(first_spec(home), home, options.host)
+        )
         return
     if options.check:
-        spec = first_spec(Home(options.check))
-        run_service("autoscaler", lambda: errands.check(spec, home, options.host, options.needed))
+        spec = first_spec(StateDir(options.check))
+        run_service(
+            "autoscaler", lambda: offline_operations.check(spec, home, options.host, options.needed)
+        )
         return
     # Imported late, so that stopping a cluster does not wait for gRPC and Redis to load.
     with lean_imports():

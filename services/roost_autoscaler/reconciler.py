@@ -7,15 +7,15 @@ from typing import NamedTuple, NoReturn
 
 import structlog
 
-from roost.bus.clock import cluster_clock
-from roost.bus.service import wait_for_event
+from roost.core.autoscale.reconcile import Presence, Sighting, Step, reconcile
 from roost.core.decide.launches import MAX_ERROR_CHARS
-from roost.core.nodes import Instance, InstanceState
-from roost.core.scaling.reconcile import Presence, Sighting, Step, reconcile
-from roost.core.state import State
+from roost.core.state.cluster import State
+from roost.core.state.nodes import Instance, InstanceState
 from roost.internal.reports_pb2 import AutoscalerReport, Observation
+from roost.system.clock import cluster_clock
+from roost.system.service import wait_for_event
 from roost_autoscaler.guard import MAX_CALLS_AT_ONCE, guarded
-from roost_autoscaler.providers.interface import Launch, Provider, ProviderError
+from roost_autoscaler.providers.interface import LaunchRequest, Provider, ProviderError
 
 RETRY_TERMINATE_S = 5.0
 RETRY_RESERVE_S = 5.0
@@ -184,7 +184,7 @@ class Reconciler:
         if self._reserve_error:
             raise ProviderError(self._reserve_error)
         index = self._state.replica(instance.replica_id).index(instance)
-        launch = Launch(instance.id, instance.node_type, instance.replica_id, index)
+        launch = LaunchRequest(instance.id, instance.node_type, instance.replica_id, index)
         await guarded(self._provider.launch(launch))
         self._known.add(instance.id)
         log.info("launched", instance=instance.id)

@@ -8,21 +8,21 @@ from typing import NoReturn
 
 import structlog
 
-from roost.bus.clock import cluster_clock
-from roost.bus.errors import Trimmed, Unavailable
-from roost.bus.home import TOKEN, Home
-from roost.bus.leadership import follow_clock, leader_address
-from roost.bus.log import Log
-from roost.bus.server import Server
-from roost.bus.service import first_to_end, pauses, wait_for_event
-from roost.bus.service_list import announce
-from roost.bus.streams import Bus
+from roost.core.autoscale.propose import ScalingDecision, propose
 from roost.core.fold import apply_batch
-from roost.core.scaling.earmarks import Intent
-from roost.core.scaling.propose import Advice, propose
-from roost.core.spec import ClusterSpec
-from roost.core.state import State
+from roost.core.model.spec import ClusterSpec
+from roost.core.plan.earmarks import Intent
+from roost.core.state.cluster import State
 from roost.internal.reports_pb2 import AutoscalerReport, Report
+from roost.rpc.server import Server
+from roost.state_dir.folder import TOKEN, StateDir
+from roost.store.leadership import follow_clock, leader_address
+from roost.store.log import Log
+from roost.store.service_list import announce
+from roost.store.streams import ClusterStore
+from roost.system.clock import cluster_clock
+from roost.system.errors import Trimmed, Unavailable
+from roost.system.service import first_to_end, pauses, wait_for_event
 from roost_autoscaler.providers import provider_for
 from roost_autoscaler.providers.interface import Provider
 from roost_autoscaler.reconciler import Reconciler
@@ -44,29 +44,31 @@ log = structlog.get_logger()
 
 
 async def serve(host: str, port: int) -> None:
-    home = Home.current()
+    home = StateDir.current()
     server = Server(home.require(TOKEN), host, port)
-    bus = await Bus.of_home(home)
+    store = await ClusterStore.of_home(home)
     try:
         await server.start()
-        autoscaler = Autoscaler(bus, lambda spec: provider_for(spec, home, host))
-        presence = announce(bus, "autoscaler", server.address, lag_s=autoscaler.lag_s)
+        autoscaler = Autoscaler(store, lambda spec: provider_for(spec, home, host))
+        presence = announce(store, "autoscaler", server.address, lag_s=autoscaler.lag_s)
         await first_to_end(autoscaler.run(), presence)
     finally:
         await server.stop()
-        await bus.close()
+        await store.close()
 
 
-def _timed_round(state: State, intents: list[Intent]) -> tuple[Advice, float]:
+def _timed_round(state: State, intents: list[Intent]) -> tuple[ScalingDecision, float]:
     started_s = time.thread_time()
     now_ms = max(cluster_clock.now_ms(), state.time_ms)
     return propose(state, now_ms, intents), time.thread_time() - started_s
 
 
 class Autoscaler:
-    def __init__(self, bus: Bus, provider_for: Callable[[ClusterSpec], Provider]) -> None:
-        self._bus, self._provider_for = bus, provider_for
-        self._log, self._state = Log(bus), State()
+    def __init__(
+        self, store: ClusterStore, provider_for: Callable[[ClusterSpec], Provider]
+    ) -> None:
+        self._store, self._provider_for = store, provider_for
+        self._log, self._state = Log(store), State()
         self._changed = asyncio.Event()
         # The planner reads the state from another thread, so the fold waits for it.
         self._planning = asyncio.Lock()
@@ -102,14 +104,14 @@ class Autoscaler:
         await self._log.catch_up(state, block_ms=0 if state.sequence else 1000)
         if not state.sequence:
             raise Unavailable("no GCS has written to it")
-        await leader_address(self._bus)
+        await leader_address(self._store)
 
     async def _catch_up(self) -> bool:
         """False also while no GCS leads, since the log may then be one that has lost its end."""
         folded = self._state.sequence
         try:
             async with asyncio.timeout(_CATCH_UP_PATIENCE_S):
-                end, _ = await self._log.end(), await leader_address(self._bus)
+                end, _ = await self._log.end(), await leader_address(self._store)
                 while self._state.sequence < end:
                     await asyncio.sleep(_CATCH_UP_POLL_S)
         except (Unavailable, TimeoutError):
@@ -154,10 +156,10 @@ class Autoscaler:
         while True:
             await self._send(AutoscalerReport())
             with contextlib.suppress(Unavailable):
-                await follow_clock(self._bus)
+                await follow_clock(self._store)
             await asyncio.sleep(HEARTBEAT_S)
 
     async def _send(self, report: AutoscalerReport) -> None:
         # Whatever it says is worked out again, and sent again, until the log shows it.
         with contextlib.suppress(Unavailable):
-            await self._bus.send_report(Report(autoscaler=report))
+            await self._store.send_report(Report(autoscaler=report))

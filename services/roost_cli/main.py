@@ -10,8 +10,8 @@ import typer
 from typer import Option
 
 from roost import __version__
-from roost.bus.errors import ClusterError
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
+from roost.system.errors import ClusterError
 from roost_cli.definitions import clusters, jobs, serve, services, state
 from roost_cli.output.messages import report_error
 from roost_cli.output.streams import guard_streams

@@ -3,9 +3,9 @@
 import argparse
 import socket
 
-from roost.bus.home import LOOPBACK
-from roost.bus.lean_imports import lean_imports
-from roost.bus.sockets import listen
+from roost.net.sockets import listen
+from roost.state_dir.folder import LOOPBACK
+from roost.system.lean_imports import lean_imports
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--allow-host", action="append", default=[], metavar="NAME")
     options = parser.parse_args()
     with lean_imports():
-        from roost.bus.service import run_service
+        from roost.system.service import run_service
         from roost_dashboard.service import ROLE, serve
 
     async def run() -> None:

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from roost.bus.dashboard_key import KEY_PARAMETER, LINK_COMMAND, cookie_name, read_only_key
+from roost.state_dir.dashboard_key import KEY_PARAMETER, LINK_COMMAND, cookie_name, read_only_key
 from roost_dashboard.errors import HttpError
 from roost_dashboard.hosts import Hosts
 
@@ -34,7 +34,7 @@ _HOW_TO_SIGN_IN = (
 )
 
 
-class Admission:
+class RequestGuard:
     def __init__(self, app: ASGIApp, token: str, hosts: Hosts) -> None:
         self._app, self._hosts = app, hosts
         self._token, self._key, self._cookie = token, read_only_key(token), cookie_name(token)

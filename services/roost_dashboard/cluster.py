@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import grpc
 from google.protobuf.message import Message
 
-from roost.bus.channels import in_plain_words, open_aio_channel, token_metadata, too_slow
-from roost.bus.errors import ClusterError
-from roost.bus.service import first_to_end
+from roost.rpc.channels import in_plain_words, open_aio_channel, token_metadata, too_slow
+from roost.system.errors import ClusterError
+from roost.system.service import first_to_end
 from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
 from roost_dashboard.errors import HttpError
 
@@ -28,7 +28,7 @@ _STATUS_OF = {
 }
 
 
-class Cluster:
+class ControlPlaneClient:
     """`find` says where to ask at this moment: at a head, or at the leader that Redis names."""
 
     def __init__(self, find: Callable[[], Awaitable[str]], token: str) -> None:

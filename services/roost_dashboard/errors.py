@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 from starlette.responses import JSONResponse
 
-from roost.bus.errors import ClusterError
+from roost.system.errors import ClusterError
 
 
 class HttpError(ClusterError):

@@ -9,13 +9,13 @@ import sys
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
-from roost.bus.home import LOOPBACK, TLS_CERT, Home
+from roost.state_dir.folder import LOOPBACK, TLS_CERT, StateDir
 
 _TIMEOUT_S = 4.0
 
 
 def _connection(port: int) -> HTTPConnection:
-    if not Home.current().get(TLS_CERT):
+    if not StateDir.current().get(TLS_CERT):
         return HTTPConnection(LOOPBACK, port, _TIMEOUT_S)
     # No secret is sent, so the server need not be trusted.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

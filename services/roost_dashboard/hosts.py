@@ -5,7 +5,7 @@ import re
 import socket
 from collections.abc import Iterable
 
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::[0-9]{1,5})?")
 

@@ -7,7 +7,7 @@ import grpc
 import structlog
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Gauge, generate_latest
 
-from roost.bus.errors import ClusterError
+from roost.system.errors import ClusterError
 from roost.v1.control_plane_pb2 import GetMetricsResponse
 
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4

@@ -17,11 +17,11 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from roost.bus.as_json import to_json
-from roost.bus.service import first_to_end
+from roost.rpc.as_json import to_json
+from roost.system.service import first_to_end
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.history_pb2 import Time
-from roost_dashboard.cluster import Cluster
+from roost_dashboard.cluster import ControlPlaneClient
 from roost_dashboard.errors import HttpError
 from roost_dashboard.metrics import CONTENT_TYPE, scrape
 from roost_dashboard.recent import Recent
@@ -39,7 +39,7 @@ _MOST_MS = 2**63 - 1
 _MOST_COUNT = 2**32 - 1
 
 
-def application(cluster: Cluster) -> Starlette:
+def application(cluster: ControlPlaneClient) -> Starlette:
     answers, files = _Answers(cluster), StaticFiles(directory=STATIC)
 
     async def page(request: Request) -> Response:
@@ -62,7 +62,7 @@ def application(cluster: Cluster) -> Starlette:
 
 
 class _Answers:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: ControlPlaneClient) -> None:
         self._cluster = cluster
         self._status, self._metrics = Recent(self._ask_status), Recent(self._ask_metrics)
         self._open_questions = 0

@@ -11,18 +11,25 @@ import structlog
 import uvicorn
 from starlette.types import ASGIApp
 
-from roost.bus.addresses import advertised_address
-from roost.bus.dashboard_key import LINK_COMMAND, sign_in_link
-from roost.bus.home import ADDRESS, CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, TOKEN, Home
-from roost.bus.http_server import HttpServer
-from roost.bus.leadership import leader_address
-from roost.bus.service import first_to_end
-from roost.bus.service_list import announce
-from roost.bus.sockets import checked_address, checked_url, web_url
-from roost.bus.streams import Bus
-from roost.bus.tls import Tls
-from roost_dashboard.admission import Admission
-from roost_dashboard.cluster import Cluster
+from roost.net.addresses import advertised_address
+from roost.net.http_server import HttpServer
+from roost.net.sockets import checked_address, checked_url, web_url
+from roost.rpc.tls import Tls
+from roost.state_dir.dashboard_key import LINK_COMMAND, sign_in_link
+from roost.state_dir.folder import (
+    ADDRESS,
+    CLUSTER_ID,
+    DEFAULT_CLUSTER_ID,
+    REDIS_URL,
+    TOKEN,
+    StateDir,
+)
+from roost.store.leadership import leader_address
+from roost.store.service_list import announce
+from roost.store.streams import ClusterStore
+from roost.system.service import first_to_end
+from roost_dashboard.admission import RequestGuard
+from roost_dashboard.cluster import ControlPlaneClient
 from roost_dashboard.hosts import Hosts
 from roost_dashboard.routes import application
 
@@ -34,7 +41,7 @@ log = structlog.get_logger()
 async def serve(
     listener: socket.socket, host: str, *, address: str | None, url: str | None, allowed: list[str]
 ) -> None:
-    home, tls, port = Home.current(), _own_tls(), listener.getsockname()[1]
+    home, tls, port = StateDir.current(), _own_tls(), listener.getsockname()[1]
     if url:
         url = checked_url(url)
         hosts = Hosts(host, [*allowed, urlsplit(url).netloc])
@@ -45,12 +52,12 @@ async def serve(
     token = home.require(TOKEN)
 
     async def find() -> str:
-        return await leader_address(way) if isinstance(way, Bus) else way
+        return await leader_address(way) if isinstance(way, ClusterStore) else way
 
-    cluster = Cluster(find, token)
+    cluster = ControlPlaneClient(find, token)
     jobs: list[Awaitable[object]] = []
-    server = _Server(Admission(application(cluster), token, hosts), tls)
-    if isinstance(way, Bus):
+    server = _Server(RequestGuard(application(cluster), token, hosts), tls)
+    if isinstance(way, ClusterStore):
         jobs.append(announce(way, ROLE, advertised_address(host, port), url=url))
     # Output that no terminal shows is kept as a log, where the key must not be.
     if sys.stdout.isatty():
@@ -60,11 +67,11 @@ async def serve(
         await first_to_end(server.serve([listener]), *jobs)
     finally:
         await cluster.close()
-        if isinstance(way, Bus):
+        if isinstance(way, ClusterStore):
             await way.close()
 
 
-def _way_to_cluster(home: Home, address: str | None) -> Bus | str:
+def _way_to_cluster(home: StateDir, address: str | None) -> ClusterStore | str:
     """Redis where it can, so as to outlive the head. An address may name some other cluster."""
     if address:
         return checked_address(address)
@@ -72,7 +79,7 @@ def _way_to_cluster(home: Home, address: str | None) -> Bus | str:
     redis_url = os.environ.get(REDIS_URL.variable) if named_elsewhere else home.get(REDIS_URL)
     if redis_url:
         # It does not connect yet: the page must load while Redis is away, and say so.
-        return Bus(redis_url, home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID)
+        return ClusterStore(redis_url, home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID)
     return checked_address(home.require(ADDRESS))
 
 

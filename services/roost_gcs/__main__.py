@@ -2,9 +2,9 @@
 
 import argparse
 
-from roost.bus.home import LOOPBACK
-from roost.bus.lean_imports import lean_imports
-from roost.bus.sockets import allow_more_files
+from roost.net.sockets import allow_more_files
+from roost.state_dir.folder import LOOPBACK
+from roost.system.lean_imports import lean_imports
 
 
 def main() -> None:
@@ -13,7 +13,7 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=0)
     options = parser.parse_args()
     with lean_imports():
-        from roost.bus.service import run_service
+        from roost.system.service import run_service
         from roost_gcs.service import serve
 
     allow_more_files()

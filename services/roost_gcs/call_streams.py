@@ -5,23 +5,23 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from roost.bus.channels import BATCH_BYTES, in_batches, too_large
-from roost.bus.leader_client import MAX_OPEN_CALLS
-from roost.bus.server import Context
-from roost.bus.service import first_to_end
-from roost.bus.streams import Bus
 from roost.internal import calls_pb2 as calls
 from roost.internal.calls_pb2 import Answer, AnswerBatch, CallBatch, Refusal
 from roost.internal.calls_pb2_grpc import GcsServicer
+from roost.rpc.channels import BATCH_BYTES, in_batches, too_large
+from roost.rpc.leader_client import MAX_OPEN_CALLS
+from roost.rpc.server import Context
+from roost.store.streams import ClusterStore
+from roost.system.service import first_to_end
 from roost_gcs.leader import NOT_LEADING, Leader
 from roost_gcs.refusals import as_status
-from roost_gcs.replica import Replica
+from roost_gcs.replica import GcsReplica
 from roost_gcs.waiting_calls import Caller
 
 
 class CallStreams(GcsServicer):
-    def __init__(self, bus: Bus, replica: Replica) -> None:
-        self._bus, self._replica = bus, replica
+    def __init__(self, store: ClusterStore, replica: GcsReplica) -> None:
+        self._store, self._replica = store, replica
 
     async def Calls(  # type: ignore[override]
         self, request_iterator: AsyncIterator[CallBatch], context: Context
@@ -41,8 +41,8 @@ class CallStreams(GcsServicer):
     async def Discover(
         self, request: calls.DiscoverRequest, context: Context
     ) -> calls.DiscoverResponse:
-        url = self._bus.redis.url.portable()
-        return calls.DiscoverResponse(redis_url=url, cluster_id=self._bus.cluster_id)
+        url = self._store.redis.url.portable()
+        return calls.DiscoverResponse(redis_url=url, cluster_id=self._store.cluster_id)
 
 
 def deliverable(answer: Answer) -> Answer:

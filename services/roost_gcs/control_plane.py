@@ -3,33 +3,33 @@
 import asyncio
 import re
 
-from roost.bus.clock import JUMP_MS, wall_ms
-from roost.bus.ids import new_id
-from roost.bus.job_output import read_output
-from roost.bus.log import Log
-from roost.bus.malformed_reports import count_set_aside
-from roost.bus.metric_totals import Totals
-from roost.bus.server import Context
-from roost.bus.service_list import list_services
-from roost.bus.streams import Bus
-from roost.core import views
-from roost.core.answers import Reader
-from roost.core.demands import JobState
-from roost.core.descriptions import default_job_name, describe
-from roost.core.errors import InvalidInput, Refused
-from roost.core.quantities import to_cap
-from roost.core.shapes import Shape, Strategy
-from roost.core.shorten import shorten
+from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.quantities import to_cap
+from roost.core.model.shapes import Shape, Strategy
+from roost.core.state.demands import JobState
+from roost.core.views import status as views
+from roost.core.views.answers import StateReader
+from roost.core.views.descriptions import default_job_name, describe
+from roost.core.views.shorten import shorten
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor
+from roost.rpc.server import Context
+from roost.store.job_output import read_output
+from roost.store.log import Log
+from roost.store.malformed_reports import count_set_aside
+from roost.store.metric_totals import Totals
+from roost.store.service_list import list_services
+from roost.store.streams import ClusterStore
+from roost.system.clock import JUMP_MS, wall_ms
+from roost.system.ids import new_id
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
 from roost.v1.status_pb2 import Job, Service
-from roost_gcs.history.pool import MAX_STATUS_BYTES, Historians, Kind
+from roost_gcs.history.pool import MAX_STATUS_BYTES, FrameKind, Historians
 from roost_gcs.metrics.gauges import Gauges, read_gauges
 from roost_gcs.paced_reads import Paced
 from roost_gcs.refusals import as_status
-from roost_gcs.replica import Replica
+from roost_gcs.replica import GcsReplica
 from roost_gcs.stream_limits import Followers
 
 _OUTPUT_POLL_MS = 100
@@ -38,8 +38,8 @@ _MAX_DEADLINE_S = 10**9
 
 
 class ControlPlane(ControlPlaneServicer):
-    def __init__(self, bus: Bus, replica: Replica) -> None:
-        self._bus, self._replica = bus, replica
+    def __init__(self, store: ClusterStore, replica: GcsReplica) -> None:
+        self._store, self._replica = store, replica
         self._followers, self._past = Followers(), Historians()
         # A process of its own, so that every poll finds the one that has folded the log.
         self._timeline = Historians(at_once=1)
@@ -86,7 +86,7 @@ class ControlPlane(ControlPlaneServicer):
                 while True:
                     # The job is read first: all of its output is stored before it is seen to end.
                     more = request.follow and job.state in (JobState.PENDING, JobState.RUNNING)
-                    chunks = await read_output(self._bus, job.id, cursor, _OUTPUT_POLL_MS * more)
+                    chunks = await read_output(self._store, job.id, cursor, _OUTPUT_POLL_MS * more)
                     for cursor, data, stderr in chunks:
                         reply = v1.ReadJobOutputResponse(data=data, stderr=stderr, cursor=cursor)
                         await send(reply)
@@ -150,19 +150,21 @@ class ControlPlane(ControlPlaneServicer):
     ) -> v1.GetStatusResponse:
         async with as_status(context):
             if request.HasField("at"):
-                return v1.GetStatusResponse.FromString(await self._past.ask(Kind.STATUS, request))
+                return v1.GetStatusResponse.FromString(
+                    await self._past.ask(FrameKind.STATUS, request)
+                )
             status = v1.GetStatusResponse()
             status.CopyFrom(await self._status.ask(self._replica.leader.read))
-            status.services.extend(await list_services(self._bus, self._replica.address))
-            status.malformed_reports = await count_set_aside(self._bus)
-            if first := await Log(self._bus).first():
+            status.services.extend(await list_services(self._store, self._replica.address))
+            status.malformed_reports = await count_set_aside(self._store)
+            if first := await Log(self._store).first():
                 status.kept_since_ms = first.time_ms
         return status
 
     async def Why(self, request: v1.WhyRequest, context: Context) -> v1.WhyResponse:
         async with as_status(context):
             if request.HasField("at"):
-                return v1.WhyResponse.FromString(await self._past.ask(Kind.WHY, request))
+                return v1.WhyResponse.FromString(await self._past.ask(FrameKind.WHY, request))
             waiting = await self._replica.leader.read(lambda reader: reader.why(request.id))
         return v1.WhyResponse(waiting=waiting)
 
@@ -170,7 +172,7 @@ class ControlPlane(ControlPlaneServicer):
         self, request: v1.WatchEventsRequest, context: Context
     ) -> None:
         async with as_status(context):
-            stored, after = Log(self._bus), request.after_sequence
+            stored, after = Log(self._store), request.after_sequence
             last = await self._replica.leader.read(lambda reader: reader.state.sequence)
             if after > last:
                 message = f"after_sequence is {after}, but the log ends at {last}"
@@ -192,14 +194,14 @@ class ControlPlane(ControlPlaneServicer):
         self, request: v1.GetHistoryRequest, context: Context
     ) -> v1.GetHistoryResponse:
         async with as_status(context):
-            reply = await self._past.ask(Kind.HISTORY, request)
+            reply = await self._past.ask(FrameKind.HISTORY, request)
         return v1.GetHistoryResponse.FromString(reply)
 
     async def GetTimeline(
         self, request: v1.GetTimelineRequest, context: Context
     ) -> v1.GetTimelineResponse:
         async with as_status(context):
-            reply = await self._timeline.ask(Kind.TIMELINE, request)
+            reply = await self._timeline.ask(FrameKind.TIMELINE, request)
         return v1.GetTimelineResponse.FromString(reply)
 
     async def GetMetrics(
@@ -208,7 +210,7 @@ class ControlPlane(ControlPlaneServicer):
         async with as_status(context):
             leader = self._replica.leader
             gauges, totals = await self._gauges.ask(leader.read), await leader.meter.totals()
-            services = await list_services(self._bus, self._replica.address)
+            services = await list_services(self._store, self._replica.address)
         return v1.GetMetricsResponse(text=await asyncio.to_thread(_text, gauges, totals, services))
 
     async def ExportLog(  # type: ignore[override]
@@ -217,14 +219,16 @@ class ControlPlane(ControlPlaneServicer):
         async with as_status(context):
             with self._followers.place(context) as send:
                 await self._past.stream(
-                    Kind.EXPORT, request, lambda reply: send(v1.ExportLogResponse.FromString(reply))
+                    FrameKind.EXPORT,
+                    request,
+                    lambda reply: send(v1.ExportLogResponse.FromString(reply)),
                 )
 
     async def _job(self, query: str) -> Job:
         return await self._replica.leader.read(lambda r: views.job(r.find_job(query), r.now_ms))
 
 
-def _bounded_status(reader: Reader) -> v1.GetStatusResponse:
+def _bounded_status(reader: StateReader) -> v1.GetStatusResponse:
     status = reader.status()
     # The view dates itself as the last batch did, and the wall clock may have been set since.
     date_ms = max(wall_ms(), reader.state.date_ms)

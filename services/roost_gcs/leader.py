@@ -7,23 +7,23 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import structlog
 
-from roost.bus.clock import JUMP_MS, cluster_clock, wall_ms
-from roost.bus.data_loss import HighMark
-from roost.bus.errors import Fenced
-from roost.bus.leadership import LEADERSHIP_MS, Leadership, renew_leadership
-from roost.bus.log import LOG_FORMAT, Log
-from roost.bus.service import first_to_end
-from roost.bus.streams import Bus
-from roost.core.answers import Reader
 from roost.core.decide import Decision, Input, Tick, decide, review, review_is_due
-from roost.core.descriptions import describe
-from roost.core.errors import Refused
 from roost.core.fold import date_batch, open_batch
-from roost.core.spec import ClusterSpec
-from roost.core.state import State
+from roost.core.model.errors import Refused
+from roost.core.model.spec import ClusterSpec
+from roost.core.state.cluster import State
+from roost.core.views.answers import StateReader
+from roost.core.views.descriptions import describe
 from roost.internal.calls_pb2 import Answer, Call, ReportId
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import Report
+from roost.store.data_loss import HighMark
+from roost.store.leadership import LEADERSHIP_MS, Leadership, renew_leadership
+from roost.store.log import LOG_FORMAT, Log
+from roost.store.streams import ClusterStore
+from roost.system.clock import JUMP_MS, cluster_clock, wall_ms
+from roost.system.errors import Fenced
+from roost.system.service import first_to_end
 from roost_gcs.inbox import Inbox
 from roost_gcs.metrics.meter import Meter
 from roost_gcs.node_connections import NodeConnections
@@ -50,7 +50,7 @@ log = structlog.get_logger()
 
 
 class _Question(NamedTuple):
-    read: Callable[[Reader], Any]
+    read: Callable[[StateReader], Any]
     future: asyncio.Future[Any]
 
 
@@ -65,18 +65,23 @@ class Leader:
     """Only the loop touches the state: while an append is under way, it is ahead of the log."""
 
     def __init__(
-        self, bus: Bus, state: State, leadership: Leadership, mark: HighMark, retention: Retention
+        self,
+        store: ClusterStore,
+        state: State,
+        leadership: Leadership,
+        mark: HighMark,
+        retention: Retention,
     ) -> None:
-        self._bus, self._state, self._leadership, self._mark = bus, state, leadership, mark
-        self._log = Log(bus)
+        self._store, self._state, self._leadership, self._mark = store, state, leadership, mark
+        self._log = Log(store)
         cluster_clock.advance_to(state.time_ms)
         # When it took the lead, until the log shows that.
         self._took_over_ms: int | None = cluster_clock.now_ms()
         self._snapshots = Snapshots(self._log, leadership.epoch, retention)
         self._log_bytes, self._date_ms = 0, state.date_ms
-        self.meter = Meter(bus, state, leadership.epoch)
+        self.meter = Meter(store, state, leadership.epoch)
         self._inbox = Inbox[_Item]()
-        self._intake = ReportIntake(bus, state)
+        self._intake = ReportIntake(store, state)
         self._waiting = WaitingCalls()
         self._connections = NodeConnections()
         self._tick_due: Tick | None = None
@@ -118,7 +123,7 @@ class Leader:
     def _is_to_come(self, report: ReportId) -> bool:
         if not report.number or report.node_id not in self._state.nodes.live:
             return False
-        heard = self._state.pulse.nodes.get(report.node_id)
+        heard = self._state.leader_local.nodes.get(report.node_id)
         return heard is None or heard.number < report.number
 
     async def _wait_for(self, report: ReportId) -> None:
@@ -140,7 +145,7 @@ class Leader:
             raise Refused(answer.refusal.code, answer.refusal.message)
         return answer
 
-    async def read(self, read: Callable[[Reader], T]) -> T:
+    async def read(self, read: Callable[[StateReader], T]) -> T:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         return await self._ask(_Question(read, future), future)
 
@@ -166,7 +171,7 @@ class Leader:
             await self._check_nothing_is_lost(reports)
             if questions := [item for item in items if isinstance(item, _Question)]:
                 # The state has all that anyone was told of, so they need not wait for this turn.
-                _answer_questions(Reader(self._state, cluster_clock.now_ms()), questions)
+                _answer_questions(StateReader(self._state, cluster_clock.now_ms()), questions)
                 await asyncio.sleep(0)
             sequence = self._state.sequence
             await self._take_turn(calls, reports, tick)
@@ -208,7 +213,7 @@ class Leader:
             return
         self._decided.set()
         await self._append(decision)
-        self._waiting.answer(Reader(self._state, cluster_clock.now_ms()), calls, decision)
+        self._waiting.answer(StateReader(self._state, cluster_clock.now_ms()), calls, decision)
 
     async def _fold_again(self) -> None:
         """Undo half a turn. The state is changed in place, as the leader's other parts share it."""
@@ -227,7 +232,7 @@ class Leader:
             is_due = now_ms >= self._took_over_ms + _WITNESSES_MS
         if is_due:
             open_batch(state, state.sequence + 1, self._took_over_ms or now_ms)
-            await self._store(Decision([], {}, set(), {}))
+            await self._write_batch(Decision([], {}, set(), {}))
 
     def _decide(self, calls: list[OpenCall], reports: list[Report], tick: Tick | None) -> Decision:
         inputs: list[Input] = [each.call for each in calls]
@@ -250,13 +255,13 @@ class Leader:
             return
         self._review_s = time.monotonic() - started
         await self._append(decision)
-        self._waiting.answer(Reader(self._state, cluster_clock.now_ms()), [], decision)
+        self._waiting.answer(StateReader(self._state, cluster_clock.now_ms()), [], decision)
 
     async def _append(self, decision: Decision) -> None:
         if decision.events:
-            await self._store(decision)
+            await self._write_batch(decision)
 
-    async def _store(self, decision: Decision) -> None:
+    async def _write_batch(self, decision: Decision) -> None:
         date_ms = self._state.time_ms + cluster_clock.date_offset_ms()
         # The log's dates never go backwards, even if the wall clock does.
         self._date_ms, self._took_over_ms = max(date_ms, self._date_ms), None
@@ -284,7 +289,7 @@ class Leader:
 
     async def _tick(self) -> NoReturn:
         # Ticks stop when Redis does, so that its outage is not taken for the nodes' silence.
-        while await renew_leadership(self._bus, self._leadership, _lead_lifetime_ms(self._state)):
+        while await renew_leadership(self._store, self._leadership, _lead_lifetime_ms(self._state)):
             # Nor are they silent while their reports lie unread.
             if not self._intake.is_behind:
                 self._tick_due = Tick(self._connections.closed(self._state.nodes.live))
@@ -320,7 +325,7 @@ def _latest(reports: list[Report]) -> list[Report]:
     return [*nodes.values(), *others]
 
 
-def _answer_questions(reader: Reader, questions: list[_Question]) -> None:
+def _answer_questions(reader: StateReader, questions: list[_Question]) -> None:
     for read, future in questions:
         if not future.done():
             try:

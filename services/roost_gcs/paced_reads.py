@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
-from roost.core.answers import Reader
+from roost.core.views.answers import StateReader
 
 # So the answers take at most a tenth of the leader's time, however many dashboards poll.
 _PAUSE_PER_READ_TIME = 9
@@ -20,7 +20,7 @@ T = TypeVar("T")
 class Paced(Generic[T]):
     """An answer is never older than its question, so a client always sees its own changes."""
 
-    def __init__(self, read: Callable[[Reader], T]) -> None:
+    def __init__(self, read: Callable[[StateReader], T]) -> None:
         self._read = read
         self._turn = asyncio.Lock()
         self._next_s = 0.0
@@ -28,7 +28,7 @@ class Paced(Generic[T]):
         # The last answer while others wait for it, and how many questions had come by then.
         self._answer: tuple[T, int] | None = None
 
-    async def ask(self, leader_reads: Callable[[Callable[[Reader], T]], Awaitable[T]]) -> T:
+    async def ask(self, leader_reads: Callable[[Callable[[StateReader], T]], Awaitable[T]]) -> T:
         """The answer is shared, so it must not be changed."""
         number = self._asked = self._asked + 1
         async with self._turn:
@@ -39,7 +39,7 @@ class Paced(Generic[T]):
                 await asyncio.sleep(pause_s)
             return await leader_reads(self._timed)
 
-    def _timed(self, reader: Reader) -> T:
+    def _timed(self, reader: StateReader) -> T:
         started_s = time.thread_time()
         answer = self._read(reader)
         if (took_s := time.thread_time() - started_s) > _QUICK_S:

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from roost.bus.errors import Fenced, Trimmed, Unavailable
-from roost.bus.server import Context
 from roost.core.decide import refusal_of
-from roost.core.errors import InvalidInput, Refused
+from roost.core.model.errors import InvalidInput, Refused
+from roost.rpc.server import Context
+from roost.system.errors import Fenced, Trimmed, Unavailable
 
 # A status travels in a header, and gRPC drops one that is larger than 8 KiB.
 _MAX_MESSAGE_CHARS = 600

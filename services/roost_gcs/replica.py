@@ -7,16 +7,16 @@ from typing import NoReturn
 
 import structlog
 
-from roost.bus.data_loss import HighMark, LostData
-from roost.bus.errors import Fenced, Trimmed, Unavailable
-from roost.bus.first_spec import first_spec
-from roost.bus.home import Home
-from roost.bus.leadership import Leadership, resign, take_leadership
-from roost.bus.log import Log
-from roost.bus.service import pauses
-from roost.bus.streams import Bus
-from roost.core.errors import Refused
-from roost.core.state import State
+from roost.core.model.errors import Refused
+from roost.core.state.cluster import State
+from roost.state_dir.first_spec import first_spec
+from roost.state_dir.folder import StateDir
+from roost.store.data_loss import HighMark, LostData
+from roost.store.leadership import Leadership, resign, take_leadership
+from roost.store.log import Log
+from roost.store.streams import ClusterStore
+from roost.system.errors import Fenced, Trimmed, Unavailable
+from roost.system.service import pauses
 from roost_gcs.leader import NOT_LEADING, Leader
 from roost_gcs.retention import Retention
 
@@ -26,19 +26,19 @@ _RESIGN_TIMEOUT_S = 1.0
 log = structlog.get_logger()
 
 
-class Replica:
+class GcsReplica:
     def __init__(
         self,
-        bus: Bus,
+        store: ClusterStore,
         address: str,
-        home: Home,
+        home: StateDir,
         set_leading: Callable[[bool], Awaitable[None]],
     ) -> None:
         self.address = address
-        self._bus, self._first_spec, self._set_leading = bus, first_spec(home), set_leading
+        self._store, self._first_spec, self._set_leading = store, first_spec(home), set_leading
         self._log, self._mark, self._retention = (
-            Log(bus),
-            HighMark(bus, home),
+            Log(store),
+            HighMark(store, home),
             Retention.from_environment(),
         )
         self._leader: Leader | None = None
@@ -70,7 +70,7 @@ class Replica:
 
     async def _stand_by(self, state: State) -> Leadership:
         await self._catch_up(state)
-        while (leadership := await take_leadership(self._bus, self.address)) is None:
+        while (leadership := await take_leadership(self._store, self.address)) is None:
             await self._catch_up(state, _TRY_TO_LEAD_MS)
         # The new epoch fences the old leader, so after this nobody else adds to the log.
         await self._catch_up(state)
@@ -83,7 +83,7 @@ class Replica:
 
     async def _lead(self, state: State, leadership: Leadership) -> None:
         log.info("leading", epoch=leadership.epoch, sequence=state.sequence, address=self.address)
-        leader = self._leader = Leader(self._bus, state, leadership, self._mark, self._retention)
+        leader = self._leader = Leader(self._store, state, leadership, self._mark, self._retention)
         try:
             await self._set_leading(True)
             await leader.run(self._first_spec)
@@ -92,4 +92,4 @@ class Replica:
             await self._set_leading(False)
             with contextlib.suppress(Unavailable, TimeoutError):
                 async with asyncio.timeout(_RESIGN_TIMEOUT_S):
-                    await resign(self._bus, leadership)
+                    await resign(self._store, leadership)

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator
 
 from google.protobuf.message import DecodeError
 
-from roost.bus.connection import Entry
-from roost.bus.log import Log
-from roost.bus.malformed_reports import set_aside
-from roost.bus.streams import REPORTS_PAGE, Bus
 from roost.core.decide.malformed import check_report
-from roost.core.errors import InvalidInput
-from roost.core.state import State
+from roost.core.model.errors import InvalidInput
+from roost.core.state.cluster import State
 from roost.internal.reports_pb2 import Report
+from roost.store.connection import StreamEntry
+from roost.store.log import Log
+from roost.store.malformed_reports import set_aside
+from roost.store.streams import REPORTS_PAGE, ClusterStore
 
 # Each read and each turn has a fixed cost, so in a large cluster heartbeats are left to gather.
 _PAUSE_S_PER_NODE = 5e-6
@@ -23,26 +23,28 @@ _SHORTEST_PAUSE_S = 0.001
 class ReportIntake:
     """For one term of leadership. It only reads the state."""
 
-    def __init__(self, bus: Bus, state: State) -> None:
-        self._bus, self._state = bus, state
+    def __init__(self, store: ClusterStore, state: State) -> None:
+        self._store, self._state = store, state
         self._heard_a_member = False
         # Redis has more reports than the last read could take.
         self.is_behind = False
 
     async def reports(self) -> AsyncIterator[list[Report]]:
-        async for entries in self._bus.report_entries():
+        async for entries in self._store.report_entries():
             read_s, self.is_behind = time.monotonic(), len(entries) == REPORTS_PAGE
             reports, malformed = self._sort(entries)
             if reports:
                 yield reports
             # A leader that was replaced while it was paused takes the newer nodes for strangers.
-            if malformed and await Log(self._bus).end() <= self._state.sequence:
-                await set_aside(self._bus, malformed)
+            if malformed and await Log(self._store).end() <= self._state.sequence:
+                await set_aside(self._store, malformed)
             next_s = read_s + len(self._state.nodes.live) * _PAUSE_S_PER_NODE
             if (pause_s := next_s - time.monotonic()) > _SHORTEST_PAUSE_S:
                 await asyncio.sleep(pause_s)
 
-    def _sort(self, entries: list[Entry]) -> tuple[list[Report], list[tuple[Entry, str]]]:
+    def _sort(
+        self, entries: list[StreamEntry]
+    ) -> tuple[list[Report], list[tuple[StreamEntry, str]]]:
         parsed, sound, malformed = [], [], []
         for entry in entries:
             try:

@@ -8,14 +8,14 @@ from typing import NamedTuple, Self
 
 import structlog
 
-from roost.bus.errors import Fenced
-from roost.bus.log import Log, pack
 from roost.config.quantity import parse_quantity
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 from roost.core.snapshot import Capture
-from roost.core.state import State
+from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import SnapshotInfo
+from roost.store.log import Log, pack
+from roost.system.errors import Fenced
 
 DAYS_VARIABLE = "ROOST_HISTORY_DAYS"
 SIZE_VARIABLE = "ROOST_HISTORY_SIZE"

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from google.protobuf.message import Message
 
-from roost.bus.server import Context
-from roost.core.errors import Refused
+from roost.core.model.errors import Refused
+from roost.rpc.server import Context
 
 # Each holds a connection to Redis.
 MAX_FOLLOWERS = 256

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import structlog
 
-from roost.bus.leader_client import MAX_OPEN_CALLS
-from roost.core.answers import Reader, awaited
 from roost.core.decide import Decision, refusal_of
-from roost.core.descriptions import subject_of
-from roost.core.errors import InvalidInput, Refused
+from roost.core.model.errors import InvalidInput, Refused
+from roost.core.views.answers import StateReader, awaited
+from roost.core.views.descriptions import subject_of
 from roost.internal.calls_pb2 import Answer, Call, Refusal
+from roost.rpc.leader_client import MAX_OPEN_CALLS
 
 log = structlog.get_logger()
 
@@ -41,7 +41,7 @@ class WaitingCalls:
     def __init__(self) -> None:
         self._by_subject: dict[str, list[OpenCall]] = {}
 
-    def answer(self, reader: Reader, calls: Sequence[OpenCall], decision: Decision) -> None:
+    def answer(self, reader: StateReader, calls: Sequence[OpenCall], decision: Decision) -> None:
         """Answer a turn's calls, and the waiting ones that its events concern."""
         woken: list[OpenCall] = []
         for event in decision.events if self._by_subject else ():
@@ -61,7 +61,7 @@ class WaitingCalls:
             if others := [w for w in self._by_subject.pop(subject, ()) if w.caller is not caller]:
                 self._by_subject[subject] = others
 
-    def _try(self, reader: Reader, each: OpenCall) -> None:
+    def _try(self, reader: StateReader, each: OpenCall) -> None:
         call, caller = each
         try:
             answer = reader.answer(call)

@@ -1,6 +1,6 @@
 """`python -m roost_raylet`: make this machine a node."""
 
-from roost.bus.lean_imports import lean_imports
+from roost.system.lean_imports import lean_imports
 
 if __name__ == "__main__":
     with lean_imports():

@@ -7,15 +7,15 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
 
-from roost.bus.home import LOOPBACK
-from roost.bus.service import run_service
 from roost.config.quantity import NUMBER, parse_quantity
-from roost.core.errors import InvalidInput
-from roost.core.labels import checked_labels
-from roost.core.quantities import CPU, GPU, MEMORY, ONE, to_units
-from roost.sdk.blob_files import SPILL_VARIABLE
-from roost_raylet.machine.detect import Offer, find_offer, memory_bytes
-from roost_raylet.service import Settings, serve
+from roost.core.model.errors import InvalidInput
+from roost.core.model.labels import checked_labels
+from roost.core.model.quantities import CPU, GPU, MEMORY, ONE, to_units
+from roost.protocol.blob_files import SPILL_VARIABLE
+from roost.state_dir.folder import LOOPBACK
+from roost.system.service import run_service
+from roost_raylet.machine.detect import DetectedResources, find_offer, memory_bytes
+from roost_raylet.service import RayletSettings, serve
 
 _AMOUNT_FLAGS = {CPU: "num-cpus", GPU: "num-gpus", MEMORY: "memory"}
 _VARIABLES = {
@@ -66,7 +66,7 @@ def overrides_from(arguments: argparse.Namespace) -> dict[str, int]:
     return overrides
 
 
-def store_cap_bytes(arguments: argparse.Namespace, offer: Offer) -> int:
+def store_cap_bytes(arguments: argparse.Namespace, offer: DetectedResources) -> int:
     text, source = _setting(arguments, "object-store-memory")
     if text:
         return to_units(parse_quantity(text, source), source) // ONE
@@ -108,7 +108,7 @@ def main() -> None:
     async def run() -> None:
         offer = find_offer(overrides_from(arguments), detect=not arguments.no_detect)
         spill_dir, _ = _setting(arguments, "spill-dir")
-        settings = Settings(
+        settings = RayletSettings(
             head=arguments.head,
             node_type=arguments.node_type,
             instance_id=arguments.instance_id,

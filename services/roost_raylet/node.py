@@ -6,42 +6,42 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from roost.bus.leader_client import LeaderClient
-from roost.bus.service import first_to_end
-from roost.bus.spares import StoredSpares
-from roost.bus.streams import Bus
-from roost.core.labels import node_labels
-from roost.core.quantities import CPU, ONE
+from roost import protocol as p
+from roost.core.model.labels import node_labels
+from roost.core.model.quantities import CPU, ONE
 from roost.internal.calls_pb2 import Call
 from roost.internal.notices_pb2 import NodeBatch, NodeNotice, Notice
 from roost.internal.reports_pb2 import NodeReport
 from roost.internal.types_pb2 import NodeInfo
-from roost.sdk import protocol as p
+from roost.rpc.leader_client import LeaderClient
+from roost.store.actor_backups import ActorBackupStore
+from roost.store.streams import ClusterStore
+from roost.system.service import first_to_end
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.gcs.waits import Waits
+from roost_raylet.gcs.waits import GcsWaits
+from roost_raylet.home.actor_backups import ActorBackups
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.backlogs import Backlogs
-from roost_raylet.home.client import Home
+from roost_raylet.home.client import HomeParts
 from roost_raylet.home.creations import Creations
 from roost_raylet.home.drivers import Drivers
-from roost_raylet.home.spares import Spares
 from roost_raylet.home.tasks import Tasks
-from roost_raylet.host.lease import Site
+from roost_raylet.host.lease import HostParts
 from roost_raylet.host.leases import Host
-from roost_raylet.host.workers import Workers
+from roost_raylet.host.workers import WorkerPool
 from roost_raylet.leaving.departure import Departure
 from roost_raylet.leaving.handover import Handover
-from roost_raylet.leaving.heir import Heir
-from roost_raylet.leaving.will import Will
+from roost_raylet.leaving.ownership_transfer import OwnershipTransfer
+from roost_raylet.leaving.transfer_receiver import TransferReceiver
 from roost_raylet.links.handler_faults import HandlerFaults
 from roost_raylet.links.peers import Peers
 from roost_raylet.links.reachability import until_reachable
 from roost_raylet.objects.blobs import Blobs
-from roost_raylet.objects.store import Store
-from roost_raylet.objects.table import Objects
+from roost_raylet.objects.store import ObjectStore
+from roost_raylet.objects.table import ObjectTable
 from roost_raylet.processes.forks import Forks
-from roost_raylet.reasons.advice import Advice
+from roost_raylet.reasons.advice import WaitAdvisor
 from roost_raylet.reasons.locating import Locator
 from roost_raylet.reasons.survey import Survey
 from roost_raylet.reasons.why import Why
@@ -53,10 +53,10 @@ _LAST_REPORT_PATIENCE_S = 1.0
 
 
 @dataclass(frozen=True)
-class Machine:
+class MachineParts:
     """What outlasts a node id."""
 
-    bus: Bus
+    cluster_store: ClusterStore
     leader: LeaderClient
     forks: Forks
     folder: Path
@@ -65,33 +65,35 @@ class Machine:
     store_cap_bytes: int
 
 
-class Node:
-    def __init__(self, info: NodeInfo, machine: Machine) -> None:
+class RayletNode:
+    def __init__(self, info: NodeInfo, machine: MachineParts) -> None:
         self.info = info
         self.joined = False
         self._machine = machine
         self._applied_sequence = 0
         self._death: str | None = None
         self._cut_off_from = ""
-        self._reporter = reporter = Reporter(machine.bus, info.id, self._describe)
+        self._reporter = reporter = Reporter(machine.cluster_store, info.id, self._describe)
         self._background = background = Background()
         me, leader = p.node_ref(info.id, info.address), machine.leader
         self.peers = peers = Peers(me, machine.token, leader, background)
         self.blobs = blobs = Blobs(
-            Store(machine.folder, machine.store_cap_bytes), peers, reporter, background
+            ObjectStore(machine.folder, machine.store_cap_bytes), peers, reporter, background
         )
-        objects = Objects(peers, blobs, reporter, background)
+        objects = ObjectTable(peers, blobs, reporter, background)
         tasks, withdrawals = Tasks(peers, objects, background), Withdrawals(peers)
         peers.on_fault = HandlerFaults(peers, objects, tasks).fail_dependents
-        self._waits = waits = Waits(leader)
+        self._waits = waits = GcsWaits(leader)
         backlogs = Backlogs(peers, tasks, withdrawals, reporter, background)
         calls = ActorCalls(peers, leader, waits, objects, tasks, withdrawals, background)
-        spares = Spares(StoredSpares(machine.bus), peers, waits, blobs, objects, background)
+        spares = ActorBackups(
+            ActorBackupStore(machine.cluster_store), peers, waits, blobs, objects, background
+        )
         creations = Creations(leader, waits, objects, spares, withdrawals, reporter, background)
-        Heir(peers, blobs, objects, creations, background)
+        TransferReceiver(peers, blobs, objects, creations, background)
         locator = Locator(peers, objects, creations)
         why = Why(leader, locator, reporter)
-        self._home = home = Home(
+        self._home = home = HomeParts(
             me,
             node_labels(info.labels, info.node_type, info.id, info.resources),
             leader,
@@ -108,12 +110,22 @@ class Node:
             WorkerWaits(peers, objects, reporter, background),
         )
         self.drivers = Drivers(home, peers, reporter, machine.token)
-        self._advice = Advice(peers, leader, backlogs, why, withdrawals, background, self.drivers)
+        self._advice = WaitAdvisor(
+            peers, leader, backlogs, why, withdrawals, background, self.drivers
+        )
         self._survey = Survey(objects, tasks, creations, locator, self._advice, reporter)
         max_idle = max(info.resources.get(CPU, 0) // ONE, _MIN_IDLE_WORKERS)
-        self._workers = Workers(home, peers, machine.forks, max_idle)
+        self._workers = WorkerPool(home, peers, machine.forks, max_idle)
         self._host = Host(
-            Site(home, peers, reporter, self._workers, machine.bus, machine.token, machine.gpu_ids)
+            HostParts(
+                home,
+                peers,
+                reporter,
+                self._workers,
+                machine.cluster_store,
+                machine.token,
+                machine.gpu_ids,
+            )
         )
         self.departure = Departure(
             home, self._host, peers, machine.forks, reporter, self._start_handover
@@ -141,7 +153,7 @@ class Node:
         return self._death or ""
 
     async def _follow(self, on_joined: Callable[[], None]) -> None:
-        async for batch in self._machine.bus.follow_node(self.info.id):
+        async for batch in self._machine.cluster_store.follow_node(self.info.id):
             was_joined = self.joined
             self._apply(batch)
             if self._death is not None:
@@ -193,7 +205,7 @@ class Node:
 
     def _start_handover(self) -> Handover:
         home, peers = self._home, self.peers
-        will = Will(peers, home.leader, home.objects, home.creations)
+        will = OwnershipTransfer(peers, home.leader, home.objects, home.creations)
         return Handover(will, peers, home.blobs, home.objects, self._reporter, home.background)
 
     def _describe(self) -> NodeReport:

@@ -14,25 +14,25 @@ from typing import TypeVar
 
 import structlog
 
-from roost.bus.addresses import TOWARD_HEAD, host_toward
-from roost.bus.errors import ClusterError, Unavailable
-from roost.bus.home import ADDRESS, REDIS_URL, TOKEN, Home
-from roost.bus.ids import new_id
-from roost.bus.leader_client import CONTROL_PLANE, GCS, LeaderClient, discover
-from roost.bus.server import Server
-from roost.bus.service import first_to_end, pauses
-from roost.bus.sockets import allow_more_files
-from roost.bus.streams import Bus
-from roost.core.errors import InvalidInput
-from roost.core.quantities import format_amounts
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import format_amounts
 from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
 from roost.internal.types_pb2 import NodeInfo
-from roost.sdk.wire import VERSIONS
+from roost.net.addresses import TOWARD_HEAD, host_toward
+from roost.net.sockets import allow_more_files
+from roost.protocol.wire import VERSIONS
+from roost.rpc.leader_client import CONTROL_PLANE, GCS, LeaderClient, discover
+from roost.rpc.server import Server
+from roost.state_dir.folder import ADDRESS, REDIS_URL, TOKEN, StateDir
+from roost.store.streams import ClusterStore
+from roost.system.errors import ClusterError, Unavailable
+from roost.system.ids import new_id
+from roost.system.service import first_to_end, pauses
 from roost_raylet.links.servicer import RAYLET, Servicer
-from roost_raylet.machine.detect import Offer
+from roost_raylet.machine.detect import DetectedResources
 from roost_raylet.machine.folder import private_folder
-from roost_raylet.node import Machine, Node
+from roost_raylet.node import MachineParts, RayletNode
 from roost_raylet.processes.forks import Forks
 from roost_raylet.reasons.why import NO_DEMAND
 
@@ -47,12 +47,12 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Settings:
+class RayletSettings:
     head: bool
     node_type: str
     instance_id: str
     labels: dict[str, str]
-    offer: Offer
+    offer: DetectedResources
     host: str
     port: int
     join_through: str | None
@@ -68,7 +68,7 @@ class _Preemption:
 
     def __init__(self, grace_s: float) -> None:
         # Set while it is a worker node that has joined.
-        self.node: Node | None = None
+        self.node: RayletNode | None = None
         self._grace_s = grace_s
         self._signalled = False
         self._serving = asyncio.current_task()
@@ -89,11 +89,11 @@ class _Preemption:
             self.node.departure.preempt(self._grace_s)
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: RayletSettings) -> None:
     # Each worker takes five descriptors here.
     allow_more_files()
     preemption = _Preemption(settings.preemption_grace_s)
-    home = Home.current()
+    home = StateDir.current()
     token = home.require(TOKEN)
     server, servicer = Server(token, await _host(settings), settings.port), Servicer()
     async with contextlib.AsyncExitStack() as stack:
@@ -101,15 +101,23 @@ async def serve(settings: Settings) -> None:
         # First, so that it loads while the raylet joins.
         forks = Forks(folder)
         stack.push_async_callback(forks.close)
-        bus = await _patiently(settings, lambda: _find_bus(home, settings.join_through, token))
-        stack.push_async_callback(bus.close)
-        leader = LeaderClient(bus, token)
+        cluster_store = await _patiently(
+            settings, lambda: _find_bus(home, settings.join_through, token)
+        )
+        stack.push_async_callback(cluster_store.close)
+        leader = LeaderClient(cluster_store, token)
         add_RayletServicer_to_server(servicer, server.grpc)  # type: ignore[arg-type]
         server.grpc.add_generic_rpc_handlers([leader.relay()])
         await server.start(RAYLET, CONTROL_PLANE, GCS)
         stack.push_async_callback(server.stop)
-        machine = Machine(
-            bus, leader, forks, folder, token, settings.offer.gpu_ids, settings.store_cap_bytes
+        machine = MachineParts(
+            cluster_store,
+            leader,
+            forks,
+            folder,
+            token,
+            settings.offer.gpu_ids,
+            settings.store_cap_bytes,
         )
         await first_to_end(
             leader.run(),
@@ -119,15 +127,15 @@ async def serve(settings: Settings) -> None:
         )
 
 
-async def _host(settings: Settings) -> str:
+async def _host(settings: RayletSettings) -> str:
     if settings.host != TOWARD_HEAD:
         return settings.host
-    if not (head := settings.join_through or Home.current().get(ADDRESS)):
+    if not (head := settings.join_through or StateDir.current().get(ADDRESS)):
         raise InvalidInput(f"--host {TOWARD_HEAD} needs --address, to find the route to")
     return await _patiently(settings, lambda: asyncio.to_thread(host_toward, head))
 
 
-async def _patiently(settings: Settings, attempt: Callable[[], Awaitable[T]]) -> T:
+async def _patiently(settings: RayletSettings, attempt: Callable[[], Awaitable[T]]) -> T:
     """An instance that gave up during a short outage would count against its node type."""
     deadline_s = time.monotonic() + (_INSTANCE_PATIENCE_S if settings.instance_id else 0)
     retry = pauses()
@@ -140,23 +148,27 @@ async def _patiently(settings: Settings, attempt: Callable[[], Awaitable[T]]) ->
         await asyncio.sleep(next(retry))
 
 
-async def _find_bus(home: Home, join_through: str | None, token: str) -> Bus:
+async def _find_bus(home: StateDir, join_through: str | None, token: str) -> ClusterStore:
     if not join_through and not home.get(REDIS_URL):
         join_through = os.environ.get(ADDRESS.variable, "").strip()
-    return await (discover(join_through, token) if join_through else Bus.of_home(home))
+    return await (discover(join_through, token) if join_through else ClusterStore.of_home(home))
 
 
 async def _live(
-    settings: Settings, machine: Machine, servicer: Servicer, preemption: _Preemption, address: str
+    settings: RayletSettings,
+    machine: MachineParts,
+    servicer: Servicer,
+    preemption: _Preemption,
+    address: str,
 ) -> None:
-    def on_joined(node: Node) -> None:
+    def on_joined(node: RayletNode) -> None:
         offer = format_amounts(settings.offer.resources.items())
         log.info("joined the cluster", node=node.info.id, address=address, resources=offer)
         servicer.serve_for(node)
         if not settings.head:
             preemption.node = node
         # A head that restarts on a full disk could not write it again.
-        elif (home := Home.current()).stored(ADDRESS) != address:
+        elif (home := StateDir.current()).stored(ADDRESS) != address:
             home.store(ADDRESS, address)
 
     def on_leaving() -> None:
@@ -165,7 +177,7 @@ async def _live(
 
     await _reach_leader(machine.leader)
     while True:
-        node = Node(_info(settings, address), machine)
+        node = RayletNode(_info(settings, address), machine)
         detail = await node.live(functools.partial(on_joined, node), on_leaving)
         if not node.joined:
             raise ClusterError(f"the cluster refused this node: {detail}")
@@ -185,7 +197,7 @@ async def _reach_leader(leader: LeaderClient) -> None:
     await answered
 
 
-def _info(settings: Settings, address: str) -> NodeInfo:
+def _info(settings: RayletSettings, address: str) -> NodeInfo:
     return NodeInfo(
         id=new_id(),
         address=address,

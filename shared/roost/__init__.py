@@ -1,7 +1,7 @@
 """Roost: a cluster control plane with Ray's Python API.
 
-What `dir` lists here and in the modules that it names is public, and so is `roost.v1`. The packages
-`bus`, `config`, `core`, `history`, `internal` and `sdk` are internal.
+What `dir` lists here and in the modules that it names is public, and so is `roost.v1`. Every other
+package is internal.
 
 Every service imports this package, so each name is loaded at its first use.
 """
@@ -11,21 +11,21 @@ from importlib import import_module as _import_module
 __version__ = "0.1.0"
 
 _NAMES = {
-    "sdk.actors": ("get_actor", "kill", "method"),
-    "sdk.cluster": (
+    "sdk.api.actors": ("get_actor", "kill", "method"),
+    "sdk.api.cluster": (
         "available_resources",
         "cluster_resources",
         "get_gpu_ids",
         "nodes",
         "why",
     ),
-    "sdk.runtime_context": ("get_runtime_context",),
-    "sdk.driver": ("init", "is_initialized", "shutdown"),
-    "sdk.functions": ("remote",),
-    "sdk.generators": ("DynamicObjectRefGenerator", "ObjectRefGenerator"),
-    "sdk.ids": ("ActorID", "JobID", "NodeID", "PlacementGroupID", "TaskID"),
-    "sdk.objects": ("cancel", "get", "put", "wait"),
-    "sdk.refs": ("ObjectRef",),
+    "sdk.api.runtime_context": ("get_runtime_context",),
+    "sdk.driver.lifecycle": ("init", "is_initialized", "shutdown"),
+    "sdk.api.functions": ("remote",),
+    "sdk.api.generators": ("DynamicObjectRefGenerator", "ObjectRefGenerator"),
+    "sdk.api.ids": ("ActorID", "JobID", "NodeID", "PlacementGroupID", "TaskID"),
+    "sdk.api.objects": ("cancel", "get", "put", "wait"),
+    "sdk.client.refs": ("ObjectRef",),
 }
 _MODULES = (
     "actor",
@@ -70,21 +70,21 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from roost.sdk.actors import get_actor, kill, method
-    from roost.sdk.cluster import (
+    from roost.sdk.api.actors import get_actor, kill, method
+    from roost.sdk.api.cluster import (
         available_resources,
         cluster_resources,
         get_gpu_ids,
         nodes,
         why,
     )
-    from roost.sdk.driver import init, is_initialized, shutdown
-    from roost.sdk.functions import remote
-    from roost.sdk.generators import DynamicObjectRefGenerator, ObjectRefGenerator
-    from roost.sdk.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID
-    from roost.sdk.objects import cancel, get, put, wait
-    from roost.sdk.refs import ObjectRef
-    from roost.sdk.runtime_context import get_runtime_context
+    from roost.sdk.api.functions import remote
+    from roost.sdk.api.generators import DynamicObjectRefGenerator, ObjectRefGenerator
+    from roost.sdk.api.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID
+    from roost.sdk.api.objects import cancel, get, put, wait
+    from roost.sdk.api.runtime_context import get_runtime_context
+    from roost.sdk.client.refs import ObjectRef
+    from roost.sdk.driver.lifecycle import init, is_initialized, shutdown
 else:
 
     def __getattr__(name):

@@ -1,7 +1,7 @@
 """Actors' types, and `exit_actor`."""
 
-from roost.sdk.actor_handles import ActorHandle, ActorMethod
-from roost.sdk.actors import ActorClass, exit_actor
+from roost.sdk.api.actor_handles import ActorHandle, ActorMethod
+from roost.sdk.api.actors import ActorClass, exit_actor
 
 # Ray's name for a handle in annotations.
 ActorProxy = ActorHandle

@@ -3,8 +3,8 @@
 import functools
 from typing import Any, cast
 
-from roost.core.escapes import escaped
-from roost.sdk import error_parts
+from roost.core.model.escapes import escaped
+from roost.sdk.worker import error_parts
 
 __all__ = [
     "ActorAlreadyExistsError",

@@ -1,5 +1,5 @@
 """The type of a function under `@remote`."""
 
-from roost.sdk.functions import RemoteFunction
+from roost.sdk.api.functions import RemoteFunction
 
 __all__ = ["RemoteFunction"]

@@ -1,5 +1,5 @@
 """Ray's other path to `ObjectRef`, which annotations use."""
 
-from roost.sdk.refs import ObjectRef
+from roost.sdk.client.refs import ObjectRef
 
 __all__ = ["ObjectRef"]

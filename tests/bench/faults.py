@@ -8,12 +8,12 @@ import statistics
 import sys
 import time
 
-from roost.bus.streams import Bus
-from roost.core.quantities import ONE
-from roost.core.spec import NO_FILE
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import NO_FILE
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 from roost.internal.events_pb2 import Event
+from roost.store.streams import ClusterStore
 from roost_gcs.retention import Retention
 from tests.bench.long_log import start_gcs, write_log
 from tests.bench.timing import seconds_of
@@ -128,18 +128,20 @@ def recovery():
 
 
 async def _recovery(url, sandbox):
-    bus = await Bus.connect(url, "default")
+    store = await ClusterStore.connect(url, "default")
     marks = 0
-    async for count in write_log(bus, _history(), EVENTS, Retention(size_bytes=HISTORY_BYTES)):
+    async for count in write_log(store, _history(), EVENTS, Retention(size_bytes=HISTORY_BYTES)):
         if count // 250_000 > marks:
             marks += 1
-            used = (await bus.redis.command("INFO", "memory")).split(b"used_memory:")[1].split()[0]
+            used = (
+                (await store.redis.command("INFO", "memory")).split(b"used_memory:")[1].split()[0]
+            )
             print(f"Redis after {count:,} events: {int(used) / 2**20:.0f} MiB")
     started = time.monotonic()
-    control = await start_gcs(bus, url, sandbox)
+    control = await start_gcs(store, url, sandbox)
     await asyncio.to_thread(wait_until, lambda: _answers(control))
     print(f"a new GCS process to its first answer: {time.monotonic() - started:.2f} s")
-    await bus.close()
+    await store.close()
 
 
 def _answers(control):

@@ -13,10 +13,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from roost.bus.streams import Bus
-from roost.core.quantities import ONE
-from roost.core.spec import NO_FILE
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import NO_FILE
 from roost.internal.events_pb2 import Event
+from roost.store.streams import ClusterStore
 from roost_gcs.retention import Retention
 from tests.bench.long_log import start_gcs, write_log
 from tests.bench.timing import seconds_of
@@ -48,13 +48,13 @@ def steps():
 
 
 async def gcs_with_history(url, sandbox, events):
-    bus = await Bus.connect(url, "default")
-    async for _ in write_log(bus, steps(), events, Retention()):
+    store = await ClusterStore.connect(url, "default")
+    async for _ in write_log(store, steps(), events, Retention()):
         pass
-    control = await start_gcs(bus, url, sandbox)
+    control = await start_gcs(store, url, sandbox)
     while not control.status():
         await asyncio.sleep(0.01)
-    await bus.close()
+    await store.close()
     return control
 
 

@@ -4,21 +4,21 @@ import asyncio
 import subprocess
 import sys
 
-from roost.bus.clock import cluster_clock
-from roost.bus.leadership import leader_address, resign, take_leadership
-from roost.bus.log import LOG_FORMAT, Log
-from roost.core.decide.turn import Turn
-from roost.core.state import State
+from roost.core.fold.turn import Turn
+from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch
+from roost.store.leadership import leader_address, resign, take_leadership
+from roost.store.log import LOG_FORMAT, Log
+from roost.system.clock import cluster_clock
 from roost_gcs.retention import Snapshots
 from tests.integration.control import Control
 
 _TOKEN = "bench"
 
 
-async def write_log(bus, steps, events, retention):
+async def write_log(store, steps, events, retention):
     """Append each step's events as a batch, as a leader would, and yield the count so far."""
-    leadership, state, log, count = await take_leadership(bus, "bench"), State(), Log(bus), 0
+    leadership, state, log, count = await take_leadership(store, "bench"), State(), Log(store), 0
     snapshots = Snapshots(log, leadership.epoch, retention)
     while count < events:
         step, turn = next(steps), Turn(state, cluster_clock.now_ms())
@@ -28,13 +28,13 @@ async def write_log(bus, steps, events, retention):
         batch = Batch(format=LOG_FORMAT, events=step, **stamps)
         await snapshots.after_append(state, await log.append(batch, {}))
         yield (count := count + len(step))
-    await resign(bus, leadership)
+    await resign(store, leadership)
 
 
-async def start_gcs(bus, url, sandbox):
+async def start_gcs(store, url, sandbox):
     """Its client, as soon as it has taken the lead."""
     env = {"ROOST_REDIS_URL": url, "ROOST_TOKEN": _TOKEN}
     sandbox.spawn(sys.executable, "-m", "roost_gcs", env=env, stderr=subprocess.DEVNULL)
-    while not await bus.redis.command("EXISTS", bus.key("leader")):
+    while not await store.redis.command("EXISTS", store.key("leader")):
         await asyncio.sleep(0.01)
-    return Control(await leader_address(bus), _TOKEN)
+    return Control(await leader_address(store), _TOKEN)

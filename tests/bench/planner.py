@@ -7,15 +7,15 @@ import random
 import statistics
 import time
 
+from roost.core.autoscale.propose import propose
 from roost.core.decide import decide
-from roost.core.preview import preview
-from roost.core.quantities import ONE, to_amounts
-from roost.core.scaling.highs import Model
-from roost.core.scaling.propose import propose
-from roost.core.shapes import Shape
-from roost.core.spec import MICROS, ClusterSpec, NodeType
-from roost.core.state import State
-from roost.core.workload import Tasks
+from roost.core.model.quantities import ONE, to_amounts
+from roost.core.model.shapes import Shape
+from roost.core.model.spec import MICROS, ClusterSpec, NodeType
+from roost.core.model.workload import WorkloadTasks
+from roost.core.plan.highs import LinearProgram
+from roost.core.state.cluster import State
+from roost.core.views.preview import preview
 from roost.internal import reports_pb2 as reports
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call
@@ -59,7 +59,7 @@ def workload(rng, spec, demands, shapes):
             drawn.append(shape)
     weights = [rng.random() for _ in drawn]
     counts = [max(round(demands * weight / sum(weights)), 1) for weight in weights]
-    return [Tasks(f"t{n}", *pair) for n, pair in enumerate(zip(drawn, counts, strict=True))]
+    return [WorkloadTasks(f"t{n}", *pair) for n, pair in enumerate(zip(drawn, counts, strict=True))]
 
 
 def holds_one(node_type, shape):
@@ -77,7 +77,7 @@ def fillings(free, tasks):
 
 def optimum(spec, tasks):
     """By an integer program over all fillings, which shares only HiGHS with the planner."""
-    model = Model(mip_rel_gap=0.0)
+    model = LinearProgram(mip_rel_gap=0.0)
     rows = [model.row(low=each.times) for each in tasks]
     prices = []
     for node_type in spec.node_types[1:]:

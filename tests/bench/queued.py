@@ -17,7 +17,8 @@ from pathlib import Path
 import psutil
 
 import roost
-from roost.sdk import protocol, runtime
+from roost import protocol
+from roost.sdk.client import runtime
 from tests.bench.timing import cpu_s, seconds_of
 from tests.integration.driving import cluster_of, driving, is_all_free, node_id, raylet_pid
 from tests.support.sandbox import Cluster

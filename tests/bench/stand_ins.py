@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import multiprocessing
 
-from roost.bus.home import Home
-from roost.bus.sockets import allow_more_files
-from roost.core.quantities import ONE
+from roost.core.model.quantities import ONE
+from roost.net.sockets import allow_more_files
+from roost.state_dir.folder import StateDir
 from tests.bench.scale.fleet import Fleet
 
 
@@ -26,7 +26,7 @@ def stand_ins(home, count, **resources):
 
 def _run(home, count, resources):
     async def main():
-        async with Fleet.open(Home(home)) as fleet:
+        async with Fleet.open(StateDir(home)) as fleet:
             for _ in range(count):
                 fleet.start({name: amount * ONE for name, amount in resources.items()})
                 await asyncio.sleep(0)

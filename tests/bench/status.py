@@ -7,11 +7,11 @@ import itertools
 import sys
 import time
 
-from roost.core.answers import Reader
-from roost.core.decide.turn import Turn
-from roost.core.quantities import ONE
-from roost.core.spec import NO_FILE
-from roost.core.state import State
+from roost.core.fold.turn import Turn
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import NO_FILE
+from roost.core.state.cluster import State
+from roost.core.views.answers import StateReader
 from roost.internal.events_pb2 import Event
 from roost_gcs.metrics.gauges import read_gauges
 from roost_gcs.metrics.meter import Meter
@@ -53,7 +53,7 @@ def main(nodes):
     turn = Turn(state, 0)
     for event in log:
         turn.emit(event)
-    reader, meter = Reader(state, 0), Meter(None, state, 1)
+    reader, meter = StateReader(state, 0), Meter(None, state, 1)
     print(f"{nodes:,} nodes, {len(state.leases):,} leases")
     print(f"a status: {least_cpu_ms(reader.status):.0f} ms, {reader.status().ByteSize():,} bytes")
     print(f"a scrape: {least_cpu_ms(lambda: read_gauges(reader)):.1f} ms")

@@ -9,9 +9,9 @@ import gc
 import sys
 import time
 
-from roost.core.answers import Reader
+from roost.core.autoscale.propose import propose
 from roost.core.decide import review
-from roost.core.scaling.propose import propose
+from roost.core.views.answers import StateReader
 from tests.support.large_clusters import situations
 
 COLUMNS = ["why ID", "why", "review", "status", "round"]
@@ -34,10 +34,10 @@ def measure(build):
     gc.freeze()
     youngest = max((queue[-1] for queue in state.queues.values()), key=lambda each: each.age)
     actions = [
-        lambda: Reader(state, 0).why(youngest.id),
-        lambda: Reader(state, 0).why(""),
+        lambda: StateReader(state, 0).why(youngest.id),
+        lambda: StateReader(state, 0).why(""),
         lambda: review(state, 0),
-        lambda: Reader(state, 0).status(),
+        lambda: StateReader(state, 0).status(),
         lambda: propose(state, 0),
     ]
     found = [least_cpu_ms(action) for action in actions]

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import sync_playwright
 
-from roost.bus.as_json import to_json
+from roost.rpc.as_json import to_json
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 # Without these it calls its maker's servers.

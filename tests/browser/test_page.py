@@ -6,7 +6,7 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from roost.bus.as_json import to_json
+from roost.rpc.as_json import to_json
 from tests.browser.large import large_status
 from tests.integration.control import Control, shape
 from tests.support.waiting import wait_until

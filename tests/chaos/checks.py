@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections import Counter
 
-from roost.core import views
+from roost.core.views import status
 from tests.chaos.rig import STEADY_WORKERS
 from tests.support.waiting import wait_until
 
@@ -101,7 +101,7 @@ def _stray_raylets(rig):
 
 def _stray_workers(rig):
     """Each process is the supervisor, an instance, or one of their descendants."""
-    roots = [*rig.running("roost_cli.local.supervisor"), *rig.running("roost_raylet")]
+    roots = [*rig.running("roost_supervisor.supervisor"), *rig.running("roost_raylet")]
     owned = {process for root in roots for process in (root, *root.children(recursive=True))}
     found = [f"{process} has no owner" for process in set(rig.cluster.processes()) - owned]
     workers = {
@@ -129,7 +129,7 @@ def _live_state_is_the_fold(rig):
     rig.witness.fold_to(live.sequence)
     found = list(_differences(fresh, rig.witness.state, "state"))
     assert not found, f"the fold from a snapshot is not the fold from the start: {found[:5]}"
-    folded = views.status(fresh, fresh.time_ms)
+    folded = status.status(fresh, fresh.time_ms)
     for table in ("nodes", "node_types", "instances", "jobs", "actors", "groups"):
         assert _logged(getattr(live, table)) == _logged(getattr(folded, table)), table
     return True

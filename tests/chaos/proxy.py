@@ -6,7 +6,7 @@ import threading
 
 import psutil
 
-from roost.bus.home import LOOPBACK
+from roost.state_dir.folder import LOOPBACK
 
 
 class Proxy:

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import psutil
 import redis
 
-from roost.bus.home import CLUSTER_ID, LOOPBACK, Home
-from roost_cli.local.redis_server import DATA_FOLDER, RedisServer
+from roost.local_cluster.redis_server import DATA_FOLDER, RedisServer
+from roost.state_dir.folder import CLUSTER_ID, LOOPBACK, StateDir
 from tests.chaos.journal import Journal
 from tests.chaos.load import ApiClient, Driver
 from tests.chaos.proxy import Proxy
@@ -45,7 +45,7 @@ class Redis:
 
     def __init__(self, folder):
         self._folder = folder
-        self._server = RedisServer(Home(folder), LOOPBACK)
+        self._server = RedisServer(StateDir(folder), LOOPBACK)
         self.url = self._server.url
         self.data = folder / DATA_FOLDER / "appendonlydir"
         self.start()
@@ -104,7 +104,7 @@ class Rig:
         env = {"ROOST_REDIS_URL": url, "ROOST_HISTORY_SIZE": self._history_size}
         self.tampering = Tampering(cluster.folder)
         cluster.up(FILE, "--gcs-replicas=2", env=env | self.tampering.env)
-        self.witness = Witness(self.redis.url, Home(cluster.home).stored(CLUSTER_ID))
+        self.witness = Witness(self.redis.url, StateDir(cluster.home).stored(CLUSTER_ID))
         stack.callback(self.witness.close)
 
     def _start_load(self, stack):

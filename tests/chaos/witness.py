@@ -5,10 +5,10 @@ import queue
 import threading
 from collections import Counter
 
-from roost.bus.log import Log
-from roost.bus.streams import Bus
 from roost.core.fold import apply_batch
-from roost.core.state import State
+from roost.core.state.cluster import State
+from roost.store.log import Log
+from roost.store.streams import ClusterStore
 from tests.virtual import invariants
 
 _ONCE_EACH = ("group_created", "job_started", "actor_created", "instance_launched", "node_joined")
@@ -26,15 +26,15 @@ class Witness:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        self.bus = Bus(redis_url, cluster_id)
-        self.log = Log(self.bus)
+        self.store = ClusterStore(redis_url, cluster_id)
+        self.log = Log(self.store)
         self._following = asyncio.run_coroutine_threadsafe(self._follow(), self._loop)
 
     def ask(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def epoch(self):
-        return int(self.ask(self.bus.redis.command("GET", self.bus.key("epoch"))))
+        return int(self.ask(self.store.redis.command("GET", self.store.key("epoch"))))
 
     def note_fence(self):
         epoch = self.epoch()
@@ -73,7 +73,7 @@ class Witness:
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
             await asyncio.wait([task])
-        await self.bus.close()
+        await self.store.close()
 
     async def _follow(self):
         async for batches in self.log.follow(0):

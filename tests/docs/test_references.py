@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from roost.core.reasons import Code
+from roost.core.model.reasons import ReasonCode
 from tests.docs.pages import PAGES, ROOT, Page
 from tests.docs.rules import unknown_words
 
@@ -73,5 +73,7 @@ def test_the_readme_links_to_every_page():
 
 def test_every_reason_is_documented_with_its_outlook():
     rows = re.findall(r"^\| (.+?) \| `([A-Z_]+)` \|", (ROOT / "docs/reasons.md").read_text(), re.M)
-    expected = {code: "its cause's" if "WAITING_FOR" in code else code.outlook for code in Code}
+    expected = {
+        code: "its cause's" if "WAITING_FOR" in code else code.outlook for code in ReasonCode
+    }
     assert {code: outlook for outlook, code in rows} == expected

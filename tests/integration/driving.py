@@ -12,8 +12,8 @@ from unittest import mock
 import psutil
 
 import roost
-from roost.sdk import runtime
-from roost.sdk.transport import SocketTransport
+from roost.sdk.client import runtime
+from roost.sdk.client.transport import SocketTransport
 
 
 def cluster_of(head, **node_types):

@@ -17,11 +17,11 @@ import redis
 
 import roost
 from roost import serve
-from roost.bus.log import LOG_FORMAT, pack, parse_batch
 from roost.core.snapshot import capture
 from roost.internal.reports_pb2 import AutoscalerReport, Observation, Proposal, Report
-from roost.sdk import driver
-from roost.sdk.protocol import JobOptions
+from roost.protocol import JobOptions
+from roost.sdk.driver import lifecycle
+from roost.store.log import LOG_FORMAT, pack, parse_batch
 from tests.integration.control import Control, cluster_file, shape
 from tests.integration.driving import driving
 from tests.integration.test_resume import end_all
@@ -121,7 +121,7 @@ def _give_lasting_work(cluster):
     control.SubmitJob(job_id="said", command=["echo", "said before"])
     list(control.ReadJobOutput(job_id="said", follow=True))
     with (
-        mock.patch.object(driver, "_job_options", return_value=JobOptions()),
+        mock.patch.object(lifecycle, "_job_options", return_value=JobOptions()),
         driving(cluster, namespace="stored"),
     ):
         lasting = {"lifetime": "detached", "max_restarts": -1, "num_cpus": 0}

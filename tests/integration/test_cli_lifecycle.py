@@ -10,8 +10,8 @@ import psutil
 import pytest
 import redis
 
-from roost.bus.home import Home
-from roost_cli.local import ledger
+from roost.local_cluster import process_records
+from roost.state_dir.folder import StateDir
 from tests.support.redis import running_redis, taken_port
 from tests.support.waiting import wait_until
 
@@ -25,7 +25,9 @@ HEAD_ONLY = "available_node_types: {head: {resources: {CPU: 1}}}"
 
 
 def pid_of(cluster, role):
-    return next((process.pid for process in ledger.running(Home(cluster.home), role)), None)
+    return next(
+        (process.pid for process in process_records.running(StateDir(cluster.home), role)), None
+    )
 
 
 def assert_refused(done, status, *words):
@@ -97,9 +99,9 @@ def test_down_stops_what_is_left_after_kill_9(start_cluster, killed):
 
 def test_down_spares_a_process_that_took_over_a_pid(sandbox):
     bystander = sandbox.spawn("sleep", 600)
-    home = Home(sandbox.home)
-    ledger.record(home, "gcs", bystander.pid)
-    (entry,) = ledger.running(home)
+    home = StateDir(sandbox.home)
+    process_records.record(home, "gcs", bystander.pid)
+    (entry,) = process_records.running(home)
     stale = f'["gcs", {entry.pid}, {entry.started_s - 60}]'
     (sandbox.home / "processes" / str(entry.pid)).write_text(stale)
     assert sandbox.json("down") == {"stopped": False}

@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from roost.bus.clock import Clock, wall_ms
-from roost.bus.leadership import LEADERSHIP_MS, take_leadership
-from roost.bus.service_list import list_services
-from roost.bus.streams import Bus
+from roost.store.leadership import LEADERSHIP_MS, take_leadership
+from roost.store.service_list import list_services
+from roost.store.streams import ClusterStore
+from roost.system.clock import Clock, wall_ms
 from roost.v1.status_pb2 import Service
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.tampering import Tampering
@@ -19,10 +19,10 @@ HOUR_S, MONTH_S = 3600, 30 * 86_400
 
 
 @pytest.fixture
-async def bus(redis_url):
-    bus = await Bus.connect(redis_url, "test")
-    yield bus
-    await bus.close()
+async def store(redis_url):
+    store = await ClusterStore.connect(redis_url, "test")
+    yield store
+    await store.close()
 
 
 def test_timeouts_and_dates_across_jumps_a_failover_and_a_stop(start_cluster, tmp_path):
@@ -60,7 +60,9 @@ def test_timeouts_and_dates_across_jumps_a_failover_and_a_stop(start_cluster, tm
     assert death.time_ms >= change.time_ms
 
     idle_node()
-    supervisor = next(p for p in cluster.processes() if "roost_cli.local.supervisor" in p.cmdline())
+    supervisor = next(
+        p for p in cluster.processes() if "roost_supervisor.supervisor" in p.cmdline()
+    )
     supervisor.terminate()
     wait_until(lambda: not cluster.processes())
     cluster.up(cluster_file(worker))
@@ -84,24 +86,24 @@ def test_a_clock_goes_on_from_the_last_reading_of_another_machine_or_boot():
     assert 5_000_000 <= first_us <= clock.now_us() < 5_001_000 + (time.monotonic() - began_s) * 1e6
 
 
-async def test_a_dead_leader_is_replaced_though_redis_clock_was_set_back(bus):
-    await take_leadership(bus, "old")
-    await bus.redis.command("EXPIRE", bus.key("leader"), HOUR_S)
-    await take_leadership(bus, "new")
-    assert await bus.redis.command("PTTL", bus.key("leader")) <= LEADERSHIP_MS
+async def test_a_dead_leader_is_replaced_though_redis_clock_was_set_back(store):
+    await take_leadership(store, "old")
+    await store.redis.command("EXPIRE", store.key("leader"), HOUR_S)
+    await take_leadership(store, "new")
+    assert await store.redis.command("PTTL", store.key("leader")) <= LEADERSHIP_MS
 
 
-async def test_a_live_leader_stays_though_redis_clock_was_set_forward(bus, monkeypatch):
-    monkeypatch.setattr("roost.bus.leadership.cluster_clock", Clock())
-    monkeypatch.setattr("roost.bus.leadership._LATELY_S", HOUR_S)
-    await take_leadership(bus, "old")
-    await take_leadership(bus, "new")
-    await bus.redis.command("SET", bus.key("clock"), Clock().reading())
-    await bus.redis.command("DEL", bus.key("leader"))
-    assert await take_leadership(bus, "new") is None
+async def test_a_live_leader_stays_though_redis_clock_was_set_forward(store, monkeypatch):
+    monkeypatch.setattr("roost.store.leadership.cluster_clock", Clock())
+    monkeypatch.setattr("roost.store.leadership._LATELY_S", HOUR_S)
+    await take_leadership(store, "old")
+    await take_leadership(store, "new")
+    await store.redis.command("SET", store.key("clock"), Clock().reading())
+    await store.redis.command("DEL", store.key("leader"))
+    assert await take_leadership(store, "new") is None
 
 
-async def test_a_service_that_was_listed_before_redis_clock_was_set_back_is_forgotten(bus):
+async def test_a_service_that_was_listed_before_redis_clock_was_set_back_is_forgotten(store):
     entry = Service(role="autoscaler").SerializeToString()
-    await bus.redis.command("ZADD", bus.key("services"), wall_ms() + HOUR_S * 1000, entry)
-    assert [each.role for each in await list_services(bus, "")] == ["redis"]
+    await store.redis.command("ZADD", store.key("services"), wall_ms() + HOUR_S * 1000, entry)
+    assert [each.role for each in await list_services(store, "")] == ["redis"]

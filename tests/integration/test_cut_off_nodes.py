@@ -12,9 +12,9 @@ from tests.support.waiting import wait_until
 
 # A raylet that tells its peers to connect through a proxy.
 _BEHIND_A_PROXY = """
-import runpy, sys, roost.bus.server
+import runpy, sys, roost.rpc.server
 address = sys.argv.pop(1)
-roost.bus.server.advertised_address = lambda host, port: address
+roost.rpc.server.advertised_address = lambda host, port: address
 runpy.run_module("roost_raylet", run_name="__main__")
 """
 

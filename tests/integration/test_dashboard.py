@@ -9,8 +9,8 @@ import sys
 import grpc
 import pytest
 
-from roost.bus.home import Home
-from roost_cli.local import ledger
+from roost.local_cluster import process_records
+from roost.state_dir.folder import StateDir
 from tests.integration.control import Control, cluster_file
 from tests.integration.viewer import Viewer
 from tests.support.redis import taken_port
@@ -25,7 +25,7 @@ def viewer_of(cluster, **options):
 
 
 def send_to(cluster, role, number):
-    for process in ledger.running(Home(cluster.home), role):
+    for process in process_records.running(StateDir(cluster.home), role):
         process.signal(number)
 
 
@@ -80,7 +80,7 @@ def test_init_tells_of_a_running_clusters(cluster):
 
 
 def test_it_restarts_on_its_port(cluster):
-    (old,) = ledger.running(Home(cluster.home), "dashboard")
+    (old,) = process_records.running(StateDir(cluster.home), "dashboard")
     old.signal(signal.SIGKILL)
     wait_until(lambda: not old.alive)
     wait_until(viewer_of(cluster).answers)
@@ -122,7 +122,9 @@ def test_with_the_cluster_gone_the_page_loads_and_a_resume_keeps_the_link(start_
     assert viewer.get("/").status == 200
     assert "roost_up 0" in viewer.get("/metrics").text
 
-    ledger.stop_with_descendants(ledger.running(Home(cluster.home)), grace_s=0)
+    process_records.stop_with_descendants(
+        process_records.running(StateDir(cluster.home)), grace_s=0
+    )
     assert f"Dashboard: {access['link']}\n" in cluster.roost("up", cluster.file).stdout
     wait_until(viewer.answers)
     cluster.roost("down")

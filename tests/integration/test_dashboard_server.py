@@ -14,11 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from roost.bus.dashboard_key import cookie_name, read_only_key
+from roost.state_dir.dashboard_key import cookie_name, read_only_key
 from roost.v1 import control_plane_pb2 as api
 from roost.v1 import control_plane_pb2_grpc
 from roost.v1.status_pb2 import Node
-from roost_dashboard.cluster import Cluster
+from roost_dashboard.cluster import ControlPlaneClient
 from roost_dashboard.errors import HttpError
 from roost_dashboard.recent import Recent
 from roost_dashboard.routes import MAX_OPEN_QUESTIONS
@@ -253,7 +253,7 @@ async def test_a_call_that_hangs_ends_when_another_gcs_leads(plane, monkeypatch,
     async def find():
         return leader
 
-    cluster = Cluster(find, TOKEN)
+    cluster = ControlPlaneClient(find, TOKEN)
     asking = asyncio.create_task(cluster.ask("GetHistory", api.GetHistoryRequest(id="slow"), 900))
     cancelled = await asyncio.to_thread(plane.unanswered.get, timeout=60)
     leader = "127.0.0.1:1"

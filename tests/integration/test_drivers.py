@@ -153,7 +153,7 @@ def test_init_names_what_is_wrong(cluster, sandbox):
         with pytest.raises(ValueError, match="num_cpus: these are for a new cluster"):
             roost.init(num_cpus=1)
         with (
-            mock.patch("roost.sdk.driver.VERSIONS", "Roost 0 on Python 2.7"),
+            mock.patch("roost.sdk.driver.lifecycle.VERSIONS", "Roost 0 on Python 2.7"),
             pytest.raises(ConnectionError, match=r"Python 2\.7, but the cluster runs Roost"),
         ):
             roost.init()
@@ -198,7 +198,7 @@ def test_as_ray_holds_in_workers_and_names_what_is_missing(cluster):
         raise KeyError("last")
     """
     path = script(cluster, source)[-1]
-    done = cluster.run(sys.executable, "-m", "roost.sdk.as_ray", path, "-x")
+    done = cluster.run(sys.executable, "-m", "roost.ray_compat.as_ray", path, "-x")
     found = ("roost", True, "Roost does not support the module ray.data")
     assert (done.returncode, done.stdout) == (1, f"__main__ ['-x'] {found}\n")
     assert done.stderr.count("File ") == 1
@@ -222,7 +222,7 @@ def test_as_ray_has_rays_logger_and_other_paths_and_reaches_a_workers_subprocess
         found = inside.remote()
         print(isinstance(found, ObjectRefGenerator), ray.get(list(found)))
     """
-    done = cluster.run(sys.executable, "-m", "roost.sdk.as_ray", script(cluster, source)[-1])
+    done = cluster.run(sys.executable, "-m", "roost.ray_compat.as_ray", script(cluster, source)[-1])
     assert done.stdout == "True [b'roost\\n']\n", done.stderr
     shown, forwarded = done.stderr.splitlines()
     assert shown == "[shown]"
@@ -281,7 +281,7 @@ def test_a_raylet_of_another_version_is_refused_by_name(cluster, sandbox):
 def test_init_passes_on_what_it_is_told_of_a_new_node(sandbox):
     source = """
         import os, roost
-        from roost.sdk import runtime
+        from roost.sdk.client import runtime
 
         context = roost.init(
             object_store_memory=0, object_spilling_directory="spill", _temp_dir="t", _memory=10**9
@@ -324,7 +324,7 @@ def test_the_subprocesses_of_a_ray_script_import_roost_and_find_its_cluster(sand
 def test_ctrl_c_while_the_script_exits_prints_nothing(cluster):
     source = """
         import os, signal, roost
-        from roost.sdk import runtime
+        from roost.sdk.client import runtime
 
         roost.init()
         runtime.session().call = lambda *request: os.kill(os.getpid(), signal.SIGINT)
@@ -371,7 +371,7 @@ def test_a_jobs_cap_holds_its_work_back(cluster):
 def test_a_submitted_jobs_driver_has_its_priority_and_is_under_its_cap(cluster):
     source = """
         import roost
-        from roost.sdk import runtime
+        from roost.sdk.client import runtime
 
         ref = roost.remote(num_gpus=1)(lambda: 0).remote()
         while (found := roost.why(ref)) and found.outlook == "coming":

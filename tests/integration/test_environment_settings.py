@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import roost
-from roost.sdk import protocol as p
+from roost import protocol as p
 from roost_raylet.environments.preparation import Environments
 from tests.integration.driving import call, cluster_of, driving
 from tests.integration.packages import tree
@@ -68,7 +68,7 @@ def test_a_node_with_the_drivers_name_and_current_folder_may_lack_its_script(tmp
     def is_local(script_folder):
         options = p.JobOptions("name", (str(tmp_path),), str(tmp_path), script_folder=script_folder)
         node = SimpleNamespace(_hostname="name")
-        return Environments.is_drivers_machine(node, p.Job("job", "", "", options))
+        return Environments.is_drivers_machine(node, p.JobInfo("job", "", "", options))
 
     assert is_local(str(tmp_path)) and is_local("")
     assert not is_local(str(tmp_path / "elsewhere"))

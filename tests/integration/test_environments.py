@@ -206,7 +206,9 @@ def test_a_ray_programs_requirements_may_name_ray(cluster, sandbox, tmp_path):
     """
     env = {"ROOST_ADDRESS": cluster.address, "ROOST_TOKEN": cluster.token}
     python, _, path = script(sandbox, source)
-    assert sandbox.run(python, "-m", "roost.sdk.as_ray", path, env=env).stdout.endswith("1\n")
+    assert sandbox.run(python, "-m", "roost.ray_compat.as_ray", path, env=env).stdout.endswith(
+        "1\n"
+    )
 
 
 def test_a_package_wins_over_one_that_roost_itself_has_loaded(job, tmp_path):
@@ -339,7 +341,7 @@ def test_the_cache_drops_what_was_used_longest_ago_but_nothing_in_use(job, tmp_p
 def test_an_archive_that_skips_the_drivers_check_still_cannot_escape(cluster, job, tmp_path):
     archive = zip_of(tmp_path / "bad.zip", {"../../escaped": ""})
     with (
-        mock.patch("roost.sdk.archives.check"),
+        mock.patch("roost.sdk.runtime_env.archives.check"),
         pytest.raises(RuntimeEnvSetupError, match="outside its folder"),
     ):
         within({"working_dir": archive}, os.getpid)

@@ -7,7 +7,7 @@ import pytest
 
 import roost
 from roost import exceptions
-from roost.sdk.protocol import WINDOW_ITEMS
+from roost.protocol import WINDOW_ITEMS
 from tests.integration.driving import (
     call,
     cluster_of,

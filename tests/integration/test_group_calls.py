@@ -9,7 +9,7 @@ import pytest
 
 import roost
 from roost import exceptions
-from roost.sdk import group_calls, runtime
+from roost.sdk.client import group_calls, runtime
 from roost.util import placement_group, placement_group_table, remove_placement_group
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tests.integration.driving import call, cluster_of, driving, is_all_free
@@ -19,8 +19,8 @@ SLOT = [{"slot": 1, "CPU": 0.001}]
 LOWER_LIMIT = """
 import sys
 if "roost_gcs" in sys.orig_argv:
-    from roost.core.decide import pending
-    pending.MAX_PENDING = 300
+    from roost.core.decide import demand_limits
+    demand_limits.MAX_PENDING = 300
 """
 
 

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 import roost
-from roost.bus.home import ADDRESS, CLUSTER_ID, TOKEN, Home
-from roost.sdk import finding, runtime
-from roost.sdk import protocol as p
-from roost.sdk.session import Need, Waiter
+from roost import protocol as p
+from roost.sdk.client import runtime
+from roost.sdk.client.session import Need, Waiter
+from roost.sdk.driver import finding
+from roost.state_dir.folder import ADDRESS, CLUSTER_ID, TOKEN, StateDir
 from tests.integration.driving import call, cluster_of, driving, script
 from tests.support.redis import taken_port
 from tests.support.waiting import wait_until
@@ -55,7 +56,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("ROOST_HOME", str(tmp_path))
     monkeypatch.setattr(finding, "HEAD_PATIENCE_S", 0.2)
     monkeypatch.setattr(finding, "_UNSUPERVISED_PATIENCE_S", 0.2)
-    return Home(tmp_path)
+    return StateDir(tmp_path)
 
 
 def test_a_forked_child_starts_a_job_of_its_own(cluster):
@@ -130,7 +131,7 @@ def test_init_raises_at_an_address_that_a_dead_cluster_left(home):
 
 
 def test_a_scripts_own_cluster_is_announced_beside_a_stopped_one_and_kept_from_sweeps(sandbox):
-    Home(sandbox.home).store(CLUSTER_ID, "stopped")
+    StateDir(sandbox.home).store(CLUSTER_ID, "stopped")
     source = "import os, roost; roost.init(); print(os.environ['ROOST_INHERITED_HOME']); input()"
     driver = sandbox.spawn(*script(sandbox, source), stdin=subprocess.PIPE)
     own_home = Path(driver.stdout.readline().strip())

@@ -8,20 +8,20 @@ import grpc
 import pytest
 import redis
 
-from roost.bus.channels import (
+from roost.core.model.spec import NO_FILE
+from roost.internal.calls_pb2 import Answer, Call
+from roost.internal.reports_pb2 import Report
+from roost.rpc.channels import (
     MAX_MESSAGE_BYTES,
     in_batches,
     in_plain_words,
     open_aio_channel,
     token_metadata,
 )
-from roost.bus.leader_client import LeaderClient, discover
-from roost.bus.malformed_reports import REPORTS_KEPT, count_set_aside
-from roost.bus.server import Server
-from roost.bus.streams import Bus
-from roost.core.spec import NO_FILE
-from roost.internal.calls_pb2 import Answer, Call
-from roost.internal.reports_pb2 import Report
+from roost.rpc.leader_client import LeaderClient, discover
+from roost.rpc.server import Server
+from roost.store.malformed_reports import REPORTS_KEPT, count_set_aside
+from roost.store.streams import ClusterStore
 from roost_gcs.call_streams import deliverable
 from roost_gcs.refusals import as_status
 from roost_gcs.report_intake import ReportIntake
@@ -34,8 +34,8 @@ HUGE = "x" * MAX_MESSAGE_BYTES
 LOWER_LIMIT = """
 import sys
 if "roost_gcs" in sys.orig_argv:
-    from roost.core.decide import pending
-    pending.MAX_PENDING = 5
+    from roost.core.decide import demand_limits
+    demand_limits.MAX_PENDING = 5
 """
 
 
@@ -63,13 +63,13 @@ def control(cluster):
 @pytest.fixture
 async def leader(cluster):
     """A raylet's stream of calls."""
-    bus = await discover(cluster.address, cluster.token)
-    client = LeaderClient(bus, cluster.token)
+    store = await discover(cluster.address, cluster.token)
+    client = LeaderClient(store, cluster.token)
     running = asyncio.ensure_future(client.run())
     yield client
     running.cancel()
     await asyncio.gather(running, return_exceptions=True)
-    await bus.close()
+    await store.close()
 
 
 def test_an_oversized_request_is_refused(cluster, control):
@@ -191,15 +191,15 @@ def test_a_driver_is_told_that_too_much_waits(cluster):
 
 
 async def test_a_replaced_leader_sets_nothing_aside(redis_url):
-    bus, state = await Bus.connect(redis_url, "c"), VirtualCluster(NO_FILE).state
+    store, state = await ClusterStore.connect(redis_url, "c"), VirtualCluster(NO_FILE).state
     later = state.sequence + 1
-    await bus.redis.command("XADD", bus.key("log"), f"{later}-0", "b", "")
+    await store.redis.command("XADD", store.key("log"), f"{later}-0", "b", "")
     member = Report(node={"info": {"id": "head"}})
-    await bus.send_report(member)
-    await bus.send_report(Report(node={"info": {"id": "newer"}, "applied_sequence": later}))
-    async with contextlib.aclosing(ReportIntake(bus, state).reports()) as reports:
+    await store.send_report(member)
+    await store.send_report(Report(node={"info": {"id": "newer"}, "applied_sequence": later}))
+    async with contextlib.aclosing(ReportIntake(store, state).reports()) as reports:
         assert await anext(reports) == [member]
-        await bus.send_report(member)
+        await store.send_report(member)
         assert await anext(reports) == [member]
-        assert await count_set_aside(bus) == 0
-    await bus.close()
+        assert await count_set_aside(store) == 0
+    await store.close()

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import roost
-from roost.sdk import protocol as p
-from roost.sdk import runtime
+from roost import protocol as p
+from roost.sdk.client import runtime
 from tests.integration.driving import (
     Caller,
     call,

@@ -15,7 +15,8 @@ import pytest
 
 import roost
 from roost.exceptions import GetTimeoutError, RayTaskError
-from roost.sdk import runtime, task_errors
+from roost.sdk.client import runtime
+from roost.sdk.worker import task_errors
 from tests.integration.driving import call, cluster_of, driving, raylet_pid, stored_blobs
 from tests.support.waiting import wait_until
 

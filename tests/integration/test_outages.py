@@ -11,16 +11,16 @@ import textwrap
 
 import pytest
 
-from roost.bus.data_loss import HighMark
-from roost.bus.home import Home
-from roost.bus.leadership import take_leadership
-from roost.bus.streams import Bus
 from roost.core.decide.calls import on_call
-from roost.core.errors import Refused
-from roost.core.spec import NO_FILE
-from roost.core.state import State
+from roost.core.model.errors import Refused
+from roost.core.model.spec import NO_FILE
+from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call
 from roost.internal.types_pb2 import JobSpec
+from roost.state_dir.folder import StateDir
+from roost.store.data_loss import HighMark
+from roost.store.leadership import take_leadership
+from roost.store.streams import ClusterStore
 from roost_gcs.leader import Leader
 from roost_gcs.retention import Retention
 from tests.integration.driving import cluster_of
@@ -112,13 +112,13 @@ async def test_a_call_that_the_core_fails_on_is_refused_and_its_turn_goes_on(
 
 
 async def _leading(redis_url, folder):
-    bus = await Bus.connect(redis_url, "test")
-    leadership, mark = await take_leadership(bus, "here"), HighMark(bus, Home(folder))
-    leader = Leader(bus, State(), leadership, mark, Retention())
+    store = await ClusterStore.connect(redis_url, "test")
+    leadership, mark = await take_leadership(store, "here"), HighMark(store, StateDir(folder))
+    leader = Leader(store, State(), leadership, mark, Retention())
     running = asyncio.create_task(leader.run(NO_FILE))
     try:
         yield leader
     finally:
         running.cancel()
         await asyncio.wait([running])
-        await bus.close()
+        await store.close()

@@ -10,17 +10,17 @@ import threading
 import psutil
 import pytest
 
-from roost.bus.home import LOOPBACK, Home
-from roost.core.scaling.reconcile import Presence
-from roost.core.spec import NO_FILE, NodeType
-from roost_autoscaler.providers.interface import Launch, Site
+from roost.core.autoscale.reconcile import Presence
+from roost.core.model.spec import NO_FILE, NodeType
+from roost.state_dir.folder import LOOPBACK, StateDir
+from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext
 from roost_autoscaler.providers.process import ProcessProvider
 from tests.support.provider_contract import ProviderContract, Rig
 from tests.support.waiting import wait_until
 
 
 def site_in(folder):
-    return Site(Home(folder), folder.name, LOOPBACK)
+    return ProviderContext(StateDir(folder), folder.name, LOOPBACK)
 
 
 class TestContract(ProviderContract):
@@ -58,7 +58,7 @@ def test_of_two_that_launch_an_instance_at_once_only_one_starts_it(tmp_path):
             return [sys.executable, "-c", f"open({str(starts)!r}, 'a').write('x')"]
 
     providers = [Racing(site_in(tmp_path), NO_FILE) for _ in range(2)]
-    launches = [each.launch(Launch("w-1", NodeType("w"), "w-1")) for each in providers]
+    launches = [each.launch(LaunchRequest("w-1", NodeType("w"), "w-1")) for each in providers]
     threads = [threading.Thread(target=asyncio.run, args=[launch]) for launch in launches]
     for thread in threads:
         thread.start()
@@ -74,7 +74,7 @@ def test_of_two_that_launch_an_instance_at_once_only_one_starts_it(tmp_path):
 
 @pytest.mark.parametrize("content", ["", "[]", "{}", '{"pid": -1, "started": 1}'])
 async def test_a_damaged_record_reads_as_an_instance_that_has_exited(tmp_path, content):
-    home = Home(tmp_path)
+    home = StateDir(tmp_path)
     (home.folder("instances") / "w-1.json").write_text(content)
     provider = ProcessProvider(site_in(tmp_path), NO_FILE)
     assert (await provider.instances())["w-1"].presence is Presence.EXITED

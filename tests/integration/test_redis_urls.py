@@ -6,9 +6,9 @@ import signal
 import pytest
 from redis.connection import parse_url
 
-from roost.bus.errors import ClusterError, Unavailable
-from roost.bus.redis_url import RedisUrl
-from roost.bus.streams import Bus
+from roost.store.redis_url import RedisUrl
+from roost.store.streams import ClusterStore
+from roost.system.errors import ClusterError, Unavailable
 from tests.integration.certificates import Authority
 from tests.integration.control import Control, cluster_file, shape
 from tests.integration.sentinel import ACL_USER, IN_URL, Replicated, Server, has_tls
@@ -22,17 +22,17 @@ def issued(tmp_path_factory):
 
 async def refusal(url):
     with pytest.raises(ClusterError) as raised:
-        await Bus.connect(url, "c")
+        await ClusterStore.connect(url, "c")
     assert "secret" not in str(raised.value)
     return str(raised.value)
 
 
 async def works(url):
-    bus = await Bus.connect(url, "c")
+    store = await ClusterStore.connect(url, "c")
     try:
-        return await bus.redis.command("SET", bus.key("k"), 1) == b"OK"
+        return await store.redis.command("SET", store.key("k"), 1) == b"OK"
     finally:
-        await bus.close()
+        await store.close()
 
 
 @pytest.mark.parametrize(
@@ -97,10 +97,10 @@ async def test_a_password_an_acl_user_and_a_unix_socket(tmp_path):
 
 async def test_a_redis_that_repeats_its_arguments_is_not_quoted(tmp_path):
     with Server(tmp_path, 'rename-command EVAL ""') as server:
-        bus = Bus(f"redis://:{IN_URL}@127.0.0.1:{server.port}", "c")
+        store = ClusterStore(f"redis://:{IN_URL}@127.0.0.1:{server.port}", "c")
         with pytest.raises(Unavailable, match=r"unknown command 'EVAL'$"):
-            await bus.redis.command("EVAL", "a job's secret")
-        await bus.close()
+            await store.redis.command("EVAL", "a job's secret")
+        await store.close()
 
 
 async def test_tls_with_a_ca_and_a_clients_certificate(tmp_path, issued):
@@ -125,22 +125,24 @@ async def test_a_demoted_master_is_left_while_it_still_takes_writes(tmp_path):
         # A sentinel that is down is passed over.
         stopped = stack.enter_context(Server(tmp_path, sentinel=True))
         stopped.process.send_signal(signal.SIGSTOP)
-        bus = await Bus.connect(redis.url.replace("@", f"@127.0.0.1:{stopped.port},"), "c")
+        store = await ClusterStore.connect(
+            redis.url.replace("@", f"@127.0.0.1:{stopped.port},"), "c"
+        )
         try:
-            following = asyncio.ensure_future(anext(bus.follow("s", 0)))
+            following = asyncio.ensure_future(anext(store.follow("s", 0)))
             blocked = asyncio.ensure_future(
-                bus.redis.read(bus.key("never"), "0", 1, block_ms=60_000)
+                store.redis.read(store.key("never"), "0", 1, block_ms=60_000)
             )
             await asyncio.to_thread(wait_until, redis.ready)
             redis.sentinels[0].client.sentinel_failover("main")
             with pytest.raises(Unavailable, match="is no longer the master"):
                 await blocked
-            await bus.redis.command("XADD", bus.key("s"), "*", "b", "after")
+            await store.redis.command("XADD", store.key("s"), "*", "b", "after")
             assert [entry.value for entry in await following] == [b"after"]
-            assert redis.replica.client.xlen(bus.key("s")) == 1
-            assert bus.redis.place == f"127.0.0.1:{redis.replica.port}"
+            assert redis.replica.client.xlen(store.key("s")) == 1
+            assert store.redis.place == f"127.0.0.1:{redis.replica.port}"
         finally:
-            await bus.close()
+            await store.close()
 
 
 @pytest.fixture

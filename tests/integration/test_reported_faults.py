@@ -5,8 +5,8 @@ import signal
 
 import psutil
 
-from roost.bus.home import Home
-from roost_cli.local import ledger
+from roost.local_cluster import process_records
+from roost.state_dir.folder import StateDir
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 
@@ -17,7 +17,7 @@ def started(start_cluster, worker, **top):
 
 
 def kill(cluster, *roles):
-    for process in ledger.running(Home(cluster.home), *roles):
+    for process in process_records.running(StateDir(cluster.home), *roles):
         process.signal(signal.SIGKILL)
         wait_until(lambda process=process: not process.alive)
 

@@ -7,8 +7,8 @@ import signal
 import psutil
 import pytest
 
-from roost.bus.home import Home
-from roost_cli.local import ledger
+from roost.local_cluster import process_records
+from roost.state_dir.folder import StateDir
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 
@@ -27,10 +27,10 @@ def end_all(cluster, number):
 
 def end_services(cluster):
     """Its workers live on, as instances on other machines would."""
-    services = ledger.running(Home(cluster.home))
+    services = process_records.running(StateDir(cluster.home))
     for process in sorted(services, key=lambda process: process.role != "supervisor"):
         process.signal(signal.SIGKILL)
-    wait_until(lambda: not ledger.running(Home(cluster.home)))
+    wait_until(lambda: not process_records.running(StateDir(cluster.home)))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["power cut", "shutdown"])

@@ -6,22 +6,22 @@ import threading
 
 import pytest
 
-from roost.bus.data_loss import HighMark, LostData
-from roost.bus.errors import ClusterError, Fenced, Trimmed
-from roost.bus.home import CLUSTER_ID, Home
-from roost.bus.job_output import read_output, write_output
-from roost.bus.leadership import leader_address, resign, take_leadership
-from roost.bus.log import LOG_FORMAT, Log, pack
-from roost.bus.streams import Bus
 from roost.core.decide import decide
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
+from roost.core.model.spec import NO_FILE
 from roost.core.snapshot import SNAPSHOT_FORMAT
-from roost.core.spec import NO_FILE
-from roost.core.state import State
+from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call, Floor
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
-from roost_cli.local import ledger
+from roost.local_cluster import process_records
+from roost.state_dir.folder import CLUSTER_ID, StateDir
+from roost.store.data_loss import HighMark, LostData
+from roost.store.job_output import read_output, write_output
+from roost.store.leadership import leader_address, resign, take_leadership
+from roost.store.log import LOG_FORMAT, Log, pack
+from roost.store.streams import ClusterStore
+from roost.system.errors import ClusterError, Fenced, Trimmed
 from roost_gcs.leader import Leader
 from roost_gcs.retention import Retention, Snapshots
 from roost_gcs.waiting_calls import Caller
@@ -32,15 +32,15 @@ HOUR_MS = 3_600_000
 
 
 @pytest.fixture
-async def bus(redis_url):
-    bus = await Bus.connect(redis_url, "test")
-    yield bus
-    await bus.close()
+async def store(redis_url):
+    store = await ClusterStore.connect(redis_url, "test")
+    yield store
+    await store.close()
 
 
-async def lead(bus, retention, batches, step_ms=1):
+async def lead(store, retention, batches, step_ms=1):
     """A leader's state after so many batches."""
-    log, state, leadership = Log(bus), State(), await take_leadership(bus, "here")
+    log, state, leadership = Log(store), State(), await take_leadership(store, "here")
     snapshots = Snapshots(log, leadership.epoch, retention)
     for n in range(batches):
         call = Call(request_resources=Floor(cpus=n)) if n else Call(apply_spec=NO_FILE.to_proto())
@@ -49,7 +49,7 @@ async def lead(bus, retention, batches, step_ms=1):
             format=LOG_FORMAT, sequence=n + 1, epoch=1, time_ms=state.time_ms, events=events
         )
         await snapshots.after_append(state, await log.append(batch, {}))
-    await resign(bus, leadership)
+    await resign(store, leadership)
     return state
 
 
@@ -58,61 +58,61 @@ async def recovered(log):
     return state
 
 
-async def test_history_stays_within_its_size_and_the_state_is_whole(bus):
-    state, log = await lead(bus, Retention(size_bytes=8192), 1500), Log(bus)
+async def test_history_stays_within_its_size_and_the_state_is_whole(store):
+    state, log = await lead(store, Retention(size_bytes=8192), 1500), Log(store)
     first, snapshots = await log.first(), await log.snapshots()
     kept = sum(batch.ByteSize() for batch in await log.read(first.sequence))
     assert 4096 < kept + sum(each.stored_bytes for each in snapshots) < 8192 * 5 / 4
-    assert len(await bus.redis.command("KEYS", bus.key("snapshot:*"))) == len(snapshots)
+    assert len(await store.redis.command("KEYS", store.key("snapshot:*"))) == len(snapshots)
     assert first.sequence == snapshots[0].sequence
     assert await recovered(log) == state
     with pytest.raises(Trimmed, match=f"kept from batch {first.sequence}"):
         await log.read(0)
 
 
-async def test_history_is_kept_for_its_time_and_not_much_longer(bus):
-    state = await lead(bus, Retention(duration_ms=24 * HOUR_MS), 200, step_ms=HOUR_MS)
-    first = await Log(bus).first()
+async def test_history_is_kept_for_its_time_and_not_much_longer(store):
+    state = await lead(store, Retention(duration_ms=24 * HOUR_MS), 200, step_ms=HOUR_MS)
+    first = await Log(store).first()
     assert 24 <= (state.time_ms - first.time_ms) / HOUR_MS <= 30
-    assert (await Log(bus).start(by_ms=first.time_ms + 1)).sequence == first.sequence
+    assert (await Log(store).start(by_ms=first.time_ms + 1)).sequence == first.sequence
 
 
-async def test_a_damaged_snapshot_gives_way_to_the_one_before(bus):
-    state, log = await lead(bus, Retention(size_bytes=8192), 300), Log(bus)
+async def test_a_damaged_snapshot_gives_way_to_the_one_before(store):
+    state, log = await lead(store, Retention(size_bytes=8192), 300), Log(store)
     last = (await log.snapshots())[-1]
-    await bus.redis.command("SETRANGE", bus.key(f"snapshot:{last.sequence}"), 20, "damage")
+    await store.redis.command("SETRANGE", store.key(f"snapshot:{last.sequence}"), 20, "damage")
     assert await recovered(log) == state
 
 
-async def test_a_replaced_leader_neither_stores_nor_trims(bus):
-    await lead(bus, Retention(size_bytes=8192), 100)
-    await take_leadership(bus, "new")
+async def test_a_replaced_leader_neither_stores_nor_trims(store):
+    await lead(store, Retention(size_bytes=8192), 100)
+    await take_leadership(store, "new")
     with pytest.raises(Fenced):
-        await Log(bus).store_snapshot(1, SnapshotInfo(sequence=100), b"")
+        await Log(store).store_snapshot(1, SnapshotInfo(sequence=100), b"")
     with pytest.raises(Fenced):
-        await Log(bus).trim(1, SnapshotInfo(sequence=100))
+        await Log(store).trim(1, SnapshotInfo(sequence=100))
 
 
-async def test_a_snapshot_from_a_later_format_is_refused(bus):
-    epoch = (await take_leadership(bus, "here")).epoch
+async def test_a_snapshot_from_a_later_format_is_refused(store):
+    epoch = (await take_leadership(store, "here")).epoch
     later = pack(Snapshot(format=SNAPSHOT_FORMAT + 1))
-    await Log(bus).store_snapshot(epoch, SnapshotInfo(sequence=1), later)
+    await Log(store).store_snapshot(epoch, SnapshotInfo(sequence=1), later)
     with pytest.raises(ClusterError, match="this Roost reads up to"):
-        await Log(bus).start()
+        await Log(store).start()
 
 
-async def test_a_new_gcs_knows_from_its_home_that_the_log_was_longer(bus, tmp_path):
-    (home := Home(tmp_path)).store(CLUSTER_ID, "test")
-    HighMark(bus, home).note(9)
-    await lead(bus, Retention(), 8)
+async def test_a_new_gcs_knows_from_its_home_that_the_log_was_longer(store, tmp_path):
+    (home := StateDir(tmp_path)).store(CLUSTER_ID, "test")
+    HighMark(store, home).note(9)
+    await lead(store, Retention(), 8)
     with pytest.raises(LostData, match="ends at 8, and had reached 9"):
-        await HighMark(bus, home).check_redis()
-    assert await take_leadership(bus, "one that does not know") is None
+        await HighMark(store, home).check_redis()
+    assert await take_leadership(store, "one that does not know") is None
     with pytest.raises(ClusterError, match="Redis has lost data"):
-        await leader_address(bus)
+        await leader_address(store)
 
 
-async def test_a_slow_snapshot_and_a_full_inbox_do_not_cost_the_lead(bus, tmp_path, monkeypatch):
+async def test_a_slow_snapshot_and_a_full_inbox_do_not_cost_the_lead(store, tmp_path, monkeypatch):
     begun, may_end = threading.Event(), threading.Event()
 
     def slow_pack(snapshot):
@@ -125,17 +125,17 @@ async def test_a_slow_snapshot_and_a_full_inbox_do_not_cost_the_lead(bus, tmp_pa
             await leader.submit(Caller(lambda _: None), [Call(request_resources=Floor(cpus=cpus))])
 
     monkeypatch.setattr("roost_gcs.retention.pack", slow_pack)
-    leadership, mark = await take_leadership(bus, "here"), HighMark(bus, Home(tmp_path))
-    leader = Leader(bus, State(), leadership, mark, Retention(size_bytes=4096))
+    leadership, mark = await take_leadership(store, "here"), HighMark(store, StateDir(tmp_path))
+    leader = Leader(store, State(), leadership, mark, Retention(size_bytes=4096))
     tasks = [asyncio.create_task(each) for each in (leader.run(NO_FILE), flood())]
     try:
         assert await asyncio.to_thread(begun.wait, 30)
         async with asyncio.timeout(10):
             for _ in range(3):
-                await resign(bus, leadership)
-                while not await bus.redis.command("EXISTS", bus.key("leader")):
+                await resign(store, leadership)
+                while not await store.redis.command("EXISTS", store.key("leader")):
                     await asyncio.sleep(0.02)
-        assert await leader_address(bus) == "here"
+        assert await leader_address(store) == "here"
     finally:
         may_end.set()
         for task in tasks:
@@ -150,10 +150,10 @@ def test_a_bad_retention_is_refused_by_name(monkeypatch, name, value):
         Retention.from_environment()
 
 
-async def test_the_output_that_was_written_longest_ago_makes_room(bus):
+async def test_the_output_that_was_written_longest_ago_makes_room(store):
     for job in ("a", "b", "a", "c"):
-        await write_output(bus, job, b"x" * 10_000, stderr=False, budget_bytes=40_000)
-    assert [len(await read_output(bus, job, "")) for job in "abc"] == [2, 0, 1]
+        await write_output(store, job, b"x" * 10_000, stderr=False, budget_bytes=40_000)
+    assert [len(await read_output(store, job, "")) for job in "abc"] == [2, 0, 1]
 
 
 def test_followers_that_the_trimming_has_passed_start_again_from_a_snapshot(start_cluster):
@@ -161,7 +161,7 @@ def test_followers_that_the_trimming_has_passed_start_again_from_a_snapshot(star
     cluster = start_cluster(file, "--gcs-replicas", 2, env={"ROOST_HISTORY_SIZE": "4Ki"})
     control = Control(cluster.address, cluster.token)
     (leading,) = [each.pid for each in control.GetStatus().services if each.leader]
-    services = ledger.running(Home(cluster.home), "gcs", "autoscaler")
+    services = process_records.running(StateDir(cluster.home), "gcs", "autoscaler")
     followers = [process for process in services if process.pid != leading]
     for process in followers:
         process.signal(signal.SIGSTOP)

@@ -10,14 +10,14 @@ from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from roost.bus.channels import WRONG_TOKEN, open_channel
-from roost.bus.errors import TlsError
-from roost.bus.home import Home
-from roost.bus.tls import Tls
+from roost import protocol as p
 from roost.internal import calls_pb2, raylet_pb2
-from roost.sdk import protocol as p
-from roost.sdk.transport import SocketTransport
-from roost.sdk.wire import Unpacker, pack
+from roost.protocol.wire import Unpacker, pack
+from roost.rpc.channels import WRONG_TOKEN, open_channel
+from roost.rpc.tls import Tls
+from roost.sdk.client.transport import SocketTransport
+from roost.state_dir.folder import StateDir
+from roost.system.errors import TlsError
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
 from tests.integration.certificates import Authority
@@ -44,7 +44,7 @@ def cluster(start_module_cluster):
 
 @pytest.fixture(scope="module")
 def plane(cluster):
-    with open_channel(cluster.address, Home(cluster.home)) as channel:
+    with open_channel(cluster.address, StateDir(cluster.home)) as channel:
         yield ControlPlaneStub(channel)
 
 
@@ -83,7 +83,7 @@ def methods_of(channel):
 def test_every_call_of_every_server_needs_the_token(cluster, plane):
     wrong = ("", "Bearer ", f"Bearer {WRONG}", f"Bearer {TOKEN[:-1]}", f"Bearer {TOKEN}x", TOKEN)
     for address in servers(plane):
-        with open_channel(address, Home(cluster.home)) as channel:
+        with open_channel(address, StateDir(cluster.home)) as channel:
             methods = methods_of(channel)
             assert {"/grpc.health.v1.Health/Watch", "/roost.internal.Gcs/Discover"} < set(methods)
             for method in methods:
@@ -164,7 +164,7 @@ def test_work_runs_over_tls_and_no_secret_shows(cluster, plane, authority):
             break
     shown += [str(status), command_lines(cluster)]
     shown += [file.read_text() for file in (cluster.home / "logs").iterdir()]
-    key = Tls.of_home(Home(cluster.home)).key_and_cert()[0].decode().splitlines()[1]
+    key = Tls.of_home(StateDir(cluster.home)).key_and_cert()[0].decode().splitlines()[1]
     secrets = TOKEN, WRONG, key, url.partition("@")[0].rpartition(":")[2]
     assert [secret for secret in (*secrets, VALUE) if secret in "\n".join(shown)] == []
     # The log must keep a job's environment in order to start it, but nothing else.
@@ -185,13 +185,13 @@ def test_the_homes_secrets_are_private(cluster):
     for path in (
         cluster.home / "token",
         cluster.home / "redis-url",
-        cluster.home / Tls.of_home(Home(cluster.home)).key,
+        cluster.home / Tls.of_home(StateDir(cluster.home)).key,
     ):
         assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_server_with_another_name_is_refused(cluster):
-    tls = Tls(Tls.of_home(Home(cluster.home)).ca, name="other.example")
+    tls = Tls(Tls.of_home(StateDir(cluster.home)).ca, name="other.example")
     assert "not valid for the name other.example" in str(tls.mismatch(cluster.address))
 
 

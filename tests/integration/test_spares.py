@@ -10,10 +10,10 @@ import pytest
 
 import roost
 from roost import exceptions
-from roost.bus.home import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, Home
-from roost.bus.spares import StoredSpares
-from roost.bus.streams import Bus
-from roost_raylet.home.spares import MAX_SPARE_BYTES
+from roost.state_dir.folder import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, StateDir
+from roost.store.actor_backups import ActorBackupStore
+from roost.store.streams import ClusterStore
+from roost_raylet.home.actor_backups import MAX_SPARE_BYTES
 from tests.integration.driving import (
     Caller,
     call,
@@ -70,14 +70,14 @@ CREATE = f"""
 
 def spares_of(cluster):
     async def listed():
-        home = Home(cluster.home)
-        bus = await Bus.connect(
+        home = StateDir(cluster.home)
+        store = await ClusterStore.connect(
             home.stored(REDIS_URL), home.stored(CLUSTER_ID) or DEFAULT_CLUSTER_ID
         )
         try:
-            return await bus.redis.command("KEYS", bus.key("spare:*"))
+            return await store.redis.command("KEYS", store.key("spare:*"))
         finally:
-            await bus.close()
+            await store.close()
 
     return {key.decode().rpartition(":")[2] for key in asyncio.run(listed())}
 
@@ -240,8 +240,8 @@ def test_many_actors_with_one_argument_do_not_multiply_their_homes_memory(start_
 
 
 async def test_spares_keep_within_their_budget(redis_url):
-    bus = await Bus.connect(redis_url, "spares")
-    stored, data = StoredSpares(bus, budget_bytes=3 * LARGE // 2), os.urandom(LARGE)
+    store = await ClusterStore.connect(redis_url, "spares")
+    stored, data = ActorBackupStore(store, budget_bytes=3 * LARGE // 2), os.urandom(LARGE)
     assert await stored.write("a", -1, data)
     assert await stored.write("a", -1, data)
     assert not await stored.write("b", 1, data)
@@ -253,4 +253,4 @@ async def test_spares_keep_within_their_budget(redis_url):
     assert await stored.write("b", 1, data)
     assert not await stored.write("c", 1, data)
     assert (await stored.read("a"), await stored.max_restarts("b")) == (None, 1)
-    await bus.close()
+    await store.close()

@@ -15,7 +15,7 @@ import pytest
 
 import roost
 from roost import exceptions
-from roost.sdk.transport import SocketTransport
+from roost.sdk.client.transport import SocketTransport
 from roost_raylet.machine.folder import SHARED_MEMORY
 from tests.integration.driving import call, cluster_of, driving, node_id, raylet_pid, stored_blobs
 from tests.integration.joining import join_node, joining, on, raylet_command

@@ -13,17 +13,16 @@ from unittest import mock
 import pytest
 
 import roost
-from roost import serve
-from roost.bus.home_format import HOME_FORMAT
-from roost.bus.leadership import take_leadership
-from roost.bus.log import LOG_FORMAT, Log, unpack
-from roost.bus.streams import Bus
+from roost import protocol, serve
 from roost.core.fold import apply_batch
 from roost.core.snapshot import SNAPSHOT_FORMAT
-from roost.core.state import State
+from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Event
 from roost.internal.snapshot_pb2 import SnapshotInfo
-from roost.sdk import protocol
+from roost.state_dir.format_version import STATE_DIR_FORMAT
+from roost.store.leadership import take_leadership
+from roost.store.log import LOG_FORMAT, Log, unpack
+from roost.store.streams import ClusterStore
 from tests.integration.control import Control
 from tests.integration.driving import Caller, driving
 from tests.integration.stored_fixtures import CLUSTER_FILE, facts, load_cluster, read_log
@@ -45,8 +44,11 @@ def shared_redis_url():
     "folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}/{folder.name}"
 )
 async def test_a_stored_log_and_snapshot_open(folder, shared_redis_url):
-    whole, bus = State(), await Bus.connect(shared_redis_url, folder.parent.name + folder.name)
-    log, epoch = Log(bus), (await take_leadership(bus, "here")).epoch
+    whole, store = (
+        State(),
+        await ClusterStore.connect(shared_redis_url, folder.parent.name + folder.name),
+    )
+    log, epoch = Log(store), (await take_leadership(store, "here")).epoch
     for batch in read_log(folder):
         apply_batch(whole, batch)
         await log.append(batch, {})
@@ -58,7 +60,7 @@ async def test_a_stored_log_and_snapshot_open(folder, shared_redis_url):
     resumed = await log.start()
     assert 1 < resumed.sequence < whole.sequence
     await log.catch_up(resumed)
-    await bus.close()
+    await store.close()
     assert facts(whole) == facts(resumed) == json.loads((folder / "facts.json").read_text())
 
 
@@ -69,7 +71,9 @@ def test_every_format_and_every_kind_of_event_has_a_fixture():
     assert {batch.format for batch in batches} == set(range(1, LOG_FORMAT + 1))
     snapshots = {unpack((folder / "snapshot").read_bytes()).format for folder in FOLDERS}
     assert snapshots == set(range(1, SNAPSHOT_FORMAT + 1))
-    assert (FIXTURES / f"cluster/home-{HOME_FORMAT}-actor-{protocol.ACTOR_FORMAT}.json.gz").exists()
+    assert (
+        FIXTURES / f"cluster/home-{STATE_DIR_FORMAT}-actor-{protocol.ACTOR_FORMAT}.json.gz"
+    ).exists()
 
 
 @pytest.fixture
@@ -103,7 +107,7 @@ def test_a_stored_cluster_resumes(path, shared_redis_url, stopped):
 @pytest.mark.parametrize("command", ["up", "down"])
 def test_a_home_of_a_newer_format_is_left_alone(sandbox, command):
     sandbox.home.mkdir()
-    files = {"format": str(HOME_FORMAT + 1), "cluster-id": "later", "spec.pb": "?"}
+    files = {"format": str(STATE_DIR_FORMAT + 1), "cluster-id": "later", "spec.pb": "?"}
     for name, text in files.items():
         sandbox.write(f"home/{name}", text)
     file = [sandbox.write("cluster.yaml", CLUSTER_FILE)] if command == "up" else []

@@ -3,7 +3,7 @@
 import pytest
 
 import roost
-from roost.sdk.session import Session
+from roost.sdk.client.session import Session
 from roost.util import as_completed
 from tests.integration.driving import call, cluster_of, driving, until_exists
 

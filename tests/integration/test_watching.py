@@ -10,15 +10,15 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from roost.bus.clock import cluster_clock
-from roost.bus.errors import Fenced
-from roost.bus.leadership import resign, take_leadership
-from roost.bus.log import LOG_FORMAT, Log
-from roost.bus.metric_totals import load_totals
-from roost.bus.streams import Bus
 from roost.core.fold import apply_batch
-from roost.core.state import State
+from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch
+from roost.store.leadership import resign, take_leadership
+from roost.store.log import LOG_FORMAT, Log
+from roost.store.metric_totals import load_totals
+from roost.store.streams import ClusterStore
+from roost.system.clock import cluster_clock
+from roost.system.errors import Fenced
 from roost_gcs.metrics.meter import Meter
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
@@ -137,8 +137,8 @@ def test_a_watch_of_the_past_is_refused(sandbox):
 
 
 async def test_lag_is_the_age_of_the_oldest_batch_not_applied(redis_url):
-    bus = await Bus.connect(redis_url, "default")
-    log, epoch = Log(bus), (await take_leadership(bus, "here")).epoch
+    store = await ClusterStore.connect(redis_url, "default")
+    log, epoch = Log(store), (await take_leadership(store, "here")).epoch
     for sequence, age_s in ((1, 7200), (2, 3600)):
         stamps = {
             "sequence": sequence,
@@ -147,15 +147,15 @@ async def test_lag_is_the_age_of_the_oldest_batch_not_applied(redis_url):
         }
         await log.append(Batch(format=LOG_FORMAT, **stamps), {})
     assert [await log.lag_s(applied) // 3600 for applied in range(3)] == [2, 1, 0]
-    await bus.close()
+    await store.close()
 
 
 async def test_each_leader_counts_on_from_the_last_and_a_fenced_one_stores_nothing(redis_url):
-    bus, log = await Bus.connect(redis_url, "default"), night().cluster.log
-    await bus.redis.command("SET", bus.key("totals"), "damaged")
+    store, log = await ClusterStore.connect(redis_url, "default"), night().cluster.log
+    await store.redis.command("SET", store.key("totals"), "damaged")
     for leaders in (1, 2):
-        state, leadership = State(), await take_leadership(bus, "here")
-        meter = Meter(bus, state, leadership.epoch)
+        state, leadership = State(), await take_leadership(store, "here")
+        meter = Meter(store, state, leadership.epoch)
         for batch in log:
             apply_batch(state, batch)
             meter.appended(batch.events, 0.002)
@@ -164,10 +164,10 @@ async def test_each_leader_counts_on_from_the_last_and_a_fenced_one_stores_nothi
         assert totals["placement", "group", "15.0"] == leaders
         assert totals["placement", "group", "sum"] == 10 * leaders
         assert totals["append", "", "0.0025"] == len(log) * leaders
-        await resign(bus, leadership)
-    await take_leadership(bus, "elsewhere")
+        await resign(store, leadership)
+    await take_leadership(store, "elsewhere")
     meter.appended([], 0.002)
     with pytest.raises(Fenced):
         await meter.totals()
-    assert await load_totals(bus) == totals
-    await bus.close()
+    assert await load_totals(store) == totals
+    await store.close()

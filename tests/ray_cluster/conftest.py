@@ -4,9 +4,9 @@ import os
 
 import pytest
 
+from roost.ray_cluster import reading
 from roost_cli.commands import why_ray
 from roost_cli.inputs.source import Source
-from roost_cli.ray_cluster import reading
 from tests.ray_cluster.replay import HERE, Replay
 
 

@@ -9,11 +9,11 @@ import json
 import sys
 from pathlib import Path
 
-from roost_cli.ray_cluster.connection import Connection
-from roost_cli.ray_cluster.reading import read
+from roost.ray_cluster.connection import RayConnection
+from roost.ray_cluster.reading import read
 
 
-class Recorder(Connection):
+class Recorder(RayConnection):
     def __init__(self, address):
         super().__init__(address)
         self.calls = []

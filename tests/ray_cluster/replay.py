@@ -7,10 +7,10 @@ from pathlib import Path
 
 import grpc
 
-from roost_cli.ray_cluster import connection as calls
+from roost.ray_cluster import connection as calls
 
 HERE = Path(__file__).parent
-METHODS = {each.path: each for each in vars(calls).values() if isinstance(each, calls.Method)}
+METHODS = {each.path: each for each in vars(calls).values() if isinstance(each, calls.RayMethod)}
 
 
 class Replay(grpc.GenericRpcHandler):

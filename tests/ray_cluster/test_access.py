@@ -8,11 +8,11 @@ import threading
 import grpc
 import pytest
 
-from roost.bus.errors import ClusterError
-from roost.bus.server import Server
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
+from roost.ray_cluster import connection as calls
+from roost.rpc.server import Server
+from roost.system.errors import ClusterError
 from roost.v1.status_pb2 import Waiting
-from roost_cli.ray_cluster import connection as calls
 from tests.integration.certificates import Authority
 from tests.ray_cluster.replay import HERE
 

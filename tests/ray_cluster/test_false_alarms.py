@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from roost_cli.ray_cluster import connection as calls
-from roost_cli.ray_cluster.waiting import PENDING_NODE_ASSIGNMENT
+from roost.ray_cluster import connection as calls
+from roost.ray_cluster.waiting import PENDING_NODE_ASSIGNMENT
 from tests.ray_cluster.replay import add_request, only, reasons, worker
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from roost_cli.ray_cluster import connection as calls
+from roost.ray_cluster import connection as calls
 from tests.ray_cluster.replay import HERE, add_request, only, reasons, worker
 
 KUBERAY = """

@@ -5,8 +5,8 @@ import textwrap
 from itertools import groupby
 
 from roost.config.reader import read_cluster
-from roost.core.demands import GroupState
-from roost.core.quantities import format_amount, to_amounts
+from roost.core.model.quantities import format_amount, to_amounts
+from roost.core.state.demands import GroupState
 from tests.virtual.cluster import VirtualCluster
 
 _WIDTH = 96

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from roost.sdk.protocol import Reason
+from roost.protocol import Reason
 from roost.serve._build import Plan
 from roost.serve._control import views
 from roost.serve._control.decide import Finish, Retire, Start, Stop, Tune, decide

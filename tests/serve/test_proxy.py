@@ -17,7 +17,7 @@ from starlette.responses import StreamingResponse
 
 import roost
 from roost import serve
-from roost.bus.http_server import Limits
+from roost.net.http_server import Limits
 from roost.serve._http.bodies import Allowance, Body, Refusal
 from roost.serve._http.launch import PROXY_NAME
 from roost.serve.config import HTTPOptions

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 
 from roost import serve
 from roost.config.reader import read_clusters
-from roost.core.quantities import to_numbers
+from roost.core.model.quantities import to_numbers
 from roost.serve._settings import Settings
 from tests.integration.driving import driving
 from tests.integration.packages import SlowPackage, tree, zip_of

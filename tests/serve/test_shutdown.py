@@ -4,7 +4,7 @@ import pytest
 
 import roost
 from roost import serve
-from roost.bus.home import ADDRESS, TOKEN
+from roost.state_dir.folder import ADDRESS, TOKEN
 from tests.serve.web import free_port
 
 
@@ -21,7 +21,7 @@ def test_with_no_cluster_it_starts_none():
 
 
 def test_it_raises_if_the_cluster_of_the_home_does_not_answer(home, monkeypatch):
-    monkeypatch.setattr("roost.sdk.finding._UNSUPERVISED_PATIENCE_S", 0)
+    monkeypatch.setattr("roost.sdk.driver.finding._UNSUPERVISED_PATIENCE_S", 0)
     (home / ADDRESS.file).write_text(f"127.0.0.1:{free_port()}")
     (home / TOKEN.file).write_text("token")
     with pytest.raises(ConnectionError, match="gave no answer"):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from roost.core.reasons import Outlook
-from roost.sdk.protocol import Reason
+from roost.core.model.reasons import Outlook
+from roost.protocol import Reason
 from roost.serve._build import Plan
 from roost.serve._control.spreading import spread_of
 from roost.serve._control.state import Deployment, Phase, Replica

@@ -7,7 +7,7 @@ from collections import Counter
 from itertools import product
 from typing import NamedTuple
 
-from roost.core.demands import Group
+from roost.core.state.demands import Group
 from tests.unit.core import brute_force
 from tests.unit.core.brute_force import ONE
 

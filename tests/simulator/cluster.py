@@ -5,9 +5,9 @@ from collections import Counter, deque
 from dataclasses import dataclass, fields
 
 from roost.core.decide import Tick, decide
-from roost.core.descriptions import describe
-from roost.core.errors import Refused
+from roost.core.model.errors import Refused
 from roost.core.snapshot import capture, restore
+from roost.core.views.descriptions import describe
 from roost.internal.calls_pb2 import Call
 from tests.simulator import safety
 from tests.virtual.autoscaler import Autoscaler

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from roost.core.demands import Group
-from roost.core.views import everything
+from roost.core.state.demands import Group
+from roost.core.views.status import everything
 from tests.simulator import capacity
 from tests.simulator.capacity import Copies, Request
 from tests.unit.core import brute_force

@@ -6,9 +6,9 @@ from collections import Counter
 from random import Random
 from typing import NamedTuple
 
-from roost.core.errors import Refused
+from roost.core.model.errors import Refused
 from roost.core.snapshot import capture, restore
-from roost.core.state import State
+from roost.core.state.cluster import State
 from tests.simulator import promise, safety
 from tests.simulator.cluster import FaultyCluster, Rates
 from tests.simulator.faults import Faults, summary
@@ -103,7 +103,7 @@ class _Run:
     def _check_promise(self, at_rest):
         cluster = self.cluster
         for _ in range(MAX_ROUNDS):
-            if cluster.state.pulse.review_ms != cluster.now_ms:
+            if cluster.state.leader_local.review_ms != cluster.now_ms:
                 break
             cluster.review()
         self.confirmed.update(promise.check(cluster, at_rest))
@@ -116,7 +116,7 @@ class _Run:
                 fruitless = 0
                 continue
             timers = self._timers_ms()
-            review_ms = cluster.state.pulse.review_ms
+            review_ms = cluster.state.leader_local.review_ms
             if review_ms and (fruitless < _FRUITLESS_REVIEWS or cluster.state.busy_hold):
                 # Ever further apart, as a hold's patience grows with its demand's wait.
                 timers.append(max(review_ms, cluster.now_ms + 1000 * 4**fruitless))

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import fields
 
-from roost.core.nodes import InstanceState
-from roost.core.quantities import CPU, ONE
+from roost.core.model.quantities import CPU, ONE
+from roost.core.state.nodes import InstanceState
 from roost.internal.reports_pb2 import LEASE_PHASE_EXITED
 
 _CREATIONS = {"start_job": "jobs", "create_actor": "actors", "create_group": "groups"}

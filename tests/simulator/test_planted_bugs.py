@@ -4,13 +4,15 @@ import re
 
 import pytest
 
-from roost.core import decide, knot
+from roost.core import decide
+from roost.core.autoscale import reconcile
 from roost.core.decide import launches, node_reports
-from roost.core.decide.endings import end_lease
-from roost.core.demands import Actor
+from roost.core.feasibility import deadlocks
 from roost.core.fold import leases
-from roost.core.nodes import InstanceState, LeaseState
-from roost.core.scaling import caps, reconcile
+from roost.core.plan import caps
+from roost.core.schedule.endings import end_lease
+from roost.core.state.demands import Actor
+from roost.core.state.nodes import InstanceState, LeaseState
 from tests.simulator import cluster
 from tests.simulator.run import simulate
 from tests.virtual.autoscaler import Autoscaler
@@ -78,7 +80,7 @@ def the_planner_stops_one_short_of_the_cap(patch):
 
 @caught_by("is not DEADLOCK")
 def any_blocked_holder_means_a_deadlock(patch):
-    patch.setattr(knot.Knot, "_that_could_run", lambda *arguments: set())
+    patch.setattr(deadlocks.DeadlockDetector, "_that_could_run", lambda *arguments: set())
 
 
 @caught_by("ended as idle", first_seed=149)

@@ -2,12 +2,12 @@
 
 from itertools import count
 
-from roost.core.errors import InvalidInput
-from roost.core.labels import NODE_ID_LABEL
-from roost.core.quantities import ONE
-from roost.core.shapes import Strategy
-from roost.core.spec import ClusterSpec, NodeType
-from roost.core.views import everything
+from roost.core.model.errors import InvalidInput
+from roost.core.model.labels import NODE_ID_LABEL
+from roost.core.model.quantities import ONE
+from roost.core.model.shapes import Strategy
+from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.views.status import everything
 from tests.virtual.cluster import FOR_EVER_S
 
 # Name, zone, CPUs and GPUs. Few and small, so that work collides and brute force stays quick.

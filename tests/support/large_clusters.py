@@ -6,14 +6,14 @@ At 2,000 nodes each has 40,000 actors, 1,000 groups, 20,000 task leases and a mi
 import itertools
 import random
 
-from roost.core.decide.turn import Turn
-from roost.core.fit import fit
-from roost.core.labels import NODE_ID_LABEL, node_labels
-from roost.core.placement import device_shares
-from roost.core.quantities import to_amounts
-from roost.core.shapes import Shape, Strategy
-from roost.core.spec import ClusterSpec, NodeType
-from roost.core.state import State
+from roost.core.fit.resources import fit
+from roost.core.fold.turn import Turn
+from roost.core.model.labels import NODE_ID_LABEL, node_labels
+from roost.core.model.quantities import to_amounts
+from roost.core.model.shapes import Shape, Strategy
+from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.state.cluster import State
+from roost.core.state.placement import device_shares
 from roost.internal.events_pb2 import Event
 
 GIB = 2**30

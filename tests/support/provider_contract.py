@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import pytest
 
-from roost.core.scaling.reconcile import Presence
-from roost.core.spec import NodeType
-from roost_autoscaler.providers.interface import Launch, Provider
+from roost.core.autoscale.reconcile import Presence
+from roost.core.model.spec import NodeType
+from roost_autoscaler.providers.interface import LaunchRequest, Provider
 
 _PATIENCE_S = 60
 
@@ -33,7 +33,7 @@ async def listed(provider, condition):
 
 
 def launch_of(rig, instance_id):
-    return Launch(instance_id, rig.node_type, instance_id)
+    return LaunchRequest(instance_id, rig.node_type, instance_id)
 
 
 class ProviderContract:

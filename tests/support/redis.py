@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from roost.bus.home import Home
-from roost_cli.local.redis_server import RedisServer
+from roost.local_cluster.redis_server import RedisServer
+from roost.state_dir.folder import StateDir
 from tests.support.waiting import wait_until
 
 
@@ -15,7 +15,7 @@ from tests.support.waiting import wait_until
 def running_redis(*settings):
     """Gives its URL. Settings are as on its command line: "--appendfsync", "no"."""
     with tempfile.TemporaryDirectory(prefix="rt-redis-") as folder:
-        server = RedisServer(Home(Path(folder)), "127.0.0.1")
+        server = RedisServer(StateDir(Path(folder)), "127.0.0.1")
         command = [*server.command, *settings]
         with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
             try:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import psutil
 
-from roost.bus.errors import ClusterError
-from roost.bus.first_spec import first_spec
-from roost.bus.home import Home
-from roost.core.providers import PROCESS_PROVIDER
-from roost_cli.local import ledger, services
+from roost.core.model.providers import PROCESS_PROVIDER
+from roost.local_cluster import process_records, services
+from roost.state_dir.first_spec import first_spec
+from roost.state_dir.folder import StateDir
+from roost.system.errors import ClusterError
 from tests.support.waiting import wait_until
 
 ROOST = (sys.executable, "-m", "roost_cli")
@@ -116,11 +116,11 @@ class Sandbox:
 
         That spares each test two interpreters, which only delete what goes with the folder.
         """
-        home = Home(self.home)
+        home = StateDir(self.home)
         # A test may have spoilt the home.
         with contextlib.suppress(ClusterError):
             if first_spec(home).provider == PROCESS_PROVIDER:
-                ledger.stop(ledger.running(home, services.SUPERVISOR), grace_s=30)
+                process_records.stop(process_records.running(home, services.SUPERVISOR), grace_s=30)
 
 
 class Cluster(Sandbox):

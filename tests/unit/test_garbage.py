@@ -6,14 +6,14 @@ import random
 import pytest
 from google.protobuf.descriptor import FieldDescriptor as Field
 
-from roost.core.answers import Reader
-from roost.core.decide import Tick, decide, pending, review
-from roost.core.errors import InvalidInput, Refused
+from roost.core.autoscale.propose import propose
+from roost.core.decide import Tick, decide, demand_limits, review
 from roost.core.fold import apply_batch
-from roost.core.quantities import ONE
-from roost.core.scaling.propose import propose
+from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import ClusterSpec, NodeType
 from roost.core.snapshot import capture, restore
-from roost.core.spec import ClusterSpec, NodeType
+from roost.core.views.answers import StateReader
 from roost.internal.calls_pb2 import Call
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import AutoscalerReport, Proposal, Report
@@ -137,8 +137,8 @@ def test_garbage_stops_nothing(seed):
         store(cluster, decide(state, [garbage, Tick()], cluster.now_ms))
         store(cluster, review(state, cluster.now_ms))
         if isinstance(garbage, Call):
-            answer(Reader(state, cluster.now_ms), garbage)
-    Reader(state, cluster.now_ms).status()
+            answer(StateReader(state, cluster.now_ms), garbage)
+    StateReader(state, cluster.now_ms).status()
     assert cluster.followed == state == restore(capture(state))
 
 
@@ -187,13 +187,13 @@ def test_what_a_user_got_wrong_is_refused_alone():
     joining = Report(node={"info": {"id": "n", "labels": {"a b": "c"}}})
     decision = decide(cluster.state, [report, joining], cluster.now_ms)
     assert not decision.refusals
-    assert cluster.state.pulse.nodes["head"].number == report.node.number
+    assert cluster.state.leader_local.nodes["head"].number == report.node.number
     for words in ("there is no job", "the selector for label zone", "is not a label"):
         assert words in str(decision.notices)
 
 
 def test_a_job_may_have_only_so_much_waiting(monkeypatch):
-    monkeypatch.setattr(pending, "MAX_PENDING", 3)
+    monkeypatch.setattr(demand_limits, "MAX_PENDING", 3)
     cluster = VirtualCluster(ClusterSpec("c", "head", (NodeType("head", {"CPU": 9 * ONE}),), 0))
     for number in range(5):
         cluster.actor(f"runs-{number}", {"CPU": 1})

@@ -9,9 +9,9 @@ import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from roost.bus.http_connection import BODY_STEP_BYTES
-from roost.bus.http_server import HttpServer, Limits
-from roost.bus.sockets import listen
+from roost.net.http_connection import BODY_STEP_BYTES
+from roost.net.http_server import HttpServer, Limits
+from roost.net.sockets import listen
 from tests.integration.certificates import Authority
 from tests.support.waiting import wait_until
 

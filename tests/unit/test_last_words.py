@@ -2,7 +2,7 @@
 
 import pytest
 
-from roost.bus.last_words import last_words, tail_of
+from roost.system.failure_summary import last_words, tail_of
 
 ENTRY = '{"event": "serving"}\n'
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\nKeyError: 1\n'

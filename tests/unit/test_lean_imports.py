@@ -5,7 +5,7 @@ import sys
 
 SCRIPT = """
 import gc, sys
-from roost.bus.lean_imports import lean_imports
+from roost.system.lean_imports import lean_imports
 
 with lean_imports():
     import structlog

@@ -1,11 +1,11 @@
 """The bound on the services' log files."""
 
-from roost.bus.home import Home
-from roost_cli.local import log_files
+from roost.local_cluster import log_files
+from roost.state_dir.folder import StateDir
 
 
 def test_a_large_log_keeps_its_last_whole_lines_and_its_writer_carries_on(tmp_path):
-    home = Home(tmp_path)
+    home = StateDir(tmp_path)
     logs = home.folder("logs")
     (logs / "mine.log").write_text("x" * 100)
     (logs / "node-ended.log.1").write_text("old")

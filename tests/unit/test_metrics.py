@@ -8,9 +8,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 
-from roost.bus.errors import Unavailable
-from roost.core.answers import Reader
-from roost.core.quantities import ONE
+from roost.core.model.quantities import ONE
+from roost.core.views.answers import StateReader
+from roost.system.errors import Unavailable
 from roost.v1.control_plane_pb2 import GetMetricsResponse
 from roost_dashboard.metrics import scrape
 from roost_gcs.metrics.exposition import MAX_RESOURCES, Readings
@@ -25,7 +25,7 @@ RULES = TOP / "deploy" / "prometheus"
 
 def scraped(cluster):
     async def get_metrics():
-        gauges = read_gauges(Reader(cluster.state, cluster.now_ms))
+        gauges = read_gauges(StateReader(cluster.state, cluster.now_ms))
         return GetMetricsResponse(text=Readings(gauges, {}, []).text())
 
     return asyncio.run(scrape(get_metrics)).decode()

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from roost.core.nodes import Instance, InstanceState
-from roost.core.scaling.reconcile import Presence, Sighting
-from roost.core.spec import NO_FILE, NodeType
-from roost.core.state import State
+from roost.core.autoscale.reconcile import Presence, Sighting
+from roost.core.model.spec import NO_FILE, NodeType
+from roost.core.state.cluster import State
+from roost.core.state.nodes import Instance, InstanceState
 from roost.internal.reports_pb2 import Observation
 from roost_autoscaler.providers.interface import Provider, ProviderError
 from roost_autoscaler.reconciler import Reconciler

@@ -1,9 +1,9 @@
 """The autoscaler's loops around the production planner, on a fold of its own."""
 
+from roost.core.autoscale.propose import propose
+from roost.core.autoscale.reconcile import Step, reconcile
 from roost.core.fold import apply_batch
-from roost.core.nodes import InstanceState
-from roost.core.scaling.propose import propose
-from roost.core.scaling.reconcile import Step, reconcile
+from roost.core.state.nodes import InstanceState
 from roost.internal.reports_pb2 import AutoscalerReport, Observation, Report
 from tests.virtual.provider import Refusal
 

@@ -1,13 +1,13 @@
 """The three services' loops around the production core. Nothing here decides anything."""
 
-from roost.core.answers import Reader
 from roost.core.decide import Tick, decide, review, review_is_due
-from roost.core.errors import Refused
 from roost.core.fold import apply_batch
-from roost.core.quantities import ONE, to_cap
-from roost.core.shapes import Shape
+from roost.core.model.errors import Refused
+from roost.core.model.quantities import ONE, to_cap
+from roost.core.model.shapes import Shape
 from roost.core.snapshot import restore
-from roost.core.state import State
+from roost.core.state.cluster import State
+from roost.core.views.answers import StateReader
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor, KillActor
 from roost.internal.events_pb2 import Batch
@@ -118,7 +118,7 @@ class VirtualCluster:
         self.turn(Tick())
 
     def why(self, query=""):
-        return Reader(self.state, self.now_ms).why(query)
+        return StateReader(self.state, self.now_ms).why(query)
 
     def apply(self, spec):
         self.call(apply_spec=spec.to_proto())

@@ -1,11 +1,11 @@
 """What must hold after every batch, recomputed from the records without the fold's indexes."""
 
-from roost.core.demands import Actor, GroupState, Leasing
-from roost.core.fit import Allocation
-from roost.core.nodes import InstanceState, LeaseState
-from roost.core.quantities import CPU
-from roost.core.shapes import Strategy
-from roost.core.views import everything
+from roost.core.fit.resources import Allocation
+from roost.core.model.quantities import CPU
+from roost.core.model.shapes import Strategy
+from roost.core.state.demands import Actor, GroupState, LeaseDemand
+from roost.core.state.nodes import InstanceState, LeaseState
+from roost.core.views.status import everything
 
 
 def check(state, batch):
@@ -90,7 +90,7 @@ def _everything_has_a_live_owner(state):
     for demand in everything(state):
         if getattr(demand, "state", None) is not GroupState.REMOVED:
             assert not demand.job_id or demand.job_id in state.jobs.live, demand
-        if isinstance(demand, Leasing):
+        if isinstance(demand, LeaseDemand):
             mine = {
                 lease.id
                 for lease in state.leases.values()

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from roost.core.scaling.reconcile import Presence, Sighting
+from roost.core.autoscale.reconcile import Presence, Sighting
 
 
 class Refusal(Exception):

@@ -2,8 +2,8 @@
 
 import importlib
 
-from roost.bus.home import CLUSTER_ID, DEFAULT_CLUSTER_ID, Home
-from roost.core.providers import (
+from roost.core.autoscale.reconcile import Sighting
+from roost.core.model.providers import (
     AWS_PROVIDER,
     DOCKER_PROVIDER,
     KUBERNETES_PROVIDER,
@@ -11,9 +11,14 @@ from roost.core.providers import (
     PROVIDERS,
     cannot_launch,
 )
-from roost.core.scaling.reconcile import Sighting
-from roost.core.spec import ClusterSpec
-from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
+from roost.core.model.spec import ClusterSpec
+from roost.state_dir.folder import CLUSTER_ID, DEFAULT_CLUSTER_ID, StateDir
+from roost_autoscaler.providers.interface import (
+    LaunchRequest,
+    Provider,
+    ProviderContext,
+    ProviderError,
+)
 
 _CLASSES = {
     PROCESS_PROVIDER: ("process", "ProcessProvider"),
@@ -28,22 +33,25 @@ class _Unusable(Provider):
 
     poll_s = 1.0
 
-    def __init__(self, site: Site, spec: ClusterSpec, cause: str) -> None:
+    def __init__(self, site: ProviderContext, spec: ClusterSpec, cause: str) -> None:
         super().__init__(site, spec)
         self._cause = cause
 
     async def instances(self) -> dict[str, Sighting]:
         raise ProviderError(self._cause)
 
-    async def launch(self, launch: Launch) -> None:
+    async def launch(self, launch: LaunchRequest) -> None:
         raise ProviderError(self._cause)
 
     async def terminate(self, instance_id: str) -> None:
         raise ProviderError(self._cause)
 
 
-def provider_for(spec: ClusterSpec, home: Home, host: str) -> Provider:
-    site, name = Site(home, home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID, host), spec.provider
+def provider_for(spec: ClusterSpec, home: StateDir, host: str) -> Provider:
+    site, name = (
+        ProviderContext(home, home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID, host),
+        spec.provider,
+    )
     if name not in PROVIDERS:
         return _Unusable(site, spec, cannot_launch(name))
     if name != PROCESS_PROVIDER and site.cluster_id == DEFAULT_CLUSTER_ID:

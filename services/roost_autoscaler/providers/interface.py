@@ -4,28 +4,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any, ClassVar, NamedTuple
 
-from roost.bus.errors import ClusterError
-from roost.bus.home import Home
 from roost.config.raylet_flags import raylet_flags
-from roost.core.scaling.reconcile import Sighting
-from roost.core.spec import ClusterSpec, NodeType
+from roost.core.autoscale.reconcile import Sighting
+from roost.core.model.spec import ClusterSpec, NodeType
+from roost.state_dir.folder import StateDir
+from roost.system.errors import ClusterError
 
 
 class ProviderError(ClusterError):
     """Its message is shown to users as the cause of their wait, so it holds no secret."""
 
 
-class Site(NamedTuple):
+class ProviderContext(NamedTuple):
     """The cluster that a provider launches for."""
 
-    home: Home
+    home: StateDir
     # The tag of its instances. No other cluster has it.
     cluster_id: str
     # What the autoscaler listens on.
     host: str
 
 
-class Launch(NamedTuple):
+class LaunchRequest(NamedTuple):
     # Unique within the cluster: up to 40 of `A-Za-z0-9_.-`, a dash and a number.
     instance_id: str
     node_type: NodeType
@@ -49,7 +49,7 @@ class Provider(ABC):
     # For how long `instances` may lack one that another autoscaler, or an earlier one, launched.
     list_lag_s: ClassVar[float] = 0.0
 
-    def __init__(self, site: Site, spec: ClusterSpec) -> None:
+    def __init__(self, site: ProviderContext, spec: ClusterSpec) -> None:
         self.site = site
         # The autoscaler replaces it when the log has a new one.
         self.spec = spec
@@ -67,7 +67,7 @@ class Provider(ABC):
         """
 
     @abstractmethod
-    async def launch(self, launch: Launch) -> None:
+    async def launch(self, launch: LaunchRequest) -> None:
         """Start a raylet that joins under this id, unless there is one. Does not wait for it."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from zlib import crc32
 
-from roost_autoscaler.providers.interface import ProviderError, Site
+from roost_autoscaler.providers.interface import ProviderContext, ProviderError
 
 _PREFIX = "launched-in-"
 
@@ -17,7 +17,7 @@ _PREFIX = "launched-in-"
 class Places:
     """A place is known by its words, as in "AWS account 123456789012". They are stored."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ProviderContext) -> None:
         self._site = site
 
     def note(self, place: str) -> None:

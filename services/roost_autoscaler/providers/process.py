@@ -9,11 +9,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-from roost.bus.last_words import last_words, tail_of
-from roost.bus.processes import start_time_s
-from roost.core.scaling.reconcile import Presence, Sighting
-from roost.core.spec import ClusterSpec
-from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
+from roost.core.autoscale.reconcile import Presence, Sighting
+from roost.core.model.spec import ClusterSpec
+from roost.system.failure_summary import last_words, tail_of
+from roost.system.processes import start_time_s
+from roost_autoscaler.providers.interface import (
+    LaunchRequest,
+    Provider,
+    ProviderContext,
+    ProviderError,
+)
 
 # SIGTERM alone would start a drain. A raylet that is still starting may ignore SIGINT.
 STOP_AT_ONCE = (signal.SIGINT, signal.SIGTERM)
@@ -37,7 +42,7 @@ class ProcessProvider(Provider):
 
     poll_s = 0.25
 
-    def __init__(self, site: Site, spec: ClusterSpec) -> None:
+    def __init__(self, site: ProviderContext, spec: ClusterSpec) -> None:
         super().__init__(site, spec)
         self._home = site.home
         self._records = site.home.path / "instances"
@@ -52,7 +57,7 @@ class ProcessProvider(Provider):
                 del self._children[id]
         return {id: self._sighting(id) for id in ids}
 
-    async def launch(self, launch: Launch) -> None:
+    async def launch(self, launch: LaunchRequest) -> None:
         instance_id = launch.instance_id
         if self._record(instance_id).exists():
             return
@@ -111,7 +116,7 @@ class ProcessProvider(Provider):
         finally:
             draft.unlink(missing_ok=True)
 
-    def _command(self, launch: Launch) -> list[str]:
+    def _command(self, launch: LaunchRequest) -> list[str]:
         # -P keeps the working folder off the path, where a user's file could shadow a module.
         raylet = [sys.executable, "-P", "-m", "roost_raylet", f"--host={self.site.host}"]
         return [*raylet, *launch.raylet_flags]

@@ -3,14 +3,15 @@
 import os
 from collections.abc import Iterator
 
-from roost.bus.home import ADDRESS, Home
-from roost.core.why.phrases import listed
+from roost.core.model.phrases import listed
+from roost.local_cluster import stored
+from roost.state_dir.folder import ADDRESS, StateDir
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli.control import applications
-from roost_cli.control.client import Client
+from roost_cli.control.client import ControlClient
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.source import Source
-from roost_cli.local import preflight, stored
+from roost_cli.local import preflight
 from roost_cli.output import status_page
 from roost_cli.output.display import note, show, text
 from roost_cli.output.drains import drain_lines, leaving_nodes
@@ -19,8 +20,8 @@ from roost_cli.output.messages import print_json
 
 def apply(source: Source, *, json: bool) -> None:
     loaded = cluster_file.load_to_run(source)
-    spec, client = loaded.cluster().spec, Client.find()
-    home, before = Home.current(), client.status()
+    spec, client = loaded.cluster().spec, ControlClient.find()
+    home, before = StateDir.current(), client.status()
     # Anywhere else, the provider's credentials and the head's network are out of reach.
     if stored.exists(home) and home.stored(ADDRESS) == client.address:
         host = client.address.rpartition(":")[0].strip("[]")

@@ -4,23 +4,23 @@ import os
 import runpy
 import sys
 
-from roost.bus.first_spec import store_first_spec
-from roost.bus.home import ADDRESS, REDIS_URL, STOP_COMMAND, TOKEN, Home
-from roost.bus.sockets import checked_address
 from roost.config.quantity import parse_quantity
 from roost.config.raylet_flags import raylet_flags
-from roost.core.errors import InvalidInput
-from roost.core.quantities import ONE, to_units
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import ONE, to_units
+from roost.local_cluster import process_records, services
+from roost.net.sockets import checked_address
+from roost.state_dir.first_spec import store_first_spec
+from roost.state_dir.folder import ADDRESS, REDIS_URL, STOP_COMMAND, TOKEN, StateDir
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.source import Source
-from roost_cli.local import ledger, services
 from roost_cli.output.streams import unguarded
 
 
 def gcs(source: Source | None, rehearse: bool, **flags: object) -> None:
     if source:
         spec = cluster_file.startable(cluster_file.load_to_run(source), rehearse)
-        home = Home.current()
+        home = StateDir.current()
         # A spec that is left behind would be taken for a cluster's.
         for setting in (TOKEN, REDIS_URL):
             home.require(setting)
@@ -40,7 +40,7 @@ def dashboard(allowed_hosts: list[str], **flags: object) -> None:
 def raylet(
     source: Source | None, node_type: str | None, head: bool, memory: str | None, **flags: object
 ) -> None:
-    if not head and (address := flags["address"] or Home.current().get(ADDRESS)):
+    if not head and (address := flags["address"] or StateDir.current().get(ADDRESS)):
         checked_address(str(address))
     if memory is not None:
         flags["memory"] = to_units(parse_quantity(memory, "--memory"), "--memory") // ONE
@@ -78,11 +78,11 @@ def _flag(name: str) -> str:
 
 def _serve(role: str, arguments: list[str], of_this_home: bool = True) -> None:
     """In this process, so that `roost down` finds it and its entry goes when it ends."""
-    home = Home.current()
+    home = StateDir.current()
     # Containers may share a home, and a pid means nothing outside its own.
     recorded = of_this_home and not home.get(STOP_COMMAND)
     if recorded:
-        ledger.record(home, role, os.getpid())
+        process_records.record(home, role, os.getpid())
     sys.argv[1:] = arguments
     # A service escapes what it logs, and then adds colours.
     sys.stderr = unguarded(sys.stderr)
@@ -90,4 +90,4 @@ def _serve(role: str, arguments: list[str], of_this_home: bool = True) -> None:
         runpy.run_module(services.module(role), run_name="__main__")
     finally:
         if recorded:
-            ledger.forget(home, os.getpid())
+            process_records.forget(home, os.getpid())

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from roost.config.reading import Cluster
-from roost.core.gang import Gang, Totals
-from roost.core.quantities import ONE, to_number
-from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
+from roost.config.reading import ClusterConfig
+from roost.core.model.gang import Gang, Totals
+from roost.core.model.quantities import ONE, to_number
+from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.source import Source
 from roost_cli.output.messages import print_json
@@ -25,7 +25,7 @@ def check(source: Source, *, json: bool) -> int:
     return 1 if cluster_file.count_errors(loaded.findings) else 0
 
 
-def _cluster_json(cluster: Cluster) -> dict[str, Any]:
+def _cluster_json(cluster: ClusterConfig) -> dict[str, Any]:
     spec = cluster.spec
     content = {
         "name": spec.name,

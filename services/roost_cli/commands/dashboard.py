@@ -3,23 +3,28 @@
 import time
 from typing import TYPE_CHECKING
 
-from roost.bus.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL, read_only_key, sign_in_link
-from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, TOKEN, Home
-from roost.bus.sockets import checked_url
-from roost_cli.local import ledger, services
+from roost.local_cluster import process_records, services
+from roost.net.sockets import checked_url
+from roost.state_dir.dashboard_key import (
+    DASHBOARD_PROBLEM,
+    DASHBOARD_URL,
+    read_only_key,
+    sign_in_link,
+)
+from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
+from roost.system.errors import ClusterError
 from roost_cli.output.messages import print_json, warn
 
 if TYPE_CHECKING:
     from roost.v1.control_plane_pb2 import GetStatusResponse as Status
-    from roost_cli.control.client import Client
+    from roost_cli.control.client import ControlClient
 
 _START_PATIENCE_S = 20.0
 _POLL_S = 0.02
 
 
 def link(address: str | None, url: str | None, *, json: bool) -> None:
-    home = Home.current()
+    home = StateDir.current()
     found = _access(checked_url(url) if url else _find_url(home, address), home.require(TOKEN))
     if json:
         print_json(found)
@@ -27,7 +32,7 @@ def link(address: str | None, url: str | None, *, json: bool) -> None:
         print(found["link"])
 
 
-def access_of(home: Home) -> dict[str, str] | None:
+def access_of(home: StateDir) -> dict[str, str] | None:
     """To the dashboard that `up` started there, if it did."""
     url, token = home.stored(DASHBOARD_URL), home.stored(TOKEN)
     return _access(url, token) if url and token else None
@@ -37,7 +42,7 @@ def _access(url: str, token: str) -> dict[str, str]:
     return {"url": url, "link": sign_in_link(url, token), "key": read_only_key(token)}
 
 
-def wait_for_start(home: Home, client: "Client", status: "Status") -> "Status":
+def wait_for_start(home: StateDir, client: "ControlClient", status: "Status") -> "Status":
     """Until the dashboard that `up` started is among the services. It warns if that fails."""
     deadline = time.monotonic() + _START_PATIENCE_S
     while not (problem := home.stored(DASHBOARD_PROBLEM)):
@@ -49,14 +54,18 @@ def wait_for_start(home: Home, client: "Client", status: "Status") -> "Status":
     return status
 
 
-def _find_url(home: Home, address: str | None) -> str:
+def _find_url(home: StateDir, address: str | None) -> str:
     # The home knows its own, which is most wanted when the head does not answer.
     is_own = (address or home.get(ADDRESS)) == home.stored(ADDRESS)
-    if is_own and (url := home.stored(DASHBOARD_URL)) and ledger.running(home, services.DASHBOARD):
+    if (
+        is_own
+        and (url := home.stored(DASHBOARD_URL))
+        and process_records.running(home, services.DASHBOARD)
+    ):
         return url
-    from roost_cli.control.client import Client
+    from roost_cli.control.client import ControlClient
 
-    client = Client(address, home.require(TOKEN)) if address else Client.find()
+    client = ControlClient(address, home.require(TOKEN)) if address else ControlClient.find()
     if urls := _urls(client.status()):
         return urls[0]
     raise ClusterError(

@@ -11,16 +11,17 @@ from typing import Any
 from rich.console import RenderableType
 
 import roost
-from roost.bus.errors import ClusterError
 from roost.config.reader import read_cluster
-from roost.core.spec import ClusterSpec
-from roost.core.why.phrases import counted
+from roost.core.model.phrases import counted
+from roost.core.model.spec import ClusterSpec
 from roost.exceptions import RayError
+from roost.local_cluster import services
+from roost.system.errors import ClusterError
 from roost.util import placement_group, remove_placement_group
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli.control import progress
-from roost_cli.control.client import Client
-from roost_cli.local import lifecycle, services
+from roost_cli.control.client import ControlClient
+from roost_cli.local import lifecycle
 from roost_cli.output import status_page
 from roost_cli.output.display import console, show, spinner, text
 from roost_cli.output.messages import print_json
@@ -42,7 +43,7 @@ _IDLE_TIMEOUT_S = 2
 class _Stage:
     """Where the narration goes, and the cluster that it is about."""
 
-    def __init__(self, client: Client, spec: ClusterSpec, stderr: bool) -> None:
+    def __init__(self, client: ControlClient, spec: ClusterSpec, stderr: bool) -> None:
         self.client = client
         self.spec = spec
         self._stderr = stderr
@@ -93,7 +94,7 @@ def tour(*, json: bool) -> None:
         environment = services.environment(cluster.home)
         os.environ.clear()
         os.environ.update(environment)
-        stage = _Stage(Client.of_home(cluster.home), spec, stderr=json)
+        stage = _Stage(ControlClient.of_home(cluster.home), spec, stderr=json)
         _introduce(stage, json)
         roost.init()
         try:

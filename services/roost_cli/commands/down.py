@@ -1,14 +1,14 @@
 """down: stop the home's cluster, and delete its state."""
 
-from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, Home
+from roost.state_dir.folder import ADDRESS, StateDir
+from roost.system.errors import ClusterError
 from roost_cli.local import lifecycle
 from roost_cli.output.display import show, spinner, text
 from roost_cli.output.messages import print_json, warn
 
 
 def down(*, json: bool) -> None:
-    home = Home.current()
+    home = StateDir.current()
     lifecycle.check_is_ours(home)
     if (named := home.get(ADDRESS)) != (own := home.stored(ADDRESS)):
         raise ClusterError(

@@ -2,11 +2,11 @@
 
 import time
 
-from roost.bus.as_json import to_json
+from roost.rpc.as_json import to_json
 from roost.v1.control_plane_pb2 import DrainNodeRequest
 from roost.v1.status_pb2 import Node
 from roost_cli.control import progress
-from roost_cli.control.client import Client
+from roost_cli.control.client import ControlClient
 from roost_cli.inputs import amounts
 from roost_cli.output.display import note, show, spinner, text
 from roost_cli.output.drains import why_it_stays
@@ -21,7 +21,7 @@ def drain(node_id: str, deadline: str | None, *, detach: bool, json: bool) -> No
     request = DrainNodeRequest(node_id=node_id)
     if deadline is not None:
         request.deadline_s = float(amounts.number(deadline, "--deadline"))
-    client = Client.find()
+    client = ControlClient.find()
     node = client.drain(request)
     try:
         node = node if detach else _wait_until_gone(client, node)
@@ -36,7 +36,7 @@ def drain(node_id: str, deadline: str | None, *, detach: bool, json: bool) -> No
         show(text(f"Node {node.id} is draining."))
 
 
-def _wait_until_gone(client: Client, node: Node) -> Node:
+def _wait_until_gone(client: ControlClient, node: Node) -> Node:
     started, told, pause_s = time.monotonic(), "", progress.POLL_S / 4
     with spinner(f"Draining node {node.id}"):
         while node.state != "DEAD":

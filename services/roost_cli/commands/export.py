@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from roost.bus.ids import new_id
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 from roost.history.clock import iso_time
 from roost.history.export_file import ExportFile
-from roost_cli.control.client import Client
+from roost.system.ids import new_id
+from roost_cli.control.client import ControlClient
 from roost_cli.output.display import show, spinner, text
 from roost_cli.output.messages import print_json
 
@@ -15,7 +15,7 @@ from roost_cli.output.messages import print_json
 def export(path: Path, *, json: bool) -> None:
     if str(path) == "-" or (path.exists() and not path.is_file()):
         raise InvalidInput(f"cannot export to {path}: name a regular file")
-    client, target = Client.find(), path.resolve()
+    client, target = ControlClient.find(), path.resolve()
     # The file takes its name only once it is whole, so a failure leaves any older one as it was.
     draft = target.with_name(f".roost-export-{new_id()}")
     try:

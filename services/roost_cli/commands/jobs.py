@@ -5,17 +5,17 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from roost.bus.as_json import to_json
-from roost.bus.errors import ClusterError
-from roost.bus.ids import new_id
 from roost.config.quantity import parse_quantity
-from roost.core.errors import InvalidInput
-from roost.core.quantities import CPU, GPU, MEMORY, to_cap, to_numbers
-from roost.core.shapes import Shape
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import CPU, GPU, MEMORY, to_cap, to_numbers
+from roost.core.model.shapes import Shape
+from roost.rpc.as_json import to_json
+from roost.system.errors import ClusterError
+from roost.system.ids import new_id
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.status_pb2 import Job
 from roost_cli.control import progress
-from roost_cli.control.client import Client
+from roost_cli.control.client import ControlClient
 from roost_cli.inputs import amounts
 from roost_cli.output import status_page
 from roost_cli.output.display import note, show, spinner, text
@@ -54,7 +54,7 @@ def submit(
     if abs(priority) > MAX_PRIORITY:
         raise InvalidInput(f"--priority must lie within {MAX_PRIORITY:,} of zero")
     max_resources = to_cap(amounts.resources(cap, "--max-resource"))
-    client = Client.find()
+    client = ControlClient.find()
     request = api.SubmitJobRequest(
         job_id=new_id(),
         command=command,
@@ -88,7 +88,7 @@ def submit(
 
 
 def logs(job_id: str, *, follow: bool, json: bool) -> None:
-    client = Client.find()
+    client = ControlClient.find()
     if not json:
         job = _read_output(client, job_id, follow, _writer(keep_stdout_clear=False))
         if job.state == "PENDING":
@@ -101,7 +101,7 @@ def logs(job_id: str, *, follow: bool, json: bool) -> None:
 
 
 def cancel(job_id: str, *, json: bool) -> None:
-    job = Client.find().cancel(job_id)
+    job = ControlClient.find().cancel(job_id)
     if json:
         print_json(to_json(job))
     elif job.state == "CANCELLED":
@@ -117,7 +117,7 @@ def _current_folder() -> str:
         raise InvalidInput("the job would run in the current folder, which was deleted") from None
 
 
-def _wait_until_started(client: Client, job_id: str) -> None:
+def _wait_until_started(client: ControlClient, job_id: str) -> None:
     """Say why the job waits, each time that the reason changes."""
     told, pause_s = "", progress.POLL_S / 4
     with spinner(f"Job {job_id} is submitted") as say:
@@ -133,7 +133,7 @@ def _wait_until_started(client: Client, job_id: str) -> None:
 
 
 def _read_output(
-    client: Client, job_id: str, follow: bool, write: Callable[[bytes, bool], None]
+    client: ControlClient, job_id: str, follow: bool, write: Callable[[bytes, bool], None]
 ) -> Job:
     job = Job()
     for reply in client.read_output(job_id, follow):
@@ -152,7 +152,7 @@ def _writer(keep_stdout_clear: bool) -> Callable[[bytes, bool], None]:
     return write
 
 
-def _cancel_on_the_way_out(client: Client, job_id: str) -> None:
+def _cancel_on_the_way_out(client: ControlClient, job_id: str) -> None:
     try:
         note(_outcome(client.cancel(job_id)))
     except ClusterError as error:

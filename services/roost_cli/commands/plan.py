@@ -7,9 +7,9 @@ from pathlib import Path
 
 from roost.config.reader import read_content, source_name
 from roost.config.workload import read_workload
-from roost.core.errors import InvalidInput
-from roost.core.preview import Held, Preview, Waits, preview
-from roost.core.spec import MICROS
+from roost.core.model.errors import InvalidInput
+from roost.core.model.spec import MICROS
+from roost.core.views.preview import Preview, PreviewHolder, PreviewWait, preview
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.cluster_file import Found
 from roost_cli.inputs.source import Source
@@ -64,12 +64,12 @@ def _json(result: Preview, findings: Sequence[Found]) -> Iterator[str]:
     yield "\n  ]\n}\n"
 
 
-def _held_json(held: Held) -> dict[str, object]:
+def _held_json(held: PreviewHolder) -> dict[str, object]:
     place = {} if held.bundle is None else {"copy": held.copy, "bundle": held.bundle}
     return {"demand": held.demand, **place, "count": held.times}
 
 
-def _waiting_json(waits: Waits) -> dict[str, object]:
+def _waiting_json(waits: PreviewWait) -> dict[str, object]:
     return {
         "demand": waits.demand,
         "count": waits.times,

@@ -7,17 +7,17 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
-from roost.bus.home import Home
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
+from roost.local_cluster import services
+from roost.state_dir.folder import StateDir
 from roost_cli.inputs.source import Source
-from roost_cli.local import services
 from roost_cli.signals import Terminated, become, exit_status
 
 
 def run(script: str, arguments: Sequence[str], *, source: Source | None, as_ray: bool) -> int:
     if not os.path.exists(script):
         raise InvalidInput(f"there is no script {script}")
-    wrapper = ["-m", "roost.sdk.as_ray"] if as_ray else []
+    wrapper = ["-m", "roost.ray_compat.as_ray"] if as_ray else []
     command = [sys.executable, *wrapper, f"./{script}" if script[0] == "-" else script, *arguments]
     if source is None:
         with _node_news(dict(os.environ)):
@@ -37,9 +37,9 @@ def _run_on_own_cluster(command: list[str], source: Source) -> int:
             cluster.wait_until_ready()
         if any(bounds.minimum for bounds in spec.bounds.values()):
             from roost_cli.control import progress
-            from roost_cli.control.client import Client
+            from roost_cli.control.client import ControlClient
 
-            client = Client.of_home(cluster.home)
+            client = ControlClient.of_home(cluster.home)
             progress.wait_for_workers(cluster, client, quiet=not sys.stderr.isatty())
             client.close()
         with _node_news(services.environment(cluster.home)):
@@ -64,9 +64,9 @@ def _node_news(environment: dict[str, str]) -> Iterator[None]:
         yield
 
 
-def _run_script(command: list[str], home: Home) -> int:
-    from roost_cli.local import ledger
-    from roost_cli.local.teardown import GRACE_S
+def _run_script(command: list[str], home: StateDir) -> int:
+    from roost.local_cluster import process_records
+    from roost.local_cluster.teardown import GRACE_S
 
     environment = services.environment(home)
     # The script can call `roost`, even if its environment was never activated.
@@ -79,7 +79,7 @@ def _run_script(command: list[str], home: Home) -> int:
         command, env=environment, process_group=0 if terminal is None else None
     )
     # The supervisor ends the script if this process is killed.
-    ledger.record(home, services.SCRIPT, script.pid)
+    process_records.record(home, services.SCRIPT, script.pid)
 
     def interrupt(number: int, frame: object) -> None:
         if terminal is None:
@@ -92,7 +92,9 @@ def _run_script(command: list[str], home: Home) -> int:
     try:
         return exit_status(script.wait())
     except Terminated:
-        ledger.stop_with_descendants(ledger.running(home, services.SCRIPT), GRACE_S)
+        process_records.stop_with_descendants(
+            process_records.running(home, services.SCRIPT), GRACE_S
+        )
         return exit_status(script.wait())
     finally:
         signal.signal(signal.SIGINT, previous)

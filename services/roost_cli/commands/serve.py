@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from roost.bus.errors import ClusterError
-from roost_cli.control.client import Client
+from roost.system.errors import ClusterError
+from roost_cli.control.client import ControlClient
 from roost_cli.output import status_page
 from roost_cli.output.display import Cell, labelled, reason_title, show, state, table, text
 from roost_cli.output.messages import print_json
@@ -21,7 +21,7 @@ _STYLE_OF = {
 
 
 def status(*, json: bool) -> None:
-    client = Client.find()
+    client = ControlClient.find()
     content: dict[str, Any] = {"url": None, "proxy_problem": "", "applications": {}}
     if status_page.serve_runs(client.status()):
         content = _ask(client.address)

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from roost.bus.as_json import to_json
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
+from roost.rpc.as_json import to_json
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetStatusResponse
 from roost.v1.history_pb2 import Time
-from roost_cli.control.client import Client
+from roost_cli.control.client import ControlClient
 from roost_cli.inputs.times import parse_time
 from roost_cli.output import status_page
 from roost_cli.output.display import show, show_beside, spinner, text
@@ -75,7 +75,7 @@ def history(
 
 def _source(
     log: Path | None, typed: dict[str, str | None]
-) -> tuple["Client | ExportedLog", list[Time | None]]:
+) -> tuple["ControlClient | ExportedLog", list[Time | None]]:
     """What to ask, and the times that the flags give. A bad time is named with no cluster too."""
     file = None
     if log is not None:
@@ -84,4 +84,4 @@ def _source(
         file = ExportedLog(log)
     now = file.end if file else None
     times = [None if time is None else parse_time(time, flag, now) for flag, time in typed.items()]
-    return file or Client.find(), times
+    return file or ControlClient.find(), times

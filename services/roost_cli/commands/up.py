@@ -5,22 +5,23 @@ import socket
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, LOOPBACK, REDIS_URL, Home
-from roost.bus.processes import start_time_s
 from roost.config.kuberay.volcano import owner_of
+from roost.local_cluster import services
+from roost.state_dir.folder import ADDRESS, LOOPBACK, REDIS_URL, StateDir
+from roost.system.errors import ClusterError
+from roost.system.processes import start_time_s
 from roost_cli.commands import dashboard
 from roost_cli.control import applications
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.source import Source
-from roost_cli.local import lifecycle, preflight, services
+from roost_cli.local import lifecycle, preflight
 from roost_cli.output import status_page
 from roost_cli.output.display import note, show, spinner, text
 from roost_cli.output.drains import drain_lines
 from roost_cli.output.messages import print_json, warn
 
 if TYPE_CHECKING:
-    from roost_cli.control.client import Client
+    from roost_cli.control.client import ControlClient
 
 _LOST_NODES_PATIENCE_S = 15.0
 _POLL_S = 0.1
@@ -44,24 +45,24 @@ class Serving(NamedTuple):
 
 
 def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: bool) -> None:
-    loaded, home = cluster_file.load_to_run(source), Home.current()
+    loaded, home = cluster_file.load_to_run(source), StateDir.current()
     lifecycle.check_is_ours(home)
     spec = cluster_file.startable(loaded, rehearse)
     lifecycle.check_none_runs(home)
     preflight.clear_to_launch(spec, serving.host, agreed=yes)
     if url := os.environ.get(REDIS_URL.variable, "").strip():
-        from roost_cli.local.outside_redis import durability_warning
+        from roost.local_cluster.outside_redis import durability_warning
 
         if message := durability_warning(url):
             warn(message)
     cluster = lifecycle.LocalCluster(home, serving.flags)
     with cluster.started(spec):
         from roost_cli.control import progress
-        from roost_cli.control.client import Client
+        from roost_cli.control.client import ControlClient
 
         with spinner("Starting Redis, the GCS, the head and the autoscaler"):
             cluster.wait_until_ready()
-        client = Client.of_home(home)
+        client = ControlClient.of_home(home)
         if cluster.resumed:
             note("resuming the cluster from its stored log")
             before = client.status()
@@ -105,7 +106,7 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
 
 
 def _deploy_at_start(
-    loaded: cluster_file.Loaded, source: Source, home: Home, client: "Client"
+    loaded: cluster_file.Loaded, source: Source, home: StateDir, client: "ControlClient"
 ) -> applications.Deployed | None:
     """The cluster is up, whatever becomes of them."""
     try:
@@ -115,7 +116,7 @@ def _deploy_at_start(
         return None
 
 
-def _wait_for_lost_nodes(client: "Client") -> None:
+def _wait_for_lost_nodes(client: "ControlClient") -> None:
     """The log has the nodes of the last run as alive until the GCS misses their reports."""
     here, deadline = socket.gethostname(), time.monotonic() + _LOST_NODES_PATIENCE_S
     with spinner("Waiting to hear which nodes are left"):

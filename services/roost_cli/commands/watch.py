@@ -11,11 +11,11 @@ from rich.console import Group as Stack
 from rich.live import Live
 from rich.segment import Segment
 
-from roost.bus.errors import ClusterError
-from roost.core.why.phrases import counted
+from roost.core.model.phrases import counted
 from roost.history.clock import iso_time, local_time
+from roost.system.errors import ClusterError
 from roost.v1.control_plane_pb2 import GetStatusResponse
-from roost_cli.control.client import Client
+from roost_cli.control.client import ControlClient
 from roost_cli.output import status_page
 from roost_cli.output.display import console, show, text
 
@@ -52,7 +52,7 @@ def _looks() -> Generator[Look, None, None]:
         while True:
             problem = ""
             try:
-                client = client or Client.find()
+                client = client or ControlClient.find()
                 status, address = client.status_at_once(TIMEOUT_S), client.address
             except ClusterError as error:
                 # A cluster that is started afresh has a new address and a new token.

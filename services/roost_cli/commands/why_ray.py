@@ -2,16 +2,16 @@
 
 import time
 
-from roost.core.spec import ClusterSpec
-from roost.core.why.phrases import counted
+from roost.core.model.phrases import counted
+from roost.core.model.spec import ClusterSpec
+from roost.ray_cluster.connection import TESTED_VERSION, RayConnection, is_tested
+from roost.ray_cluster.diagnosis import diagnose
+from roost.ray_cluster.entries import Diagnosis, RayDemand
+from roost.ray_cluster.reading import RayReading, read, read_status
 from roost_cli.inputs.source import Source
 from roost_cli.output.display import show, spinner
 from roost_cli.output.messages import print_json, warn
-from roost_cli.ray_cluster.connection import TESTED_VERSION, Connection, is_tested
-from roost_cli.ray_cluster.diagnosis import diagnose
-from roost_cli.ray_cluster.entries import Diagnosis, Subject
-from roost_cli.ray_cluster.page import diagnosis_json, diagnosis_page
-from roost_cli.ray_cluster.reading import Reading, read, read_status
+from roost_cli.output.ray_page import diagnosis_json, diagnosis_page
 
 # Ray tries a waiting group again at least once a second.
 SECOND_LOOK_S = 2.0
@@ -21,7 +21,7 @@ POLL_S = 0.5
 
 
 def why(id: str, address: str, source: Source | None, *, json: bool) -> None:
-    connection, spec = Connection(address), _spec(source)
+    connection, spec = RayConnection(address), _spec(source)
     with spinner(f"Reading Ray at {connection.address}") as say:
         version = connection.greet()
         reading = read(connection)
@@ -55,7 +55,7 @@ def _spec(source: Source | None) -> ClusterSpec | None:
     return cluster_file.load(source).cluster().spec
 
 
-def _let_ray_act(connection: Connection, first: Reading, diagnosis: Diagnosis) -> bool:
+def _let_ray_act(connection: RayConnection, first: RayReading, diagnosis: Diagnosis) -> bool:
     """False if Ray's autoscaler should have acted on what the first reading saw, and has not."""
     deadline = time.monotonic() + AUTOSCALER_PATIENCE_S
     time.sleep(SECOND_LOOK_S)
@@ -68,5 +68,5 @@ def _let_ray_act(connection: Connection, first: Reading, diagnosis: Diagnosis) -
     return True
 
 
-def _is_meant(subject: Subject, query: str) -> bool:
+def _is_meant(subject: RayDemand, query: str) -> bool:
     return subject.id.startswith(query) or query in (subject.name, subject.job_id)

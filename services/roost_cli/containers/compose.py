@@ -13,18 +13,18 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from roost.bus.errors import ClusterError
-from roost.bus.first_spec import store_first_spec
-from roost.bus.home import CLUSTER_ID, REDIS_URL, STOP_COMMAND, TOKEN, Home
-from roost.bus.ids import new_id
 from roost.config.reader import read_content
-from roost.core.errors import InvalidInput
-from roost.core.providers import DOCKER_PROVIDER, PROVIDERS
-from roost.core.spec import ClusterSpec
-from roost.sdk import archives
+from roost.core.model.errors import InvalidInput
+from roost.core.model.providers import DOCKER_PROVIDER, PROVIDERS
+from roost.core.model.spec import ClusterSpec
+from roost.local_cluster import stored
+from roost.sdk.runtime_env import archives
+from roost.state_dir.first_spec import store_first_spec
+from roost.state_dir.folder import CLUSTER_ID, REDIS_URL, STOP_COMMAND, TOKEN, StateDir
+from roost.system.errors import ClusterError
+from roost.system.ids import new_id
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.source import Source
-from roost_cli.local import stored
 from roost_cli.output.messages import report_error
 
 _DELETE = "docker compose down --volumes"
@@ -34,7 +34,7 @@ _APPLIED = "applied"
 
 
 def prepare(
-    home: Home, spec: ClusterSpec, content: bytes, redis_address: str, redis_folder: Path
+    home: StateDir, spec: ClusterSpec, content: bytes, redis_address: str, redis_folder: Path
 ) -> None:
     """Secrets are made once: what Redis holds and the nodes that run are found only with them."""
     if home.spec_file.exists():
@@ -52,11 +52,11 @@ def prepare(
     store_first_spec(home, spec)
     home.write(_COPY, content)
     password = urlsplit(home.require(REDIS_URL)).password
-    Home(redis_folder).write("password.conf", f"requirepass {password}\n".encode())
+    StateDir(redis_folder).write("password.conf", f"requirepass {password}\n".encode())
     stored.flush(home)
 
 
-def copy_for_apply(home: Home, content: bytes, beside: memoryview) -> None:
+def copy_for_apply(home: StateDir, content: bytes, beside: memoryview) -> None:
     """`beside` is an archive of what lies in the file's folder."""
     shutil.rmtree(folder := home.path / _APPLIED, ignore_errors=True)
     archives.unpack(beside, folder, "the file's folder")
@@ -96,7 +96,7 @@ def main() -> None:
         loaded = cluster_file.load_to_run(Source(options.file))
         # A KubeRay manifest has no `provider` to remove, so it runs as under `roost up --local`.
         spec = cluster_file.startable(loaded, local=loaded.cluster().gang is not None)
-        content, home = read_content(options.file), Home.current()
+        content, home = read_content(options.file), StateDir.current()
         code = archives.walk(str(options.file.parent), ()) if loaded.cluster().serve else ()
         beside = archives.pack(archives.within_limits(code, "the RayService's folder"))
         _become_owner_of(home.path)

@@ -9,10 +9,10 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from roost.bus.addresses import join_address
-from roost.bus.channels import in_plain_words, open_channel, token_metadata
-from roost.bus.errors import ClusterError
-from roost.bus.home import LOOPBACK, TOKEN, Home
+from roost.net.addresses import join_address
+from roost.rpc.channels import in_plain_words, open_channel, token_metadata
+from roost.state_dir.folder import LOOPBACK, TOKEN, StateDir
+from roost.system.errors import ClusterError
 
 _TIMEOUT_S = 4.0
 
@@ -20,7 +20,7 @@ _TIMEOUT_S = 4.0
 def probe(port: int, host: str = LOOPBACK) -> None:
     """It asks about the server as a whole, so a GCS that stands by passes."""
     address = join_address(host, port)
-    metadata = token_metadata(Home.current().require(TOKEN))
+    metadata = token_metadata(StateDir.current().require(TOKEN))
     with open_channel(address) as channel:
         # Its type stubs lack the methods.
         health: Any = health_pb2_grpc.HealthStub(channel)

@@ -9,15 +9,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from roost.bus.errors import ClusterError, Unavailable
-from roost.bus.home import TOKEN, Home
-from roost.bus.leadership import leader_address
-from roost.bus.service import pauses, run_service
-from roost.bus.streams import Bus
-from roost.core.errors import InvalidInput, Refused
-from roost.core.escapes import escaped
-from roost.core.providers import KUBERNETES_PROVIDER
-from roost.core.spec import ClusterSpec
+from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.escapes import escaped
+from roost.core.model.providers import KUBERNETES_PROVIDER
+from roost.core.model.spec import ClusterSpec
+from roost.state_dir.folder import TOKEN, StateDir
+from roost.store.leadership import leader_address
+from roost.store.streams import ClusterStore
+from roost.system.errors import ClusterError, Unavailable
+from roost.system.service import pauses, run_service
 from roost_cli.inputs.source import Source
 
 if TYPE_CHECKING:
@@ -67,20 +67,20 @@ async def check(source: Source, installed: Source, namespace: str) -> None:
 
 async def apply(source: Source) -> None:
     """Straight to the leading GCS, since a head that waits for its gang cannot relay it."""
-    from roost_cli.control.client import Client
+    from roost_cli.control.client import ControlClient
     from roost_cli.inputs import cluster_file
     from roost_cli.output.drains import drain_lines
 
-    loaded, token = cluster_file.load_to_run(source), Home.current().require(TOKEN)
+    loaded, token = cluster_file.load_to_run(source), StateDir.current().require(TOKEN)
     spec = loaded.cluster().spec
 
-    def change(client: Client) -> list[str]:
+    def change(client: ControlClient) -> list[str]:
         before = client.status()
         client.apply(spec.to_proto())
         return list(drain_lines(before, client.status()))
 
-    async def attempt(bus: Bus) -> list[str]:
-        with contextlib.closing(Client(await leader_address(bus), token)) as client:
+    async def attempt(store: ClusterStore) -> list[str]:
+        with contextlib.closing(ControlClient(await leader_address(store), token)) as client:
             return await asyncio.to_thread(change, client)
 
     print("Applied the cluster file.", *map(escaped, await _patiently(attempt)), sep="\n")
@@ -90,9 +90,9 @@ async def apply(source: Source) -> None:
 
 def _deploy(loaded: "Loaded", source: Source) -> None:
     from roost_cli.control import applications
-    from roost_cli.control.client import Client
+    from roost_cli.control.client import ControlClient
 
-    with contextlib.closing(Client.find()) as client:
+    with contextlib.closing(ControlClient.find()) as client:
         try:
             client.status()
         except ClusterError as error:
@@ -103,7 +103,7 @@ def _deploy(loaded: "Loaded", source: Source) -> None:
 
 async def wait_for_redis() -> None:
     """A service that started first would fail, and Kubernetes would hold it back for longer."""
-    await _patiently(lambda bus: bus.redis.command("PING"))
+    await _patiently(lambda store: store.redis.command("PING"))
 
 
 def _spec(source: Source) -> ClusterSpec:
@@ -112,16 +112,16 @@ def _spec(source: Source) -> ClusterSpec:
     return cluster_file.load_to_run(source).cluster().spec
 
 
-async def _patiently(attempt: Callable[[Bus], Awaitable[T]]) -> T:
+async def _patiently(attempt: Callable[[ClusterStore], Awaitable[T]]) -> T:
     loop, retry, said = asyncio.get_running_loop(), pauses(), ""
     deadline_s = loop.time() + _PATIENCE_S
     while True:
         try:
-            bus = await Bus.of_home(Home.current())
+            store = await ClusterStore.of_home(StateDir.current())
             try:
-                return await attempt(bus)
+                return await attempt(store)
             finally:
-                await bus.close()
+                await store.close()
         except Unavailable as error:
             if loop.time() >= deadline_s:
                 raise

@@ -8,19 +8,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from roost.bus.errors import ClusterError
-from roost.bus.home import HOME_VARIABLE, TLS_CA, TLS_CERT, TLS_KEY, Home
 from roost.config.kuberay.applications import ServeConfig
 from roost.config.reader import STDIN
-from roost.core.escapes import escaped
-from roost.core.why.phrases import listed
+from roost.core.model.escapes import escaped
+from roost.core.model.phrases import listed
+from roost.state_dir.folder import HOME_VARIABLE, TLS_CA, TLS_CERT, TLS_KEY, StateDir
+from roost.system.errors import ClusterError
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.cluster_file import Found, Loaded
 from roost_cli.output import status_page
 from roost_cli.output.messages import warn
 
 if TYPE_CHECKING:
-    from roost_cli.control.client import Client
+    from roost_cli.control.client import ControlClient
 
 # It uploads local folders, and waits for no install.
 _PATIENCE_S = 200
@@ -44,7 +44,7 @@ class Deployed(NamedTuple):
 
 
 def deploy(
-    loaded: Loaded, file: Path, client: "Client", environment: Mapping[str, str]
+    loaded: Loaded, file: Path, client: "ControlClient", environment: Mapping[str, str]
 ) -> Deployed | None:
     """None if there is nothing to do, as for any file but a RayService.
 
@@ -67,7 +67,7 @@ def _run_driver(
     config: ServeConfig, file: Path, address: str, environment: Mapping[str, str]
 ) -> Any:
     """In a process of its own, because replicas take their driver's folder and path."""
-    home = Home.current().path.absolute()
+    home = StateDir.current().path.absolute()
     order = {
         "address": address,
         "applications": config.applications,

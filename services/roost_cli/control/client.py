@@ -6,12 +6,12 @@ from typing import Any, BinaryIO, Self, TypeVar
 
 import grpc
 
-from roost.bus.channels import in_plain_words, open_channel, tls_mismatch, token_metadata
-from roost.bus.errors import ClusterError
-from roost.bus.home import ADDRESS, TOKEN, Home
-from roost.bus.sockets import checked_address
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 from roost.internal import calls_pb2, calls_pb2_grpc, types_pb2
+from roost.net.sockets import checked_address
+from roost.rpc.channels import in_plain_words, open_channel, tls_mismatch, token_metadata
+from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
+from roost.system.errors import ClusterError
 from roost.v1 import control_plane_pb2 as api
 from roost.v1 import control_plane_pb2_grpc
 from roost.v1.history_pb2 import Time
@@ -28,8 +28,8 @@ _PAUSE_S = 0.1
 Reply = TypeVar("Reply")
 
 
-class Client:
-    def __init__(self, address: str, token: str, home: Home | None = None) -> None:
+class ControlClient:
+    def __init__(self, address: str, token: str, home: StateDir | None = None) -> None:
         self.address, self._home = checked_address(address), home
         self._metadata = token_metadata(token)
         self._channel = open_channel(address, home)
@@ -39,7 +39,7 @@ class Client:
     @classmethod
     def find(cls) -> Self:
         """The cluster that the environment names, or else the home's."""
-        home = Home.current()
+        home = StateDir.current()
         if (address := home.get(ADDRESS)) is None:
             raise ClusterError(
                 f"no cluster is running under {home.path}: start one with `roost up FILE`, "
@@ -48,7 +48,7 @@ class Client:
         return cls(address, home.require(TOKEN))
 
     @classmethod
-    def of_home(cls, home: Home) -> Self:
+    def of_home(cls, home: StateDir) -> Self:
         """The home's own cluster, whatever the environment says."""
         address, token = home.stored(ADDRESS), home.stored(TOKEN)
         if not address or not token:
@@ -163,8 +163,8 @@ class Client:
         return in_plain_words(error, self.address, self._home)
 
     def _is_stopped(self) -> bool:
-        from roost_cli.local import ledger, stored
+        from roost.local_cluster import process_records, stored
 
-        home = self._home or Home.current()
+        home = self._home or StateDir.current()
         is_own = home.stored(ADDRESS) == self.address
-        return is_own and stored.exists(home) and not ledger.running(home)
+        return is_own and stored.exists(home) and not process_records.running(home)

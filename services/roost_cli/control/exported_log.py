@@ -5,10 +5,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
-from roost.bus.errors import ClusterError
-from roost.core.errors import InvariantError, Refused
+from roost.core.model.errors import InvariantError, Refused
 from roost.history import record, story
 from roost.history.export_file import ExportFile
+from roost.system.errors import ClusterError
 from roost.v1.control_plane_pb2 import (
     GetHistoryRequest,
     GetHistoryResponse,

@@ -10,16 +10,16 @@ import threading
 import time
 from collections import Counter
 
-from roost.bus.errors import ClusterError
-from roost.core.errors import InvalidInput
-from roost.core.why.phrases import counted
+from roost.core.model.errors import InvalidInput
+from roost.core.model.phrases import counted
+from roost.local_cluster import services
+from roost.system.errors import ClusterError
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
-from roost_cli.control.client import Client
-from roost_cli.local import services
+from roost_cli.control.client import ControlClient
 from roost_cli.local.lifecycle import LocalCluster
-from roost_cli.local.supervisor import START_TIMEOUT_S
 from roost_cli.output import status_page
 from roost_cli.output.display import duration, note, spinner
+from roost_supervisor.supervisor import START_TIMEOUT_S
 
 POLL_S = 0.1
 _WATCH_POLL_S = 0.3
@@ -61,7 +61,7 @@ class NodeNews:
 
 def wait_for_workers(
     cluster: LocalCluster,
-    client: Client,
+    client: ControlClient,
     gcs_replicas: int = 1,
     quiet: bool = False,
     queued: bool = False,
@@ -114,7 +114,7 @@ def readiness(status: Status) -> str:
 def _watch() -> None:
     """Plain lines, as a script shares the terminal. It has its own errors for a lost cluster."""
     with contextlib.suppress(ClusterError, InvalidInput):
-        client = Client.find()
+        client = ControlClient.find()
         news = NodeNews(client.status())
         while True:
             for line in news.lines(client.status()):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 
 # Whatever follows the first word that is not an option belongs to the user's program.
 REST_IS_THEIRS = {"allow_interspersed_args": False}

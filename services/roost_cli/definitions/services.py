@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from roost.bus.home import LOOPBACK
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
+from roost.state_dir.folder import LOOPBACK
 from roost_cli.definitions.help import PlainHelp
 from roost_cli.definitions.parameters import (
     Host,

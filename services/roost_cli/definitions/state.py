@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 from roost_cli.definitions.help import PlainHelp
 from roost_cli.definitions.parameters import (
     At,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from roost.config.quantity import NUMBER, parse_quantity
-from roost.core.errors import InvalidInput
-from roost.core.quantities import BYTE_RESOURCES
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import BYTE_RESOURCES
 
 
 def number(text: str, what: str) -> Decimal:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from roost.config.findings import Finding, Severity
 from roost.config.prices import Prices
 from roost.config.reader import STDIN, read_clusters_file, read_content, source_name
-from roost.config.reading import Cluster
+from roost.config.reading import ClusterConfig
 from roost.config.review import review
-from roost.core.errors import InvalidInput
-from roost.core.providers import PROCESS_PROVIDER, PROVIDERS, cannot_launch
-from roost.core.spec import ClusterSpec
+from roost.core.model.errors import InvalidInput
+from roost.core.model.providers import PROCESS_PROVIDER, PROVIDERS, cannot_launch
+from roost.core.model.spec import ClusterSpec
 from roost_cli.inputs.source import Source
 from roost_cli.output.messages import report_error, warn
 
@@ -31,10 +31,10 @@ class Found(NamedTuple):
 
 class Loaded(NamedTuple):
     file: str
-    clusters: list[Cluster]
+    clusters: list[ClusterConfig]
     findings: list[Found]
 
-    def cluster(self) -> Cluster:
+    def cluster(self) -> ClusterConfig:
         """The one that a command acts on."""
         if not self.clusters:
             raise InvalidInput(f"{self.file} describes no cluster")
@@ -99,7 +99,7 @@ def check_stdin_is_read_once(*paths: Path | None) -> None:
         raise InvalidInput(f"only one file can be {STDIN}, which is stdin")
 
 
-def _pick(clusters: Sequence[Cluster], wanted: str, file: str) -> Cluster:
+def _pick(clusters: Sequence[ClusterConfig], wanted: str, file: str) -> ClusterConfig:
     matches = [cluster for cluster in clusters if cluster.spec.name == wanted] or [
         cluster for number, cluster in enumerate(clusters, 1) if str(number) == wanted
     ]
@@ -112,7 +112,7 @@ def _pick(clusters: Sequence[Cluster], wanted: str, file: str) -> Cluster:
 
 
 def _findings_of(
-    picked: Cluster, clusters: Sequence[Cluster], findings: list[Finding]
+    picked: ClusterConfig, clusters: Sequence[ClusterConfig], findings: list[Finding]
 ) -> list[Finding]:
     """Leave out what lies in another cluster's part of the file."""
 
@@ -122,5 +122,5 @@ def _findings_of(
     return [finding for finding in findings if owner_line(finding) == picked.line]
 
 
-def _listed(clusters: Sequence[Cluster]) -> str:
+def _listed(clusters: Sequence[ClusterConfig]) -> str:
     return ", ".join(f"{number} ({each.spec.name})" for number, each in enumerate(clusters, 1))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 
 
 class Source(NamedTuple):

@@ -4,7 +4,7 @@ import re
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 from roost.v1.history_pb2 import Time
 
 _UNIT_MS = {

@@ -11,17 +11,17 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from roost.bus.errors import ClusterError
-from roost.bus.first_spec import store_first_spec
-from roost.bus.home import CLUSTER_ID, STOP_COMMAND, Home
-from roost.bus.home_format import check_home_format
-from roost.bus.last_words import ERROR
-from roost.core.spec import ClusterSpec
-from roost_cli.local import ledger, log_files, services, stored
-from roost_cli.local.provider_calls import ERRAND_TIMEOUT_S
-from roost_cli.local.supervisor import DETACH, READY, WARNING
-from roost_cli.local.teardown import GRACE_S, stop_cluster
+from roost.core.model.spec import ClusterSpec
+from roost.local_cluster import log_files, process_records, services, stored
+from roost.local_cluster.provider_calls import ERRAND_TIMEOUT_S
+from roost.local_cluster.teardown import GRACE_S, stop_cluster
+from roost.state_dir.first_spec import store_first_spec
+from roost.state_dir.folder import CLUSTER_ID, STOP_COMMAND, StateDir
+from roost.state_dir.format_version import check_home_format
+from roost.system.errors import ClusterError
+from roost.system.failure_summary import ERROR
 from roost_cli.output.messages import warn
+from roost_supervisor.supervisor import DETACH, READY, WARNING
 
 _SUPERVISOR_GRACE_S = ERRAND_TIMEOUT_S + 6 * GRACE_S
 _LOCK_POLL_S = 0.05
@@ -31,10 +31,10 @@ class LocalCluster:
     """A supervisor on its lifeline. The cluster ends with the `with` block unless detached."""
 
     def __init__(
-        self, home: Home, arguments: Sequence[str], environment: dict[str, str] | None = None
+        self, home: StateDir, arguments: Sequence[str], environment: dict[str, str] | None = None
     ) -> None:
         self.home = home
-        self._command = [sys.executable, "-P", "-m", "roost_cli.local.supervisor", *arguments]
+        self._command = [sys.executable, "-P", "-m", "roost_supervisor.supervisor", *arguments]
         self._environment = environment
         self._detached = False
         self.resumed = False
@@ -103,17 +103,17 @@ class LocalCluster:
 @contextlib.contextmanager
 def throwaway(spec: ClusterSpec) -> Iterator[LocalCluster]:
     """A starting cluster in a home of its own, which no setting of the user's can redirect."""
-    home = Home(Path(tempfile.mkdtemp(prefix="roost-")))
+    home = StateDir(Path(tempfile.mkdtemp(prefix="roost-")))
     cluster = LocalCluster(home, ["--throwaway"], services.environment(home))
     try:
         with cluster.started(spec):
             yield cluster
     finally:
-        if not ledger.running(home, services.SUPERVISOR):
+        if not process_records.running(home, services.SUPERVISOR):
             shutil.rmtree(home.path, ignore_errors=True)
 
 
-def check_is_ours(home: Home) -> None:
+def check_is_ours(home: StateDir) -> None:
     """Services in other containers would run on with their state deleted."""
     if command := home.get(STOP_COMMAND):
         raise ClusterError(
@@ -122,15 +122,15 @@ def check_is_ours(home: Home) -> None:
         )
 
 
-def check_none_runs(home: Home) -> None:
+def check_none_runs(home: StateDir) -> None:
     onlookers = services.SUPERVISOR, services.DASHBOARD
-    if any(process.role not in onlookers for process in ledger.running(home)):
+    if any(process.role not in onlookers for process in process_records.running(home)):
         raise _already_running(home)
 
 
-def stop(home: Home, keep_state: bool = False) -> bool:
+def stop(home: StateDir, keep_state: bool = False) -> bool:
     """Stop the home's cluster, and say whether there was one."""
-    if not (ledger.running(home) or home.stored(CLUSTER_ID) or home.spec_file.exists()):
+    if not (process_records.running(home) or home.stored(CLUSTER_ID) or home.spec_file.exists()):
         return False
     # The supervisor does the work if it can. What it leaves, if it was killed, is stopped here.
     with _lock(home, _SUPERVISOR_GRACE_S):
@@ -139,7 +139,7 @@ def stop(home: Home, keep_state: bool = False) -> bool:
 
 
 @contextlib.contextmanager
-def _lock(home: Home, wait_s: float) -> Iterator[int]:
+def _lock(home: StateDir, wait_s: float) -> Iterator[int]:
     """One cluster a home. With time to wait, it also stops the supervisor that holds the lock."""
     try:
         home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -152,7 +152,7 @@ def _lock(home: Home, wait_s: float) -> Iterator[int]:
         deadline = time.monotonic() + max(wait_s, 3 * _LOCK_POLL_S)
         while True:
             if wait_s:
-                ledger.stop(ledger.running(home, services.SUPERVISOR), wait_s)
+                process_records.stop(process_records.running(home, services.SUPERVISOR), wait_s)
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
@@ -164,7 +164,7 @@ def _lock(home: Home, wait_s: float) -> Iterator[int]:
         os.close(lock)
 
 
-def _already_running(home: Home) -> ClusterError:
+def _already_running(home: StateDir) -> ClusterError:
     return ClusterError(
         f"a cluster is already running under {home.path}: change it with `roost apply`, stop it "
         "with `roost down`, or set ROOST_HOME to another folder for a second one"

@@ -5,17 +5,17 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from roost.bus.errors import ClusterError
-from roost.bus.first_spec import first_spec, store_first_spec
-from roost.bus.home import CLUSTER_ID, LOOPBACK, Home
-from roost.bus.ids import new_id
-from roost.core.errors import InvalidInput, Refused
-from roost.core.escapes import escaped
-from roost.core.providers import PROCESS_PROVIDER, PROVIDERS
-from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec
-from roost.core.why.phrases import counted
-from roost_cli.local import services
-from roost_cli.local.provider_calls import run_errand
+from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.escapes import escaped
+from roost.core.model.phrases import counted
+from roost.core.model.providers import PROCESS_PROVIDER, PROVIDERS
+from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec
+from roost.local_cluster import services
+from roost.local_cluster.provider_calls import run_errand
+from roost.state_dir.first_spec import first_spec, store_first_spec
+from roost.state_dir.folder import CLUSTER_ID, LOOPBACK, StateDir
+from roost.system.errors import ClusterError
+from roost.system.ids import new_id
 from roost_cli.output.display import spinner
 from roost_cli.output.messages import warn
 
@@ -36,13 +36,13 @@ def clear_to_launch(spec: ClusterSpec, host: str | None, agreed: bool) -> None:
         if not agreed:
             _ask(spec)
     with tempfile.TemporaryDirectory() as folder:
-        home = Home(Path(folder))
+        home = StateDir(Path(folder))
         home.store(CLUSTER_ID, new_id())
         if cause := _dry_run(home, spec, host or LOOPBACK):
             raise ClusterError(f"nothing was started: {cause}")
 
 
-def clear_to_apply(home: Home, spec: ClusterSpec, host: str, running: Collection[str]) -> None:
+def clear_to_apply(home: StateDir, spec: ClusterSpec, host: str, running: Collection[str]) -> None:
     """A change replaces the workers of the `running` node types, so those must launch."""
     if (first := first_spec(home)).provider == PROCESS_PROVIDER:
         return
@@ -61,10 +61,10 @@ def clear_to_apply(home: Home, spec: ClusterSpec, host: str, running: Collection
         raise InvalidInput(f"nothing was changed: {cause}")
 
 
-def _dry_run(home: Home, spec: ClusterSpec, host: str, needed: Collection[str] = ()) -> str:
+def _dry_run(home: StateDir, spec: ClusterSpec, host: str, needed: Collection[str] = ()) -> str:
     """Returns why it failed, if it did."""
     with spinner(f"Checking provider {spec.provider}"), tempfile.TemporaryDirectory() as folder:
-        store_first_spec(Home(Path(folder)), spec)
+        store_first_spec(StateDir(Path(folder)), spec)
         flags = f"--host={host}", *(f"--needed={name}" for name in needed)
         return run_errand(services.environment(home), f"--check={folder}", *flags)
 

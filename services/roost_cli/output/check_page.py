@@ -6,10 +6,10 @@ from rich.console import Group as Stack
 from rich.console import RenderableType
 from rich.text import Text
 
-from roost.config.reading import Cluster
-from roost.core.gang import Gang
-from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
-from roost.core.why.phrases import counted
+from roost.config.reading import ClusterConfig
+from roost.core.model.gang import Gang
+from roost.core.model.phrases import counted
+from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
 from roost_cli.inputs.cluster_file import Found, Loaded, count_errors
 from roost_cli.output.display import (
     Cell,
@@ -53,7 +53,7 @@ def _scaling(spec: ClusterSpec) -> str:
     return f"It scales {limit}. Idle workers leave after {duration(spec.idle_timeout_ms / 1000)}."
 
 
-def _node_types(cluster: Cluster) -> RenderableType:
+def _node_types(cluster: ClusterConfig) -> RenderableType:
     spec = cluster.spec
     priced = any(node_type.price_micros is not None for node_type in spec.node_types)
 

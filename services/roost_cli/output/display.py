@@ -13,9 +13,9 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from roost.core.escapes import escaped
-from roost.core.quantities import BYTE_RESOURCES, CPU, GPU, MEMORY, ONE, format_amount
-from roost.core.spec import MAX_WORKERS
+from roost.core.model.escapes import escaped
+from roost.core.model.quantities import BYTE_RESOURCES, CPU, GPU, MEMORY, ONE, format_amount
+from roost.core.model.spec import MAX_WORKERS
 from roost_cli.output.streams import unguarded
 
 BAR_WIDTH = 12

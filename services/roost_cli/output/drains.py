@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from roost.core.why.phrases import counted, listed
+from roost.core.model.phrases import counted, listed
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost.v1.status_pb2 import Node
 

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from roost.core.escapes import escaped
+from roost.core.model.escapes import escaped
 
 
 def warn(message: str) -> None:

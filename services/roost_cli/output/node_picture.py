@@ -4,14 +4,14 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from roost.core.fit import Share
-from roost.core.preview import Nodes
-from roost.core.quantities import CPU, MEMORY
-from roost.core.shapes import Shape
-from roost.core.workload import Groups, Tasks
+from roost.core.fit.resources import Share
+from roost.core.model.quantities import CPU, MEMORY
+from roost.core.model.shapes import Shape
+from roost.core.model.workload import WorkloadGroups, WorkloadTasks
+from roost.core.views.preview import PreviewNodes
 from roost_cli.output.display import in_order
 
-Demands = Mapping[str, Tasks | Groups]
+Demands = Mapping[str, WorkloadTasks | WorkloadGroups]
 # Some demands by name, each with a number.
 Tally = tuple[tuple[str, int], ...]
 
@@ -33,7 +33,7 @@ class Drawing(NamedTuple):
     gauges: tuple[Gauge, ...]
 
 
-def drawings(nodes: Iterable[Nodes], demands: Demands) -> Counter[Drawing]:
+def drawings(nodes: Iterable[PreviewNodes], demands: Demands) -> Counter[Drawing]:
     """How many nodes look like each. Which copy of a group a node holds does not show."""
     drawn: dict[object, Drawing] = {}
     found: Counter[Drawing] = Counter()
@@ -59,12 +59,14 @@ def cells(gauge: Gauge, width: int) -> list[tuple[str, int]]:
     return parts
 
 
-def _draw(node: Nodes, demands: Demands) -> Drawing:
+def _draw(node: PreviewNodes, demands: Demands) -> Drawing:
     holds: Counter[str] = Counter()
     taken: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for held in node.holds:
         demand = demands[held.demand]
-        shape = demand.shape if isinstance(demand, Tasks) else demand.bundles[held.bundle or 0]
+        shape = (
+            demand.shape if isinstance(demand, WorkloadTasks) else demand.bundles[held.bundle or 0]
+        )
         holds[held.demand] += held.times
         for resource, units in shape.amounts:
             taken[resource][held.demand] += units * held.times
@@ -81,16 +83,16 @@ def _draw(node: Nodes, demands: Demands) -> Drawing:
     return Drawing(node.node_type, node.head, _tally(holds), tuple(gauges))
 
 
-def _owned_shares(node: Nodes, demands: Demands) -> Iterator[tuple[str, Share]]:
+def _owned_shares(node: PreviewNodes, demands: Demands) -> Iterator[tuple[str, Share]]:
     """A plan pools the shares of tasks with equal shapes, so deal them out by name."""
     pools: defaultdict[tuple[Shape, str], deque[Share]] = defaultdict(deque)
     for name, share in node.shares:
-        if isinstance(demand := demands[name], Tasks):
+        if isinstance(demand := demands[name], WorkloadTasks):
             pools[demand.shape, share.resource].append(share)
         else:
             yield name, share
     for held in node.holds:
-        if isinstance(demand := demands[held.demand], Tasks):
+        if isinstance(demand := demands[held.demand], WorkloadTasks):
             for resource, units in demand.shape.amounts:
                 pool, owed = pools[demand.shape, resource], units * held.times
                 while owed and pool:

@@ -11,10 +11,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from roost.core.preview import Preview, Waits
-from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec
-from roost.core.why.phrases import counted
-from roost.core.workload import Groups, Tasks
+from roost.core.model.phrases import counted
+from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec
+from roost.core.model.workload import WorkloadGroups, WorkloadTasks
+from roost.core.views.preview import Preview, PreviewWait
 from roost_cli.output.display import (
     MAX_ROWS,
     Cell,
@@ -38,7 +38,7 @@ class PlanPage:
     def __init__(
         self,
         spec: ClusterSpec,
-        workload: Sequence[Tasks | Groups],
+        workload: Sequence[WorkloadTasks | WorkloadGroups],
         result: Preview,
         everything: bool,
     ) -> None:
@@ -119,7 +119,7 @@ class PlanPage:
     def _legend(self) -> Table:
         waiting = {waits.demand: waits.times for waits in self._result.waiting}
 
-        def row(demand: Tasks | Groups) -> list[Cell]:
+        def row(demand: WorkloadTasks | WorkloadGroups) -> list[Cell]:
             placed = f"{demand.times - waiting.get(demand.name, 0):,} of {demand.times:,}"
             mark = self._marks[demand.name]
             return [Text.assemble(mark, "  ", text(demand.name)), placed, _needs(demand)]
@@ -145,7 +145,7 @@ class PlanPage:
         return _listed(
             [
                 f"{count:,} {name}"
-                if isinstance(self._demands[name], Tasks)
+                if isinstance(self._demands[name], WorkloadTasks)
                 else f"{counted(count, 'bundle')} of {name}"
                 for name, count in holds
             ]
@@ -157,7 +157,7 @@ class PlanPage:
             bar.append(self._marks[name].plain * width, self._marks[name].style)
         return bar.append("." * (_BAR_WIDTH + 1 - len(bar)), "dim").append("]")
 
-    def _waiting(self, waits: Waits) -> RenderableType:
+    def _waiting(self, waits: PreviewWait) -> RenderableType:
         demand = self._demands[waits.demand]
         title = reason_title(
             waits.code,
@@ -180,14 +180,14 @@ def _marks(names: Sequence[str]) -> dict[str, Text]:
     return marks
 
 
-def _needs(demand: Tasks | Groups) -> str:
-    shapes = Counter([demand.shape] if isinstance(demand, Tasks) else demand.bundles)
+def _needs(demand: WorkloadTasks | WorkloadGroups) -> str:
+    shapes = Counter([demand.shape] if isinstance(demand, WorkloadTasks) else demand.bundles)
     described = {
         (exact_amounts(dict(shape.amounts)) or "nothing")
         + f" where {', '.join(map(str, shape.selector))}" * bool(shape.selector): count
         for shape, count in shapes.items()
     }
-    if isinstance(demand, Tasks):
+    if isinstance(demand, WorkloadTasks):
         return next(iter(described))
     return f"{demand.strategy} of " + _listed([f"{n:,} x ({s})" for s, n in described.items()])
 

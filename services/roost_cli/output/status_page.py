@@ -11,13 +11,13 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from roost.bus.as_json import to_json
-from roost.core.spec import MAX_WORKERS
-from roost.core.why.phrases import counted
+from roost.core.model.phrases import counted
+from roost.core.model.spec import MAX_WORKERS
 from roost.history.clock import iso_time
+from roost.local_cluster import services
+from roost.rpc.as_json import to_json
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost.v1.status_pb2 import Actor, Group, Instance, Job, Node, NodeType, Waiting
-from roost_cli.local import services
 from roost_cli.output.display import (
     MAX_ROWS,
     Cell,

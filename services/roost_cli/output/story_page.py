@@ -5,8 +5,8 @@ from typing import Any
 
 from rich.text import Text
 
-from roost.bus.as_json import to_json
 from roost.history.clock import iso_time, local_time
+from roost.rpc.as_json import to_json
 from roost.v1.control_plane_pb2 import GetHistoryResponse
 from roost.v1.history_pb2 import HistoryEvent
 from roost_cli.output.display import state, text

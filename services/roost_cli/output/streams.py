@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-from roost.core.escapes import escaped
+from roost.core.model.escapes import escaped
 
 
 class _Guarded:

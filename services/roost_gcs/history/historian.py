@@ -17,16 +17,16 @@ from typing import BinaryIO
 import structlog
 from google.protobuf.message import Message
 
-from roost.bus.errors import ClusterError, Trimmed
-from roost.bus.service import configure_logging
-from roost.core.errors import InvalidInput, Refused
-from roost.core.shorten import shorten
+from roost.core.model.errors import InvalidInput, Refused
+from roost.core.views.shorten import shorten
 from roost.history import record
 from roost.history.export_file import export
 from roost.history.moments import Moments
 from roost.history.story import history
 from roost.history.timeline import Timeline
 from roost.internal.calls_pb2 import Refusal
+from roost.system.errors import ClusterError, Trimmed
+from roost.system.service import configure_logging
 from roost.v1.control_plane_pb2 import (
     ExportLogResponse,
     GetHistoryRequest,
@@ -35,7 +35,7 @@ from roost.v1.control_plane_pb2 import (
     WhyRequest,
 )
 from roost_gcs.history.live_log import LiveLog, open_log
-from roost_gcs.history.pool import FRAME, MAX_STATUS_BYTES, Kind, frame
+from roost_gcs.history.pool import FRAME, MAX_STATUS_BYTES, FrameKind, frame
 
 _NICENESS = 5
 # One may come from a command, and so many look like a slider.
@@ -53,15 +53,15 @@ class Historian:
         self._statuses = 0
         self._preparing = self._prepare()
 
-    def answer(self, kind: Kind, body: bytes) -> Iterator[bytes]:
+    def answer(self, kind: FrameKind, body: bytes) -> Iterator[bytes]:
         refusal = Refusal()
         try:
             with self._open_log() as live:
                 for reply in self._replies(live, kind, body):
-                    yield frame(Kind.REPLY, reply.SerializeToString())
+                    yield frame(FrameKind.REPLY, reply.SerializeToString())
         except Exception as error:
             refusal = _refusal(error)
-        yield frame(Kind.END, refusal.SerializeToString())
+        yield frame(FrameKind.END, refusal.SerializeToString())
 
     def prepare_until_asked(self, questions: BinaryIO) -> None:
         if self._statuses >= _STATUSES_BEFORE_PREPARING:
@@ -72,21 +72,21 @@ class Historian:
     def close(self) -> None:
         self._preparing.close()
 
-    def _replies(self, live: LiveLog, kind: Kind, body: bytes) -> Iterator[Message]:
+    def _replies(self, live: LiveLog, kind: FrameKind, body: bytes) -> Iterator[Message]:
         shortcut = partial(self._moments.state_at, live)
         match kind:
-            case Kind.STATUS:
+            case FrameKind.STATUS:
                 status = record.status(live, GetStatusRequest.FromString(body), shortcut)
                 shorten(status, MAX_STATUS_BYTES)
                 self._statuses += 1
                 yield status
-            case Kind.WHY:
+            case FrameKind.WHY:
                 yield record.why(live, WhyRequest.FromString(body), shortcut)
-            case Kind.HISTORY:
+            case FrameKind.HISTORY:
                 yield history(live, GetHistoryRequest.FromString(body))
-            case Kind.TIMELINE:
+            case FrameKind.TIMELINE:
                 yield self._timeline.answer(live, GetTimelineRequest.FromString(body))
-            case Kind.EXPORT:
+            case FrameKind.EXPORT:
                 yield from (ExportLogResponse(data=data) for data in export(live))
 
     def _prepare(self) -> Generator[None, None, None]:
@@ -111,10 +111,10 @@ def _refusal(error: Exception) -> Refusal:
     return Refusal(code="DATA_LOSS", message="the history cannot be read: see the GCS's own log")
 
 
-def _frames(stream: BinaryIO) -> Iterator[tuple[Kind, bytes]]:
+def _frames(stream: BinaryIO) -> Iterator[tuple[FrameKind, bytes]]:
     while len(header := stream.read(FRAME.size)) == FRAME.size:
         kind, length = FRAME.unpack(header)
-        yield Kind(kind), stream.read(length)
+        yield FrameKind(kind), stream.read(length)
 
 
 def main() -> None:

@@ -6,14 +6,14 @@ import os
 import sys
 from collections.abc import Iterator
 
-from roost.bus.clock import wall_ms
-from roost.bus.errors import Unavailable
-from roost.bus.home import Home
-from roost.bus.log import Log
-from roost.bus.streams import Bus
-from roost.core.state import State
+from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import SnapshotInfo
+from roost.state_dir.folder import StateDir
+from roost.store.log import Log
+from roost.store.streams import ClusterStore
+from roost.system.clock import wall_ms
+from roost.system.errors import Unavailable
 
 _EMPTY = "the log is empty"
 
@@ -61,8 +61,8 @@ class LiveLog:
 @contextlib.contextmanager
 def open_log(runner: asyncio.Runner, gcs_pid: int) -> Iterator[LiveLog]:
     # A historian has the environment of its GCS, and so finds the same Redis.
-    bus = runner.run(Bus.of_home(Home.current()))
+    store = runner.run(ClusterStore.of_home(StateDir.current()))
     try:
-        yield LiveLog(Log(bus), runner, gcs_pid)
+        yield LiveLog(Log(store), runner, gcs_pid)
     finally:
-        runner.run(bus.close())
+        runner.run(store.close())

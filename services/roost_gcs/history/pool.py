@@ -9,10 +9,10 @@ from enum import IntEnum
 
 from google.protobuf.message import Message
 
-from roost.bus.channels import MAX_MESSAGE_BYTES
-from roost.bus.errors import Unavailable
-from roost.core.errors import Refused
+from roost.core.model.errors import Refused
 from roost.internal.calls_pb2 import Refusal
+from roost.rpc.channels import MAX_MESSAGE_BYTES
+from roost.system.errors import Unavailable
 
 MAX_AT_ONCE = 2
 MAX_OPEN_QUESTIONS = 32
@@ -24,7 +24,7 @@ MAX_STATUS_BYTES = MAX_MESSAGE_BYTES // 2
 FRAME = struct.Struct(">BI")
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     """Of frame. Each question gets replies and then an end."""
 
     STATUS = 1
@@ -40,12 +40,12 @@ class Kind(IntEnum):
 # What a process folds for these serves the next question, so it finishes them even if the asker has
 # gone. Otherwise a client with a short deadline would never get an answer. Any other question that
 # is cancelled ends its process.
-_KEEPS = (Kind.STATUS, Kind.WHY, Kind.TIMELINE)
+_KEEPS = (FrameKind.STATUS, FrameKind.WHY, FrameKind.TIMELINE)
 
 Send = Callable[[bytes], Awaitable[None]]
 
 
-def frame(kind: Kind, body: bytes) -> bytes:
+def frame(kind: FrameKind, body: bytes) -> bytes:
     return FRAME.pack(kind, len(body)) + body
 
 
@@ -58,7 +58,7 @@ class Historians:
         self._working: set[asyncio.Task[Refusal]] = set()
         self._idle: dict[_Historian, asyncio.Task[None]] = {}
 
-    async def ask(self, kind: Kind, request: Message) -> bytes:
+    async def ask(self, kind: FrameKind, request: Message) -> bytes:
         replies: list[bytes] = []
 
         async def keep(reply: bytes) -> None:
@@ -67,7 +67,7 @@ class Historians:
         await self.stream(kind, request, keep)
         return replies[0]
 
-    async def stream(self, kind: Kind, request: Message, send: Send) -> None:
+    async def stream(self, kind: FrameKind, request: Message, send: Send) -> None:
         if self._open >= MAX_OPEN_QUESTIONS:
             message = f"{MAX_OPEN_QUESTIONS} questions about the past are open, which is the limit"
             raise Refused("RESOURCE_EXHAUSTED", message)
@@ -137,7 +137,7 @@ class _Historian:
             while True:
                 kind, length = FRAME.unpack(await self._out.readexactly(FRAME.size))
                 body = await self._out.readexactly(length)
-                if kind == Kind.END:
+                if kind == FrameKind.END:
                     return Refusal.FromString(body)
                 await send(body)
         except asyncio.IncompleteReadError:

@@ -9,11 +9,11 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 
-from roost.bus.metric_totals import Totals
-from roost.core.demands import Actor, Backlog, Group, Job
-from roost.core.nodes import InstanceState, NodeState
-from roost.core.quantities import CPU, GPU, MEMORY, to_number
-from roost.core.reasons import Code, Outlook
+from roost.core.model.quantities import CPU, GPU, MEMORY, to_number
+from roost.core.model.reasons import Outlook, ReasonCode
+from roost.core.state.demands import Actor, Backlog, Group, Job
+from roost.core.state.nodes import InstanceState, NodeState
+from roost.store.metric_totals import Totals
 from roost.v1.status_pb2 import Service
 from roost_gcs.metrics.gauges import Gauges
 from roost_gcs.metrics.meter import APPEND, FAILURES, LAUNCHES, PLACEMENT, Histogram
@@ -24,8 +24,8 @@ _KINDS = (Backlog.kind, Actor.kind, Job.kind, Group.kind)
 _LIVE_NODES = (NodeState.ALIVE, NodeState.DRAINING)
 _LIVE_INSTANCES = (InstanceState.LAUNCHING, InstanceState.RUNNING, InstanceState.STOPPING)
 _REASONS = [
-    *((code.value, code.outlook.value) for code in Code),
-    *((Code.WAITING_FOR_GROUP.value, outlook.value) for outlook in Outlook),
+    *((code.value, code.outlook.value) for code in ReasonCode),
+    *((ReasonCode.WAITING_FOR_GROUP.value, outlook.value) for outlook in Outlook),
 ]
 
 _Values = Mapping[tuple[str, ...], float]

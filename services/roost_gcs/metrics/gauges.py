@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from roost.core import views
-from roost.core.answers import Reader
-from roost.core.waits import waits
+from roost.core.feasibility.waits import waits
+from roost.core.views import status
+from roost.core.views.answers import StateReader
 from roost_gcs.metrics.meter import OTHER_TYPES, type_labels
 
 
@@ -27,12 +27,12 @@ class Gauges:
     instances: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 
-def read_gauges(reader: Reader) -> Gauges:
+def read_gauges(reader: StateReader) -> Gauges:
     """It takes reasons from the log, since working them out afresh may plan the whole cluster."""
     state = reader.state
     labels = type_labels(state.spec)
-    gauges = Gauges(list(dict.fromkeys(labels.values())), views.price_per_hour(state))
-    for demand in views.unserved(state, state.explained):
+    gauges = Gauges(list(dict.fromkeys(labels.values())), status.price_per_hour(state))
+    for demand in status.unserved(state, state.explained):
         for code, outlook, times in waits(state, demand):
             gauges.waiting[code, outlook] += times
             waited_ms = reader.now_ms - demand.waiting_since_ms

@@ -7,12 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
-from roost.bus.errors import Unavailable
-from roost.bus.metric_totals import Totals, load_totals, store_totals
-from roost.bus.streams import Bus
-from roost.core.spec import ClusterSpec
-from roost.core.state import State
+from roost.core.model.spec import ClusterSpec
+from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Event
+from roost.store.metric_totals import Totals, load_totals, store_totals
+from roost.store.streams import ClusterStore
+from roost.system.errors import Unavailable
 
 LAUNCHES = "launches"
 FAILURES = "launch_failures"
@@ -48,8 +48,8 @@ def type_labels(spec: ClusterSpec) -> dict[str, str]:
 class Meter:
     """One leader's. Only what is stored is shown, so no counter ever goes back."""
 
-    def __init__(self, bus: Bus, state: State, epoch: int) -> None:
-        self._bus, self._state, self._epoch = bus, state, epoch
+    def __init__(self, store: ClusterStore, state: State, epoch: int) -> None:
+        self._store, self._state, self._epoch = store, state, epoch
         self._new: Totals = defaultdict(float)
         self._totals: Totals | None = None
         self._is_stored = True
@@ -86,12 +86,12 @@ class Meter:
         """Raises `Unavailable` and `Fenced`."""
         async with self._storing:
             if self._totals is None:
-                self._totals = await load_totals(self._bus)
+                self._totals = await load_totals(self._store)
             if self._new:
                 self._totals, self._is_stored = self._with_new(self._totals), False
                 self._new.clear()
             if not self._is_stored:
-                await store_totals(self._bus, self._epoch, self._totals)
+                await store_totals(self._store, self._epoch, self._totals)
                 self._is_stored = True
             return self._totals
 

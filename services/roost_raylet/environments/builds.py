@@ -6,8 +6,8 @@ import re
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from roost.sdk import protocol as p
-from roost_raylet.home.client import Client, Home
+from roost import protocol as p
+from roost_raylet.home.client import Client, HomeParts
 from roost_raylet.processes.forks import Forks, describe_exit
 from roost_raylet.processes.output import Lines
 
@@ -27,9 +27,9 @@ class Build:
 
     def __init__(
         self,
-        home: Home,
+        home: HomeParts,
         forks: Forks,
-        job: p.Job,
+        job: p.JobInfo,
         order: p.Unpack | p.Install,
         variables: dict[str, str],
         on_line: Callable[[], None],

@@ -42,7 +42,7 @@ class Part:
             watcher()
 
 
-class Parts:
+class PartCache:
     """Past its limit, the parts that were used longest ago go, but never one that is in use."""
 
     def __init__(self, folder: Path, limit_bytes: int, background: Background) -> None:

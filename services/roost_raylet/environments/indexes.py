@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from roost.sdk.protocol import Packages
-from roost.sdk.requirements import expand
+from roost.protocol import Packages
+from roost.sdk.runtime_env.requirements import expand
 
 # An option's names, uv's variable for it, and what separates several values there.
 _SETTINGS = [

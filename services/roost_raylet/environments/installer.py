@@ -17,12 +17,13 @@ from typing import NoReturn
 
 import uv
 
+from roost import protocol as p
 from roost.exceptions import RayError
-from roost.sdk import archives, objects, requirements
-from roost.sdk import protocol as p
-from roost.sdk.runtime import process
-from roost.sdk.session import Session
-from roost.sdk.transport import Transport
+from roost.sdk.api import objects
+from roost.sdk.client.runtime import process
+from roost.sdk.client.session import Session
+from roost.sdk.client.transport import Transport
+from roost.sdk.runtime_env import archives, requirements
 from roost_raylet.environments.indexes import uv_settings, with_options_lifted
 from roost_raylet.processes.launch import site_packages
 
@@ -42,7 +43,7 @@ def run(
 ) -> NoReturn:
     try:
         if isinstance(order, p.Unpack) and order.archive.url:
-            from roost.sdk import downloads
+            from roost.sdk.runtime_env import downloads
 
             downloads.unpack(order.archive, Path(order.folder))
         elif isinstance(order, p.Unpack):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
-from roost.sdk.archives import MAX_FILES, member
+from roost.sdk.runtime_env.archives import MAX_FILES, member
 
 _OPTION = re.compile(r"-[\w-]+")
 _NAME = re.compile(r"\w[\w-]*(\[[^\]]*\])?\s*(;|$)")

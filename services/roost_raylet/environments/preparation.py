@@ -12,12 +12,12 @@ from typing import NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from roost.sdk import protocol as p
-from roost.sdk.requirements import expand
+from roost import protocol as p
+from roost.sdk.runtime_env.requirements import expand
 from roost_raylet.environments import local_packages
 from roost_raylet.environments.builds import Build, without_secrets
-from roost_raylet.environments.cache import Part, Parts
-from roost_raylet.home.client import Home
+from roost_raylet.environments.cache import Part, PartCache
+from roost_raylet.home.client import HomeParts
 from roost_raylet.links.peers import Peers
 from roost_raylet.machine.folder import restore
 from roost_raylet.machine.limits import environment_cache_bytes
@@ -42,7 +42,7 @@ class SetupFailed(Exception):
 class Prepared(NamedTuple):
     """Whoever has it must release its parts."""
 
-    launch: p.Launch
+    launch: p.StartWorker
     parts: list[Part]
 
     def complete(self, variables: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -51,30 +51,30 @@ class Prepared(NamedTuple):
 
 
 class Environments:
-    def __init__(self, home: Home, peers: Peers, forks: Forks) -> None:
+    def __init__(self, home: HomeParts, peers: Peers, forks: Forks) -> None:
         self.home = home
         self.forks = forks
         self._folder = forks.folder / "environments" / p.id_of(home.me)
-        self.parts = Parts(self._folder, environment_cache_bytes(), home.background)
+        self.parts = PartCache(self._folder, environment_cache_bytes(), home.background)
         self._peers = peers
         self._hostname = socket.gethostname()
         # By job: its driver's answer, with the node that was asked.
         self._neighbours: dict[str, tuple[p.NodeRef, asyncio.Future[p.Archive | None]]] = {}
         self._fingerprints: dict[int, asyncio.Future[str]] = {}
-        peers.handle(p.Neighbours, lambda _, found: self._answered(found.job_id, found.archive))
+        peers.handle(p.ScriptModules, lambda _, found: self._answered(found.job_id, found.archive))
         peers.on_death(self._on_death)
 
-    def at_once(self, job: p.Job, environment: p.Environment | None) -> Prepared | None:
+    def at_once(self, job: p.JobInfo, environment: p.Environment | None) -> Prepared | None:
         """For work that needs nothing built."""
         needs_parts = environment and (
             environment.working_dir or environment.py_modules or environment.packages
         )
         if needs_parts or not self.is_drivers_machine(job):
             return None
-        return Prepared(p.Launch(job.options.cwd, (), job.options.sys_path, ""), [])
+        return Prepared(p.StartWorker(job.options.cwd, (), job.options.sys_path, ""), [])
 
     async def prepare(
-        self, job: p.Job, environment: p.Environment | None, on_step: OnStep
+        self, job: p.JobInfo, environment: p.Environment | None, on_step: OnStep
     ) -> Prepared:
         """Raises SetupFailed. If it is cancelled, any build that only it waited for is stopped."""
         restore(self.forks.folder)
@@ -92,13 +92,13 @@ class Environments:
             on_error.pop_all()
         return Prepared(launch, setup.parts)
 
-    def is_drivers_machine(self, job: p.Job) -> bool:
+    def is_drivers_machine(self, job: p.JobInfo) -> bool:
         """Whether this node has the driver's files. Containers may share a name, but not those."""
         options = job.options
         folder = options.script_folder or options.cwd or "/"
         return options.hostname == self._hostname and os.path.exists(folder)
 
-    async def fingerprint(self, job: p.Job, words: tuple[str, ...], cwd: str) -> str:
+    async def fingerprint(self, job: p.JobInfo, words: tuple[str, ...], cwd: str) -> str:
         """Taken once for each job, as its own work may write beside a local package."""
         if (key := hash((job.id, words, cwd))) not in self._fingerprints:
             if len(self._fingerprints) >= _MAX_FINGERPRINTS_KEPT:
@@ -108,13 +108,13 @@ class Environments:
             )
         return await asyncio.shield(self._fingerprints[key])
 
-    def neighbours_of(self, job: p.Job) -> asyncio.Future[p.Archive | None]:
+    def neighbours_of(self, job: p.JobInfo) -> asyncio.Future[p.Archive | None]:
         if job.id not in self._neighbours:
             if len(self._neighbours) >= _MAX_JOBS_KEPT:
                 self.end_job(next(iter(self._neighbours)))
             self._neighbours[job.id] = job.home, asyncio.get_running_loop().create_future()
             if job.home and not self._peers.death_of(job.home):
-                self._peers.send(job.home, p.WantNeighbours(job.id, self.home.me))
+                self._peers.send(job.home, p.WantScriptModules(job.id, self.home.me))
             else:
                 self._answered(job.id, None)
         return self._neighbours[job.id][1]
@@ -136,7 +136,7 @@ class _Setup:
     """One lease's way through the parts of its environment."""
 
     def __init__(
-        self, node: Environments, job: p.Job, environment: p.Environment, on_step: OnStep
+        self, node: Environments, job: p.JobInfo, environment: p.Environment, on_step: OnStep
     ) -> None:
         self.environment = environment
         self.parts: list[Part] = []
@@ -146,7 +146,7 @@ class _Setup:
         self._step = ""
         self._build: Build | None = None
 
-    async def run(self) -> p.Launch:
+    async def run(self) -> p.StartWorker:
         environment, options = self.environment, self._job.options
         local = self._node.is_drivers_machine(self._job)
         cwd, folders, wheels = options.cwd if local else "", [], []
@@ -164,7 +164,7 @@ class _Setup:
             driver_path = tuple(each for each in driver_path[1:] if each != options.cwd)
         elif not local and (neighbours := environment.neighbours or await self._ask_driver()):
             driver_path = (await self._unpack(neighbours),)
-        return p.Launch(cwd, tuple(folders), driver_path, venv)
+        return p.StartWorker(cwd, tuple(folders), driver_path, venv)
 
     def failed(self, how: str, log: str = "") -> SetupFailed:
         log = log or (self._build.log if self._build else "")

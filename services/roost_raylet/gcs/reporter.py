@@ -7,11 +7,11 @@ from typing import NoReturn
 
 import structlog
 
-from roost.bus.errors import Unavailable
-from roost.bus.service import wait_for_event
-from roost.bus.streams import Bus
 from roost.internal.calls_pb2 import Call
 from roost.internal.reports_pb2 import NodeReport, Report
+from roost.store.streams import ClusterStore
+from roost.system.errors import Unavailable
+from roost.system.service import wait_for_event
 
 HEARTBEAT_S = 0.5
 _COALESCE_S = 0.02
@@ -24,8 +24,10 @@ log = structlog.get_logger()
 
 
 class Reporter:
-    def __init__(self, bus: Bus, node_id: str, describe: Callable[[], NodeReport]) -> None:
-        self._bus, self._node_id = bus, node_id
+    def __init__(
+        self, cluster_store: ClusterStore, node_id: str, describe: Callable[[], NodeReport]
+    ) -> None:
+        self._cluster_store, self._node_id = cluster_store, node_id
         self._describe = describe
         self._number = 0
         # The number of the report that first shows the newest backlog.
@@ -72,7 +74,7 @@ class Reporter:
     async def send(self, report: NodeReport) -> None:
         report.number = self._number = self._number + 1
         try:
-            await self._bus.send_report(Report(node=report))
+            await self._cluster_store.send_report(Report(node=report))
         except Unavailable as error:
             if not self._redis_away:
                 log.warning("cannot report; running work goes on", error=str(error))

@@ -3,11 +3,11 @@
 import asyncio
 import functools
 
-from roost.bus.leader_client import LeaderClient
 from roost.internal.calls_pb2 import Answer, Call, WaitActor
+from roost.rpc.leader_client import LeaderClient
 
 
-class Waits:
+class GcsWaits:
     """The GCS keeps such a call even if its caller gives up, so all who wait here share one."""
 
     def __init__(self, leader: LeaderClient) -> None:

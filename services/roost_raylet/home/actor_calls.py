@@ -8,19 +8,19 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
-from roost.bus.leader_client import LeaderClient
-from roost.core.errors import Refused
+from roost import protocol as p
+from roost.core.model.errors import Refused
 from roost.internal.calls_pb2 import ActorAnswer, Call, KillActor
 from roost.internal.types_pb2 import TaskClass
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
+from roost.protocol import Failure, NodeRef, ObjectId, Value, failed
+from roost.rpc.leader_client import LeaderClient
 from roost_raylet.background import SLICE, Background
 from roost_raylet.gcs import kill_causes
-from roost_raylet.gcs.waits import Waits
+from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.home.crash_pauses import CrashPauses
-from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.home.tasks import PendingTask, Tasks
 from roost_raylet.links.peers import NodeGone, Peers
-from roost_raylet.objects.table import Objects
+from roost_raylet.objects.table import ObjectTable
 from roost_raylet.reasons.withdrawals import Withdrawals
 
 # A route is kept while it is used, since a new one must ask the GCS for the way.
@@ -39,14 +39,14 @@ _DEATHS: dict[str, Failure] = {
 }
 
 
-class Route:
+class ActorRoute:
     """Calls pass from their caller's line to `_unsent`, and from there to the actor's host.
 
     Callers hear of a crash only once the GCS has recorded it. Otherwise they could find the dead
     actor's name still taken, or end its job or handle, which would be recorded in its place.
     """
 
-    def __init__(self, first: Pending, tasks: Tasks) -> None:
+    def __init__(self, first: PendingTask, tasks: Tasks) -> None:
         self.actor = first.task.actor
         self.id = p.hex_of(self.actor)
         self.job = first.job
@@ -63,18 +63,18 @@ class Route:
         self._tasks = tasks
         # By caller: the calls that lack an input. In an ordered actor also a call that may be
         # retried for its exception, until it is over, and all those behind either.
-        self._callers: dict[str, OrderedDict[ObjectId, Pending]] = {}
-        self._unsent: OrderedDict[ObjectId, Pending] = OrderedDict()
-        self._pushed: dict[ObjectId, Pending] = {}
+        self._callers: dict[str, OrderedDict[ObjectId, PendingTask]] = {}
+        self._unsent: OrderedDict[ObjectId, PendingTask] = OrderedDict()
+        self._pushed: dict[ObjectId, PendingTask] = {}
         # The calls that a crash has cost, each with its error.
-        self._doomed: dict[ObjectId, tuple[Pending, Value]] = {}
+        self._doomed: dict[ObjectId, tuple[PendingTask, Value]] = {}
         self.paused = CrashPauses(self._send)
 
     @property
     def has_calls(self) -> bool:
         return bool(self._callers or self._unsent or self._pushed or self._doomed or self.paused)
 
-    def ahead_of(self, pending: Pending) -> Pending:
+    def ahead_of(self, pending: PendingTask) -> PendingTask:
         """The call that holds up its caller's line, or else the call itself.
 
         That call either lacks an input, or has been sent and may yet be retried.
@@ -82,14 +82,14 @@ class Route:
         line = self._callers.get(pending.caller) if pending.task.ordered else None
         return next(iter(line.values())) if line and pending.task.id in line else pending
 
-    def enter(self, pending: Pending) -> None:
+    def enter(self, pending: PendingTask) -> None:
         """Take its place in its caller's order. One caller's wait never holds up another."""
         pending.line, self.used = self, True
         behind = pending.task.ordered and pending.caller in self._callers
         if pending.missing or behind or _holds_its_place(pending):
             self._callers.setdefault(pending.caller, OrderedDict())[pending.task.id] = pending
 
-    def add(self, pending: Pending) -> None:
+    def add(self, pending: PendingTask) -> None:
         if self.death:
             self._tasks.withdraw(pending, self.death)
         elif pending.task.ordered and pending.caller in self._callers:
@@ -98,7 +98,7 @@ class Route:
             self.remove(pending)
             self._send(pending)
 
-    def remove(self, pending: Pending) -> None:
+    def remove(self, pending: PendingTask) -> None:
         key = pending.task.id
         self._unsent.pop(key, None)
         self._pushed.pop(key, None)
@@ -217,7 +217,7 @@ class Route:
                 return
         asyncio.get_running_loop().call_soon(self._advance, caller)
 
-    def _send(self, pending: Pending) -> None:
+    def _send(self, pending: PendingTask) -> None:
         if self.node and not self._unsent:
             self._push(pending)
         else:
@@ -230,7 +230,7 @@ class Route:
             self._push(self._unsent.popitem(last=False)[1])
         asyncio.get_running_loop().call_soon(self._send_unsent)
 
-    def _push(self, pending: Pending) -> None:
+    def _push(self, pending: PendingTask) -> None:
         self._pushed[pending.task.id] = pending
         self._tasks.push(pending, self, self.node, self.incarnation, 0)
 
@@ -240,8 +240,8 @@ class ActorCalls:
         self,
         peers: Peers,
         leader: LeaderClient,
-        waits: Waits,
-        objects: Objects,
+        waits: GcsWaits,
+        objects: ObjectTable,
         tasks: Tasks,
         withdrawals: Withdrawals,
         background: Background,
@@ -253,16 +253,16 @@ class ActorCalls:
         self._tasks = tasks
         self._withdrawals = withdrawals
         self._background = background
-        self._routes: dict[ObjectId, Route] = {}
+        self._routes: dict[ObjectId, ActorRoute] = {}
         # By where each actor was last found.
-        self._routes_to: defaultdict[NodeRef, set[Route]] = defaultdict(set)
+        self._routes_to: defaultdict[NodeRef, set[ActorRoute]] = defaultdict(set)
         peers.on_death(self._on_death)
 
-    def submit(self, pending: Pending) -> None:
+    def submit(self, pending: PendingTask) -> None:
         if not self._tasks.admit(pending):
             return
         if (route := self._routes.get(pending.task.actor)) is None:
-            route = Route(pending, self._tasks)
+            route = ActorRoute(pending, self._tasks)
             route.on_unrecorded = functools.partial(self._await_record, route)
             self._routes[route.actor] = self._tasks.lines[route.id] = route
             self._background.spawn(self._follow(route))
@@ -296,7 +296,7 @@ class ActorCalls:
                 route.recorded(incarnation)
         return p.Answer()
 
-    def _await_record(self, route: Route, incarnation: int) -> None:
+    def _await_record(self, route: ActorRoute, incarnation: int) -> None:
         async def await_record() -> None:
             # The GCS refuses only if it has forgotten the actor since its death.
             with contextlib.suppress(Refused):
@@ -305,7 +305,7 @@ class ActorCalls:
 
         self._background.spawn(await_record())
 
-    async def _follow(self, route: Route) -> None:
+    async def _follow(self, route: ActorRoute) -> None:
         # The handle may have got here before its actor was created: its object tells when.
         created, node = await self._objects.ready(route.actor), ""
         try:
@@ -326,12 +326,12 @@ class ActorCalls:
             del self._routes[route.actor], self._tasks.lines[route.id]
             self._unlist(route, node)
 
-    def _unlist(self, route: Route, node: NodeRef) -> None:
+    def _unlist(self, route: ActorRoute, node: NodeRef) -> None:
         self._routes_to[node].discard(route)
         if not self._routes_to[node]:
             del self._routes_to[node]
 
-    async def _next_news(self, route: Route) -> ActorAnswer | None:
+    async def _next_news(self, route: ActorRoute) -> ActorAnswer | None:
         """None once the route has been idle for long."""
         news = self._waits.actor(route.id, route.incarnation)
         try:
@@ -345,14 +345,14 @@ class ActorCalls:
         finally:
             news.cancel()
 
-    async def _last_results(self, route: Route) -> None:
+    async def _last_results(self, route: ActorRoute) -> None:
         """The GCS's word of an incarnation's end can overtake what its host sent before that."""
         if route.node and route.has_calls:
             with contextlib.suppress(NodeGone, TimeoutError):
                 async with asyncio.timeout(_LAST_RESULTS_PATIENCE_S):
                     await self._peers.ask(route.node, p.Ping())
 
-    async def _death(self, route: Route, answer: ActorAnswer) -> Value:
+    async def _death(self, route: ActorRoute, answer: ActorAnswer) -> Value:
         withdrawal = await self._withdrawals.failure(route.job, [route.id, route.group_id])
         actor, kind = answer.actor, _DEATHS.get(answer.failure, Failure.ACTOR_DIED)
         fate = (
@@ -366,7 +366,7 @@ class ActorCalls:
                 route.lose(detail, begun=() if self._peers.never_reached(node) else None)
 
 
-def _holds_its_place(pending: Pending) -> bool:
+def _holds_its_place(pending: PendingTask) -> bool:
     """Whether its caller's later calls must wait for its result, as a retry would follow them.
 
     A crash needs no such care, since the calls behind it are lost too and sent again in order.

@@ -5,14 +5,14 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import chain, groupby, islice
 
-from roost.bus.ids import new_id
+from roost import protocol as p
 from roost.internal import reports_pb2
 from roost.internal.types_pb2 import FunctionCount, TaskClass
-from roost.sdk import protocol as p
-from roost.sdk.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
+from roost.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
+from roost.system.ids import new_id
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.crash_pauses import CrashPauses
-from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.home.tasks import PendingTask, Tasks
 
 # An idle lease is kept this long, as the next task is often on its way.
 LINGER_S = 0.1
@@ -32,29 +32,29 @@ _MAX_RUNS_IN_ORDER = 8
 _MAX_FUNCTIONS_NAMED = 20
 
 
-class Lease:
+class BacklogLease:
     __slots__ = ("id", "idle_since_s", "node", "pushed", "recalled", "sequence", "window")
 
     def __init__(self, lease_id: int, node: NodeRef, sequence: int) -> None:
         self.id = lease_id
         self.node = node
         self.sequence = sequence
-        self.pushed: dict[ObjectId, Pending] = {}
+        self.pushed: dict[ObjectId, PendingTask] = {}
         # How many tasks it may have at once.
         self.window = 1
         self.recalled = False
         self.idle_since_s = 0.0
 
 
-class Queue:
+class TaskHeap:
     """Deeper tasks go first, as their parents wait for them; then older ones."""
 
     def __init__(self) -> None:
-        self._by_depth: dict[int, OrderedDict[ObjectId, Pending]] = {}
+        self._by_depth: dict[int, OrderedDict[ObjectId, PendingTask]] = {}
         self.count = 0
         self._count_by_name: dict[str, int] = {}
 
-    def __iter__(self) -> Iterator[Pending]:
+    def __iter__(self) -> Iterator[PendingTask]:
         depths = sorted(self._by_depth, reverse=True)
         return chain.from_iterable(self._by_depth[depth].values() for depth in depths)
 
@@ -74,11 +74,11 @@ class Queue:
         unnamed = self.count - sum(count for _, count in runs)
         return [*runs, ("", unnamed)] if unnamed else runs
 
-    def firsts(self) -> Iterator[Pending]:
+    def firsts(self) -> Iterator[PendingTask]:
         """The next task at each depth."""
         return (next(iter(tasks.values())) for tasks in self._by_depth.values())
 
-    def add(self, pending: Pending, first: bool = False) -> None:
+    def add(self, pending: PendingTask, first: bool = False) -> None:
         task = pending.task
         if (tasks := self._by_depth.get(task.depth)) is None:
             tasks = self._by_depth[task.depth] = OrderedDict()
@@ -88,12 +88,12 @@ class Queue:
         self.count += 1
         self._count_by_name[task.name] = self._count_by_name.get(task.name, 0) + 1
 
-    def pop(self) -> Pending:
+    def pop(self) -> PendingTask:
         pending = next(iter(self._by_depth[max(self._by_depth)].values()))
         self.remove(pending)
         return pending
 
-    def remove(self, pending: Pending) -> None:
+    def remove(self, pending: PendingTask) -> None:
         tasks = self._by_depth[pending.task.depth]
         del tasks[pending.task.id]
         if not tasks:
@@ -105,19 +105,23 @@ class Queue:
             del self._count_by_name[name]
 
 
-class Backlog:
+class TaskBacklog:
     """It ends when it has neither tasks nor leases, and its class then starts under a new id."""
 
     def __init__(
-        self, first: Pending, tasks: Tasks, reporter: Reporter, on_end: Callable[["Backlog"], None]
+        self,
+        first: PendingTask,
+        tasks: Tasks,
+        reporter: Reporter,
+        on_end: Callable[["TaskBacklog"], None],
     ) -> None:
         self.id = new_id()
         self.job = first.job
         self.key = first.task.task_class
         self.task_class = TaskClass.FromString(self.key)
         self.name = first.task.name
-        self.queue = Queue()
-        self.leases: dict[int, Lease] = {}
+        self.queue = TaskHeap()
+        self.leases: dict[int, BacklogLease] = {}
         # Every task that has its inputs and has not finished, whether queued, paused or pushed.
         self.wanted = 0
         self._loop = asyncio.get_running_loop()
@@ -127,9 +131,9 @@ class Backlog:
         self._on_end = on_end
         # The tasks in a crash loop, which want no lease until they are back in the queue.
         self.paused = CrashPauses(self._resume)
-        self._idle: dict[int, Lease] = {}
+        self._idle: dict[int, BacklogLease] = {}
         # Busy, with room in their windows. A plain dict is slow to give up its first, in turn.
-        self._open: OrderedDict[int, Lease] = OrderedDict()
+        self._open: OrderedDict[int, BacklogLease] = OrderedDict()
         self._linger: asyncio.TimerHandle | None = None
         self._ended = False
         self._free_leases = FREE_LEASES_STEP
@@ -167,7 +171,7 @@ class Backlog:
             self._loop.call_at(self._free_leases_due_s, self._reporter.changed)
         return min(self.runnable, self._free_leases)
 
-    def add(self, pending: Pending) -> None:
+    def add(self, pending: PendingTask) -> None:
         pending.line = self
         if not self.wanted:
             self.name = pending.task.name
@@ -177,7 +181,7 @@ class Backlog:
         if self.queue.count == 1 and self.runnable == len(self.leases) + 1:
             self._reporter.urgent()
 
-    def remove(self, pending: Pending) -> None:
+    def remove(self, pending: PendingTask) -> None:
         self.wanted -= 1
         if pending.push:
             lease = self.leases[pending.push[1]]
@@ -189,7 +193,7 @@ class Backlog:
 
     def grant(self, lease_id: int, node: NodeRef, sequence: int) -> None:
         if lease_id not in self.leases:
-            self.leases[lease_id] = Lease(lease_id, node, sequence)
+            self.leases[lease_id] = BacklogLease(lease_id, node, sequence)
             self.progress_s = self._loop.time()
             self._review(self.leases[lease_id])
             self._dispatch()
@@ -226,7 +230,7 @@ class Backlog:
         self._dispatch()
         return True
 
-    def _wants_new_choice(self, lease: Lease) -> bool:
+    def _wants_new_choice(self, lease: BacklogLease) -> bool:
         """The GCS chooses a node only when it grants a lease."""
         preference = self.task_class.preference
         spilled = preference.spills and p.id_of(lease.node) != preference.node_id
@@ -264,7 +268,7 @@ class Backlog:
         self._fail(crashed, lambda task: _crashed(task, lost))
         self._dispatch()
 
-    def _resume(self, pending: Pending) -> None:
+    def _resume(self, pending: PendingTask) -> None:
         self.queue.add(pending)
         self._dispatch()
         self._reporter.urgent()
@@ -283,11 +287,11 @@ class Backlog:
 
     def fail_waiting(self, failure: Value) -> None:
         """Those that run, on a node that has since stopped taking such work, may finish."""
-        waiting, self.queue = list(self.queue), Queue()
+        waiting, self.queue = list(self.queue), TaskHeap()
         self._fail(waiting, lambda _: failure)
         self._dispatch()
 
-    def _requeue(self, again: list[Pending]) -> None:
+    def _requeue(self, again: list[PendingTask]) -> None:
         cancelled = []
         for pending in reversed(again):
             pending.push = None
@@ -297,7 +301,7 @@ class Backlog:
                 self.queue.add(pending, first=True)
         self._fail(cancelled, lambda _: CANCELLED)
 
-    def _fail(self, doomed: list[Pending], failure_of: Callable[[p.Task], Value]) -> None:
+    def _fail(self, doomed: list[PendingTask], failure_of: Callable[[p.Task], Value]) -> None:
         self.wanted -= len(doomed)
         self._tasks.fail_each(doomed, failure_of)
 
@@ -318,7 +322,7 @@ class Backlog:
             self._end()
         self._reporter.changed()
 
-    def _review(self, lease: Lease) -> None:
+    def _review(self, lease: BacklogLease) -> None:
         """File a lease by what it can take now."""
         self._open.pop(lease.id, None)
         if lease.recalled:
@@ -339,7 +343,7 @@ class Backlog:
             self._give_up(lease)
         self._dispatch()
 
-    def _give_up(self, lease: Lease) -> None:
+    def _give_up(self, lease: BacklogLease) -> None:
         for leases in (self.leases, self._idle, self._open):
             leases.pop(lease.id, None)
         self._reporter.urgent()

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from roost import protocol as p
 from roost.internal import notices_pb2 as notices
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, NodeRef, failed
+from roost.protocol import Failure, NodeRef, failed
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.home.backlog import Backlog
-from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.home.backlog import TaskBacklog
+from roost_raylet.home.tasks import PendingTask, Tasks
 from roost_raylet.links.peers import Peers
 from roost_raylet.reasons.withdrawals import Withdrawals
 
@@ -27,18 +27,18 @@ class Backlogs:
         self._withdrawals = withdrawals
         self._reporter = reporter
         self._background = background
-        self._by_class: dict[bytes, Backlog] = {}
+        self._by_class: dict[bytes, TaskBacklog] = {}
         peers.handle(p.Returned, self._on_returned)
         peers.on_death(self._on_death)
 
-    def __iter__(self) -> Iterator[Backlog]:
+    def __iter__(self) -> Iterator[TaskBacklog]:
         return iter(list(self._by_class.values()))
 
-    def get(self, backlog_id: str) -> Backlog | None:
+    def get(self, backlog_id: str) -> TaskBacklog | None:
         line = self._tasks.lines.get(backlog_id)
-        return line if isinstance(line, Backlog) else None
+        return line if isinstance(line, TaskBacklog) else None
 
-    def submit(self, pending: Pending) -> None:
+    def submit(self, pending: PendingTask) -> None:
         if self._tasks.admit(pending):
             self._tasks.await_inputs(pending, self._add)
 
@@ -71,14 +71,14 @@ class Backlogs:
 
         self._background.spawn(fail_with_withdrawal())
 
-    def _add(self, pending: Pending) -> None:
+    def _add(self, pending: PendingTask) -> None:
         if (backlog := self._by_class.get(pending.task.task_class)) is None:
-            backlog = Backlog(pending, self._tasks, self._reporter, self._forget)
+            backlog = TaskBacklog(pending, self._tasks, self._reporter, self._forget)
             self._by_class[backlog.key] = self._tasks.lines[backlog.id] = backlog
             self._reporter.backlog_began()
         backlog.add(pending)
 
-    def _forget(self, backlog: Backlog) -> None:
+    def _forget(self, backlog: TaskBacklog) -> None:
         del self._by_class[backlog.key], self._tasks.lines[backlog.id]
 
     def _on_returned(self, host: NodeRef, returned: p.Returned) -> None:

@@ -9,26 +9,26 @@ from typing import Any
 
 import structlog
 
-from roost.bus.ids import new_id
-from roost.bus.leader_client import LeaderClient
-from roost.bus.service import now_us
-from roost.core.errors import Refused
+from roost import protocol as p
+from roost.core.model.errors import Refused
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import HostedLease
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, Message, NodeRef, ObjectId, Value
+from roost.protocol import Failure, Message, NodeRef, ObjectId, Value
+from roost.rpc.leader_client import LeaderClient
+from roost.system.ids import new_id
+from roost.system.service import now_us
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.home.actor_backups import ActorBackups
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.creations import Creations
 from roost_raylet.home.generators import Stream
 from roost_raylet.home.orphans import Submitter
-from roost_raylet.home.spares import Spares
-from roost_raylet.home.tasks import Pending, Tasks, fault
+from roost_raylet.home.tasks import PendingTask, Tasks, fault
 from roost_raylet.links.client_links import Link
 from roost_raylet.objects.blobs import Blobs
-from roost_raylet.objects.table import Objects, send_ready
+from roost_raylet.objects.table import ObjectTable, send_ready
 from roost_raylet.reasons.why import Why
 from roost_raylet.reasons.worker_waits import WorkerWait, WorkerWaits
 
@@ -36,7 +36,7 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Home:
+class HomeParts:
     """The parts of a node that serve its drivers and workers."""
 
     me: NodeRef
@@ -45,18 +45,18 @@ class Home:
     reporter: Reporter
     background: Background
     blobs: Blobs
-    objects: Objects
+    objects: ObjectTable
     tasks: Tasks
     backlogs: Backlogs
     actor_calls: ActorCalls
     creations: Creations
-    spares: Spares
+    spares: ActorBackups
     why: Why
     worker_waits: WorkerWaits
 
 
 class Client:
-    def __init__(self, home: Home, link: Link, job: p.Job) -> None:
+    def __init__(self, home: HomeParts, link: Link, job: p.JobInfo) -> None:
         self.link = link
         self.job = job
         self._home = home
@@ -71,8 +71,8 @@ class Client:
             p.Put: self._put,
             p.WatchGroup: self._watch_group,
             p.Unreserve: lambda message: home.blobs.unreserve(message.blob),
-            p.Hold: self._hold,
-            p.Release: self._release,
+            p.AddRefs: self._hold,
+            p.RemoveRefs: self._release,
             p.Watch: self._watch,
             p.Yielded: self._yielded,
             p.ItemsRead: self._items_read,
@@ -128,7 +128,7 @@ class Client:
             self._fail_objects([message.actor], fault(Failure.ACTOR_DIED, error))
         elif isinstance(message, p.Put | p.WatchGroup):
             self._fail_objects([message.id], fault(Failure.OBJECT_LOST, error))
-        elif not isinstance(message, p.Release | p.Unreserve | p.Stalled):
+        elif not isinstance(message, p.RemoveRefs | p.Unreserve | p.Stalled):
             # It is not known who waits. They all hear of the process's end.
             self.link.send(p.Goodbye(fault(Failure.REFUSED, error).data.decode()))
             self.link.close()
@@ -158,7 +158,7 @@ class Client:
 
     def _submit(self, submit: p.Submit) -> None:
         task = submit.task
-        pending = Pending(task, self.job, self._prefix + task.concurrency_group)
+        pending = PendingTask(task, self.job, self._prefix + task.concurrency_group)
         self._held.update(task.result_ids())
         if task.yields and task.yields.returns is p.Returns.STREAMING:
             self._held.add(p.stream_id(task.id))
@@ -193,11 +193,11 @@ class Client:
         self._home.objects.create(put.id)
         self._home.objects.fulfil(put.id, put.value)
 
-    def _hold(self, hold: p.Hold) -> None:
+    def _hold(self, hold: p.AddRefs) -> None:
         self._held.add(hold.id)
         self._home.objects.hold([hold.id])
 
-    def _release(self, release: p.Release) -> None:
+    def _release(self, release: p.RemoveRefs) -> None:
         # A call that Ctrl-C cut short may have made a reference that was never sent.
         held = self._held.intersection(release.ids)
         self._held -= held
@@ -292,7 +292,7 @@ def _refused(error: Exception) -> p.Answer:
     return p.Answer(refusal=fault(Failure.REFUSED, error).data.decode())
 
 
-def _stamped(serialised: bytes, home: Home) -> Call:
+def _stamped(serialised: bytes, home: HomeParts) -> Call:
     call = Call.FromString(serialised)
     if call.HasField("create_group"):
         call.create_group.submitted_us = now_us()

@@ -3,27 +3,27 @@
 import asyncio
 import contextlib
 
-from roost.bus.leader_client import LeaderClient
-from roost.bus.service import now_us
-from roost.core.errors import Refused
+from roost import protocol as p
+from roost.core.model.errors import Refused
 from roost.internal import calls_pb2 as calls
 from roost.internal.calls_pb2 import Call
 from roost.internal.types_pb2 import ActorSpec
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, ObjectId, Value, failed
+from roost.protocol import Failure, ObjectId, Value, failed
+from roost.rpc.leader_client import LeaderClient
+from roost.system.service import now_us
 from roost_raylet.background import Background
 from roost_raylet.gcs import kill_causes
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.gcs.waits import Waits, ignore_refusal
-from roost_raylet.home.spares import Spares, needs_spare
-from roost_raylet.objects.table import Objects
+from roost_raylet.gcs.waits import GcsWaits, ignore_refusal
+from roost_raylet.home.actor_backups import ActorBackups, needs_spare
+from roost_raylet.objects.table import ObjectTable
 from roost_raylet.reasons.withdrawals import Withdrawals
 
 
 class OwnedActor:
     """The maker of the object that an actor's handles refer to."""
 
-    def __init__(self, request: p.CreateActor, job: p.Job, leader: LeaderClient) -> None:
+    def __init__(self, request: p.CreateActor, job: p.JobInfo, leader: LeaderClient) -> None:
         self.request = request
         self.job = job
         # What it needs in order to start, until it has started for the last time.
@@ -34,8 +34,8 @@ class OwnedActor:
         self.over = False
         self._leader = leader
 
-    def willed(self) -> p.WilledActor:
-        return p.WilledActor(self.request, self.job, self.held)
+    def willed(self) -> p.TransferredActor:
+        return p.TransferredActor(self.request, self.job, self.held)
 
     def unwanted(self) -> None:
         if not (self.spec.detached or self.over):
@@ -58,9 +58,9 @@ class Creations:
     def __init__(
         self,
         leader: LeaderClient,
-        waits: Waits,
-        objects: Objects,
-        spares: Spares,
+        waits: GcsWaits,
+        objects: ObjectTable,
+        spares: ActorBackups,
         withdrawals: Withdrawals,
         reporter: Reporter,
         background: Background,
@@ -75,7 +75,7 @@ class Creations:
         # Those that die with this node, or whose constructors it must keep.
         self.actors: dict[ObjectId, OwnedActor] = {}
 
-    def create_actor(self, request: p.CreateActor, job: p.Job) -> None:
+    def create_actor(self, request: p.CreateActor, job: p.JobInfo) -> None:
         actor = self.actors[request.actor] = OwnedActor(request, job, self._leader)
         self._objects.create(request.actor, actor)
         self._objects.hold(actor.held)
@@ -88,7 +88,7 @@ class Creations:
         self._background.spawn(self._own(actor, created))
         self._reporter.changed()
 
-    def inherit(self, willed: p.WilledActor) -> None:
+    def inherit(self, willed: p.TransferredActor) -> None:
         request = willed.request
         actor = self.actors[request.actor] = OwnedActor(request, willed.job, self._leader)
         actor.held, actor.created = willed.refs, True
@@ -97,7 +97,7 @@ class Creations:
         self._objects.hold(actor.held)
         self._background.spawn(self._own(actor, None))
 
-    def watch_group(self, request: p.WatchGroup, job: p.Job) -> None:
+    def watch_group(self, request: p.WatchGroup, job: p.JobInfo) -> None:
         wait = GroupWait(request.group_id, self._waits.group(request.group_id))
         self._objects.create(request.id, wait)
         self._background.spawn(self._fulfil_when_placed(request, job, wait))
@@ -174,14 +174,16 @@ class Creations:
         for input_id in list(missing):
             self._objects.when_ready(input_id, on_ready)
 
-    async def _refused(self, spec: ActorSpec, job: p.Job, refusal: Refused) -> Value:
+    async def _refused(self, spec: ActorSpec, job: p.JobInfo, refusal: Refused) -> Value:
         if refusal.code == "ALREADY_EXISTS":
             return failed(Failure.NAME_TAKEN, str(refusal))
         detail = f"the actor {spec.class_name} could not be created: {refusal}"
         withdrawal = await self._withdrawals.failure(job, [spec.bundle.group_id])
         return withdrawal or failed(Failure.ACTOR_DIED, detail)
 
-    async def _fulfil_when_placed(self, request: p.WatchGroup, job: p.Job, wait: GroupWait) -> None:
+    async def _fulfil_when_placed(
+        self, request: p.WatchGroup, job: p.JobInfo, wait: GroupWait
+    ) -> None:
         value: Value | None = None
         with contextlib.suppress(Refused):
             if (await wait.answer).group.state != "REMOVED":

@@ -8,17 +8,17 @@ from typing import NoReturn
 import structlog
 from msgspec import msgpack
 
-from roost.bus.channels import WRONG_TOKEN
-from roost.bus.ids import new_id
-from roost.bus.service import first_to_end
-from roost.core.errors import Refused
-from roost.core.reasons import Outlook
+from roost import protocol as p
+from roost.core.model.errors import Refused
+from roost.core.model.reasons import Outlook
 from roost.internal.calls_pb2 import Call, EndJob
 from roost.internal.types_pb2 import JobSpec
-from roost.sdk import protocol as p
-from roost.sdk.wire import VERSIONS
+from roost.protocol.wire import VERSIONS
+from roost.rpc.channels import WRONG_TOKEN
+from roost.system.ids import new_id
+from roost.system.service import first_to_end
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.home.client import Client, Home
+from roost_raylet.home.client import Client, HomeParts
 from roost_raylet.links.client_links import Link
 from roost_raylet.links.peers import Peers
 from roost_raylet.processes.output import MAX_UNSENT_BYTES
@@ -43,7 +43,7 @@ class Driver:
 
 
 class Drivers:
-    def __init__(self, home: Home, peers: Peers, reporter: Reporter, token: str) -> None:
+    def __init__(self, home: HomeParts, peers: Peers, reporter: Reporter, token: str) -> None:
         self._home = home
         self._peers = peers
         self._reporter = reporter
@@ -52,14 +52,14 @@ class Drivers:
         # Gone, but still reported: a report could overtake their last calls, and void those.
         self._ending: set[str] = set()
         peers.handle(p.Output, self._on_output)
-        peers.handle(p.Tell, self._on_tell)
-        peers.handle(p.WantNeighbours, self._on_want_neighbours)
+        peers.handle(p.ShowReason, self._on_tell)
+        peers.handle(p.WantScriptModules, self._on_want_neighbours)
 
     @property
     def job_ids(self) -> list[str]:
         return [*self._drivers, *self._ending]
 
-    def job(self, job_id: str) -> p.Job | None:
+    def job(self, job_id: str) -> p.JobInfo | None:
         return driver.client.job if (driver := self._drivers.get(job_id)) else None
 
     def accept(self, link: Link) -> None:
@@ -86,9 +86,9 @@ class Drivers:
 
     def _attach(self, link: Link, hello: p.Attach) -> None:
         me = self._home.me
-        job = p.Job(new_id(), hello.namespace, me, hello.options)
+        job = p.JobInfo(new_id(), hello.namespace, me, hello.options)
         client = Client(self._home, link, job)
-        client.handlers[p.Neighbours] = lambda found: self._peers.send(found.host, found)
+        client.handlers[p.ScriptModules] = lambda found: self._peers.send(found.host, found)
         self._drivers[job.id] = Driver(client)
         link.on_close = lambda: self._detach(job.id)
         spec = JobSpec(
@@ -154,13 +154,13 @@ class Drivers:
             driver.lines_dropped = 0
         link.send(output)
 
-    def _on_want_neighbours(self, host: p.NodeRef, want: p.WantNeighbours) -> None:
+    def _on_want_neighbours(self, host: p.NodeRef, want: p.WantScriptModules) -> None:
         if driver := self._drivers.get(want.job_id):
             driver.client.link.send(want)
         else:
-            self._peers.send(host, p.Neighbours(want.job_id, host, None))
+            self._peers.send(host, p.ScriptModules(want.job_id, host, None))
 
-    def _on_tell(self, sender: p.NodeRef, tell: p.Tell) -> None:
+    def _on_tell(self, sender: p.NodeRef, tell: p.ShowReason) -> None:
         """Most reasons are told once, as the numbers in their words change all the time."""
         reason, driver = tell.reason, self._drivers.get(tell.job_id)
         steady = reason.outlook == Outlook.NEVER or tell.subject == NEW_WORK

@@ -4,9 +4,9 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from roost.sdk import protocol as p
-from roost.sdk.protocol import ObjectId, Value
-from roost_raylet.objects.table import Maker, Objects
+from roost import protocol as p
+from roost.protocol import ObjectId, Value
+from roost_raylet.objects.table import ObjectTable, Producer
 
 # A generator pauses at either of these, whatever its options say. Blobs have their own cap.
 MAX_UNREAD_ITEMS = 1_000_000
@@ -23,8 +23,8 @@ class Stream:
         self,
         task_id: ObjectId,
         yields: p.Yields,
-        maker: Maker,
-        objects: Objects,
+        maker: Producer,
+        objects: ObjectTable,
         release: Callable[[list[ObjectId]], None],
         on_full: Callable[[], None],
     ) -> None:

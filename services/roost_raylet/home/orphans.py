@@ -7,27 +7,27 @@ kills its worker, so that task's own tasks are orphans next.
 import asyncio
 from collections import deque
 
-from roost.sdk import protocol as p
-from roost.sdk.protocol import ObjectId
+from roost import protocol as p
+from roost.protocol import ObjectId
 from roost_raylet.background import SLICE
-from roost_raylet.home.tasks import Pending, Tasks
-from roost_raylet.objects.table import Objects
+from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.objects.table import ObjectTable
 
 
 class Submitter:
     """Follows the unfinished tasks that would be orphans if one process ended now."""
 
-    def __init__(self, tasks: Tasks, objects: Objects) -> None:
+    def __init__(self, tasks: Tasks, objects: ObjectTable) -> None:
         self.is_actor = False
         self._tasks = tasks
         self._objects = objects
-        self._children: dict[ObjectId, Pending] = {}
+        self._children: dict[ObjectId, PendingTask] = {}
         # The calls of actors that the process was waiting for when it ended.
         self._awaited: set[ObjectId] = set()
         # A queue, as ending one orphan frees its inputs, and a chain of those may be long.
-        self._to_review: deque[Pending] = deque()
+        self._to_review: deque[PendingTask] = deque()
 
-    def add(self, pending: Pending) -> None:
+    def add(self, pending: PendingTask) -> None:
         if pending.task.parent or self.is_actor:
             self._children[pending.task.id] = pending
             pending.siblings = self._children
@@ -48,7 +48,7 @@ class Submitter:
             pending.on_unwanted = review_later
             review_later(pending)
 
-    def _review_later(self, pending: Pending) -> None:
+    def _review_later(self, pending: PendingTask) -> None:
         if not self._to_review:
             asyncio.get_running_loop().call_soon(self._review_slice)
         self._to_review.append(pending)
@@ -63,7 +63,7 @@ class Submitter:
             if self._to_review:
                 asyncio.get_running_loop().call_soon(self._review_slice)
 
-    def _review(self, pending: Pending) -> None:
+    def _review(self, pending: PendingTask) -> None:
         task, is_held = pending.task, self._objects.is_held
         if pending.over or not pending.on_unwanted or any(map(is_held, task.result_ids())):
             return

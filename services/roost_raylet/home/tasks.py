@@ -9,17 +9,17 @@ from typing import Any, Protocol
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from roost.bus.ids import new_id
-from roost.bus.service import now_us
-from roost.core.escapes import escaped
-from roost.sdk import protocol as p
-from roost.sdk.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
+from roost import protocol as p
+from roost.core.model.escapes import escaped
+from roost.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
+from roost.system.ids import new_id
+from roost.system.service import now_us
 from roost_raylet.background import Background
 from roost_raylet.home.generators import Stream
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.spill import Spilled, load
 from roost_raylet.objects.store import COUNTED_FROM_BYTES
-from roost_raylet.objects.table import Objects
+from roost_raylet.objects.table import ObjectTable
 
 MAX_UNFINISHED_TASKS = 5_000_000
 # With fewer, sharing fields between tasks would cost time and save little.
@@ -36,7 +36,7 @@ _WORTH_TELLING = frozenset(
 )
 
 
-class Pending:
+class PendingTask:
     """A task that has not finished."""
 
     __slots__ = (
@@ -57,7 +57,7 @@ class Pending:
         "task",
     )
 
-    def __init__(self, task: p.Task, job: p.Job, caller: str) -> None:
+    def __init__(self, task: p.Task, job: p.JobInfo, caller: str) -> None:
         self.task = task
         self.job = job
         self.caller = caller
@@ -66,7 +66,7 @@ class Pending:
         self.retries = task.retries
         # How often in a row it has crashed, and the last cause.
         self.crashes: tuple[int, str] | None = None
-        self.line: Line | None = None
+        self.line: TaskQueue | None = None
         # The host and the grant, while it is there.
         self.push: tuple[NodeRef, int] | None = None
         self.cancelled = False
@@ -75,8 +75,8 @@ class Pending:
         # Its function or its actor, while it holds that.
         self.callee: ObjectId = ""
         # The unfinished tasks of its submitter, which it leaves when it finishes.
-        self.siblings: dict[ObjectId, Pending] | None = None
-        self.on_unwanted: Callable[[Pending], None] | None = None
+        self.siblings: dict[ObjectId, PendingTask] | None = None
+        self.on_unwanted: Callable[[PendingTask], None] | None = None
 
     def unwanted(self) -> None:
         """One of its results has been freed. Unless it is an orphan, it runs all the same."""
@@ -90,15 +90,15 @@ class Pending:
         return True
 
 
-class Line(Protocol):
+class TaskQueue(Protocol):
     """Where tasks wait for a place to run: a backlog, or the route to an actor."""
 
     id: str
 
-    def add(self, pending: Pending) -> None:
+    def add(self, pending: PendingTask) -> None:
         """It has its inputs."""
 
-    def remove(self, pending: Pending) -> None:
+    def remove(self, pending: PendingTask) -> None:
         """It has ended without running."""
 
     def on_done(self, done: p.Done) -> bool:
@@ -108,12 +108,12 @@ class Line(Protocol):
 
 
 class Tasks:
-    def __init__(self, peers: Peers, objects: Objects, background: Background) -> None:
+    def __init__(self, peers: Peers, objects: ObjectTable, background: Background) -> None:
         self._peers = peers
         self._objects = objects
         self._background = background
-        self.lines: dict[str, Line] = {}
-        self._unfinished: dict[ObjectId, Pending] = {}
+        self.lines: dict[str, TaskQueue] = {}
+        self._unfinished: dict[ObjectId, PendingTask] = {}
         # By parent, oldest first.
         self._children: defaultdict[ObjectId, dict[ObjectId, None]] = defaultdict(dict)
         # The latest of each class.
@@ -129,11 +129,11 @@ class Tasks:
     def any_unfinished(self) -> bool:
         return bool(self._unfinished)
 
-    def unfinished(self) -> list[Pending]:
+    def unfinished(self) -> list[PendingTask]:
         """Oldest first."""
         return list(self._unfinished.values())
 
-    def admit(self, pending: Pending) -> bool:
+    def admit(self, pending: PendingTask) -> bool:
         """Create its results, and hold all that it refers to."""
         task = pending.task
         if task.environment:
@@ -158,7 +158,7 @@ class Tasks:
             self.fail(pending, failed(Failure.REFUSED, detail))
         return not pending.over
 
-    def await_inputs(self, pending: Pending, then: Callable[[Pending], None]) -> None:
+    def await_inputs(self, pending: PendingTask, then: Callable[[PendingTask], None]) -> None:
         """A task whose input failed fails in the same way, without running."""
         if not pending.missing:
             then(pending)
@@ -184,11 +184,13 @@ class Tasks:
             if not pending.over:
                 self._objects.when_ready(input_id, on_ready)
 
-    def push(self, pending: Pending, line: Line, node: NodeRef, grant: int, sequence: int) -> None:
+    def push(
+        self, pending: PendingTask, line: TaskQueue, node: NodeRef, grant: int, sequence: int
+    ) -> None:
         pending.push = node, grant
         self._objects.send(node, p.Push(line.id, grant, sequence, pending.task), pending.task.refs)
 
-    def finish(self, pending: Pending, values: Sequence[Value], ran: bool = True) -> None:
+    def finish(self, pending: PendingTask, values: Sequence[Value], ran: bool = True) -> None:
         """Its line has let go of it."""
         task, pending.over = pending.task, True
         if self._unfinished.pop(task.id, None):
@@ -219,7 +221,7 @@ class Tasks:
             callee, pending.callee = pending.callee, ""
             self._objects.release((callee, *task.refs) if callee else task.refs)
 
-    def release_callee(self, pending: Pending) -> None:
+    def release_callee(self, pending: PendingTask) -> None:
         """Stop a call from keeping its actor alive."""
         if callee := pending.callee:
             pending.callee = ""
@@ -229,12 +231,12 @@ class Tasks:
         """Of a try that does not count."""
         self._objects.discard(finished.values)
 
-    def fail(self, pending: Pending, failure: Value) -> None:
+    def fail(self, pending: PendingTask, failure: Value) -> None:
         failure = CANCELLED if pending.cancelled else failure
         self.finish(pending, [failure] * pending.task.num_returns, ran=False)
 
-    def fail_each(self, doomed: list[Pending], failure_of: Callable[[p.Task], Value]) -> None:
-        def fail(some: Sequence[Pending]) -> None:
+    def fail_each(self, doomed: list[PendingTask], failure_of: Callable[[p.Task], Value]) -> None:
+        def fail(some: Sequence[PendingTask]) -> None:
             for pending in some:
                 self.fail(pending, failure_of(pending.task))
 
@@ -242,7 +244,7 @@ class Tasks:
             pending.over = True
         self._background.in_slices(doomed, fail)
 
-    def withdraw(self, pending: Pending, failure: Value) -> None:
+    def withdraw(self, pending: PendingTask, failure: Value) -> None:
         """Fail a task that may still be in a line."""
         if not pending.over:
             pending.over = True
@@ -307,7 +309,7 @@ class Tasks:
     def end_job(self, job_id: str, detail: str) -> None:
         failure = failed(Failure.CANCELLED, f"the task's job ended: {detail}")
 
-        def withdraw(some: Sequence[Pending]) -> None:
+        def withdraw(some: Sequence[PendingTask]) -> None:
             for pending in some:
                 if pending.job.id == job_id:
                     if pending.stream and pending.task.actor and pending.push:
@@ -341,7 +343,7 @@ class Tasks:
             self._environments.clear()
         self._environments[task.task_class] = environment
 
-    def _store_arguments(self, pending: Pending) -> None:
+    def _store_arguments(self, pending: PendingTask) -> None:
         """Make arguments that are past the cap the task's last input, as large ones always are.
 
         They then wait on disk, and reach a worker only when it is about to run the task.
@@ -354,7 +356,7 @@ class Tasks:
         task.refs += (object_id,)
         pending.missing += 1
 
-    def _open_stream(self, pending: Pending, yields: p.Yields) -> Stream:
+    def _open_stream(self, pending: PendingTask, yields: p.Yields) -> Stream:
         task, job, objects = pending.task, pending.job, self._objects
         release = functools.partial(self._background.in_slices, handle=objects.release)
         text = f"{task.name}() has too many unread items, and is paused until some are read"
@@ -367,11 +369,11 @@ class Tasks:
         if not (stream and stream.add(item.index, item.value)):
             self._objects.discard([item.value])
 
-    def _tell_if_never_read(self, pending: Pending, result_id: ObjectId, error: Value) -> None:
+    def _tell_if_never_read(self, pending: PendingTask, result_id: ObjectId, error: Value) -> None:
         tell = functools.partial(self._tell_unread, pending.job)
         self._objects.if_never_read(result_id, error, tell)
 
-    def _tell_unread(self, job: p.Job, error: Value) -> None:
+    def _tell_unread(self, job: p.JobInfo, error: Value) -> None:
         """Otherwise a call whose result is dropped would fail in silence."""
         if type(error) is Spilled:
             self._background.spawn(self._load_and_tell(job, error))
@@ -382,18 +384,18 @@ class Tasks:
         )
         self._print(job, f"Unhandled error: {text}")
 
-    async def _load_and_tell(self, job: p.Job, error: Value) -> None:
+    async def _load_and_tell(self, job: p.JobInfo, error: Value) -> None:
         self._tell_unread(job, *await load([error]))
 
-    def _print(self, job: p.Job, text: str) -> None:
+    def _print(self, job: p.JobInfo, text: str) -> None:
         if job.home and job.options.log_to_driver:
             self._peers.send(job.home, p.Output(job.id, "roost", escaped(text, keep="\n\t"), True))
 
-    def _maker_of(self, result_id: ObjectId) -> Pending | None:
+    def _maker_of(self, result_id: ObjectId) -> PendingTask | None:
         pending = self._unfinished.get(result_id) or self._objects.maker_of(result_id)
         if (yielder := self._unfinished.get(p.task_of(result_id))) and yielder.stream:
             pending = yielder
-        return pending if isinstance(pending, Pending) and not pending.over else None
+        return pending if isinstance(pending, PendingTask) and not pending.over else None
 
     def _on_done(self, host: NodeRef, done: p.Done) -> None:
         line = self.lines.get(done.demand)

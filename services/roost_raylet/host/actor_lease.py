@@ -10,14 +10,14 @@ from pathlib import Path
 import psutil
 from msgspec import msgpack
 
+from roost import protocol as p
 from roost.internal import reports_pb2 as reports
 from roost.internal.notices_pb2 import LeaseNotice
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value
+from roost.protocol import Failure, NodeRef, ObjectId, Value
 from roost_raylet.environments.preparation import SetupFailed
 from roost_raylet.gcs import kill_causes
-from roost_raylet.home.spares import needs_spare
-from roost_raylet.host.lease import Site
+from roost_raylet.home.actor_backups import needs_spare
+from roost_raylet.host.lease import HostParts
 from roost_raylet.host.memory_monitor import Stake
 from roost_raylet.host.worker_lease import WorkerLease
 from roost_raylet.host.workers import Exit
@@ -29,7 +29,9 @@ _EARLY_S = 10.0
 class ActorLease(WorkerLease):
     """One incarnation of an actor, always in a new worker."""
 
-    def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
+    def __init__(
+        self, site: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
+    ) -> None:
         super().__init__(site, notice, on_freed)
         self.status.phase = reports.LEASE_PHASE_STARTING
         # How many calls of each concurrency group run at once. Empty until its class is at hand.

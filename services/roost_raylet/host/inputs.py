@@ -1,7 +1,7 @@
 """As host: which of a task's inputs go to its worker with the task, saving a round trip each."""
 
-from roost.sdk import protocol as p
-from roost_raylet.home.client import Home
+from roost import protocol as p
+from roost_raylet.home.client import HomeParts
 from roost_raylet.links.send_queue import Deferred, Outgoing
 from roost_raylet.objects.spill import Spilled, size_of
 from roost_raylet.objects.store import COUNTED_FROM_BYTES
@@ -11,7 +11,7 @@ from roost_raylet.objects.store import COUNTED_FROM_BYTES
 _MAX_QUEUED_BYTES = 16 * 2**20
 
 
-def run_message(home: Home, task: p.Task, ticket: int, queued: int) -> Outgoing:
+def run_message(home: HomeParts, task: p.Task, ticket: int, queued: int) -> Outgoing:
     """The message that runs a task, the last of `queued`. The caller holds its references."""
     values: dict[p.ObjectId, p.Value] = {}
     spilled: dict[p.ObjectId, Spilled] = {}

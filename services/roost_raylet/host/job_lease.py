@@ -6,22 +6,24 @@ import os
 import signal
 from collections.abc import Callable
 
-from roost.bus.errors import Unavailable
-from roost.bus.home import ADDRESS, TOKEN
-from roost.bus.job_output import OUTPUT_CHUNK_BYTES, write_output
-from roost.bus.service import pauses
+from roost import protocol as p
 from roost.internal.notices_pb2 import LeaseNotice
-from roost.sdk import protocol as p
-from roost.sdk.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
-from roost_raylet.host.lease import Hosted, Site
+from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
+from roost.state_dir.folder import ADDRESS, TOKEN
+from roost.store.job_output import OUTPUT_CHUNK_BYTES, write_output
+from roost.system.errors import Unavailable
+from roost.system.service import pauses
+from roost_raylet.host.lease import HostParts, LocalLease
 from roost_raylet.processes.forks import Child
 
 _GRACE_S = 3.0
 _COULD_NOT_START = 126
 
 
-class JobLease(Hosted):
-    def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
+class JobLease(LocalLease):
+    def __init__(
+        self, site: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
+    ) -> None:
         super().__init__(site, notice, on_freed)
         self._child: Child | None = None
         self._last_word = ""
@@ -82,6 +84,6 @@ class JobLease(Hosted):
     async def _store(self, data: bytes, stderr: bool) -> None:
         for pause_s in pauses():
             with contextlib.suppress(Unavailable):
-                return await write_output(self.site.bus, self.notice.job.id, data, stderr)
+                return await write_output(self.site.cluster_store, self.notice.job.id, data, stderr)
             await asyncio.sleep(pause_s)
         return None

@@ -5,35 +5,37 @@ from dataclasses import dataclass, field
 
 from msgspec import msgpack
 
-from roost.bus.streams import Bus
-from roost.core.quantities import GPU, to_numbers
+from roost import protocol as p
+from roost.core.model.quantities import GPU, to_numbers
 from roost.internal import reports_pb2 as reports
 from roost.internal.notices_pb2 import LeaseNotice
-from roost.sdk import protocol as p
+from roost.store.streams import ClusterStore
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.home.client import Home
-from roost_raylet.host.workers import Workers
+from roost_raylet.home.client import HomeParts
+from roost_raylet.host.workers import WorkerPool
 from roost_raylet.links.peers import Peers
 from roost_raylet.machine.detect import VISIBLE_GPUS
 
 
 @dataclass(frozen=True)
-class Site:
+class HostParts:
     """The parts of a node that its leases use."""
 
-    home: Home
+    home: HomeParts
     peers: Peers
     reporter: Reporter
-    workers: Workers
-    bus: Bus
+    workers: WorkerPool
+    cluster_store: ClusterStore
     token: str = field(repr=False)
     gpu_ids: list[str] | None
 
 
-class Hosted:
+class LocalLease:
     """It is in this node's reports until it is freed: once revoked, with its processes gone."""
 
-    def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
+    def __init__(
+        self, site: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
+    ) -> None:
         self.site = site
         self.notice = notice
         self.status = reports.HostedLease(id=notice.id, phase=reports.LEASE_PHASE_RUNNING)
@@ -106,7 +108,9 @@ class Hosted:
         ids = self.assignment().devices.get(GPU)
         return {VISIBLE_GPUS: ",".join(map(str, ids))} if ids else {}
 
-    def job(self) -> p.Job:
+    def job(self) -> p.JobInfo:
         spec = self.notice.job
         home = p.node_ref(spec.home_id, spec.home_address) if spec.home_id else ""
-        return p.Job(spec.id, spec.namespace, home, msgpack.decode(spec.payload, type=p.JobOptions))
+        return p.JobInfo(
+            spec.id, spec.namespace, home, msgpack.decode(spec.payload, type=p.JobOptions)
+        )

@@ -1,25 +1,25 @@
 """As host: the leases granted on this node, and the tasks that homes push to them."""
 
-from roost.core.reasons import Code
+from roost import protocol as p
+from roost.core.model.reasons import ReasonCode
 from roost.internal import notices_pb2 as notices
 from roost.internal.reports_pb2 import HostedLease
-from roost.sdk import protocol as p
-from roost.sdk.protocol import NodeRef
+from roost.protocol import NodeRef
 from roost_raylet.host.actor_lease import ActorLease
 from roost_raylet.host.job_lease import JobLease
-from roost_raylet.host.lease import Hosted, Site
+from roost_raylet.host.lease import HostParts, LocalLease
 from roost_raylet.host.task_lease import TaskLease
 from roost_raylet.host.worker_lease import WorkerLease
 from roost_raylet.reasons.call_queues import host_reason, queued_calls
 
-_KINDS: dict[str, type[Hosted]] = {"task": TaskLease, "actor": ActorLease, "job": JobLease}
+_KINDS: dict[str, type[LocalLease]] = {"task": TaskLease, "actor": ActorLease, "job": JobLease}
 _IN_FORCE = (notices.LEASE_STATE_GRANTED, notices.LEASE_STATE_RECALLED)
 
 
 class Host:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: HostParts) -> None:
         self._site = site
-        self._leases: dict[int, Hosted] = {}
+        self._leases: dict[int, LocalLease] = {}
         self._grants: dict[tuple[str, int], WorkerLease] = {}
         self._applied_sequence = 0
         self._eviction = ""
@@ -105,7 +105,7 @@ class Host:
             progress = p.Progress()
         else:
             detail = f"node {p.id_of(self._site.peers.me)} has yet to hear of its lease"
-            return p.Progress({p.ANY_GROUP: host_reason(Code.STARTING, detail)})
+            return p.Progress({p.ANY_GROUP: host_reason(ReasonCode.STARTING, detail)})
         if lease.status.HasField("awaited"):
             progress.blocked_lease = lease.notice.id
         return progress

@@ -4,17 +4,17 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from roost.core.quantities import CPU
-from roost.core.reasons import Code
+from roost import protocol as p
+from roost.core.model.quantities import CPU
+from roost.core.model.reasons import ReasonCode
 from roost.internal import reports_pb2 as reports
 from roost.internal.notices_pb2 import LeaseNotice
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, NodeRef, ObjectId
+from roost.protocol import Failure, NodeRef, ObjectId
 from roost_raylet.environments.preparation import SetupFailed
-from roost_raylet.host.lease import Site
+from roost_raylet.host.lease import HostParts
 from roost_raylet.host.memory_monitor import Stake
-from roost_raylet.host.worker_lease import Visit, WorkerLease
-from roost_raylet.host.workers import Exit, Kind, Worker
+from roost_raylet.host.worker_lease import PushedTask, WorkerLease
+from roost_raylet.host.workers import Exit, WorkerKey, WorkerProcess
 from roost_raylet.reasons.call_queues import host_reason
 
 # Queued tasks go back to their home once the one ahead of them has run this long.
@@ -27,7 +27,9 @@ _MAX_NAME_CHARACTERS = 100
 class TaskLease(WorkerLease):
     """It gets a worker with its first task, and ends if that worker does."""
 
-    def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
+    def __init__(
+        self, site: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
+    ) -> None:
         super().__init__(site, notice, on_freed)
         self._started = False
         self._lent = False
@@ -64,11 +66,11 @@ class TaskLease(WorkerLease):
 
     def progress(self) -> p.Progress:
         """Say which of its tasks has begun, and why the others have not."""
-        node_id, begun, code = self.notice.node_id, set(), Code.STARTING
+        node_id, begun, code = self.notice.node_id, set(), ReasonCode.STARTING
         if self.status.phase == reports.LEASE_PHASE_PREPARING:
             spent = f"{time.monotonic() - self._began_s:.0f} s"
             where = f"node {node_id} has been preparing its environment for {spent}"
-            code, detail = Code.PREPARING_ENV, f"{where}: {self.status.detail}"
+            code, detail = ReasonCode.PREPARING_ENV, f"{where}: {self.status.detail}"
         elif self._short_of_memory:
             detail = f"node {node_id} killed its worker for lack of memory, and it will run again"
         elif not self._started or self.exited:
@@ -179,7 +181,7 @@ class TaskLease(WorkerLease):
             self._began_s = time.monotonic()
             self._delay = self.site.home.background.spawn(self._start_later(kind, environment))
 
-    async def _start_later(self, kind: Kind, environment: p.Environment | None) -> None:
+    async def _start_later(self, kind: WorkerKey, environment: p.Environment | None) -> None:
         try:
             prepared = await self._prepare(self.job(), environment)
             self._employ(self.site.workers.start(self.job(), kind, prepared))
@@ -199,7 +201,7 @@ class TaskLease(WorkerLease):
         self._lose(list(self.visits.values()), detail)
         self.end(1, detail)
 
-    def _employ(self, worker: Worker) -> None:
+    def _employ(self, worker: WorkerProcess) -> None:
         self.worker, worker.employer = worker, self
         worker.send(self.assignment())
 
@@ -221,14 +223,14 @@ class TaskLease(WorkerLease):
         if len(self.visits) > 1:
             self._watch_first()
 
-    def _take_back(self, worker: Worker, keep_first: bool = True) -> None:
+    def _take_back(self, worker: WorkerProcess, keep_first: bool = True) -> None:
         """Return the tasks that have not begun."""
         if keep_first and len(self.visits) < 2:
             return
         unused = set(worker.take_tickets_back())
         self._give_back([visit for visit in self.visits.values() if visit.ticket in unused])
 
-    def _give_back(self, returned: list[Visit]) -> None:
+    def _give_back(self, returned: list[PushedTask]) -> None:
         for visit in returned:
             del self.visits[visit.task.id]
             self.site.home.objects.release(visit.task.refs)

@@ -4,20 +4,20 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from roost.core.quantities import CPU, ONE
+from roost import protocol as p
+from roost.core.model.quantities import CPU, ONE
 from roost.internal import reports_pb2 as reports
 from roost.internal.notices_pb2 import LeaseNotice
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, NodeRef, ObjectId
+from roost.protocol import Failure, NodeRef, ObjectId
 from roost_raylet.environments.preparation import Prepared, variables_of
 from roost_raylet.host.inputs import run_message
-from roost_raylet.host.lease import Hosted, Site
-from roost_raylet.host.workers import Kind, Worker
+from roost_raylet.host.lease import HostParts, LocalLease
+from roost_raylet.host.workers import WorkerKey, WorkerProcess
 
 _THREADS_VARIABLE = "OMP_NUM_THREADS"
 
 
-class Visit(NamedTuple):
+class PushedTask(NamedTuple):
     """A task that has been pushed here, and has not finished."""
 
     home: NodeRef
@@ -25,13 +25,15 @@ class Visit(NamedTuple):
     ticket: int
 
 
-class WorkerLease(Hosted):
-    def __init__(self, site: Site, notice: LeaseNotice, on_freed: Callable[[int], None]) -> None:
+class WorkerLease(LocalLease):
+    def __init__(
+        self, site: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
+    ) -> None:
         super().__init__(site, notice, on_freed)
         self.demand_id = notice.demand_id
         self.grant = notice.incarnation or notice.id
-        self.worker: Worker | None = None
-        self.visits: dict[ObjectId, Visit] = {}
+        self.worker: WorkerProcess | None = None
+        self.visits: dict[ObjectId, PushedTask] = {}
 
     @property
     def is_busy(self) -> bool:
@@ -48,16 +50,16 @@ class WorkerLease(Hosted):
             if cancel.recursive:
                 self.site.home.tasks.cancel_children(cancel)
 
-    def _kind(self, environment: p.Environment | None) -> Kind:
+    def _kind(self, environment: p.Environment | None) -> WorkerKey:
         # Numerical libraries would otherwise start a thread for each of the machine's CPUs.
         threads = max(self.notice.amounts.get(CPU, 0) // ONE, 1)
         variables = {_THREADS_VARIABLE: os.environ.get(_THREADS_VARIABLE, str(threads))}
         if environment:
             variables |= variables_of(environment)
         variables |= self.gpu_variables()
-        return Kind(self.notice.job.id, self.notice.environment, tuple(variables.items()))
+        return WorkerKey(self.notice.job.id, self.notice.environment, tuple(variables.items()))
 
-    async def _prepare(self, job: p.Job, environment: p.Environment | None) -> Prepared:
+    async def _prepare(self, job: p.JobInfo, environment: p.Environment | None) -> Prepared:
         """The lease keeps its resources meanwhile, and its reports say what it waits for."""
         status, reporter, phase = self.status, self.site.reporter, self.status.phase
 
@@ -74,11 +76,11 @@ class WorkerLease(Hosted):
 
     def _admit(self, home: NodeRef, task: p.Task) -> None:
         """A task for which there is no worker yet."""
-        self.visits[task.id] = Visit(home, task, 0)
+        self.visits[task.id] = PushedTask(home, task, 0)
         self.site.home.objects.hold(task.refs)
 
-    def _send(self, worker: Worker, home: NodeRef, task: p.Task, ticket: int) -> None:
-        self.visits[task.id] = Visit(home, task, ticket)
+    def _send(self, worker: WorkerProcess, home: NodeRef, task: p.Task, ticket: int) -> None:
+        self.visits[task.id] = PushedTask(home, task, ticket)
         if task.refs:
             self.site.home.objects.hold(task.refs)
             worker.send(run_message(self.site.home, task, ticket, len(self.visits)))
@@ -97,7 +99,11 @@ class WorkerLease(Hosted):
             objects.release(visit.task.refs)
 
     def _lose(
-        self, begun: list[Visit], detail: str, final: bool = False, failure: Failure | None = None
+        self,
+        begun: list[PushedTask],
+        detail: str,
+        final: bool = False,
+        failure: Failure | None = None,
     ) -> None:
         for home in {visit.home for visit in self.visits.values()}:
             ids = [visit.task.id for visit in begun if visit.home == home]

@@ -8,11 +8,11 @@ import signal
 import socket
 from typing import NamedTuple, Protocol
 
+from roost import protocol as p
 from roost.internal.reports_pb2 import HostedLease
-from roost.sdk import protocol as p
-from roost.sdk import tickets
+from roost.protocol import tickets
 from roost_raylet.environments.preparation import Environments, Prepared
-from roost_raylet.home.client import Client, Home
+from roost_raylet.home.client import Client, HomeParts
 from roost_raylet.host.memory_monitor import Memory, Monitor, Shortage, Stake
 from roost_raylet.links.peers import Peers
 from roost_raylet.processes.forks import Forks, describe_exit
@@ -22,7 +22,7 @@ _IDLE_KEPT_S = 60.0
 _RETIRE_PATIENCE_S = 30.0
 
 
-class Kind(NamedTuple):
+class WorkerKey(NamedTuple):
     """Workers of one kind can stand in for each other."""
 
     job_id: str
@@ -38,7 +38,7 @@ class Exit(NamedTuple):
     failure: p.Failure | None
 
 
-class Employer(Protocol):
+class WorkerOwner(Protocol):
     """The lease that a worker runs under."""
 
     status: HostedLease
@@ -50,10 +50,12 @@ class Employer(Protocol):
     def on_exit(self, ended: Exit) -> None: ...
 
 
-class Worker:
-    def __init__(self, workers: "Workers", job: p.Job, kind: Kind, prepared: Prepared) -> None:
+class WorkerProcess:
+    def __init__(
+        self, workers: "WorkerPool", job: p.JobInfo, kind: WorkerKey, prepared: Prepared
+    ) -> None:
         self.kind = kind
-        self.employer: Employer | None = None
+        self.employer: WorkerOwner | None = None
         # What its output is put down to.
         self.title = "worker"
         self.tasks_finished = 0
@@ -93,7 +95,7 @@ class Worker:
     def stake(self) -> tuple[Stake, float]:
         return self.employer.stake() if self.employer else (Stake.NOTHING, 0.0)
 
-    def send_output_to(self, job: p.Job) -> None:
+    def send_output_to(self, job: p.JobInfo) -> None:
         self._audience = job
         if job.home:
             # Its output then has a link ready, and does not fall behind its results.
@@ -159,25 +161,25 @@ class Worker:
         os.close(self._child.tickets_out)
 
 
-class Workers:
-    def __init__(self, home: Home, peers: Peers, forks: Forks, max_idle: int) -> None:
+class WorkerPool:
+    def __init__(self, home: HomeParts, peers: Peers, forks: Forks, max_idle: int) -> None:
         self.home = home
         self.peers = peers
         self.forks = forks
         self.hostname = socket.gethostname()
         self.environments = Environments(home, peers, forks)
-        self.alive: set[Worker] = set()
+        self.alive: set[WorkerProcess] = set()
         self._monitor = Monitor(lambda: self.alive, Memory())
         home.background.spawn(self._monitor.run())
         self._max_idle = max_idle
         # The longest idle comes first.
-        self._idle: dict[Worker, asyncio.TimerHandle] = {}
-        self._retiring: dict[Worker, asyncio.TimerHandle] = {}
+        self._idle: dict[WorkerProcess, asyncio.TimerHandle] = {}
+        self._retiring: dict[WorkerProcess, asyncio.TimerHandle] = {}
 
-    def start(self, job: p.Job, kind: Kind, prepared: Prepared) -> Worker:
+    def start(self, job: p.JobInfo, kind: WorkerKey, prepared: Prepared) -> WorkerProcess:
         """It takes over what was prepared. Raises OSError if there can be no more workers."""
         try:
-            self.alive.add(worker := Worker(self, job, kind, prepared))
+            self.alive.add(worker := WorkerProcess(self, job, kind, prepared))
         except OSError:
             self.environments.parts.release(prepared.parts)
             raise
@@ -196,7 +198,7 @@ class Workers:
         """Once no process is left."""
         self.environments.parts.remove_all()
 
-    def take_idle(self, kind: Kind) -> Worker | None:
+    def take_idle(self, kind: WorkerKey) -> WorkerProcess | None:
         worker = next((each for each in reversed(self._idle) if each.kind == kind), None)
         if worker and worker.has_lost_its_environment:
             self._end(worker)
@@ -205,15 +207,15 @@ class Workers:
             self.forget(worker)
         return worker
 
-    def keep_idle(self, worker: Worker) -> None:
+    def keep_idle(self, worker: WorkerProcess) -> None:
         worker.employer = None
         self._idle[worker] = asyncio.get_running_loop().call_later(_IDLE_KEPT_S, self._end, worker)
         if len(self._idle) > self._max_idle:
             self._end(next(iter(self._idle)))
 
-    def retire(self, worker: Worker) -> None:
+    def retire(self, worker: WorkerProcess) -> None:
         """Give an actor time to clean up."""
-        worker.send(p.Retire())
+        worker.send(p.RetireActor())
         loop = asyncio.get_running_loop()
         self._retiring[worker] = loop.call_later(_RETIRE_PATIENCE_S, self._end, worker)
 
@@ -224,10 +226,10 @@ class Workers:
         ]:
             self._end(worker)
 
-    def forget(self, worker: Worker) -> None:
+    def forget(self, worker: WorkerProcess) -> None:
         if expiry := self._idle.pop(worker, None) or self._retiring.pop(worker, None):
             expiry.cancel()
 
-    def _end(self, worker: Worker) -> None:
+    def _end(self, worker: WorkerProcess) -> None:
         self.forget(worker)
         worker.kill()

@@ -10,9 +10,9 @@ import structlog
 
 from roost.internal.notices_pb2 import NodeNotice
 from roost.internal.reports_pb2 import NodeReport
-from roost.sdk.protocol import id_of
+from roost.protocol import id_of
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.home.client import Home
+from roost_raylet.home.client import HomeParts
 from roost_raylet.host.leases import Host
 from roost_raylet.leaving.handover import POLL_S, Handover
 from roost_raylet.links.peers import Peers
@@ -44,7 +44,7 @@ _NO_DEADLINE = _Deadline(math.inf, math.inf, "")
 class Departure:
     def __init__(
         self,
-        home: Home,
+        home: HomeParts,
         host: Host,
         peers: Peers,
         forks: Forks,

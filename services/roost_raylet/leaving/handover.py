@@ -8,15 +8,15 @@ from typing import NoReturn
 
 import structlog
 
-from roost.core.errors import Refused
-from roost.sdk import protocol as p
-from roost.sdk.protocol import NodeRef, ObjectId
+from roost import protocol as p
+from roost.core.model.errors import Refused
+from roost.protocol import NodeRef, ObjectId
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.leaving.will import NotTaken, Will
+from roost_raylet.leaving.ownership_transfer import NotTaken, OwnershipTransfer
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.blobs import Blobs
-from roost_raylet.objects.table import Objects
+from roost_raylet.objects.table import ObjectTable
 
 POLL_S = 0.02
 _TRY_AGAIN_S = 2.0
@@ -33,10 +33,10 @@ class Handover:
 
     def __init__(
         self,
-        will: Will,
+        will: OwnershipTransfer,
         peers: Peers,
         blobs: Blobs,
-        objects: Objects,
+        objects: ObjectTable,
         reporter: Reporter,
         background: Background,
     ) -> None:

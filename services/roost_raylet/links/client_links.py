@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable
 
 import structlog
 
-from roost.sdk.protocol import CHUNK_BYTES, Goodbye, Message
-from roost.sdk.wire import READ_BYTES, Unpacker
+from roost.protocol import CHUNK_BYTES, Goodbye, Message
+from roost.protocol.wire import READ_BYTES, Unpacker
 from roost_raylet.links.send_queue import Outgoing, SendQueue
 
 # How often a link that is held back asks whether it may read on.

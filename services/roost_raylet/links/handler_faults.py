@@ -5,15 +5,15 @@ The fault is Roost's own, and is logged. Without this, a caller would wait for e
 
 import contextlib
 
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, Message, NodeRef, ObjectId, Value
-from roost_raylet.home.tasks import Pending, Tasks
+from roost import protocol as p
+from roost.protocol import Failure, Message, NodeRef, ObjectId, Value
+from roost_raylet.home.tasks import PendingTask, Tasks
 from roost_raylet.links.peers import Peers
-from roost_raylet.objects.table import Objects
+from roost_raylet.objects.table import ObjectTable
 
 
 class HandlerFaults:
-    def __init__(self, peers: Peers, objects: Objects, tasks: Tasks) -> None:
+    def __init__(self, peers: Peers, objects: ObjectTable, tasks: Tasks) -> None:
         self._peers = peers
         self._objects = objects
         self._tasks = tasks
@@ -24,7 +24,7 @@ class HandlerFaults:
             case p.Push(demand=demand, grant=grant, task=task):
                 finished = p.Finished(task.id, [failure], 0.0)
                 self._peers.send(sender, p.Done(demand, grant, finished))
-            case p.Want(id=object_id):
+            case p.WantValue(id=object_id):
                 self._peers.send(sender, p.Ready(object_id, failure))
             case p.Ready(id=object_id):
                 self._objects.fulfil(object_id, failure)
@@ -36,7 +36,7 @@ class HandlerFaults:
 
     def _fail_task(self, task_id: ObjectId, failure: Value) -> None:
         pending = self._objects.maker_of(task_id)
-        if not isinstance(pending, Pending):
+        if not isinstance(pending, PendingTask):
             return
         # The handler may have left the task half removed from its line.
         with contextlib.suppress(Exception):

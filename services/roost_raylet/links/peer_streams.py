@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 import grpc
 
-from roost.bus.channels import open_aio_channel
-from roost.bus.service import first_to_end, pauses, wait_for_event
 from roost.internal.raylet_pb2 import Frame
 from roost.internal.raylet_pb2_grpc import RayletStub
-from roost.sdk.protocol import Ask, Message, Ping
-from roost.sdk.wire import Unpacker
+from roost.protocol import Ask, Message, Ping
+from roost.protocol.wire import Unpacker
+from roost.rpc.channels import open_aio_channel
+from roost.system.service import first_to_end, pauses, wait_for_event
 from roost_raylet.links.client_links import StreamLink
 
 _ACKNOWLEDGE_EVERY_BYTES = 256 * 1024

@@ -14,13 +14,13 @@ from typing import Any
 
 import structlog
 
-from roost.bus.channels import token_metadata
-from roost.bus.leader_client import LeaderClient
-from roost.core.errors import Refused
+from roost import protocol as p
+from roost.core.model.errors import Refused
 from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2 import Frame
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Message, NodeRef, ObjectId
+from roost.protocol import Message, NodeRef, ObjectId
+from roost.rpc.channels import token_metadata
+from roost.rpc.leader_client import LeaderClient
 from roost.v1.status_pb2 import Node
 from roost_raylet.background import Background
 from roost_raylet.links.peer_streams import Inbound, Outbound

@@ -11,11 +11,11 @@ from typing import Any
 import grpc
 import structlog
 
-from roost.bus.channels import open_aio_channel
-from roost.core.errors import Refused
+from roost import protocol as p
+from roost.core.model.errors import Refused
 from roost.internal.raylet_pb2 import CallBackRequest
 from roost.internal.raylet_pb2_grpc import RayletStub
-from roost.sdk import protocol as p
+from roost.rpc.channels import open_aio_channel
 from roost_raylet.links.peers import Peers
 
 _CALL_TIMEOUT_S = 2.0

@@ -11,8 +11,8 @@ from typing import Any
 
 import structlog
 
-from roost.sdk import protocol as p
-from roost.sdk.wire import pack, printable
+from roost import protocol as p
+from roost.protocol.wire import pack, printable
 
 _MAX_PACKED_BYTES = 2**20
 # Each may carry a small value, so a batch is a few megabytes at most.

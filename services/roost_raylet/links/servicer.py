@@ -12,17 +12,17 @@ from typing import Any, NoReturn
 import grpc
 import structlog
 
-from roost.bus.server import Context
-from roost.bus.service import first_to_end
 from roost.internal import raylet_pb2
 from roost.internal.raylet_pb2 import BlobChunk, CallBackRequest, CallBackResponse, Frame
-from roost.sdk.blob_files import NO_ROOM
+from roost.protocol.blob_files import NO_ROOM
+from roost.rpc.server import Context
+from roost.system.service import first_to_end
 from roost_raylet.links.client_links import BULKY_BYTES, HELD_BACK_S, SocketLink, StreamLink
 from roost_raylet.links.peers import RECEIVER_HEADER, SENDER_HEADER
 from roost_raylet.links.reachability import answers
 from roost_raylet.machine import folder
-from roost_raylet.node import Node
-from roost_raylet.objects.store import Store
+from roost_raylet.node import RayletNode
+from roost_raylet.objects.store import ObjectStore
 
 RAYLET = raylet_pb2.DESCRIPTOR.services_by_name["Raylet"].full_name
 _JOIN_PATIENCE_S = 10.0
@@ -36,10 +36,10 @@ log = structlog.get_logger()
 
 class Servicer:
     def __init__(self) -> None:
-        self._node: Node | None = None
+        self._node: RayletNode | None = None
         self._open = asyncio.Event()
 
-    def serve_for(self, node: Node | None) -> None:
+    def serve_for(self, node: RayletNode | None) -> None:
         """None while the raylet is between one node id and the next."""
         self._node = node
         (self._open.set if node else self._open.clear)()
@@ -117,7 +117,7 @@ class Servicer:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"it cannot reach {address}")
         return CallBackResponse()
 
-    async def _joined(self, context: Context) -> Node:
+    async def _joined(self, context: Context) -> RayletNode:
         """Others can hear that this node has joined before it does."""
         try:
             async with asyncio.timeout(_JOIN_PATIENCE_S):
@@ -128,7 +128,7 @@ class Servicer:
         return self._node
 
 
-async def _paced(frames: AsyncIterator[Frame], store: Store) -> AsyncIterator[Frame]:
+async def _paced(frames: AsyncIterator[Frame], store: ObjectStore) -> AsyncIterator[Frame]:
     """Take a peer's values no faster than the disk takes those that are past the cap."""
     async for frame in frames:
         yield frame

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import structlog
 
-from roost.core.errors import InvalidInput
-from roost.core.quantities import CPU, GPU, MEMORY, ONE, checked_offer, format_units
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import CPU, GPU, MEMORY, ONE, checked_offer, format_units
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _SMI_PATIENCE_S = 20
@@ -20,7 +20,7 @@ _MODEL = re.compile(r"\w+\s+([A-Z0-9]+)\b")
 log = structlog.get_logger()
 
 
-class Offer(NamedTuple):
+class DetectedResources(NamedTuple):
     resources: dict[str, int]
     # The id of each GPU by its index here. None if this raylet was not limited to some.
     gpu_ids: list[str] | None = None
@@ -32,7 +32,9 @@ class Gpu(NamedTuple):
     name: str
 
 
-def find_offer(overrides: Mapping[str, int], detect: bool, root: Path = Path("/")) -> Offer:
+def find_offer(
+    overrides: Mapping[str, int], detect: bool, root: Path = Path("/")
+) -> DetectedResources:
     found = {CPU: count_cpus(root) * ONE, MEMORY: memory_bytes(root) * ONE} if detect else {}
     if detect and GPU not in overrides and (gpus := usable_gpus()):
         found[GPU] = len(gpus) * ONE
@@ -49,7 +51,7 @@ def find_offer(overrides: Mapping[str, int], detect: bool, root: Path = Path("/"
         taken = {*ids, *(gpu.number for gpu in installed_gpus())}
         unused = (str(n) for n in itertools.count() if str(n) not in taken)
         ids += itertools.islice(unused, count - len(ids))
-    return Offer(resources, ids)
+    return DetectedResources(resources, ids)
 
 
 def count_cpus(root: Path) -> int:

@@ -18,10 +18,10 @@ from pathlib import Path
 
 import structlog
 
-from roost.bus.errors import ClusterError
-from roost.sdk.blob_files import DISK, MEMORY, SPILL_VARIABLE, remove_folder
-from roost.sdk.transport import SocketTransport
-from roost.sdk.wire import SOCKET_NAME, is_private, raylet_folder
+from roost.protocol.blob_files import DISK, MEMORY, SPILL_VARIABLE, remove_folder
+from roost.protocol.wire import SOCKET_NAME, is_private, raylet_folder
+from roost.sdk.client.transport import SocketTransport
+from roost.system.errors import ClusterError
 
 SHARED_MEMORY = Path("/dev/shm")
 # Machines may share a spill folder without sharing its locks.

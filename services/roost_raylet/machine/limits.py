@@ -3,7 +3,7 @@
 import os
 
 from roost.config.quantity import parse_quantity
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 
 _CACHE = "ROOST_ENVIRONMENT_CACHE"
 THRESHOLD = "ROOST_MEMORY_THRESHOLD"

@@ -18,17 +18,16 @@ from weakref import WeakValueDictionary
 import grpc
 from msgspec.structs import replace
 
-from roost.bus.service import pauses
+from roost import protocol as p
 from roost.internal.raylet_pb2 import BlobChunk
-from roost.sdk import blob_files
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, NodeRef, ObjectId, Value, failed
+from roost.protocol import Failure, NodeRef, ObjectId, Value, blob_files, failed
+from roost.system.service import pauses
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.machine.folder import restore
 from roost_raylet.objects.spill import Spilled
-from roost_raylet.objects.store import Store
+from roost_raylet.objects.store import ObjectStore
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -45,7 +44,7 @@ def owner_died(detail: str) -> Value:
 
 class Blobs:
     def __init__(
-        self, store: Store, peers: Peers, reporter: Reporter, background: Background
+        self, store: ObjectStore, peers: Peers, reporter: Reporter, background: Background
     ) -> None:
         self.folder = store.folder
         self.store = store

@@ -14,9 +14,8 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
-from roost.bus.ids import new_id
-from roost.sdk import blob_files
-from roost.sdk.protocol import Failure, Value, failed
+from roost.protocol import Failure, Value, blob_files, failed
+from roost.system.ids import new_id
 from roost_raylet.machine.folder import restore
 
 _FULL_SEGMENT_BYTES = 32 * 1024

@@ -9,9 +9,8 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from roost.sdk import blob_files
-from roost.sdk.blob_files import DISK, MEMORY
-from roost.sdk.protocol import ObjectId, Value
+from roost.protocol import ObjectId, Value, blob_files
+from roost.protocol.blob_files import DISK, MEMORY
 from roost_raylet.machine.folder import restore
 from roost_raylet.objects.spill import Spill
 
@@ -21,7 +20,7 @@ COUNTED_FROM_BYTES = 512
 _SHARE_LEFT_FREE = 0.25
 
 
-class Store:
+class ObjectStore:
     def __init__(self, folder: Path, cap_bytes: int) -> None:
         self.folder = folder
         self._cap_bytes = cap_bytes

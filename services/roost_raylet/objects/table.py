@@ -14,9 +14,8 @@ from typing import Protocol
 
 import structlog
 
-from roost.sdk import blob_files
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, Message, NodeRef, ObjectId, Value, failed
+from roost import protocol as p
+from roost.protocol import Failure, Message, NodeRef, ObjectId, Value, blob_files, failed
 from roost_raylet.background import SLICE, Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.client_links import Link
@@ -39,7 +38,7 @@ _FREED = failed(
 log = structlog.get_logger()
 
 
-class Maker(Protocol):
+class Producer(Protocol):
     """What will give an object its value."""
 
     def unwanted(self) -> None:
@@ -55,10 +54,10 @@ class Watcher(Protocol):
     def freed(self, object_id: ObjectId) -> None: ...
 
 
-class Entry:
+class ObjectEntry:
     __slots__ = ("count", "maker", "on_unread", "value", "waiters")
 
-    def __init__(self, maker: Maker | None) -> None:
+    def __init__(self, maker: Producer | None) -> None:
         self.count = 1
         self.maker = maker
         # As the store keeps it.
@@ -67,7 +66,7 @@ class Entry:
         self.on_unread: Callable[[Value], None] | None = None
 
 
-class Objects:
+class ObjectTable:
     def __init__(
         self, peers: Peers, blobs: Blobs, reporter: Reporter, background: Background
     ) -> None:
@@ -78,7 +77,7 @@ class Objects:
         self._reporter = reporter
         self._background = background
         self._mine = f"{peers.me}/"
-        self._entries: dict[ObjectId, Entry] = {}
+        self._entries: dict[ObjectId, ObjectEntry] = {}
         # The entries whose ids name another node, by that node.
         self._made_by: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
         self._borrowed_by: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
@@ -87,7 +86,7 @@ class Objects:
         self._to_tell: deque[tuple[Iterator[OnReady], ObjectId, Value]] = deque()
         peers.handle(p.Borrow, self._on_borrow)
         peers.handle(p.Unborrow, self._on_unborrow)
-        peers.handle(p.Want, self._on_want)
+        peers.handle(p.WantValue, self._on_want)
         peers.handle(p.Ready, lambda _, ready: self.fulfil(ready.id, ready.value))
         peers.handle(p.Pinned, self._on_pinned)
         peers.handle(p.Unpin, lambda _, unpin: self._unpin(unpin.number))
@@ -122,12 +121,12 @@ class Objects:
         """The value as the store keeps it, which may be a Spilled."""
         return entry.value if (entry := self._entries.get(object_id)) else None
 
-    def maker_of(self, object_id: ObjectId) -> Maker | None:
+    def maker_of(self, object_id: ObjectId) -> Producer | None:
         return entry.maker if (entry := self._entries.get(object_id)) else None
 
-    def create(self, object_id: ObjectId, maker: Maker | None = None) -> None:
+    def create(self, object_id: ObjectId, maker: Producer | None = None) -> None:
         """With one hold, which is its creator's."""
-        self._entries[object_id] = Entry(maker)
+        self._entries[object_id] = ObjectEntry(maker)
 
     def inherit(self, values: dict[ObjectId, Value]) -> None:
         """Become the owner, with one hold on each. Their room and their refs' holds pass too."""
@@ -151,7 +150,7 @@ class Objects:
                 self.store.free_small(earlier)
                 self.release(earlier.refs)
 
-    def set_maker(self, object_id: ObjectId, maker: Maker) -> None:
+    def set_maker(self, object_id: ObjectId, maker: Producer) -> None:
         if entry := self._entries.get(object_id):
             entry.maker = maker
 
@@ -160,7 +159,7 @@ class Objects:
             if entry := self._entries.get(object_id):
                 entry.count += 1
                 continue
-            entry = self._entries[object_id] = Entry(None)
+            entry = self._entries[object_id] = ObjectEntry(None)
             if object_id.startswith(self._mine):
                 entry.value = _FREED
             else:
@@ -238,7 +237,7 @@ class Objects:
         if entry.waiters is None:
             entry.waiters = []
             if not self.owns(object_id):
-                self._peers.send_to_owner(object_id, p.Want(object_id))
+                self._peers.send_to_owner(object_id, p.WantValue(object_id))
         entry.waiters.append(on_ready)
 
     async def ready(self, object_id: ObjectId) -> Value:
@@ -297,7 +296,7 @@ class Objects:
             return
         peers.send_to_owner(object_id, p.Borrow(object_id))
         if self._entries[object_id].waiters:
-            peers.send_to_owner(object_id, p.Want(object_id))
+            peers.send_to_owner(object_id, p.WantValue(object_id))
 
     def _forget_foreign(self, object_id: ObjectId) -> None:
         ids = self._made_by[node := p.owner_of(object_id)]
@@ -339,7 +338,7 @@ class Objects:
             self.release([unborrow.id])
             self._reporter.changed()
 
-    def _on_want(self, node: NodeRef, want: p.Want) -> None:
+    def _on_want(self, node: NodeRef, want: p.WantValue) -> None:
         def send(object_id: ObjectId, value: Value) -> None:
             if outbound := self._peers.connect(node):
                 send_ready(outbound.link, object_id, value)

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 import psutil
 
-from roost.sdk.blob_files import remove_folder
+from roost.protocol.blob_files import remove_folder
 from roost_raylet.processes import launch
 from roost_raylet.processes.fork_protocol import (
     CHILD_DESCRIPTORS,

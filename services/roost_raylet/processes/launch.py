@@ -15,11 +15,11 @@ from collections.abc import Iterator
 from importlib.machinery import all_suffixes
 from typing import NoReturn
 
-from roost.sdk import as_ray
-from roost.sdk import protocol as p
-from roost.sdk.transport import SocketTransport
-from roost.sdk.wire import Unpacker, pack, printable
-from roost.sdk.worker import run_worker
+from roost import protocol as p
+from roost.protocol.wire import Unpacker, pack, printable
+from roost.ray_compat import as_ray
+from roost.sdk.client.transport import SocketTransport
+from roost.sdk.worker.main import run_worker
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 _WAYS_TO_A_FOLDER = (
@@ -53,7 +53,7 @@ def become(link: int, tickets: int, read_before: bytes | None = None) -> None:
         return
     rest = itertools.chain.from_iterable(map(unpacker.feed, iter(transport.receive, b"")))
     order, messages = first[0], itertools.chain(first[2:], rest)
-    if isinstance(order, p.Launch):
+    if isinstance(order, p.StartWorker):
         if read_before is None and any(map(_READ_AT_START.match, welcome.variables)):
             _start_again(welcome.variables, link, tickets, read)
         _volunteer_for_oom_kills()
@@ -114,7 +114,7 @@ def _volunteer_for_oom_kills() -> None:
         score.write(b"1000")
 
 
-def _enter(launch: p.Launch, variables: dict[str, str]) -> None:
+def _enter(launch: p.StartWorker, variables: dict[str, str]) -> None:
     os.environ.update(variables)
     if "TZ" in variables:
         time.tzset()

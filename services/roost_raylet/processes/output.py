@@ -5,7 +5,7 @@ import codecs
 import os
 from collections.abc import Callable
 
-from roost.sdk.wire import READ_BYTES
+from roost.protocol.wire import READ_BYTES
 
 # Output for a driver that reads none of it is dropped past this, since a worker must not wait.
 MAX_UNSENT_BYTES = 64 * 2**20

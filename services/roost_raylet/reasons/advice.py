@@ -8,19 +8,19 @@ import asyncio
 import math
 from typing import NoReturn
 
-from roost.bus.leader_client import LeaderClient
-from roost.core.reasons import Code, Outlook
+from roost import protocol as p
+from roost.core.model.reasons import Outlook, ReasonCode
 from roost.internal.calls_pb2 import Call, KillActor
 from roost.internal.notices_pb2 import ReasonNotice
 from roost.internal.reports_pb2 import TaskWait
-from roost.sdk import protocol as p
+from roost.rpc.leader_client import LeaderClient
 from roost.v1.status_pb2 import Waiting
 from roost_raylet.background import Background
 from roost_raylet.gcs.waits import ignore_refusal
-from roost_raylet.home.backlog import Backlog
+from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.drivers import NEW_WORK, Drivers
-from roost_raylet.home.tasks import Pending
+from roost_raylet.home.tasks import PendingTask
 from roost_raylet.links.peers import Peers
 from roost_raylet.reasons.why import NO_DEMAND, Why, no_gcs, reason_of
 from roost_raylet.reasons.withdrawals import Withdrawals, impossible
@@ -30,7 +30,7 @@ _WATCH_GCS_S = 2.0
 _ALARMING = (Outlook.NEVER, Outlook.STUCK)
 
 
-class Advice:
+class WaitAdvisor:
     def __init__(
         self,
         peers: Peers,
@@ -71,13 +71,13 @@ class Advice:
             watch = self._background.spawn(self._tell_when_stalled(demand_id, job, backlog))
             self._watches[demand_id] = watch
 
-    def on_survey(self, waits: list[tuple[Pending, TaskWait]]) -> None:
+    def on_survey(self, waits: list[tuple[PendingTask, TaskWait]]) -> None:
         """Take the oldest task of each entry of a survey. A queue that moves has a new oldest."""
         now_s, earlier = asyncio.get_running_loop().time(), self._due_s
         self._due_s = {}
         for pending, wait in waits:
             stuck = wait.reason.outlook == Outlook.STUCK
-            if wait.input or not (stuck or wait.reason.code == Code.BEHIND_CALL):
+            if wait.input or not (stuck or wait.reason.code == ReasonCode.BEHIND_CALL):
                 continue
             key = pending.task.id, wait.reason.code
             due_s = earlier.get(key, now_s if stuck else now_s + PATIENCE_S)
@@ -92,9 +92,9 @@ class Advice:
             if self._drivers.job_ids and await self._why.waiting(NO_DEMAND) is None:
                 reason = no_gcs(self._leader)
                 for job_id in self._drivers.job_ids:
-                    self._peers.send(self._peers.me, p.Tell(job_id, NEW_WORK, reason))
+                    self._peers.send(self._peers.me, p.ShowReason(job_id, NEW_WORK, reason))
 
-    def _withdraw(self, entry: Waiting, backlog: Backlog | None) -> bool:
+    def _withdraw(self, entry: Waiting, backlog: TaskBacklog | None) -> bool:
         reason = reason_of(entry)
         if backlog:
             backlog.fail_waiting(impossible(reason))
@@ -109,7 +109,9 @@ class Advice:
         self._leader.call(call).add_done_callback(ignore_refusal)
         return True
 
-    async def _tell_when_stalled(self, demand_id: str, job: p.Job, backlog: Backlog | None) -> None:
+    async def _tell_when_stalled(
+        self, demand_id: str, job: p.JobInfo, backlog: TaskBacklog | None
+    ) -> None:
         loop, left_s = asyncio.get_running_loop(), PATIENCE_S
         try:
             while left_s > 0:
@@ -122,12 +124,12 @@ class Advice:
             if self._watches.get(demand_id) is asyncio.current_task():
                 del self._watches[demand_id]
 
-    async def _tell_of_task(self, job: p.Job, wait: TaskWait) -> None:
+    async def _tell_of_task(self, job: p.JobInfo, wait: TaskWait) -> None:
         if reason := await self._why.complete(wait):
-            self._peers.send(job.home, p.Tell(job.id, f"task {wait.name}", reason))
+            self._peers.send(job.home, p.ShowReason(job.id, f"task {wait.name}", reason))
 
-    def _tell(self, job: p.Job, entry: Waiting) -> None:
+    def _tell(self, job: p.JobInfo, entry: Waiting) -> None:
         if job.home:
             name = entry.name or entry.id
             subject = name if entry.kind == "request" else f"{entry.kind} {name}"
-            self._peers.send(job.home, p.Tell(job.id, subject, reason_of(entry)))
+            self._peers.send(job.home, p.ShowReason(job.id, subject, reason_of(entry)))

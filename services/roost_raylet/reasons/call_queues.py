@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from roost.core.reasons import Code
-from roost.core.why.phrases import listed
-from roost.sdk import protocol as p
+from roost import protocol as p
+from roost.core.model.phrases import listed
+from roost.core.model.reasons import ReasonCode
 
 # A concurrency group whose calls all come after these is taken to have room.
 _MAX_QUEUED_CALLS_READ = 10_000
 
 
-def host_reason(code: Code, detail: str, fix: str = "") -> p.Reason:
+def host_reason(code: ReasonCode, detail: str, fix: str = "") -> p.Reason:
     return p.Reason(code.value, code.outlook.value, detail, fix)
 
 
@@ -45,4 +45,4 @@ def _behind(title: str, running: list[p.Task], group: str, is_paused: bool) -> p
     if is_paused:
         detail += " That is a generator, which is paused until its caller reads its items."
         fix = f"Read the generator's items or drop it, or raise {limit}."
-    return host_reason(Code.BEHIND_CALL, detail, fix)
+    return host_reason(ReasonCode.BEHIND_CALL, detail, fix)

@@ -10,18 +10,18 @@ import operator
 import time
 from collections.abc import Iterator, Sequence
 
-from roost.core.crash_loops import crash_loop
-from roost.core.reasons import Code, Wording
+from roost import protocol as p
+from roost.core.model.crash_loops import crash_loop
+from roost.core.model.reasons import ReasonCode, Wording
 from roost.internal.events_pb2 import LoggedReason
 from roost.internal.reports_pb2 import TaskWait
-from roost.sdk import protocol as p
-from roost.sdk.protocol import NodeRef, ObjectId
-from roost_raylet.home.actor_calls import Route
-from roost_raylet.home.backlog import Backlog
+from roost.protocol import NodeRef, ObjectId
+from roost_raylet.home.actor_calls import ActorRoute
+from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.creations import Creations, GroupWait, OwnedActor
-from roost_raylet.home.tasks import Pending
+from roost_raylet.home.tasks import PendingTask
 from roost_raylet.links.peers import NodeGone, Peers
-from roost_raylet.objects.table import Objects
+from roost_raylet.objects.table import ObjectTable
 
 _PEER_PATIENCE_S = 3.0
 _MAX_INPUTS_FOLLOWED = 100_000
@@ -32,7 +32,7 @@ _MAX_PLACE_SEARCHED = 100_000
 class Locator:
     """Each method returns an empty TaskWait for work that runs or has finished."""
 
-    def __init__(self, peers: Peers, objects: Objects, creations: Creations) -> None:
+    def __init__(self, peers: Peers, objects: ObjectTable, creations: Creations) -> None:
         self._peers = peers
         self._objects = objects
         self._creations = creations
@@ -51,7 +51,7 @@ class Locator:
         maker = self._objects.maker_of(object_id)
         if isinstance(maker, GroupWait):
             return TaskWait(demand_id=maker.group_id)
-        return await self.task(maker) if isinstance(maker, Pending) else TaskWait()
+        return await self.task(maker) if isinstance(maker, PendingTask) else TaskWait()
 
     async def actor(self, actor: ObjectId) -> TaskWait:
         owner = self._peers.owner_of(actor)
@@ -69,7 +69,7 @@ class Locator:
         lacks_inputs = actor.spec.awaits_inputs and actor.held and not actor.over
         return await self._inputs(actor.request.inputs if lacks_inputs else ())
 
-    async def task(self, pending: Pending) -> TaskWait:
+    async def task(self, pending: PendingTask) -> TaskWait:
         line = pending.line
         if pending.over:
             return TaskWait()
@@ -80,10 +80,10 @@ class Locator:
                 return pushed_wait(pending, progress)
             return _because(_just_submitted())
         if loop := crash_loop_of(pending):
-            return _because(_reason(Code.CRASH_LOOP, loop))
-        if isinstance(line, Route):
+            return _because(_reason(ReasonCode.CRASH_LOOP, loop))
+        if isinstance(line, ActorRoute):
             return await self._call(pending, line)
-        if isinstance(line, Backlog):
+        if isinstance(line, TaskBacklog):
             with self._searching():
                 return _queued(pending, line)
         return await self._inputs(pending.task.inputs)
@@ -110,9 +110,9 @@ class Locator:
         yield
         self._search_cost_s += time.thread_time() - began_s
 
-    async def _call(self, pending: Pending, route: Route) -> TaskWait:
+    async def _call(self, pending: PendingTask, route: ActorRoute) -> TaskWait:
         """Locate an actor's call that has not been pushed."""
-        on_its_way = _reason(Code.STARTING, Wording("the call is on its way to its actor"))
+        on_its_way = _reason(ReasonCode.STARTING, Wording("the call is on its way to its actor"))
         if not route.node:
             wait = await self.actor(route.actor)
             if not wait.input:
@@ -126,7 +126,9 @@ class Locator:
         wait = await self.task(ahead) if ahead.push else TaskWait()
         if not wait.HasField("reason"):
             detail = f"It is behind {ahead.task.name}(), which may be retried and must go first."
-            wait.reason.CopyFrom(_reason(Code.BEHIND_CALL, Wording(detail, "Wait for that call.")))
+            wait.reason.CopyFrom(
+                _reason(ReasonCode.BEHIND_CALL, Wording(detail, "Wait for that call."))
+            )
         return wait
 
     async def _inputs(self, inputs: Sequence[ObjectId]) -> TaskWait:
@@ -148,7 +150,9 @@ class Locator:
                 followed.append(known)
                 continue
             maker = self._objects.maker_of(followed[-1])
-            if not (isinstance(maker, Pending) and (more := self.first_missing(maker.task.inputs))):
+            if not (
+                isinstance(maker, PendingTask) and (more := self.first_missing(maker.task.inputs))
+            ):
                 break
             followed.append(more)
         root = followed.pop()
@@ -159,7 +163,7 @@ class Locator:
         maker = self._objects.maker_of(object_id)
         if isinstance(maker, GroupWait):
             return f"group {maker.group_id}"
-        if isinstance(maker, Pending):
+        if isinstance(maker, PendingTask):
             return f"the result of {maker.task.name}()"
         return f"object {p.hex_of(object_id)}"
 
@@ -181,22 +185,22 @@ class Locator:
                 async with asyncio.timeout(_PEER_PATIENCE_S):
                     return await self._peers.ask(node, question)
         except NodeGone as death:
-            return _reason(Code.PLANNING, Wording(str(death)))
+            return _reason(ReasonCode.PLANNING, Wording(str(death)))
         except TimeoutError:
             # The question queues behind all else that is on its way there, such as arguments.
             if not self._peers.is_silent(node):
                 busy = f"Node {p.id_of(node)} has yet to answer. It or its link may be busy."
-                return _reason(Code.STARTING, Wording(busy))
+                return _reason(ReasonCode.STARTING, Wording(busy))
         words = Wording(
             f"Node {p.id_of(node)} does not answer at {p.address_of(node)}. If that lasts some "
             "seconds, it or the node that cannot reach it is declared dead.",
             "Open the network between the nodes, and start each raylet with a --host at which "
             "the others can reach it.",
         )
-        return _reason(Code.NODE_UNREACHABLE, words)
+        return _reason(ReasonCode.NODE_UNREACHABLE, words)
 
 
-def reason_on_host(pending: Pending, progress: p.Progress) -> p.Reason | None:
+def reason_on_host(pending: PendingTask, progress: p.Progress) -> p.Reason | None:
     """Return why a task that has been pushed has not begun, or None if it has."""
     if pending.over or pending.task.id in progress.begun:
         return None
@@ -204,7 +208,7 @@ def reason_on_host(pending: Pending, progress: p.Progress) -> p.Reason | None:
     return reasons.get(pending.task.concurrency_group) or reasons.get(p.ANY_GROUP)
 
 
-def pushed_wait(pending: Pending, progress: p.Progress) -> TaskWait:
+def pushed_wait(pending: PendingTask, progress: p.Progress) -> TaskWait:
     wait = TaskWait(lease_id=0 if pending.over else progress.blocked_lease)
     if found := reason_on_host(pending, progress):
         wait.reason.code, wait.reason.outlook = found.reason, found.outlook
@@ -212,15 +216,15 @@ def pushed_wait(pending: Pending, progress: p.Progress) -> TaskWait:
     return wait
 
 
-def crash_loop_of(pending: Pending) -> Wording | None:
+def crash_loop_of(pending: PendingTask) -> Wording | None:
     """Describe the crash loop of a task or call that is paused in one."""
-    if not (pending.crashes and isinstance(pending.line, Backlog | Route)):
+    if not (pending.crashes and isinstance(pending.line, TaskBacklog | ActorRoute)):
         return None
     left_ms = pending.line.paused.left_ms(pending)
     return None if left_ms is None else crash_loop(*pending.crashes, left_ms)
 
 
-def _queued(pending: Pending, backlog: Backlog) -> TaskWait:
+def _queued(pending: PendingTask, backlog: TaskBacklog) -> TaskWait:
     # The GCS also counts the tasks that are queued on workers, which are ahead of these.
     place = max(backlog.runnable - backlog.queue.count - len(backlog.leases), 0)
     try:
@@ -232,12 +236,12 @@ def _queued(pending: Pending, backlog: Backlog) -> TaskWait:
 
 def _just_submitted() -> LoggedReason:
     words = Wording("it has just been submitted, and the GCS has yet to place it")
-    return _reason(Code.PLANNING, words)
+    return _reason(ReasonCode.PLANNING, words)
 
 
 def _because(reason: LoggedReason) -> TaskWait:
     return TaskWait(reason=reason)
 
 
-def _reason(code: Code, words: Wording) -> LoggedReason:
+def _reason(code: ReasonCode, words: Wording) -> LoggedReason:
     return LoggedReason(code=code, outlook=code.outlook, detail=words.detail, fix=words.fix)

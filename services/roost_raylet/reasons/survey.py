@@ -13,19 +13,19 @@ from typing import NoReturn
 
 import structlog
 
-from roost.bus.service import now_us
-from roost.core.reasons import Code
+from roost import protocol as p
+from roost.core.model.reasons import ReasonCode
 from roost.internal.reports_pb2 import NodeReport, TaskWait
-from roost.sdk import protocol as p
-from roost.sdk.protocol import NodeRef
+from roost.protocol import NodeRef
+from roost.system.service import now_us
 from roost_raylet.background import SLICE
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.home.actor_calls import Route
-from roost_raylet.home.backlog import Backlog
+from roost_raylet.home.actor_calls import ActorRoute
+from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.creations import Creations
-from roost_raylet.home.tasks import Pending, Tasks
-from roost_raylet.objects.table import Objects
-from roost_raylet.reasons.advice import Advice
+from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.objects.table import ObjectTable
+from roost_raylet.reasons.advice import WaitAdvisor
 from roost_raylet.reasons.locating import Locator, crash_loop_of, pushed_wait, reason_on_host
 
 MAX_ENTRIES = 1000
@@ -47,7 +47,7 @@ log = structlog.get_logger()
 class _Alike:
     """Tasks of one function and job that wait for the same thing."""
 
-    oldest: Pending
+    oldest: PendingTask
     count: int = 0
     # Set for tasks that have been pushed.
     progress: p.Progress | None = None
@@ -56,11 +56,11 @@ class _Alike:
 class Survey:
     def __init__(
         self,
-        objects: Objects,
+        objects: ObjectTable,
         tasks: Tasks,
         creations: Creations,
         locator: Locator,
-        advice: Advice,
+        advice: WaitAdvisor,
         reporter: Reporter,
     ) -> None:
         self._objects = objects
@@ -73,7 +73,7 @@ class Survey:
         self._is_reported = False
         self._cost_s = 0.0
         # The oldest task of each entry.
-        self._watched: list[Pending] = []
+        self._watched: list[PendingTask] = []
         self._saw_young_work = False
 
     def describe(self, report: NodeReport) -> None:
@@ -102,7 +102,7 @@ class Survey:
 
     async def _waiting_tasks(self) -> list[TaskWait]:
         groups: dict[Hashable, _Alike] = {}
-        pushed: defaultdict[NodeRef, dict[tuple[str, int], list[Pending]]] = defaultdict(dict)
+        pushed: defaultdict[NodeRef, dict[tuple[str, int], list[PendingTask]]] = defaultdict(dict)
         unfinished, newest_us = self._tasks.unfinished(), now_us() - _MIN_AGE_US
         self._saw_young_work = bool(unfinished) and unfinished[-1].submitted_us > newest_us
         for start in range(0, len(unfinished), SLICE):
@@ -130,23 +130,23 @@ class Survey:
         self._advice.on_survey(list(zip(self._watched, entries, strict=True)))
         return entries
 
-    def _awaited_by(self, pending: Pending) -> Hashable:
+    def _awaited_by(self, pending: PendingTask) -> Hashable:
         """Return what tells this unpushed task's wait from others, or None if the GCS lists it."""
         line = pending.line
         if pending.crashes and crash_loop_of(pending):
-            return Code.CRASH_LOOP
-        if isinstance(line, Route):
+            return ReasonCode.CRASH_LOOP
+        if isinstance(line, ActorRoute):
             # While an actor is not running, it is listed itself, with the reason of its calls.
             if not line.node:
                 return None
             if not (pending := line.ahead_of(pending)).missing:
                 return pending.task.id if pending.push or pending in line.paused else None
-        elif isinstance(line, Backlog):
+        elif isinstance(line, TaskBacklog):
             return None
         if (missing := self._locator.first_missing(pending.task.inputs)) is None:
             return None
         maker = self._objects.maker_of(missing)
-        if isinstance(maker, Pending):
+        if isinstance(maker, PendingTask):
             return maker.line.id if maker.line else maker.task.name
         return p.owner_of(missing)
 
@@ -154,7 +154,7 @@ class Survey:
         self,
         groups: dict[Hashable, _Alike],
         host: NodeRef,
-        by_grant: dict[tuple[str, int], list[Pending]],
+        by_grant: dict[tuple[str, int], list[PendingTask]],
     ) -> None:
         answers = await self._locator.progress(host, list(by_grant))
         # Roughly what the question cost both ends.
@@ -163,7 +163,7 @@ class Survey:
             for index, pending in enumerate(pendings if progress.reasons else (), start=1):
                 reason = reason_on_host(pending, progress)
                 # The GCS lists the tasks whose environment is being built.
-                if reason and reason.reason != Code.PREPARING_ENV:
+                if reason and reason.reason != ReasonCode.PREPARING_ENV:
                     _count(groups, pending, reason.reason).progress = progress
                 if index % SLICE == 0:
                     await asyncio.sleep(0)
@@ -196,7 +196,7 @@ class Survey:
         return entries
 
 
-def _count(groups: dict[Hashable, _Alike], pending: Pending, awaited: Hashable) -> _Alike:
+def _count(groups: dict[Hashable, _Alike], pending: PendingTask, awaited: Hashable) -> _Alike:
     key = pending.job.id, pending.task.name, pending.line.id if pending.line else "", awaited
     if (alike := groups.get(key)) is None:
         alike = groups[key] = _Alike(pending)

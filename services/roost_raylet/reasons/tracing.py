@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from roost.sdk import protocol as p
-from roost.sdk.protocol import ObjectId
-from roost_raylet.home.actor_calls import Route
+from roost import protocol as p
+from roost.protocol import ObjectId
+from roost_raylet.home.actor_calls import ActorRoute
 from roost_raylet.home.creations import GroupWait, OwnedActor
 from roost_raylet.home.generators import Stream
-from roost_raylet.home.tasks import Pending
-from roost_raylet.objects.table import Objects
+from roost_raylet.home.tasks import PendingTask
+from roost_raylet.objects.table import ObjectTable
 
 # For one question. A trace that is cut short leaves work out, and never names the wrong work.
 _MAX_STEPS = 20_000
@@ -19,13 +19,15 @@ LeaseOfMaker = Callable[[ObjectId], int | None]
 
 
 def trace_each(
-    objects: Objects, lists: list[list[ObjectId]], lease_of: LeaseOfMaker
+    objects: ObjectTable, lists: list[list[ObjectId]], lease_of: LeaseOfMaker
 ) -> tuple[p.Trace, ...]:
     spare_steps = _MAX_STEPS // max(len(lists), 1)
     return tuple(_trace(objects, ids, len(ids) + spare_steps, lease_of) for ids in lists)
 
 
-def _trace(objects: Objects, ids: list[ObjectId], steps: int, lease_of: LeaseOfMaker) -> p.Trace:
+def _trace(
+    objects: ObjectTable, ids: list[ObjectId], steps: int, lease_of: LeaseOfMaker
+) -> p.Trace:
     trace, left, seen = p.Trace(), list(ids), set(ids)
     # Depth first, so as to reach the start of at least one chain, and then the rest of `ids`.
     while left:
@@ -45,16 +47,16 @@ def _trace(objects: Objects, ids: list[ObjectId], steps: int, lease_of: LeaseOfM
     return trace
 
 
-def _note(objects: Objects, object_id: ObjectId, trace: p.Trace) -> list[ObjectId]:
+def _note(objects: ObjectTable, object_id: ObjectId, trace: p.Trace) -> list[ObjectId]:
     """Add what makes this object, and return the objects that it needs in turn."""
     maker = objects.maker_of(object_id)
     if isinstance(maker, GroupWait):
         trace.demands.add(maker.group_id)
     elif isinstance(maker, OwnedActor) and not maker.over:
         return _missing(objects, maker.request.inputs)
-    elif isinstance(maker, Pending) and not maker.over:
+    elif isinstance(maker, PendingTask) and not maker.over:
         line = maker.line
-        if isinstance(line, Route):
+        if isinstance(line, ActorRoute):
             trace.demands.add(line.id)
             if not maker.push:
                 return [line.actor, *_missing(objects, line.ahead_of(maker).task.inputs)]
@@ -67,5 +69,5 @@ def _note(objects: Objects, object_id: ObjectId, trace: p.Trace) -> list[ObjectI
     return []
 
 
-def _missing(objects: Objects, inputs: tuple[ObjectId, ...]) -> list[ObjectId]:
+def _missing(objects: ObjectTable, inputs: tuple[ObjectId, ...]) -> list[ObjectId]:
     return [key for key in inputs[: _MAX_STEPS // 10] if not objects.has_value(key)]

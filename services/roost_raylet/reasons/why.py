@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
-from roost.bus.leader_client import LeaderClient
-from roost.core.errors import Refused
-from roost.core.why.task_waits import reason_of_wait
+from roost import protocol as p
+from roost.core.explain.task_waits import reason_of_wait
+from roost.core.model.errors import Refused
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.events_pb2 import LoggedReason
 from roost.internal.reports_pb2 import TaskWait
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Reason
+from roost.protocol import Reason
+from roost.rpc.leader_client import LeaderClient
 from roost.v1.status_pb2 import Waiting
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.reasons.locating import Locator

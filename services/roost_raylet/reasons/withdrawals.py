@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from msgspec import msgpack
 
-from roost.sdk import protocol as p
-from roost.sdk.protocol import Failure, Reason, Value
+from roost import protocol as p
+from roost.protocol import Failure, Reason, Value
 from roost_raylet.links.peers import NodeGone, Peers
 
 _MAX_KEPT = 100_000
@@ -27,7 +27,7 @@ class Withdrawals:
         if len(self._reasons) > _MAX_KEPT:
             del self._reasons[next(iter(self._reasons))]
 
-    async def failure(self, job: p.Job, demand_ids: Iterable[str]) -> Value | None:
+    async def failure(self, job: p.JobInfo, demand_ids: Iterable[str]) -> Value | None:
         if job.options.fail_impossible and job.home:
             with contextlib.suppress(NodeGone):
                 answer = await self._peers.ask(job.home, p.FindWithdrawal(tuple(demand_ids)))

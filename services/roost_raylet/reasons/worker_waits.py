@@ -10,15 +10,15 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from roost.bus.ids import new_id
+from roost import protocol as p
 from roost.internal.reports_pb2 import HostedLease
 from roost.internal.types_pb2 import Awaited
-from roost.sdk import protocol as p
-from roost.sdk.protocol import NodeRef, ObjectId
+from roost.protocol import NodeRef, ObjectId
+from roost.system.ids import new_id
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.peers import NodeGone, Peers
-from roost_raylet.objects.table import Objects
+from roost_raylet.objects.table import ObjectTable
 from roost_raylet.reasons.tracing import trace_each
 
 _ROUND_S = 0.8 * p.STALLED_AFTER_S
@@ -123,7 +123,7 @@ class WorkerWait:
 
 class WorkerWaits:
     def __init__(
-        self, peers: Peers, objects: Objects, reporter: Reporter, background: Background
+        self, peers: Peers, objects: ObjectTable, reporter: Reporter, background: Background
     ) -> None:
         self.reporter = reporter
         self.round = 0

@@ -1,5 +1,5 @@
 """A floor on the cluster's size."""
 
-from roost.sdk.cluster import request_resources
+from roost.sdk.api.cluster import request_resources
 
 __all__ = ["request_resources"]

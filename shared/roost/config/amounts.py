@@ -7,11 +7,11 @@ from decimal import Decimal
 from roost.config.findings import Finding
 from roost.config.keys import meant_resource, rename_to, warning
 from roost.config.quantity import LEAST_LIKELY_BYTES, without_suffix
-from roost.config.value import Value
-from roost.core.quantities import BYTE_RESOURCES, to_units
+from roost.config.value import YamlValue
+from roost.core.model.quantities import BYTE_RESOURCES, to_units
 
 
-def read_amounts(section: Value) -> dict[str, int]:
+def read_amounts(section: YamlValue) -> dict[str, int]:
     """In units. Zeros are kept, as a written zero overrides what an instance type implies."""
     amounts: dict[str, int] = {}
     for name, value in section.amounts().items():
@@ -21,7 +21,7 @@ def read_amounts(section: Value) -> dict[str, int]:
     return amounts
 
 
-def amount_warnings(section: Value, suffixes: bool = True) -> Iterator[Finding]:
+def amount_warnings(section: YamlValue, suffixes: bool = True) -> Iterator[Finding]:
     """`suffixes` is false for a file that Ray reads too, as Ray takes only numbers."""
     for name, value in section.entries().items():
         if not value.given:
@@ -33,7 +33,7 @@ def amount_warnings(section: Value, suffixes: bool = True) -> Iterator[Finding]:
             yield from too_few_bytes(value, value.name, suffixes)
 
 
-def too_few_bytes(place: Value, what: str, suffixes: bool) -> Iterator[Finding]:
+def too_few_bytes(place: YamlValue, what: str, suffixes: bool) -> Iterator[Finding]:
     text, quantity = place.text().strip(), place.quantity()
     if not 0 < quantity < LEAST_LIKELY_BYTES:
         return

@@ -11,7 +11,7 @@ from ruamel.yaml.reader import ReaderError
 
 from roost.config.encodings import decode
 from roost.config.findings import Unreadable
-from roost.config.value import Value
+from roost.config.value import YamlValue
 
 MAX_BYTES = 2 * 2**20
 MAX_DEPTH = 64
@@ -39,8 +39,8 @@ _WITH_A_COMMA = re.compile(r"([0-9]+),([0-9]+)([A-Za-z]{0,2})")
 
 
 def parse_documents(
-    content: bytes, source: str, unread: Callable[[Value], bool] = lambda _: False
-) -> list[Value]:
+    content: bytes, source: str, unread: Callable[[YamlValue], bool] = lambda _: False
+) -> list[YamlValue]:
     """Every document that is not empty.
 
     A mapping that will go `unread` may have any keys and tags, as long as it is YAML.
@@ -51,7 +51,7 @@ def parse_documents(
     return _parse(text, source, lambda line: line + 1, unread)
 
 
-def parse_document(content: bytes, source: str, kind: str, if_empty: str) -> Value:
+def parse_document(content: bytes, source: str, kind: str, if_empty: str) -> YamlValue:
     """The one document of a file of this kind. `if_empty` says what it should have."""
     documents = parse_documents(content, source)
     if not documents:
@@ -61,7 +61,7 @@ def parse_document(content: bytes, source: str, kind: str, if_empty: str) -> Val
     return documents[0]
 
 
-def parse_embedded(holder: Value) -> Value:
+def parse_embedded(holder: YamlValue) -> YamlValue:
     """The YAML document inside a string, with the lines of the file that holds it."""
     text = holder.text()
     try:
@@ -72,13 +72,13 @@ def parse_embedded(holder: Value) -> Value:
     if len(documents) > 1:
         raise documents[1].error(f"a second document starts here, but {holder.name} holds one")
     content = documents[0].content if documents else None
-    return Value(holder.source, holder.line, content, path=holder.path)
+    return YamlValue(holder.source, holder.line, content, path=holder.path)
 
 
 def _parse(
-    text: str, source: str, line_of: Callable[[int], int], unread: Callable[[Value], bool]
-) -> list[Value]:
-    def documents(text: str, pure: bool) -> list[Value]:
+    text: str, source: str, line_of: Callable[[int], int], unread: Callable[[YamlValue], bool]
+) -> list[YamlValue]:
+    def documents(text: str, pure: bool) -> list[YamlValue]:
         stream = YAML(typ="safe", pure=pure).parse(text)
         return _Builder(stream, source, line_of, unread).documents()
 
@@ -122,7 +122,7 @@ def _lines_before(text: str, position: int) -> int:
     return text.count("\n", 0, position)
 
 
-def _comma_in_a_number(value: Value, next_key: Value) -> str | None:
+def _comma_in_a_number(value: YamlValue, next_key: YamlValue) -> str | None:
     """In {braces} a comma ends the entry, so YAML reads {a: 1,000} as 1 and an empty key."""
     if not (isinstance(value.content, str) and isinstance(next_key.content, str)):
         return None
@@ -138,7 +138,7 @@ def _comma_in_a_number(value: Value, next_key: Value) -> str | None:
 
 
 class _Anchored(NamedTuple):
-    value: Value
+    value: YamlValue
     values: int
     depth: int
 
@@ -151,7 +151,7 @@ class _Builder:
         stream: Iterator[Any],
         source: str,
         line_of: Callable[[int], int],
-        unread: Callable[[Value], bool],
+        unread: Callable[[YamlValue], bool],
     ) -> None:
         self._source = source
         self._line_of = line_of
@@ -163,7 +163,7 @@ class _Builder:
         self._values = 0
         self._deepest = 0
 
-    def documents(self) -> list[Value]:
+    def documents(self) -> list[YamlValue]:
         found = [
             self._value(next(self._events), depth=1)
             for event in self._events
@@ -173,8 +173,8 @@ class _Builder:
             raise self._faults[0]
         return [document for document in found if document.given]
 
-    def _value(self, event: Any, depth: int) -> Value:
-        value = Value(self._source, self._line_of(event.start_mark.line), None)
+    def _value(self, event: Any, depth: int) -> YamlValue:
+        value = YamlValue(self._source, self._line_of(event.start_mark.line), None)
         if isinstance(event, events.AliasEvent):
             if (anchored := self._anchors.get(event.anchor)) is None:
                 raise value.error(f"no complete value above has the anchor &{event.anchor}")
@@ -202,7 +202,7 @@ class _Builder:
             block_line = self._line_of(event.start_mark.line + 1) if event.style == "|" else None
             value = replace(value, content=text, quoted=True, block_line=block_line)
         elif event.value not in _NULLS:
-            value = Value(value.source, value.line, event.value)
+            value = YamlValue(value.source, value.line, event.value)
         if event.anchor:
             value = replace(value, anchored=True)
             size = self._values - values_before
@@ -210,10 +210,10 @@ class _Builder:
         self._deepest = max(self._deepest, deepest_before)
         return value
 
-    def _fault(self, place: Value, cause: str) -> None:
+    def _fault(self, place: YamlValue, cause: str) -> None:
         self._faults.append(place.error(cause))
 
-    def _admit(self, place: Value, values: int, depth: int) -> None:
+    def _admit(self, place: YamlValue, values: int, depth: int) -> None:
         self._values += values
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
@@ -223,15 +223,15 @@ class _Builder:
                 f"with aliases expanded, it passes the limit of {MAX_VALUES:,} values"
             )
 
-    def _until_end(self, depth: int) -> Iterator[Value]:
+    def _until_end(self, depth: int) -> Iterator[YamlValue]:
         while not isinstance(event := next(self._events), events.CollectionEndEvent):
             yield self._value(event, depth)
 
-    def _mapping(self, depth: int) -> dict[str, Value]:
-        own: dict[str, Value] = {}
-        merged: dict[str, Value] = {}
+    def _mapping(self, depth: int) -> dict[str, YamlValue]:
+        own: dict[str, YamlValue] = {}
+        merged: dict[str, YamlValue] = {}
         values = self._until_end(depth)
-        last: Value | None = None
+        last: YamlValue | None = None
         for key, value in zip(values, values, strict=True):
             if last and not value.given and (cause := _comma_in_a_number(last, key)):
                 self._fault(key, cause)

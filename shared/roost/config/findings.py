@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 
 
 class Severity(StrEnum):

@@ -6,7 +6,7 @@ Keys go by name alone. One that takes several forms, in one format or across the
 import re
 
 from roost.config.quantity import NUMBER
-from roost.config.value import Value
+from roost.config.value import YamlValue
 
 _LISTS = frozenset(
     """
@@ -38,7 +38,7 @@ _NUMBER_NAME = re.compile(
 _FLAG_NAME = re.compile(r"suspend|disabled|enable[A-Z].*")
 
 
-def suits(key: str, value: Value) -> bool:
+def suits(key: str, value: YamlValue) -> bool:
     """Whether the value has a form that the key takes."""
     takes_list = key in _LISTS or bool(_LIST_NAME.fullmatch(key))
     takes_mapping = key in _MAPPINGS or bool(_MAPPING_NAME.fullmatch(key))

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 from roost.config.findings import Finding, Severity
 from roost.config.key_forms import suits
-from roost.config.value import Value
-from roost.core.quantities import CPU, GPU, MEMORY
-from roost.core.spelling import closest
+from roost.config.value import YamlValue
+from roost.core.model.quantities import CPU, GPU, MEMORY
+from roost.core.model.spelling import closest
 
 ONLY_FOR_ROOST = "That is only for Roost: Ray refuses a file with that key."
 _UNLESS_READ_ELSEWHERE = (
@@ -17,11 +17,11 @@ _UNLESS_READ_ELSEWHERE = (
 _RESOURCE_AFFIXES = re.compile(r"^(?:num[-_]|nvidia\.com/|google\.com/)|s$")
 
 
-def warning(place: Value, message: str, fix: str) -> Finding:
+def warning(place: YamlValue, message: str, fix: str) -> Finding:
     return Finding(Severity.WARNING, place.line, message, fix)
 
 
-def mistake(place: Value, message: str, fix: str) -> Finding:
+def mistake(place: YamlValue, message: str, fix: str) -> Finding:
     """A finding of severity error."""
     return Finding(Severity.ERROR, place.line, message, fix)
 
@@ -36,7 +36,7 @@ def meant_resource(name: str) -> str | None:
 
 
 def unused_keys(
-    section: Value,
+    section: YamlValue,
     known: Collection[str],
     without_effect: Mapping[str, str],
     roosts_own: Collection[str] = (),
@@ -67,7 +67,7 @@ def unused_keys(
 
 
 def misspelt_keys(
-    section: Value, known: Collection[str], cutoff: float = 0.85
+    section: YamlValue, known: Collection[str], cutoff: float = 0.85
 ) -> Iterator[Finding]:
     """For a section that may rightly have keys beyond the known ones."""
     for key, value in section.entries().items():
@@ -75,21 +75,23 @@ def misspelt_keys(
             yield warning(value, f"{value.name} is not a known key", rename_to(section, meant))
 
 
-def rename_to(section: Value, meant: str) -> str:
+def rename_to(section: YamlValue, meant: str) -> str:
     """The fix for a misspelt key of a section, which cannot have the right key twice."""
     if meant in section.entries():
         return f"Remove it, or merge it into {meant} on line {section[meant].line}."
     return f"Rename it to {meant}."
 
 
-def _meant_key(key: str, value: Value, known: Collection[str], cutoff: float = 0.75) -> str | None:
+def _meant_key(
+    key: str, value: YamlValue, known: Collection[str], cutoff: float = 0.75
+) -> str | None:
     # The names of a minimum and a maximum are close, but neither is a slip for the other.
     opposite = {"min": "max", "max": "min"}.get(key[:3].lower())
     meant = closest(key, [each for each in known if each[:3] != opposite], cutoff)
     return meant if meant and suits(meant, value) else None
 
 
-def required(section: Value, key: str) -> Value:
+def required(section: YamlValue, key: str) -> YamlValue:
     if (value := section[key]).given:
         return value
     if near := closest(key, section.entries().keys() - {key}, cutoff=0.85):
@@ -97,6 +99,6 @@ def required(section: Value, key: str) -> Value:
     raise value.error(f"{value.name} is missing")
 
 
-def _holds_anchor(value: Value) -> bool:
+def _holds_anchor(value: YamlValue) -> bool:
     inner = value.content.values() if isinstance(value.content, dict) else ()
     return value.anchored or any(entry.anchored for entry in inner)

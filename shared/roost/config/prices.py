@@ -10,13 +10,13 @@ from roost.config.findings import Finding
 from roost.config.keys import warning
 from roost.config.launcher.cluster import read_price
 from roost.config.machines import instance_type, is_instance_type
-from roost.config.value import Value
-from roost.core.spec import ClusterSpec, NodeType
-from roost.core.spelling import closest
+from roost.config.value import YamlValue
+from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.model.spelling import closest
 
 
 class Prices(NamedTuple):
-    document: Value
+    document: YamlValue
     micros: dict[str, int]
 
     @classmethod

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 
 # Any less memory than this is a slip of units.
 LEAST_LIKELY_BYTES = 2**20

@@ -2,8 +2,8 @@
 
 import json
 
-from roost.core.quantities import format_units
-from roost.core.spec import NodeType
+from roost.core.model.quantities import format_units
+from roost.core.model.spec import NodeType
 
 
 def raylet_flags(node_type: NodeType) -> list[str]:

@@ -8,8 +8,8 @@ from roost.config import launcher
 from roost.config.documents import MAX_BYTES, parse_documents
 from roost.config.findings import Severity, Unreadable
 from roost.config.kuberay import helm, legacy_helm, manifests
-from roost.config.reading import Cluster, Reading
-from roost.config.value import Value
+from roost.config.reading import ClusterConfig, FileReading
+from roost.config.value import YamlValue
 
 STDIN = "-"
 _LAUNCHER_MARKS = {"available_node_types", "head_node_type", "cluster_name", "provider"}
@@ -35,11 +35,11 @@ def read_content(path: Path) -> bytes:
         raise Unreadable(source, None, f"cannot read it: {error.strerror}") from None
 
 
-def read_clusters_file(path: Path) -> Reading:
+def read_clusters_file(path: Path) -> FileReading:
     return read_clusters(read_content(path), source_name(path))
 
 
-def read_clusters(content: bytes, source: str) -> Reading:
+def read_clusters(content: bytes, source: str) -> FileReading:
     """`source` names the content in errors. Findings come in the order of their lines."""
     documents = parse_documents(content, source, unread=manifests.is_foreign)
     if not documents:
@@ -50,10 +50,10 @@ def read_clusters(content: bytes, source: str) -> Reading:
         raise documents[1].error("a second document starts here, but this kind of file holds one")
     else:
         clusters, findings = _reader_of(documents[0])(documents[0])
-    return Reading(clusters, sorted(dict.fromkeys(findings), key=lambda finding: finding.line))
+    return FileReading(clusters, sorted(dict.fromkeys(findings), key=lambda finding: finding.line))
 
 
-def read_cluster(content: bytes, source: str) -> Cluster:
+def read_cluster(content: bytes, source: str) -> ClusterConfig:
     """The one cluster of a file that has no error."""
     clusters, findings = read_clusters(content, source)
     for finding in findings:
@@ -64,7 +64,7 @@ def read_cluster(content: bytes, source: str) -> Cluster:
     return clusters[0]
 
 
-def _reader_of(document: Value) -> Callable[[Value], Reading]:
+def _reader_of(document: YamlValue) -> Callable[[YamlValue], FileReading]:
     """Launcher files and Helm values may leave out almost anything, so any one key can tell."""
     keys = document.entries().keys()
     if keys & _LAUNCHER_MARKS:

@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 from roost.config.findings import Finding
 from roost.config.kuberay.applications import ServeConfig
-from roost.core.gang import Gang
-from roost.core.spec import MAX_WORKERS, ClusterSpec
-from roost.core.workload import Groups, Tasks
+from roost.core.model.gang import Gang
+from roost.core.model.spec import MAX_WORKERS, ClusterSpec
+from roost.core.model.workload import WorkloadGroups, WorkloadTasks
 
 
-class Cluster(NamedTuple):
+class ClusterConfig(NamedTuple):
     spec: ClusterSpec
     line: int
     # For people.
     format: str
     gang: Gang | None = None
     # What the file itself runs: Serve replicas, or a job's entrypoint. Names are unique.
-    workload: tuple[Tasks | Groups, ...] = ()
+    workload: tuple[WorkloadTasks | WorkloadGroups, ...] = ()
     # The line that declares each node type.
     type_lines: Mapping[str, int] = {}
     # What a RayService deploys.
@@ -33,8 +33,8 @@ class Cluster(NamedTuple):
         return min(sum(each.maximum for each in self.spec.ranges.values()), MAX_WORKERS)
 
 
-class Reading(NamedTuple):
+class FileReading(NamedTuple):
     """With a finding that is an error, a spec is clamped: fit to be shown, but not to be run."""
 
-    clusters: list[Cluster]
+    clusters: list[ClusterConfig]
     findings: list[Finding]

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from roost.config.findings import Finding, Severity
-from roost.config.reading import Cluster
-from roost.core.providers import KUBERNETES_PROVIDER
-from roost.core.scaling.caps import Headroom
-from roost.core.spec import NodeType
+from roost.config.reading import ClusterConfig
+from roost.core.model.providers import KUBERNETES_PROVIDER
+from roost.core.model.spec import NodeType
+from roost.core.plan.caps import Headroom
 
 
-def review(cluster: Cluster) -> Iterator[Finding]:
+def review(cluster: ClusterConfig) -> Iterator[Finding]:
     spec = cluster.spec
     nodes_left = Headroom(spec).nodes_left()
     used = [node_type for node_type in spec.node_types if node_type.max_workers]
@@ -29,7 +29,9 @@ def review(cluster: Cluster) -> Iterator[Finding]:
             yield warning(name, message, f"Give {name} a price too, where the others have theirs.")
 
 
-def _barrier(cluster: Cluster, node_type: NodeType, nodes_left: int) -> tuple[str, str] | None:
+def _barrier(
+    cluster: ClusterConfig, node_type: NodeType, nodes_left: int
+) -> tuple[str, str] | None:
     """What keeps every node of a type from launching, and the fix."""
     spec, name, hosts = cluster.spec, node_type.name, node_type.hosts
     if node_type.suspended or spec.bounds[name].minimum:

@@ -8,8 +8,8 @@ from decimal import Decimal
 
 from roost.config.findings import Unreadable
 from roost.config.quantity import NUMBER, parse_quantity
-from roost.core.errors import InvalidInput
-from roost.core.labels import checked_labels
+from roost.core.model.errors import InvalidInput
+from roost.core.model.labels import checked_labels
 
 # Ray reads YAML 1.1, which has these words for truth, groups digits as 1_000 and has octal.
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -24,7 +24,7 @@ _SHOWN_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
-class Value:
+class YamlValue:
     """Scalars stay text until a reader says what it expects.
 
     So "4" and 4 are the same number, and a label of 1.10 keeps its zero. An empty value reads as
@@ -33,7 +33,7 @@ class Value:
 
     source: str
     line: int
-    content: "str | list[Value] | dict[str, Value] | None"
+    content: "str | list[YamlValue] | dict[str, YamlValue] | None"
     quoted: bool = False
     anchored: bool = False
     # The file leaves it out, and this is what KubeRay's chart has for it.
@@ -55,15 +55,15 @@ class Value:
     def is_flag(self) -> bool:
         return isinstance(self.content, str) and self.content.lower() in _FLAGS
 
-    def __getitem__(self, key: str) -> "Value":
+    def __getitem__(self, key: str) -> "YamlValue":
         """One entry of a mapping, which is empty if the key is not there."""
-        entry = self._mapping().get(key) or Value(self.source, self.line, None)
+        entry = self._mapping().get(key) or YamlValue(self.source, self.line, None)
         return replace(entry, path=entry.path or (f"{self.path}.{key}" if self.path else key))
 
-    def entries(self) -> dict[str, "Value"]:
+    def entries(self) -> dict[str, "YamlValue"]:
         return {key: self[key] for key in self._mapping()}
 
-    def amounts(self) -> dict[str, "Value"]:
+    def amounts(self) -> dict[str, "YamlValue"]:
         """The entries of a mapping of resources that have an amount."""
         for name, value in self.entries().items():
             # In {braces}, YAML reads this slip as a key with no value.
@@ -79,7 +79,7 @@ class Value:
                     labels |= checked_labels({key: value.text()})
         return labels
 
-    def items(self, limit: int | None = None) -> list["Value"]:
+    def items(self, limit: int | None = None) -> list["YamlValue"]:
         """The items of a list."""
         if not isinstance(self.content, list):
             if self.given and self.content != {}:
@@ -164,7 +164,7 @@ class Value:
         except InvalidInput as error:
             raise self.error(str(error)) from None
 
-    def _mapping(self) -> dict[str, "Value"]:
+    def _mapping(self) -> dict[str, "YamlValue"]:
         if isinstance(self.content, dict):
             return self.content
         if self.given and self.content != []:

@@ -7,11 +7,11 @@ from roost.config.amounts import amount_warnings, read_amounts
 from roost.config.documents import parse_document
 from roost.config.findings import Finding
 from roost.config.keys import required, unused_keys, warning
-from roost.config.value import Value
-from roost.core.labels import parse_selector
-from roost.core.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
-from roost.core.spelling import closest
-from roost.core.workload import MAX_WORKLOAD_BUNDLES, Groups, Tasks
+from roost.config.value import YamlValue
+from roost.core.model.labels import parse_selector
+from roost.core.model.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
+from roost.core.model.spelling import closest
+from roost.core.model.workload import MAX_WORKLOAD_BUNDLES, WorkloadGroups, WorkloadTasks
 
 MAX_COUNT = 10**12
 
@@ -39,26 +39,26 @@ _KEYS_WITHOUT_EFFECT = {
 
 class Workload(NamedTuple):
     # In the order of the file, which is their age.
-    entries: list[Tasks | Groups]
+    entries: list[WorkloadTasks | WorkloadGroups]
     findings: list[Finding]
 
 
 def read_workload(content: bytes, source: str) -> Workload:
     document = _the_document(content, source)
     findings = list(unused_keys(document, _KEYS, {}))
-    entries: list[Tasks | Groups] = []
+    entries: list[WorkloadTasks | WorkloadGroups] = []
     lines: dict[str, int] = {}
     bundles = 0
     for kind, item in _items(document):
         item.amounts()  # Refuses {count:5}, which YAML reads as no count.
         name, times = _name(item, lines), item["count"].count(1, MAX_COUNT)
         findings += unused_keys(item, _KEYS[kind], _KEYS_WITHOUT_EFFECT[kind])
-        entry: Tasks | Groups
+        entry: WorkloadTasks | WorkloadGroups
         if kind == "tasks":
-            entry = Tasks(name, _shape(item["resources"], item["label_selector"]), times)
+            entry = WorkloadTasks(name, _shape(item["resources"], item["label_selector"]), times)
             findings += _task_warnings(item)
         else:
-            entry = Groups(name, _bundles(item), _strategy(item["strategy"]), times)
+            entry = WorkloadGroups(name, _bundles(item), _strategy(item["strategy"]), times)
             findings += (f for bundle in item["bundles"].items() for f in amount_warnings(bundle))
             if (bundles := bundles + len(entry.bundles) * times) > MAX_WORKLOAD_BUNDLES:
                 raise item.error(f"the groups pass the limit of {MAX_WORKLOAD_BUNDLES:,} bundles")
@@ -67,7 +67,7 @@ def read_workload(content: bytes, source: str) -> Workload:
     return Workload(entries, sorted(dict.fromkeys(findings), key=lambda finding: finding.line))
 
 
-def _the_document(content: bytes, source: str) -> Value:
+def _the_document(content: bytes, source: str) -> YamlValue:
     document = parse_document(content, source, "workload", "a workload lists tasks, groups or both")
     if not isinstance(document.content, dict):
         raise document.error("a workload is a mapping, with lists under `tasks:` and `groups:`")
@@ -80,13 +80,13 @@ def _the_document(content: bytes, source: str) -> Value:
     return document
 
 
-def _items(document: Value) -> Iterator[tuple[str, Value]]:
+def _items(document: YamlValue) -> Iterator[tuple[str, YamlValue]]:
     for kind, section in document.entries().items():
         if kind in _KEYS:
             yield from ((kind, item) for item in section.items() if item.given)
 
 
-def _name(item: Value, lines: dict[str, int]) -> str:
+def _name(item: YamlValue, lines: dict[str, int]) -> str:
     """Notes the name's line in `lines`."""
     if not (name := item["name"].text().strip()):
         if near := closest("name", item.entries().keys() - {"name"}):
@@ -98,7 +98,7 @@ def _name(item: Value, lines: dict[str, int]) -> str:
     return name
 
 
-def _shape(resources: Value, selector: Value) -> Shape:
+def _shape(resources: YamlValue, selector: YamlValue) -> Shape:
     requirements = {}
     for key, value in selector.entries().items():
         if value.content is not None:
@@ -111,10 +111,10 @@ def _shape(resources: Value, selector: Value) -> Shape:
         return Shape.of(read_amounts(resources), requirements)
 
 
-def _bundles(item: Value) -> tuple[Shape, ...]:
+def _bundles(item: YamlValue) -> tuple[Shape, ...]:
     section, selectors = required(item, "bundles"), item["bundle_label_selector"]
     listed = section.items(MAX_BUNDLES)
-    each = selectors.items() or [Value(item.source, item.line, None)] * len(listed)
+    each = selectors.items() or [YamlValue(item.source, item.line, None)] * len(listed)
     if listed and len(each) != len(listed):
         raise selectors.error(
             f"{selectors.name} needs one selector for each of the {len(listed)} bundles, but has "
@@ -126,12 +126,12 @@ def _bundles(item: Value) -> tuple[Shape, ...]:
     return bundles
 
 
-def _strategy(value: Value) -> Strategy:
+def _strategy(value: YamlValue) -> Strategy:
     with value.blamed():
         return Strategy.parse(value.text(Strategy.PACK))
 
 
-def _task_warnings(item: Value) -> Iterator[Finding]:
+def _task_warnings(item: YamlValue) -> Iterator[Finding]:
     yield from amount_warnings(item["resources"])
     if not item["resources"].given:
         message = f"{item.name} has no resources, so any number of it fits on the head"

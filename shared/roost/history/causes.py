@@ -7,7 +7,7 @@ that is missing here is left out, and never leaks.
 
 import re
 
-from roost.core.reasons import Code
+from roost.core.model.reasons import ReasonCode
 
 LEFT_OUT = "(left out of the export)"
 
@@ -32,7 +32,7 @@ _CLAUSES = (
     r"it held [\d,]+ MiB, and its node used [\d,]+ of [\d,]+ MiB, which is over \w+=[\d.]+\. "
     r"Use less, or ask for `memory` so that less runs at once",
     r"it can never run|(?:it is pinned, and )?its node can never hold it",
-    "|".join(Code),
+    "|".join(ReasonCode),
     r"it needs [\w.]+ of \S+, and the max_resources of its job allow [\w.]+",
     # Groups.
     rf"{_GROUP} was removed",

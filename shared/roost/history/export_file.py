@@ -15,15 +15,15 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from roost.bus.errors import ClusterError
-from roost.bus.log import parse_batch
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 from roost.core.snapshot import SNAPSHOT_FORMAT, capture, restore
-from roost.core.state import State
-from roost.history.record import Record
+from roost.core.state.cluster import State
+from roost.history.record import LogSource
 from roost.history.redaction import Redactor
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import Snapshot
+from roost.store.log import parse_batch
+from roost.system.errors import ClusterError
 
 MAGIC = b"ROOSTLOG"
 EXPORT_FORMAT = 1
@@ -38,7 +38,7 @@ _MAX_MESSAGE_BYTES = 512 * 2**20
 _GZIP = 16 + zlib.MAX_WBITS
 
 
-def export(record: Record) -> Iterator[bytes]:
+def export(record: LogSource) -> Iterator[bytes]:
     """The bytes of the file, in chunks that any gRPC client accepts."""
     checksum, first_ms = hashlib.sha256(), record.first_ms
     header = HEADER.pack(MAGIC, EXPORT_FORMAT, first_ms, record.last_ms)
@@ -48,7 +48,7 @@ def export(record: Record) -> Iterator[bytes]:
     yield checksum.digest()
 
 
-def _messages(record: Record, first_ms: int) -> Iterator[bytes]:
+def _messages(record: LogSource, first_ms: int) -> Iterator[bytes]:
     redactor, base = Redactor(), capture(record.start(first_ms))
     messages: Iterator[Snapshot | Batch] = itertools.chain([base], record.batches(base.sequence))
     for message in messages:
@@ -65,7 +65,7 @@ def _compressed(messages: Iterator[bytes]) -> Iterator[bytes]:
 
 
 class ExportFile:
-    """A `Record`. It raises `InvalidInput` for a file that is not a whole export."""
+    """A `LogSource`. It raises `InvalidInput` for a file that is not a whole export."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

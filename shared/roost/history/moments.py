@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol
 
 from roost.core.fold import apply_batch
 from roost.core.snapshot import capture, restore
-from roost.core.state import State
-from roost.history.record import Record
+from roost.core.state.cluster import State
+from roost.history.record import LogSource
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
 
 MAX_MARK_BYTES = 64 * 2**20
@@ -19,7 +19,7 @@ EVENTS_PER_MARK = 2000
 _MARK_BYTES_PER_EVENT = 8
 
 
-class Snapshotted(Record, Protocol):
+class Snapshotted(LogSource, Protocol):
     def starts(self) -> Sequence[SnapshotInfo]:
         """The sequence and time of each state that `start` can give, oldest first."""
 
@@ -69,7 +69,7 @@ class Moments:
         mark = self._marks[marked] = self._marks.pop(marked)
         return restore(Snapshot.FromString(zlib.decompress(mark.packed)))
 
-    def _fold(self, record: Record, state: State, until_ms: int) -> Iterator[None]:
+    def _fold(self, record: LogSource, state: State, until_ms: int) -> Iterator[None]:
         events = 0
         for batch in record.batches(state.sequence):
             if batch.time_ms > until_ms:

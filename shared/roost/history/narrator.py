@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from roost.core.demands import Backlog, Floor
-from roost.core.quantities import format_amounts
-from roost.core.reasons import Outlook
-from roost.core.shapes import Shape
-from roost.core.spec import MAX_WORKERS, ClusterSpec
-from roost.core.state import State
-from roost.core.why.phrases import counted, duration, listed
-from roost.history.subjects import Subject, Subjects
+from roost.core.model.phrases import counted, duration, listed
+from roost.core.model.quantities import format_amounts
+from roost.core.model.reasons import Outlook
+from roost.core.model.shapes import Shape
+from roost.core.model.spec import MAX_WORKERS, ClusterSpec
+from roost.core.state.cluster import State
+from roost.core.state.demands import Backlog, Floor
+from roost.history.subjects import StorySubject, Subjects
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 
@@ -20,16 +20,16 @@ _FAILURES = {
     "environment_failed": ", as its runtime environment could not be set up",
     "out_of_memory": ", for lack of memory",
 }
-CLUSTER = Subject("", "cluster", "", "the cluster")
+CLUSTER = StorySubject("", "cluster", "", "the cluster")
 
 
-class Line(NamedTuple):
-    subject: Subject
+class StoryLine(NamedTuple):
+    subject: StorySubject
     # What follows the subject's title.
     words: str
     detail: str = ""
     # Those whose stories it also belongs to.
-    others: tuple[Subject, ...] = ()
+    others: tuple[StorySubject, ...] = ()
     # The cluster's own story leaves it out.
     minor: bool = False
     reason: events.LoggedReason | None = None
@@ -42,11 +42,11 @@ class Line(NamedTuple):
 class Routine(NamedTuple):
     """Too common for a line of its own: a backlog got a lease on a node, or with none finished."""
 
-    subject: Subject
-    node: Subject | None = None
+    subject: StorySubject
+    node: StorySubject | None = None
 
 
-Told = Line | Routine
+Told = StoryLine | Routine
 
 
 class Narrator:
@@ -82,36 +82,38 @@ class Narrator:
         ]
         cap = "unlimited" if spec.max_workers == MAX_WORKERS else f"{spec.max_workers:,}"
         verb = "started" if self._batch.sequence == 1 else "took a new file"
-        yield Line(CLUSTER, f"{verb}: {listed([f'max_workers is {cap}', *limits])}")
+        yield StoryLine(CLUSTER, f"{verb}: {listed([f'max_workers is {cap}', *limits])}")
 
     def _autoscaler_changed(self, event: events.AutoscalerChanged) -> Iterator[Told]:
-        yield Line(CLUSTER, "has an autoscaler again" if event.up else "lost its autoscaler")
+        yield StoryLine(CLUSTER, "has an autoscaler again" if event.up else "lost its autoscaler")
 
     def _node_joined(self, info: types.NodeInfo) -> Iterator[Told]:
         offered = format_amounts(sorted(info.resources.items())) if info.resources else "nothing"
         instance = self.subjects[info.instance_id]
         words = f"joined{self._waited(instance, 'starting for')}, and offers {offered}"
-        yield Line(self.subjects[info.id], words, others=self._buyers(instance))
+        yield StoryLine(self.subjects[info.id], words, others=self._buyers(instance))
         instance.bought_for = []
 
     def _node_refused(self, event: events.Ended) -> Iterator[Told]:
         if node := self.subjects.by_id.get(event.id):
             # It woke up, or a new leader has read its last reports again.
-            yield Line(node, "was told that it has left", event.detail, minor=True, gist="left")
+            yield StoryLine(
+                node, "was told that it has left", event.detail, minor=True, gist="left"
+            )
         else:
-            stranger = Subject(event.id, "node", "", "a node")
-            yield Line(stranger, "was refused", event.detail, gist=event.detail)
+            stranger = StorySubject(event.id, "node", "", "a node")
+            yield StoryLine(stranger, "was refused", event.detail, gist=event.detail)
 
     def _drain_started(self, event: events.DrainStarted) -> Iterator[Told]:
         left = duration(event.deadline_ms - self._now_ms)
         deadline = f", with {left} for its work" if event.HasField("deadline_ms") else ""
-        yield Line(self.subjects[event.id], f"began to drain{deadline}", event.detail)
+        yield StoryLine(self.subjects[event.id], f"began to drain{deadline}", event.detail)
 
     def _drain_called_off(self, event: events.Ended) -> Iterator[Told]:
-        yield Line(self.subjects[event.id], "stays after all", event.detail)
+        yield StoryLine(self.subjects[event.id], "stays after all", event.detail)
 
     def _node_died(self, event: events.Ended) -> Iterator[Told]:
-        yield Line(self.subjects[event.id], "left the cluster", event.detail)
+        yield StoryLine(self.subjects[event.id], "left the cluster", event.detail)
 
     def _instance_launched(self, event: events.InstanceLaunched) -> Iterator[Told]:
         instance = self.subjects[event.id]
@@ -119,60 +121,62 @@ class Narrator:
         other = "work that has ended" if event.earmarks else "a minimum or a request for resources"
         purpose = self._earmark(instance, event.earmarks) or other
         words = f"of type {event.node_type} was launched for {purpose}"
-        yield Line(instance, words, others=self._buyers(instance))
+        yield StoryLine(instance, words, others=self._buyers(instance))
 
     def _instance_earmarked(self, event: events.InstanceEarmarked) -> Iterator[Told]:
         instance = self.subjects[event.id]
         before = set(instance.bought_for)
         purpose = self._earmark(instance, event.earmarks)
         if purpose and set(instance.bought_for) - before:
-            yield Line(instance, f"is now for {purpose}", "", self._buyers(instance), minor=True)
+            yield StoryLine(
+                instance, f"is now for {purpose}", "", self._buyers(instance), minor=True
+            )
 
     def _instance_stopping(self, event: events.Ended) -> Iterator[Told]:
         instance = self.subjects[event.id]
         joined = instance.waiting_since_ms is None and not instance.bought_for
-        yield Line(instance, "is being stopped", event.detail, self._buyers(instance), joined)
+        yield StoryLine(instance, "is being stopped", event.detail, self._buyers(instance), joined)
 
     def _instance_delayed(self, event: events.Ended) -> Iterator[Told]:
         what = "is held up" if event.detail else "is no longer held up"
-        yield Line(self.subjects[event.id], what, event.detail)
+        yield StoryLine(self.subjects[event.id], what, event.detail)
 
     def _instance_stop_failed(self, event: events.Ended) -> Iterator[Told]:
-        yield Line(self.subjects[event.id], "could not be stopped", event.detail)
+        yield StoryLine(self.subjects[event.id], "could not be stopped", event.detail)
 
     def _instance_ended(self, event: events.Subject) -> Iterator[Told]:
-        yield Line(self.subjects[event.id], "ended", minor=True)
+        yield StoryLine(self.subjects[event.id], "ended", minor=True)
 
     def _type_backed_off(self, event: events.TypeBackedOff) -> Iterator[Told]:
         pause = duration(event.retry_at_ms - self._now_ms)
-        yield Line(CLUSTER, f"launches no {event.node_type} for {pause}", event.error)
+        yield StoryLine(CLUSTER, f"launches no {event.node_type} for {pause}", event.error)
 
     def _job_started(self, spec: types.JobSpec) -> Iterator[Told]:
         job = self.subjects[spec.id]
         if spec.command:
             job.waiting_since_ms = self._now_ms
-            yield Line(job, f"was submitted, and needs {Shape.from_proto(spec.shape)}")
+            yield StoryLine(job, f"was submitted, and needs {Shape.from_proto(spec.shape)}")
         elif spec.home_id:
             home = self.subjects[spec.home_id]
             how = "began, as a driver" if job.id == spec.id else f"started the driver {spec.name}"
-            yield Line(job, f"{how} on {home.title}", others=(home,))
+            yield StoryLine(job, f"{how} on {home.title}", others=(home,))
 
     def _job_ended(self, event: events.JobEnded) -> Iterator[Told]:
         job = self.subjects[event.id]
         if job.drivers and event.id in job.drivers:
             # A driver that leaves is no news, as its command's end follows.
             if event.state != "ENDED":
-                yield Line(job, f"lost its driver {job.drivers[event.id]}", event.detail)
+                yield StoryLine(job, f"lost its driver {job.drivers[event.id]}", event.detail)
         elif job.kind == "job":
             cancelled = event.state == "CANCELLED"
             verb = "was cancelled" if cancelled else event.state.lower()
-            yield Line(job, verb + self._waited(job), "" if cancelled else event.detail)
+            yield StoryLine(job, verb + self._waited(job), "" if cancelled else event.detail)
 
     def _floor_set(self, event: events.FloorSet) -> Iterator[Told]:
         shapes = [f"{each.count:,} x {Shape.from_proto(each.shape)}" for each in event.shapes]
         words = f"asks for {listed(shapes)}" if shapes else "was withdrawn"
         if floor := self.subjects.by_id.get(Floor.id_of(event.job_id)):
-            yield Line(floor, words, gist=words)
+            yield StoryLine(floor, words, gist=words)
 
     def _backlog_changed(self, event: events.BacklogChanged) -> Iterator[Told]:
         backlog = self.subjects[event.id]
@@ -194,18 +198,18 @@ class Narrator:
         left = backlog.as_functions(*tasks.current)
         waited = self._waited(backlog) if tasks.unfinished > tasks.leases else ""
         if not (tasks.origin or tasks.functions):
-            yield Line(left, "was refused", cause, gist=cause)
+            yield StoryLine(left, "was refused", cause, gist=cause)
         elif not cause and tasks.unserved and not tasks.interrupted:
             cause = "it was cancelled, or failed before it could run"
-            yield Line(left, f"was given up{waited}", cause, gist=cause, brief="was given up")
+            yield StoryLine(left, f"was given up{waited}", cause, gist=cause, brief="was given up")
         elif not (cause and tasks.unfinished):
             yield from _finished(backlog)
         elif tasks.leases and (tasks.nested or not event.job_id):
             # The last count may be out of date: their home took no part in the ending, or the
             # log is of an older version, which wrote neither a final count nor the job's id.
-            yield Line(left, "gave up its leases", cause, gist=f"leases {cause}")
+            yield StoryLine(left, "gave up its leases", cause, gist=f"leases {cause}")
         else:
-            yield Line(left, f"was ended{waited}", cause, gist=cause, brief="was ended")
+            yield StoryLine(left, f"was ended{waited}", cause, gist=cause, brief="was ended")
 
     def _reason_changed(self, event: events.ReasonChanged) -> Iterator[Told]:
         demand = self.subjects[event.id]
@@ -219,32 +223,34 @@ class Narrator:
         yield from (waits(demand, each) for each in event.reasons if _gist(each) not in before)
 
     def _preference_dropped(self, event: events.Ended) -> Iterator[Told]:
-        yield Line(self.subjects[event.id], "gave up its preferred node", event.detail, minor=True)
+        yield StoryLine(
+            self.subjects[event.id], "gave up its preferred node", event.detail, minor=True
+        )
 
     def _hold_started(self, event: events.HoldStarted) -> Iterator[Told]:
         nodes = self._nodes(event.places)
         where = f"on {_titles(nodes)}" if nodes else "under its job's cap"
         words = f"has capacity held for it {where}"
-        yield Line(self.subjects[event.id], words, "", nodes, minor=True, gist=words)
+        yield StoryLine(self.subjects[event.id], words, "", nodes, minor=True, gist=words)
 
     def _hold_ended(self, event: events.HoldEnded) -> Iterator[Told]:
         words = "lost the capacity held for it"
-        yield Line(self.subjects[event.id], words, event.detail, minor=True, gist=words)
+        yield StoryLine(self.subjects[event.id], words, event.detail, minor=True, gist=words)
 
     def _actor_created(self, spec: types.ActorSpec) -> Iterator[Told]:
         actor = self.subjects[spec.id]
         actor.waiting_since_ms = self._now_ms
         inputs = "An argument of its constructor is not ready." if spec.awaits_inputs else ""
-        yield Line(actor, f"was created{self._origin(actor, spec)}", inputs)
+        yield StoryLine(actor, f"was created{self._origin(actor, spec)}", inputs)
 
     def _actor_scheduled(self, event: events.Subject) -> Iterator[Told]:
         actor = self.subjects[event.id]
         words = "has the arguments of its constructor" if actor.awaits_inputs else "ended its pause"
         actor.awaits_inputs = False
-        yield Line(actor, words, minor=True)
+        yield StoryLine(actor, words, minor=True)
 
     def _actor_started(self, event: events.Subject) -> Iterator[Told]:
-        yield Line(self.subjects[event.id], "is alive", minor=True)
+        yield StoryLine(self.subjects[event.id], "is alive", minor=True)
 
     def _actor_restarting(self, event: events.ActorStopped) -> Iterator[Told]:
         actor = self.subjects[event.id]
@@ -252,41 +258,45 @@ class Narrator:
         pause = ""
         if event.HasField("restart_at_ms"):
             pause = f" after a pause of {duration(event.restart_at_ms - self._now_ms)}"
-        yield Line(actor, f"restarts{pause}{_FAILURES.get(event.failure, '')}", event.detail)
+        yield StoryLine(actor, f"restarts{pause}{_FAILURES.get(event.failure, '')}", event.detail)
 
     def _actor_died(self, event: events.ActorStopped) -> Iterator[Told]:
         actor = self.subjects[event.id]
         words = f"died{self._waited(actor)}{_FAILURES.get(event.failure, '')}"
-        yield Line(actor, words, event.detail)
+        yield StoryLine(actor, words, event.detail)
 
     def _actor_adopted(self, event: events.ActorAdopted) -> Iterator[Told]:
         home = self.subjects[event.home_id]
-        yield Line(self.subjects[event.id], f"now belongs to {home.title}", "", (home,), minor=True)
+        yield StoryLine(
+            self.subjects[event.id], f"now belongs to {home.title}", "", (home,), minor=True
+        )
 
     def _group_created(self, spec: types.GroupSpec) -> Iterator[Told]:
         group = self.subjects[spec.id]
         group.waiting_since_ms = self._now_ms
         shapes = listed([str(Shape.from_proto(bundle)) for bundle in spec.bundles])
-        yield Line(group, f"was created{self._by(group)}, and needs {shapes} ({spec.strategy})")
+        yield StoryLine(
+            group, f"was created{self._by(group)}, and needs {shapes} ({spec.strategy})"
+        )
 
     def _group_placed(self, event: events.GroupPlaced) -> Iterator[Told]:
         group, nodes = self.subjects[event.id], self._nodes(event.bundles)
         group.bundles |= {bundle.index: bundle.node_id for bundle in event.bundles}
         words = f"had {counted(len(event.bundles), 'bundle')} placed on {_titles(nodes)}"
-        yield Line(group, words + self._waited(group), others=nodes)
+        yield StoryLine(group, words + self._waited(group), others=nodes)
 
     def _group_removed(self, event: events.Ended) -> Iterator[Told]:
         group = self.subjects[event.id]
         nodes = tuple(self.subjects[id] for id in set(group.bundles.values()))
         group.bundles = {}
-        yield Line(group, f"ended{self._waited(group)}", event.detail, nodes)
+        yield StoryLine(group, f"ended{self._waited(group)}", event.detail, nodes)
 
     def _group_yielded(self, event: events.Ended) -> Iterator[Told]:
         group = self.subjects[event.id]
         group.bundles = {}
         if group.waiting_since_ms is None:
             group.waiting_since_ms = self._now_ms
-        yield Line(group, "let go of its bundles", event.detail)
+        yield StoryLine(group, "let go of its bundles", event.detail)
 
     def _bundle_freed(self, bundle: types.BundleRef) -> Iterator[Told]:
         group = self.subjects[bundle.group_id]
@@ -297,7 +307,7 @@ class Narrator:
             # The node's death is logged after all that ends with it.
             deaths = (e.node_died.detail for e in self._batch.events if e.node_died.id == node_id)
             words = f"lost bundle {bundle.index} with {node.title}"
-            yield Line(group, words, next(deaths, ""), (node,))
+            yield StoryLine(group, words, next(deaths, ""), (node,))
 
     def _lease_granted(self, event: events.LeaseGranted) -> Iterator[Told]:
         demand, node = self.subjects.leases[event.id]
@@ -308,58 +318,58 @@ class Narrator:
             return
         devices = listed([f"{share.resource} {share.index}" for share in event.devices])
         words = f"was placed on {node.title}" + (f" ({devices})" if devices else "")
-        yield Line(demand, words + self._waited(demand), others=(node,))
+        yield StoryLine(demand, words + self._waited(demand), others=(node,))
 
     def _lease_ended(self, event: events.LeaseChanged) -> Iterator[Told]:
         demand, node = self.subjects.leases.pop(event.id)
         demand.tasks.lose_lease(event)
         if event.HasField("crash"):
             words = f"had already crashed{_FAILURES.get(event.crash.failure, '')}"
-            yield Line(demand, words, event.crash.detail)
+            yield StoryLine(demand, words, event.crash.detail)
         # Only a lease that was lost ends with a cause.
         if event.detail and demand.kind == Backlog.kind:
             words = f"lost a lease on {node.title}"
             # A function that is quick to crash may have been in no report of its backlog.
             yield from _submitted(demand, filter(None, [event.task_name]))
             lost = demand.as_functions(event.task_name)
-            yield Line(lost, words, event.detail, (node,), gist=words)
+            yield StoryLine(lost, words, event.detail, (node,), gist=words)
         elif event.detail:
-            yield Line(node, f"no longer runs {demand.title}", event.detail, minor=True)
+            yield StoryLine(node, f"no longer runs {demand.title}", event.detail, minor=True)
 
-    def _waited(self, subject: Subject, doing: str = "waiting") -> str:
+    def _waited(self, subject: StorySubject, doing: str = "waiting") -> str:
         """Its wait is over."""
         since_ms, subject.waiting_since_ms = subject.waiting_since_ms, None
         waited_ms = 0 if since_ms is None else self._now_ms - since_ms
         return f", after {doing} {duration(waited_ms)}" if waited_ms >= 1000 else ""
 
-    def _by(self, demand: Subject) -> str:
+    def _by(self, demand: StorySubject) -> str:
         job = self.subjects.by_id.get(demand.parent_id)
         return f" by {job.title}" if job else ""
 
-    def _origin(self, demand: Subject, wanted: types.TaskClass | types.ActorSpec) -> str:
+    def _origin(self, demand: StorySubject, wanted: types.TaskClass | types.ActorSpec) -> str:
         group_id = wanted.bundle.group_id
         inside = f" in {self.subjects[group_id].title}" if group_id else ""
         return f"{self._by(demand)}, and needs {Shape.from_proto(wanted.shape)}{inside}"
 
-    def _earmark(self, instance: Subject, earmarks: Iterable[types.Earmark]) -> str:
+    def _earmark(self, instance: StorySubject, earmarks: Iterable[types.Earmark]) -> str:
         instance.bought_for = [earmark.demand_id for earmark in earmarks]
         return _titles(self._buyers(instance))
 
-    def _buyers(self, instance: Subject) -> tuple[Subject, ...]:
+    def _buyers(self, instance: StorySubject) -> tuple[StorySubject, ...]:
         return tuple(filter(None, map(self.subjects.by_id.get, instance.bought_for)))
 
-    def _nodes(self, places: Iterable[events.BundlePlaced]) -> tuple[Subject, ...]:
+    def _nodes(self, places: Iterable[events.BundlePlaced]) -> tuple[StorySubject, ...]:
         return tuple(self.subjects[id] for id in dict.fromkeys(place.node_id for place in places))
 
 
-def waits(demand: Subject, reason: events.LoggedReason, verb: str = "waits") -> Line:
+def waits(demand: StorySubject, reason: events.LoggedReason, verb: str = "waits") -> StoryLine:
     how_many = f" ({reason.count:,} of them)" if reason.count > 1 else ""
     if demand.kind == Backlog.kind:
         names = (reason.task_name,) if reason.task_name else demand.tasks.current
         demand = demand.as_functions(*names)
     elif reason.task_name:
         verb += f" in {reason.task_name}"
-    return Line(
+    return StoryLine(
         demand,
         f"{verb}{how_many}: {reason.code} ({reason.outlook})",
         reason.detail,
@@ -370,21 +380,21 @@ def waits(demand: Subject, reason: events.LoggedReason, verb: str = "waits") -> 
     )
 
 
-def _finished(backlog: Subject) -> Iterator[Told]:
+def _finished(backlog: StorySubject) -> Iterator[Told]:
     """A task that lost its lease may have been run again, have failed, or be paused."""
     for name in backlog.tasks.functions:
         function = backlog.as_functions(name)
         if name in backlog.tasks.interrupted:
-            yield Line(function, "no longer needs a lease", gist="over")
+            yield StoryLine(function, "no longer needs a lease", gist="over")
         else:
             yield Routine(function)
 
 
-def _submitted(backlog: Subject, functions: Iterable[str]) -> Iterator[Line]:
+def _submitted(backlog: StorySubject, functions: Iterable[str]) -> Iterator[StoryLine]:
     """A line for each of these functions that is new to the backlog."""
     words = f"was submitted{backlog.tasks.origin}"
     for name in backlog.tasks.note(functions):
-        yield Line(backlog.as_functions(name), words, minor=True, gist=words, brief="came")
+        yield StoryLine(backlog.as_functions(name), words, minor=True, gist=words, brief="came")
 
 
 def _gist(reason: events.LoggedReason) -> str:
@@ -397,5 +407,5 @@ def _worker_range(least: int, most: int) -> str:
     return f"{least:,} or more" if most == MAX_WORKERS else f"{least:,} to {most:,}"
 
 
-def _titles(subjects: Iterable[Subject]) -> str:
+def _titles(subjects: Iterable[StorySubject]) -> str:
     return listed(list(dict.fromkeys(subject.title for subject in subjects)))

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from roost.core.answers import Reader
-from roost.core.errors import Refused
 from roost.core.fold import apply_batch
-from roost.core.state import State
+from roost.core.model.errors import Refused
+from roost.core.state.cluster import State
+from roost.core.views.answers import StateReader
 from roost.history.clock import iso_time
 from roost.internal.events_pb2 import Batch
 from roost.v1.control_plane_pb2 import GetStatusRequest, GetStatusResponse, WhyRequest, WhyResponse
 from roost.v1.history_pb2 import Time
 
 
-class Record(Protocol):
+class LogSource(Protocol):
     """A stretch of the log, which does not grow while it is read."""
 
     last_ms: int
@@ -34,14 +34,14 @@ Shortcut = Callable[[int], State]
 
 
 def status(
-    record: Record, request: GetStatusRequest, shortcut: Shortcut | None = None
+    record: LogSource, request: GetStatusRequest, shortcut: Shortcut | None = None
 ) -> GetStatusResponse:
     found = _moment(record, request.at, shortcut).status()
     found.kept_since_ms = record.first_ms
     return found
 
 
-def why(record: Record, request: WhyRequest, shortcut: Shortcut | None = None) -> WhyResponse:
+def why(record: LogSource, request: WhyRequest, shortcut: Shortcut | None = None) -> WhyResponse:
     reader = _moment(record, request.at, shortcut)
     try:
         return WhyResponse(waiting=reader.why(request.id))
@@ -51,7 +51,7 @@ def why(record: Record, request: WhyRequest, shortcut: Shortcut | None = None) -
         raise Refused(error.code, f"{error} at {date}; {hint}") from None
 
 
-def resolve(record: Record, time: Time, default_ms: int) -> int:
+def resolve(record: LogSource, time: Time, default_ms: int) -> int:
     match time.WhichOneof("kind"):
         case "unix_ms":
             return time.unix_ms
@@ -60,20 +60,20 @@ def resolve(record: Record, time: Time, default_ms: int) -> int:
     return default_ms
 
 
-def out_of_range(record: Record, time_ms: int) -> Refused:
+def out_of_range(record: LogSource, time_ms: int) -> Refused:
     side = "before the start" if time_ms < record.first_ms else "after the end"
     span = f"{iso_time(record.first_ms)} to {iso_time(record.last_ms)}"
     return Refused("OUT_OF_RANGE", f"that time is {side} of the history, which is kept from {span}")
 
 
-def fold_until(record: Record, state: State, time_ms: int) -> None:
+def fold_until(record: LogSource, state: State, time_ms: int) -> None:
     for batch in record.batches(state.sequence):
         if batch.time_ms > time_ms:
             break
         apply_batch(state, batch)
 
 
-def _moment(record: Record, at: Time, shortcut: Shortcut | None) -> Reader:
+def _moment(record: LogSource, at: Time, shortcut: Shortcut | None) -> StateReader:
     time_ms = resolve(record, at, record.last_ms)
     if not record.first_ms <= time_ms <= record.last_ms:
         raise out_of_range(record, time_ms)
@@ -82,4 +82,4 @@ def _moment(record: Record, at: Time, shortcut: Shortcut | None) -> Reader:
     else:
         state = record.start(time_ms)
         fold_until(record, state, time_ms)
-    return Reader(state, time_ms - state.clock_offset_ms)
+    return StateReader(state, time_ms - state.clock_offset_ms)

@@ -8,8 +8,8 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
-from roost.core.descriptions import MAX_NAME_CHARS, default_job_name
-from roost.core.reasons import Code
+from roost.core.model.reasons import ReasonCode
+from roost.core.views.descriptions import MAX_NAME_CHARS, default_job_name
 from roost.history.causes import LEFT_OUT, own_words
 from roost.internal import events_pb2 as events
 from roost.internal import snapshot_pb2 as records
@@ -166,7 +166,7 @@ class Redactor:
         return words
 
     def _reason_detail(self, reason: events.LoggedReason, detail: str) -> str:
-        if reason.code == Code.PREPARING_ENV:
+        if reason.code == ReasonCode.PREPARING_ENV:
             # The rest is the installer's last line.
             return detail.partition(": ")[0]
         return self._without_quotes(reason, detail)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 
-from roost.core.demands import BundleKey, Floor, Leasing
+from roost.core.feasibility.waits import waits
 from roost.core.fold import apply, open_stored_batch
-from roost.core.quantities import CPU, GPU, MEMORY
-from roost.core.state import State
-from roost.core.views import everything
-from roost.core.waits import waits
+from roost.core.model.quantities import CPU, GPU, MEMORY
+from roost.core.state.cluster import State
+from roost.core.state.demands import BundleKey, Floor, LeaseDemand
+from roost.core.views.status import everything
 from roost.internal.events_pb2 import Batch, Event
 
 # Users name resources, and every name takes room in every step.
@@ -123,9 +123,9 @@ def _demand(state: State, id: str) -> _Parts:
     for wait in waits(state, demand):
         yield (Series.WAITING, wait.outlook), wait.times
     # What work inside a group wants is part of what the group wants, or has.
-    if demand.queued and not (isinstance(demand, Leasing) and demand.ask.bundle):
+    if demand.queued and not (isinstance(demand, LeaseDemand) and demand.ask.bundle):
         ask = demand.queued.ask
-        for shape in (demand.ask.hold,) if isinstance(demand, Leasing) else ask.shapes:
+        for shape in (demand.ask.hold,) if isinstance(demand, LeaseDemand) else ask.shapes:
             for name, units in shape.amounts:
                 yield (Series.WANTED, name), units * demand.unmet
 

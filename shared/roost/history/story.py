@@ -4,14 +4,14 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from roost.core.errors import InvalidInput, Refused
-from roost.core.state import State
-from roost.core.why.explain import explain
-from roost.core.why.phrases import counted, duration, listed
+from roost.core.explain.explainer import explain
+from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.phrases import counted, duration, listed
+from roost.core.state.cluster import State
 from roost.history.clock import iso_time
-from roost.history.narrator import CLUSTER, Line, Narrator, Routine, Told, waits
-from roost.history.record import Record, fold_until, out_of_range, resolve
-from roost.history.subjects import Subject, Subjects, find
+from roost.history.narrator import CLUSTER, Narrator, Routine, StoryLine, Told, waits
+from roost.history.record import LogSource, fold_until, out_of_range, resolve
+from roost.history.subjects import StorySubject, Subjects, find
 from roost.internal.events_pb2 import Batch, LoggedReason
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetHistoryResponse
 from roost.v1.history_pb2 import HistoryEvent
@@ -23,7 +23,7 @@ _MAX_BYTES = 32 * 2**20
 _QUIET_MS = 60_000
 
 
-def history(record: Record, request: GetHistoryRequest) -> GetHistoryResponse:
+def history(record: LogSource, request: GetHistoryRequest) -> GetHistoryResponse:
     since_ms, until_ms = _span(record, request)
     ids = _subject_ids(record, request.id, since_ms) if request.id else None
     # Finding them reads the whole log, and meanwhile its start may have been trimmed.
@@ -40,7 +40,7 @@ def history(record: Record, request: GetHistoryRequest) -> GetHistoryResponse:
         if batch.time_ms > until_ms:
             break
         if epoch not in (None, batch.epoch):
-            story.add(batch, "leader_changed", Line(CLUSTER, "has a new GCS leader"))
+            story.add(batch, "leader_changed", StoryLine(CLUSTER, "has a new GCS leader"))
         epoch = batch.epoch
         for kind, told in narrator.tell(batch) if batch.sequence > state.sequence else ():
             story.add(batch, kind, told)
@@ -48,7 +48,7 @@ def history(record: Record, request: GetHistoryRequest) -> GetHistoryResponse:
     return GetHistoryResponse(events=events, omitted=omitted, kept_since_ms=record.first_ms)
 
 
-def _span(record: Record, request: GetHistoryRequest) -> tuple[int, int]:
+def _span(record: LogSource, request: GetHistoryRequest) -> tuple[int, int]:
     """It may reach past either end of the record, but must not miss it."""
     since_ms = resolve(record, request.since, record.first_ms)
     until_ms = resolve(record, request.until, record.last_ms)
@@ -59,11 +59,11 @@ def _span(record: Record, request: GetHistoryRequest) -> tuple[int, int]:
     return since_ms, until_ms
 
 
-def _start(record: Record, since_ms: int) -> State:
+def _start(record: LogSource, since_ms: int) -> State:
     return record.start(max(since_ms - 1, record.first_ms))
 
 
-def _subject_ids(record: Record, query: str, since_ms: int) -> set[str]:
+def _subject_ids(record: LogSource, query: str, since_ms: int) -> set[str]:
     state = _start(record, since_ms)
     if ids := find(query, state, record.batches(state.sequence)):
         return ids
@@ -74,16 +74,16 @@ def _subject_ids(record: Record, query: str, since_ms: int) -> set[str]:
 
 def _already_there(
     state: State, subjects: Subjects, ids: set[str] | None, since_ms: int
-) -> Iterator[Line]:
+) -> Iterator[StoryLine]:
     """Where things stood as the story begins, since a wait can last all night with no event."""
     if since_ms <= state.date_ms:
-        yield Line(CLUSTER, "has no older history")
+        yield StoryLine(CLUSTER, "has no older history")
         tables = (state.nodes, state.instances, state.actors, state.jobs, state.groups)
         for id in sorted(subjects.by_id.keys() & (ids or ())):
             found = next(filter(None, (table.get(id) for table in tables)), None)
             condition = f"was {found.state}" if found else "was there"
             detail = getattr(found, "detail", "")
-            yield Line(subjects[id], f"{condition} when the kept history begins", detail)
+            yield StoryLine(subjects[id], f"{condition} when the kept history begins", detail)
     now_ms = max(since_ms - state.clock_offset_ms, state.time_ms)
     for id, reasons in explain(state, now_ms).items():
         yield from (waits(subjects[id], reason.logged(), "still waits") for reason in reasons)
@@ -95,7 +95,7 @@ class _Run:
 
     first: Batch
     last: Batch
-    subject: Subject
+    subject: StorySubject
     count: int = 0
     titles: dict[str, None] = field(default_factory=dict)
     leases: Counter[str] = field(default_factory=Counter)
@@ -108,7 +108,7 @@ class _Run:
         self.titles[told.subject.title] = None
         done = isinstance(told, Routine) and told.node is None
         self.finished[told.subject.id, told.subject.title] = done
-        if isinstance(told, Line):
+        if isinstance(told, StoryLine):
             self.repeats[told.brief or told.words] += 1
         elif told.node:
             self.leases[told.node.title] += 1
@@ -166,10 +166,10 @@ class _Story:
     def _includes(self, told: Told) -> bool:
         if self._ids is None:
             return isinstance(told, Routine) or not told.minor
-        others = told.others if isinstance(told, Line) else filter(None, [told.node])
+        others = told.others if isinstance(told, StoryLine) else filter(None, [told.node])
         return any(s.id in self._ids or s.parent_id in self._ids for s in (told.subject, *others))
 
-    def _is_repeat(self, batch: Batch, kind: str, line: Line) -> bool:
+    def _is_repeat(self, batch: Batch, kind: str, line: StoryLine) -> bool:
         if not line.gist:
             return False
         key = line.subject.parent_id, line.subject.title, kind, line.gist
@@ -189,7 +189,7 @@ class _Story:
             self._omitted += 1
 
 
-def _event(batch: Batch, kind: str, line: Line) -> HistoryEvent:
+def _event(batch: Batch, kind: str, line: StoryLine) -> HistoryEvent:
     reason = line.reason or LoggedReason()
     return HistoryEvent(
         sequence=batch.sequence,

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
-from roost.core.demands import Actor, Backlog, Demand, Floor, Group, Job
-from roost.core.errors import InvalidInput
-from roost.core.names import has_part
-from roost.core.nodes import Node
-from roost.core.state import State
-from roost.core.why.phrases import listed
+from roost.core.model.errors import InvalidInput
+from roost.core.model.names import has_part
+from roost.core.model.phrases import listed
+from roost.core.state.cluster import State
+from roost.core.state.demands import Actor, Backlog, Demand, Floor, Group, Job
+from roost.core.state.nodes import Node
 from roost.history.task_progress import TaskProgress, function_names
 from roost.internal.events_pb2 import Batch, Event
 from roost.internal.types_pb2 import JobSpec, NodeInfo
@@ -22,7 +22,7 @@ _ENDED_BACKLOGS_KEPT = 10_000
 
 
 @dataclass(slots=True)
-class Subject:
+class StorySubject:
     id: str
     kind: str
     name: str
@@ -45,7 +45,7 @@ class Subject:
     awaits_inputs: bool = False
     tasks: TaskProgress = field(default_factory=TaskProgress)
 
-    def as_functions(self, *names: str) -> "Subject":
+    def as_functions(self, *names: str) -> "StorySubject":
         """A backlog, under the names of those of its functions that a line is about."""
         if not any(names) or names == (self.name,):
             return self
@@ -53,9 +53,9 @@ class Subject:
         return replace(self, name=names[0], title=f"the backlog of {title}" if names[1:] else title)
 
 
-class Held(NamedTuple):
-    demand: Subject
-    node: Subject
+class LeaseHolder(NamedTuple):
+    demand: StorySubject
+    node: StorySubject
 
 
 class _Naming(NamedTuple):
@@ -63,24 +63,24 @@ class _Naming(NamedTuple):
 
     id: str
     name: str
-    subject: Subject
+    subject: StorySubject
 
 
 class Subjects:
     """The id of a driver that a submitted command started gives the submitted job."""
 
     def __init__(self, state: State) -> None:
-        self.by_id: dict[str, Subject] = {}
+        self.by_id: dict[str, StorySubject] = {}
         self._ended: deque[str] = deque()
         self._restore(state)
         self.leases = {
-            id: Held(self[lease.demand_id], self[lease.node_id])
+            id: LeaseHolder(self[lease.demand_id], self[lease.node_id])
             for id, lease in state.leases.items()
         }
 
-    def __getitem__(self, id: str) -> Subject:
+    def __getitem__(self, id: str) -> StorySubject:
         """A lease can outlast all that was kept of its demand, which then has no kind."""
-        return self.by_id.get(id) or Subject(id, "", "", "work that has ended")
+        return self.by_id.get(id) or StorySubject(id, "", "", "work that has ended")
 
     def namings(self) -> Iterator[_Naming]:
         for id, subject in self.by_id.items():
@@ -107,7 +107,7 @@ class Subjects:
                 new = self._add_work(ended.id, Backlog.kind, ended.name, ended.job_id)
             case "lease_granted":
                 grant = event.lease_granted
-                self.leases[grant.id] = Held(self[grant.demand_id], self[grant.node_id])
+                self.leases[grant.id] = LeaseHolder(self[grant.demand_id], self[grant.node_id])
                 return []
             case "lease_ended":
                 backlog = self.leases[event.lease_ended.id].demand
@@ -173,14 +173,14 @@ class Subjects:
                 unserved=not demand.leases,
             )
 
-    def _add(self, subject: Subject) -> Subject:
+    def _add(self, subject: StorySubject) -> StorySubject:
         self.by_id[subject.id] = subject
         return subject
 
-    def _add_work(self, id: str, kind: str, name: str, job_id: str) -> Subject:
-        return self._add(Subject(id, kind, name, f"{kind} {name or id[:8]}", self[job_id].id))
+    def _add_work(self, id: str, kind: str, name: str, job_id: str) -> StorySubject:
+        return self._add(StorySubject(id, kind, name, f"{kind} {name or id[:8]}", self[job_id].id))
 
-    def _add_job(self, spec: JobSpec) -> Subject:
+    def _add_job(self, spec: JobSpec) -> StorySubject:
         parent = self[spec.parent_id]
         if spec.home_id and parent.drivers is not None:
             parent.drivers[spec.id], self.by_id[spec.id] = spec.name, parent
@@ -207,7 +207,7 @@ def find(query: str, state: State, batches: Iterable[Batch]) -> set[str]:
                 del subjects.leases[event.lease_ended.id]
 
     exact: set[str] = set()
-    started: dict[str, Subject] = {}
+    started: dict[str, StorySubject] = {}
     for id, name, subject in chain(subjects.namings(), later()):
         if query in (id, subject.alias) or has_part(name, query):
             exact |= _ids(subject)
@@ -219,16 +219,16 @@ def find(query: str, state: State, batches: Iterable[Batch]) -> set[str]:
     return exact or {id for subject in started.values() for id in _ids(subject)}
 
 
-def _ids(subject: Subject) -> set[str]:
+def _ids(subject: StorySubject) -> set[str]:
     """A node's story begins with its launch."""
     launched = subject.kind == NODE and subject.parent_id
     return {subject.id, subject.parent_id} if launched else {subject.id}
 
 
-def _node(info: NodeInfo) -> Subject:
+def _node(info: NodeInfo) -> StorySubject:
     name = "head" if info.head else info.instance_id
-    return Subject(info.id, NODE, name, Node.of(info, 0, None).title, info.instance_id)
+    return StorySubject(info.id, NODE, name, Node.of(info, 0, None).title, info.instance_id)
 
 
-def _instance(id: str) -> Subject:
-    return Subject(id, INSTANCE, id, f"instance {id}")
+def _instance(id: str) -> StorySubject:
+    return StorySubject(id, INSTANCE, id, f"instance {id}")

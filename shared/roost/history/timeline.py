@@ -3,10 +3,10 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from roost.core.errors import InvalidInput
-from roost.core.quantities import to_number
-from roost.core.spec import MICROS
-from roost.history.record import Record, resolve
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import to_number
+from roost.core.model.spec import MICROS
+from roost.history.record import LogSource, resolve
 from roost.history.running_sums import RunningSums, Series, Sums
 from roost.v1.control_plane_pb2 import GetTimelineRequest, GetTimelineResponse
 from roost.v1.history_pb2 import TimelinePoint
@@ -42,7 +42,7 @@ class Timeline:
         self._spans: list[_Span] = []
         self._merge_at = _SPANS_BETWEEN_MERGES
 
-    def answer(self, record: Record, request: GetTimelineRequest) -> GetTimelineResponse:
+    def answer(self, record: LogSource, request: GetTimelineRequest) -> GetTimelineResponse:
         first_ms, last_ms = record.first_ms, record.last_ms
         since_ms = resolve(record, request.since, first_ms)
         until_ms = resolve(record, request.until, last_ms)
@@ -55,7 +55,7 @@ class Timeline:
         reply.kept_since_ms, reply.now_ms = first_ms, last_ms
         return reply
 
-    def _catch_up(self, record: Record, first_ms: int, since_ms: int) -> None:
+    def _catch_up(self, record: LogSource, first_ms: int, since_ms: int) -> None:
         # Left out while it folds, so that a fault halfway through a batch leaves nothing wrong.
         running, self._running = self._running, None
         if running is None or since_ms < self._from_ms or running.state.date_ms < first_ms:

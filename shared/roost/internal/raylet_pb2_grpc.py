@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class RayletStub:
-    """Frames carry a stream of bytes, which holds the batches of messages in roost.sdk.protocol.
+    """Frames carry a stream of bytes, which holds the batches of messages in roost.protocol.
     The same bytes travel over a unix socket between a raylet and the processes on its machine.
     """
 
@@ -64,7 +64,7 @@ class RayletStub:
 
 
 class RayletServicer:
-    """Frames carry a stream of bytes, which holds the batches of messages in roost.sdk.protocol.
+    """Frames carry a stream of bytes, which holds the batches of messages in roost.protocol.
     The same bytes travel over a unix socket between a raylet and the processes on its machine.
     """
 
@@ -142,7 +142,7 @@ def add_RayletServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Raylet:
-    """Frames carry a stream of bytes, which holds the batches of messages in roost.sdk.protocol.
+    """Frames carry a stream of bytes, which holds the batches of messages in roost.protocol.
     The same bytes travel over a unix socket between a raylet and the processes on its machine.
     """
 

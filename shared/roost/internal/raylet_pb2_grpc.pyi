@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class RayletStub:
-    """Frames carry a stream of bytes, which holds the batches of messages in roost.sdk.protocol.
+    """Frames carry a stream of bytes, which holds the batches of messages in roost.protocol.
     The same bytes travel over a unix socket between a raylet and the processes on its machine.
     """
 
@@ -52,7 +52,7 @@ class RayletStub:
 
 @_typing.type_check_only
 class RayletAsyncStub(RayletStub):
-    """Frames carry a stream of bytes, which holds the batches of messages in roost.sdk.protocol.
+    """Frames carry a stream of bytes, which holds the batches of messages in roost.protocol.
     The same bytes travel over a unix socket between a raylet and the processes on its machine.
     """
 
@@ -73,7 +73,7 @@ class RayletAsyncStub(RayletStub):
     """
 
 class RayletServicer(metaclass=_abc_1.ABCMeta):
-    """Frames carry a stream of bytes, which holds the batches of messages in roost.sdk.protocol.
+    """Frames carry a stream of bytes, which holds the batches of messages in roost.protocol.
     The same bytes travel over a unix socket between a raylet and the processes on its machine.
     """
 

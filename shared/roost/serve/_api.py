@@ -6,8 +6,7 @@ from typing import Any
 
 import roost
 from roost.actor import ActorHandle
-from roost.bus.home import ADDRESS, Home
-from roost.sdk.options import check_unknown
+from roost.sdk.api.options import check_unknown
 from roost.serve import _client, context
 from roost.serve._deployment import Application, Deployment
 from roost.serve._http import launch
@@ -22,6 +21,7 @@ from roost.serve._records import DeploymentId
 from roost.serve.exceptions import RayServeException
 from roost.serve.handle import DeploymentHandle
 from roost.serve.schema import ProxyStatus, ServeStatus
+from roost.state_dir.folder import ADDRESS, StateDir
 
 _UNSUPPORTED = frozenset(
     {"_local_testing_mode", "controller_options", "external_scaler_enabled", "grpc_options"}
@@ -143,7 +143,7 @@ def _joins_a_cluster() -> bool:
     try:
         roost.init("auto")
     except ConnectionError:
-        if Home.current().get(ADDRESS):
+        if StateDir.current().get(ADDRESS):
             raise
         return False
     return True

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import roost
 from roost import ObjectRef, cloudpickle
-from roost.core.spelling import closest
-from roost.sdk.environments import uploaded
+from roost.core.model.spelling import closest
+from roost.sdk.runtime_env.environments import uploaded
 from roost.serve._deployment import Application, Deployment, handle_maker
 from roost.serve._http.ingress import prepare_routes
 from roost.serve._records import Import, Tuning

@@ -8,13 +8,13 @@ from typing import Any
 
 import roost
 from roost.actor import ActorHandle
-from roost.core.escapes import escaped
-from roost.core.reasons import Outlook
+from roost.core.model.escapes import escaped
+from roost.core.model.reasons import Outlook
 from roost.exceptions import ImpossibleError, RayError
-from roost.sdk import runtime
-from roost.sdk.environments import uploaded
-from roost.sdk.printing import say
-from roost.sdk.protocol import Reason
+from roost.protocol import Reason
+from roost.sdk.client import runtime
+from roost.sdk.client.printing import say
+from roost.sdk.runtime_env.environments import uploaded
 from roost.serve import _link
 from roost.serve._build import Built, build
 from roost.serve._deployment import Application

@@ -3,7 +3,7 @@
 from typing import Any
 
 import roost
-from roost.core.labels import NODE_TYPE_LABEL
+from roost.core.model.labels import NODE_TYPE_LABEL
 from roost.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 # Long polls and requests must never wait for a place in an actor.

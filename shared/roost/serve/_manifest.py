@@ -13,10 +13,10 @@ from typing import Any
 
 import roost
 from roost import serve
-from roost.config.kuberay.applications import Application
+from roost.config.kuberay.applications import ApplicationConfig
 from roost.exceptions import RayError
-from roost.sdk import as_ray
-from roost.sdk.environments import check_runtime_env
+from roost.ray_compat import as_ray
+from roost.sdk.runtime_env.environments import check_runtime_env
 from roost.serve import _client
 from roost.serve._http import launch
 from roost.serve._http.options import HTTPOptions, checked_route_prefix
@@ -27,9 +27,9 @@ _BAD_INPUT = (ValueError, TypeError, NotImplementedError, RayServeException)
 
 
 def deploy(order: dict[str, Any]) -> dict[str, Any]:
-    applications: dict[str, Application] = {}
+    applications: dict[str, ApplicationConfig] = {}
     for fields in order["applications"]:
-        applications.setdefault(fields[0], Application(*fields))
+        applications.setdefault(fields[0], ApplicationConfig(*fields))
     _client.start()
     # First, so that their routes are free.
     deleted = [name for name in _client.imported_applications() if name not in applications]
@@ -62,7 +62,7 @@ def _listen(http_options: dict[str, Any] | None) -> str:
     return ""
 
 
-def _import_of(application: Application, percent: float, private_paths: list[str]) -> Import:
+def _import_of(application: ApplicationConfig, percent: float, private_paths: list[str]) -> Import:
     if not application.import_path or not isinstance(application.import_path, str):
         raise ValueError("it needs an import_path, such as module:app")
     if not isinstance(application.args, dict):

@@ -4,7 +4,7 @@ import math
 from numbers import Real
 from typing import Any
 
-from roost.sdk.options import whole_number
+from roost.sdk.api.options import whole_number
 
 MAX_REPLICAS = 10_000
 

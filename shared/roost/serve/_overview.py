@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import roost
-from roost.sdk.protocol import Reason
+from roost.protocol import Reason
 from roost.serve import _client
 from roost.serve._http import launch
 from roost.serve._records import ROUTES, Route

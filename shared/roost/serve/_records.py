@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from roost.actor import ActorHandle
-from roost.core.escapes import escaped
+from roost.core.model.escapes import escaped
 
 # What `follow` takes for the route table. For a deployment's Targets, it takes its id.
 ROUTES = "routes"

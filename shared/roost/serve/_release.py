@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import roost
 from roost import ObjectRef
 from roost.actor import ActorClass, ActorHandle
-from roost.core.labels import NODE_ID_LABEL
+from roost.core.model.labels import NODE_ID_LABEL
 from roost.exceptions import RayError
-from roost.sdk.protocol import Reason
+from roost.protocol import Reason
 from roost.serve._build import Built, Plan, build_import
 from roost.serve._head import UNLIMITED_CONCURRENCY, on_head
 from roost.serve._names import ReleaseName, ReplicaName, import_name

@@ -20,7 +20,7 @@ import roost
 from roost import ObjectRefGenerator
 from roost.actor import ActorHandle
 from roost.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
-from roost.sdk.printing import say
+from roost.sdk.client.printing import say
 from roost.serve import _link
 from roost.serve._records import Admission, DeploymentId, Request, Targets
 from roost.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException

@@ -9,13 +9,13 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, Self
 
-from roost.core.fit import check_fits_group
-from roost.core.labels import NODE_ID_LABEL
-from roost.core.quantities import to_numbers
-from roost.core.shapes import Shape, Strategy
-from roost.sdk import options
-from roost.sdk.groups import parse_bundles
-from roost.sdk.plain_errors import plain_errors
+from roost.core.fit.resources import check_fits_group
+from roost.core.model.labels import NODE_ID_LABEL
+from roost.core.model.quantities import to_numbers
+from roost.core.model.shapes import Shape, Strategy
+from roost.sdk.api import options
+from roost.sdk.api.groups import parse_bundles
+from roost.sdk.api.plain_errors import plain_errors
 from roost.serve._numbers import checked_count, checked_number
 from roost.serve.config import AutoscalingConfig
 

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from roost.sdk.options import check_unknown
+from roost.sdk.api.options import check_unknown
 from roost.serve._enums import TextEnum
 from roost.serve._http.options import HTTPOptions
 from roost.serve._numbers import checked_count, checked_number

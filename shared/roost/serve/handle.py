@@ -12,7 +12,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 import roost
 from roost import ObjectRef, ObjectRefGenerator
 from roost.exceptions import RayError, RaySystemError, RayTaskError, TaskCancelledError
-from roost.sdk.options import check_unknown
+from roost.sdk.api.options import check_unknown
 from roost.serve import _loops
 from roost.serve._records import DeploymentId, Kind, Request
 from roost.serve._router import Router

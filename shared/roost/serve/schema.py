@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from roost.sdk.protocol import Reason
+from roost.protocol import Reason
 from roost.serve._enums import TextEnum
 
 __all__ = [

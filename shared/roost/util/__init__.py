@@ -2,10 +2,10 @@
 
 from importlib import import_module as _import_module
 
-from roost.sdk.actors import list_named_actors
-from roost.sdk.as_completed import as_completed, map_unordered
-from roost.sdk.cluster import get_node_ip_address
-from roost.sdk.serializers import (
+from roost.sdk.api.actors import list_named_actors
+from roost.sdk.api.as_completed import as_completed, map_unordered
+from roost.sdk.api.cluster import get_node_ip_address
+from roost.sdk.api.serializers import (
     deregister_serializer,
     inspect_serializability,
     register_serializer,

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from roost.exceptions import ActorDiedError, RayTaskError
-from roost.sdk import objects
-from roost.sdk.actor_handles import ActorHandle
-from roost.sdk.refs import ObjectRef
+from roost.sdk.api import objects
+from roost.sdk.api.actor_handles import ActorHandle
+from roost.sdk.client.refs import ObjectRef
 
 __all__ = ["ActorPool"]
 

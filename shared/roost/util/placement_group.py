@@ -1,6 +1,6 @@
 """Bundles of resources that are reserved together."""
 
-from roost.sdk.groups import (
+from roost.sdk.api.groups import (
     PlacementGroup,
     get_current_placement_group,
     get_placement_group,

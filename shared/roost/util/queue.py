@@ -5,9 +5,9 @@ import queue
 from collections.abc import Iterable
 from typing import Any
 
-from roost.sdk import actors, objects
-from roost.sdk.actor_handles import ActorHandle
-from roost.sdk.refs import ObjectRef
+from roost.sdk.api import actors, objects
+from roost.sdk.api.actor_handles import ActorHandle
+from roost.sdk.client.refs import ObjectRef
 
 __all__ = ["Empty", "Full", "Queue"]
 

@@ -1,7 +1,7 @@
 """Values for the option `scheduling_strategy`, which also takes "DEFAULT" and "SPREAD"."""
 
-from roost.sdk.groups import PlacementGroupSchedulingStrategy
-from roost.sdk.strategies import (
+from roost.sdk.api.groups import PlacementGroupSchedulingStrategy
+from roost.sdk.api.strategies import (
     DoesNotExist,
     Exists,
     In,

@@ -1,9 +1,9 @@
 """The real autoscaler, with a provider whose instances are simulated raylets."""
 
-from roost.bus.home import Home
-from roost.bus.service import run_service
-from roost.bus.streams import Bus
-from roost.core.scaling.reconcile import Presence, Sighting
+from roost.core.autoscale.reconcile import Presence, Sighting
+from roost.state_dir.folder import StateDir
+from roost.store.streams import ClusterStore
+from roost.system.service import run_service
 from roost_autoscaler.providers.interface import Provider
 from roost_autoscaler.service import Autoscaler
 
@@ -14,9 +14,9 @@ LAUNCHES = "simulated-launches"
 class SimulatedProvider(Provider):
     poll_s = 1.0
 
-    def __init__(self, bus, spec):
+    def __init__(self, store, spec):
         super().__init__(None, spec)
-        self._bus, self._instances = bus, {}
+        self._store, self._instances = store, {}
 
     async def instances(self):
         return dict(self._instances)
@@ -25,15 +25,15 @@ class SimulatedProvider(Provider):
         if launch.instance_id not in self._instances:
             self._instances[launch.instance_id] = Sighting(Presence.UP)
             entry = launch.instance_id, launch.node_type.name
-            await self._bus.redis.command("XADD", self._bus.key(LAUNCHES), "*", *entry)
+            await self._store.redis.command("XADD", self._store.key(LAUNCHES), "*", *entry)
 
     async def terminate(self, instance_id):
         self._instances.pop(instance_id, None)
 
 
 async def serve():
-    bus = await Bus.of_home(Home.current())
-    await Autoscaler(bus, lambda spec: SimulatedProvider(bus, spec)).run()
+    store = await ClusterStore.of_home(StateDir.current())
+    await Autoscaler(store, lambda spec: SimulatedProvider(store, spec)).run()
 
 
 if __name__ == "__main__":

@@ -5,13 +5,13 @@ import contextlib
 import time
 from collections import Counter, OrderedDict
 
-from roost.bus.errors import Unavailable
-from roost.bus.home import REDIS_URL, TOKEN
-from roost.bus.leader_client import CHECK_LEADER_S
-from roost.bus.leadership import leader_address
-from roost.bus.streams import MAX_REPORTS, Bus
 from roost.internal.types_pb2 import NodeInfo
-from roost.sdk.wire import VERSIONS
+from roost.protocol.wire import VERSIONS
+from roost.rpc.leader_client import CHECK_LEADER_S
+from roost.state_dir.folder import REDIS_URL, TOKEN
+from roost.store.leadership import leader_address
+from roost.store.streams import MAX_REPORTS, ClusterStore
+from roost.system.errors import Unavailable
 from roost_raylet.gcs.reporter import HEARTBEAT_S
 from tests.bench.scale.raylet import SimulatedRaylet
 from tests.bench.scale.redis_link import RedisLink
@@ -22,8 +22,8 @@ _COALESCE_S = 0.02
 
 
 class Fleet:
-    def __init__(self, home, bus):
-        self.bus, self.token, self.redis_url = bus, home.require(TOKEN), home.require(REDIS_URL)
+    def __init__(self, home, store):
+        self.store, self.token, self.redis_url = store, home.require(TOKEN), home.require(REDIS_URL)
         self.raylets, self.killed = {}, set()
         self.dead_leaders = set()
         self.joined = 0
@@ -42,7 +42,7 @@ class Fleet:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, home):
-        fleet = cls(home, await Bus.of_home(home))
+        fleet = cls(home, await ClusterStore.of_home(home))
         try:
             async with asyncio.TaskGroup() as fleet._group:
                 own = [fleet.spawn(fleet._report()), fleet.spawn(fleet._follow_leader())]
@@ -50,7 +50,7 @@ class Fleet:
                 for job in (*own, *fleet._jobs.values()):
                     job.cancel()
         finally:
-            await fleet.bus.close()
+            await fleet.store.close()
 
     def spawn(self, coroutine):
         """Its error ends the run."""
@@ -85,7 +85,7 @@ class Fleet:
     async def _follow_leader(self):
         while True:
             with contextlib.suppress(Unavailable):
-                if (address := await leader_address(self.bus)) != self._leader:
+                if (address := await leader_address(self.store)) != self._leader:
                     self._leader = address
                     self._new_leader.set()
                     self._new_leader.clear()
@@ -93,9 +93,9 @@ class Fleet:
 
     async def _report(self):
         link = await RedisLink.open(self.redis_url)
-        add = "XADD", self.bus.key("reports"), "MAXLEN", "~", MAX_REPORTS, "*", "b"
+        add = "XADD", self.store.key("reports"), "MAXLEN", "~", MAX_REPORTS, "*", "b"
         # Redis is still asked for the leader as often as real raylets would ask it.
-        check = "MGET", self.bus.key("leader"), self.bus.key("lost")
+        check = "MGET", self.store.key("leader"), self.store.key("lost")
         checked_s = time.monotonic()
         with contextlib.closing(link):
             while True:

@@ -3,11 +3,11 @@
 import asyncio
 from collections import Counter
 
-from roost.bus.leader_client import LeaderClient
-from roost.bus.streams import PAGE, TRIM_EVERY
 from roost.internal import notices_pb2 as notices
 from roost.internal.calls_pb2 import Call
 from roost.internal.reports_pb2 import LEASE_PHASE_RUNNING, NodeReport
+from roost.rpc.leader_client import LeaderClient
+from roost.store.streams import PAGE, TRIM_EVERY
 from roost_raylet.reasons.why import NO_DEMAND
 from tests.bench.scale.redis_link import RedisLink
 from tests.virtual.raylet import Raylet
@@ -17,7 +17,7 @@ class _Leader(LeaderClient):
     """It takes the leader's address from the fleet, which asks Redis once for all."""
 
     def __init__(self, fleet):
-        super().__init__(fleet.bus, fleet.token)
+        super().__init__(fleet.store, fleet.token)
         self._fleet = fleet
 
     async def _find_leader(self):
@@ -43,7 +43,7 @@ class SimulatedRaylet(Raylet):
         self.id, self._fleet = info.id, fleet
         self.joined = False
         self.leader = _Leader(fleet)
-        self._stream, self._untrimmed = fleet.bus.key(f"node:{info.id}"), 0
+        self._stream, self._untrimmed = fleet.store.key(f"node:{info.id}"), 0
         # By lease id: its part of a report, serialised.
         self._entries = {}
         self._report = None

@@ -10,13 +10,13 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from roost.bus.leadership import leader_address
-from roost.bus.log import Log
-from roost.bus.service_list import list_services
-from roost.bus.sockets import allow_more_files
-from roost.core.quantities import ONE
+from roost.core.model.quantities import ONE
 from roost.internal.calls_pb2 import Call, WaitActor
 from roost.internal.types_pb2 import JobSpec
+from roost.net.sockets import allow_more_files
+from roost.store.leadership import leader_address
+from roost.store.log import Log
+from roost.store.service_list import list_services
 from roost.v1.control_plane_pb2 import GetStatusResponse, WhyResponse
 from tests.bench.scale import workload
 from tests.bench.scale.autoscaler import LAUNCHES
@@ -116,7 +116,7 @@ class _Run:
                 await asyncio.sleep(0.005)
 
     async def start_launched_nodes(self):
-        async for entries in self.fleet.bus.follow(LAUNCHES, 0):
+        async for entries in self.fleet.store.follow(LAUNCHES, 0):
             for _, instance_id, node_type in entries:
                 resources = self.spec.types[node_type.decode()].resources
                 self.fleet.start(resources, instance_id=instance_id.decode())
@@ -172,7 +172,7 @@ class _Run:
         return leases >= self.size.task_leases
 
     async def until_the_log_rests(self):
-        log, end = Log(self.fleet.bus), None
+        log, end = Log(self.fleet.store), None
         async with asyncio.timeout(_PATIENCE_S):
             while end != (end := await log.end()):
                 await asyncio.sleep(self.span_s)
@@ -247,7 +247,7 @@ class _Run:
         )
 
     async def lose_the_leader(self):
-        address, started_s = await leader_address(self.fleet.bus), time.monotonic()
+        address, started_s = await leader_address(self.fleet.store), time.monotonic()
         self.services.start("standby", "roost_gcs")
         while not await self.has_standby(address):
             await asyncio.sleep(0.1)
@@ -260,13 +260,13 @@ class _Run:
             await asyncio.wait(ask, return_when=asyncio.FIRST_COMPLETED)
             self.recovered("the leader's death, to the first answer", started_s)
             await asyncio.gather(*ask)
-        await self.user.connect(await leader_address(self.fleet.bus), self.fleet.token)
+        await self.user.connect(await leader_address(self.fleet.store), self.fleet.token)
         # Long enough for the new leader to take a node for dead.
         async with self.churning(per_s=_STEADY_CHURN * self.size.nodes):
             await asyncio.sleep(1.5 * self.span_s)
 
     async def has_standby(self, leader):
-        services = await list_services(self.fleet.bus, leader)
+        services = await list_services(self.fleet.store, leader)
         return any(s.role == "gcs" and s.HasField("lag_s") and s.lag_s < 0.1 for s in services)
 
     def recovered(self, what, started_s):

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 import psutil
 import redis
 
-from roost.bus.first_spec import store_first_spec
-from roost.bus.home import REDIS_URL, TOKEN, Home
-from roost.bus.ids import new_id
+from roost.state_dir.first_spec import store_first_spec
+from roost.state_dir.folder import REDIS_URL, TOKEN, StateDir
+from roost.system.ids import new_id
 from tests.bench.timing import cpu_s
 from tests.support.redis import running_redis
 from tests.support.sandbox import Sandbox
@@ -21,7 +21,7 @@ _CHECKOUT = Path(__file__).parents[3]
 
 class Services:
     def __init__(self, sandbox, redis_url, spec):
-        self._sandbox, self.home = sandbox, Home(sandbox.home)
+        self._sandbox, self.home = sandbox, StateDir(sandbox.home)
         self.home.store(REDIS_URL, redis_url)
         self.home.store(TOKEN, new_id())
         store_first_spec(self.home, spec)

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import grpc
 
-from roost.bus.channels import open_channel, token_metadata
+from roost.rpc.channels import open_channel, token_metadata
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
 

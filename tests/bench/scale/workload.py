@@ -8,11 +8,11 @@ import json
 import os
 from typing import NamedTuple
 
-from roost.bus.ids import new_id
-from roost.bus.service import now_us
 from roost.config.reader import read_cluster
-from roost.core.shapes import Shape, Strategy
+from roost.core.model.shapes import Shape, Strategy
 from roost.internal.types_pb2 import ActorSpec, GroupSpec, TaskClass
+from roost.system.ids import new_id
+from roost.system.service import now_us
 from tests.virtual.raylet import Tasks
 
 CPUS = 32

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from roost.bus.errors import ClusterError
+from roost.system.errors import ClusterError
 from tests.bench.side_by_side import report
 from tests.bench.side_by_side.driver import FIGURES_FILE
 from tests.bench.side_by_side.isolation import NoIsolation, isolating_command, run_isolated

@@ -3,15 +3,15 @@
 import time
 from collections import Counter
 
-from roost.core.decide.turn import Turn
-from roost.core.quantities import ONE, to_amounts
-from roost.core.scaling.cheapest import plan_cheapest
-from roost.core.scaling.forecast import Forecast
-from roost.core.scaling.present import present
-from roost.core.scaling.propose import propose
-from roost.core.shapes import Shape
-from roost.core.spec import MICROS, ClusterSpec, NodeType
-from roost.core.state import State
+from roost.core.autoscale.propose import propose
+from roost.core.fold.turn import Turn
+from roost.core.model.quantities import ONE, to_amounts
+from roost.core.model.shapes import Shape
+from roost.core.model.spec import MICROS, ClusterSpec, NodeType
+from roost.core.plan.forecast import Forecast
+from roost.core.plan.inputs import present
+from roost.core.plan.planner import plan_cheapest
+from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Event
 from tests.bench.side_by_side.problems import MAX_WORKERS, OFFERS, PRICES, Plan
 

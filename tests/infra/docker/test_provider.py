@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from roost.bus.home import ADDRESS, LOOPBACK, TOKEN, Home
-from roost.core.quantities import ONE
-from roost.core.scaling.reconcile import Presence, Sighting
-from roost.core.spec import NO_FILE, NodeType
+from roost.core.autoscale.reconcile import Presence, Sighting
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import NO_FILE, NodeType
+from roost.state_dir.folder import ADDRESS, LOOPBACK, TOKEN, StateDir
 from roost_autoscaler.providers.docker import DockerProvider
 from roost_autoscaler.providers.docker import provider as provider_module
 from roost_autoscaler.providers.docker.engine import Engine
-from roost_autoscaler.providers.interface import Launch, ProviderError, Site
+from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext, ProviderError
 from tests.infra.docker.engine import built, docker, inspect, nodes_of, unique_name
 from tests.support.provider_contract import ProviderContract, Rig, listed
 
@@ -36,7 +36,7 @@ def waiting_image(image):
 
 @pytest.fixture
 async def make(waiting_image, tmp_path):
-    home, prefix, made = Home(tmp_path), unique_name(), []
+    home, prefix, made = StateDir(tmp_path), unique_name(), []
     home.store(TOKEN, SECRET)
     home.store(ADDRESS, f"{LOOPBACK}:1")
 
@@ -44,7 +44,7 @@ async def make(waiting_image, tmp_path):
         config = json.dumps({"image": waiting_image} | settings)
         types = (*NO_FILE.node_types, NodeType("w", max_workers=1))
         spec = replace(NO_FILE, node_types=types, provider="docker", provider_config_json=config)
-        made.append(DockerProvider(Site(home, f"{prefix}-{cluster}", LOOPBACK), spec))
+        made.append(DockerProvider(ProviderContext(home, f"{prefix}-{cluster}", LOOPBACK), spec))
         return made[-1]
 
     yield make
@@ -56,7 +56,7 @@ async def make(waiting_image, tmp_path):
 
 def launch(instance_id="w-1", labels=None, **amounts):
     resources = {name: int(amount * ONE) for name, amount in amounts.items()}
-    return Launch(instance_id, NodeType("w", resources, labels or {}), instance_id)
+    return LaunchRequest(instance_id, NodeType("w", resources, labels or {}), instance_id)
 
 
 async def exit_words(provider):

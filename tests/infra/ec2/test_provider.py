@@ -7,10 +7,10 @@ import socket
 
 import pytest
 
-from roost.bus.home import ADDRESS, LOOPBACK, TOKEN, Home
 from roost.config.reader import read_cluster
-from roost.core.scaling.reconcile import Presence
-from roost_autoscaler.providers.interface import Launch, ProviderError, Site
+from roost.core.autoscale.reconcile import Presence
+from roost.state_dir.folder import ADDRESS, LOOPBACK, TOKEN, StateDir
+from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext, ProviderError
 from tests.infra.ec2.constants import IMAGE, REGION, SOLD_OUT, ZONES
 from tests.support.ec2_machine import scripts_of
 from tests.support.provider_contract import ProviderContract, Rig
@@ -43,13 +43,15 @@ def spec_of(settings=None, **node_config):
 @pytest.fixture
 async def new(cloud, tmp_path):
     """Makes providers, as an autoscaler that has just started would."""
-    home, made = Home(tmp_path), []
+    home, made = StateDir(tmp_path), []
     home.store(TOKEN, SECRET)
     home.store(ADDRESS, "127.0.0.1:1")
 
     def new(cluster="ours", settings=None, **node_config):
         made.append(
-            ec2.Ec2Provider(Site(home, cluster, LOOPBACK), spec_of(settings, **node_config))
+            ec2.Ec2Provider(
+                ProviderContext(home, cluster, LOOPBACK), spec_of(settings, **node_config)
+            )
         )
         return made[-1]
 
@@ -59,7 +61,7 @@ async def new(cloud, tmp_path):
 
 
 async def launch(provider, id="w-1"):
-    await provider.launch(Launch(id, provider.spec.types["w"], id))
+    await provider.launch(LaunchRequest(id, provider.spec.types["w"], id))
 
 
 async def refusal(call):

@@ -5,9 +5,9 @@ import contextlib
 
 import pytest
 
-from roost.bus.home import ADDRESS, LOOPBACK, TOKEN, Home
-from roost.core.scaling.reconcile import Presence
-from roost_autoscaler.providers.interface import Launch, Site
+from roost.core.autoscale.reconcile import Presence
+from roost.state_dir.folder import ADDRESS, LOOPBACK, TOKEN, StateDir
+from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext
 from roost_autoscaler.providers.kubernetes import KubernetesProvider, names
 from tests.infra.kubernetes.proxy import Proxy
 from tests.support.manifests import IDLE, group, manifest, spec_of
@@ -23,12 +23,12 @@ async def provider_of(api, tmp_path, monkeypatch):
     async with contextlib.AsyncExitStack() as stack:
 
         def provider_of(file=None, cluster="ours"):
-            home = Home(tmp_path / cluster)
+            home = StateDir(tmp_path / cluster)
             home.store(TOKEN, SECRET_TOKEN)
             # These pods never get as far as a raylet.
             home.store(ADDRESS, f"{LOOPBACK}:1")
             spec = spec_of(file or manifest(group("w", container=IDLE)))
-            provider = KubernetesProvider(Site(home, cluster, LOOPBACK), spec)
+            provider = KubernetesProvider(ProviderContext(home, cluster, LOOPBACK), spec)
             stack.push_async_callback(provider.close)
             return provider
 
@@ -44,7 +44,7 @@ def proxy(api):
 async def launch(provider, id="w-1"):
     """As the autoscaler does it. Returns the pod's name."""
     await provider.reserve()
-    await provider.launch(Launch(id, provider.spec.types[id.rpartition("-")[0]], id))
+    await provider.launch(LaunchRequest(id, provider.spec.types[id.rpartition("-")[0]], id))
     return names.pod_name(provider.site.cluster_id, id)
 
 

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from roost.core.scaling.reconcile import Presence
+from roost.core.autoscale.reconcile import Presence
 from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes import api as calls
 from roost_autoscaler.providers.kubernetes import credentials, names, pending
@@ -186,7 +186,7 @@ async def test_every_page_is_listed(provider_of, monkeypatch):
 
 async def test_after_an_expired_watch_the_pods_are_listed_again(provider_of, monkeypatch):
     await launch(other := provider_of())
-    watch, codes = calls.Api.watch, []
+    watch, codes = calls.KubernetesApi.watch, []
 
     async def recorded(changes):
         async for change in changes:
@@ -194,13 +194,13 @@ async def test_after_an_expired_watch_the_pods_are_listed_again(provider_of, mon
             yield change
 
     async def from_long_ago(self, *_, **__):
-        monkeypatch.setattr(calls.Api, "watch", watch)
+        monkeypatch.setattr(calls.KubernetesApi, "watch", watch)
         # Only a second list can show this one.
         await launch(other, "w-2")
         # So new a server still has all the changes to pods, but none from before it had this CRD.
         return recorded(await watch(self, calls.POD_GROUPS, "1"))
 
-    monkeypatch.setattr(calls.Api, "watch", from_long_ago)
+    monkeypatch.setattr(calls.KubernetesApi, "watch", from_long_ago)
     await listed(provider_of(), lambda found: found.keys() == {"w-1", "w-2"})
     assert codes == [410]
 

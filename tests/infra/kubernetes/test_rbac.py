@@ -5,7 +5,7 @@ import copy
 
 import pytest
 
-from roost.core.scaling.reconcile import Presence
+from roost.core.autoscale.reconcile import Presence
 from roost_autoscaler.providers.interface import ProviderError
 from tests.infra.kubernetes.api import RBAC
 from tests.infra.kubernetes.providers import launch, provider_of, seen  # noqa: F401

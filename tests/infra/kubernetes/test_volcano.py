@@ -3,7 +3,7 @@
 # ruff: noqa: F811
 import pytest
 
-from roost.core.scaling.reconcile import Presence
+from roost.core.autoscale.reconcile import Presence
 from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes import api as calls
 from roost_autoscaler.providers.kubernetes import volcano
@@ -165,7 +165,7 @@ async def test_another_clusters_pod_group_is_neither_changed_nor_deleted(api, pr
 
 
 async def test_a_missing_crd_is_named(provider_of, monkeypatch):
-    absent = calls.Kind("podgroups", "absent.example.com/v1")
+    absent = calls.ObjectKind("podgroups", "absent.example.com/v1")
     for module in (calls, volcano):
         monkeypatch.setattr(module, "POD_GROUPS", absent)
     with pytest.raises(ProviderError, match="no PodGroup CRD: install Volcano"):

@@ -6,9 +6,9 @@ import pytest
 
 from roost.config.findings import Unreadable
 from roost.config.reader import read_clusters, read_clusters_file
-from roost.core.providers import PROCESS_PROVIDER
-from roost.core.quantities import ONE
-from roost.core.spec import Bounds, ClusterSpec
+from roost.core.model.providers import PROCESS_PROVIDER
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import Bounds, ClusterSpec
 
 TEMPLATE = """\
 {top}

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from roost.config.reader import read_clusters
-from roost.core.quantities import ONE
-from roost.core.spec import Bounds
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import Bounds
 
 
 def read(content):

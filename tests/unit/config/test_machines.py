@@ -1,7 +1,7 @@
 import pytest
 
 from roost.config.reader import read_clusters
-from roost.core.quantities import ONE
+from roost.core.model.quantities import ONE
 
 GIB = 2**30
 CONFIG_LINE = 5

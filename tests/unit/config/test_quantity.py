@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roost.config.quantity import parse_quantity
-from roost.core.errors import InvalidInput
-from roost.core.labels import parse_selector
+from roost.core.model.errors import InvalidInput
+from roost.core.model.labels import parse_selector
 
 FUZZ = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 

@@ -2,8 +2,8 @@ import pytest
 
 from roost.config.findings import Unreadable
 from roost.config.workload import read_workload
-from roost.core.shapes import Shape, Strategy
-from roost.core.workload import Groups, Tasks
+from roost.core.model.shapes import Shape, Strategy
+from roost.core.model.workload import WorkloadGroups, WorkloadTasks
 
 CLEAN = """\
 groups:
@@ -33,9 +33,9 @@ def read(content):
 def test_entries_come_in_the_files_order_with_just_what_they_ask_for():
     bundles = Shape.parse({"CPU": 1}), Shape.parse({"CPU": 4, "memory": 2**30}, {"zone": "!a"})
     entries = [
-        Groups("train", bundles, Strategy.STRICT_SPREAD, 2),
-        Tasks("infer", Shape.parse({"CPU": 1, "GPU": 0.25}, {"zone": "a"}), 12),
-        Tasks("one", Shape.parse({"GPU": 1}), 1),
+        WorkloadGroups("train", bundles, Strategy.STRICT_SPREAD, 2),
+        WorkloadTasks("infer", Shape.parse({"CPU": 1, "GPU": 0.25}, {"zone": "a"}), 12),
+        WorkloadTasks("one", Shape.parse({"GPU": 1}), 1),
     ]
     assert read(CLEAN) == (entries, [])
 

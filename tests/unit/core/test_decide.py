@@ -2,14 +2,14 @@
 
 import pytest
 
-from roost.core import search
+from roost.core.autoscale.propose import propose
 from roost.core.decide import Tick
-from roost.core.descriptions import describe
-from roost.core.errors import Refused
+from roost.core.fit import group_search
 from roost.core.fold.table import HANDLERS
-from roost.core.quantities import ONE
-from roost.core.scaling.propose import propose
-from roost.core.spec import ClusterSpec, NodeType
+from roost.core.model.errors import Refused
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.views.descriptions import describe
 from roost.internal import reports_pb2 as reports
 from roost.internal.calls_pb2 import Call
 from roost.internal.events_pb2 import Event
@@ -167,7 +167,7 @@ def test_a_detached_actor_outlives_its_job_and_owns_its_own_work():
 
 
 def test_a_search_that_gives_up_says_so(monkeypatch):
-    monkeypatch.setattr(search.search, "__defaults__", (search.NO_STOCK, 10))
+    monkeypatch.setattr(group_search.search, "__defaults__", (group_search.NO_STOCK, 10))
     cluster = cluster_of(head_cpus=10, max_workers=0)
     cluster.join("extra", {"CPU": 10 * ONE})
     cluster.group("g", [{"CPU": cpus} for cpus in (5, 4, 3, 3, 3, 2)])

@@ -2,10 +2,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roost.core.errors import InvalidInput, InvariantError
-from roost.core.fit import Allocation, Room, Share, Shortfall, check_fits_group, copies, fill, fit
-from roost.core.quantities import ONE
-from roost.core.shapes import Shape
+from roost.core.fit.resources import (
+    Allocation,
+    FreeResources,
+    Share,
+    Shortfall,
+    check_fits_group,
+    copies,
+    fill,
+    fit,
+)
+from roost.core.model.errors import InvalidInput, InvariantError
+from roost.core.model.quantities import ONE
+from roost.core.model.shapes import Shape
 
 
 def gpus(amount):
@@ -19,33 +28,33 @@ def taken(room, *amounts):
 
 
 def test_leftovers_on_separate_devices_do_not_add_up():
-    room = taken(Room.of({"GPU": 2 * ONE}, {}), 0.6, 0.6)
+    room = taken(FreeResources.of({"GPU": 2 * ONE}, {}), 0.6, 0.6)
     assert fit(room, gpus(0.6)).shortfalls == (Shortfall("GPU", 6000, 4000),)
     assert copies(room, gpus(0.4)) == 2
 
 
 def test_shares_pack_tightly_and_leave_whole_devices_free():
-    room = taken(Room.of({"GPU": 3 * ONE}, {}), 0.5, 0.25)
+    room = taken(FreeResources.of({"GPU": 3 * ONE}, {}), 0.5, 0.25)
     assert fit(room, gpus(2)).shares == (Share("GPU", 1, ONE), Share("GPU", 2, ONE))
     assert fit(room, gpus(3)).shortfalls == (Shortfall("GPU", 3 * ONE, 2 * ONE),)
 
 
 def test_a_bundle_offers_only_the_devices_that_it_pinned():
-    node = taken(Room.of({"GPU": 2 * ONE}, {}), 0.7)
-    bundle = Room.within(fit(node, gpus(0.5)), {})
+    node = taken(FreeResources.of({"GPU": 2 * ONE}, {}), 0.7)
+    bundle = FreeResources.within(fit(node, gpus(0.5)), {})
     assert fit(bundle, gpus(0.2)).shares == (Share("GPU", 1, 2000),)
     assert not copies(bundle, gpus(0.6))
 
 
 def test_no_cpu_is_granted_during_an_overdraft():
-    room = Room.of({"CPU": ONE, "disk": ONE}, {})
+    room = FreeResources.of({"CPU": ONE, "disk": ONE}, {})
     room.lend("CPU", -2 * ONE)
     assert not copies(room, Shape.parse({"CPU": 0.1}))
     assert copies(room, Shape.parse({"disk": 1})) == 1
 
 
 def test_taking_what_is_not_there_is_a_bug():
-    room = Room.of({"GPU": 2 * ONE}, {})
+    room = FreeResources.of({"GPU": 2 * ONE}, {})
     allocation = fit(room, gpus(1))
     room.take(allocation)
     with pytest.raises(InvariantError, match="allocated twice"):
@@ -59,7 +68,7 @@ def test_taking_what_is_not_there_is_a_bug():
     st.integers(1, 40),
 )
 def test_counting_and_filling_agree_with_fitting_one_by_one(before, amount, count):
-    room = taken(Room.of({"GPU": 5 * ONE, "CPU": 9 * ONE}, {}), *before)
+    room = taken(FreeResources.of({"GPU": 5 * ONE, "CPU": 9 * ONE}, {}), *before)
     shape, one_by_one, fitted = Shape.parse({"GPU": amount, "CPU": 0.3}), room.copy(), 0
     while fitted < count and isinstance(allocation := fit(one_by_one, shape), Allocation):
         one_by_one.take(allocation)

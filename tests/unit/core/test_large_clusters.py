@@ -7,15 +7,15 @@ from collections import Counter
 import pytest
 
 from roost.core.decide import decide
-from roost.core.demands import GroupAsk
-from roost.core.fit import copies
-from roost.core.labels import NODE_ID_LABEL
-from roost.core.placement import open_nodes, search_on
-from roost.core.quantities import ONE
-from roost.core.search import Placed
-from roost.core.shapes import Shape, Strategy
+from roost.core.fit.group_search import Placed
+from roost.core.fit.resources import copies
+from roost.core.model.labels import NODE_ID_LABEL
+from roost.core.model.quantities import ONE
+from roost.core.model.shapes import Shape, Strategy
+from roost.core.model.spec import NO_FILE
 from roost.core.snapshot import Capture, capture, restore
-from roost.core.spec import NO_FILE
+from roost.core.state.demands import GroupAsk
+from roost.core.state.placement import open_nodes, search_on
 from roost.internal.calls_pb2 import Call
 from roost.internal.types_pb2 import ActorSpec, GroupSpec, NodeInfo
 from tests.virtual.cluster import VirtualCluster

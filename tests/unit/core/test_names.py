@@ -1,6 +1,6 @@
 import pytest
 
-from roost.core.names import has_part
+from roost.core.model.names import has_part
 
 NAME = "shop/Cart,Model#import"
 

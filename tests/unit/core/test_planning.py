@@ -3,16 +3,16 @@ from itertools import product
 
 import pytest
 
-from roost.core.demands import Ask
-from roost.core.errors import InvalidInput
-from roost.core.nodes import InstanceState
-from roost.core.quantities import ONE, to_amounts
-from roost.core.scaling.caps import Headroom
-from roost.core.scaling.packing import plan_greedily
-from roost.core.scaling.plans import Problem, Want, new_nodes
-from roost.core.scaling.reconcile import STEPS, Presence
-from roost.core.shapes import Shape
-from roost.core.spec import Bounds, ClusterSpec, NodeType
+from roost.core.autoscale.reconcile import STEPS, Presence
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import ONE, to_amounts
+from roost.core.model.shapes import Shape
+from roost.core.model.spec import Bounds, ClusterSpec, NodeType
+from roost.core.plan.caps import Headroom
+from roost.core.plan.packing import plan_greedily
+from roost.core.plan.problem import Problem, Request, new_nodes
+from roost.core.state.demands import Ask
+from roost.core.state.nodes import InstanceState
 
 
 def spec_of(*node_types, max_workers=10**9, **options):
@@ -30,7 +30,7 @@ def plan(spec, *wants):
 
 
 def tasks(count, **resources):
-    return Want(Ask(Shape.parse(resources), Shape.parse(resources)), count)
+    return Request(Ask(Shape.parse(resources), Shape.parse(resources)), count)
 
 
 def test_a_plan_is_counts_however_large_the_backlog():
@@ -53,7 +53,7 @@ def test_under_a_tight_cap_larger_nodes_beat_cheaper_ones_but_gpus_do_not():
 
 def test_actors_that_hold_no_cpu_share_one_node():
     ask = Ask(Shape().with_placement_cpu(), Shape())
-    assert new_nodes(plan(spec_of(node_type("w", CPU=1)), Want(ask, 500)).lots) == {"w": 1}
+    assert new_nodes(plan(spec_of(node_type("w", CPU=1)), Request(ask, 500)).lots) == {"w": 1}
 
 
 def test_later_work_fills_what_earlier_work_left():

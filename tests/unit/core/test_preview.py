@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roost.core.preview import preview
-from roost.core.quantities import to_amounts, to_numbers
-from roost.core.scaling import packing
-from roost.core.search import search
-from roost.core.shapes import Shape, Strategy
-from roost.core.spec import ClusterSpec, NodeType
-from roost.core.workload import Groups, Tasks
+from roost.core.fit.group_search import search
+from roost.core.model.quantities import to_amounts, to_numbers
+from roost.core.model.shapes import Shape, Strategy
+from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.model.workload import WorkloadGroups, WorkloadTasks
+from roost.core.plan import packing
+from roost.core.views.preview import preview
 from tests.unit.core import brute_force
 from tests.virtual.cluster import VirtualCluster
 
@@ -31,11 +31,11 @@ def priced(name, price, max_workers=10**6, hosts=1, labels=None, min_workers=0, 
 
 
 def tasks(name, count, **resources):
-    return Tasks(name, Shape.parse(resources), count)
+    return WorkloadTasks(name, Shape.parse(resources), count)
 
 
 def group(name, strategy, *cpus, count=1):
-    return Groups(name, tuple(Shape.parse({"CPU": each}) for each in cpus), strategy, count)
+    return WorkloadGroups(name, tuple(Shape.parse({"CPU": each}) for each in cpus), strategy, count)
 
 
 shapes = st.builds(
@@ -72,11 +72,13 @@ def workloads(draw, entries=5, most=12, bundles=3):
     workload = []
     for number in range(draw(st.integers(1, entries))):
         if draw(st.integers(0, 2)):
-            workload.append(Tasks(f"d{number}", draw(shapes), draw(st.integers(1, most))))
+            workload.append(WorkloadTasks(f"d{number}", draw(shapes), draw(st.integers(1, most))))
         else:
             members = tuple(draw(st.lists(shapes, min_size=1, max_size=bundles)))
             copies = draw(st.integers(1, min(most, 3)))
-            workload.append(Groups(f"d{number}", members, draw(st.sampled_from(Strategy)), copies))
+            workload.append(
+                WorkloadGroups(f"d{number}", members, draw(st.sampled_from(Strategy)), copies)
+            )
     return workload
 
 
@@ -132,7 +134,7 @@ def test_a_small_plan_is_the_cheapest_that_brute_force_finds(spec, needs):
         if len(nodes) <= spec.max_workers and brute_force.fits(needs, "PACK", offers):
             prices.append(sum(node_type.price_micros for node_type in nodes))
             break
-    planned = preview(spec, [Groups("g", tuple(needs))])
+    planned = preview(spec, [WorkloadGroups("g", tuple(needs))])
     assert ([] if planned.waiting else [planned.price_micros]) == prices
 
 
@@ -141,7 +143,7 @@ def test_a_small_plan_is_the_cheapest_that_brute_force_finds(spec, needs):
 def test_a_live_cluster_launches_just_what_was_planned(spec, workload, rng):
     cluster = VirtualCluster(spec)
     for entry in workload:
-        if isinstance(entry, Tasks):
+        if isinstance(entry, WorkloadTasks):
             needs, where = to_numbers(entry.shape.amounts), entry.shape.selector_text()
             cluster.tasks(entry.name, needs, entry.times, where=where)
             cluster.settle()
@@ -272,7 +274,9 @@ def test_many_copies_of_a_group_are_each_searched_among_few_nodes(monkeypatch):
 
     monkeypatch.setattr(packing, "search", counting)
     bundles = Shape.parse({"CPU": 1}), Shape.parse({"GPU": 1})
-    planned = preview(spec_of(priced("w", 1, CPU=8, GPU=1)), [Groups("g", bundles, times=200)])
+    planned = preview(
+        spec_of(priced("w", 1, CPU=8, GPU=1)), [WorkloadGroups("g", bundles, times=200)]
+    )
     assert planned.launch == {"w": 200}
     assert max(sizes) < 50
 
@@ -305,7 +309,7 @@ def test_busy_names_the_caps_that_stop_the_next_launch():
 
 def test_the_fix_for_busy_counts_planned_nodes_that_younger_work_would_share():
     spec = spec_of(priced("gpu", 1, max_workers=1, GPU=1))
-    workload = [tasks("a", 2, GPU=0.6), Groups("g", (Shape.parse({"GPU": 0.25}),) * 2)]
+    workload = [tasks("a", 2, GPU=0.6), WorkloadGroups("g", (Shape.parse({"GPU": 0.25}),) * 2)]
     assert "raise max_workers of gpu to 2" in preview(spec, workload).waiting[0].fix
 
 

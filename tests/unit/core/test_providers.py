@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from roost.core.decide import Tick, decide
-from roost.core.spec import ClusterSpec, NodeType
-from roost.core.state import State
+from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call
 from roost.internal.reports_pb2 import AutoscalerReport, Launch, Observation, Proposal, Report
 

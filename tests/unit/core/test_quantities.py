@@ -2,10 +2,10 @@ from decimal import Decimal
 
 import pytest
 
-from roost.core.errors import InvalidInput
-from roost.core.labels import parse_selector
-from roost.core.quantities import ONE, format_amount, to_amounts, to_units
-from roost.core.shapes import Shape, Strategy, check_bundles
+from roost.core.model.errors import InvalidInput
+from roost.core.model.labels import parse_selector
+from roost.core.model.quantities import ONE, format_amount, to_amounts, to_units
+from roost.core.model.shapes import Shape, Strategy, check_bundles
 
 
 @pytest.mark.parametrize(

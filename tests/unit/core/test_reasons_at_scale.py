@@ -6,19 +6,20 @@ from collections import Counter
 
 import pytest
 
-from roost.core.answers import Reader
-from roost.core.decide import review, review_is_due, waiting
-from roost.core.errors import Refused
-from roost.core.scaling.forecast import Forecast
-from roost.core.scaling.present import present
-from roost.core.scaling.propose import propose
-from roost.core.shapes import Strategy
-from roost.core.why import holders
+from roost.core.autoscale.propose import propose
+from roost.core.decide import review, review_is_due
+from roost.core.explain import holders
+from roost.core.model.errors import Refused
+from roost.core.model.shapes import Strategy
+from roost.core.plan.forecast import Forecast
+from roost.core.plan.inputs import present
+from roost.core.schedule import waiting
+from roost.core.views.answers import StateReader
 from roost.internal.calls_pb2 import Call
 from tests.support.large_clusters import LargeCluster
 
 ACTIONS = {
-    "why": lambda state: Reader(state, 0).why(""),
+    "why": lambda state: StateReader(state, 0).why(""),
     "review": lambda state: review(state, 60_000),
     "round": lambda state: propose(state, 0),
 }
@@ -86,16 +87,16 @@ def test_why_reads_no_lease_and_no_actor_that_runs():
 def test_the_census_names_the_same_holders_as_the_leases(resources, words, monkeypatch):
     cluster = LargeCluster(40)
     id = cluster.backlog(resources, 1)
-    [counted] = Reader(cluster.state, 0).why(id)
+    [counted] = StateReader(cluster.state, 0).why(id)
     assert words in counted.detail
     monkeypatch.setattr(holders, "MAX_HOLDERS_NAMED", 10**6)
-    assert Reader(cluster.state, 0).why(id) == [counted]
+    assert StateReader(cluster.state, 0).why(id) == [counted]
 
 
 def test_work_that_is_pinned_hears_only_of_its_own_node():
     cluster = LargeCluster(40)
     id = cluster.backlog({"CPU": 1}, 1, {"ray.io/node-id": cluster.nodes[7].id})
-    [pinned] = Reader(cluster.state, 0).why(id)
+    [pinned] = StateReader(cluster.state, 0).why(id)
     assert "in use by 4 x actor Worker0, 4 x actor Worker1," in pinned.detail
 
 
@@ -113,12 +114,12 @@ def test_equal_actors_are_put_into_words_once():
     cluster = LargeCluster(4)
     ids = [cluster.actor({"CPU": 1}, "Waiter") for _ in range(200)]
     assert calls_of(ACTIONS["why"], cluster.state)["logged"] == 1
-    assert [each.id for each in Reader(cluster.state, 0).why("Waiter")] == ids
+    assert [each.id for each in StateReader(cluster.state, 0).why("Waiter")] == ids
 
 
 def test_a_question_about_work_that_runs_plans_nothing():
     state = LargeCluster(4).wait_tasks(1).state
-    id, reader = next(iter(state.actors.live)), Reader(state, 0)
+    id, reader = next(iter(state.actors.live)), StateReader(state, 0)
     calls = calls_of(reader.why, id) + calls_of(reader.answer, Call(why=id))
     assert (calls + calls_of(reader.answer, Call(why="-")))["explain"] == 0
 
@@ -126,9 +127,9 @@ def test_a_question_about_work_that_runs_plans_nothing():
 def test_work_that_runs_is_known_by_its_id_its_name_and_the_start_of_its_id():
     state = LargeCluster(4).wait_tasks(1).state
     id = next(iter(state.actors.live))
-    assert [Reader(state, 0).why(query) for query in (id, "Worker0", id[:12])] == [[], [], []]
+    assert [StateReader(state, 0).why(query) for query in (id, "Worker0", id[:12])] == [[], [], []]
     with pytest.raises(Refused, match="no task, actor, job or group is known as 'Worker9'"):
-        Reader(state, 0).why("Worker9")
+        StateReader(state, 0).why("Worker9")
 
 
 @pytest.mark.parametrize("strategy", Strategy)

@@ -4,10 +4,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roost.core.fit import Room
-from roost.core.quantities import ONE
-from roost.core.search import Candidate, Placed, Stock, Supply, Unplaced, _Search, search
-from roost.core.shapes import Shape, Strategy
+from roost.core.fit.group_search import (
+    Candidate,
+    LaunchBudget,
+    Placed,
+    Supply,
+    Unplaced,
+    _GroupSearch,
+    search,
+)
+from roost.core.fit.resources import FreeResources
+from roost.core.model.quantities import ONE
+from roost.core.model.shapes import Shape, Strategy
 from tests.unit.core import brute_force
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=400)
@@ -26,13 +34,13 @@ nodes = st.tuples(st.fixed_dictionaries({"CPU": cpus, "GPU": free_devices}), zon
 
 def room_of(resources, labels):
     row = dict(enumerate(resources["GPU"]))
-    return Room(
+    return FreeResources(
         {"CPU": resources["CPU"], "GPU": sum(row.values())}, {"GPU": row} if row else {}, labels
     )
 
 
 def candidates(*resources):
-    return [Candidate(Room.of(dict(Shape.parse(each).amounts), {})) for each in resources]
+    return [Candidate(FreeResources.of(dict(Shape.parse(each).amounts), {})) for each in resources]
 
 
 def bundles_of(name, amounts):
@@ -69,7 +77,7 @@ def test_it_places_just_what_brute_force_can(strategy, bundles, cluster):
 @given(shapes, st.integers(1, 4), st.lists(st.tuples(nodes, st.sampled_from([0, 0, 0, 1]))))
 def test_equal_bundles_go_where_the_whole_search_puts_them(strategy, shape, count, cluster):
     offered = [Candidate(room_of(*node), used) for node, used in cluster]
-    whole = _Search([shape] * count, strategy, offered, Stock()).run(10**6)
+    whole = _GroupSearch([shape] * count, strategy, offered, LaunchBudget()).run(10**6)
     assert search([shape] * count, strategy, offered) == whole
 
 
@@ -99,7 +107,9 @@ def test_it_finds_a_packing_that_leaves_no_room_to_spare(data, name, strategy):
 def test_it_buys_a_way_whenever_the_caps_allow_one(strategy, bundles, running, types, cap):
     supplies = [Supply("t", room_of(*node), most, hosts, 1) for node, most, hosts in types]
     rooms = [room_of(*node) for node in running]
-    found = search(bundles, strategy, list(map(Candidate, rooms)), Stock(tuple(supplies), cap))
+    found = search(
+        bundles, strategy, list(map(Candidate, rooms)), LaunchBudget(tuple(supplies), cap)
+    )
     purchases = (
         [
             node

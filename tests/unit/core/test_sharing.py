@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from roost.core.errors import Refused
-from roost.core.quantities import ONE
-from roost.core.shapes import Shape
-from roost.core.spec import ClusterSpec, NodeType
+from roost.core.model.errors import Refused
+from roost.core.model.quantities import ONE
+from roost.core.model.shapes import Shape
+from roost.core.model.spec import ClusterSpec, NodeType
 from roost.internal.calls_pb2 import Call
 from roost.internal.types_pb2 import JobSpec
 from tests.virtual.cluster import VirtualCluster

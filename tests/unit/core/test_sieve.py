@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from roost.core.fit import Room, copies, fill
-from roost.core.quantities import to_amounts
-from roost.core.shapes import Shape
-from roost.core.sieve import RoomSieve, ShapeSieve, mask_of, positions
+from roost.core.fit.index import FitIndex, ShapeIndex, mask_of, positions
+from roost.core.fit.resources import FreeResources, copies, fill
+from roost.core.model.quantities import to_amounts
+from roost.core.model.shapes import Shape
 
 SELECTORS = [{}, {}, {"zone": "a"}, {"zone": "!a"}, {"zone": "in(b,c)"}, {"rack": "!in(a,b)"}]
 
@@ -24,7 +24,7 @@ def any_room(rng, labels=None):
         "disk": rng.randint(0, 3),
     }
     labels = rng.choice([{}, {"zone": "a"}, {"zone": "b"}]) if labels is None else labels
-    room = Room.of(to_amounts(amounts), labels)
+    room = FreeResources.of(to_amounts(amounts), labels)
     for shape in (any_shape(rng) for _ in range(3)):
         if count := min(copies(room, shape), rng.randint(1, 3)):
             fill(room, shape, count)
@@ -35,7 +35,7 @@ def any_room(rng, labels=None):
 def test_the_rooms_for_a_shape_are_those_that_it_fits_as_rooms_come_and_change(seed):
     rng = random.Random(seed)
     rooms, shapes = [any_room(rng) for _ in range(seed * 3)], [any_shape(rng) for _ in range(20)]
-    sieve = RoomSieve(rooms, shapes)
+    sieve = FitIndex(rooms, shapes)
     for _ in range(10):
         for shape in shapes:
             fitting = [at for at, room in enumerate(rooms) if copies(room, shape)]
@@ -50,7 +50,7 @@ def test_the_rooms_for_a_shape_are_those_that_it_fits_as_rooms_come_and_change(s
 def test_the_shapes_for_a_room_are_those_that_fit_it_but_for_labels_that_they_exclude():
     rng = random.Random(0)
     shapes = [any_shape(rng) for _ in range(40)]
-    sieve = ShapeSieve(shapes)
+    sieve = ShapeIndex(shapes)
     lenient = [Shape(s.amounts, tuple(r for r in s.selector if not r.negated)) for s in shapes]
     for room in (any_room(rng) for _ in range(100)):
         assert sieve.fitting(room) == mask_of(copies(room, shape) > 0 for shape in lenient)

@@ -1,8 +1,8 @@
 """Who holds what in a status, and a status that is too large."""
 
-from roost.core import views
-from roost.core.quantities import ONE
-from roost.core.shorten import shorten
+from roost.core.model.quantities import ONE
+from roost.core.views import status as views
+from roost.core.views.shorten import shorten
 from roost.v1.control_plane_pb2 import GetStatusResponse
 from tests.unit.history.nights import cluster_of
 

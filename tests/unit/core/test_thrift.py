@@ -2,11 +2,11 @@
 
 import pytest
 
-from roost.core.preview import preview
-from roost.core.quantities import to_amounts
-from roost.core.shapes import Shape, Strategy
-from roost.core.spec import ClusterSpec, NodeType
-from roost.core.workload import Groups, Tasks
+from roost.core.model.quantities import to_amounts
+from roost.core.model.shapes import Shape, Strategy
+from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.model.workload import WorkloadGroups, WorkloadTasks
+from roost.core.views.preview import preview
 
 
 def spec_of(gpu_price=3200, cpu_cap=1, gpu_cpus=8):
@@ -21,11 +21,13 @@ def spec_of(gpu_price=3200, cpu_cap=1, gpu_cpus=8):
 
 
 def tasks(name, count, **resources):
-    return Tasks(name, Shape.parse(resources), count)
+    return WorkloadTasks(name, Shape.parse(resources), count)
 
 
 def pairs(count, strategy=Strategy.PACK):
-    return Groups("pair", (Shape.parse({"CPU": 1}), Shape.parse({"CPU": 2})), strategy, count)
+    return WorkloadGroups(
+        "pair", (Shape.parse({"CPU": 1}), Shape.parse({"CPU": 2})), strategy, count
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from copy import deepcopy
 from pathlib import Path
 
 from roost.core.snapshot import capture, restore
-from roost.core.state import State
+from roost.core.state.cluster import State
 from roost.history.export_file import export
 from tests.scenarios.commands import Commands
 

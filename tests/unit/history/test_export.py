@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 from roost.history import record
 from roost.history.causes import LEFT_OUT, own_words
 from roost.history.export_file import EXPORT_FORMAT, HEADER, ExportFile

@@ -5,11 +5,11 @@ from functools import cache
 
 import pytest
 
-from roost.core import views
-from roost.core.errors import InvalidInput
-from roost.core.quantities import ONE
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import ONE
 from roost.core.snapshot import capture
-from roost.core.state import State
+from roost.core.state.cluster import State
+from roost.core.views import status as views
 from roost.history import timeline
 from roost.history.moments import Moments
 from roost.history.record import fold_until

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 from roost.history.clock import iso_time
 from roost_cli.inputs.times import parse_time
 

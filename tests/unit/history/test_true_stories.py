@@ -2,10 +2,10 @@
 
 import pytest
 
-from roost.core import views
-from roost.core.answers import Reader
-from roost.core.errors import Refused
+from roost.core.model.errors import Refused
 from roost.core.snapshot import capture
+from roost.core.views import status as views
+from roost.core.views.answers import StateReader
 from roost.history.story import history
 from roost.history.timeline import Timeline
 from roost.internal import events_pb2 as events
@@ -155,7 +155,7 @@ def test_a_submitted_jobs_story_covers_its_drivers_work(nightly, query, trimmed)
 
 
 def test_status_shows_a_submitted_job_and_its_driver_as_one(nightly):
-    reader = Reader(nightly.state, nightly.now_ms)
+    reader = StateReader(nightly.state, nightly.now_ms)
     status = reader.status()
     holders = [holder for node in status.nodes for holder in node.holders]
     assert [job.id for job in status.jobs] == ["nightly"]
@@ -165,7 +165,7 @@ def test_status_shows_a_submitted_job_and_its_driver_as_one(nightly):
 
 def test_a_driver_that_outlives_its_command_can_be_seen_and_cancelled(nightly):
     nightly.cancel("nightly")
-    reader = Reader(nightly.state, nightly.now_ms)
+    reader = StateReader(nightly.state, nightly.now_ms)
     assert {job.id for job in reader.status().jobs} == {"nightly", "driver"}
     assert reader.find_job("driver").id == "driver"
 
@@ -176,7 +176,7 @@ def test_a_jobs_name_never_means_another_job_or_a_detached_actor(cluster):
     cluster.submit("abcd", {})
     cluster.actor("a1", detached=True)
     cluster.state.jobs.live["a1"].name = "Counter"
-    reader = Reader(cluster.state, cluster.now_ms)
+    reader = StateReader(cluster.state, cluster.now_ms)
     assert (reader.find_job("ab").id, reader.find_job("abc").id) == ("1111", "abcd")
     with pytest.raises(Refused, match="there is no job 'Counter'"):
         reader.find_job("Counter")

@@ -10,18 +10,18 @@ import threading
 import pytest
 from docker.context import ContextAPI
 
-from roost.bus.home import LOOPBACK, Home
-from roost.core.quantities import ONE
-from roost.core.spec import NO_FILE, NodeType
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import NO_FILE, NodeType
+from roost.state_dir.folder import LOOPBACK, StateDir
 from roost_autoscaler.providers.docker import DockerProvider, container
 from roost_autoscaler.providers.docker.engine import Engine
-from roost_autoscaler.providers.docker.settings import Settings, settings_for
-from roost_autoscaler.providers.interface import Launch, ProviderError, Site
-from roost_autoscaler.providers.invitation import Invitation
+from roost_autoscaler.providers.docker.settings import ContainerSettings, settings_for
+from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext, ProviderError
+from roost_autoscaler.providers.join_config import JoinConfig
 from roost_autoscaler.providers.places import Places
 
-PLAIN = Settings("roost", [], "host", None)
-INVITATION = Invitation("localhost:1", {"token": b"secret", "key.pem": b"private"})
+PLAIN = ContainerSettings("roost", [], "host", None)
+INVITATION = JoinConfig("localhost:1", {"token": b"secret", "key.pem": b"private"})
 
 
 @pytest.fixture(autouse=True)
@@ -32,13 +32,13 @@ def no_docker_settings(tmp_path, monkeypatch):
 
 
 def launch(**amounts):
-    return Launch("w-1", NodeType("w", {k: int(n * ONE) for k, n in amounts.items()}), "w-1")
+    return LaunchRequest("w-1", NodeType("w", {k: int(n * ONE) for k, n in amounts.items()}), "w-1")
 
 
 def test_a_type_replaces_the_image_and_adds_volumes():
     own = NodeType("w", node_config_json=json.dumps({"image": "cuda", "volumes": ["b:/b"]}))
     found = settings_for(own, {"image": "roost", "volumes": ["a:/a"], "gpus": [1, "GPU-x"]})
-    assert found == Settings("cuda", ["a:/a", "b:/b"], "host", [1, "GPU-x"])
+    assert found == ContainerSettings("cuda", ["a:/a", "b:/b"], "host", [1, "GPU-x"])
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_an_exit_is_put_in_words(status, oom, line, ending):
 
 async def test_an_engine_that_is_not_there_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", host := f"unix://{tmp_path}/none")
-    provider = DockerProvider(Site(Home(tmp_path), "c", LOOPBACK), NO_FILE)
+    provider = DockerProvider(ProviderContext(StateDir(tmp_path), "c", LOOPBACK), NO_FILE)
     with pytest.raises(ProviderError, match=f"engine at {host}: No such file.*Start Docker"):
         await provider.instances()
     await provider.close()
@@ -189,7 +189,7 @@ async def test_a_stop_in_another_docker_context_is_not_taken_for_whole(tmp_path,
     (tmp_path / "config.json").write_text("{}")
     for name in ("first", "second"):
         ContextAPI.create_context(name, host=f"unix://{tmp_path}/{name}.sock")
-    site = Site(Home(tmp_path), "c", LOOPBACK)
+    site = ProviderContext(StateDir(tmp_path), "c", LOOPBACK)
     ContextAPI.set_current_context("first")
     Places(site).note(Engine().name)
     ContextAPI.set_current_context("second")

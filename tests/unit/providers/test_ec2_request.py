@@ -4,11 +4,11 @@ import pytest
 
 from roost.config.launcher.aws import give_up_after_s, split_node_config
 from roost.config.reader import read_clusters
-from roost.core.errors import InvalidInput
+from roost.core.model.errors import InvalidInput
 from roost_autoscaler.providers.ec2.inventory import LIST_LAG_S, Inventory
 from roost_autoscaler.providers.ec2.request import (
     INSTANCE_TAG,
-    Machine,
+    MachineConfig,
     checked,
     in_subnet,
     run_parameters,
@@ -35,7 +35,7 @@ def read(provider="", top="", config="", worker=""):
 
 def request_for(config):
     config, _ = split_node_config(read(config=config)[0].types["w"].node_config_json)
-    machine = Machine(checked(config), {})
+    machine = MachineConfig(checked(config), {})
     return in_subnet(machine, run_parameters(machine, {"ours": "1"}, "name", b""), "subnet-1")
 
 

@@ -9,23 +9,30 @@ import shutil
 import pytest
 
 from roost.config.launcher.aws import Setup
-from roost.core.spec import NodeType
-from roost_autoscaler.providers.ec2.user_data import MAX_BYTES, Patience, last_words, user_data
-from roost_autoscaler.providers.interface import Launch, ProviderError
-from roost_autoscaler.providers.invitation import Invitation
+from roost.core.model.spec import NodeType
+from roost_autoscaler.providers.ec2.user_data import (
+    MAX_BYTES,
+    PowerOffTimeouts,
+    last_words,
+    user_data,
+)
+from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
+from roost_autoscaler.providers.join_config import JoinConfig
 from tests.support.ec2_machine import Machine, scripts_of
 from tests.support.waiting import wait_until
 
 AWKWARD = """it's "$(touch $HOME/ran)" `a` \\ é !x ${HOME}\nEOF"""
-LAUNCH = Launch("w-1", NodeType(AWKWARD), "w-1")
-INVITATION = Invitation("127.0.0.1:1", {"token": b"s3cret\n\xff", "ca.pem": b"pem"})
+LAUNCH = LaunchRequest("w-1", NodeType(AWKWARD), "w-1")
+INVITATION = JoinConfig("127.0.0.1:1", {"token": b"s3cret\n\xff", "ca.pem": b"pem"})
 # Passes the script's test for Roost, and then does what follows in place of a raylet.
 AS_RAYLET = '[ "$2" = -c ] && exit\n'
 
 
 def data_for(*commands, user="", theirs=b"", timeout_s=600):
     named = [(f"setup_commands[{index}]", each) for index, each in enumerate(commands)]
-    return user_data(LAUNCH, INVITATION, Setup(user, named), Patience(timeout_s, 60), theirs)
+    return user_data(
+        LAUNCH, INVITATION, Setup(user, named), PowerOffTimeouts(timeout_s, 60), theirs
+    )
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from roost.bus.home import LOOPBACK, Home
-from roost_autoscaler.providers.interface import ProviderError, Site
+from roost.state_dir.folder import LOOPBACK, StateDir
+from roost_autoscaler.providers.interface import ProviderContext, ProviderError
 from roost_autoscaler.providers.kubernetes import watch
-from roost_autoscaler.providers.kubernetes.api import PODS, Api
+from roost_autoscaler.providers.kubernetes.api import PODS, KubernetesApi
 
 
 def kubeconfig(server, user):
@@ -28,7 +28,7 @@ def kubeconfig(server, user):
 @pytest.fixture
 async def api(tmp_path, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
-    api = Api(Site(Home(tmp_path), "ours", LOOPBACK), "")
+    api = KubernetesApi(ProviderContext(StateDir(tmp_path), "ours", LOOPBACK), "")
     yield api
     await api.close()
 

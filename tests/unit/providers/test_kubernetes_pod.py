@@ -11,19 +11,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roost.config.kuberay.volcano import owner_of
-from roost_autoscaler.providers.interface import Launch, ProviderError
-from roost_autoscaler.providers.invitation import Invitation
+from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
+from roost_autoscaler.providers.join_config import JoinConfig
 from roost_autoscaler.providers.kubernetes import names, volcano
 from roost_autoscaler.providers.kubernetes.options import Options, read_options
 from roost_autoscaler.providers.kubernetes.pod import build_pod
 from roost_raylet.command_line import preemption_grace_s
 from tests.support.manifests import group, manifest, spec_of
 
-INVITATION = Invitation("head:1", {"token": b"secret", "ca.pem": b"roots"})
+INVITATION = JoinConfig("head:1", {"token": b"secret", "ca.pem": b"roots"})
 
 
 def pod_of(file, name="w", **options):
-    launch = Launch("w-2", spec_of(file).types[name], "w-1", 1)
+    launch = LaunchRequest("w-2", spec_of(file).types[name], "w-1", 1)
     return build_pod(launch, "ours", INVITATION, Options(**options))
 
 

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from roost.bus.home import LOOPBACK, Home
-from roost.core.scaling.reconcile import Presence
-from roost.core.spec import NO_FILE
-from roost_autoscaler.providers.interface import ProviderError, Site
+from roost.core.autoscale.reconcile import Presence
+from roost.core.model.spec import NO_FILE
+from roost.state_dir.folder import LOOPBACK, StateDir
+from roost_autoscaler.providers.interface import ProviderContext, ProviderError
 from roost_autoscaler.providers.kubernetes import KubernetesProvider, status
 from roost_autoscaler.providers.kubernetes import provider as provider_module
 from roost_autoscaler.providers.kubernetes.pending import PendingPods
@@ -86,7 +86,7 @@ async def test_a_pod_is_stuck_by_the_time_that_passed_and_not_by_its_date(
         async def _find(self, instance_id):
             return pod
 
-    provider = Found(Site(Home(tmp_path), "c", LOOPBACK), NO_FILE)
+    provider = Found(ProviderContext(StateDir(tmp_path), "c", LOOPBACK), NO_FILE)
     await provider.terminate("w-1")
     later_s = time.monotonic() + provider_module.STUCK_AFTER_S
     with monkeypatch.context() as patch:

@@ -2,13 +2,13 @@
 
 import pytest
 
-from roost.bus.home import LOOPBACK, Home
-from roost_autoscaler.providers.interface import ProviderError, Site
+from roost.state_dir.folder import LOOPBACK, StateDir
+from roost_autoscaler.providers.interface import ProviderContext, ProviderError
 from roost_autoscaler.providers.places import Places
 
 
 def places(folder, cluster_id="ours"):
-    return Places(Site(Home(folder), cluster_id, LOOPBACK))
+    return Places(ProviderContext(StateDir(folder), cluster_id, LOOPBACK))
 
 
 def test_a_stop_is_whole_once_it_has_looked_in_every_place(tmp_path):

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 from msgspec import msgpack
 
+from roost import protocol as p
 from roost.internal.notices_pb2 import LeaseNotice
-from roost.sdk import protocol as p
 from roost_raylet.gcs.kill_causes import KILLED
 from roost_raylet.host.actor_lease import ActorLease
 from roost_raylet.host.workers import Exit

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from roost.core.errors import InvalidInput
-from roost.core.quantities import ONE
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import ONE
 from roost_raylet.command_line import overrides_from, parse_arguments
 from roost_raylet.machine import detect
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from roost.sdk.transport import SocketTransport
-from roost.sdk.wire import raylet_folder
+from roost.protocol.wire import raylet_folder
+from roost.sdk.client.transport import SocketTransport
 from roost_raylet.machine.folder import private_folder, restore
 
 ADDRESS = f"test-{os.getpid()}:1"

@@ -6,13 +6,13 @@ from unittest import mock
 
 import pytest
 
-from roost.sdk import protocol as p
+from roost import protocol as p
 from roost_raylet.background import Background
-from roost_raylet.home.backlog import Backlog
-from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.home.backlog import TaskBacklog
+from roost_raylet.home.tasks import PendingTask, Tasks
 from roost_raylet.links.handler_faults import HandlerFaults
 from roost_raylet.links.peers import PeerFault, Peers
-from roost_raylet.objects.table import Objects
+from roost_raylet.objects.table import ObjectTable
 
 ME = "me@here"
 
@@ -26,12 +26,12 @@ async def node():
     """A node that is its own host, with one task that waits for a lease."""
     background = Background()
     peers = Peers(ME, "token", mock.Mock(), background)
-    objects = Objects(peers, mock.MagicMock(), mock.Mock(), background)
+    objects = ObjectTable(peers, mock.MagicMock(), mock.Mock(), background)
     tasks = Tasks(peers, objects, background)
     peers.on_fault = HandlerFaults(peers, objects, tasks).fail_dependents
     task = p.Task(f"{ME}/1", "f", b"", 1, b"", (), (), f"{ME}/code")
-    tasks.admit(pending := Pending(task, p.Job("job", "", ME, p.JobOptions()), "caller"))
-    backlog = Backlog(pending, tasks, mock.Mock(), mock.Mock())
+    tasks.admit(pending := PendingTask(task, p.JobInfo("job", "", ME, p.JobOptions()), "caller"))
+    backlog = TaskBacklog(pending, tasks, mock.Mock(), mock.Mock())
     tasks.lines[backlog.id] = backlog
     backlog.add(pending)
     yield SimpleNamespace(peers=peers, objects=objects, tasks=tasks, backlog=backlog, task=task)

@@ -1,6 +1,6 @@
 """What uv is told of indexes, and what of that may be shown."""
 
-from roost.sdk.protocol import Packages
+from roost.protocol import Packages
 from roost_raylet.environments.builds import without_secrets
 from roost_raylet.environments.indexes import uv_settings, with_options_lifted
 

@@ -7,29 +7,29 @@ from unittest import mock
 
 import pytest
 
+from roost import protocol as p
 from roost.internal.types_pb2 import Preference, TaskClass
-from roost.sdk import protocol as p
 from roost_raylet.background import SLICE, Background
 from roost_raylet.home import generators
-from roost_raylet.home.actor_calls import Route
-from roost_raylet.home.backlog import SATURATING_QUEUE, Backlog
-from roost_raylet.home.tasks import Pending, Tasks
-from roost_raylet.objects.table import Objects
+from roost_raylet.home.actor_calls import ActorRoute
+from roost_raylet.home.backlog import SATURATING_QUEUE, TaskBacklog
+from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.objects.table import ObjectTable
 
 ME, HOST = "me@here", "host@there"
-JOB = p.Job("job", "", ME, p.JobOptions())
+JOB = p.JobInfo("job", "", ME, p.JobOptions())
 
 
 @pytest.fixture
 async def home():
     peers = mock.Mock(me=ME, **{"death_of.return_value": None})
-    objects = Objects(peers, mock.Mock(), mock.Mock(), Background())
+    objects = ObjectTable(peers, mock.Mock(), mock.Mock(), Background())
     tasks, numbers = Tasks(peers, objects, Background()), itertools.count()
 
     def admit(name, inputs=(), **fields):
         task_id, code = f"{ME}/{next(numbers)}", f"{ME}/code"
         task = p.Task(task_id, name, b"", 1, b"", inputs, inputs, code, **fields)
-        tasks.admit(pending := Pending(task, JOB, "caller"))
+        tasks.admit(pending := PendingTask(task, JOB, "caller"))
         return pending
 
     def pushed():
@@ -39,7 +39,7 @@ async def home():
         return [(push.task.name, push.grant) for push in sent if isinstance(push, p.Push)]
 
     def backlog(*pendings):
-        made = Backlog(pendings[0], tasks, mock.Mock(), mock.Mock())
+        made = TaskBacklog(pendings[0], tasks, mock.Mock(), mock.Mock())
         for pending in pendings:
             made.add(pending)
         return made
@@ -104,7 +104,7 @@ async def test_a_result_from_a_lost_lease_does_not_count(home):
 
 async def test_a_superseded_incarnation_cannot_answer(home):
     pending = home.admit("call", actor=f"{ME}/actor", retries=1)
-    route = Route(pending, home.tasks)
+    route = ActorRoute(pending, home.tasks)
     route.enter(pending)
     route.add(pending)
     route.found(HOST, 1)
@@ -118,7 +118,7 @@ async def test_a_superseded_incarnation_cannot_answer(home):
 
 async def test_calls_that_never_reached_a_crashed_actor_go_to_the_next_one_in_order(home):
     calls = [home.admit(name, actor=f"{ME}/actor") for name in ("crash", "b", "c", "d")]
-    route = Route(calls[0], home.tasks)
+    route = ActorRoute(calls[0], home.tasks)
     route.found(HOST, 1)
     for pending in calls:
         if pending.task.name == "d":
@@ -193,7 +193,7 @@ async def later_turns():
 async def test_a_long_line_of_calls_goes_out_in_order_over_several_turns(home, waits_for):
     gate = home.admit("gate")
     first = home.admit("0", (gate.task.id,), actor=f"{ME}/actor")
-    route = Route(first, home.tasks)
+    route = ActorRoute(first, home.tasks)
 
     def submit(pending):
         route.enter(pending)

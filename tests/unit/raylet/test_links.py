@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from roost import protocol as p
 from roost.internal.raylet_pb2 import Frame
-from roost.sdk import protocol as p
-from roost.sdk.wire import Unpacker, pack
+from roost.protocol.wire import Unpacker, pack
 from roost_raylet.links import servicer
 from roost_raylet.links.client_links import SocketLink
 from roost_raylet.links.send_queue import Deferred
@@ -40,11 +40,11 @@ async def test_values_are_packed_and_loaded_in_order_and_only_as_they_are_read(e
         return p.Ready("from disk", p.Value(DATA))
 
     loaded, before = [], [p.Ready(str(n), p.Value(DATA)) for n in range(500)]
-    for message in (*before, Deferred(load), p.Retire()):
+    for message in (*before, Deferred(load), p.RetireActor()):
         ends.link.send(message)
     await asyncio.sleep(0)
     assert len(ends.link.unsent) < 50 * len(DATA) and not loaded
-    assert await ends.read(502) == [*before, p.Ready("from disk", p.Value(DATA)), p.Retire()]
+    assert await ends.read(502) == [*before, p.Ready("from disk", p.Value(DATA)), p.RetireActor()]
 
 
 async def test_output_that_waits_counts_as_unsent(ends):
@@ -55,10 +55,10 @@ async def test_output_that_waits_counts_as_unsent(ends):
 
 
 async def test_an_answer_that_cannot_be_packed_becomes_a_refusal(ends):
-    for message in (p.Started(), p.Reply(7, p.Answer(count=2**70)), p.Retire()):
+    for message in (p.Started(), p.Reply(7, p.Answer(count=2**70)), p.RetireActor()):
         ends.link.send(message)
     first, reply, last = await ends.read(3)
-    assert (first, reply.number, last) == (p.Started(), 7, p.Retire())
+    assert (first, reply.number, last) == (p.Started(), 7, p.RetireActor())
     assert "could not send its answer" in reply.answer.refusal
 
 

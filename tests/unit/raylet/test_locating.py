@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 
-from roost.sdk import protocol as p
+from roost import protocol as p
 from roost_raylet.background import Background
-from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.home.tasks import PendingTask, Tasks
 from roost_raylet.links.peers import Peers
-from roost_raylet.objects.table import Objects
+from roost_raylet.objects.table import ObjectTable
 from roost_raylet.reasons import locating
 
 ME = "me@here"
@@ -20,7 +20,7 @@ ME = "me@here"
 async def node():
     background = Background()
     peers = Peers(ME, "token", mock.Mock(), background)
-    objects = Objects(peers, mock.MagicMock(), mock.Mock(), background)
+    objects = ObjectTable(peers, mock.MagicMock(), mock.Mock(), background)
     tasks, locator = (
         Tasks(peers, objects, background),
         locating.Locator(peers, objects, mock.Mock()),
@@ -33,7 +33,9 @@ def submit_chain(tasks, length):
     chain, inputs = [], ()
     for index in range(length):
         task = p.Task(f"{ME}/{index}", f"step{index}", b"", 1, b"", inputs, inputs, f"{ME}/code")
-        tasks.admit(pending := Pending(task, p.Job("job", "", ME, p.JobOptions()), "caller"))
+        tasks.admit(
+            pending := PendingTask(task, p.JobInfo("job", "", ME, p.JobOptions()), "caller")
+        )
         tasks.await_inputs(pending, lambda _: None)
         chain.append(pending)
         inputs = (task.id,)

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from roost.bus.server import Server
+from roost import protocol as p
 from roost.internal.calls_pb2 import Answer
 from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
-from roost.sdk import protocol as p
+from roost.rpc.server import Server
 from roost_raylet.background import Background
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.links.servicer import RAYLET, Servicer

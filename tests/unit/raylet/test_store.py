@@ -8,10 +8,9 @@ from unittest import mock
 
 import pytest
 
-from roost.sdk import blob_files
-from roost.sdk.protocol import Failure, Value
+from roost.protocol import Failure, Value, blob_files
 from roost_raylet.objects.spill import load
-from roost_raylet.objects.store import Store
+from roost_raylet.objects.store import ObjectStore
 
 MIB = 2**20
 
@@ -29,7 +28,7 @@ def pretend(monkeypatch, total, free):
 
 def test_a_quarter_of_a_small_dev_shm_is_left_to_others(folder, monkeypatch):
     pretend(monkeypatch, total=64 * MIB, free=64 * MIB)
-    store = Store(folder, cap_bytes=1000 * MIB)
+    store = ObjectStore(folder, cap_bytes=1000 * MIB)
     assert (store.reserve("n/a", 49 * MIB), store.reserve("n/b", 48 * MIB)) == (False, True)
 
 
@@ -43,7 +42,7 @@ def test_the_last_of_the_disk_is_left_to_redis(folder, monkeypatch):
 
 
 def test_a_blob_that_memory_refuses_goes_to_disk_and_is_not_counted(folder):
-    store = Store(folder, cap_bytes=MIB)
+    store = ObjectStore(folder, cap_bytes=MIB)
     assert store.reserve("n/a", MIB)
     (folder / "memory").rmdir()
     blob_files.create(folder, "n/a", MIB, in_memory=True).close()
@@ -77,7 +76,7 @@ def files(folder):
 
 
 async def test_a_spilled_value_comes_back_whole_or_as_lost(folder):
-    store, value = Store(folder, cap_bytes=0), Value(bytes(50_000), ("n/a",), Failure.RAISED)
+    store, value = ObjectStore(folder, cap_bytes=0), Value(bytes(50_000), ("n/a",), Failure.RAISED)
     spilled = store.keep_small(value)
     assert (spilled.data, spilled.refs, spilled.read()) == (b"", value.refs, value)
     await until(lambda: not spilled.peek())
@@ -87,7 +86,7 @@ async def test_a_spilled_value_comes_back_whole_or_as_lost(folder):
 
 
 async def test_short_values_share_files_that_go_with_the_last_of_them(folder):
-    store, values = Store(folder, cap_bytes=0), [Value(bytes([n]) * 1024) for n in range(64)]
+    store, values = ObjectStore(folder, cap_bytes=0), [Value(bytes([n]) * 1024) for n in range(64)]
     spilled = [store.keep_small(value) for value in values]
     await until(lambda: not spilled[-1].peek())
     assert (len(files(folder)), await load(spilled)) == (2, values)
@@ -99,7 +98,7 @@ async def test_short_values_share_files_that_go_with_the_last_of_them(folder):
 async def test_a_slow_disk_holds_senders_back_and_not_the_loop(folder, monkeypatch):
     go, write = threading.Event(), Path.write_bytes
     monkeypatch.setattr(Path, "write_bytes", lambda *given: go.wait(30) and write(*given))
-    store, spilled = Store(folder, cap_bytes=0), []
+    store, spilled = ObjectStore(folder, cap_bytes=0), []
     while not store.is_behind:
         spilled.append(store.keep_small(Value(bytes(100_000))))
     assert len(spilled) < 100 and not files(folder)
@@ -115,7 +114,7 @@ async def test_a_failed_write_loses_nothing_and_refuses_more_until_it_works(fold
             return error.errno == errno.ENOSPC
         return False
 
-    store, value = Store(folder, cap_bytes=0), Value(bytes(50_000))
+    store, value = ObjectStore(folder, cap_bytes=0), Value(bytes(50_000))
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", mock.Mock(side_effect=OSError(errno.ENOSPC, "full")))
         spilled = store.keep_small(value)

@@ -7,19 +7,19 @@ from unittest import mock
 
 import pytest
 
+from roost import protocol as p
 from roost.internal.reports_pb2 import HostedLease
 from roost.internal.types_pb2 import Awaited
-from roost.sdk import protocol as p
 from roost_raylet.background import Background
-from roost_raylet.home.actor_calls import Route
-from roost_raylet.home.backlog import Backlog
-from roost_raylet.home.tasks import Pending, Tasks
+from roost_raylet.home.actor_calls import ActorRoute
+from roost_raylet.home.backlog import TaskBacklog
+from roost_raylet.home.tasks import PendingTask, Tasks
 from roost_raylet.links.peers import Peers
-from roost_raylet.objects.table import Objects
+from roost_raylet.objects.table import ObjectTable
 from roost_raylet.reasons import worker_waits
 
 ME = "me@here"
-JOB = p.Job("job", "", ME, p.JobOptions())
+JOB = p.JobInfo("job", "", ME, p.JobOptions())
 
 
 @pytest.fixture
@@ -28,18 +28,18 @@ async def node(monkeypatch):
     background, numbers = Background(), itertools.count()
     peers = Peers(ME, "token", mock.Mock(), background)
     peers.handle(p.Push, lambda *_: None)
-    objects = Objects(peers, mock.Mock(), mock.Mock(), background)
+    objects = ObjectTable(peers, mock.Mock(), mock.Mock(), background)
     tasks, status = Tasks(peers, objects, background), HostedLease()
     tracer = worker_waits.WorkerWaits(peers, objects, mock.Mock(), background)
 
     def admit(*inputs, **fields):
         ids = tuple(each.task.id for each in inputs)
         task = p.Task(f"{ME}/{next(numbers)}", "f", b"", 1, b"", ids, (), f"{ME}/code", **fields)
-        tasks.admit(pending := Pending(task, JOB, "caller"))
+        tasks.admit(pending := PendingTask(task, JOB, "caller"))
         return pending
 
     def backlog(*pendings):
-        made = Backlog(pendings[0], tasks, mock.Mock(), mock.Mock())
+        made = TaskBacklog(pendings[0], tasks, mock.Mock(), mock.Mock())
         for pending in pendings:
             made.add(pending)
         return made
@@ -87,7 +87,7 @@ async def test_a_stall_names_nothing_that_is_ready_or_was_only_polled(node):
 async def test_a_call_gives_its_actor_and_what_the_call_ahead_of_it_lacks(node):
     backlog = node.backlog(lacking := node.admit())
     ahead, behind = node.admit(lacking, actor=f"{ME}/z"), node.admit(actor=f"{ME}/z")
-    route = Route(ahead, node.tasks)
+    route = ActorRoute(ahead, node.tasks)
     route.enter(ahead)
     route.enter(behind)
     stall(node.worker, behind)

@@ -11,14 +11,16 @@ import pytest
 
 import roost
 from roost.autoscaler.sdk import request_resources
-from roost.sdk.as_ray import PUBLIC_MODULES
+from roost.ray_compat.as_ray import PUBLIC_MODULES
 from roost.util import placement_group
 from roost.util import scheduling_strategies as strategies
 
 
 @pytest.fixture(autouse=True)
 def no_cluster():
-    with mock.patch("roost.sdk.driver._find_or_start", side_effect=AssertionError("connected")):
+    with mock.patch(
+        "roost.sdk.driver.lifecycle._find_or_start", side_effect=AssertionError("connected")
+    ):
         yield
 
 

@@ -6,7 +6,7 @@ import ssl
 import pytest
 
 from roost.runtime_env import RuntimeEnv
-from roost.sdk import archives, downloads
+from roost.sdk.runtime_env import archives, downloads
 from tests.integration.certificates import Authority
 from tests.integration.packages import zip_of
 from tests.support.files_server import FilesServer

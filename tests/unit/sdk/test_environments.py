@@ -9,7 +9,7 @@ import pytest
 
 import roost
 from roost.runtime_env import RuntimeEnv
-from roost.sdk import archives
+from roost.sdk.runtime_env import archives
 from tests.integration.packages import tree, zip_of
 
 

@@ -9,16 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from roost.sdk import protocol as p
-from roost.sdk.session import Need, Session, Waiter, incoming
-from roost.sdk.transport import SocketTransport
+from roost import protocol as p
+from roost.sdk.client.session import Need, Session, Waiter, incoming
+from roost.sdk.client.transport import SocketTransport
 
 
 @pytest.fixture
 def ends():
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        job = p.Job("job", "namespace", "home@here", p.JobOptions())
+        job = p.JobInfo("job", "namespace", "home@here", p.JobOptions())
         yield Session(SocketTransport(ours), p.Welcome(job, job.home, "0", "", {}, {})), theirs
 
 
@@ -71,4 +71,4 @@ def test_a_message_that_cannot_be_sent_loses_no_other(ends):
     session.hold("id")
     with pytest.raises(UnicodeEncodeError):
         session.send(p.Exiting("\udc80"))
-    assert received(session, theirs, p.Ping()) == [p.Hold("id"), p.Ping()]
+    assert received(session, theirs, p.Ping()) == [p.AddRefs("id"), p.Ping()]

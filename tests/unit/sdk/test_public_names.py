@@ -17,8 +17,11 @@ from pathlib import Path
 import pytest
 
 import roost
-from roost import exceptions
-from roost.sdk import as_ray, driver, environments, options, protocol, serializers
+from roost import exceptions, protocol
+from roost.ray_compat import as_ray
+from roost.sdk.api import options, serializers
+from roost.sdk.driver import lifecycle
+from roost.sdk.runtime_env import environments
 from roost.serve import _settings
 from roost.v1.control_plane_pb2 import DESCRIPTOR
 
@@ -29,7 +32,7 @@ MODULES = as_ray.PUBLIC_MODULES + as_ray.SERVE_MODULES
 READ_ONLY_MODULES = ("roost.serve.context", "roost.serve.schema")
 # No public module has these classes, but programs hold their instances.
 RESULTS = {
-    "init": driver.Context,
+    "init": lifecycle.DriverContext,
     "why": protocol.Reason,
     "inspect_serializability": serializers.FailureTuple,
 }

@@ -3,9 +3,9 @@ from unittest import mock
 
 import pytest
 
+from roost import protocol as p
 from roost.exceptions import RaySystemError
-from roost.sdk import protocol as p
-from roost.sdk.session import Session
+from roost.sdk.client.session import Session
 
 
 def test_a_send_that_shutdown_overtakes_raises_the_sessions_end():
@@ -15,4 +15,4 @@ def test_a_send_that_shutdown_overtakes_raises_the_sessions_end():
 
     session = Session(mock.Mock(send=close_first), mock.Mock(home="me@here"))
     with pytest.raises(RaySystemError, match="it was shut down"):
-        session.send(p.Release([]))
+        session.send(p.RemoveRefs([]))

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from roost import protocol as p
 from roost.exceptions import RayTaskError
-from roost.sdk import protocol as p
-from roost.sdk.wire import Unpacker, pack
+from roost.protocol.wire import Unpacker, pack
 
 
 @given(st.lists(st.lists(st.binary())), st.integers(1, 50))

@@ -10,12 +10,12 @@ from pathlib import PurePosixPath
 from typing import Any
 from zlib import crc32
 
-from roost.bus.home import LOOPBACK
-from roost.bus.last_words import last_words
-from roost.core.quantities import CPU, GPU, MEMORY, ONE
-from roost_autoscaler.providers.docker.settings import HOST_NETWORK, Settings
-from roost_autoscaler.providers.interface import Launch, ProviderError
-from roost_autoscaler.providers.invitation import Invitation
+from roost.core.model.quantities import CPU, GPU, MEMORY, ONE
+from roost.state_dir.folder import LOOPBACK
+from roost.system.failure_summary import last_words
+from roost_autoscaler.providers.docker.settings import HOST_NETWORK, ContainerSettings
+from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
+from roost_autoscaler.providers.join_config import JoinConfig
 
 CLUSTER_LABEL = "roost.cluster-id"
 INSTANCE_LABEL = "roost.instance-id"
@@ -36,7 +36,9 @@ def name_of(cluster_id: str, instance_id: str) -> str:
     return f"roost-{crc32(cluster_id.encode()):08x}-{instance_id}"
 
 
-def pick_gpus(launch: Launch, settings: Settings, taken: Collection[str]) -> list[str]:
+def pick_gpus(
+    launch: LaunchRequest, settings: ContainerSettings, taken: Collection[str]
+) -> list[str]:
     """Asked only for a count, the engine would give every container the same devices."""
     count = -(-launch.node_type.resources.get(GPU, 0) // ONE)
     listed = range(len(taken) + count) if settings.gpus is None else settings.gpus
@@ -50,7 +52,11 @@ def pick_gpus(launch: Launch, settings: Settings, taken: Collection[str]) -> lis
 
 
 def request(
-    cluster_id: str, launch: Launch, settings: Settings, invitation: Invitation, gpus: Sequence[str]
+    cluster_id: str,
+    launch: LaunchRequest,
+    settings: ContainerSettings,
+    invitation: JoinConfig,
+    gpus: Sequence[str],
 ) -> dict[str, Any]:
     """The body of the engine's call that creates a container."""
     resources = launch.node_type.resources
@@ -92,7 +98,7 @@ def request(
     }
 
 
-def _hosts(launch: Launch, invitation: Invitation) -> list[str]:
+def _hosts(launch: LaunchRequest, invitation: JoinConfig) -> list[str]:
     """On the host's network its own name needs an entry, and any entry drops the host's own."""
     addresses, head = {launch.instance_id: LOOPBACK}, invitation.address.rpartition(":")[0]
     with contextlib.suppress(OSError):
@@ -101,7 +107,7 @@ def _hosts(launch: Launch, invitation: Invitation) -> list[str]:
     return [f"{name}:{address}" for name, address in addresses.items()]
 
 
-def secrets_archive(invitation: Invitation) -> bytes:
+def secrets_archive(invitation: JoinConfig) -> bytes:
     """To unpack at the container's root. The image's user is unknown, so any may read them."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:

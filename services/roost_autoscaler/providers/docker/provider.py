@@ -9,14 +9,19 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from roost.core.scaling.reconcile import Presence, Sighting
-from roost.core.spec import ClusterSpec, NodeType
+from roost.core.autoscale.reconcile import Presence, Sighting
+from roost.core.model.spec import ClusterSpec, NodeType
 from roost_autoscaler.providers.docker import container
 from roost_autoscaler.providers.docker.container import CLUSTER_LABEL, GPUS_LABEL, INSTANCE_LABEL
 from roost_autoscaler.providers.docker.engine import Engine, NoImage
-from roost_autoscaler.providers.docker.settings import HOST_NETWORK, Settings, settings_for
-from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
-from roost_autoscaler.providers.invitation import Invitation, invite
+from roost_autoscaler.providers.docker.settings import HOST_NETWORK, ContainerSettings, settings_for
+from roost_autoscaler.providers.interface import (
+    LaunchRequest,
+    Provider,
+    ProviderContext,
+    ProviderError,
+)
+from roost_autoscaler.providers.join_config import JoinConfig, invite
 from roost_autoscaler.providers.places import Places
 
 # A container that stays unstarted for this long was left by an autoscaler that died.
@@ -31,7 +36,7 @@ class DockerProvider(Provider):
 
     poll_s = 1.0
 
-    def __init__(self, site: Site, spec: ClusterSpec) -> None:
+    def __init__(self, site: ProviderContext, spec: ClusterSpec) -> None:
         super().__init__(site, spec)
         self._engine = Engine()
         self._places = Places(site)
@@ -71,7 +76,7 @@ class DockerProvider(Provider):
         found = {each["Labels"][INSTANCE_LABEL]: await self._sighting(each) for each in listed}
         return delayed | found
 
-    async def launch(self, launch: Launch) -> None:
+    async def launch(self, launch: LaunchRequest) -> None:
         if launch.instance_id in self._delayed:
             return
         settings = self._settings_for(launch.node_type)
@@ -100,7 +105,7 @@ class DockerProvider(Provider):
         await asyncio.gather(*tasks, return_exceptions=True)
         self._engine.close()
 
-    def _settings_for(self, node_type: NodeType) -> Settings:
+    def _settings_for(self, node_type: NodeType) -> ContainerSettings:
         settings = settings_for(node_type, self.settings)
         if settings.network != HOST_NETWORK and _is_loopback(self.site.host):
             raise ProviderError(
@@ -114,7 +119,7 @@ class DockerProvider(Provider):
         return self._engine.containers(self._tag, f"{INSTANCE_LABEL}={instance_id}")
 
     async def _pull_and_run(
-        self, launch: Launch, settings: Settings, invitation: Invitation
+        self, launch: LaunchRequest, settings: ContainerSettings, invitation: JoinConfig
     ) -> None:
         image = settings.image
         if image not in self._pulls or self._pulls[image].done():
@@ -123,7 +128,9 @@ class DockerProvider(Provider):
         await asyncio.to_thread(self._run, launch, settings, invitation)
         del self._delayed[launch.instance_id]
 
-    def _run(self, launch: Launch, settings: Settings, invitation: Invitation) -> None:
+    def _run(
+        self, launch: LaunchRequest, settings: ContainerSettings, invitation: JoinConfig
+    ) -> None:
         """In one thread, so that a cancelled launch leaves no container half made."""
         if (id := self._create(launch, settings, invitation)) is None:
             return
@@ -136,7 +143,9 @@ class DockerProvider(Provider):
                 self._engine.remove(id)
             raise
 
-    def _create(self, launch: Launch, settings: Settings, invitation: Invitation) -> str | None:
+    def _create(
+        self, launch: LaunchRequest, settings: ContainerSettings, invitation: JoinConfig
+    ) -> str | None:
         """The new container's id, or nothing if the instance already has one.
 
         Another process may pick the same GPU at the same moment. Each looks again after it has

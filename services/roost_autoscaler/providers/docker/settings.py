@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
-from roost.core.spec import NodeType
+from roost.core.model.spec import NodeType
 from roost_autoscaler.providers.interface import ProviderError
 
 # Internal: for the compose override, which knows the names of its project's image and network.
@@ -28,7 +28,7 @@ class _ProviderSection(_NodeConfig):
     gpus: list[Annotated[int, msgspec.Meta(ge=0)] | _Name] | None = None
 
 
-class Settings(NamedTuple):
+class ContainerSettings(NamedTuple):
     image: str
     volumes: list[str]
     network: str
@@ -39,7 +39,7 @@ class Settings(NamedTuple):
 S = TypeVar("S", bound=_NodeConfig)
 
 
-def settings_for(node_type: NodeType, provider: dict[str, Any]) -> Settings:
+def settings_for(node_type: NodeType, provider: dict[str, Any]) -> ContainerSettings:
     """A type's image replaces the provider's, and its volumes are added."""
     shared = _read(provider, _ProviderSection, "provider")
     place = f"node type {node_type.name}: node_config"
@@ -51,7 +51,7 @@ def settings_for(node_type: NodeType, provider: dict[str, Any]) -> Settings:
             "such as what `docker build -f deploy/Dockerfile -t roost .` makes"
         )
     network = shared.network or os.environ.get(NETWORK_VARIABLE) or HOST_NETWORK
-    return Settings(image, shared.volumes + own.volumes, network, shared.gpus)
+    return ContainerSettings(image, shared.volumes + own.volumes, network, shared.gpus)
 
 
 def _read(section: object, form: type[S], place: str) -> S:

@@ -14,7 +14,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError
 
-from roost_autoscaler.providers.ec2.errors import NO_REGION_FIX, Ec2Error, Kind, explain
+from roost_autoscaler.providers.ec2.errors import NO_REGION_FIX, Ec2Error, ErrorKind, explain
 from roost_autoscaler.providers.interface import ProviderError
 
 Json = dict[str, Any]
@@ -27,7 +27,7 @@ READ_TIMEOUT_S = 20.0
 # The most that DescribeInstances allows. EC2 may send fewer, or none, and still have more.
 PAGE_SIZE = 1000
 
-_TRIES = {Kind.THROTTLED: 8, Kind.NOT_YET_KNOWN: 8, Kind.UNANSWERED: 3}
+_TRIES = {ErrorKind.THROTTLED: 8, ErrorKind.NOT_YET_KNOWN: 8, ErrorKind.UNANSWERED: 3}
 # While others get through, a throttled call is only waiting its turn. Its count of tries is held
 # down, so that it neither fails nor pauses so long that newer calls keep taking its place.
 _TRIES_IN_A_QUEUE = 2
@@ -35,7 +35,7 @@ _MAX_PAGES = 1000
 _THREADS = 8
 
 
-class Api:
+class Ec2Api:
     def __init__(self, region: object) -> None:
         self._region = region
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="ec2")
@@ -46,7 +46,7 @@ class Api:
 
     async def call(self, action: str, parameters: Json, *, retry: bool = True) -> Json:
         """A retry repeats the very same request, so that its client token holds."""
-        tries: Counter[Kind] = Counter()
+        tries: Counter[ErrorKind] = Counter()
         unthrottled = self._unthrottled[action]
         while True:
             try:
@@ -58,7 +58,7 @@ class Api:
                 pause_s = min(FIRST_PAUSE_S * 2 ** (tries[error.kind] - 1), LONGEST_PAUSE_S)
             if unthrottled != self._unthrottled[action]:
                 unthrottled = self._unthrottled[action]
-                tries[Kind.THROTTLED] = min(tries[Kind.THROTTLED], _TRIES_IN_A_QUEUE)
+                tries[ErrorKind.THROTTLED] = min(tries[ErrorKind.THROTTLED], _TRIES_IN_A_QUEUE)
             await asyncio.sleep(random.uniform(pause_s / 2, pause_s))
 
     async def every(self, action: str, key: str, parameters: Json) -> list[Json]:
@@ -82,7 +82,7 @@ class Api:
         try:
             answer = await loop.run_in_executor(self._threads, self._send, action, parameters)
         except Ec2Error as error:
-            self._unthrottled[action] += error.kind is Kind.NO_CAPACITY
+            self._unthrottled[action] += error.kind is ErrorKind.NO_CAPACITY
             raise
         self._unthrottled[action] += 1
         return answer
@@ -93,7 +93,7 @@ class Api:
             return dict(getattr(self._connected(service), xform_name(action))(**parameters))
         except (BotoCoreError, ClientError, ResponseParserError) as raised:
             error = explain(f"{service}:{action}", raised)
-        if error.kind is Kind.CREDENTIALS:
+        if error.kind is ErrorKind.CREDENTIALS:
             # A client keeps the keys that it first found, and a new one finds renewed ones.
             with self._lock:
                 self._clients.clear()

@@ -9,7 +9,7 @@ from botocore.parsers import ResponseParserError
 from roost_autoscaler.providers.interface import ProviderError
 
 
-class Kind(Enum):
+class ErrorKind(Enum):
     # Another subnet may do.
     NO_CAPACITY = auto()
     THROTTLED = auto()
@@ -25,7 +25,7 @@ class Kind(Enum):
 
 
 class Ec2Error(ProviderError):
-    def __init__(self, kind: Kind, cause: str, fix: str) -> None:
+    def __init__(self, kind: ErrorKind, cause: str, fix: str) -> None:
         super().__init__(f"{cause}. {fix}")
         self.kind, self.cause = kind, cause
 
@@ -43,65 +43,69 @@ _NETWORK_FIX = "Check provider.region, the head's network and proxy, and AWS_END
 _CONFIG_FIX = "Correct the type's node_config"
 # The first whose pattern matches the whole code.
 _BY_CODE = (
-    ("DryRunOperation", Kind.DRY_RUN_PASSED, ""),
+    ("DryRunOperation", ErrorKind.DRY_RUN_PASSED, ""),
     (
         "RequestLimitExceeded|RequestResourceCountExceeded|.*Throttl.*",
-        Kind.THROTTLED,
+        ErrorKind.THROTTLED,
         "Ask AWS for a higher request rate, or slow down the account's other callers",
     ),
     (
         "Insufficient.*Capacity.*|InsufficientFreeAddressesInSubnet|UnfulfillableCapacity"
         "|ReservationCapacityExceeded|Unsupported",
-        Kind.NO_CAPACITY,
+        ErrorKind.NO_CAPACITY,
         CAPACITY_FIX,
     ),
-    ("SpotMaxPriceTooLow", Kind.NO_CAPACITY, "Raise or remove SpotOptions.MaxPrice"),
+    ("SpotMaxPriceTooLow", ErrorKind.NO_CAPACITY, "Raise or remove SpotOptions.MaxPrice"),
     (
         ".*LimitExceeded|MaxSpotInstanceCountExceeded",
-        Kind.REFUSED,
+        ErrorKind.REFUSED,
         "Raise the account's quota for this region in Service Quotas, or lower max_workers",
     ),
-    ("Idempotent.*", Kind.TOKEN_SPENT, "The next launch has another client token"),
-    (r"InvalidInstanceID\.NotFound", Kind.NOT_YET_KNOWN, "It is ended once EC2 lists it"),
+    ("Idempotent.*", ErrorKind.TOKEN_SPENT, "The next launch has another client token"),
+    (r"InvalidInstanceID\.NotFound", ErrorKind.NOT_YET_KNOWN, "It is ended once EC2 lists it"),
     (
         "AuthFailure|ExpiredToken.*|RequestExpired|InvalidClientTokenId|SignatureDoesNotMatch",
-        Kind.CREDENTIALS,
+        ErrorKind.CREDENTIALS,
         _RENEW_FIX,
     ),
     (
         "UnauthorizedOperation|AccessDenied.*",
-        Kind.REFUSED,
+        ErrorKind.REFUSED,
         "Allow it in the IAM policy of the head's credentials: docs/ec2.md has the least policy",
     ),
     (
         "OptInRequired|PendingVerification|Blocked",
-        Kind.REFUSED,
+        ErrorKind.REFUSED,
         "Enable the region or accept the image's terms in the AWS console, or ask AWS support",
     ),
     (
         "OperationNotPermitted",
-        Kind.REFUSED,
+        ErrorKind.REFUSED,
         "Turn off the instance's termination protection, or whatever else this names",
     ),
     # A bare HTTP status, which is not from EC2 itself.
-    ("[0-9]*", Kind.UNANSWERED, _NETWORK_FIX),
-    ("InvalidAMI.*", Kind.REFUSED, f"{NO_IMAGE_FIX} that is in provider.region"),
-    (r".*\.NotFound.*", Kind.REFUSED, "Create it in provider.region, or name one that is there"),
+    ("[0-9]*", ErrorKind.UNANSWERED, _NETWORK_FIX),
+    ("InvalidAMI.*", ErrorKind.REFUSED, f"{NO_IMAGE_FIX} that is in provider.region"),
+    (
+        r".*\.NotFound.*",
+        ErrorKind.REFUSED,
+        "Create it in provider.region, or name one that is there",
+    ),
 )
 _BY_CLASS = (
     (
         (exceptions.NoCredentialsError, exceptions.PartialCredentialsError),
-        Kind.CREDENTIALS,
+        ErrorKind.CREDENTIALS,
         _CREDENTIALS_FIX,
     ),
-    ((exceptions.ProfileNotFound,), Kind.CREDENTIALS, "Set AWS_PROFILE to one that exists"),
+    ((exceptions.ProfileNotFound,), ErrorKind.CREDENTIALS, "Set AWS_PROFILE to one that exists"),
     (
         (exceptions.ConnectionError, exceptions.HTTPClientError, ResponseParserError),
-        Kind.UNANSWERED,
+        ErrorKind.UNANSWERED,
         _NETWORK_FIX,
     ),
-    ((exceptions.ParamValidationError,), Kind.REFUSED, _CONFIG_FIX),
-    ((exceptions.InvalidRegionError,), Kind.REFUSED, NO_REGION_FIX),
+    ((exceptions.ParamValidationError,), ErrorKind.REFUSED, _CONFIG_FIX),
+    ((exceptions.InvalidRegionError,), ErrorKind.REFUSED, NO_REGION_FIX),
 )
 # An encoded message, a list of every parameter, or a proxy's page that may echo the request.
 _NOISE = re.compile(
@@ -124,17 +128,19 @@ def explain(action: str, error: Exception) -> Ec2Error:
             if re.fullmatch(pattern, code):
                 return Ec2Error(kind, cause, fix)
         if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500:
-            return Ec2Error(Kind.UNANSWERED, cause, "If it lasts, see the AWS Health Dashboard")
-        return Ec2Error(Kind.REFUSED, cause, _CONFIG_FIX)
+            return Ec2Error(
+                ErrorKind.UNANSWERED, cause, "If it lasts, see the AWS Health Dashboard"
+            )
+        return Ec2Error(ErrorKind.REFUSED, cause, _CONFIG_FIX)
     if _BAD_HEADER in str(error):
         cause = f"cannot call {action}: the AWS credentials have a line break in them"
-        return Ec2Error(Kind.CREDENTIALS, cause, "Remove it, as from a file saved on Windows")
+        return Ec2Error(ErrorKind.CREDENTIALS, cause, "Remove it, as from a file saved on Windows")
     cause = f"cannot call {action}: {_brief(_URL_PASSWORD.sub('', str(error)))}"
     for classes, kind, fix in _BY_CLASS:
         if isinstance(error, classes):
             return Ec2Error(kind, cause, fix)
     # The rest come from finding credentials: single sign-on, a helper program, a config file.
-    return Ec2Error(Kind.CREDENTIALS, cause, _RENEW_FIX)
+    return Ec2Error(ErrorKind.CREDENTIALS, cause, _RENEW_FIX)
 
 
 def _brief(message: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from roost.core.scaling.reconcile import Presence, Sighting
+from roost.core.autoscale.reconcile import Presence, Sighting
 from roost_autoscaler.providers.ec2.api import Json
 from roost_autoscaler.providers.ec2.request import INSTANCE_TAG
 
@@ -31,7 +31,7 @@ def is_over(described: Json) -> bool:
 
 
 @dataclass
-class Record:
+class MachineRecord:
     """One of EC2's machines. An instance has several if it was launched again, or twice."""
 
     instance_id: str
@@ -92,10 +92,10 @@ class Inventory:
     """
 
     def __init__(self) -> None:
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, MachineRecord] = {}
 
     def add(self, instance_id: str, described: Json, now_s: float, subnet_id: str) -> None:
-        record = Record(instance_id, described, subnet_id, now_s)
+        record = MachineRecord(instance_id, described, subnet_id, now_s)
         self._records.setdefault(record.ec2_id, record).subnet_id = subnet_id
 
     def update(self, listed: Iterable[Json], now_s: float) -> None:
@@ -115,25 +115,25 @@ class Inventory:
             if now_s - (record.seen_s if record.ended_s is None else record.ended_s) < LIST_LAG_S
         }
 
-    def forget(self, record: Record) -> None:
+    def forget(self, record: MachineRecord) -> None:
         self._records.pop(record.ec2_id, None)
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[MachineRecord]:
         """Those not yet ended: first the ones that are up, by age, on which autoscalers agree."""
         records = (record for record in self._records.values() if record.ended_s is None)
         return sorted(records, key=lambda r: (not r.is_up, r.described["LaunchTime"], r.ec2_id))
 
-    def of(self, instance_id: str) -> list[Record]:
+    def of(self, instance_id: str) -> list[MachineRecord]:
         return [record for record in self.records() if record.instance_id == instance_id]
 
-    def chosen(self) -> dict[str, Record]:
+    def chosen(self) -> dict[str, MachineRecord]:
         """The machine that stands for each instance.
 
         One that was sold out stands for none, so that its instance is launched in another subnet.
         """
         return {each.instance_id: each for each in reversed(self.records()) if not each.sold_out}
 
-    def duplicates(self) -> list[Record]:
+    def duplicates(self) -> list[MachineRecord]:
         chosen = self.chosen()
         alive = (record for record in self.records() if not is_over(record.described))
         return [record for record in alive if chosen[record.instance_id] is not record]

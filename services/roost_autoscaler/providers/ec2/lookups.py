@@ -1,13 +1,13 @@
 """What a node_config leaves for EC2 to say: its template's content, and its subnets."""
 
-from roost_autoscaler.providers.ec2.api import Api, Json, filters
-from roost_autoscaler.providers.ec2.request import Machine
+from roost_autoscaler.providers.ec2.api import Ec2Api, Json, filters
+from roost_autoscaler.providers.ec2.request import MachineConfig
 from roost_autoscaler.providers.interface import ProviderError
 
 
-async def find_machine(api: Api, config: Json) -> Machine:
+async def find_machine(api: Ec2Api, config: Json) -> MachineConfig:
     if not (named := dict(config.get("LaunchTemplate", {}))):
-        return Machine(config, {})
+        return MachineConfig(config, {})
     version = named.pop("Version", "$Default")
     answer = await api.call("DescribeLaunchTemplateVersions", named | {"Versions": [version]})
     if not answer["LaunchTemplateVersions"]:
@@ -15,10 +15,10 @@ async def find_machine(api: Api, config: Json) -> Machine:
     found = answer["LaunchTemplateVersions"][0]
     # By number, so that what launches is what was read.
     pinned = named | {"Version": str(found["VersionNumber"])}
-    return Machine(config | {"LaunchTemplate": pinned}, found["LaunchTemplateData"])
+    return MachineConfig(config | {"LaunchTemplate": pinned}, found["LaunchTemplateData"])
 
 
-async def find_subnets(api: Api, machine: Machine, settings: Json) -> list[str]:
+async def find_subnets(api: Ec2Api, machine: MachineConfig, settings: Json) -> list[str]:
     """In the order to try them. The one entry is empty if the interfaces name their own."""
     if machine.is_pinned:
         return [""]
@@ -40,7 +40,7 @@ async def find_subnets(api: Api, machine: Machine, settings: Json) -> list[str]:
     return [each["SubnetId"] for each in subnets]
 
 
-async def _candidates(api: Api, machine: Machine) -> tuple[list[Json], str]:
+async def _candidates(api: Ec2Api, machine: MachineConfig) -> tuple[list[Json], str]:
     """With words for where they were looked for."""
     wanted: Json
     if machine.subnet_ids:
@@ -54,7 +54,7 @@ async def _candidates(api: Api, machine: Machine) -> tuple[list[Json], str]:
     return await api.every("DescribeSubnets", "Subnets", wanted), source
 
 
-def _zones(machine: Machine, settings: Json) -> list[str]:
+def _zones(machine: MachineConfig, settings: Json) -> list[str]:
     own = (machine.get("Placement") or {}).get("AvailabilityZone")
     zones = own or settings.get("availability_zone") or []
     words = zones if isinstance(zones, list) else str(zones).split(",")

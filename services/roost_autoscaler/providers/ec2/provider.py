@@ -10,13 +10,19 @@ from typing import NamedTuple
 
 import structlog
 
-from roost.bus.home import TOKEN
 from roost.config.launcher.aws import give_up_after_s, split_node_config
-from roost.core.scaling.reconcile import Sighting
-from roost.core.spec import ClusterSpec
-from roost_autoscaler.providers.ec2.api import PAGE_SIZE, Api, Json, filters
-from roost_autoscaler.providers.ec2.errors import CAPACITY_FIX, Ec2Error, Kind
-from roost_autoscaler.providers.ec2.inventory import LIST_LAG_S, Inventory, Record, is_over, tags_of
+from roost.core.autoscale.reconcile import Sighting
+from roost.core.model.spec import ClusterSpec
+from roost.state_dir.folder import TOKEN
+from roost_autoscaler.providers.ec2.api import PAGE_SIZE, Ec2Api, Json, filters
+from roost_autoscaler.providers.ec2.errors import CAPACITY_FIX, Ec2Error, ErrorKind
+from roost_autoscaler.providers.ec2.inventory import (
+    LIST_LAG_S,
+    Inventory,
+    MachineRecord,
+    is_over,
+    tags_of,
+)
 from roost_autoscaler.providers.ec2.lookups import find_machine, find_subnets
 from roost_autoscaler.providers.ec2.request import (
     CLUSTER_TAG,
@@ -25,9 +31,14 @@ from roost_autoscaler.providers.ec2.request import (
     in_subnet,
     run_parameters,
 )
-from roost_autoscaler.providers.ec2.user_data import Patience, last_words, user_data
-from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
-from roost_autoscaler.providers.invitation import Invitation, invite
+from roost_autoscaler.providers.ec2.user_data import PowerOffTimeouts, last_words, user_data
+from roost_autoscaler.providers.interface import (
+    LaunchRequest,
+    Provider,
+    ProviderContext,
+    ProviderError,
+)
+from roost_autoscaler.providers.join_config import JoinConfig, invite
 from roost_autoscaler.providers.places import Places
 
 # However often the log wakes the autoscaler.
@@ -42,7 +53,7 @@ MAX_SPENT_TOKENS = 10
 _CONSOLE_TIMEOUT_S = 5.0
 _ACCOUNT_FIX = "Set AWS_PROFILE, or the key variables, to credentials of that account"
 # A cluster that is only being checked has no head yet.
-_NO_INVITATION = Invitation("head:1", {TOKEN.file: b"none"})
+_NO_INVITATION = JoinConfig("head:1", {TOKEN.file: b"none"})
 
 log = structlog.get_logger()
 
@@ -64,9 +75,9 @@ class Ec2Provider(Provider):
     poll_s = 5.0
     list_lag_s = LIST_LAG_S
 
-    def __init__(self, site: Site, spec: ClusterSpec) -> None:
+    def __init__(self, site: ProviderContext, spec: ClusterSpec) -> None:
         super().__init__(site, spec)
-        self._api = Api(self.settings.get("region"))
+        self._api = Ec2Api(self.settings.get("region"))
         self._inventory = Inventory()
         self._places = Places(site)
         # Whose machines were listed last.
@@ -90,7 +101,7 @@ class Ec2Provider(Provider):
         await asyncio.gather(*map(self._read_console, unread))
         return {id: record.sighting for id, record in self._inventory.chosen().items()}
 
-    async def launch(self, launch: Launch) -> None:
+    async def launch(self, launch: LaunchRequest) -> None:
         id, type_name = launch.instance_id, launch.node_type.name
         if id in self._inventory.chosen():
             return
@@ -108,7 +119,7 @@ class Ec2Provider(Provider):
                     return
                 except Ec2Error as error:
                     # After any other error, the next subnet would fail too or make a duplicate.
-                    if error.kind is not Kind.NO_CAPACITY or len(orders) == 1:
+                    if error.kind is not ErrorKind.NO_CAPACITY or len(orders) == 1:
                         raise
                     causes.append(error.cause)
             self._sold_out_s[type_name, order.subnet_id] = time.monotonic()
@@ -124,7 +135,7 @@ class Ec2Provider(Provider):
         for name, node_type in self.spec.types.items():
             if self.spec.bounds[name].maximum:
                 try:
-                    launch = Launch("check-0", node_type, "check-0")
+                    launch = LaunchRequest("check-0", node_type, "check-0")
                     await self._dry_run(await self._orders(launch, _NO_INVITATION))
                 except ProviderError as error:
                     raise ProviderError(f"node type {name}: {error}") from None
@@ -170,7 +181,7 @@ class Ec2Provider(Provider):
         self._inventory.update((described for _, described in ours), time.monotonic())
         return {described["InstanceId"] for _, described in ours}
 
-    async def _end(self, records: Iterable[Record], listed: set[str]) -> None:
+    async def _end(self, records: Iterable[MachineRecord], listed: set[str]) -> None:
         """The one place that terminates: what has our tags now, or has just been given them."""
         for record in records:
             if record.listed and record.ec2_id not in listed:
@@ -181,10 +192,10 @@ class Ec2Provider(Provider):
                 await self._api.call("TerminateInstances", {"InstanceIds": [record.ec2_id]})
             record.ended_s = time.monotonic()
 
-    async def _orders(self, launch: Launch, invitation: Invitation) -> list[_Order]:
+    async def _orders(self, launch: LaunchRequest, invitation: JoinConfig) -> list[_Order]:
         config, setup = split_node_config(launch.node_type.node_config_json)
         machine = await find_machine(self._api, checked(config))
-        patience = Patience(
+        patience = PowerOffTimeouts(
             math.ceil(self.spec.launch_timeout_ms / 1000), give_up_after_s(self.settings)
         )
         parameters = run_parameters(
@@ -204,7 +215,7 @@ class Ec2Provider(Provider):
             try:
                 answer = await self._api.call("RunInstances", order.parameters | token)
             except Ec2Error as error:
-                if error.kind is not Kind.TOKEN_SPENT:
+                if error.kind is not ErrorKind.TOKEN_SPENT:
                     raise
                 # Its machine is either over, or was launched before some parameter changed.
                 await self._list(instance_id)
@@ -227,12 +238,12 @@ class Ec2Provider(Provider):
             try:
                 await self._api.call("RunInstances", order.parameters | {"DryRun": True})
             except Ec2Error as error:
-                if error.kind is Kind.DRY_RUN_PASSED:
+                if error.kind is ErrorKind.DRY_RUN_PASSED:
                     return
-                if error.kind is not Kind.NO_CAPACITY:
+                if error.kind is not ErrorKind.NO_CAPACITY:
                     raise
 
-    async def _read_console(self, record: Record) -> None:
+    async def _read_console(self, record: MachineRecord) -> None:
         """Read once, and in no way needed: EC2 may not have the output yet, or may refuse it."""
         record.last_words = ""
         # Only Nitro machines give the latest output.

@@ -20,7 +20,7 @@ _MAPPINGS = ("LaunchTemplate", "InstanceMarketOptions", "Placement", "MetadataOp
 _SET_BY_ROOST = ("SubnetIds", "SubnetId", "UserData", "DryRun", "ClientToken")
 
 
-class Machine(NamedTuple):
+class MachineConfig(NamedTuple):
     """A node_config, with the content of the launch template that it names."""
 
     config: Json
@@ -75,7 +75,9 @@ def checked(config: Json) -> Json:
     return config
 
 
-def run_parameters(machine: Machine, tags: dict[str, str], name: str, user_data: bytes) -> Json:
+def run_parameters(
+    machine: MachineConfig, tags: dict[str, str], name: str, user_data: bytes
+) -> Json:
     """All but the subnet and the client token. `name` is for an instance that has no other."""
     if machine.get("ImageId") in (None, "latest_dlami"):
         raise ProviderError(f"Roost does not choose an image, as Ray would. {NO_IMAGE_FIX}")
@@ -104,7 +106,7 @@ def run_parameters(machine: Machine, tags: dict[str, str], name: str, user_data:
     return parameters
 
 
-def in_subnet(machine: Machine, parameters: Json, subnet_id: str) -> Json:
+def in_subnet(machine: MachineConfig, parameters: Json, subnet_id: str) -> Json:
     """With interfaces, EC2 takes subnets and groups only inside them. A pinned one has no id."""
     if not machine.interfaces:
         return parameters | {"SubnetId": subnet_id}
@@ -118,7 +120,7 @@ def in_subnet(machine: Machine, parameters: Json, subnet_id: str) -> Json:
     return rest | {"NetworkInterfaces": interfaces}
 
 
-def _tag_specifications(machine: Machine, ours: dict[str, str], name: str) -> list[Json]:
+def _tag_specifications(machine: MachineConfig, ours: dict[str, str], name: str) -> list[Json]:
     """EC2 takes one entry for each kind of resource."""
     by_kind: dict[Any, dict[Any, Any]] = {"instance": {"Name": name}, "volume": {}}
     for source in (machine.template, machine.config):

@@ -13,8 +13,8 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from roost.config.launcher.aws import Setup
-from roost_autoscaler.providers.interface import Launch, ProviderError
-from roost_autoscaler.providers.invitation import Invitation
+from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
+from roost_autoscaler.providers.join_config import JoinConfig
 
 MAX_BYTES = 16 * 1024
 
@@ -31,7 +31,7 @@ _REACH_FIX = "If it could not reach the head, check `roost up --host` and the se
 _RAYLET_STARTS = "roost is starting the raylet"
 
 
-class Patience(NamedTuple):
+class PowerOffTimeouts(NamedTuple):
     """How long an instance waits before it powers itself off."""
 
     for_setup_s: int
@@ -39,7 +39,11 @@ class Patience(NamedTuple):
 
 
 def user_data(
-    launch: Launch, invitation: Invitation, setup: Setup, patience: Patience, theirs: bytes
+    launch: LaunchRequest,
+    invitation: JoinConfig,
+    setup: Setup,
+    patience: PowerOffTimeouts,
+    theirs: bytes,
 ) -> bytes:
     """The same arguments give the same bytes, as a repeated client token requires."""
     content = _script(launch, invitation, setup, patience).encode()
@@ -63,7 +67,9 @@ def last_words(console: str) -> str:
     return f"{words}. {_REACH_FIX}" if errors else words
 
 
-def _script(launch: Launch, invitation: Invitation, setup: Setup, patience: Patience) -> str:
+def _script(
+    launch: LaunchRequest, invitation: JoinConfig, setup: Setup, patience: PowerOffTimeouts
+) -> str:
     for name, command in setup.commands:
         if command is None or "\0" in command:
             raise ProviderError(f"{name} is not text. Put it in quotes")

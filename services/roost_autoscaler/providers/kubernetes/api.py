@@ -15,7 +15,7 @@ import aiohttp
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.client.rest import RESTClientObject
 
-from roost_autoscaler.providers.interface import ProviderError, Site
+from roost_autoscaler.providers.interface import ProviderContext, ProviderError
 from roost_autoscaler.providers.kubernetes import credentials
 from roost_autoscaler.providers.kubernetes.names import Json
 
@@ -30,16 +30,16 @@ _METHODS = {"create": "POST", "patch": "PATCH", "delete": "DELETE"}
 _MAX_WORDS_CHARS = 700
 
 
-class Kind(NamedTuple):
+class ObjectKind(NamedTuple):
     plural: str
     api_version: str = "v1"
 
 
-PODS, EVENTS, SECRETS = Kind("pods"), Kind("events"), Kind("secrets")
-POD_GROUPS = Kind("podgroups", "scheduling.volcano.sh/v1beta1")
+PODS, EVENTS, SECRETS = ObjectKind("pods"), ObjectKind("events"), ObjectKind("secrets")
+POD_GROUPS = ObjectKind("podgroups", "scheduling.volcano.sh/v1beta1")
 
 
-class Refusal(ProviderError):
+class KubernetesError(ProviderError):
     """The API has answered with an error."""
 
     def __init__(self, message: str, code: int, status: Json) -> None:
@@ -53,19 +53,19 @@ class Refusal(ProviderError):
 
 class _Connection(NamedTuple):
     configuration: Configuration
-    context: credentials.Context
+    context: credentials.KubeContext
     client: RESTClientObject
 
 
-class Api:
+class KubernetesApi:
     """It connects at its first call. With no namespace given, it takes that of its credentials."""
 
-    def __init__(self, site: Site, namespace: str) -> None:
+    def __init__(self, site: ProviderContext, namespace: str) -> None:
         self._site, self._namespace = site, namespace
         self._connection: _Connection | None = None
         self._connecting = asyncio.Lock()
 
-    async def context(self) -> credentials.Context:
+    async def context(self) -> credentials.KubeContext:
         return (await self._connect()).context
 
     async def close(self) -> None:
@@ -73,26 +73,26 @@ class Api:
             self._connection = None
             await _close(connection.client)
 
-    async def get(self, kind: Kind, name: str) -> Json | None:
+    async def get(self, kind: ObjectKind, name: str) -> Json | None:
         with _unless(HTTPStatus.NOT_FOUND):
             return await self._call("get", kind, name)
         return None
 
-    async def create(self, kind: Kind, body: Json, dry_run: bool = False) -> Json:
+    async def create(self, kind: ObjectKind, body: Json, dry_run: bool = False) -> Json:
         return await self._call("create", kind, "", body, **_writing(dry_run))
 
-    async def apply(self, kind: Kind, body: Json, dry_run: bool = False) -> Json:
+    async def apply(self, kind: ObjectKind, body: Json, dry_run: bool = False) -> Json:
         """Create or update. The server removes what we set before, and now leave out."""
         name = body["metadata"]["name"]
         return await self._call("patch", kind, name, body, force="true", **_writing(dry_run))
 
-    async def delete(self, kind: Kind, name: str, uid: str = "", **options: Any) -> None:
+    async def delete(self, kind: ObjectKind, name: str, uid: str = "", **options: Any) -> None:
         """With a uid, another object that has taken the name since is left alone."""
         body = options | ({"preconditions": {"uid": uid}} if uid else {})
         with _unless(HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
             await self._call("delete", kind, name, body)
 
-    async def list_all(self, kind: Kind, **selectors: str) -> tuple[list[Json], str]:
+    async def list_all(self, kind: ObjectKind, **selectors: str) -> tuple[list[Json], str]:
         """All of them as of now, and the resource version to watch from."""
         items: list[Json] = []
         query = selectors | {"limit": str(PAGE_SIZE)}
@@ -103,7 +103,7 @@ class Api:
                 return items, page["metadata"]["resourceVersion"]
             query["continue"] = more
 
-    async def watch(self, kind: Kind, version: str, **selectors: str) -> AsyncIterator[Json]:
+    async def watch(self, kind: ObjectKind, version: str, **selectors: str) -> AsyncIterator[Json]:
         """Returns once the server has accepted the watch."""
         query = {"watch": "true", "resourceVersion": version, "allowWatchBookmarks": "true"}
         query |= selectors | {"timeoutSeconds": str(WATCH_S)}
@@ -115,14 +115,14 @@ class Api:
                 yield json.loads(line)
 
     async def _call(
-        self, verb: str, kind: Kind, name: str, body: Json | None = None, **query: str
+        self, verb: str, kind: ObjectKind, name: str, body: Json | None = None, **query: str
     ) -> Json:
         response = await self._respond(verb, kind, name, body, query)
         with self._reaching():
             return dict(json.loads(await response.read()))
 
     async def _respond(
-        self, verb: str, kind: Kind, name: str, body: Json | None, query: dict[str, str]
+        self, verb: str, kind: ObjectKind, name: str, body: Json | None, query: dict[str, str]
     ) -> aiohttp.ClientResponse:
         connection, renewed = await self._connect(), False
         for tries_left in reversed(range(_TRIES)):
@@ -140,13 +140,13 @@ class Api:
             else:
                 break
         words = _explain(code, status, verb, kind, self._namespace, connection.context)
-        raise Refusal(words, code, status)
+        raise KubernetesError(words, code, status)
 
     async def _send(
         self,
         connection: _Connection,
         verb: str,
-        kind: Kind,
+        kind: ObjectKind,
         name: str,
         body: Json | None,
         query: dict[str, str],
@@ -204,7 +204,7 @@ class Api:
             ) from None
 
 
-def _client(configuration: Configuration, context: credentials.Context) -> RESTClientObject:
+def _client(configuration: Configuration, context: credentials.KubeContext) -> RESTClientObject:
     try:
         return RESTClientObject(configuration)
     except OSError as error:
@@ -227,7 +227,7 @@ def _writing(dry_run: bool) -> dict[str, str]:
 def _unless(*codes: int) -> Iterator[None]:
     try:
         yield
-    except Refusal as refusal:
+    except KubernetesError as refusal:
         if refusal.http_status not in codes:
             raise
 
@@ -246,7 +246,12 @@ def _retry_after_s(response: aiohttp.ClientResponse) -> float:
 
 
 def _explain(
-    code: int, status: Json, verb: str, kind: Kind, namespace: str, context: credentials.Context
+    code: int,
+    status: Json,
+    verb: str,
+    kind: ObjectKind,
+    namespace: str,
+    context: credentials.KubeContext,
 ) -> str:
     words = " ".join(str(status.get("message", "")).split())[:_MAX_WORDS_CHARS].rstrip(".")
     fix = "See that the Kubernetes API is healthy"

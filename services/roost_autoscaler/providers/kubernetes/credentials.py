@@ -9,14 +9,14 @@ from typing import NamedTuple
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.config import ConfigException, load_incluster_config, load_kube_config
 
-from roost.bus.home import Setting
-from roost_autoscaler.providers.interface import ProviderError, Site
+from roost.state_dir.folder import Setting
+from roost_autoscaler.providers.interface import ProviderContext, ProviderError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _PINNED = Setting("", "kube-context")
 
 
-class Context(NamedTuple):
+class KubeContext(NamedTuple):
     # Empty for a pod's own service account.
     kubeconfig: str
     name: str
@@ -29,7 +29,7 @@ class Context(NamedTuple):
         return "this pod's service account"
 
 
-async def load(pinned: Context | None) -> tuple[Configuration, Context]:
+async def load(pinned: KubeContext | None) -> tuple[Configuration, KubeContext]:
     configuration, named = Configuration(), os.environ.get("KUBECONFIG")
     if not (pinned and pinned.kubeconfig) and not named and "KUBERNETES_SERVICE_HOST" in os.environ:
         return configuration, _load_service_account(configuration)
@@ -44,7 +44,9 @@ async def load(pinned: Context | None) -> tuple[Configuration, Context]:
     try:
         loader = await load_kube_config(paths, pinned.name if pinned else None, configuration)
         current = loader.current_context or {}
-        found = Context(paths, current["name"], current["context"].get("namespace") or "default")
+        found = KubeContext(
+            paths, current["name"], current["context"].get("namespace") or "default"
+        )
     except Exception as error:
         raise ProviderError(
             f"cannot use the Kubernetes credentials in {paths}: {_without_secrets(error)}. "
@@ -62,11 +64,11 @@ def _any_exists(paths: str) -> bool:
     return any(map(os.path.exists, paths.split(os.pathsep)))
 
 
-def _load_service_account(configuration: Configuration) -> Context:
+def _load_service_account(configuration: Configuration) -> KubeContext:
     token, ca = str(SERVICE_ACCOUNT / "token"), str(SERVICE_ACCOUNT / "ca.crt")
     try:
         load_incluster_config(configuration, token_filename=token, cert_filename=ca)
-        return Context("", "", (SERVICE_ACCOUNT / "namespace").read_text().strip())
+        return KubeContext("", "", (SERVICE_ACCOUNT / "namespace").read_text().strip())
     except (ConfigException, OSError) as error:
         raise ProviderError(
             f"cannot use this pod's service account ({error}): set automountServiceAccountToken "
@@ -81,21 +83,21 @@ def _without_secrets(error: Exception) -> str:
     return f"it is not a valid kubeconfig ({type(error).__name__})"
 
 
-def pin(site: Site, context: Context) -> None:
+def pin(site: ProviderContext, context: KubeContext) -> None:
     """Else, after `kubectl config use-context`, `roost down` would look in the wrong place."""
     if context.kubeconfig and pinned(site) != context:
         with contextlib.suppress(OSError):
             site.home.store(_PINNED, json.dumps([site.cluster_id, *context]))
 
 
-def pinned(site: Site) -> Context | None:
+def pinned(site: ProviderContext) -> KubeContext | None:
     with contextlib.suppress(ValueError, TypeError):
         cluster_id, *context = json.loads(site.home.stored(_PINNED) or "")
-        return Context(*context) if cluster_id == site.cluster_id else None
+        return KubeContext(*context) if cluster_id == site.cluster_id else None
     return None
 
 
-def unpin(site: Site) -> None:
+def unpin(site: ProviderContext) -> None:
     if pinned(site):
         with contextlib.suppress(OSError):
             site.home.forget(_PINNED)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import structlog
 
-from roost.core.scaling.reconcile import Presence, Sighting
+from roost.core.autoscale.reconcile import Presence, Sighting
 from roost_autoscaler.providers.interface import ProviderError
-from roost_autoscaler.providers.kubernetes.api import EVENTS, Api
+from roost_autoscaler.providers.kubernetes.api import EVENTS, KubernetesApi
 from roost_autoscaler.providers.kubernetes.names import Json
 from roost_autoscaler.providers.kubernetes.status import condition, is_bound, pull_trouble, words_of
 
@@ -25,7 +25,7 @@ log = structlog.get_logger()
 class PendingPods:
     """Time is by our own clock, which need not agree with the API server's."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: KubernetesApi) -> None:
         self._api = api
         # By uid: when a pod was first seen with no gang to wait for.
         self._since_s: dict[str, float] = {}

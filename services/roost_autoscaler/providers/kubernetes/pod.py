@@ -3,9 +3,9 @@
 from pathlib import PurePosixPath
 
 from roost.config.kuberay.templates import template_of
-from roost.core.errors import InvalidInput
-from roost_autoscaler.providers.interface import Launch, ProviderError
-from roost_autoscaler.providers.invitation import Invitation
+from roost.core.model.errors import InvalidInput
+from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
+from roost_autoscaler.providers.join_config import JoinConfig
 from roost_autoscaler.providers.kubernetes import names
 from roost_autoscaler.providers.kubernetes.names import Json
 from roost_autoscaler.providers.kubernetes.options import IMAGE_VARIABLE, Options
@@ -26,7 +26,9 @@ def metadata_of(name: str, cluster_id: str, options: Options) -> Json:
     return {"name": name, "labels": {names.CLUSTER_LABEL: names.label_value(cluster_id)}} | owners
 
 
-def build_pod(launch: Launch, cluster_id: str, invitation: Invitation, options: Options) -> Json:
+def build_pod(
+    launch: LaunchRequest, cluster_id: str, invitation: JoinConfig, options: Options
+) -> Json:
     try:
         return _build(launch, cluster_id, invitation, options)
     except InvalidInput as error:
@@ -39,7 +41,9 @@ def build_pod(launch: Launch, cluster_id: str, invitation: Invitation, options: 
         ) from None
 
 
-def _build(launch: Launch, cluster_id: str, invitation: Invitation, options: Options) -> Json:
+def _build(
+    launch: LaunchRequest, cluster_id: str, invitation: JoinConfig, options: Options
+) -> Json:
     template = template_of(launch.node_type)
     spec, written = template["spec"], template.get("metadata") or {}
     container = spec["containers"][0]
@@ -84,7 +88,7 @@ def _set_image(spec: Json, options: Options, group: str) -> None:
         _put(spec, "imagePullSecrets", {"name": name})
 
 
-def _mount_secrets(spec: Json, invitation: Invitation, secret: str) -> None:
+def _mount_secrets(spec: Json, invitation: JoinConfig, secret: str) -> None:
     """Only the invitation's files, as a Secret that is given to us may hold more."""
     items = [{"key": file, "path": file} for file in sorted(invitation.secrets)]
     source = {"secret": {"secretName": secret, "items": items, "defaultMode": 0o444}}

@@ -7,14 +7,25 @@ from collections import Counter
 from collections.abc import Collection
 from http import HTTPStatus
 
-from roost.bus.home import TOKEN
 from roost.config.kuberay.volcano import GROUP_ANNOTATION, Owner, owner_of
-from roost.core.scaling.reconcile import Presence, Sighting
-from roost.core.spec import ClusterSpec
-from roost_autoscaler.providers.interface import Launch, Provider, ProviderError, Site
-from roost_autoscaler.providers.invitation import Invitation, invite
+from roost.core.autoscale.reconcile import Presence, Sighting
+from roost.core.model.spec import ClusterSpec
+from roost.state_dir.folder import TOKEN
+from roost_autoscaler.providers.interface import (
+    LaunchRequest,
+    Provider,
+    ProviderContext,
+    ProviderError,
+)
+from roost_autoscaler.providers.join_config import JoinConfig, invite
 from roost_autoscaler.providers.kubernetes import credentials, names, status, volcano
-from roost_autoscaler.providers.kubernetes.api import PODS, SECRETS, Api, Kind, Refusal
+from roost_autoscaler.providers.kubernetes.api import (
+    PODS,
+    SECRETS,
+    KubernetesApi,
+    KubernetesError,
+    ObjectKind,
+)
 from roost_autoscaler.providers.kubernetes.names import Json
 from roost_autoscaler.providers.kubernetes.options import OWNER_VARIABLE, Options, read_options
 from roost_autoscaler.providers.kubernetes.pending import PendingPods
@@ -28,7 +39,7 @@ STOP_GRACE_S = 5
 STUCK_AFTER_S = 120
 _INVALID = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
 # There is no head yet to give a real one.
-_TRIAL_INVITATION = Invitation("head:1", {TOKEN.file: b"trial"})
+_TRIAL_INVITATION = JoinConfig("head:1", {TOKEN.file: b"trial"})
 _TRIAL_ID = "trial-0"
 
 
@@ -38,9 +49,9 @@ class KubernetesProvider(Provider):
     # It answers from a watch.
     poll_s = 0.25
 
-    def __init__(self, site: Site, spec: ClusterSpec) -> None:
+    def __init__(self, site: ProviderContext, spec: ClusterSpec) -> None:
         super().__init__(site, spec)
-        self._api = Api(site, str(self.settings.get("namespace") or ""))
+        self._api = KubernetesApi(site, str(self.settings.get("namespace") or ""))
         selector = f"{names.CLUSTER_LABEL}={names.label_value(site.cluster_id)}"
         self._watch = PodWatch(self._api, selector, self._on_deleted)
         self._pending = PendingPods(self._api)
@@ -72,11 +83,11 @@ class KubernetesProvider(Provider):
         gang_wait = await self._gang_wait(pods)
         return found | await self._pending.sightings(pending, gang_wait, self._options.patience_s)
 
-    async def launch(self, launch: Launch) -> None:
+    async def launch(self, launch: LaunchRequest) -> None:
         body = self._pod(launch, await invite(self.site.home))
         try:
             pod = await self._api.create(PODS, body)
-        except Refusal as refusal:
+        except KubernetesError as refusal:
             # A full quota refuses a pod before the API sees that it is already there.
             maybe_there = refusal.http_status == HTTPStatus.CONFLICT or refusal.over_quota
             if not (maybe_there and (found := await self._find(launch.instance_id))):
@@ -131,7 +142,7 @@ class KubernetesProvider(Provider):
     def _owner(self) -> Owner | None:
         return owner_of(self.spec)
 
-    def _pod(self, launch: Launch, invitation: Invitation) -> Json:
+    def _pod(self, launch: LaunchRequest, invitation: JoinConfig) -> Json:
         pod = build_pod(launch, self.site.cluster_id, invitation, self._options)
         if owner := self._owner:
             volcano.join(pod, owner, launch.node_type.name)
@@ -153,7 +164,7 @@ class KubernetesProvider(Provider):
         options = read_options()
         if (owner := options.owner) and not owner["uid"]:
             kind, name = owner["kind"], owner["name"]
-            if not (found := await self._api.get(Kind(f"{kind.lower()}s"), name)):
+            if not (found := await self._api.get(ObjectKind(f"{kind.lower()}s"), name)):
                 raise ProviderError(
                     f"{OWNER_VARIABLE} names {kind} {name}, which is not in the pods' namespace: "
                     "create it there, or unset the variable"
@@ -161,7 +172,7 @@ class KubernetesProvider(Provider):
             owner["uid"] = found["metadata"]["uid"]
         self._options = options
 
-    async def _keep_secret(self, invitation: Invitation, dry_run: bool = False) -> None:
+    async def _keep_secret(self, invitation: JoinConfig, dry_run: bool = False) -> None:
         if self._options.secret:
             return
         cluster_id = self.site.cluster_id
@@ -201,12 +212,12 @@ class KubernetesProvider(Provider):
         types = [each for each in self.spec.node_types if self.spec.bounds[each.name].maximum]
         refusals = []
         for node_type in types:
-            pod = self._pod(Launch(_TRIAL_ID, node_type, _TRIAL_ID), _TRIAL_INVITATION)
+            pod = self._pod(LaunchRequest(_TRIAL_ID, node_type, _TRIAL_ID), _TRIAL_INVITATION)
             # There is no PodGroup yet, and Volcano's webhook may refuse a pod that names one.
             pod["metadata"]["annotations"].pop(GROUP_ANNOTATION, None)
             try:
                 await self._api.create(PODS, pod, dry_run=True)
-            except Refusal as refusal:
+            except KubernetesError as refusal:
                 error = ProviderError(f"group {node_type.name}: {refusal}")
                 if refusal.over_quota:
                     continue

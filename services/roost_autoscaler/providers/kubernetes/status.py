@@ -2,7 +2,7 @@
 
 import re
 
-from roost.bus.last_words import last_words
+from roost.system.failure_summary import last_words
 from roost_autoscaler.providers.kubernetes.names import CONTAINER_ANNOTATION, Json, annotation
 
 # The kubelet would try these again for ever, while the pod holds its place.

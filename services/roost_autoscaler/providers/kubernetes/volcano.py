@@ -13,13 +13,13 @@ from roost.config.kuberay.volcano import (
     SCHEDULER,
     Owner,
 )
-from roost.core.errors import InvalidInput
-from roost.core.gang import gang_of
-from roost.core.quantities import format_units
-from roost.core.spec import ClusterSpec
+from roost.core.model.errors import InvalidInput
+from roost.core.model.gang import gang_of
+from roost.core.model.quantities import format_units
+from roost.core.model.spec import ClusterSpec
 from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes import names, status
-from roost_autoscaler.providers.kubernetes.api import POD_GROUPS, Api
+from roost_autoscaler.providers.kubernetes.api import POD_GROUPS, KubernetesApi
 from roost_autoscaler.providers.kubernetes.names import Json
 
 TASK_ANNOTATION = "volcano.sh/task-spec"
@@ -115,7 +115,7 @@ def shortfall(minimums: dict[str, int], pods: Sequence[Json]) -> str:
 class PodGroup:
     """Keeps the PodGroup of one cluster, and never touches that of another."""
 
-    def __init__(self, api: Api, cluster_id: str) -> None:
+    def __init__(self, api: KubernetesApi, cluster_id: str) -> None:
         self._api, self._tag = api, names.label_value(cluster_id)
         self._name = ""
         self._minimums: dict[str, int] = {}

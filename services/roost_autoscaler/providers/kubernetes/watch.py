@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Callable
 
 import structlog
 
-from roost.bus.service import pauses
+from roost.system.service import pauses
 from roost_autoscaler.providers.interface import ProviderError
-from roost_autoscaler.providers.kubernetes.api import PODS, Api
+from roost_autoscaler.providers.kubernetes.api import PODS, KubernetesApi
 from roost_autoscaler.providers.kubernetes.names import Json
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 5.0
@@ -25,7 +25,9 @@ class PodWatch:
     `on_deleted` is given a pod's last state.
     """
 
-    def __init__(self, api: Api, selector: str, on_deleted: Callable[[Json], None]) -> None:
+    def __init__(
+        self, api: KubernetesApi, selector: str, on_deleted: Callable[[Json], None]
+    ) -> None:
         self._api, self._selector, self._on_deleted = api, selector, on_deleted
         self._pods: dict[str, Json] = {}
         # Pods that the API has shown us by other calls, and that the watch has yet to show.

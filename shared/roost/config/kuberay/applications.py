@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from roost.config.findings import Finding
 from roost.config.keys import warning
-from roost.config.value import Value
+from roost.config.value import YamlValue
 
 
-class Application(NamedTuple):
+class ApplicationConfig(NamedTuple):
     name: str
     import_path: Any
     route_prefix: Any
@@ -19,7 +19,7 @@ class Application(NamedTuple):
 
 
 class ServeConfig(NamedTuple):
-    applications: list[Application]
+    applications: list[ApplicationConfig]
     # None if the file leaves the proxy as it is.
     http_options: dict[str, Any] | None
     # A percentage.
@@ -28,9 +28,9 @@ class ServeConfig(NamedTuple):
     passed_over: list[Finding]
 
 
-def read_application(section: Value, overrides: dict[str, dict[str, Any]]) -> Application:
+def read_application(section: YamlValue, overrides: dict[str, dict[str, Any]]) -> ApplicationConfig:
     prefix = section["route_prefix"]
-    return Application(
+    return ApplicationConfig(
         section["name"].text("default"),
         section["import_path"].plain(),
         # An explicit null is an application with no route.
@@ -41,7 +41,7 @@ def read_application(section: Value, overrides: dict[str, dict[str, Any]]) -> Ap
     )
 
 
-def runtime_env_of(section: Value) -> Any:
+def runtime_env_of(section: YamlValue) -> Any:
     """A variable's value is text, however YAML would read it."""
     environment = section.plain() or {}
     if isinstance(environment, dict) and isinstance(environment.get("env_vars"), dict):
@@ -52,7 +52,7 @@ def runtime_env_of(section: Value) -> Any:
     return environment
 
 
-def http_options_of(config: Value) -> dict[str, Any] | None:
+def http_options_of(config: YamlValue) -> dict[str, Any] | None:
     options = {
         key: value.plain() for key, value in config["http_options"].entries().items() if value.given
     }
@@ -61,13 +61,15 @@ def http_options_of(config: Value) -> dict[str, Any] | None:
     return options or None
 
 
-def passed_over(section: Value, fixes: Mapping[str, str]) -> Iterator[Finding]:
+def passed_over(section: YamlValue, fixes: Mapping[str, str]) -> Iterator[Finding]:
     for key, fix in fixes.items():
         if section[key].content and section[key].plain():
             yield warning(section[key], f"Roost does not act on {section[key].name}", fix)
 
 
-def clashes(sections: Sequence[Value], applications: Sequence[Application]) -> Iterator[Finding]:
+def clashes(
+    sections: Sequence[YamlValue], applications: Sequence[ApplicationConfig]
+) -> Iterator[Finding]:
     names: dict[str, int] = {}
     routes: dict[str, str] = {}
     for section, (name, import_path, prefix, *_) in zip(sections, applications, strict=True):

@@ -9,7 +9,7 @@ from roost.config.kuberay import MAX_ENTRIES
 from roost.config.kuberay.dropped import dropped_findings
 from roost.config.kuberay.groups import (
     HEAD_GROUP,
-    Group,
+    NodeGroup,
     group_findings,
     node_type,
     read_head,
@@ -19,13 +19,13 @@ from roost.config.kuberay.offers import read_offer
 from roost.config.kuberay.pods import pod_findings
 from roost.config.kuberay.reservation import reservation_findings
 from roost.config.kuberay.startup import command_installs, version_findings
-from roost.config.reading import Cluster
-from roost.config.value import Value
-from roost.core.gang import gang_of
-from roost.core.providers import KUBERNETES_PROVIDER
-from roost.core.quantities import CPU, ONE
-from roost.core.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
-from roost.core.spelling import closest
+from roost.config.reading import ClusterConfig
+from roost.config.value import YamlValue
+from roost.core.model.gang import gang_of
+from roost.core.model.providers import KUBERNETES_PROVIDER
+from roost.core.model.quantities import CPU, ONE
+from roost.core.model.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
+from roost.core.model.spelling import closest
 
 CLUSTER_KEYS = (
     *("headGroupSpec", "workerGroupSpecs", "enableInTreeAutoscaling", "autoscalerOptions"),
@@ -59,8 +59,8 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def read_section(
-    owner: Value, section: Value, format: str, submitter: Mapping[str, int] | None = None
-) -> tuple[Cluster, list[Finding]]:
+    owner: YamlValue, section: YamlValue, format: str, submitter: Mapping[str, int] | None = None
+) -> tuple[ClusterConfig, list[Finding]]:
     """`owner` is the whole object, and `section` the part of it that describes the cluster."""
     groups, findings = _groups(section)
     options, autoscaling = section["autoscalerOptions"], section["enableInTreeAutoscaling"].flag()
@@ -83,11 +83,13 @@ def read_section(
     ]
     gang = gang_of(spec, {group.name: group.pod.reserved for group in groups}, submitter)
     lines = {group.name: group.section.line for group in groups}
-    cluster = Cluster(spec, owner.line, format, gang, type_lines=lines, detects_cpu=detects_cpu)
+    cluster = ClusterConfig(
+        spec, owner.line, format, gang, type_lines=lines, detects_cpu=detects_cpu
+    )
     return cluster, findings
 
 
-def _groups(section: Value) -> tuple[list[Group], list[Finding]]:
+def _groups(section: YamlValue) -> tuple[list[NodeGroup], list[Finding]]:
     groups, findings = {HEAD_GROUP: read_head(required(section, "headGroupSpec"))}, []
     for entry in section["workerGroupSpecs"].items(MAX_ENTRIES):
         group = read_workers(entry)
@@ -97,7 +99,7 @@ def _groups(section: Value) -> tuple[list[Group], list[Finding]]:
     return list(groups.values()), findings
 
 
-def _spec(metadata: Value, section: Value, node_types: list[NodeType]) -> ClusterSpec:
+def _spec(metadata: YamlValue, section: YamlValue, node_types: list[NodeType]) -> ClusterSpec:
     options = section["autoscalerOptions"]
     annotations = metadata["annotations"].entries()
     provider_config = {
@@ -122,22 +124,22 @@ def _spec(metadata: Value, section: Value, node_types: list[NodeType]) -> Cluste
         )
 
 
-def name_of(metadata: Value) -> str:
+def name_of(metadata: YamlValue) -> str:
     return metadata["name"].text() or metadata["generateName"].text().rstrip("-") or "default"
 
 
-def _own_idle_timeout_ms(group: Group) -> int | None:
+def _own_idle_timeout_ms(group: NodeGroup) -> int | None:
     seconds = group.section["idleTimeoutSeconds"]
     return seconds.count(0, MAX_WORKERS) * 1000 if seconds.given else None
 
 
-def _has_autoscaler_v2(options: Value, head: Group) -> bool:
+def _has_autoscaler_v2(options: YamlValue, head: NodeGroup) -> bool:
     switch = head.pod.ray.variable(_V2_VARIABLE)
     return options["version"].text() == "v2" or switch.text().lower() in ("1", "true")
 
 
 def _option_findings(
-    options: Value, groups: list[Group], autoscaling: bool, version_2: bool
+    options: YamlValue, groups: list[NodeGroup], autoscaling: bool, version_2: bool
 ) -> Iterator[Finding]:
     yield from unused_keys(options, _OPTION_KEYS, _OPTION_KEYS_WITHOUT_EFFECT)
     for key, choices in (("upscalingMode", tuple(_SPEEDS)), ("version", ("v1", "v2"))):

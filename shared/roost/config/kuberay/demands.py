@@ -5,41 +5,41 @@ from typing import NamedTuple
 
 from roost.config.findings import Finding
 from roost.config.keys import mistake, warning
-from roost.config.value import Value
-from roost.core.quantities import CPU, MEMORY, to_units
-from roost.core.reasons import Code, Outlook
-from roost.core.shapes import Shape
-from roost.core.spec import ClusterSpec
-from roost.core.workload import Groups, Tasks
+from roost.config.value import YamlValue
+from roost.core.model.quantities import CPU, MEMORY, to_units
+from roost.core.model.reasons import Outlook, ReasonCode
+from roost.core.model.shapes import Shape
+from roost.core.model.spec import ClusterSpec
+from roost.core.model.workload import WorkloadGroups, WorkloadTasks
 
 # Ray's nodes find these for themselves as they start, so a manifest cannot rule them out.
 _DETECTED_PREFIXES = ("accelerator_type:", "node:", "TPU-", "object_store_memory")
 _DETECTED_LABELS = "ray.io/"
 
 
-class Demand(NamedTuple):
+class ManifestDemand(NamedTuple):
     # `times` is 0 for a deployment that starts with no replica.
-    entry: Tasks | Groups
-    place: Value
+    entry: WorkloadTasks | WorkloadGroups
+    place: YamlValue
     # For people, as in "a replica of app/Model".
     what: str
     # False where the file is silent, and the application's code may ask for less.
     stated: bool = True
 
 
-def units_of(value: Value, default: int = 0) -> int:
+def units_of(value: YamlValue, default: int = 0) -> int:
     with value.blamed():
         return to_units(value.number(default), value.name)
 
 
 def fit_findings(
-    spec: ClusterSpec, demands: Sequence[Demand], detects_cpu: bool
+    spec: ClusterSpec, demands: Sequence[ManifestDemand], detects_cpu: bool
 ) -> Iterator[Finding]:
     asking = [d for d in demands if any(s.amounts or s.selector for s in _shapes(d.entry))]
     if not asking or spec.types[spec.head_type].suspended:
         return
     # The planner is slow to import, and most files have no workload.
-    from roost.core.preview import preview
+    from roost.core.views.preview import preview
 
     # What starts with no replica is still tried once, last, to see that it ever could.
     asking.sort(key=lambda demand: not demand.entry.times)
@@ -48,21 +48,21 @@ def fit_findings(
     by_name = {demand.entry.name: demand for demand in asking}
     for waits in outcome.waiting:
         demand = by_name[waits.demand]
-        if waits.code is Code.NO_NODE_TYPE:
+        if waits.code is ReasonCode.NO_NODE_TYPE:
             yield _fits_no_type(spec, demand, waits.detail, waits.fix, detects_cpu)
         elif waits.outlook is Outlook.NEVER or demand.entry.times:
             count = f" ({waits.times:,} of {demand.entry.times:,})" * (demand.entry.times > 1)
             message = f"{demand.what} would wait{count}: {waits.detail.rstrip('.')}"
-            fix = _more_room(spec) if waits.code is Code.BUSY else waits.fix
+            fix = _more_room(spec) if waits.code is ReasonCode.BUSY else waits.fix
             yield warning(demand.place, message, fix)
 
 
-def _shapes(entry: Tasks | Groups) -> Sequence[Shape]:
-    return entry.bundles if isinstance(entry, Groups) else [entry.shape]
+def _shapes(entry: WorkloadTasks | WorkloadGroups) -> Sequence[Shape]:
+    return entry.bundles if isinstance(entry, WorkloadGroups) else [entry.shape]
 
 
 def _fits_no_type(
-    spec: ClusterSpec, demand: Demand, detail: str, fix: str, detects_cpu: bool
+    spec: ClusterSpec, demand: ManifestDemand, detail: str, fix: str, detects_cpu: bool
 ) -> Finding:
     message = f"{demand.what} fits no node type: {detail.rstrip('.')}"
     if not demand.stated:

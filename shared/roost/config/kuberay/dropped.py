@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from roost.config.findings import Finding
 from roost.config.keys import warning
 from roost.config.kuberay import volcano
-from roost.config.kuberay.groups import Group
+from roost.config.kuberay.groups import NodeGroup
 from roost.config.kuberay.volcano import GANG_LABEL
-from roost.config.value import Value
-from roost.core.quantities import DEVICE_RESOURCES, GPU
-from roost.core.spec import ClusterSpec
+from roost.config.value import YamlValue
+from roost.core.model.quantities import DEVICE_RESOURCES, GPU
+from roost.core.model.spec import ClusterSpec
 
 _KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _MULTIKUEUE = "kueue.x-k8s.io/multikueue"
@@ -29,7 +29,7 @@ _VARIABLES = {
 
 
 def dropped_findings(
-    owner: Value, section: Value, groups: Sequence[Group], spec: ClusterSpec
+    owner: YamlValue, section: YamlValue, groups: Sequence[NodeGroup], spec: ClusterSpec
 ) -> Iterator[Finding]:
     """`owner` is the whole object, and `section` the part of it that describes the cluster."""
     yield from _security(section, groups)
@@ -47,7 +47,7 @@ def dropped_findings(
             yield from _undeclared_devices(group)
 
 
-def _security(section: Value, groups: Sequence[Group]) -> Iterator[Finding]:
+def _security(section: YamlValue, groups: Sequence[NodeGroup]) -> Iterator[Finding]:
     enabled = section["tlsOptions"]["enabled"]
     switches = [enabled, *(group.pod.ray.variable("RAY_USE_TLS") for group in groups)]
     for switch in [each for each in switches if each.text().lower() in _ON][:1]:
@@ -67,7 +67,9 @@ def _security(section: Value, groups: Sequence[Group]) -> Iterator[Finding]:
         )
 
 
-def _schedulers(labels: Value, groups: Sequence[Group], spec: ClusterSpec) -> Iterator[Finding]:
+def _schedulers(
+    labels: YamlValue, groups: Sequence[NodeGroup], spec: ClusterSpec
+) -> Iterator[Finding]:
     """Roost passes on only Volcano's labels. Any other must be in the pod templates."""
     queues = [key for key in _QUEUES if labels[key].given]
     for key in queues:
@@ -104,7 +106,7 @@ def _schedulers(labels: Value, groups: Sequence[Group], spec: ClusterSpec) -> It
         )
 
 
-def _start_params(group: Group) -> Iterator[Finding]:
+def _start_params(group: NodeGroup) -> Iterator[Finding]:
     params = group.section["rayStartParams"]
     fixes = {
         key: f"For Roost, also set {variable} in the first container's environment."
@@ -118,7 +120,7 @@ def _start_params(group: Group) -> Iterator[Finding]:
             yield warning(params[key], message, fix)
 
 
-def _undeclared_devices(group: Group) -> Iterator[Finding]:
+def _undeclared_devices(group: NodeGroup) -> Iterator[Finding]:
     annotations = group.pod.template["metadata"]["annotations"]
     places = [annotations[key] for key in _SHARED_GPU_ANNOTATIONS]
     places.append(group.pod.ray.section["resources"]["claims"])
@@ -131,10 +133,10 @@ def _undeclared_devices(group: Group) -> Iterator[Finding]:
         )
 
 
-def _has_label(group: Group, key: str) -> bool:
+def _has_label(group: NodeGroup, key: str) -> bool:
     labels = (group.pod.template["metadata"]["labels"], group.section["labels"])
     return any(each[key].given for each in labels)
 
 
-def _names_scheduler(group: Group, scheduler: str) -> bool:
+def _names_scheduler(group: NodeGroup, scheduler: str) -> bool:
     return not scheduler or group.pod.template["spec"]["schedulerName"].content == scheduler

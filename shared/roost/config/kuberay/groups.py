@@ -8,8 +8,8 @@ from roost.config.findings import Finding
 from roost.config.keys import mistake, required, unused_keys, warning
 from roost.config.kuberay import start_params
 from roost.config.kuberay.pods import Pod, read_pod
-from roost.config.value import Value
-from roost.core.spec import MAX_WORKERS, NodeType
+from roost.config.value import YamlValue
+from roost.core.model.spec import MAX_WORKERS, NodeType
 
 HEAD_GROUP = "headgroup"
 
@@ -53,9 +53,9 @@ class Counts(NamedTuple):
     suspended: bool = False
 
 
-class Group(NamedTuple):
+class NodeGroup(NamedTuple):
     name: str
-    section: Value
+    section: YamlValue
     pod: Pod
     counts: Counts
 
@@ -71,11 +71,11 @@ class Group(NamedTuple):
         return start_params.how_to_declare(self.section["rayStartParams"], name, number)
 
 
-def read_head(section: Value) -> Group:
-    return Group(HEAD_GROUP, section, read_pod(required(section, "template")), Counts())
+def read_head(section: YamlValue) -> NodeGroup:
+    return NodeGroup(HEAD_GROUP, section, read_pod(required(section, "template")), Counts())
 
 
-def read_workers(section: Value) -> Group:
+def read_workers(section: YamlValue) -> NodeGroup:
     counts = Counts(
         replicas=section["replicas"].count(0, MAX_WORKERS),
         minimum=section["minReplicas"].count(0, MAX_WORKERS),
@@ -84,11 +84,11 @@ def read_workers(section: Value) -> Group:
         suspended=section["suspend"].flag(),
     )
     name = required(section, "groupName").text()
-    return Group(name, section, read_pod(required(section, "template")), counts)
+    return NodeGroup(name, section, read_pod(required(section, "template")), counts)
 
 
 def node_type(
-    group: Group, resources: dict[str, int], suspended: bool, idle_timeout_ms: int | None
+    group: NodeGroup, resources: dict[str, int], suspended: bool, idle_timeout_ms: int | None
 ) -> NodeType:
     """Replicas become nodes. A count that would overflow saturates, in whole replicas."""
     counts = group.counts
@@ -109,7 +109,7 @@ def node_type(
         )
 
 
-def group_findings(group: Group, autoscaling: bool) -> Iterator[Finding]:
+def group_findings(group: NodeGroup, autoscaling: bool) -> Iterator[Finding]:
     section, counts = group.section, group.counts
     if group.name == HEAD_GROUP:
         yield from unused_keys(section, _HEAD_KEYS, _HEAD_KEYS_WITHOUT_EFFECT)

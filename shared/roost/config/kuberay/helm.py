@@ -10,9 +10,9 @@ from roost.config.findings import Finding
 from roost.config.keys import misspelt_keys, unused_keys, warning
 from roost.config.kuberay.cluster import read_section
 from roost.config.kuberay.volcano import GANG_LABEL, PRIORITY_LABEL, SCHEDULER_LABEL
-from roost.config.reading import Reading
-from roost.config.value import Value
-from roost.core.spec import MAX_WORKERS
+from roost.config.reading import FileReading
+from roost.config.value import YamlValue
+from roost.core.model.spec import MAX_WORKERS
 
 _Defaults = Mapping[str, "str | _Defaults"]
 
@@ -100,7 +100,7 @@ _WORKER_KEYS_WITHOUT_EFFECT = {
 }
 
 
-def read(document: Value) -> Reading:
+def read(document: YamlValue) -> FileReading:
     written = document[_CHART] if document[_CHART].given else document
     values = _merged(written, _DEFAULTS)
     head = values["head"]
@@ -123,10 +123,10 @@ def read(document: Value) -> Reading:
     cluster, findings = read_section(_mapping(document, metadata=metadata), spec, "Helm values")
     findings += _findings(written, [each for _, each in workers])
     findings += _default_cap(written["worker"], values["worker"], cluster.spec.autoscaling)
-    return Reading([cluster], findings)
+    return FileReading([cluster], findings)
 
 
-def _merged(written: Value, defaults: _Defaults, removable: bool = False) -> Value:
+def _merged(written: YamlValue, defaults: _Defaults, removable: bool = False) -> YamlValue:
     """A default takes the line of the nearest key that is written.
 
     An empty value reads as one that is left out, but for a limit or request, which it removes.
@@ -143,20 +143,20 @@ def _merged(written: Value, defaults: _Defaults, removable: bool = False) -> Val
     return replace(written, content=entries)
 
 
-def _additional(section: Value) -> Value:
+def _additional(section: YamlValue) -> YamlValue:
     """The chart has no values to merge such a group over: its defaults stand in whole, or not."""
     return section if section["resources"].content else _merged(section, _resources("1Gi"))
 
 
-def _leaf(place: Value, text: str) -> Value:
+def _leaf(place: YamlValue, text: str) -> YamlValue:
     return replace(place, content=text, quoted=True)
 
 
-def _mapping(place: Value, /, **entries: Value) -> Value:
+def _mapping(place: YamlValue, /, **entries: YamlValue) -> YamlValue:
     return replace(place, content={key: value for key, value in entries.items() if value.given})
 
 
-def _workers(values: Value, name: Value, section: Value) -> Value:
+def _workers(values: YamlValue, name: YamlValue, section: YamlValue) -> YamlValue:
     counts = {key: section[key] for key in _COUNT_KEYS}
     for key in ("maxReplicas", "numOfHosts"):
         if _is_zero(section[key]):
@@ -165,12 +165,12 @@ def _workers(values: Value, name: Value, section: Value) -> Value:
     return _mapping(section, **group.entries(), **counts, groupName=name)
 
 
-def _is_zero(count: Value) -> bool:
+def _is_zero(count: YamlValue) -> bool:
     """The chart takes a zero for a value that is left out."""
     return count.count(1, MAX_WORKERS) == 0
 
 
-def _group(values: Value, section: Value, container_name: str) -> Value:
+def _group(values: YamlValue, section: YamlValue, container_name: str) -> YamlValue:
     params = section["rayStartParams"].entries() | section["initArgs"].entries()
     quoted = {key: replace(value, quoted=True) for key, value in params.items()}
     containers = [
@@ -192,7 +192,7 @@ def _group(values: Value, section: Value, container_name: str) -> Value:
     )
 
 
-def _container(values: Value, section: Value, name: str) -> Value:
+def _container(values: YamlValue, section: YamlValue, name: str) -> YamlValue:
     image = section["image"] if section["image"].content else values["image"]
     variables = [*values["common"]["containerEnv"].items(), *section["containerEnv"].items()]
     return _mapping(
@@ -205,7 +205,7 @@ def _container(values: Value, section: Value, name: str) -> Value:
     )
 
 
-def _default_cap(written: Value, merged: Value, autoscaling: bool) -> Iterator[Finding]:
+def _default_cap(written: YamlValue, merged: YamlValue, autoscaling: bool) -> Iterator[Finding]:
     """Values do not say which version of the chart they are for, and this default has changed."""
     if written["maxReplicas"].given or merged["disabled"].flag():
         return
@@ -220,7 +220,7 @@ def _default_cap(written: Value, merged: Value, autoscaling: bool) -> Iterator[F
         )
 
 
-def _findings(written: Value, enabled: list[Value]) -> Iterator[Finding]:
+def _findings(written: YamlValue, enabled: list[YamlValue]) -> Iterator[Finding]:
     yield from unused_keys(written, _TOP_KEYS, _TOP_KEYS_WITHOUT_EFFECT)
     yield from misspelt_keys(written["image"], ("repository", "tag"))
     head_keys = (*_GROUP_KEYS, *_CLUSTER_KEYS, "headService")

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping
 from roost.config.documents import parse_embedded
 from roost.config.findings import Finding
 from roost.config.keys import mistake, warning
-from roost.config.kuberay.demands import Demand, units_of
+from roost.config.kuberay.demands import ManifestDemand, units_of
 from roost.config.kuberay.pods import pod_findings, read_pod
 from roost.config.kuberay.start_params import json_amounts
 from roost.config.kuberay.startup import environment_installs
-from roost.config.value import Value
-from roost.core.quantities import CPU, GPU, ONE
-from roost.core.shapes import Shape
-from roost.core.spelling import closest
-from roost.core.workload import Tasks
+from roost.config.value import YamlValue
+from roost.core.model.quantities import CPU, GPU, ONE
+from roost.core.model.shapes import Shape
+from roost.core.model.spelling import closest
+from roost.core.model.workload import WorkloadTasks
 
 JOB_KEYS = (
     *("rayClusterSpec", "clusterSelector", "entrypoint", "entrypointNumCpus", "entrypointNumGpus"),
@@ -27,7 +27,7 @@ _OWN_POD, _SIDECAR = "K8sJobMode", "SidecarMode"
 _MODES = (_OWN_POD, _SIDECAR, "HTTPMode", "InteractiveMode")
 
 
-def submitter(job: Value) -> Mapping[str, int]:
+def submitter(job: YamlValue) -> Mapping[str, int]:
     """What the container that submits the job asks of Kubernetes. Two modes have none."""
     mode, template = job["submissionMode"].text(_OWN_POD), job["submitterPodTemplate"]
     if mode == _OWN_POD and template.content:
@@ -35,16 +35,18 @@ def submitter(job: Value) -> Mapping[str, int]:
     return _DEFAULT_SUBMITTER if mode in (_OWN_POD, _SIDECAR) else {}
 
 
-def entrypoint(job: Value) -> Demand:
+def entrypoint(job: YamlValue) -> ManifestDemand:
     cpus, gpus, custom = (job[f"entrypoint{key}"] for key in ("NumCpus", "NumGpus", "Resources"))
     amounts = {name: each.units for name, each in json_amounts(custom, custom.text()).items()}
     amounts |= {name: units_of(value) for name, value in ((CPU, cpus), (GPU, gpus)) if value.given}
     place = next((value for value in (cpus, gpus, custom) if value.given), job["entrypoint"])
     with (gpus if gpus.given else place).blamed():
-        return Demand(Tasks("entrypoint", Shape.of(amounts)), place, "the job's entrypoint")
+        return ManifestDemand(
+            WorkloadTasks("entrypoint", Shape.of(amounts)), place, "the job's entrypoint"
+        )
 
 
-def job_findings(job: Value) -> Iterator[Finding]:
+def job_findings(job: YamlValue) -> Iterator[Finding]:
     yield from environment_installs(parse_embedded(job["runtimeEnvYAML"]), "the job's work")
     if (mode := job["submissionMode"].text(_OWN_POD)) not in _MODES:
         meant = closest(mode, _MODES) or f"one of {', '.join(_MODES)}"

@@ -12,11 +12,11 @@ from roost.config.kuberay import MAX_ENTRIES
 from roost.config.kuberay.demands import units_of
 from roost.config.kuberay.offers import rounding_warning
 from roost.config.kuberay.pods import read_amount, read_amounts, rounded_up, unit_slips
-from roost.config.reading import Cluster, Reading
-from roost.config.value import Value
-from roost.core.providers import KUBERNETES_PROVIDER
-from roost.core.quantities import CPU, GPU, MEMORY, ONE
-from roost.core.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
+from roost.config.reading import ClusterConfig, FileReading
+from roost.config.value import YamlValue
+from roost.core.model.providers import KUBERNETES_PROVIDER
+from roost.core.model.quantities import CPU, GPU, MEMORY, ONE
+from roost.core.model.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
 
 MARKS = ("podTypes", "headPodType")
 
@@ -36,7 +36,7 @@ _DECIMAL_SUFFIX = re.compile(r"(?<=[0-9.])[kMGTPE]$")
 _MAX_MINUTES = 10**9
 
 
-def read(document: Value) -> Reading:
+def read(document: YamlValue) -> FileReading:
     sections = required(document, "podTypes").entries()
     if len(sections) > MAX_ENTRIES:
         raise document["podTypes"].error(f"podTypes passes the limit of {MAX_ENTRIES:,} entries")
@@ -63,16 +63,18 @@ def read(document: Value) -> Reading:
     for name, section in sections.items():
         findings += _findings(section, spec.types[name])
     lines = {name: section.line for name, section in sections.items()}
-    return Reading([Cluster(spec, document.line, "legacy Helm values", type_lines=lines)], findings)
+    return FileReading(
+        [ClusterConfig(spec, document.line, "legacy Helm values", type_lines=lines)], findings
+    )
 
 
-def _sizes(section: Value) -> dict[str, Value]:
+def _sizes(section: YamlValue) -> dict[str, YamlValue]:
     """The pod's size, under either of the names that the chart has had for each part."""
     sizes = {name: section[f"num{name}"] for name in (CPU, GPU) if section[f"num{name}"].given}
     return sizes | {name: section[name] for name in (CPU, GPU, MEMORY) if section[name].given}
 
 
-def _node_type(name: str, section: Value, image: str) -> NodeType:
+def _node_type(name: str, section: YamlValue, image: str) -> NodeType:
     sizes = _sizes(section)
     resources = {key: rounded_up(read_amount(value).units) for key, value in sizes.items()}
     if memory := sizes.get(MEMORY):
@@ -96,7 +98,7 @@ def _node_type(name: str, section: Value, image: str) -> NodeType:
         )
 
 
-def _findings(section: Value, node_type: NodeType) -> Iterator[Finding]:
+def _findings(section: YamlValue, node_type: NodeType) -> Iterator[Finding]:
     owner, sizes, declared = f"pod type {node_type.name}", _sizes(section), section["rayResources"]
     yield from unused_keys(section, _TYPE_KEYS, {})
     if (minimum := section["minWorkers"].count(0, MAX_WORKERS)) > node_type.max_workers:

@@ -7,11 +7,11 @@ from roost.config.findings import Finding, Unreadable
 from roost.config.keys import misspelt_keys, required, unused_keys, warning
 from roost.config.kuberay import job
 from roost.config.kuberay.cluster import CLUSTER_KEYS, name_of, read_section
-from roost.config.kuberay.demands import Demand, fit_findings
+from roost.config.kuberay.demands import ManifestDemand, fit_findings
 from roost.config.kuberay.serve import read_serve_config
-from roost.config.reading import Cluster, Reading
-from roost.config.value import Value
-from roost.core.spelling import closest
+from roost.config.reading import ClusterConfig, FileReading
+from roost.config.value import YamlValue
+from roost.core.model.spelling import closest
 
 _OBJECT_KEYS = ("apiVersion", "kind", "metadata", "spec", "status")
 _SERVICE_KEYS = (
@@ -30,32 +30,32 @@ _CLUSTER_ONLY_KEYS = (
 )
 
 
-def is_manifest(document: Value) -> bool:
+def is_manifest(document: YamlValue) -> bool:
     return isinstance(document.content, dict) and any(
         key in document.content for key in ("apiVersion", "kind")
     )
 
 
-def is_foreign(section: Value) -> bool:
+def is_foreign(section: YamlValue) -> bool:
     """Whether it is an object of some other kind, which is passed over whatever it holds."""
     kind = section["kind"].content
     return isinstance(kind, str) and kind not in ("", *_READERS) and not kind.endswith("List")
 
 
-def read(documents: Sequence[Value]) -> Reading:
+def read(documents: Sequence[YamlValue]) -> FileReading:
     objects = [found for document in documents for found in _objects(document)]
     readings = [_read(kind, found) for kind, found in objects if kind in _READERS]
     if not readings:
         kinds = ", ".join(list(dict.fromkeys(kind for kind, _ in objects))[:5]) or "an empty list"
         cause = f"it has none of KubeRay's kinds ({', '.join(_READERS)}): only {kinds}"
         raise Unreadable(documents[0].source, documents[0].line, cause)
-    return Reading(
+    return FileReading(
         [cluster for reading in readings for cluster in reading.clusters],
         [finding for reading in readings for finding in reading.findings],
     )
 
 
-def _objects(section: Value, listed_kind: str = "") -> Iterator[tuple[str, Value]]:
+def _objects(section: YamlValue, listed_kind: str = "") -> Iterator[tuple[str, YamlValue]]:
     """The API leaves the kind out of the items of a list such as RayClusterList."""
     if not isinstance(section.content, dict):
         return
@@ -72,7 +72,7 @@ def _objects(section: Value, listed_kind: str = "") -> Iterator[tuple[str, Value
         yield kind, section
 
 
-def _read(kind: str, section: Value) -> Reading:
+def _read(kind: str, section: YamlValue) -> FileReading:
     if section["apiVersion"].text().startswith("cluster.ray.io/"):
         raise section["apiVersion"].error(
             "this is for the operator that came before KubeRay: give Roost the Helm values that "
@@ -82,15 +82,15 @@ def _read(kind: str, section: Value) -> Reading:
     misplaced = dict.fromkeys(
         (*CLUSTER_KEYS, *_SERVICE_KEYS, *job.JOB_KEYS), "Indent it under spec."
     )
-    return Reading(clusters, [*findings, *unused_keys(section, _OBJECT_KEYS, misplaced)])
+    return FileReading(clusters, [*findings, *unused_keys(section, _OBJECT_KEYS, misplaced)])
 
 
-def _ray_cluster(owner: Value, spec: Value) -> Reading:
+def _ray_cluster(owner: YamlValue, spec: YamlValue) -> FileReading:
     cluster, findings = read_section(owner, spec, "KubeRay RayCluster")
-    return Reading([cluster], findings)
+    return FileReading([cluster], findings)
 
 
-def _ray_service(owner: Value, spec: Value) -> Reading:
+def _ray_service(owner: YamlValue, spec: YamlValue) -> FileReading:
     cluster, findings = read_section(
         owner, required(spec, "rayClusterConfig"), "KubeRay RayService"
     )
@@ -101,7 +101,7 @@ def _ray_service(owner: Value, spec: Value) -> Reading:
     return _with_workload(cluster._replace(serve=serve), demands, findings)
 
 
-def _ray_job(owner: Value, spec: Value) -> Reading:
+def _ray_job(owner: YamlValue, spec: YamlValue) -> FileReading:
     findings = [*job.job_findings(spec), *_outer_findings(spec, job.JOB_KEYS, "rayClusterSpec")]
     if spec["clusterSelector"].content and not spec["rayClusterSpec"].given:
         elsewhere = warning(
@@ -110,25 +110,27 @@ def _ray_job(owner: Value, spec: Value) -> Reading:
             "that clusterSelector names",
             "Give Roost that cluster's manifest.",
         )
-        return Reading([], [*findings, elsewhere])
+        return FileReading([], [*findings, elsewhere])
     section = required(spec, "rayClusterSpec")
     cluster, found = read_section(owner, section, "KubeRay RayJob", job.submitter(spec))
     return _with_workload(cluster, [job.entrypoint(spec)], findings + found)
 
 
-def _ray_cron_job(owner: Value, spec: Value) -> Reading:
+def _ray_cron_job(owner: YamlValue, spec: YamlValue) -> FileReading:
     clusters, findings = _ray_job(owner, required(spec, "jobTemplate"))
     findings += _outer_findings(spec, _CRON_KEYS, "jobTemplate.rayClusterSpec")
-    return Reading([each._replace(format="KubeRay RayCronJob") for each in clusters], findings)
+    return FileReading([each._replace(format="KubeRay RayCronJob") for each in clusters], findings)
 
 
-def _with_workload(cluster: Cluster, demands: list[Demand], findings: list[Finding]) -> Reading:
+def _with_workload(
+    cluster: ClusterConfig, demands: list[ManifestDemand], findings: list[Finding]
+) -> FileReading:
     workload = tuple(demand.entry for demand in demands if demand.entry.times)
     findings += fit_findings(cluster.spec, demands, cluster.detects_cpu)
-    return Reading([cluster._replace(workload=workload)], findings)
+    return FileReading([cluster._replace(workload=workload)], findings)
 
 
-def _outer_findings(spec: Value, known: Sequence[str], cluster_key: str) -> Iterator[Finding]:
+def _outer_findings(spec: YamlValue, known: Sequence[str], cluster_key: str) -> Iterator[Finding]:
     """These kinds gain keys with each release of KubeRay, so an unknown one may well be right."""
     yield from misspelt_keys(spec, known)
     for key in _CLUSTER_ONLY_KEYS:
@@ -144,7 +146,7 @@ def _outer_findings(spec: Value, known: Sequence[str], cluster_key: str) -> Iter
         )
 
 
-_READERS: dict[str, Callable[[Value, Value], Reading]] = {
+_READERS: dict[str, Callable[[YamlValue, YamlValue], FileReading]] = {
     "RayCluster": _ray_cluster,
     "RayService": _ray_service,
     "RayJob": _ray_job,

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from roost.config.findings import Finding
 from roost.config.keys import meant_resource, mistake, rename_to, warning
 from roost.config.kuberay import start_params
-from roost.config.kuberay.groups import Group
+from roost.config.kuberay.groups import NodeGroup
 from roost.config.kuberay.pods import Amount, read_amounts, rounded_up, unit_slips
-from roost.core.quantities import CPU, GPU, MEMORY, ONE, format_amount, format_units
+from roost.core.model.quantities import CPU, GPU, MEMORY, ONE, format_amount, format_units
 
 _TPU = "TPU"
 _NEURON = "neuron_cores"
@@ -46,7 +46,7 @@ _TPU_GENERATIONS = {
 }
 
 
-def read_offer(group: Group, autoscaling: bool) -> tuple[dict[str, int], list[Finding]]:
+def read_offer(group: NodeGroup, autoscaling: bool) -> tuple[dict[str, int], list[Finding]]:
     offer = _Offer(group, autoscaling)
     findings = [
         *offer.from_group(),
@@ -62,7 +62,7 @@ def read_offer(group: Group, autoscaling: bool) -> tuple[dict[str, int], list[Fi
 class _Offer:
     """The steps run in order of precedence, and each fills in only what is still missing."""
 
-    def __init__(self, group: Group, autoscaling: bool) -> None:
+    def __init__(self, group: NodeGroup, autoscaling: bool) -> None:
         self._autoscaling = autoscaling
         self.amounts: dict[str, int] = {}
         self._group = group

@@ -10,9 +10,9 @@ from roost.config.amounts import too_few_bytes
 from roost.config.findings import Finding
 from roost.config.keys import misspelt_keys, mistake, rename_to, required, unused_keys, warning
 from roost.config.quantity import without_suffix
-from roost.config.value import Value
-from roost.core.quantities import ONE, format_units, to_units
-from roost.core.spelling import closest
+from roost.config.value import YamlValue
+from roost.core.model.quantities import ONE, format_units, to_units
+from roost.core.model.spelling import closest
 
 # From here on, a bare number is more likely to be millicores.
 _MOST_LIKELY_CORES = 500
@@ -29,11 +29,11 @@ _UNDER_A_SIDE = dict.fromkeys(
 
 class Amount(NamedTuple):
     units: int
-    place: Value
+    place: YamlValue
 
 
 class Container(NamedTuple):
-    section: Value
+    section: YamlValue
     limits: dict[str, Amount]
     requests: dict[str, Amount]
 
@@ -42,17 +42,17 @@ class Container(NamedTuple):
         """Each request, or the limit where there is no request."""
         return Counter({name: each.units for name, each in (self.limits | self.requests).items()})
 
-    def variable(self, name: str) -> Value:
+    def variable(self, name: str) -> YamlValue:
         """The value of one of its environment variables, which is empty if that is not set."""
         variables = self.section["env"]
         listed = variables.items() if isinstance(variables.content, list) else []
         entries = (each for each in listed if isinstance(each.content, dict))
-        unset = Value(variables.source, variables.line, None)
+        unset = YamlValue(variables.source, variables.line, None)
         return next((each["value"] for each in entries if each["name"].content == name), unset)
 
 
 class Pod(NamedTuple):
-    template: Value
+    template: YamlValue
     containers: list[Container]
     init_containers: list[Container]
 
@@ -70,7 +70,7 @@ def total(containers: Iterable[Container]) -> Counter[str]:
     return sum((container.reserved for container in containers), Counter())
 
 
-def read_pod(template: Value) -> Pod:
+def read_pod(template: YamlValue) -> Pod:
     spec = required(template, "spec")
     containers = [_container(each) for each in required(spec, "containers").items()]
     if not containers:
@@ -78,14 +78,14 @@ def read_pod(template: Value) -> Pod:
     return Pod(template, containers, [_container(each) for each in spec["initContainers"].items()])
 
 
-def read_amount(value: Value) -> Amount:
+def read_amount(value: YamlValue) -> Amount:
     """Kubernetes keeps quantities to a thousandth, and rounds them up."""
     thousandths = Decimal(math.ceil(value.quantity() * 1000))
     with value.blamed():
         return Amount(to_units(thousandths / 1000, value.name), value)
 
 
-def read_amounts(section: Value) -> dict[str, Amount]:
+def read_amounts(section: YamlValue) -> dict[str, Amount]:
     return {name: read_amount(value) for name, value in sorted(section.amounts().items())}
 
 
@@ -93,7 +93,7 @@ def rounded_up(units: int) -> int:
     return -(-units // ONE) * ONE
 
 
-def _container(section: Value) -> Container:
+def _container(section: YamlValue) -> Container:
     resources = section["resources"]
     return Container(
         section, read_amounts(resources["limits"]), read_amounts(resources["requests"])
@@ -148,7 +148,7 @@ def _container_findings(container: Container, owner: str) -> Iterator[Finding]:
             )
 
 
-def _name_slips(side: Value, name: str, what: str) -> Iterator[Finding]:
+def _name_slips(side: YamlValue, name: str, what: str) -> Iterator[Finding]:
     place = side[name]
     if name in _NATIVE_RESOURCES or name.startswith("hugepages-"):
         return
@@ -161,7 +161,7 @@ def _name_slips(side: Value, name: str, what: str) -> Iterator[Finding]:
         yield warning(place, f"{what} does not count as a GPU", rename_to(side, plain))
 
 
-def unit_slips(name: str, place: Value, what: str, suffixes: bool = True) -> Iterator[Finding]:
+def unit_slips(name: str, place: YamlValue, what: str, suffixes: bool = True) -> Iterator[Finding]:
     """`name` is the resource's, in lower case. `suffixes` says whether Ray takes them here."""
     if name in ("memory", "ephemeral-storage"):
         yield from too_few_bytes(place, what, suffixes)

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 
 from roost.config.findings import Finding
 from roost.config.keys import warning
-from roost.config.kuberay.groups import Group
+from roost.config.kuberay.groups import NodeGroup
 from roost.config.kuberay.pods import read_amounts, total
 from roost.config.kuberay.volcano import GANG_LABEL, PRIORITY_LABEL, QUEUE_LABEL, SCHEDULER_LABEL
-from roost.config.value import Value
-from roost.core.quantities import format_amounts
-from roost.core.spec import ClusterSpec
+from roost.config.value import YamlValue
+from roost.core.model.quantities import format_amounts
+from roost.core.model.spec import ClusterSpec
 
 _GANG_LABELS = (QUEUE_LABEL, PRIORITY_LABEL, SCHEDULER_LABEL, GANG_LABEL)
 _LEAVE_ROOM = "Leave that much room in the queue, beyond the gang's resources."
 
 
 def reservation_findings(
-    metadata: Value, section: Value, groups: Sequence[Group], spec: ClusterSpec
+    metadata: YamlValue, section: YamlValue, groups: Sequence[NodeGroup], spec: ClusterSpec
 ) -> Iterator[Finding]:
     if section["suspend"].flag():
         yield warning(
@@ -40,7 +40,7 @@ def reservation_findings(
         )
 
 
-def _clamped(group: Group, spec: ClusterSpec) -> Iterator[Finding]:
+def _clamped(group: NodeGroup, spec: ClusterSpec) -> Iterator[Finding]:
     counts, place = group.counts, group.section["replicas"]
     clamped = spec.ranges[group.name].initial // spec.types[group.name].hosts
     if clamped == counts.replicas or counts.minimum > counts.maximum or not counts.hosts:
@@ -59,7 +59,7 @@ def _clamped(group: Group, spec: ClusterSpec) -> Iterator[Finding]:
         yield warning(place, message, f"Set replicas to {clamped}.")
 
 
-def _uncounted(group: Group) -> Iterator[Finding]:
+def _uncounted(group: NodeGroup) -> Iterator[Finding]:
     pod, spec = group.pod, group.pod.template["spec"]
     # A sidecar runs beside the containers. Any other init container runs before them, alone.
     sidecars = [c for c in pod.init_containers if c.section["restartPolicy"].text() == "Always"]

@@ -10,16 +10,16 @@ from roost.config.findings import Finding
 from roost.config.keys import misspelt_keys, mistake, required, unused_keys, warning
 from roost.config.kuberay import MAX_ENTRIES, applications
 from roost.config.kuberay.applications import ServeConfig
-from roost.config.kuberay.demands import Demand, units_of
+from roost.config.kuberay.demands import ManifestDemand, units_of
 from roost.config.kuberay.startup import environment_installs
 from roost.config.quantity import LEAST_LIKELY_BYTES
-from roost.config.value import Value
-from roost.core.errors import InvalidInput
-from roost.core.fit import check_fits_group
-from roost.core.quantities import CPU, GPU, MEMORY, ONE
-from roost.core.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
-from roost.core.spec import MAX_WORKERS
-from roost.core.workload import Groups, Tasks
+from roost.config.value import YamlValue
+from roost.core.fit.resources import check_fits_group
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import CPU, GPU, MEMORY, ONE
+from roost.core.model.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
+from roost.core.model.spec import MAX_WORKERS
+from roost.core.model.workload import WorkloadGroups, WorkloadTasks
 
 _CONFIG_KEYS = (
     *("applications", "target_capacity", "proxy_location", "http_options", "grpc_options"),
@@ -82,11 +82,11 @@ _AUTO_MAX_REPLICAS = 100
 _MOST_PER_NODE = 100
 
 
-def read_serve_config(holder: Value) -> tuple[ServeConfig, list[Demand], list[Finding]]:
+def read_serve_config(holder: YamlValue) -> tuple[ServeConfig, list[ManifestDemand], list[Finding]]:
     config = parse_embedded(holder)
     if (capacity := config["target_capacity"].number(default=100)) > 100:
         raise config["target_capacity"].error("target_capacity is a percentage, of at most 100")
-    demands: dict[str, Demand] = {}
+    demands: dict[str, ManifestDemand] = {}
     findings = list(
         unused_keys(config, _CONFIG_KEYS, {"deployments": "Move it into an application."})
     )
@@ -115,7 +115,7 @@ def read_serve_config(holder: Value) -> tuple[ServeConfig, list[Demand], list[Fi
     return serve, list(demands.values()), findings
 
 
-def _application_findings(application: Value, name: str) -> Iterator[Finding]:
+def _application_findings(application: YamlValue, name: str) -> Iterator[Finding]:
     yield from unused_keys(application, _APPLICATION_KEYS, _INTO_A_DEPLOYMENT)
     yield from environment_installs(application["runtime_env"], f"a replica of {name}")
     if not application["deployments"].items():
@@ -129,7 +129,7 @@ def _application_findings(application: Value, name: str) -> Iterator[Finding]:
 
 
 class _Deployment:
-    def __init__(self, name: str, section: Value) -> None:
+    def __init__(self, name: str, section: YamlValue) -> None:
         self._name = name
         self._section = section
         self._options = options = section["ray_actor_options"]
@@ -140,20 +140,22 @@ class _Deployment:
             *environment_installs(options["runtime_env"], f"a replica of {name}"),
         ]
 
-    def demand(self, capacity: Decimal) -> Demand:
+    def demand(self, capacity: Decimal) -> ManifestDemand:
         replicas = scaled(self._replicas(), capacity)
         actor, bundles = self._actor(), self._bundles()
-        entry: Tasks | Groups
+        entry: WorkloadTasks | WorkloadGroups
         if bundles:
             self._check_bundles(actor, bundles)
             with (strategy := self._section["placement_group_strategy"]).blamed():
-                entry = Groups(self._name, bundles, Strategy.parse(strategy.text("PACK")), replicas)
+                entry = WorkloadGroups(
+                    self._name, bundles, Strategy.parse(strategy.text("PACK")), replicas
+                )
         elif self._one_to_a_node(actor, replicas):
-            entry = Groups(self._name, (actor,) * replicas, Strategy.STRICT_SPREAD)
+            entry = WorkloadGroups(self._name, (actor,) * replicas, Strategy.STRICT_SPREAD)
         else:
-            entry = Tasks(self._name, actor, replicas)
+            entry = WorkloadTasks(self._name, actor, replicas)
         stated = bool(bundles or self._options.content)
-        return Demand(entry, self._section, f"a replica of {self._name}", stated)
+        return ManifestDemand(entry, self._section, f"a replica of {self._name}", stated)
 
     def overrides(self) -> dict[str, Any]:
         """Amounts and counts are read as `demand` reads them, so the plan is what gets deployed."""
@@ -180,12 +182,12 @@ class _Deployment:
         readers = {
             **dict.fromkeys(("num_cpus", "num_gpus", "memory"), _number),
             **{
-                key: Value.plain
+                key: YamlValue.plain
                 for key, fix in _ACTOR_KEYS_WITHOUT_EFFECT.items()
                 if fix == _NOT_PLANNED
             },
             "resources": _numbers,
-            "accelerator_type": Value.text,
+            "accelerator_type": YamlValue.text,
             "label_selector": _texts,
             "runtime_env": applications.runtime_env_of,
         }
@@ -272,36 +274,36 @@ class _Deployment:
         self.findings.append(warning(place, message, fix))
         return False
 
-    def _amounts(self, section: Value) -> dict[str, int]:
+    def _amounts(self, section: YamlValue) -> dict[str, int]:
         return {
             name: self._memory(value) if name == MEMORY else units_of(value)
             for name, value in section.amounts().items()
         }
 
-    def _memory(self, value: Value) -> int:
+    def _memory(self, value: YamlValue) -> int:
         """Serve takes only a number of bytes."""
         if 0 < (units := units_of(value)) < LEAST_LIKELY_BYTES * ONE:
             message = f"{self._name}: memory is only {value.content} bytes"
             self.findings.append(warning(value, message, "Write it in bytes: 1Gi is 1073741824."))
         return units
 
-    def _refuse(self, place: Value, what: str, fix: str) -> None:
+    def _refuse(self, place: YamlValue, what: str, fix: str) -> None:
         self.findings.append(mistake(place, f"{self._name} has {what}, which Serve refuses", fix))
 
 
-def _number(value: Value) -> float:
+def _number(value: YamlValue) -> float:
     return int(number) if (number := value.number()) == int(number) else float(number)
 
 
-def _numbers(section: Value) -> dict[str, float]:
+def _numbers(section: YamlValue) -> dict[str, float]:
     return {name: _number(value) for name, value in section.amounts().items()}
 
 
-def _texts(section: Value) -> dict[str, str]:
+def _texts(section: YamlValue) -> dict[str, str]:
     return {key: value.text() for key, value in section.entries().items()}
 
 
-def _shape(amounts: dict[str, int], place: Value, selector: Value) -> Shape:
+def _shape(amounts: dict[str, int], place: YamlValue, selector: YamlValue) -> Shape:
     texts = _texts(selector)
     with selector.blamed():
         requirements = Shape.of({}, texts).selector

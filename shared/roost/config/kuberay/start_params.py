@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from roost.config.findings import Finding
 from roost.config.keys import meant_resource, mistake, unused_keys, warning
 from roost.config.kuberay.pods import Amount, unit_slips
-from roost.config.value import Value
-from roost.core.quantities import CPU, GPU, MEMORY, ONE, format_units, to_units
-from roost.core.spelling import closest
+from roost.config.value import YamlValue
+from roost.core.model.quantities import CPU, GPU, MEMORY, ONE, format_units, to_units
+from roost.core.model.spelling import closest
 
 OWN_PARAMS = {CPU: "num-cpus", GPU: "num-gpus", MEMORY: "memory"}
 RESOURCE_PARAMS = (*OWN_PARAMS.values(), "resources")
@@ -41,7 +41,7 @@ _INTEGER = re.compile(r"\s*\+?[0-9_]+\s*")
 _QUOTES = ("'", '"')
 
 
-def declared(params: Value) -> dict[str, Amount]:
+def declared(params: YamlValue) -> dict[str, Amount]:
     """Exactly as written: half a CPU stays half a CPU."""
     own = {name: params[key] for name, key in OWN_PARAMS.items() if params[key].given}
     amounts = json_amounts(params["resources"], _unwrapped(params["resources"]))
@@ -51,12 +51,12 @@ def declared(params: Value) -> dict[str, Amount]:
     return amounts
 
 
-def stops_the_operator(params: Value) -> bool:
+def stops_the_operator(params: YamlValue) -> bool:
     """Whether the operator fails to parse `resources`, and so derives no accelerators."""
     return "\\" in params["resources"].text()
 
 
-def json_amounts(holder: Value, text: str) -> dict[str, Amount]:
+def json_amounts(holder: YamlValue, text: str) -> dict[str, Amount]:
     """Resources that are written as JSON inside a string."""
 
     def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -74,13 +74,13 @@ def json_amounts(holder: Value, text: str) -> dict[str, Amount]:
         raise holder.error(f"{expected}, which maps names to numbers")
     amounts = {}
     for name, number in entries.items():
-        value = Value(holder.source, holder.line, number, path=f"{holder.path}.{name}")
+        value = YamlValue(holder.source, holder.line, number, path=f"{holder.path}.{name}")
         with value.blamed():
             amounts[name] = Amount(to_units(value.number(), value.name), value)
     return amounts
 
 
-def _unwrapped(value: Value) -> str:
+def _unwrapped(value: YamlValue) -> str:
     if isinstance(value.content, dict) and value.content:
         raise value.error(
             f"{value.name} must be JSON in a string, not a mapping: write it as in "
@@ -92,7 +92,7 @@ def _unwrapped(value: Value) -> str:
     return text.replace("\\", "")
 
 
-def how_to_declare(params: Value, name: str, number: str) -> str:
+def how_to_declare(params: YamlValue, name: str, number: str) -> str:
     if name in OWN_PARAMS:
         return f'Declare it in rayStartParams, as {OWN_PARAMS[name]}: "{number}".'
     others = json_amounts(params["resources"], _unwrapped(params["resources"]))
@@ -101,7 +101,7 @@ def how_to_declare(params: Value, name: str, number: str) -> str:
     return f"Declare it in rayStartParams, as resources: '''{{{entries}}}'''"
 
 
-def param_findings(group: Value, owner: str, autoscaling: bool) -> Iterator[Finding]:
+def param_findings(group: YamlValue, owner: str, autoscaling: bool) -> Iterator[Finding]:
     """Without autoscaling, Ray's autoscaler never reads the parameters, but `ray start` does."""
     params = group["rayStartParams"]
     reader = "Ray's autoscaler" if autoscaling else "`ray start`"
@@ -160,16 +160,16 @@ def _custom_findings(name: str, amount: Amount, owner: str, autoscaling: bool) -
         )
 
 
-def requoting_fix(params: Value) -> str:
+def requoting_fix(params: YamlValue) -> str:
     return f"Write it without backslashes: {_requoted(params['resources'])}"
 
 
-def _requoted(value: Value) -> str:
+def _requoted(value: YamlValue) -> str:
     """In YAML, the form that both the operator and the autoscaler read."""
     return f"resources: '''{_unwrapped(value)}'''"
 
 
-def unquoted(section: Value) -> Iterator[Finding]:
+def unquoted(section: YamlValue) -> Iterator[Finding]:
     """For a mapping whose values Kubernetes takes only as strings."""
     for value in section.entries().values():
         if isinstance(value.content, str) and not isinstance(value.plain(), str):

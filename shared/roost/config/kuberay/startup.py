@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from roost.config.findings import Finding
 from roost.config.keys import warning
-from roost.config.kuberay.groups import Group
-from roost.config.value import Value
+from roost.config.kuberay.groups import NodeGroup
+from roost.config.value import YamlValue
 
 _VERSION = r"[0-9]+\.[0-9]+\.[0-9]+"
 # Ray's own images and their mirrors, and tags that say "ray" before a version. Any other tag, even
@@ -23,7 +23,7 @@ _INSTALL = re.compile(
 _BUILD_IN = "Build the packages into the image."
 
 
-def version_findings(ray_version: Value, groups: Sequence[Group]) -> Iterator[Finding]:
+def version_findings(ray_version: YamlValue, groups: Sequence[NodeGroup]) -> Iterator[Finding]:
     """Against rayVersion, or where that names no release, against the first image that does."""
     images = {group.name: group.pod.ray.section["image"] for group in groups}
     tags = {name: tag for name, image in images.items() if (tag := _ray_version(image.text()))}
@@ -53,7 +53,7 @@ def _ray_version(image: str) -> str | None:
     return next((match[1] for tag in _RAY_TAGS if (match := tag.search(image))), None)
 
 
-def command_installs(group: Group) -> Iterator[Finding]:
+def command_installs(group: NodeGroup) -> Iterator[Finding]:
     for container in (*group.pod.containers, *group.pod.init_containers):
         section = container.section
         hook = section["lifecycle"]["postStart"]["exec"]["command"]
@@ -64,12 +64,12 @@ def command_installs(group: Group) -> Iterator[Finding]:
                 yield warning(place, message, _BUILD_IN)
 
 
-def _words(command: Value) -> list[Value]:
+def _words(command: YamlValue) -> list[YamlValue]:
     words = command.items() if isinstance(command.content, list) else [command]
     return [word for word in words if isinstance(word.content, str)]
 
 
-def _first_install(words: list[Value]) -> tuple[Value, str] | None:
+def _first_install(words: list[YamlValue]) -> tuple[YamlValue, str] | None:
     """The command may be inside one word, as a script, or be spread over several."""
     if not (match := _INSTALL.search(" ".join(word.script() for word in words))):
         return None
@@ -81,7 +81,7 @@ def _first_install(words: list[Value]) -> tuple[Value, str] | None:
     return replace(word, line=word.line_of(word.text().count("\n", 0, offset))), match[0]
 
 
-def environment_installs(runtime_env: Value, starter: str) -> Iterator[Finding]:
+def environment_installs(runtime_env: YamlValue, starter: str) -> Iterator[Finding]:
     for key in ("pip", "uv", "conda"):
         packages = runtime_env[key]
         # For conda, a bare name is that of an environment that is already there.

@@ -5,10 +5,10 @@ from collections import Counter
 from typing import Any
 
 from roost.config.kuberay.pods import read_pod
-from roost.config.value import Value
-from roost.core.errors import InvalidInput
-from roost.core.quantities import CPU, GPU, MEMORY
-from roost.core.spec import NodeType
+from roost.config.value import YamlValue
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import CPU, GPU, MEMORY
+from roost.core.model.spec import NodeType
 
 _LEGACY_SIZES = {CPU: "cpu", MEMORY: "memory", GPU: "nvidia.com/gpu"}
 
@@ -48,9 +48,9 @@ def _from_pod_type(pod_type: dict[str, Any]) -> dict[str, Any]:
     return {"spec": {"containers": [container], **placement}}
 
 
-def _value(plain: object) -> Value:
+def _value(plain: object) -> YamlValue:
     if isinstance(plain, dict):
-        return Value("a pod", 1, {key: _value(each) for key, each in plain.items()})
+        return YamlValue("a pod", 1, {key: _value(each) for key, each in plain.items()})
     if isinstance(plain, list):
-        return Value("a pod", 1, [_value(each) for each in plain])
-    return Value("a pod", 1, None if plain is None else str(plain))
+        return YamlValue("a pod", 1, [_value(each) for each in plain])
+    return YamlValue("a pod", 1, None if plain is None else str(plain))

@@ -5,9 +5,9 @@ import json
 from typing import NamedTuple
 
 from roost.config.kuberay.templates import template_of
-from roost.core.errors import InvalidInput
-from roost.core.providers import KUBERNETES_PROVIDER
-from roost.core.spec import ClusterSpec, NodeType
+from roost.core.model.errors import InvalidInput
+from roost.core.model.providers import KUBERNETES_PROVIDER
+from roost.core.model.spec import ClusterSpec, NodeType
 
 SCHEDULER = "volcano"
 SCHEDULER_LABEL = "ray.io/scheduler-name"

@@ -7,9 +7,9 @@ from roost.config.findings import Finding
 from roost.config.keys import ONLY_FOR_ROOST, misspelt_keys, unused_keys, warning
 from roost.config.launcher.forms import LEGACY_KEYS, Form
 from roost.config.machines import CATALOGUES
-from roost.config.value import Value
-from roost.core.providers import AWS_PROVIDER, PROVIDERS
-from roost.core.quantities import CPU, GPU, MEMORY
+from roost.config.value import YamlValue
+from roost.core.model.providers import AWS_PROVIDER, PROVIDERS
+from roost.core.model.quantities import CPU, GPU, MEMORY
 
 _CLUSTER_KEYS = (
     *("cluster_name", "max_workers", "upscaling_speed", "idle_timeout_minutes", "provider"),
@@ -59,7 +59,7 @@ _INSTALL = re.compile(
 _RESOURCE_FLAG = re.compile(r"--(?:num-cpus|num-gpus|memory|resources|labels)\b(?!-)")
 
 
-def advice(document: Value, form: Form, provider: str) -> Iterator[Finding]:
+def advice(document: YamlValue, form: Form, provider: str) -> Iterator[Finding]:
     yield from unused_keys(document, _CLUSTER_KEYS + form.own_keys, _CLUSTER_KEYS_WITHOUT_EFFECT)
     # A provider's other keys are its own business.
     yield from misspelt_keys(document["provider"], ("type", "launch_timeout_s"), cutoff=0.75)
@@ -77,7 +77,7 @@ def advice(document: Value, form: Form, provider: str) -> Iterator[Finding]:
             yield from (found for key in _SET_UP_KEYS for found in _installs(section[key], nodes))
 
 
-def _never_set_up(section: Value, provider: str) -> Iterator[Finding]:
+def _never_set_up(section: YamlValue, provider: str) -> Iterator[Finding]:
     for key in _MACHINE_KEYS:
         if section[key].content:
             yield warning(
@@ -87,7 +87,7 @@ def _never_set_up(section: Value, provider: str) -> Iterator[Finding]:
             )
 
 
-def _installs(commands: Value, nodes: str) -> Iterator[Finding]:
+def _installs(commands: YamlValue, nodes: str) -> Iterator[Finding]:
     for command in _commands(commands):
         # What follows || runs only where the package is missing.
         if install := _INSTALL.search(command.script().partition("||")[0]):
@@ -99,7 +99,7 @@ def _installs(commands: Value, nodes: str) -> Iterator[Finding]:
             return
 
 
-def _resource_flags(commands: Value) -> Iterator[Finding]:
+def _resource_flags(commands: YamlValue) -> Iterator[Finding]:
     for command in _commands(commands):
         if flag := _RESOURCE_FLAG.search(command.script()):
             yield warning(
@@ -109,7 +109,7 @@ def _resource_flags(commands: Value) -> Iterator[Finding]:
             )
 
 
-def _commands(section: Value) -> list[Value]:
+def _commands(section: YamlValue) -> list[YamlValue]:
     """One that is not text is no reason to refuse a file that may only be planned with."""
     items = section.items() if isinstance(section.content, list) else [section]
     return [item for item in items if isinstance(item.content, str)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from roost.config.findings import Finding
 from roost.config.keys import misspelt_keys, warning
 from roost.config.launcher.forms import Declared
-from roost.config.value import Value
+from roost.config.value import YamlValue
 
 # Never passed on, as the provider's settings are logged.
 CREDENTIALS_KEY = "aws_credentials"
@@ -57,7 +57,7 @@ class Setup(NamedTuple):
     commands: list[tuple[str, str | None]]
 
 
-def node_config(document: Value, declared: Declared) -> dict[str, Any]:
+def node_config(document: YamlValue, declared: Declared) -> dict[str, Any]:
     config = {key: _with_text(key, v).plain() for key, v in declared.node_config.entries().items()}
     commands = [
         (command.name, command.content if isinstance(command.content, str) else None)
@@ -74,7 +74,7 @@ def split_node_config(node_config_json: str) -> tuple[dict[str, Any], Setup]:
     return config, Setup(*config.pop(_SETUP_KEY, ("", [])))
 
 
-def own_settings(provider: Value) -> dict[str, int]:
+def own_settings(provider: YamlValue) -> dict[str, int]:
     """Roost's additions to the provider's section, checked."""
     value = provider[GIVE_UP_KEY]
     if (seconds := value.count(_DEFAULT_GIVE_UP_S, _MOST_GIVE_UP_S)) < _LEAST_GIVE_UP_S:
@@ -87,7 +87,7 @@ def give_up_after_s(settings: dict[str, Any]) -> int:
     return int(settings.get(GIVE_UP_KEY) or _DEFAULT_GIVE_UP_S)
 
 
-def advice(document: Value, workers: list[Declared]) -> Iterator[Finding]:
+def advice(document: YamlValue, workers: list[Declared]) -> Iterator[Finding]:
     provider = document["provider"]
     yield from _without_effect(document, _WITHOUT_EFFECT)
     yield from _without_effect(provider, _PROVIDER_KEYS_WITHOUT_EFFECT)
@@ -106,7 +106,7 @@ def advice(document: Value, workers: list[Declared]) -> Iterator[Finding]:
                 yield warning(command, message, "Remove it from the file that Roost runs.")
 
 
-def _node_config_advice(config: Value) -> Iterator[Finding]:
+def _node_config_advice(config: YamlValue) -> Iterator[Finding]:
     spot = _within(config, "InstanceMarketOptions", "SpotOptions")
     for value, used in (
         (_within(spot, "SpotInstanceType"), "one-time"),
@@ -126,16 +126,16 @@ def _node_config_advice(config: Value) -> Iterator[Finding]:
             )
 
 
-def _without_effect(section: Value, fixes: dict[str, str]) -> Iterator[Finding]:
+def _without_effect(section: YamlValue, fixes: dict[str, str]) -> Iterator[Finding]:
     for key, fix in fixes.items():
         if section[key].content:
             yield warning(section[key], f"{section[key].name} has no effect under Roost", fix)
 
 
-def _commands(document: Value, declared: Declared) -> list[Value]:
+def _commands(document: YamlValue, declared: Declared) -> list[YamlValue]:
     """In the order that they run. A type's own list replaces the cluster's of the same name."""
 
-    def own_or_general(key: str) -> Value:
+    def own_or_general(key: str) -> YamlValue:
         return declared.entry[key] if declared.entry[key].given else document[key]
 
     sections = (
@@ -147,18 +147,18 @@ def _commands(document: Value, declared: Declared) -> list[Value]:
     return [command for commands in lists for command in commands if command.content]
 
 
-def _user(document: Value) -> str:
+def _user(document: YamlValue) -> str:
     return _within(document, "auth", "ssh_user").text()
 
 
-def _within(value: Value, *keys: str) -> Value:
+def _within(value: YamlValue, *keys: str) -> YamlValue:
     """Empty where the path meets something that is no mapping, which is for EC2 to refuse."""
     for key in keys:
         value = value[key] if isinstance(value.content, dict) else replace(value, content=None)
     return value
 
 
-def _with_text(key: str, value: Value) -> Value:
+def _with_text(key: str, value: YamlValue) -> YamlValue:
     if isinstance(value.content, dict):
         return replace(value, content={k: _with_text(k, v) for k, v in value.content.items()})
     if isinstance(value.content, list):

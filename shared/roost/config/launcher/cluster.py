@@ -10,18 +10,18 @@ from roost.config.launcher import aws
 from roost.config.launcher.advice import advice
 from roost.config.launcher.forms import Declared, Form, form_of
 from roost.config.launcher.offers import read_offer
-from roost.config.reading import Cluster, Reading
-from roost.config.value import Value
-from roost.core.providers import AWS_PROVIDER, PROCESS_PROVIDER
-from roost.core.quantities import to_units
-from roost.core.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
+from roost.config.reading import ClusterConfig, FileReading
+from roost.config.value import YamlValue
+from roost.core.model.providers import AWS_PROVIDER, PROCESS_PROVIDER
+from roost.core.model.quantities import to_units
+from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
 
 _MAX_SETTING = 10**9
 # Ray's own name for nodes that are local processes.
 _PROVIDER_ALIASES = {"fake_multinode": PROCESS_PROVIDER}
 
 
-def read(document: Value) -> Reading:
+def read(document: YamlValue) -> FileReading:
     """Where a minimum passes a cap, the spec has that cap raised, as the error's fix says."""
     provider, speed = document["provider"], document["upscaling_speed"]
     kind = provider["type"].text(PROCESS_PROVIDER)
@@ -61,11 +61,11 @@ def read(document: Value) -> Reading:
     )
     parts = ("Ray cluster launcher", provider["type"].text(), form.note)
     lines = {name: declared.entry.line for name, declared in form.types.items()}
-    cluster = Cluster(spec, document.line, ", ".join(filter(None, parts)), type_lines=lines)
-    return Reading([cluster], findings)
+    cluster = ClusterConfig(spec, document.line, ", ".join(filter(None, parts)), type_lines=lines)
+    return FileReading([cluster], findings)
 
 
-def read_price(value: Value) -> int | None:
+def read_price(value: YamlValue) -> int | None:
     """In millionths."""
     return _scaled(value, MICROS)
 
@@ -116,7 +116,7 @@ def _minimum_too_high(
 
 
 def _cluster_cap(
-    cap: Value, form: Form, node_types: tuple[NodeType, ...], findings: list[Finding]
+    cap: YamlValue, form: Form, node_types: tuple[NodeType, ...], findings: list[Finding]
 ) -> int:
     uncapped = ClusterSpec("", form.head, node_types, max_workers=MAX_WORKERS**2)
     minimums = {name: bounds.minimum for name, bounds in uncapped.bounds.items()}
@@ -137,7 +137,7 @@ def _cluster_cap(
     return form.max_workers
 
 
-def _scaled(value: Value, factor: int) -> int | None:
+def _scaled(value: YamlValue, factor: int) -> int | None:
     """A setting in a finer unit, rounded up so that only zero reads as zero."""
     if not value.given:
         return None
@@ -150,7 +150,7 @@ def _or(setting: int | None, default: int) -> int:
     return default if setting is None else setting
 
 
-def _plain(section: Value, *left_out: str) -> dict[str, object]:
+def _plain(section: YamlValue, *left_out: str) -> dict[str, object]:
     return {key: value.plain() for key, value in section.entries().items() if key not in left_out}
 
 

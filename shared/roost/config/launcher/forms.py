@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from roost.config.findings import Finding
 from roost.config.keys import mistake, warning
-from roost.config.value import Value
-from roost.core.spec import MAX_WORKERS, ClusterSpec
-from roost.core.spelling import closest
+from roost.config.value import YamlValue
+from roost.core.model.spec import MAX_WORKERS, ClusterSpec
+from roost.core.model.spelling import closest
 
 MAX_NODE_TYPES = 1000
 LOCAL_TYPE = "local.cluster.node"
@@ -40,14 +40,14 @@ _USUAL_HEADS = ("ray.head.default", "ray_head_default", LOCAL_TYPE, "head")
 class Declared(NamedTuple):
     """One node type. The older forms keep its parts in other places than its entry."""
 
-    entry: Value
-    resources: Value
-    node_config: Value
-    min_workers: Value
-    max_workers: Value
+    entry: YamlValue
+    resources: YamlValue
+    node_config: YamlValue
+    min_workers: YamlValue
+    max_workers: YamlValue
 
     @classmethod
-    def of(cls, entry: Value) -> "Declared":
+    def of(cls, entry: YamlValue) -> "Declared":
         return cls(entry, *(entry[key] for key in cls._fields[1:]))
 
 
@@ -62,7 +62,7 @@ class Form(NamedTuple):
     own_keys: tuple[str, ...] = ()
 
 
-def form_of(document: Value, provider: str) -> Form:
+def form_of(document: YamlValue, provider: str) -> Form:
     section = document["available_node_types"]
     listed = section.entries()
     if len(listed) > MAX_NODE_TYPES:
@@ -87,7 +87,7 @@ def form_of(document: Value, provider: str) -> Form:
     return Form(note, head, types, cap, findings)
 
 
-def _head(named: Value, provider: str, types: list[str]) -> tuple[str, list[Finding]]:
+def _head(named: YamlValue, provider: str, types: list[str]) -> tuple[str, list[Finding]]:
     rays = _DEFAULTS[provider][0] if provider in _DEFAULTS else None
     usual = next((name for name in (rays, *_USUAL_HEADS) if name and name in types), "")
     head = named.text(usual)
@@ -103,7 +103,7 @@ def _head(named: Value, provider: str, types: list[str]) -> tuple[str, list[Find
     return guess, [mistake(named, message, f"Set it to the head's type, such as {guess}.")]
 
 
-def _legacy(document: Value, provider: str, cap: int) -> Form:
+def _legacy(document: YamlValue, provider: str, cap: int) -> Form:
     head, worker = (_legacy_type(document, key, provider) for key in LEGACY_KEYS)
     own_keys: tuple[str, ...] = LEGACY_KEYS
     # Ray drops the minimum of a file that says nothing about its workers.
@@ -124,7 +124,7 @@ def _legacy(document: Value, provider: str, cap: int) -> Form:
     return Form("from before Ray 2.0", _LEGACY_TYPES[0], types, cap, findings, own_keys)
 
 
-def _legacy_type(document: Value, key: str, provider: str) -> Declared:
+def _legacy_type(document: YamlValue, key: str, provider: str) -> Declared:
     section = document[key]
     if not (parts := section.entries()):
         return _default_type(document, provider)
@@ -134,7 +134,7 @@ def _legacy_type(document: Value, key: str, provider: str) -> Declared:
     )
 
 
-def _on_premises(document: Value, declared: Declared | None) -> Form:
+def _on_premises(document: YamlValue, declared: Declared | None) -> Form:
     """Provider `local`: one type, with as many workers as there are addresses."""
     addresses = document["provider"]["worker_ips"]
     minimum, maximum = document["min_workers"], document["max_workers"]
@@ -159,12 +159,12 @@ def _on_premises(document: Value, declared: Declared | None) -> Form:
     return Form("", LOCAL_TYPE, {LOCAL_TYPE: declared}, cap, findings, own_keys)
 
 
-def _default_type(document: Value, provider: str) -> Declared:
+def _default_type(document: YamlValue, provider: str) -> Declared:
     content = _DEFAULTS[provider][2] if provider in _DEFAULTS else {}
     return Declared.of(_written(document["provider"], content))
 
 
-def _written(place: Value, content: object) -> Value:
+def _written(place: YamlValue, content: object) -> YamlValue:
     """As if the file had this content in that place."""
     if isinstance(content, Mapping):
         return replace(place, content={k: _written(place, v) for k, v in content.items()})

@@ -8,10 +8,10 @@ from roost.config.findings import Finding
 from roost.config.keys import ONLY_FOR_ROOST, misspelt_keys, mistake, warning
 from roost.config.launcher.forms import LOCAL_TYPE, Declared
 from roost.config.machines import CATALOGUES, gcp
-from roost.config.machines.machine import Machine
-from roost.config.value import Value
-from roost.core.quantities import CPU, MAX_DEVICES, MEMORY, checked_offer
-from roost.core.spelling import closest
+from roost.config.machines.machine import MachineType
+from roost.config.value import YamlValue
+from roost.core.model.quantities import CPU, MAX_DEVICES, MEMORY, checked_offer
+from roost.core.model.spelling import closest
 
 _MACHINE_KEYS = (*(each.path[0] for each in CATALOGUES), "acceleratorConfig", "guestAccelerators")
 
@@ -22,7 +22,7 @@ def read_offer(name: str, declared: Declared, head: bool) -> tuple[dict[str, int
     place, instance_type, machine, guess = _look_up(declared.node_config)
     # Attached GPUs are known even where the machine is not.
     fitted = _with_attached_gpus(
-        machine or Machine(0, 0), declared.node_config["guestAccelerators"]
+        machine or MachineType(0, 0), declared.node_config["guestAccelerators"]
     )
     implied = fitted.offer(head)
     if machine:
@@ -37,10 +37,10 @@ def read_offer(name: str, declared: Declared, head: bool) -> tuple[dict[str, int
     return offer, findings
 
 
-def _look_up(node_config: Value) -> tuple[Value, str, Machine | None, str | None]:
+def _look_up(node_config: YamlValue) -> tuple[YamlValue, str, MachineType | None, str | None]:
     """Where the instance type is named, its name, and its machine or else a name close to it."""
     for catalogue in CATALOGUES:
-        place = reduce(Value.__getitem__, catalogue.path, node_config)
+        place = reduce(YamlValue.__getitem__, catalogue.path, node_config)
         if name := place.text():
             machine = catalogue.find(name)
             return place, name, machine, None if machine else closest(name, catalogue.names(), 0.85)
@@ -49,7 +49,7 @@ def _look_up(node_config: Value) -> tuple[Value, str, Machine | None, str | None
     return place, name, gcp.find_tpu(name), None
 
 
-def _with_attached_gpus(machine: Machine, attached: Value) -> Machine:
+def _with_attached_gpus(machine: MachineType, attached: YamlValue) -> MachineType:
     for gpus in attached.items():
         machine = machine._replace(
             devices=gpus["acceleratorCount"].count(1, MAX_DEVICES),
@@ -59,7 +59,7 @@ def _with_attached_gpus(machine: Machine, attached: Value) -> Machine:
 
 
 def _machine_warnings(
-    declared: Declared, place: Value, name: str, machine: Machine, written: dict[str, int]
+    declared: Declared, place: YamlValue, name: str, machine: MachineType, written: dict[str, int]
 ) -> Iterator[Finding]:
     if machine.hosts > 1 and not declared.entry["hosts"].given:
         yield warning(
@@ -79,7 +79,7 @@ def _machine_warnings(
 
 
 def _unknown_type(
-    place: Value, name: str, guess: str | None, written: dict[str, int], head: bool
+    place: YamlValue, name: str, guess: str | None, written: dict[str, int], head: bool
 ) -> Iterator[Finding]:
     message = f"{place.name} is {name}, which Roost does not know"
     opening = f"If you meant {guess}, write that. Otherwise list" if guess else "List"
@@ -90,7 +90,7 @@ def _unknown_type(
         yield warning(place, f"{message}, so the type offers no memory", fix)
 
 
-def _offers_nothing(name: str, section: Value, head: bool) -> Finding:
+def _offers_nothing(name: str, section: YamlValue, head: bool) -> Finding:
     message = f"node type {name} offers no resources"
     if name == LOCAL_TYPE:
         return warning(

@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from roost.config.machines import aws, azure, gcp
-from roost.config.machines.machine import Machine
+from roost.config.machines.machine import MachineType
 
 
 class Catalogue(NamedTuple):
     # The keys that lead from a node_config to the type's name.
     path: tuple[str, ...]
-    find: Callable[[str], Machine | None]
+    find: Callable[[str], MachineType | None]
     # Enough of them to suggest one in place of a slip.
     names: Callable[[], Collection[str]]
 

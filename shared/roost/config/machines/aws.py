@@ -3,23 +3,23 @@
 from functools import cache
 from pathlib import Path
 
-from roost.config.machines.machine import Machine
+from roost.config.machines.machine import MachineType
 
 
-def find(name: str) -> Machine | None:
+def find(name: str) -> MachineType | None:
     return machines().get(name)
 
 
 @cache
-def machines() -> dict[str, Machine]:
+def machines() -> dict[str, MachineType]:
     found = {}
     for line in Path(__file__).with_name("ec2.txt").read_text().splitlines():
         family, *sizes = line.split(",")
         for size in () if line.startswith("#") else sizes:
             name, cpus, memory_mib, *accelerator = size.split(":")
-            machine = Machine(int(cpus), int(memory_mib))
+            machine = MachineType(int(cpus), int(memory_mib))
             if accelerator:
                 resource, count, model = accelerator
-                machine = Machine(machine.cpus, machine.memory_mib, int(count), model, resource)
+                machine = MachineType(machine.cpus, machine.memory_mib, int(count), model, resource)
             found[f"{family}.{name}"] = machine
     return found

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from roost.config.machines.machine import MIB_PER_GIB, Machine
+from roost.config.machines.machine import MIB_PER_GIB, MachineType
 
 # Before v3, the number in a D or E size's name was not its vCPUs.
 _NAME = re.compile(r"standard_([def])([0-9]{1,2})([abdlps]*)_v([2-6])")
@@ -38,10 +38,10 @@ _WITH_GPUS = {
 }
 
 
-def find(name: str) -> Machine | None:
+def find(name: str) -> MachineType | None:
     for listed, (cpus, gib, gpus, model) in _WITH_GPUS.items():
         if listed.lower() == name.lower():
-            return Machine(cpus, gib * MIB_PER_GIB, gpus, model)
+            return MachineType(cpus, gib * MIB_PER_GIB, gpus, model)
     if not (match := _NAME.fullmatch(name.lower())):
         return None
     family, cpus, features, version = match[1], int(match[2]), match[3], int(match[4])
@@ -50,7 +50,7 @@ def find(name: str) -> Machine | None:
     gib = cpus * _GIB_A_CPU[family] // (2 if "l" in features else 1)
     if "p" in features and version == 5:
         gib = min(gib, _MOST_ARM_GIB)
-    return Machine(cpus, gib * MIB_PER_GIB)
+    return MachineType(cpus, gib * MIB_PER_GIB)
 
 
 def names() -> Collection[str]:

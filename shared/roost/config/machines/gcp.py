@@ -7,7 +7,7 @@ import math
 import re
 from functools import cache
 
-from roost.config.machines.machine import MIB_PER_GIB, Machine
+from roost.config.machines.machine import MIB_PER_GIB, MachineType
 
 _CLASSES = ("highcpu", "standard", "highmem")
 # Series: its sizes in vCPUs, and the GiB for each vCPU in each class that it has.
@@ -73,16 +73,16 @@ _TPU_TYPE = re.compile(r"([a-z0-9]+)-([1-9][0-9]{0,4})")
 _TOPOLOGY = re.compile(r"[0-9]{1,3}(?:x[0-9]{1,3}){1,2}")
 
 
-def find(name: str) -> Machine | None:
+def find(name: str) -> MachineType | None:
     """The name may be a URL, as in zones/us-west1-a/machineTypes/n1-standard-2."""
     name = name.rpartition("/")[2]
     if custom := _CUSTOM.fullmatch(name):
-        return Machine(int(custom[1]), int(custom[2]))
+        return MachineType(int(custom[1]), int(custom[2]))
     return machines().get(name.removesuffix("-lssd"))
 
 
 @cache
-def machines() -> dict[str, Machine]:
+def machines() -> dict[str, MachineType]:
     by_rule = {
         f"{series}-{kind}-{cpus}": (cpus, cpus * gib)
         for series, (sizes, ratios) in _SERIES.items()
@@ -91,7 +91,7 @@ def machines() -> dict[str, Machine]:
         if gib
     }
     return {
-        name: Machine(figures[0], round(figures[1] * MIB_PER_GIB), *figures[2:])
+        name: MachineType(figures[0], round(figures[1] * MIB_PER_GIB), *figures[2:])
         for name, figures in (by_rule | _OTHERS).items()
         if name not in _NOT_SOLD
     }
@@ -103,7 +103,7 @@ def gpu_model(accelerator_type: str) -> str:
     return re.sub(r"^nvidia-(tesla-)?|(-mega)?(-[0-9]+gb)?(-vws)?$", "", name).upper()
 
 
-def find_tpu(name: str) -> Machine | None:
+def find_tpu(name: str) -> MachineType | None:
     """One host of a slice such as v4-16, whose number counts cores."""
     if not (match := _TPU_TYPE.fullmatch(name)) or match[1] not in _TPU_HOSTS:
         return None
@@ -114,7 +114,7 @@ def find_tpu(name: str) -> Machine | None:
         return None
     cpus, gib = _TPU_HOSTS[generation][own]
     model = f"TPU-{generation.upper()}"
-    return Machine(cpus, gib * MIB_PER_GIB, own, model, "TPU", name, chips // own)
+    return MachineType(cpus, gib * MIB_PER_GIB, own, model, "TPU", name, chips // own)
 
 
 def tpu_type(generation: str, topology: str) -> str:

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from roost.core.quantities import CPU, GPU, MEMORY, ONE
+from roost.core.model.quantities import CPU, GPU, MEMORY, ONE
 
 MIB_PER_GIB = 1024
 # Ray sets the rest aside for its object store.
 _MEMORY_PERCENT = 70
 
 
-class Machine(NamedTuple):
+class MachineType(NamedTuple):
     cpus: int
     memory_mib: int
     devices: int = 0

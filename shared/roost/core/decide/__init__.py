@@ -10,12 +10,12 @@ from roost.core.decide.launches import on_autoscaler_report
 from roost.core.decide.malformed import check_report
 from roost.core.decide.node_reports import on_node_report
 from roost.core.decide.notices import notices_for
-from roost.core.decide.pins import follow_pins
-from roost.core.decide.scheduler import schedule
-from roost.core.decide.turn import Turn
-from roost.core.decide.waiting import review_waiting
-from roost.core.errors import InvalidInput, Refused
-from roost.core.state import State
+from roost.core.fold.turn import Turn
+from roost.core.model.errors import InvalidInput, Refused
+from roost.core.schedule.pins import follow_pins
+from roost.core.schedule.scheduler import schedule
+from roost.core.schedule.waiting import review_waiting
+from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call, Refusal
 from roost.internal.events_pb2 import Event, Subject
 from roost.internal.notices_pb2 import NodeBatch
@@ -93,7 +93,7 @@ def review(state: State, now_ms: int) -> Decision:
 
 def review_is_due(state: State, now_ms: int) -> bool:
     """Even with no event: a back-off may have ended, or a demand have waited long enough."""
-    due_ms = state.pulse.review_ms
+    due_ms = state.leader_local.review_ms
     return bool(state.back_offs) or (due_ms is not None and due_ms <= now_ms)
 
 

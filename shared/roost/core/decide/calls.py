@@ -6,17 +6,13 @@ from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 
-from roost.core.allowances import accounts_of, cost_of
-from roost.core.decide.drains import request_drain, shed_excess
-from roost.core.decide.endings import end_actor, end_job, remove_group
-from roost.core.decide.pending import check_room_to_wait
-from roost.core.decide.turn import Turn
-from roost.core.demands import Actor, Ask, Group, GroupAsk, GroupState, Job, JobState
-from roost.core.errors import InvalidInput, Refused
-from roost.core.fit import check_fits_group
+from roost.core.decide.demand_limits import check_room_to_wait
+from roost.core.fit.resources import check_fits_group
 from roost.core.fold.demands import ask_of
-from roost.core.providers import PROCESS_PROVIDER, PROVIDERS, Traits
-from roost.core.quantities import (
+from roost.core.fold.turn import Turn
+from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.providers import PROCESS_PROVIDER, PROVIDERS, ProviderTraits
+from roost.core.model.quantities import (
     BYTE_RESOURCES,
     CPU,
     DEVICE_RESOURCES,
@@ -24,11 +20,15 @@ from roost.core.quantities import (
     check_cap,
     format_amount,
 )
-from roost.core.reasons import Code
-from roost.core.shapes import MAX_SHAPES, Shape, Strategy, check_bundles
-from roost.core.spec import MAX_WORKERS, NO_FILE, ClusterSpec
-from roost.core.spelling import closest
-from roost.core.state import State
+from roost.core.model.reasons import ReasonCode
+from roost.core.model.shapes import MAX_SHAPES, Shape, Strategy, check_bundles
+from roost.core.model.spec import MAX_WORKERS, NO_FILE, ClusterSpec
+from roost.core.model.spelling import closest
+from roost.core.schedule.drains import request_drain, shed_excess
+from roost.core.schedule.endings import end_actor, end_job, remove_group
+from roost.core.state.cluster import State
+from roost.core.state.demands import Actor, Ask, Group, GroupAsk, GroupState, Job, JobState
+from roost.core.state.job_limits import accounts_of, cost_of
 from roost.internal import calls_pb2 as calls
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call
@@ -266,7 +266,7 @@ def _on_the_same_provider(new: ClusterSpec, old: ClusterSpec) -> ClusterSpec:
     if old.provider == PROCESS_PROVIDER:
         # Any file may be rehearsed.
         return replace(new, provider=old.provider, provider_config_json=old.provider_config_json)
-    keys = PROVIDERS.get(old.provider, Traits()).locating
+    keys = PROVIDERS.get(old.provider, ProviderTraits()).locating
     places = [
         {"provider": each.provider} | {key: each.provider_settings.get(key) or "" for key in keys}
         for each in (old, new)
@@ -291,7 +291,7 @@ def _check_under_cap(ask: Ask | GroupAsk, job: types.JobSpec) -> None:
     for name, units in cost_of(ask):
         if units > job.max_resources.get(name, units):
             raise InvalidInput(
-                f"{Code.JOB_LIMIT}: it needs {format_amount(name, units)} of {name}, and the "
+                f"{ReasonCode.JOB_LIMIT}: it needs {format_amount(name, units)} of {name}, and the "
                 f"max_resources of its job allow {format_amount(name, job.max_resources[name])}"
             )
 

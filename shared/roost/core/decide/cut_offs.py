@@ -6,10 +6,10 @@ Work between the two would wait for ever, so one of them is declared dead.
 from collections import Counter
 from collections.abc import Iterable
 
-from roost.core.decide.endings import end_node
 from roost.core.decide.launches import back_off
-from roost.core.decide.turn import Turn
-from roost.core.nodes import Node
+from roost.core.fold.turn import Turn
+from roost.core.schedule.endings import end_node
+from roost.core.state.nodes import Node
 
 # A raylet complains after 4 s. The complaint must then stand this long while both nodes report,
 # or a node that was only paused would be taken for one that is cut off.
@@ -19,7 +19,7 @@ _REPORTING_WITHIN_MS = 1_500
 
 def note_unreachable(turn: Turn, node: Node, peer_ids: Iterable[str]) -> None:
     """Keep what a node's report says, with the time since which it has said so."""
-    unreachable = turn.state.pulse.unreachable
+    unreachable = turn.state.leader_local.unreachable
     earlier = unreachable.pop(node.id, {})
     if complaints := {id: earlier.get(id, turn.now_ms) for id in peer_ids if id != node.id}:
         unreachable[node.id] = complaints
@@ -33,7 +33,7 @@ def end_cut_off_nodes(turn: Turn) -> None:
 
     def blame(node: Node) -> tuple[bool, int, bool]:
         # A node that has already outlived one that it could not reach is the likelier cause.
-        evidence = complaints[node.id] + state.pulse.nodes[node.id].cut_offs_outlived
+        evidence = complaints[node.id] + state.leader_local.nodes[node.id].cut_offs_outlived
         return not node.info.head, evidence, not node.drivers
 
     # A pair with the head in it leaves no doubt, and may settle the others.
@@ -41,16 +41,16 @@ def end_cut_off_nodes(turn: Turn) -> None:
         if sender.id in state.nodes.live and receiver.id in state.nodes.live:
             # With equal blame, it is the node that cannot be reached.
             kept, lost = sorted((sender, receiver), key=blame)
-            state.pulse.nodes[kept.id].cut_offs_outlived += 1
+            state.leader_local.nodes[kept.id].cut_offs_outlived += 1
             _end(turn, lost, kept, receiver)
 
 
 def _standing_complaints(turn: Turn) -> list[tuple[Node, Node]]:
     """Return each sender with the node that it cannot reach."""
-    nodes, pulse, pairs = turn.state.nodes.live, turn.state.pulse, []
-    for id, complaints in sorted(pulse.unreachable.items()):
+    nodes, leader_local, pairs = turn.state.nodes.live, turn.state.leader_local, []
+    for id, complaints in sorted(leader_local.unreachable.items()):
         for peer_id, since_ms in sorted(complaints.items()):
-            heard = [pulse.nodes.get(each) for each in (id, peer_id)]
+            heard = [leader_local.nodes.get(each) for each in (id, peer_id)]
             if not all(x and turn.now_ms - x.time_ms <= _REPORTING_WITHIN_MS for x in heard):
                 complaints[peer_id] = turn.now_ms
             elif turn.now_ms - since_ms >= COMPLAINT_STANDS_MS:

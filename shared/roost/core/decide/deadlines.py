@@ -1,11 +1,11 @@
 """What the passing of time decides: dead nodes, a silent autoscaler, launches that never arrive."""
 
-from roost.core.decide.endings import end_node
 from roost.core.decide.launches import fail_launch
-from roost.core.decide.turn import Turn
-from roost.core.nodes import InstanceState
-from roost.core.state import Heard
-from roost.core.why.phrases import duration
+from roost.core.fold.turn import Turn
+from roost.core.model.phrases import duration
+from roost.core.schedule.endings import end_node
+from roost.core.state.cluster import LastHeartbeat
+from roost.core.state.nodes import InstanceState
 from roost.internal.events_pb2 import AutoscalerChanged, Event
 
 SILENCE_MS = 5_000
@@ -18,24 +18,31 @@ LAST_HAND_OVER_MS = 60_000
 
 
 def on_tick(turn: Turn, disconnected: frozenset[str]) -> None:
-    state, pulse, now_ms, turn.cause = turn.state, turn.state.pulse, turn.now_ms, "timer"
-    if pulse.tick_ms is None or now_ms - pulse.tick_ms > LONGEST_TICK_GAP_MS:
-        pulse.autoscaler_ms = now_ms
+    state, leader_local, now_ms, turn.cause = (
+        turn.state,
+        turn.state.leader_local,
+        turn.now_ms,
+        "timer",
+    )
+    if leader_local.tick_ms is None or now_ms - leader_local.tick_ms > LONGEST_TICK_GAP_MS:
+        leader_local.autoscaler_ms = now_ms
         for id in state.nodes.live:
-            pulse.nodes.setdefault(id, Heard(now_ms)).time_ms = now_ms
-    pulse.tick_ms = now_ms
-    for id in [id for id in state.nodes.live if now_ms - pulse.nodes[id].time_ms > SILENCE_MS]:
+            leader_local.nodes.setdefault(id, LastHeartbeat(now_ms)).time_ms = now_ms
+    leader_local.tick_ms = now_ms
+    for id in [
+        id for id in state.nodes.live if now_ms - leader_local.nodes[id].time_ms > SILENCE_MS
+    ]:
         if node := state.nodes.live.get(id):
             end_node(turn, node, f"it sent no report for {duration(SILENCE_MS)}")
     for id in sorted(disconnected):
         node = state.nodes.live.get(id)
-        if node and now_ms - pulse.nodes[id].time_ms > DISCONNECTED_SILENCE_MS:
+        if node and now_ms - leader_local.nodes[id].time_ms > DISCONNECTED_SILENCE_MS:
             end_node(turn, node, "its connection closed, and it sent no more reports")
     for node in list(state.nodes.live.values()):
         deadline_ms = node.drain.deadline_ms if node.drain else None
         if deadline_ms is not None and now_ms > deadline_ms + LAST_HAND_OVER_MS:
             end_node(turn, node, node.detail)
-    if state.autoscaler_up and now_ms - pulse.autoscaler_ms > SILENCE_MS:
+    if state.autoscaler_up and now_ms - leader_local.autoscaler_ms > SILENCE_MS:
         turn.emit(Event(autoscaler_changed=AutoscalerChanged(up=False)))
     timeout_ms = state.spec.launch_timeout_ms
     for instance in list(state.instances.live.values()):

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable
 
-from roost.core.decide.drains import start_drain
-from roost.core.decide.endings import end_node, stop_instance
-from roost.core.decide.turn import Turn
-from roost.core.nodes import Instance, InstanceState
-from roost.core.scaling.caps import Headroom, Pace, backed_off, stays
-from roost.core.state import State
+from roost.core.fold.turn import Turn
+from roost.core.plan.caps import Headroom, Pace, backed_off, stays
+from roost.core.schedule.drains import start_drain
+from roost.core.schedule.endings import end_node, stop_instance
+from roost.core.state.cluster import State
+from roost.core.state.nodes import Instance, InstanceState
 from roost.internal import events_pb2 as events
 from roost.internal.events_pb2 import Ended, Event
 from roost.internal.reports_pb2 import AutoscalerReport, Launch, Observation, Proposal
@@ -23,7 +23,7 @@ MAX_ERROR_CHARS = 1000
 
 def on_autoscaler_report(turn: Turn, report: AutoscalerReport) -> None:
     state, turn.cause = turn.state, "autoscaler"
-    state.pulse.autoscaler_ms = turn.now_ms
+    state.leader_local.autoscaler_ms = turn.now_ms
     if not state.autoscaler_up:
         turn.emit(Event(autoscaler_changed=events.AutoscalerChanged(up=True)))
     for observation in report.observations:

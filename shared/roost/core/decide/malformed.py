@@ -7,10 +7,10 @@ passes on from a user's program. `decide` refuses a bad offer or class of task, 
 
 from collections.abc import Iterable
 
-from roost.core.errors import InvalidInput
-from roost.core.quantities import MAX_AMOUNT, ONE
-from roost.core.shapes import MAX_BUNDLES
-from roost.core.state import State
+from roost.core.model.errors import InvalidInput
+from roost.core.model.quantities import MAX_AMOUNT, ONE
+from roost.core.model.shapes import MAX_BUNDLES
+from roost.core.state.cluster import State
 from roost.internal.reports_pb2 import AutoscalerReport, NodeReport, Report
 from roost.internal.types_pb2 import Earmark, NodeInfo
 

@@ -4,22 +4,16 @@ from collections.abc import Sequence
 
 from roost.core.decide.calls import check_ask
 from roost.core.decide.cut_offs import note_unreachable
-from roost.core.decide.drains import PREEMPTED, follow_drain, request_drain
-from roost.core.decide.endings import (
-    end_backlog,
-    end_job,
-    end_lease,
-    end_node,
-    revoke_lease,
-)
-from roost.core.decide.pending import check_room_to_wait
-from roost.core.decide.turn import Turn
-from roost.core.demands import Actor, ActorState, Backlog, JobState, functions_of
-from roost.core.errors import InvalidInput, Refused
-from roost.core.labels import checked_labels, node_labels
-from roost.core.nodes import InstanceState, Lease, LeaseState, Node
-from roost.core.quantities import checked_offer
-from roost.core.state import Heard, State
+from roost.core.decide.demand_limits import check_room_to_wait
+from roost.core.fold.turn import Turn
+from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.labels import checked_labels, node_labels
+from roost.core.model.quantities import checked_offer
+from roost.core.schedule.drains import PREEMPTED, follow_drain, request_drain
+from roost.core.schedule.endings import end_backlog, end_job, end_lease, end_node, revoke_lease
+from roost.core.state.cluster import LastHeartbeat, State
+from roost.core.state.demands import Actor, ActorState, Backlog, JobState, functions_of
+from roost.core.state.nodes import InstanceState, Lease, LeaseState, Node
 from roost.internal import events_pb2 as events
 from roost.internal import reports_pb2 as reports
 from roost.internal.events_pb2 import Ended, Event
@@ -35,8 +29,8 @@ def on_node_report(turn: Turn, report: NodeReport) -> None:
     node = state.nodes.live.get(report.info.id) or _join(turn, report)
     if node is None:
         return
-    if (heard := state.pulse.nodes.get(node.id)) is None:
-        heard = state.pulse.nodes[node.id] = Heard(turn.now_ms)
+    if (heard := state.leader_local.nodes.get(node.id)) is None:
+        heard = state.leader_local.nodes[node.id] = LastHeartbeat(turn.now_ms)
     elif report.number <= heard.number:
         return
     heard.time_ms, heard.number, heard.cleared = turn.now_ms, report.number, False
@@ -50,7 +44,7 @@ def on_node_report(turn: Turn, report: NodeReport) -> None:
     heard.settled = levels if len(turn.events) == events_before else None
 
 
-def _note_hosted(node: Node, heard: Heard, entries: Sequence[bytes]) -> set[int]:
+def _note_hosted(node: Node, heard: LastHeartbeat, entries: Sequence[bytes]) -> set[int]:
     """Returns the ids of the leases whose entries are new or have changed."""
     stated, changed = set(entries), set()
     for data in heard.hosted_ids.keys() - stated:
@@ -63,7 +57,7 @@ def _note_hosted(node: Node, heard: Heard, entries: Sequence[bytes]) -> set[int]
 
 
 def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]) -> None:
-    heard = turn.state.pulse.nodes[node.id]
+    heard = turn.state.leader_local.nodes[node.id]
     heard.obstacle = report.obstacle[:MAX_DETAIL_CHARS]
     if report.HasField("task_waits"):
         heard.task_waits, heard.task_waits_ms = report.task_waits.entries, turn.now_ms
@@ -147,7 +141,7 @@ def _follow_drivers(turn: Turn, node: Node, report: NodeReport) -> None:
 def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
     state, held = turn.state, set(report.held_leases)
     stated = {reported.id: reported for reported in report.backlogs}
-    state.pulse.nodes[node.id].oldest_us = {
+    state.leader_local.nodes[node.id].oldest_us = {
         id: each.oldest_submitted_us
         for id, each in stated.items()
         if each.HasField("oldest_submitted_us")
@@ -206,7 +200,7 @@ def _changed(reported: reports.Backlog) -> events.BacklogChanged:
 
 
 def _follow_hosted(turn: Turn, node: Node, report: NodeReport, changed: set[int]) -> None:
-    hosted = turn.state.pulse.nodes[node.id].hosted
+    hosted = turn.state.leader_local.nodes[node.id].hosted
     for lease_id in sorted(changed | node.leases.difference(hosted)):
         lease = turn.state.leases[lease_id]
         if entry := hosted.get(lease_id):

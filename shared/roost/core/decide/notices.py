@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from roost.core.demands import Actor, Backlog, Demand
-from roost.core.nodes import Lease, LeaseState, NodeState
-from roost.core.placement import device_shares
-from roost.core.state import State
-from roost.core.waiting_list import entries_of
+from roost.core.state.cluster import State
+from roost.core.state.demands import Actor, Backlog, Demand
+from roost.core.state.nodes import Lease, LeaseState, NodeState
+from roost.core.state.placement import device_shares
+from roost.core.views.waiting_list import entries_of
 from roost.internal import notices_pb2 as notices
 from roost.internal.events_pb2 import Event
 from roost.internal.notices_pb2 import NodeBatch, Notice

@@ -1,8 +1,12 @@
 """Events that start, change and end jobs, backlogs, actors, groups and floors."""
 
-from roost.core.allowances import accounts_of
-from roost.core.crash_loops import CRASHES_IN_A_LOOP
-from roost.core.demands import (
+from roost.core.fit.resources import FreeResources
+from roost.core.fold.table import applies
+from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
+from roost.core.model.errors import InvariantError
+from roost.core.model.shapes import Shape, Strategy
+from roost.core.state.cluster import State
+from roost.core.state.demands import (
     Actor,
     ActorState,
     Ask,
@@ -14,14 +18,10 @@ from roost.core.demands import (
     GroupState,
     Job,
     JobState,
-    Leasing,
+    LeaseDemand,
     functions_of,
 )
-from roost.core.errors import InvariantError
-from roost.core.fit import Room
-from roost.core.fold.table import applies
-from roost.core.shapes import Shape, Strategy
-from roost.core.state import State
+from roost.core.state.job_limits import accounts_of
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 
@@ -38,7 +38,7 @@ def ask_of(state: State, wanted: types.TaskClass | types.ActorSpec) -> Ask:
     return Ask(place, hold, None, accounts_of(state, wanted.job_id), preference.spread, favourite)
 
 
-def _pin_softly(demand: Leasing, preference: types.Preference) -> None:
+def _pin_softly(demand: LeaseDemand, preference: types.Preference) -> None:
     ask, id = demand.lease_ask, preference.node_id
     if id and not preference.spills and not ask.bundle:
         demand.fallback = ask
@@ -56,7 +56,7 @@ def job_started(state: State, spec: types.JobSpec) -> None:
         home_id=spec.home_id,
         priority=spec.priority,
         lease_ask=Ask(shape, shape, accounts=accounts),
-        allowance=Room(cap, {}, {}) if cap else None,
+        allowance=FreeResources(cap, {}, {}) if cap else None,
         spec=spec,
         state=JobState.PENDING if spec.command else JobState.RUNNING,
         sequence=state.sequence,
@@ -82,7 +82,7 @@ def job_ended(state: State, event: events.JobEnded) -> None:
     state.jobs.retire(job.id)
     if job.allowance:
         job.allowance = None
-        state.agenda.accounts.add(job.id)
+        state.dirty.accounts.add(job.id)
 
 
 @applies
@@ -272,20 +272,20 @@ def retire_if_freed(state: State, group: Group) -> None:
     """A removed group stays live until its last bundle is freed."""
     if group.state is GroupState.REMOVED and not group.placed:
         state.groups.retire(group.id)
-        state.agenda.groups.discard(group.id)
+        state.dirty.groups.discard(group.id)
 
 
 def _start(state: State, demand: Demand) -> None:
     demand.age = state.ordinal()
     if demand.job_id:
         state.jobs.live[demand.job_id].owned.add(demand.id)
-    if isinstance(demand, Leasing) and demand.ask.bundle:
+    if isinstance(demand, LeaseDemand) and demand.ask.bundle:
         state.groups.live[demand.ask.bundle.group_id].members.add(demand.id)
     state.requeue(demand)
 
 
 def _end(state: State, demand: Demand) -> None:
-    if isinstance(demand, Leasing):
+    if isinstance(demand, LeaseDemand):
         if demand.leases:
             raise InvariantError(f"{demand.title} ended with leases that were not revoked")
         if demand.ask.bundle:

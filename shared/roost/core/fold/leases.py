@@ -1,16 +1,24 @@
 """Events that take resources and give them back: leases and bundles."""
 
-from roost.core.allowances import Amounts, allowances, charge
-from roost.core.demands import Actor, ActorState, BundleKey, GroupState, Job, JobState, Reservation
-from roost.core.errors import InvariantError
-from roost.core.fit import Room
+from roost.core.fit.resources import FreeResources
 from roost.core.fold.demands import retire_if_freed
 from roost.core.fold.nodes import use_changed
 from roost.core.fold.table import applies
-from roost.core.nodes import Lease, LeaseState
-from roost.core.placement import allocation_of
-from roost.core.quantities import CPU
-from roost.core.state import BusyHold, State
+from roost.core.model.errors import InvariantError
+from roost.core.model.quantities import CPU
+from roost.core.state.cluster import BusyHold, State
+from roost.core.state.demands import (
+    Actor,
+    ActorState,
+    BundleKey,
+    GroupState,
+    Job,
+    JobState,
+    Reservation,
+)
+from roost.core.state.job_limits import Amounts, allowances, charge
+from roost.core.state.nodes import Lease, LeaseState
+from roost.core.state.placement import allocation_of
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 
@@ -25,14 +33,14 @@ def group_placed(state: State, event: events.GroupPlaced) -> None:
         node.bundles.add(BundleKey(group.id, placed.index))
         state.census.add(node, group, allocation, 1)
         use_changed(state, node)
-        room = Room.within(allocation, node.room.labels)
+        room = FreeResources.within(allocation, node.room.labels)
         group.placed[placed.index] = Reservation(node.id, allocation, room, state.sequence)
         _charge(state, group.accounts, allocation.amounts)
     group.state = GroupState.CREATED
     if group.placed_ms is None:
         group.placed_ms = state.time_ms
     state.gathering.pop(group.id, None)
-    state.agenda.groups.add(group.id)
+    state.dirty.groups.add(group.id)
     state.requeue(group)
 
 
@@ -49,7 +57,7 @@ def bundle_freed(state: State, bundle: types.BundleRef) -> None:
     use_changed(state, node)
     _charge(state, group.accounts, reservation.allocation.amounts, -1)
     _note_progress(state, node.id, group.accounts, reservation.sequence)
-    state.agenda.nodes.add(node.id)
+    state.dirty.nodes.add(node.id)
     if group.state is not GroupState.REMOVED:
         group.state, group.lost_node_id = GroupState.RESCHEDULING, node.id
         state.requeue(group)
@@ -170,7 +178,7 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
     node.leases.remove(lease.id)
     state.revoked.discard(lease.id)
     node.spread_leases -= lease.spread
-    state.agenda.departures |= node.drain is not None
+    state.dirty.departures |= node.drain is not None
     _charge(state, lease.accounts, lease.held, -1)
     if not lease.bundle:
         _note_progress(state, node.id, lease.accounts, lease.sequence)
@@ -195,16 +203,16 @@ def _detach(state: State, lease: Lease, to: LeaseState, detail: str) -> None:
 
 def _capacity_appeared(state: State, lease: Lease) -> None:
     if lease.bundle:
-        state.agenda.groups.add(lease.bundle.group_id)
+        state.dirty.groups.add(lease.bundle.group_id)
     else:
-        state.agenda.nodes.add(lease.node_id)
+        state.dirty.nodes.add(lease.node_id)
 
 
 def _charge(state: State, accounts: tuple[str, ...], amounts: Amounts, times: int = 1) -> None:
     if accounts:
         charge(allowances(state, accounts), amounts, times)
         if times < 0:
-            state.agenda.accounts.update(accounts)
+            state.dirty.accounts.update(accounts)
 
 
 def _note_progress(state: State, node_id: str, accounts: tuple[str, ...], sequence: int) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from roost.core.errors import InvariantError
 from roost.core.fold.table import applies
-from roost.core.nodes import BackOff, Drain, Instance, InstanceState, Node, NodeState
-from roost.core.spec import ClusterSpec
-from roost.core.state import State
+from roost.core.model.errors import InvariantError
+from roost.core.model.spec import ClusterSpec
+from roost.core.state.cluster import State
+from roost.core.state.nodes import BackOff, Drain, Instance, InstanceState, Node, NodeState
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 
@@ -48,13 +48,13 @@ def autoscaler_changed(state: State, event: events.AutoscalerChanged) -> None:
 def node_joined(state: State, info: types.NodeInfo) -> None:
     node = state.nodes.live[info.id] = Node.of(info, state.ordinal(), state.time_ms)
     state.node_index.note_change(node)
-    state.agenda.nodes.add(info.id)
+    state.dirty.nodes.add(info.id)
     if not info.instance_id:
         state.impossible.clear()
         return
     instance = state.instances.live[info.instance_id]
     instance.state, instance.node_id, instance.detail = InstanceState.RUNNING, info.id, ""
-    state.agenda.arrivals.add(info.id)
+    state.dirty.arrivals.add(info.id)
     back_off = state.back_offs.get(instance.node_type.name)
     if back_off and instance.launched_ms > back_off.failed_ms:
         del state.back_offs[instance.node_type.name]
@@ -86,7 +86,7 @@ def drain_called_off(state: State, event: events.Ended) -> None:
     node = state.nodes.live[event.id]
     node.state, node.detail, node.drain = NodeState.ALIVE, "", None
     state.node_index.note_change(node)
-    state.agenda.nodes.add(node.id)
+    state.dirty.nodes.add(node.id)
 
 
 @applies
@@ -99,10 +99,10 @@ def node_died(state: State, event: events.Ended) -> None:
     node.actors.clear()
     _note_departure(state, node)
     state.nodes.retire(node.id)
-    state.agenda.nodes.discard(node.id)
-    state.agenda.arrivals.discard(node.id)
-    state.pulse.nodes.pop(node.id, None)
-    state.pulse.unreachable.pop(node.id, None)
+    state.dirty.nodes.discard(node.id)
+    state.dirty.arrivals.discard(node.id)
+    state.leader_local.nodes.pop(node.id, None)
+    state.leader_local.unreachable.pop(node.id, None)
     if not node.info.instance_id:
         state.impossible.clear()
 
@@ -170,7 +170,7 @@ def type_backed_off(state: State, event: events.TypeBackedOff) -> None:
 
 def _note_departure(state: State, node: Node) -> None:
     state.node_index.note_change(node)
-    state.agenda.departures = True
+    state.dirty.departures = True
     if state.busy_hold and node.id in state.busy_hold.allocations:
         state.drop_hold(state.busy_hold.demand_id)
 

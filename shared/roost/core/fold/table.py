@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from roost.core.errors import InvariantError
-from roost.core.state import State
+from roost.core.model.errors import InvariantError
+from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch, Event
 
 Handler = TypeVar("Handler", bound=Callable[[State, Any], None])

@@ -9,11 +9,11 @@ from typing import Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
-from roost.core.demands import Actor, Ask, BundleKey, Demand, Group, Job, Leasing
-from roost.core.fit import Allocation
-from roost.core.nodes import Instance, Lease, Node
-from roost.core.placement import device_shares
-from roost.core.state import BusyHold, State, Table
+from roost.core.fit.resources import Allocation
+from roost.core.state.cluster import BusyHold, State, Table
+from roost.core.state.demands import Actor, Ask, BundleKey, Demand, Group, Job, LeaseDemand
+from roost.core.state.nodes import Instance, Lease, Node
+from roost.core.state.placement import device_shares
 from roost.internal import snapshot_pb2 as records
 from roost.internal.events_pb2 import BundlePlaced, TypeBackedOff
 from roost.internal.snapshot_pb2 import Snapshot
@@ -174,7 +174,7 @@ def _demand(demand: Demand, asks: Asks) -> records.DemandRecord:
         passed_since_ms=demand.passed_since.time_ms,
         reasons=demand.reasons,
     )
-    if isinstance(demand, Leasing):
+    if isinstance(demand, LeaseDemand):
         record.ask = asks.setdefault(demand.ask, len(asks))
         if demand.fallback:
             record.fallback = asks.setdefault(demand.fallback, len(asks))

@@ -6,9 +6,13 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from roost.core.allowances import allowances, charge
-from roost.core.crash_loops import CRASHES_IN_A_LOOP
-from roost.core.demands import (
+from roost.core.fit.resources import Allocation, FreeResources
+from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
+from roost.core.model.quantities import CPU
+from roost.core.model.shapes import Shape, Strategy
+from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.state.cluster import BusyHold, State, Table
+from roost.core.state.demands import (
     Actor,
     ActorState,
     Ask,
@@ -20,14 +24,14 @@ from roost.core.demands import (
     GroupState,
     Job,
     JobState,
-    Leasing,
+    LeaseDemand,
     Moment,
     Queued,
     Reservation,
     functions_of,
 )
-from roost.core.fit import Allocation, Room
-from roost.core.nodes import (
+from roost.core.state.job_limits import allowances, charge
+from roost.core.state.nodes import (
     BackOff,
     Drain,
     Instance,
@@ -37,11 +41,7 @@ from roost.core.nodes import (
     Node,
     NodeState,
 )
-from roost.core.placement import allocation_of
-from roost.core.quantities import CPU
-from roost.core.shapes import Shape, Strategy
-from roost.core.spec import ClusterSpec, NodeType
-from roost.core.state import BusyHold, State, Table
+from roost.core.state.placement import allocation_of
 from roost.internal import snapshot_pb2 as records
 from roost.internal.snapshot_pb2 import Snapshot
 from roost.internal.types_pb2 import BundleRef
@@ -77,8 +77,8 @@ def restore(snapshot: Snapshot) -> State:
     for demand in sorted(demands, key=lambda demand: demand.rank):
         _index(state, demand)
     # The scheduler has seen none of this.
-    state.agenda.asks.update(state.queues)
-    state.agenda.departures = True
+    state.dirty.asks.update(state.queues)
+    state.dirty.departures = True
     return state
 
 
@@ -88,7 +88,7 @@ def _add_demands(state: State, snapshot: Snapshot) -> list[Demand]:
     for job in (_job(each, asks) for each in snapshot.jobs):
         if _add(state.jobs, job.id, job, job.state in (JobState.PENDING, JobState.RUNNING)):
             cap = dict(sorted(job.spec.max_resources.items()))
-            job.allowance = Room(cap, {}, {}) if cap else None
+            job.allowance = FreeResources(cap, {}, {}) if cap else None
             demands.append(job)
     for actor in (_actor(each, asks) for each in snapshot.actors):
         if _add(state.actors, actor.id, actor, actor.state is not ActorState.DEAD):
@@ -123,7 +123,7 @@ def _index(state: State, demand: Demand) -> None:
         (home.actors if isinstance(demand, Actor) else home.backlogs).add(demand.id)
     if isinstance(demand, Actor | Group) and demand.spec.name:
         state.names[demand.kind, demand.spec.namespace, demand.spec.name] = demand.id
-    if isinstance(demand, Leasing) and demand.ask.bundle:
+    if isinstance(demand, LeaseDemand) and demand.ask.bundle:
         state.groups.live[demand.ask.bundle.group_id].members.add(demand.id)
     if isinstance(demand, Actor) and demand.state is not ActorState.ALIVE:
         state.unready_actors.add(demand.id)
@@ -193,7 +193,7 @@ def _placed_group(state: State, record: records.GroupRecord) -> Group:
         node.bundles.add(BundleKey(group.id, index))
         state.census.add(node, group, allocation, 1)
         charge(allowances(state, group.accounts), allocation.amounts)
-        room = Room.within(allocation, node.room.labels)
+        room = FreeResources.within(allocation, node.room.labels)
         group.placed[index] = Reservation(node.id, allocation, room, each.sequence)
         group.placed[index].ending = each.ending
     return group

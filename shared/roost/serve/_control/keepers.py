@@ -13,7 +13,7 @@ from roost.exceptions import (
     RaySystemError,
     RuntimeEnvSetupError,
 )
-from roost.sdk.printing import say
+from roost.sdk.client.printing import say
 from roost.serve import _link
 from roost.serve._control.autoscaling import sample_period_s
 from roost.serve._control.state import Deployment, Fault, Release, Replica

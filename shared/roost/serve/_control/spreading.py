@@ -7,7 +7,7 @@ fullest node that is still open.
 from collections import Counter
 from typing import NamedTuple
 
-from roost.core.reasons import Outlook
+from roost.core.model.reasons import Outlook
 from roost.serve._control.state import Deployment, Phase, Replica
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from roost.sdk.protocol import Reason
+from roost.protocol import Reason
 from roost.serve._build import Plan
 from roost.serve._names import ReleaseName, ReplicaName
 from roost.serve._records import DeploymentId, Tuning

@@ -3,12 +3,17 @@
 from collections import Counter
 from collections.abc import Callable
 
-from roost.core.reasons import Code, Outlook
+from roost.core.model.reasons import Outlook, ReasonCode
 from roost.serve._control.state import Deployment, Phase, Replica, State
 
 _ROUNDING = 1e-6
 # Stopping a replica that serves would not end these waits.
-_NOT_ABOUT_ROOM = (Code.CRASH_LOOP, Code.GCS_DOWN, Code.STORE_AWAY, Code.STORE_FULL)
+_NOT_ABOUT_ROOM = (
+    ReasonCode.CRASH_LOOP,
+    ReasonCode.GCS_DOWN,
+    ReasonCode.STORE_AWAY,
+    ReasonCode.STORE_FULL,
+)
 
 
 def lacks_room(replica: Replica) -> bool:

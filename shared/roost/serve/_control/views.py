@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from roost.core.escapes import escaped
-from roost.core.reasons import Code, Outlook
-from roost.sdk.protocol import Reason
+from roost.core.model.escapes import escaped
+from roost.core.model.reasons import Outlook, ReasonCode
+from roost.protocol import Reason
 from roost.serve._control.decide import is_rolled_out
 from roost.serve._control.notices import notices_of
 from roost.serve._control.state import App, Deployment, Phase, Release, Replica, State
@@ -98,7 +98,7 @@ def message_of(deployment: Deployment) -> str:
         lines.append("a replica with an old user_config stays until its requests have ended")
     if not deployment.is_crash_looping:
         lines.insert(0, deployment.trouble)
-    elif Code.CRASH_LOOP not in by_code:
+    elif ReasonCode.CRASH_LOOP not in by_code:
         # Its replicas are up for now.
         lines.insert(0, str(_crash_loop(deployment)))
     return "\n".join(filter(None, lines))
@@ -153,7 +153,7 @@ def _waiting(deployment: Deployment) -> dict[str, Reason]:
 
 def _crash_loop(deployment: Deployment) -> Reason:
     return Reason(
-        Code.CRASH_LOOP.value,
+        ReasonCode.CRASH_LOOP.value,
         Outlook.STUCK.value,
         f"its replicas have failed {deployment.setbacks} times in a row, so a start waits "
         f"{deployment.pause_s:g} s. The last time, {deployment.last_fault}",

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from roost.core.escapes import escaped
+from roost.core.model.escapes import escaped
 from roost.serve._http.ingress import application_of
 from roost.serve._http.messages import Chunk, HttpRequest
 from roost.serve._user_code import MAX_THREADS

@@ -9,8 +9,8 @@ from typing import Any
 
 from starlette.routing import Route, WebSocketRoute, request_response
 
-from roost.core.escapes import escaped
-from roost.sdk.printing import say
+from roost.core.model.escapes import escaped
+from roost.sdk.client.printing import say
 from roost.serve._http import portable
 from roost.serve._http.methods import Methods, Receiver, functions_in, takes_self
 from roost.serve._http.parts import (

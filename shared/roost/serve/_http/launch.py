@@ -5,8 +5,8 @@ import warnings
 from typing import NamedTuple
 
 import roost
-from roost.bus.addresses import join_address
 from roost.exceptions import RayError
+from roost.net.addresses import join_address
 from roost.serve import _link
 from roost.serve._head import lasting_actor
 from roost.serve._http.options import HTTPOptions

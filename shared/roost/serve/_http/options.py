@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from roost.bus.home import LOOPBACK
-from roost.core.escapes import escaped
-from roost.sdk.options import check_unknown, whole_number
+from roost.core.model.escapes import escaped
+from roost.sdk.api.options import check_unknown, whole_number
+from roost.state_dir.folder import LOOPBACK
 
 HOST_VARIABLE = "ROOST_SERVE_HOST"
 ROUTES_PATH, HEALTH_PATH = "/-/routes", "/-/healthz"

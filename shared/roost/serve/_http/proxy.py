@@ -5,15 +5,15 @@ import contextlib
 import socket
 from typing import TYPE_CHECKING
 
-from roost.bus.errors import ClusterError
-from roost.bus.sockets import listen
 from roost.exceptions import RayError
+from roost.net.sockets import listen
 from roost.serve import _link
 from roost.serve._http.options import HTTPOptions
 from roost.serve._records import ROUTES
+from roost.system.errors import ClusterError
 
 if TYPE_CHECKING:
-    from roost.bus.http_server import HttpServer
+    from roost.net.http_server import HttpServer
 
 _LISTEN_AGAIN_S = 0.5
 _DRAIN_S = 5
@@ -74,7 +74,7 @@ class ServeProxy:
             return
         import uvicorn
 
-        from roost.bus.http_server import HttpServer, Limits
+        from roost.net.http_server import HttpServer, Limits
 
         limits = Limits()
         if timeout_s := self._options.request_timeout_s:

@@ -6,7 +6,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import LiteralScalarString
 
 from roost.config.reader import read_clusters
-from roost.core.quantities import to_numbers
+from roost.core.model.quantities import to_numbers
 
 GI = 2**30
 

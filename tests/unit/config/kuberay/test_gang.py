@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roost.core.gang import gang_of
-from roost.core.quantities import ONE, to_numbers
-from roost.core.spec import MAX_WORKERS, ClusterSpec, NodeType
+from roost.core.model.gang import gang_of
+from roost.core.model.quantities import ONE, to_numbers
+from roost.core.model.spec import MAX_WORKERS, ClusterSpec, NodeType
 from tests.unit.config.kuberay.files import (
     GI,
     Read,

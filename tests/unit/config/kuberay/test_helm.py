@@ -5,8 +5,8 @@ import json
 import pytest
 
 from roost.config.findings import Unreadable
-from roost.core.quantities import ONE
-from roost.core.spec import MAX_WORKERS
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import MAX_WORKERS
 from tests.unit.config.kuberay.files import GI, Read
 
 

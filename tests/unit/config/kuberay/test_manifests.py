@@ -13,8 +13,8 @@ from ruamel.yaml.scalarstring import LiteralScalarString
 
 from roost.config.findings import Unreadable
 from roost.config.reader import read_cluster, read_clusters, read_clusters_file
-from roost.core.quantities import ONE
-from roost.core.spec import MAX_WORKERS
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import MAX_WORKERS
 from tests.unit.config.kuberay.files import (
     Read,
     cluster_spec,

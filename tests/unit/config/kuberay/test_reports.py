@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from roost.core.preview import preview
-from roost.core.reasons import Code
-from roost.core.shapes import Shape
-from roost.core.workload import Groups, Tasks
+from roost.core.model.reasons import ReasonCode
+from roost.core.model.shapes import Shape
+from roost.core.model.workload import WorkloadGroups, WorkloadTasks
+from roost.core.views.preview import preview
 from tests.unit.config.kuberay.files import GI, Read, group, ray_cluster, workers
 from tests.virtual.cluster import VirtualCluster
 
@@ -72,31 +72,34 @@ def test_the_cap_counts_hosts_and_replicas_come_and_go_whole():
 def test_work_that_only_a_suspended_group_can_run_names_the_suspension():
     paused = workers("a", minReplicas=2, maxReplicas=5, suspend=True, resources={"a": "1"})
     spec = Read(ray_cluster(paused)).spec
-    (waits,) = preview(spec, [Tasks("t", Shape.parse({"a": 1}))]).waiting
-    assert waits.code is Code.SUSPENDED
+    (waits,) = preview(spec, [WorkloadTasks("t", Shape.parse({"a": 1}))]).waiting
+    assert waits.code is ReasonCode.SUSPENDED
 
 
 def test_a_fix_counts_replicas_and_never_adds_heads():
     slices = workers(maxReplicas=2, numOfHosts=4, limits={"cpu": 1, "google.com/tpu": 4})
-    spec, wide = Read(ray_cluster(slices)).spec, Groups("g", (Shape.parse({"TPU": 4}),) * 9)
+    spec, wide = Read(ray_cluster(slices)).spec, WorkloadGroups("g", (Shape.parse({"TPU": 4}),) * 9)
     (waits,) = preview(spec, [wide]).waiting
     assert waits.detail.endswith("because maxReplicas of w is 2.")
     assert waits.fix == "In the cluster file, raise maxReplicas of w to 3."
     (waits,) = preview(replace(spec, autoscaling=False), [wide]).waiting
     assert waits.fix == "In the cluster file, raise replicas and maxReplicas of w to 3."
     head_only = Read(ray_cluster(head=group(limits={"cpu": 1}))).spec
-    (waits,) = preview(head_only, [Groups("g", (Shape.parse({"CPU": 1}),) * 2)]).waiting
-    assert waits.code is Code.NO_NODE_TYPE
+    (waits,) = preview(head_only, [WorkloadGroups("g", (Shape.parse({"CPU": 1}),) * 2)]).waiting
+    assert waits.code is ReasonCode.NO_NODE_TYPE
 
 
 def test_with_autoscaling_off_and_no_maximum_a_fix_adds_replicas():
     spec = replace(
         Read(ray_cluster(workers(replicas=1, limits={"cpu": 1}))).spec, autoscaling=False
     )
-    wide, large = Groups("g", (Shape.parse({"CPU": 1}),) * 4), Tasks("t", Shape.parse({"GPU": 1}))
+    wide, large = (
+        WorkloadGroups("g", (Shape.parse({"CPU": 1}),) * 4),
+        WorkloadTasks("t", Shape.parse({"GPU": 1})),
+    )
     too_wide, too_large = preview(spec, [wide, large]).waiting
     assert (too_wide.code, too_wide.fix) == (
-        Code.MAX_WORKERS,
+        ReasonCode.MAX_WORKERS,
         "In the cluster file, raise replicas of w to 3.",
     )
     assert too_large.fix == "Add a node type that holds {GPU: 1} (replicas 1)."

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from roost.core.preview import preview
-from roost.core.shapes import Shape, Strategy
-from roost.core.workload import Groups, Tasks
+from roost.core.model.shapes import Shape, Strategy
+from roost.core.model.workload import WorkloadGroups, WorkloadTasks
+from roost.core.views.preview import preview
 from tests.unit.config.kuberay.files import GI, Read, cluster_spec, ray_job, ray_service, workers
 
 ONE_CPU = Shape.parse({"CPU": 1})
@@ -32,7 +32,9 @@ def serve(**deployment):
 )
 def test_the_replicas_that_a_deployment_starts_with(deployment, capacity, replicas):
     found = Read(ray_service({"name": "Model", **deployment}, target_capacity=capacity)).says()
-    assert found.cluster.workload == (Tasks("app/Model", ONE_CPU, replicas),) * bool(replicas)
+    assert found.cluster.workload == (WorkloadTasks("app/Model", ONE_CPU, replicas),) * bool(
+        replicas
+    )
 
 
 def test_actor_options_make_the_shape():
@@ -47,7 +49,7 @@ def test_bundles_make_one_group_for_each_replica():
     bundles = [{"CPU": 1}, {"CPU": 4}]
     found = serve(num_replicas=2, placement_group_bundles=bundles).says()
     shapes = tuple(map(Shape.parse, bundles))
-    assert found.cluster.workload == (Groups("app/Model", shapes, Strategy.PACK, 2),)
+    assert found.cluster.workload == (WorkloadGroups("app/Model", shapes, Strategy.PACK, 2),)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +133,9 @@ def test_a_job_runs_its_entrypoint():
     asks = {"entrypointNumCpus": 2, "entrypointNumGpus": 0.5, "entrypointResources": '{"a": 1}'}
     big = cluster_spec(workers(resources={"CPU": "2", "GPU": "1", "a": "1"}))
     shape = Shape.parse({"CPU": 2, "GPU": 0.5, "a": 1})
-    assert Read(ray_job(big, **asks)).says().cluster.workload == (Tasks("entrypoint", shape),)
+    assert Read(ray_job(big, **asks)).says().cluster.workload == (
+        WorkloadTasks("entrypoint", shape),
+    )
     Read(ray_job(**asks)).says("error | entrypointNumCpus: 2 | the job's entrypoint fits no")
 
 

@@ -1,0 +1,102 @@
+"""A diagnosis of Ray, for people and as JSON."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.console import RenderableType
+from rich.padding import Padding
+
+from roost.core.model.quantities import format_units, to_number, to_numbers
+from roost.ray_cluster.entries import Diagnosis, RayDemand, RayFinding, RayPlacement
+from roost.rpc.as_json import to_json
+from roost.v1.status_pb2 import Waiting
+from roost_cli.output.display import MAX_ROWS, table, text
+from roost_cli.output.status_page import waiting_entry
+
+_ID_CHARS = 12
+
+
+def diagnosis_json(diagnosis: Diagnosis, address: str, version: str) -> dict[str, Any]:
+    waiting = [
+        to_json(_waiting(subject, finding, diagnosis.time_ms))
+        | {"assignment": [_spot_json(spot) for spot in finding.assignment]}
+        for subject, finding in diagnosis.entries
+    ]
+    about = {"address": address, "ray_version": version}
+    return {
+        "waiting": waiting,
+        **about,
+        "unseen": diagnosis.unseen,
+        "mismatches": diagnosis.mismatches,
+    }
+
+
+def _waiting(subject: RayDemand, finding: RayFinding, now_ms: int) -> Waiting:
+    return Waiting(
+        id=subject.id,
+        kind=subject.kind,
+        name=subject.name,
+        count=finding.times,
+        reason=finding.code,
+        outlook=finding.outlook,
+        detail=finding.wording.detail,
+        fix=finding.wording.fix,
+        waiting_s=max(now_ms - subject.since_ms, 0) / 1000 if subject.since_ms else 0,
+        job_id=subject.job_id,
+    )
+
+
+def _spot_json(spot: RayPlacement) -> dict[str, Any]:
+    return {
+        "bundle": spot.bundle,
+        "count": spot.times,
+        "resources": to_numbers(spot.shape.amounts),
+        "node_id": spot.node_id,
+        "devices": [
+            {"resource": resource, "index": device, "amount": to_number(units)}
+            for resource, device, units in spot.shares
+        ],
+    }
+
+
+def diagnosis_page(diagnosis: Diagnosis, title: str, nothing: str) -> Iterator[RenderableType]:
+    yield text(title, "dim")
+    if not diagnosis.entries:
+        yield from ("", text(nothing))
+    for subject, finding in _folded(diagnosis.entries):
+        entry = _waiting(subject, finding, diagnosis.time_ms)
+        entry.id = entry.id[:_ID_CHARS]
+        yield from ("", waiting_entry(entry, timed=bool(entry.waiting_s)))
+        if finding.assignment:
+            yield from ("", Padding(_assignment(finding.assignment[:MAX_ROWS]), (0, 0, 0, 7)))
+        if (more := len(finding.assignment) - MAX_ROWS) > 0:
+            yield Padding(text(f"and {more:,} more: see --json", "dim"), (0, 0, 0, 7))
+    yield from ("", text("Not seen:", "dim"))
+    for line in diagnosis.unseen:
+        yield Padding(text(line, "dim"), (0, 0, 0, 2))
+
+
+def _folded(entries: Sequence[tuple[RayDemand, RayFinding]]) -> list[tuple[RayDemand, RayFinding]]:
+    """Actors that wait alike are shown as one entry, under the first's id."""
+    folded: dict[object, tuple[RayDemand, RayFinding]] = {}
+    for subject, finding in entries:
+        key = subject.kind, subject.name, finding._replace(times=0)
+        first, so_far = folded.get(key, (subject, finding._replace(times=0)))
+        folded[key] = first, so_far._replace(times=so_far.times + finding.times)
+    return list(folded.values())
+
+
+def _assignment(spots: Sequence[RayPlacement]) -> RenderableType:
+    rows = [
+        [
+            "" if spot.bundle is None else str(spot.bundle),
+            f"{spot.times:,} x {spot.shape}" if spot.times > 1 else str(spot.shape),
+            spot.node,
+            ", ".join(f"{format_units(units)} of {name} {i}" for name, i, units in spot.shares),
+        ]
+        for spot in spots
+    ]
+    headings = "BUNDLE", "NEEDS", "FITS ON", "DEVICES"
+    used = [column for column in range(len(headings)) if any(row[column] for row in rows)]
+    kept = [[row[column] for column in used] for row in rows]
+    return table([headings[column] for column in used], kept, free=headings[1:])

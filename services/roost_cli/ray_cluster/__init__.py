@@ -1,1 +1,0 @@
-"""`roost why --ray`: read a running Ray cluster, and put Roost's own reasons to it."""

@@ -1,0 +1,209 @@
+"""An actor's spare: a copy in Redis of the objects that it is built from, for when they are lost.
+
+Its home stores it, and a host makes new objects of its own from it. docs/data-plane.md lists the
+races.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from typing import NoReturn
+
+import structlog
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from roost import protocol as p
+from roost.core.model.errors import Refused
+from roost.internal.types_pb2 import ActorSpec
+from roost.protocol import ObjectId, Value
+from roost.store.actor_backups import ALL_SPARES_BYTES, ActorBackupStore
+from roost.system.errors import ClusterError
+from roost.system.ids import new_id
+from roost.system.service import pauses
+from roost_raylet.background import Background
+from roost_raylet.gcs.waits import GcsWaits
+from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.spill import load
+from roost_raylet.objects.table import ObjectTable
+
+MAX_SPARE_BYTES = 64 * 2**20
+_BYTES_PER_OBJECT = 1024
+# Each is in this process's memory until Redis has it, and many actors may share one large argument.
+_STORED_AT_ONCE = 4
+_REDIS_PATIENCE_S = 30.0
+_SWEEP_EVERY_S = 5.0
+
+log = structlog.get_logger()
+
+# By object: its value, and the content of its blob if it has one.
+Spare = dict[ObjectId, tuple[Value, bytes]]
+
+
+class _NotStored(Exception):
+    """The message says why."""
+
+
+def needs_spare(spec: ActorSpec) -> bool:
+    """Whether it may have to start when its home is gone."""
+    return spec.detached or bool(spec.name and spec.max_restarts)
+
+
+class ActorBackups:
+    def __init__(
+        self,
+        stored: ActorBackupStore,
+        peers: Peers,
+        waits: GcsWaits,
+        blobs: Blobs,
+        objects: ObjectTable,
+        background: Background,
+    ) -> None:
+        self._stored = stored
+        self._peers = peers
+        self._waits = waits
+        self._blobs = blobs
+        self._objects = objects
+        self._background = background
+        self._followed: set[str] = set()
+        self._turns = asyncio.Semaphore(_STORED_AT_ONCE)
+
+    async def store(self, spec: ActorSpec, constructor: ObjectId, job: p.JobInfo) -> None:
+        """For an actor that the GCS has logged. If it cannot be done, the driver is told."""
+        try:
+            async with self._turns:
+                await self._write(spec, msgpack.encode(await self._gather(constructor)))
+        except Exception as error:
+            # Even a fault of the raylet's own must not keep the actor from starting.
+            is_fault = not isinstance(error, _NotStored)
+            cause = f"storing its class and arguments raised {error!r}" if is_fault else str(error)
+            log.warning("an actor has no spare", actor=spec.id, cause=cause, exc_info=is_fault)
+            text = (
+                f"the actor {spec.class_name} cannot start or restart if node "
+                f"{p.id_of(self._peers.me)} crashes, as {cause}"
+            )
+            if job.home:
+                self._peers.send(job.home, p.Output(job.id, "roost", text, stderr=True))
+                # The script may end as soon as the actor answers.
+                with contextlib.suppress(NodeGone):
+                    await self._peers.ask(job.home, p.Ping())
+        self._follow(spec.id)
+
+    async def restore(self, actor_id: str, held: list[ObjectId]) -> dict[ObjectId, ObjectId]:
+        """The new object for each in its spare, if it has one. The caller must release `held`.
+
+        They are new so that they have an owner, and the actor can pass them to other nodes.
+        Raises OSError if there is no room for them.
+        """
+        me, spare = self._peers.me, await self._read(actor_id)
+        copies = {key: f"{me}/{new_id()}" for key in spare}
+        for copy in copies.values():
+            self._objects.create(copy)
+            held.append(copy)
+        for key, (value, content) in spare.items():
+            copied = replace(value, refs=tuple(copies.get(ref, ref) for ref in value.refs))
+            if value.blob:
+                copied.blob, copied.node = f"{me}/{new_id()}", me
+                await self._blobs.put(copied.blob, content)
+            self._objects.fulfil(copies[key], copied)
+        return copies
+
+    async def sweep(self) -> NoReturn:
+        """On the head, since the node that stored a spare may not live to delete it."""
+        while True:
+            with contextlib.suppress(ClusterError):
+                for actor_id in await self._stored.actor_ids():
+                    self._follow(actor_id)
+            await asyncio.sleep(_SWEEP_EVERY_S)
+
+    async def _gather(self, constructor: ObjectId) -> Spare:
+        """Leaves out what has failed or has no value yet, and the objects behind handles."""
+        spare: Spare = {}
+        seen, level, left_bytes = {constructor}, {constructor}, MAX_SPARE_BYTES
+        while level:
+            values, level = await self._values_so_far(level), set()
+            for key, kept in values.items():
+                (value,) = await load([kept])
+                left_bytes -= _BYTES_PER_OBJECT + len(value.data)
+                content = await self._blobs.content(value, left_bytes) if value.blob else b""
+                if content is None or (left_bytes := left_bytes - len(content)) < 0:
+                    raise _NotStored(
+                        "its class, arguments and uploaded files take over "
+                        f"{MAX_SPARE_BYTES // 2**20} MiB. Have its constructor load large data"
+                    )
+                if (value.data or content) and not value.failure:
+                    spare[key] = value, content
+                    level.update(value.refs)
+            level -= seen
+            seen |= level
+        return spare
+
+    async def _values_so_far(self, ids: Iterable[ObjectId]) -> dict[ObjectId, Value]:
+        objects = self._objects
+        unknown = [key for key in ids if not (objects.has_value(key) or objects.owns(key))]
+        for key in unknown:
+            objects.when_ready(key, lambda *_: None)
+        # An owner that has the value sends it ahead of this answer.
+        await objects.settle(unknown)
+        return {key: value for key in ids if (value := objects.value_of(key)) and not value.failure}
+
+    async def _write(self, spec: ActorSpec, data: bytes) -> None:
+        loop, retry = asyncio.get_running_loop(), pauses()
+        deadline_s = loop.time() + _REDIS_PATIENCE_S
+        while True:
+            try:
+                if await self._write_once(spec, data):
+                    return
+                raise _NotStored(
+                    f"the {ALL_SPARES_BYTES // 2**20} MiB that Redis keeps for actors' classes and "
+                    "arguments are taken. Kill detached actors that are no longer needed"
+                )
+            except ClusterError as error:
+                if loop.time() >= deadline_s:
+                    raise _NotStored(f"its class and arguments were not stored: {error}") from None
+            await asyncio.sleep(next(retry))
+
+    async def _write_once(self, spec: ActorSpec, data: bytes) -> bool:
+        if await self._stored.is_whole(spec.id):
+            return True
+        try:
+            return await self._stored.write(spec.id, spec.max_restarts, data)
+        except ClusterError:
+            # If this is what filled Redis, nothing is decided until it is gone.
+            await self._stored.delete(spec.id)
+            raise
+
+    async def _read(self, actor_id: str) -> Spare:
+        retry = pauses()
+        while True:
+            with contextlib.suppress(ClusterError):
+                data = await self._stored.read(actor_id)
+                return msgpack.decode(data, type=Spare) if data else {}
+            await asyncio.sleep(next(retry))
+
+    def _follow(self, actor_id: str) -> None:
+        async def delete_when_unneeded() -> None:
+            # After a failure, the next sweep takes it up again.
+            with contextlib.suppress(ClusterError, Refused):
+                if (max_restarts := await self._stored.max_restarts(actor_id)) is not None:
+                    await self._until_last_start(actor_id, max_restarts)
+                    await self._stored.delete(actor_id)
+
+        if actor_id not in self._followed:
+            self._followed.add(actor_id)
+            following = self._background.spawn(delete_when_unneeded())
+            following.add_done_callback(lambda _: self._followed.remove(actor_id))
+
+    async def _until_last_start(self, actor_id: str, max_restarts: int) -> None:
+        """Or until its death."""
+        incarnation = 0
+        try:
+            while True:
+                answer = (await self._waits.actor(actor_id, incarnation)).actor
+                if answer.actor.state == "DEAD" or 0 <= max_restarts <= answer.actor.restarts:
+                    return
+                incarnation = answer.incarnation
+        except Refused as refusal:
+            if refusal.code != "NOT_FOUND":
+                raise

@@ -1,0 +1,149 @@
+"""What a leaving node owns and others need: objects and actors, copied to its heir."""
+
+import asyncio
+from collections.abc import Iterable
+
+from roost import protocol as p
+from roost.internal.calls_pb2 import AdoptActors, Answer, Call
+from roost.protocol import NodeRef, ObjectId
+from roost.rpc.leader_client import LeaderClient
+from roost_raylet.gcs.waits import ignore_refusal
+from roost_raylet.home.creations import Creations
+from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.spill import load, size_of
+from roost_raylet.objects.table import ObjectTable
+
+_BATCH_OBJECTS = 5000
+_BATCH_BYTES = 4 * 2**20
+_PATIENCE_S = 30.0
+
+
+class NotTaken(Exception):
+    """No node took something that must be handed over. The message says why."""
+
+
+class OwnershipTransfer:
+    def __init__(
+        self, peers: Peers, leader: LeaderClient, objects: ObjectTable, creations: Creations
+    ) -> None:
+        self._peers = peers
+        self._leader = leader
+        self._objects = objects
+        self._creations = creations
+        # The blobs of the objects in it.
+        self.blobs: set[ObjectId] = set()
+        # Needed elsewhere, but with no value when last seen.
+        self.unready: set[ObjectId] = set()
+        # Empty until the heir has been sent something, and again after a failure.
+        self._heir: NodeRef = ""
+        self._due: set[ObjectId] = set()
+        # With each one's blob, if it has one.
+        self._written: dict[ObjectId, ObjectId] = {}
+        self._freed: list[ObjectId] = []
+        self._actors: set[ObjectId] = set()
+        # The heir that the GCS was told of, for each actor.
+        self._adopted: dict[ObjectId, NodeRef] = {}
+        self._adoption: asyncio.Future[Answer] | None = None
+        self._sending = False
+        objects.watcher = self
+        self.lent(objects.lent_out())
+
+    @property
+    def is_complete(self) -> bool:
+        """But for objects that have no value yet."""
+        return (
+            not (self._due or self._sending)
+            and self._heir in ("", self._peers.heir)
+            and not any(map(self._objects.has_value, self.unready))
+            and self._creations.actors.keys() <= self._actors
+            and (self._adoption is None or self._adoption.done())
+        )
+
+    def lent(self, ids: Iterable[ObjectId]) -> None:
+        self._due.update(key for key in ids if key not in self._written and self._objects.owns(key))
+
+    def freed(self, object_id: ObjectId) -> None:
+        self._due.discard(object_id)
+        self.unready.discard(object_id)
+        if object_id in self._written:
+            self.blobs.discard(self._written.pop(object_id))
+            self._freed.append(object_id)
+
+    async def update(self) -> None:
+        """Bring the heir's copy up to date. Raises NotTaken."""
+        if self._heir not in ("", self._peers.heir):
+            self._start_over()
+        self.lent(filter(self._objects.has_value, self.unready))
+        self._sending = True
+        try:
+            while batch := self._next_batch():
+                await self._send(batch)
+        except NotTaken:
+            self._start_over()
+            raise
+        finally:
+            self._sending = False
+        if new := [key for key in self._actors if self._adopted.get(key) != self._heir]:
+            self._adopted |= dict.fromkeys(new, self._heir)
+            self._adoption = self._adopt(self._heir, new)
+
+    def revoke(self) -> None:
+        """The node is staying."""
+        self._objects.watcher = None
+        if heir := self._peers.heir:
+            # No question has the number 0, so its reply is dropped.
+            self._peers.send(heir, p.Ask(0, p.TransferUpdate(self._peers.me, anew=True)))
+        if adopted := self._adopted.keys() & self._creations.actors.keys():
+            self._adopt(self._peers.me, adopted)
+
+    def _next_batch(self) -> p.TransferUpdate | None:
+        owned = self._creations.actors
+        batch = p.TransferUpdate(self._peers.me, anew=not self._heir)
+        batch.freed, self._freed = self._freed, []
+        batch.ended = list(self._actors - owned.keys())
+        self._actors -= set(batch.ended)
+        for key in owned.keys() - self._actors:
+            if owned[key].created:
+                self._actors.add(key)
+                batch.actors.append(actor := owned[key].willed())
+                self.lent([key, *actor.refs])
+        size_bytes = 0
+        while self._due and len(batch.values) < _BATCH_OBJECTS and size_bytes < _BATCH_BYTES:
+            if value := self._objects.value_of(key := self._due.pop()):
+                self.unready.discard(key)
+                batch.values[key], self._written[key] = value, value.blob
+                self.blobs.add(value.blob)
+                self.lent(value.refs)
+                size_bytes += size_of(value)
+            elif self._objects.is_held(key):
+                self.unready.add(key)
+        return batch if batch.values or batch.actors or batch.freed or batch.ended else None
+
+    async def _send(self, batch: p.TransferUpdate) -> None:
+        self._heir = self._peers.heir
+        if not self._heir:
+            raise NotTaken("the cluster has no head to take its objects")
+        # The heir answers once its own holds count.
+        self._objects.hold(refs := batch.refs())
+        try:
+            values = await load([*batch.values.values()])
+            batch.values = dict(zip(batch.values, values, strict=True))
+            async with asyncio.timeout(_PATIENCE_S):
+                refusal = (await self._peers.ask(self._heir, batch)).refusal
+        except (NodeGone, TimeoutError) as error:
+            refusal = str(error) or "it does not answer"
+        finally:
+            self._objects.release(refs)
+        if refusal:
+            raise NotTaken(f"the head did not take its objects: {refusal}")
+
+    def _start_over(self) -> None:
+        self._due.update(self._written)
+        self._heir, self._written, self._freed, self._actors = "", {}, [], set()
+
+    def _adopt(self, home: NodeRef, actors: Iterable[ObjectId]) -> asyncio.Future[Answer]:
+        """Called from here, it is behind the actors' creation on one stream to the GCS."""
+        adopt = AdoptActors(home_id=p.id_of(home), actor_ids=map(p.hex_of, actors))
+        adoption = self._leader.call(Call(adopt_actors=adopt))
+        adoption.add_done_callback(ignore_refusal)
+        return adoption

@@ -1,0 +1,19 @@
+"""A look at the stored log before a cluster is resumed, so that `up` can say what is wrong."""
+
+import asyncio
+
+from roost.state_dir.folder import CLUSTER_ID, StateDir
+from roost.store.data_loss import HighMark
+from roost.store.streams import ClusterStore
+
+
+def check_is_whole(home: StateDir, url: str) -> None:
+    asyncio.run(_check(home, url))
+
+
+async def _check(home: StateDir, url: str) -> None:
+    store = await ClusterStore.connect(url, home.stored(CLUSTER_ID) or "")
+    try:
+        await HighMark(store, home).check_redis()
+    finally:
+        await store.close()

@@ -1,0 +1,1 @@
+"""The autoscaler's decisions: what to propose, and what to ask of a provider."""

@@ -1,0 +1,62 @@
+"""What to do about each instance, given its state in the log and what its provider says."""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import NamedTuple
+
+from roost.core.state.nodes import InstanceState
+
+
+class Presence(Enum):
+    ABSENT = auto()
+    # Starting or running.
+    UP = auto()
+    # Over, but still listed.
+    EXITED = auto()
+
+
+class Sighting(NamedTuple):
+    presence: Presence
+    # In the provider's words: why it exited, or what holds up its start. The latter is logged
+    # each time that it changes, so it has no clock or counter in it.
+    detail: str = ""
+    # It exited because its provider ended it, as for lack of memory or to take the machine back.
+    evicted: bool = False
+
+
+class Step(Enum):
+    NOTHING = auto()
+    LAUNCH = auto()
+    TERMINATE = auto()
+    REPORT_FAILED = auto()
+    REPORT_GONE = auto()
+
+
+# Every pair has an entry, so no surprise from a provider can stop the loop. Launching again what
+# is not listed is safe, as the instance's id is the idempotency key.
+STEPS = {
+    (InstanceState.LAUNCHING, Presence.ABSENT): Step.LAUNCH,
+    (InstanceState.LAUNCHING, Presence.UP): Step.NOTHING,
+    (InstanceState.LAUNCHING, Presence.EXITED): Step.REPORT_FAILED,
+    (InstanceState.RUNNING, Presence.ABSENT): Step.REPORT_GONE,
+    (InstanceState.RUNNING, Presence.UP): Step.NOTHING,
+    (InstanceState.RUNNING, Presence.EXITED): Step.REPORT_FAILED,
+    (InstanceState.STOPPING, Presence.ABSENT): Step.REPORT_GONE,
+    (InstanceState.STOPPING, Presence.UP): Step.TERMINATE,
+    (InstanceState.STOPPING, Presence.EXITED): Step.TERMINATE,
+    (InstanceState.ENDED, Presence.ABSENT): Step.NOTHING,
+    (InstanceState.ENDED, Presence.UP): Step.TERMINATE,
+    (InstanceState.ENDED, Presence.EXITED): Step.TERMINATE,
+}
+
+
+def reconcile(
+    logged: Mapping[str, InstanceState], listed: Mapping[str, Sighting]
+) -> dict[str, Step]:
+    """`logged` must be read before `listed`, or a node that joined in between would seem gone."""
+    absent = Sighting(Presence.ABSENT)
+    steps = {
+        id: STEPS[logged.get(id, InstanceState.ENDED), listed.get(id, absent).presence]
+        for id in (*logged, *listed)
+    }
+    return {id: step for id, step in steps.items() if step is not Step.NOTHING}

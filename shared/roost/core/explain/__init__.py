@@ -1,0 +1,1 @@
+"""The words of each reason: its detail and its fix."""

@@ -1,0 +1,102 @@
+"""In words: what a running task, method or constructor is blocked on."""
+
+from roost.core.feasibility.call_cycles import Cycles
+from roost.core.model.phrases import sentence
+from roost.core.model.reasons import Outlook, Wording
+from roost.core.state.awaited import all_awaited, awaited_by
+from roost.core.state.cluster import State
+from roost.core.state.demands import ActorState
+from roost.core.state.nodes import Lease
+
+_MAX_LINKS = 8
+_MAX_LEASES_FOLLOWED = 1000
+_FIX_FOR_CALLS = (
+    "A call that waits keeps its place in its actor: call the actor's own method directly, return "
+    "the reference in place of getting it, await it in an async actor, or raise max_concurrency."
+)
+_FIX_FOR_CONSTRUCTORS = (
+    "An actor answers no call until its constructor has returned: move the get into a method."
+)
+_FIX_FOR_GENERATORS = (
+    "Read the generator to its end, or drop it, before waiting for other work of the same actor."
+)
+_FIX_FOR_TASKS = "Cancel one of these tasks, and have none wait for a result that needs its own."
+
+
+def is_in_constructor(state: State, lease_id: int) -> bool:
+    actor = state.actors.live.get(state.leases[lease_id].demand_id)
+    return actor is not None and actor.state is ActorState.STARTING
+
+
+def call_cycle(state: State, cycles: Cycles, lease_id: int) -> Wording:
+    """Put a DEADLOCK of running work in words, from this lease until the cycle closes."""
+    path = {lease_id: None}
+    while (last := cycles[next(reversed(path))]) not in path:
+        path[last] = None
+    links: list[str] = []
+    for id in path:
+        following, verb = _running(state, cycles[id]), "waits for"
+        if state.awaited[id].paused:
+            verb = "is paused until its items are read by"
+        elif len(links) == len(path) - 1:
+            following = f"work that cannot finish until {following} returns"
+        if not links and not state.awaited[id].paused:
+            verb = "waits with no timeout for"
+        links.append(f"{verb} {following}")
+    if len(links) > _MAX_LINKS:
+        skipped = f"leads through {len(links) - _MAX_LINKS} more to work"
+        links = [*links[: _MAX_LINKS - 1], skipped, links[-1]]
+    detail = f"{_running(state, lease_id)} {', which '.join(links)}"
+    return Wording(detail, _fix(state, list(path)))
+
+
+def with_blocker(
+    state: State, lease_id: int, outlook: Outlook, words: Wording
+) -> tuple[Outlook, Wording]:
+    """Add to the reason of work that waits for a lease what that lease is itself blocked on.
+
+    If the lease waits with no timeout for work that cannot run, this work is stuck, and
+    has that work's fix. The logged reasons are enough to tell, so it plans nothing.
+    """
+    if lease_id not in state.awaited:
+        return outlook, words
+    if _waits_for_itself(state, lease_id):
+        cycle = (
+            "That in turn waits for a call to this same actor. Unless its wait times out, or "
+            "something else ends it, this is a deadlock."
+        )
+        return outlook, Wording(f"{words.detail} {cycle}", _fix(state, [lease_id]))
+    causes = [(d, r) for d in all_awaited(state, [lease_id]).values() for r in d.reasons]
+    if not causes:
+        return outlook, words
+    demand, cause = min(causes, key=lambda each: list(Outlook).index(Outlook(each[1].outlook)))
+    blocker = sentence(f"that in turn waits for {demand.title}, whose reason is {cause.code}")
+    detail = f"{words.detail} {blocker} {cause.detail}"
+    if state.awaited[lease_id].untimed and cause.outlook in (Outlook.NEVER, Outlook.STUCK):
+        return Outlook.STUCK, Wording(detail, cause.fix)
+    return outlook, Wording(detail, words.fix)
+
+
+def _waits_for_itself(state: State, lease_id: int) -> bool:
+    pending, seen = [lease_id], set[int]()
+    while pending and len(seen) < _MAX_LEASES_FOLLOWED and lease_id not in seen:
+        found = {each.id for each in awaited_by(state, pending.pop()) if isinstance(each, Lease)}
+        pending += found - seen
+        seen |= found
+    return lease_id in seen
+
+
+def _running(state: State, lease_id: int) -> str:
+    if is_in_constructor(state, lease_id):
+        return f"the constructor of {state.actors.live[state.leases[lease_id].demand_id].title}"
+    return f"{state.awaited[lease_id].task_name or 'a call'}()"
+
+
+def _fix(state: State, lease_ids: list[int]) -> str:
+    if any(state.awaited[id].paused for id in lease_ids):
+        return _FIX_FOR_GENERATORS
+    if any(is_in_constructor(state, id) for id in lease_ids):
+        return _FIX_FOR_CONSTRUCTORS
+    actors = state.actors.live
+    in_actor = any(state.leases[id].demand_id in actors for id in lease_ids)
+    return _FIX_FOR_CALLS if in_actor else _FIX_FOR_TASKS

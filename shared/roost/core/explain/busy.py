@@ -1,0 +1,177 @@
+"""BUSY in words: who has the nodes that a demand needs, and which cap stops growth."""
+
+from collections import Counter
+from functools import cached_property
+
+from roost.core.explain import keys
+from roost.core.explain.holders import Holders, largest_share, tally
+from roost.core.explain.remedies import Changes
+from roost.core.fit.index import FitIndex, mask_of, masks_by, positions
+from roost.core.model.memo import remembered
+from roost.core.model.phrases import listed, needs, sentence, without_a_launch
+from roost.core.model.quantities import DEVICE_RESOURCES
+from roost.core.model.reasons import Wording
+from roost.core.model.shapes import Shape
+from roost.core.model.spec import NodeType
+from roost.core.plan.caps import empty_room
+from roost.core.plan.forecast import Forecast
+from roost.core.plan.problem import DemandQueue, Origin
+from roost.core.state.demands import Ask, GroupAsk
+
+
+def being_freed(ask: Ask | GroupAsk) -> Wording:
+    return Wording(
+        f"{needs(ask)} The work that holds it has been told to end.",
+        "Wait for its processes to exit.",
+    )
+
+
+class Busy:
+    """For the lines of one forecast. Those that suit the same nodes share most of their words."""
+
+    def __init__(self, forecast: Forecast) -> None:
+        self._forecast, self._state = forecast, forecast.state
+        self._holders = Holders(self._state)
+
+    @remembered
+    def wording(self, want: int) -> Wording:
+        state, line = self._state, self._forecast.lines[want]
+        ask, shapes = line.ask, set(line.ask.shapes)
+        detail = [needs(ask), self._taken_by(shapes), self._share(shapes), self._held_for(line)]
+        fix = "wait for that work to end"
+        if changes := self._raised_caps(want):
+            suitable, avoided = self._empty_types.fitting_any(shapes), self._avoided(ask)
+            detail.append(self._caps_reached(suitable & ~avoided, changes))
+            detail.append(self._not_bought(suitable & avoided))
+            fix += f", or {listed(changes.steps(state.spec))}"
+        else:
+            detail.append("No node type can add room for it." * state.knows_node_types)
+            fix += f", or {without_a_launch(ask)}"
+        return Wording(" ".join(filter(None, detail)), sentence(fix))
+
+    def _taken_by(self, shapes: set[Shape]) -> str:
+        resources = frozenset(name for shape in shapes for name, _ in shape.amounts)
+        if holders := self._holders.on(self._empty_nodes.fitting_any(shapes), resources):
+            return f"The nodes that could hold it are in use by {holders}."
+        if holders := self._work_planned_on(self._empty_lots.fitting_any(shapes)):
+            return f"The nodes that could hold it go to {holders}."
+        if holders := self._holders.on(self._workers, None):
+            return f"The cluster's places are taken by nodes in use by {holders}."
+        return "The cluster's places are taken by nodes for other work."
+
+    @remembered
+    def _work_planned_on(self, mask: int) -> str:
+        lots, counts = self._forecast.now.plan.lots, Counter[str]()
+        for lot in (lots[at] for at in positions(mask)):
+            for seat in lot.seats:
+                title = self._forecast.lines[seat.want].demands[seat.copy].title
+                counts[title] = counts[title] + seat.leases * lot.nodes or 1
+        return tally(counts)
+
+    def _share(self, shapes: set[Shape]) -> str:
+        shares = frozenset(a for shape in shapes for a in shape.amounts if a[0] in DEVICE_RESOURCES)
+        return (
+            self._largest_share_on(self._empty_lots.fitting_any(shapes), shares) if shares else ""
+        )
+
+    @remembered
+    def _largest_share_on(self, mask: int, shares: frozenset[tuple[str, int]]) -> str:
+        lots = self._forecast.now.plan.lots
+        return largest_share([Shape(tuple(shares))], [lots[at].room for at in positions(mask)])
+
+    def _held_for(self, line: DemandQueue) -> str:
+        busy = self._forecast.present.busy
+        if not (busy.holder and busy.allocations and any(d is busy.holder for d in line.demands)):
+            return ""
+        titles = [self._state.nodes.live[id].title for id in busy.allocations]
+        holder = "it" if len(line.demands) == 1 else busy.holder.title
+        return f"What frees on {listed(titles)} is held for {holder}."
+
+    def _avoided(self, ask: Ask | GroupAsk) -> int:
+        """Bitmask of the usable types whose devices are not bought for the ask."""
+        names = self._forecast.thrift.avoids(ask)
+        return mask_of(each.name in names for each in self._usable_types) if names else 0
+
+    def _not_bought(self, mask: int) -> str:
+        types = (self._usable_types[at].name for at in positions(mask))
+        if not (names := list(filter(self._forecast.now.headroom.may_launch, types))):
+            return ""
+        return f"No {listed(names)} node is launched for it, as it would leave the devices unused."
+
+    def _raised_caps(self, want: int) -> Changes | None:
+        """The caps under which the planner seats this want, and all that are ahead of it."""
+        if self._forecast.uncapped.plan.unseated[want]:
+            return None
+        spec, existing = self._state.spec, self._forecast.after_back_off.headroom.existing
+        more = {name: spec.types[name].whole_replicas(n) for name, n in self._bought[want].items()}
+        totals = {name: existing[name] + nodes for name, nodes in more.items()}
+        caps = {name: nodes for name, nodes in totals.items() if nodes > spec.bounds[name].maximum}
+        cluster_cap = spec.max_workers + max(sum(more.values()) - self._nodes_left, 0)
+        changes = Changes(frozenset(), caps, cluster_cap)
+        return changes if changes.raises_a_cap(spec) else None
+
+    def _caps_reached(self, suitable: int, changes: Changes) -> str:
+        """The caps that stop the next launch, or if one can be made, those that make it too few."""
+        spec = self._state.spec
+        if not spec.autoscaling:
+            return "Autoscaling is off."
+        full, cluster_is_full = self._caps_that_stop(suitable) or (
+            list(changes.type_caps),
+            changes.cluster_cap > spec.max_workers,
+        )
+        caps = [keys.type_cap(spec, name) for name in full]
+        if cluster_is_full and (keys.is_launcher(spec) or not caps):
+            caps.append(f"the cluster's max_workers is {spec.max_workers}")
+        return f"The cluster cannot grow enough, because {listed(caps)}."
+
+    @remembered
+    def _caps_that_stop(self, mask: int) -> tuple[list[str], bool] | None:
+        """If none of these types may launch: those that are full, and whether the cluster is."""
+        headroom = self._forecast.after_back_off.headroom
+        suitable = [self._usable_types[at] for at in positions(mask)]
+        if not suitable or any(headroom.may_launch(t.name) for t in suitable):
+            return None
+        full = [t.name for t in suitable if not headroom.replicas_left(t.name)]
+        return full, any(self._nodes_left < t.hosts for t in suitable)
+
+    @cached_property
+    def _bought(self) -> list[dict[str, int]]:
+        """For each want, the nodes that it and those ahead of it get once the caps are raised."""
+        bought: list[dict[str, int]] = [{} for _ in self._forecast.lines]
+        for lot in self._forecast.uncapped.plan.lots:
+            if lot.seats and lot.origin is Origin.NEW:
+                its = bought[lot.seats[0].want]
+                its[lot.node_type] = its.get(lot.node_type, 0) + lot.nodes
+        so_far = Counter[str]()
+        for want, its in enumerate(bought):
+            so_far.update(its)
+            bought[want] = dict(so_far)
+        return bought
+
+    @cached_property
+    def _nodes_left(self) -> int:
+        return self._forecast.after_back_off.headroom.nodes_left()
+
+    @cached_property
+    def _workers(self) -> int:
+        return mask_of(bool(node.info.instance_id) for node in self._holders.nodes)
+
+    @cached_property
+    def _usable_types(self) -> list[NodeType]:
+        spec = self._state.spec
+        return [each for each in spec.node_types if spec.bounds[each.name].maximum]
+
+    @cached_property
+    def _empty_types(self) -> FitIndex:
+        return self._forecast.sieve(map(empty_room, self._usable_types))
+
+    @cached_property
+    def _empty_nodes(self) -> FitIndex:
+        rooms = (node.empty for node in self._holders.nodes)
+        return self._forecast.sieve(rooms, self._holders.by_signature.values())
+
+    @cached_property
+    def _empty_lots(self) -> FitIndex:
+        lots, nodes = self._forecast.now.plan.lots, self._state.nodes.live
+        equal = masks_by(nodes[x.id].signature if x.id in nodes else x.node_type for x in lots)
+        return self._forecast.sieve(map(self._forecast.empty_room, lots), equal.values())

@@ -1,0 +1,82 @@
+"""In words: the draining nodes that stand between some work and a node that could run it."""
+
+from collections.abc import Collection
+
+from roost.core.explain.holders import lease_title, tally
+from roost.core.fit.resources import copies
+from roost.core.model.phrases import counted, listed, sentence
+from roost.core.model.reasons import Wording
+from roost.core.model.shapes import Shape
+from roost.core.plan.caps import Headroom, empty_room
+from roost.core.state.cluster import State
+from roost.core.state.nodes import Node
+
+
+class Drains:
+    """Good until the state next changes."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._nodes = [node for node in state.nodes.live.values() if node.drain]
+        self._headroom = Headroom.of(state) if self._nodes else Headroom(state.spec)
+
+    def added_to(self, words: Wording, shapes: Collection[Shape]) -> Wording:
+        """Name the first drain that is in the way of these shapes, if there is one."""
+        blocking = [
+            (node, takes_a_place)
+            for node in self._nodes
+            if (takes_a_place := self._takes_a_place(node, shapes))
+            or any(copies(node.empty, shape) for shape in shapes)
+        ]
+        if not blocking:
+            return words
+        node, takes_a_place = blocking[0]
+        detail = f"{node.title} is draining, as {node.detail}, so it takes no new work"
+        if takes_a_place:
+            detail += ", and no node replaces it until it has left"
+        parts, fix = [words.detail, sentence(detail)], words.fix
+        if awaited := self._awaited(node):
+            parts.append(f"It leaves after {awaited}.")
+        if len(blocking) > 1:
+            parts.append(f"The same goes for {counted(len(blocking) - 1, 'more node')}.")
+        if takes_a_place and fix and node.drain and node.drain.deadline_ms is None:
+            command = f"roost drain {node.info.instance_id} --deadline 0"
+            fix += f" `{command}` ends that node's work at once."
+        elif not any(takes_a_place for _, takes_a_place in blocking) and self._are_last(shapes):
+            fix = "Join another node, or add a node type that can hold it."
+        return Wording(" ".join(parts), fix)
+
+    def _are_last(self, shapes: Collection[Shape]) -> bool:
+        """Whether only nodes that drain could hold these, so that no wait would help."""
+        state, spec = self._state, self._state.spec
+        rooms = [node.empty for node in state.nodes.live.values() if not node.drain]
+        rooms += [empty_room(each) for each in spec.node_types if spec.bounds[each.name].maximum]
+        return not all(any(copies(room, shape) for room in rooms) for shape in shapes)
+
+    def _takes_a_place(self, node: Node, shapes: Collection[Shape]) -> bool:
+        """Whether a node that could hold a shape may be launched only once this one has left."""
+        state = self._state
+        if (instance := state.instances.live.get(node.info.instance_id)) is None:
+            return False
+        after = self._headroom.copy()
+        after.existing[instance.node_type.name] -= len(state.replica(instance.replica_id))
+        return any(
+            any(copies(empty_room(node_type), shape) for shape in shapes)
+            for node_type in state.spec.node_types
+            if _can_add(after, node_type.name) > _can_add(self._headroom, node_type.name)
+        )
+
+    def _awaited(self, node: Node) -> str:
+        state = self._state
+        titles = [lease_title(state, state.leases[id]) for id in sorted(node.leases)]
+        titles += sorted({state.groups.live[bundle.group_id].title for bundle in node.bundles})
+        titles += [state.jobs.live[id].title for id in sorted(node.drivers)]
+        heard = state.leader_local.nodes.get(node.id)
+        awaited = [f"the end of {tally(titles)}"] if titles else []
+        if heard and heard.obstacle:
+            awaited.append(f"this is settled: {heard.obstacle}")
+        return listed(awaited)
+
+
+def _can_add(headroom: Headroom, name: str) -> bool:
+    return headroom.may_launch(name) or headroom.replicas_due(name) > 0

@@ -1,0 +1,97 @@
+"""The *coming* and *stuck* reasons in words: how the cluster is growing, or why it cannot."""
+
+from collections.abc import Callable, Sequence
+
+from roost.core.fit.group_search import STEP_BUDGET
+from roost.core.model.phrases import counted, duration, listed, needs, sentence
+from roost.core.model.reasons import ReasonCode, Wording
+from roost.core.plan.caps import backed_off
+from roost.core.plan.forecast import Forecast
+from roost.core.plan.problem import Origin, PlannedNodes, new_nodes
+from roost.core.state.demands import Ask, GroupAsk
+
+
+def _planning(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]) -> Wording:
+    at_once = [lot for lot in lots if forecast.is_planned_now(lot)]
+    parts = [needs(ask)]
+    if at_once:
+        parts.append(f"The autoscaler is about to launch {_types(at_once)}.")
+    if len(at_once) < len(lots):
+        rest = "For the rest, a" if at_once else "A"
+        parts.append(f"{rest} node that is not needed must leave first, to make room.")
+    return Wording(" ".join(parts))
+
+
+def _rate_limited(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]) -> Wording:
+    pace = forecast.pace
+    return Wording(
+        f"{needs(ask)} A launch of {_types(lots)} waits for the {counted(pace.pending, 'node')} "
+        f"now starting, as upscaling_speed allows {pace.limit} at a time."
+    )
+
+
+def _node_launching(
+    forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]
+) -> Wording:
+    state = forecast.state
+    instances = [state.instances.live[lot.id] for lot in lots if lot.origin is Origin.STARTING]
+    age = duration(forecast.now_ms - min(instance.launched_ms for instance in instances))
+    names = listed([instance.id for instance in instances])
+    detail = f"{needs(ask)} It waits for {names}, starting for {age}."
+    for instance in [each for each in instances if each.detail][:1]:
+        detail += " " + sentence(f"the provider says of {instance.id}: {instance.detail}")
+    for name in sorted({instance.node_type.name for instance in instances} & set(state.back_offs)):
+        detail += " " + sentence(f"the last launch of {name} failed: {state.back_offs[name].error}")
+    return Wording(detail)
+
+
+def _launch_failing(
+    forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]
+) -> Wording:
+    state, now_ms = forecast.state, forecast.now_ms
+    failing = [name for name in new_nodes(lots) if backed_off(state, name, now_ms)]
+    parts = [needs(ask)]
+    for name in failing:
+        back_off = state.back_offs[name]
+        times = counted(back_off.failures, "time")
+        parts.append(sentence(f"launching {name} has failed {times}: {back_off.error}"))
+        parts.append(f"The next try is in {duration(back_off.retry_at_ms - now_ms)}.")
+    if not failing:
+        for instance in [each for each in forecast.leaving if each.stop_error][:1]:
+            problem = f"its place is taken by {instance.id}, which the provider fails to stop"
+            parts.append(sentence(f"{problem}: {instance.stop_error}"))
+    fix = "Mend what the provider reports, or add another node type that can hold it."
+    return Wording(" ".join(parts), fix)
+
+
+def _autoscaler_down(
+    forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]
+) -> Wording:
+    return Wording(
+        f"{needs(ask)} That takes a launch of {_types(lots)}, and no autoscaler answers.",
+        "Start one with `roost autoscaler`.",
+    )
+
+
+def _search_limit(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]) -> Wording:
+    return Wording(
+        f"{needs(ask)} After {STEP_BUDGET:,} steps the search had found neither a placement nor "
+        "proof that there is none.",
+        "Use fewer different bundle sizes, split the group, or give the cluster more room.",
+    )
+
+
+def _types(lots: Sequence[PlannedNodes]) -> str:
+    return listed(list(new_nodes(lots))) or "the nodes planned for earlier work"
+
+
+WORDINGS: dict[
+    ReasonCode, Callable[[Forecast, Ask | GroupAsk, Sequence[PlannedNodes]], Wording]
+] = {
+    ReasonCode.PLANNING: _planning,
+    ReasonCode.RATE_LIMITED: _rate_limited,
+    ReasonCode.NODE_LAUNCHING: _node_launching,
+    ReasonCode.LAUNCH_FAILING: _launch_failing,
+    ReasonCode.AUTOSCALER_DOWN: _autoscaler_down,
+    ReasonCode.SEARCH_LIMIT: _search_limit,
+}

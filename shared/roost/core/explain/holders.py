@@ -1,0 +1,144 @@
+"""Who holds what a demand needs, in words."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from roost.core.fit.index import masks_by, positions
+from roost.core.fit.resources import Allocation, FreeResources, copies
+from roost.core.model.memo import remembered
+from roost.core.model.phrases import MAX_LISTED, listed, needs
+from roost.core.model.quantities import DEVICE_RESOURCES, ONE, format_units
+from roost.core.model.reasons import Wording
+from roost.core.model.shapes import ANY_BUNDLE, Shape
+from roost.core.state.cluster import State
+from roost.core.state.demands import Actor, Ask, Backlog, Group, GroupState
+from roost.core.state.nodes import Lease, LeaseState
+
+# In a cluster with more leases and groups, actors and tasks are counted by class and not by name.
+MAX_HOLDERS_NAMED = 1000
+
+# None stands for any resource.
+Resources = frozenset[str] | None
+
+
+class Holders:
+    """Good until the state next changes."""
+
+    def __init__(self, state: State) -> None:
+        self._state, self.nodes = state, list(state.nodes.live.values())
+
+    @remembered
+    def on(self, mask: int, resources: Resources) -> str:
+        """Of any of these resources, on those of `nodes` that are in the mask."""
+        counted = set()
+        if len(self._state.leases) + len(self._state.groups.live) > MAX_HOLDERS_NAMED:
+            for signature, equal in self.by_signature.items():
+                if mask & equal == equal:
+                    counted.add(signature)
+                    mask ^= equal
+        titles, group_ids = self._count(counted, resources)
+        state = self._state
+        for node in (self.nodes[at] for at in positions(mask)):
+            leases = (state.leases[id] for id in sorted(node.leases))
+            titles.update(lease_title(state, x) for x in leases if _takes_from_node(x, resources))
+            bundles = (b for b in node.bundles if _has(state.reservation(b).allocation, resources))
+            group_ids.update(bundle.group_id for bundle in bundles)
+        titles.update(self._group_titles[id] for id in sorted(group_ids))
+        return tally(titles)
+
+    def _count(self, signatures: set[str], resources: Resources) -> tuple[Counter[str], set[str]]:
+        """From the census: the titles of the leases, and the ids of the groups."""
+        state, titles, group_ids = self._state, Counter[str](), set[str]()
+        for sort, holders in state.census.counts.items() if signatures else ():
+            if sort.signature in signatures and _overlap(sort.resources, resources):
+                for (kind, key), count in holders.items():
+                    if kind == Group.kind:
+                        group_ids.add(key)
+                    else:
+                        demand = None if kind == Actor.kind else state.leasing(key)
+                        titles[demand.title if demand else f"{kind} {key}"] += count
+        for (signature, amounts, kind), count in self._revoked.items() if signatures else ():
+            if signature in signatures and _overlap(dict(amounts), resources):
+                titles[_ending(kind)] += count
+        # The order of the census depends on its history.
+        return Counter(dict(sorted(titles.items()))), group_ids
+
+    @cached_property
+    def by_signature(self) -> dict[str, int]:
+        return masks_by(node.signature for node in self.nodes)
+
+    @cached_property
+    def _revoked(self) -> Counter[tuple[str, tuple[tuple[str, int], ...], str]]:
+        """The census leaves these out."""
+        nodes, leases = self._state.nodes.live, map(self._state.leases.get, self._state.revoked)
+        outside = (lease for lease in leases if lease and not lease.bundle)
+        return Counter((nodes[x.node_id].signature, x.allocation.amounts, x.kind) for x in outside)
+
+    @cached_property
+    def _group_titles(self) -> dict[str, str]:
+        removed = GroupState.REMOVED
+        groups = self._state.groups.live.items()
+        return {id: group.title + " (ending)" * (group.state is removed) for id, group in groups}
+
+
+def _takes_from_node(lease: Lease, resources: Resources) -> bool:
+    return not lease.bundle and _has(lease.allocation, resources)
+
+
+def _has(allocation: Allocation, resources: Resources) -> bool:
+    return _overlap((name for name, _ in allocation.amounts), resources)
+
+
+def _overlap(names: Iterable[str], resources: Resources) -> bool:
+    return resources is None or not resources.isdisjoint(names)
+
+
+def bundle_full(state: State, ask: Ask, group: Group, position: int) -> Wording:
+    placed = [group.placed[index] for index in group.named(position) if index in group.placed]
+    leases = (state.leases[id] for reservation in placed for id in sorted(reservation.leases))
+    holders = tally(lease_title(state, lease) for lease in leases)
+    where = "The bundles" if position == ANY_BUNDLE else f"Bundle {position}"
+    share = largest_share([ask.place], [reservation.room for reservation in placed])
+    verb = "are" if position == ANY_BUNDLE else "is"
+    return Wording(
+        f"{needs(ask)} {where} of {group.title} {verb} in use by {holders}. {share}".strip(),
+        "Wait for that work to end, or reserve more in the group.",
+    )
+
+
+def lease_title(state: State, lease: Lease) -> str:
+    demand = state.leasing(lease.demand_id)
+    if demand is None or lease.state is LeaseState.REVOKED:
+        return _ending(lease.kind)
+    name = state.leader_local.of(lease).task_name
+    return f"{lease.kind} {name}" if name and isinstance(demand, Backlog) else demand.title
+
+
+def _ending(kind: str) -> str:
+    return f"{kind} (ending)"
+
+
+def tally(titles: Iterable[str] | Counter[str]) -> str:
+    counts = Counter(titles)
+    most = counts.most_common(MAX_LISTED)
+    return listed([x if count == 1 else f"{count:,} x {x}" for x, count in most], of=len(counts))
+
+
+def largest_share(shapes: Iterable[Shape], rooms: Sequence[FreeResources]) -> str:
+    """Leftovers on separate devices look like enough when they are added up."""
+    shares = {
+        (name, units)
+        for shape in shapes
+        for name, units in shape.amounts
+        if name in DEVICE_RESOURCES
+    }
+    for name, units in sorted(shares):
+        largest = max(
+            (max(r.devices[name].values()) for r in rooms if name in r.devices), default=0
+        )
+        if largest and not copies(
+            FreeResources.of({name: largest}, {}), Shape(((name, min(units, ONE)),))
+        ):
+            return f"The largest free share of one {name} is {format_units(largest)}."
+    return ""

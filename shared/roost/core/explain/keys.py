@@ -1,0 +1,40 @@
+"""Caps in the keys and units of the file that the user wrote, so that a fix can be typed in."""
+
+from roost.core.model.spec import ClusterSpec, Dialect
+
+_MAXIMUM = {
+    Dialect.LAUNCHER: "max_workers",
+    Dialect.KUBERAY: "maxReplicas",
+    Dialect.LEGACY_HELM: "maxWorkers",
+}
+
+
+def maximum_key(spec: ClusterSpec) -> str:
+    return _MAXIMUM[Dialect(spec.dialect)]
+
+
+def size_key(spec: ClusterSpec) -> str:
+    """What a new node type needs in order to have workers."""
+    return maximum_key(spec) if spec.autoscaling else "replicas"
+
+
+def is_launcher(spec: ClusterSpec) -> bool:
+    """Only that form has a cap of the cluster's own, or workers of the head's type."""
+    return spec.dialect == Dialect.LAUNCHER
+
+
+def type_cap(spec: ClusterSpec, name: str) -> str:
+    if not spec.autoscaling:
+        return f"autoscaling is off, with {spec.bounds[name].maximum} of {name}"
+    return f"{maximum_key(spec)} of {name} is {_written(spec, name, spec.types[name].max_workers)}"
+
+
+def raise_type_cap(spec: ClusterSpec, name: str, nodes: int) -> str:
+    keys = [maximum_key(spec)] if nodes > spec.types[name].max_workers else []
+    if not spec.autoscaling:
+        keys.insert(0, "replicas")
+    return f"raise {' and '.join(keys)} of {name} to {_written(spec, name, nodes)}"
+
+
+def _written(spec: ClusterSpec, name: str, nodes: int) -> int:
+    return nodes if is_launcher(spec) else nodes // spec.types[name].hosts

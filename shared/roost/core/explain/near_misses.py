@@ -1,0 +1,101 @@
+"""For a shape that no node can hold: how far each falls short, and what the user may have meant."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from roost.core.fit.resources import FreeResources, Misfit, Shortfall, copies, fit
+from roost.core.model.labels import Requirement
+from roost.core.model.phrases import listed
+from roost.core.model.quantities import MEMORY, ONE, format_amount, format_amounts
+from roost.core.model.shapes import Shape
+from roost.core.model.spelling import closest
+
+# No real node has less than this, so the file's number must have been meant as GiB or MiB.
+_IMPLAUSIBLE_MEMORY = 2**20 * ONE
+
+
+class EmptyNode(NamedTuple):
+    """A node type, or a node that belongs to none, as it is with nothing on it."""
+
+    name: str
+    room: FreeResources
+    # Not suspended, nor capped at zero.
+    usable: bool = True
+
+
+def gaps(shape: Shape, offers: Sequence[EmptyNode]) -> str:
+    """What each offer lacks, the closest first."""
+    lacking: dict[str, list[str]] = {}
+    for offer, misfit in _closest_first(shape, offers):
+        lacks = [_shortfall(shortfall) for shortfall in misfit.shortfalls]
+        lacks += [_unmatched(requirement, offer) for requirement in misfit.unmatched]
+        lacking.setdefault(listed(list(dict.fromkeys(lacks))), []).append(offer.name)
+    parts = [
+        f"{listed(names)} {'has' if len(names) == 1 else 'have'} {lacks}"
+        for lacks, names in lacking.items()
+    ]
+    return listed(parts, "; ", "; ") or "their shares do not fit its devices"
+
+
+def advice(shape: Shape, offers: Sequence[EmptyNode]) -> str:
+    """A change to the request, or a slip in the file, that would let some offer hold it."""
+    respelt, changes = _respelt(shape, offers)
+    if changes and any(copies(offer.room, respelt) for offer in offers):
+        return f"ask for {listed(changes)}"
+    offer, misfit = _closest_first(shape, (offer for offer in offers if offer.usable))[0]
+    if misfit.unmatched:
+        labels = listed([requirement.key for requirement in misfit.unmatched])
+        return "" if misfit.shortfalls else f"drop {labels} from the selector"
+    for name, _, usable in misfit.shortfalls:
+        if name == MEMORY and 0 < usable < _IMPLAUSIBLE_MEMORY:
+            written = format_amount("", usable)
+            return f"write the memory of {offer.name} as {written}Gi, if {written} bytes is a slip"
+    if not all(shortfall.usable for shortfall in misfit.shortfalls):
+        return ""
+    most = format_amounts((name, usable) for name, _, usable in misfit.shortfalls)
+    slip = any(name == MEMORY and need >= 1000 * has for name, need, has in misfit.shortfalls)
+    return f"ask for at most {most}" + (" (memory is in bytes)" if slip else "")
+
+
+def _closest_first(shape: Shape, offers: Iterable[EmptyNode]) -> list[tuple[EmptyNode, Misfit]]:
+    def distance(pair: tuple[EmptyNode, Misfit]) -> float:
+        shortfalls, unmatched = pair[1]
+        return len(unmatched) + sum(1 - usable / needed for _, needed, usable in shortfalls)
+
+    found = [(offer, fit(offer.room, shape)) for offer in offers]
+    return sorted(((offer, f) for offer, f in found if isinstance(f, Misfit)), key=distance)
+
+
+def _shortfall(shortfall: Shortfall) -> str:
+    name, needed, usable = shortfall
+    if not usable:
+        return f"no {name}"
+    return f"{name} {format_amount(name, usable)} ({format_amount(name, needed - usable)} short)"
+
+
+def _unmatched(requirement: Requirement, offer: EmptyNode) -> str:
+    value = offer.room.labels.get(requirement.key)
+    return f"no label {requirement.key}" if value is None else f"{requirement.key}={value}"
+
+
+def _respelt(shape: Shape, offers: Sequence[EmptyNode]) -> tuple[Shape, list[str]]:
+    """The shape with each unknown name replaced by a known one that looks like it."""
+    changes = []
+
+    def respell(word: str, known: set[str]) -> str:
+        if word in known or (meant := closest(word, sorted(known))) is None:
+            return word
+        changes.append(f"`{meant}` instead of `{word}`")
+        return meant
+
+    resources = {name for offer in offers for name in offer.room.free}
+    labels = {pair for offer in offers for pair in offer.room.labels.items()}
+    amounts = {respell(name, resources): units for name, units in shape.amounts}
+    selector = []
+    for key, values, negated in shape.selector:
+        if not negated:
+            key = respell(key, {known for known, _ in labels})
+            known = {value for label, value in labels if label == key}
+            values = tuple(respell(value, known) for value in values)
+        selector.append(Requirement(key, values, negated))
+    return Shape(tuple(sorted(amounts.items())), tuple(selector)), changes

@@ -1,0 +1,1 @@
+"""Whether waiting demand can ever run, and the reason code of each wait."""

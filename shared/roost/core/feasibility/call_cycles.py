@@ -1,0 +1,33 @@
+"""Finds the running work that waits, in the end, for itself.
+
+No resource would end such a deadlock, as everything in it has its lease. An actor that gets the
+result of a call to itself is the shortest example.
+"""
+
+from collections import defaultdict
+
+from roost.core.state.awaited import awaited_by
+from roost.core.state.cluster import State
+from roost.core.state.nodes import Lease
+
+# For each lease that is in a cycle or waits behind one: a lease of those that it waits for.
+Cycles = dict[int, int]
+
+
+def call_cycles(state: State) -> Cycles:
+    """Start from every lease that waits with no timeout, and drop those that could still wake."""
+    stalled = {id for id, awaited in state.awaited.items() if awaited.untimed}
+    blockers: dict[int, set[int]] = {}
+    waiters: defaultdict[int, list[int]] = defaultdict(list)
+    for id in stalled:
+        leases = (each for each in awaited_by(state, id) if isinstance(each, Lease))
+        blockers[id] = {lease.id for lease in leases if lease.id in stalled}
+        for blocker in blockers[id]:
+            waiters[blocker].append(id)
+    could_wake = [id for id, its in blockers.items() if not its]
+    while could_wake:
+        for waiter in waiters[id := could_wake.pop()]:
+            blockers[waiter].remove(id)
+            if not blockers[waiter]:
+                could_wake.append(waiter)
+    return {id: min(its) for id, its in sorted(blockers.items()) if its}

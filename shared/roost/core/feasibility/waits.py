@@ -1,0 +1,37 @@
+"""How much of a demand waits for which reason, by what the log says. It plans nothing."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from roost.core.explain.explainer import outside_the_queues
+from roost.core.model.reasons import is_outside_queue
+from roost.core.state.cluster import State
+from roost.core.state.demands import Demand, Floor
+
+
+class Wait(NamedTuple):
+    code: str
+    outlook: str
+    times: int
+
+
+def waits(state: State, demand: Demand) -> Iterator[Wait]:
+    """A new count alone is not logged, so the last reason takes up the difference.
+
+    Work that is placed before the next review gets no reason, and so is not counted.
+    """
+    left = 1 if isinstance(demand, Floor) else demand.unmet
+    found = False
+    queued = [reason for reason in demand.reasons if not is_outside_queue(reason)]
+    for reason in demand.reasons:
+        if is_outside_queue(reason):
+            times = reason.count
+        else:
+            times = left if reason is queued[-1] else min(reason.count, left)
+            left -= times
+        if times:
+            found = True
+            yield Wait(reason.code, reason.outlook, times)
+    if not found:
+        for outside in outside_the_queues(state, demand):
+            yield Wait(outside.code, outside.outlook, outside.times)

@@ -1,0 +1,370 @@
+"""The complete search that places a group: the greedy choice first, then backtracking.
+
+The search never looks at single nodes. It counts nodes by *kind*, which is all that matters about
+a node to this group, so equal nodes, devices and bundles are tried once and not in every order.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import islice
+from typing import NamedTuple
+
+from roost.core.fit.resources import Allocation, FreeResources, choices, copies
+from roost.core.model.quantities import DEVICE_RESOURCES
+from roost.core.model.shapes import Shape, Strategy
+
+# One step weighs one shape against one kind of node. The greedy pass is free.
+STEP_BUDGET = 300_000
+# Comparing every pair of shapes sharpens the bound, but is quadratic.
+_MAX_SHAPES_COMPARED = 200
+
+
+class Candidate(NamedTuple):
+    """A node that may take bundles. `used` counts the bundles of this group already on it."""
+
+    room: FreeResources
+    used: int = 0
+    # More than 1 if nodes like it are left out, since enough of those are given for every bundle.
+    stands_for: int = 1
+
+
+class Supply(NamedTuple):
+    """Replicas of one node type that may still be launched. `cost` is for one node."""
+
+    node_type: str
+    room: FreeResources
+    replicas: int
+    hosts: int
+    cost: int
+    # Any supply with a lower number is preferred, whatever the cost.
+    penalty: int = 0
+
+
+class LaunchBudget(NamedTuple):
+    """All that may still be launched. `nodes` is what the cluster-wide cap leaves."""
+
+    supplies: tuple[Supply, ...] = ()
+    nodes: int = 0
+
+    def replicas_of(self, index: int) -> int:
+        supply = self.supplies[index]
+        return max(min(supply.replicas, self.nodes // supply.hosts), 0)
+
+    def less(self, index: int, replicas: int) -> "LaunchBudget":
+        supplies = list(self.supplies)
+        supplies[index] = supplies[index]._replace(replicas=supplies[index].replicas - replicas)
+        return LaunchBudget(tuple(supplies), self.nodes - replicas * supplies[index].hosts)
+
+
+NO_STOCK = LaunchBudget()
+
+
+class BundleLocation(NamedTuple):
+    """`node` counts through the candidates, and then through the hosts bought."""
+
+    node: int
+    allocation: Allocation
+
+
+class Placed(NamedTuple):
+    """A spot for each bundle, and the index of a supply for each replica to launch."""
+
+    spots: list[BundleLocation]
+    bought: list[int]
+
+
+class Unplaced(Enum):
+    NO_FIT = "proved not to fit"
+    GAVE_UP = "gave up without proof"
+
+
+def search(
+    bundles: Sequence[Shape],
+    strategy: Strategy,
+    candidates: Sequence[Candidate],
+    stock: LaunchBudget = NO_STOCK,
+    budget: int = STEP_BUDGET,
+) -> Placed | Unplaced:
+    """Place all the bundles or none. Earlier candidates are preferred; no room is changed."""
+    if placed := _on_first_with_room(bundles, strategy, candidates):
+        return placed
+    if strategy is Strategy.PACK and len(set(bundles)) > 1 and not any(c.used for c in candidates):
+        together = _GroupSearch(bundles, Strategy.STRICT_PACK, candidates, NO_STOCK).run(
+            budget // 10
+        )
+        if isinstance(together, Placed):
+            return together
+    return _GroupSearch(bundles, strategy, candidates, stock).run(budget)
+
+
+def _on_first_with_room(
+    bundles: Sequence[Shape], strategy: Strategy, candidates: Sequence[Candidate]
+) -> Placed | None:
+    """Most groups are equal bundles that one node can take, where the search would put them too."""
+    packs = strategy in (Strategy.PACK, Strategy.STRICT_PACK) or len(bundles) == 1
+    if not packs or len(set(bundles)) != 1 or any(each.used for each in candidates):
+        return None
+    for node, candidate in enumerate(candidates):
+        if copies(candidate.room, bundles[0]) >= len(bundles):
+            room, spots = candidate.room.copy(), []
+            for bundle in bundles:
+                room.take(allocation := next(choices(room, bundle)))
+                spots.append(BundleLocation(node, allocation))
+            return Placed(spots, [])
+    return None
+
+
+@dataclass(eq=False, slots=True)
+class _Kind:
+    """Nodes that are interchangeable. `room` is that of any one of them."""
+
+    room: FreeResources
+    used: int
+    order: int
+    copies: dict[int, int] = field(default_factory=dict)
+    after: dict[int, list["_Kind"]] = field(default_factory=dict)
+
+
+class _Move(NamedTuple):
+    """One bundle goes on a node, in its `choice`-th way. `supply` is set if the node is bought."""
+
+    source: _Kind
+    choice: int
+    target: _Kind
+    supply: int | None
+
+
+class _GroupSearch:
+    def __init__(
+        self,
+        bundles: Sequence[Shape],
+        strategy: Strategy,
+        candidates: Sequence[Candidate],
+        stock: LaunchBudget,
+    ) -> None:
+        self.strategy, self.candidates, self.stock = strategy, candidates, stock
+        wanted = Counter(bundles)
+        self.shapes = list(wanted)
+        self.left = list(wanted.values())
+        self.resources = sorted({name for shape in wanted for name, _ in shape.amounts})
+        self.rows = [name for name in self.resources if name in DEVICE_RESOURCES]
+        self.requirements = sorted({r for shape in wanted for r in shape.selector})
+        self.kinds: dict[Hashable, _Kind] = {}
+        self.start = [self._kind(c.room, c.used, order) for order, c in enumerate(candidates)]
+        self.fresh = [self._kind(s.room, 0, len(candidates)) for s in stock.supplies]
+        self.counts: Counter[_Kind] = Counter()
+        for kind, candidate in zip(self.start, candidates, strict=True):
+            self.counts[kind] += candidate.stands_for
+        self.path: list[_Move] = []
+        self.steps = 0
+        # Hardest first: the shape for which there is least room.
+        room_for = [self._room_for(shape) for shape in range(len(self.shapes))]
+        number = {shape: index for index, shape in enumerate(self.shapes)}
+        self.order = sorted(
+            ((number[bundle], index) for index, bundle in enumerate(bundles)),
+            key=lambda pair: (room_for[pair[0]], -_size(self.shapes[pair[0]]), pair),
+        )
+        self.at_least = [[shape] for shape in range(len(self.shapes))]
+
+    def run(self, budget: int) -> Placed | Unplaced:
+        if not self._may_complete():
+            return Unplaced.NO_FIT
+        while not self._complete() and (move := next(self._moves(), None)):
+            self._make(move)
+        if self._complete():
+            return self._placed()
+        while self.path:
+            self._undo()
+        self._compare_shapes()
+        self.steps = 0
+        return self._backtrack(budget)
+
+    def _backtrack(self, budget: int) -> Placed | Unplaced:
+        seen: set[Hashable] = set()
+        untried = [self._moves()] if self._may_complete() else []
+        while untried:
+            if self.steps > budget:
+                return Unplaced.GAVE_UP
+            move = next(untried[-1], None)
+            if move is None:
+                untried.pop()
+                if self.path:
+                    self._undo()
+                continue
+            self._make(move)
+            if self._complete():
+                return self._placed()
+            # A position met before has failed, or the search would be over.
+            if (position := self._position()) not in seen and self._may_complete():
+                untried.append(self._moves())
+            else:
+                self._undo()
+            seen.add(position)
+        return Unplaced.NO_FIT
+
+    def _complete(self) -> bool:
+        return len(self.path) == len(self.order)
+
+    def _open_kinds(self) -> dict[_Kind, int]:
+        if self.strategy is Strategy.STRICT_PACK and self.path:
+            return {self.path[-1].target: 1}
+        return self.counts
+
+    def _open_supplies(self) -> list[int]:
+        if self.strategy is Strategy.STRICT_PACK and self.path:
+            return []
+        return [index for index in range(len(self.fresh)) if self.stock.replicas_of(index)]
+
+    def _position(self) -> Hashable:
+        kinds = self._open_kinds()
+        self.steps += len(kinds)
+        stock = [(i, self.stock.replicas_of(i)) for i in self._open_supplies()]
+        return len(self.path), frozenset(kinds.items()), self.stock.nodes, tuple(stock)
+
+    def _moves(self) -> Iterator[_Move]:
+        """Every distinct next move, best first. Buying a node comes last."""
+        shape = self.order[len(self.path)][0]
+        kinds = [kind for kind in self._open_kinds() if self._copies(kind, shape)]
+        supplies = [i for i in self._open_supplies() if self._copies(self.fresh[i], shape)]
+        kinds.sort(key=lambda kind: self._preference(kind, shape))
+        supplies.sort(key=lambda index: self._price(index, shape))
+        sources: list[tuple[_Kind, int | None]] = [(kind, None) for kind in kinds]
+        sources += [(self.fresh[index], index) for index in supplies]
+        return (
+            _Move(kind, choice, target, supply)
+            for kind, supply in sources
+            for choice, target in enumerate(self._after(kind, shape))
+        )
+
+    def _preference(self, kind: _Kind, shape: int) -> tuple[int, ...]:
+        if self.strategy is Strategy.PACK:
+            useful = min(self._copies(kind, shape), len(self.order) - len(self.path))
+            return -kind.used, -useful, kind.order
+        return kind.used, kind.order
+
+    def _price(self, index: int, shape: int) -> tuple[int, float, int]:
+        supply = self.stock.supplies[index]
+        served = min(self._copies(self.fresh[index], shape) * supply.hosts, self.left[shape])
+        if self.strategy is Strategy.STRICT_PACK:
+            served = 1
+        return supply.penalty, supply.cost * supply.hosts / served, -served
+
+    def _make(self, move: _Move) -> None:
+        self.left[self.order[len(self.path)][0]] -= 1
+        self.path.append(move)
+        self._shift(move, 1)
+
+    def _undo(self) -> None:
+        self._shift(self.path.pop(), -1)
+        self.left[self.order[len(self.path)][0]] += 1
+
+    def _shift(self, move: _Move, sign: int) -> None:
+        if move.supply is not None:
+            self.counts[move.source] += sign * self.stock.supplies[move.supply].hosts
+            self.stock = self.stock.less(move.supply, sign)
+        self.counts[move.source] -= sign
+        self.counts[move.target] += sign
+        for kind in (move.source, move.target):
+            if not self.counts[kind]:
+                del self.counts[kind]
+
+    def _may_complete(self) -> bool:
+        """False only if what is left cannot fit, by count or by sum."""
+        waiting = [shape for shape, count in enumerate(self.left) if count]
+        for shape in waiting:
+            self.steps += len(self.at_least[shape])
+            if self._room_for(shape) < sum(self.left[other] for other in self.at_least[shape]):
+                return False
+        return all(self._enough_of(name, waiting) for name in self.resources)
+
+    def _enough_of(self, name: str, waiting: list[int]) -> bool:
+        users = [shape for shape in waiting if self.shapes[shape].amount(name)]
+
+        def usable(kind: _Kind) -> int:
+            return kind.room.free[name] if any(self._copies(kind, s) for s in users) else 0
+
+        return self._most(usable) >= sum(self.shapes[s].amount(name) * self.left[s] for s in users)
+
+    def _room_for(self, shape: int) -> int:
+        return self._most(lambda kind: self._copies(kind, shape))
+
+    def _most(self, measure: Callable[[_Kind], int]) -> int:
+        """An upper bound on a measure, summed over the nodes at hand and the best to be bought."""
+        total = sum(measure(kind) * count for kind, count in self._open_kinds().items())
+        nodes = self.stock.nodes
+        for each, index in sorted((-measure(self.fresh[i]), i) for i in self._open_supplies()):
+            taken = min(nodes, self.stock.replicas_of(index) * self.stock.supplies[index].hosts)
+            total, nodes = total - each * taken, nodes - taken
+        return total
+
+    def _compare_shapes(self) -> None:
+        """Wherever a bundle fits, a smaller one would, so it counts against that one's room."""
+        if len(self.shapes) <= _MAX_SHAPES_COMPARED:
+            self.at_least = [
+                [index for index, other in enumerate(self.shapes) if _covers(other, shape)]
+                for shape in self.shapes
+            ]
+
+    def _kind(self, room: FreeResources, used: int, order: int) -> _Kind:
+        if self.strategy is not Strategy.SPREAD:
+            used = min(used, 1)
+        key = (
+            used,
+            *[requirement.matches(room.labels) for requirement in self.requirements],
+            *[room.free.get(name, 0) for name in self.resources],
+            *[tuple(sorted(room.devices.get(name, {}).values())) for name in self.rows],
+        )
+        if key not in self.kinds:
+            self.kinds[key] = _Kind(room, used, order)
+        return self.kinds[key]
+
+    def _copies(self, kind: _Kind, shape: int) -> int:
+        self.steps += 1
+        if shape not in kind.copies:
+            count = copies(kind.room, self.shapes[shape])
+            if self.strategy is Strategy.STRICT_SPREAD:
+                count = min(count, 1 - kind.used)
+            kind.copies[shape] = count
+        return kind.copies[shape]
+
+    def _after(self, kind: _Kind, shape: int) -> list[_Kind]:
+        if shape not in kind.after:
+            kind.after[shape] = []
+            for allocation in choices(kind.room, self.shapes[shape]):
+                room = kind.room.copy()
+                room.take(allocation)
+                kind.after[shape].append(self._kind(room, kind.used + 1, kind.order))
+        return kind.after[shape]
+
+    def _placed(self) -> Placed:
+        """Play the moves on real nodes. Nodes of one kind have their choices in the same order."""
+        rooms = [candidate.room for candidate in self.candidates]
+        nodes: dict[_Kind, deque[int]] = {kind: deque() for kind in self.kinds.values()}
+        for node, kind in enumerate(self.start):
+            nodes[kind].append(node)
+        spots, bought = {}, []
+        for move, (shape, bundle) in zip(self.path, self.order, strict=True):
+            if move.supply is not None:
+                supply = self.stock.supplies[move.supply]
+                nodes[move.source].extend(range(len(rooms), len(rooms) + supply.hosts))
+                rooms += [supply.room] * supply.hosts
+                bought.append(move.supply)
+            node = nodes[move.source].popleft()
+            room = rooms[node] = rooms[node].copy()
+            allocation = next(islice(choices(room, self.shapes[shape]), move.choice, None))
+            room.take(allocation)
+            nodes[move.target].appendleft(node)
+            spots[bundle] = BundleLocation(node, allocation)
+        return Placed([spots[bundle] for bundle in range(len(spots))], bought)
+
+
+def _size(shape: Shape) -> int:
+    return sum(units for _, units in shape.amounts)
+
+
+def _covers(large: Shape, small: Shape) -> bool:
+    return set(small.selector) <= set(large.selector) and all(
+        large.amount(name) >= units for name, units in small.amounts
+    )

@@ -1,0 +1,223 @@
+"""The one fit function. Scheduling, planning and explaining all ask it, and nothing else."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple, Self
+
+from roost.core.model.errors import InvalidInput, InvariantError
+from roost.core.model.labels import Requirement
+from roost.core.model.quantities import DEVICE_RESOURCES, ONE
+from roost.core.model.shapes import ANY_BUNDLE, Shape
+
+UNLIMITED = 2**62
+
+
+class Share(NamedTuple):
+    """All or part of one device."""
+
+    resource: str
+    device: int
+    units: int
+
+
+class Allocation(NamedTuple):
+    amounts: tuple[tuple[str, int], ...]
+    shares: tuple[Share, ...] = ()
+
+
+class Shortfall(NamedTuple):
+    """`usable` is what one request could get: for devices, that is less than the sum."""
+
+    resource: str
+    needed: int
+    usable: int
+
+
+class Misfit(NamedTuple):
+    """Why a shape does not fit."""
+
+    shortfalls: tuple[Shortfall, ...]
+    unmatched: tuple[Requirement, ...]
+
+
+@dataclass(slots=True)
+class FreeResources:
+    """What is free on a node or in a bundle. Only CPU is ever negative: see `lend`."""
+
+    free: dict[str, int]
+    devices: dict[str, dict[int, int]]
+    labels: Mapping[str, str]
+
+    @classmethod
+    def of(cls, amounts: Mapping[str, int], labels: Mapping[str, str]) -> Self:
+        """An empty node."""
+        devices = {
+            name: {index: min(ONE, units - index * ONE) for index in range(-(-units // ONE))}
+            for name, units in amounts.items()
+            if name in DEVICE_RESOURCES
+        }
+        return cls(dict(amounts), devices, labels)
+
+    @classmethod
+    def within(cls, allocation: Allocation, labels: Mapping[str, str]) -> Self:
+        """An empty bundle, which has only the devices that it pinned."""
+        room = cls(dict(allocation.amounts), {}, labels)
+        for share in allocation.shares:
+            room.devices.setdefault(share.resource, {})[share.device] = share.units
+        return room
+
+    def copy(self) -> "FreeResources":
+        return FreeResources(
+            dict(self.free), {k: dict(v) for k, v in self.devices.items()}, self.labels
+        )
+
+    def take(self, allocation: Allocation) -> None:
+        for name, units in allocation.amounts:
+            if self.free.get(name, 0) < units:
+                raise InvariantError(f"{name} allocated twice: {allocation} from {self}")
+            self.free[name] -= units
+        for name, device, units in allocation.shares:
+            if self.devices[name][device] < units:
+                raise InvariantError(f"{name} {device} allocated twice: {allocation} from {self}")
+            self.devices[name][device] -= units
+
+    def take_what_is_free(self, allocation: Allocation) -> set[str]:
+        """Take as much of it as there is, and return the resources that fell short."""
+        short = set()
+        for name, device, units in allocation.shares:
+            taken = min(self.devices[name][device], units)
+            self.devices[name][device] -= taken
+            self.free[name] -= taken
+            short |= {name} if taken < units else set()
+        for name, units in allocation.amounts:
+            if name not in self.devices:
+                taken = min(max(self.free[name], 0), units)
+                self.free[name] -= taken
+                short |= {name} if taken < units else set()
+        return short
+
+    def give(self, allocation: Allocation) -> None:
+        for name, units in allocation.amounts:
+            self.free[name] += units
+        for name, device, units in allocation.shares:
+            self.devices[name][device] += units
+
+    def lend(self, name: str, units: int) -> None:
+        """Free units for a while, or with a negative number take them back, free or not."""
+        if units:
+            self.free[name] += units
+
+
+def fit(room: FreeResources, shape: Shape) -> Allocation | Misfit:
+    """The preferred way to put a shape in a room, or why there is none."""
+    if copies(room, shape):
+        return next(_allocations(room, shape))
+    unmatched = tuple(r for r in shape.selector if not r.matches(room.labels))
+    shortfalls = tuple(
+        Shortfall(name, units, _usable(room, name, units))
+        for name, units in shape.amounts
+        if not _times(room, name, units)
+    )
+    return Misfit(shortfalls, unmatched)
+
+
+def choices(room: FreeResources, shape: Shape) -> Iterator[Allocation]:
+    """Every way to fit that leaves a different room, the preferred one first."""
+    return _allocations(room, shape) if copies(room, shape) else iter(())
+
+
+def copies(room: FreeResources, shape: Shape) -> int:
+    """How many times over the shape fits."""
+    count = UNLIMITED
+    for name, units in shape.amounts:
+        if not (times := _times(room, name, units)):
+            return 0
+        if times < count:
+            count = times
+    for requirement in shape.selector:
+        if not requirement.matches(room.labels):
+            return 0
+    return count
+
+
+def largest_request(room: FreeResources, name: str) -> int:
+    """The most of one resource that a shape can ask for and fit. Any less fits too."""
+    if name not in room.devices:
+        return room.free.get(name, 0)
+    share = _usable(room, name, 1)
+    return share if share < ONE else _usable(room, name, ONE)
+
+
+def fill(room: FreeResources, shape: Shape, count: int) -> Allocation:
+    """Take a shape `count` times, in a time that does not grow with the count."""
+    shares: list[Share] = []
+    for name, units in shape.amounts:
+        if name in DEVICE_RESOURCES:
+            piece, pieces = min(units, ONE), count * max(units // ONE, 1)
+            for device, free in _snuggest_first(room, name, piece):
+                if taken := min(pieces, free // piece):
+                    shares.append(Share(name, device, taken * piece))
+                    pieces -= taken
+    allocation = Allocation(tuple((n, u * count) for n, u in shape.amounts), tuple(shares))
+    room.take(allocation)
+    return allocation
+
+
+def check_fits_group(shape: Shape, bundles: Sequence[Shape], index: int) -> None:
+    """Refuse a request that can never fit the bundle that it names."""
+    if not ANY_BUNDLE <= index < len(bundles):
+        raise InvalidInput(
+            f"bundle index {index} is out of range: the group has bundles 0 to "
+            f"{len(bundles) - 1}, and -1 means any"
+        )
+    named: Iterable[Shape] = set(bundles) if index == ANY_BUNDLE else [bundles[index]]
+    if not any(copies(FreeResources.of(dict(b.amounts), {}), Shape(shape.amounts)) for b in named):
+        where = "any bundle of its group"
+        if index != ANY_BUNDLE:
+            where = f"bundle {index} of its group, which has {Shape(bundles[index].amounts)}"
+        raise InvalidInput(f"a request for {Shape(shape.amounts)} can never fit {where}")
+
+
+def _times(room: FreeResources, name: str, units: int) -> int:
+    """The rule itself: a share comes from one device, and 1 or more takes whole devices."""
+    row = room.devices.get(name)
+    if row is None:
+        free = room.free.get(name, 0)
+        return free // units if free > 0 else 0
+    if units < ONE:
+        return sum(each // units for each in row.values())
+    return _usable(room, name, units) // units
+
+
+def _usable(room: FreeResources, name: str, units: int) -> int:
+    row = room.devices.get(name)
+    if row is None:
+        return max(room.free.get(name, 0), 0)
+    if units < ONE:
+        return max(row.values())
+    return sum(free for free in row.values() if free == ONE)
+
+
+def _allocations(room: FreeResources, shape: Shape) -> Iterator[Allocation]:
+    if not room.devices:
+        return iter([Allocation(shape.amounts)])
+    options = [_shares(room, n, u) for n, u in shape.amounts if n in DEVICE_RESOURCES]
+    return (Allocation(shape.amounts, sum(picked, ())) for picked in product(*options))
+
+
+def _shares(room: FreeResources, name: str, units: int) -> list[tuple[Share, ...]]:
+    devices = _snuggest_first(room, name, min(units, ONE))
+    if units >= ONE:
+        return [tuple(Share(name, device, ONE) for device, _ in devices[: units // ONE])]
+    # Devices with equal room are interchangeable, so the first of each stands for all.
+    distinct: dict[int, int] = {}
+    for device, free in devices:
+        distinct.setdefault(free, device)
+    return [(Share(name, device, units),) for device in distinct.values()]
+
+
+def _snuggest_first(room: FreeResources, name: str, units: int) -> list[tuple[int, int]]:
+    """Packing shares tightly keeps whole devices free."""
+    row = room.devices.get(name, {})
+    return sorted(((d, free) for d, free in row.items() if free >= units), key=lambda p: p[::-1])

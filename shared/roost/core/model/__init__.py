@@ -1,0 +1,1 @@
+"""The values that every layer shares: amounts, shapes, labels, specs and reason codes."""

@@ -1,0 +1,87 @@
+"""Why a demand is not running."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from roost.internal.events_pb2 import LoggedReason
+
+
+class Outlook(StrEnum):
+    """Worst first."""
+
+    NEVER = "never"
+    STUCK = "stuck"
+    QUEUED = "queued"
+    COMING = "coming"
+
+
+class ReasonCode(StrEnum):
+    NO_NODE_TYPE = "NO_NODE_TYPE"
+    MAX_WORKERS = "MAX_WORKERS"
+    SUSPENDED = "SUSPENDED"
+    DEADLOCK = "DEADLOCK"
+    LAUNCH_FAILING = "LAUNCH_FAILING"
+    AUTOSCALER_DOWN = "AUTOSCALER_DOWN"
+    SEARCH_LIMIT = "SEARCH_LIMIT"
+    CRASH_LOOP = "CRASH_LOOP"
+    NODE_UNREACHABLE = "NODE_UNREACHABLE"
+    GCS_DOWN = "GCS_DOWN"
+    STORE_AWAY = "STORE_AWAY"
+    STORE_FULL = "STORE_FULL"
+    BUSY = "BUSY"
+    BUNDLE_FULL = "BUNDLE_FULL"
+    HELD_FOR_OTHER = "HELD_FOR_OTHER"
+    JOB_LIMIT = "JOB_LIMIT"
+    BEHIND_CALL = "BEHIND_CALL"
+    PLANNING = "PLANNING"
+    RATE_LIMITED = "RATE_LIMITED"
+    NODE_LAUNCHING = "NODE_LAUNCHING"
+    PREPARING_ENV = "PREPARING_ENV"
+    STARTING = "STARTING"
+    WAITING_FOR_GROUP = "WAITING_FOR_GROUP"
+    WAITING_FOR_INPUT = "WAITING_FOR_INPUT"
+
+    @property
+    def outlook(self) -> Outlook:
+        """The two WAITING_FOR codes take their cause's outlook where it is known."""
+        return _OUTLOOKS[self]
+
+
+_OUTLOOKS = {
+    ReasonCode.NO_NODE_TYPE: Outlook.NEVER,
+    ReasonCode.MAX_WORKERS: Outlook.NEVER,
+    ReasonCode.SUSPENDED: Outlook.NEVER,
+    ReasonCode.DEADLOCK: Outlook.STUCK,
+    ReasonCode.LAUNCH_FAILING: Outlook.STUCK,
+    ReasonCode.AUTOSCALER_DOWN: Outlook.STUCK,
+    ReasonCode.SEARCH_LIMIT: Outlook.STUCK,
+    ReasonCode.CRASH_LOOP: Outlook.STUCK,
+    ReasonCode.NODE_UNREACHABLE: Outlook.STUCK,
+    ReasonCode.GCS_DOWN: Outlook.STUCK,
+    ReasonCode.STORE_AWAY: Outlook.STUCK,
+    ReasonCode.STORE_FULL: Outlook.STUCK,
+    ReasonCode.BUSY: Outlook.QUEUED,
+    ReasonCode.BUNDLE_FULL: Outlook.QUEUED,
+    ReasonCode.HELD_FOR_OTHER: Outlook.QUEUED,
+    ReasonCode.JOB_LIMIT: Outlook.QUEUED,
+    ReasonCode.BEHIND_CALL: Outlook.QUEUED,
+    ReasonCode.WAITING_FOR_GROUP: Outlook.QUEUED,
+    ReasonCode.WAITING_FOR_INPUT: Outlook.QUEUED,
+    ReasonCode.PLANNING: Outlook.COMING,
+    ReasonCode.RATE_LIMITED: Outlook.COMING,
+    ReasonCode.NODE_LAUNCHING: Outlook.COMING,
+    ReasonCode.PREPARING_ENV: Outlook.COMING,
+    ReasonCode.STARTING: Outlook.COMING,
+}
+
+
+def is_outside_queue(reason: LoggedReason) -> bool:
+    """Whether it is about work that asks nothing of the scheduler. Older logs lack the field."""
+    return reason.outside_queue or reason.code == ReasonCode.PREPARING_ENV
+
+
+class Wording(NamedTuple):
+    """Names and numbers, and the smallest change that would make the demand run."""
+
+    detail: str
+    fix: str = ""

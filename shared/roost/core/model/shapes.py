@@ -1,0 +1,103 @@
+"""What demand asks for, and the checks on it that the SDK and the GCS share."""
+
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+from roost.core.model.errors import InvalidInput
+from roost.core.model.labels import NODE_ID_LABEL, Requirement, parse_selector
+from roost.core.model.quantities import CPU, ONE, checked_amounts, format_amounts, to_amounts
+from roost.internal import types_pb2
+
+MAX_BUNDLES = 10_000
+# In one group or one request for capacity. The search takes time in proportion to them.
+MAX_SHAPES = 1000
+ANY_BUNDLE = -1
+_MAX_REMEMBERED_BYTES = 1024
+
+
+class Strategy(StrEnum):
+    PACK = "PACK"
+    SPREAD = "SPREAD"
+    STRICT_PACK = "STRICT_PACK"
+    STRICT_SPREAD = "STRICT_SPREAD"
+
+    @classmethod
+    def parse(cls, name: object) -> Self:
+        if name not in list(cls):
+            raise InvalidInput(f"unknown strategy {name!r}; choose one of {', '.join(cls)}")
+        return cls(str(name))
+
+
+class Shape(NamedTuple):
+    """Resource amounts and a label selector, both sorted so that equal shapes compare equal."""
+
+    amounts: tuple[tuple[str, int], ...] = ()
+    selector: tuple[Requirement, ...] = ()
+
+    @classmethod
+    def parse(
+        cls, resources: Mapping[str, object], selector: Mapping[str, str] | None = None
+    ) -> Self:
+        """From a user's numbers."""
+        return cls.of(to_amounts(resources), selector)
+
+    @classmethod
+    def of(cls, amounts: Mapping[str, int], selector: Mapping[str, str] | None = None) -> Self:
+        """From units."""
+        checked = checked_amounts(amounts)
+        return cls(tuple(checked.items()), () if selector is None else parse_selector(selector))
+
+    @staticmethod
+    def from_proto(shape: types_pb2.Shape) -> "Shape":
+        if len(data := shape.SerializeToString()) > _MAX_REMEMBERED_BYTES:
+            return Shape.of(shape.amounts, shape.selector)
+        return _remembered(data)
+
+    def to_proto(self) -> types_pb2.Shape:
+        return types_pb2.Shape(amounts=dict(self.amounts), selector=self.selector_text())
+
+    def selector_text(self) -> dict[str, str]:
+        return {requirement.key: requirement.text for requirement in self.selector}
+
+    def amount(self, name: str) -> int:
+        return next((units for key, units in self.amounts if key == name), 0)
+
+    @property
+    def named_nodes(self) -> tuple[str, ...]:
+        """The ids of the nodes that it is pinned to, if it is."""
+        pins = (r.values for r in self.selector if r.key == NODE_ID_LABEL and not r.negated)
+        return min(pins, key=len, default=())
+
+    def pinned_to(self, node_id: str) -> "Shape":
+        pin = parse_selector({NODE_ID_LABEL: node_id})
+        return Shape(self.amounts, tuple(sorted({*self.selector, *pin})))
+
+    def with_placement_cpu(self) -> "Shape":
+        """What an actor that states no resources needs in order to be placed."""
+        amounts = {CPU: ONE} | dict(self.amounts)
+        return Shape(tuple(sorted(amounts.items())), self.selector)
+
+    def __str__(self) -> str:
+        where = f" where {', '.join(map(str, self.selector))}" if self.selector else ""
+        return format_amounts(self.amounts) + where
+
+
+@lru_cache(maxsize=1024)
+def _remembered(data: bytes) -> Shape:
+    """Most demand repeats a few shapes. Each is checked once, and its demands share one object."""
+    shape = types_pb2.Shape.FromString(data)
+    return Shape.of(shape.amounts, shape.selector)
+
+
+def check_bundles(bundles: Sequence[Shape]) -> None:
+    if not bundles:
+        raise InvalidInput("a group needs at least one bundle")
+    if len(bundles) > MAX_BUNDLES:
+        raise InvalidInput(f"a group has at most {MAX_BUNDLES:,} bundles, not {len(bundles):,}")
+    if len(set(bundles)) > MAX_SHAPES:
+        raise InvalidInput(f"a group's bundles have at most {MAX_SHAPES:,} different shapes")
+    for index, bundle in enumerate(bundles):
+        if not bundle.amounts:
+            raise InvalidInput(f"bundle {index} is empty: it needs some resource above zero")

@@ -1,0 +1,179 @@
+"""The cluster spec that every file format is read into, and its one expansion."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from google.protobuf.message import Message
+
+from roost.core.model.errors import InvalidInput
+from roost.core.model.labels import checked_labels
+from roost.core.model.providers import PROCESS_PROVIDER
+from roost.core.model.quantities import ONE, checked_offer
+from roost.internal import types_pb2
+
+MAX_WORKERS = 2**31 - 1
+MICROS = 1_000_000
+
+
+class Dialect(StrEnum):
+    """The form of file that a spec was read from, as far as the names of its caps go."""
+
+    LAUNCHER = ""
+    KUBERAY = "kuberay"
+    LEGACY_HELM = "legacy-helm"
+
+
+class Bounds(NamedTuple):
+    """How many workers of one type the cluster keeps, in nodes and in whole replicas."""
+
+    minimum: int
+    maximum: int
+    initial: int
+
+
+@dataclass(frozen=True)
+class NodeType:
+    """Worker counts are as the file wrote them. Only `ClusterSpec.ranges` interprets them."""
+
+    name: str
+    resources: Mapping[str, int] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    min_workers: int = 0
+    max_workers: int = 0
+    initial_workers: int = 0
+    hosts: int = 1
+    suspended: bool = False
+    price_micros: int | None = None
+    idle_timeout_ms: int | None = None
+    node_config_json: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.name:
+            raise InvalidInput("a node type needs a name")
+        object.__setattr__(self, "resources", checked_offer(self.resources))
+        object.__setattr__(self, "labels", checked_labels(self.labels))
+        if self.hosts < 1:
+            raise InvalidInput(f"node type {self.name}: hosts must be at least 1")
+        if self.min_workers > self.max_workers:
+            raise InvalidInput(
+                f"node type {self.name}: min_workers ({self.min_workers}) is above "
+                f"max_workers ({self.max_workers})"
+            )
+        if self.whole_replicas(self.min_workers) > self.max_workers:
+            raise InvalidInput(
+                f"node type {self.name}: no multiple of hosts ({self.hosts}) lies between "
+                f"min_workers ({self.min_workers}) and max_workers ({self.max_workers})"
+            )
+
+    def whole_replicas(self, nodes: int) -> int:
+        """Round a number of nodes up to hosts that come and go together."""
+        return -(-nodes // self.hosts) * self.hosts
+
+    def to_proto(self) -> types_pb2.NodeType:
+        return types_pb2.NodeType(**_values(self))
+
+    @classmethod
+    def from_proto(cls, node_type: types_pb2.NodeType) -> Self:
+        return cls(**_proto_values(node_type))
+
+    def same_machine(self, other: "NodeType") -> bool:
+        """Whether a node launched as one is as good as a node launched as the other."""
+        keys = ("resources", "labels", "hosts", "node_config_json")
+        return all(getattr(self, key) == getattr(other, key) for key in keys)
+
+
+@dataclass(frozen=True)
+class ClusterSpec:
+    name: str
+    head_type: str
+    node_types: tuple[NodeType, ...]
+    max_workers: int = 2
+    autoscaling: bool = True
+    upscaling_speed: int = ONE
+    idle_timeout_ms: int = 300_000
+    launch_timeout_ms: int = 600_000
+    provider: str = PROCESS_PROVIDER
+    provider_config_json: str = ""
+    dialect: str = Dialect.LAUNCHER
+
+    def __post_init__(self) -> None:
+        if len(self.types) != len(self.node_types):
+            raise InvalidInput("two node types have the same name")
+        if self.dialect not in list(Dialect):
+            raise InvalidInput(f"{self.dialect!r} is no form of cluster file that this Roost knows")
+        if self.head_type not in self.types:
+            raise InvalidInput(
+                f"head_node_type is {self.head_type!r}, which is not among the node types: "
+                + ", ".join(self.types)
+            )
+        if (minimum := sum(bounds.minimum for bounds in self.bounds.values())) > self.max_workers:
+            raise InvalidInput(
+                f"the node types' min_workers add up to {minimum}, above the cluster's "
+                f"max_workers ({self.max_workers})"
+            )
+
+    @cached_property
+    def types(self) -> dict[str, NodeType]:
+        return {node_type.name: node_type for node_type in self.node_types}
+
+    @property
+    def provider_settings(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.provider_config_json or "{}"))
+        except (ValueError, TypeError):
+            raise InvalidInput("the provider's settings are not a JSON object") from None
+
+    @cached_property
+    def ranges(self) -> dict[str, Bounds]:
+        """The one expansion: suspension, hosts and clamping are applied here and nowhere else."""
+        return {node_type.name: self._expand(node_type) for node_type in self.node_types}
+
+    @cached_property
+    def bounds(self) -> dict[str, Bounds]:
+        """What the cluster keeps to: its ranges, or with autoscaling off its initial workers."""
+        if self.autoscaling:
+            return self.ranges
+        return {name: Bounds(*[each.initial] * 3) for name, each in self.ranges.items()}
+
+    def _expand(self, node_type: NodeType) -> Bounds:
+        if node_type.suspended:
+            return Bounds(0, 0, 0)
+        minimum = node_type.whole_replicas(node_type.min_workers)
+        maximum = node_type.max_workers // node_type.hosts * node_type.hosts
+        initial = min(max(node_type.whole_replicas(node_type.initial_workers), minimum), maximum)
+        # A count that has saturated means "no limit", whatever the hosts.
+        unlimited = node_type.max_workers == MAX_WORKERS
+        return Bounds(minimum, MAX_WORKERS if unlimited else maximum, initial)
+
+    def idle_timeout_of(self, node_type: NodeType) -> int:
+        own = node_type.idle_timeout_ms
+        return self.idle_timeout_ms if own is None else own
+
+    def to_proto(self) -> types_pb2.ClusterSpec:
+        node_types = [node_type.to_proto() for node_type in self.node_types]
+        return types_pb2.ClusterSpec(**_values(self, node_types=node_types))
+
+    @classmethod
+    def from_proto(cls, spec: types_pb2.ClusterSpec) -> Self:
+        node_types = tuple(map(NodeType.from_proto, spec.node_types))
+        return cls(**_proto_values(spec, node_types=node_types))
+
+
+def _values(record: NodeType | ClusterSpec, **changes: object) -> dict[str, Any]:
+    return {f.name: getattr(record, f.name) for f in fields(record)} | changes
+
+
+def _proto_values(message: Message, **changes: object) -> dict[str, Any]:
+    return {
+        f.name: getattr(message, f.name)
+        for f in message.DESCRIPTOR.fields
+        if not f.has_presence or message.HasField(f.name)
+    } | changes
+
+
+# In force until a cluster file is applied: one head, and whatever joins by hand.
+NO_FILE = ClusterSpec("local", "head", (NodeType("head"),), max_workers=0)

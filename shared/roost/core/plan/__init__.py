@@ -1,0 +1,1 @@
+"""Which nodes to launch for the waiting demand, within the cluster's caps."""

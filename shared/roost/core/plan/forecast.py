@@ -1,0 +1,281 @@
+"""What the waiting demand can look forward to. Scaling acts on it, and the reasons report it.
+
+Each stage plans what the stage before left unseated, with one more obstacle taken away.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from roost.core.fit.group_search import LaunchBudget
+from roost.core.fit.index import FitIndex
+from roost.core.fit.resources import UNLIMITED, FreeResources
+from roost.core.model.shapes import Shape
+from roost.core.model.spec import NodeType
+from roost.core.plan.caps import Headroom, Pace, backed_off, empty_room, stays
+from roost.core.plan.device_nodes import DeviceNodeRule
+from roost.core.plan.earmarks import Intent, Seater
+from roost.core.plan.inputs import PlanningInputs
+from roost.core.plan.packing import plan_greedily
+from roost.core.plan.problem import Origin, Plan, PlannedNodes, Planner, Problem, Request, new_nodes
+from roost.core.state.cluster import State
+from roost.core.state.demands import Ask, GroupAsk
+from roost.core.state.nodes import Instance, InstanceState
+
+
+class Stage(NamedTuple):
+    """A plan, and the counts of workers once it is carried out."""
+
+    plan: Plan
+    headroom: Headroom
+
+
+def floor_wants(shapes: Iterable[tuple[Shape, int]]) -> list[Request]:
+    """Requests add up. The largest shapes go first, so that the small ones fill the gaps."""
+    total: Counter[Shape] = Counter()
+    for shape, count in shapes:
+        total[shape] += count
+    order = sorted(total, key=lambda s: (len(s.amounts), s.amounts, s.selector), reverse=True)
+    return [Request(Ask(shape, shape), total[shape]) for shape in order]
+
+
+class Forecast:
+    """Only `now` leads to launches for waiting work, so the other stages make do with greed."""
+
+    def __init__(
+        self,
+        state: State,
+        now_ms: int,
+        present: PlanningInputs,
+        planner: Planner = plan_greedily,
+        intents: Sequence[Intent] = (),
+    ) -> None:
+        self.state, self.now_ms, self.present, self.lines = state, now_ms, present, present.lines
+        self._planner, self._intents = planner, intents
+        self._available = [
+            t for t in state.spec.node_types if not backed_off(state, t.name, now_ms)
+        ]
+
+    @cached_property
+    def now(self) -> Stage:
+        """On the nodes that run or start, and those that may be launched at once."""
+        counts = [sum(line.counts) for line in self.lines]
+        headroom = Headroom.of(self.state)
+        problem = self._problem(self.present.lots, headroom, self._available, self._wants(counts))
+        return _solve(self._planner, problem._replace(earmarked=self._earmarked()), headroom)
+
+    @cached_property
+    def spare(self) -> list[list[Instance]]:
+        """The replicas that no work uses or is planned on. A minimum may still need them."""
+        seated = {lot.id for lot in self.now.plan.lots if lot.seats}
+        seated.update(self.present.held, self.present.busy.allocations)
+        unused = {
+            instance.id
+            for instance in self.state.instances.live.values()
+            if not self._in_use(instance)
+            if stays(self.state, instance) and lot_id(instance) not in seated
+        }
+        replicas = [
+            self.state.replica(id)
+            for id, hosts in (reversed(self.state.replicas.items()) if unused else ())
+            if unused.issuperset(hosts)
+        ]
+        # Those still starting go first, and then those idle longest.
+        return sorted(replicas, key=lambda replica: idle_since_ms(self.state, replica) or 0)
+
+    @cached_property
+    def displaced(self) -> list[list[Instance]]:
+        """The spare replicas that `after_leaving` does without."""
+        headroom, replicas = self.now.headroom.copy(), []
+        for replica in self.spare:
+            if headroom.may_lose(replica[0].node_type.name, len(replica)):
+                headroom.add(replica[0].node_type.name, -len(replica))
+                replicas.append(replica)
+        return replicas
+
+    @cached_property
+    def after_leaving(self) -> Stage:
+        """Once spare and leaving nodes have given up their places under the caps."""
+        if not any(self.now.plan.unseated) or not (self.displaced or self.leaving):
+            return _unchanged(self.now)
+        headroom = self.now.headroom.copy()
+        for replica in self.displaced:
+            headroom.add(replica[0].node_type.name, -len(replica))
+        headroom.existing.subtract(instance.node_type.name for instance in self.leaving)
+        gone = {lot_id(host) for replica in self.displaced for host in replica}
+        lots = [lot for lot in self.now.plan.lots if lot.id not in gone]
+        return self._plan(lots, headroom, self._available, self._wants(self.now.plan.unseated))
+
+    @cached_property
+    def after_back_off(self) -> Stage:
+        """Once the types whose launches fail may be tried again."""
+        plan, headroom = self.after_leaving
+        node_types = self.state.spec.node_types
+        if len(node_types) == len(self._available):
+            return _unchanged(self.after_leaving)
+        return self._plan(plan.lots, headroom.copy(), node_types, self._wants(plan.unseated))
+
+    @cached_property
+    def uncapped(self) -> Stage:
+        """If the caps were raised, and for choice only the cluster's own."""
+        plan, headroom = self.after_back_off
+        spec = self.state.spec
+        workers = [t for t in spec.node_types if t.name != spec.head_type or t.max_workers]
+        supplies = headroom.stock(t for t in workers if not t.suspended).supplies
+        # A type that is capped at zero is the last choice.
+        beyond = tuple(
+            s._replace(replicas=UNLIMITED, penalty=1 if spec.bounds[s.node_type].maximum else 2)
+            for s in supplies
+        )
+        stock = LaunchBudget(supplies + beyond, UNLIMITED)
+        wants, new, lots = self._wants(plan.unseated), Origin.NEW, []
+        # A lease that is unseated fits no lot. Only what this stage buys is new in it.
+        if any(times and isinstance(ask, GroupAsk) for ask, times in wants):
+            lots = [x._replace(origin=Origin.STARTING) if x.origin is new else x for x in plan.lots]
+        problem = Problem(_without_seats(lots), stock, wants, thrift=self.thrift)
+        return _solve(plan_greedily, problem, headroom.copy())
+
+    @cached_property
+    def floors(self) -> Stage:
+        """`request_resources`, on all the capacity of `now` as if none of it were in use."""
+        if not self.state.floors:
+            return _unchanged(self.now)
+        spare = {lot_id(host) for replica in self.spare for host in replica}
+        ordered = sorted(self.now.plan.lots, key=lambda lot: lot.id in spare)
+        lots = [lot._replace(room=self.empty_room(lot)) for lot in ordered]
+        wants = floor_wants(s for floor in self.state.floors.values() for s in floor.shapes)
+        return self._plan(lots, self.now.headroom.copy(), self._available, wants)
+
+    @cached_property
+    def leaving(self) -> list[Instance]:
+        """The instances that will go without waiting for any work to end."""
+        return [
+            instance
+            for instance in self.state.instances.live.values()
+            if not stays(self.state, instance)
+            and not any(self._in_use(host) for host in self.state.replica(instance.replica_id))
+        ]
+
+    @cached_property
+    def pace(self) -> Pace:
+        """For reading only."""
+        return Pace.of(self.state)
+
+    @cached_property
+    def thrift(self) -> DeviceNodeRule:
+        """Work waits for no type that is set aside, or that is a last choice and could launch."""
+        headroom = Headroom.of(self.state)
+        trusted = [
+            each
+            for each in self._available
+            if not (self._distrust(each.name) and headroom.may_launch(each.name))
+        ]
+        return DeviceNodeRule(self.state, self.state.spec, trusted)
+
+    def is_planned_now(self, lot: PlannedNodes) -> bool:
+        return id(lot) in self._planned_now
+
+    @cached_property
+    def _planned_now(self) -> set[int]:
+        return {id(lot) for lot in self.now.plan.lots if lot.seats}
+
+    def sieve(self, rooms: Iterable[FreeResources], equal: Iterable[int] | None = None) -> FitIndex:
+        """For the shapes of all the lines."""
+        shapes = (shape for line in self.lines for shape in line.ask.shapes)
+        return FitIndex(rooms, shapes, equal)
+
+    def empty_room(self, lot: PlannedNodes) -> FreeResources:
+        if lot.origin is Origin.RUNNING:
+            return self.state.nodes.live[lot.id].empty
+        return empty_room(self.state.spec.types[lot.node_type])
+
+    def _wants(self, counts: Sequence[int]) -> list[Request]:
+        return [
+            Request(line.to_plan, count) for line, count in zip(self.lines, counts, strict=True)
+        ]
+
+    def _earmarked(self) -> list[PlannedNodes]:
+        types, instances = self.state.spec.types, self.state.instances.live
+        marked = [
+            (lot, instances[lot.id].earmarks)
+            for lot in self.present.lots
+            if lot.origin is Origin.STARTING
+        ]
+        marked += [
+            (PlannedNodes(Origin.NEW, name, empty_room(types[name]), nodes=nodes), earmarks)
+            for name, nodes, earmarks in self._intents
+            if name in types
+        ]
+        seater = Seater(self.lines if marked else ())
+        return [lot._replace(seats=seater.seats(earmarks)) for lot, earmarks in marked if earmarks]
+
+    def _plan(
+        self,
+        lots: list[PlannedNodes],
+        headroom: Headroom,
+        node_types: Sequence[NodeType],
+        wants: list[Request],
+    ) -> Stage:
+        return _solve(plan_greedily, self._problem(lots, headroom, node_types, wants), headroom)
+
+    def _problem(
+        self,
+        lots: list[PlannedNodes],
+        headroom: Headroom,
+        node_types: Sequence[NodeType],
+        wants: list[Request],
+    ) -> Problem:
+        lots = _without_seats(lots) + minimum_lots(headroom, node_types)
+        stock = headroom.stock(node_types)
+        supplies = tuple(s._replace(penalty=self._distrust(s.node_type)) for s in stock.supplies)
+        return Problem(lots, stock._replace(supplies=supplies), wants, thrift=self.thrift)
+
+    def _distrust(self, name: str) -> int:
+        """Of the types that failed not long ago, the one that failed first is tried first."""
+        back_off = self.state.back_offs.get(name)
+        return back_off.failed_ms if back_off and self.now_ms < back_off.avoid_until_ms else 0
+
+    def _in_use(self, instance: Instance) -> bool:
+        node = self.state.nodes.live.get(instance.node_id)
+        return node is not None and node.in_use
+
+
+def _solve(planner: Planner, problem: Problem, headroom: Headroom) -> Stage:
+    plan = planner(problem)
+    for name, nodes in (new_nodes(plan.lots) - new_nodes(problem.lots)).items():
+        headroom.add(name, nodes)
+    return Stage(plan, headroom)
+
+
+def _unchanged(stage: Stage) -> Stage:
+    """The next stage, where there is no obstacle for it to take away."""
+    return stage._replace(plan=stage.plan._replace(lots=_without_seats(stage.plan.lots)))
+
+
+def _without_seats(lots: Iterable[PlannedNodes]) -> list[PlannedNodes]:
+    """A stage's seats are its own; what earlier ones took shows only in the rooms."""
+    return [lot._replace(seats=()) if lot.seats else lot for lot in lots]
+
+
+def minimum_lots(headroom: Headroom, node_types: Iterable[NodeType]) -> list[PlannedNodes]:
+    """The nodes that the minimums call for, which it adds to the headroom."""
+    lots = []
+    for node_type in node_types:
+        if nodes := headroom.replicas_due(node_type.name) * node_type.hosts:
+            headroom.add(node_type.name, nodes)
+            lots.append(
+                PlannedNodes(Origin.NEW, node_type.name, empty_room(node_type), nodes=nodes)
+            )
+    return lots
+
+
+def lot_id(instance: Instance) -> str:
+    return instance.node_id or instance.id
+
+
+def idle_since_ms(state: State, replica: Sequence[Instance]) -> int | None:
+    """When the last of an unused replica's hosts fell idle; None while one is still starting."""
+    if any(host.state is InstanceState.LAUNCHING for host in replica):
+        return None
+    return max(state.nodes.live[host.node_id].idle_since_ms or 0 for host in replica)

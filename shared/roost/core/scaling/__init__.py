@@ -1,1 +1,0 @@
-"""What to launch and what to let go: the caps, the planner, and the autoscaler's decisions."""

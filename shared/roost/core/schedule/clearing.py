@@ -1,0 +1,119 @@
+"""Where a demand would fit once the work that has passed it had ended."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice, takewhile
+
+from roost.core.fit.group_search import Placed
+from roost.core.fit.index import FitIndex, positions
+from roost.core.fit.resources import copies
+from roost.core.plan.inputs import rooms_without
+from roost.core.state.cluster import State
+from roost.core.state.demands import Actor, Ask, Backlog, Demand, Group, Reservation
+from roost.core.state.holds import comes_after
+from roost.core.state.job_limits import allowances_after, times_allowed
+from roost.core.state.nodes import Lease, Node
+from roost.core.state.placement import device_shares, open_nodes, search_on
+from roost.internal.events_pb2 import BundlePlaced
+
+
+class Clearing:
+    """For any of some demands. It reads only the leases granted since the first was passed."""
+
+    def __init__(self, state: State, demands: Sequence[Demand]) -> None:
+        self.state, self._demands = state, demands
+        self._since = min((demand.passed_since.sequence for demand in demands), default=0)
+
+    def placement(self, demand: Demand) -> list[BundlePlaced]:
+        """Empty if there is none."""
+        ask = demand.ask
+        if not (hopeful := self._at_best.fitting_any(ask.shapes)):
+            return []
+        bundles = (reservation for _, reservation in self._bundles_making_way(demand))
+        cleared = rooms_without(self.state, self._leases_making_way(demand), bundles)
+        nodes = [self._nodes[at] for at in positions(hopeful)]
+        if isinstance(ask, Ask):
+            fitting = (n for n in nodes if copies(cleared.get(n.id, n.room), ask.place))
+            nodes = list(islice(fitting, 1))
+        found = search_on(ask, nodes, [cleared.get(node.id, node.room) for node in nodes])
+        if not isinstance(found, Placed):
+            return []
+        indexes = [0] if isinstance(ask, Ask) else self.state.groups.live[demand.id].unplaced
+        return [
+            BundlePlaced(index=index, node_id=nodes[node].id, devices=device_shares(allocation))
+            for index, (node, allocation) in zip(indexes, found.spots, strict=True)
+        ]
+
+    def is_under_caps(self, demand: Demand) -> bool:
+        ended = [(x.accounts, x.held) for x in self._leases_making_way(demand) if x.accounts]
+        ended += [(g.accounts, r.allocation.amounts) for g, r in self._bundles_making_way(demand)]
+        left = allowances_after(self.state, demand.ask.accounts, ended)
+        return times_allowed(left, demand.ask) > 0
+
+    def _leases_making_way(self, demand: Demand) -> Iterator[Lease]:
+        yield from self._revoked
+        since = demand.passed_since.sequence
+        for holder, leases in self._recent_leases:
+            if leases[0].sequence < since or not comes_after(holder, demand):
+                continue
+            if not (isinstance(holder, Backlog) and has_earlier_tasks(self.state, holder, demand)):
+                yield from (lease for lease in leases if lease.sequence >= since)
+
+    def _bundles_making_way(self, demand: Demand) -> Iterator[tuple[Group, Reservation]]:
+        since = demand.passed_since.sequence
+        for group, each in self._recent_bundles:
+            if each.ending or (each.sequence >= since and comes_after(group, demand)):
+                yield group, each
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
+        """Those with the least to wait for come first."""
+        nodes = open_nodes(self.state, self.state.nodes.live)
+        return sorted(nodes, key=lambda node: len(node.leases) + len(node.bundles))
+
+    @cached_property
+    def _at_best(self) -> FitIndex:
+        """The nodes' rooms if all recent work made way."""
+        leases = [*self._revoked, *(x for _, its in self._recent_leases for x in its)]
+        rooms = rooms_without(self.state, leases, (each for _, each in self._recent_bundles))
+        shapes = (shape for demand in self._demands for shape in demand.ask.shapes)
+        return FitIndex((rooms.get(node.id, node.room) for node in self._nodes), shapes)
+
+    @cached_property
+    def _revoked(self) -> list[Lease]:
+        return [lease for id in self.state.revoked if not (lease := self.state.leases[id]).bundle]
+
+    @cached_property
+    def _recent_leases(self) -> list[tuple[Demand, list[Lease]]]:
+        """By their holders, the newest first."""
+        state, by_holder = self.state, dict[str, list[Lease]]()
+        for lease in takewhile(
+            lambda x: x.sequence >= self._since, reversed(state.leases.values())
+        ):
+            if not lease.bundle and lease.id not in state.revoked:
+                by_holder.setdefault(lease.demand_id, []).append(lease)
+        return [(holder, its) for id, its in by_holder.items() if (holder := state.leasing(id))]
+
+    @cached_property
+    def _recent_bundles(self) -> list[tuple[Group, Reservation]]:
+        return [
+            (group, each)
+            for group in self.state.groups.live.values()
+            for each in group.placed.values()
+            if each.ending or each.sequence >= self._since
+        ]
+
+
+def has_earlier_tasks(state: State, backlog: Backlog, demand: Demand) -> bool:
+    """A job may wait for what it submitted first, and so hang if a later demand shuts that out."""
+    if backlog.job_id != demand.creator_id or backlog.priority < demand.priority:
+        return False
+    oldest_us = state.leader_local.oldest_us(backlog) if backlog.leases else None
+    return oldest_us is not None and oldest_us < _submitted_us(state, demand)
+
+
+def _submitted_us(state: State, demand: Demand) -> int:
+    by_its_home = demand.spec.submitted_us if isinstance(demand, Actor | Group) else None
+    if isinstance(demand, Backlog):
+        by_its_home = state.leader_local.oldest_us(demand)
+    return by_its_home or demand.waiting_since_ms * 1000

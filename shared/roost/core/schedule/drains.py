@@ -1,0 +1,110 @@
+"""How workers leave on purpose: a drain stops grants, and ends the node once its raylet agrees."""
+
+from collections.abc import Sequence
+
+from roost.core.fold.turn import Turn
+from roost.core.plan.caps import Headroom
+from roost.core.schedule.endings import end_node, stop_instance
+from roost.core.state.cluster import State
+from roost.core.state.nodes import Instance, InstanceState, Node
+from roost.internal.events_pb2 import DrainStarted, Ended, Event
+
+PREEMPTED = "it was preempted"
+
+
+def start_drain(turn: Turn, replica: Sequence[Instance], detail: str, idle: bool) -> None:
+    for node in _nodes(turn.state, replica):
+        if node.drain is None or node.drain.idle != idle:
+            turn.emit(Event(drain_started=DrainStarted(id=node.id, detail=detail, idle=idle)))
+
+
+def request_drain(turn: Turn, node: Node, detail: str, within_ms: int | None) -> None:
+    """A deadline only ever comes closer, so a repeated request has no second effect."""
+    for host in _hosts(turn.state, node):
+        drain, why = host.drain, detail if host is node else f"it goes with {node.title}: {detail}"
+        deadlines = [
+            drain.deadline_ms if drain else None,
+            None if within_ms is None else turn.now_ms + max(within_ms, 0),
+        ]
+        deadline_ms = min((each for each in deadlines if each is not None), default=None)
+        if host.detail == PREEMPTED:
+            why = PREEMPTED
+        if not (
+            drain and drain.requested and (drain.deadline_ms, host.detail) == (deadline_ms, why)
+        ):
+            started = DrainStarted(id=host.id, detail=why, requested=True, deadline_ms=deadline_ms)
+            turn.emit(Event(drain_started=started))
+
+
+def follow_drain(turn: Turn, node: Node, holds_objects: bool) -> None:
+    """The raylet has applied its drain, so no grant is still on its way there."""
+    state = turn.state
+    if node.in_use and node.drain and node.drain.idle:
+        call_off_drain(turn, node, f"{node.title} is in use")
+    elif not node.in_use and not holds_objects:
+        state.leader_local.nodes[node.id].cleared = True
+        if all(_cleared(state, host) for host in _hosts(state, node)):
+            end_node(turn, node, node.detail)
+
+
+def call_off_drain(turn: Turn, node: Node, detail: str) -> None:
+    for host in _hosts(turn.state, node):
+        if host.drain:
+            turn.emit(Event(drain_called_off=Ended(id=host.id, detail=detail)))
+            if heard := turn.state.leader_local.nodes.get(host.id):
+                heard.cleared = False
+
+
+def shed_excess(turn: Turn) -> None:
+    """After a change of spec: let go of the workers that it does not allow, and keep the rest."""
+    state, spec = turn.state, turn.state.spec
+    replicas = [state.replica(id) for id in state.replicas]
+    replicas = [r for r in replicas if not _is_leaving_for_good(state, r)]
+    kept = Headroom(spec)
+    for replica in sorted(replicas, key=lambda replica: _dispensability(state, replica)):
+        if objection := _objection(kept, replica[0]):
+            if any(host.state is InstanceState.LAUNCHING for host in replica):
+                stop_instance(turn, replica[0], objection)
+            else:
+                start_drain(turn, replica, objection, idle=False)
+        else:
+            kept.add(replica[0].node_type.name, len(replica))
+            for node in _nodes(state, replica)[:1]:
+                call_off_drain(turn, node, "the cluster file allows it")
+
+
+def _objection(kept: Headroom, instance: Instance) -> str:
+    name = instance.node_type.name
+    node_type = kept.spec.types.get(name)
+    if node_type is None:
+        return f"node type {name} was removed"
+    if node_type.suspended:
+        return f"node type {name} is suspended"
+    if not node_type.same_machine(instance.node_type):
+        return f"node type {name} has changed"
+    return "" if kept.may_launch(name) else "max_workers was lowered"
+
+
+def _dispensability(state: State, replica: Sequence[Instance]) -> tuple[bool, bool, bool]:
+    nodes = _nodes(state, replica)
+    return len(nodes) < len(replica), not any(n.in_use for n in nodes), any(n.drain for n in nodes)
+
+
+def _cleared(state: State, node: Node) -> bool:
+    heard = state.leader_local.nodes.get(node.id)
+    return heard is not None and heard.cleared and not node.in_use
+
+
+def _nodes(state: State, replica: Sequence[Instance]) -> list[Node]:
+    return [state.nodes.live[host.node_id] for host in replica if host.node_id in state.nodes.live]
+
+
+def _hosts(state: State, node: Node) -> list[Node]:
+    """The node, and those that come and go with it."""
+    instance = state.instances.live.get(node.info.instance_id)
+    return _nodes(state, state.replica(instance.replica_id)) if instance else [node]
+
+
+def _is_leaving_for_good(state: State, replica: Sequence[Instance]) -> bool:
+    requested = (node.drain and node.drain.requested for node in _nodes(state, replica))
+    return replica[0].state is InstanceState.STOPPING or any(requested)

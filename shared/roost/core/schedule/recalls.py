@@ -1,0 +1,246 @@
+"""When a home must stop reusing a lease. The task that runs on it always finishes."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+
+from roost.core.explain.explainer import Reason
+from roost.core.fit.group_search import NO_STOCK
+from roost.core.fit.index import ShapeIndex, ids_in, positions
+from roost.core.fit.resources import UNLIMITED, Allocation, FreeResources, copies
+from roost.core.model.memo import remembered
+from roost.core.model.reasons import Outlook
+from roost.core.model.shapes import ANY_BUNDLE
+from roost.core.plan.in_isolation import seats_alone
+from roost.core.plan.problem import Origin, PlannedNodes, Problem, Request
+from roost.core.state.cluster import State
+from roost.core.state.demands import Ask, Backlog, BundleKey, Demand, GroupAsk, Rank
+from roost.core.state.holds import HeldCapacity, comes_after
+from roost.core.state.job_limits import allowances, allowances_after, allows, cost_of, times_allowed
+from roost.core.state.nodes import Lease, LeaseState, Node
+from roost.core.state.placement import open_nodes
+from roost.internal.events_pb2 import Event, LeaseChanged
+
+_Amounts = tuple[tuple[str, int], ...]
+# What a queue asks for, and its first demand.
+_Rival = tuple[Ask | GroupAsk, Demand]
+# Why a lease is wanted back; empty if it is not.
+_Claim = Callable[[Lease], str]
+
+
+def recalls(
+    state: State, reasons: Mapping[str, list[Reason]], passed_over: list[Demand]
+) -> Iterator[Event]:
+    """The oldest leases first, so that none is left out for ever where only some are taken."""
+    claims = _Claims(state, reasons, passed_over)
+    draining = {id for id, node in state.nodes.live.items() if node.drain}
+    claimed = {
+        backlog.id: claims.on(backlog) for backlog in state.backlogs.values() if backlog.leases
+    }
+    suspect = (state.backlogs[id] for id, its in claimed.items() if its or draining)
+    granted = LeaseState.GRANTED
+    for id in sorted(id for backlog in suspect for id in backlog.leases):
+        if (lease := state.leases[id]).state is not granted:
+            continue
+        why = "its node is draining" if lease.node_id in draining and not lease.bundle else ""
+        for claim in () if lease.lent else claimed[lease.demand_id]:
+            why = why or claim(lease)
+        if why:
+            yield Event(lease_recalled=LeaseChanged(id=id, detail=why))
+
+
+class _Rivals:
+    """Some waiting asks, and how to find those that one more lease's worth would serve."""
+
+    def __init__(self, state: State, waiting: list[_Rival]) -> None:
+        self._state, self.waiting = state, waiting
+        # If one lease were not enough, it would only be granted straight back.
+        singles = (pair for pair in waiting if len(pair[0].shapes) == 1)
+        self._singles = sorted(singles, key=lambda pair: pair[1].rank)
+        self._ranks = [demand.rank for _, demand in self._singles]
+        self._sieve = ShapeIndex([ask.shapes[0] for ask, _ in self._singles])
+        self._fitting: dict[tuple[str | BundleKey, Allocation], int] = {}
+
+    def ahead_of(self, backlog: Backlog) -> int:
+        """A mask that has all that may be."""
+        return (1 << bisect_left(self._ranks, _rank_to_beat(backlog))) - 1
+
+    def with_use_for(self, lease: Lease, among: int) -> list[_Rival]:
+        """Those that may fit if the lease were given back."""
+        key = lease.bundle or lease.node_id, lease.allocation
+        if (mask := self._fitting.get(key)) is None:
+            mask = self._fitting[key] = self._sieve.fitting(_room_without(self._state, lease))
+        return [self._singles[at] for at in positions(mask & among)] if mask & among else []
+
+
+class _Claims:
+    def __init__(
+        self, state: State, reasons: Mapping[str, list[Reason]], passed_over: list[Demand]
+    ) -> None:
+        self.state, self.passed_over, self.held = state, passed_over, HeldCapacity(state)
+        capped: list[_Rival] = []
+        by_group: dict[str, list[_Rival]] = {}
+        for ask, queue in state.queues.items():
+            if all(reason.outlook is Outlook.NEVER for reason in reasons[queue[0].id]):
+                continue
+            if allows(state, ask):
+                by_group.setdefault(_group_of(ask), []).append((ask, queue[0]))
+            else:
+                capped.append((ask, queue[0]))
+        self._rivals = {id: _Rivals(state, waiting) for id, waiting in by_group.items()}
+        self._capped = _Rivals(state, capped)
+        self._last_passed = max((each.passed_since.sequence for each in passed_over), default=0)
+        self._told_apart = ids_in(s for demand in passed_over for s in demand.ask.shapes)
+        self._equal_nodes: dict[str, Node] = {}
+
+    def on(self, backlog: Backlog) -> list[_Claim]:
+        """Only the claims that could apply to its leases, which is often none."""
+        group_id = _group_of(backlog.ask)
+        rivals, holder = self._rivals.get(group_id), self.held.holder
+        claims: list[_Claim] = []
+        if holder and not group_id and self.held.binds(backlog):
+            claims.append(partial(self._for_the_hold, holder))
+        if rivals and not backlog.wanted:
+            claims.append(partial(_for_an_idle_lease, rivals))
+        elif rivals and (ahead := rivals.ahead_of(backlog)):
+            claims.append(partial(self._for_room, rivals, ahead, backlog))
+        if backlog.ask.accounts and self._capped.waiting:
+            claims.append(partial(self._for_cap, self._capped.ahead_of(backlog), backlog))
+        if not group_id and self.passed_over:
+            claims.append(partial(self._for_a_test, backlog))
+        return claims
+
+    def _for_the_hold(self, holder: Demand, lease: Lease) -> str:
+        return f"its place is held for {holder.title}" if self._is_held(holder, lease) else ""
+
+    def _is_held(self, holder: Demand, lease: Lease) -> bool:
+        """Whether it has some of what the hold still lacks, on its node or under its caps."""
+        held, lacking = self.held, set()
+        if lease.node_id not in held.allocations and not lease.accounts:
+            return False
+        if allocations := held.allocations.get(lease.node_id):
+            room = self.state.nodes.live[lease.node_id].room.copy()
+            lacking = {name for each in allocations for name in room.take_what_is_free(each)}
+        for left in allowances(self.state, held.accounts.intersection(lease.accounts)).values():
+            cost = cost_of(holder.ask)
+            lacking |= {name for name, units in cost if left.free.get(name, units) < units}
+        return any(name in lacking for name, _ in lease.held)
+
+    def _for_room(self, rivals: _Rivals, ahead: int, backlog: Backlog, lease: Lease) -> str:
+        for ask, demand in rivals.with_use_for(lease, ahead):
+            first = _shares_room(ask, lease) and _is_ahead(demand, backlog)
+            if first and self._would_fit(ask, lease):
+                return _wanted_by(demand)
+        return ""
+
+    def _would_fit(self, ask: Ask | GroupAsk, lease: Lease) -> bool:
+        return len(ask.shapes) == 1 and copies(_room_without(self.state, lease), ask.shapes[0]) > 0
+
+    def _for_cap(self, ahead: int, backlog: Backlog, lease: Lease) -> str:
+        if not (freed := self._freed_by(lease.accounts, lease.held)):
+            return ""
+        if demand := self._first_with_room(backlog.id):
+            return _wanted_by(demand)
+        for ask, demand in self._capped.with_use_for(lease, ahead):
+            if ask in freed and _is_ahead(demand, backlog) and self._would_fit(ask, lease):
+                return _wanted_by(demand)
+        return ""
+
+    @remembered
+    def _freed_by(self, accounts: tuple[str, ...], held: _Amounts) -> dict[Ask | GroupAsk, Demand]:
+        """The capped asks that one such lease alone keeps over their caps."""
+        return {
+            ask: demand
+            for ask, demand in self._capped.waiting
+            if times_allowed(allowances_after(self.state, ask.accounts, [(accounts, held)]), ask)
+        }
+
+    @remembered
+    def _first_with_room(self, backlog_id: str) -> Demand | None:
+        """Of the demands ahead of a backlog that one of its leases keeps over their caps."""
+        backlog = self.state.backlogs[backlog_id]
+        freed = self._freed_by(backlog.ask.accounts, backlog.ask.hold.amounts)
+        with_room = (demand for ask, demand in freed.items() if ask in self._capped_with_room)
+        return next((demand for demand in with_room if _is_ahead(demand, backlog)), None)
+
+    @cached_property
+    def _capped_with_room(self) -> set[Ask | GroupAsk]:
+        nodes = open_nodes(self.state, self.state.nodes.live)
+        lots = [PlannedNodes(Origin.RUNNING, "", node.room, node.id) for node in nodes]
+        wants = [Request(ask, 1) for ask, _ in self._capped.waiting]
+        seats = seats_alone(Problem(lots, NO_STOCK, wants))
+        return {want.ask for want, alone in zip(wants, seats, strict=True) if alone.seated}
+
+    def _for_a_test(self, backlog: Backlog, lease: Lease) -> str:
+        """A lease from before a demand's wait may run one long task or many short ones.
+
+        The first rules out a hold, and the second calls for one. Asking for it back shows which.
+        """
+        if lease.sequence >= self._last_passed:
+            return ""
+        node = self.state.nodes.live[lease.node_id]
+        if node.id not in self._told_apart:
+            node = self._equal_nodes.setdefault(node.signature, node)
+        for demand in self._users_of(backlog.id, node.id):
+            if lease.sequence < demand.passed_since.sequence:
+                return _wanted_by(demand)
+        return ""
+
+    @remembered
+    def _users_of(self, backlog_id: str, node_id: str) -> list[Demand]:
+        """Those passed over by a backlog that could use some of a lease of it on a node."""
+        backlog = self.state.backlogs[backlog_id]
+        suited = self._suited_to(backlog.ask.hold.amounts, backlog.ask.accounts, node_id)
+        return [demand for demand in suited if comes_after(backlog, demand)]
+
+    @remembered
+    def _suited_to(self, held: _Amounts, accounts: tuple[str, ...], node_id: str) -> list[Demand]:
+        empty, suited = self.state.nodes.live[node_id].empty, []
+        for demand in self.passed_over:
+            ask = demand.ask
+            same_cap = any(id in ask.accounts for id in accounts)
+            shapes = (shape for shape in set(ask.shapes) if same_cap or copies(empty, shape))
+            if any(shape.amount(name) for shape in shapes for name, _ in held):
+                suited.append(demand)
+        return suited
+
+
+def _for_an_idle_lease(rivals: _Rivals, lease: Lease) -> str:
+    waiting = (demand for ask, demand in rivals.waiting if _shares_room(ask, lease))
+    return _wanted_by(demand) if (demand := next(waiting, None)) else ""
+
+
+def _wanted_by(demand: Demand) -> str:
+    return f"{demand.title} waits for it"
+
+
+def _group_of(ask: Ask | GroupAsk) -> str:
+    return ask.bundle.group_id if isinstance(ask, Ask) and ask.bundle else ""
+
+
+def _room_without(state: State, lease: Lease) -> FreeResources:
+    room = state.room_of(lease).copy()
+    lease.give_back(room)
+    return room
+
+
+def _shares_room(ask: Ask | GroupAsk, lease: Lease) -> bool:
+    wanted = ask.bundle if isinstance(ask, Ask) else None
+    if wanted is None or lease.bundle is None:
+        return wanted is lease.bundle
+    return wanted.group_id == lease.bundle.group_id and wanted.position in (
+        ANY_BUNDLE,
+        lease.bundle.position,
+    )
+
+
+def _is_ahead(demand: Demand, backlog: Backlog) -> bool:
+    # Age takes no last lease from one class for another that has some: both are to make progress.
+    if len(backlog.leases) == 1 and isinstance(demand, Backlog) and demand.leases:
+        return (demand.priority, demand.depth) > (backlog.priority, backlog.depth)
+    return demand.rank < _rank_to_beat(backlog)
+
+
+def _rank_to_beat(backlog: Backlog) -> Rank:
+    """A backlog with nothing queued would reuse its lease for a task that is younger than any."""
+    return backlog.rank if backlog.queued else backlog.rank._replace(age=UNLIMITED)

@@ -1,0 +1,126 @@
+"""Other work may pass a demand for a time. Then the capacity that frees is held for it.
+
+Work that was ahead of the demand is expected to stay, so nothing is held while such work is in the
+way: the capacity would only idle. The hold clears what has passed the demand, from the nodes of
+one placement and from under its job's caps.
+"""
+
+from collections.abc import Iterator, Mapping
+from heapq import nsmallest
+
+from roost.core.explain.explainer import Reason
+from roost.core.model.phrases import duration
+from roost.core.model.reasons import Outlook, ReasonCode
+from roost.core.plan.inputs import running_and_starting, seatable
+from roost.core.plan.problem import Request
+from roost.core.schedule.clearing import Clearing, has_earlier_tasks
+from roost.core.state.cluster import BusyHold, State
+from roost.core.state.demands import Backlog, Demand
+from roost.core.state.job_limits import allows
+from roost.internal.events_pb2 import Event, HoldEnded, HoldStarted
+
+MAY_BE_PASSED_MS = 5_000
+# Or as long as the demand had waited, so that it outlasts work of any length in the end.
+LEAST_PATIENCE_MS = 20_000
+# Each costs a search.
+MAX_CANDIDATES = 64
+_LOOK_AGAIN_MS = 1000
+
+
+def passed_over(state: State, reasons: Mapping[str, list[Reason]]) -> list[Demand]:
+    """The demands that a hold might help: the most urgent, then the longest passed, first."""
+    running = (backlog.priority for backlog in state.backlogs.values() if backlog.leases)
+    least_priority, found = min(running, default=0), []
+    for queue in state.queues.values():
+        first = queue[0]
+        urgent = _leases(first) and first.priority > least_priority
+        if urgent and reasons[first.id][0].code is ReasonCode.BUSY:
+            found.append(first)
+        unserved = next((demand for demand in queue if not _leases(demand)), None)
+        if unserved and reasons[unserved.id][0].code in (ReasonCode.BUSY, ReasonCode.JOB_LIMIT):
+            found.append(unserved)
+    # Not by age, or old classes of tasks could hand the one hold round among themselves.
+    return nsmallest(MAX_CANDIDATES, found, key=lambda d: (-d.priority, d.passed_since, d.rank))
+
+
+def hold_events(
+    state: State, reasons: Mapping[str, list[Reason]], candidates: list[Demand], now_ms: int
+) -> Iterator[Event]:
+    hold = state.busy_hold
+    holder = state.demand(hold.demand_id) if hold else None
+    if hold and holder and (events := _follow(state, hold, holder, reasons[holder.id][0], now_ms)):
+        yield from events
+        return
+    due = [demand for demand in candidates if now_ms >= _due_ms(demand)]
+    clearing = Clearing(state, due)
+    for demand in due:
+        if holder and demand.priority <= holder.priority:
+            return
+        if started := _hold_for(clearing, demand, reasons[demand.id][0]):
+            if holder:
+                detail = f"{demand.title} is more urgent"
+                yield Event(hold_ended=HoldEnded(id=holder.id, detail=detail))
+            yield Event(hold_started=started)
+            return
+
+
+def hold_times(state: State, candidates: list[Demand], now_ms: int) -> list[int]:
+    """When a hold could start or lapse, with no event to show it."""
+    hold = state.busy_hold
+    holder = state.demand(hold.demand_id) if hold else None
+    times = [*map(_due_ms, candidates), *([_lapse_ms(hold, holder)] if hold and holder else ())]
+    # A steady stream gets through its earlier tasks with no change in its count.
+    running = [
+        b
+        for b in state.backlogs.values()
+        if b.leases and state.leader_local.oldest_us(b) is not None
+    ]
+    if any(has_earlier_tasks(state, b, d) for d in candidates for b in running):
+        times.append(now_ms + _LOOK_AGAIN_MS)
+    return times
+
+
+def _leases(demand: Demand) -> int:
+    return len(demand.leases) if isinstance(demand, Backlog) else 0
+
+
+def _due_ms(demand: Demand) -> int:
+    return demand.passed_since.time_ms + MAY_BE_PASSED_MS
+
+
+def _lapse_ms(hold: BusyHold, holder: Demand) -> int:
+    return hold.progress_ms + max(hold.started.time_ms - holder.waiting_since_ms, LEAST_PATIENCE_MS)
+
+
+def _follow(
+    state: State, hold: BusyHold, holder: Demand, reason: Reason, now_ms: int
+) -> list[Event]:
+    """End the hold that there is, or extend it from a cap to nodes. Empty if it stays as it is."""
+    # Otherwise the cap would fill again while the node that was bought for the demand starts.
+    if not hold.allocations and reason.outlook is Outlook.COMING:
+        return []
+    if now_ms >= (lapse_ms := _lapse_ms(hold, holder)):
+        detail = f"nothing ended there for {duration(lapse_ms - hold.progress_ms)}"
+        return [Event(hold_ended=HoldEnded(id=holder.id, detail=detail, lapsed=True))]
+    if reason.code is ReasonCode.JOB_LIMIT or (hold.allocations and reason.code is ReasonCode.BUSY):
+        return []
+    ended = HoldEnded(id=holder.id, detail=f"its reason is now {reason.code}")
+    if reason.code is ReasonCode.BUSY and (
+        extended := _hold_for(Clearing(state, [holder]), holder, reason)
+    ):
+        return [Event(hold_ended=ended), Event(hold_started=extended)]
+    # The hold itself may be what changed the reason, and then the next would start at once.
+    ended.lapsed = bool(hold.accounts) or now_ms < hold.started.time_ms + MAY_BE_PASSED_MS
+    return [Event(hold_ended=ended)]
+
+
+def _hold_for(clearing: Clearing, demand: Demand, reason: Reason) -> HoldStarted | None:
+    """None if the demand would not run even once all that has passed it had ended."""
+    state = clearing.state
+    if not allows(state, demand.ask) and not clearing.is_under_caps(demand):
+        return None
+    capped = reason.code is ReasonCode.JOB_LIMIT
+    if capped and seatable(state, Request(demand.ask, 1), running_and_starting(state)):
+        return HoldStarted(id=demand.id)
+    places = clearing.placement(demand)
+    return HoldStarted(id=demand.id, places=places) if places else None

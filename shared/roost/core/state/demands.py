@@ -1,0 +1,311 @@
+"""The records of things that need resources. Only the fold changes them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import ClassVar, NamedTuple
+
+from roost.core.fit.resources import Allocation, FreeResources
+from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy
+from roost.internal.events_pb2 import LoggedReason
+from roost.internal.types_pb2 import ActorSpec, FunctionCount, GroupSpec, JobSpec
+
+
+class BundleKey(NamedTuple):
+    group_id: str
+    position: int
+
+
+class Ask(NamedTuple):
+    """What one lease takes. `place` must be free, and `hold` is taken: they differ only in CPU."""
+
+    place: Shape
+    hold: Shape
+    bundle: BundleKey | None = None
+    # The capped jobs that it counts against.
+    accounts: tuple[str, ...] = ()
+    spread: bool = False
+    # The id of the node to try first.
+    favourite: str = ""
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return (self.place,)
+
+
+class GroupAsk(NamedTuple):
+    """A group's unplaced bundles, and the nodes that hold the others."""
+
+    bundles: tuple[Shape, ...]
+    strategy: Strategy
+    kept: tuple[str, ...] = ()
+    accounts: tuple[str, ...] = ()
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return self.bundles
+
+
+class Rank(NamedTuple):
+    """Lowest is served first."""
+
+    minus_priority: int
+    unbroken: bool
+    minus_depth: int
+    age: int
+
+
+class Moment(NamedTuple):
+    sequence: int = 0
+    time_ms: int = 0
+
+
+class Queued(NamedTuple):
+    ask: Ask | GroupAsk
+    rank: Rank
+
+
+@dataclass(slots=True, kw_only=True)
+class Demand:
+    kind: ClassVar[str]
+
+    id: str
+    name: str
+    # The job that it ends with; empty for a detached group or request.
+    job_id: str
+    home_id: str = ""
+    priority: int = 0
+    # An ordinal, not a time, so that no two demands are equally old.
+    age: int = 0
+    waiting_since_ms: int = 0
+    # Since when others have passed it: the start of its wait, its last lease, or its lapsed hold.
+    passed_since: Moment = field(default_factory=Moment)
+    queued: Queued | None = None
+    reasons: list[LoggedReason] = field(default_factory=list)
+
+    @property
+    def unmet(self) -> int:
+        """How many leases it still waits for; for a group, 1 or 0."""
+        return 0
+
+    @property
+    def ask(self) -> Ask | GroupAsk:
+        raise NotImplementedError
+
+    @property
+    def rank(self) -> Rank:
+        return Rank(-self.priority, True, 0, self.age)
+
+    @property
+    def creator_id(self) -> str:
+        """The job that made it, even if it is detached."""
+        return self.job_id
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} {self.name or self.id[:8]}"
+
+
+@dataclass(slots=True, kw_only=True)
+class LeaseDemand(Demand):
+    """A demand that is served with leases."""
+
+    lease_ask: Ask
+    # While `lease_ask` has a soft pin: the same without it.
+    fallback: Ask | None = None
+    # Those not yet revoked.
+    leases: set[int] = field(default_factory=set)
+
+    @property
+    def ask(self) -> Ask:
+        return self.lease_ask
+
+
+# Names with counts, as in a report's `functions`.
+Functions = tuple[tuple[str, int], ...]
+
+
+def functions_of(counts: Iterable[FunctionCount]) -> Functions:
+    return tuple((each.name, each.count) for each in counts)
+
+
+@dataclass(slots=True, kw_only=True)
+class Backlog(LeaseDemand):
+    kind = "task"
+
+    environment: str
+    wanted: int = 0
+    depth: int = 0
+    functions: Functions = ()
+
+    @property
+    def unmet(self) -> int:
+        return max(self.wanted - len(self.leases), 0)
+
+    @property
+    def rank(self) -> Rank:
+        return Rank(-self.priority, True, -self.depth, self.age)
+
+
+class ActorState(StrEnum):
+    PENDING = "PENDING"
+    STARTING = "STARTING"
+    ALIVE = "ALIVE"
+    RESTARTING = "RESTARTING"
+    DEAD = "DEAD"
+
+
+@dataclass(slots=True, kw_only=True)
+class Actor(LeaseDemand):
+    kind = "actor"
+
+    spec: ActorSpec
+    awaits_inputs: bool
+    state: ActorState = ActorState.PENDING
+    incarnation: int = 0
+    restarts: int = 0
+    node_id: str = ""
+    detail: str = ""
+    failure: str = ""
+    # How many incarnations in a row have crashed early, and until when the next is held back.
+    early_crashes: int = 0
+    restart_at_ms: int | None = None
+
+    @property
+    def unmet(self) -> int:
+        unplaced = self.state in (ActorState.PENDING, ActorState.RESTARTING)
+        return int(unplaced and not self.awaits_inputs and self.restart_at_ms is None)
+
+    @property
+    def creator_id(self) -> str:
+        return self.spec.job_id or self.job_id
+
+    @property
+    def may_restart(self) -> bool:
+        return self.spec.max_restarts < 0 or self.restarts < self.spec.max_restarts
+
+
+class JobState(StrEnum):
+    PENDING = "PENDING"
+    RUNNING = "RUNNING"
+    SUCCEEDED = "SUCCEEDED"
+    FAILED = "FAILED"
+    CANCELLED = "CANCELLED"
+    ENDED = "ENDED"
+
+
+@dataclass(slots=True, kw_only=True)
+class Job(LeaseDemand):
+    """A driver, a submitted command, or the owner of what a detached actor creates."""
+
+    kind = "job"
+
+    spec: JobSpec
+    state: JobState
+    sequence: int
+    created_ms: int
+    node_id: str = ""
+    exit_code: int | None = None
+    detail: str = ""
+    # The ids of the demands that end with it.
+    owned: set[str] = field(default_factory=set)
+    # Where it may have left idle workers.
+    visited: set[str] = field(default_factory=set)
+    # What its cap leaves, if it has one.
+    allowance: FreeResources | None = None
+
+    @property
+    def accounts(self) -> tuple[str, ...]:
+        return self.lease_ask.accounts
+
+    @property
+    def unmet(self) -> int:
+        return int(self.state is JobState.PENDING)
+
+
+class GroupState(StrEnum):
+    PENDING = "PENDING"
+    CREATED = "CREATED"
+    RESCHEDULING = "RESCHEDULING"
+    REMOVED = "REMOVED"
+
+
+@dataclass(slots=True)
+class Reservation:
+    """A placed bundle: what it took from its node, and how much of that is free inside it."""
+
+    node_id: str
+    allocation: Allocation
+    room: FreeResources
+    # Of the batch that placed it.
+    sequence: int
+    leases: set[int] = field(default_factory=set)
+    # Its group was removed or has let go, so it is freed with its last lease.
+    ending: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class Group(Demand):
+    kind = "group"
+
+    spec: GroupSpec
+    bundles: tuple[Shape, ...]
+    strategy: Strategy
+    created_ms: int
+    accounts: tuple[str, ...] = ()
+    state: GroupState = GroupState.PENDING
+    placed_ms: int | None = None
+    # The id of the node that last had one of its bundles freed.
+    lost_node_id: str = ""
+    placed: dict[int, Reservation] = field(default_factory=dict)
+    # The ids of the demands that name one of its bundles.
+    members: set[str] = field(default_factory=set)
+
+    @property
+    def unmet(self) -> int:
+        return int(self.state in (GroupState.PENDING, GroupState.RESCHEDULING))
+
+    @property
+    def creator_id(self) -> str:
+        return self.spec.creator_id or self.job_id
+
+    @property
+    def unplaced(self) -> list[int]:
+        return [index for index in range(len(self.bundles)) if index not in self.placed]
+
+    @property
+    def ask(self) -> GroupAsk:
+        if not self.placed:
+            return GroupAsk(self.bundles, self.strategy, (), self.accounts)
+        kept = sorted(reservation.node_id for reservation in self.placed.values())
+        bundles = tuple(self.bundles[index] for index in self.unplaced)
+        return GroupAsk(bundles, self.strategy, tuple(kept), self.accounts)
+
+    @property
+    def is_letting_go(self) -> bool:
+        return any(reservation.ending for reservation in self.placed.values())
+
+    def usable(self, position: int) -> Reservation | None:
+        reservation = self.placed.get(position)
+        return None if reservation is None or reservation.ending else reservation
+
+    @property
+    def rank(self) -> Rank:
+        return Rank(-self.priority, self.state is not GroupState.RESCHEDULING, 0, self.age)
+
+    def named(self, position: int) -> range:
+        """The bundles that a request for this index may use."""
+        return range(len(self.bundles)) if position == ANY_BUNDLE else range(position, position + 1)
+
+
+@dataclass(slots=True, kw_only=True)
+class Floor(Demand):
+    """A `request_resources` call. It keeps nodes and reserves nothing, so it is never queued."""
+
+    kind = "request"
+
+    shapes: tuple[tuple[Shape, int], ...]
+
+    @staticmethod
+    def id_of(job_id: str) -> str:
+        return f"request/{job_id}"

@@ -1,0 +1,68 @@
+"""What the one hold for a demand that was passed means for other work.
+
+It keeps what frees on some nodes, and under its job's caps. `decide/starvation.py` makes it.
+"""
+
+from functools import cached_property
+
+from roost.core.fit.resources import FreeResources
+from roost.core.state.awaited import all_awaited
+from roost.core.state.cluster import State
+from roost.core.state.demands import Backlog, Demand
+from roost.core.state.job_limits import allowances, charge, cost_of, times_allowed
+from roost.core.state.nodes import Lease
+
+
+def comes_after(demand: Demand, other: Demand) -> bool:
+    """Whether it must make way for the other's hold."""
+    if isinstance(other, Backlog) and other.leases:
+        return demand.priority < other.priority
+    if isinstance(demand, Backlog):
+        # A backlog that is never empty stays the oldest for ever, so its age counts for nothing.
+        return demand.priority <= other.priority
+    return demand.rank > other.rank
+
+
+class HeldCapacity:
+    """Good until a hold starts, or what the leases in its way wait for next changes."""
+
+    def __init__(self, state: State) -> None:
+        self._state, hold = state, state.busy_hold
+        self.holder = state.demand(hold.demand_id) if hold else None
+        self.allocations = hold.allocations if hold else {}
+        self.accounts = set(hold.accounts if hold else ())
+
+    @cached_property
+    def exempt(self) -> dict[str, Demand]:
+        """The holder, and the work without which the leases in its way would never end."""
+        if self.holder is None:
+            return {}
+        leases = (id for id in self._state.awaited if self._is_in_the_way(self._state.leases[id]))
+        return {self.holder.id: self.holder} | all_awaited(self._state, leases)
+
+    def binds(self, demand: Demand) -> bool:
+        holder = self.holder if self._state.busy_hold else None
+        return holder is not None and comes_after(demand, holder) and demand.id not in self.exempt
+
+    def left_of(self, room: FreeResources, node_id: str) -> FreeResources:
+        """What others may take of a node's room."""
+        if allocations := self.allocations.get(node_id):
+            room = room.copy()
+            for allocation in allocations:
+                room.take_what_is_free(allocation)
+        return room
+
+    def allows(self, demand: Demand) -> bool:
+        """Whether its job's caps leave room for it, beside what is held under them."""
+        if not (ask := demand.ask).accounts:
+            return True
+        rooms = allowances(self._state, ask.accounts)
+        if self.holder and self.binds(demand):
+            shared = {id: rooms[id].copy() for id in self.accounts & rooms.keys()}
+            charge(shared, cost_of(self.holder.ask))
+            rooms |= shared
+        return times_allowed(rooms, ask) > 0
+
+    def _is_in_the_way(self, lease: Lease) -> bool:
+        charged = self._state.groups.live[lease.bundle.group_id] if lease.bundle else lease
+        return lease.node_id in self.allocations or not self.accounts.isdisjoint(charged.accounts)

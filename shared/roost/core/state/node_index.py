@@ -1,0 +1,179 @@
+"""Which open nodes are worth trying for a shape, so that a placement need not look at them all.
+
+It only narrows: it remembers what the fit function refused, until that node changes. A set of nodes
+is an integer with one bit for each, and the bits are in the order of joining.
+"""
+
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from itertools import islice
+
+from roost.core.fit.resources import copies
+from roost.core.model.labels import NODE_ID_LABEL
+from roost.core.model.shapes import Shape
+from roost.core.state.nodes import Node, NodeState
+
+EVERY_NODE = -1
+# Each costs a step whenever a node has changed.
+_REFUSALS_KEPT = 256
+
+Live = Mapping[str, Node]
+
+
+class NodeIndex:
+    """It is built at its first use, so a process that only folds the log pays nothing for it."""
+
+    def __init__(self) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
+        self._nodes: list[Node] = []
+        self._bits: dict[str, int] = {}
+        self._changed: set[str] = set()
+        # Open nodes that any shape prefers equally, but for their order.
+        self._lanes = _Partition()
+        # Open nodes with the same labels and room. Only groups need it, so `_unsorted` may wait.
+        self._alike = _Partition()
+        self._unsorted = 0
+        # By a shape, a group's shapes, or the name of a resource.
+        self._refusals: dict[Hashable, int] = {}
+
+    def note_change(self, node: Node) -> None:
+        """Due when a node joins or dies, and when its room, its use or its state changes."""
+        if self._nodes:
+            self._changed.add(node.id)
+
+    def named(self, live: Live, ids: Iterable[str]) -> int:
+        self._catch_up(live)
+        return sum({self._bits.get(id, 0) for id in ids})
+
+    def fitting(self, live: Live, shape: Shape, among: int = EVERY_NODE) -> Iterator[Node]:
+        """In the order of `Node.preference` as it is now. Each has room when it is reached."""
+        self._catch_up(live)
+        if pins := shape.named_nodes:
+            among &= self.named(live, pins)
+        among &= ~self._refusals.get(shape, 0)
+        for name, _ in shape.amounts:
+            among &= ~self._refusals.get(name, 0)
+        tiers: dict[tuple[bool, bool], int] = {}
+        for lane in self._lanes.parts.values():
+            if lane := lane & among:
+                tier = self._first(lane).preference(shape)[:2]
+                tiers[tier] = tiers.get(tier, 0) | lane
+        return (
+            node
+            for _, nodes in sorted(tiers.items())
+            for node in self._each(nodes)
+            if self._may_take(node, shape)
+        )
+
+    def samples(
+        self, live: Live, shapes: Collection[Shape], most: int, special: Iterable[str]
+    ) -> list[tuple[Node, int]]:
+        """Open nodes that could take one of the shapes, and how many each stands for.
+
+        Of nodes that are alike it gives the first `most`. The special ones are given as they are.
+        """
+        key = frozenset(shapes)
+        selected = (
+            id for s in key for r in s.selector if r.key == NODE_ID_LABEL for id in r.values
+        )
+        apart = self.named(live, (*special, *selected))
+        open_nodes = sum(self._lanes.parts.values())
+        found = [(node, 1) for node in self._each(open_nodes & apart)]
+        left = open_nodes & ~apart & ~self._refusals.get(key, 0)
+        for node in self._each(left & self._unsorted):
+            self._alike.file(node.id, self._bits[node.id], _likeness(node))
+        self._unsorted &= ~left
+        while left:
+            first = self._first(left)
+            alike = self._alike.part_of(first.id) & left
+            left ^= alike
+            if any(copies(first.room, shape) for shape in key):
+                others = list(islice(self._each(alike), 1, most))
+                found += [(first, alike.bit_count() - len(others)), *((n, 1) for n in others)]
+            else:
+                self._refuse(key, alike)
+        return found
+
+    def _may_take(self, node: Node, shape: Shape) -> bool:
+        if copies(node.room, shape):
+            return True
+        # A node that has none of a resource refuses shapes that were never tried there, too.
+        lacking = (name for name, _ in shape.amounts if not copies(node.room, _least(name)))
+        self._refuse(next(lacking, shape), self._bits[node.id])
+        return False
+
+    def _refuse(self, key: Hashable, nodes: int) -> None:
+        self._refusals[key] = self._refusals.pop(key, 0) | nodes
+        if len(self._refusals) > _REFUSALS_KEPT:
+            del self._refusals[next(iter(self._refusals))]
+
+    def _catch_up(self, live: Live) -> None:
+        # The bits of dead nodes are not used again, so now and then it starts afresh.
+        if not self._nodes or len(self._nodes) > 2 * len(live) + 64:
+            self._clear()
+            self._changed.update(live)
+        if not self._changed:
+            return
+        joined = (live[id] for id in self._changed if id not in self._bits and id in live)
+        for node in sorted(joined, key=lambda node: node.order):
+            self._bits[node.id] = 1 << len(self._nodes)
+            self._nodes.append(node)
+        changed = 0
+        for id in self._changed:
+            bit, found = self._bits.get(id, 0), live.get(id)
+            changed |= bit
+            if found and found.state is NodeState.ALIVE:
+                self._lanes.file(id, bit, (tuple(found.empty.devices), found.could_leave))
+            else:
+                self._lanes.file(id, bit, None)
+                self._alike.file(id, bit, None)
+            if found is None:
+                self._bits.pop(id, None)
+        self._changed.clear()
+        self._unsorted |= changed
+        self._refusals = {
+            key: still for key, nodes in self._refusals.items() if (still := nodes & ~changed)
+        }
+
+    def _first(self, nodes: int) -> Node:
+        return self._nodes[(nodes & -nodes).bit_length() - 1]
+
+    def _each(self, nodes: int) -> Iterator[Node]:
+        while nodes:
+            yield self._first(nodes)
+            nodes &= nodes - 1
+
+
+class _Partition:
+    """Sets of nodes by a key. A node is in at most one."""
+
+    def __init__(self) -> None:
+        self.parts: dict[Hashable, int] = {}
+        self._keys: dict[str, Hashable] = {}
+
+    def part_of(self, id: str) -> int:
+        return self.parts[self._keys[id]]
+
+    def file(self, id: str, bit: int, key: Hashable) -> None:
+        """None takes it out."""
+        if (old := self._keys.get(id)) == key:
+            return
+        if old is not None:
+            del self._keys[id]
+            self.parts[old] ^= bit
+            if not self.parts[old]:
+                del self.parts[old]
+        if key is not None:
+            self._keys[id] = key
+            self.parts[key] = self.parts.get(key, 0) | bit
+
+
+def _least(resource: str) -> Shape:
+    return Shape(((resource, 1),))
+
+
+def _likeness(node: Node) -> Hashable:
+    room = node.room
+    rows = tuple(tuple(row.values()) for row in room.devices.values())
+    return node.signature, node.could_leave, tuple(room.free.values()), rows

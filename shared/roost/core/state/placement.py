@@ -1,0 +1,37 @@
+"""Where an ask would go on the nodes that run, and how the log writes that down."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from roost.core.fit.group_search import Candidate, Placed, Unplaced, search
+from roost.core.fit.resources import Allocation, FreeResources, Share
+from roost.core.model.shapes import Strategy
+from roost.core.state.cluster import State
+from roost.core.state.demands import Ask, GroupAsk
+from roost.core.state.nodes import Node, NodeState
+from roost.internal.types_pb2 import DeviceShare
+
+
+def open_nodes(state: State, ids: Iterable[str]) -> list[Node]:
+    nodes = (state.nodes.live[id] for id in ids)
+    return sorted((n for n in nodes if n.state is NodeState.ALIVE), key=lambda node: node.order)
+
+
+def search_on(
+    ask: Ask | GroupAsk, nodes: Sequence[Node], rooms: Sequence[FreeResources]
+) -> Placed | Unplaced:
+    """`rooms` has what may be used of each node."""
+    kept = Counter(ask.kept if isinstance(ask, GroupAsk) else ())
+    candidates = [Candidate(room, kept[node.id]) for node, room in zip(nodes, rooms, strict=True)]
+    return search(
+        ask.shapes, ask.strategy if isinstance(ask, GroupAsk) else Strategy.PACK, candidates
+    )
+
+
+def device_shares(allocation: Allocation) -> Sequence[DeviceShare]:
+    return [DeviceShare(resource=r, index=d, units=u) for r, d, u in allocation.shares]
+
+
+def allocation_of(amounts: Iterable[tuple[str, int]], devices: Sequence[DeviceShare]) -> Allocation:
+    shares = tuple(Share(d.resource, d.index, d.units) for d in devices) if devices else ()
+    return Allocation(tuple(amounts), shares)

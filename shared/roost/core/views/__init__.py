@@ -1,0 +1,1 @@
+"""The state as the public API and the commands show it."""

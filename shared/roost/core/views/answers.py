@@ -1,0 +1,212 @@
+"""Answers to calls and questions, read from state that is already in the log."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import TypeVar
+
+from roost.core.explain.explainer import Reason, explain, going_nowhere
+from roost.core.explain.task_waits import find_cause
+from roost.core.feasibility.call_cycles import call_cycles
+from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.phrases import listed
+from roost.core.state.cluster import State, Table
+from roost.core.state.demands import Actor, ActorState, Demand, Floor, Group, Job
+from roost.core.state.nodes import Node
+from roost.core.state.submitted_jobs import credit_to_whole_jobs, whole_job
+from roost.core.views import status as views
+from roost.core.views.subject import WhySubject
+from roost.core.views.waiting_list import ReportedWait, reported_waits, waiting_list
+from roost.internal.calls_pb2 import Answer, Call, Name, Names
+from roost.internal.reports_pb2 import TaskWait
+from roost.v1.control_plane_pb2 import GetStatusResponse
+from roost.v1.status_pb2 import Waiting
+
+D = TypeVar("D", bound=Demand)
+
+
+class StateReader:
+    """Good until the state next changes. Its methods raise `Refused`."""
+
+    def __init__(self, state: State, now_ms: int) -> None:
+        self.state, self.now_ms = state, now_ms
+
+    def answer(self, call: Call) -> Answer | None:
+        """None while the call waits. Ask again after an event about `awaited(call)`."""
+        state = self.state
+        match kind := call.WhichOneof("kind"):
+            case "start_job" | "end_job":
+                job = _get(state.jobs, getattr(call, kind).id, Job)
+                return Answer(job=views.job(job, self.now_ms))
+            case "kill_actor":
+                return self._actor(call.kill_actor.id)
+            case "create_actor" | "schedule_actor":
+                return Answer()
+            case "wait_actor":
+                actor = _get(state.actors, call.wait_actor.id, Actor)
+                newer = actor.incarnation > call.wait_actor.after_incarnation
+                over = actor.state is ActorState.DEAD or (actor.state is ActorState.ALIVE and newer)
+                if call.wait_actor.HasField("or_restarts"):
+                    over |= actor.restarts >= call.wait_actor.or_restarts
+                return self._actor(actor.id) if over else None
+            case "find_actor":
+                answer = self._actor(self._named(Actor, call.find_actor))
+                answer.actor.spec.CopyFrom(state.actors[answer.actor.actor.id].spec)
+                return answer
+            case "create_group":
+                return self._group(call.create_group.id)
+            case "remove_group" | "get_group":
+                return self._group(getattr(call, kind))
+            case "find_group":
+                return self._group(self._named(Group, call.find_group))
+            case "wait_group":
+                waits = _get(state.groups, call.wait_group, Group).unmet
+                return None if waits else self._group(call.wait_group)
+            case "list_nodes":
+                nodes = [*state.nodes.live.values(), *state.nodes.past.values()]
+                return Answer(
+                    status=GetStatusResponse(nodes=[views.node(n, self.now_ms) for n in nodes])
+                )
+            case "list_groups":
+                groups = [*state.groups.live.values(), *state.groups.past.values()]
+                return Answer(status=GetStatusResponse(groups=map(views.group, groups)))
+            case "why":
+                demand = state.demand(call.why)
+                waiting = self._why([demand]) if demand else []
+                return Answer(status=GetStatusResponse(waiting=waiting))
+            case "why_task":
+                return self._why_task(call.why_task)
+            case "drain_node":
+                node = views.node(self.find_node(call.drain_node.id), self.now_ms)
+                return Answer(status=GetStatusResponse(nodes=[node]))
+            case "list_named_actors":
+                names = [key for key in state.names if key[0] == Actor.kind]
+                return Answer(names=Names(names=[Name(namespace=s, name=n) for _, s, n in names]))
+            case "request_resources" | "apply_spec" | "adopt_actors":
+                return Answer()
+        raise Refused("UNIMPLEMENTED", "this GCS does not know that call")
+
+    def status(self) -> GetStatusResponse:
+        return views.status(self.state, self.now_ms)
+
+    def why(self, query: str) -> list[Waiting]:
+        """About all that a user's id, name, or part of one may mean; a job means its work too."""
+        state, waits = self.state, reported_waits(self.state)
+        waiting = (demand.id for queue in state.queues.values() for demand in queue)
+        preparing = (state.leases[id].demand_id for id in state.preparing)
+        demands = views.unserved(state, {*waiting, *preparing, *state.floors, *self._going_nowhere})
+        if not query:
+            return self._why(demands, waits)
+        subject = WhySubject(state, query, demands, [wait for wait, _ in waits])
+        demands = [demand for demand in demands if subject.concerns(demand)]
+        waits = [each for each in waits if subject.covers(each.wait)]
+        return [entry for entry in self._why(demands, waits) if subject.covers(entry)]
+
+    def find_job(self, query: str) -> Job:
+        """A submitted job's driver stands for that job. A detached actor is no job by its name."""
+        state = self.state
+
+        def meant(job: Job) -> Job | None:
+            return None if job.name == query and state.actors.get(job.id) else whole_job(state, job)
+
+        return _one(state.jobs, query, Job, meant)
+
+    def find_group(self, query: str) -> Group:
+        return _one(self.state.groups, query, Group)
+
+    def find_node(self, query: str) -> Node:
+        """By its id, the start of that, or its instance's id."""
+        nodes = self.state.nodes
+        if not query:
+            raise InvalidInput("name a node by its id")
+        for table in (nodes.live.values(), nodes.past.values()):
+            found = [node for node in table if query in (node.id, node.info.instance_id)]
+            found = found or [node for node in table if node.id.startswith(query)]
+            if len(found) > 1:
+                ids = listed([node.id for node in found], last=" or ")
+                raise InvalidInput(f"{query!r} could be more than one node: {ids}")
+            if found:
+                return found[0]
+        raise Refused("NOT_FOUND", f"there is no node {query!r}; `roost status` lists them")
+
+    @cached_property
+    def _reasons(self) -> dict[str, list[Reason]]:
+        return explain(self.state, self.now_ms)
+
+    @cached_property
+    def _going_nowhere(self) -> dict[str, list[Reason]]:
+        return going_nowhere(self.state, self.now_ms)
+
+    def _reasons_for(self, demands: Iterable[Demand | None]) -> dict[str, list[Reason]]:
+        """Nothing is planned for the sake of work that runs."""
+        waiting = (each.unmet or isinstance(each, Floor) for each in demands if each)
+        return self._reasons if self.state.preparing or any(waiting) else self._going_nowhere
+
+    def _why(self, demands: list[Demand], waits: Sequence[ReportedWait] = ()) -> list[Waiting]:
+        causes = (self.state.demand(wait.demand_id) for wait, _ in waits)
+        reasons = self._reasons_for([*demands, *causes])
+        waiting = waiting_list(self.state, demands, waits, reasons, self.now_ms)
+        credit_to_whole_jobs(self.state, waiting)
+        return waiting
+
+    def _why_task(self, wait: TaskWait) -> Answer:
+        state = self.state
+        reasons = self._reasons_for([state.demand(wait.demand_id)]) if wait.demand_id else {}
+        cycles = call_cycles(state) if wait.lease_id else {}
+        return Answer(cause=find_cause(state, wait, reasons, cycles))
+
+    def _actor(self, id: str) -> Answer:
+        actor = _get(self.state.actors, id, Actor)
+        node = self.state.nodes.live.get(actor.node_id)
+        answer = Answer()
+        told = answer.actor
+        views.show_actor(actor, told.actor)
+        told.incarnation, told.failure = actor.incarnation, actor.failure
+        told.node_address = node.info.address if node else ""
+        return answer
+
+    def _group(self, id: str) -> Answer:
+        answer = Answer()
+        views.show_group(_get(self.state.groups, id, Group), answer.group)
+        return answer
+
+    def _named(self, kind: type[Demand], name: Name) -> str:
+        id = self.state.names.get((kind.kind, name.namespace, name.name))
+        if id is None:
+            raise Refused("NOT_FOUND", f"no {kind.kind} is named {name.name!r} in this namespace")
+        return id
+
+
+def awaited(call: Call) -> str:
+    return call.wait_group or call.wait_actor.id
+
+
+def _get(table: Table[D], id: str, kind: type[D]) -> D:
+    found = table.get(id)
+    if found is None:
+        raise Refused("NOT_FOUND", f"there is no {kind.kind} {id!r}")
+    return found
+
+
+def _one(
+    table: Table[D], query: str, kind: type[D], meant: Callable[[D], D | None] = lambda each: each
+) -> D:
+    """The one record that a user means. `meant` says what a record that matches stands for.
+
+    A whole name goes before the start of an id, and then a live record before an ended one.
+    """
+    if not query:
+        raise InvalidInput(f"name a {kind.kind} by its id")
+    if exact := table.get(query):
+        return meant(exact) or exact
+    both = (table.live.values(), table.past.values())
+    named = ([each for each in records if each.name == query] for records in both)
+    started = ([each for each in records if each.id.startswith(query)] for records in both)
+    for matches in chain(named, started):
+        found = {each.id: each for each in map(meant, matches) if each}
+        if len(found) > 1:
+            ids = listed(list(found), last=" or ")
+            raise InvalidInput(f"{query!r} could be more than one {kind.kind}: {ids}")
+        if found:
+            return found.popitem()[1]
+    return _get(table, query, kind)

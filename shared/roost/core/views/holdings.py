@@ -1,0 +1,68 @@
+"""Who holds what on a node, as the public API shows it."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from roost.core.fit.resources import Share
+from roost.core.model.quantities import to_number
+from roost.core.state.cluster import State
+from roost.core.state.nodes import Lease, Node
+from roost.v1 import status_pb2 as v1
+
+_Held = tuple[tuple[tuple[str, int], ...], tuple[Share, ...]]
+
+
+def add_holders(state: State, node: Node, shown: v1.Node) -> None:
+    """Groups first. It fills the message in place, since copies would double the cost."""
+    by_group: dict[str, dict[str, list[Lease]]] = {}
+    outside: dict[str, list[Lease]] = {}
+    for id in sorted(node.leases):
+        lease = state.leases[id]
+        by_demand = by_group.setdefault(lease.bundle.group_id, {}) if lease.bundle else outside
+        by_demand.setdefault(lease.demand_id, []).append(lease)
+    reserved: dict[str, list[_Held]] = {}
+    for bundle in sorted(node.bundles):
+        reserved.setdefault(bundle.group_id, []).append(state.reservation(bundle).allocation)
+    for group in sorted((state.groups.live[id] for id in reserved), key=lambda each: each.age):
+        holder = shown.holders.add(
+            id=group.id, kind=group.kind, name=group.name, job_id=group.job_id
+        )
+        _add_up(holder, reserved[group.id])
+        for leases in by_group.get(group.id, {}).values():
+            _fill(state, holder.members.add(), leases)
+    for leases in outside.values():
+        _fill(state, shown.holders.add(), leases)
+
+
+def _fill(state: State, holder: v1.Holder, leases: list[Lease]) -> None:
+    first = leases[0]
+    id = first.demand_id
+    parts = [(x.held if x.lent else x.allocation.amounts, x.allocation.shares) for x in leases]
+    holder.MergeFromString(_totals(first.kind, tuple(parts)))
+    holder.id = id
+    # A revoked lease outlives its demand.
+    if demand := state.leasing(id) or state.actors.past.get(id) or state.jobs.past.get(id):
+        holder.name, holder.job_id = demand.name, demand.job_id
+
+
+@lru_cache(maxsize=1024)
+def _totals(kind: str, parts: tuple[_Held, ...]) -> bytes:
+    """Serialised, since most holders hold the same as many others and merging is quick."""
+    holder = v1.Holder(kind=kind)
+    _add_up(holder, parts)
+    return holder.SerializeToString()
+
+
+def _add_up(holder: v1.Holder, parts: Sequence[_Held]) -> None:
+    amounts: dict[str, int] = {}
+    devices: dict[tuple[str, int], int] = {}
+    for held, shares in parts:
+        for name, units in held:
+            amounts[name] = amounts.get(name, 0) + units
+        for name, index, units in shares:
+            devices[name, index] = devices.get((name, index), 0) + units
+    holder.count, resources = len(parts), holder.resources
+    for name, units in amounts.items():
+        resources[name] = to_number(units)
+    for (name, index), units in sorted(devices.items()):
+        holder.devices.add(resource=name, index=index, amount=to_number(units))

@@ -1,0 +1,176 @@
+"""The state as the public API shows it."""
+
+from collections.abc import Collection
+from itertools import islice
+from typing import TypeVar
+
+from roost.core.explain.explainer import explain
+from roost.core.model.quantities import to_number, to_numbers
+from roost.core.model.spec import MICROS, NodeType
+from roost.core.state.cluster import State, Table
+from roost.core.state.demands import Actor, Demand, Group, Job
+from roost.core.state.nodes import Instance, Node, NodeState
+from roost.core.state.submitted_jobs import merge_drivers
+from roost.core.views.holdings import add_holders
+from roost.core.views.waiting_list import reported_waits, waiting_list
+from roost.v1 import status_pb2 as v1
+from roost.v1.control_plane_pb2 import GetStatusResponse
+
+ENDED_RECORDS_SHOWN = 50
+
+T = TypeVar("T")
+
+
+def status(state: State, now_ms: int) -> GetStatusResponse:
+    spec, reasons = state.spec, explain(state, now_ms)
+    shown = GetStatusResponse(
+        cluster_name=spec.name,
+        provider=spec.provider,
+        sequence=state.sequence,
+        time_ms=now_ms + state.clock_offset_ms,
+        nodes=[node(each, now_ms, _obstacle(state, each)) for each in _recent(state.nodes)],
+        node_types=[_node_type(state, each) for each in spec.node_types],
+        instances=[_instance(each, now_ms) for each in _recent(state.instances)],
+        jobs=[job(each, now_ms) for each in _recent(state.jobs) if not state.actors.get(each.id)],
+        groups=[group(each) for each in _recent(state.groups)],
+        waiting=waiting_list(
+            state, unserved(state, reasons), reported_waits(state), reasons, now_ms
+        ),
+        max_workers=spec.max_workers,
+        price_per_hour=price_per_hour(state),
+    )
+    for each in _recent(state.actors):
+        show_actor(each, shown.actors.add())
+    # The dead come last, and have none.
+    for live, its_view in zip(state.nodes.live.values(), shown.nodes, strict=False):
+        add_holders(state, live, its_view)
+    merge_drivers(state, shown)
+    return shown
+
+
+def price_per_hour(state: State) -> float:
+    spec = state.spec
+    paid_for = [spec.types[spec.head_type], *(i.node_type for i in state.instances.live.values())]
+    return sum(node_type.price_micros or 0 for node_type in paid_for) / MICROS
+
+
+def everything(state: State) -> list[Demand]:
+    jobs = (job for job in state.jobs.live.values() if job.id not in state.actors.live)
+    tables = (state.backlogs, state.actors.live, state.groups.live, state.floors)
+    return [*jobs, *(demand for table in tables for demand in table.values())]
+
+
+def unserved(state: State, explained: Collection[str]) -> list[Demand]:
+    """All that may have a reason: the demands with these ids, and the actors that do not run."""
+    ids = [*explained, *state.unready_actors.difference(explained)]
+    return [demand for id in ids if (demand := state.demand(id))]
+
+
+def _obstacle(state: State, node: Node) -> str:
+    heard = state.leader_local.nodes.get(node.id)
+    return heard.obstacle if heard and node.state is not NodeState.DEAD else ""
+
+
+def node(node: Node, now_ms: int, obstacle: str = "") -> v1.Node:
+    info, alive = node.info, node.state is not NodeState.DEAD
+    idle_since_ms = node.idle_since_ms if alive else None
+    return v1.Node(
+        id=info.id,
+        type=info.node_type,
+        state=node.state,
+        head=info.head,
+        pid=info.pid,
+        address=info.address,
+        hostname=info.hostname,
+        instance_id=info.instance_id,
+        total=to_numbers(node.empty.free.items()),
+        available=to_numbers((name, max(u, 0) * alive) for name, u in node.room.free.items()),
+        labels=info.labels,
+        devices=[
+            v1.Device(
+                resource=name,
+                index=index,
+                total=to_number(units),
+                available=to_number(node.room.devices[name][index] * alive),
+            )
+            for name, row in node.empty.devices.items()
+            for index, units in row.items()
+        ],
+        obstacle=obstacle,
+        idle_s=None if idle_since_ms is None else _seconds(now_ms - idle_since_ms),
+        detail=node.detail,
+    )
+
+
+def job(job: Job, now_ms: int) -> v1.Job:
+    return v1.Job(
+        id=job.id,
+        name=job.name,
+        state=job.state,
+        command=job.spec.command,
+        node_id=job.node_id,
+        exit_code=job.exit_code,
+        detail=job.detail,
+        age_s=_seconds(now_ms - job.created_ms),
+    )
+
+
+def show_actor(actor: Actor, shown: v1.Actor) -> None:
+    """In place, which takes half the time of a new message and its copy."""
+    shown.id, shown.class_name, shown.name = actor.id, actor.spec.class_name, actor.spec.name
+    shown.state, shown.job_id, shown.node_id = actor.state, actor.job_id, actor.node_id
+    shown.restarts, shown.detail = actor.restarts, actor.detail
+
+
+def group(group: Group) -> v1.Group:
+    return show_group(group, v1.Group())
+
+
+def show_group(group: Group, shown: v1.Group) -> v1.Group:
+    shown.id, shown.name, shown.job_id = group.id, group.name, group.job_id
+    shown.state, shown.strategy, shown.namespace = group.state, group.strategy, group.spec.namespace
+    if group.placed_ms is not None:
+        shown.placed_after_s = _seconds(group.placed_ms - group.created_ms)
+    for index, shape in enumerate(group.bundles):
+        bundle = shown.bundles.add()
+        for name, units in shape.amounts:
+            bundle.resources[name] = to_number(units)
+        if shape.selector:
+            bundle.label_selector.update(shape.selector_text())
+        if placed := group.placed.get(index):
+            bundle.node_id = placed.node_id
+    return shown
+
+
+def _node_type(state: State, node_type: NodeType) -> v1.NodeType:
+    bounds, back_off = state.spec.bounds[node_type.name], state.back_offs.get(node_type.name)
+    return v1.NodeType(
+        name=node_type.name,
+        resources=to_numbers(node_type.resources.items()),
+        labels=node_type.labels,
+        min_workers=bounds.minimum,
+        max_workers=bounds.maximum,
+        hosts=node_type.hosts,
+        suspended=node_type.suspended,
+        price=None if node_type.price_micros is None else node_type.price_micros / MICROS,
+        launch_error=back_off.error if back_off else "",
+    )
+
+
+def _instance(instance: Instance, now_ms: int) -> v1.Instance:
+    return v1.Instance(
+        id=instance.id,
+        type=instance.node_type.name,
+        state=instance.state,
+        node_id=instance.node_id,
+        age_s=_seconds(now_ms - instance.launched_ms),
+        detail="; ".join(filter(None, [instance.detail, instance.stop_error])),
+    )
+
+
+def _recent(table: Table[T]) -> list[T]:
+    return [*table.live.values(), *islice(reversed(table.past.values()), ENDED_RECORDS_SHOWN)]
+
+
+def _seconds(ms: int) -> float:
+    return max(ms, 0) / 1000

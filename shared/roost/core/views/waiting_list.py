@@ -1,0 +1,134 @@
+"""The list of what waits, as the status and `why` show it."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import NamedTuple
+
+from roost.core.explain.explainer import Reason, outside_the_queues
+from roost.core.explain.task_waits import find_cause, reason_of_wait
+from roost.core.feasibility.call_cycles import call_cycles
+from roost.core.model.reasons import Outlook, is_outside_queue
+from roost.core.state.cluster import State
+from roost.core.state.demands import Actor, Backlog, Demand, Rank
+from roost.internal.events_pb2 import LoggedReason
+from roost.internal.reports_pb2 import TaskWait
+from roost.v1.status_pb2 import Waiting
+
+OTHER_FUNCTIONS = "(of other functions)"
+_OUTLOOKS: dict[str, int] = {outlook: place for place, outlook in enumerate(Outlook)}
+
+
+class ReportedWait(NamedTuple):
+    wait: TaskWait
+    since_ms: int
+
+
+def reported_waits(state: State) -> list[ReportedWait]:
+    """Return the tasks and calls that wait, and that only their homes know of."""
+    return [
+        ReportedWait(wait, heard.task_waits_ms - wait.waited_ms)
+        for heard in state.leader_local.nodes.values()
+        for wait in heard.task_waits
+        if wait.job_id in state.jobs.live
+    ]
+
+
+def waiting_list(
+    state: State,
+    demands: Iterable[Demand],
+    waits: Sequence[ReportedWait],
+    reasons: Mapping[str, list[Reason]],
+    now_ms: int,
+) -> list[Waiting]:
+    """Worst outlook first, then oldest. One demand's entries stay together, in their order."""
+    found: list[tuple[int, Rank, list[Waiting]]] = []
+    # Equal demands share their reasons, so each list is put into words once.
+    worded: dict[int, list[LoggedReason]] = {}
+    # A constructor's home can say which argument it lacks, and why.
+    told_by_home = {wait.id for wait, _ in waits if wait.constructor}
+    for demand in demands:
+        if its := reasons.get(demand.id):
+            words = worded[id(its)] = worded.get(id(its)) or [reason.logged() for reason in its]
+        elif demand.id in told_by_home and isinstance(demand, Actor) and demand.awaits_inputs:
+            continue
+        else:
+            words = [reason.logged() for reason in outside_the_queues(state, demand)]
+        if entries := entries_of(demand, words, now_ms):
+            worst = min(_OUTLOOKS[reason.outlook] for reason in words)
+            found.append((worst, demand.queued.rank if demand.queued else demand.rank, entries))
+    found.sort(key=itemgetter(0, 1))
+    listed = [(worst, entry) for worst, _, entries in found for entry in entries]
+    if waits:
+        reported = _reported_entries(state, waits, reasons, now_ms)
+        listed += [(_OUTLOOKS.get(entry.outlook, 0), entry) for entry in reported]
+        listed.sort(key=itemgetter(0))
+    return [entry for _, entry in listed]
+
+
+def entries_of(demand: Demand, reasons: Sequence[LoggedReason], now_ms: int) -> list[Waiting]:
+    """Return one entry for each reason, or for a backlog one for each reason and function."""
+    entries = []
+    functions = _functions_in_line(demand, reasons)
+    for reason in reasons:
+        counts = {reason.task_name or demand.name: reason.count}
+        if functions and not is_outside_queue(reason):
+            counts = _take(functions, reason.count)
+        for name, count in counts.items():
+            entry = _entry(reason, reason.since_ms or demand.waiting_since_ms, now_ms)
+            entry.id, entry.kind = demand.id, Backlog.kind if reason.task_name else demand.kind
+            entry.name, entry.count, entry.job_id = name, count, demand.job_id
+            entries.append(entry)
+    return entries
+
+
+def _functions_in_line(demand: Demand, reasons: Sequence[LoggedReason]) -> deque[tuple[str, int]]:
+    """Return the functions of just as many tasks as wait for a lease.
+
+    The home and the GCS can differ on the front of the queue, which is being handed out.
+    """
+    if not (isinstance(demand, Backlog) and demand.functions):
+        return deque()
+    functions = deque((name or OTHER_FUNCTIONS, count) for name, count in demand.functions)
+    waiting = sum(reason.count for reason in reasons if not is_outside_queue(reason))
+    surplus = sum(count for _, count in functions) - waiting
+    if surplus < 0:
+        functions.appendleft((functions[0][0], -surplus))
+    _take(functions, surplus)
+    return functions
+
+
+def _take(functions: deque[tuple[str, int]], count: int) -> Counter[str]:
+    taken = Counter[str]()
+    while count > 0:
+        name, has = functions.popleft()
+        if has > count:
+            functions.appendleft((name, has - count))
+        taken[name] += min(has, count)
+        count -= has
+    return taken
+
+
+def _reported_entries(
+    state: State, waits: Sequence[ReportedWait], reasons: Mapping[str, list[Reason]], now_ms: int
+) -> Iterator[Waiting]:
+    cycles = call_cycles(state)
+    for wait, since_ms in sorted(waits, key=lambda each: each.since_ms):
+        actor = state.actors.live.get(wait.id)
+        if wait.constructor and not (actor and actor.awaits_inputs):
+            continue
+        if reason := reason_of_wait(wait, find_cause(state, wait, reasons, cycles)):
+            entry = _entry(reason, since_ms, now_ms)
+            entry.id, entry.kind = wait.id, Actor.kind if wait.constructor else Backlog.kind
+            entry.name, entry.count, entry.job_id = wait.name, wait.count, wait.job_id
+            yield entry
+
+
+def _entry(reason: LoggedReason, since_ms: int, now_ms: int) -> Waiting:
+    return Waiting(
+        reason=reason.code,
+        outlook=reason.outlook,
+        detail=reason.detail,
+        fix=reason.fix,
+        waiting_s=max(now_ms - since_ms, 0) / 1000,
+    )

@@ -1,0 +1,82 @@
+"""The TLS settings of a cluster that `roost up` starts: the user's, or a certificate of its own."""
+
+import ipaddress
+import shutil
+import socket
+import subprocess
+from dataclasses import replace
+
+from roost.state_dir.folder import LOOPBACK, TLS_CERT, TLS_SETTINGS, StateDir
+from roost.system.errors import TlsError
+
+_FOLDER = "tls-generated"
+_VALID_DAYS = 3650
+_NAME = "roost"
+_OPENSSL_TIMEOUT_S = 30
+
+
+def set_up_tls(home: StateDir, generate: bool, host: str) -> None:
+    """Store the settings in the home, where its services and commands find them.
+
+    A cluster that resumes keeps those that it had, unless the environment names others.
+    """
+    if not (generate or any(home.get(setting) for setting in TLS_SETTINGS)):
+        return
+    # Late, as `ssl` would slow every other start.
+    from roost.rpc.tls import Tls
+
+    tls = Tls.of_environment() or Tls.of_home(home)
+    if tls is None:
+        cert, key = _generate(home, host)
+        tls = Tls(cert, cert, key)
+    replace(tls, name=tls.checked_name()).store(home)
+
+
+def tls_variables(home: StateDir) -> dict[str, str]:
+    """For the home's services, and so for their workers and jobs."""
+    return {each.variable: value for each in TLS_SETTINGS if (value := home.stored(each))}
+
+
+def forget_tls(home: StateDir) -> None:
+    for setting in TLS_SETTINGS:
+        home.forget(setting)
+    shutil.rmtree(home.path / _FOLDER, ignore_errors=True)
+
+
+def _generate(home: StateDir, host: str) -> tuple[str, str]:
+    """A self-signed certificate, which is also the CA to trust, and its key."""
+    if (openssl := shutil.which("openssl")) is None:
+        raise TlsError(f"--tls needs `openssl` on PATH, or a certificate in {TLS_CERT.variable}")
+    names = dict.fromkeys((_NAME, "localhost", LOOPBACK, "::1", socket.gethostname(), host))
+    config = (
+        "[req]\nprompt=no\ndistinguished_name=subject\nx509_extensions=leaf\n"
+        f"[subject]\nCN={_NAME}\n"
+        "[leaf]\nbasicConstraints=critical,CA:FALSE\nextendedKeyUsage=serverAuth\n"
+        f"subjectAltName={','.join(map(_alternative_name, names))}\n"
+    )
+    folder = home.folder(_FOLDER)
+    home.write(f"{_FOLDER}/roost.cnf", config.encode())
+    # So that the key is never in a file that others can read.
+    home.write(f"{_FOLDER}/roost.key", b"")
+    command = (
+        f"req -x509 -config roost.cnf -days {_VALID_DAYS} -nodes -keyout roost.key -out roost.crt "
+        "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -pkeyopt ec_param_enc:named_curve"
+    )
+    done = subprocess.run(
+        [openssl, *command.split()],
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=_OPENSSL_TIMEOUT_S,
+    )
+    if done.returncode:
+        raise TlsError(f"openssl could not make a certificate: {' '.join(done.stderr.split())}")
+    return str(folder / "roost.crt"), str(folder / "roost.key")
+
+
+def _alternative_name(host: str) -> str:
+    try:
+        return f"IP:{ipaddress.ip_address(host)}"
+    except ValueError:
+        return f"DNS:{host}"

@@ -1,0 +1,99 @@
+"""The processes that belong to a home, kept on disk so that anyone can stop them later."""
+
+import contextlib
+import json
+import os
+import signal
+import time
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import psutil
+
+from roost.local_cluster.services import RAYLET
+from roost.state_dir.folder import StateDir
+from roost.system.processes import start_time_s
+
+_FOLDER = "processes"
+_POLL_S = 0.005
+_KILL_WAIT_S = 5.0
+
+
+class ProcessRecord(NamedTuple):
+    """A pid alone could by now be someone else's, so its start time goes with it."""
+
+    role: str
+    pid: int
+    started_s: float
+
+    @property
+    def alive(self) -> bool:
+        return start_time_s(self.pid) == self.started_s
+
+    def signal(self, number: int) -> None:
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def descendants(self) -> list["ProcessRecord"]:
+        try:
+            children = psutil.Process(self.pid).children(recursive=True) if self.alive else []
+        except psutil.Error:
+            return []
+        return [found for child in children if (found := identify(self.role, child.pid))]
+
+
+def record(home: StateDir, role: str, pid: int) -> None:
+    if process := identify(role, pid):
+        home.folder(_FOLDER)
+        home.write(f"{_FOLDER}/{pid}", json.dumps(process).encode())
+
+
+def forget(home: StateDir, pid: int) -> None:
+    (home.path / _FOLDER / str(pid)).unlink(missing_ok=True)
+
+
+def running(home: StateDir, *roles: str) -> list[ProcessRecord]:
+    """The recorded processes that still run: all of them, or those with these roles."""
+    found = []
+    for file in (home.path / _FOLDER).glob("[0-9]*"):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            process = ProcessRecord(*json.loads(file.read_bytes()))
+            if not process.alive:
+                file.unlink()
+            elif not roles or process.role in roles:
+                found.append(process)
+    return found
+
+
+def stop(processes: Collection[ProcessRecord], grace_s: float) -> None:
+    """Ask them to end, and kill those that have not within the grace."""
+    for process in processes:
+        if process.role == RAYLET:
+            # SIGTERM alone would start a drain.
+            process.signal(signal.SIGINT)
+        process.signal(signal.SIGTERM)
+        process.signal(signal.SIGCONT)
+    _wait(processes, grace_s)
+    for process in processes:
+        process.signal(signal.SIGKILL)
+    _wait(processes, _KILL_WAIT_S)
+
+
+def stop_with_descendants(processes: Collection[ProcessRecord], grace_s: float) -> None:
+    # Found first, as a process whose parent has ended can no longer be traced to it.
+    descendants = [child for process in processes for child in process.descendants()]
+    stop(processes, grace_s)
+    stop(descendants, grace_s=0)
+
+
+def _wait(processes: Iterable[ProcessRecord], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    for process in processes:
+        while process.alive and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+
+
+def identify(role: str, pid: int) -> ProcessRecord | None:
+    started_s = start_time_s(pid)
+    return None if started_s is None else ProcessRecord(role, pid, started_s)

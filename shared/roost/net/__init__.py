@@ -1,0 +1,1 @@
+"""Internal: addresses, listening sockets and the HTTP server."""

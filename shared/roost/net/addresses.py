@@ -1,0 +1,31 @@
+"""Hosts and ports as text."""
+
+import socket
+
+from roost.system.errors import Unavailable
+
+_EVERY_INTERFACE = ("0.0.0.0", "::")
+# For a raylet's --host: whichever address of its machine leads to the head.
+TOWARD_HEAD = "auto"
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def advertised_address(host: str, port: int) -> str:
+    """Where others reach a server that listens on this host and port."""
+    return join_address(socket.gethostname() if host in _EVERY_INTERFACE else host, port)
+
+
+def host_toward(address: str) -> str:
+    """This machine's address on the route to another. No packet is sent."""
+    host, _, port = address.rpartition(":")
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)
+        family, kind, _, _, target = min(found, key=lambda each: each[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+    except (OSError, UnicodeError) as error:
+        raise Unavailable(f"there is no route to {address}: {error}") from None

@@ -1,0 +1,165 @@
+"""Blobs as files, for a raylet and the processes on its machine.
+
+A raylet's folder has two tiers: `memory`, a link into /dev/shm where there is one, and `disk`.
+A blob stays in the tier where it was written, and never changes.
+"""
+
+import contextlib
+import errno
+import functools
+import mmap
+import os
+import shutil
+import weakref
+from collections.abc import Iterator, Sequence
+from io import BufferedReader, BufferedWriter
+from pathlib import Path
+from typing import Any
+
+from roost.protocol import Failure, ObjectId, Value, failed, hex_of
+
+MEMORY, DISK = "memory", "disk"
+SPILL_VARIABLE = "ROOST_SPILL_DIR"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_SHARE_LEFT, _DISK_LEFT_BYTES = 0.05, 2**29
+# Linux allows a process 65,530 mappings. Past this many, a read shares one, or copies.
+_MAX_MAPPINGS = 30_000
+
+_mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_latest: weakref.WeakValueDictionary[ObjectId, Any] = weakref.WeakValueDictionary()
+
+
+def path_of(folder: Path, tier: str, blob: ObjectId) -> Path:
+    name = hex_of(blob)
+    if not (name.isascii() and name.isalnum()):
+        raise FileNotFoundError(errno.ENOENT, f"{blob!r} is not the name of a blob")
+    return folder / tier / name
+
+
+def create(folder: Path, blob: ObjectId, size_bytes: int, in_memory: bool) -> BufferedWriter:
+    """Its room is taken at once, so that a full /dev/shm or disk shows before any is written."""
+    if in_memory:
+        with contextlib.suppress(OSError):
+            return _allocate(path_of(folder, MEMORY, blob), size_bytes)
+    check_disk(folder, size_bytes)
+    return _allocate(path_of(folder, DISK, blob), size_bytes)
+
+
+def write(
+    folder: Path, blob: ObjectId, parts: Sequence[bytes | memoryview], in_memory: bool
+) -> None:
+    """Faster than `create`: it takes no memory ahead, and starts again on disk if it must."""
+    if in_memory:
+        try:
+            with path_of(folder, MEMORY, blob).open("xb") as file:
+                file.writelines(parts)
+            return
+        except OSError:
+            remove(folder, blob)
+    with create(folder, blob, sum(map(len, parts)), in_memory=False) as file:
+        file.writelines(parts)
+
+
+def check_disk(folder: Path, size_bytes: int) -> None:
+    """Raises OSError unless there is room to spare, since Redis and the logs may share the disk."""
+    disk = shutil.disk_usage(folder / DISK)
+    if disk.free - size_bytes < min(disk.total * _DISK_SHARE_LEFT, _DISK_LEFT_BYTES):
+        raise OSError(
+            errno.ENOSPC,
+            f"{disk.free:,} bytes are left, too few for {size_bytes:,} more and a reserve",
+        )
+
+
+def open_blob(folder: Path, blob: ObjectId) -> BufferedReader:
+    try:
+        return path_of(folder, MEMORY, blob).open("rb")
+    except FileNotFoundError:
+        return path_of(folder, DISK, blob).open("rb")
+
+
+def view(folder: Path, blob: ObjectId) -> memoryview:
+    """Map a blob, read-only and with no copy. The view stays valid after the blob is removed.
+
+    Each call maps it anew. C code may ignore the read-only flag, as `torch.from_numpy` does, and
+    what it writes must not show in any other read of the object.
+    """
+    has_room = len(_mappings) < _MAX_MAPPINGS
+    if has_room or (content := _latest.get(blob)) is None:
+        with open_blob(folder, blob) as file:
+            if not has_room or (content := _map(file)) is None:
+                return memoryview(file.read())
+        _mappings[id(content)] = _latest[blob] = content
+    return memoryview(content).cast("B").toreadonly()
+
+
+def remove(folder: Path, blob: ObjectId) -> None:
+    for tier in (MEMORY, DISK):
+        with contextlib.suppress(OSError):
+            path_of(folder, tier, blob).unlink()
+
+
+def remove_folder(folder: Path) -> None:
+    """A raylet's folder, and those that its tiers link to."""
+    for each in (*_linked_tiers(folder), folder):
+        shutil.rmtree(each, ignore_errors=True)
+
+
+def not_stored(error: OSError, node_id: str, folder: Path) -> Value:
+    """What stands in for a value that could not be written."""
+    where = f"{os.path.realpath(folder / DISK)} on node {node_id}"
+    if error.errno not in NO_ROOM:
+        return failed(Failure.STORE_FULL, f"cannot store a value in {where}: {error.strerror}")
+    return failed(
+        Failure.OUT_OF_DISK,
+        f"a value does not fit in the memory for objects, and the disk is full: {where}: "
+        f"{error.strerror}. Drop references, free some space, or set {SPILL_VARIABLE} to a "
+        "larger disk.",
+    )
+
+
+def _linked_tiers(folder: Path) -> Iterator[Path]:
+    for tier in (MEMORY, DISK):
+        with contextlib.suppress(OSError):
+            yield (folder / tier).readlink()
+
+
+def _allocate(path: Path, size_bytes: int) -> BufferedWriter:
+    file = path.open("xb")
+    try:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size_bytes)
+    except BaseException as error:
+        # Some file systems cannot allocate ahead.
+        if getattr(error, "errno", None) not in (errno.EINVAL, errno.EOPNOTSUPP):
+            file.close()
+            path.unlink(missing_ok=True)
+            raise
+    return file
+
+
+def _map(file: BufferedReader) -> Any:
+    """Python's own mmap keeps a descriptor open for each mapping, and a process has few.
+
+    The pages are private, so C code that ignores the read-only flag neither crashes nor changes
+    what other mappings show.
+    """
+    import ctypes
+
+    size_bytes, access = os.fstat(file.fileno()).st_size, mmap.PROT_READ | mmap.PROT_WRITE
+    address = _libc().mmap(None, size_bytes, access, mmap.MAP_PRIVATE, file.fileno(), 0)
+    if address == ctypes.c_void_p(-1).value:
+        return None
+    content = (ctypes.c_char * size_bytes).from_address(address)
+    weakref.finalize(content, _libc().munmap, address, size_bytes).atexit = False
+    return content
+
+
+@functools.cache
+def _libc() -> Any:
+    from ctypes import CDLL, c_int, c_long, c_size_t, c_void_p
+
+    libc = CDLL(None)
+    libc.mmap.restype = c_void_p
+    libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long
+    libc.munmap.argtypes = c_void_p, c_size_t
+    return libc

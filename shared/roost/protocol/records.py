@@ -1,0 +1,240 @@
+"""The names, values and tasks that messages carry, and the base of all messages."""
+
+import sys
+from enum import StrEnum
+
+from msgspec import Struct
+
+from roost.core.model.escapes import escaped
+from roost.protocol.environments import Environment
+
+# A value above this size is a blob: a file that stays on the node where it was made.
+INLINE_BYTES = 100 * 1024
+CHUNK_BYTES = 2**20
+# Of an actor's payload and spare. They outlive an upgrade, so the records in them (ActorPayload,
+# Constructor, Task, Job, Environment, Value) may only gain fields, last and with a default.
+ACTOR_FORMAT = 1
+PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
+
+# `<node id>@<address>`: enough to reach a raylet, and to tell it from an earlier one there.
+NodeRef = str
+# `<owner>/<hex>`, where the owner is a NodeRef. Blobs, tasks and actors are named this way too.
+ObjectId = str
+
+
+def node_ref(node_id: str, address: str) -> NodeRef:
+    return f"{node_id}@{address}"
+
+
+def id_of(node: NodeRef) -> str:
+    return node.partition("@")[0]
+
+
+def address_of(node: NodeRef) -> str:
+    return node.partition("@")[2]
+
+
+def owner_of(object_id: ObjectId) -> NodeRef:
+    return object_id.rpartition("/")[0]
+
+
+def hex_of(object_id: ObjectId) -> str:
+    return object_id.rpartition("/")[2]
+
+
+class Record(Struct, array_like=True, gc=False):
+    """A part of a message."""
+
+
+class Message(Struct, array_like=True, gc=False, tag=True):
+    """On the wire it carries its class's name."""
+
+
+class Failure(StrEnum):
+    """Why an object has an error in place of a value."""
+
+    # The data is a Raised for RAISED, a Reason for IMPOSSIBLE, and text for the others.
+    RAISED = "raised"
+    IMPOSSIBLE = "impossible"
+    WORKER_CRASHED = "worker_crashed"
+    NODE_DIED = "node_died"
+    ACTOR_DIED = "actor_died"
+    ACTOR_INIT_FAILED = "actor_init_failed"
+    ACTOR_REFUSED = "actor_refused"
+    ACTOR_PREEMPTED = "actor_preempted"
+    ACTOR_UNAVAILABLE = "actor_unavailable"
+    NAME_TAKEN = "name_taken"
+    CANCELLED = "cancelled"
+    GROUP_REMOVED = "group_removed"
+    REFUSED = "refused"
+    OBJECT_LOST = "object_lost"
+    OWNER_DIED = "owner_died"
+    STORE_FULL = "store_full"
+    OUT_OF_DISK = "out_of_disk"
+    ENVIRONMENT_FAILED = "environment_failed"
+    OUT_OF_MEMORY = "out_of_memory"
+
+
+class Value(Record):
+    data: bytes = b""
+    # The objects that it refers to, which live at least as long as it does.
+    refs: tuple[ObjectId, ...] = ()
+    failure: Failure | None = None
+    # For a large value, in place of `data`: its name, and a node that stores it.
+    blob: ObjectId = ""
+    node: NodeRef = ""
+    # With a failure: the actor that could not answer.
+    actor_id: str = ""
+    # With a failure other than RAISED: the first task that did not run for want of this value.
+    needed_by: str = ""
+
+
+def failed(failure: Failure, detail: str, actor_id: str = "") -> Value:
+    return Value(detail.encode(errors="replace"), failure=failure, actor_id=actor_id)
+
+
+CANCELLED = failed(Failure.CANCELLED, "the task was cancelled")
+
+
+class Raised(Record):
+    function_name: str
+    traceback: str
+    # The traceback's last line, for a reader that cannot unpickle the cause.
+    summary: str
+    cause: bytes
+    # If set, those three are cut short, and this object's value is the whole traceback and cause.
+    whole: ObjectId = ""
+
+
+class Reason(Record):
+    """Why something waits. `reason` is a name such as BUSY; `fix` is empty if none is needed."""
+
+    reason: str
+    outlook: str
+    detail: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        fix = f"\n  Fix: {self.fix}" if self.fix else ""
+        return escaped(f"{self.reason}: {self.detail}{fix}", keep="\n")
+
+
+class JobOptions(Record):
+    """The payload of a JobSpec. It is logged, so it holds no secret."""
+
+    hostname: str = ""
+    sys_path: tuple[str, ...] = ()
+    cwd: str = ""
+    as_ray: bool = False
+    log_to_driver: bool = True
+    fail_impossible: bool = False
+    # The default of its tasks, actors and groups.
+    priority: int = 0
+    # The entry of `sys_path` that has the driver's own modules, if one does.
+    script_folder: str = ""
+
+
+class JobInfo(Record):
+    id: str
+    namespace: str
+    # Where its driver is attached. Empty for a detached actor's job.
+    home: NodeRef
+    options: JobOptions
+
+
+class Returns(StrEnum):
+    """What a generator's items become."""
+
+    # Objects that reach the caller as they are yielded.
+    STREAMING = "streaming"
+    # Objects that the task's one result lists.
+    DYNAMIC = "dynamic"
+    # The task's `num_returns` results.
+    COUNTED = "counted"
+
+
+class Yields(Record):
+    returns: Returns
+    # A stream pauses when this many items are unread. 0 leaves that to its owner.
+    max_unread: int = 0
+
+
+class Task(Record):
+    """A call of a function, of an actor's method, or of its constructor."""
+
+    # Also the id of its first result.
+    id: ObjectId
+    name: str
+    # A serialised TaskClass. For a method, its actor's.
+    task_class: bytes
+    num_returns: int
+    # Pickled, with a placeholder for each input. Empty when they are large, and the last input.
+    arguments: bytes
+    # It starts only once these have values.
+    inputs: tuple[ObjectId, ...]
+    # The inputs, and every other object that the arguments refer to.
+    refs: tuple[ObjectId, ...]
+    # The object that holds the function or class, and the digest under which workers keep it.
+    code: ObjectId = ""
+    digest: bytes = b""
+    # An actor is named by an object that its handles refer to. The hex part is its id at the GCS.
+    actor: ObjectId = ""
+    method: str = ""
+    # Whether a method's call waits for its caller's earlier ones to have their inputs.
+    ordered: bool = True
+    # Its actor's. Here and in `retries`, -1 is unlimited.
+    max_restarts: int = 0
+    retries: int = 0
+    # The pickled exception types that are retried too.
+    retry_on: bytes = b""
+    # The worker exits once it has run this function that often. 0 is never.
+    max_calls: int = 0
+    # The task that submitted it, and how deeply that is nested.
+    parent: ObjectId = ""
+    depth: int = 0
+    capture_children: bool = False
+    environment: Environment | None = None
+    # Set if it is a generator.
+    yields: Yields | None = None
+    concurrency_group: str = ""
+
+    def result_ids(self) -> list[ObjectId]:
+        if self.num_returns == 1:
+            return [self.id]
+        return [f"{self.id}{n:08x}" if n else self.id for n in range(self.num_returns)]
+
+
+class ActorPayload(Record):
+    """The payload of an ActorSpec. It is logged, so code, arguments and variables stay out."""
+
+    # The object whose value is the encoded Constructor.
+    constructor: ObjectId
+    # For a named actor: what `get_actor` returns, pickled.
+    handle: bytes
+    # Those of its creator.
+    format: int = ACTOR_FORMAT
+    python: str = PYTHON
+
+    def why_unreadable(self) -> str:
+        """Empty if this process can load the actor's handle, class and arguments."""
+        if self.format > ACTOR_FORMAT:
+            return f"it has format {self.format}, and this Roost reads up to {ACTOR_FORMAT}"
+        if self.python != PYTHON:
+            return f"it was made on Python {self.python}, and this is {PYTHON}: create it again"
+        return ""
+
+
+class Constructor(Record):
+    task: Task
+    max_concurrency: int
+    is_async: bool
+    # The actor's own handle, pickled.
+    handle: bytes
+    # Gets the actor's output. A detached actor's own job has no driver to show it.
+    creator: JobInfo
+    # How many calls of each group may run at once.
+    concurrency_groups: dict[str, int] = {}
+
+    def limits(self) -> dict[str, int]:
+        """How many calls may run at once, by group. The calls of no group are under ""."""
+        return {"": self.max_concurrency, **self.concurrency_groups}

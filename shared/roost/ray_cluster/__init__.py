@@ -1,0 +1,1 @@
+"""Internal: reads a running Ray cluster, and gives its waiting work Roost's reasons."""

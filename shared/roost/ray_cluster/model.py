@@ -1,0 +1,285 @@
+"""A reading of Ray as a state of Roost's core: its nodes, groups, launches and running work."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+from roost.core.fit.resources import FreeResources
+from roost.core.fold.turn import Turn
+from roost.core.model.errors import InvalidInput
+from roost.core.model.labels import NODE_ID_LABEL
+from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
+from roost.core.model.spec import NO_FILE, ClusterSpec
+from roost.core.state.cluster import State
+from roost.core.state.demands import Ask, Backlog, BundleKey, GroupState
+from roost.core.state.placement import device_shares
+from roost.internal import events_pb2 as events
+from roost.internal import types_pb2 as types
+from roost.internal.events_pb2 import Event
+from roost.internal.ray import wire_pb2 as ray
+from roost.ray_cluster import requests
+from roost.ray_cluster.node_types import type_of, with_what_runs
+from roost.ray_cluster.occupancy import WorkerUse, occupancy
+from roost.ray_cluster.reading import ACTOR_ALIVE, NODE_DEAD, NODE_DRAINING, RayReading
+from roost.system.errors import ClusterError
+
+JOB = "ray"
+# Ray's autoscaler takes a turn this often, and does not back off.
+AUTOSCALER_TURN_MS = 5000
+_FAILURE_COUNTS_MS = 10 * 60_000
+_MAX_DEAD_NODES = 100
+_MAX_LAUNCHES = 10_000
+
+
+@dataclass(slots=True, kw_only=True)
+class _Holder(Backlog):
+    """Running work, of which only its name and its one lease matter."""
+
+    @property
+    def title(self) -> str:
+        return self.name
+
+
+class Unclaimed(NamedTuple):
+    """What a raylet has handed out, and none of its workers holds."""
+
+    node_id: str
+    bundle: BundleKey | None
+    room: FreeResources
+    holder: Backlog
+
+
+class RayModel:
+    """It leaves the waiting tasks and actors to `waiting.py`."""
+
+    def __init__(self, reading: RayReading, spec: ClusterSpec | None) -> None:
+        self.reading = reading
+        self.nodes = {node.id.hex(): node for node in reading.live_nodes}
+        self.head_id = self._find_head()
+        self.mismatches: list[str] = []
+        if spec is not None:
+            workers = [node for id, node in self.nodes.items() if id != self.head_id]
+            spec, self.mismatches = with_what_runs(spec, workers)
+        self.state = State(knows_node_types=spec is not None)
+        self.turn = Turn(self.state, reading.time_ms)
+        # The nodes and bundles whose devices are shared out by a guess.
+        self.guessed: set[tuple[str, BundleKey | None]] = set()
+        self.unclaimed: list[Unclaimed] = []
+        # By group id: why Roost cannot hold it as a group of its own.
+        self.unfit_groups: dict[str, str] = {}
+        self._prefixes = Counter(id[:8] for id in self.nodes)
+        self._running = {task.progress.worker_id: task for task in reading.running_tasks}
+        self.turn.emit(Event(spec_applied=(spec or NO_FILE).to_proto()))
+        self._add_dead_nodes()
+        for id, node in self.nodes.items():
+            self._add_node(id, node)
+        self.turn.emit(Event(job_started=types.JobSpec(id=JOB, home_id=self.head_id)))
+        self._add_groups_and_work()
+        self._add_launches()
+
+    def shape_of(self, request: ray.Request) -> Shape:
+        return self.pinned(requests.wanted(request.amounts, requests.selector_of(request)).shape)
+
+    def pinned(self, shape: Shape) -> Shape:
+        """A worker's own resource belongs to no node type, so the core must be told the node."""
+        for name, _ in shape.amounts:
+            if name.startswith(requests.NODE_RESOURCE) and not shape.named_nodes:
+                ids = [id for id, node in self.nodes.items() if name in node.total]
+                if any(self.state.nodes.live[id].info.instance_id for id in ids):
+                    return shape.pinned_to(f"in({','.join(ids)})")
+        return shape
+
+    def node_title(self, id: str) -> str:
+        node = self.state.nodes.live[id]
+        return node.title if node.info.head or node.info.instance_id else f"node {self._short(id)}"
+
+    def _short(self, id: str) -> str:
+        """Ray's provider for tests numbers its nodes, so their ids all start alike."""
+        return id[:8] if self._prefixes[id[:8]] == 1 else f"{id[:4]}..{id[-4:]}"
+
+    def _find_head(self) -> str:
+        for id, node in self.nodes.items():
+            raylet = self.reading.raylets.get(node.id)
+            if (raylet and raylet.head) or "node:__internal_head__" in node.total:
+                return id
+        raise ClusterError("Ray's GCS answers, but its head node is not running")
+
+    def _add_dead_nodes(self) -> None:
+        dead = [node for node in self.reading.status.usage.nodes if node.condition == NODE_DEAD]
+        for node in dead[-_MAX_DEAD_NODES:]:
+            raylet, id = self.reading.raylets.get(node.id, ray.Raylet()), node.id.hex()
+            info = types.NodeInfo(
+                id=id, resources=requests.by_bundle(raylet.total)[None], labels={NODE_ID_LABEL: id}
+            )
+            detail = raylet.death.message or "Ray gives no cause"
+            self.turn.emit(Event(node_joined=info))
+            self.turn.emit(Event(node_died=events.Ended(id=id, detail=detail)))
+
+    def _add_node(self, id: str, node: ray.Node) -> None:
+        info = types.NodeInfo(
+            id=id,
+            head=id == self.head_id,
+            node_type=type_of(node, self.state.spec),
+            resources=requests.by_bundle(node.total)[None],
+            labels={**node.labels, NODE_ID_LABEL: id},
+        )
+        if not info.head and self._is_in_file(info.node_type):
+            # On Kubernetes, the instance is the pod.
+            name = self._short(id) if node.instance_id in ("", id) else node.instance_id
+            info.instance_id = self._launch(id if name in self.state.instances.live else name, info)
+        self.turn.emit(Event(node_joined=info))
+        if node.condition == NODE_DRAINING:
+            drain = events.DrainStarted(id=id, detail="Ray is draining it", requested=True)
+            self.turn.emit(Event(drain_started=drain))
+
+    def _is_in_file(self, node_type: str) -> bool:
+        return self.state.knows_node_types and node_type in self.state.spec.types
+
+    def _launch(self, id: str, of: types.NodeInfo | ray.Launch | ray.Instance) -> str:
+        launched = events.InstanceLaunched(id=id, node_type=of.node_type, replica_id=id)
+        self.turn.emit(Event(instance_launched=launched))
+        return id
+
+    def _add_groups_and_work(self) -> None:
+        placed: dict[str, dict[int, requests.Amounts]] = {}
+        seen: set[BundleKey] = set()
+        on_node: dict[str, list[BundleKey]] = {id: [] for id in self.nodes}
+        for id, node in self.nodes.items():
+            for key, amounts in requests.by_bundle(node.total).items():
+                # A bundle that is moving can show on two nodes for a moment.
+                if key and key.position != ANY_BUNDLE and key not in seen:
+                    placed.setdefault(key.group_id, {})[key.position] = amounts
+                    on_node[id].append(key)
+                    seen.add(key)
+        gangs = {requests.gang_details(g)[0]: g for g in self.reading.status.usage.gangs}
+        known = self.reading.groups
+        for id in sorted(placed | gangs, key=lambda id: known.get(id, ray.Group()).created_ms):
+            try:
+                self._add_group(id, placed.get(id, {}), gangs.get(id))
+            except InvalidInput as error:
+                self.unfit_groups[id] = str(error)
+        groups = self.state.groups.live
+        for id, keys in on_node.items():
+            kept = [key for key in keys if key.group_id in groups]
+            self._occupy(id, {key: groups[key.group_id].bundles[key.position] for key in kept})
+        for group in groups.values():
+            if group.placed and group.unplaced:
+                group.state = GroupState.RESCHEDULING
+                self.state.requeue(group)
+
+    def _add_group(
+        self, id: str, placed: dict[int, requests.Amounts], gang: ray.Gang | None
+    ) -> None:
+        shapes = {index: Shape.of(amounts) for index, amounts in placed.items()}
+        free = (index for index in count() if index not in placed)
+        unplaced = requests.bundles_of(gang) if gang else ()
+        shapes |= {next(free): self.shape_of(bundle) for bundle in unplaced}
+        if sorted(shapes) != list(range(len(shapes))):
+            raise InvalidInput("Ray's status lacks some of its bundles")
+        bundles = [shapes[index] for index in sorted(shapes)]
+        check_bundles(bundles)
+        group = types.GroupSpec(
+            id=id,
+            name=self.reading.groups.get(id, ray.Group()).name,
+            bundles=[bundle.to_proto() for bundle in bundles],
+            # It no longer matters once all the bundles are placed.
+            strategy=Strategy.parse(requests.gang_details(gang)[1]) if gang else Strategy.PACK,
+        )
+        self.turn.emit(Event(group_created=group))
+
+    @cached_property
+    def _only_groups_wait(self) -> bool:
+        """Then nothing is set aside for a worker to come. What looks so is a group's failed try:
+        Ray reserves some of its bundles and gives them back, again and again.
+        """
+        reading = self.reading
+        asked = [each.request.amounts for each in reading.status.usage.requests]
+        asked += [task.spec.amounts for task in reading.waiting_tasks]
+        asked += [a.amounts for a in reading.actors.values() if a.state != ACTOR_ALIVE]
+        outside = any(requests.plain_name(name)[1] is None for each in asked for name in each)
+        all_is_known = not reading.unseen and not self.unfit_groups
+        return bool(reading.status.usage.gangs) and not outside and all_is_known
+
+    def _occupy(self, id: str, bundles: dict[BundleKey, Shape]) -> None:
+        node = self.nodes[id]
+        found = occupancy(node, bundles, self.reading.workers.get(node.id), self._only_groups_wait)
+        self.guessed |= {(id, bundle) for bundle in found.guessed}
+        for key, allocation in found.bundles.items():
+            bundle = events.BundlePlaced(
+                index=key.position, node_id=id, devices=device_shares(allocation)
+            )
+            placed = events.GroupPlaced(id=key.group_id, bundles=[bundle])
+            self.turn.emit(Event(group_placed=placed))
+        for use in found.uses:
+            holder = self._grant(id, use)
+            if use.worker is None and node.id in self.reading.workers:
+                room = FreeResources(
+                    dict(use.allocation.amounts), {}, self.state.nodes.live[id].room.labels
+                )
+                self.unclaimed.append(Unclaimed(id, use.bundle, room, holder))
+
+    def _grant(self, node_id: str, use: WorkerUse) -> Backlog:
+        """No event makes the holder, since a sum such as 1.8 GPUs is no shape to ask for."""
+        shape, lease_id = Shape(use.allocation.amounts), self.state.last_lease + 1
+        holder = self.state.backlogs[f"holder/{lease_id}"] = _Holder(
+            id=f"holder/{lease_id}",
+            name=self._title_of(use.worker),
+            job_id=JOB,
+            lease_ask=Ask(shape, shape, use.bundle),
+            environment="",
+            wanted=1,
+        )
+        granted = events.LeaseGranted(
+            id=lease_id,
+            demand_id=holder.id,
+            node_id=node_id,
+            devices=device_shares(use.allocation),
+            bundle=bundle_ref(use.bundle),
+        )
+        self.turn.emit(Event(lease_granted=granted))
+        return holder
+
+    def _title_of(self, worker: ray.Worker | None) -> str:
+        if worker and (actor := self.reading.actors.get(worker.actor_id)):
+            return f"actor {actor.name or actor.class_name}"
+        if worker and (task := self._running.get(worker.id)):
+            return f"task {task.spec.name}"
+        return "unnamed work"
+
+    def _add_launches(self) -> None:
+        scaling, state = self.reading.status.scaling, self.state
+        for instance in scaling.starting:
+            if self._is_in_file(instance.node_type) and instance.id not in state.instances.live:
+                self._launch(instance.id, instance)
+                state.instances.live[instance.id].detail = instance.details
+        asked = (launch for launch in scaling.launches for _ in range(launch.count))
+        for number, launch in zip(range(1, _MAX_LAUNCHES), asked, strict=False):
+            if self._is_in_file(launch.node_type):
+                id = self._launch(f"{launch.node_type} (launch {number})", launch)
+                state.instances.live[id].launched_ms = launch.asked_s * 1000 or state.time_ms
+        for failure in self.failures():
+            if self._is_in_file(failure.node_type):
+                backed_off = events.TypeBackedOff(
+                    node_type=failure.node_type,
+                    error=failure.error,
+                    retry_at_ms=state.time_ms + AUTOSCALER_TURN_MS,
+                )
+                self.turn.emit(Event(type_backed_off=backed_off))
+
+    def failures(self) -> Iterator[ray.FailedLaunch]:
+        """Oldest first, without those that are long past or that a later launch has outdated."""
+        last_start_ms: Counter[str] = Counter()
+        for node in self.nodes.values():
+            started_ms = self.reading.raylets.get(node.id, ray.Raylet()).started_ms
+            last_start_ms[node.node_type] = max(last_start_ms[node.node_type], started_ms)
+        since_ms = self.reading.time_ms - _FAILURE_COUNTS_MS
+        for failure in sorted(self.reading.status.scaling.failures, key=lambda f: f.failed_s):
+            if failure.failed_s * 1000 >= max(since_ms, last_start_ms[failure.node_type]):
+                yield failure
+
+
+def bundle_ref(bundle: BundleKey | None) -> types.BundleRef | None:
+    return types.BundleRef(group_id=bundle.group_id, index=bundle.position) if bundle else None

@@ -1,0 +1,268 @@
+"""What waits in Ray, added to the model under the best names that Ray has for it."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from roost.core.fit.resources import check_fits_group, copies
+from roost.core.model.errors import InvalidInput
+from roost.core.model.phrases import listed, sentence
+from roost.core.model.reasons import ReasonCode, Wording
+from roost.core.model.shapes import ANY_BUNDLE, Shape
+from roost.core.state.demands import Floor
+from roost.internal import events_pb2 as events
+from roost.internal import types_pb2 as types
+from roost.internal.events_pb2 import Event
+from roost.internal.ray import wire_pb2 as ray
+from roost.ray_cluster import requests
+from roost.ray_cluster.entries import RayCode, RayDemand, RayFinding
+from roost.ray_cluster.model import JOB, RayModel, bundle_ref
+from roost.ray_cluster.reading import ACTOR_ALIVE, GROUP_WAITS, PLAIN_TASK
+from roost.ray_cluster.requests import Wanted
+
+# The state in which a task waits for a node.
+PENDING_NODE_ASSIGNMENT = 2
+_CONSTRUCTING = RayFinding.of(
+    ReasonCode.STARTING,
+    1,
+    Wording("It has its resources and a worker; its constructor has not returned."),
+)
+
+
+@dataclass
+class _Line:
+    """All that asks for one thing. Ray counts tasks and actors together, and names neither."""
+
+    count: int = 0
+    doubt: str = ""
+    infeasible: bool = False
+    actors: list[ray.Actor] = field(default_factory=list)
+    tasks: list[ray.Task] = field(default_factory=list)
+
+
+class Waiting:
+    def __init__(self, model: RayModel) -> None:
+        self.model, self.state, self.reading = model, model.state, model.reading
+        # By the id of its demand in the state, for each that is there.
+        self.subjects: dict[str, RayDemand] = {}
+        # What is known with no need of the core's reasons.
+        self.settled: list[tuple[RayDemand, RayFinding]] = []
+        # What Ray lists as waiting for a node, and leaves out of its demand.
+        self.uncounted: list[tuple[RayDemand, Shape, int]] = []
+        self._constructors = {task.spec.actor_id: task for task in self.reading.waiting_tasks}
+        self._started = {task.spec.actor_id for task in self.reading.running_tasks}
+        self._started.update(w.actor_id for each in self.reading.workers.values() for w in each)
+        self._add_groups()
+        for wanted, line in self._lines().items():
+            self._add_line(wanted, line)
+        self._add_floor()
+
+    def _add_groups(self) -> None:
+        status, known = self.reading.status, self.reading.groups
+        infeasible = {requests.gang_details(gang)[0] for gang in status.scaling.infeasible_gangs}
+        gangs = {requests.gang_details(gang)[0]: gang for gang in status.usage.gangs}
+        for id in {**gangs, **{id: g for id, g in known.items() if g.state in GROUP_WAITS}}:
+            group = known.get(id, ray.Group())
+            gang = gangs.get(id, ray.Gang())
+            doubts = ["a topology strategy"] * bool(group.topology)
+            doubts += ["fallback bundles"] * (len(gang.options) > 1)
+            doubts += map(requests.doubt_about, requests.bundles_of(gang))
+            doubt = next(filter(None, doubts), "")
+            subject = RayDemand(
+                id,
+                "group",
+                group.name,
+                group.job_id.hex(),
+                group.created_ms,
+                doubt,
+                id in infeasible,
+            )
+            if id not in gangs:
+                self._give_up(subject, 1, "Ray's status does not list its bundles just now")
+            elif id in self.model.unfit_groups:
+                self._give_up(subject, 1, self.model.unfit_groups[id])
+            else:
+                self.subjects[id] = subject
+
+    def _lines(self) -> dict[Wanted, _Line]:
+        lines: dict[Wanted, _Line] = {}
+        for each in self.reading.status.usage.requests:
+            request = each.request
+            try:
+                wanted = requests.wanted(request.amounts, requests.selector_of(request))
+            except InvalidInput as error:
+                subject = RayDemand(_id_of(sorted(request.amounts.items())), "task", "")
+                self._give_up(subject, each.count, str(error))
+                continue
+            line = lines.setdefault(wanted, _Line())
+            line.count += max(each.count, 0)
+            line.doubt = line.doubt or requests.doubt_about(request)
+        refused = Counter(
+            _wanted(request.amounts, requests.selector_of(request))
+            for request in self.reading.status.scaling.infeasible_requests
+        )
+        for wanted, line in lines.items():
+            # At a cap, Ray launches for some of a line and calls the rest infeasible.
+            line.infeasible = refused[wanted] >= (
+                max(line.count, 1) if self.reading.launching else 1
+            )
+        for task in self.reading.waiting_tasks:
+            if task.spec.kind == PLAIN_TASK:
+                wanted = _wanted(task.spec.amounts, task.spec.selector)
+                lines.setdefault(wanted, _Line()).tasks.append(task)
+        for actor in self.reading.actors.values():
+            if actor.state != ACTOR_ALIVE:
+                wanted = _wanted(actor.amounts, actor.selector)
+                # One that states no CPU may need one to be placed, and Ray lists what it holds.
+                placing = wanted._replace(shape=wanted.shape.with_placement_cpu())
+                exact, with_cpu = lines.get(wanted, _Line()), lines.get(placing, _Line())
+                if not exact.count and with_cpu.count > len(with_cpu.tasks):
+                    wanted = placing
+                lines.setdefault(wanted, _Line()).actors.append(actor)
+        return lines
+
+    def _add_line(self, wanted: Wanted, line: _Line) -> None:
+        group = self.state.groups.live.get(wanted.bundle.group_id) if wanted.bundle else None
+        left = max(line.count, len(line.actors)) if group and not group.placed else line.count
+        self.settled += [
+            (self._of_actor(a, line), _CONSTRUCTING) for a in line.actors if a.id in self._started
+        ]
+        actors = [self._of_actor(a, line) for a in line.actors if a.id not in self._started]
+        # Ray stops counting a request once it has set resources aside. It serves the oldest first.
+        ages = [(actor.since_ms, actor.id) for actor in actors]
+        ages += [(_since_ms([task]), "") for task in line.tasks]
+        nodes = self._set_aside(wanted, len(ages) - left)
+        served = Counter(id for _, id in sorted(ages)[: nodes.total()])
+        where = f" on {listed(list(nodes))}" if nodes else ""
+        preparing = Wording(
+            f"It has its resources{where}, and no worker yet: one is starting, or its runtime_env "
+            "is being built. If this lasts, see the runtime_env_setup log and raylet.out there."
+        )
+        for actor in actors:
+            if left and actor.id not in served:
+                self._add(actor, wanted, 1)
+                left -= 1
+            elif actor.id in served or not wanted.shape.amounts:
+                self.settled.append((actor, RayFinding.of(ReasonCode.PREPARING_ENV, 1, preparing)))
+            else:
+                self._add_uncounted(actor, wanted, 1)
+        tasks = self._of_tasks(wanted, line)
+        if not wanted.shape.amounts and not line.count:
+            # What needs nothing is never short of room.
+            served[""] = len(line.tasks)
+        if served[""]:
+            self.settled.append(
+                (tasks, RayFinding.of(ReasonCode.PREPARING_ENV, served[""], preparing))
+            )
+        if left:
+            self._add(tasks, wanted, left)
+        elif not line.count and (rest := len(line.tasks) - served[""]):
+            self._add_uncounted(tasks, wanted, rest)
+
+    def _add_uncounted(self, subject: RayDemand, wanted: Wanted, count: int) -> None:
+        """No launch helps what names its nodes, so Ray leaves it out. It can still be judged."""
+        rooms = (node.room for node in self.state.nodes.live.values())
+        if wanted.shape.named_nodes and not any(copies(room, wanted.shape) for room in rooms):
+            self._add(subject, wanted, count)
+        else:
+            self.uncounted.append((subject, wanted.shape, count))
+
+    def _of_actor(self, actor: ray.Actor, line: _Line) -> RayDemand:
+        name, job_id = actor.name or actor.class_name, actor.job_id.hex()
+        since_ms = _since_ms([self._constructors.get(actor.id, ray.Task())])
+        return RayDemand(
+            actor.id.hex(), "actor", name, job_id, since_ms, line.doubt, line.infeasible
+        )
+
+    def _of_tasks(self, wanted: Wanted, line: _Line) -> RayDemand:
+        names = Counter(task.spec.name for task in line.tasks)
+        jobs = {task.job_id.hex() for task in line.tasks}
+        name = listed([each for each, _ in names.most_common()])
+        job_id, since_ms = jobs.pop() if len(jobs) == 1 else "", _since_ms(line.tasks)
+        return RayDemand(
+            _id_of(wanted), "task", name, job_id, since_ms, line.doubt, line.infeasible
+        )
+
+    def _add(self, subject: RayDemand, wanted: Wanted, count: int) -> None:
+        try:
+            self._check_bundle(wanted)
+        except InvalidInput as error:
+            self._give_up(subject, count, str(error))
+            return
+        shape, bundle = self.model.pinned(wanted.shape).to_proto(), bundle_ref(wanted.bundle)
+        self.subjects[subject.id], home_id = subject, self.model.head_id
+        if subject.kind == "actor":
+            actor = types.ActorSpec(id=subject.id, job_id=JOB, home_id=home_id, shape=shape)
+            actor.MergeFrom(types.ActorSpec(class_name=subject.name, bundle=bundle))
+            self.model.turn.emit(Event(actor_created=actor))
+        else:
+            task_class = types.TaskClass(job_id=JOB, shape=shape, bundle=bundle)
+            backlog = events.BacklogChanged(
+                id=subject.id, home_id=home_id, task_class=task_class, wanted=count
+            )
+            backlog.name = subject.name
+            self.model.turn.emit(Event(backlog_changed=backlog))
+
+    def _check_bundle(self, wanted: Wanted) -> None:
+        if wanted.bundle is None:
+            return
+        id, position = wanted.bundle
+        if id not in self.state.groups.live:
+            why = self.model.unfit_groups.get(id, "it may have been removed")
+            raise InvalidInput(f"it is in group {id[:8]}, whose bundles are not known ({why})")
+        check_fits_group(wanted.shape, self.state.groups.live[id].bundles, position)
+
+    def _set_aside(self, wanted: Wanted, most: int) -> Counter[str]:
+        """By node, how many times over it is among what is handed out and has no worker."""
+        nodes: Counter[str] = Counter()
+        for node_id, bundle, room, holder in self.model.unclaimed if wanted.shape.amounts else ():
+            anywhere = bundle._replace(position=ANY_BUNDLE) if bundle else None
+            times = min(copies(room, wanted.shape), most - nodes.total())
+            if times > 0 and wanted.bundle in (bundle, anywhere):
+                nodes[self.state.nodes.live[node_id].title] += times
+                holder.name = "work that waits for a worker or its runtime_env"
+                for name, units in wanted.shape.amounts:
+                    room.free[name] -= units * times
+        return nodes
+
+    def _add_floor(self) -> None:
+        status = self.reading.status
+        asked = [each for floor in status.usage.floors for each in floor.requests if each.count > 0]
+        infeasible = bool(status.scaling.infeasible_floors)
+        subject = RayDemand(Floor.id_of(JOB), "request", "request_resources", infeasible=infeasible)
+        try:
+            shapes = [
+                types.ShapeCount(
+                    shape=self.model.shape_of(each.request).to_proto(), count=each.count
+                )
+                for each in asked
+            ]
+        except InvalidInput as error:
+            self._give_up(subject, 1, str(error))
+            return
+        if shapes:
+            self.subjects[subject.id] = subject
+            self.model.turn.emit(Event(floor_set=events.FloorSet(job_id=JOB, shapes=shapes)))
+
+    def _give_up(self, subject: RayDemand, count: int, why: str) -> None:
+        words = Wording(sentence(f"Roost cannot judge it: {why}"), "See `ray status -v`.")
+        self.settled.append((subject, RayFinding.of(RayCode.CANNOT_TELL, count, words)))
+
+
+def _wanted(amounts: Mapping[str, float], selector: Mapping[str, str]) -> Wanted:
+    """Only to find a line by. A request that is no shape has been reported already."""
+    try:
+        return requests.wanted(amounts, dict(selector))
+    except InvalidInput:
+        return Wanted(Shape(), None)
+
+
+def _id_of(request: object) -> str:
+    """Ray has no id for a shape's tasks. This one stays the same from reading to reading."""
+    return hashlib.sha256(repr(request).encode()).hexdigest()[:8]
+
+
+def _since_ms(tasks: Iterable[ray.Task]) -> int:
+    times_ns = (task.progress.entered_ns.get(PENDING_NODE_ASSIGNMENT, 0) for task in tasks)
+    return min(filter(None, times_ns), default=0) // 10**6

@@ -1,0 +1,1 @@
+"""Internal: what makes `import ray` give Roost."""

@@ -1,0 +1,1 @@
+"""Internal: gRPC channels, servers and TLS."""

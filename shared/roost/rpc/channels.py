@@ -1,0 +1,138 @@
+"""What every gRPC client needs: its channel, the token's header, and errors in plain words."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from roost.rpc.tls import Tls, mismatch
+from roost.state_dir.folder import TOKEN, StateDir
+from roost.system.errors import ClusterError, TlsError, Unavailable
+
+MAX_MESSAGE_BYTES = 64 * 2**20
+BATCH_BYTES = 2**20
+WRONG_TOKEN = "the token is missing or wrong"
+_MESSAGE_LIMIT = f"a message is at most {MAX_MESSAGE_BYTES // 2**20} MiB"
+# What a batch and a call's number add.
+_ENVELOPE_BYTES = 64
+
+COMMON_OPTIONS: list[tuple[str, Any]] = [
+    # A peer that vanishes without closing, like a laptop, is noticed within half a minute.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+]
+CHANNEL_OPTIONS: list[tuple[str, Any]] = [
+    *COMMON_OPTIONS,
+    # A proxy named in the environment is for the internet, and must not see the token.
+    ("grpc.enable_http_proxy", 0),
+    # Otherwise a new channel inherits the back-off of an old one to the same address.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+M = TypeVar("M", bound=Message)
+_Security = tuple[grpc.ChannelCredentials | None, list[tuple[str, Any]]]
+
+
+def open_channel(address: str, home: StateDir | None = None) -> grpc.Channel:
+    """With a home, its own TLS settings count, whatever the environment says."""
+    credentials, options = _security(_tls(home))
+    if credentials:
+        return grpc.secure_channel(address, credentials, options)
+    return grpc.insecure_channel(address, options)
+
+
+def open_aio_channel(address: str) -> grpc.aio.Channel:
+    """For a service. It reads its settings once, as they must outlive the files."""
+    credentials, options = _service_security()
+    if credentials:
+        return grpc.aio.secure_channel(address, credentials, options)
+    return grpc.aio.insecure_channel(address, options)
+
+
+def _tls(home: StateDir | None) -> Tls | None:
+    return Tls.of_home(home) if home else Tls.current()
+
+
+def _security(tls: Tls | None) -> _Security:
+    if tls is None:
+        return None, CHANNEL_OPTIONS
+    name = tls.server_name()
+    named = [("grpc.ssl_target_name_override", name)] if name else []
+    return grpc.ssl_channel_credentials(tls.roots()), [*CHANNEL_OPTIONS, *named]
+
+
+@functools.cache
+def _service_security() -> _Security:
+    return _security(Tls.current())
+
+
+def in_batches(messages: Iterable[M]) -> Iterator[list[M]]:
+    """A large message goes alone, so that no batch passes the limit unless one message does."""
+    batch: list[M] = []
+    batch_bytes = 0
+    for message in messages:
+        size_bytes = message.ByteSize()
+        if batch and batch_bytes + size_bytes > BATCH_BYTES:
+            yield batch
+            batch, batch_bytes = [], 0
+        batch.append(message)
+        batch_bytes += size_bytes
+    if batch:
+        yield batch
+
+
+def token_metadata(token: str) -> tuple[tuple[str, str]]:
+    if not (token.isascii() and token.isprintable()):
+        raise ClusterError(f"{TOKEN.variable} must be printable ASCII")
+    return (("authorization", f"Bearer {token}"),)
+
+
+def too_large(what: str, message: Message) -> str:
+    """Why a message cannot go in a batch, or nothing if it can."""
+    if (size_bytes := message.ByteSize()) <= MAX_MESSAGE_BYTES - _ENVELOPE_BYTES:
+        return ""
+    return f"the {what} is {size_bytes:,} bytes, and {_MESSAGE_LIMIT}"
+
+
+def tls_mismatch(
+    error: grpc.RpcError, address: str, home: StateDir | None = None
+) -> TlsError | None:
+    """If TLS is why the call could not connect. Finding out blocks for a handshake."""
+    details = error.details() or ""
+    if "failed to connect" not in details or "Connection refused" in details:
+        return None
+    return mismatch(address, _tls(home))
+
+
+def too_slow(address: str) -> Unavailable:
+    return Unavailable(f"the cluster at {address} did not answer in time")
+
+
+def in_plain_words(
+    error: grpc.RpcError, address: str, home: StateDir | None = None
+) -> ClusterError:
+    code, details = error.code(), error.details() or ""
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        return ClusterError(
+            f"the cluster at {address} refused the token: set {TOKEN.variable} to the content of "
+            f"the `{TOKEN.file}` file in its home"
+        )
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return too_slow(address)
+    if code == grpc.StatusCode.UNAVAILABLE:
+        if "failed to connect" in details:
+            silent = Unavailable(f"no cluster answers at {address}")
+            return tls_mismatch(error, address, home) or silent
+        return Unavailable(f"the cluster at {address} is not available: {details}")
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+        return ClusterError(f"{_MESSAGE_LIMIT}: {details}")
+    return ClusterError(details or code.name)

@@ -1,0 +1,282 @@
+"""A raylet's way to the GCS leader: its own calls, and the relay for everyone else's."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterator
+from typing import Any, NoReturn
+
+import grpc
+import structlog
+
+from roost.core.model.errors import Refused
+from roost.internal import calls_pb2, calls_pb2_grpc
+from roost.internal.calls_pb2 import Answer, Call, CallBatch
+from roost.rpc.channels import (
+    in_batches,
+    in_plain_words,
+    open_aio_channel,
+    tls_mismatch,
+    token_metadata,
+    too_large,
+    too_slow,
+)
+from roost.rpc.server import Context
+from roost.store.leadership import leader_address
+from roost.store.outages import NoLeader, Outage, gcs_down, store_away
+from roost.store.streams import ClusterStore
+from roost.system.errors import ClusterError, Unavailable
+from roost.system.service import first_to_end, pauses
+from roost.v1 import control_plane_pb2
+
+CONTROL_PLANE = control_plane_pb2.DESCRIPTOR.services_by_name["ControlPlane"].full_name
+GCS = calls_pb2.DESCRIPTOR.services_by_name["Gcs"].full_name
+
+MAX_OPEN_CALLS = 200_000
+_RELAY_PATIENCE_S = 10.0
+CHECK_LEADER_S = 0.25
+_LONGEST_RETRY_S = 0.1
+# Redis' trouble is told once it has lasted this long. A restart of Redis is usually over by then.
+_REDIS_PATIENCE_S = 2.0
+# A leader whose key has been gone this long is given up, though none has taken its place.
+_FROZEN_LEADER_S = 3.0
+_RELAY_POLL_S = 0.1
+_LOST_LEADER = "the GCS leader has gone away"
+# gRPC gives any of these when a connection breaks, by what the call was doing at that moment.
+_LOST_LEADER_CODES = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.CANCELLED,
+)
+
+log = structlog.get_logger()
+
+
+class LeaderClient:
+    """Calls are sent in order on one stream, and again to each new leader until answered."""
+
+    def __init__(self, store: ClusterStore, token: str) -> None:
+        self._store = store
+        self._metadata = token_metadata(token)
+        self._numbers = itertools.count(1)
+        self._open: dict[int, tuple[Call, asyncio.Future[Answer]]] = {}
+        self._unsent: list[Call] = []
+        self._more = asyncio.Event()
+        self._channel: grpc.aio.Channel | None = None
+        self._connected = asyncio.Event()
+        # Why there is no leader to talk to, while there is none.
+        self._problem: Outage = gcs_down()
+        self._relayed: set[Any] = set()
+        self._redis_failed_s: float | None = None
+        self._leaderless_s: float | None = None
+        self._ever_connected = False
+        self._leader_seen_s = time.monotonic()
+
+    @property
+    def outage(self) -> Outage:
+        """Why the GCS does not answer, for a caller that has found that it does not."""
+        if self._channel and self._redis_failed_s is None:
+            return gcs_down()
+        return self._problem
+
+    @property
+    def redis_trouble(self) -> str:
+        """That Redis is away, full or has lost data, once that has lasted. Otherwise empty."""
+        since_s = self._redis_failed_s
+        lasts = since_s is not None and time.monotonic() - since_s >= _REDIS_PATIENCE_S
+        return str(self._problem) if lasts else ""
+
+    @property
+    def _leaderless_for_s(self) -> float:
+        """How long Redis has been well, and has named no leader."""
+        return 0.0 if self._leaderless_s is None else time.monotonic() - self._leaderless_s
+
+    def call(self, call: Call) -> asyncio.Future[Answer]:
+        """Queue a call now. Its future raises `Refused`; cancelling it forgets the call."""
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        if len(self._open) >= MAX_OPEN_CALLS:
+            message = f"this node already waits on {MAX_OPEN_CALLS:,} calls to the GCS"
+            future.set_exception(Refused("RESOURCE_EXHAUSTED", message))
+            return future
+        # It would break the stream, and again each time that it was repeated.
+        if problem := too_large("request", call):
+            future.set_exception(Refused("RESOURCE_EXHAUSTED", problem))
+            return future
+        number = call.number = next(self._numbers)
+        self._open[number] = call, future
+        future.add_done_callback(lambda _: self._open.pop(number))
+        if self._connected.is_set():
+            self._unsent.append(call)
+            self._more.set()
+        return future
+
+    def relay(self) -> grpc.GenericRpcHandler:
+        """A handler that passes the control plane's calls on to the leader, byte for byte."""
+        return _Relay(self)
+
+    async def run(self) -> NoReturn:
+        """Follow the leader until cancelled. Raises `ClusterError` if it refuses the token."""
+        retry = pauses(longest_s=_LONGEST_RETRY_S)
+        while True:
+            try:
+                await self._talk_to(await self._find_leader())
+                retry = pauses(longest_s=_LONGEST_RETRY_S)
+                if self._redis_failed_s is None:
+                    self._problem = gcs_down()
+            except Outage as outage:
+                self._problem = outage
+            await asyncio.sleep(next(retry))
+
+    async def give_up_after(self, patience_s: float) -> NoReturn:
+        """Raises `ClusterError` once Redis has named no leader, or not answered, for this long."""
+        while (left_s := self._leader_seen_s + patience_s - time.monotonic()) > 0:
+            await asyncio.sleep(left_s)
+        raise ClusterError(f"no word of a GCS leader for {patience_s:,.0f} s: {self.outage}")
+
+    async def forward(self, method: str, requests: Any, context: Context) -> AsyncIterator[bytes]:
+        deadline_s = time.monotonic() + _RELAY_PATIENCE_S - self._leaderless_for_s
+        while not (self._channel or self.redis_trouble) and time.monotonic() < deadline_s:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_RELAY_POLL_S):
+                    await self._connected.wait()
+        if self._channel is None or self.redis_trouble:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(self.outage))
+        replies: Any = self._channel.stream_stream(method)(requests, metadata=self._metadata)
+        self._relayed.add(replies)
+        try:
+            async for reply in replies:
+                yield reply
+        except grpc.aio.AioRpcError as error:
+            if error.code() in _LOST_LEADER_CODES:
+                await context.abort(grpc.StatusCode.UNAVAILABLE, _LOST_LEADER)
+            await context.abort(error.code(), error.details() or "")
+        except asyncio.CancelledError:
+            # Closing the channel to an old leader cancels its calls, but not this handler.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            await context.abort(grpc.StatusCode.UNAVAILABLE, self.redis_trouble or _LOST_LEADER)
+        finally:
+            self._relayed.discard(replies)
+            replies.cancel()
+
+    async def _find_leader(self) -> str:
+        asked_s = time.monotonic()
+        finding = asyncio.ensure_future(leader_address(self._store))
+        try:
+            # The question stays open, as a slow answer is as good as any.
+            if not (await asyncio.wait([finding], timeout=_REDIS_PATIENCE_S))[0]:
+                silent = store_away(f"Redis at {self._store.redis.place} does not answer")
+                self._note_redis(silent, asked_s)
+                # The leader waits for Redis too, and would keep these callers in the dark.
+                for replies in self._relayed:
+                    replies.cancel()
+            address = await finding
+        except NoLeader:
+            self._redis_failed_s, self._leaderless_s = None, self._leaderless_s or asked_s
+            raise
+        except Unavailable as error:
+            self._note_redis(
+                error if isinstance(error, Outage) else store_away(str(error)), asked_s
+            )
+            raise self._problem from None
+        finally:
+            finding.cancel()
+        self._redis_failed_s = self._leaderless_s = None
+        self._leader_seen_s = time.monotonic()
+        return address
+
+    def _note_redis(self, problem: Outage, since_s: float) -> None:
+        self._problem, self._leaderless_s = problem, None
+        if self._redis_failed_s is None:
+            self._redis_failed_s = since_s
+
+    async def _talk_to(self, address: str) -> None:
+        """Returns when a leader that had answered is lost, and raises if it never did."""
+        async with open_aio_channel(address) as channel:
+            stream = calls_pb2_grpc.GcsStub(channel).Calls(metadata=self._metadata)
+            try:
+                await first_to_end(self._exchange(channel, stream), self._until_replaced(address))
+            except grpc.aio.AioRpcError as error:
+                if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                    raise in_plain_words(error, address) from None
+                if mismatch := await asyncio.to_thread(tls_mismatch, error, address):
+                    # Running work must outlive a new leader's bad certificate.
+                    raise gcs_down(str(mismatch)) if self._ever_connected else mismatch from None
+            finally:
+                was_connected, self._channel = self._connected.is_set(), None
+                self._connected.clear()
+        if not was_connected:
+            raise gcs_down()
+        log.warning("lost the GCS leader", address=address)
+
+    async def _exchange(self, channel: grpc.aio.Channel, stream: Any) -> None:
+        # A leader opens with an empty batch; a GCS that does not lead refuses the stream.
+        if await stream.read() is grpc.aio.EOF:
+            return
+        self._channel, self._ever_connected = channel, True
+        self._unsent = [call for call, _ in self._open.values()]
+        self._connected.set()
+        self._more.set()
+        await first_to_end(self._send(stream), self._receive(stream))
+
+    async def _send(self, stream: Any) -> None:
+        # A write to a stream that has ended fails in several ways; the reader learns why.
+        with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.InternalError):
+            while await self._more.wait():
+                self._more.clear()
+                calls, self._unsent = self._unsent, []
+                for batch in in_batches(calls):
+                    await stream.write(CallBatch(calls=batch))
+
+    async def _receive(self, stream: Any) -> None:
+        while (batch := await stream.read()) is not grpc.aio.EOF:
+            for answer in batch.answers:
+                _, future = self._open.get(answer.number, (None, None))
+                if future is None or future.done():
+                    continue
+                if answer.HasField("refusal"):
+                    future.set_exception(Refused(answer.refusal.code, answer.refusal.message))
+                else:
+                    future.set_result(answer)
+
+    async def _until_replaced(self, address: str) -> None:
+        """A paused leader keeps its connections open, so only its key shows that it has gone."""
+        while self._leaderless_for_s < _FROZEN_LEADER_S:
+            await asyncio.sleep(CHECK_LEADER_S)
+            with contextlib.suppress(ClusterError):
+                if await self._find_leader() != address:
+                    return
+
+
+class _Relay(grpc.GenericRpcHandler):
+    def __init__(self, client: LeaderClient) -> None:
+        self._client = client
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        method = handler_call_details.method
+        if not method.startswith((f"/{CONTROL_PLANE}/", f"/{GCS}/")):
+            return None
+
+        # On the wire every kind of call is a stream each way, so one handler serves them all.
+        async def forward(requests: Any, context: Context) -> AsyncIterator[bytes]:
+            async for reply in self._client.forward(method, requests, context):
+                yield reply
+
+        return grpc.stream_stream_rpc_method_handler(forward)
+
+
+async def discover(address: str, token: str) -> ClusterStore:
+    """Reach a cluster's streams, knowing only the address of one of its raylets."""
+    async with open_aio_channel(address) as channel:
+        try:
+            # gRPC's own timeout is worked out from the wall clock, which can be set.
+            async with asyncio.timeout(2 * _RELAY_PATIENCE_S):
+                found = await calls_pb2_grpc.GcsStub(channel).Discover(
+                    calls_pb2.DiscoverRequest(), metadata=token_metadata(token)
+                )
+        except TimeoutError:
+            raise too_slow(address) from None
+        except grpc.aio.AioRpcError as error:
+            raise in_plain_words(error, address) from None
+    return await ClusterStore.connect(found.redis_url, found.cluster_id)

@@ -1,0 +1,78 @@
+"""A gRPC server that asks every call for the token, with health checks and reflection."""
+
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from roost.net.addresses import advertised_address, join_address
+from roost.net.sockets import listen
+from roost.rpc.channels import COMMON_OPTIONS, WRONG_TOKEN, token_metadata
+from roost.rpc.tls import Tls
+from roost.state_dir.folder import LOOPBACK
+from roost.system.errors import ClusterError
+
+_STOP_GRACE_S = 0.2
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Server:
+    """Add servicers to `grpc`, then `start`. Port 0 picks a free one."""
+
+    def __init__(self, token: str, host: str = LOOPBACK, port: int = 0) -> None:
+        # Without so_reuseport off, a second server would share a taken port in silence.
+        options = [*COMMON_OPTIONS, ("grpc.so_reuseport", 0)]
+        self.grpc = grpc.aio.server(interceptors=[_TokenCheck(token)], options=options)
+        # gRPC's own error does not say why it cannot bind.
+        listen(host, port).close()
+        try:
+            port = self._listen(join_address(host, port))
+        except RuntimeError:
+            raise ClusterError(f"cannot listen on {join_address(host, port)}") from None
+        self.address = advertised_address(host, port)
+        self._health = health.aio.HealthServicer()
+
+    def _listen(self, address: str) -> int:
+        if (tls := Tls.current()) is None:
+            return self.grpc.add_insecure_port(address)
+        tls.checked_name()
+        return self.grpc.add_secure_port(address, grpc.ssl_server_credentials([tls.key_and_cert()]))
+
+    async def start(self, *service_names: str) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        listed = (*service_names, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(listed, self.grpc)
+        for name in service_names:
+            await self.set_serving(name, True)
+        await self.grpc.start()
+
+    async def set_serving(self, service_name: str, serving: bool) -> None:
+        status = health_pb2.HealthCheckResponse
+        await self._health.set(service_name, status.SERVING if serving else status.NOT_SERVING)
+
+    async def stop(self) -> None:
+        await self.grpc.stop(_STOP_GRACE_S)
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        ((self._header, expected),) = token_metadata(token)
+        self._expected = expected.encode()
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        given = dict(handler_call_details.invocation_metadata or ()).get(self._header, "")
+        if isinstance(given, str) and hmac.compare_digest(given.encode(), self._expected):
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(requests: object, context: Context) -> NoReturn:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)

@@ -1,0 +1,1 @@
+"""Ray's Python API: tasks, actors, objects and placement groups."""

@@ -1,0 +1,138 @@
+"""Handles to actors, and the calls that are made through them."""
+
+import pickle
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+
+from roost import protocol as p
+from roost.core.model.escapes import escaped
+from roost.exceptions import (
+    PendingCallsLimitExceeded,
+)
+from roost.sdk.api import calls, objects, options
+from roost.sdk.api.ids import ActorID
+from roost.sdk.api.options import Options
+from roost.sdk.client import runtime
+from roost.sdk.client.refs import ObjectRef
+
+T = TypeVar("T")
+
+
+class MethodInfo(NamedTuple):
+    parameters: calls.Parameters
+    options: Options
+    is_generator: bool
+
+
+class HandleInfo(NamedTuple):
+    class_name: str
+    methods: dict[str, MethodInfo]
+    task_class: bytes
+    max_restarts: int
+    max_task_retries: int
+    ordered: bool
+    # Through one handle. Unless it is above 0, there is no limit.
+    max_pending_calls: int
+    concurrency_groups: tuple[str, ...]
+
+
+class ActorHandle(Generic[T]):
+    """Reaches one actor. Unless detached, that ends when its last handle and call are gone."""
+
+    def __init__(self, ref: ObjectRef[Any], info: HandleInfo) -> None:
+        """Internal: use `ActorClass.remote` or `get_actor`."""
+        self._roost_ref = ref
+        self._roost_info = info
+        # Kept only under `max_pending_calls`.
+        self._roost_pending: list[ObjectRef[Any]] = []
+
+    @property
+    def _actor_id(self) -> ActorID:
+        return ActorID(self._roost_ref.hex())
+
+    def __getattr__(self, name: str) -> "ActorMethod":
+        if name not in self._roost_info.methods:
+            class_name = escaped(self._roost_info.class_name)
+            raise AttributeError(f"the actor {class_name} has no method {name!r}")
+        return ActorMethod(self, name, self._roost_info.methods[name].options)
+
+    def __dir__(self) -> list[str]:
+        return list(self._roost_info.methods)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorHandle, (self._roost_ref, self._roost_info)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorHandle) and other._roost_ref == self._roost_ref
+
+    def __hash__(self) -> int:
+        return hash(self._roost_ref)
+
+    def __repr__(self) -> str:
+        return f"Actor({escaped(self._roost_info.class_name)}, {self._roost_ref.hex()})"
+
+
+class ActorMethod:
+    """Each `.remote(...)` calls one method of one actor."""
+
+    def __init__(self, handle: ActorHandle[Any], name: str, chosen: Options) -> None:
+        """Internal."""
+        self._handle = handle
+        self._name = name
+        self._options = chosen
+
+    def options(self, **given: Any) -> "ActorMethod":
+        chosen = options.merged(self._options, given, options.METHOD)
+        return ActorMethod(self._handle, self._name, chosen)
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Submit a call. One caller's calls run in the order in which it made them."""
+        info, chosen = self._handle._roost_info, self._options
+        method, name = info.methods[self._name], f"{info.class_name}.{self._name}"
+        method.parameters.check(name, args, kwargs)
+        num_returns, yields = calls.returns_of(name, method.is_generator, chosen)
+        if (group := chosen.get("concurrency_group", "")) and group not in info.concurrency_groups:
+            raise ValueError(f"{name}(): {group!r} is not among the actor's concurrency_groups")
+        if info.max_pending_calls > 0:
+            _check_pending(self._handle)
+        session = runtime.session()
+        arguments = calls.pack_arguments(session, name, args, kwargs)
+        task = p.Task(
+            session.new_id(),
+            chosen.get("name") or name,
+            info.task_class,
+            num_returns,
+            arguments.data,
+            arguments.inputs,
+            arguments.refs,
+            actor=session.id_of(self._handle._roost_ref),
+            method=self._name,
+            ordered=info.ordered,
+            max_restarts=info.max_restarts,
+            retries=chosen.get("max_task_retries", info.max_task_retries),
+            retry_on=calls.retry_on(chosen),
+            yields=yields,
+            concurrency_group=group,
+        )
+        returned = calls.submit(session, task)
+        if info.max_pending_calls > 0 and task.num_returns:
+            self._handle._roost_pending.append(session.hold(task.id))
+        return returned
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = escaped(self._name)
+        raise TypeError(f"an actor's method is not called directly: use .{name}.remote()")
+
+
+def handle_from(pickled: bytes) -> ActorHandle[Any]:
+    actor, info = pickle.loads(pickled)
+    return ActorHandle(runtime.session().hold(actor), info)
+
+
+def _check_pending(handle: ActorHandle[Any]) -> None:
+    pending, limit = handle._roost_pending, handle._roost_info.max_pending_calls
+    if len(pending) >= limit:
+        _, pending[:] = objects.wait(pending, num_returns=limit, timeout=0, fetch_local=False)
+    if len(pending) >= limit:
+        raise PendingCallsLimitExceeded(
+            f"{handle} has {len(pending)} unfinished calls, and its max_pending_calls is {limit}"
+        )

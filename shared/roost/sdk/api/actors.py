@@ -1,0 +1,285 @@
+"""Actor classes, and how actors are made, found and ended."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, Self, TypeVar, overload
+
+from msgspec import msgpack
+
+from roost import protocol as p
+from roost.core.model.escapes import escaped
+from roost.exceptions import (
+    ActorAlreadyExistsError,
+    ObjectLostError,
+    OwnerDiedError,
+)
+from roost.internal.calls_pb2 import Call, Name
+from roost.internal.types_pb2 import ActorSpec, TaskClass
+from roost.sdk.api import calls, objects, options
+from roost.sdk.api.actor_handles import ActorHandle, HandleInfo, MethodInfo, handle_from
+from roost.sdk.api.options import Options
+from roost.sdk.client import runtime, values
+from roost.sdk.client.session import Session
+from roost.system.ids import new_id
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+DEFAULT_ASYNC_CONCURRENCY = 1000
+# The methods that every actor has.
+BUILT_IN_METHODS: dict[str, Callable[..., Any]] = {
+    "__ray_ready__": lambda self: True,
+    "__ray_call__": lambda self, fn, *args, **kwargs: fn(self, *args, **kwargs),
+    "__ray_terminate__": lambda self: exit_actor(),
+}
+_GET_IF_EXISTS_TRIES = 100
+_METHOD_OPTIONS = "__roost_options__"
+
+
+class ExitActor(SystemExit):
+    """Raised by `exit_actor`, so that the caller's `finally` blocks run before the actor ends."""
+
+
+# In an actor's process: what `exit_actor` calls, since its exception may never reach the worker.
+exit_listeners: list[Callable[[ExitActor], None]] = []
+
+
+class ActorClass(Generic[T]):
+    """Each `.remote(...)` creates an actor."""
+
+    def __init__(self, cls: type[T], given: Options) -> None:
+        """Internal: use `remote`."""
+        self.__name__, self.__doc__ = cls.__name__, cls.__doc__
+        # The plain class, to inherit from or to test without a cluster.
+        self.__ray_actor_class__ = cls
+        self._code = calls.Code(cls)
+        self._parameters = calls.Parameters(cls)
+        self._methods = _methods_of(cls)
+        self._is_async = any(
+            inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+            for function in (getattr(cls, name, None) for name in self._methods)
+        )
+        self._configure({}, given)
+
+    def options(self, **given: Any) -> Self:
+        """The same class with other options."""
+        other = copy.copy(self)
+        other._configure(self._options, given)
+        return other
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[T]:
+        """Create an actor. Its handle takes calls at once, which wait until it runs."""
+        if not self._options.get("get_if_exists"):
+            return self._create(args, kwargs)
+        if "name" not in self._options:
+            raise ValueError("get_if_exists needs the option name")
+        # Between two steps another caller may take the name, or its actor may end and free it.
+        for _ in range(_GET_IF_EXISTS_TRIES):
+            with contextlib.suppress(ValueError):
+                return get_actor(self._options["name"], self._options.get("namespace"))
+            with contextlib.suppress(ActorAlreadyExistsError):
+                return self._create(args, kwargs)
+        return self._create(args, kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"an actor class is not called directly: use {escaped(self.__name__)}.remote()"
+        )
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        raise TypeError(
+            f"cannot inherit from the actor class {self.__name__}: inherit from the plain class, "
+            f"{self.__name__}.__ray_actor_class__, and put @remote on the subclass"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        """Constants and static methods, which the class's own code reaches through its name."""
+        if name.startswith("__") or "_code" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._code.target, name)
+
+    def _configure(self, base: Options, given: Options) -> None:
+        self._options = options.merged(base, given, options.ACTOR)
+        self._holds_cpu = options.states_resources(self._options)
+        self._shape = options.shape_of(self._options, default_cpus=int(self._holds_cpu))
+
+    def _create(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ActorHandle[T]:
+        self._parameters.check(self.__name__, args, kwargs)
+        session, chosen = runtime.session(), self._options
+        if "name" in chosen:
+            # The name is free if its actor's last handle has just been dropped.
+            session.release_now()
+        to_place = self._shape if self._holds_cpu else self._shape.with_placement_cpu()
+        placing = options.placing_of(chosen, session.job.id, self._shape, to_place)
+        code, digest = self._code.stored(session)
+        arguments = calls.pack_arguments(session, self.__name__, args, kwargs)
+        actor = f"{session.home}/{new_id()}"
+        task = p.Task(
+            actor,
+            self.__name__,
+            placing.task_class,
+            0,
+            arguments.data,
+            arguments.inputs,
+            arguments.refs,
+            code._id,
+            digest,
+            capture_children=placing.capture_children,
+            environment=placing.environment,
+        )
+        default_concurrency = DEFAULT_ASYNC_CONCURRENCY if self._is_async else 1
+        concurrency = chosen.get("max_concurrency", default_concurrency)
+        info = self._handle_info(placing.task_class, concurrent=concurrency > 1 or self._is_async)
+        # It names the actor without referring to it, or the actor would keep itself alive.
+        handle = values.dump((actor, info), "a handle").data
+        groups = {name: int(most) for name, most in chosen.get("concurrency_groups", {}).items()}
+        encoded = msgpack.encode(
+            p.Constructor(task, concurrency, self._is_async, handle, _creator(session), groups)
+        )
+        archives = placing.environment.refs() if placing.environment else ()
+        needed = (code._id, *arguments.refs, *archives)
+        constructor = objects.put_value(session, p.Value(encoded, needed))
+        payload = p.ActorPayload(constructor._id, handle if "name" in chosen else b"")
+        spec = self._spec(session, task, payload)
+        ref = session.new_ref(actor)
+        session.send(p.CreateActor(actor, spec.SerializeToString(), constructor._id, task.inputs))
+        if spec.name:
+            # Raises if the name is taken.
+            objects.get_all([ref], None, lend=False)
+        return ActorHandle(ref, info)
+
+    def _handle_info(self, task_class: bytes, concurrent: bool) -> HandleInfo:
+        chosen = self._options
+        out_of_order = chosen.get("allow_out_of_order_execution", concurrent)
+        if concurrent and not out_of_order:
+            raise ValueError("an async or threaded actor needs allow_out_of_order_execution=True")
+        return HandleInfo(
+            self.__name__,
+            self._methods,
+            task_class,
+            chosen.get("max_restarts", 0),
+            chosen.get("max_task_retries", 0),
+            not out_of_order,
+            chosen.get("max_pending_calls", -1),
+            tuple(chosen.get("concurrency_groups", ())),
+        )
+
+    def _spec(self, session: Session, task: p.Task, payload: p.ActorPayload) -> ActorSpec:
+        chosen, task_class = self._options, TaskClass.FromString(task.task_class)
+        return ActorSpec(
+            id=p.hex_of(task.id),
+            job_id=session.job.id,
+            home_id=p.id_of(session.home),
+            class_name=self.__name__,
+            name=chosen.get("name", ""),
+            namespace=chosen.get("namespace", session.job.namespace),
+            detached=chosen.get("lifetime") == "detached",
+            shape=task_class.shape,
+            needs_cpu_to_place=not self._holds_cpu,
+            bundle=task_class.bundle if task_class.HasField("bundle") else None,
+            priority=task_class.priority,
+            preference=task_class.preference if task_class.HasField("preference") else None,
+            max_restarts=chosen.get("max_restarts", 0),
+            payload=msgpack.encode(payload),
+        )
+
+
+@overload
+def method(function: F, /) -> F: ...
+@overload
+def method(**given: Any) -> Callable[[F], F]: ...
+def method(function: Any = None, /, **given: Any) -> Any:
+    """Give one method of an actor its own options. A bare `@method` gives it none."""
+    if function is not None and not callable(function):
+        raise TypeError("write @method, or @method(option=value, ...) with keywords alone")
+    chosen = options.merged({}, given, options.METHOD)
+
+    def decorate(function: F) -> F:
+        setattr(function, _METHOD_OPTIONS, chosen)
+        return function
+
+    return decorate if function is None else decorate(function)
+
+
+def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
+    """The actor of that name. Raises ValueError if there is none."""
+    options.merged({}, {"name": name or "", "namespace": namespace}, options.ACTOR)
+    session = runtime.session()
+    # Or an actor whose last handle has just been dropped could be found, and then die.
+    session.release_now()
+    wanted = Name(name=name, namespace=namespace or session.job.namespace)
+    spec = session.call(Call(find_actor=wanted)).actor.spec
+    payload = msgpack.decode(spec.payload, type=p.ActorPayload)
+    if problem := payload.why_unreadable():
+        raise ValueError(f"the actor named {name!r} cannot be used, as {problem}")
+    handle = handle_from(payload.handle)
+    if not spec.detached and _came_too_late(handle):
+        raise ValueError(f"no actor is named {name!r} any more: its last handle has gone")
+    return handle
+
+
+def list_named_actors(all_namespaces: bool = False) -> list[Any]:
+    """The names of the live actors in this namespace, or dicts of `name` and `namespace`."""
+    session = runtime.session()
+    names = session.call(Call(list_named_actors=True)).names.names
+    if all_namespaces:
+        return [{"name": each.name, "namespace": each.namespace} for each in names]
+    return [each.name for each in names if each.namespace == session.job.namespace]
+
+
+def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
+    """End an actor at once. Without `no_restart` it counts as a crash, so it may restart."""
+    if not isinstance(actor, ActorHandle):
+        raise ValueError(f"kill takes an actor's handle, not {actor!r}; for a task, use cancel")
+    session = runtime.session()
+    session.ask(p.KillActor(session.id_of(actor._roost_ref), restart=not no_restart))
+
+
+def exit_actor() -> NoReturn:
+    """End the actor that calls this, for good. Any of its threads or asyncio tasks may call it."""
+    if runtime.process.actor is None:
+        raise TypeError("exit_actor can be called only inside an actor")
+    # A variable here would keep the exception alive, and its end is the sign that it was caught.
+    raise _announced(ExitActor())
+
+
+def _announced(request: ExitActor) -> ExitActor:
+    for listener in exit_listeners:
+        listener(request)
+    return request
+
+
+def _creator(session: Session) -> p.JobInfo:
+    """A detached actor's job has no driver, so its own creator stands in and gets the output."""
+    own = runtime.process.actor
+    return own.constructor.creator if own and not session.job.home else session.job
+
+
+def _came_too_late(handle: ActorHandle[Any]) -> bool:
+    """Whether the owner let the actor go before it heard of this handle."""
+    try:
+        objects.get_all([handle._roost_ref], None, lend=False)
+    except ObjectLostError as error:
+        return not isinstance(error, OwnerDiedError)
+    return False
+
+
+def _methods_of(cls: type) -> dict[str, MethodInfo]:
+    methods = {
+        name: MethodInfo(calls.Parameters(function, skip_first=True), {}, False)
+        for name, function in BUILT_IN_METHODS.items()
+    }
+    for name in dir(cls):
+        function = getattr(cls, name, None)
+        if inspect.isroutine(function) and hasattr(inspect.unwrap(function), "__code__"):
+            unbound = not inspect.ismethod(function) and not isinstance(
+                inspect.getattr_static(cls, name), staticmethod
+            )
+            methods[name] = MethodInfo(
+                calls.Parameters(function, skip_first=unbound),
+                getattr(function, _METHOD_OPTIONS, {}),
+                calls.is_generator(inspect.unwrap(function)),
+            )
+    return methods

@@ -1,0 +1,120 @@
+"""Questions about the cluster, and requests to it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from roost import protocol as p
+from roost.core.model.quantities import GPU, to_amounts, to_numbers, to_units
+from roost.core.model.shapes import Shape
+from roost.internal.calls_pb2 import Call, Floor
+from roost.internal.types_pb2 import ShapeCount
+from roost.sdk.api import node_pins, options
+from roost.sdk.api.actor_handles import ActorHandle
+from roost.sdk.api.generators import ObjectRefGenerator, awaited_ref
+from roost.sdk.api.groups import PlacementGroup
+from roost.sdk.api.plain_errors import plain_errors
+from roost.sdk.client import runtime
+from roost.sdk.client.refs import ObjectRef
+from roost.v1.status_pb2 import Node
+
+
+def why(
+    demand: ObjectRef[Any] | ObjectRefGenerator[Any] | ActorHandle[Any] | PlacementGroup,
+) -> p.Reason | None:
+    """Why a task, actor or group is not running, or None if it does not wait."""
+    question: p.Question
+    if isinstance(demand, ObjectRef | ObjectRefGenerator):
+        question = p.WhyObject(runtime.session().id_of(awaited_ref(demand)))
+    elif isinstance(demand, ActorHandle):
+        question = p.WhyActor(runtime.session().id_of(demand._roost_ref))
+    elif isinstance(demand, PlacementGroup):
+        question = p.WhyGroup(demand.id.hex())
+    else:
+        raise TypeError(f"why takes an ObjectRef, an actor's handle or a group, not {demand!r}")
+    return runtime.session().ask(question).reason
+
+
+def nodes() -> list[dict[str, Any]]:
+    """The cluster's nodes, those that died lately included."""
+    return [_row(node) for node in _nodes()]
+
+
+def cluster_resources() -> dict[str, float]:
+    """What the living nodes offer in all."""
+    return _total(_with_pins(node.total, node) for node in _nodes() if node.state != "DEAD")
+
+
+def available_resources() -> dict[str, float]:
+    """What is free at this moment. A resource with nothing free is left out."""
+    return _total(_with_pins(node.available, node) for node in _nodes() if node.state == "ALIVE")
+
+
+@plain_errors()
+def request_resources(
+    num_cpus: int | None = None,
+    bundles: list[dict[str, float]] | None = None,
+    bundle_label_selectors: list[dict[str, str]] | None = None,
+) -> None:
+    """Keep the cluster large enough to hold these, until the job ends or asks again."""
+    counts: Counter[Shape] = Counter()
+    if num_cpus is not None:
+        options.whole_number(0)("num_cpus", num_cpus)
+    cpus = to_units(num_cpus or 0, "num_cpus")
+    if not isinstance(bundles, list | None):
+        raise TypeError(f"bundles must be a list of dicts, not {bundles!r}")
+    selectors = bundle_label_selectors or [{}] * len(bundles or [])
+    if len(selectors) != len(bundles or []):
+        raise ValueError("bundle_label_selectors must have one selector for each of the bundles")
+    counts.update(map(Shape.parse, bundles or [], selectors))
+    shapes = [ShapeCount(shape=s.to_proto(), count=n) for s, n in counts.items() if n and any(s)]
+    session = runtime.session()
+    session.call(Call(request_resources=Floor(job_id=session.job.id, shapes=shapes, cpus=cpus)))
+
+
+def get_gpu_ids() -> list[int | str]:
+    """The GPUs of the running task or actor: the ones in its CUDA_VISIBLE_DEVICES."""
+    return list(runtime.process.assigned.devices.get(GPU, []))
+
+
+def get_node_ip_address() -> str:
+    """The host at which the other nodes reach this process's node."""
+    return node_pins.host_and_port(p.address_of(runtime.session().home))[0]
+
+
+def _nodes() -> Iterable[Node]:
+    return runtime.session().call(Call(list_nodes=True)).status.nodes
+
+
+def _total(offers: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    units: Counter[str] = Counter()
+    for offer in offers:
+        units.update(to_amounts({name: max(amount, 0) for name, amount in offer.items()}))
+    return to_numbers(units.items())
+
+
+def _with_pins(amounts: Mapping[str, float], node: Node) -> dict[str, float]:
+    """Programs written for Ray look among a node's resources for the name to pin to."""
+    listed = node_pins.names_of(node) if runtime.process.as_ray else []
+    return dict(amounts) | dict.fromkeys(listed, 1.0)
+
+
+def _row(node: Node) -> dict[str, Any]:
+    host, port = node_pins.host_and_port(node.address)
+    alive = node.state != "DEAD"
+    return {
+        "NodeID": node.id,
+        "NodeType": node.type,
+        "IsHead": node.head,
+        "State": node.state,
+        "Available": _with_pins(node.available, node) if alive else {},
+        "Alive": alive,
+        "alive": alive,
+        "NodeManagerAddress": host,
+        "NodeManagerHostname": node.hostname,
+        "NodeManagerPort": port,
+        "NodeName": host,
+        "DeathReasonMessage": "" if alive else node.detail,
+        "Resources": _with_pins(node.total, node) if alive else {},
+        "Labels": dict(node.labels),
+    }

@@ -1,0 +1,231 @@
+"""Placement groups."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from roost.core.model.quantities import to_numbers
+from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
+from roost.exceptions import GetTimeoutError, TaskPlacementGroupRemoved
+from roost.internal.calls_pb2 import Call, Name
+from roost.internal.types_pb2 import GroupSpec
+from roost.protocol import Value, WatchGroup
+from roost.sdk.api import node_pins, objects
+from roost.sdk.api.ids import PlacementGroupID
+from roost.sdk.api.plain_errors import plain_errors
+from roost.sdk.client import runtime, values
+from roost.sdk.client.refs import ObjectRef
+from roost.system.ids import new_id
+from roost.v1.status_pb2 import Group
+
+_SCHEDULING_STATES = {"CREATED": "FINISHED", "REMOVED": "REMOVED"}
+
+
+class PlacementGroup:
+    """Bundles of resources that are reserved together, or not at all."""
+
+    def __init__(self, id: PlacementGroupID, *, _bundles: Sequence[Shape] | None = None) -> None:
+        self.id = id
+        self._known_bundles = _bundles
+
+    def ready(self) -> "ObjectRef[PlacementGroup]":
+        """An object whose value is this group, once it has been placed."""
+        session = runtime.session()
+        value = Value(values.dump(_OncePlaced(self.id), "a group").data)
+        ref = session.new_ref(session.new_id())
+        session.send(WatchGroup(ref._id, self.id.hex(), value))
+        return ref
+
+    def wait(self, timeout_seconds: float = 30) -> bool:
+        """Whether the group was placed in time."""
+        if runtime.session().group_calls.was_just_placed(self.id.hex()):
+            return True
+        try:
+            objects.get(self.ready(), timeout=timeout_seconds)
+        except GetTimeoutError:
+            # The time may have been too short even to ask.
+            return _read(self.id.hex()).state == "CREATED"
+        except TaskPlacementGroupRemoved:
+            return False
+        return True
+
+    @property
+    def bundle_specs(self) -> list[dict[str, float]]:
+        return [to_numbers(bundle.amounts) for bundle in self._bundles()]
+
+    @property
+    def bundle_count(self) -> int:
+        return len(self._bundles())
+
+    def _bundles(self) -> Sequence[Shape]:
+        if self._known_bundles is None:
+            self._known_bundles = _shapes(_read(self.id.hex()))
+        return self._known_bundles
+
+    def __getstate__(self) -> object:
+        if session := runtime.process.session:
+            session.group_calls.passing_on(self.id.hex())
+        return self.__dict__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PlacementGroup) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"PlacementGroup({self.id.hex()})"
+
+
+class _OncePlaced:
+    """Loads as the group. Nobody gets it before the GCS has answered, so it passes nothing on."""
+
+    def __init__(self, id: PlacementGroupID) -> None:
+        self._id = id
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PlacementGroup, (self._id,)
+
+
+class PlacementGroupSchedulingStrategy:
+    """Runs a task or actor in one bundle of a group; the index -1 means any."""
+
+    def __init__(
+        self,
+        placement_group: PlacementGroup | None,
+        placement_group_bundle_index: int = ANY_BUNDLE,
+        placement_group_capture_child_tasks: bool | None = None,
+    ) -> None:
+        if placement_group is not None:
+            _check_group(placement_group)
+        if not isinstance(placement_group_bundle_index, Integral):
+            raise TypeError(f"a bundle index must be an int, not {placement_group_bundle_index!r}")
+        self.placement_group: PlacementGroup | None = placement_group
+        self.placement_group_bundle_index: int = int(placement_group_bundle_index)
+        self.placement_group_capture_child_tasks: bool | None = placement_group_capture_child_tasks
+
+
+@plain_errors()
+def placement_group(
+    bundles: list[dict[str, float]],
+    strategy: str | None = None,
+    name: str = "",
+    lifetime: str | None = None,
+    *,
+    bundle_label_selector: list[dict[str, str]] | None = None,
+    priority: int | None = None,
+) -> PlacementGroup:
+    """Ask for a group. It is packed unless `strategy` is given, and ends with its job unless
+    `lifetime` is "detached"."""
+    shapes = parse_bundles(bundles, bundle_label_selector)
+    if lifetime not in (None, "detached"):
+        raise ValueError(f"lifetime is {lifetime!r}; it must be None or 'detached'")
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a str, not {name!r}")
+    if not isinstance(priority, Integral | None):
+        raise TypeError(f"priority must be an int, not {priority!r}")
+    spec = GroupSpec(
+        id=new_id(),
+        name=name,
+        bundles=[shape.to_proto() for shape in shapes],
+        strategy=Strategy.PACK if strategy is None else Strategy.parse(strategy),
+    )
+    session = runtime.session()
+    spec.namespace, spec.creator_id = session.job.namespace, session.job.id
+    spec.priority = session.job.options.priority if priority is None else priority
+    spec.job_id = "" if lifetime else session.job.id
+    session.group_calls.create(spec, request=(spec.strategy, *shapes))
+    return PlacementGroup(PlacementGroupID(spec.id), _bundles=shapes)
+
+
+def remove_placement_group(placement_group: PlacementGroup) -> None:
+    """Free a group's bundles, and end the tasks and actors in them."""
+    _check_group(placement_group)
+    runtime.session().group_calls.remove(placement_group.id.hex())
+
+
+def get_placement_group(placement_group_name: str) -> PlacementGroup:
+    """The group of that name in this job's namespace. Raises ValueError if there is none."""
+    if not placement_group_name:
+        raise ValueError("a group's name cannot be empty")
+    session = runtime.session()
+    name = Name(name=placement_group_name, namespace=session.job.namespace)
+    group = session.call(Call(find_group=name)).group
+    return PlacementGroup(PlacementGroupID(group.id), _bundles=_shapes(group))
+
+
+def get_current_placement_group() -> PlacementGroup | None:
+    """The group that the running task or actor is in."""
+    group_id = runtime.process.assigned.group_id
+    return _group_of(group_id) if group_id else None
+
+
+def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
+    """The state of one group; or of all, by id."""
+    if placement_group is not None:
+        _check_group(placement_group)
+        return _row(_read(placement_group.id.hex()))
+    groups = runtime.session().call(Call(list_groups=True)).status.groups
+    return {group.id: _row(group) for group in groups}
+
+
+def parse_bundles(bundles: object, selectors: object) -> list[Shape]:
+    if not isinstance(bundles, list):
+        raise ValueError(f"bundles must be a list of dicts, not {bundles!r}")
+    selectors = selectors or [None] * len(bundles)
+    if not isinstance(selectors, list) or len(selectors) != len(bundles):
+        raise ValueError(f"bundle_label_selector must be a list of {len(bundles)}, as bundles is")
+    shapes = []
+    for index, (bundle, selector) in enumerate(zip(bundles, selectors, strict=True)):
+        if not isinstance(bundle, Mapping):
+            raise ValueError(f"bundle {index} must map resources to amounts, not be {bundle!r}")
+        try:
+            shapes.append(_bundle_of(Shape.parse(bundle, selector)))
+        except ValueError as error:
+            raise ValueError(f"bundle {index}: {error}") from None
+    check_bundles(shapes)
+    return shapes
+
+
+def _bundle_of(shape: Shape) -> Shape:
+    bundle = node_pins.resolved(shape)
+    if shape.amounts and not bundle.amounts:
+        raise ValueError(f"{shape} only picks a node: add a resource for the bundle to reserve")
+    return bundle
+
+
+def _check_group(group: object) -> None:
+    if not isinstance(group, PlacementGroup):
+        raise TypeError(f"expected a PlacementGroup, not {group!r}")
+
+
+@functools.lru_cache(maxsize=1)
+def _group_of(group_id: str) -> PlacementGroup:
+    """Keeps the bundles, once they have been read."""
+    return PlacementGroup(PlacementGroupID(group_id))
+
+
+def _read(group_id: str) -> Group:
+    return runtime.session().call(Call(get_group=group_id)).group
+
+
+def _shapes(group: Group) -> list[Shape]:
+    return [Shape.parse(dict(b.resources), dict(b.label_selector)) for b in group.bundles]
+
+
+def _row(group: Group) -> dict[str, Any]:
+    latency_ms = group.placed_after_s * 1000
+    return {
+        "placement_group_id": group.id,
+        "name": group.name,
+        "bundles": {index: dict(b.resources) for index, b in enumerate(group.bundles)},
+        "bundles_to_node_id": {index: b.node_id for index, b in enumerate(group.bundles)},
+        "strategy": group.strategy,
+        "state": group.state,
+        "stats": {
+            "end_to_end_creation_latency_ms": latency_ms,
+            "scheduling_latency_ms": latency_ms,
+            "scheduling_state": _SCHEDULING_STATES.get(group.state, "NO_RESOURCES"),
+        },
+    }

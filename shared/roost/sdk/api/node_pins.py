@@ -1,0 +1,87 @@
+"""Ray's resources `node:<address>` and `node:__internal_head__`, which Roost reads as selectors."""
+
+import functools
+import ipaddress
+import time
+from collections.abc import Iterable
+
+from roost.core.model.labels import NODE_ID_LABEL, Requirement
+from roost.core.model.shapes import Shape
+from roost.internal.calls_pb2 import Call
+from roost.sdk.client import runtime
+from roost.sdk.client.session import Session
+from roost.v1.status_pb2 import Node
+
+_PREFIX = "node:"
+_HEAD = "node:__internal_head__"
+_MAX_LISTED = 8
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def names_of(node: Node) -> list[str]:
+    """The pins that select this node."""
+    return [_PREFIX + host_and_port(node.address)[0], *[_HEAD] * node.head]
+
+
+def resolved(shape: Shape) -> Shape:
+    """The shape with a selector on node ids in place of each pin."""
+    for name in [name for name, _ in shape.amounts if name.startswith(_PREFIX)]:
+        if node_ids := _selected_by(name):
+            others = tuple(amount for amount in shape.amounts if amount[0] != name)
+            pin = Requirement(NODE_ID_LABEL, node_ids, negated=False)
+            shape = narrowed(Shape(others, shape.selector), [pin])
+    return shape
+
+
+def narrowed(shape: Shape, requirements: Iterable[Requirement]) -> Shape:
+    """The shape with these requirements as well. A selector has only one for each label."""
+    by_key = {requirement.key: requirement for requirement in shape.selector}
+    for added in requirements:
+        by_key[added.key] = _both(by_key.get(added.key, added), added)
+    return Shape(shape.amounts, tuple(sorted(by_key.values())))
+
+
+def _both(first: Requirement, second: Requirement) -> Requirement:
+    values = sorted({*first.values, *second.values})
+    if first.negated and second.negated:
+        return Requirement(first.key, tuple(values), negated=True)
+    values = [v for v in values if first.matches({first.key: v}) and second.matches({first.key: v})]
+    if not values:
+        raise ValueError(f"no node can match both {first} and {second}")
+    return Requirement(first.key, tuple(values), negated=False)
+
+
+def _selected_by(name: str) -> tuple[str, ...]:
+    """Empty for a name such as `node:big`, which is a resource like any other."""
+    session, second = runtime.session(), int(time.monotonic())
+    nodes = _recent_nodes(session, second)
+    is_pin = name == _HEAD or _is_ip_address(name.removeprefix(_PREFIX))
+    if is_pin and not any(name in names_of(node) for node in nodes if node.state == "ALIVE"):
+        _recent_nodes.cache_clear()
+        nodes = _recent_nodes(session, second)
+    matching = [node for node in nodes if name in names_of(node)]
+    if is_pin and not matching:
+        known = sorted({name for node in nodes if node.state != "DEAD" for name in names_of(node)})
+        listed = ", ".join(known[:_MAX_LISTED] + ["..."] * (len(known) > _MAX_LISTED))
+        raise ValueError(f"the resource {name} names no node of this cluster, which has {listed}")
+    # With only dead nodes to choose from, the GCS refuses the work and says how they died.
+    living = [node for node in matching if node.state != "DEAD"]
+    return tuple(sorted(node.id for node in living or matching))
+
+
+@functools.lru_cache(maxsize=1)
+def _recent_nodes(session: Session, second: int) -> list[Node]:
+    """A loop of pinned calls asks the GCS once a second, and not once a call."""
+    return list(session.call(Call(list_nodes=True)).status.nodes)
+
+
+def _is_ip_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True

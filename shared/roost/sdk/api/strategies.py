@@ -1,0 +1,110 @@
+"""The values of `scheduling_strategy` that choose among nodes. A group's is with the groups."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from roost.core.model.labels import NODE_ID_LABEL, Requirement, checked_labels
+from roost.internal.types_pb2 import Preference
+from roost.sdk.api.plain_errors import plain_errors
+
+SPREAD = "SPREAD"
+
+
+class NodeAffinitySchedulingStrategy:
+    """Runs a task or actor on one node, and waits while that node is full.
+
+    If the node is gone, leaving or too small, the work fails, or with `soft` goes elsewhere. With
+    `_spill_on_unavailable`, soft work also goes elsewhere in place of waiting.
+    """
+
+    def __init__(
+        self,
+        node_id: Any,
+        soft: bool,
+        _spill_on_unavailable: bool = False,
+        _fail_on_unavailable: bool = False,
+    ) -> None:
+        text = node_id.hex() if hasattr(node_id, "hex") else node_id
+        if not isinstance(text, str) or not re.fullmatch("[0-9a-f]{16,56}", text):
+            raise ValueError(f"{node_id!r} is not a node's id; nodes() gives those as NodeID")
+        if _spill_on_unavailable and not soft:
+            raise ValueError("_spill_on_unavailable needs soft=True")
+        if _fail_on_unavailable:
+            raise NotImplementedError("Roost does not support _fail_on_unavailable")
+        self.node_id: str = text
+        self.soft = bool(soft)
+        self._spill_on_unavailable = bool(_spill_on_unavailable)
+
+
+class _Operator:
+    _negated: bool
+
+    def __init__(self, *values: str) -> None:
+        if not values or not all(isinstance(value, str) for value in values):
+            raise ValueError(f"{type(self).__name__} takes one or more strings, not {values!r}")
+        self.values = list(values)
+
+
+class In(_Operator):
+    """The label has one of these values."""
+
+    _negated = False
+
+
+class NotIn(_Operator):
+    """The label is missing, or has none of these values."""
+
+    _negated = True
+
+
+class _Presence:
+    """A selector compares values. These names exist so that importing them is no error."""
+
+    def __init__(self) -> NoReturn:
+        raise NotImplementedError(f"Roost does not support {type(self).__name__}: use In or NotIn")
+
+
+class Exists(_Presence):
+    pass
+
+
+class DoesNotExist(_Presence):
+    pass
+
+
+class NodeLabelSchedulingStrategy:
+    """Runs a task or actor where the labels match `hard`, as the option `label_selector` does."""
+
+    def __init__(
+        self, hard: Mapping[str, In | NotIn], *, soft: Mapping[str, In | NotIn] | None = None
+    ) -> None:
+        if soft:
+            raise NotImplementedError("Roost does not support NodeLabelSchedulingStrategy's soft")
+        if not isinstance(hard, Mapping) or not hard:
+            raise ValueError(f"hard must map labels to In or NotIn, not be {hard!r}")
+        self._hard = tuple(_requirement(key, operator) for key, operator in hard.items())
+
+
+def requirements_of(strategy: object) -> tuple[Requirement, ...]:
+    if isinstance(strategy, NodeAffinitySchedulingStrategy) and not strategy.soft:
+        return (Requirement(NODE_ID_LABEL, (strategy.node_id,), negated=False),)
+    return strategy._hard if isinstance(strategy, NodeLabelSchedulingStrategy) else ()
+
+
+def preference_of(strategy: object) -> Preference | None:
+    if isinstance(strategy, NodeAffinitySchedulingStrategy) and strategy.soft:
+        return Preference(node_id=strategy.node_id, spills=strategy._spill_on_unavailable)
+    return Preference(spread=True) if strategy == SPREAD else None
+
+
+@plain_errors()
+def _requirement(key: str, operator: object) -> Requirement:
+    if not isinstance(operator, _Operator):
+        raise ValueError(f"the label {key} must map to In or NotIn, not to {operator!r}")
+    for value in operator.values:
+        checked_labels({key: value})
+    # A selector's text has no way to say it.
+    if "" in operator.values and (operator._negated or any(operator.values)):
+        raise ValueError(f"the label {key} can be compared with an empty value only by In('')")
+    return Requirement(key, tuple(sorted(set(operator.values))), operator._negated)

@@ -1,5 +1,0 @@
-"""What a subprocess of an `--as-ray` script finds for `import ray`. Roost then takes its place."""
-
-from roost.sdk import as_ray
-
-as_ray.install()

@@ -1,0 +1,1 @@
+"""A process's link to its raylet, and the objects that it refers to."""

@@ -1,0 +1,31 @@
+"""What Roost prints in a user's process. It never raises, and no name in it acts on a terminal."""
+
+import contextlib
+import os
+import sys
+from typing import Any
+
+from roost.core.model.escapes import escaped
+
+
+def say(*lines: str) -> None:
+    """Print one of Roost's own messages on stderr."""
+    _write(sys.stderr, "roost: " + "".join(f"{escaped(line)}\n" for line in lines))
+
+
+def relay(source: str, text: str, stderr: bool) -> None:
+    """Print a worker's output under its name. The text keeps the colours that its program chose."""
+    stream = sys.stderr if stderr else sys.stdout
+    prefix = f"({escaped(source)})"
+    with contextlib.suppress(Exception):
+        if stream.isatty() and not os.environ.get("NO_COLOR"):
+            prefix = f"\x1b[36m{prefix}\x1b[0m"
+    _write(stream, "".join(f"{prefix} {line}\n" for line in text.split("\n")))
+
+
+def _write(stream: Any, text: str) -> None:
+    """The stream may be closed, missing or the user's own, and the caller reads all results."""
+    with contextlib.suppress(Exception):
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()

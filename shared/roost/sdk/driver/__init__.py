@@ -1,0 +1,1 @@
+"""`init` and `shutdown`: how a script finds its cluster, and becomes a job there."""

@@ -1,0 +1,89 @@
+"""A driver's side of its raylet: the address, the first exchange, and what is printed."""
+
+import os
+import re
+import threading
+from collections.abc import Iterator
+
+from roost import protocol as p
+from roost.protocol.wire import pack
+from roost.sdk.client.printing import relay, say
+from roost.sdk.client.runtime import inherited_sessions, process
+from roost.sdk.client.session import Session, incoming
+from roost.sdk.client.transport import SocketTransport, Transport
+from roost.sdk.runtime_env import script_modules
+from roost.state_dir.folder import ADDRESS
+from roost.system.errors import ClusterError, Unavailable
+
+_ATTACH_PATIENCE_S = 30.0
+
+
+def named_address(address: str | None) -> str:
+    """HOST:PORT, "auto", "local", or empty."""
+    if not isinstance(address, str | None):
+        raise TypeError(f"address must be a str such as 'HOST:PORT', not {address!r}")
+    source = "the address"
+    if address in (None, "", "auto"):
+        for variable in (ADDRESS.variable, *["RAY_ADDRESS"] * process.as_ray):
+            if value := os.environ.get(variable, "").strip():
+                address, source = value, variable
+                break
+    # Ray has a second protocol for drivers on other machines. Here one serves all.
+    plain = (address or "").removeprefix("ray://")
+    if address and not re.fullmatch(r"auto|local|[^/\s]+:\d+", plain):
+        # It is not repeated, as it may be the dashboard's link with its key.
+        raise ValueError(f"{source} is not HOST:PORT, 'auto' or 'local'")
+    return plain
+
+
+def attach(address: str, token: str, hello: p.Attach, temporary: str | None) -> Session:
+    """By the raylet's unix socket if it is on this machine, and otherwise by gRPC."""
+    hello.token = token
+    for transport in _transports(address, token, temporary):
+        messages = incoming(transport)
+        deadline = threading.Timer(_ATTACH_PATIENCE_S, transport.close)
+        try:
+            deadline.start()
+            transport.send(pack([hello]))
+            first = next(messages, None)
+        except BaseException:
+            transport.close()
+            raise
+        finally:
+            deadline.cancel()
+        if isinstance(first, p.Welcome):
+            session = Session(transport, first)
+            session.start(messages, _on_message)
+            return session
+        transport.close()
+        if not isinstance(first, p.Goodbye):
+            break
+        # The socket may be another cluster's, in another network namespace: gRPC will tell.
+        if not first.wrong_token:
+            raise ClusterError(first.detail)
+    raise Unavailable(f"the raylet at {address} did not answer")
+
+
+def _transports(address: str, token: str, temporary: str | None) -> Iterator[Transport]:
+    if transport := SocketTransport.find(address, temporary):
+        yield transport
+    if not all(isinstance(each.transport, SocketTransport) for each in inherited_sessions):
+        # It would share gRPC's poller with its parent, and crash or take the parent's events.
+        raise ClusterError(
+            "this process was forked while its parent was connected by gRPC, which cannot be used "
+            "after a fork: start it with multiprocessing's 'spawn', or fork before init()"
+        )
+    from roost.sdk.client.grpc_transport import GrpcTransport
+
+    yield GrpcTransport(address, token)
+
+
+def _on_message(message: p.Message) -> None:
+    if isinstance(message, p.Output):
+        relay(message.source, message.text, message.stderr)
+    elif isinstance(message, p.ShowReason):
+        reason = message.reason
+        fix = [f"  Fix: {reason.fix}"] if reason.fix else []
+        say(f"{message.subject} is waiting. {reason.reason}: {reason.detail}", *fix)
+    elif isinstance(message, p.WantScriptModules):
+        script_modules.answer(message)

@@ -1,0 +1,64 @@
+"""The dashboard arguments of `init`, and the link that they lead to."""
+
+import contextlib
+import warnings
+from typing import Any
+
+from roost.sdk.client.printing import say
+from roost.state_dir.dashboard_key import (
+    DASHBOARD_PROBLEM,
+    DASHBOARD_URL,
+    LINK_COMMAND,
+    sign_in_link,
+)
+from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
+from roost.system.errors import ClusterError
+
+# From here to the line that called `init`.
+_CALLER_LEVEL = 4
+
+
+class DashboardOptions:
+    """Checks the arguments, and makes the supervisor's flags."""
+
+    def __init__(self, include: Any, host: Any, port: Any) -> None:
+        if not isinstance(host, str | None):
+            raise TypeError(f"dashboard_host must be a str, not {host!r}")
+        if not isinstance(port, int | None) or isinstance(port, bool):
+            raise TypeError(f"dashboard_port must be an int, not {port!r}")
+        if not 0 <= (port or 0) <= 65535:
+            raise ValueError(f"dashboard_port is {port}, and must be from 0 to 65535")
+        self._wanted = bool(host or port is not None if include is None else include)
+        flags = [f"--dashboard-port={port or 0}", f"--dashboard-host={host or ''}"]
+        self.flags = flags if self._wanted else []
+
+    def tell(self, home: StateDir | None) -> None:
+        """Print the link, or warn that there is none, if a dashboard was asked for."""
+        if not self._wanted:
+            return
+        if link := link_of(home):
+            say(f"the dashboard is at {link}")
+        elif home and (problem := home.stored(DASHBOARD_PROBLEM)):
+            warnings.warn(f"the cluster has no dashboard: {problem}", stacklevel=_CALLER_LEVEL)
+        else:
+            warnings.warn(
+                "init() joined a running cluster, and started no dashboard: `roost dashboard` "
+                f"starts one, and `{LINK_COMMAND}` finds one that runs",
+                stacklevel=_CALLER_LEVEL,
+            )
+
+
+def home_of(address: str, *homes: StateDir | None) -> StateDir | None:
+    """The one among them whose cluster has its head there."""
+    for home in homes:
+        # A script that names its cluster has no need of a home that it can read.
+        with contextlib.suppress(ClusterError):
+            if home and home.stored(ADDRESS) == address:
+                return home
+    return None
+
+
+def link_of(home: StateDir | None) -> str | None:
+    if home and (url := home.stored(DASHBOARD_URL)) and (token := home.stored(TOKEN)):
+        return sign_in_link(url, token)
+    return None

@@ -1,0 +1,307 @@
+"""init and shutdown: how a script finds its cluster, and becomes a job there."""
+
+import atexit
+import contextlib
+import inspect
+import os
+import socket
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from roost import protocol as p
+from roost.core.model.quantities import to_cap
+from roost.exceptions import RaySystemError
+from roost.internal.calls_pb2 import Call, EndJob
+from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
+from roost.protocol.wire import VERSIONS, printable
+from roost.ray_compat.ray_logger import configure_logger
+from roost.sdk.api import node_pins, options
+from roost.sdk.api.plain_errors import plain_errors
+from roost.sdk.client.runtime import process
+from roost.sdk.client.session import Session
+from roost.sdk.driver.attach import attach, named_address
+from roost.sdk.driver.dashboard_options import DashboardOptions, home_of, link_of
+from roost.sdk.driver.finding import join
+from roost.sdk.driver.head_options import HeadOptions
+from roost.sdk.driver.throwaway_cluster import ThrowawayCluster, inherited_home
+from roost.sdk.runtime_env import environments, script_modules
+from roost.state_dir.folder import StateDir
+from roost.system.errors import ClusterError
+from roost.system.ids import new_id
+
+_END_JOB_PATIENCE_S = 2.0
+# Ray's init has these, and Roost's takes only None or False for them.
+_UNSUPPORTED = frozenset(
+    {
+        "cgroup_path",
+        "enable_resource_isolation",
+        "job_config",
+        "local_mode",
+        "logging_config",
+        "proxy_server_url",
+        "system_reserved_cpu",
+        "system_reserved_memory",
+        "_driver_object_store_memory",
+        "_enable_object_reconstruction",
+        "_metrics_export_port",
+        "_node_name",
+        "_plasma_directory",
+        "_redis_password",
+        "_redis_username",
+        "_system_config",
+        "_tracing_startup_hook",
+    }
+)
+
+
+@dataclass
+class _Driver:
+    # Whether `init` made this process's session. A worker has one too.
+    has_job: bool = False
+    cluster: ThrowawayCluster | None = None
+    connecting: threading.RLock = field(default_factory=threading.RLock)
+
+    def forget(self) -> None:
+        """In a forked child. The job and the cluster are its parent's, and so may the lock be."""
+        self.has_job, self.cluster, self.connecting = False, None, threading.RLock()
+
+
+_driver = _Driver()
+os.register_at_fork(after_in_child=_driver.forget)
+
+
+class _Link(str):
+    """A sign-in link whose repr leaves the key out, as a notebook saves the reprs that it shows."""
+
+    def __repr__(self) -> str:
+        return repr(self.partition("?")[0])
+
+
+@dataclass(frozen=True)
+class DriverContext:
+    """What `init` returns. As a context manager, it calls `shutdown` at the end."""
+
+    address_info: dict[str, Any]
+    dashboard_url: str | None = None
+
+    def __getitem__(self, key: str) -> Any:
+        return self.address_info[key]
+
+    def disconnect(self) -> None:
+        shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        shutdown()
+
+
+@plain_errors()
+def init(
+    address: str | None = None,
+    *,
+    num_cpus: float | None = None,
+    num_gpus: float | None = None,
+    resources: dict[str, float] | None = None,
+    labels: dict[str, str] | None = None,
+    object_store_memory: int | None = None,
+    object_spilling_directory: str | None = None,
+    namespace: str | None = None,
+    runtime_env: dict[str, Any] | None = None,
+    log_to_driver: bool | None = None,
+    ignore_reinit_error: bool = False,
+    fail_impossible: bool = False,
+    priority: int | None = None,
+    max_resources: Mapping[str, float] | None = None,
+    include_dashboard: bool | None = None,
+    dashboard_host: str | None = None,
+    dashboard_port: int | None = None,
+    configure_logging: bool = True,
+    logging_level: int | str | None = None,
+    logging_format: str | None = None,
+    _memory: int | None = None,
+    _node_ip_address: str | None = None,
+    _temp_dir: str | None = None,
+    **others: Any,
+) -> DriverContext:
+    """Join the cluster at `address`, at ROOST_ADDRESS or in ROOST_HOME, or else start one.
+
+    The address "auto" never starts one, and "local" always does. A cluster in ROOST_HOME whose
+    head does not answer is waited for, and then raises ConnectionError. The arguments from
+    `num_cpus` to `object_spilling_directory` describe the node of a cluster that is started. With
+    `fail_impossible`, work that the cluster can never run raises ImpossibleError. `priority` is
+    the default for the job's work, and `max_resources` the most that it may hold at once. The
+    logging arguments set up this process's logger named "ray". `include_dashboard` starts a
+    dashboard with the cluster, and prints its link.
+    """
+    _refuse(others)
+    given = {"namespace": namespace, "runtime_env": runtime_env, "priority": priority}
+    options.merged({}, given, options.ACTOR)
+    head = HeadOptions(
+        num_cpus,
+        num_gpus,
+        resources,
+        labels,
+        object_store_memory,
+        object_spilling_directory,
+        _memory,
+        _node_ip_address,
+        _temp_dir,
+    )
+    dashboard = DashboardOptions(include_dashboard, dashboard_host, dashboard_port)
+    job = _job_options(log_to_driver in (None, True), bool(fail_impossible), priority)
+    hello = _hello(namespace, job, max_resources)
+    if configure_logging:
+        configure_logger(logging_level, logging_format)
+    with _driver.connecting:
+        process.leave_parent()
+        if process.session is None:
+            try:
+                process.session = _find_or_start(address, head, dashboard, hello)
+            except ClusterError as error:
+                raise ConnectionError(str(error)) from None
+            _driver.has_job = True
+            _set_environment(runtime_env)
+            dashboard.tell(_local_home(process.session.home))
+        elif not ignore_reinit_error:
+            raise RuntimeError(
+                "init() was called twice: call shutdown() first, or pass ignore_reinit_error=True"
+            )
+        return _context(process.session.home)
+
+
+def shutdown(*, wait_for_processes: bool = False) -> None:
+    """End this job, and the cluster too if `init` started it. `init` may then be called again.
+
+    It waits for that cluster's processes to end, whatever `wait_for_processes` is.
+    """
+    process.leave_parent()
+    if not _driver.has_job:
+        return
+    with _driver.connecting:
+        session, process.session, process.environment = process.session, None, None
+        cluster, _driver.cluster = _driver.cluster, None
+        try:
+            if session:
+                # Output that is on its way arrives before the answer does.
+                with contextlib.suppress(RaySystemError, ValueError):
+                    session.call(Call(end_job=EndJob(id=session.job.id)), _END_JOB_PATIENCE_S)
+        finally:
+            if session:
+                session.close("shutdown() has ended this job")
+            if cluster:
+                cluster.stop()
+
+
+@atexit.register
+def _shutdown_at_exit() -> None:
+    # Whoever presses Ctrl-C now will not wait. The job and its cluster end with this process.
+    with contextlib.suppress(KeyboardInterrupt):
+        shutdown()
+
+
+def is_initialized() -> bool:
+    return process.session is not None and not process.session.is_inherited
+
+
+def _refuse(others: Mapping[str, Any]) -> None:
+    for name, value in others.items():
+        known = inspect.getfullargspec(inspect.unwrap(init)).kwonlyargs
+        options.check_unknown(name, value, known, _UNSUPPORTED, TypeError)
+
+
+def _set_environment(runtime_env: dict[str, Any] | None) -> None:
+    """It uploads files, so it needs the job, and can still fail."""
+    try:
+        process.environment = environments.job_environment(runtime_env)
+    except BaseException:
+        shutdown()
+        raise
+
+
+def _local_home(raylet: p.NodeRef) -> StateDir | None:
+    return home_of(p.address_of(raylet), inherited_home(), StateDir.current())
+
+
+def _context(home: p.NodeRef) -> DriverContext:
+    address, link = p.address_of(home), link_of(_local_home(home))
+    # Ray's has no scheme, so programs put one in front.
+    url = link and _Link(link.removeprefix("http://"))
+    return DriverContext(
+        {
+            "address": address,
+            "gcs_address": address,
+            "node_id": p.id_of(home),
+            "node_ip_address": node_pins.host_and_port(address)[0],
+            "webui_url": url,
+        },
+        url,
+    )
+
+
+def _hello(namespace: str | None, job: p.JobOptions, max_resources: Any) -> p.Attach:
+    name = printable(os.path.basename(sys.argv[0] if sys.argv else "")) or "python"
+    parent_id = printable(os.environ.get(JOB_ID_VARIABLE, ""))
+    cap = {} if max_resources is None else to_cap(max_resources)
+    return p.Attach("", VERSIONS, name, namespace or new_id(), job, cap, parent_id)
+
+
+def _submitted_priority() -> int:
+    text = os.environ.get(JOB_PRIORITY_VARIABLE) or "0"
+    try:
+        priority = int(text)
+    except ValueError:
+        raise ValueError(f"{JOB_PRIORITY_VARIABLE} must be a whole number, not {text!r}") from None
+    options.TASK["priority"](JOB_PRIORITY_VARIABLE, priority)
+    return priority
+
+
+def _job_options(log_to_driver: bool, fail_impossible: bool, priority: int | None) -> p.JobOptions:
+    cwd, folders = "", []
+    with contextlib.suppress(FileNotFoundError):
+        cwd = printable(os.getcwd())
+        folders = [printable(os.path.abspath(folder)) for folder in sys.path]
+    return p.JobOptions(
+        socket.gethostname(),
+        tuple(folders),
+        cwd,
+        process.as_ray,
+        log_to_driver,
+        fail_impossible,
+        priority=_submitted_priority() if priority is None else int(priority),
+        script_folder=script_modules.script_folder(tuple(folders), cwd) or "",
+    )
+
+
+def _find_or_start(
+    address: str | None, head: HeadOptions, dashboard: DashboardOptions, hello: p.Attach
+) -> Session:
+    def attach_to(found: str, token: str) -> Session:
+        return attach(found, token, hello, head.temporary)
+
+    named = named_address(address)
+    if named == "local" or (session := join(named, attach_to)) is None:
+        return _start(head, dashboard, hello)
+    if head.given:
+        session.close("init() failed")
+        raise ValueError(
+            f"{', '.join(head.given)}: these are for a new cluster, but one runs at "
+            f"{p.address_of(session.home)}: leave them out, or pass address='local'"
+        )
+    return session
+
+
+def _start(head: HeadOptions, dashboard: DashboardOptions, hello: p.Attach) -> Session:
+    hello.parent_id = ""
+    cluster = ThrowawayCluster(dashboard.flags, head.flags, head.temporary)
+    try:
+        session = attach(cluster.address, cluster.token, hello, head.temporary)
+    except BaseException:
+        cluster.stop()
+        raise
+    _driver.cluster = cluster
+    return session

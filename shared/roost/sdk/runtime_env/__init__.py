@@ -1,0 +1,1 @@
+"""Runtime environments as users give them: their checks and their uploads."""

@@ -1,0 +1,78 @@
+"""A working_dir or a module at a URL, which each node fetches for itself."""
+
+import base64
+import hashlib
+import http.client
+import io
+import shutil
+import urllib.error
+import urllib.request
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from roost.protocol.environments import Archive
+from roost.sdk.runtime_env import archives
+
+_SILENCE_S = 60.0
+_BLOCK_BYTES = 2**20
+
+
+def archive_at(url: str) -> Archive:
+    """Its name is all of the URL that is ever shown, as the rest may hold a secret."""
+    name = PurePosixPath(unquote(urlsplit(url).path)).name
+    return Archive("", hashlib.sha256(url.encode()).hexdigest(), name, url)
+
+
+def unpack(archive: Archive, folder: Path) -> None:
+    """Raises ValueError. As in Ray, a zip file with one folder at its top stands for that."""
+    content = _fetch(archive)
+    if archive.is_wheel:
+        folder.mkdir()
+        (folder / archive.name).write_bytes(content)
+        return
+    staged = folder.with_name(f"{folder.name}.unpacked")
+    try:
+        archives.unpack(content, staged, archive.name)
+        top = [each for each in staged.iterdir() if each.name != "__MACOSX"]
+        (top[0] if len(top) == 1 and top[0].is_dir() else staged).rename(folder)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+class _NoLessSecure(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, request: urllib.request.Request, *rest: Any) -> Any:
+        if (scheme := urlsplit(rest[-1]).scheme) not in ("https", request.type):
+            raise urllib.error.URLError(f"it redirects from {request.type} to {scheme}")
+        return super().redirect_request(request, *rest)
+
+
+def _fetch(archive: Archive) -> memoryview:
+    parts = urlsplit(archive.url)
+    host = parts.netloc.rpartition("@")[2]
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if parts.username:
+        pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair).decode()}")
+    try:
+        with urllib.request.build_opener(_NoLessSecure).open(request, timeout=_SILENCE_S) as reply:
+            return _read(reply, archive.name)
+    except urllib.error.HTTPError as error:
+        cause = f"HTTP {error.code} {error.reason}"
+    except OSError as error:
+        cause = str(getattr(error, "reason", error))
+    except http.client.HTTPException as error:
+        # Its text may repeat the URL.
+        cause = type(error).__name__
+    raise ValueError(f"cannot download {archive.name} from {host}: {cause}")
+
+
+def _read(reply: http.client.HTTPResponse, name: str) -> memoryview:
+    content = io.BytesIO()
+    # `length` is what the server says is still to come.
+    while content.tell() + (reply.length or 0) <= archives.MAX_BYTES:
+        if not content.write(reply.read(_BLOCK_BYTES)):
+            if reply.length:
+                raise ConnectionError("the connection ended early")
+            return content.getbuffer()
+    raise ValueError(f"{name} is larger than the limit of {archives.MAX_BYTES // 2**20} MiB")

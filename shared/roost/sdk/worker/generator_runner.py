@@ -1,0 +1,156 @@
+"""In a worker: runs a generator, and stores each item before it asks for the next."""
+
+import contextlib
+import threading
+from collections.abc import AsyncGenerator, Generator
+from typing import Any
+
+from roost import protocol as p
+from roost.core.model.escapes import escaped
+from roost.sdk.api import objects
+from roost.sdk.api.generators import DynamicObjectRefGenerator
+from roost.sdk.client import values
+from roost.sdk.client.refs import ObjectRef
+from roost.sdk.client.runtime import Running
+from roost.sdk.client.session import Session
+from roost.sdk.worker import task_errors
+from roost.sdk.worker.hosted_actor import print_error
+
+
+class GeneratorRunner:
+    def __init__(self, session: Session, running: Running, yields: p.Yields) -> None:
+        self._session = session
+        self._running = running
+        self._task = running.task
+        self._returns = yields.returns
+        self._count = 0
+        self._allowed = p.first_allowance(yields)
+        self._refs: list[ObjectRef[Any]] = []
+        # The task's first results, and the references in them, which must outlive their message.
+        self.results: list[p.Value] = []
+        self._alive: list[ObjectRef[Any]] = []
+        self._message_bytes = 0
+
+    def run(self, generator: Any) -> None:
+        if isinstance(generator, AsyncGenerator):
+            import asyncio
+
+            asyncio.run(self._run_on_own_loop(generator))
+            return
+        with contextlib.closing(self._checked(generator)):
+            for item in generator:
+                self._add(item)
+                del item
+                if question := self._room_needed():
+                    self._allowed = self._session.ask(question, timeout_s=None).count
+                if self._must_stop():
+                    return
+        self._check_count()
+
+    async def run_async(self, generator: Any) -> None:
+        is_async = isinstance(generator, AsyncGenerator)
+        items = generator if is_async else _as_async(self._checked(generator))
+        async with contextlib.aclosing(items):
+            async for item in items:
+                self._add(item)
+                del item
+                if question := self._room_needed():
+                    self._allowed = await _await_room(self._session, question)
+                if self._must_stop():
+                    return
+        self._check_count()
+
+    def end(self, error: BaseException | None) -> None:
+        """Add the task's own result. Those that it then still lacks fail with `error`."""
+        if self._returns is p.Returns.DYNAMIC:
+            if error is not None:
+                value, _alive = task_errors.to_value(self._session, self._task.name, error)
+                self._refs.append(objects.put_value(self._session, value))
+            self._store(DynamicObjectRefGenerator(self._refs))
+        elif self._returns is p.Returns.STREAMING and error is None:
+            self._store(None)
+
+    async def _run_on_own_loop(self, generator: AsyncGenerator[Any]) -> None:
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+
+        try:
+            await self.run_async(generator)
+        finally:
+            # `asyncio.run` waits for the default executor, where the generator may have left work.
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor())
+
+    def _checked(self, result: object) -> Generator[Any]:
+        if not isinstance(result, Generator):
+            raise TypeError(
+                f"{escaped(self._task.name)}() is a generator, but its decorator returned "
+                f"a {type(result).__name__}"
+            )
+        return result
+
+    def _add(self, item: object) -> None:
+        session, task, index = self._session, self._task, self._count
+        if self._returns is p.Returns.COUNTED:
+            if index < task.num_returns:
+                self._store(item)
+            elif task.num_returns:
+                print_error(
+                    f"{escaped(task.name)}() yielded more than num_returns={task.num_returns} "
+                    "values, and was stopped"
+                )
+        else:
+            pickled = values.dump(item, f"item {index} of {task.name}()")
+            if self._returns is p.Returns.DYNAMIC:
+                self._refs.append(objects.put_pickled(session, pickled))
+            else:
+                value = values.store(session, pickled, p.owner_of(task.id))
+                session.send(p.Yielded(task.id, index, value))
+        self._count += 1
+
+    def _store(self, result: object) -> None:
+        pickled = values.dump(result, f"the result of {self._task.name}()")
+        value = values.store(self._session, pickled, p.owner_of(self._task.id), self._message_bytes)
+        self.results.append(value)
+        self._message_bytes += len(value.data)
+        self._alive += pickled.refs
+
+    def _room_needed(self) -> p.AwaitRoom | None:
+        paused = self._returns is p.Returns.STREAMING and self._count >= self._allowed
+        if not paused:
+            return None
+        blocks_worker = threading.current_thread() is threading.main_thread()
+        return p.AwaitRoom(self._task.id, self._count, self._task.name, blocks_worker)
+
+    def _must_stop(self) -> bool:
+        surplus = self._returns is p.Returns.COUNTED and 0 < self._task.num_returns < self._count
+        return surplus or self._running.cancelled
+
+    def _check_count(self) -> None:
+        task = self._task
+        if self._returns is p.Returns.COUNTED and self._count < task.num_returns:
+            raise ValueError(
+                f"{escaped(task.name)}() has num_returns={task.num_returns}, "
+                f"but yielded {self._count} values"
+            )
+
+
+async def _as_async(generator: Generator[Any]) -> AsyncGenerator[Any]:
+    with contextlib.closing(generator):
+        for item in generator:
+            yield item
+
+
+async def _await_room(session: Session, question: p.AwaitRoom) -> int:
+    import asyncio
+
+    loop, answers = asyncio.get_running_loop(), asyncio.Queue[p.Answer | None](maxsize=2)
+
+    def on_answer(answer: p.Answer | None) -> None:
+        # The loop may have closed.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(answers.put_nowait, answer)
+
+    with session.asking(question, on_answer):
+        answer = await answers.get()
+    session.check_open()
+    return answer.count if answer else 0

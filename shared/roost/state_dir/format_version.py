@@ -1,0 +1,23 @@
+"""The version of the files that a cluster keeps in its home. docs/stored-data.md lists them."""
+
+from roost.state_dir.folder import Setting, StateDir
+from roost.system.errors import ClusterError
+
+STATE_DIR_FORMAT = 1
+FORMAT = Setting("", "format")
+
+
+def store_home_format(home: StateDir) -> None:
+    home.store(FORMAT, str(STATE_DIR_FORMAT))
+
+
+def check_home_format(home: StateDir) -> None:
+    """An older Roost could take a newer one's instances for gone, or delete its state."""
+    found = home.stored(FORMAT) or "1"
+    if not found.isdecimal():
+        raise ClusterError(f"{home.path / FORMAT.file} is damaged: it should hold a number")
+    if int(found) > STATE_DIR_FORMAT:
+        raise ClusterError(
+            f"{home.path} is from a newer Roost (it has format {found}, and this reads up to "
+            f"{STATE_DIR_FORMAT}): upgrade Roost to use it"
+        )

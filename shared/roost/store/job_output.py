@@ -1,0 +1,56 @@
+"""What submitted jobs wrote: a stream for each, within one budget for all."""
+
+from typing import NamedTuple
+
+from roost.store.streams import ClusterStore
+
+# Write output in chunks of at most this size: a job keeps its last MAX_OUTPUT_CHUNKS.
+OUTPUT_CHUNK_BYTES = 16 * 1024
+MAX_OUTPUT_CHUNKS = 10_000
+ALL_OUTPUT_BYTES = 512 * 2**20
+OUTPUT_KEPT_S = 7 * 24 * 3600
+# So that the number of jobs is bounded too.
+_LEAST_BYTES_PER_JOB = 4096
+
+# Sizes are upper bounds, and the empty field has their sum. Jobs are ordered by their last write.
+# KEYS: the job's stream, order, sizes. ARGV: field, data, the budget.
+_WRITE = f"""
+redis.call('XADD', KEYS[1], 'MAXLEN', '~', {MAX_OUTPUT_CHUNKS}, '*', ARGV[1], ARGV[2])
+redis.call('EXPIRE', KEYS[1], {OUTPUT_KEPT_S})
+redis.call('ZADD', KEYS[2], redis.call('HINCRBY', KEYS[3], 'writes', 1), KEYS[1])
+local before = tonumber(redis.call('HGET', KEYS[3], KEYS[1]) or 0)
+local size = math.max(before, {_LEAST_BYTES_PER_JOB}) + #ARGV[2]
+size = math.min(size, {MAX_OUTPUT_CHUNKS * OUTPUT_CHUNK_BYTES})
+redis.call('HSET', KEYS[3], KEYS[1], size)
+local total = redis.call('HINCRBY', KEYS[3], '', size - before)
+while total > tonumber(ARGV[3]) and redis.call('ZCARD', KEYS[2]) > 1 do
+  local oldest = redis.call('ZPOPMIN', KEYS[2])[1]
+  total = redis.call('HINCRBY', KEYS[3], '', -redis.call('HGET', KEYS[3], oldest))
+  redis.call('HDEL', KEYS[3], oldest)
+  redis.call('UNLINK', oldest)
+end
+"""
+
+
+class OutputChunk(NamedTuple):
+    cursor: str
+    data: bytes
+    stderr: bool
+
+
+async def write_output(
+    store: ClusterStore,
+    job_id: str,
+    data: bytes,
+    stderr: bool,
+    budget_bytes: int = ALL_OUTPUT_BYTES,
+) -> None:
+    keys = [store.key(name) for name in (f"output:{job_id}", "outputs", "output-sizes")]
+    await store.redis.command("EVAL", _WRITE, 3, *keys, "e" if stderr else "o", data, budget_bytes)
+
+
+async def read_output(
+    store: ClusterStore, job_id: str, after: str, block_ms: int = 0
+) -> list[OutputChunk]:
+    entries = await store.redis.read(store.key(f"output:{job_id}"), after or "0", 100, block_ms)
+    return [OutputChunk(entry.id, entry.value, entry.field == b"e") for entry in entries]

@@ -1,0 +1,193 @@
+"""The log as Redis holds it: its batches, and the snapshots that stand for those trimmed away."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator, Collection, Mapping
+
+import structlog
+from google.protobuf.message import DecodeError
+
+from roost.core.fold import apply_batch
+from roost.core.snapshot import SNAPSHOT_FORMAT, restore
+from roost.core.state.cluster import State
+from roost.internal.events_pb2 import Batch
+from roost.internal.notices_pb2 import NodeBatch
+from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
+from roost.store.connection import StreamEntry
+from roost.store.streams import PAGE, ClusterStore
+from roost.system.clock import cluster_clock
+from roost.system.errors import ClusterError, Fenced, Trimmed
+
+LOG_FORMAT = 1
+DEAD_NODE_STREAM_KEPT_S = 3600
+
+_NOT_LEADER = "this GCS is no longer the leader"
+# Lua does not roll back, so every check comes before the first write.
+# KEYS: epoch, log, its bytes, node streams. ARGV: the leader's epoch, sequence, batch, then for
+# each node its notices and how long to keep its stream (0 is for ever).
+_APPEND = f"""
+local id = ARGV[2] .. '-0'
+local stored = redis.call('XRANGE', KEYS[2], id, id)[1]
+if stored and stored[2][2] == ARGV[3] then return redis.call('INCRBY', KEYS[3], 0) end
+if redis.call('GET', KEYS[1]) ~= ARGV[1] then return '{_NOT_LEADER}' end
+local function last(key)
+  local entry = redis.call('XREVRANGE', key, '+', '-', 'COUNT', 1)[1]
+  return entry and tonumber(string.match(entry[1], '^%d+')) or 0
+end
+local sequence, at = tonumber(ARGV[2]), last(KEYS[2])
+if at ~= sequence - 1 then return 'the log ends at ' .. at .. ', not at ' .. (sequence - 1) end
+for i = 4, #KEYS do
+  if last(KEYS[i]) >= sequence then return KEYS[i] .. ' is ahead of the log' end
+end
+redis.call('XADD', KEYS[2], id, 'b', ARGV[3])
+for i = 4, #KEYS do
+  redis.call('XADD', KEYS[i], id, 'b', ARGV[2 * i - 4])
+  if ARGV[2 * i - 3] ~= '0' then redis.call('EXPIRE', KEYS[i], ARGV[2 * i - 3]) end
+end
+return redis.call('INCRBY', KEYS[3], #ARGV[3])
+"""
+# KEYS: epoch, snapshots, the snapshot. ARGV: the leader's epoch, sequence, info, snapshot.
+_STORE = f"""
+if redis.call('GET', KEYS[1]) ~= ARGV[1] then return '{_NOT_LEADER}' end
+if redis.call('SET', KEYS[3], ARGV[4], 'NX') then
+  redis.call('XADD', KEYS[2], ARGV[2] .. '-0', 'b', ARGV[3])
+end
+return 0
+"""
+# The base's own batch stays, so that the log always shows where it ends.
+# KEYS: epoch, log, snapshots, each snapshot to drop. ARGV: the leader's epoch, the base's sequence.
+_TRIM = f"""
+if redis.call('GET', KEYS[1]) ~= ARGV[1] then return '{_NOT_LEADER}' end
+for i = 4, #KEYS do redis.call('UNLINK', KEYS[i]) end
+redis.call('XTRIM', KEYS[3], 'MINID', ARGV[2] .. '-0')
+return redis.call('XTRIM', KEYS[2], 'MINID', ARGV[2] .. '-0')
+"""
+
+log = structlog.get_logger()
+
+
+class Log:
+    """Every write names the leader's epoch, and raises `Fenced` if there is a later one."""
+
+    def __init__(self, store: ClusterStore) -> None:
+        self._store = store
+
+    async def append(
+        self, batch: Batch, notices: Mapping[str, NodeBatch], dead: Collection[str] = ()
+    ) -> int:
+        """Store a batch and its notices, all or none. Repeating a stored batch writes nothing.
+
+        Returns how many bytes have ever been appended.
+        """
+        values: list[bytes | int] = [batch.sequence, batch.SerializeToString()]
+        for node_id, node_batch in notices.items():
+            kept_s = DEAD_NODE_STREAM_KEPT_S if node_id in dead else 0
+            values += [node_batch.SerializeToString(), kept_s]
+        names = ["log", "log-bytes", *(f"node:{id}" for id in notices)]
+        return await self._write(_APPEND, batch.epoch, names, values)
+
+    async def store_snapshot(self, epoch: int, info: SnapshotInfo, packed: bytes) -> None:
+        names = ["snapshots", f"snapshot:{info.sequence}"]
+        await self._write(_STORE, epoch, names, [info.sequence, info.SerializeToString(), packed])
+
+    async def trim(self, epoch: int, base: SnapshotInfo) -> None:
+        """Drop all that is older than a snapshot."""
+        older = (each for each in await self.snapshots() if each.sequence < base.sequence)
+        names = ["log", "snapshots", *(f"snapshot:{each.sequence}" for each in older)]
+        await self._write(_TRIM, epoch, names, [base.sequence])
+
+    async def read(self, after: int, block_ms: int = 0) -> list[Batch]:
+        """The next page. Raises `Trimmed` if the batch after `after` is no longer kept."""
+        entries = await self._store.redis.read(self._store.key("log"), f"{after}-0", PAGE, block_ms)
+        return _batches(entries, after)
+
+    async def follow(self, after: int) -> AsyncIterator[list[Batch]]:
+        """Page after page for ever, waiting for Redis while it is away."""
+        async for entries in self._store.follow("log", after):
+            yield (batches := _batches(entries, after))
+            after = batches[-1].sequence
+
+    async def first(self) -> Batch | None:
+        """The oldest batch that is kept: the first of all, or that of the oldest snapshot."""
+        entries = await self._store.redis.read(self._store.key("log"), "0", 1)
+        return parse_batch(entries[0].value) if entries else None
+
+    async def end(self) -> int:
+        """The sequence of the last batch."""
+        last = await self._store.redis.command(
+            "XREVRANGE", self._store.key("log"), "+", "-", "COUNT", 1
+        )
+        return int(last[0][0].partition(b"-")[0]) if last else 0
+
+    async def lag_s(self, applied: int) -> float:
+        """The age of the batch after one that a follower has applied, or 0 if there is none."""
+        entries = await self._store.redis.read(self._store.key("log"), f"{applied}-0", 1)
+        if not entries:
+            return 0
+        batch = parse_batch(entries[0].value)
+        return max(cluster_clock.now_ms() - (batch.time_ms - batch.clock_offset_ms), 0) / 1000
+
+    async def snapshots(self) -> list[SnapshotInfo]:
+        """Oldest first."""
+        entries = await self._store.redis.command("XRANGE", self._store.key("snapshots"), "-", "+")
+        return [SnapshotInfo.FromString(pair[1]) for _, pair in entries]
+
+    async def snapshot(self, sequence: int) -> Snapshot:
+        packed = await self._store.redis.command("GET", self._store.key(f"snapshot:{sequence}"))
+        if packed is None:
+            raise Trimmed(f"the snapshot at {sequence} is no longer kept")
+        return await asyncio.to_thread(unpack, packed)
+
+    async def start(self, by_ms: int | None = None) -> State:
+        """The state to fold from: that of the last snapshot, or of the last one by a time."""
+        for info in reversed(await self.snapshots()):
+            if by_ms is None or info.time_ms <= by_ms:
+                try:
+                    return await asyncio.to_thread(restore, await self.snapshot(info.sequence))
+                except (DecodeError, zlib.error):
+                    log.error("a snapshot is damaged; trying the one before", at=info.sequence)
+        return State()
+
+    async def catch_up(self, state: State, block_ms: int = 0) -> None:
+        """Fold to the end of the log. With `block_ms`, it waits that long for a first batch."""
+        while batches := await self.read(state.sequence, block_ms):
+            for batch in batches:
+                apply_batch(state, batch)
+            block_ms = 0
+
+    async def _write(
+        self, script: str, epoch: int, names: list[str], values: list[bytes | int]
+    ) -> int:
+        keys = [self._store.key(name) for name in ("epoch", *names)]
+        reply = await self._store.redis.command("EVAL", script, len(keys), *keys, epoch, *values)
+        if isinstance(reply, bytes):
+            raise Fenced(reply.decode())
+        return int(reply)
+
+
+def pack(snapshot: Snapshot) -> bytes:
+    return zlib.compress(snapshot.SerializeToString(), level=1)
+
+
+def unpack(packed: bytes) -> Snapshot:
+    snapshot = Snapshot.FromString(zlib.decompress(packed))
+    _check_format("snapshot", snapshot.format, SNAPSHOT_FORMAT)
+    return snapshot
+
+
+def parse_batch(data: bytes) -> Batch:
+    batch = Batch.FromString(data)
+    _check_format("log", batch.format, LOG_FORMAT)
+    return batch
+
+
+def _batches(entries: list[StreamEntry], after: int) -> list[Batch]:
+    batches = [parse_batch(entry.value) for entry in entries]
+    if batches and batches[0].sequence != after + 1:
+        raise Trimmed(f"the log is kept from batch {batches[0].sequence}, and not {after + 1}")
+    return batches
+
+
+def _check_format(what: str, found: int, known: int) -> None:
+    if found > known:
+        raise ClusterError(f"the {what} has format {found}, and this Roost reads up to {known}")

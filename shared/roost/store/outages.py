@@ -1,0 +1,50 @@
+"""Why nothing can be decided: no GCS leads, or Redis is away or full.
+
+The GCS words every other reason, and cannot word these. They are worded here once, for `roost.why`,
+drivers, commands, gRPC and the dashboard.
+"""
+
+from roost.core.model.reasons import ReasonCode
+from roost.system.errors import Unavailable
+
+
+class Outage(Unavailable):
+    """Its message has the code, the detail and the fix, for callers that pass on only text."""
+
+    def __init__(self, code: ReasonCode, detail: str, fix: str) -> None:
+        super().__init__(code, detail, fix)
+        self.code, self.detail, self.fix = code, detail, fix
+
+    def __str__(self) -> str:
+        stop = "" if self.detail.endswith((".", "?")) else "."
+        return f"{self.code}: {self.detail}{stop} Fix: {self.fix}"
+
+
+class NoLeader(Outage):
+    """Redis is well, so the next GCS may lead at any moment."""
+
+
+def gcs_down(detail: str = "the GCS does not answer") -> NoLeader:
+    fix = "start a GCS with `roost gcs`. If one runs, see its log, and that it can be reached"
+    return NoLeader(ReasonCode.GCS_DOWN, detail, fix)
+
+
+def store_away(detail: str) -> Outage:
+    fix = "start Redis again, or restore the connection to it"
+    return Outage(ReasonCode.STORE_AWAY, detail, fix)
+
+
+def store_lost_data(detail: str) -> Outage:
+    fix = "restore Redis, or start again with `roost down` and `roost up`"
+    return Outage(ReasonCode.STORE_AWAY, detail, fix)
+
+
+def memory_full(redis: str) -> Outage:
+    fix = "raise its maxmemory, or free some of it. Waiting work then goes on"
+    return Outage(ReasonCode.STORE_FULL, f"{redis} is full", fix)
+
+
+def disk_full(redis: str, folder: str = "") -> Outage:
+    where = f" ({folder})" if folder else ""
+    fix = "free some space on that disk. Waiting work then goes on"
+    return Outage(ReasonCode.STORE_FULL, f"the disk of {redis} is full{where}", fix)

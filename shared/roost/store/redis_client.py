@@ -1,0 +1,117 @@
+"""The one module that calls redis-py: its settings and its errors, for one Redis or sentinel."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from roost.store.outages import disk_full, memory_full, store_away
+from roost.store.redis_url import Endpoint, RedisUrl
+from roost.system.errors import ClusterError, Unavailable
+
+_MAX_CONNECTIONS = 1024
+_CLOSE_TIMEOUT_S = 1.0
+# Redis repeats the arguments of a command that it does not know, and they may be secret.
+_ECHO = re.compile(r",? with args beginning with.*", re.DOTALL)
+# Redis passes on the system's words. The supervisor, answering in its place, adds the folder.
+_NO_SPACE = re.compile(r"(?:No space left on device|Disk quota exceeded)(?: in (?P<folder>.+))?")
+
+Word = str | bytes | int
+
+
+class RedisClient:
+    def __init__(self, url: RedisUrl, endpoint: Endpoint, sentinel: bool = False) -> None:
+        self.endpoint = endpoint
+        self._kind = "Sentinel" if sentinel else "Redis"
+        self._title = f"{self._kind} at {endpoint}"
+        self._tls = url.tls
+        self._answered = self._closed = False
+        self._deadlines: set[asyncio.Timeout] = set()
+        # The library's retries can repeat an XADD, and its timeouts can swallow a
+        # cancellation, so both are off and `command` sets the deadline.
+        self._redis = Redis(
+            **url.settings(endpoint, sentinel),
+            protocol=2,
+            retry=Retry(NoBackoff(), 0),
+            socket_timeout=None,
+            socket_connect_timeout=None,
+            max_connections=_MAX_CONNECTIONS,
+        )
+        # Replies stay as the protocol has them, whatever the library's version makes of them.
+        self._redis.response_callbacks.clear()
+
+    async def command(self, words: tuple[Word, ...], timeout_s: float) -> Any:
+        deadline = asyncio.timeout(timeout_s)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                reply = await self._redis.execute_command(*words)  # type: ignore[no-untyped-call]
+        except TimeoutError:
+            if self._closed:
+                raise Unavailable(f"{self._title} is no longer the master") from None
+            raise store_away(f"{self._title} does not answer{self._hint()}") from None
+        except (exceptions.RedisError, OSError) as error:
+            if isinstance(error, exceptions.ReadOnlyError):
+                # Its name may lead to the new master by now.
+                await self._drop_idle_connections()
+            raise self._in_plain_words(error, words[0]) from None
+        finally:
+            self._deadlines.discard(deadline)
+        self._answered = True
+        return reply
+
+    async def listen(self, channel: str, on_message: Callable[[], None]) -> None:
+        """Returns when the subscription fails or breaks."""
+        with contextlib.suppress(exceptions.RedisError, OSError):
+            async with self._redis.pubsub() as subscription:
+                await subscription.subscribe(channel)
+                async for _ in subscription.listen():
+                    on_message()
+
+    async def close(self) -> None:
+        """Commands that are under way fail at once, even on a server that is frozen."""
+        self._closed = True
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+        await self._drop_idle_connections()
+
+    async def _drop_idle_connections(self) -> None:
+        with contextlib.suppress(TimeoutError, OSError, exceptions.RedisError):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+                await self._redis.connection_pool.disconnect(inuse_connections=False)
+
+    def _in_plain_words(self, error: Exception, verb: Word) -> ClusterError:
+        text = _ECHO.sub("", str(error))
+        if isinstance(error, exceptions.AuthenticationError):
+            option = ": set sentinel_password in the URL" * (self._kind == "Sentinel")
+            return ClusterError(f"{self._title} refused the password{option}")
+        if untrusted := re.search(r"certificate verify failed: (.*?)\.? \(_ssl", text):
+            return Unavailable(
+                f"the certificate of {self._title} is not trusted ({untrusted[1]}): check the "
+                "URL's host and its ssl_ca_certs"
+            )
+        if isinstance(error, exceptions.ConnectionError | OSError):
+            hint = "" if "Connect call failed" in text else self._hint()
+            return store_away(
+                f"no {self._kind} answers at {self.endpoint}: {text.rstrip('.')}{hint}"
+            )
+        if isinstance(error, exceptions.OutOfMemoryError) or "used memory > 'maxmemory'" in text:
+            return memory_full(self._title)
+        if no_space := _NO_SPACE.search(text):
+            return disk_full(self._title, no_space["folder"] or "")
+        return Unavailable(f"{self._title} refused {verb!s}: {text}")
+
+    def _hint(self) -> str:
+        """When the two ends disagree about TLS, all that shows is a silence or a hang-up."""
+        if self._answered or not self.endpoint.port:
+            return ""
+        if self._tls:
+            return ". Does it use TLS, and does it want a client's certificate (ssl_certfile)?"
+        return ". If it uses TLS, write rediss in the URL"

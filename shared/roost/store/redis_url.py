@@ -1,0 +1,179 @@
+"""What a Redis URL says. No error repeats any of it, as a slip can put the password anywhere."""
+
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+from urllib.parse import quote, unquote, urlencode
+
+from roost.net.addresses import join_address
+from roost.system.errors import ClusterError
+
+_URL = re.compile(
+    r"(?P<scheme>(?i:rediss?(?:\+sentinel)?|unix))://(?:(?P<login>[^/?#]*)@)?(?P<hosts>[^/?#@]*)"
+    r"(?P<path>/[^?#]*)?(?:\?(?P<query>[^#]*))?"
+)
+_HOST = re.compile(
+    r"(?:\[(?P<v6>[0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|(?P<name>[\w.-]*))(?::(?P<port>[0-9]{1,5}))?"
+)
+_USAGE = "write redis://:PASSWORD@HOST:PORT, with any of /?#@&% in a password as %XX"
+_REDIS_PORT, _SENTINEL_PORT = 6379, 26379
+_OPTIONS = ("db", "username", "password", "client_name")
+_TLS_FILES = ("ssl_ca_certs", "ssl_ca_data", "ssl_certfile", "ssl_keyfile")
+_SENTINEL_OPTIONS = ("sentinel_username", "sentinel_password")
+# Each is on by default. The words that turn it on, and those that turn it off.
+_TLS_CHECKS = {
+    "ssl_check_hostname": (("true", "yes", "1"), ("false", "no", "0")),
+    "ssl_cert_reqs": (("required", "cert_required", "optional"), ("none", "cert_none")),
+}
+# A URL that is shared with other programs often has these. Roost's own values must stand, as a
+# retry could repeat a write, and a timeout could cut a blocking read short.
+_OVERRIDDEN = (
+    "socket_timeout",
+    "socket_connect_timeout",
+    "socket_keepalive",
+    "health_check_interval",
+    "retry_on_timeout",
+    "max_connections",
+    "protocol",
+    "decode_responses",
+)
+
+
+class Endpoint(NamedTuple):
+    """With port 0, the host is the path of a unix socket."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return join_address(self.host, self.port) if self.port else self.host
+
+
+@dataclass(frozen=True)
+class RedisUrl:
+    # One Redis, or the sentinels that know `master_name`.
+    endpoints: tuple[Endpoint, ...]
+    master_name: str
+    tls: bool
+    options: dict[str, str] = field(repr=False)
+    _before_query: str = field(repr=False)
+
+    @classmethod
+    def parse(cls, url: str) -> "RedisUrl":
+        if (parts := _URL.fullmatch(url)) is None:
+            _refuse(_USAGE)
+        scheme, path, name = parts["scheme"].lower(), unquote(parts["path"] or ""), ""
+        # Such an @ may end a password that has a / in it, and the hosts would then be part of it.
+        if "@" in (parts["path"] or "") and (scheme != "unix" or parts["hosts"]):
+            _refuse(_USAGE)
+        sentinel, tls = scheme.endswith("+sentinel"), scheme.startswith("rediss")
+        options = _options(parts["query"] or "", tls, sentinel)
+        username, _, password = map(unquote, (parts["login"] or "").partition(":"))
+        endpoints: tuple[Endpoint, ...]
+        if scheme == "unix":
+            endpoints, db = (Endpoint(path, 0),), ""
+        elif sentinel:
+            endpoints = tuple(_endpoint(each, _SENTINEL_PORT) for each in parts["hosts"].split(","))
+            name, _, db = path.strip("/").partition("/")
+            if not name:
+                _refuse(f"write {scheme}://:PASSWORD@HOST:PORT,HOST:PORT/MASTER_NAME")
+        else:
+            endpoints, db = (_endpoint(parts["hosts"], _REDIS_PORT),), path.strip("/")
+        in_place = {"username": username, "password": password, "db": db}
+        options = {key: value for key, value in in_place.items() if value} | options
+        if not re.fullmatch(r"[0-9]{1,9}", options.get("db", "0")):
+            _refuse("its database must be a number")
+        if tls:
+            _check_files(options)
+        return cls(endpoints, name, tls, options, url.partition("?")[0])
+
+    @property
+    def overridden(self) -> list[str]:
+        """The options that it has, and that have no effect."""
+        return [name for name in _OVERRIDDEN if name in self.options]
+
+    def portable(self) -> str:
+        """For another machine, which may not have the CA's file."""
+        query = "?" + urlencode(self.options, quote_via=quote)
+        return self._before_query + query * bool(self.options)
+
+    def settings(self, endpoint: Endpoint, of_sentinel: bool = False) -> dict[str, Any]:
+        """As redis-py's client takes them."""
+        options, prefix = self.options, "sentinel_" * of_sentinel
+        settings: dict[str, Any] = {
+            "host": endpoint.host,
+            "port": endpoint.port,
+            "unix_socket_path": None if endpoint.port else endpoint.host,
+            "username": options.get(f"{prefix}username"),
+            "password": options.get(f"{prefix}password"),
+            "db": 0 if of_sentinel else int(options.get("db", 0)),
+            "client_name": options.get("client_name"),
+        }
+        if self.tls:
+            verifies = self._checks("ssl_cert_reqs")
+            settings |= {name: options.get(name) for name in _TLS_FILES}
+            settings |= {
+                "ssl": True,
+                "ssl_cert_reqs": "required" if verifies else "none",
+                "ssl_check_hostname": verifies and self._checks("ssl_check_hostname"),
+            }
+        return settings
+
+    def _checks(self, name: str) -> bool:
+        _, off = _TLS_CHECKS[name]
+        return self.options.get(name, "").lower() not in off
+
+
+def _endpoint(text: str, default_port: int) -> Endpoint:
+    parts = _HOST.fullmatch(text)
+    if parts is None or not 0 < (port := int(parts["port"] or default_port)) <= 65535:
+        _refuse("a host is HOST:PORT, and only redis+sentinel:// takes several")
+    return Endpoint(parts["v6"] or parts["name"] or "localhost", port)
+
+
+def _options(query: str, tls: bool, sentinel: bool) -> dict[str, str]:
+    known = _OPTIONS + (*_TLS_FILES, *_TLS_CHECKS) * tls + _SENTINEL_OPTIONS * sentinel
+    options: dict[str, str] = {}
+    for position, pair in enumerate(filter(None, query.split("&")), start=1):
+        name, _, value = pair.partition("=")
+        if name not in known + _OVERRIDDEN:
+            # It could be the rest of a password that has a ? or an & in it.
+            if "@" in query:
+                _refuse(_USAGE)
+            shown = "=" in pair and not any("password" in earlier for earlier in options)
+            which = repr(name[:40]) if shown else f"number {position}"
+            _refuse(f"option {which} is not one of {', '.join(known)}")
+        options[name] = unquote(value)
+    for name, (on, off) in _TLS_CHECKS.items():
+        if options.get(name, "").lower() not in ("", *on, *off):
+            _refuse(f"{name} is {on[0]} or {off[0]}")
+    return {name: value for name, value in options.items() if value}
+
+
+def _check_files(options: dict[str, str]) -> None:
+    """The CA's file is read now, and its text takes its place."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    what = (
+        f"ssl_ca_certs ({options['ssl_ca_certs']})" if "ssl_ca_certs" in options else "ssl_ca_data"
+    )
+    try:
+        if "ssl_ca_certs" in options:
+            # A bundle may hold a key too, which must not travel with the URL.
+            text = Path(options.pop("ssl_ca_certs")).expanduser().read_text("ascii", "ignore")
+            found = re.findall(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----", text)
+            options["ssl_ca_data"] = "\n".join(found)
+        if "ssl_ca_data" in options:
+            context.load_verify_locations(cadata=options["ssl_ca_data"])
+        if "ssl_certfile" in options or "ssl_keyfile" in options:
+            what = "ssl_certfile with ssl_keyfile"
+            context.load_cert_chain(options.get("ssl_certfile", ""), options.get("ssl_keyfile"), "")
+    except (ssl.SSLError, ValueError, TypeError):
+        _refuse(f"{what} is not a usable PEM certificate")
+    except OSError as error:
+        _refuse(f"cannot read {what}: {error.strerror}")
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise ClusterError(f"the Redis URL is not valid: {problem}") from None

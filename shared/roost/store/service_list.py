@@ -1,0 +1,75 @@
+"""The list of running services, which each keeps its own entry in."""
+
+import asyncio
+import contextlib
+import os
+import re
+import socket
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+from roost.store.streams import ClusterStore
+from roost.system.errors import Unavailable
+from roost.v1.status_pb2 import Service
+
+_ANNOUNCE_S = 1.0
+_FORGET_AFTER_MS = 4000
+_ENTRIES_PER_SERVICE = round(_FORGET_AFTER_MS / 1000 / _ANNOUNCE_S) + 1
+
+# Entries are scored by Redis' own clock, as the services' clocks may differ. One that lies
+# further ahead than its lifetime is from before that clock was set back.
+# KEYS: services. ARGV: lifetime, and the entry to refresh if any.
+_SERVICES = """
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+if not ARGV[2] then return redis.call('ZRANGEBYSCORE', KEYS[1], now, now + ARGV[1]) end
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
+redis.call('ZREMRANGEBYSCORE', KEYS[1], now + ARGV[1] + 1, '+inf')
+redis.call('ZADD', KEYS[1], now + ARGV[1], ARGV[2])
+"""
+
+
+async def announce(
+    store: ClusterStore,
+    role: str,
+    address: str,
+    url: str = "",
+    lag_s: Callable[[], Awaitable[float | None]] | None = None,
+) -> NoReturn:
+    """Keep this process in the list of services until cancelled. A follower gives its lag."""
+    key = store.key("services")
+    service = Service(
+        role=role, address=address, url=url, pid=os.getpid(), hostname=socket.gethostname()
+    )
+    # A new lag makes a new entry, and the older ones stay until they expire.
+    entries = deque([service.SerializeToString()], maxlen=_ENTRIES_PER_SERVICE)
+    try:
+        while True:
+            with contextlib.suppress(Unavailable):
+                news = Service(lag_s=await lag_s() if lag_s else None)
+                news.MergeFrom(service)
+                entries.append(news.SerializeToString())
+                await store.redis.command("EVAL", _SERVICES, 1, key, _FORGET_AFTER_MS, entries[-1])
+            await asyncio.sleep(_ANNOUNCE_S)
+    finally:
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(_ANNOUNCE_S):
+                await store.redis.command("ZREM", key, *entries)
+
+
+async def list_services(store: ClusterStore, leader: str) -> list[Service]:
+    redis = Service(role="redis", address=store.redis.place)
+    with contextlib.suppress(Unavailable):  # A managed Redis may forbid INFO.
+        if pid := re.search(rb"process_id:(\d+)", await store.redis.command("INFO", "server")):
+            redis.pid = int(pid[1])
+    entries = await store.redis.command(
+        "EVAL", _SERVICES, 1, store.key("services"), _FORGET_AFTER_MS
+    )
+    oldest_first = map(Service.FromString, entries)
+    services = list({(s.role, s.address, s.hostname, s.pid): s for s in oldest_first}.values())
+    for service in services:
+        service.leader = service.role == "gcs" and service.address == leader
+        if service.leader:
+            service.ClearField("lag_s")
+    return [redis, *sorted(services, key=lambda s: (s.role != "gcs", not s.leader, s.address))]

@@ -1,0 +1,101 @@
+"""A cluster's Redis streams: its keys, `reports` and `node:<id>`. `log.py` has the log."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Self
+
+import structlog
+
+from roost.internal.notices_pb2 import NodeBatch
+from roost.internal.reports_pb2 import Report
+from roost.state_dir.folder import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, StateDir
+from roost.store.connection import BLOCK_MS, RedisConnection, StreamEntry
+from roost.system.errors import ClusterError, Unavailable
+from roost.system.service import pauses
+
+MAX_REPORTS = 20_000
+PAGE = 500
+# More than thousands of nodes send during one long turn of the leader.
+REPORTS_PAGE = 5000
+TRIM_EVERY = 200
+_FIRST_ANSWER_S = 5.0
+
+log = structlog.get_logger()
+
+
+class ClusterStore:
+    """Calls raise `Unavailable` while Redis is away; the `follow` methods wait for it instead."""
+
+    def __init__(self, url: str, cluster_id: str) -> None:
+        self.cluster_id = cluster_id
+        self.redis = RedisConnection(url)
+
+    @classmethod
+    async def connect(cls, url: str, cluster_id: str) -> Self:
+        store = cls(url, cluster_id)
+        try:
+            await store.redis.command("PING", timeout_s=_FIRST_ANSWER_S)
+        except ClusterError:
+            await store.close()
+            raise
+        return store
+
+    @classmethod
+    async def of_home(cls, home: StateDir) -> Self:
+        cluster_id = home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID
+        return await cls.connect(home.require(REDIS_URL), cluster_id)
+
+    async def close(self) -> None:
+        await self.redis.close()
+
+    def key(self, name: str) -> str:
+        return f"roost:{{{self.cluster_id}}}:{name}"
+
+    async def send_report(self, report: Report) -> None:
+        body = report.SerializeToString()
+        await self.redis.command(
+            "XADD", self.key("reports"), "MAXLEN", "~", MAX_REPORTS, "*", "b", body
+        )
+
+    async def report_entries(self) -> AsyncIterator[list[StreamEntry]]:
+        """Stored reports and then new ones. For the leader alone, as it trims what it has read."""
+        stream, after, untrimmed, block_ms = self.key("reports"), "0", 0, BLOCK_MS
+        while True:
+            # It may be empty, which shows that a full page was the last.
+            yield (entries := await self.redis.read(stream, after, REPORTS_PAGE, block_ms))
+            block_ms = 0 if len(entries) == REPORTS_PAGE else BLOCK_MS
+            if not entries:
+                continue
+            after, untrimmed = entries[-1].id, untrimmed + len(entries)
+            if untrimmed >= TRIM_EVERY:
+                await self.redis.command("XTRIM", stream, "MINID", after)
+                untrimmed = 0
+
+    async def follow_node(self, node_id: str) -> AsyncIterator[NodeBatch]:
+        """Every notice for one raylet, in order. Only its reader trims it, so it has no gaps."""
+        name, untrimmed = f"node:{node_id}", 0
+        async for entries in self.follow(name, 0):
+            for entry in entries:
+                yield NodeBatch.FromString(entry.value)
+            if (untrimmed := untrimmed + len(entries)) >= TRIM_EVERY:
+                try:
+                    await self.redis.command("XTRIM", self.key(name), "MINID", entries[-1].id)
+                except Unavailable:
+                    continue
+                untrimmed = 0
+
+    async def follow(self, name: str, after: int) -> AsyncIterator[list[StreamEntry]]:
+        stream, last, retry = self.key(name), f"{after}-0", None
+        while True:
+            try:
+                entries = await self.redis.read(stream, last, PAGE, BLOCK_MS)
+            except Unavailable as error:
+                if retry is None:
+                    log.warning("waiting for Redis", error=str(error))
+                    retry = pauses()
+                await asyncio.sleep(next(retry))
+                continue
+            retry = None
+            if entries:
+                last = entries[-1].id
+                yield entries

@@ -1,0 +1,1 @@
+"""Internal: what every Roost process needs: logging, signals, a clock, ids and errors."""

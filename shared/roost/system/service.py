@@ -1,0 +1,131 @@
+"""What the three services share as processes: logging, signals, and how they fail."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any
+
+import structlog
+from structlog.typing import EventDict
+
+from roost.core.model.errors import InvalidInput
+from roost.core.model.escapes import escaped
+from roost.system.clock import cluster_clock
+from roost.system.errors import ClusterError
+
+LOG_LEVEL_VARIABLE = "ROOST_LOG_LEVEL"
+_LEVELS = ("debug", "info", "warning", "error")
+# Queued tasks and the state's records are in no cycle, so frequent collections only cost time.
+# A pass over the young objects is kept short, and one over the whole heap very rare.
+_GC_THRESHOLDS = (20_000, 1, 2500)
+
+
+def run_service(role: str, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run `main` until it returns. SIGTERM and Ctrl-C cancel it, so its `finally` blocks run."""
+
+    async def until_signal() -> None:
+        task = asyncio.ensure_future(main())
+
+        def stop() -> None:
+            # A second signal must not cut the clean-up short.
+            if not task.cancelling():
+                task.cancel()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    gc.freeze()
+    gc.set_threshold(*_GC_THRESHOLDS)
+    try:
+        configure_logging(role)
+        asyncio.run(until_signal())
+    except (ClusterError, InvalidInput) as error:
+        print(f"error: {escaped(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidInput) else 1)
+
+
+def configure_logging(role: str) -> None:
+    """One line an entry on stderr: coloured for a terminal, and JSON otherwise."""
+    level = os.environ.get(LOG_LEVEL_VARIABLE, "info").lower()
+    if level not in _LEVELS:
+        raise InvalidInput(f"{LOG_LEVEL_VARIABLE} is {level!r}; choose one of {', '.join(_LEVELS)}")
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            # A plain traceback: one that shows local variables could show a secret.
+            structlog.processors.format_exc_info,
+            *([_escape_values] if sys.stderr.isatty() else []),
+            structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
+            if sys.stderr.isatty()
+            else structlog.processors.JSONRenderer(),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=lambda *_: _StderrLogger(),
+        cache_logger_on_first_use=True,
+    )
+    structlog.contextvars.bind_contextvars(service=role)
+
+
+def _escape_values(_logger: object, _level: str, entry: EventDict) -> EventDict:
+    """Users' names are logged, and a terminal would act on the escapes in them."""
+    return {
+        key: escaped(value, keep="\n" * (key == "exception")) if isinstance(value, str) else value
+        for key, value in entry.items()
+    }
+
+
+class _StderrLogger:
+    """Drops a line that cannot be written, so that a full disk does not stop the service."""
+
+    def _write(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"{line}\n")
+            sys.stderr.flush()
+
+    debug = info = warning = error = critical = exception = _write
+
+
+async def first_to_end(*jobs: Awaitable[object]) -> None:
+    """Run side by side until one returns or raises, and cancel the rest.
+
+    Unlike a TaskGroup, it raises that one error as it is.
+    """
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
+    """Whether the event was set in time. It is left clear."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+    was_set = event.is_set()
+    event.clear()
+    return was_set
+
+
+def now_us() -> int:
+    """The cluster's steady time, fine enough to tell which of two submissions came first."""
+    return cluster_clock.now_us()
+
+
+def pauses(first_s: float = 0.02, longest_s: float = 0.5) -> Iterator[float]:
+    """How long to wait before each new try."""
+    pause = first_s
+    while True:
+        yield pause
+        pause = min(pause * 2, longest_s)
