@@ -69,7 +69,7 @@ def start_module_cluster():
 
 @pytest.fixture
 def sandbox():
-    """An empty home, with no cluster in it."""
+    """An empty state directory, with no cluster in it."""
     with contextlib.closing(Sandbox()) as sandbox:
         yield sandbox
 

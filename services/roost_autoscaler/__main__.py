@@ -14,7 +14,7 @@ def main() -> None:
     parser.add_argument("--stop-instances", action="store_true")
     parser.add_argument("--check", type=Path, metavar="FOLDER", help="try the spec stored there")
     parser.add_argument("--needed", action="append", default=[], metavar="TYPE", help="of --check")
-    options, home = parser.parse_args(), StateDir.current()
+    options, state_dir = parser.parse_args(), StateDir.current()
     with lean_imports():
         from roost.state_dir.first_spec import first_spec
         from roost.system.service import run_service
@@ -22,13 +22,15 @@ def main() -> None:
 
     if options.stop_instances:
         run_service(
-            "autoscaler", lambda: offline_operations.stop_all(first_spec(home), home, options.host)
+            "autoscaler",
+            lambda: offline_operations.stop_all(first_spec(state_dir), state_dir, options.host),
         )
         return
     if options.check:
         spec = first_spec(StateDir(options.check))
         run_service(
-            "autoscaler", lambda: offline_operations.check(spec, home, options.host, options.needed)
+            "autoscaler",
+            lambda: offline_operations.check(spec, state_dir, options.host, options.needed),
         )
         return
     # Imported late, so that stopping a cluster does not wait for gRPC and Redis to load.

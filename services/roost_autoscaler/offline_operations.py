@@ -16,21 +16,21 @@ from roost_autoscaler.providers.interface import Provider, ProviderError
 _REDIS_PATIENCE_S = 1.0
 
 
-async def check(spec: ClusterSpec, home: StateDir, host: str, needed: Collection[str]) -> None:
-    provider = provider_for(spec, home, host)
+async def check(spec: ClusterSpec, state_dir: StateDir, host: str, needed: Collection[str]) -> None:
+    provider = provider_for(spec, state_dir, host)
     try:
         await guarded(provider.check(needed))
     finally:
         await provider.close()
 
 
-async def stop_all(spec: ClusterSpec, home: StateDir, host: str) -> None:
+async def stop_all(spec: ClusterSpec, state_dir: StateDir, host: str) -> None:
     """End every instance with this cluster's tag, and what the provider keeps beside them."""
-    provider = provider_for(spec, home, host)
+    provider = provider_for(spec, state_dir, host)
     try:
         ids, slots = await guarded(provider.instances()), asyncio.Semaphore(MAX_CALLS_AT_ONCE)
         if ids:
-            await _tell_gcs(home, ids)
+            await _tell_gcs(state_dir, ids)
         errors = await asyncio.gather(*(_terminate(provider, id, slots) for id in ids))
         if failed := [error for error in errors if error]:
             raise ProviderError(f"{len(failed)} of {len(ids)} are left. {failed[0]}")
@@ -39,7 +39,7 @@ async def stop_all(spec: ClusterSpec, home: StateDir, host: str) -> None:
         await provider.close()
 
 
-async def _tell_gcs(home: StateDir, ids: Collection[str]) -> None:
+async def _tell_gcs(state_dir: StateDir, ids: Collection[str]) -> None:
     """Most providers end a raylet with SIGTERM, which it would report as a preemption."""
     # Late, so that a cluster with no instances stops without loading Redis' client.
     from roost.store.streams import ClusterStore
@@ -47,7 +47,7 @@ async def _tell_gcs(home: StateDir, ids: Collection[str]) -> None:
     observations = [Observation(instance_id=id, shut_down=True) for id in ids]
     with contextlib.suppress(ClusterError, InvalidInput, TimeoutError):
         async with asyncio.timeout(_REDIS_PATIENCE_S), contextlib.AsyncExitStack() as stack:
-            store = await ClusterStore.of_home(home)
+            store = await ClusterStore.of_state_dir(state_dir)
             stack.push_async_callback(store.close)
             await store.send_report(Report(autoscaler=AutoscalerReport(observations=observations)))
 

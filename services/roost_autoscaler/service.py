@@ -44,12 +44,12 @@ log = structlog.get_logger()
 
 
 async def serve(host: str, port: int) -> None:
-    home = StateDir.current()
-    server = Server(home.require(TOKEN), host, port)
-    store = await ClusterStore.of_home(home)
+    state_dir = StateDir.current()
+    server = Server(state_dir.require(TOKEN), host, port)
+    store = await ClusterStore.of_state_dir(state_dir)
     try:
         await server.start()
-        autoscaler = Autoscaler(store, lambda spec: provider_for(spec, home, host))
+        autoscaler = Autoscaler(store, lambda spec: provider_for(spec, state_dir, host))
         presence = announce(store, "autoscaler", server.address, lag_s=autoscaler.lag_s)
         await first_to_end(autoscaler.run(), presence)
     finally:

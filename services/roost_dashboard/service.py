@@ -41,15 +41,15 @@ log = structlog.get_logger()
 async def serve(
     listener: socket.socket, host: str, *, address: str | None, url: str | None, allowed: list[str]
 ) -> None:
-    home, tls, port = StateDir.current(), _own_tls(), listener.getsockname()[1]
+    state_dir, tls, port = StateDir.current(), _own_tls(), listener.getsockname()[1]
     if url:
         url = checked_url(url)
         hosts = Hosts(host, [*allowed, urlsplit(url).netloc])
     else:
         url = web_url(host, port, tls is not None)
         hosts = Hosts(host, allowed)
-    way = _way_to_cluster(home, address)
-    token = home.require(TOKEN)
+    way = _way_to_cluster(state_dir, address)
+    token = state_dir.require(TOKEN)
 
     async def find() -> str:
         return await leader_address(way) if isinstance(way, ClusterStore) else way
@@ -71,16 +71,16 @@ async def serve(
             await way.close()
 
 
-def _way_to_cluster(home: StateDir, address: str | None) -> ClusterStore | str:
+def _way_to_cluster(state_dir: StateDir, address: str | None) -> ClusterStore | str:
     """Redis where it can, so as to outlive the head. An address may name some other cluster."""
     if address:
         return checked_address(address)
-    named_elsewhere = home.get(ADDRESS) != home.stored(ADDRESS)
-    redis_url = os.environ.get(REDIS_URL.variable) if named_elsewhere else home.get(REDIS_URL)
+    named_elsewhere = state_dir.get(ADDRESS) != state_dir.stored(ADDRESS)
+    redis_url = os.environ.get(REDIS_URL.variable) if named_elsewhere else state_dir.get(REDIS_URL)
     if redis_url:
         # It does not connect yet: the page must load while Redis is away, and say so.
-        return ClusterStore(redis_url, home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID)
-    return checked_address(home.require(ADDRESS))
+        return ClusterStore(redis_url, state_dir.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID)
+    return checked_address(state_dir.require(ADDRESS))
 
 
 def _own_tls() -> Tls | None:

@@ -31,14 +31,14 @@ class GcsReplica:
         self,
         store: ClusterStore,
         address: str,
-        home: StateDir,
+        state_dir: StateDir,
         set_leading: Callable[[bool], Awaitable[None]],
     ) -> None:
         self.address = address
-        self._store, self._first_spec, self._set_leading = store, first_spec(home), set_leading
+        self._store, self._first_spec, self._set_leading = store, first_spec(state_dir), set_leading
         self._log, self._mark, self._retention = (
             Log(store),
-            HighMark(store, home),
+            HighMark(store, state_dir),
             Retention.from_environment(),
         )
         self._leader: Leader | None = None

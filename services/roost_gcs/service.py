@@ -14,16 +14,16 @@ from roost_gcs.replica import GcsReplica
 
 
 async def serve(host: str, port: int) -> None:
-    home = StateDir.current()
-    server = Server(home.require(TOKEN), host, port)
-    store = await ClusterStore.of_home(home)
+    state_dir = StateDir.current()
+    server = Server(state_dir.require(TOKEN), host, port)
+    store = await ClusterStore.of_state_dir(state_dir)
 
     async def set_leading(leading: bool) -> None:
         for name in (CONTROL_PLANE, GCS):
             await server.set_serving(name, leading)
 
     try:
-        replica = GcsReplica(store, server.address, home, set_leading)
+        replica = GcsReplica(store, server.address, state_dir, set_leading)
         add_ControlPlaneServicer_to_server(ControlPlane(store, replica), server.grpc)
         add_GcsServicer_to_server(CallStreams(store, replica), server.grpc)
         await server.start(CONTROL_PLANE, GCS)

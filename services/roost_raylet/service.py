@@ -93,8 +93,8 @@ async def serve(settings: RayletSettings) -> None:
     # Each worker takes five descriptors here.
     allow_more_files()
     preemption = _Preemption(settings.preemption_grace_s)
-    home = StateDir.current()
-    token = home.require(TOKEN)
+    state_dir = StateDir.current()
+    token = state_dir.require(TOKEN)
     server, servicer = Server(token, await _host(settings), settings.port), Servicer()
     async with contextlib.AsyncExitStack() as stack:
         folder, listener = stack.enter_context(private_folder(server.address, settings.spill_dir))
@@ -102,7 +102,7 @@ async def serve(settings: RayletSettings) -> None:
         forks = Forks(folder)
         stack.push_async_callback(forks.close)
         cluster_store = await _patiently(
-            settings, lambda: _find_bus(home, settings.join_through, token)
+            settings, lambda: _find_bus(state_dir, settings.join_through, token)
         )
         stack.push_async_callback(cluster_store.close)
         leader = LeaderClient(cluster_store, token)
@@ -148,10 +148,12 @@ async def _patiently(settings: RayletSettings, attempt: Callable[[], Awaitable[T
         await asyncio.sleep(next(retry))
 
 
-async def _find_bus(home: StateDir, join_through: str | None, token: str) -> ClusterStore:
-    if not join_through and not home.get(REDIS_URL):
+async def _find_bus(state_dir: StateDir, join_through: str | None, token: str) -> ClusterStore:
+    if not join_through and not state_dir.get(REDIS_URL):
         join_through = os.environ.get(ADDRESS.variable, "").strip()
-    return await (discover(join_through, token) if join_through else ClusterStore.of_home(home))
+    return await (
+        discover(join_through, token) if join_through else ClusterStore.of_state_dir(state_dir)
+    )
 
 
 async def _live(
@@ -168,8 +170,8 @@ async def _live(
         if not settings.head:
             preemption.node = node
         # A head that restarts on a full disk could not write it again.
-        elif (home := StateDir.current()).stored(ADDRESS) != address:
-            home.store(ADDRESS, address)
+        elif (state_dir := StateDir.current()).stored(ADDRESS) != address:
+            state_dir.store(ADDRESS, address)
 
     def on_leaving() -> None:
         servicer.serve_for(None)

@@ -7,13 +7,13 @@ from roost.store.data_loss import HighMark
 from roost.store.streams import ClusterStore
 
 
-def check_is_whole(home: StateDir, url: str) -> None:
-    asyncio.run(_check(home, url))
+def check_is_whole(state_dir: StateDir, url: str) -> None:
+    asyncio.run(_check(state_dir, url))
 
 
-async def _check(home: StateDir, url: str) -> None:
-    store = await ClusterStore.connect(url, home.stored(CLUSTER_ID) or "")
+async def _check(state_dir: StateDir, url: str) -> None:
+    store = await ClusterStore.connect(url, state_dir.stored(CLUSTER_ID) or "")
     try:
-        await HighMark(store, home).check_redis()
+        await HighMark(store, state_dir).check_redis()
     finally:
         await store.close()

@@ -74,8 +74,8 @@ class _Service:
 
 
 class Supervisor:
-    def __init__(self, home: StateDir, options: argparse.Namespace) -> None:
-        self._home = home
+    def __init__(self, state_dir: StateDir, options: argparse.Namespace) -> None:
+        self._state_dir = state_dir
         self._options = options
         self._services: list[_Service] = []
         # Until someone relies on the cluster, a service that dies is a failure to start.
@@ -87,37 +87,37 @@ class Supervisor:
         self.abandoned = False
 
     def start(self) -> None:
-        home, options = self._home, self._options
-        home.forget(ADDRESS)
-        resuming, port = stored.exists(home), options.port
+        state_dir, options = self._state_dir, self._options
+        state_dir.forget(ADDRESS)
+        resuming, port = stored.exists(state_dir), options.port
         if resuming:
-            port = port or free_port(options.host, int(home.require(stored.HEAD_PORT)))
+            port = port or free_port(options.host, int(state_dir.require(stored.HEAD_PORT)))
         else:
-            home.store(CLUSTER_ID, new_id())
-            home.forget(TOKEN)
-        home.store(TOKEN, home.get(TOKEN) or os.urandom(24).hex())
+            state_dir.store(CLUSTER_ID, new_id())
+            state_dir.forget(TOKEN)
+        state_dir.store(TOKEN, state_dir.get(TOKEN) or os.urandom(24).hex())
         if not options.throwaway:
-            set_up_tls(home, options.tls, options.host)
-        url = self._start_redis(home.stored(REDIS_URL) or "" if resuming else "")
+            set_up_tls(state_dir, options.tls, options.host)
+        url = self._start_redis(state_dir.stored(REDIS_URL) or "" if resuming else "")
         if resuming:
             from roost_supervisor.stored_log import check_is_whole
 
             # First, so that a wrong ROOST_REDIS_URL does not replace the one that has the log.
-            check_is_whole(home, url)
-        home.store(REDIS_URL, url)
+            check_is_whole(state_dir, url)
+        state_dir.store(REDIS_URL, url)
         host = f"--host={options.host}"
         for replica in range(1, options.gcs_replicas + 1):
             self._add(services.GCS, services.command(services.GCS, host), f"gcs-{replica}")
-        has_file = home.spec_file.exists()
-        node = services.head_flags(home) if has_file else options.raylet
+        has_file = state_dir.spec_file.exists()
+        node = services.head_flags(state_dir) if has_file else options.raylet
         arguments = "--head", host, *node, f"--port={port}"
         head = self._add(services.RAYLET, services.command(services.RAYLET, *arguments), "head")
         if has_file:
             self._add(services.AUTOSCALER, services.command(services.AUTOSCALER, host))
         self._start_dashboard()
-        self._wait_until(lambda: home.stored(ADDRESS) is not None, head)
+        self._wait_until(lambda: state_dir.stored(ADDRESS) is not None, head)
         # Whoever was given the address must find a restarted head there too.
-        self._port = str(home.stored(ADDRESS)).rpartition(":")[2]
+        self._port = str(state_dir.stored(ADDRESS)).rpartition(":")[2]
         head.command[-1] = f"--port={self._port}"
         self._restarting = options.throwaway
 
@@ -125,7 +125,7 @@ class Supervisor:
         while True:
             due = [service.restart_at for service in self._services if service.process is None]
             self._step(max(min(due) - time.monotonic(), 0) if due else log_files.ROTATE_EVERY_S)
-            log_files.rotate(self._home)
+            log_files.rotate(self._state_dir)
 
     def stop_children(self) -> None:
         """Those that the ledger lacks: the disk was full, or the home has been deleted."""
@@ -144,20 +144,22 @@ class Supervisor:
         outside = os.environ.get(REDIS_URL.variable, "").strip()
         if earlier_url:
             # A log in the home stays there. An outside Redis may have a new address or password.
-            outside = "" if (self._home.path / DATA_FOLDER).exists() else outside or earlier_url
+            outside = (
+                "" if (self._state_dir.path / DATA_FOLDER).exists() else outside or earlier_url
+            )
         if outside and not self._options.throwaway:
             return outside
-        redis = self._redis = RedisServer(self._home, self._options.host, earlier_url)
+        redis = self._redis = RedisServer(self._state_dir, self._options.host, earlier_url)
         self._wait_until(redis.answers, self._add(services.REDIS, redis.command))
         return redis.url
 
     def _start_dashboard(self) -> None:
         """Its port is open from here on, so a link works before the dashboard has loaded."""
-        home, options = self._home, self._options
-        earlier_port = int((home.stored(DASHBOARD_URL) or "0").rpartition(":")[2])
-        home.forget(DASHBOARD_PROBLEM)
+        state_dir, options = self._state_dir, self._options
+        earlier_port = int((state_dir.stored(DASHBOARD_URL) or "0").rpartition(":")[2])
+        state_dir.forget(DASHBOARD_PROBLEM)
         if options.dashboard_port is None:
-            home.forget(DASHBOARD_URL)
+            state_dir.forget(DASHBOARD_URL)
             return
         host = options.dashboard_host or options.host
         try:
@@ -165,14 +167,14 @@ class Supervisor:
         except ClusterError as error:
             self._do_without_dashboard(error)
             return
-        has_tls = home.stored(TLS_CERT) is not None
-        home.store(DASHBOARD_URL, web_url(host, listener.getsockname()[1], has_tls))
+        has_tls = state_dir.stored(TLS_CERT) is not None
+        state_dir.store(DASHBOARD_URL, web_url(host, listener.getsockname()[1], has_tls))
         flags = f"--host={host}", f"--socket={listener.fileno()}"
         self._add(services.DASHBOARD, services.command(services.DASHBOARD, *flags), "", listener)
 
     def _do_without_dashboard(self, error: ClusterError) -> None:
-        self._home.forget(DASHBOARD_URL)
-        self._home.store(DASHBOARD_PROBLEM, str(error))
+        self._state_dir.forget(DASHBOARD_URL)
+        self._state_dir.store(DASHBOARD_PROBLEM, str(error))
 
     def _add(
         self, role: str, command: list[str], name: str = "", listener: socket.socket | None = None
@@ -185,15 +187,15 @@ class Supervisor:
         with open(self._log_of(service), "ab") as log:
             service.process = subprocess.Popen(
                 service.command,
-                cwd=self._home.path if service.role == services.REDIS else None,
-                env=services.environment(self._home),
+                cwd=self._state_dir.path if service.role == services.REDIS else None,
+                env=services.environment(self._state_dir),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 pass_fds=[service.listener.fileno()] if service.listener else [],
             )
         service.started_at = time.monotonic()
-        process_records.record(self._home, service.role, service.process.pid)
+        process_records.record(self._state_dir, service.role, service.process.pid)
 
     def _wait_until(self, condition: Callable[[], bool], service: _Service) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
@@ -212,7 +214,7 @@ class Supervisor:
             elif data == DETACH:
                 self._watched.remove(source)
                 self._restarting = True
-                stored.keep(self._home, self._port)
+                stored.keep(self._state_dir, self._port)
             elif not data:
                 self.abandoned = True
                 raise _Stop
@@ -221,7 +223,7 @@ class Supervisor:
                 if time.monotonic() >= service.restart_at:
                     self._restart(service)
             elif (status := service.process.poll()) is not None:
-                process_records.forget(self._home, service.process.pid)
+                process_records.forget(self._state_dir, service.process.pid)
                 if self._restarting:
                     self._schedule_restart(service, f"it ended with status {status}")
                 else:
@@ -262,7 +264,7 @@ class Supervisor:
         return ClusterError(f"{service.name} {what}: {words}")
 
     def _log_of(self, service: _Service) -> Path:
-        return self._home.folder(services.LOGS) / f"{service.name}.log"
+        return self._state_dir.folder(services.LOGS) / f"{service.name}.log"
 
 
 def _signal_pipe() -> int:
@@ -275,9 +277,9 @@ def _signal_pipe() -> int:
     return reader
 
 
-def _keep_from_sweeps(home: StateDir) -> None:
+def _keep_from_sweeps(state_dir: StateDir) -> None:
     """systemd's sweep of /tmp skips a folder that is locked. The lock ends with this process."""
-    fcntl.flock(os.open(home.path, os.O_RDONLY), fcntl.LOCK_EX)
+    fcntl.flock(os.open(state_dir.path, os.O_RDONLY), fcntl.LOCK_EX)
 
 
 def _say(line: str) -> None:
@@ -304,14 +306,14 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
-    options, home = _parse_arguments(), StateDir.current()
-    supervisor = Supervisor(home, options)
+    options, state_dir = _parse_arguments(), StateDir.current()
+    supervisor = Supervisor(state_dir, options)
     try:
         if options.throwaway:
-            _keep_from_sweeps(home)
-        with open(home.folder(services.LOGS) / "supervisor.log", "ab") as log:
+            _keep_from_sweeps(state_dir)
+        with open(state_dir.folder(services.LOGS) / "supervisor.log", "ab") as log:
             os.dup2(log.fileno(), sys.stderr.fileno())
-        process_records.record(home, services.SUPERVISOR, os.getpid())
+        process_records.record(state_dir, services.SUPERVISOR, os.getpid())
         supervisor.start()
         _say(READY)
         supervisor.supervise()
@@ -323,16 +325,16 @@ def main() -> None:
     finally:
         if supervisor.abandoned:
             process_records.stop_with_descendants(
-                process_records.running(home, services.SCRIPT), GRACE_S
+                process_records.running(state_dir, services.SCRIPT), GRACE_S
             )
         try:
-            stop_cluster(home, keep_state=stored.exists(home))
+            stop_cluster(state_dir, keep_state=stored.exists(state_dir))
         except ClusterError as error:
             _log(str(error))
             _say(f"{WARNING}{error}")
         supervisor.stop_children()
         if options.throwaway:
-            shutil.rmtree(home.path, ignore_errors=True)
+            shutil.rmtree(state_dir.path, ignore_errors=True)
 
 
 if __name__ == "__main__":

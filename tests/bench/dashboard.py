@@ -95,7 +95,7 @@ def main():
         cluster.up(cluster_file({"resources": {"CPU": 1}}), "--dashboard")
         link = cluster.started["dashboard"]["link"]
         the_page_alone(browser, link)
-        with stand_ins(cluster.home, NODES, CPU=64, GPU=8):
+        with stand_ins(cluster.state_dir, NODES, CPU=64, GPU=8):
             fill(Control(cluster.address, cluster.token))
             the_whole_path(browser, link)
 

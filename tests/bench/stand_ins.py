@@ -11,10 +11,10 @@ from tests.bench.scale.fleet import Fleet
 
 
 @contextlib.contextmanager
-def stand_ins(home, count, **resources):
+def stand_ins(state_dir, count, **resources):
     """They share one process, which is not the caller's, so that nothing holds up a heartbeat."""
     process = multiprocessing.get_context("spawn").Process(
-        target=_run, args=(home, count, resources)
+        target=_run, args=(state_dir, count, resources)
     )
     process.start()
     try:
@@ -24,9 +24,9 @@ def stand_ins(home, count, **resources):
         process.join()
 
 
-def _run(home, count, resources):
+def _run(state_dir, count, resources):
     async def main():
-        async with Fleet.open(StateDir(home)) as fleet:
+        async with Fleet.open(StateDir(state_dir)) as fleet:
             for _ in range(count):
                 fleet.start({name: amount * ONE for name, amount in resources.items()})
                 await asyncio.sleep(0)

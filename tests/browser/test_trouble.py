@@ -21,7 +21,7 @@ def test_an_empty_cluster_says_so_and_then_shows_a_failing_launch(cluster, open_
     expect(page.locator("#waiting")).to_contain_text("Nothing is waiting")
     expect(page.locator("#instances")).to_contain_text("No instance has been launched")
     # A file where the provider keeps its records makes every launch fail.
-    obstacle = cluster.home / "instances"
+    obstacle = cluster.state_dir / "instances"
     obstacle.touch()
     control = Control(cluster.address, cluster.token)
     group = control.CreateGroup(bundles=[shape(CPU=1)]).group

@@ -20,7 +20,7 @@ class Driver:
     def __init__(self, cluster, journal, name, address):
         self._cluster, self._journal, self.name = cluster, journal, name
         self._env = {"ROOST_ADDRESS": address, "ROOST_TOKEN": cluster.token}
-        self._output = cluster.home / "logs" / f"driver-{name}.txt"
+        self._output = cluster.state_dir / "logs" / f"driver-{name}.txt"
         # Set by a fault that may cost it its job.
         self.may_end = False
         self._start()

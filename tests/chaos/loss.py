@@ -59,7 +59,9 @@ def _is_named(rig):
 
 
 def _restart_gcs_and_autoscaler(rig):
-    logs = [rig.cluster.home / "logs" / f"{name}.log" for name in ("gcs-1", "gcs-2", "autoscaler")]
+    logs = [
+        rig.cluster.state_dir / "logs" / f"{name}.log" for name in ("gcs-1", "gcs-2", "autoscaler")
+    ]
     services = *rig.running("roost_gcs"), *rig.running("roost_autoscaler")
     # Stopped first, so that the sizes have all that they log, and nothing of their successors'.
     for process in services:

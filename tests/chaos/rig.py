@@ -86,7 +86,9 @@ class Rig:
             if failure and not self._keep_logs_in:
                 print(self.cluster.logs())
             elif failure:
-                shutil.copytree(self.cluster.home / "logs", self._keep_logs_in, dirs_exist_ok=True)
+                shutil.copytree(
+                    self.cluster.state_dir / "logs", self._keep_logs_in, dirs_exist_ok=True
+                )
                 shutil.copy(self.journal.path, self._keep_logs_in)
                 status = self.cluster.roost("status", "--json")
                 (self._keep_logs_in / "status.json").write_text(status.stdout or status.stderr)
@@ -104,7 +106,7 @@ class Rig:
         env = {"ROOST_REDIS_URL": url, "ROOST_HISTORY_SIZE": self._history_size}
         self.tampering = Tampering(cluster.folder)
         cluster.up(FILE, "--gcs-replicas=2", env=env | self.tampering.env)
-        self.witness = Witness(self.redis.url, StateDir(cluster.home).stored(CLUSTER_ID))
+        self.witness = Witness(self.redis.url, StateDir(cluster.state_dir).stored(CLUSTER_ID))
         stack.callback(self.witness.close)
 
     def _start_load(self, stack):
@@ -171,7 +173,7 @@ class Rig:
 
     @contextlib.contextmanager
     def two_autoscalers(self):
-        with (self.cluster.home / "logs" / "autoscaler-2.txt").open("a") as log:
+        with (self.cluster.state_dir / "logs" / "autoscaler-2.txt").open("a") as log:
             command = sys.executable, "-P", "-m", "roost_autoscaler"
             second = self.cluster.spawn(*command, stdout=log, stderr=log)
         try:

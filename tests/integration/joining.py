@@ -17,7 +17,7 @@ def raylet_command(cluster, *flags):
 
 
 def join_node(cluster, sandbox, *flags, resources='{"CPU": 2}', **options):
-    """From another home, knowing only the address and the token. The result has the node's `id`."""
+    """Join a raylet that knows only the address and the token. The result has the node's `id`."""
     before = alive()
     command = raylet_command(cluster, "--no-detect", "--resources", resources, *flags)
     raylet = sandbox.spawn(*command, env={"ROOST_TOKEN": cluster.token}, stderr=None, **options)

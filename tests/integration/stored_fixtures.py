@@ -30,8 +30,8 @@ from tests.support.sandbox import Cluster
 from tests.unit.history.nights import cluster_of
 
 CLUSTER_FILE = cluster_file({"resources": {"CPU": 1}}, cluster_name="stored")
-# What a resumed cluster reads. The rest of a home is made anew, or is secret.
-_HOME_FILES = ("format", "spec.pb", "cluster-id", "head-port", "log-mark")
+# What a resumed cluster reads. The rest of a state directory is made anew, or is secret.
+_STATE_DIR_FILES = ("format", "spec.pb", "cluster-id", "head-port", "log-mark")
 _LENGTH = struct.Struct(">I")
 
 
@@ -80,7 +80,7 @@ def write_log(folder):
 
 
 def write_cluster(path):
-    """A real cluster's home and Redis keys, as a power cut leaves them."""
+    """A real cluster's state directory and Redis keys, as a power cut leaves them."""
     with running_redis() as url, redis.Redis.from_url(url, protocol=2) as client:
         cluster = Cluster()
         try:
@@ -89,7 +89,9 @@ def write_cluster(path):
             end_all(cluster, 9)
             stored = {
                 "python": "{}.{}".format(*sys.version_info),
-                "home": {name: (cluster.home / name).read_bytes() for name in _HOME_FILES},
+                "home": {
+                    name: (cluster.state_dir / name).read_bytes() for name in _STATE_DIR_FILES
+                },
                 "redis": [words for key in sorted(client.keys()) for words in _writes(client, key)],
             }
         finally:
@@ -100,14 +102,14 @@ def write_cluster(path):
         file.write(gzip.compress(text.encode(), mtime=0))
 
 
-def load_cluster(path, home, url):
-    """Fills an empty home and Redis. Returns the version of Python that its actors need."""
+def load_cluster(path, state_dir, url):
+    """Fill an empty state directory and Redis. Return the Python version that its actors need."""
     stored = json.loads(gzip.decompress(path.read_bytes()))
-    home.mkdir()
+    state_dir.mkdir()
     for name, content in stored["home"].items():
-        (home / name).write_bytes(base64.b64decode(content))
-    (home / "redis-url").write_text(url)
-    (home / "token").write_text(os.urandom(24).hex())
+        (state_dir / name).write_bytes(base64.b64decode(content))
+    (state_dir / "redis-url").write_text(url)
+    (state_dir / "token").write_text(os.urandom(24).hex())
     with redis.Redis.from_url(url) as client:
         for words in stored["redis"]:
             client.execute_command(*map(base64.b64decode, words))

@@ -51,7 +51,7 @@ def test_a_silent_autoscaler_and_a_failing_launch_are_the_reasons(start_cluster)
     id = control.CreateGroup(bundles=[shape(CPU=1)]).group.id
     wait_until(lambda: control.reasons() == ["AUTOSCALER_DOWN"])
     # A file where the provider keeps its records makes every launch fail.
-    obstacle = cluster.home / "instances"
+    obstacle = cluster.state_dir / "instances"
     obstacle.touch()
     os.kill(pid, signal.SIGCONT)
     (waiting,) = wait_until(

@@ -151,7 +151,7 @@ def test_submit_reads_on_after_the_gcs_restarts(cluster):
     assert (submit.stdout.read(), submit.wait()) == ("after\n", 0)
 
 
-def test_the_address_comes_before_the_home(cluster, sandbox):
+def test_the_address_comes_before_the_state_dir(cluster, sandbox):
     remote = {"ROOST_ADDRESS": cluster.address, "ROOST_TOKEN": cluster.token}
     assert sandbox.json("status", env=remote)["cluster_name"] == "[bold]shared"
     script = sandbox.write("s.py", "import roost; roost.init(); print(roost.cluster_resources())")

@@ -26,7 +26,8 @@ HEAD_ONLY = "available_node_types: {head: {resources: {CPU: 1}}}"
 
 def pid_of(cluster, role):
     return next(
-        (process.pid for process in process_records.running(StateDir(cluster.home), role)), None
+        (process.pid for process in process_records.running(StateDir(cluster.state_dir), role)),
+        None,
     )
 
 
@@ -51,9 +52,9 @@ def test_up_returns_a_ready_cluster_and_down_leaves_nothing(start_cluster):
     }
 
     assert cluster.token == "my-own-token"
-    url = (cluster.home / "redis-url").read_text()
+    url = (cluster.state_dir / "redis-url").read_text()
     for name in ("token", "redis-url", "redis-data/redis.conf"):
-        assert stat.S_IMODE((cluster.home / name).stat().st_mode) == 0o600
+        assert stat.S_IMODE((cluster.state_dir / name).stat().st_mode) == 0o600
     in_view = " ".join(word for p in processes for word in p.cmdline()) + cluster.logs()
     assert cluster.token not in in_view
     assert urlsplit(url).password not in in_view
@@ -99,11 +100,11 @@ def test_down_stops_what_is_left_after_kill_9(start_cluster, killed):
 
 def test_down_spares_a_process_that_took_over_a_pid(sandbox):
     bystander = sandbox.spawn("sleep", 600)
-    home = StateDir(sandbox.home)
-    process_records.record(home, "gcs", bystander.pid)
-    (entry,) = process_records.running(home)
+    state_dir = StateDir(sandbox.state_dir)
+    process_records.record(state_dir, "gcs", bystander.pid)
+    (entry,) = process_records.running(state_dir)
     stale = f'["gcs", {entry.pid}, {entry.started_s - 60}]'
-    (sandbox.home / "processes" / str(entry.pid)).write_text(stale)
+    (sandbox.state_dir / "processes" / str(entry.pid)).write_text(stale)
     assert sandbox.json("down") == {"stopped": False}
     assert bystander.poll() is None
 
@@ -186,7 +187,7 @@ def test_a_cluster_can_be_put_together_by_hand(sandbox, redis_url):
     sandbox.spawn_roost("gcs", "--cluster", file, "--prices", prices, **quiet)
     sandbox.spawn_roost("raylet", "--head", "--cluster", file, **quiet)
     sandbox.spawn_roost("autoscaler", **quiet)
-    wait_until((sandbox.home / "address").exists)
+    wait_until((sandbox.state_dir / "address").exists)
     assert sandbox.roost("submit", "--cpu", 1, "--", "echo", "launched").stdout == "launched\n"
     assert {node_type["price"] for node_type in sandbox.status()["node_types"]} == {0.5}
 
@@ -209,5 +210,5 @@ def test_a_service_that_cannot_start_leaves_no_sign_of_a_cluster(sandbox):
     for service in (("gcs", "--cluster", file), ("raylet", "--head"), ("autoscaler",)):
         done = sandbox.roost(*service)
         assert (done.returncode, "is not set" in done.stderr) == (1, True), done.stderr
-        assert not list(sandbox.home.glob("processes/*"))
+        assert not list(sandbox.state_dir.glob("processes/*"))
     assert sandbox.json("down") == {"stopped": False}

@@ -64,7 +64,7 @@ def test_a_script_reaches_its_own_cluster_whatever_the_environment_names(start_c
     before = users.status()
     file = users.write("c.yaml", FILE.replace("{CPU: 1}", "{CPU: 1}, min_workers: 1"))
     script = users.write("s.py", "import subprocess; subprocess.run(['roost', 'status', '--json'])")
-    url = (users.home / "redis-url").read_text()
+    url = (users.state_dir / "redis-url").read_text()
     theirs = {"ROOST_ADDRESS": users.address, "ROOST_TOKEN": users.token, "ROOST_REDIS_URL": url}
     own = json.loads(users.roost("run", "--cluster", file, script, env=theirs).stdout)
     assert (own["cluster_name"], len(own["nodes"])) == ("own", 2)
@@ -133,7 +133,7 @@ def test_the_demo_shows_each_step_on_a_cluster_of_its_own(sandbox):
     assert [node["type"] for node in down["nodes"] if node["state"] != "DEAD"] == ["head"]
     assert impossible["waiting"][0]["fix"] in " ".join(done.stderr.split())
     assert done.stderr.count("NO_NODE_TYPE") == 1
-    assert not sandbox.home.exists()
+    assert not sandbox.state_dir.exists()
     assert_nothing_is_left(sandbox)
 
 

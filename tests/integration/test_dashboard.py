@@ -25,7 +25,7 @@ def viewer_of(cluster, **options):
 
 
 def send_to(cluster, role, number):
-    for process in process_records.running(StateDir(cluster.home), role):
+    for process in process_records.running(StateDir(cluster.state_dir), role):
         process.signal(number)
 
 
@@ -80,7 +80,7 @@ def test_init_tells_of_a_running_clusters(cluster):
 
 
 def test_it_restarts_on_its_port(cluster):
-    (old,) = process_records.running(StateDir(cluster.home), "dashboard")
+    (old,) = process_records.running(StateDir(cluster.state_dir), "dashboard")
     old.signal(signal.SIGKILL)
     wait_until(lambda: not old.alive)
     wait_until(viewer_of(cluster).answers)
@@ -107,7 +107,7 @@ def test_it_outlives_the_head_and_a_frozen_leader(cluster):
 def test_with_the_cluster_gone_the_page_loads_and_a_resume_keeps_the_link(start_cluster):
     cluster = start_cluster(FILE, "--dashboard", "--tls")
     access = cluster.started["dashboard"]
-    trust = ssl.create_default_context(cafile=cluster.home / "tls-generated/roost.crt")
+    trust = ssl.create_default_context(cafile=cluster.state_dir / "tls-generated/roost.crt")
     viewer = viewer_of(cluster, tls=trust)
     assert access["url"].startswith("https://")
     assert "Secure" in viewer.get(f"/?key={access['key']}").headers["set-cookie"]
@@ -123,7 +123,7 @@ def test_with_the_cluster_gone_the_page_loads_and_a_resume_keeps_the_link(start_
     assert "roost_up 0" in viewer.get("/metrics").text
 
     process_records.stop_with_descendants(
-        process_records.running(StateDir(cluster.home)), grace_s=0
+        process_records.running(StateDir(cluster.state_dir)), grace_s=0
     )
     assert f"Dashboard: {access['link']}\n" in cluster.roost("up", cluster.file).stdout
     wait_until(viewer.answers)

@@ -142,14 +142,14 @@ def test_init_twice_and_again_after_shutdown(cluster):
 
 
 def test_init_names_what_is_wrong(cluster, sandbox):
-    with mock.patch.dict(os.environ, ROOST_HOME=str(sandbox.home), ROOST_TOKEN="wrong"):
+    with mock.patch.dict(os.environ, ROOST_HOME=str(sandbox.state_dir), ROOST_TOKEN="wrong"):
         with pytest.raises(ConnectionError, match="refused the token"):
             roost.init(cluster.address)
         with pytest.raises(ConnectionError, match="no cluster was found"):
             roost.init("auto")
         with pytest.raises(ValueError, match="is not HOST:PORT"):
             roost.init(f"http://{cluster.address}")
-    with mock.patch.dict(os.environ, ROOST_HOME=str(cluster.home)):
+    with mock.patch.dict(os.environ, ROOST_HOME=str(cluster.state_dir)):
         with pytest.raises(ValueError, match="num_cpus: these are for a new cluster"):
             roost.init(num_cpus=1)
         with (

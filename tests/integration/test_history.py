@@ -125,7 +125,7 @@ def test_an_export_is_read_with_no_cluster(night, sandbox):
     page = sandbox.roost("history", "--log", night.file).stdout
     assert "job \\x1b[31m[red]big waits: NO_NODE_TYPE" in page
     assert "as its constructor raised an error" in page
-    assert not sandbox.home.exists()
+    assert not sandbox.state_dir.exists()
 
 
 def test_a_time_that_is_not_kept_is_refused_with_the_span(night):

@@ -52,7 +52,7 @@ def cluster(start_module_cluster):
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch):
+def state_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("ROOST_HOME", str(tmp_path))
     monkeypatch.setattr(finding, "HEAD_PATIENCE_S", 0.2)
     monkeypatch.setattr(finding, "_UNSUPERVISED_PATIENCE_S", 0.2)
@@ -115,32 +115,32 @@ def test_init_waits_for_a_head_that_restarts(cluster):
     assert driver.communicate("\n")[0].strip() == cluster.address
 
 
-def test_init_raises_if_a_starting_cluster_gets_no_head(home):
-    with home.lock_file.open("w") as lock:
+def test_init_raises_if_a_starting_cluster_gets_no_head(state_dir):
+    with state_dir.lock_file.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(ConnectionError, match=r"still starting.*roost down.*address='local'"):
             roost.put(1)
 
 
-def test_init_raises_at_an_address_that_a_dead_cluster_left(home):
+def test_init_raises_at_an_address_that_a_dead_cluster_left(state_dir):
     with taken_port() as port:
         for setting, value in ((ADDRESS, f"127.0.0.1:{port}"), (TOKEN, "t"), (CLUSTER_ID, "c")):
-            home.store(setting, value)
+            state_dir.store(setting, value)
         with pytest.raises(ConnectionError, match=r"roost up FILE.*address='local'"):
             roost.init()
 
 
 def test_a_scripts_own_cluster_is_announced_beside_a_stopped_one_and_kept_from_sweeps(sandbox):
-    StateDir(sandbox.home).store(CLUSTER_ID, "stopped")
+    StateDir(sandbox.state_dir).store(CLUSTER_ID, "stopped")
     source = "import os, roost; roost.init(); print(os.environ['ROOST_INHERITED_HOME']); input()"
     driver = sandbox.spawn(*script(sandbox, source), stdin=subprocess.PIPE)
-    own_home = Path(driver.stdout.readline().strip())
-    folder = os.open(own_home, os.O_RDONLY)
+    own_state_dir = Path(driver.stdout.readline().strip())
+    folder = os.open(own_state_dir, os.O_RDONLY)
     with pytest.raises(BlockingIOError):
         fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
     os.close(folder)
     # A sweep that heeds no lock must not leave its services running.
-    for record in (own_home / "processes").iterdir():
+    for record in (own_state_dir / "processes").iterdir():
         record.unlink()
     assert "is stopped, so this script starts a separate one" in driver.communicate("\n")[1]
     wait_until(lambda: not sandbox.processes())

@@ -49,7 +49,7 @@ def cluster(start_module_cluster, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _no_tls_from_the_users_home(monkeypatch, tmp_path):
+def _no_tls_from_the_users_state_dir(monkeypatch, tmp_path):
     monkeypatch.setenv("ROOST_HOME", str(tmp_path))
 
 
@@ -146,8 +146,8 @@ def test_malformed_reports_are_set_aside_and_counted(cluster, control):
         Report(node={"info": {"id": "never-joined"}, "number": 1, "applied_sequence": 10**6}),
     ]
     bodies = [b"\xff"] * 2000 + [b""] + [each.SerializeToString() for each in nonsense]
-    prefix = f"roost:{{{(cluster.home / 'cluster-id').read_text()}}}:"
-    with redis.Redis.from_url((cluster.home / "redis-url").read_text()) as client:
+    prefix = f"roost:{{{(cluster.state_dir / 'cluster-id').read_text()}}}:"
+    with redis.Redis.from_url((cluster.state_dir / "redis-url").read_text()) as client:
         with client.pipeline() as pipeline:
             for body in bodies:
                 pipeline.xadd(f"{prefix}reports", {"b": body})

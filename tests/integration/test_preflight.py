@@ -45,7 +45,7 @@ def test_up_starts_nothing_until_all_is_clear(sandbox, without_boto3, options, s
     assert done.returncode == status
     assert all(word in done.stderr for word in words), done.stderr
     assert sandbox.processes() == []
-    assert not sandbox.home.exists()
+    assert not sandbox.state_dir.exists()
 
 
 @pytest.mark.parametrize(("answer", "goes_on"), [("y", True), ("", False), ("no", False)])

@@ -32,7 +32,7 @@ class TestContract(ProviderContract):
                     sys.executable,
                     "-c",
                     "import signal; signal.pause()",
-                    str(self.site.home.path),
+                    str(self.site.state_dir.path),
                 ]
 
         async def crash(instance_id):
@@ -74,7 +74,7 @@ def test_of_two_that_launch_an_instance_at_once_only_one_starts_it(tmp_path):
 
 @pytest.mark.parametrize("content", ["", "[]", "{}", '{"pid": -1, "started": 1}'])
 async def test_a_damaged_record_reads_as_an_instance_that_has_exited(tmp_path, content):
-    home = StateDir(tmp_path)
-    (home.folder("instances") / "w-1.json").write_text(content)
+    state_dir = StateDir(tmp_path)
+    (state_dir.folder("instances") / "w-1.json").write_text(content)
     provider = ProcessProvider(site_in(tmp_path), NO_FILE)
     assert (await provider.instances())["w-1"].presence is Presence.EXITED

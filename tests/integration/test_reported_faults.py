@@ -17,7 +17,7 @@ def started(start_cluster, worker, **top):
 
 
 def kill(cluster, *roles):
-    for process in process_records.running(StateDir(cluster.home), *roles):
+    for process in process_records.running(StateDir(cluster.state_dir), *roles):
         process.signal(signal.SIGKILL)
         wait_until(lambda process=process: not process.alive)
 
@@ -72,7 +72,7 @@ def test_an_instance_that_vanishes_after_a_failed_removal_stops_nothing(start_cl
     control.RequestResources(shapes=[{"shape": shape(CPU=1), "count": 3}])
     stuck = wait_until(lambda: len(nodes := control.workers()) == 3 and nodes)[0]
     # The provider cannot read or delete a record that is a folder.
-    record = cluster.home / "instances" / f"{stuck.instance_id}.json"
+    record = cluster.state_dir / "instances" / f"{stuck.instance_id}.json"
     record.unlink()
     record.mkdir()
     control.RequestResources(shapes=[])

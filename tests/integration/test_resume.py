@@ -1,4 +1,4 @@
-"""`roost up` after a reboot: every process is gone, and the home is as they left it."""
+"""`roost up` after a reboot: every process is gone, and the state directory is as they left it."""
 
 import contextlib
 import shutil
@@ -27,10 +27,10 @@ def end_all(cluster, number):
 
 def end_services(cluster):
     """Its workers live on, as instances on other machines would."""
-    services = process_records.running(StateDir(cluster.home))
+    services = process_records.running(StateDir(cluster.state_dir))
     for process in sorted(services, key=lambda process: process.role != "supervisor"):
         process.signal(signal.SIGKILL)
-    wait_until(lambda: not process_records.running(StateDir(cluster.home)))
+    wait_until(lambda: not process_records.running(StateDir(cluster.state_dir)))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["power cut", "shutdown"])
@@ -69,7 +69,7 @@ def test_a_resume_that_fails_loses_nothing_and_down_deletes_all(start_cluster):
     assert "cannot resume the cluster first: the resources" in refused.stderr
     other = cluster.roost("up", cluster.write("other.yaml", FILE | {"cluster_name": "second"}))
     assert (other.returncode, "the stopped cluster first" in other.stderr) == (1, True)
-    data, backup = cluster.home / "redis-data" / "appendonlydir", cluster.folder / "backup"
+    data, backup = cluster.state_dir / "redis-data" / "appendonlydir", cluster.folder / "backup"
     data.rename(backup)
     empty = cluster.roost("up", cluster.file)
     assert (empty.returncode, "Redis has lost data" in empty.stderr) == (1, True)

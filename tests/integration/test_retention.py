@@ -101,12 +101,12 @@ async def test_a_snapshot_from_a_later_format_is_refused(store):
         await Log(store).start()
 
 
-async def test_a_new_gcs_knows_from_its_home_that_the_log_was_longer(store, tmp_path):
-    (home := StateDir(tmp_path)).store(CLUSTER_ID, "test")
-    HighMark(store, home).note(9)
+async def test_a_new_gcs_knows_from_its_state_dir_that_the_log_was_longer(store, tmp_path):
+    (state_dir := StateDir(tmp_path)).store(CLUSTER_ID, "test")
+    HighMark(store, state_dir).note(9)
     await lead(store, Retention(), 8)
     with pytest.raises(LostData, match="ends at 8, and had reached 9"):
-        await HighMark(store, home).check_redis()
+        await HighMark(store, state_dir).check_redis()
     assert await take_leadership(store, "one that does not know") is None
     with pytest.raises(ClusterError, match="Redis has lost data"):
         await leader_address(store)
@@ -161,7 +161,7 @@ def test_followers_that_the_trimming_has_passed_start_again_from_a_snapshot(star
     cluster = start_cluster(file, "--gcs-replicas", 2, env={"ROOST_HISTORY_SIZE": "4Ki"})
     control = Control(cluster.address, cluster.token)
     (leading,) = [each.pid for each in control.GetStatus().services if each.leader]
-    services = process_records.running(StateDir(cluster.home), "gcs", "autoscaler")
+    services = process_records.running(StateDir(cluster.state_dir), "gcs", "autoscaler")
     followers = [process for process in services if process.pid != leading]
     for process in followers:
         process.signal(signal.SIGSTOP)

@@ -44,7 +44,7 @@ def cluster(start_module_cluster):
 
 @pytest.fixture(scope="module")
 def plane(cluster):
-    with open_channel(cluster.address, StateDir(cluster.home)) as channel:
+    with open_channel(cluster.address, StateDir(cluster.state_dir)) as channel:
         yield ControlPlaneStub(channel)
 
 
@@ -83,7 +83,7 @@ def methods_of(channel):
 def test_every_call_of_every_server_needs_the_token(cluster, plane):
     wrong = ("", "Bearer ", f"Bearer {WRONG}", f"Bearer {TOKEN[:-1]}", f"Bearer {TOKEN}x", TOKEN)
     for address in servers(plane):
-        with open_channel(address, StateDir(cluster.home)) as channel:
+        with open_channel(address, StateDir(cluster.state_dir)) as channel:
             methods = methods_of(channel)
             assert {"/grpc.health.v1.Health/Watch", "/roost.internal.Gcs/Discover"} < set(methods)
             for method in methods:
@@ -114,7 +114,7 @@ def test_no_server_speaks_in_the_clear(plane):
 
 
 def test_work_runs_over_tls_and_no_secret_shows(cluster, plane, authority):
-    trusting = from_afar(cluster, ROOST_TLS_CA=(cluster.home / "tls-ca").read_text())
+    trusting = from_afar(cluster, ROOST_TLS_CA=(cluster.state_dir / "tls-ca").read_text())
     driver = cluster.spawn(sys.executable, cluster.write("script.py", SCRIPT), env=trusting)
     command = [sys.executable, "-m", "roost_cli", "why"]
     for id, words in (("good", command), ("bad", ["/no/such/program"])):
@@ -122,10 +122,10 @@ def test_work_runs_over_tls_and_no_secret_shows(cluster, plane, authority):
         plane.SubmitJob(job, metadata=RIGHT)
     with pytest.raises(grpc.RpcError) as refused:
         plane.SubmitJob(v1.SubmitJobRequest(command=["a"], env={"K": f"{VALUE}\0"}), metadata=RIGHT)
-    url = (cluster.home / "redis-url").read_text()
+    url = (cluster.state_dir / "redis-url").read_text()
     by_redis = {
         "ROOST_REDIS_URL": url,
-        "ROOST_CLUSTER_ID": (cluster.home / "cluster-id").read_text(),
+        "ROOST_CLUSTER_ID": (cluster.state_dir / "cluster-id").read_text(),
     }
     joining = "raylet", "--address", cluster.address
     failures = {
@@ -163,8 +163,8 @@ def test_work_runs_over_tls_and_no_secret_shows(cluster, plane, authority):
         if batch.sequence == status.sequence:
             break
     shown += [str(status), command_lines(cluster)]
-    shown += [file.read_text() for file in (cluster.home / "logs").iterdir()]
-    key = Tls.of_home(StateDir(cluster.home)).key_and_cert()[0].decode().splitlines()[1]
+    shown += [file.read_text() for file in (cluster.state_dir / "logs").iterdir()]
+    key = Tls.of_state_dir(StateDir(cluster.state_dir)).key_and_cert()[0].decode().splitlines()[1]
     secrets = TOKEN, WRONG, key, url.partition("@")[0].rpartition(":")[2]
     assert [secret for secret in (*secrets, VALUE) if secret in "\n".join(shown)] == []
     # The log must keep a job's environment in order to start it, but nothing else.
@@ -181,17 +181,17 @@ def command_lines(cluster):
     ).stdout
 
 
-def test_the_homes_secrets_are_private(cluster):
+def test_the_state_dirs_secrets_are_private(cluster):
     for path in (
-        cluster.home / "token",
-        cluster.home / "redis-url",
-        cluster.home / Tls.of_home(StateDir(cluster.home)).key,
+        cluster.state_dir / "token",
+        cluster.state_dir / "redis-url",
+        cluster.state_dir / Tls.of_state_dir(StateDir(cluster.state_dir)).key,
     ):
         assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_server_with_another_name_is_refused(cluster):
-    tls = Tls(Tls.of_home(StateDir(cluster.home)).ca, name="other.example")
+    tls = Tls(Tls.of_state_dir(StateDir(cluster.state_dir)).ca, name="other.example")
     assert "not valid for the name other.example" in str(tls.mismatch(cluster.address))
 
 
@@ -242,4 +242,4 @@ def test_up_refuses_a_bad_certificate_and_keeps_nothing(sandbox, authority):
     done = sandbox.roost("up", file, env=authority.issue("up").env | {"ROOST_TLS_KEY": "missing"})
     assert done.returncode == 1
     assert "cannot read ROOST_TLS_KEY" in done.stderr
-    assert not list(sandbox.home.glob("t*"))
+    assert not list(sandbox.state_dir.glob("t*"))

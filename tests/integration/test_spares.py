@@ -70,9 +70,9 @@ CREATE = f"""
 
 def spares_of(cluster):
     async def listed():
-        home = StateDir(cluster.home)
+        state_dir = StateDir(cluster.state_dir)
         store = await ClusterStore.connect(
-            home.stored(REDIS_URL), home.stored(CLUSTER_ID) or DEFAULT_CLUSTER_ID
+            state_dir.stored(REDIS_URL), state_dir.stored(CLUSTER_ID) or DEFAULT_CLUSTER_ID
         )
         try:
             return await store.redis.command("KEYS", store.key("spare:*"))

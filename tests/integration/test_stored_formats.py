@@ -86,7 +86,7 @@ def stopped():
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("cluster/*")), ids=lambda path: path.name)
 def test_a_stored_cluster_resumes(path, shared_redis_url, stopped):
-    python = load_cluster(path, stopped.home, shared_redis_url)
+    python = load_cluster(path, stopped.state_dir, shared_redis_url)
     stopped.up(CLUSTER_FILE)
 
     control = Control(stopped.address, stopped.token)
@@ -105,15 +105,15 @@ def test_a_stored_cluster_resumes(path, shared_redis_url, stopped):
 
 
 @pytest.mark.parametrize("command", ["up", "down"])
-def test_a_home_of_a_newer_format_is_left_alone(sandbox, command):
-    sandbox.home.mkdir()
+def test_a_state_dir_of_a_newer_format_is_left_alone(sandbox, command):
+    sandbox.state_dir.mkdir()
     files = {"format": str(STATE_DIR_FORMAT + 1), "cluster-id": "later", "spec.pb": "?"}
     for name, text in files.items():
         sandbox.write(f"home/{name}", text)
     file = [sandbox.write("cluster.yaml", CLUSTER_FILE)] if command == "up" else []
     refused = sandbox.roost(command, *file)
     assert (refused.returncode, "is from a newer Roost" in refused.stderr) == (1, True)
-    assert {name: (sandbox.home / name).read_text() for name in files} == files
+    assert {name: (sandbox.state_dir / name).read_text() for name in files} == files
 
 
 def test_an_actor_that_cannot_be_loaded_dies_and_says_why(start_cluster):

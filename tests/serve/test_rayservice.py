@@ -202,7 +202,7 @@ def test_apply_changes_only_what_the_file_changed(service):
         serve.delete("py")
     assert "hush-hush" not in service.cluster.roost("history", "kept", "--json").stdout
     log = b"".join(
-        p.read_bytes() for p in (service.cluster.home / "logs").rglob("*") if p.is_file()
+        p.read_bytes() for p in (service.cluster.state_dir / "logs").rglob("*") if p.is_file()
     )
     assert b"hush-hush" not in log
 

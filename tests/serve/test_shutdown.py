@@ -9,7 +9,7 @@ from tests.serve.web import free_port
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
+def state_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("ROOST_HOME", str(tmp_path))
     monkeypatch.delenv(ADDRESS.variable, raising=False)
     return tmp_path
@@ -20,10 +20,10 @@ def test_with_no_cluster_it_starts_none():
     assert not roost.is_initialized()
 
 
-def test_it_raises_if_the_cluster_of_the_home_does_not_answer(home, monkeypatch):
+def test_it_raises_if_the_cluster_of_the_state_dir_does_not_answer(state_dir, monkeypatch):
     monkeypatch.setattr("roost.sdk.driver.finding._UNSUPERVISED_PATIENCE_S", 0)
-    (home / ADDRESS.file).write_text(f"127.0.0.1:{free_port()}")
-    (home / TOKEN.file).write_text("token")
+    (state_dir / ADDRESS.file).write_text(f"127.0.0.1:{free_port()}")
+    (state_dir / TOKEN.file).write_text("token")
     with pytest.raises(ConnectionError, match="gave no answer"):
         serve.shutdown()
     assert not roost.is_initialized()

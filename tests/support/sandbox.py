@@ -1,4 +1,4 @@
-"""A private home, temporary folder and environment, and the processes started in them."""
+"""A private state directory, temporary folder and environment, and the processes run there."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ from roost.system.errors import ClusterError
 from tests.support.waiting import wait_until
 
 ROOST = (sys.executable, "-m", "roost_cli")
-# Every descendant inherits it, whatever home or session it moves to.
+# Every descendant inherits it, whatever state directory or session it moves to.
 _MARK = "TEST_SANDBOX"
 _DISPLAY_SETTINGS = ("FORCE_COLOR", "TTY_COMPATIBLE", "GITHUB_ACTIONS", "COLUMNS")
 
@@ -29,7 +29,7 @@ class Sandbox:
     def __init__(self):
         # Not under pytest's tmp_path, which is too long for the path of a unix socket.
         self.folder = Path(tempfile.mkdtemp(prefix="rt-"))
-        self.home = self.folder / "home"
+        self.state_dir = self.folder / "home"
         self.temporary = self.folder / "tmp"
         self.temporary.mkdir()
         self.env = {
@@ -37,7 +37,7 @@ class Sandbox:
             for name, value in os.environ.items()
             if not name.startswith("ROOST_") and name not in _DISPLAY_SETTINGS
         }
-        self.env |= {"ROOST_HOME": str(self.home), "TMPDIR": str(self.temporary)}
+        self.env |= {"ROOST_HOME": str(self.state_dir), "TMPDIR": str(self.temporary)}
         self.env[_MARK] = self.folder.name
         self._spawned = []
 
@@ -116,15 +116,17 @@ class Sandbox:
 
         That spares each test two interpreters, which only delete what goes with the folder.
         """
-        home = StateDir(self.home)
-        # A test may have spoilt the home.
+        state_dir = StateDir(self.state_dir)
+        # A test may have spoilt the state directory.
         with contextlib.suppress(ClusterError):
-            if first_spec(home).provider == PROCESS_PROVIDER:
-                process_records.stop(process_records.running(home, services.SUPERVISOR), grace_s=30)
+            if first_spec(state_dir).provider == PROCESS_PROVIDER:
+                process_records.stop(
+                    process_records.running(state_dir, services.SUPERVISOR), grace_s=30
+                )
 
 
 class Cluster(Sandbox):
-    """A sandbox whose home holds a cluster from `roost up`."""
+    """A sandbox whose state directory holds a cluster from `roost up`."""
 
     def up(self, file, *options, env=None):
         self.env |= env or {}
@@ -132,11 +134,11 @@ class Cluster(Sandbox):
         # A test that wants a dashboard passes --dashboard, and the later option wins.
         self.started = self.json("up", self.file, "--no-dashboard", *options)
         self.address = self.started["address"]
-        self.token = (self.home / "token").read_text()
+        self.token = (self.state_dir / "token").read_text()
 
     def logs(self):
         """The end of each service's log, for a failure's report."""
-        files = sorted((self.home / "logs").glob("*"))
+        files = sorted((self.state_dir / "logs").glob("*"))
         return "\n".join(
             f"--- {file.name}\n{file.read_text(errors='replace')[-2000:]}"
             for file in files

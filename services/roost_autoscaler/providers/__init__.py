@@ -47,9 +47,9 @@ class _Unusable(Provider):
         raise ProviderError(self._cause)
 
 
-def provider_for(spec: ClusterSpec, home: StateDir, host: str) -> Provider:
+def provider_for(spec: ClusterSpec, state_dir: StateDir, host: str) -> Provider:
     site, name = (
-        ProviderContext(home, home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID, host),
+        ProviderContext(state_dir, state_dir.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID, host),
         spec.provider,
     )
     if name not in PROVIDERS:

@@ -18,7 +18,7 @@ class ProviderError(ClusterError):
 class ProviderContext(NamedTuple):
     """The cluster that a provider launches for."""
 
-    home: StateDir
+    state_dir: StateDir
     # The tag of its instances. No other cluster has it.
     cluster_id: str
     # What the autoscaler listens on.

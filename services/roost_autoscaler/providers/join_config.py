@@ -1,4 +1,4 @@
-"""What a raylet outside this machine's home needs in order to join."""
+"""What a raylet outside this machine's state directory needs in order to join."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from roost.net.addresses import TOWARD_HEAD
 from roost.rpc.tls import Tls
 from roost.state_dir.folder import (
     ADDRESS,
-    HOME_VARIABLE,
+    STATE_DIR_VARIABLE,
     TLS_CA,
     TLS_CERT,
     TLS_KEY,
@@ -44,12 +44,15 @@ class JoinConfig(NamedTuple):
         """For a raylet whose `secrets` are in this folder."""
         files = {s.variable: str(folder / f) for s, f in _PEM_FILES.items() if f in self.secrets}
         name = {TLS_NAME.variable: self.tls_name} if self.tls_name else {}
-        return {HOME_VARIABLE: str(folder)} | files | name
+        return {STATE_DIR_VARIABLE: str(folder)} | files | name
 
 
-async def invite(home: StateDir) -> JoinConfig:
+async def invite(state_dir: StateDir) -> JoinConfig:
     try:
-        address, secrets = await _head_address(home), {TOKEN.file: home.require(TOKEN).encode()}
+        address, secrets = (
+            await _head_address(state_dir),
+            {TOKEN.file: state_dir.require(TOKEN).encode()},
+        )
         if (tls := Tls.current()) is None:
             return JoinConfig(address, secrets)
         key, cert = tls.key_and_cert()
@@ -60,10 +63,10 @@ async def invite(home: StateDir) -> JoinConfig:
         raise ProviderError(str(error)) from None
 
 
-async def _head_address(home: StateDir) -> str:
+async def _head_address(state_dir: StateDir) -> str:
     """The head starts beside the autoscaler, and stores its address once it has joined."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_HEAD_PATIENCE_S):
-            while not home.get(ADDRESS):
+            while not state_dir.get(ADDRESS):
                 await asyncio.sleep(_HEAD_POLL_S)
-    return home.require(ADDRESS)
+    return state_dir.require(ADDRESS)

@@ -1,7 +1,7 @@
 """Where a cluster has launched instances, for a provider whose environment decides that.
 
 With another account or engine in its environment, `roost down` would find no instance, and take
-that for success. So the home has a file for each place, until a stop has looked there.
+that for success. So the state directory has a file for each place, until a stop has looked there.
 """
 
 import contextlib
@@ -21,14 +21,14 @@ class Places:
         self._site = site
 
     def note(self, place: str) -> None:
-        """A home that cannot be written stops no launch."""
+        """A state directory that cannot be written stops no launch."""
         with contextlib.suppress(OSError):
             if not (file := self._file(place)).exists():
-                self._site.home.write(file.name, self._content(place))
+                self._site.state_dir.write(file.name, self._content(place))
 
     def noted(self) -> list[str]:
         places = []
-        for file in self._site.home.path.glob(f"{_PREFIX}*"):
+        for file in self._site.state_dir.path.glob(f"{_PREFIX}*"):
             with contextlib.suppress(OSError, ValueError, TypeError):
                 cluster_id, place = json.loads(file.read_bytes())
                 if cluster_id == self._site.cluster_id:
@@ -49,7 +49,7 @@ class Places:
         )
 
     def _file(self, place: str) -> Path:
-        return self._site.home.path / f"{_PREFIX}{crc32(self._content(place)):08x}"
+        return self._site.state_dir.path / f"{_PREFIX}{crc32(self._content(place)):08x}"
 
     def _content(self, place: str) -> bytes:
         return json.dumps([self._site.cluster_id, place]).encode()

@@ -38,14 +38,14 @@ _AFTER_GO_AHEAD = (
 
 
 class ProcessProvider(Provider):
-    """An instance's tag is its record in the home, which outlives the autoscaler as it does."""
+    """An instance's tag is its record in the state directory. Both outlive the autoscaler."""
 
     poll_s = 0.25
 
     def __init__(self, site: ProviderContext, spec: ClusterSpec) -> None:
         super().__init__(site, spec)
-        self._home = site.home
-        self._records = site.home.path / "instances"
+        self._state_dir = site.state_dir
+        self._records = site.state_dir.path / "instances"
         # Only a parent learns an exit status, and it must collect it.
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -63,7 +63,7 @@ class ProcessProvider(Provider):
             return
         try:
             for folder in (self._records.name, _LOGS):
-                self._home.folder(folder)
+                self._state_dir.folder(folder)
             with self._log_file(instance_id).open("ab") as log:
                 child = subprocess.Popen(
                     [*_AFTER_GO_AHEAD, *self._command(launch)],
@@ -146,7 +146,7 @@ class ProcessProvider(Provider):
 
     def _prune_logs(self) -> None:
         with contextlib.suppress(OSError):
-            logs = (self._home.path / _LOGS).glob("node-*.log")
+            logs = (self._state_dir.path / _LOGS).glob("node-*.log")
             ended = [log for log in logs if not self._record(log.stem[len("node-") :]).exists()]
             for log in sorted(ended, key=lambda log: log.stat().st_mtime)[:-ENDED_LOGS_KEPT]:
                 log.unlink()
@@ -155,4 +155,4 @@ class ProcessProvider(Provider):
         return self._records / f"{instance_id}.json"
 
     def _log_file(self, instance_id: str) -> Path:
-        return self._home.path / _LOGS / f"node-{instance_id}.log"
+        return self._state_dir.path / _LOGS / f"node-{instance_id}.log"

@@ -21,11 +21,11 @@ from roost_cli.output.messages import print_json
 def apply(source: Source, *, json: bool) -> None:
     loaded = cluster_file.load_to_run(source)
     spec, client = loaded.cluster().spec, ControlClient.find()
-    home, before = StateDir.current(), client.status()
+    state_dir, before = StateDir.current(), client.status()
     # Anywhere else, the provider's credentials and the head's network are out of reach.
-    if stored.exists(home) and home.stored(ADDRESS) == client.address:
+    if stored.exists(state_dir) and state_dir.stored(ADDRESS) == client.address:
         host = client.address.rpartition(":")[0].strip("[]")
-        preflight.clear_to_apply(home, spec, host, status_page.workers(before))
+        preflight.clear_to_apply(state_dir, spec, host, status_page.workers(before))
     client.apply(spec.to_proto())
     status = client.status()
     for line in _side_effects(before, status, spec.provider):

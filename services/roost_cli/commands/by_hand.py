@@ -20,11 +20,11 @@ from roost_cli.output.streams import unguarded
 def gcs(source: Source | None, rehearse: bool, **flags: object) -> None:
     if source:
         spec = cluster_file.startable(cluster_file.load_to_run(source), rehearse)
-        home = StateDir.current()
+        state_dir = StateDir.current()
         # A spec that is left behind would be taken for a cluster's.
         for setting in (TOKEN, REDIS_URL):
-            home.require(setting)
-        store_first_spec(home, spec)
+            state_dir.require(setting)
+        store_first_spec(state_dir, spec)
     _serve(services.GCS, _arguments(flags))
 
 
@@ -34,7 +34,7 @@ def autoscaler(**flags: object) -> None:
 
 def dashboard(allowed_hosts: list[str], **flags: object) -> None:
     arguments = _arguments(flags) + [f"--allow-host={name}" for name in allowed_hosts]
-    _serve(services.DASHBOARD, arguments, of_this_home=not _looks_elsewhere(flags["address"]))
+    _serve(services.DASHBOARD, arguments, of_this_state_dir=not _looks_elsewhere(flags["address"]))
 
 
 def raylet(
@@ -57,7 +57,7 @@ def raylet(
                 raise InvalidInput(f"--cluster says what the node offers, so drop {_flag(flag)}")
         arguments = _arguments({"head": head}) + raylet_flags(spec.types[name])
     arguments += _arguments(flags)
-    _serve(services.RAYLET, arguments, of_this_home=not _looks_elsewhere(flags["address"]))
+    _serve(services.RAYLET, arguments, of_this_state_dir=not _looks_elsewhere(flags["address"]))
 
 
 def _looks_elsewhere(address: object) -> bool:
@@ -76,13 +76,13 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _serve(role: str, arguments: list[str], of_this_home: bool = True) -> None:
+def _serve(role: str, arguments: list[str], of_this_state_dir: bool = True) -> None:
     """In this process, so that `roost down` finds it and its entry goes when it ends."""
-    home = StateDir.current()
+    state_dir = StateDir.current()
     # Containers may share a home, and a pid means nothing outside its own.
-    recorded = of_this_home and not home.get(STOP_COMMAND)
+    recorded = of_this_state_dir and not state_dir.get(STOP_COMMAND)
     if recorded:
-        process_records.record(home, role, os.getpid())
+        process_records.record(state_dir, role, os.getpid())
     sys.argv[1:] = arguments
     # A service escapes what it logs, and then adds colours.
     sys.stderr = unguarded(sys.stderr)
@@ -90,4 +90,4 @@ def _serve(role: str, arguments: list[str], of_this_home: bool = True) -> None:
         runpy.run_module(services.module(role), run_name="__main__")
     finally:
         if recorded:
-            process_records.forget(home, os.getpid())
+            process_records.forget(state_dir, os.getpid())

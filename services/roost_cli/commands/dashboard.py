@@ -24,17 +24,19 @@ _POLL_S = 0.02
 
 
 def link(address: str | None, url: str | None, *, json: bool) -> None:
-    home = StateDir.current()
-    found = _access(checked_url(url) if url else _find_url(home, address), home.require(TOKEN))
+    state_dir = StateDir.current()
+    found = _access(
+        checked_url(url) if url else _find_url(state_dir, address), state_dir.require(TOKEN)
+    )
     if json:
         print_json(found)
     else:
         print(found["link"])
 
 
-def access_of(home: StateDir) -> dict[str, str] | None:
+def access_of(state_dir: StateDir) -> dict[str, str] | None:
     """To the dashboard that `up` started there, if it did."""
-    url, token = home.stored(DASHBOARD_URL), home.stored(TOKEN)
+    url, token = state_dir.stored(DASHBOARD_URL), state_dir.stored(TOKEN)
     return _access(url, token) if url and token else None
 
 
@@ -42,11 +44,11 @@ def _access(url: str, token: str) -> dict[str, str]:
     return {"url": url, "link": sign_in_link(url, token), "key": read_only_key(token)}
 
 
-def wait_for_start(home: StateDir, client: "ControlClient", status: "Status") -> "Status":
+def wait_for_start(state_dir: StateDir, client: "ControlClient", status: "Status") -> "Status":
     """Until the dashboard that `up` started is among the services. It warns if that fails."""
     deadline = time.monotonic() + _START_PATIENCE_S
-    while not (problem := home.stored(DASHBOARD_PROBLEM)):
-        if home.stored(DASHBOARD_URL) in _urls(status) or time.monotonic() > deadline:
+    while not (problem := state_dir.stored(DASHBOARD_PROBLEM)):
+        if state_dir.stored(DASHBOARD_URL) in _urls(status) or time.monotonic() > deadline:
             return status
         time.sleep(_POLL_S)
         status = client.status()
@@ -54,18 +56,18 @@ def wait_for_start(home: StateDir, client: "ControlClient", status: "Status") ->
     return status
 
 
-def _find_url(home: StateDir, address: str | None) -> str:
+def _find_url(state_dir: StateDir, address: str | None) -> str:
     # The home knows its own, which is most wanted when the head does not answer.
-    is_own = (address or home.get(ADDRESS)) == home.stored(ADDRESS)
+    is_own = (address or state_dir.get(ADDRESS)) == state_dir.stored(ADDRESS)
     if (
         is_own
-        and (url := home.stored(DASHBOARD_URL))
-        and process_records.running(home, services.DASHBOARD)
+        and (url := state_dir.stored(DASHBOARD_URL))
+        and process_records.running(state_dir, services.DASHBOARD)
     ):
         return url
     from roost_cli.control.client import ControlClient
 
-    client = ControlClient(address, home.require(TOKEN)) if address else ControlClient.find()
+    client = ControlClient(address, state_dir.require(TOKEN)) if address else ControlClient.find()
     if urls := _urls(client.status()):
         return urls[0]
     raise ClusterError(

@@ -91,10 +91,10 @@ def tour(*, json: bool) -> None:
         with spinner("Starting a throw-away cluster"):
             cluster.wait_until_ready()
         # From here on this process is a driver like any other, of this cluster alone.
-        environment = services.environment(cluster.home)
+        environment = services.environment(cluster.state_dir)
         os.environ.clear()
         os.environ.update(environment)
-        stage = _Stage(ControlClient.of_home(cluster.home), spec, stderr=json)
+        stage = _Stage(ControlClient.of_state_dir(cluster.state_dir), spec, stderr=json)
         _introduce(stage, json)
         roost.init()
         try:

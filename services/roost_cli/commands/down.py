@@ -8,17 +8,17 @@ from roost_cli.output.messages import print_json, warn
 
 
 def down(*, json: bool) -> None:
-    home = StateDir.current()
-    lifecycle.check_is_ours(home)
-    if (named := home.get(ADDRESS)) != (own := home.stored(ADDRESS)):
+    state_dir = StateDir.current()
+    lifecycle.check_is_ours(state_dir)
+    if (named := state_dir.get(ADDRESS)) != (own := state_dir.stored(ADDRESS)):
         raise ClusterError(
             f"{ADDRESS.variable} names the cluster at {named}, which was not started under "
-            f"{home.path}: run `roost down` where it was started"
+            f"{state_dir.path}: run `roost down` where it was started"
             + (f", or unset {ADDRESS.variable} to stop the one at {own}" if own else "")
         )
     try:
         with spinner("Stopping the cluster"):
-            stopped = lifecycle.stop(home)
+            stopped = lifecycle.stop(state_dir)
     except KeyboardInterrupt:
         warn("some instances may still run: run `roost down` again to be sure")
         raise
@@ -27,4 +27,4 @@ def down(*, json: bool) -> None:
     elif stopped:
         show("Stopped the cluster and every instance that it launched.")
     else:
-        show(text(f"No cluster is running under {home.path}."))
+        show(text(f"No cluster is running under {state_dir.path}."))

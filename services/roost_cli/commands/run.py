@@ -39,11 +39,11 @@ def _run_on_own_cluster(command: list[str], source: Source) -> int:
             from roost_cli.control import progress
             from roost_cli.control.client import ControlClient
 
-            client = ControlClient.of_home(cluster.home)
+            client = ControlClient.of_state_dir(cluster.state_dir)
             progress.wait_for_workers(cluster, client, quiet=not sys.stderr.isatty())
             client.close()
-        with _node_news(services.environment(cluster.home)):
-            return _run_script(command, cluster.home)
+        with _node_news(services.environment(cluster.state_dir)):
+            return _run_script(command, cluster.state_dir)
 
 
 @contextlib.contextmanager
@@ -64,11 +64,11 @@ def _node_news(environment: dict[str, str]) -> Iterator[None]:
         yield
 
 
-def _run_script(command: list[str], home: StateDir) -> int:
+def _run_script(command: list[str], state_dir: StateDir) -> int:
     from roost.local_cluster import process_records
     from roost.local_cluster.teardown import GRACE_S
 
-    environment = services.environment(home)
+    environment = services.environment(state_dir)
     # The script can call `roost`, even if its environment was never activated.
     scripts_folder = os.path.dirname(sys.executable)
     environment["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts_folder])
@@ -79,7 +79,7 @@ def _run_script(command: list[str], home: StateDir) -> int:
         command, env=environment, process_group=0 if terminal is None else None
     )
     # The supervisor ends the script if this process is killed.
-    process_records.record(home, services.SCRIPT, script.pid)
+    process_records.record(state_dir, services.SCRIPT, script.pid)
 
     def interrupt(number: int, frame: object) -> None:
         if terminal is None:
@@ -93,7 +93,7 @@ def _run_script(command: list[str], home: StateDir) -> int:
         return exit_status(script.wait())
     except Terminated:
         process_records.stop_with_descendants(
-            process_records.running(home, services.SCRIPT), GRACE_S
+            process_records.running(state_dir, services.SCRIPT), GRACE_S
         )
         return exit_status(script.wait())
     finally:

@@ -45,24 +45,24 @@ class Serving(NamedTuple):
 
 
 def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: bool) -> None:
-    loaded, home = cluster_file.load_to_run(source), StateDir.current()
-    lifecycle.check_is_ours(home)
+    loaded, state_dir = cluster_file.load_to_run(source), StateDir.current()
+    lifecycle.check_is_ours(state_dir)
     spec = cluster_file.startable(loaded, rehearse)
-    lifecycle.check_none_runs(home)
+    lifecycle.check_none_runs(state_dir)
     preflight.clear_to_launch(spec, serving.host, agreed=yes)
     if url := os.environ.get(REDIS_URL.variable, "").strip():
         from roost.local_cluster.outside_redis import durability_warning
 
         if message := durability_warning(url):
             warn(message)
-    cluster = lifecycle.LocalCluster(home, serving.flags)
+    cluster = lifecycle.LocalCluster(state_dir, serving.flags)
     with cluster.started(spec):
         from roost_cli.control import progress
         from roost_cli.control.client import ControlClient
 
         with spinner("Starting Redis, the GCS, the head and the autoscaler"):
             cluster.wait_until_ready()
-        client = ControlClient.of_home(home)
+        client = ControlClient.of_state_dir(state_dir)
         if cluster.resumed:
             note("resuming the cluster from its stored log")
             before = client.status()
@@ -75,21 +75,21 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
             status = progress.wait_for_workers(cluster, client, serving.gcs_replicas, queued=queued)
         except progress.WorkersFailed as error:
             cluster.detach()
-            _deploy_at_start(loaded, source, home, client)
+            _deploy_at_start(loaded, source, state_dir, client)
             raise ClusterError(
                 f"{error}. The cluster runs and keeps trying: see `roost status` and the logs in "
-                f"{home.path / services.LOGS}, or stop it with `roost down`."
+                f"{state_dir.path / services.LOGS}, or stop it with `roost down`."
             ) from None
         if serving.dashboard_port is not None:
-            status = dashboard.wait_for_start(home, client, status)
+            status = dashboard.wait_for_start(state_dir, client, status)
         cluster.detach()
-    deployed = _deploy_at_start(loaded, source, home, client)
-    if (named := home.get(ADDRESS)) != client.address:
+    deployed = _deploy_at_start(loaded, source, state_dir, client)
+    if (named := state_dir.get(ADDRESS)) != client.address:
         warn(f"{ADDRESS.variable} is set, so commands go to {named} until you unset it")
-    access = dashboard.access_of(home)
+    access = dashboard.access_of(state_dir)
     if json:
         extras = {
-            "home": str(home.path),
+            "home": str(state_dir.path),
             "dashboard": access,
             "serve": deployed and deployed._asdict(),
             "findings": [found.to_json() for found in loaded.findings],
@@ -106,11 +106,11 @@ def up(source: Source, serving: Serving, *, rehearse: bool, yes: bool, json: boo
 
 
 def _deploy_at_start(
-    loaded: cluster_file.Loaded, source: Source, home: StateDir, client: "ControlClient"
+    loaded: cluster_file.Loaded, source: Source, state_dir: StateDir, client: "ControlClient"
 ) -> applications.Deployed | None:
     """The cluster is up, whatever becomes of them."""
     try:
-        return applications.deploy(loaded, source.file, client, services.environment(home))
+        return applications.deploy(loaded, source.file, client, services.environment(state_dir))
     except ClusterError as error:
         warn(str(error))
         return None

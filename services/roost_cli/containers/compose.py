@@ -34,11 +34,11 @@ _APPLIED = "applied"
 
 
 def prepare(
-    home: StateDir, spec: ClusterSpec, content: bytes, redis_address: str, redis_folder: Path
+    state_dir: StateDir, spec: ClusterSpec, content: bytes, redis_address: str, redis_folder: Path
 ) -> None:
     """Secrets are made once: what Redis holds and the nodes that run are found only with them."""
-    if home.spec_file.exists():
-        stored.check_resumes(home, spec, delete_with=_DELETE)
+    if state_dir.spec_file.exists():
+        stored.check_resumes(state_dir, spec, delete_with=_DELETE)
     _check_provider(spec.provider)
     fresh = {
         TOKEN: os.urandom(24).hex(),
@@ -47,18 +47,18 @@ def prepare(
         STOP_COMMAND: _DELETE,
     }
     for setting, value in fresh.items():
-        if not home.stored(setting):
-            home.store(setting, value)
-    store_first_spec(home, spec)
-    home.write(_COPY, content)
-    password = urlsplit(home.require(REDIS_URL)).password
+        if not state_dir.stored(setting):
+            state_dir.store(setting, value)
+    store_first_spec(state_dir, spec)
+    state_dir.write(_COPY, content)
+    password = urlsplit(state_dir.require(REDIS_URL)).password
     StateDir(redis_folder).write("password.conf", f"requirepass {password}\n".encode())
-    stored.flush(home)
+    stored.flush(state_dir)
 
 
-def copy_for_apply(home: StateDir, content: bytes, beside: memoryview) -> None:
+def copy_for_apply(state_dir: StateDir, content: bytes, beside: memoryview) -> None:
     """`beside` is an archive of what lies in the file's folder."""
-    shutil.rmtree(folder := home.path / _APPLIED, ignore_errors=True)
+    shutil.rmtree(folder := state_dir.path / _APPLIED, ignore_errors=True)
     archives.unpack(beside, folder, "the file's folder")
     (folder / _COPY).write_bytes(content)
 
@@ -96,12 +96,12 @@ def main() -> None:
         loaded = cluster_file.load_to_run(Source(options.file))
         # A KubeRay manifest has no `provider` to remove, so it runs as under `roost up --local`.
         spec = cluster_file.startable(loaded, local=loaded.cluster().gang is not None)
-        content, home = read_content(options.file), StateDir.current()
+        content, state_dir = read_content(options.file), StateDir.current()
         code = archives.walk(str(options.file.parent), ()) if loaded.cluster().serve else ()
         beside = archives.pack(archives.within_limits(code, "the RayService's folder"))
-        _become_owner_of(home.path)
-        prepare(home, spec, content, options.redis_address, options.redis_folder)
-        copy_for_apply(home, content, beside)
+        _become_owner_of(state_dir.path)
+        prepare(state_dir, spec, content, options.redis_address, options.redis_folder)
+        copy_for_apply(state_dir, content, beside)
     except (ClusterError, InvalidInput, OSError, archives.TooLarge) as error:
         report_error(str(error))
         sys.exit(1)

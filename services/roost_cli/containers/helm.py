@@ -117,7 +117,7 @@ async def _patiently(attempt: Callable[[ClusterStore], Awaitable[T]]) -> T:
     deadline_s = loop.time() + _PATIENCE_S
     while True:
         try:
-            store = await ClusterStore.of_home(StateDir.current())
+            store = await ClusterStore.of_state_dir(StateDir.current())
             try:
                 return await attempt(store)
             finally:

@@ -12,7 +12,7 @@ from roost.config.kuberay.applications import ServeConfig
 from roost.config.reader import STDIN
 from roost.core.model.escapes import escaped
 from roost.core.model.phrases import listed
-from roost.state_dir.folder import HOME_VARIABLE, TLS_CA, TLS_CERT, TLS_KEY, StateDir
+from roost.state_dir.folder import STATE_DIR_VARIABLE, TLS_CA, TLS_CERT, TLS_KEY, StateDir
 from roost.system.errors import ClusterError
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.cluster_file import Found, Loaded
@@ -67,13 +67,13 @@ def _run_driver(
     config: ServeConfig, file: Path, address: str, environment: Mapping[str, str]
 ) -> Any:
     """In a process of its own, because replicas take their driver's folder and path."""
-    home = StateDir.current().path.absolute()
+    state_dir = StateDir.current().path.absolute()
     order = {
         "address": address,
         "applications": config.applications,
         "http_options": config.http_options,
         "target_capacity": config.target_capacity,
-        "private_paths": [os.path.realpath(file), os.path.realpath(home)],
+        "private_paths": [os.path.realpath(file), os.path.realpath(state_dir)],
     }
     try:
         done = subprocess.run(
@@ -97,7 +97,11 @@ def _run_driver(
 
 def _with_absolute_paths(environment: Mapping[str, str]) -> dict[str, str]:
     """They were meant from this folder, and the driver starts in another."""
-    names = [HOME_VARIABLE, "PYTHONPATH", *(each.variable for each in (TLS_CA, TLS_CERT, TLS_KEY))]
+    names = [
+        STATE_DIR_VARIABLE,
+        "PYTHONPATH",
+        *(each.variable for each in (TLS_CA, TLS_CERT, TLS_KEY)),
+    ]
     return dict(environment) | {
         name: os.pathsep.join(
             os.path.abspath(os.path.expanduser(p)) for p in paths.split(os.pathsep)

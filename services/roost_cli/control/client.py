@@ -29,31 +29,31 @@ Reply = TypeVar("Reply")
 
 
 class ControlClient:
-    def __init__(self, address: str, token: str, home: StateDir | None = None) -> None:
-        self.address, self._home = checked_address(address), home
+    def __init__(self, address: str, token: str, state_dir: StateDir | None = None) -> None:
+        self.address, self._state_dir = checked_address(address), state_dir
         self._metadata = token_metadata(token)
-        self._channel = open_channel(address, home)
+        self._channel = open_channel(address, state_dir)
         self._api = control_plane_pb2_grpc.ControlPlaneStub(self._channel)
         self._reached = False
 
     @classmethod
     def find(cls) -> Self:
         """The cluster that the environment names, or else the home's."""
-        home = StateDir.current()
-        if (address := home.get(ADDRESS)) is None:
+        state_dir = StateDir.current()
+        if (address := state_dir.get(ADDRESS)) is None:
             raise ClusterError(
-                f"no cluster is running under {home.path}: start one with `roost up FILE`, "
+                f"no cluster is running under {state_dir.path}: start one with `roost up FILE`, "
                 f"or set {ADDRESS.variable} to reach one elsewhere"
             )
-        return cls(address, home.require(TOKEN))
+        return cls(address, state_dir.require(TOKEN))
 
     @classmethod
-    def of_home(cls, home: StateDir) -> Self:
+    def of_state_dir(cls, state_dir: StateDir) -> Self:
         """The home's own cluster, whatever the environment says."""
-        address, token = home.stored(ADDRESS), home.stored(TOKEN)
+        address, token = state_dir.stored(ADDRESS), state_dir.stored(TOKEN)
         if not address or not token:
             raise ClusterError("the cluster has stopped")
-        return cls(address, token, home)
+        return cls(address, token, state_dir)
 
     def close(self) -> None:
         self._channel.close()
@@ -139,7 +139,7 @@ class ControlClient:
             try:
                 reply = method(request, metadata=self._metadata, timeout=timeout_s)
             except grpc.RpcError as error:
-                if mismatch := tls_mismatch(error, self.address, self._home):
+                if mismatch := tls_mismatch(error, self.address, self._state_dir):
                     raise mismatch from None
                 # A raylet that relays for an absent GCS was reached, and says so.
                 self._reached |= "GCS" in (error.details() or "")
@@ -160,11 +160,11 @@ class ControlClient:
                 f"no cluster answers at {self.address}, as its processes are gone: resume it with "
                 "`roost up FILE`, or delete it with `roost down`"
             )
-        return in_plain_words(error, self.address, self._home)
+        return in_plain_words(error, self.address, self._state_dir)
 
     def _is_stopped(self) -> bool:
         from roost.local_cluster import process_records, stored
 
-        home = self._home or StateDir.current()
-        is_own = home.stored(ADDRESS) == self.address
-        return is_own and stored.exists(home) and not process_records.running(home)
+        state_dir = self._state_dir or StateDir.current()
+        is_own = state_dir.stored(ADDRESS) == self.address
+        return is_own and stored.exists(state_dir) and not process_records.running(state_dir)

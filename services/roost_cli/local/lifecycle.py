@@ -17,7 +17,7 @@ from roost.local_cluster.provider_calls import ERRAND_TIMEOUT_S
 from roost.local_cluster.teardown import GRACE_S, stop_cluster
 from roost.state_dir.first_spec import store_first_spec
 from roost.state_dir.folder import CLUSTER_ID, STOP_COMMAND, StateDir
-from roost.state_dir.format_version import check_home_format
+from roost.state_dir.format_version import check_format
 from roost.system.errors import ClusterError
 from roost.system.failure_summary import ERROR
 from roost_cli.output.messages import warn
@@ -31,9 +31,12 @@ class LocalCluster:
     """A supervisor on its lifeline. The cluster ends with the `with` block unless detached."""
 
     def __init__(
-        self, home: StateDir, arguments: Sequence[str], environment: dict[str, str] | None = None
+        self,
+        state_dir: StateDir,
+        arguments: Sequence[str],
+        environment: dict[str, str] | None = None,
     ) -> None:
-        self.home = home
+        self.state_dir = state_dir
         self._command = [sys.executable, "-P", "-m", "roost_supervisor.supervisor", *arguments]
         self._environment = environment
         self._detached = False
@@ -42,14 +45,14 @@ class LocalCluster:
     @contextlib.contextmanager
     def started(self, spec: ClusterSpec) -> Iterator[None]:
         """Enters while the services start, so that the caller's own imports overlap with theirs."""
-        with _lock(self.home, wait_s=0) as lock:
-            check_none_runs(self.home)
-            self.resumed = stored.exists(self.home)
+        with _lock(self.state_dir, wait_s=0) as lock:
+            check_none_runs(self.state_dir)
+            self.resumed = stored.exists(self.state_dir)
             if self.resumed:
-                stored.check_resumes(self.home, spec, delete_with="roost down")
+                stored.check_resumes(self.state_dir, spec, delete_with="roost down")
             else:
-                self._clear_home()
-                store_first_spec(self.home, spec)
+                self._clear_state_dir()
+                store_first_spec(self.state_dir, spec)
             # The supervisor inherits the lock, and holds it for as long as it lives.
             self._supervisor = subprocess.Popen(
                 self._command,
@@ -69,7 +72,7 @@ class LocalCluster:
                     if line.startswith(WARNING):
                         warn(line.removeprefix(WARNING))
                 if self._supervisor.returncode < 0:
-                    stop(self.home, keep_state=self.resumed)
+                    stop(self.state_dir, keep_state=self.resumed)
 
     def wait_until_ready(self) -> None:
         if (line := self._read_line()) != READY:
@@ -86,11 +89,11 @@ class LocalCluster:
             self._supervisor.stdin.write(DETACH)
         self._detached = True
 
-    def _clear_home(self) -> None:
+    def _clear_state_dir(self) -> None:
         # An `up` that was killed part of the way may have left instances.
-        if self.home.stored(CLUSTER_ID):
-            stop_cluster(self.home)
-        log_files.remove(self.home)
+        if self.state_dir.stored(CLUSTER_ID):
+            stop_cluster(self.state_dir)
+        log_files.remove(self.state_dir)
 
     def _read_line(self) -> str:
         output = self._supervisor.stdout
@@ -103,69 +106,75 @@ class LocalCluster:
 @contextlib.contextmanager
 def throwaway(spec: ClusterSpec) -> Iterator[LocalCluster]:
     """A starting cluster in a home of its own, which no setting of the user's can redirect."""
-    home = StateDir(Path(tempfile.mkdtemp(prefix="roost-")))
-    cluster = LocalCluster(home, ["--throwaway"], services.environment(home))
+    state_dir = StateDir(Path(tempfile.mkdtemp(prefix="roost-")))
+    cluster = LocalCluster(state_dir, ["--throwaway"], services.environment(state_dir))
     try:
         with cluster.started(spec):
             yield cluster
     finally:
-        if not process_records.running(home, services.SUPERVISOR):
-            shutil.rmtree(home.path, ignore_errors=True)
+        if not process_records.running(state_dir, services.SUPERVISOR):
+            shutil.rmtree(state_dir.path, ignore_errors=True)
 
 
-def check_is_ours(home: StateDir) -> None:
+def check_is_ours(state_dir: StateDir) -> None:
     """Services in other containers would run on with their state deleted."""
-    if command := home.get(STOP_COMMAND):
+    if command := state_dir.get(STOP_COMMAND):
         raise ClusterError(
-            f"{home.path} belongs to a cluster that `roost up` did not start: "
+            f"{state_dir.path} belongs to a cluster that `roost up` did not start: "
             f"to delete that cluster, run `{command}` where it was started"
         )
 
 
-def check_none_runs(home: StateDir) -> None:
+def check_none_runs(state_dir: StateDir) -> None:
     onlookers = services.SUPERVISOR, services.DASHBOARD
-    if any(process.role not in onlookers for process in process_records.running(home)):
-        raise _already_running(home)
+    if any(process.role not in onlookers for process in process_records.running(state_dir)):
+        raise _already_running(state_dir)
 
 
-def stop(home: StateDir, keep_state: bool = False) -> bool:
+def stop(state_dir: StateDir, keep_state: bool = False) -> bool:
     """Stop the home's cluster, and say whether there was one."""
-    if not (process_records.running(home) or home.stored(CLUSTER_ID) or home.spec_file.exists()):
+    if not (
+        process_records.running(state_dir)
+        or state_dir.stored(CLUSTER_ID)
+        or state_dir.spec_file.exists()
+    ):
         return False
     # The supervisor does the work if it can. What it leaves, if it was killed, is stopped here.
-    with _lock(home, _SUPERVISOR_GRACE_S):
-        stop_cluster(home, keep_state)
+    with _lock(state_dir, _SUPERVISOR_GRACE_S):
+        stop_cluster(state_dir, keep_state)
     return True
 
 
 @contextlib.contextmanager
-def _lock(home: StateDir, wait_s: float) -> Iterator[int]:
+def _lock(state_dir: StateDir, wait_s: float) -> Iterator[int]:
     """One cluster a home. With time to wait, it also stops the supervisor that holds the lock."""
     try:
-        home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = os.open(home.lock_file, os.O_CREAT | os.O_RDWR, 0o600)
+        state_dir.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = os.open(state_dir.lock_file, os.O_CREAT | os.O_RDWR, 0o600)
     except OSError as error:
-        raise ClusterError(f"cannot use {home.path} as a home: {error.strerror}") from None
+        raise ClusterError(f"cannot use {state_dir.path} as a home: {error.strerror}") from None
     try:
-        check_home_format(home)
+        check_format(state_dir)
         # A driver that looks for the cluster holds the lock for an instant.
         deadline = time.monotonic() + max(wait_s, 3 * _LOCK_POLL_S)
         while True:
             if wait_s:
-                process_records.stop(process_records.running(home, services.SUPERVISOR), wait_s)
+                process_records.stop(
+                    process_records.running(state_dir, services.SUPERVISOR), wait_s
+                )
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             if time.monotonic() >= deadline:
-                raise _already_running(home)
+                raise _already_running(state_dir)
             time.sleep(_LOCK_POLL_S)
         yield lock
     finally:
         os.close(lock)
 
 
-def _already_running(home: StateDir) -> ClusterError:
+def _already_running(state_dir: StateDir) -> ClusterError:
     return ClusterError(
-        f"a cluster is already running under {home.path}: change it with `roost apply`, stop it "
-        "with `roost down`, or set ROOST_HOME to another folder for a second one"
+        f"a cluster is already running under {state_dir.path}: change it with `roost apply`, "
+        "stop it with `roost down`, or set ROOST_HOME to another folder for a second one"
     )

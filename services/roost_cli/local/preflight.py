@@ -36,15 +36,17 @@ def clear_to_launch(spec: ClusterSpec, host: str | None, agreed: bool) -> None:
         if not agreed:
             _ask(spec)
     with tempfile.TemporaryDirectory() as folder:
-        home = StateDir(Path(folder))
-        home.store(CLUSTER_ID, new_id())
-        if cause := _dry_run(home, spec, host or LOOPBACK):
+        state_dir = StateDir(Path(folder))
+        state_dir.store(CLUSTER_ID, new_id())
+        if cause := _dry_run(state_dir, spec, host or LOOPBACK):
             raise ClusterError(f"nothing was started: {cause}")
 
 
-def clear_to_apply(home: StateDir, spec: ClusterSpec, host: str, running: Collection[str]) -> None:
+def clear_to_apply(
+    state_dir: StateDir, spec: ClusterSpec, host: str, running: Collection[str]
+) -> None:
     """A change replaces the workers of the `running` node types, so those must launch."""
-    if (first := first_spec(home)).provider == PROCESS_PROVIDER:
+    if (first := first_spec(state_dir)).provider == PROCESS_PROVIDER:
         return
     from roost.core.decide.calls import changed_spec
 
@@ -52,21 +54,23 @@ def clear_to_apply(home: StateDir, spec: ClusterSpec, host: str, running: Collec
         changed_spec(first, spec)
     except (Refused, InvalidInput):
         return  # The GCS refuses it too, and says why.
-    if not (cause := _dry_run(home, spec, host, running)):
+    if not (cause := _dry_run(state_dir, spec, host, running)):
         return
     # The autoscaler may have credentials that this command lacks.
-    if _dry_run(home, first, host):
+    if _dry_run(state_dir, first, host):
         warn(f"the file is applied untried, as the cluster's first one fails here too: {cause}")
     else:
         raise InvalidInput(f"nothing was changed: {cause}")
 
 
-def _dry_run(home: StateDir, spec: ClusterSpec, host: str, needed: Collection[str] = ()) -> str:
+def _dry_run(
+    state_dir: StateDir, spec: ClusterSpec, host: str, needed: Collection[str] = ()
+) -> str:
     """Returns why it failed, if it did."""
     with spinner(f"Checking provider {spec.provider}"), tempfile.TemporaryDirectory() as folder:
         store_first_spec(StateDir(Path(folder)), spec)
         flags = f"--host={host}", *(f"--needed={name}" for name in needed)
-        return run_errand(services.environment(home), f"--check={folder}", *flags)
+        return run_errand(services.environment(state_dir), f"--check={folder}", *flags)
 
 
 def spending(spec: ClusterSpec) -> str:

@@ -61,7 +61,7 @@ class LiveLog:
 @contextlib.contextmanager
 def open_log(runner: asyncio.Runner, gcs_pid: int) -> Iterator[LiveLog]:
     # A historian has the environment of its GCS, and so finds the same Redis.
-    store = runner.run(ClusterStore.of_home(StateDir.current()))
+    store = runner.run(ClusterStore.of_state_dir(StateDir.current()))
     try:
         yield LiveLog(Log(store), runner, gcs_pid)
     finally:

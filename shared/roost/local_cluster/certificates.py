@@ -15,35 +15,35 @@ _NAME = "roost"
 _OPENSSL_TIMEOUT_S = 30
 
 
-def set_up_tls(home: StateDir, generate: bool, host: str) -> None:
+def set_up_tls(state_dir: StateDir, generate: bool, host: str) -> None:
     """Store the settings in the home, where its services and commands find them.
 
     A cluster that resumes keeps those that it had, unless the environment names others.
     """
-    if not (generate or any(home.get(setting) for setting in TLS_SETTINGS)):
+    if not (generate or any(state_dir.get(setting) for setting in TLS_SETTINGS)):
         return
     # Late, as `ssl` would slow every other start.
     from roost.rpc.tls import Tls
 
-    tls = Tls.of_environment() or Tls.of_home(home)
+    tls = Tls.of_environment() or Tls.of_state_dir(state_dir)
     if tls is None:
-        cert, key = _generate(home, host)
+        cert, key = _generate(state_dir, host)
         tls = Tls(cert, cert, key)
-    replace(tls, name=tls.checked_name()).store(home)
+    replace(tls, name=tls.checked_name()).store(state_dir)
 
 
-def tls_variables(home: StateDir) -> dict[str, str]:
+def tls_variables(state_dir: StateDir) -> dict[str, str]:
     """For the home's services, and so for their workers and jobs."""
-    return {each.variable: value for each in TLS_SETTINGS if (value := home.stored(each))}
+    return {each.variable: value for each in TLS_SETTINGS if (value := state_dir.stored(each))}
 
 
-def forget_tls(home: StateDir) -> None:
+def forget_tls(state_dir: StateDir) -> None:
     for setting in TLS_SETTINGS:
-        home.forget(setting)
-    shutil.rmtree(home.path / _FOLDER, ignore_errors=True)
+        state_dir.forget(setting)
+    shutil.rmtree(state_dir.path / _FOLDER, ignore_errors=True)
 
 
-def _generate(home: StateDir, host: str) -> tuple[str, str]:
+def _generate(state_dir: StateDir, host: str) -> tuple[str, str]:
     """A self-signed certificate, which is also the CA to trust, and its key."""
     if (openssl := shutil.which("openssl")) is None:
         raise TlsError(f"--tls needs `openssl` on PATH, or a certificate in {TLS_CERT.variable}")
@@ -54,10 +54,10 @@ def _generate(home: StateDir, host: str) -> tuple[str, str]:
         "[leaf]\nbasicConstraints=critical,CA:FALSE\nextendedKeyUsage=serverAuth\n"
         f"subjectAltName={','.join(map(_alternative_name, names))}\n"
     )
-    folder = home.folder(_FOLDER)
-    home.write(f"{_FOLDER}/roost.cnf", config.encode())
+    folder = state_dir.folder(_FOLDER)
+    state_dir.write(f"{_FOLDER}/roost.cnf", config.encode())
     # So that the key is never in a file that others can read.
-    home.write(f"{_FOLDER}/roost.key", b"")
+    state_dir.write(f"{_FOLDER}/roost.key", b"")
     command = (
         f"req -x509 -config roost.cnf -days {_VALID_DAYS} -nodes -keyout roost.key -out roost.crt "
         "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -pkeyopt ec_param_enc:named_curve"

@@ -43,20 +43,20 @@ class ProcessRecord(NamedTuple):
         return [found for child in children if (found := identify(self.role, child.pid))]
 
 
-def record(home: StateDir, role: str, pid: int) -> None:
+def record(state_dir: StateDir, role: str, pid: int) -> None:
     if process := identify(role, pid):
-        home.folder(_FOLDER)
-        home.write(f"{_FOLDER}/{pid}", json.dumps(process).encode())
+        state_dir.folder(_FOLDER)
+        state_dir.write(f"{_FOLDER}/{pid}", json.dumps(process).encode())
 
 
-def forget(home: StateDir, pid: int) -> None:
-    (home.path / _FOLDER / str(pid)).unlink(missing_ok=True)
+def forget(state_dir: StateDir, pid: int) -> None:
+    (state_dir.path / _FOLDER / str(pid)).unlink(missing_ok=True)
 
 
-def running(home: StateDir, *roles: str) -> list[ProcessRecord]:
+def running(state_dir: StateDir, *roles: str) -> list[ProcessRecord]:
     """The recorded processes that still run: all of them, or those with these roles."""
     found = []
-    for file in (home.path / _FOLDER).glob("[0-9]*"):
+    for file in (state_dir.path / _FOLDER).glob("[0-9]*"):
         with contextlib.suppress(OSError, ValueError, TypeError):
             process = ProcessRecord(*json.loads(file.read_bytes()))
             if not process.alive:

@@ -40,10 +40,10 @@ def find_program() -> str:
 class RedisServer:
     """Its settings. They go in a private file, as the password must not be in a command line."""
 
-    def __init__(self, home: StateDir, host: str, earlier_url: str = "") -> None:
+    def __init__(self, state_dir: StateDir, host: str, earlier_url: str = "") -> None:
         """Raylets that have outlived an earlier Redis keep trying its URL."""
         earlier = urlsplit(earlier_url)
-        self._host, self._folder = host, home.folder(DATA_FOLDER)
+        self._host, self._folder = host, state_dir.folder(DATA_FOLDER)
         self._stand_in: StandIn | None = None
         self._port = free_port(host, earlier.port or 0)
         self._password = earlier.password or os.urandom(24).hex()
@@ -58,7 +58,7 @@ class RedisServer:
             'save ""',
             "set-proc-title no",
         )
-        home.write(f"{DATA_FOLDER}/redis.conf", "\n".join(settings).encode() + b"\n")
+        state_dir.write(f"{DATA_FOLDER}/redis.conf", "\n".join(settings).encode() + b"\n")
 
     @property
     def url(self) -> str:

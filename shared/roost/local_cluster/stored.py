@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 HEAD_PORT = Setting("", "head-port")
 
 
-def keep(home: StateDir, head_port: str) -> None:
-    home.store(HEAD_PORT, head_port)
-    flush(home)
+def keep(state_dir: StateDir, head_port: str) -> None:
+    state_dir.store(HEAD_PORT, head_port)
+    flush(state_dir)
 
 
-def flush(home: StateDir) -> None:
+def flush(state_dir: StateDir) -> None:
     """Redis syncs the log to disk, but after a power cut it is found only through these files."""
-    for path in (*filter(Path.is_file, home.path.iterdir()), home.path):
+    for path in (*filter(Path.is_file, state_dir.path.iterdir()), state_dir.path):
         with contextlib.suppress(OSError):
             descriptor = os.open(path, os.O_RDONLY)
             try:
@@ -32,20 +32,25 @@ def flush(home: StateDir) -> None:
                 os.close(descriptor)
 
 
-def exists(home: StateDir) -> bool:
-    return bool(home.stored(HEAD_PORT) and home.stored(CLUSTER_ID) and home.spec_file.exists())
+def exists(state_dir: StateDir) -> bool:
+    return bool(
+        state_dir.stored(HEAD_PORT)
+        and state_dir.stored(CLUSTER_ID)
+        and state_dir.spec_file.exists()
+    )
 
 
-def check_resumes(home: StateDir, spec: "ClusterSpec", delete_with: str) -> None:
+def check_resumes(state_dir: StateDir, spec: "ClusterSpec", delete_with: str) -> None:
     """Starting another cluster in its place would lose its log, and any instances it has."""
     from roost.core.decide.calls import changed_spec
     from roost.state_dir.first_spec import first_spec
 
-    earlier = first_spec(home)
+    earlier = first_spec(state_dir)
     or_afresh = f"or delete the cluster first, with `{delete_with}`"
     if (earlier.name, earlier.provider) != (spec.name, spec.provider):
         raise ClusterError(
-            f"{home.path} holds the stopped cluster {earlier.name} (provider {earlier.provider}), "
+            f"{state_dir.path} holds the stopped cluster {earlier.name} "
+            f"(provider {earlier.provider}), "
             f"and the file describes {spec.name} (provider {spec.provider}): resume it with its "
             f"own file, {or_afresh}"
         )

@@ -42,9 +42,9 @@ M = TypeVar("M", bound=Message)
 _Security = tuple[grpc.ChannelCredentials | None, list[tuple[str, Any]]]
 
 
-def open_channel(address: str, home: StateDir | None = None) -> grpc.Channel:
-    """With a home, its own TLS settings count, whatever the environment says."""
-    credentials, options = _security(_tls(home))
+def open_channel(address: str, state_dir: StateDir | None = None) -> grpc.Channel:
+    """With a state directory, its own TLS settings count, whatever the environment says."""
+    credentials, options = _security(_tls(state_dir))
     if credentials:
         return grpc.secure_channel(address, credentials, options)
     return grpc.insecure_channel(address, options)
@@ -58,8 +58,8 @@ def open_aio_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, options)
 
 
-def _tls(home: StateDir | None) -> Tls | None:
-    return Tls.of_home(home) if home else Tls.current()
+def _tls(state_dir: StateDir | None) -> Tls | None:
+    return Tls.of_state_dir(state_dir) if state_dir else Tls.current()
 
 
 def _security(tls: Tls | None) -> _Security:
@@ -104,13 +104,13 @@ def too_large(what: str, message: Message) -> str:
 
 
 def tls_mismatch(
-    error: grpc.RpcError, address: str, home: StateDir | None = None
+    error: grpc.RpcError, address: str, state_dir: StateDir | None = None
 ) -> TlsError | None:
     """If TLS is why the call could not connect. Finding out blocks for a handshake."""
     details = error.details() or ""
     if "failed to connect" not in details or "Connection refused" in details:
         return None
-    return mismatch(address, _tls(home))
+    return mismatch(address, _tls(state_dir))
 
 
 def too_slow(address: str) -> Unavailable:
@@ -118,7 +118,7 @@ def too_slow(address: str) -> Unavailable:
 
 
 def in_plain_words(
-    error: grpc.RpcError, address: str, home: StateDir | None = None
+    error: grpc.RpcError, address: str, state_dir: StateDir | None = None
 ) -> ClusterError:
     code, details = error.code(), error.details() or ""
     if code == grpc.StatusCode.UNAUTHENTICATED:
@@ -131,7 +131,7 @@ def in_plain_words(
     if code == grpc.StatusCode.UNAVAILABLE:
         if "failed to connect" in details:
             silent = Unavailable(f"no cluster answers at {address}")
-            return tls_mismatch(error, address, home) or silent
+            return tls_mismatch(error, address, state_dir) or silent
         return Unavailable(f"the cluster at {address} is not available: {details}")
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         return ClusterError(f"{_MESSAGE_LIMIT}: {details}")

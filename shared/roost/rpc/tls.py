@@ -42,19 +42,22 @@ class Tls:
 
     @classmethod
     def current(cls) -> Self | None:
-        """From the environment if that names a file, and else from the home: never a mixture."""
+        """Return the environment's settings if it names a file, else the state directory's.
+
+        The two are never mixed.
+        """
         if any(_variable(setting) for setting in (TLS_CERT, TLS_KEY, TLS_CA)):
             return cls.of_environment()
-        home = StateDir.current()
-        return cls._of(lambda setting: _variable(setting) or home.stored(setting))
+        state_dir = StateDir.current()
+        return cls._of(lambda setting: _variable(setting) or state_dir.stored(setting))
 
     @classmethod
     def of_environment(cls) -> Self | None:
         return cls._of(_variable)
 
     @classmethod
-    def of_home(cls, home: StateDir) -> Self | None:
-        return cls._of(home.stored)
+    def of_state_dir(cls, state_dir: StateDir) -> Self | None:
+        return cls._of(state_dir.stored)
 
     @classmethod
     def _of(cls, get: Callable[[Setting], str | None]) -> Self | None:
@@ -66,10 +69,10 @@ class Tls:
         ca, cert, key = (_absolute(found.get(s, "")) for s in (TLS_CA, TLS_CERT, TLS_KEY))
         return cls(ca, cert, key, found.get(TLS_NAME, ""))
 
-    def store(self, home: StateDir) -> None:
+    def store(self, state_dir: StateDir) -> None:
         values = self.cert, self.key, self.ca, self.name
         for setting, value in zip(TLS_SETTINGS, values, strict=True):
-            home.store(setting, value)
+            state_dir.store(setting, value)
 
     def roots(self) -> bytes:
         self._client_context()

@@ -35,7 +35,7 @@ TLS_NAME = Setting("ROOST_TLS_NAME", "tls-name")
 TLS_SETTINGS = (TLS_CERT, TLS_KEY, TLS_CA, TLS_NAME)
 
 LOOPBACK = "127.0.0.1"
-HOME_VARIABLE = "ROOST_HOME"
+STATE_DIR_VARIABLE = "ROOST_HOME"
 DEFAULT_CLUSTER_ID = "default"
 
 
@@ -45,7 +45,7 @@ class StateDir:
 
     @classmethod
     def current(cls) -> Self:
-        if named := os.environ.get(HOME_VARIABLE):
+        if named := os.environ.get(STATE_DIR_VARIABLE):
             return cls(Path(named).expanduser().absolute())
         from platformdirs import user_state_path
 

@@ -7,17 +7,17 @@ STATE_DIR_FORMAT = 1
 FORMAT = Setting("", "format")
 
 
-def store_home_format(home: StateDir) -> None:
-    home.store(FORMAT, str(STATE_DIR_FORMAT))
+def store_format(state_dir: StateDir) -> None:
+    state_dir.store(FORMAT, str(STATE_DIR_FORMAT))
 
 
-def check_home_format(home: StateDir) -> None:
+def check_format(state_dir: StateDir) -> None:
     """An older Roost could take a newer one's instances for gone, or delete its state."""
-    found = home.stored(FORMAT) or "1"
+    found = state_dir.stored(FORMAT) or "1"
     if not found.isdecimal():
-        raise ClusterError(f"{home.path / FORMAT.file} is damaged: it should hold a number")
+        raise ClusterError(f"{state_dir.path / FORMAT.file} is damaged: it should hold a number")
     if int(found) > STATE_DIR_FORMAT:
         raise ClusterError(
-            f"{home.path} is from a newer Roost (it has format {found}, and this reads up to "
+            f"{state_dir.path} is from a newer Roost (it has format {found}, and this reads up to "
             f"{STATE_DIR_FORMAT}): upgrade Roost to use it"
         )

@@ -20,10 +20,10 @@ class LostData(ClusterError):
 class HighMark:
     """The last batch known to have been stored, remembered outside Redis."""
 
-    def __init__(self, store: ClusterStore, home: StateDir) -> None:
+    def __init__(self, store: ClusterStore, state_dir: StateDir) -> None:
         self._store = store
-        # A home that was not made for this cluster could hold the mark of an earlier one.
-        self._home = home if home.stored(CLUSTER_ID) == store.cluster_id else None
+        # A state directory that was not made for this cluster could hold an earlier one's mark.
+        self._state_dir = state_dir if state_dir.stored(CLUSTER_ID) == store.cluster_id else None
         self.sequence = self._written = self._read()
         self._written_s = -_WRITE_EVERY_S
 
@@ -32,9 +32,9 @@ class HighMark:
         if self.sequence == self._written or time.monotonic() < self._written_s + _WRITE_EVERY_S:
             return
         self._written, self._written_s = self.sequence, time.monotonic()
-        if self._home:
+        if self._state_dir:
             with contextlib.suppress(OSError):
-                self._home.store(LOG_MARK, f"{self._store.cluster_id} {self.sequence}")
+                self._state_dir.store(LOG_MARK, f"{self._store.cluster_id} {self.sequence}")
 
     async def check_redis(self) -> None:
         """It asks Redis itself, as a follower's state can be ahead of one that has lost data."""
@@ -54,6 +54,6 @@ class HighMark:
             raise LostData(str(store_lost_data(problem)))
 
     def _read(self) -> int:
-        mark = self._home.stored(LOG_MARK) if self._home else None
+        mark = self._state_dir.stored(LOG_MARK) if self._state_dir else None
         cluster_id, _, sequence = (mark or "").rpartition(" ")
         return int(sequence) if cluster_id == self._store.cluster_id and sequence.isdecimal() else 0

@@ -41,9 +41,9 @@ class ClusterStore:
         return store
 
     @classmethod
-    async def of_home(cls, home: StateDir) -> Self:
-        cluster_id = home.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID
-        return await cls.connect(home.require(REDIS_URL), cluster_id)
+    async def of_state_dir(cls, state_dir: StateDir) -> Self:
+        cluster_id = state_dir.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID
+        return await cls.connect(state_dir.require(REDIS_URL), cluster_id)
 
     async def close(self) -> None:
         await self.redis.close()

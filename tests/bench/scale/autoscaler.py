@@ -32,7 +32,7 @@ class SimulatedProvider(Provider):
 
 
 async def serve():
-    store = await ClusterStore.of_home(StateDir.current())
+    store = await ClusterStore.of_state_dir(StateDir.current())
     await Autoscaler(store, lambda spec: SimulatedProvider(store, spec)).run()
 
 

@@ -22,8 +22,12 @@ _COALESCE_S = 0.02
 
 
 class Fleet:
-    def __init__(self, home, store):
-        self.store, self.token, self.redis_url = store, home.require(TOKEN), home.require(REDIS_URL)
+    def __init__(self, state_dir, store):
+        self.store, self.token, self.redis_url = (
+            store,
+            state_dir.require(TOKEN),
+            state_dir.require(REDIS_URL),
+        )
         self.raylets, self.killed = {}, set()
         self.dead_leaders = set()
         self.joined = 0
@@ -41,8 +45,8 @@ class Fleet:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def open(cls, home):
-        fleet = cls(home, await ClusterStore.of_home(home))
+    async def open(cls, state_dir):
+        fleet = cls(state_dir, await ClusterStore.of_state_dir(state_dir))
         try:
             async with asyncio.TaskGroup() as fleet._group:
                 own = [fleet.spawn(fleet._report()), fleet.spawn(fleet._follow_leader())]

@@ -57,7 +57,7 @@ def measure(size, span_s):
     spec = workload.cluster_spec(size)
 
     async def main(services, user):
-        async with Fleet.open(services.home) as fleet:
+        async with Fleet.open(services.state_dir) as fleet:
             return await _Run(size, span_s, spec, services, fleet, user).all_phases()
 
     with running_services(spec) as services, running_user() as user:

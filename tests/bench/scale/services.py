@@ -21,10 +21,10 @@ _CHECKOUT = Path(__file__).parents[3]
 
 class Services:
     def __init__(self, sandbox, redis_url, spec):
-        self._sandbox, self.home = sandbox, StateDir(sandbox.home)
-        self.home.store(REDIS_URL, redis_url)
-        self.home.store(TOKEN, new_id())
-        store_first_spec(self.home, spec)
+        self._sandbox, self.state_dir = sandbox, StateDir(sandbox.state_dir)
+        self.state_dir.store(REDIS_URL, redis_url)
+        self.state_dir.store(TOKEN, new_id())
+        store_first_spec(self.state_dir, spec)
         url = urlsplit(redis_url)
         with redis.Redis(url.hostname, url.port, password=url.password) as client:
             redis_pid = client.info("server")["process_id"]
@@ -33,13 +33,13 @@ class Services:
         self.start("autoscaler", "tests.bench.scale.autoscaler")
 
     def start(self, name, module):
-        with (self.home.folder("logs") / name).open("w") as log:
+        with (self.state_dir.folder("logs") / name).open("w") as log:
             output = {"stdout": log, "stderr": subprocess.STDOUT}
             child = self._sandbox.spawn(sys.executable, "-m", module, cwd=_CHECKOUT, **output)
         self.processes[name] = psutil.Process(child.pid)
 
     def have_started(self):
-        return "following the log" in (self.home.folder("logs") / "autoscaler").read_text()
+        return "following the log" in (self.state_dir.folder("logs") / "autoscaler").read_text()
 
     def cpu_s(self):
         """A child's time counts as its parent's, once it has ended."""
@@ -50,7 +50,7 @@ class Services:
 
     def complaints(self):
         """The lines of their logs that are not routine."""
-        logs = self.home.folder("logs").iterdir()
+        logs = self.state_dir.folder("logs").iterdir()
         lines = (f"{log.name}: {line}" for log in logs for line in log.read_text().splitlines())
         return [line for line in lines if '"level": "info"' not in line]
 

@@ -19,7 +19,7 @@ def cluster_file(image, **types):
 
 
 def nodes(cluster, *labels):
-    return nodes_of((cluster.home / "cluster-id").read_text(), *labels)
+    return nodes_of((cluster.state_dir / "cluster-id").read_text(), *labels)
 
 
 def failing(cluster):
@@ -48,7 +48,7 @@ print(len(seen), {size for _, size in seen}, len(roost.get(data)))
     assert done.stdout == "2 {5000000} 5000000\n", done.stderr
     wait_until(lambda: not nodes(cluster), PATIENCE_S)
 
-    cluster_id = (cluster.home / "cluster-id").read_text()
+    cluster_id = (cluster.state_dir / "cluster-id").read_text()
     assert cluster.roost("submit", "--resource=x=1", "--", "true", cwd="/").returncode == 0
     assert len(nodes_of(cluster_id)) == 1
     cluster.json("down")

@@ -36,15 +36,17 @@ def waiting_image(image):
 
 @pytest.fixture
 async def make(waiting_image, tmp_path):
-    home, prefix, made = StateDir(tmp_path), unique_name(), []
-    home.store(TOKEN, SECRET)
-    home.store(ADDRESS, f"{LOOPBACK}:1")
+    state_dir, prefix, made = StateDir(tmp_path), unique_name(), []
+    state_dir.store(TOKEN, SECRET)
+    state_dir.store(ADDRESS, f"{LOOPBACK}:1")
 
     def make(cluster="ours", **settings):
         config = json.dumps({"image": waiting_image} | settings)
         types = (*NO_FILE.node_types, NodeType("w", max_workers=1))
         spec = replace(NO_FILE, node_types=types, provider="docker", provider_config_json=config)
-        made.append(DockerProvider(ProviderContext(home, f"{prefix}-{cluster}", LOOPBACK), spec))
+        made.append(
+            DockerProvider(ProviderContext(state_dir, f"{prefix}-{cluster}", LOOPBACK), spec)
+        )
         return made[-1]
 
     yield make

@@ -76,7 +76,7 @@ def test_an_up_or_down_that_may_have_left_instances_says_so_and_the_next_down_en
 
 def test_down_with_the_credentials_of_another_account_does_not_claim_success(cloud, cluster):
     start_up(cloud, cluster)
-    eventually(lambda: list(cluster.home.glob("launched-in-*")))
+    eventually(lambda: list(cluster.state_dir.glob("launched-in-*")))
     signal_the_head(cluster, signal.SIGSTOP)
     signal_the_head(cluster, signal.SIGKILL)
     eventually(lambda: not cluster.processes())
@@ -88,7 +88,7 @@ def test_down_with_the_credentials_of_another_account_does_not_claim_success(clo
     # The instance itself shows that the account is the right one.
     cloud.fail("GetCallerIdentity", "AccessDenied")
     assert cluster.json("down") == {"stopped": True}
-    assert cloud.alive() == list(cluster.home.glob("launched-in-*")) == []
+    assert cloud.alive() == list(cluster.state_dir.glob("launched-in-*")) == []
 
 
 def test_apply_keeps_the_workers_if_their_replacements_could_not_launch(cloud, cluster):

@@ -43,14 +43,14 @@ def spec_of(settings=None, **node_config):
 @pytest.fixture
 async def new(cloud, tmp_path):
     """Makes providers, as an autoscaler that has just started would."""
-    home, made = StateDir(tmp_path), []
-    home.store(TOKEN, SECRET)
-    home.store(ADDRESS, "127.0.0.1:1")
+    state_dir, made = StateDir(tmp_path), []
+    state_dir.store(TOKEN, SECRET)
+    state_dir.store(ADDRESS, "127.0.0.1:1")
 
     def new(cluster="ours", settings=None, **node_config):
         made.append(
             ec2.Ec2Provider(
-                ProviderContext(home, cluster, LOOPBACK), spec_of(settings, **node_config)
+                ProviderContext(state_dir, cluster, LOOPBACK), spec_of(settings, **node_config)
             )
         )
         return made[-1]

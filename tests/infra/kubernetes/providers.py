@@ -23,12 +23,12 @@ async def provider_of(api, tmp_path, monkeypatch):
     async with contextlib.AsyncExitStack() as stack:
 
         def provider_of(file=None, cluster="ours"):
-            home = StateDir(tmp_path / cluster)
-            home.store(TOKEN, SECRET_TOKEN)
+            state_dir = StateDir(tmp_path / cluster)
+            state_dir.store(TOKEN, SECRET_TOKEN)
             # These pods never get as far as a raylet.
-            home.store(ADDRESS, f"{LOOPBACK}:1")
+            state_dir.store(ADDRESS, f"{LOOPBACK}:1")
             spec = spec_of(file or manifest(group("w", container=IDLE)))
-            provider = KubernetesProvider(ProviderContext(home, cluster, LOOPBACK), spec)
+            provider = KubernetesProvider(ProviderContext(state_dir, cluster, LOOPBACK), spec)
             stack.push_async_callback(provider.close)
             return provider
 

@@ -54,11 +54,11 @@ def test_the_raylet_gets_its_words_and_secrets_unchanged_and_its_exit_powers_off
     raylet = r"""printf '%s\0' "$ROOST_HOME" "$ROOST_TLS_CA" "$@" >words"""
     raylet += "; echo error: no head; exit 2"
     machine = boot(data_for(user=getpass.getuser()), AS_RAYLET + raylet)
-    home, ca, *words = (machine.folder / "words").read_text().split("\0")
+    state_dir, ca, *words = (machine.folder / "words").read_text().split("\0")
     assert words[2:-3] == ["roost_raylet", *INVITATION.arguments(LAUNCH)]
-    token = machine.folder / home / "token"
+    token = machine.folder / state_dir / "token"
     assert (token.read_bytes(), token.stat().st_mode & 0o777) == (b"s3cret\n\xff", 0o600)
-    assert ca == f"{home}/ca.pem"
+    assert ca == f"{state_dir}/ca.pem"
     assert (machine.folder / "user").read_text().strip() == getpass.getuser()
     assert (machine.folder / "logind").read_text().split() == ["enable-linger", getpass.getuser()]
     assert not (machine.folder / "ran").exists() and "s3cret" not in machine.console

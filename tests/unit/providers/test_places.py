@@ -1,4 +1,4 @@
-"""The home's notes on where a cluster has launched instances."""
+"""The state directory's notes on where a cluster has launched instances."""
 
 import pytest
 

@@ -80,7 +80,7 @@ class DockerProvider(Provider):
         if launch.instance_id in self._delayed:
             return
         settings = self._settings_for(launch.node_type)
-        invitation = await invite(self.site.home)
+        invitation = await invite(self.site.state_dir)
         try:
             await asyncio.to_thread(self._run, launch, settings, invitation)
         except NoImage:

@@ -105,7 +105,7 @@ class Ec2Provider(Provider):
         id, type_name = launch.instance_id, launch.node_type.name
         if id in self._inventory.chosen():
             return
-        orders = await self._orders(launch, await invite(self.site.home))
+        orders = await self._orders(launch, await invite(self.site.state_dir))
         orders.sort(key=lambda order: self._last_sold_out_s(type_name, order.subnet_id))
         # What is left of this instance are machines that EC2 accepted and then had no room for.
         late = {each.subnet_id: each for each in self._inventory.of(id)}

@@ -87,12 +87,12 @@ def pin(site: ProviderContext, context: KubeContext) -> None:
     """Else, after `kubectl config use-context`, `roost down` would look in the wrong place."""
     if context.kubeconfig and pinned(site) != context:
         with contextlib.suppress(OSError):
-            site.home.store(_PINNED, json.dumps([site.cluster_id, *context]))
+            site.state_dir.store(_PINNED, json.dumps([site.cluster_id, *context]))
 
 
 def pinned(site: ProviderContext) -> KubeContext | None:
     with contextlib.suppress(ValueError, TypeError):
-        cluster_id, *context = json.loads(site.home.stored(_PINNED) or "")
+        cluster_id, *context = json.loads(site.state_dir.stored(_PINNED) or "")
         return KubeContext(*context) if cluster_id == site.cluster_id else None
     return None
 
@@ -100,4 +100,4 @@ def pinned(site: ProviderContext) -> KubeContext | None:
 def unpin(site: ProviderContext) -> None:
     if pinned(site):
         with contextlib.suppress(OSError):
-            site.home.forget(_PINNED)
+            site.state_dir.forget(_PINNED)

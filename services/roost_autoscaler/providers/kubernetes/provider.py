@@ -84,7 +84,7 @@ class KubernetesProvider(Provider):
         return found | await self._pending.sightings(pending, gang_wait, self._options.patience_s)
 
     async def launch(self, launch: LaunchRequest) -> None:
-        body = self._pod(launch, await invite(self.site.home))
+        body = self._pod(launch, await invite(self.site.state_dir))
         try:
             pod = await self._api.create(PODS, body)
         except KubernetesError as refusal:
@@ -125,7 +125,7 @@ class KubernetesProvider(Provider):
         await self._read_options()
         await self._keep_pod_group()
         if not self._options.secret:
-            await self._keep_secret(await invite(self.site.home))
+            await self._keep_secret(await invite(self.site.state_dir))
 
     async def release(self) -> None:
         if owner := self._owner:

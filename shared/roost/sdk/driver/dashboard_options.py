@@ -32,13 +32,13 @@ class DashboardOptions:
         flags = [f"--dashboard-port={port or 0}", f"--dashboard-host={host or ''}"]
         self.flags = flags if self._wanted else []
 
-    def tell(self, home: StateDir | None) -> None:
+    def tell(self, state_dir: StateDir | None) -> None:
         """Print the link, or warn that there is none, if a dashboard was asked for."""
         if not self._wanted:
             return
-        if link := link_of(home):
+        if link := link_of(state_dir):
             say(f"the dashboard is at {link}")
-        elif home and (problem := home.stored(DASHBOARD_PROBLEM)):
+        elif state_dir and (problem := state_dir.stored(DASHBOARD_PROBLEM)):
             warnings.warn(f"the cluster has no dashboard: {problem}", stacklevel=_CALLER_LEVEL)
         else:
             warnings.warn(
@@ -48,17 +48,21 @@ class DashboardOptions:
             )
 
 
-def home_of(address: str, *homes: StateDir | None) -> StateDir | None:
+def state_dir_of(address: str, *state_dirs: StateDir | None) -> StateDir | None:
     """The one among them whose cluster has its head there."""
-    for home in homes:
-        # A script that names its cluster has no need of a home that it can read.
+    for state_dir in state_dirs:
+        # A script that names its cluster has no need of a state directory that it can read.
         with contextlib.suppress(ClusterError):
-            if home and home.stored(ADDRESS) == address:
-                return home
+            if state_dir and state_dir.stored(ADDRESS) == address:
+                return state_dir
     return None
 
 
-def link_of(home: StateDir | None) -> str | None:
-    if home and (url := home.stored(DASHBOARD_URL)) and (token := home.stored(TOKEN)):
+def link_of(state_dir: StateDir | None) -> str | None:
+    if (
+        state_dir
+        and (url := state_dir.stored(DASHBOARD_URL))
+        and (token := state_dir.stored(TOKEN))
+    ):
         return sign_in_link(url, token)
     return None

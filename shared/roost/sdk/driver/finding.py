@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from roost.sdk.client.printing import say
 from roost.sdk.client.session import Session
-from roost.sdk.driver.throwaway_cluster import inherited_home
+from roost.sdk.driver.throwaway_cluster import inherited_state_dir
 from roost.state_dir.folder import ADDRESS, CLUSTER_ID, STOP_COMMAND, TOKEN, StateDir
 from roost.system.errors import Unavailable
 
@@ -22,57 +22,62 @@ Attach = Callable[[str, str], Session]
 
 
 def join(named: str, attach: Attach) -> Session | None:
-    """Join the cluster at HOST:PORT, or with "auto" or nothing that of the home.
+    """Join the cluster at HOST:PORT, or with "auto" or nothing that of the state directory.
 
-    Returns None only if nothing was named and no cluster claims the home.
+    Returns None only if nothing was named and no cluster claims the state directory.
     """
-    inherited, home = inherited_home(), StateDir.current()
+    inherited, state_dir = inherited_state_dir(), StateDir.current()
     if inherited and (running := inherited.stored(ADDRESS)) and named in ("auto", running):
         return attach(running, inherited.stored(TOKEN) or "")
-    if named not in ("", "auto") and not (home.is_supervised() and named == home.stored(ADDRESS)):
-        return attach(named, home.require(TOKEN))
-    if session := _wait_for_head(home, attach):
+    if named not in ("", "auto") and not (
+        state_dir.is_supervised() and named == state_dir.stored(ADDRESS)
+    ):
+        return attach(named, state_dir.require(TOKEN))
+    if session := _wait_for_head(state_dir, attach):
         return session
     if named:
         raise Unavailable(
-            f"no cluster was found: {ADDRESS.variable} is not set, and none runs in {home.path}"
+            f"no cluster was found: {ADDRESS.variable} is not set, "
+            f"and none runs in {state_dir.path}"
         )
-    if home.stored(CLUSTER_ID):
+    if state_dir.stored(CLUSTER_ID):
         say(
-            f"the cluster in {home.path} is stopped, so this script starts a separate one, "
+            f"the cluster in {state_dir.path} is stopped, so this script starts a separate one, "
             "which ends with it. `roost up FILE` resumes that cluster, and `roost down` deletes it"
         )
     return None
 
 
-def _wait_for_head(home: StateDir, attach: Attach) -> Session | None:
-    """The home is read again for each try, as its cluster may start or stop meanwhile."""
+def _wait_for_head(state_dir: StateDir, attach: Attach) -> Session | None:
+    """Attach to the head, rereading the state directory as its cluster may start or stop."""
     began_s, said = time.monotonic(), False
     while True:
-        supervised, address = home.is_supervised(), home.stored(ADDRESS)
+        supervised, address = state_dir.is_supervised(), state_dir.stored(ADDRESS)
         if not (supervised or address):
             return None
         problem = "it is still starting or stopping"
         try:
             if address:
-                return attach(address, home.require(TOKEN))
+                return attach(address, state_dir.require(TOKEN))
         except Unavailable as error:
             problem = str(error)
         waited_s = time.monotonic() - began_s
         if waited_s >= (HEAD_PATIENCE_S if supervised else _UNSUPERVISED_PATIENCE_S):
             raise Unavailable(
-                f"the head of the cluster in {home.path} gave no answer in {waited_s:.0f} s "
-                f"({problem}). {_ways_forward(home, supervised)}, or {_OWN_CLUSTER}"
+                f"the head of the cluster in {state_dir.path} gave no answer in {waited_s:.0f} s "
+                f"({problem}). {_ways_forward(state_dir, supervised)}, or {_OWN_CLUSTER}"
             )
         if waited_s >= _SAY_WAITING_AFTER_S and not said:
-            say(f"waiting for the head of the cluster in {home.path}")
+            say(f"waiting for the head of the cluster in {state_dir.path}")
             said = True
         time.sleep(_PAUSE_S)
 
 
-def _ways_forward(home: StateDir, supervised: bool) -> str:
+def _ways_forward(state_dir: StateDir, supervised: bool) -> str:
     if supervised:
-        return f"See why in {home.path / 'logs'} and try again, end the cluster with `roost down`"
-    if home.stored(CLUSTER_ID) and not home.get(STOP_COMMAND):
+        return (
+            f"See why in {state_dir.path / 'logs'} and try again, end the cluster with `roost down`"
+        )
+    if state_dir.stored(CLUSTER_ID) and not state_dir.get(STOP_COMMAND):
         return "Resume the cluster with `roost up FILE`, delete it with `roost down`"
-    return f"Start the head again, delete {home.path / ADDRESS.file} if it has gone for good"
+    return f"Start the head again, delete {state_dir.path / ADDRESS.file} if it has gone for good"

@@ -23,10 +23,10 @@ from roost.sdk.api.plain_errors import plain_errors
 from roost.sdk.client.runtime import process
 from roost.sdk.client.session import Session
 from roost.sdk.driver.attach import attach, named_address
-from roost.sdk.driver.dashboard_options import DashboardOptions, home_of, link_of
+from roost.sdk.driver.dashboard_options import DashboardOptions, link_of, state_dir_of
 from roost.sdk.driver.finding import join
 from roost.sdk.driver.head_options import HeadOptions
-from roost.sdk.driver.throwaway_cluster import ThrowawayCluster, inherited_home
+from roost.sdk.driver.throwaway_cluster import ThrowawayCluster, inherited_state_dir
 from roost.sdk.runtime_env import environments, script_modules
 from roost.state_dir.folder import StateDir
 from roost.system.errors import ClusterError
@@ -166,7 +166,7 @@ def init(
                 raise ConnectionError(str(error)) from None
             _driver.has_job = True
             _set_environment(runtime_env)
-            dashboard.tell(_local_home(process.session.home))
+            dashboard.tell(_local_state_dir(process.session.home))
         elif not ignore_reinit_error:
             raise RuntimeError(
                 "init() was called twice: call shutdown() first, or pass ignore_reinit_error=True"
@@ -223,12 +223,12 @@ def _set_environment(runtime_env: dict[str, Any] | None) -> None:
         raise
 
 
-def _local_home(raylet: p.NodeRef) -> StateDir | None:
-    return home_of(p.address_of(raylet), inherited_home(), StateDir.current())
+def _local_state_dir(raylet: p.NodeRef) -> StateDir | None:
+    return state_dir_of(p.address_of(raylet), inherited_state_dir(), StateDir.current())
 
 
 def _context(home: p.NodeRef) -> DriverContext:
-    address, link = p.address_of(home), link_of(_local_home(home))
+    address, link = p.address_of(home), link_of(_local_state_dir(home))
     # Ray's has no scheme, so programs put one in front.
     url = link and _Link(link.removeprefix("http://"))
     return DriverContext(

@@ -11,8 +11,8 @@ from pathlib import Path
 from roost.state_dir.folder import (
     ADDRESS,
     CLUSTER_ID,
-    HOME_VARIABLE,
     REDIS_URL,
+    STATE_DIR_VARIABLE,
     TLS_SETTINGS,
     TOKEN,
     StateDir,
@@ -20,13 +20,14 @@ from roost.state_dir.folder import (
 from roost.system.errors import ClusterError
 
 _STOP_PATIENCE_S = 30.0
-# Names the home to the script's subprocesses. ROOST_HOME would draw in those that want their own.
-_INHERITED_HOME = "ROOST_INHERITED_HOME"
+# Names the state directory to the script's subprocesses. Setting ROOST_HOME instead would draw in
+# those that want a cluster of their own.
+_INHERITED_VARIABLE = "ROOST_INHERITED_HOME"
 
 
-def inherited_home() -> StateDir | None:
+def inherited_state_dir() -> StateDir | None:
     """Of a cluster that `init` started in a process that this one descends from."""
-    return StateDir(Path(path)) if (path := os.environ.get(_INHERITED_HOME)) else None
+    return StateDir(Path(path)) if (path := os.environ.get(_INHERITED_VARIABLE)) else None
 
 
 class ThrowawayCluster:
@@ -35,7 +36,7 @@ class ThrowawayCluster:
     def __init__(
         self, flags: list[str], raylet_arguments: list[str], temporary: str | None
     ) -> None:
-        home = StateDir(Path(tempfile.mkdtemp(prefix="roost-", dir=temporary)))
+        state_dir = StateDir(Path(tempfile.mkdtemp(prefix="roost-", dir=temporary)))
         foreign = {s.variable for s in (ADDRESS, TOKEN, REDIS_URL, CLUSTER_ID, *TLS_SETTINGS)}
         environment = {name: value for name, value in os.environ.items() if name not in foreign}
         environment |= {"TMPDIR": temporary} if temporary else {}
@@ -47,30 +48,30 @@ class ThrowawayCluster:
         os.register_at_fork(after_in_child=self._lifeline.close)
         self._supervisor = subprocess.Popen(
             [*command, "--", *raylet_arguments] if raylet_arguments else command,
-            env=environment | {HOME_VARIABLE: str(home.path)},
+            env=environment | {STATE_DIR_VARIABLE: str(state_dir.path)},
             stdin=reading,
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
         )
         os.close(reading)
-        self._home = home
-        self._outer_home = os.environ.get(_INHERITED_HOME, "")
+        self._state_dir = state_dir
+        self._outer_state_dir = os.environ.get(_INHERITED_VARIABLE, "")
         try:
             self._wait_until_ready()
         except BaseException:
             self.stop()
             raise
-        self.address = home.stored(ADDRESS) or ""
-        self.token = home.stored(TOKEN) or ""
-        os.environ[_INHERITED_HOME] = str(home.path)
+        self.address = state_dir.stored(ADDRESS) or ""
+        self.token = state_dir.stored(TOKEN) or ""
+        os.environ[_INHERITED_VARIABLE] = str(state_dir.path)
 
     def stop(self) -> None:
-        os.environ[_INHERITED_HOME] = self._outer_home
+        os.environ[_INHERITED_VARIABLE] = self._outer_state_dir
         self._lifeline.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._supervisor.communicate(timeout=_STOP_PATIENCE_S)
-            shutil.rmtree(self._home.path, ignore_errors=True)
+            shutil.rmtree(self._state_dir.path, ignore_errors=True)
 
     def _wait_until_ready(self) -> None:
         line = self._supervisor.stdout.readline().strip() if self._supervisor.stdout else ""
