@@ -1,4 +1,4 @@
-"""Whether what a command printed is what a page shows."""
+"""Compares what a command printed with what a page shows."""
 
 import re
 
@@ -13,7 +13,7 @@ _VARYING = {
 
 
 def _steady(text):
-    """Where lines wrap and how wide columns are depends on what is masked, so only words count."""
+    """Mask what varies between runs, and fold whitespace, as wrapping depends on what is masked."""
     text = " ".join(text.split())
     for mask, pattern in _VARYING.items():
         text = re.sub(pattern, mask, text)
@@ -21,7 +21,10 @@ def _steady(text):
 
 
 def matches(shown, stdout, stderr=""):
-    """`...` stands for any words. A page may leave out stderr, whose notices depend on the load."""
+    """True if the output is what the page shows, where `...` stands for any words.
+
+    A page may leave out stderr, whose notices depend on the load.
+    """
     notices, pattern = _steady(stderr), ""
     for line in filter(None, map(_steady, shown.splitlines())):
         words = "".join(

@@ -16,7 +16,9 @@ _NOTE = re.compile(r"<!-- (not run|file|setup): (.+?) -->", re.DOTALL)
 
 @dataclass(frozen=True)
 class Block:
-    # As in `docs/guides/serve.md:8`.
+    """One fenced block of a page, with what the comments above it ask for."""
+
+    # The page and line, as in `docs/guides/serve.md:8`.
     place: str
     kind: str
     text: str
@@ -26,20 +28,22 @@ class Block:
     setup: str = ""
 
     def lines(self):
-        """Of an `sh` block: each command, which a backslash may continue."""
+        """Return each command of an `sh` block, which a backslash may continue."""
         return re.findall(r"^(?:.*\\\n)*.+", self.text, re.MULTILINE)
 
     def transcript(self):
-        """Of a `console` block: each command, with the output that is shown under it."""
+        """Return each command of a `console` block, with the output that is shown under it."""
         return re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", self.text, re.MULTILINE)
 
     def commands(self):
-        """All that it gives to a shell."""
+        """Return every command that the block gives to a shell, including its set-up."""
         typed = {"sh": self.lines(), "console": [command for command, _ in self.transcript()]}
         return [command for command in (self.setup, *typed.get(self.kind, ())) if command]
 
 
 class Page:
+    """One Markdown file of the manual."""
+
     def __init__(self, path, name=None):
         self.path = path
         self.name = name or path.name
@@ -79,7 +83,7 @@ class Page:
         return [span.content for span in self._spans("code_inline")]
 
     def anchors(self):
-        """As GitHub makes them from the headings."""
+        """Return the anchors that GitHub makes from the page's headings."""
         anchors = set()
         for token, title in zip(self._tokens, self._tokens[1:], strict=False):
             if token.type == "heading_open":

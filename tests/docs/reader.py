@@ -14,9 +14,9 @@ from tests.docs.rules import mistakes
 from tests.scenarios import test_transcripts
 from tests.serve.web import free_port
 
-# These only look, and what they show follows an earlier command after a while.
-_LOOKS = re.compile(r"roost (why|status|history|serve status)\b|curl ")
-_PATIENCE_S = 60
+# These commands change nothing and may lag behind an earlier one, so they are retried.
+_READ_ONLY = re.compile(r"roost (why|status|history|serve status)\b|curl ")
+_RETRY_TIMEOUT_S = 60
 _SERVE_PORT = re.compile(r"\b8000\b")
 # Each command gets a new shell, which takes over the last one's folder and variables.
 _RESUME = """
@@ -27,6 +27,8 @@ trap '{ export -p; printf "cd %q\\n" "$PWD"; } > "$SHELL_STATE"' EXIT
 
 
 class Reader:
+    """Runs a page's blocks in order in a sandbox, and fails at the first that is wrong."""
+
     def __init__(self, sandbox):
         self._sandbox = sandbox
         self._port = str(free_port())
@@ -80,7 +82,7 @@ class Reader:
 
     def _type(self, block, command, shown="", stdin=""):
         script, stdin = _RESUME + self._with_own_port(command), self._with_own_port(stdin)
-        deadline = time.monotonic() + (_PATIENCE_S if _LOOKS.match(command) else 0)
+        deadline = time.monotonic() + (_RETRY_TIMEOUT_S if _READ_ONLY.match(command) else 0)
         while True:
             done = self._last = self._sandbox.run("bash", "-c", script, input=stdin)
             if _is_as_shown(command, shown, done):

@@ -1,4 +1,4 @@
-"""What can be told of a page's blocks without running them. It holds for those not run, too."""
+"""Finds the mistakes in a page's blocks that show without running them, so in every block."""
 
 import ast
 import json
@@ -61,7 +61,7 @@ def _of_command(command):
 
 
 def unknown_words(text):
-    """The commands and options that a line gives to `roost`, and that it does not have."""
+    """Yield a complaint for each command or option in the text that `roost` does not have."""
     for call in re.findall(r"(?:^|[|&;(] *|-- |head |=\S+ )roost ([^|&;#)]*)", text):
         words, command = re.sub(r"[][,\\]", " ", call).split(), _ROOST
         while words and hasattr(command, "commands") and re.fullmatch("[a-z]+", words[0]):

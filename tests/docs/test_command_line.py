@@ -10,7 +10,7 @@ from roost.v1.status_pb2 import Job, Waiting
 from roost_cli.main import app
 from tests.docs.pages import PAGES, ROOT, Page
 
-PAGE = Page(ROOT / "docs/commands.md")
+PAGE = Page(ROOT / "docs/reference/commands.md")
 TEXT = PAGE.path.read_text()
 VARIABLE = r"\bROOST_[A-Z_]*[A-Z]\b"
 # Only Roost's own parts set these.
@@ -71,7 +71,7 @@ def test_a_variable_is_on_the_page_that_it_is_listed_under():
     [
         ("`status`", GetStatusResponse, {"address", "pid"}),
         ("`why`", Waiting, {"waiting"}),
-        ("`submit`, `cancel`", Job, {"submit"}),
+        ("`submit`, `cancel`", Job, set()),
     ],
 )
 def test_json_that_is_a_message_has_the_fields_on_the_page(row, message, beside):

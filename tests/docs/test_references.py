@@ -72,7 +72,9 @@ def test_the_readme_links_to_every_page():
 
 
 def test_every_reason_is_documented_with_its_outlook():
-    rows = re.findall(r"^\| (.+?) \| `([A-Z_]+)` \|", (ROOT / "docs/reasons.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| (.+?) \| `([A-Z_]+)` \|", (ROOT / "docs/reference/reasons.md").read_text(), re.M
+    )
     expected = {
         code: "its cause's" if "WAITING_FOR" in code else code.outlook for code in ReasonCode
     }

@@ -67,6 +67,6 @@ def test_misuse_says_what_to_write():
 
 
 def test_the_manual_has_every_public_name():
-    pages = (Path(__file__).parents[2] / "docs").glob("serve*.md")
+    pages = (Path(__file__).parents[2] / "docs").glob("*/serve.md")
     words = {word for page in pages for word in re.findall(r"\w+", page.read_text())}
     assert {name for each in SERVE_MODULES for name in import_module(each).__all__} <= words

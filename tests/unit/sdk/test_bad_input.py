@@ -141,7 +141,7 @@ def test_every_public_name_exists_and_importing_the_package_loads_none_of_them()
 
 
 def test_the_manual_has_every_public_name():
-    page = (Path(__file__).parents[3] / "docs/python-api.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/python-api.md").read_text()
     summarised = {"roost.cloudpickle", "roost.util.accelerators"}
     modules = [import_module(name) for name in PUBLIC_MODULES if name not in summarised]
     names = {name for module in modules for name in module.__all__}

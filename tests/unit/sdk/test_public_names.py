@@ -131,7 +131,8 @@ def test_the_public_names_are_the_listed_ones():
 
 
 def test_the_docs_have_every_listed_name():
-    pages = ("python-api", "environments", "serve", "serve-http")
+    guides = ("guides/coming-from-ray", "guides/environments", "guides/serve")
+    pages = ("reference/python-api", "reference/serve", *guides)
     text = "".join((DOCS / f"{page}.md").read_text() for page in pages)
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
     lines = [line for line in LISTING.read_text().splitlines() if line.startswith(" ")]
@@ -158,7 +159,9 @@ def test_every_other_module_says_that_it_is_internal():
 
 
 def test_the_docs_have_every_grpc_call():
-    rows = re.findall(r"^\| `([A-Z][a-z]\w*)` \|", (DOCS / "grpc-api.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `([A-Z][a-z]\w*)` \|", (DOCS / "reference/grpc-api.md").read_text(), re.M
+    )
     assert sorted(rows) == sorted(DESCRIPTOR.services_by_name["ControlPlane"].methods_by_name)
 
 
