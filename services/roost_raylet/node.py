@@ -18,15 +18,18 @@ from roost.store.actor_backups import ActorBackupStore
 from roost.store.streams import ClusterStore
 from roost.system.service import first_to_end
 from roost_raylet.background import Background
+from roost_raylet.clients.advice import WaitAdvisor
+from roost_raylet.clients.client import HomeParts
+from roost_raylet.clients.drivers import Drivers
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits
+from roost_raylet.handler_faults import HandlerFaults
 from roost_raylet.home.actor_backups import ActorBackups
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.backlogs import Backlogs
-from roost_raylet.home.client import HomeParts
 from roost_raylet.home.creations import Creations
-from roost_raylet.home.drivers import Drivers
 from roost_raylet.home.tasks import Tasks
+from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.host.lease import HostParts
 from roost_raylet.host.leases import Host
 from roost_raylet.host.workers import WorkerPool
@@ -34,18 +37,15 @@ from roost_raylet.leaving.departure import Departure
 from roost_raylet.leaving.handover import Handover
 from roost_raylet.leaving.ownership_transfer import OwnershipTransfer
 from roost_raylet.leaving.transfer_receiver import TransferReceiver
-from roost_raylet.links.handler_faults import HandlerFaults
 from roost_raylet.links.peers import Peers
 from roost_raylet.links.reachability import until_reachable
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.store import ObjectStore
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.processes.forks import Forks
-from roost_raylet.reasons.advice import WaitAdvisor
 from roost_raylet.reasons.locating import Locator
 from roost_raylet.reasons.survey import Survey
 from roost_raylet.reasons.why import Why
-from roost_raylet.reasons.withdrawals import Withdrawals
 from roost_raylet.reasons.worker_waits import WorkerWaits
 
 _MIN_IDLE_WORKERS = 4
@@ -113,7 +113,7 @@ class RayletNode:
         self._advice = WaitAdvisor(
             peers, leader, backlogs, why, withdrawals, background, self.drivers
         )
-        self._survey = Survey(objects, tasks, creations, locator, self._advice, reporter)
+        self._survey = Survey(objects, tasks, creations, locator, self._advice.on_survey, reporter)
         max_idle = max(info.resources.get(CPU, 0) // ONE, _MIN_IDLE_WORKERS)
         self._workers = WorkerPool(home, peers, machine.forks, max_idle)
         self._host = Host(

@@ -29,12 +29,12 @@ from roost.store.streams import ClusterStore
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.ids import new_id
 from roost.system.service import first_to_end, pauses
-from roost_raylet.links.servicer import RAYLET, Servicer
 from roost_raylet.machine.detect import DetectedResources
 from roost_raylet.machine.folder import private_folder
 from roost_raylet.node import MachineParts, RayletNode
 from roost_raylet.processes.forks import Forks
 from roost_raylet.reasons.why import NO_DEMAND
+from roost_raylet.servicer import RAYLET, Servicer
 
 _LEADER_PATIENCE_S = 3.0
 _INSTANCE_PATIENCE_S = 30.0

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 
 from roost import protocol as p
-from roost_raylet.home.client import Client, HomeParts
+from roost_raylet.clients.client import Client, HomeParts
 from roost_raylet.processes.forks import Forks, describe_exit
 from roost_raylet.processes.output import Lines
 

@@ -14,10 +14,10 @@ from msgspec.structs import replace
 
 from roost import protocol as p
 from roost.sdk.runtime_env.requirements import expand
+from roost_raylet.clients.client import HomeParts
 from roost_raylet.environments import local_packages
 from roost_raylet.environments.builds import Build, without_secrets
 from roost_raylet.environments.cache import Part, PartCache
-from roost_raylet.home.client import HomeParts
 from roost_raylet.links.peers import Peers
 from roost_raylet.machine.folder import restore
 from roost_raylet.machine.limits import environment_cache_bytes

@@ -19,9 +19,9 @@ from roost_raylet.gcs import kill_causes
 from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.home.crash_pauses import CrashPauses
 from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.table import ObjectTable
-from roost_raylet.reasons.withdrawals import Withdrawals
 
 # A route is kept while it is used, since a new one must ask the GCS for the way.
 _IDLE_ROUTE_S = 300.0

@@ -9,8 +9,8 @@ from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.links.peers import Peers
-from roost_raylet.reasons.withdrawals import Withdrawals
 
 
 class Backlogs:

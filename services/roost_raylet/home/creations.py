@@ -16,8 +16,8 @@ from roost_raylet.gcs import kill_causes
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits, ignore_refusal
 from roost_raylet.home.actor_backups import ActorBackups, needs_spare
+from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.objects.table import ObjectTable
-from roost_raylet.reasons.withdrawals import Withdrawals
 
 
 class OwnedActor:

@@ -1,7 +1,7 @@
 """As host: which of a task's inputs go to its worker with the task, saving a round trip each."""
 
 from roost import protocol as p
-from roost_raylet.home.client import HomeParts
+from roost_raylet.clients.client import HomeParts
 from roost_raylet.links.send_queue import Deferred, Outgoing
 from roost_raylet.objects.spill import Spilled, size_of
 from roost_raylet.objects.store import COUNTED_FROM_BYTES

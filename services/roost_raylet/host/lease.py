@@ -10,8 +10,8 @@ from roost.core.model.quantities import GPU, to_numbers
 from roost.internal import reports_pb2 as reports
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.store.streams import ClusterStore
+from roost_raylet.clients.client import HomeParts
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.home.client import HomeParts
 from roost_raylet.host.workers import WorkerPool
 from roost_raylet.links.peers import Peers
 from roost_raylet.machine.detect import VISIBLE_GPUS

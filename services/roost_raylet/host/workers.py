@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 from roost import protocol as p
 from roost.internal.reports_pb2 import HostedLease
 from roost.protocol import tickets
+from roost_raylet.clients.client import Client, HomeParts
 from roost_raylet.environments.preparation import Environments, Prepared
-from roost_raylet.home.client import Client, HomeParts
 from roost_raylet.host.memory_monitor import Memory, Monitor, Shortage, Stake
 from roost_raylet.links.peers import Peers
 from roost_raylet.processes.forks import Forks, describe_exit

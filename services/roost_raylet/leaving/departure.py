@@ -11,8 +11,8 @@ import structlog
 from roost.internal.notices_pb2 import NodeNotice
 from roost.internal.reports_pb2 import NodeReport
 from roost.protocol import id_of
+from roost_raylet.clients.client import HomeParts
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.home.client import HomeParts
 from roost_raylet.host.leases import Host
 from roost_raylet.leaving.handover import POLL_S, Handover
 from roost_raylet.links.peers import Peers

@@ -5,14 +5,9 @@ import itertools
 import os
 import re
 import signal
-import site
 import socket
 import sys
-import sysconfig
 import tempfile
-import time
-from collections.abc import Iterator
-from importlib.machinery import all_suffixes
 from typing import NoReturn
 
 from roost import protocol as p
@@ -20,6 +15,7 @@ from roost.protocol.wire import Unpacker, pack, printable
 from roost.ray_compat import as_ray
 from roost.sdk.client.transport import SocketTransport
 from roost.sdk.worker.main import run_worker
+from roost_raylet.processes.activation import enter_environment
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 _WAYS_TO_A_FOLDER = (
@@ -30,9 +26,6 @@ _WAYS_TO_A_FOLDER = (
 _READ_AT_START = re.compile(
     r"(DY)?LD_|MALLOC_|GLIBC_TUNABLES$|LANG$|LC_|PROTOCOL_BUFFERS_|PYTHON(?!(PATH|UNBUFFERED)$)"
 )
-# Pickles name its functions, so a worker must have the version that can read its driver's.
-_PICKLER = "cloudpickle"
-_NEVER_REPLACED = {"__main__", "roost", "roost_raylet", _PICKLER, *sys.stdlib_module_names}
 
 
 def become(link: int, tickets: int, read_before: bytes | None = None) -> None:
@@ -57,11 +50,11 @@ def become(link: int, tickets: int, read_before: bytes | None = None) -> None:
         if read_before is None and any(map(_READ_AT_START.match, welcome.variables)):
             _start_again(welcome.variables, link, tickets, read)
         _volunteer_for_oom_kills()
-        _enter(order, welcome.variables)
+        enter_environment(order, welcome.variables)
         del first, read
         run_worker(transport, welcome, messages, tickets)
     if isinstance(order, p.Unpack | p.Install):
-        from roost_raylet.environments import installer
+        from roost_raylet.processes import installer
 
         os.environ.update(welcome.variables)
         installer.run(order, transport, welcome, messages)
@@ -91,10 +84,6 @@ def open_output() -> None:
     )
 
 
-def site_packages(venv: str) -> str:
-    return sysconfig.get_path("purelib", "venv", {"base": venv})
-
-
 def _start_again(variables: dict[str, str], link: int, tickets: int, read: bytearray) -> NoReturn:
     """A new interpreter costs many times what a fork does, so it is only for those in need."""
     with tempfile.TemporaryFile() as handover:
@@ -112,83 +101,6 @@ def _volunteer_for_oom_kills() -> None:
     """If memory runs out too fast for the raylet, the kernel must take a worker and not it."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", 0) as score:
         score.write(b"1000")
-
-
-def _enter(launch: p.StartWorker, variables: dict[str, str]) -> None:
-    os.environ.update(variables)
-    if "TZ" in variables:
-        time.tzset()
-    tempfile.tempdir = None
-    if launch.cwd:
-        _change_folder(launch.cwd)
-    if launch.folders:
-        _prepend("PYTHONPATH", *launch.folders)
-    own = [*launch.folders, *filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))]
-    ahead = own.copy()
-    if launch.venv:
-        _activate(launch.venv)
-        # The driver's packages must not hide the environment's. Its script's folder still may.
-        ahead += [*launch.driver_path[:1], *sys.path]
-    sys.path[:] = dict.fromkeys([*ahead, *launch.driver_path, *sys.path])
-    packages = [site_packages(launch.venv)] if launch.venv else []
-    replaced = {module for place in (*own, *packages) for module in _loaded_from(place)}
-    if _PICKLER in replaced:
-        print(f"roost: the node's {_PICKLER} is used, not the environment's", file=sys.stderr)
-    for module in replaced - _NEVER_REPLACED:
-        _forget(module)
-
-
-def _change_folder(folder: str) -> None:
-    """Most work uses no relative path, so a folder that has gone draws a warning and no failure."""
-    try:
-        os.chdir(folder)
-    except OSError as error:
-        problem = f"this worker cannot start in {folder!r}: {error.strerror}"
-        print(f"roost: {problem}. Relative paths start at its raylet's folder.", file=sys.stderr)
-    else:
-        os.environ["PWD"] = folder
-
-
-def _activate(venv: str) -> None:
-    """As if this process had started from the virtual environment's own interpreter."""
-    node_sites = {*site.getsitepackages(), site.getusersitepackages()}
-    place = next((n for n, folder in enumerate(sys.path) if folder in node_sites), len(sys.path))
-    sys.path[place:], behind = [], sys.path[place:]
-    site.addsitedir(site_packages(venv))
-    sys.path += behind
-    sys.prefix = sys.exec_prefix = os.environ["VIRTUAL_ENV"] = venv
-    sys.executable = os.path.join(venv, "bin", "python")
-    _prepend("PATH", os.path.dirname(sys.executable))
-
-
-def _prepend(variable: str, *folders: str) -> None:
-    os.environ[variable] = os.pathsep.join(filter(None, [*folders, os.environ.get(variable)]))
-
-
-def _loaded_from(folder: str, prefix: str = "") -> Iterator[str]:
-    """The modules in a folder of which this process already has a version."""
-    with contextlib.suppress(OSError):
-        for name in os.listdir(folder):
-            path, stem = os.path.join(folder, name), name.partition(".")[0]
-            if (loaded := sys.modules.get(prefix + stem)) is None:
-                continue
-            if name.removeprefix(stem) in all_suffixes() or os.path.isfile(f"{path}/__init__.py"):
-                yield prefix + stem
-            elif name == stem and getattr(loaded, "__file__", None) is None:
-                # A namespace such as `google`, whose packages are replaced one by one.
-                yield from _loaded_from(path, f"{prefix}{stem}.")
-
-
-def _forget(module: str) -> None:
-    """The next import finds the environment's version, while Roost goes on with the node's.
-
-    So an environment may pin a protobuf that Roost's own generated code would refuse.
-    """
-    for name in [name for name in sys.modules if f"{name}.".startswith(f"{module}.")]:
-        del sys.modules[name]
-    parent, _, child = module.rpartition(".")
-    if parent in sys.modules:
-        vars(sys.modules[parent]).pop(child, None)
 
 
 def _execute(command: p.Command, transport: SocketTransport) -> NoReturn:

@@ -7,7 +7,7 @@ why` and the dashboard also show calls behind other calls, tasks that lack input
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -25,7 +25,6 @@ from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.creations import Creations
 from roost_raylet.home.tasks import PendingTask, Tasks
 from roost_raylet.objects.table import ObjectTable
-from roost_raylet.reasons.advice import WaitAdvisor
 from roost_raylet.reasons.locating import Locator, crash_loop_of, pushed_wait, reason_on_host
 
 MAX_ENTRIES = 1000
@@ -60,14 +59,14 @@ class Survey:
         tasks: Tasks,
         creations: Creations,
         locator: Locator,
-        advice: WaitAdvisor,
+        on_surveyed: Callable[[list[tuple[PendingTask, TaskWait]]], None],
         reporter: Reporter,
     ) -> None:
         self._objects = objects
         self._tasks = tasks
         self._creations = creations
         self._locator = locator
-        self._advice = advice
+        self._on_surveyed = on_surveyed
         self._reporter = reporter
         self._entries: list[TaskWait] = []
         self._is_reported = False
@@ -127,7 +126,7 @@ class Survey:
                 locating.append(group.create_task(self._entry(alike)))
                 await asyncio.sleep(0)
         entries = [each.result() for each in locating]
-        self._advice.on_survey(list(zip(self._watched, entries, strict=True)))
+        self._on_surveyed(list(zip(self._watched, entries, strict=True)))
         return entries
 
     def _awaited_by(self, pending: PendingTask) -> Hashable:

@@ -8,9 +8,9 @@ import pytest
 
 from roost import protocol as p
 from roost_raylet.background import Background
+from roost_raylet.handler_faults import HandlerFaults
 from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.tasks import PendingTask, Tasks
-from roost_raylet.links.handler_faults import HandlerFaults
 from roost_raylet.links.peers import PeerFault, Peers
 from roost_raylet.objects.table import ObjectTable
 

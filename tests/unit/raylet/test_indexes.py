@@ -2,7 +2,7 @@
 
 from roost.protocol import Packages
 from roost_raylet.environments.builds import without_secrets
-from roost_raylet.environments.indexes import uv_settings, with_options_lifted
+from roost_raylet.processes.indexes import uv_settings, with_options_lifted
 
 
 def test_an_address_stays_off_the_command_line():

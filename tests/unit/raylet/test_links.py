@@ -9,7 +9,7 @@ import pytest
 from roost import protocol as p
 from roost.internal.raylet_pb2 import Frame
 from roost.protocol.wire import Unpacker, pack
-from roost_raylet.links import servicer
+from roost_raylet import servicer
 from roost_raylet.links.client_links import SocketLink
 from roost_raylet.links.send_queue import Deferred
 

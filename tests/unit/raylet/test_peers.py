@@ -13,7 +13,7 @@ from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
 from roost.rpc.server import Server
 from roost_raylet.background import Background
 from roost_raylet.links.peers import NodeGone, Peers
-from roost_raylet.links.servicer import RAYLET, Servicer
+from roost_raylet.servicer import RAYLET, Servicer
 
 TOKEN = "token"
 BLOBS = SimpleNamespace(store=SimpleNamespace(is_behind=False))

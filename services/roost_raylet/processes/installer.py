@@ -24,8 +24,8 @@ from roost.sdk.client.runtime import process
 from roost.sdk.client.session import Session
 from roost.sdk.client.transport import Transport
 from roost.sdk.runtime_env import archives, requirements
-from roost_raylet.environments.indexes import uv_settings, with_options_lifted
-from roost_raylet.processes.launch import site_packages
+from roost_raylet.processes.activation import site_packages
+from roost_raylet.processes.indexes import uv_settings, with_options_lifted
 
 _STAND_IN = "ROOST_STAND_IN"
 _ANY_WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"

@@ -16,14 +16,14 @@ from roost.internal.reports_pb2 import TaskWait
 from roost.rpc.leader_client import LeaderClient
 from roost.v1.status_pb2 import Waiting
 from roost_raylet.background import Background
+from roost_raylet.clients.drivers import NEW_WORK, Drivers
 from roost_raylet.gcs.waits import ignore_refusal
 from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.backlogs import Backlogs
-from roost_raylet.home.drivers import NEW_WORK, Drivers
 from roost_raylet.home.tasks import PendingTask
+from roost_raylet.home.withdrawals import Withdrawals, impossible
 from roost_raylet.links.peers import Peers
 from roost_raylet.reasons.why import NO_DEMAND, Why, no_gcs, reason_of
-from roost_raylet.reasons.withdrawals import Withdrawals, impossible
 
 PATIENCE_S = 10.0
 _WATCH_GCS_S = 2.0

@@ -17,8 +17,8 @@ from roost.protocol.wire import VERSIONS
 from roost.rpc.channels import WRONG_TOKEN
 from roost.system.ids import new_id
 from roost.system.service import first_to_end
+from roost_raylet.clients.client import Client, HomeParts
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.home.client import Client, HomeParts
 from roost_raylet.links.client_links import Link
 from roost_raylet.links.peers import Peers
 from roost_raylet.processes.output import MAX_UNSENT_BYTES

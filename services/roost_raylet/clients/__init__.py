@@ -1,0 +1,5 @@
+"""The drivers and workers attached to this node, as their home raylet serves them.
+
+`client` handles the messages of one process, and passes them to `home`, `objects` and `reasons`.
+`drivers` admits drivers and ends their jobs, and `advice` tells a driver why its work waits.
+"""

@@ -1,0 +1,102 @@
+"""Puts a new worker inside its runtime environment: variables, folder, import path and packages.
+
+`launch` calls it in the worker's process, after the fork and before any user code runs. It changes
+that process's `os.environ`, working directory, `sys.path` and `sys.modules`.
+"""
+
+import contextlib
+import os
+import site
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from importlib.machinery import all_suffixes
+
+from roost import protocol as p
+
+# Pickles name its functions, so a worker must have the version that can read its driver's.
+_PICKLER = "cloudpickle"
+_NEVER_REPLACED = {"__main__", "roost", "roost_raylet", _PICKLER, *sys.stdlib_module_names}
+
+
+def site_packages(venv: str) -> str:
+    return sysconfig.get_path("purelib", "venv", {"base": venv})
+
+
+def enter_environment(launch: p.StartWorker, variables: dict[str, str]) -> None:
+    os.environ.update(variables)
+    if "TZ" in variables:
+        time.tzset()
+    tempfile.tempdir = None
+    if launch.cwd:
+        _change_folder(launch.cwd)
+    if launch.folders:
+        _prepend("PYTHONPATH", *launch.folders)
+    own = [*launch.folders, *filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))]
+    ahead = own.copy()
+    if launch.venv:
+        _activate(launch.venv)
+        # The driver's packages must not hide the environment's. Its script's folder still may.
+        ahead += [*launch.driver_path[:1], *sys.path]
+    sys.path[:] = dict.fromkeys([*ahead, *launch.driver_path, *sys.path])
+    packages = [site_packages(launch.venv)] if launch.venv else []
+    replaced = {module for place in (*own, *packages) for module in _loaded_from(place)}
+    if _PICKLER in replaced:
+        print(f"roost: the node's {_PICKLER} is used, not the environment's", file=sys.stderr)
+    for module in replaced - _NEVER_REPLACED:
+        _forget(module)
+
+
+def _change_folder(folder: str) -> None:
+    """Most work uses no relative path, so a folder that has gone draws a warning and no failure."""
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        problem = f"this worker cannot start in {folder!r}: {error.strerror}"
+        print(f"roost: {problem}. Relative paths start at its raylet's folder.", file=sys.stderr)
+    else:
+        os.environ["PWD"] = folder
+
+
+def _activate(venv: str) -> None:
+    """As if this process had started from the virtual environment's own interpreter."""
+    node_sites = {*site.getsitepackages(), site.getusersitepackages()}
+    place = next((n for n, folder in enumerate(sys.path) if folder in node_sites), len(sys.path))
+    sys.path[place:], behind = [], sys.path[place:]
+    site.addsitedir(site_packages(venv))
+    sys.path += behind
+    sys.prefix = sys.exec_prefix = os.environ["VIRTUAL_ENV"] = venv
+    sys.executable = os.path.join(venv, "bin", "python")
+    _prepend("PATH", os.path.dirname(sys.executable))
+
+
+def _prepend(variable: str, *folders: str) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, [*folders, os.environ.get(variable)]))
+
+
+def _loaded_from(folder: str, prefix: str = "") -> Iterator[str]:
+    """The modules in a folder of which this process already has a version."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            path, stem = os.path.join(folder, name), name.partition(".")[0]
+            if (loaded := sys.modules.get(prefix + stem)) is None:
+                continue
+            if name.removeprefix(stem) in all_suffixes() or os.path.isfile(f"{path}/__init__.py"):
+                yield prefix + stem
+            elif name == stem and getattr(loaded, "__file__", None) is None:
+                # A namespace such as `google`, whose packages are replaced one by one.
+                yield from _loaded_from(path, f"{prefix}{stem}.")
+
+
+def _forget(module: str) -> None:
+    """The next import finds the environment's version, while Roost goes on with the node's.
+
+    So an environment may pin a protobuf that Roost's own generated code would refuse.
+    """
+    for name in [name for name in sys.modules if f"{name}.".startswith(f"{module}.")]:
+        del sys.modules[name]
+    parent, _, child = module.rpartition(".")
+    if parent in sys.modules:
+        vars(sys.modules[parent]).pop(child, None)
