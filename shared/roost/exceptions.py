@@ -37,11 +37,15 @@ __all__ = [
 
 
 class RayError(Exception):
-    """The base of them all."""
+    """The base class of all Roost's errors."""
 
 
 class RayTaskError(RayError):
-    """A task raised `cause`. What `get` raises is an instance of the cause's class as well."""
+    """A task or an actor's method raised the exception `cause`.
+
+    The error that `get` raises is an instance of the cause's class as well, so `except ValueError`
+    catches a remote ValueError. Its text is the remote traceback.
+    """
 
     def __init__(self, function_name: str, traceback_str: str, cause: BaseException) -> None:
         self.function_name = function_name
@@ -55,7 +59,10 @@ class RayTaskError(RayError):
         return _task_error, (self.function_name, self.traceback_str, self.cause)
 
     def as_instanceof_cause(self) -> "RayTaskError":
-        """An equal error that `except` for the cause's class catches too, if that can be made."""
+        """Return an equal error that is also an instance of the cause's class.
+
+        Returns this error itself if no such class can be made.
+        """
         kind = type(self.cause)
         # A remote KeyboardInterrupt must not read as the caller's own.
         if isinstance(self, kind) or not issubclass(kind, Exception):
@@ -81,16 +88,19 @@ class _DualError(RayTaskError):
     cause: Any = None
 
     def __init_subclass__(cls) -> None:
-        """The cause's class is not told, as it may refuse subclasses or keep a list of them."""
+        """Skip the hook of the cause's class, which may refuse subclasses or list them."""
 
     def __bool__(self) -> bool:
-        """A future takes an error that is false, such as one of length 0, for no error."""
+        """Always true, as a future takes a false error, such as one of length 0, for no error."""
         return True
 
 
 @functools.lru_cache(maxsize=256)
 def _dual_class(kind: Any) -> type[RayTaskError]:
-    """Raises TypeError for an extension's class that allows no subclass."""
+    """Return a class that inherits from both RayTaskError and `kind`.
+
+    Raises TypeError for an extension's class that allows no subclass.
+    """
     name, bases = f"RayTaskError({kind.__name__})", (_DualError, kind)
     try:
         return type(name, bases, {"__module__": __name__})
@@ -100,6 +110,7 @@ def _dual_class(kind: Any) -> type[RayTaskError]:
 
 
 def _task_error(function_name: str, traceback_str: str, cause: BaseException) -> RayTaskError:
+    """Rebuild a pickled RayTaskError. Stored pickles name this function."""
     return RayTaskError(function_name, traceback_str, cause).as_instanceof_cause()
 
 
@@ -108,13 +119,14 @@ class WorkerCrashedError(RayError):
 
 
 class NodeDiedError(WorkerCrashedError):
-    """It was the node that died."""
+    """A task's node died, and the task had no retry left."""
 
 
 class RayActorError(RayError):
     """An actor could not answer a call.
 
-    `actor_init_failed` says that its constructor raised, and `preempted` that its node was.
+    `actor_init_failed` is true if its constructor raised, and `preempted` if its node was
+    preempted.
     """
 
     def __init__(
@@ -131,16 +143,17 @@ class RayActorError(RayError):
         self.preempted = preempted
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The constructors of its kinds take other arguments, and none takes `args`.
+        # The subclasses' constructors take different arguments, and none takes `args`.
         return _actor_error, (type(self), self.error_msg), vars(self)
 
 
 def _actor_error(kind: type[RayActorError], error_msg: str) -> RayActorError:
+    """Allocate a pickled RayActorError. Stored pickles name this function."""
     return kind.__new__(kind, error_msg)
 
 
 class ActorDiedError(RayActorError):
-    """It is gone for good: it was killed or lost, or its constructor raised."""
+    """The actor is gone for good: it was killed or lost, or its constructor raised."""
 
     def __init__(self, cause: RayTaskError | str | None = None) -> None:
         text = str(cause or "the actor died")
@@ -148,7 +161,7 @@ class ActorDiedError(RayActorError):
 
 
 class ActorUnavailableError(RayActorError):
-    """It crashed during the call, which may or may not have run, and is being restarted."""
+    """The actor crashed and is being restarted. The call may or may not have run."""
 
     def __init__(self, error_message: str, actor_id: bytes | str | None = None) -> None:
         super().__init__(actor_id.hex() if isinstance(actor_id, bytes) else actor_id, error_message)
@@ -163,7 +176,7 @@ class TaskCancelledError(RayError):
 
 
 class TaskPlacementGroupRemoved(RayError):
-    """The group that it needed was removed."""
+    """The placement group that the task needed was removed."""
 
 
 class TaskUnschedulableError(RayError):
@@ -175,7 +188,11 @@ class ActorUnschedulableError(RayError):
 
 
 class ImpossibleError(TaskUnschedulableError, ActorUnschedulableError):
-    """With `init(fail_impossible=True)`: this cluster can never run the task, actor or group."""
+    """This cluster can never run the task, actor or group.
+
+    It is raised only after `init(fail_impossible=True)`. `reason` is the reason's code, `detail`
+    says what is missing, and `fix` what to change.
+    """
 
     def __init__(self, reason: str, detail: str, fix: str) -> None:
         """Internal."""
@@ -201,11 +218,11 @@ class OwnerDiedError(ObjectLostError):
 
 
 class ObjectStoreFullError(RayError):
-    """A node has no room to store a large value."""
+    """A node has no space to store a large value."""
 
 
 class OutOfDiskError(ObjectStoreFullError):
-    """A value is past a node's memory cap, and the disk has no room for it either."""
+    """A value is past a node's memory cap, and the disk has no space for it either."""
 
 
 class RuntimeEnvSetupError(RayError):
@@ -228,19 +245,19 @@ class PendingCallsLimitExceeded(RayError):
 
 
 class ActorPlacementGroupRemoved(RayError):
-    """Roost raises ActorDiedError."""
+    """Never raised: an actor whose group was removed raises ActorDiedError."""
 
 
 class LocalRayletDiedError(RayError):
-    """Roost raises RaySystemError."""
+    """Never raised: the loss of the raylet raises RaySystemError."""
 
 
 class ObjectFetchTimedOutError(ObjectLostError):
-    """A copy has no time limit."""
+    """Never raised: copying an object between nodes has no time limit."""
 
 
 class ObjectReconstructionFailedError(ObjectLostError):
-    """A lost result is not made again."""
+    """Never raised: a lost result is not computed again, and raises ObjectLostError."""
 
 
 def __dir__() -> list[str]:

@@ -54,8 +54,8 @@ def cluster(start_module_cluster):
 @pytest.fixture
 def state_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("ROOST_HOME", str(tmp_path))
-    monkeypatch.setattr(finding, "HEAD_PATIENCE_S", 0.2)
-    monkeypatch.setattr(finding, "_UNSUPERVISED_PATIENCE_S", 0.2)
+    monkeypatch.setattr(finding, "HEAD_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(finding, "_UNSUPERVISED_HEAD_TIMEOUT_S", 0.2)
     return StateDir(tmp_path)
 
 

@@ -1,4 +1,7 @@
-"""Groups, pools and helpers. As in Ray, `placement_group` is a function and a module path too."""
+"""Placement groups, actor pools, queues and other helpers, with the names of `ray.util`.
+
+As in Ray, `placement_group` is both a function here and the path of a module.
+"""
 
 from importlib import import_module as _import_module
 
@@ -42,7 +45,8 @@ TYPE_CHECKING = False
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        # It brings in asyncio, which most workers never need.
+        # The queue is imported on first use, as it brings in asyncio, which most workers never
+        # need.
         if name == "queue":
             return _import_module("roost.util.queue")
         raise AttributeError(f"Roost does not support ray.util.{name}")

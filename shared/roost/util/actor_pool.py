@@ -1,4 +1,4 @@
-"""Shares a stream of work among a set of actors."""
+"""`ActorPool`, which shares a stream of work among a set of actors."""
 
 import copy
 from collections import deque
@@ -16,8 +16,10 @@ V = TypeVar("V")
 
 
 class _Call(NamedTuple):
+    """A call that has been made, and whose result has not been taken."""
+
     actor: ActorHandle[Any]
-    # A list, for a method with several results.
+    # This is a list for a method with several results.
     result: ObjectRef[Any] | list[ObjectRef[Any]]
 
     @property
@@ -32,29 +34,36 @@ class _Unmade(NamedTuple):
 
 
 class ActorPool:
-    """Each actor has one call at a time, and gets the next when that one's result is taken.
+    """A set of actors that share a stream of work.
 
-    Work is given as `fn(actor, value)`, which makes the call and returns its reference. An actor
-    that is found dead leaves the pool. While that leaves none, each queued item's result is that
-    actor's error.
+    Work is given as `fn(actor, value)`, which makes the call and returns its reference, as in
+    `pool.map(lambda actor, n: actor.double.remote(n), [1, 2, 3])`. Each actor has one call at a
+    time, and gets the next when that one's result is taken.
+
+    An actor that is found dead leaves the pool. While that leaves the pool empty, each queued
+    item's result is that actor's error.
     """
 
-    # The error of the last actor to die. A pool that an earlier release pickled has only this.
+    # The error of the last actor to die. The default is on the class, as a pool that an earlier
+    # release pickled lacks the attribute.
     _death: ActorDiedError | None = None
 
     def __init__(self, actors: Iterable[ActorHandle[Any]]) -> None:
         self._idle = list(actors)
         self._queued: deque[tuple[Callable[[Any, Any], Any], Any]] = deque()
-        # Oldest first.
+        # The calls whose results have not been taken, oldest first.
         self._calls: deque[_Call | _Unmade] = deque()
 
     def map(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> Iterator[Any]:
-        """The results, in the order of `values`. Earlier results that were not taken are lost."""
+        """Submit `fn(actor, value)` for each value, and return an iterator of the results in order.
+
+        The results of earlier calls that were not taken are lost.
+        """
         self._start_over(fn, values)
         return self._results(self.get_next)
 
     def map_unordered(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> Iterator[Any]:
-        """As `map`, in the order in which the results are ready."""
+        """Do as `map` does, but give the results in the order in which they are ready."""
         self._start_over(fn, values)
         return self._results(self.get_next_unordered)
 
@@ -68,30 +77,33 @@ class ActorPool:
         self._calls.append(_Call(self._idle.pop(), result))
 
     def has_next(self) -> bool:
+        """True if there is a result to take, even if it is not ready yet."""
         return bool(self._calls or (self._queued and self._death))
 
     def get_next(self, timeout: float | None = None, ignore_if_timedout: bool = False) -> Any:
-        """The oldest result. Raises StopIteration if none is due, or TimeoutError.
+        """Wait for the oldest call that has not been taken, and return its result.
 
-        With `ignore_if_timedout`, a timeout also gives that result up, and frees its actor.
+        Raises StopIteration if there is none, and TimeoutError after `timeout` seconds. With
+        `ignore_if_timedout`, a timeout also gives that result up, and frees its actor.
         """
         return self._take(self._due()[:1], timeout, ignore_if_timedout)
 
     def get_next_unordered(
         self, timeout: float | None = None, ignore_if_timedout: bool = False
     ) -> Any:
-        """As `get_next`, for whichever result is ready first."""
+        """Do as `get_next` does, for whichever result is ready first."""
         return self._take(self._due(), timeout, ignore_if_timedout)
 
     def has_free(self) -> bool:
+        """True if an actor is idle and no work is queued."""
         return bool(self._idle) and not self._queued
 
     def pop_idle(self) -> ActorHandle[Any] | None:
-        """Take an idle actor out of the pool, if there is one."""
+        """Take an idle actor out of the pool and return it, or return None if none is free."""
         return self._idle.pop() if self.has_free() else None
 
     def push(self, actor: ActorHandle[Any]) -> None:
-        """Add an actor."""
+        """Add an actor to the pool. Raises ValueError if it is there already."""
         if actor in self._idle or any(
             isinstance(call, _Call) and call.actor == actor for call in self._calls
         ):
@@ -99,6 +111,7 @@ class ActorPool:
         self._free(actor)
 
     def _start_over(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> None:
+        """Give up the results that were not taken, and submit new work."""
         while self._calls:
             if isinstance(call := self._calls.popleft(), _Call):
                 self._free(call.actor)
@@ -112,6 +125,7 @@ class ActorPool:
             raise RuntimeError(f"the pool has no actor for {len(self._queued)} items: push one")
 
     def _due(self) -> list[_Call | _Unmade]:
+        """Return the calls whose results have not been taken, oldest first. Raises if none is."""
         if self._calls:
             return list(self._calls)
         if self._queued and self._death:
@@ -120,6 +134,7 @@ class ActorPool:
         raise StopIteration("the pool has no more results")
 
     def _take(self, due: list[_Call | _Unmade], timeout_s: float | None, give_up: bool) -> Any:
+        """Return the result of the first of `due` to be ready, and free its actor."""
         calls = []
         for each in due:
             if isinstance(each, _Unmade):
@@ -138,7 +153,8 @@ class ActorPool:
             return objects.get(call.result)
         except ActorDiedError as error:
             # The method may only have passed on the death of another actor.
-            if not (alive := isinstance(error, RayTaskError)):
+            alive = isinstance(error, RayTaskError)
+            if not alive:
                 self._death = copy.copy(error)
             raise
         finally:
@@ -146,6 +162,7 @@ class ActorPool:
                 self._free(call.actor)
 
     def _free(self, actor: ActorHandle[Any]) -> None:
+        """Make an actor idle, and hand queued work to the idle actors."""
         self._idle.append(actor)
         while self._queued and self._idle:
             try:

@@ -1,4 +1,4 @@
-"""Bundles of resources that are reserved together."""
+"""Placement groups: bundles of resources that are reserved together, for tasks and actors."""
 
 from roost.sdk.api.groups import (
     PlacementGroup,

@@ -1,4 +1,8 @@
-"""A driver's link to a raylet on another machine. Workers never import this."""
+"""Links a driver to a raylet on another machine, by gRPC.
+
+gRPC is slow to import and unsafe across a fork, so only a driver that finds no unix socket imports
+this module. Workers never do.
+"""
 
 import contextlib
 import errno
@@ -14,19 +18,22 @@ from roost.protocol import CHUNK_BYTES, ObjectId
 from roost.rpc.channels import in_plain_words, open_channel, token_metadata
 from roost.sdk.client.transport import Parts
 
-# Each may carry a small value.
-_MAX_UNSENT = 200
-_CHECK_ENDED_S = 0.2
+# Each send may carry an inline value, so this also bounds the memory that the queue takes.
+_MAX_QUEUED_SENDS = 200
+_CHECK_ENDED_EVERY_S = 0.2
 
 
 class GrpcTransport:
-    """Until the raylet has answered, `receive` raises a ClusterError that says why it has not."""
+    """A `Transport` that sends messages on one gRPC stream, and each blob by a call of its own.
+
+    Until the raylet has first answered, `receive` raises a ClusterError that says why it has not.
+    """
 
     def __init__(self, address: str, token: str) -> None:
         self.folder = ""
         self._address = address
         self._metadata = token_metadata(token)
-        self._unsent: queue.Queue[bytes] = queue.Queue(_MAX_UNSENT)
+        self._unsent: queue.Queue[bytes] = queue.Queue(_MAX_QUEUED_SENDS)
         self._answered = False
         self._ended = threading.Event()
         self._channel = open_channel(address)
@@ -36,7 +43,7 @@ class GrpcTransport:
     def send(self, data: bytes) -> None:
         while not self._ended.is_set():
             with contextlib.suppress(queue.Full):
-                return self._unsent.put(data, timeout=_CHECK_ENDED_S)
+                return self._unsent.put(data, timeout=_CHECK_ENDED_EVERY_S)
         return None
 
     def receive(self) -> bytes:
@@ -81,9 +88,10 @@ class GrpcTransport:
         self._channel.close()
 
     def disown(self) -> None:
-        """gRPC must not be touched after a fork."""
+        """Do nothing, as gRPC must not be touched after a fork."""
 
     def _outgoing(self) -> Iterator[Frame]:
+        """Yield the queued data as frames, joining small sends and splitting large ones."""
         while not self._ended.is_set():
             data = bytearray(self._unsent.get())
             while len(data) < CHUNK_BYTES and not self._unsent.empty():

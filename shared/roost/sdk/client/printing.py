@@ -1,4 +1,8 @@
-"""What Roost prints in a user's process. It never raises, and no name in it acts on a terminal."""
+"""Prints Roost's own messages, and workers' output, in a user's process.
+
+Nothing here raises, and control characters in names are escaped so that they cannot act on a
+terminal.
+"""
 
 import contextlib
 import os
@@ -24,7 +28,11 @@ def relay(source: str, text: str, stderr: bool) -> None:
 
 
 def _write(stream: Any, text: str) -> None:
-    """The stream may be closed, missing or the user's own, and the caller reads all results."""
+    """Write and flush, ignoring every error.
+
+    The stream may be closed, missing or the user's own. The caller may be the session's reader
+    thread, which must survive to deliver results.
+    """
     with contextlib.suppress(Exception):
         encoding = getattr(stream, "encoding", None) or "utf-8"
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))

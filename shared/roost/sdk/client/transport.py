@@ -1,4 +1,8 @@
-"""How bytes and blobs pass between a process and its home raylet."""
+"""Carries bytes and blobs between a driver or worker and its home raylet.
+
+A session uses a `Transport`. The one here is for a process on the raylet's machine, and
+`grpc_transport` has the one for a driver elsewhere.
+"""
 
 import contextlib
 import socket
@@ -10,45 +14,52 @@ from typing import Protocol, Self
 from roost.protocol import ObjectId, blob_files
 from roost.protocol.wire import READ_BYTES, SOCKET_NAME, is_private, raylet_folder
 
-# A script may have restored SIGPIPE's default, which would end it without a word.
+# A script may have restored SIGPIPE's default action, which would kill it silently at a write to a
+# closed socket.
 _NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 
 Parts = Sequence[bytes | memoryview]
 
 
 class Transport(Protocol):
+    """A link to the home raylet: one stream of bytes each way, and access to its blobs."""
+
     folder: str
 
     def send(self, data: bytes) -> None:
-        """A broken link shows in `receive`, and not here."""
+        """Send bytes. A broken link shows in `receive`, and not here."""
 
     def receive(self) -> bytes:
-        """Empty once the link has ended."""
+        """Wait for the next bytes and return them, or b"" once the link has ended."""
 
     def write_blob(self, blob: ObjectId, parts: Parts, in_memory: bool) -> None:
-        """Of a blob that has been reserved. Raises OSError."""
+        """Write the content of a blob that has been reserved. Raises OSError."""
 
     def read_blob(self, blob: ObjectId) -> memoryview:
-        """Of a blob that the home stores. Raises FileNotFoundError if it no longer does."""
+        """Return a blob that the home stores. Raises FileNotFoundError if it has gone."""
 
     def close(self) -> None: ...
 
     def disown(self) -> None:
-        """In a forked child: let go, so that the link ends when the parent does."""
+        """Drop a forked child's copy of the link, so that it ends when the parent does."""
 
 
 class SocketTransport:
-    """For processes on the raylet's machine, which share its folder of blobs."""
+    """A link by the raylet's unix socket. Blobs are files in the raylet's folder."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        # Each with the sizes of the pieces of it that have been sent.
+        # Data to send, each item with the sizes of the pieces of it that have been sent.
         self._unsent: deque[tuple[memoryview, list[int]]] = deque()
         self.folder = ""
 
     @classmethod
-    def find(cls, address: str, temporary: str | None = None) -> Self | None:
-        folder = raylet_folder(address, temporary)
+    def find(cls, address: str, temp_dir: str | None = None) -> Self | None:
+        """Connect to the raylet at `address`. Return None if it has no socket on this machine.
+
+        `temp_dir` is the raylet's temporary folder, if that is not this process's.
+        """
+        folder = raylet_folder(address, temp_dir)
         if not is_private(folder):
             return None
         connection = socket.socket(socket.AF_UNIX)
@@ -61,7 +72,10 @@ class SocketTransport:
         return cls(connection)
 
     def send(self, data: bytes) -> None:
-        """If a KeyboardInterrupt cuts this short, the next call sends the rest first."""
+        """Send bytes.
+
+        If a KeyboardInterrupt cuts this short, the next call sends the rest first.
+        """
         self._unsent.append((memoryview(data), []))
         try:
             while self._unsent:

@@ -1,4 +1,4 @@
-"""The dashboard arguments of `init`, and the link that they lead to."""
+"""Checks the dashboard arguments of `init`, and finds the dashboard's link in a state directory."""
 
 import contextlib
 import warnings
@@ -14,12 +14,15 @@ from roost.state_dir.dashboard_key import (
 from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
 from roost.system.errors import ClusterError
 
-# From here to the line that called `init`.
+# The frames from a warning to the user's line: this module, `init`, its decorator, its caller.
 _CALLER_LEVEL = 4
 
 
 class DashboardOptions:
-    """Checks the arguments, and makes the supervisor's flags."""
+    """The checked dashboard arguments of `init`.
+
+    `flags` is for the supervisor of a cluster that `init` starts.
+    """
 
     def __init__(self, include: Any, host: Any, port: Any) -> None:
         if not isinstance(host, str | None):
@@ -28,7 +31,10 @@ class DashboardOptions:
             raise TypeError(f"dashboard_port must be an int, not {port!r}")
         if not 0 <= (port or 0) <= 65535:
             raise ValueError(f"dashboard_port is {port}, and must be from 0 to 65535")
-        self._wanted = bool(host or port is not None if include is None else include)
+        if include is None:
+            self._wanted = bool(host) or port is not None
+        else:
+            self._wanted = bool(include)
         flags = [f"--dashboard-port={port or 0}", f"--dashboard-host={host or ''}"]
         self.flags = flags if self._wanted else []
 
@@ -49,7 +55,7 @@ class DashboardOptions:
 
 
 def state_dir_of(address: str, *state_dirs: StateDir | None) -> StateDir | None:
-    """The one among them whose cluster has its head there."""
+    """Return the state directory, among those given, whose cluster has its head at `address`."""
     for state_dir in state_dirs:
         # A script that names its cluster has no need of a state directory that it can read.
         with contextlib.suppress(ClusterError):
@@ -59,10 +65,9 @@ def state_dir_of(address: str, *state_dirs: StateDir | None) -> StateDir | None:
 
 
 def link_of(state_dir: StateDir | None) -> str | None:
-    if (
-        state_dir
-        and (url := state_dir.stored(DASHBOARD_URL))
-        and (token := state_dir.stored(TOKEN))
-    ):
-        return sign_in_link(url, token)
-    return None
+    """Return the sign-in link of that cluster's dashboard, or None if it has no dashboard."""
+    url = state_dir.stored(DASHBOARD_URL) if state_dir else None
+    if not (state_dir and url):
+        return None
+    token = state_dir.stored(TOKEN)
+    return sign_in_link(url, token) if token else None

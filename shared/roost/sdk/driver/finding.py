@@ -1,4 +1,8 @@
-"""Which cluster `init` joins. It waits for one that is starting, or whose head restarts."""
+"""Decides which running cluster `init` joins, from the address and the state directory.
+
+It waits for a cluster that is starting, or whose head is restarting. It only reads the state
+directory, and starts nothing.
+"""
 
 import time
 from collections.abc import Callable
@@ -9,22 +13,23 @@ from roost.sdk.driver.throwaway_cluster import inherited_state_dir
 from roost.state_dir.folder import ADDRESS, CLUSTER_ID, STOP_COMMAND, TOKEN, StateDir
 from roost.system.errors import Unavailable
 
-# Several times the supervisor's longest pause before it starts a service again.
-HEAD_PATIENCE_S = 30.0
+# This is several times the supervisor's longest pause before it restarts a service.
+HEAD_TIMEOUT_S = 30.0
 # A head that something else runs, such as compose, may be restarting too.
-_UNSUPERVISED_PATIENCE_S = 5.0
+_UNSUPERVISED_HEAD_TIMEOUT_S = 5.0
 _SAY_WAITING_AFTER_S = 3.0
-_PAUSE_S = 0.1
-_OWN_CLUSTER = "pass address='local' for a separate cluster that ends with this script"
+_RETRY_EVERY_S = 0.1
+_LOCAL_CLUSTER_ADVICE = "pass address='local' for a separate cluster that ends with this script"
 
-# Takes an address and a token.
+# A function that opens a session, given an address and a token.
 Attach = Callable[[str, str], Session]
 
 
 def join(named: str, attach: Attach) -> Session | None:
-    """Join the cluster at HOST:PORT, or with "auto" or nothing that of the state directory.
+    """Attach to the cluster at HOST:PORT, or for "auto" or "" to that of the state directory.
 
-    Returns None only if nothing was named and no cluster claims the state directory.
+    "auto" prefers a cluster that `init` started in an ancestor of this process. Returns None only
+    if `named` is empty and no cluster runs in the state directory.
     """
     inherited, state_dir = inherited_state_dir(), StateDir.current()
     if inherited and (running := inherited.stored(ADDRESS)) and named in ("auto", running):
@@ -49,7 +54,11 @@ def join(named: str, attach: Attach) -> Session | None:
 
 
 def _wait_for_head(state_dir: StateDir, attach: Attach) -> Session | None:
-    """Attach to the head, rereading the state directory as its cluster may start or stop."""
+    """Attach to the state directory's head, retrying while it does not answer.
+
+    Returns None if no cluster runs there. The directory is read again for each try, as its cluster
+    may start or stop meanwhile.
+    """
     began_s, said = time.monotonic(), False
     while True:
         supervised, address = state_dir.is_supervised(), state_dir.stored(ADDRESS)
@@ -62,18 +71,19 @@ def _wait_for_head(state_dir: StateDir, attach: Attach) -> Session | None:
         except Unavailable as error:
             problem = str(error)
         waited_s = time.monotonic() - began_s
-        if waited_s >= (HEAD_PATIENCE_S if supervised else _UNSUPERVISED_PATIENCE_S):
+        if waited_s >= (HEAD_TIMEOUT_S if supervised else _UNSUPERVISED_HEAD_TIMEOUT_S):
             raise Unavailable(
                 f"the head of the cluster in {state_dir.path} gave no answer in {waited_s:.0f} s "
-                f"({problem}). {_ways_forward(state_dir, supervised)}, or {_OWN_CLUSTER}"
+                f"({problem}). {_ways_forward(state_dir, supervised)}, or {_LOCAL_CLUSTER_ADVICE}"
             )
         if waited_s >= _SAY_WAITING_AFTER_S and not said:
             say(f"waiting for the head of the cluster in {state_dir.path}")
             said = True
-        time.sleep(_PAUSE_S)
+        time.sleep(_RETRY_EVERY_S)
 
 
 def _ways_forward(state_dir: StateDir, supervised: bool) -> str:
+    """Return the advice for a user whose head does not answer."""
     if supervised:
         return (
             f"See why in {state_dir.path / 'logs'} and try again, end the cluster with `roost down`"

@@ -1,4 +1,4 @@
-"""The arguments of `init` that describe the one node of a cluster that it starts."""
+"""Checks the arguments of `init` that describe the one node of a cluster that it starts."""
 
 import json
 import os
@@ -20,7 +20,10 @@ from roost.state_dir.folder import LOOPBACK
 
 
 class HeadOptions:
-    """Checks the arguments, and makes the raylet's flags."""
+    """The checked node arguments of `init`. `flags` is for that node's raylet.
+
+    The folders that the arguments name are created here.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class HeadOptions:
             "object_spilling_directory": object_spilling_directory,
             "_memory": memory,
         }
-        # Those that make no sense for a cluster that runs already.
+        # The names of the given arguments that make no sense for a cluster that runs already.
         self.given = [name for name, value in (amounts | others).items() if value is not None]
         # The raylet's TMPDIR, which holds its socket.
         self.temporary = None if temp_dir is None else _folder("_temp_dir", temp_dir)
@@ -62,13 +65,15 @@ class HeadOptions:
 
 
 def _offer_flags(standard: dict[str, Any], resources: dict[str, Any]) -> list[str]:
+    """Return the raylet's flag for the resources that the user stated, if there are any."""
     offer = {name: amount for name, amount in standard.items() if amount is not None} | resources
-    # A zero is an override too.
+    # A stated zero is kept, as it overrides what the raylet would detect.
     numbers = dict.fromkeys(offer, 0.0) | to_numbers(checked_offer(to_amounts(offer)).items())
     return [f"--resources={json.dumps(numbers)}"] if numbers else []
 
 
 def _folder(name: str, path: Any) -> str:
+    """Create the folder that the argument `name` gives, and return its absolute path."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a path, not {path!r}")
     folder = os.path.abspath(os.path.expanduser(path))

@@ -1,4 +1,8 @@
-"""The zip files in which folders travel: what goes into one, and what may come out."""
+"""Packs folders into the zip files in which they travel, and unpacks those safely.
+
+The process that submits work lists and packs, within limits of size. A node's installer checks and
+unpacks.
+"""
 
 import io
 import os
@@ -14,14 +18,14 @@ from roost.config.encodings import decode
 MAX_BYTES = 512 * 2**20
 MAX_FILES = 100_000
 _IGNORE_FILES = (".gitignore", ".rayignore")
-_ENCRYPTED = 0x1
+_ENCRYPTED_FLAG = 0x1
 
-# Takes a name inside the archive. A folder's ends with a slash.
+# True for a name inside the archive that is to be left out. A folder's name ends with a slash.
 Excluded = Callable[[str], bool]
 
 
 class TooLarge(ValueError):
-    pass
+    """The files are past the limit on their number or total size."""
 
 
 class Member(NamedTuple):
@@ -31,10 +35,12 @@ class Member(NamedTuple):
     path: str
     size_bytes: int
     mode: int
+    # The device and the inode, and for a file the times of its last changes.
     version: tuple[int, ...]
 
 
 def member(name: str, path: str) -> Member:
+    """Return the member for the file or folder at `path`, to be called `name` in the archive."""
     found = os.stat(path)
     version = found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
     if stat.S_ISDIR(found.st_mode):
@@ -43,7 +49,10 @@ def member(name: str, path: str) -> Member:
 
 
 def walk(folder: str, excludes: Sequence[str], prefix: str = "") -> Iterator[Member]:
-    """All that `excludes` and the ignore files leave. Links are followed, but not in a circle."""
+    """Yield the members under `folder` that `excludes` and the ignore files do not leave out.
+
+    Their names start with `prefix`. Links are followed, unless they lead back to a folder above.
+    """
     top = member(prefix.rstrip("/"), folder)
     if prefix:
         yield top
@@ -53,7 +62,10 @@ def walk(folder: str, excludes: Sequence[str], prefix: str = "") -> Iterator[Mem
 def within_limits(
     members: Iterable[Member], what: str, max_bytes: int = MAX_BYTES, max_files: int = MAX_FILES
 ) -> tuple[Member, ...]:
-    """Stops at the first file past a limit, so a huge folder is refused at once."""
+    """Return the members, or raise TooLarge, whose message calls them `what`.
+
+    It stops at the first file past a limit, so a huge folder is refused at once.
+    """
     listed: list[Member] = []
     total_bytes = 0
     for each in members:
@@ -71,7 +83,7 @@ def within_limits(
 
 
 def pack(members: Iterable[Member]) -> memoryview:
-    """With no dates in it, so that the same content gives the same bytes."""
+    """Return a zip file of the members. It has no dates, so equal content gives equal bytes."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for each in members:
             info = zipfile.ZipInfo(each.name)
@@ -96,12 +108,13 @@ def check(archive: zipfile.ZipFile, what: str) -> None:
             raise ValueError(f"{what} holds {info.filename!r}, which is outside its folder")
         if stat.S_ISLNK(info.external_attr >> 16):
             raise ValueError(f"{what} holds the link {info.filename!r}: pack the file itself")
-        if info.flag_bits & _ENCRYPTED:
+        if info.flag_bits & _ENCRYPTED_FLAG:
             raise ValueError(f"{what} is encrypted")
     within_limits((Member(i.filename, "", i.file_size, 0, ()) for i in archive.infolist()), what)
 
 
 def unpack(content: bytes | memoryview, folder: Path, what: str) -> None:
+    """Check a zip file, and extract it into a new folder. Executable files stay executable."""
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         check(archive, what)
         folder.mkdir()
@@ -114,11 +127,12 @@ def unpack(content: bytes | memoryview, folder: Path, what: str) -> None:
 def _walk(
     folder: str, prefix: str, rules: list[Excluded], above: set[tuple[int, ...]]
 ) -> Iterator[Member]:
-    rules = rules + [
-        _matcher(filter(_is_pattern, decode(path.read_bytes(), str(path)).splitlines()), prefix)
-        for path in (Path(folder, name) for name in _IGNORE_FILES)
-        if path.is_file()
-    ]
+    """Yield one folder's members. `above` identifies the folders that led to it."""
+    for name in _IGNORE_FILES:
+        path = Path(folder, name)
+        if path.is_file():
+            lines = decode(path.read_bytes(), str(path)).splitlines()
+            rules = [*rules, _matcher(filter(_is_pattern, lines), prefix)]
     with os.scandir(folder) as entries:
         # Sockets, pipes and links to nothing have no content to carry.
         found = [each for each in entries if os.path.isfile(each) or os.path.isdir(each)]
@@ -135,7 +149,7 @@ def _walk(
 
 
 def _is_pattern(line: str) -> bool:
-    """To git, a broken line of an ignore file matches nothing."""
+    """True if a line of an ignore file is valid. To git, a broken line matches nothing."""
     try:
         _matcher([line], "")
     except ValueError:
@@ -144,6 +158,7 @@ def _is_pattern(line: str) -> bool:
 
 
 def _matcher(patterns: Iterable[str], prefix: str) -> Excluded:
+    """Return a test for gitignore patterns that are relative to the folder `prefix`."""
     from pathspec import GitIgnoreSpec
 
     spec = GitIgnoreSpec.from_lines(patterns)

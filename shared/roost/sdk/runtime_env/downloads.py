@@ -1,4 +1,8 @@
-"""A working_dir or a module at a URL, which each node fetches for itself."""
+"""Handles a working_dir or a module that is given as a URL.
+
+The process that submits work only describes it. The installer of each node that needs it downloads
+and unpacks it.
+"""
 
 import base64
 import hashlib
@@ -14,18 +18,24 @@ from urllib.parse import unquote, urlsplit
 from roost.protocol.environments import Archive
 from roost.sdk.runtime_env import archives
 
-_SILENCE_S = 60.0
+_SOCKET_TIMEOUT_S = 60.0
 _BLOCK_BYTES = 2**20
 
 
 def archive_at(url: str) -> Archive:
-    """Its name is all of the URL that is ever shown, as the rest may hold a secret."""
+    """Return the `Archive` that stands for a URL, without fetching it.
+
+    Only the file's name is ever shown, as the rest of the URL may hold a secret.
+    """
     name = PurePosixPath(unquote(urlsplit(url).path)).name
     return Archive("", hashlib.sha256(url.encode()).hexdigest(), name, url)
 
 
 def unpack(archive: Archive, folder: Path) -> None:
-    """Raises ValueError. As in Ray, a zip file with one folder at its top stands for that."""
+    """Download an archive into a new folder. Raises ValueError.
+
+    As in Ray, a zip file with one folder at its top stands for that folder. A wheel stays a file.
+    """
     content = _fetch(archive)
     if archive.is_wheel:
         folder.mkdir()
@@ -35,12 +45,16 @@ def unpack(archive: Archive, folder: Path) -> None:
     try:
         archives.unpack(content, staged, archive.name)
         top = [each for each in staged.iterdir() if each.name != "__MACOSX"]
-        (top[0] if len(top) == 1 and top[0].is_dir() else staged).rename(folder)
+        has_one_folder = len(top) == 1 and top[0].is_dir()
+        root = top[0] if has_one_folder else staged
+        root.rename(folder)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
 
 
-class _NoLessSecure(urllib.request.HTTPRedirectHandler):
+class _SafeRedirects(urllib.request.HTTPRedirectHandler):
+    """Refuses a redirect from https to http, or to any other scheme."""
+
     def redirect_request(self, request: urllib.request.Request, *rest: Any) -> Any:
         if (scheme := urlsplit(rest[-1]).scheme) not in ("https", request.type):
             raise urllib.error.URLError(f"it redirects from {request.type} to {scheme}")
@@ -48,6 +62,7 @@ class _NoLessSecure(urllib.request.HTTPRedirectHandler):
 
 
 def _fetch(archive: Archive) -> memoryview:
+    """Download the archive. Credentials in its URL are not passed on by a redirect."""
     parts = urlsplit(archive.url)
     host = parts.netloc.rpartition("@")[2]
     request = urllib.request.Request(parts._replace(netloc=host).geturl())
@@ -55,19 +70,21 @@ def _fetch(archive: Archive) -> memoryview:
         pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()
         request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair).decode()}")
     try:
-        with urllib.request.build_opener(_NoLessSecure).open(request, timeout=_SILENCE_S) as reply:
+        opener = urllib.request.build_opener(_SafeRedirects)
+        with opener.open(request, timeout=_SOCKET_TIMEOUT_S) as reply:
             return _read(reply, archive.name)
     except urllib.error.HTTPError as error:
         cause = f"HTTP {error.code} {error.reason}"
     except OSError as error:
         cause = str(getattr(error, "reason", error))
     except http.client.HTTPException as error:
-        # Its text may repeat the URL.
+        # The error's text may repeat the URL.
         cause = type(error).__name__
     raise ValueError(f"cannot download {archive.name} from {host}: {cause}")
 
 
 def _read(reply: http.client.HTTPResponse, name: str) -> memoryview:
+    """Return the body of a reply, unless it is past the limit on an archive's size."""
     content = io.BytesIO()
     # `length` is what the server says is still to come.
     while content.tell() + (reply.length or 0) <= archives.MAX_BYTES:

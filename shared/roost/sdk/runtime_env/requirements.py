@@ -1,4 +1,9 @@
-"""The `pip` and `uv` entries of a runtime environment, in each of their forms."""
+"""Reads the `pip` and `uv` entries of a runtime environment, and the files that they name.
+
+An entry is a list of requirements, the path of a requirements file, or a dict. The process that
+submits work checks it and turns it into `Packages`. A node's installer then reads the files that
+only its lines name.
+"""
 
 import os
 import re
@@ -18,13 +23,13 @@ _PATH = r"""[\s=]*(?P<quote>["']?)(?P<path>[^$:]+?)(?P=quote)"""
 _INCLUDE = re.compile(rf"(?:-r|--requirements?|(?P<constrains>-c|--constraints?)){_PATH}")
 _FIND_LINKS = re.compile(rf"(?:-f|--find-links){_PATH}")
 _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")
-# Internal: where an entry keeps the lines of the constraints files that its own file named.
+# The private key under which an entry keeps the lines of the constraints files that it named.
 _CONSTRAINTS = "_constraints"
 _COMMENT = re.compile(r"(^|\s)#.*")
 
 
 def checked(tool: str, given: Any) -> dict[str, Any]:
-    """In the form of a dict, with any requirements file read."""
+    """Return a user's entry for `tool` as a checked dict, with any requirements file read."""
     where = f"runtime_env[{tool!r}]"
     entry = dict(given) if isinstance(given, Mapping) else {"packages": given}
     kinds = {f"{tool}_check": bool, _OPTIONS[tool]: list, f"{tool}_version": str}
@@ -39,7 +44,8 @@ def checked(tool: str, given: Any) -> dict[str, Any]:
         raise ValueError(f"{where} needs the key 'packages'")
     packages = entry["packages"]
     if isinstance(packages, str | os.PathLike):
-        (reader := _Reader({})).read(Path(packages), reader.requirements)
+        reader = _RequirementsReader({})
+        reader.read(Path(packages), reader.requirements)
         packages = reader.requirements
         if reader.constraints:
             entry[_CONSTRAINTS] = reader.constraints
@@ -55,6 +61,7 @@ def checked(tool: str, given: Any) -> dict[str, Any]:
 
 
 def to_packages(tool: str, entry: Mapping[str, Any]) -> Packages | None:
+    """Return what a node installs for a checked entry, or None if that lists nothing."""
     if not (lines := entry["packages"]):
         return None
     pinned = [f"pip{entry['pip_version']}"] if "pip_version" in entry else []
@@ -64,6 +71,7 @@ def to_packages(tool: str, entry: Mapping[str, Any]) -> Packages | None:
 
 
 def to_entry(packages: Packages) -> dict[str, Any]:
+    """Return an entry that asks for these packages, for the runtime context to show."""
     entry = {"packages": list(packages.requirements), f"{packages.tool}_check": packages.check}
     if packages.options:
         entry[_OPTIONS[packages.tool]] = list(packages.options)
@@ -73,13 +81,17 @@ def to_entry(packages: Packages) -> dict[str, Any]:
 
 
 def expand(line: str, variables: Mapping[str, str]) -> str:
-    """As pip does: only the form `${NAME}`, and only if that is set."""
+    """Substitute variables in a line as pip does: only the form `${NAME}`, and only if set."""
     return _VARIABLE.sub(lambda found: variables.get(found[1], found[0]), line)
 
 
 def with_included(packages: Packages, cwd: str, variables: Mapping[str, str]) -> Packages:
-    """On a node: the files there that its lines name are read, so that their options show."""
-    reader = _Reader(variables)
+    """Return the packages with the files that their `-r` and `-c` lines name read in.
+
+    A node calls it, as those files are there, so that the options inside them can be seen. A `-f`
+    line whose folder the node lacks is dropped with a warning.
+    """
+    reader = _RequirementsReader(variables)
     reader.add(packages.requirements, Path(cwd), reader.requirements)
     reader.add(packages.constraints, Path(cwd), reader.constraints)
     lines = []
@@ -92,8 +104,11 @@ def with_included(packages: Packages, cwd: str, variables: Mapping[str, str]) ->
     return replace(packages, requirements=tuple(lines), constraints=tuple(reader.constraints))
 
 
-class _Reader:
-    """Follows `-r` and `-c`. Their paths start in the folder of the file that names them."""
+class _RequirementsReader:
+    """Collects lines of requirements and of constraints, following `-r` and `-c`.
+
+    A relative path starts in the folder of the file that names it.
+    """
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self.requirements: list[str] = []
@@ -102,29 +117,38 @@ class _Reader:
         self._seen: set[tuple[Path, bool]] = set()
 
     def read(self, path: Path, into: list[str]) -> None:
-        if (key := (path.resolve(), into is self.constraints)) not in self._seen:
+        """Add a file's lines to `into`, unless that has been done already."""
+        key = path.resolve(), into is self.constraints
+        if key not in self._seen:
             self._seen.add(key)
             if len(self._seen) > _MAX_FILES:
                 raise ValueError(f"{path} is past the limit of {_MAX_FILES} requirements files")
             self.add(_lines_of(path), path.parent, into)
 
     def add(self, lines: Iterable[str], folder: Path, into: list[str]) -> None:
+        """Add lines from a file in `folder` to `into`, which is one of this reader's lists."""
         for line in (_COMMENT.sub("", each).strip() for each in lines):
             expanded = expand(line, self._variables)
             if included := _INCLUDE.fullmatch(expanded):
                 kind = self.constraints if included["constrains"] else into
                 self.read(folder / included["path"], kind)
             elif links := _FIND_LINKS.fullmatch(expanded):
-                # pip looks beside the file too. Another machine may have only the relative one.
+                # pip also looks for the folder beside the file. Both paths are kept, as another
+                # machine may have only the relative one.
                 beside = os.path.abspath(folder / links["path"])
-                places = [beside] * os.path.exists(beside) + [links["path"]]
+                places = [links["path"]]
+                if os.path.exists(beside):
+                    places.insert(0, beside)
                 self.requirements += [f"-f {shlex.quote(each)}" for each in dict.fromkeys(places)]
+            elif line.startswith("-"):
+                # An option applies to the whole installation, whichever file has it.
+                self.requirements.append(line)
             elif line:
-                # An option holds for the whole installation, whichever file has it.
-                (self.requirements if line.startswith("-") else into).append(line)
+                into.append(line)
 
 
 def _lines_of(path: Path) -> list[str]:
+    """Return a requirements file's lines, with comments removed and continued lines joined."""
     from roost.config.encodings import decode
 
     if not os.path.isfile(path):
