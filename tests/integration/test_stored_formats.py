@@ -84,7 +84,9 @@ def stopped():
     cluster.close()
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("cluster/*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("cluster/home-*")), ids=lambda path: path.name
+)
 def test_a_stored_cluster_resumes(path, shared_redis_url, stopped):
     python = load_cluster(path, stopped.state_dir, shared_redis_url)
     stopped.up(CLUSTER_FILE)
