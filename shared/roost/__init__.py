@@ -39,6 +39,9 @@ _MODULES = (
     "types",
     "util",
 )
+# The public modules of the classes whose instances those names return. cloudpickle copies a class
+# whole, in place of naming it, unless the class's `__module__` has been imported.
+_MODULES_OF_CLASSES = ("actor", "remote_function", "runtime_context", "runtime_env")
 
 __all__ = [
     "ActorID",
@@ -92,6 +95,8 @@ else:
             return _import_module(f"roost.{name}")
         for module, names in _NAMES.items():
             if name in names:
+                for public in _MODULES_OF_CLASSES:
+                    _import_module(f"roost.{public}")
                 globals()[name] = getattr(_import_module(f"roost.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"Roost does not support ray.{name}")

@@ -128,7 +128,9 @@ def write_cluster(start, path):
             stored = {
                 "python": PYTHON,
                 "libraries": web_libraries(),
-                "home": {name: (cluster.state_dir / name).read_bytes() for name in _STATE_DIR_FILES},
+                "home": {
+                    name: (cluster.state_dir / name).read_bytes() for name in _STATE_DIR_FILES
+                },
                 "redis": [words for key in sorted(client.keys()) for words in _writes(client, key)],
             }
         finally:
@@ -150,10 +152,10 @@ def read_cluster(path):
     return json.loads(gzip.decompress(path.read_bytes()))
 
 
-def load_cluster(path, home, url):
-    """Fill an empty home and Redis. Return the version of Python that its actors need."""
+def load_cluster(path, state_dir, url):
+    """Fill an empty state directory and Redis. Return the Python that its actors need."""
     stored = read_cluster(path)
-    home.mkdir()
+    state_dir.mkdir()
     for name, content in stored["home"].items():
         (state_dir / name).write_bytes(base64.b64decode(content))
     (state_dir / "redis-url").write_text(url)

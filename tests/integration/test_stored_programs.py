@@ -50,7 +50,7 @@ def resumed(path, cluster_file):
     with running_redis() as url:
         cluster = Cluster()
         try:
-            python = fixtures.load_cluster(path, cluster.home, url)
+            python = fixtures.load_cluster(path, cluster.state_dir, url)
             if python != fixtures.PYTHON:
                 pytest.skip(f"its actors were pickled on Python {python}")
             cluster.up(cluster_file, "--local")

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from roost._pickled import pickled_as
 from roost.core.model.escapes import escaped
 from roost.protocol.environments import Environment
 
@@ -106,6 +107,7 @@ class Raised(Record):
     whole: ObjectId = ""
 
 
+@pickled_as("Reason")
 class Reason(Record):
     """Why something waits. `reason` is a name such as BUSY; `fix` is empty if none is needed."""
 
@@ -142,6 +144,7 @@ class JobInfo(Record):
     options: JobOptions
 
 
+@pickled_as("Returns")
 class Returns(StrEnum):
     """What a generator's items become."""
 
@@ -153,6 +156,7 @@ class Returns(StrEnum):
     COUNTED = "counted"
 
 
+@pickled_as("Yields")
 class Yields(Record):
     returns: Returns
     # A stream pauses when this many items are unread. 0 leaves that to its owner.

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import roost
+from roost._pickled import public
 from roost.actor import ActorHandle
 from roost.sdk.api.options import check_unknown
 from roost.serve import _client, context
@@ -29,6 +30,7 @@ _UNSUPPORTED = frozenset(
 )
 
 
+@public("roost.serve")
 def start(
     proxy_location: str | None = None,
     http_options: dict[str, Any] | HTTPOptions | None = None,
@@ -51,6 +53,7 @@ def start(
     launch.start_proxy(chosen)
 
 
+@public("roost.serve")
 def run(
     target: Application,
     blocking: bool = False,
@@ -81,6 +84,7 @@ def run(
     return DeploymentHandle(ingress, name)
 
 
+@public("roost.serve")
 def status() -> ServeStatus:
     """The proxy and the applications, with the reason of each replica that is not up."""
     if (controller := _client.controller()) is None:
@@ -89,6 +93,7 @@ def status() -> ServeStatus:
     return ServeStatus(proxies, roost.get(controller.status.remote()))
 
 
+@public("roost.serve")
 def delete(name: str, _blocking: bool = True) -> None:
     """Stop an application, if there is one of that name. Its replicas finish their requests."""
     checked_name("an application", name)
@@ -97,6 +102,7 @@ def delete(name: str, _blocking: bool = True) -> None:
         launch.wait_for_routes()
 
 
+@public("roost.serve")
 def shutdown() -> None:
     """Delete every application, and stop the proxy and the controller."""
     if roost.is_initialized() or _joins_a_cluster():
@@ -107,6 +113,7 @@ def shutdown() -> None:
             roost.kill(controller)
 
 
+@public("roost.serve")
 def get_app_handle(name: str) -> DeploymentHandle[Any]:
     """A handle to an application's ingress."""
     if (ingress := roost.get(_running_controller().ingress_of.remote(name))) is None:
@@ -114,6 +121,7 @@ def get_app_handle(name: str) -> DeploymentHandle[Any]:
     return DeploymentHandle(ingress, name)
 
 
+@public("roost.serve")
 def get_deployment_handle(
     deployment_name: str, app_name: str | None = None, _check_exists: bool = True
 ) -> DeploymentHandle[Any]:
@@ -131,6 +139,7 @@ def get_deployment_handle(
     return DeploymentHandle(deployment_name, app_name)
 
 
+@public("roost.serve")
 def get_replica_context() -> context.ReplicaContext:
     """Raises RayServeException outside a replica."""
     if context._current is None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import roost
 from roost import ObjectRef, cloudpickle
+from roost._pickled import pickled_as
 from roost.core.model.spelling import closest
 from roost.sdk.runtime_env.environments import uploaded
 from roost.serve._deployment import Application, Deployment, handle_maker
@@ -25,6 +26,7 @@ from roost.serve.handle import DeploymentHandle
 _VERSION_CHARACTERS = 12
 
 
+@pickled_as("ServePlan")
 class Plan(NamedTuple):
     """All that the controller knows of a deployment. It needs none of the user's modules."""
 
@@ -37,12 +39,14 @@ class Plan(NamedTuple):
     callees: frozenset[str] = frozenset()
 
 
+@pickled_as("ServeCode")
 class Code(NamedTuple):
     target: ObjectRef[Any]
     arguments: ObjectRef[Any]
     runtime_env: dict[str, Any]
 
 
+@pickled_as("ServeBuilt")
 class Built(NamedTuple):
     ingress: str
     plans: dict[str, Plan]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import roost
+from roost._pickled import pickled_as
 from roost.actor import ActorHandle
 from roost.core.model.escapes import escaped
 from roost.core.model.reasons import Outlook
@@ -32,6 +33,7 @@ _TELL_AFTER_S = 10.0
 _deployed: dict[tuple[str, str], tuple[object, str]] = {}
 
 
+@pickled_as("DeployFailed")
 class DeployFailed(RayServeException, RuntimeError):
     """Programs written for Ray catch the one for a route, and the other for a constructor."""
 

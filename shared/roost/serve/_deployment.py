@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn, Self, SupportsIndex, overload
 
+from roost._pickled import public
 from roost.serve._names import checked_name
 from roost.serve._settings import Settings
 from roost.serve.handle import DeploymentHandle
@@ -16,6 +17,7 @@ handle_maker: ContextVar[Callable[["Application"], DeploymentHandle[Any]] | None
 )
 
 
+@public("roost.serve")
 class Deployment:
     """A class or function, with the options for its replicas."""
 
@@ -70,6 +72,7 @@ class Deployment:
         return f"Deployment(name={self.name})"
 
 
+@public("roost.serve")
 class Application:
     """A bound deployment, with those among its arguments. It is what `serve.run` takes."""
 
@@ -92,6 +95,7 @@ class Application:
 def deployment(func_or_class: Callable[..., Any], /, **given: Any) -> Deployment: ...
 @overload
 def deployment(**given: Any) -> Callable[[Callable[..., Any]], Deployment]: ...
+@public("roost.serve")
 def deployment(func_or_class: Any = None, /, **given: Any) -> Any:
     """Make a deployment of a class or function, as `@deployment` or `@deployment(options)`."""
     Settings().updated({key: value for key, value in given.items() if key != "name"})

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+from roost._pickled import pickled_as
 from roost.serve._records import DeploymentId
 
 _REPLICA = re.compile(r"([^#/]+)/([^#]+)#replica-([0-9a-f]+)-([0-9a-f]+)")
@@ -12,6 +13,7 @@ _GROUP = re.compile(r"[^#/]+/[^#]+#replica-[0-9a-f]+")
 _MAX_CHARACTERS = 200
 
 
+@pickled_as("ReplicaName")
 class ReplicaName(NamedTuple):
     deployment: DeploymentId
     version: str
@@ -25,6 +27,7 @@ class ReplicaName(NamedTuple):
         return f"{self.deployment}#replica-{self.id}"
 
 
+@pickled_as("ReleaseName")
 class ReleaseName(NamedTuple):
     app: str
     # Later releases have higher ones.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from roost._pickled import pickled_as
 from roost.actor import ActorHandle
 from roost.core.model.escapes import escaped
 
@@ -12,6 +13,7 @@ from roost.core.model.escapes import escaped
 ROUTES = "routes"
 
 
+@pickled_as("DeploymentId")
 class DeploymentId(NamedTuple):
     app: str
     name: str
@@ -51,6 +53,7 @@ class Targets(NamedTuple):
     hopeless: bool = False
 
 
+@pickled_as("ServeTuning")
 class Tuning(NamedTuple):
     """The options that a running replica can take on."""
 
@@ -107,6 +110,7 @@ class Admission(NamedTuple):
     ticket: int = 0
 
 
+@pickled_as("ServeImport")
 @dataclass(frozen=True)
 class Import:
     """An application that the cluster is to import, or to build with `args`."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import roost
 from roost import ObjectRef
+from roost._pickled import pickled_as
 from roost.actor import ActorClass, ActorHandle
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.exceptions import RayError
@@ -47,6 +48,7 @@ class Header(NamedTuple):
     deployed_s: float
 
 
+@pickled_as("ServeRelease")
 class ServeRelease:
     def __init__(
         self,

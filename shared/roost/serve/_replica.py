@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import itertools
-import pickle
 import time
 from collections.abc import AsyncGenerator, Awaitable
 from typing import Any, NoReturn
 
 import roost
+from roost._pickled import pickled_as
+from roost.sdk.client import stored_pickles
 from roost.serve import context
 from roost.serve._gate import Gate
 from roost.serve._http.answering import Answerer
@@ -22,6 +23,7 @@ from roost.util import get_current_placement_group, placement_group_table
 _CONFIRM_S = 10.0
 
 
+@pickled_as("ServeReplica")
 class Replica:
     async def __init__(  # type: ignore[misc]
         self,
@@ -158,7 +160,7 @@ class Replica:
             await self._user.destroy()
 
     async def _reconfigure(self, user_config: bytes) -> None:
-        await self._user.run(self._user.reconfigure(pickle.loads(user_config)))
+        await self._user.run(self._user.reconfigure(stored_pickles.loads(user_config)))
 
     def _settle(self, tuning: Tuning) -> None:
         self._tuning = tuning

@@ -9,6 +9,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, Self
 
+from roost._pickled import pickled_as
 from roost.core.fit.resources import check_fits_group
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.quantities import to_numbers
@@ -34,6 +35,7 @@ _UNSUPPORTED = frozenset(
 )
 
 
+@pickled_as("ServeSettings")
 @dataclass(frozen=True)
 class Settings:
     num_replicas: int = 1

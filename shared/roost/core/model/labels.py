@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from roost._pickled import pickled_as
 from roost.core.model.errors import InvalidInput
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
@@ -17,6 +18,7 @@ _VALUE = re.compile(rf"(?:{_NAME})?")
 _SYNTAX = "at most 63 letters, digits, '-', '_' or '.', starting and ending with a letter or digit"
 
 
+@pickled_as("Requirement")
 class Requirement(NamedTuple):
     """One key of a selector."""
 

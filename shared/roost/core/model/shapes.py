@@ -5,6 +5,7 @@ from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple, Self
 
+from roost._pickled import pickled_as
 from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import NODE_ID_LABEL, Requirement, parse_selector
 from roost.core.model.quantities import CPU, ONE, checked_amounts, format_amounts, to_amounts
@@ -30,6 +31,7 @@ class Strategy(StrEnum):
         return cls(str(name))
 
 
+@pickled_as("Shape")
 class Shape(NamedTuple):
     """Resource amounts and a label selector, both sorted so that equal shapes compare equal."""
 

@@ -1,9 +1,9 @@
 """Handles to actors, and the calls that are made through them."""
 
-import pickle
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from roost import protocol as p
+from roost._pickled import pickled_as, public
 from roost.core.model.escapes import escaped
 from roost.exceptions import (
     PendingCallsLimitExceeded,
@@ -11,18 +11,20 @@ from roost.exceptions import (
 from roost.sdk.api import calls, objects, options
 from roost.sdk.api.ids import ActorID
 from roost.sdk.api.options import Options
-from roost.sdk.client import runtime
+from roost.sdk.client import runtime, stored_pickles
 from roost.sdk.client.refs import ObjectRef
 
 T = TypeVar("T")
 
 
+@pickled_as("MethodInfo")
 class MethodInfo(NamedTuple):
     parameters: calls.Parameters
     options: Options
     is_generator: bool
 
 
+@pickled_as("HandleInfo")
 class HandleInfo(NamedTuple):
     class_name: str
     methods: dict[str, MethodInfo]
@@ -35,6 +37,7 @@ class HandleInfo(NamedTuple):
     concurrency_groups: tuple[str, ...]
 
 
+@public("roost.actor")
 class ActorHandle(Generic[T]):
     """Reaches one actor. Unless detached, that ends when its last handle and call are gone."""
 
@@ -59,7 +62,7 @@ class ActorHandle(Generic[T]):
         return list(self._roost_info.methods)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActorHandle, (self._roost_ref, self._roost_info)
+        return _restore_handle, (self._roost_ref, self._roost_info)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ActorHandle) and other._roost_ref == self._roost_ref
@@ -71,6 +74,7 @@ class ActorHandle(Generic[T]):
         return f"Actor({escaped(self._roost_info.class_name)}, {self._roost_ref.hex()})"
 
 
+@public("roost.actor")
 class ActorMethod:
     """Each `.remote(...)` calls one method of one actor."""
 
@@ -123,8 +127,13 @@ class ActorMethod:
         raise TypeError(f"an actor's method is not called directly: use .{name}.remote()")
 
 
+@pickled_as("actor_handle_v1")
+def _restore_handle(ref: ObjectRef[Any], info: HandleInfo) -> ActorHandle[Any]:
+    return ActorHandle(ref, info)
+
+
 def handle_from(pickled: bytes) -> ActorHandle[Any]:
-    actor, info = pickle.loads(pickled)
+    actor, info = stored_pickles.loads(pickled)
     return ActorHandle(runtime.session().hold(actor), info)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 from msgspec import msgpack
 
 from roost import protocol as p
+from roost._pickled import public
 from roost.core.model.escapes import escaped
 from roost.exceptions import (
     ActorAlreadyExistsError,
@@ -46,6 +47,7 @@ class ExitActor(SystemExit):
 exit_listeners: list[Callable[[ExitActor], None]] = []
 
 
+@public("roost.actor")
 class ActorClass(Generic[T]):
     """Each `.remote(...)` creates an actor."""
 
@@ -190,6 +192,7 @@ class ActorClass(Generic[T]):
 def method(function: F, /) -> F: ...
 @overload
 def method(**given: Any) -> Callable[[F], F]: ...
+@public("roost")
 def method(function: Any = None, /, **given: Any) -> Any:
     """Give one method of an actor its own options. A bare `@method` gives it none."""
     if function is not None and not callable(function):
@@ -203,6 +206,7 @@ def method(function: Any = None, /, **given: Any) -> Any:
     return decorate if function is None else decorate(function)
 
 
+@public("roost")
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     """The actor of that name. Raises ValueError if there is none."""
     options.merged({}, {"name": name or "", "namespace": namespace}, options.ACTOR)
@@ -220,6 +224,7 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     return handle
 
 
+@public("roost.util")
 def list_named_actors(all_namespaces: bool = False) -> list[Any]:
     """The names of the live actors in this namespace, or dicts of `name` and `namespace`."""
     session = runtime.session()
@@ -229,6 +234,7 @@ def list_named_actors(all_namespaces: bool = False) -> list[Any]:
     return [each.name for each in names if each.namespace == session.job.namespace]
 
 
+@public("roost")
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
     """End an actor at once. Without `no_restart` it counts as a crash, so it may restart."""
     if not isinstance(actor, ActorHandle):
@@ -237,6 +243,7 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
     session.ask(p.KillActor(session.id_of(actor._roost_ref), restart=not no_restart))
 
 
+@public("roost.actor")
 def exit_actor() -> NoReturn:
     """End the actor that calls this, for good. Any of its threads or asyncio tasks may call it."""
     if runtime.process.actor is None:

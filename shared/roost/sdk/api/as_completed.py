@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from roost._pickled import public
 from roost.protocol import ObjectId
 from roost.sdk.api import objects, options
 from roost.sdk.client import runtime
@@ -17,6 +18,7 @@ from roost.sdk.client.refs import ObjectRef
 from roost.sdk.client.session import Need, Session, Waiter
 
 
+@public("roost.util")
 def as_completed(
     refs: Iterable[ObjectRef[Any]],
     *,
@@ -32,6 +34,7 @@ def as_completed(
     return _completed(iter(refs), None, chunk_size, yield_obj_refs, timeout, fetch_local)
 
 
+@public("roost.util")
 def map_unordered(
     fn: Any,
     items: Iterable[Any],

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from roost._pickled import pickled_as
 from roost.protocol import ObjectId, Returns, Submit, Task, Yields, stream_id
 from roost.sdk.api import objects
 from roost.sdk.api.generators import ObjectRefGenerator
@@ -16,6 +17,7 @@ from roost.sdk.client.refs import ObjectRef
 from roost.sdk.client.session import Session
 
 
+@pickled_as("Code")
 class Code:
     """A function or class. It is pickled at its first call, and stored as an object."""
 
@@ -41,6 +43,7 @@ class Code:
         return {"target": self.target, "_stored": None}
 
 
+@pickled_as("Parameters")
 class Parameters:
     """Checks a call's arguments where it is made. It pickles without defaults or annotations."""
 
@@ -74,6 +77,7 @@ def _binding_problem(
     return None
 
 
+@pickled_as("Input")
 class Input(NamedTuple):
     """Stands for a reference that was given as an argument, and which the worker resolves."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from roost import protocol as p
+from roost._pickled import public
 from roost.core.model.quantities import GPU, to_amounts, to_numbers, to_units
 from roost.core.model.shapes import Shape
 from roost.internal.calls_pb2 import Call, Floor
@@ -19,6 +20,7 @@ from roost.sdk.client.refs import ObjectRef
 from roost.v1.status_pb2 import Node
 
 
+@public("roost")
 def why(
     demand: ObjectRef[Any] | ObjectRefGenerator[Any] | ActorHandle[Any] | PlacementGroup,
 ) -> p.Reason | None:
@@ -35,21 +37,25 @@ def why(
     return runtime.session().ask(question).reason
 
 
+@public("roost")
 def nodes() -> list[dict[str, Any]]:
     """The cluster's nodes, those that died lately included."""
     return [_row(node) for node in _nodes()]
 
 
+@public("roost")
 def cluster_resources() -> dict[str, float]:
     """What the living nodes offer in all."""
     return _total(_with_pins(node.total, node) for node in _nodes() if node.state != "DEAD")
 
 
+@public("roost")
 def available_resources() -> dict[str, float]:
     """What is free at this moment. A resource with nothing free is left out."""
     return _total(_with_pins(node.available, node) for node in _nodes() if node.state == "ALIVE")
 
 
+@public("roost.autoscaler.sdk")
 @plain_errors()
 def request_resources(
     num_cpus: int | None = None,
@@ -72,11 +78,13 @@ def request_resources(
     session.call(Call(request_resources=Floor(job_id=session.job.id, shapes=shapes, cpus=cpus)))
 
 
+@public("roost")
 def get_gpu_ids() -> list[int | str]:
     """The GPUs of the running task or actor: the ones in its CUDA_VISIBLE_DEVICES."""
     return list(runtime.process.assigned.devices.get(GPU, []))
 
 
+@public("roost.util")
 def get_node_ip_address() -> str:
     """The host at which the other nodes reach this process's node."""
     return node_pins.host_and_port(p.address_of(runtime.session().home))[0]

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
+from roost._pickled import public
 from roost.core.model.escapes import escaped
 from roost.core.model.quantities import GPU
 from roost.protocol import Task
@@ -17,6 +18,7 @@ from roost.sdk.client import runtime
 DEFAULT_MAX_RETRIES = 3
 
 
+@public("roost")
 def remote(*args: Any, **kwargs: Any) -> Any:
     """Make a function into a remote function, or a class into an actor class.
 
@@ -39,6 +41,7 @@ def remote(*args: Any, **kwargs: Any) -> Any:
     return decorate(args[0])
 
 
+@public("roost.remote_function")
 class RemoteFunction:
     """Each `.remote(...)` submits a task."""
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from roost import protocol as p
+from roost._pickled import public
 from roost.sdk.client.blocking import block
 from roost.sdk.client.refs import ObjectRef
 from roost.sdk.client.session import Need, Waiter
@@ -16,6 +17,7 @@ T = TypeVar("T")
 _ONE = Need(1, fetch=False)
 
 
+@public("roost")
 class ObjectRefGenerator(Generic[T]):
     """Gives a reference to each item of a remote generator, as soon as that has been yielded.
 
@@ -118,6 +120,7 @@ class ObjectRefGenerator(Generic[T]):
         return item
 
 
+@public("roost")
 class DynamicObjectRefGenerator(Generic[T]):
     """The result of a generator with `num_returns="dynamic"`. Iterating uses it up."""
 

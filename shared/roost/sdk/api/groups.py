@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from roost._pickled import public
 from roost.core.model.quantities import to_numbers
 from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
 from roost.exceptions import GetTimeoutError, TaskPlacementGroupRemoved
@@ -22,6 +23,7 @@ from roost.v1.status_pb2 import Group
 _SCHEDULING_STATES = {"CREATED": "FINISHED", "REMOVED": "REMOVED"}
 
 
+@public("roost.util.placement_group")
 class PlacementGroup:
     """Bundles of resources that are reserved together, or not at all."""
 
@@ -88,6 +90,7 @@ class _OncePlaced:
         return PlacementGroup, (self._id,)
 
 
+@public("roost.util.scheduling_strategies")
 class PlacementGroupSchedulingStrategy:
     """Runs a task or actor in one bundle of a group; the index -1 means any."""
 
@@ -106,6 +109,7 @@ class PlacementGroupSchedulingStrategy:
         self.placement_group_capture_child_tasks: bool | None = placement_group_capture_child_tasks
 
 
+@public("roost.util.placement_group")
 @plain_errors()
 def placement_group(
     bundles: list[dict[str, float]],
@@ -139,12 +143,14 @@ def placement_group(
     return PlacementGroup(PlacementGroupID(spec.id), _bundles=shapes)
 
 
+@public("roost.util.placement_group")
 def remove_placement_group(placement_group: PlacementGroup) -> None:
     """Free a group's bundles, and end the tasks and actors in them."""
     _check_group(placement_group)
     runtime.session().group_calls.remove(placement_group.id.hex())
 
 
+@public("roost.util.placement_group")
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
     """The group of that name in this job's namespace. Raises ValueError if there is none."""
     if not placement_group_name:
@@ -155,12 +161,14 @@ def get_placement_group(placement_group_name: str) -> PlacementGroup:
     return PlacementGroup(PlacementGroupID(group.id), _bundles=_shapes(group))
 
 
+@public("roost.util.placement_group")
 def get_current_placement_group() -> PlacementGroup | None:
     """The group that the running task or actor is in."""
     group_id = runtime.process.assigned.group_id
     return _group_of(group_id) if group_id else None
 
 
+@public("roost.util.placement_group")
 def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
     """The state of one group; or of all, by id."""
     if placement_group is not None:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Self
 
+from roost._pickled import pickled_as, public
 from roost.system.ids import new_id
 
 
+@pickled_as("BaseID")
 @dataclass(frozen=True, repr=False, init=False)
 class _ID:
     _hex: str
@@ -35,21 +37,26 @@ class _ID:
         return f"{type(self).__name__}({self._hex})"
 
 
+@public("roost")
 class ActorID(_ID):
     pass
 
 
+@public("roost")
 class JobID(_ID):
     pass
 
 
+@public("roost")
 class NodeID(_ID):
     pass
 
 
+@public("roost")
 class PlacementGroupID(_ID):
     pass
 
 
+@public("roost")
 class TaskID(_ID):
     pass

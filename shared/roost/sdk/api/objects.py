@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import Any, TypeVar, overload
 
 from roost import protocol as p
+from roost._pickled import public
 from roost.exceptions import GetTimeoutError
 from roost.sdk.api.generators import ObjectRefGenerator, awaited_ref
 from roost.sdk.client import runtime, values
@@ -27,6 +28,7 @@ _ID = operator.attrgetter("_id")
 def get(object_refs: ObjectRef[T], *, timeout: float | None = None) -> T: ...
 @overload
 def get(object_refs: Sequence[ObjectRef[T]], *, timeout: float | None = None) -> list[T]: ...
+@public("roost")
 def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     """Wait for an object, or a list of them, and return the value or values.
 
@@ -67,6 +69,7 @@ def get_all(refs: list[ObjectRef[Any]], timeout_s: float | None, lend: bool = Tr
     return [values.load(session, value) for value in found if value is not None]
 
 
+@public("roost")
 def put(value: T) -> ObjectRef[T]:
     """Store a value in the cluster."""
     if isinstance(value, ObjectRef):
@@ -84,6 +87,7 @@ def put_value(session: Session, value: p.Value) -> ObjectRef[Any]:
     return ref
 
 
+@public("roost")
 def wait(
     ray_waitables: list[W],
     *,
@@ -159,6 +163,7 @@ def _without(items: list[T], places: list[int]) -> list[T]:
     return rest
 
 
+@public("roost")
 def cancel(
     ray_waitable: ObjectRef[Any] | ObjectRefGenerator[Any],
     *,

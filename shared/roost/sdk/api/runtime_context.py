@@ -3,6 +3,7 @@
 from typing import Any
 
 from roost import protocol as p
+from roost._pickled import public
 from roost.core.model.quantities import DEVICE_RESOURCES
 from roost.sdk.api import ids, options
 from roost.sdk.api.actor_handles import ActorHandle, handle_from
@@ -10,6 +11,7 @@ from roost.sdk.client import runtime
 from roost.sdk.runtime_env import environments
 
 
+@public("roost.runtime_context")
 class RuntimeContext:
     """Where the calling code runs."""
 
@@ -103,6 +105,7 @@ class RuntimeContext:
         return handle_from(actor.constructor.handle)
 
 
+@public("roost")
 def get_runtime_context() -> RuntimeContext:
     runtime.session()
     return RuntimeContext()

@@ -8,11 +8,13 @@ from typing import Any, TextIO
 
 import cloudpickle
 
+from roost._pickled import pickled_as, public
 from roost.sdk.client import values
 
 _MAX_FAILURES = 20
 
 
+@public("roost.util")
 def register_serializer(
     cls: type, *, serializer: Callable[[Any], Any], deserializer: Callable[[Any], Any]
 ) -> None:
@@ -22,10 +24,12 @@ def register_serializer(
     cloudpickle.Pickler.dispatch_table[cls] = lambda value: (deserializer, (serializer(value),))
 
 
+@public("roost.util")
 def deregister_serializer(cls: type) -> None:
     cloudpickle.Pickler.dispatch_table.maps[0].pop(cls, None)
 
 
+@pickled_as("FailureTuple")
 @dataclass(frozen=True, eq=False)
 class FailureTuple:
     """A part that does not pickle, and the names that lead to it."""
@@ -35,6 +39,7 @@ class FailureTuple:
     parent: Any
 
 
+@public("roost.util")
 def inspect_serializability(
     base_obj: Any, name: str | None = None, depth: int = 3, print_file: TextIO | None = None
 ) -> tuple[bool, set[FailureTuple]]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from roost._pickled import public
 from roost.core.model.labels import NODE_ID_LABEL, Requirement, checked_labels
 from roost.internal.types_pb2 import Preference
 from roost.sdk.api.plain_errors import plain_errors
@@ -11,6 +12,7 @@ from roost.sdk.api.plain_errors import plain_errors
 SPREAD = "SPREAD"
 
 
+@public("roost.util.scheduling_strategies")
 class NodeAffinitySchedulingStrategy:
     """Runs a task or actor on one node, and waits while that node is full.
 
@@ -46,12 +48,14 @@ class _Operator:
         self.values = list(values)
 
 
+@public("roost.util.scheduling_strategies")
 class In(_Operator):
     """The label has one of these values."""
 
     _negated = False
 
 
+@public("roost.util.scheduling_strategies")
 class NotIn(_Operator):
     """The label is missing, or has none of these values."""
 
@@ -65,14 +69,17 @@ class _Presence:
         raise NotImplementedError(f"Roost does not support {type(self).__name__}: use In or NotIn")
 
 
+@public("roost.util.scheduling_strategies")
 class Exists(_Presence):
     pass
 
 
+@public("roost.util.scheduling_strategies")
 class DoesNotExist(_Presence):
     pass
 
 
+@public("roost.util.scheduling_strategies")
 class NodeLabelSchedulingStrategy:
     """Runs a task or actor where the labels match `hard`, as the option `label_selector` does."""
 

@@ -5,6 +5,7 @@ from collections.abc import Generator
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from roost._pickled import pickled_as, public
 from roost.protocol import ObjectId, hex_of
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class _Pickling(threading.local):
 pickling = _Pickling()
 
 
+@public("roost")
 class ObjectRef(Generic[T]):
     """Stands for a value that may not exist yet, and keeps it alive."""
 
@@ -80,6 +82,7 @@ class ObjectRef(Generic[T]):
         return _restore, (self._id,)
 
 
+@pickled_as("object_ref_v1")
 def _restore(object_id: ObjectId) -> ObjectRef[Any]:
     from roost.sdk.client.runtime import session
 

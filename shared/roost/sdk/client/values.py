@@ -30,6 +30,7 @@ from roost.protocol import (
     blob_files,
     id_of,
 )
+from roost.sdk.client import stored_pickles
 from roost.sdk.client.refs import ObjectRef, pickling
 from roost.sdk.client.session import Session
 
@@ -161,7 +162,12 @@ def load(session: Session, value: Value) -> Any:
         raise error_of(value)
     if not value.blob:
         # The object behind an actor's handles has no data.
-        return pickle.loads(value.data) if value.data else None
+        try:
+            return pickle.loads(value.data) if value.data else None
+        except stored_pickles.NOT_FOUND:
+            if not stored_pickles.may_be_older(value.data):
+                raise
+        return stored_pickles.load_older(value.data)
     try:
         content = session.transport.read_blob(value.blob)
     except (FileNotFoundError, ConnectionError):
@@ -171,7 +177,7 @@ def load(session: Session, value: Value) -> Any:
             "other than Roost removed it"
         ) from None
     data, *buffers = _split_blob(content)
-    return pickle.loads(data, buffers=buffers)
+    return stored_pickles.loads(data, buffers)
 
 
 def error_of(value: Value, timeout_s: float | None = None) -> BaseException:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from roost import protocol as p
+from roost._pickled import pickled_as, public
 from roost.core.model.quantities import to_cap
 from roost.exceptions import RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
@@ -80,6 +81,7 @@ class _Link(str):
         return repr(self.partition("?")[0])
 
 
+@pickled_as("DriverContext")
 @dataclass(frozen=True)
 class DriverContext:
     """What `init` returns. As a context manager, it calls `shutdown` at the end."""
@@ -100,6 +102,7 @@ class DriverContext:
         shutdown()
 
 
+@public("roost")
 @plain_errors()
 def init(
     address: str | None = None,
@@ -174,6 +177,7 @@ def init(
         return _context(process.session.home)
 
 
+@public("roost")
 def shutdown(*, wait_for_processes: bool = False) -> None:
     """End this job, and the cluster too if `init` started it. `init` may then be called again.
 
@@ -204,6 +208,7 @@ def _shutdown_at_exit() -> None:
         shutdown()
 
 
+@public("roost")
 def is_initialized() -> bool:
     return process.session is not None and not process.session.is_inherited
 

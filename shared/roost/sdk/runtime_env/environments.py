@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from roost._pickled import pickled_as, public
 from roost.core.model.spelling import closest
 from roost.protocol.environments import (
     DEFAULT_SETUP_TIMEOUT_S,
@@ -26,6 +27,7 @@ _UPLOADED = "roost://"
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
 
 
+@public("roost.runtime_env")
 class RuntimeEnvConfig(dict[str, Any]):
     """The `config` of a runtime environment. A timeout of -1 is no limit."""
 
@@ -37,6 +39,7 @@ class RuntimeEnvConfig(dict[str, Any]):
         return dict(self)
 
 
+@public("roost.runtime_env")
 class RuntimeEnv(dict[str, Any]):
     """A `runtime_env` dict that is checked as it is made, and whose paths are absolute.
 
@@ -86,6 +89,7 @@ class RuntimeEnv(dict[str, Any]):
         return dict(self.get("uv", {}))
 
 
+@pickled_as("UploadedPath")
 class _UploadedPath(str):
     """It takes a path's place, and keeps the upload alive in whichever process has it."""
 
@@ -211,6 +215,7 @@ def _archive(path: str, key: str, given: RuntimeEnv, inherited: Environment) -> 
     return upload(runtime.session(), path, given.get("excludes", ()))
 
 
+@pickled_as("runtime_env_v1")
 def _unchecked(entries: dict[str, Any]) -> RuntimeEnv:
     made = RuntimeEnv()
     made.update(entries)

@@ -19,7 +19,7 @@ from roost.protocol import tickets
 from roost.ray_compat import as_ray
 from roost.sdk.api import calls, objects
 from roost.sdk.api.actors import ExitActor
-from roost.sdk.client import runtime, values
+from roost.sdk.client import runtime, stored_pickles, values
 from roost.sdk.client.blocking import CALL_THREADS
 from roost.sdk.client.runtime import Running, process
 from roost.sdk.client.session import Session
@@ -145,7 +145,12 @@ class Worker:
         """Load a task's code and arguments. It blocks if an input was not at hand."""
         task = run.task
         inputs = self._inputs(task, run.values) if task.inputs else []
-        packed = pickle.loads(task.arguments) if task.arguments else inputs.pop()
+        try:
+            packed = pickle.loads(task.arguments) if task.arguments else inputs.pop()
+        except stored_pickles.NOT_FOUND:
+            if not stored_pickles.may_be_older(task.arguments):
+                raise
+            packed = stored_pickles.load_older(task.arguments)
         function = self._actor.method(task.method) if task.method else self._load_code(task)
         return function, *calls.unpack_arguments(packed, inputs)
 
@@ -310,7 +315,7 @@ class Worker:
 
 def _is_retried(task: p.Task, error: BaseException) -> bool:
     try:
-        return issubclass(type(error), pickle.loads(task.retry_on))
+        return issubclass(type(error), stored_pickles.loads(task.retry_on))
     except BaseException as problem:
         cause = task_errors.describe("retry_exceptions", problem)
         name = escaped(task.name)

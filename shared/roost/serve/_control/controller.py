@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NoReturn
 
 import roost
+from roost._pickled import pickled_as
 from roost.actor import ActorHandle
 from roost.exceptions import RayError
 from roost.serve import _link, _names
@@ -40,6 +41,7 @@ _RECOVERY_PATIENCE_S = 15.0
 _PROGRESS_POLL_S = 0.5
 
 
+@pickled_as("ServeController")
 class ServeController:
     def __init__(self) -> None:
         self._state = State()
@@ -217,10 +219,15 @@ class ServeController:
             if name not in self._known and (
                 actor := await persistently(_link.find, str(name), listed[name])
             ):
-                if isinstance(name, ReplicaName):
+                if isinstance(name, ReleaseName):
+                    await self._adopt_release(name, actor, alone=releases[name.app] == 1)
+                elif hasattr(actor, "begin"):
                     self._adopt_replica(name, actor)
                 else:
-                    await self._adopt_release(name, actor, alone=releases[name.app] == 1)
+                    # It was still waiting to start when Roost was upgraded. Its stored handle
+                    # lists only the methods that replicas had then, so no router could call it.
+                    with contextlib.suppress(RayError):
+                        await persistently(roost.kill, actor)
         apps = self._state.apps.values()
         if not self._recovered.is_set() or any(
             each.has_had_groups for app in apps for each in app.deployments.values()

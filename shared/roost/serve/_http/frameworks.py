@@ -9,6 +9,7 @@ from typing import Any
 
 from starlette.routing import Route, WebSocketRoute, request_response
 
+from roost._pickled import pickled_as
 from roost.core.model.escapes import escaped
 from roost.sdk.client.printing import say
 from roost.serve._http import portable
@@ -64,10 +65,12 @@ def for_instance(app: Any, instance: object, methods: Methods) -> Any:
     return app
 
 
+@pickled_as("ingress_instance_v1")
 async def _this_instance() -> object:
     return _instance
 
 
+@pickled_as("ingress_class_v1")
 async def _this_class() -> type:
     return type(_instance)
 

@@ -6,12 +6,14 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from roost._pickled import pickled_as, public
 from roost.serve._http.methods import Methods
 
 _MARK = "__roost_ingress__"
 _BUILDER = "__serve_build_asgi_app__"
 
 
+@pickled_as("ServeIngress")
 class _Mounted(NamedTuple):
     # An ASGI application, a function that makes one, or None if the class has `_BUILDER`.
     app: Any
@@ -19,6 +21,7 @@ class _Mounted(NamedTuple):
     owners: frozenset[str]
 
 
+@public("roost.serve")
 def ingress(app: Any = None) -> Callable[..., Any]:
     """A class decorator: HTTP requests go to `app`, such as a FastAPI application.
 

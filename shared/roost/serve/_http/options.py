@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from roost._pickled import public
 from roost.core.model.escapes import escaped
 from roost.sdk.api.options import check_unknown, whole_number
 from roost.state_dir.folder import LOOPBACK
@@ -25,6 +26,7 @@ _ON_THE_HEAD = ("HeadOnly", "EveryNode")
 _NOWHERE = ("Disabled", "NoServer")
 
 
+@public("roost.serve.config")
 @dataclass(frozen=True, init=False)
 class HTTPOptions:
     """The proxy's settings. A `host` of None starts no proxy, and port 0 takes any free one.

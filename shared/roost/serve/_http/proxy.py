@@ -5,6 +5,7 @@ import contextlib
 import socket
 from typing import TYPE_CHECKING
 
+from roost._pickled import pickled_as
 from roost.exceptions import RayError
 from roost.net.sockets import listen
 from roost.serve import _link
@@ -21,6 +22,7 @@ _CATCH_UP_S = 5.0
 _POLL_S = 0.005
 
 
+@pickled_as("ServeProxy")
 class ServeProxy:
     """After a crash it is built with the same options, and waits for its port if that is taken."""
 
