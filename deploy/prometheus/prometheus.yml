@@ -1,4 +1,4 @@
-# Scrapes one Roost cluster through its dashboard. docs/metrics.md has the steps.
+# Scrapes one Roost cluster through its dashboard. docs/operating/monitoring.md has the steps.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s

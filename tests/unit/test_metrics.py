@@ -54,7 +54,8 @@ def test_every_series_that_a_rule_names_is_there_before_anything_happens(idle):
 
 
 def test_the_manual_lists_just_the_metrics_that_there_are(idle):
-    listed = re.findall(r"^\| `(roost_\w+)`", (TOP / "docs" / "metrics.md").read_text(), re.M)
+    page = (TOP / "docs/operating/monitoring.md").read_text()
+    listed = re.findall(r"^\| `(roost_\w+)`", page, re.M)
     assert sorted(listed) == sorted(re.findall(r"^# TYPE (\w+)", idle, re.M))
 
 

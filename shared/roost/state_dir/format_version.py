@@ -1,4 +1,7 @@
-"""The version of the files that a cluster keeps in its home. docs/stored-data.md lists them."""
+"""The version of the files that a cluster keeps in its state directory.
+
+docs/operating/faults.md lists them, under "Formats".
+"""
 
 from roost.state_dir.folder import Setting, StateDir
 from roost.system.errors import ClusterError

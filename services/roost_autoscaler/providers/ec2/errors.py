@@ -71,7 +71,8 @@ _BY_CODE = (
     (
         "UnauthorizedOperation|AccessDenied.*",
         ErrorKind.REFUSED,
-        "Allow it in the IAM policy of the head's credentials: docs/ec2.md has the least policy",
+        "Allow it in the IAM policy of the head's credentials: "
+        "docs/operating/ec2.md has the least policy",
     ),
     (
         "OptInRequired|PendingVerification|Blocked",

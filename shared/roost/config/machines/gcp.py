@@ -1,6 +1,6 @@
 """Compute Engine machine types and Cloud TPU slices, by the rules in their names.
 
-docs/cluster-file.md names the sources of these figures.
+docs/reference/cluster-file.md names the sources of these figures.
 """
 
 import math
