@@ -2,7 +2,8 @@
 
 Each folder under tests/fixtures/format-N has a log, as batches with a length before each; a
 snapshot from its middle, as Redis holds it; and the facts at its end. Each file under
-tests/fixtures/cluster is a stopped cluster. `stored_fixtures.py` writes both kinds.
+tests/fixtures/cluster is a stopped cluster, and `test_stored_programs.py` resumes those whose names
+do not start with "home". `stored_fixtures.py` writes them all.
 """
 
 import functools
@@ -74,6 +75,9 @@ def test_every_format_and_every_kind_of_event_has_a_fixture():
     assert (
         FIXTURES / f"cluster/home-{STATE_DIR_FORMAT}-actor-{protocol.ACTOR_FORMAT}.json.gz"
     ).exists()
+    for number in range(1, protocol.ACTOR_FORMAT + 1):
+        for name in ("programs", "rayservice"):
+            assert (FIXTURES / f"cluster/{name}-actor-{number}.json.gz").exists()
 
 
 @pytest.fixture

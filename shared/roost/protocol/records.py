@@ -14,7 +14,8 @@ INLINE_BYTES = 100 * 1024
 CHUNK_BYTES = 2**20
 # Of an actor's payload and spare. They outlive an upgrade, so the records in them (ActorPayload,
 # Constructor, Task, Job, Environment, Value) may only gain fields, last and with a default.
-ACTOR_FORMAT = 1
+# In format 2, pickles name only paths that never move: see `roost._pickled`.
+ACTOR_FORMAT = 2
 PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
 
 # `<node id>@<address>`: enough to reach a raylet, and to tell it from an earlier one there.
