@@ -1,4 +1,4 @@
-"""Writes and reads the fixtures of stored data. docs/stored-data.md says when to add one.
+"""Writes and reads the fixtures of stored data. CONTRIBUTING.md says when to add one.
 
 python -m tests.integration.stored_fixtures log|cluster|programs|rayservice PATH
 """
