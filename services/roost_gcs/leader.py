@@ -87,6 +87,7 @@ class Leader:
         self._tick_due: Tick | None = None
         self._review_due = asyncio.Event()
         self._review_s = 0.0
+        self._last_wording_fault = ""
         self._decided = asyncio.Event()
         self._owed: set[asyncio.Future[Any]] = set()
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -254,6 +255,10 @@ class Leader:
             self._review_s = _REVIEW_S_AFTER_FAULT
             return
         self._review_s = time.monotonic() - started
+        # The same fault can recur in every review, so a repeat is not logged.
+        if (fault := decision.wording_fault) and repr(fault) != self._last_wording_fault:
+            self._last_wording_fault = repr(fault)
+            log.error("cannot put a reason into words", exc_info=fault)
         await self._append(decision)
         self._waiting.answer(StateReader(self._state, cluster_clock.now_ms()), [], decision)
 

@@ -143,6 +143,8 @@ def test_garbage_stops_nothing(seed):
 
 
 def store(cluster, decision):
+    if decision.wording_fault:
+        raise decision.wording_fault
     state = cluster.state
     if decision.events:
         batch = Batch(sequence=state.sequence, time_ms=state.time_ms, events=decision.events)

@@ -66,6 +66,8 @@ class VirtualCluster:
             self.store(review(self.state, self.now_ms))
 
     def store(self, decision):
+        if decision.wording_fault:
+            raise decision.wording_fault
         if decision.events:
             batch = Batch(
                 sequence=self.state.sequence, time_ms=self.state.time_ms, events=decision.events

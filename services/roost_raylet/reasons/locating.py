@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from roost import protocol as p
-from roost.core.model.crash_loops import crash_loop
+from roost.core.explain.crash_loop import crash_loop
 from roost.core.model.reasons import ReasonCode, Wording
 from roost.internal.events_pb2 import LoggedReason
 from roost.internal.reports_pb2 import TaskWait

@@ -4,9 +4,13 @@ from collections import Counter
 from collections.abc import Hashable
 from functools import cached_property
 
-from roost.core.explain.explainer import Reason, explain, foresee, waiting_for
+from roost.core.explain.asks import needs
+from roost.core.explain.explainer import Explainer
+from roost.core.explain.inside_group import waiting_for_group
+from roost.core.feasibility.evidence import WaitReason
+from roost.core.feasibility.reasons import forecast_reasons, wait_reasons
 from roost.core.fit.resources import copies
-from roost.core.model.phrases import listed, needs, sentence
+from roost.core.model.phrases import listed, sentence
 from roost.core.model.quantities import DEVICE_RESOURCES
 from roost.core.model.reasons import Outlook, ReasonCode, Wording
 from roost.core.model.shapes import Shape
@@ -65,7 +69,8 @@ class _Judge:
         self.unplaced = {id: d.unplaced for id, d in self.demands.items() if isinstance(d, Group)}
         self.counts = {id: demand.unmet for id, demand in self.demands.items()}
         self._schedule()
-        self.reasons = explain(self.state, reading.time_ms)
+        self.reasons = wait_reasons(self.state, reading.time_ms)
+        self._explainer = Explainer(self.state, reading.time_ms)
 
     def _schedule(self) -> None:
         large = [
@@ -104,7 +109,7 @@ class _Judge:
         if set(group.named(ask.bundle.position)).isdisjoint(self.unplaced[group.id]):
             return []
         cause = found[group.id][0]
-        words = waiting_for(group, cause.code, cause.wording)
+        words = waiting_for_group(group, cause.code, cause.wording)
         return [
             RayFinding(ReasonCode.WAITING_FOR_GROUP, cause.outlook, self.counts[demand.id], words)
         ]
@@ -121,9 +126,11 @@ class _Judge:
             findings.append(self._judged[alike]._replace(times=reason.times))
         return findings
 
-    def _for_ray(self, subject: RayDemand, demand: Demand, reason: Reason) -> RayFinding:
+    def _for_ray(self, subject: RayDemand, demand: Demand, reason: WaitReason) -> RayFinding:
         """The core's reason, but for where it assumes Roost's autoscaler or full knowledge."""
-        finding = RayFinding(reason.code, reason.outlook, reason.times, reason.wording())
+        finding = RayFinding(
+            reason.code, reason.outlook, reason.times, self._explainer.wording(reason)
+        )
         if finding.code in (ReasonCode.PLANNING, ReasonCode.RATE_LIMITED):
             finding = self._needs_launch(subject, demand, finding)
         elif finding.code in (ReasonCode.BUSY, ReasonCode.NO_NODE_TYPE) and not self._is_in_bundle(
@@ -335,7 +342,7 @@ class _Judge:
     @cached_property
     def _launches(self) -> dict[str, Counter[str]]:
         """By demand id, the new nodes on which Roost's planner seats it and those equal to it."""
-        forecast = foresee(self.state, self.reading.time_ms)[0]
+        forecast = forecast_reasons(self.state, self.reading.time_ms)[0]
         lots = forecast.now.plan.lots
         if any(forecast.now.plan.unseated):
             lots = lots + forecast.after_leaving.plan.lots

@@ -4,12 +4,12 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from roost.core.explain import keys
+from roost.core.explain.asks import needs
 from roost.core.explain.holders import largest_share
 from roost.core.fit.group_search import Placed
 from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.labels import NODE_ID_LABEL
-from roost.core.model.phrases import listed, needs
+from roost.core.model.phrases import listed
 from roost.core.model.quantities import BYTE_RESOURCES, DEVICE_RESOURCES, to_number
 from roost.core.model.reasons import Wording
 from roost.core.model.spec import ClusterSpec, Dialect
@@ -173,7 +173,7 @@ def _force_launch(state: State, launch: Counter[str]) -> str:
 
 
 def _raise_minimum(spec: ClusterSpec, name: str, nodes: int) -> str:
-    written = nodes if keys.is_launcher(spec) else -(-nodes // spec.types[name].hosts)
+    written = nodes if spec.is_launcher else -(-nodes // spec.types[name].hosts)
     return f"raise {_MINIMUM_KEYS[Dialect(spec.dialect)]} of {name} to {written}"
 
 

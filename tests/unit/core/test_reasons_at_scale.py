@@ -13,7 +13,6 @@ from roost.core.model.errors import Refused
 from roost.core.model.shapes import Strategy
 from roost.core.plan.forecast import Forecast
 from roost.core.plan.inputs import present
-from roost.core.schedule import waiting
 from roost.core.views.answers import StateReader
 from roost.internal.calls_pb2 import Call
 from tests.support.large_clusters import LargeCluster
@@ -74,7 +73,7 @@ def test_nothing_is_left_for_the_garbage_collector(name, capped):
 def test_why_reads_no_lease_and_no_actor_that_runs():
     cluster = LargeCluster(40).wait_tasks(3)
     calls = calls_of(ACTIONS["why"], cluster.state)
-    assert calls["lease_title"] == calls["outside_the_queues"] == 0
+    assert calls["lease_title"] == calls["unqueued_reasons"] == 0
 
 
 @pytest.mark.parametrize(
@@ -101,7 +100,7 @@ def test_work_that_is_pinned_hears_only_of_its_own_node():
 
 
 def test_many_recalls_are_spread_over_reviews_with_the_oldest_leases_first(monkeypatch):
-    monkeypatch.setattr(waiting, "MAX_RECALLS", 25)
+    monkeypatch.setattr("roost.core.schedule.review.MAX_RECALLS", 25)
     state, batches = LargeCluster(4).wait_tasks(2).state, []
     while not batches or review_is_due(state, 0):
         events = review(state, 0).events
@@ -121,7 +120,7 @@ def test_a_question_about_work_that_runs_plans_nothing():
     state = LargeCluster(4).wait_tasks(1).state
     id, reader = next(iter(state.actors.live)), StateReader(state, 0)
     calls = calls_of(reader.why, id) + calls_of(reader.answer, Call(why=id))
-    assert (calls + calls_of(reader.answer, Call(why="-")))["explain"] == 0
+    assert (calls + calls_of(reader.answer, Call(why="-")))["wait_reasons"] == 0
 
 
 def test_work_that_runs_is_known_by_its_id_its_name_and_the_start_of_its_id():

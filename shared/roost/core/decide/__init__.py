@@ -10,11 +10,13 @@ from roost.core.decide.launches import on_autoscaler_report
 from roost.core.decide.malformed import check_report
 from roost.core.decide.node_reports import on_node_report
 from roost.core.decide.notices import notices_for
+from roost.core.decide.reason_log import ReasonLog
+from roost.core.feasibility.reasons import wait_reasons
 from roost.core.fold.turn import Turn
 from roost.core.model.errors import InvalidInput, Refused
 from roost.core.schedule.pins import follow_pins
+from roost.core.schedule.review import carry_out, plan_actions
 from roost.core.schedule.scheduler import schedule
-from roost.core.schedule.waiting import review_waiting
 from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call, Refusal
 from roost.internal.events_pb2 import Event, Subject
@@ -45,6 +47,8 @@ class Decision(NamedTuple):
     dead: set[str]
     # By the position among the inputs of a call, or of a malformed report.
     refusals: dict[int, Refusal]
+    # The first exception that the words of a reason raised in a review, for the caller to log.
+    wording_fault: Exception | None = None
 
 
 def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
@@ -85,10 +89,17 @@ def review(state: State, now_ms: int) -> Decision:
     """Bring the logged reasons up to date, and clear a way for what waits. Due after any change.
 
     It has a batch of its own: a lease granted and asked back in one would never run a task.
+    Everything is worked out before the first event, so a fault in that leaves the state as it was.
     """
     turn = Turn(state, now_ms)
-    review_waiting(turn)
-    return Decision(turn.events, *notices_for(state, turn.events), {})
+    turn.cause = "review"
+    reasons = wait_reasons(state, turn.now_ms)
+    actions = plan_actions(state, reasons, turn.now_ms)
+    reason_log = ReasonLog(state, turn.now_ms)
+    for event in reason_log.changes(reasons):
+        turn.emit(event)
+    carry_out(turn, actions)
+    return Decision(turn.events, *notices_for(state, turn.events), {}, reason_log.fault)
 
 
 def review_is_due(state: State, now_ms: int) -> bool:

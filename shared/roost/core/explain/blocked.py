@@ -1,15 +1,12 @@
 """In words: what a running task, method or constructor is blocked on."""
 
+from roost.core.feasibility.blockers import BlockedOnItself, Blocker, is_in_constructor
 from roost.core.feasibility.call_cycles import Cycles
 from roost.core.model.phrases import sentence
-from roost.core.model.reasons import Outlook, Wording
-from roost.core.state.awaited import all_awaited, awaited_by
+from roost.core.model.reasons import Wording
 from roost.core.state.cluster import State
-from roost.core.state.demands import ActorState
-from roost.core.state.nodes import Lease
 
 _MAX_LINKS = 8
-_MAX_LEASES_FOLLOWED = 1000
 _FIX_FOR_CALLS = (
     "A call that waits keeps its place in its actor: call the actor's own method directly, return "
     "the reference in place of getting it, await it in an async actor, or raise max_concurrency."
@@ -21,11 +18,6 @@ _FIX_FOR_GENERATORS = (
     "Read the generator to its end, or drop it, before waiting for other work of the same actor."
 )
 _FIX_FOR_TASKS = "Cancel one of these tasks, and have none wait for a result that needs its own."
-
-
-def is_in_constructor(state: State, lease_id: int) -> bool:
-    actor = state.actors.live.get(state.leases[lease_id].demand_id)
-    return actor is not None and actor.state is ActorState.STARTING
 
 
 def call_cycle(state: State, cycles: Cycles, lease_id: int) -> Wording:
@@ -50,40 +42,23 @@ def call_cycle(state: State, cycles: Cycles, lease_id: int) -> Wording:
     return Wording(detail, _fix(state, list(path)))
 
 
-def with_blocker(
-    state: State, lease_id: int, outlook: Outlook, words: Wording
-) -> tuple[Outlook, Wording]:
-    """Add to the reason of work that waits for a lease what that lease is itself blocked on.
+def with_blocker(state: State, words: Wording, blocker: Blocker | None) -> Wording:
+    """Add to the words of work that waits for a lease what that lease is itself blocked on.
 
-    If the lease waits with no timeout for work that cannot run, this work is stuck, and
-    has that work's fix. The logged reasons are enough to tell, so it plans nothing.
+    If the lease is stuck behind other work, the fix is that work's.
     """
-    if lease_id not in state.awaited:
-        return outlook, words
-    if _waits_for_itself(state, lease_id):
+    if blocker is None:
+        return words
+    if isinstance(blocker, BlockedOnItself):
         cycle = (
             "That in turn waits for a call to this same actor. Unless its wait times out, or "
             "something else ends it, this is a deadlock."
         )
-        return outlook, Wording(f"{words.detail} {cycle}", _fix(state, [lease_id]))
-    causes = [(d, r) for d in all_awaited(state, [lease_id]).values() for r in d.reasons]
-    if not causes:
-        return outlook, words
-    demand, cause = min(causes, key=lambda each: list(Outlook).index(Outlook(each[1].outlook)))
-    blocker = sentence(f"that in turn waits for {demand.title}, whose reason is {cause.code}")
-    detail = f"{words.detail} {blocker} {cause.detail}"
-    if state.awaited[lease_id].untimed and cause.outlook in (Outlook.NEVER, Outlook.STUCK):
-        return Outlook.STUCK, Wording(detail, cause.fix)
-    return outlook, Wording(detail, words.fix)
-
-
-def _waits_for_itself(state: State, lease_id: int) -> bool:
-    pending, seen = [lease_id], set[int]()
-    while pending and len(seen) < _MAX_LEASES_FOLLOWED and lease_id not in seen:
-        found = {each.id for each in awaited_by(state, pending.pop()) if isinstance(each, Lease)}
-        pending += found - seen
-        seen |= found
-    return lease_id in seen
+        return Wording(f"{words.detail} {cycle}", _fix(state, [blocker.lease_id]))
+    demand, reason, is_stuck = blocker
+    awaited = sentence(f"that in turn waits for {demand.title}, whose reason is {reason.code}")
+    fix = reason.fix if is_stuck else words.fix
+    return Wording(f"{words.detail} {awaited} {reason.detail}", fix)
 
 
 def _running(state: State, lease_id: int) -> str:

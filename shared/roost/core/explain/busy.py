@@ -4,15 +4,17 @@ from collections import Counter
 from functools import cached_property
 
 from roost.core.explain import keys
+from roost.core.explain.asks import needs, without_a_launch
 from roost.core.explain.holders import Holders, largest_share, tally
-from roost.core.explain.remedies import Changes
+from roost.core.feasibility.evidence import HeldForOthers
 from roost.core.fit.index import FitIndex, mask_of, masks_by, positions
 from roost.core.model.memo import remembered
-from roost.core.model.phrases import listed, needs, sentence, without_a_launch
+from roost.core.model.phrases import duration, listed, sentence
 from roost.core.model.quantities import DEVICE_RESOURCES
 from roost.core.model.reasons import Wording
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import NodeType
+from roost.core.model.spec_changes import SpecChanges
 from roost.core.plan.caps import empty_room
 from roost.core.plan.forecast import Forecast
 from roost.core.plan.problem import DemandQueue, Origin
@@ -26,7 +28,18 @@ def being_freed(ask: Ask | GroupAsk) -> Wording:
     )
 
 
-class Busy:
+def held_for_others(held: HeldForOthers, now_ms: int) -> Wording:
+    titles = {f"{group.title}, whose other nodes are starting" for group in held.groups}
+    if held.holder:
+        waited = duration(now_ms - held.holder.waiting_since_ms)
+        titles.add(f"{held.holder.title}, which has waited for {waited}")
+    return Wording(
+        f"{needs(held.ask)} The room for it is held for {listed(sorted(titles))}.",
+        "Wait for that work to end, or give this a higher priority.",
+    )
+
+
+class BusyWords:
     """For the lines of one forecast. Those that suit the same nodes share most of their words."""
 
     def __init__(self, forecast: Forecast) -> None:
@@ -43,7 +56,7 @@ class Busy:
             suitable, avoided = self._empty_types.fitting_any(shapes), self._avoided(ask)
             detail.append(self._caps_reached(suitable & ~avoided, changes))
             detail.append(self._not_bought(suitable & avoided))
-            fix += f", or {listed(changes.steps(state.spec))}"
+            fix += f", or {listed(keys.steps(changes, state.spec))}"
         else:
             detail.append("No node type can add room for it." * state.knows_node_types)
             fix += f", or {without_a_launch(ask)}"
@@ -98,7 +111,7 @@ class Busy:
             return ""
         return f"No {listed(names)} node is launched for it, as it would leave the devices unused."
 
-    def _raised_caps(self, want: int) -> Changes | None:
+    def _raised_caps(self, want: int) -> SpecChanges | None:
         """The caps under which the planner seats this want, and all that are ahead of it."""
         if self._forecast.uncapped.plan.unseated[want]:
             return None
@@ -107,10 +120,10 @@ class Busy:
         totals = {name: existing[name] + nodes for name, nodes in more.items()}
         caps = {name: nodes for name, nodes in totals.items() if nodes > spec.bounds[name].maximum}
         cluster_cap = spec.max_workers + max(sum(more.values()) - self._nodes_left, 0)
-        changes = Changes(frozenset(), caps, cluster_cap)
+        changes = SpecChanges(frozenset(), caps, cluster_cap)
         return changes if changes.raises_a_cap(spec) else None
 
-    def _caps_reached(self, suitable: int, changes: Changes) -> str:
+    def _caps_reached(self, suitable: int, changes: SpecChanges) -> str:
         """The caps that stop the next launch, or if one can be made, those that make it too few."""
         spec = self._state.spec
         if not spec.autoscaling:
@@ -120,7 +133,7 @@ class Busy:
             changes.cluster_cap > spec.max_workers,
         )
         caps = [keys.type_cap(spec, name) for name in full]
-        if cluster_is_full and (keys.is_launcher(spec) or not caps):
+        if cluster_is_full and (spec.is_launcher or not caps):
             caps.append(f"the cluster's max_workers is {spec.max_workers}")
         return f"The cluster cannot grow enough, because {listed(caps)}."
 

@@ -3,12 +3,14 @@
 from functools import partial
 from itertools import pairwise
 
-from roost.core.explain.drains import Drains
+from roost.core.explain import keys
+from roost.core.explain.asks import needs, without_a_launch
+from roost.core.explain.drains import DrainWords
 from roost.core.explain.holders import lease_title
-from roost.core.explain.remedies import smallest_changes
 from roost.core.feasibility.deadlocks import DeadlockDetector
+from roost.core.feasibility.spec_search import smallest_changes
 from roost.core.fit.resources import copies
-from roost.core.model.phrases import listed, needs, sentence, without_a_launch
+from roost.core.model.phrases import listed, sentence
 from roost.core.model.reasons import Wording
 from roost.core.state.demands import Ask, Demand, Group
 from roost.core.state.nodes import Lease
@@ -18,23 +20,23 @@ _MAX_LINKS = 8
 Member = Demand | Lease
 
 
-def deadlock(knot: DeadlockDetector, demand: Demand) -> Wording:
-    path = _path(knot, demand)
-    links = [_link(knot, a, b) for a, b in pairwise(path)]
+def deadlock(detector: DeadlockDetector, demand: Demand) -> Wording:
+    path = _path(detector, demand)
+    links = [_link(detector, a, b) for a, b in pairwise(path)]
     if len(links) > _MAX_LINKS:
         links = [*links[: _MAX_LINKS - 1], f"and after {len(links) - _MAX_LINKS} more, {links[-1]}"]
     detail = f"{needs(demand.ask)} Nothing that holds that can end: {'; '.join(links)}."
-    words = Wording(detail, sentence(", or ".join(_remedies(knot, demand, path))))
+    words = Wording(detail, sentence(", or ".join(_remedies(detector, demand, path))))
     if isinstance(ask := demand.ask, Ask) and ask.bundle:
         return words
-    return Drains(knot.state).added_to(words, set(ask.shapes))
+    return DrainWords(detector.state).added_to(words, set(ask.shapes))
 
 
-def _path(knot: DeadlockDetector, start: Demand) -> list[Member]:
+def _path(detector: DeadlockDetector, start: Demand) -> list[Member]:
     """From a demand until it meets itself, or a member that it has passed."""
     path: list[Member] = [start]
     seen = {id(start)}
-    while following := _following(knot, path[-1]):
+    while following := _following(detector, path[-1]):
         path.append(next((each for each in following if id(each) in seen), following[0]))
         if id(path[-1]) in seen:
             break
@@ -42,30 +44,32 @@ def _path(knot: DeadlockDetector, start: Demand) -> list[Member]:
     return path
 
 
-def _following(knot: DeadlockDetector, member: Member) -> list[Member]:
+def _following(detector: DeadlockDetector, member: Member) -> list[Member]:
     if isinstance(member, Lease):
-        return knot.blockers(member)
+        return detector.blockers(member)
     if not member.unmet:
-        inside = (x for x in knot.leases.values() if x.bundle and x.bundle.group_id == member.id)
+        inside = (
+            x for x in detector.leases.values() if x.bundle and x.bundle.group_id == member.id
+        )
         return list(inside)
-    holders = _holders(knot, member)
+    holders = _holders(detector, member)
     # A group that is in its own way is the last explanation.
     return [each for each in holders if each is not member] or holders
 
 
-def _holders(knot: DeadlockDetector, demand: Demand) -> list[Member]:
-    state, ask = knot.state, demand.ask
+def _holders(detector: DeadlockDetector, demand: Demand) -> list[Member]:
+    state, ask = detector.state, demand.ask
     if isinstance(ask, Ask) and ask.bundle:
         group = state.groups.live[ask.bundle.group_id]
         placed = (group.placed[i] for i in group.named(ask.bundle.position) if i in group.placed)
-        ids = sorted(id for each in placed for id in each.leases if id in knot.leases)
-        return [knot.leases[id] for id in ids] or [group]
+        ids = sorted(id for each in placed for id in each.leases if id in detector.leases)
+        return [detector.leases[id] for id in ids] or [group]
     holdings: list[tuple[Member, str, tuple[tuple[str, int], ...]]] = [
-        (lease, lease.node_id, lease.held) for lease in knot.leases.values() if not lease.bundle
+        (lease, lease.node_id, lease.held) for lease in detector.leases.values() if not lease.bundle
     ]
-    for group in knot.groups.values():
+    for group in detector.groups.values():
         holdings += [(group, r.node_id, r.allocation.amounts) for r in group.placed.values()]
-    shapes, capped = set(ask.shapes), not knot.is_under_caps(ask, knot.groups.values())
+    shapes, capped = set(ask.shapes), not detector.is_under_caps(ask, detector.groups.values())
 
     def in_the_way(holder: Member, node_id: str, amounts: tuple[tuple[str, int], ...]) -> bool:
         accounts = holder.accounts if isinstance(holder, Lease | Group) else ()
@@ -78,8 +82,8 @@ def _holders(knot: DeadlockDetector, demand: Demand) -> list[Member]:
     return [each[0] for each in holdings if in_the_way(*each)] or [each[0] for each in holdings]
 
 
-def _link(knot: DeadlockDetector, member: Member, following: Member) -> str:
-    first, second = _title(knot, member), _title(knot, following)
+def _link(detector: DeadlockDetector, member: Member, following: Member) -> str:
+    first, second = _title(detector, member), _title(detector, following)
     if isinstance(member, Lease):
         return f"{first} waits in get for {second}"
     if not member.unmet:
@@ -92,25 +96,27 @@ def _link(knot: DeadlockDetector, member: Member, following: Member) -> str:
     return f"{first} needs what {half}{second} holds"
 
 
-def _title(knot: DeadlockDetector, member: Member) -> str:
-    return lease_title(knot.state, member) if isinstance(member, Lease) else member.title
+def _title(detector: DeadlockDetector, member: Member) -> str:
+    return lease_title(detector.state, member) if isinstance(member, Lease) else member.title
 
 
-def _remedies(knot: DeadlockDetector, demand: Demand, path: list[Member]) -> list[str]:
+def _remedies(detector: DeadlockDetector, demand: Demand, path: list[Member]) -> list[str]:
     ask, remedies = demand.ask, []
     if isinstance(ask, Ask) and ask.bundle:
         remedies.append("reserve more in the group")
-    elif not knot.is_under_caps(ask, knot.groups.values()):
+    elif not detector.is_under_caps(ask, detector.groups.values()):
         remedies.append("start the job with a larger max_resources")
     else:
-        state, has_room = knot.state, partial(knot.has_room, ask, knot.groups.values())
+        state, has_room = detector.state, partial(detector.has_room, ask, detector.groups.values())
         changes = smallest_changes(state.spec, has_room, len(state.nodes.live) + len(ask.shapes))
-        remedies.append(listed(changes.steps(state.spec)) if changes else without_a_launch(ask))
+        remedies.append(
+            listed(keys.steps(changes, state.spec)) if changes else without_a_launch(ask)
+        )
     groups = {
         each.id: each for each in path if isinstance(each, Group) and each.unmet and each.placed
     }
     if blocked := next((each for each in path if isinstance(each, Lease)), None):
-        remedies.append(f"have {_title(knot, blocked)} hold less while it waits")
+        remedies.append(f"have {_title(detector, blocked)} hold less while it waits")
     elif len(groups) > 1:
         youngest = max(groups.values(), key=lambda group: group.rank)
         remedies.insert(0, f"wait for {youngest.title} to let go, as the youngest will")

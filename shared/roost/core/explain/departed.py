@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from roost.core.explain.near_misses import EmptyNode, gaps
+from roost.core.explain.near_misses import gaps
 from roost.core.fit.resources import copies
 from roost.core.model.shapes import Shape
 from roost.core.state.cluster import State
 from roost.core.state.nodes import NodeState
+from roost.core.state.verdicts import EmptyNode
 
 _DEAD_NODES_SEARCHED = 100
 

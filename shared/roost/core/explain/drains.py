@@ -12,7 +12,7 @@ from roost.core.state.cluster import State
 from roost.core.state.nodes import Node
 
 
-class Drains:
+class DrainWords:
     """Good until the state next changes."""
 
     def __init__(self, state: State) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from roost.core.explain.asks import needs
 from roost.core.fit.group_search import STEP_BUDGET
-from roost.core.model.phrases import counted, duration, listed, needs, sentence
+from roost.core.model.phrases import counted, duration, listed, sentence
 from roost.core.model.reasons import ReasonCode, Wording
 from roost.core.plan.caps import backed_off
 from roost.core.plan.forecast import Forecast

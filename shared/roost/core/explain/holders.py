@@ -7,12 +7,11 @@ from functools import cached_property
 from roost.core.fit.index import masks_by, positions
 from roost.core.fit.resources import Allocation, FreeResources, copies
 from roost.core.model.memo import remembered
-from roost.core.model.phrases import MAX_LISTED, listed, needs
+from roost.core.model.phrases import MAX_LISTED, listed
 from roost.core.model.quantities import DEVICE_RESOURCES, ONE, format_units
-from roost.core.model.reasons import Wording
-from roost.core.model.shapes import ANY_BUNDLE, Shape
+from roost.core.model.shapes import Shape
 from roost.core.state.cluster import State
-from roost.core.state.demands import Actor, Ask, Backlog, Group, GroupState
+from roost.core.state.demands import Actor, Backlog, Group, GroupState
 from roost.core.state.nodes import Lease, LeaseState
 
 # In a cluster with more leases and groups, actors and tasks are counted by class and not by name.
@@ -92,19 +91,6 @@ def _has(allocation: Allocation, resources: Resources) -> bool:
 
 def _overlap(names: Iterable[str], resources: Resources) -> bool:
     return resources is None or not resources.isdisjoint(names)
-
-
-def bundle_full(state: State, ask: Ask, group: Group, position: int) -> Wording:
-    placed = [group.placed[index] for index in group.named(position) if index in group.placed]
-    leases = (state.leases[id] for reservation in placed for id in sorted(reservation.leases))
-    holders = tally(lease_title(state, lease) for lease in leases)
-    where = "The bundles" if position == ANY_BUNDLE else f"Bundle {position}"
-    share = largest_share([ask.place], [reservation.room for reservation in placed])
-    verb = "are" if position == ANY_BUNDLE else "is"
-    return Wording(
-        f"{needs(ask)} {where} of {group.title} {verb} in use by {holders}. {share}".strip(),
-        "Wait for that work to end, or reserve more in the group.",
-    )
 
 
 def lease_title(state: State, lease: Lease) -> str:

@@ -1,6 +1,7 @@
 """Caps in the keys and units of the file that the user wrote, so that a fix can be typed in."""
 
 from roost.core.model.spec import ClusterSpec, Dialect
+from roost.core.model.spec_changes import SpecChanges
 
 _MAXIMUM = {
     Dialect.LAUNCHER: "max_workers",
@@ -18,18 +19,22 @@ def size_key(spec: ClusterSpec) -> str:
     return maximum_key(spec) if spec.autoscaling else "replicas"
 
 
-def is_launcher(spec: ClusterSpec) -> bool:
-    """Only that form has a cap of the cluster's own, or workers of the head's type."""
-    return spec.dialect == Dialect.LAUNCHER
-
-
 def type_cap(spec: ClusterSpec, name: str) -> str:
     if not spec.autoscaling:
         return f"autoscaling is off, with {spec.bounds[name].maximum} of {name}"
     return f"{maximum_key(spec)} of {name} is {_written(spec, name, spec.types[name].max_workers)}"
 
 
-def raise_type_cap(spec: ClusterSpec, name: str, nodes: int) -> str:
+def steps(changes: SpecChanges, spec: ClusterSpec) -> list[str]:
+    """Return the edits to the cluster file that make these changes."""
+    edits = [f"remove `suspend` from {name}" for name in sorted(changes.resumed)]
+    edits += [_raise_type_cap(spec, name, cap) for name, cap in changes.type_caps.items()]
+    if changes.cluster_cap > spec.max_workers and spec.is_launcher:
+        edits.append(f"raise the cluster's max_workers to {changes.cluster_cap}")
+    return edits
+
+
+def _raise_type_cap(spec: ClusterSpec, name: str, nodes: int) -> str:
     keys = [maximum_key(spec)] if nodes > spec.types[name].max_workers else []
     if not spec.autoscaling:
         keys.insert(0, "replicas")
@@ -37,4 +42,4 @@ def raise_type_cap(spec: ClusterSpec, name: str, nodes: int) -> str:
 
 
 def _written(spec: ClusterSpec, name: str, nodes: int) -> int:
-    return nodes if is_launcher(spec) else nodes // spec.types[name].hosts
+    return nodes if spec.is_launcher else nodes // spec.types[name].hosts

@@ -2,10 +2,11 @@
 
 from functools import cached_property
 
+from roost.core.explain.asks import needs
 from roost.core.explain.holders import lease_title, tally
 from roost.core.fit.resources import FreeResources
 from roost.core.model.memo import remembered
-from roost.core.model.phrases import listed, needs, sentence
+from roost.core.model.phrases import listed, sentence
 from roost.core.model.quantities import format_amounts
 from roost.core.model.reasons import Wording
 from roost.core.state.cluster import State
@@ -15,7 +16,7 @@ from roost.core.state.job_limits import allowances, allows, charge, cost_of, tim
 from roost.core.state.nodes import Lease
 
 
-class JobLimits:
+class JobLimitWords:
     """Good until the state next changes."""
 
     def __init__(self, state: State) -> None:

@@ -1,26 +1,17 @@
 """For a shape that no node can hold: how far each falls short, and what the user may have meant."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from roost.core.fit.resources import FreeResources, Misfit, Shortfall, copies, fit
+from roost.core.fit.resources import Misfit, Shortfall, copies, fit
 from roost.core.model.labels import Requirement
 from roost.core.model.phrases import listed
 from roost.core.model.quantities import MEMORY, ONE, format_amount, format_amounts
 from roost.core.model.shapes import Shape
 from roost.core.model.spelling import closest
+from roost.core.state.verdicts import EmptyNode
 
 # No real node has less than this, so the file's number must have been meant as GiB or MiB.
 _IMPLAUSIBLE_MEMORY = 2**20 * ONE
-
-
-class EmptyNode(NamedTuple):
-    """A node type, or a node that belongs to none, as it is with nothing on it."""
-
-    name: str
-    room: FreeResources
-    # Not suspended, nor capped at zero.
-    usable: bool = True
 
 
 def gaps(shape: Shape, offers: Sequence[EmptyNode]) -> str:
@@ -40,7 +31,7 @@ def gaps(shape: Shape, offers: Sequence[EmptyNode]) -> str:
 def advice(shape: Shape, offers: Sequence[EmptyNode]) -> str:
     """A change to the request, or a slip in the file, that would let some offer hold it."""
     respelt, changes = _respelt(shape, offers)
-    if changes and any(copies(offer.room, respelt) for offer in offers):
+    if changes and any(copies(offer.resources, respelt) for offer in offers):
         return f"ask for {listed(changes)}"
     offer, misfit = _closest_first(shape, (offer for offer in offers if offer.usable))[0]
     if misfit.unmatched:
@@ -62,7 +53,7 @@ def _closest_first(shape: Shape, offers: Iterable[EmptyNode]) -> list[tuple[Empt
         shortfalls, unmatched = pair[1]
         return len(unmatched) + sum(1 - usable / needed for _, needed, usable in shortfalls)
 
-    found = [(offer, fit(offer.room, shape)) for offer in offers]
+    found = [(offer, fit(offer.resources, shape)) for offer in offers]
     return sorted(((offer, f) for offer, f in found if isinstance(f, Misfit)), key=distance)
 
 
@@ -74,7 +65,7 @@ def _shortfall(shortfall: Shortfall) -> str:
 
 
 def _unmatched(requirement: Requirement, offer: EmptyNode) -> str:
-    value = offer.room.labels.get(requirement.key)
+    value = offer.resources.labels.get(requirement.key)
     return f"no label {requirement.key}" if value is None else f"{requirement.key}={value}"
 
 
@@ -88,8 +79,8 @@ def _respelt(shape: Shape, offers: Sequence[EmptyNode]) -> tuple[Shape, list[str
         changes.append(f"`{meant}` instead of `{word}`")
         return meant
 
-    resources = {name for offer in offers for name in offer.room.free}
-    labels = {pair for offer in offers for pair in offer.room.labels.items()}
+    resources = {name for offer in offers for name in offer.resources.free}
+    labels = {pair for offer in offers for pair in offer.resources.labels.items()}
     amounts = {respell(name, resources): units for name, units in shape.amounts}
     selector = []
     for key, values, negated in shape.selector:

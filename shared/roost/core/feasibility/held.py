@@ -1,68 +1,68 @@
-"""HELD_FOR_OTHER: whether only a hold keeps a line waiting, and whose."""
+"""Finds the demand that waits only because free resources are kept for others (HELD_FOR_OTHER).
+
+Resources are kept in two ways: a node is earmarked for a group whose other nodes are starting, or
+a demand that other work has passed for too long has a hold.
+"""
 
 from functools import cached_property
 
+from roost.core.feasibility.evidence import HeldForOthers
 from roost.core.fit.group_search import Placed
 from roost.core.fit.index import FitIndex, mask_of, positions
 from roost.core.model.memo import remembered
-from roost.core.model.phrases import duration, listed, needs
-from roost.core.model.reasons import Wording
 from roost.core.plan.forecast import Forecast
 from roost.core.plan.problem import DemandQueue
-from roost.core.state.demands import Ask
+from roost.core.state.demands import Ask, Demand, Group
 from roost.core.state.nodes import Node
 from roost.core.state.placement import open_nodes, search_on
 
 
-class HeldForOther:
+class HeldCheck:
+    """Checks the demand queues of one forecast. Its bitmasks are over `_nodes`."""
+
     def __init__(self, forecast: Forecast) -> None:
-        self._forecast, self._present = forecast, forecast.present
+        self._forecast, self._inputs = forecast, forecast.present
 
-    def applies_to(self, line: DemandQueue) -> bool:
-        return bool(self._titles(line))
+    def on_queue(self, queue: DemandQueue) -> HeldForOthers | None:
+        """Return the demands whose earmarks or hold alone keep a queue from fitting, if any do."""
+        if not (self._inputs.held or self._inputs.busy.allocations):
+            return None
+        fitting = self._fit_index.fitting_any(queue.ask.shapes)
+        groups = self._groups_earmarked_on(fitting) if isinstance(queue.ask, Ask) else []
+        holder = self._holder_in_the_way(queue, fitting)
+        return HeldForOthers(queue.ask, groups, holder) if groups or holder else None
 
-    def wording(self, line: DemandQueue) -> Wording:
-        return Wording(
-            f"{needs(line.ask)} The room for it is held for {listed(sorted(self._titles(line)))}.",
-            "Wait for that work to end, or give this a higher priority.",
-        )
-
-    def _titles(self, line: DemandQueue) -> set[str]:
-        """Of the demands whose holds alone keep it from fitting."""
-        busy, ask = self._present.busy, line.ask
-        if not (self._present.held or busy.allocations):
-            return set()
-        fitting = self._sieve.fitting_any(ask.shapes)
-        titles = self._groups_that_hold(fitting) if isinstance(ask, Ask) else set()
-        if not (busy.holder and fitting & self._held_for_busy and busy.binds(line.demands[0])):
-            return titles
+    def _holder_in_the_way(self, queue: DemandQueue, fitting: int) -> Demand | None:
+        held, ask = self._inputs.busy, queue.ask
+        if not (held.holder and fitting & self._held_nodes and held.binds(queue.demands[0])):
+            return None
         if not isinstance(ask, Ask):
             nodes = [self._nodes[at] for at in positions(fitting)]
             if not isinstance(search_on(ask, nodes, [node.room for node in nodes]), Placed):
-                return titles
-        waited = duration(self._forecast.now_ms - busy.holder.waiting_since_ms)
-        return titles | {f"{busy.holder.title}, which has waited for {waited}"}
+                return None
+        return held.holder
 
     @remembered
-    def _groups_that_hold(self, mask: int) -> set[str]:
-        return {
-            f"{hold.group.title}, whose other nodes are starting"
+    def _groups_earmarked_on(self, mask: int) -> list[Group]:
+        by_id = {
+            earmarked.group.id: earmarked.group
             for at in positions(mask)
-            for hold in self._present.held.get(self._nodes[at].id, ())
+            for earmarked in self._inputs.held.get(self._nodes[at].id, ())
         }
+        return list(by_id.values())
 
     @cached_property
     def _nodes(self) -> list[Node]:
-        """Only a group can need nodes that nothing is held on."""
-        state, present = self._forecast.state, self._present
-        if all(isinstance(line.ask, Ask) for line in self._forecast.lines):
-            return open_nodes(state, present.held.keys() | present.busy.allocations.keys())
+        """The nodes on which something is kept. If a group waits, all: it may need others too."""
+        state, inputs = self._forecast.state, self._inputs
+        if all(isinstance(queue.ask, Ask) for queue in self._forecast.lines):
+            return open_nodes(state, inputs.held.keys() | inputs.busy.allocations.keys())
         return open_nodes(state, state.nodes.live)
 
     @cached_property
-    def _sieve(self) -> FitIndex:
+    def _fit_index(self) -> FitIndex:
         return self._forecast.sieve(node.room for node in self._nodes)
 
     @cached_property
-    def _held_for_busy(self) -> int:
-        return mask_of(node.id in self._present.busy.allocations for node in self._nodes)
+    def _held_nodes(self) -> int:
+        return mask_of(node.id in self._inputs.busy.allocations for node in self._nodes)

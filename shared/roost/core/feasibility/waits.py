@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from roost.core.explain.explainer import outside_the_queues
+from roost.core.feasibility.reasons import unqueued_reasons
 from roost.core.model.reasons import is_outside_queue
 from roost.core.state.cluster import State
 from roost.core.state.demands import Demand, Floor
@@ -33,5 +33,5 @@ def waits(state: State, demand: Demand) -> Iterator[Wait]:
             found = True
             yield Wait(reason.code, reason.outlook, times)
     if not found:
-        for outside in outside_the_queues(state, demand):
+        for outside in unqueued_reasons(state, demand):
             yield Wait(outside.code, outside.outlook, outside.times)

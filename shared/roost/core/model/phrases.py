@@ -1,9 +1,6 @@
-"""Small pieces of English that the reasons share."""
+"""Small helpers for the English in messages: lists, counts, durations and sentences."""
 
 from collections.abc import Sequence
-from itertools import groupby
-
-from roost.core.state.demands import Ask, GroupAsk
 
 MAX_LISTED = 5
 
@@ -29,17 +26,3 @@ def duration(ms: int) -> str:
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "!", "?")) else ".")
-
-
-def needs(ask: Ask | GroupAsk) -> str:
-    if isinstance(ask, Ask):
-        return f"It needs {ask.place}."
-    runs = [(len(list(run)), shape) for shape, run in groupby(sorted(ask.bundles))]
-    bundles = listed([f"{count:,} x {shape}" if count > 1 else str(shape) for count, shape in runs])
-    return f"It needs {bundles}" + (f" ({ask.strategy})." if len(ask.bundles) > 1 else ".")
-
-
-def without_a_launch(ask: Ask | GroupAsk) -> str:
-    """How it could get room that no node type can add."""
-    pinned = all(shape.named_nodes for shape in ask.shapes)
-    return "let it run on other nodes too" if pinned else "join another node"

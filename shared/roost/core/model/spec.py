@@ -121,6 +121,11 @@ class ClusterSpec:
         return {node_type.name: node_type for node_type in self.node_types}
 
     @property
+    def is_launcher(self) -> bool:
+        """True for the one form of file with a cluster-wide cap and workers of the head's type."""
+        return self.dialect == Dialect.LAUNCHER
+
+    @property
     def provider_settings(self) -> dict[str, Any]:
         try:
             return dict(json.loads(self.provider_config_json or "{}"))

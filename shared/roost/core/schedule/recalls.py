@@ -1,10 +1,10 @@
 """When a home must stop reusing a lease. The task that runs on it always finishes."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
-from roost.core.explain.explainer import Reason
+from roost.core.feasibility.evidence import ReasonsById
 from roost.core.fit.group_search import NO_STOCK
 from roost.core.fit.index import ShapeIndex, ids_in, positions
 from roost.core.fit.resources import UNLIMITED, Allocation, FreeResources, copies
@@ -28,9 +28,7 @@ _Rival = tuple[Ask | GroupAsk, Demand]
 _Claim = Callable[[Lease], str]
 
 
-def recalls(
-    state: State, reasons: Mapping[str, list[Reason]], passed_over: list[Demand]
-) -> Iterator[Event]:
+def recalls(state: State, reasons: ReasonsById, passed_over: list[Demand]) -> Iterator[Event]:
     """The oldest leases first, so that none is left out for ever where only some are taken."""
     claims = _Claims(state, reasons, passed_over)
     draining = {id for id, node in state.nodes.live.items() if node.drain}
@@ -74,9 +72,7 @@ class _Rivals:
 
 
 class _Claims:
-    def __init__(
-        self, state: State, reasons: Mapping[str, list[Reason]], passed_over: list[Demand]
-    ) -> None:
+    def __init__(self, state: State, reasons: ReasonsById, passed_over: list[Demand]) -> None:
         self.state, self.passed_over, self.held = state, passed_over, HeldCapacity(state)
         capped: list[_Rival] = []
         by_group: dict[str, list[_Rival]] = {}

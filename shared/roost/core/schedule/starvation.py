@@ -5,10 +5,10 @@ way: the capacity would only idle. The hold clears what has passed the demand, f
 one placement and from under its job's caps.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from heapq import nsmallest
 
-from roost.core.explain.explainer import Reason
+from roost.core.feasibility.evidence import ReasonsById, WaitReason
 from roost.core.model.phrases import duration
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.plan.inputs import running_and_starting, seatable
@@ -27,7 +27,7 @@ MAX_CANDIDATES = 64
 _LOOK_AGAIN_MS = 1000
 
 
-def passed_over(state: State, reasons: Mapping[str, list[Reason]]) -> list[Demand]:
+def passed_over(state: State, reasons: ReasonsById) -> list[Demand]:
     """The demands that a hold might help: the most urgent, then the longest passed, first."""
     running = (backlog.priority for backlog in state.backlogs.values() if backlog.leases)
     least_priority, found = min(running, default=0), []
@@ -44,7 +44,7 @@ def passed_over(state: State, reasons: Mapping[str, list[Reason]]) -> list[Deman
 
 
 def hold_events(
-    state: State, reasons: Mapping[str, list[Reason]], candidates: list[Demand], now_ms: int
+    state: State, reasons: ReasonsById, candidates: list[Demand], now_ms: int
 ) -> Iterator[Event]:
     hold = state.busy_hold
     holder = state.demand(hold.demand_id) if hold else None
@@ -93,7 +93,7 @@ def _lapse_ms(hold: BusyHold, holder: Demand) -> int:
 
 
 def _follow(
-    state: State, hold: BusyHold, holder: Demand, reason: Reason, now_ms: int
+    state: State, hold: BusyHold, holder: Demand, reason: WaitReason, now_ms: int
 ) -> list[Event]:
     """End the hold that there is, or extend it from a cap to nodes. Empty if it stays as it is."""
     # Otherwise the cap would fill again while the node that was bought for the demand starts.
@@ -114,7 +114,7 @@ def _follow(
     return [Event(hold_ended=ended)]
 
 
-def _hold_for(clearing: Clearing, demand: Demand, reason: Reason) -> HoldStarted | None:
+def _hold_for(clearing: Clearing, demand: Demand, reason: WaitReason) -> HoldStarted | None:
     """None if the demand would not run even once all that has passed it had ended."""
     state = clearing.state
     if not allows(state, demand.ask) and not clearing.is_under_caps(demand):

@@ -1,10 +1,9 @@
 """Of half-placed groups that block each other, the younger lets go."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from roost.core.explain.explainer import Reason
 from roost.core.feasibility.deadlocks import DeadlockDetector, half_placed
+from roost.core.feasibility.evidence import ReasonsById
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.state.cluster import State
 from roost.core.state.demands import Group
@@ -19,7 +18,7 @@ class Yielding(NamedTuple):
     due_ms: int
 
 
-def next_yielding(state: State, reasons: Mapping[str, list[Reason]]) -> Yielding | None:
+def next_yielding(state: State, reasons: ReasonsById) -> Yielding | None:
     """The oldest group that younger ones stop, and the fewest and youngest that must let go."""
     codes = {group.id: reasons[group.id][0].code for group in half_placed(state)}
     if len(codes) < 2 or not _PATIENCE_MS.keys() & codes.values():

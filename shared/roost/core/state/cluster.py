@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 
 from roost.core.fit.resources import Allocation, FreeResources
 from roost.core.model.errors import InvariantError
-from roost.core.model.reasons import ReasonCode, Wording
 from roost.core.model.spec import NO_FILE, ClusterSpec
 from roost.core.state.census import HolderCensus
 from roost.core.state.demands import (
@@ -29,6 +28,7 @@ from roost.core.state.demands import (
 )
 from roost.core.state.node_index import NodeIndex
 from roost.core.state.nodes import BackOff, Instance, Lease, Node
+from roost.core.state.verdicts import Verdict
 from roost.internal.reports_pb2 import HostedLease, TaskWait
 from roost.internal.types_pb2 import Awaited
 
@@ -188,8 +188,8 @@ class State:
     dirty: DirtySet = field(default_factory=DirtySet, compare=False)
     node_index: NodeIndex = field(default_factory=NodeIndex, compare=False, repr=False)
     leader_local: LeaderLocalState = field(default_factory=LeaderLocalState, compare=False)
-    # By what a queue asks for, or by a floor's id.
-    impossible: dict[Ask | GroupAsk | str, tuple[ReasonCode, Wording] | None] = field(
+    # Verdicts by what a queue asks for, or by a floor's id. None means that it may fit.
+    impossible: dict[Ask | GroupAsk | str, Verdict | None] = field(
         default_factory=dict, compare=False
     )
 

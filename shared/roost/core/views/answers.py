@@ -5,9 +5,11 @@ from functools import cached_property
 from itertools import chain
 from typing import TypeVar
 
-from roost.core.explain.explainer import Reason, explain, going_nowhere
-from roost.core.explain.task_waits import find_cause
+from roost.core.explain.explainer import Explainer
 from roost.core.feasibility.call_cycles import call_cycles
+from roost.core.feasibility.evidence import ReasonsById
+from roost.core.feasibility.reasons import loop_reasons, wait_reasons
+from roost.core.feasibility.task_waits import reason_of_task
 from roost.core.model.errors import InvalidInput, Refused
 from roost.core.model.phrases import listed
 from roost.core.state.cluster import State, Table
@@ -94,7 +96,7 @@ class StateReader:
         state, waits = self.state, reported_waits(self.state)
         waiting = (demand.id for queue in state.queues.values() for demand in queue)
         preparing = (state.leases[id].demand_id for id in state.preparing)
-        demands = views.unserved(state, {*waiting, *preparing, *state.floors, *self._going_nowhere})
+        demands = views.unserved(state, {*waiting, *preparing, *state.floors, *self._loop_reasons})
         if not query:
             return self._why(demands, waits)
         subject = WhySubject(state, query, demands, [wait for wait, _ in waits])
@@ -130,17 +132,17 @@ class StateReader:
         raise Refused("NOT_FOUND", f"there is no node {query!r}; `roost status` lists them")
 
     @cached_property
-    def _reasons(self) -> dict[str, list[Reason]]:
-        return explain(self.state, self.now_ms)
+    def _reasons(self) -> ReasonsById:
+        return wait_reasons(self.state, self.now_ms)
 
     @cached_property
-    def _going_nowhere(self) -> dict[str, list[Reason]]:
-        return going_nowhere(self.state, self.now_ms)
+    def _loop_reasons(self) -> ReasonsById:
+        return loop_reasons(self.state)
 
-    def _reasons_for(self, demands: Iterable[Demand | None]) -> dict[str, list[Reason]]:
+    def _reasons_for(self, demands: Iterable[Demand | None]) -> ReasonsById:
         """Nothing is planned for the sake of work that runs."""
         waiting = (each.unmet or isinstance(each, Floor) for each in demands if each)
-        return self._reasons if self.state.preparing or any(waiting) else self._going_nowhere
+        return self._reasons if self.state.preparing or any(waiting) else self._loop_reasons
 
     def _why(self, demands: list[Demand], waits: Sequence[ReportedWait] = ()) -> list[Waiting]:
         causes = (self.state.demand(wait.demand_id) for wait, _ in waits)
@@ -153,7 +155,8 @@ class StateReader:
         state = self.state
         reasons = self._reasons_for([state.demand(wait.demand_id)]) if wait.demand_id else {}
         cycles = call_cycles(state) if wait.lease_id else {}
-        return Answer(cause=find_cause(state, wait, reasons, cycles))
+        reason = reason_of_task(state, wait, reasons, cycles)
+        return Answer(cause=Explainer(state, self.now_ms).explain(reason) if reason else None)
 
     def _actor(self, id: str) -> Answer:
         actor = _get(self.state.actors, id, Actor)

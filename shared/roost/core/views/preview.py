@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from roost.core.explain.explainer import foresee
+from roost.core.explain.explainer import Explainer
+from roost.core.feasibility.reasons import forecast_reasons
 from roost.core.fit.resources import FreeResources, Share
 from roost.core.fold.turn import Turn
 from roost.core.model.errors import InvalidInput
@@ -70,21 +71,22 @@ class Preview(NamedTuple):
 
 def preview(spec: ClusterSpec, workload: Sequence[WorkloadTasks | WorkloadGroups]) -> Preview:
     """The end state of one burst, whose order is its age. Each entry needs a name of its own."""
-    forecast, reasons = foresee(_state_with(spec, workload), 0, plan_cheapest)
+    forecast, reasons = forecast_reasons(_state_with(spec, workload), 0, plan_cheapest)
     lots = forecast.now.plan.lots
     nodes = list(_nodes(forecast, lots))
     left = Counter({entry.name: entry.times for entry in workload})
     for each in nodes:
         for held in each.holds:
             left[held.demand] -= held.times * each.nodes * (not held.bundle)
-    waiting = []
+    explainer, waiting = Explainer(forecast.state, 0), []
     for index, entry in enumerate(workload):
         if left[entry.name]:
             # Those that wait are the last in line. What is coming is in the plan.
             its = reasons[_id(index, entry.times - 1 if isinstance(entry, WorkloadGroups) else 0)]
             last = next(reason for reason in its if reason.outlook is not Outlook.COMING)
+            words = explainer.wording(last)
             waiting.append(
-                PreviewWait(entry.name, left[entry.name], last.code, last.outlook, *last.wording())
+                PreviewWait(entry.name, left[entry.name], last.code, last.outlook, *words)
             )
     launched = new_nodes(lots)
     launch = {name: launched[name] for name in spec.types if launched[name]}

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from itertools import islice
 from typing import TypeVar
 
-from roost.core.explain.explainer import explain
+from roost.core.feasibility.reasons import wait_reasons
 from roost.core.model.quantities import to_number, to_numbers
 from roost.core.model.spec import MICROS, NodeType
 from roost.core.state.cluster import State, Table
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def status(state: State, now_ms: int) -> GetStatusResponse:
-    spec, reasons = state.spec, explain(state, now_ms)
+    spec, reasons = state.spec, wait_reasons(state, now_ms)
     shown = GetStatusResponse(
         cluster_name=spec.name,
         provider=spec.provider,

@@ -1,13 +1,16 @@
 """The list of what waits, as the status and `why` show it."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-from roost.core.explain.explainer import Reason, outside_the_queues
-from roost.core.explain.task_waits import find_cause, reason_of_wait
+from roost.core.explain.explainer import Explainer
+from roost.core.explain.task_waits import reason_of_wait
 from roost.core.feasibility.call_cycles import call_cycles
+from roost.core.feasibility.evidence import ReasonsById
+from roost.core.feasibility.reasons import unqueued_reasons
+from roost.core.feasibility.task_waits import reason_of_task
 from roost.core.model.reasons import Outlook, is_outside_queue
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Backlog, Demand, Rank
@@ -38,29 +41,32 @@ def waiting_list(
     state: State,
     demands: Iterable[Demand],
     waits: Sequence[ReportedWait],
-    reasons: Mapping[str, list[Reason]],
+    reasons: ReasonsById,
     now_ms: int,
 ) -> list[Waiting]:
     """Worst outlook first, then oldest. One demand's entries stay together, in their order."""
     found: list[tuple[int, Rank, list[Waiting]]] = []
+    explainer = Explainer(state, now_ms)
     # Equal demands share their reasons, so each list is put into words once.
     worded: dict[int, list[LoggedReason]] = {}
     # A constructor's home can say which argument it lacks, and why.
     told_by_home = {wait.id for wait, _ in waits if wait.constructor}
     for demand in demands:
         if its := reasons.get(demand.id):
-            words = worded[id(its)] = worded.get(id(its)) or [reason.logged() for reason in its]
+            words = worded[id(its)] = worded.get(id(its)) or [
+                explainer.explain(reason) for reason in its
+            ]
         elif demand.id in told_by_home and isinstance(demand, Actor) and demand.awaits_inputs:
             continue
         else:
-            words = [reason.logged() for reason in outside_the_queues(state, demand)]
+            words = [explainer.explain(reason) for reason in unqueued_reasons(state, demand)]
         if entries := entries_of(demand, words, now_ms):
             worst = min(_OUTLOOKS[reason.outlook] for reason in words)
             found.append((worst, demand.queued.rank if demand.queued else demand.rank, entries))
     found.sort(key=itemgetter(0, 1))
     listed = [(worst, entry) for worst, _, entries in found for entry in entries]
     if waits:
-        reported = _reported_entries(state, waits, reasons, now_ms)
+        reported = _reported_entries(state, waits, reasons, explainer, now_ms)
         listed += [(_OUTLOOKS.get(entry.outlook, 0), entry) for entry in reported]
         listed.sort(key=itemgetter(0))
     return [entry for _, entry in listed]
@@ -110,14 +116,19 @@ def _take(functions: deque[tuple[str, int]], count: int) -> Counter[str]:
 
 
 def _reported_entries(
-    state: State, waits: Sequence[ReportedWait], reasons: Mapping[str, list[Reason]], now_ms: int
+    state: State,
+    waits: Sequence[ReportedWait],
+    reasons: ReasonsById,
+    explainer: Explainer,
+    now_ms: int,
 ) -> Iterator[Waiting]:
     cycles = call_cycles(state)
     for wait, since_ms in sorted(waits, key=lambda each: each.since_ms):
         actor = state.actors.live.get(wait.id)
         if wait.constructor and not (actor and actor.awaits_inputs):
             continue
-        if reason := reason_of_wait(wait, find_cause(state, wait, reasons, cycles)):
+        found = reason_of_task(state, wait, reasons, cycles)
+        if reason := reason_of_wait(wait, explainer.explain(found) if found else None):
             entry = _entry(reason, since_ms, now_ms)
             entry.id, entry.kind = wait.id, Actor.kind if wait.constructor else Backlog.kind
             entry.name, entry.count, entry.job_id = wait.name, wait.count, wait.job_id

@@ -1,0 +1,62 @@
+"""The policy half of a review: clears a way for what still waits after the scheduler's pass.
+
+It recalls leases, starts and ends the hold, and has groups that block each other yield, all by the
+codes of the reasons. Planning changes nothing, so a fault in it leaves the state as it was.
+"""
+
+from itertools import islice
+from typing import NamedTuple
+
+from roost.core.feasibility.evidence import ReasonsById
+from roost.core.fold.turn import Turn
+from roost.core.schedule.endings import yield_group
+from roost.core.schedule.recalls import recalls
+from roost.core.schedule.scheduler import schedule
+from roost.core.schedule.starvation import hold_events, hold_times, passed_over
+from roost.core.schedule.yields import Yielding, next_yielding
+from roost.core.state.cluster import State
+from roost.internal.events_pb2 import Event
+
+# The most in one review, since every call waits behind it. The next review takes up the rest.
+MAX_RECALLS = 1000
+
+
+class ReviewActions(NamedTuple):
+    """What one review is to do."""
+
+    recalls: list[Event]
+    holds: list[Event]
+    # The groups that must give up their bundles at once, if any.
+    yielding: Yielding | None
+    # When the next review is due, even if no event comes.
+    next_review_ms: int | None
+
+
+def plan_actions(state: State, reasons: ReasonsById, now_ms: int) -> ReviewActions:
+    starving = passed_over(state, reasons)
+    holds = list(hold_events(state, reasons, starving, now_ms))
+    recalled = list(islice(recalls(state, reasons, starving), MAX_RECALLS))
+    times_ms = hold_times(state, starving, now_ms)
+    yielding = next_yielding(state, reasons)
+    if yielding and yielding.due_ms > now_ms:
+        times_ms.append(yielding.due_ms)
+        yielding = None
+    # New holds and yields change the reasons, and a full batch may have left recalls out.
+    if holds or yielding or len(recalled) == MAX_RECALLS:
+        return ReviewActions(recalled, holds, yielding, now_ms)
+    next_review_ms = min((time_ms for time_ms in times_ms if time_ms > now_ms), default=None)
+    return ReviewActions(recalled, holds, None, next_review_ms)
+
+
+def carry_out(turn: Turn, actions: ReviewActions) -> None:
+    """Emit the actions' events, and schedule again if they may have freed resources."""
+    for event in (*actions.recalls, *actions.holds):
+        turn.emit(event)
+    if yielding := actions.yielding:
+        for group in yielding.groups:
+            # An earlier group's yield may have ended a detached actor that owned this one.
+            if group.unmet:
+                yield_group(turn, group, f"it and {yielding.to.title} blocked each other")
+    if actions.holds or yielding:
+        schedule(turn)
+    turn.state.leader_local.review_ms = actions.next_review_ms
