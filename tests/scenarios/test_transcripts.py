@@ -23,10 +23,10 @@ TRANSCRIPTS = sorted(Path(__file__).with_name("transcripts").glob("*.txt"))
 @pytest.mark.parametrize("path", TRANSCRIPTS, ids=lambda path: path.stem)
 def test_transcript(path):
     commands, printed = Commands(), []
-    for block in re.findall(r"^(?:\$.*(?:\n>.*)*|#.*|)$", path.read_text().strip(), re.MULTILINE):
+    for block in blocks_of(path):
         printed.append(block)
         if block.startswith("$"):
-            printed += run(commands, block[1:].replace("\n>", " "))
+            printed += run(commands, block)
     text = "\n".join(printed) + "\n"
     if os.environ.get("REWRITE"):
         path.write_text(text)
@@ -34,7 +34,13 @@ def test_transcript(path):
     assert commands.cluster.followed == commands.cluster.state
 
 
-def run(commands, line):
+def blocks_of(path):
+    """Return a transcript's commands, comments and blank lines, without the expected output."""
+    return re.findall(r"^(?:\$.*(?:\n>.*)*|#.*|)$", path.read_text().strip(), re.MULTILINE)
+
+
+def run(commands, block):
+    line = block[1:].replace("\n>", " ")
     words, *pairs = re.split(r"\s+(\w+)=", line.strip())
     verb, *names = words.split()
     values = (YAML(typ="safe").load(value) for value in pairs[1::2])

@@ -4,7 +4,8 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from roost.core.explain.explainer import explain
+from roost.core.explain.explainer import Explainer
+from roost.core.feasibility.reasons import wait_reasons
 from roost.core.model.errors import InvalidInput, Refused
 from roost.core.model.phrases import counted, duration, listed
 from roost.core.state.cluster import State
@@ -85,8 +86,9 @@ def _already_there(
             detail = getattr(found, "detail", "")
             yield StoryLine(subjects[id], f"{condition} when the kept history begins", detail)
     now_ms = max(since_ms - state.clock_offset_ms, state.time_ms)
-    for id, reasons in explain(state, now_ms).items():
-        yield from (waits(subjects[id], reason.logged(), "still waits") for reason in reasons)
+    explain = Explainer(state, now_ms).explain
+    for id, reasons in wait_reasons(state, now_ms).items():
+        yield from (waits(subjects[id], explain(reason), "still waits") for reason in reasons)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""In words: what a running task, method or constructor is blocked on."""
+"""Words what a running task, method or constructor is blocked on, and cycles of such calls."""
 
 from roost.core.feasibility.blockers import BlockedOnItself, Blocker, is_in_constructor
 from roost.core.feasibility.call_cycles import Cycles
@@ -21,19 +21,21 @@ _FIX_FOR_TASKS = "Cancel one of these tasks, and have none wait for a result tha
 
 
 def call_cycle(state: State, cycles: Cycles, lease_id: int) -> Wording:
-    """Put a DEADLOCK of running work in words, from this lease until the cycle closes."""
-    path = {lease_id: None}
-    while (last := cycles[next(reversed(path))]) not in path:
-        path[last] = None
+    """Word a DEADLOCK of running work, from this lease until the cycle closes."""
+    path = {lease_id: None}  # An ordered set.
+    following_id = cycles[lease_id]
+    while following_id not in path:
+        path[following_id] = None
+        following_id = cycles[following_id]
     links: list[str] = []
-    for id in path:
-        following, verb = _running(state, cycles[id]), "waits for"
+    for position, id in enumerate(path):
+        following = _running(state, cycles[id])
         if state.awaited[id].paused:
-            verb = "is paused until its items are read by"
-        elif len(links) == len(path) - 1:
+            links.append(f"is paused until its items are read by {following}")
+            continue
+        if position == len(path) - 1:
             following = f"work that cannot finish until {following} returns"
-        if not links and not state.awaited[id].paused:
-            verb = "waits with no timeout for"
+        verb = "waits for" if position else "waits with no timeout for"
         links.append(f"{verb} {following}")
     if len(links) > _MAX_LINKS:
         skipped = f"leads through {len(links) - _MAX_LINKS} more to work"
@@ -62,6 +64,7 @@ def with_blocker(state: State, words: Wording, blocker: Blocker | None) -> Wordi
 
 
 def _running(state: State, lease_id: int) -> str:
+    """Name the constructor or function that runs on a lease."""
     if is_in_constructor(state, lease_id):
         return f"the constructor of {state.actors.live[state.leases[lease_id].demand_id].title}"
     return f"{state.awaited[lease_id].task_name or 'a call'}()"

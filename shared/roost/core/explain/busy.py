@@ -1,4 +1,4 @@
-"""BUSY in words: who has the nodes that a demand needs, and which cap stops growth."""
+"""Words BUSY and HELD_FOR_OTHER: who has the nodes that a demand needs, and what stops growth."""
 
 from collections import Counter
 from functools import cached_property
@@ -22,6 +22,7 @@ from roost.core.state.demands import Ask, GroupAsk
 
 
 def being_freed(ask: Ask | GroupAsk) -> Wording:
+    """Word BUSY where the leases in the way have been revoked, and will soon be gone."""
     return Wording(
         f"{needs(ask)} The work that holds it has been told to end.",
         "Wait for its processes to exit.",
@@ -40,33 +41,40 @@ def held_for_others(held: HeldForOthers, now_ms: int) -> Wording:
 
 
 class BusyWords:
-    """For the lines of one forecast. Those that suit the same nodes share most of their words."""
+    """Words BUSY for the demand queues of one forecast.
+
+    Queues that suit the same nodes share most of their words. So sets of nodes, of planned nodes
+    and of node types are bitmasks, by which the parts are cached.
+    """
 
     def __init__(self, forecast: Forecast) -> None:
         self._forecast, self._state = forecast, forecast.state
         self._holders = Holders(self._state)
 
     @remembered
-    def wording(self, want: int) -> Wording:
-        state, line = self._state, self._forecast.lines[want]
-        ask, shapes = line.ask, set(line.ask.shapes)
-        detail = [needs(ask), self._taken_by(shapes), self._share(shapes), self._held_for(line)]
+    def wording(self, index: int) -> Wording:
+        """Word BUSY for the demand queue at this index of the forecast."""
+        state, queue = self._state, self._forecast.lines[index]
+        ask, shapes = queue.ask, set(queue.ask.shapes)
+        detail = [needs(ask), self._taken_by(shapes), self._share(shapes), self._held_for(queue)]
         fix = "wait for that work to end"
-        if changes := self._raised_caps(want):
+        if changes := self._raised_caps(index):
             suitable, avoided = self._empty_types.fitting_any(shapes), self._avoided(ask)
             detail.append(self._caps_reached(suitable & ~avoided, changes))
             detail.append(self._not_bought(suitable & avoided))
             fix += f", or {listed(keys.steps(changes, state.spec))}"
         else:
-            detail.append("No node type can add room for it." * state.knows_node_types)
+            if state.knows_node_types:
+                detail.append("No node type can add room for it.")
             fix += f", or {without_a_launch(ask)}"
         return Wording(" ".join(filter(None, detail)), sentence(fix))
 
     def _taken_by(self, shapes: set[Shape]) -> str:
+        """Say who uses, or is about to use, the nodes that could hold one of these shapes."""
         resources = frozenset(name for shape in shapes for name, _ in shape.amounts)
         if holders := self._holders.on(self._empty_nodes.fitting_any(shapes), resources):
             return f"The nodes that could hold it are in use by {holders}."
-        if holders := self._work_planned_on(self._empty_lots.fitting_any(shapes)):
+        if holders := self._work_planned_on(self._empty_planned.fitting_any(shapes)):
             return f"The nodes that could hold it go to {holders}."
         if holders := self._holders.on(self._workers, None):
             return f"The cluster's places are taken by nodes in use by {holders}."
@@ -74,30 +82,34 @@ class BusyWords:
 
     @remembered
     def _work_planned_on(self, mask: int) -> str:
-        lots, counts = self._forecast.now.plan.lots, Counter[str]()
-        for lot in (lots[at] for at in positions(mask)):
-            for seat in lot.seats:
-                title = self._forecast.lines[seat.want].demands[seat.copy].title
-                counts[title] = counts[title] + seat.leases * lot.nodes or 1
+        planned, counts = self._forecast.now.plan.lots, Counter[str]()
+        for each in (planned[at] for at in positions(mask)):
+            for assignment in each.seats:
+                title = self._forecast.lines[assignment.want].demands[assignment.copy].title
+                counts[title] += assignment.leases * each.nodes
+                # A group has no leases, and counts once on however many nodes it is.
+                counts[title] = max(counts[title], 1)
         return tally(counts)
 
     def _share(self, shapes: set[Shape]) -> str:
+        """Name the largest free share of a device, if the shapes need a larger one."""
         shares = frozenset(a for shape in shapes for a in shape.amounts if a[0] in DEVICE_RESOURCES)
-        return (
-            self._largest_share_on(self._empty_lots.fitting_any(shapes), shares) if shares else ""
-        )
+        if not shares:
+            return ""
+        return self._largest_share_on(self._empty_planned.fitting_any(shapes), shares)
 
     @remembered
     def _largest_share_on(self, mask: int, shares: frozenset[tuple[str, int]]) -> str:
-        lots = self._forecast.now.plan.lots
-        return largest_share([Shape(tuple(shares))], [lots[at].room for at in positions(mask)])
+        planned = self._forecast.now.plan.lots
+        return largest_share([Shape(tuple(shares))], [planned[at].room for at in positions(mask)])
 
-    def _held_for(self, line: DemandQueue) -> str:
+    def _held_for(self, queue: DemandQueue) -> str:
+        """Say which nodes are held, if a demand of this queue has the hold."""
         busy = self._forecast.present.busy
-        if not (busy.holder and busy.allocations and any(d is busy.holder for d in line.demands)):
+        if not (busy.holder and busy.allocations and any(d is busy.holder for d in queue.demands)):
             return ""
         titles = [self._state.nodes.live[id].title for id in busy.allocations]
-        holder = "it" if len(line.demands) == 1 else busy.holder.title
+        holder = "it" if len(queue.demands) == 1 else busy.holder.title
         return f"What frees on {listed(titles)} is held for {holder}."
 
     def _avoided(self, ask: Ask | GroupAsk) -> int:
@@ -106,17 +118,18 @@ class BusyWords:
         return mask_of(each.name in names for each in self._usable_types) if names else 0
 
     def _not_bought(self, mask: int) -> str:
+        """Say that these types could be launched, but would waste their devices."""
         types = (self._usable_types[at].name for at in positions(mask))
         if not (names := list(filter(self._forecast.now.headroom.may_launch, types))):
             return ""
         return f"No {listed(names)} node is launched for it, as it would leave the devices unused."
 
-    def _raised_caps(self, want: int) -> SpecChanges | None:
-        """The caps under which the planner seats this want, and all that are ahead of it."""
-        if self._forecast.uncapped.plan.unseated[want]:
+    def _raised_caps(self, index: int) -> SpecChanges | None:
+        """Return the caps under which this queue and all ahead of it fit, if any would do."""
+        if self._forecast.uncapped.plan.unseated[index]:
             return None
         spec, existing = self._state.spec, self._forecast.after_back_off.headroom.existing
-        more = {name: spec.types[name].whole_replicas(n) for name, n in self._bought[want].items()}
+        more = {name: spec.types[name].whole_replicas(n) for name, n in self._bought[index].items()}
         totals = {name: existing[name] + nodes for name, nodes in more.items()}
         caps = {name: nodes for name, nodes in totals.items() if nodes > spec.bounds[name].maximum}
         cluster_cap = spec.max_workers + max(sum(more.values()) - self._nodes_left, 0)
@@ -124,14 +137,14 @@ class BusyWords:
         return changes if changes.raises_a_cap(spec) else None
 
     def _caps_reached(self, suitable: int, changes: SpecChanges) -> str:
-        """The caps that stop the next launch, or if one can be made, those that make it too few."""
+        """Name the caps that stop the next launch, or else those that allow too few."""
         spec = self._state.spec
         if not spec.autoscaling:
             return "Autoscaling is off."
-        full, cluster_is_full = self._caps_that_stop(suitable) or (
-            list(changes.type_caps),
-            changes.cluster_cap > spec.max_workers,
-        )
+        if stopping := self._caps_that_stop(suitable):
+            full, cluster_is_full = stopping
+        else:
+            full, cluster_is_full = list(changes.type_caps), changes.cluster_cap > spec.max_workers
         caps = [keys.type_cap(spec, name) for name in full]
         if cluster_is_full and (spec.is_launcher or not caps):
             caps.append(f"the cluster's max_workers is {spec.max_workers}")
@@ -139,7 +152,7 @@ class BusyWords:
 
     @remembered
     def _caps_that_stop(self, mask: int) -> tuple[list[str], bool] | None:
-        """If none of these types may launch: those that are full, and whether the cluster is."""
+        """Return the full types, and whether the cluster is full. None if a type may launch."""
         headroom = self._forecast.after_back_off.headroom
         suitable = [self._usable_types[at] for at in positions(mask)]
         if not suitable or any(headroom.may_launch(t.name) for t in suitable):
@@ -149,16 +162,16 @@ class BusyWords:
 
     @cached_property
     def _bought(self) -> list[dict[str, int]]:
-        """For each want, the nodes that it and those ahead of it get once the caps are raised."""
+        """The new nodes, by type, that each queue and those ahead of it get with no caps."""
         bought: list[dict[str, int]] = [{} for _ in self._forecast.lines]
-        for lot in self._forecast.uncapped.plan.lots:
-            if lot.seats and lot.origin is Origin.NEW:
-                its = bought[lot.seats[0].want]
-                its[lot.node_type] = its.get(lot.node_type, 0) + lot.nodes
+        for each in self._forecast.uncapped.plan.lots:
+            if each.seats and each.origin is Origin.NEW:
+                by_type = bought[each.seats[0].want]
+                by_type[each.node_type] = by_type.get(each.node_type, 0) + each.nodes
         so_far = Counter[str]()
-        for want, its in enumerate(bought):
-            so_far.update(its)
-            bought[want] = dict(so_far)
+        for index, by_type in enumerate(bought):
+            so_far.update(by_type)
+            bought[index] = dict(so_far)
         return bought
 
     @cached_property
@@ -180,11 +193,11 @@ class BusyWords:
 
     @cached_property
     def _empty_nodes(self) -> FitIndex:
-        rooms = (node.empty for node in self._holders.nodes)
-        return self._forecast.sieve(rooms, self._holders.by_signature.values())
+        empty = (node.empty for node in self._holders.nodes)
+        return self._forecast.sieve(empty, self._holders.by_signature.values())
 
     @cached_property
-    def _empty_lots(self) -> FitIndex:
-        lots, nodes = self._forecast.now.plan.lots, self._state.nodes.live
-        equal = masks_by(nodes[x.id].signature if x.id in nodes else x.node_type for x in lots)
-        return self._forecast.sieve(map(self._forecast.empty_room, lots), equal.values())
+    def _empty_planned(self) -> FitIndex:
+        planned, nodes = self._forecast.now.plan.lots, self._state.nodes.live
+        equal = masks_by(nodes[x.id].signature if x.id in nodes else x.node_type for x in planned)
+        return self._forecast.sieve(map(self._forecast.empty_room, planned), equal.values())

@@ -1,4 +1,4 @@
-"""DEADLOCK in words: one cycle, and how to break it."""
+"""Words a DEADLOCK over resources: one cycle of demands and holders, and how to break it."""
 
 from functools import partial
 from itertools import pairwise
@@ -17,7 +17,8 @@ from roost.core.state.nodes import Lease
 
 _MAX_LINKS = 8
 
-Member = Demand | Lease
+# A step on the path through a deadlock.
+_Member = Demand | Lease
 
 
 def deadlock(detector: DeadlockDetector, demand: Demand) -> Wording:
@@ -32,9 +33,9 @@ def deadlock(detector: DeadlockDetector, demand: Demand) -> Wording:
     return DrainWords(detector.state).added_to(words, set(ask.shapes))
 
 
-def _path(detector: DeadlockDetector, start: Demand) -> list[Member]:
-    """From a demand until it meets itself, or a member that it has passed."""
-    path: list[Member] = [start]
+def _path(detector: DeadlockDetector, start: Demand) -> list[_Member]:
+    """Follow what waits for what from a demand, until a member comes up for the second time."""
+    path: list[_Member] = [start]
     seen = {id(start)}
     while following := _following(detector, path[-1]):
         path.append(next((each for each in following if id(each) in seen), following[0]))
@@ -44,7 +45,8 @@ def _path(detector: DeadlockDetector, start: Demand) -> list[Member]:
     return path
 
 
-def _following(detector: DeadlockDetector, member: Member) -> list[Member]:
+def _following(detector: DeadlockDetector, member: _Member) -> list[_Member]:
+    """Return the stuck members that this one waits for."""
     if isinstance(member, Lease):
         return detector.blockers(member)
     if not member.unmet:
@@ -57,32 +59,36 @@ def _following(detector: DeadlockDetector, member: Member) -> list[Member]:
     return [each for each in holders if each is not member] or holders
 
 
-def _holders(detector: DeadlockDetector, demand: Demand) -> list[Member]:
+def _holders(detector: DeadlockDetector, demand: Demand) -> list[_Member]:
+    """Return the stuck leases and groups that have what a waiting demand needs."""
     state, ask = detector.state, demand.ask
     if isinstance(ask, Ask) and ask.bundle:
         group = state.groups.live[ask.bundle.group_id]
         placed = (group.placed[i] for i in group.named(ask.bundle.position) if i in group.placed)
         ids = sorted(id for each in placed for id in each.leases if id in detector.leases)
         return [detector.leases[id] for id in ids] or [group]
-    holdings: list[tuple[Member, str, tuple[tuple[str, int], ...]]] = [
+    holdings: list[tuple[_Member, str, tuple[tuple[str, int], ...]]] = [
         (lease, lease.node_id, lease.held) for lease in detector.leases.values() if not lease.bundle
     ]
     for group in detector.groups.values():
         holdings += [(group, r.node_id, r.allocation.amounts) for r in group.placed.values()]
     shapes, capped = set(ask.shapes), not detector.is_under_caps(ask, detector.groups.values())
 
-    def in_the_way(holder: Member, node_id: str, amounts: tuple[tuple[str, int], ...]) -> bool:
+    def in_the_way(holder: _Member, node_id: str, amounts: tuple[tuple[str, int], ...]) -> bool:
         accounts = holder.accounts if isinstance(holder, Lease | Group) else ()
         if capped and set(accounts).isdisjoint(ask.accounts):
             return False
         suited = (s for s in shapes if capped or copies(state.nodes.live[node_id].empty, s))
         return any(shape.amount(name) for shape in suited for name, _ in amounts)
 
-    # Otherwise they keep nodes that fill a cap.
-    return [each[0] for each in holdings if in_the_way(*each)] or [each[0] for each in holdings]
+    if direct := [holding[0] for holding in holdings if in_the_way(*holding)]:
+        return direct
+    # None has what it needs, so they are in its way by keeping nodes that fill a cap.
+    return [holder for holder, _, _ in holdings]
 
 
-def _link(detector: DeadlockDetector, member: Member, following: Member) -> str:
+def _link(detector: DeadlockDetector, member: _Member, following: _Member) -> str:
+    """Word one step of the path."""
     first, second = _title(detector, member), _title(detector, following)
     if isinstance(member, Lease):
         return f"{first} waits in get for {second}"
@@ -92,23 +98,24 @@ def _link(detector: DeadlockDetector, member: Member, following: Member) -> str:
         return f"{first} has no room beside the bundles that it has kept"
     if isinstance(ask := member.ask, Ask) and ask.bundle and isinstance(following, Group):
         return f"{first} waits for {second}"
-    half = "half-placed " * (isinstance(following, Group) and bool(following.unmet))
+    half = "half-placed " if isinstance(following, Group) and following.unmet else ""
     return f"{first} needs what {half}{second} holds"
 
 
-def _title(detector: DeadlockDetector, member: Member) -> str:
+def _title(detector: DeadlockDetector, member: _Member) -> str:
     return lease_title(detector.state, member) if isinstance(member, Lease) else member.title
 
 
-def _remedies(detector: DeadlockDetector, demand: Demand, path: list[Member]) -> list[str]:
+def _remedies(detector: DeadlockDetector, demand: Demand, path: list[_Member]) -> list[str]:
+    """Return the fixes, of which any one would end the deadlock."""
     ask, remedies = demand.ask, []
     if isinstance(ask, Ask) and ask.bundle:
         remedies.append("reserve more in the group")
     elif not detector.is_under_caps(ask, detector.groups.values()):
         remedies.append("start the job with a larger max_resources")
     else:
-        state, has_room = detector.state, partial(detector.has_room, ask, detector.groups.values())
-        changes = smallest_changes(state.spec, has_room, len(state.nodes.live) + len(ask.shapes))
+        state, fits = detector.state, partial(detector.would_fit, ask, detector.groups.values())
+        changes = smallest_changes(state.spec, fits, len(state.nodes.live) + len(ask.shapes))
         remedies.append(
             listed(keys.steps(changes, state.spec)) if changes else without_a_launch(ask)
         )

@@ -1,4 +1,4 @@
-"""In words: the draining nodes that stand between some work and a node that could run it."""
+"""Adds to the words of a reason the draining nodes that stand between work and a node."""
 
 from collections.abc import Collection
 
@@ -13,7 +13,7 @@ from roost.core.state.nodes import Node
 
 
 class DrainWords:
-    """Good until the state next changes."""
+    """Words the drains that are under way. Valid until the state next changes."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -22,39 +22,38 @@ class DrainWords:
 
     def added_to(self, words: Wording, shapes: Collection[Shape]) -> Wording:
         """Name the first drain that is in the way of these shapes, if there is one."""
-        blocking = [
-            (node, takes_a_place)
-            for node in self._nodes
-            if (takes_a_place := self._takes_a_place(node, shapes))
-            or any(copies(node.empty, shape) for shape in shapes)
-        ]
+        blocking = []
+        for node in self._nodes:
+            fills_a_cap = self._fills_a_cap(node, shapes)
+            if fills_a_cap or any(copies(node.empty, shape) for shape in shapes):
+                blocking.append((node, fills_a_cap))
         if not blocking:
             return words
-        node, takes_a_place = blocking[0]
+        node, fills_a_cap = blocking[0]
         detail = f"{node.title} is draining, as {node.detail}, so it takes no new work"
-        if takes_a_place:
+        if fills_a_cap:
             detail += ", and no node replaces it until it has left"
         parts, fix = [words.detail, sentence(detail)], words.fix
         if awaited := self._awaited(node):
             parts.append(f"It leaves after {awaited}.")
         if len(blocking) > 1:
             parts.append(f"The same goes for {counted(len(blocking) - 1, 'more node')}.")
-        if takes_a_place and fix and node.drain and node.drain.deadline_ms is None:
+        if fills_a_cap and fix and node.drain and node.drain.deadline_ms is None:
             command = f"roost drain {node.info.instance_id} --deadline 0"
             fix += f" `{command}` ends that node's work at once."
-        elif not any(takes_a_place for _, takes_a_place in blocking) and self._are_last(shapes):
+        elif not any(fills_a_cap for _, fills_a_cap in blocking) and self._are_last(shapes):
             fix = "Join another node, or add a node type that can hold it."
         return Wording(" ".join(parts), fix)
 
     def _are_last(self, shapes: Collection[Shape]) -> bool:
-        """Whether only nodes that drain could hold these, so that no wait would help."""
+        """True if only nodes that drain could hold some shape, so that no wait would help."""
         state, spec = self._state, self._state.spec
-        rooms = [node.empty for node in state.nodes.live.values() if not node.drain]
-        rooms += [empty_room(each) for each in spec.node_types if spec.bounds[each.name].maximum]
-        return not all(any(copies(room, shape) for room in rooms) for shape in shapes)
+        others = [node.empty for node in state.nodes.live.values() if not node.drain]
+        others += [empty_room(each) for each in spec.node_types if spec.bounds[each.name].maximum]
+        return not all(any(copies(empty, shape) for empty in others) for shape in shapes)
 
-    def _takes_a_place(self, node: Node, shapes: Collection[Shape]) -> bool:
-        """Whether a node that could hold a shape may be launched only once this one has left."""
+    def _fills_a_cap(self, node: Node, shapes: Collection[Shape]) -> bool:
+        """True if a node that could hold a shape may launch only once this one has left."""
         state = self._state
         if (instance := state.instances.live.get(node.info.instance_id)) is None:
             return False
@@ -63,18 +62,19 @@ class DrainWords:
         return any(
             any(copies(empty_room(node_type), shape) for shape in shapes)
             for node_type in state.spec.node_types
-            if _can_add(after, node_type.name) > _can_add(self._headroom, node_type.name)
+            if _can_add(after, node_type.name) and not _can_add(self._headroom, node_type.name)
         )
 
     def _awaited(self, node: Node) -> str:
+        """List what must happen before a draining node leaves."""
         state = self._state
         titles = [lease_title(state, state.leases[id]) for id in sorted(node.leases)]
         titles += sorted({state.groups.live[bundle.group_id].title for bundle in node.bundles})
         titles += [state.jobs.live[id].title for id in sorted(node.drivers)]
-        heard = state.leader_local.nodes.get(node.id)
+        heartbeat = state.leader_local.nodes.get(node.id)
         awaited = [f"the end of {tally(titles)}"] if titles else []
-        if heard and heard.obstacle:
-            awaited.append(f"this is settled: {heard.obstacle}")
+        if heartbeat and heartbeat.obstacle:
+            awaited.append(f"this is settled: {heartbeat.obstacle}")
         return listed(awaited)
 
 

@@ -1,4 +1,7 @@
-"""The *coming* and *stuck* reasons in words: how the cluster is growing, or why it cannot."""
+"""Words the reasons that are about new nodes: how the cluster is growing, or why it cannot.
+
+Each function takes the forecast, the ask, and the nodes that the forecast has planned for it.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -12,30 +15,34 @@ from roost.core.plan.problem import Origin, PlannedNodes, new_nodes
 from roost.core.state.demands import Ask, GroupAsk
 
 
-def _planning(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]) -> Wording:
-    at_once = [lot for lot in lots if forecast.is_planned_now(lot)]
+def _planning(forecast: Forecast, ask: Ask | GroupAsk, planned: Sequence[PlannedNodes]) -> Wording:
+    at_once = [nodes for nodes in planned if forecast.is_planned_now(nodes)]
     parts = [needs(ask)]
     if at_once:
         parts.append(f"The autoscaler is about to launch {_types(at_once)}.")
-    if len(at_once) < len(lots):
+    if len(at_once) < len(planned):
         rest = "For the rest, a" if at_once else "A"
         parts.append(f"{rest} node that is not needed must leave first, to make room.")
     return Wording(" ".join(parts))
 
 
-def _rate_limited(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]) -> Wording:
+def _rate_limited(
+    forecast: Forecast, ask: Ask | GroupAsk, planned: Sequence[PlannedNodes]
+) -> Wording:
     pace = forecast.pace
     return Wording(
-        f"{needs(ask)} A launch of {_types(lots)} waits for the {counted(pace.pending, 'node')} "
+        f"{needs(ask)} A launch of {_types(planned)} waits for the {counted(pace.pending, 'node')} "
         f"now starting, as upscaling_speed allows {pace.limit} at a time."
     )
 
 
 def _node_launching(
-    forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]
+    forecast: Forecast, ask: Ask | GroupAsk, planned: Sequence[PlannedNodes]
 ) -> Wording:
     state = forecast.state
-    instances = [state.instances.live[lot.id] for lot in lots if lot.origin is Origin.STARTING]
+    instances = [
+        state.instances.live[nodes.id] for nodes in planned if nodes.origin is Origin.STARTING
+    ]
     age = duration(forecast.now_ms - min(instance.launched_ms for instance in instances))
     names = listed([instance.id for instance in instances])
     detail = f"{needs(ask)} It waits for {names}, starting for {age}."
@@ -47,10 +54,10 @@ def _node_launching(
 
 
 def _launch_failing(
-    forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]
+    forecast: Forecast, ask: Ask | GroupAsk, planned: Sequence[PlannedNodes]
 ) -> Wording:
     state, now_ms = forecast.state, forecast.now_ms
-    failing = [name for name in new_nodes(lots) if backed_off(state, name, now_ms)]
+    failing = [name for name in new_nodes(planned) if backed_off(state, name, now_ms)]
     parts = [needs(ask)]
     for name in failing:
         back_off = state.back_offs[name]
@@ -66,15 +73,17 @@ def _launch_failing(
 
 
 def _autoscaler_down(
-    forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]
+    forecast: Forecast, ask: Ask | GroupAsk, planned: Sequence[PlannedNodes]
 ) -> Wording:
     return Wording(
-        f"{needs(ask)} That takes a launch of {_types(lots)}, and no autoscaler answers.",
+        f"{needs(ask)} That takes a launch of {_types(planned)}, and no autoscaler answers.",
         "Start one with `roost autoscaler`.",
     )
 
 
-def _search_limit(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[PlannedNodes]) -> Wording:
+def _search_limit(
+    forecast: Forecast, ask: Ask | GroupAsk, planned: Sequence[PlannedNodes]
+) -> Wording:
     return Wording(
         f"{needs(ask)} After {STEP_BUDGET:,} steps the search had found neither a placement nor "
         "proof that there is none.",
@@ -82,8 +91,8 @@ def _search_limit(forecast: Forecast, ask: Ask | GroupAsk, lots: Sequence[Planne
     )
 
 
-def _types(lots: Sequence[PlannedNodes]) -> str:
-    return listed(list(new_nodes(lots))) or "the nodes planned for earlier work"
+def _types(planned: Sequence[PlannedNodes]) -> str:
+    return listed(list(new_nodes(planned))) or "the nodes planned for earlier work"
 
 
 WORDINGS: dict[

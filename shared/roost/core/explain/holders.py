@@ -1,4 +1,4 @@
-"""Who holds what a demand needs, in words."""
+"""Names the leases and groups that hold what a demand needs, for the words of several reasons."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -17,25 +17,26 @@ from roost.core.state.nodes import Lease, LeaseState
 # In a cluster with more leases and groups, actors and tasks are counted by class and not by name.
 MAX_HOLDERS_NAMED = 1000
 
-# None stands for any resource.
-Resources = frozenset[str] | None
+# The names of some resources. None stands for any.
+ResourceNames = frozenset[str] | None
 
 
 class Holders:
-    """Good until the state next changes."""
+    """Names the holders on sets of nodes. Valid until the state next changes."""
 
     def __init__(self, state: State) -> None:
         self._state, self.nodes = state, list(state.nodes.live.values())
 
     @remembered
-    def on(self, mask: int, resources: Resources) -> str:
-        """Of any of these resources, on those of `nodes` that are in the mask."""
+    def on(self, mask: int, resources: ResourceNames) -> str:
+        """Name the holders of any of these resources, on those of `nodes` that the mask has."""
+        # Where the mask has all the nodes of a signature, the census spares reading their leases.
         counted = set()
         if len(self._state.leases) + len(self._state.groups.live) > MAX_HOLDERS_NAMED:
-            for signature, equal in self.by_signature.items():
-                if mask & equal == equal:
+            for signature, with_signature in self.by_signature.items():
+                if mask & with_signature == with_signature:
                     counted.add(signature)
-                    mask ^= equal
+                    mask ^= with_signature
         titles, group_ids = self._count(counted, resources)
         state = self._state
         for node in (self.nodes[at] for at in positions(mask)):
@@ -46,10 +47,14 @@ class Holders:
         titles.update(self._group_titles[id] for id in sorted(group_ids))
         return tally(titles)
 
-    def _count(self, signatures: set[str], resources: Resources) -> tuple[Counter[str], set[str]]:
-        """From the census: the titles of the leases, and the ids of the groups."""
+    def _count(
+        self, signatures: set[str], resources: ResourceNames
+    ) -> tuple[Counter[str], set[str]]:
+        """Return the leases' titles and the groups' ids on such nodes, from the census."""
         state, titles, group_ids = self._state, Counter[str](), set[str]()
-        for sort, holders in state.census.counts.items() if signatures else ():
+        if not signatures:
+            return titles, group_ids
+        for sort, holders in state.census.counts.items():
             if sort.signature in signatures and _overlap(sort.resources, resources):
                 for (kind, key), count in holders.items():
                     if kind == Group.kind:
@@ -57,43 +62,46 @@ class Holders:
                     else:
                         demand = None if kind == Actor.kind else state.leasing(key)
                         titles[demand.title if demand else f"{kind} {key}"] += count
-        for (signature, amounts, kind), count in self._revoked.items() if signatures else ():
+        for (signature, amounts, kind), count in self._revoked.items():
             if signature in signatures and _overlap(dict(amounts), resources):
                 titles[_ending(kind)] += count
-        # The order of the census depends on its history.
+        # The census is in the order of its history, which must not show in the words.
         return Counter(dict(sorted(titles.items()))), group_ids
 
     @cached_property
     def by_signature(self) -> dict[str, int]:
+        """The bitmask of the `nodes` with each signature."""
         return masks_by(node.signature for node in self.nodes)
 
     @cached_property
     def _revoked(self) -> Counter[tuple[str, tuple[tuple[str, int], ...], str]]:
-        """The census leaves these out."""
+        """The revoked leases, which the census leaves out, by signature, amounts and kind."""
         nodes, leases = self._state.nodes.live, map(self._state.leases.get, self._state.revoked)
         outside = (lease for lease in leases if lease and not lease.bundle)
         return Counter((nodes[x.node_id].signature, x.allocation.amounts, x.kind) for x in outside)
 
     @cached_property
     def _group_titles(self) -> dict[str, str]:
-        removed = GroupState.REMOVED
-        groups = self._state.groups.live.items()
-        return {id: group.title + " (ending)" * (group.state is removed) for id, group in groups}
+        return {
+            id: _ending(group.title) if group.state is GroupState.REMOVED else group.title
+            for id, group in self._state.groups.live.items()
+        }
 
 
-def _takes_from_node(lease: Lease, resources: Resources) -> bool:
+def _takes_from_node(lease: Lease, resources: ResourceNames) -> bool:
     return not lease.bundle and _has(lease.allocation, resources)
 
 
-def _has(allocation: Allocation, resources: Resources) -> bool:
+def _has(allocation: Allocation, resources: ResourceNames) -> bool:
     return _overlap((name for name, _ in allocation.amounts), resources)
 
 
-def _overlap(names: Iterable[str], resources: Resources) -> bool:
+def _overlap(names: Iterable[str], resources: ResourceNames) -> bool:
     return resources is None or not resources.isdisjoint(names)
 
 
 def lease_title(state: State, lease: Lease) -> str:
+    """Name what runs on a lease, such as `task train` or `actor (ending)`."""
     demand = state.leasing(lease.demand_id)
     if demand is None or lease.state is LeaseState.REVOKED:
         return _ending(lease.kind)
@@ -101,18 +109,22 @@ def lease_title(state: State, lease: Lease) -> str:
     return f"{lease.kind} {name}" if name and isinstance(demand, Backlog) else demand.title
 
 
-def _ending(kind: str) -> str:
-    return f"{kind} (ending)"
+def _ending(title: str) -> str:
+    return f"{title} (ending)"
 
 
 def tally(titles: Iterable[str] | Counter[str]) -> str:
+    """List titles with their counts, the most frequent first."""
     counts = Counter(titles)
     most = counts.most_common(MAX_LISTED)
     return listed([x if count == 1 else f"{count:,} x {x}" for x, count in most], of=len(counts))
 
 
-def largest_share(shapes: Iterable[Shape], rooms: Sequence[FreeResources]) -> str:
-    """Leftovers on separate devices look like enough when they are added up."""
+def largest_share(shapes: Iterable[Shape], free_on: Sequence[FreeResources]) -> str:
+    """Name the largest free share of one device if a shape needs more, and else say nothing.
+
+    Users need this because leftovers on separate devices look like enough when they are added up.
+    """
     shares = {
         (name, units)
         for shape in shapes
@@ -120,11 +132,9 @@ def largest_share(shapes: Iterable[Shape], rooms: Sequence[FreeResources]) -> st
         if name in DEVICE_RESOURCES
     }
     for name, units in sorted(shares):
-        largest = max(
-            (max(r.devices[name].values()) for r in rooms if name in r.devices), default=0
-        )
-        if largest and not copies(
-            FreeResources.of({name: largest}, {}), Shape(((name, min(units, ONE)),))
-        ):
+        rows = (free.devices[name] for free in free_on if name in free.devices)
+        largest = max((max(row.values()) for row in rows), default=0)
+        one_share = Shape(((name, min(units, ONE)),))
+        if largest and not copies(FreeResources.of({name: largest}, {}), one_share):
             return f"The largest free share of one {name} is {format_units(largest)}."
     return ""

@@ -1,4 +1,7 @@
-"""Caps in the keys and units of the file that the user wrote, so that a fix can be typed in."""
+"""Words caps in the keys and units of the cluster file that the user wrote.
+
+Each form of file names its caps differently, and a fix must be something that can be typed in.
+"""
 
 from roost.core.model.spec import ClusterSpec, Dialect
 from roost.core.model.spec_changes import SpecChanges
@@ -15,11 +18,12 @@ def maximum_key(spec: ClusterSpec) -> str:
 
 
 def size_key(spec: ClusterSpec) -> str:
-    """What a new node type needs in order to have workers."""
+    """Return the key that a new node type must set in order to have workers."""
     return maximum_key(spec) if spec.autoscaling else "replicas"
 
 
 def type_cap(spec: ClusterSpec, name: str) -> str:
+    """Say what limits the workers of a node type."""
     if not spec.autoscaling:
         return f"autoscaling is off, with {spec.bounds[name].maximum} of {name}"
     return f"{maximum_key(spec)} of {name} is {_written(spec, name, spec.types[name].max_workers)}"
@@ -42,4 +46,5 @@ def _raise_type_cap(spec: ClusterSpec, name: str, nodes: int) -> str:
 
 
 def _written(spec: ClusterSpec, name: str, nodes: int) -> int:
+    """Convert nodes to the unit of the file, which is replicas in all but the launcher form."""
     return nodes if spec.is_launcher else nodes // spec.types[name].hosts

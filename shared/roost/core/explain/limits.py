@@ -1,4 +1,4 @@
-"""JOB_LIMIT in words."""
+"""Words JOB_LIMIT: which job's max_resources are used up, and by what."""
 
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from roost.core.state.nodes import Lease
 
 
 class JobLimitWords:
-    """Good until the state next changes."""
+    """Words JOB_LIMIT for any ask. Valid until the state next changes."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -37,6 +37,7 @@ class JobLimitWords:
         return Wording(detail, fix)
 
     def _cap(self, job: Job, ask: Ask | GroupAsk) -> str:
+        """Say what a job's cap is, and which work it goes to."""
         cap, ahead = job.spec.max_resources, "its work that is ahead in line"
         users = self._users_of(job.id, frozenset(dict(cost_of(ask)).keys() & cap.keys()))
         if users and allows(self._state, ask):
@@ -46,6 +47,7 @@ class JobLimitWords:
 
     @remembered
     def _users_of(self, job_id: str, capped: frozenset[str]) -> str:
+        """Name the leases and groups that have any of a job's capped resources."""
         state = self._state
         leases = (x for x in self._leases.get(job_id, ()) if not capped.isdisjoint(dict(x.held)))
         titles = [lease_title(state, lease) for lease in leases]
@@ -59,7 +61,7 @@ class JobLimitWords:
 
     @cached_property
     def _leases(self) -> dict[str, list[Lease]]:
-        """By each capped job that they count against."""
+        """The leases that count against each capped job, by its id."""
         leases: dict[str, list[Lease]] = {}
         for lease in self._state.leases.values():
             for id in lease.accounts:
@@ -68,6 +70,7 @@ class JobLimitWords:
 
 
 def _command_leaves_too_little(job: Job, ask: Ask | GroupAsk) -> bool:
-    rooms = {job.id: FreeResources(dict(job.spec.max_resources), {}, {})}
-    charge(rooms, job.ask.hold.amounts, len(job.leases))
-    return not times_allowed(rooms, ask)
+    """True if the job's own command leaves too little of its cap for the ask ever to run."""
+    left = {job.id: FreeResources(dict(job.spec.max_resources), {}, {})}
+    charge(left, job.ask.hold.amounts, len(job.leases))
+    return not times_allowed(left, ask)

@@ -1,4 +1,7 @@
-"""For a shape that no node can hold: how far each falls short, and what the user may have meant."""
+"""Words how far each node falls short of a shape that none can hold.
+
+It also guesses what the user meant, such as another spelling or another unit of memory.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -14,13 +17,13 @@ from roost.core.state.verdicts import EmptyNode
 _IMPLAUSIBLE_MEMORY = 2**20 * ONE
 
 
-def gaps(shape: Shape, offers: Sequence[EmptyNode]) -> str:
-    """What each offer lacks, the closest first."""
+def gaps(shape: Shape, nodes: Sequence[EmptyNode]) -> str:
+    """Say what each node lacks for the shape, the closest first."""
     lacking: dict[str, list[str]] = {}
-    for offer, misfit in _closest_first(shape, offers):
+    for node, misfit in _closest_first(shape, nodes):
         lacks = [_shortfall(shortfall) for shortfall in misfit.shortfalls]
-        lacks += [_unmatched(requirement, offer) for requirement in misfit.unmatched]
-        lacking.setdefault(listed(list(dict.fromkeys(lacks))), []).append(offer.name)
+        lacks += [_unmatched(requirement, node) for requirement in misfit.unmatched]
+        lacking.setdefault(listed(list(dict.fromkeys(lacks))), []).append(node.name)
     parts = [
         f"{listed(names)} {'has' if len(names) == 1 else 'have'} {lacks}"
         for lacks, names in lacking.items()
@@ -28,19 +31,19 @@ def gaps(shape: Shape, offers: Sequence[EmptyNode]) -> str:
     return listed(parts, "; ", "; ") or "their shares do not fit its devices"
 
 
-def advice(shape: Shape, offers: Sequence[EmptyNode]) -> str:
-    """A change to the request, or a slip in the file, that would let some offer hold it."""
-    respelt, changes = _respelt(shape, offers)
-    if changes and any(copies(offer.resources, respelt) for offer in offers):
+def advice(shape: Shape, nodes: Sequence[EmptyNode]) -> str:
+    """Return a change to the request or the file that would let a node hold it, or ""."""
+    respelt, changes = _respelt(shape, nodes)
+    if changes and any(copies(node.resources, respelt) for node in nodes):
         return f"ask for {listed(changes)}"
-    offer, misfit = _closest_first(shape, (offer for offer in offers if offer.usable))[0]
+    node, misfit = _closest_first(shape, (node for node in nodes if node.usable))[0]
     if misfit.unmatched:
         labels = listed([requirement.key for requirement in misfit.unmatched])
         return "" if misfit.shortfalls else f"drop {labels} from the selector"
     for name, _, usable in misfit.shortfalls:
         if name == MEMORY and 0 < usable < _IMPLAUSIBLE_MEMORY:
             written = format_amount("", usable)
-            return f"write the memory of {offer.name} as {written}Gi, if {written} bytes is a slip"
+            return f"write the memory of {node.name} as {written}Gi, if {written} bytes is a slip"
     if not all(shortfall.usable for shortfall in misfit.shortfalls):
         return ""
     most = format_amounts((name, usable) for name, _, usable in misfit.shortfalls)
@@ -48,13 +51,13 @@ def advice(shape: Shape, offers: Sequence[EmptyNode]) -> str:
     return f"ask for at most {most}" + (" (memory is in bytes)" if slip else "")
 
 
-def _closest_first(shape: Shape, offers: Iterable[EmptyNode]) -> list[tuple[EmptyNode, Misfit]]:
+def _closest_first(shape: Shape, nodes: Iterable[EmptyNode]) -> list[tuple[EmptyNode, Misfit]]:
     def distance(pair: tuple[EmptyNode, Misfit]) -> float:
         shortfalls, unmatched = pair[1]
         return len(unmatched) + sum(1 - usable / needed for _, needed, usable in shortfalls)
 
-    found = [(offer, fit(offer.resources, shape)) for offer in offers]
-    return sorted(((offer, f) for offer, f in found if isinstance(f, Misfit)), key=distance)
+    found = [(node, fit(node.resources, shape)) for node in nodes]
+    return sorted(((node, f) for node, f in found if isinstance(f, Misfit)), key=distance)
 
 
 def _shortfall(shortfall: Shortfall) -> str:
@@ -64,13 +67,13 @@ def _shortfall(shortfall: Shortfall) -> str:
     return f"{name} {format_amount(name, usable)} ({format_amount(name, needed - usable)} short)"
 
 
-def _unmatched(requirement: Requirement, offer: EmptyNode) -> str:
-    value = offer.resources.labels.get(requirement.key)
+def _unmatched(requirement: Requirement, node: EmptyNode) -> str:
+    value = node.resources.labels.get(requirement.key)
     return f"no label {requirement.key}" if value is None else f"{requirement.key}={value}"
 
 
-def _respelt(shape: Shape, offers: Sequence[EmptyNode]) -> tuple[Shape, list[str]]:
-    """The shape with each unknown name replaced by a known one that looks like it."""
+def _respelt(shape: Shape, nodes: Sequence[EmptyNode]) -> tuple[Shape, list[str]]:
+    """Return the shape with each unknown name replaced by a similar one, and the changes."""
     changes = []
 
     def respell(word: str, known: set[str]) -> str:
@@ -79,8 +82,8 @@ def _respelt(shape: Shape, offers: Sequence[EmptyNode]) -> tuple[Shape, list[str
         changes.append(f"`{meant}` instead of `{word}`")
         return meant
 
-    resources = {name for offer in offers for name in offer.resources.free}
-    labels = {pair for offer in offers for pair in offer.resources.labels.items()}
+    resources = {name for node in nodes for name in node.resources.free}
+    labels = {pair for node in nodes for pair in node.resources.labels.items()}
     amounts = {respell(name, resources): units for name, units in shape.amounts}
     selector = []
     for key, values, negated in shape.selector:

@@ -10,12 +10,12 @@ from roost.core.state.awaited import awaited_by
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Lease
 
-# For each lease that is in a cycle or waits behind one: a lease of those that it waits for.
+# By the id of each lease that is in a cycle or waits behind one: one such lease that it waits for.
 Cycles = dict[int, int]
 
 
 def call_cycles(state: State) -> Cycles:
-    """Start from every lease that waits with no timeout, and drop those that could still wake."""
+    """Return the leases that wait with no timeout, less all those that could still wake."""
     stalled = {id for id, awaited in state.awaited.items() if awaited.untimed}
     blockers: dict[int, set[int]] = {}
     waiters: defaultdict[int, list[int]] = defaultdict(list)
@@ -24,10 +24,11 @@ def call_cycles(state: State) -> Cycles:
         blockers[id] = {lease.id for lease in leases if lease.id in stalled}
         for blocker in blockers[id]:
             waiters[blocker].append(id)
-    could_wake = [id for id, its in blockers.items() if not its]
+    could_wake = [id for id, awaited_ids in blockers.items() if not awaited_ids]
     while could_wake:
-        for waiter in waiters[id := could_wake.pop()]:
+        id = could_wake.pop()
+        for waiter in waiters[id]:
             blockers[waiter].remove(id)
             if not blockers[waiter]:
                 could_wake.append(waiter)
-    return {id: min(its) for id, its in sorted(blockers.items()) if its}
+    return {id: min(awaited_ids) for id, awaited_ids in sorted(blockers.items()) if awaited_ids}

@@ -1,7 +1,7 @@
-"""Finds the work that is in a deadlock, or waits behind one.
+"""Finds the work that is in a deadlock over resources, or waits behind one.
 
-It starts by taking everything that waits for stuck. Then it lets go of whatever could move if all
-that is not stuck were to end, until nothing more can. What is left never moves.
+The search first assumes that everything which waits is stuck. Then it drops whatever could run if
+all that is not stuck were to end, until it can drop no more. What is left never runs.
 """
 
 from collections.abc import Collection, Iterable
@@ -21,14 +21,18 @@ from roost.core.state.nodes import InstanceState, Lease, NodeState
 
 
 def half_placed(state: State) -> list[Group]:
-    """Groups that have lost a bundle, and keep the others."""
+    """Return the groups that have lost a bundle and keep the others, the best rank first."""
     queues = (q for ask, q in state.queues.items() if isinstance(ask, GroupAsk) and ask.kept)
     groups = (state.groups.live[demand.id] for queue in queues for demand in queue)
     return sorted((g for g in groups if not g.is_letting_go), key=lambda group: group.rank)
 
 
 class DeadlockDetector:
-    """`asks` are the queues that may be stuck. The node types in `failing` cannot be launched."""
+    """Finds what is stuck, when it is made. Valid until the state next changes.
+
+    It is given the asks that may be stuck, and the node types whose launches are `failing`. Then
+    `asks` has those that are stuck, and `leases` and `groups` have the stuck holders of resources.
+    """
 
     def __init__(
         self, state: State, asks: Iterable[Ask | GroupAsk], failing: Collection[str] = ()
@@ -39,12 +43,12 @@ class DeadlockDetector:
         self.groups: dict[str, Group] = {}
         self._half_placed = half_placed(state)
         while self.asks:
-            self._settle_holders()
+            self._narrow_holders()
             if not (self.leases or self.groups):
                 self.asks.clear()
-            if not (free := self._that_could_run(self.asks)):
+            if not (runnable := self._that_could_run(self.asks)):
                 break
-            self.asks -= free
+            self.asks -= runnable
 
     def is_stuck(self, each: Demand | Lease) -> bool:
         if isinstance(each, Lease):
@@ -52,10 +56,11 @@ class DeadlockDetector:
         return each.queued is not None and each.queued.ask in self.asks
 
     def blockers(self, lease: Lease) -> list[Demand | Lease]:
+        """Return the stuck demands and leases that a lease waits for."""
         return [each for each in awaited_by(self.state, lease.id) if self.is_stuck(each)]
 
     def could_run(self, ask: Ask | GroupAsk, without: Collection[str] = ()) -> bool:
-        """Once all has ended but the stuck holders. The groups in `without` have let go too."""
+        """True if the ask could run beside the stuck holders, less the groups in `without`."""
         return bool(self._that_could_run([ask], without))
 
     def _that_could_run(
@@ -65,23 +70,26 @@ class DeadlockDetector:
         found, outside = set[Ask | GroupAsk](), []
         for ask in asks:
             if isinstance(ask, Ask) and ask.bundle:
-                found.update([ask] * self._could_run_inside(ask, ask.bundle))
+                if self._could_run_inside(ask, ask.bundle):
+                    found.add(ask)
             elif self.is_under_caps(ask, groups):
                 outside.append(ask)
-        return found | self._with_room(outside, groups, self.state.spec)
+        return found | self._fitting(outside, groups, self.state.spec)
 
     def is_under_caps(self, ask: Ask | GroupAsk, groups: Iterable[Group]) -> bool:
+        """True if its jobs' caps allow the ask beside the stuck leases and these groups."""
         jobs = (job for id in ask.accounts if (job := self.state.jobs.live.get(id)))
-        rooms = {job.id: FreeResources(dict(job.spec.max_resources), {}, {}) for job in jobs}
-        if rooms:
+        left = {job.id: FreeResources(dict(job.spec.max_resources), {}, {}) for job in jobs}
+        if left:
             held = [(lease.accounts, lease.held) for lease in self.leases.values()]
             held += [(g.accounts, r.allocation.amounts) for g in groups for r in g.placed.values()]
             for accounts, amounts in held:
-                charge({id: rooms[id] for id in accounts if id in rooms}, amounts)
-        return times_allowed(rooms, ask) > 0
+                charge({id: left[id] for id in accounts if id in left}, amounts)
+        return times_allowed(left, ask) > 0
 
-    def _settle_holders(self) -> None:
-        # The youngest first, as children come after their parents.
+    def _narrow_holders(self) -> None:
+        """Drop the leases that wait for nothing stuck, and find the groups that are stuck."""
+        # Children are younger than their parents, so taking the youngest first saves passes.
         changed = True
         while changed:
             changed = False
@@ -97,54 +105,59 @@ class DeadlockDetector:
                 self.groups[group.id] = group
 
     def _could_run_inside(self, ask: Ask, bundle: BundleKey) -> bool:
+        """True if the ask fits a bundle beside its stuck leases, or a bundle is yet to come."""
         group = self.state.groups.live[bundle.group_id]
         for position in group.named(bundle.position):
             if reservation := group.usable(position):
-                room = reservation.room.copy()
+                free = reservation.room.copy()
                 for id in reservation.leases - self.leases.keys():
-                    self.state.leases[id].give_back(room)
-                if copies(room, ask.place):
+                    self.state.leases[id].give_back(free)
+                if copies(free, ask.place):
                     return True
             elif not self.is_stuck(group):
                 return True
         return False
 
-    def has_room(self, ask: Ask | GroupAsk, groups: Collection[Group], spec: ClusterSpec) -> bool:
-        return bool(self._with_room([ask], groups, spec))
+    def would_fit(self, ask: Ask | GroupAsk, groups: Collection[Group], spec: ClusterSpec) -> bool:
+        """True if under this spec some node has space for the ask beside the stuck holders."""
+        return bool(self._fitting([ask], groups, spec))
 
-    def _with_room(
+    def _fitting(
         self, asks: Iterable[Ask | GroupAsk], groups: Collection[Group], spec: ClusterSpec
     ) -> set[Ask | GroupAsk]:
-        rooms, found = self._rooms(groups), set[Ask | GroupAsk]()
+        free_by_node, found = self._free_by_node(groups), set[Ask | GroupAsk]()
         by_nodes: dict[frozenset[str], list[Ask | GroupAsk]] = {}
         for ask in asks:
             named = {id for shape in ask.shapes for id in shape.named_nodes}
             if isinstance(ask, GroupAsk):
                 named.update(ask.kept)
-            elif any(self._fits_on(id, ask, rooms) for id in named):
+            elif any(self._fits_on(id, ask, free_by_node) for id in named):
                 found.add(ask)
                 continue
-            by_nodes.setdefault(frozenset(named - rooms.keys()), []).append(ask)
-        for ids, alike in by_nodes.items():
-            found |= self._with_room_beside(alike, rooms, {*rooms, *ids}, spec)
+            by_nodes.setdefault(frozenset(named - free_by_node.keys()), []).append(ask)
+        for ids, same_nodes in by_nodes.items():
+            found |= self._fitting_with_or_without_workers(
+                same_nodes, free_by_node, {*free_by_node, *ids}, spec
+            )
         return found
 
-    def _fits_on(self, node_id: str, ask: Ask, rooms: dict[str, FreeResources]) -> bool:
+    def _fits_on(self, node_id: str, ask: Ask, free_by_node: dict[str, FreeResources]) -> bool:
         node = self.state.nodes.live.get(node_id)
         if node is None or node.state is not NodeState.ALIVE:
             return False
-        return copies(rooms.get(node_id, node.empty), ask.place) > 0
+        return copies(free_by_node.get(node_id, node.empty), ask.place) > 0
 
-    def _with_room_beside(
+    def _fitting_with_or_without_workers(
         self,
         asks: list[Ask | GroupAsk],
-        rooms: dict[str, FreeResources],
+        free_by_node: dict[str, FreeResources],
         needed: set[str],
         spec: ClusterSpec,
     ) -> set[Ask | GroupAsk]:
-        """A worker that is not needed may make way for a launch, or stay.
+        """Return the asks that fit if the workers that are not `needed` leave, or if they stay.
 
-        Staying is not the same as being launched again: stuck nodes may be past a lowered cap.
+        A worker that leaves makes way for a launch. Yet staying is not the same as being launched
+        again, as the nodes may be past a cap that was lowered.
         """
         instances = self.state.instances.live.values()
         launchable = spec.types.keys() - self._failing
@@ -157,22 +170,22 @@ class DeadlockDetector:
                 and instance.node_type.name not in launchable
             )
         }
-        found = self._fitting_beside(asks, rooms, staying, spec)
+        found = self._fitting_beside(asks, free_by_node, staying, spec)
         if rest := [ask for ask in asks if ask not in found]:
             all_stay = staying | {each.replica_id for each in instances if stays(self.state, each)}
             if all_stay != staying:
-                found |= self._fitting_beside(rest, rooms, all_stay, spec)
+                found |= self._fitting_beside(rest, free_by_node, all_stay, spec)
         return found
 
     def _fitting_beside(
         self,
         asks: list[Ask | GroupAsk],
-        rooms: dict[str, FreeResources],
+        free_by_node: dict[str, FreeResources],
         replicas: set[str],
         spec: ClusterSpec,
     ) -> set[Ask | GroupAsk]:
-        """On the head, the nodes joined by hand, these replicas, and what may then be launched."""
-        state, headroom, lots = self.state, Headroom(spec), []
+        """Return the asks that fit the fixed nodes, these replicas, or what may then launch."""
+        state, headroom, planned = self.state, Headroom(spec), []
         nodes = [node for node in state.nodes.live.values() if not node.info.instance_id]
         for host in (each for each in state.instances.live.values() if each.replica_id in replicas):
             name = host.node_type.name
@@ -180,26 +193,26 @@ class DeadlockDetector:
             if host.state is InstanceState.RUNNING:
                 nodes.append(state.nodes.live[host.node_id])
             elif host.state is InstanceState.LAUNCHING and name not in self._failing:
-                lots.append(
+                planned.append(
                     PlannedNodes(Origin.STARTING, name, empty_room(host.node_type), host.id)
                 )
-        lots += [
+        planned += [
             PlannedNodes(
-                Origin.RUNNING, node.info.node_type, rooms.get(node.id, node.empty), node.id
+                Origin.RUNNING, node.info.node_type, free_by_node.get(node.id, node.empty), node.id
             )
             for node in nodes
             if node.state is NodeState.ALIVE
         ]
         node_types = [each for each in spec.node_types if each.name not in self._failing]
-        lots += minimum_lots(headroom, node_types)
-        wants, thrift = [Request(ask, 1) for ask in asks], DeviceNodeRule(state, spec, node_types)
-        problem = Problem(lots, headroom.stock(node_types), wants, thrift=thrift)
-        seats = zip(asks, seats_alone(problem), strict=True)
-        return {ask for ask, (seated, gave_up) in seats if seated or gave_up}
+        planned += minimum_lots(headroom, node_types)
+        requests, rule = [Request(ask, 1) for ask in asks], DeviceNodeRule(state, spec, node_types)
+        problem = Problem(planned, headroom.stock(node_types), requests, thrift=rule)
+        results = zip(asks, seats_alone(problem), strict=True)
+        return {ask for ask, (assigned, gave_up) in results if assigned or gave_up}
 
-    def _rooms(self, groups: Collection[Group]) -> dict[str, FreeResources]:
-        """Of the nodes that have a stuck holder, with nothing else on them."""
-        nodes, rooms = self.state.nodes.live, {}
+    def _free_by_node(self, groups: Collection[Group]) -> dict[str, FreeResources]:
+        """Return what would be free on each node with a stuck holder, if all else ended."""
+        nodes, free_by_node = self.state.nodes.live, {}
         held = [
             (lease.node_id, lease.allocation._replace(amounts=lease.held))
             for lease in self.leases.values()
@@ -207,7 +220,7 @@ class DeadlockDetector:
         ]
         held += [(r.node_id, r.allocation) for group in groups for r in group.placed.values()]
         for node_id, allocation in held:
-            if node_id not in rooms:
-                rooms[node_id] = nodes[node_id].empty.copy()
-            rooms[node_id].take_what_is_free(allocation)
-        return rooms
+            if node_id not in free_by_node:
+                free_by_node[node_id] = nodes[node_id].empty.copy()
+            free_by_node[node_id].take_what_is_free(allocation)
+        return free_by_node

@@ -1,4 +1,7 @@
-"""How much of a demand waits for which reason, by what the log says. It plans nothing."""
+"""Counts how much of a demand waits for which reason, from the reasons in the log.
+
+It plans nothing, so the metrics and the history can afford to ask about every demand.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,15 +13,18 @@ from roost.core.state.demands import Demand, Floor
 
 
 class Wait(NamedTuple):
+    """The number of leases of one demand, or 1 for a group or floor, that wait for one reason."""
+
     code: str
     outlook: str
     times: int
 
 
 def waits(state: State, demand: Demand) -> Iterator[Wait]:
-    """A new count alone is not logged, so the last reason takes up the difference.
+    """Yield a demand's logged reasons with their counts brought up to date.
 
-    Work that is placed before the next review gets no reason, and so is not counted.
+    A change in the count alone is not logged, so the last reason takes up the difference. Work
+    that is placed before the next review gets no reason, and so is not counted.
     """
     left = 1 if isinstance(demand, Floor) else demand.unmet
     found = False
