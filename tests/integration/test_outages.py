@@ -10,9 +10,11 @@ import sys
 import textwrap
 
 import pytest
+from structlog.testing import capture_logs
 
 from roost.core.decide.calls import on_call
 from roost.core.model.errors import Refused
+from roost.core.model.shapes import Shape
 from roost.core.model.spec import NO_FILE
 from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call
@@ -109,6 +111,28 @@ async def test_a_call_that_the_core_fails_on_is_refused_and_its_turn_goes_on(
         assert (before.job.name, after.job.name) == ("before", "after")
         status = await leader.read(lambda reader: reader.status())
         assert sorted(job.name for job in status.jobs) == ["after", "before"]
+
+
+async def test_a_fault_in_the_words_is_logged_once_and_the_reason_keeps_its_code(
+    redis_url, tmp_path, monkeypatch
+):
+    def faulty(explainer, reason):
+        raise KeyError("no words")
+
+    def logged_codes(reader):
+        return [reason.code for job in reader.state.jobs.live.values() for reason in job.reasons]
+
+    monkeypatch.setattr("roost.core.explain.explainer.Explainer.wording", faulty)
+    async with contextlib.aclosing(_leading(redis_url, tmp_path)) as leaders, asyncio.timeout(30):
+        leader, shape = await anext(leaders), Shape.parse({"disk": 1}).to_proto()
+        with capture_logs() as logs:
+            for count in (1, 2):
+                job = JobSpec(id=f"0{count}", command=["true"], shape=shape)
+                await leader.call(Call(start_job=job))
+                while await leader.read(logged_codes) != ["NO_NODE_TYPE"] * count:
+                    await asyncio.sleep(0.02)
+    [logged] = [entry for entry in logs if entry["event"] == "cannot put a reason into words"]
+    assert logged["exc_info"].args == ("no words",)
 
 
 async def _leading(redis_url, folder):

@@ -1,4 +1,8 @@
-"""The autoscaler's decision: which launches, cancellations and drains to propose."""
+"""Decides which launches, cancellations and drains the autoscaler proposes.
+
+The autoscaler service calls `propose` on its own fold of the log. A proposal changes nothing by
+itself: the GCS checks it against its state, in `decide.launches`, and logs what it accepts.
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -15,51 +19,53 @@ from roost.core.state.cluster import State
 from roost.core.state.demands import GroupAsk
 from roost.internal.reports_pb2 import Launch, Proposal, Purpose
 
-# Bounds one report. The rest follows in the next round, which these launches set off.
+# This bounds the size of one report. The rest follows in the round that these launches set off.
 MAX_LAUNCHES_PROPOSED = 2000
 
 
 class ScalingDecision(NamedTuple):
-    """`proposal` is None if all is well. Unless an event comes first, plan again at `again_ms`.
+    """The outcome of one round of the autoscaler."""
 
-    `intents` is the part of the plan that the pace held back. Pass it to the next round, which then
-    carries that plan on. Losing it costs only a new plan.
-    """
-
+    # None if nothing needs to change.
     proposal: Proposal | None
+    # When to plan again, unless an event comes first.
     again_ms: int | None
+    # The launches that the pace held back. Pass them to the next round, which then carries on with
+    # the same plan. Losing them costs only a new plan.
     intents: list[Intent]
 
 
 def propose(state: State, now_ms: int, intents: Sequence[Intent] = ()) -> ScalingDecision:
-    start = present(state, admitted(state, ImpossibilityCheck(state).is_possible))
-    forecast = Forecast(state, now_ms, start, plan_cheapest, intents)
+    """Plan for all waiting demand that is possible, and return what should change."""
+    inputs = present(state, admitted(state, ImpossibilityCheck(state).is_possible))
+    forecast = Forecast(state, now_ms, inputs, plan_cheapest, intents)
     proposal = Proposal(sequence=state.sequence)
     awaited = _awaited(forecast)
-    later = _add_launches(proposal, state, _add_purposes(proposal, forecast, awaited))
-    times = _add_departures(proposal, forecast, awaited)
-    times += [b.retry_at_ms for b in state.back_offs.values() if b.retry_at_ms > now_ms]
-    proposal.deferred_groups.extend(sorted(_deferred(state, proposal, later)))
-    changes = proposal.launches or proposal.purposes or proposal.cancels or proposal.drains
-    news = changes or set(proposal.deferred_groups) != state.deferred
-    return ScalingDecision(proposal if news else None, min(times, default=None), later)
+    wanted = _add_purposes(proposal, forecast, awaited)
+    held_back = _add_launches(proposal, state, wanted)
+    times_ms = _add_departures(proposal, forecast, awaited)
+    times_ms += [b.retry_at_ms for b in state.back_offs.values() if b.retry_at_ms > now_ms]
+    proposal.deferred_groups.extend(sorted(_deferred(state, proposal, held_back)))
+    has_steps = any((proposal.launches, proposal.purposes, proposal.cancels, proposal.drains))
+    is_news = has_steps or set(proposal.deferred_groups) != state.deferred
+    return ScalingDecision(proposal if is_news else None, min(times_ms, default=None), held_back)
 
 
 def _add_purposes(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> list[Intent]:
     """Earmark the starting nodes anew, and return the nodes to launch."""
-    lots, earmarker, wanted = forecast.now.plan.lots, Earmarker(forecast.lines), []
+    planned, earmarker, wanted = forecast.now.plan.lots, Earmarker(forecast.lines), []
     instances = forecast.state.instances.live
-    open_to_change = {lot.id for lot in lots if lot.origin is Origin.STARTING} - awaited
-    for lot in lots:
-        for intent in earmarker.intents(lot):
-            if lot.origin is Origin.NEW:
+    open_to_change = {nodes.id for nodes in planned if nodes.origin is Origin.STARTING} - awaited
+    for nodes in planned:
+        for intent in earmarker.intents(nodes):
+            if nodes.origin is Origin.NEW:
                 wanted.append(intent)
-            elif lot.id in open_to_change and intent.earmarks != instances[lot.id].earmarks:
-                proposal.purposes.append(Purpose(instance_id=lot.id, earmarks=intent.earmarks))
-    # A floor must not take the places that are being cleared for waiting work.
-    if not any(lot.seats for lot in forecast.after_leaving.plan.lots):
-        for_floors = new_nodes(forecast.floors.plan.lots) - new_nodes(lots)
-        wanted += [Intent(name, nodes, []) for name, nodes in for_floors.items()]
+            elif nodes.id in open_to_change and intent.earmarks != instances[nodes.id].earmarks:
+                proposal.purposes.append(Purpose(instance_id=nodes.id, earmarks=intent.earmarks))
+    # A floor must not take the space under the caps that is being cleared for waiting work.
+    if not any(nodes.seats for nodes in forecast.after_leaving.plan.lots):
+        for_floors = new_nodes(forecast.floors.plan.lots) - new_nodes(planned)
+        wanted += [Intent(name, count, []) for name, count in for_floors.items()]
     return wanted
 
 
@@ -82,21 +88,25 @@ def _add_launches(proposal: Proposal, state: State, wanted: list[Intent]) -> lis
     return [*(host for replica in gathering.values() for host in replica), *rest]
 
 
-def _deferred(state: State, proposal: Proposal, later: list[Intent]) -> set[str]:
+def _deferred(state: State, proposal: Proposal, held_back: list[Intent]) -> set[str]:
+    """Return the ids of the groups that have some launches, and others still held back."""
     purposes = [
         *proposal.purposes,
         *(host for launch in proposal.launches for host in launch.hosts),
     ]
     begun = {earmark.demand_id for purpose in purposes for earmark in purpose.earmarks}
-    groups = {e.demand_id for intent in later for e in intent.earmarks if e.bundles}
+    groups = {e.demand_id for intent in held_back for e in intent.earmarks if e.bundles}
     return groups & (begun | state.gathering.keys())
 
 
 def _add_departures(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> list[int]:
-    """Returns when each replica that is only waiting out its idle timeout will be due."""
+    """Propose to cancel or drain the replicas that are not needed.
+
+    Return when each replica that only waits out its idle timeout will be due.
+    """
     state, headroom, later_ms = forecast.state, forecast.now.headroom.copy(), []
     planned, in_the_way = _make_way(forecast)
-    needed = awaited | {lot.id for lot in forecast.floors.plan.lots if lot.seats}
+    needed = awaited | {nodes.id for nodes in forecast.floors.plan.lots if nodes.seats}
     for replica in sorted(forecast.spare, key=lambda r: r[0].replica_id not in in_the_way):
         id, name = replica[0].replica_id, replica[0].node_type.name
         if id in planned or not headroom.may_lose(name, len(replica)):
@@ -115,40 +125,43 @@ def _add_departures(proposal: Proposal, forecast: Forecast, awaited: set[str]) -
 
 
 def _awaited(forecast: Forecast) -> set[str]:
-    """Starting instances whose group cannot be completed just now, but still waits.
+    """Return the starting instances whose group still waits, but cannot be completed just now.
 
     Cancelling them would let a brief task, or one failed launch, undo minutes of start-up.
     """
     blocked = {
         demand.id
-        for line, unseated in zip(forecast.lines, forecast.now.plan.unseated, strict=True)
-        if unseated and isinstance(line.ask, GroupAsk)
-        for demand in line.demands[-unseated:]
+        for queue, unassigned in zip(forecast.lines, forecast.now.plan.unseated, strict=True)
+        if unassigned and isinstance(queue.ask, GroupAsk)
+        for demand in queue.demands[-unassigned:]
     }
     instances = forecast.state.instances.live
     return {
-        lot.id
-        for lot in forecast.now.plan.lots
-        if lot.origin is Origin.STARTING and not lot.seats
-        if any(earmark.demand_id in blocked for earmark in instances[lot.id].earmarks)
+        nodes.id
+        for nodes in forecast.now.plan.lots
+        if nodes.origin is Origin.STARTING and not nodes.seats
+        if any(earmark.demand_id in blocked for earmark in instances[nodes.id].earmarks)
     }
 
 
 def _make_way(forecast: Forecast) -> tuple[set[str], set[str]]:
-    """Where spare replicas fill a cap: those that waiting work will use, and those that must go."""
+    """Sort out the unused replicas that fill a cap which waiting work needs.
+
+    Return the ids of those that the work will use, and of those that must leave for it.
+    """
     planned: set[str] = set()
     in_the_way: set[str] = set()
     plan, headroom = forecast.after_leaving
-    if any(lot.seats for lot in plan.lots):
+    if any(nodes.seats for nodes in plan.lots):
         bought = new_nodes(plan.lots) - new_nodes(forecast.now.plan.lots)
-        places = headroom.nodes_left()
+        nodes_left = headroom.nodes_left()
         for replica in reversed(forecast.displaced):
             id, name = replica[0].replica_id, replica[0].node_type.name
             if bought[name] > 0:
                 bought[name] -= len(replica)
                 planned.add(id)
-            elif places >= len(replica):
-                places -= len(replica)
+            elif nodes_left >= len(replica):
+                nodes_left -= len(replica)
             else:
                 in_the_way.add(id)
     return planned, in_the_way

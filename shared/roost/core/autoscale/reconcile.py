@@ -1,4 +1,7 @@
-"""What to do about each instance, given its state in the log and what its provider says."""
+"""Decides what to do about each instance, from its state in the log and what its provider says.
+
+The autoscaler service lists the provider's instances, calls `reconcile`, and takes the steps.
+"""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -8,23 +11,29 @@ from roost.core.state.nodes import InstanceState
 
 
 class Presence(Enum):
+    """Whether a provider lists an instance, and in what condition."""
+
     ABSENT = auto()
     # Starting or running.
     UP = auto()
-    # Over, but still listed.
+    # It has exited, and is still listed.
     EXITED = auto()
 
 
 class Sighting(NamedTuple):
+    """What a provider says of one instance."""
+
     presence: Presence
     # In the provider's words: why it exited, or what holds up its start. The latter is logged
-    # each time that it changes, so it has no clock or counter in it.
+    # each time that it changes, so it must not contain a clock or a counter.
     detail: str = ""
     # It exited because its provider ended it, as for lack of memory or to take the machine back.
     evicted: bool = False
 
 
 class Step(Enum):
+    """What the autoscaler does next about one instance."""
+
     NOTHING = auto()
     LAUNCH = auto()
     TERMINATE = auto()
@@ -53,7 +62,10 @@ STEPS = {
 def reconcile(
     logged: Mapping[str, InstanceState], listed: Mapping[str, Sighting]
 ) -> dict[str, Step]:
-    """`logged` must be read before `listed`, or a node that joined in between would seem gone."""
+    """Return the step for each instance that needs one, by its id.
+
+    `logged` must be read before `listed`, or a node that joined in between would seem gone.
+    """
     absent = Sighting(Presence.ABSENT)
     steps = {
         id: STEPS[logged.get(id, InstanceState.ENDED), listed.get(id, absent).presence]

@@ -1,4 +1,8 @@
-"""Answers to calls and questions, read from state that is already in the log."""
+"""Answers calls and questions from the state. The GCS leader is the caller.
+
+It reads only between turns, when all that the state reflects is in the log, so no answer can tell
+of something that a change of leader would undo.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -28,13 +32,19 @@ D = TypeVar("D", bound=Demand)
 
 
 class StateReader:
-    """Good until the state next changes. Its methods raise `Refused`."""
+    """Answers from one state, and works out its reasons at most once.
+
+    It is valid until the state next changes. Its methods raise `Refused` or `InvalidInput`.
+    """
 
     def __init__(self, state: State, now_ms: int) -> None:
         self.state, self.now_ms = state, now_ms
 
     def answer(self, call: Call) -> Answer | None:
-        """None while the call waits. Ask again after an event about `awaited(call)`."""
+        """Return the answer to a call that `decide` has accepted, or None if it must wait.
+
+        For one that waits, ask again after an event about `awaited(call)`.
+        """
         state = self.state
         match kind := call.WhichOneof("kind"):
             case "start_job" | "end_job":
@@ -46,11 +56,13 @@ class StateReader:
                 return Answer()
             case "wait_actor":
                 actor = _get(state.actors, call.wait_actor.id, Actor)
-                newer = actor.incarnation > call.wait_actor.after_incarnation
-                over = actor.state is ActorState.DEAD or (actor.state is ActorState.ALIVE and newer)
+                is_newer = actor.incarnation > call.wait_actor.after_incarnation
+                is_due = actor.state is ActorState.DEAD or (
+                    actor.state is ActorState.ALIVE and is_newer
+                )
                 if call.wait_actor.HasField("or_restarts"):
-                    over |= actor.restarts >= call.wait_actor.or_restarts
-                return self._actor(actor.id) if over else None
+                    is_due |= actor.restarts >= call.wait_actor.or_restarts
+                return self._actor(actor.id) if is_due else None
             case "find_actor":
                 answer = self._actor(self._named(Actor, call.find_actor))
                 answer.actor.spec.CopyFrom(state.actors[answer.actor.actor.id].spec)
@@ -92,7 +104,7 @@ class StateReader:
         return views.status(self.state, self.now_ms)
 
     def why(self, query: str) -> list[Waiting]:
-        """About all that a user's id, name, or part of one may mean; a job means its work too."""
+        """Return the waits of all that a query may mean, or of everything if it is empty."""
         state, waits = self.state, reported_waits(self.state)
         waiting = (demand.id for queue in state.queues.values() for demand in queue)
         preparing = (state.leases[id].demand_id for id in state.preparing)
@@ -105,7 +117,10 @@ class StateReader:
         return [entry for entry in self._why(demands, waits) if subject.covers(entry)]
 
     def find_job(self, query: str) -> Job:
-        """A submitted job's driver stands for that job. A detached actor is no job by its name."""
+        """Return the job that a user means by an id or a name.
+
+        A submitted job's driver stands for that job. A detached actor's name does not name a job.
+        """
         state = self.state
 
         def meant(job: Job) -> Job | None:
@@ -117,7 +132,7 @@ class StateReader:
         return _one(self.state.groups, query, Group)
 
     def find_node(self, query: str) -> Node:
-        """By its id, the start of that, or its instance's id."""
+        """Return the node that a user means by its id, the start of that, or its instance's id."""
         nodes = self.state.nodes
         if not query:
             raise InvalidInput("name a node by its id")
@@ -140,13 +155,13 @@ class StateReader:
         return loop_reasons(self.state)
 
     def _reasons_for(self, demands: Iterable[Demand | None]) -> ReasonsById:
-        """Nothing is planned for the sake of work that runs."""
+        """Return reasons that cover these demands. Nothing is planned if all of them run."""
         waiting = (each.unmet or isinstance(each, Floor) for each in demands if each)
         return self._reasons if self.state.preparing or any(waiting) else self._loop_reasons
 
     def _why(self, demands: list[Demand], waits: Sequence[ReportedWait] = ()) -> list[Waiting]:
-        causes = (self.state.demand(wait.demand_id) for wait, _ in waits)
-        reasons = self._reasons_for([*demands, *causes])
+        awaited_demands = (self.state.demand(wait.demand_id) for wait, _ in waits)
+        reasons = self._reasons_for([*demands, *awaited_demands])
         waiting = waiting_list(self.state, demands, waits, reasons, self.now_ms)
         credit_to_whole_jobs(self.state, waiting)
         return waiting
@@ -162,10 +177,10 @@ class StateReader:
         actor = _get(self.state.actors, id, Actor)
         node = self.state.nodes.live.get(actor.node_id)
         answer = Answer()
-        told = answer.actor
-        views.show_actor(actor, told.actor)
-        told.incarnation, told.failure = actor.incarnation, actor.failure
-        told.node_address = node.info.address if node else ""
+        info = answer.actor
+        views.show_actor(actor, info.actor)
+        info.incarnation, info.failure = actor.incarnation, actor.failure
+        info.node_address = node.info.address if node else ""
         return answer
 
     def _group(self, id: str) -> Answer:
@@ -181,6 +196,7 @@ class StateReader:
 
 
 def awaited(call: Call) -> str:
+    """Return the id of the group or actor that a call waits for."""
     return call.wait_group or call.wait_actor.id
 
 
@@ -194,7 +210,7 @@ def _get(table: Table[D], id: str, kind: type[D]) -> D:
 def _one(
     table: Table[D], query: str, kind: type[D], meant: Callable[[D], D | None] = lambda each: each
 ) -> D:
-    """The one record that a user means. `meant` says what a record that matches stands for.
+    """Return the one record that a user means. `meant` maps a match to what it stands for.
 
     A whole name goes before the start of an id, and then a live record before an ended one.
     """

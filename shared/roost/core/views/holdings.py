@@ -1,4 +1,4 @@
-"""Who holds what on a node, as the public API shows it."""
+"""Lists the groups and leases that hold resources on a node, for the status."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,11 +9,12 @@ from roost.core.state.cluster import State
 from roost.core.state.nodes import Lease, Node
 from roost.v1 import status_pb2 as v1
 
+# The amounts and the device shares of one lease or bundle.
 _Held = tuple[tuple[tuple[str, int], ...], tuple[Share, ...]]
 
 
 def add_holders(state: State, node: Node, shown: v1.Node) -> None:
-    """Groups first. It fills the message in place, since copies would double the cost."""
+    """Add a node's holders to its view, groups first. Filling it in place halves the cost."""
     by_group: dict[str, dict[str, list[Lease]]] = {}
     outside: dict[str, list[Lease]] = {}
     for id in sorted(node.leases):
@@ -35,6 +36,7 @@ def add_holders(state: State, node: Node, shown: v1.Node) -> None:
 
 
 def _fill(state: State, holder: v1.Holder, leases: list[Lease]) -> None:
+    """Fill in the holder for the leases that one demand has on a node or in a group."""
     first = leases[0]
     id = first.demand_id
     parts = [(x.held if x.lent else x.allocation.amounts, x.allocation.shares) for x in leases]
@@ -47,7 +49,10 @@ def _fill(state: State, holder: v1.Holder, leases: list[Lease]) -> None:
 
 @lru_cache(maxsize=1024)
 def _totals(kind: str, parts: tuple[_Held, ...]) -> bytes:
-    """Serialised, since most holders hold the same as many others and merging is quick."""
+    """Return a serialised holder with the sums of these parts.
+
+    Most holders hold the same as many others, and merging cached bytes is quick.
+    """
     holder = v1.Holder(kind=kind)
     _add_up(holder, parts)
     return holder.SerializeToString()

@@ -1,4 +1,7 @@
-"""What a new cluster would do with a workload: the live planner and reasons, on a made-up state."""
+"""Previews what a new cluster would do with a workload, for `roost plan`.
+
+It folds a made-up state with just a head, and runs the live planner and reasons on that.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -29,7 +32,7 @@ _JOB = "workload"
 
 
 class PreviewHolder(NamedTuple):
-    """`copy` and `bundle` are None for tasks."""
+    """Some tasks, or one bundle of one copy of a group. Tasks have no `copy` or `bundle`."""
 
     demand: str
     times: int
@@ -51,6 +54,8 @@ class PreviewNodes(NamedTuple):
 
 
 class PreviewWait(NamedTuple):
+    """The part of a workload entry that gets no node, and why."""
+
     demand: str
     times: int
     code: ReasonCode
@@ -60,6 +65,8 @@ class PreviewWait(NamedTuple):
 
 
 class Preview(NamedTuple):
+    """The cluster once it has launched all that it would for a workload."""
+
     # Every worker, minimums included.
     launch: dict[str, int]
     # Per hour, with the head. None unless every worker that is launched has a price.
@@ -70,25 +77,31 @@ class Preview(NamedTuple):
 
 
 def preview(spec: ClusterSpec, workload: Sequence[WorkloadTasks | WorkloadGroups]) -> Preview:
-    """The end state of one burst, whose order is its age. Each entry needs a name of its own."""
+    """Return the end state of one burst, in which earlier entries are older.
+
+    Each entry needs a name of its own.
+    """
     forecast, reasons = forecast_reasons(_state_with(spec, workload), 0, plan_cheapest)
-    lots = forecast.now.plan.lots
-    nodes = list(_nodes(forecast, lots))
+    planned = forecast.now.plan.lots
+    nodes = list(_nodes(forecast, planned))
     left = Counter({entry.name: entry.times for entry in workload})
     for each in nodes:
         for held in each.holds:
-            left[held.demand] -= held.times * each.nodes * (not held.bundle)
+            # A copy of a group is counted once, by its first bundle.
+            if held.bundle in (None, 0):
+                left[held.demand] -= held.times * each.nodes
     explainer, waiting = Explainer(forecast.state, 0), []
     for index, entry in enumerate(workload):
         if left[entry.name]:
-            # Those that wait are the last in line. What is coming is in the plan.
-            its = reasons[_id(index, entry.times - 1 if isinstance(entry, WorkloadGroups) else 0)]
-            last = next(reason for reason in its if reason.outlook is not Outlook.COMING)
+            # The copies that wait are the youngest, and what is coming is already in the plan.
+            last_copy = entry.times - 1 if isinstance(entry, WorkloadGroups) else 0
+            of_last = reasons[_id(index, last_copy)]
+            last = next(reason for reason in of_last if reason.outlook is not Outlook.COMING)
             words = explainer.wording(last)
             waiting.append(
                 PreviewWait(entry.name, left[entry.name], last.code, last.outlook, *words)
             )
-    launched = new_nodes(lots)
+    launched = new_nodes(planned)
     launch = {name: launched[name] for name in spec.types if launched[name]}
     return Preview(launch, _price(spec, launch), nodes, waiting)
 
@@ -136,23 +149,25 @@ def _id(index: int, copy: int) -> str:
     return f"{index}/{copy}"
 
 
-def _nodes(forecast: Forecast, lots: Sequence[PlannedNodes]) -> Iterator[PreviewNodes]:
-    earmarker, lines = Earmarker(forecast.lines), forecast.lines
-    for lot in lots:
+def _nodes(forecast: Forecast, planned: Sequence[PlannedNodes]) -> Iterator[PreviewNodes]:
+    earmarker, queues = Earmarker(forecast.lines), forecast.lines
+    for equal in planned:
         shares = [
-            (lines[seat.want].demands[seat.copy].name, share)
-            for seat in lot.seats
-            for share in seat.shares
+            (queues[assignment.want].demands[assignment.copy].name, share)
+            for assignment in equal.seats
+            for share in assignment.shares
         ]
-        for name, nodes, earmarks in earmarker.intents(lot):
+        for name, nodes, earmarks in earmarker.intents(equal):
             holds = [
                 held
                 for earmark in earmarks
                 if (demand := forecast.state.demand(earmark.demand_id))
                 for held in _held(demand, earmark)
             ]
-            head = lot.origin is Origin.RUNNING
-            yield PreviewNodes(name, head, nodes, holds, forecast.empty_room(lot), lot.room, shares)
+            head = equal.origin is Origin.RUNNING
+            yield PreviewNodes(
+                name, head, nodes, holds, forecast.empty_room(equal), equal.room, shares
+            )
 
 
 def _held(demand: Demand, earmark: types.Earmark) -> list[PreviewHolder]:

@@ -1,14 +1,15 @@
-"""Cut a status down to a size, and say in it what was cut."""
+"""Cuts a status down to a size in bytes, and records in it how much was left out."""
 
 from roost.v1.control_plane_pb2 import GetStatusResponse
 
-# Each has what matters most at its start: live before ended, and the worst outlook first.
+# Each list is cut from its end, as it has what matters most at its start: live records
+# before ended ones, and the worst outlook first.
 _LISTS = ("nodes", "node_types", "instances", "jobs", "actors", "groups", "waiting")
 _HOLDERS = "holders"
 
 
 def shorten(status: GetStatusResponse, max_bytes: int) -> None:
-    """Halves the largest list until it fits, so that one long list does not cost the others."""
+    """Halve the largest list until the status fits, so that the other lists stay whole."""
     while status.ByteSize() > max_bytes:
         sizes = {name: sum(each.ByteSize() for each in getattr(status, name)) for name in _LISTS}
         sizes[_HOLDERS] = sum(each.ByteSize() for node in status.nodes for each in node.holders)

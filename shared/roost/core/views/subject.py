@@ -1,4 +1,4 @@
-"""What a user means by the id or name that they ask `why` about."""
+"""Works out which work a user means by the id or name that they ask `why` about."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
@@ -13,7 +13,7 @@ from roost.v1.status_pb2 import Waiting
 
 
 class WhySubject:
-    """The demands and jobs with that id or name, all the work of those jobs, and tasks by name.
+    """What a query stands for: demands and jobs with that id or name, their work, and tasks.
 
     `waiting` and `waits` are searched first, as they are few. Raises `Refused` if nothing at all is
     known by the query.
@@ -39,15 +39,17 @@ class WhySubject:
         }
 
     def concerns(self, demand: Demand) -> bool:
-        """Whether some of a demand's entries may be about the subject."""
+        """True if some of a demand's entries may be about the subject."""
         return self._has_id(demand.id, demand.creator_id) or self._has_named_tasks(demand)
 
     def covers(self, entry: Waiting | TaskWait) -> bool:
+        """True if this entry is about the subject."""
         demand = self._state.demand(entry.id)
         job_ids = (entry.job_id, demand.creator_id if demand and entry.name == demand.name else "")
         return self._has_id(entry.id, *job_ids) or self._is_named(entry.name)
 
     def _has_id(self, *ids: str) -> bool:
+        """True if the subject has one of these ids, or is the submitted job that one is in."""
         jobs = (job for id in ids if (job := self._state.jobs.get(id)) and job.spec.parent_id)
         whole_jobs = (whole_job(self._state, job).id for job in jobs)
         return not (self._ids.isdisjoint(ids) and self._ids.isdisjoint(whole_jobs))
@@ -56,15 +58,20 @@ class WhySubject:
         return [each for each in demands if each.id == self._query or self._has_named_tasks(each)]
 
     def _has_named_tasks(self, demand: Demand) -> bool:
+        """True if the query names the demand, or a function or method that it queues or runs."""
         if isinstance(demand, Actor) and self._means_actor(demand):
             return True
         return any(map(self._is_named, self._names(demand)))
 
     def _is_found_by_call(self, actor: Actor) -> bool:
+        """True if the query names one of an actor's calls, and not the actor itself."""
         return self._has_named_tasks(actor) and not self._means_actor(actor)
 
     def _means_actor(self, actor: Actor) -> bool:
-        """While an actor is not running its calls have its reason, so `Class.method` means it."""
+        """True if the query names the actor or its class.
+
+        `Class.method` counts too while the actor is not running, as its calls have its reason.
+        """
         class_name = actor.spec.class_name
         if actor.state is not ActorState.ALIVE and self._query.startswith(f"{class_name}."):
             return True
@@ -95,5 +102,5 @@ class WhySubject:
 
 
 def _is_called(name: str, query: str) -> bool:
-    """A method is also found without its class."""
+    """True if a query matches a name. A method is also found without its class."""
     return has_part(name, query) or name.endswith(f".{query}")

@@ -1,4 +1,7 @@
-"""The list of what waits, as the status and `why` show it."""
+"""Builds the list of what waits, as the status and `why` show it.
+
+It joins the reasons of the GCS's demands with the waiting tasks and calls that only raylets know.
+"""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,10 +22,12 @@ from roost.internal.reports_pb2 import TaskWait
 from roost.v1.status_pb2 import Waiting
 
 OTHER_FUNCTIONS = "(of other functions)"
-_OUTLOOKS: dict[str, int] = {outlook: place for place, outlook in enumerate(Outlook)}
+_WORST_FIRST: dict[str, int] = {outlook: position for position, outlook in enumerate(Outlook)}
 
 
 class ReportedWait(NamedTuple):
+    """A wait that a raylet has reported, and when it began."""
+
     wait: TaskWait
     since_ms: int
 
@@ -30,9 +35,9 @@ class ReportedWait(NamedTuple):
 def reported_waits(state: State) -> list[ReportedWait]:
     """Return the tasks and calls that wait, and that only their homes know of."""
     return [
-        ReportedWait(wait, heard.task_waits_ms - wait.waited_ms)
-        for heard in state.leader_local.nodes.values()
-        for wait in heard.task_waits
+        ReportedWait(wait, heartbeat.task_waits_ms - wait.waited_ms)
+        for heartbeat in state.leader_local.nodes.values()
+        for wait in heartbeat.task_waits
         if wait.job_id in state.jobs.live
     ]
 
@@ -44,30 +49,30 @@ def waiting_list(
     reasons: ReasonsById,
     now_ms: int,
 ) -> list[Waiting]:
-    """Worst outlook first, then oldest. One demand's entries stay together, in their order."""
+    """Return the entries by worst outlook, then by rank. A demand's entries stay together."""
     found: list[tuple[int, Rank, list[Waiting]]] = []
     explainer = Explainer(state, now_ms)
     # Equal demands share their reasons, so each list is put into words once.
     worded: dict[int, list[LoggedReason]] = {}
     # A constructor's home can say which argument it lacks, and why.
-    told_by_home = {wait.id for wait, _ in waits if wait.constructor}
+    reported_by_home = {wait.id for wait, _ in waits if wait.constructor}
     for demand in demands:
-        if its := reasons.get(demand.id):
-            words = worded[id(its)] = worded.get(id(its)) or [
-                explainer.explain(reason) for reason in its
-            ]
-        elif demand.id in told_by_home and isinstance(demand, Actor) and demand.awaits_inputs:
+        if of_demand := reasons.get(demand.id):
+            if id(of_demand) not in worded:
+                worded[id(of_demand)] = [explainer.explain(reason) for reason in of_demand]
+            words = worded[id(of_demand)]
+        elif demand.id in reported_by_home and isinstance(demand, Actor) and demand.awaits_inputs:
             continue
         else:
             words = [explainer.explain(reason) for reason in unqueued_reasons(state, demand)]
         if entries := entries_of(demand, words, now_ms):
-            worst = min(_OUTLOOKS[reason.outlook] for reason in words)
+            worst = min(_WORST_FIRST[reason.outlook] for reason in words)
             found.append((worst, demand.queued.rank if demand.queued else demand.rank, entries))
     found.sort(key=itemgetter(0, 1))
     listed = [(worst, entry) for worst, _, entries in found for entry in entries]
     if waits:
         reported = _reported_entries(state, waits, reasons, explainer, now_ms)
-        listed += [(_OUTLOOKS.get(entry.outlook, 0), entry) for entry in reported]
+        listed += [(_WORST_FIRST.get(entry.outlook, 0), entry) for entry in reported]
         listed.sort(key=itemgetter(0))
     return [entry for _, entry in listed]
 
@@ -75,7 +80,7 @@ def waiting_list(
 def entries_of(demand: Demand, reasons: Sequence[LoggedReason], now_ms: int) -> list[Waiting]:
     """Return one entry for each reason, or for a backlog one for each reason and function."""
     entries = []
-    functions = _functions_in_line(demand, reasons)
+    functions = _queued_functions(demand, reasons)
     for reason in reasons:
         counts = {reason.task_name or demand.name: reason.count}
         if functions and not is_outside_queue(reason):
@@ -88,7 +93,7 @@ def entries_of(demand: Demand, reasons: Sequence[LoggedReason], now_ms: int) -> 
     return entries
 
 
-def _functions_in_line(demand: Demand, reasons: Sequence[LoggedReason]) -> deque[tuple[str, int]]:
+def _queued_functions(demand: Demand, reasons: Sequence[LoggedReason]) -> deque[tuple[str, int]]:
     """Return the functions of just as many tasks as wait for a lease.
 
     The home and the GCS can differ on the front of the queue, which is being handed out.
@@ -105,6 +110,7 @@ def _functions_in_line(demand: Demand, reasons: Sequence[LoggedReason]) -> deque
 
 
 def _take(functions: deque[tuple[str, int]], count: int) -> Counter[str]:
+    """Remove `count` tasks from the front of `functions`, and return them by name."""
     taken = Counter[str]()
     while count > 0:
         name, has = functions.popleft()
