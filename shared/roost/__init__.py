@@ -8,8 +8,6 @@ Every service imports this package, so each name is loaded at its first use.
 
 from importlib import import_module as _import_module
 
-__version__ = "0.1.0"
-
 _NAMES = {
     "sdk.api.actors": ("get_actor", "kill", "method"),
     "sdk.api.cluster": (
@@ -73,6 +71,7 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from roost._version import __version__ as __version__
     from roost.sdk.api.actors import get_actor, kill, method
     from roost.sdk.api.cluster import (
         available_resources,
@@ -91,6 +90,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
+        if name == "__version__":
+            return _import_module("roost._version").__version__
         if name in _MODULES:
             return _import_module(f"roost.{name}")
         for module, names in _NAMES.items():

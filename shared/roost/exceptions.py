@@ -3,8 +3,8 @@
 import functools
 from typing import Any, cast
 
+from roost import _error_parts
 from roost.core.model.escapes import escaped
-from roost.sdk.worker import error_parts
 
 __all__ = [
     "ActorAlreadyExistsError",
@@ -69,11 +69,11 @@ class RayTaskError(RayError):
             return self
         try:
             dual = _dual_class(cast(type, kind))
-            error = error_parts.allocate(dual, error_parts.allocation_args(self.cause))
-            error_parts.fill(error, error_parts.parts_of(self.cause))
+            error = _error_parts.allocate(dual, _error_parts.allocation_args(self.cause))
+            _error_parts.fill(error, _error_parts.parts_of(self.cause))
         except Exception:
             return self
-        error_parts.attributes_of(error).update(
+        _error_parts.attributes_of(error).update(
             function_name=self.function_name, traceback_str=self.traceback_str, cause=self.cause
         )
         return error

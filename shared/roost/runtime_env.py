@@ -1,5 +1,5 @@
 """Typed forms of the option `runtime_env`."""
 
-from roost.sdk.runtime_env.environments import RuntimeEnv, RuntimeEnvConfig
+from roost.sdk.runtime_env.validation import RuntimeEnv, RuntimeEnvConfig
 
 __all__ = ["RuntimeEnv", "RuntimeEnvConfig"]

@@ -266,8 +266,8 @@ def test_a_driver_elsewhere_needs_only_the_address_and_the_token(cluster, sandbo
 
 def test_a_raylet_of_another_version_is_refused_by_name(cluster, sandbox):
     source = """
-        import roost
-        roost.__version__ = "0.0.1"
+        from roost import _version
+        _version.__version__ = "0.0.1"
         from roost_raylet.command_line import main
         main()
     """

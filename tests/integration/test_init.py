@@ -12,8 +12,8 @@ import pytest
 import roost
 from roost import protocol as p
 from roost.sdk.client import runtime
-from roost.sdk.client.session import Need, Waiter
-from roost.sdk.driver import finding
+from roost.sdk.client.waiters import WaitCondition, Waiter
+from roost.sdk.driver import discovery
 from roost.state_dir.folder import ADDRESS, CLUSTER_ID, TOKEN, StateDir
 from tests.integration.driving import call, cluster_of, driving, script
 from tests.support.redis import taken_port
@@ -54,8 +54,8 @@ def cluster(start_module_cluster):
 @pytest.fixture
 def state_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("ROOST_HOME", str(tmp_path))
-    monkeypatch.setattr(finding, "HEAD_TIMEOUT_S", 0.2)
-    monkeypatch.setattr(finding, "_UNSUPERVISED_HEAD_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(discovery, "HEAD_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(discovery, "_UNSUPERVISED_HEAD_TIMEOUT_S", 0.2)
     return StateDir(tmp_path)
 
 
@@ -93,7 +93,7 @@ def test_a_callback_that_fails_or_blocks_leaves_nobody_waiting(cluster):
     with driving(cluster):
         session, ref = runtime.session(), call.remote(int)
         session.ask_ahead(p.Ping(), lambda answer: 1 / 0)
-        session.watch([ref._id], Waiter(Need(1, fetch=True), lambda: 1 / 0))
+        session.watch([ref._id], Waiter(WaitCondition(1, fetch=True), lambda: 1 / 0))
         assert roost.get(ref) == 0
 
         gate, released = cluster.folder / "gate", threading.Event()

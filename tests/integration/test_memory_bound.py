@@ -10,6 +10,7 @@ import pytest
 import roost
 from roost import protocol as p
 from roost.sdk.client import runtime
+from roost.sdk.client.refs import ObjectRef
 from tests.integration.driving import (
     Caller,
     call,
@@ -136,8 +137,8 @@ def test_a_fault_in_a_handler_is_an_error_for_its_asker_alone():
         session.ask(p.CallGcs(b"\xff"))
     with pytest.raises(ValueError, match="only a raylet may ask"):
         session.ask(p.FindCopies(""))
-    unknown = session.new_ref(session.new_id())
-    broken, later = (session.new_ref(session.new_id()) for _ in range(2))
+    unknown = ObjectRef(session.new_id(), session, is_new=True)
+    broken, later = (ObjectRef(session.new_id(), session, is_new=True) for _ in range(2))
     task = p.Task(broken._id, "broken", b"\xff", 1, b"", (), (), code=later._id)
     session.send(p.Put(later._id, p.Value()), p.Submit(task), p.Cancel(later._id, False, False))
     for ref in (unknown, broken):

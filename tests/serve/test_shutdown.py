@@ -21,7 +21,7 @@ def test_with_no_cluster_it_starts_none():
 
 
 def test_it_raises_if_the_cluster_of_the_state_dir_does_not_answer(state_dir, monkeypatch):
-    monkeypatch.setattr("roost.sdk.driver.finding._UNSUPERVISED_HEAD_TIMEOUT_S", 0)
+    monkeypatch.setattr("roost.sdk.driver.discovery._UNSUPERVISED_HEAD_TIMEOUT_S", 0)
     (state_dir / ADDRESS.file).write_text(f"127.0.0.1:{free_port()}")
     (state_dir / TOKEN.file).write_text("token")
     with pytest.raises(ConnectionError, match="gave no answer"):

@@ -19,9 +19,9 @@ import uv
 
 from roost import protocol as p
 from roost.exceptions import RayError
-from roost.sdk.api import objects
+from roost.sdk.client import fetching
 from roost.sdk.client.runtime import process
-from roost.sdk.client.session import Session
+from roost.sdk.client.session import CountedRef, Session
 from roost.sdk.client.transport import Transport
 from roost.sdk.runtime_env import archives, requirements
 from roost_raylet.processes.activation import site_packages
@@ -49,7 +49,8 @@ def run(
         elif isinstance(order, p.Unpack):
             process.session = session = Session(transport, welcome)
             session.start(messages, lambda _: None)
-            (content,) = objects.get_all([session.hold(order.archive.object_id)], None, lend=False)
+            ref = CountedRef(order.archive.object_id, session)
+            (content,) = fetching.get_all([ref], None, lend_cpu=False)
             archives.unpack(content, Path(order.folder), order.archive.name)
         else:
             _install(order)

@@ -52,6 +52,8 @@ def become(link: int, tickets: int, read_before: bytes | None = None) -> None:
         _volunteer_for_oom_kills()
         enter_environment(order, welcome.variables)
         del first, read
+        if welcome.job.options.as_ray:
+            as_ray.install()
         run_worker(transport, welcome, messages, tickets)
     if isinstance(order, p.Unpack | p.Install):
         from roost_raylet.processes import installer

@@ -13,12 +13,12 @@ from typing import Any
 
 from msgspec import msgpack
 
-import roost
 from roost import protocol
+from roost._version import __version__
 from roost.protocol import PYTHON, Message
 
 # Pickled code runs only on the Python that made it, and messages change between releases.
-VERSIONS = f"Roost {roost.__version__} on Python {PYTHON}"
+VERSIONS = f"Roost {__version__} on Python {PYTHON}"
 SOCKET_NAME = "socket"
 READ_BYTES = 2**16
 

@@ -1,4 +1,9 @@
-"""`python -m roost.ray_compat.as_ray SCRIPT ARGS` runs SCRIPT with Roost as `ray`."""
+"""Makes `ray` and its submodules aliases of Roost's public modules.
+
+`python -m roost.ray_compat.as_ray SCRIPT ARGS` installs them and runs SCRIPT. The workers of such a
+job, and its subprocesses, call `install` too. It changes `sys.modules`, `sys.meta_path`, `sys.path`
+and PYTHONPATH.
+"""
 
 import importlib
 import os
@@ -7,7 +12,7 @@ import types
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import NoReturn
 
-from roost.ray_compat.ray_logger import configure_logger
+from roost.sdk.client.ray_logger import configure_logger
 
 PUBLIC_MODULES = (
     "roost",
@@ -27,7 +32,7 @@ PUBLIC_MODULES = (
     "roost.util.queue",
     "roost.util.scheduling_strategies",
 )
-# Apart from those, as workers do not start with them loaded.
+# Serve's public modules are listed apart, as workers start with only the others loaded.
 SERVE_MODULES = (
     "roost.serve",
     "roost.serve.config",
@@ -47,8 +52,11 @@ _ALIASES |= {
 }
 
 
-class _Aliases:
-    """Comes first, as an installed Ray must not supply what Roost lacks."""
+class _AliasFinder:
+    """An import finder and loader for `ray.*`.
+
+    It comes first, so an installed Ray supplies nothing.
+    """
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name in _ALIASES:
@@ -58,15 +66,18 @@ class _Aliases:
         return None
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """Python makes a stand-in, and afterwards takes whatever has replaced it."""
+        """Let Python make a placeholder. It then takes whatever `exec_module` put in its place."""
 
     def exec_module(self, module: types.ModuleType) -> None:
         importlib.import_module(_ALIASES[module.__name__])
         _alias_loaded_modules()
 
 
-class _Missing:
-    """Comes last. `from ray import tune` looks for `roost.tune`, and ends up here."""
+class _UnsupportedFinder:
+    """An import finder that comes last, and says that Roost lacks a part of Ray.
+
+    `from ray import tune` looks for `roost.tune`, and ends up here.
+    """
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name.startswith("roost."):
@@ -74,26 +85,39 @@ class _Missing:
 
 
 def install() -> None:
+    """Make `import ray` give Roost, in this process and in those that it starts."""
+    # Under `python -m`, the current folder leads `sys.path` until `main` removes it. Imported any
+    # earlier, the SDK could take a user's `queue.py` there for the standard library's.
+    from roost.sdk.client.runtime import process
+
     _alias_loaded_modules()
-    sys.meta_path[:] = [_Aliases(), *sys.meta_path, _Missing()]
-    importlib.import_module("roost.sdk.client.runtime").process.as_ray = True
+    sys.meta_path[:] = [_AliasFinder(), *sys.meta_path, _UnsupportedFinder()]
+    process.as_ray = True
     configure_logger()
     _pass_on_to_subprocesses()
 
 
 def _alias_loaded_modules() -> None:
-    """All at once: importing one later would rebind the function `util.placement_group`."""
+    """Add the alias of every public module that has been imported.
+
+    They are added at once, as importing one by its alias later would rebind the function
+    `util.placement_group` to the module of that name.
+    """
     sys.modules.update(
         {alias: sys.modules[name] for alias, name in _ALIASES.items() if name in sys.modules}
     )
 
 
 def _pass_on_to_subprocesses() -> None:
-    """By both paths, as a child of `multiprocessing` takes its parent's `sys.path`."""
+    """Put the folder with a stand-in `ray.py` on PYTHONPATH and on `sys.path`.
+
+    A child of `multiprocessing` takes its parent's `sys.path`, and any other reads the variable.
+    """
     folder = os.path.join(os.path.dirname(__file__), "as_ray_path")
     if folder not in sys.path:
         sys.path.insert(0, folder)
-    if folder not in (inherited := os.environ.get("PYTHONPATH", "")).split(os.pathsep):
+    inherited = os.environ.get("PYTHONPATH", "")
+    if folder not in inherited.split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, inherited]))
 
 
@@ -103,6 +127,7 @@ def _fail(message: str) -> NoReturn:
 
 
 def main() -> None:
+    """Install the aliases, and run the script in the arguments as `python SCRIPT` would."""
     if len(sys.argv) < 2:
         _fail("name a script to run")
     del sys.argv[0]

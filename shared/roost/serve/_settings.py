@@ -14,8 +14,8 @@ from roost.core.fit.resources import check_fits_group
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.quantities import to_numbers
 from roost.core.model.shapes import Shape, Strategy
-from roost.sdk.api import options
-from roost.sdk.api.groups import parse_bundles
+from roost.sdk.api import options, scheduling
+from roost.sdk.api.placement_groups import parse_bundles
 from roost.sdk.api.plain_errors import plain_errors
 from roost.serve._numbers import checked_count, checked_number
 from roost.serve.config import AutoscalingConfig
@@ -101,7 +101,7 @@ class Settings:
 
     def _shapes(self) -> list[Shape]:
         """Raises if the options that place a replica do not go together."""
-        actor = options.shape_of(self.ray_actor_options, default_cpus=1)
+        actor = scheduling.shape_of(self.ray_actor_options, default_cpus=1)
         if self.max_replicas_per_node and (
             self.placement_group_bundles
             or NODE_ID_LABEL in self.ray_actor_options.get("label_selector", ())

@@ -1,6 +1,6 @@
 """Placement groups: bundles of resources that are reserved together, for tasks and actors."""
 
-from roost.sdk.api.groups import (
+from roost.sdk.api.placement_groups import (
     PlacementGroup,
     get_current_placement_group,
     get_placement_group,

@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from roost import protocol as p
-from roost.sdk.client.session import Need, Session, Waiter, incoming
+from roost.sdk.client.refs import ObjectRef
+from roost.sdk.client.session import Session, incoming
 from roost.sdk.client.transport import SocketTransport
+from roost.sdk.client.waiters import WaitCondition, Waiter
 
 
 @pytest.fixture
@@ -48,7 +50,7 @@ def test_a_message_that_was_cut_short_still_arrives_whole(ends):
 
 def test_dropping_a_reference_runs_no_code_that_would_swallow_an_interrupt(ends):
     session, _ = ends
-    ref, events = session.new_ref("id"), []
+    ref, events = ObjectRef("id", session, is_new=True), []
     sys.setprofile(lambda frame, event, argument: events.append(event))
     del ref
     sys.setprofile(None)
@@ -58,17 +60,17 @@ def test_dropping_a_reference_runs_no_code_that_would_swallow_an_interrupt(ends)
 
 def test_a_wait_that_was_cut_short_asks_again(ends, monkeypatch):
     session, _ = ends
-    session.new_ref("id")
+    session.add_first_ref("id")
     with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
         patch.setattr(session, "send", lambda message: signal.default_int_handler(0, None))
-        session.watch(["id"], Waiter(Need(1, fetch=True), int))
-    assert session.watch(["id"], Waiter(Need(1, fetch=True), int))
-    assert not session.watch(["id"], Waiter(Need(1, fetch=True), int))
+        session.watch(["id"], Waiter(WaitCondition(1, fetch=True), int))
+    assert session.watch(["id"], Waiter(WaitCondition(1, fetch=True), int))
+    assert not session.watch(["id"], Waiter(WaitCondition(1, fetch=True), int))
 
 
 def test_a_message_that_cannot_be_sent_loses_no_other(ends):
     session, theirs = ends
-    session.hold("id")
+    session.add_ref("id")
     with pytest.raises(UnicodeEncodeError):
         session.send(p.Exiting("\udc80"))
     assert received(session, theirs, p.Ping()) == [p.AddRefs("id"), p.Ping()]

@@ -1,4 +1,8 @@
-"""Handles to actors, and the calls that are made through them."""
+"""Handles to actors, and the calls that are made through them.
+
+A handle is a reference to the object that stands for its actor, plus all that a call needs to know.
+So any process can call through it without the actor's class.
+"""
 
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
@@ -19,6 +23,8 @@ T = TypeVar("T")
 
 @pickled_as("MethodInfo")
 class MethodInfo(NamedTuple):
+    """What a caller needs to know of one method."""
+
     parameters: calls.Parameters
     options: Options
     is_generator: bool
@@ -26,26 +32,32 @@ class MethodInfo(NamedTuple):
 
 @pickled_as("HandleInfo")
 class HandleInfo(NamedTuple):
+    """What every handle to one actor knows of it."""
+
     class_name: str
     methods: dict[str, MethodInfo]
     task_class: bytes
     max_restarts: int
     max_task_retries: int
     ordered: bool
-    # Through one handle. Unless it is above 0, there is no limit.
+    # The limit on unfinished calls through one handle. Unless it is above 0, there is none.
     max_pending_calls: int
     concurrency_groups: tuple[str, ...]
 
 
 @public("roost.actor")
 class ActorHandle(Generic[T]):
-    """Reaches one actor. Unless detached, that ends when its last handle and call are gone."""
+    """A handle to an actor. Call a method with `handle.method.remote(...)`.
+
+    A handle can be passed to tasks and to other actors. An actor that is not detached ends when its
+    last handle and call are gone.
+    """
 
     def __init__(self, ref: ObjectRef[Any], info: HandleInfo) -> None:
         """Internal: use `ActorClass.remote` or `get_actor`."""
         self._roost_ref = ref
         self._roost_info = info
-        # Kept only under `max_pending_calls`.
+        # The results of unfinished calls. They are kept only under `max_pending_calls`.
         self._roost_pending: list[ObjectRef[Any]] = []
 
     @property
@@ -76,7 +88,7 @@ class ActorHandle(Generic[T]):
 
 @public("roost.actor")
 class ActorMethod:
-    """Each `.remote(...)` calls one method of one actor."""
+    """One method of one actor, as `handle.method` gives it. `.remote(...)` calls it."""
 
     def __init__(self, handle: ActorHandle[Any], name: str, chosen: Options) -> None:
         """Internal."""
@@ -85,16 +97,23 @@ class ActorMethod:
         self._options = chosen
 
     def options(self, **given: Any) -> "ActorMethod":
+        """Return the same method with these options on top of its own."""
         chosen = options.merged(self._options, given, options.METHOD)
         return ActorMethod(self._handle, self._name, chosen)
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Submit a call. One caller's calls run in the order in which it made them."""
+        """Submit a call with these arguments, and return a reference to its result at once.
+
+        As for a task, that may be a list of references or a generator. One caller's calls run in
+        the order in which it made them, unless the actor is async, is threaded, or has
+        `allow_out_of_order_execution`.
+        """
         info, chosen = self._handle._roost_info, self._options
         method, name = info.methods[self._name], f"{info.class_name}.{self._name}"
         method.parameters.check(name, args, kwargs)
         num_returns, yields = calls.returns_of(name, method.is_generator, chosen)
-        if (group := chosen.get("concurrency_group", "")) and group not in info.concurrency_groups:
+        group = chosen.get("concurrency_group", "")
+        if group and group not in info.concurrency_groups:
             raise ValueError(f"{name}(): {group!r} is not among the actor's concurrency_groups")
         if info.max_pending_calls > 0:
             _check_pending(self._handle)
@@ -119,7 +138,7 @@ class ActorMethod:
         )
         returned = calls.submit(session, task)
         if info.max_pending_calls > 0 and task.num_returns:
-            self._handle._roost_pending.append(session.hold(task.id))
+            self._handle._roost_pending.append(ObjectRef(task.id, session))
         return returned
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -133,11 +152,13 @@ def _restore_handle(ref: ObjectRef[Any], info: HandleInfo) -> ActorHandle[Any]:
 
 
 def handle_from(pickled: bytes) -> ActorHandle[Any]:
+    """Return a handle for the pickled id and `HandleInfo` that an actor is created with."""
     actor, info = stored_pickles.loads(pickled)
-    return ActorHandle(runtime.session().hold(actor), info)
+    return ActorHandle(ObjectRef(actor, runtime.session()), info)
 
 
 def _check_pending(handle: ActorHandle[Any]) -> None:
+    """Raise if the handle has as many unfinished calls as `max_pending_calls` allows."""
     pending, limit = handle._roost_pending, handle._roost_info.max_pending_calls
     if len(pending) >= limit:
         _, pending[:] = objects.wait(pending, num_returns=limit, timeout=0, fetch_local=False)

@@ -1,4 +1,8 @@
-"""Actor classes, and how actors are made, found and ended."""
+"""Actor classes, and the functions that create, find and end actors.
+
+A new actor's constructor is stored as an object, and the home raylet asks the GCS to place it.
+Calls go through `actor_handles`.
+"""
 
 import contextlib
 import copy
@@ -18,10 +22,12 @@ from roost.exceptions import (
 )
 from roost.internal.calls_pb2 import Call, Name
 from roost.internal.types_pb2 import ActorSpec, TaskClass
-from roost.sdk.api import calls, objects, options
+from roost.sdk.api import calls, options, scheduling
 from roost.sdk.api.actor_handles import ActorHandle, HandleInfo, MethodInfo, handle_from
 from roost.sdk.api.options import Options
 from roost.sdk.client import runtime, values
+from roost.sdk.client.fetching import get_all
+from roost.sdk.client.refs import ObjectRef, put_value
 from roost.sdk.client.session import Session
 from roost.system.ids import new_id
 
@@ -29,11 +35,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 DEFAULT_ASYNC_CONCURRENCY = 1000
+
+
+def _terminate(self: object) -> NoReturn:
+    exit_actor()
+
+
 # The methods that every actor has.
 BUILT_IN_METHODS: dict[str, Callable[..., Any]] = {
     "__ray_ready__": lambda self: True,
     "__ray_call__": lambda self, fn, *args, **kwargs: fn(self, *args, **kwargs),
-    "__ray_terminate__": lambda self: exit_actor(),
+    "__ray_terminate__": _terminate,
 }
 _GET_IF_EXISTS_TRIES = 100
 _METHOD_OPTIONS = "__roost_options__"
@@ -43,20 +55,20 @@ class ExitActor(SystemExit):
     """Raised by `exit_actor`, so that the caller's `finally` blocks run before the actor ends."""
 
 
-# In an actor's process: what `exit_actor` calls, since its exception may never reach the worker.
+# `exit_actor` calls these. The worker adds one, since the exception may never reach it.
 exit_listeners: list[Callable[[ExitActor], None]] = []
 
 
 @public("roost.actor")
 class ActorClass(Generic[T]):
-    """Each `.remote(...)` creates an actor."""
+    """A class under `@remote`. Each call of `.remote(...)` creates an actor of it."""
 
     def __init__(self, cls: type[T], given: Options) -> None:
         """Internal: use `remote`."""
         self.__name__, self.__doc__ = cls.__name__, cls.__doc__
         # The plain class, to inherit from or to test without a cluster.
         self.__ray_actor_class__ = cls
-        self._code = calls.Code(cls)
+        self._code = calls.RemoteCode(cls)
         self._parameters = calls.Parameters(cls)
         self._methods = _methods_of(cls)
         self._is_async = any(
@@ -66,13 +78,20 @@ class ActorClass(Generic[T]):
         self._configure({}, given)
 
     def options(self, **given: Any) -> Self:
-        """The same class with other options."""
+        """Return the same class with these options on top of its own.
+
+        The value None restores an option's default.
+        """
         other = copy.copy(self)
         other._configure(self._options, given)
         return other
 
     def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[T]:
-        """Create an actor. Its handle takes calls at once, which wait until it runs."""
+        """Create an actor with these constructor arguments, and return its handle.
+
+        The handle takes calls at once, which wait until the actor runs. Raises
+        ActorAlreadyExistsError if the actor's `name` is taken, unless `get_if_exists` is set.
+        """
         if not self._options.get("get_if_exists"):
             return self._create(args, kwargs)
         if "name" not in self._options:
@@ -97,59 +116,60 @@ class ActorClass(Generic[T]):
         )
 
     def __getattr__(self, name: str) -> Any:
-        """Constants and static methods, which the class's own code reaches through its name."""
+        """Pass on constants and static methods, which the class's code reaches by its name."""
         if name.startswith("__") or "_code" not in vars(self):
             raise AttributeError(name)
         return getattr(self._code.target, name)
 
     def _configure(self, base: Options, given: Options) -> None:
         self._options = options.merged(base, given, options.ACTOR)
-        self._holds_cpu = options.states_resources(self._options)
-        self._shape = options.shape_of(self._options, default_cpus=int(self._holds_cpu))
+        self._holds_cpu = scheduling.states_resources(self._options)
+        self._shape = scheduling.shape_of(self._options, default_cpus=int(self._holds_cpu))
 
     def _create(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ActorHandle[T]:
+        """Send the home a new actor. Only a named one waits for the GCS's answer."""
         self._parameters.check(self.__name__, args, kwargs)
         session, chosen = runtime.session(), self._options
         if "name" in chosen:
             # The name is free if its actor's last handle has just been dropped.
-            session.release_now()
+            session.flush_removed_refs()
         to_place = self._shape if self._holds_cpu else self._shape.with_placement_cpu()
-        placing = options.placing_of(chosen, session.job.id, self._shape, to_place)
+        scheduled = scheduling.spec_of(chosen, session.job.id, self._shape, to_place)
         code, digest = self._code.stored(session)
         arguments = calls.pack_arguments(session, self.__name__, args, kwargs)
         actor = f"{session.home}/{new_id()}"
         task = p.Task(
             actor,
             self.__name__,
-            placing.task_class,
+            scheduled.task_class,
             0,
             arguments.data,
             arguments.inputs,
             arguments.refs,
             code._id,
             digest,
-            capture_children=placing.capture_children,
-            environment=placing.environment,
+            capture_children=scheduled.capture_children,
+            environment=scheduled.environment,
         )
         default_concurrency = DEFAULT_ASYNC_CONCURRENCY if self._is_async else 1
         concurrency = chosen.get("max_concurrency", default_concurrency)
-        info = self._handle_info(placing.task_class, concurrent=concurrency > 1 or self._is_async)
-        # It names the actor without referring to it, or the actor would keep itself alive.
+        info = self._handle_info(scheduled.task_class, concurrent=concurrency > 1 or self._is_async)
+        # This handle has the actor's id and no reference, or the actor would keep itself alive.
         handle = values.dump((actor, info), "a handle").data
         groups = {name: int(most) for name, most in chosen.get("concurrency_groups", {}).items()}
         encoded = msgpack.encode(
             p.Constructor(task, concurrency, self._is_async, handle, _creator(session), groups)
         )
-        archives = placing.environment.refs() if placing.environment else ()
+        archives = scheduled.environment.refs() if scheduled.environment else ()
         needed = (code._id, *arguments.refs, *archives)
-        constructor = objects.put_value(session, p.Value(encoded, needed))
+        constructor = put_value(session, p.Value(encoded, needed))
         payload = p.ActorPayload(constructor._id, handle if "name" in chosen else b"")
         spec = self._spec(session, task, payload)
-        ref = session.new_ref(actor)
+        ref: ObjectRef[Any] = ObjectRef(actor, session, is_new=True)
         session.send(p.CreateActor(actor, spec.SerializeToString(), constructor._id, task.inputs))
         if spec.name:
-            # Raises if the name is taken.
-            objects.get_all([ref], None, lend=False)
+            # This raises if the name is taken.
+            get_all([ref], None, lend_cpu=False)
         return ActorHandle(ref, info)
 
     def _handle_info(self, task_class: bytes, concurrent: bool) -> HandleInfo:
@@ -169,6 +189,7 @@ class ActorClass(Generic[T]):
         )
 
     def _spec(self, session: Session, task: p.Task, payload: p.ActorPayload) -> ActorSpec:
+        """Return what the GCS stores of the actor."""
         chosen, task_class = self._options, TaskClass.FromString(task.task_class)
         return ActorSpec(
             id=p.hex_of(task.id),
@@ -194,7 +215,10 @@ def method(function: F, /) -> F: ...
 def method(**given: Any) -> Callable[[F], F]: ...
 @public("roost")
 def method(function: Any = None, /, **given: Any) -> Any:
-    """Give one method of an actor its own options. A bare `@method` gives it none."""
+    """Give one method of an actor its own options, as in `@method(num_returns=2)`.
+
+    A bare `@method` gives it none.
+    """
     if function is not None and not callable(function):
         raise TypeError("write @method, or @method(option=value, ...) with keywords alone")
     chosen = options.merged({}, given, options.METHOD)
@@ -208,25 +232,31 @@ def method(function: Any = None, /, **given: Any) -> Any:
 
 @public("roost")
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
-    """The actor of that name. Raises ValueError if there is none."""
+    """Return a handle to the actor of that name, in `namespace` or else in this job's.
+
+    Raises ValueError if there is none.
+    """
     options.merged({}, {"name": name or "", "namespace": namespace}, options.ACTOR)
     session = runtime.session()
-    # Or an actor whose last handle has just been dropped could be found, and then die.
-    session.release_now()
+    # Without this, an actor whose last handle has just been dropped could be found, and then die.
+    session.flush_removed_refs()
     wanted = Name(name=name, namespace=namespace or session.job.namespace)
     spec = session.call(Call(find_actor=wanted)).actor.spec
     payload = msgpack.decode(spec.payload, type=p.ActorPayload)
     if problem := payload.why_unreadable():
         raise ValueError(f"the actor named {name!r} cannot be used, as {problem}")
     handle = handle_from(payload.handle)
-    if not spec.detached and _came_too_late(handle):
+    if not spec.detached and _was_already_freed(handle):
         raise ValueError(f"no actor is named {name!r} any more: its last handle has gone")
     return handle
 
 
 @public("roost.util")
 def list_named_actors(all_namespaces: bool = False) -> list[Any]:
-    """The names of the live actors in this namespace, or dicts of `name` and `namespace`."""
+    """Return the names of the live actors in this job's namespace.
+
+    With `all_namespaces`, return a dict of `name` and `namespace` for every named actor.
+    """
     session = runtime.session()
     names = session.call(Call(list_named_actors=True)).names.names
     if all_namespaces:
@@ -236,7 +266,10 @@ def list_named_actors(all_namespaces: bool = False) -> list[Any]:
 
 @public("roost")
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
-    """End an actor at once. Without `no_restart` it counts as a crash, so it may restart."""
+    """End an actor at once, without its clean-up. Its unfinished calls fail.
+
+    With `no_restart=False` this counts as a crash, so the actor restarts if `max_restarts` allows.
+    """
     if not isinstance(actor, ActorHandle):
         raise ValueError(f"kill takes an actor's handle, not {actor!r}; for a task, use cancel")
     session = runtime.session()
@@ -248,32 +281,38 @@ def exit_actor() -> NoReturn:
     """End the actor that calls this, for good. Any of its threads or asyncio tasks may call it."""
     if runtime.process.actor is None:
         raise TypeError("exit_actor can be called only inside an actor")
-    # A variable here would keep the exception alive, and its end is the sign that it was caught.
+    # The exception is not put in a variable, which would keep it alive. The worker takes its being
+    # freed as the sign that it was caught.
     raise _announced(ExitActor())
 
 
 def _announced(request: ExitActor) -> ExitActor:
+    """Pass the exception to the worker's listeners, and return it."""
     for listener in exit_listeners:
         listener(request)
     return request
 
 
 def _creator(session: Session) -> p.JobInfo:
-    """A detached actor's job has no driver, so its own creator stands in and gets the output."""
+    """Return the job that counts as a new actor's creator, and so gets its output.
+
+    A detached actor's job has no driver, so the actors that it creates take its own creator.
+    """
     own = runtime.process.actor
     return own.constructor.creator if own and not session.job.home else session.job
 
 
-def _came_too_late(handle: ActorHandle[Any]) -> bool:
-    """Whether the owner let the actor go before it heard of this handle."""
+def _was_already_freed(handle: ActorHandle[Any]) -> bool:
+    """True if the owner freed the actor before it heard of this handle."""
     try:
-        objects.get_all([handle._roost_ref], None, lend=False)
+        get_all([handle._roost_ref], None, lend_cpu=False)
     except ObjectLostError as error:
         return not isinstance(error, OwnerDiedError)
     return False
 
 
 def _methods_of(cls: type) -> dict[str, MethodInfo]:
+    """Return what a handle needs to know of each method of a class, and of the built-in ones."""
     methods = {
         name: MethodInfo(calls.Parameters(function, skip_first=True), {}, False)
         for name, function in BUILT_IN_METHODS.items()

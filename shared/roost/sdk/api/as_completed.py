@@ -1,4 +1,4 @@
-"""Results in the order in which they are ready."""
+"""`as_completed` and `map_unordered`, which give results in the order in which they are ready."""
 
 import contextlib
 import functools
@@ -12,10 +12,10 @@ from typing import Any
 from roost._pickled import public
 from roost.protocol import ObjectId
 from roost.sdk.api import objects, options
-from roost.sdk.client import runtime
-from roost.sdk.client.blocking import LONGEST_WAIT_S, block
+from roost.sdk.client.blocking import LONGEST_WAIT_S, block, lending_cpu
 from roost.sdk.client.refs import ObjectRef
-from roost.sdk.client.session import Need, Session, Waiter
+from roost.sdk.client.session import Session
+from roost.sdk.client.waiters import WaitCondition, Waiter
 
 
 @public("roost.util")
@@ -27,9 +27,10 @@ def as_completed(
     timeout: float | None = None,
     fetch_local: bool = True,
 ) -> Iterator[Any]:
-    """The values, or with `yield_obj_refs` the references, `chunk_size` of them at a time.
+    """Return an iterator of the objects' values, in the order in which they are ready.
 
-    After `timeout` seconds, those that are ready come without waiting for a full chunk.
+    With `yield_obj_refs` it gives the references instead. It waits for `chunk_size` of them at a
+    time. After `timeout` seconds, those that are ready come without waiting for a full chunk.
     """
     return _completed(iter(refs), None, chunk_size, yield_obj_refs, timeout, fetch_local)
 
@@ -45,7 +46,10 @@ def map_unordered(
     timeout: float | None = None,
     fetch_local: bool = True,
 ) -> Iterator[Any]:
-    """`as_completed` for `fn.remote(item)`, with at most `backpressure_size` calls unread."""
+    """Call `fn.remote(item)` for each item, and give the results as `as_completed` does.
+
+    At most `backpressure_size` calls are submitted and unread at a time. None is no limit.
+    """
     if backpressure_size is not None:
         options.whole_number(1)("backpressure_size", backpressure_size)
     calls = map(fn.remote, items)
@@ -60,21 +64,24 @@ def _completed(
     timeout_s: float | None,
     fetch_local: bool,
 ) -> Iterator[Any]:
+    """Yield the results as they are ready, drawing at most `window` unread ones from `refs`."""
     options.whole_number(1)("chunk_size", chunk_size)
     timeout_s = objects.checked_timeout(timeout_s)
-    if not (new := list(itertools.islice(refs, window))):
+    new = list(itertools.islice(refs, window))
+    if not new:
         return
-    with contextlib.closing(_Pending(objects.awaited_ids(new)[0], fetch_local)) as pending:
+    with contextlib.closing(_PendingRefs(objects.awaited_ids(new)[0], fetch_local)) as pending:
         while new or pending:
             pending.add(new)
-            # Each object can then be freed as soon as its reader drops it.
+            # Without this list, each object can be freed as soon as its reader drops it.
             del new
             ready = pending.take(min(chunk_size, len(pending)), timeout_s)
-            yield from ready if as_refs else objects.get(ready)
-            new = list(itertools.islice(refs, window and window - len(pending)))
+            yield from (ready if as_refs else objects.get(ready))
+            space = None if window is None else window - len(pending)
+            new = list(itertools.islice(refs, space))
 
 
-class _Pending:
+class _PendingRefs:
     """References that have not been taken yet.
 
     Each is watched once, and announces itself when it is ready. A `wait` for each chunk would go
@@ -83,7 +90,7 @@ class _Pending:
 
     def __init__(self, session: Session, fetch: bool) -> None:
         self._session = session
-        self._need = Need(1, fetch)
+        self._one_ready = WaitCondition(1, fetch)
         self._numbers = itertools.count()
         self._waitables: dict[int, tuple[Any, ObjectId, Waiter]] = {}
         self._announced: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -94,26 +101,33 @@ class _Pending:
         return len(self._waitables)
 
     def add(self, waitables: list[Any]) -> None:
+        """Start to watch these references or generators."""
         if not waitables:
             return
         session, ids = objects.awaited_ids(waitables)
         # This asks the home about all of them at once, where the loop would ask about each.
-        session.watch(ids, together := Waiter(self._need, lambda: None))
+        together = Waiter(self._one_ready, lambda: None)
+        session.watch(ids, together)
         session.unwatch(together)
         for waitable, object_id, number in zip(waitables, ids, self._numbers, strict=False):
-            waiter = Waiter(self._need, functools.partial(self._announced.put, number))
+            waiter = Waiter(self._one_ready, functools.partial(self._announced.put, number))
             self._waitables[number] = waitable, object_id, waiter
             session.watch([object_id], waiter)
 
     def take(self, count: int, timeout_s: float | None) -> list[Any]:
-        """Wait for `count` of them, or once the time is up for at least one."""
+        """Remove and return up to `count` ready ones.
+
+        Wait for all, or after the timeout for one.
+        """
         if not self._collect(count, 0):
             if count == len(self) and timeout_s is None:
                 # A worker that needs all that are left may be stalled, which `block` reports.
                 ids = [object_id for _, object_id, _ in self._waitables.values()]
-                block(self._session, ids, self._need._replace(values=count), None, lend=True)
+                block(
+                    self._session, ids, self._one_ready._replace(values=count), None, lend_cpu=True
+                )
             if not self._collect(count, 0):
-                with runtime.lending(self._session):
+                with lending_cpu(self._session):
                     self._collect(count, timeout_s)
                     self._collect(1, None)
         self._session.check_open()
@@ -125,7 +139,7 @@ class _Pending:
             self._session.unwatch(waiter)
 
     def _collect(self, count: int, timeout_s: float | None) -> bool:
-        """Move announcements to the heap, and say whether it had `count` in time."""
+        """Move announcements to the heap. Return True if it has `count` of them in time."""
         deadline_s = time.monotonic() + (LONGEST_WAIT_S if timeout_s is None else timeout_s)
         with contextlib.suppress(queue.Empty):
             while True:

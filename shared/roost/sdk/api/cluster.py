@@ -1,4 +1,4 @@
-"""Questions about the cluster, and requests to it."""
+"""The public functions that ask about the cluster's nodes and waiting work, or request capacity."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from roost.internal.types_pb2 import ShapeCount
 from roost.sdk.api import node_pins, options
 from roost.sdk.api.actor_handles import ActorHandle
 from roost.sdk.api.generators import ObjectRefGenerator, awaited_ref
-from roost.sdk.api.groups import PlacementGroup
+from roost.sdk.api.placement_groups import PlacementGroup
 from roost.sdk.api.plain_errors import plain_errors
 from roost.sdk.client import runtime
 from roost.sdk.client.refs import ObjectRef
@@ -24,7 +24,11 @@ from roost.v1.status_pb2 import Node
 def why(
     demand: ObjectRef[Any] | ObjectRefGenerator[Any] | ActorHandle[Any] | PlacementGroup,
 ) -> p.Reason | None:
-    """Why a task, actor or group is not running, or None if it does not wait."""
+    """Return the reason why a task, actor or placement group waits, or None if it does not.
+
+    For a task, pass a reference to its result. The `Reason` has a code, an outlook, a detail and a
+    fix.
+    """
     question: p.Question
     if isinstance(demand, ObjectRef | ObjectRefGenerator):
         question = p.WhyObject(runtime.session().id_of(awaited_ref(demand)))
@@ -39,19 +43,22 @@ def why(
 
 @public("roost")
 def nodes() -> list[dict[str, Any]]:
-    """The cluster's nodes, those that died lately included."""
+    """Return a dict for each of the cluster's nodes, including those that died lately.
+
+    The keys are Ray's, such as NodeID, Alive, Resources and Labels.
+    """
     return [_row(node) for node in _nodes()]
 
 
 @public("roost")
 def cluster_resources() -> dict[str, float]:
-    """What the living nodes offer in all."""
+    """Return the total amount of each resource on the nodes that have not died."""
     return _total(_with_pins(node.total, node) for node in _nodes() if node.state != "DEAD")
 
 
 @public("roost")
 def available_resources() -> dict[str, float]:
-    """What is free at this moment. A resource with nothing free is left out."""
+    """Return the free amount of each resource. A resource with nothing free is left out."""
     return _total(_with_pins(node.available, node) for node in _nodes() if node.state == "ALIVE")
 
 
@@ -62,7 +69,11 @@ def request_resources(
     bundles: list[dict[str, float]] | None = None,
     bundle_label_selectors: list[dict[str, str]] | None = None,
 ) -> None:
-    """Keep the cluster large enough to hold these, until the job ends or asks again."""
+    """Ask the autoscaler to keep the cluster large enough for these CPUs and bundles.
+
+    The request lasts until the job ends or makes another, so a call with no arguments withdraws it.
+    `bundle_label_selectors` has one selector for each bundle.
+    """
     counts: Counter[Shape] = Counter()
     if num_cpus is not None:
         options.whole_number(0)("num_cpus", num_cpus)
@@ -80,13 +91,13 @@ def request_resources(
 
 @public("roost")
 def get_gpu_ids() -> list[int | str]:
-    """The GPUs of the running task or actor: the ones in its CUDA_VISIBLE_DEVICES."""
+    """Return the GPUs of the running task or actor: the ones in its CUDA_VISIBLE_DEVICES."""
     return list(runtime.process.assigned.devices.get(GPU, []))
 
 
 @public("roost.util")
 def get_node_ip_address() -> str:
-    """The host at which the other nodes reach this process's node."""
+    """Return the hostname or IP address at which the other nodes reach this process's node."""
     return node_pins.host_and_port(p.address_of(runtime.session().home))[0]
 
 
@@ -102,12 +113,16 @@ def _total(offers: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 def _with_pins(amounts: Mapping[str, float], node: Node) -> dict[str, float]:
-    """Programs written for Ray look among a node's resources for the name to pin to."""
+    """Return a node's amounts, and under `--as-ray` its `node:...` resources too.
+
+    Programs written for Ray look among a node's resources for the name to pin work to.
+    """
     listed = node_pins.names_of(node) if runtime.process.as_ray else []
     return dict(amounts) | dict.fromkeys(listed, 1.0)
 
 
 def _row(node: Node) -> dict[str, Any]:
+    """Return a node as `nodes` shows it."""
     host, port = node_pins.host_and_port(node.address)
     alive = node.state != "DEAD"
     return {

@@ -1,4 +1,7 @@
-"""What the caller of a generator gets: references to its items, in order."""
+"""What the caller of a remote generator gets: references to its items, in order.
+
+The other end is the worker's `generator_runner`.
+"""
 
 import contextlib
 import threading
@@ -10,51 +13,54 @@ from roost import protocol as p
 from roost._pickled import public
 from roost.sdk.client.blocking import block
 from roost.sdk.client.refs import ObjectRef
-from roost.sdk.client.session import Need, Waiter
+from roost.sdk.client.waiters import WaitCondition, Waiter
 
 T = TypeVar("T")
 
-_ONE = Need(1, fetch=False)
+_ONE_READY = WaitCondition(1, fetch=False)
 
 
 @public("roost")
 class ObjectRefGenerator(Generic[T]):
-    """Gives a reference to each item of a remote generator, as soon as that has been yielded.
+    """An iterator of references to a remote generator's items, each as soon as it is yielded.
 
-    If the generator fails, one last reference raises the error. Dropping this frees the unread
-    items, and the generator runs on.
+    Use it with `for` or `async for`. If the generator fails, one last reference raises the error.
+    Dropping this frees the unread items, and the generator runs on.
     """
 
     def __init__(self, completed: ObjectRef[None], stream: ObjectRef[None]) -> None:
-        """Internal."""
+        """Internal: `stream` is kept only so that the owner keeps the unread items."""
         self._session = completed._session
         self._completed = completed
         self._stream = stream
         self._read = 0
         # The owner always has an object for the next item, so it can be waited for like any other.
-        self._next: ObjectRef[Any] = self._session.hold(p.item_id(completed._id, 0))
+        self._next: ObjectRef[Any] = ObjectRef(p.item_id(completed._id, 0), self._session)
         self._cancelled = False
         self._over = False
         self._lock = threading.Lock()
 
     def completed(self) -> ObjectRef[None]:
-        """Ready once the task has ended. It raises if the task crashed or was cancelled."""
+        """Return a reference that is ready once the task has ended.
+
+        `get` of it raises if the task crashed or was cancelled.
+        """
         return self._completed
 
     def next_ready(self) -> bool:
-        """Whether `next` would return a reference at once."""
-        return self._settle(0) and not self._at_end()
+        """True if `next` would return a reference at once."""
+        return self._wait_for_next(0) and not self._at_end()
 
     def is_finished(self) -> bool:
-        """Whether `next` would raise StopIteration at once."""
-        return self._settle(0) and self._at_end()
+        """True if `next` would raise StopIteration at once."""
+        return self._wait_for_next(0) and self._at_end()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> ObjectRef[T]:
         with self._lock:
-            self._settle(None)
+            self._wait_for_next(None)
             if self._at_end():
                 raise StopIteration
             return self._take()
@@ -79,7 +85,7 @@ class ObjectRefGenerator(Generic[T]):
         return f"ObjectRefGenerator({self._completed.hex()})"
 
     def _cancel(self) -> ObjectRef[None]:
-        """What `cancel` acts on. If that takes effect, the unread items are skipped."""
+        """Return the reference that `cancel` acts on. If that works, unread items are skipped."""
         self._cancelled = True
         return self._completed
 
@@ -87,18 +93,25 @@ class ObjectRefGenerator(Generic[T]):
         return self._session.value_of(ref._id, fetch=False)
 
     def _missing(self) -> ObjectRef[Any] | None:
-        """What has to be ready before it is known what comes next."""
+        """Return the object that must be ready before the next step is known, if there is one."""
         if self._value(self._completed) is None and (
             self._cancelled or self._value(self._next) == p.END_OF_STREAM
         ):
             return self._completed
         return self._next if self._value(self._next) is None else None
 
-    def _settle(self, timeout_s: float | None) -> bool:
+    def _wait_for_next(self, timeout_s: float | None) -> bool:
+        """Wait until the next step is known. Return False if the time ran out first."""
         while missing := self._missing():
             # The task's end follows the stream's end closely, so that is always waited for.
             ending = self._value(self._next) == p.END_OF_STREAM
-            block(self._session, [missing._id], _ONE, None if ending else timeout_s, lend=True)
+            block(
+                self._session,
+                [missing._id],
+                _ONE_READY,
+                None if ending else timeout_s,
+                lend_cpu=True,
+            )
             if self._value(missing) is None:
                 return False
         return True
@@ -111,18 +124,22 @@ class ObjectRefGenerator(Generic[T]):
         return self._over or (self._value(self._next) == p.END_OF_STREAM and not self._has_failed())
 
     def _take(self) -> ObjectRef[Any]:
+        """Return the next item and tell its owner, or else the reference with the task's error."""
         if self._has_failed() and (self._cancelled or self._value(self._next) == p.END_OF_STREAM):
             self._over = True
             return self._completed
         task, item, read = self._completed._id, self._next, self._read + 1
-        self._next, self._read = self._session.hold(p.item_id(task, read)), read
+        self._next, self._read = ObjectRef(p.item_id(task, read), self._session), read
         self._session.send(p.ItemsRead(task, read))
         return item
 
 
 @public("roost")
 class DynamicObjectRefGenerator(Generic[T]):
-    """The result of a generator with `num_returns="dynamic"`. Iterating uses it up."""
+    """The result of a generator with `num_returns="dynamic"`: a reference to each item.
+
+    Iterating uses it up.
+    """
 
     def __init__(self, refs: Iterable[ObjectRef[T]]) -> None:
         """Internal."""
@@ -137,12 +154,15 @@ class DynamicObjectRefGenerator(Generic[T]):
 
 
 def awaited_ref(waitable: Any) -> Any:
-    """For a generator, the reference that is ready when it has something new."""
+    """Return the reference that is ready when a generator has something new.
+
+    Anything but a generator is returned as it is.
+    """
     return waitable._next if type(waitable) is ObjectRefGenerator else waitable
 
 
 async def _until_ready(ref: ObjectRef[Any]) -> None:
-    """Unlike `await ref`, it neither copies nor unpickles the value."""
+    """Wait until an object is ready. Unlike `await ref`, it neither copies nor loads it."""
     import asyncio
 
     session, loop, ready = ref._session, asyncio.get_running_loop(), asyncio.Event()
@@ -152,7 +172,7 @@ async def _until_ready(ref: ObjectRef[Any]) -> None:
         with contextlib.suppress(RuntimeError):
             loop.call_soon_threadsafe(ready.set)
 
-    waiter = Waiter(_ONE, wake)
+    waiter = Waiter(_ONE_READY, wake)
     try:
         session.watch([ref._id], waiter)
         await ready.wait()

@@ -1,4 +1,9 @@
-"""Ray's resources `node:<address>` and `node:__internal_head__`, which Roost reads as selectors."""
+"""Turns node pins into label selectors.
+
+A node pin is one of Ray's resources `node:<address>` and `node:__internal_head__`, which programs
+ask for in order to run on one node. Roost's nodes have no such resources, so the process that
+submits the work looks the node up, and selects it by its id.
+"""
 
 import functools
 import ipaddress
@@ -23,12 +28,13 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def names_of(node: Node) -> list[str]:
-    """The pins that select this node."""
-    return [_PREFIX + host_and_port(node.address)[0], *[_HEAD] * node.head]
+    """Return the pins that select this node."""
+    by_address = _PREFIX + host_and_port(node.address)[0]
+    return [by_address, _HEAD] if node.head else [by_address]
 
 
 def resolved(shape: Shape) -> Shape:
-    """The shape with a selector on node ids in place of each pin."""
+    """Return the shape with a selector on node ids in place of each pin."""
     for name in [name for name, _ in shape.amounts if name.startswith(_PREFIX)]:
         if node_ids := _selected_by(name):
             others = tuple(amount for amount in shape.amounts if amount[0] != name)
@@ -38,7 +44,7 @@ def resolved(shape: Shape) -> Shape:
 
 
 def narrowed(shape: Shape, requirements: Iterable[Requirement]) -> Shape:
-    """The shape with these requirements as well. A selector has only one for each label."""
+    """Return the shape with these requirements too, merged so that each label has only one."""
     by_key = {requirement.key: requirement for requirement in shape.selector}
     for added in requirements:
         by_key[added.key] = _both(by_key.get(added.key, added), added)
@@ -46,6 +52,7 @@ def narrowed(shape: Shape, requirements: Iterable[Requirement]) -> Shape:
 
 
 def _both(first: Requirement, second: Requirement) -> Requirement:
+    """Return one requirement that means both of these. Raises ValueError if nothing can match."""
     values = sorted({*first.values, *second.values})
     if first.negated and second.negated:
         return Requirement(first.key, tuple(values), negated=True)
@@ -56,7 +63,10 @@ def _both(first: Requirement, second: Requirement) -> Requirement:
 
 
 def _selected_by(name: str) -> tuple[str, ...]:
-    """Empty for a name such as `node:big`, which is a resource like any other."""
+    """Return the ids of the nodes that a pin selects. Raises ValueError if it selects none.
+
+    The result is empty for a name such as `node:big`, which is a resource like any other.
+    """
     session, second = runtime.session(), int(time.monotonic())
     nodes = _recent_nodes(session, second)
     is_pin = name == _HEAD or _is_ip_address(name.removeprefix(_PREFIX))
@@ -66,7 +76,9 @@ def _selected_by(name: str) -> tuple[str, ...]:
     matching = [node for node in nodes if name in names_of(node)]
     if is_pin and not matching:
         known = sorted({name for node in nodes if node.state != "DEAD" for name in names_of(node)})
-        listed = ", ".join(known[:_MAX_LISTED] + ["..."] * (len(known) > _MAX_LISTED))
+        listed = ", ".join(known[:_MAX_LISTED])
+        if len(known) > _MAX_LISTED:
+            listed += ", ..."
         raise ValueError(f"the resource {name} names no node of this cluster, which has {listed}")
     # With only dead nodes to choose from, the GCS refuses the work and says how they died.
     living = [node for node in matching if node.state != "DEAD"]
@@ -75,7 +87,7 @@ def _selected_by(name: str) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1)
 def _recent_nodes(session: Session, second: int) -> list[Node]:
-    """A loop of pinned calls asks the GCS once a second, and not once a call."""
+    """Return the nodes, cached so that a loop of pinned calls asks the GCS once a second."""
     return list(session.call(Call(list_nodes=True)).status.nodes)
 
 

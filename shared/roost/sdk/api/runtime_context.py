@@ -1,60 +1,78 @@
-"""The runtime context: where the calling code runs."""
+"""The runtime context, which tells code the job, node, task and actor that it runs in.
+
+It only reads this process's state, and asks the cluster nothing.
+"""
 
 from typing import Any
 
 from roost import protocol as p
 from roost._pickled import public
 from roost.core.model.quantities import DEVICE_RESOURCES
-from roost.sdk.api import ids, options
+from roost.sdk.api import ids, scheduling
 from roost.sdk.api.actor_handles import ActorHandle, handle_from
 from roost.sdk.client import runtime
 from roost.sdk.runtime_env import environments
+from roost.sdk.runtime_env.validation import RuntimeEnv
 
 
 @public("roost.runtime_context")
 class RuntimeContext:
-    """Where the calling code runs."""
+    """Tells the calling code where it runs. `get_runtime_context` returns one."""
 
     def get_job_id(self) -> str:
+        """Return the id of this process's job."""
         return runtime.session().job.id
 
     def get_node_id(self) -> str:
+        """Return the id of the node that this process is attached to."""
         return p.id_of(runtime.session().home)
 
     def get_node_labels(self) -> dict[str, str]:
+        """Return the labels of the node that this process is attached to."""
         return dict(runtime.session().labels)
 
     def get_worker_id(self) -> str:
+        """Return an id of this worker or driver."""
         return runtime.session().prefix
 
     def get_task_id(self) -> str | None:
+        """Return the id of the running task or actor's call, or None outside one."""
         running = runtime.current()
         return p.hex_of(running.task.id) if running else None
 
     def get_task_name(self) -> str | None:
+        """Return the name of the running task or actor's call, or None outside one."""
         running = runtime.current()
         return running.task.name if running else None
 
     def get_actor_id(self) -> str | None:
+        """Return the id of this actor, or None outside an actor."""
         actor = runtime.process.actor
         return p.hex_of(actor.constructor.task.id) if actor else None
 
     def get_actor_name(self) -> str | None:
+        """Return this actor's name, which is "" if it has none, or None outside an actor."""
         actor = runtime.process.actor
         return actor.name if actor else None
 
     def get_placement_group_id(self) -> str | None:
+        """Return the id of the group that this task or actor runs in, or None."""
         return runtime.process.assigned.group_id or None
 
     def get_assigned_resources(self) -> dict[str, float]:
+        """Return the amount of each resource that this task or actor was given."""
         return dict(runtime.process.assigned.resources)
 
     def get_accelerator_ids(self) -> dict[str, list[str]]:
+        """Return the ids of the devices that this task or actor was given, by resource."""
         devices = runtime.process.assigned.devices
         return {name: list(map(str, devices.get(name, []))) for name in sorted(DEVICE_RESOURCES)}
 
     def is_canceled(self) -> bool:
-        """For a method that `cancel` cannot interrupt, so that it may stop by itself."""
+        """True if the running call has been cancelled.
+
+        A method that `cancel` cannot interrupt can check this, and stop by itself.
+        """
         if not runtime.process.is_worker:
             raise RuntimeError("is_canceled is available only inside a task or an actor")
         running = runtime.current()
@@ -62,18 +80,22 @@ class RuntimeContext:
 
     @property
     def job_id(self) -> ids.JobID:
+        """The job's id, as an object."""
         return ids.JobID(self.get_job_id())
 
     @property
     def node_id(self) -> ids.NodeID:
+        """The node's id, as an object."""
         return ids.NodeID(self.get_node_id())
 
     @property
     def task_id(self) -> ids.TaskID | None:
+        """The running task's id as an object, or None outside a task."""
         return ids.TaskID(text) if (text := self.get_task_id()) else None
 
     @property
     def actor_id(self) -> ids.ActorID | None:
+        """This actor's id as an object, or None outside an actor."""
         return ids.ActorID(text) if (text := self.get_actor_id()) else None
 
     @property
@@ -83,22 +105,27 @@ class RuntimeContext:
 
     @property
     def should_capture_child_tasks_in_placement_group(self) -> bool:
-        return bool(options.captured_by())
+        """True if the work that this code submits runs in its own placement group by default."""
+        return bool(scheduling.capturing_group_id())
 
     @property
     def namespace(self) -> str:
+        """The namespace in which this job names actors and groups."""
         return runtime.session().job.namespace
 
     @property
-    def runtime_env(self) -> environments.RuntimeEnv:
+    def runtime_env(self) -> RuntimeEnv:
+        """The runtime environment of this process, in a form that can be given again."""
         return environments.describe(runtime.process.environment)
 
     @property
     def was_current_actor_reconstructed(self) -> bool:
+        """True in an actor that has been restarted."""
         return bool(runtime.process.actor and runtime.process.actor.restarted)
 
     @property
     def current_actor(self) -> ActorHandle[Any]:
+        """A handle to this actor. Raises RuntimeError outside an actor."""
         actor = runtime.process.actor
         if actor is None:
             raise RuntimeError("current_actor is available only inside an actor")
@@ -107,5 +134,6 @@ class RuntimeContext:
 
 @public("roost")
 def get_runtime_context() -> RuntimeContext:
+    """Return the context of the calling code: its job, node, task, actor and resources."""
     runtime.session()
     return RuntimeContext()

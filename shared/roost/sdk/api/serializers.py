@@ -1,4 +1,4 @@
-"""For values that do not pickle: find the part at fault, and give its class another way."""
+"""Helps with values that do not pickle: finds the part at fault, or gives its class another way."""
 
 import contextlib
 import inspect
@@ -18,7 +18,10 @@ _MAX_FAILURES = 20
 def register_serializer(
     cls: type, *, serializer: Callable[[Any], Any], deserializer: Callable[[Any], Any]
 ) -> None:
-    """From now on this process sends `serializer(x)`, and the receiver calls `deserializer`."""
+    """Have this process pickle each instance `x` of `cls` as `serializer(x)`.
+
+    The process that receives it calls `deserializer` on that, and need not register anything.
+    """
     if not (isinstance(cls, type) and callable(serializer) and callable(deserializer)):
         raise TypeError("register_serializer takes a class and two functions")
     cloudpickle.Pickler.dispatch_table[cls] = lambda value: (deserializer, (serializer(value),))
@@ -26,6 +29,7 @@ def register_serializer(
 
 @public("roost.util")
 def deregister_serializer(cls: type) -> None:
+    """Undo `register_serializer` for this class, in this process."""
     cloudpickle.Pickler.dispatch_table.maps[0].pop(cls, None)
 
 
@@ -43,7 +47,11 @@ class FailureTuple:
 def inspect_serializability(
     base_obj: Any, name: str | None = None, depth: int = 3, print_file: TextIO | None = None
 ) -> tuple[bool, set[FailureTuple]]:
-    """Whether a value can be sent, and if not, its parts at fault down to `depth`. Prints them."""
+    """Check whether a value can be pickled, and print the parts of it that cannot.
+
+    It looks `depth` levels into containers, attributes and captured variables. Returns whether the
+    value pickles, and a set of the parts at fault.
+    """
     name = name or getattr(base_obj, "__name__", type(base_obj).__name__)
     failures = set()
     for failure in _failures(FailureTuple(base_obj, (name,), None), depth):
@@ -58,11 +66,13 @@ def inspect_serializability(
 
 
 def _failures(part: FailureTuple, depth: int) -> Iterator[FailureTuple]:
+    """Yield the innermost parts that do not pickle, looking down to `depth`."""
     with contextlib.suppress(Exception):
         values.dump(part.obj, part.path[-1])
         return
     blamed = False
-    for name, inner in _parts_of(part.obj).items() if depth > 0 else ():
+    inner_parts = _parts_of(part.obj) if depth > 0 else {}
+    for name, inner in inner_parts.items():
         for failure in _failures(FailureTuple(inner, (*part.path, str(name)), part.obj), depth - 1):
             blamed = True
             yield failure
@@ -71,6 +81,7 @@ def _failures(part: FailureTuple, depth: int) -> Iterator[FailureTuple]:
 
 
 def _parts_of(value: object) -> Mapping[Any, Any]:
+    """Return the values directly inside this one, by name or index."""
     if inspect.isfunction(value):
         used = inspect.getclosurevars(value)
         return {**used.globals, **used.nonlocals}

@@ -1,4 +1,7 @@
-"""The values of `scheduling_strategy` that choose among nodes. A group's is with the groups."""
+"""The values of `scheduling_strategy` that choose among nodes, and what they mean to the GCS.
+
+The strategy for a placement group is in `placement_groups`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +17,7 @@ SPREAD = "SPREAD"
 
 @public("roost.util.scheduling_strategies")
 class NodeAffinitySchedulingStrategy:
-    """Runs a task or actor on one node, and waits while that node is full.
+    """A `scheduling_strategy` that runs a task or actor on one node, waiting while it is full.
 
     If the node is gone, leaving or too small, the work fails, or with `soft` goes elsewhere. With
     `_spill_on_unavailable`, soft work also goes elsewhere in place of waiting.
@@ -40,6 +43,8 @@ class NodeAffinitySchedulingStrategy:
 
 
 class _Operator:
+    """The base of the conditions that compare a label with some values."""
+
     _negated: bool
 
     def __init__(self, *values: str) -> None:
@@ -50,20 +55,20 @@ class _Operator:
 
 @public("roost.util.scheduling_strategies")
 class In(_Operator):
-    """The label has one of these values."""
+    """Matches a node whose label has one of these values."""
 
     _negated = False
 
 
 @public("roost.util.scheduling_strategies")
 class NotIn(_Operator):
-    """The label is missing, or has none of these values."""
+    """Matches a node whose label is missing, or has none of these values."""
 
     _negated = True
 
 
 class _Presence:
-    """A selector compares values. These names exist so that importing them is no error."""
+    """The base of Ray's conditions on a label's presence, which exist here only to be imported."""
 
     def __init__(self) -> NoReturn:
         raise NotImplementedError(f"Roost does not support {type(self).__name__}: use In or NotIn")
@@ -71,17 +76,20 @@ class _Presence:
 
 @public("roost.util.scheduling_strategies")
 class Exists(_Presence):
-    pass
+    """Not supported: making one raises NotImplementedError. Use `In` or `NotIn`."""
 
 
 @public("roost.util.scheduling_strategies")
 class DoesNotExist(_Presence):
-    pass
+    """Not supported: making one raises NotImplementedError. Use `In` or `NotIn`."""
 
 
 @public("roost.util.scheduling_strategies")
 class NodeLabelSchedulingStrategy:
-    """Runs a task or actor where the labels match `hard`, as the option `label_selector` does."""
+    """A `scheduling_strategy` that runs a task or actor on a node whose labels match `hard`.
+
+    It does what the option `label_selector` does. `soft` is not supported.
+    """
 
     def __init__(
         self, hard: Mapping[str, In | NotIn], *, soft: Mapping[str, In | NotIn] | None = None
@@ -94,12 +102,14 @@ class NodeLabelSchedulingStrategy:
 
 
 def requirements_of(strategy: object) -> tuple[Requirement, ...]:
+    """Return the label requirements that a strategy adds to a shape."""
     if isinstance(strategy, NodeAffinitySchedulingStrategy) and not strategy.soft:
         return (Requirement(NODE_ID_LABEL, (strategy.node_id,), negated=False),)
     return strategy._hard if isinstance(strategy, NodeLabelSchedulingStrategy) else ()
 
 
 def preference_of(strategy: object) -> Preference | None:
+    """Return the preference among nodes that a strategy states, if it states one."""
     if isinstance(strategy, NodeAffinitySchedulingStrategy) and strategy.soft:
         return Preference(node_id=strategy.node_id, spills=strategy._spill_on_unavailable)
     return Preference(spread=True) if strategy == SPREAD else None
@@ -111,7 +121,7 @@ def _requirement(key: str, operator: object) -> Requirement:
         raise ValueError(f"the label {key} must map to In or NotIn, not to {operator!r}")
     for value in operator.values:
         checked_labels({key: value})
-    # A selector's text has no way to say it.
+    # A selector's text cannot say any other comparison with an empty value.
     if "" in operator.values and (operator._negated or any(operator.values)):
         raise ValueError(f"the label {key} can be compared with an empty value only by In('')")
     return Requirement(key, tuple(sorted(set(operator.values))), operator._negated)

@@ -1,1 +1,13 @@
-"""A process's link to its raylet, and the objects that it refers to."""
+"""A process's link to its home raylet, and the objects that the process refers to.
+
+From the bottom up:
+
+- `transport` and `grpc_transport` carry bytes.
+- `session` exchanges messages and counts references, with `waiters` and `group_calls`.
+- `runtime` has the process's one session, and reaches `init` through `auto_init`.
+- `values` pickles and unpickles, with `stored_pickles` for earlier releases' pickles.
+- `blocking`, `fetching` and `futures` wait for objects, and `failures` names their errors.
+- `refs` has the public `ObjectRef`.
+
+`printing` and `ray_logger` write to the user's terminal.
+"""

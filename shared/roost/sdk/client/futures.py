@@ -1,4 +1,7 @@
-"""References as futures, which Roost's own threads resolve. No executor of the user's is used."""
+"""Makes futures of references, for `ObjectRef.future` and `await`.
+
+Roost's own threads resolve them, so no executor of the user's is used.
+"""
 
 import contextlib
 import functools
@@ -8,28 +11,27 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any
 
 from roost.exceptions import RayError, RayTaskError
-from roost.sdk.api.objects import get_all
 from roost.sdk.client import runtime
-from roost.sdk.client.refs import ObjectRef
-from roost.sdk.client.session import Need, Waiter
+from roost.sdk.client.fetching import get_all
+from roost.sdk.client.session import CountedRef
+from roost.sdk.client.waiters import WaitCondition, Waiter
 
 _STUCK_AFTER_S = 0.1
 _MAX_THREADS = 256
 
-T = TypeVar("T")
 
-
-def as_future(ref: ObjectRef[T]) -> Future[T]:
-    future: Future[T] = Future()
+def as_future(ref: CountedRef) -> Future[Any]:
+    """Return a future that gets the object's value, or its error."""
+    future: Future[Any] = Future()
     session = runtime.process.session or ref._session
 
     def resolve() -> None:
         if future.set_running_or_notify_cancel():
             try:
-                value = get_all([ref], None, lend=False)[0]
+                value = get_all([ref], None, lend_cpu=False)[0]
             except BaseException as error:
                 future.set_exception(_awaitable(error))
             else:
@@ -42,14 +44,17 @@ def as_future(ref: ObjectRef[T]) -> Future[T]:
         waiter.wake = lambda: None
 
     resolver = _resolver()
-    waiter = Waiter(Need(1, fetch=True), lambda: resolver.put(resolve))
+    waiter = Waiter(WaitCondition(1, fetch=True), lambda: resolver.put(resolve))
     session.watch([session.id_of(ref)], waiter)
     future.add_done_callback(forget)
     return future
 
 
 def _awaitable(error: BaseException) -> BaseException:
-    """`await` would take a StopIteration for the end of the wait, and return its value."""
+    """Return an error that is safe to set on a future, in place of this one.
+
+    `await` would take a StopIteration for the end of the wait, and return its value.
+    """
     # `isinstance` would read an attribute of the error, which its class can make raise.
     kind = type(error)
     if issubclass(kind, StopIteration) and isinstance(error, RayTaskError):
@@ -64,48 +69,49 @@ def _awaitable(error: BaseException) -> BaseException:
 
 
 class _Resolver:
-    """Runs jobs in order on one thread, and adds a thread while a job blocks those behind it.
+    """Runs callbacks in order on one thread, and adds a thread while one blocks the rest.
 
-    The jobs run users' code: unpickling, and a future's callbacks. That code may itself wait for
-    another future, so it can run neither on the thread that reads nor on one thread alone.
+    The callbacks run users' code: unpickling, and a future's own callbacks. That code may itself
+    wait for another future, so it can run neither on the session's reader nor on one thread alone.
     """
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._callbacks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._begun = 0
-        self._has_jobs = threading.Event()
+        self._has_callbacks = threading.Event()
         self._extra_threads = threading.Semaphore(_MAX_THREADS)
         _start_thread(self._serve)
         _start_thread(self._watch)
 
-    def put(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
-        if not self._has_jobs.is_set():
-            self._has_jobs.set()
+    def put(self, callback: Callable[[], None]) -> None:
+        self._callbacks.put(callback)
+        if not self._has_callbacks.is_set():
+            self._has_callbacks.set()
 
     def _serve(self) -> None:
         while True:
-            self._run(self._jobs.get())
+            self._run(self._callbacks.get())
 
     def _serve_until_idle(self) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
-                self._run(self._jobs.get_nowait())
+                self._run(self._callbacks.get_nowait())
         self._extra_threads.release()
 
-    def _run(self, job: Callable[[], None]) -> None:
+    def _run(self, callback: Callable[[], None]) -> None:
         self._begun += 1
         # A future logs its callbacks' errors, and lets only the likes of SystemExit through.
         with contextlib.suppress(BaseException):
-            job()
+            callback()
 
     def _watch(self) -> None:
-        while self._has_jobs.wait():
+        """Start another thread whenever callbacks are queued and none has begun for a while."""
+        while self._has_callbacks.wait():
             begun = self._begun
             time.sleep(_STUCK_AFTER_S)
-            self._has_jobs.clear()
-            if not self._jobs.empty():
-                self._has_jobs.set()
+            self._has_callbacks.clear()
+            if not self._callbacks.empty():
+                self._has_callbacks.set()
                 if self._begun == begun and self._extra_threads.acquire(blocking=False):
                     _start_thread(self._serve_until_idle)
 

@@ -1,34 +1,50 @@
-"""A process's calls to create and remove groups, sent without waiting where that cannot show.
+"""Sends a process's calls to create and remove groups, without waiting where that cannot show.
 
 An answer takes an append to the log, so waiting for each would allow one group per fsync. The GCS
-takes one process's calls in their order. Tasks and results travel another way, so they wait here
-until the calls that were sent ahead have been answered. Running work must outlast the GCS's
-absence, so an overdue call holds up only the threads and tasks that have to do with its group.
+takes one process's calls in their order, but tasks and results travel another way. So those wait
+here until the calls that were sent ahead of them have been answered.
+
+Running work must outlast the GCS's absence. So once a call is overdue, it delays only the threads
+and tasks that have to do with its group.
 """
 
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from roost import protocol as p
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.types_pb2 import ActorSpec, GroupSpec
 from roost.sdk.client.printing import say
 
-if TYPE_CHECKING:
-    from roost.sdk.client.session import Session
-
 MAX_UNANSWERED = 1000
-# Of each thing remembered. Forgetting one only costs a wait.
+# The limit on each table of remembered things. Forgetting one only costs a wait.
 _MAX_REMEMBERED = 10_000
-# About as long as the GCS itself may not know that a node has died.
+# How long an answer is trusted. That is about as long as the GCS itself may not know that a node
+# has died.
 _FRESH_S = 0.25
 _OVERDUE_S = 1.0
 
 
-class _Sent:
+class _GcsCaller(Protocol):
+    """The methods of `Session` that carry the calls. The session owns the `GroupCalls`."""
+
+    def call(self, call: Call) -> Answer: ...
+
+    def ask_ahead(
+        self, question: p.Question, on_answer: Callable[[p.Answer | None], object]
+    ) -> int: ...
+
+    def await_answer(self, is_answered_within: Callable[[float], bool]) -> None: ...
+
+    def accepted(self, answer: p.Answer | None) -> p.Answer: ...
+
+
+class _SentCall:
+    """A call to create or remove one group, and its answer once that has come."""
+
     done = False
     answer: p.Answer | None = None
     answered_s = 0.0
@@ -39,42 +55,47 @@ class _Sent:
         self.overdue_s = time.monotonic() + _OVERDUE_S
         self.caller = threading.current_thread()
         # The threads that have pickled the group.
-        self.passers: set[threading.Thread] = set()
+        self.picklers: set[threading.Thread] = set()
 
 
 class GroupCalls:
-    """Any thread may call it."""
+    """One session's calls about groups, and their recent answers. Any thread may use it."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: _GcsCaller) -> None:
         self._session = session
         self._lock = threading.RLock()
         self._answers = threading.Condition(self._lock)
-        self._unanswered: deque[_Sent] = deque()
+        self._unanswered: deque[_SentCall] = deque()
         # Creations since the process last did anything that could have changed a group.
-        self._latest: dict[str, _Sent] = {}
-        # Requests whose like was placed at once, the last time. The GCS has checked them already.
-        self._proven: dict[Hashable, None] = {}
+        self._latest: dict[str, _SentCall] = {}
+        # The requests that were placed at once when last made. The GCS has checked them already.
+        self._placed_before: dict[Hashable, None] = {}
         # Unnamed groups that end with this job, so that no other process can look for them.
         self._private: dict[str, None] = {}
         self._last_priority = 0
 
     def create(self, spec: GroupSpec, request: Hashable) -> None:
-        """`request` is equal for groups that ask for the same. Raises ValueError if refused."""
-        private = bool(spec.job_id and not spec.name)
-        waits = not (private and request in self._proven)
+        """Ask the GCS for a group. Raises ValueError if it waited, and the group was refused.
 
-        def on_answer(sent: _Sent) -> None:
+        `request` is equal for groups that ask for the same. The call is not waited for if the group
+        is private and the last equal request was placed at once.
+        """
+        private = bool(spec.job_id and not spec.name)
+        waits = not (private and request in self._placed_before)
+
+        def on_answer(sent: _SentCall) -> None:
             answer = sent.answer
             sent.placed = bool(answer and Answer.FromString(answer.data).group.state == "CREATED")
             with self._lock:
-                self._proven.pop(request, None)
+                self._placed_before.pop(request, None)
                 if sent.placed:
-                    _remember(self._proven, request, None)
+                    _remember(self._placed_before, request, None)
             if not waits and answer and answer.refusal:
                 problem = f"group {spec.id} was refused, and counts as removed"
                 say(f"{problem}: {answer.refusal}")
 
-        # In one turn of the GCS the more urgent would win, though it was asked for later.
+        # If both calls came in one turn of the GCS, the higher priority would win, though it was
+        # asked for later.
         if spec.priority != self._last_priority:
             for earlier in self._earlier():
                 self._wait_for(earlier)
@@ -89,6 +110,7 @@ class GroupCalls:
                 _remember(self._private, spec.id, None)
 
     def remove(self, group_id: str) -> None:
+        """Ask the GCS to remove a group. The call is not waited for if the group is private."""
         with self._lock:
             self._latest.clear()
             private = group_id in self._private
@@ -100,14 +122,14 @@ class GroupCalls:
             self._session.call(Call(remove_group=group_id))
 
     def was_just_placed(self, group_id: str) -> bool:
-        """Whether the answer to its creation says so. If not, the GCS has to be asked."""
+        """True if a fresh answer to the group's creation says so. If not, ask the GCS."""
         sent = self._latest.get(group_id)
         if sent is None or not self._is_answered(sent, _FRESH_S):
             return False
         return sent.placed and time.monotonic() - sent.answered_s < _FRESH_S
 
-    def before(self, messages: Sequence[p.Message]) -> None:
-        """Returns once these may be sent."""
+    def before_sending(self, messages: Sequence[p.Message]) -> None:
+        """Wait for the unanswered calls that these messages must not overtake."""
         if not (self._unanswered or self._latest):
             return
         for message in messages:
@@ -116,21 +138,23 @@ class GroupCalls:
                 self._wait_to_send(message)
             elif isinstance(message, p.Put):
                 for sent in self._earlier():
-                    if threading.current_thread() in sent.passers:
+                    if threading.current_thread() in sent.picklers:
                         self._wait_for(sent)
 
-    def passing_on(self, group_id: str) -> None:
-        """What this thread sends next may have the group inside it."""
+    def on_pickled(self, group_id: str) -> None:
+        """Note that what this thread sends next may have the group inside it."""
         with self._lock:
             for sent in self._unanswered:
                 if sent.group_id == group_id:
-                    sent.passers.add(threading.current_thread())
+                    sent.picklers.add(threading.current_thread())
 
     def forget_answers(self) -> None:
+        """Stop trusting the answers to earlier creations, as a group may be about to change."""
         with self._lock:
             self._latest.clear()
 
     def _wait_to_send(self, message: p.Message) -> None:
+        """Wait for each earlier call: fully if the message depends on it, or else until overdue."""
         for sent in self._earlier():
             if not self._must_precede(sent, message):
                 # Answers come in order, so all are overdue once the oldest is.
@@ -142,25 +166,30 @@ class GroupCalls:
             else:
                 self._wait_for(sent)
 
-    def _must_precede(self, sent: _Sent, message: p.Message) -> bool:
-        if (thread := threading.current_thread()) is sent.caller or thread in sent.passers:
+    def _must_precede(self, sent: _SentCall, message: p.Message) -> bool:
+        """True if the message may depend on the call, and must wait even if that is overdue."""
+        thread = threading.current_thread()
+        if thread is sent.caller or thread in sent.picklers:
             return True
         if isinstance(message, p.CreateActor):
             spec = ActorSpec.FromString(message.spec)
             return spec.bundle.group_id == sent.group_id or spec.priority > self._last_priority
-        # A search of the bytes, as a thousand calls may be compared with each task.
+        # The bytes are searched and not parsed, as a thousand calls may be compared with each task.
         return isinstance(message, p.Submit) and sent.group_id.encode() in message.task.task_class
 
     def _send(
-        self, group_id: str, call: Call, on_answer: Callable[[_Sent], None], ahead: bool
-    ) -> _Sent:
-        """A call that its caller waits for holds up no other thread."""
+        self, group_id: str, call: Call, on_answer: Callable[[_SentCall], None], ahead: bool
+    ) -> _SentCall:
+        """Send a call. With `ahead` its caller does not wait, so later messages have to.
+
+        A call that its caller waits for delays no other thread.
+        """
         while (oldest := self._oldest()) and len(self._unanswered) >= MAX_UNANSWERED:
             self._wait_for(oldest)
-        sent = _Sent(group_id)
+        sent = _SentCall(group_id)
 
-        def take(answer: p.Answer | None) -> None:
-            """On the thread that reads."""
+        def on_reply(answer: p.Answer | None) -> None:
+            """Record the answer. This runs on the session's reader thread."""
             sent.answer, sent.answered_s = answer, time.monotonic()
             try:
                 on_answer(sent)
@@ -169,33 +198,36 @@ class GroupCalls:
                     sent.done = True
                     self._answers.notify_all()
 
-        self._session.ask_ahead(p.CallGcs(call.SerializeToString()), take)
-        # Only now, so that nothing waits for a call that Ctrl-C kept from being sent.
+        self._session.ask_ahead(p.CallGcs(call.SerializeToString()), on_reply)
+        # It is listed only once it is sent, so that nothing waits for a call that Ctrl-C kept from
+        # being sent.
         if ahead:
             with self._lock:
                 self._unanswered.append(sent)
         return sent
 
-    def _oldest(self) -> _Sent | None:
+    def _oldest(self) -> _SentCall | None:
+        """Return the oldest unanswered call, having dropped the answered ones before it."""
         with self._lock:
             while self._unanswered and self._unanswered[0].done:
                 self._unanswered.popleft()
             return self._unanswered[0] if self._unanswered else None
 
-    def _earlier(self) -> list[_Sent]:
-        """A copy, so that nothing waits for what other threads send meanwhile."""
+    def _earlier(self) -> list[_SentCall]:
+        """Return a copy of the unanswered calls, so that no wait covers those sent meanwhile."""
         with self._lock:
             return list(self._unanswered) if self._oldest() else []
 
-    def _wait_for(self, sent: _Sent) -> None:
+    def _wait_for(self, sent: _SentCall) -> None:
         self._session.await_answer(lambda timeout_s: self._is_answered(sent, timeout_s))
 
-    def _is_answered(self, sent: _Sent, within_s: float | None) -> bool:
+    def _is_answered(self, sent: _SentCall, within_s: float | None) -> bool:
         with self._lock:
             return sent.done or self._answers.wait_for(lambda: sent.done, within_s)
 
 
 def _remember(table: dict[Any, Any], key: Hashable, value: object) -> None:
+    """Add to a table that is emptied whenever it is full."""
     if len(table) >= _MAX_REMEMBERED:
         table.clear()
     table[key] = value

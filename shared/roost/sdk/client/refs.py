@@ -1,56 +1,49 @@
-"""References to objects, and how pickling finds the ones inside a value."""
+"""`ObjectRef`, and the functions that store a new object and return a reference to it."""
 
-import threading
 from collections.abc import Generator
-from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from roost import protocol as p
 from roost._pickled import pickled_as, public
 from roost.protocol import ObjectId, hex_of
+from roost.sdk.client import runtime, values
+from roost.sdk.client.session import CountedRef, Session
+from roost.sdk.client.values import pickling
 
 if TYPE_CHECKING:
     import asyncio
     from concurrent.futures import Future
 
-    from roost.sdk.client.session import Session
-
 T = TypeVar("T", covariant=True)
 
 
-class _Pickling(threading.local):
-    # Set while Roost itself pickles a value on this thread.
-    found: "list[ObjectRef[Any]] | None" = None
-
-
-pickling = _Pickling()
-
-
 @public("roost")
-class ObjectRef(Generic[T]):
-    """Stands for a value that may not exist yet, and keeps it alive."""
+class ObjectRef(CountedRef, Generic[T]):
+    """A reference to a value in the cluster, which may not exist yet.
 
-    # Python swallows a KeyboardInterrupt that lands in a `__del__` written in Python, which would
-    # lose a Ctrl-C or a `cancel`. So each reference has a finaliser that runs no bytecode.
-    __slots__ = ("__del__", "__weakref__", "_id", "_session")
+    `put` and `.remote()` return one. Pass it to `get`, await it, or give it to a task as an
+    argument. The value is kept for as long as any reference to it exists.
+    """
 
-    def __init__(self, object_id: ObjectId, session: "Session") -> None:
-        """Internal. The session has counted this reference already."""
-        self._id = object_id
-        self._session = session
-        self.__del__ = MethodType(session.dropped.put, object_id)
+    __slots__ = ()
 
     def hex(self) -> str:
+        """Return the object's id as text."""
         return hex_of(self._id)
 
     def binary(self) -> bytes:
+        """Return the object's id as bytes."""
         return bytes.fromhex(self.hex())
 
     def future(self) -> "Future[T]":
+        """Return a `concurrent.futures.Future` of the value."""
+        # Most workers never need `concurrent.futures` or asyncio.
         from roost.sdk.client.futures import as_future
 
         return as_future(self)
 
     def as_future(self) -> "asyncio.Future[T]":
+        """Return an asyncio future of the value, on the current event loop."""
         import asyncio
 
         return asyncio.wrap_future(self.future())
@@ -75,7 +68,8 @@ class ObjectRef(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if pickling.found is None:
-            # Nothing can follow a user's own pickle, so the object stays while this process does.
+            # Roost cannot follow a pickle that the user makes, so the object stays while this
+            # process does.
             self._session.keep(self)
         else:
             pickling.found.append(self)
@@ -84,6 +78,16 @@ class ObjectRef(Generic[T]):
 
 @pickled_as("object_ref_v1")
 def _restore(object_id: ObjectId) -> ObjectRef[Any]:
-    from roost.sdk.client.runtime import session
+    return ObjectRef(object_id, runtime.session())
 
-    return session().hold(object_id)
+
+def put_pickled(session: Session, pickled: values.Pickled) -> ObjectRef[Any]:
+    """Store a pickle as a new object, which this process's home owns."""
+    return put_value(session, values.store(session, pickled, session.home))
+
+
+def put_value(session: Session, value: p.Value) -> ObjectRef[Any]:
+    """Make a new object of a value that is ready to send."""
+    ref: ObjectRef[Any] = ObjectRef(session.new_id(), session, is_new=True)
+    session.send(p.Put(ref._id, value))
+    return ref

@@ -1,33 +1,42 @@
-"""What this process is to Roost at the moment: its session, and the task that it runs."""
+"""The state that Roost keeps for a whole driver or worker: its session, and the task that it runs.
 
-import contextlib
+`init`, `shutdown` and the worker write it, and the rest of the SDK reads it.
+"""
+
 import os
-import threading
-from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from roost import protocol as p
+from roost.sdk.client import auto_init
 from roost.sdk.client.session import Session
 
 
 @dataclass(slots=True)
-class Running:
+class RunningTask:
+    """A task or an actor's call that this worker has received and has not finished."""
+
     task: p.Task
     cancelled: bool = False
 
 
 @dataclass
 class ProcessState:
+    """What this process is to the cluster. `process` is the one instance."""
+
     session: Session | None = None
+    # True if `import ray` gives Roost here.
     as_ray: bool = False
     is_worker: bool = False
-    # The job's in a driver; in a worker, that of its tasks.
+    # The runtime environment: the job's in a driver, and in a worker that of its tasks.
     environment: p.Environment | None = None
+    # The resources of this worker's lease.
     assigned: p.Assign = field(default_factory=lambda: p.Assign({}, {}, ""))
+    # Set in a worker that is an actor.
     actor: p.Construct | None = None
-    # What a thread that a task started sees, as it inherits no context.
-    latest: Running | None = None
+    # The task that began last. A thread that a task starts inherits no context, and so sees this.
+    latest: RunningTask | None = None
+    # The threads that wait for objects, and have lent out the task's CPU.
     blocked_threads: set[int] = field(default_factory=set)
 
     def leave_parent(self) -> None:
@@ -38,53 +47,32 @@ class ProcessState:
 
 
 process = ProcessState()
-running: ContextVar[Running | None] = ContextVar("running", default=None)
-_counting = threading.Lock()
-# Never freed, as a finaliser could write to a connection that the parent still uses.
+# The task of the current thread or asyncio task.
+running: ContextVar[RunningTask | None] = ContextVar("running", default=None)
+# The sessions of the processes that this one was forked from. They are never freed, as a finaliser
+# could write to a connection that the parent still uses.
 inherited_sessions: list[Session] = []
 
 
 def session() -> Session:
-    """Connects on first use, as `init()` with no arguments does."""
+    """Return this process's session. If it has none, connect as `init()` with no arguments does."""
     if process.session is None:
-        from roost.sdk.driver.lifecycle import init
-
-        init(ignore_reinit_error=True)
+        auto_init.connect()
     if process.session is None:
         raise RuntimeError("roost.shutdown() was called while another thread was connecting")
     return process.session
 
 
-def current() -> Running | None:
+def current() -> RunningTask | None:
+    """Return the task that the calling code belongs to, or None outside any task."""
     return running.get() or process.latest
 
 
-@contextlib.contextmanager
-def lending(link: Session) -> Iterator[None]:
-    """While a task waits, its CPU may go to other work. An actor keeps what it holds."""
-    if not process.is_worker or process.actor:
-        yield
-        return
-    try:
-        _report_blocked(link, process.blocked_threads.add)
-        yield
-    finally:
-        _report_blocked(link, process.blocked_threads.discard)
-
-
-def _report_blocked(link: Session, change: Callable[[int], None]) -> None:
-    """By a set, as a count would stay wrong once `cancel` had interrupted one of the two calls."""
-    with _counting:
-        change(threading.get_ident())
-        link.send(p.Blocked(bool(process.blocked_threads)))
-
-
 def _disown() -> None:
-    global _counting
-    _counting = threading.Lock()
-    if link := process.session:
-        link.disown()
-        inherited_sessions.append(link)
+    """In a forked child, stop using the parent's session."""
+    if inherited := process.session:
+        inherited.disown()
+        inherited_sessions.append(inherited)
 
 
 os.register_at_fork(after_in_child=_disown)

@@ -1,12 +1,16 @@
-"""A driver's or worker's link to its home raylet, and the objects that the process refers to."""
+"""A process's session with its home raylet, and the references that the session counts.
+
+Every message of a driver or worker passes through its one `Session`. The session matches answers to
+questions, keeps the values of the objects that the process refers to, and wakes whoever waits for
+them. It never unpickles.
+"""
 
 import contextlib
 import itertools
 import queue
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from types import MethodType
 
 from roost import protocol as p
 from roost.core.model.escapes import escaped
@@ -15,63 +19,45 @@ from roost.internal import calls_pb2
 from roost.protocol import Message, ObjectId, Value
 from roost.protocol.wire import Unpacker, pack
 from roost.sdk.client.group_calls import GroupCalls
-from roost.sdk.client.refs import ObjectRef
 from roost.sdk.client.transport import Transport
+from roost.sdk.client.waiters import KnownObject, Waiter, call_back
 
-GCS_PATIENCE_S = 120.0
-_RELEASE_EVERY_S = 0.01
-# In one message, so that a million do not stall the raylet.
-_MAX_IDS = 5000
+GCS_TIMEOUT_S = 120.0
+_REMOVE_REFS_EVERY_S = 0.01
+# A million ids in one message would stall the raylet.
+_MAX_IDS_PER_MESSAGE = 5000
 _FORKED = (
     "a forked process cannot use its parent's connection to Roost: call init() in it to start a "
     "job of its own"
 )
 
 
-class Slot:
-    """What this process knows of one object."""
+class CountedRef:
+    """A reference that keeps an object alive in the cluster for as long as it exists.
 
-    __slots__ = ("count", "fetching", "value", "waiters", "watching")
+    Programs see its subclass `ObjectRef`, which adds futures and pickling.
+    """
 
-    def __init__(self) -> None:
-        self.count = 1
-        self.value: Value | None = None
-        self.watching = False
-        self.fetching = False
-        self.waiters: list[Waiter] = []
+    # Python swallows a KeyboardInterrupt that lands in a `__del__` written in Python, which would
+    # lose a Ctrl-C or a `cancel`. So each reference has a finaliser that runs no bytecode.
+    __slots__ = ("__del__", "__weakref__", "_id", "_session")
 
-
-class Need(NamedTuple):
-    values: int
-    # A blob counts only once the home stores it.
-    fetch: bool
-    # One failure is enough.
-    or_failure: bool = False
-
-
-class Waiter:
-    """Calls `wake` once its need is met, or when the session ends."""
-
-    __slots__ = ("missing", "need", "slots", "wake")
-
-    def __init__(self, need: Need, wake: Callable[[], object]) -> None:
-        self.need = need
-        self.missing = need.values
-        self.wake = wake
-        self.slots: list[Slot] = []
-
-    def count(self, value: Value) -> None:
-        if self.missing:
-            self.missing = 0 if value.failure and self.need.or_failure else self.missing - 1
-            if not self.missing:
-                _call_back(self.wake)
+    def __init__(self, object_id: ObjectId, session: "Session", is_new: bool = False) -> None:
+        """Internal: count a reference. With `is_new`, the next message creates the object."""
+        object_id = session.add_first_ref(object_id) if is_new else session.add_ref(object_id)
+        self._id = object_id
+        self._session = session
+        self.__del__ = MethodType(session.dropped.put, object_id)
 
 
 class Session:
-    """Any thread may call it. One thread of its own reads, and one releases references.
+    """The link of one driver or worker to its home raylet. Any thread may call it.
 
-    A Hold is queued under the lock that counts it, and so reaches the home before the release of
-    whatever the reference came in.
+    It has two threads of its own. The reader takes in the home's messages, and the other tells the
+    home which references have been dropped.
+
+    An AddRefs is queued under the lock that counts the reference. So it reaches the home before the
+    RemoveRefs of the object that the reference came in, which was keeping it alive.
     """
 
     def __init__(self, transport: Transport, welcome: p.Welcome) -> None:
@@ -81,43 +67,57 @@ class Session:
         self.home = welcome.home
         self.labels = welcome.labels
         self.prefix = welcome.prefix
-        # As in Construct.
+        # In an actor that was built from its backup: the id of the copy that stands in for each
+        # object that its pickles name.
         self.copies: dict[ObjectId, ObjectId] = {}
         # Why the session is over, once it is.
         self.ended: str | None = None
-        # It belongs to the process that this one was forked from.
+        # True in a forked child, as the session is its parent's.
         self.is_inherited = False
         self._last_error = b""
-        # Written by ObjectRef.__del__, which may run anywhere, and so must take no lock.
+        # The ids of dropped references, and the events of `flush_removed_refs`. A finaliser writes
+        # here, and it may run anywhere, so it must take no lock.
         self.dropped: queue.SimpleQueue[ObjectId | threading.Event] = queue.SimpleQueue()
         self.group_calls = GroupCalls(self)
-        self._hurry = threading.Event()
+        self._flush_requested = threading.Event()
         self._numbers = itertools.count(1)
-        self._slots: dict[ObjectId, Slot] = {}
-        # Their values say that the home had no room, which may have changed since.
+        self._objects: dict[ObjectId, KnownObject] = {}
+        # The objects whose values say that the home had no space, which may have changed since.
         self._unstored: set[ObjectId] = set()
-        self._kept: set[ObjectRef[Any]] = set()
+        self._kept: set[CountedRef] = set()
         self._questions: dict[int, Callable[[p.Answer | None], object]] = {}
+        # Messages that go out with the next send.
         self._outbox: list[Message] = []
-        # The reader takes only the first, so it never waits for a write to finish.
+        # `_lock` guards the tables, and `_writing` the order of writes. The reader takes only
+        # `_lock`, so it never waits for a write to finish.
         self._lock = threading.RLock()
         self._writing = threading.RLock()
 
     def start(self, messages: Iterable[Message], on_message: Callable[[Message], None]) -> None:
-        """`on_message` gets what is not about objects or questions, and last a Goodbye."""
+        """Start the session's threads.
+
+        The reader calls `on_message` with each message that is neither a value nor an answer, and
+        last of all with a Goodbye.
+        """
         reader = threading.Thread(
             target=self._read, args=(messages, on_message), name="roost-reader", daemon=True
         )
         reader.start()
-        threading.Thread(target=self._release, name="roost-releaser", daemon=True).start()
+        threading.Thread(
+            target=self._remove_dropped_refs, name="roost-releaser", daemon=True
+        ).start()
 
     def close(self, why: str) -> None:
+        """End the session. Whoever waits on it or uses it later gets `why` in a RaySystemError."""
         self._end(why)
         self.ended = why
         self.transport.close()
 
     def disown(self) -> None:
-        """In a forked child, where the threads that may hold its locks do not exist."""
+        """End a forked child's copy of the session, and leave the parent's link alone.
+
+        The locks are replaced, as the threads that may have had them do not exist in the child.
+        """
         self.ended, self.is_inherited = _FORKED, True
         self._lock, self._writing = threading.RLock(), threading.RLock()
         self.group_calls = GroupCalls(self)
@@ -128,7 +128,8 @@ class Session:
             raise RaySystemError(self.ended)
 
     def send(self, *messages: Message) -> None:
-        self.group_calls.before(messages)
+        """Send the queued messages and then these. Raises RaySystemError if the session is over."""
+        self.group_calls.before_sending(messages)
         self.check_open()
         with self._writing:
             with self._lock:
@@ -144,35 +145,41 @@ class Session:
                 raise
 
     def new_id(self) -> ObjectId:
+        """Return the id for a new object, which this process's home will own."""
         return f"{self.home}/{self.prefix}{next(self._numbers):012x}"
 
-    def new_ref(self, object_id: ObjectId) -> ObjectRef[Any]:
-        """For an object that the next message makes."""
-        self._slots[object_id] = Slot()
-        return ObjectRef(object_id, self)
+    def add_first_ref(self, object_id: ObjectId) -> ObjectId:
+        """Count the reference to an object that the next message creates. Return its id."""
+        self._objects[object_id] = KnownObject()
+        return object_id
 
-    def hold(self, object_id: ObjectId) -> ObjectRef[Any]:
-        """For an object that something else keeps alive at this moment."""
+    def add_ref(self, object_id: ObjectId) -> ObjectId:
+        """Count a reference to an object that something else keeps alive at this moment.
+
+        Returns the id to refer to, which is that of the object's copy if it has one in `copies`.
+        """
         object_id = self.copies.get(object_id, object_id)
         with self._lock:
-            if slot := self._slots.get(object_id):
-                slot.count += 1
+            if known := self._objects.get(object_id):
+                known.ref_count += 1
             else:
-                self._slots[object_id] = Slot()
+                self._objects[object_id] = KnownObject()
                 self._outbox.append(p.AddRefs(object_id))
-        return ObjectRef(object_id, self)
+        return object_id
 
-    def release_now(self) -> None:
-        """Returns once the home has been sent the release of every reference dropped so far."""
+    def flush_removed_refs(self) -> None:
+        """Return once the home has been sent the removal of every reference dropped so far."""
         self.dropped.put(sent := threading.Event())
-        self._hurry.set()
-        while not sent.wait(_RELEASE_EVERY_S):
+        self._flush_requested.set()
+        while not sent.wait(_REMOVE_REFS_EVERY_S):
             self.check_open()
 
-    def keep(self, ref: ObjectRef[Any]) -> None:
+    def keep(self, ref: CountedRef) -> None:
+        """Keep a reference, and so its object, for as long as this session lasts."""
         self._kept.add(ref)
 
-    def id_of(self, ref: ObjectRef[Any]) -> ObjectId:
+    def id_of(self, ref: CountedRef) -> ObjectId:
+        """Return a reference's id. Raises ValueError if it belongs to another session."""
         if ref._session is not self:
             if ref._session.is_inherited:
                 raise ValueError(f"{ref} belongs to the job of the process that forked this one")
@@ -180,55 +187,67 @@ class Session:
         return ref._id
 
     def value_of(self, object_id: ObjectId, fetch: bool) -> Value | None:
-        value = self._slots[object_id].value
+        """Return the value of an object that this process refers to, or None if it is not ready.
+
+        With `fetch`, a blob is not ready until the home stores it.
+        """
+        value = self._objects[object_id].value
         if value is not None and fetch and value.blob and value.node != self.home:
             return None
         return value
 
     def watch(self, ids: Iterable[ObjectId], waiter: Waiter) -> bool:
-        """Register a waiter, and say whether the home had to be asked about any of the objects."""
-        new, fetch = [], waiter.need.fetch
+        """Register a waiter for these objects.
+
+        Return True if the home had to be asked about any.
+        """
+        new, fetch = [], waiter.condition.fetch
         with self._lock:
             self.check_open()
             for object_id in ids:
                 if (value := self.value_of(object_id, fetch)) is not None:
-                    waiter.count(value)
+                    waiter.on_ready(value)
                     continue
-                slot = self._slots[object_id]
-                slot.waiters.append(waiter)
-                waiter.slots.append(slot)
-                if not (slot.fetching if fetch else slot.watching):
+                known = self._objects[object_id]
+                known.waiters.append(waiter)
+                waiter.objects.append(known)
+                if not (known.fetching if fetch else known.watching):
                     new.append(object_id)
-        for start in range(0, len(new), _MAX_IDS):
-            self.send(p.Watch(new[start : start + _MAX_IDS], fetch))
-        # Only now, so that a wait that Ctrl-C cut short asks again. Asking twice does no harm.
+        for start in range(0, len(new), _MAX_IDS_PER_MESSAGE):
+            self.send(p.Watch(new[start : start + _MAX_IDS_PER_MESSAGE], fetch))
+        # They are marked only once the message is sent, so that a wait that Ctrl-C cut short asks
+        # again. Asking twice does no harm.
         for object_id in new:
-            slot = self._slots[object_id]
-            slot.watching = True
-            slot.fetching = slot.fetching or fetch
+            known = self._objects[object_id]
+            known.watching = True
+            known.fetching = known.fetching or fetch
         return bool(new)
 
     def retry_unstored(self, ids: Iterable[ObjectId]) -> None:
-        """Have the next wait ask again for those that the home had no room for."""
+        """Have the next wait ask again for any of these that the home had no space for."""
         if self._unstored:
             with self._lock:
                 for object_id in self._unstored.intersection(ids):
                     self._unstored.remove(object_id)
-                    slot = self._slots[object_id]
-                    slot.value, slot.watching, slot.fetching = None, False, False
+                    known = self._objects[object_id]
+                    known.value, known.watching, known.fetching = None, False, False
 
     def unwatch(self, waiter: Waiter) -> None:
         with self._lock:
-            for slot in waiter.slots:
-                if waiter in slot.waiters:
-                    slot.waiters.remove(waiter)
+            for known in waiter.objects:
+                if waiter in known.waiters:
+                    known.waiters.remove(waiter)
 
     @contextlib.contextmanager
     def asking(
         self, question: p.Question, on_answer: Callable[[p.Answer | None], object]
     ) -> Iterator[None]:
-        """Within it, the thread that reads passes on the answer, or None if the session ends."""
-        # The answer may be newer than theirs, or the question change a group.
+        """Send a question, and listen for its answer within the block.
+
+        The reader calls `on_answer` with the answer, or with None if the session ends.
+        """
+        # The answers remembered about groups may be older than this one, or the question may change
+        # a group.
         self.group_calls.forget_answers()
         number = self.ask_ahead(question, on_answer)
         try:
@@ -239,53 +258,56 @@ class Session:
     def ask_ahead(
         self, question: p.Question, on_answer: Callable[[p.Answer | None], object]
     ) -> int:
-        """Returns the question's number at once. `on_answer` is as for `asking`."""
+        """Send a question and return its number at once. `on_answer` is as for `asking`."""
         number = next(self._numbers)
         self._questions[number] = on_answer
         self.send(p.Ask(number, question))
         return number
 
-    def ask(self, question: p.Question, timeout_s: float | None = GCS_PATIENCE_S) -> p.Answer:
-        """Raises ValueError if it is refused."""
+    def ask(self, question: p.Question, timeout_s: float | None = GCS_TIMEOUT_S) -> p.Answer:
+        """Send a question and wait for its answer. Raises ValueError if it is refused."""
         answers: queue.SimpleQueue[p.Answer | None] = queue.SimpleQueue()
         try:
             with self.asking(question, answers.put):
                 answer = answers.get(timeout=timeout_s)
         except queue.Empty:
-            raise self._silence(timeout_s or 0) from None
+            raise self._no_answer_error(timeout_s or 0) from None
         return self.accepted(answer)
 
     def await_answer(self, is_answered_within: Callable[[float], bool]) -> None:
-        if not is_answered_within(GCS_PATIENCE_S):
-            raise self._silence(GCS_PATIENCE_S)
+        """Wait with `is_answered_within`, and raise RaySystemError if the GCS takes too long."""
+        if not is_answered_within(GCS_TIMEOUT_S):
+            raise self._no_answer_error(GCS_TIMEOUT_S)
 
     def accepted(self, answer: p.Answer | None) -> p.Answer:
-        """Raises if it is a refusal, or none came."""
+        """Return the answer. Raises ValueError for a refusal, and RaySystemError if none came."""
         if answer is None:
             raise RaySystemError(self.ended)
         if answer.refusal:
             raise ValueError(escaped(answer.refusal, keep="\n"))
         return answer
 
-    def call(self, call: calls_pb2.Call, timeout_s: float = GCS_PATIENCE_S) -> calls_pb2.Answer:
+    def call(self, call: calls_pb2.Call, timeout_s: float = GCS_TIMEOUT_S) -> calls_pb2.Answer:
+        """Make a call to the GCS, which the home relays, and wait for its answer."""
         answer = self.ask(p.CallGcs(call.SerializeToString()), timeout_s)
         return calls_pb2.Answer.FromString(answer.data)
 
-    def _silence(self, waited_s: float) -> RaySystemError:
+    def _no_answer_error(self, waited_s: float) -> RaySystemError:
         return RaySystemError(
             f"the cluster at {p.address_of(self.home)} gave no answer in {waited_s:.0f} s: "
             "its GCS or Redis may be down"
         )
 
     def _read(self, messages: Iterable[Message], on_message: Callable[[Message], None]) -> None:
+        """Handle the home's messages until the link ends. This is the reader thread."""
         goodbye = p.Goodbye(f"the cluster at {p.address_of(self.home)} has gone away")
         try:
             for message in messages:
                 if type(message) is p.Ready:
-                    self._fill(message.id, message.value)
+                    self._on_ready(message.id, message.value)
                 elif type(message) is p.Reply:
                     if on_answer := self._questions.pop(message.number, None):
-                        _call_back(on_answer, message.answer)
+                        call_back(on_answer, message.answer)
                 elif type(message) is p.Goodbye:
                     goodbye = message
                     break
@@ -300,51 +322,58 @@ class Session:
             self._end(goodbye.detail)
             on_message(goodbye)
 
-    def _fill(self, object_id: ObjectId, value: Value) -> None:
+    def _on_ready(self, object_id: ObjectId, value: Value) -> None:
+        """Record an object's value, and pass it to the waiters that it satisfies."""
         with self._lock:
-            slot = self._slots.get(object_id)
-            if slot is None or self.value_of(object_id, fetch=True) is not None:
+            known = self._objects.get(object_id)
+            if known is None or self.value_of(object_id, fetch=True) is not None:
                 return
             if value.failure:
                 # One error may be the value of a million objects, which then share its bytes.
                 if value.data != self._last_error:
                     self._last_error = value.data
                 value.data = self._last_error
-            slot.value = value
+            known.value = value
             if value.failure is p.Failure.OUT_OF_DISK:
                 self._unstored.add(object_id)
             usable = not value.blob or value.node == self.home
-            waiters, slot.waiters = slot.waiters, []
+            waiters, known.waiters = known.waiters, []
             for waiter in waiters:
-                if usable or not waiter.need.fetch:
-                    waiter.count(value)
+                if usable or not waiter.condition.fetch:
+                    waiter.on_ready(value)
                 else:
-                    slot.waiters.append(waiter)
+                    known.waiters.append(waiter)
 
     def _end(self, why: str) -> None:
+        """Mark the session as over, and wake everything that waits on it."""
         with self._lock:
             if self.ended is not None:
                 return
             self.ended = why
-            waiters = {waiter for slot in list(self._slots.values()) for waiter in slot.waiters}
+            waiters = {waiter for known in list(self._objects.values()) for waiter in known.waiters}
             for waiter in waiters:
-                _call_back(waiter.wake)
+                call_back(waiter.wake)
         for on_answer in list(self._questions.values()):
-            _call_back(on_answer, None)
+            call_back(on_answer, None)
+        # This wakes the thread that removes references, so that it ends.
         self.dropped.put("")
 
-    def _release(self) -> None:
+    def _remove_dropped_refs(self) -> None:
+        """Send the home the dropped references in batches, until the session ends."""
         while self.ended is None:
             dropped = [self.dropped.get()]
-            if self.dropped.qsize() < _MAX_IDS:
-                self._hurry.wait(_RELEASE_EVERY_S)
-            self._hurry.clear()
-            dropped += [self.dropped.get() for _ in range(min(self.dropped.qsize(), _MAX_IDS))]
+            if self.dropped.qsize() < _MAX_IDS_PER_MESSAGE:
+                self._flush_requested.wait(_REMOVE_REFS_EVERY_S)
+            self._flush_requested.clear()
+            dropped += [
+                self.dropped.get() for _ in range(min(self.dropped.qsize(), _MAX_IDS_PER_MESSAGE))
+            ]
             with self._lock:
                 if self.ended is not None:
                     return
-                if released := [key for key in dropped if type(key) is str and self._uncount(key)]:
-                    self._outbox.append(p.RemoveRefs(released))
+                removed = [key for key in dropped if type(key) is str and self._remove_ref(key)]
+                if removed:
+                    self._outbox.append(p.RemoveRefs(removed))
             try:
                 self.send()
             except RaySystemError:
@@ -353,25 +382,18 @@ class Session:
                 if isinstance(each, threading.Event):
                     each.set()
 
-    def _uncount(self, object_id: ObjectId) -> bool:
-        slot = self._slots[object_id]
-        slot.count -= 1
-        if not slot.count:
-            del self._slots[object_id]
+    def _remove_ref(self, object_id: ObjectId) -> bool:
+        """Count one reference fewer. Return True if it was this process's last to the object."""
+        known = self._objects[object_id]
+        known.ref_count -= 1
+        if not known.ref_count:
+            del self._objects[object_id]
             self._unstored.discard(object_id)
-        return not slot.count
-
-
-def _call_back(callback: Callable[..., object], *arguments: object) -> None:
-    """A fault in one waiter's callback must not keep the others waiting."""
-    try:
-        callback(*arguments)
-    except Exception:
-        with contextlib.suppress(Exception):
-            sys.excepthook(*sys.exc_info())
+        return not known.ref_count
 
 
 def incoming(transport: Transport) -> Iterator[Message]:
+    """Yield the messages that arrive on a link, until it ends."""
     unpacker = Unpacker()
     while data := transport.receive():
         yield from unpacker.feed(data)

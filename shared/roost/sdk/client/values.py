@@ -1,81 +1,67 @@
-"""Python values and errors, to and from the form in which they travel."""
+"""Pickles Python values into the form in which they travel, and loads them again.
 
-import contextlib
+A small value goes inline in a message. A large one is written to the home raylet's object store as
+a blob, and its arrays are then read in place.
+"""
+
 import io
 import marshal
 import os
 import pickle
 import struct
+import threading
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType
 from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
-from msgspec import msgpack
-from msgspec.structs import replace
 
 from roost import exceptions
 from roost.core.model.escapes import escaped
-from roost.exceptions import GetTimeoutError, RayError, RayTaskError
 from roost.protocol import (
     INLINE_BYTES,
-    Failure,
-    Raised,
-    Reason,
     Reserve,
     Unreserve,
     Value,
     blob_files,
     id_of,
 )
-from roost.sdk.client import stored_pickles
-from roost.sdk.client.refs import ObjectRef, pickling
-from roost.sdk.client.session import Session
+from roost.sdk.client import failures, stored_pickles
+from roost.sdk.client.session import CountedRef, Session
 
 # The standard pickler is faster than cloudpickle, and gives the same for these.
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
-ERROR_CUT_SHORT = "This error is large, and only this much of it is left"
 
-# `wait` calls an error ready before its large part is here, so even `get(timeout=0)` allows this.
-_MIN_ERROR_FETCH_S = 1.0
 _PROTOCOL = 5
 _ALIGNMENT = 64
 # A task's small results travel in one message, which each raylet on the way holds several times.
 _MAX_MESSAGE_BYTES = 8 * 2**20
 _WORTH_A_FILE_BYTES = 4096
 _SIZE = struct.Struct("<Q")
-_ACTOR_ERRORS: dict[Failure, Callable[[str], exceptions.RayActorError]] = {
-    Failure.ACTOR_DIED: exceptions.ActorDiedError,
-    Failure.ACTOR_INIT_FAILED: exceptions.ActorDiedError,
-    Failure.ACTOR_PREEMPTED: exceptions.ActorDiedError,
-    Failure.ACTOR_UNAVAILABLE: exceptions.ActorUnavailableError,
-}
-_ERRORS: dict[Failure, type[RayError]] = {
-    Failure.WORKER_CRASHED: exceptions.WorkerCrashedError,
-    Failure.ACTOR_REFUSED: exceptions.ActorUnschedulableError,
-    Failure.NODE_DIED: exceptions.NodeDiedError,
-    Failure.NAME_TAKEN: exceptions.ActorAlreadyExistsError,
-    Failure.CANCELLED: exceptions.TaskCancelledError,
-    Failure.GROUP_REMOVED: exceptions.TaskPlacementGroupRemoved,
-    Failure.REFUSED: exceptions.TaskUnschedulableError,
-    Failure.OBJECT_LOST: exceptions.ObjectLostError,
-    Failure.OWNER_DIED: exceptions.OwnerDiedError,
-    Failure.STORE_FULL: exceptions.ObjectStoreFullError,
-    Failure.OUT_OF_DISK: exceptions.OutOfDiskError,
-    Failure.ENVIRONMENT_FAILED: exceptions.RuntimeEnvSetupError,
-    Failure.OUT_OF_MEMORY: exceptions.OutOfMemoryError,
-}
+
+
+class _Pickling(threading.local):
+    """Where a reference records itself as it is pickled, so that `dump` learns what is inside."""
+
+    # It is None unless `dump` is running on this thread.
+    found: list[CountedRef] | None = None
+
+
+pickling = _Pickling()
 
 
 class Pickled(NamedTuple):
-    """Keep it until its message is sent, as `refs` may be the last references to their objects."""
+    """A pickled value, and the references that were found inside it.
+
+    Keep it until its message is sent, as `refs` may be the last references to their objects.
+    """
 
     data: bytes
     # Large arrays, which are neither copied into `data` nor out of the blob.
     buffers: list[memoryview]
-    refs: list[ObjectRef[Any]]
+    refs: list[CountedRef]
 
     @property
     def is_small(self) -> bool:
@@ -83,7 +69,7 @@ class Pickled(NamedTuple):
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle drops the file's name from code, which a remote traceback must show."""
+    """cloudpickle's pickler, but code keeps its file's name, which a remote traceback must show."""
 
     dispatch_table: ClassVar[Mapping[type, Any]] = ChainMap(
         {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))},
@@ -98,15 +84,23 @@ def dump(
     in_one_piece: bool = False,
     pickler: type[Pickler] = Pickler,
 ) -> Pickled:
+    """Pickle a value. Raises TypeError, which calls the value `what`, if it cannot be pickled.
+
+    `plain` promises that the standard pickler is enough. With `in_one_piece`, large arrays are
+    copied into `data` too.
+    """
     if plain or type(value) in PLAIN_TYPES:
         return Pickled(pickle.dumps(value, _PROTOCOL), [], [])
     buffers: list[memoryview] = []
-    found: list[ObjectRef[Any]] = []
+    found: list[CountedRef] = []
 
     in_band_bytes = 0
 
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-        """Once a value is bound to be a blob, even its small arrays are worth reading in place."""
+        """True if an array is to be copied into the pickle, and not kept as a buffer.
+
+        Once a value is bound to be a blob, even its small arrays are worth reading in place.
+        """
         nonlocal in_band_bytes
         if in_one_piece:
             return True
@@ -128,9 +122,10 @@ def dump(
 
 
 def store(session: Session, pickled: Pickled, owner: str, message_bytes: int = 0) -> Value:
-    """A large value is written to the home's folder, as a blob that `owner` will free.
+    """Return the `Value` that stands for a pickle in a message.
 
-    So is a smaller one whose message is full: `message_bytes` is the data ahead of it there.
+    A large pickle is written to the home's object store, as a blob that `owner` will free. So is a
+    smaller one whose message is full: `message_bytes` is the data ahead of it there.
     """
     refs = tuple({session.id_of(ref) for ref in pickled.refs})
     fits = message_bytes < _MAX_MESSAGE_BYTES or len(pickled.data) < _WORTH_A_FILE_BYTES
@@ -147,19 +142,18 @@ def store(session: Session, pickled: Pickled, owner: str, message_bytes: int = 0
         if not isinstance(error, OSError):
             raise
         folder = Path(session.transport.folder)
-        raise error_of(blob_files.not_stored(error, id_of(session.home), folder)) from None
+        failure = blob_files.not_stored(error, id_of(session.home), folder)
+        raise failures.cluster_error(failure) from None
     return value
 
 
 def discard(session: Session, values: Iterable[Value]) -> None:
-    """Give back the room of values that were stored, and will not be sent."""
+    """Give back the space of values that were stored, and will not be sent."""
     session.send(*(Unreserve(value.blob) for value in values if value.blob))
 
 
 def load(session: Session, value: Value) -> Any:
-    """The value, or else raise the error that stands in its place."""
-    if value.failure:
-        raise error_of(value)
+    """Unpickle a value that is not a failure. If it is a blob, the home must store it."""
     if not value.blob:
         # The object behind an actor's handles has no data.
         try:
@@ -180,59 +174,8 @@ def load(session: Session, value: Value) -> Any:
     return stored_pickles.loads(data, buffers)
 
 
-def error_of(value: Value, timeout_s: float | None = None) -> BaseException:
-    """The error that a failed value stands for. Raises GetTimeoutError if a large one is late."""
-    if value.needed_by:
-        first = error_of(replace(value, needed_by=""), timeout_s)
-        text = f"{escaped(value.needed_by)}() did not run, as its input failed: {first}"
-        return RayTaskError(value.needed_by, text, first).as_instanceof_cause()
-    if value.failure is Failure.IMPOSSIBLE:
-        reason = msgpack.decode(value.data, type=Reason)
-        return exceptions.ImpossibleError(reason.reason, reason.detail, reason.fix)
-    if value.failure in _ACTOR_ERRORS:
-        fault = _ACTOR_ERRORS[value.failure](_words_of(value))
-        fault.actor_id = value.actor_id or None
-        fault.actor_init_failed = value.failure is Failure.ACTOR_INIT_FAILED
-        fault.preempted = value.failure is Failure.ACTOR_PREEMPTED
-        return fault
-    if value.failure in _ERRORS:
-        return _ERRORS[value.failure](_words_of(value))
-    return _task_error(msgpack.decode(value.data, type=Raised), timeout_s)
-
-
-def _words_of(value: Value) -> str:
-    """A failure's message. It has users' names in it, and is printed if nothing catches it."""
-    return escaped(value.data.decode(), keep="\n\t")
-
-
-def _task_error(raised: Raised, timeout_s: float | None) -> RayTaskError:
-    from roost.sdk.api import objects
-    from roost.sdk.client import runtime
-
-    text, pickles = raised.traceback, [raised.cause]
-    if raised.whole and (session := runtime.process.session):
-        if timeout_s is not None:
-            timeout_s = max(timeout_s, _MIN_ERROR_FETCH_S)
-        try:
-            text, whole = objects.get_all([session.hold(raised.whole)], timeout_s, lend=False)[0]
-            pickles.insert(0, whole)
-        except GetTimeoutError:
-            raise GetTimeoutError(
-                f"{escaped(raised.function_name)}() failed, but its large error has yet to arrive"
-            ) from None
-        except RayError as loss:
-            text += f"\n{ERROR_CUT_SHORT}: {loss}"
-    cause: BaseException = RayError(raised.summary)
-    for pickled in pickles:
-        # Its class may be in a module that this process lacks, or that exits when imported.
-        with contextlib.suppress(Exception, SystemExit):
-            cause = pickle.loads(pickled)
-            break
-    return RayTaskError(raised.function_name, text, cause).as_instanceof_cause()
-
-
 def _blob_parts(parts: list[bytes | memoryview]) -> Iterator[bytes | memoryview]:
-    """Each part follows its size, and starts on a boundary that suits any array."""
+    """Yield a blob's content: each part after its size, on a boundary that suits any array."""
     for part in parts:
         yield _SIZE.pack(len(part)).ljust(_ALIGNMENT, b"\0")
         yield part
@@ -240,6 +183,7 @@ def _blob_parts(parts: list[bytes | memoryview]) -> Iterator[bytes | memoryview]
 
 
 def _split_blob(content: memoryview) -> Iterator[memoryview]:
+    """Yield the parts that `_blob_parts` joined, without copying them."""
     at = 0
     while at < len(content):
         (size,) = _SIZE.unpack_from(content, at)

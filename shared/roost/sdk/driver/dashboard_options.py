@@ -38,7 +38,7 @@ class DashboardOptions:
         flags = [f"--dashboard-port={port or 0}", f"--dashboard-host={host or ''}"]
         self.flags = flags if self._wanted else []
 
-    def tell(self, state_dir: StateDir | None) -> None:
+    def announce(self, state_dir: StateDir | None) -> None:
         """Print the link, or warn that there is none, if a dashboard was asked for."""
         if not self._wanted:
             return

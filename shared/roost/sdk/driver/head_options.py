@@ -50,7 +50,7 @@ class HeadOptions:
         # The names of the given arguments that make no sense for a cluster that runs already.
         self.given = [name for name, value in (amounts | others).items() if value is not None]
         # The raylet's TMPDIR, which holds its socket.
-        self.temporary = None if temp_dir is None else _folder("_temp_dir", temp_dir)
+        self.temp_dir = None if temp_dir is None else _folder("_temp_dir", temp_dir)
         self.flags = _offer_flags({CPU: num_cpus, GPU: num_gpus, MEMORY: memory}, resources or {})
         if labels:
             options.TASK["label_selector"]("labels", labels)

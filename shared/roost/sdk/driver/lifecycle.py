@@ -1,4 +1,7 @@
-"""init and shutdown: how a script finds its cluster, and becomes a job there."""
+"""`init` and `shutdown`, which begin and end a driver's job.
+
+They set this process's session, and own the cluster that `init` starts if it finds none.
+"""
 
 import atexit
 import contextlib
@@ -18,14 +21,14 @@ from roost.exceptions import RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
 from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
 from roost.protocol.wire import VERSIONS, printable
-from roost.ray_compat.ray_logger import configure_logger
 from roost.sdk.api import node_pins, options
 from roost.sdk.api.plain_errors import plain_errors
+from roost.sdk.client.ray_logger import configure_logger
 from roost.sdk.client.runtime import process
 from roost.sdk.client.session import Session
 from roost.sdk.driver.attach import attach, named_address
 from roost.sdk.driver.dashboard_options import DashboardOptions, link_of, state_dir_of
-from roost.sdk.driver.finding import join
+from roost.sdk.driver.discovery import join
 from roost.sdk.driver.head_options import HeadOptions
 from roost.sdk.driver.throwaway_cluster import ThrowawayCluster, inherited_state_dir
 from roost.sdk.runtime_env import environments, script_modules
@@ -33,7 +36,7 @@ from roost.state_dir.folder import StateDir
 from roost.system.errors import ClusterError
 from roost.system.ids import new_id
 
-_END_JOB_PATIENCE_S = 2.0
+_END_JOB_TIMEOUT_S = 2.0
 # Ray's init has these, and Roost's takes only None or False for them.
 _UNSUPPORTED = frozenset(
     {
@@ -60,13 +63,18 @@ _UNSUPPORTED = frozenset(
 
 @dataclass
 class _Driver:
+    """What `init` has done in this process, for `shutdown` to undo."""
+
     # Whether `init` made this process's session. A worker has one too.
     has_job: bool = False
     cluster: ThrowawayCluster | None = None
     connecting: threading.RLock = field(default_factory=threading.RLock)
 
     def forget(self) -> None:
-        """In a forked child. The job and the cluster are its parent's, and so may the lock be."""
+        """Reset a forked child's copy.
+
+        The job, the cluster and perhaps the lock are its parent's.
+        """
         self.has_job, self.cluster, self.connecting = False, None, threading.RLock()
 
 
@@ -74,7 +82,7 @@ _driver = _Driver()
 os.register_at_fork(after_in_child=_driver.forget)
 
 
-class _Link(str):
+class _SignInLink(str):
     """A sign-in link whose repr leaves the key out, as a notebook saves the reprs that it shows."""
 
     def __repr__(self) -> str:
@@ -93,6 +101,7 @@ class DriverContext:
         return self.address_info[key]
 
     def disconnect(self) -> None:
+        """End the job, as `shutdown` does."""
         shutdown()
 
     def __enter__(self) -> Self:
@@ -131,17 +140,26 @@ def init(
     _temp_dir: str | None = None,
     **others: Any,
 ) -> DriverContext:
-    """Join the cluster at `address`, at ROOST_ADDRESS or in ROOST_HOME, or else start one.
+    """Connect to a cluster as a new job, starting a local cluster if none is found.
 
-    The address "auto" never starts one, and "local" always does. A cluster in ROOST_HOME whose
-    head does not answer is waited for, and then raises ConnectionError. The arguments from
-    `num_cpus` to `object_spilling_directory` describe the node of a cluster that is started. With
-    `fail_impossible`, work that the cluster can never run raises ImpossibleError. `priority` is
-    the default for the job's work, and `max_resources` the most that it may hold at once. The
-    logging arguments set up this process's logger named "ray". `include_dashboard` starts a
-    dashboard with the cluster, and prints its link.
+    It joins the cluster at `address`, at ROOST_ADDRESS or in ROOST_HOME. The address "auto" never
+    starts one, and "local" always does. A cluster in ROOST_HOME whose head does not answer is
+    waited for, and then raises ConnectionError. A program that does not call `init` connects at its
+    first use of the API.
+
+    - The arguments from `num_cpus` to `object_spilling_directory` describe the node of a cluster
+      that is started. They raise ValueError if one runs already.
+    - `namespace` is where the job names its actors and groups, and `runtime_env` is inherited by
+      all its work. `log_to_driver=False` keeps workers' output from being printed here.
+    - With `fail_impossible`, work that the cluster can never run raises ImpossibleError.
+    - `priority` is the default for the job's work, and `max_resources` the most that it may use at
+      once.
+    - `include_dashboard` starts a dashboard with the cluster, and prints its link.
+    - The logging arguments set up this process's logger named "ray".
+
+    A second call raises RuntimeError, unless `ignore_reinit_error` is set.
     """
-    _refuse(others)
+    _check_other_arguments(others)
     given = {"namespace": namespace, "runtime_env": runtime_env, "priority": priority}
     options.merged({}, given, options.ACTOR)
     head = HeadOptions(
@@ -169,7 +187,7 @@ def init(
                 raise ConnectionError(str(error)) from None
             _driver.has_job = True
             _set_environment(runtime_env)
-            dashboard.tell(_local_state_dir(process.session.home))
+            dashboard.announce(_local_state_dir(process.session.home))
         elif not ignore_reinit_error:
             raise RuntimeError(
                 "init() was called twice: call shutdown() first, or pass ignore_reinit_error=True"
@@ -193,7 +211,7 @@ def shutdown(*, wait_for_processes: bool = False) -> None:
             if session:
                 # Output that is on its way arrives before the answer does.
                 with contextlib.suppress(RaySystemError, ValueError):
-                    session.call(Call(end_job=EndJob(id=session.job.id)), _END_JOB_PATIENCE_S)
+                    session.call(Call(end_job=EndJob(id=session.job.id)), _END_JOB_TIMEOUT_S)
         finally:
             if session:
                 session.close("shutdown() has ended this job")
@@ -210,17 +228,22 @@ def _shutdown_at_exit() -> None:
 
 @public("roost")
 def is_initialized() -> bool:
+    """True if this process is connected to a cluster, as a driver or as a worker."""
     return process.session is not None and not process.session.is_inherited
 
 
-def _refuse(others: Mapping[str, Any]) -> None:
+def _check_other_arguments(others: Mapping[str, Any]) -> None:
+    """Raise for arguments that `init` lacks, unless they leave a feature of Ray's off."""
     for name, value in others.items():
         known = inspect.getfullargspec(inspect.unwrap(init)).kwonlyargs
         options.check_unknown(name, value, known, _UNSUPPORTED, TypeError)
 
 
 def _set_environment(runtime_env: dict[str, Any] | None) -> None:
-    """It uploads files, so it needs the job, and can still fail."""
+    """Set the job's runtime environment, or end the job if that fails.
+
+    This uploads files, so it can be done only once the job exists.
+    """
     try:
         process.environment = environments.job_environment(runtime_env)
     except BaseException:
@@ -229,13 +252,14 @@ def _set_environment(runtime_env: dict[str, Any] | None) -> None:
 
 
 def _local_state_dir(raylet: p.NodeRef) -> StateDir | None:
+    """Return the state directory of that raylet's cluster, if this process knows of one."""
     return state_dir_of(p.address_of(raylet), inherited_state_dir(), StateDir.current())
 
 
 def _context(home: p.NodeRef) -> DriverContext:
     address, link = p.address_of(home), link_of(_local_state_dir(home))
-    # Ray's has no scheme, so programs put one in front.
-    url = link and _Link(link.removeprefix("http://"))
+    # Ray's URL has no scheme, so programs put one in front.
+    url = link and _SignInLink(link.removeprefix("http://"))
     return DriverContext(
         {
             "address": address,
@@ -249,6 +273,7 @@ def _context(home: p.NodeRef) -> DriverContext:
 
 
 def _hello(namespace: str | None, job: p.JobOptions, max_resources: Any) -> p.Attach:
+    """Return the first message to the raylet, which describes the new job."""
     name = printable(os.path.basename(sys.argv[0] if sys.argv else "")) or "python"
     parent_id = printable(os.environ.get(JOB_ID_VARIABLE, ""))
     cap = {} if max_resources is None else to_cap(max_resources)
@@ -256,6 +281,7 @@ def _hello(namespace: str | None, job: p.JobOptions, max_resources: Any) -> p.At
 
 
 def _submitted_priority() -> int:
+    """Return the priority that `roost submit` passed on in the environment, or 0."""
     text = os.environ.get(JOB_PRIORITY_VARIABLE) or "0"
     try:
         priority = int(text)
@@ -286,7 +312,7 @@ def _find_or_start(
     address: str | None, head: HeadOptions, dashboard: DashboardOptions, hello: p.Attach
 ) -> Session:
     def attach_to(found: str, token: str) -> Session:
-        return attach(found, token, hello, head.temporary)
+        return attach(found, token, hello, head.temp_dir)
 
     named = named_address(address)
     if named == "local" or (session := join(named, attach_to)) is None:
@@ -302,9 +328,9 @@ def _find_or_start(
 
 def _start(head: HeadOptions, dashboard: DashboardOptions, hello: p.Attach) -> Session:
     hello.parent_id = ""
-    cluster = ThrowawayCluster(dashboard.flags, head.flags, head.temporary)
+    cluster = ThrowawayCluster(dashboard.flags, head.flags, head.temp_dir)
     try:
-        session = attach(cluster.address, cluster.token, hello, head.temporary)
+        session = attach(cluster.address, cluster.token, hello, head.temp_dir)
     except BaseException:
         cluster.stop()
         raise

@@ -1,4 +1,8 @@
-"""The modules beside a driver's script, which it uploads when another machine needs them."""
+"""Uploads the script modules, which are the modules beside a driver's script.
+
+The driver does so when its raylet says that another machine needs them, or when it creates a
+detached actor. What cannot be sent draws a warning, and no error.
+"""
 
 import contextlib
 import os
@@ -23,7 +27,10 @@ MAX_FILES = 5000
 
 
 def answer(request: WantScriptModules) -> None:
-    """Called on the thread that reads results, which must not wait for a disk or a write."""
+    """Upload the script modules on a new thread, and send them to the raylet that asked.
+
+    This runs on the session's reader thread, which must not wait for a disk or a write.
+    """
 
     def send(session: Session) -> None:
         archive = None
@@ -38,7 +45,10 @@ def answer(request: WantScriptModules) -> None:
 
 
 def upload(session: Session) -> Archive | None:
-    """The script's folder may be a whole home, so only what can be imported from it goes."""
+    """Upload the script modules and return their archive, or None if there are none.
+
+    The script's folder may be a user's whole home directory, so only what can be imported is sent.
+    """
     from roost.sdk.runtime_env import archives, uploads
 
     if not (folder := session.job.options.script_folder):
@@ -73,7 +83,7 @@ def upload(session: Session) -> Archive | None:
 
 
 def script_folder(sys_path: tuple[str, ...], cwd: str) -> str | None:
-    """The entry of `sys_path` that has the driver's own modules, if one does.
+    """Return the entry of `sys_path` that has the driver's own modules, if one does.
 
     With `python -m`, `-c` or a notebook, it is the folder that the driver started in.
     """
@@ -84,7 +94,10 @@ def script_folder(sys_path: tuple[str, ...], cwd: str) -> str | None:
 
 
 def _modules_in(folder: str) -> Iterator[str]:
-    """What the driver has imported comes first, so that it is the last to be left out."""
+    """Yield the paths of the importable modules and packages in a folder.
+
+    Those that the driver has imported come first, so that they are the last to be left out.
+    """
     try:
         names = sorted(os.listdir(folder))
     except OSError:

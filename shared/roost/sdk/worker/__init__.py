@@ -1,1 +1,7 @@
-"""The worker process, which runs tasks or is an actor."""
+"""The worker process, which runs tasks or is one actor.
+
+`main` takes the raylet's messages, and has `executor` run each call, through `async_actor` for an
+actor with async methods. `generator_runner` and `task_errors` make the results of generators and of
+errors. `hosted_actor` has an actor's instance, `exits` ends the process, and `output` writes to its
+streams.
+"""

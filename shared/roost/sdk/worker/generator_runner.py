@@ -1,4 +1,4 @@
-"""In a worker: runs a generator, and stores each item before it asks for the next."""
+"""Runs a generator task in a worker, and stores each item before it asks for the next."""
 
 import contextlib
 import threading
@@ -7,31 +7,38 @@ from typing import Any
 
 from roost import protocol as p
 from roost.core.model.escapes import escaped
-from roost.sdk.api import objects
 from roost.sdk.api.generators import DynamicObjectRefGenerator
 from roost.sdk.client import values
-from roost.sdk.client.refs import ObjectRef
-from roost.sdk.client.runtime import Running
-from roost.sdk.client.session import Session
+from roost.sdk.client.refs import ObjectRef, put_pickled, put_value
+from roost.sdk.client.runtime import RunningTask
+from roost.sdk.client.session import CountedRef, Session
 from roost.sdk.worker import task_errors
-from roost.sdk.worker.hosted_actor import print_error
+from roost.sdk.worker.output import print_error
 
 
 class GeneratorRunner:
-    def __init__(self, session: Session, running: Running, yields: p.Yields) -> None:
+    """One run of a generator. It takes the place of the call's result until that is sent.
+
+    With "streaming", each item is sent as it comes. With "dynamic", each becomes an object, and the
+    task's result lists them. With a number, the items are the task's results.
+    """
+
+    def __init__(self, session: Session, running: RunningTask, yields: p.Yields) -> None:
         self._session = session
         self._running = running
         self._task = running.task
         self._returns = yields.returns
         self._count = 0
+        # How many items a stream may yield in all before it has to wait for its reader.
         self._allowed = p.first_allowance(yields)
         self._refs: list[ObjectRef[Any]] = []
         # The task's first results, and the references in them, which must outlive their message.
         self.results: list[p.Value] = []
-        self._alive: list[ObjectRef[Any]] = []
+        self._alive: list[CountedRef] = []
         self._message_bytes = 0
 
     def run(self, generator: Any) -> None:
+        """Run a generator to its end on this thread. An async one gets a loop of its own."""
         if isinstance(generator, AsyncGenerator):
             import asyncio
 
@@ -41,31 +48,32 @@ class GeneratorRunner:
             for item in generator:
                 self._add(item)
                 del item
-                if question := self._room_needed():
+                if question := self._backpressure_question():
                     self._allowed = self._session.ask(question, timeout_s=None).count
                 if self._must_stop():
                     return
         self._check_count()
 
     async def run_async(self, generator: Any) -> None:
+        """Run a generator of either kind to its end, on the running event loop."""
         is_async = isinstance(generator, AsyncGenerator)
         items = generator if is_async else _as_async(self._checked(generator))
         async with contextlib.aclosing(items):
             async for item in items:
                 self._add(item)
                 del item
-                if question := self._room_needed():
-                    self._allowed = await _await_room(self._session, question)
+                if question := self._backpressure_question():
+                    self._allowed = await _await_allowance(self._session, question)
                 if self._must_stop():
                     return
         self._check_count()
 
     def end(self, error: BaseException | None) -> None:
-        """Add the task's own result. Those that it then still lacks fail with `error`."""
+        """Add the task's own result. Any results that it then still lacks fail with `error`."""
         if self._returns is p.Returns.DYNAMIC:
             if error is not None:
                 value, _alive = task_errors.to_value(self._session, self._task.name, error)
-                self._refs.append(objects.put_value(self._session, value))
+                self._refs.append(put_value(self._session, value))
             self._store(DynamicObjectRefGenerator(self._refs))
         elif self._returns is p.Returns.STREAMING and error is None:
             self._store(None)
@@ -89,6 +97,7 @@ class GeneratorRunner:
         return result
 
     def _add(self, item: object) -> None:
+        """Store or send one item, as the task's `num_returns` requires."""
         session, task, index = self._session, self._task, self._count
         if self._returns is p.Returns.COUNTED:
             if index < task.num_returns:
@@ -101,20 +110,22 @@ class GeneratorRunner:
         else:
             pickled = values.dump(item, f"item {index} of {task.name}()")
             if self._returns is p.Returns.DYNAMIC:
-                self._refs.append(objects.put_pickled(session, pickled))
+                self._refs.append(put_pickled(session, pickled))
             else:
                 value = values.store(session, pickled, p.owner_of(task.id))
                 session.send(p.Yielded(task.id, index, value))
         self._count += 1
 
     def _store(self, result: object) -> None:
+        """Store a value as the next of the task's results."""
         pickled = values.dump(result, f"the result of {self._task.name}()")
         value = values.store(self._session, pickled, p.owner_of(self._task.id), self._message_bytes)
         self.results.append(value)
         self._message_bytes += len(value.data)
         self._alive += pickled.refs
 
-    def _room_needed(self) -> p.AwaitRoom | None:
+    def _backpressure_question(self) -> p.AwaitRoom | None:
+        """Return what to ask the owner before the next item, or None if that may go ahead."""
         paused = self._returns is p.Returns.STREAMING and self._count >= self._allowed
         if not paused:
             return None
@@ -122,6 +133,7 @@ class GeneratorRunner:
         return p.AwaitRoom(self._task.id, self._count, self._task.name, blocks_worker)
 
     def _must_stop(self) -> bool:
+        """True if the task was cancelled, or has yielded more than its `num_returns`."""
         surplus = self._returns is p.Returns.COUNTED and 0 < self._task.num_returns < self._count
         return surplus or self._running.cancelled
 
@@ -140,7 +152,8 @@ async def _as_async(generator: Generator[Any]) -> AsyncGenerator[Any]:
             yield item
 
 
-async def _await_room(session: Session, question: p.AwaitRoom) -> int:
+async def _await_allowance(session: Session, question: p.AwaitRoom) -> int:
+    """Wait until the next item may be yielded, and return how many may be in all."""
     import asyncio
 
     loop, answers = asyncio.get_running_loop(), asyncio.Queue[p.Answer | None](maxsize=2)

@@ -1,4 +1,4 @@
-"""In a worker: turns what the user's code raised into a value for its caller.
+"""Turns what the user's code raised in a worker into a value for its caller.
 
 Describing or pickling an exception runs the user's code, which may raise anything. Each step here
 therefore has a fallback, so that the call always gets an answer.
@@ -13,17 +13,17 @@ from typing import Any
 
 from msgspec import msgpack
 
+from roost import _error_parts
+from roost._error_parts import ErrorParts
 from roost.core.model.escapes import escaped
 from roost.exceptions import RayError, RayTaskError
 from roost.protocol import Failure, Raised, Value
 from roost.protocol.wire import printable
-from roost.sdk.api import objects
 from roost.sdk.client import values
-from roost.sdk.client.refs import ObjectRef
-from roost.sdk.client.session import Session
+from roost.sdk.client.fetching import ERROR_CUT_SHORT
+from roost.sdk.client.refs import put_pickled
+from roost.sdk.client.session import CountedRef, Session
 from roost.sdk.client.values import Pickled
-from roost.sdk.worker import error_parts
-from roost.sdk.worker.error_parts import ErrorParts
 
 # A failure is copied to each task that depends on it, so a larger one is stored once, as an object.
 MAX_INLINE_BYTES = 8 * 1024
@@ -32,15 +32,14 @@ _BRIEF_TRACEBACK_CHARACTERS = 1500
 _BRIEF_PART_BYTES = 200
 _BRIEF_CAUSE_BYTES = 4 * 1024
 _SUMMARY_CHARACTERS = 500
+# A traceback starts with the worker's own frames, whose files are in `roost/sdk`.
 _SDK_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__setstate__")
 _NOTHING = Pickled(b"", [], [])
 
 
-def to_value(
-    session: Session, name: str, error: BaseException
-) -> tuple[Value, list[ObjectRef[Any]]]:
-    """The value of a task that raised, and the references to keep until it is sent."""
+def to_value(session: Session, name: str, error: BaseException) -> tuple[Value, list[CountedRef]]:
+    """Return the value of a task that raised, and the references to keep until it is sent."""
     cause, text = _cause_of(error), describe(name, error)
     summary = shortened(printable(_last_line(cause)), _SUMMARY_CHARACTERS)
     pickled, whole_id = _dump(cause), ""
@@ -49,10 +48,10 @@ def to_value(
         whole = values.dump((text, pickle.PickleBuffer(pickled.data)), "an error")
         refs = []
         try:
-            refs.append(objects.put_pickled(session, whole._replace(refs=pickled.refs)))
+            refs.append(put_pickled(session, whole._replace(refs=pickled.refs)))
             whole_id, loss = refs[0]._id, ""
         except RayError as refusal:
-            loss = f"\n{values.ERROR_CUT_SHORT}: {refusal}"
+            loss = f"\n{ERROR_CUT_SHORT}: {refusal}"
         text = shortened(text, _BRIEF_TRACEBACK_CHARACTERS) + loss
         pickled = _dump_trimmed(cause, _BRIEF_PART_BYTES)
         if len(pickled.data) > _BRIEF_CAUSE_BYTES:
@@ -63,7 +62,7 @@ def to_value(
 
 
 def describe(name: str, error: BaseException) -> str:
-    """The traceback from the user's first frame on, under a line that says where it happened."""
+    """Return the traceback from the user's first frame on, under a line that says where it ran."""
     frames = vars(BaseException)["__traceback__"].__get__(error)
     while frames and frames.tb_frame.f_code.co_filename.startswith(_SDK_FOLDER):
         frames = frames.tb_next
@@ -79,20 +78,21 @@ def describe(name: str, error: BaseException) -> str:
 
 
 def shortened(text: str, max_characters: int) -> str:
-    """The start and the end of a text that is too long."""
+    """Return the text, or its start and its end if it is too long."""
     half = max_characters // 2
     return text if len(text) <= max_characters else f"{text[:half]}\n...\n{text[-half:]}"
 
 
 def _cause_of(error: BaseException) -> BaseException:
-    """The original, if the task only passed on the error of another task."""
+    """Return the original error if the task only passed on another task's, or else `error`."""
     if issubclass(type(error), RayTaskError):
-        cause: Any = error_parts.attributes_of(error).get("cause")
+        cause: Any = _error_parts.attributes_of(error).get("cause")
         return cause if issubclass(type(cause), BaseException) else error
     return error
 
 
 def _last_line(error: BaseException) -> str:
+    """Return the line with which a traceback ends, or as much of it as can be had."""
     with contextlib.suppress(BaseException):
         return "".join(traceback.format_exception_only(error)).strip()
     name: str = vars(type)["__qualname__"].__get__(type(error))
@@ -111,14 +111,15 @@ class _ErrorPickler(values.Pickler):
         kind = type(value)
         if not issubclass(kind, BaseException) or self.leaves_to_class(kind):
             return super().reducer_override(value)
-        parts = error_parts.parts_of(value)
+        parts = _error_parts.parts_of(value)
         if issubclass(kind, AttributeError):
-            # The object that lacks the attribute, which may be a whole actor.
+            # This is the object that lacks the attribute, which may be a whole actor.
             parts.fields.pop("obj", None)
-        allocation = kind, error_parts.allocation_args(value)
-        return error_parts.allocate, allocation, parts, None, None, error_parts.fill
+        allocation = kind, _error_parts.allocation_args(value)
+        return _error_parts.allocate, allocation, parts, None, None, _error_parts.fill
 
     def leaves_to_class(self, kind: type) -> bool:
+        """True if exceptions of this class are pickled in the class's own way."""
         own = (vars(base) for base in kind.__mro__ if base.__module__ != "builtins")
         return kind in self.dispatch_table or any(
             method in members for members in own for method in _PICKLING_METHODS
@@ -126,28 +127,35 @@ class _ErrorPickler(values.Pickler):
 
 
 class _PartsPickler(_ErrorPickler):
-    """For a class whose own way of pickling does not work, as when it is inherited."""
+    """Sends an exception as its parts even if its class has a way, which may not work.
+
+    An inherited `__reduce__` often does not.
+    """
 
     def leaves_to_class(self, kind: type) -> bool:
         return issubclass(kind, RayTaskError)
 
 
 def _dump(error: BaseException) -> Pickled:
-    """The most faithful form that can be loaded. If it is empty, the caller gets the text alone."""
+    """Pickle an error in the most faithful form that can be loaded.
+
+    If no form can, the pickle is empty and the caller gets the traceback alone.
+    """
     loadable = None
     for pickler in (_ErrorPickler, _PartsPickler):
         # Comparing may raise too, as it does for arrays.
         with contextlib.suppress(BaseException):
             pickled = values.dump(error, "an error", in_one_piece=True, pickler=pickler)
             copy = pickle.loads(pickled.data)
-            args = error_parts.args_of(copy)
+            args = _error_parts.args_of(copy)
             loadable = loadable or pickled
-            if type(copy) is type(error) and args == error_parts.args_of(error):
+            if type(copy) is type(error) and args == _error_parts.args_of(error):
                 return pickled
     return loadable or _dump_trimmed(error, None)
 
 
 def _dump_trimmed(error: BaseException, max_part_bytes: int | None) -> Pickled:
+    """Pickle a trimmed copy of the error. The pickle is empty if even that cannot be loaded."""
     with contextlib.suppress(BaseException):
         trimmed = _trimmed(error, max_part_bytes)
         pickled = values.dump(trimmed, "an error", in_one_piece=True, pickler=_PartsPickler)
@@ -157,7 +165,7 @@ def _dump_trimmed(error: BaseException, max_part_bytes: int | None) -> Pickled:
 
 
 def _trimmed(error: BaseException, max_part_bytes: int | None) -> BaseException:
-    """A copy in which words stand for each part that cannot be pickled, or is too large."""
+    """Return a copy in which words stand for each part that cannot be pickled, or is too large."""
 
     def trim(part: Any) -> Any:
         if type(part) in (str, bytes):
@@ -169,13 +177,13 @@ def _trimmed(error: BaseException, max_part_bytes: int | None) -> BaseException:
                 return part
         return f"<a {type(part).__name__} that was not sent>"
 
-    parts, kind = error_parts.parts_of(error), type(error)
+    parts, kind = _error_parts.parts_of(error), type(error)
     if issubclass(kind, BaseExceptionGroup):
-        message, members = error_parts.allocation_args(error)
+        message, members = _error_parts.allocation_args(error)
         args = trim(message), [_trimmed(member, max_part_bytes) for member in members]
     else:
         args = tuple(map(trim, parts.args))
     fields = {name: trim(part) for name, part in parts.fields.items()}
-    copy = error_parts.allocate(kind, args)
-    error_parts.fill(copy, ErrorParts(args, fields))
+    copy = _error_parts.allocate(kind, args)
+    _error_parts.fill(copy, ErrorParts(args, fields))
     return copy

@@ -1,4 +1,8 @@
-"""Placement groups."""
+"""Placement groups, and the scheduling strategy that runs work in one.
+
+The GCS keeps the groups. Creating and removing one go through the session's `GroupCalls`, which
+often need not wait for its answer.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -25,22 +29,25 @@ _SCHEDULING_STATES = {"CREATED": "FINISHED", "REMOVED": "REMOVED"}
 
 @public("roost.util.placement_group")
 class PlacementGroup:
-    """Bundles of resources that are reserved together, or not at all."""
+    """A handle to bundles of resources that are reserved together, or not at all.
+
+    `placement_group` makes one. Run work in it with `PlacementGroupSchedulingStrategy`.
+    """
 
     def __init__(self, id: PlacementGroupID, *, _bundles: Sequence[Shape] | None = None) -> None:
         self.id = id
         self._known_bundles = _bundles
 
     def ready(self) -> "ObjectRef[PlacementGroup]":
-        """An object whose value is this group, once it has been placed."""
+        """Return a reference that is ready once the group is placed. Its value is the group."""
         session = runtime.session()
         value = Value(values.dump(_OncePlaced(self.id), "a group").data)
-        ref = session.new_ref(session.new_id())
+        ref: ObjectRef[PlacementGroup] = ObjectRef(session.new_id(), session, is_new=True)
         session.send(WatchGroup(ref._id, self.id.hex(), value))
         return ref
 
     def wait(self, timeout_seconds: float = 30) -> bool:
-        """Whether the group was placed in time."""
+        """Wait until the group is placed. Return False if the time runs out, or it is removed."""
         if runtime.session().group_calls.was_just_placed(self.id.hex()):
             return True
         try:
@@ -54,10 +61,12 @@ class PlacementGroup:
 
     @property
     def bundle_specs(self) -> list[dict[str, float]]:
+        """The resources of each bundle, in order."""
         return [to_numbers(bundle.amounts) for bundle in self._bundles()]
 
     @property
     def bundle_count(self) -> int:
+        """The number of bundles."""
         return len(self._bundles())
 
     def _bundles(self) -> Sequence[Shape]:
@@ -67,7 +76,7 @@ class PlacementGroup:
 
     def __getstate__(self) -> object:
         if session := runtime.process.session:
-            session.group_calls.passing_on(self.id.hex())
+            session.group_calls.on_pickled(self.id.hex())
         return self.__dict__
 
     def __eq__(self, other: object) -> bool:
@@ -81,7 +90,11 @@ class PlacementGroup:
 
 
 class _OncePlaced:
-    """Loads as the group. Nobody gets it before the GCS has answered, so it passes nothing on."""
+    """The value of `ready()`, which unpickles as the group.
+
+    Pickling the group itself would make later messages wait for the GCS's answer. This need not, as
+    nobody gets the value before that answer.
+    """
 
     def __init__(self, id: PlacementGroupID) -> None:
         self._id = id
@@ -92,7 +105,11 @@ class _OncePlaced:
 
 @public("roost.util.scheduling_strategies")
 class PlacementGroupSchedulingStrategy:
-    """Runs a task or actor in one bundle of a group; the index -1 means any."""
+    """A `scheduling_strategy` that runs a task or actor in a bundle of a placement group.
+
+    The index -1 means any bundle. With `placement_group_capture_child_tasks`, the tasks and actors
+    that the work submits run in the group too.
+    """
 
     def __init__(
         self,
@@ -120,8 +137,12 @@ def placement_group(
     bundle_label_selector: list[dict[str, str]] | None = None,
     priority: int | None = None,
 ) -> PlacementGroup:
-    """Ask for a group. It is packed unless `strategy` is given, and ends with its job unless
-    `lifetime` is "detached"."""
+    """Ask for bundles of resources that are reserved together, and return the group.
+
+    This does not wait for the group to be placed: use its `ready` or `wait`. `strategy` is "PACK",
+    which is the default, "SPREAD", "STRICT_PACK" or "STRICT_SPREAD". `bundle_label_selector` has
+    one selector for each bundle. The group ends with its job, unless `lifetime` is "detached".
+    """
     shapes = parse_bundles(bundles, bundle_label_selector)
     if lifetime not in (None, "detached"):
         raise ValueError(f"lifetime is {lifetime!r}; it must be None or 'detached'")
@@ -152,7 +173,7 @@ def remove_placement_group(placement_group: PlacementGroup) -> None:
 
 @public("roost.util.placement_group")
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
-    """The group of that name in this job's namespace. Raises ValueError if there is none."""
+    """Return the group of that name in this job's namespace, or raise ValueError."""
     if not placement_group_name:
         raise ValueError("a group's name cannot be empty")
     session = runtime.session()
@@ -163,14 +184,14 @@ def get_placement_group(placement_group_name: str) -> PlacementGroup:
 
 @public("roost.util.placement_group")
 def get_current_placement_group() -> PlacementGroup | None:
-    """The group that the running task or actor is in."""
+    """Return the group that the running task or actor is in, or None."""
     group_id = runtime.process.assigned.group_id
     return _group_of(group_id) if group_id else None
 
 
 @public("roost.util.placement_group")
 def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
-    """The state of one group; or of all, by id."""
+    """Return a dict that describes the group, or with no argument all such dicts by id."""
     if placement_group is not None:
         _check_group(placement_group)
         return _row(_read(placement_group.id.hex()))
@@ -179,6 +200,7 @@ def placement_group_table(placement_group: PlacementGroup | None = None) -> dict
 
 
 def parse_bundles(bundles: object, selectors: object) -> list[Shape]:
+    """Check a user's bundles and their label selectors, and return their shapes."""
     if not isinstance(bundles, list):
         raise ValueError(f"bundles must be a list of dicts, not {bundles!r}")
     selectors = selectors or [None] * len(bundles)
@@ -197,6 +219,7 @@ def parse_bundles(bundles: object, selectors: object) -> list[Shape]:
 
 
 def _bundle_of(shape: Shape) -> Shape:
+    """Return the shape with its node pins as selectors. Some resource must be left to reserve."""
     bundle = node_pins.resolved(shape)
     if shape.amounts and not bundle.amounts:
         raise ValueError(f"{shape} only picks a node: add a resource for the bundle to reserve")
@@ -210,7 +233,7 @@ def _check_group(group: object) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _group_of(group_id: str) -> PlacementGroup:
-    """Keeps the bundles, once they have been read."""
+    """Return a handle to the group. It is cached, so that its bundles are read only once."""
     return PlacementGroup(PlacementGroupID(group_id))
 
 
@@ -223,6 +246,7 @@ def _shapes(group: Group) -> list[Shape]:
 
 
 def _row(group: Group) -> dict[str, Any]:
+    """Return a group as `placement_group_table` shows it."""
     latency_ms = group.placed_after_s * 1000
     return {
         "placement_group_id": group.id,

@@ -1,4 +1,7 @@
-"""The logger named "ray". Roost writes nothing to it, but programs written for Ray do."""
+"""Sets up the logger named "ray", for `init` and for `--as-ray`.
+
+Roost writes nothing to it, but programs written for Ray do.
+"""
 
 import logging
 
@@ -6,7 +9,7 @@ _FORMAT = "%(asctime)s %(levelname)s %(filename)s:%(lineno)s: %(message)s"
 
 
 def configure_logger(level: int | str | None = None, text_format: str | None = None) -> None:
-    """Have it print to stderr, unless the program has given it a handler of its own."""
+    """Set the logger's level and format. It prints to stderr, unless it has a handler already."""
     logger = logging.getLogger("ray")
     try:
         formatter = logging.Formatter(text_format or _FORMAT)

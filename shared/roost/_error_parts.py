@@ -1,7 +1,8 @@
 """Takes an exception apart and builds an equal one, without running any code of its class.
 
 Such a class may have a constructor that takes other arguments than `args`, read-only properties,
-slots, or a `__getattr__` that raises. All of those defeat `copy` and `pickle`.
+slots, or a `__getattr__` that raises. All of those defeat `copy` and `pickle`. Workers use this to
+send errors, and `RayTaskError` to become an instance of its cause's class.
 """
 
 import contextlib
@@ -15,18 +16,20 @@ _DICT = vars(BaseException)["__dict__"]
 
 
 class ErrorParts(NamedTuple):
+    """The state of an exception."""
+
     args: tuple[Any, ...]
-    # Those in its dict, those in `__slots__`, and built-in ones such as `errno`.
+    # The attributes in its dict, those in `__slots__`, and built-in ones such as `errno`.
     fields: dict[str, Any]
 
 
 def args_of(error: BaseException) -> tuple[Any, ...]:
-    """The real `args`, even if its class hides them behind a property."""
+    """Return the real `args`, even if the error's class hides them behind a property."""
     return tuple(_ARGS.__get__(error))
 
 
 def attributes_of(error: BaseException) -> dict[str, Any]:
-    """The exception's own dict, which can be written to even if its class is frozen."""
+    """Return the exception's own dict, which can be written to even if its class is frozen."""
     attributes: dict[str, Any] = _DICT.__get__(error)
     return attributes
 
@@ -43,7 +46,7 @@ def parts_of(error: BaseException) -> ErrorParts:
 
 
 def allocation_args(error: BaseException) -> tuple[Any, ...]:
-    """What `allocate` needs in order to make an exception like this one."""
+    """Return what `allocate` needs in order to make an exception like this one."""
     if issubclass(type(error), BaseExceptionGroup):
         fields = vars(BaseExceptionGroup)
         return fields["message"].__get__(error), fields["exceptions"].__get__(error)
@@ -51,7 +54,7 @@ def allocation_args(error: BaseException) -> tuple[Any, ...]:
 
 
 def allocate(kind: type[E], args: tuple[Any, ...]) -> E:
-    """An instance that no constructor written in Python has touched. Raises TypeError."""
+    """Return an instance that no constructor written in Python has touched. Raises TypeError."""
     for base in kind.__mro__:
         if isinstance(new := vars(base).get("__new__"), BuiltinFunctionType):
             # Only the base that decides the instance's layout accepts the class.
@@ -62,6 +65,7 @@ def allocate(kind: type[E], args: tuple[Any, ...]) -> E:
 
 
 def fill(error: BaseException, parts: ErrorParts) -> None:
+    """Give an allocated exception its state."""
     _ARGS.__set__(error, parts.args)
     # A class that was pickled by value has a dict where the original has slots.
     slots, attributes = _slots_of(type(error)), attributes_of(error)
@@ -75,6 +79,7 @@ def fill(error: BaseException, parts: ErrorParts) -> None:
 
 
 def _slots_of(kind: type) -> dict[str, MemberDescriptorType]:
+    """Return the descriptors of the fields that a class stores outside its instances' dicts."""
     return {
         name: slot
         for base in reversed(kind.__mro__)
