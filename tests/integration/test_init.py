@@ -7,6 +7,7 @@ import subprocess
 import threading
 from pathlib import Path
 
+import cloudpickle
 import pytest
 
 import roost
@@ -57,6 +58,45 @@ def state_dir(tmp_path, monkeypatch):
     monkeypatch.setattr(discovery, "HEAD_TIMEOUT_S", 0.2)
     monkeypatch.setattr(discovery, "_UNSUPERVISED_HEAD_TIMEOUT_S", 0.2)
     return StateDir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "first_use",
+    [
+        "from roost import put; put(1)",
+        "from roost.util import get_node_ip_address; get_node_ip_address()",
+        "from roost.autoscaler.sdk import request_resources; request_resources()",
+        "from roost import serve; serve.status()",
+        f"import pickle; pickle.loads({cloudpickle.dumps(roost.remote(lambda: 1))!r}).remote()",
+    ],
+    ids=["roost", "util", "autoscaler", "serve", "pickle"],
+)
+def test_the_first_call_connects_however_roost_was_reached(cluster, first_use):
+    source = f"{first_use}; import roost; print(roost.is_initialized())"
+    done = cluster.run(*script(cluster, source))
+    assert done.stdout == "True\n", done.stderr
+
+
+def test_a_worker_loads_neither_the_drivers_code_nor_grpc(cluster):
+    source = """
+        import sys, roost
+
+        @roost.remote
+        def loaded():
+            roost.get(roost.put(1))
+            return [name for name in sys.modules if name.startswith(("roost.sdk.driver", "grpc"))]
+
+        print(roost.get(loaded.remote()))
+    """
+    done = cluster.run(*script(cluster, source))
+    assert done.stdout == "[]\n", done.stderr
+
+
+def test_as_ray_takes_no_module_of_the_sdks_from_the_current_folder(cluster, tmp_path):
+    (tmp_path / "queue.py").write_text("raise SystemExit('the wrong queue')")
+    path = script(cluster, "import ray; print(ray.get(ray.put(1)))")[-1]
+    done = cluster.roost("run", "--as-ray", path, cwd=tmp_path)
+    assert done.stdout == "1\n", done.stderr
 
 
 def test_a_forked_child_starts_a_job_of_its_own(cluster):

@@ -1,3 +1,5 @@
+"""A session that ends while another thread is using it."""
+
 import errno
 from unittest import mock
 

@@ -9,9 +9,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 from roost import protocol as p
 from roost._pickled import pickled_as, public
 from roost.core.model.escapes import escaped
-from roost.exceptions import (
-    PendingCallsLimitExceeded,
-)
+from roost.exceptions import PendingCallsLimitExceeded
 from roost.sdk.api import calls, objects, options
 from roost.sdk.api.ids import ActorID
 from roost.sdk.api.options import Options

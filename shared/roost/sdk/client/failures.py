@@ -10,11 +10,7 @@ from msgspec import msgpack
 from roost import exceptions
 from roost.core.model.escapes import escaped
 from roost.exceptions import RayError
-from roost.protocol import (
-    Failure,
-    Reason,
-    Value,
-)
+from roost.protocol import Failure, Reason, Value
 
 _ACTOR_ERRORS: dict[Failure | None, Callable[[str], exceptions.RayActorError]] = {
     Failure.ACTOR_DIED: exceptions.ActorDiedError,
