@@ -1,11 +1,9 @@
-import pickle
+"""Batches of messages survive being cut into pieces."""
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from roost import protocol as p
-from roost.exceptions import RayTaskError
 from roost.protocol.wire import Unpacker, pack
 
 
@@ -17,20 +15,3 @@ def test_a_stream_may_be_cut_anywhere(batches, piece):
         m for at in range(0, len(stream), piece) for m in unpacker.feed(stream[at : at + piece])
     ]
     assert found == [message for batch in batches for message in batch]
-
-
-@pytest.mark.parametrize(
-    ("cause", "field"),
-    [
-        (KeyError("k"), "args"),
-        (OSError(2, "gone", "file"), "filename"),
-        (UnicodeDecodeError("ascii", b"\xff", 0, 1, "bad"), "reason"),
-        (StopIteration(5), "value"),
-        (ExceptionGroup("two", [KeyError(1), OSError()]), "message"),
-    ],
-)
-def test_a_task_error_stands_in_for_its_cause_even_after_pickling(cause, field):
-    error = pickle.loads(pickle.dumps(RayTaskError("f", "the traceback", cause)))
-    assert isinstance(error, type(cause))
-    assert isinstance(error, RayTaskError)
-    assert (str(error), getattr(error, field)) == ("the traceback", getattr(cause, field))

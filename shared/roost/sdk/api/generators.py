@@ -124,7 +124,7 @@ class ObjectRefGenerator(Generic[T]):
         return self._over or (self._value(self._next) == p.END_OF_STREAM and not self._has_failed())
 
     def _take(self) -> ObjectRef[Any]:
-        """Return the next item and tell its owner, or else the reference with the task's error."""
+        """Return the next item and report it as read, or else the reference with the error."""
         if self._has_failed() and (self._cancelled or self._value(self._next) == p.END_OF_STREAM):
             self._over = True
             return self._completed

@@ -76,12 +76,12 @@ class _Presence:
 
 @public("roost.util.scheduling_strategies")
 class Exists(_Presence):
-    """Not supported: making one raises NotImplementedError. Use `In` or `NotIn`."""
+    """Ray's condition that a label is present. Making one raises NotImplementedError."""
 
 
 @public("roost.util.scheduling_strategies")
 class DoesNotExist(_Presence):
-    """Not supported: making one raises NotImplementedError. Use `In` or `NotIn`."""
+    """Ray's condition that a label is missing. Making one raises NotImplementedError."""
 
 
 @public("roost.util.scheduling_strategies")

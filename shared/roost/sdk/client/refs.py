@@ -78,6 +78,7 @@ class ObjectRef(CountedRef, Generic[T]):
 
 @pickled_as("object_ref_v1")
 def _restore(object_id: ObjectId) -> ObjectRef[Any]:
+    """Unpickle a reference. It is counted in this process's session, which may connect first."""
     return ObjectRef(object_id, runtime.session())
 
 

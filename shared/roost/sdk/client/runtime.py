@@ -40,7 +40,7 @@ class ProcessState:
     blocked_threads: set[int] = field(default_factory=set)
 
     def leave_parent(self) -> None:
-        """In a forked child, forget the parent's job and task, so that it can start its own job."""
+        """Forget the parent's job and task if this is a forked child, so it can start its own."""
         if self.session and self.session.is_inherited:
             vars(self).update(vars(ProcessState(as_ray=self.as_ray)))
             running.set(None)
@@ -69,7 +69,7 @@ def current() -> RunningTask | None:
 
 
 def _disown() -> None:
-    """In a forked child, stop using the parent's session."""
+    """Stop a forked child from using its parent's session."""
     if inherited := process.session:
         inherited.disown()
         inherited_sessions.append(inherited)
