@@ -9,6 +9,8 @@ lint:
     RPC_REQUEST_STANDARD_NAME: [protos/roost/internal]
     RPC_RESPONSE_STANDARD_NAME: [protos/roost/internal]
     RPC_REQUEST_RESPONSE_UNIQUE: [protos/roost/internal]
+    # Its codes are nested in Cause, which is prefix enough.
+    ENUM_VALUE_PREFIX: [protos/roost/internal/causes.proto]
   except:
     - SERVICE_SUFFIX
 breaking:

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import structlog
 
+from roost.core.explain.cause_words import cause_words
+from roost.internal.causes_pb2 import Cause
 from roost_autoscaler.providers.interface import ProviderError
 
 CALL_TIMEOUT_S = 120.0
@@ -16,6 +18,20 @@ T = TypeVar("T")
 log = structlog.get_logger()
 
 
+class ProviderTimedOut(ProviderError):
+    """A call to a provider took longer than `CALL_TIMEOUT_S`."""
+
+    def __init__(self) -> None:
+        self.cause = Cause(code=Cause.PROVIDER_TIMED_OUT, duration_ms=round(CALL_TIMEOUT_S * 1000))
+        super().__init__(cause_words(self.cause))
+
+
+def cause_of_error(error: ProviderError) -> Cause:
+    if isinstance(error, ProviderTimedOut):
+        return error.cause
+    return Cause(code=Cause.PROVIDER_SAYS, text=str(error))
+
+
 async def guarded(call: Awaitable[T]) -> T:
     """A provider's library can raise anything, or hang."""
     try:
@@ -24,7 +40,7 @@ async def guarded(call: Awaitable[T]) -> T:
     except ProviderError:
         raise
     except TimeoutError:
-        raise ProviderError(f"the provider did not answer in {CALL_TIMEOUT_S:.0f} s") from None
+        raise ProviderTimedOut from None
     except Exception as error:
         log.exception("the provider raised an unexpected error")
         raise ProviderError(f"{type(error).__name__}: {error}") from None

@@ -8,13 +8,15 @@ from typing import NamedTuple, NoReturn
 import structlog
 
 from roost.core.autoscale.reconcile import Presence, Sighting, Step, reconcile
-from roost.core.decide.launches import MAX_ERROR_CHARS
+from roost.core.explain.cause_words import cause_words
+from roost.core.model.causes import from_provider
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Instance, InstanceState
+from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import AutoscalerReport, Observation
 from roost.system.clock import cluster_clock
 from roost.system.service import wait_for_event
-from roost_autoscaler.guard import MAX_CALLS_AT_ONCE, guarded
+from roost_autoscaler.guard import MAX_CALLS_AT_ONCE, cause_of_error, guarded
 from roost_autoscaler.providers.interface import LaunchRequest, Provider, ProviderError
 
 RETRY_TERMINATE_S = 5.0
@@ -27,7 +29,7 @@ log = structlog.get_logger()
 
 class _Failure(NamedTuple):
     step: Step
-    error: str
+    cause: Cause
     at_s: float
 
 
@@ -50,7 +52,8 @@ class Reconciler:
         self._failures: dict[str, _Failure] = {}
         self._slots = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
         self._due = asyncio.Event()
-        self._reserve_at_s, self._reserve_error = 0.0, ""
+        self._reserve_at_s = 0.0
+        self._reserve_failure: Cause | None = None
         # Instances that the last list had, and those launched since.
         self._known: set[str] = set()
         self._asked_to_end: dict[str, tuple[Presence, float]] = {}
@@ -77,15 +80,16 @@ class Reconciler:
             listed = await guarded(self._provider.instances())
         except ProviderError as error:
             log.warning("cannot list instances", error=str(error))
-            return self._without_a_list(busy, f"cannot list instances: {error}")
+            cause = Cause(code=Cause.CANNOT_LIST, behind=cause_of_error(error))
+            return self._without_a_list(busy, cause)
         self._known = set(listed) | self._known & busy
         steps = reconcile(logged, listed)
         self._asked_to_end = {id: a for id, a in self._asked_to_end.items() if id in steps}
         self._failures = {id: f for id, f in self._failures.items() if steps.get(id) is f.step}
         found = (self._take(id, step, listed) for id, step in steps.items() if id not in busy)
-        delays = {id: seen.detail for id, seen in listed.items() if seen.presence is Presence.UP}
+        delays = {id: seen.cause for id, seen in listed.items() if seen.presence is Presence.UP}
         evictions = [
-            Observation(instance_id=id, evicted=seen.detail)
+            Observation(instance_id=id, evicted=seen.cause or Cause())
             for id, seen in listed.items()
             if seen.evicted and id in logged
         ]
@@ -97,46 +101,50 @@ class Reconciler:
         self._provider.spec = self._state.spec
         try:
             await guarded(self._provider.reserve())
-            error = ""
-        except ProviderError as raised:
-            if (error := str(raised)) != self._reserve_error:
-                log.warning("cannot reserve", error=error)
-        self._reserve_error = error
-        self._reserve_at_s = time.monotonic() + (RETRY_RESERVE_S if error else RESERVE_AGAIN_S)
+            failure = None
+        except ProviderError as error:
+            failure = cause_of_error(error)
+            if failure != self._reserve_failure:
+                log.warning("cannot reserve", error=str(error))
+        self._reserve_failure = failure
+        self._reserve_at_s = time.monotonic() + (RETRY_RESERVE_S if failure else RESERVE_AGAIN_S)
 
-    def _changes(self, delays: dict[str, str]) -> list[Observation]:
-        return [
-            Observation(instance_id=id, delayed=delays[id])
-            for id, each in self._state.instances.live.items()
-            if each.state is InstanceState.LAUNCHING
-            and delays.get(id, each.detail)[:MAX_ERROR_CHARS] != each.detail
-        ]
+    def _changes(self, delays: dict[str, Cause | None]) -> list[Observation]:
+        """Return an observation for each launch whose delay is not the one that is logged."""
+        changes = []
+        for id, instance in self._state.instances.live.items():
+            if instance.state is InstanceState.LAUNCHING and id in delays:
+                delay = delays[id] or Cause()
+                if from_provider(delay) != instance.cause:
+                    changes.append(Observation(instance_id=id, delayed=delay))
+        return changes
 
-    def _without_a_list(self, busy: set[str], error: str) -> list[Observation]:
+    def _without_a_list(self, busy: set[str], cause: Cause) -> list[Observation]:
         """Nothing can be launched or seen to end, and whatever waits for that should say why.
 
         An instance that is on its way needs no list in order to join, so it keeps its deadline.
         """
         on_its_way = self._known | busy
-        found = self._changes(dict.fromkeys(on_its_way, error))
+        found = self._changes(dict.fromkeys(on_its_way, cause))
         for id, each in self._state.instances.live.items():
             if each.state is InstanceState.STOPPING:
-                found.append(Observation(instance_id=id, stop_failed=error))
+                found.append(Observation(instance_id=id, stop_failed=cause))
             elif each.state is InstanceState.LAUNCHING and id not in on_its_way:
-                found.append(Observation(instance_id=id, failed=error))
+                found.append(Observation(instance_id=id, failed=cause))
         return found
 
     def _take(self, id: str, step: Step, listed: dict[str, Sighting]) -> Observation | None:
         if step is Step.REPORT_GONE:
             return None if self._may_be_listed_late(id) else Observation(instance_id=id, gone=True)
         if step is Step.REPORT_FAILED:
-            return Observation(instance_id=id, failed=listed[id].detail or "it exited")
+            cause = listed[id].cause or Cause(code=Cause.INSTANCE_EXITED)
+            return Observation(instance_id=id, failed=cause)
         failure = self._failures.get(id)
         if failure and step is Step.LAUNCH:
             # Another try is the planner's to decide, after a back-off.
-            return Observation(instance_id=id, failed=failure.error)
+            return Observation(instance_id=id, failed=failure.cause)
         if failure and time.monotonic() < failure.at_s + RETRY_TERMINATE_S:
-            return Observation(instance_id=id, stop_failed=failure.error)
+            return Observation(instance_id=id, stop_failed=failure.cause)
         if step is Step.TERMINATE and self._is_ending(id, listed[id].presence):
             return None
         self._calls[id] = asyncio.create_task(self._call(id, step))
@@ -175,14 +183,17 @@ class Reconciler:
                     self.wake()
         except ProviderError as error:
             log.warning(f"cannot {step.name.lower()}", instance=id, error=str(error))
-            self._failures[id] = _Failure(step, str(error), time.monotonic())
+            self._failures[id] = _Failure(step, cause_of_error(error), time.monotonic())
             self.wake()
         finally:
             del self._calls[id]
 
     async def _launch(self, instance: Instance) -> None:
-        if self._reserve_error:
-            raise ProviderError(self._reserve_error)
+        if cause := self._reserve_failure:
+            log.warning("cannot launch", instance=instance.id, error=cause_words(cause))
+            self._failures[instance.id] = _Failure(Step.LAUNCH, cause, time.monotonic())
+            self.wake()
+            return
         index = self._state.replica(instance.replica_id).index(instance)
         launch = LaunchRequest(instance.id, instance.node_type, instance.replica_id, index)
         await guarded(self._provider.launch(launch))

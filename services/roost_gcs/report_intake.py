@@ -13,7 +13,7 @@ from roost.internal.reports_pb2 import Report
 from roost.store.connection import StreamEntry
 from roost.store.log import Log
 from roost.store.malformed_reports import set_aside
-from roost.store.streams import REPORTS_PAGE, ClusterStore
+from roost.store.streams import REPORTS_PAGE, ClusterStore, parse_report
 
 # Each read and each turn has a fixed cost, so in a large cluster heartbeats are left to gather.
 _PAUSE_S_PER_NODE = 5e-6
@@ -48,7 +48,7 @@ class ReportIntake:
         parsed, sound, malformed = [], [], []
         for entry in entries:
             try:
-                report = Report.FromString(entry.value)
+                report = parse_report(entry.value)
                 check_report(self._state, report)
             except DecodeError:
                 malformed.append((entry, "it does not parse"))

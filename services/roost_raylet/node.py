@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from roost import protocol as p
+from roost.core.explain.cause_words import cause_words
 from roost.core.model.labels import node_labels
 from roost.core.model.quantities import CPU, ONE
+from roost.core.state.nodes import NodeState
 from roost.internal.calls_pb2 import Call
 from roost.internal.notices_pb2 import NodeBatch, NodeNotice, Notice
 from roost.internal.reports_pb2 import NodeReport
@@ -165,8 +167,9 @@ class RayletNode:
         ended = [notice.job_ended for notice in batch.notices if notice.HasField("job_ended")]
         # First, so that a driver hears of the cause and not of what followed from it.
         for job in ended:
-            self.drivers.dismiss(job.id, f"this job has ended: {job.detail}")
-            self._home.tasks.end_job(job.id, job.detail)
+            cause = cause_words(job.cause)
+            self.drivers.dismiss(job.id, f"this job has ended: {cause}")
+            self._home.tasks.end_job(job.id, cause)
         for notice in batch.notices:
             self._apply_notice(notice, batch.sequence)
         # Last, since the leases that ended with a job have just made its workers idle.
@@ -193,10 +196,12 @@ class RayletNode:
         heir = p.node_ref(notice.heir_id, notice.heir_address) if notice.heir_id else ""
         self.peers.heir = heir
         if notice.id != self.info.id:
-            if notice.state == "DEAD":
-                self.peers.died(p.node_ref(notice.id, notice.address), notice.detail, heir)
-        elif notice.state == "DEAD":
-            self._death, self._cut_off_from = notice.detail, notice.cut_off_from
+            if notice.state == NodeState.DEAD:
+                self.peers.died(
+                    p.node_ref(notice.id, notice.address), cause_words(notice.cause), heir
+                )
+        elif notice.state == NodeState.DEAD:
+            self._death, self._cut_off_from = cause_words(notice.cause), notice.cut_off_from
         else:
             self.joined = True
             self.departure.on_notice(notice)
@@ -226,7 +231,7 @@ class RayletNode:
     async def _stop(self) -> None:
         # Before the workers are ended, which is no crash of theirs.
         crashed = [lease for lease in self._host.describe() if lease.crashed]
-        cause = f"it {self.departure.cause}" if self._death is None else self._death
+        cause = cause_words(self.departure.cause) if self._death is None else self._death
         self.peers.stop()
         for job_id in self.drivers.job_ids:
             self.drivers.dismiss(

@@ -168,7 +168,7 @@ def _turnover(n, nodes):
     yield Event(actor_started=events.Subject(id=id))
     if (old := n - LIVE_ACTORS) > 0:
         yield Event(lease_ended=events.LeaseChanged(id=old))
-        yield Event(actor_died=events.ActorStopped(id=f"a{old:015x}", detail="it was killed"))
+        yield Event(actor_died=events.ActorStopped(id=f"a{old:015x}", cause={"code": "KILLED"}))
 
 
 def main(names):

@@ -41,7 +41,7 @@ def steps():
             *(Event(lease_granted={"id": n, "demand_id": id, "node_id": "n"}) for n in leases),
         ]
         yield [
-            *(Event(lease_revoked={"id": n, "detail": "its tasks are done"}) for n in leases),
+            *(Event(lease_revoked={"id": n, "cause": {"code": "TASKS_DONE"}}) for n in leases),
             Event(backlog_ended={"id": id, "home_id": "n"}),
         ]
         yield [Event(lease_ended={"id": n}) for n in leases]

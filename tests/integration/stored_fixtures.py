@@ -20,6 +20,7 @@ import redis
 
 import roost
 from roost import serve
+from roost.core.model.causes import provider_says
 from roost.core.snapshot import capture
 from roost.internal.reports_pb2 import AutoscalerReport, Observation, Proposal, Report
 from roost.protocol import JobOptions
@@ -72,11 +73,11 @@ def build(args):
 """
 
 
-def read_log(folder):
+def read_log(folder, parse=parse_batch):
     data, at = gzip.decompress((folder / "log.gz").read_bytes()), 0
     while at < len(data):
         (size,) = _LENGTH.unpack_from(data, at)
-        yield parse_batch(data[at + _LENGTH.size : (at := at + _LENGTH.size + size)])
+        yield parse(data[at + _LENGTH.size : (at := at + _LENGTH.size + size)])
 
 
 def facts(state):
@@ -100,7 +101,7 @@ def write_log(folder):
     cluster = cluster_of(w={"resources": {"CPU": 2}, "max_workers": 2})
     cluster.group("ring", [{"CPU": 2}] * 2)
     cluster.wait(1)
-    delay = Observation(instance_id="w-1", delayed="its image is being pulled")
+    delay = Observation(instance_id="w-1", delayed=provider_says("its image is being pulled"))
     proposal = Proposal(sequence=cluster.state.sequence, deferred_groups=["ring"])
     cluster.send(Report(autoscaler=AutoscalerReport(observations=[delay], proposal=proposal)))
     snapshot = pack(capture(cluster.state))

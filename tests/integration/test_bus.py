@@ -18,8 +18,10 @@ async def store(redis_url):
     await store.close()
 
 
-def batch(sequence, epoch, cause="a"):
-    return Batch(format=LOG_FORMAT, sequence=sequence, epoch=epoch, events=[Event(cause=cause)])
+def batch(sequence, epoch, trigger_id="a"):
+    return Batch(
+        format=LOG_FORMAT, sequence=sequence, epoch=epoch, events=[Event(trigger_id=trigger_id)]
+    )
 
 
 async def lengths(store, *streams):

@@ -8,6 +8,7 @@ do not start with "home". `stored_fixtures.py` writes them all.
 
 import functools
 import json
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -18,8 +19,8 @@ from roost import protocol, serve
 from roost.core.fold import apply_batch
 from roost.core.snapshot import SNAPSHOT_FORMAT
 from roost.core.state.cluster import State
-from roost.internal.events_pb2 import Event
-from roost.internal.snapshot_pb2 import SnapshotInfo
+from roost.internal.events_pb2 import Batch, Event
+from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
 from roost.state_dir.format_version import STATE_DIR_FORMAT
 from roost.store.leadership import take_leadership
 from roost.store.log import LOG_FORMAT, Log, unpack
@@ -52,6 +53,7 @@ async def test_a_stored_log_and_snapshot_open(folder, shared_redis_url):
     log, epoch = Log(store), (await take_leadership(store, "here")).epoch
     for batch in read_log(folder):
         apply_batch(whole, batch)
+    for batch in read_log(folder, Batch.FromString):
         await log.append(batch, {})
     packed = (folder / "snapshot").read_bytes()
     info = SnapshotInfo(sequence=unpack(packed).sequence)
@@ -66,11 +68,12 @@ async def test_a_stored_log_and_snapshot_open(folder, shared_redis_url):
 
 
 def test_every_format_and_every_kind_of_event_has_a_fixture():
-    batches = [batch for folder in FOLDERS for batch in read_log(folder)]
+    batches = [batch for folder in FOLDERS for batch in read_log(folder, Batch.FromString)]
     kinds = {field.name for field in Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
     assert kinds - {e.WhichOneof("kind") for batch in batches for e in batch.events} == set()
     assert {batch.format for batch in batches} == set(range(1, LOG_FORMAT + 1))
-    snapshots = {unpack((folder / "snapshot").read_bytes()).format for folder in FOLDERS}
+    stored = (zlib.decompress((folder / "snapshot").read_bytes()) for folder in FOLDERS)
+    snapshots = {Snapshot.FromString(data).format for data in stored}
     assert snapshots == set(range(1, SNAPSHOT_FORMAT + 1))
     assert (
         FIXTURES / f"cluster/home-{STATE_DIR_FORMAT}-actor-{protocol.ACTOR_FORMAT}.json.gz"

@@ -5,6 +5,7 @@ import textwrap
 from itertools import groupby
 
 from roost.config.reader import read_cluster
+from roost.core.explain.cause_words import cause_words
 from roost.core.model.quantities import format_amount, to_amounts
 from roost.core.state.demands import GroupState
 from tests.virtual.cluster import VirtualCluster
@@ -139,7 +140,7 @@ class Commands:
 
     def fate(self, name):
         actor = self.cluster.state.actors.get(name)
-        return [actor.detail if actor else self.cluster.head.tasks[name].refusal]
+        return [cause_words(actor.cause) if actor else self.cluster.head.tasks[name].refusal]
 
     def finished(self, name):
         return [f"{self.cluster.head.tasks[name].finished} finished"]
@@ -148,7 +149,7 @@ class Commands:
         """What the log has gained since the last command, with like events on one line."""
         batches, self.told = self.cluster.log[self.told :], len(self.cluster.log)
         entries = [
-            (batch.time_ms // 1000, verb, body.detail if detailed else "", body.id)
+            (batch.time_ms // 1000, verb, cause_words(body.cause) if detailed else "", body.id)
             for batch in batches
             for event in batch.events
             if (kind := event.WhichOneof("kind")) in _TOLD

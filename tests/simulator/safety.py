@@ -5,6 +5,7 @@ from dataclasses import fields
 
 from roost.core.model.quantities import CPU, ONE
 from roost.core.state.nodes import InstanceState
+from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import LEASE_PHASE_EXITED
 
 _CREATIONS = {"start_job": "jobs", "create_actor": "actors", "create_group": "groups"}
@@ -46,11 +47,11 @@ class Ledger:
                 self.lenders.add(body.id)
             elif kind == "group_yielded":
                 self.struck.add(body.id)
-            elif kind == "node_died" and body.detail == "it was idle":
+            elif kind == "node_died" and body.cause.code == Cause.IDLE:
                 self._check_it_was_idle(cluster.raylets.get(body.id))
             elif kind in ("job_ended", "actor_died", "group_removed"):
                 has_cause = body.id in self.doomed or getattr(self, f"_why_{kind}")(state, body.id)
-                assert has_cause, f"{body.id} ended with no cause: {body.detail}"
+                assert has_cause, f"{body.id} ended with no cause: {body.cause}"
 
     def _check_it_was_idle(self, raylet):
         if raylet:

@@ -107,6 +107,6 @@ class ProviderContract:
         await provider.launch(launch_of(rig, "w-1"))
         await rig.crash("w-1")
         found = await listed(provider, lambda found: found["w-1"].presence is Presence.EXITED)
-        assert found["w-1"].detail
+        assert found["w-1"].cause
         await provider.terminate("w-1")
         await listed(provider, lambda found: not found)

@@ -7,9 +7,12 @@ from dataclasses import replace
 import pytest
 
 from roost.core.autoscale.reconcile import Presence, Sighting
+from roost.core.explain.cause_words import cause_words
+from roost.core.model.causes import provider_says
 from roost.core.model.spec import NO_FILE, NodeType
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Instance, InstanceState
+from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import Observation
 from roost_autoscaler.providers.interface import Provider, ProviderError
 from roost_autoscaler.reconciler import Reconciler
@@ -66,7 +69,10 @@ async def running():
     async def observed(count):
         while len((report := await reports.get()).observations) != count:
             pass
-        return {o.instance_id: getattr(o, o.WhichOneof("kind")) for o in report.observations}
+        return {
+            each.instance_id: each.gone or cause_words(getattr(each, each.WhichOneof("kind")))
+            for each in report.observations
+        }
 
     yield provider, observed
     task.cancel()
@@ -104,7 +110,8 @@ async def test_a_launch_on_its_way_outlasts_a_list_that_fails():
         await until(lambda: "w-1" in provider.listed)
         provider.list_error = ProviderError("throttled")
         [seen] = (await reports.get()).observations
-    assert seen == Observation(instance_id="w-1", delayed="cannot list instances: throttled")
+    delay = Cause(code=Cause.CANNOT_LIST, behind=provider_says("throttled"))
+    assert seen == Observation(instance_id="w-1", delayed=delay)
 
 
 async def test_an_instance_that_is_slow_to_end_is_not_asked_at_every_round():
@@ -131,7 +138,7 @@ async def test_nothing_is_launched_until_the_provider_has_reserved_for_the_spec(
 
     async with one_launch(provider := Denied()) as (state, reports):
         [seen] = (await reports.get()).observations
-        assert (seen.failed, provider.launches) == ("may not create a PodGroup", [])
+        assert (seen.failed.text, provider.launches) == ("may not create a PodGroup", [])
         state.instances.live = {"w-2": Instance("w-2", NodeType("w"), "w-2", 0)}
         state.replicas["w-2"], state.spec = ["w-2"], replace(state.spec, name="mended")
         await until(lambda: provider.launches == ["w-2"])

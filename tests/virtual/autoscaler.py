@@ -3,7 +3,9 @@
 from roost.core.autoscale.propose import propose
 from roost.core.autoscale.reconcile import Step, reconcile
 from roost.core.fold import apply_batch
+from roost.core.model.causes import provider_says
 from roost.core.state.nodes import InstanceState
+from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import AutoscalerReport, Observation, Report
 from tests.virtual.provider import Refusal
 
@@ -41,7 +43,7 @@ class Autoscaler:
         if step is Step.REPORT_GONE:
             return Observation(instance_id=id, gone=True)
         if step is Step.REPORT_FAILED:
-            return Observation(instance_id=id, failed="it exited")
+            return Observation(instance_id=id, failed=Cause(code=Cause.INSTANCE_EXITED))
         instance = self._latest(id)
         state = instance.state if instance else InstanceState.ENDED
         try:
@@ -52,7 +54,7 @@ class Autoscaler:
                 return Observation(instance_id=id, gone=True)
         except Refusal as error:
             kind = "failed" if state is InstanceState.LAUNCHING else "stop_failed"
-            return Observation(instance_id=id, **{kind: str(error)})
+            return Observation(instance_id=id, **{kind: provider_says(str(error))})
         return None
 
     def _latest(self, id):

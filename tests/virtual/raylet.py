@@ -3,9 +3,12 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from roost.core.explain.cause_words import cause_words
 from roost.internal import notices_pb2 as notices
 from roost.internal import reports_pb2 as reports
+from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import TaskClass
+from roost.store.streams import REPORT_FORMAT
 
 PREEMPTION_GRACE_MS = 25_000
 
@@ -121,18 +124,18 @@ class Raylet:
             leaving=self.leave_ms is not None and self.leave_ms <= self.now_ms and not self.objects,
         )
         self._add_hosted(report)
-        return reports.Report(node=report)
+        return reports.Report(node=report, format=REPORT_FORMAT)
 
     def _add_hosted(self, report):
         report.hosted.extend(self._hosted(id, phase) for id, phase in self.hosted.items())
 
     def _hosted(self, id, phase):
         if phase == reports.LEASE_PHASE_EXITED and self.grants[id].demand_id in self.crashing:
-            detail = "its worker was killed by SIGSEGV"
-            return reports.HostedLease(id=id, phase=phase, detail=detail, crashed_early=True)
+            cause = Cause(code=Cause.UNRECOGNISED, text="its worker was killed by SIGSEGV")
+            return reports.HostedLease(id=id, phase=phase, cause=cause, crashed_early=True)
         if id in self.ready_ms:
             phase = reports.LEASE_PHASE_PREPARING
-            return reports.HostedLease(id=id, phase=phase, detail="installing: Building torch")
+            return reports.HostedLease(id=id, phase=phase, step="installing: Building torch")
         return reports.HostedLease(id=id, phase=phase, awaited=self.awaited.get(id))
 
     def end_job(self, job_id):
@@ -151,7 +154,8 @@ class Raylet:
             case "job_ended":
                 self.end_job(notice.job_ended.id)
             case "backlog_refused" if tasks := self.tasks.get(notice.backlog_refused.id):
-                tasks.queued, tasks.running, tasks.refusal = 0, {}, notice.backlog_refused.detail
+                tasks.queued, tasks.running = 0, {}
+                tasks.refusal = cause_words(notice.backlog_refused.cause)
 
     def _lease(self, lease, now_ms):
         live = lease.state in (notices.LEASE_STATE_GRANTED, notices.LEASE_STATE_RECALLED)

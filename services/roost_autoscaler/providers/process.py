@@ -11,6 +11,7 @@ from pathlib import Path
 
 from roost.core.autoscale.reconcile import Presence, Sighting
 from roost.core.model.spec import ClusterSpec
+from roost.internal.causes_pb2 import Cause
 from roost.system.failure_summary import last_words, tail_of
 from roost.system.processes import start_time_s
 from roost_autoscaler.providers.interface import (
@@ -126,13 +127,14 @@ class ProcessProvider(Provider):
             return Sighting(Presence.UP)
         child = self._children.get(instance_id)
         status = child.poll() if child else None
-        detail = "its raylet exited"
-        if status is not None:
-            detail += f" on signal {-status}" if status < 0 else f" with status {status}"
-        failed = status is None or status > 0
-        if failed and (words := last_words(tail_of(self._log_file(instance_id)))):
-            detail += f": {words}"
-        return Sighting(Presence.EXITED, detail)
+        cause = Cause(code=Cause.RAYLET_EXITED)
+        if status is not None and status < 0:
+            cause.signal = -status
+        elif status is not None:
+            cause.exit_code = status
+        if status is None or status > 0:
+            cause.text = last_words(tail_of(self._log_file(instance_id)))
+        return Sighting(Presence.EXITED, known_cause=cause)
 
     def _live_pid(self, instance_id: str) -> int | None:
         """The start time shows whether the pid has gone to another process since."""

@@ -11,6 +11,7 @@ from typing import NoReturn
 from roost import protocol as p
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.internal.calls_pb2 import Call, KillActor
+from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import ReasonNotice
 from roost.internal.reports_pb2 import TaskWait
 from roost.rpc.leader_client import LeaderClient
@@ -100,7 +101,10 @@ class WaitAdvisor:
             backlog.fail_waiting(impossible(reason))
             return True
         if entry.kind == "actor":
-            call = Call(kill_actor=KillActor(id=entry.id, detail=f"it can never run: {reason}"))
+            cause = Cause(
+                code=Cause.CAN_NEVER_RUN, reason_code=reason.reason, text=reason.explanation
+            )
+            call = Call(kill_actor=KillActor(id=entry.id, cause=cause))
         elif entry.kind == "group":
             call = Call(remove_group=entry.id)
         else:

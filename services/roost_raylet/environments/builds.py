@@ -7,8 +7,10 @@ from collections import deque
 from collections.abc import Callable, Mapping
 
 from roost import protocol as p
+from roost.core.explain.cause_words import cause_words
+from roost.core.model.causes import exit_cause
 from roost_raylet.clients.client import Client, HomeParts
-from roost_raylet.processes.forks import Forks, describe_exit
+from roost_raylet.processes.forks import Forks
 from roost_raylet.processes.output import Lines
 
 _MAX_LINES = 200
@@ -81,7 +83,7 @@ class Build:
         self._client.leave()
         self._objects.release(self._held)
         if exit_code < 0 or not self._lines:
-            self._lines.append(f"the installer {describe_exit(exit_code)}")
+            self._lines.append(f"the installer {cause_words(exit_cause(exit_code))}")
         self.failure.set_result(self.log if exit_code else None)
 
 

@@ -13,6 +13,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from roost import protocol as p
+from roost.core.explain.cause_words import cause_words
+from roost.internal.causes_pb2 import Cause
 from roost.sdk.runtime_env.requirements import expand
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.environments import local_packages
@@ -36,7 +38,11 @@ OnStep = Callable[[str], None]
 
 
 class SetupFailed(Exception):
-    pass
+    """A runtime environment could not be built on this node."""
+
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause_words(cause))
+        self.cause = cause
 
 
 class Prepared(NamedTuple):
@@ -168,9 +174,8 @@ class _Setup:
 
     def failed(self, how: str, log: str = "") -> SetupFailed:
         log = log or (self._build.log if self._build else "")
-        where = f"on node {p.id_of(self._node.home.me)}"
-        said = f"its runtime environment could not be set up {where}: {self._step} {how}"
-        return SetupFailed(f"{said}\n{log}".rstrip())
+        node_id, text = p.id_of(self._node.home.me), f"{self._step} {how}\n{log}".rstrip()
+        return SetupFailed(Cause(code=Cause.ENVIRONMENT_FAILED_ON_NODE, node_id=node_id, text=text))
 
     async def _ask_driver(self) -> p.Archive | None:
         self._step, self._build = "asking the driver for its script's modules", None

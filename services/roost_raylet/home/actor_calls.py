@@ -9,13 +9,16 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from roost import protocol as p
+from roost.core.explain.cause_words import cause_words
+from roost.core.model.causes import ActorFailure
 from roost.core.model.errors import Refused
+from roost.core.state.demands import ActorState
 from roost.internal.calls_pb2 import ActorAnswer, Call, KillActor
+from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import TaskClass
 from roost.protocol import Failure, NodeRef, ObjectId, Value, failed
 from roost.rpc.leader_client import LeaderClient
 from roost_raylet.background import SLICE, Background
-from roost_raylet.gcs import kill_causes
 from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.home.crash_pauses import CrashPauses
 from roost_raylet.home.tasks import PendingTask, Tasks
@@ -26,12 +29,12 @@ from roost_raylet.objects.table import ObjectTable
 # A route is kept while it is used, since a new one must ask the GCS for the way.
 _IDLE_ROUTE_S = 300.0
 _LAST_RESULTS_PATIENCE_S = 1.0
-_UNPLACED = ("PENDING", "RESTARTING")
+_UNPLACED = (ActorState.PENDING, ActorState.RESTARTING)
 _NEVER_CREATED = (Failure.ACTOR_DIED, Failure.ACTOR_REFUSED, Failure.IMPOSSIBLE)
 # By `ActorAnswer.failure`. Any other death is ACTOR_DIED.
 _DEATHS: dict[str, Failure] = {
-    "refused": Failure.ACTOR_REFUSED,
-    "preempted": Failure.ACTOR_PREEMPTED,
+    ActorFailure.REFUSED: Failure.ACTOR_REFUSED,
+    ActorFailure.NODE_PREEMPTED: Failure.ACTOR_PREEMPTED,
     Failure.ACTOR_PREEMPTED: Failure.ACTOR_PREEMPTED,
     Failure.ACTOR_INIT_FAILED: Failure.ACTOR_INIT_FAILED,
     Failure.ENVIRONMENT_FAILED: Failure.ENVIRONMENT_FAILED,
@@ -281,18 +284,18 @@ class ActorCalls:
                 found = (await self._waits.actor_restarts(actor_id, 0)).actor
                 # Of one that waits to be placed, it is the incarnation to come.
                 incarnation = found.incarnation + (found.actor.state in _UNPLACED)
-            detail = kill_causes.RESTARTED if request.restart else kill_causes.KILLED
-            kill = KillActor(id=actor_id, detail=detail, restart_incarnation=incarnation)
+            cause = Cause(code=Cause.KILLED_TO_RESTART if request.restart else Cause.KILLED)
+            kill = KillActor(id=actor_id, cause=cause, restart_incarnation=incarnation)
             answer = (await self._leader.call(Call(kill_actor=kill))).actor
         except Refused:
             # The GCS never took it, or has forgotten it since its death.
             return p.Answer()
         if route := self._routes.get(request.actor):
-            if answer.actor.state == "DEAD":
+            if answer.actor.state == ActorState.DEAD:
                 route.died(await self._death(route, answer))
             elif answer.actor.restarts >= incarnation:
                 if route.incarnation == incarnation:
-                    route.lose(detail)
+                    route.lose(cause_words(cause))
                 route.recorded(incarnation)
         return p.Answer()
 
@@ -313,7 +316,7 @@ class ActorCalls:
                 route.died(created)
             while not route.death and (answer := await self._next_news(route)):
                 await self._last_results(route)
-                if answer.actor.state == "DEAD":
+                if answer.actor.state == ActorState.DEAD:
                     route.died(await self._death(route, answer))
                 elif not route.death:
                     self._unlist(route, node)

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from roost import protocol as p
+from roost.core.explain.cause_words import cause_words
 from roost.internal import notices_pb2 as notices
+from roost.internal.causes_pb2 import Cause
 from roost.protocol import Failure, NodeRef, failed
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
@@ -57,9 +59,10 @@ class Backlogs:
     def on_refused(self, notice: notices.BacklogRefusedNotice) -> None:
         if (backlog := self.get(notice.id)) is None:
             return
-        kind = Failure.GROUP_REMOVED if notice.group_removed else Failure.REFUSED
-        failure = failed(kind, f"{backlog.name}() cannot run: {notice.detail}")
-        if not (notice.group_removed and backlog.job.options.fail_impossible):
+        group_removed = notice.cause.code == Cause.GROUP_REMOVED
+        kind = Failure.GROUP_REMOVED if group_removed else Failure.REFUSED
+        failure = failed(kind, f"{backlog.name}() cannot run: {cause_words(notice.cause)}")
+        if not (group_removed and backlog.job.options.fail_impossible):
             backlog.fail_all(failure)
             return
 

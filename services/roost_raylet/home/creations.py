@@ -7,12 +7,12 @@ from roost import protocol as p
 from roost.core.model.errors import Refused
 from roost.internal import calls_pb2 as calls
 from roost.internal.calls_pb2 import Call
+from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import Failure, ObjectId, Value, failed
 from roost.rpc.leader_client import LeaderClient
 from roost.system.service import now_us
 from roost_raylet.background import Background
-from roost_raylet.gcs import kill_causes
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits, ignore_refusal
 from roost_raylet.home.actor_backups import ActorBackups, needs_spare
@@ -39,7 +39,7 @@ class OwnedActor:
 
     def unwanted(self) -> None:
         if not (self.spec.detached or self.over):
-            kill = calls.KillActor(id=self.spec.id, detail=kill_causes.UNWANTED)
+            kill = calls.KillActor(id=self.spec.id, cause=Cause(code=Cause.NO_HANDLE_LEFT))
             self._leader.call(Call(kill_actor=kill)).add_done_callback(ignore_refusal)
 
 

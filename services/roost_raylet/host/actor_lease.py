@@ -11,13 +11,14 @@ import psutil
 from msgspec import msgpack
 
 from roost import protocol as p
+from roost.core.model.causes import has_code
 from roost.internal import reports_pb2 as reports
+from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol import Failure, NodeRef, ObjectId, Value
 from roost_raylet.environments.preparation import SetupFailed
-from roost_raylet.gcs import kill_causes
 from roost_raylet.home.actor_backups import needs_spare
-from roost_raylet.host.lease import HostParts
+from roost_raylet.host.lease import HostParts, announced_cause
 from roost_raylet.host.memory_monitor import Stake
 from roost_raylet.host.worker_lease import WorkerLease
 from roost_raylet.host.workers import Exit
@@ -70,7 +71,7 @@ class ActorLease(WorkerLease):
         elif _is_dying(self.worker.pid):
             # Left alone, so that its exit is seen to be a crash.
             return
-        elif self.revoked != kill_causes.UNWANTED or self.evicted:
+        elif self.evicted or not has_code(self.revoked, Cause.NO_HANDLE_LEFT):
             self.worker.kill()
         elif self._last_word:
             # It is cleaning up already.
@@ -81,10 +82,10 @@ class ActorLease(WorkerLease):
         else:
             self.site.workers.retire(self.worker)
 
-    def end(self, exit_code: int = 0, detail: str = "") -> None:
+    def end(self, exit_code: int = 0, cause: Cause | None = None) -> None:
         restored, self._restored = self._restored, []
         self.site.home.objects.release(restored)
-        super().end(exit_code, detail)
+        super().end(exit_code, cause)
 
     def on_message(self, message: p.Message) -> None:
         if type(message) is p.Finished:
@@ -95,31 +96,34 @@ class ActorLease(WorkerLease):
             self._constructed.set()
         elif type(message) is p.Exiting and not self._last_word and self.worker:
             self._last_word, self._ended_itself = message, not self.ending
-            lost_its_class = message.failure and self._has_lost_an_owner(self._originals)
+            raised = message.kind is p.ExitKind.CONSTRUCTOR_RAISED
+            lost_its_class = raised and self._has_lost_an_owner(self._originals)
             self.status.final = not lost_its_class
             if not self.ending:
                 # Its clean-up may block, and its callers hear nothing until it has exited.
                 self.site.workers.retire(self.worker)
 
     def on_exit(self, ended: Exit) -> None:
-        detail, failure, crashed = self._cause_of(ended)
+        cause, failure, crashed = self._cause_of(ended)
         status, is_young = self.status, time.monotonic() - self._began_s < _EARLY_S
         status.failure, status.crashed = failure or "", crashed
         status.crashed_early = crashed and not self._has_answered and (self.is_busy or is_young)
         self.worker = None
         self._starting.cancel()
-        final = status.final or self.revoked not in (None, kill_causes.RESTARTED)
-        self._lose(list(self.visits.values()), detail, final, failure)
+        ended_for_good = self.revoked is not None and self.revoked.code != Cause.KILLED_TO_RESTART
+        final = status.final or ended_for_good
+        self._lose(list(self.visits.values()), cause, final, failure)
         self.site.home.objects.release(self._archives)
-        self.end(ended.code, detail)
+        self.end(ended.code, cause)
 
-    def _cause_of(self, ended: Exit) -> tuple[str, Failure | None, bool]:
-        """What ended it first: the words, its callers' kind of error, and whether it crashed."""
+    def _cause_of(self, ended: Exit) -> tuple[Cause | None, Failure | None, bool]:
+        """What ended it first: the cause, its callers' kind of error, and whether it crashed."""
         if word := self._last_word:
             if self._ended_itself:
-                return word.detail, word.failure, word.failure is not None
+                raised = word.kind is p.ExitKind.CONSTRUCTOR_RAISED
+                return announced_cause(word), Failure.ACTOR_INIT_FAILED if raised else None, raised
         elif not (self.ending and self._was_killed_by_roost(ended)):
-            return ended.detail, ended.failure, True
+            return ended.cause, ended.failure, True
         preempted = self.evicted and self.revoked is None
         return self.ending, Failure.ACTOR_PREEMPTED if preempted else None, False
 
@@ -131,7 +135,7 @@ class ActorLease(WorkerLease):
     async def _start(self) -> None:
         if problem := self._payload.why_unreadable():
             self.status.final = True
-            self.end(1, problem)
+            self.end(1, Cause(code=Cause.ACTOR_UNREADABLE, text=problem))
             return
         objects = self.site.home.objects
         objects.hold([self._constructor])
@@ -143,7 +147,7 @@ class ActorLease(WorkerLease):
                 value = await objects.ready(copies[self._constructor])
             if value.failure:
                 self.status.final = True
-                self.end(1, f"its class and arguments are lost: {value.data.decode()}")
+                self.end(1, Cause(code=Cause.CONSTRUCTOR_LOST, text=value.data.decode()))
                 return
             constructor = msgpack.decode(value.data, type=p.Constructor)
             self.limits = constructor.limits()
@@ -159,9 +163,9 @@ class ActorLease(WorkerLease):
         except SetupFailed as error:
             self.status.final = not self._has_lost_an_owner(self._originals)
             self.status.failure = Failure.ENVIRONMENT_FAILED
-            self.end(1, str(error))
+            self.end(1, error.cause)
         except OSError as error:
-            self.end(1, f"its worker could not start: {error.strerror}")
+            self.end(1, Cause(code=Cause.WORKER_NOT_STARTED, text=error.strerror or ""))
         finally:
             objects.release([self._constructor])
 

@@ -7,13 +7,15 @@ import signal
 from collections.abc import Callable
 
 from roost import protocol as p
+from roost.core.explain.cause_words import cause_words
+from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
 from roost.state_dir.folder import ADDRESS, TOKEN
 from roost.store.job_output import OUTPUT_CHUNK_BYTES, write_output
 from roost.system.errors import Unavailable
 from roost.system.service import pauses
-from roost_raylet.host.lease import HostParts, LocalLease
+from roost_raylet.host.lease import HostParts, LocalLease, announced_cause
 from roost_raylet.processes.forks import Child
 
 _GRACE_S = 3.0
@@ -26,7 +28,7 @@ class JobLease(LocalLease):
     ) -> None:
         super().__init__(site, notice, on_freed)
         self._child: Child | None = None
-        self._last_word = ""
+        self._last_word: Cause | None = None
         site.home.background.spawn(self._run())
 
     def stop(self) -> None:
@@ -42,9 +44,9 @@ class JobLease(LocalLease):
         try:
             child = self._child = self.site.workers.forks.fork()
         except OSError as error:
-            detail = f"its process could not start: {error.strerror}"
-            await self._store(f"{detail}\n".encode(), stderr=True)
-            self.end(_COULD_NOT_START, detail)
+            cause = Cause(code=Cause.PROCESS_NOT_STARTED, text=error.strerror or "")
+            await self._store_words(cause)
+            self.end(_COULD_NOT_START, cause)
             return
         os.close(child.tickets_in)
         os.close(child.tickets_out)
@@ -54,9 +56,11 @@ class JobLease(LocalLease):
         # All the output is stored before the exit is reported, which ends `roost submit`.
         await asyncio.gather(self._copy(child.stdout, False), self._copy(child.stderr, True))
         exit_code = await exits.get()
+        if self._last_word:
+            await self._store_words(self._last_word)
         how = self.site.workers.describe_exit(exit_code, killed=bool(self.ending))[0]
-        detail = self.evicted or self._last_word or f"its command {how}"
-        self.end(exit_code, detail if exit_code else "")
+        cause = self.evicted or self._last_word or Cause(code=Cause.COMMAND_ENDED, behind=how)
+        self.end(exit_code, cause if exit_code else None)
 
     def _command(self) -> p.Command:
         job = self.notice.job
@@ -69,7 +73,7 @@ class JobLease(LocalLease):
     def _on_messages(self, messages: list[p.Message]) -> None:
         for message in messages:
             if isinstance(message, p.Exiting):
-                self._last_word = message.detail
+                self._last_word = announced_cause(message)
 
     async def _copy(self, pipe: int, stderr: bool) -> None:
         """While Redis is away the pipe fills, and the command waits at its next write."""
@@ -80,6 +84,10 @@ class JobLease(LocalLease):
         with contextlib.closing(transport):
             while data := await reader.read(OUTPUT_CHUNK_BYTES):
                 await self._store(data, stderr)
+
+    async def _store_words(self, cause: Cause) -> None:
+        """Put why the command could not start in its output."""
+        await self._store(f"{cause_words(cause)}\n".encode(), stderr=True)
 
     async def _store(self, data: bytes, stderr: bool) -> None:
         for pause_s in pauses():

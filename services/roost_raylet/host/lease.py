@@ -8,6 +8,7 @@ from msgspec import msgpack
 from roost import protocol as p
 from roost.core.model.quantities import GPU, to_numbers
 from roost.internal import reports_pb2 as reports
+from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.store.streams import ClusterStore
 from roost_raylet.clients.client import HomeParts
@@ -15,6 +16,20 @@ from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.host.workers import WorkerPool
 from roost_raylet.links.peers import Peers
 from roost_raylet.machine.detect import VISIBLE_GPUS
+
+_LEASE_ENDED = Cause(code=Cause.LEASE_ENDED)
+_EXIT_CODES = {
+    p.ExitKind.EXIT_ACTOR: Cause.CALLED_EXIT_ACTOR,
+    p.ExitKind.SYS_EXIT: Cause.CALLED_SYS_EXIT,
+    p.ExitKind.CONSTRUCTOR_RAISED: Cause.CONSTRUCTOR_RAISED,
+    p.ExitKind.FOLDER_UNUSABLE: Cause.FOLDER_UNUSABLE,
+    p.ExitKind.COMMAND_NOT_RUN: Cause.COMMAND_NOT_RUN,
+}
+
+
+def announced_cause(message: p.Exiting) -> Cause:
+    """Return the cause that a process gave for its own exit."""
+    return Cause(code=_EXIT_CODES[message.kind], text=message.text)
 
 
 @dataclass(frozen=True)
@@ -40,9 +55,9 @@ class LocalLease:
         self.notice = notice
         self.status = reports.HostedLease(id=notice.id, phase=reports.LEASE_PHASE_RUNNING)
         # Why the GCS revoked it, once it has.
-        self.revoked: str | None = None
+        self.revoked: Cause | None = None
         # Why this node ended it, at a drain's deadline.
-        self.evicted = ""
+        self.evicted: Cause | None = None
         self._ended_in_log = False
         self._on_freed = on_freed
 
@@ -55,22 +70,22 @@ class LocalLease:
         return not self.exited
 
     @property
-    def ending(self) -> str:
-        """Why Roost has stopped it, or empty."""
-        return self.evicted or self.revoked or ""
+    def ending(self) -> Cause | None:
+        """Why Roost has stopped it, if it has."""
+        return self.evicted or self.revoked
 
     def describe(self) -> reports.HostedLease:
         return self.status
 
-    def evict(self, detail: str) -> None:
+    def evict(self, cause: Cause) -> None:
         """End it as a crash would, so that its work runs again elsewhere."""
         if not (self.evicted or self.exited):
-            self.evicted = detail
+            self.evicted = cause
             self.stop()
 
-    def revoke(self, detail: str, ended_in_log: bool = False) -> None:
+    def revoke(self, cause: Cause | None, ended_in_log: bool = False) -> None:
         must_stop = self.revoked is None and not self.exited
-        self.revoked, self._ended_in_log = self.revoked or detail or "its lease ended", ended_in_log
+        self.revoked, self._ended_in_log = self.revoked or cause or _LEASE_ENDED, ended_in_log
         if must_stop:
             self.stop()
         else:
@@ -80,13 +95,13 @@ class LocalLease:
         """End its processes, and call `end` when they are gone."""
         raise NotImplementedError
 
-    def end(self, exit_code: int = 0, detail: str = "") -> None:
+    def end(self, exit_code: int = 0, cause: Cause | None = None) -> None:
         status = self.status
-        status.phase, status.exit_code, status.detail = (
-            reports.LEASE_PHASE_EXITED,
-            exit_code,
-            detail,
-        )
+        status.phase, status.exit_code, status.step = reports.LEASE_PHASE_EXITED, exit_code, ""
+        if cause is None:
+            status.ClearField("cause")
+        else:
+            status.cause.CopyFrom(cause)
         self._free_if_over()
         self.site.reporter.urgent()
 

@@ -1,8 +1,10 @@
 """As host: the leases granted on this node, and the tasks that homes push to them."""
 
 from roost import protocol as p
+from roost.core.model.causes import cause_of
 from roost.core.model.reasons import ReasonCode
 from roost.internal import notices_pb2 as notices
+from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import HostedLease
 from roost.protocol import NodeRef
 from roost_raylet.host.actor_lease import ActorLease
@@ -22,7 +24,7 @@ class Host:
         self._leases: dict[int, LocalLease] = {}
         self._grants: dict[tuple[str, int], WorkerLease] = {}
         self._applied_sequence = 0
-        self._eviction = ""
+        self._eviction: Cause | None = None
         # Pushes under a lease that their home heard of first, by lease. Their references are held.
         self._early: dict[int, list[tuple[NodeRef, p.Push]]] = {}
         site.peers.handle(p.Push, self._on_push)
@@ -34,11 +36,11 @@ class Host:
         """An idle actor or lease does not count."""
         return bool(self._early) or any(lease.is_busy for lease in self._leases.values())
 
-    def evict(self, detail: str) -> None:
+    def evict(self, cause: Cause) -> None:
         """End all work as a crash would, with this as the cause, and start no more."""
-        self._eviction = detail
+        self._eviction = cause
         for lease in list(self._leases.values()):
-            lease.evict(detail)
+            lease.evict(cause)
 
     def describe(self) -> list[HostedLease]:
         return [lease.describe() for lease in self._leases.values()]
@@ -47,7 +49,7 @@ class Host:
         lease = self._leases.get(notice.id)
         if notice.state not in _IN_FORCE:
             if lease:
-                lease.revoke(notice.detail, notice.state == notices.LEASE_STATE_ENDED)
+                lease.revoke(cause_of(notice), notice.state == notices.LEASE_STATE_ENDED)
             self._site.reporter.urgent()
         elif lease is None:
             lease = self._leases[notice.id] = _KINDS[notice.kind](self._site, notice, self._free)

@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
 import structlog
 
+from roost.internal.causes_pb2 import Cause, MemoryShortage
 from roost_raylet.machine.detect import cgroup_folders, read_numbers, read_text
 from roost_raylet.machine.limits import THRESHOLD, memory_threshold
 
@@ -48,7 +49,7 @@ class Usage(NamedTuple):
 class Shortage(NamedTuple):
     """Why a worker was killed."""
 
-    detail: str
+    cause: Cause
     # How long its task waits to run again. None if no other task will free memory by ending.
     pause_s: float | None
 
@@ -150,14 +151,16 @@ class Monitor:
         calm = time.monotonic() - self._killed_at_s > _CALM_S
         self._pause_s = _FIRST_PAUSE_S if calm else min(2 * self._pause_s, _LONGEST_PAUSE_S)
         self._victim, self._killed_at_s, self._short_since_s = victim, time.monotonic(), None
-        detail = (
-            f"was killed for lack of memory: it held {held[victim] // _MIB:,} MiB, and its node "
-            f"used {usage.used_bytes // _MIB:,} of {usage.limit_bytes // _MIB:,} MiB, which is "
-            f"over {THRESHOLD}={self._threshold:g}. Use less, or ask for `memory` so that less "
-            "runs at once"
+        figures = MemoryShortage(
+            worker_mib=held[victim] // _MIB,
+            used_mib=usage.used_bytes // _MIB,
+            limit_mib=usage.limit_bytes // _MIB,
+            threshold=self._threshold,
+            variable=THRESHOLD,
         )
+        cause = Cause(code=Cause.KILLED_FOR_MEMORY, memory=figures)
         log.warning("killed a worker for lack of memory", pid=victim.pid, bytes=held[victim])
-        victim.kill_for(Shortage(detail, self._pause_s if others_run else None))
+        victim.kill_for(Shortage(cause, self._pause_s if others_run else None))
 
 
 def choose_victim(held: Mapping[K, int]) -> tuple[K, bool]:

@@ -8,6 +8,7 @@ from roost import protocol as p
 from roost.core.model.quantities import CPU
 from roost.core.model.reasons import ReasonCode
 from roost.internal import reports_pb2 as reports
+from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol import Failure, NodeRef, ObjectId
 from roost_raylet.environments.preparation import SetupFailed
@@ -70,7 +71,7 @@ class TaskLease(WorkerLease):
         if self.status.phase == reports.LEASE_PHASE_PREPARING:
             spent = f"{time.monotonic() - self._began_s:.0f} s"
             where = f"node {node_id} has been preparing its environment for {spent}"
-            code, detail = ReasonCode.PREPARING_ENV, f"{where}: {self.status.detail}"
+            code, detail = ReasonCode.PREPARING_ENV, f"{where}: {self.status.step}"
         elif self._short_of_memory:
             detail = f"node {node_id} killed its worker for lack of memory, and it will run again"
         elif not self._started or self.exited:
@@ -159,17 +160,17 @@ class TaskLease(WorkerLease):
             return
         else:
             # Alone, or beside work that does not end, it would only be killed again.
-            self._lose(begun, ended.detail, shortage is not None, ended.failure)
+            self._lose(begun, ended.cause, shortage is not None, ended.failure)
         # A worker that has made its `max_calls` exits between tasks, which is no loss to record.
         retired = ended.code == 0 and not begun
-        self.end(ended.code, self.ending or ("" if retired else ended.detail))
+        self.end(ended.code, self.ending or (None if retired else ended.cause))
 
     async def _pause(self, pause_s: float, ended: Exit) -> None:
         """Other tasks shared the blame, so it uses no retry. Nothing takes its place meanwhile."""
         self._short_of_memory = True
         await asyncio.sleep(pause_s)
-        self._lose([], ended.detail)
-        self.end(ended.code, ended.detail)
+        self._lose([], ended.cause)
+        self.end(ended.code, ended.cause)
 
     def _find_worker(self, environment: p.Environment | None) -> None:
         kind, workers = self._kind(environment), self.site.workers
@@ -186,8 +187,8 @@ class TaskLease(WorkerLease):
             prepared = await self._prepare(self.job(), environment)
             self._employ(self.site.workers.start(self.job(), kind, prepared))
         except SetupFailed as error:
-            self._lose([], str(error), True, Failure.ENVIRONMENT_FAILED)
-            self.end(1, "its runtime environment could not be set up")
+            self._lose([], error.cause, True, Failure.ENVIRONMENT_FAILED)
+            self.end(1, Cause(code=Cause.ENVIRONMENT_FAILED))
         except OSError as error:
             self._could_not_start(error)
         else:
@@ -197,9 +198,9 @@ class TaskLease(WorkerLease):
                 self.site.home.objects.release(visit.task.refs)
 
     def _could_not_start(self, error: OSError) -> None:
-        detail = f"its worker could not start: {error.strerror}"
-        self._lose(list(self.visits.values()), detail)
-        self.end(1, detail)
+        cause = Cause(code=Cause.WORKER_NOT_STARTED, text=error.strerror or "")
+        self._lose(list(self.visits.values()), cause)
+        self.end(1, cause)
 
     def _employ(self, worker: WorkerProcess) -> None:
         self.worker, worker.employer = worker, self

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from roost import protocol as p
+from roost.core.explain.cause_words import cause_words
 from roost.core.model.quantities import CPU, ONE
 from roost.internal import reports_pb2 as reports
+from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol import Failure, NodeRef, ObjectId
 from roost_raylet.environments.preparation import Prepared, variables_of
@@ -63,14 +65,14 @@ class WorkerLease(LocalLease):
         """The lease keeps its resources meanwhile, and its reports say what it waits for."""
         status, reporter, phase = self.status, self.site.reporter, self.status.phase
 
-        def on_step(detail: str) -> None:
+        def on_step(step: str) -> None:
             # The cancellation of this coroutine takes effect a moment after the lease's end.
             if not self.exited:
-                status.phase, status.detail = reports.LEASE_PHASE_PREPARING, detail
+                status.phase, status.step = reports.LEASE_PHASE_PREPARING, step
                 reporter.changed()
 
         prepared = await self.site.workers.environments.prepare(job, environment, on_step)
-        status.phase, status.detail = phase, ""
+        status.phase, status.step = phase, ""
         reporter.urgent()
         return prepared
 
@@ -101,13 +103,13 @@ class WorkerLease(LocalLease):
     def _lose(
         self,
         begun: list[PushedTask],
-        detail: str,
+        cause: Cause | None,
         final: bool = False,
         failure: Failure | None = None,
     ) -> None:
         for home in {visit.home for visit in self.visits.values()}:
             ids = [visit.task.id for visit in begun if visit.home == home]
-            lost = p.Lost(self.demand_id, self.grant, ids, detail, final, failure)
+            lost = p.Lost(self.demand_id, self.grant, ids, cause_words(cause), final, failure)
             self.site.peers.send(home, lost)
         refs = [ref for visit in self.visits.values() for ref in visit.task.refs]
         self.visits.clear()

@@ -9,13 +9,15 @@ import socket
 from typing import NamedTuple, Protocol
 
 from roost import protocol as p
+from roost.core.model.causes import exit_cause
+from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import HostedLease
 from roost.protocol import tickets
 from roost_raylet.clients.client import Client, HomeParts
 from roost_raylet.environments.preparation import Environments, Prepared
 from roost_raylet.host.memory_monitor import Memory, Monitor, Shortage, Stake
 from roost_raylet.links.peers import Peers
-from roost_raylet.processes.forks import Forks, describe_exit
+from roost_raylet.processes.forks import Forks
 from roost_raylet.processes.output import MAX_UNSENT_BYTES, Lines
 
 _IDLE_KEPT_S = 60.0
@@ -33,7 +35,7 @@ class WorkerKey(NamedTuple):
 
 class Exit(NamedTuple):
     code: int
-    detail: str
+    cause: Cause
     # Set if the cause is known to be more than a crash.
     failure: p.Failure | None
 
@@ -151,11 +153,11 @@ class WorkerProcess:
         self._workers.environments.parts.release(self._parts)
         if self.employer:
             node_id = p.id_of(self._workers.peers.me)
-            process = f"its worker (pid {self._child.pid} on node {node_id})"
             how, failure = self._workers.describe_exit(exit_code, self.killed)
             if self.shortage:
-                how, failure = self.shortage.detail, p.Failure.OUT_OF_MEMORY
-            self.employer.on_exit(Exit(exit_code, f"{process} {how}", failure))
+                how, failure = self.shortage.cause, p.Failure.OUT_OF_MEMORY
+            cause = Cause(code=Cause.WORKER_ENDED, pid=self.pid, node_id=node_id, behind=how)
+            self.employer.on_exit(Exit(exit_code, cause, failure))
         self._client.leave()
         os.close(self._child.tickets_in)
         os.close(self._child.tickets_out)
@@ -185,14 +187,15 @@ class WorkerPool:
             raise
         return worker
 
-    def describe_exit(self, exit_code: int, killed: bool) -> tuple[str, p.Failure | None]:
-        """`killed` is whether Roost did it."""
-        how = describe_exit(exit_code)
+    def describe_exit(self, exit_code: int, killed: bool) -> tuple[Cause, p.Failure | None]:
+        """Return how a process ended, and its callers' error. `killed` is whether Roost did it."""
+        how = exit_cause(exit_code)
         if killed or exit_code != -signal.SIGKILL:
             return how, None
         if self._monitor.kernel_has_just_killed():
-            return "was killed by the kernel for lack of memory", p.Failure.OUT_OF_MEMORY
-        return f"{how}, which Roost did not send: a likely cause is lack of memory", None
+            return Cause(code=Cause.KILLED_BY_KERNEL), p.Failure.OUT_OF_MEMORY
+        how.code = Cause.SIGNALLED_BY_OTHER
+        return how, None
 
     def close(self) -> None:
         """Once no process is left."""

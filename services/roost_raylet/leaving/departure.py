@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import structlog
 
+from roost.core.state.nodes import NodeState
+from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import NodeNotice
 from roost.internal.reports_pb2 import NodeReport
 from roost.protocol import id_of
@@ -35,10 +37,10 @@ class _Deadline(NamedTuple):
 
     evict_at_s: float
     leave_at_s: float
-    cause: str
+    cause_code: Cause.Code.ValueType
 
 
-_NO_DEADLINE = _Deadline(math.inf, math.inf, "")
+_NO_DEADLINE = _Deadline(math.inf, math.inf, Cause.STOPPED)
 
 
 class Departure:
@@ -69,19 +71,19 @@ class Departure:
         self._begun = asyncio.Event()
 
     @property
-    def cause(self) -> str:
-        """For a node that leaves by itself."""
-        return self._deadline.cause or "was stopped"
+    def cause(self) -> Cause:
+        """Why this node leaves, if it does so by itself."""
+        return Cause(code=self._deadline.cause_code)
 
     def on_notice(self, notice: NodeNotice) -> None:
         """This node's own, while it is not dead."""
-        if notice.state == "DRAINING":
+        if notice.state == NodeState.DRAINING:
             self.is_final |= not notice.idle
             self._begin()
             if notice.HasField("deadline_in_ms"):
                 due_s = self._now_s() + notice.deadline_in_ms / 1000
-                cause = "was drained, and the deadline passed"
-                self._shorten(_Deadline(due_s, due_s + _LAST_HANDOVER_S, cause))
+                code = Cause.DRAIN_DEADLINE_PASSED
+                self._shorten(_Deadline(due_s, due_s + _LAST_HANDOVER_S, code))
         elif (handover := self._handover) and self._grace_ends_s is None:
             if handover.obstacle:
                 self._setback = handover.obstacle
@@ -94,7 +96,7 @@ class Departure:
         """It starts at once, as the GCS may be away."""
         self.is_final, self._grace_ends_s = True, self._now_s() + grace_s
         last_s = min(grace_s * _LAST_SHARE_OF_GRACE, _LAST_OF_GRACE_S)
-        self._shorten(_Deadline(self._grace_ends_s - last_s, self._grace_ends_s, "was preempted"))
+        self._shorten(_Deadline(self._grace_ends_s - last_s, self._grace_ends_s, Cause.PREEMPTED))
         self._begin()
         self._reporter.urgent()
 
@@ -119,7 +121,7 @@ class Departure:
         while not ((handover := self._handover) and self._is_due(handover)):
             await self._begun.wait()
             await asyncio.sleep(POLL_S)
-        self._host.evict(f"node {id_of(self._peers.me)} {self.cause}")
+        self._host.evict(Cause(code=self._deadline.cause_code, node_id=id_of(self._peers.me)))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(self._deadline.leave_at_s):
                 await self._forks.end_children()

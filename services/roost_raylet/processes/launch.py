@@ -116,24 +116,23 @@ def _execute(command: p.Command, transport: SocketTransport) -> NoReturn:
         except (OSError, ValueError) as error:
             # In any other folder, the same words could name another program or other files.
             place = f"{folder!r} on {socket.gethostname()}"
-            detail = f"its folder cannot be used: {place}: {_cause(error)}. {_WAYS_TO_A_FOLDER}"
-            _give_up(transport, detail, _NOT_EXECUTABLE)
+            text = f"{place}: {_cause(error)}. {_WAYS_TO_A_FOLDER}"
+            _give_up(transport, p.ExitKind.FOLDER_UNUSABLE, text, _NOT_EXECUTABLE)
     try:
         os.execvpe(command.words[0], command.words, variables)
     except (OSError, ValueError) as error:
         status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-        _give_up(transport, f"cannot run {command.words[0]!r}: {_cause(error)}", status)
+        text = f"cannot run {command.words[0]!r}: {_cause(error)}"
+        _give_up(transport, p.ExitKind.COMMAND_NOT_RUN, text, status)
 
 
 def _cause(error: OSError | ValueError) -> str | None:
     return error.strerror if isinstance(error, OSError) else str(error)
 
 
-def _give_up(transport: SocketTransport, detail: str, exit_status: int) -> NoReturn:
-    """Put the cause in the job's output and in its record, and exit."""
-    detail = printable(detail)
-    print(detail, file=sys.stderr, flush=True)
-    transport.send(pack([p.Exiting(detail)]))
+def _give_up(transport: SocketTransport, kind: p.ExitKind, text: str, exit_status: int) -> NoReturn:
+    """Tell the raylet why the command cannot start, for the job's output and record, and exit."""
+    transport.send(pack([p.Exiting(kind, printable(text))]))
     os._exit(exit_status)
 
 

@@ -16,17 +16,17 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from roost.core.model.errors import InvalidInput
-from roost.core.snapshot import SNAPSHOT_FORMAT, capture, restore
+from roost.core.snapshot import capture, restore
 from roost.core.state.cluster import State
 from roost.history.record import LogSource
 from roost.history.redaction import Redactor
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import Snapshot
-from roost.store.log import parse_batch
+from roost.store.log import parse_batch, parse_snapshot
 from roost.system.errors import ClusterError
 
 MAGIC = b"ROOSTLOG"
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2
 # The magic, the format, and the first and last moments that the file covers.
 HEADER = struct.Struct(">8sIqq")
 
@@ -76,11 +76,11 @@ class ExportFile:
 
     def start(self, by_ms: int) -> State:
         try:
-            base = Snapshot.FromString(next(self._messages(), b""))
+            base = parse_snapshot(next(self._messages(), b""))
         except DecodeError:
             raise self.damaged() from None
-        if base.format > SNAPSHOT_FORMAT:
-            raise self._too_new(f"its snapshot has format {base.format}")
+        except ClusterError as error:
+            raise self._too_new(str(error)) from None
         return restore(base)
 
     def batches(self, after: int) -> Iterator[Batch]:

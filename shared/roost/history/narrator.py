@@ -3,22 +3,25 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from roost.core.explain.cause_words import cause_words
+from roost.core.model.causes import ActorFailure
+from roost.core.model.event_kinds import for_every_kind
 from roost.core.model.phrases import counted, duration, listed
 from roost.core.model.quantities import format_amounts
 from roost.core.model.reasons import Outlook
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import MAX_WORKERS, ClusterSpec
 from roost.core.state.cluster import State
-from roost.core.state.demands import Backlog, Floor
+from roost.core.state.demands import Backlog, Floor, Job, JobState
 from roost.history.subjects import StorySubject, Subjects
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 
 # An export leaves out the words of these failures, so they are said here.
-_FAILURES = {
-    "actor_init_failed": ", as its constructor raised an error",
-    "environment_failed": ", as its runtime environment could not be set up",
-    "out_of_memory": ", for lack of memory",
+_FAILURES: dict[str, str] = {
+    ActorFailure.ACTOR_INIT_FAILED: ", as its constructor raised an error",
+    ActorFailure.ENVIRONMENT_FAILED: ", as its runtime environment could not be set up",
+    ActorFailure.OUT_OF_MEMORY: ", for lack of memory",
 }
 CLUSTER = StorySubject("", "cluster", "", "the cluster")
 
@@ -67,9 +70,9 @@ class Narrator:
         for event in sorted(batch.events, key=lambda event: not event.lease_ended.task_name):
             kind = event.WhichOneof("kind") or ""
             self.subjects.meet(kind, event)
-            method: Callable[[Any], Iterator[Told]] | None = getattr(self, f"_{kind}", None)
-            for told in method(getattr(event, kind)) if method else ():
-                yield kind, told
+            if kind in _TELLERS:
+                for told in _TELLERS[kind](self, getattr(event, kind)):
+                    yield kind, told
 
     def _spec_applied(self, message: types.ClusterSpec) -> Iterator[Told]:
         spec = ClusterSpec.from_proto(message)
@@ -98,22 +101,26 @@ class Narrator:
         if node := self.subjects.by_id.get(event.id):
             # It woke up, or a new leader has read its last reports again.
             yield StoryLine(
-                node, "was told that it has left", event.detail, minor=True, gist="left"
+                node, "was told that it has left", cause_words(event.cause), minor=True, gist="left"
             )
         else:
             stranger = StorySubject(event.id, "node", "", "a node")
-            yield StoryLine(stranger, "was refused", event.detail, gist=event.detail)
+            yield StoryLine(
+                stranger, "was refused", cause_words(event.cause), gist=cause_words(event.cause)
+            )
 
     def _drain_started(self, event: events.DrainStarted) -> Iterator[Told]:
         left = duration(event.deadline_ms - self._now_ms)
         deadline = f", with {left} for its work" if event.HasField("deadline_ms") else ""
-        yield StoryLine(self.subjects[event.id], f"began to drain{deadline}", event.detail)
+        yield StoryLine(
+            self.subjects[event.id], f"began to drain{deadline}", cause_words(event.cause)
+        )
 
     def _drain_called_off(self, event: events.Ended) -> Iterator[Told]:
-        yield StoryLine(self.subjects[event.id], "stays after all", event.detail)
+        yield StoryLine(self.subjects[event.id], "stays after all", cause_words(event.cause))
 
     def _node_died(self, event: events.Ended) -> Iterator[Told]:
-        yield StoryLine(self.subjects[event.id], "left the cluster", event.detail)
+        yield StoryLine(self.subjects[event.id], "left the cluster", cause_words(event.cause))
 
     def _instance_launched(self, event: events.InstanceLaunched) -> Iterator[Told]:
         instance = self.subjects[event.id]
@@ -135,21 +142,25 @@ class Narrator:
     def _instance_stopping(self, event: events.Ended) -> Iterator[Told]:
         instance = self.subjects[event.id]
         joined = instance.waiting_since_ms is None and not instance.bought_for
-        yield StoryLine(instance, "is being stopped", event.detail, self._buyers(instance), joined)
+        yield StoryLine(
+            instance, "is being stopped", cause_words(event.cause), self._buyers(instance), joined
+        )
 
     def _instance_delayed(self, event: events.Ended) -> Iterator[Told]:
-        what = "is held up" if event.detail else "is no longer held up"
-        yield StoryLine(self.subjects[event.id], what, event.detail)
+        what = "is held up" if event.HasField("cause") else "is no longer held up"
+        yield StoryLine(self.subjects[event.id], what, cause_words(event.cause))
 
     def _instance_stop_failed(self, event: events.Ended) -> Iterator[Told]:
-        yield StoryLine(self.subjects[event.id], "could not be stopped", event.detail)
+        yield StoryLine(self.subjects[event.id], "could not be stopped", cause_words(event.cause))
 
     def _instance_ended(self, event: events.Subject) -> Iterator[Told]:
         yield StoryLine(self.subjects[event.id], "ended", minor=True)
 
     def _type_backed_off(self, event: events.TypeBackedOff) -> Iterator[Told]:
         pause = duration(event.retry_at_ms - self._now_ms)
-        yield StoryLine(CLUSTER, f"launches no {event.node_type} for {pause}", event.error)
+        yield StoryLine(
+            CLUSTER, f"launches no {event.node_type} for {pause}", cause_words(event.cause)
+        )
 
     def _job_started(self, spec: types.JobSpec) -> Iterator[Told]:
         job = self.subjects[spec.id]
@@ -165,12 +176,16 @@ class Narrator:
         job = self.subjects[event.id]
         if job.drivers and event.id in job.drivers:
             # A driver that leaves is no news, as its command's end follows.
-            if event.state != "ENDED":
-                yield StoryLine(job, f"lost its driver {job.drivers[event.id]}", event.detail)
-        elif job.kind == "job":
-            cancelled = event.state == "CANCELLED"
+            if event.state != JobState.ENDED:
+                yield StoryLine(
+                    job, f"lost its driver {job.drivers[event.id]}", cause_words(event.cause)
+                )
+        elif job.kind == Job.kind:
+            cancelled = event.state == JobState.CANCELLED
             verb = "was cancelled" if cancelled else event.state.lower()
-            yield StoryLine(job, verb + self._waited(job), "" if cancelled else event.detail)
+            yield StoryLine(
+                job, verb + self._waited(job), "" if cancelled else cause_words(event.cause)
+            )
 
     def _floor_set(self, event: events.FloorSet) -> Iterator[Told]:
         shapes = [f"{each.count:,} x {Shape.from_proto(each.shape)}" for each in event.shapes]
@@ -190,7 +205,7 @@ class Narrator:
 
     def _backlog_ended(self, event: events.BacklogEnded) -> Iterator[Told]:
         backlog = self.subjects[event.id]
-        tasks, cause = backlog.tasks, event.refusal
+        tasks, cause = backlog.tasks, cause_words(event.cause)
         # A report that was on its way when its backlog ended is refused, and stands for no task.
         if backlog.kind != Backlog.kind or tasks.ended:
             return
@@ -204,9 +219,9 @@ class Narrator:
             yield StoryLine(left, f"was given up{waited}", cause, gist=cause, brief="was given up")
         elif not (cause and tasks.unfinished):
             yield from _finished(backlog)
-        elif tasks.leases and (tasks.nested or not event.job_id):
-            # The last count may be out of date: their home took no part in the ending, or the
-            # log is of an older version, which wrote neither a final count nor the job's id.
+        elif tasks.leases and (tasks.nested or event.count_is_stale):
+            # The last count may be out of date. The home of nested tasks takes no part in the
+            # ending, and so sends no final count.
             yield StoryLine(left, "gave up its leases", cause, gist=f"leases {cause}")
         else:
             yield StoryLine(left, f"was ended{waited}", cause, gist=cause, brief="was ended")
@@ -224,7 +239,10 @@ class Narrator:
 
     def _preference_dropped(self, event: events.Ended) -> Iterator[Told]:
         yield StoryLine(
-            self.subjects[event.id], "gave up its preferred node", event.detail, minor=True
+            self.subjects[event.id],
+            "gave up its preferred node",
+            cause_words(event.cause),
+            minor=True,
         )
 
     def _hold_started(self, event: events.HoldStarted) -> Iterator[Told]:
@@ -235,7 +253,9 @@ class Narrator:
 
     def _hold_ended(self, event: events.HoldEnded) -> Iterator[Told]:
         words = "lost the capacity held for it"
-        yield StoryLine(self.subjects[event.id], words, event.detail, minor=True, gist=words)
+        yield StoryLine(
+            self.subjects[event.id], words, cause_words(event.cause), minor=True, gist=words
+        )
 
     def _actor_created(self, spec: types.ActorSpec) -> Iterator[Told]:
         actor = self.subjects[spec.id]
@@ -258,12 +278,14 @@ class Narrator:
         pause = ""
         if event.HasField("restart_at_ms"):
             pause = f" after a pause of {duration(event.restart_at_ms - self._now_ms)}"
-        yield StoryLine(actor, f"restarts{pause}{_FAILURES.get(event.failure, '')}", event.detail)
+        yield StoryLine(
+            actor, f"restarts{pause}{_FAILURES.get(event.failure, '')}", cause_words(event.cause)
+        )
 
     def _actor_died(self, event: events.ActorStopped) -> Iterator[Told]:
         actor = self.subjects[event.id]
         words = f"died{self._waited(actor)}{_FAILURES.get(event.failure, '')}"
-        yield StoryLine(actor, words, event.detail)
+        yield StoryLine(actor, words, cause_words(event.cause))
 
     def _actor_adopted(self, event: events.ActorAdopted) -> Iterator[Told]:
         home = self.subjects[event.home_id]
@@ -289,14 +311,14 @@ class Narrator:
         group = self.subjects[event.id]
         nodes = tuple(self.subjects[id] for id in set(group.bundles.values()))
         group.bundles = {}
-        yield StoryLine(group, f"ended{self._waited(group)}", event.detail, nodes)
+        yield StoryLine(group, f"ended{self._waited(group)}", cause_words(event.cause), nodes)
 
     def _group_yielded(self, event: events.Ended) -> Iterator[Told]:
         group = self.subjects[event.id]
         group.bundles = {}
         if group.waiting_since_ms is None:
             group.waiting_since_ms = self._now_ms
-        yield StoryLine(group, "let go of its bundles", event.detail)
+        yield StoryLine(group, "let go of its bundles", cause_words(event.cause))
 
     def _bundle_freed(self, bundle: types.BundleRef) -> Iterator[Told]:
         group = self.subjects[bundle.group_id]
@@ -305,9 +327,9 @@ class Narrator:
             if group.waiting_since_ms is None:
                 group.waiting_since_ms = self._now_ms
             # The node's death is logged after all that ends with it.
-            deaths = (e.node_died.detail for e in self._batch.events if e.node_died.id == node_id)
+            deaths = (e.node_died.cause for e in self._batch.events if e.node_died.id == node_id)
             words = f"lost bundle {bundle.index} with {node.title}"
-            yield StoryLine(group, words, next(deaths, ""), (node,))
+            yield StoryLine(group, words, cause_words(next(deaths, None)), (node,))
 
     def _lease_granted(self, event: events.LeaseGranted) -> Iterator[Told]:
         demand, node = self.subjects.leases[event.id]
@@ -325,16 +347,18 @@ class Narrator:
         demand.tasks.lose_lease(event)
         if event.HasField("crash"):
             words = f"had already crashed{_FAILURES.get(event.crash.failure, '')}"
-            yield StoryLine(demand, words, event.crash.detail)
+            yield StoryLine(demand, words, cause_words(event.crash.cause))
         # Only a lease that was lost ends with a cause.
-        if event.detail and demand.kind == Backlog.kind:
+        if event.HasField("cause") and demand.kind == Backlog.kind:
             words = f"lost a lease on {node.title}"
             # A function that is quick to crash may have been in no report of its backlog.
             yield from _submitted(demand, filter(None, [event.task_name]))
             lost = demand.as_functions(event.task_name)
-            yield StoryLine(lost, words, event.detail, (node,), gist=words)
-        elif event.detail:
-            yield StoryLine(node, f"no longer runs {demand.title}", event.detail, minor=True)
+            yield StoryLine(lost, words, cause_words(event.cause), (node,), gist=words)
+        elif event.HasField("cause"):
+            yield StoryLine(
+                node, f"no longer runs {demand.title}", cause_words(event.cause), minor=True
+            )
 
     def _waited(self, subject: StorySubject, doing: str = "waiting") -> str:
         """Its wait is over."""
@@ -360,6 +384,51 @@ class Narrator:
 
     def _nodes(self, places: Iterable[events.BundlePlaced]) -> tuple[StorySubject, ...]:
         return tuple(self.subjects[id] for id in dict.fromkeys(place.node_id for place in places))
+
+
+_TELLERS: dict[str, Callable[[Narrator, Any], Iterator[Told]]] = for_every_kind(
+    {
+        "spec_applied": Narrator._spec_applied,
+        "autoscaler_changed": Narrator._autoscaler_changed,
+        "node_joined": Narrator._node_joined,
+        "node_refused": Narrator._node_refused,
+        "drain_started": Narrator._drain_started,
+        "drain_called_off": Narrator._drain_called_off,
+        "node_died": Narrator._node_died,
+        "instance_launched": Narrator._instance_launched,
+        "instance_earmarked": Narrator._instance_earmarked,
+        "instance_stopping": Narrator._instance_stopping,
+        "instance_delayed": Narrator._instance_delayed,
+        "instance_stop_failed": Narrator._instance_stop_failed,
+        "instance_ended": Narrator._instance_ended,
+        "type_backed_off": Narrator._type_backed_off,
+        "job_started": Narrator._job_started,
+        "job_ended": Narrator._job_ended,
+        "floor_set": Narrator._floor_set,
+        "backlog_changed": Narrator._backlog_changed,
+        "backlog_ended": Narrator._backlog_ended,
+        "reason_changed": Narrator._reason_changed,
+        "preference_dropped": Narrator._preference_dropped,
+        "hold_started": Narrator._hold_started,
+        "hold_ended": Narrator._hold_ended,
+        "actor_created": Narrator._actor_created,
+        "actor_scheduled": Narrator._actor_scheduled,
+        "actor_started": Narrator._actor_started,
+        "actor_restarting": Narrator._actor_restarting,
+        "actor_died": Narrator._actor_died,
+        "actor_adopted": Narrator._actor_adopted,
+        "group_created": Narrator._group_created,
+        "group_placed": Narrator._group_placed,
+        "group_removed": Narrator._group_removed,
+        "group_yielded": Narrator._group_yielded,
+        "bundle_freed": Narrator._bundle_freed,
+        "lease_granted": Narrator._lease_granted,
+        "lease_ended": Narrator._lease_ended,
+    },
+    # These are silent on purpose. They are too frequent to tell, or another line says as much.
+    ignored="""node_use_changed lease_lent lease_recalled lease_revoked lease_preparing
+        lease_blocked launches_deferred""",
+)
 
 
 def waits(demand: StorySubject, reason: events.LoggedReason, verb: str = "waits") -> StoryLine:

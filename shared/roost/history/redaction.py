@@ -1,6 +1,10 @@
-"""What an export keeps. It is an allow-list, so a field that is added later is left out."""
+"""Strip a snapshot and the batches after it of all that an export must not carry.
 
-import re
+`KEPT` is an allow-list of fields, so a field that is added later is left out until it is listed.
+A cause keeps its code and Roost's own fields, and loses its free text. A reason is logged in words
+that may quote a cause or a job's command line, so those quotations are replaced as well.
+"""
+
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,12 +12,15 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
-from roost.core.model.reasons import ReasonCode
+from roost.core.explain.cause_words import cause_words
+from roost.core.state.demands import Job
 from roost.core.views.descriptions import MAX_NAME_CHARS, default_job_name
-from roost.history.causes import LEFT_OUT, own_words
 from roost.internal import events_pb2 as events
 from roost.internal import snapshot_pb2 as records
 from roost.internal import types_pb2 as types
+from roost.internal.causes_pb2 import Cause, CauseSubject
+
+LEFT_OUT = "(left out of the export)"
 
 # By message: the fields that hold only ids, names, labels, amounts, times and other messages.
 KEPT = {
@@ -35,8 +42,15 @@ KEPT = {
         price_micros idle_timeout_ms""",
     "ClusterSpec": """name head_type node_types max_workers autoscaling upscaling_speed
         idle_timeout_ms launch_timeout_ms provider dialect""",
+    "Cause": """code behind subject node_id instance_id job_id node_type address duration_ms pid
+        exit_code signal signal_name reason_code versions head_versions memory job_cap parts count
+        shape offer""",
+    "CauseSubject": "id kind head",
+    "MemoryShortage": "worker_mib used_mib limit_mib threshold variable",
+    "JobCapExcess": "resource needed allowed",
     "Batch": "format sequence epoch time_ms events clock_offset_ms",
-    "Event": """cause spec_applied autoscaler_changed node_joined node_refused node_use_changed
+    "Event": """trigger_id spec_applied autoscaler_changed node_joined node_refused
+        node_use_changed
         drain_started drain_called_off node_died job_started job_ended floor_set backlog_changed
         backlog_ended reason_changed preference_dropped hold_started hold_ended actor_created
         actor_scheduled actor_started actor_restarting actor_died actor_adopted group_created
@@ -45,19 +59,19 @@ KEPT = {
         instance_earmarked instance_stopping instance_stop_failed instance_ended type_backed_off
         launches_deferred instance_delayed""",
     "Subject": "id",
-    "Ended": "id cut_off_from",
+    "Ended": "id cause",
     "AutoscalerChanged": "up",
     "NodeUseChanged": "id pinned",
-    "DrainStarted": "id idle requested deadline_ms",
-    "JobEnded": "id state exit_code",
+    "DrainStarted": "id cause idle requested deadline_ms",
+    "JobEnded": "id state exit_code cause",
     "FloorSet": "job_id shapes",
     "BacklogChanged": "id home_id task_class wanted name depth functions",
-    "BacklogEnded": "id home_id group_removed name job_id",
+    "BacklogEnded": "id home_id cause name job_id count_is_stale",
     "ReasonChanged": "id reasons",
     "LoggedReason": "code outlook count outside_queue task_name since_ms",
     "HoldStarted": "id places",
-    "HoldEnded": "id lapsed",
-    "ActorStopped": "id failure crashed_early restart_at_ms",
+    "HoldEnded": "id cause lapsed",
+    "ActorStopped": "id cause failure crashed_early restart_at_ms",
     "ActorAdopted": "id home_id",
     "GroupPlaced": "id bundles",
     "BundlePlaced": "index node_id devices",
@@ -65,62 +79,60 @@ KEPT = {
     "LeaseLent": "id lent",
     "LeasePreparing": "id preparing",
     "LeaseBlocked": "id awaited",
-    "LeaseChanged": "id task_name crash",
+    "LeaseChanged": "id cause task_name crash",
     "InstanceLaunched": "id node_type replica_id earmarks",
     "InstanceEarmarked": "id earmarks",
-    "TypeBackedOff": "node_type retry_at_ms avoid_until_ms",
+    "TypeBackedOff": "node_type cause retry_at_ms avoid_until_ms",
     "LaunchesDeferred": "group_ids",
     "Snapshot": """format sequence time_ms spec autoscaler_up last_ordinal last_lease launches
         launch_sequence asks nodes instances jobs actors groups backlogs floors leases back_offs
         gathering deferred_groups busy_hold clock_offset_ms""",
     "AskRecord": "place hold bundle accounts spread favourite",
     "AllocationRecord": "amounts devices",
-    "NodeRecord": "info order idle_since_ms state drain pinned last_spread",
+    "NodeRecord": "info order idle_since_ms state drain pinned last_spread cause",
     "DrainRecord": "sequence idle requested deadline_ms",
-    "InstanceRecord": "id node_type replica_id launched_ms earmarks state node_id",
+    "InstanceRecord": """id node_type replica_id launched_ms earmarks state node_id cause
+        stop_failure""",
     "DemandRecord": """id name job_id home_id priority age waiting_since_ms passed_since_sequence
         passed_since_ms ask fallback""",
-    "JobRecord": "demand spec state sequence created_ms node_id exit_code visited",
+    "JobRecord": "demand spec state sequence created_ms node_id exit_code visited cause",
     "ActorRecord": """demand spec awaits_inputs state incarnation restarts node_id failure
-        early_crashes restart_at_ms""",
+        early_crashes restart_at_ms cause""",
     "GroupRecord": "demand spec created_ms accounts state placed_ms placed lost_node_id",
     "ReservationRecord": "bundle sequence ending",
     "BacklogRecord": "demand wanted depth functions",
     "FloorRecord": "demand shapes",
     "LeaseRecord": """id sequence node_id allocation bundle demand_id kind home_id accounts spread
-        state lent preparing_since_ms awaited""",
+        state lent preparing_since_ms awaited cause""",
     "BackOffRecord": "last failures failed_ms",
     "GatheringRecord": "group_id instance_ids",
     "BusyHoldRecord": "demand_id held started_sequence started_ms progress_ms accounts",
     "HeldRecord": "node_id allocation",
 }
-# Why work ended. Only Roost's own words are kept.
-_CAUSES = """JobEnded.detail BacklogEnded.refusal ActorStopped.detail LeaseChanged.detail
-    JobRecord.detail ActorRecord.detail LeaseRecord.detail"""
-# The same for nodes and launches, whose causes a later reason may quote.
-_QUOTED_CAUSES = """Ended.detail DrainStarted.detail TypeBackedOff.error NodeRecord.detail
-    InstanceRecord.detail InstanceRecord.stop_error"""
-_JOB = re.compile("[Jj]ob ")
-_WORD = re.compile(r"[\w-]")
+# The messages about nodes and launches. A later reason may quote their causes.
+_QUOTED = frozenset(["Ended", "DrainStarted", "TypeBackedOff", "NodeRecord", "InstanceRecord"])
 
+# From a message and the value of one of its fields to the value that is exported.
 _Rewrite = Callable[[Any, Any], Any]
 
 
 class Redactor:
-    """Give it the snapshot, and then each batch in order: later texts quote earlier ones."""
+    """Strips one export. Give it the snapshot and then each batch in order, as it remembers."""
 
     def __init__(self) -> None:
-        # What stands for each command line that is a job's name, and for each cause that was cut.
-        self._names: dict[str, str] = {}
-        self._causes: dict[str, str] = {}
+        # For each job that is named after its command line: by that name, the start of its id.
+        self._command_names: dict[str, str] = {}
+        # The names that users chose for their jobs.
+        self._chosen_names: set[str] = set()
+        # The words of each quotable cause that had free text, before and after it lost that.
+        self._cut_causes: dict[str, str] = {}
         self._configs: dict[str, str] = {}
-        # By field: from the message and the value to the value that is exported.
+        # The fields that are neither kept as they are nor left out.
         self.rewrites: dict[str, _Rewrite] = {
-            **dict.fromkeys(_CAUSES.split(), lambda _, cause: own_words(cause)),
-            **dict.fromkeys(_QUOTED_CAUSES.split(), self._quoted_cause),
-            "HoldEnded.detail": self._without_quotes,
+            "Cause.text": lambda *_: LEFT_OUT,
+            "CauseSubject.name": self._subject_name,
             "LoggedReason.detail": self._reason_detail,
-            "LoggedReason.fix": self._without_quotes,
+            "LoggedReason.fix": lambda _, fix: self._without_quotes(fix),
             "JobSpec.name": self._job_name,
             # The fold tells a submitted job from a driver by its having a command.
             "JobSpec.command": lambda *_: [LEFT_OUT],
@@ -140,6 +152,8 @@ class Redactor:
             if field.name not in kept:
                 rewrite = self.rewrites.get(f"{kind.name}.{field.name}")
                 changes[field.name] = rewrite(message, value) if rewrite else None
+            elif kind.name in _QUOTED and isinstance(value, Cause):
+                self._strip_quotable(value)
             elif field.message_type and not _is_all_kept(field.message_type):
                 for part in [value] if isinstance(value, Message) else value:
                     self._strip(part)
@@ -150,39 +164,61 @@ class Redactor:
             elif value:
                 setattr(message, name, value)
 
+    def _strip_quotable(self, cause: Cause) -> None:
+        before = cause_words(cause)
+        self._strip(cause)
+        after = cause_words(cause)
+        if after != before:
+            self._cut_causes[before] = after
+
     def _job_name(self, spec: types.JobSpec, name: str) -> str:
         if name != default_job_name(spec.command):
+            self._chosen_names.add(name)
             return name
-        self._names[name] = spec.id[:8]
+        self._command_names[name] = spec.id[:8]
         return ""
+
+    def _subject_name(self, subject: CauseSubject, name: str) -> str:
+        """Return the name, unless it is a job's and may be a command line."""
+        if subject.kind != Job.kind:
+            return name
+        if name in self._command_names:
+            # A subject that was migrated has no id, by which to call it instead.
+            return "" if subject.id else self._command_names[name]
+        return name if name in self._chosen_names else ""
 
     def _node_config(self, _: Message, config: str) -> str:
         """The fold asks only whether two are the same."""
         return self._configs.setdefault(config, f'{{"left_out": {len(self._configs)}}}')
 
-    def _quoted_cause(self, _: Message, cause: str) -> str:
-        if (words := own_words(cause)) != cause:
-            self._causes[cause] = words
-        return words
-
     def _reason_detail(self, reason: events.LoggedReason, detail: str) -> str:
-        if reason.code == ReasonCode.PREPARING_ENV:
-            # The rest is the installer's last line.
-            return detail.partition(": ")[0]
-        return self._without_quotes(reason, detail)
+        if reason.free_text:
+            detail, _, _ = detail.partition(f": {reason.free_text}")
+        return self._without_quotes(detail)
 
-    def _without_quotes(self, _: Message, text: str) -> str:
-        """For the explainer's words, which quote only what came earlier in the log."""
-        for cause in sorted((c for c in self._causes if c in text), key=len, reverse=True):
-            text = text.replace(f": {cause}", f": {self._causes[cause]}")
-        at = 0
-        while match := _JOB.search(text, at):
-            at = match.end()
-            ends = range(min(at + MAX_NAME_CHARS, len(text)), at, -1)
-            whole = (end for end in ends if not _WORD.match(text, end))
-            if end := next((end for end in whole if text[at:end] in self._names), 0):
-                text = text[:at] + self._names[text[at:end]] + text[end:]
+    def _without_quotes(self, text: str) -> str:
+        """Replace the free text and command lines, from earlier events, that a reason quotes."""
+        quoted = [words for words in self._cut_causes if words in text]
+        for words in sorted(quoted, key=len, reverse=True):
+            text = text.replace(f": {words}", f": {self._cut_causes[words]}")
+        # A job's title is its kind and then its name, and may start a sentence.
+        for prefix in (f"{Job.kind} ", f"{Job.kind.capitalize()} "):
+            at = text.find(prefix)
+            while at >= 0:
+                at += len(prefix)
+                if name := self._command_name_at(text, at):
+                    text = text[:at] + self._command_names[name] + text[at + len(name) :]
+                at = text.find(prefix, at)
         return text
+
+    def _command_name_at(self, text: str, start: int) -> str:
+        """Return the longest command name that is at `start` and ends with a word, if any."""
+        for end in range(min(start + MAX_NAME_CHARS, len(text)), start, -1):
+            following = text[end : end + 1]
+            inside_a_word = following.isalnum() or following in ("_", "-")
+            if not inside_a_word and text[start:end] in self._command_names:
+                return text[start:end]
+        return ""
 
 
 @cache
@@ -192,11 +228,10 @@ def _kept(name: str) -> frozenset[str]:
 
 @cache
 def _is_all_kept(kind: Descriptor) -> bool:
-    """Such a message need not be looked into. A map is kept whole with its field."""
+    """True if a message has nothing to strip at any depth. A map is kept whole with its field."""
     if kind.GetOptions().map_entry:
         return all(field.message_type is None for field in kind.fields)
-    return all(
-        field.name in _kept(kind.name)
-        and (field.message_type is None or _is_all_kept(field.message_type))
-        for field in kind.fields
-    )
+    # Its own fields come first, which stops the recursion at a Cause inside a Cause.
+    if not _kept(kind.name).issuperset(kind.fields_by_name):
+        return False
+    return all(_is_all_kept(field.message_type) for field in kind.fields if field.message_type)

@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from roost.core.explain.cause_words import cause_words
 from roost.core.explain.explainer import Explainer
 from roost.core.feasibility.reasons import wait_reasons
 from roost.core.model.errors import InvalidInput, Refused
@@ -83,7 +84,7 @@ def _already_there(
         for id in sorted(subjects.by_id.keys() & (ids or ())):
             found = next(filter(None, (table.get(id) for table in tables)), None)
             condition = f"was {found.state}" if found else "was there"
-            detail = getattr(found, "detail", "")
+            detail = cause_words(getattr(found, "cause", None))
             yield StoryLine(subjects[id], f"{condition} when the kept history begins", detail)
     now_ms = max(since_ms - state.clock_offset_ms, state.time_ms)
     explain = Explainer(state, now_ms).explain

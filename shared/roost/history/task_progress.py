@@ -36,7 +36,7 @@ class TaskProgress:
         """A lease has ended. It has a cause only if it was lost, and not given back."""
         self.leases = max(self.leases - 1, 0)
         was_busy = event.task_name or self.unfinished
-        if was_busy and event.detail and len(self.interrupted) < _MAX_FUNCTIONS:
+        if was_busy and event.HasField("cause") and len(self.interrupted) < _MAX_FUNCTIONS:
             self.interrupted.update([event.task_name] if event.task_name else self.current)
 
     def note(self, functions: Iterable[str]) -> list[str]:

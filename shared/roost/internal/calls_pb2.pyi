@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from roost.internal import causes_pb2 as _causes_pb2
 from roost.internal import events_pb2 as _events_pb2
 from roost.internal import reports_pb2 as _reports_pb2
 from roost.internal import types_pb2 as _types_pb2
@@ -288,22 +289,25 @@ class KillActor(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     RESTART_INCARNATION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    detail: _builtins.str
     restart_incarnation: _builtins.int
     """Count it as a crash of this incarnation, so that the actor restarts if it may. 0 is for good."""
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause:
+        """The host is told it too, and acts on its code."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
-        detail: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
         restart_incarnation: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "id", b"id", "restart_incarnation", b"restart_incarnation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "id", b"id", "restart_incarnation", b"restart_incarnation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

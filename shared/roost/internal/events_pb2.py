@@ -22,70 +22,71 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from roost.internal import causes_pb2 as roost_dot_internal_dot_causes__pb2
 from roost.internal import types_pb2 as roost_dot_internal_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1broost/internal/events.proto\x12\x0eroost.internal\x1a\x1aroost/internal/types.proto\"\x89\x01\n\x05\x42\x61tch\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0f\n\x07time_ms\x18\x04 \x01(\x03\x12%\n\x06\x65vents\x18\x05 \x03(\x0b\x32\x15.roost.internal.Event\x12\x17\n\x0f\x63lock_offset_ms\x18\x06 \x01(\x12\"\x9d\x12\n\x05\x45vent\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x33\n\x0cspec_applied\x18\x02 \x01(\x0b\x32\x1b.roost.internal.ClusterSpecH\x00\x12?\n\x12\x61utoscaler_changed\x18\x03 \x01(\x0b\x32!.roost.internal.AutoscalerChangedH\x00\x12/\n\x0bnode_joined\x18\n \x01(\x0b\x32\x18.roost.internal.NodeInfoH\x00\x12-\n\x0cnode_refused\x18\x0b \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12:\n\x10node_use_changed\x18\x0c \x01(\x0b\x32\x1e.roost.internal.NodeUseChangedH\x00\x12\x35\n\rdrain_started\x18\r \x01(\x0b\x32\x1c.roost.internal.DrainStartedH\x00\x12\x31\n\x10\x64rain_called_off\x18\x0e \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12*\n\tnode_died\x18\x0f \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12.\n\x0bjob_started\x18\x14 \x01(\x0b\x32\x17.roost.internal.JobSpecH\x00\x12-\n\tjob_ended\x18\x15 \x01(\x0b\x32\x18.roost.internal.JobEndedH\x00\x12-\n\tfloor_set\x18\x16 \x01(\x0b\x32\x18.roost.internal.FloorSetH\x00\x12\x39\n\x0f\x62\x61\x63klog_changed\x18\x1e \x01(\x0b\x32\x1e.roost.internal.BacklogChangedH\x00\x12\x35\n\rbacklog_ended\x18\x1f \x01(\x0b\x32\x1c.roost.internal.BacklogEndedH\x00\x12\x37\n\x0ereason_changed\x18  \x01(\x0b\x32\x1d.roost.internal.ReasonChangedH\x00\x12\x33\n\x12preference_dropped\x18! \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x33\n\x0chold_started\x18\" \x01(\x0b\x32\x1b.roost.internal.HoldStartedH\x00\x12/\n\nhold_ended\x18# \x01(\x0b\x32\x19.roost.internal.HoldEndedH\x00\x12\x32\n\ractor_created\x18( \x01(\x0b\x32\x19.roost.internal.ActorSpecH\x00\x12\x32\n\x0f\x61\x63tor_scheduled\x18) \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x30\n\ractor_started\x18* \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x38\n\x10\x61\x63tor_restarting\x18+ \x01(\x0b\x32\x1c.roost.internal.ActorStoppedH\x00\x12\x32\n\nactor_died\x18, \x01(\x0b\x32\x1c.roost.internal.ActorStoppedH\x00\x12\x35\n\ractor_adopted\x18- \x01(\x0b\x32\x1c.roost.internal.ActorAdoptedH\x00\x12\x32\n\rgroup_created\x18\x32 \x01(\x0b\x32\x19.roost.internal.GroupSpecH\x00\x12\x33\n\x0cgroup_placed\x18\x33 \x01(\x0b\x32\x1b.roost.internal.GroupPlacedH\x00\x12.\n\rgroup_removed\x18\x34 \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x31\n\x0c\x62undle_freed\x18\x35 \x01(\x0b\x32\x19.roost.internal.BundleRefH\x00\x12.\n\rgroup_yielded\x18\x36 \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x35\n\rlease_granted\x18< \x01(\x0b\x32\x1c.roost.internal.LeaseGrantedH\x00\x12/\n\nlease_lent\x18= \x01(\x0b\x32\x19.roost.internal.LeaseLentH\x00\x12\x36\n\x0elease_recalled\x18> \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12\x35\n\rlease_revoked\x18? \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12\x33\n\x0blease_ended\x18@ \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12\x39\n\x0flease_preparing\x18\x41 \x01(\x0b\x32\x1e.roost.internal.LeasePreparingH\x00\x12\x35\n\rlease_blocked\x18\x42 \x01(\x0b\x32\x1c.roost.internal.LeaseBlockedH\x00\x12=\n\x11instance_launched\x18\x46 \x01(\x0b\x32 .roost.internal.InstanceLaunchedH\x00\x12?\n\x12instance_earmarked\x18G \x01(\x0b\x32!.roost.internal.InstanceEarmarkedH\x00\x12\x32\n\x11instance_stopping\x18H \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x35\n\x14instance_stop_failed\x18I \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x31\n\x0einstance_ended\x18J \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x38\n\x0ftype_backed_off\x18K \x01(\x0b\x32\x1d.roost.internal.TypeBackedOffH\x00\x12=\n\x11launches_deferred\x18L \x01(\x0b\x32 .roost.internal.LaunchesDeferredH\x00\x12\x31\n\x10instance_delayed\x18M \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x42\x06\n\x04kind\"\x15\n\x07Subject\x12\n\n\x02id\x18\x01 \x01(\t\"9\n\x05\x45nded\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x14\n\x0c\x63ut_off_from\x18\x03 \x01(\t\"\x1f\n\x11\x41utoscalerChanged\x12\n\n\x02up\x18\x01 \x01(\x08\",\n\x0eNodeUseChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\"u\n\x0c\x44rainStarted\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x0c\n\x04idle\x18\x03 \x01(\x08\x12\x11\n\trequested\x18\x04 \x01(\x08\x12\x18\n\x0b\x64\x65\x61\x64line_ms\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_deadline_ms\"[\n\x08JobEnded\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\tB\x0c\n\n_exit_code\"F\n\x08\x46loorSet\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12*\n\x06shapes\x18\x02 \x03(\x0b\x32\x1a.roost.internal.ShapeCount\"\xbb\x01\n\x0e\x42\x61\x63klogChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07home_id\x18\x02 \x01(\t\x12-\n\ntask_class\x18\x03 \x01(\x0b\x32\x19.roost.internal.TaskClass\x12\x0e\n\x06wanted\x18\x04 \x01(\x04\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x06 \x01(\r\x12\x30\n\tfunctions\x18\x07 \x03(\x0b\x32\x1d.roost.internal.FunctionCount\"q\n\x0c\x42\x61\x63klogEnded\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07home_id\x18\x02 \x01(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\x12\x15\n\rgroup_removed\x18\x04 \x01(\x08\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x0e\n\x06job_id\x18\x06 \x01(\t\"J\n\rReasonChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x07reasons\x18\x02 \x03(\x0b\x32\x1c.roost.internal.LoggedReason\"\x95\x01\n\x0cLoggedReason\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07outlook\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x0b\n\x03\x66ix\x18\x04 \x01(\t\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\x12\x15\n\routside_queue\x18\x06 \x01(\x08\x12\x11\n\ttask_name\x18\x07 \x01(\t\x12\x10\n\x08since_ms\x18\x08 \x01(\x03\"G\n\x0bHoldStarted\x12\n\n\x02id\x18\x01 \x01(\t\x12,\n\x06places\x18\x02 \x03(\x0b\x32\x1c.roost.internal.BundlePlaced\"7\n\tHoldEnded\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x0e\n\x06lapsed\x18\x03 \x01(\x08\"\x80\x01\n\x0c\x41\x63torStopped\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x12\x15\n\rcrashed_early\x18\x04 \x01(\x08\x12\x1a\n\rrestart_at_ms\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\x10\n\x0e_restart_at_ms\"+\n\x0c\x41\x63torAdopted\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07home_id\x18\x02 \x01(\t\"H\n\x0bGroupPlaced\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x07\x62undles\x18\x02 \x03(\x0b\x32\x1c.roost.internal.BundlePlaced\"\\\n\x0c\x42undlePlaced\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12,\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x1b.roost.internal.DeviceShare\"\x97\x01\n\x0cLeaseGranted\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tdemand_id\x18\x02 \x01(\t\x12\x0f\n\x07node_id\x18\x03 \x01(\t\x12,\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\x1b.roost.internal.DeviceShare\x12)\n\x06\x62undle\x18\x05 \x01(\x0b\x32\x19.roost.internal.BundleRef\"%\n\tLeaseLent\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04lent\x18\x02 \x01(\x08\"/\n\x0eLeasePreparing\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tpreparing\x18\x02 \x01(\x08\"D\n\x0cLeaseBlocked\x12\n\n\x02id\x18\x01 \x01(\x04\x12(\n\x07\x61waited\x18\x02 \x01(\x0b\x32\x17.roost.internal.Awaited\"j\n\x0cLeaseChanged\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x11\n\ttask_name\x18\x03 \x01(\t\x12+\n\x05\x63rash\x18\x04 \x01(\x0b\x32\x1c.roost.internal.ActorStopped\"p\n\x10InstanceLaunched\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tnode_type\x18\x02 \x01(\t\x12\x12\n\nreplica_id\x18\x03 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x04 \x03(\x0b\x32\x17.roost.internal.Earmark\"J\n\x11InstanceEarmarked\x12\n\n\x02id\x18\x01 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x02 \x03(\x0b\x32\x17.roost.internal.Earmark\"^\n\rTypeBackedOff\x12\x11\n\tnode_type\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x13\n\x0bretry_at_ms\x18\x03 \x01(\x03\x12\x16\n\x0e\x61void_until_ms\x18\x04 \x01(\x03\"%\n\x10LaunchesDeferred\x12\x11\n\tgroup_ids\x18\x01 \x03(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1broost/internal/events.proto\x12\x0eroost.internal\x1a\x1broost/internal/causes.proto\x1a\x1aroost/internal/types.proto\"\x89\x01\n\x05\x42\x61tch\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0f\n\x07time_ms\x18\x04 \x01(\x03\x12%\n\x06\x65vents\x18\x05 \x03(\x0b\x32\x15.roost.internal.Event\x12\x17\n\x0f\x63lock_offset_ms\x18\x06 \x01(\x12\"\xa2\x12\n\x05\x45vent\x12\x12\n\ntrigger_id\x18\x01 \x01(\t\x12\x33\n\x0cspec_applied\x18\x02 \x01(\x0b\x32\x1b.roost.internal.ClusterSpecH\x00\x12?\n\x12\x61utoscaler_changed\x18\x03 \x01(\x0b\x32!.roost.internal.AutoscalerChangedH\x00\x12/\n\x0bnode_joined\x18\n \x01(\x0b\x32\x18.roost.internal.NodeInfoH\x00\x12-\n\x0cnode_refused\x18\x0b \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12:\n\x10node_use_changed\x18\x0c \x01(\x0b\x32\x1e.roost.internal.NodeUseChangedH\x00\x12\x35\n\rdrain_started\x18\r \x01(\x0b\x32\x1c.roost.internal.DrainStartedH\x00\x12\x31\n\x10\x64rain_called_off\x18\x0e \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12*\n\tnode_died\x18\x0f \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12.\n\x0bjob_started\x18\x14 \x01(\x0b\x32\x17.roost.internal.JobSpecH\x00\x12-\n\tjob_ended\x18\x15 \x01(\x0b\x32\x18.roost.internal.JobEndedH\x00\x12-\n\tfloor_set\x18\x16 \x01(\x0b\x32\x18.roost.internal.FloorSetH\x00\x12\x39\n\x0f\x62\x61\x63klog_changed\x18\x1e \x01(\x0b\x32\x1e.roost.internal.BacklogChangedH\x00\x12\x35\n\rbacklog_ended\x18\x1f \x01(\x0b\x32\x1c.roost.internal.BacklogEndedH\x00\x12\x37\n\x0ereason_changed\x18  \x01(\x0b\x32\x1d.roost.internal.ReasonChangedH\x00\x12\x33\n\x12preference_dropped\x18! \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x33\n\x0chold_started\x18\" \x01(\x0b\x32\x1b.roost.internal.HoldStartedH\x00\x12/\n\nhold_ended\x18# \x01(\x0b\x32\x19.roost.internal.HoldEndedH\x00\x12\x32\n\ractor_created\x18( \x01(\x0b\x32\x19.roost.internal.ActorSpecH\x00\x12\x32\n\x0f\x61\x63tor_scheduled\x18) \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x30\n\ractor_started\x18* \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x38\n\x10\x61\x63tor_restarting\x18+ \x01(\x0b\x32\x1c.roost.internal.ActorStoppedH\x00\x12\x32\n\nactor_died\x18, \x01(\x0b\x32\x1c.roost.internal.ActorStoppedH\x00\x12\x35\n\ractor_adopted\x18- \x01(\x0b\x32\x1c.roost.internal.ActorAdoptedH\x00\x12\x32\n\rgroup_created\x18\x32 \x01(\x0b\x32\x19.roost.internal.GroupSpecH\x00\x12\x33\n\x0cgroup_placed\x18\x33 \x01(\x0b\x32\x1b.roost.internal.GroupPlacedH\x00\x12.\n\rgroup_removed\x18\x34 \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x31\n\x0c\x62undle_freed\x18\x35 \x01(\x0b\x32\x19.roost.internal.BundleRefH\x00\x12.\n\rgroup_yielded\x18\x36 \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x35\n\rlease_granted\x18< \x01(\x0b\x32\x1c.roost.internal.LeaseGrantedH\x00\x12/\n\nlease_lent\x18= \x01(\x0b\x32\x19.roost.internal.LeaseLentH\x00\x12\x36\n\x0elease_recalled\x18> \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12\x35\n\rlease_revoked\x18? \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12\x33\n\x0blease_ended\x18@ \x01(\x0b\x32\x1c.roost.internal.LeaseChangedH\x00\x12\x39\n\x0flease_preparing\x18\x41 \x01(\x0b\x32\x1e.roost.internal.LeasePreparingH\x00\x12\x35\n\rlease_blocked\x18\x42 \x01(\x0b\x32\x1c.roost.internal.LeaseBlockedH\x00\x12=\n\x11instance_launched\x18\x46 \x01(\x0b\x32 .roost.internal.InstanceLaunchedH\x00\x12?\n\x12instance_earmarked\x18G \x01(\x0b\x32!.roost.internal.InstanceEarmarkedH\x00\x12\x32\n\x11instance_stopping\x18H \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x35\n\x14instance_stop_failed\x18I \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x12\x31\n\x0einstance_ended\x18J \x01(\x0b\x32\x17.roost.internal.SubjectH\x00\x12\x38\n\x0ftype_backed_off\x18K \x01(\x0b\x32\x1d.roost.internal.TypeBackedOffH\x00\x12=\n\x11launches_deferred\x18L \x01(\x0b\x32 .roost.internal.LaunchesDeferredH\x00\x12\x31\n\x10instance_delayed\x18M \x01(\x0b\x32\x15.roost.internal.EndedH\x00\x42\x06\n\x04kind\"\x15\n\x07Subject\x12\n\n\x02id\x18\x01 \x01(\t\"g\n\x05\x45nded\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x63\x61use\x18\x04 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x12\n\nold_detail\x18\x02 \x01(\t\x12\x18\n\x10old_cut_off_from\x18\x03 \x01(\t\"\x1f\n\x11\x41utoscalerChanged\x12\n\n\x02up\x18\x01 \x01(\x08\",\n\x0eNodeUseChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pinned\x18\x02 \x01(\x08\"\x9f\x01\n\x0c\x44rainStarted\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x63\x61use\x18\x06 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x0c\n\x04idle\x18\x03 \x01(\x08\x12\x11\n\trequested\x18\x04 \x01(\x08\x12\x18\n\x0b\x64\x65\x61\x64line_ms\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\nold_detail\x18\x02 \x01(\tB\x0e\n\x0c_deadline_ms\"\x85\x01\n\x08JobEnded\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12$\n\x05\x63\x61use\x18\x05 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x12\n\nold_detail\x18\x04 \x01(\tB\x0c\n\n_exit_code\"F\n\x08\x46loorSet\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12*\n\x06shapes\x18\x02 \x03(\x0b\x32\x1a.roost.internal.ShapeCount\"\xbb\x01\n\x0e\x42\x61\x63klogChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07home_id\x18\x02 \x01(\t\x12-\n\ntask_class\x18\x03 \x01(\x0b\x32\x19.roost.internal.TaskClass\x12\x0e\n\x06wanted\x18\x04 \x01(\x04\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x06 \x01(\r\x12\x30\n\tfunctions\x18\x07 \x03(\x0b\x32\x1d.roost.internal.FunctionCount\"\xb6\x01\n\x0c\x42\x61\x63klogEnded\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07home_id\x18\x02 \x01(\t\x12$\n\x05\x63\x61use\x18\x07 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x0e\n\x06job_id\x18\x06 \x01(\t\x12\x16\n\x0e\x63ount_is_stale\x18\x08 \x01(\x08\x12\x12\n\nold_detail\x18\x03 \x01(\t\x12\x19\n\x11old_group_removed\x18\x04 \x01(\x08\"J\n\rReasonChanged\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x07reasons\x18\x02 \x03(\x0b\x32\x1c.roost.internal.LoggedReason\"\xa8\x01\n\x0cLoggedReason\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07outlook\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\x0b\n\x03\x66ix\x18\x04 \x01(\t\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\x12\x15\n\routside_queue\x18\x06 \x01(\x08\x12\x11\n\ttask_name\x18\x07 \x01(\t\x12\x10\n\x08since_ms\x18\x08 \x01(\x03\x12\x11\n\tfree_text\x18\t \x01(\t\"G\n\x0bHoldStarted\x12\n\n\x02id\x18\x01 \x01(\t\x12,\n\x06places\x18\x02 \x03(\x0b\x32\x1c.roost.internal.BundlePlaced\"a\n\tHoldEnded\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x63\x61use\x18\x04 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x0e\n\x06lapsed\x18\x03 \x01(\x08\x12\x12\n\nold_detail\x18\x02 \x01(\t\"\xaa\x01\n\x0c\x41\x63torStopped\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x63\x61use\x18\x06 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x12\x15\n\rcrashed_early\x18\x04 \x01(\x08\x12\x1a\n\rrestart_at_ms\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\nold_detail\x18\x02 \x01(\tB\x10\n\x0e_restart_at_ms\"+\n\x0c\x41\x63torAdopted\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07home_id\x18\x02 \x01(\t\"H\n\x0bGroupPlaced\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\x07\x62undles\x18\x02 \x03(\x0b\x32\x1c.roost.internal.BundlePlaced\"\\\n\x0c\x42undlePlaced\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12,\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x1b.roost.internal.DeviceShare\"\x97\x01\n\x0cLeaseGranted\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tdemand_id\x18\x02 \x01(\t\x12\x0f\n\x07node_id\x18\x03 \x01(\t\x12,\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\x1b.roost.internal.DeviceShare\x12)\n\x06\x62undle\x18\x05 \x01(\x0b\x32\x19.roost.internal.BundleRef\"%\n\tLeaseLent\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04lent\x18\x02 \x01(\x08\"/\n\x0eLeasePreparing\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tpreparing\x18\x02 \x01(\x08\"D\n\x0cLeaseBlocked\x12\n\n\x02id\x18\x01 \x01(\x04\x12(\n\x07\x61waited\x18\x02 \x01(\x0b\x32\x17.roost.internal.Awaited\"\x94\x01\n\x0cLeaseChanged\x12\n\n\x02id\x18\x01 \x01(\x04\x12$\n\x05\x63\x61use\x18\x05 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x11\n\ttask_name\x18\x03 \x01(\t\x12+\n\x05\x63rash\x18\x04 \x01(\x0b\x32\x1c.roost.internal.ActorStopped\x12\x12\n\nold_detail\x18\x02 \x01(\t\"p\n\x10InstanceLaunched\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tnode_type\x18\x02 \x01(\t\x12\x12\n\nreplica_id\x18\x03 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x04 \x03(\x0b\x32\x17.roost.internal.Earmark\"J\n\x11InstanceEarmarked\x12\n\n\x02id\x18\x01 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x02 \x03(\x0b\x32\x17.roost.internal.Earmark\"\x89\x01\n\rTypeBackedOff\x12\x11\n\tnode_type\x18\x01 \x01(\t\x12$\n\x05\x63\x61use\x18\x05 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x13\n\x0bretry_at_ms\x18\x03 \x01(\x03\x12\x16\n\x0e\x61void_until_ms\x18\x04 \x01(\x03\x12\x12\n\nold_detail\x18\x02 \x01(\t\"%\n\x10LaunchesDeferred\x12\x11\n\tgroup_ids\x18\x01 \x03(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'roost.internal.events_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_BATCH']._serialized_start=76
-  _globals['_BATCH']._serialized_end=213
-  _globals['_EVENT']._serialized_start=216
-  _globals['_EVENT']._serialized_end=2549
-  _globals['_SUBJECT']._serialized_start=2551
-  _globals['_SUBJECT']._serialized_end=2572
-  _globals['_ENDED']._serialized_start=2574
-  _globals['_ENDED']._serialized_end=2631
-  _globals['_AUTOSCALERCHANGED']._serialized_start=2633
-  _globals['_AUTOSCALERCHANGED']._serialized_end=2664
-  _globals['_NODEUSECHANGED']._serialized_start=2666
-  _globals['_NODEUSECHANGED']._serialized_end=2710
-  _globals['_DRAINSTARTED']._serialized_start=2712
-  _globals['_DRAINSTARTED']._serialized_end=2829
-  _globals['_JOBENDED']._serialized_start=2831
-  _globals['_JOBENDED']._serialized_end=2922
-  _globals['_FLOORSET']._serialized_start=2924
-  _globals['_FLOORSET']._serialized_end=2994
-  _globals['_BACKLOGCHANGED']._serialized_start=2997
-  _globals['_BACKLOGCHANGED']._serialized_end=3184
-  _globals['_BACKLOGENDED']._serialized_start=3186
-  _globals['_BACKLOGENDED']._serialized_end=3299
-  _globals['_REASONCHANGED']._serialized_start=3301
-  _globals['_REASONCHANGED']._serialized_end=3375
-  _globals['_LOGGEDREASON']._serialized_start=3378
-  _globals['_LOGGEDREASON']._serialized_end=3527
-  _globals['_HOLDSTARTED']._serialized_start=3529
-  _globals['_HOLDSTARTED']._serialized_end=3600
-  _globals['_HOLDENDED']._serialized_start=3602
-  _globals['_HOLDENDED']._serialized_end=3657
-  _globals['_ACTORSTOPPED']._serialized_start=3660
-  _globals['_ACTORSTOPPED']._serialized_end=3788
-  _globals['_ACTORADOPTED']._serialized_start=3790
-  _globals['_ACTORADOPTED']._serialized_end=3833
-  _globals['_GROUPPLACED']._serialized_start=3835
-  _globals['_GROUPPLACED']._serialized_end=3907
-  _globals['_BUNDLEPLACED']._serialized_start=3909
-  _globals['_BUNDLEPLACED']._serialized_end=4001
-  _globals['_LEASEGRANTED']._serialized_start=4004
-  _globals['_LEASEGRANTED']._serialized_end=4155
-  _globals['_LEASELENT']._serialized_start=4157
-  _globals['_LEASELENT']._serialized_end=4194
-  _globals['_LEASEPREPARING']._serialized_start=4196
-  _globals['_LEASEPREPARING']._serialized_end=4243
-  _globals['_LEASEBLOCKED']._serialized_start=4245
-  _globals['_LEASEBLOCKED']._serialized_end=4313
-  _globals['_LEASECHANGED']._serialized_start=4315
-  _globals['_LEASECHANGED']._serialized_end=4421
-  _globals['_INSTANCELAUNCHED']._serialized_start=4423
-  _globals['_INSTANCELAUNCHED']._serialized_end=4535
-  _globals['_INSTANCEEARMARKED']._serialized_start=4537
-  _globals['_INSTANCEEARMARKED']._serialized_end=4611
-  _globals['_TYPEBACKEDOFF']._serialized_start=4613
-  _globals['_TYPEBACKEDOFF']._serialized_end=4707
-  _globals['_LAUNCHESDEFERRED']._serialized_start=4709
-  _globals['_LAUNCHESDEFERRED']._serialized_end=4746
+  _globals['_BATCH']._serialized_start=105
+  _globals['_BATCH']._serialized_end=242
+  _globals['_EVENT']._serialized_start=245
+  _globals['_EVENT']._serialized_end=2583
+  _globals['_SUBJECT']._serialized_start=2585
+  _globals['_SUBJECT']._serialized_end=2606
+  _globals['_ENDED']._serialized_start=2608
+  _globals['_ENDED']._serialized_end=2711
+  _globals['_AUTOSCALERCHANGED']._serialized_start=2713
+  _globals['_AUTOSCALERCHANGED']._serialized_end=2744
+  _globals['_NODEUSECHANGED']._serialized_start=2746
+  _globals['_NODEUSECHANGED']._serialized_end=2790
+  _globals['_DRAINSTARTED']._serialized_start=2793
+  _globals['_DRAINSTARTED']._serialized_end=2952
+  _globals['_JOBENDED']._serialized_start=2955
+  _globals['_JOBENDED']._serialized_end=3088
+  _globals['_FLOORSET']._serialized_start=3090
+  _globals['_FLOORSET']._serialized_end=3160
+  _globals['_BACKLOGCHANGED']._serialized_start=3163
+  _globals['_BACKLOGCHANGED']._serialized_end=3350
+  _globals['_BACKLOGENDED']._serialized_start=3353
+  _globals['_BACKLOGENDED']._serialized_end=3535
+  _globals['_REASONCHANGED']._serialized_start=3537
+  _globals['_REASONCHANGED']._serialized_end=3611
+  _globals['_LOGGEDREASON']._serialized_start=3614
+  _globals['_LOGGEDREASON']._serialized_end=3782
+  _globals['_HOLDSTARTED']._serialized_start=3784
+  _globals['_HOLDSTARTED']._serialized_end=3855
+  _globals['_HOLDENDED']._serialized_start=3857
+  _globals['_HOLDENDED']._serialized_end=3954
+  _globals['_ACTORSTOPPED']._serialized_start=3957
+  _globals['_ACTORSTOPPED']._serialized_end=4127
+  _globals['_ACTORADOPTED']._serialized_start=4129
+  _globals['_ACTORADOPTED']._serialized_end=4172
+  _globals['_GROUPPLACED']._serialized_start=4174
+  _globals['_GROUPPLACED']._serialized_end=4246
+  _globals['_BUNDLEPLACED']._serialized_start=4248
+  _globals['_BUNDLEPLACED']._serialized_end=4340
+  _globals['_LEASEGRANTED']._serialized_start=4343
+  _globals['_LEASEGRANTED']._serialized_end=4494
+  _globals['_LEASELENT']._serialized_start=4496
+  _globals['_LEASELENT']._serialized_end=4533
+  _globals['_LEASEPREPARING']._serialized_start=4535
+  _globals['_LEASEPREPARING']._serialized_end=4582
+  _globals['_LEASEBLOCKED']._serialized_start=4584
+  _globals['_LEASEBLOCKED']._serialized_end=4652
+  _globals['_LEASECHANGED']._serialized_start=4655
+  _globals['_LEASECHANGED']._serialized_end=4803
+  _globals['_INSTANCELAUNCHED']._serialized_start=4805
+  _globals['_INSTANCELAUNCHED']._serialized_end=4917
+  _globals['_INSTANCEEARMARKED']._serialized_start=4919
+  _globals['_INSTANCEEARMARKED']._serialized_end=4993
+  _globals['_TYPEBACKEDOFF']._serialized_start=4996
+  _globals['_TYPEBACKEDOFF']._serialized_end=5133
+  _globals['_LAUNCHESDEFERRED']._serialized_start=5135
+  _globals['_LAUNCHESDEFERRED']._serialized_end=5172
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from roost.internal import causes_pb2 as _causes_pb2
 from roost.internal import types_pb2 as _types_pb2
 import builtins as _builtins
 import sys
@@ -22,6 +23,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 @_typing.final
 class Batch(_message.Message):
     """These messages are stored in the log: add fields, and never change or reuse one.
+    Only format 1 set the fields named `old_...`, and only `store/format_1.py` reads them.
 
     One entry of the `log` stream.
     """
@@ -67,7 +69,7 @@ Global___Batch: _TypeAlias = Batch  # noqa: Y015
 class Event(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    CAUSE_FIELD_NUMBER: _builtins.int
+    TRIGGER_ID_FIELD_NUMBER: _builtins.int
     SPEC_APPLIED_FIELD_NUMBER: _builtins.int
     AUTOSCALER_CHANGED_FIELD_NUMBER: _builtins.int
     NODE_JOINED_FIELD_NUMBER: _builtins.int
@@ -111,7 +113,7 @@ class Event(_message.Message):
     TYPE_BACKED_OFF_FIELD_NUMBER: _builtins.int
     LAUNCHES_DEFERRED_FIELD_NUMBER: _builtins.int
     INSTANCE_DELAYED_FIELD_NUMBER: _builtins.int
-    cause: _builtins.str
+    trigger_id: _builtins.str
     """The id of the node, job or other subject whose report or call led to this."""
     @_builtins.property
     def spec_applied(self) -> _types_pb2.ClusterSpec: ...
@@ -199,12 +201,12 @@ class Event(_message.Message):
     def launches_deferred(self) -> Global___LaunchesDeferred: ...
     @_builtins.property
     def instance_delayed(self) -> Global___Ended:
-        """The provider says what holds up its start, or with no detail that nothing does now."""
+        """The provider says what holds up its start, or with no cause that nothing does now."""
 
     def __init__(
         self,
         *,
-        cause: _builtins.str = ...,
+        trigger_id: _builtins.str = ...,
         spec_applied: _types_pb2.ClusterSpec | None = ...,
         autoscaler_changed: Global___AutoscalerChanged | None = ...,
         node_joined: _types_pb2.NodeInfo | None = ...,
@@ -251,7 +253,7 @@ class Event(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "cause", b"cause", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "trigger_id", b"trigger_id", "type_backed_off", b"type_backed_off"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred", "instance_delayed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -283,22 +285,25 @@ class Ended(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
-    CUT_OFF_FROM_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
+    OLD_CUT_OFF_FROM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    detail: _builtins.str
-    cut_off_from: _builtins.str
-    """For a node that died because it was cut off from another node: that node's id."""
+    old_detail: _builtins.str
+    old_cut_off_from: _builtins.str
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
-        detail: _builtins.str = ...,
-        cut_off_from: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
+        old_detail: _builtins.str = ...,
+        old_cut_off_from: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_off_from", b"cut_off_from", "detail", b"detail", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "id", b"id", "old_cut_off_from", b"old_cut_off_from", "old_detail", b"old_detail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -351,29 +356,33 @@ class DrainStarted(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     IDLE_FIELD_NUMBER: _builtins.int
     REQUESTED_FIELD_NUMBER: _builtins.int
     DEADLINE_MS_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    detail: _builtins.str
     idle: _builtins.bool
     """An idle drain is called off if the node turns out to be in use; any other waits."""
     requested: _builtins.bool
     """A user or the node itself asked for it, so nothing calls it off."""
     deadline_ms: _builtins.int
+    old_detail: _builtins.str
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
-        detail: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
         idle: _builtins.bool = ...,
         requested: _builtins.bool = ...,
         deadline_ms: _builtins.int | None = ...,
+        old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_ms", b"_deadline_ms", "cause", b"cause", "deadline_ms", b"deadline_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_ms", b"_deadline_ms", "deadline_ms", b"deadline_ms", "detail", b"detail", "id", b"id", "idle", b"idle", "requested", b"requested"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_ms", b"_deadline_ms", "cause", b"cause", "deadline_ms", b"deadline_ms", "id", b"id", "idle", b"idle", "old_detail", b"old_detail", "requested", b"requested"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_ms: _TypeAlias = _typing.Literal["deadline_ms"]  # noqa: Y015
     _WhichOneofArgType__deadline_ms: _TypeAlias = _typing.Literal["_deadline_ms", b"_deadline_ms"]  # noqa: Y015
@@ -388,22 +397,28 @@ class JobEnded(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     state: _builtins.str
     exit_code: _builtins.int
-    detail: _builtins.str
+    old_detail: _builtins.str
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause:
+        """Unset for a job that succeeded."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         state: _builtins.str = ...,
         exit_code: _builtins.int | None = ...,
-        detail: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
+        old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "exit_code", b"exit_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "detail", b"detail", "exit_code", b"exit_code", "id", b"id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "exit_code", b"exit_code", "id", b"id", "old_detail", b"old_detail", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -482,32 +497,40 @@ class BacklogEnded(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     HOME_ID_FIELD_NUMBER: _builtins.int
-    REFUSAL_FIELD_NUMBER: _builtins.int
-    GROUP_REMOVED_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
+    COUNT_IS_STALE_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
+    OLD_GROUP_REMOVED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     home_id: _builtins.str
-    refusal: _builtins.str
-    """Set when the GCS ended it against its home's wish."""
-    group_removed: _builtins.bool
     name: _builtins.str
     """Set for one that has tasks and is refused at its first report, since no other event names it."""
     job_id: _builtins.str
-    """Older logs lack it. In them, the last count of the backlog's tasks may be out of date."""
+    count_is_stale: _builtins.bool
+    """True if the last logged count of its tasks may be out of date. Only the migration sets it."""
+    old_detail: _builtins.str
+    old_group_removed: _builtins.bool
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause:
+        """Set when the GCS ended it against its home's wish."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         home_id: _builtins.str = ...,
-        refusal: _builtins.str = ...,
-        group_removed: _builtins.bool = ...,
+        cause: _causes_pb2.Cause | None = ...,
         name: _builtins.str = ...,
         job_id: _builtins.str = ...,
+        count_is_stale: _builtins.bool = ...,
+        old_detail: _builtins.str = ...,
+        old_group_removed: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group_removed", b"group_removed", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "name", b"name", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "count_is_stale", b"count_is_stale", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "name", b"name", "old_detail", b"old_detail", "old_group_removed", b"old_group_removed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -548,6 +571,7 @@ class LoggedReason(_message.Message):
     OUTSIDE_QUEUE_FIELD_NUMBER: _builtins.int
     TASK_NAME_FIELD_NUMBER: _builtins.int
     SINCE_MS_FIELD_NUMBER: _builtins.int
+    FREE_TEXT_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     outlook: _builtins.str
     detail: _builtins.str
@@ -559,6 +583,10 @@ class LoggedReason(_message.Message):
     """The function or method that it is about, where that is not the demand's own name."""
     since_ms: _builtins.int
     """When this wait began, where that is not when the demand's did."""
+    free_text: _builtins.str
+    """The end of `detail`, if that is free text which no earlier event has, such as an installer's
+    last line. An export leaves it out.
+    """
     def __init__(
         self,
         *,
@@ -570,10 +598,11 @@ class LoggedReason(_message.Message):
         outside_queue: _builtins.bool = ...,
         task_name: _builtins.str = ...,
         since_ms: _builtins.int = ...,
+        free_text: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "count", b"count", "detail", b"detail", "fix", b"fix", "outlook", b"outlook", "outside_queue", b"outside_queue", "since_ms", b"since_ms", "task_name", b"task_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "count", b"count", "detail", b"detail", "fix", b"fix", "free_text", b"free_text", "outlook", b"outlook", "outside_queue", b"outside_queue", "since_ms", b"since_ms", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -611,22 +640,26 @@ class HoldEnded(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     LAPSED_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    detail: _builtins.str
     lapsed: _builtins.bool
     """It made no progress, so its demand gets no other hold for a time."""
+    old_detail: _builtins.str
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
-        detail: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
         lapsed: _builtins.bool = ...,
+        old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "id", b"id", "lapsed", b"lapsed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "id", b"id", "lapsed", b"lapsed", "old_detail", b"old_detail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -637,30 +670,34 @@ class ActorStopped(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     CRASHED_EARLY_FIELD_NUMBER: _builtins.int
     RESTART_AT_MS_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    detail: _builtins.str
     failure: _builtins.str
     """As in ActorAnswer."""
     crashed_early: _builtins.bool
     """As in HostedLease. Set only for an actor that restarts."""
     restart_at_ms: _builtins.int
     """After several early crashes: when it may be placed again, which `actor_scheduled` marks."""
+    old_detail: _builtins.str
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
-        detail: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
         failure: _builtins.str = ...,
         crashed_early: _builtins.bool = ...,
         restart_at_ms: _builtins.int | None = ...,
+        old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "restart_at_ms", b"restart_at_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "cause", b"cause", "restart_at_ms", b"restart_at_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "crashed_early", b"crashed_early", "detail", b"detail", "failure", b"failure", "id", b"id", "restart_at_ms", b"restart_at_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "cause", b"cause", "crashed_early", b"crashed_early", "failure", b"failure", "id", b"id", "old_detail", b"old_detail", "restart_at_ms", b"restart_at_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__restart_at_ms: _TypeAlias = _typing.Literal["restart_at_ms"]  # noqa: Y015
     _WhichOneofArgType__restart_at_ms: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms"]  # noqa: Y015
@@ -849,13 +886,18 @@ class LeaseChanged(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     TASK_NAME_FIELD_NUMBER: _builtins.int
     CRASH_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
     id: _builtins.int
-    detail: _builtins.str
     task_name: _builtins.str
     """The function that ran under a task lease when it was lost, if that is known."""
+    old_detail: _builtins.str
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause:
+        """In `lease_ended` it is set only for a lease that was lost, and not for one that was given back."""
+
     @_builtins.property
     def crash(self) -> Global___ActorStopped:
         """For a revoked lease whose actor had crashed first. It replaces the cause that was recorded."""
@@ -864,13 +906,14 @@ class LeaseChanged(_message.Message):
         self,
         *,
         id: _builtins.int = ...,
-        detail: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
         task_name: _builtins.str = ...,
         crash: Global___ActorStopped | None = ...,
+        old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["crash", b"crash"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "crash", b"crash"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crash", b"crash", "detail", b"detail", "id", b"id", "task_name", b"task_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "crash", b"crash", "id", b"id", "old_detail", b"old_detail", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -934,25 +977,29 @@ class TypeBackedOff(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NODE_TYPE_FIELD_NUMBER: _builtins.int
-    ERROR_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     RETRY_AT_MS_FIELD_NUMBER: _builtins.int
     AVOID_UNTIL_MS_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
     node_type: _builtins.str
-    error: _builtins.str
     retry_at_ms: _builtins.int
     """No launch before the first time, and other types are preferred until the second."""
     avoid_until_ms: _builtins.int
+    old_detail: _builtins.str
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
         node_type: _builtins.str = ...,
-        error: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
         retry_at_ms: _builtins.int = ...,
         avoid_until_ms: _builtins.int = ...,
+        old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid_until_ms", b"avoid_until_ms", "error", b"error", "node_type", b"node_type", "retry_at_ms", b"retry_at_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid_until_ms", b"avoid_until_ms", "cause", b"cause", "node_type", b"node_type", "old_detail", b"old_detail", "retry_at_ms", b"retry_at_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

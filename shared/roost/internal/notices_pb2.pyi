@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from roost.internal import causes_pb2 as _causes_pb2
 from roost.internal import types_pb2 as _types_pb2
 from roost.v1 import status_pb2 as _status_pb2
 import builtins as _builtins
@@ -127,7 +128,7 @@ class NodeNotice(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     HEIR_ID_FIELD_NUMBER: _builtins.int
     HEIR_ADDRESS_FIELD_NUMBER: _builtins.int
@@ -137,7 +138,6 @@ class NodeNotice(_message.Message):
     id: _builtins.str
     state: _builtins.str
     """ALIVE, DRAINING or DEAD. A node that may not join is told that it is DEAD."""
-    detail: _builtins.str
     address: _builtins.str
     heir_id: _builtins.str
     """The head, which takes what a node hands over; empty if it is dead."""
@@ -148,12 +148,16 @@ class NodeNotice(_message.Message):
     """The drain may be called off. After any other, a raylet that is declared dead does not rejoin."""
     cut_off_from: _builtins.str
     """For a node that is DEAD because it was cut off from a peer: that peer's address."""
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause:
+        """Why it drains or is dead."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         state: _builtins.str = ...,
-        detail: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
         address: _builtins.str = ...,
         heir_id: _builtins.str = ...,
         heir_address: _builtins.str = ...,
@@ -161,9 +165,9 @@ class NodeNotice(_message.Message):
         idle: _builtins.bool = ...,
         cut_off_from: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "deadline_in_ms", b"deadline_in_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "cause", b"cause", "deadline_in_ms", b"deadline_in_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "address", b"address", "cut_off_from", b"cut_off_from", "deadline_in_ms", b"deadline_in_ms", "detail", b"detail", "heir_address", b"heir_address", "heir_id", b"heir_id", "id", b"id", "idle", b"idle", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "address", b"address", "cause", b"cause", "cut_off_from", b"cut_off_from", "deadline_in_ms", b"deadline_in_ms", "heir_address", b"heir_address", "heir_id", b"heir_id", "id", b"id", "idle", b"idle", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_in_ms: _TypeAlias = _typing.Literal["deadline_in_ms"]  # noqa: Y015
     _WhichOneofArgType__deadline_in_ms: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms"]  # noqa: Y015
@@ -204,7 +208,7 @@ class LeaseNotice(_message.Message):
     NODE_ID_FIELD_NUMBER: _builtins.int
     NODE_ADDRESS_FIELD_NUMBER: _builtins.int
     HOME_ID_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     AMOUNTS_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     BUNDLE_FIELD_NUMBER: _builtins.int
@@ -222,11 +226,13 @@ class LeaseNotice(_message.Message):
     node_address: _builtins.str
     home_id: _builtins.str
     """For a task lease."""
-    detail: _builtins.str
-    """Why it was revoked or ended."""
     incarnation: _builtins.int
     """Starts at 1, and rises each time that the actor is placed."""
     environment: _builtins.str
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause:
+        """Why it was revoked or ended."""
+
     @_builtins.property
     def amounts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The rest is set only while it is GRANTED or RECALLED."""
@@ -249,7 +255,7 @@ class LeaseNotice(_message.Message):
         node_id: _builtins.str = ...,
         node_address: _builtins.str = ...,
         home_id: _builtins.str = ...,
-        detail: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
         amounts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         devices: _abc.Iterable[_types_pb2.DeviceShare] | None = ...,
         bundle: _types_pb2.BundleRef | None = ...,
@@ -258,9 +264,9 @@ class LeaseNotice(_message.Message):
         incarnation: _builtins.int = ...,
         environment: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "bundle", b"bundle", "job", b"job"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "bundle", b"bundle", "cause", b"cause", "job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "amounts", b"amounts", "bundle", b"bundle", "demand_id", b"demand_id", "detail", b"detail", "devices", b"devices", "environment", b"environment", "home_id", b"home_id", "id", b"id", "incarnation", b"incarnation", "job", b"job", "kind", b"kind", "node_address", b"node_address", "node_id", b"node_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "amounts", b"amounts", "bundle", b"bundle", "cause", b"cause", "demand_id", b"demand_id", "devices", b"devices", "environment", b"environment", "home_id", b"home_id", "id", b"id", "incarnation", b"incarnation", "job", b"job", "kind", b"kind", "node_address", b"node_address", "node_id", b"node_id", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -271,18 +277,19 @@ class JobEndedNotice(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    detail: _builtins.str
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
-        detail: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -325,22 +332,19 @@ class BacklogRefusedNotice(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
-    GROUP_REMOVED_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    detail: _builtins.str
-    group_removed: _builtins.bool
-    """Its group was removed. Otherwise its job has ended, or its class is not valid."""
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
-        detail: _builtins.str = ...,
-        group_removed: _builtins.bool = ...,
+        cause: _causes_pb2.Cause | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "group_removed", b"group_removed", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,41 +22,42 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from roost.internal import causes_pb2 as roost_dot_internal_dot_causes__pb2
 from roost.internal import events_pb2 as roost_dot_internal_dot_events__pb2
 from roost.internal import types_pb2 as roost_dot_internal_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1croost/internal/reports.proto\x12\x0eroost.internal\x1a\x1broost/internal/events.proto\x1a\x1aroost/internal/types.proto\"t\n\x06Report\x12*\n\x04node\x18\x01 \x01(\x0b\x32\x1a.roost.internal.NodeReportH\x00\x12\x36\n\nautoscaler\x18\x02 \x01(\x0b\x32 .roost.internal.AutoscalerReportH\x00\x42\x06\n\x04kind\"\xa4\x03\n\nNodeReport\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.roost.internal.NodeInfo\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x18\n\x10\x61pplied_sequence\x18\x03 \x01(\x04\x12+\n\x06hosted\x18\x04 \x03(\x0b\x32\x1b.roost.internal.HostedLease\x12)\n\x08\x62\x61\x63klogs\x18\x05 \x03(\x0b\x32\x17.roost.internal.Backlog\x12\x13\n\x0bheld_leases\x18\x06 \x03(\x04\x12\x0f\n\x07\x64rivers\x18\x07 \x03(\t\x12\x15\n\rholds_objects\x18\x08 \x01(\x08\x12\x0f\n\x07leaving\x18\t \x01(\x08\x12\x0e\n\x06pinned\x18\n \x01(\x08\x12 \n\x13preempted_within_ms\x18\x0b \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08obstacle\x18\x0c \x01(\t\x12-\n\ntask_waits\x18\r \x01(\x0b\x32\x19.roost.internal.TaskWaits\x12\x13\n\x0bunreachable\x18\x0e \x03(\tB\x16\n\x14_preempted_within_ms\"6\n\tTaskWaits\x12)\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x18.roost.internal.TaskWait\"\xdc\x01\n\x08TaskWait\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x11\n\twaited_ms\x18\x05 \x01(\x04\x12\r\n\x05input\x18\x06 \x01(\t\x12\x11\n\tdemand_id\x18\x07 \x01(\t\x12\r\n\x05place\x18\x08 \x01(\x04\x12\x10\n\x08lease_id\x18\t \x01(\x04\x12,\n\x06reason\x18\n \x01(\x0b\x32\x1c.roost.internal.LoggedReason\x12\x13\n\x0b\x63onstructor\x18\x0b \x01(\x08\"4\n\x12UnparsedNodeReport\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06hosted\x18\x04 \x03(\x0c\"\xec\x01\n\x0bHostedLease\x12\n\n\x02id\x18\x01 \x01(\x04\x12)\n\x05phase\x18\x02 \x01(\x0e\x32\x1a.roost.internal.LeasePhase\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\r\n\x05\x66inal\x18\x05 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x06 \x01(\t\x12(\n\x07\x61waited\x18\x07 \x01(\x0b\x32\x17.roost.internal.Awaited\x12\x11\n\ttask_name\x18\x08 \x01(\t\x12\x15\n\rcrashed_early\x18\t \x01(\x08\x12\x0f\n\x07\x63rashed\x18\n \x01(\x08\"\xdd\x01\n\x07\x42\x61\x63klog\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\ntask_class\x18\x02 \x01(\x0b\x32\x19.roost.internal.TaskClass\x12\x0e\n\x06wanted\x18\x03 \x01(\x04\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x05 \x01(\r\x12 \n\x13oldest_submitted_us\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x30\n\tfunctions\x18\x07 \x03(\x0b\x32\x1d.roost.internal.FunctionCountB\x16\n\x14_oldest_submitted_us\"q\n\x10\x41utoscalerReport\x12*\n\x08proposal\x18\x01 \x01(\x0b\x32\x18.roost.internal.Proposal\x12\x31\n\x0cobservations\x18\x02 \x03(\x0b\x32\x1b.roost.internal.Observation\"\xab\x01\n\x08Proposal\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12(\n\x08launches\x18\x02 \x03(\x0b\x32\x16.roost.internal.Launch\x12)\n\x08purposes\x18\x03 \x03(\x0b\x32\x17.roost.internal.Purpose\x12\x0f\n\x07\x63\x61ncels\x18\x04 \x03(\t\x12\x0e\n\x06\x64rains\x18\x05 \x03(\t\x12\x17\n\x0f\x64\x65\x66\x65rred_groups\x18\x06 \x03(\t\"C\n\x06Launch\x12\x11\n\tnode_type\x18\x01 \x01(\t\x12&\n\x05hosts\x18\x02 \x03(\x0b\x32\x17.roost.internal.Purpose\"I\n\x07Purpose\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x02 \x03(\x0b\x32\x17.roost.internal.Earmark\"\x9e\x01\n\x0bObservation\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x10\n\x06\x66\x61iled\x18\x02 \x01(\tH\x00\x12\x0e\n\x04gone\x18\x03 \x01(\x08H\x00\x12\x15\n\x0bstop_failed\x18\x04 \x01(\tH\x00\x12\x11\n\x07\x64\x65layed\x18\x05 \x01(\tH\x00\x12\x11\n\x07\x65victed\x18\x06 \x01(\tH\x00\x12\x13\n\tshut_down\x18\x07 \x01(\x08H\x00\x42\x06\n\x04kind*\xa8\x01\n\nLeasePhase\x12\x1b\n\x17LEASE_PHASE_UNSPECIFIED\x10\x00\x12\x18\n\x14LEASE_PHASE_STARTING\x10\x01\x12\x17\n\x13LEASE_PHASE_RUNNING\x10\x02\x12\x17\n\x13LEASE_PHASE_BLOCKED\x10\x03\x12\x16\n\x12LEASE_PHASE_EXITED\x10\x04\x12\x19\n\x15LEASE_PHASE_PREPARING\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1croost/internal/reports.proto\x12\x0eroost.internal\x1a\x1broost/internal/causes.proto\x1a\x1broost/internal/events.proto\x1a\x1aroost/internal/types.proto\"\x84\x01\n\x06Report\x12*\n\x04node\x18\x01 \x01(\x0b\x32\x1a.roost.internal.NodeReportH\x00\x12\x36\n\nautoscaler\x18\x02 \x01(\x0b\x32 .roost.internal.AutoscalerReportH\x00\x12\x0e\n\x06\x66ormat\x18\x03 \x01(\rB\x06\n\x04kind\"\xa4\x03\n\nNodeReport\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.roost.internal.NodeInfo\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x18\n\x10\x61pplied_sequence\x18\x03 \x01(\x04\x12+\n\x06hosted\x18\x04 \x03(\x0b\x32\x1b.roost.internal.HostedLease\x12)\n\x08\x62\x61\x63klogs\x18\x05 \x03(\x0b\x32\x17.roost.internal.Backlog\x12\x13\n\x0bheld_leases\x18\x06 \x03(\x04\x12\x0f\n\x07\x64rivers\x18\x07 \x03(\t\x12\x15\n\rholds_objects\x18\x08 \x01(\x08\x12\x0f\n\x07leaving\x18\t \x01(\x08\x12\x0e\n\x06pinned\x18\n \x01(\x08\x12 \n\x13preempted_within_ms\x18\x0b \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08obstacle\x18\x0c \x01(\t\x12-\n\ntask_waits\x18\r \x01(\x0b\x32\x19.roost.internal.TaskWaits\x12\x13\n\x0bunreachable\x18\x0e \x03(\tB\x16\n\x14_preempted_within_ms\"6\n\tTaskWaits\x12)\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x18.roost.internal.TaskWait\"\xdc\x01\n\x08TaskWait\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x11\n\twaited_ms\x18\x05 \x01(\x04\x12\r\n\x05input\x18\x06 \x01(\t\x12\x11\n\tdemand_id\x18\x07 \x01(\t\x12\r\n\x05place\x18\x08 \x01(\x04\x12\x10\n\x08lease_id\x18\t \x01(\x04\x12,\n\x06reason\x18\n \x01(\x0b\x32\x1c.roost.internal.LoggedReason\x12\x13\n\x0b\x63onstructor\x18\x0b \x01(\x08\"4\n\x12UnparsedNodeReport\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06hosted\x18\x04 \x03(\x0c\"\xa4\x02\n\x0bHostedLease\x12\n\n\x02id\x18\x01 \x01(\x04\x12)\n\x05phase\x18\x02 \x01(\x0e\x32\x1a.roost.internal.LeasePhase\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12$\n\x05\x63\x61use\x18\x0b \x01(\x0b\x32\x15.roost.internal.Cause\x12\x0c\n\x04step\x18\x0c \x01(\t\x12\r\n\x05\x66inal\x18\x05 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x06 \x01(\t\x12(\n\x07\x61waited\x18\x07 \x01(\x0b\x32\x17.roost.internal.Awaited\x12\x11\n\ttask_name\x18\x08 \x01(\t\x12\x15\n\rcrashed_early\x18\t \x01(\x08\x12\x0f\n\x07\x63rashed\x18\n \x01(\x08\x12\x12\n\nold_detail\x18\x04 \x01(\t\"\xdd\x01\n\x07\x42\x61\x63klog\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\ntask_class\x18\x02 \x01(\x0b\x32\x19.roost.internal.TaskClass\x12\x0e\n\x06wanted\x18\x03 \x01(\x04\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x05 \x01(\r\x12 \n\x13oldest_submitted_us\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x30\n\tfunctions\x18\x07 \x03(\x0b\x32\x1d.roost.internal.FunctionCountB\x16\n\x14_oldest_submitted_us\"q\n\x10\x41utoscalerReport\x12*\n\x08proposal\x18\x01 \x01(\x0b\x32\x18.roost.internal.Proposal\x12\x31\n\x0cobservations\x18\x02 \x03(\x0b\x32\x1b.roost.internal.Observation\"\xab\x01\n\x08Proposal\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12(\n\x08launches\x18\x02 \x03(\x0b\x32\x16.roost.internal.Launch\x12)\n\x08purposes\x18\x03 \x03(\x0b\x32\x17.roost.internal.Purpose\x12\x0f\n\x07\x63\x61ncels\x18\x04 \x03(\t\x12\x0e\n\x06\x64rains\x18\x05 \x03(\t\x12\x17\n\x0f\x64\x65\x66\x65rred_groups\x18\x06 \x03(\t\"C\n\x06Launch\x12\x11\n\tnode_type\x18\x01 \x01(\t\x12&\n\x05hosts\x18\x02 \x03(\x0b\x32\x17.roost.internal.Purpose\"I\n\x07Purpose\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x02 \x03(\x0b\x32\x17.roost.internal.Earmark\"\xd9\x02\n\x0bObservation\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\'\n\x06\x66\x61iled\x18\x08 \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12\x0e\n\x04gone\x18\x03 \x01(\x08H\x00\x12,\n\x0bstop_failed\x18\t \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12(\n\x07\x64\x65layed\x18\n \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12(\n\x07\x65victed\x18\x0b \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12\x13\n\tshut_down\x18\x07 \x01(\x08H\x00\x12\x14\n\nold_failed\x18\x02 \x01(\tH\x00\x12\x19\n\x0fold_stop_failed\x18\x04 \x01(\tH\x00\x12\x15\n\x0bold_delayed\x18\x05 \x01(\tH\x00\x12\x15\n\x0bold_evicted\x18\x06 \x01(\tH\x00\x42\x06\n\x04kind*\xa8\x01\n\nLeasePhase\x12\x1b\n\x17LEASE_PHASE_UNSPECIFIED\x10\x00\x12\x18\n\x14LEASE_PHASE_STARTING\x10\x01\x12\x17\n\x13LEASE_PHASE_RUNNING\x10\x02\x12\x17\n\x13LEASE_PHASE_BLOCKED\x10\x03\x12\x16\n\x12LEASE_PHASE_EXITED\x10\x04\x12\x19\n\x15LEASE_PHASE_PREPARING\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'roost.internal.reports_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LEASEPHASE']._serialized_start=2037
-  _globals['_LEASEPHASE']._serialized_end=2205
-  _globals['_REPORT']._serialized_start=105
-  _globals['_REPORT']._serialized_end=221
-  _globals['_NODEREPORT']._serialized_start=224
-  _globals['_NODEREPORT']._serialized_end=644
-  _globals['_TASKWAITS']._serialized_start=646
-  _globals['_TASKWAITS']._serialized_end=700
-  _globals['_TASKWAIT']._serialized_start=703
-  _globals['_TASKWAIT']._serialized_end=923
-  _globals['_UNPARSEDNODEREPORT']._serialized_start=925
-  _globals['_UNPARSEDNODEREPORT']._serialized_end=977
-  _globals['_HOSTEDLEASE']._serialized_start=980
-  _globals['_HOSTEDLEASE']._serialized_end=1216
-  _globals['_BACKLOG']._serialized_start=1219
-  _globals['_BACKLOG']._serialized_end=1440
-  _globals['_AUTOSCALERREPORT']._serialized_start=1442
-  _globals['_AUTOSCALERREPORT']._serialized_end=1555
-  _globals['_PROPOSAL']._serialized_start=1558
-  _globals['_PROPOSAL']._serialized_end=1729
-  _globals['_LAUNCH']._serialized_start=1731
-  _globals['_LAUNCH']._serialized_end=1798
-  _globals['_PURPOSE']._serialized_start=1800
-  _globals['_PURPOSE']._serialized_end=1873
-  _globals['_OBSERVATION']._serialized_start=1876
-  _globals['_OBSERVATION']._serialized_end=2034
+  _globals['_LEASEPHASE']._serialized_start=2326
+  _globals['_LEASEPHASE']._serialized_end=2494
+  _globals['_REPORT']._serialized_start=135
+  _globals['_REPORT']._serialized_end=267
+  _globals['_NODEREPORT']._serialized_start=270
+  _globals['_NODEREPORT']._serialized_end=690
+  _globals['_TASKWAITS']._serialized_start=692
+  _globals['_TASKWAITS']._serialized_end=746
+  _globals['_TASKWAIT']._serialized_start=749
+  _globals['_TASKWAIT']._serialized_end=969
+  _globals['_UNPARSEDNODEREPORT']._serialized_start=971
+  _globals['_UNPARSEDNODEREPORT']._serialized_end=1023
+  _globals['_HOSTEDLEASE']._serialized_start=1026
+  _globals['_HOSTEDLEASE']._serialized_end=1318
+  _globals['_BACKLOG']._serialized_start=1321
+  _globals['_BACKLOG']._serialized_end=1542
+  _globals['_AUTOSCALERREPORT']._serialized_start=1544
+  _globals['_AUTOSCALERREPORT']._serialized_end=1657
+  _globals['_PROPOSAL']._serialized_start=1660
+  _globals['_PROPOSAL']._serialized_end=1831
+  _globals['_LAUNCH']._serialized_start=1833
+  _globals['_LAUNCH']._serialized_end=1900
+  _globals['_PURPOSE']._serialized_start=1902
+  _globals['_PURPOSE']._serialized_end=1975
+  _globals['_OBSERVATION']._serialized_start=1978
+  _globals['_OBSERVATION']._serialized_end=2323
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from roost.internal import causes_pb2 as _causes_pb2
 from roost.internal import events_pb2 as _events_pb2
 from roost.internal import types_pb2 as _types_pb2
 import builtins as _builtins
@@ -54,7 +55,9 @@ Global___LeasePhase: _TypeAlias = LeasePhase  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
-    """One entry of the `reports` stream. A report states levels, not changes, so that a lost or
+    """Only format 1 set the fields named `old_...`, and only `store/format_1.py` reads them.
+
+    One entry of the `reports` stream. A report states levels, not changes, so that a lost or
     repeated one heals itself.
     """
 
@@ -62,6 +65,9 @@ class Report(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     AUTOSCALER_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    format: _builtins.int
+    """Format 1 left it unset."""
     @_builtins.property
     def node(self) -> Global___NodeReport: ...
     @_builtins.property
@@ -71,10 +77,11 @@ class Report(_message.Message):
         *,
         node: Global___NodeReport | None = ...,
         autoscaler: Global___AutoscalerReport | None = ...,
+        format: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["autoscaler", b"autoscaler", "kind", b"kind", "node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaler", b"autoscaler", "kind", b"kind", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaler", b"autoscaler", "format", b"format", "kind", b"kind", "node", b"node"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["node", "autoscaler"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -291,19 +298,21 @@ class HostedLease(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
     FINAL_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     AWAITED_FIELD_NUMBER: _builtins.int
     TASK_NAME_FIELD_NUMBER: _builtins.int
     CRASHED_EARLY_FIELD_NUMBER: _builtins.int
     CRASHED_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     phase: Global___LeasePhase.ValueType
     exit_code: _builtins.int
     """For LEASE_PHASE_EXITED. Negative for a signal."""
-    detail: _builtins.str
-    """Why it exited; or while it prepares, the step and the installer's last line."""
+    step: _builtins.str
+    """For LEASE_PHASE_PREPARING: the step that is under way, and the installer's last line."""
     final: _builtins.bool
     """An actor that must not restart: its constructor raised, or it chose to exit."""
     failure: _builtins.str
@@ -314,6 +323,11 @@ class HostedLease(_message.Message):
     """An actor crashed before it had answered any call, either soon after its start or while busy."""
     crashed: _builtins.bool
     """An actor or a task failed by itself. The entry then stays until the lease has ENDED."""
+    old_detail: _builtins.str
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause:
+        """Why it exited. Unset if it ended as it should."""
+
     @_builtins.property
     def awaited(self) -> _types_pb2.Awaited:
         """Set once a task or an actor has been blocked for a while."""
@@ -324,17 +338,19 @@ class HostedLease(_message.Message):
         id: _builtins.int = ...,
         phase: Global___LeasePhase.ValueType = ...,
         exit_code: _builtins.int = ...,
-        detail: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
+        step: _builtins.str = ...,
         final: _builtins.bool = ...,
         failure: _builtins.str = ...,
         awaited: _types_pb2.Awaited | None = ...,
         task_name: _builtins.str = ...,
         crashed_early: _builtins.bool = ...,
         crashed: _builtins.bool = ...,
+        old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "crashed", b"crashed", "crashed_early", b"crashed_early", "detail", b"detail", "exit_code", b"exit_code", "failure", b"failure", "final", b"final", "id", b"id", "phase", b"phase", "task_name", b"task_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "cause", b"cause", "crashed", b"crashed", "crashed_early", b"crashed_early", "exit_code", b"exit_code", "failure", b"failure", "final", b"final", "id", b"id", "old_detail", b"old_detail", "phase", b"phase", "step", b"step", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -525,34 +541,53 @@ class Observation(_message.Message):
     DELAYED_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
     SHUT_DOWN_FIELD_NUMBER: _builtins.int
+    OLD_FAILED_FIELD_NUMBER: _builtins.int
+    OLD_STOP_FAILED_FIELD_NUMBER: _builtins.int
+    OLD_DELAYED_FIELD_NUMBER: _builtins.int
+    OLD_EVICTED_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
-    failed: _builtins.str
-    """The provider refused the launch, or the instance exited."""
     gone: _builtins.bool
     """The provider does not list it."""
-    stop_failed: _builtins.str
-    delayed: _builtins.str
-    """What holds up its start."""
-    evicted: _builtins.str
-    """Why the provider has ended it, unasked. Another of its type might go the same way."""
     shut_down: _builtins.bool
     """The whole cluster is being shut down, and the provider is about to end it."""
+    old_failed: _builtins.str
+    old_stop_failed: _builtins.str
+    old_delayed: _builtins.str
+    old_evicted: _builtins.str
+    @_builtins.property
+    def failed(self) -> _causes_pb2.Cause:
+        """The provider refused the launch, or the instance exited."""
+
+    @_builtins.property
+    def stop_failed(self) -> _causes_pb2.Cause: ...
+    @_builtins.property
+    def delayed(self) -> _causes_pb2.Cause:
+        """What holds up its start. An empty cause says that nothing does any more."""
+
+    @_builtins.property
+    def evicted(self) -> _causes_pb2.Cause:
+        """Why the provider has ended it, unasked. Another of its type might go the same way."""
+
     def __init__(
         self,
         *,
         instance_id: _builtins.str = ...,
-        failed: _builtins.str = ...,
+        failed: _causes_pb2.Cause | None = ...,
         gone: _builtins.bool = ...,
-        stop_failed: _builtins.str = ...,
-        delayed: _builtins.str = ...,
-        evicted: _builtins.str = ...,
+        stop_failed: _causes_pb2.Cause | None = ...,
+        delayed: _causes_pb2.Cause | None = ...,
+        evicted: _causes_pb2.Cause | None = ...,
         shut_down: _builtins.bool = ...,
+        old_failed: _builtins.str = ...,
+        old_stop_failed: _builtins.str = ...,
+        old_delayed: _builtins.str = ...,
+        old_evicted: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "evicted", b"evicted", "failed", b"failed", "gone", b"gone", "kind", b"kind", "shut_down", b"shut_down", "stop_failed", b"stop_failed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "evicted", b"evicted", "failed", b"failed", "gone", b"gone", "kind", b"kind", "old_delayed", b"old_delayed", "old_evicted", b"old_evicted", "old_failed", b"old_failed", "old_stop_failed", b"old_stop_failed", "shut_down", b"shut_down", "stop_failed", b"stop_failed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "evicted", b"evicted", "failed", b"failed", "gone", b"gone", "instance_id", b"instance_id", "kind", b"kind", "shut_down", b"shut_down", "stop_failed", b"stop_failed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delayed", b"delayed", "evicted", b"evicted", "failed", b"failed", "gone", b"gone", "instance_id", b"instance_id", "kind", b"kind", "old_delayed", b"old_delayed", "old_evicted", b"old_evicted", "old_failed", b"old_failed", "old_stop_failed", b"old_stop_failed", "shut_down", b"shut_down", "stop_failed", b"stop_failed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failed", "gone", "stop_failed", "delayed", "evicted", "shut_down"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["failed", "gone", "stop_failed", "delayed", "evicted", "shut_down", "old_failed", "old_stop_failed", "old_delayed", "old_evicted"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

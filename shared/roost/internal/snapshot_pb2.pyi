@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from roost.internal import causes_pb2 as _causes_pb2
 from roost.internal import events_pb2 as _events_pb2
 from roost.internal import types_pb2 as _types_pb2
 import builtins as _builtins
@@ -23,6 +24,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 @_typing.final
 class Snapshot(_message.Message):
     """These messages are stored: add fields, and never change or reuse one.
+    Only format 1 set the fields named `old_...`, and only `store/format_1.py` reads them.
 
     The fold of the log up to one batch. What can be worked out from the records is left out.
     Each list has its live records first, and then the ended ones, both oldest first.
@@ -220,18 +222,21 @@ class NodeRecord(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     PINNED_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
     LAST_SPREAD_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
     order: _builtins.int
     idle_since_ms: _builtins.int
     state: _builtins.str
     pinned: _builtins.bool
-    detail: _builtins.str
     last_spread: _builtins.int
+    old_detail: _builtins.str
     @_builtins.property
     def info(self) -> _types_pb2.NodeInfo: ...
     @_builtins.property
     def drain(self) -> Global___DrainRecord: ...
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
@@ -241,12 +246,13 @@ class NodeRecord(_message.Message):
         state: _builtins.str = ...,
         drain: Global___DrainRecord | None = ...,
         pinned: _builtins.bool = ...,
-        detail: _builtins.str = ...,
         last_spread: _builtins.int = ...,
+        cause: _causes_pb2.Cause | None = ...,
+        old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms", "drain", b"drain", "idle_since_ms", b"idle_since_ms", "info", b"info"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms", "cause", b"cause", "drain", b"drain", "idle_since_ms", b"idle_since_ms", "info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms", "detail", b"detail", "drain", b"drain", "idle_since_ms", b"idle_since_ms", "info", b"info", "last_spread", b"last_spread", "order", b"order", "pinned", b"pinned", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms", "cause", b"cause", "drain", b"drain", "idle_since_ms", b"idle_since_ms", "info", b"info", "last_spread", b"last_spread", "old_detail", b"old_detail", "order", b"order", "pinned", b"pinned", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_since_ms: _TypeAlias = _typing.Literal["idle_since_ms"]  # noqa: Y015
     _WhichOneofArgType__idle_since_ms: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms"]  # noqa: Y015
@@ -295,19 +301,25 @@ class InstanceRecord(_message.Message):
     EARMARKS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     NODE_ID_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
-    STOP_ERROR_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    STOP_FAILURE_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
+    OLD_STOP_ERROR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     replica_id: _builtins.str
     launched_ms: _builtins.int
     state: _builtins.str
     node_id: _builtins.str
-    detail: _builtins.str
-    stop_error: _builtins.str
+    old_detail: _builtins.str
+    old_stop_error: _builtins.str
     @_builtins.property
     def node_type(self) -> _types_pb2.NodeType: ...
     @_builtins.property
     def earmarks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Earmark]: ...
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
+    @_builtins.property
+    def stop_failure(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
@@ -318,12 +330,14 @@ class InstanceRecord(_message.Message):
         earmarks: _abc.Iterable[_types_pb2.Earmark] | None = ...,
         state: _builtins.str = ...,
         node_id: _builtins.str = ...,
-        detail: _builtins.str = ...,
-        stop_error: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
+        stop_failure: _causes_pb2.Cause | None = ...,
+        old_detail: _builtins.str = ...,
+        old_stop_error: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["node_type", b"node_type"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "node_type", b"node_type", "stop_failure", b"stop_failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "earmarks", b"earmarks", "id", b"id", "launched_ms", b"launched_ms", "node_id", b"node_id", "node_type", b"node_type", "replica_id", b"replica_id", "state", b"state", "stop_error", b"stop_error"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "earmarks", b"earmarks", "id", b"id", "launched_ms", b"launched_ms", "node_id", b"node_id", "node_type", b"node_type", "old_detail", b"old_detail", "old_stop_error", b"old_stop_error", "replica_id", b"replica_id", "state", b"state", "stop_failure", b"stop_failure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,20 +412,23 @@ class JobRecord(_message.Message):
     CREATED_MS_FIELD_NUMBER: _builtins.int
     NODE_ID_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
     VISITED_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     sequence: _builtins.int
     created_ms: _builtins.int
     node_id: _builtins.str
     exit_code: _builtins.int
-    detail: _builtins.str
+    old_detail: _builtins.str
     @_builtins.property
     def demand(self) -> Global___DemandRecord: ...
     @_builtins.property
     def spec(self) -> _types_pb2.JobSpec: ...
     @_builtins.property
     def visited(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
@@ -422,12 +439,13 @@ class JobRecord(_message.Message):
         created_ms: _builtins.int = ...,
         node_id: _builtins.str = ...,
         exit_code: _builtins.int | None = ...,
-        detail: _builtins.str = ...,
         visited: _abc.Iterable[_builtins.str] | None = ...,
+        cause: _causes_pb2.Cause | None = ...,
+        old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "demand", b"demand", "exit_code", b"exit_code", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "demand", b"demand", "exit_code", b"exit_code", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "created_ms", b"created_ms", "demand", b"demand", "detail", b"detail", "exit_code", b"exit_code", "node_id", b"node_id", "sequence", b"sequence", "spec", b"spec", "state", b"state", "visited", b"visited"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "created_ms", b"created_ms", "demand", b"demand", "exit_code", b"exit_code", "node_id", b"node_id", "old_detail", b"old_detail", "sequence", b"sequence", "spec", b"spec", "state", b"state", "visited", b"visited"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -446,23 +464,26 @@ class ActorRecord(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     RESTARTS_FIELD_NUMBER: _builtins.int
     NODE_ID_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     EARLY_CRASHES_FIELD_NUMBER: _builtins.int
     RESTART_AT_MS_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
     awaits_inputs: _builtins.bool
     state: _builtins.str
     incarnation: _builtins.int
     restarts: _builtins.int
     node_id: _builtins.str
-    detail: _builtins.str
     failure: _builtins.str
     early_crashes: _builtins.int
     restart_at_ms: _builtins.int
+    old_detail: _builtins.str
     @_builtins.property
     def demand(self) -> Global___DemandRecord: ...
     @_builtins.property
     def spec(self) -> _types_pb2.ActorSpec: ...
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
@@ -473,14 +494,15 @@ class ActorRecord(_message.Message):
         incarnation: _builtins.int = ...,
         restarts: _builtins.int = ...,
         node_id: _builtins.str = ...,
-        detail: _builtins.str = ...,
         failure: _builtins.str = ...,
         early_crashes: _builtins.int = ...,
         restart_at_ms: _builtins.int | None = ...,
+        cause: _causes_pb2.Cause | None = ...,
+        old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "demand", b"demand", "restart_at_ms", b"restart_at_ms", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "cause", b"cause", "demand", b"demand", "restart_at_ms", b"restart_at_ms", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "awaits_inputs", b"awaits_inputs", "demand", b"demand", "detail", b"detail", "early_crashes", b"early_crashes", "failure", b"failure", "incarnation", b"incarnation", "node_id", b"node_id", "restart_at_ms", b"restart_at_ms", "restarts", b"restarts", "spec", b"spec", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "awaits_inputs", b"awaits_inputs", "cause", b"cause", "demand", b"demand", "early_crashes", b"early_crashes", "failure", b"failure", "incarnation", b"incarnation", "node_id", b"node_id", "old_detail", b"old_detail", "restart_at_ms", b"restart_at_ms", "restarts", b"restarts", "spec", b"spec", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__restart_at_ms: _TypeAlias = _typing.Literal["restart_at_ms"]  # noqa: Y015
     _WhichOneofArgType__restart_at_ms: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms"]  # noqa: Y015
@@ -633,9 +655,10 @@ class LeaseRecord(_message.Message):
     SPREAD_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     LENT_FIELD_NUMBER: _builtins.int
-    DETAIL_FIELD_NUMBER: _builtins.int
     PREPARING_SINCE_MS_FIELD_NUMBER: _builtins.int
     AWAITED_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    OLD_DETAIL_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     sequence: _builtins.int
     node_id: _builtins.str
@@ -645,8 +668,8 @@ class LeaseRecord(_message.Message):
     spread: _builtins.bool
     state: _builtins.str
     lent: _builtins.bool
-    detail: _builtins.str
     preparing_since_ms: _builtins.int
+    old_detail: _builtins.str
     @_builtins.property
     def allocation(self) -> Global___AllocationRecord: ...
     @_builtins.property
@@ -655,6 +678,8 @@ class LeaseRecord(_message.Message):
     def accounts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def awaited(self) -> _types_pb2.Awaited: ...
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
@@ -670,13 +695,14 @@ class LeaseRecord(_message.Message):
         spread: _builtins.bool = ...,
         state: _builtins.str = ...,
         lent: _builtins.bool = ...,
-        detail: _builtins.str = ...,
         preparing_since_ms: _builtins.int | None = ...,
         awaited: _types_pb2.Awaited | None = ...,
+        cause: _causes_pb2.Cause | None = ...,
+        old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms", "allocation", b"allocation", "awaited", b"awaited", "bundle", b"bundle", "preparing_since_ms", b"preparing_since_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms", "allocation", b"allocation", "awaited", b"awaited", "bundle", b"bundle", "cause", b"cause", "preparing_since_ms", b"preparing_since_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms", "accounts", b"accounts", "allocation", b"allocation", "awaited", b"awaited", "bundle", b"bundle", "demand_id", b"demand_id", "detail", b"detail", "home_id", b"home_id", "id", b"id", "kind", b"kind", "lent", b"lent", "node_id", b"node_id", "preparing_since_ms", b"preparing_since_ms", "sequence", b"sequence", "spread", b"spread", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms", "accounts", b"accounts", "allocation", b"allocation", "awaited", b"awaited", "bundle", b"bundle", "cause", b"cause", "demand_id", b"demand_id", "home_id", b"home_id", "id", b"id", "kind", b"kind", "lent", b"lent", "node_id", b"node_id", "old_detail", b"old_detail", "preparing_since_ms", b"preparing_since_ms", "sequence", b"sequence", "spread", b"spread", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__preparing_since_ms: _TypeAlias = _typing.Literal["preparing_since_ms"]  # noqa: Y015
     _WhichOneofArgType__preparing_since_ms: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms"]  # noqa: Y015

@@ -1,5 +1,7 @@
 """Messages that get no reply, by the two parties that they pass between."""
 
+from enum import StrEnum
+
 from roost.protocol.records import (
     Constructor,
     Failure,
@@ -188,11 +190,22 @@ class Stalled(Message):
     task_name: str = ""
 
 
+class ExitKind(StrEnum):
+    """Why a process ends by itself. Its host makes the `Cause`, as workers load no protos."""
+
+    EXIT_ACTOR = "exit_actor"
+    SYS_EXIT = "sys_exit"
+    CONSTRUCTOR_RAISED = "constructor_raised"
+    FOLDER_UNUSABLE = "folder_unusable"
+    COMMAND_NOT_RUN = "command_not_run"
+
+
 class Exiting(Message):
     """The last word of an actor that must not restart, or of a command that cannot start."""
 
-    detail: str
-    failure: Failure | None = None
+    kind: ExitKind
+    # A traceback, or the system's error.
+    text: str = ""
 
 
 class Command(Message):

@@ -117,9 +117,14 @@ class Reason(Record):
     detail: str
     fix: str = ""
 
-    def __str__(self) -> str:
+    @property
+    def explanation(self) -> str:
+        """The detail and the fix, safe to print."""
         fix = f"\n  Fix: {self.fix}" if self.fix else ""
-        return escaped(f"{self.reason}: {self.detail}{fix}", keep="\n")
+        return escaped(f"{self.detail}{fix}", keep="\n")
+
+    def __str__(self) -> str:
+        return f"{escaped(self.reason)}: {self.explanation}"
 
 
 class JobOptions(Record):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from roost.core.fit.resources import FreeResources
 from roost.core.fold.turn import Turn
+from roost.core.model.causes import provider_says
 from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
@@ -18,6 +19,7 @@ from roost.core.state.demands import Ask, Backlog, BundleKey, GroupState
 from roost.core.state.placement import device_shares
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Event
 from roost.internal.ray import wire_pb2 as ray
 from roost.ray_cluster import requests
@@ -114,9 +116,9 @@ class RayModel:
             info = types.NodeInfo(
                 id=id, resources=requests.by_bundle(raylet.total)[None], labels={NODE_ID_LABEL: id}
             )
-            detail = raylet.death.message or "Ray gives no cause"
+            cause = Cause(code=Cause.RAY_SAYS, text=raylet.death.message or "Ray gives no cause")
             self.turn.emit(Event(node_joined=info))
-            self.turn.emit(Event(node_died=events.Ended(id=id, detail=detail)))
+            self.turn.emit(Event(node_died=events.Ended(id=id, cause=cause)))
 
     def _add_node(self, id: str, node: ray.Node) -> None:
         info = types.NodeInfo(
@@ -132,7 +134,8 @@ class RayModel:
             info.instance_id = self._launch(id if name in self.state.instances.live else name, info)
         self.turn.emit(Event(node_joined=info))
         if node.condition == NODE_DRAINING:
-            drain = events.DrainStarted(id=id, detail="Ray is draining it", requested=True)
+            cause = Cause(code=Cause.RAY_SAYS, text="Ray is draining it")
+            drain = events.DrainStarted(id=id, cause=cause, requested=True)
             self.turn.emit(Event(drain_started=drain))
 
     def _is_in_file(self, node_type: str) -> bool:
@@ -254,7 +257,7 @@ class RayModel:
         for instance in scaling.starting:
             if self._is_in_file(instance.node_type) and instance.id not in state.instances.live:
                 self._launch(instance.id, instance)
-                state.instances.live[instance.id].detail = instance.details
+                state.instances.live[instance.id].cause = provider_says(instance.details)
         asked = (launch for launch in scaling.launches for _ in range(launch.count))
         for number, launch in zip(range(1, _MAX_LAUNCHES), asked, strict=False):
             if self._is_in_file(launch.node_type):
@@ -264,7 +267,7 @@ class RayModel:
             if self._is_in_file(failure.node_type):
                 backed_off = events.TypeBackedOff(
                     node_type=failure.node_type,
-                    error=failure.error,
+                    cause=provider_says(failure.error),
                     retry_at_ms=state.time_ms + AUTOSCALER_TURN_MS,
                 )
                 self.turn.emit(Event(type_backed_off=backed_off))

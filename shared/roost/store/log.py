@@ -14,11 +14,12 @@ from roost.internal.events_pb2 import Batch
 from roost.internal.notices_pb2 import NodeBatch
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
 from roost.store.connection import StreamEntry
+from roost.store.format_1 import migrate_batch, migrate_snapshot
 from roost.store.streams import PAGE, ClusterStore
 from roost.system.clock import cluster_clock
 from roost.system.errors import ClusterError, Fenced, Trimmed
 
-LOG_FORMAT = 1
+LOG_FORMAT = 2
 DEAD_NODE_STREAM_KEPT_S = 3600
 
 _NOT_LEADER = "this GCS is no longer the leader"
@@ -170,14 +171,24 @@ def pack(snapshot: Snapshot) -> bytes:
 
 
 def unpack(packed: bytes) -> Snapshot:
-    snapshot = Snapshot.FromString(zlib.decompress(packed))
+    return parse_snapshot(zlib.decompress(packed))
+
+
+def parse_snapshot(data: bytes) -> Snapshot:
+    """Return a snapshot in today's format. Raises `ClusterError` if it is of a later one."""
+    snapshot = Snapshot.FromString(data)
     _check_format("snapshot", snapshot.format, SNAPSHOT_FORMAT)
+    if snapshot.format <= 1:
+        migrate_snapshot(snapshot)
     return snapshot
 
 
 def parse_batch(data: bytes) -> Batch:
+    """Return a batch in today's format. Raises `ClusterError` if it is of a later one."""
     batch = Batch.FromString(data)
     _check_format("log", batch.format, LOG_FORMAT)
+    if batch.format <= 1:
+        migrate_batch(batch)
     return batch
 
 

@@ -10,9 +10,11 @@ from roost.internal.notices_pb2 import NodeBatch
 from roost.internal.reports_pb2 import Report
 from roost.state_dir.folder import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, StateDir
 from roost.store.connection import BLOCK_MS, RedisConnection, StreamEntry
+from roost.store.format_1 import migrate_report
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.service import pauses
 
+REPORT_FORMAT = 2
 MAX_REPORTS = 20_000
 PAGE = 500
 # More than thousands of nodes send during one long turn of the leader.
@@ -21,6 +23,14 @@ TRIM_EVERY = 200
 _FIRST_ANSWER_S = 5.0
 
 log = structlog.get_logger()
+
+
+def parse_report(data: bytes) -> Report:
+    """Return an entry of the `reports` stream in today's format. Raises `DecodeError`."""
+    report = Report.FromString(data)
+    if not report.format:
+        migrate_report(report)
+    return report
 
 
 class ClusterStore:
@@ -52,6 +62,7 @@ class ClusterStore:
         return f"roost:{{{self.cluster_id}}}:{name}"
 
     async def send_report(self, report: Report) -> None:
+        report.format = REPORT_FORMAT
         body = report.SerializeToString()
         await self.redis.command(
             "XADD", self.key("reports"), "MAXLEN", "~", MAX_REPORTS, "*", "b", body

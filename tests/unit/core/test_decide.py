@@ -12,6 +12,7 @@ from roost.core.model.spec import ClusterSpec, NodeType
 from roost.core.views.descriptions import describe
 from roost.internal import reports_pb2 as reports
 from roost.internal.calls_pb2 import Call
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Event
 from roost.internal.reports_pb2 import AutoscalerReport, Launch, Proposal, Purpose, Report
 from roost.internal.types_pb2 import ActorSpec, JobSpec
@@ -138,7 +139,7 @@ def test_a_node_declared_dead_is_told_so_and_cannot_return_under_its_id():
     zombie.inbox.clear()
     cluster.turn(zombie.report())
     (notice,) = zombie.inbox.pop().notices
-    assert (notice.node.state, notice.node.detail) == ("DEAD", "it sent no report for 5 s")
+    assert (notice.node.state, notice.node.cause.code) == ("DEAD", Cause.SILENT)
     assert list(cluster.state.nodes.live) == ["head"]
 
 
@@ -179,7 +180,7 @@ def test_a_raylet_that_starts_again_at_an_address_ends_its_old_node():
     for id in ("old", "new"):
         cluster.join(id, {"CPU": ONE}, address="127.0.0.1:7000")
     assert list(cluster.state.nodes.live) == ["head", "new"]
-    assert cluster.state.nodes["old"].detail == "its raylet started again"
+    assert cluster.state.nodes["old"].cause.code == Cause.RAYLET_RESTARTED
 
 
 def test_only_a_head_may_join_with_other_versions():
@@ -197,4 +198,4 @@ def test_a_detached_actor_does_not_wait_for_inputs_that_died_with_its_home():
     cluster.turn(Call(create_actor=spec))
     cluster.crash("home")
     cluster.wait(8)
-    assert "its owner was lost" in cluster.state.actors.past["a"].detail
+    assert cluster.state.actors.past["a"].cause.code == Cause.OWNER_LOST

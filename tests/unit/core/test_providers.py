@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from roost.core.decide import Tick, decide
+from roost.core.explain.cause_words import cause_words
+from roost.core.model.causes import provider_says
 from roost.core.model.spec import ClusterSpec, NodeType
 from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call
@@ -51,7 +53,7 @@ def test_what_holds_up_a_launch_is_logged_once_and_outlives_it():
         return decide(state, [Report(autoscaler=AutoscalerReport(**parts))], 1).events
 
     report(proposal=Proposal(sequence=state.sequence, launches=[Launch(node_type="w", hosts=[{}])]))
-    delay = [Observation(instance_id="w-1", delayed="0/3 nodes are available")]
+    delay = [Observation(instance_id="w-1", delayed=provider_says("0/3 nodes are available"))]
     assert [len(report(observations=delay)) for _ in range(2)] == [1, 0]
     decide(state, [Tick()], 1000)
-    assert state.back_offs["w"].error.endswith(": 0/3 nodes are available")
+    assert cause_words(state.back_offs["w"].cause).endswith(": 0/3 nodes are available")

@@ -10,6 +10,7 @@ from pathlib import Path
 from roost.core.snapshot import capture, restore
 from roost.core.state.cluster import State
 from roost.history.export_file import export
+from roost.store.log import LOG_FORMAT
 from tests.scenarios.commands import Commands
 
 START_MS = 1_772_406_000_000
@@ -27,7 +28,9 @@ class VirtualLog:
         return restore(self.base) if self.base else State()
 
     def batches(self, after):
-        return map(deepcopy, self.cluster.log[after:])
+        for batch in map(deepcopy, self.cluster.log[after:]):
+            batch.format = LOG_FORMAT
+            yield batch
 
     def export(self, path):
         path.write_bytes(b"".join(export(self)))

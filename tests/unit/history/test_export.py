@@ -5,16 +5,19 @@ from pathlib import Path
 
 import pytest
 
+from roost.core.decide import Tick
+from roost.core.decide.deadlines import DISCONNECTED_SILENCE_MS
+from roost.core.explain.cause_words import cause_words
 from roost.core.model.errors import InvalidInput
 from roost.history import record
-from roost.history.causes import LEFT_OUT, own_words
 from roost.history.export_file import EXPORT_FORMAT, HEADER, ExportFile
-from roost.history.redaction import KEPT, Redactor
+from roost.history.redaction import KEPT, LEFT_OUT, Redactor
 from roost.history.story import history
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Batch, Event
 from roost.internal.snapshot_pb2 import Snapshot
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetStatusRequest, WhyRequest
-from tests.unit.history.nights import START_MS, night
+from tests.unit.history.nights import START_MS, VirtualLog, cluster_of, night
 
 FIXTURES = Path(__file__).parents[2] / "fixtures/export"
 LEFT_OUT_FIELDS = {
@@ -28,14 +31,18 @@ LEFT_OUT_FIELDS = {
     "BacklogRecord.environment",
     # They may quote what is older than the snapshot, and are worked out again.
     "DemandRecord.reasons",
+    "LoggedReason.free_text",
 }
 
 
 def stored_fields(kind):
+    """Yield the fields that today's format writes, at any depth."""
     for field in kind.fields:
-        yield f"{kind.name}.{field.name}"
-        if field.message_type and not field.message_type.GetOptions().map_entry:
-            yield from stored_fields(field.message_type)
+        if not field.name.startswith("old_"):
+            yield f"{kind.name}.{field.name}"
+        inner = field.message_type
+        if inner and inner is not kind and not inner.GetOptions().map_entry:
+            yield from stored_fields(inner)
 
 
 def test_every_stored_field_is_kept_rewritten_or_left_out_on_purpose():
@@ -48,26 +55,63 @@ def test_every_stored_field_is_kept_rewritten_or_left_out_on_purpose():
 def test_fields_that_are_not_on_the_list_are_left_out():
     spec = {"provider_config_json": "MARK", "node_types": [{"node_config_json": "MARK"}]}
     preparing = {"code": "PREPARING_ENV", "detail": "It has been building for 3 s: MARK."}
-    from_a_later_version = Event(cause="c").SerializeToString() + b"\xfa\x7f\x04MARK"
+    preparing["free_text"] = "MARK"
+    from_a_later_version = Event(trigger_id="c").SerializeToString() + b"\xfa\x7f\x04MARK"
     events = [{"spec_applied": spec}, {"reason_changed": {"reasons": [preparing]}}]
     batch = Batch(events=[*events, Event.FromString(from_a_later_version)])
-    assert batch.SerializeToString().count(b"MARK") == 4
+    assert batch.SerializeToString().count(b"MARK") == 5
     Redactor().strip(batch)
     assert b"MARK" not in batch.SerializeToString()
 
 
+def exported(*events):
+    batch = Batch(events=events)
+    Redactor().strip(batch)
+    return batch
+
+
+@pytest.mark.parametrize("code", set(Cause.Code.values()) - {Cause.CODE_UNSPECIFIED})
+def test_a_cause_keeps_its_code_and_fields_and_loses_its_free_text(code):
+    def ended(text):
+        inner = Cause(code=code, node_id="n", text=text)
+        cause = Cause(code=Cause.JOB_ENDED, behind=inner, parts=[inner])
+        return Event(actor_died={"cause": cause})
+
+    assert list(exported(ended("MARK")).events) == [ended(LEFT_OUT)]
+
+
+def test_an_export_says_why_a_crashed_raylet_died(tmp_path):
+    cluster = cluster_of(w={"resources": {"CPU": 2}, "max_workers": 1})
+    cluster.actor("lodger", {"CPU": 1})
+    cluster.wait(15)
+    node_id = cluster.state.actors.live["lodger"].node_id
+    cluster.now_ms += DISCONNECTED_SILENCE_MS + 1
+    cluster.send(Tick(disconnected=frozenset([node_id])))
+    file = ExportFile(VirtualLog(cluster).export(tmp_path / "crash"))
+    details = {event.kind: event.detail for event in history(file, GetHistoryRequest()).events}
+    assert details["node_died"] == "its connection closed, and it sent no more reports"
+    assert details["actor_died"] == f"node w-1 is gone: {details['node_died']}"
+
+
 @pytest.mark.parametrize(
-    ("cause", "kept"),
+    ("name", "subject_id", "title"),
     [
-        ("", ""),
-        ("node w-2 is gone: it sent no report for 5 s", None),
-        ("its job ended: its command exited with code 3", None),
-        ("its job ended: cannot run 'secret': No such file", f"its job ended: {LEFT_OUT}"),
-        ("Traceback (most recent call last):\nValueError: it was killed", LEFT_OUT),
+        ("run MARK", "0123456789", "job 01234567"),
+        # As the migration gives it.
+        ("run MARK", "", "job 01234567"),
+        ("chosen", "chosen-id", "job chosen"),
+        ("older MARK", "9876543210", "job 98765432"),
     ],
 )
-def test_a_cause_is_kept_as_far_as_it_is_in_roosts_words(cause, kept):
-    assert own_words(cause) == (cause if kept is None else kept)
+def test_a_cause_names_no_job_by_its_command_line(name, subject_id, title):
+    subject = {"kind": "job", "id": subject_id, "name": name}
+    batch = exported(
+        {"job_started": {"id": "0123456789", "name": "run MARK", "command": ["run", "MARK"]}},
+        {"job_started": {"id": "chosen-id", "name": "chosen", "command": ["run", "MARK"]}},
+        {"hold_ended": {"cause": Cause(code=Cause.OTHER_MORE_URGENT, subject=subject)}},
+    )
+    assert b"MARK" not in batch.SerializeToString()
+    assert cause_words(batch.events[-1].hold_ended.cause) == f"{title} is more urgent"
 
 
 def test_an_export_answers_as_its_log_does_but_for_the_providers_words(tmp_path):

@@ -11,6 +11,7 @@ from roost.history.timeline import Timeline
 from roost.internal import events_pb2 as events
 from roost.internal.calls_pb2 import EndJob
 from roost.internal.types_pb2 import Earmark, JobSpec
+from roost.store.format_1 import migrate_batch
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetTimelineRequest
 from tests.scenarios.commands import Commands
 from tests.unit.history.nights import START_MS, VirtualLog, cluster_of
@@ -55,7 +56,8 @@ def test_an_older_log_does_not_claim_that_running_tasks_were_ended(cluster):
     cluster.tasks("step", {"CPU": 1}, count=3)
     cluster.wait(5)
     (backlog_id,) = cluster.state.backlogs
-    log(cluster, backlog_ended={"id": backlog_id, "refusal": "its job ended: its driver left"})
+    log(cluster, backlog_ended={"id": backlog_id, "old_detail": "its job ended"})
+    migrate_batch(cluster.log[-1])
     assert lines(cluster, "step")[-1] == "task step gave up its leases"
 
 
@@ -90,7 +92,10 @@ def test_a_crash_is_told_under_the_function_that_crashed(cluster):
     cluster.tasks("healthy", {"CPU": 1})
     cluster.wait(1)
     (lease_id,) = cluster.state.leases
-    log(cluster, lease_ended={"id": lease_id, "detail": "it exited", "task_name": "faulty"})
+    log(
+        cluster,
+        lease_ended={"id": lease_id, "cause": {"code": "PROCESS_GONE"}, "task_name": "faulty"},
+    )
     assert lines(cluster, "faulty")[-2:] == [
         "task faulty was submitted by job main, and needs {CPU: 1}",
         "task faulty lost a lease on node w-1",
@@ -104,7 +109,7 @@ def test_late_news_of_a_backlog_makes_no_new_task(cluster):
     cluster.exit()
     cluster.wait(1)
     before = lines(cluster)
-    refused = {"refusal": "job main has ended"}
+    refused = {"cause": {"code": "JOB_ALREADY_ENDED", "job_id": "main"}}
     log(cluster, backlog_ended={"id": backlog_id, "name": "step", "job_id": "main", **refused})
     log(cluster, backlog_ended={"id": "never-seen", **refused})
     launch = {"id": "w-9", "node_type": "w", "earmarks": [Earmark(demand_id=backlog_id)]}

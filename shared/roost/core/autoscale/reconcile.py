@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
+from roost.core.model.causes import provider_says
 from roost.core.state.nodes import InstanceState
+from roost.internal.causes_pb2 import Cause
 
 
 class Presence(Enum):
@@ -29,6 +31,12 @@ class Sighting(NamedTuple):
     detail: str = ""
     # It exited because its provider ended it, as for lack of memory or to take the machine back.
     evicted: bool = False
+    # In place of `detail`, where Roost itself knows why it exited.
+    known_cause: Cause | None = None
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.known_cause or provider_says(self.detail)
 
 
 class Step(Enum):

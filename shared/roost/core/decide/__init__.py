@@ -92,7 +92,7 @@ def review(state: State, now_ms: int) -> Decision:
     Everything is worked out before the first event, so a fault in that leaves the state as it was.
     """
     turn = Turn(state, now_ms)
-    turn.cause = "review"
+    turn.trigger_id = "review"
     reasons = wait_reasons(state, turn.now_ms)
     actions = plan_actions(state, reasons, turn.now_ms)
     reason_log = ReasonLog(state, turn.now_ms)

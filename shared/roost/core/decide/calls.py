@@ -7,9 +7,11 @@ from copy import copy
 from dataclasses import replace
 
 from roost.core.decide.demand_limits import check_room_to_wait
+from roost.core.explain.cause_words import cause_words
 from roost.core.fit.resources import check_fits_group
 from roost.core.fold.demands import ask_of
 from roost.core.fold.turn import Turn
+from roost.core.model.causes import from_raylet
 from roost.core.model.errors import InvalidInput, Refused
 from roost.core.model.providers import PROCESS_PROVIDER, PROVIDERS, ProviderTraits
 from roost.core.model.quantities import (
@@ -20,7 +22,6 @@ from roost.core.model.quantities import (
     check_cap,
     format_amount,
 )
-from roost.core.model.reasons import ReasonCode
 from roost.core.model.shapes import MAX_SHAPES, Shape, Strategy, check_bundles
 from roost.core.model.spec import MAX_WORKERS, NO_FILE, ClusterSpec
 from roost.core.model.spelling import closest
@@ -32,11 +33,20 @@ from roost.core.state.job_limits import accounts_of, cost_of
 from roost.internal import calls_pb2 as calls
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call
+from roost.internal.causes_pb2 import Cause, CauseSubject, JobCapExcess
 from roost.internal.events_pb2 import ActorAdopted, BacklogChanged, Event, FloorSet, Subject
 
 # These are logged, so they are kept small.
 MAX_SPEC_BYTES = 2**20
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
+
+
+class RefusedWithCause(Refused):
+    """A refusal that may also end a backlog, and so be logged."""
+
+    def __init__(self, code: str, cause: Cause) -> None:
+        super().__init__(code, cause_words(cause))
+        self.cause = cause
 
 
 def on_call(turn: Turn, call: Call) -> None:
@@ -70,7 +80,7 @@ def on_call(turn: Turn, call: Call) -> None:
 
 
 def check_ask(state: State, id: str, wanted: types.TaskClass | types.ActorSpec) -> None:
-    """A removed group is the one FAILED_PRECONDITION."""
+    """Raise `Refused` or `InvalidInput` if a new actor or backlog may not ask for this."""
     _check_new_id(state, id)
     _check_job(state, wanted.job_id)
     ask = ask_of(state, wanted)
@@ -80,8 +90,11 @@ def check_ask(state: State, id: str, wanted: types.TaskClass | types.ActorSpec) 
     if ask.bundle:
         group = state.groups.get(ask.bundle.group_id)
         if group is None or group.state is GroupState.REMOVED:
-            title = group.title if group else f"group {ask.bundle.group_id}"
-            raise Refused("FAILED_PRECONDITION", f"{title} was removed")
+            unknown = CauseSubject(kind=Group.kind, name=ask.bundle.group_id)
+            removed = Cause(
+                code=Cause.GROUP_REMOVED, subject=group.as_subject() if group else unknown
+            )
+            raise RefusedWithCause("FAILED_PRECONDITION", removed)
         check_fits_group(ask.place, group.bundles, ask.bundle.position)
 
 
@@ -95,7 +108,7 @@ def _note_unfinished_tasks(turn: Turn, counts: Mapping[str, int]) -> None:
 
 
 def _start_job(turn: Turn, spec: types.JobSpec) -> None:
-    state, turn.cause = turn.state, spec.id
+    state, turn.trigger_id = turn.state, spec.id
     if known := state.jobs.get(spec.id):
         _check_repeated(known, known.spec == spec)
         return
@@ -119,16 +132,16 @@ def _start_job(turn: Turn, spec: types.JobSpec) -> None:
 
 
 def _end_job(turn: Turn, request: calls.EndJob) -> None:
-    turn.cause = request.id
+    turn.trigger_id = request.id
     if job := turn.state.jobs.live.get(request.id):
         if request.cancelled:
-            end_job(turn, job, JobState.CANCELLED, "it was cancelled")
+            end_job(turn, job, JobState.CANCELLED, Cause(code=Cause.CANCELLED))
         else:
-            end_job(turn, job, JobState.ENDED, "its driver left")
+            end_job(turn, job, JobState.ENDED, Cause(code=Cause.DRIVER_LEFT))
 
 
 def _create_actor(turn: Turn, spec: types.ActorSpec) -> None:
-    state, turn.cause = turn.state, spec.job_id
+    state, turn.trigger_id = turn.state, spec.job_id
     if state.actors.get(spec.id):
         return
     check_ask(state, spec.id, spec)
@@ -149,29 +162,29 @@ def _create_actor(turn: Turn, spec: types.ActorSpec) -> None:
 
 
 def _schedule_actor(turn: Turn, id: str) -> None:
-    actor, turn.cause = turn.state.actors.live.get(id), id
+    actor, turn.trigger_id = turn.state.actors.live.get(id), id
     if actor and actor.awaits_inputs:
         turn.emit(Event(actor_scheduled=Subject(id=id)))
 
 
 def _kill_actor(turn: Turn, request: calls.KillActor) -> None:
-    actor, turn.cause = turn.state.actors.live.get(request.id), request.id
+    actor, turn.trigger_id = turn.state.actors.live.get(request.id), request.id
     if actor is None:
         return
-    detail = request.detail or "it was killed"
+    cause = from_raylet(request.cause) or Cause(code=Cause.KILL_REQUESTED)
     if not request.restart_incarnation:
-        end_actor(turn, actor, detail)
+        end_actor(turn, actor, cause)
     elif actor.leases and actor.incarnation == request.restart_incarnation:
-        end_actor(turn, actor, detail, may_restart=True)
+        end_actor(turn, actor, cause, may_restart=True)
     elif request.restart_incarnation > actor.incarnation and not (
         actor.leases or actor.may_restart
     ):
         # It names the incarnation that has yet to be placed, after which no restart is left.
-        end_actor(turn, actor, detail)
+        end_actor(turn, actor, cause)
 
 
 def _adopt_actors(turn: Turn, request: calls.AdoptActors) -> None:
-    state, turn.cause = turn.state, request.home_id
+    state, turn.trigger_id = turn.state, request.home_id
     _check_home(state, request.home_id)
     for id in request.actor_ids:
         if (actor := state.actors.live.get(id)) and actor.home_id != request.home_id:
@@ -179,16 +192,16 @@ def _adopt_actors(turn: Turn, request: calls.AdoptActors) -> None:
 
 
 def _drain_node(turn: Turn, request: calls.DrainNode) -> None:
-    node, turn.cause = turn.state.nodes.live.get(request.id), request.id
+    node, turn.trigger_id = turn.state.nodes.live.get(request.id), request.id
     if node and node.info.head:
         raise Refused("FAILED_PRECONDITION", "the head cannot be drained; `roost down` stops it")
     if node:
         within_ms = request.deadline_in_ms if request.HasField("deadline_in_ms") else None
-        request_drain(turn, node, "it was drained on request", within_ms)
+        request_drain(turn, node, Cause(code=Cause.DRAIN_REQUESTED), within_ms)
 
 
 def _create_group(turn: Turn, spec: types.GroupSpec) -> None:
-    state, turn.cause = turn.state, spec.creator_id or spec.id
+    state, turn.trigger_id = turn.state, spec.creator_id or spec.id
     if known := state.groups.get(spec.id):
         again = copy(spec)
         again.submitted_us = known.spec.submitted_us
@@ -207,13 +220,13 @@ def _create_group(turn: Turn, spec: types.GroupSpec) -> None:
 
 
 def _remove_group(turn: Turn, id: str) -> None:
-    group, turn.cause = turn.state.groups.live.get(id), id
+    group, turn.trigger_id = turn.state.groups.live.get(id), id
     if group:
-        remove_group(turn, group, "it was removed")
+        remove_group(turn, group, Cause(code=Cause.REMOVED))
 
 
 def _request_resources(turn: Turn, floor: calls.Floor) -> None:
-    turn.cause = floor.job_id
+    turn.trigger_id = floor.job_id
     if floor.job_id:
         _check_job(turn.state, floor.job_id)
     counts: Counter[Shape] = Counter()
@@ -237,7 +250,7 @@ def _cpu_piece(spec: ClusterSpec) -> int:
 
 
 def _apply_spec(turn: Turn, message: types.ClusterSpec) -> None:
-    state, turn.cause = turn.state, "apply"
+    state, turn.trigger_id = turn.state, "apply"
     new, old = ClusterSpec.from_proto(message), state.spec
     if state.sequence:
         new = changed_spec(old, new)
@@ -290,9 +303,13 @@ def _check_under_cap(ask: Ask | GroupAsk, job: types.JobSpec) -> None:
     """A cap never changes, so there would be nothing to wait for."""
     for name, units in cost_of(ask):
         if units > job.max_resources.get(name, units):
-            raise InvalidInput(
-                f"{ReasonCode.JOB_LIMIT}: it needs {format_amount(name, units)} of {name}, and the "
-                f"max_resources of its job allow {format_amount(name, job.max_resources[name])}"
+            needed, allowed = (
+                format_amount(name, units),
+                format_amount(name, job.max_resources[name]),
+            )
+            excess = JobCapExcess(resource=name, needed=needed, allowed=allowed)
+            raise RefusedWithCause(
+                "INVALID_ARGUMENT", Cause(code=Cause.OVER_JOB_CAP, job_cap=excess)
             )
 
 
@@ -331,5 +348,5 @@ def _check_home(state: State, node_id: str) -> None:
 
 def _check_job(state: State, id: str) -> None:
     if id not in state.jobs.live:
-        what = f"job {id} has ended" if state.jobs.get(id) else f"there is no job {id}"
-        raise Refused("NOT_FOUND", what)
+        code = Cause.JOB_ALREADY_ENDED if state.jobs.get(id) else Cause.JOB_UNKNOWN
+        raise RefusedWithCause("NOT_FOUND", Cause(code=code, job_id=id))

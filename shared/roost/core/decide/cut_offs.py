@@ -10,6 +10,7 @@ from roost.core.decide.launches import back_off
 from roost.core.fold.turn import Turn
 from roost.core.schedule.endings import end_node
 from roost.core.state.nodes import Node
+from roost.internal.causes_pb2 import Cause
 
 # A raylet complains after 4 s. The complaint must then stand this long while both nodes report,
 # or a node that was only paused would be taken for one that is cut off.
@@ -27,7 +28,7 @@ def note_unreachable(turn: Turn, node: Node, peer_ids: Iterable[str]) -> None:
 
 def end_cut_off_nodes(turn: Turn) -> None:
     """For each pair that is cut off, end the node that is more likely at fault."""
-    state, turn.cause = turn.state, "timer"
+    state, turn.trigger_id = turn.state, "timer"
     pairs = _standing_complaints(turn)
     complaints = Counter(node.id for pair in pairs for node in pair)
 
@@ -59,13 +60,11 @@ def _standing_complaints(turn: Turn) -> list[tuple[Node, Node]]:
 
 
 def _end(turn: Turn, lost: Node, kept: Node, receiver: Node) -> None:
-    state, address = turn.state, receiver.info.address or "its address"
-    if lost is receiver:
-        cause = f"it is unreachable: {kept.title} cannot reach it at {address}"
-    else:
-        cause = f"it is cut off: it cannot reach {kept.title} at {address}"
+    state, code = turn.state, Cause.UNREACHABLE if lost is receiver else Cause.CUT_OFF
+    cause = Cause(code=code, subject=kept.as_subject(), address=receiver.info.address)
     instance = state.instances.live.get(lost.info.instance_id)
     # One that is cut off from its start points to its type's network, as a failed launch does.
     if instance and turn.now_ms - instance.launched_ms < state.spec.launch_timeout_ms:
-        back_off(turn, instance, f"{lost.title} was lost, as {cause}", wasted_ms=0)
-    end_node(turn, lost, cause, cut_off_from=kept.id)
+        node_lost = Cause(code=Cause.NODE_LOST, subject=lost.as_subject(), behind=cause)
+        back_off(turn, instance, node_lost, wasted_ms=0)
+    end_node(turn, lost, cause)

@@ -2,10 +2,10 @@
 
 from roost.core.decide.launches import fail_launch
 from roost.core.fold.turn import Turn
-from roost.core.model.phrases import duration
 from roost.core.schedule.endings import end_node
 from roost.core.state.cluster import LastHeartbeat
 from roost.core.state.nodes import InstanceState
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import AutoscalerChanged, Event
 
 SILENCE_MS = 5_000
@@ -18,12 +18,8 @@ LAST_HAND_OVER_MS = 60_000
 
 
 def on_tick(turn: Turn, disconnected: frozenset[str]) -> None:
-    state, leader_local, now_ms, turn.cause = (
-        turn.state,
-        turn.state.leader_local,
-        turn.now_ms,
-        "timer",
-    )
+    state, leader_local, now_ms = turn.state, turn.state.leader_local, turn.now_ms
+    turn.trigger_id = "timer"
     if leader_local.tick_ms is None or now_ms - leader_local.tick_ms > LONGEST_TICK_GAP_MS:
         leader_local.autoscaler_ms = now_ms
         for id in state.nodes.live:
@@ -33,19 +29,24 @@ def on_tick(turn: Turn, disconnected: frozenset[str]) -> None:
         id for id in state.nodes.live if now_ms - leader_local.nodes[id].time_ms > SILENCE_MS
     ]:
         if node := state.nodes.live.get(id):
-            end_node(turn, node, f"it sent no report for {duration(SILENCE_MS)}")
+            end_node(turn, node, Cause(code=Cause.SILENT, duration_ms=SILENCE_MS))
     for id in sorted(disconnected):
         node = state.nodes.live.get(id)
         if node and now_ms - leader_local.nodes[id].time_ms > DISCONNECTED_SILENCE_MS:
-            end_node(turn, node, "its connection closed, and it sent no more reports")
+            end_node(turn, node, Cause(code=Cause.DISCONNECTED))
     for node in list(state.nodes.live.values()):
         deadline_ms = node.drain.deadline_ms if node.drain else None
         if deadline_ms is not None and now_ms > deadline_ms + LAST_HAND_OVER_MS:
-            end_node(turn, node, node.detail)
+            end_node(turn, node, node.cause)
     if state.autoscaler_up and now_ms - leader_local.autoscaler_ms > SILENCE_MS:
         turn.emit(Event(autoscaler_changed=AutoscalerChanged(up=False)))
     timeout_ms = state.spec.launch_timeout_ms
     for instance in list(state.instances.live.values()):
         if instance.state is InstanceState.LAUNCHING and now_ms - instance.launched_ms > timeout_ms:
-            late = f"{instance.id} did not join in {duration(timeout_ms)}"
-            fail_launch(turn, instance, f"{late}: {instance.detail}" if instance.detail else late)
+            late = Cause(
+                code=Cause.JOIN_TIMED_OUT,
+                instance_id=instance.id,
+                duration_ms=timeout_ms,
+                behind=instance.cause,
+            )
+            fail_launch(turn, instance, late)

@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterable
 
 from roost.core.fold.turn import Turn
+from roost.core.model.causes import from_provider
 from roost.core.plan.caps import Headroom, Pace, backed_off, stays
 from roost.core.schedule.drains import start_drain
 from roost.core.schedule.endings import end_node, stop_instance
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Instance, InstanceState
 from roost.internal import events_pb2 as events
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Ended, Event
 from roost.internal.reports_pb2 import AutoscalerReport, Launch, Observation, Proposal
 from roost.internal.types_pb2 import Earmark
@@ -18,11 +20,10 @@ FIRST_BACK_OFF_MS = 5_000
 LONGEST_BACK_OFF_MS = 300_000
 # A launch that was slow to fail would waste that time again, so other types go first for longer.
 AVOIDED_PER_WASTED = 10
-MAX_ERROR_CHARS = 1000
 
 
 def on_autoscaler_report(turn: Turn, report: AutoscalerReport) -> None:
-    state, turn.cause = turn.state, "autoscaler"
+    state, turn.trigger_id = turn.state, "autoscaler"
     state.leader_local.autoscaler_ms = turn.now_ms
     if not state.autoscaler_up:
         turn.emit(Event(autoscaler_changed=events.AutoscalerChanged(up=True)))
@@ -34,13 +35,13 @@ def on_autoscaler_report(turn: Turn, report: AutoscalerReport) -> None:
         _consider(turn, report.proposal)
 
 
-def fail_launch(turn: Turn, instance: Instance, error: str) -> None:
+def fail_launch(turn: Turn, instance: Instance, cause: Cause | None) -> None:
     """Free the instance's place, and set its type aside for a time."""
-    back_off(turn, instance, error, wasted_ms=turn.now_ms - instance.launched_ms)
-    stop_instance(turn, instance, f"its launch failed: {error}")
+    back_off(turn, instance, cause, wasted_ms=turn.now_ms - instance.launched_ms)
+    stop_instance(turn, instance, Cause(code=Cause.LAUNCH_FAILED, behind=cause))
 
 
-def back_off(turn: Turn, instance: Instance, error: str, wasted_ms: int) -> None:
+def back_off(turn: Turn, instance: Instance, cause: Cause | None, wasted_ms: int) -> None:
     """Set an instance's type aside, for longer with each failure."""
     state, name, now_ms = turn.state, instance.node_type.name, turn.now_ms
     earlier = state.back_offs.get(name)
@@ -50,38 +51,43 @@ def back_off(turn: Turn, instance: Instance, error: str, wasted_ms: int) -> None
         retry_at_ms = now_ms + min(FIRST_BACK_OFF_MS << doublings, LONGEST_BACK_OFF_MS)
         avoid_until_ms = retry_at_ms + AVOIDED_PER_WASTED * wasted_ms
         event = events.TypeBackedOff(
-            node_type=name, error=error, retry_at_ms=retry_at_ms, avoid_until_ms=avoid_until_ms
+            node_type=name, cause=cause, retry_at_ms=retry_at_ms, avoid_until_ms=avoid_until_ms
         )
         turn.emit(Event(type_backed_off=event))
 
 
 def _observe(turn: Turn, instance: Instance, observation: Observation) -> None:
-    kind, error = observation.WhichOneof("kind"), observation.failed[:MAX_ERROR_CHARS]
-    if kind == "shut_down":
-        stop_instance(turn, instance, "the cluster was shut down")
-        return
-    if kind == "stop_failed":
-        error = observation.stop_failed[:MAX_ERROR_CHARS]
-        if instance.state is InstanceState.STOPPING and not instance.stop_error:
-            turn.emit(Event(instance_stop_failed=Ended(id=instance.id, detail=error)))
-        return
-    if kind == "delayed":
-        delay = observation.delayed[:MAX_ERROR_CHARS]
-        if instance.state is InstanceState.LAUNCHING and delay != instance.detail:
-            turn.emit(Event(instance_delayed=Ended(id=instance.id, detail=delay)))
-        return
-    if kind == "evicted":
-        # Its node has often ended by now, with no word of why.
-        error = observation.evicted[:MAX_ERROR_CHARS]
-        if instance.state is not InstanceState.LAUNCHING:
-            back_off(turn, instance, error, wasted_ms=0)
-    error = error or "the provider no longer lists it"
+    match observation.WhichOneof("kind"):
+        case "shut_down":
+            stop_instance(turn, instance, Cause(code=Cause.CLUSTER_SHUT_DOWN))
+        case "stop_failed":
+            if instance.state is InstanceState.STOPPING and instance.stop_failure is None:
+                failure = Ended(id=instance.id, cause=from_provider(observation.stop_failed))
+                turn.emit(Event(instance_stop_failed=failure))
+        case "delayed":
+            delay = from_provider(observation.delayed)
+            if instance.state is InstanceState.LAUNCHING and delay != instance.cause:
+                turn.emit(Event(instance_delayed=Ended(id=instance.id, cause=delay)))
+        case "evicted":
+            cause = from_provider(observation.evicted)
+            # Its node has often died by now, with a cause that says nothing of the eviction.
+            if instance.state is not InstanceState.LAUNCHING:
+                back_off(turn, instance, cause, wasted_ms=0)
+            _lose_instance(turn, instance, cause)
+        case "gone":
+            _lose_instance(turn, instance, None)
+            turn.emit(Event(instance_ended=events.Subject(id=instance.id)))
+        case _:
+            _lose_instance(turn, instance, from_provider(observation.failed))
+
+
+def _lose_instance(turn: Turn, instance: Instance, cause: Cause | None) -> None:
+    """Fail the launch, or end the node, of an instance that its provider says is over."""
+    cause = cause or Cause(code=Cause.NOT_LISTED)
     if instance.state is InstanceState.LAUNCHING:
-        fail_launch(turn, instance, error)
+        fail_launch(turn, instance, cause)
     elif instance.state is InstanceState.RUNNING:
-        end_node(turn, turn.state.nodes.live[instance.node_id], error)
-    if kind == "gone":
-        turn.emit(Event(instance_ended=events.Subject(id=instance.id)))
+        end_node(turn, turn.state.nodes.live[instance.node_id], cause)
 
 
 def _consider(turn: Turn, proposal: Proposal) -> None:
@@ -95,9 +101,9 @@ def _consider(turn: Turn, proposal: Proposal) -> None:
         if _is_spare(state, replica, headroom):
             headroom.staying[replica[0].node_type.name] -= len(replica)
             if any(host.state is InstanceState.LAUNCHING for host in replica):
-                stop_instance(turn, replica[0], "its launch was cancelled, as nothing needs it")
+                stop_instance(turn, replica[0], Cause(code=Cause.LAUNCH_CANCELLED))
             elif replica[0].replica_id in proposal.drains:
-                start_drain(turn, replica, "it was idle", idle=True)
+                start_drain(turn, replica, Cause(code=Cause.IDLE), idle=True)
     pace = Pace.of(state)
     for launch in proposal.launches:
         if _is_due(turn, launch, headroom) and pace.allows(launch.node_type, len(launch.hosts)):

@@ -2,30 +2,34 @@
 
 from collections.abc import Sequence
 
-from roost.core.decide.calls import check_ask
+from roost.core.decide.calls import RefusedWithCause, check_ask
 from roost.core.decide.cut_offs import note_unreachable
 from roost.core.decide.demand_limits import check_room_to_wait
 from roost.core.fold.turn import Turn
+from roost.core.model.causes import MAX_RAYLET_TEXT_CHARS, from_raylet, has_code
 from roost.core.model.errors import InvalidInput, Refused
 from roost.core.model.labels import checked_labels, node_labels
 from roost.core.model.quantities import checked_offer
-from roost.core.schedule.drains import PREEMPTED, follow_drain, request_drain
+from roost.core.schedule.drains import follow_drain, request_drain
 from roost.core.schedule.endings import end_backlog, end_job, end_lease, end_node, revoke_lease
 from roost.core.state.cluster import LastHeartbeat, State
 from roost.core.state.demands import Actor, ActorState, Backlog, JobState, functions_of
 from roost.core.state.nodes import InstanceState, Lease, LeaseState, Node
 from roost.internal import events_pb2 as events
 from roost.internal import reports_pb2 as reports
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Ended, Event
 from roost.internal.reports_pb2 import HostedLease, NodeReport
 from roost.internal.types_pb2 import NodeInfo
 
-MAX_DETAIL_CHARS = 16_000
+_HOME_GAVE_UP = Cause(code=Cause.HOME_GAVE_UP)
+_PROCESS_GONE = Cause(code=Cause.PROCESS_GONE)
+_PREEMPTED = Cause(code=Cause.PREEMPTED)
 _UNDER_WAY = (reports.LEASE_PHASE_PREPARING, reports.LEASE_PHASE_STARTING)
 
 
 def on_node_report(turn: Turn, report: NodeReport) -> None:
-    state, turn.cause = turn.state, report.info.id
+    state, turn.trigger_id = turn.state, report.info.id
     node = state.nodes.live.get(report.info.id) or _join(turn, report)
     if node is None:
         return
@@ -58,7 +62,7 @@ def _note_hosted(node: Node, heard: LastHeartbeat, entries: Sequence[bytes]) -> 
 
 def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]) -> None:
     heard = turn.state.leader_local.nodes[node.id]
-    heard.obstacle = report.obstacle[:MAX_DETAIL_CHARS]
+    heard.obstacle = report.obstacle[:MAX_RAYLET_TEXT_CHARS]
     if report.HasField("task_waits"):
         heard.task_waits, heard.task_waits_ms = report.task_waits.entries, turn.now_ms
     note_unreachable(turn, node, report.unreachable)
@@ -68,10 +72,11 @@ def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]
         for lease_id in sorted(changed_leases):
             if heard.hosted[lease_id].crashed:
                 _follow_lease(turn, turn.state.leases[lease_id], heard.hosted[lease_id])
-        end_node(turn, node, PREEMPTED if preempted else node.detail or "its raylet shut down")
+        cause = _PREEMPTED if preempted else node.cause
+        end_node(turn, node, cause or Cause(code=Cause.RAYLET_SHUT_DOWN))
         return
-    if preempted and not node.info.head and node.detail != PREEMPTED:
-        request_drain(turn, node, PREEMPTED, report.preempted_within_ms)
+    if preempted and not node.info.head and not has_code(node.cause, Cause.PREEMPTED):
+        request_drain(turn, node, _PREEMPTED, report.preempted_within_ms)
     if node.drivers:
         _follow_drivers(turn, node, report)
     if node.backlogs or report.backlogs:
@@ -87,14 +92,14 @@ def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]
 def _join(turn: Turn, report: NodeReport) -> Node | None:
     if report.leaving or not report.info.id:
         return None
-    try:
-        info = _admit(turn, report)
-    except InvalidInput as error:
-        turn.emit(Event(node_refused=Ended(id=report.info.id, detail=str(error))))
+    admitted = _admit(turn.state, report)
+    if isinstance(admitted, Cause):
+        turn.emit(Event(node_refused=Ended(id=report.info.id, cause=admitted)))
         return None
+    info = admitted
     for old in _predecessors(turn.state, info):
         if old.id in turn.state.nodes.live:
-            end_node(turn, old, "its raylet started again")
+            end_node(turn, old, Cause(code=Cause.RAYLET_RESTARTED))
     turn.emit(Event(node_joined=info))
     return turn.state.nodes.live[info.id]
 
@@ -109,33 +114,46 @@ def _predecessors(state: State, info: NodeInfo) -> list[Node]:
     return [node for node in state.nodes.live.values() if node.info.address == address]
 
 
-def _admit(turn: Turn, report: NodeReport) -> NodeInfo:
-    state, info = turn.state, NodeInfo()
+def _admit(state: State, report: NodeReport) -> NodeInfo | Cause:
+    """Return the description under which a node joins, or else why it may not."""
+    info = NodeInfo()
     info.CopyFrom(report.info)
     if dead := state.nodes.get(info.id):
-        raise InvalidInput(dead.detail)
+        return dead.cause or Cause(code=Cause.FORGOTTEN)
     if report.applied_sequence:
-        raise InvalidInput("the cluster no longer knows this node")
+        return Cause(code=Cause.FORGOTTEN)
     # A new head sets the versions, or a cluster could not be resumed after an upgrade.
     if not info.head and (head := state.head()) and info.versions != head.info.versions:
-        raise InvalidInput(f"it runs {info.versions}, and the head runs {head.info.versions}")
+        return Cause(
+            code=Cause.VERSIONS_DIFFER, versions=info.versions, head_versions=head.info.versions
+        )
     if info.instance_id:
         instance = state.instances.get(info.instance_id)
         if instance is None or instance.state is not InstanceState.LAUNCHING:
-            raise InvalidInput(f"the cluster does not expect instance {info.instance_id}")
+            return Cause(code=Cause.INSTANCE_NOT_EXPECTED, instance_id=info.instance_id)
         info.node_type = instance.node_type.name
-    resources, labels = checked_offer(info.resources), checked_labels(info.labels)
+    try:
+        resources, labels = checked_offer(info.resources), checked_labels(info.labels)
+        labels = node_labels(labels, info.node_type, info.id, resources)
+    except InvalidInput as error:
+        return _refusal_cause(error)
     info.resources.clear()
     info.resources.update(resources)
-    info.labels.update(node_labels(labels, info.node_type, info.id, resources))
+    info.labels.update(labels)
     return info
+
+
+def _refusal_cause(error: InvalidInput | Refused) -> Cause:
+    if isinstance(error, RefusedWithCause):
+        return error.cause
+    return Cause(code=Cause.INVALID, text=str(error))
 
 
 def _follow_drivers(turn: Turn, node: Node, report: NodeReport) -> None:
     for id in sorted(node.drivers.difference(report.drivers)):
         job = turn.state.jobs.live[id]
         if job.sequence <= report.applied_sequence:
-            end_job(turn, job, JobState.ENDED, "its driver left")
+            end_job(turn, job, JobState.ENDED, Cause(code=Cause.DRIVER_LEFT))
 
 
 def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
@@ -150,7 +168,7 @@ def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
         backlog = state.backlogs[id]
         for lease_id in sorted(backlog.leases - held):
             if state.leases[lease_id].sequence <= report.applied_sequence:
-                revoke_lease(turn, lease_id, "its home gave it up")
+                revoke_lease(turn, lease_id, _HOME_GAVE_UP)
         if id in stated:
             _update_backlog(turn, backlog, stated.pop(id))
         elif backlog.leases:
@@ -169,9 +187,8 @@ def _add_backlog(turn: Turn, node: Node, reported: reports.Backlog) -> None:
     except (InvalidInput, Refused) as error:
         # Under an id that is taken, the event would end somebody else's backlog.
         if reported.id not in turn.state.backlogs:
-            removed = isinstance(error, Refused) and error.code == "FAILED_PRECONDITION"
             ended = events.BacklogEnded(
-                id=reported.id, home_id=node.id, refusal=str(error), group_removed=removed
+                id=reported.id, home_id=node.id, cause=_refusal_cause(error)
             )
             if reported.wanted:
                 ended.name, ended.job_id = reported.name, reported.task_class.job_id
@@ -206,16 +223,15 @@ def _follow_hosted(turn: Turn, node: Node, report: NodeReport, changed: set[int]
         if entry := hosted.get(lease_id):
             _follow_lease(turn, lease, entry)
         elif lease.sequence <= report.applied_sequence:
-            end_lease(turn, lease, "its process is gone")
+            end_lease(turn, lease, _PROCESS_GONE)
 
 
 def _follow_lease(turn: Turn, lease: Lease, entry: HostedLease) -> None:
     if entry.phase == reports.LEASE_PHASE_EXITED:
-        detail = entry.detail[-MAX_DETAIL_CHARS:]
         end_lease(
             turn,
             lease,
-            detail,
+            from_raylet(entry.cause),
             entry.exit_code,
             entry.final,
             entry.failure,

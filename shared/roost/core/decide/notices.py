@@ -1,21 +1,59 @@
 """What a batch means for each raylet. Raylets do not fold the log, so a notice stands alone."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum, auto
 from typing import Any
 
+from roost.core.model.event_kinds import for_every_kind
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Backlog, Demand
 from roost.core.state.nodes import Lease, LeaseState, NodeState
 from roost.core.state.placement import device_shares
 from roost.core.views.waiting_list import entries_of
 from roost.internal import notices_pb2 as notices
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Event
 from roost.internal.notices_pb2 import NodeBatch, Notice
 
-_LEASE_EVENTS = ("lease_granted", "lease_recalled", "lease_revoked", "lease_ended")
-_NODE_EVENTS = ("node_joined", "drain_started", "drain_called_off", "node_died")
-_OTHER_EVENTS = ("node_refused", "job_started", "job_ended", "backlog_ended", "reason_changed")
-_TOLD = frozenset((*_LEASE_EVENTS, *_NODE_EVENTS, *_OTHER_EVENTS))
+
+class _News(Enum):
+    """What an event tells raylets about."""
+
+    LEASE = auto()
+    NODE = auto()
+    NODE_DEATH = auto()
+    NODE_REFUSAL = auto()
+    JOB_START = auto()
+    JOB_END = auto()
+    BACKLOG_END = auto()
+    REASON = auto()
+
+
+_NEWS = for_every_kind(
+    {
+        "lease_granted": _News.LEASE,
+        "lease_recalled": _News.LEASE,
+        "lease_revoked": _News.LEASE,
+        "lease_ended": _News.LEASE,
+        "node_joined": _News.NODE,
+        "drain_started": _News.NODE,
+        "drain_called_off": _News.NODE,
+        "node_died": _News.NODE_DEATH,
+        "node_refused": _News.NODE_REFUSAL,
+        "job_started": _News.JOB_START,
+        "job_ended": _News.JOB_END,
+        "backlog_ended": _News.BACKLOG_END,
+        "reason_changed": _News.REASON,
+    },
+    # A raylet learns of actors and groups from the answers to its calls, and from their leases.
+    ignored="""spec_applied autoscaler_changed node_use_changed floor_set backlog_changed
+        preference_dropped hold_started hold_ended actor_created actor_scheduled actor_started
+        actor_restarting actor_died actor_adopted group_created group_placed group_removed
+        bundle_freed group_yielded lease_lent lease_preparing lease_blocked instance_launched
+        instance_earmarked instance_stopping instance_stop_failed instance_ended instance_delayed
+        type_backed_off launches_deferred""",
+)
+_LAST_NEWS = (_News.NODE_DEATH, _News.NODE_REFUSAL)
 _LEASE_STATES = {
     LeaseState.GRANTED: notices.LEASE_STATE_GRANTED,
     LeaseState.RECALLED: notices.LEASE_STATE_RECALLED,
@@ -28,47 +66,52 @@ Addressed = tuple[Iterable[str], Notice]
 
 def notices_for(state: State, events: Sequence[Event]) -> tuple[dict[str, NodeBatch], set[str]]:
     """By node id, given the state after the events; and the ids of those that get their last."""
-    kinds = [(kind, getattr(e, kind)) for e in events if (kind := e.WhichOneof("kind")) in _TOLD]
-    dead = {body.id for kind, body in kinds if kind in ("node_died", "node_refused")}
+    told: list[tuple[_News, Any]] = []
+    for event in events:
+        kind = event.WhichOneof("kind")
+        if kind in _NEWS:
+            told.append((_NEWS[kind], getattr(event, kind)))
+    dead = {body.id for news, body in told if news in _LAST_NEWS}
     batches: dict[str, NodeBatch] = {}
-    for node_ids, notice in _addressed(state, kinds):
+    for node_ids, notice in _addressed(state, told):
         for id in node_ids:
             if id in state.nodes.live or id in dead:
                 if id not in batches:
                     batches[id] = NodeBatch(sequence=state.sequence)
                 batches[id].notices.append(notice)
     # A report's applied sequence shows that its raylet knows of a job only if a batch told it.
-    for kind, body in kinds:
-        if kind == "job_started" and body.home_id in state.nodes.live:
+    for news, body in told:
+        if news is _News.JOB_START and body.home_id in state.nodes.live:
             batches.setdefault(body.home_id, NodeBatch(sequence=state.sequence))
     return batches, dead
 
 
-def _addressed(state: State, events: Sequence[tuple[str, Any]]) -> Iterator[Addressed]:
+def _addressed(state: State, events: Sequence[tuple[_News, Any]]) -> Iterator[Addressed]:
     told: set[int] = set()
-    for kind, body in events:
-        if kind in _LEASE_EVENTS:
+    for news, body in events:
+        if news is _News.LEASE:
             if (id := body.id) not in told:
                 told.add(id)
                 yield _lease(state, state.leases.get(id) or state.ended_leases[id])
-        elif kind in _NODE_EVENTS:
-            node_ids, told_of_node = _node(state, body.id, everyone=kind == "node_died")
-            if kind == "node_died" and (peer := state.nodes.get(body.cut_off_from)):
-                told_of_node.node.cut_off_from = peer.info.address
-            yield node_ids, told_of_node
-        elif kind == "node_refused":
-            notice = notices.NodeNotice(id=body.id, state=NodeState.DEAD, detail=body.detail)
+        elif news is _News.NODE:
+            yield _node(state, body.id, everyone=False)
+        elif news is _News.NODE_DEATH:
+            node_ids, death = _node(state, body.id, everyone=True)
+            was_cut_off = body.cause.code in (Cause.UNREACHABLE, Cause.CUT_OFF)
+            if was_cut_off and (peer := state.nodes.get(body.cause.subject.id)):
+                death.node.cut_off_from = peer.info.address
+            yield node_ids, death
+        elif news is _News.NODE_REFUSAL:
+            notice = notices.NodeNotice(id=body.id, state=NodeState.DEAD, cause=body.cause)
             yield [body.id], Notice(node=notice)
-        elif kind == "job_ended":
+        elif news is _News.JOB_END:
             job = state.jobs[body.id]
-            ended = notices.JobEndedNotice(id=job.id, detail=job.detail)
+            ended = notices.JobEndedNotice(id=job.id, cause=job.cause)
             yield {job.home_id, *job.visited}, Notice(job_ended=ended)
-        elif kind == "backlog_ended" and body.refusal:
-            refusal = notices.BacklogRefusedNotice(
-                id=body.id, detail=body.refusal, group_removed=body.group_removed
-            )
+        elif news is _News.BACKLOG_END and body.HasField("cause"):
+            refusal = notices.BacklogRefusedNotice(id=body.id, cause=body.cause)
             yield [body.home_id], Notice(backlog_refused=refusal)
-        elif kind == "reason_changed":
+        elif news is _News.REASON:
             id = body.id
             if demand := state.demand(id) or state.actors.get(id) or state.groups.get(id):
                 yield _reason(state, demand)
@@ -77,7 +120,7 @@ def _addressed(state: State, events: Sequence[tuple[str, Any]]) -> Iterator[Addr
 def _node(state: State, id: str, everyone: bool) -> Addressed:
     node = state.nodes[id]
     notice = notices.NodeNotice(
-        id=id, state=node.state, detail=node.detail, address=node.info.address
+        id=id, state=node.state, cause=node.cause, address=node.info.address
     )
     if node.drain:
         notice.idle = node.drain.idle
@@ -93,7 +136,9 @@ def _lease(state: State, lease: Lease) -> Addressed:
     whole, home_id = Notice(), lease.home_id if lease.kind == Backlog.kind else ""
     notice = whole.lease
     notice.id, notice.state, notice.kind = lease.id, _LEASE_STATES[lease.state], lease.kind
-    notice.demand_id, notice.home_id, notice.detail = lease.demand_id, home_id, lease.detail
+    notice.demand_id, notice.home_id = lease.demand_id, home_id
+    if lease.cause is not None:
+        notice.cause.CopyFrom(lease.cause)
     notice.node_id, notice.node_address = lease.node_id, state.nodes[lease.node_id].info.address
     demand = state.leasing(lease.demand_id)
     if demand and lease.id in demand.leases:

@@ -50,7 +50,11 @@ class ReasonLog:
         )
 
     def _logged(self, reason: WaitReason) -> LoggedReason:
-        return reason.logged(self._wording(reason))
+        try:
+            return self._explainer.explain(reason)
+        except Exception as error:
+            self.fault = self.fault or error
+            return reason.logged(NO_WORDS)
 
     def _wording(self, reason: WaitReason) -> Wording:
         try:

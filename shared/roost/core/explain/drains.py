@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from roost.core.explain.cause_words import cause_words
 from roost.core.explain.holders import lease_title, tally
 from roost.core.fit.resources import copies
 from roost.core.model.phrases import counted, listed, sentence
@@ -30,7 +31,8 @@ class DrainWords:
         if not blocking:
             return words
         node, fills_a_cap = blocking[0]
-        detail = f"{node.title} is draining, as {node.detail}, so it takes no new work"
+        cause = cause_words(node.cause)
+        detail = f"{node.title} is draining, as {cause}, so it takes no new work"
         if fills_a_cap:
             detail += ", and no node replaces it until it has left"
         parts, fix = [words.detail, sentence(detail)], words.fix

@@ -9,6 +9,7 @@ from typing import assert_never
 from roost.core.explain import growth, inside_group, starting
 from roost.core.explain.blocked import call_cycle, with_blocker
 from roost.core.explain.busy import BusyWords, being_freed, held_for_others
+from roost.core.explain.cause_words import cause_words
 from roost.core.explain.crash_loop import crash_loop
 from roost.core.explain.deadlock import deadlock
 from roost.core.explain.drains import DrainWords
@@ -50,7 +51,10 @@ class Explainer:
 
     def explain(self, reason: WaitReason) -> LoggedReason:
         """Return the reason with its words, as the log and the API hold it."""
-        return reason.logged(self.wording(reason))
+        logged = reason.logged(self.wording(reason))
+        if isinstance(reason.evidence, BuildingEnvironment):
+            logged.free_text = starting.preparing_step(self._state, reason.evidence.leases)
+        return logged
 
     @remembered
     def _wording(self, code: ReasonCode, evidence: Evidence) -> Wording:
@@ -78,7 +82,7 @@ class Explainer:
                 return starting.preparing_env(state, leases, now_ms)
             case CrashingActor(actor):
                 pause_ms = None if actor.restart_at_ms is None else actor.restart_at_ms - now_ms
-                return crash_loop(actor.early_crashes, actor.detail, pause_ms)
+                return crash_loop(actor.early_crashes, cause_words(actor.cause), pause_ms)
             case InputNotReady():
                 return starting.INPUT_NOT_READY
             case InConstructor(actor, blocker):

@@ -6,6 +6,7 @@ Each function takes the forecast, the ask, and the nodes that the forecast has p
 from collections.abc import Callable, Sequence
 
 from roost.core.explain.asks import needs
+from roost.core.explain.cause_words import cause_words
 from roost.core.fit.group_search import STEP_BUDGET
 from roost.core.model.phrases import counted, duration, listed, sentence
 from roost.core.model.reasons import ReasonCode, Wording
@@ -46,10 +47,12 @@ def _node_launching(
     age = duration(forecast.now_ms - min(instance.launched_ms for instance in instances))
     names = listed([instance.id for instance in instances])
     detail = f"{needs(ask)} It waits for {names}, starting for {age}."
-    for instance in [each for each in instances if each.detail][:1]:
-        detail += " " + sentence(f"the provider says of {instance.id}: {instance.detail}")
+    for instance in [each for each in instances if each.cause][:1]:
+        delay = cause_words(instance.cause)
+        detail += " " + sentence(f"the provider says of {instance.id}: {delay}")
     for name in sorted({instance.node_type.name for instance in instances} & set(state.back_offs)):
-        detail += " " + sentence(f"the last launch of {name} failed: {state.back_offs[name].error}")
+        cause = cause_words(state.back_offs[name].cause)
+        detail += " " + sentence(f"the last launch of {name} failed: {cause}")
     return Wording(detail)
 
 
@@ -62,12 +65,13 @@ def _launch_failing(
     for name in failing:
         back_off = state.back_offs[name]
         times = counted(back_off.failures, "time")
-        parts.append(sentence(f"launching {name} has failed {times}: {back_off.error}"))
+        cause = cause_words(back_off.cause)
+        parts.append(sentence(f"launching {name} has failed {times}: {cause}"))
         parts.append(f"The next try is in {duration(back_off.retry_at_ms - now_ms)}.")
     if not failing:
-        for instance in [each for each in forecast.leaving if each.stop_error][:1]:
+        for instance in [each for each in forecast.leaving if each.stop_failure][:1]:
             problem = f"its place is taken by {instance.id}, which the provider fails to stop"
-            parts.append(sentence(f"{problem}: {instance.stop_error}"))
+            parts.append(sentence(f"{problem}: {cause_words(instance.stop_failure)}"))
     fix = "Mend what the provider reports, or add another node type that can hold it."
     return Wording(" ".join(parts), fix)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from roost.core.explain import keys
 from roost.core.explain.asks import needs
+from roost.core.explain.cause_words import cause_words
 from roost.core.explain.departed import last_that_could
 from roost.core.explain.near_misses import advice, gaps
 from roost.core.feasibility.empty_cluster import EmptyClusterTrial, named_nodes, shapes_of
@@ -38,7 +39,8 @@ def impossible(state: State, proof: ProvedImpossible) -> Wording:
         verdict.wording = _VerdictWords(state, proof.subject, verdict).wording()
     detail, fix = verdict.wording
     if lost := state.nodes.past.get(proof.lost_node_id):
-        detail += f" It had a bundle on {lost.title}, which is gone: {lost.detail}."
+        cause = cause_words(lost.cause)
+        detail += f" It had a bundle on {lost.title}, which is gone: {cause}."
     return Wording(detail, fix)
 
 

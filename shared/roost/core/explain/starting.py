@@ -24,10 +24,15 @@ def in_constructor(state: State, actor: Actor) -> Wording:
     return Wording(f"It has its resources on {node.title}; its constructor has not returned.")
 
 
+def preparing_step(state: State, leases: Sequence[Lease]) -> str:
+    """Return the step and the installer's last line, for the lease that has prepared longest."""
+    first = min(leases, key=lambda lease: state.preparing[lease.id])
+    return state.leader_local.of(first).step[:_MAX_STEP_CHARS]
+
+
 def preparing_env(state: State, leases: Sequence[Lease], now_ms: int) -> Wording:
     nodes = listed(list(dict.fromkeys(state.nodes.live[x.node_id].title for x in leases)))
-    first = min(leases, key=lambda lease: state.preparing[lease.id])
-    age = duration(now_ms - state.preparing[first.id])
+    age = duration(now_ms - min(state.preparing[lease.id] for lease in leases))
     detail = f"it has its resources on {nodes}, where its environment has been building for {age}"
-    step = state.leader_local.of(first).detail[:_MAX_STEP_CHARS]
+    step = preparing_step(state, leases)
     return Wording(sentence(f"{detail}: {step}" if step else detail))

@@ -78,7 +78,7 @@ class ForecastReader:
         return self._unless_down(ReasonCode.PLANNING if may_launch else ReasonCode.RATE_LIMITED)
 
     def _code_after_leaving(self, planned: _Planned) -> ReasonCode:
-        cannot_stop = any(instance.stop_error for instance in self._forecast.leaving)
+        cannot_stop = any(instance.stop_failure for instance in self._forecast.leaving)
         return self._unless_down(ReasonCode.LAUNCH_FAILING if cannot_stop else ReasonCode.PLANNING)
 
     def _unless_down(self, code: ReasonCode) -> ReasonCode:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from roost.core.feasibility.reasons import unqueued_reasons
-from roost.core.model.reasons import is_outside_queue
 from roost.core.state.cluster import State
 from roost.core.state.demands import Demand, Floor
 
@@ -28,9 +27,9 @@ def waits(state: State, demand: Demand) -> Iterator[Wait]:
     """
     left = 1 if isinstance(demand, Floor) else demand.unmet
     found = False
-    queued = [reason for reason in demand.reasons if not is_outside_queue(reason)]
+    queued = [reason for reason in demand.reasons if not reason.outside_queue]
     for reason in demand.reasons:
-        if is_outside_queue(reason):
+        if reason.outside_queue:
             times = reason.count
         else:
             times = left if reason is queued[-1] else min(reason.count, left)

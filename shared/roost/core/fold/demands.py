@@ -2,6 +2,7 @@
 
 from roost.core.fit.resources import FreeResources
 from roost.core.fold.table import applies
+from roost.core.model.causes import copy_of
 from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
 from roost.core.model.errors import InvariantError
 from roost.core.model.shapes import Shape, Strategy
@@ -74,7 +75,7 @@ def job_ended(state: State, event: events.JobEnded) -> None:
     job = state.jobs.live[event.id]
     if job.owned:
         raise InvariantError(f"{job.title} ended before what it owns: {sorted(job.owned)}")
-    job.state, job.detail = JobState(event.state), event.detail
+    job.state, job.cause = JobState(event.state), copy_of(event.cause)
     job.exit_code = event.exit_code if event.HasField("exit_code") else None
     if job.home_id:
         state.nodes.live[job.home_id].drivers.remove(job.id)
@@ -194,7 +195,7 @@ def actor_started(state: State, event: events.Subject) -> None:
 @applies
 def actor_restarting(state: State, event: events.ActorStopped) -> None:
     actor = state.actors.live[event.id]
-    actor.state, actor.node_id, actor.detail = ActorState.RESTARTING, "", event.detail
+    actor.state, actor.node_id, actor.cause = ActorState.RESTARTING, "", copy_of(event.cause)
     actor.restarts, actor.failure = actor.restarts + 1, event.failure
     actor.early_crashes = actor.early_crashes + 1 if event.crashed_early else 0
     actor.restart_at_ms = event.restart_at_ms if event.HasField("restart_at_ms") else None
@@ -209,7 +210,7 @@ def actor_restarting(state: State, event: events.ActorStopped) -> None:
 @applies
 def actor_died(state: State, event: events.ActorStopped) -> None:
     actor = state.actors.live[event.id]
-    actor.state, actor.detail, actor.failure = ActorState.DEAD, event.detail, event.failure
+    actor.state, actor.cause, actor.failure = ActorState.DEAD, copy_of(event.cause), event.failure
     if home := state.nodes.live.get(actor.home_id):
         home.actors.remove(actor.id)
     state.names.pop((actor.kind, actor.spec.namespace, actor.spec.name), None)

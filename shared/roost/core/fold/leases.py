@@ -4,6 +4,7 @@ from roost.core.fit.resources import FreeResources
 from roost.core.fold.demands import retire_if_freed
 from roost.core.fold.nodes import use_changed
 from roost.core.fold.table import applies
+from roost.core.model.causes import cause_of, copy_of
 from roost.core.model.errors import InvariantError
 from roost.core.model.quantities import CPU
 from roost.core.state.cluster import BusyHold, State
@@ -21,6 +22,7 @@ from roost.core.state.nodes import Lease, LeaseState
 from roost.core.state.placement import allocation_of
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
+from roost.internal.causes_pb2 import Cause
 
 
 @applies
@@ -159,12 +161,12 @@ def hold_ended(state: State, event: events.HoldEnded) -> None:
 @applies
 def lease_recalled(state: State, event: events.LeaseChanged) -> None:
     lease = state.leases[event.id]
-    lease.state, lease.detail = LeaseState.RECALLED, event.detail
+    lease.state, lease.cause = LeaseState.RECALLED, copy_of(event.cause)
 
 
 @applies
 def lease_revoked(state: State, event: events.LeaseChanged) -> None:
-    _detach(state, state.leases[event.id], LeaseState.REVOKED, event.detail)
+    _detach(state, state.leases[event.id], LeaseState.REVOKED, cause_of(event))
     state.revoked.add(event.id)
 
 
@@ -184,14 +186,14 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
         _note_progress(state, node.id, lease.accounts, lease.sequence)
     use_changed(state, node)
     _capacity_appeared(state, lease)
-    _detach(state, lease, LeaseState.ENDED, event.detail or lease.detail)
+    _detach(state, lease, LeaseState.ENDED, cause_of(event) or lease.cause)
     if event.HasField("crash"):
         actor = state.actors[event.crash.id]
-        actor.detail, actor.failure = event.crash.detail, event.crash.failure
+        actor.cause, actor.failure = copy_of(event.crash.cause), event.crash.failure
 
 
-def _detach(state: State, lease: Lease, to: LeaseState, detail: str) -> None:
-    lease.state, lease.detail = to, detail
+def _detach(state: State, lease: Lease, to: LeaseState, cause: Cause | None) -> None:
+    lease.state, lease.cause = to, cause
     state.preparing.pop(lease.id, None)
     state.awaited.pop(lease.id, None)
     if demand := state.leasing(lease.demand_id):

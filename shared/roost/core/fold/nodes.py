@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from roost.core.fold.table import applies
+from roost.core.model.causes import copy_of
 from roost.core.model.errors import InvariantError
 from roost.core.model.spec import ClusterSpec
 from roost.core.state.cluster import State
@@ -53,7 +54,7 @@ def node_joined(state: State, info: types.NodeInfo) -> None:
         state.impossible.clear()
         return
     instance = state.instances.live[info.instance_id]
-    instance.state, instance.node_id, instance.detail = InstanceState.RUNNING, info.id, ""
+    instance.state, instance.node_id, instance.cause = InstanceState.RUNNING, info.id, None
     state.dirty.arrivals.add(info.id)
     back_off = state.back_offs.get(instance.node_type.name)
     if back_off and instance.launched_ms > back_off.failed_ms:
@@ -75,7 +76,7 @@ def node_use_changed(state: State, event: events.NodeUseChanged) -> None:
 @applies
 def drain_started(state: State, event: events.DrainStarted) -> None:
     node = state.nodes.live[event.id]
-    node.state, node.detail = NodeState.DRAINING, event.detail
+    node.state, node.cause = NodeState.DRAINING, copy_of(event.cause)
     deadline_ms = event.deadline_ms if event.HasField("deadline_ms") else None
     node.drain = Drain(state.sequence, event.idle, event.requested, deadline_ms)
     _note_departure(state, node)
@@ -84,7 +85,7 @@ def drain_started(state: State, event: events.DrainStarted) -> None:
 @applies
 def drain_called_off(state: State, event: events.Ended) -> None:
     node = state.nodes.live[event.id]
-    node.state, node.detail, node.drain = NodeState.ALIVE, "", None
+    node.state, node.cause, node.drain = NodeState.ALIVE, None, None
     state.node_index.note_change(node)
     state.dirty.nodes.add(node.id)
 
@@ -94,7 +95,7 @@ def node_died(state: State, event: events.Ended) -> None:
     node = state.nodes.live[event.id]
     if node.leases or node.bundles or node.drivers or node.backlogs:
         raise InvariantError(f"{node.title} died before all that it held was ended")
-    node.state, node.detail, node.drain = NodeState.DEAD, event.detail, None
+    node.state, node.cause, node.drain = NodeState.DEAD, copy_of(event.cause), None
     # The named and detached ones live on without a home.
     node.actors.clear()
     _note_departure(state, node)
@@ -131,7 +132,7 @@ def launches_deferred(state: State, event: events.LaunchesDeferred) -> None:
 @applies
 def instance_stopping(state: State, event: events.Ended) -> None:
     instance = state.instances.live[event.id]
-    instance.state, instance.detail = InstanceState.STOPPING, event.detail
+    instance.state, instance.cause = InstanceState.STOPPING, copy_of(event.cause)
     # A group's holds lapse with any of its launches.
     for earmark in instance.earmarks:
         if instance.id in state.gathering.get(earmark.demand_id, ()):
@@ -141,18 +142,18 @@ def instance_stopping(state: State, event: events.Ended) -> None:
 
 @applies
 def instance_delayed(state: State, event: events.Ended) -> None:
-    state.instances.live[event.id].detail = event.detail
+    state.instances.live[event.id].cause = copy_of(event.cause)
 
 
 @applies
 def instance_stop_failed(state: State, event: events.Ended) -> None:
-    state.instances.live[event.id].stop_error = event.detail
+    state.instances.live[event.id].stop_failure = copy_of(event.cause)
 
 
 @applies
 def instance_ended(state: State, event: events.Subject) -> None:
     instance = state.instances.live[event.id]
-    instance.state, instance.stop_error = InstanceState.ENDED, ""
+    instance.state, instance.stop_failure = InstanceState.ENDED, None
     state.instances.retire(instance.id)
     state.replicas[instance.replica_id].remove(instance.id)
     if not state.replicas[instance.replica_id]:
@@ -164,7 +165,7 @@ def type_backed_off(state: State, event: events.TypeBackedOff) -> None:
     earlier = state.back_offs.get(event.node_type)
     failures = earlier.failures + 1 if earlier else 1
     state.back_offs[event.node_type] = BackOff(
-        failures, event.error, state.time_ms, event.retry_at_ms, event.avoid_until_ms
+        failures, copy_of(event.cause), state.time_ms, event.retry_at_ms, event.avoid_until_ms
     )
 
 

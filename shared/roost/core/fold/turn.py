@@ -12,13 +12,13 @@ class Turn:
         self.now_ms = max(now_ms, state.time_ms)
         self.events: list[Event] = []
         # The subject of the input being decided.
-        self.cause = ""
+        self.trigger_id = ""
         # By job, once it is near the limit in `pending.py`: how much of its demand does not wait.
         self.not_waiting: dict[str, int] = {}
 
     def emit(self, event: Event) -> None:
         if not self.events:
             open_batch(self.state, self.state.sequence + 1, self.now_ms)
-        event.cause = self.cause
+        event.trigger_id = self.trigger_id
         apply(self.state, event)
         self.events.append(event)

@@ -3,8 +3,6 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from roost.internal.events_pb2 import LoggedReason
-
 
 class Outlook(StrEnum):
     """Worst first."""
@@ -73,11 +71,6 @@ _OUTLOOKS = {
     ReasonCode.PREPARING_ENV: Outlook.COMING,
     ReasonCode.STARTING: Outlook.COMING,
 }
-
-
-def is_outside_queue(reason: LoggedReason) -> bool:
-    """Whether it is about work that asks nothing of the scheduler. Older logs lack the field."""
-    return reason.outside_queue or reason.code == ReasonCode.PREPARING_ENV
 
 
 class Wording(NamedTuple):

@@ -7,32 +7,33 @@ from roost.core.plan.caps import Headroom
 from roost.core.schedule.endings import end_node, stop_instance
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Instance, InstanceState, Node
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import DrainStarted, Ended, Event
 
-PREEMPTED = "it was preempted"
 
-
-def start_drain(turn: Turn, replica: Sequence[Instance], detail: str, idle: bool) -> None:
+def start_drain(turn: Turn, replica: Sequence[Instance], cause: Cause, idle: bool) -> None:
     for node in _nodes(turn.state, replica):
         if node.drain is None or node.drain.idle != idle:
-            turn.emit(Event(drain_started=DrainStarted(id=node.id, detail=detail, idle=idle)))
+            turn.emit(Event(drain_started=DrainStarted(id=node.id, cause=cause, idle=idle)))
 
 
-def request_drain(turn: Turn, node: Node, detail: str, within_ms: int | None) -> None:
+def request_drain(turn: Turn, node: Node, cause: Cause, within_ms: int | None) -> None:
     """A deadline only ever comes closer, so a repeated request has no second effect."""
     for host in _hosts(turn.state, node):
-        drain, why = host.drain, detail if host is node else f"it goes with {node.title}: {detail}"
+        drain, why = host.drain, cause
+        if host.cause and host.cause.code == Cause.PREEMPTED:
+            why = host.cause
+        elif host is not node:
+            why = Cause(code=Cause.GOES_WITH_NODE, subject=node.as_subject(), behind=cause)
         deadlines = [
             drain.deadline_ms if drain else None,
             None if within_ms is None else turn.now_ms + max(within_ms, 0),
         ]
         deadline_ms = min((each for each in deadlines if each is not None), default=None)
-        if host.detail == PREEMPTED:
-            why = PREEMPTED
         if not (
-            drain and drain.requested and (drain.deadline_ms, host.detail) == (deadline_ms, why)
+            drain and drain.requested and (drain.deadline_ms, host.cause) == (deadline_ms, why)
         ):
-            started = DrainStarted(id=host.id, detail=why, requested=True, deadline_ms=deadline_ms)
+            started = DrainStarted(id=host.id, cause=why, requested=True, deadline_ms=deadline_ms)
             turn.emit(Event(drain_started=started))
 
 
@@ -40,17 +41,17 @@ def follow_drain(turn: Turn, node: Node, holds_objects: bool) -> None:
     """The raylet has applied its drain, so no grant is still on its way there."""
     state = turn.state
     if node.in_use and node.drain and node.drain.idle:
-        call_off_drain(turn, node, f"{node.title} is in use")
+        call_off_drain(turn, node, Cause(code=Cause.NODE_IN_USE, subject=node.as_subject()))
     elif not node.in_use and not holds_objects:
         state.leader_local.nodes[node.id].cleared = True
         if all(_cleared(state, host) for host in _hosts(state, node)):
-            end_node(turn, node, node.detail)
+            end_node(turn, node, node.cause)
 
 
-def call_off_drain(turn: Turn, node: Node, detail: str) -> None:
+def call_off_drain(turn: Turn, node: Node, cause: Cause) -> None:
     for host in _hosts(turn.state, node):
         if host.drain:
-            turn.emit(Event(drain_called_off=Ended(id=host.id, detail=detail)))
+            turn.emit(Event(drain_called_off=Ended(id=host.id, cause=cause)))
             if heard := turn.state.leader_local.nodes.get(host.id):
                 heard.cleared = False
 
@@ -70,19 +71,19 @@ def shed_excess(turn: Turn) -> None:
         else:
             kept.add(replica[0].node_type.name, len(replica))
             for node in _nodes(state, replica)[:1]:
-                call_off_drain(turn, node, "the cluster file allows it")
+                call_off_drain(turn, node, Cause(code=Cause.ALLOWED_BY_FILE))
 
 
-def _objection(kept: Headroom, instance: Instance) -> str:
+def _objection(kept: Headroom, instance: Instance) -> Cause | None:
     name = instance.node_type.name
     node_type = kept.spec.types.get(name)
     if node_type is None:
-        return f"node type {name} was removed"
+        return Cause(code=Cause.TYPE_REMOVED, node_type=name)
     if node_type.suspended:
-        return f"node type {name} is suspended"
+        return Cause(code=Cause.TYPE_SUSPENDED, node_type=name)
     if not node_type.same_machine(instance.node_type):
-        return f"node type {name} has changed"
-    return "" if kept.may_launch(name) else "max_workers was lowered"
+        return Cause(code=Cause.TYPE_CHANGED, node_type=name)
+    return None if kept.may_launch(name) else Cause(code=Cause.MAX_WORKERS_LOWERED)
 
 
 def _dispensability(state: State, replica: Sequence[Instance]) -> tuple[bool, bool, bool]:

@@ -1,18 +1,23 @@
 """Work that names its node. No launch can replace that node, so waiting for one would be a hang."""
 
-from roost.core.explain.departed import why_not
+from roost.core.fit.resources import copies
 from roost.core.fold.turn import Turn
-from roost.core.model.phrases import listed
+from roost.core.model.causes import ActorFailure
+from roost.core.model.phrases import MAX_LISTED
+from roost.core.model.shapes import Shape
 from roost.core.schedule.drains import call_off_drain
-from roost.core.schedule.endings import REFUSED, end_actor, end_backlog
+from roost.core.schedule.endings import end_actor, end_backlog
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, Backlog, Demand, LeaseDemand
+from roost.core.state.nodes import NodeState
+from roost.internal import types_pb2 as types
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Ended, Event
 
 
 def follow_pins(turn: Turn) -> None:
     """A soft pin is dropped, and a hard one fails, once none of its nodes will take the work."""
-    state, turn.cause = turn.state, "scheduler"
+    state, turn.trigger_id = turn.state, "scheduler"
     asks = state.queues if state.dirty.departures else state.dirty.asks
     pinned = [a for a in asks if isinstance(a, Ask) and not a.bundle and a.place.named_nodes]
     for ask in sorted(pinned):
@@ -22,22 +27,47 @@ def follow_pins(turn: Turn) -> None:
             continue
         for id in ask.place.named_nodes:
             if (node := state.nodes.live.get(id)) and node.drain and node.drain.idle:
-                call_off_drain(turn, node, "waiting work names it")
+                call_off_drain(turn, node, Cause(code=Cause.NAMED_BY_WORK))
 
 
-def _obstacle(state: State, ask: Ask) -> str:
-    obstacles = [why_not(state, id, ask.place) for id in ask.place.named_nodes]
-    return listed(obstacles, "; ", "; ") if all(obstacles) else ""
+def _obstacle(state: State, ask: Ask) -> Cause | None:
+    """Return why none of an ask's named nodes will ever take it, or None if one may."""
+    obstacles = []
+    for id in ask.place.named_nodes:
+        obstacle = _obstacle_on(state, id, ask.place)
+        if obstacle is None:
+            return None
+        obstacles.append(obstacle)
+    if len(obstacles) == 1:
+        return obstacles[0]
+    return Cause(code=Cause.SEVERAL, parts=obstacles[:MAX_LISTED], count=len(obstacles))
 
 
-def _give_up(turn: Turn, demand: Demand, obstacle: str) -> None:
+def _obstacle_on(state: State, node_id: str, shape: Shape) -> Cause | None:
+    node = state.nodes.get(node_id)
+    if node is None:
+        return Cause(code=Cause.NODE_UNKNOWN, node_id=node_id)
+    if node.state is NodeState.DEAD:
+        return Cause(code=Cause.NODE_GONE, subject=node.as_subject(), behind=node.cause)
+    if node.drain and not node.drain.idle:
+        return Cause(code=Cause.NODE_LEAVING, subject=node.as_subject(), behind=node.cause)
+    if not copies(node.empty, shape):
+        offer = types.Shape(amounts=node.info.resources, selector=node.info.labels)
+        subject = node.as_subject()
+        return Cause(
+            code=Cause.NODE_TOO_SMALL, subject=subject, shape=shape.to_proto(), offer=offer
+        )
+    return None
+
+
+def _give_up(turn: Turn, demand: Demand, obstacle: Cause) -> None:
     if not isinstance(demand, LeaseDemand) or not demand.unmet:
         return
-    detail = f"it is pinned, and {obstacle}"
+    cause = Cause(code=Cause.PINNED, behind=obstacle)
     if demand.fallback:
-        turn.emit(Event(preference_dropped=Ended(id=demand.id, detail=obstacle)))
+        turn.emit(Event(preference_dropped=Ended(id=demand.id, cause=obstacle)))
     elif isinstance(demand, Actor):
-        end_actor(turn, demand, detail, failure=REFUSED)
+        end_actor(turn, demand, cause, failure=ActorFailure.REFUSED)
     # Tasks that still run on a draining node may finish there.
     elif isinstance(demand, Backlog) and not demand.leases:
-        end_backlog(turn, demand, detail)
+        end_backlog(turn, demand, cause)

@@ -19,13 +19,16 @@ from roost.core.state.holds import HeldCapacity, comes_after
 from roost.core.state.job_limits import allowances, allowances_after, allows, cost_of, times_allowed
 from roost.core.state.nodes import Lease, LeaseState, Node
 from roost.core.state.placement import open_nodes
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Event, LeaseChanged
 
 _Amounts = tuple[tuple[str, int], ...]
 # What a queue asks for, and its first demand.
 _Rival = tuple[Ask | GroupAsk, Demand]
-# Why a lease is wanted back; empty if it is not.
-_Claim = Callable[[Lease], str]
+# Why a lease is wanted back; None if it is not.
+_Claim = Callable[[Lease], Cause | None]
+
+_NODE_DRAINING = Cause(code=Cause.NODE_DRAINING)
 
 
 def recalls(state: State, reasons: ReasonsById, passed_over: list[Demand]) -> Iterator[Event]:
@@ -40,11 +43,11 @@ def recalls(state: State, reasons: ReasonsById, passed_over: list[Demand]) -> It
     for id in sorted(id for backlog in suspect for id in backlog.leases):
         if (lease := state.leases[id]).state is not granted:
             continue
-        why = "its node is draining" if lease.node_id in draining and not lease.bundle else ""
+        why = _NODE_DRAINING if lease.node_id in draining and not lease.bundle else None
         for claim in () if lease.lent else claimed[lease.demand_id]:
             why = why or claim(lease)
         if why:
-            yield Event(lease_recalled=LeaseChanged(id=id, detail=why))
+            yield Event(lease_recalled=LeaseChanged(id=id, cause=why))
 
 
 class _Rivals:
@@ -106,8 +109,10 @@ class _Claims:
             claims.append(partial(self._for_a_test, backlog))
         return claims
 
-    def _for_the_hold(self, holder: Demand, lease: Lease) -> str:
-        return f"its place is held for {holder.title}" if self._is_held(holder, lease) else ""
+    def _for_the_hold(self, holder: Demand, lease: Lease) -> Cause | None:
+        if not self._is_held(holder, lease):
+            return None
+        return Cause(code=Cause.HELD_FOR_OTHER, subject=holder.as_subject())
 
     def _is_held(self, holder: Demand, lease: Lease) -> bool:
         """Whether it has some of what the hold still lacks, on its node or under its caps."""
@@ -122,25 +127,27 @@ class _Claims:
             lacking |= {name for name, units in cost if left.free.get(name, units) < units}
         return any(name in lacking for name, _ in lease.held)
 
-    def _for_room(self, rivals: _Rivals, ahead: int, backlog: Backlog, lease: Lease) -> str:
+    def _for_room(
+        self, rivals: _Rivals, ahead: int, backlog: Backlog, lease: Lease
+    ) -> Cause | None:
         for ask, demand in rivals.with_use_for(lease, ahead):
             first = _shares_room(ask, lease) and _is_ahead(demand, backlog)
             if first and self._would_fit(ask, lease):
                 return _wanted_by(demand)
-        return ""
+        return None
 
     def _would_fit(self, ask: Ask | GroupAsk, lease: Lease) -> bool:
         return len(ask.shapes) == 1 and copies(_room_without(self.state, lease), ask.shapes[0]) > 0
 
-    def _for_cap(self, ahead: int, backlog: Backlog, lease: Lease) -> str:
+    def _for_cap(self, ahead: int, backlog: Backlog, lease: Lease) -> Cause | None:
         if not (freed := self._freed_by(lease.accounts, lease.held)):
-            return ""
+            return None
         if demand := self._first_with_room(backlog.id):
             return _wanted_by(demand)
         for ask, demand in self._capped.with_use_for(lease, ahead):
             if ask in freed and _is_ahead(demand, backlog) and self._would_fit(ask, lease):
                 return _wanted_by(demand)
-        return ""
+        return None
 
     @remembered
     def _freed_by(self, accounts: tuple[str, ...], held: _Amounts) -> dict[Ask | GroupAsk, Demand]:
@@ -167,20 +174,20 @@ class _Claims:
         seats = seats_alone(Problem(lots, NO_STOCK, wants))
         return {want.ask for want, alone in zip(wants, seats, strict=True) if alone.seated}
 
-    def _for_a_test(self, backlog: Backlog, lease: Lease) -> str:
+    def _for_a_test(self, backlog: Backlog, lease: Lease) -> Cause | None:
         """A lease from before a demand's wait may run one long task or many short ones.
 
         The first rules out a hold, and the second calls for one. Asking for it back shows which.
         """
         if lease.sequence >= self._last_passed:
-            return ""
+            return None
         node = self.state.nodes.live[lease.node_id]
         if node.id not in self._told_apart:
             node = self._equal_nodes.setdefault(node.signature, node)
         for demand in self._users_of(backlog.id, node.id):
             if lease.sequence < demand.passed_since.sequence:
                 return _wanted_by(demand)
-        return ""
+        return None
 
     @remembered
     def _users_of(self, backlog_id: str, node_id: str) -> list[Demand]:
@@ -201,13 +208,13 @@ class _Claims:
         return suited
 
 
-def _for_an_idle_lease(rivals: _Rivals, lease: Lease) -> str:
+def _for_an_idle_lease(rivals: _Rivals, lease: Lease) -> Cause | None:
     waiting = (demand for ask, demand in rivals.waiting if _shares_room(ask, lease))
-    return _wanted_by(demand) if (demand := next(waiting, None)) else ""
+    return _wanted_by(demand) if (demand := next(waiting, None)) else None
 
 
-def _wanted_by(demand: Demand) -> str:
-    return f"{demand.title} waits for it"
+def _wanted_by(demand: Demand) -> Cause:
+    return Cause(code=Cause.WANTED_BY_OTHER, subject=demand.as_subject())
 
 
 def _group_of(ask: Ask | GroupAsk) -> str:

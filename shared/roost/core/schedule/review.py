@@ -15,6 +15,7 @@ from roost.core.schedule.scheduler import schedule
 from roost.core.schedule.starvation import hold_events, hold_times, passed_over
 from roost.core.schedule.yields import Yielding, next_yielding
 from roost.core.state.cluster import State
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Event
 
 # The most in one review, since every call waits behind it. The next review takes up the rest.
@@ -56,7 +57,8 @@ def carry_out(turn: Turn, actions: ReviewActions) -> None:
         for group in yielding.groups:
             # An earlier group's yield may have ended a detached actor that owned this one.
             if group.unmet:
-                yield_group(turn, group, f"it and {yielding.to.title} blocked each other")
+                cause = Cause(code=Cause.BLOCKED_EACH_OTHER, subject=yielding.to.as_subject())
+                yield_group(turn, group, cause)
     if actions.holds or yielding:
         schedule(turn)
     turn.state.leader_local.review_ms = actions.next_review_ms

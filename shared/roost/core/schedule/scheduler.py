@@ -20,7 +20,7 @@ from roost.core.state.placement import open_nodes
 
 
 def schedule(turn: Turn) -> None:
-    state, turn.cause = turn.state, "scheduler"
+    state, turn.trigger_id = turn.state, "scheduler"
     if state.dirty.arrivals:
         _honour_earmarks(turn, open_nodes(state, state.dirty.arrivals))
     # Placing a group opens its bundles and ends its holds, which calls for another round.

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from heapq import nsmallest
 
 from roost.core.feasibility.evidence import ReasonsById, WaitReason
-from roost.core.model.phrases import duration
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.plan.inputs import running_and_starting, seatable
 from roost.core.plan.problem import Request
@@ -17,6 +16,7 @@ from roost.core.schedule.clearing import Clearing, has_earlier_tasks
 from roost.core.state.cluster import BusyHold, State
 from roost.core.state.demands import Backlog, Demand
 from roost.core.state.job_limits import allows
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Event, HoldEnded, HoldStarted
 
 MAY_BE_PASSED_MS = 5_000
@@ -58,8 +58,8 @@ def hold_events(
             return
         if started := _hold_for(clearing, demand, reasons[demand.id][0]):
             if holder:
-                detail = f"{demand.title} is more urgent"
-                yield Event(hold_ended=HoldEnded(id=holder.id, detail=detail))
+                cause = Cause(code=Cause.OTHER_MORE_URGENT, subject=demand.as_subject())
+                yield Event(hold_ended=HoldEnded(id=holder.id, cause=cause))
             yield Event(hold_started=started)
             return
 
@@ -100,11 +100,11 @@ def _follow(
     if not hold.allocations and reason.outlook is Outlook.COMING:
         return []
     if now_ms >= (lapse_ms := _lapse_ms(hold, holder)):
-        detail = f"nothing ended there for {duration(lapse_ms - hold.progress_ms)}"
-        return [Event(hold_ended=HoldEnded(id=holder.id, detail=detail, lapsed=True))]
+        cause = Cause(code=Cause.HOLD_LAPSED, duration_ms=lapse_ms - hold.progress_ms)
+        return [Event(hold_ended=HoldEnded(id=holder.id, cause=cause, lapsed=True))]
     if reason.code is ReasonCode.JOB_LIMIT or (hold.allocations and reason.code is ReasonCode.BUSY):
         return []
-    ended = HoldEnded(id=holder.id, detail=f"its reason is now {reason.code}")
+    ended = HoldEnded(id=holder.id, cause=Cause(code=Cause.REASON_CHANGED, reason_code=reason.code))
     if reason.code is ReasonCode.BUSY and (
         extended := _hold_for(Clearing(state, [holder]), holder, reason)
     ):

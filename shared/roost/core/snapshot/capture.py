@@ -19,7 +19,7 @@ from roost.internal.events_pb2 import BundlePlaced, TypeBackedOff
 from roost.internal.snapshot_pb2 import Snapshot
 from roost.internal.types_pb2 import Awaited, BundleRef, FunctionCount, ShapeCount
 
-SNAPSHOT_FORMAT = 1
+SNAPSHOT_FORMAT = 2
 RECORDS_PER_STEP = 200
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ def _begin(state: State, asks: Asks) -> Snapshot:
     for name, each in state.back_offs.items():
         last = TypeBackedOff(
             node_type=name,
-            error=each.error,
+            cause=each.cause,
             retry_at_ms=each.retry_at_ms,
             avoid_until_ms=each.avoid_until_ms,
         )
@@ -142,7 +142,7 @@ def _node(node: Node) -> records.NodeRecord:
         state=node.state,
         drain=records.DrainRecord(**node.drain._asdict()) if node.drain else None,
         pinned=node.pinned,
-        detail=node.detail,
+        cause=node.cause,
         last_spread=node.last_spread,
     )
 
@@ -156,8 +156,8 @@ def _instance(instance: Instance) -> records.InstanceRecord:
         earmarks=instance.earmarks,
         state=instance.state,
         node_id=instance.node_id,
-        detail=instance.detail,
-        stop_error=instance.stop_error,
+        cause=instance.cause,
+        stop_failure=instance.stop_failure,
     )
 
 
@@ -190,7 +190,7 @@ def _job(job: Job, asks: Asks) -> records.JobRecord:
         created_ms=job.created_ms,
         node_id=job.node_id,
         exit_code=job.exit_code,
-        detail=job.detail,
+        cause=job.cause,
         visited=sorted(job.visited),
     )
 
@@ -204,7 +204,7 @@ def _actor(actor: Actor, asks: Asks) -> records.ActorRecord:
         incarnation=actor.incarnation,
         restarts=actor.restarts,
         node_id=actor.node_id,
-        detail=actor.detail,
+        cause=actor.cause,
         failure=actor.failure,
         early_crashes=actor.early_crashes,
         restart_at_ms=actor.restart_at_ms,
@@ -244,7 +244,7 @@ def _lease(
         spread=lease.spread,
         state=lease.state,
         lent=lease.lent,
-        detail=lease.detail,
+        cause=lease.cause,
         preparing_since_ms=preparing.get(lease.id),
         awaited=awaited.get(lease.id),
     )

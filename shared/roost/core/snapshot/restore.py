@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from roost.core.fit.resources import Allocation, FreeResources
+from roost.core.model.causes import copy_of
 from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
 from roost.core.model.quantities import CPU
 from roost.core.model.shapes import Shape, Strategy
@@ -150,7 +151,7 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
         spread=record.spread,
         state=LeaseState(record.state),
         lent=record.lent,
-        detail=record.detail,
+        cause=copy_of(record.cause),
     )
     node, room = state.nodes.live[lease.node_id], state.room_of(lease)
     # CPU may be overdrawn, which `take` would refuse.
@@ -208,7 +209,7 @@ def _job(record: records.JobRecord, asks: Sequence[Ask]) -> Job:
         created_ms=record.created_ms,
         node_id=record.node_id,
         exit_code=_optional(record, "exit_code"),
-        detail=record.detail,
+        cause=copy_of(record.cause),
         visited=set(record.visited),
     )
 
@@ -222,7 +223,7 @@ def _actor(record: records.ActorRecord, asks: Sequence[Ask]) -> Actor:
         incarnation=record.incarnation,
         restarts=record.restarts,
         node_id=record.node_id,
-        detail=record.detail,
+        cause=copy_of(record.cause),
         failure=record.failure,
         early_crashes=record.early_crashes,
         restart_at_ms=record.restart_at_ms if record.HasField("restart_at_ms") else None,
@@ -262,7 +263,7 @@ def _ask(record: records.AskRecord) -> Ask:
 def _node(record: records.NodeRecord) -> Node:
     info, drain = _own(record.info), record.drain
     node = Node.of(info, record.order, _optional(record, "idle_since_ms"))
-    node.state, node.detail = NodeState(record.state), record.detail
+    node.state, node.cause = NodeState(record.state), copy_of(record.cause)
     node.pinned, node.last_spread = record.pinned, record.last_spread
     if record.HasField("drain"):
         deadline_ms = _optional(drain, "deadline_ms")
@@ -279,15 +280,19 @@ def _instance(record: records.InstanceRecord) -> Instance:
         earmarks=[_own(earmark) for earmark in record.earmarks],
         state=InstanceState(record.state),
         node_id=record.node_id,
-        detail=record.detail,
-        stop_error=record.stop_error,
+        cause=copy_of(record.cause),
+        stop_failure=copy_of(record.stop_failure),
     )
 
 
 def _back_off(record: records.BackOffRecord) -> BackOff:
     last = record.last
     return BackOff(
-        record.failures, last.error, record.failed_ms, last.retry_at_ms, last.avoid_until_ms
+        record.failures,
+        copy_of(last.cause),
+        record.failed_ms,
+        last.retry_at_ms,
+        last.avoid_until_ms,
     )
 
 

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from roost.core.fit.resources import Allocation, FreeResources
 from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy
+from roost.internal.causes_pb2 import Cause, CauseSubject
 from roost.internal.events_pb2 import LoggedReason
 from roost.internal.types_pb2 import ActorSpec, FunctionCount, GroupSpec, JobSpec
 
@@ -105,6 +106,10 @@ class Demand:
     def title(self) -> str:
         return f"{self.kind} {self.name or self.id[:8]}"
 
+    def as_subject(self) -> CauseSubject:
+        """Return this demand as a cause names it."""
+        return CauseSubject(id=self.id, kind=self.kind, name=self.name)
+
 
 @dataclass(slots=True, kw_only=True)
 class LeaseDemand(Demand):
@@ -165,7 +170,8 @@ class Actor(LeaseDemand):
     incarnation: int = 0
     restarts: int = 0
     node_id: str = ""
-    detail: str = ""
+    # Why it died or last restarted, and the kind of error that its callers get.
+    cause: Cause | None = None
     failure: str = ""
     # How many incarnations in a row have crashed early, and until when the next is held back.
     early_crashes: int = 0
@@ -206,7 +212,8 @@ class Job(LeaseDemand):
     created_ms: int
     node_id: str = ""
     exit_code: int | None = None
-    detail: str = ""
+    # Why it ended, unless it succeeded.
+    cause: Cause | None = None
     # The ids of the demands that end with it.
     owned: set[str] = field(default_factory=set)
     # Where it may have left idle workers.

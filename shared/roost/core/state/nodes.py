@@ -11,6 +11,7 @@ from roost.core.model.quantities import CPU
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import NodeType
 from roost.core.state.demands import BundleKey
+from roost.internal.causes_pb2 import Cause, CauseSubject
 from roost.internal.types_pb2 import Earmark, NodeInfo
 
 
@@ -44,7 +45,8 @@ class Node:
     state: NodeState = NodeState.ALIVE
     drain: Drain | None = None
     pinned: bool = False
-    detail: str = ""
+    # Why it drains or died.
+    cause: Cause | None = None
     # How many SPREAD leases it has, and the id of the last that it got.
     spread_leases: int = 0
     last_spread: int = 0
@@ -65,6 +67,11 @@ class Node:
     @property
     def title(self) -> str:
         return "the head" if self.info.head else f"node {self.info.instance_id or self.id[:8]}"
+
+    def as_subject(self) -> CauseSubject:
+        """Return this node as a cause names it."""
+        info = self.info
+        return CauseSubject(id=self.id, kind="node", name=info.instance_id, head=info.head)
 
     @property
     def in_use(self) -> bool:
@@ -108,7 +115,8 @@ class Lease:
     spread: bool
     state: LeaseState = LeaseState.GRANTED
     lent: bool = False
-    detail: str = ""
+    # Why it was recalled, revoked or ended.
+    cause: Cause | None = None
 
     @property
     def cpu(self) -> int:
@@ -144,15 +152,16 @@ class Instance:
     state: InstanceState = InstanceState.LAUNCHING
     node_id: str = ""
     # What holds up its start, and later why it stops.
-    detail: str = ""
-    stop_error: str = ""
+    cause: Cause | None = None
+    # Why the provider fails to stop it.
+    stop_failure: Cause | None = None
 
 
 class BackOff(NamedTuple):
     """A node type whose launches fail. It is forgotten when a later launch succeeds."""
 
     failures: int
-    error: str
+    cause: Cause | None
     failed_ms: int
     retry_at_ms: int
     avoid_until_ms: int

@@ -1,12 +1,17 @@
 """Events in words, for people. Code, arguments and environments are left out."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
+from roost.core.explain.cause_words import cause_words
+from roost.core.model.event_kinds import for_every_kind
 from roost.core.model.phrases import listed
 from roost.core.model.quantities import format_amounts
 from roost.core.model.shapes import Shape
+from roost.internal import events_pb2 as events
+from roost.internal import types_pb2 as types
 from roost.internal.events_pb2 import Event
 from roost.v1 import control_plane_pb2 as v1
 
@@ -31,67 +36,85 @@ def _subject_key(kind: str) -> str:
 
 
 def describe(event: Event) -> v1.Event:
+    """Return an event as `WatchEvents` shows it: its kind, its subject, and a line for people."""
     kind = event.WhichOneof("kind") or "unknown"
-    particulars = _particulars(event) or getattr(getattr(event, kind, None), "detail", "")
-    description = ": ".join(filter(None, [kind.replace("_", " "), particulars]))
+    description = kind.replace("_", " ")
+    if kind in _PARTICULARS and (particulars := _PARTICULARS[kind](getattr(event, kind))):
+        description += f": {particulars}"
     return v1.Event(kind=kind, subject=subject_of(event), description=description)
 
 
-def _particulars(event: Event) -> str:
-    match event.WhichOneof("kind"):
-        case "spec_applied":
-            return ", ".join(node_type.name for node_type in event.spec_applied.node_types)
-        case "autoscaler_changed":
-            return "up" if event.autoscaler_changed.up else "down"
-        case "node_joined":
-            node = event.node_joined
-            offered = format_amounts(sorted(node.resources.items()))
-            return f"{node.instance_id or node.node_type} {offered}".strip()
-        case "node_use_changed":
-            return "needed" if event.node_use_changed.pinned else "not needed"
-        case "job_started":
-            return event.job_started.name
-        case "job_ended":
-            return f"{event.job_ended.state} {event.job_ended.detail}".strip()
-        case "floor_set":
-            shapes = event.floor_set.shapes
-            return ", ".join(f"{s.count} x {Shape.from_proto(s.shape)}" for s in shapes) or "none"
-        case "backlog_changed":
-            return f"{event.backlog_changed.wanted} x {event.backlog_changed.name}"
-        case "backlog_ended":
-            return event.backlog_ended.refusal
-        case "reason_changed":
-            reasons = event.reason_changed.reasons
-            return " ".join(f"{r.code}. {r.detail}" for r in reasons) or "no longer waits"
-        case "actor_created":
-            return f"{event.actor_created.class_name} {Shape.from_proto(event.actor_created.shape)}"
-        case "group_created":
-            return f"{len(event.group_created.bundles)} bundles, {event.group_created.strategy}"
-        case "group_placed":
-            return ", ".join(dict.fromkeys(b.node_id for b in event.group_placed.bundles))
-        case "bundle_freed":
-            return f"bundle {event.bundle_freed.index}"
-        case "lease_granted":
-            return f"to {event.lease_granted.demand_id} on {event.lease_granted.node_id}"
-        case "lease_lent":
-            return "blocked" if event.lease_lent.lent else "resumed"
-        case "lease_preparing":
-            return "its environment is " + (
-                "building" if event.lease_preparing.preparing else "built"
-            )
-        case "lease_blocked":
-            awaited = event.lease_blocked.awaited
-            names = [*awaited.demand_ids, *(f"lease {id}" for id in awaited.lease_ids)]
-            return f"on {listed(names)}" if names else "no longer"
-        case "hold_started":
-            node_ids = dict.fromkeys(place.node_id for place in event.hold_started.places)
-            return ", ".join(node_ids) or "under its job's cap"
-        case "actor_adopted":
-            return f"by {event.actor_adopted.home_id}"
-        case "instance_launched":
-            return event.instance_launched.node_type
-        case "launches_deferred":
-            return ", ".join(event.launches_deferred.group_ids) or "none"
-        case "type_backed_off":
-            return event.type_backed_off.error
-    return ""
+def _cause(event: Any) -> str:
+    return cause_words(event.cause)
+
+
+def _offer(node: types.NodeInfo) -> str:
+    offered = format_amounts(sorted(node.resources.items()))
+    return f"{node.instance_id or node.node_type} {offered}".strip()
+
+
+def _floor(event: events.FloorSet) -> str:
+    shapes = [f"{each.count} x {Shape.from_proto(each.shape)}" for each in event.shapes]
+    return ", ".join(shapes) or "none"
+
+
+def _reasons(event: events.ReasonChanged) -> str:
+    return " ".join(f"{each.code}. {each.detail}" for each in event.reasons) or "no longer waits"
+
+
+def _awaited(event: events.LeaseBlocked) -> str:
+    names = [*event.awaited.demand_ids, *(f"lease {id}" for id in event.awaited.lease_ids)]
+    return f"on {listed(names)}" if names else "no longer"
+
+
+def _node_ids(places: Iterable[events.BundlePlaced]) -> str:
+    return ", ".join(dict.fromkeys(place.node_id for place in places))
+
+
+# By kind of event: from its body to the words that follow the kind's name.
+_PARTICULARS: dict[str, Callable[[Any], str]] = for_every_kind(
+    {
+        "spec_applied": lambda spec: ", ".join(each.name for each in spec.node_types),
+        "autoscaler_changed": lambda event: "up" if event.up else "down",
+        "node_joined": _offer,
+        "node_refused": _cause,
+        "node_use_changed": lambda event: "needed" if event.pinned else "not needed",
+        "drain_started": _cause,
+        "drain_called_off": _cause,
+        "node_died": _cause,
+        "job_started": lambda spec: str(spec.name),
+        "job_ended": lambda event: f"{event.state} {_cause(event)}".strip(),
+        "floor_set": _floor,
+        "backlog_changed": lambda event: f"{event.wanted} x {event.name}",
+        "backlog_ended": _cause,
+        "reason_changed": _reasons,
+        "preference_dropped": _cause,
+        "hold_started": lambda event: _node_ids(event.places) or "under its job's cap",
+        "hold_ended": _cause,
+        "actor_created": lambda spec: f"{spec.class_name} {Shape.from_proto(spec.shape)}",
+        "actor_restarting": _cause,
+        "actor_died": _cause,
+        "actor_adopted": lambda event: f"by {event.home_id}",
+        "group_created": lambda spec: f"{len(spec.bundles)} bundles, {spec.strategy}",
+        "group_placed": lambda event: _node_ids(event.bundles),
+        "group_removed": _cause,
+        "bundle_freed": lambda bundle: f"bundle {bundle.index}",
+        "group_yielded": _cause,
+        "lease_granted": lambda event: f"to {event.demand_id} on {event.node_id}",
+        "lease_lent": lambda event: "blocked" if event.lent else "resumed",
+        "lease_recalled": _cause,
+        "lease_revoked": _cause,
+        "lease_ended": _cause,
+        "lease_preparing": lambda event: (
+            "its environment is building" if event.preparing else "its environment is built"
+        ),
+        "lease_blocked": _awaited,
+        "instance_launched": lambda event: str(event.node_type),
+        "instance_delayed": _cause,
+        "instance_stopping": _cause,
+        "instance_stop_failed": _cause,
+        "type_backed_off": _cause,
+        "launches_deferred": lambda event: ", ".join(event.group_ids) or "none",
+    },
+    ignored="actor_scheduled actor_started instance_earmarked instance_ended",
+)

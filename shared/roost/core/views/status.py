@@ -4,6 +4,7 @@ from collections.abc import Collection
 from itertools import islice
 from typing import TypeVar
 
+from roost.core.explain.cause_words import cause_words
 from roost.core.feasibility.reasons import wait_reasons
 from roost.core.model.quantities import to_number, to_numbers
 from roost.core.model.spec import MICROS, NodeType
@@ -98,7 +99,7 @@ def node(node: Node, now_ms: int, obstacle: str = "") -> v1.Node:
         ],
         obstacle=obstacle,
         idle_s=None if idle_since_ms is None else _seconds(now_ms - idle_since_ms),
-        detail=node.detail,
+        detail=cause_words(node.cause),
     )
 
 
@@ -110,7 +111,7 @@ def job(job: Job, now_ms: int) -> v1.Job:
         command=job.spec.command,
         node_id=job.node_id,
         exit_code=job.exit_code,
-        detail=job.detail,
+        detail=cause_words(job.cause),
         age_s=_seconds(now_ms - job.created_ms),
     )
 
@@ -119,7 +120,7 @@ def show_actor(actor: Actor, shown: v1.Actor) -> None:
     """In place, which takes half the time of a new message and its copy."""
     shown.id, shown.class_name, shown.name = actor.id, actor.spec.class_name, actor.spec.name
     shown.state, shown.job_id, shown.node_id = actor.state, actor.job_id, actor.node_id
-    shown.restarts, shown.detail = actor.restarts, actor.detail
+    shown.restarts, shown.detail = actor.restarts, cause_words(actor.cause)
 
 
 def group(group: Group) -> v1.Group:
@@ -153,7 +154,7 @@ def _node_type(state: State, node_type: NodeType) -> v1.NodeType:
         hosts=node_type.hosts,
         suspended=node_type.suspended,
         price=None if node_type.price_micros is None else node_type.price_micros / MICROS,
-        launch_error=back_off.error if back_off else "",
+        launch_error=cause_words(back_off.cause) if back_off else "",
     )
 
 
@@ -164,7 +165,9 @@ def _instance(instance: Instance, now_ms: int) -> v1.Instance:
         state=instance.state,
         node_id=instance.node_id,
         age_s=_seconds(now_ms - instance.launched_ms),
-        detail="; ".join(filter(None, [instance.detail, instance.stop_error])),
+        detail="; ".join(
+            filter(None, [cause_words(instance.cause), cause_words(instance.stop_failure)])
+        ),
     )
 
 

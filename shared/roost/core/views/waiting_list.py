@@ -14,7 +14,7 @@ from roost.core.feasibility.call_cycles import call_cycles
 from roost.core.feasibility.evidence import ReasonsById
 from roost.core.feasibility.reasons import unqueued_reasons
 from roost.core.feasibility.task_waits import reason_of_task
-from roost.core.model.reasons import Outlook, is_outside_queue
+from roost.core.model.reasons import Outlook
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Backlog, Demand, Rank
 from roost.internal.events_pb2 import LoggedReason
@@ -83,7 +83,7 @@ def entries_of(demand: Demand, reasons: Sequence[LoggedReason], now_ms: int) -> 
     functions = _queued_functions(demand, reasons)
     for reason in reasons:
         counts = {reason.task_name or demand.name: reason.count}
-        if functions and not is_outside_queue(reason):
+        if functions and not reason.outside_queue:
             counts = _take(functions, reason.count)
         for name, count in counts.items():
             entry = _entry(reason, reason.since_ms or demand.waiting_since_ms, now_ms)
@@ -101,7 +101,7 @@ def _queued_functions(demand: Demand, reasons: Sequence[LoggedReason]) -> deque[
     if not (isinstance(demand, Backlog) and demand.functions):
         return deque()
     functions = deque((name or OTHER_FUNCTIONS, count) for name, count in demand.functions)
-    waiting = sum(reason.count for reason in reasons if not is_outside_queue(reason))
+    waiting = sum(reason.count for reason in reasons if not reason.outside_queue)
     surplus = sum(count for _, count in functions) - waiting
     if surplus < 0:
         functions.appendleft((functions[0][0], -surplus))

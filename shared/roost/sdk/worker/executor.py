@@ -161,7 +161,7 @@ class TaskExecutor:
                 # The error is printed too, as nobody may ever call the actor and so see it.
                 print_error(text)
                 detail = task_errors.shortened(text, _MAX_DETAIL_CHARACTERS)
-                self._session.send(p.Exiting(detail, p.Failure.ACTOR_INIT_FAILED))
+                self._session.send(p.Exiting(p.ExitKind.CONSTRUCTOR_RAISED, detail))
                 flush_output()
             finally:
                 os._exit(1)

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import NoReturn, cast
 
+from roost import protocol as p
 from roost.sdk.api.actors import ExitActor, exit_listeners
 from roost.sdk.client import runtime
 from roost.sdk.client.blocking import CALL_THREADS
@@ -67,8 +68,10 @@ class WorkerExit:
             if not isinstance(code, int | None):
                 print_error(str(code))
             if process.actor and not (code or self._session.is_inherited):
-                called = "exit_actor()" if isinstance(request, ExitActor) else "sys.exit()"
-                self._actor.shut_down(called)
+                by_exit_actor = isinstance(request, ExitActor)
+                self._actor.shut_down(
+                    p.ExitKind.EXIT_ACTOR if by_exit_actor else p.ExitKind.SYS_EXIT
+                )
             flush_output()
         finally:
             os._exit(exit_code)
@@ -87,7 +90,7 @@ class WorkerExit:
         """
         if self._session.is_inherited or self._actor.is_exiting:
             return
-        self._actor.announce_exit("exit_actor()")
+        self._actor.announce_exit(p.ExitKind.EXIT_ACTOR)
         thread, unwound = threading.current_thread(), queue.SimpleQueue[None]()
         if thread is threading.main_thread() or thread.name.startswith(CALL_THREADS):
             self._actor.last_call = runtime.running.get()

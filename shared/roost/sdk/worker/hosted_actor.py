@@ -47,22 +47,22 @@ class HostedActor:
                 return printable(repr(instance)[:_MAX_TITLE_CHARACTERS].partition("\n")[0])
         return class_name
 
-    def shut_down(self, function_name: str) -> None:
+    def shut_down(self, kind: p.ExitKind) -> None:
         """Tell the host that the actor is exiting, and run its clean-up.
 
         A second thread that calls this waits here until the process ends.
         """
         self.cleaning_up.acquire()
-        self.announce_exit(function_name)
+        self.announce_exit(kind)
         _clean_up(self.instance)
 
-    def announce_exit(self, function_name: str) -> None:
+    def announce_exit(self, kind: p.ExitKind) -> None:
         """Tell the host which function ended the actor, so that it is not restarted.
 
         From then on the host gives the process a limited time, in case its clean-up blocks.
         """
         self.is_exiting = True
-        self._session.send(p.Exiting(f"it called {function_name}"))
+        self._session.send(p.Exiting(kind))
 
 
 def _clean_up(instance: object) -> None:

@@ -50,7 +50,9 @@ class Worker:
         self._ticket = 0
         self._inbox: queue.SimpleQueue[p.Message] = queue.SimpleQueue()
         self._actor = HostedActor(session)
-        self.exits = WorkerExit(session, self._actor, lambda: self._inbox.put(p.Exiting("")))
+        self.exits = WorkerExit(
+            session, self._actor, lambda: self._inbox.put(p.Exiting(p.ExitKind.EXIT_ACTOR))
+        )
         self._executor = TaskExecutor(session, self._actor, self.exits)
         self._unfinished = self._executor.unfinished
         # How a call is begun and cancelled. A threaded or async actor replaces these.
