@@ -5,7 +5,7 @@ set -eu
 bin=$(dirname "$(command -v python)")
 
 found() {
-    python -c 'from roost.local_cluster.redis_server import find_program; find_program()' 2>/dev/null
+    python -c 'from roost_supervisor.redis_server import find_program; find_program()' 2>/dev/null
 }
 
 # Debian's redis-server package only adds a system service, and a link to this program in

@@ -12,7 +12,7 @@ from typer import Option
 from roost import __version__
 from roost.core.model.errors import InvalidInput
 from roost.system.errors import ClusterError
-from roost_cli.definitions import clusters, jobs, serve, services, state
+from roost_cli.definitions import clusters, jobs, queries, serve, services
 from roost_cli.output.messages import report_error
 from roost_cli.output.streams import guard_streams
 from roost_cli.signals import exit_status, raise_on_terminate
@@ -28,7 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(clusters.app)
-app.add_typer(state.app)
+app.add_typer(queries.app)
 app.add_typer(jobs.app)
 app.add_typer(serve.app, name="serve")
 app.add_typer(services.app)
@@ -54,7 +54,10 @@ def roost(
 
 
 def main() -> None:
-    """Exits 2 for input that cannot be used, and 1 for a cluster that cannot do as asked."""
+    """Run the command, and turn an error into one line and an exit status.
+
+    The status is 2 for input that cannot be used, and 1 for a cluster that cannot do as asked.
+    """
     raise_on_terminate()
     # A command is mostly imports, which make no garbage: look for it seldom, and not at the exit.
     gc.set_threshold(_GC_THRESHOLD)

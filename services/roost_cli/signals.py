@@ -1,4 +1,4 @@
-"""How a command ends when a signal tells it to."""
+"""Makes SIGTERM run a command's clean-up, and passes on how a child process ended."""
 
 import os
 import signal
@@ -11,6 +11,8 @@ class Terminated(SystemExit):
 
 
 def raise_on_terminate() -> None:
+    """Make SIGTERM raise `Terminated` in the main thread."""
+
     def terminate(number: int, frame: object) -> NoReturn:
         raise Terminated(exit_status(-number))
 
@@ -18,12 +20,12 @@ def raise_on_terminate() -> None:
 
 
 def exit_status(returncode: int) -> int:
-    """As a shell reports it: 128 plus the signal, for a process that one ended."""
+    """Return the status that a shell would report: 128 plus the signal, if one ended it."""
     return returncode if returncode >= 0 else 128 - returncode
 
 
-def become(command: list[str]) -> NoReturn:
-    """Replace this process, so that signals and the exit status need no go-between."""
+def replace_process(command: list[str]) -> NoReturn:
+    """Run the command in place of this process, so that it gets signals directly."""
     sys.stdout.flush()
     sys.stderr.flush()
     os.execv(command[0], command)

@@ -1,4 +1,4 @@
-"""A look at the stored log before a cluster is resumed, so that `up` can say what is wrong."""
+"""Checks the log in Redis before a cluster is resumed, so that `roost up` can say what is wrong."""
 
 import asyncio
 
@@ -8,6 +8,7 @@ from roost.store.streams import ClusterStore
 
 
 def check_is_whole(state_dir: StateDir, url: str) -> None:
+    """Raise if that Redis cannot be reached, or has lost some of the cluster's log."""
     asyncio.run(_check(state_dir, url))
 
 

@@ -101,7 +101,7 @@ def _stray_raylets(rig):
 
 def _stray_workers(rig):
     """Each process is the supervisor, an instance, or one of their descendants."""
-    roots = [*rig.running("roost_supervisor.supervisor"), *rig.running("roost_raylet")]
+    roots = [*rig.running("roost_supervisor"), *rig.running("roost_raylet")]
     owned = {process for root in roots for process in (root, *root.children(recursive=True))}
     found = [f"{process} has no owner" for process in set(rig.cluster.processes()) - owned]
     workers = {

@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 import psutil
 import redis
 
-from roost.local_cluster.redis_server import DATA_FOLDER, RedisServer
+from roost.local_cluster.stored_cluster import REDIS_FOLDER
 from roost.state_dir.folder import CLUSTER_ID, LOOPBACK, StateDir
+from roost_supervisor.redis_server import RedisServer
 from tests.chaos.journal import Journal
 from tests.chaos.load import ApiClient, Driver
 from tests.chaos.proxy import Proxy
@@ -47,7 +48,7 @@ class Redis:
         self._folder = folder
         self._server = RedisServer(StateDir(folder), LOOPBACK)
         self.url = self._server.url
-        self.data = folder / DATA_FOLDER / "appendonlydir"
+        self.data = folder / REDIS_FOLDER / "appendonlydir"
         self.start()
 
     def start(self):

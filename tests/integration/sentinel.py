@@ -7,7 +7,7 @@ import subprocess
 
 import redis
 
-from roost.local_cluster.redis_server import find_program
+from roost_supervisor.redis_server import find_program
 from tests.support.waiting import wait_until
 
 PASSWORD = "redis-secret/+@"

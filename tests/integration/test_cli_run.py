@@ -86,7 +86,7 @@ def test_run_cleans_up_after_a_supervisor_that_was_killed(sandbox):
     file, script = sandbox.write("c.yaml", FILE), sandbox.write("s.py", BUSY)
     run = sandbox.spawn_roost("run", "--cluster", file, script)
     assert run.stdout.readline() == "ready\n"
-    (supervisor,) = [p for p in sandbox.processes() if "roost_supervisor.supervisor" in p.cmdline()]
+    (supervisor,) = [p for p in sandbox.processes() if "roost_supervisor" in p.cmdline()]
     supervisor.kill()
     run.terminate()
     assert_nothing_is_left(sandbox)

@@ -6,7 +6,7 @@ import pytest
 
 from roost.ray_cluster import reading
 from roost_cli.commands import why_ray
-from roost_cli.inputs.source import Source
+from roost_cli.inputs.source import ClusterSource
 from tests.ray_cluster.replay import HERE, Replay
 
 
@@ -15,8 +15,8 @@ def no_settings_and_no_waits(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(why_ray, "SECOND_LOOK_S", 0)
-    monkeypatch.setattr(why_ray, "AUTOSCALER_PATIENCE_S", 0)
+    monkeypatch.setattr(why_ray, "SECOND_READING_DELAY_S", 0)
+    monkeypatch.setattr(why_ray, "AUTOSCALER_TIMEOUT_S", 0)
     monkeypatch.setattr(reading, "RAYLETS_TIMEOUT_S", 60)
 
 
@@ -34,7 +34,7 @@ def why(capsys):
 
     def run(ray, cluster=None, id=""):
         file = HERE / "clusters" / f"{cluster}.yaml" if isinstance(cluster, str) else cluster
-        why_ray.why(id, getattr(ray, "address", ray), file and Source(file), json=True)
+        why_ray.why(id, getattr(ray, "address", ray), file and ClusterSource(file), json=True)
         return json.loads(capsys.readouterr().out)
 
     return run

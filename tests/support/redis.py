@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from roost.local_cluster.redis_server import RedisServer
 from roost.state_dir.folder import StateDir
+from roost_supervisor.redis_server import RedisServer
 from tests.support.waiting import wait_until
 
 

@@ -1,7 +1,8 @@
 """The bound on the services' log files."""
 
-from roost.local_cluster import log_files
 from roost.state_dir.folder import StateDir
+from roost_cli.local.lifecycle import remove_logs
+from roost_supervisor.logs import rotate
 
 
 def test_a_large_log_keeps_its_last_whole_lines_and_its_writer_carries_on(tmp_path):
@@ -11,10 +12,10 @@ def test_a_large_log_keeps_its_last_whole_lines_and_its_writer_carries_on(tmp_pa
     (logs / "node-ended.log.1").write_text("old")
     with (logs / "head.log").open("ab", buffering=0) as writer:
         writer.write(b"first line\nsecond line\nthird\n")
-        log_files.rotate(state_dir, max_bytes=10)
+        rotate(state_dir, max_bytes=10)
         writer.write(b"fourth\n")
-        log_files.rotate(state_dir, max_bytes=10)
+        rotate(state_dir, max_bytes=10)
     found = {file.name: file.read_text() for file in logs.iterdir()}
     assert found == {"head.log": "fourth\n", "head.log.1": "third\n", "mine.log": "x" * 100}
-    log_files.remove(state_dir)
+    remove_logs(state_dir)
     assert [file.name for file in logs.iterdir()] == ["mine.log"]

@@ -1,36 +1,37 @@
-"""apply: give the running cluster a new file."""
+"""`roost apply` gives the running cluster a new file, and says which nodes that drains."""
 
 import os
 from collections.abc import Iterator
 
 from roost.core.model.phrases import listed
-from roost.local_cluster import stored
+from roost.local_cluster import stored_cluster
 from roost.state_dir.folder import ADDRESS, StateDir
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli.control import applications
 from roost_cli.control.client import ControlClient
 from roost_cli.inputs import cluster_file
-from roost_cli.inputs.source import Source
+from roost_cli.inputs.source import ClusterSource
 from roost_cli.local import preflight
-from roost_cli.output import status_page
 from roost_cli.output.display import note, show, text
-from roost_cli.output.drains import drain_lines, leaving_nodes
 from roost_cli.output.messages import print_json
+from roost_cli.pages import status_page
+from roost_cli.pages.drains import drain_lines, leaving_nodes
 
 
-def apply(source: Source, *, json: bool) -> None:
+def apply(source: ClusterSource, *, json: bool) -> None:
     loaded = cluster_file.load_to_run(source)
     spec, client = loaded.cluster().spec, ControlClient.find()
     state_dir, before = StateDir.current(), client.status()
-    # Anywhere else, the provider's credentials and the head's network are out of reach.
-    if stored.exists(state_dir) and state_dir.stored(ADDRESS) == client.address:
+    # The provider is checked only where the cluster was started. Anywhere else, its credentials
+    # and the head's network are out of reach.
+    if stored_cluster.exists(state_dir) and state_dir.stored(ADDRESS) == client.address:
         host = client.address.rpartition(":")[0].strip("[]")
-        preflight.clear_to_apply(state_dir, spec, host, status_page.workers(before))
+        preflight.check_before_apply(state_dir, spec, host, status_page.workers(before))
     client.apply(spec.to_proto())
     status = client.status()
     for line in _side_effects(before, status, spec.provider):
         note(line)
-    # Before the applications, since a failure to deploy them leaves the nodes draining.
+    # The drains are shown before the deploy, since they go on even if that fails.
     if json:
         for line in drain_lines(before, status):
             note(line)
@@ -42,7 +43,7 @@ def apply(source: Source, *, json: bool) -> None:
     if json:
         extras = {
             "findings": [found.to_json() for found in loaded.findings],
-            "serve": deployed and deployed._asdict(),
+            "serve": deployed._asdict() if deployed else None,
             "draining": [
                 {"id": node.id, "instance_id": node.instance_id, "detail": node.detail}
                 for node in draining
@@ -56,7 +57,7 @@ def apply(source: Source, *, json: bool) -> None:
 
 
 def _side_effects(before: Status, after: Status, provider: str) -> Iterator[str]:
-    """What the user may not have expected of the file."""
+    """Yield a note on each change that the user may not have expected of the file."""
     if after.provider != provider:
         yield f"the nodes stay local processes: only `roost up` starts to use {provider}"
     if before.cluster_name and before.cluster_name != after.cluster_name:

@@ -1,4 +1,4 @@
-"""check: what a cluster file means, and its mistakes."""
+"""`roost check` shows what a cluster file means, and its mistakes. It needs no cluster."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,18 +8,18 @@ from roost.core.model.gang import Gang, Totals
 from roost.core.model.quantities import ONE, to_number
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
 from roost_cli.inputs import cluster_file
-from roost_cli.inputs.source import Source
+from roost_cli.inputs.source import ClusterSource
 from roost_cli.output.messages import print_json
 
 
-def check(source: Source, *, json: bool) -> int:
+def check(source: ClusterSource, *, json: bool) -> int:
     loaded = cluster_file.load(source)
     if json:
         findings = [found.to_json() for found in loaded.findings]
         print_json({"clusters": list(map(_cluster_json, loaded.clusters)), "findings": findings})
     else:
-        from roost_cli.output.check_page import check_page
         from roost_cli.output.display import show
+        from roost_cli.pages.check_page import check_page
 
         show(*check_page(loaded))
     return 1 if cluster_file.count_errors(loaded.findings) else 0
@@ -68,5 +68,5 @@ def _gang_json(gang: Gang) -> dict[str, Any]:
 
 
 def _numbers(amounts: Mapping[str, int]) -> dict[str, float]:
-    """Whole amounts stay integers, as a float could not hold every sum of bytes."""
+    """Convert units to numbers. Whole ones stay integers, as a float cannot hold every size."""
     return {name: to_number(n) if n % ONE else n // ONE for name, n in amounts.items()}

@@ -1,4 +1,8 @@
-"""demo: a tour of a real cluster. The narration is fixed; all else is read from the cluster."""
+"""`roost demo` is a tour of a real, throwaway cluster, of which this process is the driver.
+
+The narration is fixed, and all else is read from the cluster. A step's docstring is the title that
+the user sees.
+"""
 
 import contextlib
 import io
@@ -13,18 +17,20 @@ from rich.console import RenderableType
 import roost
 from roost.config.reader import read_cluster
 from roost.core.model.phrases import counted
+from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.spec import ClusterSpec
+from roost.core.state.demands import GroupState
 from roost.exceptions import RayError
 from roost.local_cluster import services
 from roost.system.errors import ClusterError
 from roost.util import placement_group, remove_placement_group
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
-from roost_cli.control import progress
-from roost_cli.control.client import ControlClient
+from roost_cli.control import node_changes
+from roost_cli.control.client import POLL_S, ControlClient
 from roost_cli.local import lifecycle
-from roost_cli.output import status_page
 from roost_cli.output.display import console, show, spinner, text
 from roost_cli.output.messages import print_json
+from roost_cli.pages import status_page
 
 CLUSTER_FILE = b"""
 cluster_name: demo
@@ -40,14 +46,14 @@ _READING_PAUSE_S = 2.5
 _IDLE_TIMEOUT_S = 2
 
 
-class _Stage:
-    """Where the narration goes, and the cluster that it is about."""
+class _Narrator:
+    """Prints the tour, and follows the cluster that it is about."""
 
     def __init__(self, client: ControlClient, spec: ClusterSpec, stderr: bool) -> None:
         self.client = client
         self.spec = spec
         self._stderr = stderr
-        self._news = progress.NodeNews()
+        self._node_changes = node_changes.NodeChanges()
 
     def begin(self, title: str) -> None:
         if console(self._stderr).is_terminal:
@@ -67,18 +73,19 @@ class _Stage:
         )
 
     def until(self, what: str, condition: Callable[[Status], object]) -> Status:
-        """Follow the cluster, and tell of nodes as they come and go."""
+        """Return the first status that meets the condition, and report nodes that come and go."""
         deadline = time.monotonic() + _STEP_TIMEOUT_S
         while time.monotonic() < deadline:
             status = self.client.status()
-            self.show(*(text(f"* {line}", "green") for line in self._news.lines(status)))
+            self.show(*(text(f"* {line}", "green") for line in self._node_changes.lines(status)))
             if condition(status):
                 return status
-            time.sleep(progress.POLL_S / 2)
+            time.sleep(POLL_S / 2)
         raise ClusterError(f"the demo waited {_STEP_TIMEOUT_S} s for {what}, in vain")
 
-    def explain(self, *outlooks: str) -> Status:
-        status = self.until("a reason", lambda s: any(w.outlook in outlooks for w in s.waiting))
+    def explain(self, outlook: Outlook) -> Status:
+        """Wait until some work has a reason with this outlook, and show what waits."""
+        status = self.until("a reason", lambda s: any(w.outlook == outlook for w in s.waiting))
         self.show("", status_page.waiting_list(status.waiting))
         return status
 
@@ -94,15 +101,15 @@ def tour(*, json: bool) -> None:
         environment = services.environment(cluster.state_dir)
         os.environ.clear()
         os.environ.update(environment)
-        stage = _Stage(ControlClient.of_state_dir(cluster.state_dir), spec, stderr=json)
-        _introduce(stage, json)
+        narrator = _Narrator(ControlClient.of_state_dir(cluster.state_dir), spec, stderr=json)
+        _introduce(narrator, json)
         roost.init()
         try:
             for number, step in enumerate(steps, 1):
-                stage.begin(f"{number}. {step.__doc__}")
+                narrator.begin(f"{number}. {step.__doc__}")
                 # The driver's own notice of waiting work would only repeat what the step shows.
                 with contextlib.redirect_stderr(io.StringIO()):
-                    status = status_page.as_json(step(stage), stage.client.address)
+                    status = status_page.as_json(step(narrator), narrator.client.address)
                 seen.append({"title": step.__doc__, "status": status})
         except RayError as error:
             raise ClusterError(f"the demo's work failed: {error}") from None
@@ -113,16 +120,16 @@ def tour(*, json: bool) -> None:
         print_json({"steps": seen})
 
 
-def _introduce(stage: _Stage, stderr: bool) -> None:
+def _introduce(narrator: _Narrator, stderr: bool) -> None:
     show(text("Roost: work that can run, runs; work that cannot says why.", "bold"), stderr=stderr)
-    stage.say(
+    narrator.say(
         "This is a real cluster. Its nodes are processes on this machine, with logical "
         "resources, so you need no GPU and the prices cost you nothing."
     )
-    stage.show("", status_page.node_types_table(stage.client.status()))
+    narrator.show("", status_page.node_types_table(narrator.client.status()))
 
 
-def _scale_up(stage: _Stage) -> Status:
+def _scale_up(narrator: _Narrator) -> Status:
     """A head with no CPU scales up"""
 
     def where() -> str:
@@ -131,44 +138,49 @@ def _scale_up(stage: _Stage) -> Status:
 
     work = roost.remote(num_cpus=1, name="work")(where)
 
-    stage.say(
+    narrator.say(
         "Five tasks need a CPU each, and the cluster has none. Roost launches the cheapest "
         "nodes that hold them.",
         "results = [work.remote() for _ in range(5)]",
     )
     results = [work.remote() for _ in range(5)]
-    status = stage.until("the tasks to start", lambda s: status_page.workers(s) and not s.waiting)
-    stage.show_workers(status, "cpu")
+    status = narrator.until(
+        "the tasks to start", lambda s: status_page.workers(s) and not s.waiting
+    )
+    narrator.show_workers(status, "cpu")
     nodes = roost.get(results, timeout=_STEP_TIMEOUT_S)
-    stage.show(
+    narrator.show(
         "", text(f"{counted(len(nodes), 'task')} ran on {counted(len(set(nodes)), 'node')}.")
     )
     return status
 
 
-def _group(stage: _Stage) -> Status:
+def _group(narrator: _Narrator) -> Status:
     """A group is placed when its node arrives"""
-    stage.say(
+    narrator.say(
         "A placement group reserves all of its bundles or none. No node can hold this one yet.",
         'placement_group([{"CPU": 1, "GPU": 1}] * 2, "STRICT_PACK", name="train")',
     )
     group = placement_group([{"CPU": 1, "GPU": 1}] * 2, "STRICT_PACK", name="train")
-    status = stage.until(
-        "a launch", lambda s: _placed(s) or any(w.reason == "NODE_LAUNCHING" for w in s.waiting)
+    status = narrator.until(
+        "a launch",
+        lambda s: _placed(s) or any(w.reason == ReasonCode.NODE_LAUNCHING for w in s.waiting),
     )
     if status.waiting:
-        stage.show("", status_page.waiting_list(status.waiting), "")
-    status = stage.until("the group", _placed)
-    stage.show("", status_page.groups_table(status.groups))
+        narrator.show("", status_page.waiting_list(status.waiting), "")
+    status = narrator.until("the group", _placed)
+    narrator.show("", status_page.groups_table(status.groups))
     remove_placement_group(group)
     return status
 
 
 def _placed(status: Status) -> bool:
-    return any(group.state == "CREATED" for group in status.groups)
+    return any(group.state == GroupState.CREATED for group in status.groups)
 
 
 def _model() -> Any:
+    """Return an actor class whose one method says which GPU it was given."""
+
     @roost.remote(num_cpus=0)
     class Model:
         def gpu(self) -> str:
@@ -177,49 +189,49 @@ def _model() -> Any:
     return Model
 
 
-def _shares(stage: _Stage) -> Status:
+def _shares(narrator: _Narrator) -> Status:
     """Shares of GPUs are counted device by device"""
     shares = (0.6, 0.6, 0.25)
-    stage.say(
+    narrator.say(
         "With the group removed, three actors share that node's two GPUs.",
         f"[Model.options(num_gpus=share).remote() for share in {shares}]",
     )
     models = [_model().options(num_gpus=share).remote() for share in shares]
     devices = roost.get([model.gpu.remote() for model in models], timeout=_STEP_TIMEOUT_S)
-    stage.show(*(text(f"{s} sees GPU {d}") for s, d in zip(shares, devices, strict=True)))
-    stage.show_workers(stage.client.status(), "gpu")
-    stage.show("")
-    stage.say(
+    narrator.show(*(text(f"{s} sees GPU {d}") for s, d in zip(shares, devices, strict=True)))
+    narrator.show_workers(narrator.client.status(), "gpu")
+    narrator.show("")
+    narrator.say(
         "The free shares add up to more than half a GPU, but lie on two devices.",
         "Model.options(num_gpus=0.5).remote()",
     )
     models.append(_model().options(num_gpus=0.5).remote())
-    status = stage.explain("queued")
+    status = narrator.explain(Outlook.QUEUED)
     for model in reversed(models):
         roost.kill(model)
     return status
 
 
-def _impossible(stage: _Stage) -> Status:
+def _impossible(narrator: _Narrator) -> Status:
     """An impossible request is explained"""
-    stage.say(
+    narrator.say(
         "This actor can never run here. Roost buys nothing for it, and `roost why` says what "
         "would help.",
         "Model.options(num_gpus=4).remote()",
     )
     model = _model().options(num_gpus=4).remote()
-    status = stage.explain("never")
+    status = narrator.explain(Outlook.NEVER)
     roost.kill(model)
     return status
 
 
-def _scale_down(stage: _Stage) -> Status:
+def _scale_down(narrator: _Narrator) -> Status:
     """Idle nodes leave"""
-    stage.say(
+    narrator.say(
         f"The work is done. As `roost apply` would, we cut the idle timeout from "
-        f"{stage.spec.idle_timeout_ms // 60_000} minutes to {_IDLE_TIMEOUT_S} seconds."
+        f"{narrator.spec.idle_timeout_ms // 60_000} minutes to {_IDLE_TIMEOUT_S} seconds."
     )
-    stage.client.apply(replace(stage.spec, idle_timeout_ms=_IDLE_TIMEOUT_S * 1000).to_proto())
-    status = stage.until("the nodes to leave", lambda s: not status_page.workers(s))
-    stage.show("", status_page.node_types_table(status))
+    narrator.client.apply(replace(narrator.spec, idle_timeout_ms=_IDLE_TIMEOUT_S * 1000).to_proto())
+    status = narrator.until("the nodes to leave", lambda s: not status_page.workers(s))
+    narrator.show("", status_page.node_types_table(status))
     return status

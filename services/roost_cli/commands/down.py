@@ -1,4 +1,4 @@
-"""down: stop the home's cluster, and delete its state."""
+"""`roost down` stops the state directory's cluster and its instances, and deletes its state."""
 
 from roost.state_dir.folder import ADDRESS, StateDir
 from roost.system.errors import ClusterError
@@ -9,8 +9,9 @@ from roost_cli.output.messages import print_json, warn
 
 def down(*, json: bool) -> None:
     state_dir = StateDir.current()
-    lifecycle.check_is_ours(state_dir)
-    if (named := state_dir.get(ADDRESS)) != (own := state_dir.stored(ADDRESS)):
+    lifecycle.check_started_by_up(state_dir)
+    named, own = state_dir.get(ADDRESS), state_dir.stored(ADDRESS)
+    if named != own:
         raise ClusterError(
             f"{ADDRESS.variable} names the cluster at {named}, which was not started under "
             f"{state_dir.path}: run `roost down` where it was started"

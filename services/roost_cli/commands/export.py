@@ -1,4 +1,4 @@
-"""export: the kept log, as one file."""
+"""`roost export` saves the part of the log that the cluster still keeps, as one file."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""submit, logs and cancel."""
+"""`roost submit` runs a command as a job, `roost logs` shows its output, and `cancel` ends it."""
 
 import os
 import sys
@@ -8,18 +8,19 @@ from collections.abc import Callable, Sequence
 from roost.config.quantity import parse_quantity
 from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import CPU, GPU, MEMORY, to_cap, to_numbers
+from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.shapes import Shape
+from roost.core.state.demands import JobState
 from roost.rpc.as_json import to_json
 from roost.system.errors import ClusterError
 from roost.system.ids import new_id
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.status_pb2 import Job
-from roost_cli.control import progress
-from roost_cli.control.client import ControlClient
+from roost_cli.control.client import POLL_S, ControlClient
 from roost_cli.inputs import amounts
-from roost_cli.output import status_page
 from roost_cli.output.display import note, show, spinner, text
 from roost_cli.output.messages import print_json
+from roost_cli.pages import status_page
 from roost_cli.signals import Terminated, exit_status
 
 MAX_PRIORITY = 2**31 - 1
@@ -27,6 +28,7 @@ _LONGEST_POLL_S = 1.0
 
 
 def job_shape(cpu: str | None, gpu: str | None, memory: str | None, others: Sequence[str]) -> Shape:
+    """Return what the job needs, from --cpu, --gpu, --memory and each --resource."""
     resources = amounts.resources(others)
     for name, flag, given in (
         (CPU, "--cpu", cpu),
@@ -51,6 +53,10 @@ def submit(
     detach: bool,
     json: bool,
 ) -> int:
+    """Submit the job and, unless `detach`, stream its output and return its exit status.
+
+    An interrupt or a closed pipe cancels a job that is being followed.
+    """
     if abs(priority) > MAX_PRIORITY:
         raise InvalidInput(f"--priority must lie within {MAX_PRIORITY:,} of zero")
     max_resources = to_cap(amounts.resources(cap, "--max-resource"))
@@ -77,11 +83,11 @@ def submit(
         _wait_until_started(client, request.job_id)
         job = _read_output(client, request.job_id, True, _writer(keep_stdout_clear=json))
     except (KeyboardInterrupt, Terminated, BrokenPipeError):
-        _cancel_on_the_way_out(client, request.job_id)
+        _cancel_before_exit(client, request.job_id)
         raise
     if json:
         print_json(to_json(job))
-    if job.state == "SUCCEEDED":
+    if job.state == JobState.SUCCEEDED:
         return 0
     note(_outcome(job))
     return exit_status(job.exit_code) or 1
@@ -91,7 +97,7 @@ def logs(job_id: str, *, follow: bool, json: bool) -> None:
     client = ControlClient.find()
     if not json:
         job = _read_output(client, job_id, follow, _writer(keep_stdout_clear=False))
-        if job.state == "PENDING":
+        if job.state == JobState.PENDING:
             note(f"job {job.id} has not started: see `roost why {job.id}`")
         return
     streams = {False: bytearray(), True: bytearray()}
@@ -104,7 +110,7 @@ def cancel(job_id: str, *, json: bool) -> None:
     job = ControlClient.find().cancel(job_id)
     if json:
         print_json(to_json(job))
-    elif job.state == "CANCELLED":
+    elif job.state == JobState.CANCELLED:
         show(text(f"Cancelled job {job.id}."))
     else:
         show(text(f"Job {job.id} had already ended: {job.state}."))
@@ -118,23 +124,29 @@ def _current_folder() -> str:
 
 
 def _wait_until_started(client: ControlClient, job_id: str) -> None:
-    """Say why the job waits, each time that the reason changes."""
-    told, pause_s = "", progress.POLL_S / 4
+    """Wait until the job stops waiting, and say why it waits each time that the reason changes."""
+    shown, pause_s = "", POLL_S / 4
     with spinner(f"Job {job_id} is submitted") as say:
-        # Once it runs, the answer is about its own tasks, which its output tells of.
+        # Once the job runs, `why` lists only its tasks, whose waits its own output reports.
         while entry := next((found for found in client.why(job_id) if found.kind == "job"), None):
-            if entry.reason != told and entry.outlook != "coming":
+            if entry.reason != shown and entry.outlook != Outlook.COMING:
                 show(status_page.waiting_list([entry]), stderr=True)
-            elif entry.reason != told and entry.reason == "NODE_LAUNCHING":
+            elif entry.reason != shown and entry.reason == ReasonCode.NODE_LAUNCHING:
                 note(f"{entry.reason}: {entry.detail}")
-            told = entry.reason
-            say(entry.detail if entry.outlook == "coming" else "Waiting; Ctrl-C cancels the job")
-            time.sleep(pause_s := min(pause_s * 1.2, _LONGEST_POLL_S))
+            shown = entry.reason
+            say(
+                entry.detail
+                if entry.outlook == Outlook.COMING
+                else "Waiting; Ctrl-C cancels the job"
+            )
+            pause_s = min(pause_s * 1.2, _LONGEST_POLL_S)
+            time.sleep(pause_s)
 
 
 def _read_output(
     client: ControlClient, job_id: str, follow: bool, write: Callable[[bytes, bool], None]
 ) -> Job:
+    """Pass each chunk of output to `write`, with whether it is stderr, and return the job."""
     job = Job()
     for reply in client.read_output(job_id, follow):
         write(reply.data, reply.stderr)
@@ -144,6 +156,11 @@ def _read_output(
 
 
 def _writer(keep_stdout_clear: bool) -> Callable[[bytes, bool], None]:
+    """Return a function that copies a job's bytes to this process's own streams.
+
+    With `keep_stdout_clear`, all go to stderr, so that stdout has only the JSON.
+    """
+
     def write(data: bytes, stderr: bool) -> None:
         stream = sys.stderr if stderr or keep_stdout_clear else sys.stdout
         stream.buffer.write(data)
@@ -152,7 +169,7 @@ def _writer(keep_stdout_clear: bool) -> Callable[[bytes, bool], None]:
     return write
 
 
-def _cancel_on_the_way_out(client: ControlClient, job_id: str) -> None:
+def _cancel_before_exit(client: ControlClient, job_id: str) -> None:
     try:
         note(_outcome(client.cancel(job_id)))
     except ClusterError as error:
@@ -160,6 +177,10 @@ def _cancel_on_the_way_out(client: ControlClient, job_id: str) -> None:
 
 
 def _outcome(job: Job) -> str:
-    cause = job.detail or (f"exit status {job.exit_code}" if job.exit_code else "")
-    verb = "was cancelled" if job.state == "CANCELLED" else job.state.lower()
-    return f"job {job.id} {verb}" + (f": {cause}" if cause and job.state != "CANCELLED" else "")
+    """Say how the job ended."""
+    if job.state == JobState.CANCELLED:
+        return f"job {job.id} was cancelled"
+    outcome = f"job {job.id} {job.state.lower()}"
+    if job.detail:
+        return f"{outcome}: {job.detail}"
+    return f"{outcome}: exit status {job.exit_code}" if job.exit_code else outcome

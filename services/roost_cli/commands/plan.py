@@ -1,4 +1,4 @@
-"""plan: what a cluster file would launch for a workload, with no cluster."""
+"""`roost plan` shows what a cluster file would launch for a workload. It needs no cluster."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,23 +11,25 @@ from roost.core.model.errors import InvalidInput
 from roost.core.model.spec import MICROS
 from roost.core.views.preview import Preview, PreviewHolder, PreviewWait, preview
 from roost_cli.inputs import cluster_file
-from roost_cli.inputs.cluster_file import Found
-from roost_cli.inputs.source import Source
+from roost_cli.inputs.cluster_file import FileFinding
+from roost_cli.inputs.source import ClusterSource
 
 MAX_JSON_WORKERS = 1_000_000
-_NODES_A_WRITE = 1000
+_NODES_PER_WRITE = 1000
 
 
-def plan(source: Source, workload_file: Path | None, *, everything: bool, json: bool) -> int:
+def plan(source: ClusterSource, workload_file: Path | None, *, everything: bool, json: bool) -> int:
     cluster_file.check_stdin_is_read_once(source.file, source.prices, workload_file)
     loaded = cluster_file.load(source)
-    cluster_file.report(findings := loaded.findings)
+    findings = loaded.findings
+    cluster_file.report(findings)
     cluster = loaded.cluster()
     workload = list(cluster.workload)
     if workload_file is not None:
         name = source_name(workload_file)
         workload, about_workload = read_workload(read_content(workload_file), name)
-        cluster_file.report(more := [Found(name, finding) for finding in about_workload])
+        more = [FileFinding(name, finding) for finding in about_workload]
+        cluster_file.report(more)
         findings = findings + more
     result, errors = preview(cluster.spec, workload), cluster_file.count_errors(findings)
     if json:
@@ -39,15 +41,18 @@ def plan(source: Source, workload_file: Path | None, *, everything: bool, json: 
         sys.stdout.writelines(_json(result, findings))
     else:
         from roost_cli.output.display import show
-        from roost_cli.output.plan_page import PlanPage
+        from roost_cli.pages.plan_page import PlanPage
 
         page = PlanPage(cluster.spec, workload, result, everything)
         show(*page.parts(own_workload=workload_file is None, errors=errors))
     return 1 if errors or result.waiting else 0
 
 
-def _json(result: Preview, findings: Sequence[Found]) -> Iterator[str]:
-    """A node to a line. Equal nodes are encoded once, so a million cost only their writing."""
+def _json(result: Preview, findings: Sequence[FileFinding]) -> Iterator[str]:
+    """Yield the JSON in pieces, with a line for each node.
+
+    Equal nodes are encoded once, so that a million cost only their writing.
+    """
     fields = {
         "launch": result.launch,
         "price_per_hour": None if result.price_micros is None else result.price_micros / MICROS,
@@ -57,10 +62,10 @@ def _json(result: Preview, findings: Sequence[Found]) -> Iterator[str]:
     yield dumps(fields, indent=2).removesuffix("\n}") + ',\n  "nodes": [\n    '
     for equal in result.nodes:
         line = dumps({"type": equal.node_type, "holds": list(map(_held_json, equal.holds))})
-        # The head comes first, alone.
+        # The head is the first entry and a single node, so every other follows a comma.
         line = line if equal.head else f",\n    {line}"
-        for written in range(0, equal.nodes, _NODES_A_WRITE):
-            yield line * min(equal.nodes - written, _NODES_A_WRITE)
+        for written in range(0, equal.nodes, _NODES_PER_WRITE):
+            yield line * min(equal.nodes - written, _NODES_PER_WRITE)
     yield "\n  ]\n}\n"
 
 

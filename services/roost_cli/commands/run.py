@@ -1,4 +1,8 @@
-"""run: a script, on the current cluster or on one of its own."""
+"""`roost run` runs a script, on the current cluster or on a throwaway one of its own.
+
+Without --cluster, the script replaces this process. With it, the script is a child, and the cluster
+ends when the script does.
+"""
 
 import contextlib
 import os
@@ -10,22 +14,24 @@ from collections.abc import Iterator, Sequence
 from roost.core.model.errors import InvalidInput
 from roost.local_cluster import services
 from roost.state_dir.folder import StateDir
-from roost_cli.inputs.source import Source
-from roost_cli.signals import Terminated, become, exit_status
+from roost_cli.inputs.source import ClusterSource
+from roost_cli.signals import Terminated, exit_status, replace_process
 
 
-def run(script: str, arguments: Sequence[str], *, source: Source | None, as_ray: bool) -> int:
+def run(
+    script: str, arguments: Sequence[str], *, source: ClusterSource | None, as_ray: bool
+) -> int:
     if not os.path.exists(script):
         raise InvalidInput(f"there is no script {script}")
     wrapper = ["-m", "roost.ray_compat.as_ray"] if as_ray else []
     command = [sys.executable, *wrapper, f"./{script}" if script[0] == "-" else script, *arguments]
     if source is None:
-        with _node_news(dict(os.environ)):
-            become(command)
+        with _reporting_node_changes(dict(os.environ)):
+            replace_process(command)
     return _run_on_own_cluster(command, source)
 
 
-def _run_on_own_cluster(command: list[str], source: Source) -> int:
+def _run_on_own_cluster(command: list[str], source: ClusterSource) -> int:
     from roost_cli.inputs import cluster_file
     from roost_cli.local import lifecycle
 
@@ -36,24 +42,28 @@ def _run_on_own_cluster(command: list[str], source: Source) -> int:
         with spinner("Starting a throw-away cluster"):
             cluster.wait_until_ready()
         if any(bounds.minimum for bounds in spec.bounds.values()):
-            from roost_cli.control import progress
             from roost_cli.control.client import ControlClient
+            from roost_cli.local import readiness
 
             client = ControlClient.of_state_dir(cluster.state_dir)
-            progress.wait_for_workers(cluster, client, quiet=not sys.stderr.isatty())
+            readiness.wait_for_workers(cluster, client, quiet=not sys.stderr.isatty())
             client.close()
-        with _node_news(services.environment(cluster.state_dir)):
+        with _reporting_node_changes(services.environment(cluster.state_dir)):
             return _run_script(command, cluster.state_dir)
 
 
 @contextlib.contextmanager
-def _node_news(environment: dict[str, str]) -> Iterator[None]:
-    """On a terminal, tell of nodes until the block ends, or what this process becomes does."""
+def _reporting_node_changes(environment: dict[str, str]) -> Iterator[None]:
+    """On a terminal, have a child process report nodes that come and go during the block.
+
+    The child ends when its stdin closes. That pipe is inheritable, so if a script replaces this
+    process, the reports go on until the script ends.
+    """
     if not sys.stderr.isatty():
         yield
         return
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "roost_cli.control.progress"],
+        [sys.executable, "-P", "-m", "roost_cli.control.node_changes"],
         env=environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
@@ -65,6 +75,7 @@ def _node_news(environment: dict[str, str]) -> Iterator[None]:
 
 
 def _run_script(command: list[str], state_dir: StateDir) -> int:
+    """Run the script as a child, pass signals on to it, and return its exit status."""
     from roost.local_cluster import process_records
     from roost.local_cluster.teardown import GRACE_S
 
@@ -101,6 +112,7 @@ def _run_script(command: list[str], state_dir: StateDir) -> int:
 
 
 def _in_foreground(terminal: int) -> bool:
+    """True if this process's group is the one that gets the terminal's Ctrl-C."""
     try:
         return os.tcgetpgrp(terminal) == os.getpgrp()
     except OSError:  # It is not this session's terminal.

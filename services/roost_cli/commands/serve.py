@@ -1,4 +1,7 @@
-"""serve status: the applications, and why any is not running."""
+"""`roost serve status` shows Serve's applications, and why any is not running.
+
+The GCS knows nothing of Serve, so the command joins as a driver and asks Serve's controller.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -9,10 +12,11 @@ from rich.text import Text
 
 from roost.system.errors import ClusterError
 from roost_cli.control.client import ControlClient
-from roost_cli.output import status_page
 from roost_cli.output.display import Cell, labelled, reason_title, show, state, table, text
 from roost_cli.output.messages import print_json
+from roost_cli.pages import status_page
 
+# For each of Serve's statuses, the state or outlook whose colour it is shown in.
 _STYLE_OF = {
     "HEALTHY": "RUNNING",
     **dict.fromkeys(("DEPLOYING", "UPDATING", "UPSCALING", "DOWNSCALING"), "coming"),
@@ -24,7 +28,7 @@ def status(*, json: bool) -> None:
     client = ControlClient.find()
     content: dict[str, Any] = {"url": None, "proxy_problem": "", "applications": {}}
     if status_page.serve_runs(client.status()):
-        content = _ask(client.address)
+        content = _ask_controller(client.address)
     if json:
         print_json(content)
     elif content["applications"]:
@@ -33,12 +37,13 @@ def status(*, json: bool) -> None:
         show("No application is deployed.")
 
 
-def _ask(address: str) -> dict[str, Any]:
-    """As a driver, since the GCS knows nothing of Serve."""
+def _ask_controller(address: str) -> dict[str, Any]:
+    """Join the cluster as a driver, and return the controller's overview."""
     import roost
     from roost.exceptions import RayError
     from roost.serve import _overview
 
+    # This names the driver's job in the cluster's status.
     sys.argv[0] = "roost serve status"
     try:
         with roost.init(address, log_to_driver=False, configure_logging=False):
@@ -63,7 +68,7 @@ def _page(content: dict[str, Any]) -> Iterator[RenderableType]:
         )
         own = application | {"message": ""} if repeats else application
         for subject, part in {name: own, **parts}.items():
-            yield from _troubles(subject, part)
+            yield from _problems(subject, part)
 
 
 def _rows(name: str, application: dict[str, Any]) -> Iterator[list[Cell]]:
@@ -77,7 +82,8 @@ def _rows(name: str, application: dict[str, Any]) -> Iterator[list[Cell]]:
         first = ["", "", ""]
 
 
-def _troubles(subject: str, part: dict[str, Any]) -> Iterator[RenderableType]:
+def _problems(subject: str, part: dict[str, Any]) -> Iterator[RenderableType]:
+    """Yield why an application or deployment waits, or else its message if it has one."""
     if part["message"] and not part["waiting"]:
         yield from ("", Text.assemble(_state(part), ": ", text(subject, "bold")))
         yield from (text(f"  {line}") for line in part["message"].splitlines())

@@ -1,4 +1,8 @@
-"""why --ray: the reasons of a running Ray cluster, which it only reads."""
+"""`roost why --ray` says why work waits in a running Ray cluster, which it only reads.
+
+If the first reading suggests that Ray has missed something, it gives Ray time to act and reads
+again. `roost.ray_cluster` does the reading and the diagnosis.
+"""
 
 import time
 
@@ -8,19 +12,19 @@ from roost.ray_cluster.connection import TESTED_VERSION, RayConnection, is_teste
 from roost.ray_cluster.diagnosis import diagnose
 from roost.ray_cluster.entries import Diagnosis, RayDemand
 from roost.ray_cluster.reading import RayReading, read, read_status
-from roost_cli.inputs.source import Source
+from roost_cli.inputs.source import ClusterSource
 from roost_cli.output.display import show, spinner
 from roost_cli.output.messages import print_json, warn
-from roost_cli.output.ray_page import diagnosis_json, diagnosis_page
+from roost_cli.pages.ray_page import diagnosis_json, diagnosis_page
 
 # Ray tries a waiting group again at least once a second.
-SECOND_LOOK_S = 2.0
-# Its autoscaler takes a turn every 5 s.
-AUTOSCALER_PATIENCE_S = 15.0
+SECOND_READING_DELAY_S = 2.0
+# Ray's autoscaler runs every 5 s.
+AUTOSCALER_TIMEOUT_S = 15.0
 POLL_S = 0.5
 
 
-def why(id: str, address: str, source: Source | None, *, json: bool) -> None:
+def why(id: str, address: str, source: ClusterSource | None, *, json: bool) -> None:
     connection, spec = RayConnection(address), _spec(source)
     with spinner(f"Reading Ray at {connection.address}") as say:
         version = connection.greet()
@@ -28,15 +32,15 @@ def why(id: str, address: str, source: Source | None, *, json: bool) -> None:
         diagnosis = diagnose(reading, spec)
         if diagnosis.suspicions:
             say("Reading again, in case Ray is about to act")
-            turned = _let_ray_act(connection, reading, diagnosis)
+            autoscaler_ran = _let_ray_act(connection, reading, diagnosis)
             reading = read(connection)
-            diagnosis = diagnose(reading, spec, diagnosis, turned)
+            diagnosis = diagnose(reading, spec, diagnosis, autoscaler_ran)
     if not is_tested(version):
         major, minor = TESTED_VERSION
         warn(f"this is Ray {version}, and Roost was tested with Ray {major}.{minor}")
     for mismatch in diagnosis.mismatches:
         warn(mismatch)
-    entries = [entry for entry in diagnosis.entries if _is_meant(entry[0], id)]
+    entries = [entry for entry in diagnosis.entries if _matches(entry[0], id)]
     diagnosis = diagnosis._replace(entries=entries)
     if json:
         print_json(diagnosis_json(diagnosis, connection.address, version))
@@ -46,8 +50,11 @@ def why(id: str, address: str, source: Source | None, *, json: bool) -> None:
         show(*diagnosis_page(diagnosis, title, nothing))
 
 
-def _spec(source: Source | None) -> ClusterSpec | None:
-    """A file's findings are left to `roost check`: they are about running it on Roost."""
+def _spec(source: ClusterSource | None) -> ClusterSpec | None:
+    """Return the spec of the cluster file, if one was given.
+
+    Its findings are left to `roost check`, since they are about running it on Roost.
+    """
     if source is None:
         return None
     from roost_cli.inputs import cluster_file
@@ -56,9 +63,12 @@ def _spec(source: Source | None) -> ClusterSpec | None:
 
 
 def _let_ray_act(connection: RayConnection, first: RayReading, diagnosis: Diagnosis) -> bool:
-    """False if Ray's autoscaler should have acted on what the first reading saw, and has not."""
-    deadline = time.monotonic() + AUTOSCALER_PATIENCE_S
-    time.sleep(SECOND_LOOK_S)
+    """Wait until Ray could have acted on what the first reading saw.
+
+    Returns False if its autoscaler was waited for, and did not run in time.
+    """
+    deadline = time.monotonic() + AUTOSCALER_TIMEOUT_S
+    time.sleep(SECOND_READING_DELAY_S)
     while diagnosis.awaits_autoscaler:
         if read_status(connection).scaling.seen_serial >= first.status.usage.serial:
             break
@@ -68,5 +78,5 @@ def _let_ray_act(connection: RayConnection, first: RayReading, diagnosis: Diagno
     return True
 
 
-def _is_meant(subject: RayDemand, query: str) -> bool:
+def _matches(subject: RayDemand, query: str) -> bool:
     return subject.id.startswith(query) or query in (subject.name, subject.job_id)

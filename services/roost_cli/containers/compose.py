@@ -1,8 +1,9 @@
 """The step that docker-compose.yml runs before its services.
 
-It does for the shared home what `roost up` does for its own, at each `docker compose up`.
-The services read its copy of the file, so a bad edit cannot keep one from restarting.
-Only this step can read the file's folder, so it also copies that for a RayService's code.
+It does for the shared state directory what `roost up` does for its own, at each
+`docker compose up`. The services read its copy of the cluster file, so a bad edit cannot keep one
+from restarting. Only this step can read the file's folder, so it also copies that, for a
+RayService's code.
 """
 
 import argparse
@@ -17,50 +18,57 @@ from roost.config.reader import read_content
 from roost.core.model.errors import InvalidInput
 from roost.core.model.providers import DOCKER_PROVIDER, PROVIDERS
 from roost.core.model.spec import ClusterSpec
-from roost.local_cluster import stored
+from roost.local_cluster import stored_cluster
 from roost.sdk.runtime_env import archives
 from roost.state_dir.first_spec import store_first_spec
 from roost.state_dir.folder import CLUSTER_ID, REDIS_URL, STOP_COMMAND, TOKEN, StateDir
 from roost.system.errors import ClusterError
 from roost.system.ids import new_id
 from roost_cli.inputs import cluster_file
-from roost_cli.inputs.source import Source
+from roost_cli.inputs.source import ClusterSource
+from roost_cli.local.resume import check_resumes
 from roost_cli.output.messages import report_error
 
-_DELETE = "docker compose down --volumes"
-_COPY = "cluster.yaml"
-# Where `apply` finds the file. In the home itself, `working_dir: .` would upload the secrets.
-_APPLIED = "applied"
+_DELETE_COMMAND = "docker compose down --volumes"
+_FILE_COPY = "cluster.yaml"
+# The folder where `apply` finds the file. If that were the state directory itself, a RayService's
+# `working_dir: .` would upload the secrets.
+_APPLY_FOLDER = "applied"
 
 
 def prepare(
     state_dir: StateDir, spec: ClusterSpec, content: bytes, redis_address: str, redis_folder: Path
 ) -> None:
-    """Secrets are made once: what Redis holds and the nodes that run are found only with them."""
+    """Store the cluster's spec, file and secrets, and write the password for Redis.
+
+    The secrets are made only once, since the stored log and the running nodes are found only with
+    them.
+    """
     if state_dir.spec_file.exists():
-        stored.check_resumes(state_dir, spec, delete_with=_DELETE)
+        check_resumes(state_dir, spec, delete_with=_DELETE_COMMAND)
     _check_provider(spec.provider)
     fresh = {
         TOKEN: os.urandom(24).hex(),
         REDIS_URL: f"redis://:{os.urandom(24).hex()}@{redis_address}",
         CLUSTER_ID: new_id(),
-        STOP_COMMAND: _DELETE,
+        STOP_COMMAND: _DELETE_COMMAND,
     }
     for setting, value in fresh.items():
         if not state_dir.stored(setting):
             state_dir.store(setting, value)
     store_first_spec(state_dir, spec)
-    state_dir.write(_COPY, content)
+    state_dir.write(_FILE_COPY, content)
     password = urlsplit(state_dir.require(REDIS_URL)).password
     StateDir(redis_folder).write("password.conf", f"requirepass {password}\n".encode())
-    stored.flush(state_dir)
+    stored_cluster.flush(state_dir)
 
 
 def copy_for_apply(state_dir: StateDir, content: bytes, beside: memoryview) -> None:
-    """`beside` is an archive of what lies in the file's folder."""
-    shutil.rmtree(folder := state_dir.path / _APPLIED, ignore_errors=True)
+    """Write the file for `roost apply`, with the archive `beside` unpacked around it."""
+    folder = state_dir.path / _APPLY_FOLDER
+    shutil.rmtree(folder, ignore_errors=True)
     archives.unpack(beside, folder, "the file's folder")
-    (folder / _COPY).write_bytes(content)
+    (folder / _FILE_COPY).write_bytes(content)
 
 
 def _check_provider(provider: str) -> None:
@@ -69,7 +77,7 @@ def _check_provider(provider: str) -> None:
             f"nodes on provider {provider} could not reach this stack, which listens only on "
             "loopback: remove `provider` from the file, or start it with `roost up --host`"
         )
-    # Only the override's image has the library.
+    # Only the image of docker-compose.containers.yml has the library.
     if provider == DOCKER_PROVIDER and not importlib.util.find_spec("docker"):
         raise InvalidInput(
             "provider docker needs the engine's socket: remove `provider` from the file, or add "
@@ -78,7 +86,7 @@ def _check_provider(provider: str) -> None:
 
 
 def _become_owner_of(folder: Path) -> None:
-    """What root wrote there, the services could not read."""
+    """Change from root to the folder's owner, so that the services can read what is written."""
     if os.geteuid() == 0:
         owner = folder.stat()
         os.setgroups([])
@@ -93,7 +101,7 @@ def main() -> None:
     parser.add_argument("--redis-folder", required=True, type=Path)
     options = parser.parse_args()
     try:
-        loaded = cluster_file.load_to_run(Source(options.file))
+        loaded = cluster_file.load_to_run(ClusterSource(options.file))
         # A KubeRay manifest has no `provider` to remove, so it runs as under `roost up --local`.
         spec = cluster_file.startable(loaded, local=loaded.cluster().gang is not None)
         content, state_dir = read_content(options.file), StateDir.current()

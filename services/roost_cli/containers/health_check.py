@@ -1,4 +1,4 @@
-"""A container's health check, for any service.
+"""A container's health check, for any service that serves gRPC.
 
 An engine's own gRPC probe cannot send the token. This runs every few seconds, so it loads little.
 """
@@ -18,7 +18,7 @@ _TIMEOUT_S = 4.0
 
 
 def probe(port: int, host: str = LOOPBACK) -> None:
-    """It asks about the server as a whole, so a GCS that stands by passes."""
+    """Raise unless the server answers. It asks about the whole server, so a standby GCS passes."""
     address = join_address(host, port)
     metadata = token_metadata(StateDir.current().require(TOKEN))
     with open_channel(address) as channel:

@@ -1,4 +1,8 @@
-"""The steps that the Helm chart runs around the services."""
+"""The steps that the Helm chart runs around the services.
+
+`check` refuses a bad release before Helm changes anything, `apply` gives the running cluster its
+new file, and `wait-for-redis` holds a service back until Redis answers.
+"""
 
 import argparse
 import asyncio
@@ -18,19 +22,23 @@ from roost.store.leadership import leader_address
 from roost.store.streams import ClusterStore
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.service import pauses, run_service
-from roost_cli.inputs.source import Source
+from roost_cli.inputs.source import ClusterSource
 
 if TYPE_CHECKING:
-    from roost_cli.inputs.cluster_file import Loaded
+    from roost_cli.inputs.cluster_file import LoadedFile
 
-# Less than the five minutes that Helm waits, so that the log has the cause when Helm gives up.
-_PATIENCE_S = 240.0
+# This is less than the five minutes that Helm waits, so that the log has the cause when Helm
+# gives up.
+_RETRY_TIMEOUT_S = 240.0
 
 T = TypeVar("T")
 
 
-async def check(source: Source, installed: Source, namespace: str) -> None:
-    """Before Helm changes anything. It needs no cluster, so an upgrade can mend a broken one."""
+async def check(source: ClusterSource, installed: ClusterSource, namespace: str) -> None:
+    """Raise if the file cannot run in this release, or cannot replace the installed one.
+
+    It needs no cluster, so an upgrade can mend a broken one.
+    """
     from roost.core.decide.calls import changed_spec
     from roost_cli.inputs import cluster_file
 
@@ -65,11 +73,14 @@ async def check(source: Source, installed: Source, namespace: str) -> None:
         raise InvalidInput(f"{refusal}. Under Helm, those are `uninstall` and `install`.") from None
 
 
-async def apply(source: Source) -> None:
-    """Straight to the leading GCS, since a head that waits for its gang cannot relay it."""
+async def apply(source: ClusterSource) -> None:
+    """Apply the file, and deploy its applications.
+
+    The file goes straight to the leading GCS, since a head that waits for its gang cannot relay it.
+    """
     from roost_cli.control.client import ControlClient
     from roost_cli.inputs import cluster_file
-    from roost_cli.output.drains import drain_lines
+    from roost_cli.pages.drains import drain_lines
 
     loaded, token = cluster_file.load_to_run(source), StateDir.current().require(TOKEN)
     spec = loaded.cluster().spec
@@ -83,12 +94,12 @@ async def apply(source: Source) -> None:
         with contextlib.closing(ControlClient(await leader_address(store), token)) as client:
             return await asyncio.to_thread(change, client)
 
-    print("Applied the cluster file.", *map(escaped, await _patiently(attempt)), sep="\n")
+    print("Applied the cluster file.", *map(escaped, await _with_retries(attempt)), sep="\n")
     if loaded.cluster().serve:
-        await _patiently(lambda _: asyncio.to_thread(_deploy, loaded, source))
+        await _with_retries(lambda _: asyncio.to_thread(_deploy, loaded, source))
 
 
-def _deploy(loaded: "Loaded", source: Source) -> None:
+def _deploy(loaded: "LoadedFile", source: ClusterSource) -> None:
     from roost_cli.control import applications
     from roost_cli.control.client import ControlClient
 
@@ -102,19 +113,23 @@ def _deploy(loaded: "Loaded", source: Source) -> None:
 
 
 async def wait_for_redis() -> None:
-    """A service that started first would fail, and Kubernetes would hold it back for longer."""
-    await _patiently(lambda store: store.redis.command("PING"))
+    """Return once Redis answers.
+
+    A service that started first would fail, and Kubernetes would then hold it back for longer.
+    """
+    await _with_retries(lambda store: store.redis.command("PING"))
 
 
-def _spec(source: Source) -> ClusterSpec:
+def _spec(source: ClusterSource) -> ClusterSpec:
     from roost_cli.inputs import cluster_file
 
     return cluster_file.load_to_run(source).cluster().spec
 
 
-async def _patiently(attempt: Callable[[ClusterStore], Awaitable[T]]) -> T:
+async def _with_retries(attempt: Callable[[ClusterStore], Awaitable[T]]) -> T:
+    """Run `attempt` with a new connection to Redis, again and again while it is unavailable."""
     loop, retry, said = asyncio.get_running_loop(), pauses(), ""
-    deadline_s = loop.time() + _PATIENCE_S
+    deadline_s = loop.time() + _RETRY_TIMEOUT_S
     while True:
         try:
             store = await ClusterStore.of_state_dir(StateDir.current())
@@ -126,22 +141,26 @@ async def _patiently(attempt: Callable[[ClusterStore], Awaitable[T]]) -> T:
             if loop.time() >= deadline_s:
                 raise
             if str(error) != said:
-                print(f"waiting: {escaped(said := str(error))}", flush=True)
+                said = str(error)
+                print(f"waiting: {escaped(said)}", flush=True)
         await asyncio.sleep(next(retry))
 
 
-def _source(folder: Path) -> Source:
-    """A mounted ConfigMap of the chart's, which has the last two files only if they are set."""
+def _source(folder: Path) -> ClusterSource:
+    """Return the files of a mounted ConfigMap. The chart writes prices and pick only if set."""
     prices, pick = folder / "prices.yaml", folder / "pick"
-    return Source(
+    return ClusterSource(
         folder / "cluster.yaml",
         prices if prices.exists() else None,
         pick.read_text() if pick.exists() else None,
     )
 
 
-async def _to_the_end(step: Awaitable[None]) -> None:
-    """A service exits 0 on SIGTERM, and Kubernetes would take that for a step that was done."""
+async def _fail_if_cancelled(step: Awaitable[None]) -> None:
+    """Run the step, and make SIGTERM an error.
+
+    A service exits 0 on SIGTERM, and Kubernetes would take that for a step that was done.
+    """
     try:
         await step
     except asyncio.CancelledError:
@@ -165,7 +184,7 @@ def main() -> None:
     step.set_defaults(run=lambda o: apply(_source(o.folder)))
     steps.add_parser("wait-for-redis").set_defaults(run=lambda _: wait_for_redis())
     options = parser.parse_args()
-    run_service("release", lambda: _to_the_end(options.run(options)))
+    run_service("release", lambda: _fail_if_cancelled(options.run(options)))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,5 @@
-"""Talking to a cluster, or to an export of its log."""
+"""Talks to a running cluster, or to an export of its log.
+
+`client` calls the control plane, and `exported_log` answers the same questions from a file.
+`node_changes` reports nodes that come and go, and `applications` deploys to Serve.
+"""

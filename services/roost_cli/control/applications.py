@@ -1,4 +1,7 @@
-"""Deploying a RayService's applications, for `up`, `apply` and the Helm chart."""
+"""Deploys a RayService's applications, for `up`, `apply` and the Helm chart.
+
+Deploying takes a driver, so this runs `roost.serve._manifest` as a child process.
+"""
 
 import json
 import os
@@ -15,22 +18,22 @@ from roost.core.model.phrases import listed
 from roost.state_dir.folder import STATE_DIR_VARIABLE, TLS_CA, TLS_CERT, TLS_KEY, StateDir
 from roost.system.errors import ClusterError
 from roost_cli.inputs import cluster_file
-from roost_cli.inputs.cluster_file import Found, Loaded
-from roost_cli.output import status_page
+from roost_cli.inputs.cluster_file import FileFinding, LoadedFile
 from roost_cli.output.messages import warn
+from roost_cli.pages import status_page
 
 if TYPE_CHECKING:
     from roost_cli.control.client import ControlClient
 
-# It uploads local folders, and waits for no install.
-_PATIENCE_S = 200
+# The driver uploads local folders, and waits for no install.
+_DRIVER_TIMEOUT_S = 200
 
 
-class Deployed(NamedTuple):
-    """They have been handed to the cluster, which may take long to start them."""
+class DeployOutcome(NamedTuple):
+    """What Serve was asked to deploy and delete. It may take long to start the applications."""
 
     applications: list[str]
-    # By application: what was wrong at first sight.
+    # By application: the error that showed at once.
     refused: dict[str, str]
     deleted: list[str]
     url: str | None
@@ -44,31 +47,35 @@ class Deployed(NamedTuple):
 
 
 def deploy(
-    loaded: Loaded, file: Path, client: "ControlClient", environment: Mapping[str, str]
-) -> Deployed | None:
-    """None if there is nothing to do, as for any file but a RayService.
+    loaded: LoadedFile, file: Path, client: "ControlClient", environment: Mapping[str, str]
+) -> DeployOutcome | None:
+    """Hand the file's applications to Serve. Return None if there is nothing to do.
 
-    An application that fails draws only a warning, as the cluster and the others go on.
+    Only a RayService has any. An application that fails draws only a warning, as the cluster and
+    the other applications go on.
     """
     config = loaded.cluster().serve
     if config is None or not (config.applications or status_page.serve_runs(client.status())):
         return None
-    cluster_file.report(Found(loaded.file, finding) for finding in config.passed_over)
+    cluster_file.report(FileFinding(loaded.file, finding) for finding in config.passed_over)
     outcome = _run_driver(config, file, client.address, environment)
     for name, cause in outcome["refused"].items():
         warn(f"application {name} has failed: {cause}")
     if problem := outcome["proxy_problem"]:
         warn(f"http_options are not in force: {problem}")
     names = list(dict.fromkeys(application.name for application in config.applications))
-    return Deployed(names, outcome["refused"], outcome["deleted"], outcome["url"])
+    return DeployOutcome(names, outcome["refused"], outcome["deleted"], outcome["url"])
 
 
 def _run_driver(
     config: ServeConfig, file: Path, address: str, environment: Mapping[str, str]
 ) -> Any:
-    """In a process of its own, because replicas take their driver's folder and path."""
+    """Deploy from a child process, and return the JSON that it prints.
+
+    It is a process of its own, because replicas take their driver's folder and import path.
+    """
     state_dir = StateDir.current().path.absolute()
-    order = {
+    request = {
         "address": address,
         "applications": config.applications,
         "http_options": config.http_options,
@@ -78,15 +85,15 @@ def _run_driver(
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-m", "roost.serve._manifest"],
-            input=json.dumps(order),
+            input=json.dumps(request),
             text=True,
             capture_output=True,
             cwd=file.parent if str(file) != STDIN and file.is_file() else None,
             env=_with_absolute_paths(environment),
-            timeout=_PATIENCE_S,
+            timeout=_DRIVER_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        cause = f"Serve did not take them within {_PATIENCE_S} s"
+        cause = f"Serve did not take them within {_DRIVER_TIMEOUT_S} s"
     else:
         if not done.returncode:
             print(escaped(done.stderr, keep="\n"), end="", file=sys.stderr)
@@ -96,16 +103,15 @@ def _run_driver(
 
 
 def _with_absolute_paths(environment: Mapping[str, str]) -> dict[str, str]:
-    """They were meant from this folder, and the driver starts in another."""
+    """Return the environment with its paths made absolute, for a driver in another folder."""
     names = [
         STATE_DIR_VARIABLE,
         "PYTHONPATH",
         *(each.variable for each in (TLS_CA, TLS_CERT, TLS_KEY)),
     ]
-    return dict(environment) | {
-        name: os.pathsep.join(
-            os.path.abspath(os.path.expanduser(p)) for p in paths.split(os.pathsep)
-        )
-        for name in names
-        if (paths := environment.get(name))
-    }
+    result = dict(environment)
+    for name in names:
+        if value := environment.get(name):
+            paths = (os.path.abspath(os.path.expanduser(p)) for p in value.split(os.pathsep))
+            result[name] = os.pathsep.join(paths)
+    return result

@@ -1,4 +1,8 @@
-"""The commands' way to a cluster: one address, and patience while its leader changes."""
+"""The commands' gRPC client of the control plane.
+
+It talks to one address, as a rule the head's, and tries again while the GCS changes leader. Its
+errors are worded for the user.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -20,25 +24,31 @@ from roost.v1.status_pb2 import Job, Node, Waiting
 CALL_TIMEOUT_S = 20.0
 # A question about the past may read the whole log.
 PAST_TIMEOUT_S = 900.0
-PATIENCE_S = 20.0
-# For an address where nothing has ever answered: a restart of the head takes about this long.
-FIRST_CONTACT_S = 2.0
-_PAUSE_S = 0.1
+# How long a call is tried again while the cluster is unavailable.
+RETRY_TIMEOUT_S = 20.0
+# The same if nothing has ever answered at the address. A restart of the head takes about 2 s.
+FIRST_CONTACT_TIMEOUT_S = 2.0
+# How often a command that waits for something asks the cluster again.
+POLL_S = 0.1
+_RETRY_PAUSE_S = 0.1
 
 Reply = TypeVar("Reply")
 
 
 class ControlClient:
+    """A connection to one cluster. With `state_dir`, the TLS settings are the ones stored there."""
+
     def __init__(self, address: str, token: str, state_dir: StateDir | None = None) -> None:
         self.address, self._state_dir = checked_address(address), state_dir
         self._metadata = token_metadata(token)
         self._channel = open_channel(address, state_dir)
         self._api = control_plane_pb2_grpc.ControlPlaneStub(self._channel)
+        # Whether anything has ever answered at this address.
         self._reached = False
 
     @classmethod
     def find(cls) -> Self:
-        """The cluster that the environment names, or else the home's."""
+        """Connect to the cluster that the environment names, or else the state directory's."""
         state_dir = StateDir.current()
         if (address := state_dir.get(ADDRESS)) is None:
             raise ClusterError(
@@ -49,7 +59,7 @@ class ControlClient:
 
     @classmethod
     def of_state_dir(cls, state_dir: StateDir) -> Self:
-        """The home's own cluster, whatever the environment says."""
+        """Connect to the state directory's own cluster, whatever the environment says."""
         address, token = state_dir.stored(ADDRESS), state_dir.stored(TOKEN)
         if not address or not token:
             raise ClusterError("the cluster has stopped")
@@ -63,7 +73,7 @@ class ControlClient:
         return self._call(self._api.GetStatus, api.GetStatusRequest(at=at), timeout_s)
 
     def status_at_once(self, timeout_s: float) -> api.GetStatusResponse:
-        """One try, for a caller that asks again anyway."""
+        """Return the status from a single try, for a caller that asks again anyway."""
         return self._call(self._api.GetStatus, api.GetStatusRequest(), timeout_s, retry=False)
 
     def why(self, id: str = "", at: Time | None = None) -> list[Waiting]:
@@ -74,7 +84,7 @@ class ControlClient:
         return self._call(self._api.GetHistory, request, PAST_TIMEOUT_S)
 
     def export(self, file: BinaryIO) -> None:
-        """A change of leader starts the file again."""
+        """Write the kept log to the file. After a change of leader, it starts the file again."""
 
         def download(request: api.ExportLogRequest, **options: Any) -> None:
             file.seek(0)
@@ -94,6 +104,8 @@ class ControlClient:
         return self._call(self._api.DrainNode, request).node
 
     def apply(self, spec: types_pb2.ClusterSpec) -> None:
+        """Give the cluster a new spec. The public API has no such call, so this uses the GCS's."""
+
         def exchange(call: calls_pb2.Call, **options: Any) -> calls_pb2.Answer:
             batches = iter([calls_pb2.CallBatch(calls=[call])])
             stream = calls_pb2_grpc.GcsStub(self._channel).Calls(batches, **options)
@@ -110,7 +122,10 @@ class ControlClient:
             raise InvalidInput(answer.refusal.message)
 
     def read_output(self, job_id: str, follow: bool) -> Iterator[api.ReadJobOutputResponse]:
-        """Each chunk once, across changes of leader. The last message carries the job."""
+        """Yield each chunk of a job's output once, even across changes of leader.
+
+        The last message carries the job.
+        """
         request = api.ReadJobOutputRequest(job_id=job_id, follow=follow)
         while True:
             try:
@@ -123,8 +138,9 @@ class ControlClient:
                 # ABORTED is for a stream that went unread, as behind a pager.
                 if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED):
                     raise self._translated(error) from None
-            # A silent job gives no sign that a stream works, so another call sets the bound.
-            time.sleep(_PAUSE_S)
+            # A silent job gives no sign that a stream works, so this loop cannot time itself
+            # out. Asking for the status raises if the cluster stays away.
+            time.sleep(_RETRY_PAUSE_S)
             self.status()
 
     def _call(
@@ -134,6 +150,7 @@ class ControlClient:
         timeout_s: float = CALL_TIMEOUT_S,
         retry: bool = True,
     ) -> Reply:
+        """Make the call, and try it again for a time while the cluster is unavailable."""
         started = time.monotonic()
         while True:
             try:
@@ -143,16 +160,17 @@ class ControlClient:
                     raise mismatch from None
                 # A raylet that relays for an absent GCS was reached, and says so.
                 self._reached |= "GCS" in (error.details() or "")
-                patience_s = PATIENCE_S if self._reached else FIRST_CONTACT_S
-                patient = retry and time.monotonic() - started < patience_s
-                if error.code() != grpc.StatusCode.UNAVAILABLE or not patient:
+                retry_timeout_s = RETRY_TIMEOUT_S if self._reached else FIRST_CONTACT_TIMEOUT_S
+                may_retry = retry and time.monotonic() - started < retry_timeout_s
+                if error.code() != grpc.StatusCode.UNAVAILABLE or not may_retry:
                     raise self._translated(error) from None
-                time.sleep(_PAUSE_S)
+                time.sleep(_RETRY_PAUSE_S)
             else:
                 self._reached = True
                 return reply
 
     def _translated(self, error: grpc.RpcError) -> Exception:
+        """Return the error that the user should see for a failed call."""
         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidInput(error.details())
         if error.code() == grpc.StatusCode.UNAVAILABLE and self._is_stopped():
@@ -163,8 +181,11 @@ class ControlClient:
         return in_plain_words(error, self.address, self._state_dir)
 
     def _is_stopped(self) -> bool:
-        from roost.local_cluster import process_records, stored
+        """True if this is the state directory's cluster, and none of its processes runs."""
+        from roost.local_cluster import process_records, stored_cluster
 
         state_dir = self._state_dir or StateDir.current()
         is_own = state_dir.stored(ADDRESS) == self.address
-        return is_own and stored.exists(state_dir) and not process_records.running(state_dir)
+        return (
+            is_own and stored_cluster.exists(state_dir) and not process_records.running(state_dir)
+        )

@@ -1,4 +1,4 @@
-"""An export of a log, in place of a cluster."""
+"""Answers `status`, `why` and `history` from a file that `roost export` wrote, for --log."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -24,7 +24,7 @@ Reply = TypeVar("Reply")
 
 
 class ExportedLog:
-    """It answers as `Client` does, with the code that the GCS runs on its own log."""
+    """An export that answers as `ControlClient` does, with the code that the GCS runs."""
 
     def __init__(self, path: Path) -> None:
         self._file = ExportFile(path)

@@ -1,4 +1,4 @@
-"""The commands that read a cluster file, or start, change or stop a cluster."""
+"""Declares the commands that read a cluster file, or start, change or stop a cluster."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +10,7 @@ from roost.core.model.errors import InvalidInput
 from roost.state_dir.folder import LOOPBACK
 from roost_cli.definitions.help import PlainHelp
 from roost_cli.definitions.parameters import (
-    REST_IS_THEIRS,
+    PASS_THROUGH_ARGUMENTS,
     File,
     Json,
     Local,
@@ -20,7 +20,7 @@ from roost_cli.definitions.parameters import (
     cluster_option,
     port_option,
 )
-from roost_cli.inputs.source import Source, optional_source
+from roost_cli.inputs.source import ClusterSource, optional_source
 
 MAX_GCS_REPLICAS = 9
 
@@ -43,7 +43,7 @@ def check(file: File, prices: Prices = None, pick: Pick = None, json: Json = Fal
     """
     from roost_cli.commands import check
 
-    raise typer.Exit(check.check(Source(file, prices, pick), json=json))
+    raise typer.Exit(check.check(ClusterSource(file, prices, pick), json=json))
 
 
 @app.command(cls=PlainHelp)
@@ -69,11 +69,11 @@ def plan(
     """
     from roost_cli.commands import plan
 
-    source = Source(file, prices, pick)
+    source = ClusterSource(file, prices, pick)
     raise typer.Exit(plan.plan(source, workload, everything=everything, json=json))
 
 
-@app.command(cls=PlainHelp, context_settings=REST_IS_THEIRS)
+@app.command(cls=PlainHelp, context_settings=PASS_THROUGH_ARGUMENTS)
 def run(
     script: Annotated[str, Argument(metavar="SCRIPT", help="A Python script.")],
     arguments: Annotated[
@@ -147,8 +147,17 @@ def up(
 
     if dashboard_port and not dashboard:
         raise InvalidInput("--no-dashboard starts none, so drop --dashboard-port")
-    serving = up.Serving(gcs_replicas, host, port, tls, dashboard_port if dashboard else None)
-    up.up(Source(file, prices, pick), serving, rehearse=local, yes=yes, json=json)
+    up.up(
+        ClusterSource(file, prices, pick),
+        gcs_replicas=gcs_replicas,
+        host=host,
+        port=port,
+        tls=tls,
+        dashboard_port=dashboard_port if dashboard else None,
+        rehearse=local,
+        yes=yes,
+        json=json,
+    )
 
 
 @app.command(cls=PlainHelp)
@@ -170,7 +179,7 @@ def apply(file: File, prices: Prices = None, pick: Pick = None, json: Json = Fal
     """
     from roost_cli.commands import apply
 
-    apply.apply(Source(file, prices, pick), json=json)
+    apply.apply(ClusterSource(file, prices, pick), json=json)
 
 
 @app.command(cls=PlainHelp)

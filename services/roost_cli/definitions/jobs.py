@@ -1,4 +1,4 @@
-"""The commands about jobs."""
+"""Declares the commands about jobs: `submit`, `logs` and `cancel`."""
 
 from typing import Annotated
 
@@ -6,16 +6,12 @@ import typer
 from typer import Argument, Option
 
 from roost_cli.definitions.help import PlainHelp
-from roost_cli.definitions.parameters import (
-    REST_IS_THEIRS,
-    JobId,
-    Json,
-)
+from roost_cli.definitions.parameters import PASS_THROUGH_ARGUMENTS, JobId, Json
 
 app = typer.Typer()
 
 
-@app.command(cls=PlainHelp, context_settings=REST_IS_THEIRS)
+@app.command(cls=PlainHelp, context_settings=PASS_THROUGH_ARGUMENTS)
 def submit(
     command: Annotated[
         list[str], Argument(metavar="COMMAND", help="Put it after --. No shell reads it.")

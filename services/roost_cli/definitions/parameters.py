@@ -1,4 +1,4 @@
-"""Arguments and options that several commands take."""
+"""Declares the arguments and options that several commands take."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,7 @@ from typer import Argument, Option
 from roost.core.model.errors import InvalidInput
 
 # Whatever follows the first word that is not an option belongs to the user's program.
-REST_IS_THEIRS = {"allow_interspersed_args": False}
+PASS_THROUGH_ARGUMENTS = {"allow_interspersed_args": False}
 
 
 def checked_host(host: str | None) -> str | None:

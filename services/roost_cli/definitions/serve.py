@@ -1,4 +1,4 @@
-"""The commands under `roost serve`."""
+"""Declares the commands under `roost serve`."""
 
 import typer
 

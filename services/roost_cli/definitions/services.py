@@ -1,4 +1,4 @@
-"""The commands that each run one service."""
+"""Declares the commands that each run one service: `gcs`, `raylet`, `autoscaler`, `dashboard`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -37,11 +37,11 @@ def gcs(
 
     It needs ROOST_REDIS_URL and ROOST_TOKEN. A second one waits as a standby.
     """
-    from roost_cli.commands import by_hand
+    from roost_cli.commands import foreground
 
     if local and file is None:
         raise InvalidInput("--local needs --cluster FILE")
-    by_hand.gcs(optional_source(file, prices, pick), local, host=host, port=port)
+    foreground.gcs(optional_source(file, prices, pick), local, host=host, port=port)
 
 
 @app.command(cls=PlainHelp)
@@ -96,13 +96,15 @@ def raylet(
 
     It needs ROOST_TOKEN, and either --address or ROOST_REDIS_URL.
     """
-    from roost_cli.commands import by_hand
+    from roost_cli.commands import foreground
 
     offer = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "labels": labels}
     place = {"address": address, "host": host, "port": port, "preemption_grace": preemption_grace}
     store = {"object_store_memory": object_store_memory, "spill_dir": spill_dir}
     source = optional_source(file, None, pick)
-    by_hand.raylet(source, node_type, head, memory, no_detect=no_detect, **offer, **place, **store)
+    foreground.raylet(
+        source, node_type, head, memory, no_detect=no_detect, **offer, **place, **store
+    )
 
 
 @app.command(cls=PlainHelp)
@@ -117,9 +119,9 @@ def autoscaler(
 
     It needs ROOST_REDIS_URL and ROOST_TOKEN, and takes the node types from the GCS.
     """
-    from roost_cli.commands import by_hand
+    from roost_cli.commands import foreground
 
-    by_hand.autoscaler(host=host, port=port, stop_instances=stop_instances)
+    foreground.autoscaler(host=host, port=port, stop_instances=stop_instances)
 
 
 @app.command(cls=PlainHelp)
@@ -150,10 +152,10 @@ def dashboard(
     if json and not link:
         raise InvalidInput("--json goes with --link")
     if link:
-        from roost_cli.commands import dashboard
+        from roost_cli.commands import dashboard_link
 
-        dashboard.link(address, url, json=json)
+        dashboard_link.link(address, url, json=json)
     else:
-        from roost_cli.commands import by_hand
+        from roost_cli.commands import foreground
 
-        by_hand.dashboard(allow_host or [], address=address, host=host, port=port, url=url)
+        foreground.dashboard(allow_host or [], address=address, host=host, port=port, url=url)

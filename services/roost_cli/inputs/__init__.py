@@ -1,1 +1,1 @@
-"""What a command is given: cluster files, amounts and times."""
+"""Reads and checks what the user gives a command: cluster files, amounts and times."""

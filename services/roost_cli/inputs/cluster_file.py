@@ -1,4 +1,7 @@
-"""Reading a cluster file, with its prices, for a command."""
+"""Loads a cluster file for a command, applies --prices and --pick, and reports its findings.
+
+`roost.config` does the parsing. A finding is an error or a warning about one line of a file.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
@@ -13,11 +16,13 @@ from roost.config.review import review
 from roost.core.model.errors import InvalidInput
 from roost.core.model.providers import PROCESS_PROVIDER, PROVIDERS, cannot_launch
 from roost.core.model.spec import ClusterSpec
-from roost_cli.inputs.source import Source
+from roost_cli.inputs.source import ClusterSource
 from roost_cli.output.messages import report_error, warn
 
 
-class Found(NamedTuple):
+class FileFinding(NamedTuple):
+    """A finding, with the name of the file that it is about."""
+
     file: str
     finding: Finding
 
@@ -29,13 +34,15 @@ class Found(NamedTuple):
         return asdict(self.finding) | {"file": self.file}
 
 
-class Loaded(NamedTuple):
+class LoadedFile(NamedTuple):
+    """The clusters that a file describes, and the findings about it and its prices."""
+
     file: str
     clusters: list[ClusterConfig]
-    findings: list[Found]
+    findings: list[FileFinding]
 
     def cluster(self) -> ClusterConfig:
-        """The one that a command acts on."""
+        """Return the cluster that a command acts on. Raises unless there is exactly one."""
         if not self.clusters:
             raise InvalidInput(f"{self.file} describes no cluster")
         if len(self.clusters) > 1:
@@ -46,7 +53,8 @@ class Loaded(NamedTuple):
         return self.clusters[0]
 
 
-def load(source: Source) -> Loaded:
+def load(source: ClusterSource) -> LoadedFile:
+    """Read and review the file. This prints nothing, and does not raise for a finding."""
     check_stdin_is_read_once(source.file, source.prices)
     file = source_name(source.file)
     clusters, findings = read_clusters_file(source.file)
@@ -55,18 +63,20 @@ def load(source: Source) -> Loaded:
         prices_file = source_name(source.prices)
         prices = Prices.read(read_content(source.prices), prices_file)
         specs = [cluster.spec for cluster in clusters]
-        about_prices = [Found(prices_file, finding) for finding in prices.warnings(specs)]
+        about_prices = [FileFinding(prices_file, finding) for finding in prices.warnings(specs)]
         clusters = [cluster._replace(spec=prices.applied_to(cluster.spec)) for cluster in clusters]
     if source.pick is not None and clusters:
         picked = _pick(clusters, source.pick, file)
         findings, clusters = _findings_of(picked, clusters, findings), [picked]
     findings += (finding for cluster in clusters for finding in review(cluster))
     findings.sort(key=lambda finding: finding.line)
-    return Loaded(file, clusters, [Found(file, finding) for finding in findings] + about_prices)
+    return LoadedFile(
+        file, clusters, [FileFinding(file, finding) for finding in findings] + about_prices
+    )
 
 
-def load_to_run(source: Source) -> Loaded:
-    """Findings go to stderr, and a file that has an error is refused."""
+def load_to_run(source: ClusterSource) -> LoadedFile:
+    """Load the file, print its findings on stderr, and raise if any is an error."""
     loaded = load(source)
     report(loaded.findings)
     if errors := count_errors(loaded.findings):
@@ -75,7 +85,8 @@ def load_to_run(source: Source) -> Loaded:
     return loaded
 
 
-def startable(loaded: Loaded, local: bool) -> ClusterSpec:
+def startable(loaded: LoadedFile, local: bool) -> ClusterSpec:
+    """Return the spec to start. With `local`, its nodes are processes on this machine."""
     spec = loaded.cluster().spec
     if local:
         return replace(spec, provider=PROCESS_PROVIDER, provider_config_json="")
@@ -84,13 +95,13 @@ def startable(loaded: Loaded, local: bool) -> ClusterSpec:
     return spec
 
 
-def report(findings: Iterable[Found]) -> None:
+def report(findings: Iterable[FileFinding]) -> None:
     for found in findings:
         say = report_error if found.finding.severity is Severity.ERROR else warn
         say(f"{found.place}: {found.finding.message}. {found.finding.fix}")
 
 
-def count_errors(findings: Iterable[Found]) -> int:
+def count_errors(findings: Iterable[FileFinding]) -> int:
     return sum(found.finding.severity is Severity.ERROR for found in findings)
 
 
@@ -100,9 +111,10 @@ def check_stdin_is_read_once(*paths: Path | None) -> None:
 
 
 def _pick(clusters: Sequence[ClusterConfig], wanted: str, file: str) -> ClusterConfig:
-    matches = [cluster for cluster in clusters if cluster.spec.name == wanted] or [
-        cluster for number, cluster in enumerate(clusters, 1) if str(number) == wanted
-    ]
+    """Return the cluster with this name, or else with this number."""
+    matches = [cluster for cluster in clusters if cluster.spec.name == wanted]
+    if not matches:
+        matches = [cluster for number, cluster in enumerate(clusters, 1) if str(number) == wanted]
     if len(matches) != 1:
         raise InvalidInput(
             f"{file} has {len(matches) or 'no'} clusters named {wanted}: give --pick a "
@@ -114,7 +126,7 @@ def _pick(clusters: Sequence[ClusterConfig], wanted: str, file: str) -> ClusterC
 def _findings_of(
     picked: ClusterConfig, clusters: Sequence[ClusterConfig], findings: list[Finding]
 ) -> list[Finding]:
-    """Leave out what lies in another cluster's part of the file."""
+    """Return the findings that do not lie in another cluster's part of the file."""
 
     def owner_line(finding: Finding) -> int:
         return max((c.line for c in clusters if c.line <= finding.line), default=picked.line)

@@ -1,4 +1,4 @@
-"""Times as people type them."""
+"""Parses the times that --at, --since and --until take: clock times, dates, Unix times and ages."""
 
 import re
 from datetime import date, datetime, time, timedelta
@@ -18,7 +18,7 @@ _UNIT_MS = {
 _PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([a-z]+) ?")
 # Shorter numbers are years before 2001, and more likely a date or a duration with no unit.
 _UNIX = re.compile(r"@[0-9]{1,11}(\.[0-9]+)?|[0-9]{10}(\.[0-9]+)?")
-# Milliseconds, with a fraction or with the digits of microseconds or nanoseconds.
+# Unix milliseconds, with a fraction or with the digits of microseconds or nanoseconds.
 _UNIX_MS = re.compile(r"([0-9]{13})(?:\.[0-9]+|[0-9]{3}|[0-9]{6})?")
 _CLOCK = re.compile(r"(?:(today|yesterday|[0-9-]{10}) )?t?([0-9]{1,2})(:[0-9].*)")
 _TWELVE_HOURS = re.compile(r"(?<![0-9:])(1[0-2]|0?[1-9])(:[0-9:.]+)? ?([ap])m")
@@ -27,7 +27,10 @@ _FORMS = "23:10, 2026-03-01T23:10:05, 2026-03-01T23:10Z, Unix seconds, or 10m fo
 
 
 def parse_time(text: str, flag: str, now: datetime | None = None) -> Time:
-    """Without a zone it is local. Without a date it is the last time that the clock read so."""
+    """Parse the value of `flag`, or raise an error that lists the forms it may take.
+
+    A time with no zone is local. One with no date is the last time that the clock read so.
+    """
     try:
         if len(text) <= _MAX_CHARS:
             return _parse(" ".join(text.lower().split()), now or datetime.now())
@@ -43,8 +46,11 @@ def _parse(text: str, now: datetime) -> Time:
         return Time(unix_ms=int(Decimal(text.lstrip("@")) * 1000))
     if digits := _UNIX_MS.fullmatch(text):
         return Time(unix_ms=int(digits[1]))
-    text = _TWELVE_HOURS.sub(_in_24_hours, text) + " 0:00" * (text in ("today", "yesterday"))
+    text = _TWELVE_HOURS.sub(_in_24_hours, text)
+    if text in ("today", "yesterday"):
+        text += " 0:00"
     parts = text.removeprefix("now").removesuffix("ago").strip().removeprefix("-").strip()
+    # An age is only amounts with units. A compact date such as 20260301t2310z looks like one.
     if parts and not _PART.sub("", parts) and not re.match("[0-9]{8}t", parts):
         amounts = _PART.findall(parts)
         return Time(ago_ms=int(sum(Decimal(count) * _UNIT_MS[unit] for count, unit in amounts)))
@@ -57,12 +63,18 @@ def _parse(text: str, now: datetime) -> Time:
 
 
 def _in_24_hours(clock: re.Match[str]) -> str:
-    return f"{int(clock[1]) % 12 + 12 * (clock[3] == 'p'):02}{clock[2] or ':00'}"
+    hour = int(clock[1]) % 12
+    if clock[3] == "p":
+        hour += 12
+    return f"{hour:02}{clock[2] or ':00'}"
 
 
 def _on_a_day(clock: time, day: str | None, now: datetime) -> datetime:
+    """Return that time of day on `day`: a date, "today", "yesterday", or None for the latest."""
     if day and day[0].isdecimal():
         return datetime.combine(date.fromisoformat(day), clock)
     today = datetime.combine(now.astimezone(clock.tzinfo).date(), clock)
     is_ahead = today.timestamp() > now.timestamp()
-    return today - timedelta(days=day == "yesterday" or (day is None and is_ahead))
+    if day == "yesterday" or (day is None and is_ahead):
+        return today - timedelta(days=1)
+    return today

@@ -1,113 +1,116 @@
-"""Starting and stopping a cluster on this machine, from the side of the command that does it."""
+"""Starts and stops a cluster on this machine, for `up`, `down`, `run --cluster` and `demo`.
+
+The supervisor runs the services. This module prepares the state directory, and locks it so that
+it never has two clusters.
+"""
 
 import contextlib
 import fcntl
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from roost.core.model.spec import ClusterSpec
-from roost.local_cluster import log_files, process_records, services, stored
-from roost.local_cluster.provider_calls import ERRAND_TIMEOUT_S
+from roost.local_cluster import log_files, process_records, services, stored_cluster
+from roost.local_cluster.offline_operations import OFFLINE_OPERATION_TIMEOUT_S
+from roost.local_cluster.supervisor_process import SupervisorOptions, SupervisorProcess
 from roost.local_cluster.teardown import GRACE_S, stop_cluster
 from roost.state_dir.first_spec import store_first_spec
 from roost.state_dir.folder import CLUSTER_ID, STOP_COMMAND, StateDir
 from roost.state_dir.format_version import check_format
 from roost.system.errors import ClusterError
-from roost.system.failure_summary import ERROR
+from roost_cli.local.resume import check_resumes
 from roost_cli.output.messages import warn
-from roost_supervisor.supervisor import DETACH, READY, WARNING
 
-_SUPERVISOR_GRACE_S = ERRAND_TIMEOUT_S + 6 * GRACE_S
+# The supervisor may have to stop the instances, and then each service in turn.
+_SUPERVISOR_GRACE_S = OFFLINE_OPERATION_TIMEOUT_S + 6 * GRACE_S
 _LOCK_POLL_S = 0.05
 
 
 class LocalCluster:
-    """A supervisor on its lifeline. The cluster ends with the `with` block unless detached."""
+    """A cluster that this command starts. It ends with the `started` block unless detached."""
 
     def __init__(
         self,
         state_dir: StateDir,
-        arguments: Sequence[str],
+        options: SupervisorOptions,
         environment: dict[str, str] | None = None,
     ) -> None:
         self.state_dir = state_dir
-        self._command = [sys.executable, "-P", "-m", "roost_supervisor.supervisor", *arguments]
+        self._options = options
         self._environment = environment
         self._detached = False
+        # Whether `started` found a stored cluster, and did not make a new one.
         self.resumed = False
 
     @contextlib.contextmanager
     def started(self, spec: ClusterSpec) -> Iterator[None]:
-        """Enters while the services start, so that the caller's own imports overlap with theirs."""
+        """Start or resume the cluster, and stop it when the block ends unless it was detached.
+
+        The block begins while the services start, so that the caller's imports overlap with theirs.
+        """
         with _lock(self.state_dir, wait_s=0) as lock:
             check_none_runs(self.state_dir)
-            self.resumed = stored.exists(self.state_dir)
+            self.resumed = stored_cluster.exists(self.state_dir)
             if self.resumed:
-                stored.check_resumes(self.state_dir, spec, delete_with="roost down")
+                check_resumes(self.state_dir, spec, delete_with="roost down")
             else:
                 self._clear_state_dir()
                 store_first_spec(self.state_dir, spec)
-            # The supervisor inherits the lock, and holds it for as long as it lives.
-            self._supervisor = subprocess.Popen(
-                self._command,
-                env=self._environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                bufsize=0,
-                pass_fds=[lock],
-                start_new_session=True,
-            )
+            # The supervisor inherits the lock, and keeps it for as long as it lives.
+            self._supervisor = SupervisorProcess(self._options, self._environment, pass_fds=[lock])
         try:
             yield
         finally:
             if not self._detached:
-                said = self._supervisor.communicate()[0].decode(errors="replace")
-                for line in said.splitlines():
-                    if line.startswith(WARNING):
-                        warn(line.removeprefix(WARNING))
-                if self._supervisor.returncode < 0:
+                for warning in self._supervisor.stop():
+                    warn(warning)
+                if self._supervisor.was_killed:
                     stop(self.state_dir, keep_state=self.resumed)
 
     def wait_until_ready(self) -> None:
-        if (line := self._read_line()) != READY:
-            raise self._failure(line)
+        """Return once the head has an address, and raise if a service did not start."""
+        if not self._supervisor.wait_until_ready():
+            raise self._failure()
 
     def check(self) -> None:
-        """Raises if the supervisor has given up."""
-        if self._supervisor.poll() is not None:
-            raise self._failure(self._read_line())
+        """Raise if the supervisor has exited."""
+        if self._supervisor.has_exited():
+            raise self._failure()
 
     def detach(self) -> None:
+        """Leave the cluster running after this command."""
         self.check()
-        if self._supervisor.stdin:
-            self._supervisor.stdin.write(DETACH)
+        self._supervisor.detach()
         self._detached = True
 
     def _clear_state_dir(self) -> None:
         # An `up` that was killed part of the way may have left instances.
         if self.state_dir.stored(CLUSTER_ID):
             stop_cluster(self.state_dir)
-        log_files.remove(self.state_dir)
+        remove_logs(self.state_dir)
 
-    def _read_line(self) -> str:
-        output = self._supervisor.stdout
-        return output.readline().decode(errors="replace").strip() if output else ""
+    def _failure(self) -> ClusterError:
+        return ClusterError(self._supervisor.error or "the cluster was stopped as it started")
 
-    def _failure(self, line: str) -> ClusterError:
-        return ClusterError(line.removeprefix(ERROR) or "the cluster was stopped as it started")
+
+def remove_logs(state_dir: StateDir) -> None:
+    """Delete the logs of an earlier cluster's services, and no other file."""
+    for suffix in (log_files.CURRENT_SUFFIX, log_files.ROTATED_SUFFIX):
+        for log in log_files.find(state_dir, suffix):
+            log.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def throwaway(spec: ClusterSpec) -> Iterator[LocalCluster]:
-    """A starting cluster in a home of its own, which no setting of the user's can redirect."""
+    """Start a cluster in a temporary state directory, which none of the user's settings affect."""
     state_dir = StateDir(Path(tempfile.mkdtemp(prefix="roost-")))
-    cluster = LocalCluster(state_dir, ["--throwaway"], services.environment(state_dir))
+    cluster = LocalCluster(
+        state_dir, SupervisorOptions(throwaway=True), services.environment(state_dir)
+    )
     try:
         with cluster.started(spec):
             yield cluster
@@ -116,8 +119,11 @@ def throwaway(spec: ClusterSpec) -> Iterator[LocalCluster]:
             shutil.rmtree(state_dir.path, ignore_errors=True)
 
 
-def check_is_ours(state_dir: StateDir) -> None:
-    """Services in other containers would run on with their state deleted."""
+def check_started_by_up(state_dir: StateDir) -> None:
+    """Raise if compose or Helm runs this state directory's cluster.
+
+    Its services are in other containers, and would run on with their state deleted.
+    """
     if command := state_dir.get(STOP_COMMAND):
         raise ClusterError(
             f"{state_dir.path} belongs to a cluster that `roost up` did not start: "
@@ -126,13 +132,14 @@ def check_is_ours(state_dir: StateDir) -> None:
 
 
 def check_none_runs(state_dir: StateDir) -> None:
-    onlookers = services.SUPERVISOR, services.DASHBOARD
-    if any(process.role not in onlookers for process in process_records.running(state_dir)):
+    """Raise if a cluster runs there. A supervisor or a dashboard alone is not a cluster."""
+    ignored = services.SUPERVISOR, services.DASHBOARD
+    if any(process.role not in ignored for process in process_records.running(state_dir)):
         raise _already_running(state_dir)
 
 
 def stop(state_dir: StateDir, keep_state: bool = False) -> bool:
-    """Stop the home's cluster, and say whether there was one."""
+    """Stop the state directory's cluster, and return whether there was one."""
     if not (
         process_records.running(state_dir)
         or state_dir.stored(CLUSTER_ID)
@@ -147,7 +154,10 @@ def stop(state_dir: StateDir, keep_state: bool = False) -> bool:
 
 @contextlib.contextmanager
 def _lock(state_dir: StateDir, wait_s: float) -> Iterator[int]:
-    """One cluster a home. With time to wait, it also stops the supervisor that holds the lock."""
+    """Lock the state directory and yield the descriptor, or raise if a cluster keeps it locked.
+
+    With `wait_s` above zero, it first stops the supervisor that has the lock.
+    """
     try:
         state_dir.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = os.open(state_dir.lock_file, os.O_CREAT | os.O_RDWR, 0o600)
@@ -155,7 +165,7 @@ def _lock(state_dir: StateDir, wait_s: float) -> Iterator[int]:
         raise ClusterError(f"cannot use {state_dir.path} as a home: {error.strerror}") from None
     try:
         check_format(state_dir)
-        # A driver that looks for the cluster holds the lock for an instant.
+        # A driver that looks for the cluster takes the lock for an instant.
         deadline = time.monotonic() + max(wait_s, 3 * _LOCK_POLL_S)
         while True:
             if wait_s:

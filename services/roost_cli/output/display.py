@@ -1,4 +1,7 @@
-"""The pieces that output for people is made of."""
+"""The styled pieces that pages are made of, such as tables, bars, amounts and spinners.
+
+`show` and `note` print them with Rich. Pass any text that came from a user through `text`.
+"""
 
 import contextlib
 import sys
@@ -21,9 +24,10 @@ from roost_cli.output.streams import unguarded
 BAR_WIDTH = 12
 MAX_ROWS = 20
 
-_FIRST = (CPU, "cpu", GPU, MEMORY)
+_RESOURCES_SHOWN_FIRST = (CPU, "cpu", GPU, MEMORY)
 # Kubernetes counts these in bytes too.
 _BYTE_PREFIXES = ("ephemeral-storage", "hugepages-")
+# By the name of a state, an outlook or a severity.
 _STYLES = {
     **dict.fromkeys(("ALIVE", "RUNNING", "CREATED", "SUCCEEDED"), "green"),
     **dict.fromkeys(("LAUNCHING", "STARTING", "coming"), "cyan"),
@@ -36,7 +40,7 @@ Cell = RenderableType
 
 
 class _EscapingConsole(Console):
-    """Escapes all text that it draws, so that a name which missed `text` still cannot act."""
+    """A console that escapes all that it draws, in case a name was not passed through `text`."""
 
     def render(
         self, renderable: RenderableType, options: ConsoleOptions | None = None
@@ -55,7 +59,7 @@ def console(stderr: bool = False) -> Console:
 
 
 def show(*parts: RenderableType, stderr: bool = False, indent: int = 0) -> None:
-    """Print, without the spaces that pad a table's lines to its width."""
+    """Print each part, without the spaces that pad a table's lines to its width."""
     target = console(stderr)
     for part in parts:
         lines = target.render_lines(Padding(part, (0, 0, 0, indent), expand=False), pad=False)
@@ -82,14 +86,17 @@ def show_beside(lines: Iterable[tuple[str, Text]]) -> None:
 
 
 def note(line: str) -> None:
-    """A remark of Roost's own, on stderr. It stays one line in a log."""
+    """Print a remark of Roost's own on stderr. It wraps only on a terminal."""
     target = console(stderr=True)
     target.print(text(f"roost: {line}", "dim"), soft_wrap=not target.is_terminal)
 
 
 @contextlib.contextmanager
 def spinner(line: str) -> Iterator[Callable[[str], None]]:
-    """Shows on a terminal alone, and leaves nothing behind. Gives a way to change its text."""
+    """Show a spinner on stderr during the block, and yield a function that changes its text.
+
+    It shows only on a terminal, and leaves nothing behind.
+    """
     if not console(stderr=True).is_terminal:
         yield lambda _: None
         return
@@ -98,20 +105,25 @@ def spinner(line: str) -> Iterator[Callable[[str], None]]:
 
 
 def text(content: str, style: str = "") -> Text:
-    """Escaped before the layout, so that columns are measured as they will be shown."""
+    """Return the content escaped and styled.
+
+    It is escaped before the layout, so that columns are measured as they will be shown.
+    """
     return Text(escaped(content), style, overflow="fold")
 
 
 def state(name: str, style_of: str = "") -> Text:
+    """Return the name in the colour of that state, or of `style_of` if that is given."""
     return text(name, _STYLES.get(style_of or name, "dim"))
 
 
 def reason_title(reason: str, outlook: str, *subject: Text | str) -> Text:
+    """Return the first line of a reason, as in "BUSY (queued): task train"."""
     return Text.assemble(state(reason, outlook), text(f" ({outlook}): "), *subject)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], free: Sequence[str]) -> Table:
-    """The `free` columns wrap when room is short, so that ids and states stay whole."""
+    """Return a table in which only the `free` columns wrap, so that ids and states stay whole."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         grid.add_column(heading, overflow="fold", no_wrap=heading not in free)
@@ -141,7 +153,7 @@ class Phrases:
 
 
 def labelled(title: Text, lines: Mapping[str, str]) -> RenderableType:
-    """A title, and under it each line that is not empty, wrapped beside its label."""
+    """Return the title, and under it each line that is not empty, wrapped beside its label."""
     grid = Table.grid(padding=(0, 1))
     grid.add_column(style="dim", no_wrap=True, justify="right")
     grid.add_column(overflow="fold")
@@ -152,15 +164,17 @@ def labelled(title: Text, lines: Mapping[str, str]) -> RenderableType:
 
 
 def bar(used: float, total: float) -> Text:
-    """Looks empty only when nothing is used, and full only when nothing is free."""
+    """Return a usage bar. It is empty only if nothing is used, and full only if nothing is free."""
     filled = BAR_WIDTH
     if used < total:
-        filled = min(max(round(BAR_WIDTH * used / total), used > 0), BAR_WIDTH - 1)
+        least = 1 if used > 0 else 0
+        filled = min(max(round(BAR_WIDTH * used / total), least), BAR_WIDTH - 1)
     full, empty = "#." if console().options.ascii_only else "█░"
     return Text.assemble((full * filled, "cyan"), (empty * (BAR_WIDTH - filled), "dim"))
 
 
 def amount(resource: str, number: float) -> str:
+    """Format an amount as the API gives it. Bytes are rounded to a tenth of a Mi or Gi."""
     if resource in BYTE_RESOURCES and number >= 2**20:
         size, suffix = (2**30, "Gi") if number >= 2**30 else (2**20, "Mi")
         return f"{round(number / size, 1):g}{suffix}"
@@ -168,7 +182,8 @@ def amount(resource: str, number: float) -> str:
 
 
 def in_order(resources: Iterable[str]) -> list[str]:
-    return sorted(resources, key=lambda name: ((*_FIRST, name).index(name), name))
+    """Sort resources' names for display: CPU, GPU and memory, and then the others by name."""
+    return sorted(resources, key=lambda name: ((*_RESOURCES_SHOWN_FIRST, name).index(name), name))
 
 
 def amounts(resources: Mapping[str, float]) -> str:
@@ -176,7 +191,10 @@ def amounts(resources: Mapping[str, float]) -> str:
 
 
 def exact_amount(resource: str, units: int) -> str:
-    """Bytes that must be rounded to be read get a ~, so that a near miss never looks equal."""
+    """Format an amount in fixed-point units.
+
+    Bytes that must be rounded to be read get a ~, so that a near miss never looks equal.
+    """
     if resource not in BYTE_RESOURCES and not resource.startswith(_BYTE_PREFIXES):
         return format_amount(resource, units)
     exact = format_amount(MEMORY, units)
@@ -190,15 +208,17 @@ def exact_amount(resource: str, units: int) -> str:
 
 
 def exact_amounts(resources: Mapping[str, int]) -> str:
-    """From units."""
+    """Format amounts in fixed-point units as a list, each with the name of its resource."""
     return ", ".join(
         f"{exact_amount(name, resources[name])} {name}" for name in in_order(resources)
     )
 
 
 def price(per_hour: float) -> str:
-    """Cents, and below $10 as many more digits as it has, up to four."""
-    digits = next((n for n in (2, 3) if per_hour >= 10 or round(per_hour, n) == per_hour), 4)
+    """Format dollars with cents, and below $10 with any further digits, up to four in all."""
+    digits = 2
+    while per_hour < 10 and digits < 4 and round(per_hour, digits) != per_hour:
+        digits += 1
     return f"${per_hour:,.{digits}f}"
 
 

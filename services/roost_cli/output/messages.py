@@ -1,4 +1,4 @@
-"""Errors, warnings and JSON: the output that needs no layout, and so no heavy import."""
+"""Prints errors, warnings and JSON. These need no layout, so this does not import Rich."""
 
 import json
 import sys

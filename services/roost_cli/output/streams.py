@@ -12,7 +12,9 @@ from typing import Any, TextIO
 from roost.core.model.escapes import escaped
 
 
-class _Guarded:
+class _EscapingStream:
+    """A text stream that escapes control characters before it writes them."""
+
     def __init__(self, stream: TextIO) -> None:
         self.unguarded = stream
 
@@ -29,12 +31,13 @@ class _Guarded:
 
 
 def guard_streams() -> None:
+    """Replace `sys.stdout` and `sys.stderr` with streams that escape what is written."""
     for name in ("stdout", "stderr"):
         if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-            setattr(sys, name, _Guarded(stream))
+            setattr(sys, name, _EscapingStream(stream))
 
 
 def unguarded(stream: TextIO) -> TextIO:
-    """The stream itself, for a writer that escapes users' text and then adds styles."""
+    """Return the stream itself, for a writer that escapes users' text and then adds styles."""
     return getattr(stream, "unguarded", stream)

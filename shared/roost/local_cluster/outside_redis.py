@@ -1,42 +1,12 @@
-"""A Redis that the user runs, named by ROOST_REDIS_URL."""
+"""Deletes a cluster's keys from a Redis that the user runs, when the cluster itself is deleted."""
 
 import asyncio
-import contextlib
 
-from roost.state_dir.folder import DEFAULT_CLUSTER_ID
 from roost.store.streams import ClusterStore
-from roost.system.errors import Unavailable
-
-_DURABLE = {"appendonly": "yes", "appendfsync": "always"}
-
-
-def durability_warning(url: str) -> str | None:
-    """Raises if that Redis cannot be reached."""
-    return asyncio.run(_durability_warning(url))
 
 
 def delete_keys(url: str, cluster_id: str) -> None:
     asyncio.run(_delete_keys(url, cluster_id))
-
-
-async def _durability_warning(url: str) -> str | None:
-    async with contextlib.AsyncExitStack() as stack:
-        store = await ClusterStore.connect(url, DEFAULT_CLUSTER_ID)
-        stack.push_async_callback(store.close)
-        try:
-            reply = await store.redis.command("CONFIG", "GET", "append*")
-        except Unavailable:  # A managed Redis may forbid CONFIG.
-            return None
-    found = {
-        key.decode(): value.decode() for key, value in zip(reply[::2], reply[1::2], strict=True)
-    }
-    differing = [f"{key} {found.get(key)}" for key in _DURABLE if found.get(key) != _DURABLE[key]]
-    if not differing:
-        return None
-    return (
-        f"Redis at {store.redis.place} has {' and '.join(differing)}, so a crash of it can lose "
-        "decisions that were already acted on. Set appendonly yes and appendfsync always."
-    )
 
 
 async def _delete_keys(url: str, cluster_id: str) -> None:

@@ -1,4 +1,8 @@
-"""The processes that belong to a home, kept on disk so that anyone can stop them later."""
+"""Records a local cluster's processes in its state directory, and stops them from those records.
+
+The supervisor records the services that it starts, and a service that is run by hand records
+itself. Any later command can then find and stop them.
+"""
 
 import contextlib
 import json
@@ -16,11 +20,11 @@ from roost.system.processes import start_time_s
 
 _FOLDER = "processes"
 _POLL_S = 0.005
-_KILL_WAIT_S = 5.0
+_KILL_TIMEOUT_S = 5.0
 
 
 class ProcessRecord(NamedTuple):
-    """A pid alone could by now be someone else's, so its start time goes with it."""
+    """One process. Its start time tells it from a later process that was given the same pid."""
 
     role: str
     pid: int
@@ -40,10 +44,11 @@ class ProcessRecord(NamedTuple):
             children = psutil.Process(self.pid).children(recursive=True) if self.alive else []
         except psutil.Error:
             return []
-        return [found for child in children if (found := identify(self.role, child.pid))]
+        return list(filter(None, (identify(self.role, child.pid) for child in children)))
 
 
 def record(state_dir: StateDir, role: str, pid: int) -> None:
+    """Write a record of the process, unless it has already ended."""
     if process := identify(role, pid):
         state_dir.folder(_FOLDER)
         state_dir.write(f"{_FOLDER}/{pid}", json.dumps(process).encode())
@@ -54,7 +59,10 @@ def forget(state_dir: StateDir, pid: int) -> None:
 
 
 def running(state_dir: StateDir, *roles: str) -> list[ProcessRecord]:
-    """The recorded processes that still run: all of them, or those with these roles."""
+    """Return the recorded processes that still run: all, or those with these roles.
+
+    The records of processes that have ended are deleted on the way.
+    """
     found = []
     for file in (state_dir.path / _FOLDER).glob("[0-9]*"):
         with contextlib.suppress(OSError, ValueError, TypeError):
@@ -67,21 +75,23 @@ def running(state_dir: StateDir, *roles: str) -> list[ProcessRecord]:
 
 
 def stop(processes: Collection[ProcessRecord], grace_s: float) -> None:
-    """Ask them to end, and kill those that have not within the grace."""
+    """Ask the processes to end, and kill those that still run after `grace_s`."""
     for process in processes:
         if process.role == RAYLET:
             # SIGTERM alone would start a drain.
             process.signal(signal.SIGINT)
         process.signal(signal.SIGTERM)
+        # A process that is paused handles no signal until it continues.
         process.signal(signal.SIGCONT)
     _wait(processes, grace_s)
     for process in processes:
         process.signal(signal.SIGKILL)
-    _wait(processes, _KILL_WAIT_S)
+    _wait(processes, _KILL_TIMEOUT_S)
 
 
 def stop_with_descendants(processes: Collection[ProcessRecord], grace_s: float) -> None:
-    # Found first, as a process whose parent has ended can no longer be traced to it.
+    """Stop the processes, and then kill whatever they had started."""
+    # Descendants are found first, as one whose parent has ended cannot be traced to it.
     descendants = [child for process in processes for child in process.descendants()]
     stop(processes, grace_s)
     stop(descendants, grace_s=0)
@@ -95,5 +105,6 @@ def _wait(processes: Iterable[ProcessRecord], timeout_s: float) -> None:
 
 
 def identify(role: str, pid: int) -> ProcessRecord | None:
+    """Return a record of the process without writing it, or None if it has ended."""
     started_s = start_time_s(pid)
     return None if started_s is None else ProcessRecord(role, pid, started_s)

@@ -1,14 +1,16 @@
-"""Stopping a home's cluster. It needs only the home, so it works whatever has died."""
+"""Stops a local cluster's instances and services, and deletes its state.
+
+The supervisor does this as it exits, and `roost down` does it again for what is left. It needs
+only the state directory, so it works whichever processes have died.
+"""
 
 import contextlib
 import os
 import shutil
 
 from roost.local_cluster import process_records, services
-from roost.local_cluster.certificates import forget_tls
-from roost.local_cluster.provider_calls import run_errand
-from roost.local_cluster.redis_server import DATA_FOLDER
-from roost.local_cluster.stored import HEAD_PORT
+from roost.local_cluster.offline_operations import run_offline_operation
+from roost.local_cluster.stored_cluster import HEAD_PORT, REDIS_FOLDER, TLS_FOLDER
 from roost.state_dir.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost.state_dir.folder import (
     ADDRESS,
@@ -16,21 +18,32 @@ from roost.state_dir.folder import (
     LOG_MARK,
     REDIS_URL,
     STATE_DIR_VARIABLE,
+    TLS_SETTINGS,
     TOKEN,
     StateDir,
 )
 from roost.state_dir.format_version import FORMAT
 from roost.system.errors import ClusterError
 
+# How long a process has between SIGTERM and SIGKILL.
 GRACE_S = 5.0
-# Each needs the later ones in order to end cleanly.
-_STOPPED = (services.DASHBOARD, services.AUTOSCALER, services.RAYLET, services.GCS, services.REDIS)
+# Each service needs the later ones in order to end cleanly.
+_STOP_ORDER = (
+    services.DASHBOARD,
+    services.AUTOSCALER,
+    services.RAYLET,
+    services.GCS,
+    services.REDIS,
+)
 
 
 def stop_cluster(state_dir: StateDir, keep_state: bool = False) -> None:
-    """Raises if instances may be left, and then keeps what a second try needs."""
-    processes = process_records.running(state_dir, *_STOPPED)
-    # Found first, as a process whose parent has ended can no longer be traced to it.
+    """Stop the cluster's instances and services, and delete its state unless `keep_state`.
+
+    Raises if instances may be left. The state is then kept, since a second try needs it.
+    """
+    processes = process_records.running(state_dir, *_STOP_ORDER)
+    # Descendants are found first, as one whose parent has ended cannot be traced to it.
     descendants = [child for process in processes for child in process.descendants()]
     try:
         # While the autoscaler runs, it would replace each instance that ends.
@@ -40,7 +53,7 @@ def stop_cluster(state_dir: StateDir, keep_state: bool = False) -> None:
         if had_autoscaler or (state_dir.spec_file.exists() and not keep_state):
             _stop_instances(state_dir)
     finally:
-        for role in _STOPPED:
+        for role in _STOP_ORDER:
             process_records.stop(process_records.running(state_dir, role), GRACE_S)
         process_records.stop(
             [child for child in descendants if child.pid != os.getpid()], grace_s=0
@@ -51,7 +64,7 @@ def stop_cluster(state_dir: StateDir, keep_state: bool = False) -> None:
         return
     state_dir.forget(HEAD_PORT)
     if state_dir.stored(CLUSTER_ID):
-        _forget_state(state_dir)
+        _delete_state(state_dir)
     state_dir.spec_file.unlink(missing_ok=True)
     state_dir.forget(FORMAT)
 
@@ -60,19 +73,22 @@ def _stop_instances(state_dir: StateDir) -> None:
     # Services that were started by hand may have had their cluster's id from the environment.
     by_hand = {**os.environ, STATE_DIR_VARIABLE: str(state_dir.path)}
     environment = services.environment(state_dir) if state_dir.stored(CLUSTER_ID) else by_hand
-    if cause := run_errand(environment, "--stop-instances"):
+    if cause := run_offline_operation(environment, "--stop-instances"):
         raise ClusterError(f"some instances may still run, so try `roost down` again: {cause}")
 
 
-def _forget_state(state_dir: StateDir) -> None:
+def _delete_state(state_dir: StateDir) -> None:
+    """Delete the cluster's log, wherever it is, and its settings and secrets."""
     url, cluster_id = state_dir.stored(REDIS_URL), state_dir.stored(CLUSTER_ID)
-    if (state_dir.path / DATA_FOLDER).exists():
-        shutil.rmtree(state_dir.path / DATA_FOLDER, ignore_errors=True)
+    if (state_dir.path / REDIS_FOLDER).exists():
+        shutil.rmtree(state_dir.path / REDIS_FOLDER, ignore_errors=True)
     elif url and cluster_id:
         from roost.local_cluster.outside_redis import delete_keys
 
         with contextlib.suppress(ClusterError):
             delete_keys(url, cluster_id)
-    forget_tls(state_dir)
+    for setting in TLS_SETTINGS:
+        state_dir.forget(setting)
+    shutil.rmtree(state_dir.path / TLS_FOLDER, ignore_errors=True)
     for setting in (REDIS_URL, TOKEN, CLUSTER_ID, LOG_MARK, DASHBOARD_URL, DASHBOARD_PROBLEM):
         state_dir.forget(setting)

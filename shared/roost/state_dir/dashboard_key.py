@@ -1,8 +1,11 @@
-"""The key that opens a cluster's dashboard, and the link that carries it."""
+"""Derives the dashboard's read-only key from the cluster's token, and makes the sign-in link.
+
+The dashboard checks the key. The CLI and `init()` print the link.
+"""
 
 from roost.state_dir.folder import Setting
 
-# Of the dashboard that a home's supervisor runs: where it is, or else why it did not start.
+# The supervisor stores one of these: its dashboard's URL, or why that did not start.
 DASHBOARD_URL = Setting("", "dashboard-url")
 DASHBOARD_PROBLEM = Setting("", "dashboard-problem")
 KEY_PARAMETER = "key"
@@ -10,12 +13,18 @@ LINK_COMMAND = "roost dashboard --link"
 
 
 def read_only_key(token: str) -> str:
-    """Links get pasted into chats. The token, which runs code, cannot be had back from this."""
+    """Return the key that opens the dashboard.
+
+    Links get pasted into chats, so the token, which can run code, cannot be worked out from it.
+    """
     return _derived(token, "key")[:32]
 
 
 def cookie_name(token: str) -> str:
-    """Cookies ignore ports, so two clusters on one host would otherwise sign each other out."""
+    """Return a name for the sign-in cookie that is this cluster's own.
+
+    Cookies ignore ports, so two clusters on one machine would otherwise sign each other out.
+    """
     return f"roost-{_derived(token, 'cookie')[:12]}"
 
 
@@ -24,7 +33,7 @@ def sign_in_link(url: str, token: str) -> str:
 
 
 def _derived(token: str, purpose: str) -> str:
-    # Late, as it would slow the start of every cluster.
+    # Imported late, as it would slow the start of every cluster.
     import hmac
 
     return hmac.new(token.encode(), f"roost dashboard {purpose}".encode(), "sha256").hexdigest()

@@ -1,4 +1,7 @@
-"""The spec in a home, which a new cluster starts with. A log that has a spec keeps its own."""
+"""Reads and writes the cluster spec in a state directory, which a new cluster starts with.
+
+The GCS applies it only to a log that has no spec, and `roost apply` does not change it.
+"""
 
 from google.protobuf.message import DecodeError
 
@@ -10,6 +13,7 @@ from roost.system.errors import ClusterError
 
 
 def first_spec(state_dir: StateDir) -> ClusterSpec:
+    """Return the stored spec, or `NO_FILE` if the cluster was started with no cluster file."""
     check_format(state_dir)
     try:
         return ClusterSpec.from_proto(

@@ -1,4 +1,8 @@
-"""Where a local cluster keeps its state, and how a process finds its cluster."""
+"""The state directory, and the settings by which a process finds its cluster.
+
+Each setting is one small file in the directory, and most have an environment variable that
+overrides the file.
+"""
 
 import fcntl
 import os
@@ -11,13 +15,13 @@ from roost.system.errors import ClusterError
 
 @dataclass(frozen=True)
 class Setting:
-    """A value that comes from the environment if it is set there, and else from the home."""
+    """The names of one value: its environment variable ("" if it has none), and its file."""
 
     variable: str
     file: str
 
 
-# Of the head raylet, which relays the control plane.
+# The address of the head raylet, which relays the control plane.
 ADDRESS = Setting("ROOST_ADDRESS", "address")
 TOKEN = Setting("ROOST_TOKEN", "token")
 REDIS_URL = Setting("ROOST_REDIS_URL", "redis-url")
@@ -25,7 +29,7 @@ REDIS_URL = Setting("ROOST_REDIS_URL", "redis-url")
 CLUSTER_ID = Setting("ROOST_CLUSTER_ID", "cluster-id")
 # How far the log is known to have reached, which shows if Redis comes back with less.
 LOG_MARK = Setting("", "log-mark")
-# What ends a cluster whose services are run by something else, such as compose or Helm.
+# The command that ends a cluster whose services are run by something else, such as compose or Helm.
 STOP_COMMAND = Setting("ROOST_STOP_COMMAND", "stop-command")
 # The paths of three PEM files, and the name that every server's certificate must have.
 TLS_CERT = Setting("ROOST_TLS_CERT", "tls-cert")
@@ -41,10 +45,13 @@ DEFAULT_CLUSTER_ID = "default"
 
 @dataclass(frozen=True)
 class StateDir:
+    """A state directory, which need not exist yet. Only its owner can read what is made in it."""
+
     path: Path
 
     @classmethod
     def current(cls) -> Self:
+        """Return the one that ROOST_HOME names, or else the platform's default for this user."""
         if named := os.environ.get(STATE_DIR_VARIABLE):
             return cls(Path(named).expanduser().absolute())
         from platformdirs import user_state_path
@@ -58,11 +65,11 @@ class StateDir:
 
     @property
     def lock_file(self) -> Path:
-        """Locked by `roost up` and its supervisor while they live, and by `roost down`."""
+        """The file that `roost up`, its supervisor and `roost down` lock while they run."""
         return self.path / "lock"
 
     def is_supervised(self) -> bool:
-        """Whether its cluster is starting, running or stopping under a supervisor."""
+        """True if its cluster is starting, running or stopping under a supervisor."""
         try:
             with self.lock_file.open("rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -71,12 +78,13 @@ class StateDir:
         return False
 
     def folder(self, name: str) -> Path:
-        """A private folder inside the home, made if need be."""
+        """Return a private folder inside the state directory, which is made if need be."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         (self.path / name).mkdir(mode=0o700, exist_ok=True)
         return self.path / name
 
     def stored(self, setting: Setting) -> str | None:
+        """Return the value in the setting's file, whatever the environment says."""
         try:
             return (self.path / setting.file).read_text().strip() or None
         except (FileNotFoundError, NotADirectoryError):
@@ -85,9 +93,11 @@ class StateDir:
             raise ClusterError(f"cannot read {error.filename}: {error.strerror}") from None
 
     def get(self, setting: Setting) -> str | None:
+        """Return the value in the environment, or else the stored one."""
         return os.environ.get(setting.variable, "").strip() or self.stored(setting)
 
     def require(self, setting: Setting) -> str:
+        """Return what `get` does, and raise if the setting has no value."""
         if (value := self.get(setting)) is None:
             raise ClusterError(
                 f"{setting.variable} is not set, and there is no {self.path / setting.file}: "
@@ -105,7 +115,7 @@ class StateDir:
         """Write a file with mode 0600, so that a reader sees all of it or none."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         target = self.path / name
-        # Not named by pid, which is the same in containers that share a home.
+        # The name is random, since containers that share the directory may have the same pid.
         draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
         try:
             with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:

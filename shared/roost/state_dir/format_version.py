@@ -15,7 +15,10 @@ def store_format(state_dir: StateDir) -> None:
 
 
 def check_format(state_dir: StateDir) -> None:
-    """An older Roost could take a newer one's instances for gone, or delete its state."""
+    """Raise if a newer Roost wrote the state directory. One with no version has format 1.
+
+    An older Roost could take a newer one's instances for gone, or delete its state.
+    """
     found = state_dir.stored(FORMAT) or "1"
     if not found.isdecimal():
         raise ClusterError(f"{state_dir.path / FORMAT.file} is damaged: it should hold a number")

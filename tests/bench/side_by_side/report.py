@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from roost.local_cluster.redis_server import find_program
+from roost_supervisor.redis_server import find_program
 
 NAMES = {"roost": "Roost", "ray": "Ray"}
 

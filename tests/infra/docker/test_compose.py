@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from roost.local_cluster.ports import free_port
+from roost_supervisor.ports import free_port
 from tests.infra.docker.engine import TOP, containers, docker, inspect, nodes_of, unique_name
 from tests.integration.viewer import Viewer
 from tests.serve.web import Web

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from roost.local_cluster.redis_server import find_program
+from roost_supervisor.redis_server import find_program
 from tests.infra.kubernetes.control_plane import free_ports
 from tests.support.waiting import wait_until
 

@@ -21,7 +21,7 @@ _CALLER_LEVEL = 4
 class DashboardOptions:
     """The checked dashboard arguments of `init`.
 
-    `flags` is for the supervisor of a cluster that `init` starts.
+    `host` and `port` are for a cluster that `init` starts. A `port` of None starts no dashboard.
     """
 
     def __init__(self, include: Any, host: Any, port: Any) -> None:
@@ -35,8 +35,8 @@ class DashboardOptions:
             self._wanted = bool(host) or port is not None
         else:
             self._wanted = bool(include)
-        flags = [f"--dashboard-port={port or 0}", f"--dashboard-host={host or ''}"]
-        self.flags = flags if self._wanted else []
+        self.host: str | None = host
+        self.port: int | None = (port or 0) if self._wanted else None
 
     def announce(self, state_dir: StateDir | None) -> None:
         """Print the link, or warn that there is none, if a dashboard was asked for."""

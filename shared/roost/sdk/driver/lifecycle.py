@@ -19,6 +19,7 @@ from roost._pickled import pickled_as, public
 from roost.core.model.quantities import to_cap
 from roost.exceptions import RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
+from roost.local_cluster.supervisor_process import SupervisorOptions
 from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
 from roost.protocol.wire import VERSIONS, printable
 from roost.sdk.api import node_pins, options
@@ -328,7 +329,10 @@ def _find_or_start(
 
 def _start(head: HeadOptions, dashboard: DashboardOptions, hello: p.Attach) -> Session:
     hello.parent_id = ""
-    cluster = ThrowawayCluster(dashboard.flags, head.flags, head.temp_dir)
+    options = SupervisorOptions(
+        dashboard_host=dashboard.host, dashboard_port=dashboard.port, head_flags=head.flags
+    )
+    cluster = ThrowawayCluster(options, head.temp_dir)
     try:
         session = attach(cluster.address, cluster.token, hello, head.temp_dir)
     except BaseException:

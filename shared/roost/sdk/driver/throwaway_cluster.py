@@ -8,19 +8,12 @@ import contextlib
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from roost.state_dir.folder import (
-    ADDRESS,
-    CLUSTER_ID,
-    REDIS_URL,
-    STATE_DIR_VARIABLE,
-    TLS_SETTINGS,
-    TOKEN,
-    StateDir,
-)
+from roost.local_cluster import services
+from roost.local_cluster.supervisor_process import SupervisorOptions, SupervisorProcess
+from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
 from roost.system.errors import ClusterError
 
 _STOP_TIMEOUT_S = 30.0
@@ -41,32 +34,18 @@ class ThrowawayCluster:
     pipe, so even `kill -9` of the driver ends the cluster.
     """
 
-    def __init__(self, flags: list[str], raylet_arguments: list[str], temp_dir: str | None) -> None:
+    def __init__(self, options: SupervisorOptions, temp_dir: str | None) -> None:
         state_dir = StateDir(Path(tempfile.mkdtemp(prefix="roost-", dir=temp_dir)))
-        # These would point the new cluster at another one.
-        dropped = {s.variable for s in (ADDRESS, TOKEN, REDIS_URL, CLUSTER_ID, *TLS_SETTINGS)}
-        environment = {name: value for name, value in os.environ.items() if name not in dropped}
+        environment = services.environment(state_dir)
         if temp_dir:
             environment["TMPDIR"] = temp_dir
-        # -P keeps the modules beside a user's script from standing in for the supervisor's own.
-        command = [sys.executable, "-P", "-m", "roost_supervisor.supervisor", "--throwaway", *flags]
-        reading, writing = os.pipe()
-        self._supervisor_stdin = open(writing, "wb", buffering=0)  # noqa: SIM115
-        # A forked child of the script must not keep the cluster alive.
-        os.register_at_fork(after_in_child=self._supervisor_stdin.close)
-        self._supervisor = subprocess.Popen(
-            [*command, "--", *raylet_arguments] if raylet_arguments else command,
-            env=environment | {STATE_DIR_VARIABLE: str(state_dir.path)},
-            stdin=reading,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
-        os.close(reading)
+        self._supervisor = SupervisorProcess(options._replace(throwaway=True), environment)
         self._state_dir = state_dir
         self._outer_state_dir = os.environ.get(_INHERITED_VARIABLE, "")
         try:
-            self._wait_until_ready()
+            if not self._supervisor.wait_until_ready():
+                cause = self._supervisor.error or "its supervisor exited"
+                raise ClusterError(f"could not start a local cluster: {cause}")
         except BaseException:
             self.stop()
             raise
@@ -77,13 +56,6 @@ class ThrowawayCluster:
     def stop(self) -> None:
         """End the cluster, wait for it, and delete its state directory."""
         os.environ[_INHERITED_VARIABLE] = self._outer_state_dir
-        self._supervisor_stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._supervisor.communicate(timeout=_STOP_TIMEOUT_S)
+            self._supervisor.stop(_STOP_TIMEOUT_S)
             shutil.rmtree(self._state_dir.path, ignore_errors=True)
-
-    def _wait_until_ready(self) -> None:
-        line = self._supervisor.stdout.readline().strip() if self._supervisor.stdout else ""
-        if line != "ready":
-            cause = line.removeprefix("error: ") or "its supervisor exited"
-            raise ClusterError(f"could not start a local cluster: {cause}")

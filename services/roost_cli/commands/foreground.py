@@ -1,4 +1,7 @@
-"""gcs, raylet, autoscaler and dashboard: one service, in the foreground."""
+"""`roost gcs`, `raylet`, `autoscaler` and `dashboard` each run one service in the foreground.
+
+The options become the service's own flags, and its package is run in this process.
+"""
 
 import os
 import runpy
@@ -13,32 +16,39 @@ from roost.net.sockets import checked_address
 from roost.state_dir.first_spec import store_first_spec
 from roost.state_dir.folder import ADDRESS, REDIS_URL, STOP_COMMAND, TOKEN, StateDir
 from roost_cli.inputs import cluster_file
-from roost_cli.inputs.source import Source
+from roost_cli.inputs.source import ClusterSource
 from roost_cli.output.streams import unguarded
 
 
-def gcs(source: Source | None, rehearse: bool, **flags: object) -> None:
+def gcs(source: ClusterSource | None, rehearse: bool, **flags: object) -> None:
     if source:
         spec = cluster_file.startable(cluster_file.load_to_run(source), rehearse)
         state_dir = StateDir.current()
-        # A spec that is left behind would be taken for a cluster's.
+        # These are checked first: a spec left by a GCS that cannot start would later be taken
+        # for a cluster's.
         for setting in (TOKEN, REDIS_URL):
             state_dir.require(setting)
         store_first_spec(state_dir, spec)
-    _serve(services.GCS, _arguments(flags))
+    _run_service(services.GCS, _arguments(flags))
 
 
 def autoscaler(**flags: object) -> None:
-    _serve(services.AUTOSCALER, _arguments(flags))
+    _run_service(services.AUTOSCALER, _arguments(flags))
 
 
 def dashboard(allowed_hosts: list[str], **flags: object) -> None:
     arguments = _arguments(flags) + [f"--allow-host={name}" for name in allowed_hosts]
-    _serve(services.DASHBOARD, arguments, of_this_state_dir=not _looks_elsewhere(flags["address"]))
+    _run_service(
+        services.DASHBOARD, arguments, of_this_state_dir=not _names_a_cluster(flags["address"])
+    )
 
 
 def raylet(
-    source: Source | None, node_type: str | None, head: bool, memory: str | None, **flags: object
+    source: ClusterSource | None,
+    node_type: str | None,
+    head: bool,
+    memory: str | None,
+    **flags: object,
 ) -> None:
     if not head and (address := flags["address"] or StateDir.current().get(ADDRESS)):
         checked_address(str(address))
@@ -57,14 +67,18 @@ def raylet(
                 raise InvalidInput(f"--cluster says what the node offers, so drop {_flag(flag)}")
         arguments = _arguments({"head": head}) + raylet_flags(spec.types[name])
     arguments += _arguments(flags)
-    _serve(services.RAYLET, arguments, of_this_state_dir=not _looks_elsewhere(flags["address"]))
+    _run_service(
+        services.RAYLET, arguments, of_this_state_dir=not _names_a_cluster(flags["address"])
+    )
 
 
-def _looks_elsewhere(address: object) -> bool:
+def _names_a_cluster(address: object) -> bool:
+    """True if an option or the environment names a cluster, in place of the state directory's."""
     return bool(address or os.environ.get(ADDRESS.variable))
 
 
 def _arguments(flags: dict[str, object]) -> list[str]:
+    """Turn options into flags. True is a bare flag, and None or False is left out."""
     return [
         _flag(name) if value is True else f"{_flag(name)}={value}"
         for name, value in flags.items()
@@ -76,10 +90,10 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _serve(role: str, arguments: list[str], of_this_state_dir: bool = True) -> None:
-    """In this process, so that `roost down` finds it and its entry goes when it ends."""
+def _run_service(role: str, arguments: list[str], of_this_state_dir: bool = True) -> None:
+    """Run the service in this process, with a process record by which `roost down` finds it."""
     state_dir = StateDir.current()
-    # Containers may share a home, and a pid means nothing outside its own.
+    # Containers may share a state directory, and a pid means nothing outside its container.
     recorded = of_this_state_dir and not state_dir.get(STOP_COMMAND)
     if recorded:
         process_records.record(state_dir, role, os.getpid())

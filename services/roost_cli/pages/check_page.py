@@ -1,4 +1,4 @@
-"""A cluster file's meaning and findings, for people."""
+"""The page of `roost check`: what a cluster file means, and its findings."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from roost.config.reading import ClusterConfig
 from roost.core.model.gang import Gang
 from roost.core.model.phrases import counted
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
-from roost_cli.inputs.cluster_file import Found, Loaded, count_errors
+from roost_cli.inputs.cluster_file import FileFinding, LoadedFile, count_errors
 from roost_cli.output.display import (
     Cell,
     Phrases,
@@ -25,9 +25,9 @@ from roost_cli.output.display import (
 )
 
 
-def check_page(loaded: Loaded) -> Iterator[RenderableType]:
+def check_page(loaded: LoadedFile) -> Iterator[RenderableType]:
     for cluster in loaded.clusters:
-        place = f" at {loaded.file}:{cluster.line}" * (len(loaded.clusters) > 1)
+        place = f" at {loaded.file}:{cluster.line}" if len(loaded.clusters) > 1 else ""
         yield Text.assemble(
             "Cluster ", text(cluster.spec.name, "bold"), text(f" ({cluster.format}){place}")
         )
@@ -43,6 +43,7 @@ def check_page(loaded: Loaded) -> Iterator[RenderableType]:
 
 
 def _scaling(spec: ClusterSpec) -> str:
+    """Return a sentence on how far the cluster scales."""
     if not spec.autoscaling:
         workers = sum(bounds.initial for bounds in spec.bounds.values())
         return f"Autoscaling is off: it stays at {counted(workers, 'worker')}."
@@ -62,24 +63,30 @@ def _node_types(cluster: ClusterConfig) -> RenderableType:
         if labels := ", ".join(f"{key}={value}" for key, value in node_type.labels.items()):
             offers.append(Phrases(f"labels: {labels}", "dim"))
         cost = "" if node_type.price_micros is None else price(node_type.price_micros / MICROS)
-        return [node_type.name, _workers(node_type, spec), *[cost] * priced, Stack(*offers)]
+        costs = [cost] if priced else []
+        return [node_type.name, _workers(node_type, spec), *costs, Stack(*offers)]
 
     head_first = sorted(spec.node_types, key=lambda node_type: node_type.name != spec.head_type)
-    headings = ["NODE TYPE", "WORKERS", *["PER HOUR"] * priced, "EACH OFFERS"]
+    headings = ["NODE TYPE", "WORKERS", *(["PER HOUR"] if priced else []), "EACH OFFERS"]
     return table(headings, map(row, head_first), free=("NODE TYPE", "EACH OFFERS"))
 
 
 def _workers(node_type: NodeType, spec: ClusterSpec) -> Text:
+    """Return the cell that says how many workers of this type there may be."""
     least, most, _ = spec.bounds[node_type.name]
     span = worker_range(least, most)
     if node_type.name == spec.head_type:
         span = f"head + {span}" if most else "head"
     if node_type.suspended:
         span = "suspended"
-    return text(span).append(f"\nin sets of {node_type.hosts}" * (node_type.hosts > 1), "dim")
+    cell = text(span)
+    if node_type.hosts > 1:
+        cell.append(f"\nin sets of {node_type.hosts}", "dim")
+    return cell
 
 
 def _gang(gang: Gang) -> RenderableType:
+    """Return a table of the pods that a gang scheduler is asked for, at each size of cluster."""
     rows: list[list[Cell]] = []
     named = {"minimum": gang.minimum, "desired": gang.desired, "maximum": gang.maximum}
     for name, totals in named.items():
@@ -87,11 +94,13 @@ def _gang(gang: Gang) -> RenderableType:
             rows.append([name, "no limit", ""])
         else:
             rows.append([name, f"{totals.members:,}", Phrases(exact_amounts(totals.resources))])
-    reserved = exact_amounts(gang.min_resources) + " (with the submitter)" * bool(gang.submitter)
+    reserved = exact_amounts(gang.min_resources)
+    if gang.submitter:
+        reserved += " (with the submitter)"
     rows.append(["PodGroup", f"{gang.min_member:,}", Phrases(reserved)])
     return table(("GANG", "PODS", "THEY REQUEST"), rows, free=("THEY REQUEST",))
 
 
-def _finding(found: Found) -> RenderableType:
+def _finding(found: FileFinding) -> RenderableType:
     title = Text.assemble(text(f"{found.place}: ", "bold"), state(found.finding.severity))
     return labelled(title, {"what": f"{found.finding.message}.", "fix": found.finding.fix})

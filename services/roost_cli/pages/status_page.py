@@ -1,4 +1,7 @@
-"""A cluster's status, as tables for people and as JSON for machines."""
+"""The page and the JSON of `roost status`.
+
+Other commands show parts of it, such as the node types after `up` and the reasons under `why`.
+"""
 
 import socket
 from collections import Counter
@@ -13,6 +16,8 @@ from rich.text import Text
 
 from roost.core.model.phrases import counted
 from roost.core.model.spec import MAX_WORKERS
+from roost.core.state.demands import ActorState, GroupState, JobState
+from roost.core.state.nodes import InstanceState, NodeState
 from roost.history.clock import iso_time
 from roost.local_cluster import services
 from roost.rpc.as_json import to_json
@@ -35,11 +40,12 @@ from roost_cli.output.display import (
     worker_range,
 )
 
-LIVE_JOB_STATES = ("PENDING", "RUNNING")
+LIVE_JOB_STATES = (JobState.PENDING, JobState.RUNNING)
 _RECENT_JOBS = 5
 
 
 def as_json(status: Status, address: str, past: bool = False) -> dict[str, Any]:
+    """Return the JSON of a status, which has pids only for this machine's processes."""
     content: dict[str, Any] = {"address": address} | to_json(status)
     for entry in content["services"] + content["nodes"]:
         # Another machine's pid, or an old one, would name some other process here.
@@ -51,7 +57,7 @@ def as_json(status: Status, address: str, past: bool = False) -> dict[str, Any]:
 def page(
     status: Status, address: str, everything: bool, past: bool = False, waiting_first: bool = False
 ) -> Iterator[RenderableType]:
-    """Unless asked for everything, it leaves out what has ended and cuts long lists."""
+    """Yield the page. Unless `everything` is set, it leaves out what has ended and cuts lists."""
     yield headline(status, address)
     yield _moment_line(status) if past else services_line(status)
     if status.omitted:
@@ -69,12 +75,13 @@ def _tables(status: Status, everything: bool) -> Iterator[RenderableType]:
     ended_jobs.sort(key=lambda job: job.age_s)
     if not everything:
         ended_jobs = [job for job in ended_jobs if job.command][:_RECENT_JOBS]
+    # Each table's layout, its entries, and the states that it leaves out by default.
     sections: list[tuple[Any, list[Any], tuple[str, ...]]] = [
-        (nodes_table, sorted(status.nodes, key=lambda node: not node.head), ("DEAD",)),
-        (_instances_table, list(status.instances), ("RUNNING", "ENDED")),
+        (nodes_table, sorted(status.nodes, key=lambda node: not node.head), (NodeState.DEAD,)),
+        (_instances_table, list(status.instances), (InstanceState.RUNNING, InstanceState.ENDED)),
         (_jobs_table, [j for j in status.jobs if j.state in LIVE_JOB_STATES] + ended_jobs, ()),
-        (_actors_table, list(status.actors), ("DEAD",)),
-        (groups_table, list(status.groups), ("REMOVED",)),
+        (_actors_table, list(status.actors), (ActorState.DEAD,)),
+        (groups_table, list(status.groups), (GroupState.REMOVED,)),
     ]
     for layout, entries, hidden in sections:
         if shown := [entry for entry in entries if everything or entry.state not in hidden]:
@@ -90,12 +97,17 @@ def _waiting_part(status: Status, everything: bool, past: bool) -> Iterator[Rend
 
 
 def workers(status: Status) -> Counter[str]:
-    """How many nodes of each type run beside the head."""
-    return Counter(node.type for node in status.nodes if node.state != "DEAD" and not node.head)
+    """Count the nodes of each type that run beside the head."""
+    return Counter(
+        node.type for node in status.nodes if node.state != NodeState.DEAD and not node.head
+    )
 
 
 def serve_runs(status: Status) -> bool:
-    return any(a.class_name == "ServeController" and a.state != "DEAD" for a in status.actors)
+    """True if the cluster has a Serve controller that is not dead."""
+    return any(
+        a.class_name == "ServeController" and a.state != ActorState.DEAD for a in status.actors
+    )
 
 
 def headline(status: Status, address: str) -> Text:
@@ -107,7 +119,8 @@ def headline(status: Status, address: str) -> Text:
 
 
 def services_line(status: Status) -> Text:
-    # After these two the cluster lists them by address, which differs at each start.
+    # The others are sorted by role, as the cluster lists them by address, which differs at
+    # each start.
     first = {services.REDIS: 0, services.GCS: 1}
     listed = (service.role for service in status.services)
     roles = Counter(sorted(listed, key=lambda role: (first.get(role, len(first)), role)))
@@ -142,9 +155,9 @@ def node_types_table(status: Status) -> RenderableType:
             counts = ["head", ""]
         cost = price(node_type.price) if node_type.HasField("price") else ""
         offers = amounts(node_type.resources) or "nothing"
-        return [node_type.name, *counts, *[cost] * priced, offers]
+        return [node_type.name, *counts, *([cost] if priced else []), offers]
 
-    headings = ["NODE TYPE", "WORKERS", "LIMITS", *["PER HOUR"] * priced, "EACH OFFERS"]
+    headings = ["NODE TYPE", "WORKERS", "LIMITS", *(["PER HOUR"] if priced else []), "EACH OFFERS"]
     errors = [
         text(f"Launches of {node_type.name} fail: {node_type.launch_error}", "red")
         for node_type in status.node_types
@@ -158,7 +171,7 @@ def nodes_table(nodes: Sequence[Node]) -> RenderableType:
     rows: list[list[Cell]] = []
     for node in nodes:
         condition = state(node.state)
-        if node.state == "ALIVE" and node.HasField("idle_s") and not node.head:
+        if node.state == NodeState.ALIVE and node.HasField("idle_s") and not node.head:
             condition = text(f"idle {duration(node.idle_s)}", "dim")
         first: list[Cell] = [node.id, node.type or "(by hand)", condition]
         for usage in list(_usage(node)) or [["", "", ""]]:
@@ -171,7 +184,10 @@ def nodes_table(nodes: Sequence[Node]) -> RenderableType:
 
 
 def _usage(node: Node) -> Iterator[list[Cell]]:
-    for name in in_order(node.total) if node.state != "DEAD" else ():
+    """Yield a label, a bar and the amounts for each of the node's resources or devices."""
+    if node.state == NodeState.DEAD:
+        return
+    for name in in_order(node.total):
         devices = [
             (f"{name} {device.index}", device.total, device.available)
             for device in node.devices
@@ -193,13 +209,13 @@ def _instances_table(instances: Sequence[Instance]) -> Table:
 def _jobs_table(jobs: Sequence[Job]) -> Table:
     def row(job: Job) -> list[Cell]:
         condition = state(job.state)
-        if job.state == "FAILED" and job.HasField("exit_code"):
+        if job.state == JobState.FAILED and job.HasField("exit_code"):
             condition.append(f" ({job.exit_code})")
         return [
             job.id,
             condition,
             duration(job.age_s),
-            job.name + " (a driver)" * (not job.command),
+            job.name if job.command else f"{job.name} (a driver)",
         ]
 
     return table(("JOB", "STATE", "AGE", "NAME"), map(row, jobs), free=("NAME",))
@@ -234,9 +250,10 @@ def waiting_list(entries: Sequence[Waiting], past: bool = False) -> RenderableTy
 
 
 def waiting_entry(entry: Waiting, timed: bool = True) -> RenderableType:
+    """Return one reason. With `timed`, it says how long the work has waited."""
     many = entry.count > 1
     subject = f"{counted(entry.count, entry.kind) if many else entry.kind} {entry.name}".strip()
-    waited = f", for {duration(entry.waiting_s)}" * timed
+    waited = f", for {duration(entry.waiting_s)}" if timed else ""
     title = reason_title(
         entry.reason,
         entry.outlook,

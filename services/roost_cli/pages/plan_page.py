@@ -1,4 +1,7 @@
-"""A plan, for people. Each demand has a letter in the bars, so that no colour is needed."""
+"""The page of `roost plan`: the launches, a bar for each node's resources, and what would wait.
+
+Each demand has a letter in the bars, so that no colour is needed.
+"""
 
 import string
 from collections import Counter
@@ -26,15 +29,17 @@ from roost_cli.output.display import (
     table,
     text,
 )
-from roost_cli.output.node_picture import Drawing, Gauge, Tally, cells, drawings
+from roost_cli.pages.node_drawings import Drawing, Gauge, Tally, cells, drawings
 
 _BAR_WIDTH = 24
-_MOST_NAMES = 6
+_MAX_NAMES = 6
 _LETTERS = string.ascii_letters
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue")
 
 
 class PlanPage:
+    """The layout of one plan. Unless `everything` is set, long lists are cut short."""
+
     def __init__(
         self,
         spec: ClusterSpec,
@@ -44,18 +49,21 @@ class PlanPage:
     ) -> None:
         self._spec, self._result = spec, result
         self._demands = {demand.name: demand for demand in workload}
-        self._most = None if everything else MAX_ROWS
+        self._max_rows = None if everything else MAX_ROWS
         self._counts = drawings(result.nodes, self._demands)
         commonest = sorted(self._counts, key=lambda each: (not each.head, -self._counts[each]))
-        self._drawings = commonest[: self._most]
+        self._drawings = commonest[: self._max_rows]
         # What is drawn comes first, both for a letter and for a row in the legend.
         drawn = {name for drawing in self._drawings for name, _ in drawing.holds}
         names = sorted(self._demands, key=lambda name: name not in drawn)
         self._marks = _marks(names)
-        rows = self._most and max(self._most, min(len(drawn), len(_LETTERS)))
+        rows = self._max_rows
+        if rows is not None:
+            rows = max(rows, min(len(drawn), len(_LETTERS)))
         self._in_legend = set(names[:rows])
 
     def parts(self, own_workload: bool, errors: int) -> Iterator[RenderableType]:
+        """Yield the page. `own_workload` is True if no workload file was given."""
         yield self._headline()
         if errors:
             yield text("The file has errors, so this plan may change once you fix them.", "red")
@@ -69,15 +77,15 @@ class PlanPage:
             yield from ("", self._legend())
         if hidden := len(self._demands) - len(self._in_legend):
             yield _more(hidden, "demand")
-        yield from self._picture()
-        for waits in self._result.waiting[: self._most]:
+        yield from self._nodes()
+        for waits in self._result.waiting[: self._max_rows]:
             yield from ("", self._waiting(waits))
-        if self._most and (hidden := len(self._result.waiting) - self._most) > 0:
+        if self._max_rows and (hidden := len(self._result.waiting) - self._max_rows) > 0:
             yield from ("", _more(hidden, "waiting demand"))
         if self._demands and not self._result.waiting:
             yield from ("", text("Nothing would wait.", "bold"))
 
-    def _picture(self) -> Iterator[RenderableType]:
+    def _nodes(self) -> Iterator[RenderableType]:
         order = {name: index for index, name in enumerate(self._spec.types)}
         shown = sorted(self._drawings, key=lambda each: (not each.head, order[each.node_type]))
         labels = [_label(gauge) for drawing in shown for gauge in drawing.gauges]
@@ -100,7 +108,7 @@ class PlanPage:
 
         def costs(name: str, nodes: int) -> list[str]:
             if (each := spec.types[name].price_micros) is None:
-                return ["", ""] * priced
+                return ["", ""] if priced else []
             return [price(each / MICROS), price(each * nodes / MICROS)]
 
         if spec.types[spec.head_type].price_micros:
@@ -109,7 +117,7 @@ class PlanPage:
             most = spec.bounds[name].maximum
             limit = "none" if most == MAX_WORKERS else f"{most:,}"
             rows.append([name, f"{nodes:,}", limit, *costs(name, nodes)])
-        headings = ["NODE TYPE", "LAUNCH", "LIMIT", *["EACH", "PER HOUR"] * priced]
+        headings = ["NODE TYPE", "LAUNCH", "LIMIT", *(["EACH", "PER HOUR"] if priced else [])]
         launches = table(headings, rows, free=("NODE TYPE",))
         if self._result.price_micros is None:
             hint = "For the price of an hour, give every type one with --prices FILE."
@@ -170,7 +178,10 @@ class PlanPage:
 
 
 def _marks(names: Sequence[str]) -> dict[str, Text]:
-    """A letter of its own name where one is free. Once the alphabet runs out, they share #."""
+    """Give each demand a coloured letter, from its own name where one is free.
+
+    Once the alphabet runs out, the rest share #.
+    """
     free, marks = dict.fromkeys(_LETTERS), {}
     for name, colour in zip(names, cycle(_COLOURS)):
         own = name.rpartition("/")[2].lower()
@@ -181,12 +192,14 @@ def _marks(names: Sequence[str]) -> dict[str, Text]:
 
 
 def _needs(demand: WorkloadTasks | WorkloadGroups) -> str:
+    """Describe what one task or one group of this demand needs."""
     shapes = Counter([demand.shape] if isinstance(demand, WorkloadTasks) else demand.bundles)
-    described = {
-        (exact_amounts(dict(shape.amounts)) or "nothing")
-        + f" where {', '.join(map(str, shape.selector))}" * bool(shape.selector): count
-        for shape, count in shapes.items()
-    }
+    described = {}
+    for shape, count in shapes.items():
+        words = exact_amounts(dict(shape.amounts)) or "nothing"
+        if shape.selector:
+            words += f" where {', '.join(map(str, shape.selector))}"
+        described[words] = count
     if isinstance(demand, WorkloadTasks):
         return next(iter(described))
     return f"{demand.strategy} of " + _listed([f"{n:,} x ({s})" for s, n in described.items()])
@@ -196,7 +209,7 @@ def _label(gauge: Gauge) -> str:
     if gauge.devices is None:
         return gauge.resource
     first, last = gauge.devices[0], gauge.devices[-1]
-    return f"{gauge.resource} {first}" + f"-{last}" * (last > first)
+    return f"{gauge.resource} {first}-{last}" if last > first else f"{gauge.resource} {first}"
 
 
 def _usage(gauge: Gauge) -> Text:
@@ -211,8 +224,9 @@ def _usage(gauge: Gauge) -> Text:
 
 
 def _listed(parts: Sequence[str]) -> str:
-    more = len(parts) - _MOST_NAMES
-    return ", ".join(parts[:_MOST_NAMES]) + f" and {more:,} more" * (more > 0)
+    more = len(parts) - _MAX_NAMES
+    shown = ", ".join(parts[:_MAX_NAMES])
+    return f"{shown} and {more:,} more" if more > 0 else shown
 
 
 def _more(count: int, noun: str) -> Text:

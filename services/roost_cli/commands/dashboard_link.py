@@ -1,4 +1,4 @@
-"""The link that signs in to a cluster's dashboard."""
+"""Finds the link that signs in to a cluster's dashboard, for `roost dashboard --link` and `up`."""
 
 import time
 from typing import TYPE_CHECKING
@@ -19,15 +19,14 @@ if TYPE_CHECKING:
     from roost.v1.control_plane_pb2 import GetStatusResponse as Status
     from roost_cli.control.client import ControlClient
 
-_START_PATIENCE_S = 20.0
+_START_TIMEOUT_S = 20.0
 _POLL_S = 0.02
 
 
 def link(address: str | None, url: str | None, *, json: bool) -> None:
     state_dir = StateDir.current()
-    found = _access(
-        checked_url(url) if url else _find_url(state_dir, address), state_dir.require(TOKEN)
-    )
+    url = checked_url(url) if url else _find_url(state_dir, address)
+    found = _access(url, state_dir.require(TOKEN))
     if json:
         print_json(found)
     else:
@@ -35,7 +34,7 @@ def link(address: str | None, url: str | None, *, json: bool) -> None:
 
 
 def access_of(state_dir: StateDir) -> dict[str, str] | None:
-    """To the dashboard that `up` started there, if it did."""
+    """Return the URL, link and key of the dashboard that `up` started there, if it did."""
     url, token = state_dir.stored(DASHBOARD_URL), state_dir.stored(TOKEN)
     return _access(url, token) if url and token else None
 
@@ -45,8 +44,11 @@ def _access(url: str, token: str) -> dict[str, str]:
 
 
 def wait_for_start(state_dir: StateDir, client: "ControlClient", status: "Status") -> "Status":
-    """Until the dashboard that `up` started is among the services. It warns if that fails."""
-    deadline = time.monotonic() + _START_PATIENCE_S
+    """Wait until the status lists the dashboard that `up` started, and return the last status.
+
+    It warns if the dashboard has failed, and gives up in silence if it is only slow.
+    """
+    deadline = time.monotonic() + _START_TIMEOUT_S
     while not (problem := state_dir.stored(DASHBOARD_PROBLEM)):
         if state_dir.stored(DASHBOARD_URL) in _urls(status) or time.monotonic() > deadline:
             return status
@@ -57,7 +59,7 @@ def wait_for_start(state_dir: StateDir, client: "ControlClient", status: "Status
 
 
 def _find_url(state_dir: StateDir, address: str | None) -> str:
-    # The home knows its own, which is most wanted when the head does not answer.
+    # The state directory is tried first, as the link is most wanted when the head does not answer.
     is_own = (address or state_dir.get(ADDRESS)) == state_dir.stored(ADDRESS)
     if (
         is_own

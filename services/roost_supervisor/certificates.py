@@ -1,4 +1,7 @@
-"""The TLS settings of a cluster that `roost up` starts: the user's, or a certificate of its own."""
+"""Chooses the TLS settings of a cluster that `roost up` starts.
+
+They are the user's, or those of a certificate that is generated here with `openssl`.
+"""
 
 import ipaddress
 import shutil
@@ -6,23 +9,23 @@ import socket
 import subprocess
 from dataclasses import replace
 
+from roost.local_cluster.stored_cluster import TLS_FOLDER
 from roost.state_dir.folder import LOOPBACK, TLS_CERT, TLS_SETTINGS, StateDir
 from roost.system.errors import TlsError
 
-_FOLDER = "tls-generated"
 _VALID_DAYS = 3650
 _NAME = "roost"
 _OPENSSL_TIMEOUT_S = 30
 
 
 def set_up_tls(state_dir: StateDir, generate: bool, host: str) -> None:
-    """Store the settings in the home, where its services and commands find them.
+    """Store the TLS settings, if any, in the state directory, where services and commands look.
 
     A cluster that resumes keeps those that it had, unless the environment names others.
     """
     if not (generate or any(state_dir.get(setting) for setting in TLS_SETTINGS)):
         return
-    # Late, as `ssl` would slow every other start.
+    # Imported late, as `ssl` would slow every other start.
     from roost.rpc.tls import Tls
 
     tls = Tls.of_environment() or Tls.of_state_dir(state_dir)
@@ -32,19 +35,8 @@ def set_up_tls(state_dir: StateDir, generate: bool, host: str) -> None:
     replace(tls, name=tls.checked_name()).store(state_dir)
 
 
-def tls_variables(state_dir: StateDir) -> dict[str, str]:
-    """For the home's services, and so for their workers and jobs."""
-    return {each.variable: value for each in TLS_SETTINGS if (value := state_dir.stored(each))}
-
-
-def forget_tls(state_dir: StateDir) -> None:
-    for setting in TLS_SETTINGS:
-        state_dir.forget(setting)
-    shutil.rmtree(state_dir.path / _FOLDER, ignore_errors=True)
-
-
 def _generate(state_dir: StateDir, host: str) -> tuple[str, str]:
-    """A self-signed certificate, which is also the CA to trust, and its key."""
+    """Write a self-signed certificate, which is also the CA, and its key. Return their paths."""
     if (openssl := shutil.which("openssl")) is None:
         raise TlsError(f"--tls needs `openssl` on PATH, or a certificate in {TLS_CERT.variable}")
     names = dict.fromkeys((_NAME, "localhost", LOOPBACK, "::1", socket.gethostname(), host))
@@ -54,10 +46,10 @@ def _generate(state_dir: StateDir, host: str) -> tuple[str, str]:
         "[leaf]\nbasicConstraints=critical,CA:FALSE\nextendedKeyUsage=serverAuth\n"
         f"subjectAltName={','.join(map(_alternative_name, names))}\n"
     )
-    folder = state_dir.folder(_FOLDER)
-    state_dir.write(f"{_FOLDER}/roost.cnf", config.encode())
-    # So that the key is never in a file that others can read.
-    state_dir.write(f"{_FOLDER}/roost.key", b"")
+    folder = state_dir.folder(TLS_FOLDER)
+    state_dir.write(f"{TLS_FOLDER}/roost.cnf", config.encode())
+    # The file is made private before openssl fills it, so that others can never read the key.
+    state_dir.write(f"{TLS_FOLDER}/roost.key", b"")
     command = (
         f"req -x509 -config roost.cnf -days {_VALID_DAYS} -nodes -keyout roost.key -out roost.crt "
         "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -pkeyopt ec_param_enc:named_curve"

@@ -1,4 +1,4 @@
-"""The commands that show a cluster's state, now or in the past."""
+"""Declares the commands that read a cluster's present or past: status, why, history and export."""
 
 from pathlib import Path
 from typing import Annotated
@@ -32,9 +32,9 @@ def status(
     json: Json = False,
 ) -> None:
     """Show nodes, their usage, and the work that runs or waits."""
-    from roost_cli.commands import state
+    from roost_cli.commands import queries
 
-    state.status(at=at, log=log, everything=everything, watch=watch, json=json)
+    queries.status(at=at, log=log, everything=everything, watch=watch, json=json)
 
 
 @app.command(cls=PlainHelp)
@@ -63,9 +63,9 @@ def why(
         return
     if source is not None:
         raise InvalidInput("--cluster needs --ray ADDRESS: a Roost cluster knows its own file")
-    from roost_cli.commands import state
+    from roost_cli.commands import queries
 
-    state.why(id, at=at, log=log, json=json)
+    queries.why(id, at=at, log=log, json=json)
 
 
 @app.command(cls=PlainHelp)
@@ -84,9 +84,9 @@ def history(
 
     ID is of a task, actor, job, group or node. Without one, it tells the cluster's notable events.
     """
-    from roost_cli.commands import state
+    from roost_cli.commands import queries
 
-    state.history(id, since=since, until=until, log=log, everything=everything, json=json)
+    queries.history(id, since=since, until=until, log=log, everything=everything, json=json)
 
 
 @app.command(cls=PlainHelp)

@@ -1,4 +1,7 @@
-"""What sits on each node and device of a plan, with nodes that look the same folded together."""
+"""Works out what `roost plan` draws: the demands on each node and device of a plan.
+
+Nodes that would look the same are counted together. `plan_page` turns the drawings into text.
+"""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,7 +20,7 @@ Tally = tuple[tuple[str, int], ...]
 
 
 class Gauge(NamedTuple):
-    """One resource of a node, or some equal devices: the units that each demand takes of each."""
+    """One bar: a resource of a node, or some equal devices, and what each demand takes of it."""
 
     resource: str
     total: int
@@ -26,15 +29,17 @@ class Gauge(NamedTuple):
 
 
 class Drawing(NamedTuple):
+    """All that is shown of one node."""
+
     node_type: str
     head: bool
-    # Tasks, or bundles.
+    # How many tasks or bundles of each demand are on it.
     holds: Tally
     gauges: tuple[Gauge, ...]
 
 
 def drawings(nodes: Iterable[PreviewNodes], demands: Demands) -> Counter[Drawing]:
-    """How many nodes look like each. Which copy of a group a node holds does not show."""
+    """Count the nodes by their drawing. Which copy of a group a node has does not show."""
     drawn: dict[object, Drawing] = {}
     found: Counter[Drawing] = Counter()
     for equal in nodes:
@@ -47,13 +52,19 @@ def drawings(nodes: Iterable[PreviewNodes], demands: Demands) -> Counter[Drawing
 
 
 def cells(gauge: Gauge, width: int) -> list[tuple[str, int]]:
-    """Each demand's part of a bar. All of them show if they can, and so does any free room."""
+    """Return how many cells of a bar each demand fills.
+
+    Each gets at least one while there are enough, and one stays empty unless all is taken.
+    """
     used = sum(units for _, units in gauge.taken)
-    room = width - (used < gauge.total)
+    usable = width - 1 if used < gauge.total else width
     parts, edge, so_far = [], 0, 0
-    for later, (name, units) in zip(range(len(gauge.taken))[::-1], gauge.taken, strict=True):
+    for position, (name, units) in enumerate(gauge.taken, 1):
         so_far += units
-        end = min(max(round(width * so_far / gauge.total), edge + 1), max(room - later, edge))
+        end = max(round(width * so_far / gauge.total), edge + 1)
+        # Leave a cell for each demand that is still to come.
+        later = len(gauge.taken) - position
+        end = min(end, max(usable - later, edge))
         parts.append((name, end - edge))
         edge = end
     return parts
@@ -84,7 +95,10 @@ def _draw(node: PreviewNodes, demands: Demands) -> Drawing:
 
 
 def _owned_shares(node: PreviewNodes, demands: Demands) -> Iterator[tuple[str, Share]]:
-    """A plan pools the shares of tasks with equal shapes, so deal them out by name."""
+    """Yield each share of a device with the name of the demand that has it.
+
+    A plan pools the shares of tasks with equal shapes, so those are dealt out again by name.
+    """
     pools: defaultdict[tuple[Shape, str], deque[Share]] = defaultdict(deque)
     for name, share in node.shares:
         if isinstance(demand := demands[name], WorkloadTasks):
@@ -96,7 +110,8 @@ def _owned_shares(node: PreviewNodes, demands: Demands) -> Iterator[tuple[str, S
             for resource, units in demand.shape.amounts:
                 pool, owed = pools[demand.shape, resource], units * held.times
                 while owed and pool:
-                    if (share := pool.popleft()).units > owed:
+                    share = pool.popleft()
+                    if share.units > owed:
                         pool.appendleft(share._replace(units=share.units - owed))
                         share = share._replace(units=owed)
                     owed -= share.units
@@ -104,7 +119,10 @@ def _owned_shares(node: PreviewNodes, demands: Demands) -> Iterator[tuple[str, S
 
 
 def _folded(devices: Sequence[Gauge]) -> Iterator[Gauge]:
-    """A node's devices are interchangeable, so equal ones are drawn side by side, fullest first."""
+    """Merge a node's equal devices into one gauge each, fullest first.
+
+    The devices are interchangeable, so they are numbered again in that order.
+    """
     start = 0
     fullest_first = sorted(devices, key=lambda g: (-sum(n for _, n in g.taken), g.taken))
     for gauge, count in Counter(fullest_first).items():

@@ -1,4 +1,4 @@
-"""A story, for people and as JSON."""
+"""The page and the JSON of `roost history`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +22,7 @@ def story_json(story: GetHistoryResponse) -> dict[str, Any]:
 
 
 def story_lines(story: GetHistoryResponse, everything: bool) -> Iterator[tuple[str, Text]]:
-    """Each with what stands in its margin. A time can be given back to `--at` as it is shown."""
+    """Yield each line's margin and text. A time can be given back to --at as it is shown."""
     if story.omitted:
         remedy = "use --since or --until" if everything else "add --all to see them"
         yield "", text(f"{story.omitted:,} earlier lines are left out: {remedy}", "dim")
@@ -31,7 +31,9 @@ def story_lines(story: GetHistoryResponse, everything: bool) -> Iterator[tuple[s
     day = ""
     for event in story.events:
         moment = local_time(event.time_ms)
-        if day != (day := f"{moment:%Y-%m-%d} ({moment:%A}, {moment:%Z})"):
+        event_day = f"{moment:%Y-%m-%d} ({moment:%A}, {moment:%Z})"
+        if event_day != day:
+            day = event_day
             yield "", text(day, "bold")
         clock = moment.time().isoformat(timespec="milliseconds")
         yield f"{clock}  ", _headline(event)
@@ -48,7 +50,10 @@ def _headline(event: HistoryEvent) -> Text:
 
 
 def _detail(event: HistoryEvent, everything: bool) -> list[str]:
-    """A traceback or an installer's log says most at its end."""
+    """Return the lines of the event's detail, with the middle of a long one cut out.
+
+    A traceback or an installer's log says most at its end.
+    """
     lines = event.detail.splitlines()
     if everything or len(lines) <= _MAX_DETAIL_LINES:
         return lines

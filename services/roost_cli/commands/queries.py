@@ -1,4 +1,4 @@
-"""status, why and history, of a cluster or of an exported log."""
+"""`roost status`, `why` and `history` read a running cluster, or with --log an exported log."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,15 +9,15 @@ from roost.v1.control_plane_pb2 import GetHistoryRequest, GetStatusResponse
 from roost.v1.history_pb2 import Time
 from roost_cli.control.client import ControlClient
 from roost_cli.inputs.times import parse_time
-from roost_cli.output import status_page
 from roost_cli.output.display import show, show_beside, spinner, text
 from roost_cli.output.messages import print_json
-from roost_cli.output.story_page import story_json, story_lines
+from roost_cli.pages import status_page
+from roost_cli.pages.history_page import story_json, story_lines
 
 if TYPE_CHECKING:
     from roost_cli.control.exported_log import ExportedLog
 
-# The cluster brings it down to the most that it gives.
+# A limit on the lines of history that the cluster lowers to its own maximum.
 _NO_LIMIT = 2**32 - 1
 
 
@@ -26,11 +26,11 @@ def status(*, at: str | None, log: Path | None, everything: bool, watch: bool, j
         if at is not None or log is not None:
             flag = "--log" if at is None else "--at"
             raise InvalidInput(f"--watch follows a running cluster, so it cannot go with {flag}")
-        from roost_cli.commands.watch import watch_status
+        from roost_cli.commands.status_watch import watch_status
 
         watch_status(everything=everything, as_json=json)
         return
-    source, (time,) = _source(log, {"--at": at})
+    source, (time,) = _source_and_times(log, {"--at": at})
     current = source.status(time)
     if json:
         print_json(status_page.as_json(current, source.address, past=bool(time or log)))
@@ -41,7 +41,7 @@ def status(*, at: str | None, log: Path | None, everything: bool, watch: bool, j
 
 
 def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
-    source, (time,) = _source(log, {"--at": at})
+    source, (time,) = _source_and_times(log, {"--at": at})
     waiting = source.why(id, time)
     if json:
         print_json({"waiting": [to_json(entry) for entry in waiting]})
@@ -55,7 +55,10 @@ def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
 
 
 def _point_to_serve(current: GetStatusResponse) -> None:
-    """The GCS knows nothing of a deployment that pauses between its failing replicas."""
+    """Mention `roost serve status` if Serve runs.
+
+    The GCS knows nothing of a deployment that pauses between its failing replicas.
+    """
     if status_page.serve_runs(current):
         show("", text("`roost serve status` shows the applications, and why any has failed."))
 
@@ -63,8 +66,8 @@ def _point_to_serve(current: GetStatusResponse) -> None:
 def history(
     id: str, *, since: str | None, until: str | None, log: Path | None, everything: bool, json: bool
 ) -> None:
-    source, (start, end) = _source(log, {"--since": since, "--until": until})
-    request = GetHistoryRequest(id=id, since=start, until=end, limit=_NO_LIMIT * everything)
+    source, (start, end) = _source_and_times(log, {"--since": since, "--until": until})
+    request = GetHistoryRequest(id=id, since=start, until=end, limit=_NO_LIMIT if everything else 0)
     with spinner("Reading the history"):
         story = source.history(request)
     if json:
@@ -73,10 +76,14 @@ def history(
         show_beside(story_lines(story, everything))
 
 
-def _source(
+def _source_and_times(
     log: Path | None, typed: dict[str, str | None]
 ) -> tuple["ControlClient | ExportedLog", list[Time | None]]:
-    """What to ask, and the times that the flags give. A bad time is named with no cluster too."""
+    """Return the cluster or export to ask, and the time that each flag in `typed` gives.
+
+    The times are parsed before the cluster is looked for, so a bad one is reported even without a
+    cluster.
+    """
     file = None
     if log is not None:
         from roost_cli.control.exported_log import ExportedLog

@@ -1,4 +1,4 @@
-"""What answers on Redis' port while its disk is full.
+"""Detects a full disk, and answers on Redis' port for as long as it is full.
 
 A Redis that syncs every write exits when one fails, and its clients would see only that it is away.
 So the supervisor takes its port until there is space again, and refuses every command with the
@@ -15,24 +15,24 @@ import threading
 from pathlib import Path
 
 # With less than this, Redis would only exit again.
-_ROOM_BYTES = 256 * 1024
-_CLIENT_PATIENCE_S = 1.0
+_MIN_FREE_BYTES = 256 * 1024
+_CLIENT_TIMEOUT_S = 1.0
 _POLL_S = 0.05
 
 
 def lack_of_space(folder: Path) -> str:
-    """The system's words if the folder's disk or quota is full, and otherwise nothing."""
+    """Return the system's error message if the folder's disk or quota is full, or else nothing."""
     try:
         with tempfile.TemporaryFile(dir=folder) as probe:
-            # Random, as a file system may compress.
-            probe.write(os.urandom(_ROOM_BYTES))
+            # The bytes are random, as a file system may compress them.
+            probe.write(os.urandom(_MIN_FREE_BYTES))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return f"{error.strerror} in {folder}"
     return ""
 
 
-class StandIn(socketserver.ThreadingTCPServer):
+class DiskFullServer(socketserver.ThreadingTCPServer):
     """Gives every client one error in Redis' protocol, from threads of its own, until `close`."""
 
     allow_reuse_address = daemon_threads = True
@@ -46,7 +46,7 @@ class StandIn(socketserver.ThreadingTCPServer):
 
     def finish_request(self, request: object, client_address: object) -> None:
         if isinstance(request, socket.socket):
-            request.settimeout(_CLIENT_PATIENCE_S)
+            request.settimeout(_CLIENT_TIMEOUT_S)
             with contextlib.suppress(OSError):
                 request.recv(4096)
                 request.sendall(self._reply)

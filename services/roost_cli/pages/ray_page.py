@@ -1,4 +1,4 @@
-"""A diagnosis of Ray, for people and as JSON."""
+"""The page and the JSON of `roost why --ray`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from roost.ray_cluster.entries import Diagnosis, RayDemand, RayFinding, RayPlace
 from roost.rpc.as_json import to_json
 from roost.v1.status_pb2 import Waiting
 from roost_cli.output.display import MAX_ROWS, table, text
-from roost_cli.output.status_page import waiting_entry
+from roost_cli.pages.status_page import waiting_entry
 
 _ID_CHARS = 12
 
@@ -19,7 +19,7 @@ _ID_CHARS = 12
 def diagnosis_json(diagnosis: Diagnosis, address: str, version: str) -> dict[str, Any]:
     waiting = [
         to_json(_waiting(subject, finding, diagnosis.time_ms))
-        | {"assignment": [_spot_json(spot) for spot in finding.assignment]}
+        | {"assignment": [_placement_json(placement) for placement in finding.assignment]}
         for subject, finding in diagnosis.entries
     ]
     about = {"address": address, "ray_version": version}
@@ -32,6 +32,7 @@ def diagnosis_json(diagnosis: Diagnosis, address: str, version: str) -> dict[str
 
 
 def _waiting(subject: RayDemand, finding: RayFinding, now_ms: int) -> Waiting:
+    """Return the entry in the form that a Roost cluster's `why` has."""
     return Waiting(
         id=subject.id,
         kind=subject.kind,
@@ -46,20 +47,21 @@ def _waiting(subject: RayDemand, finding: RayFinding, now_ms: int) -> Waiting:
     )
 
 
-def _spot_json(spot: RayPlacement) -> dict[str, Any]:
+def _placement_json(placement: RayPlacement) -> dict[str, Any]:
     return {
-        "bundle": spot.bundle,
-        "count": spot.times,
-        "resources": to_numbers(spot.shape.amounts),
-        "node_id": spot.node_id,
+        "bundle": placement.bundle,
+        "count": placement.times,
+        "resources": to_numbers(placement.shape.amounts),
+        "node_id": placement.node_id,
         "devices": [
             {"resource": resource, "index": device, "amount": to_number(units)}
-            for resource, device, units in spot.shares
+            for resource, device, units in placement.shares
         ],
     }
 
 
 def diagnosis_page(diagnosis: Diagnosis, title: str, nothing: str) -> Iterator[RenderableType]:
+    """Yield the page. `nothing` is the line to show if no work waits."""
     yield text(title, "dim")
     if not diagnosis.entries:
         yield from ("", text(nothing))
@@ -77,7 +79,7 @@ def diagnosis_page(diagnosis: Diagnosis, title: str, nothing: str) -> Iterator[R
 
 
 def _folded(entries: Sequence[tuple[RayDemand, RayFinding]]) -> list[tuple[RayDemand, RayFinding]]:
-    """Actors that wait alike are shown as one entry, under the first's id."""
+    """Merge the entries that wait alike, such as many actors, under the first one's id."""
     folded: dict[object, tuple[RayDemand, RayFinding]] = {}
     for subject, finding in entries:
         key = subject.kind, subject.name, finding._replace(times=0)
@@ -86,15 +88,20 @@ def _folded(entries: Sequence[tuple[RayDemand, RayFinding]]) -> list[tuple[RayDe
     return list(folded.values())
 
 
-def _assignment(spots: Sequence[RayPlacement]) -> RenderableType:
+def _assignment(placements: Sequence[RayPlacement]) -> RenderableType:
+    """Return a table of where the work would fit, without the columns that would be empty."""
     rows = [
         [
-            "" if spot.bundle is None else str(spot.bundle),
-            f"{spot.times:,} x {spot.shape}" if spot.times > 1 else str(spot.shape),
-            spot.node,
-            ", ".join(f"{format_units(units)} of {name} {i}" for name, i, units in spot.shares),
+            "" if placement.bundle is None else str(placement.bundle),
+            f"{placement.times:,} x {placement.shape}"
+            if placement.times > 1
+            else str(placement.shape),
+            placement.node,
+            ", ".join(
+                f"{format_units(units)} of {name} {i}" for name, i, units in placement.shares
+            ),
         ]
-        for spot in spots
+        for placement in placements
     ]
     headings = "BUNDLE", "NEEDS", "FITS ON", "DEVICES"
     used = [column for column in range(len(headings)) if any(row[column] for row in rows)]

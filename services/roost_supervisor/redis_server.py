@@ -1,4 +1,4 @@
-"""The Redis that a local cluster starts for itself."""
+"""Finds and configures the Redis that a local cluster runs for itself. `startup` launches it."""
 
 import os
 import shutil
@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from roost.local_cluster.ports import free_port
+from roost.local_cluster.stored_cluster import REDIS_FOLDER
 from roost.net.addresses import advertised_address
 from roost.state_dir.folder import REDIS_URL, StateDir
 from roost.system.errors import ClusterError
+from roost_supervisor.ports import free_port
 
 if TYPE_CHECKING:
-    from roost.local_cluster.full_disk import StandIn
-
-DATA_FOLDER = "redis-data"
+    from roost_supervisor.full_disk import DiskFullServer
 
 
 def find_program() -> str:
+    """Return the path of redis-server or valkey-server. Raises if neither is installed."""
     # Beside Python is where an environment that was never activated keeps its programs.
     path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
     if found := shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path):
@@ -38,13 +38,20 @@ def find_program() -> str:
 
 
 class RedisServer:
-    """Its settings. They go in a private file, as the password must not be in a command line."""
+    """One Redis: its settings, its command line and its URL.
+
+    The command must run in the state directory. The settings go in a private file, as the password
+    must not be in a command line.
+    """
 
     def __init__(self, state_dir: StateDir, host: str, earlier_url: str = "") -> None:
-        """Raylets that have outlived an earlier Redis keep trying its URL."""
+        """Write the settings, with the password of `earlier_url` and its port if that is free.
+
+        Raylets that have outlived an earlier Redis keep trying its URL.
+        """
         earlier = urlsplit(earlier_url)
-        self._host, self._folder = host, state_dir.folder(DATA_FOLDER)
-        self._stand_in: StandIn | None = None
+        self._host, self._folder = host, state_dir.folder(REDIS_FOLDER)
+        self._disk_full_server: DiskFullServer | None = None
         self._port = free_port(host, earlier.port or 0)
         self._password = earlier.password or os.urandom(24).hex()
         self.command = [find_program(), str(self._folder / "redis.conf")]
@@ -52,32 +59,38 @@ class RedisServer:
             f"bind {host}",
             f"port {self._port}",
             f"requirepass {self._password}",
-            f"dir ./{DATA_FOLDER}",
+            f"dir ./{REDIS_FOLDER}",
             "appendonly yes",
             "appendfsync always",
             'save ""',
             "set-proc-title no",
         )
-        state_dir.write(f"{DATA_FOLDER}/redis.conf", "\n".join(settings).encode() + b"\n")
+        state_dir.write(f"{REDIS_FOLDER}/redis.conf", "\n".join(settings).encode() + b"\n")
 
     @property
     def url(self) -> str:
         return f"redis://:{self._password}@{advertised_address(self._host, self._port)}"
 
     def waits_for_space(self) -> bool:
-        """Ask before each restart. While this is true, its clients are told of the full disk."""
-        from roost.local_cluster.full_disk import StandIn, lack_of_space
+        """True while the disk is too full for Redis to restart. Call it before each restart.
+
+        Until it returns False, a `DiskFullServer` has the port and tells clients the cause.
+        """
+        from roost_supervisor.full_disk import DiskFullServer, lack_of_space
 
         problem = lack_of_space(self._folder)
-        if problem and not self._stand_in:
-            self._stand_in = StandIn(self._host, self._port, problem)
-        elif self._stand_in and not problem:
-            self._stand_in.close()
-            self._stand_in = None
+        if problem and not self._disk_full_server:
+            self._disk_full_server = DiskFullServer(self._host, self._port, problem)
+        elif self._disk_full_server and not problem:
+            self._disk_full_server.close()
+            self._disk_full_server = None
         return bool(problem)
 
     def answers(self) -> bool:
-        """Asked over a bare socket: importing a client would take longer than Redis' start."""
+        """True if Redis replies to PING.
+
+        It uses a bare socket, as importing a client would take longer than Redis' start.
+        """
         try:
             with socket.create_connection((self._host, self._port), timeout=1) as connection:
                 connection.sendall(f"AUTH {self._password}\r\nPING\r\n".encode())

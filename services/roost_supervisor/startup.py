@@ -1,0 +1,144 @@
+"""Starts a new cluster's services, or a stored cluster's again.
+
+It stores the cluster's id, token and Redis URL in the state directory, where the services and the
+commands read them. Redis comes first, and the other services then start side by side.
+"""
+
+import os
+
+from roost.local_cluster import services, stored_cluster
+from roost.local_cluster.supervisor_process import SupervisorOptions
+from roost.net.sockets import listen, web_url
+from roost.state_dir.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL
+from roost.state_dir.folder import ADDRESS, CLUSTER_ID, REDIS_URL, TLS_CERT, TOKEN, StateDir
+from roost.system.errors import ClusterError
+from roost.system.ids import new_id
+from roost_supervisor.certificates import set_up_tls
+from roost_supervisor.ports import free_port
+from roost_supervisor.redis_server import RedisServer
+from roost_supervisor.supervisor import SupervisedService, Supervisor
+
+
+class ClusterStartup:
+    """The steps of one start. Each hands its service to the supervisor."""
+
+    def __init__(
+        self, state_dir: StateDir, options: SupervisorOptions, supervisor: Supervisor
+    ) -> None:
+        self._state_dir = state_dir
+        self._options = options
+        self._supervisor = supervisor
+
+    def run(self) -> None:
+        """Start every service, and return once the head has stored its address."""
+        state_dir, options = self._state_dir, self._options
+        state_dir.forget(ADDRESS)
+        resuming, port = stored_cluster.exists(state_dir), options.head_port
+        if not resuming:
+            state_dir.store(CLUSTER_ID, new_id())
+            state_dir.forget(TOKEN)
+        elif not port:
+            port = free_port(options.host, int(state_dir.require(stored_cluster.HEAD_PORT)))
+        state_dir.store(TOKEN, state_dir.get(TOKEN) or os.urandom(24).hex())
+        if not options.throwaway:
+            set_up_tls(state_dir, options.tls, options.host)
+        self._set_up_redis(resuming)
+        for replica in range(1, options.gcs_replicas + 1):
+            self._start(services.GCS, f"gcs-{replica}")
+        has_cluster_file = state_dir.spec_file.exists()
+        flags = _head_flags_from_spec(state_dir) if has_cluster_file else options.head_flags
+        head = self._start(services.RAYLET, "head", "--head", *flags, f"--port={port}")
+        if has_cluster_file:
+            self._start(services.AUTOSCALER, services.AUTOSCALER)
+        self._start_dashboard()
+        self._supervisor.wait_until(lambda: state_dir.stored(ADDRESS) is not None, head)
+        # Whoever was given the address must find a restarted head there too.
+        self._supervisor.head_port = str(state_dir.stored(ADDRESS)).rpartition(":")[2]
+        head.command[-1] = f"--port={self._supervisor.head_port}"
+        # A throwaway cluster is in use from here on. Any other is once its starter detaches.
+        self._supervisor.restarts_services = options.throwaway
+
+    def _start(self, role: str, name: str, *flags: str) -> SupervisedService:
+        command = services.command(role, f"--host={self._options.host}", *flags)
+        service = SupervisedService(role, name, command)
+        self._supervisor.start(service)
+        return service
+
+    def _set_up_redis(self, resuming: bool) -> None:
+        """Start a Redis unless the user has one, and store the URL of the one that is used."""
+        earlier_url = ""
+        if resuming:
+            earlier_url = self._state_dir.stored(REDIS_URL) or ""
+        url = self._outside_redis_url(earlier_url) or self._start_redis(earlier_url)
+        if resuming:
+            from roost_supervisor.stored_log import check_is_whole
+
+            # Checked before the URL is stored, so that a wrong ROOST_REDIS_URL does not replace
+            # the one that has the log.
+            check_is_whole(self._state_dir, url)
+        self._state_dir.store(REDIS_URL, url)
+
+    def _outside_redis_url(self, earlier_url: str) -> str:
+        """Return the URL of the user's own Redis, or "" if the cluster needs one started."""
+        if self._options.throwaway:
+            return ""
+        if earlier_url and (self._state_dir.path / stored_cluster.REDIS_FOLDER).exists():
+            # A log that is in the state directory stays there.
+            return ""
+        # The environment comes first, as an outside Redis may have a new address or password.
+        return os.environ.get(REDIS_URL.variable, "").strip() or earlier_url
+
+    def _start_redis(self, earlier_url: str) -> str:
+        """Start Redis, wait until it answers, and return its URL."""
+        redis = RedisServer(self._state_dir, self._options.host, earlier_url)
+        service = SupervisedService(
+            services.REDIS,
+            services.REDIS,
+            redis.command,
+            cwd=self._state_dir.path,
+            restart_is_blocked=redis.waits_for_space,
+        )
+        self._supervisor.start(service)
+        self._supervisor.wait_until(redis.answers, service)
+        return redis.url
+
+    def _start_dashboard(self) -> None:
+        """Start the dashboard if one is wanted. The cluster goes on without one that fails.
+
+        Its port is opened here, so that a link works before the dashboard has loaded.
+        """
+        state_dir, options = self._state_dir, self._options
+        earlier_port = int((state_dir.stored(DASHBOARD_URL) or "0").rpartition(":")[2])
+        state_dir.forget(DASHBOARD_PROBLEM)
+        if options.dashboard_port is None:
+            state_dir.forget(DASHBOARD_URL)
+            return
+        host = options.dashboard_host or options.host
+        try:
+            listener = listen(host, options.dashboard_port or free_port(host, earlier_port))
+        except ClusterError as error:
+            self._store_dashboard_problem(error)
+            return
+        has_tls = state_dir.stored(TLS_CERT) is not None
+        state_dir.store(DASHBOARD_URL, web_url(host, listener.getsockname()[1], has_tls))
+        service = SupervisedService(
+            services.DASHBOARD,
+            services.DASHBOARD,
+            services.command(services.DASHBOARD, f"--host={host}", f"--socket={listener.fileno()}"),
+            listener=listener,
+            on_start_failure=self._store_dashboard_problem,
+        )
+        self._supervisor.start(service)
+
+    def _store_dashboard_problem(self, error: ClusterError) -> None:
+        self._state_dir.forget(DASHBOARD_URL)
+        self._state_dir.store(DASHBOARD_PROBLEM, str(error))
+
+
+def _head_flags_from_spec(state_dir: StateDir) -> list[str]:
+    """Return the raylet flags that make the head offer what the cluster file declares."""
+    from roost.config.raylet_flags import raylet_flags
+    from roost.state_dir.first_spec import first_spec
+
+    spec = first_spec(state_dir)
+    return raylet_flags(spec.types[spec.head_type])
