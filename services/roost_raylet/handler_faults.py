@@ -24,13 +24,13 @@ class HandlerFaults:
             case p.Push(demand=demand, grant=grant, task=task):
                 finished = p.Finished(task.id, [failure], 0.0)
                 self._peers.send(sender, p.Done(demand, grant, finished))
-            case p.WantValue(id=object_id):
+            case p.RequestValue(id=object_id):
                 self._peers.send(sender, p.Ready(object_id, failure))
             case p.Ready(id=object_id):
                 self._objects.fulfil(object_id, failure)
             case p.Done(finished=p.Finished(task=task_id)) | p.Yielded(task=task_id):
                 self._fail_task(task_id, failure)
-            case p.Lost(begun=task_ids) | p.Returned(tasks=task_ids):
+            case p.GrantLost(begun=task_ids) | p.TasksReturned(tasks=task_ids):
                 for task_id in task_ids:
                     self._fail_task(task_id, failure)
 

@@ -70,14 +70,14 @@ class Client:
             p.CreateActor: self._create_actor,
             p.Put: self._put,
             p.WatchGroup: self._watch_group,
-            p.Unreserve: lambda message: home.blobs.unreserve(message.blob),
-            p.AddRefs: self._hold,
+            p.AbandonBlob: lambda message: home.blobs.unreserve(message.blob),
+            p.AddRef: self._hold,
             p.RemoveRefs: self._release,
             p.Watch: self._watch,
             p.Yielded: self._yielded,
             p.ItemsRead: self._items_read,
             p.Cancel: home.tasks.cancel,
-            p.Ask: self._ask,
+            p.AskQuestion: self._ask,
         }
         link.on_messages, link.must_wait = self._on_messages, self._must_wait
 
@@ -105,7 +105,7 @@ class Client:
         for message in messages:
             if (kind := type(message)) is p.Finished:
                 self._submitter.on_finished()
-            elif kind is p.Constructed:
+            elif kind is p.ActorConstructed:
                 self._submitter.is_actor = True
             try:
                 self.handlers[kind](message)
@@ -117,7 +117,7 @@ class Client:
 
     def _report_fault(self, message: Message, error: Exception) -> None:
         """Pass an error to whoever would wait for the effect of a message that was not handled."""
-        if isinstance(message, p.Ask):
+        if isinstance(message, p.AskQuestion):
             self.link.send(p.Reply(message.number, _refused(error)))
         elif isinstance(message, p.Submit):
             task, failure = message.task, fault(Failure.REFUSED, error)
@@ -128,7 +128,7 @@ class Client:
             self._fail_objects([message.actor], fault(Failure.ACTOR_DIED, error))
         elif isinstance(message, p.Put | p.WatchGroup):
             self._fail_objects([message.id], fault(Failure.OBJECT_LOST, error))
-        elif not isinstance(message, p.RemoveRefs | p.Unreserve | p.Stalled):
+        elif not isinstance(message, p.RemoveRefs | p.AbandonBlob | p.Stalled):
             # It is not known who waits. They all hear of the process's end.
             self.link.send(p.Goodbye(fault(Failure.REFUSED, error).data.decode()))
             self.link.close()
@@ -193,7 +193,7 @@ class Client:
         self._home.objects.create(put.id)
         self._home.objects.fulfil(put.id, put.value)
 
-    def _hold(self, hold: p.AddRefs) -> None:
+    def _hold(self, hold: p.AddRef) -> None:
         self._held.add(hold.id)
         self._home.objects.hold([hold.id])
 
@@ -241,11 +241,11 @@ class Client:
         except Exception as error:
             self._send_fault(object_id, error)
 
-    def _ask(self, ask: p.Ask) -> None:
+    def _ask(self, ask: p.AskQuestion) -> None:
         home, question = self._home, ask.question
         if isinstance(question, p.Ping):
-            self.link.send(p.Reply(ask.number, p.Answer()))
-        elif isinstance(question, p.Reserve):
+            self.link.send(p.Reply(ask.number, p.Ack()))
+        elif isinstance(question, p.AllocateBlob):
             self.link.send(p.Reply(ask.number, home.blobs.reserve(question)))
         elif isinstance(question, p.CallGcs):
             # Queued here and now, so that one process's calls take effect in its order.
@@ -254,7 +254,7 @@ class Client:
         else:
             home.background.spawn(self._reply(ask))
 
-    async def _reply(self, ask: p.Ask) -> None:
+    async def _reply(self, ask: p.AskQuestion) -> None:
         try:
             answer = await self._answer(ask.question)
         except Exception as error:
@@ -263,13 +263,13 @@ class Client:
                 log.exception("cannot answer a process", kind=type(ask.question).__name__)
         self.link.send(p.Reply(ask.number, answer))
 
-    async def _answer(self, question: p.Question) -> p.Answer:
+    async def _answer(self, question: p.Question[p.Answer]) -> p.Answer:
         home = self._home
         if isinstance(question, p.KillActor):
             return await home.actor_calls.kill(question)
         if isinstance(question, p.ForceCancel):
             return await home.tasks.force_cancel(question)
-        if isinstance(question, p.AwaitRoom):
+        if isinstance(question, p.AwaitStreamCapacity):
             with self._wait.paused(question) if self._wait else contextlib.nullcontext():
                 return await home.tasks.await_room(question)
         if isinstance(question, p.WhyObject | p.WhyActor | p.WhyGroup):
@@ -277,19 +277,20 @@ class Client:
         raise Refused("UNIMPLEMENTED", "only a raylet may ask that")
 
     def _pass_on(self, number: int, call: asyncio.Future[Answer]) -> None:
+        answer: p.GcsAnswer | p.Refusal
         try:
-            answer = p.Answer(call.result().SerializeToString())
+            answer = p.GcsAnswer(call.result().SerializeToString())
         except asyncio.CancelledError:
-            answer = p.Answer(refusal="the raylet gave up its call to the GCS")
+            answer = p.Refusal("the raylet gave up its call to the GCS")
         except Exception as error:
             answer = _refused(error)
         self.link.send(p.Reply(number, answer))
 
 
-def _refused(error: Exception) -> p.Answer:
+def _refused(error: Exception) -> p.Refusal:
     if isinstance(error, Refused):
-        return p.Answer(refusal=str(error) or error.code)
-    return p.Answer(refusal=fault(Failure.REFUSED, error).data.decode())
+        return p.Refusal(str(error) or error.code)
+    return p.Refusal(fault(Failure.REFUSED, error).data.decode())
 
 
 def _stamped(serialised: bytes, home: HomeParts) -> Call:

@@ -53,7 +53,7 @@ class Drivers:
         self._ending: set[str] = set()
         peers.handle(p.Output, self._on_output)
         peers.handle(p.ShowReason, self._on_tell)
-        peers.handle(p.WantScriptModules, self._on_want_neighbours)
+        peers.handle(p.RequestScriptModules, self._on_want_neighbours)
 
     @property
     def job_ids(self) -> list[str]:
@@ -154,7 +154,7 @@ class Drivers:
             driver.lines_dropped = 0
         link.send(output)
 
-    def _on_want_neighbours(self, host: p.NodeRef, want: p.WantScriptModules) -> None:
+    def _on_want_neighbours(self, host: p.NodeRef, want: p.RequestScriptModules) -> None:
         if driver := self._drivers.get(want.job_id):
             driver.client.link.send(want)
         else:

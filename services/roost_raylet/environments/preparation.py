@@ -120,7 +120,7 @@ class Environments:
                 self.end_job(next(iter(self._neighbours)))
             self._neighbours[job.id] = job.home, asyncio.get_running_loop().create_future()
             if job.home and not self._peers.death_of(job.home):
-                self._peers.send(job.home, p.WantScriptModules(job.id, self.home.me))
+                self._peers.send(job.home, p.RequestScriptModules(job.id, self.home.me))
             else:
                 self._answered(job.id, None)
         return self._neighbours[job.id][1]

@@ -158,7 +158,7 @@ class ActorRoute:
                 self.remove(pending)
         return True
 
-    def on_lost(self, lost: p.Lost) -> None:
+    def on_lost(self, lost: p.GrantLost) -> None:
         if lost.grant != self.incarnation:
             return
         oldest, begun = next(iter(self._pushed.values()), None), set(lost.begun)
@@ -275,7 +275,7 @@ class ActorCalls:
             route.enter(pending)
             self._tasks.await_inputs(pending, route.add)
 
-    async def kill(self, request: p.KillActor) -> p.Answer:
+    async def kill(self, request: p.KillActor) -> p.Ack:
         """Once this returns, no later call from this node reaches that incarnation."""
         await self._objects.ready(request.actor)
         actor_id, incarnation = p.hex_of(request.actor), 0
@@ -289,7 +289,7 @@ class ActorCalls:
             answer = (await self._leader.call(Call(kill_actor=kill))).actor
         except Refused:
             # The GCS never took it, or has forgotten it since its death.
-            return p.Answer()
+            return p.Ack()
         if route := self._routes.get(request.actor):
             if answer.actor.state == ActorState.DEAD:
                 route.died(await self._death(route, answer))
@@ -297,7 +297,7 @@ class ActorCalls:
                 if route.incarnation == incarnation:
                     route.lose(cause_words(cause))
                 route.recorded(incarnation)
-        return p.Answer()
+        return p.Ack()
 
     def _await_record(self, route: ActorRoute, incarnation: int) -> None:
         async def await_record() -> None:

@@ -236,7 +236,7 @@ class TaskBacklog:
         spilled = preference.spills and p.id_of(lease.node) != preference.node_id
         return preference.spread or spilled
 
-    def on_returned(self, returned: p.Returned) -> None:
+    def on_returned(self, returned: p.TasksReturned) -> None:
         if lease := self.leases.get(returned.grant):
             lease.window = 1
             taken = [lease.pushed.pop(key) for key in returned.tasks if key in lease.pushed]
@@ -244,7 +244,7 @@ class TaskBacklog:
             self._requeue(taken)
             self._dispatch()
 
-    def on_lost(self, lost: p.Lost) -> None:
+    def on_lost(self, lost: p.GrantLost) -> None:
         if (lease := self.leases.get(lost.grant)) is None:
             return
         self._give_up(lease)
@@ -277,7 +277,7 @@ class TaskBacklog:
         """Any task that was pushed there may have begun, unless no message reached the node."""
         for lease in [lease for lease in self.leases.values() if lease.node == node]:
             begun = list(lease.pushed) if reached else []
-            self.on_lost(p.Lost(self.id, lease.id, begun, detail, failure=Failure.NODE_DIED))
+            self.on_lost(p.GrantLost(self.id, lease.id, begun, detail, failure=Failure.NODE_DIED))
 
     def fail_all(self, failure: Value) -> None:
         unfinished = [each for lease in self.leases.values() for each in lease.pushed.values()]
@@ -357,7 +357,7 @@ class TaskBacklog:
             self._reporter.urgent()
 
 
-def _crashed(task: p.Task, lost: p.Lost) -> Value:
+def _crashed(task: p.Task, lost: p.GrantLost) -> Value:
     tries = f" in {task.retries + 1} tries" if task.retries > 0 else ", and has no retries"
     detail = f"{task.name}() did not finish{'' if lost.final else tries}: {lost.detail}"
     return failed(lost.failure or Failure.WORKER_CRASHED, detail)

@@ -30,7 +30,7 @@ class Backlogs:
         self._reporter = reporter
         self._background = background
         self._by_class: dict[bytes, TaskBacklog] = {}
-        peers.handle(p.Returned, self._on_returned)
+        peers.handle(p.TasksReturned, self._on_returned)
         peers.on_death(self._on_death)
 
     def __iter__(self) -> Iterator[TaskBacklog]:
@@ -84,7 +84,7 @@ class Backlogs:
     def _forget(self, backlog: TaskBacklog) -> None:
         del self._by_class[backlog.key], self._tasks.lines[backlog.id]
 
-    def _on_returned(self, host: NodeRef, returned: p.Returned) -> None:
+    def _on_returned(self, host: NodeRef, returned: p.TasksReturned) -> None:
         if backlog := self.get(returned.demand):
             backlog.on_returned(returned)
 

@@ -104,7 +104,7 @@ class TaskQueue(Protocol):
     def on_done(self, done: p.Done) -> bool:
         """False if the result is from a grant that no longer counts."""
 
-    def on_lost(self, lost: p.Lost) -> None: ...
+    def on_lost(self, lost: p.GrantLost) -> None: ...
 
 
 class Tasks:
@@ -119,11 +119,11 @@ class Tasks:
         # The latest of each class.
         self._environments: dict[bytes, p.Environment] = {}
         peers.handle(p.Done, self._on_done)
-        peers.handle(p.Lost, self._on_lost)
+        peers.handle(p.GrantLost, self._on_lost)
         peers.handle(p.Cancel, lambda _, cancel: self.cancel(cancel))
         peers.handle(p.Yielded, self._on_yielded)
         peers.answer(p.ForceCancel, self.force_cancel)
-        peers.answer(p.AwaitRoom, self.await_room)
+        peers.answer(p.AwaitStreamCapacity, self.await_room)
 
     @property
     def any_unfinished(self) -> bool:
@@ -273,27 +273,27 @@ class Tasks:
         if pending := self._unfinished.get(task_id):
             self.withdraw(pending, failure)
 
-    async def force_cancel(self, request: p.ForceCancel) -> p.Answer:
+    async def force_cancel(self, request: p.ForceCancel) -> p.Ack | p.Refusal:
         if not self._objects.owns(request.id):
             try:
                 return await self._peers.ask_owner(request.id, request)
             except NodeGone:
-                return p.Answer()
+                return p.Ack()
         if (pending := self._maker_of(request.id)) and pending.task.actor:
-            return p.Answer(
-                refusal=f"force=True cannot cancel {pending.task.name}(), which is a call of an "
+            return p.Refusal(
+                f"force=True cannot cancel {pending.task.name}(), which is a call of an "
                 "actor: leave it out, or end the actor with kill"
             )
         self.cancel(p.Cancel(request.id, True, request.recursive))
-        return p.Answer()
+        return p.Ack()
 
-    async def await_room(self, request: p.AwaitRoom) -> p.Answer:
+    async def await_room(self, request: p.AwaitStreamCapacity) -> p.StreamCapacity:
         if not self._objects.owns(request.task):
             with contextlib.suppress(NodeGone):
                 return await self._peers.ask(p.owner_of(request.task), request)
         elif (pending := self._unfinished.get(request.task)) and pending.stream:
-            return p.Answer(count=await pending.stream.room(request.index))
-        return p.Answer(count=request.index + p.WINDOW_ITEMS)
+            return p.StreamCapacity(await pending.stream.room(request.index))
+        return p.StreamCapacity(request.index + p.WINDOW_ITEMS)
 
     def cancel_children(self, cancel: p.Cancel) -> None:
         """Of a task that runs on this node, which is therefore their home."""
@@ -402,7 +402,7 @@ class Tasks:
         if line is None or not line.on_done(done):
             self.discard(done.finished)
 
-    def _on_lost(self, host: NodeRef, lost: p.Lost) -> None:
+    def _on_lost(self, host: NodeRef, lost: p.GrantLost) -> None:
         if line := self.lines.get(lost.demand):
             line.on_lost(lost)
 

@@ -34,9 +34,9 @@ class Withdrawals:
                 return impossible(answer.reason) if answer.reason else None
         return None
 
-    async def _find(self, question: p.FindWithdrawal) -> p.Answer:
+    async def _find(self, question: p.FindWithdrawal) -> p.Withdrawal:
         known = (self._reasons[key] for key in question.demands if key in self._reasons)
-        return p.Answer(reason=next(known, None))
+        return p.Withdrawal(next(known, None))
 
 
 def impossible(reason: Reason) -> Value:

@@ -91,7 +91,7 @@ class ActorLease(WorkerLease):
         if type(message) is p.Finished:
             self._has_answered = True
             self._finished(message)
-        elif type(message) is p.Constructed and self.worker:
+        elif type(message) is p.ActorConstructed and self.worker:
             self.worker.title = message.title
             self._constructed.set()
         elif type(message) is p.Exiting and not self._last_word and self.worker:
@@ -197,7 +197,7 @@ class ActorLease(WorkerLease):
         worker.employer, worker.title = self, constructor.task.name
         worker.send_output_to(constructor.creator)
         worker.send(self.assignment())
-        worker.send(p.Construct(constructor, self.notice.actor.name, self.grant > 1, copies))
+        worker.send(p.ConstructActor(constructor, self.notice.actor.name, self.grant > 1, copies))
 
 
 def _is_dying(pid: int) -> bool:

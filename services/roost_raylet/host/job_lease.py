@@ -62,13 +62,13 @@ class JobLease(LocalLease):
         cause = self.evicted or self._last_word or Cause(code=Cause.COMMAND_ENDED, behind=how)
         self.end(exit_code, cause if exit_code else None)
 
-    def _command(self) -> p.Command:
+    def _command(self) -> p.RunCommand:
         job = self.notice.job
         cluster = {ADDRESS.variable: self.notice.node_address, TOKEN.variable: self.site.token}
         cluster |= {JOB_ID_VARIABLE: job.id, JOB_PRIORITY_VARIABLE: str(job.priority)}
         # Python holds back what it writes to a pipe, and `roost logs` would show nothing for long.
         variables = {"PYTHONUNBUFFERED": "1", **job.env, **cluster, **self.gpu_variables()}
-        return p.Command(list(job.command), variables, job.working_dir)
+        return p.RunCommand(list(job.command), variables, job.working_dir)
 
     def _on_messages(self, messages: list[p.Message]) -> None:
         for message in messages:

@@ -110,13 +110,13 @@ class LocalLease:
         if self.exited and self.revoked and (self._ended_in_log or not self.status.crashed):
             self._on_freed(self.notice.id)
 
-    def assignment(self) -> p.Assign:
+    def assignment(self) -> p.StartLease:
         devices: dict[str, list[int | str]] = {}
         for share in self.notice.devices:
             ids = self.site.gpu_ids if share.resource == GPU else None
             devices.setdefault(share.resource, []).append(ids[share.index] if ids else share.index)
         resources = to_numbers(self.notice.amounts.items())
-        return p.Assign(resources, devices, self.notice.bundle.group_id)
+        return p.StartLease(resources, devices, self.notice.bundle.group_id)
 
     def gpu_variables(self) -> dict[str, str]:
         """As in Ray, work that asks for no GPU finds the variable as the raylet did."""

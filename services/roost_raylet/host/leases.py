@@ -29,7 +29,7 @@ class Host:
         self._early: dict[int, list[tuple[NodeRef, p.Push]]] = {}
         site.peers.handle(p.Push, self._on_push)
         site.peers.handle(p.Interrupt, self._on_interrupt)
-        site.peers.answer(p.WhyPushed, self._why)
+        site.peers.answer(p.GetProgress, self._why)
 
     @property
     def is_busy(self) -> bool:
@@ -81,7 +81,9 @@ class Host:
             self._site.home.objects.hold(push.task.refs)
             self._early.setdefault(push.grant, []).append((home, push))
         else:
-            self._site.peers.send(home, p.Lost(push.demand, push.grant, [], "its lease has ended"))
+            self._site.peers.send(
+                home, p.GrantLost(push.demand, push.grant, [], "its lease has ended")
+            )
 
     def _on_interrupt(self, home: NodeRef, interrupt: p.Interrupt) -> None:
         demand, grant, task_id = interrupt.demand, interrupt.grant, interrupt.cancel.id
@@ -90,10 +92,10 @@ class Host:
         # A new lease takes one task until that has proved short, so only that one can be early.
         elif (early := self._early.get(grant)) and early[0][1].task.id == task_id:
             self._site.home.objects.release(self._early.pop(grant)[0][1].task.refs)
-            self._site.peers.send(home, p.Returned(demand, grant, [task_id]))
+            self._site.peers.send(home, p.TasksReturned(demand, grant, [task_id]))
 
-    async def _why(self, question: p.WhyPushed) -> p.Answer:
-        return p.Answer(progress=tuple(map(self._progress, question.grants)))
+    async def _why(self, question: p.GetProgress) -> p.GrantProgress:
+        return p.GrantProgress(tuple(map(self._progress, question.grants)))
 
     def _progress(self, grant: tuple[str, int]) -> p.Progress:
         lease = self._grants.get(grant)

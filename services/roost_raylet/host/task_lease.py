@@ -138,7 +138,7 @@ class TaskLease(WorkerLease):
             if message.blocked:
                 self._lent = CPU in self.notice.amounts
                 self._take_back(worker)
-        elif type(message) is p.Started:
+        elif type(message) is p.LeaseStarted:
             self._started = True
 
     def on_exit(self, ended: Exit) -> None:
@@ -237,4 +237,4 @@ class TaskLease(WorkerLease):
             self.site.home.objects.release(visit.task.refs)
         if returned:
             ids = [visit.task.id for visit in returned]
-            self.site.peers.send(returned[0].home, p.Returned(self.demand_id, self.grant, ids))
+            self.site.peers.send(returned[0].home, p.TasksReturned(self.demand_id, self.grant, ids))

@@ -109,7 +109,7 @@ class WorkerLease(LocalLease):
     ) -> None:
         for home in {visit.home for visit in self.visits.values()}:
             ids = [visit.task.id for visit in begun if visit.home == home]
-            lost = p.Lost(self.demand_id, self.grant, ids, cause_words(cause), final, failure)
+            lost = p.GrantLost(self.demand_id, self.grant, ids, cause_words(cause), final, failure)
             self.site.peers.send(home, lost)
         refs = [ref for visit in self.visits.values() for ref in visit.task.refs]
         self.visits.clear()

@@ -72,7 +72,7 @@ class WorkerProcess:
             Lines(child.stdout, functools.partial(self._forward, stderr=False)),
             Lines(child.stderr, functools.partial(self._forward, stderr=True)),
         ]
-        for message in (p.Started, p.Constructed, p.Finished, p.Blocked, p.Exiting):
+        for message in (p.LeaseStarted, p.ActorConstructed, p.Finished, p.Blocked, p.Exiting):
             self._client.handlers[message] = self._tell_employer
         self._on_messages = child.link.on_messages
         child.link.on_messages = self._read_output_first

@@ -129,8 +129,10 @@ class Handover:
         """Those with a copy already, its owner, the heir, and last a few others."""
         peers = self._peers
         with contextlib.suppress(NodeGone):
-            for node in (await peers.ask_owner(blob, p.FindCopies(blob))).nodes:
-                yield node
+            found = await peers.ask_owner(blob, p.FindCopies(blob))
+            if isinstance(found, p.BlobCopies):
+                for node in found.nodes:
+                    yield node
         yield peers.owner_of(blob)
         yield peers.heir
         self._listing = self._listing or self._background.spawn(self._list_others())
@@ -148,6 +150,7 @@ class Handover:
         """Why the node did not take it, if it did not."""
         try:
             async with asyncio.timeout(_COPY_PATIENCE_S):
-                return (await self._peers.ask(node, p.TakeCopy(blob, self._peers.me))).refusal
+                answer = await self._peers.ask(node, p.TakePrimaryCopy(blob, self._peers.me))
         except (NodeGone, TimeoutError) as error:
             return str(error) or f"node {p.id_of(node)} does not answer"
+        return answer.detail if isinstance(answer, p.Refusal) else ""

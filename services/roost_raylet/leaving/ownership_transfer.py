@@ -92,13 +92,13 @@ class OwnershipTransfer:
         self._objects.watcher = None
         if heir := self._peers.heir:
             # No question has the number 0, so its reply is dropped.
-            self._peers.send(heir, p.Ask(0, p.TransferUpdate(self._peers.me, anew=True)))
+            self._peers.send(heir, p.AskQuestion(0, p.TransferUpdate(self._peers.me, reset=True)))
         if adopted := self._adopted.keys() & self._creations.actors.keys():
             self._adopt(self._peers.me, adopted)
 
     def _next_batch(self) -> p.TransferUpdate | None:
         owned = self._creations.actors
-        batch = p.TransferUpdate(self._peers.me, anew=not self._heir)
+        batch = p.TransferUpdate(self._peers.me, reset=not self._heir)
         batch.freed, self._freed = self._freed, []
         batch.ended = list(self._actors - owned.keys())
         self._actors -= set(batch.ended)
@@ -129,13 +129,13 @@ class OwnershipTransfer:
             values = await load([*batch.values.values()])
             batch.values = dict(zip(batch.values, values, strict=True))
             async with asyncio.timeout(_PATIENCE_S):
-                refusal = (await self._peers.ask(self._heir, batch)).refusal
+                answer = await self._peers.ask(self._heir, batch)
         except (NodeGone, TimeoutError) as error:
-            refusal = str(error) or "it does not answer"
+            answer = p.Refusal(str(error) or "it does not answer")
         finally:
             self._objects.release(refs)
-        if refusal:
-            raise NotTaken(f"the head did not take its objects: {refusal}")
+        if isinstance(answer, p.Refusal):
+            raise NotTaken(f"the head did not take its objects: {answer.detail}")
 
     def _start_over(self) -> None:
         self._due.update(self._written)

@@ -47,10 +47,10 @@ class TransferReceiver:
         # First: the others release holds, and must not free an object that has just become ours.
         peers.on_death(self._on_death, first=True)
 
-    async def _on_bequeath(self, will: p.TransferUpdate) -> p.Answer:
+    async def _on_bequeath(self, will: p.TransferUpdate) -> p.Ack | p.Refusal:
         if self._peers.death_of(will.node):
-            return p.Answer()
-        if will.anew and (earlier := self._estates.pop(will.node, None)):
+            return p.Ack()
+        if will.reset and (earlier := self._estates.pop(will.node, None)):
             self._discard(earlier)
         estate = self._estates.setdefault(will.node, _PendingTransfer())
         self._discard(
@@ -68,9 +68,9 @@ class TransferReceiver:
                 self._objects.hold(value.refs)
         except OSError as error:
             failure = blob_files.not_stored(error, p.id_of(self._peers.me), self._blobs.folder)
-            return p.Answer(refusal=failure.data.decode())
+            return p.Refusal(failure.data.decode())
         await self._objects.settle(will.refs())
-        return p.Answer()
+        return p.Ack()
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
         if (estate := self._estates.pop(node, None)) is None:

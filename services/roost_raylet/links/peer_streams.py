@@ -14,7 +14,7 @@ import grpc
 
 from roost.internal.raylet_pb2 import Frame
 from roost.internal.raylet_pb2_grpc import RayletStub
-from roost.protocol import Ask, Message, Ping
+from roost.protocol import AskQuestion, Message, Ping
 from roost.protocol.wire import Unpacker
 from roost.rpc.channels import open_aio_channel
 from roost.system.service import first_to_end, pauses, wait_for_event
@@ -52,7 +52,7 @@ class Outbound:
         self._progressed = False
         if is_idle and self.transfers:
             # A transfer that hangs would otherwise show only when gRPC's keep-alive gives up.
-            self.link.send(Ask(0, Ping()))
+            self.link.send(AskQuestion(0, Ping()))
         return self.stalled_checks
 
     async def run(self, metadata: Sequence[tuple[str, str]]) -> NoReturn:

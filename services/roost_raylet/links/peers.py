@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import structlog
 
@@ -24,6 +24,8 @@ from roost.rpc.leader_client import LeaderClient
 from roost.v1.status_pb2 import Node
 from roost_raylet.background import Background
 from roost_raylet.links.peer_streams import Inbound, Outbound
+
+A = TypeVar("A", bound=p.Answer)
 
 SENDER_HEADER = "roost-from"
 RECEIVER_HEADER = "roost-to"
@@ -51,7 +53,7 @@ class PeerFault(NodeGone):
 class _Death:
     def __init__(self, node: NodeRef, cause: str, heir: NodeRef, reached: bool) -> None:
         self.reached = reached
-        self.news = p.Departed(node, cause, heir)
+        self.news = p.NodeDied(node, cause, heir)
         self.detail = f"node {p.id_of(node)} died: {cause}"
         self.heir_is_told = False
 
@@ -74,9 +76,9 @@ class Peers:
         self._background = background
         self._loop = asyncio.get_running_loop()
         self._handlers: dict[type, Callable[[NodeRef, Any], None]] = {
-            p.Ask: self._on_ask,
+            p.AskQuestion: self._on_ask,
             p.Reply: self._on_reply,
-            p.Departed: lambda _, news: self.died(news.node, news.cause, news.heir),
+            p.NodeDied: lambda _, news: self.died(news.node, news.cause, news.heir),
         }
         self._answerers: dict[type, Callable[[Any], Awaitable[p.Answer]]] = {p.Ping: _pong}
         self._death_listeners: list[Callable[[NodeRef, str], None]] = []
@@ -97,7 +99,7 @@ class Peers:
     def handle(self, kind: type[Message], handler: Callable[[NodeRef, Any], None]) -> None:
         self._handlers[kind] = handler
 
-    def answer(self, kind: type[Message], answerer: Callable[[Any], Awaitable[p.Answer]]) -> None:
+    def answer(self, kind: type[p.Question[A]], answerer: Callable[[Any], Awaitable[A]]) -> None:
         self._answerers[kind] = answerer
 
     def on_death(self, listener: Callable[[NodeRef, str], None], first: bool = False) -> None:
@@ -128,7 +130,7 @@ class Peers:
     def send_to_owner(self, object_id: ObjectId, message: Message) -> None:
         self.send(self._informed_owner_of(object_id), message)
 
-    async def ask_owner(self, object_id: ObjectId, question: p.Question) -> p.Answer:
+    async def ask_owner(self, object_id: ObjectId, question: p.Question[A]) -> A:
         """If the owner dies first, its heir is asked."""
         with contextlib.suppress(NodeGone):
             return await self.ask(self._informed_owner_of(object_id), question)
@@ -169,18 +171,18 @@ class Peers:
     def unsent_bytes(self, node: NodeRef) -> int:
         return len(outbound.link.unsent) if (outbound := self._outbound.get(node)) else 0
 
-    async def ask(self, node: NodeRef, question: p.Question) -> p.Answer:
+    async def ask(self, node: NodeRef, question: p.Question[A]) -> A:
         if death := self.death_of(node):
             raise NodeGone(death)
         number, answered = next(self._numbers), self._loop.create_future()
         self._questions[number] = node, answered
         try:
-            self.send(node, p.Ask(number, question))
-            answer: p.Answer = await answered
+            self.send(node, p.AskQuestion(number, question))
+            answer: A = await answered
         finally:
             del self._questions[number]
-        if answer.fault:
-            raise PeerFault(answer.fault)
+        if isinstance(answer, p.Fault):
+            raise PeerFault(answer.detail)
         return answer
 
     async def receive(self, sender: NodeRef, frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
@@ -251,12 +253,12 @@ class Peers:
         log.error(fault, exc_info=error)
         return fault
 
-    def _on_ask(self, sender: NodeRef, ask: p.Ask) -> None:
+    def _on_ask(self, sender: NodeRef, ask: p.AskQuestion) -> None:
         async def reply() -> None:
             try:
                 answer = await self._answerers[type(ask.question)](ask.question)
             except Exception as error:
-                answer = p.Answer(fault=self._log_fault(type(ask.question).__name__, error))
+                answer = p.Fault(self._log_fault(type(ask.question).__name__, error))
             self.send(sender, p.Reply(ask.number, answer))
 
         self._background.spawn(reply())
@@ -303,5 +305,5 @@ class Peers:
                 log.warning("cannot reach a node that the GCS holds to be alive", node=node)
 
 
-async def _pong(question: p.Ping) -> p.Answer:
-    return p.Answer()
+async def _pong(question: p.Ping) -> p.Ack:
+    return p.Ack()

@@ -99,7 +99,7 @@ class SendQueue:
 
 
 def _pack_each(batch: list[Outgoing]) -> bytes:
-    """One that cannot be packed does not take the others with it. An asker gets a refusal."""
+    """One that cannot be packed does not take the others with it. An asker gets a Fault."""
     parts = []
     for message in batch:
         try:
@@ -107,6 +107,6 @@ def _pack_each(batch: list[Outgoing]) -> bytes:
         except Exception as error:
             log.exception("cannot send a message", kind=type(message).__name__)
             if isinstance(message, p.Reply):
-                refusal = printable(f"the raylet could not send its answer: {error}")
-                parts.append(pack([p.Reply(message.number, p.Answer(refusal=refusal))]))
+                detail = printable(f"the raylet could not send its answer: {error}")
+                parts.append(pack([p.Reply(message.number, p.Fault(detail))]))
     return b"".join(parts)

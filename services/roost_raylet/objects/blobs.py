@@ -35,7 +35,7 @@ T = TypeVar("T")
 _CLAIMS_PATIENCE_S = 10.0
 # From one node. Each has a few chunks in memory at both ends, outside the store's cap.
 _PULLS_AT_ONCE = 8
-_LEAVING = p.Answer(refusal="it is leaving too")
+_LEAVING = p.Refusal("it is leaving too")
 
 
 def owner_died(detail: str) -> Value:
@@ -64,18 +64,18 @@ class Blobs:
         self._losses: dict[ObjectId, str] = {}
         self._pulls: dict[ObjectId, asyncio.Task[Value]] = {}
         self._turns: WeakValueDictionary[NodeRef, asyncio.Semaphore] = WeakValueDictionary()
-        peers.handle(p.Copied, self._on_copied)
-        peers.handle(p.KeepCopy, lambda _, keep: self._keep(keep.blob))
+        peers.handle(p.BlobCopied, self._on_copied)
+        peers.handle(p.MakePrimaryCopy, lambda _, keep: self._keep(keep.blob))
         peers.handle(p.DropCopy, lambda _, drop: self._drop(drop.blob))
         peers.answer(p.FindCopies, self._find_copies)
         peers.answer(p.MeasureBlob, self._measure)
-        peers.answer(p.TakeCopy, self._take_copy)
+        peers.answer(p.TakePrimaryCopy, self._take_copy)
         peers.on_death(self._on_death)
 
-    def reserve(self, request: p.Reserve) -> p.Answer:
+    def reserve(self, request: p.AllocateBlob) -> p.BlobTier:
         self._drafts.add(request.blob)
         in_memory = self.store.reserve(request.blob, request.size_bytes)
-        return p.Answer(blob_files.MEMORY.encode() if in_memory else b"")
+        return p.BlobTier(in_memory)
 
     def unreserve(self, blob: ObjectId) -> None:
         if blob in self._drafts:
@@ -140,7 +140,7 @@ class Blobs:
         """None if it is larger, which is found out before it is copied. Empty if it is lost."""
         node = self._peers.me if self.has(value.blob) else value.node
         with contextlib.suppress(NodeGone):
-            if (await self._peers.ask(node, p.MeasureBlob(value.blob))).count > max_bytes:
+            if (await self._peers.ask(node, p.MeasureBlob(value.blob))).size_bytes > max_bytes:
                 return None
         await self.fetch(value)
         try:
@@ -199,12 +199,10 @@ class Blobs:
             while not await self._copy_from_any(sources, blob):
                 await asyncio.sleep(next(retry))
                 found = await self._peers.ask_owner(blob, p.FindCopies(blob))
-                if found.refusal:
-                    return owner_died(found.refusal)
+                if isinstance(found, p.Refusal):
+                    return owner_died(found.detail)
                 if not (sources := list(found.nodes)):
-                    cause = (
-                        found.data.decode() or self._peers.death_of(value.node) or "it was freed"
-                    )
+                    cause = found.loss or self._peers.death_of(value.node) or "it was freed"
                     return failed(Failure.OBJECT_LOST, f"the object's last copy is gone: {cause}")
         except NodeGone as death:
             return owner_died(str(death))
@@ -257,44 +255,42 @@ class Blobs:
         if death := self._peers.death_of(self._peers.owner_of(blob)):
             self._drop(blob)
         else:
-            self._peers.send_to_owner(blob, p.Copied(blob))
+            self._peers.send_to_owner(blob, p.BlobCopied(blob))
         return death
 
-    async def _find_copies(self, question: p.FindCopies) -> p.Answer:
+    async def _find_copies(self, question: p.FindCopies) -> p.BlobCopies | p.Refusal:
         blob, maker = question.blob, p.owner_of(question.blob)
         if self._copies.get(blob) == [] and (claims := self.claims.get(maker)):
             await asyncio.wait([claims], timeout=_CLAIMS_PATIENCE_S)
         if blob not in self._copies and (death := self._peers.death_of(maker)):
-            return p.Answer(refusal=death)
-        return p.Answer(
-            self._losses.get(blob, "").encode(), nodes=tuple(self._copies.get(blob, ()))
-        )
+            return p.Refusal(death)
+        return p.BlobCopies(tuple(self._copies.get(blob, ())), self._losses.get(blob, ""))
 
-    async def _measure(self, question: p.MeasureBlob) -> p.Answer:
+    async def _measure(self, question: p.MeasureBlob) -> p.BlobSize:
         with contextlib.suppress(OSError), blob_files.open_blob(self.folder, question.blob) as file:
-            return p.Answer(count=os.fstat(file.fileno()).st_size)
-        return p.Answer()
+            return p.BlobSize(os.fstat(file.fileno()).st_size)
+        return p.BlobSize(0)
 
-    async def _take_copy(self, request: p.TakeCopy) -> p.Answer:
+    async def _take_copy(self, request: p.TakePrimaryCopy) -> p.Ack | p.Refusal:
         if self.leaving:
             return _LEAVING
         value = await self.fetch(Value(blob=request.blob, node=request.source))
         if value.failure:
-            return p.Answer(refusal=value.data.decode())
+            return p.Refusal(value.data.decode())
         # The owner must know of this copy before the other is gone.
         with contextlib.suppress(NodeGone):
             await self._peers.ask_owner(request.blob, p.Ping())
         if self.leaving:
             return _LEAVING
         self._keep(request.blob)
-        return p.Answer()
+        return p.Ack()
 
-    def _on_copied(self, node: NodeRef, copied: p.Copied) -> None:
+    def _on_copied(self, node: NodeRef, copied: p.BlobCopied) -> None:
         if (copies := self._copies.get(copied.blob)) is None:
             self._peers.send(node, p.DropCopy(copied.blob))
             return
         if not copies:
-            self._peers.send(node, p.KeepCopy(copied.blob))
+            self._peers.send(node, p.MakePrimaryCopy(copied.blob))
         if node not in copies:
             copies.append(node)
 
@@ -307,7 +303,7 @@ class Blobs:
                 copies.remove(node)
                 # The owner is not told when the duty passes on, so it may have been this node's.
                 if copies:
-                    self._peers.send(copies[0], p.KeepCopy(blob))
+                    self._peers.send(copies[0], p.MakePrimaryCopy(blob))
                 else:
                     self._losses[blob] = detail
 

@@ -86,7 +86,7 @@ class ObjectTable:
         self._to_tell: deque[tuple[Iterator[OnReady], ObjectId, Value]] = deque()
         peers.handle(p.Borrow, self._on_borrow)
         peers.handle(p.Unborrow, self._on_unborrow)
-        peers.handle(p.WantValue, self._on_want)
+        peers.handle(p.RequestValue, self._on_want)
         peers.handle(p.Ready, lambda _, ready: self.fulfil(ready.id, ready.value))
         peers.handle(p.Pinned, self._on_pinned)
         peers.handle(p.Unpin, lambda _, unpin: self._unpin(unpin.number))
@@ -237,7 +237,7 @@ class ObjectTable:
         if entry.waiters is None:
             entry.waiters = []
             if not self.owns(object_id):
-                self._peers.send_to_owner(object_id, p.WantValue(object_id))
+                self._peers.send_to_owner(object_id, p.RequestValue(object_id))
         entry.waiters.append(on_ready)
 
     async def ready(self, object_id: ObjectId) -> Value:
@@ -296,7 +296,7 @@ class ObjectTable:
             return
         peers.send_to_owner(object_id, p.Borrow(object_id))
         if self._entries[object_id].waiters:
-            peers.send_to_owner(object_id, p.WantValue(object_id))
+            peers.send_to_owner(object_id, p.RequestValue(object_id))
 
     def _forget_foreign(self, object_id: ObjectId) -> None:
         ids = self._made_by[node := p.owner_of(object_id)]
@@ -338,7 +338,7 @@ class ObjectTable:
             self.release([unborrow.id])
             self._reporter.changed()
 
-    def _on_want(self, node: NodeRef, want: p.WantValue) -> None:
+    def _on_want(self, node: NodeRef, want: p.RequestValue) -> None:
         def send(object_id: ObjectId, value: Value) -> None:
             if outbound := self._peers.connect(node):
                 send_ready(outbound.link, object_id, value)

@@ -40,7 +40,7 @@ def become(link: int, tickets: int, read_before: bytes | None = None) -> None:
     while len(first) < 2 and (data := transport.receive()):
         read += data
         first += unpacker.feed(data)
-        if first and isinstance(first[0], p.Command):
+        if first and isinstance(first[0], p.RunCommand):
             _execute(first[0], transport)
     if len(first) < 2 or not isinstance(welcome := first[1], p.Welcome):
         return
@@ -105,7 +105,7 @@ def _volunteer_for_oom_kills() -> None:
         score.write(b"1000")
 
 
-def _execute(command: p.Command, transport: SocketTransport) -> NoReturn:
+def _execute(command: p.RunCommand, transport: SocketTransport) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT):
         signal.signal(number, signal.SIG_DFL)
     variables = os.environ | command.variables

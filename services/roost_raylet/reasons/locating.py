@@ -9,6 +9,7 @@ import itertools
 import operator
 import time
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from roost import protocol as p
 from roost.core.explain.crash_loop import crash_loop
@@ -22,6 +23,8 @@ from roost_raylet.home.creations import Creations, GroupWait, OwnedActor
 from roost_raylet.home.tasks import PendingTask
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.table import ObjectTable
+
+A = TypeVar("A", bound=p.Answer)
 
 _PEER_PATIENCE_S = 3.0
 _MAX_INPUTS_FOLLOWED = 100_000
@@ -40,14 +43,14 @@ class Locator:
         # this, a survey of a long chain would follow it anew from each of its tasks.
         self._roots: dict[ObjectId, ObjectId] = {}
         self._search_cost_s = 0.0
-        peers.answer(p.WhyObject, self._answer)
-        peers.answer(p.WhyActor, self._answer)
+        peers.answer(p.LocateObject, self._answer)
+        peers.answer(p.LocateActor, self._answer)
 
     async def object(self, object_id: ObjectId) -> TaskWait:
         if self._objects.has_value(object_id):
             return TaskWait()
         if not self._objects.owns(object_id):
-            return await self._ask_owner(self._peers.owner_of(object_id), p.WhyObject(object_id))
+            return await self._ask_owner(self._peers.owner_of(object_id), p.LocateObject(object_id))
         maker = self._objects.maker_of(object_id)
         if isinstance(maker, GroupWait):
             return TaskWait(demand_id=maker.group_id)
@@ -56,7 +59,7 @@ class Locator:
     async def actor(self, actor: ObjectId) -> TaskWait:
         owner = self._peers.owner_of(actor)
         if owner != self._peers.me and not self._peers.death_of(owner):
-            return await self._ask_owner(owner, p.WhyActor(actor))
+            return await self._ask_owner(owner, p.LocateActor(actor))
         owned = self._creations.actors.get(actor)
         if owned and (wait := await self.constructor(owned)).input:
             return wait
@@ -90,8 +93,8 @@ class Locator:
 
     async def progress(self, host: NodeRef, grants: list[tuple[str, int]]) -> Sequence[p.Progress]:
         """Ask a host what has begun under some grants. If it cannot say, that is the reason."""
-        answer = await self._ask(host, p.WhyPushed(grants))
-        if isinstance(answer, p.Answer):
+        answer = await self._ask(host, p.GetProgress(grants))
+        if isinstance(answer, p.GrantProgress):
             return answer.progress
         silence = p.Reason(answer.code, answer.outlook, answer.detail, answer.fix)
         return [p.Progress({p.ANY_GROUP: silence})] * len(grants)
@@ -167,18 +170,20 @@ class Locator:
             return f"the result of {maker.task.name}()"
         return f"object {p.hex_of(object_id)}"
 
-    async def _answer(self, question: p.WhyObject | p.WhyActor) -> p.Answer:
-        if isinstance(question, p.WhyObject):
-            return p.Answer((await self.object(question.id)).SerializeToString())
-        return p.Answer((await self.actor(question.actor)).SerializeToString())
+    async def _answer(self, question: p.LocateObject | p.LocateActor) -> p.WaitLocation:
+        if isinstance(question, p.LocateObject):
+            return p.WaitLocation((await self.object(question.id)).SerializeToString())
+        return p.WaitLocation((await self.actor(question.actor)).SerializeToString())
 
-    async def _ask_owner(self, owner: NodeRef, question: p.WhyObject | p.WhyActor) -> TaskWait:
+    async def _ask_owner(
+        self, owner: NodeRef, question: p.LocateObject | p.LocateActor
+    ) -> TaskWait:
         answer = await self._ask(owner, question)
-        return (
-            TaskWait.FromString(answer.data) if isinstance(answer, p.Answer) else _because(answer)
-        )
+        if isinstance(answer, p.WaitLocation):
+            return TaskWait.FromString(answer.task_wait)
+        return _because(answer)
 
-    async def _ask(self, node: NodeRef, question: p.Question) -> p.Answer | LoggedReason:
+    async def _ask(self, node: NodeRef, question: p.Question[A]) -> A | LoggedReason:
         """Return another node's answer, or the reason that there is none."""
         try:
             if node not in self._peers.unreachable:

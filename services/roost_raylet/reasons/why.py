@@ -21,7 +21,7 @@ NO_DEMAND = "-"
 _PATIENCE_S = 5.0
 _REPORT_PAUSES_S = (0.005, 0.02, 0.05, 0.2)
 
-Question = p.WhyObject | p.WhyActor | p.WhyGroup
+WhyQuestion = p.WhyObject | p.WhyActor | p.WhyGroup
 
 
 def reason_of(waiting: Waiting) -> Reason:
@@ -39,7 +39,7 @@ class Why:
         self._locator = locator
         self._reporter = reporter
 
-    async def answer(self, question: Question) -> p.Answer:
+    async def answer(self, question: WhyQuestion) -> p.WaitReason:
         wait, cause = await self._find(question)
         # New work reaches the GCS through Redis, so the question can overtake it.
         for pause_s in _REPORT_PAUSES_S:
@@ -47,7 +47,7 @@ class Why:
                 break
             await asyncio.sleep(pause_s)
             wait, cause = await self._find(question)
-        return p.Answer(reason=_reason(wait, cause))
+        return p.WaitReason(_reason(wait, cause))
 
     async def complete(self, wait: TaskWait) -> Reason | None:
         """Give the whole reason of a task that has been located."""
@@ -58,7 +58,7 @@ class Why:
         answer = await self._ask(Call(why=demand_id))
         return answer and answer.status.waiting
 
-    async def _find(self, question: Question) -> tuple[TaskWait, LoggedReason | None]:
+    async def _find(self, question: WhyQuestion) -> tuple[TaskWait, LoggedReason | None]:
         if isinstance(question, p.WhyObject):
             wait = await self._locator.object(question.id)
         elif isinstance(question, p.WhyActor):

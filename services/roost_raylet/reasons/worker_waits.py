@@ -48,7 +48,7 @@ class WorkerWait:
         self._watched: dict[ObjectId, int] = {}
         self.stall: p.Stalled | None = None
         # The stream whose reader it waits for, if that blocks it, and the round in which it asked.
-        self._pause: tuple[p.AwaitRoom, int] | None = None
+        self._pause: tuple[p.AwaitStreamCapacity, int] | None = None
         waits.workers[prefix] = self
 
     @property
@@ -56,7 +56,7 @@ class WorkerWait:
         return not (self._watched or self.stall or self._pause)
 
     @property
-    def blocked_by(self) -> p.Stalled | p.AwaitRoom | None:
+    def blocked_by(self) -> p.Stalled | p.AwaitStreamCapacity | None:
         """What it has waited for long enough, and with no timeout, to count as stalled."""
         if self._pause and self._pause[1] < self._waits.round - 2:
             return self._pause[0]
@@ -81,7 +81,7 @@ class WorkerWait:
             self.show(None)
 
     @contextlib.contextmanager
-    def paused(self, question: p.AwaitRoom) -> Iterator[None]:
+    def paused(self, question: p.AwaitStreamCapacity) -> Iterator[None]:
         """Within it, the worker's generator waits for its items to be read."""
         if not question.blocks_worker:
             yield
@@ -100,7 +100,7 @@ class WorkerWait:
         self.show(None)
 
     def sample(self, most: int) -> list[ObjectId]:
-        if isinstance(blocked_by := self.blocked_by, p.AwaitRoom):
+        if isinstance(blocked_by := self.blocked_by, p.AwaitStreamCapacity):
             return [p.stream_id(blocked_by.task)]
         if self.stall:
             missing = [key for key in self.stall.ids if key in self._watched]
@@ -188,16 +188,18 @@ class WorkerWaits:
                 traces[index].leases |= found.leases
                 traces[index].elsewhere |= found.elsewhere
 
-    async def _answer(self, question: p.TraceObjects) -> p.Answer:
-        return p.Answer(traces=trace_each(self._objects, question.lists, self._lease_of_maker))
+    async def _answer(self, question: p.TraceObjects) -> p.ObjectTraces:
+        return p.ObjectTraces(trace_each(self._objects, question.lists, self._lease_of_maker))
 
     def _lease_of_maker(self, object_id: ObjectId) -> int | None:
         worker = self.workers.get(p.hex_of(object_id)[:_PREFIX_CHARACTERS])
         return status.id if worker and (status := worker.status()) else None
 
 
-def _awaited(trace: p.Trace, blocked_by: p.Stalled | p.AwaitRoom | None) -> Awaited | None:
-    paused = isinstance(blocked_by, p.AwaitRoom)
+def _awaited(
+    trace: p.Trace, blocked_by: p.Stalled | p.AwaitStreamCapacity | None
+) -> Awaited | None:
+    paused = isinstance(blocked_by, p.AwaitStreamCapacity)
     if not (trace.demands or trace.leases or paused):
         return None
     return Awaited(

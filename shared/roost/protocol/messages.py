@@ -82,7 +82,7 @@ class WatchGroup(Message):
     value: Value
 
 
-class AddRefs(Message):
+class AddRef(Message):
     id: ObjectId
 
 
@@ -129,7 +129,7 @@ class ShowReason(Message):
 # Between a host and its worker.
 
 
-class Assign(Message):
+class StartLease(Message):
     """What the worker's lease holds. A pooled worker gets another with each new lease."""
 
     resources: dict[str, float]
@@ -138,7 +138,7 @@ class Assign(Message):
     group_id: str
 
 
-class Construct(Message):
+class ConstructActor(Message):
     constructor: Constructor
     name: str
     restarted: bool
@@ -154,11 +154,11 @@ class Run(Message):
     ticket: int
 
 
-class Started(Message):
+class LeaseStarted(Message):
     """Answers Assign."""
 
 
-class Constructed(Message):
+class ActorConstructed(Message):
     """Answers Construct, when the actor's constructor has returned."""
 
     # What the actor's output is put down to.
@@ -208,7 +208,7 @@ class Exiting(Message):
     text: str = ""
 
 
-class Command(Message):
+class RunCommand(Message):
     """In place of Welcome: become a submitted job's command."""
 
     words: list[str]
@@ -236,7 +236,7 @@ class Done(Message):
     lent: bool = False
 
 
-class Returned(Message):
+class TasksReturned(Message):
     """These tasks were queued behind a slow one, and will not run here."""
 
     demand: str
@@ -244,7 +244,7 @@ class Returned(Message):
     tasks: list[ObjectId]
 
 
-class Lost(Message):
+class GrantLost(Message):
     """Nothing more runs under this grant. Unfinished tasks that are not listed never began."""
 
     demand: str
@@ -274,7 +274,7 @@ class Unborrow(Message):
     id: ObjectId
 
 
-class WantValue(Message):
+class RequestValue(Message):
     """The owner answers with Ready."""
 
     id: ObjectId
@@ -291,11 +291,11 @@ class Unpin(Message):
     number: int
 
 
-class Copied(Message):
+class BlobCopied(Message):
     blob: ObjectId
 
 
-class KeepCopy(Message):
+class MakePrimaryCopy(Message):
     """This copy is now the one that keeps its node."""
 
     blob: ObjectId

@@ -39,7 +39,7 @@ class Install(Message):
 # From a host on another machine, through a job's home, to its driver; and back.
 
 
-class WantScriptModules(Message):
+class RequestScriptModules(Message):
     job_id: str
     host: NodeRef
 

@@ -1,115 +1,165 @@
-"""Questions: from a driver or worker to its home, or from one raylet to another."""
+"""The questions that a process asks its home, or one raylet asks another, and their answers.
 
-from msgspec import field
+A question's base class names the type of its answer, so `Session.ask` and `Peers.ask` return that
+type. On the wire a question travels in an AskQuestion, and its answer in a Reply.
+"""
 
-from roost.protocol.objects import Reserve, TakeCopy, TransferUpdate
-from roost.protocol.records import Message, NodeRef, ObjectId, Reason, Record
+from functools import reduce
+from operator import or_
+from typing import Any, Generic, TypeVar
 
+from msgspec import Struct, field
 
-class Ping(Message):
-    """Its reply shows that every earlier message was handled."""
-
-
-class CallGcs(Message):
-    """Takes a serialised Call, and replies with its Answer as `data`."""
-
-    call: bytes
+from roost.protocol.objects import TransferredActor
+from roost.protocol.records import Message, NodeRef, ObjectId, Reason, Record, Value
 
 
-class KillActor(Message):
-    actor: ObjectId
-    restart: bool
+class Answer(Struct, array_like=True, gc=False, tag=True):
+    """The base of all answers. On the wire, each carries its class's name."""
 
 
-class ForceCancel(Message):
-    """Cancel, with force. It is a question, as the owner refuses it for a method's call."""
+AnswerT_co = TypeVar("AnswerT_co", bound=Answer, covariant=True)
+
+
+class Question(Struct, Generic[AnswerT_co], array_like=True, gc=False, tag=True):
+    """The base of all questions. Its parameter is the type of the answer."""
+
+
+class Ack(Answer):
+    """The answer that says only that the question was handled."""
+
+
+class Refusal(Answer):
+    """The answer of a raylet that will not do what it was asked.
+
+    A process may get one for any question, and `Session.ask` raises it as ValueError. A raylet gets
+    one only for a question that lists it among its answers.
+    """
+
+    detail: str
+
+
+class Fault(Answer):
+    """Replaces any answer that the raylet failed to work out or to send. `ask` raises it."""
+
+    detail: str
+
+
+# To any raylet, from a process or from another raylet.
+
+
+class Ping(Question[Ack]):
+    """Does nothing. Its answer shows that every earlier message on the link was handled."""
+
+
+class ForceCancel(Question[Ack | Refusal]):
+    """Cancel a task by killing its worker. The task's owner refuses this for an actor's call."""
 
     id: ObjectId
     recursive: bool
 
 
-class WhyObject(Message):
-    """A process gets a `reason`. Another raylet gets a serialised TaskWait, as for WhyActor."""
+class StreamCapacity(Answer):
+    """How many items a generator may yield in all, before it has to ask again."""
 
-    id: ObjectId
-
-
-class WhyActor(Message):
-    actor: ObjectId
+    max_items: int
 
 
-class WhyGroup(Message):
-    id: str
-
-
-class WhyPushed(Message):
-    """To a host: which tasks have begun under these grants? It gives `progress` for each."""
-
-    # Each is a demand's id with a grant, as in Push.
-    grants: list[tuple[str, int]]
-
-
-class FindWithdrawal(Message):
-    """To a job's home: did it withdraw one of these demands as impossible, and why?"""
-
-    demands: tuple[str, ...]
-
-
-class FindCopies(Message):
-    blob: ObjectId
-
-
-class MeasureBlob(Message):
-    """`count` is its size in bytes, or 0 if that node has no copy."""
-
-    blob: ObjectId
-
-
-class AwaitRoom(Message):
-    """To a stream's owner. Once this item may be yielded, `count` says how many may be in all."""
+class AwaitStreamCapacity(Question[StreamCapacity]):
+    """Wait until a generator may yield item `index`. The host passes it to the stream's owner."""
 
     task: ObjectId
     index: int
-    # For its host, to say what the worker waits for. If it blocks, nothing else runs there.
+    # The host uses these to report what the worker waits for. `blocks_worker` says that nothing
+    # else runs in the worker meanwhile.
     task_name: str = ""
     blocks_worker: bool = False
 
 
-class TraceObjects(Message):
-    """To their owner: what has to run before these are ready? It gives one trace for each list."""
-
-    lists: list[list[ObjectId]]
+# From a driver or worker to its home.
 
 
-Question = (
-    Ping
-    | CallGcs
-    | KillActor
-    | ForceCancel
-    | WhyObject
-    | WhyActor
-    | WhyGroup
-    | WhyPushed
-    | FindWithdrawal
-    | FindCopies
-    | MeasureBlob
-    | Reserve
-    | TakeCopy
-    | TransferUpdate
-    | AwaitRoom
-    | TraceObjects
-)
+class GcsAnswer(Answer):
+    """The GCS's answer to a call."""
+
+    # A serialised calls_pb2.Answer.
+    data: bytes
 
 
-class Trace(Record):
-    """As in the message Awaited, with the objects that only other owners can trace."""
+class CallGcs(Question[GcsAnswer]):
+    """Pass a call on to the GCS."""
 
-    demands: set[str] = field(default_factory=set)
-    leases: set[int] = field(default_factory=set)
-    elsewhere: set[ObjectId] = field(default_factory=set)
+    # A serialised calls_pb2.Call.
+    call: bytes
 
 
-# In `Progress.reasons`, it stands for every group. A real group has another name.
+class KillActor(Question[Ack]):
+    """Kill an actor. With `restart`, kill only its present incarnation."""
+
+    actor: ObjectId
+    restart: bool
+
+
+class BlobTier(Answer):
+    """Where a new blob must be written: to shared memory, or else to disk."""
+
+    in_memory: bool
+
+
+class AllocateBlob(Question[BlobTier]):
+    """Ask for space in the object store, before writing a blob."""
+
+    blob: ObjectId
+    size_bytes: int
+
+
+class WaitReason(Answer):
+    """Why something waits, or None if it does not."""
+
+    reason: Reason | None
+
+
+class WhyObject(Question[WaitReason]):
+    """Ask why an object has no value yet, for `roost.why`."""
+
+    id: ObjectId
+
+
+class WhyActor(Question[WaitReason]):
+    """Ask why an actor is not running, for `roost.why`."""
+
+    actor: ObjectId
+
+
+class WhyGroup(Question[WaitReason]):
+    """Ask why a group is not placed, for `roost.why`."""
+
+    id: str
+
+
+# Between raylets: why work waits.
+
+
+class WaitLocation(Answer):
+    """Where a task or actor waits, as far as raylets can tell. The GCS adds the reason."""
+
+    # A serialised reports_pb2.TaskWait.
+    task_wait: bytes
+
+
+class LocateObject(Question[WaitLocation]):
+    """Ask an object's owner where the work that produces it waits."""
+
+    id: ObjectId
+
+
+class LocateActor(Question[WaitLocation]):
+    """Ask an actor's owner where the actor waits."""
+
+    actor: ObjectId
+
+
+# The key in `Progress.reasons` that stands for every concurrency group. No real one has this name.
 ANY_GROUP = " "
 
 
@@ -124,24 +174,121 @@ class Progress(Record):
     blocked_lease: int = 0
 
 
-class Answer(Record):
-    data: bytes = b""
-    reason: Reason | None = None
-    nodes: tuple[NodeRef, ...] = ()
-    # Why the question was refused, if it was.
-    refusal: str = ""
-    count: int = 0
-    traces: tuple[Trace, ...] = ()
-    progress: tuple[Progress, ...] = ()
-    # Set if the raylet that was asked raised an exception in place of an answer.
-    fault: str = ""
+class GrantProgress(Answer):
+    """The progress under each grant that was asked about, in the same order."""
+
+    progress: tuple[Progress, ...]
 
 
-class Ask(Message):
+class GetProgress(Question[GrantProgress]):
+    """Ask a host which tasks have begun under some grants."""
+
+    # Each is a demand's id with a grant, as in Push.
+    grants: list[tuple[str, int]]
+
+
+class Withdrawal(Answer):
+    """Why a demand was withdrawn as impossible, or None if none of those asked about was."""
+
+    reason: Reason | None
+
+
+class FindWithdrawal(Question[Withdrawal]):
+    """Ask a job's home whether it withdrew one of these demands under `fail_impossible`."""
+
+    demands: tuple[str, ...]
+
+
+class Trace(Record):
+    """The demands and leases that have to make progress before some objects are ready."""
+
+    demands: set[str] = field(default_factory=set)
+    leases: set[int] = field(default_factory=set)
+    # The objects that they need in turn, and that only other owners can trace.
+    elsewhere: set[ObjectId] = field(default_factory=set)
+
+
+class ObjectTraces(Answer):
+    """One trace for each list of objects that was asked about, in the same order."""
+
+    traces: tuple[Trace, ...]
+
+
+class TraceObjects(Question[ObjectTraces]):
+    """Ask an owner what has to run before the objects in each list are ready."""
+
+    lists: list[list[ObjectId]]
+
+
+# Between raylets: blobs, and what a leaving node hands over.
+
+
+class BlobCopies(Answer):
+    """The nodes that store a blob."""
+
+    nodes: tuple[NodeRef, ...]
+    # If a node's death took the last copy: that death, in words.
+    loss: str = ""
+
+
+class FindCopies(Question[BlobCopies | Refusal]):
+    """Ask a blob's owner for its copies. A refusal says how an owner died without passing it on."""
+
+    blob: ObjectId
+
+
+class BlobSize(Answer):
+    """A blob's size, or 0 if the node that was asked has no copy."""
+
+    size_bytes: int
+
+
+class MeasureBlob(Question[BlobSize]):
+    """Ask a node that stores a blob for its size."""
+
+    blob: ObjectId
+
+
+class TakePrimaryCopy(Question[Ack | Refusal]):
+    """Ask a node to copy a blob from `source`, which is leaving, and to keep the primary copy."""
+
+    blob: ObjectId
+    source: NodeRef
+
+
+class TransferUpdate(Question[Ack | Refusal]):
+    """Change what the receiver of an ownership transfer takes over once `node` has gone."""
+
+    node: NodeRef
+    # The receiver first forgets all earlier updates from that node.
+    reset: bool
+    # The objects and actors to take out of the transfer.
+    freed: list[ObjectId] = field(default_factory=list)
+    ended: list[ObjectId] = field(default_factory=list)
+    # The objects and actors to add to it.
+    values: dict[ObjectId, Value] = field(default_factory=dict)
+    actors: list[TransferredActor] = field(default_factory=list)
+
+    def refs(self) -> list[ObjectId]:
+        """Return the objects that the added values and actors refer to."""
+        added: list[Value | TransferredActor] = [*self.values.values(), *self.actors]
+        return [ref for each in added for ref in each.refs]
+
+
+# The decoder needs the union of the concrete classes, so all of them are defined above this line.
+_ANY_QUESTION: Any = reduce(or_, Question.__subclasses__())
+_ANY_ANSWER: Any = reduce(or_, Answer.__subclasses__())
+
+
+class AskQuestion(Message):
+    """Carries a question. Numbers start at 1, so the reply to number 0 is dropped."""
+
     number: int
-    question: Question
+    question: _ANY_QUESTION
 
 
 class Reply(Message):
+    """Carries the answer to the question with the same number."""
+
     number: int
-    answer: Answer
+    answer: _ANY_ANSWER

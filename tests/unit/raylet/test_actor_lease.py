@@ -24,7 +24,7 @@ def lease():
     lease = ActorLease(site, LeaseNotice(id=1, actor={"payload": payload}), mock.Mock())
     lease.worker = worker = mock.Mock(pid=0, killed=False)
     worker.kill.side_effect = lambda: setattr(worker, "killed", True)
-    lease.on_message(p.Constructed("Actor"))
+    lease.on_message(p.ActorConstructed("Actor"))
     return lease
 
 

@@ -55,7 +55,7 @@ async def test_a_task_fails_with_the_fault(node, faulty):
 async def test_the_rest_of_a_batch_is_still_handled(node):
     node.peers.handle(p.Unpin, broken)
     node.peers.send(ME, p.Unpin(1))
-    assert await asyncio.wait_for(node.peers.ask(ME, p.Ping()), 10) == p.Answer()
+    assert await asyncio.wait_for(node.peers.ask(ME, p.Ping()), 10) == p.Ack()
 
 
 async def test_a_question_whose_answer_fails_raises_at_its_asker(node):

@@ -74,7 +74,7 @@ async def test_tasks_queue_on_a_worker_only_while_they_prove_short_and_stay_want
     assert home.pushed() == [("a", 1), ("b", 1)]
     done(backlog, 1, b)
     assert (home.pushed(), backlog.wanted) == ([("c", 1), ("d", 1)], 3)
-    backlog.on_returned(p.Returned(backlog.id, 1, [d.task.id]))
+    backlog.on_returned(p.TasksReturned(backlog.id, 1, [d.task.id]))
     assert (home.pushed(), backlog.wanted) == ([], 3)
     backlog.grant(2, HOST, 2)
     assert home.pushed() == [("d", 2)]
@@ -111,7 +111,7 @@ async def test_a_superseded_incarnation_cannot_answer(home):
     route.found("other@there", 2)
     assert home.pushed() == [("call", 1), ("call", 2)]
     assert not done(route, 1, pending, data=b"old")
-    route.on_lost(p.Lost(route.id, 1, [pending.task.id], "late news"))
+    route.on_lost(p.GrantLost(route.id, 1, [pending.task.id], "late news"))
     assert done(route, 2, pending, data=b"new")
     assert home.value(pending).data == b"new"
 
@@ -122,7 +122,7 @@ async def test_calls_that_never_reached_a_crashed_actor_go_to_the_next_one_in_or
     route.found(HOST, 1)
     for pending in calls:
         if pending.task.name == "d":
-            route.on_lost(p.Lost(route.id, 1, [calls[0].task.id], "it crashed"))
+            route.on_lost(p.GrantLost(route.id, 1, [calls[0].task.id], "it crashed"))
         route.enter(pending)
         route.add(pending)
     home.pushed()
@@ -166,7 +166,7 @@ async def test_a_failed_environment_fails_the_queue_with_no_retry_and_spares_run
     backlog = home.backlog(running, *others)
     backlog.grant(1, HOST, 1)
     backlog.grant(2, HOST, 1)
-    backlog.on_lost(p.Lost(backlog.id, 2, [], "no such", failure=p.Failure.ENVIRONMENT_FAILED))
+    backlog.on_lost(p.GrantLost(backlog.id, 2, [], "no such", failure=p.Failure.ENVIRONMENT_FAILED))
     assert [home.value(each).failure for each in others] == [p.Failure.ENVIRONMENT_FAILED] * 2
     assert (home.value(running), backlog.wanted) == (None, 1)
 

@@ -54,12 +54,12 @@ async def test_output_that_waits_counts_as_unsent(ends):
     assert len(ends.link.unsent) > 490 * 100_000
 
 
-async def test_an_answer_that_cannot_be_packed_becomes_a_refusal(ends):
-    for message in (p.Started(), p.Reply(7, p.Answer(count=2**70)), p.RetireActor()):
+async def test_an_answer_that_cannot_be_packed_becomes_a_fault(ends):
+    for message in (p.LeaseStarted(), p.Reply(7, p.BlobSize(2**70)), p.RetireActor()):
         ends.link.send(message)
     first, reply, last = await ends.read(3)
-    assert (first, reply.number, last) == (p.Started(), 7, p.RetireActor())
-    assert "could not send its answer" in reply.answer.refusal
+    assert (first, reply.number, last) == (p.LeaseStarted(), 7, p.RetireActor())
+    assert "could not send its answer" in reply.answer.detail
 
 
 async def test_a_sender_is_held_back_while_its_values_must_wait(ends):

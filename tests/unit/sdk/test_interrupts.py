@@ -73,4 +73,4 @@ def test_a_message_that_cannot_be_sent_loses_no_other(ends):
     session.add_ref("id")
     with pytest.raises(UnicodeEncodeError):
         session.send(p.Exiting(p.ExitKind.CONSTRUCTOR_RAISED, "\udc80"))
-    assert received(session, theirs, p.Ping()) == [p.AddRefs("id"), p.Ping()]
+    assert received(session, theirs, p.Ping()) == [p.AddRef("id"), p.Ping()]

@@ -29,7 +29,7 @@ def why(
     For a task, pass a reference to its result. The `Reason` has a code, an outlook, a detail and a
     fix.
     """
-    question: p.Question
+    question: p.Question[p.WaitReason]
     if isinstance(demand, ObjectRef | ObjectRefGenerator):
         question = p.WhyObject(runtime.session().id_of(awaited_ref(demand)))
     elif isinstance(demand, ActorHandle):

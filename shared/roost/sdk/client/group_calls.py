@@ -34,7 +34,7 @@ class _GcsCaller(Protocol):
     def call(self, call: Call) -> Answer: ...
 
     def ask_ahead(
-        self, question: p.Question, on_answer: Callable[[p.Answer | None], object]
+        self, question: p.Question[p.Answer], on_answer: Callable[[p.Answer | None], object]
     ) -> int: ...
 
     def await_answer(self, is_answered_within: Callable[[float], bool]) -> None: ...
@@ -85,14 +85,15 @@ class GroupCalls:
 
         def on_answer(sent: _SentCall) -> None:
             answer = sent.answer
-            sent.placed = bool(answer and Answer.FromString(answer.data).group.state == "CREATED")
+            if isinstance(answer, p.GcsAnswer):
+                sent.placed = Answer.FromString(answer.data).group.state == "CREATED"
             with self._lock:
                 self._placed_before.pop(request, None)
                 if sent.placed:
                     _remember(self._placed_before, request, None)
-            if not waits and answer and answer.refusal:
+            if not waits and isinstance(answer, p.Refusal | p.Fault):
                 problem = f"group {spec.id} was refused, and counts as removed"
-                say(f"{problem}: {answer.refusal}")
+                say(f"{problem}: {answer.detail}")
 
         # If both calls came in one turn of the GCS, the higher priority would win, though it was
         # asked for later.

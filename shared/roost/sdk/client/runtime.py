@@ -31,9 +31,9 @@ class ProcessState:
     # The runtime environment: the job's in a driver, and in a worker that of its tasks.
     environment: p.Environment | None = None
     # The resources of this worker's lease.
-    assigned: p.Assign = field(default_factory=lambda: p.Assign({}, {}, ""))
+    assigned: p.StartLease = field(default_factory=lambda: p.StartLease({}, {}, ""))
     # Set in a worker that is an actor.
-    actor: p.Construct | None = None
+    actor: p.ConstructActor | None = None
     # The task that began last. A thread that a task starts inherits no context, and so sees this.
     latest: RunningTask | None = None
     # The threads that wait for objects, and have lent out the task's CPU.

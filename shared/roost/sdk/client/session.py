@@ -11,6 +11,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
+from typing import TypeVar, cast
 
 from roost import protocol as p
 from roost.core.model.escapes import escaped
@@ -21,6 +22,8 @@ from roost.protocol.wire import Unpacker, pack
 from roost.sdk.client.group_calls import GroupCalls
 from roost.sdk.client.transport import Transport
 from roost.sdk.client.waiters import KnownObject, Waiter, call_back
+
+A = TypeVar("A", bound=p.Answer)
 
 GCS_TIMEOUT_S = 120.0
 _REMOVE_REFS_EVERY_S = 0.01
@@ -56,7 +59,7 @@ class Session:
     It has two threads of its own. The reader takes in the home's messages, and the other tells the
     home which references have been dropped.
 
-    An AddRefs is queued under the lock that counts the reference. So it reaches the home before the
+    An AddRef is queued under the lock that counts the reference. So it reaches the home before the
     RemoveRefs of the object that the reference came in, which was keeping it alive.
     """
 
@@ -164,7 +167,7 @@ class Session:
                 known.ref_count += 1
             else:
                 self._objects[object_id] = KnownObject()
-                self._outbox.append(p.AddRefs(object_id))
+                self._outbox.append(p.AddRef(object_id))
         return object_id
 
     def flush_removed_refs(self) -> None:
@@ -240,7 +243,7 @@ class Session:
 
     @contextlib.contextmanager
     def asking(
-        self, question: p.Question, on_answer: Callable[[p.Answer | None], object]
+        self, question: p.Question[p.Answer], on_answer: Callable[[p.Answer | None], object]
     ) -> Iterator[None]:
         """Send a question, and listen for its answer within the block.
 
@@ -256,15 +259,15 @@ class Session:
             self._questions.pop(number, None)
 
     def ask_ahead(
-        self, question: p.Question, on_answer: Callable[[p.Answer | None], object]
+        self, question: p.Question[p.Answer], on_answer: Callable[[p.Answer | None], object]
     ) -> int:
         """Send a question and return its number at once. `on_answer` is as for `asking`."""
         number = next(self._numbers)
         self._questions[number] = on_answer
-        self.send(p.Ask(number, question))
+        self.send(p.AskQuestion(number, question))
         return number
 
-    def ask(self, question: p.Question, timeout_s: float | None = GCS_TIMEOUT_S) -> p.Answer:
+    def ask(self, question: p.Question[A], timeout_s: float | None = GCS_TIMEOUT_S) -> A:
         """Send a question and wait for its answer. Raises ValueError if it is refused."""
         answers: queue.SimpleQueue[p.Answer | None] = queue.SimpleQueue()
         try:
@@ -272,7 +275,7 @@ class Session:
                 answer = answers.get(timeout=timeout_s)
         except queue.Empty:
             raise self._no_answer_error(timeout_s or 0) from None
-        return self.accepted(answer)
+        return cast(A, self.accepted(answer))
 
     def await_answer(self, is_answered_within: Callable[[float], bool]) -> None:
         """Wait with `is_answered_within`, and raise RaySystemError if the GCS takes too long."""
@@ -283,8 +286,8 @@ class Session:
         """Return the answer. Raises ValueError for a refusal, and RaySystemError if none came."""
         if answer is None:
             raise RaySystemError(self.ended)
-        if answer.refusal:
-            raise ValueError(escaped(answer.refusal, keep="\n"))
+        if isinstance(answer, p.Refusal | p.Fault):
+            raise ValueError(escaped(answer.detail, keep="\n"))
         return answer
 
     def call(self, call: calls_pb2.Call, timeout_s: float = GCS_TIMEOUT_S) -> calls_pb2.Answer:

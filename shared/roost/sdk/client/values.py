@@ -20,14 +20,7 @@ import cloudpickle
 
 from roost import exceptions
 from roost.core.model.escapes import escaped
-from roost.protocol import (
-    INLINE_BYTES,
-    Reserve,
-    Unreserve,
-    Value,
-    blob_files,
-    id_of,
-)
+from roost.protocol import INLINE_BYTES, AbandonBlob, AllocateBlob, Value, blob_files, id_of
 from roost.sdk.client import failures, stored_pickles
 from roost.sdk.client.session import CountedRef, Session
 
@@ -135,7 +128,7 @@ def store(session: Session, pickled: Pickled, owner: str, message_bytes: int = 0
     value = Value(refs=refs, blob=blob, node=session.home)
     parts = list(_blob_parts([pickled.data, *pickled.buffers]))
     try:
-        in_memory = bool(session.ask(Reserve(blob, sum(map(len, parts)))).data)
+        in_memory = session.ask(AllocateBlob(blob, sum(map(len, parts)))).in_memory
         session.transport.write_blob(blob, parts, in_memory)
     except BaseException as error:
         discard(session, [value])
@@ -149,7 +142,7 @@ def store(session: Session, pickled: Pickled, owner: str, message_bytes: int = 0
 
 def discard(session: Session, values: Iterable[Value]) -> None:
     """Give back the space of values that were stored, and will not be sent."""
-    session.send(*(Unreserve(value.blob) for value in values if value.blob))
+    session.send(*(AbandonBlob(value.blob) for value in values if value.blob))
 
 
 def load(session: Session, value: Value) -> Any:

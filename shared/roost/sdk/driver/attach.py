@@ -102,5 +102,5 @@ def _on_message(message: p.Message) -> None:
         reason = message.reason
         fix = [f"  Fix: {reason.fix}"] if reason.fix else []
         say(f"{message.subject} is waiting. {reason.reason}: {reason.detail}", *fix)
-    elif isinstance(message, p.WantScriptModules):
+    elif isinstance(message, p.RequestScriptModules):
         script_modules.answer(message)

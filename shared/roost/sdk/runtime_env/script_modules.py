@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from roost.exceptions import RayError
 from roost.protocol.environments import Archive
-from roost.protocol.preparing import ScriptModules, WantScriptModules
+from roost.protocol.preparing import RequestScriptModules, ScriptModules
 from roost.sdk.client import runtime
 from roost.sdk.client.session import Session
 
@@ -26,7 +26,7 @@ MAX_BYTES = 32 * 2**20
 MAX_FILES = 5000
 
 
-def answer(request: WantScriptModules) -> None:
+def answer(request: RequestScriptModules) -> None:
     """Upload the script modules on a new thread, and send them to the raylet that asked.
 
     This runs on the session's reader thread, which must not wait for a disk or a write.

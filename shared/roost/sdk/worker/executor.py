@@ -167,7 +167,7 @@ class TaskExecutor:
                 os._exit(1)
         self._exits.exit_if_due(running, None)
         flush_output()
-        self._session.send(p.Constructed(self._actor.title(task.name)))
+        self._session.send(p.ActorConstructed(self._actor.title(task.name)))
 
     def _send_result(
         self, running: RunningTask, result: Any, error: BaseException | None, duration_s: float

@@ -49,7 +49,7 @@ class GeneratorRunner:
                 self._add(item)
                 del item
                 if question := self._backpressure_question():
-                    self._allowed = self._session.ask(question, timeout_s=None).count
+                    self._allowed = self._session.ask(question, timeout_s=None).max_items
                 if self._must_stop():
                     return
         self._check_count()
@@ -124,13 +124,13 @@ class GeneratorRunner:
         self._message_bytes += len(value.data)
         self._alive += pickled.refs
 
-    def _backpressure_question(self) -> p.AwaitRoom | None:
+    def _backpressure_question(self) -> p.AwaitStreamCapacity | None:
         """Return what to ask the owner before the next item, or None if that may go ahead."""
         paused = self._returns is p.Returns.STREAMING and self._count >= self._allowed
         if not paused:
             return None
         blocks_worker = threading.current_thread() is threading.main_thread()
-        return p.AwaitRoom(self._task.id, self._count, self._task.name, blocks_worker)
+        return p.AwaitStreamCapacity(self._task.id, self._count, self._task.name, blocks_worker)
 
     def _must_stop(self) -> bool:
         """True if the task was cancelled, or has yielded more than its `num_returns`."""
@@ -152,7 +152,7 @@ async def _as_async(generator: Generator[Any]) -> AsyncGenerator[Any]:
             yield item
 
 
-async def _await_allowance(session: Session, question: p.AwaitRoom) -> int:
+async def _await_allowance(session: Session, question: p.AwaitStreamCapacity) -> int:
     """Wait until the next item may be yielded, and return how many may be in all."""
     import asyncio
 
@@ -166,4 +166,4 @@ async def _await_allowance(session: Session, question: p.AwaitRoom) -> int:
     with session.asking(question, on_answer):
         answer = await answers.get()
     session.check_open()
-    return answer.count if answer else 0
+    return answer.max_items if isinstance(answer, p.StreamCapacity) else 0

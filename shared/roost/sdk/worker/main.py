@@ -82,10 +82,10 @@ class Worker:
             message = self._inbox.get()
             if isinstance(message, p.Run):
                 self._begin_if_ours(message)
-            elif isinstance(message, p.Assign):
+            elif isinstance(message, p.StartLease):
                 process.assigned = message
-                self._session.send(p.Started())
-            elif isinstance(message, p.Construct):
+                self._session.send(p.LeaseStarted())
+            elif isinstance(message, p.ConstructActor):
                 self._construct(message)
             elif isinstance(message, p.Exiting):
                 # `WorkerExit` queued it, so that this thread runs the actor's clean-up.
@@ -113,7 +113,7 @@ class Worker:
         else:
             self._executor.forget(running)
 
-    def _construct(self, construct: p.Construct) -> None:
+    def _construct(self, construct: p.ConstructActor) -> None:
         """Become an actor: build the instance, and choose the threads that run its calls."""
         constructor, self._session.copies = construct.constructor, construct.copies
         process.actor, process.environment = construct, constructor.task.environment
