@@ -5,6 +5,7 @@ from roost.core.model.quantities import CPU
 from roost.core.model.shapes import Strategy
 from roost.core.state.demands import Actor, GroupState, LeaseDemand
 from roost.core.state.nodes import InstanceState, LeaseState
+from roost.core.state.order import rank
 from roost.core.views.status import everything
 
 
@@ -104,7 +105,7 @@ def _everything_has_a_live_owner(state):
 
 def _queues_hold_just_what_waits(state):
     expected = {}
-    for demand in sorted(everything(state), key=lambda demand: demand.rank):
+    for demand in sorted(everything(state), key=rank):
         if demand.unmet:
             expected.setdefault(demand.ask, []).append(demand.id)
     assert {ask: [d.id for d in queue] for ask, queue in state.queues.items()} == expected

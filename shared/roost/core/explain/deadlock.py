@@ -14,6 +14,9 @@ from roost.core.model.phrases import listed, sentence
 from roost.core.model.reasons import Wording
 from roost.core.state.demands import Ask, Demand, Group
 from roost.core.state.nodes import Lease
+from roost.core.state.order import (
+    rank,
+)
 
 _MAX_LINKS = 8
 
@@ -125,7 +128,7 @@ def _remedies(detector: DeadlockDetector, demand: Demand, path: list[_Member]) -
     if blocked := next((each for each in path if isinstance(each, Lease)), None):
         remedies.append(f"have {_title(detector, blocked)} hold less while it waits")
     elif len(groups) > 1:
-        youngest = max(groups.values(), key=lambda group: group.rank)
+        youngest = max(groups.values(), key=rank)
         remedies.insert(0, f"wait for {youngest.title} to let go, as the youngest will")
     else:
         remedies += [f"remove {group.title} and create it again" for group in groups.values()]

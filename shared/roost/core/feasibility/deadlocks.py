@@ -18,13 +18,16 @@ from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, BundleKey, Demand, Group, GroupAsk
 from roost.core.state.job_limits import charge, times_allowed
 from roost.core.state.nodes import InstanceState, Lease, NodeState
+from roost.core.state.order import (
+    rank,
+)
 
 
 def half_placed(state: State) -> list[Group]:
     """Return the groups that have lost a bundle and keep the others, the best rank first."""
     queues = (q for ask, q in state.queues.items() if isinstance(ask, GroupAsk) and ask.kept)
     groups = (state.groups.live[demand.id] for queue in queues for demand in queue)
-    return sorted((g for g in groups if not g.is_letting_go), key=lambda group: group.rank)
+    return sorted((g for g in groups if not g.is_letting_go), key=rank)
 
 
 class DeadlockDetector:

@@ -4,7 +4,6 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby, repeat
-from operator import attrgetter
 from typing import NamedTuple
 
 from roost.core.fit.resources import FreeResources
@@ -19,6 +18,12 @@ from roost.core.state.earmarked_nodes import EarmarkedNode, current_holds, set_a
 from roost.core.state.holds import HeldCapacity
 from roost.core.state.job_limits import allowances, charge, cost_of, times_allowed
 from roost.core.state.nodes import InstanceState, Lease, NodeState
+from roost.core.state.order import (
+    job_limit_order,
+    planning_order,
+    rank,
+    urgency,
+)
 
 # Past this, equal demands are planned together at the place of their oldest.
 MAX_LINES_IN_ORDER = 128
@@ -45,7 +50,9 @@ def admitted(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dict[s
     left = {id: room.copy() for id, room in allowances(state, accounts).items()}
     waiting = [(demand, ask) for ask in asks for demand in state.queues[ask]]
     held, counts, seats = HeldCapacity(state), {}, _seats_under_caps(state, asks)
-    waiting.sort(key=lambda pair: (held.binds(pair[0]), pair[0] is held.holder, pair[0].rank))
+    waiting.sort(
+        key=lambda pair: job_limit_order(pair[0], held.binds(pair[0]), pair[0] is held.holder)
+    )
     for demand, ask in waiting:
         rooms = {id: left[id] for id in ask.accounts if id in left}
         counts[demand.id] = min(demand.unmet, times_allowed(rooms, ask))
@@ -158,12 +165,12 @@ def _lines(
     }
     for ask, demands in _in_order(queues) or _by_priority(queues):
         lines.append(DemandQueue(ask, demands, [admitted.get(d.id, d.unmet) for d in demands], ask))
-    return sorted(lines, key=lambda x: (-x.demands[0].priority, not x.held, x.demands[0].rank))
+    return sorted(lines, key=lambda x: planning_order(x.demands[0], bool(x.held)))
 
 
 def _by_priority(queues: _Queues) -> Iterator[_Run]:
     for ask, queue in queues.items():
-        yield from ((ask, list(run)) for _, run in groupby(queue, attrgetter("priority")))
+        yield from ((ask, list(run)) for _, run in groupby(queue, urgency))
 
 
 def _in_order(queues: _Queues) -> list[_Run]:
@@ -172,8 +179,8 @@ def _in_order(queues: _Queues) -> list[_Run]:
         return []
     asks, runs = list(queues), list[_Run]()
     numbered = [zip(queue, repeat(number)) for number, queue in enumerate(queues.values())]
-    served = heapq.merge(*numbered, key=lambda entry: entry[0].rank)
-    for (number, _), run in groupby(served, lambda entry: (entry[1], entry[0].priority)):
+    served = heapq.merge(*numbered, key=lambda entry: rank(entry[0]))
+    for (number, _), run in groupby(served, lambda entry: (entry[1], urgency(entry[0]))):
         if len(runs) == MAX_LINES_IN_ORDER:
             return []
         runs.append((asks[number], [demand for demand, _ in run]))

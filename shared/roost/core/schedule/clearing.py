@@ -10,9 +10,12 @@ from roost.core.fit.resources import copies
 from roost.core.plan.inputs import rooms_without
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, Backlog, Demand, Group, Reservation
-from roost.core.state.holds import comes_after
 from roost.core.state.job_limits import allowances_after, times_allowed
 from roost.core.state.nodes import Lease, Node
+from roost.core.state.order import (
+    is_more_urgent,
+    makes_way_for,
+)
 from roost.core.state.placement import device_shares, open_nodes, search_on
 from roost.internal.events_pb2 import BundlePlaced
 
@@ -54,7 +57,7 @@ class Clearing:
         yield from self._revoked
         since = demand.passed_since.sequence
         for holder, leases in self._recent_leases:
-            if leases[0].sequence < since or not comes_after(holder, demand):
+            if leases[0].sequence < since or not makes_way_for(holder, demand):
                 continue
             if not (isinstance(holder, Backlog) and has_earlier_tasks(self.state, holder, demand)):
                 yield from (lease for lease in leases if lease.sequence >= since)
@@ -62,7 +65,7 @@ class Clearing:
     def _bundles_making_way(self, demand: Demand) -> Iterator[tuple[Group, Reservation]]:
         since = demand.passed_since.sequence
         for group, each in self._recent_bundles:
-            if each.ending or (each.sequence >= since and comes_after(group, demand)):
+            if each.ending or (each.sequence >= since and makes_way_for(group, demand)):
                 yield group, each
 
     @cached_property
@@ -106,7 +109,7 @@ class Clearing:
 
 def has_earlier_tasks(state: State, backlog: Backlog, demand: Demand) -> bool:
     """A job may wait for what it submitted first, and so hang if a later demand shuts that out."""
-    if backlog.job_id != demand.creator_id or backlog.priority < demand.priority:
+    if backlog.job_id != demand.creator_id or is_more_urgent(demand, backlog):
         return False
     oldest_us = state.leader_local.oldest_us(backlog) if backlog.leases else None
     return oldest_us is not None and oldest_us < _submitted_us(state, demand)

@@ -12,6 +12,9 @@ from roost.core.state.demands import BundleKey, Demand, Group, LeaseDemand
 from roost.core.state.earmarked_nodes import EarmarkedNode, set_aside
 from roost.core.state.holds import HeldCapacity
 from roost.core.state.nodes import Node
+from roost.core.state.order import (
+    is_more_urgent,
+)
 from roost.core.state.placement import device_shares
 from roost.internal.events_pb2 import Event
 
@@ -94,7 +97,7 @@ class Placer:
                 hold
                 for hold in self.holds[node_id]
                 if hold.group is not demand and hold.group.unmet
-                if hold.group.priority >= demand.priority
+                if not is_more_urgent(demand, hold.group)
             ]
         ):
             room = room.copy()

@@ -7,17 +7,23 @@ from functools import cached_property, partial
 from roost.core.feasibility.evidence import ReasonsById
 from roost.core.fit.group_search import NO_STOCK
 from roost.core.fit.index import ShapeIndex, ids_in, positions
-from roost.core.fit.resources import UNLIMITED, Allocation, FreeResources, copies
+from roost.core.fit.resources import Allocation, FreeResources, copies
 from roost.core.model.memo import remembered
 from roost.core.model.reasons import Outlook
 from roost.core.model.shapes import ANY_BUNDLE
 from roost.core.plan.in_isolation import seats_alone
 from roost.core.plan.problem import Origin, PlannedNodes, Problem, Request
 from roost.core.state.cluster import State
-from roost.core.state.demands import Ask, Backlog, BundleKey, Demand, GroupAsk, Rank
-from roost.core.state.holds import HeldCapacity, comes_after
+from roost.core.state.demands import Ask, Backlog, BundleKey, Demand, GroupAsk
+from roost.core.state.holds import HeldCapacity
 from roost.core.state.job_limits import allowances, allowances_after, allows, cost_of, times_allowed
 from roost.core.state.nodes import Lease, LeaseState, Node
+from roost.core.state.order import (
+    makes_way_for,
+    may_recall_from,
+    rank,
+    rank_of_next_task,
+)
 from roost.core.state.placement import open_nodes
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Event, LeaseChanged
@@ -57,14 +63,14 @@ class _Rivals:
         self._state, self.waiting = state, waiting
         # If one lease were not enough, it would only be granted straight back.
         singles = (pair for pair in waiting if len(pair[0].shapes) == 1)
-        self._singles = sorted(singles, key=lambda pair: pair[1].rank)
-        self._ranks = [demand.rank for _, demand in self._singles]
+        self._singles = sorted(singles, key=lambda pair: rank(pair[1]))
+        self._ranks = [rank(demand) for _, demand in self._singles]
         self._sieve = ShapeIndex([ask.shapes[0] for ask, _ in self._singles])
         self._fitting: dict[tuple[str | BundleKey, Allocation], int] = {}
 
     def ahead_of(self, backlog: Backlog) -> int:
         """A mask that has all that may be."""
-        return (1 << bisect_left(self._ranks, _rank_to_beat(backlog))) - 1
+        return (1 << bisect_left(self._ranks, rank_of_next_task(backlog))) - 1
 
     def with_use_for(self, lease: Lease, among: int) -> list[_Rival]:
         """Those that may fit if the lease were given back."""
@@ -131,7 +137,7 @@ class _Claims:
         self, rivals: _Rivals, ahead: int, backlog: Backlog, lease: Lease
     ) -> Cause | None:
         for ask, demand in rivals.with_use_for(lease, ahead):
-            first = _shares_room(ask, lease) and _is_ahead(demand, backlog)
+            first = _shares_room(ask, lease) and may_recall_from(demand, backlog)
             if first and self._would_fit(ask, lease):
                 return _wanted_by(demand)
         return None
@@ -145,7 +151,7 @@ class _Claims:
         if demand := self._first_with_room(backlog.id):
             return _wanted_by(demand)
         for ask, demand in self._capped.with_use_for(lease, ahead):
-            if ask in freed and _is_ahead(demand, backlog) and self._would_fit(ask, lease):
+            if ask in freed and may_recall_from(demand, backlog) and self._would_fit(ask, lease):
                 return _wanted_by(demand)
         return None
 
@@ -164,7 +170,7 @@ class _Claims:
         backlog = self.state.backlogs[backlog_id]
         freed = self._freed_by(backlog.ask.accounts, backlog.ask.hold.amounts)
         with_room = (demand for ask, demand in freed.items() if ask in self._capped_with_room)
-        return next((demand for demand in with_room if _is_ahead(demand, backlog)), None)
+        return next((demand for demand in with_room if may_recall_from(demand, backlog)), None)
 
     @cached_property
     def _capped_with_room(self) -> set[Ask | GroupAsk]:
@@ -194,7 +200,7 @@ class _Claims:
         """Those passed over by a backlog that could use some of a lease of it on a node."""
         backlog = self.state.backlogs[backlog_id]
         suited = self._suited_to(backlog.ask.hold.amounts, backlog.ask.accounts, node_id)
-        return [demand for demand in suited if comes_after(backlog, demand)]
+        return [demand for demand in suited if makes_way_for(backlog, demand)]
 
     @remembered
     def _suited_to(self, held: _Amounts, accounts: tuple[str, ...], node_id: str) -> list[Demand]:
@@ -235,15 +241,3 @@ def _shares_room(ask: Ask | GroupAsk, lease: Lease) -> bool:
         ANY_BUNDLE,
         lease.bundle.position,
     )
-
-
-def _is_ahead(demand: Demand, backlog: Backlog) -> bool:
-    # Age takes no last lease from one class for another that has some: both are to make progress.
-    if len(backlog.leases) == 1 and isinstance(demand, Backlog) and demand.leases:
-        return (demand.priority, demand.depth) > (backlog.priority, backlog.depth)
-    return demand.rank < _rank_to_beat(backlog)
-
-
-def _rank_to_beat(backlog: Backlog) -> Rank:
-    """A backlog with nothing queued would reuse its lease for a task that is younger than any."""
-    return backlog.rank if backlog.queued else backlog.rank._replace(age=UNLIMITED)

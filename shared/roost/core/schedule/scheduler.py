@@ -16,6 +16,10 @@ from roost.core.state.earmarked_nodes import current_holds
 from roost.core.state.job_limits import allows
 from roost.core.state.node_index import EVERY_NODE
 from roost.core.state.nodes import Node
+from roost.core.state.order import (
+    is_more_urgent,
+    rank,
+)
 from roost.core.state.placement import open_nodes
 
 
@@ -60,21 +64,21 @@ class _Round:
         queues, dirty = self.state.queues, self.dirty
         asks = queues if self.freed or dirty.groups else dirty.asks
         # No two demands have the same rank, so the asks are never compared.
-        heads = [(queues[ask][0].rank, ask) for ask in asks if self._worth_trying(ask)]
+        heads = [(rank(queues[ask][0]), ask) for ask in asks if self._worth_trying(ask)]
         heapq.heapify(heads)
         while heads:
             _, ask = heapq.heappop(heads)
             if self._serve(queues[ask][0]) and (queue := queues.get(ask)):
-                heapq.heappush(heads, (queue[0].rank, ask))
+                heapq.heappush(heads, (rank(queue[0]), ask))
         # A group may use what is held for it, so it can fit where an equal one ahead of it did not.
         holding = {
             hold.group.id: hold.group for each in self.placer.holds.values() for hold in each
         }
-        for group in sorted(holding.values(), key=lambda group: group.rank):
+        for group in sorted(holding.values(), key=rank):
             if group.unmet and self._worth_trying(group.ask):
                 self.placer.place_group(group)
         # So can the demand that capacity is held for, and what the work in its way waits for.
-        for demand in sorted(self.placer.held.exempt.values(), key=lambda demand: demand.rank):
+        for demand in sorted(self.placer.held.exempt.values(), key=rank):
             if demand.unmet and self._worth_trying(demand.ask):
                 self.places.clear()
                 while demand.unmet and self._serve(demand):
@@ -150,7 +154,7 @@ def _honour_earmarks(turn: Turn, nodes: list[Node]) -> None:
 
 def _outranked(state: State, demand: Demand, node: Node) -> bool:
     return any(
-        queue[0].priority > demand.priority and _has_use_for(ask, node) and allows(state, ask)
+        is_more_urgent(queue[0], demand) and _has_use_for(ask, node) and allows(state, ask)
         for ask, queue in state.queues.items()
     )
 

@@ -16,6 +16,11 @@ from roost.core.schedule.clearing import Clearing, has_earlier_tasks
 from roost.core.state.cluster import BusyHold, State
 from roost.core.state.demands import Backlog, Demand
 from roost.core.state.job_limits import allows
+from roost.core.state.order import (
+    hold_order,
+    is_more_urgent,
+    urgency,
+)
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Event, HoldEnded, HoldStarted
 
@@ -29,18 +34,17 @@ _LOOK_AGAIN_MS = 1000
 
 def passed_over(state: State, reasons: ReasonsById) -> list[Demand]:
     """The demands that a hold might help: the most urgent, then the longest passed, first."""
-    running = (backlog.priority for backlog in state.backlogs.values() if backlog.leases)
-    least_priority, found = min(running, default=0), []
+    running = (urgency(backlog) for backlog in state.backlogs.values() if backlog.leases)
+    least_urgency, found = min(running, default=0), []
     for queue in state.queues.values():
         first = queue[0]
-        urgent = _leases(first) and first.priority > least_priority
+        urgent = _leases(first) and urgency(first) > least_urgency
         if urgent and reasons[first.id][0].code is ReasonCode.BUSY:
             found.append(first)
         unserved = next((demand for demand in queue if not _leases(demand)), None)
         if unserved and reasons[unserved.id][0].code in (ReasonCode.BUSY, ReasonCode.JOB_LIMIT):
             found.append(unserved)
-    # Not by age, or old classes of tasks could hand the one hold round among themselves.
-    return nsmallest(MAX_CANDIDATES, found, key=lambda d: (-d.priority, d.passed_since, d.rank))
+    return nsmallest(MAX_CANDIDATES, found, key=hold_order)
 
 
 def hold_events(
@@ -54,7 +58,7 @@ def hold_events(
     due = [demand for demand in candidates if now_ms >= _due_ms(demand)]
     clearing = Clearing(state, due)
     for demand in due:
-        if holder and demand.priority <= holder.priority:
+        if holder and not is_more_urgent(demand, holder):
             return
         if started := _hold_for(clearing, demand, reasons[demand.id][0]):
             if holder:

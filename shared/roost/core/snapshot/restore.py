@@ -42,6 +42,9 @@ from roost.core.state.nodes import (
     Node,
     NodeState,
 )
+from roost.core.state.order import (
+    rank,
+)
 from roost.core.state.placement import allocation_of
 from roost.internal import snapshot_pb2 as records
 from roost.internal.snapshot_pb2 import Snapshot
@@ -75,7 +78,7 @@ def restore(snapshot: Snapshot) -> State:
     demands = _add_demands(state, snapshot)
     for lease in snapshot.leases:
         _add_lease(state, lease)
-    for demand in sorted(demands, key=lambda demand: demand.rank):
+    for demand in sorted(demands, key=rank):
         _index(state, demand)
     # The scheduler has seen none of this.
     state.dirty.asks.update(state.queues)
@@ -133,7 +136,7 @@ def _index(state: State, demand: Demand) -> None:
     if demand.reasons:
         state.explained.add(demand.id)
     if demand.unmet:
-        demand.queued = Queued(demand.ask, demand.rank)
+        demand.queued = Queued(demand.ask, rank(demand))
         state.queues.setdefault(demand.queued.ask, []).append(demand)
 
 

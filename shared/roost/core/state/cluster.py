@@ -23,11 +23,13 @@ from roost.core.state.demands import (
     LeaseDemand,
     Moment,
     Queued,
-    Rank,
     Reservation,
 )
 from roost.core.state.node_index import NodeIndex
 from roost.core.state.nodes import BackOff, Instance, Lease, Node
+from roost.core.state.order import (
+    rank,
+)
 from roost.core.state.verdicts import Verdict
 from roost.internal.reports_pb2 import HostedLease, TaskWait
 from roost.internal.types_pb2 import Awaited
@@ -241,7 +243,7 @@ class State:
     def requeue(self, demand: Demand) -> None:
         """Bring the queues in line with a demand that has changed."""
         before = demand.queued
-        now = Queued(demand.ask, demand.rank) if demand.unmet else None
+        now = Queued(demand.ask, rank(demand)) if demand.unmet else None
         if before == now:
             return
         if before:
@@ -269,7 +271,7 @@ class State:
             self.impossible.pop(before.ask, None)
 
 
-def _queued_rank(demand: Demand) -> Rank:
+def _queued_rank(demand: Demand) -> tuple[int, ...]:
     if demand.queued is None:
         raise InvariantError(f"{demand.title} is in a queue and does not know it")
     return demand.queued.rank

@@ -47,23 +47,16 @@ class GroupAsk(NamedTuple):
         return self.bundles
 
 
-class Rank(NamedTuple):
-    """Lowest is served first."""
-
-    minus_priority: int
-    unbroken: bool
-    minus_depth: int
-    age: int
-
-
 class Moment(NamedTuple):
     sequence: int = 0
     time_ms: int = 0
 
 
 class Queued(NamedTuple):
+    """Where a demand is among the queues: what it asked for, and its `order.rank` then."""
+
     ask: Ask | GroupAsk
-    rank: Rank
+    rank: tuple[int, ...]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -92,10 +85,6 @@ class Demand:
     @property
     def ask(self) -> Ask | GroupAsk:
         raise NotImplementedError
-
-    @property
-    def rank(self) -> Rank:
-        return Rank(-self.priority, True, 0, self.age)
 
     @property
     def creator_id(self) -> str:
@@ -146,10 +135,6 @@ class Backlog(LeaseDemand):
     @property
     def unmet(self) -> int:
         return max(self.wanted - len(self.leases), 0)
-
-    @property
-    def rank(self) -> Rank:
-        return Rank(-self.priority, True, -self.depth, self.age)
 
 
 class ActorState(StrEnum):
@@ -295,10 +280,6 @@ class Group(Demand):
     def usable(self, position: int) -> Reservation | None:
         reservation = self.placed.get(position)
         return None if reservation is None or reservation.ending else reservation
-
-    @property
-    def rank(self) -> Rank:
-        return Rank(-self.priority, self.state is not GroupState.RESCHEDULING, 0, self.age)
 
     def named(self, position: int) -> range:
         """The bundles that a request for this index may use."""

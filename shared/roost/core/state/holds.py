@@ -1,6 +1,6 @@
 """What the one hold for a demand that was passed means for other work.
 
-It keeps what frees on some nodes, and under its job's caps. `decide/starvation.py` makes it.
+It keeps what frees on some nodes, and under its job's caps. `schedule.starvation` makes it.
 """
 
 from functools import cached_property
@@ -8,19 +8,12 @@ from functools import cached_property
 from roost.core.fit.resources import FreeResources
 from roost.core.state.awaited import all_awaited
 from roost.core.state.cluster import State
-from roost.core.state.demands import Backlog, Demand
+from roost.core.state.demands import Demand
 from roost.core.state.job_limits import allowances, charge, cost_of, times_allowed
 from roost.core.state.nodes import Lease
-
-
-def comes_after(demand: Demand, other: Demand) -> bool:
-    """Whether it must make way for the other's hold."""
-    if isinstance(other, Backlog) and other.leases:
-        return demand.priority < other.priority
-    if isinstance(demand, Backlog):
-        # A backlog that is never empty stays the oldest for ever, so its age counts for nothing.
-        return demand.priority <= other.priority
-    return demand.rank > other.rank
+from roost.core.state.order import (
+    makes_way_for,
+)
 
 
 class HeldCapacity:
@@ -42,7 +35,7 @@ class HeldCapacity:
 
     def binds(self, demand: Demand) -> bool:
         holder = self.holder if self._state.busy_hold else None
-        return holder is not None and comes_after(demand, holder) and demand.id not in self.exempt
+        return holder is not None and makes_way_for(demand, holder) and demand.id not in self.exempt
 
     def left_of(self, room: FreeResources, node_id: str) -> FreeResources:
         """What others may take of a node's room."""
