@@ -1,4 +1,4 @@
-"""Nodes that some work needs, and that have gone or are going."""
+"""Names a node that could have held some work and is gone, for the words of NO_NODE_TYPE."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -12,7 +12,7 @@ _DEAD_NODES_SEARCHED = 100
 
 
 def last_that_could(state: State, shapes: Sequence[Shape]) -> str:
-    """What became of the last node that could hold one of these."""
+    """Say what became of the last node that could hold one of these, or return ""."""
     for node in islice(reversed(state.nodes.past.values()), _DEAD_NODES_SEARCHED):
         if any(copies(node.empty, shape) for shape in shapes):
             return f"{node.title} could, and is gone: {cause_words(node.cause)}"

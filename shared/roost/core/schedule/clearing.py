@@ -1,4 +1,8 @@
-"""Where a demand would fit once the work that has passed it had ended."""
+"""Finds where a demand would fit once the work that has passed it had ended.
+
+`starvation` asks this before it starts a hold, and holds the nodes that it finds. It changes
+nothing.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -21,20 +25,23 @@ from roost.internal.events_pb2 import BundlePlaced
 
 
 class Clearing:
-    """For any of some demands. It reads only the leases granted since the first was passed."""
+    """Answers for any of the given demands, until the state next changes.
+
+    It reads only the leases that were granted since the first of them was passed.
+    """
 
     def __init__(self, state: State, demands: Sequence[Demand]) -> None:
         self.state, self._demands = state, demands
         self._since = min((demand.passed_since.sequence for demand in demands), default=0)
 
     def placement(self, demand: Demand) -> list[BundlePlaced]:
-        """Empty if there is none."""
+        """Return a node for its lease or for each unplaced bundle, or [] if there is none."""
         ask = demand.ask
-        if not (hopeful := self._at_best.fitting_any(ask.shapes)):
+        if not (possible := self._at_best.fitting_any(ask.shapes)):
             return []
         bundles = (reservation for _, reservation in self._bundles_making_way(demand))
         cleared = rooms_without(self.state, self._leases_making_way(demand), bundles)
-        nodes = [self._nodes[at] for at in positions(hopeful)]
+        nodes = [self._nodes[at] for at in positions(possible)]
         if isinstance(ask, Ask):
             fitting = (n for n in nodes if copies(cleared.get(n.id, n.room), ask.place))
             nodes = list(islice(fitting, 1))
@@ -48,12 +55,14 @@ class Clearing:
         ]
 
     def is_under_caps(self, demand: Demand) -> bool:
+        """True if its job's caps would allow it once the work that has passed it had ended."""
         ended = [(x.accounts, x.held) for x in self._leases_making_way(demand) if x.accounts]
         ended += [(g.accounts, r.allocation.amounts) for g, r in self._bundles_making_way(demand)]
         left = allowances_after(self.state, demand.ask.accounts, ended)
         return times_allowed(left, demand.ask) > 0
 
     def _leases_making_way(self, demand: Demand) -> Iterator[Lease]:
+        """Yield the revoked leases, and those that have passed the demand and must make way."""
         yield from self._revoked
         since = demand.passed_since.sequence
         for holder, leases in self._recent_leases:
@@ -70,17 +79,17 @@ class Clearing:
 
     @cached_property
     def _nodes(self) -> list[Node]:
-        """Those with the least to wait for come first."""
+        """The open nodes. Those with the least work to wait for come first."""
         nodes = open_nodes(self.state, self.state.nodes.live)
         return sorted(nodes, key=lambda node: len(node.leases) + len(node.bundles))
 
     @cached_property
     def _at_best(self) -> FitIndex:
-        """The nodes' rooms if all recent work made way."""
-        leases = [*self._revoked, *(x for _, its in self._recent_leases for x in its)]
-        rooms = rooms_without(self.state, leases, (each for _, each in self._recent_bundles))
+        """An index of what would be free on `_nodes` if all recent work made way."""
+        leases = [*self._revoked, *(x for _, recent in self._recent_leases for x in recent)]
+        free = rooms_without(self.state, leases, (each for _, each in self._recent_bundles))
         shapes = (shape for demand in self._demands for shape in demand.ask.shapes)
-        return FitIndex((rooms.get(node.id, node.room) for node in self._nodes), shapes)
+        return FitIndex((free.get(node.id, node.room) for node in self._nodes), shapes)
 
     @cached_property
     def _revoked(self) -> list[Lease]:
@@ -88,14 +97,16 @@ class Clearing:
 
     @cached_property
     def _recent_leases(self) -> list[tuple[Demand, list[Lease]]]:
-        """By their holders, the newest first."""
-        state, by_holder = self.state, dict[str, list[Lease]]()
+        """Each demand that has recent leases outside bundles, and those, the newest first."""
+        state, by_demand = self.state, dict[str, list[Lease]]()
         for lease in takewhile(
             lambda x: x.sequence >= self._since, reversed(state.leases.values())
         ):
             if not lease.bundle and lease.id not in state.revoked:
-                by_holder.setdefault(lease.demand_id, []).append(lease)
-        return [(holder, its) for id, its in by_holder.items() if (holder := state.leasing(id))]
+                by_demand.setdefault(lease.demand_id, []).append(lease)
+        return [
+            (holder, leases) for id, leases in by_demand.items() if (holder := state.leasing(id))
+        ]
 
     @cached_property
     def _recent_bundles(self) -> list[tuple[Group, Reservation]]:
@@ -108,7 +119,10 @@ class Clearing:
 
 
 def has_earlier_tasks(state: State, backlog: Backlog, demand: Demand) -> bool:
-    """A job may wait for what it submitted first, and so hang if a later demand shuts that out."""
+    """True if a backlog of the demand's own job, no less urgent, has tasks older than the demand.
+
+    A job may wait for what it submitted first, and so would hang if a later demand shut that out.
+    """
     if backlog.job_id != demand.creator_id or is_more_urgent(demand, backlog):
         return False
     oldest_us = state.leader_local.oldest_us(backlog) if backlog.leases else None
@@ -116,6 +130,7 @@ def has_earlier_tasks(state: State, backlog: Backlog, demand: Demand) -> bool:
 
 
 def _submitted_us(state: State, demand: Demand) -> int:
+    """Return when a demand was submitted, by its home's clock where that is known."""
     by_its_home = demand.spec.submitted_us if isinstance(demand, Actor | Group) else None
     if isinstance(demand, Backlog):
         by_its_home = state.leader_local.oldest_us(demand)

@@ -1,4 +1,9 @@
-"""How workers leave on purpose: a drain stops grants, and ends the node once its raylet agrees."""
+"""Takes workers out of the cluster on purpose, by draining them.
+
+A drain stops grants on a node, and ends the node once its raylet reports that nothing needs it.
+The hosts of a replica drain and leave together. `decide` calls these for calls, reports and the
+autoscaler's proposals.
+"""
 
 from collections.abc import Sequence
 
@@ -12,13 +17,17 @@ from roost.internal.events_pb2 import DrainStarted, Ended, Event
 
 
 def start_drain(turn: Turn, replica: Sequence[Instance], cause: Cause, idle: bool) -> None:
+    """Drain a replica. An `idle` drain is called off if a node turns out to be needed."""
     for node in _nodes(turn.state, replica):
         if node.drain is None or node.drain.idle != idle:
             turn.emit(Event(drain_started=DrainStarted(id=node.id, cause=cause, idle=idle)))
 
 
 def request_drain(turn: Turn, node: Node, cause: Cause, within_ms: int | None) -> None:
-    """A deadline only ever comes closer, so a repeated request has no second effect."""
+    """Start a drain that a user or the node has asked for, which nothing calls off.
+
+    A deadline only ever comes closer, so a repeated request has no second effect.
+    """
     for host in _hosts(turn.state, node):
         drain, why = host.drain, cause
         if host.cause and host.cause.code == Cause.PREEMPTED:
@@ -30,21 +39,23 @@ def request_drain(turn: Turn, node: Node, cause: Cause, within_ms: int | None) -
             None if within_ms is None else turn.now_ms + max(within_ms, 0),
         ]
         deadline_ms = min((each for each in deadlines if each is not None), default=None)
-        if not (
-            drain and drain.requested and (drain.deadline_ms, host.cause) == (deadline_ms, why)
-        ):
-            started = DrainStarted(id=host.id, cause=why, requested=True, deadline_ms=deadline_ms)
-            turn.emit(Event(drain_started=started))
+        if drain and drain.requested and (drain.deadline_ms, host.cause) == (deadline_ms, why):
+            continue
+        started = DrainStarted(id=host.id, cause=why, requested=True, deadline_ms=deadline_ms)
+        turn.emit(Event(drain_started=started))
 
 
 def follow_drain(turn: Turn, node: Node, holds_objects: bool) -> None:
-    """The raylet has applied its drain, so no grant is still on its way there."""
+    """End a draining replica once nothing needs it, or call off an idle drain if it is in use.
+
+    Call this only once the raylet has applied its drain, when no grant is still on its way there.
+    """
     state = turn.state
     if node.in_use and node.drain and node.drain.idle:
         call_off_drain(turn, node, Cause(code=Cause.NODE_IN_USE, subject=node.as_subject()))
     elif not node.in_use and not holds_objects:
         state.leader_local.nodes[node.id].cleared = True
-        if all(_cleared(state, host) for host in _hosts(state, node)):
+        if all(_is_cleared(state, host) for host in _hosts(state, node)):
             end_node(turn, node, node.cause)
 
 
@@ -52,17 +63,17 @@ def call_off_drain(turn: Turn, node: Node, cause: Cause) -> None:
     for host in _hosts(turn.state, node):
         if host.drain:
             turn.emit(Event(drain_called_off=Ended(id=host.id, cause=cause)))
-            if heard := turn.state.leader_local.nodes.get(host.id):
-                heard.cleared = False
+            if heartbeat := turn.state.leader_local.nodes.get(host.id):
+                heartbeat.cleared = False
 
 
 def shed_excess(turn: Turn) -> None:
-    """After a change of spec: let go of the workers that it does not allow, and keep the rest."""
+    """Stop or drain the workers that a new spec does not allow, and keep the rest."""
     state, spec = turn.state, turn.state.spec
     replicas = [state.replica(id) for id in state.replicas]
     replicas = [r for r in replicas if not _is_leaving_for_good(state, r)]
     kept = Headroom(spec)
-    for replica in sorted(replicas, key=lambda replica: _dispensability(state, replica)):
+    for replica in sorted(replicas, key=lambda replica: _keeping_order(state, replica)):
         if objection := _objection(kept, replica[0]):
             if any(host.state is InstanceState.LAUNCHING for host in replica):
                 stop_instance(turn, replica[0], objection)
@@ -75,6 +86,7 @@ def shed_excess(turn: Turn) -> None:
 
 
 def _objection(kept: Headroom, instance: Instance) -> Cause | None:
+    """Return why the spec does not allow a replica beside those `kept`, or None if it does."""
     name = instance.node_type.name
     node_type = kept.spec.types.get(name)
     if node_type is None:
@@ -86,14 +98,16 @@ def _objection(kept: Headroom, instance: Instance) -> Cause | None:
     return None if kept.may_launch(name) else Cause(code=Cause.MAX_WORKERS_LOWERED)
 
 
-def _dispensability(state: State, replica: Sequence[Instance]) -> tuple[bool, bool, bool]:
+def _keeping_order(state: State, replica: Sequence[Instance]) -> tuple[bool, bool, bool]:
+    """Return a sort key that has replicas which run, are in use and do not drain first."""
     nodes = _nodes(state, replica)
     return len(nodes) < len(replica), not any(n.in_use for n in nodes), any(n.drain for n in nodes)
 
 
-def _cleared(state: State, node: Node) -> bool:
-    heard = state.leader_local.nodes.get(node.id)
-    return heard is not None and heard.cleared and not node.in_use
+def _is_cleared(state: State, node: Node) -> bool:
+    """True if a node is unused, and its raylet has reported that nothing needs it."""
+    heartbeat = state.leader_local.nodes.get(node.id)
+    return heartbeat is not None and heartbeat.cleared and not node.in_use
 
 
 def _nodes(state: State, replica: Sequence[Instance]) -> list[Node]:
@@ -101,7 +115,7 @@ def _nodes(state: State, replica: Sequence[Instance]) -> list[Node]:
 
 
 def _hosts(state: State, node: Node) -> list[Node]:
-    """The node, and those that come and go with it."""
+    """Return the node, and the others of its replica."""
     instance = state.instances.live.get(node.info.instance_id)
     return _nodes(state, state.replica(instance.replica_id)) if instance else [node]
 

@@ -1,4 +1,8 @@
-"""Everything has an owner and ends with it. Each function ends what its subject owns, then it."""
+"""Ends leases, demands, nodes and instances, together with all that they own.
+
+Everything has an owner and ends with it. Each function emits the events that end what its subject
+owns, and then those for the subject itself.
+"""
 
 from roost.core.fold.turn import Turn
 from roost.core.model.causes import ActorFailure
@@ -25,6 +29,7 @@ _TASKS_DONE = Cause(code=Cause.TASKS_DONE)
 
 
 def revoke_lease(turn: Turn, lease_id: int, cause: Cause | None) -> None:
+    """Have the host end a lease. Its resources stay taken until the host reports it gone."""
     turn.emit(Event(lease_revoked=LeaseChanged(id=lease_id, cause=cause)))
 
 
@@ -38,7 +43,10 @@ def end_lease(
     crashed: bool = False,
     crashed_early: bool = False,
 ) -> None:
-    """Its processes are gone. Unless the GCS asked for that, its actor or job has ended too."""
+    """Record that a lease's processes are gone, which frees its resources.
+
+    Unless the lease was revoked, its actor or job has ended too. `final` rules out a restart.
+    """
     state = turn.state
     revoked = lease.state is LeaseState.REVOKED
     ended = LeaseChanged(id=lease.id)
@@ -65,7 +73,7 @@ def end_lease(
 
 def end_backlog(turn: Turn, backlog: Backlog, cause: Cause | None = None) -> None:
     """End a backlog. With a cause it is refused, and its home fails the tasks that are left."""
-    _let_go(turn, backlog, cause or _TASKS_DONE)
+    _clear_reasons_and_leases(turn, backlog, cause or _TASKS_DONE)
     ended = events.BacklogEnded(
         id=backlog.id, home_id=backlog.home_id, cause=cause, job_id=backlog.job_id
     )
@@ -80,7 +88,8 @@ def end_actor(
     failure: str = "",
     crashed_early: bool = False,
 ) -> None:
-    _let_go(turn, actor, cause)
+    """Revoke an actor's lease, and restart it if `may_restart` and it has restarts left."""
+    _clear_reasons_and_leases(turn, actor, cause)
     stopped = events.ActorStopped(id=actor.id, cause=cause, failure=failure)
     if may_restart and actor.may_restart:
         stopped.crashed_early = crashed_early
@@ -101,25 +110,26 @@ def end_job(
         _end_demand(turn, state.demand(id), because)
     # Ending a detached actor has just ended its job.
     if job.id in state.jobs.live:
-        _let_go(turn, job, cause)
+        _clear_reasons_and_leases(turn, job, cause)
         ended = events.JobEnded(id=job.id, state=outcome, exit_code=exit_code, cause=cause)
         turn.emit(Event(job_ended=ended))
 
 
 def remove_group(turn: Turn, group: Group, cause: Cause) -> None:
+    """End the work inside a group, and free each bundle once its last lease has gone."""
     because = Cause(code=Cause.GROUP_REMOVED, subject=group.as_subject())
     for id in sorted(group.members):
         _end_demand(turn, turn.state.demand(id), because)
     if group.state is GroupState.REMOVED:  # It belonged to a detached actor inside it.
         return
-    _let_go(turn, group, cause)
+    _clear_reasons_and_leases(turn, group, cause)
     turn.emit(Event(group_removed=Ended(id=group.id, cause=cause)))
     for position in sorted(group.placed):
         _free_if_empty(turn, group, position)
 
 
 def yield_group(turn: Turn, group: Group, cause: Cause) -> None:
-    """It gives up the bundles that it has, as if their nodes had died, and waits for all again."""
+    """Have a group give up its bundles, as if their nodes had died, and wait for all again."""
     state = turn.state
     because = Cause(code=Cause.GROUP_YIELDED, subject=group.as_subject(), behind=cause)
     turn.emit(Event(group_yielded=Ended(id=group.id, cause=cause)))
@@ -135,7 +145,10 @@ def yield_group(turn: Turn, group: Group, cause: Cause) -> None:
 
 
 def end_node(turn: Turn, node: Node, cause: Cause | None) -> None:
-    """Only this node's bundles are lost: their groups keep the rest."""
+    """Declare a node dead, with the work that it hosts or is home to, and stop its instance.
+
+    A group loses only its bundles on this node, and keeps the rest.
+    """
     state = turn.state
     because = Cause(code=Cause.NODE_GONE, subject=node.as_subject(), behind=cause)
     for id in sorted(node.drivers):
@@ -147,9 +160,8 @@ def end_node(turn: Turn, node: Node, cause: Cause | None) -> None:
         # Only its home would ever have said that its inputs are ready.
         if actor and (actor.awaits_inputs or not (actor.spec.name or actor.spec.detached)):
             end_actor(turn, actor, Cause(code=Cause.OWNER_LOST, behind=because))
-    failure = (
-        ActorFailure.NODE_PREEMPTED if node.drain and node.drain.deadline_ms is not None else ""
-    )
+    had_deadline = node.drain is not None and node.drain.deadline_ms is not None
+    failure = ActorFailure.NODE_PREEMPTED if had_deadline else ""
     for lease_id in sorted(node.leases):
         end_lease(turn, state.leases[lease_id], because, failure=failure)
     for bundle in sorted(node.bundles):
@@ -160,7 +172,7 @@ def end_node(turn: Turn, node: Node, cause: Cause | None) -> None:
 
 
 def stop_instance(turn: Turn, instance: Instance, cause: Cause | None) -> None:
-    """The hosts of a replica go together."""
+    """Stop an instance and the other hosts of its replica, and end their nodes."""
     stopped = []
     goes_with = Cause(code=Cause.GOES_WITH_INSTANCE, instance_id=instance.id, behind=cause)
     for host in turn.state.replica(instance.replica_id):
@@ -174,7 +186,7 @@ def stop_instance(turn: Turn, instance: Instance, cause: Cause | None) -> None:
 
 
 def _end_demand(turn: Turn, demand: Demand | None, cause: Cause) -> None:
-    """None, or a removed group, is one that an earlier ending in this turn took with it."""
+    """End a demand of any kind. It is None if an earlier ending in this turn has taken it."""
     if isinstance(demand, Backlog):
         end_backlog(turn, demand, cause)
     elif isinstance(demand, Actor):
@@ -183,11 +195,11 @@ def _end_demand(turn: Turn, demand: Demand | None, cause: Cause) -> None:
     elif isinstance(demand, Group):
         remove_group(turn, demand, cause)
     elif isinstance(demand, Floor):
-        _let_go(turn, demand, cause)
+        _clear_reasons_and_leases(turn, demand, cause)
         turn.emit(Event(floor_set=events.FloorSet(job_id=demand.job_id)))
 
 
-def _let_go(turn: Turn, demand: Demand, cause: Cause | None) -> None:
+def _clear_reasons_and_leases(turn: Turn, demand: Demand, cause: Cause | None) -> None:
     if demand.reasons:
         turn.emit(Event(reason_changed=events.ReasonChanged(id=demand.id)))
     if isinstance(demand, LeaseDemand):

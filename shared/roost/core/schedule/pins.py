@@ -1,4 +1,8 @@
-"""Work that names its node. No launch can replace that node, so waiting for one would be a hang."""
+"""Deals with work that is pinned to nodes, once none of them will take it.
+
+No launch can replace a named node, so waiting for one would hang. `decide` calls this in each
+turn, before the scheduler.
+"""
 
 from roost.core.fit.resources import copies
 from roost.core.fold.turn import Turn
@@ -16,7 +20,10 @@ from roost.internal.events_pb2 import Ended, Event
 
 
 def follow_pins(turn: Turn) -> None:
-    """A soft pin is dropped, and a hard one fails, once none of its nodes will take the work."""
+    """Drop a soft pin, or fail the work with a hard one, if none of its nodes will take it.
+
+    If one may, call off the idle drains of the nodes that it names.
+    """
     state, turn.trigger_id = turn.state, "scheduler"
     asks = state.queues if state.dirty.departures else state.dirty.asks
     pinned = [a for a in asks if isinstance(a, Ask) and not a.bundle and a.place.named_nodes]
@@ -44,6 +51,7 @@ def _obstacle(state: State, ask: Ask) -> Cause | None:
 
 
 def _obstacle_on(state: State, node_id: str, shape: Shape) -> Cause | None:
+    """Return why a node will never take a shape, or None if it may."""
     node = state.nodes.get(node_id)
     if node is None:
         return Cause(code=Cause.NODE_UNKNOWN, node_id=node_id)

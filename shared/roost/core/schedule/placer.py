@@ -1,4 +1,8 @@
-"""Turns a fit into a lease, or a search into a placed group."""
+"""Turns a fit into a granted lease, and a search into a placed group, by emitting their events.
+
+The scheduler chooses which demand to try, and for a lease where. This keeps that demand off what
+is earmarked or held for others.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,63 +23,73 @@ from roost.core.state.placement import device_shares
 from roost.internal.events_pb2 import Event
 
 
-class Place(NamedTuple):
-    """A room that a lease could be taken from."""
+class Target(NamedTuple):
+    """A node, or a bundle on it, that a lease could be taken from."""
 
     node_id: str
-    room: FreeResources
+    resources: FreeResources
     bundle: BundleKey | None = None
 
 
 class Placer:
-    """Grants and places on the nodes that it is given, and keeps off what is held for others."""
+    """Grants leases and places groups. `earmarked` has the earmarks in force, by node id."""
 
-    def __init__(self, turn: Turn, holds: dict[str, list[EarmarkedNode]]) -> None:
-        self.turn, self.state, self.holds = turn, turn.state, holds
+    def __init__(self, turn: Turn, earmarked: dict[str, list[EarmarkedNode]]) -> None:
+        self.turn, self.state, self.earmarked = turn, turn.state, earmarked
         self.held = HeldCapacity(turn.state)
 
-    def grant(self, demand: LeaseDemand, place: Place) -> bool:
-        room = place.room if place.bundle else self._room_for(demand, place.node_id)
-        # What it holds differs from this only in CPU, so the devices are the same.
-        allocation = fit(room, demand.ask.place)
+    def grant(self, demand: LeaseDemand, target: Target) -> bool:
+        """Grant a demand one lease on the target if it fits. True if it did."""
+        free = target.resources if target.bundle else self._free_for(demand, target.node_id)
+        # What it takes to run differs from this only in CPU, so the devices are the same.
+        allocation = fit(free, demand.ask.place)
         if isinstance(allocation, Allocation):
-            self._grant(demand, place, allocation)
+            self._grant(demand, target, allocation)
         return isinstance(allocation, Allocation)
 
     def grant_together(self, demands: Sequence[LeaseDemand], node: Node) -> None:
-        """One lease each. Granted one by one, shares could land so that the last do not fit."""
-        held = [hold.group.bundles[hold.position] for hold in self.holds.get(node.id, ())]
-        shapes, place = [demand.ask.hold for demand in demands], Place(node.id, node.room)
-        found = search(shapes + held, Strategy.STRICT_PACK, [Candidate(node.room)])
+        """Grant one lease for each entry of `demands` on a node, as far as they fit.
+
+        They are packed in one search. One by one, device shares could leave the last no space.
+        """
+        earmarked_shapes = [
+            earmark.group.bundles[earmark.position] for earmark in self.earmarked.get(node.id, ())
+        ]
+        shapes, target = [demand.ask.hold for demand in demands], Target(node.id, node.room)
+        found = search(shapes + earmarked_shapes, Strategy.STRICT_PACK, [Candidate(node.room)])
         for index, demand in enumerate(demands):
             if not demand.unmet or not self.held.allows(demand):
                 continue
             if isinstance(found, Placed):
-                self._grant(demand, place, found.spots[index].allocation)
+                self._grant(demand, target, found.spots[index].allocation)
             else:
-                self.grant(demand, place)
+                self.grant(demand, target)
 
-    def _grant(self, demand: LeaseDemand, place: Place, allocation: Allocation) -> None:
+    def _grant(self, demand: LeaseDemand, target: Target, allocation: Allocation) -> None:
         event = Event()
         granted = event.lease_granted
         granted.id = self.state.last_lease + 1
-        granted.demand_id, granted.node_id = demand.id, place.node_id
+        granted.demand_id, granted.node_id = demand.id, target.node_id
         if allocation.shares:
             granted.devices.extend(device_shares(allocation))
-        if place.bundle:
-            granted.bundle.group_id, granted.bundle.index = place.bundle
+        if target.bundle:
+            granted.bundle.group_id, granted.bundle.index = target.bundle
         self.turn.emit(event)
 
     def place_group(self, group: Group) -> bool:
+        """Place all of a group's unplaced bundles, or none. True if they were placed."""
         if group.is_letting_go or not self.held.allows(group):
             return False
         ask, state = group.ask, self.state
         kept = Counter(ask.kept) if ask.kept else {}
-        special = *kept, *self.holds, *self.held.allocations
-        samples = state.node_index.samples(state.nodes.live, ask.bundles, len(ask.bundles), special)
+        # These nodes cannot stand in for others with the same free resources.
+        distinct = *kept, *self.earmarked, *self.held.allocations
+        samples = state.node_index.samples(
+            state.nodes.live, ask.bundles, len(ask.bundles), distinct
+        )
         samples.sort(key=lambda sample: sample[0].preference(ask.bundles[0]))
         candidates = [
-            Candidate(self._room_for(group, n.id), kept.get(n.id, 0), k) for n, k in samples
+            Candidate(self._free_for(group, n.id), kept.get(n.id, 0), k) for n, k in samples
         ]
         found = search(ask.bundles, ask.strategy, candidates)
         if not isinstance(found, Placed):
@@ -90,18 +104,19 @@ class Placer:
         self.turn.emit(event)
         return True
 
-    def _room_for(self, demand: Demand, node_id: str) -> FreeResources:
-        room = self.state.nodes.live[node_id].room
-        if node_id in self.holds and (
-            binding := [
-                hold
-                for hold in self.holds[node_id]
-                if hold.group is not demand and hold.group.unmet
-                if not is_more_urgent(demand, hold.group)
+    def _free_for(self, demand: Demand, node_id: str) -> FreeResources:
+        """Return a node's free resources, less what is earmarked or held against this demand."""
+        free = self.state.nodes.live[node_id].room
+        if node_id in self.earmarked:
+            binding = [
+                earmark
+                for earmark in self.earmarked[node_id]
+                if earmark.group is not demand and earmark.group.unmet
+                if not is_more_urgent(demand, earmark.group)
             ]
-        ):
-            room = room.copy()
-            set_aside(room, binding)
+            if binding:
+                free = free.copy()
+                set_aside(free, binding)
         if node_id in self.held.allocations and self.held.binds(demand):
-            room = self.held.left_of(room, node_id)
-        return room
+            free = self.held.left_of(free, node_id)
+        return free

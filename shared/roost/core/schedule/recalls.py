@@ -1,4 +1,9 @@
-"""When a home must stop reusing a lease. The task that runs on it always finishes."""
+"""Decides which task leases to recall, because other demand has a better claim to them.
+
+A home raylet reuses a lease for task after task, and would keep it for as long as it has any. A
+recall makes it stop. The task that runs on the lease always finishes. A review calls this, and
+emits the events that it yields.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -38,13 +43,16 @@ _NODE_DRAINING = Cause(code=Cause.NODE_DRAINING)
 
 
 def recalls(state: State, reasons: ReasonsById, passed_over: list[Demand]) -> Iterator[Event]:
-    """The oldest leases first, so that none is left out for ever where only some are taken."""
+    """Yield an event for each lease to recall.
+
+    The oldest leases come first, so that none is left out for ever when a review takes only some.
+    """
     claims = _Claims(state, reasons, passed_over)
     draining = {id for id, node in state.nodes.live.items() if node.drain}
     claimed = {
         backlog.id: claims.on(backlog) for backlog in state.backlogs.values() if backlog.leases
     }
-    suspect = (state.backlogs[id] for id, its in claimed.items() if its or draining)
+    suspect = (state.backlogs[id] for id, of_backlog in claimed.items() if of_backlog or draining)
     granted = LeaseState.GRANTED
     for id in sorted(id for backlog in suspect for id in backlog.leases):
         if (lease := state.leases[id]).state is not granted:
@@ -57,30 +65,36 @@ def recalls(state: State, reasons: ReasonsById, passed_over: list[Demand]) -> It
 
 
 class _Rivals:
-    """Some waiting asks, and how to find those that one more lease's worth would serve."""
+    """Some waiting asks, indexed to find those that one returned lease would serve."""
 
     def __init__(self, state: State, waiting: list[_Rival]) -> None:
         self._state, self.waiting = state, waiting
-        # If one lease were not enough, it would only be granted straight back.
+        # Groups of several bundles are left out. One lease is not enough for them, so it would only
+        # be granted straight back.
         singles = (pair for pair in waiting if len(pair[0].shapes) == 1)
         self._singles = sorted(singles, key=lambda pair: rank(pair[1]))
         self._ranks = [rank(demand) for _, demand in self._singles]
-        self._sieve = ShapeIndex([ask.shapes[0] for ask, _ in self._singles])
+        self._index = ShapeIndex([ask.shapes[0] for ask, _ in self._singles])
         self._fitting: dict[tuple[str | BundleKey, Allocation], int] = {}
 
     def ahead_of(self, backlog: Backlog) -> int:
-        """A mask that has all that may be."""
+        """Return a bitmask of the rivals that may outrank this backlog.
+
+        It can over-include, so callers check again.
+        """
         return (1 << bisect_left(self._ranks, rank_of_next_task(backlog))) - 1
 
     def with_use_for(self, lease: Lease, among: int) -> list[_Rival]:
-        """Those that may fit if the lease were given back."""
+        """Return the rivals in the bitmask `among` that may fit if the lease were given back."""
         key = lease.bundle or lease.node_id, lease.allocation
         if (mask := self._fitting.get(key)) is None:
-            mask = self._fitting[key] = self._sieve.fitting(_room_without(self._state, lease))
+            mask = self._fitting[key] = self._index.fitting(_free_without(self._state, lease))
         return [self._singles[at] for at in positions(mask & among)] if mask & among else []
 
 
 class _Claims:
+    """The claims that waiting demand has on task leases, worked out for one review."""
+
     def __init__(self, state: State, reasons: ReasonsById, passed_over: list[Demand]) -> None:
         self.state, self.passed_over, self.held = state, passed_over, HeldCapacity(state)
         capped: list[_Rival] = []
@@ -95,11 +109,11 @@ class _Claims:
         self._rivals = {id: _Rivals(state, waiting) for id, waiting in by_group.items()}
         self._capped = _Rivals(state, capped)
         self._last_passed = max((each.passed_since.sequence for each in passed_over), default=0)
-        self._told_apart = ids_in(s for demand in passed_over for s in demand.ask.shapes)
+        self._named_node_ids = ids_in(s for demand in passed_over for s in demand.ask.shapes)
         self._equal_nodes: dict[str, Node] = {}
 
     def on(self, backlog: Backlog) -> list[_Claim]:
-        """Only the claims that could apply to its leases, which is often none."""
+        """Return only the claims that could apply to a backlog's leases, which is often none."""
         group_id = _group_of(backlog.ask)
         rivals, holder = self._rivals.get(group_id), self.held.holder
         claims: list[_Claim] = []
@@ -108,11 +122,11 @@ class _Claims:
         if rivals and not backlog.wanted:
             claims.append(partial(_for_an_idle_lease, rivals))
         elif rivals and (ahead := rivals.ahead_of(backlog)):
-            claims.append(partial(self._for_room, rivals, ahead, backlog))
+            claims.append(partial(self._for_resources, rivals, ahead, backlog))
         if backlog.ask.accounts and self._capped.waiting:
             claims.append(partial(self._for_cap, self._capped.ahead_of(backlog), backlog))
         if not group_id and self.passed_over:
-            claims.append(partial(self._for_a_test, backlog))
+            claims.append(partial(self._to_probe, backlog))
         return claims
 
     def _for_the_hold(self, holder: Demand, lease: Lease) -> Cause | None:
@@ -121,34 +135,36 @@ class _Claims:
         return Cause(code=Cause.HELD_FOR_OTHER, subject=holder.as_subject())
 
     def _is_held(self, holder: Demand, lease: Lease) -> bool:
-        """Whether it has some of what the hold still lacks, on its node or under its caps."""
+        """True if the lease has some of what the hold lacks, on its node or under its caps."""
         held, lacking = self.held, set()
         if lease.node_id not in held.allocations and not lease.accounts:
             return False
         if allocations := held.allocations.get(lease.node_id):
-            room = self.state.nodes.live[lease.node_id].room.copy()
-            lacking = {name for each in allocations for name in room.take_what_is_free(each)}
+            free = self.state.nodes.live[lease.node_id].room.copy()
+            lacking = {name for each in allocations for name in free.take_what_is_free(each)}
         for left in allowances(self.state, held.accounts.intersection(lease.accounts)).values():
             cost = cost_of(holder.ask)
             lacking |= {name for name, units in cost if left.free.get(name, units) < units}
         return any(name in lacking for name, _ in lease.held)
 
-    def _for_room(
+    def _for_resources(
         self, rivals: _Rivals, ahead: int, backlog: Backlog, lease: Lease
     ) -> Cause | None:
+        """Claim a lease for a rival that goes first, and would fit in its place."""
         for ask, demand in rivals.with_use_for(lease, ahead):
-            first = _shares_room(ask, lease) and may_recall_from(demand, backlog)
-            if first and self._would_fit(ask, lease):
+            goes_first = _draws_on_same(ask, lease) and may_recall_from(demand, backlog)
+            if goes_first and self._would_fit(ask, lease):
                 return _wanted_by(demand)
         return None
 
     def _would_fit(self, ask: Ask | GroupAsk, lease: Lease) -> bool:
-        return len(ask.shapes) == 1 and copies(_room_without(self.state, lease), ask.shapes[0]) > 0
+        return len(ask.shapes) == 1 and copies(_free_without(self.state, lease), ask.shapes[0]) > 0
 
     def _for_cap(self, ahead: int, backlog: Backlog, lease: Lease) -> Cause | None:
+        """Claim a lease for a rival that goes first, and that it keeps over a job's cap."""
         if not (freed := self._freed_by(lease.accounts, lease.held)):
             return None
-        if demand := self._first_with_room(backlog.id):
+        if demand := self._first_that_fits(backlog.id):
             return _wanted_by(demand)
         for ask, demand in self._capped.with_use_for(lease, ahead):
             if ask in freed and may_recall_from(demand, backlog) and self._would_fit(ask, lease):
@@ -157,7 +173,7 @@ class _Claims:
 
     @remembered
     def _freed_by(self, accounts: tuple[str, ...], held: _Amounts) -> dict[Ask | GroupAsk, Demand]:
-        """The capped asks that one such lease alone keeps over their caps."""
+        """Return the capped asks that one such lease alone keeps over their caps."""
         return {
             ask: demand
             for ask, demand in self._capped.waiting
@@ -165,45 +181,50 @@ class _Claims:
         }
 
     @remembered
-    def _first_with_room(self, backlog_id: str) -> Demand | None:
-        """Of the demands ahead of a backlog that one of its leases keeps over their caps."""
+    def _first_that_fits(self, backlog_id: str) -> Demand | None:
+        """Return a demand that goes first, and lacks only a lease's worth of the backlog's cap."""
         backlog = self.state.backlogs[backlog_id]
         freed = self._freed_by(backlog.ask.accounts, backlog.ask.hold.amounts)
-        with_room = (demand for ask, demand in freed.items() if ask in self._capped_with_room)
-        return next((demand for demand in with_room if may_recall_from(demand, backlog)), None)
+        fitting = (demand for ask, demand in freed.items() if ask in self._capped_that_fit)
+        return next((demand for demand in fitting if may_recall_from(demand, backlog)), None)
 
     @cached_property
-    def _capped_with_room(self) -> set[Ask | GroupAsk]:
+    def _capped_that_fit(self) -> set[Ask | GroupAsk]:
+        """The capped asks that would fit on the running nodes as they are."""
         nodes = open_nodes(self.state, self.state.nodes.live)
-        lots = [PlannedNodes(Origin.RUNNING, "", node.room, node.id) for node in nodes]
-        wants = [Request(ask, 1) for ask, _ in self._capped.waiting]
-        seats = seats_alone(Problem(lots, NO_STOCK, wants))
-        return {want.ask for want, alone in zip(wants, seats, strict=True) if alone.seated}
+        planned = [PlannedNodes(Origin.RUNNING, "", node.room, node.id) for node in nodes]
+        requests = [Request(ask, 1) for ask, _ in self._capped.waiting]
+        results = seats_alone(Problem(planned, NO_STOCK, requests))
+        return {
+            request.ask for request, alone in zip(requests, results, strict=True) if alone.seated
+        }
 
-    def _for_a_test(self, backlog: Backlog, lease: Lease) -> Cause | None:
-        """A lease from before a demand's wait may run one long task or many short ones.
+    def _to_probe(self, backlog: Backlog, lease: Lease) -> Cause | None:
+        """Claim a lease from before a passed demand's wait, to learn whether a hold could help.
 
-        The first rules out a hold, and the second calls for one. Asking for it back shows which.
+        The lease may run one long task, which rules out a hold, or many short ones, which calls for
+        one. Asking for it back shows which.
         """
         if lease.sequence >= self._last_passed:
             return None
         node = self.state.nodes.live[lease.node_id]
-        if node.id not in self._told_apart:
+        if node.id not in self._named_node_ids:
             node = self._equal_nodes.setdefault(node.signature, node)
-        for demand in self._users_of(backlog.id, node.id):
+        for demand in self._passed_by(backlog.id, node.id):
             if lease.sequence < demand.passed_since.sequence:
                 return _wanted_by(demand)
         return None
 
     @remembered
-    def _users_of(self, backlog_id: str, node_id: str) -> list[Demand]:
-        """Those passed over by a backlog that could use some of a lease of it on a node."""
+    def _passed_by(self, backlog_id: str, node_id: str) -> list[Demand]:
+        """Return the demands that a backlog has passed, and that could use its lease there."""
         backlog = self.state.backlogs[backlog_id]
         suited = self._suited_to(backlog.ask.hold.amounts, backlog.ask.accounts, node_id)
         return [demand for demand in suited if makes_way_for(backlog, demand)]
 
     @remembered
     def _suited_to(self, held: _Amounts, accounts: tuple[str, ...], node_id: str) -> list[Demand]:
+        """Return the passed demands that could use some of these amounts, on a node or cap."""
         empty, suited = self.state.nodes.live[node_id].empty, []
         for demand in self.passed_over:
             ask = demand.ask
@@ -215,7 +236,8 @@ class _Claims:
 
 
 def _for_an_idle_lease(rivals: _Rivals, lease: Lease) -> Cause | None:
-    waiting = (demand for ask, demand in rivals.waiting if _shares_room(ask, lease))
+    """Claim a lease whose backlog has no tasks, for any rival."""
+    waiting = (demand for ask, demand in rivals.waiting if _draws_on_same(ask, lease))
     return _wanted_by(demand) if (demand := next(waiting, None)) else None
 
 
@@ -224,16 +246,19 @@ def _wanted_by(demand: Demand) -> Cause:
 
 
 def _group_of(ask: Ask | GroupAsk) -> str:
+    """Return the id of the group whose bundle the ask names, or "" if it names none."""
     return ask.bundle.group_id if isinstance(ask, Ask) and ask.bundle else ""
 
 
-def _room_without(state: State, lease: Lease) -> FreeResources:
-    room = state.room_of(lease).copy()
-    lease.give_back(room)
-    return room
+def _free_without(state: State, lease: Lease) -> FreeResources:
+    """Return what would be free on a lease's node or bundle if it were given back."""
+    free = state.room_of(lease).copy()
+    lease.give_back(free)
+    return free
 
 
-def _shares_room(ask: Ask | GroupAsk, lease: Lease) -> bool:
+def _draws_on_same(ask: Ask | GroupAsk, lease: Lease) -> bool:
+    """True if both are outside groups, or if the ask may use the lease's bundle."""
     wanted = ask.bundle if isinstance(ask, Ask) else None
     if wanted is None or lease.bundle is None:
         return wanted is lease.bundle

@@ -1,4 +1,8 @@
-"""The scheduler: serve waiting demand by rank, looking only at what changed since the last pass."""
+"""Serves waiting demand in the order of its rank, at the end of each turn of the GCS leader.
+
+After a pass, nothing that is queued can be placed. So the next pass needs to look only at the asks,
+nodes and groups that the fold has since put in `state.dirty`.
+"""
 
 import heapq
 from bisect import insort
@@ -9,7 +13,7 @@ from itertools import chain, islice
 
 from roost.core.fit.resources import copies
 from roost.core.fold.turn import Turn
-from roost.core.schedule.placer import Place, Placer
+from roost.core.schedule.placer import Placer, Target
 from roost.core.state.cluster import DirtySet, State
 from roost.core.state.demands import Ask, BundleKey, Demand, Group, GroupAsk, LeaseDemand
 from roost.core.state.earmarked_nodes import current_holds
@@ -24,41 +28,46 @@ from roost.core.state.placement import open_nodes
 
 
 def schedule(turn: Turn) -> None:
+    """Grant every lease and place every group that fits, and clear the dirty set."""
     state, turn.trigger_id = turn.state, "scheduler"
     if state.dirty.arrivals:
         _honour_earmarks(turn, open_nodes(state, state.dirty.arrivals))
-    # Placing a group opens its bundles and ends its holds, which calls for another round.
+    # Placing a group opens its bundles and ends its earmarks, which calls for another round.
     while True:
-        dirty, holds = state.dirty, current_holds(state)
-        held = {(id, hold.group.id) for id, each in holds.items() for hold in each}
-        dirty.nodes.update(id for id, _ in dirty.held - held if id in state.nodes.live)
+        dirty, earmarked = state.dirty, current_holds(state)
+        pairs = {(id, earmark.group.id) for id, each in earmarked.items() for earmark in each}
+        # An earmark can lapse with no event, which frees its node for other work.
+        dirty.nodes.update(id for id, _ in dirty.held - pairs if id in state.nodes.live)
         if dirty.accounts:
             dirty.asks.update(a for a in state.queues if not dirty.accounts.isdisjoint(a.accounts))
-        state.dirty = DirtySet(held=held)
+        state.dirty = DirtySet(held=pairs)
         if not (dirty.asks or dirty.nodes or dirty.groups):
             return
-        _Round(Placer(turn, holds), dirty).run()
+        _Round(Placer(turn, earmarked), dirty).run()
 
 
-class _Places:
-    """Where an ask is still to be tried, in order. Later places are found only when needed."""
+class _Targets:
+    """The targets on which an ask is still to be tried, in order. Later ones are found lazily."""
 
-    def __init__(self, known: Iterable[Place] = (), later: Iterable[Place] = ()) -> None:
+    def __init__(self, known: Iterable[Target] = (), later: Iterable[Target] = ()) -> None:
         self.known, self._later = deque(known), iter(later)
 
-    def first(self) -> Place | None:
+    def first(self) -> Target | None:
         if not self.known:
             self.known.extend(islice(self._later, 1))
         return self.known[0] if self.known else None
 
 
 class _Round:
-    """Capacity only shrinks during a round, so a place that has refused an ask is dropped."""
+    """One pass over the queues, for one dirty set.
+
+    Free resources only shrink during a round, so a target that has refused an ask is dropped.
+    """
 
     def __init__(self, placer: Placer, dirty: DirtySet) -> None:
         self.placer, self.state, self.dirty = placer, placer.state, dirty
         self.freed = open_nodes(self.state, dirty.nodes)
-        self.places: dict[Ask, _Places] = {}
+        self.targets: dict[Ask, _Targets] = {}
 
     def run(self) -> None:
         queues, dirty = self.state.queues, self.dirty
@@ -70,21 +79,24 @@ class _Round:
             _, ask = heapq.heappop(heads)
             if self._serve(queues[ask][0]) and (queue := queues.get(ask)):
                 heapq.heappush(heads, (rank(queue[0]), ask))
-        # A group may use what is held for it, so it can fit where an equal one ahead of it did not.
-        holding = {
-            hold.group.id: hold.group for each in self.placer.holds.values() for hold in each
+        # A group may use its earmarked nodes, so it can fit where an equal one ahead of it did not.
+        with_earmarks = {
+            earmark.group.id: earmark.group
+            for each in self.placer.earmarked.values()
+            for earmark in each
         }
-        for group in sorted(holding.values(), key=rank):
+        for group in sorted(with_earmarks.values(), key=rank):
             if group.unmet and self._worth_trying(group.ask):
                 self.placer.place_group(group)
-        # So can the demand that capacity is held for, and what the work in its way waits for.
+        # The same goes for the demand with the hold, and for what the work in its way waits for.
         for demand in sorted(self.placer.held.exempt.values(), key=rank):
             if demand.unmet and self._worth_trying(demand.ask):
-                self.places.clear()
+                self.targets.clear()
                 while demand.unmet and self._serve(demand):
                     pass
 
     def _worth_trying(self, ask: Ask | GroupAsk) -> bool:
+        """True if the ask is new, or if something that it could use has been freed."""
         if ask in self.dirty.asks:
             return True
         if isinstance(ask, Ask) and ask.bundle:
@@ -92,49 +104,59 @@ class _Round:
         return any(_has_use_for(ask, node) for node in self.freed)
 
     def _serve(self, demand: Demand) -> bool:
+        """Grant a demand one lease, or place it if it is a group. True if that was done."""
         if not self.placer.held.allows(demand):
             return False
         if not isinstance(demand, LeaseDemand):
             return isinstance(demand, Group) and self.placer.place_group(demand)
         ask = demand.ask
-        if (places := self.places.get(ask)) is None:
-            places = self.places[ask] = self._places_for(ask)
-        while place := places.first():
-            if self.placer.grant(demand, place):
+        if (targets := self.targets.get(ask)) is None:
+            targets = self.targets[ask] = self._targets_for(ask)
+        while target := targets.first():
+            if self.placer.grant(demand, target):
                 if ask.spread:
-                    insort(places.known, places.known.popleft(), key=self._turn)
+                    insort(targets.known, targets.known.popleft(), key=self._spread_order)
                 return True
-            places.known.popleft()
+            targets.known.popleft()
         return False
 
-    def _places_for(self, ask: Ask) -> _Places:
+    def _targets_for(self, ask: Ask) -> _Targets:
+        """Return the bundles that the ask names, or else the nodes where it may fit."""
         if ask.bundle:
             group = self.state.groups.live[ask.bundle.group_id]
-            return _Places(
-                Place(placed.node_id, placed.room, BundleKey(group.id, position))
+            return _Targets(
+                Target(placed.node_id, placed.room, BundleKey(group.id, position))
                 for position in group.named(ask.bundle.position)
                 if (placed := group.usable(position))
             )
         index, live = self.state.node_index, self.state.nodes.live
-        among = EVERY_NODE if ask in self.dirty.asks else self._freed_bits
+        among = EVERY_NODE if ask in self.dirty.asks else self._freed_mask
         favourite = among & index.named(live, [ask.favourite])
         nodes = index.fitting(live, ask.place, among & ~favourite)
         if favourite:
             nodes = chain(index.fitting(live, ask.place, favourite), nodes)
-        places = (Place(node.id, node.room) for node in nodes)
-        return _Places(sorted(places, key=self._turn)) if ask.spread else _Places(later=places)
+        targets = (Target(node.id, node.room) for node in nodes)
+        return (
+            _Targets(sorted(targets, key=self._spread_order))
+            if ask.spread
+            else _Targets(later=targets)
+        )
 
     @cached_property
-    def _freed_bits(self) -> int:
+    def _freed_mask(self) -> int:
         return self.state.node_index.named(self.state.nodes.live, self.dirty.nodes)
 
-    def _turn(self, place: Place) -> tuple[int, int]:
-        node = self.state.nodes.live[place.node_id]
+    def _spread_order(self, target: Target) -> tuple[int, int]:
+        """Return the sort key for SPREAD: fewest such leases, then longest without a new one."""
+        node = self.state.nodes.live[target.node_id]
         return node.spread_leases, node.last_spread
 
 
 def _honour_earmarks(turn: Turn, nodes: list[Node]) -> None:
-    """A new node first serves what it was bought for. That beats age, but not priority."""
+    """Have new nodes first serve what they were launched for.
+
+    An earmark goes before older demand, but not before more urgent demand.
+    """
     state, groups = turn.state, {}
     placer = Placer(turn, current_holds(state, complete_too=True))
     for node in nodes:
@@ -153,6 +175,7 @@ def _honour_earmarks(turn: Turn, nodes: list[Node]) -> None:
 
 
 def _outranked(state: State, demand: Demand, node: Node) -> bool:
+    """True if more urgent demand waits that could use the node."""
     return any(
         is_more_urgent(queue[0], demand) and _has_use_for(ask, node) and allows(state, ask)
         for ask, queue in state.queues.items()

@@ -1,8 +1,9 @@
-"""Other work may pass a demand for a time. Then the capacity that frees is held for it.
+"""Starts and ends the hold, which keeps a stream of other work from starving a demand.
 
-Work that was ahead of the demand is expected to stay, so nothing is held while such work is in the
-way: the capacity would only idle. The hold clears what has passed the demand, from the nodes of
-one placement and from under its job's caps.
+Other work may pass a demand for a time. After that, what frees on the nodes of one placement, and
+under its job's caps, is held for it. There is at most one hold. Work that was ahead of the demand
+is expected to stay, so nothing is held while such work is in the way: the resources would only
+idle. A review calls this, and emits the events that it returns.
 """
 
 from collections.abc import Iterator
@@ -24,24 +25,26 @@ from roost.core.state.order import (
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Event, HoldEnded, HoldStarted
 
+# How long other work may pass a demand before a hold starts for it.
 MAY_BE_PASSED_MS = 5_000
-# Or as long as the demand had waited, so that it outlasts work of any length in the end.
-LEAST_PATIENCE_MS = 20_000
-# Each costs a search.
+# A hold lapses if nothing in its way ends for this long, or for as long as the demand had waited
+# if that is longer. Repeated holds thus outlast work of any length in the end.
+MIN_HOLD_TIMEOUT_MS = 20_000
+# The most demands that one review considers for the hold, as each costs a search.
 MAX_CANDIDATES = 64
 _LOOK_AGAIN_MS = 1000
 
 
 def passed_over(state: State, reasons: ReasonsById) -> list[Demand]:
-    """The demands that a hold might help: the most urgent, then the longest passed, first."""
+    """Return the demands that a hold might help, in `hold_order`."""
     running = (urgency(backlog) for backlog in state.backlogs.values() if backlog.leases)
     least_urgency, found = min(running, default=0), []
     for queue in state.queues.values():
         first = queue[0]
-        urgent = _leases(first) and urgency(first) > least_urgency
+        urgent = _task_leases(first) and urgency(first) > least_urgency
         if urgent and reasons[first.id][0].code is ReasonCode.BUSY:
             found.append(first)
-        unserved = next((demand for demand in queue if not _leases(demand)), None)
+        unserved = next((demand for demand in queue if not _task_leases(demand)), None)
         if unserved and reasons[unserved.id][0].code in (ReasonCode.BUSY, ReasonCode.JOB_LIMIT):
             found.append(unserved)
     return nsmallest(MAX_CANDIDATES, found, key=hold_order)
@@ -50,9 +53,14 @@ def passed_over(state: State, reasons: ReasonsById) -> list[Demand]:
 def hold_events(
     state: State, reasons: ReasonsById, candidates: list[Demand], now_ms: int
 ) -> Iterator[Event]:
+    """Yield the events that end, extend, start or replace the hold, if any is due."""
     hold = state.busy_hold
     holder = state.demand(hold.demand_id) if hold else None
-    if hold and holder and (events := _follow(state, hold, holder, reasons[holder.id][0], now_ms)):
+    if (
+        hold
+        and holder
+        and (events := _update_hold(state, hold, holder, reasons[holder.id][0], now_ms))
+    ):
         yield from events
         return
     due = [demand for demand in candidates if now_ms >= _due_ms(demand)]
@@ -69,11 +77,13 @@ def hold_events(
 
 
 def hold_times(state: State, candidates: list[Demand], now_ms: int) -> list[int]:
-    """When a hold could start or lapse, with no event to show it."""
+    """Return the times at which a hold could start or lapse with no event to show it."""
     hold = state.busy_hold
     holder = state.demand(hold.demand_id) if hold else None
-    times = [*map(_due_ms, candidates), *([_lapse_ms(hold, holder)] if hold and holder else ())]
-    # A steady stream gets through its earlier tasks with no change in its count.
+    times = [_due_ms(demand) for demand in candidates]
+    if hold and holder:
+        times.append(_lapse_ms(hold, holder))
+    # A steady stream gets through its earlier tasks with no change in its count, and so no event.
     running = [
         b
         for b in state.backlogs.values()
@@ -84,7 +94,7 @@ def hold_times(state: State, candidates: list[Demand], now_ms: int) -> list[int]
     return times
 
 
-def _leases(demand: Demand) -> int:
+def _task_leases(demand: Demand) -> int:
     return len(demand.leases) if isinstance(demand, Backlog) else 0
 
 
@@ -93,14 +103,16 @@ def _due_ms(demand: Demand) -> int:
 
 
 def _lapse_ms(hold: BusyHold, holder: Demand) -> int:
-    return hold.progress_ms + max(hold.started.time_ms - holder.waiting_since_ms, LEAST_PATIENCE_MS)
+    return hold.progress_ms + max(
+        hold.started.time_ms - holder.waiting_since_ms, MIN_HOLD_TIMEOUT_MS
+    )
 
 
-def _follow(
+def _update_hold(
     state: State, hold: BusyHold, holder: Demand, reason: WaitReason, now_ms: int
 ) -> list[Event]:
     """End the hold that there is, or extend it from a cap to nodes. Empty if it stays as it is."""
-    # Otherwise the cap would fill again while the node that was bought for the demand starts.
+    # A hold under a cap stays while the demand's node starts, or the cap would fill again.
     if not hold.allocations and reason.outlook is Outlook.COMING:
         return []
     if now_ms >= (lapse_ms := _lapse_ms(hold, holder)):
@@ -113,13 +125,14 @@ def _follow(
         extended := _hold_for(Clearing(state, [holder]), holder, reason)
     ):
         return [Event(hold_ended=ended), Event(hold_started=extended)]
-    # The hold itself may be what changed the reason, and then the next would start at once.
+    # The hold itself may be what changed the reason. Ending it as lapsed restarts the time for
+    # which the demand may be passed, so that the next hold does not start at once.
     ended.lapsed = bool(hold.accounts) or now_ms < hold.started.time_ms + MAY_BE_PASSED_MS
     return [Event(hold_ended=ended)]
 
 
 def _hold_for(clearing: Clearing, demand: Demand, reason: WaitReason) -> HoldStarted | None:
-    """None if the demand would not run even once all that has passed it had ended."""
+    """Return a hold for a demand, or None if it would not run even once that had cleared a way."""
     state = clearing.state
     if not allows(state, demand.ask) and not clearing.is_under_caps(demand):
         return None
