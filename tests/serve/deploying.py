@@ -1,4 +1,4 @@
-"""What the tests of Serve's controller and handles share."""
+"""Helpers and a probe deployment for the tests of Serve's controller and handles."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ NO_CPU = {"num_cpus": 0}
 
 @contextlib.contextmanager
 def serving(cluster, **options):
-    """A driver, and Serve with no proxy."""
+    """Run a driver on the cluster, with Serve started and no proxy."""
     with driving(cluster, **options):
         serve.start(proxy_location="Disabled")
         yield
@@ -29,6 +29,8 @@ def delete_all():
 
 @serve.deployment(ray_actor_options=NO_CPU)
 class Probe:
+    """A deployment that reports its tag, process and node, and runs any function it is sent."""
+
     def __init__(self, tag="v1"):
         if tag == "broken":
             raise ValueError("the weights are missing")
@@ -63,7 +65,7 @@ def states_of(deployment="Probe", app="default"):
 
 
 def answers(method, count):
-    """The first `count` different answers."""
+    """Call `method` until it has given `count` different answers, and return those."""
     seen = set()
     wait_until(lambda: seen.add(method.remote().result()) or len(seen) >= count, interval_s=0)
     return seen

@@ -19,9 +19,9 @@ from fastapi import APIRouter, BackgroundTasks, Depends, FastAPI, HTTPException,
 from pydantic import BaseModel
 from starlette.responses import Response, StreamingResponse
 
-from roost.serve._http.answering import Answerer
-from roost.serve._http.ingress import ingress, prepare_routes
-from roost.serve._http.messages import HttpRequest
+from roost.serve._common.http_messages import HttpRequest
+from roost.serve._ingress.decorator import ingress, prepare_routes
+from roost.serve._replica.http_handler import HttpHandler
 from roost.serve.exceptions import BackPressureError
 
 
@@ -41,9 +41,9 @@ async def call(function, *args):
 
 async def started(cls, *args):
     prepare_routes(cls)
-    answerer = Answerer(pickle.loads(cloudpickle.dumps(cls))(*args), call)
-    await answerer.start()
-    return answerer
+    http_handler = HttpHandler(pickle.loads(cloudpickle.dumps(cls))(*args), call)
+    await http_handler.start()
+    return http_handler
 
 
 def request(path, method="GET", body=b"", root_path=""):
@@ -53,8 +53,8 @@ def request(path, method="GET", body=b"", root_path=""):
     return HttpRequest(scope | {"headers": [(b"content-type", b"application/json")]}, body)
 
 
-async def ask(answerer, *args, **kwargs):
-    chunks = [chunk async for chunk in answerer.answer(request(*args, **kwargs))]
+async def ask(http_handler, *args, **kwargs):
+    chunks = [chunk async for chunk in http_handler.handle(request(*args, **kwargs))]
     assert [chunk.last for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
     return chunks[0].status, b"".join(chunk.body for chunk in chunks).decode()
 
@@ -74,7 +74,7 @@ async def ask(answerer, *args, **kwargs):
     ],
 )
 async def test_a_result_becomes_one_chunk(result, kind, body):
-    (chunk,) = [each async for each in Answerer(lambda _: result, call).answer(request("/"))]
+    (chunk,) = [each async for each in HttpHandler(lambda _: result, call).handle(request("/"))]
     assert (chunk.status, chunk.body.decode(), chunk.last) == (200, body, True)
     assert dict(chunk.headers)[b"content-type"].decode() == kind
 
@@ -85,7 +85,7 @@ async def test_a_handler_may_leave_out_the_request():
             return "method"
 
     assert await ask(await started(Plain), "/") == (200, "method")
-    assert await ask(Answerer(lambda: "function", call), "/") == (200, "function")
+    assert await ask(HttpHandler(lambda: "function", call), "/") == (200, "function")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ async def test_a_handler_may_leave_out_the_request():
     ],
 )
 async def test_an_exception_is_a_500_whose_cause_is_only_logged(target, logged, capsys):
-    assert await ask(Answerer(target, call), "/a") == (500, "Internal Server Error")
+    assert await ask(HttpHandler(target, call), "/a") == (500, "Internal Server Error")
     assert logged in capsys.readouterr().err
 
 
@@ -108,9 +108,9 @@ async def test_backpressure_further_on_is_a_503():
     async def full():
         raise BackPressureError(1, 1)
 
-    for answerer in (Answerer(full, call), await started(ingress(app)())):
-        assert (await ask(answerer, "/"))[0] == 503
-        await answerer.stop()
+    for http_handler in (HttpHandler(full, call), await started(ingress(app)())):
+        assert (await ask(http_handler, "/"))[0] == 503
+        await http_handler.stop()
 
 
 async def test_a_stream_that_breaks_has_no_last_chunk():
@@ -119,7 +119,7 @@ async def test_a_stream_that_breaks_has_no_last_chunk():
         await go.wait()
         raise ValueError
 
-    go, chunks = asyncio.Event(), Answerer(items, call).answer(request("/"))
+    go, chunks = asyncio.Event(), HttpHandler(items, call).handle(request("/"))
     assert (await anext(chunks))[2:] == (b"one", False)
     go.set()
     assert [chunk async for chunk in chunks] == []
@@ -133,7 +133,7 @@ async def test_a_stream_waits_for_its_reader_and_stops_with_it():
             made.append(1)
             yield bytes(2**16)
 
-    chunks = Answerer(lambda: StreamingResponse(endless()), call).answer(request("/"))
+    chunks = HttpHandler(lambda: StreamingResponse(endless()), call).handle(request("/"))
     await anext(chunks)
     for _ in range(100):
         await asyncio.sleep(0)
@@ -191,20 +191,20 @@ def shop():
 
 
 async def test_fastapi_routes_get_the_instance(capsys):
-    answerer, item = await started(shop(), "ann"), b'{"name": "pen"}'
-    assert await ask(answerer, "/items/3", "POST", item) == (201, '{"name":"ann 3 pen new"}')
-    assert (await ask(answerer, "/s/items/3", "PUT", item, root_path="/s"))[0] == 200
-    assert await ask(answerer, "/items/0", "PUT", item) == (404, '{"detail":"no such item"}')
-    assert (await ask(answerer, "/items/x", "PUT", item))[0] == 422
-    assert await ask(answerer, "/free") == (200, '[true,"EUR",true]')
-    assert await ask(answerer, "/lines") == (200, '{"name":"ann"}\n')
-    assert await ask(answerer, "/v1/admin/rename", "POST", item) == (200, "null")
-    assert await ask(answerer, "/inherited") == (200, '"pen"')
-    assert await ask(answerer, "/late", "POST", item) == (200, '"pen"')
-    _, schema = await ask(answerer, "/openapi.json")
+    http_handler, item = await started(shop(), "ann"), b'{"name": "pen"}'
+    assert await ask(http_handler, "/items/3", "POST", item) == (201, '{"name":"ann 3 pen new"}')
+    assert (await ask(http_handler, "/s/items/3", "PUT", item, root_path="/s"))[0] == 200
+    assert await ask(http_handler, "/items/0", "PUT", item) == (404, '{"detail":"no such item"}')
+    assert (await ask(http_handler, "/items/x", "PUT", item))[0] == 422
+    assert await ask(http_handler, "/free") == (200, '[true,"EUR",true]')
+    assert await ask(http_handler, "/lines") == (200, '{"name":"ann"}\n')
+    assert await ask(http_handler, "/v1/admin/rename", "POST", item) == (200, "null")
+    assert await ask(http_handler, "/inherited") == (200, '"pen"')
+    assert await ask(http_handler, "/late", "POST", item) == (200, '"pen"')
+    _, schema = await ask(http_handler, "/openapi.json")
     assert "/v1/admin/rename" in json.loads(schema)["paths"]
     assert "self" not in schema
-    await answerer.stop()
+    await http_handler.stop()
     assert capsys.readouterr().out == "closed\n"
 
 
@@ -224,9 +224,9 @@ async def test_classes_that_share_an_application_keep_their_own_routes():
             return "second"
 
     for cls in (First, Second):
-        answerer = await started(cls)
-        assert await ask(answerer, "/") == (200, f'"{cls.__name__.lower()}"')
-        await answerer.stop()
+        http_handler = await started(cls)
+        assert await ask(http_handler, "/") == (200, f'"{cls.__name__.lower()}"')
+        await http_handler.stop()
 
 
 async def bare(scope, receive, send):
@@ -241,9 +241,9 @@ class BuildsItsOwn:
 
 @pytest.mark.parametrize("cls", [ingress(bare)(), ingress(lambda: bare)(), ingress()(BuildsItsOwn)])
 async def test_any_asgi_application_will_do(cls):
-    answerer = await started(cls)
-    assert await ask(answerer, "/") == (200, "bare")
-    await answerer.stop()
+    http_handler = await started(cls)
+    assert await ask(http_handler, "/") == (200, "bare")
+    await http_handler.stop()
 
 
 async def test_a_failed_startup_raises_its_cause():

@@ -1,4 +1,4 @@
-"""A cancelled request keeps its place until its code has ended, so no config changes under it."""
+"""A cancelled request keeps its slot until its code has ended, so no config changes under it."""
 
 import asyncio
 import contextlib
@@ -8,14 +8,14 @@ import pytest
 from fastapi import FastAPI
 from starlette.responses import StreamingResponse
 
-from roost.serve._http.answering import Answerer
-from roost.serve._http.ingress import ingress
-from roost.serve._user_code import UserCode
+from roost.serve._ingress.decorator import ingress
+from roost.serve._replica.http_handler import HttpHandler
+from roost.serve._replica.user_code import UserCode
 from tests.serve.test_answering import call, request
 
 
-class Held:
-    """Its code blocks a thread until the test lets it go."""
+class Blocker:
+    """User code that blocks a thread until the test sets `go`."""
 
     def __init__(self):
         self.begun, self.go = threading.Event(), threading.Event()
@@ -30,6 +30,7 @@ class Held:
             yield ""
 
     async def outlasts(self, work, cancels):
+        """Check that `work`, though cancelled, ends only once the blocked thread has."""
         task = asyncio.create_task(work)
         await asyncio.to_thread(self.begun.wait, 60)
         try:
@@ -53,24 +54,24 @@ def user():
 
 
 async def test_a_call_that_is_cancelled_twice_ends_with_its_thread(user):
-    user.target = held = Held()
-    await held.outlasts(user.result_of("block", (), {}), cancels=2)
+    user.target = blocker = Blocker()
+    await blocker.outlasts(user.result_of("block", (), {}), cancels=2)
 
 
 async def test_a_stream_that_is_cancelled_twice_ends_with_its_thread(user):
-    user.target = held = Held()
-    await held.outlasts(read(user.stream(user.items_of("endless", (), {}))), cancels=2)
+    user.target = blocker = Blocker()
+    await blocker.outlasts(read(user.stream(user.items_of("endless", (), {}))), cancels=2)
 
 
 @pytest.mark.parametrize("has_middleware", [False, True])
 @pytest.mark.parametrize("path", ["/route", "/stream"])
 async def test_a_request_whose_client_has_left_ends_with_its_thread(path, has_middleware):
-    app, held = FastAPI(), Held()
-    app.get("/route")(held.block)
-    app.get("/stream")(lambda: StreamingResponse(held.endless()))
+    app, blocker = FastAPI(), Blocker()
+    app.get("/route")(blocker.block)
+    app.get("/stream")(lambda: StreamingResponse(blocker.endless()))
     if has_middleware:
         app.middleware("http")(lambda request, call_next: call_next(request))
-    answerer = Answerer(ingress(app)()(), call)
-    await answerer.start()
-    await held.outlasts(read(answerer.answer(request(path))), cancels=1)
-    await answerer.stop()
+    http_handler = HttpHandler(ingress(app)()(), call)
+    await http_handler.start()
+    await blocker.outlasts(read(http_handler.handle(request(path))), cancels=1)
+    await http_handler.stop()

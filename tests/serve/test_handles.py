@@ -16,12 +16,12 @@ import pytest
 import roost
 from roost import serve
 from roost.exceptions import ActorDiedError, RayTaskError
-from roost.serve import _link
-from roost.serve._control.keepers import ReleaseKeeper, ReplicaKeeper
-from roost.serve._control.state import Deployment, Release, Replica
-from roost.serve._names import ReleaseName, ReplicaName
-from roost.serve._records import DeploymentId, Kind, Request
-from roost.serve._router import Router
+from roost.serve._common.actor_names import ReleaseName, ReplicaName
+from roost.serve._common.messages import DeploymentId, RequestKind, RequestMetadata
+from roost.serve._control.actor_wrappers import ReleaseWrapper, ReplicaWrapper
+from roost.serve._control.state import DeploymentReplica, DeploymentState, ReleaseState
+from roost.serve._routing import subscriptions
+from roost.serve._routing.router import Router
 from roost.serve.exceptions import BackPressureError, RayServeException, RequestCancelledError
 from tests.integration.driving import Caller, call, cluster_of, is_gone, until_exists
 from tests.serve.deploying import NO_CPU, Probe, answers, app_status, serving, states_of
@@ -153,7 +153,7 @@ def test_a_methods_error_reaches_the_caller_and_whatever_needs_the_result(worker
         assert "_user_code.py" not in str(raised.value)
 
 
-def test_a_bad_call_names_its_fault_and_keeps_no_place(worker):
+def test_a_bad_call_names_its_fault_and_keeps_no_slot(worker):
     for _ in range(3):
         with pytest.raises(RayServeException, match=r"'nothing' does not exist.*'describe'"):
             worker.nothing.remote().result()
@@ -170,7 +170,7 @@ def test_a_bad_call_names_its_fault_and_keeps_no_place(worker):
 def test_the_queue_is_bounded_and_requests_can_be_cancelled(worker, tmp_path):
     running = [worker.hold.remote(tmp_path / str(n)) for n in range(2)]
     wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
-    wait_until(lambda: all(each._reply.done() for each in running))
+    wait_until(lambda: all(each._routing.done() for each in running))
     queued = [worker.hold.remote(tmp_path / "queued") for _ in range(20)]
     with pytest.raises(BackPressureError, match="max_queued_requests=20"):
         worker.remote(1).result()
@@ -243,24 +243,24 @@ def test_a_sick_replica_is_replaced_and_a_busy_one_is_not(tmp_path):
     assert (tmp_path / str(first)).exists()
 
 
-def test_tuning_and_scaling_restart_nothing_but_a_plain_rerun_does():
+def test_reconfiguring_and_scaling_restart_nothing_but_a_plain_rerun_does():
     def seen(self):
         return os.getpid(), self.config
 
     handle = serve.run(Probe.options(user_config={"k": 1}).bind())
     pid, config = handle.call.remote(seen).result()
     assert config == {"k": 1}
-    tuned = Probe.options(user_config={"k": 2}, num_replicas=2, max_ongoing_requests=9)
-    serve.run(tuned.bind())
+    reconfigured = Probe.options(user_config={"k": 2}, num_replicas=2, max_ongoing_requests=9)
+    serve.run(reconfigured.bind())
     assert str(states_of()) == "{'RUNNING': 2}"
     assert pid in (pids := answers(handle.pid, 2))
     assert handle.call.remote(seen).result()[1] == {"k": 2}
     with pytest.raises(RuntimeError, match="no such threshold"):
-        serve.run(tuned.options(user_config="broken").bind())
+        serve.run(reconfigured.options(user_config="broken").bind())
     wait_until(lambda: states_of() == {"RUNNING": 2})
     assert answers(handle.pid, 2) == pids
-    serve.run(tuned.bind())
-    serve.run(tuned.bind())
+    serve.run(reconfigured.bind())
+    serve.run(reconfigured.bind())
     assert answers(handle.pid, 2).isdisjoint(pids)
 
 
@@ -308,13 +308,16 @@ def test_a_replica_lingers_for_the_wait_that_it_is_given():
     serve.delete("lingers")
 
 
-async def test_requests_that_wait_for_the_controllers_first_word_are_bounded(monkeypatch):
+async def test_requests_that_wait_for_the_first_targets_are_bounded(monkeypatch):
     async def silent(key):
         yield await asyncio.Future()
 
-    monkeypatch.setattr(_link, "follow", silent)
+    monkeypatch.setattr(subscriptions, "subscribe", silent)
     router = Router(DeploymentId("app", "D"), max_queued=1)
-    sent = [asyncio.create_task(router.send(Request(Kind.UNARY), (), {})) for _ in range(1001)]
+    sent = [
+        asyncio.create_task(router.send(RequestMetadata(RequestKind.UNARY), (), {}))
+        for _ in range(1001)
+    ]
     with pytest.raises(BackPressureError, match="num_queued_requests=1000"):
         await sent.pop()
     router.close()
@@ -326,31 +329,33 @@ async def test_a_replica_is_stopped_even_if_its_release_died_before_handing_it_o
     async def creation():
         raise ActorDiedError("the release was retired")
 
-    # No controller takes this for a replica's name, so only the keeper can end the actor.
+    # No controller takes this for a replica's name, so only the wrapper can end the actor.
     name = ReplicaName(DeploymentId("app", "D"), "version", "id")
     actor = Caller.options(name=str(name), namespace="other", num_cpus=0).remote()
     pid = await actor.call.remote(os.getpid)
-    ReplicaKeeper(Deployment(name.deployment), Replica(name), creation(), lambda: None).stop()
+    ReplicaWrapper(
+        DeploymentState(name.deployment), DeploymentReplica(name), creation(), lambda: None
+    ).stop()
     await asyncio.to_thread(wait_until, lambda: is_gone(pid))
 
 
-async def test_plans_that_the_controller_cannot_unpickle_fail_their_release():
+async def test_specs_that_the_controller_cannot_unpickle_fail_their_release():
     class Unreadable:
         def __reduce__(self):
             return int, ("no number",)
 
     @roost.remote(num_cpus=0)
-    class Maker:
+    class FakeRelease:
         def plans(self):
             return Unreadable()
 
         def why(self):
             return None
 
-    release = Release(ReleaseName("app", 1), None)
-    keeper = ReleaseKeeper(release, Maker.remote(), lambda: None)
+    release = ReleaseState(ReleaseName("app", 1), None)
+    wrapper = ReleaseWrapper(release, FakeRelease.remote(), lambda: None)
     assert "no number" in await asyncio.to_thread(wait_until, lambda: release.failure)
-    await keeper.retire()
+    await wrapper.retire()
 
 
 def test_a_deleted_application_finishes_its_requests_and_takes_no_more(tmp_path):

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.responses import PlainTextResponse
 
-from roost.serve._http.ingress import ingress, prepare_routes
+from roost.serve._ingress.decorator import ingress, prepare_routes
 from tests.serve.test_answering import ask, started
 
 PEN = b'{"name": "pen"}'

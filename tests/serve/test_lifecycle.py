@@ -8,8 +8,8 @@ import pytest
 import roost
 from roost import serve
 from roost.exceptions import RayActorError
-from roost.serve import _client
-from roost.serve._records import Import
+from roost.serve._client import releases
+from roost.serve._common.messages import ImportSource
 from roost.serve.exceptions import DeploymentUnavailableError, RayServeException
 from roost.util import get_current_placement_group
 from tests.integration.driving import (
@@ -43,7 +43,7 @@ CLUSTER = {
         "worker": {"resources": {"CPU": 1}, "min_workers": 2, "max_workers": 3},
     },
 }
-# One to a worker.
+# Each replica fills a worker node.
 Whole = Probe.options(ray_actor_options={"num_cpus": 1}, num_replicas=2)
 
 
@@ -147,7 +147,7 @@ def test_a_new_controller_adopts_the_replicas_and_requests_flow_meanwhile(driver
         assert serve.status() == before
         load.more()
     assert (load.errors, set(load.results), replica_names()) == ([], pids, names)
-    # What it missed while it was away, it makes good.
+    # A new controller replaces a replica that died while there was no controller.
     crashed = controller_pid()
     os.kill(crashed, signal.SIGSTOP)
     os.kill(pids.pop(), signal.SIGKILL)
@@ -211,8 +211,8 @@ def test_an_import_is_built_with_its_args_and_a_wrong_one_fails_alone(driver, tm
 
     def deploy(path, **overrides):
         environment = {"working_dir": str(tmp_path), "env_vars": {"UNIT": "eur"}}
-        source = Import(path, {"price": 3}, environment, overrides)
-        _client.wait("shop", _client.deploy_import("shop", "/shop", source))
+        source = ImportSource(path, {"price": 3}, environment, overrides)
+        releases.wait_until_running("shop", releases.deploy_import("shop", "/shop", source))
 
     deploy("shop:build")
     first = serve.get_app_handle("shop").remote().result()

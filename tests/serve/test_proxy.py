@@ -18,8 +18,8 @@ from starlette.responses import StreamingResponse
 import roost
 from roost import serve
 from roost.net.http_server import Limits
-from roost.serve._http.bodies import Allowance, Body, Refusal
-from roost.serve._http.launch import PROXY_NAME
+from roost.serve._client.proxy_lifecycle import PROXY_NAME
+from roost.serve._http.bodies import BodyBudget, RequestBody, RequestRejected
 from roost.serve.config import HTTPOptions
 from roost.serve.exceptions import RayServeException
 from tests.integration.driving import cluster_of, driving, is_gone, script
@@ -51,7 +51,7 @@ async def until_exists(path):
 
 @serve.deployment(max_ongoing_requests=1, max_queued_requests=1)
 class Site:
-    """The last segment of the path names a method."""
+    """Answers each request with the method that the last segment of its path names."""
 
     async def __call__(self, request):
         method = getattr(self, request.url.path.rpartition("/")[2], self.echo)
@@ -139,20 +139,20 @@ def test_a_client_that_sends_all_of_a_large_body_still_reads_the_refusal(web):
     assert "1,048,576 bytes (max_body_bytes" in reply.text
 
 
-async def test_a_refused_body_leaves_its_room_to_the_others():
+async def test_a_refused_body_leaves_its_budget_to_the_others():
     def body_of(*sizes):
         parts = [{"type": "http.request", "body": bytes(n), "more_body": n > 0} for n in sizes]
-        return Body(lambda: asyncio.sleep(0, parts.pop(0)), allowance)
+        return RequestBody(lambda: asyncio.sleep(0, parts.pop(0)), budget)
 
-    allowance = Allowance(100)
-    allowance.free_bytes = 10
+    budget = BodyBudget(100)
+    budget.free_bytes = 10
     with body_of(6, 6, 0) as refused, body_of(10, 0) as other:
-        with pytest.raises(Refusal) as raised:
+        with pytest.raises(RequestRejected) as raised:
             await refused.read(Headers())
         assert raised.value.status == 503
         await refused.discard()
         assert await other.read(Headers()) == bytes(10)
-    assert allowance.free_bytes == 10
+    assert budget.free_bytes == 10
 
 
 def test_failures_are_named_without_the_applications_secrets(web):
@@ -164,7 +164,7 @@ def test_failures_are_named_without_the_applications_secrets(web):
 
 
 def one_of_two_is_queued(web):
-    """The connection that got the queue's one place."""
+    """Send two requests to a queue with space for one, and return the connection that got it."""
     both = {(each := web.send("/site")).sock: each for _ in range(2)}
     (answered, *_), _, _ = select.select(list(both), [], [], 60)
     refused = reply_of(both.pop(answered))
@@ -177,7 +177,7 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place(web, tmp_
     running = web.send(f"/site/hold?in={tmp_path}")
     wait_until((tmp_path / "begun").exists)
     one_of_two_is_queued(web).close()
-    # The proxy hears of that before it reads a request which was sent later.
+    # The proxy sees that disconnect before it reads a request which was sent later.
     for _ in range(3):
         web.ask("/-/healthz")
     queued = one_of_two_is_queued(web)
@@ -290,7 +290,7 @@ def test_it_comes_back_on_its_port_after_a_crash(web):
 
 
 def test_other_options_need_a_shutdown_and_a_taken_port_is_named(web, tmp_path):
-    """It comes last, as it replaces the module's proxy."""
+    """This test must come last, as it replaces the module's proxy."""
     options = {"port": web.port, "request_timeout_s": 0.2, "root_path": "/behind"}
     with pytest.warns(UserWarning, match="keeps its root_path, request_timeout_s"):
         serve.start(http_options=options)

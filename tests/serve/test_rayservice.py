@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from roost import serve
 from roost.config.reader import read_clusters
 from roost.core.model.quantities import to_numbers
-from roost.serve._settings import Settings
+from roost.serve._deploying.settings import DeploymentSettings
 from tests.integration.driving import driving
 from tests.integration.packages import SlowPackage, tree, zip_of
 from tests.serve.web import Web, free_port, reply_of
@@ -106,7 +106,7 @@ def fresh(sandbox, tmp_path):
 
 @pytest.fixture(scope="module")
 def service(start_module_cluster, tmp_path_factory):
-    """It starts from the example, while another server has its port."""
+    """The example RayService, started while another server has its port."""
     with socket.create_server(("127.0.0.1", port := free_port())):
         text = (EXAMPLES / "rayservice.yaml").read_text().replace("8000", str(port))
         text = text.replace("working_dir: ", f"working_dir: {EXAMPLES}/")
@@ -165,7 +165,7 @@ def test_an_applications_own_slow_install_shows_under_its_deployment(fresh, tmp_
 
 
 def test_the_example_answers_once_its_port_is_free(service):
-    """It comes before the tests that apply other files."""
+    """This test must come before the tests that apply other files."""
     assert service.cluster.started["serve"]["url"] is None
     assert wait_until(lambda: service.web.text("/greet?name=Ada"), 90) == "Hello, Ada\n"
 
@@ -283,7 +283,7 @@ def test_the_plan_has_what_serve_will_start(overrides, capacity):
     file = ray_service(0, application("a", overrides=overrides), target_capacity=capacity)
     (cluster,) = read_clusters(json.dumps(file).encode(), "a.yaml").clusters
     given = cluster.serve.applications[0].overrides["Model"]
-    settings = Settings(num_replicas=7).updated(given).scaled(capacity)
+    settings = DeploymentSettings(num_replicas=7).updated(given).scaled(capacity)
     count = settings.num_replicas
     if scaling := settings.autoscaling_config:
         count = scaling.initial_replicas or scaling.min_replicas

@@ -4,26 +4,31 @@ import pytest
 
 from roost.core.model.reasons import Outlook
 from roost.protocol import Reason
-from roost.serve._build import Plan
+from roost.serve._common.actor_names import ReplicaName
+from roost.serve._common.messages import DeploymentId, LiveConfig
 from roost.serve._control.spreading import spread_of
-from roost.serve._control.state import Deployment, Phase, Replica
-from roost.serve._names import ReplicaName
-from roost.serve._records import DeploymentId, Tuning
-from roost.serve._settings import Settings
+from roost.serve._control.state import DeploymentReplica, DeploymentState, ReplicaPhase
+from roost.serve._deploying.build import DeploymentSpec
+from roost.serve._deploying.settings import DeploymentSettings
 
 MODEL = DeploymentId("app", "Model")
 
 
-def deployment(most, nodes, version="new"):
-    """It has a running replica on each letter of `nodes`."""
-    plan = Plan("new", Settings().updated({"max_replicas_per_node": most}), Tuning(None, 5), {})
+def deployment(limit, nodes, version="new"):
+    """Return a deployment with a running replica on the node of each letter in `nodes`."""
+    spec = DeploymentSpec(
+        "new",
+        DeploymentSettings().updated({"max_replicas_per_node": limit}),
+        LiveConfig(None, 5),
+        {},
+    )
     name = ReplicaName(MODEL, version, "0")
-    replicas = [Replica(name, Phase.RUNNING, node_ids=(node,)) for node in nodes]
-    return Deployment(MODEL, plan, wanted=9, replicas=replicas)
+    replicas = [DeploymentReplica(name, ReplicaPhase.RUNNING, node_ids=(node,)) for node in nodes]
+    return DeploymentState(MODEL, spec, target_replicas=9, replicas=replicas)
 
 
 @pytest.mark.parametrize(
-    ("most", "nodes", "full", "room"),
+    ("limit", "nodes", "full", "max_starts"),
     [
         (None, "aa", "", 9),
         (1, "", "", 1),
@@ -32,8 +37,8 @@ def deployment(most, nodes, version="new"):
         (2, "aa", "a", 2),
     ],
 )
-def test_no_node_could_pass_the_limit(most, nodes, full, room):
-    assert spread_of(deployment(most, nodes)) == (set(full), room, [])
+def test_no_node_could_pass_the_limit(limit, nodes, full, max_starts):
+    assert spread_of(deployment(limit, nodes)) == (set(full), max_starts, [])
 
 
 def test_an_older_version_fills_no_node():
@@ -41,16 +46,20 @@ def test_an_older_version_fills_no_node():
 
 
 @pytest.mark.parametrize(
-    ("avoids", "outlook", "misled"),
+    ("avoided_nodes", "outlook", "is_stale"),
     [("ab", Outlook.QUEUED, True), ("ab", Outlook.COMING, False), ("a", Outlook.QUEUED, False)],
 )
-def test_a_blocked_replica_starts_afresh_once_a_node_has_room(avoids, outlook, misled):
+def test_a_blocked_replica_starts_afresh_once_a_node_is_not_full(avoided_nodes, outlook, is_stale):
     model, reason = deployment(1, "a"), Reason(reason="", outlook=outlook, detail="", fix="")
-    waits = Replica(ReplicaName(MODEL, "new", "1"), avoids=frozenset(avoids), reason=reason)
+    waits = DeploymentReplica(
+        ReplicaName(MODEL, "new", "1"), avoided_nodes=frozenset(avoided_nodes), reason=reason
+    )
     model.replicas.append(waits)
-    assert spread_of(model) == ({"a"}, 0, [waits] * misled)
+    assert spread_of(model) == ({"a"}, 0, [waits] if is_stale else [])
 
 
 def test_it_cannot_go_with_bundles():
     with pytest.raises(ValueError, match="cannot go with placement_group_bundles"):
-        Settings().updated({"max_replicas_per_node": 1, "placement_group_bundles": [{"CPU": 1}]})
+        DeploymentSettings().updated(
+            {"max_replicas_per_node": 1, "placement_group_bundles": [{"CPU": 1}]}
+        )

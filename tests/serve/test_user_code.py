@@ -16,8 +16,9 @@ from starlette.responses import StreamingResponse
 import roost
 from roost import serve
 from roost.exceptions import RayActorError, RayError
-from roost.serve import _client, _replica
-from roost.serve._names import ReleaseName, parse
+from roost.serve._client import releases
+from roost.serve._common.actor_names import ReleaseName, parse
+from roost.serve._replica import actor
 from roost.serve.exceptions import RayServeException
 from tests.integration.driving import cluster_of, driving, is_gone, node_id, raylet_pid, script
 from tests.serve.deploying import NO_CPU, app_status, controller_pid, states_of
@@ -271,8 +272,8 @@ def test_a_request_that_is_confirmed_too_late_is_sent_again_and_runs_once():
             return arrive, ()
 
     def arrive():
-        _replica.arrivals = getattr(_replica, "arrivals", 0) + 1
-        _replica._CONFIRM_S = 0 if _replica.arrivals == 1 else 60
+        actor.arrivals = getattr(actor, "arrivals", 0) + 1
+        actor._BEGIN_TIMEOUT_S = 0 if actor.arrivals == 1 else 60
         return count
 
     assert serve.run(Subject.bind()).call.remote(Late()).result(timeout_s=60) == 1
@@ -308,7 +309,7 @@ def test_a_forked_child_can_use_handles_in_a_job_of_its_own(cluster):
 
 
 def test_a_clock_that_is_set_back_neither_reorders_nor_misdates_releases():
-    controller = _client.controller()
+    controller = releases.find_controller()
     set_ahead = controller.__ray_call__.remote(lambda self: setattr(self, "_last_serial", 2**62))
     roost.get(set_ahead)
     serve.run(Subject.options(user_config="ahead").bind())

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class Reply(NamedTuple):
+    """An HTTP response that has been read whole."""
+
     status: int
     text: str
     headers: http.client.HTTPMessage
@@ -19,7 +21,7 @@ class Reply(NamedTuple):
 
 
 def free_port():
-    """It stays bound, so the kernel gives it to no one else. A server may still listen on it."""
+    """Return a port that stays bound, so no one else gets it. A server may still listen on it."""
     holder = socket.socket()
     atexit.register(holder.close)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -28,11 +30,16 @@ def free_port():
 
 
 class Web:
+    """Sends requests to the proxy on one port."""
+
     def __init__(self, port):
         self.port = port
 
     def send(self, path, body=None, headers=None):
-        """The open connection. A body makes it a POST, and an iterator as the body is chunked."""
+        """Send a request, and return its open connection.
+
+        A body makes it a POST, and an iterator as the body is sent chunked.
+        """
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
         connection.request("GET" if body is None else "POST", path, body, headers or {})
         return connection
@@ -41,7 +48,7 @@ class Web:
         return reply_of(self.send(path, body, headers))
 
     def text(self, path):
-        """None unless it succeeds."""
+        """Return the text of a GET, or None unless it succeeds."""
         with contextlib.suppress(ConnectionError):
             reply = self.ask(path)
             return reply.text if reply.status == 200 else None

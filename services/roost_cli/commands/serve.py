@@ -41,13 +41,13 @@ def _ask_controller(address: str) -> dict[str, Any]:
     """Join the cluster as a driver, and return the controller's overview."""
     import roost
     from roost.exceptions import RayError
-    from roost.serve import _overview
+    from roost.serve._client.overview import overview
 
     # This names the driver's job in the cluster's status.
     sys.argv[0] = "roost serve status"
     try:
         with roost.init(address, log_to_driver=False, configure_logging=False):
-            return _overview.overview()
+            return overview()
     except (ConnectionError, RayError) as error:
         raise ClusterError(f"Serve's controller did not answer: {error}") from None
 

@@ -1,6 +1,6 @@
 """Deploys a RayService's applications, for `up`, `apply` and the Helm chart.
 
-Deploying takes a driver, so this runs `roost.serve._manifest` as a child process.
+Deploying takes a driver, so this runs `roost.serve._client.manifest` as a child process.
 """
 
 import json
@@ -84,7 +84,7 @@ def _run_driver(
     }
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "roost.serve._manifest"],
+            [sys.executable, "-P", "-m", "roost.serve._client.manifest"],
             input=json.dumps(request),
             text=True,
             capture_output=True,

@@ -1,10 +1,19 @@
-"""Serve: deployments whose replicas answer calls and HTTP, under the names of Ray Serve.
+"""Serve runs your classes as replicated actors, and sends them requests from Python or HTTP.
 
-Modules whose names start with an underscore are internal.
+Its API is Ray Serve's: declare with `deployment`, compose with `bind`, and deploy with `run`. The
+public modules are `config`, `context`, `exceptions`, `handle` and `schema`. The packages are
+internal, and each imports only those after it:
+
+- `_client` has the public functions, and the drivers behind Roost's commands.
+- `_control` is the controller, and `_http` is the HTTP proxy.
+- `_deploying` turns an application into a release.
+- `_replica` is the actor that runs the user's code.
+- `_ingress` fits an ASGI application to a class, and `_routing` picks a request's replica.
+- `_common` has what they all share.
 """
 
 from roost.serve import config, context, exceptions, handle, schema
-from roost.serve._api import (
+from roost.serve._client.functions import (
     delete,
     get_app_handle,
     get_deployment_handle,
@@ -14,8 +23,8 @@ from roost.serve._api import (
     start,
     status,
 )
-from roost.serve._deployment import Application, Deployment, deployment
-from roost.serve._http.ingress import ingress
+from roost.serve._deploying.deployment import Application, Deployment, deployment
+from roost.serve._ingress.decorator import ingress
 from roost.serve.config import HTTPOptions
 
 __all__ = [

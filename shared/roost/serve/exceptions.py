@@ -11,10 +11,14 @@ __all__ = [
 
 
 class RayServeException(Exception):
-    """The base of them all."""
+    """The base of Serve's errors.
+
+    Serve raises this class itself for an application, deployment or method that does not exist.
+    """
 
     @property
     def message(self) -> str:
+        """The error's text."""
         return str(self)
 
 
@@ -36,7 +40,7 @@ class DeploymentUnavailableError(RayServeException):
 
 
 class RequestCancelledError(RayServeException, TaskCancelledError):
-    """The request was cancelled."""
+    """The request was cancelled before its result arrived, as by the response's `cancel()`."""
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,8 @@
-"""Handles to deployments, and the responses that calls through them give."""
+"""Handles, through which Python code calls a deployment, and the responses that calls return.
+
+A process routes all its handles' requests on one event loop in a background thread, with one router
+for each deployment. So any thread or event loop may call and wait.
+"""
 
 import asyncio
 import concurrent.futures
@@ -13,9 +17,9 @@ import roost
 from roost import ObjectRef, ObjectRefGenerator
 from roost.exceptions import RayError, RaySystemError, RayTaskError, TaskCancelledError
 from roost.sdk.api.options import check_unknown
-from roost.serve import _loops
-from roost.serve._records import DeploymentId, Kind, Request
-from roost.serve._router import Router
+from roost.serve._common import loops
+from roost.serve._common.messages import DeploymentId, RequestKind, RequestMetadata
+from roost.serve._routing.router import Router
 from roost.serve.exceptions import RayServeException, RequestCancelledError
 
 __all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerator"]
@@ -24,11 +28,17 @@ T = TypeVar("T")
 _Send = Callable[[], Awaitable[ObjectRefGenerator[Any]]]
 
 _UNSUPPORTED = frozenset({"multiplexed_model_id", "session_id", "use_new_handle_api"})
-_starting = threading.Lock()
+_router_loop_lock = threading.Lock()
 
 
 class DeploymentHandle(Generic[T]):
-    """Calls a deployment's replicas. It may be pickled, and outlasts updates of the deployment."""
+    """Sends requests to the replicas of one deployment.
+
+    `handle.remote(...)` calls the deployment's `__call__`, and `handle.name.remote(...)` calls its
+    method `name`. A handle can be pickled, and keeps working when the deployment is updated. Get
+    one from `serve.run`, `serve.get_app_handle` or `serve.get_deployment_handle`, or by passing a
+    bound deployment to another's `bind`.
+    """
 
     def __init__(
         self, deployment_name: str, app_name: str, _method: str = "__call__", _stream: bool = False
@@ -42,7 +52,11 @@ class DeploymentHandle(Generic[T]):
     def options(
         self, *, method_name: str | None = None, stream: bool | None = None, **others: Any
     ) -> Self:
-        """A handle to another method, or with `stream` to one that yields."""
+        """Return a handle to the same deployment, with other options.
+
+        `method_name` is the method that `remote` calls. Set `stream=True` to call a generator, and
+        `remote` returns a `DeploymentResponseGenerator`.
+        """
         for name, value in others.items():
             check_unknown(name, value, ("method_name", "stream"), _UNSUPPORTED, TypeError)
         if not isinstance(method_name, str | None):
@@ -51,18 +65,26 @@ class DeploymentHandle(Generic[T]):
         return type(self)(self.deployment_name, self.app_name, method_name or self._method, streams)
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Send a request. An argument that is another call's response arrives as its result."""
+        """Send a request, and return its `DeploymentResponse` without waiting.
+
+        A handle with `stream=True` returns a `DeploymentResponseGenerator`. An argument that is
+        another call's `DeploymentResponse` arrives as that call's result.
+        """
         if any(isinstance(a, DeploymentResponseGenerator) for a in (*args, *kwargs.values())):
             raise RayServeException("a DeploymentResponseGenerator cannot be an argument")
         router = _router_of(DeploymentId(self.app_name, self.deployment_name))
-        request = Request(Kind.STREAM if self._stream else Kind.UNARY, self._method)
+        request = RequestMetadata(
+            RequestKind.STREAM if self._stream else RequestKind.UNARY, self._method
+        )
         kind = DeploymentResponseGenerator if self._stream else DeploymentResponse
         return kind(functools.partial(_send, router, request, args, kwargs), router)
 
     def broadcast(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raise NotImplementedError: Roost does not support this part of Ray Serve."""
         raise NotImplementedError("Roost does not support DeploymentHandle.broadcast")
 
     def __getattr__(self, name: str) -> Self:
+        """Return a handle that calls the deployment's method `name`."""
         # Pickle, copy and notebooks probe for names of these forms.
         probed = name.startswith(("__", "_repr_", "_ipython_")) and name != "__call__"
         if probed or "_stream" not in vars(self):
@@ -86,52 +108,63 @@ class DeploymentHandle(Generic[T]):
 
 
 class _Response:
-    """Its request is routed on the routers' loop, which any thread or other loop may wait for."""
+    """What both kinds of response share: routing a request, waiting, and cancelling.
+
+    The request is routed on the routers' loop. Callers on other threads or loops wait for that
+    through thread-safe futures.
+    """
 
     def __init__(self, send: _Send, router: Router) -> None:
-        """Internal."""
+        """Internal: use `DeploymentHandle.remote`."""
         self._router = router
         self._cancelled = False
-        self._sent: ObjectRefGenerator[Any] | None = None
+        # The replica's reply, once one has accepted the request.
+        self._reply: ObjectRefGenerator[Any] | None = None
         self._pid = os.getpid()
-        self._reply = _submit(self._noted(send))
+        self._routing = _submit(self._route(send))
 
     def cancel(self) -> None:
-        """Withdraw the request. A method that has begun is interrupted only if it is async."""
+        """Cancel the request. A method that has begun is interrupted only if it is async."""
         self._cancelled = True
-        self._reply.cancel()
-        self._interrupt()
+        self._routing.cancel()
+        self._cancel_at_replica()
 
     def cancelled(self) -> bool:
+        """True if `cancel` was called, or if a task that awaited the response was cancelled."""
         return self._cancelled
 
-    async def _noted(self, send: _Send) -> ObjectRefGenerator[Any]:
-        self._sent = await send()
+    async def _route(self, send: _Send) -> ObjectRefGenerator[Any]:
+        self._reply = await send()
         # `cancel` may have come from another thread just as a replica accepted.
-        self._interrupt()
-        return self._sent
+        self._cancel_at_replica()
+        return self._reply
 
-    def _interrupt(self) -> None:
-        if self._cancelled and self._sent:
+    def _cancel_at_replica(self) -> None:
+        if self._cancelled and self._reply:
             with contextlib.suppress(RayError):
-                roost.cancel(self._sent)
+                roost.cancel(self._reply)
 
     async def _next_ref(self) -> ObjectRef[Any] | None:
         return await anext(await self._accepted(), None)
 
     async def _accepted(self) -> ObjectRefGenerator[Any]:
-        return await asyncio.shield(asyncio.wrap_future(self._reply))
+        return await asyncio.shield(asyncio.wrap_future(self._routing))
 
     def _wait(self, future: concurrent.futures.Future[T], timeout_s: float | None) -> T:
+        """Block this thread until `future` is done, and return its result."""
         self._check_process()
-        # The method may raise a TimeoutError of its own, so that says nothing here.
-        with contextlib.suppress(concurrent.futures.CancelledError), self._late(timeout_s):
+        # Waiting is apart from reading the result, so that a TimeoutError which the method raised
+        # is not taken for the end of `timeout_s`.
+        with (
+            contextlib.suppress(concurrent.futures.CancelledError),
+            self._explained_timeout(timeout_s),
+        ):
             future.exception(timeout_s)
-        with self._named_cancellation():
+        with self._as_request_cancelled():
             return future.result()
 
     async def _await(self, future: concurrent.futures.Future[T]) -> T:
-        """Whoever cancels the waiting task cancels the request."""
+        """Await `future` on the caller's loop. Cancelling the caller cancels the request."""
         self._check_process()
         waiting = asyncio.wrap_future(future)
         try:
@@ -141,8 +174,9 @@ class _Response:
             self.cancel()
             raise
         if not waiting.cancelled():
+            # This marks an error as seen, so that asyncio does not log it.
             waiting.exception()
-        with self._named_cancellation():
+        with self._as_request_cancelled():
             return future.result()
 
     def _check_process(self) -> None:
@@ -153,25 +187,27 @@ class _Response:
             )
 
     @contextlib.contextmanager
-    def _late(self, timeout_s: float | None) -> Iterator[None]:
+    def _explained_timeout(self, timeout_s: float | None) -> Iterator[None]:
+        """Replace a TimeoutError with one that says what the request is waiting for."""
         try:
             yield
         except TimeoutError:
-            where = "has not answered" if self._reply.done() else "has no replica with room"
-            if trouble := self._router.trouble:
-                where += f": {trouble}"
+            where = "has not answered" if self._routing.done() else "has no replica with room"
+            if problem := self._router.problem:
+                where += f": {problem}"
             raise TimeoutError(f"after {timeout_s} s, {self._router.deployment} {where}") from None
 
     @contextlib.contextmanager
-    def _named_cancellation(self) -> Iterator[None]:
+    def _as_request_cancelled(self) -> Iterator[None]:
+        """Raise RequestCancelledError for a cancellation, unless the method itself raised that."""
         try:
             yield
         except (concurrent.futures.CancelledError, TaskCancelledError) as error:
             if isinstance(error, RayTaskError):
                 raise
-            raise self._cancellation() from None
+            raise self._cancelled_error() from None
 
-    def _cancellation(self) -> RequestCancelledError:
+    def _cancelled_error(self) -> RequestCancelledError:
         return RequestCancelledError(f"the request to {self._router.deployment} was cancelled")
 
     def __reduce__(self) -> NoReturn:
@@ -182,17 +218,24 @@ class _Response:
 
 
 class DeploymentResponse(_Response, Generic[T]):
-    """The result of one request, to await or to read with `result`."""
+    """The future result of one request.
+
+    Await it, call `result()`, or pass it as an argument to another handle's `remote`.
+    """
 
     def result(self, *, timeout_s: float | None = None) -> T:
-        """Raises what the method raised, or TimeoutError, after which the request goes on."""
+        """Block until the method has returned, and return its value or raise what it raised.
+
+        After `timeout_s` seconds this raises TimeoutError. The request goes on, so you can ask
+        again or cancel it. In async code, await the response instead.
+        """
         return self._wait(self._value, timeout_s)
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._await(self._value).__await__()
 
     async def _to_object_ref(self) -> ObjectRef[T]:
-        """For a task or an actor to take the result, with no copy of it made here."""
+        """Return a reference to the result, which a task or an actor can take with no copy here."""
         return await self._await(_submit(self._shared_ref()))
 
     def _to_object_ref_sync(self, _timeout_s: float | None = None) -> ObjectRef[T]:
@@ -200,7 +243,7 @@ class DeploymentResponse(_Response, Generic[T]):
 
     @functools.cached_property
     def _ref(self) -> "asyncio.Task[ObjectRef[Any] | None]":
-        """On the routers' loop, so that the reply's one item is taken once."""
+        """The one task that takes the reply's item. Only the routers' loop may read this."""
         return asyncio.create_task(self._next_ref())
 
     @functools.cached_property
@@ -212,12 +255,15 @@ class DeploymentResponse(_Response, Generic[T]):
 
     async def _shared_ref(self) -> ObjectRef[T]:
         if (ref := await asyncio.shield(self._ref)) is None:
-            raise self._cancellation()
+            raise self._cancelled_error()
         return ref
 
 
 class DeploymentResponseGenerator(_Response, Generic[T]):
-    """The items that a method yields, for `for` or `async for`."""
+    """The items that a generator method yields. Read them with `for` or `async for`.
+
+    The method keeps running even if nobody reads, so `cancel()` one that never ends.
+    """
 
     def __iter__(self) -> Self:
         return self
@@ -239,35 +285,36 @@ class DeploymentResponseGenerator(_Response, Generic[T]):
         raise TypeError("a DeploymentResponseGenerator is read with `async for`, not with `await`")
 
     async def _next_item(self) -> list[T]:
-        """Empty at the end, as a future cannot carry StopIteration."""
+        """Return the next item in a list, or [] at the end: a future cannot carry StopIteration."""
         return [await ref] if (ref := await self._next_ref()) else []
 
 
 async def _send(
-    router: Router, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]
+    router: Router, request: RequestMetadata, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> ObjectRefGenerator[Any]:
     resolved = [await _resolved(each) for each in args]
     return await router.send(request, resolved, {k: await _resolved(v) for k, v in kwargs.items()})
 
 
 async def _resolved(argument: Any) -> Any:
-    """The replica fetches the result itself, from the node that has it."""
+    """Turn a response into a reference, so that the replica fetches that result itself."""
     return await argument._shared_ref() if isinstance(argument, DeploymentResponse) else argument
 
 
 def _submit(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    with _starting:
-        loop = _routers_loop()
+    """Run a coroutine on the routers' loop, which starts at the first use."""
+    with _router_loop_lock:
+        loop = _router_loop()
     return asyncio.run_coroutine_threadsafe(coroutine, loop)
 
 
 @functools.cache
-def _routers_loop() -> asyncio.AbstractEventLoop:
-    return _loops.start_loop("roost-serve-routers")
+def _router_loop() -> asyncio.AbstractEventLoop:
+    return loops.start_loop("roost-serve-routers")
 
 
 def _router_of(deployment: DeploymentId) -> Router:
-    """All handles to one deployment share a router, and so a queue."""
+    """Return the router, and so the queue, that this job's handles to the deployment share."""
     if not roost.is_initialized():
         raise RaySystemError(f"a handle to {deployment} was used without roost.init()")
     routers = _routers_of(roost.get_runtime_context().get_job_id())
@@ -276,18 +323,19 @@ def _router_of(deployment: DeploymentId) -> Router:
 
 @functools.lru_cache(maxsize=1)
 def _routers_of(job_id: str) -> dict[DeploymentId, Router]:
+    """Return this job's routers. The cache keeps one job, so a new job starts with none."""
     return {}
 
 
-def _forget_parents_routers() -> None:
-    """A forked child has their loop without its thread, and perhaps a lock that is held."""
-    global _starting
-    _starting = threading.Lock()
-    _routers_loop.cache_clear()
+def _reset_after_fork() -> None:
+    """Drop the parent's routers: a child has their loop with no thread, and maybe a locked lock."""
+    global _router_loop_lock
+    _router_loop_lock = threading.Lock()
+    _router_loop.cache_clear()
     _routers_of.cache_clear()
 
 
-os.register_at_fork(after_in_child=_forget_parents_routers)
+os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 def __dir__() -> list[str]:

@@ -21,8 +21,8 @@ from roost import exceptions, protocol
 from roost.ray_compat import as_ray
 from roost.sdk.api import options, serializers
 from roost.sdk.driver import lifecycle
-from roost.sdk.runtime_env import environments
-from roost.serve import _settings
+from roost.sdk.runtime_env import validation
+from roost.serve._deploying import settings
 from roost.v1.control_plane_pb2 import DESCRIPTOR
 
 LISTING = Path(__file__).with_name("public_names.txt")
@@ -41,8 +41,8 @@ OPTIONS = {
     "tasks": options.TASK,
     "actors": options.ACTOR,
     "methods": options.METHOD,
-    "runtime_env": environments._CHECKS,
-    "deployments": ["name", *_settings._CHECKS],
+    "runtime_env": validation._CHECKS,
+    "deployments": ["name", *settings._CHECKS],
 }
 
 

@@ -1,38 +1,43 @@
-"""`max_replicas_per_node`, by a selector that keeps each new replica off the nodes that are full.
+"""Enforces `max_replicas_per_node`, by naming the full nodes that a new replica must avoid.
 
-A replica's node is known only once it runs. So no more start at a time than could all land on the
-fullest node that is still open.
+A replica's node is known only once it runs. So no more replicas start at a time than could all land
+on the fullest node that is not yet full.
 """
 
 from collections import Counter
 from typing import NamedTuple
 
 from roost.core.model.reasons import Outlook
-from roost.serve._control.state import Deployment, Phase, Replica
+from roost.serve._control.state import DeploymentReplica, DeploymentState, ReplicaPhase
 
 
 class Spread(NamedTuple):
+    """Where a deployment's new replicas may go, and how many may start."""
+
     full_nodes: frozenset[str]
     # How many replicas may start now.
-    room: int
-    # Those that lack room while they keep off a node which is no longer full.
-    misled: list[Replica]
+    max_starts: int
+    # Starting replicas that are blocked, and avoid a node that is not full any more. They are
+    # replaced, since a selector cannot be changed.
+    stale_replicas: list[DeploymentReplica]
 
 
-def spread_of(deployment: Deployment) -> Spread:
-    """Replicas of an older version are not counted, so an update needs no more nodes."""
-    if not deployment.plan or not (most := deployment.plan.settings.max_replicas_per_node):
-        return Spread(frozenset(), deployment.wanted, [])
-    current = list(filter(deployment.is_current, deployment.living()))
-    starting = [replica for replica in current if replica.phase is Phase.STARTING]
+def spread_of(deployment: DeploymentState) -> Spread:
+    """Return the deployment's spread. Old replicas do not count, so updates need no more nodes."""
+    if not deployment.spec or not (limit := deployment.spec.settings.max_replicas_per_node):
+        return Spread(frozenset(), deployment.target_replicas, [])
+    current = list(filter(deployment.is_up_to_date, deployment.live_replicas()))
+    starting = [replica for replica in current if replica.phase is ReplicaPhase.STARTING]
     counts = Counter(
-        key for each in current if each.phase is Phase.RUNNING for key in each.node_ids
+        key for each in current if each.phase is ReplicaPhase.RUNNING for key in each.node_ids
     )
-    full = frozenset(key for key, count in counts.items() if count >= most)
-    fullest = max((count for count in counts.values() if count < most), default=0)
-    misled = [
+    full = frozenset(key for key, count in counts.items() if count >= limit)
+    fullest = max((count for count in counts.values() if count < limit), default=0)
+    stale_replicas = [
         replica
         for replica in starting
-        if replica.avoids - full and replica.reason and replica.reason.outlook != Outlook.COMING
+        if replica.avoided_nodes - full
+        and replica.reason
+        and replica.reason.outlook != Outlook.COMING
     ]
-    return Spread(full, most - fullest - len(starting), misled)
+    return Spread(full, limit - fullest - len(starting), stale_replicas)

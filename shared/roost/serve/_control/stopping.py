@@ -1,14 +1,22 @@
-"""Which replicas are best stopped, when a deployment shrinks or a new replica needs room."""
+"""Chooses which replicas to stop, when a deployment shrinks or a new replica needs resources.
+
+`decide` calls these functions, which change nothing.
+"""
 
 from collections import Counter
 from collections.abc import Callable
 
 from roost.core.model.reasons import Outlook, ReasonCode
-from roost.serve._control.state import Deployment, Phase, Replica, State
+from roost.serve._control.state import (
+    ControllerState,
+    DeploymentReplica,
+    DeploymentState,
+    ReplicaPhase,
+)
 
 _ROUNDING = 1e-6
 # Stopping a replica that serves would not end these waits.
-_NOT_ABOUT_ROOM = (
+_NOT_ABOUT_RESOURCES = (
     ReasonCode.CRASH_LOOP,
     ReasonCode.GCS_DOWN,
     ReasonCode.STORE_AWAY,
@@ -16,19 +24,26 @@ _NOT_ABOUT_ROOM = (
 )
 
 
-def lacks_room(replica: Replica) -> bool:
-    if (reason := replica.reason) is None or reason.reason in _NOT_ABOUT_ROOM:
+def lacks_resources(replica: DeploymentReplica) -> bool:
+    """True if a starting replica waits for resources that stopping other work could free."""
+    if (reason := replica.reason) is None or reason.reason in _NOT_ABOUT_RESOURCES:
         return False
     return reason.outlook in (Outlook.QUEUED, Outlook.STUCK)
 
 
-def would_help(state: State, old: Replica, new: Replica, again: bool) -> bool:
-    """A guess, so as not to stop a serving replica for nothing. The cluster decides the fit."""
+def would_unblock(
+    state: ControllerState, old: DeploymentReplica, new: DeploymentReplica, again: bool
+) -> bool:
+    """Guess whether stopping `old` would let `new` start. Only the cluster decides the fit.
+
+    The guess keeps a serving replica from being stopped for nothing. `again` says that one has been
+    stopped for this already.
+    """
     nodes = state.nodes.values()
-    if state.is_leaving(old) or not old.resources.keys() & new.resources.keys():
+    if state.is_on_draining_node(old) or not old.resources.keys() & new.resources.keys():
         return False
     if again and all(old.resources.get(name, 0) >= n for name, n in new.resources.items()):
-        # One was enough, so other work has taken its room.
+        # Stopping one should have been enough, so other work must have taken what it freed.
         return False
     return all(
         name in old.resources or any(node.available.get(name, 0) >= amount for node in nodes)
@@ -36,23 +51,29 @@ def would_help(state: State, old: Replica, new: Replica, again: bool) -> bool:
     )
 
 
-def stopping_order(state: State, deployment: Deployment) -> Callable[[Replica], tuple[object, ...]]:
-    """First those that are not up, and then those whose nodes would be empty soonest."""
-    counts = Counter(key for each in deployment.living() for key in each.node_ids)
+def stopping_order(
+    state: ControllerState, deployment: DeploymentState
+) -> Callable[[DeploymentReplica], tuple[object, ...]]:
+    """Return a sort key that puts first the replicas that are best stopped.
+
+    Those are the ones that are not up, then those on draining nodes, and then those whose nodes
+    would be empty soonest. On one node, the newest goes first.
+    """
+    counts = Counter(key for each in deployment.live_replicas() for key in each.node_ids)
     shared = {
         key
         for app in state.apps.values()
         for other in app.deployments.values()
         if other is not deployment
-        for replica in other.living()
+        for replica in other.live_replicas()
         for key in replica.node_ids
     }
     pinned = {key for key in counts if key in shared or _has_other_use(state, deployment, key)}
 
-    def order(replica: Replica) -> tuple[object, ...]:
+    def order(replica: DeploymentReplica) -> tuple[object, ...]:
         return (
-            replica.phase is Phase.RUNNING,
-            not state.is_leaving(replica),
+            replica.phase is ReplicaPhase.RUNNING,
+            not state.is_on_draining_node(replica),
             not pinned.isdisjoint(replica.node_ids),
             sum(counts[key] for key in replica.node_ids),
             replica.node_ids,
@@ -62,7 +83,8 @@ def stopping_order(state: State, deployment: Deployment) -> Callable[[Replica], 
     return order
 
 
-def _has_other_use(state: State, deployment: Deployment, node_id: str) -> bool:
+def _has_other_use(state: ControllerState, deployment: DeploymentState, node_id: str) -> bool:
+    """True if the node is the head, or more of it is in use than this deployment's replicas use."""
     if (node := state.nodes.get(node_id)) is None:
         return False
     here = [replica for replica in deployment.replicas if node_id in replica.node_ids]

@@ -1,4 +1,4 @@
-"""What others see of the controller's state: statuses, routes and the reasons in them."""
+"""Derives statuses and their messages from the controller's state. It changes nothing."""
 
 from collections import Counter
 
@@ -6,9 +6,13 @@ from roost.core.model.escapes import escaped
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.protocol import Reason
 from roost.serve._control.decide import is_rolled_out
-from roost.serve._control.notices import notices_of
-from roost.serve._control.state import App, Deployment, Phase, Release, Replica, State
-from roost.serve._records import DeploymentId, Notice, Route
+from roost.serve._control.state import (
+    ApplicationState,
+    ControllerState,
+    DeploymentReplica,
+    DeploymentState,
+    ReplicaPhase,
+)
 from roost.serve.schema import (
     ApplicationStatus,
     ApplicationStatusOverview,
@@ -23,27 +27,8 @@ IMPORT = "import"
 _NEXT_REPLICA = "next-{}"
 
 
-def routes_of(state: State) -> dict[str, Route | Notice]:
-    serving = [release for app in state.apps.values() if (release := serving_release(app))]
-    # If one application has given up a prefix that another now has, the later one wins.
-    return notices_of(state) | {
-        release.route_prefix: Route(DeploymentId(release.name.app, release.ingress))
-        for release in sorted(serving, key=lambda release: release.name.serial)
-        if release.route_prefix
-    }
-
-
-def serving_release(app: App) -> Release | None:
-    """A new route or ingress takes effect once a replica can answer there."""
-    if (active := app.active) is None or active.complete:
-        return active
-    ingress = app.deployments.get(active.ingress)
-    if ingress and any(map(ingress.is_current, ingress.in_phase(Phase.RUNNING))):
-        return active
-    return next((each for each in app.releases if each.admitted and not each.failure), active)
-
-
-def app_status(state: State, app: App) -> ApplicationStatusOverview:
+def app_status(state: ControllerState, app: ApplicationState) -> ApplicationStatusOverview:
+    """Return an application's part of `serve.status()`."""
     deployments = {
         name: deployment_status(state, app, deployment)
         for name, deployment in app.deployments.items()
@@ -57,7 +42,7 @@ def app_status(state: State, app: App) -> ApplicationStatusOverview:
         status, lines = ApplicationStatus.DEPLOY_FAILED, [last.failure]
     elif not last.complete:
         status = ApplicationStatus.DEPLOYING
-        if last.reason and last.plans is None:
+        if last.reason and last.specs is None:
             waiting[IMPORT] = last.reason
             lines.insert(0, f"its import waits: {last.reason}")
     elif any(each.status is DeploymentStatus.UNHEALTHY for each in deployments.values()):
@@ -69,93 +54,110 @@ def app_status(state: State, app: App) -> ApplicationStatusOverview:
     )
 
 
-def deployment_status(state: State, app: App, deployment: Deployment) -> DeploymentStatusOverview:
+def deployment_status(
+    state: ControllerState, app: ApplicationState, deployment: DeploymentState
+) -> DeploymentStatusOverview:
     states = Counter(_state_of(state, replica).value for replica in deployment.replicas)
     return DeploymentStatusOverview(
         *_status_of(app, deployment),
         dict(states),
         message_of(deployment),
-        _waiting(deployment),
+        _waiting_reasons(deployment),
     )
 
 
-def message_of(deployment: Deployment) -> str:
+def message_of(deployment: DeploymentState) -> str:
+    """Return a deployment's status message, with a line for its fault and each kind of wait."""
     lines, by_code = [], dict[str, list[Reason]]()
-    for reason in _waiting(deployment).values():
+    for reason in _waiting_reasons(deployment).values():
         by_code.setdefault(reason.reason, []).append(reason)
     for same in by_code.values():
         subject = "a replica waits" if len(same) == 1 else f"{len(same)} replicas wait"
         lines.append(f"{subject}: {same[0]}")
-    running = deployment.in_phase(Phase.RUNNING)
-    if deployment.plan and any(replica.tuning_to for replica in running):
+    running = deployment.in_phase(ReplicaPhase.RUNNING)
+    if deployment.spec and any(replica.pending_config for replica in running):
         lines.append(
-            f"a replica waits up to {deployment.plan.settings.longest_pause_s:g} s for its "
+            f"a replica waits up to {deployment.spec.settings.pause_timeout_s:g} s for its "
             "requests to end, or has not yet returned from reconfigure"
         )
-    if any(replica.keeps_config for replica in running):
+    if any(replica.pause_timed_out for replica in running):
         lines.append("a replica is being replaced, as its requests still use the old user_config")
-    if deployment.in_phase(Phase.FINISHING):
+    if deployment.in_phase(ReplicaPhase.FINISHING):
         lines.append("a replica with an old user_config stays until its requests have ended")
     if not deployment.is_crash_looping:
-        lines.insert(0, deployment.trouble)
+        if deployment.current_fault:
+            lines.insert(0, str(deployment.current_fault))
     elif ReasonCode.CRASH_LOOP not in by_code:
-        # Its replicas are up for now.
-        lines.insert(0, str(_crash_loop(deployment)))
-    return "\n".join(filter(None, lines))
+        # No replica is missing at the moment, so no waiting reason has named the crash loop.
+        lines.insert(0, str(_crash_loop_reason(deployment)))
+    return "\n".join(lines)
 
 
-def summary_of(deployment: Deployment) -> str:
-    """One line for callers, who may be strangers: no traceback, and nothing about the cluster."""
-    if deployment.trouble:
-        subject, _, cause = deployment.trouble.partition(": ")
-        return f"{subject}: {escaped(cause.splitlines()[-1])}"
-    codes = dict.fromkeys(reason.reason for reason in _waiting(deployment).values())
+def summary_of(deployment: DeploymentState) -> str:
+    """Return one line on why no replica runs, or "".
+
+    HTTP clients read it, so it has no traceback and says nothing about the cluster.
+    """
+    if fault := deployment.current_fault:
+        return str(fault._replace(text=escaped(fault.text.splitlines()[-1])))
+    codes = dict.fromkeys(reason.reason for reason in _waiting_reasons(deployment).values())
     return f"its replicas wait: {', '.join(codes)}" if codes else ""
 
 
-def is_hopeless(deployment: Deployment) -> bool:
-    return any(reason.outlook == Outlook.NEVER for reason in _waiting(deployment).values())
+def is_infeasible(deployment: DeploymentState) -> bool:
+    """True if a replica waits for something that the cluster can never provide."""
+    return any(reason.outlook == Outlook.NEVER for reason in _waiting_reasons(deployment).values())
 
 
-def _status_of(app: App, deployment: Deployment) -> tuple[DeploymentStatus, Trigger]:
-    release, running = app.active, len(deployment.in_phase(Phase.RUNNING))
-    if not app.releases or (release and deployment.id.name not in (release.plans or ())):
+def _status_of(
+    app: ApplicationState, deployment: DeploymentState
+) -> tuple[DeploymentStatus, Trigger]:
+    release, running = app.active, len(deployment.in_phase(ReplicaPhase.RUNNING))
+    if not app.releases or (release and deployment.id.name not in (release.specs or ())):
         return DeploymentStatus.UPDATING, Trigger.DELETING
     if deployment.failed:
         return DeploymentStatus.DEPLOY_FAILED, Trigger.REPLICA_STARTUP_FAILED
     if not (release and (release.complete or is_rolled_out(deployment))):
         return DeploymentStatus.UPDATING, Trigger.CONFIG_UPDATE_STARTED
-    autoscales = deployment.plan and deployment.plan.settings.autoscaling_config
-    if running < deployment.wanted:
-        if autoscales and not deployment.trouble:
+    autoscales = deployment.spec and deployment.spec.settings.autoscaling_config
+    if running < deployment.target_replicas:
+        if autoscales and not deployment.current_fault:
             return DeploymentStatus.UPSCALING, Trigger.AUTOSCALING
         return DeploymentStatus.UNHEALTHY, Trigger.HEALTH_CHECK_FAILED
-    if autoscales and deployment.in_phase(Phase.STOPPING):
+    if autoscales and deployment.in_phase(ReplicaPhase.STOPPING):
         return DeploymentStatus.DOWNSCALING, Trigger.AUTOSCALING
     return DeploymentStatus.HEALTHY, Trigger.CONFIG_UPDATE_COMPLETED
 
 
-def _state_of(state: State, replica: Replica) -> ReplicaState:
-    if replica.phase is not Phase.RUNNING:
-        return ReplicaState.STARTING if replica.phase is Phase.STARTING else ReplicaState.STOPPING
-    if state.is_leaving(replica):
+def _state_of(state: ControllerState, replica: DeploymentReplica) -> ReplicaState:
+    if replica.phase is not ReplicaPhase.RUNNING:
+        return (
+            ReplicaState.STARTING
+            if replica.phase is ReplicaPhase.STARTING
+            else ReplicaState.STOPPING
+        )
+    if state.is_on_draining_node(replica):
         return ReplicaState.PENDING_MIGRATION
-    return ReplicaState.UPDATING if replica.tuning_to else ReplicaState.RUNNING
+    return ReplicaState.UPDATING if replica.pending_config else ReplicaState.RUNNING
 
 
-def _waiting(deployment: Deployment) -> dict[str, Reason]:
-    starting = deployment.in_phase(Phase.STARTING)
+def _waiting_reasons(deployment: DeploymentState) -> dict[str, Reason]:
+    """Return the reasons of starting replicas by id, and of the next start in a crash loop."""
+    starting = deployment.in_phase(ReplicaPhase.STARTING)
     waiting = {replica.name.id: replica.reason for replica in starting if replica.reason}
-    if deployment.is_crash_looping and len(deployment.in_phase(Phase.RUNNING)) < deployment.wanted:
-        waiting[_NEXT_REPLICA.format(deployment.id.name)] = _crash_loop(deployment)
+    if (
+        deployment.is_crash_looping
+        and len(deployment.in_phase(ReplicaPhase.RUNNING)) < deployment.target_replicas
+    ):
+        waiting[_NEXT_REPLICA.format(deployment.id.name)] = _crash_loop_reason(deployment)
     return waiting
 
 
-def _crash_loop(deployment: Deployment) -> Reason:
+def _crash_loop_reason(deployment: DeploymentState) -> Reason:
     return Reason(
         ReasonCode.CRASH_LOOP.value,
         Outlook.STUCK.value,
-        f"its replicas have failed {deployment.setbacks} times in a row, so a start waits "
-        f"{deployment.pause_s:g} s. The last time, {deployment.last_fault}",
+        f"its replicas have failed {deployment.fault_streak} times in a row, so a start waits "
+        f"{deployment.backoff_s:g} s. The last time, {deployment.last_fault}",
         "Remove that cause, and deploy the application again.",
     )

@@ -1,4 +1,7 @@
-"""Request bodies, which the proxy holds whole so that a request can go to another replica."""
+"""Reads request bodies in the proxy, within limits on each one and on their total.
+
+The proxy buffers a body whole, so that the request can go to another replica if one refuses it.
+"""
 
 import asyncio
 import contextlib
@@ -8,67 +11,72 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-# For the bodies of all the requests that have not been answered.
-HELD_BYTES = 512 * 2**20
-_LINGER_S = 5.0
+# The budget for the bodies of all unanswered requests, unless two of the largest need more.
+_MIN_BUDGET_BYTES = 512 * 2**20
+_DISCARD_TIMEOUT_S = 5.0
 
 
-class Refusal(Exception):
-    """The proxy answers a request itself."""
+class RequestRejected(Exception):
+    """The proxy answers the request itself, with this status and text."""
 
     def __init__(self, status: int, text: str) -> None:
         self.status = status
         self.text = text
 
 
-class Allowance:
+class BodyBudget:
+    """The limit on one body, and the bytes that the proxy may still buffer for all of them."""
+
     def __init__(self, max_body_bytes: int) -> None:
         self.max_body_bytes = max_body_bytes
-        self.free_bytes = max(HELD_BYTES, 2 * max_body_bytes)
+        self.free_bytes = max(_MIN_BUDGET_BYTES, 2 * max_body_bytes)
 
 
-class Body:
-    """It counts against the allowance until its block ends."""
+class RequestBody:
+    """One request's body. It counts against the budget until its `with` block ends."""
 
-    def __init__(self, receive: Receive, allowance: Allowance) -> None:
+    def __init__(self, receive: Receive, budget: BodyBudget) -> None:
         self._receive = receive
-        self._allowance = allowance
+        self._budget = budget
         self._parts: list[bytes] = []
-        self._held_bytes = 0
+        self._buffered_bytes = 0
         self._more = True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._release()
+        self._free()
 
     async def read(self, headers: Headers) -> bytes:
-        """Raises Refusal as soon as the size is known to be too large."""
+        """Return the whole body. Raise RequestRejected as soon as it is known not to fit."""
         self._check_size(int(headers.get("content-length", 0)))
         while self._more:
             part = await self._next()
-            self._check_size(self._held_bytes + len(part))
-            if len(part) > self._allowance.free_bytes:
-                raise Refusal(503, "The proxy holds as many request bodies as it may.")
-            self._allowance.free_bytes -= len(part)
-            self._held_bytes += len(part)
+            self._check_size(self._buffered_bytes + len(part))
+            if len(part) > self._budget.free_bytes:
+                raise RequestRejected(503, "The proxy holds as many request bodies as it may.")
+            self._budget.free_bytes -= len(part)
+            self._buffered_bytes += len(part)
             self._parts.append(part)
         parts, self._parts = self._parts, []
         return b"".join(parts)
 
     async def discard(self) -> None:
-        """Closing on a client that still writes would reset it before it has read its answer."""
-        # At once, or in a burst the refused bodies would get all the others refused too.
-        self._release()
+        """Read and drop the rest of the body, for a limited time.
+
+        Closing on a client that still writes would reset it before it has read its answer.
+        """
+        # The bytes are freed first, or in a burst the rejected bodies would crowd out all others.
+        self._free()
         with contextlib.suppress(TimeoutError, ClientDisconnect):
-            async with asyncio.timeout(_LINGER_S):
+            async with asyncio.timeout(_DISCARD_TIMEOUT_S):
                 while self._more:
                     await self._next()
 
-    def _release(self) -> None:
-        self._allowance.free_bytes += self._held_bytes
-        self._parts, self._held_bytes = [], 0
+    def _free(self) -> None:
+        self._budget.free_bytes += self._buffered_bytes
+        self._parts, self._buffered_bytes = [], 0
 
     async def _next(self) -> bytes:
         if (message := await self._receive())["type"] == "http.disconnect":
@@ -77,6 +85,6 @@ class Body:
         return bytes(message.get("body", b""))
 
     def _check_size(self, size_bytes: int) -> None:
-        if size_bytes > (most := self._allowance.max_body_bytes):
-            limit = f"the limit of {most:,} bytes (max_body_bytes in http_options)"
-            raise Refusal(413, f"The request's body is larger than {limit}.")
+        if size_bytes > (limit_bytes := self._budget.max_body_bytes):
+            limit = f"the limit of {limit_bytes:,} bytes (max_body_bytes in http_options)"
+            raise RequestRejected(413, f"The request's body is larger than {limit}.")

@@ -1,0 +1,6 @@
+"""What a driver does with Serve: it deploys, inspects and stops applications.
+
+`functions` has the public functions, which use `releases` to deploy and `proxy_lifecycle` to start
+and stop the proxy. `manifest` deploys for `roost apply`, and `overview` reads for `roost serve
+status`.
+"""

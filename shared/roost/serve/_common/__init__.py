@@ -1,0 +1,1 @@
+"""What Serve's other packages share: messages, actors' names and options, and small helpers."""

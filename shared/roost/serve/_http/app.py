@@ -1,0 +1,111 @@
+"""The proxy's ASGI application, which matches a request's path to a deployment and relays it."""
+
+import contextlib
+import uuid
+from collections.abc import Iterable, Mapping
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from roost.serve._common.http_messages import HttpRequest
+from roost.serve._common.messages import DeploymentId, Route, UnavailableRoute
+from roost.serve._common.route_prefixes import HEALTH_PATH, ROUTES_PATH
+from roost.serve._http.bodies import BodyBudget, RequestBody, RequestRejected
+from roost.serve._http.relay import REQUEST_ID, RequestRelay
+from roost.serve._routing.router import Router
+from roost.serve.config import HTTPOptions
+
+_FORWARDED_SCOPE_KEYS = (
+    *("type", "http_version", "method", "scheme", "path", "raw_path", "query_string"),
+    *("headers", "client", "server"),
+)
+# From 2.4 on, Starlette leaves it to the server to stop a stream whose client has gone.
+_ASGI = {"version": "3.0", "spec_version": "2.4"}
+
+
+class ProxyApp:
+    """Routes HTTP requests, and itself answers the health check, the route list and errors."""
+
+    def __init__(self, options: HTTPOptions) -> None:
+        # The route table by prefix. It is None while there is no controller.
+        self.table: Mapping[str, Route | UnavailableRoute] | None = None
+        self._routes: dict[str, Route] = {}
+        self._unavailable: dict[str, UnavailableRoute] = {}
+        self._options = options
+        self._body_budget = BodyBudget(options.max_body_bytes)
+        self._routers: dict[DeploymentId, Router] = {}
+
+    def set_table(self, table: Mapping[str, Route | UnavailableRoute] | None) -> None:
+        """Take a new route table, and keep one router for each deployment in it."""
+        self.table, entries = table, (table or {}).items()
+        self._routes = {prefix: each for prefix, each in entries if isinstance(each, Route)}
+        self._unavailable = {
+            prefix: each for prefix, each in entries if isinstance(each, UnavailableRoute)
+        }
+        routed = {route.deployment for route in self._routes.values()}
+        for deployment in self._routers.keys() - routed:
+            self._routers.pop(deployment).close()
+        for deployment in routed - self._routers.keys():
+            self._routers[deployment] = Router(deployment, self._options.max_queued_requests)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with RequestBody(receive, self._body_budget) as body, contextlib.suppress(ClientDisconnect):
+            try:
+                await self._answer(scope, body, receive, send)
+            except RequestRejected as rejection:
+                await _send_proxy_response(
+                    PlainTextResponse(rejection.text, rejection.status), body, send
+                )
+
+    async def _answer(self, scope: Scope, body: RequestBody, receive: Receive, send: Send) -> None:
+        path, headers = scope["path"].removeprefix(scope["root_path"]), Headers(scope=scope)
+        if self.table is None:
+            raise RequestRejected(503, "The proxy has no routes until Serve's controller answers.")
+        if path == HEALTH_PATH:
+            return await _send_proxy_response(PlainTextResponse("success"), body, send)
+        if path == ROUTES_PATH:
+            names = {prefix: route.app for prefix, route in self._routes.items()}
+            return await _send_proxy_response(JSONResponse(names), body, send)
+        if headers.get("upgrade", "").lower() == "websocket":
+            raise RequestRejected(501, "Roost does not support WebSockets.")
+        # A path with no route is rejected before its body is read.
+        self._prefix_of(path)
+        content = await body.read(headers)
+        # The routes may have changed while the body came.
+        prefix = self._prefix_of(path)
+        forwarded = {key: scope[key] for key in _FORWARDED_SCOPE_KEYS}
+        forwarded |= {"asgi": _ASGI, "root_path": scope["root_path"] + prefix.rstrip("/")}
+        if not (request_id := headers.get(REQUEST_ID.decode(), "").encode("latin-1")):
+            request_id = str(uuid.uuid4()).encode()
+            forwarded["headers"] = [*scope["headers"], (REQUEST_ID, request_id)]
+        router = self._routers[self._routes[prefix].deployment]
+        relay = RequestRelay(router, HttpRequest(forwarded, content), request_id, send)
+        return await relay.run(receive, self._options.request_timeout_s)
+
+    def _prefix_of(self, path: str) -> str:
+        """Return the prefix of the route that serves `path`, or raise RequestRejected.
+
+        An unavailable route only turns a 404 into a 503, so it never hides one that serves.
+        """
+        if prefix := _longest_prefix(path, self._routes):
+            return prefix
+        if prefix := _longest_prefix(path, self._unavailable):
+            raise RequestRejected(503, self._unavailable[prefix].text)
+        raise RequestRejected(404, f"Path {path!r} not found. {ROUTES_PATH} lists the routes.")
+
+
+def _longest_prefix(path: str, prefixes: Iterable[str]) -> str | None:
+    """Return the longest of the prefixes that match whole segments of the path, if any does."""
+    matching = (each for each in prefixes if f"{path}/".startswith(f"{each.rstrip('/')}/"))
+    return max(matching, key=len, default=None)
+
+
+async def _send_proxy_response(response: Response, unread: RequestBody, send: Send) -> None:
+    """Send a response of the proxy's own, and end it after discarding the request's body."""
+    status, headers = response.status_code, response.raw_headers
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": response.body, "more_body": True})
+    await unread.discard()
+    await send({"type": "http.response.body"})
