@@ -10,8 +10,9 @@ import structlog
 from roost.core.autoscale.reconcile import Presence, Sighting, Step, reconcile
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.causes import from_provider
+from roost.core.model.states import InstanceState
 from roost.core.state.cluster import State
-from roost.core.state.nodes import Instance, InstanceState
+from roost.core.state.nodes import Instance
 from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import AutoscalerReport, Observation
 from roost.system.clock import cluster_clock

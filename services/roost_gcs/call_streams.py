@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 import grpc
 
+from roost.core.model.errors import RefusalCode
 from roost.internal import calls_pb2 as calls
 from roost.internal.calls_pb2 import Answer, AnswerBatch, CallBatch, Refusal
 from roost.internal.calls_pb2_grpc import GcsServicer
@@ -48,7 +49,7 @@ class CallStreams(GcsServicer):
 def deliverable(answer: Answer) -> Answer:
     """One that is too large would break the stream, and again each time its call was repeated."""
     if problem := too_large("answer", answer):
-        refusal = Refusal(code="RESOURCE_EXHAUSTED", message=problem)
+        refusal = Refusal(code=RefusalCode.RESOURCE_EXHAUSTED, message=problem)
         return Answer(number=answer.number, refusal=refusal)
     return answer
 

@@ -3,10 +3,10 @@
 import asyncio
 import re
 
-from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.quantities import to_cap
 from roost.core.model.shapes import Shape, Strategy
-from roost.core.state.demands import JobState
+from roost.core.model.states import JobState
 from roost.core.views import status as views
 from roost.core.views.answers import StateReader
 from roost.core.views.descriptions import default_job_name, describe
@@ -81,7 +81,7 @@ class ControlPlane(ControlPlaneServicer):
                 raise InvalidInput(f"{cursor!r} is not a cursor that ReadJobOutput gave")
             if not job.command:
                 message = f"job {job.id} is a driver, whose output goes to where it was started"
-                raise Refused("FAILED_PRECONDITION", message)
+                raise Refused(RefusalCode.FAILED_PRECONDITION, message)
             with self._followers.place(context) as send:
                 while True:
                     # The job is read first: all of its output is stored before it is seen to end.
@@ -176,7 +176,7 @@ class ControlPlane(ControlPlaneServicer):
             last = await self._replica.leader.read(lambda reader: reader.state.sequence)
             if after > last:
                 message = f"after_sequence is {after}, but the log ends at {last}"
-                raise Refused("OUT_OF_RANGE", message)
+                raise Refused(RefusalCode.OUT_OF_RANGE, message)
             if not after and (first := await stored.first()):
                 after = first.sequence - 1
             with self._followers.place(context) as send:

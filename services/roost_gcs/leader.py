@@ -9,7 +9,7 @@ import structlog
 
 from roost.core.decide import Decision, Input, Tick, decide, review, review_is_due
 from roost.core.fold import date_batch, open_batch
-from roost.core.model.errors import Refused
+from roost.core.model.errors import RefusalCode, Refused
 from roost.core.model.spec import ClusterSpec
 from roost.core.state.cluster import State
 from roost.core.views.answers import StateReader
@@ -110,7 +110,7 @@ class Leader:
             self.ended.set_result(None)
             for future in self._owed:
                 if not future.done():
-                    future.set_exception(Refused("UNAVAILABLE", NOT_LEADING))
+                    future.set_exception(Refused(RefusalCode.UNAVAILABLE, NOT_LEADING))
 
     async def submit(self, caller: Caller, calls: Sequence[Call]) -> None:
         """Waits for room, and for reports that go first. Cancel it when `ended` is done."""
@@ -153,7 +153,7 @@ class Leader:
     async def _ask(self, item: _Item, future: asyncio.Future[T]) -> T:
         """With no task in between, as each would wait for a turn of its own under load."""
         if self.ended.done():
-            raise Refused("UNAVAILABLE", NOT_LEADING)
+            raise Refused(RefusalCode.UNAVAILABLE, NOT_LEADING)
         self._owed.add(future)
         try:
             if not self._inbox.offer([item]):

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import structlog
 
-from roost.core.model.errors import Refused
+from roost.core.model.errors import RefusalCode, Refused
 from roost.core.state.cluster import State
 from roost.state_dir.first_spec import first_spec
 from roost.state_dir.folder import StateDir
@@ -47,7 +47,7 @@ class GcsReplica:
     @property
     def leader(self) -> Leader:
         if self._leader is None:
-            raise Refused("UNAVAILABLE", NOT_LEADING)
+            raise Refused(RefusalCode.UNAVAILABLE, NOT_LEADING)
         return self._leader
 
     async def lag_s(self) -> float | None:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from google.protobuf.message import Message
 
-from roost.core.model.errors import Refused
+from roost.core.model.errors import RefusalCode, Refused
 from roost.rpc.server import Context
 
 # Each holds a connection to Redis.
@@ -24,7 +24,7 @@ class Followers:
         """Gives the function that sends one reply. Both raise `Refused`."""
         if self._open >= self._most:
             message = f"{self._most} streams are open already, which is the limit"
-            raise Refused("RESOURCE_EXHAUSTED", message)
+            raise Refused(RefusalCode.RESOURCE_EXHAUSTED, message)
         self._open += 1
         try:
             yield lambda reply: self._send(context, reply)
@@ -38,7 +38,7 @@ class Followers:
                 await context.write(reply)
         except TimeoutError:
             raise Refused(
-                "ABORTED",
+                RefusalCode.ABORTED,
                 f"the stream was dropped, as it was not read for {self._stall_s:g} s: call again, "
                 "from after the last reply",
             ) from None

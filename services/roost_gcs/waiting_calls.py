@@ -7,7 +7,7 @@ from typing import NamedTuple
 import structlog
 
 from roost.core.decide import Decision, refusal_of
-from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.views.answers import StateReader, awaited
 from roost.core.views.descriptions import subject_of
 from roost.internal.calls_pb2 import Answer, Call, Refusal
@@ -34,7 +34,7 @@ class OpenCall(NamedTuple):
 
     def reply_fault(self) -> None:
         message = "the GCS could not answer: see its log"
-        self.reply(Answer(refusal=Refusal(code="INTERNAL", message=message)))
+        self.reply(Answer(refusal=Refusal(code=RefusalCode.INTERNAL, message=message)))
 
 
 class WaitingCalls:
@@ -76,7 +76,9 @@ class WaitingCalls:
             each.reply(answer)
         elif len(caller.awaited) >= MAX_OPEN_CALLS:
             message = f"this node already waits on {MAX_OPEN_CALLS:,} calls"
-            each.reply(Answer(refusal=Refusal(code="RESOURCE_EXHAUSTED", message=message)))
+            each.reply(
+                Answer(refusal=Refusal(code=RefusalCode.RESOURCE_EXHAUSTED, message=message))
+            )
         elif not caller.gone:
             caller.awaited[call.number] = awaited(call)
             self._by_subject.setdefault(awaited(call), []).append(each)

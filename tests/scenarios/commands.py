@@ -7,7 +7,7 @@ from itertools import groupby
 from roost.config.reader import read_cluster
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.quantities import format_amount, to_amounts
-from roost.core.state.demands import GroupState
+from roost.core.model.states import GroupState
 from tests.virtual.cluster import VirtualCluster
 
 _WIDTH = 96

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import fields
 
 from roost.core.model.quantities import CPU, ONE
-from roost.core.state.nodes import InstanceState
+from roost.core.model.states import InstanceState
 from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import LEASE_PHASE_EXITED
 

@@ -9,10 +9,10 @@ from roost.core.autoscale import reconcile
 from roost.core.decide import launches, node_reports
 from roost.core.feasibility import deadlocks
 from roost.core.fold import leases
+from roost.core.model.states import InstanceState, LeaseState
 from roost.core.plan import caps
 from roost.core.schedule.endings import end_lease
 from roost.core.state.demands import Actor
-from roost.core.state.nodes import InstanceState, LeaseState
 from tests.simulator import cluster
 from tests.simulator.run import simulate
 from tests.virtual.autoscaler import Autoscaler

@@ -10,8 +10,9 @@ from roost.core.autoscale.reconcile import Presence, Sighting
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.causes import provider_says
 from roost.core.model.spec import NO_FILE, NodeType
+from roost.core.model.states import InstanceState
 from roost.core.state.cluster import State
-from roost.core.state.nodes import Instance, InstanceState
+from roost.core.state.nodes import Instance
 from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import Observation
 from roost_autoscaler.providers.interface import Provider, ProviderError

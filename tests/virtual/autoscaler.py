@@ -4,7 +4,7 @@ from roost.core.autoscale.propose import propose
 from roost.core.autoscale.reconcile import Step, reconcile
 from roost.core.fold import apply_batch
 from roost.core.model.causes import provider_says
-from roost.core.state.nodes import InstanceState
+from roost.core.model.states import InstanceState
 from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import AutoscalerReport, Observation, Report
 from tests.virtual.provider import Refusal

@@ -3,8 +3,8 @@
 from roost.core.fit.resources import Allocation
 from roost.core.model.quantities import CPU
 from roost.core.model.shapes import Strategy
-from roost.core.state.demands import Actor, GroupState, LeaseDemand
-from roost.core.state.nodes import InstanceState, LeaseState
+from roost.core.model.states import GroupState, InstanceState, LeaseState
+from roost.core.state.demands import Actor, LeaseDemand
 from roost.core.state.order import rank
 from roost.core.views.status import everything
 

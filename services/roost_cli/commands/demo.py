@@ -19,7 +19,7 @@ from roost.config.reader import read_cluster
 from roost.core.model.phrases import counted
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.spec import ClusterSpec
-from roost.core.state.demands import GroupState
+from roost.core.model.states import GroupState
 from roost.exceptions import RayError
 from roost.local_cluster import services
 from roost.system.errors import ClusterError

@@ -2,7 +2,7 @@
 
 import time
 
-from roost.core.state.nodes import NodeState
+from roost.core.model.states import NodeState
 from roost.rpc.as_json import to_json
 from roost.v1.control_plane_pb2 import DrainNodeRequest
 from roost.v1.status_pb2 import Node

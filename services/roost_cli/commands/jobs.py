@@ -10,7 +10,7 @@ from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import CPU, GPU, MEMORY, to_cap, to_numbers
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.shapes import Shape
-from roost.core.state.demands import JobState
+from roost.core.model.states import DemandKind, JobState
 from roost.rpc.as_json import to_json
 from roost.system.errors import ClusterError
 from roost.system.ids import new_id
@@ -128,7 +128,9 @@ def _wait_until_started(client: ControlClient, job_id: str) -> None:
     shown, pause_s = "", POLL_S / 4
     with spinner(f"Job {job_id} is submitted") as say:
         # Once the job runs, `why` lists only its tasks, whose waits its own output reports.
-        while entry := next((found for found in client.why(job_id) if found.kind == "job"), None):
+        while entry := next(
+            (found for found in client.why(job_id) if found.kind == DemandKind.JOB), None
+        ):
             if entry.reason != shown and entry.outlook != Outlook.COMING:
                 show(status_page.waiting_list([entry]), stderr=True)
             elif entry.reason != shown and entry.reason == ReasonCode.NODE_LAUNCHING:

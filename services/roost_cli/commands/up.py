@@ -9,7 +9,7 @@ import time
 from typing import TYPE_CHECKING
 
 from roost.config.kuberay.volcano import owner_of
-from roost.core.state.nodes import NodeState
+from roost.core.model.states import NodeState
 from roost.local_cluster import services
 from roost.local_cluster.log_files import LOGS_FOLDER
 from roost.local_cluster.supervisor_process import SupervisorOptions

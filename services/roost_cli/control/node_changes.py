@@ -13,7 +13,7 @@ from collections import Counter
 
 from roost.core.model.errors import InvalidInput
 from roost.core.model.phrases import counted
-from roost.core.state.nodes import InstanceState
+from roost.core.model.states import InstanceState
 from roost.system.errors import ClusterError
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli.control.client import ControlClient

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 
-from roost.core.state.nodes import InstanceState
+from roost.core.model.states import InstanceState
 from roost.local_cluster import services
 from roost.local_cluster.supervisor_process import START_TIMEOUT_S
 from roost.system.errors import ClusterError

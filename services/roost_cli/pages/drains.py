@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from roost.core.model.phrases import counted, listed
-from roost.core.state.demands import ActorState, JobState
-from roost.core.state.nodes import InstanceState, NodeState
+from roost.core.model.states import ActorState, InstanceState, JobState, NodeState
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost.v1.status_pb2 import Node
 

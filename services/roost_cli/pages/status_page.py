@@ -16,8 +16,7 @@ from rich.text import Text
 
 from roost.core.model.phrases import counted
 from roost.core.model.spec import MAX_WORKERS
-from roost.core.state.demands import ActorState, GroupState, JobState
-from roost.core.state.nodes import InstanceState, NodeState
+from roost.core.model.states import ActorState, GroupState, InstanceState, JobState, NodeState
 from roost.history.clock import iso_time
 from roost.local_cluster import services
 from roost.rpc.as_json import to_json

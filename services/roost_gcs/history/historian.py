@@ -17,7 +17,7 @@ from typing import BinaryIO
 import structlog
 from google.protobuf.message import Message
 
-from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.views.shorten import shorten
 from roost.history import record
 from roost.history.export_file import export
@@ -102,13 +102,17 @@ def _refusal(error: Exception) -> Refusal:
         case Refused():
             return Refusal(code=error.code, message=str(error))
         case InvalidInput():
-            return Refusal(code="INVALID_ARGUMENT", message=str(error))
+            return Refusal(code=RefusalCode.INVALID_ARGUMENT, message=str(error))
         case Trimmed():
-            return Refusal(code="UNAVAILABLE", message="the GCS trimmed the log as it was read")
+            return Refusal(
+                code=RefusalCode.UNAVAILABLE, message="the GCS trimmed the log as it was read"
+            )
         case ClusterError():
-            return Refusal(code="UNAVAILABLE", message=str(error))
+            return Refusal(code=RefusalCode.UNAVAILABLE, message=str(error))
     log.error("cannot read the history", exc_info=error)
-    return Refusal(code="DATA_LOSS", message="the history cannot be read: see the GCS's own log")
+    return Refusal(
+        code=RefusalCode.DATA_LOSS, message="the history cannot be read: see the GCS's own log"
+    )
 
 
 def _frames(stream: BinaryIO) -> Iterator[tuple[FrameKind, bytes]]:

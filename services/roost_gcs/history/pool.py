@@ -9,7 +9,7 @@ from enum import IntEnum
 
 from google.protobuf.message import Message
 
-from roost.core.model.errors import Refused
+from roost.core.model.errors import RefusalCode, Refused
 from roost.internal.calls_pb2 import Refusal
 from roost.rpc.channels import MAX_MESSAGE_BYTES
 from roost.system.errors import Unavailable
@@ -70,7 +70,7 @@ class Historians:
     async def stream(self, kind: FrameKind, request: Message, send: Send) -> None:
         if self._open >= MAX_OPEN_QUESTIONS:
             message = f"{MAX_OPEN_QUESTIONS} questions about the past are open, which is the limit"
-            raise Refused("RESOURCE_EXHAUSTED", message)
+            raise Refused(RefusalCode.RESOURCE_EXHAUSTED, message)
         self._open += 1
         try:
             await self._slots.acquire()

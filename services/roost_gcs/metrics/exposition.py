@@ -11,8 +11,8 @@ from prometheus_client.metrics_core import Metric
 
 from roost.core.model.quantities import CPU, GPU, MEMORY, to_number
 from roost.core.model.reasons import Outlook, ReasonCode
+from roost.core.model.states import InstanceState, NodeState
 from roost.core.state.demands import Actor, Backlog, Group, Job
-from roost.core.state.nodes import InstanceState, NodeState
 from roost.store.metric_totals import Totals
 from roost.v1.status_pb2 import Service
 from roost_gcs.metrics.gauges import Gauges

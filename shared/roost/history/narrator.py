@@ -11,8 +11,9 @@ from roost.core.model.quantities import format_amounts
 from roost.core.model.reasons import Outlook
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import MAX_WORKERS, ClusterSpec
+from roost.core.model.states import JobState
 from roost.core.state.cluster import State
-from roost.core.state.demands import Backlog, Floor, Job, JobState
+from roost.core.state.demands import Backlog, Floor, Job
 from roost.history.subjects import StorySubject, Subjects
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from roost.core.fold import apply_batch
-from roost.core.model.errors import Refused
+from roost.core.model.errors import RefusalCode, Refused
 from roost.core.state.cluster import State
 from roost.core.views.answers import StateReader
 from roost.history.clock import iso_time
@@ -63,7 +63,9 @@ def resolve(record: LogSource, time: Time, default_ms: int) -> int:
 def out_of_range(record: LogSource, time_ms: int) -> Refused:
     side = "before the start" if time_ms < record.first_ms else "after the end"
     span = f"{iso_time(record.first_ms)} to {iso_time(record.last_ms)}"
-    return Refused("OUT_OF_RANGE", f"that time is {side} of the history, which is kept from {span}")
+    return Refused(
+        RefusalCode.OUT_OF_RANGE, f"that time is {side} of the history, which is kept from {span}"
+    )
 
 
 def fold_until(record: LogSource, state: State, time_ms: int) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from roost.core.explain.cause_words import cause_words
 from roost.core.explain.explainer import Explainer
 from roost.core.feasibility.reasons import wait_reasons
-from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.phrases import counted, duration, listed
 from roost.core.state.cluster import State
 from roost.history.clock import iso_time
@@ -71,7 +71,7 @@ def _subject_ids(record: LogSource, query: str, since_ms: int) -> set[str]:
         return ids
     since = iso_time(max(state.date_ms, record.first_ms))
     problem = f"no task, actor, job, group, node or instance is known as {query[:200]!r}"
-    raise Refused("NOT_FOUND", f"{problem} since {since}")
+    raise Refused(RefusalCode.NOT_FOUND, f"{problem} since {since}")
 
 
 def _already_there(

@@ -14,8 +14,9 @@ from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
 from roost.core.model.spec import NO_FILE, ClusterSpec
+from roost.core.model.states import GroupState
 from roost.core.state.cluster import State
-from roost.core.state.demands import Ask, Backlog, BundleKey, GroupState
+from roost.core.state.demands import Ask, Backlog, BundleKey
 from roost.core.state.placement import device_shares
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types

@@ -10,6 +10,7 @@ from roost.core.model.errors import InvalidInput
 from roost.core.model.phrases import listed, sentence
 from roost.core.model.reasons import ReasonCode, Wording
 from roost.core.model.shapes import ANY_BUNDLE, Shape
+from roost.core.model.states import DemandKind
 from roost.core.state.demands import Floor
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
@@ -192,7 +193,7 @@ class Waiting:
             return
         shape, bundle = self.model.pinned(wanted.shape).to_proto(), bundle_ref(wanted.bundle)
         self.subjects[subject.id], home_id = subject, self.model.head_id
-        if subject.kind == "actor":
+        if subject.kind == DemandKind.ACTOR:
             actor = types.ActorSpec(id=subject.id, job_id=JOB, home_id=home_id, shape=shape)
             actor.MergeFrom(types.ActorSpec(class_name=subject.name, bundle=bundle))
             self.model.turn.emit(Event(actor_created=actor))

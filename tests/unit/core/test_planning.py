@@ -8,11 +8,11 @@ from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import ONE, to_amounts
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import Bounds, ClusterSpec, NodeType
+from roost.core.model.states import InstanceState
 from roost.core.plan.caps import Headroom
 from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Problem, Request, new_nodes
 from roost.core.state.demands import Ask
-from roost.core.state.nodes import InstanceState
 
 
 def spec_of(*node_types, max_workers=10**9, **options):

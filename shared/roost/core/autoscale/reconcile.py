@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from roost.core.model.causes import provider_says
-from roost.core.state.nodes import InstanceState
+from roost.core.model.states import InstanceState
 from roost.internal.causes_pb2 import Cause
 
 

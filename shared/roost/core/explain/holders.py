@@ -10,9 +10,10 @@ from roost.core.model.memo import remembered
 from roost.core.model.phrases import MAX_LISTED, listed
 from roost.core.model.quantities import DEVICE_RESOURCES, ONE, format_units
 from roost.core.model.shapes import Shape
+from roost.core.model.states import GroupState, LeaseState
 from roost.core.state.cluster import State
-from roost.core.state.demands import Actor, Backlog, Group, GroupState
-from roost.core.state.nodes import Lease, LeaseState
+from roost.core.state.demands import Actor, Backlog, Group
+from roost.core.state.nodes import Lease
 
 # In a cluster with more leases and groups, actors and tasks are counted by class and not by name.
 MAX_HOLDERS_NAMED = 1000

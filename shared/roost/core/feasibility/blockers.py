@@ -7,9 +7,10 @@ enough to tell, so nothing is planned here.
 from typing import NamedTuple
 
 from roost.core.model.reasons import Outlook
+from roost.core.model.states import ActorState
 from roost.core.state.awaited import all_awaited, awaited_by
 from roost.core.state.cluster import State
-from roost.core.state.demands import ActorState, Demand
+from roost.core.state.demands import Demand
 from roost.core.state.nodes import Lease
 from roost.internal.events_pb2 import LoggedReason
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 
 from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.spec import ClusterSpec
+from roost.core.model.states import InstanceState, NodeState
 from roost.core.plan.caps import Headroom, empty_room, stays
 from roost.core.plan.device_nodes import DeviceNodeRule
 from roost.core.plan.forecast import minimum_lots
@@ -17,7 +18,7 @@ from roost.core.state.awaited import awaited_by
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, BundleKey, Demand, Group, GroupAsk
 from roost.core.state.job_limits import charge, times_allowed
-from roost.core.state.nodes import InstanceState, Lease, NodeState
+from roost.core.state.nodes import Lease
 from roost.core.state.order import (
     rank,
 )

@@ -27,12 +27,13 @@ from roost.core.feasibility.impossible import ImpossibilityCheck
 from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.shapes import Shape
+from roost.core.model.states import ActorState
 from roost.core.plan.forecast import Forecast
 from roost.core.plan.inputs import admitted, present
 from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Planner
 from roost.core.state.cluster import State
-from roost.core.state.demands import Actor, ActorState, Ask, BundleKey, Demand, GroupAsk
+from roost.core.state.demands import Actor, Ask, BundleKey, Demand, GroupAsk
 from roost.core.state.nodes import Lease
 
 

@@ -6,19 +6,17 @@ from roost.core.model.causes import copy_of
 from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
 from roost.core.model.errors import InvariantError
 from roost.core.model.shapes import Shape, Strategy
+from roost.core.model.states import ActorState, GroupState, JobState
 from roost.core.state.cluster import State
 from roost.core.state.demands import (
     Actor,
-    ActorState,
     Ask,
     Backlog,
     BundleKey,
     Demand,
     Floor,
     Group,
-    GroupState,
     Job,
-    JobState,
     LeaseDemand,
     functions_of,
 )

@@ -7,18 +7,11 @@ from roost.core.fold.table import applies
 from roost.core.model.causes import cause_of, copy_of
 from roost.core.model.errors import InvariantError
 from roost.core.model.quantities import CPU
+from roost.core.model.states import ActorState, GroupState, JobState, LeaseState
 from roost.core.state.cluster import BusyHold, State
-from roost.core.state.demands import (
-    Actor,
-    ActorState,
-    BundleKey,
-    GroupState,
-    Job,
-    JobState,
-    Reservation,
-)
+from roost.core.state.demands import Actor, BundleKey, Job, Reservation
 from roost.core.state.job_limits import Amounts, allowances, charge
-from roost.core.state.nodes import Lease, LeaseState
+from roost.core.state.nodes import Lease
 from roost.core.state.placement import allocation_of
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types

@@ -7,8 +7,9 @@ from roost.core.fold.table import applies
 from roost.core.model.causes import copy_of
 from roost.core.model.errors import InvariantError
 from roost.core.model.spec import ClusterSpec
+from roost.core.model.states import InstanceState, NodeState
 from roost.core.state.cluster import State
-from roost.core.state.nodes import BackOff, Drain, Instance, InstanceState, Node, NodeState
+from roost.core.state.nodes import BackOff, Drain, Instance, Node
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 

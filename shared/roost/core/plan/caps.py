@@ -12,8 +12,9 @@ from roost.core.model.labels import node_labels
 from roost.core.model.providers import PROVIDERS, ProviderTraits
 from roost.core.model.quantities import BYTE_RESOURCES, CPU, DEVICE_RESOURCES, MEMORY, ONE
 from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.model.states import InstanceState, NodeState
 from roost.core.state.cluster import State
-from roost.core.state.nodes import Instance, InstanceState, NodeState
+from roost.core.state.nodes import Instance
 
 MIN_PENDING_LAUNCHES = 5
 _CPUS_PER_DEVICE = 1000

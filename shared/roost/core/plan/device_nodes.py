@@ -12,10 +12,10 @@ from roost.core.fit.group_search import Candidate, Placed, search
 from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.model.states import NodeState
 from roost.core.plan.caps import Headroom, empty_room
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, GroupAsk
-from roost.core.state.nodes import NodeState
 
 
 def wastes_devices(room: FreeResources, shapes: Sequence[Shape]) -> bool:

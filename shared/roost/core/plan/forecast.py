@@ -13,6 +13,7 @@ from roost.core.fit.index import FitIndex
 from roost.core.fit.resources import UNLIMITED, FreeResources
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import NodeType
+from roost.core.model.states import InstanceState
 from roost.core.plan.caps import Headroom, Pace, backed_off, empty_room, stays
 from roost.core.plan.device_nodes import DeviceNodeRule
 from roost.core.plan.earmarks import Intent, Seater
@@ -21,7 +22,7 @@ from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Origin, Plan, PlannedNodes, Planner, Problem, Request, new_nodes
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, GroupAsk
-from roost.core.state.nodes import Instance, InstanceState
+from roost.core.state.nodes import Instance
 
 
 class Stage(NamedTuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from roost.core.fit.resources import FreeResources
 from roost.core.model.shapes import Shape
+from roost.core.model.states import InstanceState, NodeState
 from roost.core.plan.caps import Headroom, empty_room
 from roost.core.plan.device_nodes import DeviceNodeRule
 from roost.core.plan.in_isolation import seats_alone
@@ -17,7 +18,7 @@ from roost.core.state.demands import Ask, Demand, Group, GroupAsk, Reservation
 from roost.core.state.earmarked_nodes import EarmarkedNode, current_holds, set_aside
 from roost.core.state.holds import HeldCapacity
 from roost.core.state.job_limits import allowances, charge, cost_of, times_allowed
-from roost.core.state.nodes import InstanceState, Lease, NodeState
+from roost.core.state.nodes import Lease
 from roost.core.state.order import (
     job_limit_order,
     planning_order,

@@ -8,10 +8,11 @@ autoscaler's proposals.
 from collections.abc import Sequence
 
 from roost.core.fold.turn import Turn
+from roost.core.model.states import InstanceState
 from roost.core.plan.caps import Headroom
 from roost.core.schedule.endings import end_node, stop_instance
 from roost.core.state.cluster import State
-from roost.core.state.nodes import Instance, InstanceState, Node
+from roost.core.state.nodes import Instance, Node
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import DrainStarted, Ended, Event
 

@@ -7,6 +7,7 @@ owns, and then those for the subject itself.
 from roost.core.fold.turn import Turn
 from roost.core.model.causes import ActorFailure
 from roost.core.model.crash_loops import restart_pause_ms
+from roost.core.model.states import GroupState, InstanceState, JobState, LeaseState
 from roost.core.state.demands import (
     Actor,
     Backlog,
@@ -14,12 +15,10 @@ from roost.core.state.demands import (
     Demand,
     Floor,
     Group,
-    GroupState,
     Job,
-    JobState,
     LeaseDemand,
 )
-from roost.core.state.nodes import Instance, InstanceState, Lease, LeaseState, Node
+from roost.core.state.nodes import Instance, Lease, Node
 from roost.internal import events_pb2 as events
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Ended, Event, LeaseChanged

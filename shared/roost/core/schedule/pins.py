@@ -9,11 +9,11 @@ from roost.core.fold.turn import Turn
 from roost.core.model.causes import ActorFailure
 from roost.core.model.phrases import MAX_LISTED
 from roost.core.model.shapes import Shape
+from roost.core.model.states import NodeState
 from roost.core.schedule.drains import call_off_drain
 from roost.core.schedule.endings import end_actor, end_backlog
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, Backlog, Demand, LeaseDemand
-from roost.core.state.nodes import NodeState
 from roost.internal import types_pb2 as types
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Ended, Event

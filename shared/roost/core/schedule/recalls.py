@@ -16,13 +16,14 @@ from roost.core.fit.resources import Allocation, FreeResources, copies
 from roost.core.model.memo import remembered
 from roost.core.model.reasons import Outlook
 from roost.core.model.shapes import ANY_BUNDLE
+from roost.core.model.states import LeaseState
 from roost.core.plan.in_isolation import seats_alone
 from roost.core.plan.problem import Origin, PlannedNodes, Problem, Request
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, Backlog, BundleKey, Demand, GroupAsk
 from roost.core.state.holds import HeldCapacity
 from roost.core.state.job_limits import allowances, allowances_after, allows, cost_of, times_allowed
-from roost.core.state.nodes import Lease, LeaseState, Node
+from roost.core.state.nodes import Lease, Node
 from roost.core.state.order import (
     makes_way_for,
     may_recall_from,

@@ -12,19 +12,24 @@ from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
 from roost.core.model.quantities import CPU
 from roost.core.model.shapes import Shape, Strategy
 from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.model.states import (
+    ActorState,
+    GroupState,
+    InstanceState,
+    JobState,
+    LeaseState,
+    NodeState,
+)
 from roost.core.state.cluster import BusyHold, State, Table
 from roost.core.state.demands import (
     Actor,
-    ActorState,
     Ask,
     Backlog,
     BundleKey,
     Demand,
     Floor,
     Group,
-    GroupState,
     Job,
-    JobState,
     LeaseDemand,
     Moment,
     Queued,
@@ -32,16 +37,7 @@ from roost.core.state.demands import (
     functions_of,
 )
 from roost.core.state.job_limits import allowances, charge
-from roost.core.state.nodes import (
-    BackOff,
-    Drain,
-    Instance,
-    InstanceState,
-    Lease,
-    LeaseState,
-    Node,
-    NodeState,
-)
+from roost.core.state.nodes import BackOff, Drain, Instance, Lease, Node
 from roost.core.state.order import (
     rank,
 )

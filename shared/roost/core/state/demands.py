@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import ClassVar, NamedTuple
 
 from roost.core.fit.resources import Allocation, FreeResources
 from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy
+from roost.core.model.states import ActorState, DemandKind, GroupState, JobState
 from roost.internal.causes_pb2 import Cause, CauseSubject
 from roost.internal.events_pb2 import LoggedReason
 from roost.internal.types_pb2 import ActorSpec, FunctionCount, GroupSpec, JobSpec
@@ -61,7 +61,7 @@ class Queued(NamedTuple):
 
 @dataclass(slots=True, kw_only=True)
 class Demand:
-    kind: ClassVar[str]
+    kind: ClassVar[DemandKind]
 
     id: str
     name: str
@@ -125,7 +125,7 @@ def functions_of(counts: Iterable[FunctionCount]) -> Functions:
 
 @dataclass(slots=True, kw_only=True)
 class Backlog(LeaseDemand):
-    kind = "task"
+    kind = DemandKind.TASK
 
     environment: str
     wanted: int = 0
@@ -137,17 +137,9 @@ class Backlog(LeaseDemand):
         return max(self.wanted - len(self.leases), 0)
 
 
-class ActorState(StrEnum):
-    PENDING = "PENDING"
-    STARTING = "STARTING"
-    ALIVE = "ALIVE"
-    RESTARTING = "RESTARTING"
-    DEAD = "DEAD"
-
-
 @dataclass(slots=True, kw_only=True)
 class Actor(LeaseDemand):
-    kind = "actor"
+    kind = DemandKind.ACTOR
 
     spec: ActorSpec
     awaits_inputs: bool
@@ -176,20 +168,11 @@ class Actor(LeaseDemand):
         return self.spec.max_restarts < 0 or self.restarts < self.spec.max_restarts
 
 
-class JobState(StrEnum):
-    PENDING = "PENDING"
-    RUNNING = "RUNNING"
-    SUCCEEDED = "SUCCEEDED"
-    FAILED = "FAILED"
-    CANCELLED = "CANCELLED"
-    ENDED = "ENDED"
-
-
 @dataclass(slots=True, kw_only=True)
 class Job(LeaseDemand):
     """A driver, a submitted command, or the owner of what a detached actor creates."""
 
-    kind = "job"
+    kind = DemandKind.JOB
 
     spec: JobSpec
     state: JobState
@@ -215,13 +198,6 @@ class Job(LeaseDemand):
         return int(self.state is JobState.PENDING)
 
 
-class GroupState(StrEnum):
-    PENDING = "PENDING"
-    CREATED = "CREATED"
-    RESCHEDULING = "RESCHEDULING"
-    REMOVED = "REMOVED"
-
-
 @dataclass(slots=True)
 class Reservation:
     """A placed bundle: what it took from its node, and how much of that is free inside it."""
@@ -238,7 +214,7 @@ class Reservation:
 
 @dataclass(slots=True, kw_only=True)
 class Group(Demand):
-    kind = "group"
+    kind = DemandKind.GROUP
 
     spec: GroupSpec
     bundles: tuple[Shape, ...]
@@ -290,7 +266,7 @@ class Group(Demand):
 class Floor(Demand):
     """A `request_resources` call. It keeps nodes and reserves nothing, so it is never queued."""
 
-    kind = "request"
+    kind = DemandKind.REQUEST
 
     shapes: tuple[tuple[Shape, int], ...]
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from roost.core.fit.resources import Allocation, FreeResources, fit
+from roost.core.model.states import InstanceState, NodeState
 from roost.core.state.cluster import State
 from roost.core.state.demands import Group
-from roost.core.state.nodes import InstanceState, NodeState
 
 
 class EarmarkedNode(NamedTuple):

@@ -10,7 +10,8 @@ from itertools import islice
 from roost.core.fit.resources import copies
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.shapes import Shape
-from roost.core.state.nodes import Node, NodeState
+from roost.core.model.states import NodeState
+from roost.core.state.nodes import Node
 
 EVERY_NODE = -1
 # Each costs a step whenever a node has changed.

@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import NamedTuple, Self
 
 from roost.core.fit.resources import Allocation, FreeResources
@@ -10,15 +9,10 @@ from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.quantities import CPU
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import NodeType
+from roost.core.model.states import InstanceState, LeaseState, NodeState
 from roost.core.state.demands import BundleKey
 from roost.internal.causes_pb2 import Cause, CauseSubject
 from roost.internal.types_pb2 import Earmark, NodeInfo
-
-
-class NodeState(StrEnum):
-    ALIVE = "ALIVE"
-    DRAINING = "DRAINING"
-    DEAD = "DEAD"
 
 
 class Drain(NamedTuple):
@@ -92,13 +86,6 @@ class Node:
         return wastes_devices, self.could_leave, self.order
 
 
-class LeaseState(StrEnum):
-    GRANTED = "GRANTED"
-    RECALLED = "RECALLED"
-    REVOKED = "REVOKED"
-    ENDED = "ENDED"
-
-
 @dataclass(slots=True)
 class Lease:
     """A revoked lease outlives its demand, so it keeps its own copy of what it needs."""
@@ -132,13 +119,6 @@ class Lease:
         if self.lent:
             room.lend(CPU, -self.cpu)
         room.give(self.allocation)
-
-
-class InstanceState(StrEnum):
-    LAUNCHING = "LAUNCHING"
-    RUNNING = "RUNNING"
-    STOPPING = "STOPPING"
-    ENDED = "ENDED"
 
 
 @dataclass(slots=True)

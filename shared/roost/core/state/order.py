@@ -9,7 +9,8 @@ in the core reads a demand's priority or depth to decide an order.
 from typing import NamedTuple
 
 from roost.core.fit.resources import UNLIMITED
-from roost.core.state.demands import Backlog, Demand, Group, GroupState, Moment
+from roost.core.model.states import GroupState
+from roost.core.state.demands import Backlog, Demand, Group, Moment
 
 
 class Rank(NamedTuple):

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from roost.core.fit.group_search import Candidate, Placed, Unplaced, search
 from roost.core.fit.resources import Allocation, FreeResources, Share
 from roost.core.model.shapes import Strategy
+from roost.core.model.states import NodeState
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, GroupAsk
-from roost.core.state.nodes import Node, NodeState
+from roost.core.state.nodes import Node
 from roost.internal.types_pb2 import DeviceShare
 
 

@@ -14,10 +14,11 @@ from roost.core.feasibility.call_cycles import call_cycles
 from roost.core.feasibility.evidence import ReasonsById
 from roost.core.feasibility.reasons import loop_reasons, wait_reasons
 from roost.core.feasibility.task_waits import reason_of_task
-from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.phrases import listed
+from roost.core.model.states import ActorState
 from roost.core.state.cluster import State, Table
-from roost.core.state.demands import Actor, ActorState, Demand, Floor, Group, Job
+from roost.core.state.demands import Actor, Demand, Floor, Group, Job
 from roost.core.state.nodes import Node
 from roost.core.state.submitted_jobs import credit_to_whole_jobs, whole_job
 from roost.core.views import status as views
@@ -98,7 +99,7 @@ class StateReader:
                 return Answer(names=Names(names=[Name(namespace=s, name=n) for _, s, n in names]))
             case "request_resources" | "apply_spec" | "adopt_actors":
                 return Answer()
-        raise Refused("UNIMPLEMENTED", "this GCS does not know that call")
+        raise Refused(RefusalCode.UNIMPLEMENTED, "this GCS does not know that call")
 
     def status(self) -> GetStatusResponse:
         return views.status(self.state, self.now_ms)
@@ -144,7 +145,9 @@ class StateReader:
                 raise InvalidInput(f"{query!r} could be more than one node: {ids}")
             if found:
                 return found[0]
-        raise Refused("NOT_FOUND", f"there is no node {query!r}; `roost status` lists them")
+        raise Refused(
+            RefusalCode.NOT_FOUND, f"there is no node {query!r}; `roost status` lists them"
+        )
 
     @cached_property
     def _reasons(self) -> ReasonsById:
@@ -191,7 +194,9 @@ class StateReader:
     def _named(self, kind: type[Demand], name: Name) -> str:
         id = self.state.names.get((kind.kind, name.namespace, name.name))
         if id is None:
-            raise Refused("NOT_FOUND", f"no {kind.kind} is named {name.name!r} in this namespace")
+            raise Refused(
+                RefusalCode.NOT_FOUND, f"no {kind.kind} is named {name.name!r} in this namespace"
+            )
         return id
 
 
@@ -203,7 +208,7 @@ def awaited(call: Call) -> str:
 def _get(table: Table[D], id: str, kind: type[D]) -> D:
     found = table.get(id)
     if found is None:
-        raise Refused("NOT_FOUND", f"there is no {kind.kind} {id!r}")
+        raise Refused(RefusalCode.NOT_FOUND, f"there is no {kind.kind} {id!r}")
     return found
 
 

@@ -8,9 +8,10 @@ from roost.core.explain.cause_words import cause_words
 from roost.core.feasibility.reasons import wait_reasons
 from roost.core.model.quantities import to_number, to_numbers
 from roost.core.model.spec import MICROS, NodeType
+from roost.core.model.states import NodeState
 from roost.core.state.cluster import State, Table
 from roost.core.state.demands import Actor, Demand, Group, Job
-from roost.core.state.nodes import Instance, Node, NodeState
+from roost.core.state.nodes import Instance, Node
 from roost.core.state.submitted_jobs import merge_drivers
 from roost.core.views.holdings import add_holders
 from roost.core.views.waiting_list import reported_waits, waiting_list

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 
-from roost.core.model.errors import Refused
+from roost.core.model.errors import RefusalCode, Refused
 from roost.core.model.names import has_part
+from roost.core.model.states import ActorState
 from roost.core.state.cluster import State
-from roost.core.state.demands import Actor, ActorState, Backlog, Demand, Job
+from roost.core.state.demands import Actor, Backlog, Demand, Job
 from roost.core.state.submitted_jobs import whole_job
 from roost.internal.reports_pb2 import TaskWait
 from roost.v1.status_pb2 import Waiting
@@ -97,7 +98,9 @@ class WhySubject:
             known += [*table.live.values(), *table.past.values()]
         found = self._matches(known) or [each for each in known if each.id.startswith(query)]
         if not found:
-            raise Refused("NOT_FOUND", f"no task, actor, job or group is known as {query!r}")
+            raise Refused(
+                RefusalCode.NOT_FOUND, f"no task, actor, job or group is known as {query!r}"
+            )
         return found
 
 

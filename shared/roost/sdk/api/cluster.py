@@ -8,6 +8,7 @@ from roost import protocol as p
 from roost._pickled import public
 from roost.core.model.quantities import GPU, to_amounts, to_numbers, to_units
 from roost.core.model.shapes import Shape
+from roost.core.model.states import NodeState
 from roost.internal.calls_pb2 import Call, Floor
 from roost.internal.types_pb2 import ShapeCount
 from roost.sdk.api import node_pins, options
@@ -53,13 +54,15 @@ def nodes() -> list[dict[str, Any]]:
 @public("roost")
 def cluster_resources() -> dict[str, float]:
     """Return the total amount of each resource on the nodes that have not died."""
-    return _total(_with_pins(node.total, node) for node in _nodes() if node.state != "DEAD")
+    return _total(_with_pins(node.total, node) for node in _nodes() if node.state != NodeState.DEAD)
 
 
 @public("roost")
 def available_resources() -> dict[str, float]:
     """Return the free amount of each resource. A resource with nothing free is left out."""
-    return _total(_with_pins(node.available, node) for node in _nodes() if node.state == "ALIVE")
+    return _total(
+        _with_pins(node.available, node) for node in _nodes() if node.state == NodeState.ALIVE
+    )
 
 
 @public("roost.autoscaler.sdk")
@@ -124,7 +127,7 @@ def _with_pins(amounts: Mapping[str, float], node: Node) -> dict[str, float]:
 def _row(node: Node) -> dict[str, Any]:
     """Return a node as `nodes` shows it."""
     host, port = node_pins.host_and_port(node.address)
-    alive = node.state != "DEAD"
+    alive = node.state != NodeState.DEAD
     return {
         "NodeID": node.id,
         "NodeType": node.type,

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 from roost.core.model.labels import NODE_ID_LABEL, Requirement
 from roost.core.model.shapes import Shape
+from roost.core.model.states import NodeState
 from roost.internal.calls_pb2 import Call
 from roost.sdk.client import runtime
 from roost.sdk.client.session import Session
@@ -70,18 +71,22 @@ def _selected_by(name: str) -> tuple[str, ...]:
     session, second = runtime.session(), int(time.monotonic())
     nodes = _recent_nodes(session, second)
     is_pin = name == _HEAD or _is_ip_address(name.removeprefix(_PREFIX))
-    if is_pin and not any(name in names_of(node) for node in nodes if node.state == "ALIVE"):
+    if is_pin and not any(
+        name in names_of(node) for node in nodes if node.state == NodeState.ALIVE
+    ):
         _recent_nodes.cache_clear()
         nodes = _recent_nodes(session, second)
     matching = [node for node in nodes if name in names_of(node)]
     if is_pin and not matching:
-        known = sorted({name for node in nodes if node.state != "DEAD" for name in names_of(node)})
+        known = sorted(
+            {name for node in nodes if node.state != NodeState.DEAD for name in names_of(node)}
+        )
         listed = ", ".join(known[:_MAX_LISTED])
         if len(known) > _MAX_LISTED:
             listed += ", ..."
         raise ValueError(f"the resource {name} names no node of this cluster, which has {listed}")
     # With only dead nodes to choose from, the GCS refuses the work and says how they died.
-    living = [node for node in matching if node.state != "DEAD"]
+    living = [node for node in matching if node.state != NodeState.DEAD]
     return tuple(sorted(node.id for node in living or matching))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from roost._pickled import public
 from roost.core.model.quantities import to_numbers
 from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
+from roost.core.model.states import GroupState
 from roost.exceptions import GetTimeoutError, TaskPlacementGroupRemoved
 from roost.internal.calls_pb2 import Call, Name
 from roost.internal.types_pb2 import GroupSpec
@@ -54,7 +55,7 @@ class PlacementGroup:
             objects.get(self.ready(), timeout=timeout_seconds)
         except GetTimeoutError:
             # The time may have been too short even to ask.
-            return _read(self.id.hex()).state == "CREATED"
+            return _read(self.id.hex()).state == GroupState.CREATED
         except TaskPlacementGroupRemoved:
             return False
         return True

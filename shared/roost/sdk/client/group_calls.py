@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from roost import protocol as p
+from roost.core.model.states import GroupState
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.types_pb2 import ActorSpec, GroupSpec
 from roost.sdk.client.printing import say
@@ -86,7 +87,7 @@ class GroupCalls:
         def on_answer(sent: _SentCall) -> None:
             answer = sent.answer
             if isinstance(answer, p.GcsAnswer):
-                sent.placed = Answer.FromString(answer.data).group.state == "CREATED"
+                sent.placed = Answer.FromString(answer.data).group.state == GroupState.CREATED
             with self._lock:
                 self._placed_before.pop(request, None)
                 if sent.placed:
