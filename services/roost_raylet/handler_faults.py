@@ -35,7 +35,7 @@ class HandlerFaults:
                     self._fail_task(task_id, failure)
 
     def _fail_task(self, task_id: ObjectId, failure: Value) -> None:
-        pending = self._objects.maker_of(task_id)
+        pending = self._objects.producer_of(task_id)
         if not isinstance(pending, PendingTask):
             return
         # The handler may have left the task half removed from its line.

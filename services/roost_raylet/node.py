@@ -51,7 +51,7 @@ from roost_raylet.reasons.why import Why
 from roost_raylet.reasons.worker_waits import WorkerWaits
 
 _MIN_IDLE_WORKERS = 4
-_LAST_REPORT_PATIENCE_S = 1.0
+_LAST_REPORT_TIMEOUT_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class RayletNode:
         self._applied_sequence = 0
         self._death: str | None = None
         self._cut_off_from = ""
-        self._reporter = reporter = Reporter(machine.cluster_store, info.id, self._describe)
+        self._reporter = reporter = Reporter(machine.cluster_store, info.id, self._make_report)
         self._background = background = Background()
         me, leader = p.node_ref(info.id, info.address), machine.leader
         self.peers = peers = Peers(me, machine.token, leader, background)
@@ -88,10 +88,12 @@ class RayletNode:
         self._waits = waits = GcsWaits(leader)
         backlogs = Backlogs(peers, tasks, withdrawals, reporter, background)
         calls = ActorCalls(peers, leader, waits, objects, tasks, withdrawals, background)
-        spares = ActorBackups(
+        actor_backups = ActorBackups(
             ActorBackupStore(machine.cluster_store), peers, waits, blobs, objects, background
         )
-        creations = Creations(leader, waits, objects, spares, withdrawals, reporter, background)
+        creations = Creations(
+            leader, waits, objects, actor_backups, withdrawals, reporter, background
+        )
         TransferReceiver(peers, blobs, objects, creations, background)
         locator = Locator(peers, objects, creations)
         why = Why(leader, locator, reporter)
@@ -107,7 +109,7 @@ class RayletNode:
             backlogs,
             calls,
             creations,
-            spares,
+            actor_backups,
             why,
             WorkerWaits(peers, objects, reporter, background),
         )
@@ -133,7 +135,7 @@ class RayletNode:
             home, self._host, peers, machine.forks, reporter, self._start_handover
         )
 
-    async def live(self, on_joined: Callable[[], None], on_leaving: Callable[[], None]) -> str:
+    async def run(self, on_joined: Callable[[], None], on_leaving: Callable[[], None]) -> str:
         """Serve until this node leaves, or the GCS declares it dead. Returns the GCS's words."""
         try:
             await first_to_end(
@@ -141,7 +143,7 @@ class RayletNode:
                 self._follow(on_joined),
                 self._advice.watch_gcs(),
                 self._survey.run(),
-                *([self._home.spares.sweep()] if self.info.head else []),
+                *([self._home.actor_backups.sweep()] if self.info.head else []),
                 self.departure.until_left(),
                 # Never answered: its stream's end shows the leader that this raylet has crashed.
                 self._machine.leader.call(Call(attend=self.info.id)),
@@ -193,12 +195,12 @@ class RayletNode:
                 self._home.backlogs.on_refused(notice.backlog_refused)
 
     def _on_node(self, notice: NodeNotice) -> None:
-        heir = p.node_ref(notice.heir_id, notice.heir_address) if notice.heir_id else ""
-        self.peers.heir = heir
+        receiver = p.node_ref(notice.heir_id, notice.heir_address) if notice.heir_id else ""
+        self.peers.transfer_receiver = receiver
         if notice.id != self.info.id:
             if notice.state == NodeState.DEAD:
                 self.peers.died(
-                    p.node_ref(notice.id, notice.address), cause_words(notice.cause), heir
+                    p.node_ref(notice.id, notice.address), cause_words(notice.cause), receiver
                 )
         elif notice.state == NodeState.DEAD:
             self._death, self._cut_off_from = cause_words(notice.cause), notice.cut_off_from
@@ -210,10 +212,10 @@ class RayletNode:
 
     def _start_handover(self) -> Handover:
         home, peers = self._home, self.peers
-        will = OwnershipTransfer(peers, home.leader, home.objects, home.creations)
-        return Handover(will, peers, home.blobs, home.objects, self._reporter, home.background)
+        transfer = OwnershipTransfer(peers, home.leader, home.objects, home.creations)
+        return Handover(transfer, peers, home.blobs, home.objects, self._reporter, home.background)
 
-    def _describe(self) -> NodeReport:
+    def _make_report(self) -> NodeReport:
         backlogs = list(self._home.backlogs)
         report = NodeReport(
             info=self.info,
@@ -245,6 +247,6 @@ class RayletNode:
             last = NodeReport(info=self.info, leaving=True, hosted=crashed)
             self.departure.describe(last)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LAST_REPORT_PATIENCE_S):
+                async with asyncio.timeout(_LAST_REPORT_TIMEOUT_S):
                     await self._reporter.send(last)
-        await asyncio.to_thread(self.blobs.store.clear)
+        await asyncio.to_thread(self.blobs.object_store.clear)

@@ -36,8 +36,8 @@ from roost_raylet.processes.forks import Forks
 from roost_raylet.reasons.why import NO_DEMAND
 from roost_raylet.servicer import RAYLET, Servicer
 
-_LEADER_PATIENCE_S = 3.0
-_INSTANCE_PATIENCE_S = 30.0
+_WARN_NO_LEADER_AFTER_S = 3.0
+_INSTANCE_JOIN_TIMEOUT_S = 30.0
 # An orderly stop sends SIGINT and SIGTERM together, and either may be handled first.
 _SIGNALS_TOGETHER_S = 0.05
 
@@ -95,14 +95,14 @@ async def serve(settings: RayletSettings) -> None:
     preemption = _Preemption(settings.preemption_grace_s)
     state_dir = StateDir.current()
     token = state_dir.require(TOKEN)
-    server, servicer = Server(token, await _host(settings), settings.port), Servicer()
+    server, servicer = Server(token, await _listen_address(settings), settings.port), Servicer()
     async with contextlib.AsyncExitStack() as stack:
         folder, listener = stack.enter_context(private_folder(server.address, settings.spill_dir))
         # First, so that it loads while the raylet joins.
         forks = Forks(folder)
         stack.push_async_callback(forks.close)
-        cluster_store = await _patiently(
-            settings, lambda: _find_bus(state_dir, settings.join_through, token)
+        cluster_store = await _retry_while_unavailable(
+            settings, lambda: _find_cluster_store(state_dir, settings.join_through, token)
         )
         stack.push_async_callback(cluster_store.close)
         leader = LeaderClient(cluster_store, token)
@@ -121,23 +121,25 @@ async def serve(settings: RayletSettings) -> None:
         )
         await first_to_end(
             leader.run(),
-            _live(settings, machine, servicer, preemption, server.address),
+            _run_nodes(settings, machine, servicer, preemption, server.address),
             *([servicer.accept_drivers(listener)] if listener else []),
             *([leader.give_up_after(settings.give_up_after_s)] if settings.give_up_after_s else []),
         )
 
 
-async def _host(settings: RayletSettings) -> str:
+async def _listen_address(settings: RayletSettings) -> str:
     if settings.host != TOWARD_HEAD:
         return settings.host
     if not (head := settings.join_through or StateDir.current().get(ADDRESS)):
         raise InvalidInput(f"--host {TOWARD_HEAD} needs --address, to find the route to")
-    return await _patiently(settings, lambda: asyncio.to_thread(host_toward, head))
+    return await _retry_while_unavailable(settings, lambda: asyncio.to_thread(host_toward, head))
 
 
-async def _patiently(settings: RayletSettings, attempt: Callable[[], Awaitable[T]]) -> T:
+async def _retry_while_unavailable(
+    settings: RayletSettings, attempt: Callable[[], Awaitable[T]]
+) -> T:
     """An instance that gave up during a short outage would count against its node type."""
-    deadline_s = time.monotonic() + (_INSTANCE_PATIENCE_S if settings.instance_id else 0)
+    deadline_s = time.monotonic() + (_INSTANCE_JOIN_TIMEOUT_S if settings.instance_id else 0)
     retry = pauses()
     while True:
         try:
@@ -148,7 +150,9 @@ async def _patiently(settings: RayletSettings, attempt: Callable[[], Awaitable[T
         await asyncio.sleep(next(retry))
 
 
-async def _find_bus(state_dir: StateDir, join_through: str | None, token: str) -> ClusterStore:
+async def _find_cluster_store(
+    state_dir: StateDir, join_through: str | None, token: str
+) -> ClusterStore:
     if not join_through and not state_dir.get(REDIS_URL):
         join_through = os.environ.get(ADDRESS.variable, "").strip()
     return await (
@@ -156,7 +160,7 @@ async def _find_bus(state_dir: StateDir, join_through: str | None, token: str) -
     )
 
 
-async def _live(
+async def _run_nodes(
     settings: RayletSettings,
     machine: MachineParts,
     servicer: Servicer,
@@ -180,7 +184,7 @@ async def _live(
     await _reach_leader(machine.leader)
     while True:
         node = RayletNode(_info(settings, address), machine)
-        detail = await node.live(functools.partial(on_joined, node), on_leaving)
+        detail = await node.run(functools.partial(on_joined, node), on_leaving)
         if not node.joined:
             raise ClusterError(f"the cluster refused this node: {detail}")
         if node.departure.is_final:
@@ -194,7 +198,7 @@ async def _live(
 async def _reach_leader(leader: LeaderClient) -> None:
     """Reports carry no token, so a wrong one must be found out before the first."""
     answered = leader.call(Call(why=NO_DEMAND))
-    if not (await asyncio.wait([answered], timeout=_LEADER_PATIENCE_S))[0]:
+    if not (await asyncio.wait([answered], timeout=_WARN_NO_LEADER_AFTER_S))[0]:
         log.warning("waiting for a GCS to lead the cluster")
     await answered
 

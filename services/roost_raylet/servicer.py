@@ -14,7 +14,7 @@ import structlog
 
 from roost.internal import raylet_pb2
 from roost.internal.raylet_pb2 import BlobChunk, CallBackRequest, CallBackResponse, Frame
-from roost.protocol.blob_files import NO_ROOM
+from roost.protocol.blob_files import NO_SPACE_ERRNOS
 from roost.rpc.server import Context
 from roost.system.service import first_to_end
 from roost_raylet.links.client_links import BULKY_BYTES, HELD_BACK_S, SocketLink, StreamLink
@@ -25,7 +25,7 @@ from roost_raylet.node import RayletNode
 from roost_raylet.objects.store import ObjectStore
 
 RAYLET = raylet_pb2.DESCRIPTOR.services_by_name["Raylet"].full_name
-_JOIN_PATIENCE_S = 10.0
+_JOIN_TIMEOUT_S = 10.0
 _ACCEPT_AGAIN_S = 0.1
 _CHECK_FOLDER_S = 1.0
 # However slow the disk, a peer gets a frame through each second, or it would think itself cut off.
@@ -87,7 +87,7 @@ class Servicer:
         headers: dict[str, Any] = dict(context.invocation_metadata() or ())
         if headers.get(RECEIVER_HEADER) != node.peers.me or SENDER_HEADER not in headers:
             await context.abort(grpc.StatusCode.NOT_FOUND, "another node is at this address now")
-        paced = _paced(frames, node.blobs.store)
+        paced = _paced(frames, node.blobs.object_store)
         async for acknowledgement in node.peers.receive(headers[SENDER_HEADER], paced):
             yield acknowledgement
 
@@ -105,7 +105,7 @@ class Servicer:
         try:
             await (await self._joined(context)).blobs.write_draft(chunks)
         except OSError as error:
-            full = error.errno in NO_ROOM
+            full = error.errno in NO_SPACE_ERRNOS
             code = grpc.StatusCode.RESOURCE_EXHAUSTED if full else grpc.StatusCode.INVALID_ARGUMENT
             await context.abort(code, error.strerror or str(error))
         return BlobChunk()
@@ -120,7 +120,7 @@ class Servicer:
     async def _joined(self, context: Context) -> RayletNode:
         """Others can hear that this node has joined before it does."""
         try:
-            async with asyncio.timeout(_JOIN_PATIENCE_S):
+            async with asyncio.timeout(_JOIN_TIMEOUT_S):
                 while self._node is None:
                     await self._open.wait()
         except TimeoutError:

@@ -13,7 +13,7 @@ from roost import exceptions
 from roost.state_dir.folder import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, StateDir
 from roost.store.actor_backups import ActorBackupStore
 from roost.store.streams import ClusterStore
-from roost_raylet.home.actor_backups import MAX_SPARE_BYTES
+from roost_raylet.home.actor_backups import MAX_BACKUP_BYTES
 from tests.integration.driving import (
     Caller,
     call,
@@ -173,7 +173,7 @@ def test_which_actors_have_a_spare_and_what_those_with_none_are_told(start_clust
         wait_until(lambda: spares_of(cluster) == {named._actor_id.hex()})
         assert "cannot start" not in capfd.readouterr().err
 
-        large = call.options(**there).remote(bytes, MAX_SPARE_BYTES)
+        large = call.options(**there).remote(bytes, MAX_BACKUP_BYTES)
         too_large = Holder.options(name="large", max_restarts=-1, **kept).remote(large)
         pid = roost.get(too_large.pid.remote())
         assert "uploaded files take over 64 MiB" in capfd.readouterr().err

@@ -26,7 +26,7 @@ from roost_raylet.home.withdrawals import Withdrawals, impossible
 from roost_raylet.links.peers import Peers
 from roost_raylet.reasons.why import NO_DEMAND, Why, no_gcs, reason_of
 
-PATIENCE_S = 10.0
+SHOW_REASON_AFTER_S = 10.0
 _WATCH_GCS_S = 2.0
 _ALARMING = (Outlook.NEVER, Outlook.STUCK)
 
@@ -67,9 +67,9 @@ class WaitAdvisor:
             return
         for entry in notice.waiting:
             if entry.outlook in _ALARMING:
-                self._tell(job, entry)
+                self._show(job, entry)
         if demand_id not in self._watches:
-            watch = self._background.spawn(self._tell_when_stalled(demand_id, job, backlog))
+            watch = self._background.spawn(self._show_when_stalled(demand_id, job, backlog))
             self._watches[demand_id] = watch
 
     def on_survey(self, waits: list[tuple[PendingTask, TaskWait]]) -> None:
@@ -81,10 +81,10 @@ class WaitAdvisor:
             if wait.input or not (stuck or wait.reason.code == ReasonCode.BEHIND_CALL):
                 continue
             key = pending.task.id, wait.reason.code
-            due_s = earlier.get(key, now_s if stuck else now_s + PATIENCE_S)
+            due_s = earlier.get(key, now_s if stuck else now_s + SHOW_REASON_AFTER_S)
             self._due_s[key] = math.inf if due_s <= now_s else due_s
             if due_s <= now_s and pending.job.home:
-                self._background.spawn(self._tell_of_task(pending.job, wait))
+                self._background.spawn(self._show_task_reason(pending.job, wait))
 
     async def watch_gcs(self) -> NoReturn:
         """A GCS that is away sends no reasons, so that one must come from here."""
@@ -113,26 +113,26 @@ class WaitAdvisor:
         self._leader.call(call).add_done_callback(ignore_refusal)
         return True
 
-    async def _tell_when_stalled(
+    async def _show_when_stalled(
         self, demand_id: str, job: p.JobInfo, backlog: TaskBacklog | None
     ) -> None:
-        loop, left_s = asyncio.get_running_loop(), PATIENCE_S
+        loop, left_s = asyncio.get_running_loop(), SHOW_REASON_AFTER_S
         try:
             while left_s > 0:
                 await asyncio.sleep(left_s)
-                left_s = backlog.progress_s + PATIENCE_S - loop.time() if backlog else 0
+                left_s = backlog.progress_s + SHOW_REASON_AFTER_S - loop.time() if backlog else 0
             # A notice is sent only when the reason changes, so its detail may be old.
             for entry in await self._why.waiting(demand_id) or ():
-                self._tell(job, entry)
+                self._show(job, entry)
         finally:
             if self._watches.get(demand_id) is asyncio.current_task():
                 del self._watches[demand_id]
 
-    async def _tell_of_task(self, job: p.JobInfo, wait: TaskWait) -> None:
+    async def _show_task_reason(self, job: p.JobInfo, wait: TaskWait) -> None:
         if reason := await self._why.complete(wait):
             self._peers.send(job.home, p.ShowReason(job.id, f"task {wait.name}", reason))
 
-    def _tell(self, job: p.JobInfo, entry: Waiting) -> None:
+    def _show(self, job: p.JobInfo, entry: Waiting) -> None:
         if job.home:
             name = entry.name or entry.id
             subject = name if entry.kind == "request" else f"{entry.kind} {name}"

@@ -50,7 +50,7 @@ class HomeParts:
     backlogs: Backlogs
     actor_calls: ActorCalls
     creations: Creations
-    spares: ActorBackups
+    actor_backups: ActorBackups
     why: Why
     worker_waits: WorkerWaits
 
@@ -61,7 +61,7 @@ class Client:
         self.job = job
         self._home = home
         self._prefix = new_id()
-        self._held: set[ObjectId] = set()
+        self._refs: set[ObjectId] = set()
         self._wait: WorkerWait | None = None
         self._submitter = Submitter(home.tasks, home.objects)
         # A worker's host adds its own.
@@ -70,14 +70,14 @@ class Client:
             p.CreateActor: self._create_actor,
             p.Put: self._put,
             p.WatchGroup: self._watch_group,
-            p.AbandonBlob: lambda message: home.blobs.unreserve(message.blob),
-            p.AddRef: self._hold,
-            p.RemoveRefs: self._release,
+            p.AbandonBlob: lambda message: home.blobs.abandon(message.blob),
+            p.AddRef: self._add_ref,
+            p.RemoveRefs: self._remove_refs,
             p.Watch: self._watch,
             p.Yielded: self._yielded,
             p.ItemsRead: self._items_read,
             p.Cancel: home.tasks.cancel,
-            p.AskQuestion: self._ask,
+            p.AskQuestion: self._on_question,
         }
         link.on_messages, link.must_wait = self._on_messages, self._must_wait
 
@@ -93,8 +93,8 @@ class Client:
     def leave(self) -> None:
         """The process is gone."""
         self._submitter.on_gone()
-        held, self._held = list(self._held), set()
-        self._home.background.in_slices(held, self._home.objects.release)
+        referenced, self._refs = list(self._refs), set()
+        self._home.background.in_slices(referenced, self._home.objects.remove_refs)
         self._home.blobs.remove_drafts(self._prefix)
         self.handlers.clear()
         if self._wait:
@@ -122,7 +122,7 @@ class Client:
         elif isinstance(message, p.Submit):
             task, failure = message.task, fault(Failure.REFUSED, error)
             self._home.tasks.give_up(task.id, failure)
-            streams = p.stream_id(task.id) in self._held
+            streams = p.stream_id(task.id) in self._refs
             self._fail_objects([*task.result_ids(), *[p.stream_id(task.id)] * streams], failure)
         elif isinstance(message, p.CreateActor):
             self._fail_objects([message.actor], fault(Failure.ACTOR_DIED, error))
@@ -137,8 +137,8 @@ class Client:
         """For objects of this process's making, which may not have been created yet."""
         objects = self._home.objects
         for object_id in ids:
-            self._held.add(object_id)
-            if not objects.is_held(object_id):
+            self._refs.add(object_id)
+            if not objects.is_referenced(object_id):
                 objects.create(object_id)
             objects.fulfil(object_id, failure)
 
@@ -149,7 +149,7 @@ class Client:
         ones are sampled at each read.
         """
         objects = self._home.objects
-        if objects.store.is_behind:
+        if objects.object_store.is_behind:
             return True
         for message in messages:
             if type(message) is p.Finished or type(message) is p.Yielded:
@@ -159,11 +159,11 @@ class Client:
     def _submit(self, submit: p.Submit) -> None:
         task = submit.task
         pending = PendingTask(task, self.job, self._prefix + task.concurrency_group)
-        self._held.update(task.result_ids())
+        self._refs.update(task.result_ids())
         if task.yields and task.yields.returns is p.Returns.STREAMING:
-            self._held.add(p.stream_id(task.id))
+            self._refs.add(p.stream_id(task.id))
         (self._home.actor_calls if task.actor else self._home.backlogs).submit(pending)
-        if not pending.over:
+        if not pending.ended:
             self._submitter.add(pending)
 
     def _yielded(self, item: p.Yielded) -> None:
@@ -175,35 +175,35 @@ class Client:
             self.link.send(p.Cancel(item.task, force=False, recursive=False))
 
     def _items_read(self, read: p.ItemsRead) -> None:
-        if isinstance(stream := self._home.objects.maker_of(p.stream_id(read.task)), Stream):
+        if isinstance(stream := self._home.objects.producer_of(p.stream_id(read.task)), Stream):
             stream.read(read.count)
 
     def _create_actor(self, request: p.CreateActor) -> None:
-        self._held.add(request.actor)
+        self._refs.add(request.actor)
         self._home.creations.create_actor(request, self.job)
 
     def _watch_group(self, request: p.WatchGroup) -> None:
-        self._held.add(request.id)
+        self._refs.add(request.id)
         self._home.creations.watch_group(request, self.job)
 
     def _put(self, put: p.Put) -> None:
-        self._held.add(put.id)
+        self._refs.add(put.id)
         if put.value.blob:
             self._home.blobs.adopt(put.value.blob)
         self._home.objects.create(put.id)
         self._home.objects.fulfil(put.id, put.value)
 
-    def _hold(self, hold: p.AddRef) -> None:
-        self._held.add(hold.id)
-        self._home.objects.hold([hold.id])
+    def _add_ref(self, message: p.AddRef) -> None:
+        self._refs.add(message.id)
+        self._home.objects.add_refs([message.id])
 
-    def _release(self, release: p.RemoveRefs) -> None:
+    def _remove_refs(self, message: p.RemoveRefs) -> None:
         # A call that Ctrl-C cut short may have made a reference that was never sent.
-        held = self._held.intersection(release.ids)
-        self._held -= held
+        referenced = self._refs.intersection(message.ids)
+        self._refs -= referenced
         if self._wait:
-            self._wait.unwatch(held)
-        self._home.objects.release(held)
+            self._wait.unwatch(referenced)
+        self._home.objects.remove_refs(referenced)
 
     def _watch(self, watch: p.Watch) -> None:
         on_ready = self._fetch if watch.fetch else self._send_value
@@ -220,7 +220,7 @@ class Client:
             if self._wait:
                 self._wait.unwatch([object_id])
             if value.blob:
-                value = self._home.blobs.at_hand(value) or value
+                value = self._home.blobs.local_value(value) or value
             send_ready(self.link, object_id, value)
         except Exception as error:
             self._send_fault(object_id, error)
@@ -232,7 +232,7 @@ class Client:
     def _fetch(self, object_id: ObjectId, value: Value) -> None:
         if not value.blob or self._home.blobs.has(value.blob):
             self._send_value(object_id, value)
-        elif object_id in self._held:
+        elif object_id in self._refs:
             self._home.background.spawn(self._copy_and_send(object_id, value))
 
     async def _copy_and_send(self, object_id: ObjectId, value: Value) -> None:
@@ -241,27 +241,27 @@ class Client:
         except Exception as error:
             self._send_fault(object_id, error)
 
-    def _ask(self, ask: p.AskQuestion) -> None:
-        home, question = self._home, ask.question
+    def _on_question(self, asked: p.AskQuestion) -> None:
+        home, question = self._home, asked.question
         if isinstance(question, p.Ping):
-            self.link.send(p.Reply(ask.number, p.Ack()))
+            self.link.send(p.Reply(asked.number, p.Ack()))
         elif isinstance(question, p.AllocateBlob):
-            self.link.send(p.Reply(ask.number, home.blobs.reserve(question)))
+            self.link.send(p.Reply(asked.number, home.blobs.allocate(question)))
         elif isinstance(question, p.CallGcs):
             # Queued here and now, so that one process's calls take effect in its order.
-            call = home.leader.call(_stamped(question.call, home))
-            call.add_done_callback(partial(self._pass_on, ask.number))
+            call = home.leader.call(_complete_call(question.call, home))
+            call.add_done_callback(partial(self._pass_on, asked.number))
         else:
-            home.background.spawn(self._reply(ask))
+            home.background.spawn(self._reply(asked))
 
-    async def _reply(self, ask: p.AskQuestion) -> None:
+    async def _reply(self, asked: p.AskQuestion) -> None:
         try:
-            answer = await self._answer(ask.question)
+            answer = await self._answer(asked.question)
         except Exception as error:
             answer = _refused(error)
             if not isinstance(error, Refused):
-                log.exception("cannot answer a process", kind=type(ask.question).__name__)
-        self.link.send(p.Reply(ask.number, answer))
+                log.exception("cannot answer a process", kind=type(asked.question).__name__)
+        self.link.send(p.Reply(asked.number, answer))
 
     async def _answer(self, question: p.Question[p.Answer]) -> p.Answer:
         home = self._home
@@ -271,7 +271,7 @@ class Client:
             return await home.tasks.force_cancel(question)
         if isinstance(question, p.AwaitStreamCapacity):
             with self._wait.paused(question) if self._wait else contextlib.nullcontext():
-                return await home.tasks.await_room(question)
+                return await home.tasks.await_stream_capacity(question)
         if isinstance(question, p.WhyObject | p.WhyActor | p.WhyGroup):
             return await home.why.answer(question)
         raise Refused("UNIMPLEMENTED", "only a raylet may ask that")
@@ -293,11 +293,11 @@ def _refused(error: Exception) -> p.Refusal:
     return p.Refusal(fault(Failure.REFUSED, error).data.decode())
 
 
-def _stamped(serialised: bytes, home: HomeParts) -> Call:
+def _complete_call(serialised: bytes, home: HomeParts) -> Call:
     call = Call.FromString(serialised)
     if call.HasField("create_group"):
         call.create_group.submitted_us = now_us()
-        home.reporter.not_overtaking(call)
+        home.reporter.order_after_backlogs(call)
     elif call.remove_group:
         for backlog in home.backlogs:
             if backlog.task_class.bundle.group_id == call.remove_group:

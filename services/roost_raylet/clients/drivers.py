@@ -25,10 +25,10 @@ from roost_raylet.processes.output import MAX_UNSENT_BYTES
 
 # The subject of what a driver is told while nothing can be decided.
 NEW_WORK = "new work"
-_MAX_TOLD = 1000
+_MAX_REASONS_SHOWN = 1000
 _CHECK_REDIS_S = 5.0
 # A little less than a driver waits, so that it hears the cause.
-_GCS_PATIENCE_S = 25.0
+_GCS_TIMEOUT_S = 25.0
 
 log = structlog.get_logger()
 
@@ -38,7 +38,7 @@ class Driver:
         self.client = client
         # Until then it would take any other message for a refusal.
         self.welcomed = False
-        self.told: set[tuple[str, ...]] = set()
+        self.shown: set[tuple[str, ...]] = set()
         self.lines_dropped = 0
 
 
@@ -52,8 +52,8 @@ class Drivers:
         # Gone, but still reported: a report could overtake their last calls, and void those.
         self._ending: set[str] = set()
         peers.handle(p.Output, self._on_output)
-        peers.handle(p.ShowReason, self._on_tell)
-        peers.handle(p.RequestScriptModules, self._on_want_neighbours)
+        peers.handle(p.ShowReason, self._on_show_reason)
+        peers.handle(p.RequestScriptModules, self._on_script_modules_requested)
 
     @property
     def job_ids(self) -> list[str]:
@@ -118,7 +118,7 @@ class Drivers:
         self._home.background.spawn(welcome())
 
     async def _give_up_in_an_outage(self) -> NoReturn:
-        for _ in range(round(_GCS_PATIENCE_S / _CHECK_REDIS_S)):
+        for _ in range(round(_GCS_TIMEOUT_S / _CHECK_REDIS_S)):
             await asyncio.sleep(_CHECK_REDIS_S)
             if self._home.leader.redis_trouble:
                 break
@@ -154,20 +154,27 @@ class Drivers:
             driver.lines_dropped = 0
         link.send(output)
 
-    def _on_want_neighbours(self, host: p.NodeRef, want: p.RequestScriptModules) -> None:
-        if driver := self._drivers.get(want.job_id):
-            driver.client.link.send(want)
+    def _on_script_modules_requested(
+        self, host: p.NodeRef, request: p.RequestScriptModules
+    ) -> None:
+        if driver := self._drivers.get(request.job_id):
+            driver.client.link.send(request)
         else:
-            self._peers.send(host, p.ScriptModules(want.job_id, host, None))
+            self._peers.send(host, p.ScriptModules(request.job_id, host, None))
 
-    def _on_tell(self, sender: p.NodeRef, tell: p.ShowReason) -> None:
+    def _on_show_reason(self, sender: p.NodeRef, message: p.ShowReason) -> None:
         """Most reasons are told once, as the numbers in their words change all the time."""
-        reason, driver = tell.reason, self._drivers.get(tell.job_id)
-        steady = reason.outlook == Outlook.NEVER or tell.subject == NEW_WORK
-        key = tell.subject, reason.reason, reason.detail if steady else ""
-        if driver and driver.welcomed and key not in driver.told and len(driver.told) < _MAX_TOLD:
-            driver.told.add(key)
-            driver.client.link.send(tell)
+        reason, driver = message.reason, self._drivers.get(message.job_id)
+        steady = reason.outlook == Outlook.NEVER or message.subject == NEW_WORK
+        key = message.subject, reason.reason, reason.detail if steady else ""
+        if (
+            driver
+            and driver.welcomed
+            and key not in driver.shown
+            and len(driver.shown) < _MAX_REASONS_SHOWN
+        ):
+            driver.shown.add(key)
+            driver.client.link.send(message)
 
 
 def _dismiss(link: Link, goodbye: p.Goodbye) -> None:

@@ -51,7 +51,7 @@ class Build:
         archive = order.archive if isinstance(order, p.Unpack) else None
         self._held = [archive.object_id] if archive and not archive.url else []
         self._objects = home.objects
-        self._objects.hold(self._held)
+        self._objects.add_refs(self._held)
         self._output = [Lines(pipe, self._add) for pipe in (child.stdout, child.stderr)]
         for lines in self._output:
             lines.follow()
@@ -81,7 +81,7 @@ class Build:
         for lines in self._output:
             lines.close()
         self._client.leave()
-        self._objects.release(self._held)
+        self._objects.remove_refs(self._held)
         if exit_code < 0 or not self._lines:
             self._lines.append(f"the installer {cause_words(exit_cause(exit_code))}")
         self.failure.set_result(self.log if exit_code else None)

@@ -65,7 +65,7 @@ class Environments:
         self._peers = peers
         self._hostname = socket.gethostname()
         # By job: its driver's answer, with the node that was asked.
-        self._neighbours: dict[str, tuple[p.NodeRef, asyncio.Future[p.Archive | None]]] = {}
+        self._script_modules: dict[str, tuple[p.NodeRef, asyncio.Future[p.Archive | None]]] = {}
         self._fingerprints: dict[int, asyncio.Future[str]] = {}
         peers.handle(p.ScriptModules, lambda _, found: self._answered(found.job_id, found.archive))
         peers.on_death(self._on_death)
@@ -114,27 +114,27 @@ class Environments:
             )
         return await asyncio.shield(self._fingerprints[key])
 
-    def neighbours_of(self, job: p.JobInfo) -> asyncio.Future[p.Archive | None]:
-        if job.id not in self._neighbours:
-            if len(self._neighbours) >= _MAX_JOBS_KEPT:
-                self.end_job(next(iter(self._neighbours)))
-            self._neighbours[job.id] = job.home, asyncio.get_running_loop().create_future()
+    def script_modules_of(self, job: p.JobInfo) -> asyncio.Future[p.Archive | None]:
+        if job.id not in self._script_modules:
+            if len(self._script_modules) >= _MAX_JOBS_KEPT:
+                self.end_job(next(iter(self._script_modules)))
+            self._script_modules[job.id] = job.home, asyncio.get_running_loop().create_future()
             if job.home and not self._peers.death_of(job.home):
                 self._peers.send(job.home, p.RequestScriptModules(job.id, self.home.me))
             else:
                 self._answered(job.id, None)
-        return self._neighbours[job.id][1]
+        return self._script_modules[job.id][1]
 
     def end_job(self, job_id: str) -> None:
         self._answered(job_id, None)
-        self._neighbours.pop(job_id, None)
+        self._script_modules.pop(job_id, None)
 
     def _answered(self, job_id: str, archive: p.Archive | None) -> None:
-        if (asked := self._neighbours.get(job_id)) and not asked[1].done():
+        if (asked := self._script_modules.get(job_id)) and not asked[1].done():
             asked[1].set_result(archive)
 
     def _on_death(self, node: p.NodeRef, detail: str) -> None:
-        for job_id in [key for key, (asked, _) in self._neighbours.items() if asked == node]:
+        for job_id in [key for key, (asked, _) in self._script_modules.items() if asked == node]:
             self.end_job(job_id)
 
 
@@ -166,10 +166,12 @@ class _Setup:
             folders.append(cwd := await self._unpack(environment.working_dir))
         venv = await self._install(wheels, cwd) if environment.packages or wheels else ""
         driver_path = options.sys_path if local else ()
-        if not environment.has_neighbours:
+        if not environment.has_script_modules:
             driver_path = tuple(each for each in driver_path[1:] if each != options.cwd)
-        elif not local and (neighbours := environment.neighbours or await self._ask_driver()):
-            driver_path = (await self._unpack(neighbours),)
+        elif not local and (
+            script_modules := environment.script_modules or await self._ask_driver()
+        ):
+            driver_path = (await self._unpack(script_modules),)
         return p.StartWorker(cwd, tuple(folders), driver_path, venv)
 
     def failed(self, how: str, log: str = "") -> SetupFailed:
@@ -179,7 +181,7 @@ class _Setup:
 
     async def _ask_driver(self) -> p.Archive | None:
         self._step, self._build = "asking the driver for its script's modules", None
-        if not (answer := self._node.neighbours_of(self._job)).done():
+        if not (answer := self._node.script_modules_of(self._job)).done():
             self._show()
         return await asyncio.shield(answer)
 

@@ -25,13 +25,13 @@ log = structlog.get_logger()
 
 class Reporter:
     def __init__(
-        self, cluster_store: ClusterStore, node_id: str, describe: Callable[[], NodeReport]
+        self, cluster_store: ClusterStore, node_id: str, make_report: Callable[[], NodeReport]
     ) -> None:
         self._cluster_store, self._node_id = cluster_store, node_id
-        self._describe = describe
+        self._make_report = make_report
         self._number = 0
         # The number of the report that first shows the newest backlog.
-        self._awaited = 0
+        self._backlog_report_number = 0
         self._changed = asyncio.Event()
         self._urgent = asyncio.Event()
         self._redis_away = False
@@ -50,13 +50,13 @@ class Reporter:
         self._changed.set()
         self._urgent.set()
 
-    def not_overtaking(self, call: Call) -> Call:
+    def order_after_backlogs(self, call: Call) -> Call:
         """For a call that asks for resources, which tasks submitted before it get first."""
-        call.after.node_id, call.after.number = self._node_id, self._awaited
+        call.after.node_id, call.after.number = self._node_id, self._backlog_report_number
         return call
 
     def backlog_began(self) -> None:
-        self._awaited = self._number + 1
+        self._backlog_report_number = self._number + 1
         self.urgent()
 
     async def run(self) -> NoReturn:
@@ -64,7 +64,7 @@ class Reporter:
             self._changed.clear()
             self._urgent.clear()
             began_s = time.thread_time()
-            report = self._describe()
+            report = self._make_report()
             pause_s = min(_PAUSE_PER_COST * (time.thread_time() - began_s), HEARTBEAT_S)
             await self.send(report)
             await asyncio.sleep(max(pause_s, _URGENT_COALESCE_S))

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from roost import protocol as p
 from roost.core.model.errors import Refused
+from roost.core.state.demands import ActorState
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import ObjectId, Value
 from roost.store.actor_backups import ALL_SPARES_BYTES, ActorBackupStore
@@ -28,24 +29,24 @@ from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.spill import load
 from roost_raylet.objects.table import ObjectTable
 
-MAX_SPARE_BYTES = 64 * 2**20
+MAX_BACKUP_BYTES = 64 * 2**20
 _BYTES_PER_OBJECT = 1024
 # Each is in this process's memory until Redis has it, and many actors may share one large argument.
 _STORED_AT_ONCE = 4
-_REDIS_PATIENCE_S = 30.0
+_REDIS_TIMEOUT_S = 30.0
 _SWEEP_EVERY_S = 5.0
 
 log = structlog.get_logger()
 
 # By object: its value, and the content of its blob if it has one.
-Spare = dict[ObjectId, tuple[Value, bytes]]
+ActorBackup = dict[ObjectId, tuple[Value, bytes]]
 
 
 class _NotStored(Exception):
     """The message says why."""
 
 
-def needs_spare(spec: ActorSpec) -> bool:
+def needs_backup(spec: ActorSpec) -> bool:
     """Whether it may have to start when its home is gone."""
     return spec.detached or bool(spec.name and spec.max_restarts)
 
@@ -53,27 +54,27 @@ def needs_spare(spec: ActorSpec) -> bool:
 class ActorBackups:
     def __init__(
         self,
-        stored: ActorBackupStore,
+        backup_store: ActorBackupStore,
         peers: Peers,
         waits: GcsWaits,
         blobs: Blobs,
         objects: ObjectTable,
         background: Background,
     ) -> None:
-        self._stored = stored
+        self._backup_store = backup_store
         self._peers = peers
         self._waits = waits
         self._blobs = blobs
         self._objects = objects
         self._background = background
-        self._followed: set[str] = set()
-        self._turns = asyncio.Semaphore(_STORED_AT_ONCE)
+        self._tracked_ids: set[str] = set()
+        self._storing = asyncio.Semaphore(_STORED_AT_ONCE)
 
     async def store(self, spec: ActorSpec, constructor: ObjectId, job: p.JobInfo) -> None:
         """For an actor that the GCS has logged. If it cannot be done, the driver is told."""
         try:
-            async with self._turns:
-                await self._write(spec, msgpack.encode(await self._gather(constructor)))
+            async with self._storing:
+                await self._write(spec, msgpack.encode(await self._collect(constructor)))
         except Exception as error:
             # Even a fault of the raylet's own must not keep the actor from starting.
             is_fault = not isinstance(error, _NotStored)
@@ -88,20 +89,20 @@ class ActorBackups:
                 # The script may end as soon as the actor answers.
                 with contextlib.suppress(NodeGone):
                     await self._peers.ask(job.home, p.Ping())
-        self._follow(spec.id)
+        self._track(spec.id)
 
-    async def restore(self, actor_id: str, held: list[ObjectId]) -> dict[ObjectId, ObjectId]:
-        """The new object for each in its spare, if it has one. The caller must release `held`.
+    async def restore(self, actor_id: str, created: list[ObjectId]) -> dict[ObjectId, ObjectId]:
+        """The new object for each in its spare, if it has one. The caller must release `created`.
 
         They are new so that they have an owner, and the actor can pass them to other nodes.
         Raises OSError if there is no room for them.
         """
-        me, spare = self._peers.me, await self._read(actor_id)
-        copies = {key: f"{me}/{new_id()}" for key in spare}
+        me, backup = self._peers.me, await self._read(actor_id)
+        copies = {key: f"{me}/{new_id()}" for key in backup}
         for copy in copies.values():
             self._objects.create(copy)
-            held.append(copy)
-        for key, (value, content) in spare.items():
+            created.append(copy)
+        for key, (value, content) in backup.items():
             copied = replace(value, refs=tuple(copies.get(ref, ref) for ref in value.refs))
             if value.blob:
                 copied.blob, copied.node = f"{me}/{new_id()}", me
@@ -113,14 +114,14 @@ class ActorBackups:
         """On the head, since the node that stored a spare may not live to delete it."""
         while True:
             with contextlib.suppress(ClusterError):
-                for actor_id in await self._stored.actor_ids():
-                    self._follow(actor_id)
+                for actor_id in await self._backup_store.actor_ids():
+                    self._track(actor_id)
             await asyncio.sleep(_SWEEP_EVERY_S)
 
-    async def _gather(self, constructor: ObjectId) -> Spare:
+    async def _collect(self, constructor: ObjectId) -> ActorBackup:
         """Leaves out what has failed or has no value yet, and the objects behind handles."""
-        spare: Spare = {}
-        seen, level, left_bytes = {constructor}, {constructor}, MAX_SPARE_BYTES
+        backup: ActorBackup = {}
+        seen, level, left_bytes = {constructor}, {constructor}, MAX_BACKUP_BYTES
         while level:
             values, level = await self._values_so_far(level), set()
             for key, kept in values.items():
@@ -130,14 +131,14 @@ class ActorBackups:
                 if content is None or (left_bytes := left_bytes - len(content)) < 0:
                     raise _NotStored(
                         "its class, arguments and uploaded files take over "
-                        f"{MAX_SPARE_BYTES // 2**20} MiB. Have its constructor load large data"
+                        f"{MAX_BACKUP_BYTES // 2**20} MiB. Have its constructor load large data"
                     )
                 if (value.data or content) and not value.failure:
-                    spare[key] = value, content
+                    backup[key] = value, content
                     level.update(value.refs)
             level -= seen
             seen |= level
-        return spare
+        return backup
 
     async def _values_so_far(self, ids: Iterable[ObjectId]) -> dict[ObjectId, Value]:
         objects = self._objects
@@ -145,12 +146,12 @@ class ActorBackups:
         for key in unknown:
             objects.when_ready(key, lambda *_: None)
         # An owner that has the value sends it ahead of this answer.
-        await objects.settle(unknown)
+        await objects.sync_refs(unknown)
         return {key: value for key in ids if (value := objects.value_of(key)) and not value.failure}
 
     async def _write(self, spec: ActorSpec, data: bytes) -> None:
         loop, retry = asyncio.get_running_loop(), pauses()
-        deadline_s = loop.time() + _REDIS_PATIENCE_S
+        deadline_s = loop.time() + _REDIS_TIMEOUT_S
         while True:
             try:
                 if await self._write_once(spec, data):
@@ -165,35 +166,35 @@ class ActorBackups:
             await asyncio.sleep(next(retry))
 
     async def _write_once(self, spec: ActorSpec, data: bytes) -> bool:
-        if await self._stored.is_whole(spec.id):
+        if await self._backup_store.is_whole(spec.id):
             return True
         try:
-            return await self._stored.write(spec.id, spec.max_restarts, data)
+            return await self._backup_store.write(spec.id, spec.max_restarts, data)
         except ClusterError:
             # If this is what filled Redis, nothing is decided until it is gone.
-            await self._stored.delete(spec.id)
+            await self._backup_store.delete(spec.id)
             raise
 
-    async def _read(self, actor_id: str) -> Spare:
+    async def _read(self, actor_id: str) -> ActorBackup:
         retry = pauses()
         while True:
             with contextlib.suppress(ClusterError):
-                data = await self._stored.read(actor_id)
-                return msgpack.decode(data, type=Spare) if data else {}
+                data = await self._backup_store.read(actor_id)
+                return msgpack.decode(data, type=ActorBackup) if data else {}
             await asyncio.sleep(next(retry))
 
-    def _follow(self, actor_id: str) -> None:
+    def _track(self, actor_id: str) -> None:
         async def delete_when_unneeded() -> None:
             # After a failure, the next sweep takes it up again.
             with contextlib.suppress(ClusterError, Refused):
-                if (max_restarts := await self._stored.max_restarts(actor_id)) is not None:
+                if (max_restarts := await self._backup_store.max_restarts(actor_id)) is not None:
                     await self._until_last_start(actor_id, max_restarts)
-                    await self._stored.delete(actor_id)
+                    await self._backup_store.delete(actor_id)
 
-        if actor_id not in self._followed:
-            self._followed.add(actor_id)
+        if actor_id not in self._tracked_ids:
+            self._tracked_ids.add(actor_id)
             following = self._background.spawn(delete_when_unneeded())
-            following.add_done_callback(lambda _: self._followed.remove(actor_id))
+            following.add_done_callback(lambda _: self._tracked_ids.remove(actor_id))
 
     async def _until_last_start(self, actor_id: str, max_restarts: int) -> None:
         """Or until its death."""
@@ -201,7 +202,10 @@ class ActorBackups:
         try:
             while True:
                 answer = (await self._waits.actor(actor_id, incarnation)).actor
-                if answer.actor.state == "DEAD" or 0 <= max_restarts <= answer.actor.restarts:
+                if (
+                    answer.actor.state == ActorState.DEAD
+                    or 0 <= max_restarts <= answer.actor.restarts
+                ):
                     return
                 incarnation = answer.incarnation
         except Refused as refusal:

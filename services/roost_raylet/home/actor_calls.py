@@ -28,7 +28,7 @@ from roost_raylet.objects.table import ObjectTable
 
 # A route is kept while it is used, since a new one must ask the GCS for the way.
 _IDLE_ROUTE_S = 300.0
-_LAST_RESULTS_PATIENCE_S = 1.0
+_LAST_RESULTS_TIMEOUT_S = 1.0
 _UNPLACED = (ActorState.PENDING, ActorState.RESTARTING)
 _NEVER_CREATED = (Failure.ACTOR_DIED, Failure.ACTOR_REFUSED, Failure.IMPOSSIBLE)
 # By `ActorAnswer.failure`. Any other death is ACTOR_DIED.
@@ -66,36 +66,38 @@ class ActorRoute:
         self._tasks = tasks
         # By caller: the calls that lack an input. In an ordered actor also a call that may be
         # retried for its exception, until it is over, and all those behind either.
-        self._callers: dict[str, OrderedDict[ObjectId, PendingTask]] = {}
+        self._caller_queues: dict[str, OrderedDict[ObjectId, PendingTask]] = {}
         self._unsent: OrderedDict[ObjectId, PendingTask] = OrderedDict()
         self._pushed: dict[ObjectId, PendingTask] = {}
         # The calls that a crash has cost, each with its error.
-        self._doomed: dict[ObjectId, tuple[PendingTask, Value]] = {}
+        self._failing: dict[ObjectId, tuple[PendingTask, Value]] = {}
         self.paused = CrashPauses(self._send)
 
     @property
     def has_calls(self) -> bool:
-        return bool(self._callers or self._unsent or self._pushed or self._doomed or self.paused)
+        return bool(
+            self._caller_queues or self._unsent or self._pushed or self._failing or self.paused
+        )
 
     def ahead_of(self, pending: PendingTask) -> PendingTask:
         """The call that holds up its caller's line, or else the call itself.
 
         That call either lacks an input, or has been sent and may yet be retried.
         """
-        line = self._callers.get(pending.caller) if pending.task.ordered else None
-        return next(iter(line.values())) if line and pending.task.id in line else pending
+        queue = self._caller_queues.get(pending.caller) if pending.task.ordered else None
+        return next(iter(queue.values())) if queue and pending.task.id in queue else pending
 
     def enter(self, pending: PendingTask) -> None:
         """Take its place in its caller's order. One caller's wait never holds up another."""
-        pending.line, self.used = self, True
-        behind = pending.task.ordered and pending.caller in self._callers
-        if pending.missing or behind or _holds_its_place(pending):
-            self._callers.setdefault(pending.caller, OrderedDict())[pending.task.id] = pending
+        pending.queue, self.used = self, True
+        behind = pending.task.ordered and pending.caller in self._caller_queues
+        if pending.missing_inputs or behind or _blocks_later_calls(pending):
+            self._caller_queues.setdefault(pending.caller, OrderedDict())[pending.task.id] = pending
 
     def add(self, pending: PendingTask) -> None:
         if self.death:
             self._tasks.withdraw(pending, self.death)
-        elif pending.task.ordered and pending.caller in self._callers:
+        elif pending.task.ordered and pending.caller in self._caller_queues:
             self._advance(pending.caller)
         else:
             self.remove(pending)
@@ -105,40 +107,40 @@ class ActorRoute:
         key = pending.task.id
         self._unsent.pop(key, None)
         self._pushed.pop(key, None)
-        self._doomed.pop(key, None)
+        self._failing.pop(key, None)
         self.paused.remove(pending)
-        if (line := self._callers.get(pending.caller)) and line.pop(key, None):
+        if (queue := self._caller_queues.get(pending.caller)) and queue.pop(key, None):
             self._advance(pending.caller)
 
-    def found(self, node: NodeRef, incarnation: int) -> None:
-        self.lose("it was restarted")
-        self.recorded(self.incarnation)
+    def on_alive(self, node: NodeRef, incarnation: int) -> None:
+        self.lose_incarnation("it was restarted")
+        self.on_end_recorded(self.incarnation)
         # The answer to a kill can overtake the news that this incarnation had started.
         self.node, self.incarnation = node if incarnation > self._last_ended else "", incarnation
         self._send_unsent()
 
-    def died(self, failure: Value) -> None:
+    def on_dead(self, failure: Value) -> None:
         failure = replace(failure, actor_id=self.id)
         self.node, self.death = "", failure
-        self.recorded(self.incarnation)
-        waiting = [each for line in self._callers.values() for each in line.values()]
+        self.on_end_recorded(self.incarnation)
+        waiting = [each for queue in self._caller_queues.values() for each in queue.values()]
         calls = [
             *self._pushed.values(),
             *self._unsent.values(),
             *self.paused.remove_all(),
             *waiting,
         ]
-        self._callers, self._unsent, self._pushed = {}, OrderedDict(), {}
+        self._caller_queues, self._unsent, self._pushed = {}, OrderedDict(), {}
         self._tasks.fail_each(calls, lambda _: failure)
 
-    def recorded(self, incarnation: int) -> None:
+    def on_end_recorded(self, incarnation: int) -> None:
         """The GCS has recorded the end of this incarnation, so its callers may hear of it."""
         self._last_ended = max(self._last_ended, incarnation)
-        if incarnation != self.incarnation or not self._doomed:
+        if incarnation != self.incarnation or not self._failing:
             return
-        doomed, self._doomed = self._doomed, {}
-        calls = [pending for pending, _ in doomed.values()]
-        self._tasks.fail_each(calls, lambda task: doomed[task.id][1])
+        failing, self._failing = self._failing, {}
+        calls = [pending for pending, _ in failing.values()]
+        self._tasks.fail_each(calls, lambda task: failing[task.id][1])
         for pending in calls:
             self.remove(pending)
 
@@ -162,7 +164,7 @@ class ActorRoute:
         if lost.grant != self.incarnation:
             return
         oldest, begun = next(iter(self._pushed.values()), None), set(lost.begun)
-        self.lose(lost.detail, begun, lost.final, lost.failure)
+        self.lose_incarnation(lost.detail, begun, lost.final, lost.failure)
         # The GCS sees no crash loop in an actor that answers other calls beside the one that
         # crashes it. That call soon becomes the oldest, so the loop is counted here.
         if oldest and not oldest.task.ordered:
@@ -174,7 +176,7 @@ class ActorRoute:
             ):
                 del self._unsent[key]
 
-    def lose(
+    def lose_incarnation(
         self,
         detail: str,
         begun: Collection[ObjectId] | None = None,
@@ -183,40 +185,40 @@ class ActorRoute:
     ) -> None:
         """Unless the host has said which calls reached the actor, any of them may have."""
         self.node, pushed, self._pushed = "", self._pushed, {}
-        over = []
+        exhausted = []
         for key, pending in reversed(pushed.items()):
             pending.push = None
-            spared = begun is not None and key not in begun and not pending.cancelled
-            if spared or pending.use_retry():
+            never_began = begun is not None and key not in begun and not pending.cancelled
+            if never_began or pending.use_retry():
                 self._unsent[key] = pending
                 self._unsent.move_to_end(key, last=False)
             else:
-                over.append(pending)
+                exhausted.append(pending)
         restarts = not final and not 0 <= self._max_restarts < self.incarnation
         # One error serves all the calls of a method, of which there may be a million.
         error = functools.cache(lambda name: _lost(self.id, name, detail, restarts, failure))
-        for pending in reversed(over):
-            self._doomed[pending.task.id] = pending, error(pending.task.name)
-        if over:
+        for pending in reversed(exhausted):
+            self._failing[pending.task.id] = pending, error(pending.task.name)
+        if exhausted:
             self.on_unrecorded(self.incarnation)
 
     def _advance(self, caller: str) -> None:
-        if not (line := self._callers.get(caller)):
-            self._callers.pop(caller, None)
+        if not (queue := self._caller_queues.get(caller)):
+            self._caller_queues.pop(caller, None)
             return
         for _ in range(SLICE):
-            key, first = next(iter(line.items()))
-            if first.missing or first.push or key in self._unsent or key in self._doomed:
+            key, first = next(iter(queue.items()))
+            if first.missing_inputs or first.push or key in self._unsent or key in self._failing:
                 return
             if first in self.paused:
                 return
-            if not first.over:
+            if not first.ended:
                 self._send(first)
-                if _holds_its_place(first):
+                if _blocks_later_calls(first):
                     return
-            del line[key]
-            if not line:
-                del self._callers[caller]
+            del queue[key]
+            if not queue:
+                del self._caller_queues[caller]
                 return
         asyncio.get_running_loop().call_soon(self._advance, caller)
 
@@ -267,7 +269,7 @@ class ActorCalls:
         if (route := self._routes.get(pending.task.actor)) is None:
             route = ActorRoute(pending, self._tasks)
             route.on_unrecorded = functools.partial(self._await_record, route)
-            self._routes[route.actor] = self._tasks.lines[route.id] = route
+            self._routes[route.actor] = self._tasks.queues[route.id] = route
             self._background.spawn(self._follow(route))
         if route.death:
             self._tasks.fail(pending, route.death)
@@ -292,11 +294,11 @@ class ActorCalls:
             return p.Ack()
         if route := self._routes.get(request.actor):
             if answer.actor.state == ActorState.DEAD:
-                route.died(await self._death(route, answer))
+                route.on_dead(await self._death(route, answer))
             elif answer.actor.restarts >= incarnation:
                 if route.incarnation == incarnation:
-                    route.lose(cause_words(cause))
-                route.recorded(incarnation)
+                    route.lose_incarnation(cause_words(cause))
+                route.on_end_recorded(incarnation)
         return p.Ack()
 
     def _await_record(self, route: ActorRoute, incarnation: int) -> None:
@@ -304,7 +306,7 @@ class ActorCalls:
             # The GCS refuses only if it has forgotten the actor since its death.
             with contextlib.suppress(Refused):
                 await self._waits.actor_restarts(route.id, incarnation)
-            route.recorded(incarnation)
+            route.on_end_recorded(incarnation)
 
         self._background.spawn(await_record())
 
@@ -313,20 +315,20 @@ class ActorCalls:
         created, node = await self._objects.ready(route.actor), ""
         try:
             if created.failure in _NEVER_CREATED:
-                route.died(created)
-            while not route.death and (answer := await self._next_news(route)):
+                route.on_dead(created)
+            while not route.death and (answer := await self._next_actor_state(route)):
                 await self._last_results(route)
                 if answer.actor.state == ActorState.DEAD:
-                    route.died(await self._death(route, answer))
+                    route.on_dead(await self._death(route, answer))
                 elif not route.death:
                     self._unlist(route, node)
                     node = p.node_ref(answer.actor.node_id, answer.node_address)
                     self._routes_to[node].add(route)
-                    route.found("" if self._peers.death_of(node) else node, answer.incarnation)
+                    route.on_alive("" if self._peers.death_of(node) else node, answer.incarnation)
         except Refused as refusal:
-            route.died(failed(Failure.ACTOR_DIED, f"the actor is gone: {refusal}"))
+            route.on_dead(failed(Failure.ACTOR_DIED, f"the actor is gone: {refusal}"))
         finally:
-            del self._routes[route.actor], self._tasks.lines[route.id]
+            del self._routes[route.actor], self._tasks.queues[route.id]
             self._unlist(route, node)
 
     def _unlist(self, route: ActorRoute, node: NodeRef) -> None:
@@ -334,25 +336,25 @@ class ActorCalls:
         if not self._routes_to[node]:
             del self._routes_to[node]
 
-    async def _next_news(self, route: ActorRoute) -> ActorAnswer | None:
+    async def _next_actor_state(self, route: ActorRoute) -> ActorAnswer | None:
         """None once the route has been idle for long."""
-        news = self._waits.actor(route.id, route.incarnation)
+        next_state = self._waits.actor(route.id, route.incarnation)
         try:
             while route.used or route.has_calls:
                 route.used = False
-                await asyncio.wait([news], timeout=_IDLE_ROUTE_S)
-                if news.done():
+                await asyncio.wait([next_state], timeout=_IDLE_ROUTE_S)
+                if next_state.done():
                     route.used = True
-                    return news.result().actor
+                    return next_state.result().actor
             return None
         finally:
-            news.cancel()
+            next_state.cancel()
 
     async def _last_results(self, route: ActorRoute) -> None:
         """The GCS's word of an incarnation's end can overtake what its host sent before that."""
         if route.node and route.has_calls:
             with contextlib.suppress(NodeGone, TimeoutError):
-                async with asyncio.timeout(_LAST_RESULTS_PATIENCE_S):
+                async with asyncio.timeout(_LAST_RESULTS_TIMEOUT_S):
                     await self._peers.ask(route.node, p.Ping())
 
     async def _death(self, route: ActorRoute, answer: ActorAnswer) -> Value:
@@ -366,10 +368,12 @@ class ActorCalls:
     def _on_death(self, node: NodeRef, detail: str) -> None:
         for route in self._routes_to.pop(node, ()):
             if route.node == node:
-                route.lose(detail, begun=() if self._peers.never_reached(node) else None)
+                route.lose_incarnation(
+                    detail, begun=() if self._peers.never_reached(node) else None
+                )
 
 
-def _holds_its_place(pending: PendingTask) -> bool:
+def _blocks_later_calls(pending: PendingTask) -> bool:
     """Whether its caller's later calls must wait for its result, as a retry would follow them.
 
     A crash needs no such care, since the calls behind it are lost too and sent again in order.

@@ -21,8 +21,8 @@ _PIPELINE_S = 0.01
 MAX_PIPELINED = 128
 # Nothing limits the leases of tasks that take no resources, and each lease is a process. So they
 # ask for this many more at a time, and only while none of them has proved short for this long.
-FREE_LEASES_STEP = 8
-_FREE_LEASES_PAUSE_S = 0.1
+ZERO_RESOURCE_LEASES_STEP = 8
+_ZERO_RESOURCE_LEASES_PAUSE_S = 0.1
 # Behind a longer queue the class has all the room that there is, so a new grant could only choose
 # the node that has just come free.
 SATURATING_QUEUE = 100
@@ -46,7 +46,7 @@ class BacklogLease:
         self.idle_since_s = 0.0
 
 
-class TaskHeap:
+class QueuedTasks:
     """Deeper tasks go first, as their parents wait for them; then older ones."""
 
     def __init__(self) -> None:
@@ -120,7 +120,7 @@ class TaskBacklog:
         self.key = first.task.task_class
         self.task_class = TaskClass.FromString(self.key)
         self.name = first.task.name
-        self.queue = TaskHeap()
+        self.queue = QueuedTasks()
         self.leases: dict[int, BacklogLease] = {}
         # Every task that has its inputs and has not finished, whether queued, paused or pushed.
         self.wanted = 0
@@ -136,8 +136,8 @@ class TaskBacklog:
         self._open: OrderedDict[int, BacklogLease] = OrderedDict()
         self._linger: asyncio.TimerHandle | None = None
         self._ended = False
-        self._free_leases = FREE_LEASES_STEP
-        self._free_leases_due_s = self.progress_s + _FREE_LEASES_PAUSE_S
+        self._zero_resource_leases = ZERO_RESOURCE_LEASES_STEP
+        self._zero_resource_leases_due_s = self.progress_s + _ZERO_RESOURCE_LEASES_PAUSE_S
 
     @property
     def runnable(self) -> int:
@@ -151,7 +151,9 @@ class TaskBacklog:
         return reports_pb2.Backlog(
             id=self.id,
             task_class=self.task_class,
-            wanted=self.runnable if self.task_class.shape.amounts else self._free_leases_wanted(),
+            wanted=self.runnable
+            if self.task_class.shape.amounts
+            else self._zero_resource_leases_wanted(),
             name=self.name,
             depth=first.task.depth if first else 0,
             oldest_submitted_us=self._oldest_submitted_us(),
@@ -164,15 +166,18 @@ class TaskBacklog:
         )
         return min((x.submitted_us for x in (*self.queue.firsts(), *behind_another)), default=None)
 
-    def _free_leases_wanted(self) -> int:
-        if self.runnable > self._free_leases and self._loop.time() >= self._free_leases_due_s:
-            self._free_leases = len(self.leases) + FREE_LEASES_STEP
-            self._free_leases_due_s = self._loop.time() + _FREE_LEASES_PAUSE_S
-            self._loop.call_at(self._free_leases_due_s, self._reporter.changed)
-        return min(self.runnable, self._free_leases)
+    def _zero_resource_leases_wanted(self) -> int:
+        if (
+            self.runnable > self._zero_resource_leases
+            and self._loop.time() >= self._zero_resource_leases_due_s
+        ):
+            self._zero_resource_leases = len(self.leases) + ZERO_RESOURCE_LEASES_STEP
+            self._zero_resource_leases_due_s = self._loop.time() + _ZERO_RESOURCE_LEASES_PAUSE_S
+            self._loop.call_at(self._zero_resource_leases_due_s, self._reporter.changed)
+        return min(self.runnable, self._zero_resource_leases)
 
     def add(self, pending: PendingTask) -> None:
-        pending.line = self
+        pending.queue = self
         if not self.wanted:
             self.name = pending.task.name
         self.wanted += 1
@@ -186,7 +191,7 @@ class TaskBacklog:
         if pending.push:
             lease = self.leases[pending.push[1]]
             del lease.pushed[pending.task.id]
-            self._review(lease)
+            self._classify(lease)
         elif not self.paused.remove(pending):
             self.queue.remove(pending)
         self._dispatch()
@@ -195,13 +200,13 @@ class TaskBacklog:
         if lease_id not in self.leases:
             self.leases[lease_id] = BacklogLease(lease_id, node, sequence)
             self.progress_s = self._loop.time()
-            self._review(self.leases[lease_id])
+            self._classify(self.leases[lease_id])
             self._dispatch()
 
     def recall(self, lease_id: int) -> None:
         if lease := self.leases.get(lease_id):
             lease.recalled = True
-            self._review(lease)
+            self._classify(lease)
             self._dispatch()
         self._reporter.urgent()
 
@@ -213,13 +218,13 @@ class TaskBacklog:
         self.progress_s = self._loop.time()
         affordable = int(_PIPELINE_S / max(finished.duration_s, 1e-6))
         if affordable > 1:
-            self._free_leases_due_s = self.progress_s + _FREE_LEASES_PAUSE_S
+            self._zero_resource_leases_due_s = self.progress_s + _ZERO_RESOURCE_LEASES_PAUSE_S
         lease.window = max(1, min(lease.window + 1, affordable, MAX_PIPELINED))
         lease.recalled |= done.lent
         if self._wants_new_choice(lease):
             lease.window = 1
             lease.recalled |= self.queue.count <= SATURATING_QUEUE
-        self._review(lease)
+        self._classify(lease)
         if finished.retry and pending.use_retry():
             self._tasks.discard(finished)
             if not self.paused.after_exception(pending):
@@ -240,7 +245,7 @@ class TaskBacklog:
         if lease := self.leases.get(returned.grant):
             lease.window = 1
             taken = [lease.pushed.pop(key) for key in returned.tasks if key in lease.pushed]
-            self._review(lease)
+            self._classify(lease)
             self._requeue(taken)
             self._dispatch()
 
@@ -287,7 +292,7 @@ class TaskBacklog:
 
     def fail_waiting(self, failure: Value) -> None:
         """Those that run, on a node that has since stopped taking such work, may finish."""
-        waiting, self.queue = list(self.queue), TaskHeap()
+        waiting, self.queue = list(self.queue), QueuedTasks()
         self._fail(waiting, lambda _: failure)
         self._dispatch()
 
@@ -301,9 +306,9 @@ class TaskBacklog:
                 self.queue.add(pending, first=True)
         self._fail(cancelled, lambda _: CANCELLED)
 
-    def _fail(self, doomed: list[PendingTask], failure_of: Callable[[p.Task], Value]) -> None:
-        self.wanted -= len(doomed)
-        self._tasks.fail_each(doomed, failure_of)
+    def _fail(self, failing: list[PendingTask], failure_of: Callable[[p.Task], Value]) -> None:
+        self.wanted -= len(failing)
+        self._tasks.fail_each(failing, failure_of)
 
     def _dispatch(self) -> None:
         if self._ended:
@@ -322,7 +327,7 @@ class TaskBacklog:
             self._end()
         self._reporter.changed()
 
-    def _review(self, lease: BacklogLease) -> None:
+    def _classify(self, lease: BacklogLease) -> None:
         """File a lease by what it can take now."""
         self._open.pop(lease.id, None)
         if lease.recalled:

@@ -37,8 +37,8 @@ class Backlogs:
         return iter(list(self._by_class.values()))
 
     def get(self, backlog_id: str) -> TaskBacklog | None:
-        line = self._tasks.lines.get(backlog_id)
-        return line if isinstance(line, TaskBacklog) else None
+        queue = self._tasks.queues.get(backlog_id)
+        return queue if isinstance(queue, TaskBacklog) else None
 
     def submit(self, pending: PendingTask) -> None:
         if self._tasks.admit(pending):
@@ -77,12 +77,12 @@ class Backlogs:
     def _add(self, pending: PendingTask) -> None:
         if (backlog := self._by_class.get(pending.task.task_class)) is None:
             backlog = TaskBacklog(pending, self._tasks, self._reporter, self._forget)
-            self._by_class[backlog.key] = self._tasks.lines[backlog.id] = backlog
+            self._by_class[backlog.key] = self._tasks.queues[backlog.id] = backlog
             self._reporter.backlog_began()
         backlog.add(pending)
 
     def _forget(self, backlog: TaskBacklog) -> None:
-        del self._by_class[backlog.key], self._tasks.lines[backlog.id]
+        del self._by_class[backlog.key], self._tasks.queues[backlog.id]
 
     def _on_returned(self, host: NodeRef, returned: p.TasksReturned) -> None:
         if backlog := self.get(returned.demand):

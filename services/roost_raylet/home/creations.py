@@ -5,6 +5,7 @@ import contextlib
 
 from roost import protocol as p
 from roost.core.model.errors import Refused
+from roost.core.state.demands import ActorState, GroupState
 from roost.internal import calls_pb2 as calls
 from roost.internal.calls_pb2 import Call
 from roost.internal.causes_pb2 import Cause
@@ -15,7 +16,7 @@ from roost.system.service import now_us
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits, ignore_refusal
-from roost_raylet.home.actor_backups import ActorBackups, needs_spare
+from roost_raylet.home.actor_backups import ActorBackups, needs_backup
 from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.objects.table import ObjectTable
 
@@ -27,18 +28,18 @@ class OwnedActor:
         self.request = request
         self.job = job
         # What it needs in order to start, until it has started for the last time.
-        self.held: tuple[ObjectId, ...] = (request.constructor, *request.inputs)
+        self.refs: tuple[ObjectId, ...] = (request.constructor, *request.inputs)
         self.created = False
         self.spec = ActorSpec.FromString(request.spec)
         self.spec.submitted_us = now_us()
-        self.over = False
+        self.ended = False
         self._leader = leader
 
-    def willed(self) -> p.TransferredActor:
-        return p.TransferredActor(self.request, self.job, self.held)
+    def as_transferred(self) -> p.TransferredActor:
+        return p.TransferredActor(self.request, self.job, self.refs)
 
-    def unwanted(self) -> None:
-        if not (self.spec.detached or self.over):
+    def on_freed(self) -> None:
+        if not (self.spec.detached or self.ended):
             kill = calls.KillActor(id=self.spec.id, cause=Cause(code=Cause.NO_HANDLE_LEFT))
             self._leader.call(Call(kill_actor=kill)).add_done_callback(ignore_refusal)
 
@@ -50,7 +51,7 @@ class GroupWait:
         self.group_id = group_id
         self.answer = answer
 
-    def unwanted(self) -> None:
+    def on_freed(self) -> None:
         self.answer.cancel()
 
 
@@ -60,7 +61,7 @@ class Creations:
         leader: LeaderClient,
         waits: GcsWaits,
         objects: ObjectTable,
-        spares: ActorBackups,
+        actor_backups: ActorBackups,
         withdrawals: Withdrawals,
         reporter: Reporter,
         background: Background,
@@ -68,7 +69,7 @@ class Creations:
         self._leader = leader
         self._waits = waits
         self._objects = objects
-        self._spares = spares
+        self._actor_backups = actor_backups
         self._withdrawals = withdrawals
         self._reporter = reporter
         self._background = background
@@ -78,23 +79,25 @@ class Creations:
     def create_actor(self, request: p.CreateActor, job: p.JobInfo) -> None:
         actor = self.actors[request.actor] = OwnedActor(request, job, self._leader)
         self._objects.create(request.actor, actor)
-        self._objects.hold(actor.held)
-        if needs_spare(actor.spec):
+        self._objects.add_refs(actor.refs)
+        if needs_backup(actor.spec):
             # Its host waits for this object, even if the last handle goes at once.
-            self._objects.hold([request.actor])
+            self._objects.add_refs([request.actor])
         actor.spec.awaits_inputs = not all(map(self._objects.has_value, request.inputs))
         # Queued here and now, so that it is ahead of any call to kill this actor.
-        created = self._leader.call(self._reporter.not_overtaking(Call(create_actor=actor.spec)))
+        created = self._leader.call(
+            self._reporter.order_after_backlogs(Call(create_actor=actor.spec))
+        )
         self._background.spawn(self._own(actor, created))
         self._reporter.changed()
 
-    def inherit(self, willed: p.TransferredActor) -> None:
-        request = willed.request
-        actor = self.actors[request.actor] = OwnedActor(request, willed.job, self._leader)
-        actor.held, actor.created = willed.refs, True
-        actor.spec.awaits_inputs = bool(actor.held and request.inputs)
-        self._objects.set_maker(request.actor, actor)
-        self._objects.hold(actor.held)
+    def take_ownership(self, transferred: p.TransferredActor) -> None:
+        request = transferred.request
+        actor = self.actors[request.actor] = OwnedActor(request, transferred.job, self._leader)
+        actor.refs, actor.created = transferred.refs, True
+        actor.spec.awaits_inputs = bool(actor.refs and request.inputs)
+        self._objects.set_producer(request.actor, actor)
+        self._objects.add_refs(actor.refs)
         self._background.spawn(self._own(actor, None))
 
     def watch_group(self, request: p.WatchGroup, job: p.JobInfo) -> None:
@@ -112,13 +115,13 @@ class Creations:
             incarnation = 0
             while incarnation := await self._next_incarnation(spec.id, incarnation):
                 if not spec.max_restarts:
-                    self._objects.release(actor.held)
-                    actor.held = ()
+                    self._objects.remove_refs(actor.refs)
+                    actor.refs = ()
                     if spec.detached:
                         return
-            actor.over = True
+            actor.ended = True
         finally:
-            self._objects.release(actor.held)
+            self._objects.remove_refs(actor.refs)
             del self.actors[actor.request.actor]
             self._reporter.changed()
 
@@ -126,24 +129,24 @@ class Creations:
         try:
             await creation
         except Refused as refusal:
-            actor.over = True
+            actor.ended = True
             failure = await self._refused(actor.spec, actor.job, refusal)
             self._objects.fulfil(actor.request.actor, failure)
         else:
             # Its host and its callers wait for the object, and so for this.
-            if needs_spare(actor.spec) and not actor.spec.awaits_inputs:
-                await self._spares.store(actor.spec, actor.request.constructor, actor.job)
+            if needs_backup(actor.spec) and not actor.spec.awaits_inputs:
+                await self._actor_backups.store(actor.spec, actor.request.constructor, actor.job)
             actor.created = True
-            self._objects.fulfil(actor.request.actor, Value(), keep_maker=True)
-        if needs_spare(actor.spec):
-            self._objects.release([actor.request.actor])
+            self._objects.fulfil(actor.request.actor, Value(), keep_producer=True)
+        if needs_backup(actor.spec):
+            self._objects.remove_refs([actor.request.actor])
         return actor.created
 
     async def _next_incarnation(self, actor_id: str, after: int) -> int:
         """0 once it is dead."""
         with contextlib.suppress(Refused):
             answer = (await self._waits.actor(actor_id, after)).actor
-            return 0 if answer.actor.state == "DEAD" else answer.incarnation
+            return 0 if answer.actor.state == ActorState.DEAD else answer.incarnation
         return 0
 
     def _schedule_when_ready(self, actor: OwnedActor) -> None:
@@ -154,17 +157,17 @@ class Creations:
             missing.remove(input_id)
             if missing:
                 return
-            if needs_spare(actor.spec) and actor.held and not actor.over:
-                self._objects.hold([actor.request.constructor])
+            if needs_backup(actor.spec) and actor.refs and not actor.ended:
+                self._objects.add_refs([actor.request.constructor])
                 self._background.spawn(store_and_schedule())
             else:
                 schedule()
 
         async def store_and_schedule() -> None:
             try:
-                await self._spares.store(actor.spec, actor.request.constructor, actor.job)
+                await self._actor_backups.store(actor.spec, actor.request.constructor, actor.job)
             finally:
-                self._objects.release([actor.request.constructor])
+                self._objects.remove_refs([actor.request.constructor])
             schedule()
 
         def schedule() -> None:
@@ -186,7 +189,7 @@ class Creations:
     ) -> None:
         value: Value | None = None
         with contextlib.suppress(Refused):
-            if (await wait.answer).group.state != "REMOVED":
+            if (await wait.answer).group.state != GroupState.REMOVED:
                 value = request.value
         value = value or await self._withdrawals.failure(job, [request.group_id])
         removed = failed(Failure.GROUP_REMOVED, f"group {request.group_id} was removed")

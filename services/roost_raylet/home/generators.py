@@ -23,16 +23,16 @@ class Stream:
         self,
         task_id: ObjectId,
         yields: p.Yields,
-        maker: Producer,
+        producer: Producer,
         objects: ObjectTable,
-        release: Callable[[list[ObjectId]], None],
+        remove_refs: Callable[[list[ObjectId]], None],
         on_full: Callable[[], None],
     ) -> None:
         self._task_id = task_id
         self._max_unread = min(yields.max_unread or MAX_UNREAD_ITEMS, MAX_UNREAD_ITEMS)
-        self._maker = maker
+        self._producer = producer
         self._objects = objects
-        self._release = release
+        self._remove_refs = remove_refs
         self._on_full: Callable[[], None] | None = on_full
         self._read = 0
         self._unread_sizes: deque[int] = deque()
@@ -41,7 +41,7 @@ class Stream:
         self._pausing = True
         self._changed = asyncio.Event()
         objects.create(p.stream_id(task_id), self)
-        objects.create(self.next_id, maker)
+        objects.create(self.next_id, producer)
 
     @property
     def count(self) -> int:
@@ -58,7 +58,7 @@ class Stream:
         item = self.next_id
         self._unread_sizes.append(len(value.data))
         self._unread_bytes += len(value.data)
-        self._objects.create(self.next_id, self._maker)
+        self._objects.create(self.next_id, self._producer)
         self._objects.fulfil(item, value)
         return True
 
@@ -69,22 +69,22 @@ class Stream:
 
     def read(self, count: int) -> None:
         while self._read < count and self._unread_sizes:
-            self._objects.release([p.item_id(self._task_id, self._read)])
+            self._objects.remove_refs([p.item_id(self._task_id, self._read)])
             self._unread_bytes -= self._unread_sizes.popleft()
             self._read += 1
         self._changed.set()
 
-    def unwanted(self) -> None:
+    def on_freed(self) -> None:
         """The reader is gone."""
         self._dropped = True
         self.stop_pausing()
-        self._release([p.item_id(self._task_id, n) for n in range(self._read, self.count + 1)])
+        self._remove_refs([p.item_id(self._task_id, n) for n in range(self._read, self.count + 1)])
 
     def stop_pausing(self) -> None:
         self._pausing = False
         self._changed.set()
 
-    async def room(self, index: int) -> int:
+    async def await_capacity(self, index: int) -> int:
         """Waits until this item may be yielded, and returns how many may be in all."""
         while self._pausing and index >= self._limit():
             full = len(self._unread_sizes) >= MAX_UNREAD_ITEMS

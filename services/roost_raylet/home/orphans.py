@@ -45,7 +45,7 @@ class Submitter:
             task = pending.task
             if task.actor and any(map(self._objects.is_awaited, task.result_ids())):
                 self._awaited.add(task.id)
-            pending.on_unwanted = review_later
+            pending.on_result_freed = review_later
             review_later(pending)
 
     def _review_later(self, pending: PendingTask) -> None:
@@ -64,12 +64,16 @@ class Submitter:
                 asyncio.get_running_loop().call_soon(self._review_slice)
 
     def _review(self, pending: PendingTask) -> None:
-        task, is_held = pending.task, self._objects.is_held
-        if pending.over or not pending.on_unwanted or any(map(is_held, task.result_ids())):
+        task, is_referenced = pending.task, self._objects.is_referenced
+        if (
+            pending.ended
+            or not pending.on_result_freed
+            or any(map(is_referenced, task.result_ids()))
+        ):
             return
-        if pending.stream and is_held(p.stream_id(task.id)):
+        if pending.stream and is_referenced(p.stream_id(task.id)):
             return
-        pending.on_unwanted = None
+        pending.on_result_freed = None
         # A call that was sent as a message, with no wait for its result, is still delivered. So is
         # one that an async actor may have begun, as cancelling would leave its work half done.
         can_be_dropped = task.id in self._awaited and (task.ordered or not pending.push)

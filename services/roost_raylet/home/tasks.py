@@ -25,7 +25,7 @@ MAX_UNFINISHED_TASKS = 5_000_000
 # With fewer, sharing fields between tasks would cost time and save little.
 _SHARE_FROM_TASKS = 1000
 _MAX_SHARED_ENVIRONMENTS = 256
-_WORTH_TELLING = frozenset(
+_PRINTED_IF_UNREAD = frozenset(
     {
         Failure.RAISED,
         Failure.WORKER_CRASHED,
@@ -44,12 +44,12 @@ class PendingTask:
         "caller",
         "cancelled",
         "crashes",
+        "ended",
         "job",
-        "line",
-        "missing",
-        "on_unwanted",
-        "over",
+        "missing_inputs",
+        "on_result_freed",
         "push",
+        "queue",
         "retries",
         "siblings",
         "stream",
@@ -62,26 +62,26 @@ class PendingTask:
         self.job = job
         self.caller = caller
         self.submitted_us = now_us()
-        self.missing = len(task.inputs)
+        self.missing_inputs = len(task.inputs)
         self.retries = task.retries
         # How often in a row it has crashed, and the last cause.
         self.crashes: tuple[int, str] | None = None
-        self.line: TaskQueue | None = None
+        self.queue: TaskQueue | None = None
         # The host and the grant, while it is there.
         self.push: tuple[NodeRef, int] | None = None
         self.cancelled = False
-        self.over = False
+        self.ended = False
         self.stream: Stream | None = None
         # Its function or its actor, while it holds that.
         self.callee: ObjectId = ""
         # The unfinished tasks of its submitter, which it leaves when it finishes.
         self.siblings: dict[ObjectId, PendingTask] | None = None
-        self.on_unwanted: Callable[[PendingTask], None] | None = None
+        self.on_result_freed: Callable[[PendingTask], None] | None = None
 
-    def unwanted(self) -> None:
+    def on_freed(self) -> None:
         """One of its results has been freed. Unless it is an orphan, it runs all the same."""
-        if self.on_unwanted:
-            self.on_unwanted(self)
+        if self.on_result_freed:
+            self.on_result_freed(self)
 
     def use_retry(self) -> bool:
         if self.cancelled or not self.retries:
@@ -112,7 +112,7 @@ class Tasks:
         self._peers = peers
         self._objects = objects
         self._background = background
-        self.lines: dict[str, TaskQueue] = {}
+        self.queues: dict[str, TaskQueue] = {}
         self._unfinished: dict[ObjectId, PendingTask] = {}
         # By parent, oldest first.
         self._children: defaultdict[ObjectId, dict[ObjectId, None]] = defaultdict(dict)
@@ -123,7 +123,7 @@ class Tasks:
         peers.handle(p.Cancel, lambda _, cancel: self.cancel(cancel))
         peers.handle(p.Yielded, self._on_yielded)
         peers.answer(p.ForceCancel, self.force_cancel)
-        peers.answer(p.AwaitStreamCapacity, self.await_room)
+        peers.answer(p.AwaitStreamCapacity, self.await_stream_capacity)
 
     @property
     def any_unfinished(self) -> bool:
@@ -147,33 +147,33 @@ class Tasks:
         if task.yields and task.yields.returns is p.Returns.STREAMING:
             pending.stream = self._open_stream(pending, task.yields)
         pending.callee = task.code or task.actor
-        self._objects.hold((pending.callee, *task.refs))
+        self._objects.add_refs((pending.callee, *task.refs))
         self._unfinished[task.id] = pending
         if (size_bytes := len(task.arguments)) >= COUNTED_FROM_BYTES and not (
-            self._objects.store.count(size_bytes)
+            self._objects.object_store.count(size_bytes)
         ):
             self._store_arguments(pending)
         if len(self._unfinished) > MAX_UNFINISHED_TASKS:
             detail = f"this node already has {MAX_UNFINISHED_TASKS:,} unfinished tasks"
             self.fail(pending, failed(Failure.REFUSED, detail))
-        return not pending.over
+        return not pending.ended
 
     def await_inputs(self, pending: PendingTask, then: Callable[[PendingTask], None]) -> None:
         """A task whose input failed fails in the same way, without running."""
-        if not pending.missing:
+        if not pending.missing_inputs:
             then(pending)
             return
 
         def on_ready(_: ObjectId, value: Value) -> None:
-            if pending.over:
+            if pending.ended:
                 return
             if value.failure:
                 if value.failure is not Failure.RAISED and not value.needed_by:
                     value = replace(value, needed_by=pending.task.name)
                 self.withdraw(pending, value)
                 return
-            pending.missing -= 1
-            if not pending.missing:
+            pending.missing_inputs -= 1
+            if not pending.missing_inputs:
                 try:
                     then(pending)
                 except Exception as error:
@@ -181,23 +181,23 @@ class Tasks:
                     raise
 
         for input_id in pending.task.inputs:
-            if not pending.over:
+            if not pending.ended:
                 self._objects.when_ready(input_id, on_ready)
 
     def push(
-        self, pending: PendingTask, line: TaskQueue, node: NodeRef, grant: int, sequence: int
+        self, pending: PendingTask, queue: TaskQueue, node: NodeRef, grant: int, sequence: int
     ) -> None:
         pending.push = node, grant
-        self._objects.send(node, p.Push(line.id, grant, sequence, pending.task), pending.task.refs)
+        self._objects.send(node, p.Push(queue.id, grant, sequence, pending.task), pending.task.refs)
 
     def finish(self, pending: PendingTask, values: Sequence[Value], ran: bool = True) -> None:
         """Its line has let go of it."""
-        task, pending.over = pending.task, True
+        task, pending.ended = pending.task, True
         if self._unfinished.pop(task.id, None):
             if pending.siblings:
                 del pending.siblings[task.id]
             if len(task.arguments) >= COUNTED_FROM_BYTES:
-                self._objects.store.uncount(len(task.arguments))
+                self._objects.object_store.uncount(len(task.arguments))
             if task.parent:
                 del self._children[task.parent][task.id]
                 if not self._children[task.parent]:
@@ -205,13 +205,13 @@ class Tasks:
             if stream := pending.stream:
                 # What a generator raises is its last item, and the task itself succeeds.
                 if ran and values[0].failure is Failure.RAISED:
-                    self._tell_if_never_read(pending, stream.next_id, values[0])
+                    self._print_if_never_read(pending, stream.next_id, values[0])
                     stream.add(stream.count, values[0])
                     values = [Value()]
                 stream.end()
                 pending.stream = None
-            if values and values[0].failure in _WORTH_TELLING:
-                self._tell_if_never_read(pending, task.id, values[0])
+            if values and values[0].failure in _PRINTED_IF_UNREAD:
+                self._print_if_never_read(pending, task.id, values[0])
             if task.num_returns == 1:
                 self._objects.fulfil(task.id, values[0])
             else:
@@ -219,13 +219,13 @@ class Tasks:
                     # A failure stands for all the results from there on.
                     self._objects.fulfil(result_id, values[min(index, len(values) - 1)])
             callee, pending.callee = pending.callee, ""
-            self._objects.release((callee, *task.refs) if callee else task.refs)
+            self._objects.remove_refs((callee, *task.refs) if callee else task.refs)
 
     def release_callee(self, pending: PendingTask) -> None:
         """Stop a call from keeping its actor alive."""
         if callee := pending.callee:
             pending.callee = ""
-            self._objects.release([callee])
+            self._objects.remove_refs([callee])
 
     def discard(self, finished: p.Finished) -> None:
         """Of a try that does not count."""
@@ -235,34 +235,34 @@ class Tasks:
         failure = CANCELLED if pending.cancelled else failure
         self.finish(pending, [failure] * pending.task.num_returns, ran=False)
 
-    def fail_each(self, doomed: list[PendingTask], failure_of: Callable[[p.Task], Value]) -> None:
+    def fail_each(self, failing: list[PendingTask], failure_of: Callable[[p.Task], Value]) -> None:
         def fail(some: Sequence[PendingTask]) -> None:
             for pending in some:
                 self.fail(pending, failure_of(pending.task))
 
-        for pending in doomed:
-            pending.over = True
-        self._background.in_slices(doomed, fail)
+        for pending in failing:
+            pending.ended = True
+        self._background.in_slices(failing, fail)
 
     def withdraw(self, pending: PendingTask, failure: Value) -> None:
         """Fail a task that may still be in a line."""
-        if not pending.over:
-            pending.over = True
-            if pending.line:
-                pending.line.remove(pending)
+        if not pending.ended:
+            pending.ended = True
+            if pending.queue:
+                pending.queue.remove(pending)
             self.fail(pending, failure)
 
     def cancel(self, cancel: p.Cancel) -> None:
         if not self._objects.owns(cancel.id):
             self._peers.send_to_owner(cancel.id, cancel)
             return
-        if (pending := self._maker_of(cancel.id)) is None:
+        if (pending := self._producer_of(cancel.id)) is None:
             return
         pending.cancelled = True
-        if pending.push and pending.line:
+        if pending.push and pending.queue:
             node, grant = pending.push
             cancel = p.Cancel(pending.task.id, cancel.force, cancel.recursive)
-            self._peers.send(node, p.Interrupt(pending.line.id, grant, cancel))
+            self._peers.send(node, p.Interrupt(pending.queue.id, grant, cancel))
             if pending.stream:
                 pending.stream.stop_pausing()
         else:
@@ -279,7 +279,7 @@ class Tasks:
                 return await self._peers.ask_owner(request.id, request)
             except NodeGone:
                 return p.Ack()
-        if (pending := self._maker_of(request.id)) and pending.task.actor:
+        if (pending := self._producer_of(request.id)) and pending.task.actor:
             return p.Refusal(
                 f"force=True cannot cancel {pending.task.name}(), which is a call of an "
                 "actor: leave it out, or end the actor with kill"
@@ -287,12 +287,12 @@ class Tasks:
         self.cancel(p.Cancel(request.id, True, request.recursive))
         return p.Ack()
 
-    async def await_room(self, request: p.AwaitStreamCapacity) -> p.StreamCapacity:
+    async def await_stream_capacity(self, request: p.AwaitStreamCapacity) -> p.StreamCapacity:
         if not self._objects.owns(request.task):
             with contextlib.suppress(NodeGone):
                 return await self._peers.ask(p.owner_of(request.task), request)
         elif (pending := self._unfinished.get(request.task)) and pending.stream:
-            return p.StreamCapacity(await pending.stream.room(request.index))
+            return p.StreamCapacity(await pending.stream.await_capacity(request.index))
         return p.StreamCapacity(request.index + p.WINDOW_ITEMS)
 
     def cancel_children(self, cancel: p.Cancel) -> None:
@@ -354,14 +354,14 @@ class Tasks:
         task.arguments = b""
         task.inputs += (object_id,)
         task.refs += (object_id,)
-        pending.missing += 1
+        pending.missing_inputs += 1
 
     def _open_stream(self, pending: PendingTask, yields: p.Yields) -> Stream:
         task, job, objects = pending.task, pending.job, self._objects
-        release = functools.partial(self._background.in_slices, handle=objects.release)
+        remove_refs = functools.partial(self._background.in_slices, handle=objects.remove_refs)
         text = f"{task.name}() has too many unread items, and is paused until some are read"
         on_full = functools.partial(self._print, job, text)
-        return Stream(task.id, yields, pending, objects, release, on_full)
+        return Stream(task.id, yields, pending, objects, remove_refs, on_full)
 
     def _on_yielded(self, host: NodeRef, item: p.Yielded) -> None:
         pending = self._unfinished.get(item.task)
@@ -369,14 +369,14 @@ class Tasks:
         if not (stream and stream.add(item.index, item.value)):
             self._objects.discard([item.value])
 
-    def _tell_if_never_read(self, pending: PendingTask, result_id: ObjectId, error: Value) -> None:
-        tell = functools.partial(self._tell_unread, pending.job)
-        self._objects.if_never_read(result_id, error, tell)
+    def _print_if_never_read(self, pending: PendingTask, result_id: ObjectId, error: Value) -> None:
+        print_error = functools.partial(self._print_unread, pending.job)
+        self._objects.if_never_read(result_id, error, print_error)
 
-    def _tell_unread(self, job: p.JobInfo, error: Value) -> None:
+    def _print_unread(self, job: p.JobInfo, error: Value) -> None:
         """Otherwise a call whose result is dropped would fail in silence."""
         if type(error) is Spilled:
-            self._background.spawn(self._load_and_tell(job, error))
+            self._background.spawn(self._load_and_print(job, error))
             return
         raised = error.failure is Failure.RAISED
         text = (
@@ -384,27 +384,27 @@ class Tasks:
         )
         self._print(job, f"Unhandled error: {text}")
 
-    async def _load_and_tell(self, job: p.JobInfo, error: Value) -> None:
-        self._tell_unread(job, *await load([error]))
+    async def _load_and_print(self, job: p.JobInfo, error: Value) -> None:
+        self._print_unread(job, *await load([error]))
 
     def _print(self, job: p.JobInfo, text: str) -> None:
         if job.home and job.options.log_to_driver:
             self._peers.send(job.home, p.Output(job.id, "roost", escaped(text, keep="\n\t"), True))
 
-    def _maker_of(self, result_id: ObjectId) -> PendingTask | None:
-        pending = self._unfinished.get(result_id) or self._objects.maker_of(result_id)
+    def _producer_of(self, result_id: ObjectId) -> PendingTask | None:
+        pending = self._unfinished.get(result_id) or self._objects.producer_of(result_id)
         if (yielder := self._unfinished.get(p.task_of(result_id))) and yielder.stream:
             pending = yielder
-        return pending if isinstance(pending, PendingTask) and not pending.over else None
+        return pending if isinstance(pending, PendingTask) and not pending.ended else None
 
     def _on_done(self, host: NodeRef, done: p.Done) -> None:
-        line = self.lines.get(done.demand)
-        if line is None or not line.on_done(done):
+        queue = self.queues.get(done.demand)
+        if queue is None or not queue.on_done(done):
             self.discard(done.finished)
 
     def _on_lost(self, host: NodeRef, lost: p.GrantLost) -> None:
-        if line := self.lines.get(lost.demand):
-            line.on_lost(lost)
+        if queue := self.queues.get(lost.demand):
+            queue.on_lost(lost)
 
 
 def fault(kind: Failure, error: Exception) -> Value:

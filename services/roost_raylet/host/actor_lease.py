@@ -17,7 +17,7 @@ from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol import Failure, NodeRef, ObjectId, Value
 from roost_raylet.environments.preparation import SetupFailed
-from roost_raylet.home.actor_backups import needs_spare
+from roost_raylet.home.actor_backups import needs_backup
 from roost_raylet.host.lease import HostParts, announced_cause
 from roost_raylet.host.memory_monitor import Stake
 from roost_raylet.host.worker_lease import WorkerLease
@@ -84,7 +84,7 @@ class ActorLease(WorkerLease):
 
     def end(self, exit_code: int = 0, cause: Cause | None = None) -> None:
         restored, self._restored = self._restored, []
-        self.site.home.objects.release(restored)
+        self.site.home.objects.remove_refs(restored)
         super().end(exit_code, cause)
 
     def on_message(self, message: p.Message) -> None:
@@ -113,7 +113,7 @@ class ActorLease(WorkerLease):
         ended_for_good = self.revoked is not None and self.revoked.code != Cause.KILLED_TO_RESTART
         final = status.final or ended_for_good
         self._lose(list(self.visits.values()), cause, final, failure)
-        self.site.home.objects.release(self._archives)
+        self.site.home.objects.remove_refs(self._archives)
         self.end(ended.code, cause)
 
     def _cause_of(self, ended: Exit) -> tuple[Cause | None, Failure | None, bool]:
@@ -138,10 +138,10 @@ class ActorLease(WorkerLease):
             self.end(1, Cause(code=Cause.ACTOR_UNREADABLE, text=problem))
             return
         objects = self.site.home.objects
-        objects.hold([self._constructor])
+        objects.add_refs([self._constructor])
         try:
             value, copies = await objects.ready(self._constructor), {}
-            if has_spare := needs_spare(self.notice.actor):
+            if has_backup := needs_backup(self.notice.actor):
                 copies = await self._restore_if_lost(value)
             if copies:
                 value = await objects.ready(copies[self._constructor])
@@ -153,11 +153,11 @@ class ActorLease(WorkerLease):
             self.limits = constructor.limits()
             await self._construct(constructor, copies)
             await self._constructed.wait()
-            if has_spare:
+            if has_backup:
                 # The object behind its handles has no value until the spare is stored.
                 await objects.ready(constructor.task.id)
             # The owner lets go of the arguments when it hears that the actor is alive.
-            await objects.settle(value.refs)
+            await objects.sync_refs(value.refs)
             self.status.phase = reports.LEASE_PHASE_RUNNING
             self.site.reporter.urgent()
         except SetupFailed as error:
@@ -167,17 +167,17 @@ class ActorLease(WorkerLease):
         except OSError as error:
             self.end(1, Cause(code=Cause.WORKER_NOT_STARTED, text=error.strerror or ""))
         finally:
-            objects.release([self._constructor])
+            objects.remove_refs([self._constructor])
 
     async def _restore_if_lost(self, constructor: Value) -> dict[ObjectId, ObjectId]:
         originals = (self._constructor, *constructor.refs)
         if not constructor.failure:
             # A node that joined after an owner's death learns of it by asking.
-            await self.site.home.objects.settle(originals)
+            await self.site.home.objects.sync_refs(originals)
             if not self._has_lost_an_owner(originals):
                 self._originals = originals
                 return {}
-        return await self.site.home.spares.restore(self.demand_id, self._restored)
+        return await self.site.home.actor_backups.restore(self.demand_id, self._restored)
 
     def _has_lost_an_owner(self, ids: tuple[ObjectId, ...]) -> bool:
         return any(self.site.peers.death_of(p.owner_of(key)) for key in ids)
@@ -193,7 +193,7 @@ class ActorLease(WorkerLease):
         prepared = prepared or await self._prepare(constructor.creator, environment)
         worker = self.worker = workers.start(self.job(), self._kind(environment), prepared)
         self._archives = environment.refs() if environment else ()
-        self.site.home.objects.hold(self._archives)
+        self.site.home.objects.add_refs(self._archives)
         worker.employer, worker.title = self, constructor.task.name
         worker.send_output_to(constructor.creator)
         worker.send(self.assignment())

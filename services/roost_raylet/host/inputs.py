@@ -24,7 +24,7 @@ def run_message(home: HomeParts, task: p.Task, ticket: int, queued: int) -> Outg
             left_bytes -= size_bytes
             if type(value) is Spilled:
                 spilled[input_id] = value
-            elif value := home.blobs.at_hand(value):
+            elif value := home.blobs.local_value(value):
                 values[input_id] = value
     if not spilled:
         return p.Run(task, values, ticket)

@@ -65,7 +65,7 @@ class Host:
         ]:
             for home, push in self._early.pop(grant):
                 self._on_push(home, push)
-                self._site.home.objects.release(push.task.refs)
+                self._site.home.objects.remove_refs(push.task.refs)
 
     def _free(self, lease_id: int) -> None:
         lease = self._leases.pop(lease_id)
@@ -78,7 +78,7 @@ class Host:
             # Under a revoked lease it joins the tasks that are lost when the worker has gone.
             lease.run(home, push.task)
         elif push.sequence > self._applied_sequence:
-            self._site.home.objects.hold(push.task.refs)
+            self._site.home.objects.add_refs(push.task.refs)
             self._early.setdefault(push.grant, []).append((home, push))
         else:
             self._site.peers.send(
@@ -91,7 +91,7 @@ class Host:
             lease.interrupt(interrupt.cancel)
         # A new lease takes one task until that has proved short, so only that one can be early.
         elif (early := self._early.get(grant)) and early[0][1].task.id == task_id:
-            self._site.home.objects.release(self._early.pop(grant)[0][1].task.refs)
+            self._site.home.objects.remove_refs(self._early.pop(grant)[0][1].task.refs)
             self._site.peers.send(home, p.TasksReturned(demand, grant, [task_id]))
 
     async def _why(self, question: p.GetProgress) -> p.GrantProgress:

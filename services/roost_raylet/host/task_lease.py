@@ -195,7 +195,7 @@ class TaskLease(WorkerLease):
             waiting, self.visits, self._delay = self.visits, {}, None
             for visit in waiting.values():
                 self.run(visit.home, visit.task)
-                self.site.home.objects.release(visit.task.refs)
+                self.site.home.objects.remove_refs(visit.task.refs)
 
     def _could_not_start(self, error: OSError) -> None:
         cause = Cause(code=Cause.WORKER_NOT_STARTED, text=error.strerror or "")
@@ -234,7 +234,7 @@ class TaskLease(WorkerLease):
     def _give_back(self, returned: list[PushedTask]) -> None:
         for visit in returned:
             del self.visits[visit.task.id]
-            self.site.home.objects.release(visit.task.refs)
+            self.site.home.objects.remove_refs(visit.task.refs)
         if returned:
             ids = [visit.task.id for visit in returned]
             self.site.peers.send(returned[0].home, p.TasksReturned(self.demand_id, self.grant, ids))

@@ -79,12 +79,12 @@ class WorkerLease(LocalLease):
     def _admit(self, home: NodeRef, task: p.Task) -> None:
         """A task for which there is no worker yet."""
         self.visits[task.id] = PushedTask(home, task, 0)
-        self.site.home.objects.hold(task.refs)
+        self.site.home.objects.add_refs(task.refs)
 
     def _send(self, worker: WorkerProcess, home: NodeRef, task: p.Task, ticket: int) -> None:
         self.visits[task.id] = PushedTask(home, task, ticket)
         if task.refs:
-            self.site.home.objects.hold(task.refs)
+            self.site.home.objects.add_refs(task.refs)
             worker.send(run_message(self.site.home, task, ticket, len(self.visits)))
         else:
             worker.send(p.Run(task, {}, ticket))
@@ -98,7 +98,7 @@ class WorkerLease(LocalLease):
                 self.site.home.blobs.adopt(value.blob)
         objects.send(visit.home, p.Done(self.demand_id, self.grant, finished, lent), tuple(refs))
         if visit.task.refs:
-            objects.release(visit.task.refs)
+            objects.remove_refs(visit.task.refs)
 
     def _lose(
         self,
@@ -113,4 +113,4 @@ class WorkerLease(LocalLease):
             self.site.peers.send(home, lost)
         refs = [ref for visit in self.visits.values() for ref in visit.task.refs]
         self.visits.clear()
-        self.site.home.background.in_slices(refs, self.site.home.objects.release)
+        self.site.home.background.in_slices(refs, self.site.home.objects.remove_refs)

@@ -24,7 +24,7 @@ from roost_raylet.processes.forks import Forks
 _LAST_HANDOVER_S = 50.0
 # The end of a preemption's grace is kept for what the work made last.
 _LAST_SHARE_OF_GRACE, _LAST_OF_GRACE_S = 0.25, 3.0
-_FLUSH_PATIENCE_S = 2.0
+_FLUSH_TIMEOUT_S = 2.0
 # So that an idle drain which failed is not started again at once.
 _PINNED_AFTER_FAILURE_S = 60.0
 _UNFINISHED = "tasks or calls that were submitted there have not finished"
@@ -67,7 +67,7 @@ class Departure:
         self._grace_ends_s: float | None = None
         self._pinned_until_s = 0.0
         # What made the last drain that was called off fail.
-        self._setback = ""
+        self._last_obstacle = ""
         self._begun = asyncio.Event()
 
     @property
@@ -86,9 +86,9 @@ class Departure:
                 self._shorten(_Deadline(due_s, due_s + _LAST_HANDOVER_S, code))
         elif (handover := self._handover) and self._grace_ends_s is None:
             if handover.obstacle:
-                self._setback = handover.obstacle
+                self._last_obstacle = handover.obstacle
                 self._pinned_until_s = self._now_s() + _PINNED_AFTER_FAILURE_S
-            handover.call_off()
+            handover.cancel()
             self._handover, self._deadline, self.is_final = None, _NO_DEADLINE, False
             self._begun.clear()
 
@@ -107,10 +107,10 @@ class Departure:
             obstacle = handover.obstacle
         else:
             report.holds_objects = bool(
-                home.blobs.kept or home.creations.actors or home.objects.needed_elsewhere
+                home.blobs.primary_copies or home.creations.actors or home.objects.needed_elsewhere
             )
-            resting = report.holds_objects and self._now_s() < self._pinned_until_s
-            obstacle = self._setback if resting else ""
+            in_back_off = report.holds_objects and self._now_s() < self._pinned_until_s
+            obstacle = self._last_obstacle if in_back_off else ""
         report.pinned = bool(obstacle) or home.tasks.any_unfinished
         report.obstacle = _UNFINISHED if handover and home.tasks.any_unfinished else obstacle
         if self._grace_ends_s is not None:
@@ -127,7 +127,7 @@ class Departure:
                 await self._forks.end_children()
                 await handover.finish()
                 # The last results, and which tasks never began, must reach their homes.
-                async with asyncio.timeout(_FLUSH_PATIENCE_S):
+                async with asyncio.timeout(_FLUSH_TIMEOUT_S):
                     await self._peers.flush()
         if not handover.is_complete:
             cause = handover.failure or "time ran out"

@@ -10,10 +10,11 @@ import structlog
 
 from roost import protocol as p
 from roost.core.model.errors import Refused
+from roost.core.state.nodes import NodeState
 from roost.protocol import NodeRef, ObjectId
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.leaving.ownership_transfer import NotTaken, OwnershipTransfer
+from roost_raylet.leaving.ownership_transfer import HandoverFailed, OwnershipTransfer
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.table import ObjectTable
@@ -22,7 +23,7 @@ POLL_S = 0.02
 _TRY_AGAIN_S = 2.0
 _BLOBS_AT_ONCE = 8
 _OTHERS_TRIED = 4
-_COPY_PATIENCE_S = 600.0
+_COPY_TIMEOUT_S = 600.0
 _UNREADY = "it owns objects that other nodes need, and that have no value yet"
 
 log = structlog.get_logger()
@@ -33,7 +34,7 @@ class Handover:
 
     def __init__(
         self,
-        will: OwnershipTransfer,
+        transfer: OwnershipTransfer,
         peers: Peers,
         blobs: Blobs,
         objects: ObjectTable,
@@ -42,13 +43,13 @@ class Handover:
     ) -> None:
         # Why the last try left something behind, if it did.
         self.failure = ""
-        self._will = will
+        self._transfer = transfer
         self._peers = peers
         self._blobs = blobs
         self._objects = objects
         self._reporter = reporter
         self._background = background
-        self._trying = asyncio.Lock()
+        self._attempting = asyncio.Lock()
         # The GCS is asked for the other nodes only if they are needed, and once in each try.
         self._listing: asyncio.Task[list[NodeRef]] | None = None
         self._task = background.spawn(self._keep_trying())
@@ -57,75 +58,79 @@ class Handover:
     @property
     def is_complete(self) -> bool:
         """But for objects that have no value yet. A pin is a reference that is still on its way."""
-        return self._will.is_complete and not any(self._due_blobs()) and not self._objects.has_pins
+        return (
+            self._transfer.is_complete
+            and not any(self._blobs_to_move())
+            and not self._objects.has_pins
+        )
 
     @property
     def obstacle(self) -> str:
         """What more time for copying would not remove, if anything."""
-        return self.failure or (_UNREADY if self._will.unready else "")
+        return self.failure or (_UNREADY if self._transfer.unready else "")
 
-    def call_off(self) -> None:
+    def cancel(self) -> None:
         self._task.cancel()
         self._blobs.leaving = False
-        self._will.revoke()
+        self._transfer.revoke()
 
     async def finish(self) -> None:
         """Returns once nothing is left that can be handed over."""
-        await self._try()
+        await self._attempt()
         while not (self.is_complete or self.failure):
             await asyncio.sleep(POLL_S)
 
     async def _keep_trying(self) -> NoReturn:
         reported = None
         while True:
-            await self._try()
+            await self._attempt()
             if reported != (reported := (self.is_complete, self.obstacle)):
                 self._reporter.urgent()
             await asyncio.sleep(_TRY_AGAIN_S if self.failure else POLL_S)
 
-    async def _try(self) -> None:
+    async def _attempt(self) -> None:
         failures: list[str] = []
 
-        async def pass_on_each(blobs: Iterator[ObjectId]) -> None:
+        async def move_each(blobs: Iterator[ObjectId]) -> None:
             for blob in blobs:
                 try:
-                    await self._pass_on(blob)
-                except NotTaken as failure:
+                    await self._move_blob(blob)
+                except HandoverFailed as failure:
                     failures.append(str(failure))
 
-        async with self._trying:
+        async with self._attempting:
             self._listing = None
             try:
-                await self._will.update()
-            except NotTaken as failure:
+                await self._transfer.update()
+            except HandoverFailed as failure:
                 failures.append(str(failure))
-            if due := list(self._due_blobs()):
+            if due := list(self._blobs_to_move()):
                 blobs = iter(due)
-                await asyncio.gather(*(pass_on_each(blobs) for _ in range(_BLOBS_AT_ONCE)))
+                await asyncio.gather(*(move_each(blobs) for _ in range(_BLOBS_AT_ONCE)))
         if failures and not self.failure:
             log.warning("cannot hand everything over", cause=failures[0])
         self.failure = failures[0] if failures else ""
 
-    def _due_blobs(self) -> Iterator[ObjectId]:
+    def _blobs_to_move(self) -> Iterator[ObjectId]:
         """One that this node owns is needed only if its object is."""
-        needed, owns = self._will.blobs, self._objects.owns
-        return (blob for blob in self._blobs.kept if blob in needed or not owns(blob))
+        needed, owns = self._transfer.blobs, self._objects.owns
+        return (blob for blob in self._blobs.primary_copies if blob in needed or not owns(blob))
 
-    async def _pass_on(self, blob: ObjectId) -> None:
+    async def _move_blob(self, blob: ObjectId) -> None:
         peers, refusal = self._peers, ""
         tried = {"", peers.me}
-        async for node in self._takers(blob):
-            if node not in tried and blob in self._blobs.kept:
+        async for node in self._candidates(blob):
+            if node not in tried and blob in self._blobs.primary_copies:
                 tried.add(node)
                 if not (cause := await self._offer(blob, node)):
-                    self._blobs.kept.discard(blob)
-                if not refusal or node == peers.heir:
+                    self._blobs.primary_copies.discard(blob)
+                if not refusal or node == peers.transfer_receiver:
                     refusal = cause
-            if blob not in self._blobs.kept:
+            if blob not in self._blobs.primary_copies:
                 return
-        raise NotTaken(f"no node took a large object: {refusal or 'no other node is left'}")
+        raise HandoverFailed(f"no node took a large object: {refusal or 'no other node is left'}")
 
-    async def _takers(self, blob: ObjectId) -> AsyncIterator[NodeRef]:
+    async def _candidates(self, blob: ObjectId) -> AsyncIterator[NodeRef]:
         """Those with a copy already, its owner, the heir, and last a few others."""
         peers = self._peers
         with contextlib.suppress(NodeGone):
@@ -134,7 +139,7 @@ class Handover:
                 for node in found.nodes:
                     yield node
         yield peers.owner_of(blob)
-        yield peers.heir
+        yield peers.transfer_receiver
         self._listing = self._listing or self._background.spawn(self._list_others())
         others = await asyncio.shield(self._listing)
         for node in random.sample(others, min(len(others), _OTHERS_TRIED)):
@@ -143,13 +148,17 @@ class Handover:
     async def _list_others(self) -> list[NodeRef]:
         with contextlib.suppress(Refused, TimeoutError):
             nodes = await self._peers.list_nodes()
-            return [p.node_ref(n.id, n.address) for n in nodes if n.state == "ALIVE" and not n.head]
+            return [
+                p.node_ref(n.id, n.address)
+                for n in nodes
+                if n.state == NodeState.ALIVE and not n.head
+            ]
         return []
 
     async def _offer(self, blob: ObjectId, node: NodeRef) -> str:
         """Why the node did not take it, if it did not."""
         try:
-            async with asyncio.timeout(_COPY_PATIENCE_S):
+            async with asyncio.timeout(_COPY_TIMEOUT_S):
                 answer = await self._peers.ask(node, p.TakePrimaryCopy(blob, self._peers.me))
         except (NodeGone, TimeoutError) as error:
             return str(error) or f"node {p.id_of(node)} does not answer"

@@ -15,10 +15,10 @@ from roost_raylet.objects.table import ObjectTable
 
 _BATCH_OBJECTS = 5000
 _BATCH_BYTES = 4 * 2**20
-_PATIENCE_S = 30.0
+_UPDATE_TIMEOUT_S = 30.0
 
 
-class NotTaken(Exception):
+class HandoverFailed(Exception):
     """No node took something that must be handed over. The message says why."""
 
 
@@ -35,111 +35,113 @@ class OwnershipTransfer:
         # Needed elsewhere, but with no value when last seen.
         self.unready: set[ObjectId] = set()
         # Empty until the heir has been sent something, and again after a failure.
-        self._heir: NodeRef = ""
-        self._due: set[ObjectId] = set()
+        self._receiver: NodeRef = ""
+        self._unsent: set[ObjectId] = set()
         # With each one's blob, if it has one.
-        self._written: dict[ObjectId, ObjectId] = {}
+        self._sent: dict[ObjectId, ObjectId] = {}
         self._freed: list[ObjectId] = []
         self._actors: set[ObjectId] = set()
         # The heir that the GCS was told of, for each actor.
         self._adopted: dict[ObjectId, NodeRef] = {}
         self._adoption: asyncio.Future[Answer] | None = None
         self._sending = False
-        objects.watcher = self
-        self.lent(objects.lent_out())
+        objects.lending_watcher = self
+        self.on_lent(objects.lent_out())
 
     @property
     def is_complete(self) -> bool:
         """But for objects that have no value yet."""
         return (
-            not (self._due or self._sending)
-            and self._heir in ("", self._peers.heir)
+            not (self._unsent or self._sending)
+            and self._receiver in ("", self._peers.transfer_receiver)
             and not any(map(self._objects.has_value, self.unready))
             and self._creations.actors.keys() <= self._actors
             and (self._adoption is None or self._adoption.done())
         )
 
-    def lent(self, ids: Iterable[ObjectId]) -> None:
-        self._due.update(key for key in ids if key not in self._written and self._objects.owns(key))
+    def on_lent(self, ids: Iterable[ObjectId]) -> None:
+        self._unsent.update(key for key in ids if key not in self._sent and self._objects.owns(key))
 
-    def freed(self, object_id: ObjectId) -> None:
-        self._due.discard(object_id)
+    def on_freed(self, object_id: ObjectId) -> None:
+        self._unsent.discard(object_id)
         self.unready.discard(object_id)
-        if object_id in self._written:
-            self.blobs.discard(self._written.pop(object_id))
+        if object_id in self._sent:
+            self.blobs.discard(self._sent.pop(object_id))
             self._freed.append(object_id)
 
     async def update(self) -> None:
         """Bring the heir's copy up to date. Raises NotTaken."""
-        if self._heir not in ("", self._peers.heir):
+        if self._receiver not in ("", self._peers.transfer_receiver):
             self._start_over()
-        self.lent(filter(self._objects.has_value, self.unready))
+        self.on_lent(filter(self._objects.has_value, self.unready))
         self._sending = True
         try:
             while batch := self._next_batch():
                 await self._send(batch)
-        except NotTaken:
+        except HandoverFailed:
             self._start_over()
             raise
         finally:
             self._sending = False
-        if new := [key for key in self._actors if self._adopted.get(key) != self._heir]:
-            self._adopted |= dict.fromkeys(new, self._heir)
-            self._adoption = self._adopt(self._heir, new)
+        if new := [key for key in self._actors if self._adopted.get(key) != self._receiver]:
+            self._adopted |= dict.fromkeys(new, self._receiver)
+            self._adoption = self._adopt(self._receiver, new)
 
     def revoke(self) -> None:
         """The node is staying."""
-        self._objects.watcher = None
-        if heir := self._peers.heir:
+        self._objects.lending_watcher = None
+        if receiver := self._peers.transfer_receiver:
             # No question has the number 0, so its reply is dropped.
-            self._peers.send(heir, p.AskQuestion(0, p.TransferUpdate(self._peers.me, reset=True)))
+            self._peers.send(
+                receiver, p.AskQuestion(0, p.TransferUpdate(self._peers.me, reset=True))
+            )
         if adopted := self._adopted.keys() & self._creations.actors.keys():
             self._adopt(self._peers.me, adopted)
 
     def _next_batch(self) -> p.TransferUpdate | None:
         owned = self._creations.actors
-        batch = p.TransferUpdate(self._peers.me, reset=not self._heir)
+        batch = p.TransferUpdate(self._peers.me, reset=not self._receiver)
         batch.freed, self._freed = self._freed, []
         batch.ended = list(self._actors - owned.keys())
         self._actors -= set(batch.ended)
         for key in owned.keys() - self._actors:
             if owned[key].created:
                 self._actors.add(key)
-                batch.actors.append(actor := owned[key].willed())
-                self.lent([key, *actor.refs])
+                batch.actors.append(actor := owned[key].as_transferred())
+                self.on_lent([key, *actor.refs])
         size_bytes = 0
-        while self._due and len(batch.values) < _BATCH_OBJECTS and size_bytes < _BATCH_BYTES:
-            if value := self._objects.value_of(key := self._due.pop()):
+        while self._unsent and len(batch.values) < _BATCH_OBJECTS and size_bytes < _BATCH_BYTES:
+            if value := self._objects.value_of(key := self._unsent.pop()):
                 self.unready.discard(key)
-                batch.values[key], self._written[key] = value, value.blob
+                batch.values[key], self._sent[key] = value, value.blob
                 self.blobs.add(value.blob)
-                self.lent(value.refs)
+                self.on_lent(value.refs)
                 size_bytes += size_of(value)
-            elif self._objects.is_held(key):
+            elif self._objects.is_referenced(key):
                 self.unready.add(key)
         return batch if batch.values or batch.actors or batch.freed or batch.ended else None
 
     async def _send(self, batch: p.TransferUpdate) -> None:
-        self._heir = self._peers.heir
-        if not self._heir:
-            raise NotTaken("the cluster has no head to take its objects")
+        self._receiver = self._peers.transfer_receiver
+        if not self._receiver:
+            raise HandoverFailed("the cluster has no head to take its objects")
         # The heir answers once its own holds count.
-        self._objects.hold(refs := batch.refs())
+        self._objects.add_refs(refs := batch.refs())
         try:
             values = await load([*batch.values.values()])
             batch.values = dict(zip(batch.values, values, strict=True))
-            async with asyncio.timeout(_PATIENCE_S):
-                answer = await self._peers.ask(self._heir, batch)
+            async with asyncio.timeout(_UPDATE_TIMEOUT_S):
+                answer = await self._peers.ask(self._receiver, batch)
         except (NodeGone, TimeoutError) as error:
             answer = p.Refusal(str(error) or "it does not answer")
         finally:
-            self._objects.release(refs)
+            self._objects.remove_refs(refs)
         if isinstance(answer, p.Refusal):
-            raise NotTaken(f"the head did not take its objects: {answer.detail}")
+            raise HandoverFailed(f"the head did not take its objects: {answer.detail}")
 
     def _start_over(self) -> None:
-        self._due.update(self._written)
-        self._heir, self._written, self._freed, self._actors = "", {}, [], set()
+        self._unsent.update(self._sent)
+        self._receiver, self._sent, self._freed, self._actors = "", {}, [], set()
 
     def _adopt(self, home: NodeRef, actors: Iterable[ObjectId]) -> asyncio.Future[Answer]:
         """Called from here, it is behind the actors' creation on one stream to the GCS."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from roost import protocol as p
 from roost.core.model.errors import Refused
+from roost.core.state.nodes import NodeState
 from roost.protocol import NodeRef, ObjectId, Value, blob_files
 from roost.system.service import pauses
 from roost_raylet.background import Background
@@ -42,71 +43,71 @@ class TransferReceiver:
         self._objects = objects
         self._creations = creations
         self._background = background
-        self._estates: dict[NodeRef, _PendingTransfer] = {}
-        peers.answer(p.TransferUpdate, self._on_bequeath)
+        self._transfers: dict[NodeRef, _PendingTransfer] = {}
+        peers.answer(p.TransferUpdate, self._on_update)
         # First: the others release holds, and must not free an object that has just become ours.
         peers.on_death(self._on_death, first=True)
 
-    async def _on_bequeath(self, will: p.TransferUpdate) -> p.Ack | p.Refusal:
-        if self._peers.death_of(will.node):
+    async def _on_update(self, update: p.TransferUpdate) -> p.Ack | p.Refusal:
+        if self._peers.death_of(update.node):
             return p.Ack()
-        if will.reset and (earlier := self._estates.pop(will.node, None)):
+        if update.reset and (earlier := self._transfers.pop(update.node, None)):
             self._discard(earlier)
-        estate = self._estates.setdefault(will.node, _PendingTransfer())
+        transfer = self._transfers.setdefault(update.node, _PendingTransfer())
         self._discard(
             _PendingTransfer(
-                {key: estate.values.pop(key) for key in will.freed if key in estate.values},
-                {key: estate.actors.pop(key) for key in will.ended if key in estate.actors},
+                {key: transfer.values.pop(key) for key in update.freed if key in transfer.values},
+                {key: transfer.actors.pop(key) for key in update.ended if key in transfer.actors},
             )
         )
-        for actor in will.actors:
-            self._objects.hold(actor.refs)
-            estate.actors[actor.request.actor] = actor
+        for actor in update.actors:
+            self._objects.add_refs(actor.refs)
+            transfer.actors[actor.request.actor] = actor
         try:
-            for object_id, value in will.values.items():
-                estate.values[object_id] = self._blobs.store.keep_small(value)
-                self._objects.hold(value.refs)
+            for object_id, value in update.values.items():
+                transfer.values[object_id] = self._blobs.object_store.keep_small(value)
+                self._objects.add_refs(value.refs)
         except OSError as error:
             failure = blob_files.not_stored(error, p.id_of(self._peers.me), self._blobs.folder)
             return p.Refusal(failure.data.decode())
-        await self._objects.settle(will.refs())
+        await self._objects.sync_refs(update.refs())
         return p.Ack()
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
-        if (estate := self._estates.pop(node, None)) is None:
+        if (transfer := self._transfers.pop(node, None)) is None:
             return
-        if estate.values and self._peers.owner_of(next(iter(estate.values))) == self._peers.me:
-            values, estate.values = estate.values, {}
-            self._objects.inherit(values)
-            claims = self._background.spawn(self._await_claims(node, list(values)))
-            self._blobs.claims[node] = claims
-            claims.add_done_callback(lambda _: self._blobs.claims.pop(node))
-        for actor in estate.actors.values():
-            self._creations.inherit(actor)
-        self._discard(estate)
+        if transfer.values and self._peers.owner_of(next(iter(transfer.values))) == self._peers.me:
+            values, transfer.values = transfer.values, {}
+            self._objects.take_ownership(values)
+            reborrowing = self._background.spawn(self._await_reborrowing(node, list(values)))
+            self._blobs.reborrow_waits[node] = reborrowing
+            reborrowing.add_done_callback(lambda _: self._blobs.reborrow_waits.pop(node))
+        for actor in transfer.actors.values():
+            self._creations.take_ownership(actor)
+        self._discard(transfer)
 
-    async def _await_claims(self, node: NodeRef, inherited: list[ObjectId]) -> None:
+    async def _await_reborrowing(self, node: NodeRef, taken_over: list[ObjectId]) -> None:
         """Hold everything until each node has borrowed again what it still refers to."""
 
-        async def claim(other: NodeRef) -> None:
+        async def await_node(other: NodeRef) -> None:
             self._peers.tell_of_death(other, node)
             with contextlib.suppress(NodeGone):
                 await self._peers.ask(other, p.Ping())
 
-        await asyncio.gather(*map(claim, await self._live_nodes()))
-        self._background.in_slices(inherited, self._objects.release)
+        await asyncio.gather(*map(await_node, await self._live_nodes()))
+        self._background.in_slices(taken_over, self._objects.remove_refs)
 
     async def _live_nodes(self) -> list[NodeRef]:
         retry = pauses()
         while True:
             with contextlib.suppress(Refused, TimeoutError):
                 nodes = await self._peers.list_nodes()
-                return [p.node_ref(n.id, n.address) for n in nodes if n.state != "DEAD"]
+                return [p.node_ref(n.id, n.address) for n in nodes if n.state != NodeState.DEAD]
             await asyncio.sleep(next(retry))
 
-    def _discard(self, estate: _PendingTransfer) -> None:
-        for value in estate.values.values():
-            self._blobs.store.free_small(value)
-            self._objects.release(value.refs)
-        for actor in estate.actors.values():
-            self._objects.release(actor.refs)
+    def _discard(self, transfer: _PendingTransfer) -> None:
+        for value in transfer.values.values():
+            self._blobs.object_store.free_small(value)
+            self._objects.remove_refs(value.refs)
+        for actor in transfer.actors.values():
+            self._objects.remove_refs(actor.refs)

@@ -16,6 +16,7 @@ import structlog
 
 from roost import protocol as p
 from roost.core.model.errors import Refused
+from roost.core.state.nodes import NodeState
 from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2 import Frame
 from roost.protocol import Message, NodeRef, ObjectId
@@ -37,7 +38,7 @@ _UNREACHABLE_CHECKS = 8
 # Between the two, work that was sent there is said to wait for that reason.
 _SILENT_CHECKS = 4
 _LISTING_PAUSE_S = 1.0
-_GCS_PATIENCE_S = 2.0
+_GCS_TIMEOUT_S = 2.0
 
 log = structlog.get_logger()
 
@@ -51,11 +52,11 @@ class PeerFault(NodeGone):
 
 
 class _Death:
-    def __init__(self, node: NodeRef, cause: str, heir: NodeRef, reached: bool) -> None:
+    def __init__(self, node: NodeRef, cause: str, receiver: NodeRef, reached: bool) -> None:
         self.reached = reached
-        self.news = p.NodeDied(node, cause, heir)
+        self.news = p.NodeDied(node, cause, receiver)
         self.detail = f"node {p.id_of(node)} died: {cause}"
-        self.heir_is_told = False
+        self.receiver_is_told = False
 
 
 class Peers:
@@ -66,7 +67,7 @@ class Peers:
     ) -> None:
         self.me = me
         # The head as last heard of, which takes what a leaving node hands over. Empty if it died.
-        self.heir: NodeRef = ""
+        self.transfer_receiver: NodeRef = ""
         # The peers that have acknowledged nothing for some seconds.
         self.unreachable: set[NodeRef] = set()
         # Gets each message whose handler has raised, with its sender and the fault in words.
@@ -78,7 +79,7 @@ class Peers:
         self._handlers: dict[type, Callable[[NodeRef, Any], None]] = {
             p.AskQuestion: self._on_ask,
             p.Reply: self._on_reply,
-            p.NodeDied: lambda _, news: self.died(news.node, news.cause, news.heir),
+            p.NodeDied: lambda _, news: self.died(news.node, news.cause, news.receiver),
         }
         self._answerers: dict[type, Callable[[Any], Awaitable[p.Answer]]] = {p.Ping: _pong}
         self._death_listeners: list[Callable[[NodeRef, str], None]] = []
@@ -86,8 +87,8 @@ class Peers:
         self._inbound: dict[NodeRef, Inbound] = {}
         self._local: list[Message] = []
         self._deaths: OrderedDict[NodeRef, _Death] = OrderedDict()
-        # Only a head is ever an heir, so this stays small.
-        self._heirs: set[NodeRef] = set()
+        # Only a head is ever a receiver, so this stays small.
+        self._receivers: set[NodeRef] = set()
         self._numbers = itertools.count(1)
         self._questions: dict[int, tuple[NodeRef, asyncio.Future[p.Answer]]] = {}
         # Nodes that do not answer, until the GCS has been asked about them.
@@ -113,15 +114,15 @@ class Peers:
         return dead in self._deaths and not self._deaths[dead].reached
 
     def owner_of(self, object_id: ObjectId) -> NodeRef:
-        """The node that its id names, or once that is dead its heir, if it has one."""
-        maker = p.owner_of(object_id)
-        return (death.news.heir or maker) if (death := self._deaths.get(maker)) else maker
+        """The node that its id names, or once that is dead its receiver, if it has one."""
+        creator = p.owner_of(object_id)
+        return (death.news.receiver or creator) if (death := self._deaths.get(creator)) else creator
 
-    def estate_of(self, node: NodeRef) -> set[NodeRef]:
-        """The nodes named in the ids of what it owned: itself, and those that it was heir to."""
-        if node not in self._heirs:
+    def creators_owned_by(self, node: NodeRef) -> set[NodeRef]:
+        """The nodes named in the ids of what it owned: itself, and those that it took over."""
+        if node not in self._receivers:
             return {node}
-        return {node, *(key for key, death in self._deaths.items() if death.news.heir == node)}
+        return {node, *(key for key, death in self._deaths.items() if death.news.receiver == node)}
 
     def tell_of_death(self, node: NodeRef, dead: NodeRef) -> None:
         """The GCS's notice may reach that node later than this one's next message does."""
@@ -131,14 +132,14 @@ class Peers:
         self.send(self._informed_owner_of(object_id), message)
 
     async def ask_owner(self, object_id: ObjectId, question: p.Question[A]) -> A:
-        """If the owner dies first, its heir is asked."""
+        """If the owner dies first, its receiver is asked."""
         with contextlib.suppress(NodeGone):
             return await self.ask(self._informed_owner_of(object_id), question)
         return await self.ask(self._informed_owner_of(object_id), question)
 
     async def list_nodes(self) -> Sequence[Node]:
         """As the GCS knows them. Raises Refused, or TimeoutError while it is away."""
-        async with asyncio.timeout(_GCS_PATIENCE_S):
+        async with asyncio.timeout(_GCS_TIMEOUT_S):
             return (await self._leader.call(Call(list_nodes=True))).status.nodes
 
     async def flush(self) -> None:
@@ -195,15 +196,17 @@ class Peers:
             async for acknowledgement in acknowledgements:
                 yield acknowledgement
 
-    def died(self, node: NodeRef, cause: str, heir: NodeRef = "") -> None:
+    def died(self, node: NodeRef, cause: str, receiver: NodeRef = "") -> None:
         if node in self._deaths or node == self.me:
             return
-        if node == self.heir:
-            self.heir = ""
+        if node == self.transfer_receiver:
+            self.transfer_receiver = ""
         outbound = self._outbound.pop(node, None)
-        death = self._deaths[node] = _Death(node, cause, heir, bool(outbound and outbound.offset))
+        death = self._deaths[node] = _Death(
+            node, cause, receiver, bool(outbound and outbound.offset)
+        )
         detail = death.detail
-        self._heirs.add(heir)
+        self._receivers.add(receiver)
         if len(self._deaths) > _MAX_DEATHS_KEPT:
             self._deaths.popitem(last=False)
         self._inbound.pop(node, None)
@@ -226,10 +229,10 @@ class Peers:
             outbound.link.close()
 
     def _informed_owner_of(self, object_id: ObjectId) -> NodeRef:
-        death = self._deaths.get(maker := p.owner_of(object_id))
-        if death and death.news.heir and not death.heir_is_told:
-            death.heir_is_told = True
-            self.tell_of_death(death.news.heir, maker)
+        death = self._deaths.get(creator := p.owner_of(object_id))
+        if death and death.news.receiver and not death.receiver_is_told:
+            death.receiver_is_told = True
+            self.tell_of_death(death.news.receiver, creator)
         return self.owner_of(object_id)
 
     def _deliver_local(self) -> None:
@@ -295,12 +298,14 @@ class Peers:
 
     def _look_up(self, suspects: set[NodeRef], nodes: Sequence[Node]) -> None:
         by_id = {node.id: node for node in nodes}
-        heads = (p.node_ref(n.id, n.address) for n in nodes if n.head and n.state != "DEAD")
-        heir = next(heads, "")
+        heads = (p.node_ref(n.id, n.address) for n in nodes if n.head and n.state != NodeState.DEAD)
+        receiver = next(heads, "")
         for node in suspects:
             found = by_id.get(p.id_of(node))
-            if found is None or found.state == "DEAD":
-                self.died(node, found.detail if found else "it is no longer in the cluster", heir)
+            if found is None or found.state == NodeState.DEAD:
+                self.died(
+                    node, found.detail if found else "it is no longer in the cluster", receiver
+                )
             elif node in self.unreachable:
                 log.warning("cannot reach a node that the GCS holds to be alive", node=node)
 

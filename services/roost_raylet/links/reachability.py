@@ -13,6 +13,7 @@ import structlog
 
 from roost import protocol as p
 from roost.core.model.errors import Refused
+from roost.core.state.nodes import NodeState
 from roost.internal.raylet_pb2 import CallBackRequest
 from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.rpc.channels import open_aio_channel
@@ -46,7 +47,7 @@ async def until_reachable(peers: Peers, peer_address: str) -> None:
     )
     while True:
         with contextlib.suppress(Refused, TimeoutError):
-            live = [node for node in await peers.list_nodes() if node.state != "DEAD"]
+            live = [node for node in await peers.list_nodes() if node.state != NodeState.DEAD]
             witnesses = [node for node in live if node.address == peer_address]
             for node in witnesses or [node for node in live if node.head]:
                 if await answers(node.address, peers.metadata, own_address):

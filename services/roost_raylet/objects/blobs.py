@@ -32,7 +32,7 @@ from roost_raylet.objects.store import ObjectStore
 A = TypeVar("A")
 T = TypeVar("T")
 
-_CLAIMS_PATIENCE_S = 10.0
+_REBORROW_TIMEOUT_S = 10.0
 # From one node. Each has a few chunks in memory at both ends, outside the store's cap.
 _PULLS_AT_ONCE = 8
 _LEAVING = p.Refusal("it is leaving too")
@@ -44,15 +44,15 @@ def owner_died(detail: str) -> Value:
 
 class Blobs:
     def __init__(
-        self, store: ObjectStore, peers: Peers, reporter: Reporter, background: Background
+        self, object_store: ObjectStore, peers: Peers, reporter: Reporter, background: Background
     ) -> None:
-        self.folder = store.folder
-        self.store = store
+        self.folder = object_store.folder
+        self.object_store = object_store
         # The blobs that this node keeps. While it is leaving it takes no more from others.
-        self.kept: set[ObjectId] = set()
+        self.primary_copies: set[ObjectId] = set()
         self.leaving = False
         # As heir, by departed node: ends when every node has said which of its blobs it stores.
-        self.claims: dict[NodeRef, asyncio.Task[None]] = {}
+        self.reborrow_waits: dict[NodeRef, asyncio.Task[None]] = {}
         self._peers = peers
         self._reporter = reporter
         self._background = background
@@ -63,42 +63,42 @@ class Blobs:
         # For a blob with no copy left: the death that took the last one.
         self._losses: dict[ObjectId, str] = {}
         self._pulls: dict[ObjectId, asyncio.Task[Value]] = {}
-        self._turns: WeakValueDictionary[NodeRef, asyncio.Semaphore] = WeakValueDictionary()
+        self._pull_limits: WeakValueDictionary[NodeRef, asyncio.Semaphore] = WeakValueDictionary()
         peers.handle(p.BlobCopied, self._on_copied)
-        peers.handle(p.MakePrimaryCopy, lambda _, keep: self._keep(keep.blob))
+        peers.handle(p.MakePrimaryCopy, lambda _, keep: self._make_primary(keep.blob))
         peers.handle(p.DropCopy, lambda _, drop: self._drop(drop.blob))
         peers.answer(p.FindCopies, self._find_copies)
         peers.answer(p.MeasureBlob, self._measure)
-        peers.answer(p.TakePrimaryCopy, self._take_copy)
+        peers.answer(p.TakePrimaryCopy, self._take_primary_copy)
         peers.on_death(self._on_death)
 
-    def reserve(self, request: p.AllocateBlob) -> p.BlobTier:
+    def allocate(self, request: p.AllocateBlob) -> p.BlobTier:
         self._drafts.add(request.blob)
-        in_memory = self.store.reserve(request.blob, request.size_bytes)
+        in_memory = self.object_store.allocate(request.blob, request.size_bytes)
         return p.BlobTier(in_memory)
 
-    def unreserve(self, blob: ObjectId) -> None:
+    def abandon(self, blob: ObjectId) -> None:
         if blob in self._drafts:
             self._drafts.remove(blob)
-            self.store.remove(blob)
+            self.object_store.remove(blob)
 
     def remove_drafts(self, prefix: str) -> None:
         """Of a process that ended between reserving a blob and naming it in a message."""
         for blob in [blob for blob in self._drafts if p.hex_of(blob).startswith(prefix)]:
-            self.unreserve(blob)
+            self.abandon(blob)
 
     def adopt(self, blob: ObjectId) -> None:
         """A driver or worker has written it."""
         self._drafts.discard(blob)
         self._add(blob)
-        self._keep(blob)
+        self._make_primary(blob)
         if self._peers.death_of(p.owner_of(blob)):
             self._drop(blob)
 
     def own(self, value: Value) -> None:
         self._copies[value.blob] = [value.node]
 
-    def inherit(self, value: Value) -> None:
+    def take_ownership(self, value: Value) -> None:
         """The nodes that store it each say so, on hearing that its owner has gone."""
         self._copies[value.blob] = []
 
@@ -110,7 +110,7 @@ class Blobs:
     def has(self, blob: ObjectId) -> bool:
         return blob in self._stored
 
-    def at_hand(self, value: Value) -> Value | None:
+    def local_value(self, value: Value) -> Value | None:
         """The value as this node's processes can read it, if they can."""
         if not value.blob:
             return None if type(value) is Spilled else value
@@ -121,7 +121,7 @@ class Blobs:
 
     async def fetch(self, value: Value) -> Value:
         """The value once it is at hand, or else a failure."""
-        if found := self.at_hand(value):
+        if found := self.local_value(value):
             return found
         if value.blob not in self._pulls:
             pull = self._pulls[value.blob] = self._background.spawn(self._pull(value))
@@ -164,7 +164,7 @@ class Blobs:
     async def write_draft(self, chunks: AsyncIterable[BlobChunk]) -> None:
         """For a driver on another machine, which may leave before this ends."""
         if (blob := await self._write(chunks)) not in self._drafts and not self.has(blob):
-            self.store.remove(blob)
+            self.object_store.remove(blob)
 
     async def _write(self, chunks: AsyncIterable[BlobChunk]) -> ObjectId:
         _reuse_chunk_memory()
@@ -174,7 +174,7 @@ class Blobs:
                 async for chunk in chunks:
                     if not blob:
                         blob, left_bytes = chunk.blob, chunk.size_bytes
-                        in_memory = self.store.reserve(blob, left_bytes)
+                        in_memory = self.object_store.allocate(blob, left_bytes)
                         creating = asyncio.to_thread(
                             blob_files.create, self.folder, blob, left_bytes, in_memory
                         )
@@ -187,7 +187,7 @@ class Blobs:
             if left_bytes or not blob:
                 raise ConnectionResetError(errno.ECONNRESET, "the value did not arrive whole")
         except BaseException:
-            await self.store.remove(blob)
+            await self.object_store.remove(blob)
             raise
         return blob
 
@@ -211,7 +211,7 @@ class Blobs:
         except OSError as error:
             return blob_files.not_stored(error, p.id_of(self._peers.me), self.folder)
         self._add(blob)
-        if cause_of_death := self._tell_owner(blob):
+        if cause_of_death := self._report_copy(blob):
             return owner_died(cause_of_death)
         return value
 
@@ -219,7 +219,7 @@ class Blobs:
         missing = 0
         for source in sources:
             try:
-                async with self._turns.setdefault(source, asyncio.Semaphore(_PULLS_AT_ONCE)):
+                async with self._pull_limits.setdefault(source, asyncio.Semaphore(_PULLS_AT_ONCE)):
                     if await self._copy_from(source, blob):
                         return True
             except grpc.aio.AioRpcError as error:
@@ -250,7 +250,7 @@ class Blobs:
             chunks.cancel()
         return True
 
-    def _tell_owner(self, blob: ObjectId) -> str | None:
+    def _report_copy(self, blob: ObjectId) -> str | None:
         """Of the copy here. With no owner left it is dropped, and this returns the cause."""
         if death := self._peers.death_of(self._peers.owner_of(blob)):
             self._drop(blob)
@@ -259,10 +259,10 @@ class Blobs:
         return death
 
     async def _find_copies(self, question: p.FindCopies) -> p.BlobCopies | p.Refusal:
-        blob, maker = question.blob, p.owner_of(question.blob)
-        if self._copies.get(blob) == [] and (claims := self.claims.get(maker)):
-            await asyncio.wait([claims], timeout=_CLAIMS_PATIENCE_S)
-        if blob not in self._copies and (death := self._peers.death_of(maker)):
+        blob, creator = question.blob, p.owner_of(question.blob)
+        if self._copies.get(blob) == [] and (reborrowing := self.reborrow_waits.get(creator)):
+            await asyncio.wait([reborrowing], timeout=_REBORROW_TIMEOUT_S)
+        if blob not in self._copies and (death := self._peers.death_of(creator)):
             return p.Refusal(death)
         return p.BlobCopies(tuple(self._copies.get(blob, ())), self._losses.get(blob, ""))
 
@@ -271,7 +271,7 @@ class Blobs:
             return p.BlobSize(os.fstat(file.fileno()).st_size)
         return p.BlobSize(0)
 
-    async def _take_copy(self, request: p.TakePrimaryCopy) -> p.Ack | p.Refusal:
+    async def _take_primary_copy(self, request: p.TakePrimaryCopy) -> p.Ack | p.Refusal:
         if self.leaving:
             return _LEAVING
         value = await self.fetch(Value(blob=request.blob, node=request.source))
@@ -282,7 +282,7 @@ class Blobs:
             await self._peers.ask_owner(request.blob, p.Ping())
         if self.leaving:
             return _LEAVING
-        self._keep(request.blob)
+        self._make_primary(request.blob)
         return p.Ack()
 
     def _on_copied(self, node: NodeRef, copied: p.BlobCopied) -> None:
@@ -295,9 +295,9 @@ class Blobs:
             copies.append(node)
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
-        makers = self._peers.estate_of(node)
-        for blob in [blob for blob in self._stored if p.owner_of(blob) in makers]:
-            self._tell_owner(blob)
+        creators = self._peers.creators_owned_by(node)
+        for blob in [blob for blob in self._stored if p.owner_of(blob) in creators]:
+            self._report_copy(blob)
         for blob, copies in self._copies.items():
             if node in copies:
                 copies.remove(node)
@@ -309,19 +309,19 @@ class Blobs:
 
     def _add(self, blob: ObjectId) -> None:
         self._stored.add(blob)
-        self.store.written(blob)
+        self.object_store.written(blob)
 
-    def _keep(self, blob: ObjectId) -> None:
+    def _make_primary(self, blob: ObjectId) -> None:
         if self.has(blob):
-            self.kept.add(blob)
+            self.primary_copies.add(blob)
             self._reporter.changed()
 
     def _drop(self, blob: ObjectId) -> None:
         if self.has(blob):
             self._stored.remove(blob)
-            self.kept.discard(blob)
+            self.primary_copies.discard(blob)
             self._reporter.changed()
-            self.store.remove(blob)
+            self.object_store.remove(blob)
 
 
 @functools.cache

@@ -125,7 +125,7 @@ class Spill:
             with contextlib.suppress(RuntimeError):
                 segments = [segment for segment, _ in self._to_write]
                 work = asyncio.get_running_loop().run_in_executor(None, self._work, segments)
-                work.add_done_callback(self._on_worked)
+                work.add_done_callback(self._on_work_done)
                 self._working = True
 
     def _work(self, segments: list[weakref.ref[_Segment]]) -> tuple[int, OSError | None]:
@@ -142,16 +142,16 @@ class Spill:
                 segment.unwritten = None
         return len(segments), None
 
-    def _on_worked(self, work: asyncio.Future[tuple[int, OSError | None]]) -> None:
+    def _on_work_done(self, work: asyncio.Future[tuple[int, OSError | None]]) -> None:
         count, self._error = work.result()
         for _ in range(count):
             self._unwritten_bytes -= self._to_write.popleft()[1]
         if self._error:
-            asyncio.get_running_loop().call_later(_WRITE_AGAIN_S, self._work_on)
+            asyncio.get_running_loop().call_later(_WRITE_AGAIN_S, self._continue_work)
         else:
-            self._work_on()
+            self._continue_work()
 
-    def _work_on(self) -> None:
+    def _continue_work(self) -> None:
         if self._error:
             restore(self._folder)
         self._working = False

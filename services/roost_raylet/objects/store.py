@@ -33,10 +33,10 @@ class ObjectStore:
         """Whether small values arrive faster than the disk takes them."""
         return self._spill.is_behind
 
-    def reserve(self, blob: ObjectId, size_bytes: int) -> bool:
+    def allocate(self, blob: ObjectId, size_bytes: int) -> bool:
         """Whether the blob may be written to memory. If so, it counts until it is removed."""
         restore(self.folder)
-        if blob not in self._in_memory and self._has_room(size_bytes):
+        if blob not in self._in_memory and self._has_space(size_bytes):
             self._in_memory[blob] = size_bytes
             self._used_bytes += size_bytes
         return blob in self._in_memory
@@ -80,7 +80,7 @@ class ObjectStore:
                 with contextlib.suppress(OSError):
                     path.unlink()
 
-    def _has_room(self, size_bytes: int) -> bool:
+    def _has_space(self, size_bytes: int) -> bool:
         if self._used_bytes + size_bytes > self._cap_bytes:
             return False
         try:

@@ -41,25 +41,25 @@ log = structlog.get_logger()
 class Producer(Protocol):
     """What will give an object its value."""
 
-    def unwanted(self) -> None:
+    def on_freed(self) -> None:
         """The object has been freed."""
 
 
-class Watcher(Protocol):
+class LendingWatcher(Protocol):
     """Follows what other nodes need, while this one is leaving."""
 
-    def lent(self, ids: Iterable[ObjectId]) -> None:
+    def on_lent(self, ids: Iterable[ObjectId]) -> None:
         """Another node holds these, or is about to."""
 
-    def freed(self, object_id: ObjectId) -> None: ...
+    def on_freed(self, object_id: ObjectId) -> None: ...
 
 
 class ObjectEntry:
-    __slots__ = ("count", "maker", "on_unread", "value", "waiters")
+    __slots__ = ("count", "on_unread", "producer", "value", "waiters")
 
-    def __init__(self, maker: Producer | None) -> None:
+    def __init__(self, producer: Producer | None) -> None:
         self.count = 1
-        self.maker = maker
+        self.producer = producer
         # As the store keeps it.
         self.value: Value | None = None
         self.waiters: list[OnReady] | None = None
@@ -70,23 +70,23 @@ class ObjectTable:
     def __init__(
         self, peers: Peers, blobs: Blobs, reporter: Reporter, background: Background
     ) -> None:
-        self.watcher: Watcher | None = None
+        self.lending_watcher: LendingWatcher | None = None
         self._peers = peers
         self._blobs = blobs
-        self.store = blobs.store
+        self.object_store = blobs.object_store
         self._reporter = reporter
         self._background = background
-        self._mine = f"{peers.me}/"
+        self._own_prefix = f"{peers.me}/"
         self._entries: dict[ObjectId, ObjectEntry] = {}
         # The entries whose ids name another node, by that node.
-        self._made_by: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
+        self._foreign_by_creator: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
         self._borrowed_by: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
         self._pins: dict[int, tuple[NodeRef, tuple[ObjectId, ...]]] = {}
         self._numbers = itertools.count(1)
-        self._to_tell: deque[tuple[Iterator[OnReady], ObjectId, Value]] = deque()
+        self._to_notify: deque[tuple[Iterator[OnReady], ObjectId, Value]] = deque()
         peers.handle(p.Borrow, self._on_borrow)
         peers.handle(p.Unborrow, self._on_unborrow)
-        peers.handle(p.RequestValue, self._on_want)
+        peers.handle(p.RequestValue, self._on_value_requested)
         peers.handle(p.Ready, lambda _, ready: self.fulfil(ready.id, ready.value))
         peers.handle(p.Pinned, self._on_pinned)
         peers.handle(p.Unpin, lambda _, unpin: self._unpin(unpin.number))
@@ -105,9 +105,12 @@ class ObjectTable:
         return itertools.chain(*self._borrowed_by.values(), *pinned)
 
     def owns(self, object_id: ObjectId) -> bool:
-        return object_id.startswith(self._mine) or self._peers.owner_of(object_id) == self._peers.me
+        return (
+            object_id.startswith(self._own_prefix)
+            or self._peers.owner_of(object_id) == self._peers.me
+        )
 
-    def is_held(self, object_id: ObjectId) -> bool:
+    def is_referenced(self, object_id: ObjectId) -> bool:
         return object_id in self._entries
 
     def has_value(self, object_id: ObjectId) -> bool:
@@ -121,52 +124,52 @@ class ObjectTable:
         """The value as the store keeps it, which may be a Spilled."""
         return entry.value if (entry := self._entries.get(object_id)) else None
 
-    def maker_of(self, object_id: ObjectId) -> Producer | None:
-        return entry.maker if (entry := self._entries.get(object_id)) else None
+    def producer_of(self, object_id: ObjectId) -> Producer | None:
+        return entry.producer if (entry := self._entries.get(object_id)) else None
 
-    def create(self, object_id: ObjectId, maker: Producer | None = None) -> None:
+    def create(self, object_id: ObjectId, producer: Producer | None = None) -> None:
         """With one hold, which is its creator's."""
-        self._entries[object_id] = ObjectEntry(maker)
+        self._entries[object_id] = ObjectEntry(producer)
 
-    def inherit(self, values: dict[ObjectId, Value]) -> None:
+    def take_ownership(self, values: dict[ObjectId, Value]) -> None:
         """Become the owner, with one hold on each. Their room and their refs' holds pass too."""
         for object_id, value in values.items():
             if entry := self._entries.get(object_id):
                 entry.count += 1
             else:
                 self.create(object_id)
-                self._made_by[p.owner_of(object_id)].add(object_id)
+                self._foreign_by_creator[p.owner_of(object_id)].add(object_id)
             if value.blob:
-                self._blobs.inherit(value)
+                self._blobs.take_ownership(value)
         # Only now may anything be released, or a waiter run.
         for object_id, value in values.items():
             if (entry := self._entries[object_id]).value is None:
                 entry.value, waiters, entry.waiters = value, entry.waiters, None
                 if waiters:
-                    self._tell(waiters, object_id, value)
+                    self._notify(waiters, object_id, value)
             else:
                 # What it had as a borrower may be the failure to store that value.
                 earlier, entry.value = entry.value, value
-                self.store.free_small(earlier)
-                self.release(earlier.refs)
+                self.object_store.free_small(earlier)
+                self.remove_refs(earlier.refs)
 
-    def set_maker(self, object_id: ObjectId, maker: Producer) -> None:
+    def set_producer(self, object_id: ObjectId, producer: Producer) -> None:
         if entry := self._entries.get(object_id):
-            entry.maker = maker
+            entry.producer = producer
 
-    def hold(self, ids: Iterable[ObjectId]) -> None:
+    def add_refs(self, ids: Iterable[ObjectId]) -> None:
         for object_id in ids:
             if entry := self._entries.get(object_id):
                 entry.count += 1
                 continue
             entry = self._entries[object_id] = ObjectEntry(None)
-            if object_id.startswith(self._mine):
+            if object_id.startswith(self._own_prefix):
                 entry.value = _FREED
             else:
-                self._made_by[p.owner_of(object_id)].add(object_id)
+                self._foreign_by_creator[p.owner_of(object_id)].add(object_id)
                 self._borrow(object_id)
 
-    def release(self, ids: Iterable[ObjectId]) -> None:
+    def remove_refs(self, ids: Iterable[ObjectId]) -> None:
         left = list(ids)
         while left:
             entry = self._entries[object_id := left.pop()]
@@ -174,7 +177,7 @@ class ObjectTable:
             if entry.count:
                 continue
             del self._entries[object_id]
-            if not (mine := object_id.startswith(self._mine)):
+            if not (mine := object_id.startswith(self._own_prefix)):
                 self._forget_foreign(object_id)
             if not (mine or self.owns(object_id)):
                 self._peers.send_to_owner(object_id, p.Unborrow(object_id))
@@ -182,15 +185,15 @@ class ObjectTable:
                 self._blobs.free(entry.value)
             if entry.value:
                 left += entry.value.refs
-                self.store.free_small(entry.value)
-            if self.watcher:
-                self.watcher.freed(object_id)
-            if entry.maker:
-                entry.maker.unwanted()
+                self.object_store.free_small(entry.value)
+            if self.lending_watcher:
+                self.lending_watcher.on_freed(object_id)
+            if entry.producer:
+                entry.producer.on_freed()
             if entry.on_unread and entry.value:
                 entry.on_unread(entry.value)
 
-    def fulfil(self, object_id: ObjectId, value: Value, keep_maker: bool = False) -> None:
+    def fulfil(self, object_id: ObjectId, value: Value, keep_producer: bool = False) -> None:
         entry = self._entries.get(object_id)
         wanted = entry is not None and entry.value is None
         if value.blob and self.owns(object_id):
@@ -199,18 +202,18 @@ class ObjectTable:
             return
         if len(value.data) >= COUNTED_FROM_BYTES:
             try:
-                value = self.store.keep_small(value)
+                value = self.object_store.keep_small(value)
             except OSError as error:
                 node_id = p.id_of(self._peers.me)
-                value = blob_files.not_stored(error, node_id, self.store.folder)
+                value = blob_files.not_stored(error, node_id, self.object_store.folder)
         if value.refs:
-            self.hold(value.refs)
+            self.add_refs(value.refs)
         entry.value = value
-        if not keep_maker:
-            entry.maker = None
+        if not keep_producer:
+            entry.producer = None
         if waiters := entry.waiters:
             entry.waiters = None
-            self._tell(waiters, object_id, value)
+            self._notify(waiters, object_id, value)
 
     def if_never_read(
         self, object_id: ObjectId, value: Value, then: Callable[[Value], None]
@@ -248,12 +251,12 @@ class ObjectTable:
             if not found.done():
                 found.set_result(value)
 
-        self.hold([object_id])
+        self.add_refs([object_id])
         try:
             self.when_ready(object_id, on_ready)
             return (await load([await found]))[0]
         finally:
-            self.release([object_id])
+            self.remove_refs([object_id])
 
     def send(self, node: NodeRef, message: Message, refs: tuple[ObjectId, ...]) -> None:
         """Send a message that carries references, and pin them until the receiver's holds count.
@@ -271,7 +274,7 @@ class ObjectTable:
         """Whether values for that node are piling up here."""
         return self._peers.unsent_bytes(node) > _MAX_UNSENT_BYTES
 
-    async def settle(self, refs: Iterable[ObjectId]) -> None:
+    async def sync_refs(self, refs: Iterable[ObjectId]) -> None:
         """Returns when the owners have heard of this node's holds so far."""
         for owner, ref in {self._peers.owner_of(ref): ref for ref in refs}.items():
             if owner != self._peers.me:
@@ -280,11 +283,11 @@ class ObjectTable:
 
     def _pin(self, node: NodeRef, refs: tuple[ObjectId, ...]) -> None:
         if not self._peers.death_of(node):
-            self.hold(refs)
+            self.add_refs(refs)
             self._pins[number := next(self._numbers)] = node, refs
             self._peers.send(node, p.Pinned(number, refs))
-            if self.watcher and node != self._peers.me:
-                self.watcher.lent(refs)
+            if self.lending_watcher and node != self._peers.me:
+                self.lending_watcher.on_lent(refs)
 
     def _borrow(self, object_id: ObjectId) -> None:
         """Of an object whose id names another node."""
@@ -299,53 +302,53 @@ class ObjectTable:
             peers.send_to_owner(object_id, p.RequestValue(object_id))
 
     def _forget_foreign(self, object_id: ObjectId) -> None:
-        ids = self._made_by[node := p.owner_of(object_id)]
+        ids = self._foreign_by_creator[node := p.owner_of(object_id)]
         ids.discard(object_id)
         if not ids:
-            del self._made_by[node]
+            del self._foreign_by_creator[node]
 
-    def _tell(self, waiters: list[OnReady], object_id: ObjectId, value: Value) -> None:
+    def _notify(self, waiters: list[OnReady], object_id: ObjectId, value: Value) -> None:
         """By a queue, as a failure runs down a whole chain of tasks, which may be long."""
-        self._to_tell.append((iter(waiters), object_id, value))
-        if len(self._to_tell) == 1:
-            self._tell_slice()
+        self._to_notify.append((iter(waiters), object_id, value))
+        if len(self._to_notify) == 1:
+            self._notify_slice()
 
-    def _tell_slice(self) -> None:
-        told = 0
-        while self._to_tell:
-            waiters, object_id, value = self._to_tell[0]
+    def _notify_slice(self) -> None:
+        notified = 0
+        while self._to_notify:
+            waiters, object_id, value = self._to_notify[0]
             for on_ready in waiters:
                 try:
                     on_ready(object_id, value)
                 except Exception:
                     log.exception("a waiter for an object failed")
-                if (told := told + 1) == SLICE:
-                    asyncio.get_running_loop().call_soon(self._tell_slice)
+                if (notified := notified + 1) == SLICE:
+                    asyncio.get_running_loop().call_soon(self._notify_slice)
                     return
-            self._to_tell.popleft()
+            self._to_notify.popleft()
 
     def _on_borrow(self, node: NodeRef, borrow: p.Borrow) -> None:
-        self.hold([borrow.id])
+        self.add_refs([borrow.id])
         self._borrowed_by[node].add(borrow.id)
-        if self.watcher:
-            self.watcher.lent([borrow.id])
+        if self.lending_watcher:
+            self.lending_watcher.on_lent([borrow.id])
         self._reporter.changed()
 
     def _on_unborrow(self, node: NodeRef, unborrow: p.Unborrow) -> None:
         # A node that is sorting out an owner's death may release before it has borrowed again.
         if unborrow.id in self._borrowed_by[node]:
             self._borrowed_by[node].remove(unborrow.id)
-            self.release([unborrow.id])
+            self.remove_refs([unborrow.id])
             self._reporter.changed()
 
-    def _on_want(self, node: NodeRef, want: p.RequestValue) -> None:
+    def _on_value_requested(self, node: NodeRef, request: p.RequestValue) -> None:
         def send(object_id: ObjectId, value: Value) -> None:
             if outbound := self._peers.connect(node):
                 send_ready(outbound.link, object_id, value)
                 if value.refs:
                     self._pin(node, value.refs)
 
-        self.when_ready(want.id, send)
+        self.when_ready(request.id, send)
 
     def _on_pinned(self, node: NodeRef, pinned: p.Pinned) -> None:
         # A Borrow for the sender itself is ahead of the Unpin on the same link.
@@ -353,7 +356,7 @@ class ObjectTable:
         others = [ref for ref in pinned.refs if owner_of(ref) not in (node, self._peers.me)]
 
         async def unpin_later() -> None:
-            await self.settle(others)
+            await self.sync_refs(others)
             self._peers.send(node, p.Unpin(pinned.number))
 
         if others and node != self._peers.me:
@@ -362,14 +365,16 @@ class ObjectTable:
             self._peers.send(node, p.Unpin(pinned.number))
 
     def _unpin(self, number: int) -> None:
-        self.release(self._pins.pop(number)[1])
+        self.remove_refs(self._pins.pop(number)[1])
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
-        makers = self._peers.estate_of(node)
-        for object_id in [key for maker in makers for key in self._made_by.get(maker, ())]:
+        creators = self._peers.creators_owned_by(node)
+        for object_id in [
+            key for producer in creators for key in self._foreign_by_creator.get(producer, ())
+        ]:
             if object_id in self._entries:
                 self._borrow(object_id)
-        self._background.in_slices(list(self._borrowed_by.pop(node, ())), self.release)
+        self._background.in_slices(list(self._borrowed_by.pop(node, ())), self.remove_refs)
         for number in [n for n, (receiver, _) in self._pins.items() if receiver == node]:
             self._unpin(number)
         self._reporter.changed()

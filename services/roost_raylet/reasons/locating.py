@@ -51,10 +51,10 @@ class Locator:
             return TaskWait()
         if not self._objects.owns(object_id):
             return await self._ask_owner(self._peers.owner_of(object_id), p.LocateObject(object_id))
-        maker = self._objects.maker_of(object_id)
-        if isinstance(maker, GroupWait):
-            return TaskWait(demand_id=maker.group_id)
-        return await self.task(maker) if isinstance(maker, PendingTask) else TaskWait()
+        producer = self._objects.producer_of(object_id)
+        if isinstance(producer, GroupWait):
+            return TaskWait(demand_id=producer.group_id)
+        return await self.task(producer) if isinstance(producer, PendingTask) else TaskWait()
 
     async def actor(self, actor: ObjectId) -> TaskWait:
         owner = self._peers.owner_of(actor)
@@ -69,26 +69,26 @@ class Locator:
         return wait
 
     async def constructor(self, actor: OwnedActor) -> TaskWait:
-        lacks_inputs = actor.spec.awaits_inputs and actor.held and not actor.over
+        lacks_inputs = actor.spec.awaits_inputs and actor.refs and not actor.ended
         return await self._inputs(actor.request.inputs if lacks_inputs else ())
 
     async def task(self, pending: PendingTask) -> TaskWait:
-        line = pending.line
-        if pending.over:
+        queue = pending.queue
+        if pending.ended:
             return TaskWait()
-        if line and pending.push:
+        if queue and pending.push:
             node, grant = pending.push
-            (progress,) = await self.progress(node, [(line.id, grant)])
-            if pending.over or pending.push == (node, grant):
+            (progress,) = await self.progress(node, [(queue.id, grant)])
+            if pending.ended or pending.push == (node, grant):
                 return pushed_wait(pending, progress)
             return _because(_just_submitted())
         if loop := crash_loop_of(pending):
             return _because(_reason(ReasonCode.CRASH_LOOP, loop))
-        if isinstance(line, ActorRoute):
-            return await self._call(pending, line)
-        if isinstance(line, TaskBacklog):
+        if isinstance(queue, ActorRoute):
+            return await self._call(pending, queue)
+        if isinstance(queue, TaskBacklog):
             with self._searching():
-                return _queued(pending, line)
+                return _queued(pending, queue)
         return await self._inputs(pending.task.inputs)
 
     async def progress(self, host: NodeRef, grants: list[tuple[str, int]]) -> Sequence[p.Progress]:
@@ -122,7 +122,7 @@ class Locator:
                 wait.reason.CopyFrom(on_its_way)
             return wait
         ahead = route.ahead_of(pending)
-        if ahead.missing:
+        if ahead.missing_inputs:
             return await self._inputs(ahead.task.inputs)
         if ahead is pending or not (ahead.push or ahead in route.paused):
             return _because(on_its_way)
@@ -152,9 +152,10 @@ class Locator:
             if known and self._objects.is_awaited(known):
                 followed.append(known)
                 continue
-            maker = self._objects.maker_of(followed[-1])
+            producer = self._objects.producer_of(followed[-1])
             if not (
-                isinstance(maker, PendingTask) and (more := self.first_missing(maker.task.inputs))
+                isinstance(producer, PendingTask)
+                and (more := self.first_missing(producer.task.inputs))
             ):
                 break
             followed.append(more)
@@ -163,11 +164,11 @@ class Locator:
         return root
 
     def _name(self, object_id: ObjectId) -> str:
-        maker = self._objects.maker_of(object_id)
-        if isinstance(maker, GroupWait):
-            return f"group {maker.group_id}"
-        if isinstance(maker, PendingTask):
-            return f"the result of {maker.task.name}()"
+        producer = self._objects.producer_of(object_id)
+        if isinstance(producer, GroupWait):
+            return f"group {producer.group_id}"
+        if isinstance(producer, PendingTask):
+            return f"the result of {producer.task.name}()"
         return f"object {p.hex_of(object_id)}"
 
     async def _answer(self, question: p.LocateObject | p.LocateActor) -> p.WaitLocation:
@@ -207,14 +208,14 @@ class Locator:
 
 def reason_on_host(pending: PendingTask, progress: p.Progress) -> p.Reason | None:
     """Return why a task that has been pushed has not begun, or None if it has."""
-    if pending.over or pending.task.id in progress.begun:
+    if pending.ended or pending.task.id in progress.begun:
         return None
     reasons = progress.reasons
     return reasons.get(pending.task.concurrency_group) or reasons.get(p.ANY_GROUP)
 
 
 def pushed_wait(pending: PendingTask, progress: p.Progress) -> TaskWait:
-    wait = TaskWait(lease_id=0 if pending.over else progress.blocked_lease)
+    wait = TaskWait(lease_id=0 if pending.ended else progress.blocked_lease)
     if found := reason_on_host(pending, progress):
         wait.reason.code, wait.reason.outlook = found.reason, found.outlook
         wait.reason.detail, wait.reason.fix = found.detail, found.fix
@@ -223,9 +224,9 @@ def pushed_wait(pending: PendingTask, progress: p.Progress) -> TaskWait:
 
 def crash_loop_of(pending: PendingTask) -> Wording | None:
     """Describe the crash loop of a task or call that is paused in one."""
-    if not (pending.crashes and isinstance(pending.line, TaskBacklog | ActorRoute)):
+    if not (pending.crashes and isinstance(pending.queue, TaskBacklog | ActorRoute)):
         return None
-    left_ms = pending.line.paused.left_ms(pending)
+    left_ms = pending.queue.paused.left_ms(pending)
     return None if left_ms is None else crash_loop(*pending.crashes, left_ms)
 
 

@@ -96,7 +96,7 @@ class Survey:
             await asyncio.sleep(min(_PAUSE_PER_COST * self._cost_s, _MAX_PAUSE_S))
             for _ in range(round(_QUIET_PAUSE_S / _MIN_PAUSE_S)):
                 await asyncio.sleep(_MIN_PAUSE_S)
-                if self._saw_young_work or any(pending.over for pending in self._watched):
+                if self._saw_young_work or any(pending.ended for pending in self._watched):
                     break
 
     async def _waiting_tasks(self) -> list[TaskWait]:
@@ -109,10 +109,10 @@ class Survey:
             for pending in unfinished[start : start + SLICE]:
                 if pending.submitted_us > newest_us:
                     break
-                if pending.push and pending.line:
+                if pending.push and pending.queue:
                     node, grant = pending.push
-                    pushed[node].setdefault((pending.line.id, grant), []).append(pending)
-                elif not pending.over and (awaited := self._awaited_by(pending)):
+                    pushed[node].setdefault((pending.queue.id, grant), []).append(pending)
+                elif not pending.ended and (awaited := self._awaited_by(pending)):
                     _count(groups, pending, awaited)
             self._cost_s += time.thread_time() - began_s
             await asyncio.sleep(0)
@@ -131,22 +131,22 @@ class Survey:
 
     def _awaited_by(self, pending: PendingTask) -> Hashable:
         """Return what tells this unpushed task's wait from others, or None if the GCS lists it."""
-        line = pending.line
+        queue = pending.queue
         if pending.crashes and crash_loop_of(pending):
             return ReasonCode.CRASH_LOOP
-        if isinstance(line, ActorRoute):
+        if isinstance(queue, ActorRoute):
             # While an actor is not running, it is listed itself, with the reason of its calls.
-            if not line.node:
+            if not queue.node:
                 return None
-            if not (pending := line.ahead_of(pending)).missing:
-                return pending.task.id if pending.push or pending in line.paused else None
-        elif isinstance(line, TaskBacklog):
+            if not (pending := queue.ahead_of(pending)).missing_inputs:
+                return pending.task.id if pending.push or pending in queue.paused else None
+        elif isinstance(queue, TaskBacklog):
             return None
         if (missing := self._locator.first_missing(pending.task.inputs)) is None:
             return None
-        maker = self._objects.maker_of(missing)
-        if isinstance(maker, PendingTask):
-            return maker.line.id if maker.line else maker.task.name
+        producer = self._objects.producer_of(missing)
+        if isinstance(producer, PendingTask):
+            return producer.queue.id if producer.queue else producer.task.name
         return p.owner_of(missing)
 
     async def _count_pushed(
@@ -173,7 +173,7 @@ class Survey:
             wait = pushed_wait(pending, alike.progress)
         else:
             wait = await self._locator.task(pending)
-        wait.id, wait.job_id = pending.line.id if pending.line else pending.job.id, pending.job.id
+        wait.id, wait.job_id = pending.queue.id if pending.queue else pending.job.id, pending.job.id
         wait.name, wait.count = pending.task.name[:_MAX_NAME_CHARACTERS], alike.count
         wait.waited_ms = max(now_us() - pending.submitted_us, 0) // 1000
         return wait
@@ -196,7 +196,7 @@ class Survey:
 
 
 def _count(groups: dict[Hashable, _Alike], pending: PendingTask, awaited: Hashable) -> _Alike:
-    key = pending.job.id, pending.task.name, pending.line.id if pending.line else "", awaited
+    key = pending.job.id, pending.task.name, pending.queue.id if pending.queue else "", awaited
     if (alike := groups.get(key)) is None:
         alike = groups[key] = _Alike(pending)
     alike.count += 1

@@ -15,18 +15,18 @@ _MAX_STEPS = 20_000
 
 
 # Gives the id of the lease under which the process that made an object runs, if it runs under one.
-LeaseOfMaker = Callable[[ObjectId], int | None]
+LeaseOfCreator = Callable[[ObjectId], int | None]
 
 
 def trace_each(
-    objects: ObjectTable, lists: list[list[ObjectId]], lease_of: LeaseOfMaker
+    objects: ObjectTable, lists: list[list[ObjectId]], lease_of: LeaseOfCreator
 ) -> tuple[p.Trace, ...]:
     spare_steps = _MAX_STEPS // max(len(lists), 1)
     return tuple(_trace(objects, ids, len(ids) + spare_steps, lease_of) for ids in lists)
 
 
 def _trace(
-    objects: ObjectTable, ids: list[ObjectId], steps: int, lease_of: LeaseOfMaker
+    objects: ObjectTable, ids: list[ObjectId], steps: int, lease_of: LeaseOfCreator
 ) -> p.Trace:
     trace, left, seen = p.Trace(), list(ids), set(ids)
     # Depth first, so as to reach the start of at least one chain, and then the rest of `ids`.
@@ -35,7 +35,7 @@ def _trace(
         if not objects.owns(object_id):
             trace.elsewhere.add(object_id)
             continue
-        if isinstance(objects.maker_of(object_id), Stream):
+        if isinstance(objects.producer_of(object_id), Stream):
             # A paused generator waits for its reader, which is the process that called it.
             if reader := lease_of(object_id):
                 trace.leases.add(reader)
@@ -49,23 +49,23 @@ def _trace(
 
 def _note(objects: ObjectTable, object_id: ObjectId, trace: p.Trace) -> list[ObjectId]:
     """Add what makes this object, and return the objects that it needs in turn."""
-    maker = objects.maker_of(object_id)
-    if isinstance(maker, GroupWait):
-        trace.demands.add(maker.group_id)
-    elif isinstance(maker, OwnedActor) and not maker.over:
-        return _missing(objects, maker.request.inputs)
-    elif isinstance(maker, PendingTask) and not maker.over:
-        line = maker.line
-        if isinstance(line, ActorRoute):
-            trace.demands.add(line.id)
-            if not maker.push:
-                return [line.actor, *_missing(objects, line.ahead_of(maker).task.inputs)]
-        elif maker.push:
-            trace.leases.add(maker.push[1])
-        elif line:
-            trace.demands.add(line.id)
+    producer = objects.producer_of(object_id)
+    if isinstance(producer, GroupWait):
+        trace.demands.add(producer.group_id)
+    elif isinstance(producer, OwnedActor) and not producer.ended:
+        return _missing(objects, producer.request.inputs)
+    elif isinstance(producer, PendingTask) and not producer.ended:
+        queue = producer.queue
+        if isinstance(queue, ActorRoute):
+            trace.demands.add(queue.id)
+            if not producer.push:
+                return [queue.actor, *_missing(objects, queue.ahead_of(producer).task.inputs)]
+        elif producer.push:
+            trace.leases.add(producer.push[1])
+        elif queue:
+            trace.demands.add(queue.id)
         else:
-            return _missing(objects, maker.task.inputs)
+            return _missing(objects, producer.task.inputs)
     return []
 
 

@@ -189,9 +189,9 @@ class WorkerWaits:
                 traces[index].elsewhere |= found.elsewhere
 
     async def _answer(self, question: p.TraceObjects) -> p.ObjectTraces:
-        return p.ObjectTraces(trace_each(self._objects, question.lists, self._lease_of_maker))
+        return p.ObjectTraces(trace_each(self._objects, question.lists, self._lease_of_creator))
 
-    def _lease_of_maker(self, object_id: ObjectId) -> int | None:
+    def _lease_of_creator(self, object_id: ObjectId) -> int | None:
         worker = self.workers.get(p.hex_of(object_id)[:_PREFIX_CHARACTERS])
         return status.id if worker and (status := worker.status()) else None
 

@@ -20,7 +20,7 @@ from roost.protocol import Failure, ObjectId, Value, failed, hex_of
 
 MEMORY, DISK = "memory", "disk"
 SPILL_VARIABLE = "ROOST_SPILL_DIR"
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_SPACE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DISK_SHARE_LEFT, _DISK_LEFT_BYTES = 0.05, 2**29
 # Linux allows a process 65,530 mappings. Past this many, a read shares one, or copies.
 _MAX_MAPPINGS = 30_000
@@ -107,7 +107,7 @@ def remove_folder(folder: Path) -> None:
 def not_stored(error: OSError, node_id: str, folder: Path) -> Value:
     """What stands in for a value that could not be written."""
     where = f"{os.path.realpath(folder / DISK)} on node {node_id}"
-    if error.errno not in NO_ROOM:
+    if error.errno not in NO_SPACE_ERRNOS:
         return failed(Failure.STORE_FULL, f"cannot store a value in {where}: {error.strerror}")
     return failed(
         Failure.OUT_OF_DISK,

@@ -44,12 +44,12 @@ class Environment(Struct, array_like=True, gc=False, frozen=True):
     # -1 is unlimited.
     setup_timeout_s: int = DEFAULT_SETUP_TIMEOUT_S
     # A job's working_dir takes the place of the modules beside its script.
-    has_neighbours: bool = True
+    has_script_modules: bool = True
     # Those modules, for a detached actor. Other work gets them from its driver.
-    neighbours: Archive | None = None
+    script_modules: Archive | None = None
 
     def archives(self) -> list[Archive]:
-        return [each for each in (self.working_dir, *self.py_modules, self.neighbours) if each]
+        return [each for each in (self.working_dir, *self.py_modules, self.script_modules) if each]
 
     def refs(self) -> tuple[str, ...]:
         """The objects that work in this environment must refer to."""
@@ -65,5 +65,5 @@ class Environment(Struct, array_like=True, gc=False, frozen=True):
             self,
             working_dir=self.working_dir and copied(self.working_dir),
             py_modules=tuple(map(copied, self.py_modules)),
-            neighbours=self.neighbours and copied(self.neighbours),
+            script_modules=self.script_modules and copied(self.script_modules),
         )

@@ -27,4 +27,4 @@ class NodeDied(Message):
 
     node: NodeRef
     cause: str
-    heir: NodeRef
+    receiver: NodeRef

@@ -32,7 +32,7 @@ async def node():
     task = p.Task(f"{ME}/1", "f", b"", 1, b"", (), (), f"{ME}/code")
     tasks.admit(pending := PendingTask(task, p.JobInfo("job", "", ME, p.JobOptions()), "caller"))
     backlog = TaskBacklog(pending, tasks, mock.Mock(), mock.Mock())
-    tasks.lines[backlog.id] = backlog
+    tasks.queues[backlog.id] = backlog
     backlog.add(pending)
     yield SimpleNamespace(peers=peers, objects=objects, tasks=tasks, backlog=backlog, task=task)
     await background.stop()

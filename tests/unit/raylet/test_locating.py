@@ -44,10 +44,12 @@ def submit_chain(tasks, length):
 
 async def test_a_chain_is_followed_once_for_all_of_its_tasks(node):
     chain = submit_chain(node.tasks, 300)
-    with mock.patch.object(node.objects, "maker_of", wraps=node.objects.maker_of) as maker_of:
+    with mock.patch.object(
+        node.objects, "producer_of", wraps=node.objects.producer_of
+    ) as producer_of:
         waits = [await node.locator.task(pending) for pending in chain]
     assert waits[-1].input == "the result of step298(), which in turn needs the result of step0()"
-    assert maker_of.call_count < 10 * len(chain)
+    assert producer_of.call_count < 10 * len(chain)
 
     node.tasks.finish(chain[0], [p.Value()])
     assert (await node.locator.task(chain[-1])).input.endswith("the result of step1()")

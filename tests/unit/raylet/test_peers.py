@@ -16,7 +16,7 @@ from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.servicer import RAYLET, Servicer
 
 TOKEN = "token"
-BLOBS = SimpleNamespace(store=SimpleNamespace(is_behind=False))
+BLOBS = SimpleNamespace(object_store=SimpleNamespace(is_behind=False))
 CUT_AFTER_BYTES = 1_500_000
 
 

@@ -29,7 +29,7 @@ def pretend(monkeypatch, total, free):
 def test_a_quarter_of_a_small_dev_shm_is_left_to_others(folder, monkeypatch):
     pretend(monkeypatch, total=64 * MIB, free=64 * MIB)
     store = ObjectStore(folder, cap_bytes=1000 * MIB)
-    assert (store.reserve("n/a", 49 * MIB), store.reserve("n/b", 48 * MIB)) == (False, True)
+    assert (store.allocate("n/a", 49 * MIB), store.allocate("n/b", 48 * MIB)) == (False, True)
 
 
 def test_the_last_of_the_disk_is_left_to_redis(folder, monkeypatch):
@@ -43,13 +43,13 @@ def test_the_last_of_the_disk_is_left_to_redis(folder, monkeypatch):
 
 def test_a_blob_that_memory_refuses_goes_to_disk_and_is_not_counted(folder):
     store = ObjectStore(folder, cap_bytes=MIB)
-    assert store.reserve("n/a", MIB)
+    assert store.allocate("n/a", MIB)
     (folder / "memory").rmdir()
     blob_files.create(folder, "n/a", MIB, in_memory=True).close()
     store.written("n/a")
     (folder / "memory").mkdir()
     assert len(blob_files.view(folder, "n/a")) == MIB
-    assert store.reserve("n/b", MIB)
+    assert store.allocate("n/b", MIB)
 
 
 def test_a_value_that_fills_memory_halfway_is_written_whole_to_disk(folder):

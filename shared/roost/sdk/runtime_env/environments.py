@@ -63,7 +63,7 @@ def job_environment(runtime_env: Mapping[str, Any] | None) -> Environment | None
     """Return the environment for `init`. A working_dir takes the place of the script modules."""
     environment = environment_of(runtime_env)
     if environment and environment.working_dir:
-        return replace(environment, has_neighbours=False)
+        return replace(environment, has_script_modules=False)
     return environment
 
 
@@ -91,10 +91,10 @@ def environment_of(
     if "config" in given:
         timeout_s = given["config"].get("setup_timeout_seconds", DEFAULT_SETUP_TIMEOUT_S)
         changes["setup_timeout_s"] = timeout_s
-    if detached and base.has_neighbours and not runtime.process.is_worker:
+    if detached and base.has_script_modules and not runtime.process.is_worker:
         # A detached actor may start on another machine when its driver is gone, and cannot be asked
         # for the script modules.
-        changes["neighbours"] = script_modules.upload(runtime.session())
+        changes["script_modules"] = script_modules.upload(runtime.session())
     merged = replace(base, **changes)
     _warn_of_no_effect(given, merged)
     return None if merged == Environment() else merged

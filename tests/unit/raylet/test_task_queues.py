@@ -52,9 +52,9 @@ async def home():
     )
 
 
-def done(line, grant, pending, duration_s=0.0001, data=b""):
+def done(queue, grant, pending, duration_s=0.0001, data=b""):
     finished = p.Finished(pending.task.id, [p.Value(data)], duration_s)
-    return line.on_done(p.Done(line.id, grant, finished))
+    return queue.on_done(p.Done(queue.id, grant, finished))
 
 
 async def test_deeper_tasks_go_first_and_name_the_backlog(home):
@@ -107,8 +107,8 @@ async def test_a_superseded_incarnation_cannot_answer(home):
     route = ActorRoute(pending, home.tasks)
     route.enter(pending)
     route.add(pending)
-    route.found(HOST, 1)
-    route.found("other@there", 2)
+    route.on_alive(HOST, 1)
+    route.on_alive("other@there", 2)
     assert home.pushed() == [("call", 1), ("call", 2)]
     assert not done(route, 1, pending, data=b"old")
     route.on_lost(p.GrantLost(route.id, 1, [pending.task.id], "late news"))
@@ -119,14 +119,14 @@ async def test_a_superseded_incarnation_cannot_answer(home):
 async def test_calls_that_never_reached_a_crashed_actor_go_to_the_next_one_in_order(home):
     calls = [home.admit(name, actor=f"{ME}/actor") for name in ("crash", "b", "c", "d")]
     route = ActorRoute(calls[0], home.tasks)
-    route.found(HOST, 1)
+    route.on_alive(HOST, 1)
     for pending in calls:
         if pending.task.name == "d":
             route.on_lost(p.GrantLost(route.id, 1, [calls[0].task.id], "it crashed"))
         route.enter(pending)
         route.add(pending)
     home.pushed()
-    route.found(HOST, 2)
+    route.on_alive(HOST, 2)
     assert home.pushed() == [("b", 2), ("c", 2), ("d", 2)]
     assert home.value(calls[0]).failure is p.Failure.ACTOR_DIED
 
@@ -174,9 +174,9 @@ async def test_a_failed_environment_fails_the_queue_with_no_retry_and_spares_run
 async def test_a_stream_pauses_at_its_cap_and_the_driver_is_told(home, monkeypatch):
     monkeypatch.setattr(generators, "MAX_UNREAD_BYTES", 10)
     stream = home.admit("endless", yields=p.Yields(p.Returns.STREAMING)).stream
-    assert await stream.room(0) == p.WINDOW_ITEMS
+    assert await stream.await_capacity(0) == p.WINDOW_ITEMS
     assert [stream.add(index, p.Value(b"12345")) for index in (0, 0, 1)] == [True, False, True]
-    room = asyncio.ensure_future(stream.room(2))
+    room = asyncio.ensure_future(stream.await_capacity(2))
     await asyncio.sleep(0)
     assert not room.done()
     assert "endless() has too many unread items" in home.peers.send.call_args.args[1].text
@@ -199,7 +199,7 @@ async def test_a_long_line_of_calls_goes_out_in_order_over_several_turns(home, w
         route.enter(pending)
         home.tasks.await_inputs(pending, route.add)
 
-    steps = [lambda: route.found(HOST, 1), lambda: home.tasks.finish(gate, [p.Value()])]
+    steps = [lambda: route.on_alive(HOST, 1), lambda: home.tasks.finish(gate, [p.Value()])]
     early, late = steps if waits_for == "an input" else reversed(steps)
     submit(first)
     early()
