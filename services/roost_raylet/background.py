@@ -1,4 +1,8 @@
-"""Coroutines that run beside the handling of messages, and end with their node."""
+"""Runs a node's coroutines beside its handling of messages, and cancels them when the node stops.
+
+A raylet is one event loop, and is declared dead if it stops reporting for a few seconds. So any
+work that may touch a million items goes in slices, one in each turn of the loop.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
@@ -15,11 +19,14 @@ log = structlog.get_logger()
 
 
 class Background:
+    """The background tasks of one node id. A task that raises is logged."""
+
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopped = False
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start a task. After `stop`, it is cancelled before it begins."""
         task = asyncio.get_running_loop().create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._done)
@@ -28,7 +35,7 @@ class Background:
         return task
 
     def in_slices(self, items: Sequence[T], handle: Callable[[Sequence[T]], None]) -> None:
-        """Handle some now and the rest in later turns. A fault in one slice spares the others."""
+        """Handle one slice now, and the rest in later turns. A fault in one stops no other."""
 
         def handle_from(start: int) -> None:
             try:

@@ -1,4 +1,4 @@
-"""From the raylet's flags and variables to its settings."""
+"""The raylet's entry point: reads its flags and environment variables, and runs it with them."""
 
 import argparse
 import json
@@ -51,7 +51,7 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
 
 
 def overrides_from(arguments: argparse.Namespace) -> dict[str, int]:
-    """In units. A zero stays, since it overrides what is detected."""
+    """Return the resources given by flags, in units. A zero stays, to override detection."""
     given = _json_object("--resources", arguments.resources)
     overrides = {name: to_units(amount, f"--resources: {name}") for name, amount in given.items()}
     for name, flag in _AMOUNT_FLAGS.items():
@@ -67,6 +67,7 @@ def overrides_from(arguments: argparse.Namespace) -> dict[str, int]:
 
 
 def store_cap_bytes(arguments: argparse.Namespace, offer: DetectedResources) -> int:
+    """Return how much memory the object store may use: as set, or a share of the node's."""
     text, source = _setting(arguments, "object-store-memory")
     if text:
         return to_units(parse_quantity(text, source), source) // ONE
@@ -79,6 +80,7 @@ def store_cap_bytes(arguments: argparse.Namespace, offer: DetectedResources) -> 
 
 
 def preemption_grace_s(arguments: argparse.Namespace) -> float:
+    """Return how long a worker node has to leave after SIGTERM."""
     text, source = _setting(arguments, "preemption-grace")
     if text and not (NUMBER.fullmatch(text) and 0 <= float(text) <= _MAX_GRACE_S):
         raise InvalidInput(f"{source} must be seconds from 0 to {_MAX_GRACE_S:,}, not {text!r}")
@@ -86,7 +88,7 @@ def preemption_grace_s(arguments: argparse.Namespace) -> float:
 
 
 def _setting(arguments: argparse.Namespace, flag: str) -> tuple[str, str]:
-    """Its text, which is empty if it is not set, and the flag or variable that gave it."""
+    """Return a setting's text, empty if it is not set, and the flag or variable that gave it."""
     if text := getattr(arguments, flag.replace("-", "_")):
         return text, f"--{flag}"
     return os.environ.get(_VARIABLES[flag], "").strip(), _VARIABLES[flag]

@@ -13,12 +13,15 @@ from roost_raylet.objects.table import ObjectTable
 
 
 class HandlerFaults:
+    """Knows what depends on each kind of message. `Peers` calls it when a handler raises."""
+
     def __init__(self, peers: Peers, objects: ObjectTable, tasks: Tasks) -> None:
         self._peers = peers
         self._objects = objects
         self._tasks = tasks
 
     def fail_dependents(self, sender: NodeRef, message: Message, fault: str) -> None:
+        """Fail the task or object that waits for the effect of a message."""
         failure = p.failed(Failure.REFUSED, fault)
         match message:
             case p.Push(demand=demand, grant=grant, task=task):
@@ -38,7 +41,7 @@ class HandlerFaults:
         pending = self._objects.producer_of(task_id)
         if not isinstance(pending, PendingTask):
             return
-        # The handler may have left the task half removed from its line.
+        # The handler may have left the task half removed from its queue.
         with contextlib.suppress(Exception):
             self._tasks.withdraw(pending, failure)
         self._tasks.fail(pending, failure)

@@ -1,4 +1,8 @@
-"""A raylet's life under one node id: its parts, the notices that it applies, and its reports."""
+"""One node: a raylet's life from joining the cluster until it leaves or is declared dead.
+
+It builds the raylet's parts, applies the GCS's notices to them, and gathers their state into
+reports. A raylet that joins again does so as a new node, with a new id and new parts.
+"""
 
 import asyncio
 import contextlib
@@ -56,7 +60,7 @@ _LAST_REPORT_TIMEOUT_S = 1.0
 
 @dataclass(frozen=True)
 class MachineParts:
-    """What outlasts a node id."""
+    """The parts of a raylet process that outlast a node id."""
 
     cluster_store: ClusterStore
     leader: LeaderClient
@@ -68,6 +72,8 @@ class MachineParts:
 
 
 class RayletNode:
+    """All the state that a raylet has under one node id."""
+
     def __init__(self, info: NodeInfo, machine: MachineParts) -> None:
         self.info = info
         self.joined = False
@@ -136,7 +142,7 @@ class RayletNode:
         )
 
     async def run(self, on_joined: Callable[[], None], on_leaving: Callable[[], None]) -> str:
-        """Serve until this node leaves, or the GCS declares it dead. Returns the GCS's words."""
+        """Serve until this node leaves or is declared dead. Return how it died, if it did."""
         try:
             await first_to_end(
                 self._reporter.run(),
@@ -145,7 +151,8 @@ class RayletNode:
                 self._survey.run(),
                 *([self._home.actor_backups.sweep()] if self.info.head else []),
                 self.departure.until_left(),
-                # Never answered: its stream's end shows the leader that this raylet has crashed.
+                # The GCS never answers this call. When its stream ends, the leader knows that this
+                # raylet has crashed.
                 self._machine.leader.call(Call(attend=self.info.id)),
             )
         finally:
@@ -157,6 +164,7 @@ class RayletNode:
         return self._death or ""
 
     async def _follow(self, on_joined: Callable[[], None]) -> None:
+        """Apply the GCS's notices to this node, until one says that it is dead."""
         async for batch in self._machine.cluster_store.follow_node(self.info.id):
             was_joined = self.joined
             self._apply(batch)
@@ -166,6 +174,7 @@ class RayletNode:
                 on_joined()
 
     def _apply(self, batch: NodeBatch) -> None:
+        """Apply the notices that one batch of the log has for this node."""
         ended = [notice.job_ended for notice in batch.notices if notice.HasField("job_ended")]
         # First, so that a driver hears of the cause and not of what followed from it.
         for job in ended:
@@ -195,6 +204,7 @@ class RayletNode:
                 self._home.backlogs.on_refused(notice.backlog_refused)
 
     def _on_node(self, notice: NodeNotice) -> None:
+        """Apply a change in the state of this node or of another."""
         receiver = p.node_ref(notice.heir_id, notice.heir_address) if notice.heir_id else ""
         self.peers.transfer_receiver = receiver
         if notice.id != self.info.id:
@@ -231,7 +241,8 @@ class RayletNode:
         return report
 
     async def _stop(self) -> None:
-        # Before the workers are ended, which is no crash of theirs.
+        """Dismiss the drivers, end the workers, send a last report, and delete the objects."""
+        # Taken before the workers are ended, so that their exits are not reported as crashes.
         crashed = [lease for lease in self._host.describe() if lease.crashed]
         cause = cause_words(self.departure.cause) if self._death is None else self._death
         self.peers.stop()

@@ -1,4 +1,8 @@
-"""The raylet process: find the cluster, join it, and join again after being declared dead."""
+"""The raylet process: finds the cluster, joins it, and joins again after being declared dead.
+
+It owns what outlasts a node id: the gRPC server, the unix socket, the private folder, the fork
+server and the connections to Redis and the GCS. A head stores its address in the state directory.
+"""
 
 import asyncio
 import contextlib
@@ -48,6 +52,8 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class RayletSettings:
+    """What a raylet's flags and environment variables ask for."""
+
     head: bool
     node_type: str
     instance_id: str
@@ -59,15 +65,15 @@ class RayletSettings:
     store_cap_bytes: int
     spill_dir: Path | None
     preemption_grace_s: float
-    # How long it outlasts its cluster. Zero is for ever.
+    # How long the raylet goes on when its cluster does not answer. Zero is for ever.
     give_up_after_s: int
 
 
 class _Preemption:
-    """The first SIGTERM to a worker node drains it. Any other stops the raylet at once."""
+    """Handles SIGTERM: the first one drains a worker node, and any other stops the raylet."""
 
     def __init__(self, grace_s: float) -> None:
-        # Set while it is a worker node that has joined.
+        # Set while the raylet is a worker node that has joined.
         self.node: RayletNode | None = None
         self._grace_s = grace_s
         self._signalled = False
@@ -90,6 +96,7 @@ class _Preemption:
 
 
 async def serve(settings: RayletSettings) -> None:
+    """Run a raylet until it leaves the cluster for good, or is cancelled."""
     # Each worker takes five descriptors here.
     allow_more_files()
     preemption = _Preemption(settings.preemption_grace_s)
@@ -128,6 +135,7 @@ async def serve(settings: RayletSettings) -> None:
 
 
 async def _listen_address(settings: RayletSettings) -> str:
+    """Return the hostname or address that the raylet's server listens on."""
     if settings.host != TOWARD_HEAD:
         return settings.host
     if not (head := settings.join_through or StateDir.current().get(ADDRESS)):
@@ -138,7 +146,11 @@ async def _listen_address(settings: RayletSettings) -> str:
 async def _retry_while_unavailable(
     settings: RayletSettings, attempt: Callable[[], Awaitable[T]]
 ) -> T:
-    """An instance that gave up during a short outage would count against its node type."""
+    """Return the result of `attempt`, which an instance retries for a while.
+
+    An instance that gave up during a short outage would count against its node type. A raylet that
+    was started by hand fails at once.
+    """
     deadline_s = time.monotonic() + (_INSTANCE_JOIN_TIMEOUT_S if settings.instance_id else 0)
     retry = pauses()
     while True:
@@ -153,6 +165,7 @@ async def _retry_while_unavailable(
 async def _find_cluster_store(
     state_dir: StateDir, join_through: str | None, token: str
 ) -> ClusterStore:
+    """Connect to Redis, found through another raylet or in the state directory."""
     if not join_through and not state_dir.get(REDIS_URL):
         join_through = os.environ.get(ADDRESS.variable, "").strip()
     return await (
@@ -167,6 +180,8 @@ async def _run_nodes(
     preemption: _Preemption,
     address: str,
 ) -> None:
+    """Run one node after another, each with a new id, until one must not join again."""
+
     def on_joined(node: RayletNode) -> None:
         offer = format_amounts(settings.offer.resources.items())
         log.info("joined the cluster", node=node.info.id, address=address, resources=offer)
@@ -196,7 +211,10 @@ async def _run_nodes(
 
 
 async def _reach_leader(leader: LeaderClient) -> None:
-    """Reports carry no token, so a wrong one must be found out before the first."""
+    """Wait until the GCS answers a call, which also checks the token.
+
+    Reports carry no token, so a wrong one must be found out before the first report.
+    """
     answered = leader.call(Call(why=NO_DEMAND))
     if not (await asyncio.wait([answered], timeout=_WARN_NO_LEADER_AFTER_S))[0]:
         log.warning("waiting for a GCS to lead the cluster")

@@ -1,4 +1,7 @@
-"""The two doors to a raylet: its gRPC service, and its unix socket for this machine's drivers."""
+"""Accepts connections to a raylet, on its gRPC service and on its unix socket for local drivers.
+
+Each connection is passed to the present node. Between one node id and the next, callers wait.
+"""
 
 import asyncio
 import contextlib
@@ -35,14 +38,19 @@ log = structlog.get_logger()
 
 
 class Servicer:
+    """The gRPC service `Raylet`, and the listener on the unix socket."""
+
     def __init__(self) -> None:
         self._node: RayletNode | None = None
         self._open = asyncio.Event()
 
     def serve_for(self, node: RayletNode | None) -> None:
-        """None while the raylet is between one node id and the next."""
+        """Set the node that gets new connections, or None between one node id and the next."""
         self._node = node
-        (self._open.set if node else self._open.clear)()
+        if node:
+            self._open.set()
+        else:
+            self._open.clear()
 
     async def accept_drivers(self, listener: socket.socket) -> NoReturn:
         """Serve the unix socket, and make it again if a sweep removes it."""
@@ -64,6 +72,7 @@ class Servicer:
             self._node.drivers.accept(SocketLink(connection))
 
     async def Attach(self, frames: AsyncIterator[Frame], context: Context) -> AsyncIterator[Frame]:
+        """Carry the messages of a driver on another machine, in both directions."""
         link = StreamLink()
         (await self._joined(context)).drivers.accept(link)
 
@@ -83,6 +92,7 @@ class Servicer:
             link.close()
 
     async def Deliver(self, frames: AsyncIterator[Frame], context: Context) -> AsyncIterator[Frame]:
+        """Take another raylet's messages to this node, and yield the acknowledgements."""
         node = await self._joined(context)
         headers: dict[str, Any] = dict(context.invocation_metadata() or ())
         if headers.get(RECEIVER_HEADER) != node.peers.me or SENDER_HEADER not in headers:
@@ -92,6 +102,7 @@ class Servicer:
             yield acknowledgement
 
     async def ReadBlob(self, request: BlobChunk, context: Context) -> AsyncIterator[BlobChunk]:
+        """Send a blob that this node stores, to another raylet or a remote driver."""
         blobs = (await self._joined(context)).blobs
         if not blobs.has(request.blob):
             await context.abort(grpc.StatusCode.NOT_FOUND, "this node does not store that object")
@@ -102,6 +113,7 @@ class Servicer:
             await context.abort(grpc.StatusCode.DATA_LOSS, f"cannot read it: {error.strerror}")
 
     async def WriteBlob(self, chunks: AsyncIterator[BlobChunk], context: Context) -> BlobChunk:
+        """Store a blob for a driver on another machine."""
         try:
             await (await self._joined(context)).blobs.write_draft(chunks)
         except OSError as error:
@@ -111,6 +123,7 @@ class Servicer:
         return BlobChunk()
 
     async def CallBack(self, request: CallBackRequest, context: Context) -> CallBackResponse:
+        """Answer a check that this raylet can be reached, and can reach the given address."""
         if address := request.address:
             metadata = (await self._joined(context)).peers.metadata
             if not await answers(address, metadata):
@@ -118,7 +131,7 @@ class Servicer:
         return CallBackResponse()
 
     async def _joined(self, context: Context) -> RayletNode:
-        """Others can hear that this node has joined before it does."""
+        """Return the present node. This waits, as others may hear of its joining before it does."""
         try:
             async with asyncio.timeout(_JOIN_TIMEOUT_S):
                 while self._node is None:

@@ -1,7 +1,7 @@
-"""When to tell a driver why its work waits, and when `fail_impossible` withdraws that work.
+"""Decides when to tell a driver why its work waits, and when `fail_impossible` withdraws that work.
 
-A backlog's home decides for the backlog, as only it sees the tasks' progress. A job's home
-decides for the job's actors and groups, and a task's home for what its survey finds.
+A backlog's home decides for the backlog, as only it sees the tasks' progress. A job's home decides
+for the job's actors and groups, and a task's home for what its survey finds.
 """
 
 import asyncio
@@ -32,6 +32,8 @@ _ALARMING = (Outlook.NEVER, Outlook.STUCK)
 
 
 class WaitAdvisor:
+    """Shows an alarming reason at once, and any other once the work has long stalled."""
+
     def __init__(
         self,
         peers: Peers,
@@ -54,6 +56,7 @@ class WaitAdvisor:
         self._due_s: dict[tuple[p.ObjectId, str], float] = {}
 
     def on_reason(self, notice: ReasonNotice) -> None:
+        """Act on the GCS's notice that a demand's reasons have changed."""
         demand_id, backlog = notice.demand_id, self._backlogs.get(notice.demand_id)
         if not notice.waiting:
             if watch := self._watches.pop(demand_id, None):
@@ -87,7 +90,7 @@ class WaitAdvisor:
                 self._background.spawn(self._show_task_reason(pending.job, wait))
 
     async def watch_gcs(self) -> NoReturn:
-        """A GCS that is away sends no reasons, so that one must come from here."""
+        """Tell this node's drivers when the GCS is away, since it then sends no reasons itself."""
         while True:
             await asyncio.sleep(_WATCH_GCS_S)
             if self._drivers.job_ids and await self._why.waiting(NO_DEMAND) is None:
@@ -96,6 +99,7 @@ class WaitAdvisor:
                     self._peers.send(self._peers.me, p.ShowReason(job_id, NEW_WORK, reason))
 
     def _withdraw(self, entry: Waiting, backlog: TaskBacklog | None) -> bool:
+        """Fail or remove a demand that can never run. Return False if its kind is not withdrawn."""
         reason = reason_of(entry)
         if backlog:
             backlog.fail_waiting(impossible(reason))
@@ -116,6 +120,7 @@ class WaitAdvisor:
     async def _show_when_stalled(
         self, demand_id: str, job: p.JobInfo, backlog: TaskBacklog | None
     ) -> None:
+        """Show a demand's reasons once it has waited long with no progress."""
         loop, left_s = asyncio.get_running_loop(), SHOW_REASON_AFTER_S
         try:
             while left_s > 0:

@@ -1,4 +1,9 @@
-"""One driver or worker, as its home sees it: what it asks for, and the objects that it holds."""
+"""Handles the messages of one driver or worker, at its home raylet.
+
+It passes each message to the part of the node that acts on it, answers the process's questions, and
+keeps the process's references to objects, which are removed when it ends. This is the per-task
+path.
+"""
 
 import asyncio
 import contextlib
@@ -56,15 +61,18 @@ class HomeParts:
 
 
 class Client:
+    """One attached process. It takes over the reading of the process's link."""
+
     def __init__(self, home: HomeParts, link: Link, job: p.JobInfo) -> None:
         self.link = link
         self.job = job
         self._home = home
         self._prefix = new_id()
+        # The objects that the process refers to. Each counts once in the object table.
         self._refs: set[ObjectId] = set()
         self._wait: WorkerWait | None = None
         self._submitter = Submitter(home.tasks, home.objects)
-        # A worker's host adds its own.
+        # By type of message. `Drivers` and a worker's host add their own.
         self.handlers: dict[type, Callable[[Any], object]] = {
             p.Submit: self._submit,
             p.CreateActor: self._create_actor,
@@ -86,12 +94,12 @@ class Client:
         self.link.send(p.Welcome(self.job, home.me, self._prefix, folder, home.labels, variables))
 
     def show_waits_in(self, status: Callable[[], HostedLease | None]) -> None:
-        """For a worker. `status` gives that of the lease which it runs under at the moment."""
+        """Report what a worker waits for, in the status of the lease that it runs under."""
         self._wait = WorkerWait(self._home.worker_waits, self._prefix, status)
         self.handlers[p.Stalled] = self._wait.on_stalled
 
     def leave(self) -> None:
-        """The process is gone."""
+        """Clean up after a process that has ended: its orphans, its references and its drafts."""
         self._submitter.on_gone()
         referenced, self._refs = list(self._refs), set()
         self._home.background.in_slices(referenced, self._home.objects.remove_refs)
@@ -122,8 +130,10 @@ class Client:
         elif isinstance(message, p.Submit):
             task, failure = message.task, fault(Failure.REFUSED, error)
             self._home.tasks.give_up(task.id, failure)
-            streams = p.stream_id(task.id) in self._refs
-            self._fail_objects([*task.result_ids(), *[p.stream_id(task.id)] * streams], failure)
+            ids = task.result_ids()
+            if p.stream_id(task.id) in self._refs:
+                ids.append(p.stream_id(task.id))
+            self._fail_objects(ids, failure)
         elif isinstance(message, p.CreateActor):
             self._fail_objects([message.actor], fault(Failure.ACTOR_DIED, error))
         elif isinstance(message, p.Put | p.WatchGroup):
@@ -134,7 +144,7 @@ class Client:
             self.link.close()
 
     def _fail_objects(self, ids: list[ObjectId], failure: Value) -> None:
-        """For objects of this process's making, which may not have been created yet."""
+        """Fail objects that this process made, creating those that do not exist yet."""
         objects = self._home.objects
         for object_id in ids:
             self._refs.add(object_id)
@@ -143,7 +153,7 @@ class Client:
             objects.fulfil(object_id, failure)
 
     def _must_wait(self, messages: list[Message]) -> bool:
-        """Whether the process sends values faster than the disk, or their owner, takes them.
+        """True if the process sends values faster than the disk, or their owner, takes them.
 
         Only the first result is looked at. A large one spans reads and so comes first, and small
         ones are sampled at each read.
@@ -162,14 +172,19 @@ class Client:
         self._refs.update(task.result_ids())
         if task.yields and task.yields.returns is p.Returns.STREAMING:
             self._refs.add(p.stream_id(task.id))
-        (self._home.actor_calls if task.actor else self._home.backlogs).submit(pending)
+        if task.actor:
+            self._home.actor_calls.submit(pending)
+        else:
+            self._home.backlogs.submit(pending)
         if not pending.ended:
             self._submitter.add(pending)
 
     def _yielded(self, item: p.Yielded) -> None:
+        """Pass a generator's item on to its owner."""
         if item.value.blob:
             self._home.blobs.adopt(item.value.blob)
-        self._home.objects.send(owner := p.owner_of(item.task), item, item.value.refs)
+        owner = p.owner_of(item.task)
+        self._home.objects.send(owner, item, item.value.refs)
         if self._home.objects.is_dead(owner):
             # An actor outlives its caller's node, and would yield for ever.
             self.link.send(p.Cancel(item.task, force=False, recursive=False))
@@ -206,6 +221,7 @@ class Client:
         self._home.objects.remove_refs(referenced)
 
     def _watch(self, watch: p.Watch) -> None:
+        """Send the process each object's value when it has one."""
         on_ready = self._fetch if watch.fetch else self._send_value
         if self._wait:
             self._wait.watch(watch.ids)
@@ -230,6 +246,7 @@ class Client:
         self.link.send(p.Ready(object_id, fault(Failure.OBJECT_LOST, error)))
 
     def _fetch(self, object_id: ObjectId, value: Value) -> None:
+        """Send the process a value, after copying its blob to this node if it is elsewhere."""
         if not value.blob or self._home.blobs.has(value.blob):
             self._send_value(object_id, value)
         elif object_id in self._refs:
@@ -242,6 +259,7 @@ class Client:
             self._send_fault(object_id, error)
 
     def _on_question(self, asked: p.AskQuestion) -> None:
+        """Answer a question: in this turn if its order matters, and otherwise in the background."""
         home, question = self._home, asked.question
         if isinstance(question, p.Ping):
             self.link.send(p.Reply(asked.number, p.Ack()))
@@ -277,6 +295,7 @@ class Client:
         raise Refused("UNIMPLEMENTED", "only a raylet may ask that")
 
     def _pass_on(self, number: int, call: asyncio.Future[Answer]) -> None:
+        """Reply to a CallGcs with the GCS's answer."""
         answer: p.GcsAnswer | p.Refusal
         try:
             answer = p.GcsAnswer(call.result().SerializeToString())
@@ -294,6 +313,7 @@ def _refused(error: Exception) -> p.Refusal:
 
 
 def _complete_call(serialised: bytes, home: HomeParts) -> Call:
+    """Parse a process's call to the GCS, and add what only its home knows."""
     call = Call.FromString(serialised)
     if call.HasField("create_group"):
         call.create_group.submitted_us = now_us()

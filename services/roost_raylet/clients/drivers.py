@@ -1,4 +1,8 @@
-"""The drivers attached to this node. Each is a job, which ends when its link does."""
+"""Admits the drivers that attach to this node, and starts and ends their jobs at the GCS.
+
+Each driver is one job, which ends when its link closes. Output and reasons from any node reach the
+driver through here.
+"""
 
 import asyncio
 import contextlib
@@ -34,22 +38,27 @@ log = structlog.get_logger()
 
 
 class Driver:
+    """One attached driver, and what it has been shown."""
+
     def __init__(self, client: Client) -> None:
         self.client = client
-        # Until then it would take any other message for a refusal.
+        # Until it has had Welcome, a driver would take any other message for a refusal.
         self.welcomed = False
         self.shown: set[tuple[str, ...]] = set()
         self.lines_dropped = 0
 
 
 class Drivers:
+    """The drivers of this node, by job id."""
+
     def __init__(self, home: HomeParts, peers: Peers, reporter: Reporter, token: str) -> None:
         self._home = home
         self._peers = peers
         self._reporter = reporter
         self._token = token.encode()
         self._drivers: dict[str, Driver] = {}
-        # Gone, but still reported: a report could overtake their last calls, and void those.
+        # Jobs whose driver has gone, but which are still reported. A report without them could
+        # overtake their last calls to the GCS, and void those.
         self._ending: set[str] = set()
         peers.handle(p.Output, self._on_output)
         peers.handle(p.ShowReason, self._on_show_reason)
@@ -57,12 +66,15 @@ class Drivers:
 
     @property
     def job_ids(self) -> list[str]:
+        """The jobs that this node's reports list."""
         return [*self._drivers, *self._ending]
 
     def job(self, job_id: str) -> p.JobInfo | None:
         return driver.client.job if (driver := self._drivers.get(job_id)) else None
 
     def accept(self, link: Link) -> None:
+        """Take a new link, and start a job if its Attach has the right token and versions."""
+
         def on_first(messages: list[p.Message]) -> None:
             if not messages:
                 return
@@ -81,6 +93,7 @@ class Drivers:
         link.on_messages = on_first
 
     def dismiss(self, job_id: str, detail: str) -> None:
+        """Tell a job's driver why it must go, and close its link."""
         if driver := self._drivers.get(job_id):
             _dismiss(driver.client.link, p.Goodbye(detail))
 
@@ -118,6 +131,7 @@ class Drivers:
         self._home.background.spawn(welcome())
 
     async def _give_up_in_an_outage(self) -> NoReturn:
+        """Raise Refused when Redis is found to be away, or the GCS has taken too long."""
         for _ in range(round(_GCS_TIMEOUT_S / _CHECK_REDIS_S)):
             await asyncio.sleep(_CHECK_REDIS_S)
             if self._home.leader.redis_trouble:
@@ -125,6 +139,7 @@ class Drivers:
         raise Refused("UNAVAILABLE", str(self._home.leader.outage))
 
     def _detach(self, job_id: str) -> None:
+        """End the job of a driver whose link has closed."""
         unfinished = {each.id: each.wanted for each in self._home.backlogs if each.job.id == job_id}
         call = Call(end_job=EndJob(id=job_id), unfinished_tasks=unfinished)
 
@@ -142,6 +157,7 @@ class Drivers:
         self._reporter.urgent()
 
     def _on_output(self, host: p.NodeRef, output: p.Output) -> None:
+        """Pass output on to its driver, or drop and count it if the driver is not reading."""
         if (driver := self._drivers.get(output.job_id)) is None:
             return
         link = driver.client.link
@@ -163,7 +179,11 @@ class Drivers:
             self._peers.send(host, p.ScriptModules(request.job_id, host, None))
 
     def _on_show_reason(self, sender: p.NodeRef, message: p.ShowReason) -> None:
-        """Most reasons are told once, as the numbers in their words change all the time."""
+        """Pass a reason on to its driver, unless it is a repeat.
+
+        Most are shown once for each subject and code, as the numbers in their detail change all the
+        time.
+        """
         reason, driver = message.reason, self._drivers.get(message.job_id)
         steady = reason.outlook == Outlook.NEVER or message.subject == NEW_WORK
         key = message.subject, reason.reason, reason.detail if steady else ""

@@ -1,1 +1,5 @@
-"""The link to the GCS: reports, long calls, and the words for a kill."""
+"""How a raylet talks to the GCS.
+
+`reporter` sends the node's reports through Redis. `waits` makes the calls that the GCS answers only
+when something happens. The notices that come back are applied in `node`.
+"""

@@ -1,4 +1,8 @@
-"""When a raylet reports: at once on a change, coalesced under load, and else as a heartbeat."""
+"""Sends a node's reports to the GCS, through Redis. They are also its heartbeat.
+
+Any part of the raylet says when its state has changed. A report then goes out soon, and under load
+one report covers many changes.
+"""
 
 import asyncio
 import time
@@ -24,6 +28,8 @@ log = structlog.get_logger()
 
 
 class Reporter:
+    """Decides when to report. `make_report` gives the node's whole state each time."""
+
     def __init__(
         self, cluster_store: ClusterStore, node_id: str, make_report: Callable[[], NodeReport]
     ) -> None:
@@ -39,23 +45,29 @@ class Reporter:
 
     @property
     def is_cut_off(self) -> bool:
-        """No report has been stored for long, so the GCS knows nothing of new work here."""
+        """True if no report has been stored for long, so the GCS knows nothing of new work here."""
         return time.monotonic() - self._stored_at_s > _CUT_OFF_AFTER_S
 
     def changed(self) -> None:
+        """Ask for a report soon. It waits a little, so that later changes go with it."""
         self._changed.set()
 
     def urgent(self) -> None:
-        """For a change that other work waits on, and that does not come with every task."""
+        """Ask for a report at once, for a rare change that other work waits on."""
         self._changed.set()
         self._urgent.set()
 
     def order_after_backlogs(self, call: Call) -> Call:
-        """For a call that asks for resources, which tasks submitted before it get first."""
+        """Mark a call so that the GCS first reads the report of the newest backlog.
+
+        Reports go through Redis and calls go straight to the leader. Without this, a new actor or
+        group could overtake the tasks that were submitted before it, and take their resources.
+        """
         call.after.node_id, call.after.number = self._node_id, self._backlog_report_number
         return call
 
     def backlog_began(self) -> None:
+        """Report a new backlog at once, and order later calls behind that report."""
         self._backlog_report_number = self._number + 1
         self.urgent()
 
@@ -72,6 +84,7 @@ class Reporter:
             await wait_for_event(self._changed, HEARTBEAT_S - _COALESCE_S)
 
     async def send(self, report: NodeReport) -> None:
+        """Number a report and store it. If Redis is away it is dropped, as the next replaces it."""
         report.number = self._number = self._number + 1
         try:
             await self._cluster_store.send_report(Report(node=report))

@@ -1,4 +1,8 @@
-"""Calls that the GCS answers only when something happens to an actor or a group."""
+"""The calls that the GCS answers only when something happens to an actor or a group.
+
+Owners, callers' homes and the head use them to follow actors and groups, which are in no notice to
+them.
+"""
 
 import asyncio
 import functools
@@ -8,23 +12,26 @@ from roost.rpc.leader_client import LeaderClient
 
 
 class GcsWaits:
-    """The GCS keeps such a call even if its caller gives up, so all who wait here share one."""
+    """Makes such calls. Those who wait for the same thing share one call.
+
+    The GCS keeps a call even if its caller gives up, so separate ones would pile up there.
+    """
 
     def __init__(self, leader: LeaderClient) -> None:
         self._leader = leader
         self._open: dict[tuple[str, int], asyncio.Future[Answer]] = {}
 
     def group(self, group_id: str) -> asyncio.Future[Answer]:
-        """Until it is placed or removed."""
+        """Wait until a group is placed or removed."""
         return self._shared((group_id, 0), Call(wait_group=group_id))
 
     def actor(self, actor_id: str, after_incarnation: int) -> asyncio.Future[Answer]:
-        """Until it is dead, or alive in a later incarnation."""
+        """Wait until an actor is dead, or alive in a later incarnation than `after_incarnation`."""
         wait = WaitActor(id=actor_id, after_incarnation=after_incarnation)
         return self._shared((actor_id, after_incarnation), Call(wait_actor=wait))
 
     def actor_restarts(self, actor_id: str, restarts: int) -> asyncio.Future[Answer]:
-        """Until it is dead, or has used this many restarts. With 0 it does not wait."""
+        """Wait until an actor is dead or has used this many restarts. With 0, answer at once."""
         wait = WaitActor(id=actor_id, after_incarnation=restarts, or_restarts=restarts)
         return self._leader.call(Call(wait_actor=wait))
 
@@ -44,6 +51,9 @@ class GcsWaits:
 
 
 def ignore_refusal(answer: asyncio.Future[Answer]) -> None:
-    """For a call whose answer nobody may read. It is refused only if its subject has ended."""
+    """Read a call's exception, so that asyncio does not log it as never retrieved.
+
+    It is the done callback of calls that are refused only if their subject has ended.
+    """
     if not answer.cancelled():
         answer.exception()

@@ -1,7 +1,7 @@
-"""An actor's spare: a copy in Redis of the objects that it is built from, for when they are lost.
+"""Keeps a copy in Redis of the objects that an actor is built from, in case their owner dies.
 
-Its home stores it, and a host makes new objects of its own from it. docs/data-plane.md lists the
-races.
+The actor's owner stores the backup. A host that finds the originals lost makes new objects of its
+own from it. It is deleted once the actor is dead or has used its last restart.
 """
 
 import asyncio
@@ -31,7 +31,8 @@ from roost_raylet.objects.table import ObjectTable
 
 MAX_BACKUP_BYTES = 64 * 2**20
 _BYTES_PER_OBJECT = 1024
-# Each is in this process's memory until Redis has it, and many actors may share one large argument.
+# Each backup is in this process's memory until Redis has it, and many actors may share one large
+# argument.
 _STORED_AT_ONCE = 4
 _REDIS_TIMEOUT_S = 30.0
 _SWEEP_EVERY_S = 5.0
@@ -43,15 +44,17 @@ ActorBackup = dict[ObjectId, tuple[Value, bytes]]
 
 
 class _NotStored(Exception):
-    """The message says why."""
+    """A backup could not be stored, for a cause that is no fault in Roost. The message says why."""
 
 
 def needs_backup(spec: ActorSpec) -> bool:
-    """Whether it may have to start when its home is gone."""
+    """True if an actor may have to start after its owner's node has gone."""
     return spec.detached or bool(spec.name and spec.max_restarts)
 
 
 class ActorBackups:
+    """Stores, restores and deletes backups. It writes to Redis, and creates objects here."""
+
     def __init__(
         self,
         backup_store: ActorBackupStore,
@@ -71,7 +74,7 @@ class ActorBackups:
         self._storing = asyncio.Semaphore(_STORED_AT_ONCE)
 
     async def store(self, spec: ActorSpec, constructor: ObjectId, job: p.JobInfo) -> None:
-        """For an actor that the GCS has logged. If it cannot be done, the driver is told."""
+        """Back up an actor that the GCS has logged. If that fails, tell the driver and go on."""
         try:
             async with self._storing:
                 await self._write(spec, msgpack.encode(await self._collect(constructor)))
@@ -92,10 +95,11 @@ class ActorBackups:
         self._track(spec.id)
 
     async def restore(self, actor_id: str, created: list[ObjectId]) -> dict[ObjectId, ObjectId]:
-        """The new object for each in its spare, if it has one. The caller must release `created`.
+        """Make a new object for each one in an actor's backup, and return the new id by the old.
 
-        They are new so that they have an owner, and the actor can pass them to other nodes.
-        Raises OSError if there is no room for them.
+        They are new so that they have a live owner, and the actor can pass them to other nodes.
+        Each is appended to `created`, and the caller must remove that reference, even after an
+        error. The result is empty if there is no backup. Raises OSError if there is no space.
         """
         me, backup = self._peers.me, await self._read(actor_id)
         copies = {key: f"{me}/{new_id()}" for key in backup}
@@ -111,7 +115,11 @@ class ActorBackups:
         return copies
 
     async def sweep(self) -> NoReturn:
-        """On the head, since the node that stored a spare may not live to delete it."""
+        """Keep deleting the backups that are not needed any more. Only the head runs this.
+
+        The node that stored a backup may die before it deletes it, or halfway through storing it. A
+        backup is listed before its first byte is written, so the head finds both.
+        """
         while True:
             with contextlib.suppress(ClusterError):
                 for actor_id in await self._backup_store.actor_ids():
@@ -119,7 +127,10 @@ class ActorBackups:
             await asyncio.sleep(_SWEEP_EVERY_S)
 
     async def _collect(self, constructor: ObjectId) -> ActorBackup:
-        """Leaves out what has failed or has no value yet, and the objects behind handles."""
+        """Return the values of a constructor and of all that it refers to, directly or not.
+
+        This leaves out what has failed or has no value yet, and the objects behind actor handles.
+        """
         backup: ActorBackup = {}
         seen, level, left_bytes = {constructor}, {constructor}, MAX_BACKUP_BYTES
         while level:
@@ -141,6 +152,7 @@ class ActorBackups:
         return backup
 
     async def _values_so_far(self, ids: Iterable[ObjectId]) -> dict[ObjectId, Value]:
+        """Return the values that these objects have by now, here or at their owners."""
         objects = self._objects
         unknown = [key for key in ids if not (objects.has_value(key) or objects.owns(key))]
         for key in unknown:
@@ -150,6 +162,7 @@ class ActorBackups:
         return {key: value for key in ids if (value := objects.value_of(key)) and not value.failure}
 
     async def _write(self, spec: ActorSpec, data: bytes) -> None:
+        """Write a backup, trying again for a while if Redis is away. Raises _NotStored."""
         loop, retry = asyncio.get_running_loop(), pauses()
         deadline_s = loop.time() + _REDIS_TIMEOUT_S
         while True:
@@ -166,6 +179,7 @@ class ActorBackups:
             await asyncio.sleep(next(retry))
 
     async def _write_once(self, spec: ActorSpec, data: bytes) -> bool:
+        """Try to write a backup. Return False if the space for backups is used up."""
         if await self._backup_store.is_whole(spec.id):
             return True
         try:
@@ -184,6 +198,8 @@ class ActorBackups:
             await asyncio.sleep(next(retry))
 
     def _track(self, actor_id: str) -> None:
+        """Delete an actor's backup in the background, once it will not be needed."""
+
         async def delete_when_unneeded() -> None:
             # After a failure, the next sweep takes it up again.
             with contextlib.suppress(ClusterError, Refused):
@@ -197,7 +213,7 @@ class ActorBackups:
             following.add_done_callback(lambda _: self._tracked_ids.remove(actor_id))
 
     async def _until_last_start(self, actor_id: str, max_restarts: int) -> None:
-        """Or until its death."""
+        """Return when the actor is dead or has used its last restart."""
         incarnation = 0
         try:
             while True:

@@ -1,4 +1,8 @@
-"""As home: the way from this node's callers to each actor."""
+"""Sends the method calls of this node's processes to their actors, in order and across restarts.
+
+A route asks the GCS where its actor is, and then pushes calls straight to that host. This is the
+per-call path. `kill` is here too, as it must be ordered with the calls.
+"""
 
 import asyncio
 import contextlib
@@ -43,10 +47,13 @@ _DEATHS: dict[str, Failure] = {
 
 
 class ActorRoute:
-    """Calls pass from their caller's line to `_unsent`, and from there to the actor's host.
+    """The TaskQueue for this node's calls to one actor.
+
+    A call passes from its caller's queue to `_unsent`, and from there to the actor's host.
 
     Callers hear of a crash only once the GCS has recorded it. Otherwise they could find the dead
-    actor's name still taken, or end its job or handle, which would be recorded in its place.
+    actor's name still taken, or end its job or drop its handle, which would be recorded as the
+    cause in place of the crash.
     """
 
     def __init__(self, first: PendingTask, tasks: Tasks) -> None:
@@ -58,6 +65,7 @@ class ActorRoute:
         # Empty until this incarnation is known to be alive, and once it is known to be gone.
         self.node: NodeRef = ""
         self.death: Value | None = None
+        # Whether a call has come since the route was last checked for idleness.
         self.used = True
         # Called with the incarnation when calls begin to wait for its end to be recorded.
         self.on_unrecorded: Callable[[int], object] = lambda incarnation: None
@@ -65,8 +73,10 @@ class ActorRoute:
         self._max_restarts = first.task.max_restarts
         self._tasks = tasks
         # By caller: the calls that lack an input. In an ordered actor also a call that may be
-        # retried for its exception, until it is over, and all those behind either.
+        # retried for its exception, until it has ended, and all those behind either.
         self._caller_queues: dict[str, OrderedDict[ObjectId, PendingTask]] = {}
+        # The calls that are ready, while no incarnation is known or earlier ones are still being
+        # sent.
         self._unsent: OrderedDict[ObjectId, PendingTask] = OrderedDict()
         self._pushed: dict[ObjectId, PendingTask] = {}
         # The calls that a crash has cost, each with its error.
@@ -80,7 +90,7 @@ class ActorRoute:
         )
 
     def ahead_of(self, pending: PendingTask) -> PendingTask:
-        """The call that holds up its caller's line, or else the call itself.
+        """Return the call that this one waits behind in its caller's queue, or else itself.
 
         That call either lacks an input, or has been sent and may yet be retried.
         """
@@ -88,7 +98,11 @@ class ActorRoute:
         return next(iter(queue.values())) if queue and pending.task.id in queue else pending
 
     def enter(self, pending: PendingTask) -> None:
-        """Take its place in its caller's order. One caller's wait never holds up another."""
+        """Give a new call its place in its caller's order, before its inputs are awaited.
+
+        Later calls of the same caller wait behind one that lacks an input. Other callers' calls do
+        not, or a task that produces that input could never call the actor.
+        """
         pending.queue, self.used = self, True
         behind = pending.task.ordered and pending.caller in self._caller_queues
         if pending.missing_inputs or behind or _blocks_later_calls(pending):
@@ -113,6 +127,7 @@ class ActorRoute:
             self._advance(pending.caller)
 
     def on_alive(self, node: NodeRef, incarnation: int) -> None:
+        """Send calls to a new incarnation. Those that were pushed to the last one are lost."""
         self.lose_incarnation("it was restarted")
         self.on_end_recorded(self.incarnation)
         # The answer to a kill can overtake the news that this incarnation had started.
@@ -120,6 +135,7 @@ class ActorRoute:
         self._send_unsent()
 
     def on_dead(self, failure: Value) -> None:
+        """Fail every call, present and future, as the actor will not restart."""
         failure = replace(failure, actor_id=self.id)
         self.node, self.death = "", failure
         self.on_end_recorded(self.incarnation)
@@ -134,7 +150,7 @@ class ActorRoute:
         self._tasks.fail_each(calls, lambda _: failure)
 
     def on_end_recorded(self, incarnation: int) -> None:
-        """The GCS has recorded the end of this incarnation, so its callers may hear of it."""
+        """Fail the calls that an incarnation's end cost, as the GCS has recorded that end."""
         self._last_ended = max(self._last_ended, incarnation)
         if incarnation != self.incarnation or not self._failing:
             return
@@ -145,6 +161,11 @@ class ActorRoute:
             self.remove(pending)
 
     def on_done(self, done: p.Done) -> bool:
+        """Finish or retry a call.
+
+        An incarnation that was cut off may still answer after the next has started. Its results are
+        dropped.
+        """
         finished = done.finished
         pending = self._pushed.pop(finished.task, None) if done.grant == self.incarnation else None
         if pending is None:
@@ -161,6 +182,7 @@ class ActorRoute:
         return True
 
     def on_lost(self, lost: p.GrantLost) -> None:
+        """Handle the host's word that the present incarnation has ended."""
         if lost.grant != self.incarnation:
             return
         oldest, begun = next(iter(self._pushed.values()), None), set(lost.begun)
@@ -183,7 +205,12 @@ class ActorRoute:
         final: bool = False,
         failure: Failure | None = None,
     ) -> None:
-        """Unless the host has said which calls reached the actor, any of them may have."""
+        """Take back the pushed calls, as the incarnation that had them is gone.
+
+        Those in `begun` reached the actor, and use a retry or fail. The rest go to the next
+        incarnation, in order. If `begun` is None the host has not said, and any may have reached
+        it.
+        """
         self.node, pushed, self._pushed = "", self._pushed, {}
         exhausted = []
         for key, pending in reversed(pushed.items()):
@@ -203,6 +230,7 @@ class ActorRoute:
             self.on_unrecorded(self.incarnation)
 
     def _advance(self, caller: str) -> None:
+        """Send the calls at the front of a caller's queue, up to one that must wait."""
         if not (queue := self._caller_queues.get(caller)):
             self._caller_queues.pop(caller, None)
             return
@@ -241,6 +269,8 @@ class ActorRoute:
 
 
 class ActorCalls:
+    """The routes of this home, one for each actor that it has lately called."""
+
     def __init__(
         self,
         peers: Peers,
@@ -259,11 +289,12 @@ class ActorCalls:
         self._withdrawals = withdrawals
         self._background = background
         self._routes: dict[ObjectId, ActorRoute] = {}
-        # By where each actor was last found.
+        # The routes, by the node where their actor was last found.
         self._routes_to: defaultdict[NodeRef, set[ActorRoute]] = defaultdict(set)
         peers.on_death(self._on_death)
 
     def submit(self, pending: PendingTask) -> None:
+        """Admit a call, and send it once it has its inputs and its turn."""
         if not self._tasks.admit(pending):
             return
         if (route := self._routes.get(pending.task.actor)) is None:
@@ -278,14 +309,16 @@ class ActorCalls:
             self._tasks.await_inputs(pending, route.add)
 
     async def kill(self, request: p.KillActor) -> p.Ack:
-        """Once this returns, no later call from this node reaches that incarnation."""
+        """Kill an actor. Afterwards, no call from this node reaches that incarnation."""
         await self._objects.ready(request.actor)
         actor_id, incarnation = p.hex_of(request.actor), 0
         try:
             if request.restart:
                 found = (await self._waits.actor_restarts(actor_id, 0)).actor
-                # Of one that waits to be placed, it is the incarnation to come.
-                incarnation = found.incarnation + (found.actor.state in _UNPLACED)
+                incarnation = found.incarnation
+                # If the actor waits to be placed, the kill is for the incarnation to come.
+                if found.actor.state in _UNPLACED:
+                    incarnation += 1
             cause = Cause(code=Cause.KILLED_TO_RESTART if request.restart else Cause.KILLED)
             kill = KillActor(id=actor_id, cause=cause, restart_incarnation=incarnation)
             answer = (await self._leader.call(Call(kill_actor=kill))).actor
@@ -302,6 +335,8 @@ class ActorCalls:
         return p.Ack()
 
     def _await_record(self, route: ActorRoute, incarnation: int) -> None:
+        """Tell a route when the GCS has recorded the end of an incarnation."""
+
         async def await_record() -> None:
             # The GCS refuses only if it has forgotten the actor since its death.
             with contextlib.suppress(Refused):
@@ -311,7 +346,9 @@ class ActorCalls:
         self._background.spawn(await_record())
 
     async def _follow(self, route: ActorRoute) -> None:
-        # The handle may have got here before its actor was created: its object tells when.
+        """Keep a route in step with the GCS, until its actor is dead or it has long been idle."""
+        # A handle may reach this node before the GCS knows its actor. The handle's object gets its
+        # value once the GCS does, so that is awaited before asking.
         created, node = await self._objects.ready(route.actor), ""
         try:
             if created.failure in _NEVER_CREATED:
@@ -337,7 +374,7 @@ class ActorCalls:
             del self._routes_to[node]
 
     async def _next_actor_state(self, route: ActorRoute) -> ActorAnswer | None:
-        """None once the route has been idle for long."""
+        """Wait for the actor's next start or its death. None if the route falls idle first."""
         next_state = self._waits.actor(route.id, route.incarnation)
         try:
             while route.used or route.has_calls:
@@ -351,13 +388,17 @@ class ActorCalls:
             next_state.cancel()
 
     async def _last_results(self, route: ActorRoute) -> None:
-        """The GCS's word of an incarnation's end can overtake what its host sent before that."""
+        """Wait briefly until all that the actor's host has sent so far has been handled.
+
+        The GCS's word of an incarnation's end can overtake that host's last results.
+        """
         if route.node and route.has_calls:
             with contextlib.suppress(NodeGone, TimeoutError):
                 async with asyncio.timeout(_LAST_RESULTS_TIMEOUT_S):
                     await self._peers.ask(route.node, p.Ping())
 
     async def _death(self, route: ActorRoute, answer: ActorAnswer) -> Value:
+        """Return the failure that the calls to a dead actor get."""
         withdrawal = await self._withdrawals.failure(route.job, [route.id, route.group_id])
         actor, kind = answer.actor, _DEATHS.get(answer.failure, Failure.ACTOR_DIED)
         fate = (
@@ -374,15 +415,17 @@ class ActorCalls:
 
 
 def _blocks_later_calls(pending: PendingTask) -> bool:
-    """Whether its caller's later calls must wait for its result, as a retry would follow them.
+    """True if the caller's later calls must wait for this one's result.
 
-    A crash needs no such care, since the calls behind it are lost too and sent again in order.
+    A call that is retried for its exception would otherwise run after them. A crash needs no such
+    care, since the calls behind it are lost too and sent again in order.
     """
     task = pending.task
     return bool(task.retry_on and pending.retries and task.ordered and not task.concurrency_group)
 
 
 def _lost(actor_id: str, name: str, detail: str, restarts: bool, failure: Failure | None) -> Value:
+    """Return the failure of a call that had reached an incarnation when that ended."""
     what, kind = f"the actor died during {name}()", failure or Failure.ACTOR_DIED
     if restarts:
         what, kind = f"{what}, and is being restarted", Failure.ACTOR_UNAVAILABLE

@@ -1,4 +1,8 @@
-"""As home: the tasks of one class that have their inputs, and the leases held for them."""
+"""Queues the tasks of one class that have their inputs, and pushes them to their leases.
+
+The node's reports tell the GCS how many leases each backlog wants. A lease is reused for task after
+task, and given up by leaving it out of the next report. This is the per-task path.
+"""
 
 import asyncio
 from collections import Counter, OrderedDict
@@ -23,8 +27,8 @@ MAX_PIPELINED = 128
 # ask for this many more at a time, and only while none of them has proved short for this long.
 ZERO_RESOURCE_LEASES_STEP = 8
 _ZERO_RESOURCE_LEASES_PAUSE_S = 0.1
-# Behind a longer queue the class has all the room that there is, so a new grant could only choose
-# the node that has just come free.
+# With a longer queue than this, the class is using all the free resources that there are. A new
+# grant could then only choose the node that has just come free, so leases are reused.
 SATURATING_QUEUE = 100
 # These keep a backlog's list of functions, which is logged, short.
 _MAX_TASKS_IN_ORDER = 200
@@ -33,6 +37,8 @@ _MAX_FUNCTIONS_NAMED = 20
 
 
 class BacklogLease:
+    """A lease as its backlog sees it, with the tasks that are pushed under it."""
+
     __slots__ = ("id", "idle_since_s", "node", "pushed", "recalled", "sequence", "window")
 
     def __init__(self, lease_id: int, node: NodeRef, sequence: int) -> None:
@@ -40,14 +46,14 @@ class BacklogLease:
         self.node = node
         self.sequence = sequence
         self.pushed: dict[ObjectId, PendingTask] = {}
-        # How many tasks it may have at once.
+        # How many tasks may be pushed under it at once.
         self.window = 1
         self.recalled = False
         self.idle_since_s = 0.0
 
 
 class QueuedTasks:
-    """Deeper tasks go first, as their parents wait for them; then older ones."""
+    """The tasks that wait for a lease. Deeper ones go first, as parents wait; then older ones."""
 
     def __init__(self) -> None:
         self._by_depth: dict[int, OrderedDict[ObjectId, PendingTask]] = {}
@@ -59,9 +65,10 @@ class QueuedTasks:
         return chain.from_iterable(self._by_depth[depth].values() for depth in depths)
 
     def functions(self) -> list[tuple[str, int]]:
-        """Count its tasks by function: exactly in order at the front, and in all further back.
+        """Count the tasks by function: exactly in order at the front, and in total further back.
 
-        Empty if there is only one. The functions past a limit are counted under no name.
+        The list is empty if there is only one function. Those past a limit are counted under no
+        name.
         """
         if len(self._count_by_name) < 2:
             return []
@@ -70,12 +77,12 @@ class QueuedTasks:
         rest = Counter(dict(islice(self._count_by_name.items(), _MAX_FUNCTIONS_NAMED)))
         for name, count in runs:
             rest[name] -= count
-        runs += (+rest).items()
+        runs += [(name, count) for name, count in rest.items() if count > 0]
         unnamed = self.count - sum(count for _, count in runs)
         return [*runs, ("", unnamed)] if unnamed else runs
 
     def firsts(self) -> Iterator[PendingTask]:
-        """The next task at each depth."""
+        """Yield the next task at each depth."""
         return (next(iter(tasks.values())) for tasks in self._by_depth.values())
 
     def add(self, pending: PendingTask, first: bool = False) -> None:
@@ -99,14 +106,19 @@ class QueuedTasks:
         if not tasks:
             del self._by_depth[pending.task.depth]
         self.count -= 1
-        if left := self._count_by_name[name := pending.task.name] - 1:
+        name = pending.task.name
+        if left := self._count_by_name[name] - 1:
             self._count_by_name[name] = left
         else:
             del self._count_by_name[name]
 
 
 class TaskBacklog:
-    """It ends when it has neither tasks nor leases, and its class then starts under a new id."""
+    """The TaskQueue of one task class.
+
+    It ends when it has neither tasks nor leases. The next task of its class starts a backlog with a
+    new id.
+    """
 
     def __init__(
         self,
@@ -125,6 +137,7 @@ class TaskBacklog:
         # Every task that has its inputs and has not finished, whether queued, paused or pushed.
         self.wanted = 0
         self._loop = asyncio.get_running_loop()
+        # When a lease was last granted, or a task last finished.
         self.progress_s = self._loop.time()
         self._tasks = tasks
         self._reporter = reporter
@@ -132,7 +145,8 @@ class TaskBacklog:
         # The tasks in a crash loop, which want no lease until they are back in the queue.
         self.paused = CrashPauses(self._resume)
         self._idle: dict[int, BacklogLease] = {}
-        # Busy, with room in their windows. A plain dict is slow to give up its first, in turn.
+        # The busy leases whose windows are not full. A plain dict would be slow to pop from the
+        # front.
         self._open: OrderedDict[int, BacklogLease] = OrderedDict()
         self._linger: asyncio.TimerHandle | None = None
         self._ended = False
@@ -145,6 +159,7 @@ class TaskBacklog:
         return self.wanted - len(self.paused)
 
     def describe(self) -> reports_pb2.Backlog:
+        """Return this backlog's entry in a report."""
         first = next(iter(self.queue), None)
         if first:
             self.name = first.task.name
@@ -161,12 +176,15 @@ class TaskBacklog:
         )
 
     def _oldest_submitted_us(self) -> int | None:
-        behind_another = (
-            each for x in self.leases.values() for each in islice(x.pushed.values(), 1, 2)
-        )
-        return min((x.submitted_us for x in (*self.queue.firsts(), *behind_another)), default=None)
+        """Return when the oldest task that has not begun was submitted, if there is one."""
+        waiting = list(self.queue.firsts())
+        for lease in self.leases.values():
+            # The first task under a lease is running, so the second is the oldest that waits.
+            waiting += islice(lease.pushed.values(), 1, 2)
+        return min((pending.submitted_us for pending in waiting), default=None)
 
     def _zero_resource_leases_wanted(self) -> int:
+        """Return how many leases to ask for, for tasks that take no resources."""
         if (
             self.runnable > self._zero_resource_leases
             and self._loop.time() >= self._zero_resource_leases_due_s
@@ -183,6 +201,7 @@ class TaskBacklog:
         self.wanted += 1
         self.queue.add(pending)
         self._dispatch()
+        # This is the first task for which there is no lease, so it waits for the next report.
         if self.queue.count == 1 and self.runnable == len(self.leases) + 1:
             self._reporter.urgent()
 
@@ -197,6 +216,7 @@ class TaskBacklog:
         self._dispatch()
 
     def grant(self, lease_id: int, node: NodeRef, sequence: int) -> None:
+        """Take up a new lease. `sequence` is that of the log batch which granted it."""
         if lease_id not in self.leases:
             self.leases[lease_id] = BacklogLease(lease_id, node, sequence)
             self.progress_s = self._loop.time()
@@ -204,6 +224,7 @@ class TaskBacklog:
             self._dispatch()
 
     def recall(self, lease_id: int) -> None:
+        """Push nothing more under a lease, and give it up once its tasks are accounted for."""
         if lease := self.leases.get(lease_id):
             lease.recalled = True
             self._classify(lease)
@@ -211,6 +232,9 @@ class TaskBacklog:
         self._reporter.urgent()
 
     def on_done(self, done: p.Done) -> bool:
+        """Finish or retry a task, and size its lease's window by how long the task took."""
+        # A result may come after its task was retried elsewhere. It counts only under the lease
+        # that has the task at present.
         lease, finished = self.leases.get(done.grant), done.finished
         pending = lease.pushed.pop(finished.task, None) if lease else None
         if lease is None or pending is None:
@@ -220,6 +244,8 @@ class TaskBacklog:
         if affordable > 1:
             self._zero_resource_leases_due_s = self.progress_s + _ZERO_RESOURCE_LEASES_PAUSE_S
         lease.window = max(1, min(lease.window + 1, affordable, MAX_PIPELINED))
+        # A task that blocked lent out its CPU, and may have resumed while that was in use. Its
+        # lease is not reused, so the overdraft ends with that task.
         lease.recalled |= done.lent
         if self._wants_new_choice(lease):
             lease.window = 1
@@ -236,12 +262,17 @@ class TaskBacklog:
         return True
 
     def _wants_new_choice(self, lease: BacklogLease) -> bool:
-        """The GCS chooses a node only when it grants a lease."""
+        """True if a lease's next task should get a new choice of node.
+
+        The GCS chooses a node only when it grants a lease. That matters for SPREAD, and for a lease
+        that spilled from its preferred node.
+        """
         preference = self.task_class.preference
         spilled = preference.spills and p.id_of(lease.node) != preference.node_id
         return preference.spread or spilled
 
     def on_returned(self, returned: p.TasksReturned) -> None:
+        """Put the tasks that a host gave back at the front of the queue."""
         if lease := self.leases.get(returned.grant):
             lease.window = 1
             taken = [lease.pushed.pop(key) for key in returned.tasks if key in lease.pushed]
@@ -250,6 +281,7 @@ class TaskBacklog:
             self._dispatch()
 
     def on_lost(self, lost: p.GrantLost) -> None:
+        """Give up a lease that has ended. Its tasks that had begun use a retry, or fail."""
         if (lease := self.leases.get(lost.grant)) is None:
             return
         self._give_up(lease)
@@ -274,29 +306,32 @@ class TaskBacklog:
         self._dispatch()
 
     def _resume(self, pending: PendingTask) -> None:
+        """Queue a task again after its pause in a crash loop."""
         self.queue.add(pending)
         self._dispatch()
         self._reporter.urgent()
 
     def on_death(self, node: NodeRef, detail: str, reached: bool = True) -> None:
-        """Any task that was pushed there may have begun, unless no message reached the node."""
+        """Lose every lease on a dead node. If it was reached, any task there may have begun."""
         for lease in [lease for lease in self.leases.values() if lease.node == node]:
             begun = list(lease.pushed) if reached else []
             self.on_lost(p.GrantLost(self.id, lease.id, begun, detail, failure=Failure.NODE_DIED))
 
     def fail_all(self, failure: Value) -> None:
+        """Fail every task, pushed ones included, and end the backlog."""
         unfinished = [each for lease in self.leases.values() for each in lease.pushed.values()]
         unfinished += [*self.queue, *self.paused.remove_all()]
         self._end()
         self._fail(unfinished, lambda _: failure)
 
     def fail_waiting(self, failure: Value) -> None:
-        """Those that run, on a node that has since stopped taking such work, may finish."""
+        """Fail the queued tasks. Those that are pushed may still finish."""
         waiting, self.queue = list(self.queue), QueuedTasks()
         self._fail(waiting, lambda _: failure)
         self._dispatch()
 
     def _requeue(self, again: list[PendingTask]) -> None:
+        """Put tasks back at the front of the queue, in their order. Cancelled ones fail."""
         cancelled = []
         for pending in reversed(again):
             pending.push = None
@@ -311,10 +346,12 @@ class TaskBacklog:
         self._tasks.fail_each(failing, failure_of)
 
     def _dispatch(self) -> None:
+        """Push queued tasks while a lease can take them, and end the backlog if nothing is left."""
         if self._ended:
             return
         while self.queue.count and (self._idle or self._open):
-            # The lease that idled last, so that spare ones expire; or else each open one in turn.
+            # Take the lease that went idle last, so that unneeded ones expire; or else each open
+            # one in turn.
             _, lease = self._idle.popitem() if self._idle else self._open.popitem(last=False)
             pending = self.queue.pop()
             lease.pushed[pending.task.id] = pending
@@ -328,7 +365,7 @@ class TaskBacklog:
         self._reporter.changed()
 
     def _classify(self, lease: BacklogLease) -> None:
-        """File a lease by what it can take now."""
+        """Sort a lease into idle, open or full, or give it up if it is recalled and empty."""
         self._open.pop(lease.id, None)
         if lease.recalled:
             if not lease.pushed:
@@ -363,6 +400,7 @@ class TaskBacklog:
 
 
 def _crashed(task: p.Task, lost: p.GrantLost) -> Value:
+    """Return the failure of a task whose last try was lost."""
     tries = f" in {task.retries + 1} tries" if task.retries > 0 else ", and has no retries"
     detail = f"{task.name}() did not finish{'' if lost.final else tries}: {lost.detail}"
     return failed(lost.failure or Failure.WORKER_CRASHED, detail)

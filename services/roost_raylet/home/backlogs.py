@@ -1,4 +1,7 @@
-"""As home: one backlog for each class, kept in step with the GCS's notices."""
+"""Keeps one backlog for each task class, and passes on to it what concerns its leases.
+
+That is the GCS's notices, tasks that a host gives back, and the deaths of nodes.
+"""
 
 from collections.abc import Iterator
 
@@ -16,6 +19,8 @@ from roost_raylet.links.peers import Peers
 
 
 class Backlogs:
+    """The backlogs of this home. One is made when a task of a new class has its inputs."""
+
     def __init__(
         self,
         peers: Peers,
@@ -41,11 +46,12 @@ class Backlogs:
         return queue if isinstance(queue, TaskBacklog) else None
 
     def submit(self, pending: PendingTask) -> None:
+        """Admit a task, and add it to its backlog once it has its inputs."""
         if self._tasks.admit(pending):
             self._tasks.await_inputs(pending, self._add)
 
     def on_lease(self, notice: notices.LeaseNotice, sequence: int) -> None:
-        """A lease that is not taken up here is left out of the next report, and so given up."""
+        """Apply a notice about a lease. One that is not taken up is left out of the next report."""
         backlog, node = self.get(notice.demand_id), p.node_ref(notice.node_id, notice.node_address)
         if backlog is None:
             return
@@ -53,10 +59,12 @@ class Backlogs:
             if not self._peers.death_of(node):
                 backlog.grant(notice.id, node, sequence)
         else:
-            # Even if it has ended, its host or that node's death will account for each task on it.
+            # The notice that a lease has ended can overtake its last results. So this only stops
+            # the pushing: the host's Done or GrantLost, or its death, accounts for each task.
             backlog.recall(notice.id)
 
     def on_refused(self, notice: notices.BacklogRefusedNotice) -> None:
+        """Fail all the tasks of a backlog that the GCS has refused."""
         if (backlog := self.get(notice.id)) is None:
             return
         group_removed = notice.cause.code == Cause.GROUP_REMOVED

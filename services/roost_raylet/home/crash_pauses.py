@@ -1,4 +1,7 @@
-"""As home: holds back the tasks and calls that are in a crash loop, between their tries."""
+"""Delays the retries of tasks and calls that keep crashing, so that they do not spin.
+
+Each backlog and each actor route has its own CrashPauses.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -35,7 +38,7 @@ class CrashPauses:
         return True
 
     def after_exception(self, pending: PendingTask) -> bool:
-        """A retried exception counts as a crash only if no limit would ever end the retries."""
+        """Count a retried exception as a crash, if retries are unlimited. True if it is paused."""
         return pending.retries < 0 and self.after_crash(pending, _RAISED_AGAIN)
 
     def left_ms(self, pending: PendingTask) -> int | None:
@@ -45,7 +48,7 @@ class CrashPauses:
         return round(1000 * (timer.when() - asyncio.get_running_loop().time()))
 
     def remove(self, pending: PendingTask) -> bool:
-        """Returns True if the task was paused."""
+        """End a task's pause without resuming it. Return True if it was paused."""
         if timer := self._timers.pop(pending, None):
             timer.cancel()
         return timer is not None

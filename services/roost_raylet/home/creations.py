@@ -1,4 +1,9 @@
-"""As owner: the actors that this node's processes create, and the groups that they wait for."""
+"""Creates the actors of this node's processes at the GCS, and looks after them as their owner.
+
+An actor is named by an object that its handles refer to. That object gets its value when the GCS
+has logged the actor, and its freeing kills the actor unless that is detached. The objects that a
+group's `ready()` returns are made here too.
+"""
 
 import asyncio
 import contextlib
@@ -22,12 +27,12 @@ from roost_raylet.objects.table import ObjectTable
 
 
 class OwnedActor:
-    """The maker of the object that an actor's handles refer to."""
+    """An actor that this node owns. It is the producer of the object behind its handles."""
 
     def __init__(self, request: p.CreateActor, job: p.JobInfo, leader: LeaderClient) -> None:
         self.request = request
         self.job = job
-        # What it needs in order to start, until it has started for the last time.
+        # The objects that it needs in order to start, until it has started for the last time.
         self.refs: tuple[ObjectId, ...] = (request.constructor, *request.inputs)
         self.created = False
         self.spec = ActorSpec.FromString(request.spec)
@@ -39,13 +44,14 @@ class OwnedActor:
         return p.TransferredActor(self.request, self.job, self.refs)
 
     def on_freed(self) -> None:
+        """Kill the actor, unless it is detached, as no handle to it is left."""
         if not (self.spec.detached or self.ended):
             kill = calls.KillActor(id=self.spec.id, cause=Cause(code=Cause.NO_HANDLE_LEFT))
             self._leader.call(Call(kill_actor=kill)).add_done_callback(ignore_refusal)
 
 
 class GroupWait:
-    """The maker of the object that `ready()` returns."""
+    """The producer of the object that a group's `ready()` returns."""
 
     def __init__(self, group_id: str, answer: asyncio.Future[calls.Answer]) -> None:
         self.group_id = group_id
@@ -56,6 +62,8 @@ class GroupWait:
 
 
 class Creations:
+    """The actors that this node owns, and its waits for groups."""
+
     def __init__(
         self,
         leader: LeaderClient,
@@ -73,10 +81,11 @@ class Creations:
         self._withdrawals = withdrawals
         self._reporter = reporter
         self._background = background
-        # Those that die with this node, or whose constructors it must keep.
+        # The actors that die with this node, or whose constructors it must keep.
         self.actors: dict[ObjectId, OwnedActor] = {}
 
     def create_actor(self, request: p.CreateActor, job: p.JobInfo) -> None:
+        """Ask the GCS for a new actor, and keep references to what it is built from."""
         actor = self.actors[request.actor] = OwnedActor(request, job, self._leader)
         self._objects.create(request.actor, actor)
         self._objects.add_refs(actor.refs)
@@ -92,6 +101,7 @@ class Creations:
         self._reporter.changed()
 
     def take_ownership(self, transferred: p.TransferredActor) -> None:
+        """Become the owner of an actor that a node transferred before it left."""
         request = transferred.request
         actor = self.actors[request.actor] = OwnedActor(request, transferred.job, self._leader)
         actor.refs, actor.created = transferred.refs, True
@@ -101,11 +111,13 @@ class Creations:
         self._background.spawn(self._own(actor, None))
 
     def watch_group(self, request: p.WatchGroup, job: p.JobInfo) -> None:
+        """Create an object that gets its value when a group is placed, or fails on its removal."""
         wait = GroupWait(request.group_id, self._waits.group(request.group_id))
         self._objects.create(request.id, wait)
         self._background.spawn(self._fulfil_when_placed(request, job, wait))
 
     async def _own(self, actor: OwnedActor, creation: asyncio.Future[calls.Answer] | None) -> None:
+        """Follow an actor until it needs no owner. `creation` is None if it was transferred."""
         spec = actor.spec
         try:
             if creation and not await self._is_created(actor, creation):
@@ -126,6 +138,7 @@ class Creations:
             self._reporter.changed()
 
     async def _is_created(self, actor: OwnedActor, creation: asyncio.Future[calls.Answer]) -> bool:
+        """Wait for the GCS's answer, and pass it to the handles' object. True if it accepted."""
         try:
             await creation
         except Refused as refusal:
@@ -133,7 +146,8 @@ class Creations:
             failure = await self._refused(actor.spec, actor.job, refusal)
             self._objects.fulfil(actor.request.actor, failure)
         else:
-            # Its host and its callers wait for the object, and so for this.
+            # The actor may start before its backup is stored. Its host and its callers wait for the
+            # handles' object, so that gets its value only afterwards.
             if needs_backup(actor.spec) and not actor.spec.awaits_inputs:
                 await self._actor_backups.store(actor.spec, actor.request.constructor, actor.job)
             actor.created = True
@@ -143,14 +157,17 @@ class Creations:
         return actor.created
 
     async def _next_incarnation(self, actor_id: str, after: int) -> int:
-        """0 once it is dead."""
+        """Wait until an actor is alive again, and return its incarnation, or 0 if it is dead."""
         with contextlib.suppress(Refused):
             answer = (await self._waits.actor(actor_id, after)).actor
             return 0 if answer.actor.state == ActorState.DEAD else answer.incarnation
         return 0
 
     def _schedule_when_ready(self, actor: OwnedActor) -> None:
-        """An input that failed is ready too: the constructor then fails with its error."""
+        """Tell the GCS to place an actor once its inputs have values and it is backed up.
+
+        An input that failed is ready too: the constructor then fails with its error.
+        """
         missing = set(actor.request.inputs)
 
         def on_ready(input_id: ObjectId, value: Value) -> None:
@@ -178,6 +195,7 @@ class Creations:
             self._objects.when_ready(input_id, on_ready)
 
     async def _refused(self, spec: ActorSpec, job: p.JobInfo, refusal: Refused) -> Value:
+        """Return the failure for the handles of an actor that the GCS would not create."""
         if refusal.code == "ALREADY_EXISTS":
             return failed(Failure.NAME_TAKEN, str(refusal))
         detail = f"the actor {spec.class_name} could not be created: {refusal}"

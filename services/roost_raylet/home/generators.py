@@ -1,4 +1,8 @@
-"""As owner: the items of a generator, from when they are yielded until they are read."""
+"""Keeps the items of a streaming generator at its owner, from when they are yielded until read.
+
+It also paces the generator, which could otherwise outrun its reader or the network. The worker asks
+for capacity every few hundred items, and the answer waits while too many are unread.
+"""
 
 import asyncio
 from collections import deque
@@ -14,9 +18,10 @@ MAX_UNREAD_BYTES = 2**30
 
 
 class Stream:
-    """It holds the unread items, and after them one object that has no value yet.
+    """One generator's unread items, and after them one object that has no value yet.
 
-    The reader waits for that one, which becomes the next item or the end of the stream.
+    The reader waits for that object, which becomes the next item or the end of the stream. So
+    `get`, `wait`, `cancel` and `why` treat a stream's next item like any other object.
     """
 
     def __init__(
@@ -52,7 +57,10 @@ class Stream:
         return p.item_id(self._task_id, self.count)
 
     def add(self, index: int, value: Value) -> bool:
-        """False if nobody will read it, or if it came from an earlier try already."""
+        """Append an item. Return False if nobody will read it, or the stream has it already.
+
+        A retry yields the same items again from index 0, and those are dropped.
+        """
         if self._dropped or index != self.count:
             return False
         item = self.next_id
@@ -68,6 +76,7 @@ class Stream:
             self._objects.fulfil(self.next_id, p.END_OF_STREAM)
 
     def read(self, count: int) -> None:
+        """Remove the stream's references to the first `count` items, which the reader has taken."""
         while self._read < count and self._unread_sizes:
             self._objects.remove_refs([p.item_id(self._task_id, self._read)])
             self._unread_bytes -= self._unread_sizes.popleft()
@@ -75,17 +84,18 @@ class Stream:
         self._changed.set()
 
     def on_freed(self) -> None:
-        """The reader is gone."""
+        """Free the unread items and refuse later ones, as the reader has dropped the stream."""
         self._dropped = True
         self.stop_pausing()
         self._remove_refs([p.item_id(self._task_id, n) for n in range(self._read, self.count + 1)])
 
     def stop_pausing(self) -> None:
+        """Let the generator run on, as it is ending or nobody will read its items."""
         self._pausing = False
         self._changed.set()
 
     async def await_capacity(self, index: int) -> int:
-        """Waits until this item may be yielded, and returns how many may be in all."""
+        """Wait until item `index` may be yielded, and return how many items may be in all."""
         while self._pausing and index >= self._limit():
             full = len(self._unread_sizes) >= MAX_UNREAD_ITEMS
             if self._on_full and (full or self._unread_bytes >= MAX_UNREAD_BYTES):

@@ -1,7 +1,7 @@
-"""As home: the tasks of a worker that has ended, which end too once nobody refers to their results.
+"""Cancels the tasks of a worker that has ended, once nobody refers to their results.
 
-A task that returns lets go of what it submitted, and an actor never does. Ending a running task
-kills its worker, so that task's own tasks are orphans next.
+When a task returns, the tasks that it submitted stop depending on its worker. An actor's never do.
+Cancelling a running task kills its worker, so that task's own tasks are orphans next.
 """
 
 import asyncio
@@ -28,19 +28,20 @@ class Submitter:
         self._to_review: deque[PendingTask] = deque()
 
     def add(self, pending: PendingTask) -> None:
+        """Note a task that the process has submitted. A driver's end with their job instead."""
         if pending.task.parent or self.is_actor:
             self._children[pending.task.id] = pending
             pending.siblings = self._children
 
     def on_finished(self) -> None:
-        """The process has finished a task or a call."""
+        """Forget the children of a task that has returned. An actor keeps its children."""
         if self._children and not self.is_actor:
             self._children = {}
 
     def on_gone(self) -> None:
-        """The process has ended. Its references have not been released yet."""
+        """Make orphans of the process's tasks. Call this before its references are removed."""
         review_later = self._review_later
-        # The youngest go first, so that none is pushed because an older one left its line.
+        # The youngest go first, so that none is pushed because an older one left its queue.
         for pending in reversed(self._children.values()):
             task = pending.task
             if task.actor and any(map(self._objects.is_awaited, task.result_ids())):
@@ -64,6 +65,7 @@ class Submitter:
                 asyncio.get_running_loop().call_soon(self._review_slice)
 
     def _review(self, pending: PendingTask) -> None:
+        """Cancel an orphan if nobody refers to its results, unless it must be delivered."""
         task, is_referenced = pending.task, self._objects.is_referenced
         if (
             pending.ended

@@ -1,4 +1,9 @@
-"""As home: each task from its submission to its result, whichever line it waits in."""
+"""Follows each task and actor call that was submitted on this node, up to its result.
+
+It creates the result objects, waits for the inputs, keeps references to what the task needs, and
+cancels or fails it. Where and when a task runs is up to its TaskQueue: a backlog, or the route to
+an actor.
+"""
 
 import contextlib
 import functools
@@ -37,7 +42,7 @@ _PRINTED_IF_UNREAD = frozenset(
 
 
 class PendingTask:
-    """A task that has not finished."""
+    """A task that has not finished. It is the producer of its result objects."""
 
     __slots__ = (
         "callee",
@@ -60,6 +65,8 @@ class PendingTask:
     def __init__(self, task: p.Task, job: p.JobInfo, caller: str) -> None:
         self.task = task
         self.job = job
+        # The submitting process with the concurrency group. One caller's calls to an actor keep
+        # their order.
         self.caller = caller
         self.submitted_us = now_us()
         self.missing_inputs = len(task.inputs)
@@ -67,26 +74,29 @@ class PendingTask:
         # How often in a row it has crashed, and the last cause.
         self.crashes: tuple[int, str] | None = None
         self.queue: TaskQueue | None = None
-        # The host and the grant, while it is there.
+        # The host and the grant, while the task is pushed.
         self.push: tuple[NodeRef, int] | None = None
         self.cancelled = False
         self.ended = False
         self.stream: Stream | None = None
-        # Its function or its actor, while it holds that.
+        # The object of its function or actor, while the task has a reference to that.
         self.callee: ObjectId = ""
         # The unfinished tasks of its submitter, which it leaves when it finishes.
         self.siblings: dict[ObjectId, PendingTask] | None = None
         self.on_result_freed: Callable[[PendingTask], None] | None = None
 
     def on_freed(self) -> None:
-        """One of its results has been freed. Unless it is an orphan, it runs all the same."""
+        """Note that one of the results was freed. Unless the task is an orphan, it still runs."""
         if self.on_result_freed:
             self.on_result_freed(self)
 
     def use_retry(self) -> bool:
+        """Take one retry. Return False if none is left, or the task has been cancelled."""
         if self.cancelled or not self.retries:
             return False
-        self.retries -= self.retries > 0
+        # A negative number is unlimited.
+        if self.retries > 0:
+            self.retries -= 1
         return True
 
 
@@ -96,27 +106,31 @@ class TaskQueue(Protocol):
     id: str
 
     def add(self, pending: PendingTask) -> None:
-        """It has its inputs."""
+        """Take a task that has all its inputs."""
 
     def remove(self, pending: PendingTask) -> None:
-        """It has ended without running."""
+        """Let go of a task that has ended without a result from its host."""
 
     def on_done(self, done: p.Done) -> bool:
-        """False if the result is from a grant that no longer counts."""
+        """Take a result. Return False if it is from a grant that has stopped counting."""
 
-    def on_lost(self, lost: p.GrantLost) -> None: ...
+    def on_lost(self, lost: p.GrantLost) -> None:
+        """Retry or fail the tasks that were pushed under a grant which has ended."""
 
 
 class Tasks:
+    """All the unfinished tasks of this home. It handles hosts' messages about them."""
+
     def __init__(self, peers: Peers, objects: ObjectTable, background: Background) -> None:
         self._peers = peers
         self._objects = objects
         self._background = background
+        # By demand id.
         self.queues: dict[str, TaskQueue] = {}
         self._unfinished: dict[ObjectId, PendingTask] = {}
-        # By parent, oldest first.
+        # The unfinished tasks that each task submitted, oldest first.
         self._children: defaultdict[ObjectId, dict[ObjectId, None]] = defaultdict(dict)
-        # The latest of each class.
+        # The latest environment of each task class.
         self._environments: dict[bytes, p.Environment] = {}
         peers.handle(p.Done, self._on_done)
         peers.handle(p.GrantLost, self._on_lost)
@@ -130,11 +144,11 @@ class Tasks:
         return bool(self._unfinished)
 
     def unfinished(self) -> list[PendingTask]:
-        """Oldest first."""
+        """Return the unfinished tasks, oldest first."""
         return list(self._unfinished.values())
 
     def admit(self, pending: PendingTask) -> bool:
-        """Create its results, and hold all that it refers to."""
+        """Create a task's results, and add references to what it needs. False if refused."""
         task = pending.task
         if task.environment:
             self._share_environment(task, task.environment)
@@ -149,9 +163,8 @@ class Tasks:
         pending.callee = task.code or task.actor
         self._objects.add_refs((pending.callee, *task.refs))
         self._unfinished[task.id] = pending
-        if (size_bytes := len(task.arguments)) >= COUNTED_FROM_BYTES and not (
-            self._objects.object_store.count(size_bytes)
-        ):
+        size_bytes = len(task.arguments)
+        if size_bytes >= COUNTED_FROM_BYTES and not self._objects.object_store.count(size_bytes):
             self._store_arguments(pending)
         if len(self._unfinished) > MAX_UNFINISHED_TASKS:
             detail = f"this node already has {MAX_UNFINISHED_TASKS:,} unfinished tasks"
@@ -159,7 +172,7 @@ class Tasks:
         return not pending.ended
 
     def await_inputs(self, pending: PendingTask, then: Callable[[PendingTask], None]) -> None:
-        """A task whose input failed fails in the same way, without running."""
+        """Call `then` once a task has its inputs. If one has failed, fail the task with it."""
         if not pending.missing_inputs:
             then(pending)
             return
@@ -187,11 +200,12 @@ class Tasks:
     def push(
         self, pending: PendingTask, queue: TaskQueue, node: NodeRef, grant: int, sequence: int
     ) -> None:
+        """Send a task to the host of a grant."""
         pending.push = node, grant
         self._objects.send(node, p.Push(queue.id, grant, sequence, pending.task), pending.task.refs)
 
     def finish(self, pending: PendingTask, values: Sequence[Value], ran: bool = True) -> None:
-        """Its line has let go of it."""
+        """Give a task its results, and remove its references. It has left its queue already."""
         task, pending.ended = pending.task, True
         if self._unfinished.pop(task.id, None):
             if pending.siblings:
@@ -228,14 +242,17 @@ class Tasks:
             self._objects.remove_refs([callee])
 
     def discard(self, finished: p.Finished) -> None:
-        """Of a try that does not count."""
+        """Free the results of a try that does not count."""
         self._objects.discard(finished.values)
 
     def fail(self, pending: PendingTask, failure: Value) -> None:
+        """Finish a task that is in no queue with a failure, or as cancelled if it was."""
         failure = CANCELLED if pending.cancelled else failure
         self.finish(pending, [failure] * pending.task.num_returns, ran=False)
 
     def fail_each(self, failing: list[PendingTask], failure_of: Callable[[p.Task], Value]) -> None:
+        """Fail many tasks that are in no queue. All count as ended at once, and fail in slices."""
+
         def fail(some: Sequence[PendingTask]) -> None:
             for pending in some:
                 self.fail(pending, failure_of(pending.task))
@@ -245,7 +262,7 @@ class Tasks:
         self._background.in_slices(failing, fail)
 
     def withdraw(self, pending: PendingTask, failure: Value) -> None:
-        """Fail a task that may still be in a line."""
+        """Fail a task that may still be in a queue."""
         if not pending.ended:
             pending.ended = True
             if pending.queue:
@@ -253,6 +270,7 @@ class Tasks:
             self.fail(pending, failure)
 
     def cancel(self, cancel: p.Cancel) -> None:
+        """Cancel the task behind an object, through its owner and, if it is pushed, its host."""
         if not self._objects.owns(cancel.id):
             self._peers.send_to_owner(cancel.id, cancel)
             return
@@ -274,6 +292,7 @@ class Tasks:
             self.withdraw(pending, failure)
 
     async def force_cancel(self, request: p.ForceCancel) -> p.Ack | p.Refusal:
+        """Cancel a task by killing its worker. This is refused for an actor's call."""
         if not self._objects.owns(request.id):
             try:
                 return await self._peers.ask_owner(request.id, request)
@@ -288,6 +307,7 @@ class Tasks:
         return p.Ack()
 
     async def await_stream_capacity(self, request: p.AwaitStreamCapacity) -> p.StreamCapacity:
+        """Wait until a generator may yield more. If its stream is gone, it may at once."""
         if not self._objects.owns(request.task):
             with contextlib.suppress(NodeGone):
                 return await self._peers.ask(p.owner_of(request.task), request)
@@ -296,7 +316,7 @@ class Tasks:
         return p.StreamCapacity(request.index + p.WINDOW_ITEMS)
 
     def cancel_children(self, cancel: p.Cancel) -> None:
-        """Of a task that runs on this node, which is therefore their home."""
+        """Cancel the tasks that a task submitted. It runs here, so this node is their home."""
 
         def cancel_each(children: Sequence[ObjectId]) -> None:
             for child in children:
@@ -307,6 +327,7 @@ class Tasks:
             self._background.in_slices(list(reversed(children)), cancel_each)
 
     def end_job(self, job_id: str, detail: str) -> None:
+        """Fail every unfinished task of a job that has ended."""
         failure = failed(Failure.CANCELLED, f"the task's job ended: {detail}")
 
         def withdraw(some: Sequence[PendingTask]) -> None:
@@ -317,11 +338,14 @@ class Tasks:
                         self.cancel(p.Cancel(pending.task.id, force=False, recursive=False))
                     self.withdraw(pending, failure)
 
-        # The youngest go first, so that none is pushed because an older one left its line.
+        # The youngest go first, so that none is pushed because an older one left its queue.
         self._background.in_slices(list(reversed(self._unfinished.values())), withdraw)
 
     def _share_fields(self, task: p.Task) -> None:
-        """Each message brings its own copy of what all calls of a function have in common."""
+        """Make a task use the same strings as others of its function, to save memory.
+
+        Each message brings its own copy of what all calls of a function have in common.
+        """
         task.name, task.task_class, task.code, task.digest, task.actor, task.method, task.parent = (
             _first_equal(
                 task.name,
@@ -335,7 +359,10 @@ class Tasks:
         )
 
     def _share_environment(self, task: p.Task, environment: p.Environment) -> None:
-        """Its variables and requirements may be far larger than the rest of a task."""
+        """Make a task use the same Environment as the last of its class, if they are equal.
+
+        Its variables and requirements may be far larger than the rest of a task.
+        """
         if (shared := self._environments.get(task.task_class)) == environment:
             task.environment = shared
             return
@@ -364,12 +391,17 @@ class Tasks:
         return Stream(task.id, yields, pending, objects, remove_refs, on_full)
 
     def _on_yielded(self, host: NodeRef, item: p.Yielded) -> None:
+        """Add an item to its stream, unless it comes from a host that the task has left."""
         pending = self._unfinished.get(item.task)
         stream = pending.stream if pending and pending.push and pending.push[0] == host else None
         if not (stream and stream.add(item.index, item.value)):
             self._objects.discard([item.value])
 
     def _print_if_never_read(self, pending: PendingTask, result_id: ObjectId, error: Value) -> None:
+        """Have the driver print an error if its object is freed with nobody reading it.
+
+        Otherwise a call whose result is dropped would fail in silence.
+        """
         print_error = functools.partial(self._print_unread, pending.job)
         self._objects.if_never_read(result_id, error, print_error)
 
@@ -392,6 +424,7 @@ class Tasks:
             self._peers.send(job.home, p.Output(job.id, "roost", escaped(text, keep="\n\t"), True))
 
     def _producer_of(self, result_id: ObjectId) -> PendingTask | None:
+        """Return the unfinished task behind a result or a stream's item, if there is one."""
         pending = self._unfinished.get(result_id) or self._objects.producer_of(result_id)
         if (yielder := self._unfinished.get(p.task_of(result_id))) and yielder.stream:
             pending = yielder
@@ -408,10 +441,11 @@ class Tasks:
 
 
 def fault(kind: Failure, error: Exception) -> Value:
-    """What stands in for a value when the raylet's own code has raised."""
+    """Return the failure that takes the place of a value when the raylet's own code has raised."""
     return failed(kind, f"a fault in the raylet, whose log has the traceback: {error!r}")
 
 
 @functools.lru_cache(maxsize=256)
 def _first_equal(*fields: str | bytes) -> tuple[Any, ...]:
+    """Return the arguments, or the equal ones of an earlier call, which the cache keeps."""
     return fields

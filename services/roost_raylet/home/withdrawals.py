@@ -1,4 +1,4 @@
-"""For `fail_impossible`: why a job's home withdrew an actor or a group.
+"""Remembers why a job's home withdrew an actor or a group under `fail_impossible`.
 
 The GCS knows only that it was killed or removed. Callers on any node ask the job's home, so that
 each of them raises the same typed error.
@@ -17,6 +17,8 @@ _MAX_KEPT = 100_000
 
 
 class Withdrawals:
+    """The latest withdrawals of this home, and the way to ask another home for its own."""
+
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._reasons: dict[str, Reason] = {}
@@ -28,6 +30,7 @@ class Withdrawals:
             del self._reasons[next(iter(self._reasons))]
 
     async def failure(self, job: p.JobInfo, demand_ids: Iterable[str]) -> Value | None:
+        """Return the error for the first of these demands that was withdrawn, if any was."""
         if job.options.fail_impossible and job.home:
             with contextlib.suppress(NodeGone):
                 answer = await self._peers.ask(job.home, p.FindWithdrawal(tuple(demand_ids)))
@@ -40,4 +43,5 @@ class Withdrawals:
 
 
 def impossible(reason: Reason) -> Value:
+    """Return the failure of work that can never run."""
     return Value(msgpack.encode(reason), failure=Failure.IMPOSSIBLE)

@@ -97,6 +97,8 @@ class ActorLease(WorkerLease):
         elif type(message) is p.Exiting and not self._last_word and self.worker:
             self._last_word, self._ended_itself = message, not self.ending
             raised = message.kind is p.ExitKind.CONSTRUCTOR_RAISED
+            # An owner may die while the constructor reads its objects. That start counts as a crash
+            # and uses a restart, and the next one is built from the backup.
             lost_its_class = raised and self._has_lost_an_owner(self._originals)
             self.status.final = not lost_its_class
             if not self.ending:
@@ -154,9 +156,11 @@ class ActorLease(WorkerLease):
             await self._construct(constructor, copies)
             await self._constructed.wait()
             if has_backup:
-                # The object behind its handles has no value until the spare is stored.
+                # The actor must not count as running before its backup is stored. The object behind
+                # its handles has no value until then.
                 await objects.ready(constructor.task.id)
-            # The owner lets go of the arguments when it hears that the actor is alive.
+            # The owner drops the arguments when it hears that the actor is alive, and the actor may
+            # have kept one. So the owners must first count this node's references.
             await objects.sync_refs(value.refs)
             self.status.phase = reports.LEASE_PHASE_RUNNING
             self.site.reporter.urgent()

@@ -106,7 +106,11 @@ class LocalLease:
         self.site.reporter.urgent()
 
     def _free_if_over(self) -> None:
-        """A crash stays in the reports until the GCS has read it, so that it is recorded."""
+        """Leave the reports once the lease is revoked and its processes are gone.
+
+        A kill, or the end of the job or group, may reach the GCS just ahead of a crash. So a crash
+        is reported until the lease has ended in the log, and replaces the recorded cause.
+        """
         if self.exited and self.revoked and (self._ended_in_log or not self.status.crashed):
             self._on_freed(self.notice.id)
 

@@ -78,6 +78,8 @@ class Host:
             # Under a revoked lease it joins the tasks that are lost when the worker has gone.
             lease.run(home, push.task)
         elif push.sequence > self._applied_sequence:
+            # The home heard of the grant before this host did. The push waits until the notices up
+            # to its log sequence have been applied.
             self._site.home.objects.add_refs(push.task.refs)
             self._early.setdefault(push.grant, []).append((home, push))
         else:

@@ -143,6 +143,7 @@ class TaskLease(WorkerLease):
 
     def on_exit(self, ended: Exit) -> None:
         worker, self.worker = self.worker, None
+        # The tickets that are left show which tasks never began. Those lose no retry.
         unused = worker.take_tickets_back() if worker else []
         begun = [visit for visit in self.visits.values() if visit.ticket not in unused]
         if worker and not worker.tasks_finished:
@@ -225,7 +226,11 @@ class TaskLease(WorkerLease):
             self._watch_first()
 
     def _take_back(self, worker: WorkerProcess, keep_first: bool = True) -> None:
-        """Return the tasks that have not begun."""
+        """Return the tasks that have not begun to their home, so that none sits behind a slow one.
+
+        The worker may begin a task at this very moment, or be stuck in C code and read no message.
+        The tickets settle it: each goes either to the worker or to this read.
+        """
         if keep_first and len(self.visits) < 2:
             return
         unused = set(worker.take_tickets_back())

@@ -1,4 +1,8 @@
-"""How a node leaves on purpose: after a drain, at the drain's deadline, or on SIGTERM."""
+"""Decides when a node leaves on purpose: after a drain, at the drain's deadline, or on SIGTERM.
+
+It starts and cancels the handover, tells the GCS in each report what still keeps the node, and at a
+deadline evicts the node's leases.
+"""
 
 import asyncio
 import contextlib
@@ -20,12 +24,14 @@ from roost_raylet.leaving.handover import POLL_S, Handover
 from roost_raylet.links.peers import Peers
 from roost_raylet.processes.forks import Forks
 
-# After a drain's deadline. The GCS declares the node dead a little later.
+# How long the handover may go on after a drain's deadline. The GCS declares the node dead a little
+# later.
 _LAST_HANDOVER_S = 50.0
-# The end of a preemption's grace is kept for what the work made last.
+# Work is evicted before a preemption's grace ends, to leave time for handing over its last results.
 _LAST_SHARE_OF_GRACE, _LAST_OF_GRACE_S = 0.25, 3.0
 _FLUSH_TIMEOUT_S = 2.0
-# So that an idle drain which failed is not started again at once.
+# A node reports itself pinned for this long after a failed drain, so that it is not drained for
+# idleness again at once.
 _PINNED_AFTER_FAILURE_S = 60.0
 _UNFINISHED = "tasks or calls that were submitted there have not finished"
 
@@ -33,7 +39,7 @@ log = structlog.get_logger()
 
 
 class _Deadline(NamedTuple):
-    """In the loop's time."""
+    """When a node must end its work and when it must go, in the loop's time, and why."""
 
     evict_at_s: float
     leave_at_s: float
@@ -44,6 +50,8 @@ _NO_DEADLINE = _Deadline(math.inf, math.inf, Cause.STOPPED)
 
 
 class Departure:
+    """The state of this node's drain or preemption, if it has one."""
+
     def __init__(
         self,
         home: HomeParts,
@@ -53,7 +61,7 @@ class Departure:
         reporter: Reporter,
         start_handover: Callable[[], Handover],
     ) -> None:
-        # It was asked to go, so it must not join again.
+        # True once the node has been asked to go, so that its raylet must not join again.
         self.is_final = False
         self._home = home
         self._host = host
@@ -72,11 +80,11 @@ class Departure:
 
     @property
     def cause(self) -> Cause:
-        """Why this node leaves, if it does so by itself."""
+        """Why the node is going, when it is not the GCS that ended it."""
         return Cause(code=self._deadline.cause_code)
 
     def on_notice(self, notice: NodeNotice) -> None:
-        """This node's own, while it is not dead."""
+        """Begin or cancel the handover, on a notice that this node is draining or alive."""
         if notice.state == NodeState.DRAINING:
             self.is_final |= not notice.idle
             self._begin()
@@ -93,7 +101,7 @@ class Departure:
             self._begun.clear()
 
     def preempt(self, grace_s: float) -> None:
-        """It starts at once, as the GCS may be away."""
+        """Begin to leave within `grace_s`. This does not wait for the GCS, which may be away."""
         self.is_final, self._grace_ends_s = True, self._now_s() + grace_s
         last_s = min(grace_s * _LAST_SHARE_OF_GRACE, _LAST_OF_GRACE_S)
         self._shorten(_Deadline(self._grace_ends_s - last_s, self._grace_ends_s, Cause.PREEMPTED))
@@ -101,6 +109,7 @@ class Departure:
         self._reporter.urgent()
 
     def describe(self, report: NodeReport) -> None:
+        """Add to a report what keeps this node from leaving."""
         home, handover = self._home, self._handover
         if handover:
             report.holds_objects = not handover.is_complete
@@ -117,7 +126,11 @@ class Departure:
             report.preempted_within_ms = max(int(1000 * (self._grace_ends_s - self._now_s())), 0)
 
     async def until_left(self) -> None:
-        """Returns when the raylet should go by itself. It is the GCS that ends any other drain."""
+        """Return when the raylet must go by itself, with its work ended and handed over.
+
+        That is at a deadline, or when a preempted node has nothing left. The GCS ends any other
+        drain.
+        """
         while not ((handover := self._handover) and self._is_due(handover)):
             await self._begun.wait()
             await asyncio.sleep(POLL_S)
@@ -134,6 +147,7 @@ class Departure:
             log.warning("leaving with objects that were not handed over", cause=cause)
 
     def _is_due(self, handover: Handover) -> bool:
+        """True if the deadline has come, or the node is preempted and has nothing left to do."""
         if self._now_s() >= self._deadline.evict_at_s:
             return True
         return (
@@ -147,6 +161,7 @@ class Departure:
         self._begun.set()
 
     def _shorten(self, other: _Deadline) -> None:
+        """Take the earlier of each time in the present deadline and another."""
         first = min(self._deadline, other)
         leave_at_s = min(self._deadline.leave_at_s, other.leave_at_s)
         self._deadline = first._replace(leave_at_s=leave_at_s)

@@ -1,4 +1,8 @@
-"""One drain's hand-over: the will goes to the heir, and each kept blob to a node that stays."""
+"""Hands over what a leaving node has that others need, for the length of one drain.
+
+It keeps the ownership transfer up to date at the head, and moves each primary copy of a blob to a
+node that stays. `Departure` starts it, and reports its progress to the GCS.
+"""
 
 import asyncio
 import contextlib
@@ -30,7 +34,7 @@ log = structlog.get_logger()
 
 
 class Handover:
-    """It goes on until it is called off, since running work makes and lends more objects."""
+    """Tries again and again until it is cancelled, since running work makes and lends objects."""
 
     def __init__(
         self,
@@ -57,7 +61,11 @@ class Handover:
 
     @property
     def is_complete(self) -> bool:
-        """But for objects that have no value yet. A pin is a reference that is still on its way."""
+        """True once nothing that others need is only here. Objects with no value are ignored.
+
+        A pin is a reference that is still on its way to another node, which has yet to borrow it.
+        So the node waits for its pins too.
+        """
         return (
             self._transfer.is_complete
             and not any(self._blobs_to_move())
@@ -66,16 +74,17 @@ class Handover:
 
     @property
     def obstacle(self) -> str:
-        """What more time for copying would not remove, if anything."""
+        """Why more time for copying would not complete the handover, or "" if it would."""
         return self.failure or (_UNREADY if self._transfer.unready else "")
 
     def cancel(self) -> None:
+        """Stop, and withdraw the ownership transfer, as the node is staying."""
         self._task.cancel()
         self._blobs.leaving = False
         self._transfer.revoke()
 
     async def finish(self) -> None:
-        """Returns once nothing is left that can be handed over."""
+        """Return once nothing is left that can be handed over."""
         await self._attempt()
         while not (self.is_complete or self.failure):
             await asyncio.sleep(POLL_S)
@@ -84,11 +93,14 @@ class Handover:
         reported = None
         while True:
             await self._attempt()
-            if reported != (reported := (self.is_complete, self.obstacle)):
+            progress = self.is_complete, self.obstacle
+            if progress != reported:
+                reported = progress
                 self._reporter.urgent()
             await asyncio.sleep(_TRY_AGAIN_S if self.failure else POLL_S)
 
     async def _attempt(self) -> None:
+        """Update the ownership transfer and move every blob that is due, and set `failure`."""
         failures: list[str] = []
 
         async def move_each(blobs: Iterator[ObjectId]) -> None:
@@ -112,11 +124,12 @@ class Handover:
         self.failure = failures[0] if failures else ""
 
     def _blobs_to_move(self) -> Iterator[ObjectId]:
-        """One that this node owns is needed only if its object is."""
+        """Yield the primary copies here, less this node's own blobs that no other needs."""
         needed, owns = self._transfer.blobs, self._objects.owns
         return (blob for blob in self._blobs.primary_copies if blob in needed or not owns(blob))
 
     async def _move_blob(self, blob: ObjectId) -> None:
+        """Offer a blob to one node after another. Raises HandoverFailed if none takes it."""
         peers, refusal = self._peers, ""
         tried = {"", peers.me}
         async for node in self._candidates(blob):
@@ -131,7 +144,7 @@ class Handover:
         raise HandoverFailed(f"no node took a large object: {refusal or 'no other node is left'}")
 
     async def _candidates(self, blob: ObjectId) -> AsyncIterator[NodeRef]:
-        """Those with a copy already, its owner, the heir, and last a few others."""
+        """Yield the nodes to offer a blob to: those with a copy, its owner, the head, others."""
         peers = self._peers
         with contextlib.suppress(NodeGone):
             found = await peers.ask_owner(blob, p.FindCopies(blob))
@@ -156,7 +169,7 @@ class Handover:
         return []
 
     async def _offer(self, blob: ObjectId, node: NodeRef) -> str:
-        """Why the node did not take it, if it did not."""
+        """Ask a node to take a blob's primary copy. Return why it did not, or "" if it did."""
         try:
             async with asyncio.timeout(_COPY_TIMEOUT_S):
                 answer = await self._peers.ask(node, p.TakePrimaryCopy(blob, self._peers.me))

@@ -1,4 +1,9 @@
-"""What a leaving node owns and others need: objects and actors, copied to its heir."""
+"""Copies the objects and actors that a leaving node owns, and that others need, to the head.
+
+The head is the transfer's *receiver*, and becomes their owner only when this node has gone. Until
+then objects are still lent and freed here, so each change is sent on as a TransferUpdate. The GCS
+is told too, so that it does not kill the actors with this node.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -23,6 +28,8 @@ class HandoverFailed(Exception):
 
 
 class OwnershipTransfer:
+    """What has been sent to the receiver, and what has yet to be. It is a LendingWatcher."""
+
     def __init__(
         self, peers: Peers, leader: LeaderClient, objects: ObjectTable, creations: Creations
     ) -> None:
@@ -30,18 +37,18 @@ class OwnershipTransfer:
         self._leader = leader
         self._objects = objects
         self._creations = creations
-        # The blobs of the objects in it.
+        # The blobs of the objects that have been sent.
         self.blobs: set[ObjectId] = set()
-        # Needed elsewhere, but with no value when last seen.
+        # The objects that others need, but that had no value when last looked at.
         self.unready: set[ObjectId] = set()
-        # Empty until the heir has been sent something, and again after a failure.
+        # Empty until the receiver has been sent something, and again after a failure.
         self._receiver: NodeRef = ""
         self._unsent: set[ObjectId] = set()
-        # With each one's blob, if it has one.
+        # The objects that have been sent, each with its blob if it has one.
         self._sent: dict[ObjectId, ObjectId] = {}
         self._freed: list[ObjectId] = []
         self._actors: set[ObjectId] = set()
-        # The heir that the GCS was told of, for each actor.
+        # For each actor, the receiver that the GCS was told of.
         self._adopted: dict[ObjectId, NodeRef] = {}
         self._adoption: asyncio.Future[Answer] | None = None
         self._sending = False
@@ -50,7 +57,11 @@ class OwnershipTransfer:
 
     @property
     def is_complete(self) -> bool:
-        """But for objects that have no value yet."""
+        """True once the head has all that others need. Objects with no value yet are ignored.
+
+        An object may be lent or freed after the last update was made. So this is false again as
+        soon as one more is needed, and while an update is on its way.
+        """
         return (
             not (self._unsent or self._sending)
             and self._receiver in ("", self._peers.transfer_receiver)
@@ -70,7 +81,7 @@ class OwnershipTransfer:
             self._freed.append(object_id)
 
     async def update(self) -> None:
-        """Bring the heir's copy up to date. Raises NotTaken."""
+        """Bring the receiver's copy up to date. Raises HandoverFailed."""
         if self._receiver not in ("", self._peers.transfer_receiver):
             self._start_over()
         self.on_lent(filter(self._objects.has_value, self.unready))
@@ -88,7 +99,7 @@ class OwnershipTransfer:
             self._adoption = self._adopt(self._receiver, new)
 
     def revoke(self) -> None:
-        """The node is staying."""
+        """Withdraw the transfer, as the node is staying."""
         self._objects.lending_watcher = None
         if receiver := self._peers.transfer_receiver:
             # No question has the number 0, so its reply is dropped.
@@ -99,6 +110,7 @@ class OwnershipTransfer:
             self._adopt(self._peers.me, adopted)
 
     def _next_batch(self) -> p.TransferUpdate | None:
+        """Return the next update to send, and count it as sent. None if nothing has changed."""
         owned = self._creations.actors
         batch = p.TransferUpdate(self._peers.me, reset=not self._receiver)
         batch.freed, self._freed = self._freed, []
@@ -107,11 +119,13 @@ class OwnershipTransfer:
         for key in owned.keys() - self._actors:
             if owned[key].created:
                 self._actors.add(key)
-                batch.actors.append(actor := owned[key].as_transferred())
+                actor = owned[key].as_transferred()
+                batch.actors.append(actor)
                 self.on_lent([key, *actor.refs])
         size_bytes = 0
         while self._unsent and len(batch.values) < _BATCH_OBJECTS and size_bytes < _BATCH_BYTES:
-            if value := self._objects.value_of(key := self._unsent.pop()):
+            key = self._unsent.pop()
+            if value := self._objects.value_of(key):
                 self.unready.discard(key)
                 batch.values[key], self._sent[key] = value, value.blob
                 self.blobs.add(value.blob)
@@ -125,8 +139,10 @@ class OwnershipTransfer:
         self._receiver = self._peers.transfer_receiver
         if not self._receiver:
             raise HandoverFailed("the cluster has no head to take its objects")
-        # The heir answers once its own holds count.
-        self._objects.add_refs(refs := batch.refs())
+        # What the batch refers to must live until the receiver has borrowed it, which is when it
+        # answers.
+        refs = batch.refs()
+        self._objects.add_refs(refs)
         try:
             values = await load([*batch.values.values()])
             batch.values = dict(zip(batch.values, values, strict=True))
@@ -140,11 +156,16 @@ class OwnershipTransfer:
             raise HandoverFailed(f"the head did not take its objects: {answer.detail}")
 
     def _start_over(self) -> None:
+        """Count everything as unsent, after a failure or when another head has taken over."""
         self._unsent.update(self._sent)
         self._receiver, self._sent, self._freed, self._actors = "", {}, [], set()
 
     def _adopt(self, home: NodeRef, actors: Iterable[ObjectId]) -> asyncio.Future[Answer]:
-        """Called from here, it is behind the actors' creation on one stream to the GCS."""
+        """Tell the GCS that `home` owns these actors.
+
+        The leaving node makes this call, and not the head, so that it follows the actors' creation
+        on one stream to the GCS.
+        """
         adopt = AdoptActors(home_id=p.id_of(home), actor_ids=map(p.hex_of, actors))
         adoption = self._leader.call(Call(adopt_actors=adopt))
         adoption.add_done_callback(ignore_refusal)

@@ -1,7 +1,7 @@
-"""As heir: the wills of nodes that are leaving, which take effect when those nodes have gone.
+"""Keeps the ownership transfers of leaving nodes, and applies each when its node has gone.
 
-Until then the leaving node stays the owner, so a drain that is called off has nothing to undo.
-docs/data-plane.md lists the races.
+Every raylet has a receiver, but only the head's is sent anything. Until a leaving node has gone it
+stays the owner, so a drain that is cancelled has nothing to undo.
 """
 
 import asyncio
@@ -22,14 +22,16 @@ from roost_raylet.objects.table import ObjectTable
 
 @dataclass
 class _PendingTransfer:
-    """All that these refer to is held."""
+    """What one leaving node has sent. This node has a reference to all that it refers to."""
 
-    # As the store keeps them.
+    # The values as the store keeps them, which may be Spilled.
     values: dict[ObjectId, Value] = field(default_factory=dict)
     actors: dict[ObjectId, p.TransferredActor] = field(default_factory=dict)
 
 
 class TransferReceiver:
+    """Answers TransferUpdate, and on a node's death takes over its objects and actors."""
+
     def __init__(
         self,
         peers: Peers,
@@ -45,10 +47,12 @@ class TransferReceiver:
         self._background = background
         self._transfers: dict[NodeRef, _PendingTransfer] = {}
         peers.answer(p.TransferUpdate, self._on_update)
-        # First: the others release holds, and must not free an object that has just become ours.
+        # This listener goes first. The others remove references, and must not free an object that
+        # is about to become this node's.
         peers.on_death(self._on_death, first=True)
 
     async def _on_update(self, update: p.TransferUpdate) -> p.Ack | p.Refusal:
+        """Apply a change to a pending transfer, and answer once the owners count its references."""
         if self._peers.death_of(update.node):
             return p.Ack()
         if update.reset and (earlier := self._transfers.pop(update.node, None)):
@@ -74,6 +78,7 @@ class TransferReceiver:
         return p.Ack()
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
+        """Become the owner of what a dead node had transferred."""
         if (transfer := self._transfers.pop(node, None)) is None:
             return
         if transfer.values and self._peers.owner_of(next(iter(transfer.values))) == self._peers.me:
@@ -87,9 +92,15 @@ class TransferReceiver:
         self._discard(transfer)
 
     async def _await_reborrowing(self, node: NodeRef, taken_over: list[ObjectId]) -> None:
-        """Hold everything until each node has borrowed again what it still refers to."""
+        """Keep the objects that were taken over until every node has borrowed again.
+
+        Otherwise the first node to borrow one could drop it before the others have borrowed, and it
+        would be freed under them.
+        """
 
         async def await_node(other: NodeRef) -> None:
+            # The GCS's notice may reach that node after the Ping. With the death sent first, the
+            # answer comes behind all its new Borrows and BlobCopieds.
             self._peers.tell_of_death(other, node)
             with contextlib.suppress(NodeGone):
                 await self._peers.ask(other, p.Ping())
@@ -106,6 +117,7 @@ class TransferReceiver:
             await asyncio.sleep(next(retry))
 
     def _discard(self, transfer: _PendingTransfer) -> None:
+        """Give back the space and the references that a transfer, or a part of one, takes."""
         for value in transfer.values.values():
             self._blobs.object_store.free_small(value)
             self._objects.remove_refs(value.refs)

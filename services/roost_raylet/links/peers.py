@@ -87,7 +87,7 @@ class Peers:
         self._inbound: dict[NodeRef, Inbound] = {}
         self._local: list[Message] = []
         self._deaths: OrderedDict[NodeRef, _Death] = OrderedDict()
-        # Only a head is ever a receiver, so this stays small.
+        # The nodes that dead ones transferred ownership to. Each was a head, so this stays small.
         self._receivers: set[NodeRef] = set()
         self._numbers = itertools.count(1)
         self._questions: dict[int, tuple[NodeRef, asyncio.Future[p.Answer]]] = {}
@@ -114,12 +114,12 @@ class Peers:
         return dead in self._deaths and not self._deaths[dead].reached
 
     def owner_of(self, object_id: ObjectId) -> NodeRef:
-        """The node that its id names, or once that is dead its receiver, if it has one."""
+        """Return the node that an object's id names, or once that is dead, its receiver if any."""
         creator = p.owner_of(object_id)
         return (death.news.receiver or creator) if (death := self._deaths.get(creator)) else creator
 
     def creators_owned_by(self, node: NodeRef) -> set[NodeRef]:
-        """The nodes named in the ids of what it owned: itself, and those that it took over."""
+        """Return the nodes named in the ids of what a node owned: itself, and any it succeeded."""
         if node not in self._receivers:
             return {node}
         return {node, *(key for key, death in self._deaths.items() if death.news.receiver == node)}
@@ -132,7 +132,7 @@ class Peers:
         self.send(self._informed_owner_of(object_id), message)
 
     async def ask_owner(self, object_id: ObjectId, question: p.Question[A]) -> A:
-        """If the owner dies first, its receiver is asked."""
+        """Ask an object's owner. If that dies first, ask the receiver of its ownership transfer."""
         with contextlib.suppress(NodeGone):
             return await self.ask(self._informed_owner_of(object_id), question)
         return await self.ask(self._informed_owner_of(object_id), question)
@@ -173,6 +173,7 @@ class Peers:
         return len(outbound.link.unsent) if (outbound := self._outbound.get(node)) else 0
 
     async def ask(self, node: NodeRef, question: p.Question[A]) -> A:
+        """Ask a raylet a question, and return its answer. Raises NodeGone if none will come."""
         if death := self.death_of(node):
             raise NodeGone(death)
         number, answered = next(self._numbers), self._loop.create_future()
@@ -229,6 +230,11 @@ class Peers:
             outbound.link.close()
 
     def _informed_owner_of(self, object_id: ObjectId) -> NodeRef:
+        """Return an object's owner, having told it of the death that made it the owner.
+
+        A receiver may hear from a borrower before the GCS's notice reaches it, and would not yet
+        know the object. So the borrower sends that news first, on the same link.
+        """
         death = self._deaths.get(creator := p.owner_of(object_id))
         if death and death.news.receiver and not death.receiver_is_told:
             death.receiver_is_told = True
@@ -286,7 +292,11 @@ class Peers:
             self._checking = self._background.spawn(self._check_suspects())
 
     async def _check_suspects(self) -> None:
-        """A node that died before this one joined is in no notice.
+        """Ask the GCS about the nodes that do not answer, and handle the deaths that it knows.
+
+        A node that died before this one joined is in no notice, yet a reference to one of its
+        objects can still arrive. The sender's pin lasts until this finds the head, which is asked
+        instead.
 
         One listing serves all who were suspected before it. An earlier one could lack a new node.
         """

@@ -1,1 +1,5 @@
-"""As owner and borrower: the objects that this node knows, and where their values are stored."""
+"""The objects that this node owns or borrows, and where their values are stored.
+
+`table` counts references and passes values to those who wait. `blobs` keeps large values and copies
+them between nodes. `store` decides between memory and disk, and `spill` writes small values there.
+"""

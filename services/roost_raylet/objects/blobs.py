@@ -1,8 +1,8 @@
-"""Large values: files in the node's store, copied in chunks to the nodes that read them.
+"""Stores large values as files, and copies them in chunks to the nodes that read them.
 
-A blob's owner knows every copy, and drops them all when its object is freed. One node *keeps*
-the blob, at first its maker: it passes that duty on before it leaves, and if it dies the owner
-gives the duty to the next copy.
+A blob's owner knows every copy, and drops them all when its object is freed. One copy is the
+*primary*, at first the one on the node that wrote it. A node must hand its primary copies on before
+it leaves. If it dies, the owner makes the next copy the primary.
 """
 
 import asyncio
@@ -33,32 +33,39 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 _REBORROW_TIMEOUT_S = 10.0
-# From one node. Each has a few chunks in memory at both ends, outside the store's cap.
+# The most blobs that are copied from one node at a time. Each has a few chunks in memory at both
+# ends, outside the store's cap.
 _PULLS_AT_ONCE = 8
 _LEAVING = p.Refusal("it is leaving too")
 
 
 def owner_died(detail: str) -> Value:
+    """Return the failure for an object whose owner died without transferring it."""
     return failed(Failure.OWNER_DIED, f"the object's owner is gone: {detail}")
 
 
 class Blobs:
+    """The blobs that this node stores, and for those that it owns, where their copies are."""
+
     def __init__(
         self, object_store: ObjectStore, peers: Peers, reporter: Reporter, background: Background
     ) -> None:
         self.folder = object_store.folder
         self.object_store = object_store
-        # The blobs that this node keeps. While it is leaving it takes no more from others.
+        # The blobs whose primary copy is here. While the node is leaving it takes no more from
+        # others.
         self.primary_copies: set[ObjectId] = set()
         self.leaving = False
-        # As heir, by departed node: ends when every node has said which of its blobs it stores.
+        # By dead node whose objects this one took over: a task that ends when every live node has
+        # reported its references and copies.
         self.reborrow_waits: dict[NodeRef, asyncio.Task[None]] = {}
         self._peers = peers
         self._reporter = reporter
         self._background = background
         self._stored: set[ObjectId] = set()
-        # Reserved by a process, and not yet named in a message.
+        # Allocated by a process, and not yet named in a message.
         self._drafts: set[ObjectId] = set()
+        # For each blob that this node owns, the nodes that store it.
         self._copies: dict[ObjectId, list[NodeRef]] = {}
         # For a blob with no copy left: the death that took the last one.
         self._losses: dict[ObjectId, str] = {}
@@ -73,22 +80,24 @@ class Blobs:
         peers.on_death(self._on_death)
 
     def allocate(self, request: p.AllocateBlob) -> p.BlobTier:
+        """Take space for a blob that a process is about to write. It is a draft until `adopt`."""
         self._drafts.add(request.blob)
         in_memory = self.object_store.allocate(request.blob, request.size_bytes)
         return p.BlobTier(in_memory)
 
     def abandon(self, blob: ObjectId) -> None:
+        """Delete a draft."""
         if blob in self._drafts:
             self._drafts.remove(blob)
             self.object_store.remove(blob)
 
     def remove_drafts(self, prefix: str) -> None:
-        """Of a process that ended between reserving a blob and naming it in a message."""
+        """Delete the drafts of a process that has ended. `prefix` starts all of its ids."""
         for blob in [blob for blob in self._drafts if p.hex_of(blob).startswith(prefix)]:
             self.abandon(blob)
 
     def adopt(self, blob: ObjectId) -> None:
-        """A driver or worker has written it."""
+        """Make a blob that was written here the primary copy, or drop it if its owner is dead."""
         self._drafts.discard(blob)
         self._add(blob)
         self._make_primary(blob)
@@ -96,13 +105,15 @@ class Blobs:
             self._drop(blob)
 
     def own(self, value: Value) -> None:
+        """Start tracking the copies of a blob whose object this node owns."""
         self._copies[value.blob] = [value.node]
 
     def take_ownership(self, value: Value) -> None:
-        """The nodes that store it each say so, on hearing that its owner has gone."""
+        """Start tracking a transferred blob. Nodes report copies as they hear of the death."""
         self._copies[value.blob] = []
 
     def free(self, value: Value) -> None:
+        """Tell every node that stores a blob to drop it."""
         self._losses.pop(value.blob, None)
         for node in self._copies.pop(value.blob, [value.node]):
             self._peers.send(node, p.DropCopy(value.blob))
@@ -111,7 +122,7 @@ class Blobs:
         return blob in self._stored
 
     def local_value(self, value: Value) -> Value | None:
-        """The value as this node's processes can read it, if they can."""
+        """Return a value in the form that this node's processes can read at once, or None."""
         if not value.blob:
             return None if type(value) is Spilled else value
         if value.blob not in self._stored:
@@ -120,7 +131,7 @@ class Blobs:
         return replace(value, node=self._peers.me)
 
     async def fetch(self, value: Value) -> Value:
-        """The value once it is at hand, or else a failure."""
+        """Copy a value's blob to this node if need be. Return the local value, or a failure."""
         if found := self.local_value(value):
             return found
         if value.blob not in self._pulls:
@@ -130,6 +141,7 @@ class Blobs:
         return pulled if pulled.failure else replace(value, node=self._peers.me)
 
     async def read(self, blob: ObjectId) -> AsyncIterator[BlobChunk]:
+        """Yield a stored blob in chunks."""
         _reuse_chunk_memory()
         with _closing(blob_files.open_blob(self.folder, blob)) as file:
             size_bytes = os.fstat(file.fileno()).st_size
@@ -137,7 +149,10 @@ class Blobs:
                 yield BlobChunk(blob=blob, data=data, size_bytes=size_bytes)
 
     async def content(self, value: Value, max_bytes: int) -> bytes | None:
-        """None if it is larger, which is found out before it is copied. Empty if it is lost."""
+        """Return a blob's bytes: None if it has over `max_bytes`, and empty if it is lost.
+
+        The size is asked for first, so that a blob which is too large is not copied.
+        """
         node = self._peers.me if self.has(value.blob) else value.node
         with contextlib.suppress(NodeGone):
             if (await self._peers.ask(node, p.MeasureBlob(value.blob))).size_bytes > max_bytes:
@@ -152,7 +167,7 @@ class Blobs:
             return b""
 
     async def put(self, blob: ObjectId, content: bytes) -> None:
-        """A blob that this raylet makes itself. Raises OSError if there is no room."""
+        """Store a blob that this raylet makes itself. Raises OSError if there is no space."""
 
         async def chunks() -> AsyncIterator[BlobChunk]:
             for at in range(0, len(content), p.CHUNK_BYTES):
@@ -162,11 +177,12 @@ class Blobs:
         self.adopt(await self._write(chunks()))
 
     async def write_draft(self, chunks: AsyncIterable[BlobChunk]) -> None:
-        """For a driver on another machine, which may leave before this ends."""
+        """Write a blob for a driver on another machine, or delete it if that driver has left."""
         if (blob := await self._write(chunks)) not in self._drafts and not self.has(blob):
             self.object_store.remove(blob)
 
     async def _write(self, chunks: AsyncIterable[BlobChunk]) -> ObjectId:
+        """Write a blob from its chunks and return its id. After any error, no file is left."""
         _reuse_chunk_memory()
         blob, left_bytes = "", 0
         try:
@@ -192,8 +208,9 @@ class Blobs:
         return blob
 
     async def _pull(self, value: Value) -> Value:
+        """Copy a blob to this node, asking its owner for other copies until one can be read."""
         blob, sources = value.blob, [value.node]
-        # The first miss is usual, as a blob moves when its maker leaves.
+        # The first miss is usual, as a blob moves when the node that wrote it leaves.
         retry = itertools.chain([0.0], pauses())
         try:
             while not await self._copy_from_any(sources, blob):
@@ -216,6 +233,7 @@ class Blobs:
         return value
 
     async def _copy_from_any(self, sources: list[NodeRef], blob: ObjectId) -> bool:
+        """Try each source in turn. Raises _FileGone if all of them have lost the file."""
         missing = 0
         for source in sources:
             try:
@@ -223,7 +241,8 @@ class Blobs:
                     if await self._copy_from(source, blob):
                         return True
             except grpc.aio.AioRpcError as error:
-                missing += error.code() == grpc.StatusCode.DATA_LOSS
+                if error.code() == grpc.StatusCode.DATA_LOSS:
+                    missing += 1
             except ConnectionResetError:
                 missing += 1
         if missing == len(sources):
@@ -233,7 +252,7 @@ class Blobs:
         return False
 
     async def _copy_from(self, source: NodeRef, blob: ObjectId) -> bool:
-        """False if that node has died."""
+        """Copy a blob from one node. Return False if that node has died."""
         if not (peer := self._peers.connect(source)):
             return False
         chunks = peer.stub.ReadBlob(BlobChunk(blob=blob), metadata=self._peers.metadata)
@@ -251,7 +270,7 @@ class Blobs:
         return True
 
     def _report_copy(self, blob: ObjectId) -> str | None:
-        """Of the copy here. With no owner left it is dropped, and this returns the cause."""
+        """Tell a blob's owner of the copy here. If there is none, drop it and return the cause."""
         if death := self._peers.death_of(self._peers.owner_of(blob)):
             self._drop(blob)
         else:
@@ -259,7 +278,10 @@ class Blobs:
         return death
 
     async def _find_copies(self, question: p.FindCopies) -> p.BlobCopies | p.Refusal:
+        """Answer a reader that did not find a blob where it looked."""
         blob, creator = question.blob, p.owner_of(question.blob)
+        # Just after a transfer, a reader may ask before the nodes with copies have reported them.
+        # So "no copy is left" is said only once every node has answered.
         if self._copies.get(blob) == [] and (reborrowing := self.reborrow_waits.get(creator)):
             await asyncio.wait([reborrowing], timeout=_REBORROW_TIMEOUT_S)
         if blob not in self._copies and (death := self._peers.death_of(creator)):
@@ -272,12 +294,16 @@ class Blobs:
         return p.BlobSize(0)
 
     async def _take_primary_copy(self, request: p.TakePrimaryCopy) -> p.Ack | p.Refusal:
+        """Take over the primary copy of a blob from a node that is leaving."""
+        # Two leaving nodes could hand a blob to each other, and both go. So a leaving node refuses,
+        # here and again after the copy. One that accepted before its drain hands the blob on.
         if self.leaving:
             return _LEAVING
         value = await self.fetch(Value(blob=request.blob, node=request.source))
         if value.failure:
             return p.Refusal(value.data.decode())
-        # The owner must know of this copy before the other is gone.
+        # The leaving node may go as soon as it has this answer, and a reader then asks the owner
+        # where the blob is. So the owner must have handled BlobCopied first.
         with contextlib.suppress(NodeGone):
             await self._peers.ask_owner(request.blob, p.Ping())
         if self.leaving:
@@ -286,6 +312,7 @@ class Blobs:
         return p.Ack()
 
     def _on_copied(self, node: NodeRef, copied: p.BlobCopied) -> None:
+        """Record a new copy, as its owner. A copy of a blob that was freed meanwhile is dropped."""
         if (copies := self._copies.get(copied.blob)) is None:
             self._peers.send(node, p.DropCopy(copied.blob))
             return
@@ -295,13 +322,15 @@ class Blobs:
             copies.append(node)
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
+        """Report this node's copies to their new owner, and forget the dead node's copies."""
         creators = self._peers.creators_owned_by(node)
         for blob in [blob for blob in self._stored if p.owner_of(blob) in creators]:
             self._report_copy(blob)
         for blob, copies in self._copies.items():
             if node in copies:
                 copies.remove(node)
-                # The owner is not told when the duty passes on, so it may have been this node's.
+                # The owner is not told when a leaving node hands the primary copy on, so the dead
+                # node may have had it.
                 if copies:
                     self._peers.send(copies[0], p.MakePrimaryCopy(blob))
                 else:
@@ -326,7 +355,10 @@ class Blobs:
 
 @functools.cache
 def _reuse_chunk_memory() -> None:
-    """glibc would map new pages for each copy of each chunk, until it has freed a larger block."""
+    """Allocate and free one large block, so that glibc reuses memory for chunks.
+
+    Until it has freed a larger block, it maps new pages for each copy of each chunk.
+    """
     bytes(8 * p.CHUNK_BYTES)
 
 
@@ -346,7 +378,10 @@ def _close(file: BinaryIO) -> None:
 
 
 async def _without_stalling(file: BinaryIO, action: Callable[[A], T], argument: A) -> T:
-    """A slow disk must not stop the heartbeat. For memory, a thread is not worth its cost."""
+    """Run an action on a file: in a thread if that is on disk, and otherwise at once.
+
+    A slow disk must not stop the heartbeat. For memory, a thread is not worth its cost.
+    """
     if os.path.basename(os.path.dirname(file.name)) == blob_files.MEMORY:
         return action(argument)
     return await asyncio.to_thread(action, argument)

@@ -1,8 +1,9 @@
-"""Small values past the store's cap, which a thread writes to files so that the loop never waits.
+"""Writes small values to disk when they are past the object store's cap, and reads them back.
 
-Values share a file up to a small size, since a file for each would cost more than the value. A
-file is removed when the last `Spilled` that lies in it is gone, so one that is on its way to a
-slow reader stays readable after its object has been freed.
+A thread does the writing, so that the loop never waits. Values share a file up to a small size,
+since a file for each would cost more than the value. A file is removed when the last `Spilled` that
+lies in it is gone, so a value that is on its way to a slow reader stays readable after its object
+has been freed.
 """
 
 import asyncio
@@ -44,13 +45,13 @@ class Spilled(Value, kw_only=True):
     size_bytes: int
 
     def peek(self) -> Value | None:
-        """The whole value, if its data has not left memory yet."""
+        """Return the whole value if its data has not left memory yet, and otherwise None."""
         if (data := self.segment.unwritten) is None:
             return None
         return self._with(bytes(data[self.offset : self.offset + self.size_bytes]))
 
     def read(self) -> Value:
-        """The whole value, or a failure if it is lost. This blocks, so it is for a thread."""
+        """Return the whole value, or a failure if it is lost. This blocks: call it in a thread."""
         if value := self.peek():
             return value
         try:
@@ -67,12 +68,17 @@ class Spilled(Value, kw_only=True):
 
 
 class Spill:
-    """A write that fails loses nothing: it is tried again, and new values are refused meanwhile."""
+    """The queue of segments to write and to remove.
+
+    A write that fails loses nothing: it is tried again, and new values are refused meanwhile.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        # The segment that small values are being added to.
         self._open: _Segment | None = None
-        # By weak reference, as one that is freed first need not be written. Each has its size.
+        # Full segments with their sizes. The references are weak, as a segment that is freed first
+        # need not be written.
         self._to_write: deque[tuple[weakref.ref[_Segment], int]] = deque()
         self._to_remove: deque[str] = deque()
         self._unwritten_bytes = 0
@@ -81,10 +87,11 @@ class Spill:
 
     @property
     def is_behind(self) -> bool:
+        """True while so much is unwritten that those who send values should be paused."""
         return self._unwritten_bytes > _MAX_UNWRITTEN_BYTES and not self._error
 
     def add(self, value: Value) -> Spilled:
-        """Take a value's data. Raises OSError if the disk has no room for it."""
+        """Take a value's data. Raises OSError if the disk has no space for it."""
         if self._error:
             raise OSError(self._error.errno, self._error.strerror)
         size_bytes = len(value.data)
@@ -113,7 +120,10 @@ class Spill:
         return segment
 
     def _remove_later(self, loop: asyncio.AbstractEventLoop, path: str) -> None:
-        """Runs on whichever thread dropped the segment, perhaps after the loop has closed."""
+        """Queue the file of a segment that has been garbage collected for removal.
+
+        This runs on whichever thread dropped the segment, perhaps after the loop has closed.
+        """
         self._to_remove.append(path)
         if not self._working:
             with contextlib.suppress(RuntimeError):
@@ -129,7 +139,7 @@ class Spill:
                 self._working = True
 
     def _work(self, segments: list[weakref.ref[_Segment]]) -> tuple[int, OSError | None]:
-        """In a thread. Returns how many segments are done, and what stopped the next."""
+        """Remove and write files, in a thread. Return how many segments are done, and any error."""
         for _ in range(len(self._to_remove)):
             with contextlib.suppress(OSError):
                 os.unlink(self._to_remove.popleft())
@@ -159,12 +169,12 @@ class Spill:
 
 
 def size_of(value: Value) -> int:
-    """The size of a value's data, wherever that is."""
+    """Return the size of a value's data, whether that is in memory or spilled."""
     return value.size_bytes if type(value) is Spilled else len(value.data)
 
 
 async def load(values: list[Value]) -> list[Value]:
-    """The same values, each with its data."""
+    """Return the same values, with each Spilled read back from disk."""
     if not any(type(value) is Spilled for value in values):
         return values
     return await asyncio.to_thread(

@@ -1,7 +1,8 @@
-"""Room for values on this node: memory up to one cap, and disk for whatever comes after.
+"""Accounts for a node's object memory: values go there up to one cap, and to disk after that.
 
-Nothing moves once it is stored. A mapped file keeps its pages even when it is removed, so
-moving a blob out of memory under its readers would free nothing.
+Blobs, small values and tasks' arguments all count against the cap. Nothing moves once it is stored.
+A mapped file keeps its pages even when it is removed, so moving a blob out of memory under its
+readers would free nothing.
 """
 
 import asyncio
@@ -21,6 +22,8 @@ _SHARE_LEFT_FREE = 0.25
 
 
 class ObjectStore:
+    """The count of bytes in memory, and the files in the raylet's two tiers."""
+
     def __init__(self, folder: Path, cap_bytes: int) -> None:
         self.folder = folder
         self._cap_bytes = cap_bytes
@@ -30,11 +33,11 @@ class ObjectStore:
 
     @property
     def is_behind(self) -> bool:
-        """Whether small values arrive faster than the disk takes them."""
+        """True while small values arrive faster than the disk takes them."""
         return self._spill.is_behind
 
     def allocate(self, blob: ObjectId, size_bytes: int) -> bool:
-        """Whether the blob may be written to memory. If so, it counts until it is removed."""
+        """Return whether a blob may be written to memory. If so, it counts until it is removed."""
         restore(self.folder)
         if blob not in self._in_memory and self._has_space(size_bytes):
             self._in_memory[blob] = size_bytes
@@ -42,12 +45,12 @@ class ObjectStore:
         return blob in self._in_memory
 
     def written(self, blob: ObjectId) -> None:
-        """It went to disk after all if /dev/shm filled up in the meantime."""
+        """Stop counting a blob that went to disk after all, as /dev/shm filled up meanwhile."""
         if blob in self._in_memory and not blob_files.path_of(self.folder, MEMORY, blob).exists():
             self._used_bytes -= self._in_memory.pop(blob)
 
     def remove(self, blob: ObjectId) -> asyncio.Future[None]:
-        """Off the loop, as a large file takes long to remove."""
+        """Delete a blob's file in a thread, as a large one takes long, then stop counting it."""
         size_bytes = self._in_memory.pop(blob, 0)
         loop = asyncio.get_running_loop()
         removed = loop.run_in_executor(None, blob_files.remove, self.folder, blob)
@@ -55,7 +58,7 @@ class ObjectStore:
         return removed
 
     def count(self, size_bytes: int) -> bool:
-        """Count data in the raylet's own memory against the cap, if it fits there."""
+        """Count data in the raylet's own memory against the cap. False if it does not fit."""
         if self._used_bytes + size_bytes > self._cap_bytes:
             return False
         self._used_bytes += size_bytes
@@ -65,16 +68,21 @@ class ObjectStore:
         self._used_bytes -= size_bytes
 
     def keep_small(self, value: Value) -> Value:
-        """What to hold in its place, until `free_small`. Raises OSError if there is no room."""
+        """Return a small value as it must be kept until `free_small`: itself, or a Spilled.
+
+        Raises OSError if there is space in neither memory nor disk.
+        """
         if (size_bytes := len(value.data)) < COUNTED_FROM_BYTES or self.count(size_bytes):
             return value
         return self._spill.add(value)
 
     def free_small(self, value: Value) -> None:
+        """Stop counting a value that `keep_small` returned. A Spilled has no data to count."""
         if (size_bytes := len(value.data)) >= COUNTED_FROM_BYTES:
             self.uncount(size_bytes)
 
     def clear(self) -> None:
+        """Delete every file in both tiers. This blocks, so it is for a thread."""
         for tier in (MEMORY, DISK):
             for path in (self.folder / tier).glob("*"):
                 with contextlib.suppress(OSError):

@@ -1,8 +1,9 @@
-"""The objects that this node owns or borrows, and what keeps each of them alive.
+"""Counts the references to the objects that this node owns or borrows, and keeps their values.
 
-An entry counts this node's holds: its processes, its unfinished tasks, the values that contain
-the object, and pins. Another node with any hold is one more at the owner. When an owner
-dies, its borrowers borrow again from its heir, which knows the objects that were handed over.
+An entry counts this node's references: its processes, its unfinished tasks, the values that contain
+the object, and pins. Another node that has any is a borrower, and counts as one more at the owner.
+When an owner dies, its borrowers borrow again from the receiver of its ownership transfer, which
+has the objects that were handed over.
 """
 
 import asyncio
@@ -39,22 +40,25 @@ log = structlog.get_logger()
 
 
 class Producer(Protocol):
-    """What will give an object its value."""
+    """What will give an object its value: a task, an actor's creation, a group or a stream."""
 
     def on_freed(self) -> None:
-        """The object has been freed."""
+        """Called when the last reference to the object is gone."""
 
 
 class LendingWatcher(Protocol):
-    """Follows what other nodes need, while this one is leaving."""
+    """Follows which objects other nodes need, while this node is leaving."""
 
     def on_lent(self, ids: Iterable[ObjectId]) -> None:
-        """Another node holds these, or is about to."""
+        """Called when another node has references to these objects, or is about to."""
 
-    def on_freed(self, object_id: ObjectId) -> None: ...
+    def on_freed(self, object_id: ObjectId) -> None:
+        """Called when the last reference to an object is gone."""
 
 
 class ObjectEntry:
+    """One object's reference count, and its value or those who wait for it."""
+
     __slots__ = ("count", "on_unread", "producer", "value", "waiters")
 
     def __init__(self, producer: Producer | None) -> None:
@@ -67,6 +71,8 @@ class ObjectEntry:
 
 
 class ObjectTable:
+    """The objects that this node has references to. It handles peers' messages about them."""
+
     def __init__(
         self, peers: Peers, blobs: Blobs, reporter: Reporter, background: Background
     ) -> None:
@@ -80,7 +86,9 @@ class ObjectTable:
         self._entries: dict[ObjectId, ObjectEntry] = {}
         # The entries whose ids name another node, by that node.
         self._foreign_by_creator: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
+        # The objects that each other node borrows from this one.
         self._borrowed_by: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
+        # By number: the node that was sent these references, until it answers with Unpin.
         self._pins: dict[int, tuple[NodeRef, tuple[ObjectId, ...]]] = {}
         self._numbers = itertools.count(1)
         self._to_notify: deque[tuple[Iterator[OnReady], ObjectId, Value]] = deque()
@@ -94,6 +102,7 @@ class ObjectTable:
 
     @property
     def needed_elsewhere(self) -> bool:
+        """True if another node borrows from this one, or a reference is on its way there."""
         return bool(self._pins) or any(self._borrowed_by.values())
 
     @property
@@ -101,10 +110,12 @@ class ObjectTable:
         return bool(self._pins)
 
     def lent_out(self) -> Iterable[ObjectId]:
+        """Return the objects that other nodes borrow, or that are pinned. One may come up twice."""
         pinned = (refs for _, refs in self._pins.values())
         return itertools.chain(*self._borrowed_by.values(), *pinned)
 
     def owns(self, object_id: ObjectId) -> bool:
+        """True if this node created the object, or took it over from a node that has died."""
         return (
             object_id.startswith(self._own_prefix)
             or self._peers.owner_of(object_id) == self._peers.me
@@ -117,22 +128,26 @@ class ObjectTable:
         return (entry := self._entries.get(object_id)) is not None and entry.value is not None
 
     def is_awaited(self, object_id: ObjectId) -> bool:
-        """Whether a process, a task or another node has asked for the value that it lacks."""
+        """True if a process, a task or another node waits for the object's value."""
         return (entry := self._entries.get(object_id)) is not None and bool(entry.waiters)
 
     def value_of(self, object_id: ObjectId) -> Value | None:
-        """The value as the store keeps it, which may be a Spilled."""
+        """Return an object's value as the store keeps it, which may be a Spilled."""
         return entry.value if (entry := self._entries.get(object_id)) else None
 
     def producer_of(self, object_id: ObjectId) -> Producer | None:
         return entry.producer if (entry := self._entries.get(object_id)) else None
 
     def create(self, object_id: ObjectId, producer: Producer | None = None) -> None:
-        """With one hold, which is its creator's."""
+        """Add an object that has no value yet, with one reference, which is the caller's."""
         self._entries[object_id] = ObjectEntry(producer)
 
     def take_ownership(self, values: dict[ObjectId, Value]) -> None:
-        """Become the owner, with one hold on each. Their room and their refs' holds pass too."""
+        """Become the owner of transferred objects, with one reference to each.
+
+        The caller has counted the values in the store and added references to their contents. Both
+        pass to the entries.
+        """
         for object_id, value in values.items():
             if entry := self._entries.get(object_id):
                 entry.count += 1
@@ -141,7 +156,7 @@ class ObjectTable:
                 self._foreign_by_creator[p.owner_of(object_id)].add(object_id)
             if value.blob:
                 self._blobs.take_ownership(value)
-        # Only now may anything be released, or a waiter run.
+        # Only with every entry in place may a reference be removed, or a waiter run.
         for object_id, value in values.items():
             if (entry := self._entries[object_id]).value is None:
                 entry.value, waiters, entry.waiters = value, entry.waiters, None
@@ -158,6 +173,7 @@ class ObjectTable:
             entry.producer = producer
 
     def add_refs(self, ids: Iterable[ObjectId]) -> None:
+        """Add one reference to each object. The first to another node's object borrows it."""
         for object_id in ids:
             if entry := self._entries.get(object_id):
                 entry.count += 1
@@ -170,16 +186,19 @@ class ObjectTable:
                 self._borrow(object_id)
 
     def remove_refs(self, ids: Iterable[ObjectId]) -> None:
+        """Remove one reference from each object. Free those that have none left."""
         left = list(ids)
         while left:
-            entry = self._entries[object_id := left.pop()]
+            object_id = left.pop()
+            entry = self._entries[object_id]
             entry.count -= 1
             if entry.count:
                 continue
             del self._entries[object_id]
-            if not (mine := object_id.startswith(self._own_prefix)):
+            created_here = object_id.startswith(self._own_prefix)
+            if not created_here:
                 self._forget_foreign(object_id)
-            if not (mine or self.owns(object_id)):
+            if not (created_here or self.owns(object_id)):
                 self._peers.send_to_owner(object_id, p.Unborrow(object_id))
             elif entry.value and entry.value.blob:
                 self._blobs.free(entry.value)
@@ -194,10 +213,14 @@ class ObjectTable:
                 entry.on_unread(entry.value)
 
     def fulfil(self, object_id: ObjectId, value: Value, keep_producer: bool = False) -> None:
+        """Give an object its value and notify the waiters, unless it has a value or was freed."""
         entry = self._entries.get(object_id)
         wanted = entry is not None and entry.value is None
         if value.blob and self.owns(object_id):
-            (self._blobs.own if wanted else self._blobs.free)(value)
+            if wanted:
+                self._blobs.own(value)
+            else:
+                self._blobs.free(value)
         if entry is None or not wanted:
             return
         if len(value.data) >= COUNTED_FROM_BYTES:
@@ -218,20 +241,20 @@ class ObjectTable:
     def if_never_read(
         self, object_id: ObjectId, value: Value, then: Callable[[Value], None]
     ) -> None:
-        """For an object that is about to get this value: `then` runs if it is freed unread."""
+        """Have `then` called if an object that is about to get this value is freed unread."""
         if (entry := self._entries.get(object_id)) is None:
             then(value)
         elif not entry.waiters:
             entry.on_unread = then
 
     def discard(self, values: Iterable[Value]) -> None:
-        """Results that came too late to count."""
+        """Free the blobs of results that came too late to count."""
         for value in values:
             if value.blob:
                 self._blobs.free(value)
 
     def when_ready(self, object_id: ObjectId, on_ready: OnReady) -> None:
-        """The caller holds the object. If it has a value, `on_ready` is called at once."""
+        """Call `on_ready` when an object has its value, or at once. The caller has a reference."""
         entry = self._entries[object_id]
         if (value := entry.value) is not None:
             entry.on_unread = None
@@ -244,7 +267,10 @@ class ObjectTable:
         entry.waiters.append(on_ready)
 
     async def ready(self, object_id: ObjectId) -> Value:
-        """Holds the object while it waits, so something else must hold it at the start."""
+        """Wait for an object's value, with its data loaded.
+
+        This adds a reference while it waits, so something else must have one at the start.
+        """
         found: asyncio.Future[Value] = asyncio.get_running_loop().create_future()
 
         def on_ready(_: ObjectId, value: Value) -> None:
@@ -259,9 +285,10 @@ class ObjectTable:
             self.remove_refs([object_id])
 
     def send(self, node: NodeRef, message: Message, refs: tuple[ObjectId, ...]) -> None:
-        """Send a message that carries references, and pin them until the receiver's holds count.
+        """Send a message that carries references, and pin them until the receiver's count.
 
-        Otherwise this node's release could reach an owner before the receiver's Borrow does.
+        Otherwise this node's Unborrow could reach an owner before the receiver's Borrow does, and
+        the object would be freed between the two.
         """
         self._peers.send(node, message)
         if refs:
@@ -271,11 +298,11 @@ class ObjectTable:
         return self._peers.death_of(node) is not None
 
     def is_congested(self, node: NodeRef) -> bool:
-        """Whether values for that node are piling up here."""
+        """True if values for that node are piling up here."""
         return self._peers.unsent_bytes(node) > _MAX_UNSENT_BYTES
 
     async def sync_refs(self, refs: Iterable[ObjectId]) -> None:
-        """Returns when the owners have heard of this node's holds so far."""
+        """Return when the owners of these objects have handled all that this node has sent them."""
         for owner, ref in {self._peers.owner_of(ref): ref for ref in refs}.items():
             if owner != self._peers.me:
                 with contextlib.suppress(NodeGone):
@@ -284,13 +311,18 @@ class ObjectTable:
     def _pin(self, node: NodeRef, refs: tuple[ObjectId, ...]) -> None:
         if not self._peers.death_of(node):
             self.add_refs(refs)
-            self._pins[number := next(self._numbers)] = node, refs
+            number = next(self._numbers)
+            self._pins[number] = node, refs
             self._peers.send(node, p.Pinned(number, refs))
             if self.lending_watcher and node != self._peers.me:
                 self.lending_watcher.on_lent(refs)
 
     def _borrow(self, object_id: ObjectId) -> None:
-        """Of an object whose id names another node."""
+        """Borrow an object whose id names another node. Fail it if no live node owns it.
+
+        If this node is the dead owner's successor, the object was not in the transfer, or it would
+        have a value.
+        """
         peers = self._peers
         owner = peers.owner_of(object_id)
         if owner == peers.me or peers.death_of(owner):
@@ -302,13 +334,18 @@ class ObjectTable:
             peers.send_to_owner(object_id, p.RequestValue(object_id))
 
     def _forget_foreign(self, object_id: ObjectId) -> None:
-        ids = self._foreign_by_creator[node := p.owner_of(object_id)]
+        node = p.owner_of(object_id)
+        ids = self._foreign_by_creator[node]
         ids.discard(object_id)
         if not ids:
             del self._foreign_by_creator[node]
 
     def _notify(self, waiters: list[OnReady], object_id: ObjectId, value: Value) -> None:
-        """By a queue, as a failure runs down a whole chain of tasks, which may be long."""
+        """Call an object's waiters, through a queue.
+
+        A failure runs down a whole chain of tasks, which may be too long for recursion, and one
+        input may have too many waiters for one turn of the loop.
+        """
         self._to_notify.append((iter(waiters), object_id, value))
         if len(self._to_notify) == 1:
             self._notify_slice()
@@ -322,7 +359,8 @@ class ObjectTable:
                     on_ready(object_id, value)
                 except Exception:
                     log.exception("a waiter for an object failed")
-                if (notified := notified + 1) == SLICE:
+                notified += 1
+                if notified == SLICE:
                     asyncio.get_running_loop().call_soon(self._notify_slice)
                     return
             self._to_notify.popleft()
@@ -335,7 +373,8 @@ class ObjectTable:
         self._reporter.changed()
 
     def _on_unborrow(self, node: NodeRef, unborrow: p.Unborrow) -> None:
-        # A node that is sorting out an owner's death may release before it has borrowed again.
+        # A node that is sorting out an owner's death may send Unborrow before it has
+        # sent Borrow here.
         if unborrow.id in self._borrowed_by[node]:
             self._borrowed_by[node].remove(unborrow.id)
             self.remove_refs([unborrow.id])
@@ -351,6 +390,7 @@ class ObjectTable:
         self.when_ready(request.id, send)
 
     def _on_pinned(self, node: NodeRef, pinned: p.Pinned) -> None:
+        """Send Unpin once the owners have handled the Borrows that the pinned message caused."""
         # A Borrow for the sender itself is ahead of the Unpin on the same link.
         owner_of = self._peers.owner_of
         others = [ref for ref in pinned.refs if owner_of(ref) not in (node, self._peers.me)]
@@ -368,6 +408,9 @@ class ObjectTable:
         self.remove_refs(self._pins.pop(number)[1])
 
     def _on_death(self, node: NodeRef, detail: str) -> None:
+        """Borrow again what a dead node owned, and remove the references that it had here."""
+        # A Borrow or Unborrow may have been lost with the owner, so no count is carried over. Each
+        # node states again what it refers to.
         creators = self._peers.creators_owned_by(node)
         for object_id in [
             key for producer in creators for key in self._foreign_by_creator.get(producer, ())
@@ -381,7 +424,7 @@ class ObjectTable:
 
 
 def send_ready(link: Link, object_id: ObjectId, value: Value) -> None:
-    """Send an object's value. One that is past the cap is read only when the link has room."""
+    """Send an object's value. A spilled one is read only when the link can take it."""
     if type(value) is not Spilled:
         link.send(p.Ready(object_id, value))
     elif not link.unsent and (whole := value.peek()):

@@ -1,4 +1,9 @@
-"""Internal: what drivers, workers and raylets say to each other.
+"""Internal: the messages that drivers, workers and raylets send each other.
+
+`records` has the parts that messages are made of, and `wire` turns messages into bytes. The
+messages are in `messages` (tasks and actors), `objects`, `streams`, `preparing` and `questions`,
+and this package exports them all. `blob_files`, `tickets` and `job_variables` cover what passes
+between a raylet and its processes outside messages.
 
 Users' code and values are opaque bytes here, so a raylet never unpickles.
 """

@@ -1,7 +1,7 @@
-"""Blobs as files, for a raylet and the processes on its machine.
+"""Reads and writes blobs, which are files. A raylet and the processes on its machine all call it.
 
-A raylet's folder has two tiers: `memory`, a link into /dev/shm where there is one, and `disk`.
-A blob stays in the tier where it was written, and never changes.
+A raylet's folder has two tiers: `memory`, a link into /dev/shm where there is one, and `disk`. A
+blob stays in the tier where it was written, and never changes.
 """
 
 import contextlib
@@ -25,11 +25,13 @@ _DISK_SHARE_LEFT, _DISK_LEFT_BYTES = 0.05, 2**29
 # Linux allows a process 65,530 mappings. Past this many, a read shares one, or copies.
 _MAX_MAPPINGS = 30_000
 
+# Every live mapping, to count them; and the newest of each blob, to share once there are too many.
 _mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _latest: weakref.WeakValueDictionary[ObjectId, Any] = weakref.WeakValueDictionary()
 
 
 def path_of(folder: Path, tier: str, blob: ObjectId) -> Path:
+    """Return where a blob lies in a tier. A name that could leave the folder is not found."""
     name = hex_of(blob)
     if not (name.isascii() and name.isalnum()):
         raise FileNotFoundError(errno.ENOENT, f"{blob!r} is not the name of a blob")
@@ -37,7 +39,10 @@ def path_of(folder: Path, tier: str, blob: ObjectId) -> Path:
 
 
 def create(folder: Path, blob: ObjectId, size_bytes: int, in_memory: bool) -> BufferedWriter:
-    """Its room is taken at once, so that a full /dev/shm or disk shows before any is written."""
+    """Open a new blob for writing, on disk if it does not fit in memory.
+
+    All its space is taken at once, so that a full /dev/shm or disk shows before any is written.
+    """
     if in_memory:
         with contextlib.suppress(OSError):
             return _allocate(path_of(folder, MEMORY, blob), size_bytes)
@@ -48,7 +53,11 @@ def create(folder: Path, blob: ObjectId, size_bytes: int, in_memory: bool) -> Bu
 def write(
     folder: Path, blob: ObjectId, parts: Sequence[bytes | memoryview], in_memory: bool
 ) -> None:
-    """Faster than `create`: it takes no memory ahead, and starts again on disk if it must."""
+    """Write a whole blob.
+
+    This is faster than `create`, as it takes no memory ahead. If memory runs out, it starts again
+    on disk.
+    """
     if in_memory:
         try:
             with path_of(folder, MEMORY, blob).open("xb") as file:
@@ -61,7 +70,7 @@ def write(
 
 
 def check_disk(folder: Path, size_bytes: int) -> None:
-    """Raises OSError unless there is room to spare, since Redis and the logs may share the disk."""
+    """Raise OSError unless the disk has space for this much and a margin for Redis and logs."""
     disk = shutil.disk_usage(folder / DISK)
     if disk.free - size_bytes < min(disk.total * _DISK_SHARE_LEFT, _DISK_LEFT_BYTES):
         raise OSError(
@@ -83,10 +92,12 @@ def view(folder: Path, blob: ObjectId) -> memoryview:
     Each call maps it anew. C code may ignore the read-only flag, as `torch.from_numpy` does, and
     what it writes must not show in any other read of the object.
     """
-    has_room = len(_mappings) < _MAX_MAPPINGS
-    if has_room or (content := _latest.get(blob)) is None:
+    may_map = len(_mappings) < _MAX_MAPPINGS
+    content = None if may_map else _latest.get(blob)
+    if content is None:
         with open_blob(folder, blob) as file:
-            if not has_room or (content := _map(file)) is None:
+            content = _map(file) if may_map else None
+            if content is None:
                 return memoryview(file.read())
         _mappings[id(content)] = _latest[blob] = content
     return memoryview(content).cast("B").toreadonly()
@@ -99,13 +110,13 @@ def remove(folder: Path, blob: ObjectId) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """A raylet's folder, and those that its tiers link to."""
+    """Delete a raylet's folder, and the folders that its tiers link to."""
     for each in (*_linked_tiers(folder), folder):
         shutil.rmtree(each, ignore_errors=True)
 
 
 def not_stored(error: OSError, node_id: str, folder: Path) -> Value:
-    """What stands in for a value that could not be written."""
+    """Return the failure that takes the place of a value which could not be written."""
     where = f"{os.path.realpath(folder / DISK)} on node {node_id}"
     if error.errno not in NO_SPACE_ERRNOS:
         return failed(Failure.STORE_FULL, f"cannot store a value in {where}: {error.strerror}")
@@ -138,10 +149,11 @@ def _allocate(path: Path, size_bytes: int) -> BufferedWriter:
 
 
 def _map(file: BufferedReader) -> Any:
-    """Python's own mmap keeps a descriptor open for each mapping, and a process has few.
+    """Map a whole file into memory, or return None if the kernel refuses.
 
-    The pages are private, so C code that ignores the read-only flag neither crashes nor changes
-    what other mappings show.
+    It calls libc, since Python's own mmap keeps a descriptor open for each mapping. The pages are
+    private, so C code that ignores the read-only flag neither crashes nor changes what other
+    mappings show.
     """
     import ctypes
 

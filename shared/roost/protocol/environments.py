@@ -1,4 +1,8 @@
-"""A runtime environment as it travels with a task. It never enters the log."""
+"""A runtime environment as it travels with a task, from the SDK to the host that prepares it.
+
+It never enters the log, as its variables may be secrets. Actor backups store it, so its fields keep
+their order.
+"""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +18,7 @@ class Archive(Struct, array_like=True, gc=False, frozen=True):
     # The id of the object that holds it, unless it has a URL.
     object_id: str
     digest: str
-    # Of the folder or file that it was made from.
+    # The name of the folder or file that it was made from.
     name: str
     url: str = ""
 
@@ -24,9 +28,11 @@ class Archive(Struct, array_like=True, gc=False, frozen=True):
 
 
 class Packages(Struct, array_like=True, gc=False, frozen=True):
+    """The packages to install into an environment's virtual environment."""
+
     # The key that it was given under: `pip` or `uv`.
     tool: str = "pip"
-    # As the lines of a requirements file.
+    # Each is a line of a requirements file.
     requirements: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
     check: bool = False
@@ -52,11 +58,11 @@ class Environment(Struct, array_like=True, gc=False, frozen=True):
         return [each for each in (self.working_dir, *self.py_modules, self.script_modules) if each]
 
     def refs(self) -> tuple[str, ...]:
-        """The objects that work in this environment must refer to."""
+        """Return the uploaded archives' objects, which work in this environment must refer to."""
         return tuple([archive.object_id for archive in self.archives() if not archive.url])
 
     def with_copies(self, copies: dict[str, str]) -> "Environment":
-        """The same, with each archive in the object that `copies` gives for its own."""
+        """Return this environment with each archive's object replaced as `copies` says."""
 
         def copied(archive: Archive) -> Archive:
             return replace(archive, object_id=copies.get(archive.object_id, archive.object_id))

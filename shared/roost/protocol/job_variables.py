@@ -1,4 +1,4 @@
-"""What a submitted job's command is told of its job, for `init` to read."""
+"""The environment variables in which a raylet tells a submitted command its job, for `init`."""
 
 JOB_ID_VARIABLE = "ROOST_JOB_ID"
 JOB_PRIORITY_VARIABLE = "ROOST_JOB_PRIORITY"

@@ -1,4 +1,8 @@
-"""Messages that get no reply, by the two parties that they pass between."""
+"""The messages that run tasks and actors, grouped by the two parties that they pass between.
+
+None of them gets a Reply. A message's class name is its tag on the wire, so those that are sent for
+each task have short names.
+"""
 
 from enum import StrEnum
 
@@ -19,28 +23,28 @@ from roost.protocol.records import (
 STALLED_AFTER_S = 0.3
 MAX_AWAITED_IDS = 256
 
-# Between a driver or worker and its home. Whoever makes an object holds it from then on.
+# Between a driver or worker and its home. A process has a reference to each object that it makes.
 
 
 class Attach(Message):
-    """A driver's first message."""
+    """A driver's first message, which asks its raylet to start a job."""
 
     token: str
     versions: str
     name: str
     namespace: str
     options: JobOptions
-    # As in JobSpec.
+    # These two are passed on to the GCS, in the JobSpec.
     max_resources: dict[str, int] = {}  # noqa: RUF012
     parent_id: str = ""
 
     def __repr__(self) -> str:
-        """Leaves out the token."""
+        """Leave out the token, so that it cannot reach a log."""
         return f"Attach(name={self.name!r})"
 
 
 class Welcome(Message):
-    """A raylet's first message."""
+    """Tells a driver or worker its job and its home. The process sends no task before this."""
 
     job: JobInfo
     home: NodeRef
@@ -48,20 +52,26 @@ class Welcome(Message):
     prefix: str
     folder: str
     labels: dict[str, str]
-    # For a worker to set in its environment.
+    # Environment variables, for a worker to set.
     variables: dict[str, str]
 
 
 class Goodbye(Message):
+    """The home's last message to a process, which says why the link is closing."""
+
     detail: str
     wrong_token: bool = False
 
 
 class Submit(Message):
+    """Submits a task, or a call of an actor's method."""
+
     task: Task
 
 
 class CreateActor(Message):
+    """Asks the home to create an actor, and to own it."""
+
     actor: ObjectId
     # A serialised ActorSpec.
     spec: bytes
@@ -70,12 +80,14 @@ class CreateActor(Message):
 
 
 class Put(Message):
+    """Creates an object that has its value already."""
+
     id: ObjectId
     value: Value
 
 
 class WatchGroup(Message):
-    """Make an object that takes this value once the group is placed."""
+    """Creates an object that takes `value` once the group is placed."""
 
     id: ObjectId
     group_id: str
@@ -83,27 +95,33 @@ class WatchGroup(Message):
 
 
 class AddRef(Message):
+    """Says that the process has a reference to an object that it did not create."""
+
     id: ObjectId
 
 
 class RemoveRefs(Message):
+    """Says that the process has dropped its last reference to each of these objects."""
+
     ids: list[ObjectId]
 
 
 class Watch(Message):
-    """Send each value when it is ready. With `fetch`, first copy its blob to this node."""
+    """Asks for a Ready for each object. With `fetch`, its blob is first copied to this node."""
 
     ids: list[ObjectId]
     fetch: bool
 
 
 class Ready(Message):
+    """Gives an object's value to a process after Watch, or to a raylet after RequestValue."""
+
     id: ObjectId
     value: Value
 
 
 class Cancel(Message):
-    """Travels to the object's owner, which sends Interrupt if the task has been pushed."""
+    """Cancels the task behind an object. Its owner sends Interrupt if the task has been pushed."""
 
     id: ObjectId
     force: bool
@@ -111,15 +129,17 @@ class Cancel(Message):
 
 
 class Output(Message):
+    """Carries a worker's or a raylet's lines of output through the job's home to its driver."""
+
     job_id: str
-    # Such as `train pid=41`.
+    # Who printed it, such as `train pid=41`.
     source: str
     text: str
     stderr: bool
 
 
 class ShowReason(Message):
-    """A reason for a job's driver to print, unless it has been told already."""
+    """Asks a job's driver to print why some work waits. Its home drops repeats."""
 
     job_id: str
     subject: str
@@ -130,7 +150,7 @@ class ShowReason(Message):
 
 
 class StartLease(Message):
-    """What the worker's lease holds. A pooled worker gets another with each new lease."""
+    """Tells a worker what its lease holds. A pooled worker gets another with each new lease."""
 
     resources: dict[str, float]
     # By resource: each device's index, or its id where the raylet was limited to some.
@@ -139,51 +159,60 @@ class StartLease(Message):
 
 
 class ConstructActor(Message):
+    """Tells a worker to run an actor's constructor, and so to become that actor."""
+
     constructor: Constructor
     name: str
     restarted: bool
-    # If it is built from its spare: the object that stands in for each that its pickles name.
+    # For an actor that is built from its backup: the new object that replaces each one which its
+    # pickles name.
     copies: dict[ObjectId, ObjectId]
 
 
 class Run(Message):
+    """Tells a worker to run a task or a method call, after those that it was sent before."""
+
     task: Task
-    # The inputs that were at hand. The worker gets the others itself.
+    # The inputs that the host had already. The worker gets the others itself.
     values: dict[ObjectId, Value]
-    # Unless 0, the task runs only if the worker can take this ticket.
+    # Unless this is 0, the task runs only if the worker can take this ticket: see `tickets`.
     ticket: int
 
 
 class LeaseStarted(Message):
-    """Answers Assign."""
+    """Tells the host that the worker is up, and has applied a StartLease."""
 
 
 class ActorConstructed(Message):
-    """Answers Construct, when the actor's constructor has returned."""
+    """Tells the host that the actor's constructor has returned."""
 
-    # What the actor's output is put down to.
+    # The name that is printed before each line of the actor's output.
     title: str
 
 
 class RetireActor(Message):
-    """No handle to the actor is left: it cleans up and exits."""
+    """Tells an actor to clean up and exit, as when no handle to it is left."""
 
 
 class Finished(Message):
+    """Gives the host the results of a task that the worker has run."""
+
     task: ObjectId
-    # If there are fewer than its results, the last is a failure that stands for the rest too.
+    # If there are fewer values than results, the last is a failure that stands for the rest too.
     values: list[Value]
     duration_s: float
-    # It raised one of its `retry_on`.
+    # The task raised one of the exception types in its `retry_on`.
     retry: bool = False
 
 
 class Blocked(Message):
+    """Says that the worker's task has begun or ceased to wait for objects, lending its CPU."""
+
     blocked: bool
 
 
 class Stalled(Message):
-    """The worker can do nothing until all of these are ready. With no ids, it has woken."""
+    """Says that the worker can do nothing until all these are ready. With no ids, it has woken."""
 
     # A sample, if there are many.
     ids: list[ObjectId]
@@ -201,7 +230,7 @@ class ExitKind(StrEnum):
 
 
 class Exiting(Message):
-    """The last word of an actor that must not restart, or of a command that cannot start."""
+    """Says why an actor is exiting and must not restart, or why a command cannot start."""
 
     kind: ExitKind
     # A traceback, or the system's error.
@@ -209,26 +238,30 @@ class Exiting(Message):
 
 
 class RunCommand(Message):
-    """In place of Welcome: become a submitted job's command."""
+    """Sent in place of Welcome: the new process becomes a submitted job's command."""
 
     words: list[str]
     variables: dict[str, str]
     working_dir: str
 
 
-# Between a home and a host. A place to run is a demand's id with a grant: a backlog's lease,
-# or an actor's incarnation.
+# Between a home and a host. `demand` and `grant` together name a place to run: a backlog's id with
+# a lease's id, or an actor's id with its incarnation.
 
 
 class Push(Message):
+    """Sends a task from its home to the host of a grant."""
+
     demand: str
     grant: int
-    # Of the batch that granted the lease, which the host may not have applied yet.
+    # The log sequence of the batch that granted the lease. The host may not have applied it yet.
     sequence: int
     task: Task
 
 
 class Done(Message):
+    """Returns a task's results from its host to its home."""
+
     demand: str
     grant: int
     finished: Finished
@@ -237,7 +270,7 @@ class Done(Message):
 
 
 class TasksReturned(Message):
-    """These tasks were queued behind a slow one, and will not run here."""
+    """Gives tasks back to their home unstarted, as when they were queued behind a slow one."""
 
     demand: str
     grant: int
@@ -245,7 +278,7 @@ class TasksReturned(Message):
 
 
 class GrantLost(Message):
-    """Nothing more runs under this grant. Unfinished tasks that are not listed never began."""
+    """Says that nothing more runs under a grant. Unfinished tasks not in `begun` never began."""
 
     demand: str
     grant: int
@@ -258,48 +291,8 @@ class GrantLost(Message):
 
 
 class Interrupt(Message):
+    """Passes a Cancel on from a task's home to the host that the task was pushed to."""
+
     demand: str
     grant: int
     cancel: Cancel
-
-
-# Between an object's owner and other raylets.
-
-
-class Borrow(Message):
-    id: ObjectId
-
-
-class Unborrow(Message):
-    id: ObjectId
-
-
-class RequestValue(Message):
-    """The owner answers with Ready."""
-
-    id: ObjectId
-
-
-class Pinned(Message):
-    """Follows a message that carries references, which its sender holds until Unpin."""
-
-    number: int
-    refs: tuple[ObjectId, ...]
-
-
-class Unpin(Message):
-    number: int
-
-
-class BlobCopied(Message):
-    blob: ObjectId
-
-
-class MakePrimaryCopy(Message):
-    """This copy is now the one that keeps its node."""
-
-    blob: ObjectId
-
-
-class DropCopy(Message):
-    blob: ObjectId

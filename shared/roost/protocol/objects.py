@@ -1,4 +1,7 @@
-"""Messages about room for large values, and about a node that hands its objects over."""
+"""The messages that count references to objects, and keep track of the copies of blobs.
+
+The questions on these subjects, which get a Reply, are in `questions`.
+"""
 
 from roost.protocol.messages import CreateActor
 from roost.protocol.records import JobInfo, Message, NodeRef, ObjectId, Record
@@ -7,7 +10,59 @@ from roost.protocol.records import JobInfo, Message, NodeRef, ObjectId, Record
 
 
 class AbandonBlob(Message):
-    """The blob will be named in no message."""
+    """Gives back the space from an AllocateBlob, as no message will name that blob."""
+
+    blob: ObjectId
+
+
+# Between an object's owner and other raylets.
+
+
+class Borrow(Message):
+    """Tells an owner that the sending node has references to its object."""
+
+    id: ObjectId
+
+
+class Unborrow(Message):
+    """Tells an owner that the sending node has no reference to its object left."""
+
+    id: ObjectId
+
+
+class RequestValue(Message):
+    """Asks an owner to send Ready once its object has a value."""
+
+    id: ObjectId
+
+
+class Pinned(Message):
+    """Follows a message that carries references. The sender keeps them until it gets Unpin."""
+
+    number: int
+    refs: tuple[ObjectId, ...]
+
+
+class Unpin(Message):
+    """Answers Pinned, once the owners know of the references that the receiver has added."""
+
+    number: int
+
+
+class BlobCopied(Message):
+    """Tells a blob's owner that the sending node stores a copy."""
+
+    blob: ObjectId
+
+
+class MakePrimaryCopy(Message):
+    """Tells a node that its copy is the primary one, which it must hand on if it leaves."""
+
+    blob: ObjectId
+
+
+class DropCopy(Message):
+    """Tells a node to delete its copy of a blob."""
 
     blob: ObjectId
 
@@ -16,6 +71,8 @@ class AbandonBlob(Message):
 
 
 class TransferredActor(Record):
+    """An actor in an ownership transfer: what the receiver needs to become its owner."""
+
     request: CreateActor
     job: JobInfo
     # Its constructor and inputs, unless it will never need them again.
@@ -23,8 +80,9 @@ class TransferredActor(Record):
 
 
 class NodeDied(Message):
-    """Goes ahead of anything that only makes sense to a receiver who knows of this death."""
+    """Passes on a node's death, ahead of messages that make sense only to one who knows of it."""
 
     node: NodeRef
     cause: str
+    # The node that owns whatever the dead one had transferred. Empty if there is none.
     receiver: NodeRef

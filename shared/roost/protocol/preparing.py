@@ -7,26 +7,27 @@ from roost.protocol.records import Message, NodeRef
 
 
 class StartWorker(Message):
-    """Become a worker."""
+    """Tells a new process to become a worker, with these folders and packages."""
 
     cwd: str
     # The environment's own modules, which subprocesses find too.
     folders: tuple[str, ...]
-    # Empty on another machine than the driver's.
+    # The driver's `sys.path` on its own machine. Elsewhere, the folder of its script modules if
+    # any.
     driver_path: tuple[str, ...]
     # The virtual environment with its packages, if it has any.
     venv: str
 
 
 class Unpack(Message):
-    """Unpack an archive into a new folder, and exit."""
+    """Tells a new process to unpack an archive into a new folder, and exit."""
 
     folder: str
     archive: Archive
 
 
 class Install(Message):
-    """Make a virtual environment in a new folder, and exit."""
+    """Tells a new process to make a virtual environment in a new folder, and exit."""
 
     folder: str
     packages: Packages
@@ -40,12 +41,14 @@ class Install(Message):
 
 
 class RequestScriptModules(Message):
+    """Asks a job's driver for the modules beside its script, which `host` lacks."""
+
     job_id: str
     host: NodeRef
 
 
 class ScriptModules(Message):
-    """The modules beside the job's script. The driver holds the archive while it lives."""
+    """Answers RequestScriptModules. The driver keeps the archive for as long as it lives."""
 
     job_id: str
     host: NodeRef

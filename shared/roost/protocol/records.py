@@ -1,4 +1,7 @@
-"""The names, values and tasks that messages carry, and the base of all messages."""
+"""The ids, values and tasks that messages carry, and the base class of all messages.
+
+Records are encoded as arrays, so it is a field's position that counts, and not its name.
+"""
 
 import sys
 from enum import StrEnum
@@ -12,9 +15,10 @@ from roost.protocol.environments import Environment
 # A value above this size is a blob: a file that stays on the node where it was made.
 INLINE_BYTES = 100 * 1024
 CHUNK_BYTES = 2**20
-# Of an actor's payload and spare. They outlive an upgrade, so the records in them (ActorPayload,
-# Constructor, Task, Job, Environment, Value) may only gain fields, last and with a default.
-# In format 2, pickles name only paths that never move: see `roost._pickled`.
+# The format of an actor's payload and backup. They outlive an upgrade, so the records in them
+# (ActorPayload, Constructor, Task, JobInfo, JobOptions, Environment, Value) may only gain fields,
+# last and with a default. In format 2, pickles name only paths that never move: see
+# `roost._pickled`.
 ACTOR_FORMAT = 2
 PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
 
@@ -29,6 +33,7 @@ def node_ref(node_id: str, address: str) -> NodeRef:
 
 
 def id_of(node: NodeRef) -> str:
+    """Return a node's id."""
     return node.partition("@")[0]
 
 
@@ -37,19 +42,21 @@ def address_of(node: NodeRef) -> str:
 
 
 def owner_of(object_id: ObjectId) -> NodeRef:
+    """Return the node that created an object. After its death, ask `Peers.owner_of` instead."""
     return object_id.rpartition("/")[0]
 
 
 def hex_of(object_id: ObjectId) -> str:
+    """Return the part of an id that users and the GCS see."""
     return object_id.rpartition("/")[2]
 
 
 class Record(Struct, array_like=True, gc=False):
-    """A part of a message."""
+    """The base of the structures that messages contain."""
 
 
 class Message(Struct, array_like=True, gc=False, tag=True):
-    """On the wire it carries its class's name."""
+    """The base of all messages. On the wire, each carries its class's name."""
 
 
 class Failure(StrEnum):
@@ -78,6 +85,8 @@ class Failure(StrEnum):
 
 
 class Value(Record):
+    """An object's value: small data, the name of a blob, or a failure."""
+
     data: bytes = b""
     # The objects that it refers to, which live at least as long as it does.
     refs: tuple[ObjectId, ...] = ()
@@ -92,6 +101,7 @@ class Value(Record):
 
 
 def failed(failure: Failure, detail: str, actor_id: str = "") -> Value:
+    """Return the value that stands for an error, with `detail` as its text."""
     return Value(detail.encode(errors="replace"), failure=failure, actor_id=actor_id)
 
 
@@ -99,12 +109,15 @@ CANCELLED = failed(Failure.CANCELLED, "the task was cancelled")
 
 
 class Raised(Record):
+    """The data of a value whose task raised an exception."""
+
     function_name: str
     traceback: str
     # The traceback's last line, for a reader that cannot unpickle the cause.
     summary: str
     cause: bytes
-    # If set, those three are cut short, and this object's value is the whole traceback and cause.
+    # If this is set, `traceback`, `summary` and `cause` are cut short, and the value of this object
+    # has the whole traceback and cause.
     whole: ObjectId = ""
 
 
@@ -136,13 +149,15 @@ class JobOptions(Record):
     as_ray: bool = False
     log_to_driver: bool = True
     fail_impossible: bool = False
-    # The default of its tasks, actors and groups.
+    # The default priority of the job's tasks, actors and groups.
     priority: int = 0
     # The entry of `sys_path` that has the driver's own modules, if one does.
     script_folder: str = ""
 
 
 class JobInfo(Record):
+    """What a raylet or worker needs to know of a job."""
+
     id: str
     namespace: str
     # Where its driver is attached. Empty for a detached actor's job.
@@ -164,6 +179,8 @@ class Returns(StrEnum):
 
 @pickled_as("Yields")
 class Yields(Record):
+    """How a generator task's items are delivered."""
+
     returns: Returns
     # A stream pauses when this many items are unread. 0 leaves that to its owner.
     max_unread: int = 0
@@ -192,7 +209,7 @@ class Task(Record):
     method: str = ""
     # Whether a method's call waits for its caller's earlier ones to have their inputs.
     ordered: bool = True
-    # Its actor's. Here and in `retries`, -1 is unlimited.
+    # The limit of the method's actor. Here and in `retries`, -1 is unlimited.
     max_restarts: int = 0
     retries: int = 0
     # The pickled exception types that are retried too.
@@ -209,6 +226,7 @@ class Task(Record):
     concurrency_group: str = ""
 
     def result_ids(self) -> list[ObjectId]:
+        """Return the ids of the task's results. A stream's items are not among them."""
         if self.num_returns == 1:
             return [self.id]
         return [f"{self.id}{n:08x}" if n else self.id for n in range(self.num_returns)]
@@ -221,12 +239,12 @@ class ActorPayload(Record):
     constructor: ObjectId
     # For a named actor: what `get_actor` returns, pickled.
     handle: bytes
-    # Those of its creator.
+    # The format and the Python version of the process that created the actor.
     format: int = ACTOR_FORMAT
     python: str = PYTHON
 
     def why_unreadable(self) -> str:
-        """Empty if this process can load the actor's handle, class and arguments."""
+        """Return why this process cannot load the actor's pickles, or "" if it can."""
         if self.format > ACTOR_FORMAT:
             return f"it has format {self.format}, and this Roost reads up to {ACTOR_FORMAT}"
         if self.python != PYTHON:
@@ -235,16 +253,18 @@ class ActorPayload(Record):
 
 
 class Constructor(Record):
+    """All that a host needs in order to start an actor. It is the value of an object."""
+
     task: Task
     max_concurrency: int
     is_async: bool
     # The actor's own handle, pickled.
     handle: bytes
-    # Gets the actor's output. A detached actor's own job has no driver to show it.
+    # The job that gets the actor's output. A detached actor's own job has no driver to show it.
     creator: JobInfo
     # How many calls of each group may run at once.
     concurrency_groups: dict[str, int] = {}
 
     def limits(self) -> dict[str, int]:
-        """How many calls may run at once, by group. The calls of no group are under ""."""
+        """Return how many calls may run at once, by group. Calls with no group have the key ""."""
         return {"": self.max_concurrency, **self.concurrency_groups}

@@ -1,4 +1,7 @@
-"""A generator's stream: how its items are named, and how they get to their owner."""
+"""How the items of a streaming generator are named, and the messages that carry them.
+
+The worker, the owner and the reader each work out an item's id from its task and its index.
+"""
 
 from roost.protocol.records import Message, ObjectId, Value, Yields
 
@@ -9,7 +12,7 @@ END_OF_STREAM = Value()
 
 
 def stream_id(task: ObjectId) -> ObjectId:
-    """Names an object with no value, which the reader holds for as long as it may read."""
+    """Return the id of a valueless object that the reader refers to while it may still read."""
     return f"{task}{0:012x}"
 
 
@@ -18,16 +21,17 @@ def item_id(task: ObjectId, index: int) -> ObjectId:
 
 
 def task_of(item: ObjectId) -> ObjectId:
+    """Return the id of the task that yields an item."""
     return item[:-12]
 
 
 def first_allowance(yields: Yields) -> int:
-    """How many items a generator may yield before it has to ask for room."""
+    """Return how many items a generator may yield before it sends AwaitStreamCapacity."""
     return min(yields.max_unread or WINDOW_ITEMS, WINDOW_ITEMS)
 
 
 class Yielded(Message):
-    """From a worker to its host, and on to the owner. A retry starts again from index 0."""
+    """Carries an item from a worker, through its host, to the owner. A retry starts again at 0."""
 
     task: ObjectId
     index: int
@@ -35,7 +39,7 @@ class Yielded(Message):
 
 
 class ItemsRead(Message):
-    """From the reader to its home, which lets go of that many items."""
+    """Tells the reader's home how many items it has read in all, so that they can be freed."""
 
     task: ObjectId
     count: int

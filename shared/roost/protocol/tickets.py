@@ -15,10 +15,12 @@ _TICKET = struct.Struct("<Q")
 
 
 def issue(pipe: int, ticket: int) -> None:
+    """Write a task's ticket to the pipe. Only the host does this."""
     os.write(pipe, _TICKET.pack(ticket))
 
 
 def take(pipe: int, most: int) -> list[int]:
+    """Read up to `most` tickets from the pipe, oldest first, without blocking."""
     try:
         data = os.read(pipe, most * _TICKET.size)
     except BlockingIOError:

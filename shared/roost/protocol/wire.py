@@ -1,4 +1,7 @@
-"""Batches of messages as a stream of bytes, and where a raylet's unix socket is."""
+"""Turns batches of messages into a stream of bytes and back, and locates a raylet's unix socket.
+
+Every link uses this framing, over a socket or gRPC: an 8-byte length, then a MessagePack list.
+"""
 
 import hashlib
 import os
@@ -31,17 +34,19 @@ _encode = msgpack.Encoder().encode
 
 
 def pack(messages: Sequence[Message]) -> bytes:
+    """Return one batch of messages as bytes, with its length in front."""
     body = _encode(messages)
     return _LENGTH.pack(len(body)) + body
 
 
 class Unpacker:
-    """Takes the stream in pieces of any size."""
+    """Decodes the stream of one link, which may arrive in pieces of any size."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Message]:
+        """Add bytes, and return the messages of the batches that they complete."""
         buffer = self._buffer
         buffer += data
         messages: list[Message] = []
@@ -55,12 +60,15 @@ class Unpacker:
 
 
 def printable(text: str) -> str:
-    """Text that can be encoded, though it may come from a path or an error with stray bytes."""
+    """Return text that can be encoded, though it may come from a path with stray bytes."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def raylet_folder(address: str, temporary: str | None = None) -> Path:
-    """Follows from the address, so that a driver finds the socket with no gRPC call."""
+    """Return the private folder of the raylet at an address.
+
+    It follows from the address alone, so that a driver finds the socket with no gRPC call.
+    """
     name = f"roost-{os.getuid()}-{hashlib.sha256(address.encode()).hexdigest()[:12]}"
     folder = Path(temporary or tempfile.gettempdir(), name)
     if len(os.fsencode(folder / SOCKET_NAME)) > _MAX_SOCKET_PATH_BYTES:
@@ -69,7 +77,10 @@ def raylet_folder(address: str, temporary: str | None = None) -> Path:
 
 
 def is_private(folder: Path) -> bool:
-    """Anyone could have made a folder of that name, and must not be sent the token."""
+    """True if a folder belongs to this user and is closed to all others.
+
+    Anyone could have made a folder of that name, and a socket in theirs must not be sent the token.
+    """
     try:
         found = folder.lstat()
     except OSError:
