@@ -1,1 +1,6 @@
-"""Internal: the autoscaler, which plans launches and keeps a provider in step with the log."""
+"""The autoscaler service, which launches and terminates a cluster's nodes. Internal.
+
+`service` follows the log and proposes launches and stops, on which the GCS decides. `reconciler`
+carries out what the log then says, through one of the `providers`, which `provider_factory`
+chooses. `offline_operations` uses a provider while no cluster runs.
+"""

@@ -1,4 +1,4 @@
-"""`python -m roost_autoscaler`: the autoscaler, or one errand at its provider."""
+"""`python -m roost_autoscaler`: run the autoscaler, or one offline operation on its provider."""
 
 import argparse
 from pathlib import Path

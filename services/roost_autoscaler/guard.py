@@ -1,4 +1,7 @@
-"""Every call to a provider ends, and fails only with a `ProviderError`."""
+"""Wraps each call to a provider, so that it ends in time and fails only with `ProviderError`.
+
+The reconciler and the offline operations make all their calls through `guarded`.
+"""
 
 import asyncio
 from collections.abc import Awaitable
@@ -27,13 +30,14 @@ class ProviderTimedOut(ProviderError):
 
 
 def cause_of_error(error: ProviderError) -> Cause:
+    """Return a provider's error as the cause that is reported to the GCS."""
     if isinstance(error, ProviderTimedOut):
         return error.cause
     return Cause(code=Cause.PROVIDER_SAYS, text=str(error))
 
 
 async def guarded(call: Awaitable[T]) -> T:
-    """A provider's library can raise anything, or hang."""
+    """Await a provider's call under a timeout, since its library may hang or raise anything."""
     try:
         async with asyncio.timeout(CALL_TIMEOUT_S):
             return await call

@@ -1,4 +1,8 @@
-"""What is asked of a provider while no cluster runs. Neither needs Redis or a GCS."""
+"""Operations on a provider that need neither Redis nor a GCS: checking a spec, and stopping all.
+
+The CLI runs each in a process of its own, with `--check` before a spec is used and with
+`--stop-instances` to take a cluster down.
+"""
 
 import asyncio
 import contextlib
@@ -10,13 +14,14 @@ from roost.internal.reports_pb2 import AutoscalerReport, Observation, Report
 from roost.state_dir.folder import StateDir
 from roost.system.errors import ClusterError
 from roost_autoscaler.guard import MAX_CALLS_AT_ONCE, guarded
-from roost_autoscaler.providers import provider_for
+from roost_autoscaler.provider_factory import provider_for
 from roost_autoscaler.providers.interface import Provider, ProviderError
 
-_REDIS_PATIENCE_S = 1.0
+_REDIS_TIMEOUT_S = 1.0
 
 
 async def check(spec: ClusterSpec, state_dir: StateDir, host: str, needed: Collection[str]) -> None:
+    """Raise `ProviderError` if the provider cannot launch for this spec. See `Provider.check`."""
     provider = provider_for(spec, state_dir, host)
     try:
         await guarded(provider.check(needed))
@@ -25,12 +30,13 @@ async def check(spec: ClusterSpec, state_dir: StateDir, host: str, needed: Colle
 
 
 async def stop_all(spec: ClusterSpec, state_dir: StateDir, host: str) -> None:
-    """End every instance with this cluster's tag, and what the provider keeps beside them."""
+    """Terminate every instance with this cluster's tag, and remove the provider's other objects."""
     provider = provider_for(spec, state_dir, host)
     try:
-        ids, slots = await guarded(provider.instances()), asyncio.Semaphore(MAX_CALLS_AT_ONCE)
+        ids = await guarded(provider.instances())
+        slots = asyncio.Semaphore(MAX_CALLS_AT_ONCE)
         if ids:
-            await _tell_gcs(state_dir, ids)
+            await _report_shutdown(state_dir, ids)
         errors = await asyncio.gather(*(_terminate(provider, id, slots) for id in ids))
         if failed := [error for error in errors if error]:
             raise ProviderError(f"{len(failed)} of {len(ids)} are left. {failed[0]}")
@@ -39,21 +45,24 @@ async def stop_all(spec: ClusterSpec, state_dir: StateDir, host: str) -> None:
         await provider.close()
 
 
-async def _tell_gcs(state_dir: StateDir, ids: Collection[str]) -> None:
-    """Most providers end a raylet with SIGTERM, which it would report as a preemption."""
-    # Late, so that a cluster with no instances stops without loading Redis' client.
+async def _report_shutdown(state_dir: StateDir, ids: Collection[str]) -> None:
+    """Report that these instances are being shut down on purpose, if Redis still answers.
+
+    Most providers end a raylet with SIGTERM, which it would otherwise report as a preemption.
+    """
+    # Imported late, so that a cluster with no instances stops without loading Redis' client.
     from roost.store.streams import ClusterStore
 
     observations = [Observation(instance_id=id, shut_down=True) for id in ids]
     with contextlib.suppress(ClusterError, InvalidInput, TimeoutError):
-        async with asyncio.timeout(_REDIS_PATIENCE_S), contextlib.AsyncExitStack() as stack:
+        async with asyncio.timeout(_REDIS_TIMEOUT_S), contextlib.AsyncExitStack() as stack:
             store = await ClusterStore.of_state_dir(state_dir)
             stack.push_async_callback(store.close)
             await store.send_report(Report(autoscaler=AutoscalerReport(observations=observations)))
 
 
 async def _terminate(provider: Provider, instance_id: str, slots: asyncio.Semaphore) -> str:
-    """Returns its error, so that one bad instance leaves no other running."""
+    """Terminate an instance and return its error, if any, so that one failure stops no other."""
     try:
         async with slots:
             await guarded(provider.terminate(instance_id))

@@ -1,4 +1,8 @@
-"""The autoscaler: fold the log, propose what the demand calls for, and carry out what is logged."""
+"""The autoscaler's main loops: follow the log, plan launches and stops, and send heartbeats.
+
+It keeps its own copy of the cluster's state and never writes to the log. It sends proposals to the
+GCS as reports, and its `Reconciler` acts only on what the GCS has logged.
+"""
 
 import asyncio
 import contextlib
@@ -23,47 +27,53 @@ from roost.store.streams import ClusterStore
 from roost.system.clock import cluster_clock
 from roost.system.errors import Trimmed, Unavailable
 from roost.system.service import first_to_end, pauses, wait_for_event
-from roost_autoscaler.providers import provider_for
+from roost_autoscaler.provider_factory import provider_for
 from roost_autoscaler.providers.interface import Provider
 from roost_autoscaler.reconciler import Reconciler
 
+# A burst of changes is planned for as a whole, once it pauses this long or has lasted the maximum.
 BURST_PAUSE_S = 0.05
-LONGEST_BURST_S = 1.0
-# In a large cluster the rounds come less often, so that they take a fifth of a core at most.
+MAX_BURST_S = 1.0
+# After a round of planning comes a pause of this many times the CPU time that it took, so that
+# planning takes at most a fifth of a core.
 _PAUSE_PER_ROUND_TIME = 4
-# Past this, a launch that waits matters more than the fifth.
-_LONGEST_PAUSE_S = 2.0
+# The pause is capped, because a launch that waits matters more than that share of a core.
+_MAX_PAUSE_S = 2.0
 HEARTBEAT_S = 0.5
 # A proposal that led to no event was lost, or came too early for the GCS's clock.
 PROPOSE_AGAIN_S = 1.0
-_LONGEST_SLEEP_S = 60.0
-_CATCH_UP_PATIENCE_S = 5.0
+_MAX_SLEEP_S = 60.0
+_CATCH_UP_TIMEOUT_S = 5.0
 _CATCH_UP_POLL_S = 0.005
 
 log = structlog.get_logger()
 
 
 async def serve(host: str, port: int) -> None:
+    """Run the autoscaler for the current state directory's cluster, until it is cancelled."""
     state_dir = StateDir.current()
     server = Server(state_dir.require(TOKEN), host, port)
     store = await ClusterStore.of_state_dir(state_dir)
     try:
         await server.start()
         autoscaler = Autoscaler(store, lambda spec: provider_for(spec, state_dir, host))
-        presence = announce(store, "autoscaler", server.address, lag_s=autoscaler.lag_s)
-        await first_to_end(autoscaler.run(), presence)
+        announcing = announce(store, "autoscaler", server.address, lag_s=autoscaler.lag_s)
+        await first_to_end(autoscaler.run(), announcing)
     finally:
         await server.stop()
         await store.close()
 
 
-def _timed_round(state: State, intents: list[Intent]) -> tuple[ScalingDecision, float]:
+def _timed_proposal(state: State, intents: list[Intent]) -> tuple[ScalingDecision, float]:
+    """Run one round of planning, and return its decision with the CPU seconds that it took."""
     started_s = time.thread_time()
     now_ms = max(cluster_clock.now_ms(), state.time_ms)
     return propose(state, now_ms, intents), time.thread_time() - started_s
 
 
 class Autoscaler:
+    """Runs the planner and the reconciler over one copy of the cluster's state."""
+
     def __init__(
         self, store: ClusterStore, provider_for: Callable[[ClusterSpec], Provider]
     ) -> None:
@@ -74,31 +84,38 @@ class Autoscaler:
         self._planning = asyncio.Lock()
 
     async def run(self) -> NoReturn:
+        """Run the loops, and start again from the log whenever it is trimmed or unavailable."""
         retry, last_problem = pauses(), ""
         while True:
             try:
-                await self._fold_afresh()
+                await self._load_state()
                 log.info("following the log", sequence=self._state.sequence)
                 provider = self._provider_for(self._state.spec)
                 reconciler = Reconciler(self._state, provider, self._send, self._catch_up)
                 try:
                     await first_to_end(
-                        self._follow(reconciler), self._plan(), self._beat(), reconciler.run()
+                        self._follow(reconciler),
+                        self._plan(),
+                        self._send_heartbeats(),
+                        reconciler.run(),
                     )
                 finally:
                     await provider.close()
             except (Trimmed, Unavailable) as error:
                 if str(error) != last_problem:
-                    log.info("waiting for the log", cause=(last_problem := str(error)))
+                    last_problem = str(error)
+                    log.info("waiting for the log", cause=last_problem)
             await asyncio.sleep(next(retry))
 
     async def lag_s(self) -> float | None:
+        """Return how far the state is behind the log, or None before any of it has been read."""
         return await self._log.lag_s(self._state.sequence) if self._state.sequence else None
 
-    async def _fold_afresh(self) -> None:
-        """Acting on part of the log would end the instances that the rest of it accounts for.
+    async def _load_state(self) -> None:
+        """Rebuild the state from the whole log. Raise `Unavailable` unless a GCS leads.
 
-        So would acting on a log that Redis has lost the end of, and no GCS leads on such a log.
+        Acting on part of the log would terminate the instances that the rest of it accounts for. So
+        would acting on a log whose end Redis has lost, and no GCS leads on such a log.
         """
         self._state = state = await self._log.start()
         await self._log.catch_up(state, block_ms=0 if state.sequence else 1000)
@@ -107,11 +124,15 @@ class Autoscaler:
         await leader_address(self._store)
 
     async def _catch_up(self) -> bool:
-        """False also while no GCS leads, since the log may then be one that has lost its end."""
+        """Wait until the state has all that the log has now, and return whether it does.
+
+        The answer is also False while no GCS leads, as the log may then have lost its end.
+        """
         folded = self._state.sequence
         try:
-            async with asyncio.timeout(_CATCH_UP_PATIENCE_S):
-                end, _ = await self._log.end(), await leader_address(self._store)
+            async with asyncio.timeout(_CATCH_UP_TIMEOUT_S):
+                end = await self._log.end()
+                await leader_address(self._store)
                 while self._state.sequence < end:
                     await asyncio.sleep(_CATCH_UP_POLL_S)
         except (Unavailable, TimeoutError):
@@ -119,6 +140,7 @@ class Autoscaler:
         return folded <= end
 
     async def _follow(self, reconciler: Reconciler) -> None:
+        """Fold each new batch into the state, and wake the planner and the reconciler as needed."""
         async for batches in self._log.follow(self._state.sequence):
             async with self._planning:
                 for batch in batches:
@@ -130,29 +152,31 @@ class Autoscaler:
                 reconciler.wake()
 
     async def _plan(self) -> NoReturn:
+        """Propose launches and stops whenever the state changes or the planner's timer is due."""
         intents: list[Intent] = []
         while True:
             async with self._planning:
-                advice, took_s = await asyncio.to_thread(_timed_round, self._state, intents)
-            proposal, again_ms, intents = advice
-            rested_s = time.monotonic() + min(took_s * _PAUSE_PER_ROUND_TIME, _LONGEST_PAUSE_S)
-            sleep_s = (
-                _LONGEST_SLEEP_S if again_ms is None else (again_ms - cluster_clock.now_ms()) / 1000
-            )
+                decision, took_s = await asyncio.to_thread(_timed_proposal, self._state, intents)
+            proposal, again_ms, intents = decision
+            next_round_s = time.monotonic() + min(took_s * _PAUSE_PER_ROUND_TIME, _MAX_PAUSE_S)
+            sleep_s = _MAX_SLEEP_S
+            if again_ms is not None:
+                sleep_s = (again_ms - cluster_clock.now_ms()) / 1000
             if proposal:
                 await self._send(AutoscalerReport(proposal=proposal))
-            longest_s = PROPOSE_AGAIN_S if proposal else _LONGEST_SLEEP_S
-            if await wait_for_event(self._changed, min(sleep_s, longest_s)):
-                await self._until_burst_pauses()
-                await asyncio.sleep(rested_s - time.monotonic())
+            max_sleep_s = PROPOSE_AGAIN_S if proposal else _MAX_SLEEP_S
+            if await wait_for_event(self._changed, min(sleep_s, max_sleep_s)):
+                await self._wait_for_burst_to_pause()
+                await asyncio.sleep(next_round_s - time.monotonic())
                 self._changed.clear()
 
-    async def _until_burst_pauses(self) -> None:
-        deadline = time.monotonic() + LONGEST_BURST_S
+    async def _wait_for_burst_to_pause(self) -> None:
+        deadline = time.monotonic() + MAX_BURST_S
         while await wait_for_event(self._changed, BURST_PAUSE_S) and time.monotonic() < deadline:
             pass
 
-    async def _beat(self) -> NoReturn:
+    async def _send_heartbeats(self) -> NoReturn:
+        """Send empty reports to show that the autoscaler is alive, and follow the GCS's clock."""
         while True:
             await self._send(AutoscalerReport())
             with contextlib.suppress(Unavailable):
@@ -160,6 +184,7 @@ class Autoscaler:
             await asyncio.sleep(HEARTBEAT_S)
 
     async def _send(self, report: AutoscalerReport) -> None:
-        # Whatever it says is worked out again, and sent again, until the log shows it.
+        # A lost report is harmless: its content is worked out and sent again until the log shows
+        # it.
         with contextlib.suppress(Unavailable):
             await self._store.send_report(Report(autoscaler=report))

@@ -32,7 +32,7 @@ class TestContract(ProviderContract):
                     sys.executable,
                     "-c",
                     "import signal; signal.pause()",
-                    str(self.site.state_dir.path),
+                    str(self.context.state_dir.path),
                 ]
 
         async def crash(instance_id):

@@ -1,4 +1,4 @@
-"""What the autoscaler needs of a provider, and what a provider is given."""
+"""The contract between the autoscaler and a provider, and what a provider is given."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -12,24 +12,26 @@ from roost.system.errors import ClusterError
 
 
 class ProviderError(ClusterError):
-    """Its message is shown to users as the cause of their wait, so it holds no secret."""
+    """A provider's call has failed. Users see the message, so it must contain no secret."""
 
 
 class ProviderContext(NamedTuple):
     """The cluster that a provider launches for."""
 
     state_dir: StateDir
-    # The tag of its instances. No other cluster has it.
+    # The tag of the cluster's instances. No other cluster has it.
     cluster_id: str
-    # What the autoscaler listens on.
+    # The address that the autoscaler listens on.
     host: str
 
 
 class LaunchRequest(NamedTuple):
+    """One instance to launch."""
+
     # Unique within the cluster: up to 40 of `A-Za-z0-9_.-`, a dash and a number.
     instance_id: str
     node_type: NodeType
-    # The id of the first of the hosts that come and go together, and which of them this is.
+    # The id of the replica's first host, and this instance's index among the replica's hosts.
     replica_id: str
     host_index: int = 0
 
@@ -39,56 +41,60 @@ class LaunchRequest(NamedTuple):
 
 
 class Provider(ABC):
-    """Making one does no I/O. Every method may raise `ProviderError`, and is safe to call again.
+    """Launches, lists and terminates the instances of one cluster.
 
-    Calls overlap, two autoscalers may make the same one, and one may be cancelled at any point.
+    Creating a provider does no I/O. Every method may raise `ProviderError`, and is safe to call
+    again. Calls overlap, two autoscalers may make the same one, and one may be cancelled at any
+    point.
     """
 
-    # How often `instances` may be called while nothing changes.
+    # The interval between calls of `instances` while nothing changes.
     poll_s: ClassVar[float]
-    # For how long `instances` may lack one that another autoscaler, or an earlier one, launched.
+    # How long `instances` may omit an instance that another or an earlier autoscaler launched.
     list_lag_s: ClassVar[float] = 0.0
 
-    def __init__(self, site: ProviderContext, spec: ClusterSpec) -> None:
-        self.site = site
+    def __init__(self, context: ProviderContext, spec: ClusterSpec) -> None:
+        self.context = context
         # The autoscaler replaces it when the log has a new one.
         self.spec = spec
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The file's `provider` section."""
+        """The cluster file's `provider` section."""
         return self.spec.provider_settings
 
     @abstractmethod
     async def instances(self) -> dict[str, Sighting]:
-        """By instance id, all that carry this cluster's tag and have not been terminated.
+        """Return, by id, every instance that has this cluster's tag and is not terminated.
 
-        It has every instance whose `launch` has returned, however late its API is to list it.
+        The result includes every instance whose `launch` has returned, even if the platform's API
+        does not list it yet.
         """
 
     @abstractmethod
     async def launch(self, launch: LaunchRequest) -> None:
-        """Start a raylet that joins under this id, unless there is one. Does not wait for it."""
+        """Start a raylet that joins under this id, unless one exists. Do not wait for it."""
 
     @abstractmethod
     async def terminate(self, instance_id: str) -> None:
-        """Start to end it, if it is there and carries this cluster's tag."""
+        """Begin to terminate an instance, if it exists and has this cluster's tag."""
 
     async def check(self, needed: Collection[str] = ()) -> None:
-        """Before the spec is used: find what would stop every launch, and change nothing.
+        """Raise `ProviderError` if no launch could succeed. Change nothing.
 
-        It is enough to stop the launches of one of the `needed` node types.
+        This is called before a spec is used. It also raises if one of the `needed` node types could
+        not launch.
         """
         await self.instances()
 
     async def reserve(self) -> None:  # noqa: B027
-        """Bring what the cluster has beside its instances in line with the spec.
+        """Create or update what the cluster needs besides instances, such as a Secret.
 
-        Called before launches, whenever the spec changes, and again until it succeeds.
+        This is called before launches, whenever the spec changes, and again until it succeeds.
         """
 
     async def release(self) -> None:  # noqa: B027
-        """The cluster is over, and its instances are terminated: remove whatever else it had."""
+        """Remove whatever else the cluster had, once all its instances are terminated."""
 
     async def close(self) -> None:  # noqa: B027
-        """End its connections and tasks. Instances go on."""
+        """Close the provider's connections and end its tasks. Instances keep running."""

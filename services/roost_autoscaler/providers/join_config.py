@@ -1,4 +1,8 @@
-"""What a raylet outside this machine's state directory needs in order to join."""
+"""Collects what a raylet needs to join the cluster when it cannot read this state directory.
+
+The Docker, Kubernetes and EC2 providers give this to each instance. It is read from the state
+directory and the TLS files, and includes the cluster's token.
+"""
 
 import asyncio
 import contextlib
@@ -20,39 +24,45 @@ from roost.state_dir.folder import (
 from roost.system.errors import ClusterError
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
 
-_HEAD_PATIENCE_S = 30.0
+_HEAD_TIMEOUT_S = 30.0
 _HEAD_POLL_S = 0.05
 _PEM_FILES = {TLS_CA: "ca.pem", TLS_CERT: "cert.pem", TLS_KEY: "key.pem"}
 
 
 class JoinConfig(NamedTuple):
-    """Only `secrets` is secret. The raylet learns the Redis URL from the head, with the token."""
+    """The head's address and the cluster's credentials. Only `secrets` must be kept secret.
+
+    There is no Redis URL here: the raylet learns it from the head, with the token.
+    """
 
     address: str
-    # By file name, for one folder on the instance, which may be read-only.
+    # The content of each secret file, by name. They go in one folder, which may be read-only.
     secrets: dict[str, bytes]
     tls_name: str = ""
 
     def __repr__(self) -> str:
-        return f"Invitation({self.address!r}, secrets named {sorted(self.secrets)})"
+        return f"JoinConfig({self.address!r}, secrets named {sorted(self.secrets)})"
 
     def arguments(self, launch: LaunchRequest) -> list[str]:
-        """For `python -m roost_raylet`."""
+        """Return the arguments of `python -m roost_raylet` for one instance."""
         return [f"--address={self.address}", f"--host={TOWARD_HEAD}", *launch.raylet_flags]
 
     def environment(self, folder: PurePosixPath) -> dict[str, str]:
-        """For a raylet whose `secrets` are in this folder."""
-        files = {s.variable: str(folder / f) for s, f in _PEM_FILES.items() if f in self.secrets}
-        name = {TLS_NAME.variable: self.tls_name} if self.tls_name else {}
-        return {STATE_DIR_VARIABLE: str(folder)} | files | name
+        """Return the environment variables of a raylet whose `secrets` are in this folder."""
+        variables = {STATE_DIR_VARIABLE: str(folder)}
+        for setting, file in _PEM_FILES.items():
+            if file in self.secrets:
+                variables[setting.variable] = str(folder / file)
+        if self.tls_name:
+            variables[TLS_NAME.variable] = self.tls_name
+        return variables
 
 
-async def invite(state_dir: StateDir) -> JoinConfig:
+async def load_join_config(state_dir: StateDir) -> JoinConfig:
+    """Read the join config from the state directory, waiting for the head's address if need be."""
     try:
-        address, secrets = (
-            await _head_address(state_dir),
-            {TOKEN.file: state_dir.require(TOKEN).encode()},
-        )
+        address = await _head_address(state_dir)
+        secrets = {TOKEN.file: state_dir.require(TOKEN).encode()}
         if (tls := Tls.current()) is None:
             return JoinConfig(address, secrets)
         key, cert = tls.key_and_cert()
@@ -64,9 +74,9 @@ async def invite(state_dir: StateDir) -> JoinConfig:
 
 
 async def _head_address(state_dir: StateDir) -> str:
-    """The head starts beside the autoscaler, and stores its address once it has joined."""
+    """Wait for the head, which starts with the autoscaler, to join and store its address."""
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_HEAD_PATIENCE_S):
+        async with asyncio.timeout(_HEAD_TIMEOUT_S):
             while not state_dir.get(ADDRESS):
                 await asyncio.sleep(_HEAD_POLL_S)
     return state_dir.require(ADDRESS)

@@ -1,4 +1,8 @@
-"""Nodes as raylet processes on this machine, with the resources that their type declares."""
+"""The process provider, which runs each node as a raylet process on this machine.
+
+It keeps a record of each instance under `instances/` in the state directory, and the raylet's
+output under `logs/`. A raylet offers the resources that its node type declares.
+"""
 
 import asyncio
 import contextlib
@@ -21,38 +25,44 @@ from roost_autoscaler.providers.interface import (
     ProviderError,
 )
 
-# SIGTERM alone would start a drain. A raylet that is still starting may ignore SIGINT.
-STOP_AT_ONCE = (signal.SIGINT, signal.SIGTERM)
+# Both are sent, as SIGTERM alone would start a drain, and a raylet that is still starting may
+# ignore SIGINT.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 STOP_GRACE_S = 3.0
 ENDED_LOGS_KEPT = 100
 _LOGS = "logs"
-# Not every OSError: a moment without file descriptors must not read as the end of each instance.
-_BAD_RECORD = (
+# These errors mean that a record is missing or corrupt. Other OSErrors are left out, so that a
+# moment without file descriptors does not read as the end of every instance.
+_BAD_RECORD_ERRORS = (
     *(FileNotFoundError, IsADirectoryError, PermissionError),
     *(ValueError, KeyError, TypeError),
 )
-# Becomes the command that follows it once it reads a byte, and exits if its parent ends first.
-_AFTER_GO_AHEAD = (
+# A wrapper that runs the command after it once it reads a byte from stdin. If the autoscaler dies
+# first, the pipe closes and the wrapper exits.
+_EXEC_WHEN_SIGNALLED = (
     *(sys.executable, "-I", "-S", "-c"),
     "import os, sys; os.read(0, 1) and os.execv(sys.argv[1], sys.argv[1:])",
 )
 
 
 class ProcessProvider(Provider):
-    """An instance's tag is its record in the state directory. Both outlive the autoscaler."""
+    """Runs instances as local processes. An instance's record file serves as its tag.
+
+    Both the process and its record outlive the autoscaler.
+    """
 
     poll_s = 0.25
 
-    def __init__(self, site: ProviderContext, spec: ClusterSpec) -> None:
-        super().__init__(site, spec)
-        self._state_dir = site.state_dir
-        self._records = site.state_dir.path / "instances"
-        # Only a parent learns an exit status, and it must collect it.
+    def __init__(self, context: ProviderContext, spec: ClusterSpec) -> None:
+        super().__init__(context, spec)
+        self._state_dir = context.state_dir
+        self._records_dir = context.state_dir.path / "instances"
+        # The raylets that this autoscaler started. Only their parent can collect an exit status.
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
     async def instances(self) -> dict[str, Sighting]:
-        ids = {record.stem for record in self._records.glob("*.json")}
-        # Another autoscaler has ended these.
+        ids = {record.stem for record in self._records_dir.glob("*.json")}
+        # A child with no record was terminated by another autoscaler, and has only to be reaped.
         for id in self._children.keys() - ids:
             if self._children[id].poll() is not None:
                 del self._children[id]
@@ -60,29 +70,29 @@ class ProcessProvider(Provider):
 
     async def launch(self, launch: LaunchRequest) -> None:
         instance_id = launch.instance_id
-        if self._record(instance_id).exists():
+        if self._record_file(instance_id).exists():
             return
         try:
-            for folder in (self._records.name, _LOGS):
+            for folder in (self._records_dir.name, _LOGS):
                 self._state_dir.folder(folder)
             with self._log_file(instance_id).open("ab") as log:
                 child = subprocess.Popen(
-                    [*_AFTER_GO_AHEAD, *self._command(launch)],
+                    [*_EXEC_WHEN_SIGNALLED, *self._command(launch)],
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
                 )
-            self._start_once(instance_id, child)
+            self._record_and_start(instance_id, child)
         except OSError as error:
             raise ProviderError(f"cannot start a raylet: {error}") from None
 
     async def terminate(self, instance_id: str) -> None:
-        for numbers in (STOP_AT_ONCE, [signal.SIGKILL]):
+        for signals in (STOP_SIGNALS, [signal.SIGKILL]):
             if (pid := self._live_pid(instance_id)) is None:
                 break
             with contextlib.suppress(ProcessLookupError):
-                for number in numbers:
+                for number in signals:
                     os.kill(pid, number)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(STOP_GRACE_S):
@@ -93,18 +103,22 @@ class ProcessProvider(Provider):
         if child := self._children.pop(instance_id, None):
             child.wait()
         try:
-            self._record(instance_id).unlink(missing_ok=True)
+            self._record_file(instance_id).unlink(missing_ok=True)
         except OSError as error:
             raise ProviderError(f"cannot remove {error.filename}: {error.strerror}") from None
         self._prune_logs()
 
-    def _start_once(self, instance_id: str, child: subprocess.Popen[bytes]) -> None:
-        """No raylet runs without a record, and of two autoscalers only one can make that."""
+    def _record_and_start(self, instance_id: str, child: subprocess.Popen[bytes]) -> None:
+        """Create the instance's record, and only then let the waiting child become a raylet.
+
+        No raylet thus runs without a record. If two autoscalers launch the same instance, only one
+        can create the hard link, and the other's child exits.
+        """
         record = {"pid": child.pid, "started": start_time_s(child.pid)}
-        draft = self._records / f"{instance_id}.{child.pid}.draft"
+        draft = self._records_dir / f"{instance_id}.{child.pid}.draft"
         try:
             draft.write_text(json.dumps(record))
-            self._record(instance_id).hardlink_to(draft)
+            self._record_file(instance_id).hardlink_to(draft)
         except OSError as error:
             child.communicate()
             if not isinstance(error, FileExistsError):
@@ -119,7 +133,7 @@ class ProcessProvider(Provider):
 
     def _command(self, launch: LaunchRequest) -> list[str]:
         # -P keeps the working folder off the path, where a user's file could shadow a module.
-        raylet = [sys.executable, "-P", "-m", "roost_raylet", f"--host={self.site.host}"]
+        raylet = [sys.executable, "-P", "-m", "roost_raylet", f"--host={self.context.host}"]
         return [*raylet, *launch.raylet_flags]
 
     def _sighting(self, instance_id: str) -> Sighting:
@@ -137,24 +151,30 @@ class ProcessProvider(Provider):
         return Sighting(Presence.EXITED, known_cause=cause)
 
     def _live_pid(self, instance_id: str) -> int | None:
-        """The start time shows whether the pid has gone to another process since."""
+        """Return the pid of an instance's raylet if it still runs.
+
+        The recorded start time shows whether the pid has since been given to another process.
+        """
         try:
-            record = json.loads(self._record(instance_id).read_bytes())
+            record = json.loads(self._record_file(instance_id).read_bytes())
             pid, recorded_s = int(record["pid"]), record["started"]
             started_s = start_time_s(pid)
-        except _BAD_RECORD:
+        except _BAD_RECORD_ERRORS:
             return None
         return pid if started_s is not None and started_s == recorded_s else None
 
     def _prune_logs(self) -> None:
+        """Delete the logs of ended instances, except for the newest `ENDED_LOGS_KEPT`."""
         with contextlib.suppress(OSError):
             logs = (self._state_dir.path / _LOGS).glob("node-*.log")
-            ended = [log for log in logs if not self._record(log.stem[len("node-") :]).exists()]
+            ended = [
+                log for log in logs if not self._record_file(log.stem[len("node-") :]).exists()
+            ]
             for log in sorted(ended, key=lambda log: log.stat().st_mtime)[:-ENDED_LOGS_KEPT]:
                 log.unlink()
 
-    def _record(self, instance_id: str) -> Path:
-        return self._records / f"{instance_id}.json"
+    def _record_file(self, instance_id: str) -> Path:
+        return self._records_dir / f"{instance_id}.json"
 
     def _log_file(self, instance_id: str) -> Path:
         return self._state_dir.path / _LOGS / f"node-{instance_id}.log"

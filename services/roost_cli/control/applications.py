@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from roost.config.kuberay.applications import ServeConfig
 from roost.config.reader import STDIN
+from roost.config.serve_config import ServeConfig
 from roost.core.model.escapes import escaped
 from roost.core.model.phrases import listed
 from roost.state_dir.folder import STATE_DIR_VARIABLE, TLS_CA, TLS_CERT, TLS_KEY, StateDir
@@ -57,7 +57,7 @@ def deploy(
     config = loaded.cluster().serve
     if config is None or not (config.applications or status_page.serve_runs(client.status())):
         return None
-    cluster_file.report(FileFinding(loaded.file, finding) for finding in config.passed_over)
+    cluster_file.report(FileFinding(loaded.file, finding) for finding in config.ignored_keys)
     outcome = _run_driver(config, file, client.address, environment)
     for name, cause in outcome["refused"].items():
         warn(f"application {name} has failed: {cause}")

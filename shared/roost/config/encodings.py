@@ -1,12 +1,12 @@
-"""Turns the bytes of a user's file into text."""
+"""Decodes the bytes of a user's file, for the readers here and for runtime environments."""
 
 import json
 
-from roost.config.findings import Unreadable
+from roost.config.errors import Unreadable
 
 
 def decode(content: bytes, source: str) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32, told apart as JSON and YAML specify."""
+    """Return the text of a file in UTF-8, UTF-16 or UTF-32, told apart as JSON and YAML specify."""
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:

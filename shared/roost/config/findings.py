@@ -1,12 +1,14 @@
-"""What a reader has to say about a file, and where."""
+"""Findings: the likely mistakes that a reader reports about a file, each with its line and fix."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
-from roost.core.model.errors import InvalidInput
+from roost.config.value import YamlValue
 
 
 class Severity(StrEnum):
+    """How serious a finding is. A file with an error can be shown, but not run."""
+
     WARNING = "warning"
     ERROR = "error"
 
@@ -21,10 +23,11 @@ class Finding:
     fix: str
 
 
-class Unreadable(InvalidInput):
-    """A file cannot be read. `line` is None when the fault is the whole file's."""
+def warning(location: YamlValue, message: str, fix: str) -> Finding:
+    """Return a warning on the line of `location`."""
+    return Finding(Severity.WARNING, location.line, message, fix)
 
-    def __init__(self, source: str, line: int | None, cause: str) -> None:
-        super().__init__(f"{source}:{line}: {cause}" if line else f"{source}: {cause}")
-        self.line = line
-        self.cause = cause
+
+def error_finding(location: YamlValue, message: str, fix: str) -> Finding:
+    """Return an error on the line of `location`."""
+    return Finding(Severity.ERROR, location.line, message, fix)

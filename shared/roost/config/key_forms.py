@@ -1,6 +1,8 @@
-"""The form of value that each known key takes, so that no advice renames a value to a wrong key.
+"""Knows which form of value (list, mapping, number, flag or text) each known key takes.
 
-Keys go by name alone. One that takes several forms, in one format or across them, is in each set.
+`keys` asks before it suggests a spelling, so that it never suggests a key that would refuse the
+value. Keys are looked up by name alone. A key that takes several forms, in one format or across
+formats, is in each of their sets.
 """
 
 import re
@@ -38,8 +40,8 @@ _NUMBER_NAME = re.compile(
 _FLAG_NAME = re.compile(r"suspend|disabled|enable[A-Z].*")
 
 
-def suits(key: str, value: YamlValue) -> bool:
-    """Whether the value has a form that the key takes."""
+def key_accepts(key: str, value: YamlValue) -> bool:
+    """True if the value has a form that the key takes."""
     takes_list = key in _LISTS or bool(_LIST_NAME.fullmatch(key))
     takes_mapping = key in _MAPPINGS or bool(_MAPPING_NAME.fullmatch(key))
     if isinstance(value.content, list):

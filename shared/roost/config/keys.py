@@ -1,11 +1,11 @@
-"""Warnings about keys that a reader will not use."""
+"""Checks the keys of a mapping for the readers: unknown, misspelt, misplaced and missing ones."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 
-from roost.config.findings import Finding, Severity
-from roost.config.key_forms import suits
+from roost.config.findings import Finding, warning
+from roost.config.key_forms import key_accepts
 from roost.config.value import YamlValue
 from roost.core.model.quantities import CPU, GPU, MEMORY
 from roost.core.model.spelling import closest
@@ -17,19 +17,10 @@ _UNLESS_READ_ELSEWHERE = (
 _RESOURCE_AFFIXES = re.compile(r"^(?:num[-_]|nvidia\.com/|google\.com/)|s$")
 
 
-def warning(place: YamlValue, message: str, fix: str) -> Finding:
-    return Finding(Severity.WARNING, place.line, message, fix)
-
-
-def mistake(place: YamlValue, message: str, fix: str) -> Finding:
-    """A finding of severity error."""
-    return Finding(Severity.ERROR, place.line, message, fix)
-
-
 # A large workload names the same few resources thousands of times.
 @lru_cache(maxsize=1024)
 def meant_resource(name: str) -> str | None:
-    """The built-in resource that a name such as cpus or nvidia.com/gpu is a slip for."""
+    """Return the built-in resource that a name such as cpus or nvidia.com/gpu probably means."""
     plain = _RESOURCE_AFFIXES.sub("", name.strip().lower())
     meant = closest(plain, (CPU, GPU, MEMORY, "TPU"), cutoff=0.9)
     return meant if meant != name else None
@@ -39,11 +30,12 @@ def unused_keys(
     section: YamlValue,
     known: Collection[str],
     without_effect: Mapping[str, str],
-    roosts_own: Collection[str] = (),
+    roost_only: Collection[str] = (),
 ) -> Iterator[Finding]:
-    """`without_effect` maps the keys that people expect to work here to their fixes.
+    """Yield a warning for each key of a section that is not `known`.
 
-    `roosts_own` are the known keys for which Ray would refuse the file.
+    `without_effect` maps the keys that people expect to work here to their fixes. `roost_only`
+    lists the known keys for which Ray would refuse the file.
     """
     renamed: set[str] = set()
     for key, value in section.entries().items():
@@ -59,24 +51,26 @@ def unused_keys(
             yield warning(value, message, without_effect[meant])
         elif meant and meant not in renamed:
             renamed.add(meant)
-            fix = rename_to(section, meant) + f" {ONLY_FOR_ROOST}" * (meant in roosts_own)
+            fix = rename_to(section, meant)
+            if meant in roost_only:
+                fix += f" {ONLY_FOR_ROOST}"
             yield warning(value, f"{value.name} is not a known key", fix)
         # A key may be there only to hold anchors for use below.
-        elif not _holds_anchor(value):
+        elif not _defines_anchor(value):
             yield warning(value, f"{value.name} is not a known key", _UNLESS_READ_ELSEWHERE)
 
 
 def misspelt_keys(
     section: YamlValue, known: Collection[str], cutoff: float = 0.85
 ) -> Iterator[Finding]:
-    """For a section that may rightly have keys beyond the known ones."""
+    """Yield a warning for each key that is close to a known one, and accept any other key."""
     for key, value in section.entries().items():
         if key not in known and (meant := _meant_key(key, value, known, cutoff)):
             yield warning(value, f"{value.name} is not a known key", rename_to(section, meant))
 
 
 def rename_to(section: YamlValue, meant: str) -> str:
-    """The fix for a misspelt key of a section, which cannot have the right key twice."""
+    """Return the fix for a misspelt key: rename it, or merge it if the right key is there too."""
     if meant in section.entries():
         return f"Remove it, or merge it into {meant} on line {section[meant].line}."
     return f"Rename it to {meant}."
@@ -85,13 +79,15 @@ def rename_to(section: YamlValue, meant: str) -> str:
 def _meant_key(
     key: str, value: YamlValue, known: Collection[str], cutoff: float = 0.75
 ) -> str | None:
-    # The names of a minimum and a maximum are close, but neither is a slip for the other.
+    """Return the known key that `key` is close to, if that key would accept the value."""
+    # The names of a minimum and a maximum are close, but neither is a misspelling of the other.
     opposite = {"min": "max", "max": "min"}.get(key[:3].lower())
     meant = closest(key, [each for each in known if each[:3] != opposite], cutoff)
-    return meant if meant and suits(meant, value) else None
+    return meant if meant and key_accepts(meant, value) else None
 
 
 def required(section: YamlValue, key: str) -> YamlValue:
+    """Return the value of a key, or raise `Unreadable`, naming any key that is close to it."""
     if (value := section[key]).given:
         return value
     if near := closest(key, section.entries().keys() - {key}, cutoff=0.85):
@@ -99,6 +95,6 @@ def required(section: YamlValue, key: str) -> YamlValue:
     raise value.error(f"{value.name} is missing")
 
 
-def _holds_anchor(value: YamlValue) -> bool:
+def _defines_anchor(value: YamlValue) -> bool:
     inner = value.content.values() if isinstance(value.content, dict) else ()
     return value.anchored or any(entry.anchored for entry in inner)

@@ -1,11 +1,11 @@
-"""Kubernetes quantities, such as 64Gi, 500m and 1e3."""
+"""Parses Kubernetes quantities, such as 64Gi, 500m and 1e3, in files, flags and variables."""
 
 import re
 from decimal import Decimal
 
 from roost.core.model.errors import InvalidInput
 
-# Any less memory than this is a slip of units.
+# An amount of memory below this probably lacks its unit.
 LEAST_LIKELY_BYTES = 2**20
 
 _SUFFIXES = {
@@ -23,6 +23,7 @@ _MAX_LENGTH = 100
 
 
 def parse_quantity(text: str, what: str) -> Decimal:
+    """Return a quantity's exact value, or raise `InvalidInput`, whose message calls it `what`."""
     if len(text) > _MAX_LENGTH:
         raise InvalidInput(f"{what} has {len(text):,} characters, too many for a quantity")
     if NUMBER.fullmatch(text):

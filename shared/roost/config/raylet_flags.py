@@ -1,4 +1,4 @@
-"""A node type, as the command line of a raylet."""
+"""Turns a node type into a raylet's command-line flags, for whatever starts a raylet."""
 
 import json
 
@@ -7,8 +7,8 @@ from roost.core.model.spec import NodeType
 
 
 def raylet_flags(node_type: NodeType) -> list[str]:
-    """What makes a raylet offer just what its type declares."""
-    # Written out by hand, because a float could not carry every amount exactly.
+    """Return the flags that make a raylet offer exactly what its node type declares."""
+    # The JSON is written by hand, because a float could not carry every amount exactly.
     amounts = (f"{json.dumps(name)}: {format_units(n)}" for name, n in node_type.resources.items())
     return [
         f"--node-type={node_type.name}",

@@ -1,26 +1,34 @@
-"""From a file to cluster specs: finds the format, and hands the file to its reader."""
+"""Reads a cluster file: detects its format, and hands it to that format's reader.
+
+The CLI calls this. It is the only module of the package that opens a user's file or reads stdin.
+"""
 
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from roost.config import launcher
 from roost.config.documents import MAX_BYTES, parse_documents
-from roost.config.findings import Severity, Unreadable
+from roost.config.errors import Unreadable
+from roost.config.findings import Severity
 from roost.config.kuberay import helm, legacy_helm, manifests
+from roost.config.launcher import cluster as launcher
 from roost.config.reading import ClusterConfig, FileReading
 from roost.config.value import YamlValue
 
 STDIN = "-"
-_LAUNCHER_MARKS = {"available_node_types", "head_node_type", "cluster_name", "provider"}
+_LAUNCHER_MARKER_KEYS = {"available_node_types", "head_node_type", "cluster_name", "provider"}
 
 
 def source_name(path: Path) -> str:
+    """Return the name by which messages call a file."""
     return "stdin" if str(path) == STDIN else str(path)
 
 
 def read_content(path: Path) -> bytes:
-    """A file, or stdin for `-`. It stops one byte past the limit, which is enough to refuse it."""
+    """Return the bytes of a file, or of stdin for `-`.
+
+    Reading stops one byte past the limit on size, which is enough for the parser to refuse it.
+    """
     source = source_name(path)
     try:
         if str(path) != STDIN:
@@ -40,8 +48,8 @@ def read_clusters_file(path: Path) -> FileReading:
 
 
 def read_clusters(content: bytes, source: str) -> FileReading:
-    """`source` names the content in errors. Findings come in the order of their lines."""
-    documents = parse_documents(content, source, unread=manifests.is_foreign)
+    """Return a file's clusters, and its findings by line. Errors call the file `source`."""
+    documents = parse_documents(content, source, is_ignored=manifests.is_foreign)
     if not documents:
         raise Unreadable(source, None, "it is empty")
     if any(map(manifests.is_manifest, documents)):
@@ -49,12 +57,13 @@ def read_clusters(content: bytes, source: str) -> FileReading:
     elif len(documents) > 1:
         raise documents[1].error("a second document starts here, but this kind of file holds one")
     else:
-        clusters, findings = _reader_of(documents[0])(documents[0])
+        read = _reader_of(documents[0])
+        clusters, findings = read(documents[0])
     return FileReading(clusters, sorted(dict.fromkeys(findings), key=lambda finding: finding.line))
 
 
 def read_cluster(content: bytes, source: str) -> ClusterConfig:
-    """The one cluster of a file that has no error."""
+    """Return a file's only cluster. Raise `Unreadable` if there is an error, or not exactly one."""
     clusters, findings = read_clusters(content, source)
     for finding in findings:
         if finding.severity is Severity.ERROR:
@@ -65,13 +74,16 @@ def read_cluster(content: bytes, source: str) -> ClusterConfig:
 
 
 def _reader_of(document: YamlValue) -> Callable[[YamlValue], FileReading]:
-    """Launcher files and Helm values may leave out almost anything, so any one key can tell."""
+    """Return the reader for a document that is not a Kubernetes manifest.
+
+    Launcher files and Helm values may leave out almost anything, so any one marker key decides.
+    """
     keys = document.entries().keys()
-    if keys & _LAUNCHER_MARKS:
+    if keys & _LAUNCHER_MARKER_KEYS:
         return launcher.read
-    if keys & set(legacy_helm.MARKS):
+    if keys & set(legacy_helm.MARKER_KEYS):
         return legacy_helm.read
-    if keys & set(helm.MARKS):
+    if keys & set(helm.MARKER_KEYS):
         return helm.read
     if keys & {"spec", "headGroupSpec", "workerGroupSpecs"}:
         raise document.error("this looks like part of a manifest: it needs a kind, with a spec")

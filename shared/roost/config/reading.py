@@ -1,20 +1,23 @@
-"""What reading a cluster file gives, whatever its format."""
+"""The result of reading a cluster file, which is the same for every format."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from roost.config.findings import Finding
-from roost.config.kuberay.applications import ServeConfig
+from roost.config.serve_config import ServeConfig
 from roost.core.model.gang import Gang
 from roost.core.model.spec import MAX_WORKERS, ClusterSpec
 from roost.core.model.workload import WorkloadGroups, WorkloadTasks
 
 
 class ClusterConfig(NamedTuple):
+    """One cluster of a file: its spec, and what else the file says about it."""
+
     spec: ClusterSpec
     line: int
-    # For people.
+    # The format's name, for display.
     format: str
+    # Set only for KubeRay's formats.
     gang: Gang | None = None
     # What the file itself runs: Serve replicas, or a job's entrypoint. Names are unique.
     workload: tuple[WorkloadTasks | WorkloadGroups, ...] = ()
@@ -22,19 +25,22 @@ class ClusterConfig(NamedTuple):
     type_lines: Mapping[str, int] = {}
     # What a RayService deploys.
     serve: ServeConfig | None = None
-    # Whether some group states no CPU, which under KubeRay its nodes then detect.
+    # True if some group states no CPU, so that under KubeRay its nodes would detect theirs.
     detects_cpu: bool = False
 
     @property
     def max_workers(self) -> int:
-        """The cap to show. KubeRay has none of its own: it is what the groups add up to."""
+        """The cluster's cap, for display. KubeRay has none, so there it is the groups' sum."""
         if self.gang is None:
             return self.spec.max_workers
         return min(sum(each.maximum for each in self.spec.ranges.values()), MAX_WORKERS)
 
 
 class FileReading(NamedTuple):
-    """With a finding that is an error, a spec is clamped: fit to be shown, but not to be run."""
+    """The clusters of a file, and the findings about it.
+
+    If a finding is an error, the spec has been clamped: it can be shown, but must not be run.
+    """
 
     clusters: list[ClusterConfig]
     findings: list[Finding]

@@ -1,4 +1,7 @@
-"""A YAML value that knows its place, so that every complaint about it can name the line."""
+"""`YamlValue`, through which every reader looks at a file.
+
+A value knows its file, line and path, so that each error about it can name them.
+"""
 
 import contextlib
 import re
@@ -6,29 +9,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
-from roost.config.findings import Unreadable
+from roost.config.errors import Unreadable
 from roost.config.quantity import NUMBER, parse_quantity
 from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import checked_labels
 
-# Ray reads YAML 1.1, which has these words for truth, groups digits as 1_000 and has octal.
+# Ray reads YAML 1.1, which has these words for booleans, groups digits as 1_000 and has octal.
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DIGIT_GROUPS = re.compile(r"(?<=[0-9])_(?=[0-9])")
 _NOT_FINITE = re.compile(r"[+-]?\.?(?:inf|infinity|nan)", re.IGNORECASE)
 _INTEGER = re.compile(r"[+-]?(?:0|[1-9][0-9]{0,30})")
 _OCTAL = re.compile(r"0[0-7]{1,30}")
 _FLOAT = re.compile(r"[+-]?[0-9]{1,30}\.[0-9]*")
-_WITHOUT_A_SPACE = re.compile(r":[0-9.]+[A-Za-z]{0,2}$")
+_COLON_WITHOUT_SPACE = re.compile(r":[0-9.]+[A-Za-z]{0,2}$")
 _COMMENT_LINE = re.compile(r"^[ \t]*+#.*", re.MULTILINE)
 _SHOWN_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
 class YamlValue:
-    """Scalars stay text until a reader says what it expects.
+    """A scalar, list or mapping from a file, with its location.
 
-    So "4" and 4 are the same number, and a label of 1.10 keeps its zero. An empty value reads as
-    one that was left out.
+    Scalars stay text until a reader says what it expects, so "4" and 4 are the same number, and a
+    label of 1.10 keeps its zero. An empty value reads as one that was left out. Each method that
+    reads a value raises `Unreadable` if the value has another form.
     """
 
     source: str
@@ -36,7 +40,7 @@ class YamlValue:
     content: "str | list[YamlValue] | dict[str, YamlValue] | None"
     quoted: bool = False
     anchored: bool = False
-    # The file leaves it out, and this is what KubeRay's chart has for it.
+    # True if the file leaves the value out, and this is the default of KubeRay's Helm chart.
     defaulted: bool = False
     # The keys that lead here. A value that is moved into another tree keeps its own.
     path: str = ""
@@ -45,10 +49,12 @@ class YamlValue:
 
     @property
     def name(self) -> str:
+        """What messages call this value."""
         return self.path or "the file"
 
     @property
     def given(self) -> bool:
+        """True if the file has this value, and it is neither null nor empty text."""
         return self.content is not None and self.content != ""
 
     @property
@@ -56,7 +62,7 @@ class YamlValue:
         return isinstance(self.content, str) and self.content.lower() in _FLAGS
 
     def __getitem__(self, key: str) -> "YamlValue":
-        """One entry of a mapping, which is empty if the key is not there."""
+        """Return one entry of a mapping, or an empty value if the key is not there."""
         entry = self._mapping().get(key) or YamlValue(self.source, self.line, None)
         return replace(entry, path=entry.path or (f"{self.path}.{key}" if self.path else key))
 
@@ -64,26 +70,27 @@ class YamlValue:
         return {key: self[key] for key in self._mapping()}
 
     def amounts(self) -> dict[str, "YamlValue"]:
-        """The entries of a mapping of resources that have an amount."""
+        """Return the entries of a mapping of resources that have an amount."""
         for name, value in self.entries().items():
-            # In {braces}, YAML reads this slip as a key with no value.
-            if not value.given and _WITHOUT_A_SPACE.search(name):
+            # In {braces}, YAML reads `CPU:1` as a key with no value.
+            if not value.given and _COLON_WITHOUT_SPACE.search(name):
                 raise value.error(f"{value.name} has no amount: put a space after the colon")
         return {name: value for name, value in self.entries().items() if value.given}
 
     def labels(self) -> dict[str, str]:
+        """Return a mapping as checked node labels, leaving out those that are null."""
         labels: dict[str, str] = {}
         for key, value in self.entries().items():
             if value.content is not None:
-                with value.blamed():
+                with value.locating_errors():
                     labels |= checked_labels({key: value.text()})
         return labels
 
     def items(self, limit: int | None = None) -> list["YamlValue"]:
-        """The items of a list."""
+        """Return the items of a list, of which there may be at most `limit`."""
         if not isinstance(self.content, list):
             if self.given and self.content != {}:
-                raise self._wrong("a list of `- item` entries")
+                raise self._expected_error("a list of `- item` entries")
             return []
         if limit is not None and len(self.content) > limit:
             raise self.error(f"{self.name} has more entries than the limit of {limit:,}")
@@ -93,50 +100,51 @@ class YamlValue:
         ]
 
     def line_of(self, text_line: int) -> int:
-        """Where in the file a line of this value's text is, counting the text's lines from 0."""
+        """Return the file's line for a line of this value's text, which counts from 0."""
         return self.line if self.block_line is None else self.block_line + text_line
 
     def text(self, default: str = "") -> str:
         if not self.given:
             return default
         if not isinstance(self.content, str):
-            raise self._wrong("text")
+            raise self._expected_error("text")
         return self.content
 
     def script(self) -> str:
-        """The text as a shell would run it: comment lines are blanked, and nothing moves."""
+        """Return the text with shell comment lines blanked, so that every offset stays the same."""
         return _COMMENT_LINE.sub(lambda comment: " " * len(comment[0]), self.text())
 
     def flag(self, default: bool = False) -> bool:
         if not self.given:
             return default
         if not self.is_flag:
-            raise self._wrong("true or false")
+            raise self._expected_error("true or false")
         return _FLAGS[self.text().lower()]
 
     def number(self, default: int = 0) -> Decimal:
-        """A finite number that is not negative."""
+        """Return the value as a finite number that is not negative."""
         if not self.given:
             return Decimal(default)
-        if not NUMBER.fullmatch(digits := self._digits("a number")):
-            raise self._wrong("a number")
+        if not NUMBER.fullmatch(digits := self._numeric_text("a number")):
+            raise self._expected_error("a number")
         return self._not_negative(Decimal(digits))
 
     def quantity(self) -> Decimal:
-        """A number that may have a suffix, as in 64Gi."""
-        digits = self._digits("a quantity")
-        with self.blamed():
+        """Return the value as a number that may have a suffix, as in 64Gi."""
+        digits = self._numeric_text("a quantity")
+        with self.locating_errors():
             return self._not_negative(parse_quantity(digits, self.name))
 
     def count(self, default: int, limit: int) -> int:
+        """Return the value as a whole number from 0 to `limit`."""
         if (number := self.number(default)) > limit:
-            raise self._wrong(f"at most {limit:,}")
+            raise self._expected_error(f"at most {limit:,}")
         if number != int(number):
-            raise self._wrong("a whole number")
+            raise self._expected_error("a whole number")
         return int(number)
 
     def plain(self) -> object:
-        """As JSON would have it, for the parts of a file that are passed on unread."""
+        """Return the value as JSON data, for the parts of a file that are passed on unread."""
         if isinstance(self.content, dict):
             return {key: entry.plain() for key, entry in self.content.items()}
         if isinstance(self.content, list):
@@ -151,12 +159,13 @@ class YamlValue:
             return float(self.content)
         return _FLAGS.get(self.content.lower(), self.content)
 
-    def error(self, cause: str) -> Unreadable:
-        return Unreadable(self.source, self.line, cause)
+    def error(self, problem: str) -> Unreadable:
+        """Return an error at this value's line, for the caller to raise."""
+        return Unreadable(self.source, self.line, problem)
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Give this value's place to a refusal from the core, which knows no files."""
+    def locating_errors(self) -> Iterator[None]:
+        """Add this value's file and line to any `InvalidInput` from the core, which has none."""
         try:
             yield
         except Unreadable:
@@ -168,14 +177,15 @@ class YamlValue:
         if isinstance(self.content, dict):
             return self.content
         if self.given and self.content != []:
-            raise self._wrong("a mapping of `key: value` entries")
+            raise self._expected_error("a mapping of `key: value` entries")
         return {}
 
-    def _digits(self, expected: str) -> str:
+    def _numeric_text(self, expected: str) -> str:
+        """Return the text of a number, without spaces around it or underscores between digits."""
         if not isinstance(self.content, str):
-            raise self._wrong(expected)
+            raise self._expected_error(expected)
         if _NOT_FINITE.fullmatch(self.content):
-            raise self._wrong("finite")
+            raise self._expected_error("finite")
         return _DIGIT_GROUPS.sub("", self.content.strip())
 
     def _not_negative(self, number: Decimal) -> Decimal:
@@ -183,7 +193,7 @@ class YamlValue:
             raise self.error(f"{self.name} cannot be negative, but is {self.content}")
         return number
 
-    def _wrong(self, expected: str) -> Unreadable:
+    def _expected_error(self, expected: str) -> Unreadable:
         if isinstance(self.content, str):
             cut = "..." if len(self.content) > _SHOWN_CHARACTERS else ""
             found = repr(self.content[:_SHOWN_CHARACTERS] + cut)

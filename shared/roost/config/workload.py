@@ -1,12 +1,12 @@
-"""A workload file: the tasks and groups of one burst."""
+"""Reads a workload file for `roost plan`: the tasks and placement groups that arrive together."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from roost.config.amounts import amount_warnings, read_amounts
 from roost.config.documents import parse_document
-from roost.config.findings import Finding
-from roost.config.keys import required, unused_keys, warning
+from roost.config.findings import Finding, warning
+from roost.config.keys import required, unused_keys
 from roost.config.value import YamlValue
 from roost.core.model.labels import parse_selector
 from roost.core.model.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
@@ -38,20 +38,22 @@ _KEYS_WITHOUT_EFFECT = {
 
 
 class Workload(NamedTuple):
-    # In the order of the file, which is their age.
+    """A parsed workload file, and the findings about it."""
+
+    # The entries are in the order of the file, and an earlier one counts as older.
     entries: list[WorkloadTasks | WorkloadGroups]
     findings: list[Finding]
 
 
 def read_workload(content: bytes, source: str) -> Workload:
-    document = _the_document(content, source)
+    document = _workload_document(content, source)
     findings = list(unused_keys(document, _KEYS, {}))
     entries: list[WorkloadTasks | WorkloadGroups] = []
     lines: dict[str, int] = {}
     bundles = 0
     for kind, item in _items(document):
         item.amounts()  # Refuses {count:5}, which YAML reads as no count.
-        name, times = _name(item, lines), item["count"].count(1, MAX_COUNT)
+        name, times = _unique_name(item, lines), item["count"].count(1, MAX_COUNT)
         findings += unused_keys(item, _KEYS[kind], _KEYS_WITHOUT_EFFECT[kind])
         entry: WorkloadTasks | WorkloadGroups
         if kind == "tasks":
@@ -59,19 +61,22 @@ def read_workload(content: bytes, source: str) -> Workload:
             findings += _task_warnings(item)
         else:
             entry = WorkloadGroups(name, _bundles(item), _strategy(item["strategy"]), times)
-            findings += (f for bundle in item["bundles"].items() for f in amount_warnings(bundle))
-            if (bundles := bundles + len(entry.bundles) * times) > MAX_WORKLOAD_BUNDLES:
+            for bundle in item["bundles"].items():
+                findings += amount_warnings(bundle)
+            bundles += len(entry.bundles) * times
+            if bundles > MAX_WORKLOAD_BUNDLES:
                 raise item.error(f"the groups pass the limit of {MAX_WORKLOAD_BUNDLES:,} bundles")
         if times:
             entries.append(entry)
     return Workload(entries, sorted(dict.fromkeys(findings), key=lambda finding: finding.line))
 
 
-def _the_document(content: bytes, source: str) -> YamlValue:
+def _workload_document(content: bytes, source: str) -> YamlValue:
+    """Parse the file, and refuse one that does not look like a workload."""
     document = parse_document(content, source, "workload", "a workload lists tasks, groups or both")
     if not isinstance(document.content, dict):
         raise document.error("a workload is a mapping, with lists under `tasks:` and `groups:`")
-    # A warning is too little for a key that would leave all its work out of the plan.
+    # A misspelt top-level key would leave all its work out of the plan, so it is an error.
     for key, value in document.entries().items():
         if key not in _KEYS and not value.anchored and (meant := closest(key, _KEYS)):
             raise value.error(f"{key} is not a known key: write {meant}")
@@ -81,13 +86,14 @@ def _the_document(content: bytes, source: str) -> YamlValue:
 
 
 def _items(document: YamlValue) -> Iterator[tuple[str, YamlValue]]:
+    """Yield each entry with its kind, which is "tasks" or "groups"."""
     for kind, section in document.entries().items():
         if kind in _KEYS:
             yield from ((kind, item) for item in section.items() if item.given)
 
 
-def _name(item: YamlValue, lines: dict[str, int]) -> str:
-    """Notes the name's line in `lines`."""
+def _unique_name(item: YamlValue, lines: dict[str, int]) -> str:
+    """Return an entry's name and record its line in `lines`, refusing a name that is there."""
     if not (name := item["name"].text().strip()):
         if near := closest("name", item.entries().keys() - {"name"}):
             raise item[near].error(f"{item[near].name} is not a known key: write name")
@@ -105,29 +111,31 @@ def _shape(resources: YamlValue, selector: YamlValue) -> Shape:
             requirements[key] = text = value.text()
             if "(" in text and ")" not in text and not value.quoted:
                 raise value.error(f"{value.name} ends at a comma in {{braces}}: put it in quotes")
-            with value.blamed():
+            with value.locating_errors():
                 parse_selector({key: text})
-    with resources.blamed():
+    with resources.locating_errors():
         return Shape.of(read_amounts(resources), requirements)
 
 
 def _bundles(item: YamlValue) -> tuple[Shape, ...]:
     section, selectors = required(item, "bundles"), item["bundle_label_selector"]
-    listed = section.items(MAX_BUNDLES)
-    each = selectors.items() or [YamlValue(item.source, item.line, None)] * len(listed)
-    if listed and len(each) != len(listed):
+    bundle_entries = section.items(MAX_BUNDLES)
+    selector_entries = selectors.items() or [YamlValue(item.source, item.line, None)] * len(
+        bundle_entries
+    )
+    if bundle_entries and len(selector_entries) != len(bundle_entries):
         raise selectors.error(
-            f"{selectors.name} needs one selector for each of the {len(listed)} bundles, but has "
-            f"{len(each)}: write {{}} for a bundle that may go anywhere"
+            f"{selectors.name} needs one selector for each of the {len(bundle_entries)} bundles, "
+            f"but has {len(selector_entries)}: write {{}} for a bundle that may go anywhere"
         )
-    bundles = tuple(map(_shape, listed, each))
-    with section.blamed():
+    bundles = tuple(map(_shape, bundle_entries, selector_entries))
+    with section.locating_errors():
         check_bundles(bundles)
     return bundles
 
 
 def _strategy(value: YamlValue) -> Strategy:
-    with value.blamed():
+    with value.locating_errors():
         return Strategy.parse(value.text(Strategy.PACK))
 
 

@@ -10,9 +10,9 @@ from roost.core.autoscale.reconcile import Presence, Sighting
 from roost.core.model.quantities import ONE
 from roost.core.model.spec import NO_FILE, NodeType
 from roost.state_dir.folder import ADDRESS, LOOPBACK, TOKEN, StateDir
-from roost_autoscaler.providers.docker import DockerProvider
 from roost_autoscaler.providers.docker import provider as provider_module
 from roost_autoscaler.providers.docker.engine import Engine
+from roost_autoscaler.providers.docker.provider import DockerProvider
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext, ProviderError
 from tests.infra.docker.engine import built, docker, inspect, nodes_of, unique_name
 from tests.support.provider_contract import ProviderContract, Rig, listed
@@ -52,7 +52,7 @@ async def make(waiting_image, tmp_path):
     yield make
     for provider in made:
         await provider.close()
-        if left := nodes_of(provider.site.cluster_id):
+        if left := nodes_of(provider.context.cluster_id):
             docker("rm", "--force", *left)
 
 
@@ -76,15 +76,15 @@ class TestContract(ProviderContract):
     @pytest.fixture
     def rig(self, make):
         async def crash(instance_id):
-            docker("kill", *nodes_of(make().site.cluster_id, f"roost.instance-id={instance_id}"))
+            docker("kill", *nodes_of(make().context.cluster_id, f"roost.instance-id={instance_id}"))
 
-        return Rig(make, NodeType("w"), crash, lambda: len(nodes_of(make().site.cluster_id)))
+        return Rig(make, NodeType("w"), crash, lambda: len(nodes_of(make().context.cluster_id)))
 
 
 async def test_a_container_has_its_limits_and_volumes_and_the_token_only_as_a_file(make, tmp_path):
     provider = make(volumes=[f"{tmp_path}:/data:ro"])
     await provider.launch(launch(CPU=0.5, memory=2**28))
-    (found,) = inspect(*nodes_of(provider.site.cluster_id))
+    (found,) = inspect(*nodes_of(provider.context.cluster_id))
     limits = found["HostConfig"]
     assert (limits["NanoCpus"], limits["Memory"], limits["ShmSize"]) == (5 * 10**8, 2**28, 2**28)
     assert [(each["Destination"], each["RW"]) for each in found["Mounts"]] == [("/data", False)]
@@ -153,7 +153,7 @@ async def test_a_refusal_names_its_fix_and_leaves_no_container(make, amounts, se
     provider = make(**settings)
     with pytest.raises(ProviderError, match=words):
         await provider.launch(launch(**amounts))
-    assert nodes_of(provider.site.cluster_id) == []
+    assert nodes_of(provider.context.cluster_id) == []
 
 
 async def test_no_two_containers_get_one_gpu_even_from_two_clusters(make, never_started):
@@ -162,7 +162,7 @@ async def test_no_two_containers_get_one_gpu_even_from_two_clusters(make, never_
     await asyncio.gather(
         *(each.launch(launch(f"w-{n}", GPU=2)) for each in (ours, theirs) for n in (1, 2))
     )
-    found = inspect(*nodes_of(ours.site.cluster_id), *nodes_of(theirs.site.cluster_id))
+    found = inspect(*nodes_of(ours.context.cluster_id), *nodes_of(theirs.context.cluster_id))
     given = [id for each in found for id in each["HostConfig"]["DeviceRequests"][0]["DeviceIDs"]]
     assert sorted(given) == sorted(ids)
     with pytest.raises(ProviderError, match="other nodes leave 0 free"):
@@ -176,7 +176,7 @@ async def test_a_container_that_nobody_starts_counts_as_failed(make, never_start
     provider = make()
     await provider.launch(launch())
     assert (await provider.instances())["w-1"].presence is Presence.UP
-    monkeypatch.setattr(provider_module, "START_PATIENCE_S", 0)
+    monkeypatch.setattr(provider_module, "START_TIMEOUT_S", 0)
     assert "never started" in await exit_words(provider)
 
 

@@ -15,18 +15,18 @@ from tests.infra.ec2.constants import IMAGE, REGION, SOLD_OUT, ZONES
 from tests.support.ec2_machine import scripts_of
 from tests.support.provider_contract import ProviderContract, Rig
 
-ec2 = pytest.importorskip(
-    "roost_autoscaler.providers.ec2", reason="boto3 is missing: pip install '.[dev]'"
-)
+_NO_BOTO3 = "boto3 is missing: pip install '.[dev]'"
+ec2 = pytest.importorskip("roost_autoscaler.providers.ec2.provider", reason=_NO_BOTO3)
+ec2_api = pytest.importorskip("roost_autoscaler.providers.ec2.api", reason=_NO_BOTO3)
 
 SECRET = "the-token-of-this-cluster"
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(ec2.api, "FIRST_PAUSE_S", 0.001)
-    monkeypatch.setattr(ec2.provider, "LIST_GAP_S", 0)
-    monkeypatch.setattr(ec2.provider, "SETTLE_S", 0)
+    monkeypatch.setattr(ec2_api, "FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(ec2, "LIST_GAP_S", 0)
+    monkeypatch.setattr(ec2, "SETTLE_S", 0)
 
 
 def spec_of(settings=None, **node_config):
@@ -369,7 +369,7 @@ class TestCheck:
         ("listens", "cause"), [(False, "Could not connect"), (True, "timeout")]
     )
     async def test_an_endpoint_that_does_not_answer(self, new, monkeypatch, listens, cause):
-        monkeypatch.setattr(ec2.api, "READ_TIMEOUT_S", 0.05)
+        monkeypatch.setattr(ec2_api, "READ_TIMEOUT_S", 0.05)
         with socket.socket() as silent:
             silent.bind((LOOPBACK, 0))
             if listens:

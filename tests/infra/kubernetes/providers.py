@@ -8,7 +8,8 @@ import pytest
 from roost.core.autoscale.reconcile import Presence
 from roost.state_dir.folder import ADDRESS, LOOPBACK, TOKEN, StateDir
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext
-from roost_autoscaler.providers.kubernetes import KubernetesProvider, names
+from roost_autoscaler.providers.kubernetes import names
+from roost_autoscaler.providers.kubernetes.provider import KubernetesProvider
 from tests.infra.kubernetes.proxy import Proxy
 from tests.support.manifests import IDLE, group, manifest, spec_of
 from tests.support.provider_contract import listed
@@ -45,7 +46,7 @@ async def launch(provider, id="w-1"):
     """As the autoscaler does it. Returns the pod's name."""
     await provider.reserve()
     await provider.launch(LaunchRequest(id, provider.spec.types[id.rpartition("-")[0]], id))
-    return names.pod_name(provider.site.cluster_id, id)
+    return names.pod_name(provider.context.cluster_id, id)
 
 
 async def running(api, name):

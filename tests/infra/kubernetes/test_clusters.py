@@ -21,8 +21,11 @@ PATIENCE_S = 60
 
 @pytest.fixture
 def up(api, kubelet, start_cluster):
-    def up(file, kubeconfig=api.kubeconfig, patience_s=600):
-        env = {"KUBECONFIG": str(kubeconfig), "ROOST_UNSCHEDULABLE_PATIENCE_S": str(patience_s)}
+    def up(file, kubeconfig=api.kubeconfig, unschedulable_timeout_s=600):
+        env = {
+            "KUBECONFIG": str(kubeconfig),
+            "ROOST_UNSCHEDULABLE_PATIENCE_S": str(unschedulable_timeout_s),
+        }
         return start_cluster(file, "--host", "127.0.0.1", "--yes", env=env)
 
     return up
@@ -113,7 +116,7 @@ def test_scenario_4_replicas_of_several_hosts_come_and_go_whole(api, kubelet, up
 def test_scenario_6_a_gang_waits_for_the_group_that_has_no_room(api, up):
     cpus = group("cpu", replicas=10, minReplicas=4, maxReplicas=10)
     gpus = group("gpu", limits={"nvidia.com/gpu": "1"}, minReplicas=4, maxReplicas=4)
-    cluster = up(manifest(cpus, gpus, metadata=VOLCANO), patience_s=0)
+    cluster = up(manifest(cpus, gpus, metadata=VOLCANO), unschedulable_timeout_s=0)
     comes_true(lambda: groups_of(api)["gpu"] == 4 and groups_of(api)["cpu"] >= 4)
     spec = api.get("PodGroup", "ray-demo-pg")["spec"]
     assert (spec["minMember"], spec["minTaskMember"]) == (8, {"cpu": 4, "gpu": 4})
@@ -208,7 +211,7 @@ def test_scenario_34_types_that_cannot_start_give_way_to_one_that_can(api, kubel
     # Its pod holds still until the test has read why the others failed.
     gate = {"schedulingGates": [{"name": "test"}]}
     on_demand = group("on-demand", cpu="4", pod=gate, maxReplicas=1)
-    cluster = up(manifest(spot, unbuilt, on_demand), patience_s=0)
+    cluster = up(manifest(spot, unbuilt, on_demand), unschedulable_timeout_s=0)
     job = cluster.spawn_roost("submit", "--cpu", 1, "--", "true", cwd="/")
     comes_true(lambda: groups_of(api)["on-demand"])
     failures = json.dumps(cluster.status())

@@ -100,7 +100,7 @@ async def test_pods_go_with_their_owner(api, provider_of, monkeypatch):
     wait_until(lambda: not api.list("Pod") and not api.list("Secret"), timeout_s=60)
 
 
-async def test_an_unschedulable_pod_says_so_at_once_and_fails_after_the_patience(
+async def test_an_unschedulable_pod_says_so_at_once_and_fails_after_the_timeout(
     api, provider_of, monkeypatch
 ):
     api.add_node("small", {"cpu": "500m"})
@@ -211,7 +211,7 @@ async def test_a_watch_that_has_died_in_silence_is_replaced(provider_of, proxy, 
     await (other := provider_of()).reserve()
     monkeypatch.setenv("KUBECONFIG", str(proxy.kubeconfig))
     provider = provider_of()
-    credentials.unpin(provider.site)
+    credentials.unpin(provider.context)
     assert await provider.instances() == {}
     assert proxy.connections
     proxy.silence()

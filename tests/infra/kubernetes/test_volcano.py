@@ -94,7 +94,7 @@ async def test_queue_and_priority_follow_the_manifest(api, provider_of):
     assert api.list("PodGroup") == []
 
 
-async def test_a_waiting_gang_says_what_it_lacks_and_outlasts_the_patience(
+async def test_a_waiting_gang_says_what_it_lacks_and_outlasts_the_timeout(
     api, provider_of, monkeypatch
 ):
     monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roost.config.documents import MAX_BYTES, MAX_DEPTH, parse_documents
-from roost.config.findings import Unreadable
+from roost.config.errors import Unreadable
 from roost.config.reader import read_cluster, read_clusters, read_clusters_file
 
 CLEAN = """\

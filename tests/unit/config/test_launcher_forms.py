@@ -65,7 +65,7 @@ def test_that_form_without_workers_has_the_default_one_and_no_minimum():
 
 
 LOCAL = "provider: {type: local, head_ip: a, worker_ips: [b, c, d]}\n"
-OFFER = "\navailable_node_types: {local.cluster.node: {resources: {CPU: 4}}}"
+NODE_TYPES = "\navailable_node_types: {local.cluster.node: {resources: {CPU: 4}}}"
 
 
 @pytest.mark.parametrize(
@@ -78,14 +78,14 @@ OFFER = "\navailable_node_types: {local.cluster.node: {resources: {CPU: 4}}}"
     ],
 )
 def test_provider_local_has_a_worker_for_each_address(keys, bounds, warnings):
-    spec, findings = read(LOCAL + keys + OFFER)
+    spec, findings = read(LOCAL + keys + NODE_TYPES)
     assert (spec.bounds, spec.max_workers) == ({spec.head_type: bounds}, bounds.maximum)
     assert [finding.severity for finding in findings] == ["warning"] * warnings
 
 
 def test_provider_local_says_how_to_give_its_machines_resources():
     _, (finding,) = read(LOCAL)
-    assert OFFER.strip() in finding.fix
+    assert NODE_TYPES.strip() in finding.fix
 
 
 def test_a_coordinator_takes_its_counts_from_the_top_level():

@@ -17,8 +17,8 @@ available_node_types:
     {extra}
 """
     (cluster,), findings = read_clusters(content.encode(), "c.yaml")
-    offered = cluster.spec.types["worker"].resources
-    return {name: units / ONE for name, units in offered.items()}, findings
+    resources = cluster.spec.types["worker"].resources
+    return {name: units / ONE for name, units in resources.items()}, findings
 
 
 def azure(size):
@@ -79,8 +79,8 @@ def test_an_instance_type_fills_in_resources(node_config, cpus, gib, others):
 
 
 def test_written_values_win_and_so_does_zero():
-    offered, findings = read("{InstanceType: p3.2xlarge}", "{CPU: 3, GPU: 0, memory: 0, a: 1}")
-    assert (offered, findings) == ({"CPU": 3, "a": 1, "accelerator_type:V100": 1}, [])
+    resources, findings = read("{InstanceType: p3.2xlarge}", "{CPU: 3, GPU: 0, memory: 0, a: 1}")
+    assert (resources, findings) == ({"CPU": 3, "a": 1, "accelerator_type:V100": 1}, [])
 
 
 def test_the_heads_memory_is_not_filled_in():
@@ -102,30 +102,30 @@ def test_the_heads_memory_is_not_filled_in():
     ],
 )
 def test_an_unknown_type_is_an_error_that_its_own_fix_clears(node_config, fix):
-    offered, (finding,) = read(node_config)
-    assert (offered, finding.severity, finding.line) == ({}, "error", CONFIG_LINE)
+    resources, (finding,) = read(node_config)
+    assert (resources, finding.severity, finding.line) == ({}, "error", CONFIG_LINE)
     assert fix in finding.fix
     assert [found.severity for found in read(node_config, "{CPU: 8}")[1]] == ["warning"]
     assert read(node_config, "{CPU: 8, memory: 32Gi}")[1] == []
 
 
 def test_more_gpus_than_the_machine_has_draw_a_warning():
-    offered, (finding,) = read("{InstanceType: g5.xlarge}", "{GPU: 4}")
-    assert offered["GPU"] == 4
+    resources, (finding,) = read("{InstanceType: g5.xlarge}", "{GPU: 4}")
+    assert resources["GPU"] == 4
     assert finding.message.endswith("is more than g5.xlarge has: 1")
 
 
 def test_a_slice_counts_as_one_worker_until_its_hosts_are_written():
-    offered, (finding,) = read("{acceleratorType: v4-16}")
-    assert (offered["TPU"], offered["TPU-v4-16-head"]) == (4, 1)
+    resources, (finding,) = read("{acceleratorType: v4-16}")
+    assert (resources["TPU"], resources["TPU-v4-16-head"]) == (4, 1)
     assert "add hosts: 2" in finding.fix
     assert read("{acceleratorType: v4-16}", extra="hosts: 2")[1] == []
 
 
 def test_attached_gpus_count_on_a_machine_type_that_is_not_known():
     gpus = "guestAccelerators: [{acceleratorType: nvidia-l4, acceleratorCount: 2}]"
-    offered, findings = read(f"{{machineType: x9-new-4, {gpus}}}", "{CPU: 4, memory: 1Gi}")
-    assert (offered, findings) == (
+    resources, findings = read(f"{{machineType: x9-new-4, {gpus}}}", "{CPU: 4, memory: 1Gi}")
+    assert (resources, findings) == (
         {"CPU": 4, "GPU": 2, "accelerator_type:L4": 1, "memory": GIB},
         [],
     )

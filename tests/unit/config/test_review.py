@@ -1,6 +1,6 @@
 import pytest
 
-from roost.config.findings import Unreadable
+from roost.config.errors import Unreadable
 from roost.config.prices import Prices
 from roost.config.reader import read_cluster
 from roost.config.review import review

@@ -1,6 +1,6 @@
 import pytest
 
-from roost.config.findings import Unreadable
+from roost.config.errors import Unreadable
 from roost.config.workload import read_workload
 from roost.core.model.shapes import Shape, Strategy
 from roost.core.model.workload import WorkloadGroups, WorkloadTasks

@@ -13,15 +13,16 @@ from docker.context import ContextAPI
 from roost.core.model.quantities import ONE
 from roost.core.model.spec import NO_FILE, NodeType
 from roost.state_dir.folder import LOOPBACK, StateDir
-from roost_autoscaler.providers.docker import DockerProvider, container
+from roost_autoscaler.providers.docker import container
 from roost_autoscaler.providers.docker.engine import Engine
+from roost_autoscaler.providers.docker.provider import DockerProvider
 from roost_autoscaler.providers.docker.settings import ContainerSettings, settings_for
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext, ProviderError
 from roost_autoscaler.providers.join_config import JoinConfig
-from roost_autoscaler.providers.places import Places
+from roost_autoscaler.providers.launch_locations import LaunchLocations
 
 PLAIN = ContainerSettings("roost", [], "host", None)
-INVITATION = JoinConfig("localhost:1", {"token": b"secret", "key.pem": b"private"})
+JOIN_CONFIG = JoinConfig("localhost:1", {"token": b"secret", "key.pem": b"private"})
 
 
 @pytest.fixture(autouse=True)
@@ -69,26 +70,26 @@ def test_a_node_gets_whole_gpus_that_no_other_has(amount, listed, taken, picked)
 
 
 def test_only_a_node_with_gpus_sees_any():
-    with_gpus = container.request("c", launch(GPU=2), PLAIN, INVITATION, ["1", "3"])
+    with_gpus = container.request("c", launch(GPU=2), PLAIN, JOIN_CONFIG, ["1", "3"])
     assert with_gpus["HostConfig"]["DeviceRequests"] == [
         {"DeviceIDs": ["1", "3"], "Capabilities": [["gpu"]]}
     ]
     assert container.gpus_of(with_gpus) == {"1", "3"}
-    without = container.request("c", launch(CPU=1), PLAIN, INVITATION, [])
+    without = container.request("c", launch(CPU=1), PLAIN, JOIN_CONFIG, [])
     assert without["HostConfig"]["DeviceRequests"] == []
     assert "NVIDIA_VISIBLE_DEVICES=void" in without["Env"]
 
 
 def test_on_the_hosts_network_a_node_can_resolve_itself_and_the_head():
-    request = container.request("c", launch(), PLAIN, INVITATION, [])
+    request = container.request("c", launch(), PLAIN, JOIN_CONFIG, [])
     assert request["HostConfig"]["ExtraHosts"] == ["w-1:127.0.0.1", "localhost:127.0.0.1"]
 
 
 def test_secrets_are_files_and_not_in_the_request():
-    request = container.request("c", launch(), PLAIN, INVITATION, [])
+    request = container.request("c", launch(), PLAIN, JOIN_CONFIG, [])
     assert "secret" not in json.dumps(request)
     assert "ROOST_TLS_KEY=/run/roost/key.pem" in request["Env"]
-    with tarfile.open(fileobj=io.BytesIO(container.secrets_archive(INVITATION))) as tar:
+    with tarfile.open(fileobj=io.BytesIO(container.secrets_archive(JOIN_CONFIG))) as tar:
         assert tar.extractfile("run/roost/key.pem").read() == b"private"
 
 
@@ -103,7 +104,7 @@ def test_secrets_are_files_and_not_in_the_request():
 )
 def test_an_exit_is_put_in_words(status, oom, line, ending):
     state = {"ExitCode": status, "OOMKilled": oom, "Error": ""}
-    assert container.exit_words(state, line).endswith(ending)
+    assert container.exit_message(state, line).endswith(ending)
 
 
 async def test_an_engine_that_is_not_there_is_named(tmp_path, monkeypatch):
@@ -189,12 +190,12 @@ async def test_a_stop_in_another_docker_context_is_not_taken_for_whole(tmp_path,
     (tmp_path / "config.json").write_text("{}")
     for name in ("first", "second"):
         ContextAPI.create_context(name, host=f"unix://{tmp_path}/{name}.sock")
-    site = ProviderContext(StateDir(tmp_path), "c", LOOPBACK)
+    context = ProviderContext(StateDir(tmp_path), "c", LOOPBACK)
     ContextAPI.set_current_context("first")
-    Places(site).note(Engine().name)
+    LaunchLocations(context).record(Engine().name)
     ContextAPI.set_current_context("second")
     with pytest.raises(ProviderError, match=r"first\.sock, and this looked in .*second\.sock"):
-        await DockerProvider(site, NO_FILE).release()
+        await DockerProvider(context, NO_FILE).release()
     ContextAPI.set_current_context("first")
-    await DockerProvider(site, NO_FILE).release()
-    assert Places(site).noted() == []
+    await DockerProvider(context, NO_FILE).release()
+    assert LaunchLocations(context).recorded() == []

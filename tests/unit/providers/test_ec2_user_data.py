@@ -13,7 +13,7 @@ from roost.core.model.spec import NodeType
 from roost_autoscaler.providers.ec2.user_data import (
     MAX_BYTES,
     PowerOffTimeouts,
-    last_words,
+    boot_failure,
     user_data,
 )
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
@@ -23,7 +23,7 @@ from tests.support.waiting import wait_until
 
 AWKWARD = """it's "$(touch $HOME/ran)" `a` \\ é !x ${HOME}\nEOF"""
 LAUNCH = LaunchRequest("w-1", NodeType(AWKWARD), "w-1")
-INVITATION = JoinConfig("127.0.0.1:1", {"token": b"s3cret\n\xff", "ca.pem": b"pem"})
+JOIN_CONFIG = JoinConfig("127.0.0.1:1", {"token": b"s3cret\n\xff", "ca.pem": b"pem"})
 # Passes the script's test for Roost, and then does what follows in place of a raylet.
 AS_RAYLET = '[ "$2" = -c ] && exit\n'
 
@@ -31,7 +31,7 @@ AS_RAYLET = '[ "$2" = -c ] && exit\n'
 def data_for(*commands, user="", theirs=b"", timeout_s=600):
     named = [(f"setup_commands[{index}]", each) for index, each in enumerate(commands)]
     return user_data(
-        LAUNCH, INVITATION, Setup(user, named), PowerOffTimeouts(timeout_s, 60), theirs
+        LAUNCH, JOIN_CONFIG, Setup(user, named), PowerOffTimeouts(timeout_s, 60), theirs
     )
 
 
@@ -55,14 +55,14 @@ def test_the_raylet_gets_its_words_and_secrets_unchanged_and_its_exit_powers_off
     raylet += "; echo error: no head; exit 2"
     machine = boot(data_for(user=getpass.getuser()), AS_RAYLET + raylet)
     state_dir, ca, *words = (machine.folder / "words").read_text().split("\0")
-    assert words[2:-3] == ["roost_raylet", *INVITATION.arguments(LAUNCH)]
+    assert words[2:-3] == ["roost_raylet", *JOIN_CONFIG.arguments(LAUNCH)]
     token = machine.folder / state_dir / "token"
     assert (token.read_bytes(), token.stat().st_mode & 0o777) == (b"s3cret\n\xff", 0o600)
     assert ca == f"{state_dir}/ca.pem"
     assert (machine.folder / "user").read_text().strip() == getpass.getuser()
     assert (machine.folder / "logind").read_text().split() == ["enable-linger", getpass.getuser()]
     assert not (machine.folder / "ran").exists() and "s3cret" not in machine.console
-    assert last_words(machine.console).startswith("the raylet exited with status 2: no head. If")
+    assert boot_failure(machine.console).startswith("the raylet exited with status 2: no head. If")
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
@@ -94,7 +94,7 @@ def test_own_user_data_runs_first_and_each_command_sees_what_the_last_set_up(boo
 )
 def test_a_failed_set_up_powers_off_and_says_why(boot, content, python, words):
     console = boot(content, python).console
-    assert last_words(console).startswith(words) and "hush" not in last_words(console)
+    assert boot_failure(console).startswith(words) and "hush" not in boot_failure(console)
     assert "starting the raylet" not in console
 
 
@@ -105,7 +105,7 @@ def test_a_spot_notice_sends_the_raylet_sigterm(boot):
     wait_until((machine.folder / "up").exists)
     machine.spot_notice = True
     wait_until(lambda: machine.powered_off)
-    assert last_words(machine.console) == "the raylet exited with status 15"
+    assert boot_failure(machine.console) == "the raylet exited with status 15"
 
 
 def test_own_mime_parts_are_kept():

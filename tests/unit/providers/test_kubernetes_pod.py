@@ -19,12 +19,12 @@ from roost_autoscaler.providers.kubernetes.pod import build_pod
 from roost_raylet.command_line import preemption_grace_s
 from tests.support.manifests import group, manifest, spec_of
 
-INVITATION = JoinConfig("head:1", {"token": b"secret", "ca.pem": b"roots"})
+JOIN_CONFIG = JoinConfig("head:1", {"token": b"secret", "ca.pem": b"roots"})
 
 
 def pod_of(file, name="w", **options):
     launch = LaunchRequest("w-2", spec_of(file).types[name], "w-1", 1)
-    return build_pod(launch, "ours", INVITATION, Options(**options))
+    return build_pod(launch, "ours", JOIN_CONFIG, Options(**options))
 
 
 def container_of(container, **fields):

@@ -8,9 +8,10 @@ from roost.core.autoscale.reconcile import Presence
 from roost.core.model.spec import NO_FILE
 from roost.state_dir.folder import LOOPBACK, StateDir
 from roost_autoscaler.providers.interface import ProviderContext, ProviderError
-from roost_autoscaler.providers.kubernetes import KubernetesProvider, status
 from roost_autoscaler.providers.kubernetes import provider as provider_module
+from roost_autoscaler.providers.kubernetes import status
 from roost_autoscaler.providers.kubernetes.pending import PendingPods
+from roost_autoscaler.providers.kubernetes.provider import KubernetesProvider
 
 
 class Events:
@@ -44,7 +45,7 @@ def pulling(reason, message):
 )
 async def test_a_pod_with_no_answer_waits_for_the_node_that_another_has_asked_for(reasons, kept):
     pods = {uid: unschedulable(uid) for uid in "abc"}
-    found = await PendingPods(Events(**reasons)).sightings(pods, "", patience_s=0)
+    found = await PendingPods(Events(**reasons)).sightings(pods, "", timeout_s=0)
     assert [id for id, seen in found.items() if seen.presence is Presence.UP] == kept
 
 
@@ -60,7 +61,7 @@ async def test_a_pod_with_no_answer_waits_for_the_node_that_another_has_asked_fo
 async def test_a_pull_that_may_yet_work_is_waited_for_and_named(reason, message):
     pod = pulling(reason, message)
     assert status.failure(pod) == ""
-    seen = (await PendingPods(Events()).sightings({"a": pod}, "", patience_s=30))["a"]
+    seen = (await PendingPods(Events()).sightings({"a": pod}, "", timeout_s=30))["a"]
     assert (seen.presence, seen.detail) == (Presence.UP, f"{reason}: {message}")
 
 

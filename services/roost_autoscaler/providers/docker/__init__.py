@@ -1,5 +1,5 @@
-"""Nodes as containers on one Docker engine, each limited to what its type declares."""
+"""The Docker provider, which runs each node as a container limited to what its type declares.
 
-from roost_autoscaler.providers.docker.provider import DockerProvider
-
-__all__ = ["DockerProvider"]
+`provider` implements the contract, `settings` reads the cluster file, `container` builds requests
+and reads results, and `engine` makes the calls to Docker.
+"""

@@ -1,8 +1,12 @@
-"""A node as a container: what to ask the engine for, and how to read what became of it."""
+"""Builds the request for a node's container, and describes how a container ended.
+
+The Docker provider calls these functions. None of them calls the engine.
+"""
 
 import contextlib
 import io
 import itertools
+import math
 import socket
 import tarfile
 from collections.abc import Collection, Sequence
@@ -23,27 +27,32 @@ TYPE_LABEL = "roost.node-type"
 GPUS_LABEL = "roost.gpus"
 
 _SECRETS = PurePosixPath("/run/roost")
-# It is only a cap. The raylet bounds its store, and spills when /dev/shm is full.
+# The size of /dev/shm for a node with no memory limit. It is only a cap: the raylet bounds its
+# object store, and spills when /dev/shm is full.
 _SHM_WITHOUT_LIMIT_BYTES = 8 * 2**30
-# Longer than the raylet's drain, for a `docker stop`.
+# How long `docker stop` waits, which is longer than the raylet's drain.
 _STOP_TIMEOUT_S = 30
 _NO_PROGRAM_STATUS = 127
 _KILLED_STATUS = 137
 
 
 def name_of(cluster_id: str, instance_id: str) -> str:
-    """The engine refuses a second container of one name, which makes a launch idempotent."""
+    """Return an instance's container name. Names are unique, so a launch is idempotent."""
     return f"roost-{crc32(cluster_id.encode()):08x}-{instance_id}"
 
 
 def pick_gpus(
     launch: LaunchRequest, settings: ContainerSettings, taken: Collection[str]
 ) -> list[str]:
-    """Asked only for a count, the engine would give every container the same devices."""
-    count = -(-launch.node_type.resources.get(GPU, 0) // ONE)
+    """Choose the GPUs for a node from those that are not `taken`.
+
+    Asked only for a count, the engine would give every container the same devices.
+    """
+    count = math.ceil(launch.node_type.resources.get(GPU, 0) / ONE)
     listed = range(len(taken) + count) if settings.gpus is None else settings.gpus
     free = (id for id in dict.fromkeys(map(str, listed)) if id not in taken)
-    if len(picked := list(itertools.islice(free, count))) < count:
+    picked = list(itertools.islice(free, count))
+    if len(picked) < count:
         raise ProviderError(
             f"the node needs {count} of the GPUs in provider.gpus, and other nodes leave "
             f"{len(picked)} free: list more, or lower the max_workers of the types that have GPUs"
@@ -55,24 +64,24 @@ def request(
     cluster_id: str,
     launch: LaunchRequest,
     settings: ContainerSettings,
-    invitation: JoinConfig,
+    join_config: JoinConfig,
     gpus: Sequence[str],
 ) -> dict[str, Any]:
-    """The body of the engine's call that creates a container."""
+    """Return the body of the engine's call that creates a node's container."""
     resources = launch.node_type.resources
     memory_bytes = resources.get(MEMORY, 0) // ONE
     devices = {"DeviceIDs": list(gpus), "Capabilities": [["gpu"]]}
-    environment = invitation.environment(_SECRETS)
+    environment = join_config.environment(_SECRETS)
     if not gpus:
         # CUDA images set it to `all`, which an engine whose default runtime is NVIDIA's obeys.
         environment["NVIDIA_VISIBLE_DEVICES"] = "void"
     return {
         "Image": settings.image,
         "Entrypoint": ["python", "-P", "-m", "roost_raylet"],
-        "Cmd": invitation.arguments(launch),
+        "Cmd": join_config.arguments(launch),
         "Env": [f"{name}={value}" for name, value in environment.items()],
-        # On the host's network it would have the host's name, and its pids would be taken for
-        # the host's.
+        # On the host's network the container would otherwise have the host's name, and its pids
+        # would be taken for the host's.
         "Hostname": launch.instance_id,
         "StopTimeout": _STOP_TIMEOUT_S,
         "Labels": {
@@ -81,7 +90,7 @@ def request(
             TYPE_LABEL: launch.node_type.name,
             GPUS_LABEL: ",".join(gpus),
         },
-        # To the engine, a limit of 0 is none.
+        # The engine reads a limit of 0 as no limit.
         "HostConfig": {
             "NanoCpus": resources.get(CPU, 0) * 10**9 // ONE,
             "Memory": memory_bytes,
@@ -89,7 +98,9 @@ def request(
             "ShmSize": memory_bytes or _SHM_WITHOUT_LIMIT_BYTES,
             "DeviceRequests": [devices] if gpus else [],
             "NetworkMode": settings.network,
-            "ExtraHosts": _hosts(launch, invitation) if settings.network == HOST_NETWORK else [],
+            "ExtraHosts": _extra_hosts(launch, join_config)
+            if settings.network == HOST_NETWORK
+            else [],
             "Binds": settings.volumes,
             "Init": True,
             "SecurityOpt": ["no-new-privileges:true"],
@@ -98,23 +109,31 @@ def request(
     }
 
 
-def _hosts(launch: LaunchRequest, invitation: JoinConfig) -> list[str]:
-    """On the host's network its own name needs an entry, and any entry drops the host's own."""
-    addresses, head = {launch.instance_id: LOOPBACK}, invitation.address.rpartition(":")[0]
+def _extra_hosts(launch: LaunchRequest, join_config: JoinConfig) -> list[str]:
+    """Return the /etc/hosts entries for a container on the host's network.
+
+    The container's own name needs an entry. Adding any entry drops those of the host, so the head's
+    name needs one too.
+    """
+    addresses = {launch.instance_id: LOOPBACK}
+    head = join_config.address.rpartition(":")[0]
     with contextlib.suppress(OSError):
         if (address := socket.gethostbyname(head)) != head:
             addresses[head] = address
     return [f"{name}:{address}" for name, address in addresses.items()]
 
 
-def secrets_archive(invitation: JoinConfig) -> bytes:
-    """To unpack at the container's root. The image's user is unknown, so any may read them."""
+def secrets_archive(join_config: JoinConfig) -> bytes:
+    """Return a tar archive of the secrets, to unpack at the container's root.
+
+    The image's user is unknown, so every user in the container may read them.
+    """
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
         folder = tarfile.TarInfo(str(_SECRETS.relative_to("/")))
         folder.type, folder.mode = tarfile.DIRTYPE, 0o555
         tar.addfile(folder)
-        for name, content in invitation.secrets.items():
+        for name, content in join_config.secrets.items():
             entry = tarfile.TarInfo(f"{folder.name}/{name}")
             entry.size, entry.mode = len(content), 0o444
             tar.addfile(entry, io.BytesIO(content))
@@ -122,25 +141,27 @@ def secrets_archive(invitation: JoinConfig) -> bytes:
 
 
 def gpus_of(listed: dict[str, Any]) -> set[str]:
+    """Return the GPUs of a container, given its entry in the engine's list."""
     return set(filter(None, listed["Labels"].get(GPUS_LABEL, "").split(",")))
 
 
 def ran_out_of_memory(state: dict[str, Any]) -> bool:
-    """OOMKilled alone may be about a worker, long ago."""
+    """True if the raylet was killed for memory. OOMKilled alone may be about an earlier worker."""
     return bool(state["OOMKilled"] and state["ExitCode"] == _KILLED_STATUS)
 
 
-def exit_words(state: dict[str, Any], last_line: str) -> str:
-    """`state` is from an inspection of the container."""
+def exit_message(state: dict[str, Any], last_line: str) -> str:
+    """Describe why a container ended, given its inspected `state` and its last line of output."""
     status = state["ExitCode"]
-    words = f"its container exited with status {status}"
+    message = f"its container exited with status {status}"
     if ran_out_of_memory(state):
-        return f"{words} (OOMKilled): give its node type more memory"
-    # The engine can miss the kernel's notice.
+        return f"{message} (OOMKilled): give its node type more memory"
+    # The engine can miss the kernel's notice of an out-of-memory kill.
     if status == _KILLED_STATUS:
-        return f"{words} (SIGKILL): unless someone killed it, give its node type more memory"
-    if said := last_words(state["Error"] or last_line):
-        words += f": {said}"
-    if status == _NO_PROGRAM_STATUS or "No module named" in said:
-        words += ". The image needs Roost, installed for the `python` on its PATH"
-    return words
+        return f"{message} (SIGKILL): unless someone killed it, give its node type more memory"
+    if summary := last_words(state["Error"] or last_line):
+        message += f": {summary}"
+    # Python exits with 1 for any error, so only its message shows that Roost is missing.
+    if status == _NO_PROGRAM_STATUS or "No module named" in summary:
+        message += ". The image needs Roost, installed for the `python` on its PATH"
+    return message

@@ -1,4 +1,7 @@
-"""The calls to a Docker engine. They block, and fail with the cause and the fix."""
+"""Wraps the calls to a Docker engine, so that each failure names the problem and its fix.
+
+The calls block, so the provider runs them in threads.
+"""
 
 import contextlib
 import os
@@ -17,7 +20,7 @@ from roost_autoscaler.providers.interface import ProviderError
 _TIMEOUT_S = 60
 _DEFAULT_CONTEXT = "default"
 _TOOLKIT_FIX = "Install the NVIDIA Container Toolkit on the engine's host"
-# By words that the engine's refusal has.
+# Fixes, by a phrase in the engine's message. The engine has no codes for these errors.
 _FIXES = {
     "could not select device driver": _TOOLKIT_FIX,
     "no known gpu vendor": _TOOLKIT_FIX,
@@ -33,11 +36,15 @@ _IMAGE_FIX = "Build it, correct its name in the cluster file, or `docker login` 
 
 
 class NoImage(ProviderError):
-    """The engine would have to pull it."""
+    """The engine does not have the image, which must be pulled first."""
 
 
 class Engine:
-    """The one that DOCKER_HOST names, or else the current Docker context, or else the default."""
+    """A connection to a Docker engine, which is opened at the first call.
+
+    The engine is the one that DOCKER_HOST names, or else the current context's, or else the
+    default.
+    """
 
     def __init__(self) -> None:
         self._client: docker.DockerClient | None = None
@@ -47,7 +54,7 @@ class Engine:
 
     @property
     def name(self) -> str:
-        """A connection stays with its engine when the user switches to another context."""
+        """The engine's description. Once connected, it stays the same if the context changes."""
         return self._connected_to or _current_name()
 
     def close(self) -> None:
@@ -56,13 +63,13 @@ class Engine:
             self._client.close()
 
     def containers(self, *labels: str) -> list[dict[str, Any]]:
-        """All that have these labels. The list has no pages, and no limit unless given one."""
-        with self._asking("list containers") as api:
+        """Return every container with these labels, running or not. The list has no pages."""
+        with self._api("list containers") as api:
             return list(api.containers(all=True, filters={"label": list(labels)}))
 
     def create(self, name: str, request: dict[str, Any]) -> str | None:
-        """Its id, or nothing if the name is taken."""
-        with self._asking("create the container") as api:
+        """Create a container and return its id, or None if the name is taken."""
+        with self._api("create the container") as api:
             try:
                 return str(api.create_container_from_config(request, name)["Id"])
             except ImageNotFound:
@@ -73,12 +80,13 @@ class Engine:
                 raise
 
     def start(self, id: str, archive: bytes) -> None:
-        with self._asking("start the container") as api:
+        """Unpack an archive at the container's root, and then start the container."""
+        with self._api("start the container") as api:
             api.put_archive(id, "/", archive)
             api.start(id)
 
     def remove(self, id: str) -> None:
-        with self._asking("remove the container") as api:
+        with self._api("remove the container") as api:
             try:
                 api.remove_container(id, v=True, force=True)
             except APIError as error:
@@ -86,9 +94,9 @@ class Engine:
                 if error.status_code not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                     raise
 
-    def last_moment(self, id: str) -> tuple[dict[str, Any], str] | None:
-        """The state of a container that has ended and its last line, unless it has gone."""
-        with self._asking("inspect the container") as api:
+    def final_state(self, id: str) -> tuple[dict[str, Any], str] | None:
+        """Return an ended container's state and last line of output, or None if it is gone."""
+        with self._api("inspect the container") as api:
             try:
                 state, line = api.inspect_container(id)["State"], b""
             except NotFound:
@@ -98,39 +106,44 @@ class Engine:
             return state, line.decode(errors="replace").strip()
 
     def check_network(self, name: str) -> None:
-        with self._asking("find the network") as api:
+        with self._api("find the network") as api:
             api.inspect_network(name)
 
     def check_image(self, image: str) -> None:
-        """That the engine has it, or else its registry does."""
-        with self._asking(f"find the image {image}", _IMAGE_FIX) as api:
+        """Raise `ProviderError` unless the engine or the image's registry has the image."""
+        with self._api(f"find the image {image}", _IMAGE_FIX) as api:
             try:
                 api.inspect_image(image)
             except ImageNotFound:
                 api.inspect_distribution(image)
 
     def pull(self, image: str) -> None:
-        with self._asking(f"pull the image {image}", _IMAGE_FIX) as api:
-            # Once it has begun, the engine has answered 200, and a failure is an entry.
+        with self._api(f"pull the image {image}", _IMAGE_FIX) as api:
+            # Once a pull has begun, the status is 200, and a failure comes as an entry.
             for entry in api.pull(image, stream=True, decode=True):
-                if words := entry.get("errorDetail", {}).get("message") or entry.get("error"):
-                    raise APIError("", explanation=words)
+                if message := entry.get("errorDetail", {}).get("message") or entry.get("error"):
+                    raise APIError("", explanation=message)
                 if self._closed:
                     return
 
     @contextlib.contextmanager
-    def _asking(self, what: str, fix: str = "") -> Iterator[Any]:
-        """Gives the library's low-level client, whose type stubs are incomplete."""
+    def _api(self, what: str, fix: str = "") -> Iterator[Any]:
+        """Yield the library's low-level client, and turn its errors into `ProviderError`.
+
+        `what` completes "Docker cannot ...". The client is `Any`, as its type stubs are incomplete.
+        """
         try:
             with self._connecting:
                 if self._client is None:
-                    self._connected_to, self._client = _current_name(), _connect()
+                    name = _current_name()
+                    self._client = _connect()
+                    self._connected_to = name
             yield self._client.api
         except APIError as error:
-            words = str(error.explanation).rstrip(". ")
-            fixes = (each for sign, each in _FIXES.items() if sign in words.lower())
+            message = str(error.explanation).rstrip(". ")
+            fixes = (each for phrase, each in _FIXES.items() if phrase in message.lower())
             fix = fix or next(fixes, _LOG_FIX)
-            raise ProviderError(f"Docker cannot {what}: {words}. {fix}") from None
+            raise ProviderError(f"Docker cannot {what}: {message}. {fix}") from None
         except (OSError, HTTPError) as error:
             # urllib3's own error comes through from a stream that is cut.
             raise _unreachable(self.name, error) from None
@@ -139,7 +152,7 @@ class Engine:
 
 
 def _connect() -> docker.DockerClient:
-    """It asks the engine for its version."""
+    """Connect to the engine. This blocks, as the library asks the engine for its version."""
     try:
         return docker.from_env(timeout=_TIMEOUT_S)
     except (DockerException, ValueError) as error:
@@ -152,21 +165,21 @@ def _connect() -> docker.DockerClient:
 
 
 def _unreachable(name: str, error: BaseException) -> ProviderError:
-    """The library wraps the socket's error several times over."""
+    """Return the error for an unreachable engine, with the socket's own error unwrapped."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     fix = "Start Docker, or set DOCKER_HOST to an engine that runs"
     if isinstance(error, PermissionError):
         fix = "Run Roost as a user who may open its socket, such as one in the docker group"
-    words = getattr(error, "strerror", None) or error
-    return ProviderError(f"cannot reach {name}: {words}. {fix}")
+    message = getattr(error, "strerror", None) or error
+    return ProviderError(f"cannot reach {name}: {message}. {fix}")
 
 
 def _current_name() -> str:
-    """The engine that a new connection would reach, by its address."""
+    """Describe, by its address, the engine that a new connection would reach."""
     host = os.environ.get("DOCKER_HOST")
     if not host:
-        # A context that cannot be read fails the connection, with its cause.
+        # A context that cannot be read is reported when the connection fails.
         with contextlib.suppress(Exception):
             context = ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT"))
             host = context.Host if context and context.Name != _DEFAULT_CONTEXT else None

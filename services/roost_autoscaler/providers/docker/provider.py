@@ -1,4 +1,4 @@
-"""Launching, listing and ending the containers of one cluster."""
+"""Launches, lists and removes the containers of one cluster on a Docker engine."""
 
 import asyncio
 import contextlib
@@ -21,31 +21,32 @@ from roost_autoscaler.providers.interface import (
     ProviderContext,
     ProviderError,
 )
-from roost_autoscaler.providers.join_config import JoinConfig, invite
-from roost_autoscaler.providers.places import Places
+from roost_autoscaler.providers.join_config import JoinConfig, load_join_config
+from roost_autoscaler.providers.launch_locations import LaunchLocations
 
 # A container that stays unstarted for this long was left by an autoscaler that died.
-START_PATIENCE_S = 90.0
+START_TIMEOUT_S = 90.0
 _ENDED_STATES = ("exited", "dead")
 _CREATE_TRIES = 20
-_LONGEST_PAUSE_S = 0.5
+_MAX_RETRY_PAUSE_S = 0.5
 
 
 class DockerProvider(Provider):
-    """An instance's tag is a label on its container."""
+    """Runs instances as containers. An instance's tag is a label on its container."""
 
     poll_s = 1.0
 
-    def __init__(self, site: ProviderContext, spec: ClusterSpec) -> None:
-        super().__init__(site, spec)
+    def __init__(self, context: ProviderContext, spec: ClusterSpec) -> None:
+        super().__init__(context, spec)
         self._engine = Engine()
-        self._places = Places(site)
-        self._tag = f"{CLUSTER_LABEL}={site.cluster_id}"
+        self._locations = LaunchLocations(context)
+        self._tag = f"{CLUSTER_LABEL}={context.cluster_id}"
         self._choosing_gpus = threading.Lock()
-        # A pull can take longer than a call may. By instance id: its image, and the launch.
-        self._delayed: dict[str, tuple[str, asyncio.Task[None]]] = {}
+        # Launches that wait in the background for a pull, which can outlast a call's timeout. For
+        # each instance id: the image, and the launch's task.
+        self._waiting_for_image: dict[str, tuple[str, asyncio.Task[None]]] = {}
         self._pulls: dict[str, asyncio.Task[None]] = {}
-        # By container id.
+        # When each container, by id, was first seen created but not started.
         self._unstarted_since_s: dict[str, float] = {}
 
     async def check(self, needed: Collection[str] = ()) -> None:
@@ -65,8 +66,9 @@ class DockerProvider(Provider):
             raise missing[0]
 
     async def instances(self) -> dict[str, Sighting]:
-        # Read first: a launch that ends during the call may be in neither this nor the list.
-        delayed = {id: _sighting_of_delayed(*each) for id, each in self._delayed.items()}
+        # These are read before the list. Otherwise a launch that finishes during the call could be
+        # missing from both.
+        waiting = {id: _sighting_of_waiting(*each) for id, each in self._waiting_for_image.items()}
         listed = await asyncio.to_thread(self._engine.containers, self._tag)
         self._unstarted_since_s = {
             each["Id"]: self._unstarted_since_s.get(each["Id"], time.monotonic())
@@ -74,32 +76,33 @@ class DockerProvider(Provider):
             if each["State"] == "created"
         }
         found = {each["Labels"][INSTANCE_LABEL]: await self._sighting(each) for each in listed}
-        return delayed | found
+        return waiting | found
 
     async def launch(self, launch: LaunchRequest) -> None:
-        if launch.instance_id in self._delayed:
+        if launch.instance_id in self._waiting_for_image:
             return
         settings = self._settings_for(launch.node_type)
-        invitation = await invite(self.site.state_dir)
+        join_config = await load_join_config(self.context.state_dir)
         try:
-            await asyncio.to_thread(self._run, launch, settings, invitation)
+            await asyncio.to_thread(self._create_and_start, launch, settings, join_config)
         except NoImage:
-            if launch.instance_id not in self._delayed:
-                task = asyncio.create_task(self._pull_and_run(launch, settings, invitation))
-                self._delayed[launch.instance_id] = settings.image, task
+            if launch.instance_id not in self._waiting_for_image:
+                task = asyncio.create_task(self._pull_and_start(launch, settings, join_config))
+                self._waiting_for_image[launch.instance_id] = settings.image, task
 
     async def terminate(self, instance_id: str) -> None:
-        if delayed := self._delayed.pop(instance_id, None):
-            delayed[1].cancel()
+        if waiting := self._waiting_for_image.pop(instance_id, None):
+            _, task = waiting
+            task.cancel()
         for each in await asyncio.to_thread(self._containers_of, instance_id):
             await asyncio.to_thread(self._engine.remove, each["Id"])
 
     async def release(self) -> None:
         fix = "Give DOCKER_HOST the value that it had then, or `docker context use` that context"
-        self._places.check_off(self._engine.name, fix)
+        self._locations.clear(self._engine.name, fix)
 
     async def close(self) -> None:
-        tasks = [*self._pulls.values(), *(task for _, task in self._delayed.values())]
+        tasks = [*self._pulls.values(), *(task for _, task in self._waiting_for_image.values())]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -107,10 +110,10 @@ class DockerProvider(Provider):
 
     def _settings_for(self, node_type: NodeType) -> ContainerSettings:
         settings = settings_for(node_type, self.settings)
-        if settings.network != HOST_NETWORK and _is_loopback(self.site.host):
+        if settings.network != HOST_NETWORK and _is_loopback(self.context.host):
             raise ProviderError(
                 f"containers on the network {settings.network} cannot reach a cluster on "
-                f"{self.site.host}: leave provider.network out, or give --host the address of "
+                f"{self.context.host}: leave provider.network out, or give --host the address of "
                 "that network's gateway"
             )
         return settings
@@ -118,25 +121,29 @@ class DockerProvider(Provider):
     def _containers_of(self, instance_id: str) -> list[dict[str, Any]]:
         return self._engine.containers(self._tag, f"{INSTANCE_LABEL}={instance_id}")
 
-    async def _pull_and_run(
-        self, launch: LaunchRequest, settings: ContainerSettings, invitation: JoinConfig
+    async def _pull_and_start(
+        self, launch: LaunchRequest, settings: ContainerSettings, join_config: JoinConfig
     ) -> None:
+        """Pull the image and then launch. Launches that need the same image share one pull."""
         image = settings.image
         if image not in self._pulls or self._pulls[image].done():
             self._pulls[image] = asyncio.create_task(asyncio.to_thread(self._engine.pull, image))
         await asyncio.shield(self._pulls[image])
-        await asyncio.to_thread(self._run, launch, settings, invitation)
-        del self._delayed[launch.instance_id]
+        await asyncio.to_thread(self._create_and_start, launch, settings, join_config)
+        del self._waiting_for_image[launch.instance_id]
 
-    def _run(
-        self, launch: LaunchRequest, settings: ContainerSettings, invitation: JoinConfig
+    def _create_and_start(
+        self, launch: LaunchRequest, settings: ContainerSettings, join_config: JoinConfig
     ) -> None:
-        """In one thread, so that a cancelled launch leaves no container half made."""
-        if (id := self._create(launch, settings, invitation)) is None:
+        """Create and start an instance's container.
+
+        Both steps run in one thread, so that a cancelled launch leaves no container half made.
+        """
+        if (id := self._create(launch, settings, join_config)) is None:
             return
-        self._places.note(self._engine.name)
+        self._locations.record(self._engine.name)
         try:
-            self._engine.start(id, container.secrets_archive(invitation))
+            self._engine.start(id, container.secrets_archive(join_config))
         except ProviderError:
             # If this fails too, the container is listed, and the reconciler ends it.
             with contextlib.suppress(ProviderError):
@@ -144,54 +151,55 @@ class DockerProvider(Provider):
             raise
 
     def _create(
-        self, launch: LaunchRequest, settings: ContainerSettings, invitation: JoinConfig
+        self, launch: LaunchRequest, settings: ContainerSettings, join_config: JoinConfig
     ) -> str | None:
-        """The new container's id, or nothing if the instance already has one.
+        """Create the container and return its id, or None if the instance already has one.
 
         Another process may pick the same GPU at the same moment. Each looks again after it has
         created its container, so at least one of them sees the other, and gives way.
         """
-        cluster_id = self.site.cluster_id
+        cluster_id = self.context.cluster_id
         name = container.name_of(cluster_id, launch.instance_id)
         for _ in range(_CREATE_TRIES):
             if self._containers_of(launch.instance_id):
                 return None
             with self._choosing_gpus:
                 gpus = container.pick_gpus(launch, settings, self._taken_gpus(name))
-                request = container.request(cluster_id, launch, settings, invitation, gpus)
-                # The engine reserves a name before it lists the container.
+                request = container.request(cluster_id, launch, settings, join_config, gpus)
+                # This gives None if another launch has the name. The engine reserves a name before
+                # it lists the container, so the next try looks again.
                 if id := self._engine.create(name, request):
                     if not gpus or self._taken_gpus(name).isdisjoint(gpus):
                         return id
                     self._engine.remove(id)
-            time.sleep(random.uniform(0, _LONGEST_PAUSE_S))
+            time.sleep(random.uniform(0, _MAX_RETRY_PAUSE_S))
         raise ProviderError(
             f"other containers keep taking the name {name} or its GPUs: remove any of that name"
         )
 
     def _taken_gpus(self, own_name: str) -> set[str]:
-        """By the other nodes on this engine, of whichever cluster."""
-        return {
-            gpu
-            for each in self._engine.containers(GPUS_LABEL)
-            if each["State"] not in _ENDED_STATES and f"/{own_name}" not in each["Names"]
-            for gpu in container.gpus_of(each)
-        }
+        """Return the GPUs of the other nodes on this engine, whichever cluster they are in."""
+        taken: set[str] = set()
+        for each in self._engine.containers(GPUS_LABEL):
+            if each["State"] not in _ENDED_STATES and f"/{own_name}" not in each["Names"]:
+                taken |= container.gpus_of(each)
+        return taken
 
     async def _sighting(self, listed: dict[str, Any]) -> Sighting:
         if listed["State"] in _ENDED_STATES:
-            last = await asyncio.to_thread(self._engine.last_moment, listed["Id"])
+            last = await asyncio.to_thread(self._engine.final_state, listed["Id"])
             if last is None:
                 return Sighting(Presence.EXITED, "its container was removed")
-            evicted = container.ran_out_of_memory(last[0])
-            return Sighting(Presence.EXITED, container.exit_words(*last), evicted)
+            state, last_line = last
+            evicted = container.ran_out_of_memory(state)
+            return Sighting(Presence.EXITED, container.exit_message(state, last_line), evicted)
         now_s = time.monotonic()
-        if now_s - self._unstarted_since_s.get(listed["Id"], now_s) > START_PATIENCE_S:
+        if now_s - self._unstarted_since_s.get(listed["Id"], now_s) > START_TIMEOUT_S:
             return Sighting(Presence.EXITED, "its container was created, and never started")
         return Sighting(Presence.UP)
 
 
-def _sighting_of_delayed(image: str, launch: asyncio.Task[None]) -> Sighting:
+def _sighting_of_waiting(image: str, launch: asyncio.Task[None]) -> Sighting:
     if launch.done() and not launch.cancelled() and (error := launch.exception()):
         return Sighting(Presence.EXITED, str(error))
     return Sighting(Presence.UP, f"pulling the image {image}")

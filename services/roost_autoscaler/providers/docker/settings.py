@@ -1,4 +1,4 @@
-"""What the cluster file says about a node's container."""
+"""Reads the Docker provider's settings from the spec, and their defaults from the environment."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import msgspec
 from roost.core.model.spec import NodeType
 from roost_autoscaler.providers.interface import ProviderError
 
-# Internal: for the compose override, which knows the names of its project's image and network.
+# These variables are internal. The compose override sets them to its project's image and network.
 IMAGE_VARIABLE = "ROOST_DOCKER_IMAGE"
 NETWORK_VARIABLE = "ROOST_DOCKER_NETWORK"
 HOST_NETWORK = "host"
@@ -18,17 +18,23 @@ _Name = Annotated[str, msgspec.Meta(min_length=1)]
 
 
 class _NodeConfig(msgspec.Struct, forbid_unknown_fields=True):
+    """The keys that a node type's node_config may have."""
+
     image: _Name | None = None
-    # As for `docker run --volume`.
+    # Each volume is written as for `docker run --volume`.
     volumes: list[_Name] = []
 
 
 class _ProviderSection(_NodeConfig):
+    """The keys that the cluster file's `provider` section may have."""
+
     network: _Name | None = None
     gpus: list[Annotated[int, msgspec.Meta(ge=0)] | _Name] | None = None
 
 
 class ContainerSettings(NamedTuple):
+    """The settings for the containers of one node type."""
+
     image: str
     volumes: list[str]
     network: str
@@ -40,10 +46,10 @@ S = TypeVar("S", bound=_NodeConfig)
 
 
 def settings_for(node_type: NodeType, provider: dict[str, Any]) -> ContainerSettings:
-    """A type's image replaces the provider's, and its volumes are added."""
+    """Merge a type's settings with the provider's: its image wins, and its volumes are added."""
     shared = _read(provider, _ProviderSection, "provider")
-    place = f"node type {node_type.name}: node_config"
-    own = _read(json.loads(node_type.node_config_json or "{}"), _NodeConfig, place)
+    path = f"node type {node_type.name}: node_config"
+    own = _read(json.loads(node_type.node_config_json or "{}"), _NodeConfig, path)
     image = own.image or shared.image or os.environ.get(IMAGE_VARIABLE)
     if not image:
         raise ProviderError(
@@ -54,9 +60,9 @@ def settings_for(node_type: NodeType, provider: dict[str, Any]) -> ContainerSett
     return ContainerSettings(image, shared.volumes + own.volumes, network, shared.gpus)
 
 
-def _read(section: object, form: type[S], place: str) -> S:
+def _read(section: object, schema: type[S], path: str) -> S:
     try:
-        return msgspec.convert(section, form)
+        return msgspec.convert(section, schema)
     except msgspec.ValidationError as error:
-        keys = ", ".join(form.__struct_fields__)
-        raise ProviderError(f"{place}: {error}. For Docker it takes {keys}") from None
+        keys = ", ".join(schema.__struct_fields__)
+        raise ProviderError(f"{path}: {error}. For Docker it takes {keys}") from None

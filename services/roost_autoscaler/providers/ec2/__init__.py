@@ -1,5 +1,6 @@
-"""Nodes as EC2 instances, launched from a launcher file's node_config."""
+"""The EC2 provider, which launches each node from a launcher file's node_config.
 
-from roost_autoscaler.providers.ec2.provider import Ec2Provider
-
-__all__ = ["Ec2Provider"]
+`provider` implements the contract, and keeps what it knows of machines in `inventory`. `lookups`,
+`request` and `user_data` build a launch. `api` makes the calls, and `errors` classifies their
+failures. Here an instance is Roost's, and a machine is what EC2 calls an instance.
+"""

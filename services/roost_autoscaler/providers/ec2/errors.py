@@ -1,4 +1,4 @@
-"""What each of EC2's errors means for the caller, and what a user can do about it."""
+"""Turns botocore's exceptions into `Ec2Error`: a kind to branch on, and a fix for the user."""
 
 import re
 from enum import Enum, auto
@@ -10,12 +10,14 @@ from roost_autoscaler.providers.interface import ProviderError
 
 
 class ErrorKind(Enum):
-    # Another subnet may do.
+    """What an error means for the caller, and so whether it retries, moves on or fails."""
+
+    # The subnet or zone has no capacity, and another may.
     NO_CAPACITY = auto()
     THROTTLED = auto()
     # The request may or may not have had its effect.
     UNANSWERED = auto()
-    # An id that one part of EC2 has given out, and another has not heard of.
+    # One part of EC2 has given out an id that another has not heard of yet.
     NOT_YET_KNOWN = auto()
     # An earlier request had this client token, and cannot be repeated.
     TOKEN_SPENT = auto()
@@ -25,9 +27,11 @@ class ErrorKind(Enum):
 
 
 class Ec2Error(ProviderError):
-    def __init__(self, kind: ErrorKind, cause: str, fix: str) -> None:
-        super().__init__(f"{cause}. {fix}")
-        self.kind, self.cause = kind, cause
+    """A failed call to AWS. `problem` is its message without the fix."""
+
+    def __init__(self, kind: ErrorKind, problem: str, fix: str) -> None:
+        super().__init__(f"{problem}. {fix}")
+        self.kind, self.problem = kind, problem
 
 
 NO_IMAGE_FIX = "Set node_config.ImageId to a Linux image with cloud-init"
@@ -41,7 +45,7 @@ _CREDENTIALS_FIX = (
 _RENEW_FIX = "Renew or correct the head's AWS credentials, and check its clock"
 _NETWORK_FIX = "Check provider.region, the head's network and proxy, and AWS_ENDPOINT_URL if set"
 _CONFIG_FIX = "Correct the type's node_config"
-# The first whose pattern matches the whole code.
+# The kind and fix for EC2's error codes. The first pattern that matches the whole code wins.
 _BY_CODE = (
     ("DryRunOperation", ErrorKind.DRY_RUN_PASSED, ""),
     (
@@ -108,42 +112,46 @@ _BY_CLASS = (
     ((exceptions.ParamValidationError,), ErrorKind.REFUSED, _CONFIG_FIX),
     ((exceptions.InvalidRegionError,), ErrorKind.REFUSED, NO_REGION_FIX),
 )
-# An encoded message, a list of every parameter, or a proxy's page that may echo the request.
+# What is cut from messages: an encoded message, a list of every parameter, or a proxy's page that
+# may echo the request.
 _NOISE = re.compile(
     r"Encoded authorization failure message:.*|, must be one of: [^\n]*|, invalid XML received.*",
     re.DOTALL,
 )
 
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
-# The HTTP library goes on to quote the header, which holds a session token or a signature.
+# This error has no class or code of its own, so it is matched by its text. The rest of that text is
+# never shown, as it quotes the header, which holds a session token or a signature.
 _BAD_HEADER = "Invalid header value"
 
 
 def explain(action: str, error: Exception) -> Ec2Error:
-    """`action` is as in an IAM policy: ec2:RunInstances."""
+    """Classify an exception from `action`, which is named as in an IAM policy: ec2:RunInstances."""
     if isinstance(error, exceptions.ClientError):
-        said = error.response.get("Error", {})
-        code = said.get("Code", "")
-        cause = f"{action} failed with {code}: {_brief(said.get('Message') or '')}"
+        details = error.response.get("Error", {})
+        code = details.get("Code", "")
+        problem = f"{action} failed with {code}: {_brief(details.get('Message') or '')}"
         for pattern, kind, fix in _BY_CODE:
             if re.fullmatch(pattern, code):
-                return Ec2Error(kind, cause, fix)
+                return Ec2Error(kind, problem, fix)
         if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500:
             return Ec2Error(
-                ErrorKind.UNANSWERED, cause, "If it lasts, see the AWS Health Dashboard"
+                ErrorKind.UNANSWERED, problem, "If it lasts, see the AWS Health Dashboard"
             )
-        return Ec2Error(ErrorKind.REFUSED, cause, _CONFIG_FIX)
+        return Ec2Error(ErrorKind.REFUSED, problem, _CONFIG_FIX)
     if _BAD_HEADER in str(error):
-        cause = f"cannot call {action}: the AWS credentials have a line break in them"
-        return Ec2Error(ErrorKind.CREDENTIALS, cause, "Remove it, as from a file saved on Windows")
-    cause = f"cannot call {action}: {_brief(_URL_PASSWORD.sub('', str(error)))}"
+        problem = f"cannot call {action}: the AWS credentials have a line break in them"
+        return Ec2Error(
+            ErrorKind.CREDENTIALS, problem, "Remove it, as from a file saved on Windows"
+        )
+    problem = f"cannot call {action}: {_brief(_URL_PASSWORD.sub('', str(error)))}"
     for classes, kind, fix in _BY_CLASS:
         if isinstance(error, classes):
-            return Ec2Error(kind, cause, fix)
+            return Ec2Error(kind, problem, fix)
     # The rest come from finding credentials: single sign-on, a helper program, a config file.
-    return Ec2Error(ErrorKind.CREDENTIALS, cause, _RENEW_FIX)
+    return Ec2Error(ErrorKind.CREDENTIALS, problem, _RENEW_FIX)
 
 
 def _brief(message: str) -> str:
-    """Short enough that the fix after it survives in the log."""
+    """Shorten a message, so that the fix after it is not cut off in the log."""
     return " ".join(_NOISE.sub("", message).split())[:_MAX_QUOTED_CHARS].rstrip(".")

@@ -1,4 +1,7 @@
-"""What is known of the cluster's machines. EC2's own list runs late, and keeps the dead."""
+"""The EC2 provider's in-memory record of the cluster's machines.
+
+EC2's own list is not enough, as it lags behind launches and keeps terminated machines.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,7 +10,8 @@ from roost.core.autoscale.reconcile import Presence, Sighting
 from roost_autoscaler.providers.ec2.api import Json
 from roost_autoscaler.providers.ec2.request import INSTANCE_TAG
 
-# How long EC2's list is doubted when it lacks a machine, or shows one that was ended as alive.
+# How long a record is kept after EC2 last showed its machine, or after it was terminated here.
+# Within this time, a list that lacks the machine or shows it alive may only be late.
 LIST_LAG_S = 300.0
 
 _BY_EC2 = "Server."
@@ -26,7 +30,7 @@ def tags_of(described: Json) -> dict[str, str]:
 
 
 def is_over(described: Json) -> bool:
-    """Whether it is past billing, and can never run again."""
+    """True if a machine is no longer billed, and can never run again."""
     return described["State"]["Name"] in ("shutting-down", "terminated")
 
 
@@ -36,14 +40,15 @@ class MachineRecord:
 
     instance_id: str
     described: Json
-    # As it was asked for, since a terminated machine is described without one.
+    # The subnet that was requested. EC2 describes a terminated machine without one.
     subnet_id: str
     seen_s: float
-    # Until then, only the answer to its launch tells of it.
+    # False until EC2's list has shown the machine, which is then known only from its launch.
     listed: bool = False
+    # When this provider terminated the machine, or accepted that it is terminated.
     ended_s: float | None = None
-    # None until its console has been asked.
-    last_words: str | None = None
+    # Why the boot script stopped, from the machine's console. None until that has been read.
+    boot_failure: str | None = None
 
     @property
     def ec2_id(self) -> str:
@@ -55,7 +60,7 @@ class MachineRecord:
 
     @property
     def sold_out(self) -> bool:
-        """EC2 accepted the launch, and found only afterwards that it had no room."""
+        """True if EC2 accepted the launch, and found only afterwards that it had no capacity."""
         return is_over(self.described) and self._reason_code == _SOLD_OUT
 
     @property
@@ -66,13 +71,13 @@ class MachineRecord:
     def sighting(self) -> Sighting:
         state = self.described["State"]["Name"]
         if self.is_up:
-            doing = ", and is booting or running its set-up commands" * (state == "running")
+            doing = ", and is booting or running its set-up commands" if state == "running" else ""
             return Sighting(Presence.UP, f"{self.ec2_id} is {state}{doing}")
         if self.powered_off:
-            why = self.last_words or "a set-up command failed, or the raylet exited"
+            summary = self.boot_failure or "a set-up command failed, or the raylet exited"
             return Sighting(
                 Presence.EXITED,
-                f"{self.ec2_id} powered itself off: {why}. For its output, "
+                f"{self.ec2_id} powered itself off: {summary}. For its output, "
                 f"run `aws ec2 get-console-output --instance-id {self.ec2_id}`",
             )
         reason = self.described.get("StateReason", {}).get("Message") or "EC2 gives no reason"
@@ -86,9 +91,10 @@ class MachineRecord:
 
 
 class Inventory:
-    """A terminated machine counts only if it was known alive, and until it is ended here too.
+    """The machines that this provider has launched or seen alive, by EC2's id.
 
-    Any other has been dealt with, by an earlier autoscaler or by an earlier cluster of this tag.
+    A terminated machine counts only if it was known alive, and only until it is ended here too. Any
+    other was dealt with by an earlier autoscaler, or by an earlier cluster with this tag.
     """
 
     def __init__(self) -> None:
@@ -99,6 +105,7 @@ class Inventory:
         self._records.setdefault(record.ec2_id, record).subnet_id = subnet_id
 
     def update(self, listed: Iterable[Json], now_s: float) -> None:
+        """Merge in a list from EC2, and drop the records that are older than `LIST_LAG_S`."""
         for described in listed:
             ec2_id = described["InstanceId"]
             if ec2_id not in self._records and not is_over(described):
@@ -109,17 +116,19 @@ class Inventory:
                 # A late list may still show as running what an earlier one showed as over.
                 if is_over(described) or not is_over(record.described):
                     record.described = described
-        self._records = {
-            ec2_id: record
-            for ec2_id, record in self._records.items()
-            if now_s - (record.seen_s if record.ended_s is None else record.ended_s) < LIST_LAG_S
-        }
+        for record in list(self._records.values()):
+            since_s = record.seen_s if record.ended_s is None else record.ended_s
+            if now_s - since_s >= LIST_LAG_S:
+                self.forget(record)
 
     def forget(self, record: MachineRecord) -> None:
         self._records.pop(record.ec2_id, None)
 
     def records(self) -> list[MachineRecord]:
-        """Those not yet ended: first the ones that are up, by age, on which autoscalers agree."""
+        """Return the machines not yet ended here: those that are up first, then oldest first.
+
+        Every autoscaler arrives at the same order, so all choose the same one among duplicates.
+        """
         records = (record for record in self._records.values() if record.ended_s is None)
         return sorted(records, key=lambda r: (not r.is_up, r.described["LaunchTime"], r.ec2_id))
 
@@ -127,13 +136,15 @@ class Inventory:
         return [record for record in self.records() if record.instance_id == instance_id]
 
     def chosen(self) -> dict[str, MachineRecord]:
-        """The machine that stands for each instance.
+        """Return the machine that stands for each instance.
 
-        One that was sold out stands for none, so that its instance is launched in another subnet.
+        A machine that was sold out stands for none, so that its instance is launched in another
+        subnet.
         """
         return {each.instance_id: each for each in reversed(self.records()) if not each.sold_out}
 
     def duplicates(self) -> list[MachineRecord]:
+        """Return the live machines whose instance has another machine chosen."""
         chosen = self.chosen()
         alive = (record for record in self.records() if not is_over(record.described))
         return [record for record in alive if chosen[record.instance_id] is not record]

@@ -1,4 +1,4 @@
-"""What a node_config leaves for EC2 to say: its template's content, and its subnets."""
+"""Asks EC2 for what a node_config only refers to: its launch template, and its subnets."""
 
 from roost_autoscaler.providers.ec2.api import Ec2Api, Json, filters
 from roost_autoscaler.providers.ec2.request import MachineConfig
@@ -6,6 +6,7 @@ from roost_autoscaler.providers.interface import ProviderError
 
 
 async def find_machine(api: Ec2Api, config: Json) -> MachineConfig:
+    """Return a node_config together with the content of any launch template that it names."""
     if not (named := dict(config.get("LaunchTemplate", {}))):
         return MachineConfig(config, {})
     version = named.pop("Version", "$Default")
@@ -13,13 +14,13 @@ async def find_machine(api: Ec2Api, config: Json) -> MachineConfig:
     if not answer["LaunchTemplateVersions"]:
         raise ProviderError(f"the launch template has no version {version}. Name one that it has")
     found = answer["LaunchTemplateVersions"][0]
-    # By number, so that what launches is what was read.
+    # The version is pinned by number, so that what launches is what was read here.
     pinned = named | {"Version": str(found["VersionNumber"])}
     return MachineConfig(config | {"LaunchTemplate": pinned}, found["LaunchTemplateData"])
 
 
 async def find_subnets(api: Ec2Api, machine: MachineConfig, settings: Json) -> list[str]:
-    """In the order to try them. The one entry is empty if the interfaces name their own."""
+    """Return the subnets to try, in order, or [""] if the network interfaces name their own."""
     if machine.is_pinned:
         return [""]
     subnets, source = await _candidates(api, machine)
@@ -41,7 +42,7 @@ async def find_subnets(api: Ec2Api, machine: MachineConfig, settings: Json) -> l
 
 
 async def _candidates(api: Ec2Api, machine: MachineConfig) -> tuple[list[Json], str]:
-    """With words for where they were looked for."""
+    """Return the subnets that a machine could use, and a phrase for where they were sought."""
     wanted: Json
     if machine.subnet_ids:
         wanted, source = {"SubnetIds": machine.subnet_ids}, "among node_config.SubnetIds"
@@ -51,11 +52,12 @@ async def _candidates(api: Ec2Api, machine: MachineConfig) -> tuple[list[Json], 
         wanted, source = filters({"vpc-id": vpc}), f"of {vpc}, the security groups' VPC,"
     else:
         wanted, source = filters({"default-for-az": "true"}), "of a default VPC"
-    return await api.every("DescribeSubnets", "Subnets", wanted), source
+    return await api.list_all("DescribeSubnets", "Subnets", wanted), source
 
 
 def _zones(machine: MachineConfig, settings: Json) -> list[str]:
+    """Return the zones that the node_config or else the provider names. Empty means any zone."""
     own = (machine.get("Placement") or {}).get("AvailabilityZone")
     zones = own or settings.get("availability_zone") or []
-    words = zones if isinstance(zones, list) else str(zones).split(",")
-    return [zone for word in words if (zone := str(word).strip())]
+    entries = zones if isinstance(zones, list) else str(zones).split(",")
+    return [zone for word in entries if (zone := str(word).strip())]

@@ -1,4 +1,4 @@
-"""Nodes as EC2 instances."""
+"""Launches, lists and terminates the EC2 machines of one cluster."""
 
 import asyncio
 import contextlib
@@ -31,59 +31,61 @@ from roost_autoscaler.providers.ec2.request import (
     in_subnet,
     run_parameters,
 )
-from roost_autoscaler.providers.ec2.user_data import PowerOffTimeouts, last_words, user_data
+from roost_autoscaler.providers.ec2.user_data import PowerOffTimeouts, boot_failure, user_data
 from roost_autoscaler.providers.interface import (
     LaunchRequest,
     Provider,
     ProviderContext,
     ProviderError,
 )
-from roost_autoscaler.providers.join_config import JoinConfig, invite
-from roost_autoscaler.providers.places import Places
+from roost_autoscaler.providers.join_config import JoinConfig, load_join_config
+from roost_autoscaler.providers.launch_locations import LaunchLocations
 
-# However often the log wakes the autoscaler.
+# The least time between two lists, however often the log wakes the autoscaler.
 LIST_GAP_S = 1.0
-# For a launch from the cluster's last moments to be listed.
+# How long `release` waits for EC2 to list a launch from the cluster's last moments.
 SETTLE_S = 3.0
-# For this long, a subnet that had no room for a type is its last choice.
+# For this long, a subnet that had no capacity for a node type is that type's last choice.
 SOLD_OUT_S = 300.0
-# An instance id comes round again only if the cluster lost its log, or its machine went unseen.
+# A client token is already spent only if the cluster lost its log and so reuses instance ids, or if
+# a machine came and went unseen.
 MAX_SPENT_TOKENS = 10
 
 _CONSOLE_TIMEOUT_S = 5.0
 _ACCOUNT_FIX = "Set AWS_PROFILE, or the key variables, to credentials of that account"
-# A cluster that is only being checked has no head yet.
-_NO_INVITATION = JoinConfig("head:1", {TOKEN.file: b"none"})
+# A placeholder for dry runs, as a cluster that is only being checked has no head yet.
+_TRIAL_JOIN_CONFIG = JoinConfig("head:1", {TOKEN.file: b"none"})
 
 log = structlog.get_logger()
 
 
-class _Order(NamedTuple):
-    """One way to launch an instance."""
+class _LaunchOption(NamedTuple):
+    """The parameters of RunInstances for launching an instance in one subnet."""
 
     subnet_id: str
     parameters: Json
 
 
 class Ec2Provider(Provider):
-    """A client token holds only within a zone, so it prevents most duplicates and not all.
+    """Runs instances as EC2 machines, which are tagged with the cluster's and instance's ids.
 
-    Two autoscalers, or one that restarts, may each succeed in a different subnet before EC2 lists
-    either machine. Whoever then lists both ends the younger.
+    A client token prevents most duplicate launches, but it holds only within a zone. Two
+    autoscalers, or one that restarts, may each succeed in a different subnet before EC2 lists
+    either machine. Whoever then lists both terminates the younger.
     """
 
     poll_s = 5.0
     list_lag_s = LIST_LAG_S
 
-    def __init__(self, site: ProviderContext, spec: ClusterSpec) -> None:
-        super().__init__(site, spec)
+    def __init__(self, context: ProviderContext, spec: ClusterSpec) -> None:
+        super().__init__(context, spec)
         self._api = Ec2Api(self.settings.get("region"))
         self._inventory = Inventory()
-        self._places = Places(site)
-        # Whose machines were listed last.
+        self._locations = LaunchLocations(context)
+        # The AWS account that owned the machines of the last list. Empty if that had none.
         self._account = ""
         self._list_at_s = 0.0
-        # By node type and subnet.
+        # When each pair of node type and subnet last had no capacity.
         self._sold_out_s: dict[tuple[str, str], float] = {}
 
     async def instances(self) -> dict[str, Sighting]:
@@ -93,11 +95,13 @@ class Ec2Provider(Provider):
         for record in self._inventory.duplicates():
             log.warning("launched twice", instance=record.instance_id, ending=record.ec2_id)
             try:
-                await self._end([record], listed)
+                await self._terminate_machines([record], listed)
             except ProviderError as error:
                 log.warning("cannot end a duplicate", ec2_id=record.ec2_id, error=str(error))
         chosen = self._inventory.chosen()
-        unread = [each for each in chosen.values() if each.powered_off and each.last_words is None]
+        unread = [
+            each for each in chosen.values() if each.powered_off and each.boot_failure is None
+        ]
         await asyncio.gather(*map(self._read_console, unread))
         return {id: record.sighting for id, record in self._inventory.chosen().items()}
 
@@ -105,30 +109,30 @@ class Ec2Provider(Provider):
         id, type_name = launch.instance_id, launch.node_type.name
         if id in self._inventory.chosen():
             return
-        orders = await self._orders(launch, await invite(self.site.state_dir))
-        orders.sort(key=lambda order: self._last_sold_out_s(type_name, order.subnet_id))
-        # What is left of this instance are machines that EC2 accepted and then had no room for.
-        late = {each.subnet_id: each for each in self._inventory.of(id)}
-        causes = []
-        for order in orders:
-            if record := late.get(order.subnet_id):
-                causes.append(record.sighting.detail)
+        options = await self._launch_options(launch, await load_join_config(self.context.state_dir))
+        options.sort(key=lambda option: self._last_sold_out_s(type_name, option.subnet_id))
+        # Any machines that this instance still has were accepted by EC2 and then sold out.
+        sold_out = {each.subnet_id: each for each in self._inventory.of(id)}
+        problems = []
+        for option in options:
+            if record := sold_out.get(option.subnet_id):
+                problems.append(record.sighting.detail)
             else:
                 try:
-                    await self._run(id, order)
+                    await self._run_instance(id, option)
                     return
                 except Ec2Error as error:
                     # After any other error, the next subnet would fail too or make a duplicate.
-                    if error.kind is not ErrorKind.NO_CAPACITY or len(orders) == 1:
+                    if error.kind is not ErrorKind.NO_CAPACITY or len(options) == 1:
                         raise
-                    causes.append(error.cause)
-            self._sold_out_s[type_name, order.subnet_id] = time.monotonic()
-        tried = f" (no room in any of {len(orders)} subnets)" * (len(orders) > 1)
-        raise ProviderError(f"{causes[-1]}{tried}. {CAPACITY_FIX}")
+                    problems.append(error.problem)
+            self._sold_out_s[type_name, option.subnet_id] = time.monotonic()
+        tried = f" (no room in any of {len(options)} subnets)" if len(options) > 1 else ""
+        raise ProviderError(f"{problems[-1]}{tried}. {CAPACITY_FIX}")
 
     async def terminate(self, instance_id: str) -> None:
         listed = await self._list(instance_id)
-        await self._end(self._inventory.of(instance_id), listed)
+        await self._terminate_machines(self._inventory.of(instance_id), listed)
 
     async def check(self, needed: Collection[str] = ()) -> None:
         await self._list()
@@ -136,7 +140,7 @@ class Ec2Provider(Provider):
             if self.spec.bounds[name].maximum:
                 try:
                     launch = LaunchRequest("check-0", node_type, "check-0")
-                    await self._dry_run(await self._orders(launch, _NO_INVITATION))
+                    await self._dry_run(await self._launch_options(launch, _TRIAL_JOIN_CONFIG))
                 except ProviderError as error:
                     raise ProviderError(f"node type {name}: {error}") from None
 
@@ -144,99 +148,114 @@ class Ec2Provider(Provider):
         await asyncio.sleep(SETTLE_S)
         listed = await self._list()
         for record in self._inventory.records():
-            await self._end([record], listed)
-        await self._check_off_account()
+            await self._terminate_machines([record], listed)
+        await self._clear_account()
 
     async def close(self) -> None:
         self._api.close()
 
-    async def _check_off_account(self) -> None:
-        """STS is asked only if no machine shows the account, as a private VPC may not reach it."""
-        if not (noted := self._places.noted()):
+    async def _clear_account(self) -> None:
+        """Record that this AWS account has no machines left. Raise if another may have some.
+
+        STS is asked only if no machine shows the account, as a private VPC may not reach STS.
+        """
+        if not (recorded := self._locations.recorded()):
             return
         try:
             account = self._account or (await self._api.call("GetCallerIdentity", {}))["Account"]
         except ProviderError as error:
-            cause = f"these credentials may be of another: {error}"
-            raise self._places.unseen(noted[0], cause) from None
-        self._places.check_off(_place(account), _ACCOUNT_FIX)
+            problem = f"these credentials may be of another: {error}"
+            raise self._locations.unchecked_error(recorded[0], problem) from None
+        self._locations.clear(_location(account), _ACCOUNT_FIX)
 
     async def _list(self, instance_id: str = "") -> set[str]:
-        """Bring the inventory up to date. Returns EC2's ids of those seen to have our tags."""
-        wanted = self._tags(instance_id) if instance_id else {CLUSTER_TAG: self.site.cluster_id}
+        """Update the inventory from EC2, and return the EC2 ids of the machines with our tags."""
+        wanted = self._tags(instance_id) if instance_id else {CLUSTER_TAG: self.context.cluster_id}
         parameters = filters({f"tag:{key}": value for key, value in wanted.items()})
-        reservations = await self._api.every(
+        reservations = await self._api.list_all(
             "DescribeInstances", "Reservations", parameters | {"MaxResults": PAGE_SIZE}
         )
-        ours = [
-            (reservation["OwnerId"], described)
-            for reservation in reservations
-            for described in reservation["Instances"]
-            # Checked again here, since a filter reads * and ? as wildcards.
-            if wanted.items() <= (tags := tags_of(described)).items() and INSTANCE_TAG in tags
-        ]
+        ours: list[tuple[str, Json]] = []
+        for reservation in reservations:
+            for described in reservation["Instances"]:
+                # The tags are checked again here, since a filter reads * and ? as wildcards.
+                tags = tags_of(described)
+                if wanted.items() <= tags.items() and INSTANCE_TAG in tags:
+                    ours.append((reservation["OwnerId"], described))
         self._account = ours[0][0] if ours else ""
         if not all(is_over(described) for _, described in ours):
-            self._places.note(_place(self._account))
+            self._locations.record(_location(self._account))
         self._inventory.update((described for _, described in ours), time.monotonic())
         return {described["InstanceId"] for _, described in ours}
 
-    async def _end(self, records: Iterable[MachineRecord], listed: set[str]) -> None:
-        """The one place that terminates: what has our tags now, or has just been given them."""
+    async def _terminate_machines(self, records: Iterable[MachineRecord], listed: set[str]) -> None:
+        """Terminate machines. Nothing else in this provider does.
+
+        A machine is terminated only if it is in `listed`, and so has our tags now, or if it is too
+        new to have been listed.
+        """
         for record in records:
             if record.listed and record.ec2_id not in listed:
-                # Someone took its tag off. If the list was only late, a later one brings it back.
+                # Someone has removed its tag. If the list was only late, a later one brings it
+                # back.
                 self._inventory.forget(record)
                 continue
             if not is_over(record.described):
                 await self._api.call("TerminateInstances", {"InstanceIds": [record.ec2_id]})
             record.ended_s = time.monotonic()
 
-    async def _orders(self, launch: LaunchRequest, invitation: JoinConfig) -> list[_Order]:
+    async def _launch_options(
+        self, launch: LaunchRequest, join_config: JoinConfig
+    ) -> list[_LaunchOption]:
+        """Return one way to launch the instance for each subnet, in order of preference."""
         config, setup = split_node_config(launch.node_type.node_config_json)
         machine = await find_machine(self._api, checked(config))
-        patience = PowerOffTimeouts(
+        timeouts = PowerOffTimeouts(
             math.ceil(self.spec.launch_timeout_ms / 1000), give_up_after_s(self.settings)
         )
         parameters = run_parameters(
             machine,
             self._tags(launch.instance_id),
             f"roost-{self.spec.name[:100]}-{launch.instance_id}",
-            user_data(launch, invitation, setup, patience, machine.own_user_data),
+            user_data(launch, join_config, setup, timeouts, machine.own_user_data),
         )
         subnets = await find_subnets(self._api, machine, self.settings)
-        return [_Order(id, in_subnet(machine, parameters, id)) for id in subnets]
+        return [_LaunchOption(id, in_subnet(machine, parameters, id)) for id in subnets]
 
-    async def _run(self, instance_id: str, order: _Order) -> None:
-        """Every autoscaler derives the same tokens, and takes the first that is not spent."""
+    async def _run_instance(self, instance_id: str, option: _LaunchOption) -> None:
+        """Launch a machine in one subnet, idempotently.
+
+        Every autoscaler derives the same client tokens, and takes the first that is not spent.
+        """
         for spent in range(MAX_SPENT_TOKENS):
-            key = f"{self.site.cluster_id}/{instance_id}/{order.subnet_id}/{spent}"
+            key = f"{self.context.cluster_id}/{instance_id}/{option.subnet_id}/{spent}"
             token = {"ClientToken": hashlib.sha256(key.encode()).hexdigest()}
             try:
-                answer = await self._api.call("RunInstances", order.parameters | token)
+                answer = await self._api.call("RunInstances", option.parameters | token)
             except Ec2Error as error:
                 if error.kind is not ErrorKind.TOKEN_SPENT:
                     raise
-                # Its machine is either over, or was launched before some parameter changed.
+                # The token's machine is either terminated, or was launched before a parameter
+                # changed.
                 await self._list(instance_id)
                 if instance_id in self._inventory.chosen():
                     return
                 continue
-            self._places.note(_place(answer["OwnerId"]))
+            self._locations.record(_location(answer["OwnerId"]))
             described = answer["Instances"][0]
             if not is_over(described) and not self._inventory.was_ended(described["InstanceId"]):
-                self._inventory.add(instance_id, described, time.monotonic(), order.subnet_id)
+                self._inventory.add(instance_id, described, time.monotonic(), option.subnet_id)
                 return
         raise ProviderError(
             f"{MAX_SPENT_TOKENS} instances named {instance_id} have come and gone. Check that no "
             "other cluster has the same ROOST_CLUSTER_ID"
         )
 
-    async def _dry_run(self, orders: list[_Order]) -> None:
-        """A lack of room passes, as it may be over by the time of a launch."""
-        for order in orders:
+    async def _dry_run(self, options: list[_LaunchOption]) -> None:
+        """Raise if EC2 would refuse the launch. A lack of capacity is accepted, as it may pass."""
+        for option in options:
             try:
-                await self._api.call("RunInstances", order.parameters | {"DryRun": True})
+                await self._api.call("RunInstances", option.parameters | {"DryRun": True})
             except Ec2Error as error:
                 if error.kind is ErrorKind.DRY_RUN_PASSED:
                     return
@@ -244,25 +263,31 @@ class Ec2Provider(Provider):
                     raise
 
     async def _read_console(self, record: MachineRecord) -> None:
-        """Read once, and in no way needed: EC2 may not have the output yet, or may refuse it."""
-        record.last_words = ""
+        """Try once to learn from a machine's console why it powered itself off.
+
+        Failure is ignored, as EC2 may not have the output yet, or may refuse it.
+        """
+        record.boot_failure = ""
         # Only Nitro machines give the latest output.
         for latest in (True, False):
             parameters = {"InstanceId": record.ec2_id, "Latest": latest}
             with contextlib.suppress(ProviderError, TimeoutError):
                 async with asyncio.timeout(_CONSOLE_TIMEOUT_S):
                     answer = await self._api.call("GetConsoleOutput", parameters, retry=False)
-                record.last_words = last_words(answer.get("Output") or "")
+                record.boot_failure = boot_failure(answer.get("Output") or "")
                 return
 
     def _last_sold_out_s(self, type_name: str, subnet_id: str) -> float:
-        """The same for all that have had room lately, so that those keep their order."""
+        """Return when a subnet last sold out of a type, as the key by which subnets are sorted.
+
+        It is -inf for all that have not sold out lately, so that those keep their order.
+        """
         at_s = self._sold_out_s.get((type_name, subnet_id), -math.inf)
         return at_s if time.monotonic() < at_s + SOLD_OUT_S else -math.inf
 
     def _tags(self, instance_id: str) -> dict[str, str]:
-        return {CLUSTER_TAG: self.site.cluster_id, INSTANCE_TAG: instance_id}
+        return {CLUSTER_TAG: self.context.cluster_id, INSTANCE_TAG: instance_id}
 
 
-def _place(account: str) -> str:
+def _location(account: str) -> str:
     return f"AWS account {account}"

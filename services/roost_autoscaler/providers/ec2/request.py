@@ -1,4 +1,7 @@
-"""From a node_config, as Ray's launcher reads it, to the parameters of RunInstances."""
+"""Builds the parameters of RunInstances from a node_config, as Ray's launcher would read it.
+
+The EC2 provider calls these functions. None of them calls AWS.
+"""
 
 import base64
 from typing import Any, NamedTuple
@@ -27,7 +30,7 @@ class MachineConfig(NamedTuple):
     template: Json
 
     def get(self, key: str) -> Any:
-        """What EC2 would use: a request's own value goes before its template's."""
+        """Return the value that EC2 would use: the request's own, or else its template's."""
         return self.config.get(key, self.template.get(key))
 
     @property
@@ -41,7 +44,7 @@ class MachineConfig(NamedTuple):
 
     @property
     def is_pinned(self) -> bool:
-        """Whether its interfaces settle the subnet, so that there is no other to try."""
+        """True if the network interfaces fix the subnet, so that there is no other to try."""
         if self.subnet_ids and "NetworkInterfaces" not in self.config:
             return False
         return any(each.keys() & {"SubnetId", "NetworkInterfaceId"} for each in self.interfaces)
@@ -53,14 +56,17 @@ class MachineConfig(NamedTuple):
 
     @property
     def own_user_data(self) -> bytes:
-        """Ours replaces the template's, so it has to carry that along."""
+        """The user's own user data. Roost's replaces it in the request, and so must include it."""
         if "UserData" in self.config:
             return str(self.config["UserData"]).encode()
         return base64.b64decode(self.template.get("UserData", ""))
 
 
 def checked(config: Json) -> Json:
-    """The shape of what is read here. botocore checks the rest."""
+    """Return a node_config without empty values, after checking the parts that are read here.
+
+    botocore checks the rest.
+    """
     config = dict(_without_empty(config))
     for key, kind in _LISTS.items():
         if not _is_list_of(config.get(key, []), kind):
@@ -78,7 +84,10 @@ def checked(config: Json) -> Json:
 def run_parameters(
     machine: MachineConfig, tags: dict[str, str], name: str, user_data: bytes
 ) -> Json:
-    """All but the subnet and the client token. `name` is for an instance that has no other."""
+    """Return the parameters of RunInstances, except for the subnet and the client token.
+
+    `name` becomes the Name tag, unless the node_config or its template sets one.
+    """
     if machine.get("ImageId") in (None, "latest_dlami"):
         raise ProviderError(f"Roost does not choose an image, as Ray would. {NO_IMAGE_FIX}")
     if not machine.get("InstanceType"):
@@ -107,7 +116,10 @@ def run_parameters(
 
 
 def in_subnet(machine: MachineConfig, parameters: Json, subnet_id: str) -> Json:
-    """With interfaces, EC2 takes subnets and groups only inside them. A pinned one has no id."""
+    """Return the parameters with the subnet added. `subnet_id` is empty if the machine is pinned.
+
+    When a request has network interfaces, EC2 takes subnets and security groups only inside them.
+    """
     if not machine.interfaces:
         return parameters | {"SubnetId": subnet_id}
     rest = dict(parameters)
@@ -121,7 +133,7 @@ def in_subnet(machine: MachineConfig, parameters: Json, subnet_id: str) -> Json:
 
 
 def _tag_specifications(machine: MachineConfig, ours: dict[str, str], name: str) -> list[Json]:
-    """EC2 takes one entry for each kind of resource."""
+    """Merge the template's, the node_config's and our tags into one entry per resource type."""
     by_kind: dict[Any, dict[Any, Any]] = {"instance": {"Name": name}, "volume": {}}
     for source in (machine.template, machine.config):
         for each in source.get("TagSpecifications", []):
@@ -138,7 +150,7 @@ def _is_list_of(value: object, kind: type) -> bool:
 
 
 def _without_empty(value: Any) -> Any:
-    """In a cluster file, an empty value is the same as a key left out."""
+    """Remove null values at every depth: in a cluster file, they mean that a key is left out."""
     if isinstance(value, dict):
         return {key: _without_empty(each) for key, each in value.items() if each is not None}
     return [_without_empty(each) for each in value] if isinstance(value, list) else value

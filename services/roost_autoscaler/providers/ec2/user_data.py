@@ -1,4 +1,8 @@
-"""The user data that makes an instance a node, and what it leaves on the console if it cannot."""
+"""Builds the user data that turns an EC2 machine into a node, and reads its errors back.
+
+The user data is `boot.sh` with this instance's variables before it, secrets included. The script
+reports why it stopped on the machine's console.
+"""
 
 import base64
 import gzip
@@ -19,11 +23,12 @@ from roost_autoscaler.providers.join_config import JoinConfig
 MAX_BYTES = 16 * 1024
 
 _SCRIPT = resources.files(__package__).joinpath("boot.sh").read_text()
-# The script puts its own folder in place of this.
+# A placeholder, which the script replaces with the folder that it makes for the secrets.
 _FOLDER = PurePosixPath("FOLDER")
 # A spot notice comes 120 s ahead, and the script looks for it every 5 s.
 _SPOT_GRACE_S = 100
 _GZIP_MARK = b"\x1f\x8b"
+# A console offers only text. These match what boot.sh and the raylet print there.
 _STOPPED = re.compile(r"roost stopped: (.+)")
 _RAYLET_ERROR = re.compile(r"(?:^|: )error: (.+)", re.MULTILINE)
 _MAX_LINE_CHARS = 300
@@ -40,15 +45,18 @@ class PowerOffTimeouts(NamedTuple):
 
 def user_data(
     launch: LaunchRequest,
-    invitation: JoinConfig,
+    join_config: JoinConfig,
     setup: Setup,
-    patience: PowerOffTimeouts,
-    theirs: bytes,
+    timeouts: PowerOffTimeouts,
+    own_user_data: bytes,
 ) -> bytes:
-    """The same arguments give the same bytes, as a repeated client token requires."""
-    content = _script(launch, invitation, setup, patience).encode()
-    if theirs:
-        content = _together(theirs, content)
+    """Return a machine's user data. `own_user_data` is the user's, which runs first.
+
+    The same arguments give the same bytes, as a repeated client token requires.
+    """
+    content = _script(launch, join_config, setup, timeouts).encode()
+    if own_user_data:
+        content = _multipart(own_user_data, content)
     if len(content) > MAX_BYTES:
         content = gzip.compress(content, mtime=0)
     if len(content) > MAX_BYTES:
@@ -59,16 +67,19 @@ def user_data(
     return content
 
 
-def last_words(console: str) -> str:
-    """Why the script stopped. A set-up command's output may hold secrets, so it is left out."""
+def boot_failure(console: str) -> str:
+    """Return why the boot script stopped, from the console's output.
+
+    A set-up command's output may contain secrets, so it is left out.
+    """
     stops = _STOPPED.findall(console)
     errors = _RAYLET_ERROR.findall(console.partition(_RAYLET_STARTS)[2])
-    words = ": ".join(line.strip()[:_MAX_LINE_CHARS] for line in stops[-1:] + errors[-1:])
-    return f"{words}. {_REACH_FIX}" if errors else words
+    summary = ": ".join(line.strip()[:_MAX_LINE_CHARS] for line in stops[-1:] + errors[-1:])
+    return f"{summary}. {_REACH_FIX}" if errors else summary
 
 
 def _script(
-    launch: LaunchRequest, invitation: JoinConfig, setup: Setup, patience: PowerOffTimeouts
+    launch: LaunchRequest, join_config: JoinConfig, setup: Setup, timeouts: PowerOffTimeouts
 ) -> str:
     for name, command in setup.commands:
         if command is None or "\0" in command:
@@ -76,28 +87,32 @@ def _script(
     lists = {
         "setup_names": [name for name, _ in setup.commands],
         "setup_commands": [command or "" for _, command in setup.commands],
-        "secret_names": list(invitation.secrets),
-        "secrets": [base64.b64encode(each).decode() for each in invitation.secrets.values()],
-        "raylet_environment": [f"{k}={v}" for k, v in invitation.environment(_FOLDER).items()],
+        "secret_names": list(join_config.secrets),
+        "secrets": [base64.b64encode(each).decode() for each in join_config.secrets.values()],
+        "raylet_environment": [f"{k}={v}" for k, v in join_config.environment(_FOLDER).items()],
         "raylet_arguments": [
-            *invitation.arguments(launch),
+            *join_config.arguments(launch),
             f"--preemption-grace={_SPOT_GRACE_S}",
-            f"--give-up-after={patience.for_cluster_s}",
+            f"--give-up-after={timeouts.for_cluster_s}",
         ],
     }
-    variables = [f"user={shlex.quote(setup.user)}", f"setup_timeout_s={patience.for_setup_s}"]
-    variables += (f"{name}=({shlex.join(words)})" for name, words in lists.items())
+    variables = [f"user={shlex.quote(setup.user)}", f"setup_timeout_s={timeouts.for_setup_s}"]
+    variables += (f"{name}=({shlex.join(summary)})" for name, summary in lists.items())
     return "\n".join(["#!/bin/bash", *variables, _SCRIPT])
 
 
-def _together(theirs: bytes, ours: bytes) -> bytes:
-    """cloud-init runs scripts in the order of their file names, and ours never returns."""
-    if theirs.startswith(_GZIP_MARK):
-        theirs = gzip.decompress(theirs)
-    # It tells what a text/plain part is by its first line, as it would if that came alone.
-    own = message_from_bytes(theirs)
-    first = own if own.is_multipart() else _part("plain", "own", theirs)
-    parts = [first, _part("x-shellscript", "zz-roost", ours)]
+def _multipart(own_user_data: bytes, script: bytes) -> bytes:
+    """Combine the user's user data and our script into one MIME message.
+
+    cloud-init runs scripts in the order of their file names. Ours never returns, so it is named to
+    run last.
+    """
+    if own_user_data.startswith(_GZIP_MARK):
+        own_user_data = gzip.decompress(own_user_data)
+    # cloud-init detects a text/plain part's type from its first line, as if it came alone.
+    message = message_from_bytes(own_user_data)
+    first = message if message.is_multipart() else _part("plain", "own", own_user_data)
+    parts = [first, _part("x-shellscript", "zz-roost", script)]
     return MIMEMultipart(boundary="roost-user-data", _subparts=parts).as_bytes()
 
 

@@ -1,5 +1,6 @@
-"""Nodes as pods on Kubernetes, with Volcano where the manifest asks for it."""
+"""The Kubernetes provider, which runs each node as a pod, with Volcano if the manifest asks.
 
-from roost_autoscaler.providers.kubernetes.provider import KubernetesProvider
-
-__all__ = ["KubernetesProvider"]
+`provider` implements the contract. `pod`, `startup`, `names` and `options` build a pod, and
+`volcano` its PodGroup. `watch`, `status` and `pending` follow what becomes of pods. `api` makes the
+calls, with the `credentials`.
+"""

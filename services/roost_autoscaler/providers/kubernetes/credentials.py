@@ -1,4 +1,8 @@
-"""Where the API is, who we are to it, and which namespace is ours by default."""
+"""Loads Kubernetes credentials from a kubeconfig or from the pod's service account.
+
+The context in use is pinned in the state directory. Otherwise, after a `kubectl config
+use-context`, `roost down` would look for the pods in the wrong cluster.
+"""
 
 import contextlib
 import json
@@ -17,7 +21,9 @@ _PINNED = Setting("", "kube-context")
 
 
 class KubeContext(NamedTuple):
-    # Empty for a pod's own service account.
+    """Where a set of credentials came from, and its default namespace."""
+
+    # The kubeconfig's paths. Empty for a pod's own service account.
     kubeconfig: str
     name: str
     namespace: str
@@ -30,8 +36,10 @@ class KubeContext(NamedTuple):
 
 
 async def load(pinned: KubeContext | None) -> tuple[Configuration, KubeContext]:
+    """Load the credentials of the pinned context, or else of the environment's."""
     configuration, named = Configuration(), os.environ.get("KUBECONFIG")
-    if not (pinned and pinned.kubeconfig) and not named and "KUBERNETES_SERVICE_HOST" in os.environ:
+    has_kubeconfig = named or (pinned and pinned.kubeconfig)
+    if not has_kubeconfig and "KUBERNETES_SERVICE_HOST" in os.environ:
         return configuration, _load_service_account(configuration)
     paths = _absolute(named or "~/.kube/config")
     if pinned and _any_exists(pinned.kubeconfig):
@@ -77,27 +85,30 @@ def _load_service_account(configuration: Configuration) -> KubeContext:
 
 
 def _without_secrets(error: Exception) -> str:
-    """The library and its YAML parser quote the file, tokens included."""
+    """Describe an error without the file's content, which the library quotes, tokens included."""
     if isinstance(error, ConfigException | OSError):
         return str(error).partition("{")[0].rstrip("/. ")
     return f"it is not a valid kubeconfig ({type(error).__name__})"
 
 
-def pin(site: ProviderContext, context: KubeContext) -> None:
-    """Else, after `kubectl config use-context`, `roost down` would look in the wrong place."""
-    if context.kubeconfig and pinned(site) != context:
+def pin(provider_context: ProviderContext, context: KubeContext) -> None:
+    """Store a kubeconfig's context as the one that this cluster uses."""
+    if context.kubeconfig and pinned(provider_context) != context:
         with contextlib.suppress(OSError):
-            site.state_dir.store(_PINNED, json.dumps([site.cluster_id, *context]))
+            provider_context.state_dir.store(
+                _PINNED, json.dumps([provider_context.cluster_id, *context])
+            )
 
 
-def pinned(site: ProviderContext) -> KubeContext | None:
+def pinned(provider_context: ProviderContext) -> KubeContext | None:
+    """Return the context that is stored for this cluster, if there is one."""
     with contextlib.suppress(ValueError, TypeError):
-        cluster_id, *context = json.loads(site.state_dir.stored(_PINNED) or "")
-        return KubeContext(*context) if cluster_id == site.cluster_id else None
+        cluster_id, *context = json.loads(provider_context.state_dir.stored(_PINNED) or "")
+        return KubeContext(*context) if cluster_id == provider_context.cluster_id else None
     return None
 
 
-def unpin(site: ProviderContext) -> None:
-    if pinned(site):
+def unpin(provider_context: ProviderContext) -> None:
+    if pinned(provider_context):
         with contextlib.suppress(OSError):
-            site.state_dir.forget(_PINNED)
+            provider_context.state_dir.forget(_PINNED)

@@ -1,4 +1,7 @@
-"""The names and labels of a cluster's objects. Any id gives a valid one that no other id gives."""
+"""Derives the names and labels of a cluster's Kubernetes objects, and reads them back.
+
+Any id gives a valid name that no other id gives. Running clusters depend on these staying the same.
+"""
 
 import hashlib
 import json
@@ -24,11 +27,12 @@ _NAME_PART = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,240}[a-z0-9])?")
 
 
 def label_value(text: str) -> str:
+    """Return the text if it is a valid label value, and otherwise a slug of it with a hash."""
     return text if _LABEL_VALUE.fullmatch(text) else f"{_slug(text, 50)}-{_digest(text)}"
 
 
 def pod_name(cluster_id: str, instance_id: str) -> str:
-    """At most 63 characters, since it is also the pod's host name."""
+    """Return an instance's pod name: at most 63 characters, as it is also the hostname."""
     stem, _, number = instance_id.rpartition("-")
     parts = (_slug(cluster_id, 20), _slug(stem, 20), _slug(number, 8))
     return "-".join((*parts, _digest(cluster_id, instance_id)))
@@ -38,22 +42,26 @@ def secret_name(cluster_id: str) -> str:
     return f"{_slug(cluster_id, 40)}-{_digest(cluster_id)}-nodes"
 
 
-def pod_group_name(owner: str) -> str:
-    """As KubeRay names it."""
-    valid = len(owner) < 240 and all(map(_NAME_PART.fullmatch, owner.split(".")))
-    return f"ray-{owner}-pg" if valid else f"ray-{_slug(owner, 40)}-{_digest(owner)}-pg"
+def pod_group_name(cluster_name: str) -> str:
+    """Return the name that KubeRay would give the cluster's PodGroup, if that is valid."""
+    valid = len(cluster_name) < 240 and all(map(_NAME_PART.fullmatch, cluster_name.split(".")))
+    return (
+        f"ray-{cluster_name}-pg"
+        if valid
+        else f"ray-{_slug(cluster_name, 40)}-{_digest(cluster_name)}-pg"
+    )
 
 
-def label(thing: Json, key: str) -> str:
-    return str((thing["metadata"].get("labels") or {}).get(key, ""))
+def label(obj: Json, key: str) -> str:
+    return str((obj["metadata"].get("labels") or {}).get(key, ""))
 
 
-def annotation(thing: Json, key: str) -> str:
-    return str((thing["metadata"].get("annotations") or {}).get(key, ""))
+def annotation(obj: Json, key: str) -> str:
+    return str((obj["metadata"].get("annotations") or {}).get(key, ""))
 
 
 def instance_of(pod: Json, cluster_id: str) -> str:
-    """Empty unless the pod is a worker of this cluster, and not just a copy of one."""
+    """Return a pod's instance id, or "" if it is no worker of this cluster, or a copy of one."""
     id = annotation(pod, INSTANCE_ANNOTATION)
     tagged = label(pod, CLUSTER_LABEL) == label_value(cluster_id)
     return id if tagged and pod["metadata"]["name"] == pod_name(cluster_id, id) else ""

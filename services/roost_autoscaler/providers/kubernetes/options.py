@@ -1,4 +1,4 @@
-"""What a KubeRay manifest has no place for, and so comes from the autoscaler's environment."""
+"""Reads the provider's options that a KubeRay manifest cannot express, from the environment."""
 
 import os
 import re
@@ -10,9 +10,9 @@ from roost_autoscaler.providers.kubernetes.names import Json
 
 IMAGE_VARIABLE = "ROOST_NODE_IMAGE"
 OWNER_VARIABLE = "ROOST_NODE_OWNER"
-_PATIENCE_VARIABLE = "ROOST_UNSCHEDULABLE_PATIENCE_S"
-# The node autoscalers look for unschedulable pods every 10 s.
-_DEFAULT_PATIENCE_S = 30.0
+_TIMEOUT_VARIABLE = "ROOST_UNSCHEDULABLE_PATIENCE_S"
+# The default gives node autoscalers, which look for unschedulable pods every 10 s, time to react.
+_UNSCHEDULABLE_TIMEOUT_S = 30.0
 _OWNER = re.compile(
     r"(?P<apiVersion>(?:[a-z0-9.-]+/)?v\w+)/(?P<kind>[A-Z]\w*)/(?P<name>[^/]+)(?:/(?P<uid>[^/]+))?"
 )
@@ -20,14 +20,17 @@ _LOOKED_UP_KINDS = ("ConfigMap", "Pod", "Secret", "Service", "ServiceAccount")
 
 
 class Options(NamedTuple):
+    """The Kubernetes provider's options. An empty image or pull policy leaves the template's."""
+
     image: str = ""
     pull_policy: str = ""
     pull_secrets: tuple[str, ...] = ()
-    # A Secret that already has the invitation's files.
+    # The name of a Secret that already has the join config's files. If empty, Roost makes one.
     secret: str = ""
-    # An owner reference, whose uid may still have to be looked up.
+    # The Kubernetes owner reference for every object. Its uid may still have to be looked up.
     owner: Json | None = None
-    patience_s: float = _DEFAULT_PATIENCE_S
+    # How long a pod may stay unschedulable, with no node on its way, before its launch fails.
+    unschedulable_timeout_s: float = _UNSCHEDULABLE_TIMEOUT_S
 
 
 def read_options() -> Options:
@@ -37,7 +40,7 @@ def read_options() -> Options:
         pull_secrets=tuple(_text("ROOST_NODE_PULL_SECRETS").replace(",", " ").split()),
         secret=_text("ROOST_NODE_SECRET"),
         owner=_owner(_text(OWNER_VARIABLE)),
-        patience_s=_patience_s(_text(_PATIENCE_VARIABLE)),
+        unschedulable_timeout_s=_timeout_s(_text(_TIMEOUT_VARIABLE)),
     )
 
 
@@ -46,6 +49,7 @@ def _text(variable: str) -> str:
 
 
 def _owner(text: str) -> Json | None:
+    """Parse API-VERSION/KIND/NAME[/UID] into an owner reference."""
     if not text:
         return None
     match = _OWNER.fullmatch(text)
@@ -57,7 +61,7 @@ def _owner(text: str) -> Json | None:
     )
 
 
-def _patience_s(text: str) -> float:
+def _timeout_s(text: str) -> float:
     if text and not (NUMBER.fullmatch(text) and float(text) >= 0):
-        raise ProviderError(f"{_PATIENCE_VARIABLE} is {text!r}: write a number of seconds")
-    return float(text or _DEFAULT_PATIENCE_S)
+        raise ProviderError(f"{_TIMEOUT_VARIABLE} is {text!r}: write a number of seconds")
+    return float(text or _UNSCHEDULABLE_TIMEOUT_S)

@@ -1,4 +1,8 @@
-"""Pods that have yet to start: what holds each up, and when to give up on it."""
+"""Explains why each pending pod has not started, and decides when its launch has failed.
+
+The provider asks on every poll. Besides the pods' status, this reads the namespace's events, to
+learn whether a node autoscaler is adding a Kubernetes node.
+"""
 
 import time
 from collections import defaultdict
@@ -10,12 +14,12 @@ from roost.core.autoscale.reconcile import Presence, Sighting
 from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes.api import EVENTS, KubernetesApi
 from roost_autoscaler.providers.kubernetes.names import Json
-from roost_autoscaler.providers.kubernetes.status import condition, is_bound, pull_trouble, words_of
+from roost_autoscaler.providers.kubernetes.status import condition, describe, is_bound, pull_trouble
 
 EVENTS_AGAIN_S = 5.0
-# Some releases of Volcano give the second to a pod that its queue has no room for.
-_NO_ROOM = ("Unschedulable", "Undetermined")
-# From the Cluster Autoscaler and from Karpenter.
+# Some releases of Volcano give "Undetermined" to a pod for which its queue has no capacity.
+_NO_CAPACITY = ("Unschedulable", "Undetermined")
+# The reasons in events from the Cluster Autoscaler and from Karpenter.
 _ADDING_A_NODE = ("TriggeredScaleUp", "Nominated")
 _ADDING_NO_NODE = ("NotTriggerScaleUp", "FailedScaleUp")
 
@@ -23,7 +27,7 @@ log = structlog.get_logger()
 
 
 class PendingPods:
-    """Time is by our own clock, which need not agree with the API server's."""
+    """Tracks how long each pod has been pending, by our own clock and not the API server's."""
 
     def __init__(self, api: KubernetesApi) -> None:
         self._api = api
@@ -35,36 +39,41 @@ class PendingPods:
         self._growing_at_s = float("-inf")
 
     async def sightings(
-        self, pods: Mapping[str, Json], gang_wait: str, patience_s: float
+        self, pods: Mapping[str, Json], gang_wait: str, timeout_s: float
     ) -> dict[str, Sighting]:
-        """`gang_wait` says why their gang is not met. Until it is, no scheduler may place them."""
+        """Return a sighting for each pending pod, by instance id.
+
+        `gang_wait` says why the pods' gang is not met, or is empty. No scheduler may place them
+        until it is met, so their timeout does not run until then.
+        """
         now_s = time.monotonic()
-        free = {id: p["metadata"]["uid"] for id, p in pods.items() if is_bound(p) or not gang_wait}
-        self._since_s = {uid: self._since_s.get(uid, now_s) for uid in free.values()}
-        overdue = {
-            uid: s + patience_s for uid, s in self._since_s.items() if s + patience_s <= now_s
+        # The uids, by instance id, of the pods that do not wait for their gang.
+        ungated = {
+            id: pod["metadata"]["uid"] for id, pod in pods.items() if is_bound(pod) or not gang_wait
         }
-        # No pod is given up on by events that were read before its patience ran out.
+        self._since_s = {uid: self._since_s.get(uid, now_s) for uid in ungated.values()}
+        deadlines = {uid: since_s + timeout_s for uid, since_s in self._since_s.items()}
+        overdue = {uid: at_s for uid, at_s in deadlines.items() if at_s <= now_s}
+        # A launch never fails on the strength of events that were read before its timeout.
         if overdue and self._events_at_s < max(*overdue.values(), now_s - EVENTS_AGAIN_S):
-            await self._read_events(set(free.values()))
-        verdicts = (
-            _verdict(self._events.get(uid, []))
-            for id, uid in free.items()
-            if not is_bound(pods[id])
-        )
-        if any(verdict.get("reason") in _ADDING_A_NODE for verdict in verdicts):
-            self._growing_at_s = now_s
+            await self._read_events(set(ungated.values()))
+        for id, uid in ungated.items():
+            event = _autoscaler_event(self._events.get(uid, []))
+            if not is_bound(pods[id]) and event.get("reason") in _ADDING_A_NODE:
+                self._growing_at_s = now_s
         # Once that node is there, the scheduler needs a moment to place the other pods.
-        growing = now_s <= self._growing_at_s + patience_s
-        return {
-            id: _sighting(pod, free[id] in overdue, self._events.get(free[id], []), growing)
-            if id in free
-            else Sighting(Presence.UP, _joined(gang_wait, words_of(_refusal(pod))))
-            for id, pod in pods.items()
-        }
+        growing = now_s <= self._growing_at_s + timeout_s
+        found = {}
+        for id, pod in pods.items():
+            if id in ungated:
+                uid = ungated[id]
+                found[id] = _sighting(pod, uid in overdue, self._events.get(uid, []), growing)
+            else:
+                found[id] = Sighting(Presence.UP, _joined(gang_wait, describe(_not_scheduled(pod))))
+        return found
 
     async def _read_events(self, uids: set[str]) -> None:
-        """Events only add to what a pod's status says, so the cluster can do without them."""
+        """Read these pods' events. A failure is only logged, as events just add to the status."""
         self._events_at_s = time.monotonic()
         try:
             events, _ = await self._api.list_all(EVENTS, fieldSelector="involvedObject.kind=Pod")
@@ -82,35 +91,41 @@ class PendingPods:
 
 
 def _sighting(pod: Json, overdue: bool, events: list[Json], growing: bool) -> Sighting:
-    """`growing` says that a node is being added for some pod of the cluster."""
+    """Return the sighting of one pending pod, which is EXITED if it should be given up.
+
+    `growing` says that a Kubernetes node is being added for some pod of the cluster.
+    """
     if is_bound(pod):
-        # Such as a volume that will not mount. The launch's deadline bounds the wait.
-        trouble = [e for e in events if e.get("type") == "Warning" and not _is_scheduling(e)]
-        return Sighting(Presence.UP, pull_trouble(pod) or words_of(trouble[-1] if trouble else {}))
-    if not (refusal := _refusal(pod)):
+        # A warning may be about a volume that will not mount. The launch's timeout bounds the wait.
+        warnings = [e for e in events if e.get("type") == "Warning" and not _is_scheduling(e)]
+        return Sighting(
+            Presence.UP, pull_trouble(pod) or describe(warnings[-1] if warnings else {})
+        )
+    if not (not_scheduled := _not_scheduled(pod)):
         scheduler = pod["spec"].get("schedulerName")
         unseen = f"scheduler {scheduler} has not looked at its pod: see that it runs"
         return Sighting(Presence.UP, unseen if overdue else "")
-    verdict = _verdict(events)
-    hope = (
+    event_of_autoscaler = _autoscaler_event(events)
+    may_yet_start = (
         not overdue
-        or refusal.get("reason") not in _NO_ROOM
-        or verdict.get("reason") in _ADDING_A_NODE
+        or not_scheduled.get("reason") not in _NO_CAPACITY
+        or event_of_autoscaler.get("reason") in _ADDING_A_NODE
         # The Cluster Autoscaler gives no event to a pod that fits a node which is on its way.
-        or (growing and not verdict)
-        # The scheduler is preempting others to make room.
+        or (growing and not event_of_autoscaler)
+        # The scheduler is preempting other pods for this one.
         or pod["status"].get("nominatedNodeName")
     )
-    words = _joined(words_of(refusal), words_of(verdict))
-    return Sighting(Presence.UP if hope else Presence.EXITED, words)
+    detail = _joined(describe(not_scheduled), describe(event_of_autoscaler))
+    return Sighting(Presence.UP if may_yet_start else Presence.EXITED, detail)
 
 
-def _verdict(events: list[Json]) -> Json:
-    """A node autoscaler's last event about a pod. Empty if it has given none."""
-    return next((event for event in reversed(events) if _is_node_autoscalers(event)), {})
+def _autoscaler_event(events: list[Json]) -> Json:
+    """Return a node autoscaler's last event about a pod, or {} if there is none."""
+    return next((event for event in reversed(events) if _is_from_node_autoscaler(event)), {})
 
 
-def _refusal(pod: Json) -> Json:
+def _not_scheduled(pod: Json) -> Json:
+    """Return the condition that says why a pod is not scheduled, or {} if there is none."""
     return condition(pod, "PodScheduled", "False")
 
 
@@ -118,7 +133,7 @@ def _is_scheduling(event: Json) -> bool:
     return event.get("reason") in ("FailedScheduling", *_ADDING_NO_NODE)
 
 
-def _is_node_autoscalers(event: Json) -> bool:
+def _is_from_node_autoscaler(event: Json) -> bool:
     by_karpenter = (event.get("source") or {}).get("component") == "karpenter"
     known = event.get("reason") in (*_ADDING_A_NODE, *_ADDING_NO_NODE)
     return known or (by_karpenter and _is_scheduling(event))

@@ -1,4 +1,4 @@
-"""An instance's pod, from its group's template."""
+"""Builds an instance's pod from its group's template, for the provider. It makes no API calls."""
 
 from pathlib import PurePosixPath
 
@@ -14,23 +14,26 @@ from roost_autoscaler.providers.kubernetes.startup import start_raylet, verbatim
 _SECRETS_FOLDER = PurePosixPath("/var/run/roost")
 _SHARED_MEMORY, _SCRATCH = "/dev/shm", "/tmp"
 _GRACE_VARIABLE = "ROOST_PREEMPTION_GRACE"
-# For the raylet to end in, between its drain and the kubelet's SIGKILL.
+# The time that is left for the raylet to exit, between its drain and the kubelet's SIGKILL.
 _EXIT_MARGIN_S = 5
-# A raylet refuses a longer one.
-_LONGEST_DRAIN_S = 86_400
+# A raylet refuses a longer drain than this.
+_MAX_DRAIN_S = 86_400
 
 
 def metadata_of(name: str, cluster_id: str, options: Options) -> Json:
-    """What every object of a cluster has."""
-    owners = {"ownerReferences": [options.owner]} if options.owner else {}
-    return {"name": name, "labels": {names.CLUSTER_LABEL: names.label_value(cluster_id)}} | owners
+    """Return the metadata that every Kubernetes object of a cluster has."""
+    metadata: Json = {"name": name, "labels": {names.CLUSTER_LABEL: names.label_value(cluster_id)}}
+    if options.owner:
+        metadata["ownerReferences"] = [options.owner]
+    return metadata
 
 
 def build_pod(
-    launch: LaunchRequest, cluster_id: str, invitation: JoinConfig, options: Options
+    launch: LaunchRequest, cluster_id: str, join_config: JoinConfig, options: Options
 ) -> Json:
+    """Return the pod for an instance, or raise `ProviderError` if its template is unusable."""
     try:
-        return _build(launch, cluster_id, invitation, options)
+        return _build(launch, cluster_id, join_config, options)
     except InvalidInput as error:
         raise ProviderError(str(error)) from None
     except (AttributeError, TypeError):
@@ -42,20 +45,21 @@ def build_pod(
 
 
 def _build(
-    launch: LaunchRequest, cluster_id: str, invitation: JoinConfig, options: Options
+    launch: LaunchRequest, cluster_id: str, join_config: JoinConfig, options: Options
 ) -> Json:
     template = template_of(launch.node_type)
     spec, written = template["spec"], template.get("metadata") or {}
     container = spec["containers"][0]
-    # A node that ends is the autoscaler's to replace, under a new id.
+    # The autoscaler replaces a node that ends, under a new id.
     spec["restartPolicy"] = "Never"
     if spec.get("hostNetwork") and spec.get("dnsPolicy") in (None, "ClusterFirst"):
-        # There, ClusterFirst means the node's resolver, which does not know the head's Service.
+        # On the host's network, ClusterFirst means the Kubernetes node's resolver, which does not
+        # know the head's Service.
         spec["dnsPolicy"] = "ClusterFirstWithHostNet"
     container["terminationMessagePolicy"] = "FallbackToLogsOnError"
-    start_raylet(spec, invitation.arguments(launch))
+    start_raylet(spec, join_config.arguments(launch))
     _set_image(spec, options, launch.node_type.name)
-    _mount_secrets(spec, invitation, options.secret or names.secret_name(cluster_id))
+    _mount_secrets(spec, join_config, options.secret or names.secret_name(cluster_id))
     _mount_shared_memory(spec)
     _mount_scratch(spec)
     _set_grace(spec)
@@ -85,30 +89,32 @@ def _set_image(spec: Json, options: Options, group: str) -> None:
     if options.pull_policy:
         container["imagePullPolicy"] = options.pull_policy
     for name in options.pull_secrets:
-        _put(spec, "imagePullSecrets", {"name": name})
+        _upsert(spec, "imagePullSecrets", {"name": name})
 
 
-def _mount_secrets(spec: Json, invitation: JoinConfig, secret: str) -> None:
-    """Only the invitation's files, as a Secret that is given to us may hold more."""
-    items = [{"key": file, "path": file} for file in sorted(invitation.secrets)]
+def _mount_secrets(spec: Json, join_config: JoinConfig, secret: str) -> None:
+    """Mount the join config's files and no others, as a Secret that we are given may have more."""
+    items = [{"key": file, "path": file} for file in sorted(join_config.secrets)]
     source = {"secret": {"secretName": secret, "items": items, "defaultMode": 0o444}}
     _mount(spec, "roost-secrets", source, str(_SECRETS_FOLDER), readOnly=True)
-    for name, value in invitation.environment(_SECRETS_FOLDER).items():
-        _put(spec["containers"][0], "env", {"name": name, "value": verbatim(value)})
+    for name, value in join_config.environment(_SECRETS_FOLDER).items():
+        _upsert(spec["containers"][0], "env", {"name": name, "value": verbatim(value)})
 
 
 def _mount_shared_memory(spec: Json) -> None:
-    """The object store lives there, and a container's own has only 64 MiB."""
+    """Mount a /dev/shm for the object store, as a container's own has only 64 MiB."""
     container = spec["containers"][0]
     if _has_mount(container, _SHARED_MEMORY):
         return
     limit = ((container.get("resources") or {}).get("limits") or {}).get("memory")
-    source = {"emptyDir": {"medium": "Memory"} | ({"sizeLimit": limit} if limit else {})}
-    _mount(spec, "roost-shared-memory", source, _SHARED_MEMORY)
+    empty_dir = {"medium": "Memory"}
+    if limit:
+        empty_dir["sizeLimit"] = limit
+    _mount(spec, "roost-shared-memory", {"emptyDir": empty_dir}, _SHARED_MEMORY)
 
 
 def _mount_scratch(spec: Json) -> None:
-    """A template with a read-only root often makes only Ray's /tmp/ray writable."""
+    """Mount a writable /tmp if the root is read-only. Templates often mount only /tmp/ray."""
     container = spec["containers"][0]
     read_only = (container.get("securityContext") or {}).get("readOnlyRootFilesystem")
     if read_only and not _has_mount(container, _SCRATCH):
@@ -116,11 +122,11 @@ def _mount_scratch(spec: Json) -> None:
 
 
 def _set_grace(spec: Json) -> None:
-    """An evicted raylet drains for as long as its pod is given."""
+    """Let an evicted raylet drain for its pod's grace period, unless the template sets the time."""
     container, grace_s = spec["containers"][0], spec.get("terminationGracePeriodSeconds")
     if isinstance(grace_s, int) and all(v.get("name") != _GRACE_VARIABLE for v in container["env"]):
-        drain_s = min(max(grace_s - _EXIT_MARGIN_S, 0), _LONGEST_DRAIN_S)
-        _put(container, "env", {"name": _GRACE_VARIABLE, "value": str(drain_s)})
+        drain_s = min(max(grace_s - _EXIT_MARGIN_S, 0), _MAX_DRAIN_S)
+        _upsert(container, "env", {"name": _GRACE_VARIABLE, "value": str(drain_s)})
 
 
 def _has_mount(container: Json, path: str) -> bool:
@@ -128,10 +134,11 @@ def _has_mount(container: Json, path: str) -> bool:
 
 
 def _mount(spec: Json, name: str, source: Json, path: str, **more: bool) -> None:
-    _put(spec, "volumes", {"name": name, **source})
-    _put(spec["containers"][0], "volumeMounts", {"name": name, "mountPath": path, **more})
+    _upsert(spec, "volumes", {"name": name, **source})
+    _upsert(spec["containers"][0], "volumeMounts", {"name": name, "mountPath": path, **more})
 
 
-def _put(parent: Json, key: str, item: Json) -> None:
-    """Add to a list, in place of any item with that name."""
-    parent[key] = [*(old for old in parent.get(key) or [] if old.get("name") != item["name"]), item]
+def _upsert(parent: Json, key: str, item: Json) -> None:
+    """Add an item to the list under `key`, replacing any item of the same name."""
+    others = [old for old in parent.get(key) or [] if old.get("name") != item["name"]]
+    parent[key] = [*others, item]

@@ -1,4 +1,8 @@
-"""Make a template start a raylet where it would have started Ray, and keep its own set-up."""
+"""Rewrites a pod template to start a raylet where it would have started Ray.
+
+The template's own set-up commands are kept. Probes, hooks and init containers that need Ray are
+removed. `pod` calls this on its own copy of the template.
+"""
 
 import re
 import shlex
@@ -26,35 +30,40 @@ _NO_ROOST = (
 
 
 def verbatim(text: str) -> str:
-    """Kubernetes expands $(NAME) in a command and in a variable's value, and reads $$ as $."""
+    """Escape text for a command or a variable, where Kubernetes expands $(NAME) and $$."""
     return text.replace("$", "$$")
 
 
 def start_raylet(pod_spec: Json, arguments: list[str]) -> None:
-    """Changes the spec in place."""
+    """Change a pod's spec in place, so that its first container runs a raylet."""
     container = pod_spec["containers"][0]
-    shell, set_up = _set_up(_words(container))
-    # A function, so that a script may reach it from anywhere, and with Ray's flags after it.
+    shell, setup = _shell_and_script(_words(container))
+    # The start is a shell function, so that the template's script can call it from anywhere, and
+    # with Ray's flags after it.
     script = verbatim(
         f"{_START}() {{\n"
         f"  python -c 'import roost_raylet' || {{ echo {shlex.quote(_NO_ROOST)} >&2; exit 127; }}\n"
         f"  exec python -P -m roost_raylet {shlex.join(arguments)}\n"
         "}\n"
     )
-    if set_up:
-        # It is not escaped: its author meant Kubernetes to expand it.
-        set_up = _STOPS_RAY.sub("true", _STARTS_RAY.sub(_START, set_up))
-        # On a line of its own, as `||` after the script would switch off its `set -e`.
-        script += f"{set_up}\n(exit $?) || exit\n"
+    if setup:
+        # The template's script is not escaped, as its author meant Kubernetes to expand it.
+        setup = _STOPS_RAY.sub("true", _STARTS_RAY.sub(_START, setup))
+        # The status is checked on a line of its own, as `||` after the script would switch off its
+        # `set -e`.
+        script += f"{setup}\n(exit $?) || exit\n"
     container |= {"command": shell, "args": [script + _START]}
     _drop_rays_probes(container)
     _drop_rays_hooks(container)
-    if first := pod_spec.get("initContainers"):
-        pod_spec["initContainers"] = [each for each in first if not _needs_ray(each)]
+    if init_containers := pod_spec.get("initContainers"):
+        pod_spec["initContainers"] = [each for each in init_containers if not _needs_ray(each)]
 
 
-def _set_up(words: list[str]) -> tuple[list[str], str]:
-    """A shell, and what to run in it first. KubeRay joins the words into one line for bash."""
+def _shell_and_script(words: list[str]) -> tuple[list[str], str]:
+    """Split a container's command into a shell and the script that it runs.
+
+    A command that is not a shell's is joined into one line for bash, as KubeRay does.
+    """
     if not words:
         return ["/bin/sh", "-c"], ""
     flags = (index for index, word in enumerate(words) if _RUNS_SCRIPT.fullmatch(word))
@@ -65,7 +74,7 @@ def _set_up(words: list[str]) -> tuple[list[str], str]:
 
 
 def _drop_rays_probes(container: Json) -> None:
-    """Nothing listens on Ray's ports, so a probe over the network could only fail."""
+    """Remove the probes that need Ray, and all network probes: nothing listens on Ray's ports."""
     for key in _PROBES:
         command = (container.get(key) or {}).get("exec")
         if not command or _needs_ray(command):
@@ -73,11 +82,12 @@ def _drop_rays_probes(container: Json) -> None:
 
 
 def _drop_rays_hooks(container: Json) -> None:
+    """Remove the lifecycle hooks that need Ray, and take `ray stop` out of the others."""
     hooks = container.get("lifecycle") or {}
     for key in ("postStart", "preStop"):
         if not (command := (hooks.get(key) or {}).get("exec")):
             continue
-        _, script = _set_up(_words(command))
+        _, script = _shell_and_script(_words(command))
         if _needs_ray(command) or _STOPS_RAY.fullmatch(script):
             del hooks[key]
         else:
@@ -89,5 +99,6 @@ def _needs_ray(runner: Json) -> bool:
 
 
 def _words(runner: Json) -> list[str]:
+    """Return the command and arguments of a container, probe or hook."""
     parts = [runner.get(key) or [] for key in ("command", "args")]
     return [str(word) for part in parts for word in (part if isinstance(part, list) else [part])]

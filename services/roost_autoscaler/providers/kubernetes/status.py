@@ -1,11 +1,12 @@
-"""What a pod's status says, in Kubernetes' own words."""
+"""Reads a pod's status, and describes its failures in Kubernetes' own terms. It makes no calls."""
 
 import re
 
 from roost.system.failure_summary import last_words
 from roost_autoscaler.providers.kubernetes.names import CONTAINER_ANNOTATION, Json, annotation
 
-# The kubelet would try these again for ever, while the pod holds its place.
+# The fix for each reason that a container cannot start. The kubelet would retry these for ever,
+# while the pod counts towards its group's maximum.
 _CANNOT_START = {
     **dict.fromkeys(
         ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"),
@@ -17,24 +18,27 @@ _CANNOT_START = {
     ),
 }
 _PULL_FAILED, _PULL_BACKS_OFF = "ErrImagePull", "ImagePullBackOff"
-# The kubelet gives one code to every failed pull, so only its words show that a retry may work.
-_PASSING_PULL_ERROR = re.compile(
+# The kubelet gives one code to every failed pull, so only its text shows that a retry may work.
+_TRANSIENT_PULL_ERROR = re.compile(
     r"QPS exceeded|too ?many ?requests|rate ?(?:limit|exceeded)|time(?:d )?out|deadline exceeded"
     r"|connection reset|unexpected EOF|\b50[0234] [A-Z]",
     re.IGNORECASE,
 )
 
 
-def words_of(said: Json) -> str:
-    """Of a condition, an event or a container's state."""
-    message = " ".join(str(said.get("message") or "").split()).rstrip(".")
-    return ": ".join(filter(None, (said.get("reason"), message)))
+def describe(entry: Json) -> str:
+    """Return the reason and message of a condition, an event or a container's state."""
+    message = " ".join(str(entry.get("message") or "").split()).rstrip(".")
+    return ": ".join(filter(None, (entry.get("reason"), message)))
 
 
-def condition(thing: Json, type: str, status: str) -> Json:
-    """Empty unless it has that condition, with that status."""
-    conditions = thing.get("status", {}).get("conditions") or []
-    return next((c for c in conditions if (c.get("type"), c.get("status")) == (type, status)), {})
+def condition(obj: Json, type: str, status: str) -> Json:
+    """Return an object's condition of this type and status, or {} if it has none."""
+    conditions: list[Json] = obj.get("status", {}).get("conditions") or []
+    for each in conditions:
+        if each.get("type") == type and each.get("status") == status:
+            return each
+    return {}
 
 
 def is_bound(pod: Json) -> bool:
@@ -54,40 +58,47 @@ def is_finished(pod: Json) -> bool:
 
 
 def disruption(pod: Json) -> str:
-    """Why Kubernetes has ended a pod that would have run on, if it has."""
+    """Return why Kubernetes has ended a pod that would have kept running, or "" if it has not."""
     status = pod.get("status", {})
     if _phase(pod) == "Failed" and status.get("reason"):
-        return words_of(status)
+        return describe(status)
     if target := condition(pod, "DisruptionTarget", "True"):
-        return words_of(target)
+        return describe(target)
     if _raylet_state(pod).get("terminated", {}).get("reason") == "OOMKilled":
         return "OOMKilled: it ran out of memory. Raise the group's memory limit"
     return ""
 
 
 def failure(pod: Json) -> str:
-    """Why its raylet has ended or cannot start. Empty while a raylet drains before an eviction."""
+    """Return why a pod's raylet has ended or cannot start, or "" if neither is so.
+
+    It is also "" while a raylet drains before an eviction.
+    """
     # A sidecar keeps the pod running after its raylet has ended.
     ended = _raylet_state(pod).get("terminated")
     if ended or is_finished(pod):
-        failed = (
-            _exit(each["name"], end)
-            for each in _containers(pod)
-            if (end := each.get("state", {}).get("terminated")) and end.get("exitCode")
-        )
-        cause = _exit(annotation(pod, CONTAINER_ANNOTATION), ended) if ended else next(failed, "")
-        return disruption(pod) or cause or f"its phase is {_phase(pod)}"
-    for container in _containers(pod) if _phase(pod) == "Pending" else ():
+        if disrupted := disruption(pod):
+            return disrupted
+        if ended:
+            return _exit_message(annotation(pod, CONTAINER_ANNOTATION), ended)
+        for container in _containers(pod):
+            end = container.get("state", {}).get("terminated")
+            if end and end.get("exitCode"):
+                return _exit_message(container["name"], end)
+        return f"its phase is {_phase(pod)}"
+    if _phase(pod) != "Pending":
+        return ""
+    for container in _containers(pod):
         waiting = container.get("state", {}).get("waiting", {})
         if (fix := _CANNOT_START.get(waiting.get("reason"))) and not _pull_may_yet_work(waiting):
-            return f"{words_of(waiting)}. {fix}"
+            return f"{describe(waiting)}. {fix}"
     return ""
 
 
 def pull_trouble(pod: Json) -> str:
-    """The words of a failed image pull that the kubelet is left to try again, if there is one."""
+    """Describe a failed image pull that the kubelet is left to retry, or return ""."""
     states = (each.get("state", {}).get("waiting", {}) for each in _containers(pod))
-    return next((words_of(waiting) for waiting in states if _pull_may_yet_work(waiting)), "")
+    return next((describe(waiting) for waiting in states if _pull_may_yet_work(waiting)), "")
 
 
 def _pull_may_yet_work(waiting: Json) -> bool:
@@ -97,17 +108,17 @@ def _pull_may_yet_work(waiting: Json) -> bool:
         return True
     # What is in quotes is the image's name or a URL, which may hold any word.
     cause = re.sub(r'"[^"]*"', "", message)
-    return reason in (_PULL_FAILED, _PULL_BACKS_OFF) and bool(_PASSING_PULL_ERROR.search(cause))
+    return reason in (_PULL_FAILED, _PULL_BACKS_OFF) and bool(_TRANSIENT_PULL_ERROR.search(cause))
 
 
-def _exit(container: str, end: Json) -> str:
-    """The message is the end of the container's log."""
-    words = f"container {container} exited with status {end.get('exitCode')}"
+def _exit_message(container: str, end: Json) -> str:
+    """Describe a container's exit. The message in `end` is the end of the container's log."""
+    text = f"container {container} exited with status {end.get('exitCode')}"
     if (reason := end.get("reason")) not in (None, "Error", "Completed"):
-        words += f" ({reason})"
-    if said := last_words(str(end.get("message") or "")):
-        words += f": {said}"
-    return words
+        text += f" ({reason})"
+    if summary := last_words(str(end.get("message") or "")):
+        text += f": {summary}"
+    return text
 
 
 def _phase(pod: Json) -> str:

@@ -1,31 +1,14 @@
-"""What a serveConfigV2 deploys. Serve itself checks it, so that a slip fails one application."""
+"""Reads the applications and HTTP options of a serveConfigV2, for `serve` in this package.
+
+Values are passed on unchecked. Serve checks them, so that a mistake fails only one application.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from roost.config.findings import Finding
-from roost.config.keys import warning
+from roost.config.findings import Finding, warning
+from roost.config.serve_config import ApplicationConfig
 from roost.config.value import YamlValue
-
-
-class ApplicationConfig(NamedTuple):
-    name: str
-    import_path: Any
-    route_prefix: Any
-    runtime_env: Any
-    args: Any
-    # By deployment: options in the form that `Deployment.options` takes.
-    overrides: dict[str, dict[str, Any]]
-
-
-class ServeConfig(NamedTuple):
-    applications: list[ApplicationConfig]
-    # None if the file leaves the proxy as it is.
-    http_options: dict[str, Any] | None
-    # A percentage.
-    target_capacity: float
-    # The keys that Ray acts on and Roost does not. They matter only to whoever deploys.
-    passed_over: list[Finding]
 
 
 def read_application(section: YamlValue, overrides: dict[str, dict[str, Any]]) -> ApplicationConfig:
@@ -42,7 +25,7 @@ def read_application(section: YamlValue, overrides: dict[str, dict[str, Any]]) -
 
 
 def runtime_env_of(section: YamlValue) -> Any:
-    """A variable's value is text, however YAML would read it."""
+    """Return a runtime_env as plain data, with each variable's value kept as text."""
     environment = section.plain() or {}
     if isinstance(environment, dict) and isinstance(environment.get("env_vars"), dict):
         environment["env_vars"] = {
@@ -53,6 +36,7 @@ def runtime_env_of(section: YamlValue) -> Any:
 
 
 def http_options_of(config: YamlValue) -> dict[str, Any] | None:
+    """Return the proxy's options, or None if the file sets none."""
     options = {
         key: value.plain() for key, value in config["http_options"].entries().items() if value.given
     }
@@ -61,15 +45,17 @@ def http_options_of(config: YamlValue) -> dict[str, Any] | None:
     return options or None
 
 
-def passed_over(section: YamlValue, fixes: Mapping[str, str]) -> Iterator[Finding]:
+def ignored_keys(section: YamlValue, fixes: Mapping[str, str]) -> Iterator[Finding]:
+    """Warn about each key in `fixes` that the section sets: Ray acts on it, and Roost does not."""
     for key, fix in fixes.items():
         if section[key].content and section[key].plain():
             yield warning(section[key], f"Roost does not act on {section[key].name}", fix)
 
 
-def clashes(
+def clash_warnings(
     sections: Sequence[YamlValue], applications: Sequence[ApplicationConfig]
 ) -> Iterator[Finding]:
+    """Warn about applications that share a name or a route."""
     names: dict[str, int] = {}
     routes: dict[str, str] = {}
     for section, (name, import_path, prefix, *_) in zip(sections, applications, strict=True):
@@ -78,7 +64,11 @@ def clashes(
             yield warning(section, f"{message}, so this one is not deployed", "Rename one of them.")
             continue
         names[name] = section.line
-        if import_path and isinstance(prefix, str) and routes.setdefault(prefix, name) != name:
+        if not import_path or not isinstance(prefix, str):
+            continue
+        if prefix not in routes:
+            routes[prefix] = name
+        else:
             message = f"applications {routes[prefix]} and {name} both have the route {prefix}"
             fix = "Give each a route_prefix of its own."
             yield warning(section["route_prefix"], f"{message}, so one of them will fail", fix)

@@ -1,12 +1,11 @@
-"""The cluster that every KubeRay kind holds, and that Helm values render."""
+"""Reads a RayClusterSpec, which every KubeRay kind contains and Helm values render."""
 
 import json
 from collections.abc import Iterator, Mapping
 
-from roost.config.findings import Finding
-from roost.config.keys import mistake, required, unused_keys, warning
+from roost.config.findings import Finding, error_finding, warning
+from roost.config.keys import required, unused_keys
 from roost.config.kuberay import MAX_ENTRIES
-from roost.config.kuberay.dropped import dropped_findings
 from roost.config.kuberay.groups import (
     HEAD_GROUP,
     NodeGroup,
@@ -15,10 +14,12 @@ from roost.config.kuberay.groups import (
     read_head,
     read_workers,
 )
-from roost.config.kuberay.offers import read_offer
+from roost.config.kuberay.installs import command_installs
+from roost.config.kuberay.node_resources import read_node_resources
+from roost.config.kuberay.pod_group import pod_group_findings
 from roost.config.kuberay.pods import pod_findings
-from roost.config.kuberay.reservation import reservation_findings
-from roost.config.kuberay.startup import command_installs, version_findings
+from roost.config.kuberay.unsupported import unsupported_findings
+from roost.config.kuberay.versions import version_findings
 from roost.config.reading import ClusterConfig
 from roost.config.value import YamlValue
 from roost.core.model.gang import gang_of
@@ -58,44 +59,51 @@ _V2_VARIABLE = "RAY_enable_autoscaler_v2"
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
-def read_section(
-    owner: YamlValue, section: YamlValue, format: str, submitter: Mapping[str, int] | None = None
+def read_cluster_spec(
+    manifest: YamlValue, section: YamlValue, format: str, submitter: Mapping[str, int] | None = None
 ) -> tuple[ClusterConfig, list[Finding]]:
-    """`owner` is the whole object, and `section` the part of it that describes the cluster."""
+    """Return the cluster that `section` of a `manifest` describes, and the findings about it.
+
+    `submitter` is what a RayJob's submitter requests, which counts towards the gang.
+    """
     groups, findings = _groups(section)
     options, autoscaling = section["autoscalerOptions"], section["enableInTreeAutoscaling"].flag()
-    suspended, version_2 = section["suspend"].flag(), _has_autoscaler_v2(options, groups[0])
+    suspended, autoscaler_v2 = section["suspend"].flag(), _has_autoscaler_v2(options, groups[0])
     node_types, detects_cpu = [], False
     for group in groups:
-        resources, found = read_offer(group, autoscaling)
-        idle_timeout_ms = _own_idle_timeout_ms(group) if version_2 else None
-        detects_cpu |= CPU not in resources
+        resources, found = read_node_resources(group, autoscaling)
+        idle_timeout_ms = _own_idle_timeout_ms(group) if autoscaler_v2 else None
+        if CPU not in resources:
+            detects_cpu = True
         node_types.append(node_type(group, resources, suspended, idle_timeout_ms))
         findings += [*found, *group_findings(group, autoscaling), *command_installs(group)]
-        findings += pod_findings(group.pod, group.owner)
-    spec = _spec(owner["metadata"], section, node_types)
+        findings += pod_findings(group.pod, group.title)
+    spec = _spec(manifest["metadata"], section, node_types)
     findings += [
         *unused_keys(section, CLUSTER_KEYS, _CLUSTER_KEYS_WITHOUT_EFFECT),
-        *_option_findings(options, groups, autoscaling, version_2),
+        *_option_findings(options, groups, autoscaling, autoscaler_v2),
         *version_findings(section["rayVersion"], groups),
-        *reservation_findings(owner["metadata"], section, groups, spec),
-        *dropped_findings(owner, section, groups, spec),
+        *pod_group_findings(manifest["metadata"], section, groups, spec),
+        *unsupported_findings(manifest, section, groups, spec),
     ]
-    gang = gang_of(spec, {group.name: group.pod.reserved for group in groups}, submitter)
+    gang = gang_of(spec, {group.name: group.pod.effective_requests for group in groups}, submitter)
     lines = {group.name: group.section.line for group in groups}
     cluster = ClusterConfig(
-        spec, owner.line, format, gang, type_lines=lines, detects_cpu=detects_cpu
+        spec, manifest.line, format, gang, type_lines=lines, detects_cpu=detects_cpu
     )
     return cluster, findings
 
 
 def _groups(section: YamlValue) -> tuple[list[NodeGroup], list[Finding]]:
+    """Return the head group and then the worker groups, with an error for each repeated name."""
     groups, findings = {HEAD_GROUP: read_head(required(section, "headGroupSpec"))}, []
     for entry in section["workerGroupSpecs"].items(MAX_ENTRIES):
         group = read_workers(entry)
         if (first := groups.setdefault(group.name, group)) is not group:
             message = f"the group on line {first.section.line} is also called {group.name}"
-            findings.append(mistake(entry["groupName"], message, "Give it a name of its own."))
+            findings.append(
+                error_finding(entry["groupName"], message, "Give it a name of its own.")
+            )
     return list(groups.values()), findings
 
 
@@ -107,12 +115,12 @@ def _spec(metadata: YamlValue, section: YamlValue, node_types: list[NodeType]) -
         "labels": metadata["labels"].plain() or {},
         "annotations": {k: v.plain() for k, v in annotations.items() if k != _LAST_APPLIED},
     }
-    with section["workerGroupSpecs"].blamed():
+    with section["workerGroupSpecs"].locating_errors():
         return ClusterSpec(
             name=name_of(metadata),
             head_type=HEAD_GROUP,
             node_types=tuple(node_types),
-            # Suspended groups keep their room, so that resuming one needs no other change.
+            # Suspended groups count towards the cap, so that resuming one needs no other change.
             max_workers=min(sum(each.max_workers for each in node_types), MAX_WORKERS),
             autoscaling=section["enableInTreeAutoscaling"].flag(),
             upscaling_speed=_SPEEDS.get(options["upscalingMode"].text(), _SPEEDS["Default"]) * ONE,
@@ -125,6 +133,7 @@ def _spec(metadata: YamlValue, section: YamlValue, node_types: list[NodeType]) -
 
 
 def name_of(metadata: YamlValue) -> str:
+    """Return a Kubernetes object's name, or else its generateName, or else "default"."""
     return metadata["name"].text() or metadata["generateName"].text().rstrip("-") or "default"
 
 
@@ -139,27 +148,28 @@ def _has_autoscaler_v2(options: YamlValue, head: NodeGroup) -> bool:
 
 
 def _option_findings(
-    options: YamlValue, groups: list[NodeGroup], autoscaling: bool, version_2: bool
+    options: YamlValue, groups: list[NodeGroup], autoscaling: bool, autoscaler_v2: bool
 ) -> Iterator[Finding]:
+    """Yield findings about autoscalerOptions, and idle timeouts that would have no effect."""
     yield from unused_keys(options, _OPTION_KEYS, _OPTION_KEYS_WITHOUT_EFFECT)
     for key, choices in (("upscalingMode", tuple(_SPEEDS)), ("version", ("v1", "v2"))):
         if (choice := options[key].text(choices[0])) not in choices:
             message = f"{options[key].name} is {choice!r}, which Kubernetes would refuse"
             meant = closest(choice, choices) or f"one of {', '.join(choices)}"
-            yield mistake(options[key], message, f"Write {meant}.")
+            yield error_finding(options[key], message, f"Write {meant}.")
     turn_on = "Set enableInTreeAutoscaling to true, or remove it."
     if options.content and not autoscaling:
         yield warning(options, f"{options.name} has no effect, as autoscaling is off", turn_on)
     for group in groups[1:]:
         if _own_idle_timeout_ms(group) is None:
             continue
-        place, what = group.section["idleTimeoutSeconds"], f"{group.owner}: idleTimeoutSeconds"
+        location, what = group.section["idleTimeoutSeconds"], f"{group.title}: idleTimeoutSeconds"
         if not autoscaling:
-            yield warning(place, f"{what} has no effect, as autoscaling is off", turn_on)
-        elif not version_2:
+            yield warning(location, f"{what} has no effect, as autoscaling is off", turn_on)
+        elif not autoscaler_v2:
             message = f"{what} has no effect without version 2 of Ray's autoscaler"
             fix = "Set autoscalerOptions.version to v2."
             # The operator refuses a cluster that chooses the version in both ways.
             if groups[0].pod.ray.variable(_V2_VARIABLE).given:
                 fix = f'Set the head\'s {_V2_VARIABLE} to "1".'
-            yield warning(place, message, fix)
+            yield warning(location, message, fix)

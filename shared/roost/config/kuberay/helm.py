@@ -1,14 +1,14 @@
-"""Values for KubeRay's ray-cluster chart, rendered as the RayCluster that the chart would make.
+"""Reads values for KubeRay's ray-cluster chart, by rendering the RayCluster that it would make.
 
-Each value keeps its own line and name, so every rule for manifests applies to them as it is.
+Each value keeps its own line and name, so every rule for manifests applies to it unchanged.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from roost.config.findings import Finding
-from roost.config.keys import misspelt_keys, unused_keys, warning
-from roost.config.kuberay.cluster import read_section
+from roost.config.findings import Finding, warning
+from roost.config.keys import misspelt_keys, unused_keys
+from roost.config.kuberay.cluster import read_cluster_spec
 from roost.config.kuberay.volcano import GANG_LABEL, PRIORITY_LABEL, SCHEDULER_LABEL
 from roost.config.reading import FileReading
 from roost.config.value import YamlValue
@@ -41,13 +41,13 @@ _DEFAULTS: _Defaults = {
 
 # The name of the chart, which is the key of its values where it is part of another chart.
 _CHART = "ray-cluster"
-# Any one of these at the top level gives the format away.
-MARKS = (
+# Any one of these keys at the top level identifies the format.
+MARKER_KEYS = (
     *(_CHART, "head", "worker", "additionalWorkerGroups", "image", "nameOverride", "common"),
     *("fullnameOverride", "imagePullSecrets", "gcsFaultTolerance", "service"),
 )
 _TOP_KEYS = (
-    *(*MARKS, "annotations", "labels", "global"),
+    *(*MARKER_KEYS, "annotations", "labels", "global"),
     # The heading that `helm get values` prints.
     *("USER-SUPPLIED VALUES", "COMPUTED VALUES"),
 )
@@ -73,7 +73,7 @@ _TOP_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys((*_COUNT_KEYS, "resources", "rayStartParams"), "Move it under worker."),
     **dict.fromkeys(("workers", "workerGroupSpecs"), "Use worker or additionalWorkerGroups."),
 }
-_OF_OLDER_CHARTS = {
+_OLDER_CHART_KEYS = {
     **dict.fromkeys(
         ("type", "initContainerImage", "initContainerSecurityContext"),
         "Only older versions of the chart read it. Remove it, unless you install one of those.",
@@ -88,11 +88,11 @@ _POD_LABELS = (
     *(GANG_LABEL, PRIORITY_LABEL, SCHEDULER_LABEL, "ray.io/cluster", "ray.io/group"),
     *("ray.io/identifier", "ray.io/is-ray-node", "ray.io/node-type", "ray.io/serve"),
 )
-_HEAD_KEYS_WITHOUT_EFFECT = _OF_OLDER_CHARTS | dict.fromkeys(
+_HEAD_KEYS_WITHOUT_EFFECT = _OLDER_CHART_KEYS | dict.fromkeys(
     (*_COUNT_KEYS, "groupName"), "Remove it: a cluster has exactly one head."
 )
 _WORKER_KEYS_WITHOUT_EFFECT = {
-    **_OF_OLDER_CHARTS,
+    **_OLDER_CHART_KEYS,
     **_UNDER_HEAD,
     "suspend": "Use disabled: true.",
     "idleTimeoutSeconds": "Move it under head.autoscalerOptions.",
@@ -105,7 +105,7 @@ def read(document: YamlValue) -> FileReading:
     values = _merged(written, _DEFAULTS)
     head = values["head"]
     groups = {
-        name: (_leaf(section, name), _additional(section))
+        name: (_text_value(section, name), _additional_group(section))
         for name, section in values["additionalWorkerGroups"].entries().items()
     }
     workers = [(values["worker"]["groupName"], values["worker"]), *groups.values()]
@@ -114,22 +114,30 @@ def read(document: YamlValue) -> FileReading:
         values,
         **{key: head[key] for key in _CLUSTER_KEYS},
         headGroupSpec=_group(values, head, "ray-head"),
-        workerGroupSpecs=replace(values, content=[_workers(values, *each) for each in workers]),
+        workerGroupSpecs=replace(
+            values, content=[_worker_group(values, *each) for each in workers]
+        ),
     )
     name = values["fullnameOverride"].text(f"raycluster-{values['nameOverride'].text()}")
     metadata = _mapping(
-        values, name=_leaf(values, name), labels=values["labels"], annotations=values["annotations"]
+        values,
+        name=_text_value(values, name),
+        labels=values["labels"],
+        annotations=values["annotations"],
     )
-    cluster, findings = read_section(_mapping(document, metadata=metadata), spec, "Helm values")
+    cluster, findings = read_cluster_spec(
+        _mapping(document, metadata=metadata), spec, "Helm values"
+    )
     findings += _findings(written, [each for _, each in workers])
-    findings += _default_cap(written["worker"], values["worker"], cluster.spec.autoscaling)
+    findings += _default_cap_warning(written["worker"], values["worker"], cluster.spec.autoscaling)
     return FileReading([cluster], findings)
 
 
 def _merged(written: YamlValue, defaults: _Defaults, removable: bool = False) -> YamlValue:
-    """A default takes the line of the nearest key that is written.
+    """Return the written values merged over the chart's defaults.
 
-    An empty value reads as one that is left out, but for a limit or request, which it removes.
+    A default takes the line of the nearest key that is written. An empty value reads as one that is
+    left out, except under `resources` (`removable`), where it removes the default.
     """
     entries = written.entries()
     for key, default in defaults.items():
@@ -143,20 +151,26 @@ def _merged(written: YamlValue, defaults: _Defaults, removable: bool = False) ->
     return replace(written, content=entries)
 
 
-def _additional(section: YamlValue) -> YamlValue:
-    """The chart has no values to merge such a group over: its defaults stand in whole, or not."""
+def _additional_group(section: YamlValue) -> YamlValue:
+    """Return an entry of additionalWorkerGroups, with default resources if it has none.
+
+    The chart does not merge such a group over defaults: it uses them whole, or not at all.
+    """
     return section if section["resources"].content else _merged(section, _resources("1Gi"))
 
 
-def _leaf(place: YamlValue, text: str) -> YamlValue:
-    return replace(place, content=text, quoted=True)
+def _text_value(location: YamlValue, text: str) -> YamlValue:
+    """Return `text` as a quoted value at `location`."""
+    return replace(location, content=text, quoted=True)
 
 
-def _mapping(place: YamlValue, /, **entries: YamlValue) -> YamlValue:
-    return replace(place, content={key: value for key, value in entries.items() if value.given})
+def _mapping(location: YamlValue, /, **entries: YamlValue) -> YamlValue:
+    """Return a mapping at `location` of those entries that are given."""
+    return replace(location, content={key: value for key, value in entries.items() if value.given})
 
 
-def _workers(values: YamlValue, name: YamlValue, section: YamlValue) -> YamlValue:
+def _worker_group(values: YamlValue, name: YamlValue, section: YamlValue) -> YamlValue:
+    """Render one entry of workerGroupSpecs."""
     counts = {key: section[key] for key in _COUNT_KEYS}
     for key in ("maxReplicas", "numOfHosts"):
         if _is_zero(section[key]):
@@ -166,11 +180,12 @@ def _workers(values: YamlValue, name: YamlValue, section: YamlValue) -> YamlValu
 
 
 def _is_zero(count: YamlValue) -> bool:
-    """The chart takes a zero for a value that is left out."""
+    """True if a count is written as 0, which the chart treats as left out."""
     return count.count(1, MAX_WORKERS) == 0
 
 
 def _group(values: YamlValue, section: YamlValue, container_name: str) -> YamlValue:
+    """Render what the head and worker groups share: start parameters and the pod template."""
     params = section["rayStartParams"].entries() | section["initArgs"].entries()
     quoted = {key: replace(value, quoted=True) for key, value in params.items()}
     containers = [
@@ -193,20 +208,26 @@ def _group(values: YamlValue, section: YamlValue, container_name: str) -> YamlVa
 
 
 def _container(values: YamlValue, section: YamlValue, name: str) -> YamlValue:
+    """Render a group's Ray container."""
     image = section["image"] if section["image"].content else values["image"]
     variables = [*values["common"]["containerEnv"].items(), *section["containerEnv"].items()]
     return _mapping(
         section,
         **{key: section[key] for key in _CONTAINER_KEYS},
-        name=_leaf(section, name),
-        image=_leaf(image["tag"], f"{image['repository'].text()}:{image['tag'].text()}"),
+        name=_text_value(section, name),
+        image=_text_value(image["tag"], f"{image['repository'].text()}:{image['tag'].text()}"),
         imagePullPolicy=image["pullPolicy"],
         env=replace(section["containerEnv"], content=variables),
     )
 
 
-def _default_cap(written: YamlValue, merged: YamlValue, autoscaling: bool) -> Iterator[Finding]:
-    """Values do not say which version of the chart they are for, and this default has changed."""
+def _default_cap_warning(
+    written: YamlValue, merged: YamlValue, autoscaling: bool
+) -> Iterator[Finding]:
+    """Warn if the workers' cap comes from the chart's default for maxReplicas.
+
+    That default has changed, and values do not say which version of the chart they are for.
+    """
     if written["maxReplicas"].given or merged["disabled"].flag():
         return
     cap = merged["maxReplicas"].count(0, MAX_WORKERS)
@@ -221,6 +242,7 @@ def _default_cap(written: YamlValue, merged: YamlValue, autoscaling: bool) -> It
 
 
 def _findings(written: YamlValue, enabled: list[YamlValue]) -> Iterator[Finding]:
+    """Yield warnings about the values as written. `enabled` are the worker groups in use."""
     yield from unused_keys(written, _TOP_KEYS, _TOP_KEYS_WITHOUT_EFFECT)
     yield from misspelt_keys(written["image"], ("repository", "tag"))
     head_keys = (*_GROUP_KEYS, *_CLUSTER_KEYS, "headService")

@@ -1,14 +1,13 @@
-"""A RayJob's entrypoint and its submitter."""
+"""Reads what a RayJob adds to its cluster: the entrypoint's resources and the submitter pod."""
 
 from collections.abc import Iterator, Mapping
 
 from roost.config.documents import parse_embedded
-from roost.config.findings import Finding
-from roost.config.keys import mistake, warning
+from roost.config.findings import Finding, error_finding, warning
 from roost.config.kuberay.demands import ManifestDemand, units_of
+from roost.config.kuberay.installs import environment_installs
 from roost.config.kuberay.pods import pod_findings, read_pod
 from roost.config.kuberay.start_params import json_amounts
-from roost.config.kuberay.startup import environment_installs
 from roost.config.value import YamlValue
 from roost.core.model.quantities import CPU, GPU, ONE
 from roost.core.model.shapes import Shape
@@ -28,21 +27,23 @@ _MODES = (_OWN_POD, _SIDECAR, "HTTPMode", "InteractiveMode")
 
 
 def submitter(job: YamlValue) -> Mapping[str, int]:
-    """What the container that submits the job asks of Kubernetes. Two modes have none."""
+    """Return what the job's submitter requests of Kubernetes. Two modes have no submitter."""
     mode, template = job["submissionMode"].text(_OWN_POD), job["submitterPodTemplate"]
     if mode == _OWN_POD and template.content:
-        return read_pod(template).reserved
+        return read_pod(template).effective_requests
     return _DEFAULT_SUBMITTER if mode in (_OWN_POD, _SIDECAR) else {}
 
 
 def entrypoint(job: YamlValue) -> ManifestDemand:
-    cpus, gpus, custom = (job[f"entrypoint{key}"] for key in ("NumCpus", "NumGpus", "Resources"))
+    """Return the resources that the job's entrypoint needs, as a demand."""
+    cpus, gpus = job["entrypointNumCpus"], job["entrypointNumGpus"]
+    custom = job["entrypointResources"]
     amounts = {name: each.units for name, each in json_amounts(custom, custom.text()).items()}
     amounts |= {name: units_of(value) for name, value in ((CPU, cpus), (GPU, gpus)) if value.given}
-    place = next((value for value in (cpus, gpus, custom) if value.given), job["entrypoint"])
-    with (gpus if gpus.given else place).blamed():
+    location = next((value for value in (cpus, gpus, custom) if value.given), job["entrypoint"])
+    with (gpus if gpus.given else location).locating_errors():
         return ManifestDemand(
-            WorkloadTasks("entrypoint", Shape.of(amounts)), place, "the job's entrypoint"
+            WorkloadTasks("entrypoint", Shape.of(amounts)), location, "the job's entrypoint"
         )
 
 
@@ -51,7 +52,7 @@ def job_findings(job: YamlValue) -> Iterator[Finding]:
     if (mode := job["submissionMode"].text(_OWN_POD)) not in _MODES:
         meant = closest(mode, _MODES) or f"one of {', '.join(_MODES)}"
         message = f"submissionMode is {mode!r}, which the operator does not know"
-        yield mistake(job["submissionMode"], message, f"Write {meant}.")
+        yield error_finding(job["submissionMode"], message, f"Write {meant}.")
     if job["submitterPodTemplate"].content:
         yield from pod_findings(read_pod(job["submitterPodTemplate"]), "the submitter")
     if job["clusterSelector"].content and job["rayClusterSpec"].given:

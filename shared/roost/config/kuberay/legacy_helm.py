@@ -1,4 +1,4 @@
-"""Values for the chart that came before KubeRay, which has podTypes."""
+"""Reads values for the Helm chart that came before KubeRay, which has `podTypes`."""
 
 import json
 import math
@@ -6,22 +6,22 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from roost.config.findings import Finding
-from roost.config.keys import meant_resource, mistake, rename_to, required, unused_keys, warning
+from roost.config.findings import Finding, error_finding, warning
+from roost.config.keys import meant_resource, rename_to, required, unused_keys
 from roost.config.kuberay import MAX_ENTRIES
 from roost.config.kuberay.demands import units_of
-from roost.config.kuberay.offers import rounding_warning
-from roost.config.kuberay.pods import read_amount, read_amounts, rounded_up, unit_slips
+from roost.config.kuberay.node_resources import rounding_warning
+from roost.config.kuberay.pods import read_amount, read_amounts, rounded_up, unit_warnings
 from roost.config.reading import ClusterConfig, FileReading
 from roost.config.value import YamlValue
 from roost.core.model.providers import KUBERNETES_PROVIDER
 from roost.core.model.quantities import CPU, GPU, MEMORY, ONE
 from roost.core.model.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
 
-MARKS = ("podTypes", "headPodType")
+MARKER_KEYS = ("podTypes", "headPodType")
 
 _TOP_KEYS = (
-    *(*MARKS, "upscalingSpeed", "idleTimeoutMinutes", "image", "operatorOnly", "clusterOnly"),
+    *(*MARKER_KEYS, "upscalingSpeed", "idleTimeoutMinutes", "image", "operatorOnly", "clusterOnly"),
     *("namespacedOperator", "operatorNamespace", "operatorImage"),
 )
 _TYPE_KEYS = (
@@ -48,7 +48,7 @@ def read(document: YamlValue) -> FileReading:
     node_types = [_node_type(name, section, image) for name, section in sections.items()]
     if (minutes := document["idleTimeoutMinutes"].number(default=5)) > _MAX_MINUTES:
         raise document["idleTimeoutMinutes"].error(f"idleTimeoutMinutes passes {_MAX_MINUTES:,}")
-    with document["podTypes"].blamed():
+    with document["podTypes"].locating_errors():
         spec = ClusterSpec(
             name="default",
             head_type=head,
@@ -69,7 +69,7 @@ def read(document: YamlValue) -> FileReading:
 
 
 def _sizes(section: YamlValue) -> dict[str, YamlValue]:
-    """The pod's size, under either of the names that the chart has had for each part."""
+    """Return the pod's CPU, GPU and memory, under either name that the chart has had for them."""
     sizes = {name: section[f"num{name}"] for name in (CPU, GPU) if section[f"num{name}"].given}
     return sizes | {name: section[name] for name in (CPU, GPU, MEMORY) if section[name].given}
 
@@ -87,7 +87,7 @@ def _node_type(name: str, section: YamlValue, image: str) -> NodeType:
     minimum = min(section["minWorkers"].count(0, MAX_WORKERS), maximum)
     pod = {key: value.text() for key, value in sizes.items()} | {"image": image}
     placement = {key: section[key].plain() for key in ("nodeSelector", "tolerations")}
-    with section.blamed():
+    with section.locating_errors():
         return NodeType(
             name=name,
             resources=resources,
@@ -99,21 +99,27 @@ def _node_type(name: str, section: YamlValue, image: str) -> NodeType:
 
 
 def _findings(section: YamlValue, node_type: NodeType) -> Iterator[Finding]:
-    owner, sizes, declared = f"pod type {node_type.name}", _sizes(section), section["rayResources"]
+    subject, sizes, declared = (
+        f"pod type {node_type.name}",
+        _sizes(section),
+        section["rayResources"],
+    )
     yield from unused_keys(section, _TYPE_KEYS, {})
     if (minimum := section["minWorkers"].count(0, MAX_WORKERS)) > node_type.max_workers:
-        yield mistake(
+        yield error_finding(
             section["minWorkers"],
-            f"{owner}: minWorkers ({minimum}) is above maxWorkers ({node_type.max_workers})",
+            f"{subject}: minWorkers ({minimum}) is above maxWorkers ({node_type.max_workers})",
             f"Set maxWorkers to at least {minimum}.",
         )
     if CPU not in sizes and not declared[CPU].given:
-        yield mistake(section, f"{owner} has no CPU", "Set CPU to its pod's number of cores.")
+        yield error_finding(
+            section, f"{subject} has no CPU", "Set CPU to its pod's number of cores."
+        )
     for name, value in sizes.items():
-        yield from unit_slips(name.lower(), value, f"{owner}: {name}")
+        yield from unit_warnings(name.lower(), value, f"{subject}: {name}")
         amount = read_amount(value)
         if name != MEMORY and amount.units % ONE and not declared[name].given:
-            yield rounding_warning(name, amount, f"{owner}: {name}")
+            yield rounding_warning(name, amount, f"{subject}: {name}")
     for key, value in declared.entries().items():
         if meant := meant_resource(key):
             message = f"{value.name} is a custom resource, not {meant}"

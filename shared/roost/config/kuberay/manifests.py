@@ -1,12 +1,16 @@
-"""Kubernetes objects, alone, in lists or in several documents. KubeRay's kinds are read."""
+"""Finds KubeRay's kinds among a file's Kubernetes objects, and reads each one's cluster.
+
+Objects may stand alone, in lists or in several documents. Those of other kinds are ignored.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from roost.config.findings import Finding, Unreadable
-from roost.config.keys import misspelt_keys, required, unused_keys, warning
+from roost.config.errors import Unreadable
+from roost.config.findings import Finding, warning
+from roost.config.keys import misspelt_keys, required, unused_keys
 from roost.config.kuberay import job
-from roost.config.kuberay.cluster import CLUSTER_KEYS, name_of, read_section
+from roost.config.kuberay.cluster import CLUSTER_KEYS, name_of, read_cluster_spec
 from roost.config.kuberay.demands import ManifestDemand, fit_findings
 from roost.config.kuberay.serve import read_serve_config
 from roost.config.reading import ClusterConfig, FileReading
@@ -37,14 +41,14 @@ def is_manifest(document: YamlValue) -> bool:
 
 
 def is_foreign(section: YamlValue) -> bool:
-    """Whether it is an object of some other kind, which is passed over whatever it holds."""
+    """True if this is an object of a kind that is not KubeRay's, and so is ignored."""
     kind = section["kind"].content
     return isinstance(kind, str) and kind not in ("", *_READERS) and not kind.endswith("List")
 
 
 def read(documents: Sequence[YamlValue]) -> FileReading:
     objects = [found for document in documents for found in _objects(document)]
-    readings = [_read(kind, found) for kind, found in objects if kind in _READERS]
+    readings = [_read_object(kind, found) for kind, found in objects if kind in _READERS]
     if not readings:
         kinds = ", ".join(list(dict.fromkeys(kind for kind, _ in objects))[:5]) or "an empty list"
         cause = f"it has none of KubeRay's kinds ({', '.join(_READERS)}): only {kinds}"
@@ -56,7 +60,10 @@ def read(documents: Sequence[YamlValue]) -> FileReading:
 
 
 def _objects(section: YamlValue, listed_kind: str = "") -> Iterator[tuple[str, YamlValue]]:
-    """The API leaves the kind out of the items of a list such as RayClusterList."""
+    """Yield each object with its kind, unpacking lists.
+
+    The API leaves the kind out of the items of a list such as RayClusterList: `listed_kind` is it.
+    """
     if not isinstance(section.content, dict):
         return
     if not (kind := section["kind"].text(listed_kind)):
@@ -72,7 +79,7 @@ def _objects(section: YamlValue, listed_kind: str = "") -> Iterator[tuple[str, Y
         yield kind, section
 
 
-def _read(kind: str, section: YamlValue) -> FileReading:
+def _read_object(kind: str, section: YamlValue) -> FileReading:
     if section["apiVersion"].text().startswith("cluster.ray.io/"):
         raise section["apiVersion"].error(
             "this is for the operator that came before KubeRay: give Roost the Helm values that "
@@ -85,14 +92,14 @@ def _read(kind: str, section: YamlValue) -> FileReading:
     return FileReading(clusters, [*findings, *unused_keys(section, _OBJECT_KEYS, misplaced)])
 
 
-def _ray_cluster(owner: YamlValue, spec: YamlValue) -> FileReading:
-    cluster, findings = read_section(owner, spec, "KubeRay RayCluster")
+def _ray_cluster(manifest: YamlValue, spec: YamlValue) -> FileReading:
+    cluster, findings = read_cluster_spec(manifest, spec, "KubeRay RayCluster")
     return FileReading([cluster], findings)
 
 
-def _ray_service(owner: YamlValue, spec: YamlValue) -> FileReading:
-    cluster, findings = read_section(
-        owner, required(spec, "rayClusterConfig"), "KubeRay RayService"
+def _ray_service(manifest: YamlValue, spec: YamlValue) -> FileReading:
+    cluster, findings = read_cluster_spec(
+        manifest, required(spec, "rayClusterConfig"), "KubeRay RayService"
     )
     serve, demands, found = read_serve_config(spec["serveConfigV2"])
     findings += [*found, *_outer_findings(spec, _SERVICE_KEYS, "rayClusterConfig")]
@@ -101,23 +108,23 @@ def _ray_service(owner: YamlValue, spec: YamlValue) -> FileReading:
     return _with_workload(cluster._replace(serve=serve), demands, findings)
 
 
-def _ray_job(owner: YamlValue, spec: YamlValue) -> FileReading:
+def _ray_job(manifest: YamlValue, spec: YamlValue) -> FileReading:
     findings = [*job.job_findings(spec), *_outer_findings(spec, job.JOB_KEYS, "rayClusterSpec")]
     if spec["clusterSelector"].content and not spec["rayClusterSpec"].given:
         elsewhere = warning(
             spec["clusterSelector"],
-            f"job {name_of(owner['metadata'])} has no cluster of its own: it runs on the one "
+            f"job {name_of(manifest['metadata'])} has no cluster of its own: it runs on the one "
             "that clusterSelector names",
             "Give Roost that cluster's manifest.",
         )
         return FileReading([], [*findings, elsewhere])
     section = required(spec, "rayClusterSpec")
-    cluster, found = read_section(owner, section, "KubeRay RayJob", job.submitter(spec))
+    cluster, found = read_cluster_spec(manifest, section, "KubeRay RayJob", job.submitter(spec))
     return _with_workload(cluster, [job.entrypoint(spec)], findings + found)
 
 
-def _ray_cron_job(owner: YamlValue, spec: YamlValue) -> FileReading:
-    clusters, findings = _ray_job(owner, required(spec, "jobTemplate"))
+def _ray_cron_job(manifest: YamlValue, spec: YamlValue) -> FileReading:
+    clusters, findings = _ray_job(manifest, required(spec, "jobTemplate"))
     findings += _outer_findings(spec, _CRON_KEYS, "jobTemplate.rayClusterSpec")
     return FileReading([each._replace(format="KubeRay RayCronJob") for each in clusters], findings)
 
@@ -125,13 +132,17 @@ def _ray_cron_job(owner: YamlValue, spec: YamlValue) -> FileReading:
 def _with_workload(
     cluster: ClusterConfig, demands: list[ManifestDemand], findings: list[Finding]
 ) -> FileReading:
+    """Add the manifest's own demands to its cluster, and check that they fit."""
     workload = tuple(demand.entry for demand in demands if demand.entry.times)
     findings += fit_findings(cluster.spec, demands, cluster.detects_cpu)
     return FileReading([cluster._replace(workload=workload)], findings)
 
 
 def _outer_findings(spec: YamlValue, known: Sequence[str], cluster_key: str) -> Iterator[Finding]:
-    """These kinds gain keys with each release of KubeRay, so an unknown one may well be right."""
+    """Yield warnings about the spec of a kind that has its cluster under `cluster_key`.
+
+    These kinds gain keys with each release of KubeRay, so only misspelt keys count as unknown.
+    """
     yield from misspelt_keys(spec, known)
     for key in _CLUSTER_ONLY_KEYS:
         if spec[key].given:

@@ -1,18 +1,19 @@
-"""A RayService's serveConfigV2: what it deploys, and the replicas that this starts with."""
+"""Reads a RayService's serveConfigV2: what it deploys, and the replicas that it starts with."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
 from roost.config.documents import parse_embedded
-from roost.config.findings import Finding
-from roost.config.keys import misspelt_keys, mistake, required, unused_keys, warning
+from roost.config.findings import Finding, error_finding, warning
+from roost.config.keys import misspelt_keys, required, unused_keys
 from roost.config.kuberay import MAX_ENTRIES, applications
-from roost.config.kuberay.applications import ServeConfig
 from roost.config.kuberay.demands import ManifestDemand, units_of
-from roost.config.kuberay.startup import environment_installs
+from roost.config.kuberay.installs import environment_installs
 from roost.config.quantity import LEAST_LIKELY_BYTES
+from roost.config.serve_config import ServeConfig
 from roost.config.value import YamlValue
 from roost.core.fit.resources import check_fits_group
 from roost.core.model.errors import InvalidInput
@@ -44,33 +45,36 @@ _ACTOR_KEYS = (
     "runtime_env",
 )
 _SCALING_KEYS = ("min_replicas", "max_replicas", "initial_replicas")
-_INTO_A_DEPLOYMENT = dict.fromkeys(
+_APPLICATION_KEYS_WITHOUT_EFFECT = dict.fromkeys(
     ("num_replicas", "autoscaling_config", "ray_actor_options", "placement_group_bundles"),
     "Move it into an entry of the application's deployments.",
 )
+# Keys that bear on placement and that Roost lacks. They are passed on, for Serve to refuse by name.
+_UNPLANNED_DEPLOYMENT_KEYS = ("gang_scheduling_config", "deployment_actors")
+_UNPLANNED_ACTOR_KEYS = ("fallback_strategy", "object_store_memory")
 _NOT_PLANNED = "Roost plans without it: check by hand what it needs."
 _DEPLOYMENT_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys(_ACTOR_KEYS, "Move it under ray_actor_options."),
     **dict.fromkeys(_SCALING_KEYS, "Move it under autoscaling_config."),
-    **dict.fromkeys(("gang_scheduling_config", "deployment_actors"), _NOT_PLANNED),
+    **dict.fromkeys(_UNPLANNED_DEPLOYMENT_KEYS, _NOT_PLANNED),
 }
 _ACTOR_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys(_DEPLOYMENT_KEYS, "Move it up, beside ray_actor_options."),
-    **dict.fromkeys(("fallback_strategy", "object_store_memory"), _NOT_PLANNED),
+    **dict.fromkeys(_UNPLANNED_ACTOR_KEYS, _NOT_PLANNED),
 }
 _REMOVE = "Remove it."
 _LOGGING = {"logging_config": "Configure logging in the application's code."}
-_CONFIG_PASSED_OVER = {
+_CONFIG_IGNORED = {
     **dict.fromkeys(("controller_options", "tracing_config"), _REMOVE),
     "grpc_options": "Serve answers only HTTP here.",
     **_LOGGING,
 }
-_APPLICATION_PASSED_OVER = {
+_APPLICATION_IGNORED = {
     **dict.fromkeys(("autoscaling_policy", "external_scaler_enabled"), _REMOVE),
     **dict.fromkeys(("host", "port"), "Move it under http_options."),
     **_LOGGING,
 }
-_DEPLOYMENT_PASSED_OVER = {
+_DEPLOYMENT_IGNORED = {
     **dict.fromkeys(("backpressure_config", "request_router_config"), _REMOVE),
     **dict.fromkeys(("rolling_update_percentage", "max_surge_percent"), _REMOVE),
     "max_concurrent_queries": "Rename it to max_ongoing_requests.",
@@ -79,44 +83,45 @@ _DEPLOYMENT_PASSED_OVER = {
 }
 _ACCELERATOR_SHARE = ONE // 1000
 _AUTO_MAX_REPLICAS = 100
-_MOST_PER_NODE = 100
+_MAX_REPLICAS_PER_NODE = 100
 
 
-def read_serve_config(holder: YamlValue) -> tuple[ServeConfig, list[ManifestDemand], list[Finding]]:
-    config = parse_embedded(holder)
+def read_serve_config(string: YamlValue) -> tuple[ServeConfig, list[ManifestDemand], list[Finding]]:
+    """Parse the YAML in a serveConfigV2 into its config, a demand per deployment, and findings."""
+    config = parse_embedded(string)
     if (capacity := config["target_capacity"].number(default=100)) > 100:
         raise config["target_capacity"].error("target_capacity is a percentage, of at most 100")
     demands: dict[str, ManifestDemand] = {}
     findings = list(
         unused_keys(config, _CONFIG_KEYS, {"deployments": "Move it into an application."})
     )
-    passed_over = list(applications.passed_over(config, _CONFIG_PASSED_OVER))
+    ignored_keys = list(applications.ignored_keys(config, _CONFIG_IGNORED))
     sections, deployed = config["applications"].items(MAX_ENTRIES), []
     for application in sections:
         prefix, overrides = application["name"].text("default"), {}
         findings += _application_findings(application, prefix)
-        passed_over += applications.passed_over(application, _APPLICATION_PASSED_OVER)
+        ignored_keys += applications.ignored_keys(application, _APPLICATION_IGNORED)
         for section in application["deployments"].items(MAX_ENTRIES):
             name = f"{prefix}/{required(section, 'name').text()}"
-            deployment = _Deployment(name, section)
+            deployment = _DeploymentReader(name, section)
             demand = deployment.demand(capacity)
             overrides[section["name"].text()] = deployment.overrides()
             findings += deployment.findings
-            passed_over += applications.passed_over(section, _DEPLOYMENT_PASSED_OVER)
+            ignored_keys += applications.ignored_keys(section, _DEPLOYMENT_IGNORED)
             if (first := demands.setdefault(name, demand)) is not demand:
-                message = f"the deployment on line {first.place.line} is also called {name}"
-                findings.append(mistake(section, message, "Give it a name of its own."))
+                message = f"the deployment on line {first.location.line} is also called {name}"
+                findings.append(error_finding(section, message, "Give it a name of its own."))
             if len(demands) > MAX_ENTRIES:
                 raise section.error(f"there are more deployments than the limit of {MAX_ENTRIES:,}")
         deployed.append(applications.read_application(application, overrides))
-    findings += applications.clashes(sections, deployed)
+    findings += applications.clash_warnings(sections, deployed)
     http_options = applications.http_options_of(config)
-    serve = ServeConfig(deployed, http_options, float(capacity), passed_over)
+    serve = ServeConfig(deployed, http_options, float(capacity), ignored_keys)
     return serve, list(demands.values()), findings
 
 
 def _application_findings(application: YamlValue, name: str) -> Iterator[Finding]:
-    yield from unused_keys(application, _APPLICATION_KEYS, _INTO_A_DEPLOYMENT)
+    yield from unused_keys(application, _APPLICATION_KEYS, _APPLICATION_KEYS_WITHOUT_EFFECT)
     yield from environment_installs(application["runtime_env"], f"a replica of {name}")
     if not application["deployments"].items():
         yield warning(
@@ -128,7 +133,9 @@ def _application_findings(application: YamlValue, name: str) -> Iterator[Finding
         )
 
 
-class _Deployment:
+class _DeploymentReader:
+    """Reads one entry of an application's `deployments`, and collects its `findings`."""
+
     def __init__(self, name: str, section: YamlValue) -> None:
         self._name = name
         self._section = section
@@ -141,16 +148,18 @@ class _Deployment:
         ]
 
     def demand(self, capacity: Decimal) -> ManifestDemand:
-        replicas = scaled(self._replicas(), capacity)
+        """Return the replicas that the deployment starts with, at a target_capacity in percent."""
+        replicas = scale_replicas(self._replicas(), capacity)
         actor, bundles = self._actor(), self._bundles()
         entry: WorkloadTasks | WorkloadGroups
         if bundles:
             self._check_bundles(actor, bundles)
-            with (strategy := self._section["placement_group_strategy"]).blamed():
+            strategy = self._section["placement_group_strategy"]
+            with strategy.locating_errors():
                 entry = WorkloadGroups(
-                    self._name, bundles, Strategy.parse(strategy.text("PACK")), replicas
+                    self._name, bundles, Strategy.parse(strategy.text(Strategy.PACK)), replicas
                 )
-        elif self._one_to_a_node(actor, replicas):
+        elif self._spreads_one_per_node(actor, replicas):
             entry = WorkloadGroups(self._name, (actor,) * replicas, Strategy.STRICT_SPREAD)
         else:
             entry = WorkloadTasks(self._name, actor, replicas)
@@ -158,11 +167,13 @@ class _Deployment:
         return ManifestDemand(entry, self._section, f"a replica of {self._name}", stated)
 
     def overrides(self) -> dict[str, Any]:
-        """Amounts and counts are read as `demand` reads them, so the plan is what gets deployed."""
+        """Return the options that the file sets, in the form that `Deployment.options` takes.
+
+        Amounts and counts are read as `demand` reads them, so that the plan is what gets deployed.
+        """
         section = self._section
-        keys = [key for key in _DEPLOYMENT_KEYS if key not in ("name", *_DEPLOYMENT_PASSED_OVER)]
-        # Serve refuses these by name.
-        keys += [key for key, fix in _DEPLOYMENT_KEYS_WITHOUT_EFFECT.items() if fix == _NOT_PLANNED]
+        keys = [key for key in _DEPLOYMENT_KEYS if key not in ("name", *_DEPLOYMENT_IGNORED)]
+        keys += _UNPLANNED_DEPLOYMENT_KEYS
         given: dict[str, Any] = {key: section[key].plain() for key in keys if section[key].given}
         for key in given.keys() & {"num_replicas", "max_replicas_per_node"}:
             given[key] = "auto" if given[key] == "auto" else int(section[key].number())
@@ -181,11 +192,7 @@ class _Deployment:
     def _actor_options(self) -> dict[str, Any]:
         readers = {
             **dict.fromkeys(("num_cpus", "num_gpus", "memory"), _number),
-            **{
-                key: YamlValue.plain
-                for key, fix in _ACTOR_KEYS_WITHOUT_EFFECT.items()
-                if fix == _NOT_PLANNED
-            },
+            **dict.fromkeys(_UNPLANNED_ACTOR_KEYS, YamlValue.plain),
             "resources": _numbers,
             "accelerator_type": YamlValue.text,
             "label_selector": _texts,
@@ -195,25 +202,31 @@ class _Deployment:
         return {key: read(options[key]) for key, read in readers.items() if options[key].given}
 
     def _replicas(self) -> int:
+        """Return how many replicas the deployment starts with at full capacity."""
         number, scaling = self._section["num_replicas"], self._section["autoscaling_config"]
         auto = number.content == "auto"
         if number.given and not auto:
             if scaling.content:
                 fix = "Remove one of the two, or write num_replicas: auto."
-                self._refuse(number, "a number for num_replicas beside autoscaling_config", fix)
+                self._add_refusal(
+                    number, "a number for num_replicas beside autoscaling_config", fix
+                )
             return number.count(1, MAX_WORKERS)
         least = scaling["min_replicas"].count(1, MAX_WORKERS)
         most = scaling["max_replicas"].count(_AUTO_MAX_REPLICAS if auto else 1, MAX_WORKERS)
         initial = scaling["initial_replicas"].count(least, MAX_WORKERS)
         if least > most:
             what = f"min_replicas ({least}) above max_replicas ({most})"
-            self._refuse(scaling["min_replicas"], what, f"Set max_replicas to at least {least}.")
+            self._add_refusal(
+                scaling["min_replicas"], what, f"Set max_replicas to at least {least}."
+            )
         elif not least <= initial <= most:
             what = f"initial_replicas ({initial}) outside min_replicas and max_replicas"
-            self._refuse(scaling["initial_replicas"], what, f"Keep it from {least} to {most}.")
+            self._add_refusal(scaling["initial_replicas"], what, f"Keep it from {least} to {most}.")
         return min(max(initial, least), most)
 
     def _actor(self) -> Shape:
+        """Return the shape of one replica's actor."""
         options = self._options
         amounts = self._amounts(options["resources"])
         amounts[CPU] = units_of(options["num_cpus"], default=1)
@@ -226,6 +239,7 @@ class _Deployment:
         return _shape(amounts, options, options["label_selector"])
 
     def _bundles(self) -> tuple[Shape, ...]:
+        """Return the bundles of one replica's placement group, or none if it has no group."""
         section = self._section["placement_group_bundles"]
         labels = self._section["placement_group_bundle_label_selector"]
         if not (entries := section.items(MAX_BUNDLES)):
@@ -242,36 +256,40 @@ class _Deployment:
             _shape(self._amounts(entry), entry, selector)
             for entry, selector in zip(entries, selectors, strict=True)
         )
-        with section.blamed():
+        with section.locating_errors():
             check_bundles(bundles)
         return bundles
 
     def _check_bundles(self, actor: Shape, bundles: tuple[Shape, ...]) -> None:
         if (per_node := self._section["max_replicas_per_node"]).given:
             what = "max_replicas_per_node beside placement_group_bundles"
-            self._refuse(per_node, what, "Remove one of the two.")
+            self._add_refusal(per_node, what, "Remove one of the two.")
         try:
             check_fits_group(actor, bundles, 0)
         except InvalidInput as error:
             # With no options here, the application's code may set ones that fit.
-            finding = mistake if self._options.content else warning
-            place = self._section["placement_group_bundles"]
+            finding = error_finding if self._options.content else warning
+            location = self._section["placement_group_bundles"]
             fix = "Enlarge the first bundle, or ask for less under ray_actor_options."
-            self.findings.append(finding(place, f"a replica of {self._name}: {error}", fix))
+            self.findings.append(finding(location, f"a replica of {self._name}: {error}", fix))
 
-    def _one_to_a_node(self, actor: Shape, replicas: int) -> bool:
-        """Whether max_replicas_per_node binds, and a STRICT_SPREAD group can stand for it."""
-        if not (place := self._section["max_replicas_per_node"]).given:
+    def _spreads_one_per_node(self, actor: Shape, replicas: int) -> bool:
+        """True if max_replicas_per_node limits the replicas, and STRICT_SPREAD can express it.
+
+        A limit that cannot be expressed is left out of the plan, with a warning.
+        """
+        if not (location := self._section["max_replicas_per_node"]).given:
             return False
-        if not (most := place.count(1, _MOST_PER_NODE)):
-            raise place.error(f"{place.name} must be at least 1")
+        if not (most := location.count(1, _MAX_REPLICAS_PER_NODE)):
+            raise location.error(f"{location.name} must be at least 1")
         if replicas <= most:
             return False
         if most == 1 and actor.amounts and replicas <= MAX_BUNDLES:
             return True
         message = f"the plan for {self._name} leaves out max_replicas_per_node"
-        fix = f"See that the cluster can have {-(-replicas // most):,} nodes that hold a replica."
-        self.findings.append(warning(place, message, fix))
+        nodes = math.ceil(replicas / most)
+        fix = f"See that the cluster can have {nodes:,} nodes that hold a replica."
+        self.findings.append(warning(location, message, fix))
         return False
 
     def _amounts(self, section: YamlValue) -> dict[str, int]:
@@ -281,18 +299,22 @@ class _Deployment:
         }
 
     def _memory(self, value: YamlValue) -> int:
-        """Serve takes only a number of bytes."""
+        """Return an amount of memory in units. Serve takes only a plain number of bytes."""
         if 0 < (units := units_of(value)) < LEAST_LIKELY_BYTES * ONE:
             message = f"{self._name}: memory is only {value.content} bytes"
             self.findings.append(warning(value, message, "Write it in bytes: 1Gi is 1073741824."))
         return units
 
-    def _refuse(self, place: YamlValue, what: str, fix: str) -> None:
-        self.findings.append(mistake(place, f"{self._name} has {what}, which Serve refuses", fix))
+    def _add_refusal(self, location: YamlValue, what: str, fix: str) -> None:
+        """Add an error about something in the deployment that Serve refuses."""
+        self.findings.append(
+            error_finding(location, f"{self._name} has {what}, which Serve refuses", fix)
+        )
 
 
 def _number(value: YamlValue) -> float:
-    return int(number) if (number := value.number()) == int(number) else float(number)
+    number = value.number()
+    return int(number) if number == int(number) else float(number)
 
 
 def _numbers(section: YamlValue) -> dict[str, float]:
@@ -303,16 +325,16 @@ def _texts(section: YamlValue) -> dict[str, str]:
     return {key: value.text() for key, value in section.entries().items()}
 
 
-def _shape(amounts: dict[str, int], place: YamlValue, selector: YamlValue) -> Shape:
+def _shape(amounts: dict[str, int], location: YamlValue, selector: YamlValue) -> Shape:
     texts = _texts(selector)
-    with selector.blamed():
+    with selector.locating_errors():
         requirements = Shape.of({}, texts).selector
-    with place.blamed():
+    with location.locating_errors():
         return Shape.of(amounts)._replace(selector=requirements)
 
 
-def scaled(replicas: int, percent: Decimal) -> int:
-    """Half rounds up, and only zero gives zero."""
+def scale_replicas(replicas: int, percent: Decimal) -> int:
+    """Return `percent` of a count of replicas. A half rounds up, and only zero gives zero."""
     if not replicas or not percent:
         return 0
     return max(int((replicas * percent / 100).to_integral_value(ROUND_HALF_UP)), 1)

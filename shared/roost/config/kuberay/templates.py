@@ -1,4 +1,7 @@
-"""The pod template of a node type, whichever form of file it came from."""
+"""Recovers a node type's pod template from a spec, whichever format of file it came from.
+
+The Kubernetes provider builds its pods from these.
+"""
 
 import json
 from collections import Counter
@@ -14,13 +17,13 @@ _LEGACY_SIZES = {CPU: "cpu", MEMORY: "memory", GPU: "nvidia.com/gpu"}
 
 
 def template_of(node_type: NodeType) -> dict[str, Any]:
-    """A new copy, which has at least one container."""
+    """Return a new copy of a node type's pod template, which has at least one container."""
     config = json.loads(node_type.node_config_json or "{}")
     if "podType" in config:
         return _from_pod_type(config["podType"])
     template: dict[str, Any] = config.get("template", config)
     try:
-        read_pod(_value(template))
+        read_pod(_as_yaml_value(template))
     except InvalidInput:
         raise InvalidInput(
             f"node type {node_type.name} has no pod template: give its node_config a pod's `spec`, "
@@ -33,11 +36,12 @@ def template_of(node_type: NodeType) -> dict[str, Any]:
 
 
 def requests_of(pod: dict[str, Any]) -> Counter[str]:
-    """What a pod or a template asks of Kubernetes, in units."""
-    return read_pod(_value({"spec": pod["spec"]})).reserved
+    """Return what a pod or a template requests of Kubernetes, in units."""
+    return read_pod(_as_yaml_value({"spec": pod["spec"]})).effective_requests
 
 
 def _from_pod_type(pod_type: dict[str, Any]) -> dict[str, Any]:
+    """Build a template from a podType of the legacy Helm chart."""
     sizes = {name: pod_type[key] for key, name in _LEGACY_SIZES.items() if key in pod_type}
     container = {
         "name": "ray-node",
@@ -48,9 +52,9 @@ def _from_pod_type(pod_type: dict[str, Any]) -> dict[str, Any]:
     return {"spec": {"containers": [container], **placement}}
 
 
-def _value(plain: object) -> YamlValue:
+def _as_yaml_value(plain: object) -> YamlValue:
     if isinstance(plain, dict):
-        return YamlValue("a pod", 1, {key: _value(each) for key, each in plain.items()})
+        return YamlValue("a pod", 1, {key: _as_yaml_value(each) for key, each in plain.items()})
     if isinstance(plain, list):
-        return YamlValue("a pod", 1, [_value(each) for each in plain])
+        return YamlValue("a pod", 1, [_as_yaml_value(each) for each in plain])
     return YamlValue("a pod", 1, None if plain is None else str(plain))

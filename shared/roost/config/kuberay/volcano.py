@@ -1,4 +1,7 @@
-"""What a manifest asks of Volcano."""
+"""Decides from a spec whether a cluster's pods are scheduled by Volcano, and in which queue.
+
+The Kubernetes provider and `roost up` ask. The labels that say so are defined here too.
+"""
 
 import contextlib
 import json
@@ -15,21 +18,21 @@ QUEUE_LABEL = "volcano.sh/queue-name"
 PRIORITY_LABEL = "ray.io/priority-class-name"
 GANG_LABEL = "ray.io/gang-scheduling-enabled"
 GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
-# With one of these, a template has made its own arrangements with Volcano.
-_OWN_ARRANGEMENTS = (GROUP_ANNOTATION, "scheduling.volcano.sh/")
+# A template with an annotation that starts like one of these deals with Volcano by itself.
+_VOLCANO_ANNOTATIONS = (GROUP_ANNOTATION, "scheduling.volcano.sh/")
 
 
-class Owner(NamedTuple):
-    """Of a gang."""
+class GangMetadata(NamedTuple):
+    """The name, labels and annotations that a cluster's PodGroup is made from."""
 
     name: str
-    # Only its queue and its priority class.
+    # Only the labels that name the queue and the priority class.
     labels: dict[str, str]
     annotations: dict[str, str]
 
 
-def owner_of(spec: ClusterSpec) -> Owner | None:
-    """None for a cluster that does not use Volcano."""
+def owner_of(spec: ClusterSpec) -> GangMetadata | None:
+    """Return the metadata of a cluster's gang, or None if the cluster does not use Volcano."""
     if spec.provider != KUBERNETES_PROVIDER:
         return None
     settings = spec.provider_settings
@@ -42,22 +45,26 @@ def owner_of(spec: ClusterSpec) -> Owner | None:
         asked = bool(passed_on or (workers and all(map(_names_volcano, workers))))
     if not asked:
         return None
-    return Owner(spec.name, passed_on, _as_text(settings.get("annotations")))
+    return GangMetadata(spec.name, passed_on, _as_text(settings.get("annotations")))
 
 
 def _names_volcano(node_type: NodeType) -> bool:
+    """True if a type's pods name Volcano as their scheduler, and leave the PodGroup to Roost."""
     # The provider asks several times a second, and most templates need not be read.
     if SCHEDULER not in node_type.node_config_json:
         return False
     with contextlib.suppress(InvalidInput, AttributeError):
         template = template_of(node_type)
         annotations = _as_text((template.get("metadata") or {}).get("annotations"))
-        arranged = any(key.startswith(_OWN_ARRANGEMENTS) for key in annotations)
-        return template["spec"].get("schedulerName") == SCHEDULER and not arranged
+        has_own_group = any(key.startswith(_VOLCANO_ANNOTATIONS) for key in annotations)
+        return template["spec"].get("schedulerName") == SCHEDULER and not has_own_group
     return False
 
 
 def _as_text(entries: object) -> dict[str, str]:
-    """YAML reads an unquoted `true` or `1` as no text, and Kubernetes takes nothing else."""
+    """Return labels or annotations with every value as a string, as Kubernetes requires.
+
+    YAML reads an unquoted `true` or `1` as a boolean or a number.
+    """
     pairs = entries.items() if isinstance(entries, dict) else ()
     return {k: v if isinstance(v, str) else json.dumps(v) for k, v in pairs if v is not None}

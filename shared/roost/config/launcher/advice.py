@@ -1,11 +1,11 @@
-"""Warnings about a launcher file's keys and commands."""
+"""Warns about a launcher file's unknown or misplaced keys, and its slow or ignored commands."""
 
 import re
 from collections.abc import Iterator
 
-from roost.config.findings import Finding
-from roost.config.keys import ONLY_FOR_ROOST, misspelt_keys, unused_keys, warning
-from roost.config.launcher.forms import LEGACY_KEYS, Form
+from roost.config.findings import Finding, warning
+from roost.config.keys import ONLY_FOR_ROOST, misspelt_keys, unused_keys
+from roost.config.launcher.forms import LEGACY_KEYS, LauncherForm
 from roost.config.machines import CATALOGUES
 from roost.config.value import YamlValue
 from roost.core.model.providers import AWS_PROVIDER, PROVIDERS
@@ -20,16 +20,16 @@ _CLUSTER_KEYS = (
     *("setup_commands", "head_setup_commands", "worker_setup_commands"),
     *("head_start_ray_commands", "worker_start_ray_commands"),
 )
-_ROOSTS_OWN = ("price", "suspend", "hosts")
+_ROOST_ONLY_KEYS = ("price", "suspend", "hosts")
 _TYPE_KEYS = (
     *("resources", "labels", "min_workers", "max_workers", "idle_timeout_s", "node_config"),
-    *_ROOSTS_OWN,
+    *_ROOST_ONLY_KEYS,
     *("docker", "initialization_commands", "worker_setup_commands"),
 )
 _MOVE_TO_TYPE = "Move it into a node type under available_node_types."
 _CLUSTER_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys(("min_workers", "resources", "labels"), _MOVE_TO_TYPE),
-    **dict.fromkeys(_ROOSTS_OWN, f"{_MOVE_TO_TYPE} {ONLY_FOR_ROOST}"),
+    **dict.fromkeys(_ROOST_ONLY_KEYS, f"{_MOVE_TO_TYPE} {ONLY_FOR_ROOST}"),
     **dict.fromkeys(LEGACY_KEYS, "Move it into each node type's node_config."),
     **dict.fromkeys(
         ("autoscaling_mode", "target_utilization_fraction"),
@@ -48,9 +48,9 @@ _TYPE_KEYS_WITHOUT_EFFECT = {
     "upscaling_speed": "Move it to the top level.",
     "launch_timeout_s": "Move it under provider.",
 }
-_SET_UP_KEYS = ("initialization_commands", "setup_commands", "worker_setup_commands")
+_SETUP_KEYS = ("initialization_commands", "setup_commands", "worker_setup_commands")
 _MACHINE_KEYS = (
-    *(*_SET_UP_KEYS, "head_setup_commands", "docker", "file_mounts", "cluster_synced_files"),
+    *(*_SETUP_KEYS, "head_setup_commands", "docker", "file_mounts", "cluster_synced_files"),
     *("head_start_ray_commands", "worker_start_ray_commands"),
 )
 _INSTALL = re.compile(
@@ -59,25 +59,30 @@ _INSTALL = re.compile(
 _RESOURCE_FLAG = re.compile(r"--(?:num-cpus|num-gpus|memory|resources|labels)\b(?!-)")
 
 
-def advice(document: YamlValue, form: Form, provider: str) -> Iterator[Finding]:
+def advice(document: YamlValue, form: LauncherForm, provider: str) -> Iterator[Finding]:
+    """Yield the warnings about a launcher file's keys and commands."""
     yield from unused_keys(document, _CLUSTER_KEYS + form.own_keys, _CLUSTER_KEYS_WITHOUT_EFFECT)
-    # A provider's other keys are its own business.
+    # Each provider has keys of its own, so only misspellings of the common ones are reported.
     yield from misspelt_keys(document["provider"], ("type", "launch_timeout_s"), cutoff=0.75)
     for key in ("head_start_ray_commands", "worker_start_ray_commands"):
-        yield from _resource_flags(document[key])
+        yield from _resource_flag_warnings(document[key])
     sections = {"every new node": document}
     for name, declared in form.types.items():
-        yield from unused_keys(declared.entry, _TYPE_KEYS, _TYPE_KEYS_WITHOUT_EFFECT, _ROOSTS_OWN)
+        yield from unused_keys(
+            declared.entry, _TYPE_KEYS, _TYPE_KEYS_WITHOUT_EFFECT, _ROOST_ONLY_KEYS
+        )
         sections[f"every new {name} node"] = declared.entry
     for nodes, section in sections.items():
         # A file for a provider that Roost lacks is run by Ray, which does set machines up.
         if provider in PROVIDERS and provider != AWS_PROVIDER:
-            yield from _never_set_up(section, provider)
+            yield from _ignored_setup(section, provider)
         else:
-            yield from (found for key in _SET_UP_KEYS for found in _installs(section[key], nodes))
+            for key in _SETUP_KEYS:
+                yield from _install_warnings(section[key], nodes)
 
 
-def _never_set_up(section: YamlValue, provider: str) -> Iterator[Finding]:
+def _ignored_setup(section: YamlValue, provider: str) -> Iterator[Finding]:
+    """Warn about each key that sets a machine up, under a provider that sets none up."""
     for key in _MACHINE_KEYS:
         if section[key].content:
             yield warning(
@@ -87,7 +92,8 @@ def _never_set_up(section: YamlValue, provider: str) -> Iterator[Finding]:
             )
 
 
-def _installs(commands: YamlValue, nodes: str) -> Iterator[Finding]:
+def _install_warnings(commands: YamlValue, nodes: str) -> Iterator[Finding]:
+    """Warn about the first command that installs packages, as it delays the start of `nodes`."""
     for command in _commands(commands):
         # What follows || runs only where the package is missing.
         if install := _INSTALL.search(command.script().partition("||")[0]):
@@ -99,7 +105,8 @@ def _installs(commands: YamlValue, nodes: str) -> Iterator[Finding]:
             return
 
 
-def _resource_flags(commands: YamlValue) -> Iterator[Finding]:
+def _resource_flag_warnings(commands: YamlValue) -> Iterator[Finding]:
+    """Warn about `ray start` flags that declare resources or labels, which Roost does not read."""
     for command in _commands(commands):
         if flag := _RESOURCE_FLAG.search(command.script()):
             yield warning(
@@ -110,6 +117,9 @@ def _resource_flags(commands: YamlValue) -> Iterator[Finding]:
 
 
 def _commands(section: YamlValue) -> list[YamlValue]:
-    """One that is not text is no reason to refuse a file that may only be planned with."""
+    """Return the commands that are text.
+
+    Others are skipped and not refused, as the file may only be used for planning.
+    """
     items = section.items() if isinstance(section.content, list) else [section]
     return [item for item in items if isinstance(item.content, str)]

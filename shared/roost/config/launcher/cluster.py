@@ -1,15 +1,14 @@
-"""From a launcher file's node types and settings to its spec."""
+"""Builds the cluster spec of a launcher file from its node types and settings."""
 
 import json
 import math
 from collections.abc import Mapping
 
-from roost.config.findings import Finding
-from roost.config.keys import mistake, warning
+from roost.config.findings import Finding, error_finding, warning
 from roost.config.launcher import aws
 from roost.config.launcher.advice import advice
-from roost.config.launcher.forms import Declared, Form, form_of
-from roost.config.launcher.offers import read_offer
+from roost.config.launcher.forms import DeclaredType, LauncherForm, form_of
+from roost.config.launcher.node_resources import read_node_resources
 from roost.config.reading import ClusterConfig, FileReading
 from roost.config.value import YamlValue
 from roost.core.model.providers import AWS_PROVIDER, PROCESS_PROVIDER
@@ -22,24 +21,30 @@ _PROVIDER_ALIASES = {"fake_multinode": PROCESS_PROVIDER}
 
 
 def read(document: YamlValue) -> FileReading:
-    """Where a minimum passes a cap, the spec has that cap raised, as the error's fix says."""
+    """Read a launcher file.
+
+    Where a minimum is above a cap, the finding is an error, and the spec has that cap raised as the
+    error's fix says.
+    """
     provider, speed = document["provider"], document["upscaling_speed"]
-    kind = provider["type"].text(PROCESS_PROVIDER)
+    written_provider = provider["type"].text(PROCESS_PROVIDER)
     if provider["launch_timeout_s"].number(default=1) == 0:
         raise provider["launch_timeout_s"].error("provider.launch_timeout_s must be above zero")
-    with speed.blamed():
+    with speed.locating_errors():
         speed_units = to_units(speed.number(default=1), speed.name)
-    form = form_of(document, kind)
-    own_kind = _PROVIDER_ALIASES.get(kind, kind)
-    findings = [*form.findings, *advice(document, form, own_kind)]
+    form = form_of(document, written_provider)
+    provider_name = _PROVIDER_ALIASES.get(written_provider, written_provider)
+    findings = [*form.findings, *advice(document, form, provider_name)]
     configs = {
-        name: aws.node_config(document, each) if kind == AWS_PROVIDER else _plain(each.node_config)
+        name: aws.node_config(document, each)
+        if written_provider == AWS_PROVIDER
+        else _plain(each.node_config)
         for name, each in form.types.items()
     }
     node_types = tuple(_node_type(name, form, configs[name], findings) for name in form.types)
     settings = _plain(provider, "type", "launch_timeout_s", aws.CREDENTIALS_KEY)
-    if kind == AWS_PROVIDER:
-        settings |= aws.own_settings(provider)
+    if written_provider == AWS_PROVIDER:
+        settings |= aws.roost_settings(provider)
         workers = [form.types[each.name] for each in node_types if each.max_workers]
         findings += aws.advice(document, workers)
     elif (give_up := provider[aws.GIVE_UP_KEY]).given:
@@ -50,14 +55,14 @@ def read(document: YamlValue) -> FileReading:
         node_types=node_types,
         max_workers=_cluster_cap(document["max_workers"], form, node_types, findings),
         upscaling_speed=speed_units,
-        idle_timeout_ms=_or(
+        idle_timeout_ms=_or_default(
             _scaled(document["idle_timeout_minutes"], 60_000), ClusterSpec.idle_timeout_ms
         ),
-        launch_timeout_ms=_or(
+        launch_timeout_ms=_or_default(
             _scaled(provider["launch_timeout_s"], 1000), ClusterSpec.launch_timeout_ms
         ),
-        provider=own_kind,
-        provider_config_json=_json(settings),
+        provider=provider_name,
+        provider_config_json=_to_json(settings),
     )
     parts = ("Ray cluster launcher", provider["type"].text(), form.note)
     lines = {name: declared.entry.line for name, declared in form.types.items()}
@@ -66,22 +71,23 @@ def read(document: YamlValue) -> FileReading:
 
 
 def read_price(value: YamlValue) -> int | None:
-    """In millionths."""
+    """Return a price in millionths, or None if it is left out."""
     return _scaled(value, MICROS)
 
 
 def _node_type(
-    name: str, form: Form, node_config: Mapping[str, object], findings: list[Finding]
+    name: str, form: LauncherForm, node_config: Mapping[str, object], findings: list[Finding]
 ) -> NodeType:
+    """Build one node type, and add what is wrong with it to `findings`."""
     declared, entry = form.types[name], form.types[name].entry
     entry.amounts()  # Refuses {price:2}, which YAML reads as no price.
     if not (hosts := entry["hosts"].count(1, MAX_WORKERS)):
         raise entry["hosts"].error(f"node type {name}: hosts must be at least 1")
-    resources, about_resources = read_offer(name, declared, head=name == form.head)
-    findings += about_resources
+    resources, resource_findings = read_node_resources(name, declared, head=name == form.head)
+    findings += resource_findings
     minimum = declared.min_workers.count(0, MAX_WORKERS)
     maximum = declared.max_workers.count(0 if name == form.head else form.max_workers, MAX_WORKERS)
-    with entry.blamed():
+    with entry.locating_errors():
         if (needed := NodeType(name, hosts=hosts).whole_replicas(minimum)) > maximum:
             findings += _minimum_too_high(name, declared, form, needed, maximum)
             maximum = needed
@@ -96,36 +102,43 @@ def _node_type(
             suspended=entry["suspend"].flag(),
             price_micros=read_price(entry["price"]),
             idle_timeout_ms=_scaled(entry["idle_timeout_s"], 1000),
-            node_config_json=_json(node_config),
+            node_config_json=_to_json(node_config),
         )
 
 
 def _minimum_too_high(
-    name: str, declared: Declared, form: Form, needed: int, maximum: int
+    name: str, declared: DeclaredType, form: LauncherForm, needed: int, maximum: int
 ) -> list[Finding]:
+    """Return the error for a type whose min_workers is above its max_workers."""
     if not declared.max_workers.given and name != form.head:
-        # Its maximum is the cluster's, whose own check says so.
+        # The type's maximum is the cluster's, and `_cluster_cap` reports that.
         return []
     minimum = declared.min_workers.count(0, MAX_WORKERS)
-    rounded = f", or {needed} in whole sets of hosts" * (needed != minimum)
+    rounded = f", or {needed} in whole sets of hosts" if needed != minimum else ""
     message = f"node type {name}: min_workers ({minimum}{rounded}) is above max_workers ({maximum})"
     if not declared.max_workers.given:
         message += ", which is 0 when left out of the head's type"
     fix = f"Set its max_workers to at least {needed}, or lower min_workers."
-    return [mistake(declared.min_workers, message, fix)]
+    return [error_finding(declared.min_workers, message, fix)]
 
 
 def _cluster_cap(
-    cap: YamlValue, form: Form, node_types: tuple[NodeType, ...], findings: list[Finding]
+    cap: YamlValue, form: LauncherForm, node_types: tuple[NodeType, ...], findings: list[Finding]
 ) -> int:
+    """Return the cluster's max_workers, raised to the sum of the minimums if it is below that.
+
+    Conflicts between the cap and the types' bounds are added to `findings`.
+    """
     uncapped = ClusterSpec("", form.head, node_types, max_workers=MAX_WORKERS**2)
     minimums = {name: bounds.minimum for name, bounds in uncapped.bounds.items()}
-    stated = f"the cluster's max_workers is {form.max_workers}" + " when left out" * (not cap.given)
+    stated = f"the cluster's max_workers is {form.max_workers}"
+    if not cap.given:
+        stated += " when left out"
     if (total := sum(minimums.values())) > form.max_workers:
         largest = form.types[max(minimums, key=minimums.__getitem__)].min_workers
         message = f"the node types' min_workers add up to {total}, but {stated}"
         fix = f"Set max_workers: {total} or more at the top level, or lower a min_workers."
-        findings.append(mistake(cap if cap.given else largest, message, fix))
+        findings.append(error_finding(cap if cap.given else largest, message, fix))
         return total
     for name, declared in form.types.items():
         most, hosts = uncapped.bounds[name].maximum, uncapped.types[name].hosts
@@ -138,7 +151,7 @@ def _cluster_cap(
 
 
 def _scaled(value: YamlValue, factor: int) -> int | None:
-    """A setting in a finer unit, rounded up so that only zero reads as zero."""
+    """Return a setting times `factor`, rounded up so that only zero gives zero."""
     if not value.given:
         return None
     if (number := value.number()) > _MAX_SETTING:
@@ -146,7 +159,7 @@ def _scaled(value: YamlValue, factor: int) -> int | None:
     return math.ceil(number * factor)
 
 
-def _or(setting: int | None, default: int) -> int:
+def _or_default(setting: int | None, default: int) -> int:
     return default if setting is None else setting
 
 
@@ -154,5 +167,5 @@ def _plain(section: YamlValue, *left_out: str) -> dict[str, object]:
     return {key: value.plain() for key, value in section.entries().items() if key not in left_out}
 
 
-def _json(content: Mapping[str, object]) -> str:
+def _to_json(content: Mapping[str, object]) -> str:
     return json.dumps(content, sort_keys=True) if content else ""

@@ -1,4 +1,8 @@
-"""What a cloud's instance type offers, worked out offline."""
+"""Looks up the resources of the clouds' instance types, without the network.
+
+`aws`, `gcp` and `azure` each know one cloud's names, and return a `MachineType`. The launcher
+reader and prices files reach them through `CATALOGUES`.
+"""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -8,10 +12,12 @@ from roost.config.machines.machine import MachineType
 
 
 class Catalogue(NamedTuple):
+    """One family of instance types: where a node_config names one, and how to look it up."""
+
     # The keys that lead from a node_config to the type's name.
     path: tuple[str, ...]
     find: Callable[[str], MachineType | None]
-    # Enough of them to suggest one in place of a slip.
+    # Returns known names, to suggest one for a misspelling. The list need not be complete.
     names: Callable[[], Collection[str]]
 
 
@@ -24,7 +30,7 @@ CATALOGUES = (
 
 
 def instance_type(node_config: object) -> str | None:
-    """The name that a node_config, as plain data, gives its machine."""
+    """Return the instance type that a node_config, as plain data, names."""
     for catalogue in CATALOGUES:
         found = node_config
         for key in catalogue.path:

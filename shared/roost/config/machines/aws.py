@@ -1,4 +1,4 @@
-"""EC2 instance types, from the table beside this file."""
+"""Looks up EC2 instance types in ec2.txt, the table beside this file."""
 
 from functools import cache
 from pathlib import Path
@@ -12,10 +12,13 @@ def find(name: str) -> MachineType | None:
 
 @cache
 def machines() -> dict[str, MachineType]:
+    """Return every instance type in the table, by name."""
     found = {}
     for line in Path(__file__).with_name("ec2.txt").read_text().splitlines():
+        if line.startswith("#"):
+            continue
         family, *sizes = line.split(",")
-        for size in () if line.startswith("#") else sizes:
+        for size in sizes:
             name, cpus, memory_mib, *accelerator = size.split(":")
             machine = MachineType(int(cpus), int(memory_mib))
             if accelerator:

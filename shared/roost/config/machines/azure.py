@@ -1,4 +1,4 @@
-"""Azure's common VM sizes: D, E and F by Azure's naming convention, and the N series by list."""
+"""Looks up Azure's common VM sizes: D, E and F by their naming convention, and N in a list."""
 
 import re
 from collections.abc import Collection
@@ -7,15 +7,15 @@ from roost.config.machines.machine import MIB_PER_GIB, MachineType
 
 # Before v3, the number in a D or E size's name was not its vCPUs.
 _NAME = re.compile(r"standard_([def])([0-9]{1,2})([abdlps]*)_v([2-6])")
-# The memory of larger sizes varies from one version to the next.
+# The vCPU counts that are known. Larger sizes are left out, as their memory varies by version.
 _SIZES = {
     "d": (2, 4, 8, 16, 32, 48, 64, 96),
     "e": (2, 4, 8, 16, 20, 32, 48),
     "f": (2, 4, 8, 16, 32, 48, 64, 72),
 }
-_GIB_A_CPU = {"d": 4, "e": 8, "f": 2}
+_GIB_PER_CPU = {"d": 4, "e": 8, "f": 2}
 # Arm sizes of v5 stop at this much memory.
-_MOST_ARM_GIB = 208
+_MAX_ARM_GIB = 208
 
 # vCPUs, GiB, GPUs and their model.
 _WITH_GPUS = {
@@ -45,13 +45,18 @@ def find(name: str) -> MachineType | None:
     if not (match := _NAME.fullmatch(name.lower())):
         return None
     family, cpus, features, version = match[1], int(match[2]), match[3], int(match[4])
-    if cpus not in _SIZES[family] or (family == "f") != (version == 2):
+    versions = (2,) if family == "f" else (3, 4, 5, 6)
+    if cpus not in _SIZES[family] or version not in versions:
         return None
-    gib = cpus * _GIB_A_CPU[family] // (2 if "l" in features else 1)
+    gib = cpus * _GIB_PER_CPU[family]
+    # Among the features, "l" means low memory and "p" an Arm processor.
+    if "l" in features:
+        gib //= 2
     if "p" in features and version == 5:
-        gib = min(gib, _MOST_ARM_GIB)
+        gib = min(gib, _MAX_ARM_GIB)
     return MachineType(cpus, gib * MIB_PER_GIB)
 
 
 def names() -> Collection[str]:
+    """Return the sizes that are listed by name, which are those with GPUs."""
     return _WITH_GPUS.keys()

@@ -1,4 +1,4 @@
-"""Compute Engine machine types and Cloud TPU slices, by the rules in their names.
+"""Looks up Compute Engine machine types and Cloud TPU slices, by the rules in their names.
 
 docs/reference/cluster-file.md names the sources of these figures.
 """
@@ -10,7 +10,7 @@ from functools import cache
 from roost.config.machines.machine import MIB_PER_GIB, MachineType
 
 _CLASSES = ("highcpu", "standard", "highmem")
-# Series: its sizes in vCPUs, and the GiB for each vCPU in each class that it has.
+# For each series: its sizes in vCPUs, and the GiB per vCPU in each of _CLASSES (0 if not sold).
 _SERIES: dict[str, tuple[tuple[int, ...], tuple[float, float, float]]] = {
     "e2": ((2, 4, 8, 16, 32), (1, 4, 8)),
     "n1": ((1, 2, 4, 8, 16, 32, 64, 96), (0.9, 3.75, 6.5)),
@@ -33,8 +33,8 @@ _NOT_SOLD = (
     *("e2-highmem-32", "n1-highcpu-1", "n1-highmem-1", "n2-highcpu-128"),
     *("n2d-highmem-128", "n2d-highmem-224"),
 )
-# What follows no rule: vCPUs, GiB, and any GPUs that are built in.
-_OTHERS: dict[str, tuple[int, float] | tuple[int, float, int, str]] = {
+# The machine types that follow no rule: vCPUs, GiB, and any built-in GPUs with their model.
+_IRREGULAR: dict[str, tuple[int, float] | tuple[int, float, int, str]] = {
     "f1-micro": (1, 0.6),
     "g1-small": (1, 1.7),
     **{f"e2-{size}": (2, gib) for size, gib in (("micro", 1), ("small", 2), ("medium", 4))},
@@ -68,13 +68,13 @@ _TPU_HOSTS = {
     "v6e": {1: (44, 176), 4: (180, 720), 8: (180, 1440)},
 }
 _ONE_CORE_CHIPS = ("v5litepod", "v6e")
-_CHIPS_A_HOST = 4
+_CHIPS_PER_HOST = 4
 _TPU_TYPE = re.compile(r"([a-z0-9]+)-([1-9][0-9]{0,4})")
 _TOPOLOGY = re.compile(r"[0-9]{1,3}(?:x[0-9]{1,3}){1,2}")
 
 
 def find(name: str) -> MachineType | None:
-    """The name may be a URL, as in zones/us-west1-a/machineTypes/n1-standard-2."""
+    """Look up a machine type by name, or by a URL such as zones/z/machineTypes/n1-standard-2."""
     name = name.rpartition("/")[2]
     if custom := _CUSTOM.fullmatch(name):
         return MachineType(int(custom[1]), int(custom[2]))
@@ -83,48 +83,47 @@ def find(name: str) -> MachineType | None:
 
 @cache
 def machines() -> dict[str, MachineType]:
-    by_rule = {
-        f"{series}-{kind}-{cpus}": (cpus, cpus * gib)
-        for series, (sizes, ratios) in _SERIES.items()
-        for kind, gib in zip(_CLASSES, ratios, strict=True)
-        for cpus in sizes
-        if gib
-    }
+    """Return every predefined machine type, by name."""
+    by_rule: dict[str, tuple[int, float]] = {}
+    for series, (sizes, ratios) in _SERIES.items():
+        for kind, gib in zip(_CLASSES, ratios, strict=True):
+            if gib:
+                by_rule |= {f"{series}-{kind}-{cpus}": (cpus, cpus * gib) for cpus in sizes}
     return {
         name: MachineType(figures[0], round(figures[1] * MIB_PER_GIB), *figures[2:])
-        for name, figures in (by_rule | _OTHERS).items()
+        for name, figures in (by_rule | _IRREGULAR).items()
         if name not in _NOT_SOLD
     }
 
 
 def gpu_model(accelerator_type: str) -> str:
-    """As Ray spells it: projects/p/zones/z/acceleratorTypes/nvidia-tesla-t4 is T4."""
+    """Return Ray's name for a GPU: projects/p/zones/z/acceleratorTypes/nvidia-tesla-t4 is T4."""
     name = accelerator_type.rpartition("/")[2]
     return re.sub(r"^nvidia-(tesla-)?|(-mega)?(-[0-9]+gb)?(-vws)?$", "", name).upper()
 
 
 def find_tpu(name: str) -> MachineType | None:
-    """One host of a slice such as v4-16, whose number counts cores."""
+    """Return one host of a TPU slice such as v4-16, whose number counts cores."""
     if not (match := _TPU_TYPE.fullmatch(name)) or match[1] not in _TPU_HOSTS:
         return None
     generation = match[1]
-    chips, odd_cores = divmod(int(match[2]), _cores_a_chip(generation))
-    own = chips if chips in _TPU_HOSTS[generation] else _CHIPS_A_HOST
-    if odd_cores or chips % own:
+    chips, odd_cores = divmod(int(match[2]), _cores_per_chip(generation))
+    host_chips = chips if chips in _TPU_HOSTS[generation] else _CHIPS_PER_HOST
+    if odd_cores or chips % host_chips:
         return None
-    cpus, gib = _TPU_HOSTS[generation][own]
+    cpus, gib = _TPU_HOSTS[generation][host_chips]
     model = f"TPU-{generation.upper()}"
-    return MachineType(cpus, gib * MIB_PER_GIB, own, model, "TPU", name, chips // own)
+    return MachineType(cpus, gib * MIB_PER_GIB, host_chips, model, "TPU", name, chips // host_chips)
 
 
 def tpu_type(generation: str, topology: str) -> str:
-    """The name of the slice that an acceleratorConfig describes: V4 and 2x2x1 make v4-8."""
+    """Return the name of the slice that an acceleratorConfig describes: V4 and 2x2x1 make v4-8."""
     generation = generation.lower().replace("_", "")
     if not _TOPOLOGY.fullmatch(topology):
         return f"{generation} {topology}".strip()
     chips = math.prod(map(int, topology.split("x")))
-    return f"{generation}-{chips * _cores_a_chip(generation)}"
+    return f"{generation}-{chips * _cores_per_chip(generation)}"
 
 
-def _cores_a_chip(generation: str) -> int:
+def _cores_per_chip(generation: str) -> int:
     return 1 if generation in _ONE_CORE_CHIPS else 2

@@ -1,15 +1,17 @@
-"""One cloud machine, and what Ray would make of it."""
+"""Describes a cloud's instance type, and the resources that Ray would give a node of that type."""
 
 from typing import NamedTuple
 
 from roost.core.model.quantities import CPU, GPU, MEMORY, ONE
 
 MIB_PER_GIB = 1024
-# Ray sets the rest aside for its object store.
+# The share of a machine's memory that its node offers. Ray keeps the rest for its object store.
 _MEMORY_PERCENT = 70
 
 
 class MachineType(NamedTuple):
+    """The hardware of one instance type. `devices` counts its GPUs or other accelerators."""
+
     cpus: int
     memory_mib: int
     devices: int = 0
@@ -19,8 +21,8 @@ class MachineType(NamedTuple):
     tpu_slice: str = ""
     hosts: int = 1
 
-    def offer(self, head: bool) -> dict[str, int]:
-        """In units. As under Ray, the head's memory is not counted on."""
+    def resources(self, head: bool) -> dict[str, int]:
+        """Return a node's resources in units. As under Ray, a head offers no memory."""
         amounts = {CPU: self.cpus}
         if not head:
             amounts[MEMORY] = self.memory_mib * 2**20 * _MEMORY_PERCENT // 100

@@ -14,7 +14,7 @@ from typing import Any
 
 import roost
 from roost import serve
-from roost.config.kuberay.applications import ApplicationConfig
+from roost.config.serve_config import ApplicationConfig
 from roost.exceptions import RayError
 from roost.ray_compat import as_ray
 from roost.sdk.runtime_env.validation import check_runtime_env

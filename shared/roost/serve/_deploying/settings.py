@@ -81,9 +81,9 @@ class DeploymentSettings:
 
     def scaled(self, percent: float) -> Self:
         """Return a copy with every count of replicas scaled to a `target_capacity`."""
-        from roost.config.kuberay.serve import scaled
+        from roost.config.kuberay.serve import scale_replicas
 
-        scale = partial(scaled, percent=Decimal(str(percent)))
+        scale = partial(scale_replicas, percent=Decimal(str(percent)))
         if not (self.autoscaling_config and percent):
             return replace(self, num_replicas=scale(self.num_replicas), autoscaling_config=None)
         scaling = dataclasses.asdict(self.autoscaling_config)

@@ -79,7 +79,7 @@ class Read:
     def spec(self):
         return self.cluster.spec
 
-    def offers(self, name="w"):
+    def resources(self, name="w"):
         return to_numbers(self.spec.types[name].resources.items())
 
     def said(self):

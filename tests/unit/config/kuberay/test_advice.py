@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from roost.config.findings import Unreadable
+from roost.config.errors import Unreadable
 from tests.unit.config.kuberay.files import Read, cluster_spec, group, ray_cluster, ray_job, workers
 
 EXAMPLES = Path(__file__).parents[4] / "deploy/examples"
@@ -71,7 +71,7 @@ def test_declaring_a_resource_as_advised_ends_the_warning_and_changes_no_offer(n
     place, entry = re.fullmatch(r"Declare it in (.+?), as (.+?)\.?", finding.fix).groups()
     key = place.removeprefix("the group's ")
     section[key] = section[key] | YAML(typ="safe").load(entry)
-    assert Read(ray_cluster(section)).says().offers() == before.offers()
+    assert Read(ray_cluster(section)).says().resources() == before.resources()
 
 
 def test_a_group_with_its_own_resources_is_not_sent_to_the_start_parameters():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from roost.config.findings import Unreadable
+from roost.config.errors import Unreadable
 from roost.core.model.quantities import ONE
 from roost.core.model.spec import MAX_WORKERS
 from tests.unit.config.kuberay.files import GI, Read
@@ -17,8 +17,8 @@ def test_what_is_left_out_has_the_charts_default(text):
     found = Read(text).says()
     assert (found.spec.name, found.spec.autoscaling) == ("raycluster-kuberay", False)
     assert found.spec.ranges == {"headgroup": (0, 0, 0), "workergroup": (1, 5, 1)}
-    assert found.offers("headgroup") == {"CPU": 1, "memory": 5 * GI}
-    assert found.offers("workergroup") == {"CPU": 1, "memory": GI}
+    assert found.resources("headgroup") == {"CPU": 1, "memory": 5 * GI}
+    assert found.resources("workergroup") == {"CPU": 1, "memory": GI}
 
 
 def test_values_merge_over_the_defaults_key_by_key():
@@ -39,9 +39,9 @@ additionalWorkerGroups:
         "big": (1, 5, 1),
         "gpu": (0, MAX_WORKERS, 0),
     }
-    assert found.offers("headgroup") == {"memory": 5 * GI}
-    assert found.offers("big") == {"CPU": 8, "memory": GI}
-    assert found.offers("gpu") == {"CPU": 1, "GPU": 1}
+    assert found.resources("headgroup") == {"memory": 5 * GI}
+    assert found.resources("big") == {"CPU": 8, "memory": GI}
+    assert found.resources("gpu") == {"CPU": 1, "GPU": 1}
     assert found.cluster.gang.min_resources == {"cpu": 3 * ONE, "memory": 6 * GI * ONE}
     big = found.spec.types["big"]
     template = json.loads(big.node_config_json)["template"]
@@ -58,14 +58,14 @@ additionalWorkerGroups:
   smallGroup: {disabled: false, resources: {limits: {cpu: 2}}}
 """).says()
     assert found.cluster.gang.min_resources == {"cpu": 17 * ONE, "memory": 69 * GI * ONE}
-    assert found.offers("asking") == {"CPU": 4}
-    assert found.offers("plain") == {"CPU": 1, "memory": GI}
-    assert found.offers("smallGroup") == {"CPU": 2, "memory": GI}
+    assert found.resources("asking") == {"CPU": 4}
+    assert found.resources("plain") == {"CPU": 1, "memory": GI}
+    assert found.resources("smallGroup") == {"CPU": 2, "memory": GI}
 
 
 def test_null_removes_a_default_limit():
     found = Read("worker: {resources: {limits: {cpu: null}, requests: {cpu: 3}}}")
-    assert found.says().offers("workergroup")["CPU"] == 3
+    assert found.says().resources("workergroup")["CPU"] == 3
 
 
 def test_a_maximum_of_zero_is_no_limit():
@@ -119,9 +119,9 @@ podTypes:
     spec = found.spec
     assert (spec.head_type, spec.max_workers, spec.idle_timeout_ms) == ("boss", 5, 120_000)
     assert spec.bounds == {"boss": (0, 0, 0), "early": (1, 3, 1), "sized": (0, 2, 0)}
-    assert found.offers("boss") == {"memory": 7 * GI}
-    assert found.offers("early") == {"CPU": 2, "GPU": 1}
-    assert found.offers("sized") == {"CPU": 1, "memory": 5_000_000, "a": 2}
+    assert found.resources("boss") == {"memory": 7 * GI}
+    assert found.resources("early") == {"CPU": 2, "GPU": 1}
+    assert found.resources("sized") == {"CPU": 1, "memory": 5_000_000, "a": 2}
 
 
 def test_mistakes_in_legacy_values():

@@ -45,7 +45,10 @@ def test_a_start_parameter_of_half_a_cpu_is_exactly_half(written):
 
 def test_a_cpu_request_without_a_limit_is_the_nodes_cpu():
     head = group(limits={"memory": "4Gi"}, requests={"cpu": 2, "memory": "4Gi"})
-    assert Read(ray_cluster(head=head)).says().offers("headgroup") == {"CPU": 2, "memory": 4 * GI}
+    assert Read(ray_cluster(head=head)).says().resources("headgroup") == {
+        "CPU": 2,
+        "memory": 4 * GI,
+    }
 
 
 def test_no_cpu_anywhere_is_an_error_that_names_the_field():

@@ -178,7 +178,7 @@ def test_what_is_deployed_is_read_as_the_plan_reads_it():
             "runtime_env": {"env_vars": {"N": "1", "ON": "true"}},
         },
     }
-    assert ["logging_config" in finding.message for finding in config.passed_over] == [True]
+    assert ["logging_config" in finding.message for finding in config.ignored_keys] == [True]
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,24 @@
-"""What a group's nodes offer: whatever KubeRay's operator or Ray's autoscaler finds.
+"""Works out the resources of a group's nodes, as KubeRay's operator and Ray's autoscaler would.
 
-The operator decides what nodes get and the autoscaler what to expect of them. They read the same
+The operator decides what nodes get, and the autoscaler what to expect of them. They read the same
 group by different rules, and the operator's answer comes first. Each difference is a warning,
-unless autoscaling is off, as that autoscaler then never runs.
+unless autoscaling is off, as Ray's autoscaler then never runs.
 """
 
 import math
 import re
 from collections.abc import Callable, Iterator
 
-from roost.config.findings import Finding
-from roost.config.keys import meant_resource, mistake, rename_to, warning
+from roost.config.findings import Finding, error_finding, warning
+from roost.config.keys import meant_resource, rename_to
 from roost.config.kuberay import start_params
 from roost.config.kuberay.groups import NodeGroup
-from roost.config.kuberay.pods import Amount, read_amounts, rounded_up, unit_slips
+from roost.config.kuberay.pods import Amount, read_amounts, rounded_up, unit_warnings
 from roost.core.model.quantities import CPU, GPU, MEMORY, ONE, format_amount, format_units
 
 _TPU = "TPU"
 _NEURON = "neuron_cores"
-_OWN = {name.lower(): name for name in (CPU, GPU, MEMORY)}
+_BUILT_IN = {name.lower(): name for name in (CPU, GPU, MEMORY)}
 _MIG = re.compile(r"nvidia\.com/mig-[0-9]+g\.[0-9]+gb")
 
 _Matcher = Callable[[str], bool]
@@ -46,43 +46,52 @@ _TPU_GENERATIONS = {
 }
 
 
-def read_offer(group: NodeGroup, autoscaling: bool) -> tuple[dict[str, int], list[Finding]]:
-    offer = _Offer(group, autoscaling)
+def read_node_resources(
+    group: NodeGroup, autoscaling: bool
+) -> tuple[dict[str, int], list[Finding]]:
+    """Return the resources of a group's nodes in units, and the findings about them."""
+    reader = _ResourceReader(group, autoscaling)
     findings = [
-        *offer.from_group(),
-        *offer.from_start_params(),
-        *offer.cpu_from_container(),
-        *offer.memory_from_container(),
-        *(finding for name in _ACCELERATORS for finding in offer.accelerator_from_container(name)),
-        *offer.slice_head(),
+        *reader.from_group(),
+        *reader.from_start_params(),
+        *reader.cpu_from_container(),
+        *reader.memory_from_container(),
     ]
-    return offer.amounts, findings
+    for name in _ACCELERATORS:
+        findings += reader.accelerator_from_container(name)
+    findings += reader.tpu_slice_head()
+    return reader.amounts, findings
 
 
-class _Offer:
-    """The steps run in order of precedence, and each fills in only what is still missing."""
+class _ResourceReader:
+    """Collects one group's resources in `amounts`.
+
+    Each public method is a generator that reads one source and yields its findings. They run in
+    order of precedence, and each fills in only what is still missing.
+    """
 
     def __init__(self, group: NodeGroup, autoscaling: bool) -> None:
         self._autoscaling = autoscaling
         self.amounts: dict[str, int] = {}
         self._group = group
-        self._owner = group.owner
+        self._subject = group.title
         self._params = group.section["rayStartParams"]
         self._limits, self._requests = group.pod.ray.limits, group.pod.ray.requests
 
     def from_group(self) -> Iterator[Finding]:
+        """Read the group's own `resources`."""
         section = self._group.section["resources"]
-        yield from start_params.unquoted(section)
+        yield from start_params.unquoted_warnings(section)
         for key in ("limits", "requests"):
             if isinstance(section[key].content, dict):
                 raise section[key].error(
                     f"{section.name} lists Ray's resources: move {key} to the first container's"
                 )
         for key, amount in read_amounts(section).items():
-            name, what = _OWN.get(key.lower(), key), f"{self._owner}: resources.{key}"
-            yield from unit_slips(key.lower(), amount.place, what)
-            if name in _OWN.values():
-                yield from self._take_whole(name, amount, what)
+            name, what = _BUILT_IN.get(key.lower(), key), f"{self._subject}: resources.{key}"
+            yield from unit_warnings(key.lower(), amount.written, what)
+            if name in _BUILT_IN.values():
+                yield from self._set_rounded_up(name, amount, what)
             else:
                 self.amounts[name] = amount.units
             yield from self._key_findings(key, name, amount, what)
@@ -90,36 +99,35 @@ class _Offer:
     def from_start_params(self) -> Iterator[Finding]:
         both = [key for key in start_params.RESOURCE_PARAMS if self._params[key].given]
         if self.amounts and both:
-            yield mistake(
+            yield error_finding(
                 self._params[both[0]],
-                f"{self._owner} has both resources and the {both[0]} start parameter, which the "
+                f"{self._subject} has both resources and the {both[0]} start parameter, which the "
                 "operator refuses",
                 f"Move {', '.join(both)} from rayStartParams into the group's resources, where the "
                 "names are CPU, GPU, memory and those of custom resources.",
             )
         for name, amount in start_params.declared(self._params).items():
             self.amounts.setdefault(name, amount.units)
-        yield from start_params.param_findings(self._group.section, self._owner, self._autoscaling)
+        yield from start_params.param_findings(
+            self._group.section, self._subject, self._autoscaling
+        )
 
     def cpu_from_container(self) -> Iterator[Finding]:
         if CPU in self.amounts:
             return
         side = "limits" if "cpu" in self._limits else "requests"
         if amount := (self._requests | self._limits).get("cpu"):
-            yield from self._take_whole(CPU, amount, f"{self._owner}: {side}.cpu")
+            yield from self._set_rounded_up(CPU, amount, f"{self._subject}: {side}.cpu")
             return
-        finding, effect = (
-            mistake,
-            "its nodes would take whatever they detect, and Ray's autoscaler fails",
-        )
-        if not self._autoscaling:
-            finding, effect = (
-                warning,
-                "under KubeRay its nodes detect theirs, but under Roost they offer none",
-            )
+        if self._autoscaling:
+            finding = error_finding
+            effect = "its nodes would take whatever they detect, and Ray's autoscaler fails"
+        else:
+            finding = warning
+            effect = "under KubeRay its nodes detect theirs, but under Roost they offer none"
         yield finding(
             self._group.pod.ray.section["resources"],
-            f"{self._owner} has no CPU in resources.limits.cpu, resources.requests.cpu or "
+            f"{self._subject} has no CPU in resources.limits.cpu, resources.requests.cpu or "
             f"num-cpus: {effect}",
             "Set resources.limits.cpu on its first container.",
         )
@@ -131,51 +139,57 @@ class _Offer:
         self.amounts[MEMORY] = rounded_up(amount.units)
         if "memory" not in self._limits and self._autoscaling:
             yield warning(
-                amount.place,
-                f"{self._owner} has a memory request but no limit: Ray's autoscaler expects "
+                amount.written,
+                f"{self._subject} has a memory request but no limit: Ray's autoscaler expects "
                 f"{format_amount(MEMORY, self.amounts[MEMORY])}, while the operator leaves nodes "
                 "to detect their memory",
-                f"Set limits.memory to {amount.place.content}.",
+                f"Set limits.memory to {amount.written.content}.",
             )
 
     def accelerator_from_container(self, name: str) -> Iterator[Finding]:
+        """Read one kind of accelerator from the first container's limits, or else its requests."""
         if name in self.amounts:
             return
         by_operator, by_autoscaler = _ACCELERATORS[name]
         limits, requests = _above_zero(self._limits), _above_zero(self._requests)
         limited = [key for key in limits if by_operator(key)]
         skipped = bool(limited) and start_params.stops_the_operator(self._params)
-        operator = limited[0] if limited and not skipped else None
-        autoscaler = next((key for key in (*limits, *requests) if by_autoscaler(key)), None)
+        operator_key = limited[0] if limited and not skipped else None
+        autoscaler_key = next((key for key in (*limits, *requests) if by_autoscaler(key)), None)
         if skipped:
             yield warning(
                 self._params["resources"],
-                f"{self._owner}: the operator cannot parse the backslashes in the resources start "
-                f"parameter, and so does not turn {limited[0]} into {name}",
+                f"{self._subject}: the operator cannot parse the backslashes in the resources "
+                f"start parameter, and so does not turn {limited[0]} into {name}",
                 start_params.requoting_fix(self._params),
             )
-        if (key := operator or autoscaler) is None:
+        if (key := operator_key or autoscaler_key) is None:
             return
         amount = (requests | limits)[key]
         self.amounts[name] = rounded_up(amount.units)
         number = format_units(self.amounts[name])
         if key not in limits:
-            expected = f"Ray's autoscaler expects {number} {name}, but " * self._autoscaling
+            expected = ""
+            if self._autoscaling:
+                expected = f"Ray's autoscaler expects {number} {name}, but "
             yield warning(
-                amount.place,
-                f"{self._owner} has {key} as a request but not a limit: {expected}the operator "
+                amount.written,
+                f"{self._subject} has {key} as a request but not a limit: {expected}the operator "
                 "finds none, and Kubernetes refuses the pod",
                 f"Set limits.{key} to {number}.",
             )
-        elif autoscaler != key and self._autoscaling:
+        elif autoscaler_key != key and self._autoscaling:
             declare = self._group.how_to_declare(name, number)
             message = f"nodes get {number} {name} from {key}, which Ray's autoscaler does not see"
-            yield warning(amount.place, f"{self._owner}: {message}", declare)
+            yield warning(amount.written, f"{self._subject}: {message}", declare)
         elif len(limited) > 1:
             message = f"of {' and '.join(limited)}, only {key} counts towards {name}"
-            yield warning(amount.place, f"{self._owner}: {message}", "Keep one kind in a group.")
+            yield warning(
+                amount.written, f"{self._subject}: {message}", "Keep one kind in a group."
+            )
 
-    def slice_head(self) -> Iterator[Finding]:
+    def tpu_slice_head(self) -> Iterator[Finding]:
+        """Add the TPU-<generation>-<cores>-head resource, by which work asks for a whole slice."""
         if not self.amounts.get(_TPU):
             return
         selector = self._group.pod.template["spec"]["nodeSelector"]
@@ -184,14 +198,14 @@ class _Offer:
             effect = "cannot start it" if self._autoscaling else "cannot run on it under Roost"
             yield warning(
                 selector,
-                f"{self._owner} has TPUs of no known model and topology, so it offers no "
+                f"{self._subject} has TPUs of no known model and topology, so it offers no "
                 f"TPU-<generation>-<cores>-head, and work that asks for a slice {effect}",
                 f"Add the node selectors {_TPU_TOPOLOGY} (such as 2x2) and {_TPU_MODEL} (one of "
                 f"{', '.join(_TPU_GENERATIONS)}).",
             )
             return
-        generation, cores_a_chip = _TPU_GENERATIONS[model]
-        name = f"TPU-{generation}-{math.prod(map(int, topology.split('x'))) * cores_a_chip}-head"
+        generation, cores_per_chip = _TPU_GENERATIONS[model]
+        name = f"TPU-{generation}-{math.prod(map(int, topology.split('x'))) * cores_per_chip}-head"
         if name in self.amounts:
             return
         self.amounts[name] = ONE
@@ -199,46 +213,47 @@ class _Offer:
             counters = "Ray's autoscaler and Roost count" if self._autoscaling else "Roost counts"
             yield warning(
                 selector[_TPU_TOPOLOGY],
-                f"{self._owner}: {counters} {name} on all {hosts} hosts of "
+                f"{self._subject}: {counters} {name} on all {hosts} hosts of "
                 "a replica, but the operator sets it on none, and only host 0 detects it",
                 "To get a slice, ask for it together with the TPUs of all its hosts.",
             )
         elif self._autoscaling:
             yield warning(
                 selector[_TPU_TOPOLOGY],
-                f"{self._owner}: Ray's autoscaler expects {name}, which the operator leaves the "
+                f"{self._subject}: Ray's autoscaler expects {name}, which the operator leaves the "
                 "node to detect",
                 self._group.how_to_declare(name, "1"),
             )
 
     def _key_findings(self, key: str, name: str, amount: Amount, what: str) -> Iterator[Finding]:
-        """About one key of the group's own resources, which gives nodes the resource `name`."""
+        """Warn about one key of the group's own resources, which gives nodes resource `name`."""
         section = self._group.section["resources"]
         if meant := meant_resource(name):
             message = f"{what} is a custom resource, not {meant}"
-            yield warning(amount.place, message, rename_to(section, meant))
+            yield warning(amount.written, message, rename_to(section, meant))
         elif key != name and self._autoscaling:
             message = f"gives nodes {name}, but Ray's autoscaler takes it for a custom resource"
-            yield warning(amount.place, f"{what} {message}", rename_to(section, name))
-        elif name not in _OWN.values() and amount.units % ONE and self._autoscaling:
+            yield warning(amount.written, f"{what} {message}", rename_to(section, name))
+        elif name not in _BUILT_IN.values() and amount.units % ONE and self._autoscaling:
             yield warning(
-                amount.place,
-                f"{what} is {amount.place.content}: nodes get that, but Ray's autoscaler rounds it "
-                f"up to {format_units(rounded_up(amount.units))}",
+                amount.written,
+                f"{what} is {amount.written.content}: nodes get that, but Ray's autoscaler "
+                f"rounds it up to {format_units(rounded_up(amount.units))}",
                 "Scale it, and what asks for it, to whole numbers.",
             )
 
-    def _take_whole(self, name: str, amount: Amount, what: str) -> Iterator[Finding]:
+    def _set_rounded_up(self, name: str, amount: Amount, what: str) -> Iterator[Finding]:
         self.amounts[name] = whole = rounded_up(amount.units)
         if whole != amount.units and name != MEMORY:
             yield rounding_warning(name, amount, what)
 
 
 def rounding_warning(name: str, amount: Amount, what: str) -> Finding:
+    """Return the warning for a fraction of a resource that a node offers as a whole one."""
     whole = format_units(rounded_up(amount.units))
     return warning(
-        amount.place,
-        f"{what} is {amount.place.content}, which is rounded up: a node offers {whole} {name}, "
+        amount.written,
+        f"{what} is {amount.written.content}, which is rounded up: a node offers {whole} {name}, "
         f"and overcommits the {format_units(amount.units)} that it has",
         f"Write {whole}, or another whole number.",
     )

@@ -1,4 +1,4 @@
-"""What KubeRay does and Roost does not is said, until the manifest makes up for it."""
+"""Each warning about what Roost does not support stays until the manifest follows its fix."""
 
 import pytest
 
@@ -77,4 +77,4 @@ def test_a_gpu_by_annotation_is_not_offered_until_it_is_declared():
     shared["template"]["metadata"] = {"annotations": {"gpu-fraction": "0.5"}}
     Read(ray_cluster(shared)).says('offer none | Declare it in rayStartParams, as num-gpus: "1"')
     shared["rayStartParams"] = {"num-gpus": "1"}
-    assert Read(ray_cluster(shared)).says().offers()["GPU"] == 1
+    assert Read(ray_cluster(shared)).says().resources()["GPU"] == 1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from roost.config.findings import Unreadable
+from roost.config.errors import Unreadable
 from tests.unit.config.kuberay.files import GI, Read, container, ray_cluster, workers
 
 MIG = "nvidia.com/mig-1g.10gb"
@@ -23,7 +23,7 @@ def tpus(model, topology, **group):
 
 
 @pytest.mark.parametrize(
-    ("group", "offers"),
+    ("group", "resources"),
     [
         (
             {"limits": {"cpu": 4, "memory": "2Gi"}, "requests": {"cpu": 2, "memory": "1Gi"}},
@@ -43,12 +43,12 @@ def tpus(model, topology, **group):
         ({"pod": {"containers": [container({"cpu": 2}), container({"cpu": 9})]}}, {"CPU": 2}),
     ],
 )
-def test_where_they_agree_there_is_no_finding(group, offers):
-    assert read(**group).says().offers() == offers
+def test_where_they_agree_there_is_no_finding(group, resources):
+    assert read(**group).says().resources() == resources
 
 
 @pytest.mark.parametrize(
-    ("group", "offers", "finding"),
+    ("group", "resources", "finding"),
     [
         ({"limits": {"cpu": "1500m"}}, {"CPU": 2}, "cpu: 1500m | ...rounded up"),
         ({"resources": {"CPU": "0.5"}}, {"CPU": 1}, "CPU: '0.5' | ...rounded up"),
@@ -87,8 +87,8 @@ def test_where_they_agree_there_is_no_finding(group, offers):
         ({"resources": {"a": 2}}, {"CPU": 1, "a": 2}, "a: 2 | ...not a string"),
     ],
 )
-def test_what_either_finds_is_taken_with_a_warning(group, offers, finding):
-    assert read(**group).says(f"warning | ...{finding}").offers() == offers
+def test_what_either_finds_is_taken_with_a_warning(group, resources, finding):
+    assert read(**group).says(f"warning | ...{finding}").resources() == resources
 
 
 def test_the_fix_for_quoting_reads_without_a_finding():
@@ -96,7 +96,7 @@ def test_the_fix_for_quoting_reads_without_a_finding():
     (finding,) = bare.findings
     written = bare.text.splitlines()[finding.line - 1].strip()
     fixed = Read(bare.text.replace(written, finding.fix[finding.fix.index("resources: ") :]))
-    assert fixed.says().offers() == {"CPU": 1, "GPU": 1, "a": 1}
+    assert fixed.says().resources() == {"CPU": 1, "GPU": 1, "a": 1}
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_the_fix_for_quoting_reads_without_a_finding():
 )
 def test_a_tpu_group_offers_its_slice_head(model, topology, head):
     found = tpus(model, topology, numOfHosts=2).says(f"warning...{head}...only host 0")
-    assert found.offers() == {"CPU": 1, "TPU": 4, head: 1}
+    assert found.resources() == {"CPU": 1, "TPU": 4, head: 1}
 
 
 def test_a_declared_slice_head_needs_no_warning():
@@ -122,7 +122,7 @@ def test_a_declared_slice_head_needs_no_warning():
 
 def test_what_the_operator_refuses_is_an_error():
     both = read(resources={"CPU": "2"}, params={"num-cpus": "3", "num-gpus": "1"})
-    assert both.says("error | num-cpus: '3' | ...both").offers() == {"CPU": 2, "GPU": 1}
+    assert both.says("error | num-cpus: '3' | ...both").resources() == {"CPU": 2, "GPU": 1}
     read(params={"labels": "a=b"}).says("error | labels: a=b | ...group's own labels")
     read(limits={"cpu": 1, "nvidia.com/gpu": 0.5}).says("error | nvidia.com/gpu: 0.5 | ...whole")
 
@@ -148,13 +148,13 @@ def test_what_the_operator_refuses_is_an_error():
         ),
     ],
 )
-def test_slips_in_a_pod(group, finding):
+def test_mistakes_in_a_pod(group, finding):
     read(**group).says(f"warning | ...{finding}")
 
 
-def test_memory_as_kubernetes_rewrites_it_is_no_slip():
+def test_memory_as_kubernetes_rewrites_it_draws_no_warning():
     found = read(limits={"cpu": 1, "memory": "1288490188800m"})
-    assert found.says().offers()["memory"] == 1288490189
+    assert found.says().resources()["memory"] == 1288490189
 
 
 @pytest.mark.parametrize(

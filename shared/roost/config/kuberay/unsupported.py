@@ -1,9 +1,8 @@
-"""Warnings about what a manifest gets from KubeRay and would silently lose under Roost."""
+"""Warns about what a manifest gets from KubeRay and would silently lose under Roost."""
 
 from collections.abc import Iterator, Sequence
 
-from roost.config.findings import Finding
-from roost.config.keys import warning
+from roost.config.findings import Finding, warning
 from roost.config.kuberay import volcano
 from roost.config.kuberay.groups import NodeGroup
 from roost.config.kuberay.volcano import GANG_LABEL
@@ -13,7 +12,8 @@ from roost.core.model.spec import ClusterSpec
 
 _KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _MULTIKUEUE = "kueue.x-k8s.io/multikueue"
-# By label: whose queue it names, and the schedulerName that a pod needs to get into that queue.
+# For each label: the system whose queue it names, and the schedulerName that a pod needs to get
+# into that queue.
 _QUEUES = {
     _KUEUE_LABEL: ("Kueue", ""),
     "kai.scheduler/queue": ("KAI", "kai-scheduler"),
@@ -28,13 +28,13 @@ _VARIABLES = {
 }
 
 
-def dropped_findings(
-    owner: YamlValue, section: YamlValue, groups: Sequence[NodeGroup], spec: ClusterSpec
+def unsupported_findings(
+    manifest: YamlValue, section: YamlValue, groups: Sequence[NodeGroup], spec: ClusterSpec
 ) -> Iterator[Finding]:
-    """`owner` is the whole object, and `section` the part of it that describes the cluster."""
-    yield from _security(section, groups)
-    yield from _schedulers(owner["metadata"]["labels"], groups, spec)
-    for manager in (owner["spec"]["managedBy"], section["managedBy"]):
+    """Yield the warnings for the cluster that `section` of a `manifest` describes."""
+    yield from _security_warnings(section, groups)
+    yield from _scheduler_warnings(manifest["metadata"]["labels"], groups, spec)
+    for manager in (manifest["spec"]["managedBy"], section["managedBy"]):
         if manager.content == _MULTIKUEUE:
             yield warning(
                 manager,
@@ -42,15 +42,18 @@ def dropped_findings(
                 "Start Roost in the Kubernetes cluster that should run them.",
             )
     for group in groups:
-        yield from _start_params(group)
+        yield from _start_param_warnings(group)
         if DEVICE_RESOURCES.isdisjoint(spec.types[group.name].resources):
             yield from _undeclared_devices(group)
 
 
-def _security(section: YamlValue, groups: Sequence[NodeGroup]) -> Iterator[Finding]:
+def _security_warnings(section: YamlValue, groups: Sequence[NodeGroup]) -> Iterator[Finding]:
+    """Warn about Ray's TLS and KubeRay's network policy, neither of which Roost applies."""
     enabled = section["tlsOptions"]["enabled"]
     switches = [enabled, *(group.pod.ray.variable("RAY_USE_TLS") for group in groups)]
-    for switch in [each for each in switches if each.text().lower() in _ON][:1]:
+    turned_on = [switch for switch in switches if switch.text().lower() in _ON]
+    if turned_on:
+        switch = turned_on[0]
         name = enabled.name if switch is enabled else "RAY_USE_TLS"
         yield warning(
             switch,
@@ -67,16 +70,19 @@ def _security(section: YamlValue, groups: Sequence[NodeGroup]) -> Iterator[Findi
         )
 
 
-def _schedulers(
+def _scheduler_warnings(
     labels: YamlValue, groups: Sequence[NodeGroup], spec: ClusterSpec
 ) -> Iterator[Finding]:
-    """Roost passes on only Volcano's labels. Any other must be in the pod templates."""
+    """Warn about queues and batch schedulers that the pods would bypass.
+
+    Roost passes only Volcano's labels on to pods. Any other must be in the pod templates.
+    """
     queues = [key for key in _QUEUES if labels[key].given]
     for key in queues:
         system, scheduler = _QUEUES[key]
         if all(_has_label(each, key) and _names_scheduler(each, scheduler) for each in groups):
             continue
-        more = (
+        further_step = (
             f"set schedulerName: {scheduler} there"
             if scheduler
             else "turn on Kueue's integration for plain pods"
@@ -85,13 +91,13 @@ def _schedulers(
             labels[key],
             f"under Roost the label {key} reaches no pod, so its pods would bypass the {system} "
             f"queue {labels[key].text()} and its quota",
-            f"For Roost only, add that label to every group's pod template, and {more}.",
+            f"For Roost only, add that label to every group's pod template, and {further_step}.",
         )
     named = labels[volcano.SCHEDULER_LABEL]
     scheduler = named.text(volcano.SCHEDULER)
-    said = scheduler in (_QUEUES[key][1] for key in queues)
+    already_warned = scheduler in (_QUEUES[key][1] for key in queues)
     everywhere = all(_names_scheduler(group, scheduler) for group in groups)
-    if scheduler not in (volcano.SCHEDULER, "default") and not (said or everywhere):
+    if scheduler not in (volcano.SCHEDULER, "default") and not (already_warned or everywhere):
         yield warning(
             named,
             f"Roost hands pods to no scheduler but Volcano, so they would bypass {scheduler} and "
@@ -106,7 +112,7 @@ def _schedulers(
         )
 
 
-def _start_params(group: NodeGroup) -> Iterator[Finding]:
+def _start_param_warnings(group: NodeGroup) -> Iterator[Finding]:
     params = group.section["rayStartParams"]
     fixes = {
         key: f"For Roost, also set {variable} in the first container's environment."
@@ -116,18 +122,19 @@ def _start_params(group: NodeGroup) -> Iterator[Finding]:
     fixes["labels-file"] = "Write them as the group's own labels, in a KubeRay manifest."
     for key, fix in fixes.items():
         if params[key].given:
-            message = f"{group.owner}: the {key} start parameter has no effect under Roost"
+            message = f"{group.title}: the {key} start parameter has no effect under Roost"
             yield warning(params[key], message, fix)
 
 
 def _undeclared_devices(group: NodeGroup) -> Iterator[Finding]:
+    """Warn if a group gets a GPU in a way that declares none: by annotation or resource claim."""
     annotations = group.pod.template["metadata"]["annotations"]
-    places = [annotations[key] for key in _SHARED_GPU_ANNOTATIONS]
-    places.append(group.pod.ray.section["resources"]["claims"])
-    for place in [each for each in places if each.content][:1]:
+    locations = [annotations[key] for key in _SHARED_GPU_ANNOTATIONS]
+    locations.append(group.pod.ray.section["resources"]["claims"])
+    if location := next((each for each in locations if each.content), None):
         yield warning(
-            place,
-            f"{group.owner} may get a GPU by {place.name.rpartition('.')[2]}, which a Ray node "
+            location,
+            f"{group.title} may get a GPU by {location.name.rpartition('.')[2]}, which a Ray node "
             "would detect, but under Roost its nodes offer none",
             group.how_to_declare(GPU, "1"),
         )
@@ -139,4 +146,5 @@ def _has_label(group: NodeGroup, key: str) -> bool:
 
 
 def _names_scheduler(group: NodeGroup, scheduler: str) -> bool:
+    """True if the group's pods name this scheduler, or none is needed."""
     return not scheduler or group.pod.template["spec"]["schedulerName"].content == scheduler
