@@ -1,4 +1,13 @@
-"""`decide`: inputs in, events out. The GCS and the tests run this, and `review`."""
+"""The GCS leader's decisions, as pure functions: inputs in, events and notices out.
+
+`decide` takes one turn's calls, reports and tick. `review` then looks at all that still waits. Both
+apply their events to the state as they go, and leave it to the caller to store them. The
+simulator runs the same two functions.
+
+`calls`, `node_reports`, `autoscaler_reports` and `deadlines` each handle one kind of input, helped
+by `malformed`, `demand_limits` and `cut_offs`. `reason_log` logs the reasons that have changed,
+and `notices` works out what the events mean for each raylet.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,7 +34,7 @@ from roost.internal.reports_pb2 import Report
 
 
 class Tick(NamedTuple):
-    """Time has passed, so check the deadlines. Due a few times a second."""
+    """The input that has the deadlines checked. The leader sends one a few times a second."""
 
     # The nodes whose streams to the leader have closed.
     disconnected: frozenset[str] = frozenset()
@@ -35,7 +44,7 @@ Input = Report | Call | Tick
 
 
 class Decision(NamedTuple):
-    """The state already reflects it.
+    """The outcome of a turn or a review, which the state already reflects.
 
     `events` and `notices` must be stored in one atomic append before any call is answered or the
     state is read. If that append is refused, the state is wrong and must be folded again.
@@ -45,13 +54,14 @@ class Decision(NamedTuple):
     notices: dict[str, NodeBatch]
     # The nodes whose streams get no further notice.
     dead: set[str]
-    # By the position among the inputs of a call, or of a malformed report.
+    # For each refused call or malformed report, by its position among the inputs.
     refusals: dict[int, Refusal]
     # The first exception that the words of a reason raised in a review, for the caller to log.
     wording_fault: Exception | None = None
 
 
 def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
+    """Take one turn: handle each input in order, and then schedule what waits."""
     turn, refusals = Turn(state, now_ms), {}
     for position, each in enumerate(inputs):
         if isinstance(each, Call):
@@ -79,6 +89,7 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
 
 
 def _end_restart_pauses(turn: Turn) -> None:
+    """Queue each actor in a crash loop whose pause before its restart is over."""
     for id in sorted(turn.state.crashing_actors):
         due_ms = turn.state.actors.live[id].restart_at_ms
         if due_ms is not None and due_ms <= turn.now_ms:
@@ -86,10 +97,13 @@ def _end_restart_pauses(turn: Turn) -> None:
 
 
 def review(state: State, now_ms: int) -> Decision:
-    """Bring the logged reasons up to date, and clear a way for what waits. Due after any change.
+    """Bring the logged reasons up to date, and clear a way for what waits.
 
-    It has a batch of its own: a lease granted and asked back in one would never run a task.
+    A review is due after any change. It has a batch of its own, because a lease that was granted
+    and recalled in one batch would never run a task.
+
     Everything is worked out before the first event, so a fault in that leaves the state as it was.
+    A fault in the words of a reason stops nothing, and is returned as `wording_fault`.
     """
     turn = Turn(state, now_ms)
     turn.trigger_id = "review"
@@ -103,7 +117,10 @@ def review(state: State, now_ms: int) -> Decision:
 
 
 def review_is_due(state: State, now_ms: int) -> bool:
-    """Even with no event: a back-off may have ended, or a demand have waited long enough."""
+    """True if a review is due although no event has come.
+
+    A back-off may have ended, or a demand may have waited long enough for a hold or a yield.
+    """
     due_ms = state.leader_local.review_ms
     return bool(state.back_offs) or (due_ms is not None and due_ms <= now_ms)
 

@@ -1,4 +1,9 @@
-"""Calls that change state. Each checks all before its first event, and is safe to repeat."""
+"""Carries out the calls that change the state, such as creating an actor or applying a spec.
+
+Each handler makes all its checks before its first event, so a refused call has no effect of its
+own. Each is safe to repeat, as a raylet sends its unanswered calls again to a new leader.
+`views.answers` makes the answers, and handles the calls that only read.
+"""
 
 import re
 from collections import Counter
@@ -36,7 +41,7 @@ from roost.internal.calls_pb2 import Call
 from roost.internal.causes_pb2 import Cause, CauseSubject, JobCapExcess
 from roost.internal.events_pb2 import ActorAdopted, BacklogChanged, Event, FloorSet, Subject
 
-# These are logged, so they are kept small.
+# The most bytes in one call. The specs in calls are logged, so they are kept small.
 MAX_SPEC_BYTES = 2**20
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 
@@ -50,7 +55,7 @@ class RefusedWithCause(Refused):
 
 
 def on_call(turn: Turn, call: Call) -> None:
-    """Raises `Refused` or `InvalidInput`, and has then changed nothing."""
+    """Carry out a call, or raise `Refused` or `InvalidInput` before any event for it."""
     if call.ByteSize() > MAX_SPEC_BYTES:
         raise InvalidInput(f"the request is {call.ByteSize():,} bytes; at most {MAX_SPEC_BYTES:,}")
     _note_unfinished_tasks(turn, call.unfinished_tasks)
@@ -86,7 +91,7 @@ def check_ask(state: State, id: str, wanted: types.TaskClass | types.ActorSpec) 
     ask = ask_of(state, wanted)
     _check_under_caps(state, ask)
     if wanted.preference.node_id:
-        ask.place.pinned_to(wanted.preference.node_id)
+        ask.place.pinned_to(wanted.preference.node_id)  # Raises if the id is no label value.
     if ask.bundle:
         group = state.groups.get(ask.bundle.group_id)
         if group is None or group.state is GroupState.REMOVED:
@@ -168,6 +173,7 @@ def _schedule_actor(turn: Turn, id: str) -> None:
 
 
 def _kill_actor(turn: Turn, request: calls.KillActor) -> None:
+    """End an actor for good, or restart the one incarnation that the request names."""
     actor, turn.trigger_id = turn.state.actors.live.get(request.id), request.id
     if actor is None:
         return
@@ -184,6 +190,7 @@ def _kill_actor(turn: Turn, request: calls.KillActor) -> None:
 
 
 def _adopt_actors(turn: Turn, request: calls.AdoptActors) -> None:
+    """Make a raylet the new home of these actors."""
     state, turn.trigger_id = turn.state, request.home_id
     _check_home(state, request.home_id)
     for id in request.actor_ids:
@@ -226,6 +233,7 @@ def _remove_group(turn: Turn, id: str) -> None:
 
 
 def _request_resources(turn: Turn, floor: calls.Floor) -> None:
+    """Replace the floor that has this job id. One with no shapes just removes the old one."""
     turn.trigger_id = floor.job_id
     if floor.job_id:
         _check_job(turn.state, floor.job_id)
@@ -245,8 +253,10 @@ def _request_resources(turn: Turn, floor: calls.Floor) -> None:
 
 
 def _cpu_piece(spec: ClusterSpec) -> int:
+    """Return the CPU of each shape in a floor of CPUs: one, or less if no worker has one."""
     workers = (t for t in spec.node_types if spec.bounds[t.name].maximum)
-    return min(max((t.resources.get(CPU, 0) for t in workers), default=0) or ONE, ONE)
+    largest = max((t.resources.get(CPU, 0) for t in workers), default=0)
+    return min(largest, ONE) if largest else ONE
 
 
 def _apply_spec(turn: Turn, message: types.ClusterSpec) -> None:
@@ -261,7 +271,7 @@ def _apply_spec(turn: Turn, message: types.ClusterSpec) -> None:
 
 
 def changed_spec(old: ClusterSpec, new: ClusterSpec) -> ClusterSpec:
-    """What applying `new` to a running cluster gives. Raises `Refused`."""
+    """Return the spec in force once `new` is applied to a running cluster, or raise `Refused`."""
     new = _on_the_same_provider(new, old)
     head, wanted = old.types[old.head_type], new.types[new.head_type]
     same_head = (head.resources, head.labels) == (wanted.resources, wanted.labels)
@@ -275,20 +285,23 @@ def changed_spec(old: ClusterSpec, new: ClusterSpec) -> ClusterSpec:
 
 
 def _on_the_same_provider(new: ClusterSpec, old: ClusterSpec) -> ClusterSpec:
-    """Instances are found through their provider, so changing it would lose them."""
+    """Return `new` on the old spec's provider, or raise `Refused` if it names another place.
+
+    Instances are found through their provider, so changing it would lose them.
+    """
     if old.provider == PROCESS_PROVIDER:
-        # Any file may be rehearsed.
+        # A local cluster may run any file, whichever provider that names.
         return replace(new, provider=old.provider, provider_config_json=old.provider_config_json)
     keys = PROVIDERS.get(old.provider, ProviderTraits()).locating
-    places = [
+    before, after = (
         {"provider": each.provider} | {key: each.provider_settings.get(key) or "" for key in keys}
         for each in (old, new)
-    ]
-    for key, was in places[0].items():
-        if places[1][key] != was:
+    )
+    for key, was in before.items():
+        if after[key] != was:
             raise Refused(
                 "FAILED_PRECONDITION",
-                f"the {key} cannot change from {was!r} to {places[1][key]!r} while the cluster "
+                f"the {key} cannot change from {was!r} to {after[key]!r} while the cluster "
                 "runs, as its instances would be lost: use `roost down` and `roost up`",
             )
     return new
@@ -300,7 +313,7 @@ def _check_under_caps(state: State, ask: Ask | GroupAsk) -> None:
 
 
 def _check_under_cap(ask: Ask | GroupAsk, job: types.JobSpec) -> None:
-    """A cap never changes, so there would be nothing to wait for."""
+    """Refuse an ask that is larger than a job's cap. A cap never changes, so no wait helps."""
     for name, units in cost_of(ask):
         if units > job.max_resources.get(name, units):
             needed, allowed = (
@@ -314,7 +327,7 @@ def _check_under_cap(ask: Ask | GroupAsk, job: types.JobSpec) -> None:
 
 
 def _check_spelling(state: State, capped: Iterable[str]) -> None:
-    """A cap under a misspelt name would guard nothing, and nothing would ever show it."""
+    """Refuse a cap on a name that looks misspelt, as it would silently limit nothing."""
     for name in sorted(capped):
         offers = [t.resources for t in state.spec.node_types]
         offers += [node.empty.free for node in state.nodes.live.values()]
@@ -332,6 +345,7 @@ def _check_new_id(state: State, id: str) -> None:
 
 
 def _check_repeated(known: Job | Group, same: bool) -> None:
+    """Refuse a call with a known id, unless it is a repeat of the call that made that record."""
     if not same:
         raise Refused("ALREADY_EXISTS", f"the id {known.id} belongs to a different {known.kind}")
 

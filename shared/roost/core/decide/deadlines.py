@@ -1,4 +1,8 @@
-"""What the passing of time decides: dead nodes, a silent autoscaler, launches that never arrive."""
+"""Decides what the passing of time means, on each tick of the GCS leader.
+
+It declares silent nodes dead, ends drains that have overrun, notes a silent autoscaler, and fails
+launches whose nodes never join. It reads the heartbeat times in the leader-local state.
+"""
 
 from roost.core.decide.launches import fail_launch
 from roost.core.fold.turn import Turn
@@ -8,31 +12,33 @@ from roost.core.state.nodes import InstanceState
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import AutoscalerChanged, Event
 
+# A node that has sent no report for this long is dead, and an autoscaler is down.
 SILENCE_MS = 5_000
 # A slow raylet keeps its stream open, so less proof is needed of one whose stream has closed.
 DISCONNECTED_SILENCE_MS = 1_500
 # After a longer gap between ticks it is the leader that was away, and nobody's silence counts.
 LONGEST_TICK_GAP_MS = 2_000
-# A raylet leaves by itself at its drain's deadline. It has this long for its last objects.
+# A raylet leaves by itself at its drain's deadline, and has this long to transfer its last objects.
 LAST_HAND_OVER_MS = 60_000
 
 
 def on_tick(turn: Turn, disconnected: frozenset[str]) -> None:
+    """Check every deadline. `disconnected` has the nodes whose streams have closed."""
     state, leader_local, now_ms = turn.state, turn.state.leader_local, turn.now_ms
-    turn.trigger_id = "timer"
+    turn.trigger_id, heartbeats = "timer", leader_local.nodes
     if leader_local.tick_ms is None or now_ms - leader_local.tick_ms > LONGEST_TICK_GAP_MS:
         leader_local.autoscaler_ms = now_ms
         for id in state.nodes.live:
-            leader_local.nodes.setdefault(id, LastHeartbeat(now_ms)).time_ms = now_ms
+            heartbeats.setdefault(id, LastHeartbeat(now_ms)).time_ms = now_ms
     leader_local.tick_ms = now_ms
-    for id in [
-        id for id in state.nodes.live if now_ms - leader_local.nodes[id].time_ms > SILENCE_MS
-    ]:
+    silent = [id for id in state.nodes.live if now_ms - heartbeats[id].time_ms > SILENCE_MS]
+    for id in silent:
+        # Ending one node may already have ended the others of its replica.
         if node := state.nodes.live.get(id):
             end_node(turn, node, Cause(code=Cause.SILENT, duration_ms=SILENCE_MS))
     for id in sorted(disconnected):
         node = state.nodes.live.get(id)
-        if node and now_ms - leader_local.nodes[id].time_ms > DISCONNECTED_SILENCE_MS:
+        if node and now_ms - heartbeats[id].time_ms > DISCONNECTED_SILENCE_MS:
             end_node(turn, node, Cause(code=Cause.DISCONNECTED))
     for node in list(state.nodes.live.values()):
         deadline_ms = node.drain.deadline_ms if node.drain else None

@@ -1,4 +1,8 @@
-"""The autoscaler's report: check each proposal against current state, and log what it observed."""
+"""Handles the autoscaler's report: logs what it observed, and accepts or drops what it proposes.
+
+A proposal was planned on an older state, so each launch, cancellation and drain is checked again
+here. That is what keeps the cluster under its caps, even with two autoscalers.
+"""
 
 import re
 from collections.abc import Iterable
@@ -18,7 +22,8 @@ from roost.internal.types_pb2 import Earmark
 
 FIRST_BACK_OFF_MS = 5_000
 LONGEST_BACK_OFF_MS = 300_000
-# A launch that was slow to fail would waste that time again, so other types go first for longer.
+# A launch that was slow to fail would waste that time again, so other types go first for this many
+# times as long as it took.
 AVOIDED_PER_WASTED = 10
 
 
@@ -32,17 +37,17 @@ def on_autoscaler_report(turn: Turn, report: AutoscalerReport) -> None:
             _observe(turn, instance, observation)
     # A repeated proposal, or one from a second autoscaler, was planned before the last launch.
     if report.HasField("proposal") and report.proposal.sequence >= state.launch_sequence:
-        _consider(turn, report.proposal)
+        _accept_proposal(turn, report.proposal)
 
 
 def fail_launch(turn: Turn, instance: Instance, cause: Cause | None) -> None:
-    """Free the instance's place, and set its type aside for a time."""
+    """Stop an instance that did not start, and back off its node type."""
     back_off(turn, instance, cause, wasted_ms=turn.now_ms - instance.launched_ms)
     stop_instance(turn, instance, Cause(code=Cause.LAUNCH_FAILED, behind=cause))
 
 
 def back_off(turn: Turn, instance: Instance, cause: Cause | None, wasted_ms: int) -> None:
-    """Set an instance's type aside, for longer with each failure."""
+    """Forbid launches of an instance's type for a time, which doubles with each failure."""
     state, name, now_ms = turn.state, instance.node_type.name, turn.now_ms
     earlier = state.back_offs.get(name)
     # Launches that were made together and fail together count as one failure.
@@ -57,6 +62,7 @@ def back_off(turn: Turn, instance: Instance, cause: Cause | None, wasted_ms: int
 
 
 def _observe(turn: Turn, instance: Instance, observation: Observation) -> None:
+    """Log what the provider says of an instance."""
     match observation.WhichOneof("kind"):
         case "shut_down":
             stop_instance(turn, instance, Cause(code=Cause.CLUSTER_SHUT_DOWN))
@@ -90,7 +96,8 @@ def _lose_instance(turn: Turn, instance: Instance, cause: Cause | None) -> None:
         end_node(turn, turn.state.nodes.live[instance.node_id], cause)
 
 
-def _consider(turn: Turn, proposal: Proposal) -> None:
+def _accept_proposal(turn: Turn, proposal: Proposal) -> None:
+    """Carry out the parts of a proposal that are still right for the current state."""
     state, headroom = turn.state, Headroom.of(turn.state)
     for purpose in proposal.purposes:
         instance = state.instances.live.get(purpose.instance_id)
@@ -98,7 +105,7 @@ def _consider(turn: Turn, proposal: Proposal) -> None:
             event = events.InstanceEarmarked(id=instance.id, earmarks=purpose.earmarks)
             turn.emit(Event(instance_earmarked=event))
     for replica in map(state.replica, (*proposal.cancels, *proposal.drains)):
-        if _is_spare(state, replica, headroom):
+        if _may_leave(state, replica, headroom):
             headroom.staying[replica[0].node_type.name] -= len(replica)
             if any(host.state is InstanceState.LAUNCHING for host in replica):
                 stop_instance(turn, replica[0], Cause(code=Cause.LAUNCH_CANCELLED))
@@ -115,7 +122,8 @@ def _consider(turn: Turn, proposal: Proposal) -> None:
         turn.emit(Event(launches_deferred=deferred))
 
 
-def _is_spare(state: State, replica: list[Instance], headroom: Headroom) -> bool:
+def _may_leave(state: State, replica: list[Instance], headroom: Headroom) -> bool:
+    """True if a replica is unused, is not leaving already, and no minimum needs it."""
     nodes = (state.nodes.live.get(host.node_id) for host in replica)
     return (
         bool(replica)
@@ -126,6 +134,7 @@ def _is_spare(state: State, replica: list[Instance], headroom: Headroom) -> bool
 
 
 def _is_due(turn: Turn, launch: Launch, headroom: Headroom) -> bool:
+    """True if a proposed launch is still wanted, and the caps and back-offs allow it."""
     state, name = turn.state, launch.node_type
     if name not in state.spec.types or len(launch.hosts) != state.spec.types[name].hosts:
         return False

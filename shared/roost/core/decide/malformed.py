@@ -1,4 +1,4 @@
-"""Reports that no raylet or autoscaler would send. They are found before their first event.
+"""Rejects reports that no raylet or autoscaler would send, before any event is emitted for them.
 
 An exception in `decide` would stop one leader after another, as each reads the same report. But a
 node whose reports are set aside is soon called dead, so nothing is checked here that a raylet only
@@ -15,13 +15,13 @@ from roost.internal.reports_pb2 import AutoscalerReport, NodeReport, Report
 from roost.internal.types_pb2 import Earmark, NodeInfo
 
 MAX_ID_CHARS = 256
-# Of tasks, batches or milliseconds. Sums of these still fit the log's 64-bit integers.
+# The most tasks, batches or milliseconds in a field. Sums of them still fit in 64 bits.
 MAX_NUMBER = 2**48
 _MAX_INFO_BYTES = 2**20
 
 
 def check_report(state: State, report: Report) -> None:
-    """Raises `InvalidInput`."""
+    """Raise `InvalidInput` if a report is malformed."""
     if report.HasField("node"):
         _check_node_report(state, report.node)
     elif report.HasField("autoscaler"):
@@ -31,7 +31,8 @@ def check_report(state: State, report: Report) -> None:
 
 
 def _check_node_report(state: State, report: NodeReport) -> None:
-    _check_ids("node", [id := report.info.id])
+    id = report.info.id
+    _check_ids("node", [id])
     if max(report.number, report.applied_sequence, abs(report.preempted_within_ms)) > MAX_NUMBER:
         for name in ("number", "applied_sequence", "preempted_within_ms"):
             _check_number(name, getattr(report, name))

@@ -1,4 +1,9 @@
-"""A raylet's report: bring the state in line with the levels that it states."""
+"""Brings the state in line with a raylet's report, which is also its heartbeat.
+
+A report states how things are on the node, not what has changed, so a lost one does no harm. It
+may be older than the latest grants: that a lease or job is missing from it counts only if its
+`applied_sequence` shows that the raylet had heard of them.
+"""
 
 from collections.abc import Sequence
 
@@ -25,53 +30,59 @@ from roost.internal.types_pb2 import NodeInfo
 _HOME_GAVE_UP = Cause(code=Cause.HOME_GAVE_UP)
 _PROCESS_GONE = Cause(code=Cause.PROCESS_GONE)
 _PREEMPTED = Cause(code=Cause.PREEMPTED)
-_UNDER_WAY = (reports.LEASE_PHASE_PREPARING, reports.LEASE_PHASE_STARTING)
+_NOT_YET_RUNNING = (reports.LEASE_PHASE_PREPARING, reports.LEASE_PHASE_STARTING)
 
 
 def on_node_report(turn: Turn, report: NodeReport) -> None:
+    """Let an unknown node join, note the heartbeat, and follow whatever is new in the report."""
     state, turn.trigger_id = turn.state, report.info.id
     node = state.nodes.live.get(report.info.id) or _join(turn, report)
     if node is None:
         return
-    if (heard := state.leader_local.nodes.get(node.id)) is None:
-        heard = state.leader_local.nodes[node.id] = LastHeartbeat(turn.now_ms)
-    elif report.number <= heard.number:
+    if (heartbeat := state.leader_local.nodes.get(node.id)) is None:
+        heartbeat = state.leader_local.nodes[node.id] = LastHeartbeat(turn.now_ms)
+    elif report.number <= heartbeat.number:
         return
-    heard.time_ms, heard.number, heard.cleared = turn.now_ms, report.number, False
+    heartbeat.time_ms, heartbeat.number, heartbeat.cleared = turn.now_ms, report.number, False
     unparsed = reports.UnparsedNodeReport.FromString(report.SerializeToString())
     unparsed.number = 0
-    # All else that gives a report a new meaning also sends a notice, and so changes the next one.
-    if (levels := unparsed.SerializeToString()) == heard.settled and not node.drain:
+    # A repeat of a report that changed nothing is skipped. Whatever else could give it a new
+    # meaning, but for a drain, sends the raylet a notice, and so changes its next report.
+    if (contents := unparsed.SerializeToString()) == heartbeat.settled and not node.drain:
         return
     events_before = len(turn.events)
-    _follow(turn, node, report, _note_hosted(node, heard, unparsed.hosted))
-    heard.settled = levels if len(turn.events) == events_before else None
+    _follow(turn, node, report, _note_hosted(node, heartbeat, unparsed.hosted))
+    heartbeat.settled = contents if len(turn.events) == events_before else None
 
 
-def _note_hosted(node: Node, heard: LastHeartbeat, entries: Sequence[bytes]) -> set[int]:
-    """Returns the ids of the leases whose entries are new or have changed."""
+def _note_hosted(node: Node, heartbeat: LastHeartbeat, entries: Sequence[bytes]) -> set[int]:
+    """Update the heartbeat's `hosted`, and return the ids of the leases that are new or changed.
+
+    `entries` are serialised, so that only those that differ from the last report's are parsed.
+    """
     stated, changed = set(entries), set()
-    for data in heard.hosted_ids.keys() - stated:
-        heard.hosted.pop(heard.hosted_ids.pop(data), None)
-    for data in sorted(stated.difference(heard.hosted_ids)):
+    for data in heartbeat.hosted_ids.keys() - stated:
+        heartbeat.hosted.pop(heartbeat.hosted_ids.pop(data), None)
+    for data in sorted(stated.difference(heartbeat.hosted_ids)):
         if (entry := HostedLease.FromString(data)).id in node.leases:
-            heard.hosted[entry.id], heard.hosted_ids[data] = entry, entry.id
+            heartbeat.hosted[entry.id], heartbeat.hosted_ids[data] = entry, entry.id
             changed.add(entry.id)
     return changed
 
 
 def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]) -> None:
-    heard = turn.state.leader_local.nodes[node.id]
-    heard.obstacle = report.obstacle[:MAX_RAYLET_TEXT_CHARS]
+    """Emit the events for all in which a report differs from the state."""
+    heartbeat = turn.state.leader_local.nodes[node.id]
+    heartbeat.obstacle = report.obstacle[:MAX_RAYLET_TEXT_CHARS]
     if report.HasField("task_waits"):
-        heard.task_waits, heard.task_waits_ms = report.task_waits.entries, turn.now_ms
+        heartbeat.task_waits, heartbeat.task_waits_ms = report.task_waits.entries, turn.now_ms
     note_unreachable(turn, node, report.unreachable)
     preempted = report.HasField("preempted_within_ms")
     if report.leaving:
         # An actor that crashed just before its node left is recorded with its crash.
         for lease_id in sorted(changed_leases):
-            if heard.hosted[lease_id].crashed:
-                _follow_lease(turn, turn.state.leases[lease_id], heard.hosted[lease_id])
+            if heartbeat.hosted[lease_id].crashed:
+                _follow_lease(turn, turn.state.leases[lease_id], heartbeat.hosted[lease_id])
         cause = _PREEMPTED if preempted else node.cause
         end_node(turn, node, cause or Cause(code=Cause.RAYLET_SHUT_DOWN))
         return
@@ -90,6 +101,7 @@ def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]
 
 
 def _join(turn: Turn, report: NodeReport) -> Node | None:
+    """Admit the node of a report and return it, or return None if it does not join."""
     if report.leaving or not report.info.id:
         return None
     admitted = _admit(turn.state, report)
@@ -105,9 +117,9 @@ def _join(turn: Turn, report: NodeReport) -> Node | None:
 
 
 def _predecessors(state: State, info: NodeInfo) -> list[Node]:
-    """Two raylets cannot listen at one address.
+    """Return the nodes at a joining node's address, whose raylets must therefore be gone.
 
-    An instance is left to its provider, as ending it could stop the replica of the one that joins.
+    If an instance joins, none is returned, as ending one could stop that instance's own replica.
     """
     if not (address := info.address) or info.instance_id:
         return []
@@ -150,6 +162,7 @@ def _refusal_cause(error: InvalidInput | Refused) -> Cause:
 
 
 def _follow_drivers(turn: Turn, node: Node, report: NodeReport) -> None:
+    """End the jobs whose drivers the raylet no longer reports."""
     for id in sorted(node.drivers.difference(report.drivers)):
         job = turn.state.jobs.live[id]
         if job.sequence <= report.applied_sequence:
@@ -157,7 +170,8 @@ def _follow_drivers(turn: Turn, node: Node, report: NodeReport) -> None:
 
 
 def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
-    state, held = turn.state, set(report.held_leases)
+    """Add, update and end a home's backlogs, and revoke the leases that it has given up."""
+    state, still_used = turn.state, set(report.held_leases)
     stated = {reported.id: reported for reported in report.backlogs}
     state.leader_local.nodes[node.id].oldest_us = {
         id: each.oldest_submitted_us
@@ -166,7 +180,7 @@ def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
     }
     for id in sorted(node.backlogs):
         backlog = state.backlogs[id]
-        for lease_id in sorted(backlog.leases - held):
+        for lease_id in sorted(backlog.leases - still_used):
             if state.leases[lease_id].sequence <= report.applied_sequence:
                 revoke_lease(turn, lease_id, _HOME_GAVE_UP)
         if id in stated:
@@ -217,6 +231,7 @@ def _changed(reported: reports.Backlog) -> events.BacklogChanged:
 
 
 def _follow_hosted(turn: Turn, node: Node, report: NodeReport, changed: set[int]) -> None:
+    """Follow the leases whose entries have changed, and end those that the host has dropped."""
     hosted = turn.state.leader_local.nodes[node.id].hosted
     for lease_id in sorted(changed | node.leases.difference(hosted)):
         lease = turn.state.leases[lease_id]
@@ -227,6 +242,7 @@ def _follow_hosted(turn: Turn, node: Node, report: NodeReport, changed: set[int]
 
 
 def _follow_lease(turn: Turn, lease: Lease, entry: HostedLease) -> None:
+    """Log a lease's exit, or a change in its phase or in what it waits for."""
     if entry.phase == reports.LEASE_PHASE_EXITED:
         end_lease(
             turn,
@@ -247,13 +263,14 @@ def _follow_lease(turn: Turn, lease: Lease, entry: HostedLease) -> None:
     _follow_awaited(turn, lease, entry)
     if lease.kind == Actor.kind:
         actor = state.actors.live[lease.demand_id]
-        if actor.state is ActorState.STARTING and entry.phase not in _UNDER_WAY:
+        if actor.state is ActorState.STARTING and entry.phase not in _NOT_YET_RUNNING:
             turn.emit(Event(actor_started=events.Subject(id=actor.id)))
     elif lease.lent != (entry.phase == reports.LEASE_PHASE_BLOCKED) and lease.cpu:
         turn.emit(Event(lease_lent=events.LeaseLent(id=lease.id, lent=not lease.lent)))
 
 
 def _follow_awaited(turn: Turn, lease: Lease, entry: HostedLease) -> None:
+    """Log any change in which demands and leases a lease is blocked on."""
     known, change = turn.state.awaited.get(lease.id), events.LeaseBlocked(id=lease.id)
     if entry.HasField("awaited") and (entry.awaited.demand_ids or entry.awaited.lease_ids):
         change.awaited.CopyFrom(entry.awaited)

@@ -1,4 +1,8 @@
-"""What a batch means for each raylet. Raylets do not fold the log, so a notice stands alone."""
+"""Works out what the events of a batch mean for each raylet.
+
+Raylets do not fold the log, so each notice has all that its raylet needs to act on it. Notices are
+made from the state after the batch, so several events about one lease give one notice.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
@@ -61,37 +65,38 @@ _LEASE_STATES = {
     LeaseState.ENDED: notices.LEASE_STATE_ENDED,
 }
 
+# The ids of some nodes, and a notice for each of them.
 Addressed = tuple[Iterable[str], Notice]
 
 
 def notices_for(state: State, events: Sequence[Event]) -> tuple[dict[str, NodeBatch], set[str]]:
-    """By node id, given the state after the events; and the ids of those that get their last."""
-    told: list[tuple[_News, Any]] = []
+    """Return the notices by node id, and the ids of the nodes for which they are the last."""
+    relevant: list[tuple[_News, Any]] = []
     for event in events:
         kind = event.WhichOneof("kind")
         if kind in _NEWS:
-            told.append((_NEWS[kind], getattr(event, kind)))
-    dead = {body.id for news, body in told if news in _LAST_NEWS}
+            relevant.append((_NEWS[kind], getattr(event, kind)))
+    dead = {body.id for news, body in relevant if news in _LAST_NEWS}
     batches: dict[str, NodeBatch] = {}
-    for node_ids, notice in _addressed(state, told):
+    for node_ids, notice in _addressed(state, relevant):
         for id in node_ids:
             if id in state.nodes.live or id in dead:
                 if id not in batches:
                     batches[id] = NodeBatch(sequence=state.sequence)
                 batches[id].notices.append(notice)
     # A report's applied sequence shows that its raylet knows of a job only if a batch told it.
-    for news, body in told:
+    for news, body in relevant:
         if news is _News.JOB_START and body.home_id in state.nodes.live:
             batches.setdefault(body.home_id, NodeBatch(sequence=state.sequence))
     return batches, dead
 
 
 def _addressed(state: State, events: Sequence[tuple[_News, Any]]) -> Iterator[Addressed]:
-    told: set[int] = set()
+    lease_ids: set[int] = set()
     for news, body in events:
         if news is _News.LEASE:
-            if (id := body.id) not in told:
-                told.add(id)
+            if (id := body.id) not in lease_ids:
+                lease_ids.add(id)
                 yield _lease(state, state.leases.get(id) or state.ended_leases[id])
         elif news is _News.NODE:
             yield _node(state, body.id, everyone=False)
@@ -118,6 +123,7 @@ def _addressed(state: State, events: Sequence[tuple[_News, Any]]) -> Iterator[Ad
 
 
 def _node(state: State, id: str, everyone: bool) -> Addressed:
+    """Return the notice of a node's state, for the node itself or for `everyone`."""
     node = state.nodes[id]
     notice = notices.NodeNotice(
         id=id, state=node.state, cause=node.cause, address=node.info.address
@@ -126,13 +132,16 @@ def _node(state: State, id: str, everyone: bool) -> Addressed:
         notice.idle = node.drain.idle
         if node.drain.deadline_ms is not None:
             notice.deadline_in_ms = max(node.drain.deadline_ms - state.time_ms, 0)
-    if heir := state.head():
-        notice.heir_id, notice.heir_address = heir.id, heir.info.address
+    if head := state.head():
+        notice.heir_id, notice.heir_address = head.id, head.info.address
     return [id, *(state.nodes.live if everyone else ())], Notice(node=notice)
 
 
 def _lease(state: State, lease: Lease) -> Addressed:
-    """It fills the message in place, since this is done for every placement."""
+    """Return the notice of a lease, for its host and, if it is for tasks, its home.
+
+    The message is filled in place, since this runs for every grant.
+    """
     whole, home_id = Notice(), lease.home_id if lease.kind == Backlog.kind else ""
     notice = whole.lease
     notice.id, notice.state, notice.kind = lease.id, _LEASE_STATES[lease.state], lease.kind
@@ -159,6 +168,7 @@ def _lease(state: State, lease: Lease) -> Addressed:
 
 
 def _reason(state: State, demand: Demand) -> Addressed:
+    """Return the notice of a demand's reasons, for its home and that of its creator."""
     job = state.jobs.get(demand.creator_id)
     waiting = entries_of(demand, demand.reasons, state.time_ms)
     notice = notices.ReasonNotice(demand_id=demand.id, job_id=demand.creator_id, waiting=waiting)

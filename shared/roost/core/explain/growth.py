@@ -47,9 +47,8 @@ def _node_launching(
     age = duration(forecast.now_ms - min(instance.launched_ms for instance in instances))
     names = listed([instance.id for instance in instances])
     detail = f"{needs(ask)} It waits for {names}, starting for {age}."
-    for instance in [each for each in instances if each.cause][:1]:
-        delay = cause_words(instance.cause)
-        detail += " " + sentence(f"the provider says of {instance.id}: {delay}")
+    if delayed := next((each for each in instances if each.cause), None):
+        detail += " " + sentence(f"the provider says of {delayed.id}: {cause_words(delayed.cause)}")
     for name in sorted({instance.node_type.name for instance in instances} & set(state.back_offs)):
         cause = cause_words(state.back_offs[name].cause)
         detail += " " + sentence(f"the last launch of {name} failed: {cause}")
@@ -59,6 +58,7 @@ def _node_launching(
 def _launch_failing(
     forecast: Forecast, ask: Ask | GroupAsk, planned: Sequence[PlannedNodes]
 ) -> Wording:
+    """Name the types that fail to launch, or else an instance that fails to stop."""
     state, now_ms = forecast.state, forecast.now_ms
     failing = [name for name in new_nodes(planned) if backed_off(state, name, now_ms)]
     parts = [needs(ask)]
@@ -69,7 +69,8 @@ def _launch_failing(
         parts.append(sentence(f"launching {name} has failed {times}: {cause}"))
         parts.append(f"The next try is in {duration(back_off.retry_at_ms - now_ms)}.")
     if not failing:
-        for instance in [each for each in forecast.leaving if each.stop_failure][:1]:
+        instance = next((each for each in forecast.leaving if each.stop_failure), None)
+        if instance is not None:
             problem = f"its place is taken by {instance.id}, which the provider fails to stop"
             parts.append(sentence(f"{problem}: {cause_words(instance.stop_failure)}"))
     fix = "Mend what the provider reports, or add another node type that can hold it."

@@ -1,4 +1,7 @@
-"""Events in words, for people. Code, arguments and environments are left out."""
+"""Describes each kind of event in one line, for `WatchEvents`.
+
+The lines leave out users' code, arguments and environments.
+"""
 
 import shlex
 from collections.abc import Callable, Iterable
@@ -19,17 +22,24 @@ MAX_NAME_CHARS = 40
 
 
 def default_job_name(command: Iterable[str]) -> str:
-    """An export knows a job's command line by this, and leaves it out."""
+    """Return the name of a submitted job that was given none: the start of its command line.
+
+    An export recognises such a name by this function, and leaves it out.
+    """
     return shlex.join(command)[:MAX_NAME_CHARS]
 
 
 def subject_of(event: Event) -> str:
+    """Return the id or name of what an event is about, or "" if it has none."""
     kind = event.WhichOneof("kind")
-    return str(getattr(getattr(event, kind), key)) if kind and (key := _subject_key(kind)) else ""
+    if kind is None or not (key := _subject_key(kind)):
+        return ""
+    return str(getattr(getattr(event, kind), key))
 
 
 @cache
 def _subject_key(kind: str) -> str:
+    """Return the name of the field that identifies the subject of this kind of event."""
     body = getattr(Event(), kind)
     keys = ("id", "group_id", "node_type", "job_id", "name")
     return next((key for key in keys if hasattr(body, key)), "")
