@@ -1,7 +1,7 @@
 """Decides which launches, cancellations and drains the autoscaler proposes.
 
 The autoscaler service calls `propose` on its own fold of the log. A proposal changes nothing by
-itself: the GCS checks it against its state, in `decide.autoscaler_reports`, and logs what it accepts.
+itself: the GCS checks it against its own state, and logs what it accepts.
 """
 
 from collections import deque
