@@ -45,7 +45,7 @@ def test_a_message_that_was_cut_short_still_arrives_whole(ends):
     with pytest.raises(KeyboardInterrupt):
         session.send(large)
     signal.signal(signal.SIGUSR1, before)
-    assert received(session, theirs, p.Ping()) == [large, p.Ping()]
+    assert received(session, theirs, p.LeaseStarted()) == [large, p.LeaseStarted()]
 
 
 def test_dropping_a_reference_runs_no_code_that_would_swallow_an_interrupt(ends):
@@ -73,4 +73,4 @@ def test_a_message_that_cannot_be_sent_loses_no_other(ends):
     session.add_ref("id")
     with pytest.raises(UnicodeEncodeError):
         session.send(p.Exiting(p.ExitKind.CONSTRUCTOR_RAISED, "\udc80"))
-    assert received(session, theirs, p.Ping()) == [p.AddRef("id"), p.Ping()]
+    assert received(session, theirs, p.LeaseStarted()) == [p.AddRef("id"), p.LeaseStarted()]
