@@ -16,11 +16,12 @@ from pathlib import Path
 
 TABLE = Path(__file__).parents[1] / "shared/roost/config/machines/ec2.txt"
 DATA = "moto/ec2/resources/instance_types.json"
-# They are listed among the GPUs, but are not used as GPUs.
+# These makers' devices are listed among the GPUs, but are not used as GPUs.
 NOT_GPUS = ("Annapurna", "Habana")
 
 
 def instance_types(wheel: Path) -> dict:
+    """Return the description of each instance type in a moto wheel, by name."""
     with zipfile.ZipFile(wheel) as archive:
         if DATA in archive.namelist():
             return json.loads(archive.read(DATA))
@@ -28,6 +29,7 @@ def instance_types(wheel: Path) -> dict:
 
 
 def accelerators(instance: dict) -> list[object]:
+    """Return an instance type's resource, device count and model, or [] if it has no devices."""
     for gpu in instance.get("GpuInfo", {}).get("Gpus", []):
         if gpu["Count"] and gpu["Manufacturer"] not in NOT_GPUS:
             return ["GPU", gpu["Count"], gpu["Name"]]

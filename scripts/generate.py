@@ -12,11 +12,13 @@ TARGET = ROOT / "shared"
 
 
 def read_generated(folder: Path) -> dict[Path, bytes]:
+    """Return the content of each generated file under a folder, by its relative path."""
     paths = (path for path in folder.glob("roost/**/*_pb2*.py*") if path.suffix != ".pyc")
     return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
 def generate(folder: Path) -> None:
+    """Run protoc on every proto, writing modules and type stubs under a folder."""
     tools = Path(sys.executable).parent
     for proto in sorted(PROTOS.rglob("*.proto")):
         outputs = ["python", "mypy"]

@@ -93,7 +93,7 @@ async def test_a_dead_leader_is_replaced_though_redis_clock_was_set_back(store):
 
 async def test_a_live_leader_stays_though_redis_clock_was_set_forward(store, monkeypatch):
     monkeypatch.setattr("roost.store.leadership.cluster_clock", Clock())
-    monkeypatch.setattr("roost.store.leadership._LATELY_S", HOUR_S)
+    monkeypatch.setattr("roost.store.leadership._RECENT_RENEWAL_S", HOUR_S)
     await take_leadership(store, "old")
     await take_leadership(store, "new")
     await store.redis.command("SET", store.key("clock"), Clock().reading())

@@ -1,28 +1,30 @@
-"""Hosts and ports as text."""
+"""Builds and checks network addresses and URLs, and finds the address that others can reach."""
 
 import socket
 
 from roost.system.errors import Unavailable
 
 _EVERY_INTERFACE = ("0.0.0.0", "::")
-# For a raylet's --host: whichever address of its machine leads to the head.
+# The value of a raylet's --host that means: this machine's address on the route to the head.
 TOWARD_HEAD = "auto"
 
 
 def join_address(host: str, port: int) -> str:
+    """Return HOST:PORT, with an IPv6 address in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def advertised_address(host: str, port: int) -> str:
-    """Where others reach a server that listens on this host and port."""
+    """Return where others reach a server that listens on this host and port."""
     return join_address(socket.gethostname() if host in _EVERY_INTERFACE else host, port)
 
 
 def host_toward(address: str) -> str:
-    """This machine's address on the route to another. No packet is sent."""
+    """Return this machine's IP address on the route to another. No packet is sent."""
     host, _, port = address.rpartition(":")
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)
+        # IPv4 is preferred.
         family, kind, _, _, target = min(found, key=lambda each: each[0] != socket.AF_INET)
         with socket.socket(family, kind) as probe:
             probe.connect(target)

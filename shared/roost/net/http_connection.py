@@ -1,4 +1,7 @@
-"""One HTTP connection, which knows what it awaits from its client and since when."""
+"""Tracks what one HTTP connection is waiting for from its client, and since when.
+
+`HttpServer` reads this to time out slow clients, and to choose which connections to evict.
+"""
 
 import asyncio
 import math
@@ -8,74 +11,79 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-# A request's body counts as moving each time that this much more of it has come.
+# A request's body counts as making progress each time that this much more of it has come.
 BODY_STEP_BYTES = 2**14
 
 
 class Awaited(Enum):
     """What a client has to do next."""
 
-    # The server has the next move.
+    # The client is waiting for the server.
     NOTHING = auto()
     FIRST_REQUEST = auto()
     NEXT_REQUEST = auto()
     HEADERS = auto()
     BODY = auto()
+    # The client has to read the response that has been written for it.
     READING = auto()
 
 
-_TOO_SLOW = {
+_TIMEOUT_MESSAGES = {
     Awaited.HEADERS: "The request's headers took over {:g} s.",
     Awaited.BODY: f"The request's body brought under {BODY_STEP_BYTES // 1024} KiB in {{:g}} s.",
 }
 
 
 class HttpConnection(H11Protocol):
-    """Uvicorn's protocol times only the silence between requests. This tracks every wait."""
+    """Uvicorn's HTTP/1.1 protocol, extended to track every wait for the client.
+
+    Uvicorn by itself times only the silence between requests.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.awaited = Awaited.FIRST_REQUEST
-        # When the client last made progress, on the monotonic clock. Infinite if it owes nothing.
+        # When the client last made progress, on the monotonic clock. Infinite if nothing is
+        # awaited.
         self.since_s = time.monotonic()
         self.closed = asyncio.Event()
-        self._has_spoken = False
+        self._request_begun = False
         self._received_bytes = self._unsent_bytes = 0
 
     def data_received(self, data: bytes) -> None:
-        self._has_spoken = True
+        self._request_begun = True
         self._received_bytes += len(data)
         super().data_received(data)
         self.refresh()
 
     def on_response_complete(self) -> None:
-        self._has_spoken = False
+        self._request_begun = False
         super().on_response_complete()
-        self._restart(self._now_awaited())
+        self._restart_wait(self._current_wait())
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._restart(self.awaited)
+        self._restart_wait(self.awaited)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
         super().connection_lost(exc)
 
     def refresh(self) -> None:
-        """Brings `awaited` and `since_s` up to date."""
-        before, awaited = self._unsent_bytes, self._now_awaited()
+        """Bring `awaited` and `since_s` up to date."""
+        unsent_before_bytes, awaited = self._unsent_bytes, self._current_wait()
         if (
             awaited is not self.awaited
             or (awaited is Awaited.BODY and self._received_bytes >= BODY_STEP_BYTES)
-            or self._unsent_bytes < before
+            or self._unsent_bytes < unsent_before_bytes
         ):
-            self._restart(awaited)
+            self._restart_wait(awaited)
 
-    def time_out(self, limit_s: float) -> None:
-        """Ends the connection, with a 408 if a request had begun and has no answer yet."""
+    def time_out(self, timeout_s: float) -> None:
+        """End the connection, with a 408 if a request has begun and has no answer yet."""
         answered = self.cycle is not None and self.cycle.response_started and self.cycle.more_body
-        if self.awaited in _TOO_SLOW and not answered:
-            text = _TOO_SLOW[self.awaited].format(limit_s)
+        if self.awaited in _TIMEOUT_MESSAGES and not answered:
+            text = _TIMEOUT_MESSAGES[self.awaited].format(timeout_s)
             self.transport.write(
                 "HTTP/1.1 408 Request Timeout\r\ncontent-type: text/plain\r\nconnection: close\r\n"
                 f"content-length: {len(text)}\r\n\r\n{text}".encode()
@@ -83,11 +91,11 @@ class HttpConnection(H11Protocol):
         # Unlike `close`, this does not wait for the client to read.
         self.transport.abort()
 
-    def _restart(self, awaited: Awaited) -> None:
+    def _restart_wait(self, awaited: Awaited) -> None:
         self.awaited, self._received_bytes = awaited, 0
         self.since_s = math.inf if awaited is Awaited.NOTHING else time.monotonic()
 
-    def _now_awaited(self) -> Awaited:
+    def _current_wait(self) -> Awaited:
         if self.transport is None:
             return Awaited.FIRST_REQUEST
         # Asyncio bounds the closing of TLS itself, and its transport is unusable meanwhile.
@@ -97,9 +105,9 @@ class HttpConnection(H11Protocol):
         if self._unsent_bytes:
             return Awaited.READING
         if cycle is not None and not cycle.response_complete:
-            held_back = self.flow.read_paused or cycle.waiting_for_100_continue
-            owes_body = cycle.more_body and not (held_back or cycle.response_started)
-            return Awaited.BODY if owes_body else Awaited.NOTHING
-        if self._has_spoken:
+            server_not_reading = self.flow.read_paused or cycle.waiting_for_100_continue
+            awaits_body = cycle.more_body and not (server_not_reading or cycle.response_started)
+            return Awaited.BODY if awaits_body else Awaited.NOTHING
+        if self._request_begun:
             return Awaited.HEADERS
         return Awaited.FIRST_REQUEST if cycle is None else Awaited.NEXT_REQUEST

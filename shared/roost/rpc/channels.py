@@ -15,7 +15,7 @@ MAX_MESSAGE_BYTES = 64 * 2**20
 BATCH_BYTES = 2**20
 WRONG_TOKEN = "the token is missing or wrong"
 _MESSAGE_LIMIT = f"a message is at most {MAX_MESSAGE_BYTES // 2**20} MiB"
-# What a batch and a call's number add.
+# The most that a batch and a call's number add to the size of a message.
 _ENVELOPE_BYTES = 64
 
 COMMON_OPTIONS: list[tuple[str, Any]] = [
@@ -43,7 +43,10 @@ _Security = tuple[grpc.ChannelCredentials | None, list[tuple[str, Any]]]
 
 
 def open_channel(address: str, state_dir: StateDir | None = None) -> grpc.Channel:
-    """With a state directory, its own TLS settings count, whatever the environment says."""
+    """Open a blocking channel, with TLS if that is configured.
+
+    Given a state directory, it uses that directory's TLS settings and ignores the environment's.
+    """
     credentials, options = _security(_tls(state_dir))
     if credentials:
         return grpc.secure_channel(address, credentials, options)
@@ -51,7 +54,10 @@ def open_channel(address: str, state_dir: StateDir | None = None) -> grpc.Channe
 
 
 def open_aio_channel(address: str) -> grpc.aio.Channel:
-    """For a service. It reads its settings once, as they must outlive the files."""
+    """Open an asyncio channel, for a service.
+
+    The TLS files are read once for the process, which must go on working if they are removed.
+    """
     credentials, options = _service_security()
     if credentials:
         return grpc.aio.secure_channel(address, credentials, options)
@@ -63,6 +69,7 @@ def _tls(state_dir: StateDir | None) -> Tls | None:
 
 
 def _security(tls: Tls | None) -> _Security:
+    """Return a channel's credentials, which are None without TLS, and its options."""
     if tls is None:
         return None, CHANNEL_OPTIONS
     name = tls.server_name()
@@ -76,7 +83,10 @@ def _service_security() -> _Security:
 
 
 def in_batches(messages: Iterable[M]) -> Iterator[list[M]]:
-    """A large message goes alone, so that no batch passes the limit unless one message does."""
+    """Split messages into batches of at most `BATCH_BYTES`, keeping their order.
+
+    A larger message goes alone, so no batch passes gRPC's limit unless one message does.
+    """
     batch: list[M] = []
     batch_bytes = 0
     for message in messages:
@@ -91,13 +101,14 @@ def in_batches(messages: Iterable[M]) -> Iterator[list[M]]:
 
 
 def token_metadata(token: str) -> tuple[tuple[str, str]]:
+    """Return the header that carries the cluster's token on a call."""
     if not (token.isascii() and token.isprintable()):
         raise ClusterError(f"{TOKEN.variable} must be printable ASCII")
     return (("authorization", f"Bearer {token}"),)
 
 
 def too_large(what: str, message: Message) -> str:
-    """Why a message cannot go in a batch, or nothing if it can."""
+    """Return why a message is too large to send in a batch, or "" if it is not."""
     if (size_bytes := message.ByteSize()) <= MAX_MESSAGE_BYTES - _ENVELOPE_BYTES:
         return ""
     return f"the {what} is {size_bytes:,} bytes, and {_MESSAGE_LIMIT}"
@@ -106,7 +117,10 @@ def too_large(what: str, message: Message) -> str:
 def tls_mismatch(
     error: grpc.RpcError, address: str, state_dir: StateDir | None = None
 ) -> TlsError | None:
-    """If TLS is why the call could not connect. Finding out blocks for a handshake."""
+    """Return an error that says so if TLS is why the call could not connect, or else None.
+
+    Finding out blocks for one handshake.
+    """
     details = error.details() or ""
     if "failed to connect" not in details or "Connection refused" in details:
         return None
@@ -120,6 +134,10 @@ def too_slow(address: str) -> Unavailable:
 def in_plain_words(
     error: grpc.RpcError, address: str, state_dir: StateDir | None = None
 ) -> ClusterError:
+    """Return the error to show to a user for a failed call. It may block for a handshake.
+
+    gRPC uses one status code for several failures, which only its own text tells apart.
+    """
     code, details = error.code(), error.details() or ""
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return ClusterError(

@@ -1,4 +1,8 @@
-"""A raylet's way to the GCS leader: its own calls, and the relay for everyone else's."""
+"""Keeps a connection to the GCS leader, which it finds through Redis, across failovers.
+
+A raylet or the autoscaler sends its own calls through a `LeaderClient`. A raylet also uses it to
+relay its clients' calls, so that they need only the raylet's address.
+"""
 
 import asyncio
 import contextlib
@@ -34,13 +38,15 @@ CONTROL_PLANE = control_plane_pb2.DESCRIPTOR.services_by_name["ControlPlane"].fu
 GCS = calls_pb2.DESCRIPTOR.services_by_name["Gcs"].full_name
 
 MAX_OPEN_CALLS = 200_000
-_RELAY_PATIENCE_S = 10.0
+# How long a relayed call waits for a leader.
+_RELAY_TIMEOUT_S = 10.0
 CHECK_LEADER_S = 0.25
 _LONGEST_RETRY_S = 0.1
-# Redis' trouble is told once it has lasted this long. A restart of Redis is usually over by then.
-_REDIS_PATIENCE_S = 2.0
-# A leader whose key has been gone this long is given up, though none has taken its place.
-_FROZEN_LEADER_S = 3.0
+# Callers hear of a failure of Redis once it has lasted this long. A restart is usually over by
+# then.
+_REDIS_TIMEOUT_S = 2.0
+# The connection to a leader is closed once its key has been gone this long, even with no successor.
+_FROZEN_LEADER_TIMEOUT_S = 3.0
 _RELAY_POLL_S = 0.1
 _LOST_LEADER = "the GCS leader has gone away"
 # gRPC gives any of these when a connection breaks, by what the call was doing at that moment.
@@ -54,65 +60,74 @@ log = structlog.get_logger()
 
 
 class LeaderClient:
-    """Calls are sent in order on one stream, and again to each new leader until answered."""
+    """A client of whichever GCS replica leads. It works only while `run` is running.
+
+    Calls are sent in order on one stream, and are sent again to each new leader until answered.
+    """
 
     def __init__(self, store: ClusterStore, token: str) -> None:
         self._store = store
         self._metadata = token_metadata(token)
         self._numbers = itertools.count(1)
-        self._open: dict[int, tuple[Call, asyncio.Future[Answer]]] = {}
+        self._open_calls: dict[int, tuple[Call, asyncio.Future[Answer]]] = {}
         self._unsent: list[Call] = []
-        self._more = asyncio.Event()
+        self._has_unsent = asyncio.Event()
         self._channel: grpc.aio.Channel | None = None
         self._connected = asyncio.Event()
         # Why there is no leader to talk to, while there is none.
-        self._problem: Outage = gcs_down()
-        self._relayed: set[Any] = set()
-        self._redis_failed_s: float | None = None
-        self._leaderless_s: float | None = None
+        self._outage: Outage = gcs_down()
+        self._relayed_calls: set[Any] = set()
+        self._redis_failed_since_s: float | None = None
+        self._leaderless_since_s: float | None = None
         self._ever_connected = False
         self._leader_seen_s = time.monotonic()
 
     @property
     def outage(self) -> Outage:
         """Why the GCS does not answer, for a caller that has found that it does not."""
-        if self._channel and self._redis_failed_s is None:
+        if self._channel and self._redis_failed_since_s is None:
             return gcs_down()
-        return self._problem
+        return self._outage
 
     @property
     def redis_trouble(self) -> str:
-        """That Redis is away, full or has lost data, once that has lasted. Otherwise empty."""
-        since_s = self._redis_failed_s
-        lasts = since_s is not None and time.monotonic() - since_s >= _REDIS_PATIENCE_S
-        return str(self._problem) if lasts else ""
+        """A message if Redis has been away, full or short of data for some time, or else ""."""
+        since_s = self._redis_failed_since_s
+        lasts = since_s is not None and time.monotonic() - since_s >= _REDIS_TIMEOUT_S
+        return str(self._outage) if lasts else ""
 
     @property
     def _leaderless_for_s(self) -> float:
-        """How long Redis has been well, and has named no leader."""
-        return 0.0 if self._leaderless_s is None else time.monotonic() - self._leaderless_s
+        """How long Redis has been answering without naming a leader."""
+        return (
+            0.0 if self._leaderless_since_s is None else time.monotonic() - self._leaderless_since_s
+        )
 
     def call(self, call: Call) -> asyncio.Future[Answer]:
-        """Queue a call now. Its future raises `Refused`; cancelling it forgets the call."""
+        """Queue a call, and return a future of its answer.
+
+        The future raises `Refused` if the call is refused. Cancelling it stops the call from being
+        sent again.
+        """
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        if len(self._open) >= MAX_OPEN_CALLS:
+        if len(self._open_calls) >= MAX_OPEN_CALLS:
             message = f"this node already waits on {MAX_OPEN_CALLS:,} calls to the GCS"
             future.set_exception(Refused("RESOURCE_EXHAUSTED", message))
             return future
-        # It would break the stream, and again each time that it was repeated.
+        # A call that is too large would break the stream, and again each time that it was resent.
         if problem := too_large("request", call):
             future.set_exception(Refused("RESOURCE_EXHAUSTED", problem))
             return future
         number = call.number = next(self._numbers)
-        self._open[number] = call, future
-        future.add_done_callback(lambda _: self._open.pop(number))
+        self._open_calls[number] = call, future
+        future.add_done_callback(lambda _: self._open_calls.pop(number))
         if self._connected.is_set():
             self._unsent.append(call)
-            self._more.set()
+            self._has_unsent.set()
         return future
 
     def relay(self) -> grpc.GenericRpcHandler:
-        """A handler that passes the control plane's calls on to the leader, byte for byte."""
+        """Return a gRPC handler that passes calls for the GCS on to the leader, byte for byte."""
         return _Relay(self)
 
     async def run(self) -> NoReturn:
@@ -120,22 +135,23 @@ class LeaderClient:
         retry = pauses(longest_s=_LONGEST_RETRY_S)
         while True:
             try:
-                await self._talk_to(await self._find_leader())
+                await self._connect_to(await self._find_leader())
                 retry = pauses(longest_s=_LONGEST_RETRY_S)
-                if self._redis_failed_s is None:
-                    self._problem = gcs_down()
+                if self._redis_failed_since_s is None:
+                    self._outage = gcs_down()
             except Outage as outage:
-                self._problem = outage
+                self._outage = outage
             await asyncio.sleep(next(retry))
 
-    async def give_up_after(self, patience_s: float) -> NoReturn:
-        """Raises `ClusterError` once Redis has named no leader, or not answered, for this long."""
-        while (left_s := self._leader_seen_s + patience_s - time.monotonic()) > 0:
+    async def give_up_after(self, timeout_s: float) -> NoReturn:
+        """Raise `ClusterError` once Redis has named no leader, or not answered, for this long."""
+        while (left_s := self._leader_seen_s + timeout_s - time.monotonic()) > 0:
             await asyncio.sleep(left_s)
-        raise ClusterError(f"no word of a GCS leader for {patience_s:,.0f} s: {self.outage}")
+        raise ClusterError(f"no word of a GCS leader for {timeout_s:,.0f} s: {self.outage}")
 
     async def forward(self, method: str, requests: Any, context: Context) -> AsyncIterator[bytes]:
-        deadline_s = time.monotonic() + _RELAY_PATIENCE_S - self._leaderless_for_s
+        """Relay one call and yield its replies, first waiting a while if there is no leader."""
+        deadline_s = time.monotonic() + _RELAY_TIMEOUT_S - self._leaderless_for_s
         while not (self._channel or self.redis_trouble) and time.monotonic() < deadline_s:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RELAY_POLL_S):
@@ -143,7 +159,7 @@ class LeaderClient:
         if self._channel is None or self.redis_trouble:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(self.outage))
         replies: Any = self._channel.stream_stream(method)(requests, metadata=self._metadata)
-        self._relayed.add(replies)
+        self._relayed_calls.add(replies)
         try:
             async for reply in replies:
                 yield reply
@@ -157,42 +173,49 @@ class LeaderClient:
                 raise
             await context.abort(grpc.StatusCode.UNAVAILABLE, self.redis_trouble or _LOST_LEADER)
         finally:
-            self._relayed.discard(replies)
+            self._relayed_calls.discard(replies)
             replies.cancel()
 
     async def _find_leader(self) -> str:
+        """Ask Redis for the leader's address, and record since when Redis or the leader is away."""
         asked_s = time.monotonic()
         finding = asyncio.ensure_future(leader_address(self._store))
         try:
-            # The question stays open, as a slow answer is as good as any.
-            if not (await asyncio.wait([finding], timeout=_REDIS_PATIENCE_S))[0]:
+            # The request to Redis is not cancelled, as a slow answer is as good as any.
+            done, _ = await asyncio.wait([finding], timeout=_REDIS_TIMEOUT_S)
+            if not done:
                 silent = store_away(f"Redis at {self._store.redis.place} does not answer")
-                self._note_redis(silent, asked_s)
-                # The leader waits for Redis too, and would keep these callers in the dark.
-                for replies in self._relayed:
+                self._note_redis_failure(silent, asked_s)
+                # The leader is waiting for Redis too, so it cannot tell these callers why.
+                for replies in self._relayed_calls:
                     replies.cancel()
             address = await finding
         except NoLeader:
-            self._redis_failed_s, self._leaderless_s = None, self._leaderless_s or asked_s
+            self._redis_failed_since_s = None
+            if self._leaderless_since_s is None:
+                self._leaderless_since_s = asked_s
             raise
         except Unavailable as error:
-            self._note_redis(
+            self._note_redis_failure(
                 error if isinstance(error, Outage) else store_away(str(error)), asked_s
             )
-            raise self._problem from None
+            raise self._outage from None
         finally:
             finding.cancel()
-        self._redis_failed_s = self._leaderless_s = None
+        self._redis_failed_since_s = self._leaderless_since_s = None
         self._leader_seen_s = time.monotonic()
         return address
 
-    def _note_redis(self, problem: Outage, since_s: float) -> None:
-        self._problem, self._leaderless_s = problem, None
-        if self._redis_failed_s is None:
-            self._redis_failed_s = since_s
+    def _note_redis_failure(self, problem: Outage, since_s: float) -> None:
+        self._outage, self._leaderless_since_s = problem, None
+        if self._redis_failed_since_s is None:
+            self._redis_failed_since_s = since_s
 
-    async def _talk_to(self, address: str) -> None:
-        """Returns when a leader that had answered is lost, and raises if it never did."""
+    async def _connect_to(self, address: str) -> None:
+        """Exchange calls with one leader, and return when it is lost.
+
+        Raises an `Outage` if it never accepted the stream.
+        """
         async with open_aio_channel(address) as channel:
             stream = calls_pb2_grpc.GcsStub(channel).Calls(metadata=self._metadata)
             try:
@@ -202,7 +225,9 @@ class LeaderClient:
                     raise in_plain_words(error, address) from None
                 if mismatch := await asyncio.to_thread(tls_mismatch, error, address):
                     # Running work must outlive a new leader's bad certificate.
-                    raise gcs_down(str(mismatch)) if self._ever_connected else mismatch from None
+                    if self._ever_connected:
+                        raise gcs_down(str(mismatch)) from None
+                    raise mismatch from None
             finally:
                 was_connected, self._channel = self._connected.is_set(), None
                 self._connected.clear()
@@ -215,16 +240,16 @@ class LeaderClient:
         if await stream.read() is grpc.aio.EOF:
             return
         self._channel, self._ever_connected = channel, True
-        self._unsent = [call for call, _ in self._open.values()]
+        self._unsent = [call for call, _ in self._open_calls.values()]
         self._connected.set()
-        self._more.set()
+        self._has_unsent.set()
         await first_to_end(self._send(stream), self._receive(stream))
 
     async def _send(self, stream: Any) -> None:
         # A write to a stream that has ended fails in several ways; the reader learns why.
         with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.InternalError):
-            while await self._more.wait():
-                self._more.clear()
+            while await self._has_unsent.wait():
+                self._has_unsent.clear()
                 calls, self._unsent = self._unsent, []
                 for batch in in_batches(calls):
                     await stream.write(CallBatch(calls=batch))
@@ -232,7 +257,7 @@ class LeaderClient:
     async def _receive(self, stream: Any) -> None:
         while (batch := await stream.read()) is not grpc.aio.EOF:
             for answer in batch.answers:
-                _, future = self._open.get(answer.number, (None, None))
+                _, future = self._open_calls.get(answer.number, (None, None))
                 if future is None or future.done():
                     continue
                 if answer.HasField("refusal"):
@@ -241,8 +266,11 @@ class LeaderClient:
                     future.set_result(answer)
 
     async def _until_replaced(self, address: str) -> None:
-        """A paused leader keeps its connections open, so only its key shows that it has gone."""
-        while self._leaderless_for_s < _FROZEN_LEADER_S:
+        """Return once Redis names another leader, or has named none for some time.
+
+        A frozen leader keeps its connections open, so only its key shows that it has gone.
+        """
+        while self._leaderless_for_s < _FROZEN_LEADER_TIMEOUT_S:
             await asyncio.sleep(CHECK_LEADER_S)
             with contextlib.suppress(ClusterError):
                 if await self._find_leader() != address:
@@ -250,6 +278,8 @@ class LeaderClient:
 
 
 class _Relay(grpc.GenericRpcHandler):
+    """The gRPC handler that forwards every method of the GCS's two services."""
+
     def __init__(self, client: LeaderClient) -> None:
         self._client = client
 
@@ -267,11 +297,11 @@ class _Relay(grpc.GenericRpcHandler):
 
 
 async def discover(address: str, token: str) -> ClusterStore:
-    """Reach a cluster's streams, knowing only the address of one of its raylets."""
+    """Connect to a cluster's Redis, knowing only the address of one of its raylets."""
     async with open_aio_channel(address) as channel:
         try:
             # gRPC's own timeout is worked out from the wall clock, which can be set.
-            async with asyncio.timeout(2 * _RELAY_PATIENCE_S):
+            async with asyncio.timeout(2 * _RELAY_TIMEOUT_S):
                 found = await calls_pb2_grpc.GcsStub(channel).Discover(
                     calls_pb2.DiscoverRequest(), metadata=token_metadata(token)
                 )

@@ -1,4 +1,8 @@
-"""A gRPC server that asks every call for the token, with health checks and reflection."""
+"""Provides the gRPC server that the GCS, the autoscaler and each raylet listen with.
+
+It requires the cluster's token on every call, uses TLS if that is configured, and serves gRPC's
+health checks and reflection.
+"""
 
 import hmac
 from collections.abc import Awaitable, Callable
@@ -21,13 +25,16 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Server:
-    """Add servicers to `grpc`, then `start`. Port 0 picks a free one."""
+    """A gRPC server that is bound at once. Add servicers to `grpc`, then call `start`.
+
+    Port 0 picks a free port, and `address` says where others reach it.
+    """
 
     def __init__(self, token: str, host: str = LOOPBACK, port: int = 0) -> None:
         # Without so_reuseport off, a second server would share a taken port in silence.
         options = [*COMMON_OPTIONS, ("grpc.so_reuseport", 0)]
         self.grpc = grpc.aio.server(interceptors=[_TokenCheck(token)], options=options)
-        # gRPC's own error does not say why it cannot bind.
+        # The port is tried first, as gRPC's own error does not say why it cannot bind.
         listen(host, port).close()
         try:
             port = self._listen(join_address(host, port))
@@ -39,7 +46,7 @@ class Server:
     def _listen(self, address: str) -> int:
         if (tls := Tls.current()) is None:
             return self.grpc.add_insecure_port(address)
-        tls.checked_name()
+        tls.checked_name()  # Raises if the certificate is unusable.
         return self.grpc.add_secure_port(address, grpc.ssl_server_credentials([tls.key_and_cert()]))
 
     async def start(self, *service_names: str) -> None:
@@ -59,6 +66,8 @@ class Server:
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):
+    """The interceptor that refuses each call that lacks the cluster's token."""
+
     def __init__(self, token: str) -> None:
         ((self._header, expected),) = token_metadata(token)
         self._expected = expected.encode()

@@ -1,4 +1,7 @@
-"""The way to Redis' master, wherever the URL says that is, and the shapes of its replies."""
+"""Sends commands to Redis' master, whether the URL names it directly or through Sentinel.
+
+`ClusterStore` has one `RedisConnection`, and every other module of the store goes through it.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +18,7 @@ log = structlog.get_logger()
 
 
 class StreamEntry(NamedTuple):
-    """Every stream entry has one field."""
+    """One entry of a Redis stream: its id, and its first field with that field's value."""
 
     id: str
     field: bytes
@@ -23,33 +26,42 @@ class StreamEntry(NamedTuple):
 
 
 class RedisConnection:
+    """A pool of connections to the current master. It connects at the first command."""
+
     def __init__(self, url: str) -> None:
         self.url = parsed = RedisUrl.parse(url)
-        # In a command it is not, and would write to stdout.
+        # The command line does not configure structlog, which would then write to stdout.
         if parsed.overridden and structlog.is_configured():
             log.warning("these options of the Redis URL have no effect", options=parsed.overridden)
-        self._way = (
-            Sentinels(parsed) if parsed.master_name else RedisClient(parsed, parsed.endpoints[0])
-        )
+        self._target: Sentinels | RedisClient
+        if parsed.master_name:
+            self._target = Sentinels(parsed)
+        else:
+            self._target = RedisClient(parsed, parsed.endpoints[0])
 
     @property
     def place(self) -> str:
-        """With no password in it."""
-        client = self._way.master if isinstance(self._way, Sentinels) else self._way
+        """The master's address, for messages. Unlike the URL, it contains no password."""
+        client = self._target.master if isinstance(self._target, Sentinels) else self._target
         return str(client.endpoint if client else self.url.endpoints[0])
 
-    async def command(self, *words: Word, timeout_s: float = COMMAND_TIMEOUT_S) -> Any:
+    async def command(self, *arguments: Word, timeout_s: float = COMMAND_TIMEOUT_S) -> Any:
         """Run one command. After `Unavailable`, a write may or may not have been stored."""
-        client = await self._way.client() if isinstance(self._way, Sentinels) else self._way
-        return await client.command(words, timeout_s)
+        client = (
+            await self._target.client() if isinstance(self._target, Sentinels) else self._target
+        )
+        return await client.command(arguments, timeout_s)
 
     async def read(
         self, stream: str, after: str, count: int, block_ms: int = 0
     ) -> list[StreamEntry]:
-        """Entries after an id. With `block_ms`, it waits that long for the first."""
+        """Return up to `count` entries after an id, waiting up to `block_ms` for the first."""
         block: tuple[str | int, ...] = ("BLOCK", block_ms) if block_ms else ()
         reply = await self.command("XREAD", "COUNT", count, *block, "STREAMS", stream, after)
-        return [StreamEntry(id.decode(), *pair[:2]) for id, pair in reply[0][1]] if reply else []
+        if not reply:
+            return []
+        _, entries = reply[0]
+        return [StreamEntry(id.decode(), *fields[:2]) for id, fields in entries]
 
     async def close(self) -> None:
-        await self._way.close()
+        await self._target.close()

@@ -1,4 +1,8 @@
-"""Noticing that Redis has lost part of the log, and saying so to everyone."""
+"""Detects that Redis has lost the end of the log, by keeping a high-water mark outside Redis.
+
+Each GCS replica keeps the mark, in memory and in its state directory. Whoever finds the log shorter
+than the mark declares the loss in Redis, after which no GCS leads on that data.
+"""
 
 import contextlib
 import time
@@ -14,7 +18,11 @@ _WRITE_EVERY_S = 1.0
 
 
 class LostData(ClusterError):
-    """Deciding on a shorter log would grant again what is in use, and disown instances."""
+    """Redis has lost batches that it had stored.
+
+    No GCS may go on: deciding on a shorter log would grant again what is in use, and would disown
+    running instances.
+    """
 
 
 class HighMark:
@@ -24,10 +32,11 @@ class HighMark:
         self._store = store
         # A state directory that was not made for this cluster could hold an earlier one's mark.
         self._state_dir = state_dir if state_dir.stored(CLUSTER_ID) == store.cluster_id else None
-        self.sequence = self._written = self._read()
+        self.sequence = self._written = self._read_file()
         self._written_s = -_WRITE_EVERY_S
 
     def note(self, sequence: int) -> None:
+        """Raise the mark to a stored batch. The file is written at most once a second."""
         self.sequence = max(self.sequence, sequence)
         if self.sequence == self._written or time.monotonic() < self._written_s + _WRITE_EVERY_S:
             return
@@ -37,13 +46,21 @@ class HighMark:
                 self._state_dir.store(LOG_MARK, f"{self._store.cluster_id} {self.sequence}")
 
     async def check_redis(self) -> None:
-        """It asks Redis itself, as a follower's state can be ahead of one that has lost data."""
+        """Raise `LostData` if the log in Redis ends before the mark, or a loss was declared.
+
+        It asks Redis where the log ends, as a follower's state can be ahead of a Redis that has
+        lost data.
+        """
         await self.check(await Log(self._store).end(), self.sequence)
         if problem := await declared_loss(self._store):
             raise LostData(str(store_lost_data(problem)))
 
     async def check(self, log_end: int, reached: int) -> None:
-        """`reached` is a batch that someone had seen before the log was read to `log_end`."""
+        """Declare a loss and raise `LostData` if the log ends before the batch `reached`.
+
+        That batch must have been seen before `log_end` was read, or an append in between would look
+        like a loss.
+        """
         if log_end < reached:
             self.note(reached)
             problem = (
@@ -53,7 +70,10 @@ class HighMark:
             await declare_lost(self._store, problem)
             raise LostData(str(store_lost_data(problem)))
 
-    def _read(self) -> int:
+    def _read_file(self) -> int:
+        """Return the mark in the state directory, or 0 if it has none for this cluster."""
         mark = self._state_dir.stored(LOG_MARK) if self._state_dir else None
         cluster_id, _, sequence = (mark or "").rpartition(" ")
-        return int(sequence) if cluster_id == self._store.cluster_id and sequence.isdecimal() else 0
+        if cluster_id != self._store.cluster_id or not sequence.isdecimal():
+            return 0
+        return int(sequence)

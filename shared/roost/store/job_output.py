@@ -1,4 +1,8 @@
-"""What submitted jobs wrote: a stream for each, within one budget for all."""
+"""Stores the output of submitted jobs in Redis: a stream for each job, within one budget for all.
+
+The raylet that runs a job writes its output, and the GCS reads it for clients. When the budget is
+used up, the output of the job that wrote least recently is deleted.
+"""
 
 from typing import NamedTuple
 
@@ -9,17 +13,18 @@ OUTPUT_CHUNK_BYTES = 16 * 1024
 MAX_OUTPUT_CHUNKS = 10_000
 ALL_OUTPUT_BYTES = 512 * 2**20
 OUTPUT_KEPT_S = 7 * 24 * 3600
-# So that the number of jobs is bounded too.
-_LEAST_BYTES_PER_JOB = 4096
+# Each job counts as at least this much of the budget, which bounds the number of jobs too.
+_MIN_CHARGED_BYTES = 4096
 
-# Sizes are upper bounds, and the empty field has their sum. Jobs are ordered by their last write.
+# Appends a chunk, then deletes other jobs' streams until the total fits the budget. Sizes are upper
+# bounds, and the empty field has their sum. Jobs are ordered by their last write.
 # KEYS: the job's stream, order, sizes. ARGV: field, data, the budget.
 _WRITE = f"""
 redis.call('XADD', KEYS[1], 'MAXLEN', '~', {MAX_OUTPUT_CHUNKS}, '*', ARGV[1], ARGV[2])
 redis.call('EXPIRE', KEYS[1], {OUTPUT_KEPT_S})
 redis.call('ZADD', KEYS[2], redis.call('HINCRBY', KEYS[3], 'writes', 1), KEYS[1])
 local before = tonumber(redis.call('HGET', KEYS[3], KEYS[1]) or 0)
-local size = math.max(before, {_LEAST_BYTES_PER_JOB}) + #ARGV[2]
+local size = math.max(before, {_MIN_CHARGED_BYTES}) + #ARGV[2]
 size = math.min(size, {MAX_OUTPUT_CHUNKS * OUTPUT_CHUNK_BYTES})
 redis.call('HSET', KEYS[3], KEYS[1], size)
 local total = redis.call('HINCRBY', KEYS[3], '', size - before)
@@ -33,6 +38,8 @@ end
 
 
 class OutputChunk(NamedTuple):
+    """A piece of a job's output. Pass its `cursor` to `read_output` to get what follows."""
+
     cursor: str
     data: bytes
     stderr: bool
@@ -52,5 +59,9 @@ async def write_output(
 async def read_output(
     store: ClusterStore, job_id: str, after: str, block_ms: int = 0
 ) -> list[OutputChunk]:
+    """Return the next chunks after a cursor, waiting up to `block_ms` for the first.
+
+    An empty cursor starts at the oldest chunk that is kept.
+    """
     entries = await store.redis.read(store.key(f"output:{job_id}"), after or "0", 100, block_ms)
     return [OutputChunk(entry.id, entry.value, entry.field == b"e") for entry in entries]

@@ -1,4 +1,9 @@
-"""Which GCS leads: an expiring key, an epoch that fences the others, and the mark of lost data."""
+"""Elects the GCS leader through keys in Redis, and lets other processes find it.
+
+The leader renews a key that expires. Each new leader raises an epoch, which fences off the writes
+of earlier ones. A reading of the cluster's clock is stored with each renewal, and a further key
+stops all elections once Redis has lost data.
+"""
 
 import time
 from typing import Any, NamedTuple
@@ -9,13 +14,14 @@ from roost.system.clock import cluster_clock
 
 LEADERSHIP_MS = 1500
 
-# A leader that renewed its key this lately is alive, whatever has become of the key.
-_LATELY_S = 0.6
+# A leader that renewed its key this recently is alive, even if the key has gone.
+_RECENT_RENEWAL_S = 0.6
 
-# Redis expires keys by its wall clock. If that is set back, the key is cut down to the lifetime
-# that the leader asked for. If it is set forward, one that has not resigned has time to renew.
-# KEYS: those of `_Keys`. ARGV: address, lifetime, a reading of the clock, 1 if renewed lately.
-_TAKE = """
+# Takes the leader key if it is free, and returns the new epoch, or else 0. Redis expires keys by
+# its wall clock. If that is set back, the key's time is cut down to the lifetime that the leader
+# asked for. If it is set forward, a leader that has not resigned is given time to renew.
+# KEYS: those of `_Keys`. ARGV: address, lifetime, a reading of the clock, 1 if renewed recently.
+_TAKE_LEADERSHIP = """
 local lifetime = redis.call('GET', KEYS[5])
 if redis.call('PTTL', KEYS[1]) > tonumber(lifetime or ARGV[2]) then
   redis.call('PEXPIRE', KEYS[1], lifetime or ARGV[2])
@@ -35,14 +41,17 @@ redis.call('MSET', KEYS[4], ARGV[4], KEYS[5], ARGV[3])
 return 1
 """
 _RESIGN = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1], KEYS[5]) end"
-# Raising the epoch fences a leader that does not know. ARGV: problem.
-_LOSE = """
+# Marks the data as lost, and raises the epoch to fence a leader that has not noticed. ARGV:
+# problem.
+_DECLARE_LOST = """
 if redis.call('SET', KEYS[3], ARGV[1], 'NX') then redis.call('INCR', KEYS[2]) end
 redis.call('DEL', KEYS[1])
 """
 
 
 class _Keys(NamedTuple):
+    """The keys that every script here takes, in order. Each field's name is its key in Redis."""
+
     leader: str
     epoch: str
     lost: str
@@ -51,6 +60,8 @@ class _Keys(NamedTuple):
 
 
 class Leadership(NamedTuple):
+    """One GCS replica's term as leader."""
+
     epoch: int
     address: str
 
@@ -61,32 +72,43 @@ class Leadership(NamedTuple):
 
 
 async def take_leadership(store: ClusterStore, address: str) -> Leadership | None:
+    """Try once to become the leader. Return None if another leads or data was lost."""
     await follow_clock(store)
-    lately = time.monotonic() - cluster_clock.changed_s < _LATELY_S
-    epoch = await _run(store, _TAKE, address, LEADERSHIP_MS, cluster_clock.reading(), int(lately))
+    renewed_recently = time.monotonic() - cluster_clock.changed_s < _RECENT_RENEWAL_S
+    epoch = await _run_script(
+        store,
+        _TAKE_LEADERSHIP,
+        address,
+        LEADERSHIP_MS,
+        cluster_clock.reading(),
+        int(renewed_recently),
+    )
     return Leadership(epoch, address) if epoch else None
 
 
 async def renew_leadership(
     store: ClusterStore, leadership: Leadership, lifetime_ms: int = LEADERSHIP_MS
 ) -> bool:
+    """Extend the leader key's lifetime. Return False if the epoch has been raised since."""
     values = leadership.claim, leadership.epoch, lifetime_ms, cluster_clock.reading()
-    return bool(await _run(store, _RENEW, *values))
+    return bool(await _run_script(store, _RENEW, *values))
 
 
 async def resign(store: ClusterStore, leadership: Leadership) -> None:
-    await _run(store, _RESIGN, leadership.claim)
+    """Delete the leader key if it is still this leader's, so that another can lead at once."""
+    await _run_script(store, _RESIGN, leadership.claim)
 
 
 async def follow_clock(store: ClusterStore) -> None:
+    """Set this process's cluster clock by the reading that the leader last stored."""
     if reading := await store.redis.command("GET", _keys(store).clock):
         cluster_clock.follow(reading.decode())
 
 
 async def leader_address(store: ClusterStore) -> str:
-    """Raises `NoLeader`, or another `Outage` if the trouble is with Redis.
+    """Return the leader's address, and follow its clock, which saves raylets a second poll.
 
-    It also follows the leader's clock, which spares every raylet a second poll.
+    Raises `NoLeader` if there is none, or another `Outage` if the trouble is with Redis.
     """
     keys = _keys(store)
     claim, lost, reading = await store.redis.command("MGET", keys.leader, keys.lost, keys.clock)
@@ -102,17 +124,20 @@ async def leader_address(store: ClusterStore) -> str:
 
 
 async def declare_lost(store: ClusterStore, problem: str) -> None:
-    """No GCS leads on this data again. Restoring Redis takes the mark away with it."""
-    await _run(store, _LOSE, problem)
+    """Record that Redis has lost data, so that no GCS leads on this data again.
+
+    The record is itself in Redis, so restoring Redis from a backup removes it.
+    """
+    await _run_script(store, _DECLARE_LOST, problem)
 
 
 async def declared_loss(store: ClusterStore) -> str:
-    """The problem that `declare_lost` was given, or nothing."""
+    """Return the problem that `declare_lost` was given, or "" if no loss was declared."""
     problem: bytes | None = await store.redis.command("GET", _keys(store).lost)
     return problem.decode() if problem else ""
 
 
-async def _run(store: ClusterStore, script: str, *values: str | int) -> Any:
+async def _run_script(store: ClusterStore, script: str, *values: str | int) -> Any:
     return await store.redis.command("EVAL", script, len(_Keys._fields), *_keys(store), *values)
 
 

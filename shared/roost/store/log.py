@@ -1,4 +1,8 @@
-"""The log as Redis holds it: its batches, and the snapshots that stand for those trimmed away."""
+"""Reads and writes the cluster's log in Redis, with the snapshots that replace trimmed batches.
+
+Only the GCS leader writes. Each batch is appended together with its notices for the nodes' streams,
+in one script that checks the leader's epoch. Any process may read the log and fold it.
+"""
 
 import asyncio
 import zlib
@@ -23,7 +27,7 @@ LOG_FORMAT = 2
 DEAD_NODE_STREAM_KEPT_S = 3600
 
 _NOT_LEADER = "this GCS is no longer the leader"
-# Lua does not roll back, so every check comes before the first write.
+# Appends a batch and its notices. Lua does not roll back, so every check comes before any write.
 # KEYS: epoch, log, its bytes, node streams. ARGV: the leader's epoch, sequence, batch, then for
 # each node its notices and how long to keep its stream (0 is for ever).
 _APPEND = f"""
@@ -48,14 +52,15 @@ end
 return redis.call('INCRBY', KEYS[3], #ARGV[3])
 """
 # KEYS: epoch, snapshots, the snapshot. ARGV: the leader's epoch, sequence, info, snapshot.
-_STORE = f"""
+_STORE_SNAPSHOT = f"""
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return '{_NOT_LEADER}' end
 if redis.call('SET', KEYS[3], ARGV[4], 'NX') then
   redis.call('XADD', KEYS[2], ARGV[2] .. '-0', 'b', ARGV[3])
 end
 return 0
 """
-# The base's own batch stays, so that the log always shows where it ends.
+# Drops what is older than a snapshot, the base. The base's own batch stays, so that the log always
+# shows where it ends.
 # KEYS: epoch, log, snapshots, each snapshot to drop. ARGV: the leader's epoch, the base's sequence.
 _TRIM = f"""
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return '{_NOT_LEADER}' end
@@ -68,7 +73,10 @@ log = structlog.get_logger()
 
 
 class Log:
-    """Every write names the leader's epoch, and raises `Fenced` if there is a later one."""
+    """The log of one cluster.
+
+    Every write names the leader's epoch, and raises `Fenced` if there is a later one.
+    """
 
     def __init__(self, store: ClusterStore) -> None:
         self._store = store
@@ -78,7 +86,8 @@ class Log:
     ) -> int:
         """Store a batch and its notices, all or none. Repeating a stored batch writes nothing.
 
-        Returns how many bytes have ever been appended.
+        The streams of the `dead` nodes are set to expire. Returns how many bytes have ever been
+        appended.
         """
         values: list[bytes | int] = [batch.sequence, batch.SerializeToString()]
         for node_id, node_batch in notices.items():
@@ -89,7 +98,9 @@ class Log:
 
     async def store_snapshot(self, epoch: int, info: SnapshotInfo, packed: bytes) -> None:
         names = ["snapshots", f"snapshot:{info.sequence}"]
-        await self._write(_STORE, epoch, names, [info.sequence, info.SerializeToString(), packed])
+        await self._write(
+            _STORE_SNAPSHOT, epoch, names, [info.sequence, info.SerializeToString(), packed]
+        )
 
     async def trim(self, epoch: int, base: SnapshotInfo) -> None:
         """Drop all that is older than a snapshot."""
@@ -98,30 +109,33 @@ class Log:
         await self._write(_TRIM, epoch, names, [base.sequence])
 
     async def read(self, after: int, block_ms: int = 0) -> list[Batch]:
-        """The next page. Raises `Trimmed` if the batch after `after` is no longer kept."""
+        """Return the next page of batches, waiting up to `block_ms` for the first.
+
+        Raises `Trimmed` if the batch that follows `after` has been trimmed away.
+        """
         entries = await self._store.redis.read(self._store.key("log"), f"{after}-0", PAGE, block_ms)
-        return _batches(entries, after)
+        return _parse_page(entries, after)
 
     async def follow(self, after: int) -> AsyncIterator[list[Batch]]:
-        """Page after page for ever, waiting for Redis while it is away."""
+        """Yield page after page of batches for ever, waiting for Redis while it is away."""
         async for entries in self._store.follow("log", after):
-            yield (batches := _batches(entries, after))
+            yield (batches := _parse_page(entries, after))
             after = batches[-1].sequence
 
     async def first(self) -> Batch | None:
-        """The oldest batch that is kept: the first of all, or that of the oldest snapshot."""
+        """Return the oldest batch that is kept: the first of all, or the oldest snapshot's."""
         entries = await self._store.redis.read(self._store.key("log"), "0", 1)
         return parse_batch(entries[0].value) if entries else None
 
     async def end(self) -> int:
-        """The sequence of the last batch."""
+        """Return the sequence number of the last batch, or 0 if the log is empty."""
         last = await self._store.redis.command(
             "XREVRANGE", self._store.key("log"), "+", "-", "COUNT", 1
         )
         return int(last[0][0].partition(b"-")[0]) if last else 0
 
     async def lag_s(self, applied: int) -> float:
-        """The age of the batch after one that a follower has applied, or 0 if there is none."""
+        """Return how far a follower is behind: the age of the first batch after `applied`, or 0."""
         entries = await self._store.redis.read(self._store.key("log"), f"{applied}-0", 1)
         if not entries:
             return 0
@@ -129,7 +143,7 @@ class Log:
         return max(cluster_clock.now_ms() - (batch.time_ms - batch.clock_offset_ms), 0) / 1000
 
     async def snapshots(self) -> list[SnapshotInfo]:
-        """Oldest first."""
+        """Return a description of each stored snapshot, oldest first."""
         entries = await self._store.redis.command("XRANGE", self._store.key("snapshots"), "-", "+")
         return [SnapshotInfo.FromString(pair[1]) for _, pair in entries]
 
@@ -140,7 +154,10 @@ class Log:
         return await asyncio.to_thread(unpack, packed)
 
     async def start(self, by_ms: int | None = None) -> State:
-        """The state to fold from: that of the last snapshot, or of the last one by a time."""
+        """Return the state to fold from: the last snapshot's, or the last one's as of `by_ms`.
+
+        A damaged snapshot is skipped. With no snapshot, it is the empty state.
+        """
         for info in reversed(await self.snapshots()):
             if by_ms is None or info.time_ms <= by_ms:
                 try:
@@ -159,6 +176,7 @@ class Log:
     async def _write(
         self, script: str, epoch: int, names: list[str], values: list[bytes | int]
     ) -> int:
+        """Run a fenced script. A script refuses by returning text, which is raised as `Fenced`."""
         keys = [self._store.key(name) for name in ("epoch", *names)]
         reply = await self._store.redis.command("EVAL", script, len(keys), *keys, epoch, *values)
         if isinstance(reply, bytes):
@@ -167,6 +185,7 @@ class Log:
 
 
 def pack(snapshot: Snapshot) -> bytes:
+    """Return a snapshot as it is stored: serialized and compressed."""
     return zlib.compress(snapshot.SerializeToString(), level=1)
 
 
@@ -192,7 +211,8 @@ def parse_batch(data: bytes) -> Batch:
     return batch
 
 
-def _batches(entries: list[StreamEntry], after: int) -> list[Batch]:
+def _parse_page(entries: list[StreamEntry], after: int) -> list[Batch]:
+    """Parse entries of the log, and raise `Trimmed` unless they directly follow `after`."""
     batches = [parse_batch(entry.value) for entry in entries]
     if batches and batches[0].sequence != after + 1:
         raise Trimmed(f"the log is kept from batch {batches[0].sequence}, and not {after + 1}")

@@ -1,4 +1,7 @@
-"""Malformed reports: the last few are kept for whoever looks into it, and all are counted."""
+"""Moves malformed reports out of the `reports` stream, for the GCS leader.
+
+All of them are counted, and the last few are kept in the `set-aside` stream for debugging.
+"""
 
 import structlog
 
@@ -9,7 +12,7 @@ REPORTS_KEPT = 100
 _KEPT_BYTES = 4096
 _MAX_PROBLEM_CHARS = 300
 
-# Taken out of `reports`, or the next leader would read them and count them again.
+# The reports are deleted from `reports`, or the next leader would read and count them again.
 # KEYS: reports, set-aside, its count. ARGV: for each, its id, its start and what is wrong.
 _SET_ASIDE = f"""
 for i = 1, #ARGV, 3 do
@@ -24,7 +27,10 @@ log = structlog.get_logger()
 
 
 async def set_aside(store: ClusterStore, malformed: list[tuple[StreamEntry, str]]) -> None:
-    """All in one write, so that a flood does not hold up the heartbeats behind it."""
+    """Set aside reports, each given with what is wrong with it.
+
+    It takes one write for all, so that a flood of them does not delay the heartbeats behind it.
+    """
     keys = [store.key(name) for name in ("reports", "set-aside", "set-aside-count")]
     values: list[str | bytes] = []
     for entry, problem in malformed:

@@ -1,4 +1,4 @@
-"""The counters behind the metrics. They are in Redis, so that each leader goes on from the last."""
+"""Stores the counters behind the metrics in Redis, so each GCS leader goes on from the last."""
 
 import json
 
@@ -7,11 +7,11 @@ import structlog
 from roost.store.streams import ClusterStore
 from roost.system.errors import Fenced
 
-# A metric's name and its labels' values, and how much it has counted.
+# Maps a metric's name, followed by its labels' values, to the count so far.
 Totals = dict[tuple[str, ...], float]
 
 # KEYS: epoch, totals. ARGV: the leader's epoch, totals.
-_STORE = """
+_STORE_TOTALS = """
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
 redis.call('SET', KEYS[2], ARGV[2])
 return 1
@@ -31,7 +31,10 @@ async def load_totals(store: ClusterStore) -> Totals:
 
 
 async def store_totals(store: ClusterStore, epoch: int, totals: Totals) -> None:
-    """They are levels, so a write that is repeated counts nothing twice."""
+    """Replace the stored totals, or raise `Fenced` if `epoch` is not the leader's.
+
+    Totals are written and not increments, so a write that is repeated counts nothing twice.
+    """
     keys, stored = (store.key("epoch"), store.key("totals")), json.dumps(list(totals.items()))
-    if not await store.redis.command("EVAL", _STORE, 2, *keys, epoch, stored):
+    if not await store.redis.command("EVAL", _STORE_TOTALS, 2, *keys, epoch, stored):
         raise Fenced("this GCS is no longer the leader")

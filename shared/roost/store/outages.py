@@ -1,7 +1,7 @@
-"""Why nothing can be decided: no GCS leads, or Redis is away or full.
+"""Describes the outages in which nothing can be decided: no GCS leads, or Redis is away or full.
 
-The GCS words every other reason, and cannot word these. They are worded here once, for `roost.why`,
-drivers, commands, gRPC and the dashboard.
+The GCS explains every other reason to wait, but cannot explain these. Their words are written once
+here, for `roost.why`, drivers, commands, gRPC and the dashboard.
 """
 
 from roost.core.model.reasons import ReasonCode
@@ -9,7 +9,10 @@ from roost.system.errors import Unavailable
 
 
 class Outage(Unavailable):
-    """Its message has the code, the detail and the fix, for callers that pass on only text."""
+    """A failure of the GCS or of Redis, with a reason's code, detail and fix.
+
+    Its message contains all three, for callers that pass on only text.
+    """
 
     def __init__(self, code: ReasonCode, detail: str, fix: str) -> None:
         super().__init__(code, detail, fix)
@@ -21,7 +24,7 @@ class Outage(Unavailable):
 
 
 class NoLeader(Outage):
-    """Redis is well, so the next GCS may lead at any moment."""
+    """No GCS leads, though Redis works, so a GCS may take over at any moment."""
 
 
 def gcs_down(detail: str = "the GCS does not answer") -> NoLeader:

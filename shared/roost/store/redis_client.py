@@ -1,4 +1,8 @@
-"""The one module that calls redis-py: its settings and its errors, for one Redis or sentinel."""
+"""Wraps redis-py for one Redis server or one sentinel. No other module calls that library.
+
+It turns off the library's retries and timeouts, and turns its errors into `ClusterError`s that are
+safe to show.
+"""
 
 import asyncio
 import contextlib
@@ -18,20 +22,24 @@ from roost.system.errors import ClusterError, Unavailable
 _MAX_CONNECTIONS = 1024
 _CLOSE_TIMEOUT_S = 1.0
 # Redis repeats the arguments of a command that it does not know, and they may be secret.
-_ECHO = re.compile(r",? with args beginning with.*", re.DOTALL)
-# Redis passes on the system's words. The supervisor, answering in its place, adds the folder.
+_ECHOED_ARGUMENTS = re.compile(r",? with args beginning with.*", re.DOTALL)
+# Matches the operating system's words for a full disk, which Redis passes on. When the supervisor
+# answers in place of a Redis that could not start, it adds the folder.
 _NO_SPACE = re.compile(r"(?:No space left on device|Disk quota exceeded)(?: in (?P<folder>.+))?")
 
 Word = str | bytes | int
 
 
 class RedisClient:
+    """A pool of connections to one server, on which every command has a deadline."""
+
     def __init__(self, url: RedisUrl, endpoint: Endpoint, sentinel: bool = False) -> None:
         self.endpoint = endpoint
+        self._is_sentinel = sentinel
         self._kind = "Sentinel" if sentinel else "Redis"
         self._title = f"{self._kind} at {endpoint}"
         self._tls = url.tls
-        self._answered = self._closed = False
+        self._has_answered = self._closed = False
         self._deadlines: set[asyncio.Timeout] = set()
         # The library's retries can repeat an XADD, and its timeouts can swallow a
         # cancellation, so both are off and `command` sets the deadline.
@@ -46,28 +54,29 @@ class RedisClient:
         # Replies stay as the protocol has them, whatever the library's version makes of them.
         self._redis.response_callbacks.clear()
 
-    async def command(self, words: tuple[Word, ...], timeout_s: float) -> Any:
+    async def command(self, arguments: tuple[Word, ...], timeout_s: float) -> Any:
+        """Run one command and return its raw reply. Every failure is a `ClusterError`."""
         deadline = asyncio.timeout(timeout_s)
         try:
             async with deadline:
                 self._deadlines.add(deadline)
-                reply = await self._redis.execute_command(*words)  # type: ignore[no-untyped-call]
+                reply = await self._redis.execute_command(*arguments)  # type: ignore[no-untyped-call]
         except TimeoutError:
             if self._closed:
                 raise Unavailable(f"{self._title} is no longer the master") from None
-            raise store_away(f"{self._title} does not answer{self._hint()}") from None
+            raise store_away(f"{self._title} does not answer{self._tls_hint()}") from None
         except (exceptions.RedisError, OSError) as error:
             if isinstance(error, exceptions.ReadOnlyError):
-                # Its name may lead to the new master by now.
+                # The server has become a replica, and its hostname may lead to the new master.
                 await self._drop_idle_connections()
-            raise self._in_plain_words(error, words[0]) from None
+            raise self._to_cluster_error(error, arguments[0]) from None
         finally:
             self._deadlines.discard(deadline)
-        self._answered = True
+        self._has_answered = True
         return reply
 
     async def listen(self, channel: str, on_message: Callable[[], None]) -> None:
-        """Returns when the subscription fails or breaks."""
+        """Call `on_message` for each message on a channel, until the subscription fails."""
         with contextlib.suppress(exceptions.RedisError, OSError):
             async with self._redis.pubsub() as subscription:
                 await subscription.subscribe(channel)
@@ -75,7 +84,7 @@ class RedisClient:
                     on_message()
 
     async def close(self) -> None:
-        """Commands that are under way fail at once, even on a server that is frozen."""
+        """Close the client. Commands under way fail at once, even if the server is frozen."""
         self._closed = True
         for deadline in self._deadlines:
             if not deadline.expired():
@@ -87,10 +96,15 @@ class RedisClient:
             async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                 await self._redis.connection_pool.disconnect(inuse_connections=False)
 
-    def _in_plain_words(self, error: Exception, verb: Word) -> ClusterError:
-        text = _ECHO.sub("", str(error))
+    def _to_cluster_error(self, error: Exception, command_name: Word) -> ClusterError:
+        """Return the error to raise for one of redis-py's.
+
+        The library has no class or code for a failure of TLS, a full disk, or a script that ran out
+        of memory, so those are recognised by their text.
+        """
+        text = _ECHOED_ARGUMENTS.sub("", str(error))
         if isinstance(error, exceptions.AuthenticationError):
-            option = ": set sentinel_password in the URL" * (self._kind == "Sentinel")
+            option = ": set sentinel_password in the URL" if self._is_sentinel else ""
             return ClusterError(f"{self._title} refused the password{option}")
         if untrusted := re.search(r"certificate verify failed: (.*?)\.? \(_ssl", text):
             return Unavailable(
@@ -98,7 +112,7 @@ class RedisClient:
                 "URL's host and its ssl_ca_certs"
             )
         if isinstance(error, exceptions.ConnectionError | OSError):
-            hint = "" if "Connect call failed" in text else self._hint()
+            hint = "" if "Connect call failed" in text else self._tls_hint()
             return store_away(
                 f"no {self._kind} answers at {self.endpoint}: {text.rstrip('.')}{hint}"
             )
@@ -106,11 +120,14 @@ class RedisClient:
             return memory_full(self._title)
         if no_space := _NO_SPACE.search(text):
             return disk_full(self._title, no_space["folder"] or "")
-        return Unavailable(f"{self._title} refused {verb!s}: {text}")
+        return Unavailable(f"{self._title} refused {command_name!s}: {text}")
 
-    def _hint(self) -> str:
-        """When the two ends disagree about TLS, all that shows is a silence or a hang-up."""
-        if self._answered or not self.endpoint.port:
+    def _tls_hint(self) -> str:
+        """Return advice to add to an error if this server has never answered over TCP.
+
+        When the two ends disagree about TLS, all that shows is silence or a closed connection.
+        """
+        if self._has_answered or not self.endpoint.port:
             return ""
         if self._tls:
             return ". Does it use TLS, and does it want a client's certificate (ssl_certfile)?"

@@ -1,4 +1,8 @@
-"""What a Redis URL says. No error repeats any of it, as a slip can put the password anywhere."""
+"""Parses and checks a Redis URL: plain, TLS, Sentinel or unix socket.
+
+Parsing reads the TLS files that the URL names. No error repeats text that could be the password,
+since a typing mistake can put it in any part of the URL.
+"""
 
 import re
 import ssl
@@ -22,13 +26,14 @@ _REDIS_PORT, _SENTINEL_PORT = 6379, 26379
 _OPTIONS = ("db", "username", "password", "client_name")
 _TLS_FILES = ("ssl_ca_certs", "ssl_ca_data", "ssl_certfile", "ssl_keyfile")
 _SENTINEL_OPTIONS = ("sentinel_username", "sentinel_password")
-# Each is on by default. The words that turn it on, and those that turn it off.
+# Maps each TLS check to the values that turn it on and those that turn it off. The default is on.
 _TLS_CHECKS = {
     "ssl_check_hostname": (("true", "yes", "1"), ("false", "no", "0")),
     "ssl_cert_reqs": (("required", "cert_required", "optional"), ("none", "cert_none")),
 }
-# A URL that is shared with other programs often has these. Roost's own values must stand, as a
-# retry could repeat a write, and a timeout could cut a blocking read short.
+# Options that are accepted and ignored, as a URL shared with other programs often has them. Roost's
+# own values must stand: a retry could repeat a write, and a timeout could cut a blocking read
+# short.
 _OVERRIDDEN = (
     "socket_timeout",
     "socket_connect_timeout",
@@ -42,7 +47,7 @@ _OVERRIDDEN = (
 
 
 class Endpoint(NamedTuple):
-    """With port 0, the host is the path of a unix socket."""
+    """Where one server listens. With port 0, `host` is the path of a unix socket."""
 
     host: str
     port: int
@@ -53,6 +58,8 @@ class Endpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class RedisUrl:
+    """A parsed Redis URL. Its `repr` leaves out the parts that may contain a password."""
+
     # One Redis, or the sentinels that know `master_name`.
     endpoints: tuple[Endpoint, ...]
     master_name: str
@@ -62,6 +69,7 @@ class RedisUrl:
 
     @classmethod
     def parse(cls, url: str) -> "RedisUrl":
+        """Parse a URL, or raise `ClusterError` saying what is wrong with it."""
         if (parts := _URL.fullmatch(url)) is None:
             _refuse(_USAGE)
         scheme, path, name = parts["scheme"].lower(), unquote(parts["path"] or ""), ""
@@ -69,39 +77,43 @@ class RedisUrl:
         if "@" in (parts["path"] or "") and (scheme != "unix" or parts["hosts"]):
             _refuse(_USAGE)
         sentinel, tls = scheme.endswith("+sentinel"), scheme.startswith("rediss")
-        options = _options(parts["query"] or "", tls, sentinel)
+        options = _parse_options(parts["query"] or "", tls, sentinel)
         username, _, password = map(unquote, (parts["login"] or "").partition(":"))
         endpoints: tuple[Endpoint, ...]
         if scheme == "unix":
             endpoints, db = (Endpoint(path, 0),), ""
         elif sentinel:
-            endpoints = tuple(_endpoint(each, _SENTINEL_PORT) for each in parts["hosts"].split(","))
+            endpoints = tuple(
+                _parse_endpoint(each, _SENTINEL_PORT) for each in parts["hosts"].split(",")
+            )
             name, _, db = path.strip("/").partition("/")
             if not name:
                 _refuse(f"write {scheme}://:PASSWORD@HOST:PORT,HOST:PORT/MASTER_NAME")
         else:
-            endpoints, db = (_endpoint(parts["hosts"], _REDIS_PORT),), path.strip("/")
-        in_place = {"username": username, "password": password, "db": db}
-        options = {key: value for key, value in in_place.items() if value} | options
+            endpoints, db = (_parse_endpoint(parts["hosts"], _REDIS_PORT),), path.strip("/")
+        before_query_options = {"username": username, "password": password, "db": db}
+        options = {key: value for key, value in before_query_options.items() if value} | options
         if not re.fullmatch(r"[0-9]{1,9}", options.get("db", "0")):
             _refuse("its database must be a number")
         if tls:
-            _check_files(options)
+            _load_tls_files(options)
         return cls(endpoints, name, tls, options, url.partition("?")[0])
 
     @property
     def overridden(self) -> list[str]:
-        """The options that it has, and that have no effect."""
+        """The names of the options in this URL that Roost ignores."""
         return [name for name in _OVERRIDDEN if name in self.options]
 
     def portable(self) -> str:
-        """For another machine, which may not have the CA's file."""
-        query = "?" + urlencode(self.options, quote_via=quote)
-        return self._before_query + query * bool(self.options)
+        """Return the URL for use on another machine: the CA's text is in it, and not its path."""
+        if not self.options:
+            return self._before_query
+        return f"{self._before_query}?{urlencode(self.options, quote_via=quote)}"
 
     def settings(self, endpoint: Endpoint, of_sentinel: bool = False) -> dict[str, Any]:
-        """As redis-py's client takes them."""
-        options, prefix = self.options, "sentinel_" * of_sentinel
+        """Return the keyword arguments of redis-py's client for one endpoint."""
+        options = self.options
+        prefix = "sentinel_" if of_sentinel else ""
         settings: dict[str, Any] = {
             "host": endpoint.host,
             "port": endpoint.port,
@@ -112,34 +124,39 @@ class RedisUrl:
             "client_name": options.get("client_name"),
         }
         if self.tls:
-            verifies = self._checks("ssl_cert_reqs")
+            verifies = self._is_check_on("ssl_cert_reqs")
             settings |= {name: options.get(name) for name in _TLS_FILES}
             settings |= {
                 "ssl": True,
                 "ssl_cert_reqs": "required" if verifies else "none",
-                "ssl_check_hostname": verifies and self._checks("ssl_check_hostname"),
+                "ssl_check_hostname": verifies and self._is_check_on("ssl_check_hostname"),
             }
         return settings
 
-    def _checks(self, name: str) -> bool:
+    def _is_check_on(self, name: str) -> bool:
         _, off = _TLS_CHECKS[name]
         return self.options.get(name, "").lower() not in off
 
 
-def _endpoint(text: str, default_port: int) -> Endpoint:
+def _parse_endpoint(text: str, default_port: int) -> Endpoint:
     parts = _HOST.fullmatch(text)
     if parts is None or not 0 < (port := int(parts["port"] or default_port)) <= 65535:
         _refuse("a host is HOST:PORT, and only redis+sentinel:// takes several")
     return Endpoint(parts["v6"] or parts["name"] or "localhost", port)
 
 
-def _options(query: str, tls: bool, sentinel: bool) -> dict[str, str]:
-    known = _OPTIONS + (*_TLS_FILES, *_TLS_CHECKS) * tls + _SENTINEL_OPTIONS * sentinel
+def _parse_options(query: str, tls: bool, sentinel: bool) -> dict[str, str]:
+    """Return the query's options that have a value, refusing any that does not apply."""
+    known: tuple[str, ...] = _OPTIONS
+    if tls:
+        known += (*_TLS_FILES, *_TLS_CHECKS)
+    if sentinel:
+        known += _SENTINEL_OPTIONS
     options: dict[str, str] = {}
     for position, pair in enumerate(filter(None, query.split("&")), start=1):
         name, _, value = pair.partition("=")
         if name not in known + _OVERRIDDEN:
-            # It could be the rest of a password that has a ? or an & in it.
+            # The name could be the rest of a password that has a ? or an & in it.
             if "@" in query:
                 _refuse(_USAGE)
             shown = "=" in pair and not any("password" in earlier for earlier in options)
@@ -152,8 +169,8 @@ def _options(query: str, tls: bool, sentinel: bool) -> dict[str, str]:
     return {name: value for name, value in options.items() if value}
 
 
-def _check_files(options: dict[str, str]) -> None:
-    """The CA's file is read now, and its text takes its place."""
+def _load_tls_files(options: dict[str, str]) -> None:
+    """Check that the TLS files are usable, and replace the CA's path with its text."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     what = (
         f"ssl_ca_certs ({options['ssl_ca_certs']})" if "ssl_ca_certs" in options else "ssl_ca_data"

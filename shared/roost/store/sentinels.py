@@ -1,9 +1,9 @@
-"""Following the master that Redis Sentinel names.
+"""Follows the master that Redis Sentinel names, for a `RedisConnection`.
 
-redis-py's own support asks only when it opens a connection. An old master can stay writable for
-seconds after a failover, or be frozen, so here every sentinel is asked all the time. And a
-replica is promoted a second before Sentinel says so: what is written to the old master meanwhile is
-lost, so commands wait from the moment that a failover is announced.
+redis-py's own support asks Sentinel only when it opens a connection. But an old master can stay
+writable for seconds after a failover, or be frozen, so here every sentinel is polled all the time.
+Also, a replica is promoted a second before Sentinel says so, and what is written to the old master
+meanwhile is lost. So commands wait from the moment that a failover is announced.
 """
 
 import asyncio
@@ -18,46 +18,56 @@ from roost.store.redis_url import Endpoint, RedisUrl
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.service import wait_for_event
 
-ASK_EVERY_S = 0.25
+_POLL_INTERVAL_S = 0.25
 _ANSWER_TIMEOUT_S = 2.0
-# At first: how long the others have to answer once one has, as that one may be out of date.
-_SECOND_OPINION_S = 0.25
+# In the first round of polls, how long the other sentinels have to answer once one has. That one
+# may be out of date.
+_OTHER_ANSWERS_TIMEOUT_S = 0.25
 # A failover that takes longer may never end, so commands go to the old master again.
-_FAILOVER_PATIENCE_S = 4.0
-_LOOK_AGAIN_S = 0.02
+_FAILOVER_TIMEOUT_S = 4.0
+_FAILOVER_POLL_S = 0.02
 
 log = structlog.get_logger()
 
 
-class _View(NamedTuple):
-    # Rises with each failover.
+class _SentinelAnswer(NamedTuple):
+    """What one sentinel says about the master."""
+
+    # Sentinel's config-epoch, which rises with each failover.
     epoch: int
     master: Endpoint
-    # A failover has begun, and that master is the old one.
-    leaving: bool
+    # True if a failover has begun, and `master` is still the old master.
+    failing_over: bool
 
 
 class Sentinels:
+    """The sentinels of one master, and a client of the master that they name."""
+
     def __init__(self, url: RedisUrl) -> None:
         self._url = url
         self._sentinels = [RedisClient(url, each, sentinel=True) for each in url.endpoints]
-        self._answers: dict[RedisClient, _View | ClusterError] = {}
+        self._answers: dict[RedisClient, _SentinelAnswer | ClusterError] = {}
         self._tasks: list[asyncio.Task[NoReturn]] = []
         self._first_round = asyncio.Event()
         self._epoch = -1
-        self._leaving_since_s: float | None = None
+        self._failover_since_s: float | None = None
         self.master: RedisClient | None = None
 
     async def client(self) -> RedisClient:
-        """The last master that was named. It stays in use while no sentinel answers."""
+        """Return a client of the master, waiting while a failover is under way.
+
+        The first call starts the polling. While no sentinel answers, the last master stays in use.
+        """
         if not self._tasks:
             for sentinel in self._sentinels:
-                news = asyncio.Event()
-                jobs = self._follow(sentinel, news), _listen(sentinel, news)
-                self._tasks += map(asyncio.create_task, jobs)
+                failover_announced = asyncio.Event()
+                self._tasks += [
+                    asyncio.create_task(self._poll(sentinel, failover_announced)),
+                    asyncio.create_task(_listen_for_failovers(sentinel, failover_announced)),
+                ]
         await self._first_round.wait()
-        while self._leaving_since_s and monotonic() < self._leaving_since_s + _FAILOVER_PATIENCE_S:
-            await asyncio.sleep(_LOOK_AGAIN_S)
+        while self._failover_since_s and monotonic() < self._failover_since_s + _FAILOVER_TIMEOUT_S:
+            await asyncio.sleep(_FAILOVER_POLL_S)
         if self.master:
             return self.master
         errors = list(self._answers.values())
@@ -70,20 +80,22 @@ class Sentinels:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(each.close() for each in (*self._sentinels, self.master) if each))
 
-    async def _follow(self, sentinel: RedisClient, news: asyncio.Event) -> NoReturn:
+    async def _poll(self, sentinel: RedisClient, failover_announced: asyncio.Event) -> NoReturn:
         while True:
             try:
                 self._answers[sentinel] = await self._ask(sentinel)
             except ClusterError as error:
                 self._answers[sentinel] = error
-            await self._move()
+            await self._choose_master()
             if len(self._answers) == len(self._sentinels):
                 self._first_round.set()
             elif self.master and not self._first_round.is_set():
-                asyncio.get_running_loop().call_later(_SECOND_OPINION_S, self._first_round.set)
-            await wait_for_event(news, ASK_EVERY_S)
+                asyncio.get_running_loop().call_later(
+                    _OTHER_ANSWERS_TIMEOUT_S, self._first_round.set
+                )
+            await wait_for_event(failover_announced, _POLL_INTERVAL_S)
 
-    async def _ask(self, sentinel: RedisClient) -> _View:
+    async def _ask(self, sentinel: RedisClient) -> _SentinelAnswer:
         name = self._url.master_name
         # MASTER gives the old address until a failover is complete, so it serves for the epoch
         # alone. It is asked first, so that an old address never comes with a new epoch.
@@ -93,32 +105,40 @@ class Sentinels:
         with contextlib.suppress(ValueError, TypeError, KeyError):
             (host, port), known = address, dict(zip(fields[::2], fields[1::2], strict=True))
             unchanged = [known[b"ip"], known[b"port"]] == address
-            leaving = unchanged and b"failover_in_progress" in known[b"flags"]
-            return _View(int(known[b"config-epoch"]), Endpoint(host.decode(), int(port)), leaving)
+            failing_over = unchanged and b"failover_in_progress" in known[b"flags"]
+            return _SentinelAnswer(
+                int(known[b"config-epoch"]), Endpoint(host.decode(), int(port)), failing_over
+            )
         raise Unavailable(f"Sentinel at {sentinel.endpoint} names no master {name}")
 
-    async def _move(self) -> None:
-        views = [each for each in self._answers.values() if isinstance(each, _View)]
+    async def _choose_master(self) -> None:
+        """Switch to the master with the highest epoch. On a tie, keep the current one."""
+        answers = [each for each in self._answers.values() if isinstance(each, _SentinelAnswer)]
         old = self.master
-        if not views:
+        if not answers:
             return
-        latest = max(views, key=lambda v: (v.epoch, bool(old and v.master == old.endpoint)))
-        # One that missed a failover must not lead back. If all agree, they were set up afresh.
-        if latest.epoch < self._epoch and len(views) < len(self._sentinels):
+        latest = max(answers, key=lambda v: (v.epoch, bool(old and v.master == old.endpoint)))
+        # A sentinel that missed a failover must not lead back to the old master. If every sentinel
+        # gives a lower epoch, they were set up afresh, and are believed.
+        if latest.epoch < self._epoch and len(answers) < len(self._sentinels):
             return
         self._epoch = latest.epoch
-        leaving = any(view.leaving and view.master == latest.master for view in views)
-        self._leaving_since_s = (self._leaving_since_s or monotonic()) if leaving else None
+        if not any(answer.failing_over and answer.master == latest.master for answer in answers):
+            self._failover_since_s = None
+        elif self._failover_since_s is None:
+            self._failover_since_s = monotonic()
         if old is None or old.endpoint != latest.master:
             self.master = RedisClient(self._url, latest.master)
             if old:
-                # In a command it is not, and would write to stdout.
+                # The command line does not configure structlog, which would write to stdout.
                 if structlog.is_configured():
                     log.warning("Redis has a new master", address=str(latest.master))
                 await old.close()
 
 
-async def _listen(sentinel: RedisClient, news: asyncio.Event) -> NoReturn:
+async def _listen_for_failovers(
+    sentinel: RedisClient, failover_announced: asyncio.Event
+) -> NoReturn:
     while True:
-        await sentinel.listen("+try-failover", news.set)
+        await sentinel.listen("+try-failover", failover_announced.set)
         await asyncio.sleep(_ANSWER_TIMEOUT_S)

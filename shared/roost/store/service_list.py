@@ -1,4 +1,7 @@
-"""The list of running services, which each keeps its own entry in."""
+"""Keeps the list of running services that the cluster's status shows, as a sorted set in Redis.
+
+Each GCS replica, autoscaler and dashboard refreshes its own entry, which expires if it stops.
+"""
 
 import asyncio
 import contextlib
@@ -13,14 +16,15 @@ from roost.store.streams import ClusterStore
 from roost.system.errors import Unavailable
 from roost.v1.status_pb2 import Service
 
-_ANNOUNCE_S = 1.0
-_FORGET_AFTER_MS = 4000
-_ENTRIES_PER_SERVICE = round(_FORGET_AFTER_MS / 1000 / _ANNOUNCE_S) + 1
+_ANNOUNCE_EVERY_S = 1.0
+_ENTRY_LIFETIME_MS = 4000
+_ENTRIES_PER_SERVICE = round(_ENTRY_LIFETIME_MS / 1000 / _ANNOUNCE_EVERY_S) + 1
 
-# Entries are scored by Redis' own clock, as the services' clocks may differ. One that lies
-# further ahead than its lifetime is from before that clock was set back.
+# Lists the live entries or, given an entry, refreshes it. An entry's score is its expiry on Redis'
+# own clock, as the services' clocks may differ. An entry that expires further ahead than its
+# lifetime dates from before that clock was set back.
 # KEYS: services. ARGV: lifetime, and the entry to refresh if any.
-_SERVICES = """
+_LIST_OR_REFRESH = """
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 if not ARGV[2] then return redis.call('ZRANGEBYSCORE', KEYS[1], now, now + ARGV[1]) end
@@ -37,7 +41,10 @@ async def announce(
     url: str = "",
     lag_s: Callable[[], Awaitable[float | None]] | None = None,
 ) -> NoReturn:
-    """Keep this process in the list of services until cancelled. A follower gives its lag."""
+    """Keep this process in the list of services until cancelled.
+
+    A service that follows the log passes `lag_s`, which returns how far behind it is.
+    """
     key = store.key("services")
     service = Service(
         role=role, address=address, url=url, pid=os.getpid(), hostname=socket.gethostname()
@@ -47,27 +54,33 @@ async def announce(
     try:
         while True:
             with contextlib.suppress(Unavailable):
-                news = Service(lag_s=await lag_s() if lag_s else None)
-                news.MergeFrom(service)
-                entries.append(news.SerializeToString())
-                await store.redis.command("EVAL", _SERVICES, 1, key, _FORGET_AFTER_MS, entries[-1])
-            await asyncio.sleep(_ANNOUNCE_S)
+                entry = Service(lag_s=await lag_s() if lag_s else None)
+                entry.MergeFrom(service)
+                entries.append(entry.SerializeToString())
+                await store.redis.command(
+                    "EVAL", _LIST_OR_REFRESH, 1, key, _ENTRY_LIFETIME_MS, entries[-1]
+                )
+            await asyncio.sleep(_ANNOUNCE_EVERY_S)
     finally:
         with contextlib.suppress(Unavailable, TimeoutError):
-            async with asyncio.timeout(_ANNOUNCE_S):
+            async with asyncio.timeout(_ANNOUNCE_EVERY_S):
                 await store.redis.command("ZREM", key, *entries)
 
 
 async def list_services(store: ClusterStore, leader: str) -> list[Service]:
+    """Return Redis and the live services. `leader` is the GCS leader's address."""
     redis = Service(role="redis", address=store.redis.place)
     with contextlib.suppress(Unavailable):  # A managed Redis may forbid INFO.
         if pid := re.search(rb"process_id:(\d+)", await store.redis.command("INFO", "server")):
             redis.pid = int(pid[1])
     entries = await store.redis.command(
-        "EVAL", _SERVICES, 1, store.key("services"), _FORGET_AFTER_MS
+        "EVAL", _LIST_OR_REFRESH, 1, store.key("services"), _ENTRY_LIFETIME_MS
     )
-    oldest_first = map(Service.FromString, entries)
-    services = list({(s.role, s.address, s.hostname, s.pid): s for s in oldest_first}.values())
+    # Entries come oldest first, so each process is left with its newest.
+    newest = {}
+    for service in map(Service.FromString, entries):
+        newest[service.role, service.address, service.hostname, service.pid] = service
+    services = list(newest.values())
     for service in services:
         service.leader = service.role == "gcs" and service.address == leader
         if service.leader:

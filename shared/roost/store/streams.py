@@ -1,4 +1,9 @@
-"""A cluster's Redis streams: its keys, `reports` and `node:<id>`. `log.py` has the log."""
+"""Defines `ClusterStore`, a service's handle on one cluster's data in Redis.
+
+It names the cluster's keys, and reads and writes the two kinds of stream that link raylets to the
+GCS: `reports`, which the leader reads, and `node:<id>`, with the notices for one raylet. The other
+modules of the store take a `ClusterStore`, and each looks after its own keys.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -20,7 +25,7 @@ PAGE = 500
 # More than thousands of nodes send during one long turn of the leader.
 REPORTS_PAGE = 5000
 TRIM_EVERY = 200
-_FIRST_ANSWER_S = 5.0
+_CONNECT_TIMEOUT_S = 5.0
 
 log = structlog.get_logger()
 
@@ -34,7 +39,10 @@ def parse_report(data: bytes) -> Report:
 
 
 class ClusterStore:
-    """Calls raise `Unavailable` while Redis is away; the `follow` methods wait for it instead."""
+    """A connection to Redis, and the id of the cluster whose keys it uses.
+
+    Calls raise `Unavailable` while Redis is away. The `follow` methods wait for it instead.
+    """
 
     def __init__(self, url: str, cluster_id: str) -> None:
         self.cluster_id = cluster_id
@@ -42,9 +50,10 @@ class ClusterStore:
 
     @classmethod
     async def connect(cls, url: str, cluster_id: str) -> Self:
+        """Return a store whose Redis has answered, or raise `ClusterError`."""
         store = cls(url, cluster_id)
         try:
-            await store.redis.command("PING", timeout_s=_FIRST_ANSWER_S)
+            await store.redis.command("PING", timeout_s=_CONNECT_TIMEOUT_S)
         except ClusterError:
             await store.close()
             raise
@@ -52,6 +61,7 @@ class ClusterStore:
 
     @classmethod
     async def of_state_dir(cls, state_dir: StateDir) -> Self:
+        """Connect to the cluster that the environment or the state directory names."""
         cluster_id = state_dir.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID
         return await cls.connect(state_dir.require(REDIS_URL), cluster_id)
 
@@ -59,6 +69,7 @@ class ClusterStore:
         await self.redis.close()
 
     def key(self, name: str) -> str:
+        """Return the full name of one of this cluster's keys."""
         return f"roost:{{{self.cluster_id}}}:{name}"
 
     async def send_report(self, report: Report) -> None:
@@ -69,11 +80,15 @@ class ClusterStore:
         )
 
     async def report_entries(self) -> AsyncIterator[list[StreamEntry]]:
-        """Stored reports and then new ones. For the leader alone, as it trims what it has read."""
+        """Yield pages of reports: those that are stored, then new ones as they come.
+
+        Only the leader may call it, as it trims what it has read.
+        """
         stream, after, untrimmed, block_ms = self.key("reports"), "0", 0, BLOCK_MS
         while True:
-            # It may be empty, which shows that a full page was the last.
-            yield (entries := await self.redis.read(stream, after, REPORTS_PAGE, block_ms))
+            # An empty page is yielded too, which shows that a full page before it was the last.
+            entries = await self.redis.read(stream, after, REPORTS_PAGE, block_ms)
+            yield entries
             block_ms = 0 if len(entries) == REPORTS_PAGE else BLOCK_MS
             if not entries:
                 continue
@@ -83,12 +98,16 @@ class ClusterStore:
                 untrimmed = 0
 
     async def follow_node(self, node_id: str) -> AsyncIterator[NodeBatch]:
-        """Every notice for one raylet, in order. Only its reader trims it, so it has no gaps."""
+        """Yield every notice for one raylet, in order.
+
+        Only this reader trims the node's stream, so it has no gaps.
+        """
         name, untrimmed = f"node:{node_id}", 0
         async for entries in self.follow(name, 0):
             for entry in entries:
                 yield NodeBatch.FromString(entry.value)
-            if (untrimmed := untrimmed + len(entries)) >= TRIM_EVERY:
+            untrimmed += len(entries)
+            if untrimmed >= TRIM_EVERY:
                 try:
                     await self.redis.command("XTRIM", self.key(name), "MINID", entries[-1].id)
                 except Unavailable:
@@ -96,6 +115,7 @@ class ClusterStore:
                 untrimmed = 0
 
     async def follow(self, name: str, after: int) -> AsyncIterator[list[StreamEntry]]:
+        """Yield pages of the entries after a sequence number, waiting while Redis is away."""
         stream, last, retry = self.key(name), f"{after}-0", None
         while True:
             try:

@@ -1,8 +1,8 @@
-"""The cluster's steady clock, on which every timeout, age and order is measured.
+"""Provides the cluster's steady clock, on which every timeout, age and order is measured.
 
-It starts at the date when the cluster does, and then only counts: setting a machine's wall clock
-does not move it. The leader stores a reading in Redis whenever it renews its lead. The other
-services follow that reading, and the next leader goes on from it.
+It starts from the date at which the cluster starts, and then only counts: setting a machine's wall
+clock does not move it. The leader stores a reading in Redis whenever it renews its leadership. The
+other services follow that reading, and the next leader goes on from it.
 """
 
 import os
@@ -11,13 +11,17 @@ import time
 import zlib
 from pathlib import Path
 
-# A reading from another machine is always a little old. Further ahead of it than this is wrong.
-_MOST_AHEAD_US = 2_000_000
-# A smaller step of the wall clock is not worth a batch of its own.
+# A reading from another machine is always a little old, so this clock may be ahead of it. If it is
+# ahead by more than this, it is set back.
+_MAX_AHEAD_US = 2_000_000
+# The leader logs a change of the wall clock's offset once it is this large. A smaller one is not
+# worth a batch of its own.
 JUMP_MS = 2000
 
 
 class Clock:
+    """One process's view of the cluster's time: its monotonic clock plus a base."""
+
     def __init__(self) -> None:
         self._base_us = time.time_ns() // 1000 - _monotonic_us()
         self._counter, self._process = _counter_id(), os.urandom(4).hex()
@@ -32,17 +36,21 @@ class Clock:
         return self.now_us() // 1000
 
     def date_offset_ms(self) -> int:
-        """What turns a steady time into a date. It rounds down, so no date is in the future."""
+        """Return what to add to a steady time to get a date.
+
+        It rounds down, so that no date is in the future.
+        """
         return (time.time_ns() // 1000 - self.now_us()) // 1000
 
     def reading(self) -> str:
-        """For the leader to store."""
+        """Return this clock's state as text, which the leader stores and others `follow`."""
         return f"{self.now_us()} {self._base_us} {self._counter} {self._process}"
 
     def follow(self, reading: str) -> None:
-        """Agree with the leader: exactly on its machine, and elsewhere but for the reading's age.
+        """Set this clock by the leader's reading.
 
-        So after a reboot, the time during which the cluster was stopped does not count.
+        On the leader's machine the two then agree exactly. Elsewhere they differ by the reading's
+        age, so after a reboot, the time during which the cluster was stopped does not count.
         """
         earlier, self._last_reading = self._last_reading, reading
         read_us, base_us, counter, process = reading.split()
@@ -52,16 +60,19 @@ class Clock:
             self.changed_s = time.monotonic()
         if counter == self._counter:
             self._base_us = int(base_us)
-        elif not (earlier and 0 <= self.now_us() - int(read_us) <= _MOST_AHEAD_US):
+        elif not earlier or not 0 <= self.now_us() - int(read_us) <= _MAX_AHEAD_US:
             self._base_us = int(read_us) - _monotonic_us()
 
     def advance_to(self, time_ms: int) -> None:
-        """The log may be ahead of the last stored reading."""
+        """Move the clock forward to `time_ms` if it is behind.
+
+        A new leader needs this, as the log may be ahead of the last stored reading.
+        """
         self._base_us += max(time_ms * 1000 - self.now_us(), 0)
 
 
 def wall_ms() -> int:
-    """The date, for people to read. It can jump either way, so nothing is timed by it."""
+    """Return the date, for people to read. It can jump either way, so nothing is timed by it."""
     return time.time_ns() // 1_000_000
 
 
@@ -70,15 +81,15 @@ def _monotonic_us() -> int:
 
 
 def _counter_id() -> str:
-    """Equal for processes whose monotonic clocks are known to agree."""
+    """Return an id that is equal for processes whose monotonic clocks are known to agree."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return os.urandom(8).hex()
     namespace = Path("/proc/self/ns/time")
-    place = boot, namespace.exists() and namespace.readlink(), socket.gethostname()
-    return f"{zlib.crc32(repr(place).encode()):x}"
+    identity = boot, namespace.exists() and namespace.readlink(), socket.gethostname()
+    return f"{zlib.crc32(repr(identity).encode()):x}"
 
 
-# This process's. A service belongs to one cluster.
+# The clock of this process. One is enough, as a service belongs to one cluster.
 cluster_clock = Clock()

@@ -1,21 +1,24 @@
-"""Failures of the cluster's plumbing. Their messages are for people, and hold no secret."""
+"""Defines the errors that Roost's services and commands raise about the cluster itself.
+
+Their messages are shown to people, so they must contain no secret.
+"""
 
 
 class ClusterError(Exception):
-    """Something that the user can mend: a wrong token, a taken port, no cluster."""
+    """A failure that the user can fix, such as a wrong token, a taken port or no cluster."""
 
 
 class Unavailable(ClusterError):
-    """Redis or a service does not answer. It may later."""
+    """Redis or a service does not answer. A later try may succeed."""
 
 
 class TlsError(ClusterError):
-    """A certificate is unusable, or the two ends disagree about TLS. Waiting will not mend it."""
+    """A certificate is unusable, or the two ends disagree about TLS. Retrying will not help."""
 
 
 class Fenced(Exception):
-    """The append was refused: there is another leader, or the log is not where this one left it."""
+    """A write was refused: there is a newer leader, or the log is not where this one left it."""
 
 
 class Trimmed(ClusterError):
-    """That part of the log is no longer kept. A follower starts again from a snapshot."""
+    """The part of the log that was asked for is gone. A follower restarts from a snapshot."""

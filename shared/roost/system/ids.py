@@ -1,4 +1,7 @@
-"""Ids are made by whoever asks, so that a repeated call has no second effect."""
+"""Makes random ids.
+
+A caller makes the id of what it asks for, so that repeating the call has no second effect.
+"""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Importing is most of a service's start-up, and a third of that can be saved."""
+"""Speeds up the imports of a service, which are most of its start-up time."""
 
 import contextlib
 import gc
@@ -11,7 +11,11 @@ _UNUSED = ("rich", "opentelemetry")
 
 @contextlib.contextmanager
 def lean_imports() -> Iterator[None]:
-    """For the imports in a service's `main`. They make no garbage, so none is looked for."""
+    """Hide unused optional packages and pause the garbage collector while imports run.
+
+    A service's `main` wraps its imports in this. They make no garbage, so collecting is wasted
+    time.
+    """
     hidden = [name for name in _UNUSED if name not in sys.modules]
     for name in hidden:
         # This makes an import of it fail.

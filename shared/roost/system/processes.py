@@ -1,10 +1,13 @@
-"""A pid alone could by now be someone else's, so a start time goes with it."""
+"""Reads a process's start time, which tells it from a later process that reuses its pid."""
 
 import psutil
 
 
 def start_time_s(pid: int) -> float | None:
-    """None for a process that has ended, even if nobody has collected its status yet."""
+    """Return when a process started, as a value to compare and not as a date.
+
+    Returns None if it has ended, even if nobody has collected its exit status yet.
+    """
     try:
         process = psutil.Process(pid)
         # A zombie whose other threads are still ending keeps its files and ports until they have.

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 import structlog
-from structlog.typing import EventDict
+from structlog.typing import EventDict, Processor
 
 from roost.core.model.errors import InvalidInput
 from roost.core.model.escapes import escaped
@@ -51,10 +51,16 @@ def run_service(role: str, main: Callable[[], Coroutine[Any, Any, None]]) -> Non
 
 
 def configure_logging(role: str) -> None:
-    """One line an entry on stderr: coloured for a terminal, and JSON otherwise."""
+    """Log one line for each entry to stderr: coloured for a terminal, and JSON otherwise."""
     level = os.environ.get(LOG_LEVEL_VARIABLE, "info").lower()
     if level not in _LEVELS:
         raise InvalidInput(f"{LOG_LEVEL_VARIABLE} is {level!r}; choose one of {', '.join(_LEVELS)}")
+    renderers: list[Processor]
+    if sys.stderr.isatty():
+        console = structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
+        renderers = [_escape_values, console]
+    else:
+        renderers = [structlog.processors.JSONRenderer()]
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,
@@ -62,10 +68,7 @@ def configure_logging(role: str) -> None:
             structlog.processors.TimeStamper(fmt="iso"),
             # A plain traceback: one that shows local variables could show a secret.
             structlog.processors.format_exc_info,
-            *([_escape_values] if sys.stderr.isatty() else []),
-            structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
-            if sys.stderr.isatty()
-            else structlog.processors.JSONRenderer(),
+            *renderers,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: _StderrLogger(),
@@ -75,15 +78,16 @@ def configure_logging(role: str) -> None:
 
 
 def _escape_values(_logger: object, _level: str, entry: EventDict) -> EventDict:
-    """Users' names are logged, and a terminal would act on the escapes in them."""
-    return {
-        key: escaped(value, keep="\n" * (key == "exception")) if isinstance(value, str) else value
-        for key, value in entry.items()
-    }
+    """Escape control characters, as users' names are logged and a terminal would act on them."""
+    safe = dict(entry)
+    for key, value in entry.items():
+        if isinstance(value, str):
+            safe[key] = escaped(value, keep="\n" if key == "exception" else "")
+    return safe
 
 
 class _StderrLogger:
-    """Drops a line that cannot be written, so that a full disk does not stop the service."""
+    """A logger that drops a line that it cannot write, so a full disk does not stop a service."""
 
     def _write(self, line: str) -> None:
         with contextlib.suppress(OSError):
@@ -94,7 +98,7 @@ class _StderrLogger:
 
 
 async def first_to_end(*jobs: Awaitable[object]) -> None:
-    """Run side by side until one returns or raises, and cancel the rest.
+    """Run jobs concurrently until one returns or raises, and then cancel the rest.
 
     Unlike a TaskGroup, it raises that one error as it is.
     """
@@ -109,7 +113,7 @@ async def first_to_end(*jobs: Awaitable[object]) -> None:
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
-    """Whether the event was set in time. It is left clear."""
+    """Wait for an event, and clear it. Return whether it was set in time."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
             await event.wait()
@@ -119,12 +123,12 @@ async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
 
 
 def now_us() -> int:
-    """The cluster's steady time, fine enough to tell which of two submissions came first."""
+    """Return the cluster's steady time, fine enough to tell which of two submissions came first."""
     return cluster_clock.now_us()
 
 
 def pauses(first_s: float = 0.02, longest_s: float = 0.5) -> Iterator[float]:
-    """How long to wait before each new try."""
+    """Yield how long to wait before each retry, doubling from `first_s` up to `longest_s`."""
     pause = first_s
     while True:
         yield pause
