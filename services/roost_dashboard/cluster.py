@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 import grpc
 from google.protobuf.message import Message
 
-from roost.rpc.channels import in_plain_words, open_aio_channel, token_metadata, too_slow
+from roost.rpc.call_errors import timeout_error, to_cluster_error
+from roost.rpc.channels import open_aio_channel, token_metadata
 from roost.system.errors import ClusterError
 from roost.system.service import first_to_end
 from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
@@ -58,10 +59,10 @@ class ControlPlaneClient:
             async with asyncio.timeout(timeout_s):
                 return await call(request, metadata=self._metadata)
         except TimeoutError:
-            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(too_slow(address))) from None
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(timeout_error(address))) from None
         except grpc.aio.AioRpcError as error:
             # It may shake hands, to find out whether TLS is the cause.
-            problem = await asyncio.to_thread(in_plain_words, error, address)
+            problem = await asyncio.to_thread(to_cluster_error, error, address)
             status = _STATUS_OF.get(error.code(), HTTPStatus.BAD_GATEWAY)
             raise HttpError(status, str(problem)) from None
         except (asyncio.CancelledError, grpc.aio.UsageError):

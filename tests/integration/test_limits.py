@@ -11,13 +11,8 @@ import redis
 from roost.core.model.spec import NO_FILE
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import Report
-from roost.rpc.channels import (
-    MAX_MESSAGE_BYTES,
-    in_batches,
-    in_plain_words,
-    open_aio_channel,
-    token_metadata,
-)
+from roost.rpc.call_errors import to_cluster_error
+from roost.rpc.channels import MAX_MESSAGE_BYTES, in_batches, open_aio_channel, token_metadata
 from roost.rpc.leader_client import LeaderClient, discover
 from roost.rpc.server import Server
 from roost.store.malformed_reports import REPORTS_KEPT, count_set_aside
@@ -78,7 +73,7 @@ def test_an_oversized_request_is_refused(cluster, control):
     with pytest.raises(grpc.RpcError) as raised:
         control.SubmitJob(command=[HUGE])
     assert raised.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
-    assert "a message is at most 64 MiB" in str(in_plain_words(raised.value, cluster.address))
+    assert "a message is at most 64 MiB" in str(to_cluster_error(raised.value, cluster.address))
     assert not control.GetStatus().jobs
 
 

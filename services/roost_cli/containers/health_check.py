@@ -10,7 +10,8 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from roost.net.addresses import join_address
-from roost.rpc.channels import in_plain_words, open_channel, token_metadata
+from roost.rpc.call_errors import to_cluster_error
+from roost.rpc.channels import open_channel, token_metadata
 from roost.state_dir.folder import LOOPBACK, TOKEN, StateDir
 from roost.system.errors import ClusterError
 
@@ -27,7 +28,7 @@ def probe(port: int, host: str = LOOPBACK) -> None:
         try:
             health.Check(health_pb2.HealthCheckRequest(), metadata=metadata, timeout=_TIMEOUT_S)
         except grpc.RpcError as error:
-            raise in_plain_words(error, address) from None
+            raise to_cluster_error(error, address) from None
 
 
 def main() -> None:

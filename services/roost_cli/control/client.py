@@ -13,7 +13,8 @@ import grpc
 from roost.core.model.errors import InvalidInput
 from roost.internal import calls_pb2, calls_pb2_grpc, types_pb2
 from roost.net.sockets import checked_address
-from roost.rpc.channels import in_plain_words, open_channel, tls_mismatch, token_metadata
+from roost.rpc.call_errors import tls_mismatch, to_cluster_error
+from roost.rpc.channels import open_channel, token_metadata
 from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
 from roost.system.errors import ClusterError
 from roost.v1 import control_plane_pb2 as api
@@ -178,7 +179,7 @@ class ControlClient:
                 f"no cluster answers at {self.address}, as its processes are gone: resume it with "
                 "`roost up FILE`, or delete it with `roost down`"
             )
-        return in_plain_words(error, self.address, self._state_dir)
+        return to_cluster_error(error, self.address, self._state_dir)
 
     def _is_stopped(self) -> bool:
         """True if this is the state directory's cluster, and none of its processes runs."""

@@ -1,4 +1,4 @@
-"""What every gRPC client needs: its channel, the token's header, and errors in plain words."""
+"""Opens gRPC channels with Roost's options and TLS settings, and builds the token's header."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from roost.rpc.tls import Tls, mismatch
+from roost.rpc.tls import Tls
 from roost.state_dir.folder import TOKEN, StateDir
-from roost.system.errors import ClusterError, TlsError, Unavailable
+from roost.system.errors import ClusterError
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 BATCH_BYTES = 2**20
@@ -47,7 +47,7 @@ def open_channel(address: str, state_dir: StateDir | None = None) -> grpc.Channe
 
     Given a state directory, it uses that directory's TLS settings and ignores the environment's.
     """
-    credentials, options = _security(_tls(state_dir))
+    credentials, options = _security(tls_settings(state_dir))
     if credentials:
         return grpc.secure_channel(address, credentials, options)
     return grpc.insecure_channel(address, options)
@@ -64,7 +64,8 @@ def open_aio_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, options)
 
 
-def _tls(state_dir: StateDir | None) -> Tls | None:
+def tls_settings(state_dir: StateDir | None) -> Tls | None:
+    """Return a state directory's TLS settings or, given none, this process's."""
     return Tls.of_state_dir(state_dir) if state_dir else Tls.current()
 
 
@@ -112,45 +113,3 @@ def too_large(what: str, message: Message) -> str:
     if (size_bytes := message.ByteSize()) <= MAX_MESSAGE_BYTES - _ENVELOPE_BYTES:
         return ""
     return f"the {what} is {size_bytes:,} bytes, and {_MESSAGE_LIMIT}"
-
-
-def tls_mismatch(
-    error: grpc.RpcError, address: str, state_dir: StateDir | None = None
-) -> TlsError | None:
-    """Return an error that says so if TLS is why the call could not connect, or else None.
-
-    Finding out blocks for one handshake.
-    """
-    details = error.details() or ""
-    if "failed to connect" not in details or "Connection refused" in details:
-        return None
-    return mismatch(address, _tls(state_dir))
-
-
-def too_slow(address: str) -> Unavailable:
-    return Unavailable(f"the cluster at {address} did not answer in time")
-
-
-def in_plain_words(
-    error: grpc.RpcError, address: str, state_dir: StateDir | None = None
-) -> ClusterError:
-    """Return the error to show to a user for a failed call. It may block for a handshake.
-
-    gRPC uses one status code for several failures, which only its own text tells apart.
-    """
-    code, details = error.code(), error.details() or ""
-    if code == grpc.StatusCode.UNAUTHENTICATED:
-        return ClusterError(
-            f"the cluster at {address} refused the token: set {TOKEN.variable} to the content of "
-            f"the `{TOKEN.file}` file in its home"
-        )
-    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-        return too_slow(address)
-    if code == grpc.StatusCode.UNAVAILABLE:
-        if "failed to connect" in details:
-            silent = Unavailable(f"no cluster answers at {address}")
-            return tls_mismatch(error, address, state_dir) or silent
-        return Unavailable(f"the cluster at {address} is not available: {details}")
-    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-        return ClusterError(f"{_MESSAGE_LIMIT}: {details}")
-    return ClusterError(details or code.name)

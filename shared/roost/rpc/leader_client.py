@@ -17,15 +17,8 @@ import structlog
 from roost.core.model.errors import Refused
 from roost.internal import calls_pb2, calls_pb2_grpc
 from roost.internal.calls_pb2 import Answer, Call, CallBatch
-from roost.rpc.channels import (
-    in_batches,
-    in_plain_words,
-    open_aio_channel,
-    tls_mismatch,
-    token_metadata,
-    too_large,
-    too_slow,
-)
+from roost.rpc.call_errors import timeout_error, tls_mismatch, to_cluster_error
+from roost.rpc.channels import in_batches, open_aio_channel, token_metadata, too_large
 from roost.rpc.server import Context
 from roost.store.leadership import leader_address
 from roost.store.outages import NoLeader, Outage, gcs_down, store_away
@@ -222,7 +215,7 @@ class LeaderClient:
                 await first_to_end(self._exchange(channel, stream), self._until_replaced(address))
             except grpc.aio.AioRpcError as error:
                 if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                    raise in_plain_words(error, address) from None
+                    raise to_cluster_error(error, address) from None
                 if mismatch := await asyncio.to_thread(tls_mismatch, error, address):
                     # Running work must outlive a new leader's bad certificate.
                     if self._ever_connected:
@@ -306,7 +299,7 @@ async def discover(address: str, token: str) -> ClusterStore:
                     calls_pb2.DiscoverRequest(), metadata=token_metadata(token)
                 )
         except TimeoutError:
-            raise too_slow(address) from None
+            raise timeout_error(address) from None
         except grpc.aio.AioRpcError as error:
-            raise in_plain_words(error, address) from None
+            raise to_cluster_error(error, address) from None
     return await ClusterStore.connect(found.redis_url, found.cluster_id)

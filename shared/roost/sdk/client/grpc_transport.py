@@ -15,7 +15,8 @@ import grpc
 from roost.internal.raylet_pb2 import BlobChunk, Frame
 from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.protocol import CHUNK_BYTES, ObjectId
-from roost.rpc.channels import in_plain_words, open_channel, token_metadata
+from roost.rpc.call_errors import to_cluster_error
+from roost.rpc.channels import open_channel, token_metadata
 from roost.sdk.client.transport import Parts
 
 # Each send may carry an inline value, so this also bounds the memory that the queue takes.
@@ -51,7 +52,7 @@ class GrpcTransport:
             data = next(self._frames, Frame()).data
         except grpc.RpcError as error:
             if not self._answered and not self._ended.is_set():
-                raise in_plain_words(error, self._address) from None
+                raise to_cluster_error(error, self._address) from None
             data = b""
         self._answered = True
         if not data:
@@ -105,4 +106,4 @@ class GrpcTransport:
             grpc.StatusCode.DATA_LOSS: errno.ENOENT,
             grpc.StatusCode.RESOURCE_EXHAUSTED: errno.ENOSPC,
         }.get(error.code(), errno.ECONNRESET)
-        return OSError(number, str(in_plain_words(error, self._address)))
+        return OSError(number, str(to_cluster_error(error, self._address)))
