@@ -140,7 +140,7 @@ async def test_a_demoted_master_is_left_while_it_still_takes_writes(tmp_path):
             await store.redis.command("XADD", store.key("s"), "*", "b", "after")
             assert [entry.value for entry in await following] == [b"after"]
             assert redis.replica.client.xlen(store.key("s")) == 1
-            assert store.redis.place == f"127.0.0.1:{redis.replica.port}"
+            assert store.redis.address == f"127.0.0.1:{redis.replica.port}"
         finally:
             await store.close()
 

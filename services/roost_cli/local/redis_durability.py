@@ -30,6 +30,6 @@ async def _durability_warning(url: str) -> str | None:
     if not differing:
         return None
     return (
-        f"Redis at {store.redis.place} has {' and '.join(differing)}, so a crash of it can lose "
+        f"Redis at {store.redis.address} has {' and '.join(differing)}, so a crash of it can lose "
         "decisions that were already acted on. Set appendonly yes and appendfsync always."
     )

@@ -177,7 +177,7 @@ class LeaderClient:
             # The request to Redis is not cancelled, as a slow answer is as good as any.
             done, _ = await asyncio.wait([finding], timeout=_REDIS_TIMEOUT_S)
             if not done:
-                silent = store_away(f"Redis at {self._store.redis.place} does not answer")
+                silent = store_away(f"Redis at {self._store.redis.address} does not answer")
                 self._note_redis_failure(silent, asked_s)
                 # The leader is waiting for Redis too, so it cannot tell these callers why.
                 for replies in self._relayed_calls:

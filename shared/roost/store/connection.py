@@ -40,7 +40,7 @@ class RedisConnection:
             self._target = RedisClient(parsed, parsed.endpoints[0])
 
     @property
-    def place(self) -> str:
+    def address(self) -> str:
         """The master's address, for messages. Unlike the URL, it contains no password."""
         client = self._target.master if isinstance(self._target, Sentinels) else self._target
         return str(client.endpoint if client else self.url.endpoints[0])

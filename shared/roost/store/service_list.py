@@ -69,7 +69,7 @@ async def announce(
 
 async def list_services(store: ClusterStore, leader: str) -> list[Service]:
     """Return Redis and the live services. `leader` is the GCS leader's address."""
-    redis = Service(role="redis", address=store.redis.place)
+    redis = Service(role="redis", address=store.redis.address)
     with contextlib.suppress(Unavailable):  # A managed Redis may forbid INFO.
         if pid := re.search(rb"process_id:(\d+)", await store.redis.command("INFO", "server")):
             redis.pid = int(pid[1])
