@@ -11,9 +11,8 @@ import structlog
 import uvicorn
 from starlette.types import ASGIApp
 
-from roost.net.addresses import advertised_address
+from roost.net.addresses import advertised_address, checked_address, checked_url, web_url
 from roost.net.http_server import HttpServer
-from roost.net.sockets import checked_address, checked_url, web_url
 from roost.rpc.tls import Tls
 from roost.state_dir.dashboard_key import LINK_COMMAND, sign_in_link
 from roost.state_dir.folder import (

@@ -8,7 +8,8 @@ import os
 
 from roost.local_cluster import services, stored_cluster
 from roost.local_cluster.supervisor_process import SupervisorOptions
-from roost.net.sockets import listen, web_url
+from roost.net.addresses import web_url
+from roost.net.sockets import listen
 from roost.state_dir.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost.state_dir.folder import ADDRESS, CLUSTER_ID, REDIS_URL, TLS_CERT, TOKEN, StateDir
 from roost.system.errors import ClusterError

@@ -4,7 +4,7 @@ import time
 from typing import TYPE_CHECKING
 
 from roost.local_cluster import process_records, services
-from roost.net.sockets import checked_url
+from roost.net.addresses import checked_url
 from roost.state_dir.dashboard_key import (
     DASHBOARD_PROBLEM,
     DASHBOARD_URL,

@@ -12,7 +12,7 @@ from roost.config.raylet_flags import raylet_flags
 from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import ONE, to_units
 from roost.local_cluster import process_records, services
-from roost.net.sockets import checked_address
+from roost.net.addresses import checked_address
 from roost.state_dir.first_spec import store_first_spec
 from roost.state_dir.folder import ADDRESS, REDIS_URL, STOP_COMMAND, TOKEN, StateDir
 from roost_cli.inputs import cluster_file

@@ -12,7 +12,7 @@ import grpc
 
 from roost.core.model.errors import InvalidInput
 from roost.internal import calls_pb2, calls_pb2_grpc, types_pb2
-from roost.net.sockets import checked_address
+from roost.net.addresses import checked_address
 from roost.rpc.call_errors import tls_mismatch, to_cluster_error
 from roost.rpc.channels import open_channel, token_metadata
 from roost.state_dir.folder import ADDRESS, TOKEN, StateDir

@@ -1,8 +1,12 @@
 """Builds and checks network addresses and URLs, and finds the address that others can reach."""
 
+import re
 import socket
 
+from roost.core.model.errors import InvalidInput
 from roost.system.errors import Unavailable
+
+_URL = r"https?://(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:[0-9]{1,5})?(/[\w.~%:/-]*)?"
 
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 # The value of a raylet's --host that means: this machine's address on the route to the head.
@@ -31,3 +35,28 @@ def host_toward(address: str) -> str:
             return str(probe.getsockname()[0])
     except (OSError, UnicodeError) as error:
         raise Unavailable(f"there is no route to {address}: {error}") from None
+
+
+def web_url(host: str, port: int, tls: bool) -> str:
+    """Return the URL at which others reach an HTTP server that listens on this host and port."""
+    return f"{'https' if tls else 'http'}://{advertised_address(host, port)}"
+
+
+def checked_url(url: str) -> str:
+    """Return the value of --url without a final slash, or raise `InvalidInput`.
+
+    The error does not repeat the URL, as it may contain a secret.
+    """
+    if not re.fullmatch(_URL, url, re.ASCII):
+        raise InvalidInput("--url must be like https://example.com, with no password or query")
+    return url.rstrip("/")
+
+
+def checked_address(address: str) -> str:
+    """Return the address if it is HOST:PORT, or raise `InvalidInput`.
+
+    The error does not repeat the address, as it may be the dashboard's link with its key.
+    """
+    if not re.fullmatch(r"[^/\s]+:[0-9]+", address):
+        raise InvalidInput("the cluster's address is not HOST:PORT: `roost up` prints the head's")
+    return address

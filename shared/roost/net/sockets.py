@@ -1,16 +1,16 @@
 """Taking a port, having enough sockets, and the URL of what is served there."""
 
 import contextlib
-import re
 import resource
 import socket
 
 from roost.core.model.errors import InvalidInput
-from roost.net.addresses import advertised_address, join_address
+from roost.net.addresses import (
+    join_address,
+)
 from roost.system.errors import ClusterError
 
 _MAX_OPEN_FILES = 65_536
-_URL = r"https?://(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:[0-9]{1,5})?(/[\w.~%:/-]*)?"
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -28,31 +28,6 @@ def listen(host: str, port: int) -> socket.socket:
         problem = f"cannot listen on {join_address(host, port)}: {cause}"
         raise ClusterError(f"{problem}. Choose another host or port.") from None
     return listener
-
-
-def web_url(host: str, port: int, tls: bool) -> str:
-    """Return the URL at which others reach an HTTP server that listens on this host and port."""
-    return f"{'https' if tls else 'http'}://{advertised_address(host, port)}"
-
-
-def checked_url(url: str) -> str:
-    """Return the value of --url without a final slash, or raise `InvalidInput`.
-
-    The error does not repeat the URL, as it may contain a secret.
-    """
-    if not re.fullmatch(_URL, url, re.ASCII):
-        raise InvalidInput("--url must be like https://example.com, with no password or query")
-    return url.rstrip("/")
-
-
-def checked_address(address: str) -> str:
-    """Return the address if it is HOST:PORT, or raise `InvalidInput`.
-
-    The error does not repeat the address, as it may be the dashboard's link with its key.
-    """
-    if not re.fullmatch(r"[^/\s]+:[0-9]+", address):
-        raise InvalidInput("the cluster's address is not HOST:PORT: `roost up` prints the head's")
-    return address
 
 
 def allow_more_files() -> None:
