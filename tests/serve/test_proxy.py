@@ -17,7 +17,7 @@ from starlette.responses import StreamingResponse
 
 import roost
 from roost import serve
-from roost.net.http_server import Limits
+from roost.net.http_server import HttpLimits
 from roost.serve._client.proxy_lifecycle import PROXY_NAME
 from roost.serve._http.bodies import BodyBudget, RequestBody, RequestRejected
 from roost.serve.config import HTTPOptions
@@ -205,13 +205,13 @@ def test_a_client_that_stops_reading_gives_up_its_replica(web):
         proxy = roost.get_actor(PROXY_NAME, "serve")
         roost.get(proxy.__ray_call__.remote(lambda self: setattr(self._server, "limits", limits)))
 
-    set_limits(Limits(stall_s=0.1))
+    set_limits(HttpLimits(stall_timeout_s=0.1))
     try:
         with contextlib.closing(web.send("/site/endless")) as stalled:
             assert stalled.getresponse().status == 200
             assert web.ask("/site").status == 200
     finally:
-        set_limits(Limits())
+        set_limits(HttpLimits())
 
 
 def test_the_proxy_keeps_no_copy_of_a_response_that_is_not_being_read(web):

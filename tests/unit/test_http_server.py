@@ -10,14 +10,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from roost.net.http_connection import BODY_STEP_BYTES
-from roost.net.http_server import HttpServer, Limits
+from roost.net.http_server import HttpLimits, HttpServer
 from roost.net.sockets import listen
 from tests.integration.certificates import Authority
 from tests.support.waiting import wait_until
 
 GET = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
 POST = b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n"
-SHORT = Limits(headers_s=0.3, stall_s=0.3)
+SHORT = HttpLimits(headers_timeout_s=0.3, stall_timeout_s=0.3)
 
 
 class Site:
@@ -94,7 +94,7 @@ async def test_a_later_request_that_does_not_arrive_gets_a_408(start, piece):
 
 
 async def test_a_body_that_keeps_coming_may_take_longer_than_the_limit():
-    async with serving(Limits(stall_s=0.6)) as site:
+    async with serving(HttpLimits(stall_timeout_s=0.6)) as site:
         reader, writer = await site.connect(POST % (30 * BODY_STEP_BYTES))
         answer = asyncio.create_task(status_of(reader))
         assert await trickle(writer, bytes(BODY_STEP_BYTES), answer) == 200
@@ -108,7 +108,7 @@ async def test_a_finished_response_that_is_never_read_is_dropped():
 
 
 async def test_at_the_limit_stale_connections_make_way_and_busy_ones_do_not():
-    async with serving(Limits(600, 600, connections=3)) as site:
+    async with serving(HttpLimits(600, 600, connections=3)) as site:
         served = [await site.hold()]
         stale = [await site.connect(start) for start in (b"", POST % 10)]
         served += [await site.hold(), await site.hold()]

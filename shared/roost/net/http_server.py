@@ -32,13 +32,13 @@ _SERVER_FULL_RESPONSE = PlainTextResponse(
 )
 
 
-class Limits(NamedTuple):
+class HttpLimits(NamedTuple):
     """The timeouts of an `HttpServer`, and its cap on connections."""
 
     # The time that a client has to send all of a request's headers.
-    headers_s: float = 10.0
+    headers_timeout_s: float = 10.0
     # The time for which a request's body, or the reading of a response, may make no progress.
-    stall_s: float = 60.0
+    stall_timeout_s: float = 60.0
     # The most open connections. By default, as many as the limit on open files allows.
     connections: int | None = None
 
@@ -46,9 +46,9 @@ class Limits(NamedTuple):
 class HttpServer(uvicorn.Server):
     """An HTTP/1.1 server for the listening sockets that are passed to `serve`."""
 
-    def __init__(self, config: uvicorn.Config, limits: Limits | None = None) -> None:
+    def __init__(self, config: uvicorn.Config, limits: HttpLimits | None = None) -> None:
         super().__init__(config)
-        self.limits = limits or Limits()
+        self.limits = limits or HttpLimits()
         self._max_connections = self.limits.connections or _default_max_connections()
         # Maps each connection to the task that lasts as long as it, from before any TLS handshake.
         self._open: dict[HttpConnection, asyncio.Task[None]] = {}
@@ -148,10 +148,10 @@ class HttpServer(uvicorn.Server):
         idle_s = max(self.config.timeout_keep_alive, _EVICTION_GRACE_S)
         # Uvicorn itself times the wait for a next request.
         timeouts_s = {
-            Awaited.FIRST_REQUEST: min(self.limits.headers_s, idle_s),
-            Awaited.HEADERS: self.limits.headers_s,
-            Awaited.BODY: self.limits.stall_s,
-            Awaited.READING: self.limits.stall_s,
+            Awaited.FIRST_REQUEST: min(self.limits.headers_timeout_s, idle_s),
+            Awaited.HEADERS: self.limits.headers_timeout_s,
+            Awaited.BODY: self.limits.stall_timeout_s,
+            Awaited.READING: self.limits.stall_timeout_s,
         }
         now_s = time.monotonic()
         for connection in list(self._open):

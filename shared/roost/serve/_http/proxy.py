@@ -86,11 +86,15 @@ class ServeProxy:
             return
         import uvicorn
 
-        from roost.net.http_server import HttpServer, Limits
+        from roost.net.http_server import HttpLimits, HttpServer
 
-        limits = Limits()
+        limits = HttpLimits()
         if timeout_s := self._options.request_timeout_s:
-            limits = limits._replace(stall_s=min(limits.stall_s, max(timeout_s, limits.headers_s)))
+            limits = limits._replace(
+                stall_timeout_s=min(
+                    limits.stall_timeout_s, max(timeout_s, limits.headers_timeout_s)
+                )
+            )
         config = uvicorn.Config(
             self._app,
             interface="asgi3",
