@@ -21,10 +21,10 @@ from roost.rpc.as_json import to_json
 from roost.system.service import first_to_end
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.history_pb2 import Time
-from roost_dashboard.cluster import ControlPlaneClient
+from roost_dashboard.control_plane_client import ControlPlaneClient
 from roost_dashboard.errors import HttpError
 from roost_dashboard.metrics import CONTENT_TYPE, scrape
-from roost_dashboard.recent import Recent
+from roost_dashboard.shared_cache import SharedCache
 
 STATIC = Path(__file__).with_name("static")
 # Well under the GCS's own limit, so that viewers cannot crowd out `roost history`.
@@ -64,7 +64,7 @@ def application(cluster: ControlPlaneClient) -> Starlette:
 class _Answers:
     def __init__(self, cluster: ControlPlaneClient) -> None:
         self._cluster = cluster
-        self._status, self._metrics = Recent(self._ask_status), Recent(self._ask_metrics)
+        self._status, self._metrics = SharedCache(self._ask_status), SharedCache(self._ask_metrics)
         self._open_questions = 0
 
     async def status(self, request: Request) -> Response:

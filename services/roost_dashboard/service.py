@@ -27,9 +27,9 @@ from roost.store.leadership import leader_address
 from roost.store.service_list import announce
 from roost.store.streams import ClusterStore
 from roost.system.service import first_to_end
-from roost_dashboard.admission import RequestGuard
-from roost_dashboard.cluster import ControlPlaneClient
-from roost_dashboard.hosts import Hosts
+from roost_dashboard.allowed_hosts import AllowedHosts
+from roost_dashboard.control_plane_client import ControlPlaneClient
+from roost_dashboard.request_guard import RequestGuard
 from roost_dashboard.routes import application
 
 ROLE = "dashboard"
@@ -43,10 +43,10 @@ async def serve(
     state_dir, tls, port = StateDir.current(), _own_tls(), listener.getsockname()[1]
     if url:
         url = checked_url(url)
-        hosts = Hosts(host, [*allowed, urlsplit(url).netloc])
+        hosts = AllowedHosts(host, [*allowed, urlsplit(url).netloc])
     else:
         url = web_url(host, port, tls is not None)
-        hosts = Hosts(host, allowed)
+        hosts = AllowedHosts(host, allowed)
     way = _way_to_cluster(state_dir, address)
     token = state_dir.require(TOKEN)
 

@@ -18,10 +18,10 @@ from roost.state_dir.dashboard_key import cookie_name, read_only_key
 from roost.v1 import control_plane_pb2 as api
 from roost.v1 import control_plane_pb2_grpc
 from roost.v1.status_pb2 import Node
-from roost_dashboard.cluster import ControlPlaneClient
+from roost_dashboard.control_plane_client import ControlPlaneClient
 from roost_dashboard.errors import HttpError
-from roost_dashboard.recent import Recent
 from roost_dashboard.routes import MAX_OPEN_QUESTIONS
+from roost_dashboard.shared_cache import SharedCache
 from tests.integration.viewer import Viewer, read
 from tests.support.redis import taken_port
 from tests.support.sandbox import Sandbox
@@ -265,14 +265,14 @@ async def test_a_call_that_hangs_ends_when_another_gcs_leads(plane, monkeypatch,
 
 async def test_viewers_share_one_answer_until_it_is_old(monkeypatch):
     clock = types.SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr("roost_dashboard.recent.time", clock)
+    monkeypatch.setattr("roost_dashboard.shared_cache.time", clock)
     answers = itertools.count()
 
     async def ask():
         await asyncio.sleep(0)
         return next(answers)
 
-    recent = Recent(ask)
+    recent = SharedCache(ask)
     assert await asyncio.gather(*(recent.get() for _ in range(100))) == [0] * 100
     assert await recent.get() == 0
     clock.monotonic = lambda: 1
@@ -280,9 +280,9 @@ async def test_viewers_share_one_answer_until_it_is_old(monkeypatch):
 
 
 async def test_an_answer_that_is_too_slow_for_one_viewer_serves_the_next(monkeypatch):
-    monkeypatch.setattr("roost_dashboard.recent.PATIENCE_S", 0)
+    monkeypatch.setattr("roost_dashboard.shared_cache.ANSWER_TIMEOUT_S", 0)
     answer = asyncio.get_running_loop().create_future()
-    recent = Recent(lambda: answer)
+    recent = SharedCache(lambda: answer)
     with pytest.raises(HttpError, match="has not answered"):
         await recent.get()
     monkeypatch.undo()

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from roost_dashboard.errors import HttpError
 
-PATIENCE_S = 4.0
+ANSWER_TIMEOUT_S = 4.0
 _SHORTEST_KEPT_S = 0.5
 _LONGEST_KEPT_S = 3.0
 # An answer is kept for this many times what it took, so a large cluster is asked less often.
@@ -17,7 +17,7 @@ _KEPT_PER_TAKEN = 3
 Answer = TypeVar("Answer")
 
 
-class Recent(Generic[Answer]):
+class SharedCache(Generic[Answer]):
     """`ask` raises `HttpError`, which is shared as an answer is."""
 
     def __init__(self, ask: Callable[[], Awaitable[Answer]]) -> None:
@@ -30,8 +30,8 @@ class Recent(Generic[Answer]):
             self._asking = asyncio.create_task(self._refresh())
         asking = self._asking
         # The question stays open when a viewer gives up: a slow answer serves the next one.
-        if not (await asyncio.wait([asking], timeout=PATIENCE_S))[0]:
-            message = f"the cluster has not answered for {PATIENCE_S:g} s"
+        if not (await asyncio.wait([asking], timeout=ANSWER_TIMEOUT_S))[0]:
+            message = f"the cluster has not answered for {ANSWER_TIMEOUT_S:g} s"
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, message)
         if isinstance(answer := asking.result(), HttpError):
             raise HttpError(answer.status, str(answer))

@@ -10,7 +10,7 @@ from roost.core.model.errors import InvalidInput
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::[0-9]{1,5})?")
 
 
-class Hosts:
+class AllowedHosts:
     """Another site can point a name of its own at this machine, so names must be known."""
 
     def __init__(self, listening_on: str, allowed: Iterable[str] = ()) -> None:

@@ -10,8 +10,8 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from roost.state_dir.dashboard_key import KEY_PARAMETER, LINK_COMMAND, cookie_name, read_only_key
+from roost_dashboard.allowed_hosts import AllowedHosts
 from roost_dashboard.errors import HttpError
-from roost_dashboard.hosts import Hosts
 
 MAX_OPEN_REQUESTS = 256
 _SIGNED_IN_S = 30 * 24 * 3600
@@ -35,7 +35,7 @@ _HOW_TO_SIGN_IN = (
 
 
 class RequestGuard:
-    def __init__(self, app: ASGIApp, token: str, hosts: Hosts) -> None:
+    def __init__(self, app: ASGIApp, token: str, hosts: AllowedHosts) -> None:
         self._app, self._hosts = app, hosts
         self._token, self._key, self._cookie = token, read_only_key(token), cookie_name(token)
         self._open = 0
