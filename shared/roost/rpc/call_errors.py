@@ -2,7 +2,7 @@
 
 import grpc
 
-from roost.rpc.channels import tls_settings
+from roost.rpc.channels import MESSAGE_LIMIT_TEXT, tls_settings
 from roost.rpc.tls import mismatch
 from roost.state_dir.folder import TOKEN, StateDir
 from roost.system.errors import ClusterError, TlsError, Unavailable
@@ -46,5 +46,5 @@ def to_cluster_error(
             return tls_mismatch(error, address, state_dir) or silent
         return Unavailable(f"the cluster at {address} is not available: {details}")
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-        return ClusterError(f"{_MESSAGE_LIMIT}: {details}")
+        return ClusterError(f"{MESSAGE_LIMIT_TEXT}: {details}")
     return ClusterError(details or code.name)

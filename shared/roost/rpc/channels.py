@@ -14,7 +14,7 @@ from roost.system.errors import ClusterError
 MAX_MESSAGE_BYTES = 64 * 2**20
 BATCH_BYTES = 2**20
 WRONG_TOKEN = "the token is missing or wrong"
-_MESSAGE_LIMIT = f"a message is at most {MAX_MESSAGE_BYTES // 2**20} MiB"
+MESSAGE_LIMIT_TEXT = f"a message is at most {MAX_MESSAGE_BYTES // 2**20} MiB"
 # The most that a batch and a call's number add to the size of a message.
 _ENVELOPE_BYTES = 64
 
@@ -112,4 +112,4 @@ def too_large(what: str, message: Message) -> str:
     """Return why a message is too large to send in a batch, or "" if it is not."""
     if (size_bytes := message.ByteSize()) <= MAX_MESSAGE_BYTES - _ENVELOPE_BYTES:
         return ""
-    return f"the {what} is {size_bytes:,} bytes, and {_MESSAGE_LIMIT}"
+    return f"the {what} is {size_bytes:,} bytes, and {MESSAGE_LIMIT_TEXT}"
