@@ -6,7 +6,7 @@ import pytest
 
 from roost.core import decide
 from roost.core.autoscale import reconcile
-from roost.core.decide import launches, node_reports
+from roost.core.decide import autoscaler_reports, node_reports
 from roost.core.feasibility import deadlocks
 from roost.core.fold import leases
 from roost.core.model.states import InstanceState, LeaseState
@@ -65,7 +65,9 @@ def the_gcs_trusts_a_stale_proposal(patch):
         real(turn, report)
 
     wrap(patch, decide, "on_autoscaler_report", on_autoscaler_report)
-    patch.setattr(launches, "_is_due", lambda turn, x, _: x.node_type in turn.state.spec.types)
+    patch.setattr(
+        autoscaler_reports, "_is_due", lambda turn, x, _: x.node_type in turn.state.spec.types
+    )
 
 
 @caught_by("fits now")

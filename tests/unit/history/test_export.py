@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from roost.core.decide import Tick
-from roost.core.decide.deadlines import DISCONNECTED_SILENCE_MS
+from roost.core.decide.deadlines import DISCONNECTED_TIMEOUT_MS
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.errors import InvalidInput
 from roost.history import record
@@ -85,7 +85,7 @@ def test_an_export_says_why_a_crashed_raylet_died(tmp_path):
     cluster.actor("lodger", {"CPU": 1})
     cluster.wait(15)
     node_id = cluster.state.actors.live["lodger"].node_id
-    cluster.now_ms += DISCONNECTED_SILENCE_MS + 1
+    cluster.now_ms += DISCONNECTED_TIMEOUT_MS + 1
     cluster.send(Tick(disconnected=frozenset([node_id])))
     file = ExportFile(VirtualLog(cluster).export(tmp_path / "crash"))
     details = {event.kind: event.detail for event in history(file, GetHistoryRequest()).events}

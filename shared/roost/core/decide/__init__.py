@@ -12,10 +12,10 @@ and `notices` works out what the events mean for each raylet.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from roost.core.decide.autoscaler_reports import on_autoscaler_report
 from roost.core.decide.calls import on_call
 from roost.core.decide.cut_offs import end_cut_off_nodes
 from roost.core.decide.deadlines import on_tick
-from roost.core.decide.launches import on_autoscaler_report
 from roost.core.decide.malformed import check_report
 from roost.core.decide.node_reports import on_node_report
 from roost.core.decide.notices import notices_for

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 
-from roost.core.decide.demand_limits import check_room_to_wait
+from roost.core.decide.demand_limits import check_demand_limit
 from roost.core.explain.cause_words import cause_words
 from roost.core.fit.resources import check_fits_group
 from roost.core.fold.demands import ask_of
@@ -132,7 +132,7 @@ def _start_job(turn: Turn, spec: types.JobSpec) -> None:
     if bad := sorted(name for name in spec.env if not name or "=" in name):
         raise InvalidInput(f"{bad[0]!r} cannot be the name of an environment variable")
     if spec.command:
-        check_room_to_wait(turn, "")
+        check_demand_limit(turn, "")
     turn.emit(Event(job_started=spec))
 
 
@@ -152,7 +152,7 @@ def _create_actor(turn: Turn, spec: types.ActorSpec) -> None:
     check_ask(state, spec.id, spec)
     _check_home(state, spec.home_id)
     _check_name(state, Actor.kind, spec.namespace, spec.name)
-    check_room_to_wait(turn, "" if spec.detached else spec.job_id)
+    check_demand_limit(turn, "" if spec.detached else spec.job_id)
     if spec.detached:
         creator = state.jobs.live[spec.job_id].spec
         own_job = types.JobSpec(
@@ -222,7 +222,7 @@ def _create_group(turn: Turn, spec: types.GroupSpec) -> None:
     if spec.job_id:
         _check_job(state, spec.job_id)
     _check_name(state, Group.kind, spec.namespace, spec.name)
-    check_room_to_wait(turn, spec.job_id)
+    check_demand_limit(turn, spec.job_id)
     turn.emit(Event(group_created=spec))
 
 

@@ -7,7 +7,7 @@ that they cannot reach in their reports, and the leader judges these complaints 
 from collections import Counter
 from collections.abc import Iterable
 
-from roost.core.decide.launches import back_off
+from roost.core.decide.autoscaler_reports import back_off
 from roost.core.fold.turn import Turn
 from roost.core.schedule.endings import end_node
 from roost.core.state.nodes import Node

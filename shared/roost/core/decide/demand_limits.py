@@ -9,7 +9,7 @@ from roost.core.state.demands import Actor, Demand
 MAX_PENDING = 100_000
 
 
-def check_room_to_wait(turn: Turn, job_id: str) -> None:
+def check_demand_limit(turn: Turn, job_id: str) -> None:
     """Raise `Refused` if a job already has the most waiting demands that it may.
 
     What no job owns shares one allowance, under the empty id.

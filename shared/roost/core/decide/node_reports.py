@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from roost.core.decide.calls import RefusedWithCause, check_ask
 from roost.core.decide.cut_offs import note_unreachable
-from roost.core.decide.demand_limits import check_room_to_wait
+from roost.core.decide.demand_limits import check_demand_limit
 from roost.core.fold.turn import Turn
 from roost.core.model.causes import MAX_RAYLET_TEXT_CHARS, from_raylet, has_code
 from roost.core.model.errors import InvalidInput, Refused
@@ -197,7 +197,7 @@ def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
 def _add_backlog(turn: Turn, node: Node, reported: reports.Backlog) -> None:
     try:
         check_ask(turn.state, reported.id, reported.task_class)
-        check_room_to_wait(turn, reported.task_class.job_id)
+        check_demand_limit(turn, reported.task_class.job_id)
     except (InvalidInput, Refused) as error:
         # Under an id that is taken, the event would end somebody else's backlog.
         if reported.id not in turn.state.backlogs:

@@ -1,4 +1,4 @@
-"""The state as the public API shows it."""
+"""Turns the state's records into the messages of the public API: the status, and its parts."""
 
 from collections.abc import Collection
 from itertools import islice
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 
 def status(state: State, now_ms: int) -> GetStatusResponse:
+    """Return the whole cluster: all live records, the last that ended, and all that waits."""
     spec, reasons = state.spec, wait_reasons(state, now_ms)
     shown = GetStatusResponse(
         cluster_name=spec.name,
@@ -43,7 +44,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
     )
     for each in _recent(state.actors):
         show_actor(each, shown.actors.add())
-    # The dead come last, and have none.
+    # Dead nodes come last in the list and have no holders, so `zip` stops before them.
     for live, its_view in zip(state.nodes.live.values(), shown.nodes, strict=False):
         add_holders(state, live, its_view)
     merge_drivers(state, shown)
@@ -51,26 +52,29 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
 
 
 def price_per_hour(state: State) -> float:
+    """Return the price of the head and of all instances. One with no price counts as free."""
     spec = state.spec
     paid_for = [spec.types[spec.head_type], *(i.node_type for i in state.instances.live.values())]
     return sum(node_type.price_micros or 0 for node_type in paid_for) / MICROS
 
 
 def everything(state: State) -> list[Demand]:
+    """Return every live demand, leaving out the jobs of detached actors."""
     jobs = (job for job in state.jobs.live.values() if job.id not in state.actors.live)
     tables = (state.backlogs, state.actors.live, state.groups.live, state.floors)
     return [*jobs, *(demand for table in tables for demand in table.values())]
 
 
 def unserved(state: State, explained: Collection[str]) -> list[Demand]:
-    """All that may have a reason: the demands with these ids, and the actors that do not run."""
+    """Return the demands with these ids and the actors that do not run, which may all wait."""
     ids = [*explained, *state.unready_actors.difference(explained)]
     return [demand for id in ids if (demand := state.demand(id))]
 
 
 def _obstacle(state: State, node: Node) -> str:
-    heard = state.leader_local.nodes.get(node.id)
-    return heard.obstacle if heard and node.state is not NodeState.DEAD else ""
+    """Return what a live node's raylet says keeps it from leaving."""
+    heartbeat = state.leader_local.nodes.get(node.id)
+    return heartbeat.obstacle if heartbeat and node.state is not NodeState.DEAD else ""
 
 
 def node(node: Node, now_ms: int, obstacle: str = "") -> v1.Node:
@@ -86,14 +90,16 @@ def node(node: Node, now_ms: int, obstacle: str = "") -> v1.Node:
         hostname=info.hostname,
         instance_id=info.instance_id,
         total=to_numbers(node.empty.free.items()),
-        available=to_numbers((name, max(u, 0) * alive) for name, u in node.room.free.items()),
+        available=to_numbers(
+            (name, max(u, 0) if alive else 0) for name, u in node.room.free.items()
+        ),
         labels=info.labels,
         devices=[
             v1.Device(
                 resource=name,
                 index=index,
                 total=to_number(units),
-                available=to_number(node.room.devices[name][index] * alive),
+                available=to_number(node.room.devices[name][index] if alive else 0),
             )
             for name, row in node.empty.devices.items()
             for index, units in row.items()
@@ -118,7 +124,7 @@ def job(job: Job, now_ms: int) -> v1.Job:
 
 
 def show_actor(actor: Actor, shown: v1.Actor) -> None:
-    """In place, which takes half the time of a new message and its copy."""
+    """Fill in an actor's view in place, which takes half the time of making and copying one."""
     shown.id, shown.class_name, shown.name = actor.id, actor.spec.class_name, actor.spec.name
     shown.state, shown.job_id, shown.node_id = actor.state, actor.job_id, actor.node_id
     shown.restarts, shown.detail = actor.restarts, cause_words(actor.cause)
@@ -173,6 +179,7 @@ def _instance(instance: Instance, now_ms: int) -> v1.Instance:
 
 
 def _recent(table: Table[T]) -> list[T]:
+    """Return the live records, and then the last that ended, the newest first."""
     return [*table.live.values(), *islice(reversed(table.past.values()), ENDED_RECORDS_SHOWN)]
 
 
