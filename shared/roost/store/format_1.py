@@ -257,6 +257,9 @@ def _migrate_event(event: Event) -> None:
         body.old_group_removed = False
         # The first release wrote neither the job's id nor a last count of the backlog's tasks.
         body.count_is_stale = not body.job_id
+        # Nor did it name a backlog that it refused at once, and history tells only of named ones.
+        if body.cause.code == Cause.OVER_JOB_CAP and not body.name:
+            body.name = body.id[:8]
     elif kind == "reason_changed":
         _migrate_reasons(body.reasons)
 
