@@ -10,7 +10,7 @@ from roost.core.model.phrases import counted
 from roost.core.model.spec import ClusterSpec
 from roost.ray_cluster.connection import TESTED_VERSION, RayConnection, is_tested
 from roost.ray_cluster.diagnosis import diagnose
-from roost.ray_cluster.entries import Diagnosis, RayDemand
+from roost.ray_cluster.findings import Diagnosis, RayDemand
 from roost.ray_cluster.reading import RayReading, read, read_status
 from roost_cli.inputs.source import ClusterSource
 from roost_cli.output.display import show, spinner

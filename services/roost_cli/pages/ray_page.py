@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.padding import Padding
 
 from roost.core.model.quantities import format_units, to_number, to_numbers
-from roost.ray_cluster.entries import Diagnosis, RayDemand, RayFinding, RayPlacement
+from roost.ray_cluster.findings import Diagnosis, RayDemand, RayFinding, RayPlacement
 from roost.rpc.as_json import to_json
 from roost.v1.status_pb2 import Waiting
 from roost_cli.output.display import MAX_ROWS, table, text

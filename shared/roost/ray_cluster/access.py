@@ -1,4 +1,7 @@
-"""What it takes to reach a Ray cluster: an address, and the token and TLS that Ray would use."""
+"""Checks a Ray cluster's address, and finds the token and TLS files that Ray itself would use.
+
+It reads the RAY_ environment variables and ~/.ray/auth_token.
+"""
 
 import json
 import os
@@ -22,6 +25,8 @@ _MAX_FILE_BYTES = 2**20
 
 
 class Token(NamedTuple):
+    """Ray's token, and the variable or file that it came from. Its repr hides the secret."""
+
     secret: str
     source: str
 
@@ -30,7 +35,10 @@ class Token(NamedTuple):
 
 
 def checked_address(address: str) -> str:
-    """A bad address is not repeated, since a URL may hold a password."""
+    """Return the address as HOST:PORT, or raise.
+
+    The error does not repeat a bad address, since a URL may hold a password.
+    """
     scheme, is_url, _ = address.partition("://")
     if is_url and scheme in _SCHEMES:
         raise InvalidInput(f"a {scheme}:// address is {_SCHEMES[scheme]}; {WHICH_ADDRESS}")
@@ -45,7 +53,10 @@ def checked_address(address: str) -> str:
 
 
 def find_token() -> Token | None:
-    """In Ray's order: the variable, the file that a variable names, then the default file."""
+    """Return Ray's token, or None if there is none.
+
+    It looks in Ray's order: the variable, the file that a variable names, and the default file.
+    """
     default = Path(os.path.expanduser("~/.ray/auth_token"))
     if secret := os.environ.get("RAY_AUTH_TOKEN", "").strip():
         source = "RAY_AUTH_TOKEN"
@@ -61,7 +72,10 @@ def find_token() -> Token | None:
 
 
 def tls_credentials() -> grpc.ChannelCredentials | None:
-    """Ray's ends check each other, so its server certificate serves as the client's too."""
+    """Return credentials from the RAY_TLS_ files, or None unless RAY_USE_TLS is set.
+
+    In Ray both ends check each other, so its server certificate serves as the client's too.
+    """
     if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
         return None
     if missing := [name for name in _TLS_FILES if not os.environ.get(name)]:

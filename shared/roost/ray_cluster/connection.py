@@ -1,4 +1,7 @@
-"""The calls that are made to Ray. All of them only read, and each has a deadline."""
+"""Makes gRPC calls to Ray's GCS and raylets, and words their failures for the user.
+
+Every call only reads, and each has a deadline.
+"""
 
 import re
 from typing import Generic, NamedTuple, TypeVar
@@ -35,6 +38,8 @@ M = TypeVar("M", bound=Message)
 
 
 class RayMethod(NamedTuple, Generic[M]):
+    """One of Ray's gRPC methods, and the type of its reply."""
+
     path: str
     reply: type[M]
 
@@ -49,19 +54,26 @@ WORKERS = RayMethod("/ray.rpc.NodeManagerService/GetNodeStats", ray.Workers)
 
 
 class CallFailed(ClusterError):
+    """A call to Ray failed. The details never hold the token."""
+
     def __init__(self, code: grpc.StatusCode, details: str) -> None:
         super().__init__(details)
         self.code, self.details = code, details
 
 
 class RayConnection:
+    """The way to one Ray cluster. Call `greet` first. Each call opens a channel of its own."""
+
     def __init__(self, address: str) -> None:
         self.address = checked_address(address)
         self._credentials = tls_credentials()
         self._token: Token | None = None
 
     def greet(self) -> str:
-        """Ray's version. The token is sent only once the other end has asked for one."""
+        """Return Ray's version, and raise if it is one that Roost cannot read.
+
+        The token is sent only once the other end has asked for one.
+        """
         try:
             try:
                 version = self.call(VERSION).version
@@ -82,7 +94,7 @@ class RayConnection:
         address: str = "",
         timeout_s: float = GCS_TIMEOUT_S,
     ) -> M:
-        """Of the GCS, unless `address` names a raylet."""
+        """Call the GCS, or the raylet at `address`, and return the reply or raise `CallFailed`."""
         headers = [("authorization", f"Bearer {self._token.secret}")] if self._token else []
         body = (ray.Nothing() if request is None else request).SerializeToString()
         try:
@@ -98,7 +110,7 @@ class RayConnection:
         return reply
 
     def explained(self, failure: CallFailed) -> ClusterError:
-        """For a call of the GCS without which nothing can be said."""
+        """Return the error for a failed call of the GCS that the command cannot do without."""
         at, codes = self.address, grpc.StatusCode
         if _is_roost(failure):
             message = f"{at} is a Roost cluster: set ROOST_ADDRESS to it, and leave --ray out"
@@ -107,7 +119,8 @@ class RayConnection:
             if self._token:
                 message = f"Ray at {at} refused {self._token!r}"
         elif failure.code in (codes.UNIMPLEMENTED, codes.DATA_LOSS):
-            message = f"{at} is not the GCS of a Ray that Roost knows ({_known()}); {WHICH_ADDRESS}"
+            known = _known_versions()
+            message = f"{at} is not the GCS of a Ray that Roost knows ({known}); {WHICH_ADDRESS}"
         elif failure.code in (codes.UNAVAILABLE, codes.DEADLINE_EXCEEDED):
             message = f"no Ray GCS answers at {at}: {self._obstacle(failure)}; {WHICH_ADDRESS}"
             if "refused" in failure.details.lower():
@@ -117,6 +130,7 @@ class RayConnection:
         return ClusterError(message)
 
     def _obstacle(self, failure: CallFailed) -> str:
+        """Guess from gRPC's details why nothing answers."""
         details = failure.details.lower()
         if failure.code is grpc.StatusCode.DEADLINE_EXCEEDED:
             return f"no reply came in {GCS_TIMEOUT_S:g} s"
@@ -148,6 +162,7 @@ def is_tested(version: str) -> bool:
 
 
 def _release(version: str) -> tuple[int, int] | None:
+    """Return the major and minor numbers of a version."""
     match = re.match(r"([0-9]{1,4})\.([0-9]{1,4})\b", version)
     return (int(match[1]), int(match[2])) if match else None
 
@@ -156,14 +171,15 @@ def _check_version(version: str, address: str) -> None:
     release = _release(version)
     if release is None or release[0] != TESTED_VERSION[0] or release[1] not in NEAR_MINORS:
         runs = f"Ray {version[:40]}" if version else "a Ray that does not give its version"
-        raise ClusterError(f"{address} runs {runs}, which Roost does not know: {_known()}")
+        raise ClusterError(f"{address} runs {runs}, which Roost does not know: {_known_versions()}")
 
 
-def _known() -> str:
+def _known_versions() -> str:
     major, minor = TESTED_VERSION
     near = f"{major}.{NEAR_MINORS[0]} to {major}.{NEAR_MINORS[-1]}"
     return f"it was tested with Ray {major}.{minor}, and reads {near}"
 
 
 def _is_roost(failure: CallFailed) -> bool:
+    """True if the refusal is that of a Roost cluster, which was mistaken for Ray."""
     return WRONG_TOKEN in failure.details

@@ -1,4 +1,8 @@
-"""Roost's scheduler and reasons, run on one reading of Ray, and set beside what Ray has done."""
+"""Runs Roost's scheduler and reasons on one reading of Ray, and compares that with what Ray did.
+
+Work that Roost would place, or launch a node for, may be a miss of Ray's, or Ray may be about to
+act. So one reading gives only suspicions, and a miss takes a second that shows the same.
+"""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -19,11 +23,11 @@ from roost.core.plan.problem import new_nodes
 from roost.core.schedule.scheduler import schedule
 from roost.core.state.demands import Ask, Backlog, BundleKey, Demand, Floor, Group
 from roost.ray_cluster import misses
-from roost.ray_cluster.entries import Diagnosis, RayCode, RayDemand, RayFinding, RayPlacement
+from roost.ray_cluster.findings import Diagnosis, RayCode, RayDemand, RayFinding, RayPlacement
 from roost.ray_cluster.model import RayModel
 from roost.ray_cluster.reading import RayReading
 from roost.ray_cluster.requests import plain_name
-from roost.ray_cluster.waiting import Waiting
+from roost.ray_cluster.waiting import WaitingWork
 
 # The scheduler grants one lease at a time, so a backlog is tried only this far.
 _MAX_TRIED = 5000
@@ -39,32 +43,34 @@ def diagnose(
     reading: RayReading,
     spec: ClusterSpec | None,
     earlier: Diagnosis | None = None,
-    turned: bool = True,
+    autoscaler_ran: bool = True,
 ) -> Diagnosis:
-    """Nothing is called a miss unless `earlier` suspected it.
+    """Say why each thing in the reading waits. Nothing is a miss unless `earlier` suspected it.
 
-    `turned` is False if Ray's autoscaler should have taken a turn since then, and has not.
+    `autoscaler_ran` is False if Ray's autoscaler should have run since then, and has not.
     """
-    return _Judge(reading, spec, earlier, turned).diagnosis()
+    return _Diagnoser(reading, spec, earlier, autoscaler_ran).diagnosis()
 
 
-class _Judge:
+class _Diagnoser:
+    """One diagnosis. Building it runs Roost's scheduler on a state made from the reading."""
+
     def __init__(
         self,
         reading: RayReading,
         spec: ClusterSpec | None,
         earlier: Diagnosis | None,
-        turned: bool,
+        autoscaler_ran: bool,
     ) -> None:
-        self.reading, self.earlier, self.turned = reading, earlier, turned
+        self.reading, self.earlier, self.autoscaler_ran = reading, earlier, autoscaler_ran
         self.model = RayModel(reading, spec)
-        self.state, self.waiting = self.model.state, Waiting(self.model)
+        self.state, self.waiting = self.model.state, WaitingWork(self.model)
         self.scaling = reading.status.scaling if reading.status.HasField("scaling") else None
         self.suspicions: dict[Hashable, int] = {}
         self.awaits_autoscaler = False
-        self._judged: dict[Hashable, RayFinding] = {}
+        self._findings_by_ask: dict[Hashable, RayFinding] = {}
         self.demands = {id: d for id in self.waiting.subjects if (d := self.state.demand(id))}
-        # As they were before the scheduler had its turn.
+        # These three are as they were before the scheduler ran.
         self.asks = {id: d.ask for id, d in self.demands.items() if not isinstance(d, Floor)}
         self.unplaced = {id: d.unplaced for id, d in self.demands.items() if isinstance(d, Group)}
         self.counts = {id: demand.unmet for id, demand in self.demands.items()}
@@ -102,6 +108,7 @@ class _Judge:
         )
 
     def _behind_group(self, demand: Demand, found: dict[str, list[RayFinding]]) -> list[RayFinding]:
+        """Return the one finding of work whose bundle is not placed yet, and otherwise none."""
         ask = self.asks.get(demand.id)
         if not isinstance(ask, Ask) or not ask.bundle or ask.bundle.group_id not in found:
             return []
@@ -116,27 +123,26 @@ class _Judge:
 
     def _findings(self, demand: Demand) -> list[RayFinding]:
         subject, findings = self.waiting.subjects[demand.id], []
-        if spots := self._spots(demand):
-            findings.append(self._fits(subject, demand, spots))
+        if placements := self._placements(demand):
+            findings.append(self._fits(subject, demand, placements))
         for reason in self.reasons.get(demand.id, ()):
             # Thousands of equal actors may wait, and each judgement looks at every node.
-            alike = self.asks.get(demand.id), reason.code, subject.doubt, subject.infeasible
-            if alike not in self._judged:
-                self._judged[alike] = self._for_ray(subject, demand, reason)
-            findings.append(self._judged[alike]._replace(times=reason.times))
+            alike = self.asks.get(demand.id), reason.code, subject.unmodelled, subject.infeasible
+            if alike not in self._findings_by_ask:
+                self._findings_by_ask[alike] = self._for_ray(subject, demand, reason)
+            findings.append(self._findings_by_ask[alike]._replace(times=reason.times))
         return findings
 
     def _for_ray(self, subject: RayDemand, demand: Demand, reason: WaitReason) -> RayFinding:
-        """The core's reason, but for where it assumes Roost's autoscaler or full knowledge."""
+        """Correct the core's reason where it assumes Roost's autoscaler or full knowledge."""
         finding = RayFinding(
             reason.code, reason.outlook, reason.times, self._explainer.wording(reason)
         )
+        in_bundle = self._is_in_bundle(demand)
         if finding.code in (ReasonCode.PLANNING, ReasonCode.RATE_LIMITED):
             finding = self._needs_launch(subject, demand, finding)
-        elif finding.code in (ReasonCode.BUSY, ReasonCode.NO_NODE_TYPE) and not self._is_in_bundle(
-            demand
-        ):
-            finding = self._has_no_room(subject, demand, finding)
+        elif finding.code in (ReasonCode.BUSY, ReasonCode.NO_NODE_TYPE) and not in_bundle:
+            finding = self._does_not_fit(subject, demand, finding)
         elif finding.code is ReasonCode.DEADLOCK:
             fix = "Remove one of those groups and create it again: in Ray, none lets go by itself."
             finding = finding._replace(wording=finding.wording._replace(fix=fix))
@@ -145,16 +151,18 @@ class _Judge:
                 f"Yet Ray is launching {listed(self.reading.launching)}, and has not called this "
                 "infeasible: check that the file is the one that it runs on."
             )
-        if finding.code in (ReasonCode.BUSY, ReasonCode.BUNDLE_FULL) and self._rests_on_a_guess(
-            demand
-        ):
+        is_full = finding.code in (ReasonCode.BUSY, ReasonCode.BUNDLE_FULL)
+        if is_full and self._rests_on_a_guess(demand):
             finding = finding.adding("Some devices' shares are worked out from sums alone.")
-        if subject.doubt and finding.outlook is not Outlook.COMING:
-            finding = finding.adding(f"It also has {subject.doubt}, which this leaves out.")
+        if subject.unmodelled and finding.outlook is not Outlook.COMING:
+            finding = finding.adding(f"It also has {subject.unmodelled}, which this leaves out.")
         return finding
 
     def _once_it_lasts(self, subject: RayDemand, finding: RayFinding) -> RayFinding:
-        """Replies that were given moments apart can disagree about what has just come or gone."""
+        """Return the finding, or STARTING for an odd one that only one reading has shown.
+
+        Replies that were given moments apart can disagree about what has just come or gone.
+        """
         is_odd = finding.code in (RayCode.CANNOT_TELL, ReasonCode.PREPARING_ENV)
         if is_odd and not self._still_waits(subject, ("odd", subject.id), 1):
             return RayFinding.of(
@@ -163,7 +171,10 @@ class _Judge:
         return finding
 
     def _uncounted(self, subject: RayDemand, shape: Shape, times: int) -> RayFinding:
-        """Ray's list of tasks lags by a second or so, so this too takes two readings."""
+        """Judge work that waits for a node, and that Ray does not count as demand.
+
+        Ray's list of tasks lags by a second or so, so this too takes two readings.
+        """
         needed = needs(Ask(shape, shape))
         if not self._persists(("uncounted", subject.id, subject.since_ms), times):
             return RayFinding.of(
@@ -177,8 +188,8 @@ class _Judge:
         )
         return RayFinding.of(RayCode.CANNOT_TELL, times, words)
 
-    def _spots(self, demand: Demand) -> tuple[RayPlacement, ...]:
-        """Where Roost's scheduler has put it."""
+    def _placements(self, demand: Demand) -> tuple[RayPlacement, ...]:
+        """Return where Roost's scheduler has put the demand."""
         state, title = self.state, self.model.node_title
         if isinstance(demand, Group):
             return tuple(
@@ -187,7 +198,7 @@ class _Judge:
                 if (r := demand.placed.get(i))
             )
         leasing = state.leasing(demand.id)
-        spots = Counter(
+        placements = Counter(
             RayPlacement(
                 lease.node_id,
                 title(lease.node_id),
@@ -197,47 +208,54 @@ class _Judge:
             )
             for lease in (state.leases[id] for id in sorted(leasing.leases if leasing else ()))
         )
-        return tuple(spot._replace(times=times) for spot, times in spots.items())
+        return tuple(placement._replace(times=times) for placement, times in placements.items())
 
     def _fits(
-        self, subject: RayDemand, demand: Demand, spots: tuple[RayPlacement, ...]
+        self, subject: RayDemand, demand: Demand, placements: tuple[RayPlacement, ...]
     ) -> RayFinding:
+        """Judge work that Roost's scheduler has placed, and that waits in Ray."""
         ask, times = self.asks[demand.id], self.counts[demand.id] - demand.unmet
-        where = misses.nodes_of(spots)
+        where = misses.nodes_of(placements)
         # Tasks that flow through a node change what is free there, or how many wait.
-        free = () if isinstance(demand, Group) else tuple(map(self._free, spots))
+        free = () if isinstance(demand, Group) else tuple(map(self._free, placements))
         if not self._still_waits(subject, ("placement", demand.id, free), self.counts[demand.id]):
             words = Wording(f"{needs(ask)} It fits on {where}, and Ray may be about to place it.")
             return RayFinding.of(ReasonCode.STARTING, times, words)
-        if subject.doubt:
-            detail = f"{needs(ask)} That is free on {where}, but it also has {subject.doubt}."
+        if subject.unmodelled:
+            detail = f"{needs(ask)} That is free on {where}, but it also has {subject.unmodelled}."
             fix = "Check whether that rules those nodes out."
             return RayFinding.of(RayCode.CANNOT_TELL, times, Wording(detail, fix))
-        if any(spot.shares and self._is_guessed(demand, spot) for spot in spots):
-            heard = all(bytes.fromhex(spot.node_id) in self.reading.workers for spot in spots)
+        if any(
+            placement.shares and self._is_guessed(demand, placement) for placement in placements
+        ):
+            seen = all(
+                bytes.fromhex(placement.node_id) in self.reading.workers for placement in placements
+            )
             words = Wording(
                 f"{needs(ask)} By the sums it fits on {where}. Which devices are free there could "
                 "not be seen, and most likely what is free is split over several.",
-                "Add a node, or end some work there." if heard else _RUN_INSIDE,
+                "Add a node, or end some work there." if seen else _RUN_INSIDE,
             )
             return RayFinding.of(RayCode.CANNOT_TELL, times, words)
         if isinstance(ask, Ask):
-            words = misses.missed_lease(self.state, ask, spots)
+            words = misses.missed_lease(self.state, ask, placements)
         else:
-            words = misses.missed_group(self.state.groups.live[demand.id], ask, spots)
-        return RayFinding.of(RayCode.RAY_MISSED_PLACEMENT, times, words)._replace(assignment=spots)
+            words = misses.missed_group(self.state.groups.live[demand.id], ask, placements)
+        return RayFinding.of(RayCode.RAY_MISSED_PLACEMENT, times, words)._replace(
+            assignment=placements
+        )
 
     def _needs_launch(self, subject: RayDemand, demand: Demand, finding: RayFinding) -> RayFinding:
-        """Roost's autoscaler would launch for it. Ray's has not."""
+        """Judge work that Roost's autoscaler would launch for, and Ray's has not."""
         launch = self._launches.get(demand.id, Counter())
-        if self.reading.launching or not launch or not self._has_had_its_turn(subject, demand):
+        if self.reading.launching or not launch or not self._autoscaler_has_seen(subject, demand):
             return finding
         needed = f"{needs(demand.ask)} That takes {misses.more_nodes(launch)},"
         if not self.state.spec.autoscaling:
             detail = f"{needed} which the file asks for and which has not joined."
             words = Wording(detail, "See why that node's pod or machine has not started.")
             return RayFinding.of(RayCode.NEEDS_NODE, finding.times, words)
-        if self.scaling is not None and not self.turned:
+        if self.scaling is not None and not self.autoscaler_ran:
             detail = f"{needed} and Ray's autoscaler has stopped reporting."
             words = Wording(detail, f"See {misses.AUTOSCALER_LOG}.")
             return RayFinding.of(ReasonCode.AUTOSCALER_DOWN, finding.times, words)
@@ -254,8 +272,12 @@ class _Judge:
         words = misses.missed_launch(self.state, demand, launch, why)
         return RayFinding.of(RayCode.RAY_MISSED_LAUNCH, finding.times, words)
 
-    def _has_no_room(self, subject: RayDemand, demand: Demand, finding: RayFinding) -> RayFinding:
-        """Without the file, the core has judged the running nodes alone."""
+    def _does_not_fit(self, subject: RayDemand, demand: Demand, finding: RayFinding) -> RayFinding:
+        """Judge work that fits no running node.
+
+        With no cluster file the core knows no node types, so this goes by what Ray's autoscaler
+        reports.
+        """
         if self.state.knows_node_types:
             return finding
         detail, fix = finding.wording
@@ -263,7 +285,7 @@ class _Judge:
         if may_launch and misses.fits_by_sums(self.state, demand):
             if self._still_waits(subject, ("sums", demand.ask), self.counts[demand.id]):
                 scales = self.scaling is not None
-                detail, fix = misses.held_by_sums(self.state, demand.ask, finding.wording, scales)
+                detail, fix = misses.stuck_by_sums(self.state, demand.ask, finding.wording, scales)
             return finding._replace(wording=Wording(detail, f"{fix} {_NO_FILE}"))
         failures = list(self.model.failures())
         if self.reading.launching and not subject.infeasible:
@@ -279,69 +301,88 @@ class _Judge:
                 " Ray's autoscaler launches nothing for it: no type suits, or a cap is reached."
             )
         elif may_launch and self.scaling is not None:
-            if not self._has_had_its_turn(subject, demand) and finding.code is not ReasonCode.BUSY:
+            if (
+                not self._autoscaler_has_seen(subject, demand)
+                and finding.code is not ReasonCode.BUSY
+            ):
                 detail += " Ray's autoscaler has yet to look at it."
                 return RayFinding.of(ReasonCode.PLANNING, finding.times, Wording(detail))
-            if not self.turned:
+            if not self.autoscaler_ran:
                 detail += " Ray's autoscaler has stopped reporting."
                 words = Wording(detail, f"See {misses.AUTOSCALER_LOG}.")
                 return RayFinding.of(ReasonCode.AUTOSCALER_DOWN, finding.times, words)
         finding = finding._replace(wording=Wording(detail, f"{fix} {_NO_FILE}"))
-        if finding.code is ReasonCode.BUSY or (subject.infeasible and self._has_a_misfit(demand)):
+        if finding.code is ReasonCode.BUSY or (
+            subject.infeasible and self._has_impossible_shape(demand)
+        ):
             return finding
         outlook = Outlook.NEVER if subject.infeasible else Outlook.STUCK
         return finding._replace(code=RayCode.NEEDS_NODE, outlook=outlook)
 
     def _persists(self, suspicion: Hashable, count: int) -> bool:
-        """Notes it for a later reading. True if the earlier one had it, and no fewer wait now."""
+        """Note the suspicion. True if the earlier reading had it too, and no fewer wait now."""
         self.suspicions[suspicion] = count
         before = self.earlier.suspicions.get(suspicion) if self.earlier else None
         return before is not None and count >= before
 
     def _still_waits(self, subject: RayDemand, suspicion: Hashable, count: int) -> bool:
-        """A steady stream looks the same on each reading, but its oldest task is a new one."""
+        """True if the suspicion persists, and is about the same work as in the earlier reading.
+
+        A steady stream looks the same on each reading, but its oldest task is a new one.
+        """
         is_new = self.earlier is not None and subject.since_ms > self.earlier.time_ms
         return self._persists(suspicion, count) and not is_new
 
-    def _has_had_its_turn(self, subject: RayDemand, demand: Demand) -> bool:
-        """Whether Ray's autoscaler was given the time to launch for it. If not, it is given it."""
+    def _autoscaler_has_seen(self, subject: RayDemand, demand: Demand) -> bool:
+        """True if Ray's autoscaler was given time to launch for the demand since the last reading.
+
+        It also sets `awaits_autoscaler`, so that the caller gives it that time before the next.
+        """
         self.awaits_autoscaler = self.scaling is not None
         return self._still_waits(subject, ("launch", demand.ask), 1)
 
     def _may_be_launched_for(self, subject: RayDemand, demand: Demand) -> bool:
+        """True if Ray is launching nodes that may be for this, whatever the cluster file says."""
         by_the_file = self.state.knows_node_types and not self._is_in_bundle(demand)
         return by_the_file and bool(self.reading.launching) and not subject.infeasible
 
-    def _free(self, spot: RayPlacement) -> Hashable:
-        """Of what it asks for alone, since other work comes and goes beside what is stuck."""
-        names = dict(spot.shape.amounts)
-        available = self.model.nodes[spot.node_id].available.items()
-        return spot.node_id, frozenset(p for p in available if plain_name(p[0])[0] in names)
+    def _free(self, placement: RayPlacement) -> Hashable:
+        """Return what is free on the placement's node, to compare between readings.
+
+        Only the resources that it asks for count, since other work comes and goes beside what is
+        stuck.
+        """
+        names = dict(placement.shape.amounts)
+        available = self.model.nodes[placement.node_id].available.items()
+        return placement.node_id, frozenset(p for p in available if plain_name(p[0])[0] in names)
 
     def _is_in_bundle(self, demand: Demand) -> bool:
         return isinstance(ask := self.asks.get(demand.id), Ask) and ask.bundle is not None
 
-    def _is_guessed(self, demand: Demand, spot: RayPlacement) -> bool:
+    def _is_guessed(self, demand: Demand, placement: RayPlacement) -> bool:
+        """True if the devices of that node or bundle were shared out by a guess."""
         ask, bundle = self.asks[demand.id], None
-        if isinstance(ask, Ask) and ask.bundle and spot.bundle is not None:
-            bundle = BundleKey(ask.bundle.group_id, spot.bundle)
-        return (spot.node_id, bundle) in self.model.guessed
+        if isinstance(ask, Ask) and ask.bundle and placement.bundle is not None:
+            bundle = BundleKey(ask.bundle.group_id, placement.bundle)
+        return (placement.node_id, bundle) in self.model.guessed
 
     def _rests_on_a_guess(self, demand: Demand) -> bool:
+        """True if it needs devices, and some that it could use were shared out by a guess."""
         ask = self.asks[demand.id]
         group_id = ask.bundle.group_id if isinstance(ask, Ask) and ask.bundle else None
         uses_devices = any(n in DEVICE_RESOURCES for shape in ask.shapes for n, _ in shape.amounts)
-        return uses_devices and any((b and b.group_id) == group_id for _, b in self.model.guessed)
+        guessed_in = {bundle.group_id if bundle else None for _, bundle in self.model.guessed}
+        return uses_devices and group_id in guessed_in
 
-    def _has_a_misfit(self, demand: Demand) -> bool:
-        """Whether it asks for a shape unlike any node, and not just for more nodes."""
+    def _has_impossible_shape(self, demand: Demand) -> bool:
+        """True if it asks for a shape that no running node could hold, even when empty."""
         shapes = [s for s, _ in demand.shapes] if isinstance(demand, Floor) else demand.ask.shapes
         nodes = self.state.nodes.live.values()
         return any(not any(copies(node.empty, shape) for node in nodes) for shape in set(shapes))
 
     @cached_property
     def _launches(self) -> dict[str, Counter[str]]:
-        """By demand id, the new nodes on which Roost's planner seats it and those equal to it."""
+        """By demand id, the new nodes that Roost's planner would launch for it and its equals."""
         forecast = forecast_reasons(self.state, self.reading.time_ms)[0]
         lots = forecast.now.plan.lots
         if any(forecast.now.plan.unseated):
@@ -354,6 +395,7 @@ class _Judge:
         }
 
     def _unseen(self) -> list[str]:
+        """Return sentences on what this diagnosis could not see."""
         unseen, nodes = list(self.reading.unseen), self.state.nodes.live
         if guessed := sorted({nodes[id].title for id, _ in self.model.guessed}):
             unseen.append(

@@ -1,4 +1,8 @@
-"""In words: what Ray has missed, and what its user can do about it."""
+"""Words for the placements and launches that Ray has missed, and for what its user can do.
+
+Many misses have one cause: Ray adds up what is free on a node's devices, so it takes two half-free
+GPUs for a free one. "By sums" means fitting work in that way. `diagnosis` calls these functions.
+"""
 
 import json
 from collections import Counter
@@ -17,7 +21,7 @@ from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, Demand, Group, GroupAsk
 from roost.core.state.nodes import Node
 from roost.core.state.placement import open_nodes, search_on
-from roost.ray_cluster.entries import RayPlacement
+from roost.ray_cluster.findings import RayPlacement
 
 AUTOSCALER_LOG = "monitor.log on the head (on KubeRay, the autoscaler container's log)"
 MISCOUNT = (
@@ -32,9 +36,10 @@ _MINIMUM_KEYS = {
 }
 
 
-def missed_lease(state: State, ask: Ask, spots: Sequence[RayPlacement]) -> Wording:
-    free = f"{needs(ask)} That is free on {nodes_of(spots)}, and Ray has not started it there."
-    if misleading := _misleading_nodes(state, ask, spots):
+def missed_lease(state: State, ask: Ask, placements: Sequence[RayPlacement]) -> Wording:
+    """Explain a task or actor that fits on the running nodes, and that Ray has not started."""
+    free = f"{needs(ask)} That is free on {nodes_of(placements)}, and Ray has not started it there."
+    if misleading := _misleading_nodes(state, ask, placements):
         return Wording(
             f"{free} Ray goes by sums, so it holds it for {listed([n.title for n in misleading])}. "
             + largest_share(ask.shapes, [node.room for node in misleading]),
@@ -48,8 +53,9 @@ def missed_lease(state: State, ask: Ask, spots: Sequence[RayPlacement]) -> Wordi
     )
 
 
-def missed_group(group: Group, ask: GroupAsk, spots: Sequence[RayPlacement]) -> Wording:
-    steps = list(filter(None, [_pins(group, spots), _order(spots)]))
+def missed_group(group: Group, ask: GroupAsk, placements: Sequence[RayPlacement]) -> Wording:
+    """Explain a group that fits on the running nodes, and that Ray has not placed."""
+    steps = list(filter(None, [_pins(group, placements), _order(placements)]))
     how = f"with {', and '.join(steps)}" if steps else "as it is"
     return Wording(
         f"{needs(ask)} It fits the running nodes now, and Ray's placement has missed it: "
@@ -58,71 +64,93 @@ def missed_group(group: Group, ask: GroupAsk, spots: Sequence[RayPlacement]) -> 
     )
 
 
-def _pins(group: Group, spots: Sequence[RayPlacement]) -> str:
-    if len({spot.node_id for spot in spots}) == 1 and len(spots) == len(group.bundles):
+def _pins(group: Group, placements: Sequence[RayPlacement]) -> str:
+    """Suggest selectors that pin each bundle to its node, unless all of them go on one."""
+    if len({placement.node_id for placement in placements}) == 1 and len(placements) == len(
+        group.bundles
+    ):
         return ""
-    if len(spots) < len(group.bundles) or len(spots) > _MAX_SPELT_OUT:
+    if len(placements) < len(group.bundles) or len(placements) > _MAX_SPELT_OUT:
         return f"a bundle_label_selector that gives each bundle its node's {NODE_ID_LABEL}"
-    pins = [{NODE_ID_LABEL: spot.node_id} for spot in spots]
+    pins = [{NODE_ID_LABEL: placement.node_id} for placement in placements]
     return f"bundle_label_selector={json.dumps(pins)}"
 
 
-def _order(spots: Sequence[RayPlacement]) -> str:
-    """Ray gives each share the fullest device that has room, so they must come device by device."""
-    devices = Counter((spot.node_id, *share[:2]) for spot in spots for share in spot.shares)
+def _order(placements: Sequence[RayPlacement]) -> str:
+    """Suggest an order of the bundles, if they share devices and are not in that order.
+
+    Ray gives each share the fullest device that it fits on, so the bundles must come device by
+    device.
+    """
+    devices = Counter(
+        (placement.node_id, *share[:2]) for placement in placements for share in placement.shares
+    )
     if max(devices.values(), default=0) < 2:
         return ""
-    ordered = sorted(spots, key=lambda s: (s.node_id, [(r, d, -units) for r, d, units in s.shares]))
-    if ordered == list(spots):
+    ordered = sorted(
+        placements, key=lambda s: (s.node_id, [(r, d, -units) for r, d, units in s.shares])
+    )
+    if ordered == list(placements):
         return ""
-    if len(spots) > _MAX_SPELT_OUT or len({spot.node_id for spot in spots}) > 1:
+    if len(placements) > _MAX_SPELT_OUT or len({placement.node_id for placement in placements}) > 1:
         return "the bundles (and their selectors) listed device by device, as below"
-    bundles = [{name: _plain(units) for name, units in spot.shape.amounts} for spot in ordered]
+    bundles = [
+        {name: _plain_number(units) for name, units in placement.shape.amounts}
+        for placement in ordered
+    ]
     return f"the bundles in this order: {json.dumps(bundles)}"
 
 
-def nodes_of(spots: Sequence[RayPlacement]) -> str:
-    return listed(list(dict.fromkeys(spot.node for spot in spots)))
+def nodes_of(placements: Sequence[RayPlacement]) -> str:
+    return listed(list(dict.fromkeys(placement.node for placement in placements)))
 
 
 def fits_by_sums(state: State, demand: Demand) -> bool:
-    """As Ray's autoscaler sees it, which adds up a node's devices. For what does not truly fit."""
+    """True if a demand for devices fits the running nodes by sums, as Ray's autoscaler sees it.
+
+    Call it only for a demand that does not truly fit.
+    """
     if not any(name in DEVICE_RESOURCES for s in demand.ask.shapes for name, _ in s.amounts):
         return False
     ask, nodes = demand.ask, open_nodes(state, state.nodes.live)
     shapes = tuple(shape._replace(amounts=_as_sums(shape.amounts)) for shape in ask.shapes)
     ask = ask._replace(bundles=shapes) if isinstance(ask, GroupAsk) else Ask(shapes[0], shapes[0])
-    return isinstance(search_on(ask, nodes, list(map(_summed_room, nodes))), Placed)
+    return isinstance(search_on(ask, nodes, list(map(_free_by_sums, nodes))), Placed)
 
 
 def _misleading_nodes(
     state: State, ask: Ask | GroupAsk, but: Sequence[RayPlacement] = ()
 ) -> list[Node]:
-    """Those whose sums would hold a lease, and whose devices do not."""
+    """Return the nodes, besides those of `but`, where a lease fits by sums and not by devices."""
     if isinstance(ask, GroupAsk) or ask.bundle:
         return []
-    summed, taken = (
-        ask.place._replace(amounts=_as_sums(ask.place.amounts)),
-        {s.node_id for s in but},
-    )
+    summed = ask.place._replace(amounts=_as_sums(ask.place.amounts))
+    taken = {placement.node_id for placement in but}
     return [
         node
         for node in open_nodes(state, state.nodes.live.keys() - taken)
-        if copies(_summed_room(node), summed) and not copies(node.room, ask.place)
+        if copies(_free_by_sums(node), summed) and not copies(node.room, ask.place)
     ]
 
 
-def held_by_sums(state: State, ask: Ask | GroupAsk, words: Wording, scales: bool) -> Wording:
-    """With no file, nothing says that there is another node to be had."""
+def stuck_by_sums(state: State, ask: Ask | GroupAsk, words: Wording, scales: bool) -> Wording:
+    """Add to a reason that Ray's autoscaler miscounts, for a diagnosis with no cluster file.
+
+    Without the file, nothing says that another node can be had. `scales` is True if the cluster is
+    known to have an autoscaler.
+    """
     detail = MISCOUNT if scales else f"If the cluster has an autoscaler: {MISCOUNT}"
     fix = words.fix
-    if way_round := way_round_sums(state, ask):
-        fix = f"Wait for that work to end. Or, if the cluster can grow: {way_round}"
+    if workaround := _workaround_for_sums(state, ask):
+        fix = f"Wait for that work to end. Or, if the cluster can grow: {workaround}"
     return Wording(f"{words.detail} {detail}", fix)
 
 
-def way_round_sums(state: State, ask: Ask | GroupAsk) -> str:
-    """A new node alone does not help: the raylet that holds the request goes by sums too."""
+def _workaround_for_sums(state: State, ask: Ask | GroupAsk) -> str:
+    """Suggest a selector that avoids the misleading nodes, if there are any.
+
+    A new node alone does not help, since the raylet that has the request goes by sums too.
+    """
     misleading = _misleading_nodes(state, ask)
     return _avoid(misleading) if misleading else ""
 
@@ -132,12 +160,12 @@ def _avoid(nodes: Sequence[Node]) -> str:
     return f"Submit it again with label_selector={selector}, so that Ray looks for another node."
 
 
-def _summed_room(node: Node) -> FreeResources:
+def _free_by_sums(node: Node) -> FreeResources:
     return FreeResources.of(dict(_as_sums(node.room.free.items())), node.room.labels)
 
 
 def _as_sums(amounts: Iterable[tuple[str, int]]) -> tuple[tuple[str, int], ...]:
-    """Under another name, a row of devices is a plain amount to the fit function."""
+    """Rename the resources, so that fitting takes a node's devices for one plain amount."""
     return tuple((f"sum of {name}", units) for name, units in amounts)
 
 
@@ -146,18 +174,20 @@ def more_nodes(launch: Counter[str]) -> str:
 
 
 def missed_launch(state: State, demand: Demand, launch: Counter[str], why: str) -> Wording:
-    rooms = [node.room for node in open_nodes(state, state.nodes.live)]
+    """Explain a demand that new nodes would fit, and that Ray's autoscaler launches none for."""
+    free = [node.room for node in open_nodes(state, state.nodes.live)]
     detail = [
         f"{needs(demand.ask)} No running node has room for it.",
-        largest_share(demand.ask.shapes, rooms),
+        largest_share(demand.ask.shapes, free),
         f"It would fit with {more_nodes(launch)}, within the caps.",
         why,
     ]
-    fix = way_round_sums(state, demand.ask) or _force_launch(state, launch)
+    fix = _workaround_for_sums(state, demand.ask) or _force_launch(state, launch)
     return Wording(" ".join(filter(None, detail)), fix)
 
 
 def _force_launch(state: State, launch: Counter[str]) -> str:
+    """Suggest two ways to make Ray's autoscaler launch these nodes."""
     spec = state.spec
     totals = Counter(instance.node_type.name for instance in state.instances.live.values())
     totals = Counter({name: totals[name] + nodes for name, nodes in launch.items()})
@@ -179,9 +209,11 @@ def _raise_minimum(spec: ClusterSpec, name: str, nodes: int) -> str:
 
 def _whole_node(state: State, name: str) -> dict[str, float]:
     offered = state.spec.types[name].resources
-    return {key: _plain(units) for key, units in offered.items() if key not in BYTE_RESOURCES}
+    return {
+        key: _plain_number(units) for key, units in offered.items() if key not in BYTE_RESOURCES
+    }
 
 
-def _plain(units: int) -> float:
+def _plain_number(units: int) -> float:
     number = to_number(units)
     return int(number) if number.is_integer() else number

@@ -1,4 +1,8 @@
-"""A reading of Ray as a state of Roost's core: its nodes, groups, launches and running work."""
+"""Builds a `State` from a reading of Ray: its nodes, groups, launches and running work.
+
+It changes that state only by emitting events, as a GCS does, but nothing is logged. `waiting` then
+adds the tasks and actors that wait.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -29,10 +33,12 @@ from roost.ray_cluster.occupancy import WorkerUse, occupancy
 from roost.ray_cluster.reading import ACTOR_ALIVE, NODE_DEAD, NODE_DRAINING, RayReading
 from roost.system.errors import ClusterError
 
+# The id of the one job that owns all the work.
 JOB = "ray"
-# Ray's autoscaler takes a turn this often, and does not back off.
-AUTOSCALER_TURN_MS = 5000
-_FAILURE_COUNTS_MS = 10 * 60_000
+# Ray's autoscaler runs this often, and does not back off.
+_AUTOSCALER_PERIOD_MS = 5000
+# A launch that failed longer ago than this is ignored.
+_MAX_FAILURE_AGE_MS = 10 * 60_000
 _MAX_DEAD_NODES = 100
 _MAX_LAUNCHES = 10_000
 
@@ -47,16 +53,16 @@ class _Holder(Backlog):
 
 
 class Unclaimed(NamedTuple):
-    """What a raylet has handed out, and none of its workers holds."""
+    """Resources that a raylet has handed out, and that none of its workers holds."""
 
     node_id: str
     bundle: BundleKey | None
-    room: FreeResources
+    free: FreeResources
     holder: Backlog
 
 
 class RayModel:
-    """It leaves the waiting tasks and actors to `waiting.py`."""
+    """The state that one reading amounts to, and what had to be guessed or left out."""
 
     def __init__(self, reading: RayReading, spec: ClusterSpec | None) -> None:
         self.reading = reading
@@ -71,7 +77,7 @@ class RayModel:
         # The nodes and bundles whose devices are shared out by a guess.
         self.guessed: set[tuple[str, BundleKey | None]] = set()
         self.unclaimed: list[Unclaimed] = []
-        # By group id: why Roost cannot hold it as a group of its own.
+        # By group id: why it is not a valid group for Roost.
         self.unfit_groups: dict[str, str] = {}
         self._prefixes = Counter(id[:8] for id in self.nodes)
         self._running = {task.progress.worker_id: task for task in reading.running_tasks}
@@ -87,7 +93,10 @@ class RayModel:
         return self.pinned(requests.wanted(request.amounts, requests.selector_of(request)).shape)
 
     def pinned(self, shape: Shape) -> Shape:
-        """A worker's own resource belongs to no node type, so the core must be told the node."""
+        """Pin a shape that asks for a worker's own `node:` resource to that worker.
+
+        Such a resource belongs to no node type, so the core must be told the node.
+        """
         for name, _ in shape.amounts:
             if name.startswith(requests.NODE_RESOURCE) and not shape.named_nodes:
                 ids = [id for id, node in self.nodes.items() if name in node.total]
@@ -100,7 +109,7 @@ class RayModel:
         return node.title if node.info.head or node.info.instance_id else f"node {self._short(id)}"
 
     def _short(self, id: str) -> str:
-        """Ray's provider for tests numbers its nodes, so their ids all start alike."""
+        """Shorten a node's id. Ray's provider for tests numbers its nodes, so all start alike."""
         return id[:8] if self._prefixes[id[:8]] == 1 else f"{id[:4]}..{id[-4:]}"
 
     def _find_head(self) -> str:
@@ -143,6 +152,7 @@ class RayModel:
         return self.state.knows_node_types and node_type in self.state.spec.types
 
     def _launch(self, id: str, of: types.NodeInfo | ray.Launch | ray.Instance) -> str:
+        """Add an instance of the node type of `of`, and return its id."""
         launched = events.InstanceLaunched(id=id, node_type=of.node_type, replica_id=id)
         self.turn.emit(Event(instance_launched=launched))
         return id
@@ -177,6 +187,7 @@ class RayModel:
     def _add_group(
         self, id: str, placed: dict[int, requests.Amounts], gang: ray.Gang | None
     ) -> None:
+        """Create a group from its placed bundles, by index, and from those that wait in `gang`."""
         shapes = {index: Shape.of(amounts) for index, amounts in placed.items()}
         free = (index for index in count() if index not in placed)
         unplaced = requests.bundles_of(gang) if gang else ()
@@ -189,15 +200,17 @@ class RayModel:
             id=id,
             name=self.reading.groups.get(id, ray.Group()).name,
             bundles=[bundle.to_proto() for bundle in bundles],
-            # It no longer matters once all the bundles are placed.
+            # Ray gives the strategy only of a group that waits, and only then does it matter.
             strategy=Strategy.parse(requests.gang_details(gang)[1]) if gang else Strategy.PACK,
         )
         self.turn.emit(Event(group_created=group))
 
     @cached_property
     def _only_groups_wait(self) -> bool:
-        """Then nothing is set aside for a worker to come. What looks so is a group's failed try:
-        Ray reserves some of its bundles and gives them back, again and again.
+        """True if nothing but groups waits, so that nothing is set aside for a worker to come.
+
+        What looks set aside is then a group's failed try: Ray reserves some of its bundles and
+        gives them back, again and again.
         """
         reading = self.reading
         asked = [each.request.amounts for each in reading.status.usage.requests]
@@ -220,10 +233,9 @@ class RayModel:
         for use in found.uses:
             holder = self._grant(id, use)
             if use.worker is None and node.id in self.reading.workers:
-                room = FreeResources(
-                    dict(use.allocation.amounts), {}, self.state.nodes.live[id].room.labels
-                )
-                self.unclaimed.append(Unclaimed(id, use.bundle, room, holder))
+                labels = self.state.nodes.live[id].room.labels
+                free = FreeResources(dict(use.allocation.amounts), {}, labels)
+                self.unclaimed.append(Unclaimed(id, use.bundle, free, holder))
 
     def _grant(self, node_id: str, use: WorkerUse) -> Backlog:
         """No event makes the holder, since a sum such as 1.8 GPUs is no shape to ask for."""
@@ -254,6 +266,7 @@ class RayModel:
         return "unnamed work"
 
     def _add_launches(self) -> None:
+        """Add the nodes that Ray is starting or has asked for, and its recent failures."""
         scaling, state = self.reading.status.scaling, self.state
         for instance in scaling.starting:
             if self._is_in_file(instance.node_type) and instance.id not in state.instances.live:
@@ -269,17 +282,17 @@ class RayModel:
                 backed_off = events.TypeBackedOff(
                     node_type=failure.node_type,
                     cause=provider_says(failure.error),
-                    retry_at_ms=state.time_ms + AUTOSCALER_TURN_MS,
+                    retry_at_ms=state.time_ms + _AUTOSCALER_PERIOD_MS,
                 )
                 self.turn.emit(Event(type_backed_off=backed_off))
 
     def failures(self) -> Iterator[ray.FailedLaunch]:
-        """Oldest first, without those that are long past or that a later launch has outdated."""
+        """Yield the failed launches, oldest first, unless old or outdated by a later launch."""
         last_start_ms: Counter[str] = Counter()
         for node in self.nodes.values():
             started_ms = self.reading.raylets.get(node.id, ray.Raylet()).started_ms
             last_start_ms[node.node_type] = max(last_start_ms[node.node_type], started_ms)
-        since_ms = self.reading.time_ms - _FAILURE_COUNTS_MS
+        since_ms = self.reading.time_ms - _MAX_FAILURE_AGE_MS
         for failure in sorted(self.reading.status.scaling.failures, key=lambda f: f.failed_s):
             if failure.failed_s * 1000 >= max(since_ms, last_start_ms[failure.node_type]):
                 yield failure

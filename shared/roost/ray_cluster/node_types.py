@@ -1,4 +1,4 @@
-"""A cluster file, set beside the Ray nodes that run."""
+"""Matches the running Ray nodes to a cluster file's node types, and notes where they differ."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,20 +13,25 @@ from roost.ray_cluster.requests import NODE_RESOURCE, Amounts, by_bundle
 
 
 def type_of(node: ray.Node, spec: ClusterSpec) -> str:
-    """Ray's first autoscaler names no types, so an unnamed node goes by what it offers."""
+    """Return the name of the node's type, or "" if it is not known.
+
+    Ray's first autoscaler names no types, so an unnamed node is matched by what it offers.
+    """
     if name := node.node_type or node.labels.get(NODE_TYPE_LABEL, ""):
         return name
-    offered = _counted(by_bundle(node.total)[None])
-    equal = [t.name for t in spec.node_types if t.max_workers and _counted(t.resources) == offered]
+    offered = _comparable(by_bundle(node.total)[None])
+    equal = [
+        t.name for t in spec.node_types if t.max_workers and _comparable(t.resources) == offered
+    ]
     return equal[0] if len(equal) == 1 else ""
 
 
 def with_what_runs(
     spec: ClusterSpec, workers: Sequence[ray.Node]
 ) -> tuple[ClusterSpec | None, list[str]]:
-    """The spec with what Ray found on its nodes, such as memory, and notes on where they differ.
+    """Return the spec with what Ray found on its nodes, such as memory, and notes on differences.
 
-    It is None if the file is another cluster's, whose types and caps would only mislead.
+    The spec is None if the file is another cluster's, whose types and caps would only mislead.
     """
     by_type: dict[str, list[ray.Node]] = {}
     for node in workers:
@@ -36,25 +41,28 @@ def with_what_runs(
         why = f"it has none of the node types that run ({listed(named)})"
         return None, [f"The cluster file is left out, as it is not this cluster's: {why}."]
     notes = []
-    if strangers := sorted(name or "(none)" for name in by_type.keys() - spec.types.keys()):
+    if unknown := sorted(name or "(none)" for name in by_type.keys() - spec.types.keys()):
         notes.append(
-            f"Some running nodes have a type that is not in the file: {listed(strangers)}. "
+            f"Some running nodes have a type that is not in the file: {listed(unknown)}. "
             "They count as fixed nodes."
         )
     node_types = [_as_it_runs(t, by_type.get(t.name, [])) for t in spec.node_types]
     for written, found in zip(spec.node_types, node_types, strict=True):
         for node in by_type.get(written.name, [])[:1]:
-            has = _counted(by_bundle(node.total)[None])
-            if any(has.get(name) != units for name, units in _counted(written.resources).items()):
+            has = _comparable(by_bundle(node.total)[None])
+            if any(
+                has.get(name) != units for name, units in _comparable(written.resources).items()
+            ):
                 notes.append(
                     f"A running {written.name} has {format_amounts(has.items())}, unlike the "
                     "file. A new one is taken as "
-                    f"{format_amounts(_counted(found.resources).items())}."
+                    f"{format_amounts(_comparable(found.resources).items())}."
                 )
     return replace(spec, node_types=tuple(node_types)), notes
 
 
 def _as_it_runs(node_type: NodeType, nodes: Sequence[ray.Node]) -> NodeType:
+    """Return the type with the resources and labels that its running nodes have as well."""
     resources, labels = dict(node_type.resources), dict(node_type.labels)
     for node in nodes:
         for name, units in by_bundle(node.total)[None].items():
@@ -68,14 +76,15 @@ def _as_it_runs(node_type: NodeType, nodes: Sequence[ray.Node]) -> NodeType:
 
 
 def _is_of_a_type(key: str, value: str) -> bool:
+    """True if a node type may have this label."""
     try:
         return key != NODE_ID_LABEL and bool(checked_labels({key: value}))
     except InvalidInput:
         return False
 
 
-def _counted(amounts: Mapping[str, int]) -> Amounts:
-    """Without what differs from one machine of a type to the next."""
+def _comparable(amounts: Mapping[str, int]) -> Amounts:
+    """Return the amounts without those that differ from one machine of a type to the next."""
     return {
         name: units
         for name, units in amounts.items()

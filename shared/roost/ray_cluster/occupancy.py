@@ -1,6 +1,6 @@
-"""Who holds what on one Ray node, device by device.
+"""Works out who holds what on one Ray node, device by device.
 
-The GCS gives only sums. A raylet adds its workers' devices, which also show those of the bundles
+Ray's GCS gives only sums. A raylet adds its workers' devices, which also show those of the bundles
 that they are in. Whatever is left is packed as tightly as its sum allows, and marked as a guess.
 """
 
@@ -18,12 +18,12 @@ from roost.internal.ray import wire_pb2 as ray
 from roost.ray_cluster.requests import Amounts, by_bundle, of_one_lease, plain_name
 from roost.system.errors import ClusterError
 
-# Objects use it, and no lease does.
-_STORE = "object_store_memory"
+# Objects use this resource, and no lease does.
+_OBJECT_STORE = "object_store_memory"
 
 
 class WorkerUse(NamedTuple):
-    """`worker` is None for the part of the sums that no worker accounts for."""
+    """What one worker holds. `worker` is None for the part of the sums that none accounts for."""
 
     worker: ray.Worker | None
     bundle: BundleKey | None
@@ -35,6 +35,8 @@ class _Inconsistent(Exception):
 
 
 class Occupancy:
+    """One node's used resources, divided among its bundles and workers."""
+
     def __init__(
         self,
         node: ray.Node,
@@ -47,7 +49,7 @@ class Occupancy:
         # Where the devices could as well be shared out another way. None is the node itself.
         self.guessed: set[BundleKey | None] = set()
         total, available = by_bundle(node.total), by_bundle(node.available)
-        room = FreeResources.of(total[None], {})
+        free = FreeResources.of(total[None], {})
         used = {key: _used(total[key], available.get(key, {})) for key in (None, *bundles)}
         for shape in bundles.values():
             used[None].subtract(dict(shape.amounts))
@@ -57,51 +59,56 @@ class Occupancy:
             used[None] &= sum(
                 (Counter(dict(u.allocation.amounts)) for u in outside), Counter[str]()
             )
-        self._take_known(room, used[None], outside)
-        self._reserve(room, bundles, held)
-        self._take_rest(room, used[None], None)
+        self._take_known(free, used[None], outside)
+        self._reserve(free, bundles, held)
+        self._take_rest(free, used[None], None)
         for key, allocation in self.bundles.items():
             inside = FreeResources.within(allocation, {})
             self._take_known(inside, used[key], [use for use in held if use.bundle == key])
             self._take_rest(inside, used[key], key)
 
     def _take_known(
-        self, room: FreeResources, used: Counter[str], uses: Sequence[WorkerUse]
+        self, free: FreeResources, used: Counter[str], uses: Sequence[WorkerUse]
     ) -> None:
-        """The sums are the authority: a worker that is blocked in `get` has lent out its CPU."""
+        """Take what these workers hold from `free`, and subtract it from `used`.
+
+        The sums are the authority, since a worker that is blocked in `get` has lent out its CPU.
+        """
         for use in uses:
             amounts = {name: min(units, used[name]) for name, units in use.allocation.amounts}
             whole = {name for name, units in use.allocation.amounts if amounts[name] == units}
             shares = use.allocation.shares
-            if all(share.resource in whole and _is_free(room, share) for share in shares):
+            if all(share.resource in whole and _is_free(free, share) for share in shares):
                 taken = Allocation(tuple((n, u) for n, u in amounts.items() if u > 0), shares)
-                self._take(room, use._replace(allocation=taken))
+                self._take(free, use._replace(allocation=taken))
                 used.subtract(dict(taken.amounts))
 
-    def _take_rest(self, room: FreeResources, used: Counter[str], bundle: BundleKey | None) -> None:
-        amounts, shares = {n: min(u, room.free[n]) for n, u in (+used).items()}, []
-        for name in amounts.keys() & room.devices.keys():
+    def _take_rest(self, free: FreeResources, used: Counter[str], bundle: BundleKey | None) -> None:
+        """Take what is left of `used` as one unnamed holder, from the fullest devices first."""
+        amounts, shares = {n: min(u, free.free[n]) for n, u in (+used).items()}, []
+        for name in amounts.keys() & free.devices.keys():
             left = amounts[name]
-            row = sorted((free, device) for device, free in room.devices[name].items() if free)
-            if len(row) > 1 and left < room.free[name]:
+            row = sorted((units, device) for device, units in free.devices[name].items() if units)
+            if len(row) > 1 and left < free.free[name]:
                 self.guessed.add(bundle)
-            for free, device in row:
-                if taken := min(free, left):
+            for units, device in row:
+                if taken := min(units, left):
                     shares.append(Share(name, device, taken))
                     left -= taken
-        self._take(room, WorkerUse(None, bundle, Allocation(tuple(amounts.items()), tuple(shares))))
+        self._take(free, WorkerUse(None, bundle, Allocation(tuple(amounts.items()), tuple(shares))))
 
-    def _take(self, room: FreeResources, use: WorkerUse) -> None:
+    def _take(self, free: FreeResources, use: WorkerUse) -> None:
         if use.allocation.amounts:
-            room.take(use.allocation)
+            free.take(use.allocation)
             self.uses.append(use)
 
     def _reserve(
-        self, room: FreeResources, bundles: Mapping[BundleKey, Shape], held: list[WorkerUse]
+        self, free: FreeResources, bundles: Mapping[BundleKey, Shape], held: list[WorkerUse]
     ) -> None:
+        """Take the bundles from `free`, on the devices that their workers show or else on any."""
         shares: dict[BundleKey, list[Share]] = {key: [] for key in bundles}
         unseen: list[tuple[BundleKey, Shape]] = []
-        scratch = room.copy()
+        scratch = free.copy()
         for key, shape in bundles.items():
             inside = [s for use in held if use.bundle == key for s in use.allocation.shares]
             for name, units in shape.amounts:
@@ -119,24 +126,24 @@ class Occupancy:
         for key, shape in bundles.items():
             self.bundles[key] = Allocation(shape.amounts, tuple(shares[key]))
             try:
-                room.take(self.bundles[key])
+                free.take(self.bundles[key])
             except InvariantError:
                 raise _Inconsistent from None
 
     def _place_unseen(
-        self, room: FreeResources, pieces: list[tuple[BundleKey, Shape]]
+        self, free: FreeResources, pieces: list[tuple[BundleKey, Shape]]
     ) -> list[tuple[BundleKey, Allocation]]:
-        """The pieces of devices that bundles reserve, and that no worker is using."""
+        """Choose devices for the pieces that bundles reserve and that no worker is using."""
         if not pieces:
             return []
         pieces = sorted(pieces, key=lambda pair: pair[1], reverse=True)
-        found = search([shape for _, shape in pieces], Strategy.STRICT_PACK, [Candidate(room)])
+        found = search([shape for _, shape in pieces], Strategy.STRICT_PACK, [Candidate(free)])
         if not isinstance(found, Placed):
             raise _Inconsistent
         for (_, shape), spot in zip(pieces, found.spots, strict=True):
-            if len(list(choices(room, shape))) > 1:
+            if len(list(choices(free, shape))) > 1:
                 self.guessed.add(None)
-            room.take(spot.allocation)
+            free.take(spot.allocation)
         return [(key, spot.allocation) for (key, _), spot in zip(pieces, found.spots, strict=True)]
 
 
@@ -146,17 +153,22 @@ def occupancy(
     workers: Sequence[ray.Worker] | None,
     only_workers_hold: bool,
 ) -> Occupancy:
-    """With `only_workers_hold`, what no worker or bundle accounts for is taken as free."""
-    for heard in (workers, None):
+    """Return the occupancy of the node, by its sums alone if its workers do not add up.
+
+    With `only_workers_hold`, what no worker or bundle accounts for is taken as free.
+    """
+    for known in (workers, None):
         try:
-            return Occupancy(node, bundles, heard or (), only_workers_hold and heard is not None)
+            return Occupancy(node, bundles, known or (), only_workers_hold and known is not None)
         except _Inconsistent:
             continue
     raise ClusterError(f"Ray's bundles on node {node.id.hex()} do not add up; ask again")
 
 
 def _used(total: Amounts, available: Amounts) -> Counter[str]:
-    return Counter({n: units - available.get(n, 0) for n, units in total.items() if n != _STORE})
+    return Counter(
+        {n: units - available.get(n, 0) for n, units in total.items() if n != _OBJECT_STORE}
+    )
 
 
 def _use_of(worker: ray.Worker) -> WorkerUse:
@@ -172,5 +184,5 @@ def _use_of(worker: ray.Worker) -> WorkerUse:
     return WorkerUse(worker, bundle, Allocation(tuple(amounts.items()), tuple(sorted(shares))))
 
 
-def _is_free(room: FreeResources, share: Share) -> bool:
-    return room.devices.get(share.resource, {}).get(share.device, 0) >= share.units
+def _is_free(free: FreeResources, share: Share) -> bool:
+    return free.devices.get(share.resource, {}).get(share.device, 0) >= share.units

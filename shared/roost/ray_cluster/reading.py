@@ -1,4 +1,8 @@
-"""One reading of a Ray cluster: its replies, and what could not be had."""
+"""Takes one reading of a Ray cluster: its status, and its nodes, groups, actors, tasks and workers.
+
+The calls are made one after another, so their replies may disagree. What could not be read is noted
+in `RayReading.unseen`.
+"""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +36,8 @@ M = TypeVar("M", bound=Message)
 
 @dataclass
 class RayReading:
+    """Ray's replies, as of about `time_ms`."""
+
     time_ms: int
     status: ray.Status
     raylets: dict[bytes, ray.Raylet] = field(default_factory=dict)
@@ -63,7 +69,7 @@ def read_status(connection: RayConnection) -> ray.Status:
 
 
 def read(connection: RayConnection) -> RayReading:
-    """Only the status is needed. Any other call that fails costs names or detail, and says so."""
+    """Read the cluster. Only the status is needed: any other failed call costs names or detail."""
     reading = RayReading(time.time_ns() // 10**6, read_status(connection))
 
     def ask(method: RayMethod[M], request: Message | None, what: str) -> M:
@@ -108,7 +114,7 @@ def read(connection: RayConnection) -> RayReading:
 
 
 def _read_workers(connection: RayConnection, reading: RayReading) -> None:
-    """Of the nodes in use, and first of those whose devices are."""
+    """Ask the raylets of the nodes in use for their workers, first where devices are in use."""
     nodes = [node for node in reading.live_nodes if _in_use(node) and node.id in reading.raylets]
     nodes.sort(key=lambda node: DEVICE_RESOURCES.isdisjoint(_in_use(node)))
     deadline = time.monotonic() + RAYLETS_TIMEOUT_S
@@ -135,4 +141,5 @@ def _read_workers(connection: RayConnection, reading: RayReading) -> None:
 
 
 def _in_use(node: ray.Node) -> set[str]:
+    """Return the names of the resources of which the node has handed out some."""
     return {name for name, total in node.total.items() if node.available.get(name, 0) < total}

@@ -1,4 +1,7 @@
-"""Ray's requests in Roost's terms. Ray spells membership of a bundle into resource names."""
+"""Translates Ray's resource requests into Roost's shapes and bundles.
+
+Ray spells membership of a bundle into resource names, as in `CPU_group_0_<group id>`.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,24 +14,30 @@ from roost.internal.ray import wire_pb2 as ray
 
 Amounts = dict[str, int]
 
-# Every node has its own, named for its address.
+# Every node has one resource with this prefix, named for its address.
 NODE_RESOURCE = "node:"
 
 _IN_GROUP = re.compile(r"(.+)_group_(?:([0-9]{1,9})_)?([0-9a-f]{36})", re.DOTALL)
 # Every bundle has some of this, so that work with no needs can still be tied to it.
 _MARKER = "bundle"
-# Every node has one of these for the asking, and none reports them.
+# Every node has 1 of any resource with this prefix, and none reports it.
 _IMPLICIT = "node:__internal_implicit_resource_"
+# Ray's number for a selector's "not in" operator.
 _NOT_IN = 2
 
 
 class Wanted(NamedTuple):
+    """What one lease asks for, and the bundle that it must come from, if any."""
+
     shape: Shape
     bundle: BundleKey | None
 
 
 def by_bundle(amounts: Mapping[str, float]) -> dict[BundleKey | None, Amounts]:
-    """The node's own are under None, and a group's sums over its bundles under `ANY_BUNDLE`."""
+    """Split amounts by the bundle that their names spell, and convert them to units.
+
+    The node's own are under None, and a group's sums over its bundles under `ANY_BUNDLE`.
+    """
     parts: dict[BundleKey | None, Amounts] = {None: {}}
     for spelt, amount in sorted(amounts.items()):
         name, bundle = plain_name(spelt)
@@ -40,7 +49,10 @@ def by_bundle(amounts: Mapping[str, float]) -> dict[BundleKey | None, Amounts]:
 
 
 def plain_name(spelt: str) -> tuple[str, BundleKey | None]:
-    """The name is empty for a resource that stands for no capacity."""
+    """Split one of Ray's resource names into the plain name and the bundle.
+
+    The name is empty for a resource that stands for no capacity.
+    """
     if (match := _IN_GROUP.fullmatch(spelt)) is None:
         return "" if spelt.startswith(_IMPLICIT) else spelt, None
     name, index, group_id = match.groups()
@@ -49,7 +61,10 @@ def plain_name(spelt: str) -> tuple[str, BundleKey | None]:
 
 
 def of_one_lease(amounts: Mapping[str, float]) -> tuple[Amounts, BundleKey | None]:
-    """A lease in a bundle names each amount twice: in the bundle, and in the group's sum."""
+    """Return a lease's amounts and its bundle.
+
+    A lease in a bundle names each amount twice: in the bundle, and in the group's sum.
+    """
     parts = by_bundle(amounts)
     merged = {name: units for part in parts.values() for name, units in part.items()}
     # Where any bundle would do, Ray may take the marker from one and the resources from another.
@@ -63,25 +78,29 @@ def wanted(amounts: Mapping[str, float], selector: Mapping[str, str]) -> Wanted:
 
 
 def selector_of(request: ray.Request) -> dict[str, str]:
-    return {
-        each.key: "!" * (each.operator == _NOT_IN) + f"in({','.join(each.values)})"
-        for selector in request.selectors[:1]
-        for each in selector.requirements
-    }
+    """Return the request's first label selector. Any others are fallbacks."""
+    if not request.selectors:
+        return {}
+    selector = {}
+    for each in request.selectors[0].requirements:
+        operator = "!in" if each.operator == _NOT_IN else "in"
+        selector[each.key] = f"{operator}({','.join(each.values)})"
+    return selector
 
 
-def doubt_about(request: ray.Request) -> str:
-    """What Ray also goes by in placing it, and Roost cannot."""
+def unmodelled_constraint(request: ray.Request) -> str:
+    """Name a constraint of the request that Ray places by and Roost cannot, if it has one."""
     if any(name.startswith(_IMPLICIT) for name in request.amounts):
         return "a limit for each node, such as Serve's max_replicas_per_node"
     return "fallback selectors" if len(request.selectors) > 1 else ""
 
 
 def bundles_of(gang: ray.Gang) -> Sequence[ray.Request]:
+    """Return the unplaced bundles of a waiting group, without its fallbacks."""
     return gang.options[0].bundles if gang.options else gang.bundles
 
 
 def gang_details(gang: ray.Gang) -> tuple[str, str]:
-    """Its group's id and strategy."""
+    """Return the id and the strategy of the waiting group."""
     group_id, _, rest = gang.details.partition(":")
     return group_id, rest.partition("|")[0]

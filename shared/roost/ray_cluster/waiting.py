@@ -1,4 +1,8 @@
-"""What waits in Ray, added to the model under the best names that Ray has for it."""
+"""Adds the tasks, actors, groups and requests that wait in Ray to a `RayModel`, as events.
+
+Ray's status only counts requests by shape. This matches those counts with Ray's lists of tasks and
+actors, so that each has the best name that Ray knows.
+"""
 
 import hashlib
 from collections import Counter
@@ -17,7 +21,7 @@ from roost.internal import types_pb2 as types
 from roost.internal.events_pb2 import Event
 from roost.internal.ray import wire_pb2 as ray
 from roost.ray_cluster import requests
-from roost.ray_cluster.entries import RayCode, RayDemand, RayFinding
+from roost.ray_cluster.findings import RayCode, RayDemand, RayFinding
 from roost.ray_cluster.model import JOB, RayModel, bundle_ref
 from roost.ray_cluster.reading import ACTOR_ALIVE, GROUP_WAITS, PLAIN_TASK
 from roost.ray_cluster.requests import Wanted
@@ -32,22 +36,24 @@ _CONSTRUCTING = RayFinding.of(
 
 
 @dataclass
-class _Line:
+class _EqualRequests:
     """All that asks for one thing. Ray counts tasks and actors together, and names neither."""
 
     count: int = 0
-    doubt: str = ""
+    unmodelled: str = ""
     infeasible: bool = False
     actors: list[ray.Actor] = field(default_factory=list)
     tasks: list[ray.Task] = field(default_factory=list)
 
 
-class Waiting:
+class WaitingWork:
+    """The waiting work of a reading. Building it adds that work to the model."""
+
     def __init__(self, model: RayModel) -> None:
         self.model, self.state, self.reading = model, model.state, model.reading
-        # By the id of its demand in the state, for each that is there.
+        # What was added to the state, by the id of its demand there.
         self.subjects: dict[str, RayDemand] = {}
-        # What is known with no need of the core's reasons.
+        # Findings that do not need the core's reasons.
         self.settled: list[tuple[RayDemand, RayFinding]] = []
         # What Ray lists as waiting for a node, and leaves out of its demand.
         self.uncounted: list[tuple[RayDemand, Shape, int]] = []
@@ -55,8 +61,8 @@ class Waiting:
         self._started = {task.spec.actor_id for task in self.reading.running_tasks}
         self._started.update(w.actor_id for each in self.reading.workers.values() for w in each)
         self._add_groups()
-        for wanted, line in self._lines().items():
-            self._add_line(wanted, line)
+        for wanted, equal in self._equal_requests().items():
+            self._add_requests(wanted, equal)
         self._add_floor()
 
     def _add_groups(self) -> None:
@@ -66,17 +72,14 @@ class Waiting:
         for id in {**gangs, **{id: g for id, g in known.items() if g.state in GROUP_WAITS}}:
             group = known.get(id, ray.Group())
             gang = gangs.get(id, ray.Gang())
-            doubts = ["a topology strategy"] * bool(group.topology)
-            doubts += ["fallback bundles"] * (len(gang.options) > 1)
-            doubts += map(requests.doubt_about, requests.bundles_of(gang))
-            doubt = next(filter(None, doubts), "")
+            unmodelled = _unmodelled_in_group(group, gang)
             subject = RayDemand(
                 id,
-                "group",
+                DemandKind.GROUP,
                 group.name,
                 group.job_id.hex(),
                 group.created_ms,
-                doubt,
+                unmodelled,
                 id in infeasible,
             )
             if id not in gangs:
@@ -86,53 +89,56 @@ class Waiting:
             else:
                 self.subjects[id] = subject
 
-    def _lines(self) -> dict[Wanted, _Line]:
-        lines: dict[Wanted, _Line] = {}
+    def _equal_requests(self) -> dict[Wanted, _EqualRequests]:
+        """Group Ray's counts of requests, and its waiting tasks and actors, by what they want."""
+        by_wanted: dict[Wanted, _EqualRequests] = {}
         for each in self.reading.status.usage.requests:
             request = each.request
             try:
                 wanted = requests.wanted(request.amounts, requests.selector_of(request))
             except InvalidInput as error:
-                subject = RayDemand(_id_of(sorted(request.amounts.items())), "task", "")
+                subject = RayDemand(_id_of(sorted(request.amounts.items())), DemandKind.TASK, "")
                 self._give_up(subject, each.count, str(error))
                 continue
-            line = lines.setdefault(wanted, _Line())
-            line.count += max(each.count, 0)
-            line.doubt = line.doubt or requests.doubt_about(request)
+            equal = by_wanted.setdefault(wanted, _EqualRequests())
+            equal.count += max(each.count, 0)
+            equal.unmodelled = equal.unmodelled or requests.unmodelled_constraint(request)
         refused = Counter(
-            _wanted(request.amounts, requests.selector_of(request))
+            _wanted_or_empty(request.amounts, requests.selector_of(request))
             for request in self.reading.status.scaling.infeasible_requests
         )
-        for wanted, line in lines.items():
-            # At a cap, Ray launches for some of a line and calls the rest infeasible.
-            line.infeasible = refused[wanted] >= (
-                max(line.count, 1) if self.reading.launching else 1
-            )
+        for wanted, equal in by_wanted.items():
+            # At a cap, Ray launches for some equal requests and calls the rest infeasible.
+            needed = max(equal.count, 1) if self.reading.launching else 1
+            equal.infeasible = refused[wanted] >= needed
         for task in self.reading.waiting_tasks:
             if task.spec.kind == PLAIN_TASK:
-                wanted = _wanted(task.spec.amounts, task.spec.selector)
-                lines.setdefault(wanted, _Line()).tasks.append(task)
+                wanted = _wanted_or_empty(task.spec.amounts, task.spec.selector)
+                by_wanted.setdefault(wanted, _EqualRequests()).tasks.append(task)
         for actor in self.reading.actors.values():
             if actor.state != ACTOR_ALIVE:
-                wanted = _wanted(actor.amounts, actor.selector)
+                wanted = _wanted_or_empty(actor.amounts, actor.selector)
                 # One that states no CPU may need one to be placed, and Ray lists what it holds.
                 placing = wanted._replace(shape=wanted.shape.with_placement_cpu())
-                exact, with_cpu = lines.get(wanted, _Line()), lines.get(placing, _Line())
+                exact = by_wanted.get(wanted, _EqualRequests())
+                with_cpu = by_wanted.get(placing, _EqualRequests())
                 if not exact.count and with_cpu.count > len(with_cpu.tasks):
                     wanted = placing
-                lines.setdefault(wanted, _Line()).actors.append(actor)
-        return lines
+                by_wanted.setdefault(wanted, _EqualRequests()).actors.append(actor)
+        return by_wanted
 
-    def _add_line(self, wanted: Wanted, line: _Line) -> None:
+    def _add_requests(self, wanted: Wanted, equal: _EqualRequests) -> None:
+        """Add the requests that still need resources, and settle those that have them already."""
         group = self.state.groups.live.get(wanted.bundle.group_id) if wanted.bundle else None
-        left = max(line.count, len(line.actors)) if group and not group.placed else line.count
+        left = max(equal.count, len(equal.actors)) if group and not group.placed else equal.count
         self.settled += [
-            (self._of_actor(a, line), _CONSTRUCTING) for a in line.actors if a.id in self._started
+            (self._of_actor(a, equal), _CONSTRUCTING) for a in equal.actors if a.id in self._started
         ]
-        actors = [self._of_actor(a, line) for a in line.actors if a.id not in self._started]
+        actors = [self._of_actor(a, equal) for a in equal.actors if a.id not in self._started]
         # Ray stops counting a request once it has set resources aside. It serves the oldest first.
+        # An actor goes by its id here, and all tasks by "".
         ages = [(actor.since_ms, actor.id) for actor in actors]
-        ages += [(_since_ms([task]), "") for task in line.tasks]
+        ages += [(_since_ms([task]), "") for task in equal.tasks]
         nodes = self._set_aside(wanted, len(ages) - left)
         served = Counter(id for _, id in sorted(ages)[: nodes.total()])
         where = f" on {listed(list(nodes))}" if nodes else ""
@@ -148,44 +154,62 @@ class Waiting:
                 self.settled.append((actor, RayFinding.of(ReasonCode.PREPARING_ENV, 1, preparing)))
             else:
                 self._add_uncounted(actor, wanted, 1)
-        tasks = self._of_tasks(wanted, line)
-        if not wanted.shape.amounts and not line.count:
-            # What needs nothing is never short of room.
-            served[""] = len(line.tasks)
+        tasks = self._of_tasks(wanted, equal)
+        if not wanted.shape.amounts and not equal.count:
+            # What needs nothing is never short of resources.
+            served[""] = len(equal.tasks)
         if served[""]:
             self.settled.append(
                 (tasks, RayFinding.of(ReasonCode.PREPARING_ENV, served[""], preparing))
             )
         if left:
             self._add(tasks, wanted, left)
-        elif not line.count and (rest := len(line.tasks) - served[""]):
+        elif not equal.count and (rest := len(equal.tasks) - served[""]):
             self._add_uncounted(tasks, wanted, rest)
 
     def _add_uncounted(self, subject: RayDemand, wanted: Wanted, count: int) -> None:
-        """No launch helps what names its nodes, so Ray leaves it out. It can still be judged."""
-        rooms = (node.room for node in self.state.nodes.live.values())
-        if wanted.shape.named_nodes and not any(copies(room, wanted.shape) for room in rooms):
+        """Deal with work that Ray lists as waiting, and leaves out of its demand.
+
+        Ray leaves out what names its nodes, since no launch would help. If those nodes are full,
+        the core can still judge it.
+        """
+        free = (node.room for node in self.state.nodes.live.values())
+        if wanted.shape.named_nodes and not any(copies(each, wanted.shape) for each in free):
             self._add(subject, wanted, count)
         else:
             self.uncounted.append((subject, wanted.shape, count))
 
-    def _of_actor(self, actor: ray.Actor, line: _Line) -> RayDemand:
+    def _of_actor(self, actor: ray.Actor, equal: _EqualRequests) -> RayDemand:
         name, job_id = actor.name or actor.class_name, actor.job_id.hex()
         since_ms = _since_ms([self._constructors.get(actor.id, ray.Task())])
         return RayDemand(
-            actor.id.hex(), "actor", name, job_id, since_ms, line.doubt, line.infeasible
+            actor.id.hex(),
+            DemandKind.ACTOR,
+            name,
+            job_id,
+            since_ms,
+            equal.unmodelled,
+            equal.infeasible,
         )
 
-    def _of_tasks(self, wanted: Wanted, line: _Line) -> RayDemand:
-        names = Counter(task.spec.name for task in line.tasks)
-        jobs = {task.job_id.hex() for task in line.tasks}
+    def _of_tasks(self, wanted: Wanted, equal: _EqualRequests) -> RayDemand:
+        names = Counter(task.spec.name for task in equal.tasks)
+        jobs = {task.job_id.hex() for task in equal.tasks}
         name = listed([each for each, _ in names.most_common()])
-        job_id, since_ms = jobs.pop() if len(jobs) == 1 else "", _since_ms(line.tasks)
+        job_id = jobs.pop() if len(jobs) == 1 else ""
+        since_ms = _since_ms(equal.tasks)
         return RayDemand(
-            _id_of(wanted), "task", name, job_id, since_ms, line.doubt, line.infeasible
+            _id_of(wanted),
+            DemandKind.TASK,
+            name,
+            job_id,
+            since_ms,
+            equal.unmodelled,
+            equal.infeasible,
         )
 
     def _add(self, subject: RayDemand, wanted: Wanted, count: int) -> None:
+        """Add an actor or a backlog to the state."""
         try:
             self._check_bundle(wanted)
         except InvalidInput as error:
@@ -215,23 +239,31 @@ class Waiting:
         check_fits_group(wanted.shape, self.state.groups.live[id].bundles, position)
 
     def _set_aside(self, wanted: Wanted, most: int) -> Counter[str]:
-        """By node, how many times over it is among what is handed out and has no worker."""
+        """Count, by node, the equal leases that a raylet has handed out and that have no worker.
+
+        It counts at most `most`, and takes them out of the unclaimed resources.
+        """
         nodes: Counter[str] = Counter()
-        for node_id, bundle, room, holder in self.model.unclaimed if wanted.shape.amounts else ():
+        if not wanted.shape.amounts:
+            return nodes
+        for node_id, bundle, free, holder in self.model.unclaimed:
             anywhere = bundle._replace(position=ANY_BUNDLE) if bundle else None
-            times = min(copies(room, wanted.shape), most - nodes.total())
+            times = min(copies(free, wanted.shape), most - nodes.total())
             if times > 0 and wanted.bundle in (bundle, anywhere):
                 nodes[self.state.nodes.live[node_id].title] += times
                 holder.name = "work that waits for a worker or its runtime_env"
                 for name, units in wanted.shape.amounts:
-                    room.free[name] -= units * times
+                    free.free[name] -= units * times
         return nodes
 
     def _add_floor(self) -> None:
+        """Add what `request_resources` has asked for."""
         status = self.reading.status
         asked = [each for floor in status.usage.floors for each in floor.requests if each.count > 0]
         infeasible = bool(status.scaling.infeasible_floors)
-        subject = RayDemand(Floor.id_of(JOB), "request", "request_resources", infeasible=infeasible)
+        subject = RayDemand(
+            Floor.id_of(JOB), DemandKind.REQUEST, "request_resources", infeasible=infeasible
+        )
         try:
             shapes = [
                 types.ShapeCount(
@@ -247,12 +279,26 @@ class Waiting:
             self.model.turn.emit(Event(floor_set=events.FloorSet(job_id=JOB, shapes=shapes)))
 
     def _give_up(self, subject: RayDemand, count: int, why: str) -> None:
+        """Settle the demand as one that Roost cannot judge."""
         words = Wording(sentence(f"Roost cannot judge it: {why}"), "See `ray status -v`.")
         self.settled.append((subject, RayFinding.of(RayCode.CANNOT_TELL, count, words)))
 
 
-def _wanted(amounts: Mapping[str, float], selector: Mapping[str, str]) -> Wanted:
-    """Only to find a line by. A request that is no shape has been reported already."""
+def _unmodelled_in_group(group: ray.Group, gang: ray.Gang) -> str:
+    """Name a constraint of the group that Ray places by and Roost cannot, if it has one."""
+    if group.topology:
+        return "a topology strategy"
+    if len(gang.options) > 1:
+        return "fallback bundles"
+    of_bundles = map(requests.unmodelled_constraint, requests.bundles_of(gang))
+    return next(filter(None, of_bundles), "")
+
+
+def _wanted_or_empty(amounts: Mapping[str, float], selector: Mapping[str, str]) -> Wanted:
+    """Return what a request wants, or an empty shape if it is not valid.
+
+    Such a request has been reported already.
+    """
     try:
         return requests.wanted(amounts, dict(selector))
     except InvalidInput:
@@ -260,10 +306,11 @@ def _wanted(amounts: Mapping[str, float], selector: Mapping[str, str]) -> Wanted
 
 
 def _id_of(request: object) -> str:
-    """Ray has no id for a shape's tasks. This one stays the same from reading to reading."""
+    """Return an id for a shape's tasks, which Ray has none for. It is the same in every reading."""
     return hashlib.sha256(repr(request).encode()).hexdigest()[:8]
 
 
 def _since_ms(tasks: Iterable[ray.Task]) -> int:
+    """Return when the oldest of these tasks began to wait for a node, or 0 if Ray does not say."""
     times_ns = (task.progress.entered_ns.get(PENDING_NODE_ASSIGNMENT, 0) for task in tasks)
     return min(filter(None, times_ns), default=0) // 10**6
