@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import roost
 from roost.actor import ActorHandle
-from roost.core.state.demands import GroupState
+from roost.core.model.states import GroupState
 from roost.exceptions import (
     RayError,
     RaySystemError,
@@ -66,12 +66,14 @@ class _ActorWrapper:
         """Await `call`, and run `explain` every `every_s` for as long as it takes."""
         waiting, delay_s = asyncio.ensure_future(call), _FIRST_WHY_AFTER_S
         try:
-            while not (await asyncio.wait([waiting], timeout=delay_s))[0]:
+            while True:
+                await asyncio.wait([waiting], timeout=delay_s)
+                if waiting.done():
+                    return waiting.result()
                 with contextlib.suppress(RayError):
                     await explain()
                     self._changed()
                 delay_s = every_s
-            return waiting.result()
         finally:
             waiting.cancel()
 
@@ -167,7 +169,8 @@ class ReplicaWrapper(_ActorWrapper):
 
         async def explain() -> None:
             asked_s = time.monotonic()
-            replica.reason, replica.reason_at_s = await asyncio.to_thread(roost.why, actor), asked_s
+            replica.reason = await asyncio.to_thread(roost.why, actor)
+            replica.reason_at_s = asked_s
 
         every_s = max(_WHY_EVERY_S, len(self._deployment.replicas) / _MAX_WHYS_PER_S)
         profile: ReplicaProfile = await self._await_explaining(
@@ -236,11 +239,9 @@ class ReplicaWrapper(_ActorWrapper):
         # The release may have been retired after it created the actor and before it answered.
         name = str(self.replica.name)
         namespace = (await call_with_retries(discovery.namespaces_by_name)).get(name)
-        return (
-            None
-            if namespace is None
-            else await call_with_retries(discovery.find_actor, name, namespace)
-        )
+        if namespace is None:
+            return None
+        return await call_with_retries(discovery.find_actor, name, namespace)
 
     async def _drain(self, actor: ActorHandle[Any]) -> None:
         """Let the replica finish its requests and clean up, within its graceful timeout."""

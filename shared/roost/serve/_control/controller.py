@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import roost
 from roost._pickled import pickled_as
 from roost.actor import ActorHandle
-from roost.core.state.nodes import NodeState
+from roost.core.model.states import NodeState
 from roost.exceptions import RayError
 from roost.serve._common import actor_names, discovery
 from roost.serve._common.actor_names import ReleaseName, ReplicaName
@@ -145,7 +145,8 @@ class ServeController:
         """Return the name of the application's serving ingress, or None if it has none."""
         await self._recovered.wait()
         app = self._state.apps.get(app_name)
-        return release.ingress if app and (release := routes.serving_release(app)) else None
+        release = routes.serving_release(app) if app else None
+        return release.ingress if release else None
 
     async def imported_applications(self) -> list[str]:
         """Return the names of the applications whose latest release came from an import path."""
@@ -196,6 +197,7 @@ class ServeController:
                 self._spawn(self._releases.pop(release.name).retire())
 
     def _targets_of(self, deployment: DeploymentState) -> DeploymentTargets:
+        """Return what the controller publishes to a deployment's routers."""
         settings = deployment.spec.settings if deployment.spec else DeploymentSettings()
         actors = {
             replica.name.id: actor
@@ -250,18 +252,20 @@ class ServeController:
         self._last_serial = max([self._last_serial, *serials])
         # Releases come first, since a replica that has none is stopped.
         for name in sorted(listed, key=lambda name: isinstance(name, ReplicaName)):
-            if name not in self._known and (
-                actor := await call_with_retries(discovery.find_actor, str(name), listed[name])
-            ):
-                if isinstance(name, ReleaseName):
-                    await self._adopt_release(name, actor, alone=releases[name.app] == 1)
-                elif hasattr(actor, "begin"):
-                    self._adopt_replica(name, actor)
-                else:
-                    # It was still waiting to start when Roost was upgraded. Its stored handle
-                    # lists only the methods that replicas had then, so no router could call it.
-                    with contextlib.suppress(RayError):
-                        await call_with_retries(roost.kill, actor)
+            if name in self._known:
+                continue
+            actor = await call_with_retries(discovery.find_actor, str(name), listed[name])
+            if actor is None:
+                continue
+            if isinstance(name, ReleaseName):
+                await self._adopt_release(name, actor, alone=releases[name.app] == 1)
+            elif hasattr(actor, "begin"):
+                self._adopt_replica(name, actor)
+            else:
+                # This replica was still waiting to start when Roost was upgraded. Its stored handle
+                # lists only the methods that replicas had then, so no router could call it.
+                with contextlib.suppress(RayError):
+                    await call_with_retries(roost.kill, actor)
         apps = self._state.apps.values()
         if not self._recovered.is_set() or any(
             each.may_have_groups for app in apps for each in app.deployments.values()
@@ -282,6 +286,7 @@ class ServeController:
         deployment = self._state.app(name.deployment.app).deployment(name.deployment.name)
         deployment.replicas.append(replica := DeploymentReplica(name))
         deployment.may_have_groups = True
+        # The actor exists already, so its "creation" is an awaitable that returns it at once.
         self._wrap_replica(replica, asyncio.sleep(0, actor))
 
     def _add_release(
@@ -322,6 +327,7 @@ class ServeController:
         return actor_names.is_replica_group_name(name) and all(each.group != name for each in known)
 
     def _has_taken_effect(self, name: ReleaseName) -> bool:
+        """True if the release has been admitted, has failed, or is gone."""
         wrapper = self._releases.get(name)
         return wrapper is None or wrapper.release.admitted or bool(wrapper.release.failure)
 

@@ -146,6 +146,7 @@ class DeploymentState:
         return [replica for replica in self.replicas if replica.phase is phase]
 
     def live_replicas(self) -> list[DeploymentReplica]:
+        """Return the replicas that are starting or running."""
         return [
             each
             for each in self.replicas
@@ -223,7 +224,10 @@ class ApplicationState:
 
     @property
     def active(self) -> ReleaseState | None:
-        """The release whose specs are in force: the last admitted, by choice one not failed."""
+        """The release in force: the last admitted one that has not failed, if there is one.
+
+        Otherwise it is the last admitted one, or None.
+        """
         admitted = [release for release in self.releases if release.admitted]
         not_failed = [release for release in admitted if not release.failure]
         return next(reversed(not_failed or admitted), None)

@@ -96,14 +96,13 @@ class RequestRelay:
         """Send a chunk's body in pieces, so the connection buffers little for a slow client."""
         starts = range(0, max(len(body), 1), _PIECE_BYTES)
         for start in starts:
-            piece, follows = bytes(body[start : start + _PIECE_BYTES]), more or start < starts[-1]
+            piece = bytes(body[start : start + _PIECE_BYTES])
+            follows = more or start < starts[-1]
             await self._send({"type": "http.response.body", "body": piece, "more_body": follows})
 
     async def _start_response(self, chunk: ResponseChunk) -> None:
-        self._response_started, by_name = (
-            True,
-            {name.lower(): value for name, value in chunk.headers},
-        )
+        self._response_started = True
+        by_name = {name.lower(): value for name, value in chunk.headers}
         if (length := by_name.get(b"content-length", b"")).isdigit():
             self._remaining_bytes = int(length)
         headers = chunk.headers

@@ -148,16 +148,14 @@ class ServeReplica:
         """
         async with self._reconfigure_lock:
             before = self._live_config
-            if (
-                live_config.user_config is not None
-                and live_config.user_config != before.user_config
-            ):
+            user_config = live_config.user_config
+            if user_config is not None and user_config != before.user_config:
                 self._live_config = INDETERMINATE_CONFIG
                 if not await self._limiter.pause(timeout_s):
                     self._resume_with(before)
                     return ReconfigureResult(before, pause_timed_out=True)
                 # A `reconfigure` that raises may have done half its work, so requests stay paused.
-                if error := await _error_text_of(self._reconfigure(live_config.user_config)):
+                if error := await _error_text_of(self._reconfigure(user_config)):
                     return ReconfigureResult(INDETERMINATE_CONFIG, error)
             self._resume_with(live_config)
             return ReconfigureResult(live_config)
@@ -181,9 +179,8 @@ class ServeReplica:
 
         This takes at least `linger_s`. It is done once, even if a new controller asks again.
         """
-        self._shutdown_task = self._shutdown_task or asyncio.create_task(
-            _error_text_of(self._shut_down(linger_s))
-        )
+        if self._shutdown_task is None:
+            self._shutdown_task = asyncio.create_task(_error_text_of(self._shut_down(linger_s)))
         return await asyncio.shield(self._shutdown_task)
 
     async def _shut_down(self, linger_s: float) -> None:

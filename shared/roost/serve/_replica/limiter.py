@@ -73,9 +73,10 @@ class RequestLimiter:
         return self.ongoing < self._max_ongoing and not self._paused
 
     def _admit(self) -> bool:
-        if admitted := not self.closed and self._has_free_slot():
-            self._count(1)
-        return admitted
+        if self.closed or not self._has_free_slot():
+            return False
+        self._count(1)
+        return True
 
     def _wake_waiters(self) -> None:
         while self._waiters and (self.closed or self._has_free_slot()):

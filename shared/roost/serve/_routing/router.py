@@ -74,7 +74,8 @@ class Router:
         # The number of those, plus the requests that a replica has refused and that try again.
         self._queued = 0
         self._targets_known = asyncio.Event()
-        # The number of requests that wait for the first targets, which have the queue's limit.
+        # The number of requests that wait for the first targets. Until those come, the deployment's
+        # `max_queued_requests` is not known.
         self._awaiting_targets = 0
         self._subscription: asyncio.Task[None] | None = None
         self._reporting: asyncio.Task[None] | None = None
