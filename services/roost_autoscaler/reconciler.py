@@ -1,4 +1,8 @@
-"""Keep the provider in step with the log, and report what it does that the log did not ask for."""
+"""Makes the provider's instances match the log, and reports what the log did not ask for.
+
+In each round it lists the instances, compares them with the state, and launches or terminates. It
+only reads the state: failures, delays and evictions go to the GCS as observations.
+"""
 
 import asyncio
 import time
@@ -22,22 +26,31 @@ from roost_autoscaler.providers.interface import LaunchRequest, Provider, Provid
 
 RETRY_TERMINATE_S = 5.0
 RETRY_RESERVE_S = 5.0
-# In case someone has deleted or edited what the provider keeps.
+# `reserve` is repeated this often, in case someone has deleted or edited the provider's objects.
 RESERVE_AGAIN_S = 60.0
 
 log = structlog.get_logger()
 
 
 class _Failure(NamedTuple):
+    """An instance's last failed call, which is kept while the same step is still due."""
+
     step: Step
     cause: Cause
     at_s: float
 
 
-class Reconciler:
-    """Each call to the provider runs by itself, so that one bad instance holds up no other.
+class _TerminateRequest(NamedTuple):
+    """When an instance was last asked to terminate, and how it was listed then."""
 
-    `catch_up` says whether the state now has all that the log had when it was called.
+    presence: Presence
+    at_s: float
+
+
+class Reconciler:
+    """Drives one provider. Each call is a task of its own, so a slow one delays no other.
+
+    `catch_up` waits for the state to have all that the log has, and returns whether it does.
     """
 
     def __init__(
@@ -57,9 +70,10 @@ class Reconciler:
         self._reserve_failure: Cause | None = None
         # Instances that the last list had, and those launched since.
         self._known: set[str] = set()
-        self._asked_to_end: dict[str, tuple[Presence, float]] = {}
+        self._terminate_requests: dict[str, _TerminateRequest] = {}
 
     def wake(self) -> None:
+        """Start the next round now, without waiting for the provider's `poll_s`."""
         self._due.set()
 
     async def run(self) -> NoReturn:
@@ -73,8 +87,10 @@ class Reconciler:
                 call.cancel()
 
     async def _round(self) -> list[Observation]:
+        """List the instances, start the calls that are due, and return what to report."""
         await self._reserve()
-        # The list may or may not show a call that is under way now, so those sit this round out.
+        # The list may or may not show the effect of a call that is under way, so instances that
+        # have one are skipped in this round.
         busy = set(self._calls)
         logged = {id: each.state for id, each in self._state.instances.live.items()}
         try:
@@ -82,21 +98,28 @@ class Reconciler:
         except ProviderError as error:
             log.warning("cannot list instances", error=str(error))
             cause = Cause(code=Cause.CANNOT_LIST, behind=cause_of_error(error))
-            return self._without_a_list(busy, cause)
-        self._known = set(listed) | self._known & busy
+            return self._observations_without_list(busy, cause)
+        self._known = set(listed) | (self._known & busy)
         steps = reconcile(logged, listed)
-        self._asked_to_end = {id: a for id, a in self._asked_to_end.items() if id in steps}
-        self._failures = {id: f for id, f in self._failures.items() if steps.get(id) is f.step}
-        found = (self._take(id, step, listed) for id, step in steps.items() if id not in busy)
-        delays = {id: seen.cause for id, seen in listed.items() if seen.presence is Presence.UP}
-        evictions = [
+        self._terminate_requests = {
+            id: asked for id, asked in self._terminate_requests.items() if id in steps
+        }
+        self._failures = {
+            id: failure for id, failure in self._failures.items() if steps.get(id) is failure.step
+        }
+        observations = [
             Observation(instance_id=id, evicted=seen.cause or Cause())
             for id, seen in listed.items()
             if seen.evicted and id in logged
         ]
-        return [*evictions, *filter(None, found), *self._changes(delays)]
+        for id, step in steps.items():
+            if id not in busy and (observation := self._take_step(id, step, listed)):
+                observations.append(observation)
+        delays = {id: seen.cause for id, seen in listed.items() if seen.presence is Presence.UP}
+        return observations + self._changed_delays(delays)
 
     async def _reserve(self) -> None:
+        """Give the provider the current spec and call its `reserve`, if that is due."""
         if self._provider.spec is self._state.spec and time.monotonic() < self._reserve_at_s:
             return
         self._provider.spec = self._state.spec
@@ -110,7 +133,7 @@ class Reconciler:
         self._reserve_failure = failure
         self._reserve_at_s = time.monotonic() + (RETRY_RESERVE_S if failure else RESERVE_AGAIN_S)
 
-    def _changes(self, delays: dict[str, Cause | None]) -> list[Observation]:
+    def _changed_delays(self, delays: dict[str, Cause | None]) -> list[Observation]:
         """Return an observation for each launch whose delay is not the one that is logged."""
         changes = []
         for id, instance in self._state.instances.live.items():
@@ -120,13 +143,15 @@ class Reconciler:
                     changes.append(Observation(instance_id=id, delayed=delay))
         return changes
 
-    def _without_a_list(self, busy: set[str], cause: Cause) -> list[Observation]:
-        """Nothing can be launched or seen to end, and whatever waits for that should say why.
+    def _observations_without_list(self, busy: set[str], cause: Cause) -> list[Observation]:
+        """Return what to report when the provider cannot list its instances.
 
-        An instance that is on its way needs no list in order to join, so it keeps its deadline.
+        Nothing can be launched or seen to end, and whatever waits for that should say why. An
+        instance that is on its way needs no list in order to join, so it is only reported as
+        delayed.
         """
         on_its_way = self._known | busy
-        found = self._changes(dict.fromkeys(on_its_way, cause))
+        found = self._changed_delays(dict.fromkeys(on_its_way, cause))
         for id, each in self._state.instances.live.items():
             if each.state is InstanceState.STOPPING:
                 found.append(Observation(instance_id=id, stop_failed=cause))
@@ -134,7 +159,8 @@ class Reconciler:
                 found.append(Observation(instance_id=id, failed=cause))
         return found
 
-    def _take(self, id: str, step: Step, listed: dict[str, Sighting]) -> Observation | None:
+    def _take_step(self, id: str, step: Step, listed: dict[str, Sighting]) -> Observation | None:
+        """Start an instance's launch or termination, or return what to report about it instead."""
         if step is Step.REPORT_GONE:
             return None if self._may_be_listed_late(id) else Observation(instance_id=id, gone=True)
         if step is Step.REPORT_FAILED:
@@ -142,37 +168,44 @@ class Reconciler:
             return Observation(instance_id=id, failed=cause)
         failure = self._failures.get(id)
         if failure and step is Step.LAUNCH:
-            # Another try is the planner's to decide, after a back-off.
+            # The planner decides whether to try again, after a back-off.
             return Observation(instance_id=id, failed=failure.cause)
         if failure and time.monotonic() < failure.at_s + RETRY_TERMINATE_S:
             return Observation(instance_id=id, stop_failed=failure.cause)
-        if step is Step.TERMINATE and self._is_ending(id, listed[id].presence):
+        if step is Step.TERMINATE and self._should_wait_to_terminate(id, listed[id].presence):
             return None
         self._calls[id] = asyncio.create_task(self._call(id, step))
         return None
 
     def _may_be_listed_late(self, id: str) -> bool:
-        """Its node has joined, and so knows better. If it is gone, its reports will stop."""
+        """True if a running instance is so new that the provider's list may just lag.
+
+        Its node has joined, which is better evidence. If it really is gone, its reports will stop.
+        """
         instance = self._state.instances.live.get(id)
         if instance is None or instance.state is not InstanceState.RUNNING:
             return False
         return 0 <= cluster_clock.now_ms() - instance.launched_ms < 1000 * self._provider.list_lag_s
 
-    def _is_ending(self, id: str, presence: Presence) -> bool:
-        """One that takes long to end is asked again only after a pause, or when it has changed."""
-        asked, now_s = self._asked_to_end.get(id), time.monotonic()
-        if asked and asked[0] is presence and now_s < asked[1] + RETRY_TERMINATE_S:
+    def _should_wait_to_terminate(self, id: str, presence: Presence) -> bool:
+        """True if the instance was asked to terminate a moment ago, and looks the same since.
+
+        Otherwise this records a new request, which the caller must make.
+        """
+        asked, now_s = self._terminate_requests.get(id), time.monotonic()
+        if asked and asked.presence is presence and now_s < asked.at_s + RETRY_TERMINATE_S:
             return True
-        self._asked_to_end[id] = presence, now_s
+        self._terminate_requests[id] = _TerminateRequest(presence, now_s)
         return False
 
     async def _call(self, id: str, step: Step) -> None:
+        """Launch or terminate an instance, if an up-to-date state still calls for it."""
         try:
             async with self._slots:
-                # To a state that lags, what a second autoscaler has launched looks like an orphan,
-                # and what it has ended looks like a launch to make.
+                # With a state that lags, an instance that a second autoscaler has launched looks
+                # like an orphan, and one that it has terminated looks like a launch still to make.
                 if not await self._catch_up():
-                    self._asked_to_end.pop(id, None)
+                    self._terminate_requests.pop(id, None)
                     return
                 instance = self._state.instances.live.get(id)
                 state = instance.state if instance else InstanceState.ENDED
@@ -190,6 +223,7 @@ class Reconciler:
             del self._calls[id]
 
     async def _launch(self, instance: Instance) -> None:
+        """Launch an instance, or fail its launch if the provider's last `reserve` failed."""
         if cause := self._reserve_failure:
             log.warning("cannot launch", instance=instance.id, error=cause_words(cause))
             self._failures[instance.id] = _Failure(Step.LAUNCH, cause, time.monotonic())

@@ -5,7 +5,7 @@ import pty
 
 import pytest
 
-from roost.config.reader import read_cluster
+from roost.config.files.cluster import read_cluster
 from roost_cli.local.preflight import spending
 
 AWS = """

@@ -4,7 +4,7 @@ import json
 import textwrap
 from itertools import groupby
 
-from roost.config.reader import read_cluster
+from roost.config.files.cluster import read_cluster
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.quantities import format_amount, to_amounts
 from roost.core.model.states import GroupState

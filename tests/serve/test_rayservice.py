@@ -10,7 +10,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from roost import serve
-from roost.config.reader import read_clusters
+from roost.config.files.cluster import read_clusters
 from roost.core.model.quantities import to_numbers
 from roost.serve._deploying.settings import DeploymentSettings
 from tests.integration.driving import driving

@@ -2,7 +2,7 @@
 
 import json
 
-from roost.config.reader import read_cluster
+from roost.config.files.cluster import read_cluster
 
 # A set-up command that never ends, for a pod that must stay up with no cluster to join.
 IDLE = {"command": ["/bin/sh", "-c", "exec sleep 600"]}

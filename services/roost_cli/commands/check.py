@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from roost.config.reading import ClusterConfig
+from roost.config.cluster_config import ClusterConfig
 from roost.core.model.gang import Gang, Totals
 from roost.core.model.quantities import ONE, to_number
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType

@@ -15,7 +15,7 @@ from typing import Any
 from rich.console import RenderableType
 
 import roost
-from roost.config.reader import read_cluster
+from roost.config.files.cluster import read_cluster
 from roost.core.model.phrases import counted
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.spec import ClusterSpec

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from json import dumps
 from pathlib import Path
 
-from roost.config.reader import read_content, source_name
-from roost.config.workload import read_workload
+from roost.config.files.cluster import read_content, source_name
+from roost.config.files.workload import read_workload
 from roost.core.model.errors import InvalidInput
 from roost.core.model.spec import MICROS
 from roost.core.views.preview import Preview, PreviewHolder, PreviewWait, preview

@@ -8,7 +8,7 @@ import socket
 import time
 from typing import TYPE_CHECKING
 
-from roost.config.kuberay.volcano import owner_of
+from roost.config.kuberay.volcano import gang_metadata_of
 from roost.core.model.states import NodeState
 from roost.local_cluster import services
 from roost.local_cluster.log_files import LOGS_FOLDER
@@ -82,7 +82,7 @@ def up(
                 note(line)
             _wait_for_lost_nodes(client)
         try:
-            queued = owner_of(spec) is not None
+            queued = gang_metadata_of(spec) is not None
             status = readiness.wait_for_workers(cluster, client, gcs_replicas, queued=queued)
         except readiness.WorkersFailed as error:
             cluster.detach()

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from roost.config.reader import read_content
+from roost.config.files.cluster import read_content
 from roost.core.model.errors import InvalidInput
 from roost.core.model.providers import DOCKER_PROVIDER, PROVIDERS
 from roost.core.model.spec import ClusterSpec

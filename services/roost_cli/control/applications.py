@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from roost.config.reader import STDIN
+from roost.config.files.cluster import STDIN
 from roost.config.serve_config import ServeConfig
 from roost.core.model.escapes import escaped
 from roost.core.model.phrases import listed

@@ -8,10 +8,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from roost.config.cluster_config import ClusterConfig
+from roost.config.files.cluster import STDIN, read_clusters_file, read_content, source_name
+from roost.config.files.prices import Prices
 from roost.config.findings import Finding, Severity
-from roost.config.prices import Prices
-from roost.config.reader import STDIN, read_clusters_file, read_content, source_name
-from roost.config.reading import ClusterConfig
 from roost.config.review import review
 from roost.core.model.errors import InvalidInput
 from roost.core.model.providers import PROCESS_PROVIDER, PROVIDERS, cannot_launch

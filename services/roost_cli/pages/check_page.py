@@ -6,7 +6,7 @@ from rich.console import Group as Stack
 from rich.console import RenderableType
 from rich.text import Text
 
-from roost.config.reading import ClusterConfig
+from roost.config.cluster_config import ClusterConfig
 from roost.core.model.gang import Gang
 from roost.core.model.phrases import counted
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType

@@ -5,8 +5,8 @@ The CLI runs these checks after it has applied any prices file, as they need onl
 
 from collections.abc import Iterator
 
+from roost.config.cluster_config import ClusterConfig
 from roost.config.findings import Finding, Severity
-from roost.config.reading import ClusterConfig
 from roost.core.model.providers import KUBERNETES_PROVIDER
 from roost.core.model.spec import NodeType
 from roost.core.plan.caps import Headroom

@@ -8,7 +8,7 @@ import json
 import os
 from typing import NamedTuple
 
-from roost.config.reader import read_cluster
+from roost.config.files.cluster import read_cluster
 from roost.core.model.shapes import Shape, Strategy
 from roost.internal.types_pb2 import ActorSpec, GroupSpec, TaskClass
 from roost.system.ids import new_id

@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from roost.config.reader import read_cluster
+from roost.config.files.cluster import read_cluster
 from roost.core.autoscale.reconcile import Presence
 from roost.state_dir.folder import ADDRESS, LOOPBACK, TOKEN, StateDir
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext, ProviderError
@@ -265,8 +265,9 @@ class TestListingAndEnding:
         await launch(new())
         cloud.end(cloud.alive()[0].id, "Server.ScheduledStop", "Retired", stop=True)
         provider = new()
-        presence, detail, _ = (await provider.instances())["w-1"]
-        assert presence is Presence.EXITED and "stopped: Server.ScheduledStop: Retired" in detail
+        seen = (await provider.instances())["w-1"]
+        assert seen.presence is Presence.EXITED
+        assert "stopped: Server.ScheduledStop: Retired" in seen.detail
         await provider.terminate("w-1")
         assert cloud.alive() == []
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from roost.config.documents import MAX_BYTES, MAX_DEPTH, parse_documents
 from roost.config.errors import Unreadable
-from roost.config.reader import read_cluster, read_clusters, read_clusters_file
+from roost.config.files.cluster import read_cluster, read_clusters, read_clusters_file
 
 CLEAN = """\
 cluster_name: café 🐦

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from roost.config.errors import Unreadable
-from roost.config.reader import read_clusters, read_clusters_file
+from roost.config.files.cluster import read_clusters, read_clusters_file
 from roost.core.model.providers import PROCESS_PROVIDER
 from roost.core.model.quantities import ONE
 from roost.core.model.spec import Bounds, ClusterSpec

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from roost.config.reader import read_clusters
+from roost.config.files.cluster import read_clusters
 from roost.core.model.quantities import ONE
 from roost.core.model.spec import Bounds
 

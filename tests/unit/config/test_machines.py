@@ -1,6 +1,6 @@
 import pytest
 
-from roost.config.reader import read_clusters
+from roost.config.files.cluster import read_clusters
 from roost.core.model.quantities import ONE
 
 GIB = 2**30

@@ -1,8 +1,8 @@
 import pytest
 
 from roost.config.errors import Unreadable
-from roost.config.prices import Prices
-from roost.config.reader import read_cluster
+from roost.config.files.cluster import read_cluster
+from roost.config.files.prices import Prices
 from roost.config.review import review
 
 WORKER_LINE = 5

@@ -1,7 +1,7 @@
 import pytest
 
 from roost.config.errors import Unreadable
-from roost.config.workload import read_workload
+from roost.config.files.workload import read_workload
 from roost.core.model.shapes import Shape, Strategy
 from roost.core.model.workload import WorkloadGroups, WorkloadTasks
 

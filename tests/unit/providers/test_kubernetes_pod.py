@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from roost.config.kuberay.volcano import owner_of
+from roost.config.kuberay.volcano import gang_metadata_of
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
 from roost_autoscaler.providers.join_config import JoinConfig
 from roost_autoscaler.providers.kubernetes import names, volcano
@@ -194,19 +194,19 @@ def test_a_bad_option_is_named(monkeypatch, variable, value):
 def test_a_pod_joins_its_gang_and_another_schedulers_cluster_has_none():
     labels = {"volcano.sh/queue-name": "team", "ray.io/priority-class-name": "high"}
     file = manifest(group("w"), metadata={"labels": labels | {"other": "label"}})
-    volcano.join(pod := pod_of(file), owner_of(spec_of(file)), "w")
+    volcano.join(pod := pod_of(file), gang_metadata_of(spec_of(file)), "w")
     assert pod["metadata"]["labels"].items() >= labels.items()
     assert "other" not in pod["metadata"]["labels"]
     assert pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"] == "ray-demo-pg"
     assert pod["metadata"]["annotations"]["volcano.sh/task-spec"] == "w"
     assert (pod["spec"]["schedulerName"], pod["spec"]["priorityClassName"]) == ("volcano", "high")
     elsewhere = {"labels": labels | {"ray.io/scheduler-name": "yunikorn"}}
-    assert owner_of(spec_of(manifest(metadata=elsewhere))) is None
+    assert gang_metadata_of(spec_of(manifest(metadata=elsewhere))) is None
 
 
 def test_templates_ask_for_a_gang_if_all_name_volcano_and_arrange_nothing_themselves():
     def asks(*groups, **fields):
-        return owner_of(spec_of(manifest(*groups, **fields))) is not None
+        return gang_metadata_of(spec_of(manifest(*groups, **fields))) is not None
 
     first, second = (group(name, pod={"schedulerName": "volcano"}) for name in "ab")
     assert asks(first, second)

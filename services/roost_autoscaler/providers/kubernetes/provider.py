@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from http import HTTPStatus
 
-from roost.config.kuberay.volcano import GROUP_ANNOTATION, GangMetadata, owner_of
+from roost.config.kuberay.volcano import GROUP_ANNOTATION, GangMetadata, gang_metadata_of
 from roost.core.autoscale.reconcile import Presence, Sighting
 from roost.core.model.spec import ClusterSpec
 from roost.state_dir.folder import TOKEN
@@ -147,7 +147,7 @@ class KubernetesProvider(Provider):
 
     @property
     def _gang_metadata(self) -> GangMetadata | None:
-        return owner_of(self.spec)
+        return gang_metadata_of(self.spec)
 
     def _pod(self, launch: LaunchRequest, join_config: JoinConfig) -> Json:
         pod = build_pod(launch, self.context.cluster_id, join_config, self._options)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 
+from roost.config.cluster_config import ClusterConfig
 from roost.config.findings import Finding, error_finding, warning
 from roost.config.keys import required, unused_keys
 from roost.config.kuberay import MAX_ENTRIES
@@ -20,7 +21,6 @@ from roost.config.kuberay.pod_group import pod_group_findings
 from roost.config.kuberay.pods import pod_findings
 from roost.config.kuberay.unsupported import unsupported_findings
 from roost.config.kuberay.versions import version_findings
-from roost.config.reading import ClusterConfig
 from roost.config.value import YamlValue
 from roost.core.model.gang import gang_of
 from roost.core.model.providers import KUBERNETES_PROVIDER

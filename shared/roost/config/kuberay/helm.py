@@ -6,11 +6,11 @@ Each value keeps its own line and name, so every rule for manifests applies to i
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from roost.config.cluster_config import FileReading
 from roost.config.findings import Finding, warning
 from roost.config.keys import misspelt_keys, unused_keys
 from roost.config.kuberay.cluster import read_cluster_spec
 from roost.config.kuberay.volcano import GANG_LABEL, PRIORITY_LABEL, SCHEDULER_LABEL
-from roost.config.reading import FileReading
 from roost.config.value import YamlValue
 from roost.core.model.spec import MAX_WORKERS
 

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from roost.config.cluster_config import ClusterConfig, FileReading
 from roost.config.findings import Finding, error_finding, warning
 from roost.config.keys import meant_resource, rename_to, required, unused_keys
 from roost.config.kuberay import MAX_ENTRIES
 from roost.config.kuberay.demands import units_of
 from roost.config.kuberay.node_resources import rounding_warning
 from roost.config.kuberay.pods import read_amount, read_amounts, rounded_up, unit_warnings
-from roost.config.reading import ClusterConfig, FileReading
 from roost.config.value import YamlValue
 from roost.core.model.providers import KUBERNETES_PROVIDER
 from roost.core.model.quantities import CPU, GPU, MEMORY, ONE

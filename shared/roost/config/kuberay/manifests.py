@@ -6,6 +6,7 @@ Objects may stand alone, in lists or in several documents. Those of other kinds 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from roost.config.cluster_config import ClusterConfig, FileReading
 from roost.config.errors import Unreadable
 from roost.config.findings import Finding, warning
 from roost.config.keys import misspelt_keys, required, unused_keys
@@ -13,7 +14,6 @@ from roost.config.kuberay import job
 from roost.config.kuberay.cluster import CLUSTER_KEYS, name_of, read_cluster_spec
 from roost.config.kuberay.demands import ManifestDemand, fit_findings
 from roost.config.kuberay.serve import read_serve_config
-from roost.config.reading import ClusterConfig, FileReading
 from roost.config.value import YamlValue
 from roost.core.model.spelling import closest
 

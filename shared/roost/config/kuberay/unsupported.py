@@ -104,7 +104,7 @@ def _scheduler_warnings(
             "its queues",
             "For Roost only, set that scheduler's schedulerName in every group's pod template.",
         )
-    if labels[GANG_LABEL].text("false").lower() != "false" and not volcano.owner_of(spec):
+    if labels[GANG_LABEL].text("false").lower() != "false" and not volcano.gang_metadata_of(spec):
         yield warning(
             labels[GANG_LABEL],
             "under Roost the pods would start one by one, as it makes a gang only for Volcano",

@@ -31,7 +31,7 @@ class GangMetadata(NamedTuple):
     annotations: dict[str, str]
 
 
-def owner_of(spec: ClusterSpec) -> GangMetadata | None:
+def gang_metadata_of(spec: ClusterSpec) -> GangMetadata | None:
     """Return the metadata of a cluster's gang, or None if the cluster does not use Volcano."""
     if spec.provider != KUBERNETES_PROVIDER:
         return None

@@ -4,12 +4,12 @@ import json
 import math
 from collections.abc import Mapping
 
+from roost.config.cluster_config import ClusterConfig, FileReading
 from roost.config.findings import Finding, error_finding, warning
 from roost.config.launcher import aws
 from roost.config.launcher.advice import advice
 from roost.config.launcher.forms import DeclaredType, LauncherForm, form_of
 from roost.config.launcher.node_resources import read_node_resources
-from roost.config.reading import ClusterConfig, FileReading
 from roost.config.value import YamlValue
 from roost.core.model.providers import AWS_PROVIDER, PROCESS_PROVIDER
 from roost.core.model.quantities import to_units

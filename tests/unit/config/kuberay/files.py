@@ -5,7 +5,7 @@ import io
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import LiteralScalarString
 
-from roost.config.reader import read_clusters
+from roost.config.files.cluster import read_clusters
 from roost.core.model.quantities import to_numbers
 
 GI = 2**30

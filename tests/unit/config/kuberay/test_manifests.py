@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from ruamel.yaml.scalarstring import LiteralScalarString
 
 from roost.config.errors import Unreadable
-from roost.config.reader import read_cluster, read_clusters, read_clusters_file
+from roost.config.files.cluster import read_cluster, read_clusters, read_clusters_file
 from roost.core.model.quantities import ONE
 from roost.core.model.spec import MAX_WORKERS
 from tests.unit.config.kuberay.files import (

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from roost.config.cluster_config import ClusterConfig, FileReading
 from roost.config.documents import MAX_BYTES, parse_documents
 from roost.config.errors import Unreadable
 from roost.config.findings import Severity
 from roost.config.kuberay import helm, legacy_helm, manifests
 from roost.config.launcher import cluster as launcher
-from roost.config.reading import ClusterConfig, FileReading
 from roost.config.value import YamlValue
 
 STDIN = "-"
