@@ -70,6 +70,8 @@ async def test_a_stored_log_and_snapshot_open(folder, shared_redis_url):
 def test_every_format_and_every_kind_of_event_has_a_fixture():
     batches = [batch for folder in FOLDERS for batch in read_log(folder, Batch.FromString)]
     kinds = {field.name for field in Event.DESCRIPTOR.oneofs_by_name["kind"].fields}
+    # Only the reader of Ray clusters emits this, and it stores nothing.
+    kinds.remove("work_observed")
     assert kinds - {e.WhichOneof("kind") for batch in batches for e in batch.events} == set()
     assert {batch.format for batch in batches} == set(range(1, LOG_FORMAT + 1))
     stored = (zlib.decompress((folder / "snapshot").read_bytes()) for folder in FOLDERS)

@@ -427,8 +427,9 @@ _TELLERS: dict[str, Callable[[Narrator, Any], Iterator[Told]]] = for_every_kind(
         "lease_ended": Narrator._lease_ended,
     },
     # These are silent on purpose. They are too frequent to tell, or another line says as much.
+    # No log has `work_observed`.
     ignored="""node_use_changed lease_lent lease_recalled lease_revoked lease_preparing
-        lease_blocked launches_deferred""",
+        lease_blocked launches_deferred work_observed""",
 )
 
 

@@ -87,6 +87,7 @@ class Event(_message.Message):
     PREFERENCE_DROPPED_FIELD_NUMBER: _builtins.int
     HOLD_STARTED_FIELD_NUMBER: _builtins.int
     HOLD_ENDED_FIELD_NUMBER: _builtins.int
+    WORK_OBSERVED_FIELD_NUMBER: _builtins.int
     ACTOR_CREATED_FIELD_NUMBER: _builtins.int
     ACTOR_SCHEDULED_FIELD_NUMBER: _builtins.int
     ACTOR_STARTED_FIELD_NUMBER: _builtins.int
@@ -149,6 +150,8 @@ class Event(_message.Message):
     def hold_started(self) -> Global___HoldStarted: ...
     @_builtins.property
     def hold_ended(self) -> Global___HoldEnded: ...
+    @_builtins.property
+    def work_observed(self) -> Global___WorkObserved: ...
     @_builtins.property
     def actor_created(self) -> _types_pb2.ActorSpec: ...
     @_builtins.property
@@ -224,6 +227,7 @@ class Event(_message.Message):
         preference_dropped: Global___Ended | None = ...,
         hold_started: Global___HoldStarted | None = ...,
         hold_ended: Global___HoldEnded | None = ...,
+        work_observed: Global___WorkObserved | None = ...,
         actor_created: _types_pb2.ActorSpec | None = ...,
         actor_scheduled: Global___Subject | None = ...,
         actor_started: Global___Subject | None = ...,
@@ -251,11 +255,11 @@ class Event(_message.Message):
         launches_deferred: Global___LaunchesDeferred | None = ...,
         instance_delayed: Global___Ended | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "trigger_id", b"trigger_id", "type_backed_off", b"type_backed_off"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "trigger_id", b"trigger_id", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred", "instance_delayed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "work_observed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred", "instance_delayed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -492,6 +496,64 @@ class BacklogChanged(_message.Message):
 Global___BacklogChanged: _TypeAlias = BacklogChanged  # noqa: Y015
 
 @_typing.final
+class WorkObserved(_message.Message):
+    """Work that runs in a Ray cluster that Roost only reads. It wants one lease. No GCS logs this."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AmountsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    TITLE_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    AMOUNTS_FIELD_NUMBER: _builtins.int
+    BUNDLE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    title: _builtins.str
+    """What reasons call it. Of work that is known already, only this changes."""
+    job_id: _builtins.str
+    @_builtins.property
+    def amounts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """In units. They may be a sum that no task could ask for, such as 1.8 GPUs."""
+
+    @_builtins.property
+    def bundle(self) -> _types_pb2.BundleRef: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        title: _builtins.str = ...,
+        job_id: _builtins.str = ...,
+        amounts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        bundle: _types_pb2.BundleRef | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amounts", b"amounts", "bundle", b"bundle", "id", b"id", "job_id", b"job_id", "title", b"title"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkObserved: _TypeAlias = WorkObserved  # noqa: Y015
+
+@_typing.final
 class BacklogEnded(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -584,8 +646,8 @@ class LoggedReason(_message.Message):
     since_ms: _builtins.int
     """When this wait began, where that is not when the demand's did."""
     free_text: _builtins.str
-    """The end of `detail`, if that is free text which no earlier event has, such as an installer's
-    last line. An export leaves it out.
+    """Free text that `detail` ends by quoting, and that no earlier event has: an installer's last
+    line. An export leaves it out of both.
     """
     def __init__(
         self,
@@ -927,10 +989,13 @@ class InstanceLaunched(_message.Message):
     NODE_TYPE_FIELD_NUMBER: _builtins.int
     REPLICA_ID_FIELD_NUMBER: _builtins.int
     EARMARKS_FIELD_NUMBER: _builtins.int
+    LAUNCHED_MS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     node_type: _builtins.str
     replica_id: _builtins.str
     """Shared by the hosts that come and go together."""
+    launched_ms: _builtins.int
+    """Set only by the reader of Ray clusters. Otherwise it was launched at the time of its batch."""
     @_builtins.property
     def earmarks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Earmark]: ...
     def __init__(
@@ -940,10 +1005,11 @@ class InstanceLaunched(_message.Message):
         node_type: _builtins.str = ...,
         replica_id: _builtins.str = ...,
         earmarks: _abc.Iterable[_types_pb2.Earmark] | None = ...,
+        launched_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["earmarks", b"earmarks", "id", b"id", "node_type", b"node_type", "replica_id", b"replica_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earmarks", b"earmarks", "id", b"id", "launched_ms", b"launched_ms", "node_type", b"node_type", "replica_id", b"replica_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,6 +22,7 @@ from roost.core.model.spec import ClusterSpec
 from roost.core.plan.problem import new_nodes
 from roost.core.schedule.scheduler import schedule
 from roost.core.state.demands import Ask, Backlog, BundleKey, Demand, Floor, Group
+from roost.internal.events_pb2 import BacklogChanged, Event
 from roost.ray_cluster import misses
 from roost.ray_cluster.findings import Diagnosis, RayCode, RayDemand, RayFinding, RayPlacement
 from roost.ray_cluster.model import RayModel
@@ -83,10 +84,14 @@ class _Diagnoser:
             d for d in self.demands.values() if isinstance(d, Backlog) and d.unmet > _MAX_TRIED
         ]
         for backlog in large:
-            backlog.wanted = _MAX_TRIED
+            self._set_wanted(backlog, _MAX_TRIED)
         schedule(self.model.turn)
         for backlog in (each for each in large if each.unmet):
-            backlog.wanted = self.counts[backlog.id]
+            self._set_wanted(backlog, self.counts[backlog.id])
+
+    def _set_wanted(self, backlog: Backlog, leases: int) -> None:
+        changed = BacklogChanged(id=backlog.id, name=backlog.name, wanted=leases)
+        self.model.turn.emit(Event(backlog_changed=changed))
 
     def diagnosis(self) -> Diagnosis:
         found: dict[str, list[RayFinding]] = {}

@@ -6,7 +6,6 @@ adds the tasks and actors that wait.
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -18,9 +17,8 @@ from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
 from roost.core.model.spec import NO_FILE, ClusterSpec
-from roost.core.model.states import GroupState
 from roost.core.state.cluster import State
-from roost.core.state.demands import Ask, Backlog, BundleKey
+from roost.core.state.demands import BundleKey
 from roost.core.state.placement import device_shares
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
@@ -29,7 +27,7 @@ from roost.internal.events_pb2 import Event
 from roost.internal.ray import wire_pb2 as ray
 from roost.ray_cluster import requests
 from roost.ray_cluster.node_types import type_of, with_what_runs
-from roost.ray_cluster.occupancy import WorkerUse, occupancy
+from roost.ray_cluster.occupancy import Occupancy, WorkerUse, occupancy
 from roost.ray_cluster.reading import ACTOR_ALIVE, NODE_DEAD, NODE_DRAINING, RayReading
 from roost.system.errors import ClusterError
 
@@ -43,22 +41,13 @@ _MAX_DEAD_NODES = 100
 _MAX_LAUNCHES = 10_000
 
 
-@dataclass(slots=True, kw_only=True)
-class _Holder(Backlog):
-    """Running work, of which only its name and its one lease matter."""
-
-    @property
-    def title(self) -> str:
-        return self.name
-
-
 class Unclaimed(NamedTuple):
     """Resources that a raylet has handed out, and that none of its workers holds."""
 
     node_id: str
     bundle: BundleKey | None
     free: FreeResources
-    holder: Backlog
+    holder_id: str
 
 
 class RayModel:
@@ -141,7 +130,8 @@ class RayModel:
         if not info.head and self._is_in_file(info.node_type):
             # On Kubernetes, the instance is the pod.
             name = self._short(id) if node.instance_id in ("", id) else node.instance_id
-            info.instance_id = self._launch(id if name in self.state.instances.live else name, info)
+            is_taken = name in self.state.instances.live
+            info.instance_id = self._launch(id if is_taken else name, info.node_type)
         self.turn.emit(Event(node_joined=info))
         if node.condition == NODE_DRAINING:
             cause = Cause(code=Cause.RAY_SAYS, text="Ray is draining it")
@@ -151,9 +141,11 @@ class RayModel:
     def _is_in_file(self, node_type: str) -> bool:
         return self.state.knows_node_types and node_type in self.state.spec.types
 
-    def _launch(self, id: str, of: types.NodeInfo | ray.Launch | ray.Instance) -> str:
-        """Add an instance of the node type of `of`, and return its id."""
-        launched = events.InstanceLaunched(id=id, node_type=of.node_type, replica_id=id)
+    def _launch(self, id: str, node_type: str, launched_ms: int = 0) -> str:
+        """Add an instance, and return its id. With no `launched_ms`, its age counts from now."""
+        launched = events.InstanceLaunched(
+            id=id, node_type=node_type, replica_id=id, launched_ms=launched_ms
+        )
         self.turn.emit(Event(instance_launched=launched))
         return id
 
@@ -175,14 +167,12 @@ class RayModel:
                 self._add_group(id, placed.get(id, {}), gangs.get(id))
             except InvalidInput as error:
                 self.unfit_groups[id] = str(error)
-        groups = self.state.groups.live
-        for id, keys in on_node.items():
-            kept = [key for key in keys if key.group_id in groups]
-            self._occupy(id, {key: groups[key.group_id].bundles[key.position] for key in kept})
-        for group in groups.values():
-            if group.placed and group.unplaced:
-                group.state = GroupState.RESCHEDULING
-                self.state.requeue(group)
+        occupancies = {id: self._occupancy_of(id, keys) for id, keys in on_node.items()}
+        self._place_bundles(occupancies)
+        for id, found in occupancies.items():
+            self.guessed |= {(id, bundle) for bundle in found.guessed}
+            for use in found.uses:
+                self._add_running_work(id, use)
 
     def _add_group(
         self, id: str, placed: dict[int, requests.Amounts], gang: ray.Gang | None
@@ -220,33 +210,36 @@ class RayModel:
         all_is_known = not reading.unseen and not self.unfit_groups
         return bool(reading.status.usage.gangs) and not outside and all_is_known
 
-    def _occupy(self, id: str, bundles: dict[BundleKey, Shape]) -> None:
-        node = self.nodes[id]
-        found = occupancy(node, bundles, self.reading.workers.get(node.id), self._only_groups_wait)
-        self.guessed |= {(id, bundle) for bundle in found.guessed}
-        for key, allocation in found.bundles.items():
-            bundle = events.BundlePlaced(
-                index=key.position, node_id=id, devices=device_shares(allocation)
-            )
-            placed = events.GroupPlaced(id=key.group_id, bundles=[bundle])
-            self.turn.emit(Event(group_placed=placed))
-        for use in found.uses:
-            holder = self._grant(id, use)
-            if use.worker is None and node.id in self.reading.workers:
-                labels = self.state.nodes.live[id].room.labels
-                free = FreeResources(dict(use.allocation.amounts), {}, labels)
-                self.unclaimed.append(Unclaimed(id, use.bundle, free, holder))
+    def _occupancy_of(self, node_id: str, keys: list[BundleKey]) -> Occupancy:
+        """Work out who holds what on the node, which has these bundles."""
+        node, groups = self.nodes[node_id], self.state.groups.live
+        bundles = {
+            key: groups[key.group_id].bundles[key.position]
+            for key in keys
+            if key.group_id in groups
+        }
+        return occupancy(node, bundles, self.reading.workers.get(node.id), self._only_groups_wait)
 
-    def _grant(self, node_id: str, use: WorkerUse) -> Backlog:
-        """No event makes the holder, since a sum such as 1.8 GPUs is no shape to ask for."""
-        shape, lease_id = Shape(use.allocation.amounts), self.state.last_lease + 1
-        holder = self.state.backlogs[f"holder/{lease_id}"] = _Holder(
+    def _place_bundles(self, occupancies: dict[str, Occupancy]) -> None:
+        by_group: dict[str, list[events.BundlePlaced]] = {}
+        for node_id, found in occupancies.items():
+            for key, allocation in found.bundles.items():
+                bundle = events.BundlePlaced(
+                    index=key.position, node_id=node_id, devices=device_shares(allocation)
+                )
+                by_group.setdefault(key.group_id, []).append(bundle)
+        for id, bundles in by_group.items():
+            self.turn.emit(Event(group_placed=events.GroupPlaced(id=id, bundles=bundles)))
+
+    def _add_running_work(self, node_id: str, use: WorkerUse) -> None:
+        """Add a holder, with one lease of all that it uses."""
+        lease_id, amounts = self.state.last_lease + 1, dict(use.allocation.amounts)
+        holder = events.WorkObserved(
             id=f"holder/{lease_id}",
-            name=self._title_of(use.worker),
+            title=self._title_of(use.worker),
             job_id=JOB,
-            lease_ask=Ask(shape, shape, use.bundle),
-            environment="",
-            wanted=1,
+            amounts=amounts,
+            bundle=bundle_ref(use.bundle),
         )
         granted = events.LeaseGranted(
             id=lease_id,
@@ -255,8 +248,11 @@ class RayModel:
             devices=device_shares(use.allocation),
             bundle=bundle_ref(use.bundle),
         )
+        self.turn.emit(Event(work_observed=holder))
         self.turn.emit(Event(lease_granted=granted))
-        return holder
+        if use.worker is None and self.nodes[node_id].id in self.reading.workers:
+            free = FreeResources(amounts, {}, self.state.nodes.live[node_id].room.labels)
+            self.unclaimed.append(Unclaimed(node_id, use.bundle, free, holder.id))
 
     def _title_of(self, worker: ray.Worker | None) -> str:
         if worker and (actor := self.reading.actors.get(worker.actor_id)):
@@ -270,13 +266,14 @@ class RayModel:
         scaling, state = self.reading.status.scaling, self.state
         for instance in scaling.starting:
             if self._is_in_file(instance.node_type) and instance.id not in state.instances.live:
-                self._launch(instance.id, instance)
-                state.instances.live[instance.id].cause = provider_says(instance.details)
+                self._launch(instance.id, instance.node_type)
+                delayed = events.Ended(id=instance.id, cause=provider_says(instance.details))
+                self.turn.emit(Event(instance_delayed=delayed))
         asked = (launch for launch in scaling.launches for _ in range(launch.count))
         for number, launch in zip(range(1, _MAX_LAUNCHES), asked, strict=False):
             if self._is_in_file(launch.node_type):
-                id = self._launch(f"{launch.node_type} (launch {number})", launch)
-                state.instances.live[id].launched_ms = launch.asked_s * 1000 or state.time_ms
+                id = f"{launch.node_type} (launch {number})"
+                self._launch(id, launch.node_type, launch.asked_s * 1000)
         for failure in self.failures():
             if self._is_in_file(failure.node_type):
                 backed_off = events.TypeBackedOff(

@@ -246,12 +246,14 @@ class WaitingWork:
         nodes: Counter[str] = Counter()
         if not wanted.shape.amounts:
             return nodes
-        for node_id, bundle, free, holder in self.model.unclaimed:
+        for node_id, bundle, free, holder_id in self.model.unclaimed:
             anywhere = bundle._replace(position=ANY_BUNDLE) if bundle else None
             times = min(copies(free, wanted.shape), most - nodes.total())
             if times > 0 and wanted.bundle in (bundle, anywhere):
                 nodes[self.state.nodes.live[node_id].title] += times
-                holder.name = "work that waits for a worker or its runtime_env"
+                title = "work that waits for a worker or its runtime_env"
+                renamed = events.WorkObserved(id=holder_id, title=title)
+                self.model.turn.emit(Event(work_observed=renamed))
                 for name, units in wanted.shape.amounts:
                     free.free[name] -= units * times
         return nodes

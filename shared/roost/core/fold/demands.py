@@ -18,6 +18,7 @@ from roost.core.state.demands import (
     Group,
     Job,
     LeaseDemand,
+    ObservedWork,
     functions_of,
 )
 from roost.core.state.job_limits import accounts_of
@@ -123,6 +124,24 @@ def backlog_changed(state: State, event: events.BacklogChanged) -> None:
     backlog.wanted, backlog.name, backlog.depth = event.wanted, event.name, event.depth
     backlog.functions = functions_of(event.functions)
     state.requeue(backlog)
+
+
+@applies
+def work_observed(state: State, event: events.WorkObserved) -> None:
+    if known := state.backlogs.get(event.id):
+        known.name = event.title
+        return
+    # `Shape.from_proto` would refuse a sum such as 1.8 GPUs.
+    shape = Shape(tuple(sorted(event.amounts.items())))
+    bundle = BundleKey(event.bundle.group_id, event.bundle.index) if event.bundle.group_id else None
+    state.backlogs[event.id] = ObservedWork(
+        id=event.id,
+        name=event.title,
+        job_id=event.job_id,
+        lease_ask=Ask(shape, shape, bundle),
+        environment="",
+        wanted=1,
+    )
 
 
 @applies

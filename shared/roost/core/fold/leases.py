@@ -31,7 +31,9 @@ def group_placed(state: State, event: events.GroupPlaced) -> None:
         room = FreeResources.within(allocation, node.room.labels)
         group.placed[placed.index] = Reservation(node.id, allocation, room, state.sequence)
         _charge(state, group.accounts, allocation.amounts)
-    group.state = GroupState.CREATED
+    # A GCS places all that is unplaced at once, but a group that is read from Ray may lack some.
+    is_whole = len(group.placed) == len(group.bundles)
+    group.state = GroupState.CREATED if is_whole else GroupState.RESCHEDULING
     if group.placed_ms is None:
         group.placed_ms = state.time_ms
     state.gathering.pop(group.id, None)

@@ -112,7 +112,7 @@ def node_died(state: State, event: events.Ended) -> None:
 @applies
 def instance_launched(state: State, event: events.InstanceLaunched) -> None:
     node_type = state.spec.types[event.node_type]
-    instance = Instance(event.id, node_type, event.replica_id, state.time_ms)
+    instance = Instance(event.id, node_type, event.replica_id, event.launched_ms or state.time_ms)
     state.instances.live[event.id] = instance
     _earmark(state, instance, event.earmarks)
     state.replicas.setdefault(event.replica_id, []).append(event.id)

@@ -138,6 +138,15 @@ class Backlog(LeaseDemand):
 
 
 @dataclass(slots=True, kw_only=True)
+class ObservedWork(Backlog):
+    """Running work in a Ray cluster that Roost only reads. Only its name and its lease matter."""
+
+    @property
+    def title(self) -> str:
+        return self.name
+
+
+@dataclass(slots=True, kw_only=True)
 class Actor(LeaseDemand):
     kind = DemandKind.ACTOR
 
