@@ -226,6 +226,7 @@ class RayletNode:
         return Handover(transfer, peers, home.blobs, home.objects, self._reporter, home.background)
 
     def _make_report(self) -> NodeReport:
+        """Return the node's whole state, as the GCS needs it."""
         backlogs = list(self._home.backlogs)
         report = NodeReport(
             info=self.info,

@@ -104,10 +104,10 @@ def test_what_a_node_made_outlives_it_everywhere_and_is_still_freed(join, cluste
 
 
 def test_references_that_are_passed_around_while_nodes_leave_stay_valid(join, cluster, sandbox):
-    makers, staying = [join(), join()], join()
+    producers, staying = [join(), join()], join()
     refs = []
-    for maker, other in zip(makers, reversed(makers), strict=True):
-        make = call.options(**on(maker)).remote
+    for producer, other in zip(producers, reversed(producers), strict=True):
+        make = call.options(**on(producer)).remote
         refs += roost.get(make(lambda: [roost.put(b"x" * size) for size in (1, LARGE) * 10]))
         # Each of the two also stores what the other owns.
         refs += roost.get(
@@ -115,8 +115,8 @@ def test_references_that_are_passed_around_while_nodes_leave_stay_valid(join, cl
         )
     roost.wait(refs, num_returns=len(refs), fetch_local=False)
     echo = call.options(**on(staying)).remote
-    for maker in makers:
-        maker.terminate()
+    for producer in producers:
+        producer.terminate()
     while len(alive()) > 2:
         # Only the messages on their way refer to them.
         refs = echo(list, refs)
@@ -136,13 +136,13 @@ def test_a_preempted_node_finishes_its_tasks_but_does_not_wait_for_idle_actors(j
     running = call.options(max_retries=0).remote(gated(tmp_path, "go"))
     wait_until((tmp_path / "go-begun").exists)
     leaving.terminate()
-    spare = join()
+    other_node = join()
     (tmp_path / "go").touch()
     assert leaving.wait(20) == 0
     (inner,), where = roost.get(running)
     assert (roost.get(inner), where) == (DATA, leaving.id)
     del actor, made
-    assert roost.get(roost.get_actor("kept").call.remote(node_id)) == spare.id
+    assert roost.get(roost.get_actor("kept").call.remote(node_id)) == other_node.id
     roost.kill(roost.get_actor("kept"))
 
 
@@ -159,10 +159,10 @@ def test_at_the_deadline_tasks_move_and_objects_are_kept(join, cluster, tmp_path
         drain(cluster, leaving, "--deadline=0.1", "--detach")
     else:
         leaving.terminate()
-    spare = join()
+    other_node = join()
     assert leaving.wait(20) == 0
     (tmp_path / "go1").touch()
-    assert (roost.get(retried)[1], roost.get(kept)) == (spare.id, DATA)
+    assert (roost.get(retried)[1], roost.get(kept)) == (other_node.id, DATA)
     with pytest.raises(
         exceptions.WorkerCrashedError, match=f"{leaving.id} was (drained|preempted)"
     ):

@@ -110,6 +110,7 @@ class Client:
             self._wait = None
 
     def _on_messages(self, messages: list[Message]) -> None:
+        """Handle a batch of messages in order. A fault in one handler does not stop the rest."""
         for message in messages:
             if (kind := type(message)) is p.Finished:
                 self._submitter.on_finished()

@@ -98,6 +98,7 @@ class Drivers:
             _dismiss(driver.client.link, p.Goodbye(detail))
 
     def _attach(self, link: Link, hello: p.Attach) -> None:
+        """Start a driver's job at the GCS, and welcome the driver once that has been logged."""
         me = self._home.me
         job = p.JobInfo(new_id(), hello.namespace, me, hello.options)
         client = Client(self._home, link, job)

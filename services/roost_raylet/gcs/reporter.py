@@ -72,6 +72,7 @@ class Reporter:
         self.urgent()
 
     async def run(self) -> NoReturn:
+        """Send reports for ever: soon after each change, and otherwise as a heartbeat."""
         while True:
             self._changed.clear()
             self._urgent.clear()

@@ -139,7 +139,8 @@ class ActorBackups:
                 (value,) = await load([kept])
                 left_bytes -= _BYTES_PER_OBJECT + len(value.data)
                 content = await self._blobs.content(value, left_bytes) if value.blob else b""
-                if content is None or (left_bytes := left_bytes - len(content)) < 0:
+                left_bytes -= len(content or b"")
+                if content is None or left_bytes < 0:
                     raise _NotStored(
                         "its class, arguments and uploaded files take over "
                         f"{MAX_BACKUP_BYTES // 2**20} MiB. Have its constructor load large data"
@@ -218,10 +219,8 @@ class ActorBackups:
         try:
             while True:
                 answer = (await self._waits.actor(actor_id, incarnation)).actor
-                if (
-                    answer.actor.state == ActorState.DEAD
-                    or 0 <= max_restarts <= answer.actor.restarts
-                ):
+                is_last_start = max_restarts >= 0 and answer.actor.restarts >= max_restarts
+                if is_last_start or answer.actor.state == ActorState.DEAD:
                     return
                 incarnation = answer.incarnation
         except Refused as refusal:

@@ -131,7 +131,8 @@ class ActorRoute:
         self.lose_incarnation("it was restarted")
         self.on_end_recorded(self.incarnation)
         # The answer to a kill can overtake the news that this incarnation had started.
-        self.node, self.incarnation = node if incarnation > self._last_ended else "", incarnation
+        self.node = node if incarnation > self._last_ended else ""
+        self.incarnation = incarnation
         self._send_unsent()
 
     def on_dead(self, failure: Value) -> None:
@@ -189,14 +190,12 @@ class ActorRoute:
         self.lose_incarnation(lost.detail, begun, lost.final, lost.failure)
         # The GCS sees no crash loop in an actor that answers other calls beside the one that
         # crashes it. That call soon becomes the oldest, so the loop is counted here.
-        if oldest and not oldest.task.ordered:
-            key = oldest.task.id
-            if (
-                key in begun
-                and key in self._unsent
-                and self.paused.after_crash(oldest, lost.detail)
-            ):
-                del self._unsent[key]
+        if oldest is None or oldest.task.ordered:
+            return
+        key = oldest.task.id
+        is_retried = key in begun and key in self._unsent
+        if is_retried and self.paused.after_crash(oldest, lost.detail):
+            del self._unsent[key]
 
     def lose_incarnation(
         self,
@@ -215,13 +214,14 @@ class ActorRoute:
         exhausted = []
         for key, pending in reversed(pushed.items()):
             pending.push = None
-            never_began = begun is not None and key not in begun and not pending.cancelled
-            if never_began or pending.use_retry():
+            needs_no_retry = begun is not None and key not in begun and not pending.cancelled
+            if needs_no_retry or pending.use_retry():
                 self._unsent[key] = pending
                 self._unsent.move_to_end(key, last=False)
             else:
                 exhausted.append(pending)
-        restarts = not final and not 0 <= self._max_restarts < self.incarnation
+        has_restart_left = self._max_restarts < 0 or self.incarnation <= self._max_restarts
+        restarts = has_restart_left and not final
         # One error serves all the calls of a method, of which there may be a million.
         error = functools.cache(lambda name: _lost(self.id, name, detail, restarts, failure))
         for pending in reversed(exhausted):
@@ -346,7 +346,7 @@ class ActorCalls:
         self._background.spawn(await_record())
 
     async def _follow(self, route: ActorRoute) -> None:
-        """Keep a route in step with the GCS, until its actor is dead or it has long been idle."""
+        """Keep a route in step with the GCS, until the actor dies or the route falls idle."""
         # A handle may reach this node before the GCS knows its actor. The handle's object gets its
         # value once the GCS does, so that is awaited before asking.
         created, node = await self._objects.ready(route.actor), ""
@@ -409,9 +409,9 @@ class ActorCalls:
     def _on_death(self, node: NodeRef, detail: str) -> None:
         for route in self._routes_to.pop(node, ()):
             if route.node == node:
-                route.lose_incarnation(
-                    detail, begun=() if self._peers.never_reached(node) else None
-                )
+                # With no word from the host, any call may have begun, unless none was sent.
+                begun = () if self._peers.never_reached(node) else None
+                route.lose_incarnation(detail, begun)
 
 
 def _blocks_later_calls(pending: PendingTask) -> bool:

@@ -297,10 +297,11 @@ class TaskBacklog:
                 again.append(pending)
             elif lost.final or not pending.use_retry():
                 crashed.append(pending)
-            elif lost.failure is Failure.NODE_DIED or not self.paused.after_crash(
-                pending, lost.detail
-            ):
-                again.append(pending)
+            else:
+                # A node's death is not the task's doing, so it does not count towards a crash loop.
+                may_loop = lost.failure is not Failure.NODE_DIED
+                if not (may_loop and self.paused.after_crash(pending, lost.detail)):
+                    again.append(pending)
         self._requeue(again)
         self._fail(crashed, lambda task: _crashed(task, lost))
         self._dispatch()

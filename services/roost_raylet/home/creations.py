@@ -32,7 +32,7 @@ class OwnedActor:
     def __init__(self, request: p.CreateActor, job: p.JobInfo, leader: LeaderClient) -> None:
         self.request = request
         self.job = job
-        # The objects that it needs in order to start, until it has started for the last time.
+        # The objects that it is built from. Emptied once an actor with no restarts has started.
         self.refs: tuple[ObjectId, ...] = (request.constructor, *request.inputs)
         self.created = False
         self.spec = ActorSpec.FromString(request.spec)
@@ -120,7 +120,7 @@ class Creations:
         """Follow an actor until it needs no owner. `creation` is None if it was transferred."""
         spec = actor.spec
         try:
-            if creation and not await self._is_created(actor, creation):
+            if creation and not await self._await_creation(actor, creation):
                 return
             if spec.awaits_inputs:
                 self._schedule_when_ready(actor)
@@ -137,7 +137,9 @@ class Creations:
             del self.actors[actor.request.actor]
             self._reporter.changed()
 
-    async def _is_created(self, actor: OwnedActor, creation: asyncio.Future[calls.Answer]) -> bool:
+    async def _await_creation(
+        self, actor: OwnedActor, creation: asyncio.Future[calls.Answer]
+    ) -> bool:
         """Wait for the GCS's answer, and pass it to the handles' object. True if it accepted."""
         try:
             await creation
@@ -209,6 +211,8 @@ class Creations:
         with contextlib.suppress(Refused):
             if (await wait.answer).group.state != GroupState.REMOVED:
                 value = request.value
-        value = value or await self._withdrawals.failure(job, [request.group_id])
-        removed = failed(Failure.GROUP_REMOVED, f"group {request.group_id} was removed")
-        self._objects.fulfil(request.id, value or removed)
+        if value is None:
+            value = await self._withdrawals.failure(job, [request.group_id])
+        if value is None:
+            value = failed(Failure.GROUP_REMOVED, f"group {request.group_id} was removed")
+        self._objects.fulfil(request.id, value)

@@ -83,4 +83,4 @@ class Submitter:
             self._tasks.cancel(p.Cancel(task.id, force=not task.actor, recursive=False))
         if task.actor:
             # An actor that only orphans kept alive ends with them.
-            self._tasks.release_callee(pending)
+            self._tasks.remove_callee_ref(pending)

@@ -109,7 +109,7 @@ class TaskQueue(Protocol):
         """Take a task that has all its inputs."""
 
     def remove(self, pending: PendingTask) -> None:
-        """Let go of a task that has ended without a result from its host."""
+        """Remove a task that has ended without a result from its host."""
 
     def on_done(self, done: p.Done) -> bool:
         """Take a result. Return False if it is from a grant that has stopped counting."""
@@ -235,7 +235,7 @@ class Tasks:
             callee, pending.callee = pending.callee, ""
             self._objects.remove_refs((callee, *task.refs) if callee else task.refs)
 
-    def release_callee(self, pending: PendingTask) -> None:
+    def remove_callee_ref(self, pending: PendingTask) -> None:
         """Stop a call from keeping its actor alive."""
         if callee := pending.callee:
             pending.callee = ""
@@ -406,7 +406,7 @@ class Tasks:
         self._objects.if_never_read(result_id, error, print_error)
 
     def _print_unread(self, job: p.JobInfo, error: Value) -> None:
-        """Otherwise a call whose result is dropped would fail in silence."""
+        """Send an error that nobody read to its job's driver, loading it if it is spilled."""
         if type(error) is Spilled:
             self._background.spawn(self._load_and_print(job, error))
             return

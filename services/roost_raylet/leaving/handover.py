@@ -34,7 +34,7 @@ log = structlog.get_logger()
 
 
 class Handover:
-    """Tries again and again until it is cancelled, since running work makes and lends objects."""
+    """One drain's handover. It repeats until cancelled, as running work makes more objects."""
 
     def __init__(
         self,
@@ -90,6 +90,7 @@ class Handover:
             await asyncio.sleep(POLL_S)
 
     async def _keep_trying(self) -> NoReturn:
+        """Make one attempt after another, and report each change in progress."""
         reported = None
         while True:
             await self._attempt()
@@ -159,6 +160,7 @@ class Handover:
             yield node
 
     async def _list_others(self) -> list[NodeRef]:
+        """Return the worker nodes that are staying, or none if the GCS is away."""
         with contextlib.suppress(Refused, TimeoutError):
             nodes = await self._peers.list_nodes()
             return [

@@ -136,6 +136,7 @@ class OwnershipTransfer:
         return batch if batch.values or batch.actors or batch.freed or batch.ended else None
 
     async def _send(self, batch: p.TransferUpdate) -> None:
+        """Send one update, and wait for the receiver to accept it. Raises HandoverFailed."""
         self._receiver = self._peers.transfer_receiver
         if not self._receiver:
             raise HandoverFailed("the cluster has no head to take its objects")

@@ -233,7 +233,7 @@ class Blobs:
         return value
 
     async def _copy_from_any(self, sources: list[NodeRef], blob: ObjectId) -> bool:
-        """Try each source in turn. Raises _FileGone if all of them have lost the file."""
+        """Try each source in turn. Raises _FileGone if every one's file is lost or damaged."""
         missing = 0
         for source in sources:
             try:
@@ -270,7 +270,7 @@ class Blobs:
         return True
 
     def _report_copy(self, blob: ObjectId) -> str | None:
-        """Tell a blob's owner of the copy here. If there is none, drop it and return the cause."""
+        """Tell a blob's owner of the copy here. If the owner is dead, drop it and return why."""
         if death := self._peers.death_of(self._peers.owner_of(blob)):
             self._drop(blob)
         else:

@@ -285,7 +285,7 @@ class ObjectTable:
             self.remove_refs([object_id])
 
     def send(self, node: NodeRef, message: Message, refs: tuple[ObjectId, ...]) -> None:
-        """Send a message that carries references, and pin them until the receiver's count.
+        """Send a message that carries references, and pin them until the receiver has borrowed.
 
         Otherwise this node's Unborrow could reach an owner before the receiver's Borrow does, and
         the object would be freed between the two.
@@ -320,8 +320,8 @@ class ObjectTable:
     def _borrow(self, object_id: ObjectId) -> None:
         """Borrow an object whose id names another node. Fail it if no live node owns it.
 
-        If this node is the dead owner's successor, the object was not in the transfer, or it would
-        have a value.
+        If this node took over from the dead owner, a transferred object has its value by now. So
+        one that has none was not transferred, and fails too.
         """
         peers = self._peers
         owner = peers.owner_of(object_id)
@@ -373,14 +373,16 @@ class ObjectTable:
         self._reporter.changed()
 
     def _on_unborrow(self, node: NodeRef, unborrow: p.Unborrow) -> None:
-        # A node that is sorting out an owner's death may send Unborrow before it has
-        # sent Borrow here.
+        # A node that is sorting out an owner's death may send Unborrow before it has sent Borrow
+        # here.
         if unborrow.id in self._borrowed_by[node]:
             self._borrowed_by[node].remove(unborrow.id)
             self.remove_refs([unborrow.id])
             self._reporter.changed()
 
     def _on_value_requested(self, node: NodeRef, request: p.RequestValue) -> None:
+        """Send a borrower an object's value once there is one, and pin what it refers to."""
+
         def send(object_id: ObjectId, value: Value) -> None:
             if outbound := self._peers.connect(node):
                 send_ready(outbound.link, object_id, value)
@@ -411,10 +413,10 @@ class ObjectTable:
         """Borrow again what a dead node owned, and remove the references that it had here."""
         # A Borrow or Unborrow may have been lost with the owner, so no count is carried over. Each
         # node states again what it refers to.
-        creators = self._peers.creators_owned_by(node)
-        for object_id in [
-            key for producer in creators for key in self._foreign_by_creator.get(producer, ())
-        ]:
+        borrowed: list[ObjectId] = []
+        for creator in self._peers.creators_owned_by(node):
+            borrowed += self._foreign_by_creator.get(creator, ())
+        for object_id in borrowed:
             if object_id in self._entries:
                 self._borrow(object_id)
         self._background.in_slices(list(self._borrowed_by.pop(node, ())), self.remove_refs)

@@ -160,7 +160,7 @@ class JobInfo(Record):
 
     id: str
     namespace: str
-    # Where its driver is attached. Empty for a detached actor's job.
+    # The raylet that its driver is attached to. Empty for a detached actor's job.
     home: NodeRef
     options: JobOptions
 
@@ -192,10 +192,11 @@ class Task(Record):
     # Also the id of its first result.
     id: ObjectId
     name: str
-    # A serialised TaskClass. For a method, its actor's.
+    # A serialised TaskClass. A method's call has that of its actor.
     task_class: bytes
     num_returns: int
-    # Pickled, with a placeholder for each input. Empty when they are large, and the last input.
+    # The pickled arguments, with a placeholder for each input. Large ones are passed as the last
+    # input instead, and this is then empty.
     arguments: bytes
     # It starts only once these have values.
     inputs: tuple[ObjectId, ...]

@@ -161,7 +161,7 @@ async def test_a_long_spread_queue_reuses_its_leases_one_task_at_a_time(home):
     assert (home.pushed(), backlog.leases) == ([("0", 1), ("1", 1)], {})
 
 
-async def test_a_failed_environment_fails_the_queue_with_no_retry_and_spares_running_tasks(home):
+async def test_a_failed_environment_fails_the_queue_with_no_retry_and_leaves_running_tasks(home):
     running, *others = [home.admit(name, retries=3) for name in "abc"]
     backlog = home.backlog(running, *others)
     backlog.grant(1, HOST, 1)
@@ -176,12 +176,12 @@ async def test_a_stream_pauses_at_its_cap_and_the_driver_is_told(home, monkeypat
     stream = home.admit("endless", yields=p.Yields(p.Returns.STREAMING)).stream
     assert await stream.await_capacity(0) == p.WINDOW_ITEMS
     assert [stream.add(index, p.Value(b"12345")) for index in (0, 0, 1)] == [True, False, True]
-    room = asyncio.ensure_future(stream.await_capacity(2))
+    capacity = asyncio.ensure_future(stream.await_capacity(2))
     await asyncio.sleep(0)
-    assert not room.done()
+    assert not capacity.done()
     assert "endless() has too many unread items" in home.peers.send.call_args.args[1].text
     stream.read(1)
-    assert await room == 2 + p.WINDOW_ITEMS
+    assert await capacity == 2 + p.WINDOW_ITEMS
 
 
 async def later_turns():
@@ -190,7 +190,7 @@ async def later_turns():
 
 
 @pytest.mark.parametrize("waits_for", ["the actor", "an input"])
-async def test_a_long_line_of_calls_goes_out_in_order_over_several_turns(home, waits_for):
+async def test_a_long_queue_of_calls_goes_out_in_order_over_several_turns(home, waits_for):
     gate = home.admit("gate")
     first = home.admit("0", (gate.task.id,), actor=f"{ME}/actor")
     route = ActorRoute(first, home.tasks)

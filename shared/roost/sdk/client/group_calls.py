@@ -92,6 +92,9 @@ class GroupCalls:
                 self._placed_before.pop(request, None)
                 if sent.placed:
                     _remember(self._placed_before, request, None)
+            # The job may reach its limit of waiting demand while calls are on their way. Their
+            # callers have moved on, so the refusal is printed. The next such call waits, and
+            # raises.
             if not waits and isinstance(answer, p.Refusal | p.Fault):
                 problem = f"group {spec.id} was refused, and counts as removed"
                 say(f"{problem}: {answer.detail}")

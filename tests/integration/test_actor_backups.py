@@ -68,7 +68,7 @@ CREATE = f"""
 """
 
 
-def spares_of(cluster):
+def backups_of(cluster):
     async def listed():
         state_dir = StateDir(cluster.state_dir)
         store = await ClusterStore.connect(
@@ -129,7 +129,7 @@ def test_detached_actors_restart_after_a_crash_of_the_head_and_after_a_reboot(
     created = cluster.run(*python, shutil.move(source, project), cwd=project)
     assert (created.returncode, "cannot" in created.stderr) == (0, False), created.stderr
     shutil.rmtree(project)
-    assert len(spares_of(cluster)) == 2
+    assert len(backups_of(cluster)) == 2
 
     crash_head(cluster)
     with driving(cluster, namespace="n"):
@@ -145,13 +145,13 @@ def test_detached_actors_restart_after_a_crash_of_the_head_and_after_a_reboot(
         check_files_and_references()
         # The second has used its last restart.
         first = roost.get_actor("first")
-        wait_until(lambda: spares_of(cluster) == {first._actor_id.hex()})
+        wait_until(lambda: backups_of(cluster) == {first._actor_id.hex()})
         roost.kill(first)
         roost.kill(roost.get_actor("second"))
-        wait_until(lambda: not spares_of(cluster))
+        wait_until(lambda: not backups_of(cluster))
 
 
-def test_which_actors_have_a_spare_and_what_those_with_none_are_told(start_cluster, capfd):
+def test_which_actors_have_a_backup_and_what_those_with_none_are_told(start_cluster, capfd):
     cluster = start_cluster(FILE)
     there = {"num_cpus": 0, "resources": {"worker": 0.1}}
     kept = there | {"lifetime": "detached"}
@@ -170,14 +170,14 @@ def test_which_actors_have_a_spare_and_what_those_with_none_are_told(start_clust
         unmade = call.options(resources={"none": 1}).remote(int)
         named = Holder.options(name="named", max_restarts=1, **there).remote([unmade])
         roost.get([each.__ray_ready__.remote() for each in (ordinary, once, named)])
-        wait_until(lambda: spares_of(cluster) == {named._actor_id.hex()})
+        wait_until(lambda: backups_of(cluster) == {named._actor_id.hex()})
         assert "cannot start" not in capfd.readouterr().err
 
         large = call.options(**there).remote(bytes, MAX_BACKUP_BYTES)
         too_large = Holder.options(name="large", max_restarts=-1, **kept).remote(large)
         pid = roost.get(too_large.pid.remote())
         assert "uploaded files take over 64 MiB" in capfd.readouterr().err
-        assert spares_of(cluster) == {named._actor_id.hex()}
+        assert backups_of(cluster) == {named._actor_id.hex()}
         # It has not started when its home dies.
         blocker = Caller.options(num_cpus=2, resources={"worker": 0.1}).remote()
         roost.get(blocker.__ray_ready__.remote())
@@ -189,7 +189,7 @@ def test_which_actors_have_a_spare_and_what_those_with_none_are_told(start_clust
         late = roost.get_actor("late")
         assert roost.get(late.pid.remote(), timeout=30) != pid
         wait_until(lambda: "large" not in roost.util.list_named_actors())
-        wait_until(lambda: not spares_of(cluster))
+        wait_until(lambda: not backups_of(cluster))
         roost.kill(late)
         with pytest.raises(exceptions.ActorDiedError):
             roost.get(late.pid.remote())
@@ -235,11 +235,11 @@ def test_many_actors_with_one_argument_do_not_multiply_their_homes_memory(start_
         large, before_bytes = roost.put(b"x" * LARGE), peak_bytes()
         for _ in range(count):
             Waiting.remote(large)
-        wait_until(lambda: len(spares_of(cluster)) == count, interval_s=0.2)
+        wait_until(lambda: len(backups_of(cluster)) == count, interval_s=0.2)
         assert peak_bytes() - before_bytes < count * LARGE / 2
 
 
-async def test_spares_keep_within_their_budget(redis_url):
+async def test_backups_keep_within_their_budget(redis_url):
     store = await ClusterStore.connect(redis_url, "spares")
     stored, data = ActorBackupStore(store, budget_bytes=3 * LARGE // 2), os.urandom(LARGE)
     assert await stored.write("a", -1, data)
