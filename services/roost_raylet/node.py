@@ -14,7 +14,7 @@ from roost import protocol as p
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.labels import node_labels
 from roost.core.model.quantities import CPU, ONE
-from roost.core.state.nodes import NodeState
+from roost.core.model.states import NodeState
 from roost.internal.calls_pb2 import Call
 from roost.internal.notices_pb2 import NodeBatch, NodeNotice, Notice
 from roost.internal.reports_pb2 import NodeReport

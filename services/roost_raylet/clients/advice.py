@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from roost import protocol as p
 from roost.core.model.reasons import Outlook, ReasonCode
+from roost.core.model.states import DemandKind
 from roost.internal.calls_pb2 import Call, KillActor
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import ReasonNotice
@@ -104,12 +105,12 @@ class WaitAdvisor:
         if backlog:
             backlog.fail_waiting(impossible(reason))
             return True
-        if entry.kind == "actor":
+        if entry.kind == DemandKind.ACTOR:
             cause = Cause(
                 code=Cause.CAN_NEVER_RUN, reason_code=reason.reason, text=reason.explanation
             )
             call = Call(kill_actor=KillActor(id=entry.id, cause=cause))
-        elif entry.kind == "group":
+        elif entry.kind == DemandKind.GROUP:
             call = Call(remove_group=entry.id)
         else:
             return False
@@ -140,5 +141,5 @@ class WaitAdvisor:
     def _show(self, job: p.JobInfo, entry: Waiting) -> None:
         if job.home:
             name = entry.name or entry.id
-            subject = name if entry.kind == "request" else f"{entry.kind} {name}"
+            subject = name if entry.kind == DemandKind.REQUEST else f"{entry.kind} {name}"
             self._peers.send(job.home, p.ShowReason(job.id, subject, reason_of(entry)))

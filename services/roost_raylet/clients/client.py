@@ -15,7 +15,7 @@ from typing import Any
 import structlog
 
 from roost import protocol as p
-from roost.core.model.errors import Refused
+from roost.core.model.errors import RefusalCode, Refused
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import HostedLease
 from roost.protocol import Failure, Message, NodeRef, ObjectId, Value
@@ -293,7 +293,7 @@ class Client:
                 return await home.tasks.await_stream_capacity(question)
         if isinstance(question, p.WhyObject | p.WhyActor | p.WhyGroup):
             return await home.why.answer(question)
-        raise Refused("UNIMPLEMENTED", "only a raylet may ask that")
+        raise Refused(RefusalCode.UNIMPLEMENTED, "only a raylet may ask that")
 
     def _pass_on(self, number: int, call: asyncio.Future[Answer]) -> None:
         """Reply to a CallGcs with the GCS's answer."""

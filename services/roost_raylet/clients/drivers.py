@@ -13,7 +13,7 @@ import structlog
 from msgspec import msgpack
 
 from roost import protocol as p
-from roost.core.model.errors import Refused
+from roost.core.model.errors import RefusalCode, Refused
 from roost.core.model.reasons import Outlook
 from roost.internal.calls_pb2 import Call, EndJob
 from roost.internal.types_pb2 import JobSpec
@@ -137,7 +137,7 @@ class Drivers:
             await asyncio.sleep(_CHECK_REDIS_S)
             if self._home.leader.redis_trouble:
                 break
-        raise Refused("UNAVAILABLE", str(self._home.leader.outage))
+        raise Refused(RefusalCode.UNAVAILABLE, str(self._home.leader.outage))
 
     def _detach(self, job_id: str) -> None:
         """End the job of a driver whose link has closed."""

@@ -14,8 +14,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from roost import protocol as p
-from roost.core.model.errors import Refused
-from roost.core.state.demands import ActorState
+from roost.core.model.errors import RefusalCode, Refused
+from roost.core.model.states import ActorState
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import ObjectId, Value
 from roost.store.actor_backups import ALL_SPARES_BYTES, ActorBackupStore
@@ -224,5 +224,5 @@ class ActorBackups:
                     return
                 incarnation = answer.incarnation
         except Refused as refusal:
-            if refusal.code != "NOT_FOUND":
+            if refusal.code != RefusalCode.NOT_FOUND:
                 raise

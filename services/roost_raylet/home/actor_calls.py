@@ -16,7 +16,7 @@ from roost import protocol as p
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.causes import ActorFailure
 from roost.core.model.errors import Refused
-from roost.core.state.demands import ActorState
+from roost.core.model.states import ActorState
 from roost.internal.calls_pb2 import ActorAnswer, Call, KillActor
 from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import TaskClass

@@ -9,8 +9,8 @@ import asyncio
 import contextlib
 
 from roost import protocol as p
-from roost.core.model.errors import Refused
-from roost.core.state.demands import ActorState, GroupState
+from roost.core.model.errors import RefusalCode, Refused
+from roost.core.model.states import ActorState, GroupState
 from roost.internal import calls_pb2 as calls
 from roost.internal.calls_pb2 import Call
 from roost.internal.causes_pb2 import Cause
@@ -198,7 +198,7 @@ class Creations:
 
     async def _refused(self, spec: ActorSpec, job: p.JobInfo, refusal: Refused) -> Value:
         """Return the failure for the handles of an actor that the GCS would not create."""
-        if refusal.code == "ALREADY_EXISTS":
+        if refusal.code == RefusalCode.ALREADY_EXISTS:
             return failed(Failure.NAME_TAKEN, str(refusal))
         detail = f"the actor {spec.class_name} could not be created: {refusal}"
         withdrawal = await self._withdrawals.failure(job, [spec.bundle.group_id])

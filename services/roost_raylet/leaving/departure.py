@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import structlog
 
-from roost.core.state.nodes import NodeState
+from roost.core.model.states import NodeState
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import NodeNotice
 from roost.internal.reports_pb2 import NodeReport

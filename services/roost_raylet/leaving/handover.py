@@ -14,7 +14,7 @@ import structlog
 
 from roost import protocol as p
 from roost.core.model.errors import Refused
-from roost.core.state.nodes import NodeState
+from roost.core.model.states import NodeState
 from roost.protocol import NodeRef, ObjectId
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from roost import protocol as p
 from roost.core.model.errors import Refused
-from roost.core.state.nodes import NodeState
+from roost.core.model.states import NodeState
 from roost.protocol import NodeRef, ObjectId, Value, blob_files
 from roost.system.service import pauses
 from roost_raylet.background import Background

@@ -16,7 +16,7 @@ import structlog
 
 from roost import protocol as p
 from roost.core.model.errors import Refused
-from roost.core.state.nodes import NodeState
+from roost.core.model.states import NodeState
 from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2 import Frame
 from roost.protocol import Message, NodeRef, ObjectId

@@ -13,7 +13,7 @@ import structlog
 
 from roost import protocol as p
 from roost.core.model.errors import Refused
-from roost.core.state.nodes import NodeState
+from roost.core.model.states import NodeState
 from roost.internal.raylet_pb2 import CallBackRequest
 from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.rpc.channels import open_aio_channel
