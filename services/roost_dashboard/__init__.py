@@ -1,1 +1,5 @@
-"""Internal: the dashboard, a read-only page and metrics over the public API."""
+"""Internal: the dashboard, which serves a read-only page and metrics from the public gRPC API.
+
+`service` starts the server. Each request passes `request_guard`, and reaches one of the `routes`,
+which ask the GCS through `control_plane_client`. The page itself is in `static`.
+"""

@@ -1,4 +1,4 @@
-"""The dashboard's way to the control plane."""
+"""Calls the cluster's public gRPC API for the dashboard, and turns failures into HTTP errors."""
 
 import asyncio
 import contextlib
@@ -17,8 +17,8 @@ from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
 from roost_dashboard.errors import HttpError
 
 _CHECK_LEADER_S = 0.5
-_REPLACED = "the GCS leader has changed"
-_STATUS_OF = {
+_LEADER_CHANGED = "the GCS leader has changed"
+_HTTP_STATUS_OF = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
     grpc.StatusCode.FAILED_PRECONDITION: HTTPStatus.BAD_REQUEST,
     grpc.StatusCode.OUT_OF_RANGE: HTTPStatus.BAD_REQUEST,
@@ -30,18 +30,24 @@ _STATUS_OF = {
 
 
 class ControlPlaneClient:
-    """`find` says where to ask at this moment: at a head, or at the leader that Redis names."""
+    """A client of the `ControlPlane` service that follows changes of leader.
 
-    def __init__(self, find: Callable[[], Awaitable[str]], token: str) -> None:
-        self._find = find
+    `find_address` returns where to call at this moment: a head, or the leader that Redis names.
+    """
+
+    def __init__(self, find_address: Callable[[], Awaitable[str]], token: str) -> None:
+        self._find_address = find_address
         self._metadata = token_metadata(token)
         self._address = ""
         self._channel: grpc.aio.Channel | None = None
 
     async def ask(self, method: str, request: Message, timeout_s: float) -> Any:
-        """Raises `HttpError`. Cancelling it cancels the call."""
+        """Call a method by name and return its reply, or raise `HttpError`.
+
+        Cancelling this cancels the call.
+        """
         try:
-            address = await self._find()
+            address = await self._find_address()
         except ClusterError as error:
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
         calling = asyncio.create_task(self._call(address, method, request, timeout_s))
@@ -61,24 +67,27 @@ class ControlPlaneClient:
         except TimeoutError:
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(timeout_error(address))) from None
         except grpc.aio.AioRpcError as error:
-            # It may shake hands, to find out whether TLS is the cause.
+            # This runs in a thread, as it may block on a handshake to see whether TLS is at fault.
             problem = await asyncio.to_thread(to_cluster_error, error, address)
-            status = _STATUS_OF.get(error.code(), HTTPStatus.BAD_GATEWAY)
+            status = _HTTP_STATUS_OF.get(error.code(), HTTPStatus.BAD_GATEWAY)
             raise HttpError(status, str(problem)) from None
         except (asyncio.CancelledError, grpc.aio.UsageError):
             # Closing the channel to an old leader cancels its calls, but not their callers.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, _REPLACED) from None
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, _LEADER_CHANGED) from None
 
     async def _until_replaced(self, address: str) -> NoReturn:
-        """A frozen leader keeps its connections open, so only Redis shows that it has gone."""
+        """Raise `HttpError` once another GCS leads.
+
+        A frozen leader keeps its connections open, so only Redis shows that it has gone.
+        """
         while True:
             await asyncio.sleep(_CHECK_LEADER_S)
             with contextlib.suppress(ClusterError):
-                if await self._find() != address:
+                if await self._find_address() != address:
                     break
-        raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, _REPLACED)
+        raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, _LEADER_CHANGED)
 
     async def _channel_to(self, address: str) -> grpc.aio.Channel:
         if self._channel and address == self._address:

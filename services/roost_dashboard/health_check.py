@@ -1,7 +1,8 @@
-"""A container's health check, for a dashboard.
+"""`python -m roost_dashboard.health_check PORT`: the health check of a dashboard's container.
 
-An engine's own HTTP probe takes a refusal for a failure, and every route refuses a stranger. This
-one passes while the cluster is away, as the page is then there to say so.
+A container engine's own HTTP probe counts a 401 as a failure, and every route answers 401 to a
+request with no key. So this check expects the 401. It passes while the cluster is away, as the page
+must then stay up to say so.
 """
 
 import ssl
@@ -26,7 +27,8 @@ def _connection(port: int) -> HTTPConnection:
 def main() -> None:
     if len(sys.argv) != 2 or not sys.argv[1].isdecimal():
         sys.exit("usage: python -m roost_dashboard.health_check PORT")
-    connection = _connection(port := int(sys.argv[1]))
+    port = int(sys.argv[1])
+    connection = _connection(port)
     try:
         connection.request("HEAD", "/")
         status = connection.getresponse().status

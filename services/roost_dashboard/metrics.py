@@ -1,4 +1,4 @@
-"""What Prometheus reads at /metrics: the leader's metrics, and whether it answered."""
+"""Builds what Prometheus reads at /metrics: the GCS leader's metrics, and whether it answered."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,17 +12,20 @@ from roost.v1.control_plane_pb2 import GetMetricsResponse
 
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 # Well within the 10 s that Prometheus waits by default, and longer than a failover.
-TIMEOUT_S = 5.0
+_SCRAPE_TIMEOUT_S = 5.0
 
 log = structlog.get_logger()
 
 
 async def scrape(get_metrics: Callable[[], Awaitable[GetMetricsResponse]]) -> bytes:
-    """A cluster that does not answer gives `roost_up 0` alone: old figures would mislead."""
+    """Return the metrics as text.
+
+    If the cluster does not answer, that is `roost_up 0` alone, as old figures would mislead.
+    """
     registry = CollectorRegistry()
     up = Gauge("roost_up", "1 if the cluster's leader answered this scrape.", registry=registry)
     try:
-        async with asyncio.timeout(TIMEOUT_S):
+        async with asyncio.timeout(_SCRAPE_TIMEOUT_S):
             text = (await get_metrics()).text
     except (grpc.RpcError, ClusterError, TimeoutError) as error:
         log.debug("the cluster did not answer a scrape", cause=str(error))

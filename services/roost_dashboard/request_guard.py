@@ -1,4 +1,8 @@
-"""What every request passes before it reaches a route, and the headers on every response."""
+"""Checks each request before it reaches a route, and adds security headers to each response.
+
+A request must name a known host, come from no other site's page, carry the read-only key or the
+cluster's token, and only read. A link with the key signs a browser in with a cookie.
+"""
 
 import asyncio
 import hmac
@@ -14,13 +18,13 @@ from roost_dashboard.allowed_hosts import AllowedHosts
 from roost_dashboard.errors import HttpError
 
 MAX_OPEN_REQUESTS = 256
-_SIGNED_IN_S = 30 * 24 * 3600
-_POLICY = (
+_COOKIE_LIFETIME_S = 30 * 24 * 3600
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
-_HEADERS = {
-    "content-security-policy": _POLICY,
+_SECURITY_HEADERS = {
+    "content-security-policy": _CONTENT_SECURITY_POLICY,
     "cross-origin-opener-policy": "same-origin",
     "cross-origin-resource-policy": "same-origin",
     "x-content-type-options": "nosniff",
@@ -35,10 +39,12 @@ _HOW_TO_SIGN_IN = (
 
 
 class RequestGuard:
+    """The ASGI middleware that wraps the whole dashboard."""
+
     def __init__(self, app: ASGIApp, token: str, hosts: AllowedHosts) -> None:
         self._app, self._hosts = app, hosts
         self._token, self._key, self._cookie = token, read_only_key(token), cookie_name(token)
-        self._open = 0
+        self._open_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -47,42 +53,45 @@ class RequestGuard:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
-                MutableHeaders(scope=message).update(_HEADERS)
+                MutableHeaders(scope=message).update(_SECURITY_HEADERS)
             await send(message)
 
         request = Request(scope)
         try:
-            answer = self._admit(request)
+            responder = self._admit(request)
         except HttpError as error:
-            answer = _refusal(request, error)
-        self._open += 1
+            responder = _error_response(request, error)
+        self._open_requests += 1
         try:
-            await answer(scope, receive, send_with_headers)
+            await responder(scope, receive, send_with_headers)
         except asyncio.CancelledError:
             # Only the end of the process cancels a request, and uvicorn would log it as a crash.
             if not started:
                 stopping = HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "the dashboard is stopping")
                 await stopping.response()(scope, receive, send_with_headers)
         finally:
-            self._open -= 1
+            self._open_requests -= 1
 
     def _admit(self, request: Request) -> ASGIApp:
-        self._check_place(request)
-        reads = request.method in ("GET", "HEAD")
-        signs_in = reads and request.scope["path"] == "/" and KEY_PARAMETER in request.query_params
-        if signs_in and _same(request.query_params[KEY_PARAMETER], self._key):
+        """Return what answers the request: the application or a redirect. Raises `HttpError`."""
+        self._check_host_and_origin(request)
+        only_reads = request.method in ("GET", "HEAD")
+        signs_in = (
+            only_reads and request.scope["path"] == "/" and KEY_PARAMETER in request.query_params
+        )
+        if signs_in and _matches_any(request.query_params[KEY_PARAMETER], self._key):
             return self._sign_in(request)
         if not self._is_signed_in(request):
             problem = "this link is not for this cluster" if signs_in else "you are not signed in"
             raise HttpError(HTTPStatus.UNAUTHORIZED, f"{problem}. {_HOW_TO_SIGN_IN}")
-        if not reads:
+        if not only_reads:
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, "the dashboard only reads: use GET")
-        if self._open >= MAX_OPEN_REQUESTS:
+        if self._open_requests >= MAX_OPEN_REQUESTS:
             message = f"{MAX_OPEN_REQUESTS} requests are open, which is the limit"
             raise HttpError(HTTPStatus.TOO_MANY_REQUESTS, message)
-        return _to_bare_page(request) if signs_in else self._app
+        return _redirect_without_key(request) if signs_in else self._app
 
-    def _check_place(self, request: Request) -> None:
+    def _check_host_and_origin(self, request: Request) -> None:
         host = request.headers.get("host", "")
         if not self._hosts.accepts_host(host):
             raise HttpError(
@@ -100,18 +109,19 @@ class RequestGuard:
 
     def _is_signed_in(self, request: Request) -> bool:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and _same(bearer.strip(), self._key, self._token):
+        if scheme.lower() == "bearer" and _matches_any(bearer.strip(), self._key, self._token):
             return True
-        return _same(request.cookies.get(self._cookie, ""), self._key)
+        return _matches_any(request.cookies.get(self._cookie, ""), self._key)
 
     def _sign_in(self, request: Request) -> Response:
-        response = _to_bare_page(request)
+        response = _redirect_without_key(request)
         schemes = request.scope["scheme"], request.headers.get("x-forwarded-proto")
-        # Strict would keep the cookie from the redirect when the link is clicked on another site.
+        # SameSite=Strict would withhold the cookie from the redirect when the link is clicked on
+        # another site.
         response.set_cookie(
             self._cookie,
             self._key,
-            max_age=_SIGNED_IN_S,
+            max_age=_COOKIE_LIFETIME_S,
             secure="https" in schemes,
             httponly=True,
             samesite="lax",
@@ -119,18 +129,22 @@ class RequestGuard:
         return response
 
 
-def _same(given: str, *secrets: str) -> bool:
+def _matches_any(given: str, *secrets: str) -> bool:
+    """True if `given` is one of the secrets. Each comparison takes constant time."""
     return any(hmac.compare_digest(given.encode(), secret.encode()) for secret in secrets)
 
 
-def _to_bare_page(request: Request) -> Response:
-    """Takes the key out of the address bar. It is relative, as a proxy may add to the path."""
+def _redirect_without_key(request: Request) -> Response:
+    """Return a redirect that takes the key out of the browser's address bar.
+
+    Its target is relative, as a proxy may add to the path.
+    """
     query = request.url.remove_query_params(KEY_PARAMETER).query
     return RedirectResponse(f"./?{query}" if query else "./", HTTPStatus.SEE_OTHER)
 
 
-def _refusal(request: Request, error: HttpError) -> Response:
-    """A person who opens the page gets a sentence, and not JSON."""
+def _error_response(request: Request, error: HttpError) -> Response:
+    """Return an error as JSON, or as a sentence if a person opened the URL in a browser."""
     response = error.response()
     if "text/html" not in request.headers.get("accept", ""):
         return response

@@ -1,4 +1,7 @@
-"""The page's files, the JSON that it reads, and /metrics. Only /metrics is public."""
+"""Defines the dashboard's routes: the page's files, the JSON that the page reads, and /metrics.
+
+Of these, only /metrics is an interface that users may rely on. Every route needs the key.
+"""
 
 import asyncio
 import json
@@ -35,12 +38,12 @@ _PAST_TIMEOUT_S = 900.0
 _CHECK_CLUSTER_S = 2.0
 _GZIP_LEVEL = 3
 _JSON = "application/json"
-_MOST_MS = 2**63 - 1
-_MOST_COUNT = 2**32 - 1
+_MAX_TIME_MS = 2**63 - 1
+_MAX_COUNT = 2**32 - 1
 
 
 def application(cluster: ControlPlaneClient) -> Starlette:
-    answers, files = _Answers(cluster), StaticFiles(directory=STATIC)
+    endpoints, files = _Endpoints(cluster), StaticFiles(directory=STATIC)
 
     async def page(request: Request) -> Response:
         return await files.get_response("index.html", request.scope)
@@ -49,47 +52,49 @@ def application(cluster: ControlPlaneClient) -> Starlette:
         routes=[
             Route("/", page),
             Mount("/static", files),
-            Route("/api/status", answers.status),
-            Route("/api/history", answers.history),
-            Route("/api/timeline", answers.timeline),
-            Route("/metrics", answers.metrics),
+            Route("/api/status", endpoints.status),
+            Route("/api/history", endpoints.history),
+            Route("/api/timeline", endpoints.timeline),
+            Route("/metrics", endpoints.metrics),
         ],
         middleware=[Middleware(GZipMiddleware, compresslevel=_GZIP_LEVEL)],
-        exception_handlers=dict.fromkeys((HttpError, HTTPException, Exception), _failed),
+        exception_handlers=dict.fromkeys((HttpError, HTTPException, Exception), _error_response),
     )
     app.router.redirect_slashes = False
     return app
 
 
-class _Answers:
+class _Endpoints:
+    """The routes that ask the cluster. Answers about the present are shared among viewers."""
+
     def __init__(self, cluster: ControlPlaneClient) -> None:
         self._cluster = cluster
         self._status, self._metrics = SharedCache(self._ask_status), SharedCache(self._ask_metrics)
         self._open_questions = 0
 
     async def status(self, request: Request) -> Response:
-        if at := _Query(request, "at").time("at"):
-            return await self._past(request, "GetStatus", api.GetStatusRequest(at=at))
+        if at := _QueryParameters(request, "at").time("at"):
+            return await self._ask_about_past(request, "GetStatus", api.GetStatusRequest(at=at))
         return Response(await self._status.get(), media_type=_JSON)
 
     async def history(self, request: Request) -> Response:
-        query = _Query(request, "id", "since", "until", "limit")
+        query = _QueryParameters(request, "id", "since", "until", "limit")
         question = api.GetHistoryRequest(
             id=request.query_params.get("id", ""),
             since=query.time("since"),
             until=query.time("until"),
             limit=query.count("limit"),
         )
-        return await self._past(request, "GetHistory", question)
+        return await self._ask_about_past(request, "GetHistory", question)
 
     async def timeline(self, request: Request) -> Response:
-        query = _Query(request, "since", "until", "max_points")
+        query = _QueryParameters(request, "since", "until", "max_points")
         question = api.GetTimelineRequest(
             since=query.time("since"),
             until=query.time("until"),
             max_points=query.count("max_points"),
         )
-        return await self._past(request, "GetTimeline", question)
+        return await self._ask_about_past(request, "GetTimeline", question)
 
     async def metrics(self, request: Request) -> Response:
         return Response(await scrape(self._metrics.get), media_type=CONTENT_TYPE)
@@ -102,10 +107,14 @@ class _Answers:
 
     async def _ask(self, method: str, question: Message, timeout_s: float) -> bytes:
         reply = await self._cluster.ask(method, question, timeout_s)
-        return await asyncio.to_thread(_encoded, reply)
+        return await asyncio.to_thread(_json_bytes, reply)
 
-    async def _past(self, request: Request, method: str, question: Message) -> Response:
-        """It ends early if the viewer leaves, as when the slider moves on, or the cluster does."""
+    async def _ask_about_past(self, request: Request, method: str, question: Message) -> Response:
+        """Answer a question that makes the GCS read its log.
+
+        The call is cancelled if the viewer leaves, as when the slider moves on, or the cluster
+        fails.
+        """
         if self._open_questions >= MAX_OPEN_QUESTIONS:
             message = f"{MAX_OPEN_QUESTIONS} questions about the past are open, which is the limit"
             raise HttpError(HTTPStatus.TOO_MANY_REQUESTS, message)
@@ -118,14 +127,17 @@ class _Answers:
         return Response(asking.result(), media_type=_JSON)
 
     async def _until_cluster_fails(self) -> NoReturn:
-        """A long answer and a frozen leader look the same, until a short question is asked."""
+        """Poll the status, and raise `HttpError` once that fails.
+
+        Without a quick call beside it, a long answer and a frozen leader look the same.
+        """
         while True:
             await asyncio.sleep(_CHECK_CLUSTER_S)
             await self._status.get()
 
 
-class _Query:
-    """A parameter that is empty counts as left out."""
+class _QueryParameters:
+    """A request's query, in which unknown names are refused and empty values ignored."""
 
     def __init__(self, request: Request, *known: str) -> None:
         self._given = request.query_params
@@ -134,22 +146,22 @@ class _Query:
             raise HttpError(HTTPStatus.BAD_REQUEST, message)
 
     def time(self, name: str) -> Time | None:
-        unix_ms = self._number(name, _MOST_MS, "milliseconds since the Unix epoch")
+        unix_ms = self._number(name, _MAX_TIME_MS, "milliseconds since the Unix epoch")
         return None if unix_ms is None else Time(unix_ms=unix_ms)
 
     def count(self, name: str) -> int:
-        return self._number(name, _MOST_COUNT, f"a count up to {_MOST_COUNT:,}") or 0
+        return self._number(name, _MAX_COUNT, f"a count up to {_MAX_COUNT:,}") or 0
 
-    def _number(self, name: str, most: int, meaning: str) -> int | None:
+    def _number(self, name: str, maximum: int, meaning: str) -> int | None:
         if not (text := self._given.get(name)):
             return None
-        if not re.fullmatch("[0-9]{1,19}", text) or int(text) > most:
+        if not re.fullmatch("[0-9]{1,19}", text) or int(text) > maximum:
             message = f"{name} is {text[:100]!r}, and must be {meaning}, as a whole number"
             raise HttpError(HTTPStatus.BAD_REQUEST, message)
         return int(text)
 
 
-def _encoded(reply: Message) -> bytes:
+def _json_bytes(reply: Message) -> bytes:
     return json.dumps(to_json(reply), separators=(",", ":")).encode()
 
 
@@ -159,7 +171,7 @@ async def _until_viewer_leaves(request: Request) -> NoReturn:
     raise HttpError(HTTPStatus.REQUEST_TIMEOUT, "the viewer has left")
 
 
-async def _failed(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = HttpError(HTTPStatus.NOT_FOUND, "the dashboard has nothing at this path")
     if not isinstance(error, HttpError):

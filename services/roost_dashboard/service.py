@@ -1,4 +1,7 @@
-"""The dashboard as a process: its port, its way to the cluster, and its entry in the status."""
+"""Runs the dashboard's process: its HTTP server, and its entry in the list of services.
+
+It finds the GCS leader through Redis if it can, and otherwise asks through the head.
+"""
 
 import contextlib
 import os
@@ -40,6 +43,7 @@ log = structlog.get_logger()
 async def serve(
     listener: socket.socket, host: str, *, address: str | None, url: str | None, allowed: list[str]
 ) -> None:
+    """Serve the dashboard on a listening socket until cancelled."""
     state_dir, tls, port = StateDir.current(), _own_tls(), listener.getsockname()[1]
     if url:
         url = checked_url(url)
@@ -47,17 +51,17 @@ async def serve(
     else:
         url = web_url(host, port, tls is not None)
         hosts = AllowedHosts(host, allowed)
-    way = _way_to_cluster(state_dir, address)
+    target = _store_or_address(state_dir, address)
     token = state_dir.require(TOKEN)
 
-    async def find() -> str:
-        return await leader_address(way) if isinstance(way, ClusterStore) else way
+    async def find_address() -> str:
+        return await leader_address(target) if isinstance(target, ClusterStore) else target
 
-    cluster = ControlPlaneClient(find, token)
+    cluster = ControlPlaneClient(find_address, token)
     jobs: list[Awaitable[object]] = []
-    server = _Server(RequestGuard(application(cluster), token, hosts), tls)
-    if isinstance(way, ClusterStore):
-        jobs.append(announce(way, ROLE, advertised_address(host, port), url=url))
+    server = _DashboardServer(RequestGuard(application(cluster), token, hosts), tls)
+    if isinstance(target, ClusterStore):
+        jobs.append(announce(target, ROLE, advertised_address(host, port), url=url))
     # Output that no terminal shows is kept as a log, where the key must not be.
     if sys.stdout.isatty():
         print(f"Dashboard: {sign_in_link(url, token)}", flush=True)
@@ -66,12 +70,16 @@ async def serve(
         await first_to_end(server.serve([listener]), *jobs)
     finally:
         await cluster.close()
-        if isinstance(way, ClusterStore):
-            await way.close()
+        if isinstance(target, ClusterStore):
+            await target.close()
 
 
-def _way_to_cluster(state_dir: StateDir, address: str | None) -> ClusterStore | str:
-    """Redis where it can, so as to outlive the head. An address may name some other cluster."""
+def _store_or_address(state_dir: StateDir, address: str | None) -> ClusterStore | str:
+    """Return how to reach the cluster: its Redis, or else its head's address.
+
+    Redis is preferred, so that the dashboard outlives the head. But an address from an option or
+    the environment may be another cluster's, so the state directory's Redis is then not used.
+    """
     if address:
         return checked_address(address)
     named_elsewhere = state_dir.get(ADDRESS) != state_dir.stored(ADDRESS)
@@ -83,7 +91,10 @@ def _way_to_cluster(state_dir: StateDir, address: str | None) -> ClusterStore | 
 
 
 def _own_tls() -> Tls | None:
-    """A laptop has only the CA: it reaches the cluster with TLS, and serves without."""
+    """Return the TLS settings to serve with, or None to serve plain HTTP.
+
+    A laptop has only the CA: it reaches the cluster with TLS, and serves without.
+    """
     tls = Tls.current()
     if tls is None or not (tls.cert or tls.key):
         return None
@@ -91,7 +102,9 @@ def _own_tls() -> Tls | None:
     return tls
 
 
-class _Server(HttpServer):
+class _DashboardServer(HttpServer):
+    """An `HttpServer` that keeps no access log and leaves signals alone."""
+
     def __init__(self, app: ASGIApp, tls: Tls | None) -> None:
         config = uvicorn.Config(
             app,
@@ -110,5 +123,5 @@ class _Server(HttpServer):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They are `run_service`'s."""
+        """Install no signal handlers, as `run_service` has its own."""
         yield

@@ -145,7 +145,7 @@ def test_an_actor_is_found_by_name_and_its_story_leads_to_its_node(page):
 def test_a_story_opens_by_name_and_the_back_button_leaves_it(cluster, open_tab):
     page = open_tab(cluster, "#story=patient").page
     expect(story(page).get_by_role("heading").first).to_have_text("job patient")
-    expect(story(page).locator(".cause")).to_contain_text("BUSY")
+    expect(story(page).locator(".reason-card")).to_contain_text("BUSY")
     page.keyboard.press("Escape")
     page.locator("#groups").get_by_role("link", name="ring").click()
     expect(story(page).get_by_role("heading").first).to_have_text("group ring")
@@ -165,7 +165,9 @@ def test_a_running_job_shows_what_of_its_work_waits(cluster, tab, page):
     row = page.locator("#work tr", has_text=HOSTILE)
     expect(row).to_contain_text("DEADLOCK")
     row.get_by_role("link").first.click()
-    expect(story(page).locator(".cause")).to_contain_text(["3 tasks fitFixUndo", "3 tasks load"])
+    expect(story(page).locator(".reason-card")).to_contain_text(
+        ["3 tasks fitFixUndo", "3 tasks load"]
+    )
     expect(story(page).locator(".facts")).to_contain_text("sh -c 'echo hi'")
 
 
@@ -187,7 +189,9 @@ def test_entries_that_share_an_id_keep_their_names_and_their_cards(cluster, tab,
     tab.expects_failed_requests = True
     cards.last.get_by_role("link").click()
     expect(story(page).locator("h2")).to_have_text("task load, fit")
-    expect(story(page).locator(".cause")).to_contain_text(["task load", "task fit", "task fit"])
+    expect(story(page).locator(".reason-card")).to_contain_text(
+        ["task load", "task fit", "task fit"]
+    )
 
 
 def test_of_many_resources_the_full_one_is_shown_by_its_name(cluster, tab, page):

@@ -1,8 +1,10 @@
-// Keeps the answer to one question up to date, with at most one request in flight.
+// Polls the dashboard's JSON routes. A `Feed` keeps the answer from one URL up to date, with at
+// most one request in flight.
 
 // A question about the past may read the whole log.
-const GIVE_UP_MS = 15 * 60_000;
-// How long a request may go on once nobody wants its answer. This paces a dragged slider.
+const REQUEST_TIMEOUT_MS = 15 * 60_000;
+// How long a request may go on once nobody wants its answer. The next one waits for it, which
+// limits how often a dragged slider asks.
 const ABANDON_AFTER_MS = 1_000;
 const RETRY_MS = 2_000;
 // A slow answer is asked for less often, so that a large cluster is not kept busy.
@@ -13,7 +15,7 @@ export const SIGNED_OUT = "signed out";
 export const UNREACHABLE = "unreachable";
 export const REFUSED = "refused";
 
-const LATE = { failure: { kind: UNREACHABLE, message: "An answer is overdue." } };
+const OVERDUE = { failure: { kind: UNREACHABLE, message: "An answer is overdue." } };
 const NO_SERVICE = {
   failure: {
     kind: UNREACHABLE,
@@ -21,15 +23,16 @@ const NO_SERVICE = {
   },
 };
 
+/** The latest answer or failure from one URL. It calls `onChange` when either arrives. */
 export class Feed {
-  /** The last answer. While `loading`, it is to the question before. */
+  /** The last answer. While `loading`, it is the answer from the previous URL. */
   data = null;
   /** `{kind, message}` if the last try failed. Any `data` is then stale. */
   failure = null;
 
   #url = null;
   #answeredUrl = null;
-  #pace = {};
+  #polling = {};
   #inFlight = null;
   #timer = null;
   #onChange;
@@ -44,13 +47,13 @@ export class Feed {
   }
 
   /**
-   * A null `url` stops the feed. With no `pace.everyMs`, one answer is enough. A request that takes
-   * `pace.overdueMs` counts as failed until it is answered.
+   * Switches the feed to `url`, or stops it if that is null. With no `polling.everyMs`, it asks
+   * once. A request that takes `polling.overdueMs` counts as failed until it is answered.
    */
-  follow(url, pace) {
+  follow(url, polling) {
     if (url === this.#url) return;
     this.#url = url;
-    this.#pace = pace;
+    this.#polling = polling;
     this.#inFlight?.endWithin(ABANDON_AFTER_MS);
     if (url === null) this.forget();
     this.#poll();
@@ -65,27 +68,31 @@ export class Feed {
     if (this.#inFlight || this.#url === null || document.hidden) return;
     const url = this.#url;
     const startedMs = performance.now();
-    const { overdueMs } = this.#pace;
-    const overdue = overdueMs && setTimeout(() => url === this.#url && this.#take(LATE), overdueMs);
-    const request = (this.#inFlight = new Deadline(overdueMs ? 10 * overdueMs : GIVE_UP_MS));
+    const { overdueMs } = this.#polling;
+    const reportOverdue = () => {
+      if (url === this.#url) this.#setAnswer(OVERDUE);
+    };
+    const overdue = overdueMs ? setTimeout(reportOverdue, overdueMs) : null;
+    const request = new Deadline(overdueMs ? 10 * overdueMs : REQUEST_TIMEOUT_MS);
+    this.#inFlight = request;
     const answer = await get(url, request.signal);
     this.#inFlight = null;
     request.clear();
     clearTimeout(overdue);
-    // The question changed on the way, so this answer is never shown.
+    // The URL changed or the request timed out, so this answer is never shown.
     if (url !== this.#url || request.signal.aborted) return this.#poll();
     const pauseMs = answer.failure ? RETRY_MS : this.#pauseMs(performance.now() - startedMs);
     if (pauseMs !== null) this.#timer = setTimeout(() => this.#poll(), pauseMs);
-    this.#take(answer);
+    this.#setAnswer(answer);
   }
 
   #pauseMs(tookMs) {
-    const { everyMs } = this.#pace;
+    const { everyMs } = this.#polling;
     const restMs = Math.min(tookMs * PAUSE_PER_ANSWER_TIME, MAX_PAUSE_MS);
     return everyMs ? Math.max(everyMs, restMs) : null;
   }
 
-  #take({ data = null, failure = null }) {
+  #setAnswer({ data = null, failure = null }) {
     if (data || this.loading) this.data = data;
     this.failure = failure;
     this.#answeredUrl = this.#url;
@@ -93,7 +100,7 @@ export class Feed {
   }
 }
 
-/** Aborts its signal at the earliest time that it was given. */
+/** An `AbortController` that aborts at the earliest of the times that it was given. */
 class Deadline extends AbortController {
   #timers = [];
 

@@ -1,4 +1,4 @@
-// Numbers, amounts and times, in the words that `roost status` uses.
+// Formats numbers, amounts of resources and times, in the same way as `roost status`.
 
 const BYTE_RESOURCES = ["memory", "object_store_memory"];
 const BYTE_UNITS = [[2 ** 40, "Ti"], [2 ** 30, "Gi"], [2 ** 20, "Mi"], [2 ** 10, "Ki"]];
@@ -18,21 +18,26 @@ export const price = (dollars) => (dollars < 0.1 ? SMALL_DOLLARS : DOLLARS).form
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const isBytes = (resource) => BYTE_RESOURCES.includes(resource);
 
-/** A resource may be called `constructor`, which every object has. */
+/**
+ * Returns a map's own value, or 0. A resource may be called `constructor`, which every object has.
+ */
 export const amountIn = (map, name) => (Object.hasOwn(map, name) ? map[name] : 0);
 
 export function amount(resource, value) {
   const unit = isBytes(resource) && BYTE_UNITS.find(([size]) => value >= size);
-  return unit ? `${number(Math.round((value / unit[0]) * 10) / 10)}${unit[1]}` : number(value);
+  if (!unit) return number(value);
+  const [size, suffix] = unit;
+  return `${number(Math.round((value / size) * 10) / 10)}${suffix}`;
 }
 
-/** As in "12 / 32Gi". */
+/** Returns how much of a resource is used, as in "12 / 32Gi". */
 export function fraction(resource, used, total) {
   const [part, whole] = [amount(resource, used), amount(resource, total)];
   const unit = whole.match(/\D*$/)[0];
   return `${unit && part.endsWith(unit) ? part.slice(0, -unit.length) : part} / ${whole}`;
 }
 
+/** Returns the distinct names: CPU, GPU and memory first, and then the rest alphabetically. */
 export function inOrder(resources) {
   const rank = (name) => [...FIRST_RESOURCES, name].indexOf(name);
   return [...new Set(resources)].sort((a, b) => rank(a) - rank(b) || a.localeCompare(b));
@@ -44,7 +49,7 @@ export function eachAmount(resources) {
 
 export const amounts = (resources) => eachAmount(resources).join(", ");
 
-/** As it would be typed into a shell. */
+/** Returns a command as it would be typed into a shell. */
 export function commandLine(words) {
   const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
   return words.map((word) => (PLAIN_WORD.test(word) ? word : quoted(word))).join(" ");
@@ -61,13 +66,13 @@ export function duration(seconds) {
   return `${Math.floor(seconds / size)} ${unit}`;
 }
 
-/** As in 2026-03-01T23:10:05, in the reader's zone. */
+/** Returns a time in the viewer's zone, as in 2026-03-01T23:10:05. */
 export function localTime(timeMs) {
   const offsetMs = new Date(timeMs).getTimezoneOffset() * 60_000;
   return new Date(timeMs - offsetMs).toISOString().replace(/\.\d+Z$/, "");
 }
 
-/** With the date, unless that is today. */
+/** Returns the time of day, with the date unless that is today. */
 export function clock(timeMs) {
   const [day, time] = localTime(timeMs).split("T");
   return localTime(Date.now()).startsWith(day) ? time : `${day} ${time}`;

@@ -1,25 +1,29 @@
-// A resource as a bar, with a part for each holder.
+// Draws the use of a resource as a bar, with a coloured part for each holder.
 
 import { colourClass, holderKey } from "../colours.js";
 import { el, printable } from "../dom.js";
 import { amount, amountIn, fraction, inOrder } from "../format.js";
 import { groupBy, sum } from "../lists.js";
-import { go } from "../place.js";
+import { go } from "../selection.js";
 import { few } from "./parts.js";
 
 const MAX_PARTS = 10;
-// A smaller part could not be told from its neighbours.
-const LEAST_SHARE = 0.005;
+// A smaller part could not be told from alike neighbours.
+const MIN_SHARE = 0.005;
 const MAX_DEVICES = 16;
 const DEVICES_PER_LINE = 4;
-// Less than the smallest amount, and more than the error of a sum.
-const NOTHING = 0.00005;
+// Anything smaller counts as zero. It is under the smallest amount, and over a sum's rounding
+// error.
+const EPSILON = 0.00005;
 
 const percent = (part, whole) => `${(100 * part) / whole}%`;
 
 export const swatch = (key) => el("span.swatch.fill", { class: colourClass(key) });
 
-/** What `nodes` offer. The first `most` are the fullest, as work may be waiting for those. */
+/**
+ * Returns the resources that `nodes` offer. The first `most` are the fullest, as work may be
+ * waiting for those.
+ */
 export function resourcesOf(nodes, most) {
   const all = inOrder(nodes.flatMap((node) => Object.keys(node.total)));
   const fullness = new Map(all.map((resource) => {
@@ -30,7 +34,7 @@ export function resourcesOf(nodes, most) {
   return [...inOrder(all.slice(0, most)), ...all.slice(most)];
 }
 
-/** One bar for the sum over `nodes`. */
+/** Returns a row with one bar for a resource, summed over `nodes`. */
 export function resourceRow(resource, nodes) {
   const holders = nodes.flatMap((node) => node.holders);
   const use = useOf(resource, nodes);
@@ -38,7 +42,7 @@ export function resourceRow(resource, nodes) {
   return row(resource, use, bar(resource, use, parts(holders, held)));
 }
 
-/** One bar for each of a node's devices. */
+/** Returns a row with one bar for each of a node's devices. */
 export function devicesRow(resource, node) {
   const devices = node.devices.filter((device) => device.resource === resource);
   const one = ({ index, total, available }) => {
@@ -71,22 +75,30 @@ function row(resource, { used, total }, bars) {
   );
 }
 
-/** The largest holders, in the order of their names so that none jumps about. */
+/**
+ * Returns the largest holders' parts of a bar, in the order of their names so that none jumps
+ * about.
+ */
 function parts(holders, held) {
   const unused = (holder) =>
     holder.kind === "group" ? Math.max(held(holder) - sum(holder.members, held), 0) : 0;
   return [...groupBy(holders.filter(held), holderKey)]
-    .map(([key, its]) => ({ key, id: its[0].id, size: sum(its, held), idle: sum(its, unused) }))
+    .map(([key, alike]) => ({
+      key,
+      id: alike[0].id,
+      size: sum(alike, held),
+      idle: sum(alike, unused),
+    }))
     .sort((a, b) => b.size - a.size)
     .slice(0, MAX_PARTS)
     .sort((a, b) => a.key.localeCompare(b.key));
 }
 
 function bar(resource, { used, total }, largest, label = resource) {
-  const named = largest.filter((part) => part.size >= total * LEAST_SHARE);
+  const named = largest.filter((part) => part.size >= total * MIN_SHARE);
   const rest = used - sum(named, (part) => part.size);
-  const all = rest > NOTHING ? [...named, { key: "others", size: rest, idle: 0 }] : named;
-  const unused = (idle) => (idle > NOTHING ? ` (${amount(resource, idle)} unused)` : "");
+  const all = rest > EPSILON ? [...named, { key: "others", size: rest, idle: 0 }] : named;
+  const unused = (idle) => (idle > EPSILON ? ` (${amount(resource, idle)} unused)` : "");
   const words = ({ key, size, idle }) => `${key}: ${amount(resource, size)}${unused(idle)}`;
   const part = (each) =>
     el("span.part.fill", {

@@ -1,11 +1,11 @@
-// Demand, capacity and price over time.
+// Draws the section "Over time": charts of waiting work, demand and capacity, nodes and price.
 
 import { Component, el } from "../dom.js";
 import { amount, amountIn, inOrder, isBytes, number, price } from "../format.js";
 import { OUTLOOKS } from "../outlooks.js";
-import { go, place } from "../place.js";
+import { go, selection } from "../selection.js";
 import { sentence } from "./notices.js";
-import { placeLink, section } from "./parts.js";
+import { section, selectionLink } from "./parts.js";
 import { Plot } from "./plot.js";
 
 const SPANS = [
@@ -50,14 +50,15 @@ function resourceChart(resource) {
   };
 }
 
+/** The section of charts. Its state is the resource that the viewer has chosen. */
 export class Charts extends Component {
   state = { resource: null };
 
   render({ timeline: { data, failure } }) {
     const onSpan = (value) => go({ spanMs: Number(value) || null });
     const tools = el("div.tools", null,
-      placeLink({ story: "" }, null, "The cluster's story"),
-      select("Span", SPANS, place.spanMs ?? "", onSpan),
+      selectionLink({ story: "" }, null, "The cluster's story"),
+      select("Span", SPANS, selection.spanMs ?? "", onSpan),
     );
     const summary = failure ? `Stale. ${sentence(failure.message)}` : "Click to replay a moment";
     return section({ id: "charts", title: "Over time", summary, tools }, data && this.charts(data));
@@ -75,7 +76,7 @@ export class Charts extends Component {
     const chart = (title, spec, key, tool) =>
       el("figure.card.chart", null,
         el("figcaption", null, el("h3", null, title), tool),
-        el(Plot, { key, title, spec, timeline, atMs: place.atMs }),
+        el(Plot, { key, title, spec, timeline, atMs: selection.atMs }),
       );
     return el("div.charts", null,
       chart("Waiting work", WAITING),
@@ -88,7 +89,7 @@ export class Charts extends Component {
 
 function select(label, options, value, onChoice) {
   const props = { "aria-label": label, onChange: (event) => onChoice(event.target.value) };
-  const option = ([text, its]) =>
-    el("option", { key: its, value: its, selected: its === value }, text);
+  const option = ([text, optionValue]) =>
+    el("option", { key: optionValue, value: optionValue, selected: optionValue === value }, text);
   return el("select", props, options.map(option));
 }

@@ -1,4 +1,4 @@
-// Placement groups, and where their bundles sit.
+// Draws the section that lists placement groups, and the nodes that their bundles are on.
 
 import { el } from "../dom.js";
 import { amounts, labels, number } from "../format.js";
@@ -7,24 +7,26 @@ import { Listing } from "./listing.js";
 import { empty, few, nodeLink, nodeName, stateBadge, storyLink, table } from "./parts.js";
 
 const GROUPS_PER_PAGE = 8;
-const PLACES_SHOWN = 8;
+const PLACEMENTS_SHOWN = 8;
 
 export function Groups({ status, nodes }) {
   const names = ({ node_id: id }) => (nodes.has(id) ? [id, nodeName(nodes.get(id))] : []);
-  const hosts = (group) => group.bundles.flatMap(names);
+  const nodeTerms = (group) => group.bundles.flatMap(names);
   const row = (group) => ({
     key: group.id,
     cells: [
       storyLink(group.id, group.name),
       stateBadge(group.state),
       el("code", null, group.strategy),
-      el("div.bundles", null, few(bundlePlaces(group, nodes), PLACES_SHOWN, (each) => each)),
+      el("div.bundles", null,
+        few(bundlePlacements(group, nodes), PLACEMENTS_SHOWN, (each) => each),
+      ),
     ],
   });
   return el(Listing, {
     head: { id: "groups", title: "Placement groups" },
     items: byState(status.groups, ["RESCHEDULING", "PENDING", "CREATED", "REMOVED"]),
-    termsOf: (group) => [group.id, group.name, group.state, group.strategy, ...hosts(group)],
+    termsOf: (group) => [group.id, group.name, group.state, group.strategy, ...nodeTerms(group)],
     noun: "groups",
     hint: "Filter by name, state or node",
     size: GROUPS_PER_PAGE,
@@ -33,8 +35,8 @@ export function Groups({ status, nodes }) {
   });
 }
 
-/** One element for each run of equal bundles that sit together. */
-export function bundlePlaces(group, nodes) {
+/** Returns one element for each set of equal bundles that are on the same node. */
+export function bundlePlacements(group, nodes) {
   const shape = (bundle) =>
     [amounts(bundle.resources), labels(bundle.label_selector)].filter(Boolean).join("; ");
   const alike = groupBy(group.bundles, (bundle) => `${bundle.node_id} ${shape(bundle)}`);

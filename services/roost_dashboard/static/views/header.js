@@ -1,9 +1,9 @@
-// The cluster's name, and the controls that choose a moment.
+// Draws the header: the cluster's name, and the controls that choose which moment is shown.
 
 import { Component, el } from "../dom.js";
 import { clock, duration, localTime } from "../format.js";
 import { OUTLOOKS } from "../outlooks.js";
-import { go, place } from "../place.js";
+import { go, selection } from "../selection.js";
 
 const STEPS = 100;
 const KEY_STEPS = {
@@ -17,13 +17,13 @@ const KEY_STEPS = {
 
 export function Header({ status, timeline }) {
   const range = timeline.data && rangeOf(timeline.data);
-  const { atMs } = place;
+  const { atMs } = selection;
   return el("header", null,
     el("h1", null,
       el("img", { src: "static/icon.svg", alt: "Roost", width: 24, height: 24 }),
       el("span", null, status.data?.cluster_name ?? "Roost"),
     ),
-    mode(status, range),
+    modeBadge(status, range),
     range && slider(range, timeline.data),
     range && el(TimeField, { timeMs: atMs ?? range.endMs, range }),
     el("button.primary", { "aria-disabled": atMs === null, onClick: live }, "Back to live"),
@@ -37,15 +37,16 @@ function rangeOf({ points, kept_since_ms: keptSinceMs, now_ms: endMs }) {
   return { keptSinceMs, startMs, endMs };
 }
 
-/** The end of the range is the present, and so is anything later. */
+/** Selects a moment. The end of the range, or anything later, selects the live view. */
 function moveTo(timeMs, { keptSinceMs, endMs }) {
   go({ atMs: timeMs >= endMs ? null : Math.max(Math.round(timeMs), keptSinceMs) });
 }
 
-function mode({ failure, loading }, range) {
+/** Returns the badge that says whether the page is live. */
+function modeBadge({ failure, loading }, range) {
   let [tone, words] = ["good", "Live"];
-  if (place.atMs !== null) {
-    const agoS = range ? (range.endMs - place.atMs) / 1000 : -1;
+  if (selection.atMs !== null) {
+    const agoS = range ? (range.endMs - selection.atMs) / 1000 : -1;
     [tone, words] = ["replay", agoS < 0 ? "Replay" : `Replay, ${duration(agoS)} ago`];
   } else if (failure) [tone, words] = ["never", "Not live"];
   else if (loading) [tone, words] = ["", "Connecting"];
@@ -58,23 +59,25 @@ function slider(range, timeline) {
     if (!Object.hasOwn(KEY_STEPS, event.key) || event.altKey || event.metaKey) return;
     event.preventDefault();
     const stepMs = event.shiftKey ? 1000 : Math.max((endMs - startMs) / STEPS, 1000);
-    moveTo((place.atMs ?? endMs) + KEY_STEPS[event.key] * stepMs, range);
+    moveTo((selection.atMs ?? endMs) + KEY_STEPS[event.key] * stepMs, range);
   };
   return el("input.slider", {
     type: "range",
     min: 0,
     max: endMs - startMs,
-    value: (place.atMs ?? endMs) - startMs,
+    value: (selection.atMs ?? endMs) - startMs,
     style: { "--track": track(timeline, range) },
     title: "Drag to replay. The colours show when work waited.",
     "aria-label": "Time",
-    "aria-valuetext": place.atMs === null ? "Live" : clock(place.atMs),
+    "aria-valuetext": selection.atMs === null ? "Live" : clock(selection.atMs),
     onInput: (event) => moveTo(startMs + event.target.valueAsNumber, range),
     onKeyDown,
   });
 }
 
-/** A gradient with the colour of the worst outlook at each moment. */
+/**
+ * Returns the slider's background: a gradient with the colour of the worst outlook at each moment.
+ */
 function track({ points }, { startMs, endMs }) {
   const stops = ["var(--rail) 0%"];
   let before = "rail";
@@ -87,7 +90,7 @@ function track({ points }, { startMs, endMs }) {
   return `linear-gradient(to right, ${stops}, var(--${before}) 100%)`;
 }
 
-/** Follows the moment shown, except while it is being typed in. */
+/** A field to type a time in. It shows the selected moment, except while it has the focus. */
 class TimeField extends Component {
   shouldComponentUpdate() {
     return document.activeElement !== this.base;

@@ -1,4 +1,4 @@
-// The machines asked of the provider, and the launches that fail.
+// Draws the section that lists the instances asked of the provider, and the launches that fail.
 
 import { el } from "../dom.js";
 import { duration, number } from "../format.js";
@@ -12,7 +12,7 @@ const FAILURES_SHOWN = 8;
 export function Instances({ status }) {
   const instances = byState(status.instances, ["LAUNCHING", "STOPPING", "RUNNING", "ENDED"]);
   const counts = [...groupBy(instances, (instance) => instance.state)].map(
-    ([state, its]) => `${number(its.length)} ${state.toLowerCase()}`,
+    ([state, inState]) => `${number(inState.length)} ${state.toLowerCase()}`,
   );
   const failing = status.node_types.filter((type) => type.launch_error);
   const summary = [`${status.provider} provider`, ...counts].join(" · ");

@@ -1,11 +1,11 @@
-// Long lists are filtered and shown a page at a time, so the page's size has a bound.
+// Shows long lists with a filter and a page at a time, so that the document's size has a bound.
 
 import { Component, el, Fragment } from "../dom.js";
 import { number } from "../format.js";
 import { matching } from "../lists.js";
 import { empty, section } from "./parts.js";
 
-/** `show` draws one page of `items`. */
+/** A list of `items` with buttons to turn its pages. `show` draws one page of `size` items. */
 export class Pages extends Component {
   state = { page: 0 };
 
@@ -16,7 +16,9 @@ export class Pages extends Component {
     // A button that is `disabled` would drop the focus.
     const button = (label, to) => {
       const beyond = to < 0 || to > last;
-      const onClick = () => beyond || this.setState({ page: to });
+      const onClick = () => {
+        if (!beyond) this.setState({ page: to });
+      };
       const props = { onClick, "aria-disabled": beyond, "aria-label": `${label} ${noun}` };
       return el("button", props, label);
     };
@@ -33,8 +35,9 @@ export class Pages extends Component {
 }
 
 /**
- * A section with a filter over `termsOf` each item. `above(filter, setFilter)` comes before the
- * list, and `none` in its place if there are no items. A `short` list offers no filter.
+ * A section with a paged list, and a filter that searches what `termsOf` gives for each item.
+ * `above(filter, setFilter)` is drawn before the list, and `none` in its place if there are no
+ * items. A `short` list offers no filter.
  */
 export class Listing extends Component {
   state = { filter: "" };
@@ -52,7 +55,7 @@ export class Listing extends Component {
     let list = el(Pages, { key: filter, items: found, size, noun, show });
     if (!found.length) list = items.length ? empty(`No ${noun} match the filter.`) : none;
     const inUse = filter || this.base?.querySelector("input:focus");
-    const tools = ((items.length > 0 && !short) || inUse) && input;
+    const tools = inUse || (items.length > 0 && !short) ? input : null;
     return section({ ...head, tools }, el(Fragment, null, above?.(filter, setFilter)), list);
   }
 }

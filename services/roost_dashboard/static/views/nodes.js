@@ -1,4 +1,4 @@
-// The node types in sum, and then each node with what holds its resources.
+// Draws the section "Nodes": a table of node types, and a card for each node with its holders.
 
 import { assignColours, holderKey, holderName } from "../colours.js";
 import { el, Fragment } from "../dom.js";
@@ -22,13 +22,13 @@ const BY_HAND = "(by hand)";
 const typeOf = (node) => node.type || BY_HAND;
 
 export function Nodes({ status }) {
-  const living = status.nodes.filter((node) => node.state !== "DEAD");
-  const holders = assignColours(living.flatMap((node) => node.holders));
+  const liveNodes = status.nodes.filter((node) => node.state !== "DEAD");
+  const holders = assignColours(liveNodes.flatMap((node) => node.holders));
   const headLast = [...status.nodes].sort(
     (a, b) => a.head - b.head || naturally(nodeName(a), nodeName(b)),
   );
   return el(Listing, {
-    head: { id: "nodes", title: "Nodes", summary: summary(status, living) },
+    head: { id: "nodes", title: "Nodes", summary: summary(status, liveNodes) },
     items: byState(headLast, ["DRAINING", "ALIVE", "DEAD"]),
     termsOf,
     noun: "nodes",
@@ -42,21 +42,21 @@ export function Nodes({ status }) {
         const props = { key: term, onClick, "aria-pressed": picked, title: "Show only its nodes" };
         return el("button.quiet", props, ...content);
       };
-      return el(Fragment, null, types(status, living, pick), legend(holders, pick));
+      return el(Fragment, null, types(status, liveNodes, pick), legend(holders, pick));
     },
     show: (nodes) => el("div.nodes", null, nodes.map(card)),
   });
 }
 
-function summary(status, living) {
-  const { launched, byHand } = workers(living);
+function summary(status, liveNodes) {
+  const { launched, byHand } = workers(liveNodes);
   const cap = status.max_workers === NO_LIMIT ? "" : ` of at most ${number(status.max_workers)}`;
   const cost = status.price_per_hour > 0 && `${price(status.price_per_hour)} an hour`;
   const joined = byHand && `${number(byHand)} joined by hand`;
   return [counted(launched, "worker") + cap, joined, cost].filter(Boolean).join(" · ");
 }
 
-/** Caps count only those that were launched. */
+/** Counts the workers that were launched and those joined by hand. Caps count only the first. */
 function workers(nodes) {
   const all = nodes.filter((node) => !node.head);
   const launched = all.filter((node) => node.instance_id).length;
@@ -71,8 +71,8 @@ function termsOf(node) {
   return [...names, node.state, idle, labels(node.labels), amounts(node.total), ...held];
 }
 
-function types(status, living, pick) {
-  const members = groupBy(living, typeOf);
+function types(status, liveNodes, pick) {
+  const members = groupBy(liveNodes, typeOf);
   const declared = new Map(status.node_types.map((type) => [type.name, type]));
   const row = (name) => {
     const [type, nodes] = [declared.get(name), members.get(name) ?? []];
@@ -113,8 +113,9 @@ function size(type, nodes) {
 
 function legend(holders, pick) {
   if (!holders.size) return null;
-  const widest = [...holders.keys()].sort((a, b) => holders.get(b).length - holders.get(a).length);
-  const keys = [...widest.splice(0, HOLDERS_IN_LEGEND).sort(naturally), ...widest];
+  const count = (key) => holders.get(key).length;
+  const commonest = [...holders.keys()].sort((a, b) => count(b) - count(a));
+  const keys = [...commonest.splice(0, HOLDERS_IN_LEGEND).sort(naturally), ...commonest];
   return el("div.legend", { role: "group", "aria-label": "Holders" },
     el("span.dim", null, "Held by"),
     few(keys, HOLDERS_IN_LEGEND, (key) => pick(key, swatch(key), clipped(key))),
@@ -143,7 +144,7 @@ function card(node) {
   );
 }
 
-/** The node's own story lists them all. */
+/** Returns a link to one holder's story or, for several, to the node's, which lists them all. */
 function holdersLink([first, ...others], node) {
   if (!others.length) return storyLink(first.id, first.name || first.kind);
   return storyLink(node.id, `${number(others.length + 1)} × ${holderName(first) || first.kind}`);

@@ -1,4 +1,5 @@
-// What the reader must know before trusting the rest.
+// Draws the notices at the top of the page: that a request failed, or that the cluster needs
+// attention.
 
 import { el } from "../dom.js";
 import { REFUSED, SIGNED_OUT, UNREACHABLE } from "../feed.js";
@@ -20,6 +21,7 @@ export function failureNotice({ kind, message }, status) {
   );
 }
 
+/** Returns the message with a capital letter and a full stop. */
 export function sentence(message) {
   return message.charAt(0).toUpperCase() + message.slice(1) + (message.endsWith(".") ? "" : ".");
 }
@@ -28,7 +30,7 @@ export function warnings(status) {
   const roles = status.services.map((service) => service.role);
   const omitted = Object.entries(status.omitted).map(([list, count]) => `${number(count)} ${list}`);
   const lines = [
-    // The past has no services at all.
+    // A past status lists no services at all, which must not look like a missing autoscaler.
     roles.length && status.max_workers && !roles.includes("autoscaler") &&
       "No autoscaler answers, so no node will be launched or removed.",
     omitted.length && `The cluster is too large to show whole. Left out: ${omitted.join(", ")}.`,

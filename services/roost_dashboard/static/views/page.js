@@ -1,7 +1,7 @@
-// The whole page.
+// Lays out the whole page from the three feeds: the header, the sections and the open story.
 
 import { Component, el, Fragment, printable } from "../dom.js";
-import { place } from "../place.js";
+import { selection } from "../selection.js";
 import { Charts } from "./charts.js";
 import { Groups } from "./groups.js";
 import { Header } from "./header.js";
@@ -23,30 +23,31 @@ const SECTIONS = {
 
 export function Page({ status, timeline, story }) {
   const { data, failure, loading } = status;
-  const past = place.atMs !== null;
+  const past = selection.atMs !== null;
   const view = { status: data, past: past || loading || Boolean(failure) };
   document.title = printable(title(status, past));
-  const classes = { past, loading, stale: failure && data, "with-story": place.story !== null };
+  const classes = { past, loading, stale: failure && data, "with-story": selection.story !== null };
   return el("div.page", { class: Object.keys(classes).filter((name) => classes[name]).join(" ") },
     el("div.top", null,
       el(Header, { status, timeline }),
       el("div", { role: "alert" }, failure && failureNotice(failure, data)),
-      place.story !== null && el(Story, { id: place.story, story, status: data }),
+      selection.story !== null && el(Story, { id: selection.story, story, status: data }),
     ),
     el("main", { "aria-busy": loading },
       !data && !failure && empty("Asking the cluster…"),
-      data && el(Moment, { ...view, draw: present }),
+      data && el(StatusSections, { ...view, draw: aboveCharts }),
       (data || timeline.data) && el(Charts, { timeline }),
-      data && el(Moment, { ...view, draw: inventory }),
+      data && el(StatusSections, { ...view, draw: belowCharts }),
     ),
   );
 }
 
-function present(view) {
-  return el(Fragment, null, contents(), warnings(view.status), el(Waiting, view), el(Nodes, view));
+function aboveCharts(view) {
+  const { status } = view;
+  return el(Fragment, null, contents(), warnings(status), el(Waiting, view), el(Nodes, view));
 }
 
-/** Buttons, since the URL's fragment holds the reader's place. */
+/** Returns the table of contents. It has buttons and not links, as the URL's fragment is in use. */
 function contents() {
   const jump = ([id, label]) => {
     const onClick = () => {
@@ -58,12 +59,14 @@ function contents() {
   return el("nav", { "aria-label": "Sections" }, Object.entries(SECTIONS).map(jump));
 }
 
-function inventory(view) {
+function belowCharts(view) {
   return el(Fragment, null, el(Groups, view), el(Instances, view), el(Work, view));
 }
 
-/** Drawn again only for a new answer, and not for each step of a dragged slider. */
-class Moment extends Component {
+/**
+ * Sections that are drawn again only for a new status, and not at each step of a dragged slider.
+ */
+class StatusSections extends Component {
   shouldComponentUpdate({ status, past }) {
     return status !== this.props.status || past !== this.props.past;
   }
@@ -74,8 +77,8 @@ class Moment extends Component {
 }
 
 function title({ data, failure }, past) {
-  let news = data && verdict(data.waiting, false);
-  if (past) news = "Replay";
-  if (failure) news = "No answer";
-  return [news, data?.cluster_name, "Roost"].filter(Boolean).join(" · ");
+  let headline = data && verdict(data.waiting, false);
+  if (past) headline = "Replay";
+  if (failure) headline = "No answer";
+  return [headline, data?.cluster_name, "Roost"].filter(Boolean).join(" · ");
 }

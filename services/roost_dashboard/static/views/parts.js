@@ -1,8 +1,8 @@
-// The pieces that every section is made of.
+// Provides the small elements that all sections use: links, badges, tables and explanations.
 
 import { Component, el, printable } from "../dom.js";
 import { number } from "../format.js";
-import { go, linkTo, place } from "../place.js";
+import { go, linkTo, selection } from "../selection.js";
 
 const TONES = new Map([
   ...["ALIVE", "RUNNING", "CREATED", "SUCCEEDED"].map((state) => [state, "good"]),
@@ -28,8 +28,11 @@ export function section({ id, title, summary, tools }, ...content) {
   );
 }
 
-/** A link to a place on this page. With a modifier key it opens elsewhere, as any link does. */
-export function placeLink(changes, props, ...content) {
+/**
+ * Returns a link that changes the selection. With a modifier key it opens elsewhere, as any link
+ * does.
+ */
+export function selectionLink(changes, props, ...content) {
   const onClick = (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
@@ -38,17 +41,19 @@ export function placeLink(changes, props, ...content) {
   return el("a", { ...props, href: linkTo(changes), onClick }, ...content);
 }
 
-/** A name may be cut short to fit, so its tooltip has all of it. */
+/** Returns the props of a name that may be cut short to fit. Its tooltip has all of it. */
 const nameProps = (name) => ({ class: "name", title: printable(name) });
 
 export const clipped = (name) => el("span", nameProps(name), name);
 
 export function storyLink(id, name) {
   const label = name || shortId(id);
-  return placeLink({ story: id }, nameProps(label), label);
+  return selectionLink({ story: id }, nameProps(label), label);
 }
 
-/** `nodes` maps ids to nodes. One that left long ago is no longer there. */
+/**
+ * Returns a link to a node's story. `nodes` maps ids to nodes, and lacks those that left long ago.
+ */
 export function nodeLink(id, nodes) {
   return id && storyLink(id, nodes.has(id) ? nodeName(nodes.get(id)) : "");
 }
@@ -59,14 +64,14 @@ export function stateBadge(state) {
 
 export const empty = (text) => el("p.empty", null, text);
 
-/** The first `most` of `items`, and then how many more there are. */
+/** Returns the first `most` of `items` as `show` draws them, and then how many more there are. */
 export function few(items, most, show) {
   const left = items.length - most;
   const rest = left > 0 && el("span.dim", { key: "rest" }, `and ${number(left)} more`);
   return [...items.slice(0, most).map(show), rest];
 }
 
-/** Each row is `{key, cells}`. */
+/** Returns a table. Each row is `{key, cells}`. */
 export function table(headings, rows) {
   const head = el("tr", null, headings.map((heading) => el("th", { scope: "col" }, heading)));
   const cell = (content, index) => el("td", { "data-heading": headings[index] }, content);
@@ -76,18 +81,23 @@ export function table(headings, rows) {
   );
 }
 
-/** Roost's sentences put a command or a key in backticks. Several lines are a program's output. */
+/**
+ * Returns the text with what is in backticks set as code. Text of several lines is a program's
+ * output, and is left as it is.
+ */
 export function withCode(text) {
   if (text.includes("\n")) return text;
   return text.split(QUOTED).map((part, index) => (index % 2 ? el("code", null, part) : part));
 }
 
-/** Live text that holds still while some of it is selected, as the seconds in it would tick. */
+/**
+ * Text that stops updating while some of it is selected, as its ticking seconds would clear that.
+ */
 export class Prose extends Component {
   shouldComponentUpdate() {
-    const selection = getSelection();
-    const selected = !selection.isCollapsed && selection.containsNode(this.base, true);
-    return !selected || place.atMs !== null;
+    const highlight = getSelection();
+    const selected = !highlight.isCollapsed && highlight.containsNode(this.base, true);
+    return !selected || selection.atMs !== null;
   }
 
   render({ text }) {

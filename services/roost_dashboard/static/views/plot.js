@@ -1,8 +1,8 @@
-// One chart of the timeline, drawn by uPlot.
+// Draws one chart of the timeline with uPlot. A click on it selects that moment.
 
 import { Component, el } from "../dom.js";
 import { clock, localTime } from "../format.js";
-import { go } from "../place.js";
+import { go } from "../selection.js";
 import uPlot from "../vendor/uplot/uPlot.esm.js";
 
 const HEIGHT_PX = 150;
@@ -11,11 +11,11 @@ const WHOLE_STEPS = [...Array(10).keys()].flatMap((power) => [1, 2, 5].map((n) =
 const BYTE_STEPS = [...Array(60).keys()].map((power) => 2 ** power);
 const DARK = matchMedia("(prefers-color-scheme: dark)");
 
-/** A function, so that each drawing takes the theme of its time. */
+/** Returns a function that reads a CSS colour, so that each drawing uses the theme of its time. */
 const colour = (name, alpha = "") => () =>
   getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim() + alpha;
 
-/** `spec` has `lines`, each of which can `read` a point, and a way to `format` their values. */
+/** A chart. Its `spec` has `lines`, each of which can `read` a point, and a `format` for values. */
 export class Plot extends Component {
   redraw = () => this.plot.redraw(false, true);
 
@@ -46,7 +46,7 @@ export class Plot extends Component {
     return { width: this.base.clientWidth, height: HEIGHT_PX };
   }
 
-  /** The last step is drawn up to the present. */
+  /** Returns uPlot's columns. The last point is repeated, so that its step reaches the present. */
   data() {
     const { points, kept_since_ms: keptSinceMs, now_ms: nowMs } = this.props.timeline;
     const last = points.at(-1);
@@ -61,7 +61,10 @@ export class Plot extends Component {
     if (timeMs) go({ atMs: Math.min(Math.max(Math.round(timeMs), keptSinceMs), nowMs) });
   }
 
-  /** The legend gives the values under the pointer, or else those of the moment shown. */
+  /**
+   * Returns the legend's formatter, which shows the values under the pointer or at the moment
+   * shown.
+   */
   legendValue(format) {
     return (plot, value, series, index) => {
       const atMs = this.props.atMs ?? Infinity;

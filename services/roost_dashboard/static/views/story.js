@@ -1,12 +1,12 @@
-// A panel with what happened to one demand, node or instance, or to the cluster.
+// Draws the story's panel: what happened to one demand, node or instance, or to the cluster.
 
 import { Component, el } from "../dom.js";
 import { clock, counted } from "../format.js";
 import { entryKeys, waitsOf } from "../outlooks.js";
-import { go } from "../place.js";
+import { go } from "../selection.js";
 import { Pages } from "./listing.js";
 import { sentence } from "./notices.js";
-import { empty, placeLink, shortId, storyLink, whyAndFix, withCode } from "./parts.js";
+import { empty, selectionLink, shortId, storyLink, whyAndFix, withCode } from "./parts.js";
 import { idOf, subjectOf } from "./subject.js";
 import { reasonBadges } from "./waiting.js";
 
@@ -15,7 +15,9 @@ const WAITS_PER_PAGE = 3;
 const close = () => go({ story: null });
 const closeOnEscape = (event) => event.key === "Escape" && close();
 
-/** It takes the focus as it opens, and gives it back as it closes. The page stays usable. */
+/**
+ * The panel. It takes the focus as it opens and gives it back as it closes. The page stays usable.
+ */
 export class Story extends Component {
   componentDidMount() {
     this.opener = document.activeElement;
@@ -39,9 +41,11 @@ export class Story extends Component {
     const id = asked && status ? idOf(asked, status) : asked;
     const subject = id && status && subjectOf(id, status);
     const waits = subject ? waitsOf(status.waiting)(id) : [];
-    const told = story.data?.events.findLast((event) => event.subject === id);
-    const facts = [...(subject?.facts ?? []), ["Id", (subject || told) && el("code", null, id)]];
-    const title = subject ? `${subject.kind} ${subject.name || shortId(id)}` : told?.name || id;
+    const lastEvent = story.data?.events.findLast((event) => event.subject === id);
+    const isKnown = subject || lastEvent;
+    const facts = [...(subject?.facts ?? []), ["Id", isKnown && el("code", null, id)]];
+    let title = lastEvent?.name || id;
+    if (subject) title = `${subject.kind} ${subject.name || shortId(id)}`;
     const show = (shown) => [...entryKeys(shown)].map((keyed) => reason(keyed, id, subject));
     return el("aside.story", { tabIndex: -1, "aria-labelledby": "story-title" },
       el("div.story-head", null,
@@ -60,8 +64,8 @@ function reason([entry, key], id, subject) {
   const who = entry.id === id && entry.kind === subject.kind && entry.name === subject.name
     ? entry.count > 1 && el("span.dim", null, what)
     : el("span", null, `${what} `, storyLink(entry.id, entry.name));
-  return el("div.card.cause", { key, class: entry.outlook },
-    el("div.cause-head", null, reasonBadges(entry), who),
+  return el("div.card.reason-card", { key, class: entry.outlook },
+    el("div.reason-head", null, reasonBadges(entry), who),
     whyAndFix(entry),
   );
 }
@@ -77,7 +81,7 @@ function events({ data, failure, loading }) {
     seen.set(event.sequence, (seen.get(event.sequence) ?? 0) + 1);
     const moment = { title: "Show the page at this moment" };
     return el("li", { key: `${event.sequence} ${seen.get(event.sequence)}`, class: event.outlook },
-      placeLink({ atMs: event.time_ms }, moment, clock(event.time_ms)),
+      selectionLink({ atMs: event.time_ms }, moment, clock(event.time_ms)),
       el("div", null, el("p.prose", null, event.description), whyAndFix(event)),
     );
   };

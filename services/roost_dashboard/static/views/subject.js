@@ -1,10 +1,10 @@
-// What a status knows of the thing whose story is open.
+// Looks up the subject of the open story in the status, and lists the facts to show about it.
 
 import { holderKey } from "../colours.js";
 import { el } from "../dom.js";
 import { amounts, commandLine, counted, duration, labels } from "../format.js";
 import { swatch } from "./bars.js";
-import { bundlePlaces } from "./groups.js";
+import { bundlePlacements } from "./groups.js";
 import { Pages } from "./listing.js";
 import { nodeBars } from "./nodes.js";
 import { actorName, nodeLink, nodeName, stateBadge, storyLink } from "./parts.js";
@@ -12,7 +12,9 @@ import { actorName, nodeLink, nodeName, stateBadge, storyLink } from "./parts.js
 const LINES_PER_PAGE = 20;
 const MAX_RESOURCES = 50;
 
-/** The id of the one thing that has `name`. If none has, or several have, it is `name` itself. */
+/**
+ * Returns the id of the one thing that has `name`. If none has, or several have, it returns `name`.
+ */
 export function idOf(name, { nodes, jobs, actors, groups, waiting }) {
   const named = [...jobs, ...actors, ...groups, ...waiting].filter((item) => item.name === name);
   const heads = nodes.filter((node) => node.head && nodeName(node) === name);
@@ -20,7 +22,7 @@ export function idOf(name, { nodes, jobs, actors, groups, waiting }) {
   return ids.size === 1 ? [...ids][0] : name;
 }
 
-/** `{kind, name, facts}`, where facts are pairs of a label and its content; or null. */
+/** Returns `{kind, name, facts}`, or null for an unknown id. A fact is a label and its content. */
 export function subjectOf(id, status) {
   const nodes = new Map(status.nodes.map((node) => [node.id, node]));
   const find = (items) => items.find((item) => item.id === id);
@@ -29,12 +31,12 @@ export function subjectOf(id, status) {
   const holders = status.nodes.flatMap((node) => node.holders.flatMap((h) => [h, ...h.members]));
   const demands = [...status.waiting, ...holders].filter((item) => item.id === id);
   const kinds = [
-    [status.nodes, ofNode],
-    [status.instances, ofInstance],
-    [status.jobs, ofJob],
-    [status.actors, ofActor],
-    [status.groups, ofGroup],
-    [demands, ofDemand],
+    [status.nodes, describeNode],
+    [status.instances, describeInstance],
+    [status.jobs, describeJob],
+    [status.actors, describeActor],
+    [status.groups, describeGroup],
+    [demands, describeDemand],
   ];
   const [items, describe] = kinds.find(([each]) => find(each)) ?? [];
   return items ? describe(find(items), { nodes, jobLink, demands }) : null;
@@ -42,7 +44,7 @@ export function subjectOf(id, status) {
 
 const state = (item) => [stateBadge(item.state), item.detail && `: ${item.detail}`];
 
-function ofNode(node) {
+function describeNode(node) {
   const holder = (each) => [
     el("div", null, swatch(holderKey(each)), holding(each)),
     each.members.length > 0 && el("div.members", null, lines(each.members, "members", holding)),
@@ -63,7 +65,7 @@ function holding({ id, kind, name, count, resources }) {
   return [`${what} `, storyLink(id, name), el("span.dim", null, ` ${amounts(resources)}`)];
 }
 
-function ofInstance(instance, { nodes }) {
+function describeInstance(instance, { nodes }) {
   const facts = [
     ["State", state(instance)],
     ["Type", instance.type],
@@ -72,7 +74,7 @@ function ofInstance(instance, { nodes }) {
   return { kind: "instance", name: instance.id, facts };
 }
 
-function ofJob(job, { nodes }) {
+function describeJob(job, { nodes }) {
   const facts = [
     ["State", state(job)],
     ["Command", job.command.length > 0 && el("code", null, commandLine(job.command))],
@@ -82,7 +84,7 @@ function ofJob(job, { nodes }) {
   return { kind: "job", name: job.name, facts };
 }
 
-function ofActor(actor, { nodes, jobLink }) {
+function describeActor(actor, { nodes, jobLink }) {
   const facts = [
     ["State", state(actor)],
     ["Class", actor.class_name],
@@ -92,18 +94,21 @@ function ofActor(actor, { nodes, jobLink }) {
   return { kind: "actor", name: actorName(actor), facts };
 }
 
-function ofGroup(group, { nodes, jobLink }) {
+function describeGroup(group, { nodes, jobLink }) {
   const facts = [
     ["State", stateBadge(group.state)],
     ["Strategy", group.strategy],
     ["Job", jobLink(group)],
-    ["Bundles", lines(bundlePlaces(group, nodes), "places", (each) => each)],
+    ["Bundles", lines(bundlePlacements(group, nodes), "places", (each) => each)],
   ];
   return { kind: "group", name: group.name, facts };
 }
 
-/** Functions that need the same resources share an id, so it has all of their names. */
-function ofDemand(demand, { jobLink, demands }) {
+/**
+ * Describes a backlog or other demand. Functions that need the same resources share an id, so it
+ * has all of their names.
+ */
+function describeDemand(demand, { jobLink, demands }) {
   const name = [...new Set(demands.map((each) => each.name))].filter(Boolean).join(", ");
   return { kind: demand.kind, name, facts: [["Job", jobLink(demand)]] };
 }

@@ -1,41 +1,49 @@
-// What waits, why, and what would fix it.
+// Draws the first section: what work waits, why, and what would fix it.
 
 import { Component, el } from "../dom.js";
 import { clock, counted, duration, number } from "../format.js";
 import { groupBy, sum } from "../lists.js";
-import { causes, entryKeys, OUTLOOKS } from "../outlooks.js";
+import { entryKeys, groupByReason, OUTLOOKS } from "../outlooks.js";
 import { Listing, Pages } from "./listing.js";
-import { placeLink, storyLink, whyAndFix } from "./parts.js";
+import { selectionLink, storyLink, whyAndFix } from "./parts.js";
 
-const CAUSES_PER_PAGE = 6;
+const REASONS_PER_PAGE = 6;
 const NAMES_SHOWN = 3;
 const NAMES_PER_PAGE = 30;
-// For one thing, for several, and the same two in the past.
-const VERBS = {
-  never: ["can never run", "can never run", "could never run", "could never run"],
-  stuck: ["is stuck", "are stuck", "was stuck", "were stuck"],
-  queued: ["is queued", "are queued", "was queued", "were queued"],
-  coming: ["is on its way", "are on their way", "was on its way", "were on their way"],
+// Each outlook's verb, for one thing and for several.
+const PRESENT_VERBS = {
+  never: ["can never run", "can never run"],
+  stuck: ["is stuck", "are stuck"],
+  queued: ["is queued", "are queued"],
+  coming: ["is on its way", "are on their way"],
+};
+const PAST_VERBS = {
+  never: ["could never run", "could never run"],
+  stuck: ["was stuck", "were stuck"],
+  queued: ["was queued", "were queued"],
+  coming: ["was on its way", "were on their way"],
 };
 
 const total = (entries) => sum(entries, (entry) => entry.count);
 
-/** As in "1 group and 12 tasks". */
+/** Returns how many of each kind there are, as in "1 group and 12 tasks". */
 function kinds(entries) {
   const byKind = groupBy(entries, (entry) => entry.kind);
-  const parts = [...byKind].map(([kind, its]) => counted(total(its), kind));
+  const parts = [...byKind].map(([kind, ofKind]) => counted(total(ofKind), kind));
   return new Intl.ListFormat("en-GB").format(parts);
 }
 
-/** One phrase for each outlook that has work, worst first. */
+/** Returns one phrase for each outlook that has work, worst first. */
 function phrases(waiting, past) {
   const byOutlook = groupBy(waiting, (entry) => entry.outlook);
   return [...OUTLOOKS.keys()].filter((outlook) => byOutlook.has(outlook)).map((outlook) => {
     const entries = byOutlook.get(outlook);
-    return `${kinds(entries)} ${VERBS[outlook][2 * past + (total(entries) !== 1)]}`;
+    const [singular, plural] = (past ? PAST_VERBS : PRESENT_VERBS)[outlook];
+    return `${kinds(entries)} ${total(entries) === 1 ? singular : plural}`;
   });
 }
 
+/** Returns the page's headline: the phrase for the worst outlook, or that nothing waits. */
 export function verdict(waiting, past) {
   return phrases(waiting, past)[0] ?? `Nothing ${past ? "was" : "is"} waiting`;
 }
@@ -44,19 +52,21 @@ export function Waiting({ status, past }) {
   const jobs = new Map(status.jobs.map((job) => [job.id, job.name]));
   const summary = phrases(status.waiting, past).slice(1).join(" · ");
   const terms = (entry) => [entry.id, entry.kind, entry.name, jobs.get(entry.job_id)];
-  const news = verdict(status.waiting, past);
-  const title = past ? `At ${clock(status.time_ms)}, ${news.replace("Nothing", "nothing")}` : news;
+  const headline = verdict(status.waiting, past);
+  let title = headline;
+  if (past) title = `At ${clock(status.time_ms)}, ${headline.replace("Nothing", "nothing")}`;
   return el(Listing, {
     head: { id: "waiting", title, summary },
-    items: causes(status.waiting),
+    items: groupByReason(status.waiting),
     termsOf: ({ entries, entries: [{ reason, outlook, detail }] }) =>
       [reason, outlook, detail, ...entries.flatMap(terms)],
     noun: "causes",
     hint: "Filter by name, job or reason",
-    size: CAUSES_PER_PAGE,
-    short: status.waiting.length <= CAUSES_PER_PAGE,
+    size: REASONS_PER_PAGE,
+    short: status.waiting.length <= REASONS_PER_PAGE,
     none: allClear(status, past),
-    show: (shown) => el("div.causes", null, shown.map((cause) => el(Cause, { ...cause, jobs }))),
+    show: (shown) =>
+      el("div.reason-cards", null, shown.map((each) => el(ReasonCard, { ...each, jobs }))),
   });
 }
 
@@ -66,7 +76,7 @@ function allClear(status, past) {
     unused
       ? ["No work has come yet. Try ", el("code", null, "roost submit --cpu 1 -- echo hello"), "."]
       : ["To see what waited at other times, drag the slider above, or read ",
-          placeLink({ story: "" }, null, "the cluster's story"), "."],
+          selectionLink({ story: "" }, null, "the cluster's story"), "."],
   );
 }
 
@@ -77,7 +87,8 @@ export function reasonBadges({ outlook, reason }) {
   ];
 }
 
-class Cause extends Component {
+/** A card for the entries that wait for one reason. It names a few, and the rest on request. */
+class ReasonCard extends Component {
   state = { open: false };
 
   render({ entries, jobs }, { open }) {
@@ -87,8 +98,8 @@ class Cause extends Component {
     const oneJob = first.kind !== "job" && entries.every((entry) => entry.job_id === first.job_id);
     const hidden = entries.length - NAMES_SHOWN;
     const toggle = { onClick: () => this.setState({ open: !open }), "aria-expanded": open };
-    return el("article.card.cause", { class: first.outlook },
-      el("div.cause-head", null,
+    return el("article.card.reason-card", { class: first.outlook },
+      el("div.reason-head", null,
         badge,
         el("h3", null,
           el("span", null, total(entries) === 1 ? first.kind : kinds(entries)),
@@ -98,7 +109,7 @@ class Cause extends Component {
         hidden > 0 && el("button.quiet", toggle, `and ${number(hidden)} more`),
         oneJob && jobs.has(first.job_id) &&
           el("span.dim", null, "of job ", storyLink(first.job_id, jobs.get(first.job_id))),
-        el("span.cause-facts", null, reason, el("span.dim", null, `for ${duration(longestS)}`)),
+        el("span.reason-facts", null, reason, el("span.dim", null, `for ${duration(longestS)}`)),
       ),
       open && hidden > 0 && el(Pages, {
         items: entries.slice(NAMES_SHOWN),

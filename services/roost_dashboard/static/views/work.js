@@ -1,4 +1,4 @@
-// Jobs and actors, to be found by name.
+// Draws the section that lists jobs and actors, with the worst wait of each.
 
 import { el } from "../dom.js";
 import { counted } from "../format.js";
@@ -11,12 +11,12 @@ import {
 import { reasonBadges } from "./waiting.js";
 
 const ROWS_PER_PAGE = 10;
-const LIVING = ["PENDING", "RESTARTING", "STARTING", "RUNNING", "ALIVE"];
-const ENDED = ["FAILED", "DEAD", "CANCELLED", "SUCCEEDED", "ENDED"];
+const LIVE_STATES = ["PENDING", "RESTARTING", "STARTING", "RUNNING", "ALIVE"];
+const ENDED_STATES = ["FAILED", "DEAD", "CANCELLED", "SUCCEEDED", "ENDED"];
 
 export function Work({ status, nodes }) {
-  const living = (items) => items.filter((item) => LIVING.includes(item.state)).length;
-  const [jobs, actors] = [living(status.jobs), living(status.actors)];
+  const countLive = (items) => items.filter(({ state }) => LIVE_STATES.includes(state)).length;
+  const [jobs, actors] = [countLive(status.jobs), countLive(status.actors)];
   const summary = `${counted(jobs, "job")} and ${counted(actors, "actor")} have not ended`;
   const waits = waitsOf(status.waiting);
   const row = (item) => {
@@ -34,7 +34,7 @@ export function Work({ status, nodes }) {
   };
   return el(Listing, {
     head: { id: "work", title: "Jobs and actors", summary: jobs + actors > 0 && summary },
-    items: byState([...status.jobs, ...status.actors], [...LIVING, ...ENDED]),
+    items: byState([...status.jobs, ...status.actors], [...LIVE_STATES, ...ENDED_STATES]),
     termsOf: (item) => [item.id, item.name, kind(item), item.state, item.job_id],
     noun: "jobs and actors",
     hint: "Find by name, class, id or state",
