@@ -26,7 +26,7 @@ from roost.history.story import history
 from roost.history.timeline import Timeline
 from roost.internal.calls_pb2 import Refusal
 from roost.system.errors import ClusterError, Trimmed
-from roost.system.service import configure_logging
+from roost.system.log_setup import configure_logging
 from roost.v1.control_plane_pb2 import (
     ExportLogResponse,
     GetHistoryRequest,

@@ -3,22 +3,17 @@
 import asyncio
 import contextlib
 import gc
-import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
-import structlog
-from structlog.typing import EventDict, Processor
-
 from roost.core.model.errors import InvalidInput
 from roost.core.model.escapes import escaped
 from roost.system.clock import cluster_clock
 from roost.system.errors import ClusterError
+from roost.system.log_setup import configure_logging
 
-LOG_LEVEL_VARIABLE = "ROOST_LOG_LEVEL"
-_LEVELS = ("debug", "info", "warning", "error")
 # Queued tasks and the state's records are in no cycle, so frequent collections only cost time.
 # A pass over the young objects is kept short, and one over the whole heap very rare.
 _GC_THRESHOLDS = (20_000, 1, 2500)
@@ -48,53 +43,6 @@ def run_service(role: str, main: Callable[[], Coroutine[Any, Any, None]]) -> Non
     except (ClusterError, InvalidInput) as error:
         print(f"error: {escaped(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InvalidInput) else 1)
-
-
-def configure_logging(role: str) -> None:
-    """Log one line for each entry to stderr: coloured for a terminal, and JSON otherwise."""
-    level = os.environ.get(LOG_LEVEL_VARIABLE, "info").lower()
-    if level not in _LEVELS:
-        raise InvalidInput(f"{LOG_LEVEL_VARIABLE} is {level!r}; choose one of {', '.join(_LEVELS)}")
-    renderers: list[Processor]
-    if sys.stderr.isatty():
-        console = structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
-        renderers = [_escape_values, console]
-    else:
-        renderers = [structlog.processors.JSONRenderer()]
-    structlog.configure(
-        processors=[
-            structlog.contextvars.merge_contextvars,
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            # A plain traceback: one that shows local variables could show a secret.
-            structlog.processors.format_exc_info,
-            *renderers,
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: _StderrLogger(),
-        cache_logger_on_first_use=True,
-    )
-    structlog.contextvars.bind_contextvars(service=role)
-
-
-def _escape_values(_logger: object, _level: str, entry: EventDict) -> EventDict:
-    """Escape control characters, as users' names are logged and a terminal would act on them."""
-    safe = dict(entry)
-    for key, value in entry.items():
-        if isinstance(value, str):
-            safe[key] = escaped(value, keep="\n" if key == "exception" else "")
-    return safe
-
-
-class _StderrLogger:
-    """A logger that drops a line that it cannot write, so a full disk does not stop a service."""
-
-    def _write(self, line: str) -> None:
-        with contextlib.suppress(OSError):
-            sys.stderr.write(f"{line}\n")
-            sys.stderr.flush()
-
-    debug = info = warning = error = critical = exception = _write
 
 
 async def first_to_end(*jobs: Awaitable[object]) -> None:
