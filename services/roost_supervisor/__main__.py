@@ -13,7 +13,7 @@ from roost.local_cluster.supervisor_process import READY, WARNING, SupervisorOpt
 from roost.local_cluster.teardown import GRACE_S, stop_cluster
 from roost.state_dir.folder import StateDir
 from roost.system.errors import ClusterError
-from roost.system.failure_summary import ERROR
+from roost.system.failure_summary import ERROR_PREFIX
 from roost_supervisor.logs import log
 from roost_supervisor.starter import Starter, StopRequested
 from roost_supervisor.startup import ClusterStartup
@@ -38,7 +38,7 @@ def main() -> None:
     except StopRequested:
         pass
     except (ClusterError, OSError) as error:
-        starter.say(f"{ERROR}{error}")
+        starter.say(f"{ERROR_PREFIX}{error}")
         sys.exit(1)
     finally:
         _stop(state_dir, starter, supervisor)

@@ -16,7 +16,7 @@ from roost.local_cluster.supervisor_process import START_TIMEOUT_S
 from roost.local_cluster.teardown import GRACE_S
 from roost.state_dir.folder import StateDir
 from roost.system.errors import ClusterError
-from roost.system.failure_summary import last_words, tail_of
+from roost.system.failure_summary import read_log_tail, summarize_failure
 from roost_supervisor import logs
 from roost_supervisor.starter import Starter
 
@@ -165,7 +165,7 @@ class Supervisor:
 
     def _failure(self, service: SupervisedService, what: str) -> ClusterError:
         """Return an error that quotes the end of the service's log."""
-        tail = tail_of(log_files.path_of(self._state_dir, service.name)).strip()
+        tail = read_log_tail(log_files.path_of(self._state_dir, service.name)).strip()
         # A service that hangs has written no error, but its last entry says what it waits for.
-        words = last_words(tail) or tail.rpartition("\n")[2] or "it gave no reason"
+        words = summarize_failure(tail) or tail.rpartition("\n")[2] or "it gave no reason"
         return ClusterError(f"{service.name} {what}: {words}")

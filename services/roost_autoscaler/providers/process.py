@@ -16,7 +16,7 @@ from pathlib import Path
 from roost.core.autoscale.reconcile import Presence, Sighting
 from roost.core.model.spec import ClusterSpec
 from roost.internal.causes_pb2 import Cause
-from roost.system.failure_summary import last_words, tail_of
+from roost.system.failure_summary import read_log_tail, summarize_failure
 from roost.system.processes import start_time_s
 from roost_autoscaler.providers.interface import (
     LaunchRequest,
@@ -147,7 +147,7 @@ class ProcessProvider(Provider):
         elif status is not None:
             cause.exit_code = status
         if status is None or status > 0:
-            cause.text = last_words(tail_of(self._log_file(instance_id)))
+            cause.text = summarize_failure(read_log_tail(self._log_file(instance_id)))
         return Sighting(Presence.EXITED, known_cause=cause)
 
     def _live_pid(self, instance_id: str) -> int | None:

@@ -6,7 +6,7 @@ The providers belong to the autoscaler, so each operation runs one as a short-li
 import subprocess
 
 from roost.local_cluster import services
-from roost.system.failure_summary import last_words
+from roost.system.failure_summary import summarize_failure
 
 OFFLINE_OPERATION_TIMEOUT_S = 300.0
 
@@ -28,4 +28,4 @@ def run_offline_operation(environment: dict[str, str], *flags: str) -> str:
         return f"the provider had not finished after {OFFLINE_OPERATION_TIMEOUT_S:.0f} s"
     if not done.returncode:
         return ""
-    return last_words(done.stderr) or "it gave no reason"
+    return summarize_failure(done.stderr) or "it gave no reason"

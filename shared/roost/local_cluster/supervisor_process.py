@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 
 from roost.local_cluster import services
 from roost.state_dir.folder import LOOPBACK
-from roost.system.failure_summary import ERROR
+from roost.system.failure_summary import ERROR_PREFIX
 
 READY = "ready"
 WARNING = "warning: "
@@ -81,13 +81,13 @@ class SupervisorProcess:
         """Return True once the head has an address, or False if the cluster did not start."""
         line = self._read_line()
         if line != READY:
-            self.error = line.removeprefix(ERROR)
+            self.error = line.removeprefix(ERROR_PREFIX)
         return line == READY
 
     def has_exited(self) -> bool:
         if self._process.poll() is None:
             return False
-        self.error = self._read_line().removeprefix(ERROR)
+        self.error = self._read_line().removeprefix(ERROR_PREFIX)
         return True
 
     @property

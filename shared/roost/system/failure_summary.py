@@ -7,13 +7,13 @@ import os
 from itertools import takewhile
 from pathlib import Path
 
-ERROR = "error: "
+ERROR_PREFIX = "error: "
 _TAIL_BYTES = 8192
 _MAX_LINES = 3
 _MAX_CHARS = 600
 
 
-def last_words(output: str) -> str:
+def summarize_failure(output: str) -> str:
     """Return the error message, or else the last few lines, at the end of a process's output.
 
     Only lines after the last structured log entry count, as those before it may be an earlier
@@ -22,8 +22,8 @@ def last_words(output: str) -> str:
     newest_first = (line for line in reversed(output.splitlines()) if line.strip())
     lines = list(takewhile(lambda line: not _is_log_entry(line), newest_first))
     for line in lines:
-        if line.startswith(ERROR):
-            return line.removeprefix(ERROR)
+        if line.startswith(ERROR_PREFIX):
+            return line.removeprefix(ERROR_PREFIX)
     # This stops at a traceback's frames, which say less than the line after them.
     last = list(takewhile(lambda line: not line[0].isspace(), lines[:_MAX_LINES]))
     if not last:
@@ -33,10 +33,10 @@ def last_words(output: str) -> str:
 
 def _is_log_entry(line: str) -> bool:
     """True if the line is a JSON log entry, of which a tail may lack the start."""
-    return line.endswith("}") and not line.startswith(ERROR)
+    return line.endswith("}") and not line.startswith(ERROR_PREFIX)
 
 
-def tail_of(log: Path) -> str:
+def read_log_tail(log: Path) -> str:
     """Return the end of a log file, or "" if it cannot be read."""
     try:
         with log.open("rb") as file:

@@ -16,7 +16,7 @@ from zlib import crc32
 
 from roost.core.model.quantities import CPU, GPU, MEMORY, ONE
 from roost.state_dir.folder import LOOPBACK
-from roost.system.failure_summary import last_words
+from roost.system.failure_summary import summarize_failure
 from roost_autoscaler.providers.docker.settings import HOST_NETWORK, ContainerSettings
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
 from roost_autoscaler.providers.join_config import JoinConfig
@@ -159,7 +159,7 @@ def exit_message(state: dict[str, Any], last_line: str) -> str:
     # The engine can miss the kernel's notice of an out-of-memory kill.
     if status == _KILLED_STATUS:
         return f"{message} (SIGKILL): unless someone killed it, give its node type more memory"
-    if summary := last_words(state["Error"] or last_line):
+    if summary := summarize_failure(state["Error"] or last_line):
         message += f": {summary}"
     # Python exits with 1 for any error, so only its message shows that Roost is missing.
     if status == _NO_PROGRAM_STATUS or "No module named" in summary:

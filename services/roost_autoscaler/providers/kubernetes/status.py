@@ -2,7 +2,7 @@
 
 import re
 
-from roost.system.failure_summary import last_words
+from roost.system.failure_summary import summarize_failure
 from roost_autoscaler.providers.kubernetes.names import CONTAINER_ANNOTATION, Json, annotation
 
 # The fix for each reason that a container cannot start. The kubelet would retry these for ever,
@@ -116,7 +116,7 @@ def _exit_message(container: str, end: Json) -> str:
     text = f"container {container} exited with status {end.get('exitCode')}"
     if (reason := end.get("reason")) not in (None, "Error", "Completed"):
         text += f" ({reason})"
-    if summary := last_words(str(end.get("message") or "")):
+    if summary := summarize_failure(str(end.get("message") or "")):
         text += f": {summary}"
     return text
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from roost.system.failure_summary import last_words, tail_of
+from roost.system.failure_summary import read_log_tail, summarize_failure
 
 ENTRY = '{"event": "serving"}\n'
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\nKeyError: 1\n'
@@ -22,12 +22,12 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\
     ],
 )
 def test_the_last_words_are_those_after_the_last_log_entry(output, words):
-    assert last_words(output) == words
+    assert summarize_failure(output) == words
 
 
 def test_only_the_end_of_a_log_is_read_and_a_missing_one_is_empty(tmp_path):
     log = tmp_path / "node.log"
-    assert tail_of(log) == ""
+    assert read_log_tail(log) == ""
     log.write_bytes(ENTRY.encode() * 10_000 + b"error: \xff\n")
-    assert len(tail_of(log)) < 10_000
-    assert last_words(tail_of(log)) == "\ufffd"
+    assert len(read_log_tail(log)) < 10_000
+    assert summarize_failure(read_log_tail(log)) == "\ufffd"
