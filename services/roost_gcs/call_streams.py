@@ -9,8 +9,8 @@ from roost.core.model.errors import RefusalCode
 from roost.internal import calls_pb2 as calls
 from roost.internal.calls_pb2 import Answer, AnswerBatch, CallBatch, Refusal
 from roost.internal.calls_pb2_grpc import GcsServicer
-from roost.rpc.channels import BATCH_BYTES, in_batches, too_large
 from roost.rpc.leader_client import MAX_OPEN_CALLS
+from roost.rpc.message_limits import BATCH_BYTES, in_batches, size_problem
 from roost.rpc.server import Context
 from roost.store.streams import ClusterStore
 from roost.system.service import first_to_end
@@ -48,7 +48,7 @@ class CallStreams(GcsServicer):
 
 def deliverable(answer: Answer) -> Answer:
     """One that is too large would break the stream, and again each time its call was repeated."""
-    if problem := too_large("answer", answer):
+    if problem := size_problem("answer", answer):
         refusal = Refusal(code=RefusalCode.RESOURCE_EXHAUSTED, message=problem)
         return Answer(number=answer.number, refusal=refusal)
     return answer

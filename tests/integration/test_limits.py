@@ -12,8 +12,9 @@ from roost.core.model.spec import NO_FILE
 from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import Report
 from roost.rpc.call_errors import to_cluster_error
-from roost.rpc.channels import MAX_MESSAGE_BYTES, in_batches, open_aio_channel, token_metadata
+from roost.rpc.channels import open_aio_channel, token_metadata
 from roost.rpc.leader_client import LeaderClient, discover
+from roost.rpc.message_limits import MAX_MESSAGE_BYTES, in_batches
 from roost.rpc.server import Server
 from roost.store.malformed_reports import REPORTS_KEPT, count_set_aside
 from roost.store.streams import ClusterStore

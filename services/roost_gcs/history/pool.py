@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from roost.core.model.errors import RefusalCode, Refused
 from roost.internal.calls_pb2 import Refusal
-from roost.rpc.channels import MAX_MESSAGE_BYTES
+from roost.rpc.message_limits import MAX_MESSAGE_BYTES
 from roost.system.errors import Unavailable
 
 MAX_AT_ONCE = 2

@@ -2,7 +2,8 @@
 
 import grpc
 
-from roost.rpc.channels import MESSAGE_LIMIT_TEXT, tls_settings
+from roost.rpc.channels import tls_settings
+from roost.rpc.message_limits import MESSAGE_LIMIT_TEXT
 from roost.rpc.tls import mismatch
 from roost.state_dir.folder import TOKEN, StateDir
 from roost.system.errors import ClusterError, TlsError, Unavailable

@@ -1,22 +1,18 @@
 """Opens gRPC channels with Roost's options and TLS settings, and builds the token's header."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
-from google.protobuf.message import Message
 
+from roost.rpc.message_limits import (
+    MAX_MESSAGE_BYTES,
+)
 from roost.rpc.tls import Tls
 from roost.state_dir.folder import TOKEN, StateDir
 from roost.system.errors import ClusterError
 
-MAX_MESSAGE_BYTES = 64 * 2**20
-BATCH_BYTES = 2**20
 WRONG_TOKEN = "the token is missing or wrong"
-MESSAGE_LIMIT_TEXT = f"a message is at most {MAX_MESSAGE_BYTES // 2**20} MiB"
-# The most that a batch and a call's number add to the size of a message.
-_ENVELOPE_BYTES = 64
 
 COMMON_OPTIONS: list[tuple[str, Any]] = [
     # A peer that vanishes without closing, like a laptop, is noticed within half a minute.
@@ -38,7 +34,6 @@ CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 
-M = TypeVar("M", bound=Message)
 _Security = tuple[grpc.ChannelCredentials | None, list[tuple[str, Any]]]
 
 
@@ -83,33 +78,8 @@ def _service_security() -> _Security:
     return _security(Tls.current())
 
 
-def in_batches(messages: Iterable[M]) -> Iterator[list[M]]:
-    """Split messages into batches of at most `BATCH_BYTES`, keeping their order.
-
-    A larger message goes alone, so no batch passes gRPC's limit unless one message does.
-    """
-    batch: list[M] = []
-    batch_bytes = 0
-    for message in messages:
-        size_bytes = message.ByteSize()
-        if batch and batch_bytes + size_bytes > BATCH_BYTES:
-            yield batch
-            batch, batch_bytes = [], 0
-        batch.append(message)
-        batch_bytes += size_bytes
-    if batch:
-        yield batch
-
-
 def token_metadata(token: str) -> tuple[tuple[str, str]]:
     """Return the header that carries the cluster's token on a call."""
     if not (token.isascii() and token.isprintable()):
         raise ClusterError(f"{TOKEN.variable} must be printable ASCII")
     return (("authorization", f"Bearer {token}"),)
-
-
-def too_large(what: str, message: Message) -> str:
-    """Return why a message is too large to send in a batch, or "" if it is not."""
-    if (size_bytes := message.ByteSize()) <= MAX_MESSAGE_BYTES - _ENVELOPE_BYTES:
-        return ""
-    return f"the {what} is {size_bytes:,} bytes, and {MESSAGE_LIMIT_TEXT}"

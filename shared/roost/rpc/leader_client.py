@@ -18,7 +18,8 @@ from roost.core.model.errors import Refused
 from roost.internal import calls_pb2, calls_pb2_grpc
 from roost.internal.calls_pb2 import Answer, Call, CallBatch
 from roost.rpc.call_errors import timeout_error, tls_mismatch, to_cluster_error
-from roost.rpc.channels import in_batches, open_aio_channel, token_metadata, too_large
+from roost.rpc.channels import open_aio_channel, token_metadata
+from roost.rpc.message_limits import in_batches, size_problem
 from roost.rpc.server import Context
 from roost.store.leadership import leader_address
 from roost.store.outages import NoLeader, Outage, gcs_down, store_away
@@ -108,7 +109,7 @@ class LeaderClient:
             future.set_exception(Refused("RESOURCE_EXHAUSTED", message))
             return future
         # A call that is too large would break the stream, and again each time that it was resent.
-        if problem := too_large("request", call):
+        if problem := size_problem("request", call):
             future.set_exception(Refused("RESOURCE_EXHAUSTED", problem))
             return future
         number = call.number = next(self._numbers)
