@@ -26,7 +26,8 @@ from roost.internal.types_pb2 import NodeInfo
 from roost.net.addresses import TOWARD_HEAD, host_toward
 from roost.net.sockets import allow_more_files
 from roost.protocol.wire import VERSIONS
-from roost.rpc.leader_client import CONTROL_PLANE, GCS, LeaderClient, discover
+from roost.rpc.discovery import discover_store
+from roost.rpc.leader_client import CONTROL_PLANE, GCS, LeaderClient
 from roost.rpc.server import Server
 from roost.state_dir.folder import ADDRESS, REDIS_URL, TOKEN, StateDir
 from roost.store.streams import ClusterStore
@@ -169,7 +170,9 @@ async def _find_cluster_store(
     if not join_through and not state_dir.get(REDIS_URL):
         join_through = os.environ.get(ADDRESS.variable, "").strip()
     return await (
-        discover(join_through, token) if join_through else ClusterStore.of_state_dir(state_dir)
+        discover_store(join_through, token)
+        if join_through
+        else ClusterStore.of_state_dir(state_dir)
     )
 
 

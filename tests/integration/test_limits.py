@@ -13,7 +13,8 @@ from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import Report
 from roost.rpc.call_errors import to_cluster_error
 from roost.rpc.channels import open_aio_channel, token_metadata
-from roost.rpc.leader_client import LeaderClient, discover
+from roost.rpc.discovery import discover_store
+from roost.rpc.leader_client import LeaderClient
 from roost.rpc.message_limits import MAX_MESSAGE_BYTES, in_batches
 from roost.rpc.server import Server
 from roost.store.malformed_reports import REPORTS_KEPT, count_set_aside
@@ -59,7 +60,7 @@ def control(cluster):
 @pytest.fixture
 async def leader(cluster):
     """A raylet's stream of calls."""
-    store = await discover(cluster.address, cluster.token)
+    store = await discover_store(cluster.address, cluster.token)
     client = LeaderClient(store, cluster.token)
     running = asyncio.ensure_future(client.run())
     yield client

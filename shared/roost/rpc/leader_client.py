@@ -17,7 +17,7 @@ import structlog
 from roost.core.model.errors import Refused
 from roost.internal import calls_pb2, calls_pb2_grpc
 from roost.internal.calls_pb2 import Answer, Call, CallBatch
-from roost.rpc.call_errors import timeout_error, tls_mismatch, to_cluster_error
+from roost.rpc.call_errors import tls_mismatch, to_cluster_error
 from roost.rpc.channels import open_aio_channel, token_metadata
 from roost.rpc.message_limits import in_batches, size_problem
 from roost.rpc.server import Context
@@ -33,7 +33,7 @@ GCS = calls_pb2.DESCRIPTOR.services_by_name["Gcs"].full_name
 
 MAX_OPEN_CALLS = 200_000
 # How long a relayed call waits for a leader.
-_RELAY_TIMEOUT_S = 10.0
+RELAY_TIMEOUT_S = 10.0
 CHECK_LEADER_S = 0.25
 _LONGEST_RETRY_S = 0.1
 # Callers hear of a failure of Redis once it has lasted this long. A restart is usually over by
@@ -145,7 +145,7 @@ class LeaderClient:
 
     async def forward(self, method: str, requests: Any, context: Context) -> AsyncIterator[bytes]:
         """Relay one call and yield its replies, first waiting a while if there is no leader."""
-        deadline_s = time.monotonic() + _RELAY_TIMEOUT_S - self._leaderless_for_s
+        deadline_s = time.monotonic() + RELAY_TIMEOUT_S - self._leaderless_for_s
         while not (self._channel or self.redis_trouble) and time.monotonic() < deadline_s:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RELAY_POLL_S):
@@ -288,19 +288,3 @@ class _Relay(grpc.GenericRpcHandler):
                 yield reply
 
         return grpc.stream_stream_rpc_method_handler(forward)
-
-
-async def discover(address: str, token: str) -> ClusterStore:
-    """Connect to a cluster's Redis, knowing only the address of one of its raylets."""
-    async with open_aio_channel(address) as channel:
-        try:
-            # gRPC's own timeout is worked out from the wall clock, which can be set.
-            async with asyncio.timeout(2 * _RELAY_TIMEOUT_S):
-                found = await calls_pb2_grpc.GcsStub(channel).Discover(
-                    calls_pb2.DiscoverRequest(), metadata=token_metadata(token)
-                )
-        except TimeoutError:
-            raise timeout_error(address) from None
-        except grpc.aio.AioRpcError as error:
-            raise to_cluster_error(error, address) from None
-    return await ClusterStore.connect(found.redis_url, found.cluster_id)
