@@ -17,7 +17,7 @@ from roost.core.views.descriptions import describe
 from roost.internal.calls_pb2 import Answer, Call, ReportId
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import Report
-from roost.store.data_loss import HighMark
+from roost.store.data_loss import HighWaterMark
 from roost.store.leadership import LEADERSHIP_MS, Leadership, renew_leadership
 from roost.store.log import LOG_FORMAT, Log
 from roost.store.streams import ClusterStore
@@ -69,7 +69,7 @@ class Leader:
         store: ClusterStore,
         state: State,
         leadership: Leadership,
-        mark: HighMark,
+        mark: HighWaterMark,
         retention: Retention,
     ) -> None:
         self._store, self._state, self._leadership, self._mark = store, state, leadership, mark
@@ -182,7 +182,7 @@ class Leader:
                 await self._review_now()
             if self._state.sequence != sequence:
                 await self._snapshots.after_append(self._state, self._log_bytes)
-            self._mark.note(self._state.sequence)
+            self._mark.advance_to(self._state.sequence)
 
     async def _check_nothing_is_lost(self, reports: list[Report]) -> None:
         """A raylet that has applied a later batch shows it, even to a GCS that is new."""
@@ -282,7 +282,7 @@ class Leader:
         started = time.monotonic()
         self._log_bytes = await self._log.append(batch, decision.notices, decision.dead)
         self.meter.appended(decision.events, time.monotonic() - started)
-        self._mark.note(batch.sequence)
+        self._mark.advance_to(batch.sequence)
         for event in decision.events:
             if event.WhichOneof("kind") in _NOTABLE:
                 described = describe(event)

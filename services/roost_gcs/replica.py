@@ -11,7 +11,7 @@ from roost.core.model.errors import RefusalCode, Refused
 from roost.core.state.cluster import State
 from roost.state_dir.first_spec import first_spec
 from roost.state_dir.folder import StateDir
-from roost.store.data_loss import HighMark, LostData
+from roost.store.data_loss import HighWaterMark, LostData
 from roost.store.leadership import Leadership, resign, take_leadership
 from roost.store.log import Log
 from roost.store.streams import ClusterStore
@@ -38,7 +38,7 @@ class GcsReplica:
         self._store, self._first_spec, self._set_leading = store, first_spec(state_dir), set_leading
         self._log, self._mark, self._retention = (
             Log(store),
-            HighMark(store, state_dir),
+            HighWaterMark(store, state_dir),
             Retention.from_environment(),
         )
         self._leader: Leader | None = None
@@ -79,7 +79,7 @@ class GcsReplica:
     async def _catch_up(self, state: State, block_ms: int = 0) -> None:
         await self._log.catch_up(state, block_ms)
         await self._mark.check_redis()
-        self._mark.note(state.sequence)
+        self._mark.advance_to(state.sequence)
 
     async def _lead(self, state: State, leadership: Leadership) -> None:
         log.info("leading", epoch=leadership.epoch, sequence=state.sequence, address=self.address)

@@ -3,7 +3,7 @@
 import asyncio
 
 from roost.state_dir.folder import CLUSTER_ID, StateDir
-from roost.store.data_loss import HighMark
+from roost.store.data_loss import HighWaterMark
 from roost.store.streams import ClusterStore
 
 
@@ -15,6 +15,6 @@ def check_is_whole(state_dir: StateDir, url: str) -> None:
 async def _check(state_dir: StateDir, url: str) -> None:
     store = await ClusterStore.connect(url, state_dir.stored(CLUSTER_ID) or "")
     try:
-        await HighMark(store, state_dir).check_redis()
+        await HighWaterMark(store, state_dir).check_redis()
     finally:
         await store.close()

@@ -20,7 +20,7 @@ from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call
 from roost.internal.types_pb2 import JobSpec
 from roost.state_dir.folder import StateDir
-from roost.store.data_loss import HighMark
+from roost.store.data_loss import HighWaterMark
 from roost.store.leadership import take_leadership
 from roost.store.streams import ClusterStore
 from roost_gcs.leader import Leader
@@ -137,7 +137,7 @@ async def test_a_fault_in_the_words_is_logged_once_and_the_reason_keeps_its_code
 
 async def _leading(redis_url, folder):
     store = await ClusterStore.connect(redis_url, "test")
-    leadership, mark = await take_leadership(store, "here"), HighMark(store, StateDir(folder))
+    leadership, mark = await take_leadership(store, "here"), HighWaterMark(store, StateDir(folder))
     leader = Leader(store, State(), leadership, mark, Retention())
     running = asyncio.create_task(leader.run(NO_FILE))
     try:

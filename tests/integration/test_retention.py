@@ -16,7 +16,7 @@ from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
 from roost.local_cluster import process_records
 from roost.state_dir.folder import CLUSTER_ID, StateDir
-from roost.store.data_loss import HighMark, LostData
+from roost.store.data_loss import HighWaterMark, LostData
 from roost.store.job_output import read_output, write_output
 from roost.store.leadership import leader_address, resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log, pack
@@ -103,10 +103,10 @@ async def test_a_snapshot_from_a_later_format_is_refused(store):
 
 async def test_a_new_gcs_knows_from_its_state_dir_that_the_log_was_longer(store, tmp_path):
     (state_dir := StateDir(tmp_path)).store(CLUSTER_ID, "test")
-    HighMark(store, state_dir).note(9)
+    HighWaterMark(store, state_dir).advance_to(9)
     await lead(store, Retention(), 8)
     with pytest.raises(LostData, match="ends at 8, and had reached 9"):
-        await HighMark(store, state_dir).check_redis()
+        await HighWaterMark(store, state_dir).check_redis()
     assert await take_leadership(store, "one that does not know") is None
     with pytest.raises(ClusterError, match="Redis has lost data"):
         await leader_address(store)
@@ -125,7 +125,10 @@ async def test_a_slow_snapshot_and_a_full_inbox_do_not_cost_the_lead(store, tmp_
             await leader.submit(Caller(lambda _: None), [Call(request_resources=Floor(cpus=cpus))])
 
     monkeypatch.setattr("roost_gcs.retention.pack", slow_pack)
-    leadership, mark = await take_leadership(store, "here"), HighMark(store, StateDir(tmp_path))
+    leadership, mark = (
+        await take_leadership(store, "here"),
+        HighWaterMark(store, StateDir(tmp_path)),
+    )
     leader = Leader(store, State(), leadership, mark, Retention(size_bytes=4096))
     tasks = [asyncio.create_task(each) for each in (leader.run(NO_FILE), flood())]
     try:

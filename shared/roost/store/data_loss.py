@@ -25,8 +25,8 @@ class LostData(ClusterError):
     """
 
 
-class HighMark:
-    """The last batch known to have been stored, remembered outside Redis."""
+class HighWaterMark:
+    """The sequence number of the last batch known to have been stored, kept outside Redis."""
 
     def __init__(self, store: ClusterStore, state_dir: StateDir) -> None:
         self._store = store
@@ -35,7 +35,7 @@ class HighMark:
         self.sequence = self._written = self._read_file()
         self._written_s = -_WRITE_EVERY_S
 
-    def note(self, sequence: int) -> None:
+    def advance_to(self, sequence: int) -> None:
         """Raise the mark to a stored batch. The file is written at most once a second."""
         self.sequence = max(self.sequence, sequence)
         if self.sequence == self._written or time.monotonic() < self._written_s + _WRITE_EVERY_S:
@@ -62,7 +62,7 @@ class HighMark:
         like a loss.
         """
         if log_end < reached:
-            self.note(reached)
+            self.advance_to(reached)
             problem = (
                 f"Redis has lost data: its log ends at {log_end}, and had reached {reached}. "
                 "Running work goes on, but nothing is placed or launched"
