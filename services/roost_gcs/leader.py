@@ -20,9 +20,9 @@ from roost.internal.reports_pb2 import Report
 from roost.store.data_loss import HighWaterMark
 from roost.store.leadership import LEADERSHIP_MS, Leadership, renew_leadership
 from roost.store.log import LOG_FORMAT, Log
+from roost.store.log_errors import Fenced
 from roost.store.streams import ClusterStore
 from roost.system.clock import JUMP_MS, cluster_clock, wall_ms
-from roost.system.errors import Fenced
 from roost.system.service import first_to_end
 from roost_gcs.inbox import Inbox
 from roost_gcs.metrics.meter import Meter

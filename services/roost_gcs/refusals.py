@@ -8,7 +8,8 @@ import grpc
 from roost.core.decide import refusal_of
 from roost.core.model.errors import InvalidInput, Refused
 from roost.rpc.server import Context
-from roost.system.errors import Fenced, Trimmed, Unavailable
+from roost.store.log_errors import Fenced, Trimmed
+from roost.system.errors import Unavailable
 
 # A status travels in a header, and gRPC drops one that is larger than 8 KiB.
 _MAX_MESSAGE_CHARS = 600

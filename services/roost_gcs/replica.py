@@ -14,8 +14,9 @@ from roost.state_dir.folder import StateDir
 from roost.store.data_loss import HighWaterMark, LostData
 from roost.store.leadership import Leadership, resign, take_leadership
 from roost.store.log import Log
+from roost.store.log_errors import Fenced, Trimmed
 from roost.store.streams import ClusterStore
-from roost.system.errors import Fenced, Trimmed, Unavailable
+from roost.system.errors import Unavailable
 from roost.system.service import pauses
 from roost_gcs.leader import NOT_LEADING, Leader
 from roost_gcs.retention import Retention

@@ -15,7 +15,7 @@ from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import SnapshotInfo
 from roost.store.log import Log, pack
-from roost.system.errors import Fenced
+from roost.store.log_errors import Fenced
 
 DAYS_VARIABLE = "ROOST_HISTORY_DAYS"
 SIZE_VARIABLE = "ROOST_HISTORY_SIZE"

@@ -6,8 +6,9 @@ from roost.internal.events_pb2 import Batch, Event
 from roost.internal.notices_pb2 import NodeBatch
 from roost.store.leadership import leader_address, renew_leadership, resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log
+from roost.store.log_errors import Fenced
 from roost.store.streams import ClusterStore
-from roost.system.errors import ClusterError, Fenced, Unavailable
+from roost.system.errors import ClusterError, Unavailable
 from tests.support.redis import taken_port
 
 

@@ -20,8 +20,9 @@ from roost.store.data_loss import HighWaterMark, LostData
 from roost.store.job_output import read_output, write_output
 from roost.store.leadership import leader_address, resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log, pack
+from roost.store.log_errors import Fenced, Trimmed
 from roost.store.streams import ClusterStore
-from roost.system.errors import ClusterError, Fenced, Trimmed
+from roost.system.errors import ClusterError
 from roost_gcs.leader import Leader
 from roost_gcs.retention import Retention, Snapshots
 from roost_gcs.waiting_calls import Caller

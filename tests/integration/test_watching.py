@@ -15,10 +15,10 @@ from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch
 from roost.store.leadership import resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log
+from roost.store.log_errors import Fenced
 from roost.store.metric_totals import load_totals
 from roost.store.streams import ClusterStore
 from roost.system.clock import cluster_clock
-from roost.system.errors import Fenced
 from roost_gcs.metrics.meter import Meter
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until

@@ -25,7 +25,8 @@ from roost.history.moments import Moments
 from roost.history.story import history
 from roost.history.timeline import Timeline
 from roost.internal.calls_pb2 import Refusal
-from roost.system.errors import ClusterError, Trimmed
+from roost.store.log_errors import Trimmed
+from roost.system.errors import ClusterError
 from roost.system.log_setup import configure_logging
 from roost.v1.control_plane_pb2 import (
     ExportLogResponse,

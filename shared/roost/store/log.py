@@ -19,9 +19,10 @@ from roost.internal.notices_pb2 import NodeBatch
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
 from roost.store.connection import StreamEntry
 from roost.store.format_1 import migrate_batch, migrate_snapshot
+from roost.store.log_errors import Fenced, Trimmed
 from roost.store.streams import PAGE, ClusterStore
 from roost.system.clock import cluster_clock
-from roost.system.errors import ClusterError, Fenced, Trimmed
+from roost.system.errors import ClusterError
 
 LOG_FORMAT = 2
 DEAD_NODE_STREAM_KEPT_S = 3600

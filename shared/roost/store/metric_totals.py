@@ -4,8 +4,8 @@ import json
 
 import structlog
 
+from roost.store.log_errors import Fenced
 from roost.store.streams import ClusterStore
-from roost.system.errors import Fenced
 
 # Maps a metric's name, followed by its labels' values, to the count so far.
 Totals = dict[tuple[str, ...], float]

@@ -14,11 +14,3 @@ class Unavailable(ClusterError):
 
 class TlsError(ClusterError):
     """A certificate is unusable, or the two ends disagree about TLS. Retrying will not help."""
-
-
-class Fenced(Exception):
-    """A write was refused: there is a newer leader, or the log is not where this one left it."""
-
-
-class Trimmed(ClusterError):
-    """The part of the log that was asked for is gone. A follower restarts from a snapshot."""

@@ -4,7 +4,7 @@ import pytest
 
 from roost.core.model.errors import InvalidInput, Refused
 from roost.history.story import history
-from roost.system.errors import Trimmed
+from roost.store.log_errors import Trimmed
 from roost.v1.control_plane_pb2 import GetHistoryRequest
 from tests.unit.history.nights import START_MS, VirtualLog, cluster_of, night
 
