@@ -2,9 +2,9 @@
 
 import argparse
 
-from roost.net.sockets import allow_more_files
 from roost.state_dir.folder import LOOPBACK
 from roost.system.lean_imports import lean_imports
+from roost.system.open_files import raise_open_file_limit
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
         from roost.system.service import run_service
         from roost_gcs.service import serve
 
-    allow_more_files()
+    raise_open_file_limit()
     run_service("gcs", lambda: serve(options.host, options.port))
 
 

@@ -24,7 +24,6 @@ from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
 from roost.internal.types_pb2 import NodeInfo
 from roost.net.addresses import TOWARD_HEAD, host_toward
-from roost.net.sockets import allow_more_files
 from roost.protocol.wire import VERSIONS
 from roost.rpc.discovery import discover_store
 from roost.rpc.leader_client import CONTROL_PLANE, GCS, LeaderClient
@@ -33,6 +32,7 @@ from roost.state_dir.folder import ADDRESS, REDIS_URL, TOKEN, StateDir
 from roost.store.streams import ClusterStore
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.ids import new_id
+from roost.system.open_files import raise_open_file_limit
 from roost.system.service import first_to_end, pauses
 from roost_raylet.machine.detect import DetectedResources
 from roost_raylet.machine.folder import private_folder
@@ -99,7 +99,7 @@ class _Preemption:
 async def serve(settings: RayletSettings) -> None:
     """Run a raylet until it leaves the cluster for good, or is cancelled."""
     # Each worker takes five descriptors here.
-    allow_more_files()
+    raise_open_file_limit()
     preemption = _Preemption(settings.preemption_grace_s)
     state_dir = StateDir.current()
     token = state_dir.require(TOKEN)

@@ -5,8 +5,8 @@ import contextlib
 import multiprocessing
 
 from roost.core.model.quantities import ONE
-from roost.net.sockets import allow_more_files
 from roost.state_dir.folder import StateDir
+from roost.system.open_files import raise_open_file_limit
 from tests.bench.scale.fleet import Fleet
 
 
@@ -32,5 +32,5 @@ def _run(state_dir, count, resources):
                 await asyncio.sleep(0)
             await asyncio.Event().wait()
 
-    allow_more_files()
+    raise_open_file_limit()
     asyncio.run(main())

@@ -1,7 +1,5 @@
-"""Taking a port, having enough sockets, and the URL of what is served there."""
+"""Opens listening TCP sockets, with errors that tell the user which port is at fault."""
 
-import contextlib
-import resource
 import socket
 
 from roost.core.model.errors import InvalidInput
@@ -9,8 +7,6 @@ from roost.net.addresses import (
     join_address,
 )
 from roost.system.errors import ClusterError
-
-_MAX_OPEN_FILES = 65_536
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -28,14 +24,3 @@ def listen(host: str, port: int) -> socket.socket:
         problem = f"cannot listen on {join_address(host, port)}: {cause}"
         raise ClusterError(f"{problem}. Choose another host or port.") from None
     return listener
-
-
-def allow_more_files() -> None:
-    """Raise this process's soft limit on open files, as far as is allowed and useful.
-
-    The usual limit is 1,024, which a GCS's nodes or a raylet's workers soon use up.
-    """
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from roost.core.model.quantities import ONE
 from roost.internal.calls_pb2 import Call, WaitActor
 from roost.internal.types_pb2 import JobSpec
-from roost.net.sockets import allow_more_files
 from roost.store.leadership import leader_address
 from roost.store.log import Log
 from roost.store.service_list import list_services
+from roost.system.open_files import raise_open_file_limit
 from roost.v1.control_plane_pb2 import GetStatusResponse, WhyResponse
 from tests.bench.scale import workload
 from tests.bench.scale.autoscaler import LAUNCHES
@@ -61,7 +61,7 @@ def measure(size, span_s):
             return await _Run(size, span_s, spec, services, fleet, user).all_phases()
 
     with running_services(spec) as services, running_user() as user:
-        allow_more_files()
+        raise_open_file_limit()
         # A collection would stop every raylet at once.
         gc.disable()
         try:
