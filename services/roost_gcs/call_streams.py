@@ -15,7 +15,7 @@ from roost.rpc.server import Context
 from roost.store.streams import ClusterStore
 from roost.system.service import first_to_end
 from roost_gcs.leader import NOT_LEADING, Leader
-from roost_gcs.refusals import as_status
+from roost_gcs.refusals import abort_on_refusal
 from roost_gcs.replica import GcsReplica
 from roost_gcs.waiting_calls import Caller
 
@@ -27,7 +27,7 @@ class CallStreams(GcsServicer):
     async def Calls(  # type: ignore[override]
         self, request_iterator: AsyncIterator[CallBatch], context: Context
     ) -> None:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             leader = self._replica.leader
         stream = _Stream(leader, context)
         try:
@@ -46,7 +46,7 @@ class CallStreams(GcsServicer):
         return calls.DiscoverResponse(redis_url=url, cluster_id=self._store.cluster_id)
 
 
-def deliverable(answer: Answer) -> Answer:
+def refusal_if_too_large(answer: Answer) -> Answer:
     """One that is too large would break the stream, and again each time its call was repeated."""
     if problem := size_problem("answer", answer):
         refusal = Refusal(code=RefusalCode.RESOURCE_EXHAUSTED, message=problem)
@@ -58,7 +58,7 @@ def _batches(answers: list[Answer]) -> list[AnswerBatch]:
     # To measure a message is to serialise it, so most are measured only together.
     if (whole := AnswerBatch(answers=answers)).ByteSize() <= BATCH_BYTES:
         return [whole] if answers else []
-    return [AnswerBatch(answers=batch) for batch in in_batches(map(deliverable, answers))]
+    return [AnswerBatch(answers=batch) for batch in in_batches(map(refusal_if_too_large, answers))]
 
 
 class _Stream:

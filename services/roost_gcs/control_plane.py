@@ -25,12 +25,13 @@ from roost.system.ids import new_id
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
 from roost.v1.status_pb2 import Job, Service
-from roost_gcs.history.pool import MAX_STATUS_BYTES, FrameKind, Historians
+from roost_gcs.history.frames import FrameKind
+from roost_gcs.history.pool import MAX_STATUS_BYTES, HistoryReaderPool
 from roost_gcs.metrics.gauges import Gauges, read_gauges
-from roost_gcs.paced_reads import Paced
-from roost_gcs.refusals import as_status
+from roost_gcs.refusals import abort_on_refusal
 from roost_gcs.replica import GcsReplica
-from roost_gcs.stream_limits import Followers
+from roost_gcs.stream_limits import StreamLimiter
+from roost_gcs.throttled_read import ThrottledRead
 
 _OUTPUT_POLL_MS = 100
 _CURSOR = re.compile(r"([0-9]{1,18}-[0-9]{1,18})?")
@@ -40,15 +41,15 @@ _MAX_DEADLINE_S = 10**9
 class ControlPlane(ControlPlaneServicer):
     def __init__(self, store: ClusterStore, replica: GcsReplica) -> None:
         self._store, self._replica = store, replica
-        self._followers, self._past = Followers(), Historians()
+        self._stream_limiter, self._past = StreamLimiter(), HistoryReaderPool()
         # A process of its own, so that every poll finds the one that has folded the log.
-        self._timeline = Historians(at_once=1)
-        self._status, self._gauges = Paced(_bounded_status), Paced(read_gauges)
+        self._timeline = HistoryReaderPool(at_once=1)
+        self._status, self._gauges = ThrottledRead(_bounded_status), ThrottledRead(read_gauges)
 
     async def SubmitJob(
         self, request: v1.SubmitJobRequest, context: Context
     ) -> v1.SubmitJobResponse:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             spec = types.JobSpec(
                 id=request.job_id or new_id(),
                 name=request.name or default_job_name(request.command),
@@ -65,7 +66,7 @@ class ControlPlane(ControlPlaneServicer):
     async def CancelJob(
         self, request: v1.CancelJobRequest, context: Context
     ) -> v1.CancelJobResponse:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             job = await self._job(request.job_id)
             answer = await self._replica.leader.call(
                 Call(end_job=EndJob(id=job.id, cancelled=True))
@@ -75,14 +76,14 @@ class ControlPlane(ControlPlaneServicer):
     async def ReadJobOutput(  # type: ignore[override]
         self, request: v1.ReadJobOutputRequest, context: Context
     ) -> None:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             job, cursor = await self._job(request.job_id), request.after_cursor
             if not _CURSOR.fullmatch(cursor):
                 raise InvalidInput(f"{cursor!r} is not a cursor that ReadJobOutput gave")
             if not job.command:
                 message = f"job {job.id} is a driver, whose output goes to where it was started"
                 raise Refused(RefusalCode.FAILED_PRECONDITION, message)
-            with self._followers.place(context) as send:
+            with self._stream_limiter.open(context) as send:
                 while True:
                     # The job is read first: all of its output is stored before it is seen to end.
                     more = request.follow and job.state in (JobState.PENDING, JobState.RUNNING)
@@ -98,7 +99,7 @@ class ControlPlane(ControlPlaneServicer):
     async def CreateGroup(
         self, request: v1.CreateGroupRequest, context: Context
     ) -> v1.CreateGroupResponse:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             spec = types.GroupSpec(
                 id=request.group_id or new_id(),
                 job_id=request.job_id,
@@ -114,7 +115,7 @@ class ControlPlane(ControlPlaneServicer):
     async def RemoveGroup(
         self, request: v1.RemoveGroupRequest, context: Context
     ) -> v1.RemoveGroupResponse:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             leader = self._replica.leader
             id = await leader.read(lambda reader: reader.find_group(request.group_id).id)
             answer = await leader.call(Call(remove_group=id))
@@ -123,7 +124,7 @@ class ControlPlane(ControlPlaneServicer):
     async def RequestResources(
         self, request: v1.RequestResourcesRequest, context: Context
     ) -> v1.RequestResourcesResponse:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             shapes = [
                 types.ShapeCount(shape=_shape(each.shape), count=each.count or 1)
                 for each in request.shapes
@@ -135,7 +136,7 @@ class ControlPlane(ControlPlaneServicer):
     async def DrainNode(
         self, request: v1.DrainNodeRequest, context: Context
     ) -> v1.DrainNodeResponse:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             if not 0 <= request.deadline_s <= _MAX_DEADLINE_S:
                 raise InvalidInput(f"a deadline is from 0 to {_MAX_DEADLINE_S:,} seconds")
             leader = self._replica.leader
@@ -148,7 +149,7 @@ class ControlPlane(ControlPlaneServicer):
     async def GetStatus(
         self, request: v1.GetStatusRequest, context: Context
     ) -> v1.GetStatusResponse:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             if request.HasField("at"):
                 return v1.GetStatusResponse.FromString(
                     await self._past.ask(FrameKind.STATUS, request)
@@ -162,7 +163,7 @@ class ControlPlane(ControlPlaneServicer):
         return status
 
     async def Why(self, request: v1.WhyRequest, context: Context) -> v1.WhyResponse:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             if request.HasField("at"):
                 return v1.WhyResponse.FromString(await self._past.ask(FrameKind.WHY, request))
             waiting = await self._replica.leader.read(lambda reader: reader.why(request.id))
@@ -171,7 +172,7 @@ class ControlPlane(ControlPlaneServicer):
     async def WatchEvents(  # type: ignore[override]
         self, request: v1.WatchEventsRequest, context: Context
     ) -> None:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             stored, after = Log(self._store), request.after_sequence
             last = await self._replica.leader.read(lambda reader: reader.state.sequence)
             if after > last:
@@ -179,7 +180,7 @@ class ControlPlane(ControlPlaneServicer):
                 raise Refused(RefusalCode.OUT_OF_RANGE, message)
             if not after and (first := await stored.first()):
                 after = first.sequence - 1
-            with self._followers.place(context) as send:
+            with self._stream_limiter.open(context) as send:
                 # Each watcher reads the log at its own pace, so a slow one holds nothing up.
                 async for batches in stored.follow(after):
                     for batch in batches:
@@ -193,31 +194,31 @@ class ControlPlane(ControlPlaneServicer):
     async def GetHistory(
         self, request: v1.GetHistoryRequest, context: Context
     ) -> v1.GetHistoryResponse:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             reply = await self._past.ask(FrameKind.HISTORY, request)
         return v1.GetHistoryResponse.FromString(reply)
 
     async def GetTimeline(
         self, request: v1.GetTimelineRequest, context: Context
     ) -> v1.GetTimelineResponse:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             reply = await self._timeline.ask(FrameKind.TIMELINE, request)
         return v1.GetTimelineResponse.FromString(reply)
 
     async def GetMetrics(
         self, request: v1.GetMetricsRequest, context: Context
     ) -> v1.GetMetricsResponse:
-        async with as_status(context):
+        async with abort_on_refusal(context):
             leader = self._replica.leader
-            gauges, totals = await self._gauges.ask(leader.read), await leader.meter.totals()
+            gauges, totals = await self._gauges.ask(leader.read), await leader.counters.totals()
             services = await list_services(self._store, self._replica.address)
         return v1.GetMetricsResponse(text=await asyncio.to_thread(_text, gauges, totals, services))
 
     async def ExportLog(  # type: ignore[override]
         self, request: v1.ExportLogRequest, context: Context
     ) -> None:
-        async with as_status(context):
-            with self._followers.place(context) as send:
+        async with abort_on_refusal(context):
+            with self._stream_limiter.open(context) as send:
                 await self._past.stream(
                     FrameKind.EXPORT,
                     request,
@@ -240,9 +241,9 @@ def _bounded_status(reader: StateReader) -> v1.GetStatusResponse:
 
 def _text(gauges: Gauges, totals: Totals, services: list[Service]) -> str:
     # Slow to import, and many clusters are never scraped.
-    from roost_gcs.metrics.exposition import Readings
+    from roost_gcs.metrics.exposition import MetricsCollector
 
-    return Readings(gauges, totals, services).text()
+    return MetricsCollector(gauges, totals, services).text()
 
 
 def _shape(shape: v1.Shape, place: str = "") -> types.Shape:

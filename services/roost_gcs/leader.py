@@ -25,10 +25,11 @@ from roost.store.streams import ClusterStore
 from roost.system.clock import JUMP_MS, cluster_clock, wall_ms
 from roost.system.service import first_to_end
 from roost_gcs.inbox import Inbox
-from roost_gcs.metrics.meter import Meter
+from roost_gcs.metrics.counters import Counters
 from roost_gcs.node_connections import NodeConnections
 from roost_gcs.report_intake import ReportIntake
-from roost_gcs.retention import Retention, Snapshots
+from roost_gcs.retention import Retention
+from roost_gcs.snapshotter import Snapshotter
 from roost_gcs.waiting_calls import Caller, OpenCall, WaitingCalls
 
 NOT_LEADING = "this GCS is not the leader"
@@ -77,9 +78,9 @@ class Leader:
         cluster_clock.advance_to(state.time_ms)
         # When it took the lead, until the log shows that.
         self._took_over_ms: int | None = cluster_clock.now_ms()
-        self._snapshots = Snapshots(self._log, leadership.epoch, retention)
+        self._snapshots = Snapshotter(self._log, leadership.epoch, retention)
         self._log_bytes, self._date_ms = 0, state.date_ms
-        self.meter = Meter(store, state, leadership.epoch)
+        self.counters = Counters(store, state, leadership.epoch)
         self._inbox = Inbox[_Item]()
         self._intake = ReportIntake(store, state)
         self._waiting = WaitingCalls()
@@ -103,7 +104,7 @@ class Leader:
                 self._read_reports(),
                 self._tick(),
                 self._pace_reviews(),
-                self.meter.run(),
+                self.counters.run(),
             )
         finally:
             self._snapshots.abandon()
@@ -281,7 +282,7 @@ class Leader:
         )
         started = time.monotonic()
         self._log_bytes = await self._log.append(batch, decision.notices, decision.dead)
-        self.meter.appended(decision.events, time.monotonic() - started)
+        self.counters.appended(decision.events, time.monotonic() - started)
         self._mark.advance_to(batch.sequence)
         for event in decision.events:
             if event.WhichOneof("kind") in _NOTABLE:

@@ -16,7 +16,7 @@ _MAX_MESSAGE_CHARS = 600
 
 
 @contextlib.asynccontextmanager
-async def as_status(context: Context) -> AsyncIterator[None]:
+async def abort_on_refusal(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except (Refused, InvalidInput) as error:

@@ -10,17 +10,17 @@ from roost.core.model.errors import RefusalCode, Refused
 from roost.rpc.server import Context
 
 # Each holds a connection to Redis.
-MAX_FOLLOWERS = 256
+MAX_OPEN_STREAMS = 256
 STALL_S = 30.0
 
 
-class Followers:
-    def __init__(self, most: int = MAX_FOLLOWERS, stall_s: float = STALL_S) -> None:
+class StreamLimiter:
+    def __init__(self, most: int = MAX_OPEN_STREAMS, stall_s: float = STALL_S) -> None:
         self._most, self._stall_s = most, stall_s
         self._open = 0
 
     @contextlib.contextmanager
-    def place(self, context: Context) -> Iterator[Callable[[Message], Awaitable[None]]]:
+    def open(self, context: Context) -> Iterator[Callable[[Message], Awaitable[None]]]:
         """Gives the function that sends one reply. Both raise `Refused`."""
         if self._open >= self._most:
             message = f"{self._most} streams are open already, which is the limit"

@@ -10,7 +10,7 @@ from roost.internal.events_pb2 import Batch
 from roost.store.leadership import leader_address, resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log
 from roost.system.clock import cluster_clock
-from roost_gcs.retention import Snapshots
+from roost_gcs.snapshotter import Snapshotter
 from tests.integration.control import Control
 
 _TOKEN = "bench"
@@ -19,7 +19,7 @@ _TOKEN = "bench"
 async def write_log(store, steps, events, retention):
     """Append each step's events as a batch, as a leader would, and yield the count so far."""
     leadership, state, log, count = await take_leadership(store, "bench"), State(), Log(store), 0
-    snapshots = Snapshots(log, leadership.epoch, retention)
+    snapshots = Snapshotter(log, leadership.epoch, retention)
     while count < events:
         step, turn = next(steps), Turn(state, cluster_clock.now_ms())
         for event in step:

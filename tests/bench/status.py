@@ -13,8 +13,8 @@ from roost.core.model.spec import NO_FILE
 from roost.core.state.cluster import State
 from roost.core.views.answers import StateReader
 from roost.internal.events_pb2 import Event
+from roost_gcs.metrics.counters import Counters
 from roost_gcs.metrics.gauges import read_gauges
-from roost_gcs.metrics.meter import Meter
 
 GPUS = 4
 BACKLOGS = 2
@@ -53,11 +53,11 @@ def main(nodes):
     turn = Turn(state, 0)
     for event in log:
         turn.emit(event)
-    reader, meter = StateReader(state, 0), Meter(None, state, 1)
+    reader, counters = StateReader(state, 0), Counters(None, state, 1)
     print(f"{nodes:,} nodes, {len(state.leases):,} leases")
     print(f"a status: {least_cpu_ms(reader.status):.0f} ms, {reader.status().ByteSize():,} bytes")
     print(f"a scrape: {least_cpu_ms(lambda: read_gauges(reader)):.1f} ms")
-    counting_ms = least_cpu_ms(lambda: meter.appended(log, 0.001))
+    counting_ms = least_cpu_ms(lambda: counters.appended(log, 0.001))
     print(f"counting: {1000 * counting_ms / len(log):.1f} µs an event")
 
 

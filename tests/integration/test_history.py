@@ -135,8 +135,8 @@ def test_a_time_that_is_not_kept_is_refused_with_the_span(night):
         assert f"{side} of the history, which is kept from 2" in done.stderr
 
 
-def historians(cluster):
-    return [each for each in cluster.processes() if "roost_gcs.history.historian" in each.cmdline()]
+def history_readers(cluster):
+    return [each for each in cluster.processes() if "roost_gcs.history.reader" in each.cmdline()]
 
 
 def test_many_questions_share_a_few_processes_that_may_die(night):
@@ -145,7 +145,7 @@ def test_many_questions_share_a_few_processes_that_may_die(night):
 
     with ThreadPoolExecutor(12) as pool:
         assert set(pool.map(ask, range(24))) == {"BUSY"}
-    found = historians(night.cluster)
+    found = history_readers(night.cluster)
     assert 0 < len(found) <= MAX_AT_ONCE
     for process in found:
         process.kill()

@@ -19,10 +19,10 @@ from roost.rpc.message_limits import MAX_MESSAGE_BYTES, in_batches
 from roost.rpc.server import Server
 from roost.store.malformed_reports import REPORTS_KEPT, count_set_aside
 from roost.store.streams import ClusterStore
-from roost_gcs.call_streams import deliverable
-from roost_gcs.refusals import as_status
+from roost_gcs.call_streams import refusal_if_too_large
+from roost_gcs.refusals import abort_on_refusal
 from roost_gcs.report_intake import ReportIntake
-from roost_gcs.stream_limits import MAX_FOLLOWERS, Followers
+from roost_gcs.stream_limits import MAX_OPEN_STREAMS, StreamLimiter
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 from tests.virtual.cluster import VirtualCluster
@@ -89,13 +89,16 @@ async def test_an_oversized_call_does_not_hold_up_its_neighbours(leader):
 
 def test_an_oversized_answer_becomes_a_refusal():
     small, large = Answer(number=1), Answer(number=2, job={"name": HUGE})
-    assert deliverable(small) is small
-    assert (deliverable(large).number, deliverable(large).refusal.code) == (2, "RESOURCE_EXHAUSTED")
+    assert refusal_if_too_large(small) is small
+    assert (refusal_if_too_large(large).number, refusal_if_too_large(large).refusal.code) == (
+        2,
+        "RESOURCE_EXHAUSTED",
+    )
     assert [len(batch) for batch in in_batches([small, small, large, small])] == [2, 1, 1]
 
 
 def test_too_many_watchers_are_refused(control):
-    watchers = [control.WatchEvents() for _ in range(MAX_FOLLOWERS)]
+    watchers = [control.WatchEvents() for _ in range(MAX_OPEN_STREAMS)]
     try:
         assert all(next(watcher).sequence == 1 for watcher in watchers)
         with pytest.raises(grpc.RpcError, match="256 streams are open already") as raised:
@@ -108,12 +111,12 @@ def test_too_many_watchers_are_refused(control):
 
 
 async def test_a_watcher_that_stops_reading_is_dropped():
-    followers, dropped = Followers(most=1, stall_s=0.2), asyncio.Event()
+    stream_limiter, dropped = StreamLimiter(most=1, stall_s=0.2), asyncio.Event()
 
     async def watch(request, context):
-        async with as_status(context):
+        async with abort_on_refusal(context):
             try:
-                with followers.place(context) as send:
+                with stream_limiter.open(context) as send:
                     while True:
                         await send(b"x" * 2**16)
             finally:

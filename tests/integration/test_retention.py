@@ -24,7 +24,8 @@ from roost.store.log_errors import Fenced, Trimmed
 from roost.store.streams import ClusterStore
 from roost.system.errors import ClusterError
 from roost_gcs.leader import Leader
-from roost_gcs.retention import Retention, Snapshots
+from roost_gcs.retention import Retention
+from roost_gcs.snapshotter import Snapshotter
 from roost_gcs.waiting_calls import Caller
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
@@ -42,7 +43,7 @@ async def store(redis_url):
 async def lead(store, retention, batches, step_ms=1):
     """A leader's state after so many batches."""
     log, state, leadership = Log(store), State(), await take_leadership(store, "here")
-    snapshots = Snapshots(log, leadership.epoch, retention)
+    snapshots = Snapshotter(log, leadership.epoch, retention)
     for n in range(batches):
         call = Call(request_resources=Floor(cpus=n)) if n else Call(apply_spec=NO_FILE.to_proto())
         events = decide(state, [call], n * step_ms).events
@@ -125,7 +126,7 @@ async def test_a_slow_snapshot_and_a_full_inbox_do_not_cost_the_lead(store, tmp_
         for cpus in range(10_000):
             await leader.submit(Caller(lambda _: None), [Call(request_resources=Floor(cpus=cpus))])
 
-    monkeypatch.setattr("roost_gcs.retention.pack", slow_pack)
+    monkeypatch.setattr("roost_gcs.snapshotter.pack", slow_pack)
     leadership, mark = (
         await take_leadership(store, "here"),
         HighWaterMark(store, StateDir(tmp_path)),

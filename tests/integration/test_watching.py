@@ -19,7 +19,7 @@ from roost.store.log_errors import Fenced
 from roost.store.metric_totals import load_totals
 from roost.store.streams import ClusterStore
 from roost.system.clock import cluster_clock
-from roost_gcs.metrics.meter import Meter
+from roost_gcs.metrics.counters import Counters
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 from tests.unit.history.nights import night
@@ -155,19 +155,19 @@ async def test_each_leader_counts_on_from_the_last_and_a_fenced_one_stores_nothi
     await store.redis.command("SET", store.key("totals"), "damaged")
     for leaders in (1, 2):
         state, leadership = State(), await take_leadership(store, "here")
-        meter = Meter(store, state, leadership.epoch)
+        counters = Counters(store, state, leadership.epoch)
         for batch in log:
             apply_batch(state, batch)
-            meter.appended(batch.events, 0.002)
-        totals = await meter.totals()
+            counters.appended(batch.events, 0.002)
+        totals = await counters.totals()
         assert (totals["launches", "w"], totals["launch_failures", "w"]) == (3 * leaders, leaders)
         assert totals["placement", "group", "15.0"] == leaders
         assert totals["placement", "group", "sum"] == 10 * leaders
         assert totals["append", "", "0.0025"] == len(log) * leaders
         await resign(store, leadership)
     await take_leadership(store, "elsewhere")
-    meter.appended([], 0.002)
+    counters.appended([], 0.002)
     with pytest.raises(Fenced):
-        await meter.totals()
+        await counters.totals()
     assert await load_totals(store) == totals
     await store.close()

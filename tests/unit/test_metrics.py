@@ -13,10 +13,10 @@ from roost.core.views.answers import StateReader
 from roost.system.errors import Unavailable
 from roost.v1.control_plane_pb2 import GetMetricsResponse
 from roost_dashboard.metrics import scrape
-from roost_gcs.metrics.exposition import MAX_RESOURCES, Readings
+from roost_gcs.metrics.counters import MAX_NODE_TYPES, OTHER_TYPES
+from roost_gcs.metrics.exposition import MAX_RESOURCES, MetricsCollector
 from roost_gcs.metrics.gauges import read_gauges
-from roost_gcs.metrics.meter import MAX_NODE_TYPES, OTHER_TYPES
-from roost_gcs.paced_reads import Paced
+from roost_gcs.throttled_read import ThrottledRead
 from tests.unit.history.nights import cluster_of, night
 
 TOP = Path(__file__).parents[2]
@@ -26,7 +26,7 @@ RULES = TOP / "deploy" / "prometheus"
 def scraped(cluster):
     async def get_metrics():
         gauges = read_gauges(StateReader(cluster.state, cluster.now_ms))
-        return GetMetricsResponse(text=Readings(gauges, {}, []).text())
+        return GetMetricsResponse(text=MetricsCollector(gauges, {}, []).text())
 
     return asyncio.run(scrape(get_metrics)).decode()
 
@@ -97,19 +97,19 @@ def test_a_cluster_that_does_not_answer_is_scraped_as_down():
 
 async def test_those_who_ask_together_share_one_read_and_a_later_one_gets_its_own():
     reads = iter(range(10))
-    paced = Paced(lambda reader: next(reads))
+    throttled = ThrottledRead(lambda reader: next(reads))
 
     async def leader_reads(read):
         await asyncio.sleep(0)
         return read(None)
 
-    assert await asyncio.gather(*(paced.ask(leader_reads) for _ in range(20))) == [0] * 20
-    assert await paced.ask(leader_reads) == 1
+    assert await asyncio.gather(*(throttled.ask(leader_reads) for _ in range(20))) == [0] * 20
+    assert await throttled.ask(leader_reads) == 1
 
 
 async def test_one_who_asks_while_an_answer_is_on_its_way_is_not_given_it():
     reads, was_read, may_return = iter(range(10)), asyncio.Event(), asyncio.Event()
-    paced = Paced(lambda reader: next(reads))
+    throttled = ThrottledRead(lambda reader: next(reads))
 
     async def leader_reads(read):
         answer = read(None)
@@ -117,8 +117,8 @@ async def test_one_who_asks_while_an_answer_is_on_its_way_is_not_given_it():
         await may_return.wait()
         return answer
 
-    early = asyncio.create_task(paced.ask(leader_reads))
+    early = asyncio.create_task(throttled.ask(leader_reads))
     await was_read.wait()
-    late = asyncio.create_task(paced.ask(leader_reads))
+    late = asyncio.create_task(throttled.ask(leader_reads))
     may_return.set()
     assert (await early, await late) == (0, 1)

@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import struct
 import sys
 from collections.abc import Awaitable, Callable
-from enum import IntEnum
 
 from google.protobuf.message import Message
 
@@ -13,6 +11,7 @@ from roost.core.model.errors import RefusalCode, Refused
 from roost.internal.calls_pb2 import Refusal
 from roost.rpc.message_limits import MAX_MESSAGE_BYTES
 from roost.system.errors import Unavailable
+from roost_gcs.history.frames import FRAME_HEADER, FrameKind, frame
 
 MAX_AT_ONCE = 2
 MAX_OPEN_QUESTIONS = 32
@@ -20,21 +19,6 @@ MAX_OPEN_QUESTIONS = 32
 IDLE_KEPT_S = 120.0
 # Half the limit of a message, which leaves room for what the GCS adds.
 MAX_STATUS_BYTES = MAX_MESSAGE_BYTES // 2
-# A kind, and the length of what follows.
-FRAME = struct.Struct(">BI")
-
-
-class FrameKind(IntEnum):
-    """Of frame. Each question gets replies and then an end."""
-
-    STATUS = 1
-    WHY = 2
-    HISTORY = 3
-    EXPORT = 4
-    REPLY = 5
-    # Empty, or a refusal.
-    END = 6
-    TIMELINE = 7
 
 
 # What a process folds for these serves the next question, so it finishes them even if the asker has
@@ -45,18 +29,14 @@ _KEEPS = (FrameKind.STATUS, FrameKind.WHY, FrameKind.TIMELINE)
 Send = Callable[[bytes], Awaitable[None]]
 
 
-def frame(kind: FrameKind, body: bytes) -> bytes:
-    return FRAME.pack(kind, len(body)) + body
-
-
-class Historians:
+class HistoryReaderPool:
     """Its methods raise `Refused` and `Unavailable`. See `_KEEPS` on cancelling."""
 
     def __init__(self, at_once: int = MAX_AT_ONCE) -> None:
         self._slots = asyncio.Semaphore(at_once)
         self._open = 0
         self._working: set[asyncio.Task[Refusal]] = set()
-        self._idle: dict[_Historian, asyncio.Task[None]] = {}
+        self._idle: dict[_ReaderProcess, asyncio.Task[None]] = {}
 
     async def ask(self, kind: FrameKind, request: Message) -> bytes:
         replies: list[bytes] = []
@@ -93,15 +73,15 @@ class Historians:
         self._working.remove(work)
         self._slots.release()
 
-    async def _take(self) -> "_Historian":
+    async def _take(self) -> "_ReaderProcess":
         while self._idle:
             historian, retiring = self._idle.popitem()
             retiring.cancel()
             if historian.is_alive:
                 return historian
-        return await _Historian.start()
+        return await _ReaderProcess.start()
 
-    async def _retire(self, historian: "_Historian") -> None:
+    async def _retire(self, historian: "_ReaderProcess") -> None:
         """It is cancelled when the historian is taken again, and when the GCS stops."""
         try:
             await asyncio.sleep(IDLE_KEPT_S)
@@ -112,15 +92,15 @@ class Historians:
                 await historian.ended()
 
 
-class _Historian:
+class _ReaderProcess:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         if process.stdin is None or process.stdout is None:
             raise ValueError("a historian needs both pipes")
         self._process, self._in, self._out = process, process.stdin, process.stdout
 
     @classmethod
-    async def start(cls) -> "_Historian":
-        command = sys.executable, "-P", "-m", "roost_gcs.history.historian"
+    async def start(cls) -> "_ReaderProcess":
+        command = sys.executable, "-P", "-m", "roost_gcs.history.reader"
         pipe = asyncio.subprocess.PIPE
         try:
             return cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe))
@@ -135,7 +115,7 @@ class _Historian:
         try:
             self._in.write(question)
             while True:
-                kind, length = FRAME.unpack(await self._out.readexactly(FRAME.size))
+                kind, length = FRAME_HEADER.unpack(await self._out.readexactly(FRAME_HEADER.size))
                 body = await self._out.readexactly(length)
                 if kind == FrameKind.END:
                     return Refusal.FromString(body)

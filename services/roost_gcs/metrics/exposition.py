@@ -15,8 +15,8 @@ from roost.core.model.states import InstanceState, NodeState
 from roost.core.state.demands import Actor, Backlog, Group, Job
 from roost.store.metric_totals import Totals
 from roost.v1.status_pb2 import Service
+from roost_gcs.metrics.counters import APPEND, FAILURES, LAUNCHES, PLACEMENT, Histogram
 from roost_gcs.metrics.gauges import Gauges
-from roost_gcs.metrics.meter import APPEND, FAILURES, LAUNCHES, PLACEMENT, Histogram
 
 MAX_RESOURCES = 50
 _FOLLOWERS = ("gcs", "autoscaler")
@@ -31,7 +31,7 @@ _REASONS = [
 _Values = Mapping[tuple[str, ...], float]
 
 
-class Readings(NamedTuple):
+class MetricsCollector(NamedTuple):
     """Every series that can be foreseen is there from the start, at zero."""
 
     gauges: Gauges

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from roost.core.feasibility.waits import waits
 from roost.core.views import status
 from roost.core.views.answers import StateReader
-from roost_gcs.metrics.meter import OTHER_TYPES, type_labels
+from roost_gcs.metrics.counters import OTHER_TYPES, type_labels
 
 
 @dataclass

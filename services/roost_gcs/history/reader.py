@@ -35,8 +35,9 @@ from roost.v1.control_plane_pb2 import (
     GetTimelineRequest,
     WhyRequest,
 )
+from roost_gcs.history.frames import FRAME_HEADER, FrameKind, frame
 from roost_gcs.history.live_log import LiveLog, open_log
-from roost_gcs.history.pool import FRAME, MAX_STATUS_BYTES, FrameKind, frame
+from roost_gcs.history.pool import MAX_STATUS_BYTES
 
 _NICENESS = 5
 # One may come from a command, and so many look like a slider.
@@ -45,7 +46,7 @@ _STATUSES_BEFORE_PREPARING = 2
 log = structlog.get_logger()
 
 
-class Historian:
+class HistoryReader:
     """It keeps what it has folded for the next question."""
 
     def __init__(self, runner: asyncio.Runner, gcs_pid: int) -> None:
@@ -117,8 +118,8 @@ def _refusal(error: Exception) -> Refusal:
 
 
 def _frames(stream: BinaryIO) -> Iterator[tuple[FrameKind, bytes]]:
-    while len(header := stream.read(FRAME.size)) == FRAME.size:
-        kind, length = FRAME.unpack(header)
+    while len(header := stream.read(FRAME_HEADER.size)) == FRAME_HEADER.size:
+        kind, length = FRAME_HEADER.unpack(header)
         yield FrameKind(kind), stream.read(length)
 
 
@@ -129,7 +130,7 @@ def main() -> None:
     configure_logging("gcs")
     with (
         asyncio.Runner() as runner,
-        contextlib.closing(Historian(runner, gcs_pid)) as historian,
+        contextlib.closing(HistoryReader(runner, gcs_pid)) as historian,
         contextlib.suppress(BrokenPipeError),
     ):
         for kind, body in _frames(sys.stdin.buffer):

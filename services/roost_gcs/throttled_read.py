@@ -17,7 +17,7 @@ _LONGEST_PAUSE_S = 3.0
 T = TypeVar("T")
 
 
-class Paced(Generic[T]):
+class ThrottledRead(Generic[T]):
     """An answer is never older than its question, so a client always sees its own changes."""
 
     def __init__(self, read: Callable[[StateReader], T]) -> None:

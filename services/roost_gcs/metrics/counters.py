@@ -45,7 +45,7 @@ def type_labels(spec: ClusterSpec) -> dict[str, str]:
     return {name: name if place < MAX_NODE_TYPES else OTHER_TYPES for place, name in names}
 
 
-class Meter:
+class Counters:
     """One leader's. Only what is stored is shown, so no counter ever goes back."""
 
     def __init__(self, store: ClusterStore, state: State, epoch: int) -> None:
