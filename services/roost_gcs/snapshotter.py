@@ -1,4 +1,4 @@
-"""Takes the leader's snapshots when they are due, and trims the log and older snapshots in Redis."""
+"""Takes the leader's snapshots when they are due, and trims old history from Redis."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Defines the errors of writing to the log as a replaced leader, and of reading what was trimmed."""
+"""Defines the errors of writing to the log as a replaced leader, and of reading a trimmed part."""
 
 from roost.system.errors import ClusterError
 
