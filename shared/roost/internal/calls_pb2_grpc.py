@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class GcsStub:
-    """The GCS leader serves this, and every raylet relays it there.
+    """The GCS's internal API. The leader serves it, and every raylet relays it there.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class GcsStub:
 
 
 class GcsServicer:
-    """The GCS leader serves this, and every raylet relays it there.
+    """The GCS's internal API. The leader serves it, and every raylet relays it there.
     """
 
     def Calls(self, request_iterator, context):
@@ -87,7 +87,7 @@ def add_GcsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Gcs:
-    """The GCS leader serves this, and every raylet relays it there.
+    """The GCS's internal API. The leader serves it, and every raylet relays it there.
     """
 
     @staticmethod

@@ -193,7 +193,7 @@ class SubmitJobResponse(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def job(self) -> _status_pb2.Job:
-        """As it is once it has been logged."""
+        """The job, as it is once it has been logged."""
 
     def __init__(
         self,
@@ -235,7 +235,7 @@ class CancelJobResponse(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def job(self) -> _status_pb2.Job:
-        """As it is after the call."""
+        """The job, as it is after the call."""
 
     def __init__(
         self,
@@ -287,11 +287,11 @@ class ReadJobOutputResponse(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """As it was written, so it may end inside a line or a character."""
+    """The output as it was written, so it may end inside a line or a character."""
     stderr: _builtins.bool
     """False for stdout."""
     cursor: _builtins.str
-    """For `after_cursor`."""
+    """Pass it as `after_cursor` to read on from here."""
     @_builtins.property
     def job(self) -> _status_pb2.Job:
         """Set only in the last message."""
@@ -365,7 +365,7 @@ class CreateGroupResponse(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def group(self) -> _status_pb2.Group:
-        """As it is once it has been logged."""
+        """The group, as it is once it has been logged."""
 
     def __init__(
         self,
@@ -407,7 +407,7 @@ class RemoveGroupResponse(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def group(self) -> _status_pb2.Group:
-        """As it is after the call."""
+        """The group, as it is after the call."""
 
     def __init__(
         self,
@@ -432,7 +432,7 @@ class RequestResourcesRequest(_message.Message):
     """The job that the request ends with. Left empty, it stays until another such call replaces it."""
     @_builtins.property
     def shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShapeCount]:
-        """None withdraws the request."""
+        """An empty list withdraws the request."""
 
     def __init__(
         self,
@@ -450,7 +450,7 @@ Global___RequestResourcesRequest: _TypeAlias = RequestResourcesRequest  # noqa: 
 
 @_typing.final
 class ShapeCount(_message.Message):
-    """So many of one shape."""
+    """A shape, and how many times it is wanted."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -524,7 +524,7 @@ class DrainNodeResponse(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def node(self) -> _status_pb2.Node:
-        """As it is after the call."""
+        """The node, as it is after the call."""
 
     def __init__(
         self,
@@ -609,7 +609,7 @@ class GetStatusResponse(_message.Message):
     max_workers: _builtins.int
     """The cap on worker nodes of all types together."""
     price_per_hour: _builtins.float
-    """Of the head and of every instance that has not ended."""
+    """The price of the head and of every instance that has not ended."""
     time_ms: _builtins.int
     """The moment shown, and the oldest one that is kept, since the Unix epoch."""
     kept_since_ms: _builtins.int
@@ -619,7 +619,7 @@ class GetStatusResponse(_message.Message):
     """Where its nodes come from: process, docker, kubernetes or aws."""
     @_builtins.property
     def services(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Service]:
-        """Those that have been heard from lately."""
+        """The services that have been heard from lately."""
 
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Node]:
@@ -627,7 +627,7 @@ class GetStatusResponse(_message.Message):
 
     @_builtins.property
     def node_types(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.NodeType]:
-        """With the head's."""
+        """The head's type is among them."""
 
     @_builtins.property
     def instances(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Instance]: ...

@@ -29,7 +29,7 @@ class Time(_message.Message):
     unix_ms: _builtins.int
     """Since the Unix epoch."""
     ago_ms: _builtins.int
-    """Before now, by the cluster's own clock."""
+    """How long before now, by the cluster's own clock."""
     def __init__(
         self,
         *,
@@ -207,7 +207,7 @@ class TimelinePoint(_message.Message):
     time_ms: _builtins.int
     """The start of the step, since the Unix epoch."""
     nodes: _builtins.int
-    """Those that were ALIVE or DRAINING."""
+    """How many nodes were ALIVE or DRAINING."""
     price_per_hour: _builtins.float
     """As in `GetStatusResponse`."""
     @_builtins.property

@@ -39,7 +39,7 @@ class Service(_message.Message):
     leader: _builtins.bool
     """Whether it is the GCS that leads."""
     pid: _builtins.int
-    """On the machine that `hostname` names."""
+    """Its process id, on the machine that `hostname` names."""
     address: _builtins.str
     """HOST:PORT."""
     hostname: _builtins.str
@@ -159,7 +159,7 @@ class Node(_message.Message):
     head: _builtins.bool
     """Whether it is the cluster's head."""
     pid: _builtins.int
-    """The raylet's, on the machine that `hostname` names."""
+    """The raylet's process id, on the machine that `hostname` names."""
     address: _builtins.str
     """The raylet's HOST:PORT."""
     hostname: _builtins.str
@@ -358,7 +358,9 @@ Global___Device: _TypeAlias = Device  # noqa: Y015
 
 @_typing.final
 class NodeType(_message.Message):
-    """Worker counts are nodes, with suspension and hosts applied."""
+    """A kind of node that the cluster file lists. Its worker counts are in nodes, with suspension and
+    hosts applied.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -418,9 +420,9 @@ class NodeType(_message.Message):
     hosts: _builtins.int
     """How many nodes come and go together."""
     suspended: _builtins.bool
-    """If so, both counts are 0."""
+    """If it is suspended, `min_workers` and `max_workers` are 0."""
     price: _builtins.float
-    """For one node and one hour. Unset if the file gives none."""
+    """The price of one node for one hour. Unset if the file gives none."""
     launch_error: _builtins.str
     """The provider's error, until a launch of this type succeeds."""
     @_builtins.property
@@ -472,7 +474,7 @@ class Instance(_message.Message):
     node_id: _builtins.str
     """Empty until its raylet has joined."""
     age_s: _builtins.float
-    """Since its launch."""
+    """The time since its launch."""
     detail: _builtins.str
     """What holds up its start, or why it stops or ended."""
     def __init__(
@@ -519,7 +521,7 @@ class Job(_message.Message):
     detail: _builtins.str
     """Why it ended."""
     age_s: _builtins.float
-    """Since it was submitted or connected."""
+    """The time since it was submitted or connected."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for a driver."""
@@ -571,7 +573,7 @@ class Actor(_message.Message):
     node_id: _builtins.str
     """Empty until it is placed."""
     restarts: _builtins.int
-    """How many it has used."""
+    """How many restarts it has used."""
     detail: _builtins.str
     """Why it died or restarts."""
     def __init__(
@@ -620,7 +622,7 @@ class Group(_message.Message):
     namespace: _builtins.str
     """Where its name lives."""
     placed_after_s: _builtins.float
-    """From its creation to its first placement."""
+    """The time from its creation to its first placement."""
     @_builtins.property
     def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bundle]:
         """In the order in which they were given."""
@@ -738,7 +740,7 @@ class Waiting(_message.Message):
     WAITING_S_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The demand's, which `Why` and `GetHistory` take."""
+    """The demand's id, which `Why` and `GetHistory` take."""
     kind: _builtins.str
     """task, actor, job, group, or request (from RequestResources)."""
     name: _builtins.str
@@ -754,7 +756,7 @@ class Waiting(_message.Message):
     fix: _builtins.str
     """Empty when the outlook is coming."""
     waiting_s: _builtins.float
-    """Since it began to wait."""
+    """The time since it began to wait."""
     job_id: _builtins.str
     """The job that it belongs to, if any."""
     def __init__(
