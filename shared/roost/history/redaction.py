@@ -57,7 +57,7 @@ KEPT = {
         group_placed group_removed bundle_freed group_yielded lease_granted lease_lent
         lease_recalled lease_revoked lease_ended lease_preparing lease_blocked instance_launched
         instance_earmarked instance_stopping instance_stop_failed instance_ended type_backed_off
-        launches_deferred instance_delayed""",
+        launches_deferred instance_delayed work_observed""",
     "Subject": "id",
     "Ended": "id cause",
     "AutoscalerChanged": "up",
@@ -66,6 +66,7 @@ KEPT = {
     "JobEnded": "id state exit_code cause",
     "FloorSet": "job_id shapes",
     "BacklogChanged": "id home_id task_class wanted name depth functions",
+    "WorkObserved": "id title job_id amounts bundle",
     "BacklogEnded": "id home_id cause name job_id count_is_stale",
     "ReasonChanged": "id reasons",
     "LoggedReason": "code outlook count outside_queue task_name since_ms",
@@ -80,7 +81,7 @@ KEPT = {
     "LeasePreparing": "id preparing",
     "LeaseBlocked": "id awaited",
     "LeaseChanged": "id cause task_name crash",
-    "InstanceLaunched": "id node_type replica_id earmarks",
+    "InstanceLaunched": "id node_type replica_id earmarks launched_ms",
     "InstanceEarmarked": "id earmarks",
     "TypeBackedOff": "node_type cause retry_at_ms avoid_until_ms",
     "LaunchesDeferred": "group_ids",
