@@ -12,7 +12,7 @@ import pytest
 
 import roost
 from roost.exceptions import OutOfMemoryError, WorkerCrashedError
-from roost_raylet.host.memory_monitor import Memory
+from roost_raylet.machine.memory import MemoryReader
 from tests.integration.driving import Caller, call, cluster_of, driving, is_all_free, until_exists
 from tests.support.waiting import wait_until
 
@@ -23,7 +23,7 @@ ALLOWED_BYTES = 1000 * MIB
 
 @pytest.fixture(scope="module")
 def cluster(start_module_cluster):
-    usage = Memory().usage()
+    usage = MemoryReader().usage()
     ballast = b"x" * max(ALLOWED_BYTES + 200 * MIB - usage.used_bytes, 0)
     threshold = f"{ALLOWED_BYTES / usage.limit_bytes:f}"
     yield start_module_cluster(cluster_of({"CPU": 2}), env={"ROOST_MEMORY_THRESHOLD": threshold})

@@ -1,1 +1,7 @@
-"""Runtime environments: building their parts, and caching them on this node."""
+"""Builds runtime environments on this node, and caches them.
+
+An environment consists of artifacts: unpacked archives, and a virtual environment with packages.
+`preparation` gathers those for a lease, `cache` shares them among leases, and `builds` runs the
+process that makes one. `local_packages` notices changes to local files that requirements name, and
+`variables` expands `env_vars`.
+"""

@@ -1,4 +1,8 @@
-"""A node's cache of the parts of runtime environments: unpacked archives and packages."""
+"""Caches the artifacts of runtime environments on this node's disk.
+
+An artifact is an unpacked archive or a virtual environment. Leases that need the same one share its
+build and its folder. The cache creates and deletes folders only under its own.
+"""
 
 import asyncio
 import contextlib
@@ -12,116 +16,132 @@ from pathlib import Path
 from roost_raylet.background import Background
 from roost_raylet.environments.builds import Build
 
-# Takes the folder to make, and what to call when the log grows.
+# Starts a build, given the folder to make and what to call when the log grows.
 StartBuild = Callable[[str, Callable[[], None]], Build]
 
 
-class Part:
+class Artifact:
+    """One unpacked archive or virtual environment, which may still be building."""
+
     def __init__(self, key: str, folder: Path) -> None:
         self.key = key
         self.folder = folder
-        self.mark = folder.with_name(f".{folder.name}")
-        # The leases that wait for it, and the workers that run in it.
+        # An empty file beside the folder, which is made when the build has succeeded.
+        self.marker = folder.with_name(f".{folder.name}")
+        # How many leases wait for it, and how many workers run in it.
         self.users = 0
         self.size_bytes = 0
+        # Set while it is being built.
         self.build: Build | None = None
-        # Once it is built, None; or else the log.
+        # Resolves when the build ends: to None if it succeeded, and otherwise to its log.
         self.failure: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        # Called whenever the build's log grows.
         self.watchers: set[Callable[[], None]] = set()
 
     @property
-    def is_swept(self) -> bool:
-        """Whether something has removed the part, or begun to, since it was built.
+    def is_missing(self) -> bool:
+        """True if something has removed the built artifact, or has begun to.
 
-        Nothing ever reads its mark, so a sweep by age takes that no later than any of its files.
+        Nothing ever reads its marker, so a cleaner that goes by age removes that no later than any
+        of its files.
         """
-        return not self.build and not (os.path.isdir(self.folder) and os.path.exists(self.mark))
+        return not self.build and not (os.path.isdir(self.folder) and os.path.exists(self.marker))
 
-    def tell_watchers(self) -> None:
+    def notify_watchers(self) -> None:
         for watcher in self.watchers:
             watcher()
 
 
-class PartCache:
-    """Past its limit, the parts that were used longest ago go, but never one that is in use."""
+class ArtifactCache:
+    """The artifacts by key. Past the size limit, the least recently used idle ones are removed."""
 
     def __init__(self, folder: Path, limit_bytes: int, background: Background) -> None:
         self._folder = folder
         self._limit_bytes = limit_bytes
         self._background = background
-        self._parts: OrderedDict[str, Part] = OrderedDict()
+        self._artifacts: OrderedDict[str, Artifact] = OrderedDict()
         # No folder's name is used twice, so a new build never meets the removal of an old one.
         self._numbers = itertools.count(1)
 
-    def use(self, key: str, start: StartBuild) -> Part:
-        """The part, which may still be building. The caller must release it."""
-        if (part := self._parts.get(key)) and part.is_swept:
-            # Its users keep what is left of it.
-            del self._parts[key]
-            if not part.users:
-                self._remove(part)
-        if (part := self._parts.get(key)) is None:
-            part = Part(key, self._folder / f"{next(self._numbers)}-{key[:12]}")
+    def use(self, key: str, start: StartBuild) -> Artifact:
+        """Return the artifact with this key, starting its build if need be. The caller must release
+        it.
+        """
+        artifact = self._artifacts.get(key)
+        if artifact and artifact.is_missing:
+            # Its present users keep what is left of it, and later ones get a new build.
+            del self._artifacts[key]
+            if not artifact.users:
+                self._remove(artifact)
+            artifact = None
+        if artifact is None:
+            artifact = Artifact(key, self._folder / f"{next(self._numbers)}-{key[:12]}")
             self._folder.mkdir(parents=True, exist_ok=True)
-            part.build = start(str(part.folder), part.tell_watchers)
-            self._parts[key] = part
-            self._background.spawn(self._finish(part, part.build))
-        part.users += 1
-        return part
+            artifact.build = start(str(artifact.folder), artifact.notify_watchers)
+            self._artifacts[key] = artifact
+            self._background.spawn(self._finish(artifact, artifact.build))
+        artifact.users += 1
+        return artifact
 
-    def release(self, parts: Iterable[Part]) -> None:
-        for part in parts:
-            part.users -= 1
-            if self._parts.get(part.key) is not part:
-                if not (part.users or part.build):
-                    self._remove(part)
+    def release(self, artifacts: Iterable[Artifact]) -> None:
+        """Count one user fewer of each artifact. A build that nobody waits for is killed."""
+        for artifact in artifacts:
+            artifact.users -= 1
+            if self._artifacts.get(artifact.key) is not artifact:
+                if not (artifact.users or artifact.build):
+                    self._remove(artifact)
                 continue
-            self._parts.move_to_end(part.key)
-            if part.build and not part.users:
-                del self._parts[part.key]
-                part.build.kill()
+            self._artifacts.move_to_end(artifact.key)
+            if artifact.build and not artifact.users:
+                del self._artifacts[artifact.key]
+                artifact.build.kill()
         self._evict()
 
     def remove_all(self) -> None:
-        """Begin to remove every part. The loop waits for its threads before it closes."""
-        self._parts.clear()
+        """Begin to remove every artifact. The loop waits for its threads before it closes."""
+        self._artifacts.clear()
         asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, self._folder, True)
 
-    async def _finish(self, part: Part, build: Build) -> None:
+    async def _finish(self, artifact: Artifact, build: Build) -> None:
+        """Wait for a build, keep or remove what it made, and wake its users."""
         failure = await asyncio.shield(build.failure)
         if failure is None:
-            part.size_bytes = await asyncio.to_thread(_mark_and_measure, part)
-        part.build = None
-        if failure is not None or self._parts.get(part.key) is not part:
-            self._remove(part)
-        part.failure.set_result(failure)
+            artifact.size_bytes = await asyncio.to_thread(_mark_and_measure, artifact)
+        artifact.build = None
+        if failure is not None or self._artifacts.get(artifact.key) is not artifact:
+            self._remove(artifact)
+        artifact.failure.set_result(failure)
         self._evict()
 
     def _evict(self) -> None:
-        excess_bytes = sum(part.size_bytes for part in self._parts.values()) - self._limit_bytes
-        for part in list(self._parts.values()) if excess_bytes > 0 else ():
-            if excess_bytes > 0 and not part.users:
-                excess_bytes -= part.size_bytes
-                self._remove(part)
+        excess_bytes = (
+            sum(artifact.size_bytes for artifact in self._artifacts.values()) - self._limit_bytes
+        )
+        for artifact in list(self._artifacts.values()):
+            if excess_bytes <= 0:
+                break
+            if not artifact.users:
+                excess_bytes -= artifact.size_bytes
+                self._remove(artifact)
 
-    def _remove(self, part: Part) -> None:
-        if self._parts.get(part.key) is part:
-            del self._parts[part.key]
-        self._background.spawn(asyncio.to_thread(_delete, part))
+    def _remove(self, artifact: Artifact) -> None:
+        if self._artifacts.get(artifact.key) is artifact:
+            del self._artifacts[artifact.key]
+        self._background.spawn(asyncio.to_thread(_delete, artifact))
 
 
-def _delete(part: Part) -> None:
+def _delete(artifact: Artifact) -> None:
     with contextlib.suppress(OSError):
-        part.mark.unlink()
-    shutil.rmtree(part.folder, ignore_errors=True)
+        artifact.marker.unlink()
+    shutil.rmtree(artifact.folder, ignore_errors=True)
 
 
-def _mark_and_measure(part: Part) -> int:
-    """Mark a part as built, and return the bytes that it takes on disk."""
+def _mark_and_measure(artifact: Artifact) -> int:
+    """Mark an artifact as built, and return the bytes that it takes on disk."""
     with contextlib.suppress(OSError):
-        part.mark.touch()
+        artifact.marker.touch()
     blocks = 0
-    for parent, _, files in os.walk(part.folder):
+    for parent, _, files in os.walk(artifact.folder):
         for name in (".", *files):
             with contextlib.suppress(OSError):
                 blocks += os.lstat(os.path.join(parent, name)).st_blocks

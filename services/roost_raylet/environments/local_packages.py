@@ -1,4 +1,8 @@
-"""The files on this node that requirements name, and how to tell that they have changed."""
+"""Fingerprints the files on this node that requirements name, such as `-e ./my_package`.
+
+The fingerprint goes into the key of a cached build, so a changed package is installed again.
+`preparation` runs this in a thread. It reads only the files' metadata.
+"""
 
 import contextlib
 import hashlib
@@ -12,23 +16,29 @@ from urllib.parse import unquote
 from roost.sdk.runtime_env.archives import MAX_FILES, member
 
 _OPTION = re.compile(r"-[\w-]+")
-_NAME = re.compile(r"\w[\w-]*(\[[^\]]*\])?\s*(;|$)")
+_PACKAGE_NAME = re.compile(r"\w[\w-]*(\[[^\]]*\])?\s*(;|$)")
 # What may stand around a path: an option or a package's name, and extras, a marker or a hash.
-_BEFORE = re.compile(r"--[\w-]+[\s=]*|-\w\s*|[\w.-]+\s*(\[[^\]]*\])?\s*@\s*")
-_AFTER = re.compile(r"\[|;|\s--")
-# No part of a package, and a build may write there.
-_LEFT_OUT = re.compile(r"\..*|build|venv|__pycache__|.*\.egg-info")
+_BEFORE_PATH = re.compile(r"--[\w-]+[\s=]*|-\w\s*|[\w.-]+\s*(\[[^\]]*\])?\s*@\s*")
+_AFTER_PATH = re.compile(r"\[|;|\s--")
+# These folders are no part of a package, and a build may write to them.
+_IGNORED_FOLDER = re.compile(r"\..*|build|venv|__pycache__|.*\.egg-info")
 
 
-def fingerprint(words: Iterable[str], cwd: str, unchanging: Path) -> str:
-    """Of the paths in requirements and options, and of the size and dates of each file there."""
+def fingerprint(words: Iterable[str], cwd: str, immutable_folder: Path) -> str:
+    """Return a digest of the paths in requirements and options, and of their files' metadata.
+
+    Files under `immutable_folder` are not looked at.
+    """
     digest = hashlib.sha256()
-    # A bare name is a package's even beside a folder of that name, unless it is an option's value.
-    pairs = itertools.pairwise(["", *words])
-    maybe = [word for last, word in pairs if _OPTION.fullmatch(last) or not _NAME.match(word)]
-    for path in filter(None, (_path_in(word, cwd) for word in maybe)):
+    for previous, word in itertools.pairwise(["", *words]):
+        # A bare name means a package even beside a folder of that name, except after an option.
+        if _PACKAGE_NAME.match(word) and not _OPTION.fullmatch(previous):
+            continue
+        path = _path_in(word, cwd)
+        if path is None:
+            continue
         digest.update(os.fsencode(path))
-        if not Path(path).is_relative_to(unchanging):
+        if not Path(path).is_relative_to(immutable_folder):
             for file in itertools.islice(_files_in(path), MAX_FILES):
                 with contextlib.suppress(OSError):
                     digest.update(ascii(member("", file)).encode())
@@ -36,21 +46,24 @@ def fingerprint(words: Iterable[str], cwd: str, unchanging: Path) -> str:
 
 
 def _path_in(word: str, cwd: str) -> str | None:
+    """Return the existing path that a requirement or option names, if it names one."""
     word = word.strip()
-    if before := _BEFORE.match(word):
+    if before := _BEFORE_PATH.match(word):
         word = word[before.end() :]
-    shortest = _AFTER.split(word, maxsplit=1)[0].strip()
+    shortest = _AFTER_PATH.split(word, maxsplit=1)[0].strip()
     for text in filter(None, (word, shortest.strip("\"'"))):
         if text.startswith("file:"):
             text = unquote(text.removeprefix("file:").removeprefix("//").partition("#")[0])
-        if os.path.isabs(path := os.path.join(cwd, text)) and os.path.exists(path):
+        path = os.path.join(cwd, text)
+        if os.path.isabs(path) and os.path.exists(path):
             return os.path.abspath(re.sub("^/+", "/", path))
     return None
 
 
 def _files_in(path: str) -> Iterator[str]:
+    """Yield a file, or the files of a package's folder in a fixed order."""
     if os.path.isfile(path):
         yield path
     for parent, folders, files in os.walk(path):
-        folders[:] = sorted(itertools.filterfalse(_LEFT_OUT.fullmatch, folders))
+        folders[:] = sorted(itertools.filterfalse(_IGNORED_FOLDER.fullmatch, folders))
         yield from (os.path.join(parent, name) for name in sorted(files))

@@ -1,10 +1,13 @@
-"""As host: prepare this node for a runtime environment, from parts that its leases share."""
+"""Prepares this node for a runtime environment, before a lease starts a worker in it.
+
+It gets each archive and the packages from the cache, which builds what is missing. Away from the
+driver's machine it also asks the driver for its script modules.
+"""
 
 import asyncio
 import contextlib
 import hashlib
 import os
-import re
 import socket
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -19,21 +22,18 @@ from roost.sdk.runtime_env.requirements import expand
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.environments import local_packages
 from roost_raylet.environments.builds import Build, without_secrets
-from roost_raylet.environments.cache import Part, PartCache
+from roost_raylet.environments.cache import Artifact, ArtifactCache
+from roost_raylet.environments.variables import expand_variables, with_working_dir
 from roost_raylet.links.peers import Peers
 from roost_raylet.machine.folder import restore
 from roost_raylet.machine.limits import environment_cache_bytes
 from roost_raylet.processes.forks import Forks
 
-# Holds the place of the working_dir until that is unpacked. No variable can have this character.
-_WORKING_DIR = "\0"
 _MAX_JOBS_KEPT = 1000
 _MAX_FINGERPRINTS_KEPT = 1000
 _MAX_NAMES_CHARACTERS = 100
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{([^}]*)\})", re.ASCII)
-_UNSET_VARIABLE = re.compile(r"\$\{[A-Z0-9_]+\}")
 
-# Takes the step that is under way, with the installer's last line.
+# Is called with the step that is under way, and the installer's last line.
 OnStep = Callable[[str], None]
 
 
@@ -45,49 +45,65 @@ class SetupFailed(Exception):
         self.cause = cause
 
 
-class Prepared(NamedTuple):
-    """Whoever has it must release its parts."""
+class PreparedEnvironment(NamedTuple):
+    """An environment that a worker can start in. Whoever has it must release its artifacts."""
 
     launch: p.StartWorker
-    parts: list[Part]
+    artifacts: list[Artifact]
 
-    def complete(self, variables: Iterable[tuple[str, str]]) -> dict[str, str]:
-        """Variables from `variables_of`, with the folder of the working_dir filled in."""
-        return _with_working_dir(variables, self.launch.cwd)
+    def fill_working_dir(self, variables: Iterable[tuple[str, str]]) -> dict[str, str]:
+        """Return variables from `expand_variables`, with the working_dir's folder filled in."""
+        return with_working_dir(variables, self.launch.cwd)
+
+
+class _ScriptModulesRequest(NamedTuple):
+    """A request to a driver's home for its script modules. The answer is None if none will come."""
+
+    home: p.NodeRef
+    answer: asyncio.Future[p.Archive | None]
 
 
 class Environments:
+    """The runtime environments of this node, and what their preparations share."""
+
     def __init__(self, home: HomeParts, peers: Peers, forks: Forks) -> None:
         self.home = home
         self.forks = forks
         self._folder = forks.folder / "environments" / p.id_of(home.me)
-        self.parts = PartCache(self._folder, environment_cache_bytes(), home.background)
+        self.artifacts = ArtifactCache(self._folder, environment_cache_bytes(), home.background)
         self._peers = peers
         self._hostname = socket.gethostname()
-        # By job: its driver's answer, with the node that was asked.
-        self._script_modules: dict[str, tuple[p.NodeRef, asyncio.Future[p.Archive | None]]] = {}
+        # By job id.
+        self._script_modules: dict[str, _ScriptModulesRequest] = {}
         self._fingerprints: dict[int, asyncio.Future[str]] = {}
-        peers.handle(p.ScriptModules, lambda _, found: self._answered(found.job_id, found.archive))
+        peers.handle(
+            p.ScriptModules, lambda _, found: self._on_script_modules(found.job_id, found.archive)
+        )
         peers.on_death(self._on_death)
 
-    def at_once(self, job: p.JobInfo, environment: p.Environment | None) -> Prepared | None:
-        """For work that needs nothing built."""
-        needs_parts = environment and (
+    def without_building(
+        self, job: p.JobInfo, environment: p.Environment | None
+    ) -> PreparedEnvironment | None:
+        """Return the prepared environment of work that needs nothing built, and otherwise None."""
+        needs_artifacts = environment and (
             environment.working_dir or environment.py_modules or environment.packages
         )
-        if needs_parts or not self.is_drivers_machine(job):
+        if needs_artifacts or not self.is_drivers_machine(job):
             return None
-        return Prepared(p.StartWorker(job.options.cwd, (), job.options.sys_path, ""), [])
+        return PreparedEnvironment(p.StartWorker(job.options.cwd, (), job.options.sys_path, ""), [])
 
     async def prepare(
         self, job: p.JobInfo, environment: p.Environment | None, on_step: OnStep
-    ) -> Prepared:
-        """Raises SetupFailed. If it is cancelled, any build that only it waited for is stopped."""
+    ) -> PreparedEnvironment:
+        """Build or reuse all that an environment needs. Raises SetupFailed.
+
+        If the caller is cancelled, any build that only it waited for is stopped.
+        """
         restore(self.forks.folder)
         setup = _Setup(self, job, environment or p.Environment(), on_step)
         timeout_s = setup.environment.setup_timeout_s
         with contextlib.ExitStack() as on_error:
-            on_error.callback(self.parts.release, setup.parts)
+            on_error.callback(self.artifacts.release, setup.artifacts)
             try:
                 async with asyncio.timeout(None if timeout_s < 0 else timeout_s):
                     launch = await setup.run()
@@ -96,17 +112,21 @@ class Environments:
             except OSError as error:
                 raise setup.failed(f"could not start: {error.strerror}") from None
             on_error.pop_all()
-        return Prepared(launch, setup.parts)
+        return PreparedEnvironment(launch, setup.artifacts)
 
     def is_drivers_machine(self, job: p.JobInfo) -> bool:
-        """Whether this node has the driver's files. Containers may share a name, but not those."""
+        """True if this node has the driver's files. Containers may share only a hostname."""
         options = job.options
         folder = options.script_folder or options.cwd or "/"
         return options.hostname == self._hostname and os.path.exists(folder)
 
     async def fingerprint(self, job: p.JobInfo, words: tuple[str, ...], cwd: str) -> str:
-        """Taken once for each job, as its own work may write beside a local package."""
-        if (key := hash((job.id, words, cwd))) not in self._fingerprints:
+        """Return the fingerprint of the local packages that requirements name.
+
+        It is taken once for each job, as the job's own work may write beside a local package.
+        """
+        key = hash((job.id, words, cwd))
+        if key not in self._fingerprints:
             if len(self._fingerprints) >= _MAX_FINGERPRINTS_KEPT:
                 del self._fingerprints[next(iter(self._fingerprints))]
             self._fingerprints[key] = asyncio.get_running_loop().run_in_executor(
@@ -115,47 +135,58 @@ class Environments:
         return await asyncio.shield(self._fingerprints[key])
 
     def script_modules_of(self, job: p.JobInfo) -> asyncio.Future[p.Archive | None]:
+        """Return a future for a job's script modules. The driver is asked only once."""
         if job.id not in self._script_modules:
             if len(self._script_modules) >= _MAX_JOBS_KEPT:
                 self.end_job(next(iter(self._script_modules)))
-            self._script_modules[job.id] = job.home, asyncio.get_running_loop().create_future()
+            answer = asyncio.get_running_loop().create_future()
+            self._script_modules[job.id] = _ScriptModulesRequest(job.home, answer)
             if job.home and not self._peers.death_of(job.home):
                 self._peers.send(job.home, p.RequestScriptModules(job.id, self.home.me))
             else:
-                self._answered(job.id, None)
-        return self._script_modules[job.id][1]
+                self._on_script_modules(job.id, None)
+        return self._script_modules[job.id].answer
 
     def end_job(self, job_id: str) -> None:
-        self._answered(job_id, None)
+        """Forget a job's script modules, and wake the leases that still wait for them."""
+        self._on_script_modules(job_id, None)
         self._script_modules.pop(job_id, None)
 
-    def _answered(self, job_id: str, archive: p.Archive | None) -> None:
-        if (asked := self._script_modules.get(job_id)) and not asked[1].done():
-            asked[1].set_result(archive)
+    def _on_script_modules(self, job_id: str, archive: p.Archive | None) -> None:
+        request = self._script_modules.get(job_id)
+        if request and not request.answer.done():
+            request.answer.set_result(archive)
 
     def _on_death(self, node: p.NodeRef, detail: str) -> None:
-        for job_id in [key for key, (asked, _) in self._script_modules.items() if asked == node]:
-            self.end_job(job_id)
+        for job_id, request in list(self._script_modules.items()):
+            if request.home == node:
+                self.end_job(job_id)
 
 
 class _Setup:
-    """One lease's way through the parts of its environment."""
+    """One lease's preparation of its environment, one artifact after another."""
 
     def __init__(
-        self, node: Environments, job: p.JobInfo, environment: p.Environment, on_step: OnStep
+        self,
+        environments: Environments,
+        job: p.JobInfo,
+        environment: p.Environment,
+        on_step: OnStep,
     ) -> None:
         self.environment = environment
-        self.parts: list[Part] = []
-        self._node = node
+        self.artifacts: list[Artifact] = []
+        self._environments = environments
         self._job = job
         self._on_step = on_step
         self._step = ""
         self._build: Build | None = None
 
     async def run(self) -> p.StartWorker:
+        """Get every artifact, and return the message that starts a worker with them."""
         environment, options = self.environment, self._job.options
-        local = self._node.is_drivers_machine(self._job)
-        cwd, folders, wheels = options.cwd if local else "", [], []
+        on_drivers_machine = self._environments.is_drivers_machine(self._job)
+        cwd = options.cwd if on_drivers_machine else ""
+        folders, wheels = [], []
         for archive in environment.py_modules:
             folder = await self._unpack(archive)
             if archive.is_wheel:
@@ -163,40 +194,49 @@ class _Setup:
             else:
                 folders.append(folder)
         if environment.working_dir:
-            folders.append(cwd := await self._unpack(environment.working_dir))
+            cwd = await self._unpack(environment.working_dir)
+            folders.append(cwd)
         venv = await self._install(wheels, cwd) if environment.packages or wheels else ""
-        driver_path = options.sys_path if local else ()
+        driver_path = options.sys_path if on_drivers_machine else ()
         if not environment.has_script_modules:
+            # Leave out the script's folder, which comes first, and the driver's own folder.
             driver_path = tuple(each for each in driver_path[1:] if each != options.cwd)
-        elif not local and (
-            script_modules := environment.script_modules or await self._ask_driver()
-        ):
-            driver_path = (await self._unpack(script_modules),)
+        elif not on_drivers_machine:
+            script_modules = environment.script_modules or await self._ask_driver()
+            if script_modules:
+                driver_path = (await self._unpack(script_modules),)
         return p.StartWorker(cwd, tuple(folders), driver_path, venv)
 
     def failed(self, how: str, log: str = "") -> SetupFailed:
+        """Return the error for the current step, with the installer's log."""
         log = log or (self._build.log if self._build else "")
-        node_id, text = p.id_of(self._node.home.me), f"{self._step} {how}\n{log}".rstrip()
+        node_id, text = p.id_of(self._environments.home.me), f"{self._step} {how}\n{log}".rstrip()
         return SetupFailed(Cause(code=Cause.ENVIRONMENT_FAILED_ON_NODE, node_id=node_id, text=text))
 
     async def _ask_driver(self) -> p.Archive | None:
         self._step, self._build = "asking the driver for its script's modules", None
-        if not (answer := self._node.script_modules_of(self._job)).done():
-            self._show()
+        answer = self._environments.script_modules_of(self._job)
+        if not answer.done():
+            self._report_step()
         return await asyncio.shield(answer)
 
     async def _unpack(self, archive: p.Archive) -> str:
+        """Return the folder that an archive is unpacked in."""
         step = f"{'downloading' if archive.url else 'unpacking'} {archive.name}"
-        return await self._part(step, archive.digest, lambda to: p.Unpack(to, archive), {})
+        return await self._get_artifact(
+            step, archive.digest, lambda folder: p.Unpack(folder, archive), {}
+        )
 
     async def _install(self, wheels: list[str], cwd: str) -> str:
+        """Return the folder of a virtual environment that has the packages and these wheels."""
         given = self.environment.packages or p.Packages()
         words = [*given.requirements, *given.constraints, *given.options]
         packages = replace(given, requirements=(*given.requirements, *wheels))
-        variables = _with_working_dir(variables_of(self.environment).items(), cwd)
+        variables = with_working_dir(expand_variables(self.environment).items(), cwd)
         if self.environment.working_dir:
             variables[p.WORKING_DIR_VARIABLE] = cwd
-        # What else could change the outcome. Environments that differ in the rest share a build.
+        # Only these variables can change what is installed. Environments that differ in the others
+        # share a build.
         relevant = {
             name: text
             for name, text in variables.items()
@@ -205,7 +245,7 @@ class _Setup:
         known = {**os.environ, **variables}
         expanded = tuple(expand(word, known) for word in words)
         self._step, self._build = "looking for local packages", None
-        files = await self._node.fingerprint(self._job, expanded, cwd)
+        files = await self._environments.fingerprint(self._job, expanded, cwd)
         as_ray = self._job.options.as_ray
         key = hashlib.sha256(msgpack.encode((packages, relevant, files, as_ray))).hexdigest()
         names = without_secrets(
@@ -214,57 +254,38 @@ class _Setup:
         if len(names) > _MAX_NAMES_CHARACTERS:
             names = f"{len(packages.requirements)} requirement(s)"
         step = f"installing {names}"
-        return await self._part(
-            step, key, lambda to: p.Install(to, packages, cwd or to, as_ray), variables
+        return await self._get_artifact(
+            step, key, lambda folder: p.Install(folder, packages, cwd or folder, as_ray), variables
         )
 
-    async def _part(
+    async def _get_artifact(
         self,
         step: str,
         key: str,
-        order_for: Callable[[str], p.Unpack | p.Install],
+        request_for: Callable[[str], p.Unpack | p.Install],
         variables: dict[str, str],
     ) -> str:
+        """Return the folder of the artifact with this key, once it is built. Raises SetupFailed."""
+
         def start(folder: str, on_line: Callable[[], None]) -> Build:
-            node = self._node
-            return Build(node.home, node.forks, self._job, order_for(folder), variables, on_line)
+            home, forks = self._environments.home, self._environments.forks
+            return Build(home, forks, self._job, request_for(folder), variables, on_line)
 
         self._step, self._build = step, None
-        self.parts.append(part := self._node.parts.use(key, start))
-        if part.build:
-            self._build = part.build
-            self._show()
-        part.watchers.add(self._show)
+        artifact = self._environments.artifacts.use(key, start)
+        self.artifacts.append(artifact)
+        if artifact.build:
+            self._build = artifact.build
+            self._report_step()
+        artifact.watchers.add(self._report_step)
         try:
-            log = await asyncio.shield(part.failure)
+            log = await asyncio.shield(artifact.failure)
         finally:
-            part.watchers.discard(self._show)
+            artifact.watchers.discard(self._report_step)
         if log is not None:
             raise self.failed("failed", log)
-        return str(part.folder)
+        return str(artifact.folder)
 
-    def _show(self) -> None:
+    def _report_step(self) -> None:
         line = self._build.last_line if self._build else ""
         self._on_step(f"{self._step}: {line}" if line else self._step)
-
-
-def variables_of(environment: p.Environment) -> dict[str, str]:
-    """As in Ray, a value may refer to those before it, and to the node's own variables.
-
-    One that names the working_dir is not complete until it has passed `Prepared.complete`.
-    """
-    variables: dict[str, str] = {}
-
-    def value_of(found: re.Match[str]) -> str:
-        name = found[1] or found[2]
-        if name == p.WORKING_DIR_VARIABLE and environment.working_dir:
-            return variables.get(name, _WORKING_DIR)
-        return variables.get(name, os.environ.get(name, found[0]))
-
-    for name, text in environment.env_vars.items():
-        variables[name] = _UNSET_VARIABLE.sub("", _VARIABLE.sub(value_of, text))
-    return variables
-
-
-def _with_working_dir(variables: Iterable[tuple[str, str]], folder: str) -> dict[str, str]:
-    return {name: text.replace(_WORKING_DIR, folder) for name, text in variables}

@@ -1,4 +1,9 @@
-"""As host: a lease that runs an actor."""
+"""Runs one incarnation of an actor on its host, and works out why it ended.
+
+The lease fetches the constructor, from the actor's backup if an owner has died, prepares the
+runtime environment and starts a worker. Its status tells the GCS when the actor runs, and whether
+its end was a crash.
+"""
 
 import asyncio
 import contextlib
@@ -19,134 +24,157 @@ from roost.protocol import Failure, NodeRef, ObjectId, Value
 from roost_raylet.environments.preparation import SetupFailed
 from roost_raylet.home.actor_backups import needs_backup
 from roost_raylet.host.lease import HostParts, announced_cause
-from roost_raylet.host.memory_monitor import Stake
+from roost_raylet.host.memory_monitor import KillCost
 from roost_raylet.host.worker_lease import WorkerLease
-from roost_raylet.host.workers import Exit
+from roost_raylet.host.workers import WorkerExit
 
 # An idle actor that crashes within this time of its start counts towards a crash loop.
-_EARLY_S = 10.0
+_EARLY_CRASH_S = 10.0
 
 
 class ActorLease(WorkerLease):
-    """One incarnation of an actor, always in a new worker."""
+    """The lease of one incarnation of an actor. It always gets a new worker."""
 
     def __init__(
-        self, site: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
+        self, host: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
     ) -> None:
-        super().__init__(site, notice, on_freed)
+        super().__init__(host, notice, on_freed)
         self.status.phase = reports.LEASE_PHASE_STARTING
-        # How many calls of each concurrency group run at once. Empty until its class is at hand.
+        # How many calls of each concurrency group run at once. Empty until the constructor is
+        # fetched.
         self.limits: dict[str, int] = {}
-        self._last_word: p.Exiting | None = None
-        # It gave its last word before anything else had begun to end it.
+        self._announced_exit: p.Exiting | None = None
+        # True if the actor announced its exit before Roost had begun to stop it.
         self._ended_itself = False
         self._has_answered = False
         self._began_s = time.monotonic()
-        # Its environment's archives, which the work that it submits inherits.
+        # The archives of its environment. They stay referenced, as the work that it submits
+        # inherits them.
         self._archives: tuple[ObjectId, ...] = ()
         self._payload = msgpack.decode(notice.actor.payload, type=p.ActorPayload)
-        self._constructor = self._payload.constructor
-        # What was made from its spare, which it may refer to for as long as it lives.
+        self._constructor_id = self._payload.constructor
+        # The objects that were restored from its backup. It may refer to them for as long as it
+        # lives.
         self._restored: list[ObjectId] = []
-        # What it is being built from, if its spare could make up for their loss.
+        # The objects that it is being built from, if its backup could replace them.
         self._originals: tuple[ObjectId, ...] = ()
         self._constructed = asyncio.Event()
-        self._starting = site.home.background.spawn(self._start())
+        self._starting = host.home.background.spawn(self._start())
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.visits) or not (self.exited or self._constructed.is_set())
+        """True while the actor is starting or has unfinished calls."""
+        return bool(self.unfinished) or not (self.exited or self._constructed.is_set())
 
     def run(self, home: NodeRef, task: p.Task) -> None:
+        """Send a call to the actor. Calls are never taken back, so they need no ticket."""
         if self.worker:
-            self._send(self.worker, home, task, 0)
+            self._send_task(self.worker, home, task, 0)
 
-    def stake(self) -> tuple[Stake, float]:
-        return Stake.ACTOR, self._began_s
+    def kill_cost(self) -> tuple[KillCost, float]:
+        return KillCost.ACTOR, self._began_s
 
     def stop(self) -> None:
+        """Stop the actor. Only an idle one whose last handle has gone gets time to clean up."""
         self._starting.cancel()
         if self.worker is None:
-            self.end(0, self.ending)
+            self.end(0, self.stop_cause)
         elif _is_dying(self.worker.pid):
-            # Left alone, so that its exit is seen to be a crash.
+            # Something else killed it first. A kill from here would hide that crash.
             return
         elif self.evicted or not has_code(self.revoked, Cause.NO_HANDLE_LEFT):
             self.worker.kill()
-        elif self._last_word:
-            # It is cleaning up already.
+        elif self._announced_exit:
+            # The actor has announced its exit, and is cleaning up already.
             return
         elif self.is_busy:
             # Its constructor, or a call of a caller that has died, may never end.
             self.worker.kill()
         else:
-            self.site.workers.retire(self.worker)
+            self.host.workers.retire(self.worker)
 
     def end(self, exit_code: int = 0, cause: Cause | None = None) -> None:
         restored, self._restored = self._restored, []
-        self.site.home.objects.remove_refs(restored)
+        self.host.home.objects.remove_refs(restored)
         super().end(exit_code, cause)
 
     def on_message(self, message: p.Message) -> None:
         if type(message) is p.Finished:
             self._has_answered = True
-            self._finished(message)
+            self._on_finished(message)
         elif type(message) is p.ActorConstructed and self.worker:
             self.worker.title = message.title
             self._constructed.set()
-        elif type(message) is p.Exiting and not self._last_word and self.worker:
-            self._last_word, self._ended_itself = message, not self.ending
+        elif type(message) is p.Exiting and not self._announced_exit and self.worker:
+            self._announced_exit = message
+            self._ended_itself = not self.stop_cause
             raised = message.kind is p.ExitKind.CONSTRUCTOR_RAISED
             # An owner may die while the constructor reads its objects. That start counts as a crash
             # and uses a restart, and the next one is built from the backup.
-            lost_its_class = raised and self._has_lost_an_owner(self._originals)
-            self.status.final = not lost_its_class
-            if not self.ending:
+            lost_an_owner = raised and self._has_lost_an_owner(self._originals)
+            self.status.final = not lost_an_owner
+            if not self.stop_cause:
                 # Its clean-up may block, and its callers hear nothing until it has exited.
-                self.site.workers.retire(self.worker)
+                self.host.workers.retire(self.worker)
 
-    def on_exit(self, ended: Exit) -> None:
+    def on_exit(self, ended: WorkerExit) -> None:
+        """Record why the worker exited, and tell the homes of unfinished calls that those are lost.
+
+        Each call that reached this host counts as begun, so it fails or uses a retry. Calls that
+        were still on their way go to the next incarnation.
+        """
         cause, failure, crashed = self._cause_of(ended)
-        status, is_young = self.status, time.monotonic() - self._began_s < _EARLY_S
+        status = self.status
+        is_young = time.monotonic() - self._began_s < _EARLY_CRASH_S
         status.failure, status.crashed = failure or "", crashed
         status.crashed_early = crashed and not self._has_answered and (self.is_busy or is_young)
         self.worker = None
         self._starting.cancel()
         ended_for_good = self.revoked is not None and self.revoked.code != Cause.KILLED_TO_RESTART
         final = status.final or ended_for_good
-        self._lose(list(self.visits.values()), cause, final, failure)
-        self.site.home.objects.remove_refs(self._archives)
+        self._report_lost(list(self.unfinished.values()), cause, final, failure)
+        self.host.home.objects.remove_refs(self._archives)
         self.end(ended.code, cause)
 
-    def _cause_of(self, ended: Exit) -> tuple[Cause | None, Failure | None, bool]:
-        """What ended it first: the cause, its callers' kind of error, and whether it crashed."""
-        if word := self._last_word:
+    def _cause_of(self, ended: WorkerExit) -> tuple[Cause | None, Failure | None, bool]:
+        """Return what ended the actor, its callers' kind of error, and whether it crashed.
+
+        A kill, a crash and the actor's own exit can coincide, and then the first counts.
+        """
+        if announced := self._announced_exit:
             if self._ended_itself:
-                raised = word.kind is p.ExitKind.CONSTRUCTOR_RAISED
-                return announced_cause(word), Failure.ACTOR_INIT_FAILED if raised else None, raised
-        elif not (self.ending and self._was_killed_by_roost(ended)):
+                raised = announced.kind is p.ExitKind.CONSTRUCTOR_RAISED
+                return (
+                    announced_cause(announced),
+                    Failure.ACTOR_INIT_FAILED if raised else None,
+                    raised,
+                )
+        elif not (self.stop_cause and self._was_killed_by_roost(ended)):
             return ended.cause, ended.failure, True
         preempted = self.evicted and self.revoked is None
-        return self.ending, Failure.ACTOR_PREEMPTED if preempted else None, False
+        return self.stop_cause, Failure.ACTOR_PREEMPTED if preempted else None, False
 
-    def _was_killed_by_roost(self, ended: Exit) -> bool:
-        """A kill for lack of memory does not count, as that is a crash."""
+    def _was_killed_by_roost(self, ended: WorkerExit) -> bool:
+        """True if the worker died of this raylet's SIGKILL. A kill for memory is a crash."""
         killed = self.worker is not None and self.worker.killed
         return killed and ended.code == -signal.SIGKILL and not ended.failure
 
     async def _start(self) -> None:
+        """Fetch the constructor, run it in a new worker, and report the actor as running."""
         if problem := self._payload.why_unreadable():
             self.status.final = True
             self.end(1, Cause(code=Cause.ACTOR_UNREADABLE, text=problem))
             return
-        objects = self.site.home.objects
-        objects.add_refs([self._constructor])
+        objects = self.host.home.objects
+        objects.add_refs([self._constructor_id])
         try:
-            value, copies = await objects.ready(self._constructor), {}
-            if has_backup := needs_backup(self.notice.actor):
+            value = await objects.ready(self._constructor_id)
+            has_backup = needs_backup(self.notice.actor)
+            copies = {}
+            if has_backup:
                 copies = await self._restore_if_lost(value)
             if copies:
-                value = await objects.ready(copies[self._constructor])
+                value = await objects.ready(copies[self._constructor_id])
             if value.failure:
                 self.status.final = True
                 self.end(1, Cause(code=Cause.CONSTRUCTOR_LOST, text=value.data.decode()))
@@ -163,7 +191,7 @@ class ActorLease(WorkerLease):
             # have kept one. So the owners must first count this node's references.
             await objects.sync_refs(value.refs)
             self.status.phase = reports.LEASE_PHASE_RUNNING
-            self.site.reporter.urgent()
+            self.host.reporter.urgent()
         except SetupFailed as error:
             self.status.final = not self._has_lost_an_owner(self._originals)
             self.status.failure = Failure.ENVIRONMENT_FAILED
@@ -171,43 +199,53 @@ class ActorLease(WorkerLease):
         except OSError as error:
             self.end(1, Cause(code=Cause.WORKER_NOT_STARTED, text=error.strerror or ""))
         finally:
-            objects.remove_refs([self._constructor])
+            objects.remove_refs([self._constructor_id])
 
     async def _restore_if_lost(self, constructor: Value) -> dict[ObjectId, ObjectId]:
-        originals = (self._constructor, *constructor.refs)
+        """Restore the constructor's objects from the backup, if they or an owner of theirs are
+        lost.
+
+        Returns the id of each copy by its original's id. That is empty if the originals will do.
+        """
+        originals = (self._constructor_id, *constructor.refs)
         if not constructor.failure:
             # A node that joined after an owner's death learns of it by asking.
-            await self.site.home.objects.sync_refs(originals)
+            await self.host.home.objects.sync_refs(originals)
             if not self._has_lost_an_owner(originals):
                 self._originals = originals
                 return {}
-        return await self.site.home.actor_backups.restore(self.demand_id, self._restored)
+        return await self.host.home.actor_backups.restore(self.demand_id, self._restored)
 
     def _has_lost_an_owner(self, ids: tuple[ObjectId, ...]) -> bool:
-        return any(self.site.peers.death_of(p.owner_of(key)) for key in ids)
+        return any(self.host.peers.death_of(p.owner_of(object_id)) for object_id in ids)
 
     async def _construct(
         self, constructor: p.Constructor, copies: dict[ObjectId, ObjectId]
     ) -> None:
+        """Prepare the environment, start a worker in it, and have that run the constructor."""
         if copies and constructor.task.environment:
             constructor.task.environment = constructor.task.environment.with_copies(copies)
-        environment, workers = constructor.task.environment, self.site.workers
-        # A detached actor's own job has no driver, to be asked for the modules of its script.
-        prepared = workers.environments.at_once(constructor.creator, environment)
-        prepared = prepared or await self._prepare(constructor.creator, environment)
-        worker = self.worker = workers.start(self.job(), self._kind(environment), prepared)
+        environment, workers = constructor.task.environment, self.host.workers
+        # The creator's job is used here, as a detached actor's own job has no driver to ask for its
+        # script modules.
+        prepared = workers.environments.without_building(constructor.creator, environment)
+        if prepared is None:
+            prepared = await self._prepare(constructor.creator, environment)
+        worker = self.worker = workers.start(self.job(), self._worker_key(environment), prepared)
         self._archives = environment.refs() if environment else ()
-        self.site.home.objects.add_refs(self._archives)
-        worker.employer, worker.title = self, constructor.task.name
+        self.host.home.objects.add_refs(self._archives)
+        worker.lease, worker.title = self, constructor.task.name
         worker.send_output_to(constructor.creator)
-        worker.send(self.assignment())
-        worker.send(p.ConstructActor(constructor, self.notice.actor.name, self.grant > 1, copies))
+        worker.send(self.start_message())
+        restarted = self.grant > 1
+        worker.send(p.ConstructActor(constructor, self.notice.actor.name, restarted, copies))
 
 
 def _is_dying(pid: int) -> bool:
-    """Whether a process has gone or been sent SIGKILL, which the fork server has yet to report."""
+    """True if a process is gone or has SIGKILL pending, which the fork server reports later."""
     with contextlib.suppress(OSError):
         for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
             if line.startswith(b"ShdPnd:"):
-                return bool(int(line.split()[1], 16) >> (signal.SIGKILL - 1) & 1)
+                pending_signals = int(line.split()[1], 16)
+                return bool(pending_signals & (1 << (signal.SIGKILL - 1)))
     return bool(pid) and not psutil.pid_exists(pid)

@@ -1,4 +1,8 @@
-"""As host: what every lease granted on this node has in common."""
+"""The base class of the leases that run on this node, and the parts of the node that they use.
+
+A lease's `status` goes into the node's reports. The GCS frees its resources once it is missing from
+them, so a lease stays until its processes are gone.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,10 +19,10 @@ from roost_raylet.clients.client import HomeParts
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.host.workers import WorkerPool
 from roost_raylet.links.peers import Peers
-from roost_raylet.machine.detect import VISIBLE_GPUS
+from roost_raylet.machine.detect import VISIBLE_GPUS_VARIABLE
 
 _LEASE_ENDED = Cause(code=Cause.LEASE_ENDED)
-_EXIT_CODES = {
+_CAUSE_BY_EXIT_KIND = {
     p.ExitKind.EXIT_ACTOR: Cause.CALLED_EXIT_ACTOR,
     p.ExitKind.SYS_EXIT: Cause.CALLED_SYS_EXIT,
     p.ExitKind.CONSTRUCTOR_RAISED: Cause.CONSTRUCTOR_RAISED,
@@ -29,7 +33,7 @@ _EXIT_CODES = {
 
 def announced_cause(message: p.Exiting) -> Cause:
     """Return the cause that a process gave for its own exit."""
-    return Cause(code=_EXIT_CODES[message.kind], text=message.text)
+    return Cause(code=_CAUSE_BY_EXIT_KIND[message.kind], text=message.text)
 
 
 @dataclass(frozen=True)
@@ -42,21 +46,25 @@ class HostParts:
     workers: WorkerPool
     cluster_store: ClusterStore
     token: str = field(repr=False)
+    # The id of each GPU by its index on this node, or None if the two are the same.
     gpu_ids: list[str] | None
 
 
 class LocalLease:
-    """It is in this node's reports until it is freed: once revoked, with its processes gone."""
+    """A lease that was granted on this node. Subclasses start and stop its processes.
+
+    It is in the node's reports until it is both revoked and exited, and then calls `on_freed`.
+    """
 
     def __init__(
-        self, site: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
+        self, host: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
     ) -> None:
-        self.site = site
+        self.host = host
         self.notice = notice
         self.status = reports.HostedLease(id=notice.id, phase=reports.LEASE_PHASE_RUNNING)
-        # Why the GCS revoked it, once it has.
+        # Why the GCS revoked the lease, once it has.
         self.revoked: Cause | None = None
-        # Why this node ended it, at a drain's deadline.
+        # Why this node ended the lease itself, at a drain's deadline.
         self.evicted: Cause | None = None
         self._ended_in_log = False
         self._on_freed = on_freed
@@ -67,35 +75,41 @@ class LocalLease:
 
     @property
     def is_busy(self) -> bool:
+        """True if the lease has work under way, which a drain waits for."""
         return not self.exited
 
     @property
-    def ending(self) -> Cause | None:
-        """Why Roost has stopped it, if it has."""
+    def stop_cause(self) -> Cause | None:
+        """Why Roost is stopping the lease, or None if it is not."""
         return self.evicted or self.revoked
 
     def describe(self) -> reports.HostedLease:
+        """Return the lease's entry for the next report."""
         return self.status
 
     def evict(self, cause: Cause) -> None:
-        """End it as a crash would, so that its work runs again elsewhere."""
+        """End the lease as a crash would, so that its work runs again elsewhere."""
         if not (self.evicted or self.exited):
             self.evicted = cause
             self.stop()
 
     def revoke(self, cause: Cause | None, ended_in_log: bool = False) -> None:
+        """Stop the lease because the GCS has revoked or ended it. The first cause is kept."""
         must_stop = self.revoked is None and not self.exited
-        self.revoked, self._ended_in_log = self.revoked or cause or _LEASE_ENDED, ended_in_log
+        if self.revoked is None:
+            self.revoked = cause or _LEASE_ENDED
+        self._ended_in_log = ended_in_log
         if must_stop:
             self.stop()
         else:
             self._free_if_over()
 
     def stop(self) -> None:
-        """End its processes, and call `end` when they are gone."""
+        """Begin to stop the lease's processes. The subclass calls `end` when they are gone."""
         raise NotImplementedError
 
     def end(self, exit_code: int = 0, cause: Cause | None = None) -> None:
+        """Record that the lease's processes are gone, and report that at once."""
         status = self.status
         status.phase, status.exit_code, status.step = reports.LEASE_PHASE_EXITED, exit_code, ""
         if cause is None:
@@ -103,7 +117,7 @@ class LocalLease:
         else:
             status.cause.CopyFrom(cause)
         self._free_if_over()
-        self.site.reporter.urgent()
+        self.host.reporter.urgent()
 
     def _free_if_over(self) -> None:
         """Leave the reports once the lease is revoked and its processes are gone.
@@ -114,20 +128,25 @@ class LocalLease:
         if self.exited and self.revoked and (self._ended_in_log or not self.status.crashed):
             self._on_freed(self.notice.id)
 
-    def assignment(self) -> p.StartLease:
+    def start_message(self) -> p.StartLease:
+        """Return the message that tells a worker which resources and devices this lease has."""
         devices: dict[str, list[int | str]] = {}
         for share in self.notice.devices:
-            ids = self.site.gpu_ids if share.resource == GPU else None
+            ids = self.host.gpu_ids if share.resource == GPU else None
             devices.setdefault(share.resource, []).append(ids[share.index] if ids else share.index)
         resources = to_numbers(self.notice.amounts.items())
         return p.StartLease(resources, devices, self.notice.bundle.group_id)
 
     def gpu_variables(self) -> dict[str, str]:
-        """As in Ray, work that asks for no GPU finds the variable as the raylet did."""
-        ids = self.assignment().devices.get(GPU)
-        return {VISIBLE_GPUS: ",".join(map(str, ids))} if ids else {}
+        """Return the variable that limits a process to the lease's GPUs.
+
+        As in Ray, work that asks for no GPU inherits the raylet's own value.
+        """
+        ids = self.start_message().devices.get(GPU)
+        return {VISIBLE_GPUS_VARIABLE: ",".join(map(str, ids))} if ids else {}
 
     def job(self) -> p.JobInfo:
+        """Return the job that the lease belongs to."""
         spec = self.notice.job
         home = p.node_ref(spec.home_id, spec.home_address) if spec.home_id else ""
         return p.JobInfo(

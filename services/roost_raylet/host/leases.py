@@ -1,8 +1,15 @@
-"""As host: the leases granted on this node, and the tasks that homes push to them."""
+"""Keeps the leases that were granted on this node, and routes pushed tasks to them.
+
+`node` feeds it the GCS's notices, and puts its leases in each report. Homes send it tasks and
+cancellations, and ask it which of their tasks have begun. This is the per-task path.
+"""
+
+from typing import NamedTuple
 
 from roost import protocol as p
 from roost.core.model.causes import cause_of
 from roost.core.model.reasons import ReasonCode
+from roost.core.model.states import DemandKind
 from roost.internal import notices_pb2 as notices
 from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import HostedLease
@@ -14,27 +21,42 @@ from roost_raylet.host.task_lease import TaskLease
 from roost_raylet.host.worker_lease import WorkerLease
 from roost_raylet.reasons.call_queues import host_reason, queued_calls
 
-_KINDS: dict[str, type[LocalLease]] = {"task": TaskLease, "actor": ActorLease, "job": JobLease}
-_IN_FORCE = (notices.LEASE_STATE_GRANTED, notices.LEASE_STATE_RECALLED)
+_LEASE_CLASSES: dict[str, type[LocalLease]] = {
+    DemandKind.TASK: TaskLease,
+    DemandKind.ACTOR: ActorLease,
+    DemandKind.JOB: JobLease,
+}
+_ACTIVE_STATES = (notices.LEASE_STATE_GRANTED, notices.LEASE_STATE_RECALLED)
+
+
+class _EarlyPush(NamedTuple):
+    """A push that arrived before the GCS's notice of its lease did."""
+
+    home: NodeRef
+    push: p.Push
 
 
 class Host:
-    def __init__(self, site: HostParts) -> None:
-        self._site = site
+    """All the leases on this node, from their grant until they are freed."""
+
+    def __init__(self, parts: HostParts) -> None:
+        self._parts = parts
         self._leases: dict[int, LocalLease] = {}
+        # The leases that run workers, by the demand id and grant number that a push names.
         self._grants: dict[tuple[str, int], WorkerLease] = {}
         self._applied_sequence = 0
+        # Set once the node evicts its work. A lease that arrives later is evicted at once.
         self._eviction: Cause | None = None
-        # Pushes under a lease that their home heard of first, by lease. Their references are held.
-        self._early: dict[int, list[tuple[NodeRef, p.Push]]] = {}
-        site.peers.handle(p.Push, self._on_push)
-        site.peers.handle(p.Interrupt, self._on_interrupt)
-        site.peers.answer(p.GetProgress, self._why)
+        # By grant number. The references of these tasks are counted while they wait.
+        self._early_pushes: dict[int, list[_EarlyPush]] = {}
+        parts.peers.handle(p.Push, self._on_push)
+        parts.peers.handle(p.Interrupt, self._on_interrupt)
+        parts.peers.answer(p.GetProgress, self._answer_progress)
 
     @property
     def is_busy(self) -> bool:
-        """An idle actor or lease does not count."""
-        return bool(self._early) or any(lease.is_busy for lease in self._leases.values())
+        """True if any work is under way here. An idle actor or lease does not count."""
+        return bool(self._early_pushes) or any(lease.is_busy for lease in self._leases.values())
 
     def evict(self, cause: Cause) -> None:
         """End all work as a crash would, with this as the cause, and start no more."""
@@ -43,29 +65,36 @@ class Host:
             lease.evict(cause)
 
     def describe(self) -> list[HostedLease]:
+        """Return the entry of each lease for the next report."""
         return [lease.describe() for lease in self._leases.values()]
 
     def on_lease(self, notice: notices.LeaseNotice) -> None:
+        """Start or revoke a lease, as the GCS's notice says."""
         lease = self._leases.get(notice.id)
-        if notice.state not in _IN_FORCE:
+        if notice.state not in _ACTIVE_STATES:
             if lease:
                 lease.revoke(cause_of(notice), notice.state == notices.LEASE_STATE_ENDED)
-            self._site.reporter.urgent()
+            self._parts.reporter.urgent()
         elif lease is None:
-            lease = self._leases[notice.id] = _KINDS[notice.kind](self._site, notice, self._free)
+            lease = _LEASE_CLASSES[notice.kind](self._parts, notice, self._free)
+            self._leases[notice.id] = lease
             if isinstance(lease, WorkerLease):
                 self._grants[lease.demand_id, lease.grant] = lease
             if self._eviction:
                 lease.evict(self._eviction)
 
     def applied(self, sequence: int) -> None:
+        """Note how far the log is applied, and deliver the pushes that waited for that."""
         self._applied_sequence = sequence
-        for grant in [
-            key for key, early in self._early.items() if early[0][1].sequence <= sequence
-        ]:
-            for home, push in self._early.pop(grant):
+        due = [
+            grant
+            for grant, early in self._early_pushes.items()
+            if early[0].push.sequence <= sequence
+        ]
+        for grant in due:
+            for home, push in self._early_pushes.pop(grant):
                 self._on_push(home, push)
-                self._site.home.objects.remove_refs(push.task.refs)
+                self._parts.home.objects.remove_refs(push.task.refs)
 
     def _free(self, lease_id: int) -> None:
         lease = self._leases.pop(lease_id)
@@ -73,44 +102,50 @@ class Host:
             del self._grants[lease.demand_id, lease.grant]
 
     def _on_push(self, home: NodeRef, push: p.Push) -> None:
+        """Run a task, keep it until its grant is known, or say that the grant has ended."""
         lease = self._grants.get((push.demand, push.grant))
         if lease and not lease.exited:
-            # Under a revoked lease it joins the tasks that are lost when the worker has gone.
+            # Under a revoked lease, the task is reported lost when the worker has exited.
             lease.run(home, push.task)
         elif push.sequence > self._applied_sequence:
             # The home heard of the grant before this host did. The push waits until the notices up
             # to its log sequence have been applied.
-            self._site.home.objects.add_refs(push.task.refs)
-            self._early.setdefault(push.grant, []).append((home, push))
+            self._parts.home.objects.add_refs(push.task.refs)
+            self._early_pushes.setdefault(push.grant, []).append(_EarlyPush(home, push))
         else:
-            self._site.peers.send(
+            self._parts.peers.send(
                 home, p.GrantLost(push.demand, push.grant, [], "its lease has ended")
             )
 
     def _on_interrupt(self, home: NodeRef, interrupt: p.Interrupt) -> None:
+        """Cancel a task that was pushed here, or give it back if its lease has yet to arrive."""
         demand, grant, task_id = interrupt.demand, interrupt.grant, interrupt.cancel.id
         if lease := self._grants.get((demand, grant)):
             lease.interrupt(interrupt.cancel)
+            return
         # A new lease takes one task until that has proved short, so only that one can be early.
-        elif (early := self._early.get(grant)) and early[0][1].task.id == task_id:
-            self._site.home.objects.remove_refs(self._early.pop(grant)[0][1].task.refs)
-            self._site.peers.send(home, p.TasksReturned(demand, grant, [task_id]))
+        early = self._early_pushes.get(grant)
+        if early and early[0].push.task.id == task_id:
+            del self._early_pushes[grant]
+            self._parts.home.objects.remove_refs(early[0].push.task.refs)
+            self._parts.peers.send(home, p.TasksReturned(demand, grant, [task_id]))
 
-    async def _why(self, question: p.GetProgress) -> p.GrantProgress:
+    async def _answer_progress(self, question: p.GetProgress) -> p.GrantProgress:
         return p.GrantProgress(tuple(map(self._progress, question.grants)))
 
     def _progress(self, grant: tuple[str, int]) -> p.Progress:
+        """Say which tasks under a grant have not begun, and why."""
         lease = self._grants.get(grant)
         if isinstance(lease, TaskLease):
             progress = lease.progress()
-        elif isinstance(lease, ActorLease) and lease.limits and len(lease.visits) > 1:
-            calls = (visit.task for visit in lease.visits.values())
+        elif isinstance(lease, ActorLease) and lease.limits and len(lease.unfinished) > 1:
+            calls = (pushed.task for pushed in lease.unfinished.values())
             title = f"actor {lease.notice.actor.name or lease.notice.actor.class_name}"
             progress = queued_calls(title, calls, lease.limits, lease.status.awaited.paused)
         elif lease:
             progress = p.Progress()
         else:
-            detail = f"node {p.id_of(self._site.peers.me)} has yet to hear of its lease"
+            detail = f"node {p.id_of(self._parts.peers.me)} has yet to hear of its lease"
             return p.Progress({p.ANY_GROUP: host_reason(ReasonCode.STARTING, detail)})
         if lease.status.HasField("awaited"):
             progress.blocked_lease = lease.notice.id

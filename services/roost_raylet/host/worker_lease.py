@@ -1,4 +1,8 @@
-"""As host: what the leases that run a worker share, whether for tasks or for an actor."""
+"""The base class of the leases that run a worker, for tasks or for an actor.
+
+It sends pushed tasks to the worker, counts their references until they finish, and tells their
+homes of each result or loss. This is the per-task path.
+"""
 
 import os
 from collections.abc import Callable
@@ -11,7 +15,8 @@ from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol import Failure, NodeRef, ObjectId
-from roost_raylet.environments.preparation import Prepared, variables_of
+from roost_raylet.environments.preparation import PreparedEnvironment
+from roost_raylet.environments.variables import expand_variables
 from roost_raylet.host.inputs import run_message
 from roost_raylet.host.lease import HostParts, LocalLease
 from roost_raylet.host.workers import WorkerKey, WorkerProcess
@@ -20,7 +25,7 @@ _THREADS_VARIABLE = "OMP_NUM_THREADS"
 
 
 class PushedTask(NamedTuple):
-    """A task that has been pushed here, and has not finished."""
+    """A task that has been pushed here and has not finished. Its ticket is 0 if it has none."""
 
     home: NodeRef
     task: p.Task
@@ -28,89 +33,106 @@ class PushedTask(NamedTuple):
 
 
 class WorkerLease(LocalLease):
+    """A lease under which homes push tasks or actor calls to one worker."""
+
     def __init__(
-        self, site: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
+        self, host: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
     ) -> None:
-        super().__init__(site, notice, on_freed)
+        super().__init__(host, notice, on_freed)
         self.demand_id = notice.demand_id
+        # The number by which homes know this lease: an actor's incarnation, or else the lease's id.
         self.grant = notice.incarnation or notice.id
         self.worker: WorkerProcess | None = None
-        self.visits: dict[ObjectId, PushedTask] = {}
+        # By task id, in the order of their arrival.
+        self.unfinished: dict[ObjectId, PushedTask] = {}
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.visits)
+        return bool(self.unfinished)
 
     def run(self, home: NodeRef, task: p.Task) -> None:
+        """Run a task that `home` has pushed under this lease."""
         raise NotImplementedError
 
     def interrupt(self, cancel: p.Cancel) -> None:
-        if self.worker and (visit := self.visits.get(cancel.id)):
-            # Force kills a task's worker, which must not return first and so let go of its tasks.
-            if visit.task.actor or not cancel.force:
+        """Pass a cancellation on to the worker, and if it is recursive to the task's children."""
+        if self.worker and (pushed := self.unfinished.get(cancel.id)):
+            # A forced cancel kills a task's worker. That gets no message, as the task could return
+            # first and drop its references to its own tasks.
+            if pushed.task.actor or not cancel.force:
                 self.worker.send(cancel)
             if cancel.recursive:
-                self.site.home.tasks.cancel_children(cancel)
+                self.host.home.tasks.cancel_children(cancel)
 
-    def _kind(self, environment: p.Environment | None) -> WorkerKey:
+    def _worker_key(self, environment: p.Environment | None) -> WorkerKey:
+        """Return the key of the workers that can serve this lease, with their variables."""
         # Numerical libraries would otherwise start a thread for each of the machine's CPUs.
         threads = max(self.notice.amounts.get(CPU, 0) // ONE, 1)
         variables = {_THREADS_VARIABLE: os.environ.get(_THREADS_VARIABLE, str(threads))}
         if environment:
-            variables |= variables_of(environment)
+            variables |= expand_variables(environment)
         variables |= self.gpu_variables()
         return WorkerKey(self.notice.job.id, self.notice.environment, tuple(variables.items()))
 
-    async def _prepare(self, job: p.JobInfo, environment: p.Environment | None) -> Prepared:
-        """The lease keeps its resources meanwhile, and its reports say what it waits for."""
-        status, reporter, phase = self.status, self.site.reporter, self.status.phase
+    async def _prepare(
+        self, job: p.JobInfo, environment: p.Environment | None
+    ) -> PreparedEnvironment:
+        """Prepare a runtime environment. The lease keeps its resources, and reports each step."""
+        status, reporter = self.status, self.host.reporter
+        earlier_phase = status.phase
 
         def on_step(step: str) -> None:
-            # The cancellation of this coroutine takes effect a moment after the lease's end.
+            # This coroutine's cancellation takes effect a moment after the lease's end, and a step
+            # in between must not overwrite the exit.
             if not self.exited:
                 status.phase, status.step = reports.LEASE_PHASE_PREPARING, step
                 reporter.changed()
 
-        prepared = await self.site.workers.environments.prepare(job, environment, on_step)
-        status.phase, status.step = phase, ""
+        prepared = await self.host.workers.environments.prepare(job, environment, on_step)
+        status.phase, status.step = earlier_phase, ""
         reporter.urgent()
         return prepared
 
-    def _admit(self, home: NodeRef, task: p.Task) -> None:
-        """A task for which there is no worker yet."""
-        self.visits[task.id] = PushedTask(home, task, 0)
-        self.site.home.objects.add_refs(task.refs)
+    def _keep_until_started(self, home: NodeRef, task: p.Task) -> None:
+        """Keep a task for which there is no worker yet."""
+        self.unfinished[task.id] = PushedTask(home, task, 0)
+        self.host.home.objects.add_refs(task.refs)
 
-    def _send(self, worker: WorkerProcess, home: NodeRef, task: p.Task, ticket: int) -> None:
-        self.visits[task.id] = PushedTask(home, task, ticket)
+    def _send_task(self, worker: WorkerProcess, home: NodeRef, task: p.Task, ticket: int) -> None:
+        """Send a task to the worker, and count its references until it finishes."""
+        self.unfinished[task.id] = PushedTask(home, task, ticket)
         if task.refs:
-            self.site.home.objects.add_refs(task.refs)
-            worker.send(run_message(self.site.home, task, ticket, len(self.visits)))
+            self.host.home.objects.add_refs(task.refs)
+            worker.send(run_message(self.host.home, task, ticket, len(self.unfinished)))
         else:
             worker.send(p.Run(task, {}, ticket))
 
-    def _finished(self, finished: p.Finished, lent: bool = False) -> None:
-        objects, visit = self.site.home.objects, self.visits.pop(finished.task)
+    def _on_finished(self, finished: p.Finished, lent_cpu: bool = False) -> None:
+        """Send a task's results to its home, and remove the task's references."""
+        objects, pushed = self.host.home.objects, self.unfinished.pop(finished.task)
         refs: list[ObjectId] = []
         for value in finished.values:
             refs += value.refs
             if value.blob:
-                self.site.home.blobs.adopt(value.blob)
-        objects.send(visit.home, p.Done(self.demand_id, self.grant, finished, lent), tuple(refs))
-        if visit.task.refs:
-            objects.remove_refs(visit.task.refs)
+                self.host.home.blobs.adopt(value.blob)
+        objects.send(
+            pushed.home, p.Done(self.demand_id, self.grant, finished, lent_cpu), tuple(refs)
+        )
+        if pushed.task.refs:
+            objects.remove_refs(pushed.task.refs)
 
-    def _lose(
+    def _report_lost(
         self,
         begun: list[PushedTask],
         cause: Cause | None,
         final: bool = False,
         failure: Failure | None = None,
     ) -> None:
-        for home in {visit.home for visit in self.visits.values()}:
-            ids = [visit.task.id for visit in begun if visit.home == home]
+        """Tell each home with tasks here that the grant is lost, and which of them began."""
+        for home in {pushed.home for pushed in self.unfinished.values()}:
+            ids = [pushed.task.id for pushed in begun if pushed.home == home]
             lost = p.GrantLost(self.demand_id, self.grant, ids, cause_words(cause), final, failure)
-            self.site.peers.send(home, lost)
-        refs = [ref for visit in self.visits.values() for ref in visit.task.refs]
-        self.visits.clear()
-        self.site.home.background.in_slices(refs, self.site.home.objects.remove_refs)
+            self.host.peers.send(home, lost)
+        refs = [ref for pushed in self.unfinished.values() for ref in pushed.task.refs]
+        self.unfinished.clear()
+        self.host.home.background.in_slices(refs, self.host.home.objects.remove_refs)

@@ -1,4 +1,8 @@
-"""Worker processes, and the pool of idle ones."""
+"""Starts this node's worker processes, keeps idle ones for reuse, and describes how each one ended.
+
+A worker runs under one lease at a time, which gets its results and its exit. This raylet is also
+the worker's home, through a `Client`, and forwards what it prints to its job's driver.
+"""
 
 import asyncio
 import functools
@@ -14,156 +18,174 @@ from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import HostedLease
 from roost.protocol import tickets
 from roost_raylet.clients.client import Client, HomeParts
-from roost_raylet.environments.preparation import Environments, Prepared
-from roost_raylet.host.memory_monitor import Memory, Monitor, Shortage, Stake
+from roost_raylet.environments.preparation import Environments, PreparedEnvironment
+from roost_raylet.host.memory_monitor import KillCost, MemoryKill, MemoryMonitor
 from roost_raylet.links.peers import Peers
+from roost_raylet.machine.memory import MemoryReader
 from roost_raylet.processes.forks import Forks
-from roost_raylet.processes.output import MAX_UNSENT_BYTES, Lines
+from roost_raylet.processes.output import MAX_UNSENT_BYTES, LineReader
 
-_IDLE_KEPT_S = 60.0
-_RETIRE_PATIENCE_S = 30.0
+_IDLE_TIMEOUT_S = 60.0
+_RETIRE_TIMEOUT_S = 30.0
 
 
 class WorkerKey(NamedTuple):
-    """Workers of one kind can stand in for each other."""
+    """What two workers must have in common for one to serve in place of the other."""
 
     job_id: str
-    # Its digest.
+    # The digest of the runtime environment.
     environment: str
     variables: tuple[tuple[str, str], ...]
 
 
-class Exit(NamedTuple):
+class WorkerExit(NamedTuple):
+    """How a worker ended."""
+
     code: int
     cause: Cause
     # Set if the cause is known to be more than a crash.
     failure: p.Failure | None
 
 
-class WorkerOwner(Protocol):
-    """The lease that a worker runs under."""
+class LeaseOfWorker(Protocol):
+    """What a worker needs of the lease that it runs under."""
 
     status: HostedLease
 
-    def stake(self) -> tuple[Stake, float]: ...
+    def kill_cost(self) -> tuple[KillCost, float]: ...
 
     def on_message(self, message: p.Message) -> None: ...
 
-    def on_exit(self, ended: Exit) -> None: ...
+    def on_exit(self, ended: WorkerExit) -> None: ...
 
 
 class WorkerProcess:
+    """The raylet's handle on one worker: its link, its tickets and its output."""
+
     def __init__(
-        self, workers: "WorkerPool", job: p.JobInfo, kind: WorkerKey, prepared: Prepared
+        self, pool: "WorkerPool", job: p.JobInfo, key: WorkerKey, prepared: PreparedEnvironment
     ) -> None:
-        self.kind = kind
-        self.employer: WorkerOwner | None = None
-        # What its output is put down to.
+        self.key = key
+        # None while the worker is idle.
+        self.lease: LeaseOfWorker | None = None
+        # The name that its output is shown under.
         self.title = "worker"
         self.tasks_finished = 0
         self.killed = False
-        self.shortage: Shortage | None = None
-        self._parts = prepared.parts
-        self._workers = workers
+        self.memory_kill: MemoryKill | None = None
+        self._artifacts = prepared.artifacts
+        self._pool = pool
         self._tickets = itertools.count(1)
-        self._child = child = workers.forks.fork()
-        self._client = Client(workers.home, child.link, job)
+        self._child = child = pool.forks.fork()
+        self._client = Client(pool.home, child.link, job)
         self._output = [
-            Lines(child.stdout, functools.partial(self._forward, stderr=False)),
-            Lines(child.stderr, functools.partial(self._forward, stderr=True)),
+            LineReader(child.stdout, functools.partial(self._forward_output, stderr=False)),
+            LineReader(child.stderr, functools.partial(self._forward_output, stderr=True)),
         ]
-        for message in (p.LeaseStarted, p.ActorConstructed, p.Finished, p.Blocked, p.Exiting):
-            self._client.handlers[message] = self._tell_employer
+        for message_type in (p.LeaseStarted, p.ActorConstructed, p.Finished, p.Blocked, p.Exiting):
+            self._client.handlers[message_type] = self._pass_to_lease
         self._on_messages = child.link.on_messages
         child.link.on_messages = self._read_output_first
-        child.link.on_close = lambda: workers.forks.signal(child)
+        child.link.on_close = lambda: pool.forks.signal(child)
         child.on_forked, child.on_exit = self._follow_output, self._on_exit
         self.send = child.link.send
         self.send(prepared.launch)
-        self._client.welcome(prepared.complete(kind.variables))
-        self._client.show_waits_in(lambda: self.employer.status if self.employer else None)
+        self._client.welcome(prepared.fill_working_dir(key.variables))
+        self._client.show_waits_in(lambda: self.lease.status if self.lease else None)
         self.send_output_to(job)
 
     @property
     def pid(self) -> int:
-        """0 until it has been forked."""
+        """The process id, or 0 until the fork server has forked it."""
         return self._child.pid
 
     @property
     def has_lost_its_environment(self) -> bool:
-        """Whether the system has swept away a folder that its environment was built in."""
-        return any(part.is_swept for part in self._parts)
+        """True if the system has removed a folder that the worker's environment was built in."""
+        return any(artifact.is_missing for artifact in self._artifacts)
 
-    def stake(self) -> tuple[Stake, float]:
-        return self.employer.stake() if self.employer else (Stake.NOTHING, 0.0)
+    def kill_cost(self) -> tuple[KillCost, float]:
+        return self.lease.kill_cost() if self.lease else (KillCost.NOTHING, 0.0)
 
     def send_output_to(self, job: p.JobInfo) -> None:
-        self._audience = job
+        """Send what the worker prints to this job's driver."""
+        self._output_job = job
         if job.home:
-            # Its output then has a link ready, and does not fall behind its results.
-            self._workers.peers.connect(job.home)
+            # Connect ahead of time, so that the first output does not fall behind the results.
+            self._pool.peers.connect(job.home)
 
     def issue_ticket(self) -> int:
-        tickets.issue(self._child.tickets_in, ticket := next(self._tickets))
+        """Write and return the ticket that the worker must read to begin its next task."""
+        ticket = next(self._tickets)
+        tickets.issue(self._child.tickets_write, ticket)
         return ticket
 
     def take_tickets_back(self) -> list[int]:
-        return tickets.take(self._child.tickets_out, tickets.MAX_TICKETS)
+        """Read the tickets that the worker has not. Their tasks can then never begin there."""
+        return tickets.take(self._child.tickets_read, tickets.MAX_TICKETS)
 
     def kill(self) -> None:
         self.killed = True
-        self._workers.forks.signal(self._child)
+        self._pool.forks.signal(self._child)
 
-    def kill_for(self, shortage: Shortage) -> None:
+    def kill_for_memory(self, memory_kill: MemoryKill) -> None:
+        """Kill the worker for lack of memory, unless it has been killed for another cause."""
         if not self.killed:
-            self.shortage = shortage
-            self._workers.forget(self)
+            self.memory_kill = memory_kill
+            self._pool.cancel_timeout(self)
             self.kill()
 
     def _follow_output(self) -> None:
-        for lines in self._output:
-            lines.follow()
+        for reader in self._output:
+            reader.follow()
 
     def _read_output_first(self, messages: list[p.Message]) -> None:
-        """What a task printed must be ahead of its result, as the script may end on that."""
+        """Forward the worker's output, and then handle its messages.
+
+        What a task printed must reach the driver before its result, as the script may end on that.
+        """
         if any(type(message) is p.Finished for message in messages):
-            for lines in self._output:
-                lines.drain()
+            for reader in self._output:
+                reader.drain()
         self._on_messages(messages)
 
-    def _forward(self, text: str, stderr: bool) -> None:
-        job, peers = self._audience, self._workers.peers
+    def _forward_output(self, text: str, stderr: bool) -> None:
+        """Send output to the driver's home. It is dropped if too much is unsent there already."""
+        job, peers = self._output_job, self._pool.peers
         if not (job.home and job.options.log_to_driver):
             return
-        host = self._workers.hostname
-        where = "" if host == job.options.hostname else f", host={host}"
+        hostname = self._pool.hostname
+        where = "" if hostname == job.options.hostname else f", host={hostname}"
         if peers.unsent_bytes(job.home) <= MAX_UNSENT_BYTES:
             source = f"{self.title} pid={self._child.pid}{where}"
             peers.send(job.home, p.Output(job.id, source, text, stderr))
 
-    def _tell_employer(self, message: p.Message) -> None:
-        if self.employer:
-            self.employer.on_message(message)
+    def _pass_to_lease(self, message: p.Message) -> None:
+        if self.lease:
+            self.lease.on_message(message)
 
     def _on_exit(self, exit_code: int) -> None:
-        for lines in self._output:
-            lines.close()
-        self._workers.forget(self)
-        self._workers.alive.remove(self)
-        self._workers.environments.parts.release(self._parts)
-        if self.employer:
-            node_id = p.id_of(self._workers.peers.me)
-            how, failure = self._workers.describe_exit(exit_code, self.killed)
-            if self.shortage:
-                how, failure = self.shortage.cause, p.Failure.OUT_OF_MEMORY
+        """Clean up after the process, and tell its lease how it ended."""
+        for reader in self._output:
+            reader.close()
+        self._pool.cancel_timeout(self)
+        self._pool.alive.remove(self)
+        self._pool.environments.artifacts.release(self._artifacts)
+        if self.lease:
+            node_id = p.id_of(self._pool.peers.me)
+            how, failure = self._pool.describe_exit(exit_code, self.killed)
+            if self.memory_kill:
+                how, failure = self.memory_kill.cause, p.Failure.OUT_OF_MEMORY
             cause = Cause(code=Cause.WORKER_ENDED, pid=self.pid, node_id=node_id, behind=how)
-            self.employer.on_exit(Exit(exit_code, cause, failure))
+            self.lease.on_exit(WorkerExit(exit_code, cause, failure))
         self._client.leave()
-        os.close(self._child.tickets_in)
-        os.close(self._child.tickets_out)
+        os.close(self._child.tickets_write)
+        os.close(self._child.tickets_read)
 
 
 class WorkerPool:
+    """All the workers of this node. Idle ones are kept for a time, up to a number."""
+
     def __init__(self, home: HomeParts, peers: Peers, forks: Forks, max_idle: int) -> None:
         self.home = home
         self.peers = peers
@@ -171,20 +193,21 @@ class WorkerPool:
         self.hostname = socket.gethostname()
         self.environments = Environments(home, peers, forks)
         self.alive: set[WorkerProcess] = set()
-        self._monitor = Monitor(lambda: self.alive, Memory())
+        self._monitor = MemoryMonitor(lambda: self.alive, MemoryReader())
         home.background.spawn(self._monitor.run())
         self._max_idle = max_idle
-        # The longest idle comes first.
+        # Each with the timer that kills it. The worker that has been idle longest comes first.
         self._idle: dict[WorkerProcess, asyncio.TimerHandle] = {}
         self._retiring: dict[WorkerProcess, asyncio.TimerHandle] = {}
 
-    def start(self, job: p.JobInfo, kind: WorkerKey, prepared: Prepared) -> WorkerProcess:
-        """It takes over what was prepared. Raises OSError if there can be no more workers."""
+    def start(self, job: p.JobInfo, key: WorkerKey, prepared: PreparedEnvironment) -> WorkerProcess:
+        """Start a worker, which takes over the prepared artifacts. Raises OSError if it cannot."""
         try:
-            self.alive.add(worker := WorkerProcess(self, job, kind, prepared))
+            worker = WorkerProcess(self, job, key, prepared)
         except OSError:
-            self.environments.parts.release(prepared.parts)
+            self.environments.artifacts.release(prepared.artifacts)
             raise
+        self.alive.add(worker)
         return worker
 
     def describe_exit(self, exit_code: int, killed: bool) -> tuple[Cause, p.Failure | None]:
@@ -198,41 +221,47 @@ class WorkerPool:
         return how, None
 
     def close(self) -> None:
-        """Once no process is left."""
-        self.environments.parts.remove_all()
+        """Remove the built environments. Call it once no process is left."""
+        self.environments.artifacts.remove_all()
 
-    def take_idle(self, kind: WorkerKey) -> WorkerProcess | None:
-        worker = next((each for each in reversed(self._idle) if each.kind == kind), None)
-        if worker and worker.has_lost_its_environment:
-            self._end(worker)
-            return self.take_idle(kind)
-        if worker:
-            self.forget(worker)
+    def take_idle(self, key: WorkerKey) -> WorkerProcess | None:
+        """Take the most recently used idle worker that has this key, if there is one."""
+        worker = next((each for each in reversed(self._idle) if each.key == key), None)
+        if worker is None:
+            return None
+        if worker.has_lost_its_environment:
+            self._kill(worker)
+            return self.take_idle(key)
+        self.cancel_timeout(worker)
         return worker
 
     def keep_idle(self, worker: WorkerProcess) -> None:
-        worker.employer = None
-        self._idle[worker] = asyncio.get_running_loop().call_later(_IDLE_KEPT_S, self._end, worker)
+        """Keep a worker for reuse. If there are too many, the one idle longest is killed."""
+        worker.lease = None
+        self._idle[worker] = asyncio.get_running_loop().call_later(
+            _IDLE_TIMEOUT_S, self._kill, worker
+        )
         if len(self._idle) > self._max_idle:
-            self._end(next(iter(self._idle)))
+            self._kill(next(iter(self._idle)))
 
     def retire(self, worker: WorkerProcess) -> None:
-        """Give an actor time to clean up."""
+        """Ask an actor to clean up and exit, and kill it if that takes too long."""
         worker.send(p.RetireActor())
         loop = asyncio.get_running_loop()
-        self._retiring[worker] = loop.call_later(_RETIRE_PATIENCE_S, self._end, worker)
+        self._retiring[worker] = loop.call_later(_RETIRE_TIMEOUT_S, self._kill, worker)
 
     def end_job(self, job_id: str) -> None:
+        """Kill the idle and retiring workers of a job that has ended."""
         self.environments.end_job(job_id)
-        for worker in [
-            each for each in (*self._idle, *self._retiring) if each.kind.job_id == job_id
-        ]:
-            self._end(worker)
+        for worker in [*self._idle, *self._retiring]:
+            if worker.key.job_id == job_id:
+                self._kill(worker)
 
-    def forget(self, worker: WorkerProcess) -> None:
-        if expiry := self._idle.pop(worker, None) or self._retiring.pop(worker, None):
-            expiry.cancel()
+    def cancel_timeout(self, worker: WorkerProcess) -> None:
+        """Stop counting a worker as idle or retiring, and cancel the timer that would kill it."""
+        if timer := self._idle.pop(worker, None) or self._retiring.pop(worker, None):
+            timer.cancel()
 
-    def _end(self, worker: WorkerProcess) -> None:
-        self.forget(worker)
+    def _kill(self, worker: WorkerProcess) -> None:
+        self.cancel_timeout(worker)
         worker.kill()

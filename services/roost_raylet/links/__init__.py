@@ -1,1 +1,6 @@
-"""The streams that carry messages: to this node's drivers and workers, and to other raylets."""
+"""Carries a raylet's messages, to its drivers and workers and to other raylets.
+
+`client_links` is the link to one process, and `send_queue` keeps what a link has yet to send.
+`peers` is the interface to other raylets, over the resumable streams of `peer_streams`.
+`reachability` checks the network before a node that was cut off joins again.
+"""

@@ -1,4 +1,8 @@
-"""A raylet's end of the stream to a driver or worker. What is sent in one turn goes together."""
+"""A raylet's end of the link to a driver or worker, over a unix socket or a gRPC stream.
+
+Messages that are sent in one turn of the event loop go out as one batch. A link stops reading while
+its user says that the sender must wait. This is the per-task path.
+"""
 
 import asyncio
 import socket
@@ -10,9 +14,9 @@ from roost.protocol import CHUNK_BYTES, Goodbye, Message
 from roost.protocol.wire import READ_BYTES, Unpacker
 from roost_raylet.links.send_queue import Outgoing, SendQueue
 
-# How often a link that is held back asks whether it may read on.
+# How often a link that has stopped reading asks whether it may resume.
 HELD_BACK_S = 0.005
-# A smaller read carries no value worth holding its sender back for.
+# A smaller read carries no value that is worth slowing its sender for.
 BULKY_BYTES = 512
 
 log = structlog.get_logger()
@@ -23,10 +27,12 @@ def _ignore(*_: object) -> None:
 
 
 class Link:
+    """A stream of messages in both directions. Its user sets the three callbacks."""
+
     def __init__(self) -> None:
         self.on_messages: Callable[[list[Message]], None] = _ignore
         self.on_close: Callable[[], None] = _ignore
-        # Takes the messages that came last. While it is true, the link reads no more.
+        # Is given the messages of the last read. The link reads no more while it returns true.
         self.must_wait: Callable[[list[Message]], bool | None] = _ignore
         self.closed = False
         self.unsent = SendQueue()
@@ -35,17 +41,18 @@ class Link:
         self._unpacker = Unpacker()
 
     def send(self, message: Outgoing) -> None:
+        """Queue a message for the end of this turn. On a closed link it is dropped."""
         if not self.closed:
             if not self._outbox:
                 self._loop.call_soon(self._flush)
             self._outbox.append(message)
 
     def close(self) -> None:
-        """What was sent still goes out, if it can without waiting."""
+        """Close the link. What was sent still goes out, if it can without waiting."""
         if not self.closed:
             self._flush()
             self.closed = True
-            self._hang_up()
+            self._disconnect()
             self.on_close()
             # These refer back to the link's user, which must not wait for the cycle collector.
             self.on_messages = self.on_close = self.must_wait = _ignore
@@ -58,7 +65,7 @@ class Link:
             messages = self._unpacker.feed(data)
             self.on_messages(messages)
         except Exception as error:
-            # Nobody knows what was lost with it, so only the link's end leaves nobody waiting.
+            # It is not known who waits for the lost messages. Closing the link wakes them all.
             log.exception("cannot read from a process")
             self.send(Goodbye(f"the raylet could not read this process's messages: {error!r}"))
             self.close()
@@ -72,18 +79,21 @@ class Link:
             self._write()
 
     def _write(self) -> None:
+        """Send as much of `unsent` as can go without blocking, and arrange for the rest."""
         raise NotImplementedError
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         raise NotImplementedError
 
 
 class SocketLink(Link):
+    """A link over a unix socket, to a process on this machine."""
+
     def __init__(self, connection: socket.socket) -> None:
         super().__init__()
         connection.setblocking(False)
         self._socket = connection
-        self._awaits_room = False
+        self._awaits_writable = False
         self.unsent.on_packed = self._write
         self._loop.add_reader(connection.fileno(), self._read)
 
@@ -93,6 +103,7 @@ class SocketLink(Link):
             pass
 
     def _read(self) -> bool:
+        """Read and handle what has arrived. False if there was nothing, or the link closed."""
         try:
             data = self._socket.recv(READ_BYTES)
         except BlockingIOError:
@@ -101,14 +112,17 @@ class SocketLink(Link):
             data = b""
         if not data:
             self.close()
-        elif (messages := self._feed(data)) and self.must_wait(messages):
+            return False
+        messages = self._feed(data)
+        if messages and self.must_wait(messages):
             self._loop.remove_reader(self._socket.fileno())
-            self._read_on(messages)
-        return bool(data)
+            self._resume_reading(messages)
+        return True
 
-    def _read_on(self, messages: list[Message]) -> None:
+    def _resume_reading(self, messages: list[Message]) -> None:
+        """Resume reading as soon as `must_wait` allows it."""
         if self.must_wait(messages):
-            self._loop.call_later(HELD_BACK_S, self._read_on, messages)
+            self._loop.call_later(HELD_BACK_S, self._resume_reading, messages)
         elif not self.closed:
             self._loop.add_reader(self._socket.fileno(), self._read)
 
@@ -118,16 +132,16 @@ class SocketLink(Link):
         except BlockingIOError:
             pass
         except OSError:
-            # Its last words may still be there to read, and then the link closes.
+            # The process has gone, but its last messages may be unread. `_read` closes the link.
             self.unsent.clear()
-        if self._awaits_room != bool(self.unsent.packed):
-            self._awaits_room = not self._awaits_room
-            if self._awaits_room:
+        if self._awaits_writable != bool(self.unsent.packed):
+            self._awaits_writable = not self._awaits_writable
+            if self._awaits_writable:
                 self._loop.add_writer(self._socket.fileno(), self._write)
             else:
                 self._loop.remove_writer(self._socket.fileno())
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
         self._loop.remove_writer(self._socket.fileno())
         self._socket.close()
@@ -136,12 +150,12 @@ class SocketLink(Link):
 
 
 class StreamLink(Link):
-    """For a gRPC stream, whose one writer iterates over `chunks`."""
+    """A link over a gRPC stream, whose reader calls `feed` and whose writer iterates `chunks`."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._more = asyncio.Event()
-        self.unsent.on_packed = self._more.set
+        self._has_output = asyncio.Event()
+        self.unsent.on_packed = self._has_output.set
 
     async def feed(self, data: bytes) -> None:
         """Handle what has arrived, and return when the link may read on."""
@@ -150,17 +164,18 @@ class StreamLink(Link):
             await asyncio.sleep(HELD_BACK_S)
 
     async def chunks(self) -> AsyncIterator[bytes]:
+        """Yield the bytes to send, until the link is closed and nothing is left."""
         while self.unsent or not self.closed:
             if not self.unsent.packed:
-                self._more.clear()
-                await self._more.wait()
+                self._has_output.clear()
+                await self._has_output.wait()
                 continue
             chunk = bytes(self.unsent.packed[:CHUNK_BYTES])
             self.unsent.sent(len(chunk))
             yield chunk
 
     def _write(self) -> None:
-        self._more.set()
+        self._has_output.set()
 
-    def _hang_up(self) -> None:
-        self._more.set()
+    def _disconnect(self) -> None:
+        self._has_output.set()

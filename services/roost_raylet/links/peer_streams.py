@@ -1,7 +1,7 @@
 """The byte stream from one raylet to another, which outlasts broken connections.
 
 A sender keeps what it has sent until the receiver says how far it has read, and sends the rest
-again on a new gRPC stream.
+again on a new gRPC stream. `peers` has one of each end for every node that it talks to.
 """
 
 import asyncio
@@ -26,14 +26,14 @@ _ACKNOWLEDGE_WITHIN_S = 0.25
 
 
 class Outbound:
-    """The sending end."""
+    """The sending end of the stream to one raylet."""
 
     def __init__(self, address: str) -> None:
         self.link = StreamLink()
         self._channel = open_aio_channel(address)
         self.stub: Any = RayletStub(self._channel)
         self.task: asyncio.Task[None] | None = None
-        # How many bytes have been written to a stream. With none, the peer has seen no message.
+        # How many bytes have been written to a stream. At 0, the peer has seen no message.
         self.offset = 0
         self._unacknowledged: deque[Frame] = deque()
         # How many blobs are being read over its channel.
@@ -48,7 +48,10 @@ class Outbound:
         Checks are counted in place of seconds, so that a pause of this process blames nobody.
         """
         is_idle = self._connected and not (self._unacknowledged or self.link.unsent.packed)
-        self.stalled_checks = 0 if is_idle or self._progressed else self.stalled_checks + 1
+        if is_idle or self._progressed:
+            self.stalled_checks = 0
+        else:
+            self.stalled_checks += 1
         self._progressed = False
         if is_idle and self.transfers:
             # A transfer that hangs would otherwise show only when gRPC's keep-alive gives up.
@@ -56,13 +59,15 @@ class Outbound:
         return self.stalled_checks
 
     async def run(self, metadata: Sequence[tuple[str, str]]) -> NoReturn:
+        """Keep a gRPC stream open to the peer, and reconnect whenever it breaks."""
         retry = pauses()
         async with self._channel:
             while True:
                 stream = self.stub.Deliver(metadata=metadata)
                 try:
                     if await self._read_acknowledgement(stream):
-                        self._connected, retry = True, pauses()
+                        self._connected = True
+                        retry = pauses()
                         await first_to_end(self._write(stream), self._read(stream))
                 except grpc.aio.AioRpcError:
                     pass
@@ -72,6 +77,7 @@ class Outbound:
                 await asyncio.sleep(next(retry))
 
     async def _read_acknowledgement(self, stream: Any) -> bool:
+        """Read an acknowledgement and drop the frames that it covers. False at the stream's end."""
         frame = await stream.read()
         if frame is grpc.aio.EOF:
             return False
@@ -85,6 +91,7 @@ class Outbound:
             pass
 
     async def _write(self, stream: Any) -> None:
+        """Send the unacknowledged frames again, and then whatever the link has to send."""
         # A write to a stream that has ended fails in several ways.
         with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.InternalError):
             for frame in list(self._unacknowledged):
@@ -97,7 +104,7 @@ class Outbound:
 
 
 class Inbound:
-    """The receiving end. `deliver` returns False once it wants no more messages."""
+    """The receiving end of the stream from one raylet. `deliver` returns False to end it."""
 
     def __init__(self, deliver: Callable[[list[Message]], bool]) -> None:
         self._deliver = deliver
@@ -105,11 +112,15 @@ class Inbound:
         self._offset = 0
 
     async def serve(self, frames: AsyncIterator[Frame]) -> AsyncGenerator[Frame]:
-        """Read one gRPC stream, and yield acknowledgements. An earlier one may still be open."""
-        acknowledged, any_new, many_new = self._offset, asyncio.Event(), asyncio.Event()
+        """Read one gRPC stream, and yield acknowledgements. An earlier stream may still be open."""
+        acknowledged = self._offset
+        # Set when any frame has arrived, and when enough have to be acknowledged at once.
+        any_new, many_new = asyncio.Event(), asyncio.Event()
 
         async def read() -> None:
             async for frame in frames:
+                # A frame can arrive twice, on the broken stream and on the new one. Only the frame
+                # at the expected offset counts.
                 if frame.offset == self._offset:
                     data = frame.data
                     self._offset += len(data)

@@ -1,7 +1,8 @@
-"""Messages between raylets. Each arrives once and in order, until the GCS declares an end dead.
+"""Carries messages between raylets. Each arrives once and in order, until one end is declared dead.
 
-So nothing above this module has to think about a broken connection. A peer that cannot be reached
-is named in this node's reports, and the GCS then declares one of the two dead.
+Nothing above this module has to think about a broken connection. A peer that cannot be reached is
+named in this node's reports, and the GCS then declares one of the two dead. This module also
+remembers the dead, and which node took over their objects.
 """
 
 import asyncio
@@ -32,10 +33,11 @@ SENDER_HEADER = "roost-from"
 RECEIVER_HEADER = "roost-to"
 _MAX_DEATHS_KEPT = 100_000
 _CHECK_PROGRESS_S = 0.5
-# After so many checks with no progress, the GCS is asked whether the peer lives, and then told.
+# After so many checks with no progress, the GCS is asked whether a peer is alive.
 _SUSPECT_CHECKS = 2
+# After so many, the peer is named in this node's reports.
 _UNREACHABLE_CHECKS = 8
-# Between the two, work that was sent there is said to wait for that reason.
+# After so many, its silence is given as the reason why work that was sent there waits.
 _SILENT_CHECKS = 4
 _LISTING_PAUSE_S = 1.0
 _GCS_TIMEOUT_S = 2.0
@@ -52,15 +54,21 @@ class PeerFault(NodeGone):
 
 
 class _Death:
+    """What this node remembers of another's death."""
+
     def __init__(self, node: NodeRef, cause: str, receiver: NodeRef, reached: bool) -> None:
+        # True if any of this node's messages may have got there.
         self.reached = reached
-        self.news = p.NodeDied(node, cause, receiver)
+        self.message = p.NodeDied(node, cause, receiver)
         self.detail = f"node {p.id_of(node)} died: {cause}"
         self.receiver_is_told = False
 
 
 class Peers:
-    """A raylet is its own peer too: those messages are handled in a later turn of the loop."""
+    """Sends messages and questions to other raylets, and passes theirs to registered handlers.
+
+    A raylet is its own peer too. Messages to itself are handled in a later turn of the loop.
+    """
 
     def __init__(
         self, me: NodeRef, token: str, leader: LeaderClient, background: Background
@@ -77,9 +85,9 @@ class Peers:
         self._background = background
         self._loop = asyncio.get_running_loop()
         self._handlers: dict[type, Callable[[NodeRef, Any], None]] = {
-            p.AskQuestion: self._on_ask,
+            p.AskQuestion: self._on_question,
             p.Reply: self._on_reply,
-            p.NodeDied: lambda _, news: self.died(news.node, news.cause, news.receiver),
+            p.NodeDied: lambda _, message: self.died(message.node, message.cause, message.receiver),
         }
         self._answerers: dict[type, Callable[[Any], Awaitable[p.Answer]]] = {p.Ping: _pong}
         self._death_listeners: list[Callable[[NodeRef, str], None]] = []
@@ -90,43 +98,58 @@ class Peers:
         # The nodes that dead ones transferred ownership to. Each was a head, so this stays small.
         self._receivers: set[NodeRef] = set()
         self._numbers = itertools.count(1)
+        # By number: the node that was asked, and the future of its answer.
         self._questions: dict[int, tuple[NodeRef, asyncio.Future[p.Answer]]] = {}
         # Nodes that do not answer, until the GCS has been asked about them.
         self._suspects: set[NodeRef] = set()
-        self._checking: asyncio.Task[None] | None = None
-        self._watching: asyncio.Task[None] | None = None
+        self._suspect_checker: asyncio.Task[None] | None = None
+        self._stream_watcher: asyncio.Task[None] | None = None
         self._stopped = False
 
-    def handle(self, kind: type[Message], handler: Callable[[NodeRef, Any], None]) -> None:
-        self._handlers[kind] = handler
+    def handle(self, message_type: type[Message], handler: Callable[[NodeRef, Any], None]) -> None:
+        """Register the handler of one type of message. It is given the sender and the message."""
+        self._handlers[message_type] = handler
 
-    def answer(self, kind: type[p.Question[A]], answerer: Callable[[Any], Awaitable[A]]) -> None:
-        self._answerers[kind] = answerer
+    def answer(
+        self, message_type: type[p.Question[A]], answerer: Callable[[Any], Awaitable[A]]
+    ) -> None:
+        """Register the coroutine function that answers one type of question."""
+        self._answerers[message_type] = answerer
 
     def on_death(self, listener: Callable[[NodeRef, str], None], first: bool = False) -> None:
-        self._death_listeners.insert(0 if first else len(self._death_listeners), listener)
+        """Register a listener, which is given each dead node and a sentence on how it died."""
+        if first:
+            self._death_listeners.insert(0, listener)
+        else:
+            self._death_listeners.append(listener)
 
     def death_of(self, node: NodeRef) -> str | None:
+        """Return a sentence on how a node died, or None if it is not known to be dead."""
         return death.detail if (death := self._deaths.get(node)) else None
 
     def never_reached(self, dead: NodeRef) -> bool:
-        """Whether a dead node surely got none of this node's messages."""
+        """True if a dead node surely got none of this node's messages."""
         return dead in self._deaths and not self._deaths[dead].reached
 
     def owner_of(self, object_id: ObjectId) -> NodeRef:
         """Return the node that an object's id names, or once that is dead, its receiver if any."""
         creator = p.owner_of(object_id)
-        return (death.news.receiver or creator) if (death := self._deaths.get(creator)) else creator
+        death = self._deaths.get(creator)
+        if death and death.message.receiver:
+            return death.message.receiver
+        return creator
 
     def creators_owned_by(self, node: NodeRef) -> set[NodeRef]:
         """Return the nodes named in the ids of what a node owned: itself, and any it succeeded."""
         if node not in self._receivers:
             return {node}
-        return {node, *(key for key, death in self._deaths.items() if death.news.receiver == node)}
+        return {node} | {
+            dead for dead, death in self._deaths.items() if death.message.receiver == node
+        }
 
     def tell_of_death(self, node: NodeRef, dead: NodeRef) -> None:
-        """The GCS's notice may reach that node later than this one's next message does."""
-        self.send(node, self._deaths[dead].news)
+        """Tell a node of a death, as this node's next message may overtake the GCS's notice."""
+        self.send(node, self._deaths[dead].message)
 
     def send_to_owner(self, object_id: ObjectId, message: Message) -> None:
         self.send(self._informed_owner_of(object_id), message)
@@ -138,16 +161,17 @@ class Peers:
         return await self.ask(self._informed_owner_of(object_id), question)
 
     async def list_nodes(self) -> Sequence[Node]:
-        """As the GCS knows them. Raises Refused, or TimeoutError while it is away."""
+        """Return the nodes that the GCS knows. Raises Refused, or TimeoutError while it is away."""
         async with asyncio.timeout(_GCS_TIMEOUT_S):
             return (await self._leader.call(Call(list_nodes=True))).status.nodes
 
     async def flush(self) -> None:
-        """Returns when every live peer has handled all that it was sent."""
+        """Return when every live peer has handled all that it was sent."""
         pings = [self.ask(node, p.Ping()) for node in self._outbound]
         await asyncio.gather(*pings, return_exceptions=True)
 
     def send(self, node: NodeRef, message: Message) -> None:
+        """Send a message to a raylet. One to a dead node is dropped."""
         if node == self.me:
             if not self._local:
                 self._loop.call_soon(self._deliver_local)
@@ -156,17 +180,18 @@ class Peers:
             outbound.link.send(message)
 
     def connect(self, node: NodeRef) -> Outbound | None:
+        """Return the stream to a node, opening it if need be. None if there can be no stream."""
         outbound = self._outbound.get(node)
         if outbound is None and not (node == self.me or node in self._deaths or self._stopped):
             outbound = self._outbound[node] = Outbound(p.address_of(node))
             metadata = (*self.metadata, (SENDER_HEADER, self.me), (RECEIVER_HEADER, node))
             outbound.task = self._background.spawn(outbound.run(metadata))
-            if self._watching is None or self._watching.done():
-                self._watching = self._background.spawn(self._watch_streams())
+            if self._stream_watcher is None or self._stream_watcher.done():
+                self._stream_watcher = self._background.spawn(self._watch_streams())
         return outbound
 
     def is_silent(self, node: NodeRef) -> bool:
-        """Whether a node has lately acknowledged nothing. One that is only busy still does."""
+        """True if a node has lately acknowledged nothing. One that is only busy still does."""
         return node in self._outbound and self._outbound[node].stalled_checks >= _SILENT_CHECKS
 
     def unsent_bytes(self, node: NodeRef) -> int:
@@ -198,14 +223,14 @@ class Peers:
                 yield acknowledgement
 
     def died(self, node: NodeRef, cause: str, receiver: NodeRef = "") -> None:
+        """Record a node's death, fail the questions that wait for it, and call the listeners."""
         if node in self._deaths or node == self.me:
             return
         if node == self.transfer_receiver:
             self.transfer_receiver = ""
         outbound = self._outbound.pop(node, None)
-        death = self._deaths[node] = _Death(
-            node, cause, receiver, bool(outbound and outbound.offset)
-        )
+        reached = outbound is not None and outbound.offset > 0
+        death = self._deaths[node] = _Death(node, cause, receiver, reached)
         detail = death.detail
         self._receivers.add(receiver)
         if len(self._deaths) > _MAX_DEATHS_KEPT:
@@ -224,7 +249,7 @@ class Peers:
                 self._log_fault(f"the death of node {p.id_of(node)}", error)
 
     def stop(self) -> None:
-        """Peers learn the rest from the GCS, which says that the whole node is gone."""
+        """Stop sending and handling messages. Peers learn from the GCS that this node is gone."""
         self._stopped = True
         for outbound in self._outbound.values():
             outbound.link.close()
@@ -235,10 +260,11 @@ class Peers:
         A receiver may hear from a borrower before the GCS's notice reaches it, and would not yet
         know the object. So the borrower sends that news first, on the same link.
         """
-        death = self._deaths.get(creator := p.owner_of(object_id))
-        if death and death.news.receiver and not death.receiver_is_told:
+        creator = p.owner_of(object_id)
+        death = self._deaths.get(creator)
+        if death and death.message.receiver and not death.receiver_is_told:
             death.receiver_is_told = True
-            self.tell_of_death(death.news.receiver, creator)
+            self.tell_of_death(death.message.receiver, creator)
         return self.owner_of(object_id)
 
     def _deliver_local(self) -> None:
@@ -246,7 +272,7 @@ class Peers:
         self._dispatch(self.me, messages)
 
     def _dispatch(self, sender: NodeRef, messages: list[Message]) -> bool:
-        """Handle each message, even after a fault in one. False if the sender no longer counts."""
+        """Handle each message, even after a fault in one. Return False if either end is gone."""
         if self._stopped or sender in self._deaths:
             return False
         for message in messages:
@@ -258,11 +284,12 @@ class Peers:
         return True
 
     def _log_fault(self, subject: str, error: Exception) -> str:
+        """Log a handler's exception, and return it in words."""
         fault = f"the raylet of node {p.id_of(self.me)} failed to handle {subject}: {error!r}"
         log.error(fault, exc_info=error)
         return fault
 
-    def _on_ask(self, sender: NodeRef, ask: p.AskQuestion) -> None:
+    def _on_question(self, sender: NodeRef, ask: p.AskQuestion) -> None:
         async def reply() -> None:
             try:
                 answer = await self._answerers[type(ask.question)](ask.question)
@@ -278,44 +305,48 @@ class Peers:
             answered.set_result(reply.answer)
 
     async def _watch_streams(self) -> None:
-        """Note which peers acknowledge nothing. A machine that is gone does not even refuse."""
+        """Note which peers acknowledge nothing. A machine that is gone refuses no connection."""
         while self._outbound:
             await asyncio.sleep(_CHECK_PROGRESS_S)
             stalls = {node: each.check_progress() for node, each in self._outbound.items()}
             self.unreachable = {node for node, n in stalls.items() if n >= _UNREACHABLE_CHECKS}
-            for node in (node for node, checks in stalls.items() if checks >= _SUSPECT_CHECKS):
-                self._suspect(node)
+            for node, checks in stalls.items():
+                if checks >= _SUSPECT_CHECKS:
+                    self._suspect(node)
 
     def _suspect(self, node: NodeRef) -> None:
+        """Have the GCS asked whether a node is still alive."""
         self._suspects.add(node)
-        if self._checking is None or self._checking.done():
-            self._checking = self._background.spawn(self._check_suspects())
+        if self._suspect_checker is None or self._suspect_checker.done():
+            self._suspect_checker = self._background.spawn(self._check_suspects())
 
     async def _check_suspects(self) -> None:
-        """Ask the GCS about the nodes that do not answer, and handle the deaths that it knows.
+        """Ask the GCS about the nodes that do not answer, and record the deaths that it knows of.
 
         A node that died before this one joined is in no notice, yet a reference to one of its
         objects can still arrive. The sender's pin lasts until this finds the head, which is asked
         instead.
 
-        One listing serves all who were suspected before it. An earlier one could lack a new node.
+        One listing serves all nodes that were suspected before it. An earlier one could lack a new
+        node.
         """
-        while suspects := self._suspects:
-            self._suspects = set()
+        while self._suspects:
+            suspects, self._suspects = self._suspects, set()
             with contextlib.suppress(Refused, TimeoutError):
-                self._look_up(suspects, await self.list_nodes())
+                self._record_deaths(suspects, await self.list_nodes())
             await asyncio.sleep(_LISTING_PAUSE_S)
 
-    def _look_up(self, suspects: set[NodeRef], nodes: Sequence[Node]) -> None:
+    def _record_deaths(self, suspects: set[NodeRef], nodes: Sequence[Node]) -> None:
+        """Record the death of each suspect that a listing lacks or shows as dead."""
         by_id = {node.id: node for node in nodes}
         heads = (p.node_ref(n.id, n.address) for n in nodes if n.head and n.state != NodeState.DEAD)
         receiver = next(heads, "")
         for node in suspects:
             found = by_id.get(p.id_of(node))
-            if found is None or found.state == NodeState.DEAD:
-                self.died(
-                    node, found.detail if found else "it is no longer in the cluster", receiver
-                )
+            if found is None:
+                self.died(node, "it is no longer in the cluster", receiver)
+            elif found.state == NodeState.DEAD:
+                self.died(node, found.detail, receiver)
             elif node in self.unreachable:
                 log.warning("cannot reach a node that the GCS holds to be alive", node=node)
 

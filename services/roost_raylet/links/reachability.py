@@ -1,6 +1,7 @@
-"""Before a node that was cut off from its peers joins again, it checks that it no longer is.
+"""Checks that a node which was cut off from a peer can reach it again, before it rejoins.
 
-Otherwise it would be given work, and lose it, again and again.
+Otherwise the node would be given work, and lose it, again and again. The check is the CallBack
+call, which has the other raylet connect in the opposite direction.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ log = structlog.get_logger()
 
 
 async def answers(address: str, metadata: Sequence[tuple[str, str]], call_back: str = "") -> bool:
-    """Whether a raylet answers at this address, and can itself reach `call_back` if that is set."""
+    """True if a raylet answers at this address, and can itself reach `call_back` if that is set."""
     async with open_aio_channel(address) as channel:
         stub: Any = RayletStub(channel)
         try:
@@ -38,7 +39,7 @@ async def answers(address: str, metadata: Sequence[tuple[str, str]], call_back: 
 
 
 async def until_reachable(peers: Peers, peer_address: str) -> None:
-    """Return once this raylet and that peer reach each other. If it is gone, the head serves."""
+    """Return once this raylet and that peer reach each other. If it is gone, try the head."""
     own_address = p.address_of(peers.me)
     log.warning(
         "cut off from another node; this one joins again once each can reach the other",
@@ -48,8 +49,10 @@ async def until_reachable(peers: Peers, peer_address: str) -> None:
     while True:
         with contextlib.suppress(Refused, TimeoutError):
             live = [node for node in await peers.list_nodes() if node.state != NodeState.DEAD]
-            witnesses = [node for node in live if node.address == peer_address]
-            for node in witnesses or [node for node in live if node.head]:
+            targets = [node for node in live if node.address == peer_address]
+            if not targets:
+                targets = [node for node in live if node.head]
+            for node in targets:
                 if await answers(node.address, peers.metadata, own_address):
                     return
         await asyncio.sleep(_RETRY_S)

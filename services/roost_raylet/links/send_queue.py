@@ -1,7 +1,7 @@
-"""What a link has yet to send. Messages become bytes only as fast as the reader takes them.
+"""Keeps what a link has yet to send. Messages become bytes only as fast as the reader takes them.
 
-Until then a message shares its values and arguments with the store, which counts them. So a reader
-that has stopped costs no copy of them, and one that is on disk stays there.
+Until then a message shares its values and arguments with the object store, which counts them. So a
+reader that has stopped costs no copy of them, and a value that is on disk stays there.
 """
 
 import asyncio
@@ -15,9 +15,9 @@ from roost import protocol as p
 from roost.protocol.wire import pack, printable
 
 _MAX_PACKED_BYTES = 2**20
-# Each may carry a small value, so a batch is a few megabytes at most.
+# Each message may carry a small value, so a batch is a few megabytes at most.
 _BATCH_MESSAGES = 32
-# The bytes that only the message keeps in memory.
+# By type of message: how many bytes only that message keeps in memory.
 _OWN_BYTES: dict[type, Callable[[Any], int]] = {
     p.Output: lambda output: len(output.source) + len(output.text) + 100,
     p.Done: lambda done: sum(len(value.data) for value in done.finished.values),
@@ -40,14 +40,17 @@ Outgoing = p.Message | Deferred
 
 
 class SendQueue:
-    """Its length is the number of bytes that it alone keeps in memory."""
+    """The unsent messages of one link. Its length is the bytes that it alone keeps in memory."""
 
     def __init__(self) -> None:
+        # The bytes that are ready to be written.
         self.packed = bytearray()
         # Called when a thread has added to `packed`.
         self.on_packed: Callable[[], None] = lambda: None
+        # The messages that have yet to be packed, with the bytes that each batch keeps in memory.
         self._batches: deque[tuple[list[Any], int]] = deque()
         self._batched_bytes = 0
+        # True while a thread packs a batch. Later batches wait for it, and so stay in order.
         self._in_thread = False
 
     def __len__(self) -> int:
@@ -57,6 +60,7 @@ class SendQueue:
         return bool(self.packed or self._batches or self._in_thread)
 
     def add(self, messages: list[Outgoing]) -> None:
+        """Queue messages, and pack them at once if there is space in `packed`."""
         for start in range(0, len(messages), _BATCH_MESSAGES):
             batch = messages[start : start + _BATCH_MESSAGES]
             if self._can_pack() and not self._batches:
@@ -67,7 +71,7 @@ class SendQueue:
                 self._batched_bytes += size_bytes
 
     def sent(self, size_bytes: int) -> None:
-        """Drop that much from the start of `packed`, and fill it up again."""
+        """Drop that many bytes from the start of `packed`, and fill it up again."""
         del self.packed[:size_bytes]
         while self._batches and self._can_pack():
             batch, size_bytes = self._batches.popleft()
@@ -83,15 +87,19 @@ class SendQueue:
         return len(self.packed) < _MAX_PACKED_BYTES and not self._in_thread
 
     def _pack(self, batch: list[Any]) -> None:
+        """Add a batch to `packed`, here if possible and otherwise in a thread."""
         try:
             self.packed += pack(batch)
         except Exception:
-            # It has a Deferred, or a message that cannot be packed. Neither is worth looking for.
+            # The batch has a Deferred, or a message that cannot be packed. Both are too rare to
+            # check every batch for.
             self._in_thread = True
             loop = asyncio.get_running_loop()
-            loop.run_in_executor(None, _pack_each, batch).add_done_callback(self._from_thread)
+            loop.run_in_executor(None, _pack_each, batch).add_done_callback(
+                self._on_packed_in_thread
+            )
 
-    def _from_thread(self, packing: asyncio.Future[bytes]) -> None:
+    def _on_packed_in_thread(self, packing: asyncio.Future[bytes]) -> None:
         self._in_thread = False
         self.packed += packing.result()
         self.sent(0)
@@ -99,14 +107,14 @@ class SendQueue:
 
 
 def _pack_each(batch: list[Outgoing]) -> bytes:
-    """One that cannot be packed does not take the others with it. An asker gets a Fault."""
-    parts = []
+    """Pack messages one by one, skipping any that fails. A Reply that fails becomes a Fault."""
+    pieces = []
     for message in batch:
         try:
-            parts.append(pack([message.make() if isinstance(message, Deferred) else message]))
+            pieces.append(pack([message.make() if isinstance(message, Deferred) else message]))
         except Exception as error:
             log.exception("cannot send a message", kind=type(message).__name__)
             if isinstance(message, p.Reply):
                 detail = printable(f"the raylet could not send its answer: {error}")
-                parts.append(pack([p.Reply(message.number, p.Fault(detail))]))
-    return b"".join(parts)
+                pieces.append(pack([p.Reply(message.number, p.Fault(detail))]))
+    return b"".join(pieces)

@@ -1,1 +1,5 @@
-"""What this machine offers a raylet: resources, a private folder, and limits."""
+"""What this machine offers a raylet.
+
+`detect` finds its resources and `memory` measures their use, both with the help of `cgroups`.
+`folder` makes the raylet's private folder, and `limits` reads settings from the environment.
+"""

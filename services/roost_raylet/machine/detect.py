@@ -1,32 +1,43 @@
-"""What this machine has to offer: CPUs, memory and NVIDIA GPUs."""
+"""Detects the CPUs, memory and NVIDIA GPUs that a raylet may offer, once as it starts.
+
+It respects cgroup limits, CPU affinity and CUDA_VISIBLE_DEVICES, and runs `nvidia-smi`.
+"""
 
 import itertools
+import math
 import os
 import re
 import subprocess
-from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import structlog
 
 from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import CPU, GPU, MEMORY, ONE, checked_offer, format_units
+from roost_raylet.machine.cgroups import cgroup_folders, read_numbers
 
-VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
-_SMI_PATIENCE_S = 20
-_MODEL = re.compile(r"\w+\s+([A-Z0-9]+)\b")
+VISIBLE_GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
+_NVIDIA_SMI_TIMEOUT_S = 20
+# Finds "A100" in "NVIDIA A100-SXM4-40GB".
+_GPU_MODEL = re.compile(r"\w+\s+([A-Z0-9]+)\b")
+_GPU_ID = re.compile(r"\d+$|GPU-|MIG-")
 
 log = structlog.get_logger()
 
 
 class DetectedResources(NamedTuple):
+    """The resources that a node offers, in units, and which GPUs those are."""
+
     resources: dict[str, int]
     # The id of each GPU by its index here. None if this raylet was not limited to some.
     gpu_ids: list[str] | None = None
 
 
 class Gpu(NamedTuple):
+    """One device, as `nvidia-smi` lists it."""
+
     number: str
     uuid: str
     name: str
@@ -35,19 +46,29 @@ class Gpu(NamedTuple):
 def find_offer(
     overrides: Mapping[str, int], detect: bool, root: Path = Path("/")
 ) -> DetectedResources:
-    found = {CPU: count_cpus(root) * ONE, MEMORY: memory_bytes(root) * ONE} if detect else {}
-    if detect and GPU not in overrides and (gpus := usable_gpus()):
+    """Return what this node offers: the overrides, and with `detect` what else it has.
+
+    Raises InvalidInput if, with `detect`, more GPUs are offered than this process may see.
+    """
+    found = {}
+    if detect:
+        found = {CPU: count_cpus(root) * ONE, MEMORY: memory_bytes(root) * ONE}
+    gpus = usable_gpus() if detect and GPU not in overrides else []
+    if gpus:
         found[GPU] = len(gpus) * ONE
-        if model := _MODEL.match(gpus[0].name):
+        if model := _GPU_MODEL.match(gpus[0].name):
             found[f"accelerator_type:{model[1]}"] = ONE
     resources = checked_offer(found | dict(overrides))
-    ids, count = _visible_ids(), -(-resources.get(GPU, 0) // ONE)
+    ids = _visible_ids()
+    count = math.ceil(resources.get(GPU, 0) / ONE)
     if ids is not None and len(ids) < count:
         if detect:
             raise InvalidInput(
-                f"GPU is {format_units(resources[GPU])}, but {VISIBLE_GPUS} allows {len(ids)}"
+                f"GPU is {format_units(resources[GPU])}, "
+                f"but {VISIBLE_GPUS_VARIABLE} allows {len(ids)}"
             )
-        # A rehearsal's extra GPUs are logical, and must not be real ones that are off limits.
+        # With no detection, as in a rehearsal, the extra GPUs are only logical. Their ids must not
+        # name real devices that are off limits.
         taken = {*ids, *(gpu.number for gpu in installed_gpus())}
         unused = (str(n) for n in itertools.count() if str(n) not in taken)
         ids += itertools.islice(unused, count - len(ids))
@@ -55,7 +76,10 @@ def find_offer(
 
 
 def count_cpus(root: Path) -> int:
-    """A container's share of a CPU is rounded up, so that a task of one CPU can run there."""
+    """Return how many CPUs this process may use.
+
+    A container's share of a CPU is rounded up, so that a task of one CPU can run there.
+    """
     affinity = getattr(os, "sched_getaffinity", None)
     counts = [len(affinity(0)) if affinity else os.cpu_count() or 1]
     for folder in cgroup_folders(root, "cpu"):
@@ -64,21 +88,25 @@ def count_cpus(root: Path) -> int:
             *read_numbers(folder / "cpu.cfs_period_us"),
         ]
         if len(limit) == 2 and min(limit) > 0:
-            counts.append(-(-limit[0] // limit[1]))
+            quota_us, period_us = limit
+            counts.append(math.ceil(quota_us / period_us))
     return min(counts)
 
 
 def memory_bytes(root: Path) -> int:
+    """Return the machine's memory, or the lowest limit of a cgroup if that is less."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for folder in cgroup_folders(root, "memory"):
-        limits += read_numbers(folder / "memory.max") + read_numbers(
-            folder / "memory.limit_in_bytes"
-        )
+        limits += read_numbers(folder / "memory.max")
+        limits += read_numbers(folder / "memory.limit_in_bytes")
     return min(limit for limit in limits if limit > 0)
 
 
 def usable_gpus() -> list[Gpu]:
-    """As CUDA reads the variable: an entry that names no device ends the list."""
+    """Return the GPUs that CUDA_VISIBLE_DEVICES allows.
+
+    As in CUDA, an entry that names no device ends the list.
+    """
     installed, ids = installed_gpus(), _visible_ids()
     if ids is None or not installed:
         return installed
@@ -95,55 +123,32 @@ def usable_gpus() -> list[Gpu]:
 
 
 def installed_gpus() -> list[Gpu]:
+    """Return every GPU that `nvidia-smi` lists, or none if it is missing or fails."""
     command = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
     try:
         done = subprocess.run(
-            command, capture_output=True, errors="replace", timeout=_SMI_PATIENCE_S, check=True
+            command,
+            capture_output=True,
+            errors="replace",
+            timeout=_NVIDIA_SMI_TIMEOUT_S,
+            check=True,
         )
     except FileNotFoundError:
         return []
     except (OSError, subprocess.SubprocessError) as error:
         log.warning("found no GPU, as nvidia-smi failed", error=str(error))
         return []
-    rows = ([cell.strip() for cell in line.split(",", 2)] for line in done.stdout.splitlines())
-    return [Gpu(*row) for row in rows if len(row) == 3 and row[0].isdigit()]
+    gpus = []
+    for line in done.stdout.splitlines():
+        cells = [cell.strip() for cell in line.split(",", 2)]
+        if len(cells) == 3 and cells[0].isdigit():
+            gpus.append(Gpu(*cells))
+    return gpus
 
 
 def _visible_ids() -> list[str] | None:
-    if (text := os.environ.get(VISIBLE_GPUS)) is None:
+    """Return CUDA_VISIBLE_DEVICES up to its first malformed entry, or None if it is not set."""
+    if (text := os.environ.get(VISIBLE_GPUS_VARIABLE)) is None:
         return None
     entries = (entry.strip() for entry in text.split(","))
-    return list(itertools.takewhile(re.compile(r"\d+$|GPU-|MIG-").match, entries))
-
-
-def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and all above it, since each one's limit applies.
-
-    A container may see only its own, mounted at the top. The others then do not exist.
-    """
-    mount = root / "sys/fs/cgroup"
-    for line in read_text(root / "proc/self/cgroup").splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers:
-            tops = [mount]
-        elif controller in controllers.split(","):
-            tops = [mount / controllers, mount / controller]
-        else:
-            continue
-        own = PurePosixPath(path.lstrip("/"))
-        yield from (top / folder for top in tops for folder in (own, *own.parents))
-
-
-def read_numbers(file: Path) -> list[int]:
-    """Empty if the file is missing or says `max`."""
-    try:
-        return [int(word) for word in read_text(file).split()]
-    except ValueError:
-        return []
-
-
-def read_text(file: Path) -> str:
-    try:
-        return file.read_text(errors="replace")
-    except OSError:
-        return ""
+    return list(itertools.takewhile(_GPU_ID.match, entries))

@@ -1,8 +1,11 @@
-"""A raylet's private folder, which holds its unix socket and the two tiers of its store.
+"""Makes, repairs and removes a raylet's private folder, with its unix socket and object tiers.
 
-Systems sweep their temporary folders. systemd-tmpfiles passes over a folder that is locked, so
-each of these is. Other sweeps, such as logind's of /dev/shm, cannot be kept out, so whatever they
-remove is made again.
+The memory tier links to a folder in /dev/shm, and the disk tier is a plain folder or links to one
+in the spill directory.
+
+Systems clean their temporary folders. systemd-tmpfiles skips a folder that is locked, so each of
+these is. Other cleaners, such as logind's of /dev/shm, cannot be kept out, so `restore` makes again
+whatever they remove.
 """
 
 import contextlib
@@ -24,19 +27,20 @@ from roost.sdk.client.transport import SocketTransport
 from roost.system.errors import ClusterError
 
 SHARED_MEMORY = Path("/dev/shm")
-# Machines may share a spill folder without sharing its locks.
+# The prefix names this machine, as machines may share a spill folder without sharing its locks.
 _TIER_PREFIX = f"roost-objects-{zlib.crc32(socket.gethostname().encode()):08x}-"
 
 log = structlog.get_logger()
 
 
 class _Layout:
-    """Makes the folder's parts, remembers where they are, and holds the locks on them."""
+    """Makes a private folder's tiers, remembers where they are, and keeps them locked."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         # By tier: the folder that it links to, or None if it is a plain folder.
         self._targets: dict[str, Path | None] = {}
+        # The locked descriptors by tier, with "" for the private folder itself.
         self._locks: dict[str, int] = {}
         self._lock("", folder)
 
@@ -46,7 +50,8 @@ class _Layout:
             (self._folder / tier).mkdir()
             self._targets[tier] = None
             return
-        # It gets the name that `_remove_abandoned` looks for only once it is locked.
+        # The folder gets the name that `_remove_abandoned` looks for only once it is locked.
+        # Otherwise a raylet that starts at the same moment could remove it.
         new = Path(tempfile.mkdtemp(prefix=f".{_TIER_PREFIX}", dir=parent.absolute()))
         self._lock(tier, new)
         target = new.with_name(new.name.removeprefix("."))
@@ -54,20 +59,21 @@ class _Layout:
         new.rename(target)
 
     def restore(self) -> None:
+        """Make again the folder and each tier that is missing."""
         if not is_private(self._folder):
             self._folder.mkdir(mode=0o700, parents=True)
             self._lock("", self._folder)
         for tier, target in list(self._targets.items()):
             if os.path.isdir(os.path.join(self._folder, tier)):
                 continue
-            # A tier that cannot be made must not keep the other from it.
+            # If one tier cannot be made, the other still must be.
             with contextlib.suppress(OSError):
                 if target and is_private(target):
                     self._link(tier, target)
                     continue
                 if target and tier == DISK:
                     target.parent.mkdir(parents=True, exist_ok=True)
-                self.add_tier(tier, target and target.parent)
+                self.add_tier(tier, target.parent if target else None)
                 log.warning("made a removed folder again; any objects in it are lost", tier=tier)
 
     def remove(self) -> None:
@@ -75,7 +81,8 @@ class _Layout:
         for target in filter(None, self._targets.values()):
             shutil.rmtree(target, ignore_errors=True)
         while self._locks:
-            os.close(self._locks.popitem()[1])
+            _, descriptor = self._locks.popitem()
+            os.close(descriptor)
 
     def _link(self, tier: str, target: Path) -> None:
         (self._folder / tier).unlink(missing_ok=True)
@@ -83,6 +90,7 @@ class _Layout:
         self._targets[tier] = target
 
     def _lock(self, name: str, folder: Path) -> None:
+        """Lock a folder if its file system can, and drop any earlier lock of that name."""
         descriptor = os.open(folder, os.O_RDONLY)
         if name in self._locks:
             os.close(self._locks[name])
@@ -91,16 +99,17 @@ class _Layout:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
-_in_use: dict[Path, _Layout] = {}
+_layouts: dict[Path, _Layout] = {}
 
 
 @contextlib.contextmanager
 def private_folder(
     address: str, spill_dir: Path | None = None
 ) -> Iterator[tuple[Path, socket.socket | None]]:
-    """The folder, and its listening socket unless the folder's usual name is taken.
+    """Make the folder, yield it with its listening socket, and remove it afterwards.
 
-    Drivers then come by gRPC. After `kill -9` it is the fork server that removes the folder.
+    If the folder's usual name is taken there is no socket, and drivers connect by gRPC. After `kill
+    -9` it is the fork server that removes the folder.
     """
     folder = raylet_folder(address)
     with contextlib.ExitStack() as stack:
@@ -110,8 +119,8 @@ def private_folder(
                 listener = stack.enter_context(_listen(folder / SOCKET_NAME))
             else:
                 folder = Path(tempfile.mkdtemp(prefix="roost-"))
-            layout = _in_use[folder] = _Layout(folder)
-            stack.callback(lambda: _in_use.pop(folder).remove())
+            layout = _layouts[folder] = _Layout(folder)
+            stack.callback(lambda: _layouts.pop(folder).remove())
             if spill_dir is None:
                 layout.add_tier(DISK, None)
         except OSError as error:
@@ -134,11 +143,11 @@ def private_folder(
 
 
 def restore(folder: Path) -> None:
-    """Make again what has been removed of a folder from `private_folder`, but for its socket.
+    """Make again what was removed from a folder of `private_folder`, except for its socket.
 
     If that fails, the next use of the folder fails too, and names the cause.
     """
-    if layout := _in_use.get(folder):
+    if layout := _layouts.get(folder):
         with contextlib.suppress(OSError):
             layout.restore()
 
@@ -163,6 +172,7 @@ def _listen(path: Path) -> socket.socket:
 
 
 def _claim(folder: Path, address: str) -> bool:
+    """Create the folder under its usual name. False if a live raylet or another user has that."""
     # A raylet in another network namespace may have the same address.
     if other := SocketTransport.find(address):
         other.close()
@@ -180,6 +190,7 @@ def _remove_abandoned(parent: Path) -> None:
     """Remove the tiers that are left when a raylet and its fork server are killed together."""
     for tier in filter(is_private, parent.glob(f"{_TIER_PREFIX}*")):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(tier, os.O_RDONLY))
+            descriptor = os.open(tier, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(tier, ignore_errors=True)

@@ -16,7 +16,7 @@ from importlib.machinery import all_suffixes
 
 from roost import protocol as p
 
-# Pickles name its functions, so a worker must have the version that can read its driver's.
+# Pickles name the pickler's functions, so a worker needs the version that can read its driver's.
 _PICKLER = "cloudpickle"
 _NEVER_REPLACED = {"__main__", "roost", "roost_raylet", _PICKLER, *sys.stdlib_module_names}
 
@@ -26,6 +26,7 @@ def site_packages(venv: str) -> str:
 
 
 def enter_environment(launch: p.StartWorker, variables: dict[str, str]) -> None:
+    """Apply an environment to this process, and unload the modules of which it has a version."""
     os.environ.update(variables)
     if "TZ" in variables:
         time.tzset()
@@ -34,23 +35,26 @@ def enter_environment(launch: p.StartWorker, variables: dict[str, str]) -> None:
         _change_folder(launch.cwd)
     if launch.folders:
         _prepend("PYTHONPATH", *launch.folders)
-    own = [*launch.folders, *filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))]
-    ahead = own.copy()
+    python_path = [each for each in variables.get("PYTHONPATH", "").split(os.pathsep) if each]
+    own_folders = [*launch.folders, *python_path]
+    ahead = own_folders.copy()
     if launch.venv:
         _activate(launch.venv)
         # The driver's packages must not hide the environment's. Its script's folder still may.
         ahead += [*launch.driver_path[:1], *sys.path]
     sys.path[:] = dict.fromkeys([*ahead, *launch.driver_path, *sys.path])
     packages = [site_packages(launch.venv)] if launch.venv else []
-    replaced = {module for place in (*own, *packages) for module in _loaded_from(place)}
+    replaced: set[str] = set()
+    for folder in (*own_folders, *packages):
+        replaced.update(_loaded_from(folder))
     if _PICKLER in replaced:
         print(f"roost: the node's {_PICKLER} is used, not the environment's", file=sys.stderr)
     for module in replaced - _NEVER_REPLACED:
-        _forget(module)
+        _unload(module)
 
 
 def _change_folder(folder: str) -> None:
-    """Most work uses no relative path, so a folder that has gone draws a warning and no failure."""
+    """Change directory. A missing folder only draws a warning, as most work never uses it."""
     try:
         os.chdir(folder)
     except OSError as error:
@@ -61,10 +65,12 @@ def _change_folder(folder: str) -> None:
 
 
 def _activate(venv: str) -> None:
-    """As if this process had started from the virtual environment's own interpreter."""
+    """Make this process look as if the virtual environment's own interpreter had started it."""
     node_sites = {*site.getsitepackages(), site.getusersitepackages()}
-    place = next((n for n, folder in enumerate(sys.path) if folder in node_sites), len(sys.path))
-    sys.path[place:], behind = [], sys.path[place:]
+    # The environment's packages go after the standard library, and ahead of the node's packages.
+    index = next((n for n, folder in enumerate(sys.path) if folder in node_sites), len(sys.path))
+    behind = sys.path[index:]
+    del sys.path[index:]
     site.addsitedir(site_packages(venv))
     sys.path += behind
     sys.prefix = sys.exec_prefix = os.environ["VIRTUAL_ENV"] = venv
@@ -77,11 +83,12 @@ def _prepend(variable: str, *folders: str) -> None:
 
 
 def _loaded_from(folder: str, prefix: str = "") -> Iterator[str]:
-    """The modules in a folder of which this process already has a version."""
+    """Yield the modules in a folder of which this process has already loaded a version."""
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):
             path, stem = os.path.join(folder, name), name.partition(".")[0]
-            if (loaded := sys.modules.get(prefix + stem)) is None:
+            loaded = sys.modules.get(prefix + stem)
+            if loaded is None:
                 continue
             if name.removeprefix(stem) in all_suffixes() or os.path.isfile(f"{path}/__init__.py"):
                 yield prefix + stem
@@ -90,10 +97,11 @@ def _loaded_from(folder: str, prefix: str = "") -> Iterator[str]:
                 yield from _loaded_from(path, f"{prefix}{stem}.")
 
 
-def _forget(module: str) -> None:
-    """The next import finds the environment's version, while Roost goes on with the node's.
+def _unload(module: str) -> None:
+    """Unload a module and its submodules, so that the next import finds the environment's version.
 
-    So an environment may pin a protobuf that Roost's own generated code would refuse.
+    Roost goes on with the node's. So an environment may pin a protobuf that Roost's own generated
+    code would refuse.
     """
     for name in [name for name in sys.modules if f"{name}.".startswith(f"{module}.")]:
         del sys.modules[name]

@@ -1,7 +1,8 @@
 """The process that forks every worker, installer and command, and ends them with the raylet.
 
-It has the SDK loaded, so a worker starts in milliseconds. It has no gRPC and no threads, which
-a fork would not survive. It needs no signal to learn of the raylet's death: its socket closes.
+It has the SDK loaded, so a worker starts in milliseconds. It has no gRPC and no threads, which a
+fork would not survive. Its socket closes when the raylet dies, even by `kill -9`, and it then kills
+its children and removes the raylet's private folder.
 """
 
 import contextlib
@@ -29,58 +30,64 @@ from roost_raylet.processes.fork_protocol import (
     REQUEST,
 )
 
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_SET_PARENT_DEATH_SIGNAL = 1
+_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 class ForkServer:
-    """Each child leads a process group, and adopts its own descendants' orphans while it lives.
+    """Forks and signals children as the raylet asks, and reports their exits.
 
-    So a process that this server adopts has outlived its worker, whatever group it moved to.
+    Each child leads a process group, and on Linux adopts its own descendants' orphans while it
+    lives. So a process that this server adopts has outlived its worker, whatever group it moved to.
     """
 
     def __init__(self, raylet: socket.socket) -> None:
         self._raylet = raylet
-        self._pids: dict[int, int] = {}
-        self._numbers: dict[int, int] = {}
-        self._woken, self._wake = os.pipe()
+        self._pid_by_number: dict[int, int] = {}
+        self._number_by_pid: dict[int, int] = {}
+        # Each signal writes its number to this pipe, which wakes `select`.
+        self._wakeup_read, self._wakeup_write = os.pipe()
 
     def serve(self) -> bool:
-        """Until the raylet ends, or until SIGTERM. Returns whether it was the first."""
-        _set(_SET_CHILD_SUBREAPER, 1)
-        os.set_blocking(self._wake, False)
-        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        """Serve requests. Return True when the raylet has ended, or False on SIGTERM."""
+        _set_process_option(_SET_CHILD_SUBREAPER, 1)
+        os.set_blocking(self._wakeup_write, False)
+        signal.set_wakeup_fd(self._wakeup_write, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: None)
         with contextlib.suppress(ConnectionError):
             while True:
-                ready = select.select([self._raylet.fileno(), self._woken], [], [])[0]
-                if self._woken in ready:
-                    if signal.SIGTERM in os.read(self._woken, 4096):
+                ready = select.select([self._raylet.fileno(), self._wakeup_read], [], [])[0]
+                if self._wakeup_read in ready:
+                    if signal.SIGTERM in os.read(self._wakeup_read, 4096):
                         return False
                     self._reap()
-                if self._raylet.fileno() in ready and not self._take_request():
+                if self._raylet.fileno() in ready and not self._handle_request():
                     break
         return True
 
     def end_all(self) -> None:
-        for pid in self._numbers:
+        """Kill every child, and all that they started."""
+        for pid in self._number_by_pid:
             _signal_group(pid, signal.SIGKILL)
-        self._numbers.clear()
+        self._number_by_pid.clear()
         self._end_orphans()
 
-    def _take_request(self) -> bool:
+    def _handle_request(self) -> bool:
+        """Carry out one request. Return False if the raylet's socket has closed."""
         data, descriptors, _, _ = socket.recv_fds(self._raylet, REQUEST.size, CHILD_DESCRIPTORS)
         if not data:
             return False
         number, action = REQUEST.unpack(data)
         if action == FORK:
             self._fork(number, descriptors)
-        elif number in self._pids:
-            _signal_group(self._pids[number], action)
+        elif number in self._pid_by_number:
+            _signal_group(self._pid_by_number[number], action)
         return True
 
     def _fork(self, number: int, descriptors: list[int]) -> None:
+        """Fork a child and report its pid. A failed fork is reported as an exit with status 1."""
         try:
             pid = os.fork()
         except OSError as error:
@@ -92,39 +99,49 @@ class ForkServer:
             # The child does this too. Whichever is first, a signal to the group then finds it.
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)
-            self._pids[number], self._numbers[pid] = pid, number
+            self._pid_by_number[number], self._number_by_pid[pid] = pid, number
             self._raylet.sendall(REPLY.pack(number, FORKED, pid))
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
 
     def _become_child(self, link: int, stdout: int, stderr: int, tickets: int) -> NoReturn:
+        """Set up the new child's signals and output, and hand it over to `launch`."""
         try:
             os.setpgid(0, 0)
-            _set(_SET_CHILD_SUBREAPER, 1)
-            _set(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+            _set_process_option(_SET_CHILD_SUBREAPER, 1)
+            _set_process_option(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
             signal.set_wakeup_fd(-1)
-            for number in (signal.SIGCHLD, signal.SIGTERM):
-                signal.signal(number, signal.SIG_DFL)
+            for signal_number in (signal.SIGCHLD, signal.SIGTERM):
+                signal.signal(signal_number, signal.SIG_DFL)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
             launch.open_output()
-            for descriptor in (stdout, stderr, self._woken, self._wake, self._raylet.detach()):
+            for descriptor in (
+                stdout,
+                stderr,
+                self._wakeup_read,
+                self._wakeup_write,
+                self._raylet.detach(),
+            ):
                 os.close(descriptor)
-            launch.become(link, tickets)
+            launch.run_child(link, tickets)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
 
     def _reap(self) -> None:
-        """An exit is reported only when all that the child started is gone too."""
+        """Report the children that have exited, once all that they started is gone too."""
         exits = []
         with contextlib.suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                pid, status = found
-                if (number := self._numbers.pop(pid, None)) is not None:
-                    del self._pids[number]
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if pid == 0:
+                    break
+                number = self._number_by_pid.pop(pid, None)
+                if number is not None:
+                    del self._pid_by_number[number]
                     _signal_group(pid, signal.SIGKILL)
                     exits.append(REPLY.pack(number, EXITED, os.waitstatus_to_exitcode(status)))
         if exits:
@@ -132,29 +149,35 @@ class ForkServer:
             self._raylet.sendall(b"".join(exits))
 
     def _end_orphans(self) -> None:
-        """Ending one makes orphans of its children, until none is left that may be signalled."""
-        spared: set[int] = set()
-        while orphans := {c.pid for c in psutil.Process().children()} - {*self._numbers, *spared}:
+        """Kill the adopted processes that may be signalled. Each death can orphan more."""
+        unkillable: set[int] = set()
+        while True:
+            children = {child.pid for child in psutil.Process().children()}
+            orphans = children - self._number_by_pid.keys() - unkillable
+            if not orphans:
+                return
             for pid in orphans:
                 try:
                     os.kill(pid, signal.SIGKILL)
                 except PermissionError:
-                    spared.add(pid)
-            for pid in orphans - spared:
+                    unkillable.add(pid)
+            for pid in orphans - unkillable:
                 os.waitpid(pid, 0)
 
 
-def _set(option: int, value: int) -> None:
+def _set_process_option(option: int, value: int) -> None:
+    """Set an option of this process with prctl, which only Linux has."""
     if _prctl:
         _prctl(option, value, 0, 0, 0)
 
 
-def _signal_group(pid: int, number: int) -> None:
+def _signal_group(pid: int, signal_number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, number)
+        os.killpg(pid, signal_number)
 
 
 def main() -> None:
+    """Run the server. Its arguments are its socket's descriptor and the raylet's private folder."""
     descriptor, folder = int(sys.argv[1]), sys.argv[2]
     launch.preload()
     # Otherwise each worker's first collection would copy every page that it shares with this one.

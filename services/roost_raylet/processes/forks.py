@@ -1,4 +1,7 @@
-"""The raylet's side of its fork server."""
+"""The raylet's side of its fork server: it starts that server, and asks it to fork and signal.
+
+Nothing here waits for a fork. A child's link and pipes exist at once, and its pid comes later.
+"""
 
 import asyncio
 import contextlib
@@ -17,20 +20,20 @@ import structlog
 from roost_raylet.links.client_links import SocketLink
 from roost_raylet.processes.fork_protocol import FORK, FORKED, REPLY, REQUEST
 
-_STOP_PATIENCE_S = 10.0
+_STOP_TIMEOUT_S = 10.0
 _POLL_S = 0.005
 
 log = structlog.get_logger()
 
 
-class Child:
-    """A process that becomes a worker, an installer or a command, by its first message."""
+class ChildProcess:
+    """The raylet's handle on a child. Its first message makes it a worker, installer or command."""
 
     def __init__(self, link: SocketLink, stdout: int, stderr: int, tickets: Sequence[int]) -> None:
         self.link = link
-        # Whoever asked for the child closes these four.
+        # Whoever asked for the child closes these four descriptors.
         self.stdout, self.stderr = stdout, stderr
-        self.tickets_out, self.tickets_in = tickets
+        self.tickets_read, self.tickets_write = tickets
         self.number = 0
         self.pid = 0
         self.on_forked: Callable[[], None] = lambda: None
@@ -39,58 +42,71 @@ class Child:
 
 
 class Forks:
-    """If the fork server dies, its children do too, and the next request starts another."""
+    """Starts and signals child processes, through the fork server.
+
+    If the server dies, its children do too, and the next fork starts another server.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
-        self._children: dict[int, Child] = {}
+        self._children: dict[int, ChildProcess] = {}
+        # Each request, with the descriptors that go with it.
         self._unsent: deque[tuple[bytes, list[int]]] = deque()
         self._replies = bytearray()
         self._none_left = asyncio.Event()
         self._socket: socket.socket | None = None
         self._start_server()
 
-    def fork(self) -> Child:
-        """Raises OSError when this process is out of file descriptors."""
+    def fork(self) -> ChildProcess:
+        """Ask for a new child. Raises OSError if this process is out of file descriptors."""
         if self._socket is None:
             self._start_server()
         ours, theirs = socket.socketpair()
-        opened = [ours.detach(), theirs.detach()]
+        link, their_link = ours.detach(), theirs.detach()
+        opened = [link, their_link]
+
+        def pipe() -> tuple[int, int]:
+            ends = os.pipe()
+            opened.extend(ends)
+            return ends
+
         try:
-            for _ in range(3):
-                opened += os.pipe()
-            opened.append(os.dup(opened[-2]))
+            stdout, their_stdout = pipe()
+            stderr, their_stderr = pipe()
+            tickets = pipe()
+            # Both the raylet and the child read the pipe of tickets.
+            their_tickets = os.dup(tickets[0])
         except OSError:
             _close(opened)
             raise
-        link, their_link, stdout, their_stdout, stderr, their_stderr, *tickets, their_tickets = (
-            opened
-        )
         for descriptor in (stdout, stderr, *tickets):
             os.set_blocking(descriptor, False)
-        child = Child(SocketLink(socket.socket(fileno=link)), stdout, stderr, tickets)
+        child = ChildProcess(SocketLink(socket.socket(fileno=link)), stdout, stderr, tickets)
         child.number = next(self._numbers)
         self._children[child.number] = child
         self._request(child, FORK, [their_link, their_stdout, their_stderr, their_tickets])
         return child
 
-    def signal(self, child: Child, number: int = signal.SIGKILL) -> None:
+    def signal(self, child: ChildProcess, signal_number: int = signal.SIGKILL) -> None:
+        """Send a signal to a child's process group, unless it has exited."""
         if child.number in self._children:
-            self._request(child, number, [])
+            self._request(child, signal_number, [])
 
     async def end_children(self) -> None:
+        """Kill every child, and wait a limited time for them to go."""
         self._none_left.clear()
         for child in list(self._children.values()):
             self.signal(child)
         if self._children:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._none_left.wait(), _STOP_PATIENCE_S)
+                await asyncio.wait_for(self._none_left.wait(), _STOP_TIMEOUT_S)
 
     async def close(self) -> None:
+        """Disconnect from the server, which ends it, and wait a limited time for its exit."""
         self._disconnect()
-        deadline = self._loop.time() + _STOP_PATIENCE_S
+        deadline = self._loop.time() + _STOP_TIMEOUT_S
         while self._server.poll() is None and self._loop.time() < deadline:
             await asyncio.sleep(_POLL_S)
 
@@ -110,12 +126,13 @@ class Forks:
         self._socket = ours
         self._loop.add_reader(ours, self._read, ours)
 
-    def _request(self, child: Child, action: int, descriptors: list[int]) -> None:
+    def _request(self, child: ChildProcess, action: int, descriptors: list[int]) -> None:
         self._unsent.append((REQUEST.pack(child.number, action), descriptors))
         if len(self._unsent) == 1 and self._socket:
             self._write(self._socket)
 
     def _write(self, server: socket.socket) -> None:
+        """Send the queued requests, until the socket is full."""
         while self._unsent:
             request, descriptors = self._unsent[0]
             try:
@@ -124,13 +141,15 @@ class Forks:
                 else:
                     server.send(request)
             except OSError:
-                # It is busy; or it has died, which `_read` sees.
+                # The server is busy, or it has died, which `_read` will see.
                 self._loop.add_writer(server, self._write, server)
                 return
-            _close(self._unsent.popleft()[1])
+            self._unsent.popleft()
+            _close(descriptors)
         self._loop.remove_writer(server)
 
     def _read(self, server: socket.socket) -> None:
+        """Handle the server's replies, or its death."""
         try:
             data = server.recv(2**16)
         except BlockingIOError:
@@ -150,6 +169,7 @@ class Forks:
                 self._exited(number, value)
 
     def _exited(self, number: int, exit_code: int) -> None:
+        """Report a child's exit, after handling the last messages that it sent."""
         child = self._children.pop(number)
         if not self._children:
             self._none_left.set()
@@ -158,6 +178,7 @@ class Forks:
         child.on_exit(exit_code)
 
     def _server_died(self) -> None:
+        """Kill what is left of the server's children, and report each of them as killed."""
         log.warning("the fork server has ended, and its workers with it")
         self._disconnect()
         self._server.kill()
@@ -176,7 +197,8 @@ class Forks:
         self._socket = None
         self._replies.clear()
         while self._unsent:
-            _close(self._unsent.pop()[1])
+            _, descriptors = self._unsent.pop()
+            _close(descriptors)
 
 
 def _close(descriptors: Sequence[int]) -> None:

@@ -1,4 +1,7 @@
-"""Where uv looks for packages. It does not read pip's settings, so they are translated for it."""
+"""Tells uv which package indexes to use, from an environment's options and pip's own settings.
+
+uv does not read pip's files or variables, so the installer process translates them here.
+"""
 
 import argparse
 import configparser
@@ -13,7 +16,8 @@ from msgspec.structs import replace
 from roost.protocol import Packages
 from roost.sdk.runtime_env.requirements import expand
 
-# An option's names, uv's variable for it, and what separates several values there.
+# Each entry has an option's names, uv's variable for it, and the separator of several values there.
+# With no separator, the last value wins.
 _SETTINGS = [
     (("--index-url", "-i"), "UV_INDEX_URL", ""),
     (("--extra-index-url",), "UV_EXTRA_INDEX_URL", " "),
@@ -23,18 +27,20 @@ _SETTINGS = [
     (("--index",), "UV_INDEX", " "),
     (("--default-index",), "UV_DEFAULT_INDEX", ""),
 ]
+_OPTION_NAMES = [name for names, _, _ in _SETTINGS for name in names]
 _TRUE = ("1", "true", "yes", "on")
-# In a requirements file, uv passes over some of these, and lets the node's settings beat the rest.
-_OPTION_LINE = re.compile(
-    "|".join([*(name for names, _, _ in _SETTINGS for name in names), "--pre$", "--require-hashes"])
-)
+# In a requirements file, uv ignores some of these, and lets the node's settings override the rest.
+_OPTION_LINE = re.compile("|".join([*_OPTION_NAMES, "--pre$", "--require-hashes"]))
 
 
 def with_options_lifted(packages: Packages, variables: Mapping[str, str]) -> Packages:
-    """Those among its requirements join its other options, which still have the last word."""
+    """Move option lines from the requirements to the options. The existing options still win."""
     lifted = [line for line in packages.requirements if _OPTION_LINE.match(line)]
     rest = tuple(line for line in packages.requirements if not _OPTION_LINE.match(line))
-    words = [*(word for line in lifted for word in shlex.split(line)), *packages.options]
+    words = []
+    for line in lifted:
+        words += shlex.split(line)
+    words += packages.options
     options = tuple(expand(word, variables) for word in words)
     return replace(packages, requirements=rest, options=options)
 
@@ -42,7 +48,7 @@ def with_options_lifted(packages: Packages, variables: Mapping[str, str]) -> Pac
 def uv_settings(
     packages: Packages, variables: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """Options and variables. An address goes in a variable, as it may hold a password."""
+    """Return uv's options and variables. A URL goes in a variable, as it may have a password."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for names, variable, _ in _SETTINGS:
         parser.add_argument(*names, dest=variable, action="append", default=[])
@@ -53,9 +59,13 @@ def uv_settings(
     pip = _pip_settings(variables) if packages.tool == "pip" else {}
     settings = {}
     for names, variable, separator in _SETTINGS:
-        from_pip = filter(_is_there, pip.get(names[0].removeprefix("--"), "").split())
-        values = [variables[variable]] if variables.get(variable) else list(from_pip)
-        if values := values + getattr(given, variable):
+        if variables.get(variable):
+            values = [variables[variable]]
+        else:
+            from_pip = pip.get(names[0].removeprefix("--"), "").split()
+            values = [location for location in from_pip if _is_usable(location)]
+        values += getattr(given, variable)
+        if values:
             settings[variable] = separator.join(values) if separator else values[-1]
     if pip.get("no-index", "").lower() in _TRUE and "--no-index" not in options:
         options.append("--no-index")
@@ -66,6 +76,7 @@ def uv_settings(
 
 
 def _pip_settings(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return pip's settings from its files and its PIP_ variables, by option name."""
     user = variables.get("XDG_CONFIG_HOME") or "~/.config"
     named = variables.get("PIP_CONFIG_FILE", "")
     files = [f"{folder}/pip.conf" for folder in ("/etc", "~/.pip", f"{user}/pip", sys.prefix)]
@@ -74,17 +85,17 @@ def _pip_settings(variables: Mapping[str, str]) -> dict[str, str]:
         parser.read([] if named == os.devnull else map(os.path.expanduser, [*files, named]))
     except configparser.Error as error:
         raise ValueError(f"cannot read pip's settings: {error}") from None
-    found = [
-        entry
-        for section in ("global", "install")
-        if parser.has_section(section)
-        for entry in parser.items(section)
-    ]
-    found += [(name[4:], text) for name, text in variables.items() if name.startswith("PIP_")]
+    found = []
+    for section in ("global", "install"):
+        if parser.has_section(section):
+            found += parser.items(section)
+    for name, text in variables.items():
+        if name.startswith("PIP_"):
+            found.append((name.removeprefix("PIP_"), text))
     return {name.lower().replace("_", "-"): text for name, text in found}
 
 
-def _is_there(place: str) -> bool:
-    """pip passes over a folder that does not exist, where uv would fail."""
-    path = place.removeprefix("file://")
+def _is_usable(location: str) -> bool:
+    """False for a local folder that does not exist, which pip skips and uv would fail on."""
+    path = location.removeprefix("file://")
     return not path.startswith("/") or os.path.exists(path)

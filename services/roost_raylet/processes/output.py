@@ -1,4 +1,4 @@
-"""Reading what a worker writes, in whole lines."""
+"""Reads what a child process prints, and passes it on in whole lines. It runs in the raylet."""
 
 import asyncio
 import codecs
@@ -7,12 +7,14 @@ from collections.abc import Callable
 
 from roost.protocol.wire import READ_BYTES
 
-# Output for a driver that reads none of it is dropped past this, since a worker must not wait.
+# Past this much unsent output for a driver, more is dropped, since a worker must not wait.
 MAX_UNSENT_BYTES = 64 * 2**20
-_LONGEST_LINE = 2**20
+_MAX_LINE_CHARACTERS = 2**20
 
 
-class Lines:
+class LineReader:
+    """Reads one pipe, and calls `on_lines` with one or more lines at a time."""
+
     def __init__(self, pipe: int, on_lines: Callable[[str], None]) -> None:
         self._pipe = pipe
         self._on_lines = on_lines
@@ -21,10 +23,11 @@ class Lines:
         self._loop = asyncio.get_running_loop()
 
     def follow(self) -> None:
+        """Begin to pass on lines as they are written."""
         self._loop.add_reader(self._pipe, self._read)
 
     def drain(self) -> None:
-        """Pass on all that has been written, an unfinished line too. A pipe holds one read."""
+        """Pass on all that has been written, an unfinished line too. One read empties a pipe."""
         self._read()
         if self._partial:
             self._on_lines(self._partial)
@@ -36,6 +39,9 @@ class Lines:
         os.close(self._pipe)
 
     def _read(self) -> None:
+        """Read once, and pass on the whole lines. A line that grows too long is passed on in
+        pieces.
+        """
         try:
             data = os.read(self._pipe, READ_BYTES)
         except BlockingIOError:
@@ -47,6 +53,6 @@ class Lines:
         lines, newline, self._partial = text.rpartition("\n")
         if newline:
             self._on_lines(lines)
-        if len(self._partial) > _LONGEST_LINE:
+        if len(self._partial) > _MAX_LINE_CHARACTERS:
             self._on_lines(self._partial)
             self._partial = ""

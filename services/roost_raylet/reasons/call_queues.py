@@ -1,4 +1,8 @@
-"""As host: which of an actor's calls have not begun, and what they are behind."""
+"""Works out which of an actor's calls have not begun, and which calls they are behind.
+
+The actor's host calls this when a home asks for a grant's progress. It goes by the order of the
+calls and the limits of their concurrency groups, and does not ask the worker.
+"""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -7,20 +11,22 @@ from roost import protocol as p
 from roost.core.model.phrases import listed
 from roost.core.model.reasons import ReasonCode
 
-# A concurrency group whose calls all come after these is taken to have room.
+# A concurrency group whose calls all come after this many is taken to have none waiting.
 _MAX_QUEUED_CALLS_READ = 10_000
 
 
 def host_reason(code: ReasonCode, detail: str, fix: str = "") -> p.Reason:
+    """Return a reason with its code's usual outlook."""
     return p.Reason(code.value, code.outlook.value, detail, fix)
 
 
 def queued_calls(
     title: str, calls: Iterable[p.Task], limits: dict[str, int], is_paused: bool
 ) -> p.Progress:
-    """Each concurrency group runs its oldest calls, up to its limit.
+    """Return the progress of an actor's unfinished calls, which are given oldest first.
 
-    `is_paused` says that the one call which runs is a generator whose items are not being read.
+    Each concurrency group runs its oldest calls, up to its limit. `is_paused` says that the one
+    call which runs is a generator whose items are not being read.
     """
     running: dict[str, list[p.Task]] = {group: [] for group in limits}
     progress = p.Progress()
@@ -37,6 +43,7 @@ def queued_calls(
 
 
 def _behind(title: str, running: list[p.Task], group: str, is_paused: bool) -> p.Reason:
+    """Return the reason of a call that waits for these running calls of its group."""
     names = listed(list(dict.fromkeys(f"{call.name}()" for call in running)))
     at_once = "one call" if len(running) == 1 else f"{len(running):,} calls"
     limit = f"the limit of its group {group}" if group else "its max_concurrency"

@@ -1,6 +1,7 @@
-"""Where a task waits, as far as raylets can tell: for an input, a demand, or a turn on its host.
+"""Finds where a task waits, as far as raylets can tell: for an input, for a lease, or on its host.
 
-The result is a TaskWait, which the GCS completes. Nothing here asks the GCS.
+The result is a TaskWait, which the GCS completes. This module reads the home's queues and asks
+other raylets, but never the GCS. `why` and `wait_scan` use it.
 """
 
 import asyncio
@@ -26,27 +27,30 @@ from roost_raylet.objects.table import ObjectTable
 
 A = TypeVar("A", bound=p.Answer)
 
-_PEER_PATIENCE_S = 3.0
+_PEER_TIMEOUT_S = 3.0
 _MAX_INPUTS_FOLLOWED = 100_000
-# A task that is further back in its queue has the reason of the last.
+# A task that is further back in its queue than this is taken to be the last.
 _MAX_PLACE_SEARCHED = 100_000
 
 
 class Locator:
-    """Each method returns an empty TaskWait for work that runs or has finished."""
+    """Locates waiting work. For work that runs or has ended, the TaskWait is empty."""
 
     def __init__(self, peers: Peers, objects: ObjectTable, creations: Creations) -> None:
         self._peers = peers
         self._objects = objects
         self._creations = creations
-        # For each missing input that has been followed, the one at the start of its chain. Without
-        # this, a survey of a long chain would follow it anew from each of its tasks.
+        # For each missing input that has been followed, the object at the start of its chain.
+        # Without this, a scan of a long chain would follow it anew from each of its tasks.
         self._roots: dict[ObjectId, ObjectId] = {}
         self._search_cost_s = 0.0
         peers.answer(p.LocateObject, self._answer)
         peers.answer(p.LocateActor, self._answer)
 
-    async def object(self, object_id: ObjectId) -> TaskWait:
+    async def locate_object(self, object_id: ObjectId) -> TaskWait:
+        """Locate the task or group that produces an object, asking its owner if that is another
+        node.
+        """
         if self._objects.has_value(object_id):
             return TaskWait()
         if not self._objects.owns(object_id):
@@ -54,25 +58,33 @@ class Locator:
         producer = self._objects.producer_of(object_id)
         if isinstance(producer, GroupWait):
             return TaskWait(demand_id=producer.group_id)
-        return await self.task(producer) if isinstance(producer, PendingTask) else TaskWait()
+        if isinstance(producer, PendingTask):
+            return await self.locate_task(producer)
+        return TaskWait()
 
-    async def actor(self, actor: ObjectId) -> TaskWait:
+    async def locate_actor(self, actor: ObjectId) -> TaskWait:
+        """Locate an actor: at an input that its constructor lacks, or else at its own demand."""
         owner = self._peers.owner_of(actor)
         if owner != self._peers.me and not self._peers.death_of(owner):
             return await self._ask_owner(owner, p.LocateActor(actor))
         owned = self._creations.actors.get(actor)
-        if owned and (wait := await self.constructor(owned)).input:
-            return wait
+        if owned:
+            wait = await self.locate_constructor(owned)
+            if wait.input:
+                return wait
         wait = TaskWait(demand_id=p.hex_of(actor))
         if owned and not owned.created:
             wait.reason.CopyFrom(_just_submitted())
         return wait
 
-    async def constructor(self, actor: OwnedActor) -> TaskWait:
-        lacks_inputs = actor.spec.awaits_inputs and actor.refs and not actor.ended
-        return await self._inputs(actor.request.inputs if lacks_inputs else ())
+    async def locate_constructor(self, actor: OwnedActor) -> TaskWait:
+        """Locate the input that an actor's constructor lacks, if it lacks one."""
+        if actor.spec.awaits_inputs and actor.refs and not actor.ended:
+            return await self._locate_inputs(actor.request.inputs)
+        return TaskWait()
 
-    async def task(self, pending: PendingTask) -> TaskWait:
+    async def locate_task(self, pending: PendingTask) -> TaskWait:
+        """Locate a task or actor call whose home is this node."""
         queue = pending.queue
         if pending.ended:
             return TaskWait()
@@ -81,15 +93,16 @@ class Locator:
             (progress,) = await self.progress(node, [(queue.id, grant)])
             if pending.ended or pending.push == (node, grant):
                 return pushed_wait(pending, progress)
-            return _because(_just_submitted())
-        if loop := crash_loop_of(pending):
-            return _because(_reason(ReasonCode.CRASH_LOOP, loop))
+            # The task was taken back or retried while its host was asked.
+            return _wait_with(_just_submitted())
+        if crashes := crash_loop_of(pending):
+            return _wait_with(_reason(ReasonCode.CRASH_LOOP, crashes))
         if isinstance(queue, ActorRoute):
-            return await self._call(pending, queue)
+            return await self._locate_call(pending, queue)
         if isinstance(queue, TaskBacklog):
             with self._searching():
-                return _queued(pending, queue)
-        return await self._inputs(pending.task.inputs)
+                return _queued_wait(pending, queue)
+        return await self._locate_inputs(pending.task.inputs)
 
     async def progress(self, host: NodeRef, grants: list[tuple[str, int]]) -> Sequence[p.Progress]:
         """Ask a host what has begun under some grants. If it cannot say, that is the reason."""
@@ -103,30 +116,32 @@ class Locator:
         return next((key for key in inputs if not self._objects.has_value(key)), None)
 
     def forget_searches(self) -> float:
-        """Drop the chains that have been followed. Returns the CPU time spent since last time."""
-        cost_s, self._search_cost_s, self._roots = self._search_cost_s, 0.0, {}
+        """Drop the cached chains, and return the CPU time spent on searches since the last call."""
+        self._roots = {}
+        cost_s, self._search_cost_s = self._search_cost_s, 0.0
         return cost_s
 
     @contextlib.contextmanager
     def _searching(self) -> Iterator[None]:
+        """Count the CPU time of the enclosed search, by which scans are paced."""
         began_s = time.thread_time()
         yield
         self._search_cost_s += time.thread_time() - began_s
 
-    async def _call(self, pending: PendingTask, route: ActorRoute) -> TaskWait:
+    async def _locate_call(self, pending: PendingTask, route: ActorRoute) -> TaskWait:
         """Locate an actor's call that has not been pushed."""
         on_its_way = _reason(ReasonCode.STARTING, Wording("the call is on its way to its actor"))
         if not route.node:
-            wait = await self.actor(route.actor)
+            wait = await self.locate_actor(route.actor)
             if not wait.input:
                 wait.reason.CopyFrom(on_its_way)
             return wait
         ahead = route.ahead_of(pending)
         if ahead.missing_inputs:
-            return await self._inputs(ahead.task.inputs)
+            return await self._locate_inputs(ahead.task.inputs)
         if ahead is pending or not (ahead.push or ahead in route.paused):
-            return _because(on_its_way)
-        wait = await self.task(ahead) if ahead.push else TaskWait()
+            return _wait_with(on_its_way)
+        wait = await self.locate_task(ahead) if ahead.push else TaskWait()
         if not wait.HasField("reason"):
             detail = f"It is behind {ahead.task.name}(), which may be retried and must go first."
             wait.reason.CopyFrom(
@@ -134,18 +149,24 @@ class Locator:
             )
         return wait
 
-    async def _inputs(self, inputs: Sequence[ObjectId]) -> TaskWait:
+    async def _locate_inputs(self, inputs: Sequence[ObjectId]) -> TaskWait:
         """Follow the first input that is missing to the task at the start of its chain."""
-        if (first := self.first_missing(inputs)) is None:
+        first = self.first_missing(inputs)
+        if first is None:
             return TaskWait()
         with self._searching():
             root = self._root_of(first)
-        chain = [self._name(first), *([self._name(root)] if root != first else [])]
-        wait = await self.object(root)
-        wait.input = ", which in turn needs ".join(filter(None, [*chain, wait.input]))
+        chain = [self._name(first)]
+        if root != first:
+            chain.append(self._name(root))
+        wait = await self.locate_object(root)
+        if wait.input:
+            chain.append(wait.input)
+        wait.input = ", which in turn needs ".join(chain)
         return wait
 
     def _root_of(self, missing: ObjectId) -> ObjectId:
+        """Return the last object in a chain of missing inputs, and cache it for the whole chain."""
         followed = [missing]
         for _ in range(_MAX_INPUTS_FOLLOWED):
             known = self._roots.get(followed[-1])
@@ -153,17 +174,18 @@ class Locator:
                 followed.append(known)
                 continue
             producer = self._objects.producer_of(followed[-1])
-            if not (
-                isinstance(producer, PendingTask)
-                and (more := self.first_missing(producer.task.inputs))
-            ):
+            if not isinstance(producer, PendingTask):
                 break
-            followed.append(more)
+            next_missing = self.first_missing(producer.task.inputs)
+            if next_missing is None:
+                break
+            followed.append(next_missing)
         root = followed.pop()
         self._roots.update(dict.fromkeys(followed, root))
         return root
 
     def _name(self, object_id: ObjectId) -> str:
+        """Return an object's name for a reason's words."""
         producer = self._objects.producer_of(object_id)
         if isinstance(producer, GroupWait):
             return f"group {producer.group_id}"
@@ -173,8 +195,8 @@ class Locator:
 
     async def _answer(self, question: p.LocateObject | p.LocateActor) -> p.WaitLocation:
         if isinstance(question, p.LocateObject):
-            return p.WaitLocation((await self.object(question.id)).SerializeToString())
-        return p.WaitLocation((await self.actor(question.actor)).SerializeToString())
+            return p.WaitLocation((await self.locate_object(question.id)).SerializeToString())
+        return p.WaitLocation((await self.locate_actor(question.actor)).SerializeToString())
 
     async def _ask_owner(
         self, owner: NodeRef, question: p.LocateObject | p.LocateActor
@@ -182,13 +204,13 @@ class Locator:
         answer = await self._ask(owner, question)
         if isinstance(answer, p.WaitLocation):
             return TaskWait.FromString(answer.task_wait)
-        return _because(answer)
+        return _wait_with(answer)
 
     async def _ask(self, node: NodeRef, question: p.Question[A]) -> A | LoggedReason:
         """Return another node's answer, or the reason that there is none."""
         try:
             if node not in self._peers.unreachable:
-                async with asyncio.timeout(_PEER_PATIENCE_S):
+                async with asyncio.timeout(_PEER_TIMEOUT_S):
                     return await self._peers.ask(node, question)
         except NodeGone as death:
             return _reason(ReasonCode.PLANNING, Wording(str(death)))
@@ -215,6 +237,7 @@ def reason_on_host(pending: PendingTask, progress: p.Progress) -> p.Reason | Non
 
 
 def pushed_wait(pending: PendingTask, progress: p.Progress) -> TaskWait:
+    """Return the wait of a task that has been pushed, from its host's answer."""
     wait = TaskWait(lease_id=0 if pending.ended else progress.blocked_lease)
     if found := reason_on_host(pending, progress):
         wait.reason.code, wait.reason.outlook = found.reason, found.outlook
@@ -230,7 +253,8 @@ def crash_loop_of(pending: PendingTask) -> Wording | None:
     return None if left_ms is None else crash_loop(*pending.crashes, left_ms)
 
 
-def _queued(pending: PendingTask, backlog: TaskBacklog) -> TaskWait:
+def _queued_wait(pending: PendingTask, backlog: TaskBacklog) -> TaskWait:
+    """Return the wait of a task in a backlog, with how many tasks are ahead of it."""
     # The GCS also counts the tasks that are queued on workers, which are ahead of these.
     place = max(backlog.runnable - backlog.queue.count - len(backlog.leases), 0)
     try:
@@ -245,7 +269,7 @@ def _just_submitted() -> LoggedReason:
     return _reason(ReasonCode.PLANNING, words)
 
 
-def _because(reason: LoggedReason) -> TaskWait:
+def _wait_with(reason: LoggedReason) -> TaskWait:
     return TaskWait(reason=reason)
 
 

@@ -1,7 +1,10 @@
-"""As host: keeps `HostedLease.awaited` true for each worker that waits for objects.
+"""Reports which demands and leases each of this node's workers waits for, in `HostedLease.awaited`.
 
-A false DEADLOCK would need an old trace to meet a new stall. A worker says that it is stalled
-only after more than one round of tracing, so by then every trace is newer than the stall.
+The GCS needs this to find deadlocks. In each round, the host has the owners trace a sample of the
+objects that its workers lack. Leaving objects out can hide a deadlock, but cannot invent one.
+
+A false DEADLOCK would need an old trace to meet a new stall. A worker says that it is stalled only
+after more than one round, so by then every trace is newer than the stall.
 """
 
 import asyncio
@@ -9,6 +12,7 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from roost import protocol as p
 from roost.internal.reports_pb2 import HostedLease
@@ -22,20 +26,27 @@ from roost_raylet.objects.table import ObjectTable
 from roost_raylet.reasons.tracing import trace_each
 
 _ROUND_S = 0.8 * p.STALLED_AFTER_S
-# Shared among the workers that wait, each of which gets at least the second.
+# The workers that wait share this many objects in a round, but each gets at least `_MIN_IDS`.
 _MAX_IDS_IN_ROUND = 4096
 _MIN_IDS = 4
 # How many owners deep a chain of inputs is followed.
 _MAX_HOPS = 8
-_OWNER_PATIENCE_S = 1.0
-# Of each kind, in one lease's report.
+_OWNER_TIMEOUT_S = 1.0
+# One lease's report names at most this many demands, and this many leases.
 _MAX_REPORTED = 64
 _MAX_NAME_CHARACTERS = 200
 _PREFIX_CHARACTERS = len(new_id())
 
 
+class _GeneratorPause(NamedTuple):
+    """A generator's request for stream capacity, which blocks its worker."""
+
+    question: p.AwaitStreamCapacity
+    asked_in_round: int
+
+
 class WorkerWait:
-    """What one worker waits for. `prefix` starts the hex part of each id that it makes."""
+    """What one worker waits for. `prefix` starts the hex part of each object id that it makes."""
 
     def __init__(
         self, waits: "WorkerWaits", prefix: str, status: Callable[[], HostedLease | None]
@@ -43,73 +54,88 @@ class WorkerWait:
         self.status = status
         self._waits = waits
         self._prefix = prefix
-        # What it has asked for and not been sent, oldest first, with the round in which it asked.
-        # A wait that has timed out stays here, so a worker that polls shows what it polls.
+        # The objects that the worker has asked for and not been sent, oldest first, each with the
+        # round in which it asked. A wait that has timed out stays here, so a worker that polls
+        # shows what it polls.
         self._watched: dict[ObjectId, int] = {}
         self.stall: p.Stalled | None = None
-        # The stream whose reader it waits for, if that blocks it, and the round in which it asked.
-        self._pause: tuple[p.AwaitStreamCapacity, int] | None = None
+        self._pause: _GeneratorPause | None = None
         waits.workers[prefix] = self
 
     @property
     def is_idle(self) -> bool:
+        """True if the worker waits for nothing."""
         return not (self._watched or self.stall or self._pause)
 
     @property
     def blocked_by(self) -> p.Stalled | p.AwaitStreamCapacity | None:
         """What it has waited for long enough, and with no timeout, to count as stalled."""
-        if self._pause and self._pause[1] < self._waits.round - 2:
-            return self._pause[0]
+        if self._pause and self._pause.asked_in_round < self._waits.round - 2:
+            return self._pause.question
         return self.stall
 
     def watch(self, ids: list[ObjectId]) -> None:
+        """Note that the worker has asked for these objects."""
         self._watched.update(dict.fromkeys(ids, self._waits.round))
         self._waits.follow(self)
 
     def unwatch(self, ids: Iterable[ObjectId]) -> None:
+        """Note that the worker has got or dropped these objects."""
         if self._watched:
             for object_id in ids:
                 self._watched.pop(object_id, None)
             if not (self._watched or self._pause):
-                self.show(None)
+                self.report(None)
 
     def on_stalled(self, stalled: p.Stalled) -> None:
+        """Note that the worker has stalled. If it has woken, clear its report at once."""
         self.stall = stalled if stalled.ids else None
         if stalled.ids:
             self._waits.follow(self)
         else:
-            self.show(None)
+            self.report(None)
 
     @contextlib.contextmanager
     def paused(self, question: p.AwaitStreamCapacity) -> Iterator[None]:
-        """Within it, the worker's generator waits for its items to be read."""
+        """Note, for the length of a `with` block, that a generator waits for its items to be read.
+
+        The pause counts as a stall on the reader's lease, so the GCS sees the cycle if that reader
+        waits for the same actor.
+        """
         if not question.blocks_worker:
             yield
             return
-        self._pause = question, self._waits.round
+        self._pause = _GeneratorPause(question, self._waits.round)
         self._waits.follow(self)
         try:
             yield
         finally:
             self._pause = None
-            self.show(None)
+            self.report(None)
 
     def leave(self) -> None:
-        self._watched, self.stall, self._pause = {}, None, None
+        """Forget a worker that has exited."""
+        self._watched = {}
+        self.stall = self._pause = None
         del self._waits.workers[self._prefix]
-        self.show(None)
+        self.report(None)
 
-    def sample(self, most: int) -> list[ObjectId]:
-        if isinstance(blocked_by := self.blocked_by, p.AwaitStreamCapacity):
+    def sample(self, limit: int) -> list[ObjectId]:
+        """Return at most `most` of the objects that the worker waits for, to be traced."""
+        blocked_by = self.blocked_by
+        if isinstance(blocked_by, p.AwaitStreamCapacity):
             return [p.stream_id(blocked_by.task)]
         if self.stall:
             missing = [key for key in self.stall.ids if key in self._watched]
-            return missing[:: len(missing) // most + 1]
-        watched, half = self._watched.items(), most // 2
+            stride = len(missing) // limit + 1
+            return missing[::stride]
+        # Take the oldest and the newest, but none that has been awaited for less than a round.
+        watched, half = self._watched.items(), limit // 2
         ends = (*itertools.islice(watched, half), *itertools.islice(reversed(watched), half))
         return [key for key, asked in dict(ends).items() if asked < self._waits.round - 1]
 
-    def show(self, awaited: Awaited | None) -> None:
+    def report(self, awaited: Awaited | None) -> None:
+        """Put what the worker waits for in its lease's status, or with None clear that at once."""
         if (status := self.status()) is None:
             return
         if awaited is None:
@@ -122,6 +148,8 @@ class WorkerWait:
 
 
 class WorkerWaits:
+    """Traces the waits of this node's workers in rounds, and answers other hosts' traces."""
+
     def __init__(
         self, peers: Peers, objects: ObjectTable, reporter: Reporter, background: Background
     ) -> None:
@@ -137,51 +165,53 @@ class WorkerWaits:
         peers.answer(p.TraceObjects, self._answer)
 
     def follow(self, wait: WorkerWait) -> None:
+        """Include a worker in each round, until it waits for nothing."""
         self._followed.add(wait)
         if not self._running:
             self._running = True
             self._background.spawn(self._run())
 
     async def _trace(self, lists: list[list[ObjectId]]) -> list[p.Trace]:
-        """One trace for each list, with one question to each owner at each hop."""
+        """Return one trace for each list of objects, asking each owner once at each hop."""
         traces = [p.Trace(elsewhere=set(ids)) for ids in lists]
         for _ in range(_MAX_HOPS):
             by_owner: defaultdict[NodeRef, dict[int, list[ObjectId]]] = defaultdict(dict)
             for index, trace in enumerate(traces):
                 for object_id in sorted(trace.elsewhere)[: p.MAX_AWAITED_IDS]:
-                    by_owner[self._peers.owner_of(object_id)].setdefault(index, []).append(
-                        object_id
-                    )
+                    owner = self._peers.owner_of(object_id)
+                    by_owner[owner].setdefault(index, []).append(object_id)
                 trace.elsewhere.clear()
             if not by_owner:
                 break
-            await asyncio.gather(*(self._ask(*each, traces) for each in by_owner.items()))
+            await asyncio.gather(*(self._ask_owner(*each, traces) for each in by_owner.items()))
         return traces
 
     async def _run(self) -> None:
         try:
             while self._followed:
-                await asyncio.gather(self._refresh(), asyncio.sleep(_ROUND_S))
+                await asyncio.gather(self._run_round(), asyncio.sleep(_ROUND_S))
         finally:
             self._running = False
 
-    async def _refresh(self) -> None:
+    async def _run_round(self) -> None:
+        """Run one round: trace a sample for each waiting worker, and update its lease's status."""
         self.round += 1
         self._followed = {each for each in self._followed if not each.is_idle}
         followed = [(each, each.blocked_by) for each in self._followed]
         share = _MAX_IDS_IN_ROUND // max(len(followed), 1)
-        most = min(max(share, _MIN_IDS), p.MAX_AWAITED_IDS)
-        traces = await self._trace([each.sample(most) for each, _ in followed])
+        limit = min(max(share, _MIN_IDS), p.MAX_AWAITED_IDS)
+        traces = await self._trace([each.sample(limit) for each, _ in followed])
         for (wait, blocked_by), trace in zip(followed, traces, strict=True):
-            # Otherwise it woke while the owners were asked.
+            # If the worker woke while the owners were asked, this round's trace is dropped.
             if wait.blocked_by is blocked_by and not wait.is_idle:
-                wait.show(_awaited(trace, blocked_by))
+                wait.report(_awaited(trace, blocked_by))
 
-    async def _ask(
+    async def _ask_owner(
         self, owner: NodeRef, lists: dict[int, list[ObjectId]], traces: list[p.Trace]
     ) -> None:
+        """Add one owner's answer to the traces. An owner that is dead or slow adds nothing."""
         with contextlib.suppress(NodeGone, TimeoutError):
-            async with asyncio.timeout(_OWNER_PATIENCE_S):
+            async with asyncio.timeout(_OWNER_TIMEOUT_S):
                 answer = await self._peers.ask(owner, p.TraceObjects(list(lists.values())))
             for index, found in zip(lists, answer.traces, strict=True):
                 traces[index].demands |= found.demands
@@ -192,13 +222,16 @@ class WorkerWaits:
         return p.ObjectTraces(trace_each(self._objects, question.lists, self._lease_of_creator))
 
     def _lease_of_creator(self, object_id: ObjectId) -> int | None:
+        """Return the lease of the worker that made an object, if that is a worker of this node."""
         worker = self.workers.get(p.hex_of(object_id)[:_PREFIX_CHARACTERS])
-        return status.id if worker and (status := worker.status()) else None
+        status = worker.status() if worker else None
+        return status.id if status else None
 
 
 def _awaited(
     trace: p.Trace, blocked_by: p.Stalled | p.AwaitStreamCapacity | None
 ) -> Awaited | None:
+    """Return a trace as it is reported, or None if there is nothing to report."""
     paused = isinstance(blocked_by, p.AwaitStreamCapacity)
     if not (trace.demands or trace.leases or paused):
         return None

@@ -1,3 +1,5 @@
+"""Tests the detection of CPUs, memory and GPUs, on made-up cgroup files and `nvidia-smi`."""
+
 import os
 
 import pytest

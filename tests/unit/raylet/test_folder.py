@@ -1,3 +1,5 @@
+"""Tests that a raylet's folder is private, and is made again if the system removes it."""
+
 import fcntl
 import os
 import shutil
@@ -64,7 +66,7 @@ def is_locked(folder):
     return False
 
 
-def test_what_a_sweep_removes_is_made_and_locked_again():
+def test_what_a_cleaner_removes_is_made_and_locked_again():
     spill_dir = Path(tempfile.tempdir, "spill")
     with private_folder(ADDRESS, spill_dir) as (folder, _):
         assert is_locked(folder)
@@ -79,7 +81,7 @@ def test_what_a_sweep_removes_is_made_and_locked_again():
     assert not list(spill_dir.iterdir())
 
 
-def test_a_folder_that_took_the_place_of_a_swept_one_is_not_used():
+def test_a_folder_that_took_the_place_of_a_removed_one_is_not_used():
     with private_folder(ADDRESS) as (folder, _):
         shutil.rmtree(folder)
         folder.mkdir()

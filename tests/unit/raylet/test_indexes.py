@@ -1,4 +1,4 @@
-"""What uv is told of indexes, and what of that may be shown."""
+"""Tests what uv is told of package indexes, and that secrets are masked in its log."""
 
 from roost.protocol import Packages
 from roost_raylet.environments.builds import without_secrets

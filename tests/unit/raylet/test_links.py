@@ -1,4 +1,4 @@
-"""A raylet's link to a process that is slow, or that sends or is sent something broken."""
+"""Tests a raylet's link to a process that is slow, or that sends or is sent something broken."""
 
 import asyncio
 import socket
@@ -62,7 +62,7 @@ async def test_an_answer_that_cannot_be_packed_becomes_a_fault(ends):
     assert "could not send its answer" in reply.answer.detail
 
 
-async def test_a_sender_is_held_back_while_its_values_must_wait(ends):
+async def test_a_sender_is_slowed_while_its_values_must_wait(ends):
     handled, asked, is_behind = [], asyncio.Semaphore(0), True
     ends.link.on_messages = handled.extend
     ends.link.must_wait = lambda _: asked.release() or is_behind
@@ -82,7 +82,7 @@ async def test_a_process_whose_message_cannot_be_read_is_told_and_cut_off(ends):
     assert "could not read" in goodbye.detail and ends.link.closed
 
 
-async def test_a_stuck_disk_holds_a_peer_back_for_a_time_however_slow_the_loop(monkeypatch):
+async def test_a_stuck_disk_pauses_a_peer_for_a_time_however_slow_the_loop(monkeypatch):
     class StuckStore:
         seconds = 0
 

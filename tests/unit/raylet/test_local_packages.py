@@ -1,4 +1,4 @@
-"""A node notices a change to a local package, however a requirement names it."""
+"""Tests that a node notices a change to a local package, however a requirement names it."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Finding where a task waits stays cheap along a chain, and blames no node for being busy."""
+"""Tests that locating a task stays cheap along a chain, and blames no node for being busy."""
 
 import asyncio
 from types import SimpleNamespace
@@ -47,16 +47,16 @@ async def test_a_chain_is_followed_once_for_all_of_its_tasks(node):
     with mock.patch.object(
         node.objects, "producer_of", wraps=node.objects.producer_of
     ) as producer_of:
-        waits = [await node.locator.task(pending) for pending in chain]
+        waits = [await node.locator.locate_task(pending) for pending in chain]
     assert waits[-1].input == "the result of step298(), which in turn needs the result of step0()"
     assert producer_of.call_count < 10 * len(chain)
 
     node.tasks.finish(chain[0], [p.Value()])
-    assert (await node.locator.task(chain[-1])).input.endswith("the result of step1()")
+    assert (await node.locator.locate_task(chain[-1])).input.endswith("the result of step1()")
 
 
 async def test_a_node_that_acknowledges_but_answers_late_is_not_unreachable(node, monkeypatch):
-    monkeypatch.setattr(locating, "_PEER_PATIENCE_S", 0.01)
+    monkeypatch.setattr(locating, "_PEER_TIMEOUT_S", 0.01)
     monkeypatch.setattr(node.peers, "ask", lambda *_: asyncio.Event().wait())
     (progress,) = await node.locator.progress("other@there", [("backlog", 1)])
     assert progress.reasons[p.ANY_GROUP].outlook == "coming"

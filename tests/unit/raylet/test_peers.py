@@ -1,4 +1,4 @@
-"""Two raylets' messaging over real gRPC, through a loopback proxy that cuts connections."""
+"""Tests two raylets' messaging over real gRPC, through a loopback proxy that cuts connections."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""What a host reports of a waiting worker, with itself as the owner of the objects."""
+"""Tests what a host reports of a waiting worker, with itself as the owner of the objects."""
 
 import asyncio
 import itertools
