@@ -14,7 +14,7 @@ _MAX_LIFETIME_S = 3.0
 # An answer is kept for this many times what it took, so a large cluster is asked less often.
 _LIFETIME_PER_ANSWER_TIME = 3
 
-T = TypeVar("Answer")
+T = TypeVar("T")
 
 
 class SharedCache(Generic[T]):

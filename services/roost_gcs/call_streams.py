@@ -1,4 +1,7 @@
-"""The internal `Gcs` service: each raylet's batched stream of calls."""
+"""Implements the internal `Gcs` gRPC service, on which each raylet streams its calls to the leader.
+
+Calls go to the leader in order, and answers come back in batches as they become ready.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -21,6 +24,8 @@ from roost_gcs.waiting_calls import Caller
 
 
 class CallStreams(GcsServicer):
+    """The `Gcs` servicer. A stream is refused, or ended, when this replica does not lead."""
+
     def __init__(self, store: ClusterStore, replica: GcsReplica) -> None:
         self._store, self._replica = store, replica
 
@@ -29,7 +34,7 @@ class CallStreams(GcsServicer):
     ) -> None:
         async with abort_on_refusal(context):
             leader = self._replica.leader
-        stream = _Stream(leader, context)
+        stream = _CallStream(leader, context)
         try:
             await first_to_end(
                 stream.receive(request_iterator), stream.send(), asyncio.shield(leader.ended)
@@ -47,7 +52,10 @@ class CallStreams(GcsServicer):
 
 
 def refusal_if_too_large(answer: Answer) -> Answer:
-    """One that is too large would break the stream, and again each time its call was repeated."""
+    """Return the answer, or a refusal in its place if it is too large to send.
+
+    Such an answer would break the stream, and again each time that its call was repeated.
+    """
     if problem := size_problem("answer", answer):
         refusal = Refusal(code=RefusalCode.RESOURCE_EXHAUSTED, message=problem)
         return Answer(number=answer.number, refusal=refusal)
@@ -55,46 +63,52 @@ def refusal_if_too_large(answer: Answer) -> Answer:
 
 
 def _batches(answers: list[Answer]) -> list[AnswerBatch]:
-    # To measure a message is to serialise it, so most are measured only together.
+    # Measuring a message serialises it, so answers are measured singly only if the whole is too
+    # large.
     if (whole := AnswerBatch(answers=answers)).ByteSize() <= BATCH_BYTES:
         return [whole] if answers else []
     return [AnswerBatch(answers=batch) for batch in in_batches(map(refusal_if_too_large, answers))]
 
 
-class _Stream:
+class _CallStream:
+    """One raylet's open stream, with the answers that have yet to be sent on it."""
+
     def __init__(self, leader: Leader, context: Context) -> None:
         self._leader, self._context = leader, context
-        self.caller = Caller(self._queue)
+        self.caller = Caller(self._queue_answer)
         self._unsent: list[Answer] = []
         self._unanswered = 0
-        self._more, self._sent = asyncio.Event(), asyncio.Event()
+        self._has_unsent, self._sent = asyncio.Event(), asyncio.Event()
 
     async def receive(self, batches: AsyncIterator[CallBatch]) -> None:
-        """Returns once the caller has sent its last call and had its last answer."""
+        """Pass calls to the leader. Return once the last has come and all have been answered."""
         async for batch in batches:
             self._unanswered += len(batch.calls)
             await self._leader.submit(self.caller, batch.calls)
             # A caller that does not read its answers is not read from.
             while len(self._unsent) > MAX_OPEN_CALLS:
-                await self._next_send()
+                await self._wait_for_send()
         while self._unanswered:
-            await self._next_send()
+            await self._wait_for_send()
 
     async def send(self) -> None:
-        """The one writer: concurrent writes would kill the stream."""
+        """Write answers as they are queued, after an empty batch that shows that this GCS leads.
+
+        Nothing else may write to the stream, as concurrent writes would break it.
+        """
         await self._context.write(AnswerBatch())
-        while await self._more.wait():
-            self._more.clear()
+        while await self._has_unsent.wait():
+            self._has_unsent.clear()
             answers, self._unsent = self._unsent, []
             for batch in _batches(answers):
                 await self._context.write(batch)
             self._unanswered -= len(answers)
             self._sent.set()
 
-    def _queue(self, answer: Answer) -> None:
+    def _queue_answer(self, answer: Answer) -> None:
         self._unsent.append(answer)
-        self._more.set()
+        self._has_unsent.set()
 
-    async def _next_send(self) -> None:
+    async def _wait_for_send(self) -> None:
         self._sent.clear()
         await self._sent.wait()

@@ -1,4 +1,8 @@
-"""The public `ControlPlane` service. It turns users' numbers into calls, and decides nothing."""
+"""Implements the public `ControlPlane` gRPC service, which the commands and the dashboard use.
+
+It turns requests into calls to the leader or reads of its state, and decides nothing itself.
+Questions about the past go to the processes of `history`. Logs and output are read from Redis.
+"""
 
 import asyncio
 import re
@@ -39,11 +43,13 @@ _MAX_DEADLINE_S = 10**9
 
 
 class ControlPlane(ControlPlaneServicer):
+    """The `ControlPlane` servicer. control_plane.proto documents each of its methods."""
+
     def __init__(self, store: ClusterStore, replica: GcsReplica) -> None:
         self._store, self._replica = store, replica
-        self._stream_limiter, self._past = StreamLimiter(), HistoryReaderPool()
-        # A process of its own, so that every poll finds the one that has folded the log.
-        self._timeline = HistoryReaderPool(at_once=1)
+        self._stream_limiter, self._history_readers = StreamLimiter(), HistoryReaderPool()
+        # The timeline has one process to itself, so every poll finds the log already folded.
+        self._timeline_reader = HistoryReaderPool(at_once=1)
         self._status, self._gauges = ThrottledRead(_bounded_status), ThrottledRead(read_gauges)
 
     async def SubmitJob(
@@ -54,7 +60,7 @@ class ControlPlane(ControlPlaneServicer):
                 id=request.job_id or new_id(),
                 name=request.name or default_job_name(request.command),
                 command=request.command,
-                shape=_shape(request.shape),
+                shape=_parse_shape(request.shape),
                 priority=request.priority,
                 env=request.env,
                 working_dir=request.working_dir,
@@ -67,7 +73,7 @@ class ControlPlane(ControlPlaneServicer):
         self, request: v1.CancelJobRequest, context: Context
     ) -> v1.CancelJobResponse:
         async with abort_on_refusal(context):
-            job = await self._job(request.job_id)
+            job = await self._find_job(request.job_id)
             answer = await self._replica.leader.call(
                 Call(end_job=EndJob(id=job.id, cancelled=True))
             )
@@ -77,7 +83,7 @@ class ControlPlane(ControlPlaneServicer):
         self, request: v1.ReadJobOutputRequest, context: Context
     ) -> None:
         async with abort_on_refusal(context):
-            job, cursor = await self._job(request.job_id), request.after_cursor
+            job, cursor = await self._find_job(request.job_id), request.after_cursor
             if not _CURSOR.fullmatch(cursor):
                 raise InvalidInput(f"{cursor!r} is not a cursor that ReadJobOutput gave")
             if not job.command:
@@ -86,14 +92,18 @@ class ControlPlane(ControlPlaneServicer):
             with self._stream_limiter.open(context) as send:
                 while True:
                     # The job is read first: all of its output is stored before it is seen to end.
-                    more = request.follow and job.state in (JobState.PENDING, JobState.RUNNING)
-                    chunks = await read_output(self._store, job.id, cursor, _OUTPUT_POLL_MS * more)
+                    may_write_more = request.follow and job.state in (
+                        JobState.PENDING,
+                        JobState.RUNNING,
+                    )
+                    block_ms = _OUTPUT_POLL_MS if may_write_more else 0
+                    chunks = await read_output(self._store, job.id, cursor, block_ms)
                     for cursor, data, stderr in chunks:
                         reply = v1.ReadJobOutputResponse(data=data, stderr=stderr, cursor=cursor)
                         await send(reply)
-                    if not chunks and not more:
+                    if not chunks and not may_write_more:
                         break
-                    job = await self._job(job.id)
+                    job = await self._find_job(job.id)
                 await send(v1.ReadJobOutputResponse(cursor=cursor, job=job))
 
     async def CreateGroup(
@@ -105,7 +115,9 @@ class ControlPlane(ControlPlaneServicer):
                 job_id=request.job_id,
                 name=request.name,
                 namespace=request.namespace,
-                bundles=[_shape(b, f"bundle {index}: ") for index, b in enumerate(request.bundles)],
+                bundles=[
+                    _parse_shape(b, f"bundle {index}: ") for index, b in enumerate(request.bundles)
+                ],
                 strategy=request.strategy or Strategy.PACK,
                 priority=request.priority,
             )
@@ -126,7 +138,7 @@ class ControlPlane(ControlPlaneServicer):
     ) -> v1.RequestResourcesResponse:
         async with abort_on_refusal(context):
             shapes = [
-                types.ShapeCount(shape=_shape(each.shape), count=each.count or 1)
+                types.ShapeCount(shape=_parse_shape(each.shape), count=each.count or 1)
                 for each in request.shapes
             ]
             floor = Floor(job_id=request.job_id, shapes=shapes)
@@ -152,7 +164,7 @@ class ControlPlane(ControlPlaneServicer):
         async with abort_on_refusal(context):
             if request.HasField("at"):
                 return v1.GetStatusResponse.FromString(
-                    await self._past.ask(FrameKind.STATUS, request)
+                    await self._history_readers.ask(FrameKind.STATUS, request)
                 )
             status = v1.GetStatusResponse()
             status.CopyFrom(await self._status.ask(self._replica.leader.read))
@@ -165,7 +177,9 @@ class ControlPlane(ControlPlaneServicer):
     async def Why(self, request: v1.WhyRequest, context: Context) -> v1.WhyResponse:
         async with abort_on_refusal(context):
             if request.HasField("at"):
-                return v1.WhyResponse.FromString(await self._past.ask(FrameKind.WHY, request))
+                return v1.WhyResponse.FromString(
+                    await self._history_readers.ask(FrameKind.WHY, request)
+                )
             waiting = await self._replica.leader.read(lambda reader: reader.why(request.id))
         return v1.WhyResponse(waiting=waiting)
 
@@ -173,16 +187,16 @@ class ControlPlane(ControlPlaneServicer):
         self, request: v1.WatchEventsRequest, context: Context
     ) -> None:
         async with abort_on_refusal(context):
-            stored, after = Log(self._store), request.after_sequence
+            stored_log, after = Log(self._store), request.after_sequence
             last = await self._replica.leader.read(lambda reader: reader.state.sequence)
             if after > last:
                 message = f"after_sequence is {after}, but the log ends at {last}"
                 raise Refused(RefusalCode.OUT_OF_RANGE, message)
-            if not after and (first := await stored.first()):
+            if not after and (first := await stored_log.first()):
                 after = first.sequence - 1
             with self._stream_limiter.open(context) as send:
                 # Each watcher reads the log at its own pace, so a slow one holds nothing up.
-                async for batches in stored.follow(after):
+                async for batches in stored_log.follow(after):
                     for batch in batches:
                         reply = v1.WatchEventsResponse(
                             sequence=batch.sequence,
@@ -195,14 +209,14 @@ class ControlPlane(ControlPlaneServicer):
         self, request: v1.GetHistoryRequest, context: Context
     ) -> v1.GetHistoryResponse:
         async with abort_on_refusal(context):
-            reply = await self._past.ask(FrameKind.HISTORY, request)
+            reply = await self._history_readers.ask(FrameKind.HISTORY, request)
         return v1.GetHistoryResponse.FromString(reply)
 
     async def GetTimeline(
         self, request: v1.GetTimelineRequest, context: Context
     ) -> v1.GetTimelineResponse:
         async with abort_on_refusal(context):
-            reply = await self._timeline.ask(FrameKind.TIMELINE, request)
+            reply = await self._timeline_reader.ask(FrameKind.TIMELINE, request)
         return v1.GetTimelineResponse.FromString(reply)
 
     async def GetMetrics(
@@ -212,24 +226,27 @@ class ControlPlane(ControlPlaneServicer):
             leader = self._replica.leader
             gauges, totals = await self._gauges.ask(leader.read), await leader.counters.totals()
             services = await list_services(self._store, self._replica.address)
-        return v1.GetMetricsResponse(text=await asyncio.to_thread(_text, gauges, totals, services))
+        return v1.GetMetricsResponse(
+            text=await asyncio.to_thread(_metrics_text, gauges, totals, services)
+        )
 
     async def ExportLog(  # type: ignore[override]
         self, request: v1.ExportLogRequest, context: Context
     ) -> None:
         async with abort_on_refusal(context):
             with self._stream_limiter.open(context) as send:
-                await self._past.stream(
+                await self._history_readers.stream(
                     FrameKind.EXPORT,
                     request,
                     lambda reply: send(v1.ExportLogResponse.FromString(reply)),
                 )
 
-    async def _job(self, query: str) -> Job:
+    async def _find_job(self, query: str) -> Job:
         return await self._replica.leader.read(lambda r: views.job(r.find_job(query), r.now_ms))
 
 
 def _bounded_status(reader: StateReader) -> v1.GetStatusResponse:
+    """Return the present status, dated now and cut down to fit in a message."""
     status = reader.status()
     # The view dates itself as the last batch did, and the wall clock may have been set since.
     date_ms = max(wall_ms(), reader.state.date_ms)
@@ -239,15 +256,15 @@ def _bounded_status(reader: StateReader) -> v1.GetStatusResponse:
     return status
 
 
-def _text(gauges: Gauges, totals: Totals, services: list[Service]) -> str:
-    # Slow to import, and many clusters are never scraped.
+def _metrics_text(gauges: Gauges, totals: Totals, services: list[Service]) -> str:
+    # This is imported here, as it is slow to import and many clusters are never scraped.
     from roost_gcs.metrics.exposition import MetricsCollector
 
     return MetricsCollector(gauges, totals, services).text()
 
 
-def _shape(shape: v1.Shape, place: str = "") -> types.Shape:
+def _parse_shape(shape: v1.Shape, error_prefix: str = "") -> types.Shape:
     try:
         return Shape.parse(shape.resources, shape.label_selector).to_proto()
     except InvalidInput as error:
-        raise InvalidInput(f"{place}{error}") from None
+        raise InvalidInput(f"{error_prefix}{error}") from None

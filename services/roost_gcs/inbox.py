@@ -1,4 +1,8 @@
-"""What waits for the leader's next turn. A flood of calls holds up no report and no question."""
+"""Queues the input for the leader's next turn.
+
+Raylets' calls have a queue of their own, of which a turn takes only so many. A flood of them
+therefore delays no report and no read of the state.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,20 +10,23 @@ from typing import Generic, TypeVar
 
 from roost_gcs.waiting_calls import OpenCall
 
-# A turn is then short enough for the heartbeats, the lead and the questions that wait behind it.
+# This keeps a turn short enough for the heartbeats, reads and renewals that wait behind it.
 CALLS_PER_TURN = 1000
 _CALLS_PER_ENTRY = 100
-_ENTRIES = 256
+_MAX_ENTRIES = 256
 
 T = TypeVar("T")
 
 
 class Inbox(Generic[T]):
-    """Both `put` methods wait for room. One caller's calls stay in their order."""
+    """Two bounded queues: one of raylets' calls, and one of all other items.
+
+    Both `put` methods wait while their queue is full. One caller's calls stay in their order.
+    """
 
     def __init__(self) -> None:
-        self._items: asyncio.Queue[Sequence[T]] = asyncio.Queue(_ENTRIES)
-        self._calls: asyncio.Queue[Sequence[OpenCall]] = asyncio.Queue(_ENTRIES)
+        self._items: asyncio.Queue[Sequence[T]] = asyncio.Queue(_MAX_ENTRIES)
+        self._calls: asyncio.Queue[Sequence[OpenCall]] = asyncio.Queue(_MAX_ENTRIES)
         self._woken = asyncio.Event()
 
     async def put(self, items: Sequence[T]) -> None:
@@ -27,11 +34,12 @@ class Inbox(Generic[T]):
         self.wake()
 
     def offer(self, items: Sequence[T]) -> bool:
-        """Whether there was room, so that they need no `put`."""
-        if has_room := not self._items.full():
-            self._items.put_nowait(items)
-            self.wake()
-        return has_room
+        """Queue items if that needs no wait, and return whether they were queued."""
+        if self._items.full():
+            return False
+        self._items.put_nowait(items)
+        self.wake()
+        return True
 
     async def put_calls(self, calls: Sequence[OpenCall]) -> None:
         for start in range(0, len(calls), _CALLS_PER_ENTRY):
@@ -39,10 +47,14 @@ class Inbox(Generic[T]):
             self.wake()
 
     def wake(self) -> None:
+        """Make `take` return, even if nothing is queued."""
         self._woken.set()
 
     async def take(self) -> tuple[list[OpenCall], list[T]]:
-        """All that came during the last append, so that one fsync serves it all."""
+        """Wait for input, then return about `CALLS_PER_TURN` calls at most, and all other items.
+
+        What came during the last append is taken together, so that one fsync serves it all.
+        """
         if self._woken.is_set():
             # A turn with nothing to append never waits, and would let nothing else run.
             await asyncio.sleep(0)

@@ -1,4 +1,9 @@
-"""The leader's loop: gather reports and calls, decide, append, and only then answer."""
+"""Runs the GCS leader's loop: gather reports and calls, decide, append to the log, and then answer.
+
+`roost.core.decide` makes every decision. This module gives it input and time, stores what it
+decides in Redis, and renews the leadership. Besides turns it runs reviews, which bring the reasons
+of waiting work up to date.
+"""
 
 import asyncio
 import time
@@ -38,32 +43,47 @@ TICK_S = 0.25
 REVIEW_PAUSE_S = 0.02
 # In a large cluster reviews come less often, so that they take at most a tenth of the time.
 _PAUSE_PER_REVIEW_TIME = 9
+# A review that fails counts as having taken this long, which spaces out the next ones.
 _REVIEW_S_AFTER_FAULT = 1.0
+# A low estimate of how many leases and actors one turn can end in a millisecond.
 _RECORDS_ENDED_PER_MS = 50
-# A new leader first hears each raylet's heartbeat, which shows if Redis has lost the last batch.
-_WITNESSES_MS = 700
-# The rest are too many for a service's own log; WatchEvents has them all.
-_NOTABLE = ("node_joined", "node_died", "node_refused", "type_backed_off", "autoscaler_changed")
+# A new leader with nothing to append waits this long before it writes an empty batch. It hears each
+# raylet's heartbeat meanwhile, which shows if Redis has lost the last batch.
+_FIRST_BATCH_DELAY_MS = 700
+# The events that also go to the service's own log. The rest are too many: WatchEvents has them all.
+_LOGGED_EVENTS = (
+    "node_joined",
+    "node_died",
+    "node_refused",
+    "type_backed_off",
+    "autoscaler_changed",
+)
 
 T = TypeVar("T")
 
 log = structlog.get_logger()
 
 
-class _Question(NamedTuple):
+class _ReadRequest(NamedTuple):
+    """A function that the loop is to run on the state, and the future of its result."""
+
     read: Callable[[StateReader], Any]
     future: asyncio.Future[Any]
 
 
-class _Review:
-    """The reasons are due to be brought up to date."""
+class _ReviewRequest:
+    """An item that has the loop bring the reasons of waiting work up to date."""
 
 
-_Item = Report | OpenCall | _Review | _Question
+_Item = Report | OpenCall | _ReviewRequest | _ReadRequest
 
 
 class Leader:
-    """Only the loop touches the state: while an append is under way, it is ahead of the log."""
+    """One term of leadership, from winning the election until `run` ends.
+
+    Only the loop changes the state, and others read it through `read`: while an append is under
+    way, the state is ahead of the log.
+    """
 
     def __init__(
         self,
@@ -73,12 +93,17 @@ class Leader:
         mark: HighWaterMark,
         retention: Retention,
     ) -> None:
-        self._store, self._state, self._leadership, self._mark = store, state, leadership, mark
+        self._store, self._state, self._leadership, self._high_water_mark = (
+            store,
+            state,
+            leadership,
+            mark,
+        )
         self._log = Log(store)
         cluster_clock.advance_to(state.time_ms)
-        # When it took the lead, until the log shows that.
+        # When this leader took over. It is None once a batch in the log has its epoch.
         self._took_over_ms: int | None = cluster_clock.now_ms()
-        self._snapshots = Snapshotter(self._log, leadership.epoch, retention)
+        self._snapshotter = Snapshotter(self._log, leadership.epoch, retention)
         self._log_bytes, self._date_ms = 0, state.date_ms
         self.counters = Counters(store, state, leadership.epoch)
         self._inbox = Inbox[_Item]()
@@ -87,13 +112,14 @@ class Leader:
         self._connections = NodeConnections()
         self._tick_due: Tick | None = None
         self._review_due = asyncio.Event()
-        self._review_s = 0.0
+        self._last_review_took_s = 0.0
         self._last_wording_fault = ""
         self._decided = asyncio.Event()
-        self._owed: set[asyncio.Future[Any]] = set()
+        self._pending_futures: set[asyncio.Future[Any]] = set()
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self, first_spec: ClusterSpec) -> None:
+        """Lead until fenced, cancelled or cut off from Redis. An empty log gets `first_spec`."""
         try:
             if not self._state.sequence:
                 first = Call(apply_spec=first_spec.to_proto())
@@ -103,65 +129,81 @@ class Leader:
                 self._loop(),
                 self._read_reports(),
                 self._tick(),
-                self._pace_reviews(),
+                self._schedule_reviews(),
                 self.counters.run(),
             )
         finally:
-            self._snapshots.abandon()
+            self._snapshotter.abandon()
             self.ended.set_result(None)
-            for future in self._owed:
+            for future in self._pending_futures:
                 if not future.done():
                     future.set_exception(Refused(RefusalCode.UNAVAILABLE, NOT_LEADING))
 
     async def submit(self, caller: Caller, calls: Sequence[Call]) -> None:
-        """Waits for room, and for reports that go first. Cancel it when `ended` is done."""
+        """Queue a raylet's calls, each once the report that it must follow has been read.
+
+        It waits while the inbox is full, so the caller must cancel it when `ended` is done.
+        """
         for call in calls:
             if call.attend:
-                self._connections.arrived(caller, call.attend)
-            if self._is_to_come(call.after):
-                await self._wait_for(call.after)
+                self._connections.stream_opened(caller, call.attend)
+            if self._is_unread(call.after):
+                await self._wait_for_report(call.after)
         await self._inbox.put_calls([OpenCall(call, caller) for call in calls if not call.attend])
 
-    def _is_to_come(self, report: ReportId) -> bool:
+    def _is_unread(self, report: ReportId) -> bool:
+        """True if this report, of a live node, has not been through a turn yet."""
         if not report.number or report.node_id not in self._state.nodes.live:
             return False
-        heard = self._state.leader_local.nodes.get(report.node_id)
-        return heard is None or heard.number < report.number
+        heartbeat = self._state.leader_local.nodes.get(report.node_id)
+        return heartbeat is None or heartbeat.number < report.number
 
-    async def _wait_for(self, report: ReportId) -> None:
-        """It ends, since a node that sends no report is declared dead."""
-        while self._is_to_come(report):
+    async def _wait_for_report(self, report: ReportId) -> None:
+        """Wait until a report is read. It ends, as a silent node is declared dead."""
+        while self._is_unread(report):
             self._decided.clear()
             await self._decided.wait()
 
     def forget(self, caller: Caller) -> None:
+        """Drop the waiting calls of a caller whose stream has closed."""
         self._waiting.forget(caller)
-        self._connections.left(caller)
+        self._connections.stream_closed(caller)
 
     async def call(self, call: Call) -> Answer:
-        """One call that does not wait. Raises `Refused`."""
+        """Decide one call that does not wait for anything, and return its answer or raise
+        `Refused`.
+        """
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        caller = Caller(lambda answer: None if future.done() else future.set_result(answer))
-        answer = await self._ask(OpenCall(call, caller), future)
+
+        def resolve(answer: Answer) -> None:
+            if not future.done():
+                future.set_result(answer)
+
+        answer = await self._enqueue_and_wait(OpenCall(call, Caller(resolve)), future)
         if answer.HasField("refusal"):
             raise Refused(answer.refusal.code, answer.refusal.message)
         return answer
 
     async def read(self, read: Callable[[StateReader], T]) -> T:
+        """Run a function on the state between two turns, and return its result."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        return await self._ask(_Question(read, future), future)
+        return await self._enqueue_and_wait(_ReadRequest(read, future), future)
 
-    async def _ask(self, item: _Item, future: asyncio.Future[T]) -> T:
-        """With no task in between, as each would wait for a turn of its own under load."""
+    async def _enqueue_and_wait(self, item: _Item, future: asyncio.Future[T]) -> T:
+        """Queue an item and wait for its future.
+
+        It starts no task unless the inbox is full, as under load each task would wait for a turn of
+        its own.
+        """
         if self.ended.done():
             raise Refused(RefusalCode.UNAVAILABLE, NOT_LEADING)
-        self._owed.add(future)
+        self._pending_futures.add(future)
         try:
             if not self._inbox.offer([item]):
                 await first_to_end(self._inbox.put([item]), asyncio.shield(self.ended))
             return await future
         finally:
-            self._owed.discard(future)
+            self._pending_futures.discard(future)
             future.cancel()
 
     async def _loop(self) -> NoReturn:
@@ -171,43 +213,51 @@ class Leader:
             reports = [item for item in items if isinstance(item, Report)]
             tick, self._tick_due = self._tick_due, None
             await self._check_nothing_is_lost(reports)
-            if questions := [item for item in items if isinstance(item, _Question)]:
-                # The state has all that anyone was told of, so they need not wait for this turn.
-                _answer_questions(StateReader(self._state, cluster_clock.now_ms()), questions)
+            if reads := [item for item in items if isinstance(item, _ReadRequest)]:
+                # Reads go before the turn, as the state already has all that any client was told.
+                _run_reads(StateReader(self._state, cluster_clock.now_ms()), reads)
                 await asyncio.sleep(0)
             sequence = self._state.sequence
             await self._take_turn(calls, reports, tick)
             if tick:
-                await self._date_the_log()
-            if any(isinstance(item, _Review) for item in items):
+                await self._append_empty_batch_if_due()
+            if any(isinstance(item, _ReviewRequest) for item in items):
                 await self._review_now()
             if self._state.sequence != sequence:
-                await self._snapshots.after_append(self._state, self._log_bytes)
-            self._mark.advance_to(self._state.sequence)
+                await self._snapshotter.after_append(self._state, self._log_bytes)
+            self._high_water_mark.advance_to(self._state.sequence)
 
     async def _check_nothing_is_lost(self, reports: list[Report]) -> None:
-        """A raylet that has applied a later batch shows it, even to a GCS that is new."""
+        """Stop leading if a raylet has applied a batch that this leader lacks.
+
+        Either Redis has lost data, which even a new GCS learns in this way, or another GCS leads.
+        """
         applied = max((report.node.applied_sequence for report in reports), default=0)
-        # It may only show that another GCS has led since, so the log itself is asked.
+        # The end of the log in Redis tells the two cases apart.
         if applied > self._state.sequence:
-            await self._mark.check(await self._log.end(), applied)
+            await self._high_water_mark.check(await self._log.end(), applied)
             raise Fenced("another GCS has added to the log")
 
     async def _take_turn(
         self, calls: list[OpenCall], reports: list[Report], tick: Tick | None
     ) -> None:
-        """A call that the core fails on is refused. Its raylet would repeat it to every leader."""
+        """Decide on a turn's input, append the events, and answer the calls.
+
+        If the core raises, the state is reloaded and the input is halved until the call at fault is
+        found. That call is refused, as its raylet would otherwise repeat it to every new leader.
+        """
         try:
             decision = self._decide(calls, reports, tick)
         except Exception:
             if not calls:
                 raise
             log.exception("cannot decide a turn", calls=len(calls))
-            await self._fold_again()
+            await self._reload_state()
             if reports or tick:
                 await self._take_turn([], reports, tick)
                 await self._take_turn(calls, [], None)
-            elif half := len(calls) // 2:
+            elif len(calls) > 1:
+                half = len(calls) // 2
                 await self._take_turn(calls[:half], [], None)
                 await self._take_turn(calls[half:], [], None)
             else:
@@ -217,35 +267,43 @@ class Leader:
         await self._append(decision)
         self._waiting.answer(StateReader(self._state, cluster_clock.now_ms()), calls, decision)
 
-    async def _fold_again(self) -> None:
-        """Undo half a turn. The state is changed in place, as the leader's other parts share it."""
-        self._snapshots.abandon()
+    async def _reload_state(self) -> None:
+        """Undo a half-decided turn by folding the log again.
+
+        The state object is updated in place, as the leader's other parts share it.
+        """
+        self._snapshotter.abandon()
         stored = await self._log.start()
         await self._log.catch_up(stored)
         vars(self._state).update(vars(stored))
 
-    async def _date_the_log(self) -> None:
-        """Append a batch with no events, if no other has shown a new leader or a new date."""
+    async def _append_empty_batch_if_due(self) -> None:
+        """Append a batch with no events to record a new leader, or a jump of the wall clock.
+
+        None is needed if an ordinary batch has recorded that already.
+        """
         state, now_ms = self._state, cluster_clock.now_ms()
         if self._took_over_ms is None:
             jump_ms = cluster_clock.date_offset_ms() - state.clock_offset_ms
             is_due = abs(jump_ms) >= JUMP_MS and wall_ms() > state.date_ms
         else:
-            is_due = now_ms >= self._took_over_ms + _WITNESSES_MS
+            is_due = now_ms >= self._took_over_ms + _FIRST_BATCH_DELAY_MS
         if is_due:
             open_batch(state, state.sequence + 1, self._took_over_ms or now_ms)
             await self._write_batch(Decision([], {}, set(), {}))
 
     def _decide(self, calls: list[OpenCall], reports: list[Report], tick: Tick | None) -> Decision:
         inputs: list[Input] = [each.call for each in calls]
-        inputs += [*_latest(reports), *([tick] if tick else ())]
+        inputs += _newest_per_node(reports)
+        if tick:
+            inputs.append(tick)
         decision = decide(self._state, inputs, cluster_clock.now_ms())
         if decision.events or (tick and review_is_due(self._state, cluster_clock.now_ms())):
             self._review_due.set()
         return decision
 
     async def _review_now(self) -> None:
-        started, sequence = time.monotonic(), self._state.sequence
+        started_s, sequence = time.monotonic(), self._state.sequence
         try:
             decision = review(self._state, cluster_clock.now_ms())
         except Exception:
@@ -253,9 +311,9 @@ class Leader:
                 raise
             # Every new leader would meet the same fault, and a lost reason must not stop all work.
             log.exception("cannot work out the reasons")
-            self._review_s = _REVIEW_S_AFTER_FAULT
+            self._last_review_took_s = _REVIEW_S_AFTER_FAULT
             return
-        self._review_s = time.monotonic() - started
+        self._last_review_took_s = time.monotonic() - started_s
         # The same fault can recur in every review, so a repeat is not logged.
         if (fault := decision.wording_fault) and repr(fault) != self._last_wording_fault:
             self._last_wording_fault = repr(fault)
@@ -270,7 +328,8 @@ class Leader:
     async def _write_batch(self, decision: Decision) -> None:
         date_ms = self._state.time_ms + cluster_clock.date_offset_ms()
         # The log's dates never go backwards, even if the wall clock does.
-        self._date_ms, self._took_over_ms = max(date_ms, self._date_ms), None
+        self._date_ms = max(date_ms, self._date_ms)
+        self._took_over_ms = None
         date_batch(self._state, self._date_ms)
         batch = Batch(
             format=LOG_FORMAT,
@@ -280,12 +339,12 @@ class Leader:
             clock_offset_ms=self._state.clock_offset_ms,
             events=decision.events,
         )
-        started = time.monotonic()
+        started_s = time.monotonic()
         self._log_bytes = await self._log.append(batch, decision.notices, decision.dead)
-        self.counters.appended(decision.events, time.monotonic() - started)
-        self._mark.advance_to(batch.sequence)
+        self.counters.appended(decision.events, time.monotonic() - started_s)
+        self._high_water_mark.advance_to(batch.sequence)
         for event in decision.events:
-            if event.WhichOneof("kind") in _NOTABLE:
+            if event.WhichOneof("kind") in _LOGGED_EVENTS:
                 described = describe(event)
                 log.info(described.description, subject=described.subject, sequence=batch.sequence)
 
@@ -294,34 +353,44 @@ class Leader:
             await self._inbox.put(reports)
 
     async def _tick(self) -> NoReturn:
+        """Renew the leadership a few times a second, each time having the loop check deadlines."""
         # Ticks stop when Redis does, so that its outage is not taken for the nodes' silence.
-        while await renew_leadership(self._store, self._leadership, _lead_lifetime_ms(self._state)):
-            # Nor are they silent while their reports lie unread.
+        while await renew_leadership(
+            self._store, self._leadership, _leadership_lifetime_ms(self._state)
+        ):
+            # Ticks also stop while reports lie unread, as their nodes would look silent too.
             if not self._intake.is_behind:
-                self._tick_due = Tick(self._connections.closed(self._state.nodes.live))
+                self._tick_due = Tick(self._connections.disconnected_nodes(self._state.nodes.live))
                 self._inbox.wake()
             await asyncio.sleep(TICK_S)
         raise Fenced("another GCS has taken the lead, or Redis has lost data")
 
-    async def _pace_reviews(self) -> NoReturn:
+    async def _schedule_reviews(self) -> NoReturn:
+        """Queue a review after one becomes due, with a pause that grows with its cost."""
         while True:
             await self._review_due.wait()
-            await asyncio.sleep(max(REVIEW_PAUSE_S, self._review_s * _PAUSE_PER_REVIEW_TIME))
+            await asyncio.sleep(
+                max(REVIEW_PAUSE_S, self._last_review_took_s * _PAUSE_PER_REVIEW_TIME)
+            )
             self._review_due.clear()
-            await self._inbox.put([_Review()])
+            await self._inbox.put([_ReviewRequest()])
 
 
-def _lead_lifetime_ms(state: State) -> int:
-    """It outlasts the longest turn, in which every lease ends or every node fills.
+def _leadership_lifetime_ms(state: State) -> int:
+    """Return how long the leader key must live to outlast the longest possible turn.
 
-    Otherwise a standby would take over, meet the same turn, and lose the lead in its turn.
+    That is one in which every lease ends or every node fills. If the key expired meanwhile, a
+    standby would take over, meet the same turn, and lose its leadership too.
     """
     records = len(state.leases) + len(state.actors.live)
     return max(LEADERSHIP_MS, len(state.nodes.live) + records // _RECORDS_ENDED_PER_MS)
 
 
-def _latest(reports: list[Report]) -> list[Report]:
-    """A node's report states levels, so its newest says all that the earlier ones do."""
+def _newest_per_node(reports: list[Report]) -> list[Report]:
+    """Drop all but each node's newest report, which supersedes the earlier ones.
+
+    A node reports its whole current status, and not changes to it.
+    """
     nodes, others = {}, []
     for report in reports:
         if report.HasField("node"):
@@ -331,8 +400,8 @@ def _latest(reports: list[Report]) -> list[Report]:
     return [*nodes.values(), *others]
 
 
-def _answer_questions(reader: StateReader, questions: list[_Question]) -> None:
-    for read, future in questions:
+def _run_reads(reader: StateReader, reads: list[_ReadRequest]) -> None:
+    for read, future in reads:
         if not future.done():
             try:
                 future.set_result(read(reader))

@@ -1,4 +1,4 @@
-"""Turn a refusal into a standard gRPC status."""
+"""Turns the errors that the GCS's gRPC handlers raise into standard gRPC statuses."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -17,6 +17,7 @@ _MAX_MESSAGE_CHARS = 600
 
 @contextlib.asynccontextmanager
 async def abort_on_refusal(context: Context) -> AsyncIterator[None]:
+    """End the call with a status if the body raises a refusal or an error of the store."""
     try:
         yield
     except (Refused, InvalidInput) as error:

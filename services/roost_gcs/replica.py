@@ -1,4 +1,7 @@
-"""One GCS's life: follow the log, lead when it can, and start over when it loses the lead."""
+"""Runs one GCS replica: it follows the log as a standby, leads when elected, and starts over after.
+
+Every replica folds the log into a state of its own, so that it can take over at once.
+"""
 
 import asyncio
 import contextlib
@@ -21,13 +24,18 @@ from roost.system.service import pauses
 from roost_gcs.leader import NOT_LEADING, Leader
 from roost_gcs.retention import Retention
 
-_TRY_TO_LEAD_MS = 100
+_ELECTION_INTERVAL_MS = 100
 _RESIGN_TIMEOUT_S = 1.0
 
 log = structlog.get_logger()
 
 
 class GcsReplica:
+    """One GCS process's part in the cluster, as a standby or as the leader.
+
+    `set_leading` is called whenever that changes.
+    """
+
     def __init__(
         self,
         store: ClusterStore,
@@ -36,22 +44,24 @@ class GcsReplica:
         set_leading: Callable[[bool], Awaitable[None]],
     ) -> None:
         self.address = address
-        self._store, self._first_spec, self._set_leading = store, first_spec(state_dir), set_leading
-        self._log, self._mark, self._retention = (
-            Log(store),
-            HighWaterMark(store, state_dir),
-            Retention.from_environment(),
-        )
+        self._store = store
+        self._first_spec = first_spec(state_dir)
+        self._set_leading = set_leading
+        self._log = Log(store)
+        self._high_water_mark = HighWaterMark(store, state_dir)
+        self._retention = Retention.from_environment()
         self._leader: Leader | None = None
         self._state = State()
 
     @property
     def leader(self) -> Leader:
+        """The running leader. Raises `Refused` while this replica does not lead."""
         if self._leader is None:
             raise Refused(RefusalCode.UNAVAILABLE, NOT_LEADING)
         return self._leader
 
     async def lag_s(self) -> float | None:
+        """Return how far this standby lags the log, or None if it leads or has read nothing."""
         is_following = self._state.sequence and not self._leader
         return await self._log.lag_s(self._state.sequence) if is_following else None
 
@@ -66,25 +76,29 @@ class GcsReplica:
                 await self._lead(state, leadership)
             except (Fenced, Unavailable, Trimmed, LostData) as error:
                 if str(error) != last_problem:
-                    log.warning("not leading", cause=(last_problem := str(error)))
+                    last_problem = str(error)
+                    log.warning("not leading", cause=last_problem)
             await asyncio.sleep(next(retry))
 
     async def _stand_by(self, state: State) -> Leadership:
+        """Keep the state up to date with the log until this replica wins an election."""
         await self._catch_up(state)
         while (leadership := await take_leadership(self._store, self.address)) is None:
-            await self._catch_up(state, _TRY_TO_LEAD_MS)
+            await self._catch_up(state, _ELECTION_INTERVAL_MS)
         # The new epoch fences the old leader, so after this nobody else adds to the log.
         await self._catch_up(state)
         return leadership
 
     async def _catch_up(self, state: State, block_ms: int = 0) -> None:
         await self._log.catch_up(state, block_ms)
-        await self._mark.check_redis()
-        self._mark.advance_to(state.sequence)
+        await self._high_water_mark.check_redis()
+        self._high_water_mark.advance_to(state.sequence)
 
     async def _lead(self, state: State, leadership: Leadership) -> None:
         log.info("leading", epoch=leadership.epoch, sequence=state.sequence, address=self.address)
-        leader = self._leader = Leader(self._store, state, leadership, self._mark, self._retention)
+        leader = self._leader = Leader(
+            self._store, state, leadership, self._high_water_mark, self._retention
+        )
         try:
             await self._set_leading(True)
             await leader.run(self._first_spec)

@@ -1,4 +1,4 @@
-"""The GCS process: its gRPC server, and the replica behind it."""
+"""Assembles the GCS process: a gRPC server with both services, and the replica behind them."""
 
 from roost.internal.calls_pb2_grpc import add_GcsServicer_to_server
 from roost.rpc.leader_client import CONTROL_PLANE, GCS
@@ -14,6 +14,7 @@ from roost_gcs.replica import GcsReplica
 
 
 async def serve(host: str, port: int) -> None:
+    """Run one GCS replica until cancelled. gRPC's health checks pass only while it leads."""
     state_dir = StateDir.current()
     server = Server(state_dir.require(TOKEN), host, port)
     store = await ClusterStore.of_state_dir(state_dir)

@@ -14,24 +14,28 @@ from roost.store.log import Log, pack
 from roost.store.log_errors import Fenced
 from roost_gcs.retention import Retention
 
-# So few take milliseconds. The leader waits for them, so that a burst cannot outrun the size limit.
+# A snapshot of fewer records takes milliseconds. The leader waits for it, so that a burst of events
+# cannot outrun the limit on the history's size.
 _FEW_RECORDS = 1000
-# So a busy leader takes about one step a turn.
+# The pause between the steps of a capture, such that a busy leader takes about one step a turn.
 _STEP_PAUSE_S = 0.003
 
 log = structlog.get_logger()
 
 
 class Snapshotter:
-    """One leader's. A large state is captured a step at a time, between the leader's turns."""
+    """The taker of snapshots for one term of leadership.
 
-    def __init__(self, stored: Log, epoch: int, retention: Retention) -> None:
-        self._log, self._epoch, self._retention = stored, epoch, retention
+    A large state is captured a step at a time, between the leader's turns.
+    """
+
+    def __init__(self, stored_log: Log, epoch: int, retention: Retention) -> None:
+        self._log, self._epoch, self._retention = stored_log, epoch, retention
         self._last: SnapshotInfo | None = None
         self._taking: asyncio.Task[None] | None = None
 
     async def after_append(self, state: State, log_bytes: int) -> None:
-        """The state must not change while this runs."""
+        """Start a snapshot if one is due. The state must not change until this returns."""
         if self._taking and not self._taking.done():
             return
         if self._last is None:
@@ -41,23 +45,25 @@ class Snapshotter:
         info = SnapshotInfo(sequence=state.sequence, time_ms=state.date_ms, log_bytes=log_bytes)
         info.clock_offset_ms = state.clock_offset_ms
         self._last = info
-        with _survived():
+        with _log_failure():
             taking = self._taking = asyncio.create_task(self._take(Capture(state), info))
             if len(state.leases) + len(state.actors.live) < _FEW_RECORDS:
                 await taking
 
     def abandon(self) -> None:
+        """Cancel the snapshot that is being taken, if any."""
         if self._taking:
             self._taking.cancel()
 
     async def _last_stored(self) -> SnapshotInfo:
+        """Return the last snapshot or, if there is none, an empty one at the log's start."""
         if snapshots := await self._log.snapshots():
             return snapshots[-1]
         first = await self._log.first() or Batch()
         return SnapshotInfo(time_ms=first.time_ms, clock_offset_ms=first.clock_offset_ms)
 
     async def _take(self, capture: Capture, info: SnapshotInfo) -> None:
-        with _survived():
+        with _log_failure():
             for _ in capture.steps():
                 await asyncio.sleep(_STEP_PAUSE_S)
             packed = await asyncio.to_thread(pack, capture.snapshot)
@@ -68,8 +74,8 @@ class Snapshotter:
 
 
 @contextlib.contextmanager
-def _survived() -> Iterator[None]:
-    """The log alone is enough to go on with, and the next snapshot may succeed."""
+def _log_failure() -> Iterator[None]:
+    """Log an error and carry on: the log alone is enough, and the next snapshot may succeed."""
     try:
         yield
     except Fenced:

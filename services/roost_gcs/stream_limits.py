@@ -1,4 +1,4 @@
-"""The streams that follow the log or a job's output: how many there may be, and how slow."""
+"""Limits the public streams of events, output and exports: how many are open, and how slow."""
 
 import asyncio
 import contextlib
@@ -9,36 +9,43 @@ from google.protobuf.message import Message
 from roost.core.model.errors import RefusalCode, Refused
 from roost.rpc.server import Context
 
-# Each holds a connection to Redis.
+# Streams are counted, as each holds a connection to Redis.
 MAX_OPEN_STREAMS = 256
-STALL_S = 30.0
+STALL_TIMEOUT_S = 30.0
 
 
 class StreamLimiter:
-    def __init__(self, most: int = MAX_OPEN_STREAMS, stall_s: float = STALL_S) -> None:
-        self._most, self._stall_s = most, stall_s
-        self._open = 0
+    """A count of the open streams, which drops a stream whose client stops reading."""
+
+    def __init__(
+        self, max_open: int = MAX_OPEN_STREAMS, stall_timeout_s: float = STALL_TIMEOUT_S
+    ) -> None:
+        self._max_open, self._stall_timeout_s = max_open, stall_timeout_s
+        self._open_streams = 0
 
     @contextlib.contextmanager
     def open(self, context: Context) -> Iterator[Callable[[Message], Awaitable[None]]]:
-        """Gives the function that sends one reply. Both raise `Refused`."""
-        if self._open >= self._most:
-            message = f"{self._most} streams are open already, which is the limit"
+        """Count one stream as open, and give the function that sends a reply on it.
+
+        Raises `Refused` if too many are open. That function raises it if the client has stalled.
+        """
+        if self._open_streams >= self._max_open:
+            message = f"{self._max_open} streams are open already, which is the limit"
             raise Refused(RefusalCode.RESOURCE_EXHAUSTED, message)
-        self._open += 1
+        self._open_streams += 1
         try:
             yield lambda reply: self._send(context, reply)
         finally:
-            self._open -= 1
+            self._open_streams -= 1
 
     async def _send(self, context: Context, reply: Message) -> None:
-        """A write waits only once the buffers on the way are full."""
+        """Write one reply. It waits only once the buffers on the way to the client are full."""
         try:
-            async with asyncio.timeout(self._stall_s):
+            async with asyncio.timeout(self._stall_timeout_s):
                 await context.write(reply)
         except TimeoutError:
             raise Refused(
                 RefusalCode.ABORTED,
-                f"the stream was dropped, as it was not read for {self._stall_s:g} s: call again, "
-                "from after the last reply",
+                f"the stream was dropped, as it was not read for {self._stall_timeout_s:g} s: "
+                "call again, from after the last reply",
             ) from None

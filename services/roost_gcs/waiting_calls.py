@@ -1,4 +1,7 @@
-"""Who is owed an answer, and the calls that wait for an actor or a group to be ready."""
+"""Answers calls for the leader, and keeps those that must wait for an actor or a group.
+
+A waiting call is tried again whenever an event concerns its subject.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +21,8 @@ log = structlog.get_logger()
 
 @dataclass(eq=False)
 class Caller:
+    """The sender of calls: a raylet's stream, or one request to the public API."""
+
     send: Callable[[Answer], None]
     gone: bool = False
     # The subject of each of its waiting calls, by the call's number.
@@ -25,6 +30,8 @@ class Caller:
 
 
 class OpenCall(NamedTuple):
+    """A call that has not been answered yet, with its sender."""
+
     call: Call
     caller: Caller
 
@@ -33,35 +40,40 @@ class OpenCall(NamedTuple):
         self.caller.send(answer)
 
     def reply_fault(self) -> None:
+        """Refuse the call because of a fault in the GCS itself."""
         message = "the GCS could not answer: see its log"
         self.reply(Answer(refusal=Refusal(code=RefusalCode.INTERNAL, message=message)))
 
 
 class WaitingCalls:
+    """The calls that cannot be answered yet, by the id of what they wait for."""
+
     def __init__(self) -> None:
         self._by_subject: dict[str, list[OpenCall]] = {}
 
     def answer(self, reader: StateReader, calls: Sequence[OpenCall], decision: Decision) -> None:
         """Answer a turn's calls, and the waiting ones that its events concern."""
         woken: list[OpenCall] = []
-        for event in decision.events if self._by_subject else ():
-            woken += self._by_subject.pop(subject_of(event), ())
+        if self._by_subject:
+            for event in decision.events:
+                woken += self._by_subject.pop(subject_of(event), ())
         for position, each in enumerate(calls):
             if refusal := decision.refusals.get(position):
                 each.reply(Answer(refusal=refusal))
             else:
-                self._try(reader, each)
+                self._answer_or_keep(reader, each)
         for each in woken:
             each.caller.awaited.pop(each.call.number, None)
-            self._try(reader, each)
+            self._answer_or_keep(reader, each)
 
     def forget(self, caller: Caller) -> None:
+        """Drop a caller's waiting calls, and keep none of those that are still on their way."""
         caller.gone = True
         for subject in set(caller.awaited.values()):
             if others := [w for w in self._by_subject.pop(subject, ()) if w.caller is not caller]:
                 self._by_subject[subject] = others
 
-    def _try(self, reader: StateReader, each: OpenCall) -> None:
+    def _answer_or_keep(self, reader: StateReader, each: OpenCall) -> None:
         call, caller = each
         try:
             answer = reader.answer(call)

@@ -111,7 +111,7 @@ def test_too_many_watchers_are_refused(control):
 
 
 async def test_a_watcher_that_stops_reading_is_dropped():
-    stream_limiter, dropped = StreamLimiter(most=1, stall_s=0.2), asyncio.Event()
+    stream_limiter, dropped = StreamLimiter(max_open=1, stall_timeout_s=0.2), asyncio.Event()
 
     async def watch(request, context):
         async with abort_on_refusal(context):

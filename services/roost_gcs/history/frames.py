@@ -3,19 +3,19 @@
 import struct
 from enum import IntEnum
 
-# A kind, and the length of what follows.
+# Each frame starts with its kind and the length of its body, which is a serialized message.
 FRAME_HEADER = struct.Struct(">BI")
 
 
 class FrameKind(IntEnum):
-    """Of frame. Each question gets replies and then an end."""
+    """What a frame carries: a kind of question, or one of the replies or the end that follow it."""
 
     STATUS = 1
     WHY = 2
     HISTORY = 3
     EXPORT = 4
     REPLY = 5
-    # Empty, or a refusal.
+    # The body is a `Refusal`, which is empty if the question was answered.
     END = 6
     TIMELINE = 7
 

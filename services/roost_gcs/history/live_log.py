@@ -1,4 +1,4 @@
-"""The log in Redis, for a historian, whose code does not await."""
+"""Gives a history reader blocking access to the log in Redis, as `roost.history` does not await."""
 
 import asyncio
 import contextlib
@@ -21,14 +21,14 @@ _EMPTY = "the log is empty"
 class LiveLog:
     """A `Record` of the log in Redis, up to where it ended when this was made."""
 
-    def __init__(self, stored: Log, runner: asyncio.Runner, gcs_pid: int) -> None:
-        self._log, self._run, self._gcs_pid = stored, runner.run, gcs_pid
-        self._end = self._run(stored.end())
+    def __init__(self, stored_log: Log, runner: asyncio.Runner, gcs_pid: int) -> None:
+        self._log, self._run, self._gcs_pid = stored_log, runner.run, gcs_pid
+        self._end = self._run(stored_log.end())
         if not self._end:
             raise Unavailable(_EMPTY)
         self.last_ms = wall_ms()
         # The log's times do not go back when the clock does.
-        for last in self._run(stored.read(self._end - 1))[:1]:
+        for last in self._run(stored_log.read(self._end - 1))[:1]:
             self.last_ms = max(self.last_ms, last.time_ms)
 
     @property
@@ -41,6 +41,7 @@ class LiveLog:
         return self._run(self._log.start(by_ms))
 
     def batches(self, after: int) -> Iterator[Batch]:
+        """Yield the batches after a sequence number. The process exits if its GCS has gone."""
         while after < self._end:
             if os.getppid() != self._gcs_pid:
                 sys.exit()
@@ -51,7 +52,9 @@ class LiveLog:
             after = page[-1].sequence
 
     def starts(self) -> list[SnapshotInfo]:
-        """The snapshots, and before them the empty state if nothing has been trimmed."""
+        """Return where a fold can start: each snapshot, after the empty state if nothing is
+        trimmed.
+        """
         snapshots, first = self._run(self._log.snapshots()), self._run(self._log.first())
         if first and first.sequence == 1:
             return [SnapshotInfo(time_ms=first.time_ms), *snapshots]
@@ -60,7 +63,8 @@ class LiveLog:
 
 @contextlib.contextmanager
 def open_log(runner: asyncio.Runner, gcs_pid: int) -> Iterator[LiveLog]:
-    # A historian has the environment of its GCS, and so finds the same Redis.
+    """Connect to Redis, and give the log as it stands at this moment."""
+    # A reader inherits the environment of its GCS, and so finds the same Redis.
     store = runner.run(ClusterStore.of_state_dir(StateDir.current()))
     try:
         yield LiveLog(Log(store), runner, gcs_pid)

@@ -1,4 +1,4 @@
-"""The processes that answer questions about the past: how many run, and for how long."""
+"""Starts, reuses and stops the child processes that answer a GCS's questions about the past."""
 
 import asyncio
 import contextlib
@@ -15,30 +15,36 @@ from roost_gcs.history.frames import FRAME_HEADER, FrameKind, frame
 
 MAX_AT_ONCE = 2
 MAX_OPEN_QUESTIONS = 32
-# A time slider asks again and again, and should not lose what a process has folded.
-IDLE_KEPT_S = 120.0
-# Half the limit of a message, which leaves room for what the GCS adds.
+# An idle process is kept this long, as a time slider asks again and again and should not lose what
+# has been folded.
+_IDLE_TIMEOUT_S = 120.0
+# This is half the limit of a message, which leaves space for what the GCS adds.
 MAX_STATUS_BYTES = MAX_MESSAGE_BYTES // 2
 
 
 # What a process folds for these serves the next question, so it finishes them even if the asker has
 # gone. Otherwise a client with a short deadline would never get an answer. Any other question that
 # is cancelled ends its process.
-_KEEPS = (FrameKind.STATUS, FrameKind.WHY, FrameKind.TIMELINE)
+_FINISHED_IF_CANCELLED = (FrameKind.STATUS, FrameKind.WHY, FrameKind.TIMELINE)
 
 Send = Callable[[bytes], Awaitable[None]]
 
 
 class HistoryReaderPool:
-    """Its methods raise `Refused` and `Unavailable`. See `_KEEPS` on cancelling."""
+    """Up to `at_once` reader processes, started on demand.
+
+    Its methods raise `Refused` and `Unavailable`. `_FINISHED_IF_CANCELLED` says what cancelling
+    does.
+    """
 
     def __init__(self, at_once: int = MAX_AT_ONCE) -> None:
         self._slots = asyncio.Semaphore(at_once)
-        self._open = 0
+        self._open_questions = 0
         self._working: set[asyncio.Task[Refusal]] = set()
         self._idle: dict[_ReaderProcess, asyncio.Task[None]] = {}
 
     async def ask(self, kind: FrameKind, request: Message) -> bytes:
+        """Return the serialized reply to a question that has just one."""
         replies: list[bytes] = []
 
         async def keep(reply: bytes) -> None:
@@ -48,55 +54,61 @@ class HistoryReaderPool:
         return replies[0]
 
     async def stream(self, kind: FrameKind, request: Message, send: Send) -> None:
-        if self._open >= MAX_OPEN_QUESTIONS:
+        """Ask a question once a process is free, and pass each serialized reply to `send`."""
+        if self._open_questions >= MAX_OPEN_QUESTIONS:
             message = f"{MAX_OPEN_QUESTIONS} questions about the past are open, which is the limit"
             raise Refused(RefusalCode.RESOURCE_EXHAUSTED, message)
-        self._open += 1
+        self._open_questions += 1
         try:
             await self._slots.acquire()
             work = asyncio.create_task(self._work(frame(kind, request.SerializeToString()), send))
             self._working.add(work)
-            work.add_done_callback(self._done)
-            refusal = await (asyncio.shield(work) if kind in _KEEPS else work)
+            work.add_done_callback(self._on_work_done)
+            refusal = await (asyncio.shield(work) if kind in _FINISHED_IF_CANCELLED else work)
         finally:
-            self._open -= 1
+            self._open_questions -= 1
         if refusal.code:
             raise Refused(refusal.code, refusal.message)
 
     async def _work(self, question: bytes, send: Send) -> Refusal:
-        historian = await self._take()
-        refusal = await historian.answer(question, send)
-        self._idle[historian] = asyncio.create_task(self._retire(historian))
+        reader = await self._take_reader()
+        refusal = await reader.answer(question, send)
+        self._idle[reader] = asyncio.create_task(self._stop_when_idle(reader))
         return refusal
 
-    def _done(self, work: asyncio.Task[Refusal]) -> None:
+    def _on_work_done(self, work: asyncio.Task[Refusal]) -> None:
         self._working.remove(work)
         self._slots.release()
 
-    async def _take(self) -> "_ReaderProcess":
+    async def _take_reader(self) -> "_ReaderProcess":
         while self._idle:
-            historian, retiring = self._idle.popitem()
-            retiring.cancel()
-            if historian.is_alive:
-                return historian
+            reader, idle_timer = self._idle.popitem()
+            idle_timer.cancel()
+            if reader.is_alive:
+                return reader
         return await _ReaderProcess.start()
 
-    async def _retire(self, historian: "_ReaderProcess") -> None:
-        """It is cancelled when the historian is taken again, and when the GCS stops."""
+    async def _stop_when_idle(self, reader: "_ReaderProcess") -> None:
+        """Stop a reader after the idle timeout, or when this is cancelled as the GCS stops.
+
+        It is also cancelled when the reader is taken again, which is then left running.
+        """
         try:
-            await asyncio.sleep(IDLE_KEPT_S)
+            await asyncio.sleep(_IDLE_TIMEOUT_S)
         finally:
-            if self._idle.get(historian) is asyncio.current_task():
-                del self._idle[historian]
-                historian.end()
-                await historian.ended()
+            if self._idle.get(reader) is asyncio.current_task():
+                del self._idle[reader]
+                reader.end()
+                await reader.ended()
 
 
 class _ReaderProcess:
+    """One child process that runs `roost_gcs.history.reader`, and the pipes to it."""
+
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         if process.stdin is None or process.stdout is None:
-            raise ValueError("a historian needs both pipes")
-        self._process, self._in, self._out = process, process.stdin, process.stdout
+            raise ValueError("a reader needs both pipes")
+        self._process, self._stdin, self._stdout = process, process.stdin, process.stdout
 
     @classmethod
     async def start(cls) -> "_ReaderProcess":
@@ -112,11 +124,18 @@ class _ReaderProcess:
         return self._process.returncode is None
 
     async def answer(self, question: bytes, send: Send) -> Refusal:
+        """Send a question, pass on its replies, and return the refusal that ends them.
+
+        That is empty on success. Any error or cancellation kills the process, as its replies are
+        then half read.
+        """
         try:
-            self._in.write(question)
+            self._stdin.write(question)
             while True:
-                kind, length = FRAME_HEADER.unpack(await self._out.readexactly(FRAME_HEADER.size))
-                body = await self._out.readexactly(length)
+                kind, length = FRAME_HEADER.unpack(
+                    await self._stdout.readexactly(FRAME_HEADER.size)
+                )
+                body = await self._stdout.readexactly(length)
                 if kind == FrameKind.END:
                     return Refusal.FromString(body)
                 await send(body)
@@ -131,6 +150,6 @@ class _ReaderProcess:
         await self._process.wait()
 
     def end(self) -> None:
-        self._in.close()
+        self._stdin.close()
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()

@@ -1,7 +1,8 @@
-"""A child process that answers one GCS's questions about the past, one at a time.
+"""The main module of a child process that answers a GCS's questions about the past, one at a time.
 
 A fold can take a minute of CPU, which in a thread would slow the leader's loop. So this process
-reads Redis by itself, at a lower priority. It ends when its stdin closes, or its GCS has gone.
+reads Redis by itself, at a lower priority, and never writes. It takes questions on stdin and
+replies on stdout, and ends when its stdin closes or its GCS has gone.
 """
 
 import asyncio
@@ -40,33 +41,36 @@ from roost_gcs.history.live_log import LiveLog, open_log
 from roost_gcs.history.pool import MAX_STATUS_BYTES
 
 _NICENESS = 5
-# One may come from a command, and so many look like a slider.
+# One past status may be for a command. This many suggest the dashboard's slider, so the history is
+# then folded ahead of need.
 _STATUSES_BEFORE_PREPARING = 2
 
 log = structlog.get_logger()
 
 
 class HistoryReader:
-    """It keeps what it has folded for the next question."""
+    """The answerer of questions, which keeps what it has folded for the next one."""
 
     def __init__(self, runner: asyncio.Runner, gcs_pid: int) -> None:
         self._open_log = partial(open_log, runner, gcs_pid)
         self._moments, self._timeline = Moments(), Timeline()
-        self._statuses = 0
+        self._statuses_answered = 0
         self._preparing = self._prepare()
 
     def answer(self, kind: FrameKind, body: bytes) -> Iterator[bytes]:
+        """Yield the frames that answer one question: its replies, and then an end."""
         refusal = Refusal()
         try:
             with self._open_log() as live:
                 for reply in self._replies(live, kind, body):
                     yield frame(FrameKind.REPLY, reply.SerializeToString())
         except Exception as error:
-            refusal = _refusal(error)
+            refusal = _refusal_for(error)
         yield frame(FrameKind.END, refusal.SerializeToString())
 
     def prepare_until_asked(self, questions: BinaryIO) -> None:
-        if self._statuses >= _STATUSES_BEFORE_PREPARING:
+        """Fold the history ahead of need, if that looks useful, until the next question comes."""
+        if self._statuses_answered >= _STATUSES_BEFORE_PREPARING:
             for _ in self._preparing:
                 if select.select([questions], [], [], 0)[0]:
                     return
@@ -75,15 +79,15 @@ class HistoryReader:
         self._preparing.close()
 
     def _replies(self, live: LiveLog, kind: FrameKind, body: bytes) -> Iterator[Message]:
-        shortcut = partial(self._moments.state_at, live)
+        state_at = partial(self._moments.state_at, live)
         match kind:
             case FrameKind.STATUS:
-                status = record.status(live, GetStatusRequest.FromString(body), shortcut)
+                status = record.status(live, GetStatusRequest.FromString(body), state_at)
                 shorten(status, MAX_STATUS_BYTES)
-                self._statuses += 1
+                self._statuses_answered += 1
                 yield status
             case FrameKind.WHY:
-                yield record.why(live, WhyRequest.FromString(body), shortcut)
+                yield record.why(live, WhyRequest.FromString(body), state_at)
             case FrameKind.HISTORY:
                 yield history(live, GetHistoryRequest.FromString(body))
             case FrameKind.TIMELINE:
@@ -95,11 +99,11 @@ class HistoryReader:
         try:
             with self._open_log() as live:
                 yield from self._moments.prepare(live)
-        except Exception as error:  # It only saves time. A question meets the fault, and says so.
+        except Exception as error:  # This only saves time. A question will report the fault.
             log.debug("cannot read the history ahead of need", cause=str(error))
 
 
-def _refusal(error: Exception) -> Refusal:
+def _refusal_for(error: Exception) -> Refusal:
     match error:
         case Refused():
             return Refusal(code=error.code, message=str(error))
@@ -117,7 +121,7 @@ def _refusal(error: Exception) -> Refusal:
     )
 
 
-def _frames(stream: BinaryIO) -> Iterator[tuple[FrameKind, bytes]]:
+def _read_frames(stream: BinaryIO) -> Iterator[tuple[FrameKind, bytes]]:
     while len(header := stream.read(FRAME_HEADER.size)) == FRAME_HEADER.size:
         kind, length = FRAME_HEADER.unpack(header)
         yield FrameKind(kind), stream.read(length)
@@ -130,13 +134,13 @@ def main() -> None:
     configure_logging("gcs")
     with (
         asyncio.Runner() as runner,
-        contextlib.closing(HistoryReader(runner, gcs_pid)) as historian,
+        contextlib.closing(HistoryReader(runner, gcs_pid)) as reader,
         contextlib.suppress(BrokenPipeError),
     ):
-        for kind, body in _frames(sys.stdin.buffer):
-            sys.stdout.buffer.writelines(historian.answer(kind, body))
+        for kind, body in _read_frames(sys.stdin.buffer):
+            sys.stdout.buffer.writelines(reader.answer(kind, body))
             sys.stdout.buffer.flush()
-            historian.prepare_until_asked(sys.stdin.buffer)
+            reader.prepare_until_asked(sys.stdin.buffer)
 
 
 if __name__ == "__main__":

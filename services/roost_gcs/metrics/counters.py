@@ -1,4 +1,7 @@
-"""What the leader counts as it appends: launches, failures, and how long things took."""
+"""Counts launches, failed launches, and the times to place work and to append, in the GCS leader.
+
+The totals are stored in Redis, so that they outlive the leader.
+"""
 
 import asyncio
 import contextlib
@@ -18,20 +21,27 @@ LAUNCHES = "launches"
 FAILURES = "launch_failures"
 MAX_NODE_TYPES = 50
 OTHER_TYPES = "(other)"
-# What a leader that dies has counted since it last stored is lost.
+# If a leader dies, what it counted since it last stored is lost.
 STORE_EVERY_S = 1.0
 
 
 class Histogram(NamedTuple):
+    """A histogram's name and upper bounds, which give the keys of its totals."""
+
     name: str
     bounds_s: tuple[float, ...]
 
     def bucket(self, label: str, index: int) -> tuple[str, ...]:
-        """By its bound, so that a release with other bounds does not misread old totals."""
+        """Return the key of a bucket's count.
+
+        The key has the bound and not the index, so that a release with other bounds does not
+        misread old totals.
+        """
         bound = str(self.bounds_s[index]) if index < len(self.bounds_s) else "+Inf"
         return self.name, label, bound
 
     def sum(self, label: str) -> tuple[str, ...]:
+        """Return the key of the sum of the observed values."""
         return self.name, label, "sum"
 
 
@@ -40,22 +50,28 @@ APPEND = Histogram("append", (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25
 
 
 def type_labels(spec: ClusterSpec) -> dict[str, str]:
-    """The label of each node type. Past a limit they share one."""
-    names = enumerate(node_type.name for node_type in spec.node_types)
-    return {name: name if place < MAX_NODE_TYPES else OTHER_TYPES for place, name in names}
+    """Return each node type's label: its name, or `OTHER_TYPES` beyond `MAX_NODE_TYPES`."""
+    labels = {}
+    for position, node_type in enumerate(spec.node_types):
+        labels[node_type.name] = node_type.name if position < MAX_NODE_TYPES else OTHER_TYPES
+    return labels
 
 
 class Counters:
-    """One leader's. Only what is stored is shown, so no counter ever goes back."""
+    """The counters of one term of leadership.
+
+    Only totals that have been stored are shown, so no counter goes back after a failover.
+    """
 
     def __init__(self, store: ClusterStore, state: State, epoch: int) -> None:
         self._store, self._state, self._epoch = store, state, epoch
-        self._new: Totals = defaultdict(float)
+        self._unstored: Totals = defaultdict(float)
         self._totals: Totals | None = None
         self._is_stored = True
         self._storing = asyncio.Lock()
 
     def appended(self, events: Iterable[Event], took_s: float) -> None:
+        """Count the events of a batch whose append took `took_s`."""
         state = self._state
         self._observe(APPEND, "", took_s)
         placed: Counter[str] = Counter()
@@ -66,9 +82,9 @@ class Counters:
                 case "group_placed":
                     placed[event.group_placed.id] += 1
                 case "instance_launched":
-                    self._new[LAUNCHES, event.instance_launched.node_type] += 1
+                    self._unstored[LAUNCHES, event.instance_launched.node_type] += 1
                 case "type_backed_off":
-                    self._new[FAILURES, event.type_backed_off.node_type] += 1
+                    self._unstored[FAILURES, event.type_backed_off.node_type] += 1
         waits: Counter[tuple[str, int]] = Counter()
         for id, times in placed.items():
             if demand := state.demand(id):
@@ -83,23 +99,26 @@ class Counters:
                 await self.totals()
 
     async def totals(self) -> Totals:
-        """Raises `Unavailable` and `Fenced`."""
+        """Store what has been counted, and return the totals. Raises `Unavailable` and `Fenced`."""
         async with self._storing:
             if self._totals is None:
                 self._totals = await load_totals(self._store)
-            if self._new:
-                self._totals, self._is_stored = self._with_new(self._totals), False
-                self._new.clear()
+            if self._unstored:
+                self._totals, self._is_stored = self._add_unstored(self._totals), False
+                self._unstored.clear()
             if not self._is_stored:
                 await store_totals(self._store, self._epoch, self._totals)
                 self._is_stored = True
             return self._totals
 
-    def _with_new(self, old: Totals) -> Totals:
-        """Less the counters of node types that have gone, which would otherwise pile up."""
+    def _add_unstored(self, old: Totals) -> Totals:
+        """Return the old totals plus the new counts.
+
+        The counters of node types that have gone are left out, as they would otherwise pile up.
+        """
         labels = type_labels(self._state.spec)
         totals, shown = dict(old), set(labels.values())
-        for key, number in self._new.items():
+        for key, number in self._unstored.items():
             if key[0] in (LAUNCHES, FAILURES):
                 key = key[0], labels.get(key[1], OTHER_TYPES)
             totals[key] = totals.get(key, 0) + number
@@ -108,5 +127,5 @@ class Counters:
         }
 
     def _observe(self, histogram: Histogram, label: str, seconds: float, times: int = 1) -> None:
-        self._new[histogram.bucket(label, bisect_left(histogram.bounds_s, seconds))] += times
-        self._new[histogram.sum(label)] += seconds * times
+        self._unstored[histogram.bucket(label, bisect_left(histogram.bounds_s, seconds))] += times
+        self._unstored[histogram.sum(label)] += seconds * times

@@ -1,4 +1,4 @@
-"""The metrics in Prometheus' text format: their names, their labels and their bounds."""
+"""Writes the metrics in Prometheus' text format, and sets each one's name, help and labels."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from roost_gcs.metrics.counters import APPEND, FAILURES, LAUNCHES, PLACEMENT, Hi
 from roost_gcs.metrics.gauges import Gauges
 
 MAX_RESOURCES = 50
-_FOLLOWERS = ("gcs", "autoscaler")
+_ROLES_THAT_FOLLOW_LOG = ("gcs", "autoscaler")
 _KINDS = (Backlog.kind, Actor.kind, Job.kind, Group.kind)
 _LIVE_NODES = (NodeState.ALIVE, NodeState.DRAINING)
 _LIVE_INSTANCES = (InstanceState.LAUNCHING, InstanceState.RUNNING, InstanceState.STOPPING)
@@ -32,7 +32,10 @@ _Values = Mapping[tuple[str, ...], float]
 
 
 class MetricsCollector(NamedTuple):
-    """Every series that can be foreseen is there from the start, at zero."""
+    """The values for one scrape, as a collector of prometheus_client.
+
+    Every series that can be foreseen is present from the start, at zero.
+    """
 
     gauges: Gauges
     totals: Totals
@@ -42,13 +45,13 @@ class MetricsCollector(NamedTuple):
         return generate_latest(self).decode()
 
     def collect(self) -> Iterator[Metric]:
-        yield from _demand(self.gauges, self.totals)
-        yield from _resources(self.gauges)
-        yield from _machines(self.gauges, self.totals)
-        yield from _services(self.services, self.totals)
+        yield from _demand_metrics(self.gauges, self.totals)
+        yield from _resource_metrics(self.gauges)
+        yield from _node_metrics(self.gauges, self.totals)
+        yield from _service_metrics(self.services, self.totals)
 
 
-def _demand(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
+def _demand_metrics(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
     yield _gauge(
         "waiting",
         "Tasks, actors, jobs, groups and requests that wait.",
@@ -61,61 +64,66 @@ def _demand(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
         ("outlook",),
         {(outlook,): gauges.oldest_ms.get(outlook, 0) / 1000 for outlook in Outlook},
     )
-    about = "From the start of a demand's wait to each of its leases, or to a group's placement."
-    placement = HistogramMetricFamily("roost_placement_seconds", about, labels=("kind",))
+    help_text = (
+        "From the start of a demand's wait to each of its leases, or to a group's placement."
+    )
+    placement = HistogramMetricFamily("roost_placement_seconds", help_text, labels=("kind",))
     for kind in _KINDS:
         placement.add_metric((kind,), *_buckets(PLACEMENT, kind, totals))
     yield placement
 
 
-def _resources(gauges: Gauges) -> Iterator[Metric]:
+def _resource_metrics(gauges: Gauges) -> Iterator[Metric]:
     names = list(dict.fromkeys([CPU, GPU, MEMORY, *gauges.capacity]))
-    for name, about, units in (
+    for name, help_text, units in (
         ("resource_capacity", "What the live nodes have. Memory is in bytes.", gauges.capacity),
         ("resource_used", "What leases hold and groups reserve.", gauges.used),
     ):
         amounts: _Values = {(each,): to_number(units[each]) for each in names[:MAX_RESOURCES]}
-        yield _gauge(name, about, ("resource",), amounts)
-    about = f"Resources that have no series, as they come after the first {MAX_RESOURCES}."
-    yield _gauge("resources_omitted", about, (), {(): len(names[MAX_RESOURCES:])})
+        yield _gauge(name, help_text, ("resource",), amounts)
+    help_text = f"Resources that have no series, as they come after the first {MAX_RESOURCES}."
+    yield _gauge("resources_omitted", help_text, (), {(): len(names[MAX_RESOURCES:])})
 
 
-def _machines(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
-    for name, about, counts, states in (
+def _node_metrics(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
+    for name, help_text, counts, states in (
         ("nodes", "Registered raylets.", gauges.nodes, _LIVE_NODES),
         ("instances", "Machines asked of the provider.", gauges.instances, _LIVE_INSTANCES),
     ):
         keys = [*product(gauges.node_types, states), *counts]
-        yield _gauge(name, about, ("node_type", "state"), {key: counts[key] for key in keys})
-    about = "The price of the head and of every instance that has not ended."
-    yield _gauge("price_per_hour", about, (), {(): gauges.price_per_hour})
-    for name, about in (
+        yield _gauge(name, help_text, ("node_type", "state"), {key: counts[key] for key in keys})
+    help_text = "The price of the head and of every instance that has not ended."
+    yield _gauge("price_per_hour", help_text, (), {(): gauges.price_per_hour})
+    for name, help_text in (
         (LAUNCHES, "Instances asked of the provider."),
         (FAILURES, "Failed launches. Those that were made together and fail together count once."),
     ):
-        counter = CounterMetricFamily(f"roost_{name}", about, labels=("node_type",))
+        counter = CounterMetricFamily(f"roost_{name}", help_text, labels=("node_type",))
         for label in gauges.node_types:
             counter.add_metric((label,), totals.get((name, label), 0))
         yield counter
 
 
-def _services(services: Sequence[Service], totals: Totals) -> Iterator[Metric]:
+def _service_metrics(services: Sequence[Service], totals: Totals) -> Iterator[Metric]:
     running = Counter(service.role for service in services)
-    counts: _Values = {(role,): running[role] for role in _FOLLOWERS}
+    counts: _Values = {(role,): running[role] for role in _ROLES_THAT_FOLLOW_LOG}
     yield _gauge("services", "Processes that announce themselves.", ("role",), counts)
+    lags_s: dict[tuple[str, ...], float] = {}
+    for role in _ROLES_THAT_FOLLOW_LOG:
+        lags_s[(role,)] = max((each.lag_s for each in services if each.role == role), default=0)
     yield _gauge(
         "follower_lag_seconds",
         "The age of the oldest batch that the slowest follower has yet to apply.",
         ("role",),
-        {(r,): max((s.lag_s for s in services if s.role == r), default=0) for r in _FOLLOWERS},
+        lags_s,
     )
     append = HistogramMetricFamily("roost_append_seconds", "How long Redis took to store a batch.")
     append.add_metric((), *_buckets(APPEND, "", totals))
     yield append
 
 
-def _gauge(name: str, about: str, labels: Sequence[str], values: _Values) -> Metric:
-    gauge = GaugeMetricFamily(f"roost_{name}", about, labels=labels)
+def _gauge(name: str, help_text: str, labels: Sequence[str], values: _Values) -> Metric:
+    gauge = GaugeMetricFamily(f"roost_{name}", help_text, labels=labels)
     for key, value in values.items():
         gauge.add_metric([str(each) for each in key], value)
     return gauge
@@ -124,6 +132,7 @@ def _gauge(name: str, about: str, labels: Sequence[str], values: _Values) -> Met
 def _buckets(
     histogram: Histogram, label: str, totals: Totals
 ) -> tuple[list[tuple[str, float]], float]:
+    """Return a histogram's cumulative count at each bound, and the sum of its values."""
     keys = [histogram.bucket(label, index) for index in range(len(histogram.bounds_s) + 1)]
     counts = accumulate(totals.get(key, 0) for key in keys)
     buckets = [(key[-1], count) for key, count in zip(keys, counts, strict=True)]

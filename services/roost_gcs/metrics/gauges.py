@@ -1,4 +1,4 @@
-"""The levels that the metrics show, read in one short turn of the leader's loop."""
+"""Reads the current values that the metrics show from the leader's state, between two turns."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from roost_gcs.metrics.counters import OTHER_TYPES, type_labels
 
 @dataclass
 class Gauges:
-    """Amounts are in units."""
+    """A copy of what the gauges need from the state. Resources are in fixed-point units."""
 
     node_types: list[str]
     price_per_hour: float
@@ -28,7 +28,10 @@ class Gauges:
 
 
 def read_gauges(reader: StateReader) -> Gauges:
-    """It takes reasons from the log, since working them out afresh may plan the whole cluster."""
+    """Return the gauges' values.
+
+    Reasons are the ones that the log has, since working them out afresh may plan the whole cluster.
+    """
     state = reader.state
     labels = type_labels(state.spec)
     gauges = Gauges(list(dict.fromkeys(labels.values())), status.price_per_hour(state))

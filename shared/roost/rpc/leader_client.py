@@ -1,7 +1,7 @@
-"""Keeps a connection to the GCS leader, which it finds through Redis, across failovers.
+"""Keeps a raylet's connection to the GCS leader, which it finds through Redis, across failovers.
 
-A raylet or the autoscaler sends its own calls through a `LeaderClient`. A raylet also uses it to
-relay its clients' calls, so that they need only the raylet's address.
+The raylet sends its own calls through a `LeaderClient`, and also uses it to relay its clients'
+calls, so that they need only the raylet's address.
 """
 
 import asyncio

@@ -120,7 +120,8 @@ class Log:
     async def follow(self, after: int) -> AsyncIterator[list[Batch]]:
         """Yield page after page of batches for ever, waiting for Redis while it is away."""
         async for entries in self._store.follow("log", after):
-            yield (batches := _parse_page(entries, after))
+            batches = _parse_page(entries, after)
+            yield batches
             after = batches[-1].sequence
 
     async def first(self) -> Batch | None:
