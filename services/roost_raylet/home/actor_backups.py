@@ -18,7 +18,7 @@ from roost.core.model.errors import RefusalCode, Refused
 from roost.core.model.states import ActorState
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import ObjectId, Value
-from roost.store.actor_backups import ALL_SPARES_BYTES, ActorBackupStore
+from roost.store.actor_backups import ALL_BACKUPS_BYTES, ActorBackupStore
 from roost.system.errors import ClusterError
 from roost.system.ids import new_id
 from roost.system.service import pauses
@@ -171,7 +171,7 @@ class ActorBackups:
                 if await self._write_once(spec, data):
                     return
                 raise _NotStored(
-                    f"the {ALL_SPARES_BYTES // 2**20} MiB that Redis keeps for actors' classes and "
+                    f"the {ALL_BACKUPS_BYTES // 2**20} MiB that Redis keeps for actors' classes and "
                     "arguments are taken. Kill detached actors that are no longer needed"
                 )
             except ClusterError as error:

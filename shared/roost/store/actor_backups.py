@@ -6,7 +6,7 @@ contains them. The keys call a backup a "spare".
 
 from roost.store.streams import ClusterStore
 
-ALL_SPARES_BYTES = 256 * 2**20
+ALL_BACKUPS_BYTES = 256 * 2**20
 # Each backup counts as at least this much of the budget, which bounds their number too.
 _MIN_CHARGED_BYTES = 32 * 1024
 # Backups are written in chunks, as Redis does nothing else while it syncs a write, and the leader
@@ -48,7 +48,7 @@ class ActorBackupStore:
     Calls raise `Unavailable` while Redis is away or full.
     """
 
-    def __init__(self, store: ClusterStore, budget_bytes: int = ALL_SPARES_BYTES) -> None:
+    def __init__(self, store: ClusterStore, budget_bytes: int = ALL_BACKUPS_BYTES) -> None:
         self._store = store
         self._budget_bytes = budget_bytes
 
