@@ -171,8 +171,8 @@ class ActorBackups:
                 if await self._write_once(spec, data):
                     return
                 raise _NotStored(
-                    f"the {ALL_BACKUPS_BYTES // 2**20} MiB that Redis keeps for actors' classes and "
-                    "arguments are taken. Kill detached actors that are no longer needed"
+                    f"the {ALL_BACKUPS_BYTES // 2**20} MiB that Redis keeps for actors' classes "
+                    "and arguments are taken. Kill detached actors that are no longer needed"
                 )
             except ClusterError as error:
                 if loop.time() >= deadline_s:
