@@ -24,7 +24,7 @@ class BlockedOnItself(NamedTuple):
 
 
 class BlockedOnDemand(NamedTuple):
-    """Of the waiting demands that a lease needs, the one whose reason has the worst outlook."""
+    """The waiting demand with the worst outlook, of all that a lease needs to have run."""
 
     demand: Demand
     reason: LoggedReason

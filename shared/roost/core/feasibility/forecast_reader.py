@@ -24,7 +24,7 @@ from roost.core.plan.problem import Origin, Plan, PlannedNodes
 _Planned = tuple[PlannedNodes, ...]
 
 
-class _Segment(NamedTuple):
+class _QueueSegment(NamedTuple):
     """The next `times` leases or groups of a demand queue, and the nodes planned for them."""
 
     code: ReasonCode
@@ -38,7 +38,7 @@ class ForecastReader:
     def __init__(self, forecast: Forecast) -> None:
         self._forecast, self._state = forecast, forecast.state
         # Both are by the index of the demand queue.
-        self._segments: list[deque[_Segment]] = [deque() for _ in forecast.lines]
+        self._segments: list[deque[_QueueSegment]] = [deque() for _ in forecast.lines]
         self._held: dict[int, HeldForOthers] = {}
 
     def reasons(self) -> ReasonsById:
@@ -58,14 +58,14 @@ class ForecastReader:
             code_of_rest = ReasonCode.SEARCH_LIMIT if index in gave_up else ReasonCode.BUSY
             if plan.unseated[index] and (held := check.on_queue(queue)):
                 code_of_rest, self._held[index] = ReasonCode.HELD_FOR_OTHER, held
-            self._segments[index].append(_Segment(code_of_rest, plan.unseated[index]))
+            self._segments[index].append(_QueueSegment(code_of_rest, plan.unseated[index]))
             ids = (demand.id for demand in queue.demands)
             reasons.update(zip(ids, self._share_out(index, queue.counts), strict=True))
         return reasons
 
     def _add_segments(self, plan: Plan, code_of: Callable[[_Planned], ReasonCode]) -> None:
         for index, times, planned in _assignments(plan):
-            self._segments[index].append(_Segment(code_of(planned), times, planned))
+            self._segments[index].append(_QueueSegment(code_of(planned), times, planned))
 
     def _code_now(self, planned: _Planned) -> ReasonCode:
         latest = max(planned, key=lambda nodes: nodes.origin)
@@ -103,7 +103,7 @@ class ForecastReader:
             code, length, nodes = segments.popleft()
             taken = min(length, times)
             if length > taken:
-                segments.appendleft(_Segment(code, length - taken, nodes))
+                segments.appendleft(_QueueSegment(code, length - taken, nodes))
             counts[code] = counts.get(code, 0) + taken
             planned.setdefault(code, []).extend(nodes)
             times -= taken
