@@ -1,4 +1,4 @@
-"""Readers that turn a user's files into a cluster spec, a workload or prices. Internal.
+"""Internal: the readers that turn a user's files into a cluster spec, a workload or prices.
 
 `files` has the entry point for each kind of file. It hands a cluster file to `launcher` or
 `kuberay`, one for each family of formats, and `machines` knows the clouds' instance types. The
