@@ -107,7 +107,7 @@ class WaitAdvisor:
             return True
         if entry.kind == DemandKind.ACTOR:
             cause = Cause(
-                code=Cause.CAN_NEVER_RUN, reason_code=reason.reason, text=reason.explanation
+                code=Cause.CAN_NEVER_RUN, reason_code=reason.reason, text=p.detail_and_fix(reason)
             )
             call = Call(kill_actor=KillActor(id=entry.id, cause=cause))
         elif entry.kind == DemandKind.GROUP:

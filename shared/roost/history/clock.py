@@ -1,4 +1,4 @@
-"""The log's times, for people."""
+"""Turn the log's dates, in milliseconds since the Unix epoch, into local times for people."""
 
 from datetime import datetime
 
@@ -9,5 +9,5 @@ def local_time(time_ms: int) -> datetime:
 
 
 def iso_time(time_ms: int) -> str:
-    """With its offset, so that `--at` takes it back wherever it is read."""
+    """Return a date in ISO 8601, with its offset so that `--at` reads it back in any zone."""
     return local_time(time_ms).isoformat(timespec="milliseconds")

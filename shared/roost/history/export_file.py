@@ -1,7 +1,8 @@
-"""An exported log. This is stored data: every later version must read what this one writes.
+"""Write and read an exported log, the file that `roost export` makes.
 
 The file is a header, one gzip member, and the SHA-256 of those two. The member holds messages, each
-after its length: a snapshot, the batches that follow it, and an empty one to end with.
+after its length: a snapshot, the batches that follow it, and an empty one to end with. This is
+stored data, so every later version must read what this one writes.
 """
 
 import gzip
@@ -38,19 +39,20 @@ _MAX_MESSAGE_BYTES = 512 * 2**20
 _GZIP = 16 + zlib.MAX_WBITS
 
 
-def export(record: LogSource) -> Iterator[bytes]:
-    """The bytes of the file, in chunks that any gRPC client accepts."""
-    checksum, first_ms = hashlib.sha256(), record.first_ms
-    header = HEADER.pack(MAGIC, EXPORT_FORMAT, first_ms, record.last_ms)
-    for data in itertools.chain([header], _compressed(_messages(record, first_ms))):
+def export(source: LogSource) -> Iterator[bytes]:
+    """Yield the bytes of a redacted export, in chunks that any gRPC client accepts."""
+    checksum, first_ms = hashlib.sha256(), source.first_ms
+    header = HEADER.pack(MAGIC, EXPORT_FORMAT, first_ms, source.last_ms)
+    for data in itertools.chain([header], _compressed(_messages(source, first_ms))):
         checksum.update(data)
         yield from (data[at : at + _CHUNK_BYTES] for at in range(0, len(data), _CHUNK_BYTES))
     yield checksum.digest()
 
 
-def _messages(record: LogSource, first_ms: int) -> Iterator[bytes]:
-    redactor, base = Redactor(), capture(record.start(first_ms))
-    messages: Iterator[Snapshot | Batch] = itertools.chain([base], record.batches(base.sequence))
+def _messages(source: LogSource, first_ms: int) -> Iterator[bytes]:
+    """Yield the snapshot and each later batch, redacted and serialized, and then the end mark."""
+    redactor, base = Redactor(), capture(source.start(first_ms))
+    messages: Iterator[Snapshot | Batch] = itertools.chain([base], source.batches(base.sequence))
     for message in messages:
         redactor.strip(message)
         yield message.SerializeToString()
@@ -65,7 +67,7 @@ def _compressed(messages: Iterator[bytes]) -> Iterator[bytes]:
 
 
 class ExportFile:
-    """A `LogSource`. It raises `InvalidInput` for a file that is not a whole export."""
+    """An export as a `LogSource`. Raises `InvalidInput` for a file that is not a whole export."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -75,6 +77,7 @@ class ExportFile:
             raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
 
     def start(self, by_ms: int) -> State:
+        """Return the state of the file's one snapshot, whatever time is asked for."""
         try:
             base = parse_snapshot(next(self._messages(), b""))
         except DecodeError:
@@ -95,14 +98,16 @@ class ExportFile:
                 yield batch
 
     def damaged(self) -> InvalidInput:
+        """Return the error to raise when the file cannot be made sense of."""
         return InvalidInput(f"{self.path} is cut short or damaged: export or copy it again")
 
     def _too_new(self, sign: str) -> InvalidInput:
         return InvalidInput(f"{self.path} is from a newer Roost ({sign}): upgrade Roost to read it")
 
     def _check(self) -> tuple[int, int]:
-        about = self.path.stat()
-        if not stat.S_ISREG(about.st_mode):
+        """Check the header and the checksum, and return the first and last moments covered."""
+        file_stat = self.path.stat()
+        if not stat.S_ISREG(file_stat.st_mode):
             raise InvalidInput(f"{self.path} is not a regular file")
         with self.path.open("rb") as file:
             header = file.read(HEADER.size)
@@ -113,10 +118,13 @@ class ExportFile:
             _, format, first_ms, last_ms = HEADER.unpack(header)
             if format > EXPORT_FORMAT:
                 raise self._too_new(f"it has format {format}, and this reads {EXPORT_FORMAT}")
-            checksum, left = hashlib.sha256(header), about.st_size - HEADER.size - _CHECKSUM_BYTES
-            while left > 0 and (data := file.read(min(left, _CHUNK_BYTES))):
+            checksum, unread_bytes = (
+                hashlib.sha256(header),
+                file_stat.st_size - HEADER.size - _CHECKSUM_BYTES,
+            )
+            while unread_bytes > 0 and (data := file.read(min(unread_bytes, _CHUNK_BYTES))):
                 checksum.update(data)
-                left -= len(data)
+                unread_bytes -= len(data)
             if file.read() != checksum.digest():
                 raise self.damaged()
         return first_ms, last_ms

@@ -1,4 +1,8 @@
-"""What the live log and an exported file have in common, and the state at one moment of it."""
+"""Define `LogSource`, which both the live log and an export are, and read past states from one.
+
+`status` and `why` here answer for a past moment, by folding the log up to it and asking the same
+views that answer for the present.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -14,35 +18,38 @@ from roost.v1.history_pb2 import Time
 
 
 class LogSource(Protocol):
-    """A stretch of the log, which does not grow while it is read."""
+    """A stretch of the log. It does not grow while it is read."""
 
+    # The date at which it ends.
     last_ms: int
 
     @property
     def first_ms(self) -> int:
-        """It moves on when a live log is trimmed, so ask just before `start`."""
+        """The date of its start. Trimming moves that on, so read it just before `start`."""
 
     def start(self, by_ms: int) -> State:
-        """A state from no later than a time, which must not be before `first_ms`."""
+        """Return a state from no later than a date, which must not be before `first_ms`."""
 
     def batches(self, after: int) -> Iterator[Batch]:
-        """From the one after a sequence, to the end."""
+        """Yield the batches that follow a sequence number, to the end."""
 
 
-# Gives the state at a time more quickly than a fold from the record's own start.
-Shortcut = Callable[[int], State]
+# Returns the state at a date, more quickly than a fold from the source's last snapshot would.
+StateAt = Callable[[int], State]
 
 
 def status(
-    record: LogSource, request: GetStatusRequest, shortcut: Shortcut | None = None
+    source: LogSource, request: GetStatusRequest, state_at: StateAt | None = None
 ) -> GetStatusResponse:
-    found = _moment(record, request.at, shortcut).status()
-    found.kept_since_ms = record.first_ms
+    """Return the cluster's status as it was at the time in the request."""
+    found = _reader_at(source, request.at, state_at).status()
+    found.kept_since_ms = source.first_ms
     return found
 
 
-def why(record: LogSource, request: WhyRequest, shortcut: Shortcut | None = None) -> WhyResponse:
-    reader = _moment(record, request.at, shortcut)
+def why(source: LogSource, request: WhyRequest, state_at: StateAt | None = None) -> WhyResponse:
+    """Return why work waited at the time in the request."""
+    reader = _reader_at(source, request.at, state_at)
     try:
         return WhyResponse(waiting=reader.why(request.id))
     except Refused as error:
@@ -51,37 +58,40 @@ def why(record: LogSource, request: WhyRequest, shortcut: Shortcut | None = None
         raise Refused(error.code, f"{error} at {date}; {hint}") from None
 
 
-def resolve(record: LogSource, time: Time, default_ms: int) -> int:
+def resolve(source: LogSource, time: Time, default_ms: int) -> int:
+    """Return the date that a request's time stands for, or the default if it is unset."""
     match time.WhichOneof("kind"):
         case "unix_ms":
             return time.unix_ms
         case "ago_ms":
-            return record.last_ms - time.ago_ms
+            return source.last_ms - time.ago_ms
     return default_ms
 
 
-def out_of_range(record: LogSource, time_ms: int) -> Refused:
-    side = "before the start" if time_ms < record.first_ms else "after the end"
-    span = f"{iso_time(record.first_ms)} to {iso_time(record.last_ms)}"
+def out_of_range(source: LogSource, time_ms: int) -> Refused:
+    """Return the refusal for a date outside the history that is kept."""
+    side = "before the start" if time_ms < source.first_ms else "after the end"
+    span = f"{iso_time(source.first_ms)} to {iso_time(source.last_ms)}"
     return Refused(
         RefusalCode.OUT_OF_RANGE, f"that time is {side} of the history, which is kept from {span}"
     )
 
 
-def fold_until(record: LogSource, state: State, time_ms: int) -> None:
-    for batch in record.batches(state.sequence):
+def fold_until(source: LogSource, state: State, time_ms: int) -> None:
+    """Apply to a state the batches that follow it, up to and including a date."""
+    for batch in source.batches(state.sequence):
         if batch.time_ms > time_ms:
             break
         apply_batch(state, batch)
 
 
-def _moment(record: LogSource, at: Time, shortcut: Shortcut | None) -> StateReader:
-    time_ms = resolve(record, at, record.last_ms)
-    if not record.first_ms <= time_ms <= record.last_ms:
-        raise out_of_range(record, time_ms)
-    if shortcut:
-        state = shortcut(time_ms)
+def _reader_at(source: LogSource, at: Time, state_at: StateAt | None) -> StateReader:
+    time_ms = resolve(source, at, source.last_ms)
+    if not source.first_ms <= time_ms <= source.last_ms:
+        raise out_of_range(source, time_ms)
+    if state_at:
+        state = state_at(time_ms)
     else:
-        state = record.start(time_ms)
-        fold_until(record, state, time_ms)
+        state = source.start(time_ms)
+        fold_until(source, state, time_ms)
     return StateReader(state, time_ms - state.clock_offset_ms)

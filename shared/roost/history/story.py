@@ -1,4 +1,8 @@
-"""`roost history`: the lines that concern one subject, with the routine ones folded."""
+"""Answer `roost history`: the lines that concern one subject, or the whole cluster.
+
+It folds the log up to the start of the span, has the narrator tell the batches within it, keeps the
+lines of the subject that was asked for, and folds runs of routine ones into one.
+"""
 
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -11,8 +15,9 @@ from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.phrases import counted, duration, listed
 from roost.core.state.cluster import State
 from roost.history.clock import iso_time
-from roost.history.narrator import CLUSTER, Narrator, Routine, StoryLine, Told, waits
+from roost.history.narrator import Narrator
 from roost.history.record import LogSource, fold_until, out_of_range, resolve
+from roost.history.story_lines import CLUSTER, Narration, RoutineStep, StoryLine, waiting_line
 from roost.history.subjects import StorySubject, Subjects, find
 from roost.internal.events_pb2 import Batch, LoggedReason
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetHistoryResponse
@@ -21,55 +26,60 @@ from roost.v1.history_pb2 import HistoryEvent
 DEFAULT_LINES = 100
 MAX_LINES = 50_000
 _MAX_BYTES = 32 * 2**20
-# After a pause this long, what tasks do is news again.
+# A line that last came longer ago than this is no repeat, and a pause this long ends a run.
 _QUIET_MS = 60_000
 
 
-def history(record: LogSource, request: GetHistoryRequest) -> GetHistoryResponse:
-    since_ms, until_ms = _span(record, request)
-    ids = _subject_ids(record, request.id, since_ms) if request.id else None
-    # Finding them reads the whole log, and meanwhile its start may have been trimmed.
-    state = _start(record, since_ms)
-    fold_until(record, state, since_ms - 1)
+def history(source: LogSource, request: GetHistoryRequest) -> GetHistoryResponse:
+    """Return the story that a request asks for. Raises `Refused` or `InvalidInput`."""
+    since_ms, until_ms = _span(source, request)
+    ids = _subject_ids(source, request.id, since_ms) if request.id else None
+    # Finding the ids reads the whole log, whose start may be trimmed meanwhile, so ask afresh.
+    state = _start(source, since_ms)
+    fold_until(source, state, since_ms - 1)
     narrator = Narrator(state)
     story = _Story(ids, min(request.limit or DEFAULT_LINES, MAX_LINES))
     opening = Batch(sequence=state.sequence, time_ms=max(since_ms, state.date_ms))
-    for line in _already_there(state, narrator.subjects, ids, since_ms) if state.sequence else ():
-        story.add(opening, "already_there", line)
+    if state.sequence:
+        for line in _already_there(state, narrator.subjects, ids, since_ms):
+            story.add(opening, "already_there", line)
     epoch = None
-    # From one batch earlier, to know who led then.
-    for batch in record.batches(max(state.sequence - 1, 0)):
+    # The loop starts one batch early, to learn which leader wrote the batch before the story.
+    for batch in source.batches(max(state.sequence - 1, 0)):
         if batch.time_ms > until_ms:
             break
         if epoch not in (None, batch.epoch):
             story.add(batch, "leader_changed", StoryLine(CLUSTER, "has a new GCS leader"))
         epoch = batch.epoch
-        for kind, told in narrator.tell(batch) if batch.sequence > state.sequence else ():
-            story.add(batch, kind, told)
+        if batch.sequence > state.sequence:
+            for kind, narration in narrator.narrate(batch):
+                story.add(batch, kind, narration)
     events, omitted = story.finish()
-    return GetHistoryResponse(events=events, omitted=omitted, kept_since_ms=record.first_ms)
+    return GetHistoryResponse(events=events, omitted=omitted, kept_since_ms=source.first_ms)
 
 
-def _span(record: LogSource, request: GetHistoryRequest) -> tuple[int, int]:
-    """It may reach past either end of the record, but must not miss it."""
-    since_ms = resolve(record, request.since, record.first_ms)
-    until_ms = resolve(record, request.until, record.last_ms)
-    if since_ms > record.last_ms or until_ms < record.first_ms:
-        raise out_of_range(record, since_ms if since_ms > record.last_ms else until_ms)
+def _span(source: LogSource, request: GetHistoryRequest) -> tuple[int, int]:
+    """Return the request's first and last dates. They may reach past the log, but not miss it."""
+    since_ms = resolve(source, request.since, source.first_ms)
+    until_ms = resolve(source, request.until, source.last_ms)
+    if since_ms > source.last_ms or until_ms < source.first_ms:
+        raise out_of_range(source, since_ms if since_ms > source.last_ms else until_ms)
     if since_ms > until_ms:
         raise InvalidInput("`since` is later than `until`")
     return since_ms, until_ms
 
 
-def _start(record: LogSource, since_ms: int) -> State:
-    return record.start(max(since_ms - 1, record.first_ms))
+def _start(source: LogSource, since_ms: int) -> State:
+    """Return a state from just before a date, or the oldest state if there is none so early."""
+    return source.start(max(since_ms - 1, source.first_ms))
 
 
-def _subject_ids(record: LogSource, query: str, since_ms: int) -> set[str]:
-    state = _start(record, since_ms)
-    if ids := find(query, state, record.batches(state.sequence)):
+def _subject_ids(source: LogSource, query: str, since_ms: int) -> set[str]:
+    """Return the ids of the subjects that a query means. Raises `Refused` if there are none."""
+    state = _start(source, since_ms)
+    if ids := find(query, state, source.batches(state.sequence)):
         return ids
-    since = iso_time(max(state.date_ms, record.first_ms))
+    since = iso_time(max(state.date_ms, source.first_ms))
     problem = f"no task, actor, job, group, node or instance is known as {query[:200]!r}"
     raise Refused(RefusalCode.NOT_FOUND, f"{problem} since {since}")
 
@@ -77,7 +87,7 @@ def _subject_ids(record: LogSource, query: str, since_ms: int) -> set[str]:
 def _already_there(
     state: State, subjects: Subjects, ids: set[str] | None, since_ms: int
 ) -> Iterator[StoryLine]:
-    """Where things stood as the story begins, since a wait can last all night with no event."""
+    """Yield lines on how things stood at the start, since a wait can last hours with no event."""
     if since_ms <= state.date_ms:
         yield StoryLine(CLUSTER, "has no older history")
         tables = (state.nodes, state.instances, state.actors, state.jobs, state.groups)
@@ -89,41 +99,48 @@ def _already_there(
     now_ms = max(since_ms - state.clock_offset_ms, state.time_ms)
     explain = Explainer(state, now_ms).explain
     for id, reasons in wait_reasons(state, now_ms).items():
-        yield from (waits(subjects[id], explain(reason), "still waits") for reason in reasons)
+        for reason in reasons:
+            yield waiting_line(subjects[id], explain(reason), "still waits")
 
 
 @dataclass
-class _Run:
-    """Routine steps and repeats that follow one another."""
+class _RoutineRun:
+    """Routine steps and repeats that follow one another, and become one line."""
 
     first: Batch
     last: Batch
     subject: StorySubject
     count: int = 0
+    # The titles of its subjects, in order of appearance.
     titles: dict[str, None] = field(default_factory=dict)
+    # Leases by the title of their node, and repeated lines by their words.
     leases: Counter[str] = field(default_factory=Counter)
     repeats: Counter[str] = field(default_factory=Counter)
     # By id and title: whether the last news of those tasks is that they finished.
     finished: dict[tuple[str, str], bool] = field(default_factory=dict)
 
-    def add(self, batch: Batch, told: Told) -> None:
+    def add(self, batch: Batch, narration: Narration) -> None:
         self.last, self.count = batch, self.count + 1
-        self.titles[told.subject.title] = None
-        done = isinstance(told, Routine) and told.node is None
-        self.finished[told.subject.id, told.subject.title] = done
-        if isinstance(told, StoryLine):
-            self.repeats[told.brief or told.words] += 1
-        elif told.node:
-            self.leases[told.node.title] += 1
+        self.titles[narration.subject.title] = None
+        done = isinstance(narration, RoutineStep) and narration.node is None
+        self.finished[narration.subject.id, narration.subject.title] = done
+        if isinstance(narration, StoryLine):
+            self.repeats[narration.repeat_words or narration.words] += 1
+        elif narration.node:
+            self.leases[narration.node.title] += 1
 
     def event(self) -> HistoryEvent:
-        leases = f"got {counted(self.leases.total(), 'lease')} on {listed(list(self.leases))}"
-        parts = [leases] * bool(self.leases)
+        """Return the one line that sums up the run."""
+        parts = []
+        if self.leases:
+            parts.append(
+                f"got {counted(self.leases.total(), 'lease')} on {listed(list(self.leases))}"
+            )
         parts += [f"{words} {counted(n, 'more time')}" for words, n in self.repeats.items()]
-        going_on = {title for (_, title), done in self.finished.items() if not done}
-        if not going_on:
+        unfinished = {title for (_, title), done in self.finished.items() if not done}
+        if not unfinished:
             parts.append("finished")
-        elif done := [title for title in self.titles if title not in going_on]:
+        elif done := [title for title in self.titles if title not in unfinished]:
             parts.append(f"{listed(done)} finished")
         lasted_ms = self.last.time_ms - self.first.time_ms
         lasted = f" (over {duration(lasted_ms)})" if lasted_ms >= 1000 else ""
@@ -140,42 +157,48 @@ class _Run:
 
 
 class _Story:
-    """Of some subjects, or with None of the cluster. It keeps only its newest lines."""
+    """Collects the newest lines about some subjects, or about the cluster if `ids` is None."""
 
     def __init__(self, ids: set[str] | None, limit: int) -> None:
         self._ids, self._limit = ids, limit
         self._events: deque[HistoryEvent] = deque()
         self._omitted = self._bytes = 0
-        self._run: _Run | None = None
-        # By job, title, kind of event and gist: when it last came.
+        self._run: _RoutineRun | None = None
+        # By job, title, kind of event and repeat key: when such a line last came.
         self._last_ms: dict[tuple[str, ...], int] = {}
 
-    def add(self, batch: Batch, kind: str, told: Told) -> None:
-        if not self._includes(told):
+    def add(self, batch: Batch, kind: str, narration: Narration) -> None:
+        if not self._includes(narration):
             return
         if self._run and batch.time_ms - self._run.last.time_ms > _QUIET_MS:
             self._end_run()
-        if isinstance(told, Routine) or self._is_repeat(batch, kind, told):
-            self._run = self._run or _Run(batch, batch, told.subject)
-            self._run.add(batch, told)
+        if isinstance(narration, RoutineStep) or self._is_repeat(batch, kind, narration):
+            self._run = self._run or _RoutineRun(batch, batch, narration.subject)
+            self._run.add(batch, narration)
         else:
             self._end_run()
-            self._keep(_event(batch, kind, told))
+            self._keep(_event(batch, kind, narration))
 
     def finish(self) -> tuple[deque[HistoryEvent], int]:
+        """Return the lines that were kept, and how many older ones were left out."""
         self._end_run()
         return self._events, self._omitted
 
-    def _includes(self, told: Told) -> bool:
+    def _includes(self, narration: Narration) -> bool:
         if self._ids is None:
-            return isinstance(told, Routine) or not told.minor
-        others = told.others if isinstance(told, StoryLine) else filter(None, [told.node])
-        return any(s.id in self._ids or s.parent_id in self._ids for s in (told.subject, *others))
+            return isinstance(narration, RoutineStep) or not narration.minor
+        subjects = [narration.subject]
+        if isinstance(narration, StoryLine):
+            subjects += narration.others
+        elif narration.node:
+            subjects.append(narration.node)
+        return any(each.id in self._ids or each.parent_id in self._ids for each in subjects)
 
     def _is_repeat(self, batch: Batch, kind: str, line: StoryLine) -> bool:
-        if not line.gist:
+        """True if a line like this one came lately. It records this one for the next time."""
+        if not line.repeat_key:
             return False
-        key = line.subject.parent_id, line.subject.title, kind, line.gist
+        key = line.subject.parent_id, line.subject.title, kind, line.repeat_key
         last_ms, self._last_ms[key] = self._last_ms.get(key), batch.time_ms
         return last_ms is not None and batch.time_ms - last_ms <= _QUIET_MS
 
@@ -185,6 +208,7 @@ class _Story:
         self._run = None
 
     def _keep(self, event: HistoryEvent) -> None:
+        """Add a line, and drop the oldest ones while there are too many lines or bytes."""
         self._events.append(event)
         self._bytes += event.ByteSize()
         while len(self._events) > self._limit or self._bytes > _MAX_BYTES:

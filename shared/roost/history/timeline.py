@@ -1,4 +1,7 @@
-"""Demand, use, capacity and price over time. Each batch of the log is folded once."""
+"""Answer `GetTimeline`: demand, use, capacity and price over time, for the dashboard's charts.
+
+Each batch of the log is folded once. Its sums are kept in spans, which are joined as they age.
+"""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -27,12 +30,13 @@ class _Span:
 
     start_ms: int
     length_ms: int
+    # The highest value of each sum during the span, and the sums at its end.
     peak: Sums
     last: Sums
 
 
 class Timeline:
-    """Ask it about one log, as that grows and is trimmed."""
+    """The timeline of one log. It stays valid as that log grows and is trimmed."""
 
     def __init__(self) -> None:
         self._running: RunningSums | None = None
@@ -42,34 +46,37 @@ class Timeline:
         self._spans: list[_Span] = []
         self._merge_at = _SPANS_BETWEEN_MERGES
 
-    def answer(self, record: LogSource, request: GetTimelineRequest) -> GetTimelineResponse:
-        first_ms, last_ms = record.first_ms, record.last_ms
-        since_ms = resolve(record, request.since, first_ms)
-        until_ms = resolve(record, request.until, last_ms)
+    def answer(self, source: LogSource, request: GetTimelineRequest) -> GetTimelineResponse:
+        first_ms, last_ms = source.first_ms, source.last_ms
+        since_ms = resolve(source, request.since, first_ms)
+        until_ms = resolve(source, request.until, last_ms)
         if since_ms > until_ms and request.HasField("since") and request.HasField("until"):
             raise InvalidInput("a timeline's since must not be after its until")
         since_ms, until_ms = (min(max(ms, first_ms), last_ms) for ms in (since_ms, until_ms))
-        self._catch_up(record, first_ms, since_ms)
-        most = min(request.max_points or DEFAULT_POINTS, MAX_POINTS)
-        reply = self._steps(since_ms, until_ms, most)
+        self._catch_up(source, first_ms, since_ms)
+        max_points = min(request.max_points or DEFAULT_POINTS, MAX_POINTS)
+        reply = self._steps(since_ms, until_ms, max_points)
         reply.kept_since_ms, reply.now_ms = first_ms, last_ms
         return reply
 
-    def _catch_up(self, record: LogSource, first_ms: int, since_ms: int) -> None:
-        # Left out while it folds, so that a fault halfway through a batch leaves nothing wrong.
+    def _catch_up(self, source: LogSource, first_ms: int, since_ms: int) -> None:
+        """Fold the new batches, or start again if the spans begin too late or the log was cut."""
+        # `_running` is unset during the fold, so that a fault halfway through a batch makes the
+        # next call start again.
         running, self._running = self._running, None
         if running is None or since_ms < self._from_ms or running.state.date_ms < first_ms:
-            running = RunningSums(record.start(since_ms))
+            running = RunningSums(source.start(since_ms))
             self._from_ms, self._first = running.state.date_ms, dict(running.sums)
             self._spans, self._merge_at = [], _SPANS_BETWEEN_MERGES
-        for batch in record.batches(running.state.sequence):
+        for batch in source.batches(running.state.sequence):
             running.apply(batch)
-            self._note(batch.time_ms, running.sums)
+            self._add_sums(batch.time_ms, running.sums)
             if len(self._spans) >= self._merge_at:
-                self._merge(first_ms, record.last_ms)
+                self._merge(first_ms, source.last_ms)
         self._running = running
 
-    def _note(self, time_ms: int, sums: Sums) -> None:
+    def _add_sums(self, time_ms: int, sums: Sums) -> None:
+        """Record the sums after a batch, in the current span or in a new one."""
         span = self._spans[-1] if self._spans else None
         before = span.last if span else self._first
         if sums == before:
@@ -78,7 +85,7 @@ class Timeline:
             span = _Span(time_ms - time_ms % LEAST_STEP_MS, LEAST_STEP_MS, dict(before), before)
             self._spans.append(span)
         span.last = dict(sums)
-        _raise(span.peak, sums)
+        _raise_peak(span.peak, sums)
 
     def _merge(self, first_ms: int, now_ms: int) -> None:
         """Drop the spans that the log no longer has, and join old ones."""
@@ -91,17 +98,18 @@ class Timeline:
                 span.length_ms *= 2
             span.start_ms -= span.start_ms % span.length_ms
             if kept and span.start_ms < kept[-1].start_ms + kept[-1].length_ms:
-                _raise(kept[-1].peak, span.peak)
+                _raise_peak(kept[-1].peak, span.peak)
                 kept[-1].last = span.last
             else:
                 kept.append(span)
         self._spans, self._merge_at = kept, len(kept) + _SPANS_BETWEEN_MERGES
 
-    def _steps(self, since_ms: int, until_ms: int, most: int) -> GetTimelineResponse:
+    def _steps(self, since_ms: int, until_ms: int, max_points: int) -> GetTimelineResponse:
+        """Return the points between two dates, with the shortest step that keeps them few."""
         start = bisect_right(self._spans, since_ms, key=lambda s: s.start_ms + s.length_ms)
         spans = self._spans[start : bisect_right(self._spans, until_ms, key=lambda s: s.start_ms)]
         step_ms = max((span.length_ms for span in spans), default=LEAST_STEP_MS)
-        while until_ms // step_ms - since_ms // step_ms >= most:
+        while until_ms // step_ms - since_ms // step_ms >= max_points:
             step_ms *= 2
         reply = GetTimelineResponse(step_ms=step_ms)
         level = self._spans[start - 1].last if start else self._first
@@ -110,13 +118,14 @@ class Timeline:
             peak = dict(level)
             while spans and spans[-1].start_ms < time_ms + step_ms:
                 span = spans.pop()
-                _raise(peak, span.peak)
+                _raise_peak(peak, span.peak)
                 level = span.last
             _fill(reply.points.add(time_ms=time_ms), peak)
         return reply
 
 
-def _raise(peak: Sums, sums: Sums) -> None:
+def _raise_peak(peak: Sums, sums: Sums) -> None:
+    """Raise each number in `peak` to the one in `sums`, where that is higher."""
     for key, number in sums.items():
         if number > peak.get(key, 0):
             peak[key] = number

@@ -130,14 +130,14 @@ class Reason(Record):
     detail: str
     fix: str = ""
 
-    @property
-    def explanation(self) -> str:
-        """The detail and the fix, safe to print."""
-        fix = f"\n  Fix: {self.fix}" if self.fix else ""
-        return escaped(f"{self.detail}{fix}", keep="\n")
-
     def __str__(self) -> str:
-        return f"{escaped(self.reason)}: {self.explanation}"
+        return f"{escaped(self.reason)}: {detail_and_fix(self)}"
+
+
+def detail_and_fix(reason: Reason) -> str:
+    """Return a reason's words without its code, safe to print."""
+    fix = f"\n  Fix: {reason.fix}" if reason.fix else ""
+    return escaped(f"{reason.detail}{fix}", keep="\n")
 
 
 class JobOptions(Record):

@@ -22,7 +22,7 @@ from roost.core.decide.notices import notices_for
 from roost.core.decide.reason_log import ReasonLog
 from roost.core.feasibility.reasons import wait_reasons
 from roost.core.fold.turn import Turn
-from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.schedule.pins import follow_pins
 from roost.core.schedule.review import carry_out, plan_actions
 from roost.core.schedule.scheduler import schedule
@@ -126,5 +126,5 @@ def review_is_due(state: State, now_ms: int) -> bool:
 
 
 def refusal_of(error: Refused | InvalidInput) -> Refusal:
-    code = error.code if isinstance(error, Refused) else "INVALID_ARGUMENT"
+    code = error.code if isinstance(error, Refused) else RefusalCode.INVALID_ARGUMENT
     return Refusal(code=code, message=str(error))

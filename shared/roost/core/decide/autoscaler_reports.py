@@ -9,11 +9,12 @@ from collections.abc import Iterable
 
 from roost.core.fold.turn import Turn
 from roost.core.model.causes import from_provider
+from roost.core.model.states import InstanceState
 from roost.core.plan.caps import Headroom, Pace, backed_off, stays
 from roost.core.schedule.drains import start_drain
 from roost.core.schedule.endings import end_node, stop_instance
 from roost.core.state.cluster import State
-from roost.core.state.nodes import Instance, InstanceState
+from roost.core.state.nodes import Instance
 from roost.internal import events_pb2 as events
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Ended, Event

@@ -17,7 +17,7 @@ from roost.core.fit.resources import check_fits_group
 from roost.core.fold.demands import ask_of
 from roost.core.fold.turn import Turn
 from roost.core.model.causes import from_raylet
-from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.providers import PROCESS_PROVIDER, PROVIDERS, ProviderTraits
 from roost.core.model.quantities import (
     BYTE_RESOURCES,
@@ -30,10 +30,11 @@ from roost.core.model.quantities import (
 from roost.core.model.shapes import MAX_SHAPES, Shape, Strategy, check_bundles
 from roost.core.model.spec import MAX_WORKERS, NO_FILE, ClusterSpec
 from roost.core.model.spelling import closest
+from roost.core.model.states import GroupState, JobState
 from roost.core.schedule.drains import request_drain, shed_excess
 from roost.core.schedule.endings import end_actor, end_job, remove_group
 from roost.core.state.cluster import State
-from roost.core.state.demands import Actor, Ask, Group, GroupAsk, GroupState, Job, JobState
+from roost.core.state.demands import Actor, Ask, Group, GroupAsk, Job
 from roost.core.state.job_limits import accounts_of, cost_of
 from roost.internal import calls_pb2 as calls
 from roost.internal import types_pb2 as types
@@ -99,7 +100,7 @@ def check_ask(state: State, id: str, wanted: types.TaskClass | types.ActorSpec) 
             removed = Cause(
                 code=Cause.GROUP_REMOVED, subject=group.as_subject() if group else unknown
             )
-            raise RefusedWithCause("FAILED_PRECONDITION", removed)
+            raise RefusedWithCause(RefusalCode.FAILED_PRECONDITION, removed)
         check_fits_group(ask.place, group.bundles, ask.bundle.position)
 
 
@@ -201,7 +202,9 @@ def _adopt_actors(turn: Turn, request: calls.AdoptActors) -> None:
 def _drain_node(turn: Turn, request: calls.DrainNode) -> None:
     node, turn.trigger_id = turn.state.nodes.live.get(request.id), request.id
     if node and node.info.head:
-        raise Refused("FAILED_PRECONDITION", "the head cannot be drained; `roost down` stops it")
+        raise Refused(
+            RefusalCode.FAILED_PRECONDITION, "the head cannot be drained; `roost down` stops it"
+        )
     if node:
         within_ms = request.deadline_in_ms if request.HasField("deadline_in_ms") else None
         request_drain(turn, node, Cause(code=Cause.DRAIN_REQUESTED), within_ms)
@@ -277,7 +280,7 @@ def changed_spec(old: ClusterSpec, new: ClusterSpec) -> ClusterSpec:
     same_head = (head.resources, head.labels) == (wanted.resources, wanted.labels)
     if old != NO_FILE and not same_head:
         raise Refused(
-            "FAILED_PRECONDITION",
+            RefusalCode.FAILED_PRECONDITION,
             f"the resources and labels of the head ({old.head_type}) cannot change while it "
             "runs: leave them as they were, or use `roost down` and `roost up`",
         )
@@ -300,7 +303,7 @@ def _on_the_same_provider(new: ClusterSpec, old: ClusterSpec) -> ClusterSpec:
     for key, was in before.items():
         if after[key] != was:
             raise Refused(
-                "FAILED_PRECONDITION",
+                RefusalCode.FAILED_PRECONDITION,
                 f"the {key} cannot change from {was!r} to {after[key]!r} while the cluster "
                 "runs, as its instances would be lost: use `roost down` and `roost up`",
             )
@@ -322,7 +325,7 @@ def _check_under_cap(ask: Ask | GroupAsk, job: types.JobSpec) -> None:
             )
             excess = JobCapExcess(resource=name, needed=needed, allowed=allowed)
             raise RefusedWithCause(
-                "INVALID_ARGUMENT", Cause(code=Cause.OVER_JOB_CAP, job_cap=excess)
+                RefusalCode.INVALID_ARGUMENT, Cause(code=Cause.OVER_JOB_CAP, job_cap=excess)
             )
 
 
@@ -341,26 +344,30 @@ def _check_new_id(state: State, id: str) -> None:
     if not _ID.fullmatch(id):
         raise InvalidInput(f"{id!r} is not an id: use at most 128 letters, digits and '_.:-'")
     if id in state.backlogs or state.jobs.get(id) or state.actors.get(id) or state.groups.get(id):
-        raise Refused("ALREADY_EXISTS", f"the id {id} is taken")
+        raise Refused(RefusalCode.ALREADY_EXISTS, f"the id {id} is taken")
 
 
 def _check_repeated(known: Job | Group, same: bool) -> None:
     """Refuse a call with a known id, unless it is a repeat of the call that made that record."""
     if not same:
-        raise Refused("ALREADY_EXISTS", f"the id {known.id} belongs to a different {known.kind}")
+        raise Refused(
+            RefusalCode.ALREADY_EXISTS, f"the id {known.id} belongs to a different {known.kind}"
+        )
 
 
 def _check_name(state: State, kind: str, namespace: str, name: str) -> None:
     if (kind, namespace, name) in state.names:
-        raise Refused("ALREADY_EXISTS", f"the {kind} name {name!r} is taken in its namespace")
+        raise Refused(
+            RefusalCode.ALREADY_EXISTS, f"the {kind} name {name!r} is taken in its namespace"
+        )
 
 
 def _check_home(state: State, node_id: str) -> None:
     if node_id not in state.nodes.live:
-        raise Refused("NOT_FOUND", f"node {node_id} is not in the cluster")
+        raise Refused(RefusalCode.NOT_FOUND, f"node {node_id} is not in the cluster")
 
 
 def _check_job(state: State, id: str) -> None:
     if id not in state.jobs.live:
         code = Cause.JOB_ALREADY_ENDED if state.jobs.get(id) else Cause.JOB_UNKNOWN
-        raise RefusedWithCause("NOT_FOUND", Cause(code=code, job_id=id))
+        raise RefusedWithCause(RefusalCode.NOT_FOUND, Cause(code=code, job_id=id))

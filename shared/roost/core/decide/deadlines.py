@@ -6,9 +6,9 @@ launches whose nodes never join. It reads the heartbeat times in the leader-loca
 
 from roost.core.decide.autoscaler_reports import fail_launch
 from roost.core.fold.turn import Turn
+from roost.core.model.states import InstanceState
 from roost.core.schedule.endings import end_node
 from roost.core.state.cluster import LastHeartbeat
-from roost.core.state.nodes import InstanceState
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import AutoscalerChanged, Event
 

@@ -1,7 +1,7 @@
 """Limits how much demand one job may have waiting, so that a runaway loop cannot swamp the GCS."""
 
 from roost.core.fold.turn import Turn
-from roost.core.model.errors import Refused
+from roost.core.model.errors import RefusalCode, Refused
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Demand
 
@@ -32,7 +32,7 @@ def check_demand_limit(turn: Turn, job_id: str) -> None:
             else "submitted jobs, detached actors and detached groups"
         )
         raise Refused(
-            "RESOURCE_EXHAUSTED",
+            RefusalCode.RESOURCE_EXHAUSTED,
             f"{MAX_PENDING:,} {what} are waiting already, which is the limit: let some start, or "
             "end them. `roost why` says why they wait",
         )

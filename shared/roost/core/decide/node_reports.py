@@ -15,11 +15,12 @@ from roost.core.model.causes import MAX_RAYLET_TEXT_CHARS, from_raylet, has_code
 from roost.core.model.errors import InvalidInput, Refused
 from roost.core.model.labels import checked_labels, node_labels
 from roost.core.model.quantities import checked_offer
+from roost.core.model.states import ActorState, InstanceState, JobState, LeaseState
 from roost.core.schedule.drains import follow_drain, request_drain
 from roost.core.schedule.endings import end_backlog, end_job, end_lease, end_node, revoke_lease
 from roost.core.state.cluster import LastHeartbeat, State
-from roost.core.state.demands import Actor, ActorState, Backlog, JobState, functions_of
-from roost.core.state.nodes import InstanceState, Lease, LeaseState, Node
+from roost.core.state.demands import Actor, Backlog, functions_of
+from roost.core.state.nodes import Lease, Node
 from roost.internal import events_pb2 as events
 from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause

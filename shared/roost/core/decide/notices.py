@@ -9,9 +9,10 @@ from enum import Enum, auto
 from typing import Any
 
 from roost.core.model.event_kinds import for_every_kind
+from roost.core.model.states import LeaseState, NodeState
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Backlog, Demand
-from roost.core.state.nodes import Lease, LeaseState, NodeState
+from roost.core.state.nodes import Lease
 from roost.core.state.placement import device_shares
 from roost.core.views.waiting_list import entries_of
 from roost.internal import notices_pb2 as notices

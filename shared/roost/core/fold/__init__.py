@@ -1,6 +1,9 @@
-"""`apply`: the only code that changes state. It takes no decision, so an old log keeps its meaning.
+"""The fold: apply the log's events to the state. No other code changes what the log records.
 
-Importing the modules below fills in the table of handlers.
+It takes no decision, so an old log keeps its meaning when policy changes. The GCS, the autoscaler
+and history all run it. `table` dispatches each event to its handler in `nodes`, `demands` or
+`leases`, which register themselves when they are imported here. `turn` lets a leader apply events
+as it decides them.
 """
 
 from roost.core.fold import demands, leases, nodes  # noqa: F401

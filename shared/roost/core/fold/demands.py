@@ -1,4 +1,8 @@
-"""Events that start, change and end jobs, backlogs, actors, groups and floors."""
+"""Apply the events that start, change and end jobs, backlogs, actors, groups and floors.
+
+Each handler is named after its kind of event. It changes the demand, and keeps the indexes of the
+state in step: the queues, the names, and what each job, group and home node has.
+"""
 
 from roost.core.fit.resources import FreeResources
 from roost.core.fold.table import applies
@@ -27,7 +31,7 @@ from roost.internal import types_pb2 as types
 
 
 def ask_of(state: State, wanted: types.TaskClass | types.ActorSpec) -> Ask:
-    """Without its soft pin."""
+    """Return what one lease of a task class or actor asks for, leaving out any soft pin."""
     hold = place = Shape.from_proto(wanted.shape)
     if isinstance(wanted, types.ActorSpec) and wanted.needs_cpu_to_place:
         place = hold.with_placement_cpu()
@@ -39,6 +43,7 @@ def ask_of(state: State, wanted: types.TaskClass | types.ActorSpec) -> Ask:
 
 
 def _pin_softly(demand: LeaseDemand, preference: types.Preference) -> None:
+    """Pin a demand to the node that it prefers, keeping its unpinned ask as the fallback."""
     ask, id = demand.lease_ask, preference.node_id
     if id and not preference.spills and not ask.bundle:
         demand.fallback = ask
@@ -48,7 +53,9 @@ def _pin_softly(demand: LeaseDemand, preference: types.Preference) -> None:
 @applies
 def job_started(state: State, spec: types.JobSpec) -> None:
     shape, cap = Shape.from_proto(spec.shape), dict(sorted(spec.max_resources.items()))
-    accounts = accounts_of(state, spec.parent_id) + (spec.id,) * bool(cap)
+    accounts = accounts_of(state, spec.parent_id)
+    if cap:
+        accounts += (spec.id,)
     job = state.jobs.live[spec.id] = Job(
         id=spec.id,
         name=spec.name,
@@ -87,6 +94,7 @@ def job_ended(state: State, event: events.JobEnded) -> None:
 
 @applies
 def floor_set(state: State, event: events.FloorSet) -> None:
+    """Replace a job's floor. An event with no shapes only withdraws it."""
     id = Floor.id_of(event.job_id)
     if old := state.floors.pop(id, None):
         state.impossible.pop(id, None)
@@ -104,6 +112,7 @@ def floor_set(state: State, event: events.FloorSet) -> None:
 
 @applies
 def backlog_changed(state: State, event: events.BacklogChanged) -> None:
+    """Add a backlog that is new, and take in its counts."""
     if event.id not in state.backlogs:
         state.backlogs[event.id] = Backlog(
             id=event.id,
@@ -118,7 +127,8 @@ def backlog_changed(state: State, event: events.BacklogChanged) -> None:
         state.nodes.live[event.home_id].backlogs.add(event.id)
         _start(state, state.backlogs[event.id])
     backlog = state.backlogs[event.id]
-    # Its age is that of its present wait, or a long-lived class would always be the oldest.
+    # A backlog's age counts from its present wait. Otherwise a long-lived one would always be the
+    # oldest demand, and go first.
     if not backlog.queued:
         backlog.age = state.ordinal()
     backlog.wanted, backlog.name, backlog.depth = event.wanted, event.name, event.depth
@@ -167,6 +177,7 @@ def reason_changed(state: State, event: events.ReasonChanged) -> None:
 
 @applies
 def preference_dropped(state: State, event: events.Ended) -> None:
+    """Drop a demand's soft pin."""
     demand = state.leasing(event.id)
     if demand is None or demand.fallback is None:
         raise InvariantError(f"{event.id} has no soft pin to drop")
@@ -197,6 +208,7 @@ def actor_created(state: State, spec: types.ActorSpec) -> None:
 
 @applies
 def actor_scheduled(state: State, event: events.Subject) -> None:
+    """Let an actor be placed, as its inputs are ready or its restart pause is over."""
     actor = state.actors.live[event.id]
     actor.awaits_inputs, actor.restart_at_ms = False, None
     state.requeue(actor)
@@ -282,18 +294,20 @@ def group_removed(state: State, event: events.Ended) -> None:
 
 @applies
 def group_yielded(state: State, event: events.Ended) -> None:
+    """Mark a group's bundles to be freed, each with its last lease."""
     for reservation in state.groups.live[event.id].placed.values():
         reservation.ending = True
 
 
 def retire_if_freed(state: State, group: Group) -> None:
-    """A removed group stays live until its last bundle is freed."""
+    """Move a removed group to the ended ones, once its last bundle has been freed."""
     if group.state is GroupState.REMOVED and not group.placed:
         state.groups.retire(group.id)
         state.dirty.groups.discard(group.id)
 
 
 def _start(state: State, demand: Demand) -> None:
+    """Give a new demand its age, and enter it with its job, its group and the queues."""
     demand.age = state.ordinal()
     if demand.job_id:
         state.jobs.live[demand.job_id].owned.add(demand.id)
@@ -303,6 +317,7 @@ def _start(state: State, demand: Demand) -> None:
 
 
 def _end(state: State, demand: Demand) -> None:
+    """Take an ended demand out of its job, its group and the queues."""
     if isinstance(demand, LeaseDemand):
         if demand.leases:
             raise InvariantError(f"{demand.title} ended with leases that were not revoked")

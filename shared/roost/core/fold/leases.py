@@ -1,4 +1,8 @@
-"""Events that take resources and give them back: leases and bundles."""
+"""Apply the events that take resources and give them back: those of leases, bundles and holds.
+
+Each handler is named after its kind of event. It keeps the free resources of nodes, bundles and job
+caps exact, and marks as dirty whatever the scheduler should look at again.
+"""
 
 from roost.core.fit.resources import FreeResources
 from roost.core.fold.demands import retire_if_freed
@@ -107,9 +111,12 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
 
 @applies
 def lease_lent(state: State, event: events.LeaseLent) -> None:
+    """Lend out a blocked task's CPU, or take it back. Taking it back may overdraw the node."""
     lease = state.leases[event.id]
-    state.room_of(lease).lend(CPU, lease.cpu * (event.lent - lease.lent))
-    _charge(state, lease.accounts, [(CPU, lease.cpu)], lease.lent - event.lent)
+    # 1 if it lends its CPU, -1 if it takes it back, and 0 if nothing changes.
+    change = int(event.lent) - int(lease.lent)
+    state.room_of(lease).lend(CPU, lease.cpu * change)
+    _charge(state, lease.accounts, [(CPU, lease.cpu)], -change)
     lease.lent = event.lent
     state.node_index.note_change(state.nodes.live[lease.node_id])
     if lease.lent:
@@ -126,6 +133,7 @@ def lease_preparing(state: State, event: events.LeasePreparing) -> None:
 
 @applies
 def lease_blocked(state: State, event: events.LeaseBlocked) -> None:
+    """Record what a lease's process waits for, or that it no longer waits."""
     if not event.HasField("awaited"):
         del state.awaited[event.id]
         return
@@ -140,6 +148,7 @@ def hold_started(state: State, event: events.HoldStarted) -> None:
         raise InvariantError(f"a hold for {event.id}, which does not wait or is not the only one")
     ask = demand.ask
     hold = state.busy_hold = BusyHold(demand.id, {}, ask.accounts, state.moment, state.time_ms)
+    # A hold that is only on job caps has no places.
     for place, shape in zip(event.places, ask.shapes, strict=bool(event.places)):
         hold.allocations.setdefault(place.node_id, []).append(
             allocation_of(shape.amounts, place.devices)
@@ -148,6 +157,7 @@ def hold_started(state: State, event: events.HoldStarted) -> None:
 
 @applies
 def hold_ended(state: State, event: events.HoldEnded) -> None:
+    """End the hold. If it lapsed, other work may pass its demand for a time again."""
     state.drop_hold(event.id)
     if event.lapsed and (demand := state.demand(event.id)):
         demand.passed_since = state.moment
@@ -167,6 +177,7 @@ def lease_revoked(state: State, event: events.LeaseChanged) -> None:
 
 @applies
 def lease_ended(state: State, event: events.LeaseChanged) -> None:
+    """Give a lease's resources back, and keep the lease until the next batch for its notices."""
     lease = state.ended_leases[event.id] = state.leases.pop(event.id)
     lease.give_back(state.room_of(lease))
     if lease.bundle:
@@ -174,8 +185,10 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
     node = state.nodes.live[lease.node_id]
     node.leases.remove(lease.id)
     state.revoked.discard(lease.id)
-    node.spread_leases -= lease.spread
-    state.dirty.departures |= node.drain is not None
+    if lease.spread:
+        node.spread_leases -= 1
+    if node.drain is not None:
+        state.dirty.departures = True
     _charge(state, lease.accounts, lease.held, -1)
     if not lease.bundle:
         _note_progress(state, node.id, lease.accounts, lease.sequence)
@@ -187,8 +200,9 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
         actor.cause, actor.failure = copy_of(event.crash.cause), event.crash.failure
 
 
-def _detach(state: State, lease: Lease, to: LeaseState, cause: Cause | None) -> None:
-    lease.state, lease.cause = to, cause
+def _detach(state: State, lease: Lease, new_state: LeaseState, cause: Cause | None) -> None:
+    """Take a revoked or ended lease from its demand, which may then wait for another."""
+    lease.state, lease.cause = new_state, cause
     state.preparing.pop(lease.id, None)
     state.awaited.pop(lease.id, None)
     if demand := state.leasing(lease.demand_id):
@@ -199,6 +213,7 @@ def _detach(state: State, lease: Lease, to: LeaseState, cause: Cause | None) -> 
 
 
 def _capacity_appeared(state: State, lease: Lease) -> None:
+    """Mark as dirty the group or node to which a lease's resources went back."""
     if lease.bundle:
         state.dirty.groups.add(lease.bundle.group_id)
     else:
@@ -206,6 +221,7 @@ def _capacity_appeared(state: State, lease: Lease) -> None:
 
 
 def _charge(state: State, accounts: tuple[str, ...], amounts: Amounts, times: int = 1) -> None:
+    """Count amounts against the caps of some jobs. A negative `times` gives them back."""
     if accounts:
         charge(allowances(state, accounts), amounts, times)
         if times < 0:
@@ -213,6 +229,10 @@ def _charge(state: State, accounts: tuple[str, ...], amounts: Amounts, times: in
 
 
 def _note_progress(state: State, node_id: str, accounts: tuple[str, ...], sequence: int) -> None:
+    """Count it as progress for the hold if work older than it has ended in its way.
+
+    `sequence` is that of the batch which placed the work.
+    """
     hold = state.busy_hold
     if hold is None or sequence >= hold.started.sequence:
         return

@@ -1,4 +1,8 @@
-"""Events about the spec, nodes and instances."""
+"""Apply the events about the cluster's spec, its nodes and its instances.
+
+Each handler is named after its kind of event. A node's death comes after the events that end all
+that was on it.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,7 +19,10 @@ from roost.internal import types_pb2 as types
 
 
 def use_changed(state: State, node: Node) -> None:
-    """Only granted work, or something that cannot be handed over, stops a node's idle clock."""
+    """Start or stop a node's idle clock, after a change in what is on it.
+
+    Only granted work, or something that cannot be handed over, stops the clock.
+    """
     state.node_index.note_change(node)
     if node.in_use:
         node.idle_since_ms = None
@@ -27,7 +34,7 @@ def use_changed(state: State, node: Node) -> None:
 def spec_applied(state: State, event: types.ClusterSpec) -> None:
     old, new = state.spec, ClusterSpec.from_proto(event)
     state.spec, state.launch_sequence = new, state.sequence
-    # A changed node type may be the cure, so it gets a fresh start.
+    # A change to a node type may have mended its launches, so its back-off is dropped.
     state.back_offs = {
         name: back_off
         for name, back_off in state.back_offs.items()
@@ -52,6 +59,7 @@ def node_joined(state: State, info: types.NodeInfo) -> None:
     state.node_index.note_change(node)
     state.dirty.nodes.add(info.id)
     if not info.instance_id:
+        # A node that was joined by hand may hold what no node type can.
         state.impossible.clear()
         return
     instance = state.instances.live[info.instance_id]
@@ -64,7 +72,7 @@ def node_joined(state: State, info: types.NodeInfo) -> None:
 
 @applies
 def node_refused(state: State, event: events.Ended) -> None:
-    """It is logged for the notice that it sends, and changes nothing."""
+    """Change nothing. The event is logged only for the notice that it sends."""
 
 
 @applies
@@ -97,7 +105,7 @@ def node_died(state: State, event: events.Ended) -> None:
     if node.leases or node.bundles or node.drivers or node.backlogs:
         raise InvariantError(f"{node.title} died before all that it held was ended")
     node.state, node.cause, node.drain = NodeState.DEAD, copy_of(event.cause), None
-    # The named and detached ones live on without a home.
+    # Named and detached actors live on without a home.
     node.actors.clear()
     _note_departure(state, node)
     state.nodes.retire(node.id)
@@ -106,6 +114,7 @@ def node_died(state: State, event: events.Ended) -> None:
     state.leader_local.nodes.pop(node.id, None)
     state.leader_local.unreachable.pop(node.id, None)
     if not node.info.instance_id:
+        # It may have been the only node that could hold some work.
         state.impossible.clear()
 
 
@@ -134,7 +143,7 @@ def launches_deferred(state: State, event: events.LaunchesDeferred) -> None:
 def instance_stopping(state: State, event: events.Ended) -> None:
     instance = state.instances.live[event.id]
     instance.state, instance.cause = InstanceState.STOPPING, copy_of(event.cause)
-    # A group's holds lapse with any of its launches.
+    # Once any launch for a group stops, the group's other nodes are no longer kept for it.
     for earmark in instance.earmarks:
         if instance.id in state.gathering.get(earmark.demand_id, ()):
             del state.gathering[earmark.demand_id]
@@ -171,6 +180,7 @@ def type_backed_off(state: State, event: events.TypeBackedOff) -> None:
 
 
 def _note_departure(state: State, node: Node) -> None:
+    """Note that a node drains or has died, which also ends a hold on it."""
     state.node_index.note_change(node)
     state.dirty.departures = True
     if state.busy_hold and node.id in state.busy_hold.allocations:
@@ -178,6 +188,7 @@ def _note_departure(state: State, node: Node) -> None:
 
 
 def _earmark(state: State, instance: Instance, earmarks: Iterable[types.Earmark]) -> None:
+    """Replace an instance's earmarks, and keep each waiting group's set of instances in step."""
     for earmark in instance.earmarks:
         state.gathering.get(earmark.demand_id, set()).discard(instance.id)
     instance.earmarks = list(earmarks)

@@ -1,4 +1,7 @@
-"""Which function applies which event."""
+"""Dispatch each event to the function that applies it, and open each batch in turn.
+
+Every kind of event must have a handler in `HANDLERS`, which a test checks.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,6 +22,7 @@ def applies(handler: Handler) -> Handler:
 
 
 def apply(state: State, event: Event) -> None:
+    """Apply one event of the open batch to the state."""
     kind = event.WhichOneof("kind")
     if kind is None:
         raise InvariantError(f"batch {state.sequence} has an event that this Roost does not know")
@@ -26,6 +30,7 @@ def apply(state: State, event: Event) -> None:
 
 
 def open_batch(state: State, sequence: int, time_ms: int) -> None:
+    """Move the state on to the next batch, at a time on the steady clock."""
     if sequence != state.sequence + 1:
         raise InvariantError(f"batch {sequence} follows batch {state.sequence}")
     state.sequence, state.time_ms = sequence, time_ms
@@ -35,6 +40,7 @@ def open_batch(state: State, sequence: int, time_ms: int) -> None:
 
 
 def open_stored_batch(state: State, batch: Batch) -> None:
+    """Move the state on to a batch from the log, without applying its events."""
     open_batch(state, batch.sequence, batch.time_ms - batch.clock_offset_ms)
     date_batch(state, batch.time_ms)
 
@@ -45,6 +51,7 @@ def date_batch(state: State, date_ms: int) -> None:
 
 
 def apply_batch(state: State, batch: Batch) -> None:
+    """Apply a whole batch from the log, which must be the next one."""
     open_stored_batch(state, batch)
     for event in batch.events:
         apply(state, event)

@@ -1,4 +1,8 @@
-"""A snapshot stands for the log up to one batch: `restore(capture(state))` equals the state."""
+"""Turn the state into a snapshot and back, so that the log before a snapshot can be trimmed.
+
+`capture` writes the records of `snapshot.proto`, and `restore` reads them.
+`restore(capture(state))` equals the state.
+"""
 
 from roost.core.snapshot.capture import SNAPSHOT_FORMAT, Capture, capture
 from roost.core.snapshot.restore import restore

@@ -1,4 +1,8 @@
-"""From the state to its records."""
+"""Write the state as a `Snapshot`, without changing it.
+
+The GCS leader does so a step at a time, so that a large cluster's snapshot does not hold up its
+turns. What `restore` can work out again is left out.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
@@ -23,27 +27,37 @@ SNAPSHOT_FORMAT = 2
 RECORDS_PER_STEP = 200
 
 T = TypeVar("T")
-# Each to its place in the snapshot.
-Asks = dict[Ask, int]
+# The index of each distinct ask in the snapshot's `asks`.
+AskIndexes = dict[Ask, int]
 
 
 class Capture:
-    """Making one is quick. The state may then change while `steps` builds `snapshot`."""
+    """A snapshot in the making, of the state as it was when this was made.
+
+    Making one is quick, as it only takes shallow copies. The state may then change while `steps`
+    builds `snapshot`.
+    """
 
     def __init__(self, state: State) -> None:
-        asks: Asks = {}
-        self._asks, self.snapshot = asks, _begin(state, asks)
+        asks: AskIndexes = {}
+        self._asks, self.snapshot = asks, _start_snapshot(state, asks)
         preparing, awaited = dict(state.preparing), dict(state.awaited)
-        actors, leases = _frozen(Actor, _all(state.actors)), _frozen(Lease, state.leases.values())
+        actors, leases = (
+            _shallow_copies(Actor, _all(state.actors)),
+            _shallow_copies(Lease, state.leases.values()),
+        )
         self._parts: list[tuple[Any, Iterator[Message]]] = [
-            (self.snapshot.nodes, map(_node, _frozen(Node, _all(state.nodes)))),
-            (self.snapshot.instances, map(_instance, _frozen(Instance, _all(state.instances)))),
+            (self.snapshot.nodes, map(_node, _shallow_copies(Node, _all(state.nodes)))),
+            (
+                self.snapshot.instances,
+                map(_instance, _shallow_copies(Instance, _all(state.instances))),
+            ),
             (self.snapshot.actors, (_actor(actor, asks) for actor in actors)),
             (self.snapshot.leases, (_lease(lease, preparing, awaited) for lease in leases)),
         ]
 
     def steps(self) -> Iterator[None]:
-        """A small state needs no pause, and then nothing is yielded."""
+        """Build the snapshot, yielding after each full step. A small state yields nothing."""
         for field, part in self._parts:
             while step := list(islice(part, RECORDS_PER_STEP)):
                 field.extend(step)
@@ -53,21 +67,26 @@ class Capture:
 
 
 def capture(state: State) -> Snapshot:
+    """Return a snapshot of the state, built without a pause."""
     capturing = Capture(state)
     for _ in capturing.steps():
         pass
     return capturing.snapshot
 
 
-def _frozen(kind: type[T], originals: Iterable[T]) -> Iterator[T]:
-    """Shallow copies. They suffice where the fold replaces what is stored, and never edits it."""
+def _shallow_copies(kind: type[T], originals: Iterable[T]) -> Iterator[T]:
+    """Read the records' fields at once, and return an iterator that builds copies from them.
+
+    Shallow copies suffice because the fold replaces the values that a snapshot stores, and never
+    edits them.
+    """
     names = [field.name for field in fields(cast(Any, kind))]
     rows = list(map(attrgetter(*names), originals))
     return (kind(**dict(zip(names, row, strict=True))) for row in rows)
 
 
-def _begin(state: State, asks: Asks) -> Snapshot:
-    """All but the nodes, instances, actors and leases, of which there may be very many."""
+def _start_snapshot(state: State, asks: AskIndexes) -> Snapshot:
+    """Return a snapshot of all but the nodes, instances, actors and leases, which may be many."""
     snapshot = Snapshot(
         format=SNAPSHOT_FORMAT,
         sequence=state.sequence,
@@ -161,7 +180,7 @@ def _instance(instance: Instance) -> records.InstanceRecord:
     )
 
 
-def _demand(demand: Demand, asks: Asks) -> records.DemandRecord:
+def _demand(demand: Demand, asks: AskIndexes) -> records.DemandRecord:
     record = records.DemandRecord(
         id=demand.id,
         name=demand.name,
@@ -181,7 +200,7 @@ def _demand(demand: Demand, asks: Asks) -> records.DemandRecord:
     return record
 
 
-def _job(job: Job, asks: Asks) -> records.JobRecord:
+def _job(job: Job, asks: AskIndexes) -> records.JobRecord:
     return records.JobRecord(
         demand=_demand(job, asks),
         spec=job.spec,
@@ -195,7 +214,7 @@ def _job(job: Job, asks: Asks) -> records.JobRecord:
     )
 
 
-def _actor(actor: Actor, asks: Asks) -> records.ActorRecord:
+def _actor(actor: Actor, asks: AskIndexes) -> records.ActorRecord:
     return records.ActorRecord(
         demand=_demand(actor, asks),
         spec=actor.spec,
@@ -211,7 +230,7 @@ def _actor(actor: Actor, asks: Asks) -> records.ActorRecord:
     )
 
 
-def _group(group: Group, asks: Asks) -> records.GroupRecord:
+def _group(group: Group, asks: AskIndexes) -> records.GroupRecord:
     record = records.GroupRecord(
         demand=_demand(group, asks),
         spec=group.spec,

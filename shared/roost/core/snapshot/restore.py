@@ -1,4 +1,8 @@
-"""From records to the state, with its rooms and indexes worked out again."""
+"""Rebuild the state from a `Snapshot`.
+
+A snapshot has only the records. The free resources, the queues and the other indexes are worked out
+again here, to be just what the fold would have made them.
+"""
 
 from collections.abc import Sequence
 from copy import copy
@@ -51,6 +55,7 @@ M = TypeVar("M", bound=Message)
 
 
 def restore(snapshot: Snapshot) -> State:
+    """Return the state that a snapshot of today's format stands for."""
     state = State(
         sequence=snapshot.sequence,
         time_ms=snapshot.time_ms - snapshot.clock_offset_ms,
@@ -76,14 +81,14 @@ def restore(snapshot: Snapshot) -> State:
         _add_lease(state, lease)
     for demand in sorted(demands, key=rank):
         _index(state, demand)
-    # The scheduler has seen none of this.
+    # The scheduler has yet to look at this state, so every queue is dirty.
     state.dirty.asks.update(state.queues)
     state.dirty.departures = True
     return state
 
 
 def _add_demands(state: State, snapshot: Snapshot) -> list[Demand]:
-    """Returns those that have not ended."""
+    """Add every demand to the state, and return those that have not ended."""
     asks, demands = [_ask(each) for each in snapshot.asks], list[Demand]()
     for job in (_job(each, asks) for each in snapshot.jobs):
         if _add(state.jobs, job.id, job, job.state in (JobState.PENDING, JobState.RUNNING)):
@@ -96,7 +101,8 @@ def _add_demands(state: State, snapshot: Snapshot) -> list[Demand]:
     for group in (_placed_group(state, each) for each in snapshot.groups):
         removed = group.state is GroupState.REMOVED
         _add(state.groups, group.id, group, not removed or bool(group.placed))
-        demands += [] if removed else [group]
+        if not removed:
+            demands.append(group)
     for each in snapshot.backlogs:
         state.backlogs[each.demand.id] = Backlog(
             **_leasing(each.demand, asks),
@@ -112,15 +118,17 @@ def _add_demands(state: State, snapshot: Snapshot) -> list[Demand]:
 
 
 def _index(state: State, demand: Demand) -> None:
-    """Give it demands in the order of their ranks."""
+    """Enter a live demand in the indexes and queues. Call it in the order of their ranks."""
     home = state.nodes.live.get(demand.home_id)
     if isinstance(demand, Job):
         if home:
             home.drivers.add(demand.id)
     elif demand.job_id:
         state.jobs.live[demand.job_id].owned.add(demand.id)
-    if home and isinstance(demand, Actor | Backlog):
-        (home.actors if isinstance(demand, Actor) else home.backlogs).add(demand.id)
+    if home and isinstance(demand, Actor):
+        home.actors.add(demand.id)
+    elif home and isinstance(demand, Backlog):
+        home.backlogs.add(demand.id)
     if isinstance(demand, Actor | Group) and demand.spec.name:
         state.names[demand.kind, demand.spec.namespace, demand.spec.name] = demand.id
     if isinstance(demand, LeaseDemand) and demand.ask.bundle:
@@ -137,6 +145,7 @@ def _index(state: State, demand: Demand) -> None:
 
 
 def _add_lease(state: State, record: records.LeaseRecord) -> None:
+    """Add a lease, and take its resources from its node or bundle and its job caps."""
     lease = state.leases[record.id] = Lease(
         id=record.id,
         sequence=record.sequence,
@@ -153,13 +162,14 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
         cause=copy_of(record.cause),
     )
     node, room = state.nodes.live[lease.node_id], state.room_of(lease)
-    # CPU may be overdrawn, which `take` would refuse.
+    # The CPU may be overdrawn, which `take` would refuse, so it is taken as a negative loan.
     others = tuple(each for each in lease.held if each[0] != CPU)
     room.take(Allocation(others, lease.allocation.shares))
     room.lend(CPU, 0 if lease.lent else -lease.cpu)
     charge(allowances(state, lease.accounts), lease.held)
     node.leases.add(lease.id)
-    node.spread_leases += lease.spread
+    if lease.spread:
+        node.spread_leases += 1
     if lease.bundle:
         state.reservation(lease.bundle).leases.add(lease.id)
     if lease.state is LeaseState.REVOKED:
@@ -171,13 +181,14 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
     if record.HasField("preparing_since_ms"):
         state.preparing[lease.id] = record.preparing_since_ms
     if record.HasField("awaited"):
-        state.awaited[lease.id] = _own(record.awaited)
+        state.awaited[lease.id] = _copied(record.awaited)
 
 
 def _placed_group(state: State, record: records.GroupRecord) -> Group:
+    """Return a group, having reserved its placed bundles on their nodes."""
     group = Group(
         **_demand(record.demand),
-        spec=_own(record.spec),
+        spec=_copied(record.spec),
         bundles=tuple(map(Shape.from_proto, record.spec.bundles)),
         strategy=Strategy(record.spec.strategy),
         created_ms=record.created_ms,
@@ -202,7 +213,7 @@ def _placed_group(state: State, record: records.GroupRecord) -> Group:
 def _job(record: records.JobRecord, asks: Sequence[Ask]) -> Job:
     return Job(
         **_leasing(record.demand, asks),
-        spec=_own(record.spec),
+        spec=_copied(record.spec),
         state=JobState(record.state),
         sequence=record.sequence,
         created_ms=record.created_ms,
@@ -216,7 +227,7 @@ def _job(record: records.JobRecord, asks: Sequence[Ask]) -> Job:
 def _actor(record: records.ActorRecord, asks: Sequence[Ask]) -> Actor:
     return Actor(
         **_leasing(record.demand, asks),
-        spec=_own(record.spec),
+        spec=_copied(record.spec),
         awaits_inputs=record.awaits_inputs,
         state=ActorState(record.state),
         incarnation=record.incarnation,
@@ -230,6 +241,7 @@ def _actor(record: records.ActorRecord, asks: Sequence[Ask]) -> Actor:
 
 
 def _demand(record: records.DemandRecord) -> dict[str, Any]:
+    """Return the constructor arguments that every kind of demand takes."""
     return {
         "id": record.id,
         "name": record.name,
@@ -239,11 +251,12 @@ def _demand(record: records.DemandRecord) -> dict[str, Any]:
         "age": record.age,
         "waiting_since_ms": record.waiting_since_ms,
         "passed_since": Moment(record.passed_since_sequence, record.passed_since_ms),
-        "reasons": [_own(reason) for reason in record.reasons],
+        "reasons": [_copied(reason) for reason in record.reasons],
     }
 
 
 def _leasing(record: records.DemandRecord, asks: Sequence[Ask]) -> dict[str, Any]:
+    """Return the constructor arguments of a demand that is served with leases."""
     fallback = asks[record.fallback] if record.HasField("fallback") else None
     return _demand(record) | {"lease_ask": asks[record.ask], "fallback": fallback}
 
@@ -260,7 +273,7 @@ def _ask(record: records.AskRecord) -> Ask:
 
 
 def _node(record: records.NodeRecord) -> Node:
-    info, drain = _own(record.info), record.drain
+    info, drain = _copied(record.info), record.drain
     node = Node.of(info, record.order, _optional(record, "idle_since_ms"))
     node.state, node.cause = NodeState(record.state), copy_of(record.cause)
     node.pinned, node.last_spread = record.pinned, record.last_spread
@@ -276,7 +289,7 @@ def _instance(record: records.InstanceRecord) -> Instance:
         node_type=NodeType.from_proto(record.node_type),
         replica_id=record.replica_id,
         launched_ms=record.launched_ms,
-        earmarks=[_own(earmark) for earmark in record.earmarks],
+        earmarks=[_copied(earmark) for earmark in record.earmarks],
         state=InstanceState(record.state),
         node_id=record.node_id,
         cause=copy_of(record.cause),
@@ -312,6 +325,7 @@ def _bundle(bundle: BundleRef) -> BundleKey | None:
 
 
 def _add(table: Table[T], id: str, record: T, live: bool) -> bool:
+    """Put a record among a table's live or ended ones, and return `live`."""
     (table.live if live else table.past)[id] = record
     return live
 
@@ -320,6 +334,6 @@ def _optional(record: Message, field: str) -> int | None:
     return int(getattr(record, field)) if record.HasField(field) else None
 
 
-def _own(part: M) -> M:
-    """A part of a message keeps the whole of it in memory."""
+def _copied(part: M) -> M:
+    """Return a copy to keep, as a part of a message holds all of it in memory."""
     return copy(part)

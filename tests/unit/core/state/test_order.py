@@ -1,7 +1,7 @@
 """Who goes first: the order of service, and where holds and recalls depart from it."""
 
 from roost.core.model.shapes import Strategy
-from roost.core.state.demands import GroupState
+from roost.core.model.states import GroupState
 from roost.core.state.order import makes_way_for, may_recall_from, rank
 from tests.support.large_clusters import LargeCluster
 
