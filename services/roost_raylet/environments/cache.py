@@ -114,6 +114,7 @@ class ArtifactCache:
         self._evict()
 
     def _evict(self) -> None:
+        """Remove idle artifacts, least recently used first, until the cache is within its limit."""
         excess_bytes = (
             sum(artifact.size_bytes for artifact in self._artifacts.values()) - self._limit_bytes
         )

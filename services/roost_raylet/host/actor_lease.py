@@ -99,6 +99,7 @@ class ActorLease(WorkerLease):
         super().end(exit_code, cause)
 
     def on_message(self, message: p.Message) -> None:
+        """Handle what the worker says: a call has finished, or the actor is built or exiting."""
         if type(message) is p.Finished:
             self._has_answered = True
             self._on_finished(message)

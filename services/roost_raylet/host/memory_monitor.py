@@ -122,6 +122,7 @@ class MemoryMonitor:
             self._kill(used_bytes, usage)
 
     def _kill(self, used_bytes: Mapping[Killable, int], usage: MemoryUsage) -> None:
+        """Kill the chosen worker, and give it the figures for its cause and its task's pause."""
         victim, others_run = choose_victim(used_bytes)
         if time.monotonic() - self._killed_at_s > _PAUSE_RESET_AFTER_S:
             self._pause_s = _FIRST_PAUSE_S

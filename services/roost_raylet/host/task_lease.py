@@ -96,6 +96,7 @@ class TaskLease(WorkerLease):
         return p.Progress({p.ANY_GROUP: host_reason(code, detail)}, begun)
 
     def kill_cost(self) -> tuple[KillCost, float]:
+        """Return what killing the worker would cost, which depends on the task that runs."""
         if not self.unfinished:
             cost = KillCost.NOTHING
         elif not next(iter(self.unfinished.values())).task.retries:
@@ -138,7 +139,7 @@ class TaskLease(WorkerLease):
         self.end()
 
     def on_message(self, message: p.Message) -> None:
-        """Handle the worker's message that it has started, has finished a task, or is blocked."""
+        """Handle what the worker says: that it has started, has finished a task, or is blocked."""
         if (worker := self.worker) is None:
             return
         if type(message) is p.Finished:
@@ -148,6 +149,7 @@ class TaskLease(WorkerLease):
             if self.unfinished:
                 worker.title = next(iter(self.unfinished.values())).task.name
                 self._first_began_s = time.monotonic()
+                # After a task that was not short, the queued ones are better run elsewhere.
                 if message.duration_s > _SLOW_TASK_S / 4:
                     self._take_back(worker)
         elif type(message) is p.Blocked and self.unfinished:
@@ -159,13 +161,14 @@ class TaskLease(WorkerLease):
             self._worker_ready = True
 
     def on_exit(self, ended: WorkerExit) -> None:
-        """Tell the home which tasks the worker's exit has cost a try, and end the lease."""
+        """Tell the home which tasks had begun when the worker exited, and end the lease.
+
+        A task that was killed for memory while others ran gets a pause in place of the loss.
+        """
         worker, self.worker = self.worker, None
         # The tickets that are left show which tasks never began. Those lose no retry.
         unread_tickets = worker.take_tickets_back() if worker else []
-        begun = [
-            pushed for pushed in self.unfinished.values() if pushed.ticket not in unread_tickets
-        ]
+        begun = [each for each in self.unfinished.values() if each.ticket not in unread_tickets]
         if worker and not worker.tasks_finished and not begun:
             # The first task uses a retry, or workers that cannot start would be tried for ever.
             begun = list(self.unfinished.values())[:1]
@@ -173,14 +176,10 @@ class TaskLease(WorkerLease):
         self.status.task_name = begun[0].task.name[:_MAX_NAME_CHARACTERS] if begun else ""
         self.status.crashed = bool(begun) and not self.stop_cause
         memory_kill = worker.memory_kill if worker else None
+        can_retry = bool(begun) and all(each.task.retries for each in begun)
         if self.stop_cause:
             self._report_lost(begun, self.stop_cause)
-        elif (
-            memory_kill
-            and memory_kill.pause_s
-            and begun
-            and all(each.task.retries for each in begun)
-        ):
+        elif memory_kill and memory_kill.pause_s and can_retry:
             self._give_back([pushed for pushed in self.unfinished.values() if pushed not in begun])
             self._delay = self.host.home.background.spawn(
                 self._retry_after_pause(memory_kill.pause_s, ended)

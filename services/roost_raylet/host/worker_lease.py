@@ -57,8 +57,9 @@ class WorkerLease(LocalLease):
     def interrupt(self, cancel: p.Cancel) -> None:
         """Pass a cancellation on to the worker, and if it is recursive to the task's children."""
         if self.worker and (pushed := self.unfinished.get(cancel.id)):
-            # A forced cancel kills a task's worker. That gets no message, as the task could return
-            # first and drop its references to its own tasks.
+            # A forced cancel kills a task's worker, which is not sent the cancel too. The task
+            # could otherwise return before the kill, and drop its references to the tasks that it
+            # submitted.
             if pushed.task.actor or not cancel.force:
                 self.worker.send(cancel)
             if cancel.recursive:

@@ -290,6 +290,8 @@ class Peers:
         return fault
 
     def _on_question(self, sender: NodeRef, ask: p.AskQuestion) -> None:
+        """Answer a question in the background. If the answerer raises, the reply is a Fault."""
+
         async def reply() -> None:
             try:
                 answer = await self._answerers[type(ask.question)](ask.question)

@@ -190,6 +190,7 @@ class Forks:
             self._exited(child.number, -signal.SIGKILL)
 
     def _disconnect(self) -> None:
+        """Close the socket to the server, and drop the requests and replies under way."""
         if server := self._socket:
             self._loop.remove_reader(server)
             self._loop.remove_writer(server)
