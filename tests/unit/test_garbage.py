@@ -190,7 +190,7 @@ def test_what_a_user_got_wrong_is_refused_alone():
     decision = decide(cluster.state, [report, joining], cluster.now_ms)
     assert not decision.refusals
     assert cluster.state.leader_local.nodes["head"].number == report.node.number
-    for words in ("there is no job", "the selector for label zone", "is not a label"):
+    for words in ("JOB_UNKNOWN", "the selector for label zone", "is not a label"):
         assert words in str(decision.notices)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from roost.core.model.errors import InvariantError, Refused
-from roost.history import record, story
+from roost.history import log_source, story
 from roost.history.export_file import ExportFile
 from roost.system.errors import ClusterError
 from roost.v1.control_plane_pb2 import (
@@ -33,10 +33,10 @@ class ExportedLog:
         self.end = datetime.fromtimestamp(self._file.last_ms / 1000)
 
     def status(self, at: Time | None = None) -> GetStatusResponse:
-        return self._ask(record.status, GetStatusRequest(at=at))
+        return self._ask(log_source.status, GetStatusRequest(at=at))
 
     def why(self, id: str = "", at: Time | None = None) -> list[Waiting]:
-        return list(self._ask(record.why, WhyRequest(id=id, at=at)).waiting)
+        return list(self._ask(log_source.why, WhyRequest(id=id, at=at)).waiting)
 
     def history(self, request: GetHistoryRequest) -> GetHistoryResponse:
         return self._ask(story.history, request)

@@ -20,9 +20,9 @@ from google.protobuf.message import Message
 
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.views.shorten import shorten
-from roost.history import record
+from roost.history import log_source
 from roost.history.export_file import export
-from roost.history.moments import Moments
+from roost.history.state_cache import StateCache
 from roost.history.story import history
 from roost.history.timeline import Timeline
 from roost.internal.calls_pb2 import Refusal
@@ -53,7 +53,7 @@ class HistoryReader:
 
     def __init__(self, runner: asyncio.Runner, gcs_pid: int) -> None:
         self._open_log = partial(open_log, runner, gcs_pid)
-        self._moments, self._timeline = Moments(), Timeline()
+        self._states, self._timeline = StateCache(), Timeline()
         self._statuses_answered = 0
         self._preparing = self._prepare()
 
@@ -79,15 +79,15 @@ class HistoryReader:
         self._preparing.close()
 
     def _replies(self, live: LiveLog, kind: FrameKind, body: bytes) -> Iterator[Message]:
-        state_at = partial(self._moments.state_at, live)
+        state_at = partial(self._states.state_at, live)
         match kind:
             case FrameKind.STATUS:
-                status = record.status(live, GetStatusRequest.FromString(body), state_at)
+                status = log_source.status(live, GetStatusRequest.FromString(body), state_at)
                 shorten(status, MAX_STATUS_BYTES)
                 self._statuses_answered += 1
                 yield status
             case FrameKind.WHY:
-                yield record.why(live, WhyRequest.FromString(body), state_at)
+                yield log_source.why(live, WhyRequest.FromString(body), state_at)
             case FrameKind.HISTORY:
                 yield history(live, GetHistoryRequest.FromString(body))
             case FrameKind.TIMELINE:
@@ -98,7 +98,7 @@ class HistoryReader:
     def _prepare(self) -> Generator[None, None, None]:
         try:
             with self._open_log() as live:
-                yield from self._moments.prepare(live)
+                yield from self._states.prepare(live)
         except Exception as error:  # This only saves time. A question will report the fault.
             log.debug("cannot read the history ahead of need", cause=str(error))
 

@@ -1,4 +1,4 @@
-"""Answer questions about the past, from a cluster's log or from an export of it.
+"""Internal: answer questions about the past, from a cluster's log or from an export of it.
 
 The GCS runs this over the live log, and the CLI over a file. It only reads. `log_source` says what
 both have in common, and answers status and why for a past moment; `state_cache` makes that quick.

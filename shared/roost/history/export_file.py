@@ -19,7 +19,7 @@ from google.protobuf.message import DecodeError
 from roost.core.model.errors import InvalidInput
 from roost.core.snapshot import capture, restore
 from roost.core.state.cluster import State
-from roost.history.record import LogSource
+from roost.history.log_source import LogSource
 from roost.history.redaction import Redactor
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import Snapshot

@@ -141,12 +141,14 @@ class Redactor:
         }
 
     def strip(self, message: events.Batch | records.Snapshot) -> None:
+        """Redact a snapshot or a batch in place."""
         message.DiscardUnknownFields()
         self._strip(message)
         for job in message.jobs if isinstance(message, records.Snapshot) else ():
             job.demand.name = job.spec.name
 
     def _strip(self, message: Message) -> None:
+        """Keep, rewrite or clear each field of a message, at every depth."""
         kind: Any = message.DESCRIPTOR
         kept, changes = _kept(kind.name), {}
         for field, value in message.ListFields():
@@ -166,6 +168,7 @@ class Redactor:
                 setattr(message, name, value)
 
     def _strip_quotable(self, cause: Cause) -> None:
+        """Strip a cause, and remember how its words changed in case a reason quotes them."""
         before = cause_words(cause)
         self._strip(cause)
         after = cause_words(cause)
@@ -173,6 +176,7 @@ class Redactor:
             self._cut_causes[before] = after
 
     def _job_name(self, spec: types.JobSpec, name: str) -> str:
+        """Return a job's name, or nothing if it is the start of its command line."""
         if name != default_job_name(spec.command):
             self._chosen_names.add(name)
             return name
@@ -189,10 +193,11 @@ class Redactor:
         return name if name in self._chosen_names else ""
 
     def _node_config(self, _: Message, config: str) -> str:
-        """The fold asks only whether two are the same."""
+        """Return a stand-in for a `node_config`. The fold asks only whether two are the same."""
         return self._configs.setdefault(config, f'{{"left_out": {len(self._configs)}}}')
 
     def _reason_detail(self, reason: events.LoggedReason, detail: str) -> str:
+        """Return a reason's detail without the free text that it quotes."""
         if reason.free_text:
             detail, _, _ = detail.partition(f": {reason.free_text}")
         return self._without_quotes(detail)

@@ -15,8 +15,8 @@ from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.phrases import counted, duration, listed
 from roost.core.state.cluster import State
 from roost.history.clock import iso_time
+from roost.history.log_source import LogSource, fold_until, out_of_range, resolve
 from roost.history.narrator import Narrator
-from roost.history.record import LogSource, fold_until, out_of_range, resolve
 from roost.history.story_lines import CLUSTER, Narration, RoutineStep, StoryLine, waiting_line
 from roost.history.subjects import StorySubject, Subjects, find
 from roost.internal.events_pb2 import Batch, LoggedReason

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import to_number
 from roost.core.model.spec import MICROS
-from roost.history.record import LogSource, resolve
+from roost.history.log_source import LogSource, resolve
 from roost.history.running_sums import RunningSums, Series, Sums
 from roost.v1.control_plane_pb2 import GetTimelineRequest, GetTimelineResponse
 from roost.v1.history_pb2 import TimelinePoint

@@ -236,7 +236,7 @@ class TaskWait(_message.Message):
     job_id: _builtins.str
     waited_ms: _builtins.int
     input: _builtins.str
-    """If it lacks an argument: which, in words. The rest is then about the work that has to run first."""
+    """If it lacks an argument: which, in words. The rest is then about the work that must run first."""
     demand_id: _builtins.str
     """The demand whose reason applies, and for a backlog how many of its tasks are ahead of this one."""
     place: _builtins.int

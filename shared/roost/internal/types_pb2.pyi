@@ -254,7 +254,7 @@ class Awaited(_message.Message):
     task_name: _builtins.str
     """The function or method that waits. Set only if `untimed` is."""
     paused: _builtins.bool
-    """True if it is a generator that waits for its items to be read, by the process under `lease_ids`."""
+    """True for a generator that waits for its items to be read, by the process under `lease_ids`."""
     since_ms: _builtins.int
     """When it began to wait for these. The GCS fills it in."""
     @_builtins.property

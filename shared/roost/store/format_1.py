@@ -22,7 +22,8 @@ from roost.internal.snapshot_pb2 import Snapshot
 # The format that this migration produces.
 _FORMAT = 2
 
-_Patterns = Mapping[Cause.Code.ValueType, re.Pattern[str]]
+# Regular expressions by code. `re` compiles each at its first use, which keeps start-up quick.
+_Patterns = Mapping[Cause.Code.ValueType, str]
 
 # A group's name is the field of Cause that it fills, or else one that `_fill` converts.
 _NUMBER = r"(?:0|[1-9][0-9]{0,8})"
@@ -41,115 +42,104 @@ _BEHIND = r"(?P<behind>.+)"
 _AND_BEHIND = rf"(?:: {_BEHIND})?"
 _AND_TEXT = r"(?:: (?P<text>.+))?"
 
-
-def _compiled(patterns: Mapping[Cause.Code.ValueType, str]) -> _Patterns:
-    return {code: re.compile(pattern, re.DOTALL) for code, pattern in patterns.items()}
-
-
-_CAUSES = _compiled(
-    {
-        # The first two end nearly every lease.
-        Cause.HOME_GAVE_UP: "its home gave it up",
-        Cause.TASKS_DONE: "its tasks are done",
-        Cause.CANCELLED: "it was cancelled",
-        Cause.DRIVER_LEFT: "its driver left",
-        Cause.JOB_ENDED: f"its job ended{_AND_BEHIND}",
-        Cause.COMMAND_ENDED: "its command (?P<exit>(?:exited|was killed) .+)",
-        Cause.PROCESS_NOT_STARTED: f"its process could not start{_AND_TEXT}",
-        Cause.FOLDER_UNUSABLE: f"its folder cannot be used{_AND_TEXT}",
-        Cause.KILL_REQUESTED: "it was killed",
-        Cause.KILLED: r"it was killed by kill\(\)",
-        Cause.KILLED_TO_RESTART: r"it was killed by kill\(no_restart=False\)",
-        Cause.NO_HANDLE_LEFT: "no handle to it was left",
-        Cause.CALLED_EXIT_ACTOR: r"it called exit_actor\(\)",
-        Cause.CALLED_SYS_EXIT: r"it called sys\.exit\(\)",
-        Cause.CAN_NEVER_RUN: f"it can never run: {_REASON}{_AND_TEXT}",
-        Cause.OWNER_LOST: f"its owner was lost, as {_BEHIND}",
-        Cause.CONSTRUCTOR_LOST: f"its class and arguments are lost{_AND_TEXT}",
-        Cause.WORKER_ENDED: (
-            rf"its worker \(pid (?P<pid>{_NUMBER}) on node (?P<node_id>\w+)\) "
-            "(?P<exit>(?:exited|was killed) .+)"
-        ),
-        Cause.WORKER_NOT_STARTED: f"its worker could not start{_AND_TEXT}",
-        Cause.ENVIRONMENT_FAILED: "its runtime environment could not be set up",
-        Cause.PROCESS_GONE: "its process is gone",
-        Cause.LEASE_ENDED: "its lease ended",
-        Cause.NODE_DRAINING: "its node is draining",
-        Cause.REMOVED: "it was removed",
-        Cause.GROUP_REMOVED: f"{_GROUP} was removed",
-        Cause.GROUP_YIELDED: f"{_GROUP} let go of its bundles, as (?P<behind>it and group .+)",
-        Cause.BLOCKED_EACH_OTHER: f"it and {_GROUP} blocked each other",
-        Cause.OVER_JOB_CAP: (
-            r"JOB_LIMIT: it needs (?P<needed>[\w.]+) of (?P<resource>\S+), and the max_resources "
-            r"of its job allow (?P<allowed>[\w.]+)"
-        ),
-        Cause.PINNED: f"it is pinned, and {_BEHIND}",
-        Cause.NODE_UNKNOWN: f"node (?P<node_id>{_ID}) is not in the cluster",
-        Cause.NODE_TOO_SMALL: f"its node can never hold it{_AND_TEXT}",
-        Cause.NODE_GONE: f"{_NODE} is gone{_AND_BEHIND}",
-        Cause.NODE_LEAVING: f"{_NODE} is leaving{_AND_BEHIND}",
-        Cause.NODE_LOST: f"{_NODE} was lost, as (?P<behind>it is (?:unreachable|cut off).*)",
-        Cause.GOES_WITH_NODE: f"it goes with {_NODE}{_AND_BEHIND}",
-        Cause.NODE_IN_USE: f"{_NODE} is in use",
-        Cause.IDLE: "it was idle",
-        Cause.DRAIN_REQUESTED: "it was drained on request",
-        Cause.PREEMPTED: f"{_NODE_OR_IT} was preempted",
-        Cause.DRAIN_DEADLINE_PASSED: f"{_NODE_OR_IT} was drained, and the deadline passed",
-        Cause.STOPPED: f"{_NODE_OR_IT} was stopped",
-        Cause.NAMED_BY_WORK: "waiting work names it",
-        Cause.ALLOWED_BY_FILE: "the cluster file allows it",
-        Cause.TYPE_REMOVED: f"{_NODE_TYPE} was removed",
-        Cause.TYPE_SUSPENDED: f"{_NODE_TYPE} is suspended",
-        Cause.TYPE_CHANGED: f"{_NODE_TYPE} has changed",
-        Cause.MAX_WORKERS_LOWERED: "max_workers was lowered",
-        Cause.SILENT: f"it sent no report for (?P<seconds>{_NUMBER}) s",
-        Cause.DISCONNECTED: "its connection closed, and it sent no more reports",
-        Cause.UNREACHABLE: f"it is unreachable: {_NODE} cannot reach it at {_ADDRESS}",
-        Cause.CUT_OFF: f"it is cut off: it cannot reach {_NODE} at {_ADDRESS}",
-        Cause.RAYLET_SHUT_DOWN: "its raylet shut down",
-        Cause.RAYLET_RESTARTED: "its raylet started again",
-        Cause.RAYLET_EXITED: (
-            f"its raylet exited(?: on signal (?P<signal>{_NUMBER})"
-            f"| with status (?P<exit_code>{_NUMBER}))?{_AND_TEXT}"
-        ),
-        Cause.FORGOTTEN: "the cluster no longer knows this node",
-        Cause.INSTANCE_NOT_EXPECTED: f"the cluster does not expect instance {_INSTANCE}",
-        Cause.LAUNCH_FAILED: f"its launch failed{_AND_BEHIND}",
-        Cause.LAUNCH_CANCELLED: "its launch was cancelled, as nothing needs it",
-        Cause.JOIN_TIMED_OUT: f"{_INSTANCE} did not join in {_DURATION}{_AND_BEHIND}",
-        Cause.GOES_WITH_INSTANCE: f"it goes with {_INSTANCE}{_AND_BEHIND}",
-        Cause.INSTANCE_EXITED: "it exited",
-        Cause.NOT_LISTED: "the provider no longer lists it",
-        Cause.CANNOT_LIST: f"cannot list instances{_AND_BEHIND}",
-        Cause.PROVIDER_TIMED_OUT: f"the provider did not answer in (?P<seconds>{_NUMBER}) s",
-        Cause.CLUSTER_SHUT_DOWN: "the cluster was shut down",
-    }
-)
+_CAUSES: _Patterns = {
+    # The first two end nearly every lease.
+    Cause.HOME_GAVE_UP: "its home gave it up",
+    Cause.TASKS_DONE: "its tasks are done",
+    Cause.CANCELLED: "it was cancelled",
+    Cause.DRIVER_LEFT: "its driver left",
+    Cause.JOB_ENDED: f"its job ended{_AND_BEHIND}",
+    Cause.COMMAND_ENDED: "its command (?P<exit>(?:exited|was killed) .+)",
+    Cause.PROCESS_NOT_STARTED: f"its process could not start{_AND_TEXT}",
+    Cause.FOLDER_UNUSABLE: f"its folder cannot be used{_AND_TEXT}",
+    Cause.KILL_REQUESTED: "it was killed",
+    Cause.KILLED: r"it was killed by kill\(\)",
+    Cause.KILLED_TO_RESTART: r"it was killed by kill\(no_restart=False\)",
+    Cause.NO_HANDLE_LEFT: "no handle to it was left",
+    Cause.CALLED_EXIT_ACTOR: r"it called exit_actor\(\)",
+    Cause.CALLED_SYS_EXIT: r"it called sys\.exit\(\)",
+    Cause.CAN_NEVER_RUN: f"it can never run: {_REASON}{_AND_TEXT}",
+    Cause.OWNER_LOST: f"its owner was lost, as {_BEHIND}",
+    Cause.CONSTRUCTOR_LOST: f"its class and arguments are lost{_AND_TEXT}",
+    Cause.WORKER_ENDED: (
+        rf"its worker \(pid (?P<pid>{_NUMBER}) on node (?P<node_id>\w+)\) "
+        "(?P<exit>(?:exited|was killed) .+)"
+    ),
+    Cause.WORKER_NOT_STARTED: f"its worker could not start{_AND_TEXT}",
+    Cause.ENVIRONMENT_FAILED: "its runtime environment could not be set up",
+    Cause.PROCESS_GONE: "its process is gone",
+    Cause.LEASE_ENDED: "its lease ended",
+    Cause.NODE_DRAINING: "its node is draining",
+    Cause.REMOVED: "it was removed",
+    Cause.GROUP_REMOVED: f"{_GROUP} was removed",
+    Cause.GROUP_YIELDED: f"{_GROUP} let go of its bundles, as (?P<behind>it and group .+)",
+    Cause.BLOCKED_EACH_OTHER: f"it and {_GROUP} blocked each other",
+    Cause.OVER_JOB_CAP: (
+        r"JOB_LIMIT: it needs (?P<needed>[\w.]+) of (?P<resource>\S+), and the max_resources "
+        r"of its job allow (?P<allowed>[\w.]+)"
+    ),
+    Cause.PINNED: f"it is pinned, and {_BEHIND}",
+    Cause.NODE_UNKNOWN: f"node (?P<node_id>{_ID}) is not in the cluster",
+    Cause.NODE_TOO_SMALL: f"its node can never hold it{_AND_TEXT}",
+    Cause.NODE_GONE: f"{_NODE} is gone{_AND_BEHIND}",
+    Cause.NODE_LEAVING: f"{_NODE} is leaving{_AND_BEHIND}",
+    Cause.NODE_LOST: f"{_NODE} was lost, as (?P<behind>it is (?:unreachable|cut off).*)",
+    Cause.GOES_WITH_NODE: f"it goes with {_NODE}{_AND_BEHIND}",
+    Cause.NODE_IN_USE: f"{_NODE} is in use",
+    Cause.IDLE: "it was idle",
+    Cause.DRAIN_REQUESTED: "it was drained on request",
+    Cause.PREEMPTED: f"{_NODE_OR_IT} was preempted",
+    Cause.DRAIN_DEADLINE_PASSED: f"{_NODE_OR_IT} was drained, and the deadline passed",
+    Cause.STOPPED: f"{_NODE_OR_IT} was stopped",
+    Cause.NAMED_BY_WORK: "waiting work names it",
+    Cause.ALLOWED_BY_FILE: "the cluster file allows it",
+    Cause.TYPE_REMOVED: f"{_NODE_TYPE} was removed",
+    Cause.TYPE_SUSPENDED: f"{_NODE_TYPE} is suspended",
+    Cause.TYPE_CHANGED: f"{_NODE_TYPE} has changed",
+    Cause.MAX_WORKERS_LOWERED: "max_workers was lowered",
+    Cause.SILENT: f"it sent no report for (?P<seconds>{_NUMBER}) s",
+    Cause.DISCONNECTED: "its connection closed, and it sent no more reports",
+    Cause.UNREACHABLE: f"it is unreachable: {_NODE} cannot reach it at {_ADDRESS}",
+    Cause.CUT_OFF: f"it is cut off: it cannot reach {_NODE} at {_ADDRESS}",
+    Cause.RAYLET_SHUT_DOWN: "its raylet shut down",
+    Cause.RAYLET_RESTARTED: "its raylet started again",
+    Cause.RAYLET_EXITED: (
+        f"its raylet exited(?: on signal (?P<signal>{_NUMBER})"
+        f"| with status (?P<exit_code>{_NUMBER}))?{_AND_TEXT}"
+    ),
+    Cause.FORGOTTEN: "the cluster no longer knows this node",
+    Cause.INSTANCE_NOT_EXPECTED: f"the cluster does not expect instance {_INSTANCE}",
+    Cause.LAUNCH_FAILED: f"its launch failed{_AND_BEHIND}",
+    Cause.LAUNCH_CANCELLED: "its launch was cancelled, as nothing needs it",
+    Cause.JOIN_TIMED_OUT: f"{_INSTANCE} did not join in {_DURATION}{_AND_BEHIND}",
+    Cause.GOES_WITH_INSTANCE: f"it goes with {_INSTANCE}{_AND_BEHIND}",
+    Cause.INSTANCE_EXITED: "it exited",
+    Cause.NOT_LISTED: "the provider no longer lists it",
+    Cause.CANNOT_LIST: f"cannot list instances{_AND_BEHIND}",
+    Cause.PROVIDER_TIMED_OUT: f"the provider did not answer in (?P<seconds>{_NUMBER}) s",
+    Cause.CLUSTER_SHUT_DOWN: "the cluster was shut down",
+}
 # What follows `its worker` or `its command`.
-_EXITS = _compiled(
-    {
-        Cause.EXITED: f"exited with code (?P<exit_code>{_NUMBER})",
-        Cause.SIGNALLED: f"was killed by {_SIGNAL}",
-        Cause.SIGNALLED_BY_OTHER: (
-            f"was killed by {_SIGNAL}, which Roost did not send: a likely cause is lack of memory"
-        ),
-        Cause.KILLED_BY_KERNEL: "was killed by the kernel for lack of memory",
-        Cause.KILLED_FOR_MEMORY: (
-            f"was killed for lack of memory: it held (?P<worker_mib>{_THOUSANDS}) MiB, and its "
-            f"node used (?P<used_mib>{_THOUSANDS}) of (?P<limit_mib>{_THOUSANDS}) MiB, which is "
-            r"over (?P<variable>\w+)=(?P<threshold>[0-9]+(?:\.[0-9]+)?)\. Use less, or ask for "
-            "`memory` so that less runs at once"
-        ),
-    }
-)
+_EXITS: _Patterns = {
+    Cause.EXITED: f"exited with code (?P<exit_code>{_NUMBER})",
+    Cause.SIGNALLED: f"was killed by {_SIGNAL}",
+    Cause.SIGNALLED_BY_OTHER: (
+        f"was killed by {_SIGNAL}, which Roost did not send: a likely cause is lack of memory"
+    ),
+    Cause.KILLED_BY_KERNEL: "was killed by the kernel for lack of memory",
+    Cause.KILLED_FOR_MEMORY: (
+        f"was killed for lack of memory: it held (?P<worker_mib>{_THOUSANDS}) MiB, and its "
+        f"node used (?P<used_mib>{_THOUSANDS}) of (?P<limit_mib>{_THOUSANDS}) MiB, which is "
+        r"over (?P<variable>\w+)=(?P<threshold>[0-9]+(?:\.[0-9]+)?)\. Use less, or ask for "
+        "`memory` so that less runs at once"
+    ),
+}
 # Only the GCS wrote why a hold ended, so here a name may be any text.
-_HOLD_ENDINGS = _compiled(
-    {
-        Cause.OTHER_MORE_URGENT: "(?P<kind>task|actor|job|group) (?P<name>.+) is more urgent",
-        Cause.HOLD_LAPSED: f"nothing ended there for {_DURATION}",
-        Cause.REASON_CHANGED: f"its reason is now {_REASON}",
-    }
-)
+_HOLD_ENDINGS: _Patterns = {
+    Cause.OTHER_MORE_URGENT: "(?P<kind>task|actor|job|group) (?P<name>.+) is more urgent",
+    Cause.HOLD_LAPSED: f"nothing ended there for {_DURATION}",
+    Cause.REASON_CHANGED: f"its reason is now {_REASON}",
+}
 
 
 def migrate_batch(batch: Batch) -> None:
@@ -203,7 +193,7 @@ def parse_cause(words: str, patterns: _Patterns = _CAUSES, depth: int = 1) -> Ca
         return Cause()
     if depth < MAX_CHAIN_LENGTH:
         for code, pattern in patterns.items():
-            if match := pattern.fullmatch(words):
+            if match := re.fullmatch(pattern, words, re.DOTALL):
                 cause = Cause(code=code)
                 for name, value in match.groupdict().items():
                     if value is not None:

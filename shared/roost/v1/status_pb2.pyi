@@ -256,7 +256,7 @@ class Holder(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """As in `Waiting`. The name and the job may be empty for work that has ended and is being stopped."""
+    """As in `Waiting`. The name and the job may be empty for ended work that is being stopped."""
     kind: _builtins.str
     name: _builtins.str
     job_id: _builtins.str

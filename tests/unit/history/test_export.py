@@ -9,7 +9,7 @@ from roost.core.decide import Tick
 from roost.core.decide.deadlines import DISCONNECTED_TIMEOUT_MS
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.errors import InvalidInput
-from roost.history import record
+from roost.history import log_source
 from roost.history.export_file import EXPORT_FORMAT, HEADER, ExportFile
 from roost.history.redaction import KEPT, LEFT_OUT, Redactor
 from roost.history.story import history
@@ -120,7 +120,7 @@ def test_an_export_answers_as_its_log_does_but_for_the_providers_words(tmp_path)
     assert b"MARK" not in zlib.decompressobj(31).decompress(file.path.read_bytes()[HEADER.size :])
     questions = [(history, GetHistoryRequest(id=id)) for id in ("", "main", "w-2")]
     for at_ms in range(log.first_ms, log.last_ms + 1, 1000):
-        questions.append((record.status, GetStatusRequest(at={"unix_ms": at_ms})))
+        questions.append((log_source.status, GetStatusRequest(at={"unix_ms": at_ms})))
     for answer, request in questions:
         expected = str(answer(log, request)).replace("MARK: no such image", LEFT_OUT)
         assert str(answer(file, request)) == expected
@@ -131,7 +131,7 @@ def test_every_format_that_was_ever_written_is_read(format):
     file = ExportFile(FIXTURES / f"format-{format}.roost")
 
     def reasons(**at):
-        return {each.name: each.reason for each in record.why(file, WhyRequest(**at)).waiting}
+        return {each.name: each.reason for each in log_source.why(file, WhyRequest(**at)).waiting}
 
     inside = {"huge": "NO_NODE_TYPE", "phoenix": "WAITING_FOR_GROUP"}
     assert reasons(at={"unix_ms": START_MS + 25_000}) == inside | {"ring": "NODE_LAUNCHING"}

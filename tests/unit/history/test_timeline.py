@@ -1,4 +1,4 @@
-"""Timelines and quick moments, against a plain fold of the same log."""
+"""Timelines and cached states, against a plain fold of the same log."""
 
 from collections import Counter
 from functools import cache
@@ -11,9 +11,9 @@ from roost.core.snapshot import capture
 from roost.core.state.cluster import State
 from roost.core.views import status as views
 from roost.history import timeline
-from roost.history.moments import Moments
-from roost.history.record import fold_until
+from roost.history.log_source import fold_until
 from roost.history.running_sums import MAX_RESOURCES, RunningSums
+from roost.history.state_cache import StateCache
 from roost.history.timeline import MAX_POINTS, Timeline
 from roost.internal.snapshot_pb2 import SnapshotInfo
 from roost.v1.control_plane_pb2 import GetTimelineRequest
@@ -185,19 +185,19 @@ def busy_minute():
 
 @pytest.mark.parametrize("max_bytes", [10**6, 2000])
 def test_a_moment_is_the_same_from_whichever_side_the_slider_comes(max_bytes):
-    log, moments = CountedLog(busy_minute()), Moments(max_bytes, spacing=20)
+    log, cache = CountedLog(busy_minute()), StateCache(max_bytes, spacing=20)
     for offset_ms in (50_995, 10_995, 11_000, 30_000, 0, 59_995, 29_995, 29_995):
         plain = log.start(START_MS + offset_ms)
         fold_until(log, plain, START_MS + offset_ms)
-        assert moments.state_at(log, START_MS + offset_ms) == plain
-        assert 0 < moments.size_bytes <= max_bytes
+        assert cache.state_at(log, START_MS + offset_ms) == plain
+        assert 0 < cache.size_bytes <= max_bytes
 
 
 def test_once_prepared_any_moment_takes_a_few_batches():
-    log, moments = CountedLog(busy_minute()), Moments(spacing=20)
-    for _ in moments.prepare(log):
+    log, cache = CountedLog(busy_minute()), StateCache(spacing=20)
+    for _ in cache.prepare(log):
         pass
     for offset_ms in range(60_000, 0, -7000):
         log.read = 0
-        assert moments.state_at(log, START_MS + offset_ms).time_ms == START_MS + offset_ms
+        assert cache.state_at(log, START_MS + offset_ms).time_ms == START_MS + offset_ms
         assert log.read < len(log.cluster.log) / 5

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from roost.core.fold import apply_batch
 from roost.core.snapshot import capture, restore
 from roost.core.state.cluster import State
-from roost.history.record import LogSource
+from roost.history.log_source import LogSource
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
 
 MAX_CACHE_BYTES = 64 * 2**20
@@ -34,7 +34,7 @@ class _Checkpoint(NamedTuple):
     packed: bytes
 
 
-class Moments:
+class StateCache:
     """The checkpoints of one log. They stay valid as that log grows and is trimmed."""
 
     def __init__(
