@@ -51,7 +51,7 @@ async def _report_shutdown(state_dir: StateDir, ids: Collection[str]) -> None:
     Most providers end a raylet with SIGTERM, which it would otherwise report as a preemption.
     """
     # Imported late, so that a cluster with no instances stops without loading Redis' client.
-    from roost.store.streams import ClusterStore
+    from roost.store.cluster_store import ClusterStore
 
     observations = [Observation(instance_id=id, shut_down=True) for id in ids]
     with contextlib.suppress(ClusterError, InvalidInput, TimeoutError):

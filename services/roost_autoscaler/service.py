@@ -20,11 +20,11 @@ from roost.core.state.cluster import State
 from roost.internal.reports_pb2 import AutoscalerReport, Report
 from roost.rpc.server import Server
 from roost.state_dir.folder import TOKEN, StateDir
+from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import follow_clock, leader_address
 from roost.store.log import Log
 from roost.store.log_errors import Trimmed
 from roost.store.service_list import announce
-from roost.store.streams import ClusterStore
 from roost.system.clock import cluster_clock
 from roost.system.errors import Unavailable
 from roost.system.service import first_to_end, pauses, wait_for_event

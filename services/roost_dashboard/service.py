@@ -26,9 +26,9 @@ from roost.state_dir.folder import (
     TOKEN,
     StateDir,
 )
+from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import leader_address
 from roost.store.service_list import announce
-from roost.store.streams import ClusterStore
 from roost.system.service import first_to_end
 from roost_dashboard.allowed_hosts import AllowedHosts
 from roost_dashboard.control_plane_client import ControlPlaneClient

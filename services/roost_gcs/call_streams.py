@@ -15,7 +15,7 @@ from roost.internal.calls_pb2_grpc import GcsServicer
 from roost.rpc.leader_client import MAX_OPEN_CALLS
 from roost.rpc.message_limits import BATCH_BYTES, in_batches, size_problem
 from roost.rpc.server import Context
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 from roost.system.service import first_to_end
 from roost_gcs.leader import NOT_LEADING, Leader
 from roost_gcs.refusals import abort_on_refusal

@@ -18,12 +18,12 @@ from roost.core.views.shorten import shorten
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor
 from roost.rpc.server import Context
+from roost.store.cluster_store import ClusterStore
 from roost.store.job_output import read_output
 from roost.store.log import Log
 from roost.store.malformed_reports import count_set_aside
 from roost.store.metric_totals import Totals
 from roost.store.service_list import list_services
-from roost.store.streams import ClusterStore
 from roost.system.clock import JUMP_MS, wall_ms
 from roost.system.ids import new_id
 from roost.v1 import control_plane_pb2 as v1

@@ -22,11 +22,11 @@ from roost.core.views.descriptions import describe
 from roost.internal.calls_pb2 import Answer, Call, ReportId
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import Report
+from roost.store.cluster_store import ClusterStore
 from roost.store.data_loss import HighWaterMark
 from roost.store.leadership import LEADERSHIP_MS, Leadership, renew_leadership
 from roost.store.log import LOG_FORMAT, Log
 from roost.store.log_errors import Fenced
-from roost.store.streams import ClusterStore
 from roost.system.clock import JUMP_MS, cluster_clock, wall_ms
 from roost.system.service import first_to_end
 from roost_gcs.inbox import Inbox

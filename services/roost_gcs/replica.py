@@ -14,11 +14,11 @@ from roost.core.model.errors import RefusalCode, Refused
 from roost.core.state.cluster import State
 from roost.state_dir.first_spec import first_spec
 from roost.state_dir.folder import StateDir
+from roost.store.cluster_store import ClusterStore
 from roost.store.data_loss import HighWaterMark, LostData
 from roost.store.leadership import Leadership, resign, take_leadership
 from roost.store.log import Log
 from roost.store.log_errors import Fenced, Trimmed
-from roost.store.streams import ClusterStore
 from roost.system.errors import Unavailable
 from roost.system.service import pauses
 from roost_gcs.leader import NOT_LEADING, Leader

@@ -10,10 +10,10 @@ from roost.core.decide.malformed import check_report
 from roost.core.model.errors import InvalidInput
 from roost.core.state.cluster import State
 from roost.internal.reports_pb2 import Report
+from roost.store.cluster_store import REPORTS_PAGE_ENTRIES, ClusterStore, parse_report
 from roost.store.connection import StreamEntry
 from roost.store.log import Log
 from roost.store.malformed_reports import set_aside
-from roost.store.streams import REPORTS_PAGE, ClusterStore, parse_report
 
 # Each read and each turn has a fixed cost, so a large cluster's reads are spaced out to take more
 # heartbeats at once.
@@ -33,7 +33,7 @@ class ReportIntake:
     async def reports(self) -> AsyncIterator[list[Report]]:
         """Yield the valid reports of each read, for ever."""
         async for entries in self._store.report_entries():
-            read_s, self.is_behind = time.monotonic(), len(entries) == REPORTS_PAGE
+            read_s, self.is_behind = time.monotonic(), len(entries) == REPORTS_PAGE_ENTRIES
             reports, malformed = self._split_malformed(entries)
             if reports:
                 yield reports

@@ -4,8 +4,8 @@ from roost.internal.calls_pb2_grpc import add_GcsServicer_to_server
 from roost.rpc.leader_client import CONTROL_PLANE, GCS
 from roost.rpc.server import Server
 from roost.state_dir.folder import TOKEN, StateDir
+from roost.store.cluster_store import ClusterStore
 from roost.store.service_list import announce
-from roost.store.streams import ClusterStore
 from roost.system.service import first_to_end
 from roost.v1.control_plane_pb2_grpc import add_ControlPlaneServicer_to_server
 from roost_gcs.call_streams import CallStreams

@@ -21,7 +21,7 @@ from roost.internal.reports_pb2 import NodeReport
 from roost.internal.types_pb2 import NodeInfo
 from roost.rpc.leader_client import LeaderClient
 from roost.store.actor_backups import ActorBackupStore
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 from roost.system.service import first_to_end
 from roost_raylet.background import Background
 from roost_raylet.clients.advice import WaitAdvisor

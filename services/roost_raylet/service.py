@@ -29,7 +29,7 @@ from roost.rpc.discovery import discover_store
 from roost.rpc.leader_client import CONTROL_PLANE, GCS, LeaderClient
 from roost.rpc.server import Server
 from roost.state_dir.folder import ADDRESS, REDIS_URL, TOKEN, StateDir
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.ids import new_id
 from roost.system.open_files import raise_open_file_limit

@@ -3,8 +3,8 @@
 import asyncio
 
 from roost.state_dir.folder import CLUSTER_ID, StateDir
+from roost.store.cluster_store import ClusterStore
 from roost.store.data_loss import HighWaterMark
-from roost.store.streams import ClusterStore
 
 
 def check_is_whole(state_dir: StateDir, url: str) -> None:

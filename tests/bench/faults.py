@@ -13,7 +13,7 @@ from roost.core.model.spec import NO_FILE
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 from roost.internal.events_pb2 import Event
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 from roost_gcs.retention import Retention
 from tests.bench.long_log import start_gcs, write_log
 from tests.bench.timing import seconds_of

@@ -16,7 +16,7 @@ from functools import partial
 from roost.core.model.quantities import ONE
 from roost.core.model.spec import NO_FILE
 from roost.internal.events_pb2 import Event
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 from roost_gcs.retention import Retention
 from tests.bench.long_log import start_gcs, write_log
 from tests.bench.timing import seconds_of

@@ -7,8 +7,8 @@ from collections import Counter
 
 from roost.core.fold import apply_batch
 from roost.core.state.cluster import State
+from roost.store.cluster_store import ClusterStore
 from roost.store.log import Log
-from roost.store.streams import ClusterStore
 from tests.virtual import invariants
 
 _ONCE_EACH = ("group_created", "job_started", "actor_created", "instance_launched", "node_joined")

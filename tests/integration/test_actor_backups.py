@@ -12,7 +12,7 @@ import roost
 from roost import exceptions
 from roost.state_dir.folder import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, StateDir
 from roost.store.actor_backups import ActorBackupStore
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 from roost_raylet.home.actor_backups import MAX_BACKUP_BYTES
 from tests.integration.driving import (
     Caller,

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
+from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import LEADERSHIP_MS, take_leadership
 from roost.store.service_list import list_services
-from roost.store.streams import ClusterStore
 from roost.system.clock import Clock, wall_ms
 from roost.v1.status_pb2 import Service
 from tests.integration.control import Control, cluster_file, shape

@@ -17,8 +17,8 @@ from roost.rpc.discovery import discover_store
 from roost.rpc.leader_client import LeaderClient
 from roost.rpc.message_limits import MAX_MESSAGE_BYTES, in_batches
 from roost.rpc.server import Server
+from roost.store.cluster_store import ClusterStore
 from roost.store.malformed_reports import REPORTS_KEPT, count_set_aside
-from roost.store.streams import ClusterStore
 from roost_gcs.call_streams import refusal_if_too_large
 from roost_gcs.refusals import abort_on_refusal
 from roost_gcs.report_intake import ReportIntake

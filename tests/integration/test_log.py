@@ -4,10 +4,10 @@ import pytest
 
 from roost.internal.events_pb2 import Batch, Event
 from roost.internal.notices_pb2 import NodeBatch
+from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import leader_address, renew_leadership, resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log
 from roost.store.log_errors import Fenced
-from roost.store.streams import ClusterStore
 from roost.system.errors import ClusterError, Unavailable
 from tests.support.redis import taken_port
 

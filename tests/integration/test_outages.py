@@ -20,9 +20,9 @@ from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call
 from roost.internal.types_pb2 import JobSpec
 from roost.state_dir.folder import StateDir
+from roost.store.cluster_store import ClusterStore
 from roost.store.data_loss import HighWaterMark
 from roost.store.leadership import take_leadership
-from roost.store.streams import ClusterStore
 from roost_gcs.leader import Leader
 from roost_gcs.retention import Retention
 from tests.integration.driving import cluster_of

@@ -6,8 +6,8 @@ import signal
 import pytest
 from redis.connection import parse_url
 
+from roost.store.cluster_store import ClusterStore
 from roost.store.redis_url import RedisUrl
-from roost.store.streams import ClusterStore
 from roost.system.errors import ClusterError, Unavailable
 from tests.integration.certificates import Authority
 from tests.integration.control import Control, cluster_file, shape

@@ -16,12 +16,12 @@ from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
 from roost.local_cluster import process_records
 from roost.state_dir.folder import CLUSTER_ID, StateDir
+from roost.store.cluster_store import ClusterStore
 from roost.store.data_loss import HighWaterMark, LostData
 from roost.store.job_output import read_output, write_output
 from roost.store.leadership import leader_address, resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log, pack
 from roost.store.log_errors import Fenced, Trimmed
-from roost.store.streams import ClusterStore
 from roost.system.errors import ClusterError
 from roost_gcs.leader import Leader
 from roost_gcs.retention import Retention

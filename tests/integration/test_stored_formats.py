@@ -22,9 +22,9 @@ from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch, Event
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
 from roost.state_dir.format_version import STATE_DIR_FORMAT
+from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import take_leadership
 from roost.store.log import LOG_FORMAT, Log, unpack
-from roost.store.streams import ClusterStore
 from tests.integration.control import Control
 from tests.integration.driving import Caller, driving
 from tests.integration.stored_fixtures import CLUSTER_FILE, facts, load_cluster, read_log

@@ -13,11 +13,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from roost.core.fold import apply_batch
 from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch
+from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log
 from roost.store.log_errors import Fenced
 from roost.store.metric_totals import load_totals
-from roost.store.streams import ClusterStore
 from roost.system.clock import cluster_clock
 from roost_gcs.metrics.counters import Counters
 from tests.integration.control import Control, cluster_file, shape

@@ -8,7 +8,7 @@ from roost.internal import notices_pb2 as notices
 from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import TaskClass
-from roost.store.streams import REPORT_FORMAT
+from roost.store.cluster_store import REPORT_FORMAT
 
 PREEMPTION_GRACE_MS = 25_000
 

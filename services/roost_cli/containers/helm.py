@@ -18,8 +18,8 @@ from roost.core.model.escapes import escaped
 from roost.core.model.providers import KUBERNETES_PROVIDER
 from roost.core.model.spec import ClusterSpec
 from roost.state_dir.folder import TOKEN, StateDir
+from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import leader_address
-from roost.store.streams import ClusterStore
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.service import pauses, run_service
 from roost_cli.inputs.source import ClusterSource

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from roost.state_dir.folder import DEFAULT_CLUSTER_ID
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 from roost.system.errors import Unavailable
 
 _DURABLE = {"appendonly": "yes", "appendfsync": "always"}

@@ -10,8 +10,8 @@ from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import SnapshotInfo
 from roost.state_dir.folder import StateDir
+from roost.store.cluster_store import ClusterStore
 from roost.store.log import Log
-from roost.store.streams import ClusterStore
 from roost.system.clock import wall_ms
 from roost.system.errors import Unavailable
 

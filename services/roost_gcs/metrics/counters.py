@@ -13,8 +13,8 @@ from typing import NamedTuple, NoReturn
 from roost.core.model.spec import ClusterSpec
 from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Event
+from roost.store.cluster_store import ClusterStore
 from roost.store.metric_totals import Totals, load_totals, store_totals
-from roost.store.streams import ClusterStore
 from roost.system.errors import Unavailable
 
 LAUNCHES = "launches"

@@ -13,7 +13,7 @@ import structlog
 
 from roost.internal.calls_pb2 import Call
 from roost.internal.reports_pb2 import NodeReport, Report
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 from roost.system.errors import Unavailable
 from roost.system.service import wait_for_event
 

@@ -14,7 +14,7 @@ from roost.core.model.quantities import GPU, to_numbers
 from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.host.workers import WorkerPool

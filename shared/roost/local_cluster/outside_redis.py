@@ -2,7 +2,7 @@
 
 import asyncio
 
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 
 
 def delete_keys(url: str, cluster_id: str) -> None:

@@ -8,7 +8,7 @@ from roost.internal import calls_pb2, calls_pb2_grpc
 from roost.rpc.call_errors import timeout_error, to_cluster_error
 from roost.rpc.channels import open_aio_channel, token_metadata
 from roost.rpc.leader_client import RELAY_TIMEOUT_S
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 
 
 async def discover_store(address: str, token: str) -> ClusterStore:

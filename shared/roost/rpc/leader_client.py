@@ -21,9 +21,9 @@ from roost.rpc.call_errors import tls_mismatch, to_cluster_error
 from roost.rpc.channels import open_aio_channel, token_metadata
 from roost.rpc.message_limits import in_batches, size_problem
 from roost.rpc.server import Context
+from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import leader_address
 from roost.store.outages import NoLeader, Outage, gcs_down, store_away
-from roost.store.streams import ClusterStore
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.service import first_to_end, pauses
 from roost.v1 import control_plane_pb2

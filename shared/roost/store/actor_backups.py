@@ -4,7 +4,7 @@ Raylets write and read them. Backups have keys of their own and are never in the
 contains them. The keys call a backup a "spare".
 """
 
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 
 ALL_BACKUPS_BYTES = 256 * 2**20
 # Each backup counts as at least this much of the budget, which bounds their number too.

@@ -8,10 +8,10 @@ import contextlib
 import time
 
 from roost.state_dir.folder import CLUSTER_ID, LOG_MARK, StateDir
+from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import declare_lost, declared_loss
 from roost.store.log import Log
 from roost.store.outages import store_lost_data
-from roost.store.streams import ClusterStore
 from roost.system.errors import ClusterError
 
 _WRITE_EVERY_S = 1.0

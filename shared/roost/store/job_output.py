@@ -6,7 +6,7 @@ used up, the output of the job that wrote least recently is deleted.
 
 from typing import NamedTuple
 
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 
 # Write output in chunks of at most this size: a job keeps its last MAX_OUTPUT_CHUNKS.
 OUTPUT_CHUNK_BYTES = 16 * 1024

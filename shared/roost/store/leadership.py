@@ -8,8 +8,8 @@ stops all elections once Redis has lost data.
 import time
 from typing import Any, NamedTuple
 
+from roost.store.cluster_store import ClusterStore
 from roost.store.outages import gcs_down, store_lost_data
-from roost.store.streams import ClusterStore
 from roost.system.clock import cluster_clock
 
 LEADERSHIP_MS = 1500

@@ -17,10 +17,10 @@ from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch
 from roost.internal.notices_pb2 import NodeBatch
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
+from roost.store.cluster_store import PAGE_ENTRIES, ClusterStore
 from roost.store.connection import StreamEntry
 from roost.store.format_1 import migrate_batch, migrate_snapshot
 from roost.store.log_errors import Fenced, Trimmed
-from roost.store.streams import PAGE, ClusterStore
 from roost.system.clock import cluster_clock
 from roost.system.errors import ClusterError
 
@@ -114,7 +114,9 @@ class Log:
 
         Raises `Trimmed` if the batch that follows `after` has been trimmed away.
         """
-        entries = await self._store.redis.read(self._store.key("log"), f"{after}-0", PAGE, block_ms)
+        entries = await self._store.redis.read(
+            self._store.key("log"), f"{after}-0", PAGE_ENTRIES, block_ms
+        )
         return _parse_page(entries, after)
 
     async def follow(self, after: int) -> AsyncIterator[list[Batch]]:

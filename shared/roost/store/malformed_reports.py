@@ -5,8 +5,8 @@ All of them are counted, and the last few are kept in the `set-aside` stream for
 
 import structlog
 
+from roost.store.cluster_store import ClusterStore
 from roost.store.connection import StreamEntry
-from roost.store.streams import ClusterStore
 
 REPORTS_KEPT = 100
 _KEPT_BYTES = 4096

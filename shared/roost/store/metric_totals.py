@@ -4,8 +4,8 @@ import json
 
 import structlog
 
+from roost.store.cluster_store import ClusterStore
 from roost.store.log_errors import Fenced
-from roost.store.streams import ClusterStore
 
 # Maps a metric's name, followed by its labels' values, to the count so far.
 Totals = dict[tuple[str, ...], float]

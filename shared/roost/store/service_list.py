@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 from roost.system.errors import Unavailable
 from roost.v1.status_pb2 import Service
 

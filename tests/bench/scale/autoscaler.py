@@ -2,7 +2,7 @@
 
 from roost.core.autoscale.reconcile import Presence, Sighting
 from roost.state_dir.folder import StateDir
-from roost.store.streams import ClusterStore
+from roost.store.cluster_store import ClusterStore
 from roost.system.service import run_service
 from roost_autoscaler.providers.interface import Provider
 from roost_autoscaler.service import Autoscaler

@@ -9,8 +9,8 @@ from roost.internal.types_pb2 import NodeInfo
 from roost.protocol.wire import VERSIONS
 from roost.rpc.leader_client import CHECK_LEADER_S
 from roost.state_dir.folder import REDIS_URL, TOKEN
+from roost.store.cluster_store import MAX_REPORTS, ClusterStore
 from roost.store.leadership import leader_address
-from roost.store.streams import MAX_REPORTS, ClusterStore
 from roost.system.errors import Unavailable
 from roost_raylet.gcs.reporter import HEARTBEAT_S
 from tests.bench.scale.raylet import SimulatedRaylet

@@ -7,7 +7,7 @@ from roost.internal import notices_pb2 as notices
 from roost.internal.calls_pb2 import Call
 from roost.internal.reports_pb2 import LEASE_PHASE_RUNNING, NodeReport
 from roost.rpc.leader_client import LeaderClient
-from roost.store.streams import PAGE, TRIM_EVERY
+from roost.store.cluster_store import PAGE_ENTRIES, TRIM_EVERY_ENTRIES
 from roost_raylet.reasons.why import NO_DEMAND
 from tests.bench.scale.redis_link import RedisLink
 from tests.virtual.raylet import Raylet
@@ -89,8 +89,8 @@ class SimulatedRaylet(Raylet):
 
     def _read_on(self):
         after = f"{self.applied}-0"
-        commands = [("XREAD", "COUNT", PAGE, "BLOCK", 0, "STREAMS", self._stream, after)]
-        if self._untrimmed >= TRIM_EVERY:
+        commands = [("XREAD", "COUNT", PAGE_ENTRIES, "BLOCK", 0, "STREAMS", self._stream, after)]
+        if self._untrimmed >= TRIM_EVERY_ENTRIES:
             commands.insert(0, ("XTRIM", self._stream, "MINID", after))
             self._untrimmed = 0
         self._link.send(commands)

@@ -14,9 +14,9 @@ from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import Snapshot
+from roost.store.cluster_store import parse_report
 from roost.store.format_1 import parse_cause
 from roost.store.log import LOG_FORMAT, parse_batch, parse_snapshot
-from roost.store.streams import parse_report
 from tests.integration.stored_fixtures import read_log
 from tests.unit.history.nights import cluster_of
 

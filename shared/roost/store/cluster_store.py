@@ -21,10 +21,10 @@ from roost.system.service import pauses
 
 REPORT_FORMAT = 2
 MAX_REPORTS = 20_000
-PAGE = 500
+PAGE_ENTRIES = 500
 # More than thousands of nodes send during one long turn of the leader.
-REPORTS_PAGE = 5000
-TRIM_EVERY = 200
+REPORTS_PAGE_ENTRIES = 5000
+TRIM_EVERY_ENTRIES = 200
 _CONNECT_TIMEOUT_S = 5.0
 
 log = structlog.get_logger()
@@ -87,13 +87,13 @@ class ClusterStore:
         stream, after, untrimmed, block_ms = self.key("reports"), "0", 0, BLOCK_MS
         while True:
             # An empty page is yielded too, which shows that a full page before it was the last.
-            entries = await self.redis.read(stream, after, REPORTS_PAGE, block_ms)
+            entries = await self.redis.read(stream, after, REPORTS_PAGE_ENTRIES, block_ms)
             yield entries
-            block_ms = 0 if len(entries) == REPORTS_PAGE else BLOCK_MS
+            block_ms = 0 if len(entries) == REPORTS_PAGE_ENTRIES else BLOCK_MS
             if not entries:
                 continue
             after, untrimmed = entries[-1].id, untrimmed + len(entries)
-            if untrimmed >= TRIM_EVERY:
+            if untrimmed >= TRIM_EVERY_ENTRIES:
                 await self.redis.command("XTRIM", stream, "MINID", after)
                 untrimmed = 0
 
@@ -107,7 +107,7 @@ class ClusterStore:
             for entry in entries:
                 yield NodeBatch.FromString(entry.value)
             untrimmed += len(entries)
-            if untrimmed >= TRIM_EVERY:
+            if untrimmed >= TRIM_EVERY_ENTRIES:
                 try:
                     await self.redis.command("XTRIM", self.key(name), "MINID", entries[-1].id)
                 except Unavailable:
@@ -119,7 +119,7 @@ class ClusterStore:
         stream, last, retry = self.key(name), f"{after}-0", None
         while True:
             try:
-                entries = await self.redis.read(stream, last, PAGE, BLOCK_MS)
+                entries = await self.redis.read(stream, last, PAGE_ENTRIES, BLOCK_MS)
             except Unavailable as error:
                 if retry is None:
                     log.warning("waiting for Redis", error=str(error))
