@@ -20,7 +20,7 @@ from roost.core.state.nodes import Instance
 from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import AutoscalerReport, Observation
 from roost.system.clock import cluster_clock
-from roost.system.service import wait_for_event
+from roost.system.concurrency import wait_for_event
 from roost_autoscaler.guard import MAX_CALLS_AT_ONCE, cause_of_error, guarded
 from roost_autoscaler.providers.interface import LaunchRequest, Provider, ProviderError
 

@@ -26,8 +26,8 @@ from roost.store.log import Log
 from roost.store.log_errors import Trimmed
 from roost.store.service_list import announce
 from roost.system.clock import cluster_clock
+from roost.system.concurrency import backoff_delays, first_to_end, wait_for_event
 from roost.system.errors import Unavailable
-from roost.system.service import first_to_end, pauses, wait_for_event
 from roost_autoscaler.provider_factory import provider_for
 from roost_autoscaler.providers.interface import Provider
 from roost_autoscaler.reconciler import Reconciler
@@ -86,7 +86,7 @@ class Autoscaler:
 
     async def run(self) -> NoReturn:
         """Run the loops, and start again from the log whenever it is trimmed or unavailable."""
-        retry, last_problem = pauses(), ""
+        retry, last_problem = backoff_delays(), ""
         while True:
             try:
                 await self._load_state()

@@ -11,8 +11,8 @@ from google.protobuf.message import Message
 
 from roost.rpc.call_errors import timeout_error, to_cluster_error
 from roost.rpc.channels import open_aio_channel, token_metadata
+from roost.system.concurrency import first_to_end
 from roost.system.errors import ClusterError
-from roost.system.service import first_to_end
 from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
 from roost_dashboard.errors import HttpError
 

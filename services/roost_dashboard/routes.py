@@ -21,7 +21,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from roost.rpc.as_json import to_json
-from roost.system.service import first_to_end
+from roost.system.concurrency import first_to_end
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.history_pb2 import Time
 from roost_dashboard.control_plane_client import ControlPlaneClient

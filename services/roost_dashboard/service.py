@@ -29,7 +29,7 @@ from roost.state_dir.folder import (
 from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import leader_address
 from roost.store.service_list import announce
-from roost.system.service import first_to_end
+from roost.system.concurrency import first_to_end
 from roost_dashboard.allowed_hosts import AllowedHosts
 from roost_dashboard.control_plane_client import ControlPlaneClient
 from roost_dashboard.request_guard import RequestGuard

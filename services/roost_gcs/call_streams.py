@@ -16,7 +16,7 @@ from roost.rpc.leader_client import MAX_OPEN_CALLS
 from roost.rpc.message_limits import BATCH_BYTES, in_batches, size_problem
 from roost.rpc.server import Context
 from roost.store.cluster_store import ClusterStore
-from roost.system.service import first_to_end
+from roost.system.concurrency import first_to_end
 from roost_gcs.leader import NOT_LEADING, Leader
 from roost_gcs.refusals import abort_on_refusal
 from roost_gcs.replica import GcsReplica

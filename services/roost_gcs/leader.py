@@ -28,7 +28,7 @@ from roost.store.leadership import LEADERSHIP_MS, Leadership, renew_leadership
 from roost.store.log import LOG_FORMAT, Log
 from roost.store.log_errors import Fenced
 from roost.system.clock import JUMP_MS, cluster_clock, wall_ms
-from roost.system.service import first_to_end
+from roost.system.concurrency import first_to_end
 from roost_gcs.inbox import Inbox
 from roost_gcs.metrics.counters import Counters
 from roost_gcs.node_connections import NodeConnections

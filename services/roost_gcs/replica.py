@@ -19,8 +19,8 @@ from roost.store.data_loss import HighWaterMark, LostData
 from roost.store.leadership import Leadership, resign, take_leadership
 from roost.store.log import Log
 from roost.store.log_errors import Fenced, Trimmed
+from roost.system.concurrency import backoff_delays
 from roost.system.errors import Unavailable
-from roost.system.service import pauses
 from roost_gcs.leader import NOT_LEADING, Leader
 from roost_gcs.retention import Retention
 
@@ -66,13 +66,13 @@ class GcsReplica:
         return await self._log.lag_s(self._state.sequence) if is_following else None
 
     async def run(self) -> NoReturn:
-        retry, last_problem = pauses(), ""
+        retry, last_problem = backoff_delays(), ""
         while True:
             try:
                 # A leader's state may be ahead of the log, so each round folds it afresh.
                 state = self._state = await self._log.start()
                 leadership = await self._stand_by(state)
-                retry, last_problem = pauses(), ""
+                retry, last_problem = backoff_delays(), ""
                 await self._lead(state, leadership)
             except (Fenced, Unavailable, Trimmed, LostData) as error:
                 if str(error) != last_problem:

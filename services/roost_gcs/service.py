@@ -6,7 +6,7 @@ from roost.rpc.server import Server
 from roost.state_dir.folder import TOKEN, StateDir
 from roost.store.cluster_store import ClusterStore
 from roost.store.service_list import announce
-from roost.system.service import first_to_end
+from roost.system.concurrency import first_to_end
 from roost.v1.control_plane_pb2_grpc import add_ControlPlaneServicer_to_server
 from roost_gcs.call_streams import CallStreams
 from roost_gcs.control_plane import ControlPlane

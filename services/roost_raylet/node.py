@@ -22,7 +22,7 @@ from roost.internal.types_pb2 import NodeInfo
 from roost.rpc.leader_client import LeaderClient
 from roost.store.actor_backups import ActorBackupStore
 from roost.store.cluster_store import ClusterStore
-from roost.system.service import first_to_end
+from roost.system.concurrency import first_to_end
 from roost_raylet.background import Background
 from roost_raylet.clients.advice import WaitAdvisor
 from roost_raylet.clients.client import HomeParts

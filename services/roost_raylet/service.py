@@ -30,10 +30,10 @@ from roost.rpc.leader_client import CONTROL_PLANE, GCS, LeaderClient
 from roost.rpc.server import Server
 from roost.state_dir.folder import ADDRESS, REDIS_URL, TOKEN, StateDir
 from roost.store.cluster_store import ClusterStore
+from roost.system.concurrency import backoff_delays, first_to_end
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.ids import new_id
 from roost.system.open_files import raise_open_file_limit
-from roost.system.service import first_to_end, pauses
 from roost_raylet.machine.detect import DetectedResources
 from roost_raylet.machine.folder import private_folder
 from roost_raylet.node import MachineParts, RayletNode
@@ -153,7 +153,7 @@ async def _retry_while_unavailable(
     was started by hand fails at once.
     """
     deadline_s = time.monotonic() + (_INSTANCE_JOIN_TIMEOUT_S if settings.instance_id else 0)
-    retry = pauses()
+    retry = backoff_delays()
     while True:
         try:
             return await attempt()

@@ -19,7 +19,7 @@ from roost.internal import raylet_pb2
 from roost.internal.raylet_pb2 import BlobChunk, CallBackRequest, CallBackResponse, Frame
 from roost.protocol.blob_files import NO_SPACE_ERRNOS
 from roost.rpc.server import Context
-from roost.system.service import first_to_end
+from roost.system.concurrency import first_to_end
 from roost_raylet.links.client_links import BULKY_BYTES, HELD_BACK_S, SocketLink, StreamLink
 from roost_raylet.links.peers import RECEIVER_HEADER, SENDER_HEADER
 from roost_raylet.links.reachability import answers

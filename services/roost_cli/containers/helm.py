@@ -20,8 +20,9 @@ from roost.core.model.spec import ClusterSpec
 from roost.state_dir.folder import TOKEN, StateDir
 from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import leader_address
+from roost.system.concurrency import backoff_delays
 from roost.system.errors import ClusterError, Unavailable
-from roost.system.service import pauses, run_service
+from roost.system.service import run_service
 from roost_cli.inputs.source import ClusterSource
 
 if TYPE_CHECKING:
@@ -128,7 +129,7 @@ def _spec(source: ClusterSource) -> ClusterSpec:
 
 async def _with_retries(attempt: Callable[[ClusterStore], Awaitable[T]]) -> T:
     """Run `attempt` with a new connection to Redis, again and again while it is unavailable."""
-    loop, retry, said = asyncio.get_running_loop(), pauses(), ""
+    loop, retry, said = asyncio.get_running_loop(), backoff_delays(), ""
     deadline_s = loop.time() + _RETRY_TIMEOUT_S
     while True:
         try:

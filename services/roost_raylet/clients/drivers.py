@@ -19,8 +19,8 @@ from roost.internal.calls_pb2 import Call, EndJob
 from roost.internal.types_pb2 import JobSpec
 from roost.protocol.wire import VERSIONS
 from roost.rpc.channels import WRONG_TOKEN
+from roost.system.concurrency import first_to_end
 from roost.system.ids import new_id
-from roost.system.service import first_to_end
 from roost_raylet.clients.client import Client, HomeParts
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.client_links import Link

@@ -14,8 +14,8 @@ import structlog
 from roost.internal.calls_pb2 import Call
 from roost.internal.reports_pb2 import NodeReport, Report
 from roost.store.cluster_store import ClusterStore
+from roost.system.concurrency import wait_for_event
 from roost.system.errors import Unavailable
-from roost.system.service import wait_for_event
 
 HEARTBEAT_S = 0.5
 _COALESCE_S = 0.02

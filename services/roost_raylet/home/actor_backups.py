@@ -19,9 +19,9 @@ from roost.core.model.states import ActorState
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import ObjectId, Value
 from roost.store.actor_backups import ALL_BACKUPS_BYTES, ActorBackupStore
+from roost.system.concurrency import backoff_delays
 from roost.system.errors import ClusterError
 from roost.system.ids import new_id
-from roost.system.service import pauses
 from roost_raylet.background import Background
 from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.links.peers import NodeGone, Peers
@@ -164,7 +164,7 @@ class ActorBackups:
 
     async def _write(self, spec: ActorSpec, data: bytes) -> None:
         """Write a backup, trying again for a while if Redis is away. Raises _NotStored."""
-        loop, retry = asyncio.get_running_loop(), pauses()
+        loop, retry = asyncio.get_running_loop(), backoff_delays()
         deadline_s = loop.time() + _REDIS_TIMEOUT_S
         while True:
             try:
@@ -191,7 +191,7 @@ class ActorBackups:
             raise
 
     async def _read(self, actor_id: str) -> ActorBackup:
-        retry = pauses()
+        retry = backoff_delays()
         while True:
             with contextlib.suppress(ClusterError):
                 data = await self._backup_store.read(actor_id)

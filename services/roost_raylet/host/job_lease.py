@@ -13,8 +13,8 @@ from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
 from roost.state_dir.folder import ADDRESS, TOKEN
 from roost.store.job_output import OUTPUT_CHUNK_BYTES, write_output
+from roost.system.concurrency import backoff_delays
 from roost.system.errors import Unavailable
-from roost.system.service import pauses
 from roost_raylet.host.lease import HostParts, LocalLease, announced_cause
 from roost_raylet.processes.forks import ChildProcess
 
@@ -114,7 +114,7 @@ class JobLease(LocalLease):
 
     async def _store_output(self, data: bytes, stderr: bool) -> None:
         """Append to the job's output, retrying for as long as Redis is away."""
-        for pause_s in pauses():
+        for pause_s in backoff_delays():
             with contextlib.suppress(Unavailable):
                 return await write_output(self.host.cluster_store, self.notice.job.id, data, stderr)
             await asyncio.sleep(pause_s)

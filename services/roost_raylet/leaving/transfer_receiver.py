@@ -12,7 +12,7 @@ from roost import protocol as p
 from roost.core.model.errors import Refused
 from roost.core.model.states import NodeState
 from roost.protocol import NodeRef, ObjectId, Value, blob_files
-from roost.system.service import pauses
+from roost.system.concurrency import backoff_delays
 from roost_raylet.background import Background
 from roost_raylet.home.creations import Creations
 from roost_raylet.links.peers import NodeGone, Peers
@@ -109,7 +109,7 @@ class TransferReceiver:
         self._background.in_slices(taken_over, self._objects.remove_refs)
 
     async def _live_nodes(self) -> list[NodeRef]:
-        retry = pauses()
+        retry = backoff_delays()
         while True:
             with contextlib.suppress(Refused, TimeoutError):
                 nodes = await self._peers.list_nodes()

@@ -17,7 +17,7 @@ from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.protocol import AskQuestion, Message, Ping
 from roost.protocol.wire import Unpacker
 from roost.rpc.channels import open_aio_channel
-from roost.system.service import first_to_end, pauses, wait_for_event
+from roost.system.concurrency import backoff_delays, first_to_end, wait_for_event
 from roost_raylet.links.client_links import StreamLink
 
 _ACKNOWLEDGE_EVERY_BYTES = 256 * 1024
@@ -60,14 +60,14 @@ class Outbound:
 
     async def run(self, metadata: Sequence[tuple[str, str]]) -> NoReturn:
         """Keep a gRPC stream open to the peer, and reconnect whenever it breaks."""
-        retry = pauses()
+        retry = backoff_delays()
         async with self._channel:
             while True:
                 stream = self.stub.Deliver(metadata=metadata)
                 try:
                     if await self._read_acknowledgement(stream):
                         self._connected = True
-                        retry = pauses()
+                        retry = backoff_delays()
                         await first_to_end(self._write(stream), self._read(stream))
                 except grpc.aio.AioRpcError:
                     pass

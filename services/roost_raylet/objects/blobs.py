@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from roost import protocol as p
 from roost.internal.raylet_pb2 import BlobChunk
 from roost.protocol import Failure, NodeRef, ObjectId, Value, blob_files, failed
-from roost.system.service import pauses
+from roost.system.concurrency import backoff_delays
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.peers import NodeGone, Peers
@@ -211,7 +211,7 @@ class Blobs:
         """Copy a blob to this node, asking its owner for other copies until one can be read."""
         blob, sources = value.blob, [value.node]
         # The first miss is usual, as a blob moves when the node that wrote it leaves.
-        retry = itertools.chain([0.0], pauses())
+        retry = itertools.chain([0.0], backoff_delays())
         try:
             while not await self._copy_from_any(sources, blob):
                 await asyncio.sleep(next(retry))

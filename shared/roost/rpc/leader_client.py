@@ -24,8 +24,8 @@ from roost.rpc.server import Context
 from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import leader_address
 from roost.store.outages import NoLeader, Outage, gcs_down, store_away
+from roost.system.concurrency import backoff_delays, first_to_end
 from roost.system.errors import ClusterError, Unavailable
-from roost.system.service import first_to_end, pauses
 from roost.v1 import control_plane_pb2
 
 CONTROL_PLANE = control_plane_pb2.DESCRIPTOR.services_by_name["ControlPlane"].full_name
@@ -126,11 +126,11 @@ class LeaderClient:
 
     async def run(self) -> NoReturn:
         """Follow the leader until cancelled. Raises `ClusterError` if it refuses the token."""
-        retry = pauses(longest_s=_LONGEST_RETRY_S)
+        retry = backoff_delays(longest_s=_LONGEST_RETRY_S)
         while True:
             try:
                 await self._connect_to(await self._find_leader())
-                retry = pauses(longest_s=_LONGEST_RETRY_S)
+                retry = backoff_delays(longest_s=_LONGEST_RETRY_S)
                 if self._redis_failed_since_s is None:
                     self._outage = gcs_down()
             except Outage as outage:

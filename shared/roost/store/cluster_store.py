@@ -16,8 +16,8 @@ from roost.internal.reports_pb2 import Report
 from roost.state_dir.folder import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, StateDir
 from roost.store.connection import BLOCK_MS, RedisConnection, StreamEntry
 from roost.store.format_1 import migrate_report
+from roost.system.concurrency import backoff_delays
 from roost.system.errors import ClusterError, Unavailable
-from roost.system.service import pauses
 
 REPORT_FORMAT = 2
 MAX_REPORTS = 20_000
@@ -123,7 +123,7 @@ class ClusterStore:
             except Unavailable as error:
                 if retry is None:
                     log.warning("waiting for Redis", error=str(error))
-                    retry = pauses()
+                    retry = backoff_delays()
                 await asyncio.sleep(next(retry))
                 continue
             retry = None

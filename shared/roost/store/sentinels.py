@@ -15,8 +15,8 @@ import structlog
 
 from roost.store.redis_client import RedisClient
 from roost.store.redis_url import Endpoint, RedisUrl
+from roost.system.concurrency import wait_for_event
 from roost.system.errors import ClusterError, Unavailable
-from roost.system.service import wait_for_event
 
 _POLL_INTERVAL_S = 0.25
 _ANSWER_TIMEOUT_S = 2.0

@@ -1,11 +1,14 @@
-"""What the three services share as processes: logging, signals, and how they fail."""
+"""Runs a service as a process: it starts the log, handles signals and sets the exit status.
+
+The GCS, the raylet, the autoscaler and the dashboard each call `run_service` from their `main`.
+"""
 
 import asyncio
 import contextlib
 import gc
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from roost.core.model.errors import InvalidInput
@@ -45,39 +48,6 @@ def run_service(role: str, main: Callable[[], Coroutine[Any, Any, None]]) -> Non
         sys.exit(2 if isinstance(error, InvalidInput) else 1)
 
 
-async def first_to_end(*jobs: Awaitable[object]) -> None:
-    """Run jobs concurrently until one returns or raises, and then cancel the rest.
-
-    Unlike a TaskGroup, it raises that one error as it is.
-    """
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
-    """Wait for an event, and clear it. Return whether it was set in time."""
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            await event.wait()
-    was_set = event.is_set()
-    event.clear()
-    return was_set
-
-
 def now_us() -> int:
     """Return the cluster's steady time, fine enough to tell which of two submissions came first."""
     return cluster_clock.now_us()
-
-
-def pauses(first_s: float = 0.02, longest_s: float = 0.5) -> Iterator[float]:
-    """Yield how long to wait before each retry, doubling from `first_s` up to `longest_s`."""
-    pause = first_s
-    while True:
-        yield pause
-        pause = min(pause * 2, longest_s)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 
 import structlog
 
-from roost.system.service import pauses
+from roost.system.concurrency import backoff_delays
 from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes.api import PODS, KubernetesApi
 from roost_autoscaler.providers.kubernetes.names import Json
@@ -35,7 +35,7 @@ class PodWatch:
         self._expected: dict[str, Json] = {}
         self._watching: asyncio.Task[None] | None = None
         self._listing = asyncio.Lock()
-        self._retries = pauses(_FIRST_RETRY_S, _MAX_RETRY_S)
+        self._retries = backoff_delays(_FIRST_RETRY_S, _MAX_RETRY_S)
         self._error, self._retry_at_s = "", 0.0
 
     async def pods(self) -> list[Json]:
@@ -72,7 +72,7 @@ class PodWatch:
         except ProviderError as error:
             self._error, self._retry_at_s = str(error), time.monotonic() + next(self._retries)
             raise
-        self._retries = pauses(_FIRST_RETRY_S, _MAX_RETRY_S)
+        self._retries = backoff_delays(_FIRST_RETRY_S, _MAX_RETRY_S)
         self._pods = {}
         for uid in made_before:
             self._expected.pop(uid, None)
