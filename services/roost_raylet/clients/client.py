@@ -20,8 +20,8 @@ from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import HostedLease
 from roost.protocol import Failure, Message, NodeRef, ObjectId, Value
 from roost.rpc.leader_client import LeaderClient
+from roost.system.clock import now_us
 from roost.system.ids import new_id
-from roost.system.service import now_us
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.actor_backups import ActorBackups

@@ -17,7 +17,7 @@ from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import Failure, ObjectId, Value, failed
 from roost.rpc.leader_client import LeaderClient
-from roost.system.service import now_us
+from roost.system.clock import now_us
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits, ignore_refusal

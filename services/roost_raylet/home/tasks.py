@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from roost import protocol as p
 from roost.core.model.escapes import escaped
 from roost.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
+from roost.system.clock import now_us
 from roost.system.ids import new_id
-from roost.system.service import now_us
 from roost_raylet.background import Background
 from roost_raylet.home.generators import Stream
 from roost_raylet.links.peers import NodeGone, Peers

@@ -18,7 +18,7 @@ from roost import protocol as p
 from roost.core.model.reasons import ReasonCode
 from roost.internal.reports_pb2 import NodeReport, TaskWait
 from roost.protocol import NodeRef
-from roost.system.service import now_us
+from roost.system.clock import now_us
 from roost_raylet.background import SLICE
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.actor_calls import ActorRoute

@@ -93,3 +93,8 @@ def _counter_id() -> str:
 
 # The clock of this process. One is enough, as a service belongs to one cluster.
 cluster_clock = Clock()
+
+
+def now_us() -> int:
+    """Return the cluster's steady time, fine enough to tell which of two submissions came first."""
+    return cluster_clock.now_us()

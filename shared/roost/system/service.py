@@ -13,7 +13,6 @@ from typing import Any
 
 from roost.core.model.errors import InvalidInput
 from roost.core.model.escapes import escaped
-from roost.system.clock import cluster_clock
 from roost.system.errors import ClusterError
 from roost.system.log_setup import configure_logging
 
@@ -46,8 +45,3 @@ def run_service(role: str, main: Callable[[], Coroutine[Any, Any, None]]) -> Non
     except (ClusterError, InvalidInput) as error:
         print(f"error: {escaped(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InvalidInput) else 1)
-
-
-def now_us() -> int:
-    """Return the cluster's steady time, fine enough to tell which of two submissions came first."""
-    return cluster_clock.now_us()

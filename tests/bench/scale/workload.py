@@ -11,8 +11,8 @@ from typing import NamedTuple
 from roost.config.files.cluster import read_cluster
 from roost.core.model.shapes import Shape, Strategy
 from roost.internal.types_pb2 import ActorSpec, GroupSpec, TaskClass
+from roost.system.clock import now_us
 from roost.system.ids import new_id
-from roost.system.service import now_us
 from tests.virtual.raylet import Tasks
 
 CPUS = 32
