@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 from roost.rpc.as_json import to_json
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
-# Without these it calls its maker's servers.
+# Without these flags, Chromium calls its maker's servers.
 _QUIET = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync", "--no-proxy-server"),
@@ -30,7 +30,10 @@ def running_chromium():
 
 
 class Tab:
-    """`faults` has each console error, uncaught exception, dialog and request to another origin."""
+    """A browser tab that collects what its page should never do.
+
+    `faults` has each console error, uncaught exception, dialog and request to another origin.
+    """
 
     def __init__(self, browser, link, **options):
         self.faults = []

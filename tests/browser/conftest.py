@@ -8,7 +8,7 @@ from tests.browser.chromium import NAMES, Tab, find_chromium, running_chromium
 expect.set_options(timeout=30_000)
 
 
-# Not for longer, as Playwright's event loop would be in the way of other modules' async tests.
+# The browser lasts only for a module, as Playwright's event loop would break others' async tests.
 @pytest.fixture(scope="module", autouse=True)
 def browser():
     if not find_chromium():

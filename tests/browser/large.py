@@ -9,7 +9,7 @@ TYPES = ("a100", "h100", "l4", "l40s")
 
 
 def large_status(nodes=1000, waiting=5000):
-    """Each GPU has an actor with a name of its own. Most of what waits has one reason."""
+    """Return a status in which each GPU has a named actor, and most waiting work has one reason."""
     status = GetStatusResponse(cluster_name="large", provider="aws", max_workers=nodes)
     status.time_ms = int(time.time() * 1000)
     for name in TYPES:

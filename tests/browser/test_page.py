@@ -69,7 +69,7 @@ def story(page):
 
 
 def move_to(page, time_ms):
-    """As a pasted link does. It returns once the page has taken notice."""
+    """Change the URL's fragment as a pasted link does, and wait until the page has noticed."""
     page.evaluate(
         """(at) => new Promise((done) => {
             addEventListener("hashchange", () => done(), { once: true });

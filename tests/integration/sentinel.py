@@ -19,7 +19,10 @@ ACL_USER = "user roost on >user-secret ~roost:* +@all -@dangerous"
 
 @functools.cache
 def has_tls():
-    """The `embedded` extra's build has none. With no certificate, either kind exits at once."""
+    """True if this build of Redis has TLS. The `embedded` extra's build has none.
+
+    With no certificate, a server of either build exits at once.
+    """
     command = [find_program(), "--port", "0", "--tls-port", "1"]
     return "tls-cert-file" in subprocess.run(command, capture_output=True, text=True).stdout
 

@@ -59,7 +59,7 @@ def control(cluster):
 
 @pytest.fixture
 async def leader(cluster):
-    """A raylet's stream of calls."""
+    """Give a running client of the leader, such as a raylet has."""
     store = await discover_store(cluster.address, cluster.token)
     client = LeaderClient(store, cluster.token)
     running = asyncio.ensure_future(client.run())
@@ -129,7 +129,8 @@ async def test_a_watcher_that_stops_reading_is_dropped():
         async with open_aio_channel(server.address) as one, open_aio_channel(server.address) as two:
             slow = one.unary_stream("/t/Watch")(b"", metadata=token_metadata("t"))
             await dropped.wait()
-            # Its place is free at once, and it learns why when it has read what was on its way.
+            # The stream stops counting at once, and its client learns why after the replies in
+            # flight.
             assert await two.unary_stream("/t/Watch")(b"", metadata=token_metadata("t")).read()
             with pytest.raises(grpc.RpcError, match=r"not read for 0\.2 s") as raised:
                 async for _ in slow:

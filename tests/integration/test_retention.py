@@ -41,7 +41,7 @@ async def store(redis_url):
 
 
 async def lead(store, retention, batches, step_ms=1):
-    """A leader's state after so many batches."""
+    """Return a leader's state after this many batches."""
     log, state, leadership = Log(store), State(), await take_leadership(store, "here")
     snapshots = Snapshotter(log, leadership.epoch, retention)
     for n in range(batches):

@@ -69,7 +69,7 @@ def from_afar(cluster, **env):
 
 
 def methods_of(channel):
-    """All that the server lists, and all that any has, listed or not."""
+    """Return the methods that this server lists, and those of any Roost server, listed or not."""
     ask = reflection_pb2.ServerReflectionRequest(list_services="")
     stub = reflection_pb2_grpc.ServerReflectionStub(channel)
     (reply,) = stub.ServerReflectionInfo(iter([ask]), metadata=RIGHT, timeout=30)

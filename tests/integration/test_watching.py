@@ -49,7 +49,7 @@ def leader_pid(control):
 
 
 def next_line(process, wanted):
-    """The test's own time limit ends this, if no such line comes."""
+    """Read up to a matching line. If none comes, the test's own timeout ends the wait."""
     return next(line for line in map(json.loads, process.stdout) if wanted(line))
 
 

@@ -23,14 +23,14 @@ class Reply(NamedTuple):
 
 
 class Viewer:
-    """`secret` is sent as the bearer."""
+    """A client of one dashboard, which sends `secret` as its bearer token."""
 
     def __init__(self, url, secret=None, tls=None):
         self.url, self.place, self._tls = url, urlsplit(url).netloc, tls
         self._headers = {"Authorization": f"Bearer {secret}"} if secret else {}
 
     def send(self, path, method="GET", **headers):
-        """Returns the connection, with the reply unread."""
+        """Send a request, and return the connection with the reply unread."""
         if self._tls:
             connection = HTTPSConnection(self.place, timeout=60, context=self._tls)
         else:

@@ -21,8 +21,8 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\
         ("x" * 1000 + "y", "x" * 599 + "y"),
     ],
 )
-def test_the_last_words_are_those_after_the_last_log_entry(output, words):
-    assert summarize_failure(output) == words
+def test_the_summary_is_what_follows_the_last_log_entry(output, summary):
+    assert summarize_failure(output) == summary
 
 
 def test_only_the_end_of_a_log_is_read_and_a_missing_one_is_empty(tmp_path):

@@ -1,1 +1,7 @@
-"""Internal: Redis, which holds the log, the streams and the leader's lock."""
+"""Internal: everything that Roost keeps in Redis, and the connection to it.
+
+`cluster_store` is the handle that the other modules take. It reaches Redis through `connection`,
+`sentinels`, `redis_client` and `redis_url`. `log`, `leadership`, `actor_backups`, `job_output`,
+`malformed_reports`, `metric_totals` and `service_list` each look after their own keys. `data_loss`,
+`outages` and `log_errors` detect and describe what can go wrong. Nothing here decides anything.
+"""
