@@ -18,7 +18,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ADDRESS = "127.0.0.1:6379"
 STORE_BYTES = 80 * 2**20
-PATIENCE_S = 90
+TIMEOUT_S = 90
 
 if sys.argv[1:2] == ["mixed"]:
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
@@ -85,7 +85,7 @@ def start(name):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not condition():
         assert time.monotonic() < deadline, "it did not come about"
         time.sleep(0.5)
@@ -154,12 +154,12 @@ def fractional():
 
 def leftover():
     holders = [Holder.options(num_gpus=0.6).remote() for _ in range(3)]
-    ray.get([holder.ready.remote() for holder in holders], timeout=PATIENCE_S)
+    ray.get([holder.ready.remote() for holder in holders], timeout=TIMEOUT_S)
     last = Holder.options(num_gpus=0.6).remote()
     record("leftover_shares")
     (full,) = [node["NodeID"] for node in ray.nodes() if "GPU" in node["Resources"]]
     again = Holder.options(num_gpus=0.6, label_selector={"ray.io/node-id": f"!in({full})"}).remote()
-    print("the fix works:", bool(ray.wait([again.ready.remote()], timeout=PATIENCE_S)[0]))
+    print("the fix works:", bool(ray.wait([again.ready.remote()], timeout=TIMEOUT_S)[0]))
     record("leftover_beside_a_free_node")
     assert not ray.wait([last.ready.remote()], timeout=1)[0]
 
@@ -187,13 +187,13 @@ def two_sizes():
     record("wrong_node_launched")
     assert not group.wait(1)
     request_resources(bundles=[{"CPU": 1, "GPU": 4}])
-    print("the fix works:", group.wait(PATIENCE_S))
+    print("the fix works:", group.wait(TIMEOUT_S))
 
 
 def strategies():
     wait_for(lambda: ray.cluster_resources().get("CPU") == 2)
     group = placement_group([{"CPU": 1, "GPU": 0.5}] * 2, name="halves")
-    assert group.wait(PATIENCE_S)
+    assert group.wait(TIMEOUT_S)
     anywhere = PlacementGroupSchedulingStrategy(group)
     shared = crunch.options(num_gpus=0.5, scheduling_strategy=anywhere, name="share")
     (node,) = [node["NodeID"] for node in ray.nodes() if "GPU" in node["Resources"]]

@@ -67,7 +67,7 @@ def test_work_behind_an_environment_is_told_so(replay, why):
 
 
 @pytest.mark.parametrize(("count", "reason"), [(1, "NO_NODE_TYPE"), (2, "NODE_LAUNCHING")])
-def test_a_line_that_ray_refuses_only_in_part(replay, why, count, reason):
+def test_equal_requests_that_ray_refuses_only_in_part(replay, why, count, reason):
     ray = replay("misspelt_resource")
     ray.status.usage.requests[0].count = count
     ray.status.scaling.launches.add(node_type="other", count=1)

@@ -1,4 +1,4 @@
-"""Which files in a state directory are the services' logs.
+"""Names and finds the services' log files in a state directory.
 
 The supervisor rotates them, and `roost up` deletes an earlier cluster's.
 """
