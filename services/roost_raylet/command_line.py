@@ -14,7 +14,7 @@ from roost.core.model.quantities import CPU, GPU, MEMORY, ONE, to_units
 from roost.protocol.blob_files import SPILL_VARIABLE
 from roost.state_dir.folder import LOOPBACK
 from roost.system.service import run_service
-from roost_raylet.machine.detect import DetectedResources, find_offer, memory_bytes
+from roost_raylet.machine.detect import DetectedResources, detect_resources, memory_bytes
 from roost_raylet.service import RayletSettings, serve
 
 _AMOUNT_FLAGS = {CPU: "num-cpus", GPU: "num-gpus", MEMORY: "memory"}
@@ -108,7 +108,7 @@ def main() -> None:
     arguments = parse_arguments()
 
     async def run() -> None:
-        offer = find_offer(overrides_from(arguments), detect=not arguments.no_detect)
+        offer = detect_resources(overrides_from(arguments), detect=not arguments.no_detect)
         spill_dir, _ = _setting(arguments, "spill-dir")
         settings = RayletSettings(
             head=arguments.head,

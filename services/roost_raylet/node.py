@@ -48,10 +48,10 @@ from roost_raylet.links.reachability import until_reachable
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.store import ObjectStore
 from roost_raylet.objects.table import ObjectTable
-from roost_raylet.processes.forks import Forks
-from roost_raylet.reasons.locating import Locator
-from roost_raylet.reasons.survey import Survey
-from roost_raylet.reasons.why import Why
+from roost_raylet.processes.forks import ForkClient
+from roost_raylet.reasons.locating import WaitLocator
+from roost_raylet.reasons.wait_scan import WaitScanner
+from roost_raylet.reasons.why import WhyResolver
 from roost_raylet.reasons.worker_waits import WorkerWaits
 
 _MIN_IDLE_WORKERS = 4
@@ -64,7 +64,7 @@ class MachineParts:
 
     cluster_store: ClusterStore
     leader: LeaderClient
-    forks: Forks
+    forks: ForkClient
     folder: Path
     token: str = field(repr=False)
     gpu_ids: list[str] | None
@@ -101,8 +101,8 @@ class RayletNode:
             leader, waits, objects, actor_backups, withdrawals, reporter, background
         )
         TransferReceiver(peers, blobs, objects, creations, background)
-        locator = Locator(peers, objects, creations)
-        why = Why(leader, locator, reporter)
+        locator = WaitLocator(peers, objects, creations)
+        why = WhyResolver(leader, locator, reporter)
         self._home = home = HomeParts(
             me,
             node_labels(info.labels, info.node_type, info.id, info.resources),
@@ -123,7 +123,9 @@ class RayletNode:
         self._advice = WaitAdvisor(
             peers, leader, backlogs, why, withdrawals, background, self.drivers
         )
-        self._survey = Survey(objects, tasks, creations, locator, self._advice.on_survey, reporter)
+        self._wait_scanner = WaitScanner(
+            objects, tasks, creations, locator, self._advice.on_scan, reporter
+        )
         max_idle = max(info.resources.get(CPU, 0) // ONE, _MIN_IDLE_WORKERS)
         self._workers = WorkerPool(home, peers, machine.forks, max_idle)
         self._host = Host(
@@ -148,7 +150,7 @@ class RayletNode:
                 self._reporter.run(),
                 self._follow(on_joined),
                 self._advice.watch_gcs(),
-                self._survey.run(),
+                self._wait_scanner.run(),
                 *([self._home.actor_backups.sweep()] if self.info.head else []),
                 self.departure.until_left(),
                 # The GCS never answers this call. When its stream ends, the leader knows that this
@@ -187,7 +189,7 @@ class RayletNode:
         for job in ended:
             self._workers.end_job(job.id)
         self._applied_sequence = batch.sequence
-        self._host.applied(batch.sequence)
+        self._host.on_applied(batch.sequence)
 
     def _apply_notice(self, notice: Notice, sequence: int) -> None:
         match notice.WhichOneof("kind"):
@@ -209,7 +211,7 @@ class RayletNode:
         self.peers.transfer_receiver = receiver
         if notice.id != self.info.id:
             if notice.state == NodeState.DEAD:
-                self.peers.died(
+                self.peers.record_death(
                     p.node_ref(notice.id, notice.address), cause_words(notice.cause), receiver
                 )
         elif notice.state == NodeState.DEAD:
@@ -237,7 +239,7 @@ class RayletNode:
             drivers=self.drivers.job_ids,
             unreachable=sorted(map(p.id_of, self.peers.unreachable)),
         )
-        self._survey.describe(report)
+        self._wait_scanner.describe(report)
         self.departure.describe(report)
         return report
 

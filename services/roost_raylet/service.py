@@ -37,7 +37,7 @@ from roost.system.open_files import raise_open_file_limit
 from roost_raylet.machine.detect import DetectedResources
 from roost_raylet.machine.folder import private_folder
 from roost_raylet.node import MachineParts, RayletNode
-from roost_raylet.processes.forks import Forks
+from roost_raylet.processes.forks import ForkClient
 from roost_raylet.reasons.why import NO_DEMAND
 from roost_raylet.servicer import RAYLET, Servicer
 
@@ -107,7 +107,7 @@ async def serve(settings: RayletSettings) -> None:
     async with contextlib.AsyncExitStack() as stack:
         folder, listener = stack.enter_context(private_folder(server.address, settings.spill_dir))
         # First, so that it loads while the raylet joins.
-        forks = Forks(folder)
+        forks = ForkClient(folder)
         stack.push_async_callback(forks.close)
         cluster_store = await _retry_while_unavailable(
             settings, lambda: _find_cluster_store(state_dir, settings.join_through, token)

@@ -20,9 +20,14 @@ from roost.internal.raylet_pb2 import BlobChunk, CallBackRequest, CallBackRespon
 from roost.protocol.blob_files import NO_SPACE_ERRNOS
 from roost.rpc.server import Context
 from roost.system.concurrency import first_to_end
-from roost_raylet.links.client_links import BULKY_BYTES, HELD_BACK_S, SocketLink, StreamLink
+from roost_raylet.links.client_links import (
+    BACKPRESSURE_MIN_BYTES,
+    BACKPRESSURE_POLL_S,
+    SocketLink,
+    StreamLink,
+)
 from roost_raylet.links.peers import RECEIVER_HEADER, SENDER_HEADER
-from roost_raylet.links.reachability import answers
+from roost_raylet.links.reachability import is_reachable
 from roost_raylet.machine import folder
 from roost_raylet.node import RayletNode
 from roost_raylet.objects.store import ObjectStore
@@ -126,7 +131,7 @@ class Servicer:
         """Answer a check that this raylet can be reached, and can reach the given address."""
         if address := request.address:
             metadata = (await self._joined(context)).peers.metadata
-            if not await answers(address, metadata):
+            if not await is_reachable(address, metadata):
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"it cannot reach {address}")
         return CallBackResponse()
 
@@ -145,10 +150,10 @@ async def _paced(frames: AsyncIterator[Frame], store: ObjectStore) -> AsyncItera
     """Take a peer's values no faster than the disk takes those that are past the cap."""
     async for frame in frames:
         yield frame
-        if store.is_behind and len(frame.data) >= BULKY_BYTES:
+        if store.is_behind and len(frame.data) >= BACKPRESSURE_MIN_BYTES:
             deadline_s = time.monotonic() + _MAX_PAUSE_S
             while store.is_behind and time.monotonic() < deadline_s:
-                await asyncio.sleep(HELD_BACK_S)
+                await asyncio.sleep(BACKPRESSURE_POLL_S)
 
 
 async def _until_swept(path: Path) -> None:

@@ -1,7 +1,7 @@
 """Decides when to tell a driver why its work waits, and when `fail_impossible` withdraws that work.
 
 A backlog's home decides for the backlog, as only it sees the tasks' progress. A job's home decides
-for the job's actors and groups, and a task's home for what its survey finds.
+for the job's actors and groups, and a task's home for what its wait scan finds.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.tasks import PendingTask
 from roost_raylet.home.withdrawals import Withdrawals, impossible
 from roost_raylet.links.peers import Peers
-from roost_raylet.reasons.why import NO_DEMAND, Why, no_gcs, reason_of
+from roost_raylet.reasons.why import NO_DEMAND, WhyResolver, outage_reason, reason_of
 
 SHOW_REASON_AFTER_S = 10.0
 _WATCH_GCS_S = 2.0
@@ -40,7 +40,7 @@ class WaitAdvisor:
         peers: Peers,
         leader: LeaderClient,
         backlogs: Backlogs,
-        why: Why,
+        why: WhyResolver,
         withdrawals: Withdrawals,
         background: Background,
         drivers: Drivers,
@@ -76,8 +76,8 @@ class WaitAdvisor:
             watch = self._background.spawn(self._show_when_stalled(demand_id, job, backlog))
             self._watches[demand_id] = watch
 
-    def on_survey(self, waits: list[tuple[PendingTask, TaskWait]]) -> None:
-        """Take the oldest task of each entry of a survey. A queue that moves has a new oldest."""
+    def on_scan(self, waits: list[tuple[PendingTask, TaskWait]]) -> None:
+        """Take the oldest task of each entry of a scan. A queue that moves has a new oldest."""
         now_s, earlier = asyncio.get_running_loop().time(), self._due_s
         self._due_s = {}
         for pending, wait in waits:
@@ -94,8 +94,8 @@ class WaitAdvisor:
         """Tell this node's drivers when the GCS is away, since it then sends no reasons itself."""
         while True:
             await asyncio.sleep(_WATCH_GCS_S)
-            if self._drivers.job_ids and await self._why.waiting(NO_DEMAND) is None:
-                reason = no_gcs(self._leader)
+            if self._drivers.job_ids and await self._why.demand_reasons(NO_DEMAND) is None:
+                reason = outage_reason(self._leader)
                 for job_id in self._drivers.job_ids:
                     self._peers.send(self._peers.me, p.ShowReason(job_id, NEW_WORK, reason))
 
@@ -128,14 +128,14 @@ class WaitAdvisor:
                 await asyncio.sleep(left_s)
                 left_s = backlog.progress_s + SHOW_REASON_AFTER_S - loop.time() if backlog else 0
             # A notice is sent only when the reason changes, so its detail may be old.
-            for entry in await self._why.waiting(demand_id) or ():
+            for entry in await self._why.demand_reasons(demand_id) or ():
                 self._show(job, entry)
         finally:
             if self._watches.get(demand_id) is asyncio.current_task():
                 del self._watches[demand_id]
 
     async def _show_task_reason(self, job: p.JobInfo, wait: TaskWait) -> None:
-        if reason := await self._why.complete(wait):
+        if reason := await self._why.reason_for(wait):
             self._peers.send(job.home, p.ShowReason(job.id, f"task {wait.name}", reason))
 
     def _show(self, job: p.JobInfo, entry: Waiting) -> None:

@@ -34,7 +34,7 @@ from roost_raylet.home.tasks import PendingTask, Tasks, fault
 from roost_raylet.links.client_links import Link
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.table import ObjectTable, send_ready
-from roost_raylet.reasons.why import Why
+from roost_raylet.reasons.why import WhyResolver
 from roost_raylet.reasons.worker_waits import WorkerWait, WorkerWaits
 
 log = structlog.get_logger()
@@ -56,7 +56,7 @@ class HomeParts:
     actor_calls: ActorCalls
     creations: Creations
     actor_backups: ActorBackups
-    why: Why
+    why: WhyResolver
     worker_waits: WorkerWaits
 
 

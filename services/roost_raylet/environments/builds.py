@@ -14,7 +14,7 @@ from roost import protocol as p
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.causes import exit_cause
 from roost_raylet.clients.client import Client, HomeParts
-from roost_raylet.processes.forks import Forks
+from roost_raylet.processes.forks import ForkClient
 from roost_raylet.processes.output import LineReader
 
 _MAX_LINES = 200
@@ -34,7 +34,7 @@ class Build:
     def __init__(
         self,
         home: HomeParts,
-        forks: Forks,
+        forks: ForkClient,
         job: p.JobInfo,
         request: p.Unpack | p.Install,
         variables: dict[str, str],

@@ -27,7 +27,7 @@ from roost_raylet.environments.variables import expand_variables, with_working_d
 from roost_raylet.links.peers import Peers
 from roost_raylet.machine.folder import restore
 from roost_raylet.machine.limits import environment_cache_bytes
-from roost_raylet.processes.forks import Forks
+from roost_raylet.processes.forks import ForkClient
 
 _MAX_JOBS_KEPT = 1000
 _MAX_FINGERPRINTS_KEPT = 1000
@@ -66,7 +66,7 @@ class _ScriptModulesRequest(NamedTuple):
 class Environments:
     """The runtime environments of this node, and what their preparations share."""
 
-    def __init__(self, home: HomeParts, peers: Peers, forks: Forks) -> None:
+    def __init__(self, home: HomeParts, peers: Peers, forks: ForkClient) -> None:
         self.home = home
         self.forks = forks
         self._folder = forks.folder / "environments" / p.id_of(home.me)

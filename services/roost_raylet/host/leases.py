@@ -83,7 +83,7 @@ class Host:
             if self._eviction:
                 lease.evict(self._eviction)
 
-    def applied(self, sequence: int) -> None:
+    def on_applied(self, sequence: int) -> None:
         """Note how far the log is applied, and deliver the pushes that waited for that."""
         self._applied_sequence = sequence
         due = [

@@ -22,7 +22,7 @@ from roost_raylet.environments.preparation import Environments, PreparedEnvironm
 from roost_raylet.host.memory_monitor import KillCost, MemoryKill, MemoryMonitor
 from roost_raylet.links.peers import Peers
 from roost_raylet.machine.memory import MemoryReader
-from roost_raylet.processes.forks import Forks
+from roost_raylet.processes.forks import ForkClient
 from roost_raylet.processes.output import MAX_UNSENT_BYTES, LineReader
 
 _IDLE_TIMEOUT_S = 60.0
@@ -186,7 +186,7 @@ class WorkerProcess:
 class WorkerPool:
     """All the workers of this node. Idle ones are kept for a time, up to a number."""
 
-    def __init__(self, home: HomeParts, peers: Peers, forks: Forks, max_idle: int) -> None:
+    def __init__(self, home: HomeParts, peers: Peers, forks: ForkClient, max_idle: int) -> None:
         self.home = home
         self.peers = peers
         self.forks = forks

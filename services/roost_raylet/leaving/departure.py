@@ -22,7 +22,7 @@ from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.host.leases import Host
 from roost_raylet.leaving.handover import POLL_S, Handover
 from roost_raylet.links.peers import Peers
-from roost_raylet.processes.forks import Forks
+from roost_raylet.processes.forks import ForkClient
 
 # How long the handover may go on after a drain's deadline. The GCS declares the node dead a little
 # later.
@@ -57,7 +57,7 @@ class Departure:
         home: HomeParts,
         host: Host,
         peers: Peers,
-        forks: Forks,
+        forks: ForkClient,
         reporter: Reporter,
         start_handover: Callable[[], Handover],
     ) -> None:

@@ -101,7 +101,7 @@ class TransferReceiver:
         async def await_node(other: NodeRef) -> None:
             # The GCS's notice may reach that node after the Ping. With the death sent first, the
             # answer comes behind all its new Borrows and BlobCopieds.
-            self._peers.tell_of_death(other, node)
+            self._peers.announce_death(other, node)
             with contextlib.suppress(NodeGone):
                 await self._peers.ask(other, p.Ping())
 

@@ -15,9 +15,9 @@ from roost.protocol.wire import READ_BYTES, Unpacker
 from roost_raylet.links.send_queue import Outgoing, SendQueue
 
 # How often a link that has stopped reading asks whether it may resume.
-HELD_BACK_S = 0.005
+BACKPRESSURE_POLL_S = 0.005
 # A smaller read carries no value that is worth slowing its sender for.
-BULKY_BYTES = 512
+BACKPRESSURE_MIN_BYTES = 512
 
 log = structlog.get_logger()
 
@@ -70,7 +70,7 @@ class Link:
             self.send(Goodbye(f"the raylet could not read this process's messages: {error!r}"))
             self.close()
             return []
-        return messages if len(data) >= BULKY_BYTES else []
+        return messages if len(data) >= BACKPRESSURE_MIN_BYTES else []
 
     def _flush(self) -> None:
         if self._outbox:
@@ -122,7 +122,7 @@ class SocketLink(Link):
     def _resume_reading(self, messages: list[Message]) -> None:
         """Resume reading as soon as `must_wait` allows it."""
         if self.must_wait(messages):
-            self._loop.call_later(HELD_BACK_S, self._resume_reading, messages)
+            self._loop.call_later(BACKPRESSURE_POLL_S, self._resume_reading, messages)
         elif not self.closed:
             self._loop.add_reader(self._socket.fileno(), self._read)
 
@@ -161,7 +161,7 @@ class StreamLink(Link):
         """Handle what has arrived, and return when the link may read on."""
         messages = self._feed(data)
         while messages and self.must_wait(messages):
-            await asyncio.sleep(HELD_BACK_S)
+            await asyncio.sleep(BACKPRESSURE_POLL_S)
 
     async def chunks(self) -> AsyncIterator[bytes]:
         """Yield the bytes to send, until the link is closed and nothing is left."""

@@ -87,7 +87,9 @@ class Peers:
         self._handlers: dict[type, Callable[[NodeRef, Any], None]] = {
             p.AskQuestion: self._on_question,
             p.Reply: self._on_reply,
-            p.NodeDied: lambda _, message: self.died(message.node, message.cause, message.receiver),
+            p.NodeDied: lambda _, message: self.record_death(
+                message.node, message.cause, message.receiver
+            ),
         }
         self._answerers: dict[type, Callable[[Any], Awaitable[p.Answer]]] = {p.Ping: _pong}
         self._death_listeners: list[Callable[[NodeRef, str], None]] = []
@@ -147,7 +149,7 @@ class Peers:
             dead for dead, death in self._deaths.items() if death.message.receiver == node
         }
 
-    def tell_of_death(self, node: NodeRef, dead: NodeRef) -> None:
+    def announce_death(self, node: NodeRef, dead: NodeRef) -> None:
         """Tell a node of a death, as this node's next message may overtake the GCS's notice."""
         self.send(node, self._deaths[dead].message)
 
@@ -222,7 +224,7 @@ class Peers:
             async for acknowledgement in acknowledgements:
                 yield acknowledgement
 
-    def died(self, node: NodeRef, cause: str, receiver: NodeRef = "") -> None:
+    def record_death(self, node: NodeRef, cause: str, receiver: NodeRef = "") -> None:
         """Record a node's death, fail the questions that wait for it, and call the listeners."""
         if node in self._deaths or node == self.me:
             return
@@ -264,7 +266,7 @@ class Peers:
         death = self._deaths.get(creator)
         if death and death.message.receiver and not death.receiver_is_told:
             death.receiver_is_told = True
-            self.tell_of_death(death.message.receiver, creator)
+            self.announce_death(death.message.receiver, creator)
         return self.owner_of(object_id)
 
     def _deliver_local(self) -> None:
@@ -346,9 +348,9 @@ class Peers:
         for node in suspects:
             found = by_id.get(p.id_of(node))
             if found is None:
-                self.died(node, "it is no longer in the cluster", receiver)
+                self.record_death(node, "it is no longer in the cluster", receiver)
             elif found.state == NodeState.DEAD:
-                self.died(node, found.detail, receiver)
+                self.record_death(node, found.detail, receiver)
             elif node in self.unreachable:
                 log.warning("cannot reach a node that the GCS holds to be alive", node=node)
 

@@ -26,7 +26,9 @@ _RETRY_S = 1.0
 log = structlog.get_logger()
 
 
-async def answers(address: str, metadata: Sequence[tuple[str, str]], call_back: str = "") -> bool:
+async def is_reachable(
+    address: str, metadata: Sequence[tuple[str, str]], call_back: str = ""
+) -> bool:
     """True if a raylet answers at this address, and can itself reach `call_back` if that is set."""
     async with open_aio_channel(address) as channel:
         stub: Any = RayletStub(channel)
@@ -53,6 +55,6 @@ async def until_reachable(peers: Peers, peer_address: str) -> None:
             if not targets:
                 targets = [node for node in live if node.head]
             for node in targets:
-                if await answers(node.address, peers.metadata, own_address):
+                if await is_reachable(node.address, peers.metadata, own_address):
                     return
         await asyncio.sleep(_RETRY_S)

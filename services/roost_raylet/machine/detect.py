@@ -43,7 +43,7 @@ class Gpu(NamedTuple):
     name: str
 
 
-def find_offer(
+def detect_resources(
     overrides: Mapping[str, int], detect: bool, root: Path = Path("/")
 ) -> DetectedResources:
     """Return what this node offers: the overrides, and with `detect` what else it has.

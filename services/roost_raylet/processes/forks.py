@@ -41,7 +41,7 @@ class ChildProcess:
         self.on_exit: Callable[[int], None] = lambda code: None
 
 
-class Forks:
+class ForkClient:
     """Starts and signals child processes, through the fork server.
 
     If the server dies, its children do too, and the next fork starts another server.

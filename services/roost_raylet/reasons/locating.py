@@ -33,7 +33,7 @@ _MAX_INPUTS_FOLLOWED = 100_000
 _MAX_PLACE_SEARCHED = 100_000
 
 
-class Locator:
+class WaitLocator:
     """Locates waiting work. For work that runs or has ended, the TaskWait is empty."""
 
     def __init__(self, peers: Peers, objects: ObjectTable, creations: Creations) -> None:

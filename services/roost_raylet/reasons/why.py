@@ -18,7 +18,7 @@ from roost.protocol import Reason
 from roost.rpc.leader_client import LeaderClient
 from roost.v1.status_pb2 import Waiting
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.reasons.locating import Locator
+from roost_raylet.reasons.locating import WaitLocator
 
 # The id of no demand. Asking why it waits changes nothing, and shows whether the GCS answers.
 NO_DEMAND = "-"
@@ -33,16 +33,16 @@ def reason_of(waiting: Waiting) -> Reason:
     return Reason(waiting.reason, waiting.outlook, waiting.detail, waiting.fix)
 
 
-def no_gcs(leader: LeaderClient) -> Reason:
+def outage_reason(leader: LeaderClient) -> Reason:
     """Return the reason to give while the GCS cannot be reached."""
     outage = leader.outage
     return Reason(outage.code.value, outage.code.outlook.value, outage.detail, outage.fix)
 
 
-class Why:
+class WhyResolver:
     """Combines what the locator finds with what the GCS knows."""
 
-    def __init__(self, leader: LeaderClient, locator: Locator, reporter: Reporter) -> None:
+    def __init__(self, leader: LeaderClient, locator: WaitLocator, reporter: Reporter) -> None:
         self._leader = leader
         self._locator = locator
         self._reporter = reporter
@@ -59,11 +59,11 @@ class Why:
             wait, gcs_reason = await self._find(question)
         return p.WaitReason(_combine(wait, gcs_reason))
 
-    async def complete(self, wait: TaskWait) -> Reason | None:
+    async def reason_for(self, wait: TaskWait) -> Reason | None:
         """Return the whole reason of a task that has been located, or None if it does not wait."""
         return _combine(wait, await self._gcs_reason(wait))
 
-    async def waiting(self, demand_id: str) -> Sequence[Waiting] | None:
+    async def demand_reasons(self, demand_id: str) -> Sequence[Waiting] | None:
         """Return the GCS's reasons for a demand, or None if the GCS cannot be reached."""
         answer = await self._call_gcs(Call(why=demand_id))
         return None if answer is None else answer.status.waiting

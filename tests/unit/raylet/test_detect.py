@@ -92,7 +92,7 @@ def test_cpus_and_memory(tmp_path, cgroup, files, cpus, memory):
     for name, text in (texts | ({"proc/self/cgroup": cgroup} if cgroup else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert detect.find_offer({}, True, tmp_path) == (
+    assert detect.detect_resources({}, True, tmp_path) == (
         {"CPU": cpus * ONE, "memory": memory * ONE},
         None,
     )
@@ -113,33 +113,33 @@ def test_cpus_and_memory(tmp_path, cgroup, files, cpus, memory):
 def test_gpus_follow_the_raylets_own_visible_devices(monkeypatch, tmp_path, visible, ids):
     fake_smi(tmp_path, THREE_GPUS)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    offer = detect.find_offer({}, True, tmp_path)
+    offer = detect.detect_resources({}, True, tmp_path)
     assert offer.gpu_ids[: offer.resources.get("GPU", 0) // ONE] == ids
 
 
 def test_all_gpus_are_offered_with_their_model(tmp_path):
     fake_smi(tmp_path, THREE_GPUS)
-    resources, ids = detect.find_offer({}, True, tmp_path)
+    resources, ids = detect.detect_resources({}, True, tmp_path)
     assert (resources["GPU"], resources["accelerator_type:A100"], ids) == (3 * ONE, ONE, None)
 
 
 def test_a_broken_driver_means_no_gpus(tmp_path):
     fake_smi(tmp_path, "NVIDIA-SMI has failed", exit_code=9)
-    assert "GPU" not in detect.find_offer({}, True, tmp_path).resources
+    assert "GPU" not in detect.detect_resources({}, True, tmp_path).resources
 
 
 def test_more_gpus_than_are_visible(monkeypatch, tmp_path):
     fake_smi(tmp_path, THREE_GPUS)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     with pytest.raises(InvalidInput, match="GPU is 3, but CUDA_VISIBLE_DEVICES allows 1"):
-        detect.find_offer({"GPU": 3 * ONE}, True, tmp_path)
-    assert detect.find_offer({"GPU": 3 * ONE}, False) == ({"GPU": 3 * ONE}, ["1", "3", "4"])
+        detect.detect_resources({"GPU": 3 * ONE}, True, tmp_path)
+    assert detect.detect_resources({"GPU": 3 * ONE}, False) == ({"GPU": 3 * ONE}, ["1", "3", "4"])
 
 
 def test_overrides_replace_what_is_detected(tmp_path):
     fake_smi(tmp_path, THREE_GPUS)
     flags = ["--num-cpus=0.5", "--num-gpus=0", "--memory=1e9", '--resources={"licence": 0.0003}']
-    offer = detect.find_offer(overrides_from(parse_arguments(flags)), True, tmp_path)
+    offer = detect.detect_resources(overrides_from(parse_arguments(flags)), True, tmp_path)
     assert offer.resources == {"CPU": ONE // 2, "memory": 10**9 * ONE, "licence": 3}
 
 

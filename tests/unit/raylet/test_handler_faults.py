@@ -67,5 +67,5 @@ async def test_a_question_whose_answer_fails_raises_at_its_asker(node):
 async def test_every_part_hears_of_a_death_though_one_fails(node):
     node.peers.on_death(broken, first=True)
     node.peers.on_death(heard := mock.Mock())
-    node.peers.died("other@there", "it crashed")
+    node.peers.record_death("other@there", "it crashed")
     heard.assert_called_once()

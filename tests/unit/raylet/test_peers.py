@@ -81,7 +81,7 @@ async def test_a_later_node_at_the_same_address_gets_nothing_meant_for_an_earlie
     asked = asyncio.ensure_future(a.ask(earlier, p.Ping()))
     for _ in range(5):
         await a.ask(b.me, p.Ping())
-    a.died(earlier, "it was silent")
+    a.record_death(earlier, "it was silent")
     with pytest.raises(NodeGone, match="node earlier died: it was silent"):
         await asked
     assert not received

@@ -26,7 +26,7 @@ from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.creations import Creations
 from roost_raylet.home.tasks import PendingTask, Tasks
 from roost_raylet.objects.table import ObjectTable
-from roost_raylet.reasons.locating import Locator, crash_loop_of, pushed_wait, reason_on_host
+from roost_raylet.reasons.locating import WaitLocator, crash_loop_of, pushed_wait, reason_on_host
 
 MAX_ENTRIES = 1000
 # Work that was submitted more recently is left out, as most of it is about to run.
@@ -53,7 +53,7 @@ class _AlikeTasks:
     progress: p.Progress | None = None
 
 
-class Survey:
+class WaitScanner:
     """Scans the unfinished tasks again and again, and keeps the last scan's entries for reports."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Survey:
         objects: ObjectTable,
         tasks: Tasks,
         creations: Creations,
-        locator: Locator,
+        locator: WaitLocator,
         on_scanned: Callable[[list[tuple[PendingTask, TaskWait]]], None],
         reporter: Reporter,
     ) -> None:
@@ -87,6 +87,7 @@ class Survey:
             self._is_reported = True
 
     async def run(self) -> NoReturn:
+        """Scan for ever, and ask for a report whenever there is or was something to list."""
         while True:
             self._cost_s = 0.0
             entries = []
