@@ -47,7 +47,7 @@ class WhyResolver:
         self._locator = locator
         self._reporter = reporter
 
-    async def answer(self, question: WhyQuestion) -> p.WaitReason:
+    async def answer(self, question: WhyQuestion) -> p.WhyAnswer:
         """Say why an object, an actor or a group waits."""
         wait, gcs_reason = await self._find(question)
         # New work reaches the GCS in a report through Redis, so the question can overtake it. Ask
@@ -57,7 +57,7 @@ class WhyResolver:
                 break
             await asyncio.sleep(pause_s)
             wait, gcs_reason = await self._find(question)
-        return p.WaitReason(_combine(wait, gcs_reason))
+        return p.WhyAnswer(_combine(wait, gcs_reason))
 
     async def reason_for(self, wait: TaskWait) -> Reason | None:
         """Return the whole reason of a task that has been located, or None if it does not wait."""

@@ -113,25 +113,25 @@ class AllocateBlob(Question[BlobTier]):
     size_bytes: int
 
 
-class WaitReason(Answer):
+class WhyAnswer(Answer):
     """Why something waits, or None if it does not."""
 
     reason: Reason | None
 
 
-class WhyObject(Question[WaitReason]):
+class WhyObject(Question[WhyAnswer]):
     """Ask why an object has no value yet, for `roost.why`."""
 
     id: ObjectId
 
 
-class WhyActor(Question[WaitReason]):
+class WhyActor(Question[WhyAnswer]):
     """Ask why an actor is not running, for `roost.why`."""
 
     actor: ObjectId
 
 
-class WhyGroup(Question[WaitReason]):
+class WhyGroup(Question[WhyAnswer]):
     """Ask why a group is not placed, for `roost.why`."""
 
     id: str

@@ -30,7 +30,7 @@ def why(
     For a task, pass a reference to its result. The `Reason` has a code, an outlook, a detail and a
     fix.
     """
-    question: p.Question[p.WaitReason]
+    question: p.Question[p.WhyAnswer]
     if isinstance(demand, ObjectRef | ObjectRefGenerator):
         question = p.WhyObject(runtime.session().id_of(awaited_ref(demand)))
     elif isinstance(demand, ActorHandle):
