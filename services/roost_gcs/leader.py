@@ -145,11 +145,13 @@ class Leader:
         It waits while the inbox is full, so the caller must cancel it when `ended` is done.
         """
         for call in calls:
-            if call.attend:
-                self._connections.stream_opened(caller, call.attend)
+            if call.identify_node:
+                self._connections.stream_opened(caller, call.identify_node)
             if self._is_unread(call.after):
                 await self._wait_for_report(call.after)
-        await self._inbox.put_calls([OpenCall(call, caller) for call in calls if not call.attend])
+        await self._inbox.put_calls(
+            [OpenCall(call, caller) for call in calls if not call.identify_node]
+        )
 
     def _is_unread(self, report: ReportId) -> bool:
         """True if this report, of a live node, has not been through a turn yet."""

@@ -155,7 +155,7 @@ class RayletNode:
                 self.departure.until_left(),
                 # The GCS never answers this call. When its stream ends, the leader knows that this
                 # raylet has crashed.
-                self._machine.leader.call(Call(attend=self.info.id)),
+                self._machine.leader.call(Call(identify_node=self.info.id)),
             )
         finally:
             on_leaving()
@@ -235,7 +235,7 @@ class RayletNode:
             applied_sequence=self._applied_sequence,
             hosted=self._host.describe(),
             backlogs=[backlog.describe() for backlog in backlogs],
-            held_leases=[lease_id for backlog in backlogs for lease_id in backlog.leases],
+            kept_leases=[lease_id for backlog in backlogs for lease_id in backlog.leases],
             drivers=self.drivers.job_ids,
             unreachable=sorted(map(p.id_of, self.peers.unreachable)),
         )

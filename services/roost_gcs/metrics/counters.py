@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
+from roost.core.model.event_kinds import for_every_kind
 from roost.core.model.spec import ClusterSpec
 from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Event
@@ -23,6 +24,25 @@ MAX_NODE_TYPES = 50
 OTHER_TYPES = "(other)"
 # If a leader dies, what it counted since it last stored is lost.
 STORE_EVERY_S = 1.0
+
+# By kind of event: the counter that it raises, or None for a placement, and the field that has the
+# node type or the demand's id.
+_COUNTED: dict[str, tuple[str | None, str]] = for_every_kind(
+    {
+        "lease_granted": (None, "demand_id"),
+        "group_placed": (None, "id"),
+        "instance_launched": (LAUNCHES, "node_type"),
+        "type_backed_off": (FAILURES, "node_type"),
+    },
+    # No counter follows these. The gauges are read from the state.
+    ignored="""spec_applied autoscaler_changed node_joined node_refused node_use_changed
+        drain_started drain_called_off node_died job_started job_ended floor_set backlog_changed
+        backlog_ended reason_changed preference_dropped hold_started hold_ended work_observed
+        actor_created actor_scheduled actor_started actor_restarting actor_died actor_adopted
+        group_created group_removed bundle_freed group_yielded lease_lent lease_recalled
+        lease_revoked lease_ended lease_preparing lease_blocked instance_earmarked instance_delayed
+        instance_stopping instance_stop_failed instance_ended launches_deferred""",
+)
 
 
 class Histogram(NamedTuple):
@@ -76,21 +96,20 @@ class Counters:
         self._observe(APPEND, "", took_s)
         placed: Counter[str] = Counter()
         for event in events:
-            match event.WhichOneof("kind"):
-                case "lease_granted":
-                    placed[event.lease_granted.demand_id] += 1
-                case "group_placed":
-                    placed[event.group_placed.id] += 1
-                case "instance_launched":
-                    self._unstored[LAUNCHES, event.instance_launched.node_type] += 1
-                case "type_backed_off":
-                    self._unstored[FAILURES, event.type_backed_off.node_type] += 1
+            kind = event.WhichOneof("kind")
+            if kind in _COUNTED:
+                counter, key_field = _COUNTED[kind]
+                key = getattr(getattr(event, kind), key_field)
+                if counter is None:
+                    placed[key] += 1
+                else:
+                    self._new[counter, key] += 1
         waits: Counter[tuple[str, int]] = Counter()
         for id, times in placed.items():
             if demand := state.demand(id):
                 waits[demand.kind, max(state.time_ms - demand.waiting_since_ms, 0)] += times
-        for (kind, waited_ms), times in waits.items():
-            self._observe(PLACEMENT, kind, waited_ms / 1000, times)
+        for (demand_kind, waited_ms), times in waits.items():
+            self._observe(PLACEMENT, demand_kind, waited_ms / 1000, times)
 
     async def run(self) -> NoReturn:
         while True:

@@ -112,13 +112,13 @@ class Departure:
         """Add to a report what keeps this node from leaving."""
         home, handover = self._home, self._handover
         if handover:
-            report.holds_objects = not handover.is_complete
+            report.has_objects = not handover.is_complete
             obstacle = handover.obstacle
         else:
-            report.holds_objects = bool(
+            report.has_objects = bool(
                 home.blobs.primary_copies or home.creations.actors or home.objects.needed_elsewhere
             )
-            in_back_off = report.holds_objects and self._now_s() < self._pinned_until_s
+            in_back_off = report.has_objects and self._now_s() < self._pinned_until_s
             obstacle = self._last_obstacle if in_back_off else ""
         report.pinned = bool(obstacle) or home.tasks.any_unfinished
         report.obstacle = _UNFINISHED if handover and home.tasks.any_unfinished else obstacle

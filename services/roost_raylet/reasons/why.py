@@ -84,7 +84,7 @@ class WhyResolver:
             return None
         answer = await self._call_gcs(Call(why_task=wait))
         if answer is not None:
-            return answer.cause if answer.HasField("cause") else None
+            return answer.reason if answer.HasField("reason") else None
         if not wait.demand_id:
             return None
         outage = self._leader.outage

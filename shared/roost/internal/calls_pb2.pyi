@@ -154,7 +154,7 @@ class Call(_message.Message):
     ADOPT_ACTORS_FIELD_NUMBER: _builtins.int
     DRAIN_NODE_FIELD_NUMBER: _builtins.int
     LIST_NAMED_ACTORS_FIELD_NUMBER: _builtins.int
-    ATTEND_FIELD_NUMBER: _builtins.int
+    IDENTIFY_NODE_FIELD_NUMBER: _builtins.int
     WHY_TASK_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Pairs the answer with its call on one stream."""
@@ -170,7 +170,7 @@ class Call(_message.Message):
     """Takes a demand's exact id. The list is empty unless it waits."""
     list_named_actors: _builtins.bool
     """Answers `names`: those of the live actors, in every namespace."""
-    attend: _builtins.str
+    identify_node: _builtins.str
     """Names the node whose stream this is. It is never answered, so each new leader gets it too."""
     @_builtins.property
     def after(self) -> Global___ReportId:
@@ -224,7 +224,7 @@ class Call(_message.Message):
 
     @_builtins.property
     def why_task(self) -> _reports_pb2.TaskWait:
-        """Answers `cause`, or nothing if the GCS has nothing to add to the raylet's account."""
+        """Answers `reason`, or nothing if the GCS has nothing to add to the raylet's account."""
 
     def __init__(
         self,
@@ -252,14 +252,14 @@ class Call(_message.Message):
         adopt_actors: Global___AdoptActors | None = ...,
         drain_node: Global___DrainNode | None = ...,
         list_named_actors: _builtins.bool = ...,
-        attend: _builtins.str = ...,
+        identify_node: _builtins.str = ...,
         why_task: _reports_pb2.TaskWait | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "attend", b"attend", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "attend", b"attend", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "drain_node", "list_named_actors", "attend", "why_task"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "drain_node", "list_named_actors", "identify_node", "why_task"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -490,7 +490,7 @@ class Answer(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
-    CAUSE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     @_builtins.property
     def refusal(self) -> Global___Refusal: ...
@@ -505,7 +505,7 @@ class Answer(_message.Message):
     @_builtins.property
     def names(self) -> Global___Names: ...
     @_builtins.property
-    def cause(self) -> _events_pb2.LoggedReason: ...
+    def reason(self) -> _events_pb2.LoggedReason: ...
     def __init__(
         self,
         *,
@@ -516,13 +516,13 @@ class Answer(_message.Message):
         group: _status_pb2.Group | None = ...,
         status: _control_plane_pb2.GetStatusResponse | None = ...,
         names: Global___Names | None = ...,
-        cause: _events_pb2.LoggedReason | None = ...,
+        reason: _events_pb2.LoggedReason | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "cause", b"cause", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "reason", b"reason", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "cause", b"cause", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "number", b"number", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "number", b"number", "reason", b"reason", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["refusal", "job", "actor", "group", "status", "names", "cause"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["refusal", "job", "actor", "group", "status", "names", "reason"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

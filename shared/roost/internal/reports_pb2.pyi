@@ -105,9 +105,9 @@ class NodeReport(_message.Message):
     APPLIED_SEQUENCE_FIELD_NUMBER: _builtins.int
     HOSTED_FIELD_NUMBER: _builtins.int
     BACKLOGS_FIELD_NUMBER: _builtins.int
-    HELD_LEASES_FIELD_NUMBER: _builtins.int
+    KEPT_LEASES_FIELD_NUMBER: _builtins.int
     DRIVERS_FIELD_NUMBER: _builtins.int
-    HOLDS_OBJECTS_FIELD_NUMBER: _builtins.int
+    HAS_OBJECTS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     PINNED_FIELD_NUMBER: _builtins.int
     PREEMPTED_WITHIN_MS_FIELD_NUMBER: _builtins.int
@@ -118,7 +118,7 @@ class NodeReport(_message.Message):
     """Rises with each report, so that a late one is dropped."""
     applied_sequence: _builtins.int
     """The sequence of the last NodeBatch applied. The report says nothing about later grants or jobs."""
-    holds_objects: _builtins.bool
+    has_objects: _builtins.bool
     """True if it owns or stores an object or actor that is still needed, and has yet to hand it over.
     That does not stop a drain from starting, but the drain waits for it.
     """
@@ -143,7 +143,7 @@ class NodeReport(_message.Message):
         """As home: every class that has tasks to run or leases in hand."""
 
     @_builtins.property
-    def held_leases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def kept_leases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """As home: the task leases that it keeps. One that is left out is revoked."""
 
     @_builtins.property
@@ -168,9 +168,9 @@ class NodeReport(_message.Message):
         applied_sequence: _builtins.int = ...,
         hosted: _abc.Iterable[Global___HostedLease] | None = ...,
         backlogs: _abc.Iterable[Global___Backlog] | None = ...,
-        held_leases: _abc.Iterable[_builtins.int] | None = ...,
+        kept_leases: _abc.Iterable[_builtins.int] | None = ...,
         drivers: _abc.Iterable[_builtins.str] | None = ...,
-        holds_objects: _builtins.bool = ...,
+        has_objects: _builtins.bool = ...,
         leaving: _builtins.bool = ...,
         pinned: _builtins.bool = ...,
         preempted_within_ms: _builtins.int | None = ...,
@@ -180,7 +180,7 @@ class NodeReport(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "info", b"info", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "held_leases", b"held_leases", "holds_objects", b"holds_objects", "hosted", b"hosted", "info", b"info", "leaving", b"leaving", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__preempted_within_ms: _TypeAlias = _typing.Literal["preempted_within_ms"]  # noqa: Y015
     _WhichOneofArgType__preempted_within_ms: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms"]  # noqa: Y015

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import grpc
 import structlog
 
-from roost.core.model.errors import Refused
+from roost.core.model.errors import RefusalCode, Refused
 from roost.internal import calls_pb2, calls_pb2_grpc
 from roost.internal.calls_pb2 import Answer, Call, CallBatch
 from roost.rpc.call_errors import tls_mismatch, to_cluster_error
@@ -106,11 +106,11 @@ class LeaderClient:
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         if len(self._open_calls) >= MAX_OPEN_CALLS:
             message = f"this node already waits on {MAX_OPEN_CALLS:,} calls to the GCS"
-            future.set_exception(Refused("RESOURCE_EXHAUSTED", message))
+            future.set_exception(Refused(RefusalCode.RESOURCE_EXHAUSTED, message))
             return future
         # A call that is too large would break the stream, and again each time that it was resent.
         if problem := size_problem("request", call):
-            future.set_exception(Refused("RESOURCE_EXHAUSTED", problem))
+            future.set_exception(Refused(RefusalCode.RESOURCE_EXHAUSTED, problem))
             return future
         number = call.number = next(self._numbers)
         self._open_calls[number] = call, future

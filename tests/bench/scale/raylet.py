@@ -54,7 +54,7 @@ class SimulatedRaylet(Raylet):
             self._read_on()
             self.changed()
             self.leader.call(Call(why=NO_DEMAND))
-            self.leader.call(Call(attend=self.id))
+            self.leader.call(Call(identify_node=self.id))
             await self.leader.run()
         finally:
             self._link.close()

@@ -98,7 +98,7 @@ def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]
     if pinned != node.pinned:
         turn.emit(Event(node_use_changed=events.NodeUseChanged(id=node.id, pinned=pinned)))
     if node.drain and report.applied_sequence >= node.drain.sequence:
-        follow_drain(turn, node, report.holds_objects)
+        follow_drain(turn, node, report.has_objects)
 
 
 def _join(turn: Turn, report: NodeReport) -> Node | None:
@@ -172,7 +172,7 @@ def _follow_drivers(turn: Turn, node: Node, report: NodeReport) -> None:
 
 def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
     """Add, update and end a home's backlogs, and revoke the leases that it has given up."""
-    state, still_used = turn.state, set(report.held_leases)
+    state, still_used = turn.state, set(report.kept_leases)
     stated = {reported.id: reported for reported in report.backlogs}
     state.leader_local.nodes[node.id].oldest_us = {
         id: each.oldest_submitted_us

@@ -46,7 +46,7 @@ def request_drain(turn: Turn, node: Node, cause: Cause, within_ms: int | None) -
         turn.emit(Event(drain_started=started))
 
 
-def follow_drain(turn: Turn, node: Node, holds_objects: bool) -> None:
+def follow_drain(turn: Turn, node: Node, has_objects: bool) -> None:
     """End a draining replica once nothing needs it, or call off an idle drain if it is in use.
 
     Call this only once the raylet has applied its drain, when no grant is still on its way there.
@@ -54,7 +54,7 @@ def follow_drain(turn: Turn, node: Node, holds_objects: bool) -> None:
     state = turn.state
     if node.in_use and node.drain and node.drain.idle:
         call_off_drain(turn, node, Cause(code=Cause.NODE_IN_USE, subject=node.as_subject()))
-    elif not node.in_use and not holds_objects:
+    elif not node.in_use and not has_objects:
         state.leader_local.nodes[node.id].cleared = True
         if all(_is_cleared(state, host) for host in _hosts(state, node)):
             end_node(turn, node, node.cause)

@@ -174,7 +174,7 @@ class StateReader:
         reasons = self._reasons_for([state.demand(wait.demand_id)]) if wait.demand_id else {}
         cycles = call_cycles(state) if wait.lease_id else {}
         reason = reason_of_task(state, wait, reasons, cycles)
-        return Answer(cause=Explainer(state, self.now_ms).explain(reason) if reason else None)
+        return Answer(reason=Explainer(state, self.now_ms).explain(reason) if reason else None)
 
     def _actor(self, id: str) -> Answer:
         actor = _get(self.state.actors, id, Actor)
